@@ -1,0 +1,111 @@
+package couchflow
+
+import (
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"unicode/utf8"
+)
+
+// A Change is the state of one document at one point in a feed.
+type Change struct {
+	// ID is the document's id: valid UTF-8, and never empty.
+	ID string
+	// Rev is its revision. Revisions can go down, so do not compare them.
+	Rev string
+	// Seq is the source's sequence for this change. It is opaque, and empty
+	// when the source sent none.
+	Seq string
+	// Op says what happened to the document.
+	Op Op
+	// Doc is the body as raw JSON. For Delete and Remove it holds at least _id
+	// and _rev. It is read-only: a stage that edits it returns new bytes. It
+	// may share memory with a whole page of changes, so copy it to keep it.
+	Doc json.RawMessage
+	// Origin names the source, by default after its keyspace.
+	Origin string
+	// Keyspace is where the document lives in the source.
+	Keyspace Keyspace
+	// Attachments describes the document's files, without their content.
+	Attachments []Attachment
+}
+
+// Key returns the identity of the change's document.
+func (c Change) Key() DocKey { return DocKey{Origin: c.Origin, ID: c.ID} }
+
+// check refuses a change that no store could keep apart from others.
+func (c *Change) check() error {
+	switch {
+	case c.ID == "" || !utf8.ValidString(c.ID):
+		return Fatal(fmt.Errorf("a change has the id %q, which is empty or not UTF-8", c.ID))
+	case c.Op > Remove:
+		return Fatal(fmt.Errorf("the change of %q has the unknown %v", c.ID, c.Op))
+	}
+	return nil
+}
+
+// A DocKey identifies a document among all sources.
+type DocKey struct {
+	Origin string
+	ID     string
+}
+
+// An Op is the kind of a change. There will never be more than these three.
+type Op uint8
+
+const (
+	// Upsert means that the document was created or updated.
+	Upsert Op = iota
+	// Delete means that the document was deleted.
+	Delete
+	// Remove means that the document is no longer visible to the pipeline,
+	// though it may still exist. Sinks treat it as Delete unless told otherwise.
+	Remove
+)
+
+// String returns "upsert", "delete" or "remove".
+func (o Op) String() string {
+	switch o {
+	case Upsert:
+		return "upsert"
+	case Delete:
+		return "delete"
+	case Remove:
+		return "remove"
+	}
+	return "Op(" + strconv.Itoa(int(o)) + ")"
+}
+
+// A Keyspace is a database, or one collection in it.
+type Keyspace struct {
+	Database string
+	// Scope and Collection are empty on servers without collections.
+	Scope      string
+	Collection string
+}
+
+// String joins the parts that are set with dots.
+func (k Keyspace) String() string {
+	s := k.Database
+	for _, part := range []string{k.Scope, k.Collection} {
+		if part != "" {
+			s += "." + part
+		}
+	}
+	return s
+}
+
+// An Attachment describes a file that belongs to a document.
+type Attachment struct {
+	Name        string
+	ContentType string
+	// Digest is the source's checksum, with its algorithm in front: "md5-...".
+	Digest string
+	// Length is the size in bytes as the source states it, or -1.
+	Length int64
+	// RevPos is the generation of the revision that last uploaded the file.
+	RevPos int
+	// Key and URL locate the copy, once an [AttachmentHandler] has made one.
+	Key string
+	URL string
+}

@@ -1,0 +1,49 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// A CheckpointStore remembers how far each job has come. It must be safe for
+// concurrent use. It may also be a [Starter] or a [Checker].
+type CheckpointStore interface {
+	// Load returns the job's last checkpoint, or [ErrNoCheckpoint] if it is
+	// certain that there is none. Damaged or unreachable state is another error.
+	Load(ctx context.Context, job string) (Checkpoint, error)
+	// Save replaces the checkpoint of c.Job, atomically and durably. A store
+	// that holds a higher epoch should refuse with [ErrFenced].
+	Save(ctx context.Context, c Checkpoint) error
+}
+
+// A Checkpoint says that a job is done with every change up to a position.
+type Checkpoint struct {
+	Job string
+	// Position is a [Page.Position], or empty before the first page is done.
+	Position string
+	// Feed and Instance are those of the source's [Identity].
+	Feed     string
+	Instance string
+	// FromBeginning is set while a job that started over has no Position yet.
+	FromBeginning bool
+	// Epoch is that of the run that saved the checkpoint; see [Batch.Epoch].
+	Epoch int64
+	// SavedAt is when it did so.
+	SavedAt time.Time
+}
+
+var (
+	// ErrNoCheckpoint reports a job that has never saved a checkpoint.
+	ErrNoCheckpoint = errors.New("no checkpoint")
+
+	// ErrFenced reports a save from a run that a later one has replaced.
+	ErrFenced = Fatal(errors.New("a later run of this job has taken over its checkpoint"))
+
+	// ErrStateDamaged reports a stored checkpoint or dead letter that cannot be
+	// read. It is left as it is, and never taken for an empty one.
+	ErrStateDamaged = Fatal(errors.New("the stored state is damaged"))
+
+	// ErrStateLocked reports a file of checkpoints or dead letters that is in use.
+	ErrStateLocked = Fatal(errors.New("the file is in use by another process or store"))
+)

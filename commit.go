@@ -1,0 +1,133 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+)
+
+// A committer saves the positions that the ledger releases. Nothing else
+// writes to the checkpoint store.
+type committer struct {
+	run   *run
+	moved signal
+
+	saving sync.Mutex // keeps saves in order
+	saved  Checkpoint
+
+	mu   sync.Mutex
+	want Checkpoint
+}
+
+// claimCheckpoint loads the job's checkpoint and saves it under a new epoch.
+// That turns away an earlier run, and shows at once if the store is read-only.
+func claimCheckpoint(ctx context.Context, r *run) (*committer, error) {
+	c := &committer{run: r, moved: newSignal()}
+	err := r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		if c.saved, err = r.checkpoints.Load(ctx, r.env.Job); errors.Is(err, ErrNoCheckpoint) {
+			c.saved, err = Checkpoint{}, nil
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	// The clock keeps the epoch rising when the stored one is lost.
+	r.epoch = max(time.Now().UnixMicro(), c.saved.Epoch+1, r.pipeline.lastEpoch+1)
+	r.pipeline.lastEpoch = r.epoch
+	c.want = c.saved
+	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
+	r.monitor.loaded(c.saved.Position)
+	return c, c.save(ctx)
+}
+
+func (c *committer) current() Checkpoint {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.want
+}
+
+// adopt ties the checkpoint to the source. If the job is resuming from a
+// position, that must be the source which the position came from.
+func (c *committer) adopt(id Identity, resuming bool) error {
+	const remedy = "reset the checkpoint, or let the job start over"
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch was := c.want; {
+	case !resuming:
+	case was.Feed != "" && was.Feed != id.Feed:
+		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, was.Feed, id.Feed, remedy)
+	case was.Instance != "" && id.Instance != "" && was.Instance != id.Instance:
+		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, id.Feed, remedy)
+	}
+	c.want.Feed, c.want.Instance = id.Feed, id.Instance
+	return nil
+}
+
+// advance notes that every change up to position is done.
+func (c *committer) advance(position string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if position != c.want.Position {
+		c.want.Position, c.want.FromBeginning = position, false
+		c.moved.raise()
+	}
+}
+
+func (c *committer) rewind() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.want.Position, c.want.FromBeginning = "", true
+}
+
+// keepSaving saves at most once an interval, and a last time when done is closed.
+func (c *committer) keepSaving(ctx context.Context, done <-chan struct{}) error {
+	for {
+		select {
+		case <-done:
+			return c.save(ctx)
+		case <-c.moved:
+		}
+		if err := c.save(ctx); err != nil {
+			return err
+		}
+		sleep(ctx, c.run.checkpointInterval, done)
+	}
+}
+
+// save stores the checkpoint if it has changed.
+func (c *committer) save(ctx context.Context) (err error) {
+	r := c.run
+	c.saving.Lock()
+	defer c.saving.Unlock()
+	if r.env.DryRun || c.current() == c.saved {
+		return nil
+	}
+	ctx, span := r.startSpan(ctx, StageCheckpoint)
+	defer func() { endSpan(span, 0, err) }()
+
+	return r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) error {
+		want, began := c.current(), time.Now()
+		stamped := want
+		stamped.SavedAt = began
+		if err := r.checkpoints.Save(ctx, stamped); err != nil {
+			return err
+		}
+		c.saved = want
+		r.monitor.saved(ctx, want.Position, time.Since(began))
+		return nil
+	})
+}
+
+// lastCheckpoint is the store of a pipeline that was given none. Only the
+// committer of the current run uses it.
+type lastCheckpoint struct{ saved Checkpoint }
+
+func (s *lastCheckpoint) Load(context.Context, string) (Checkpoint, error) { return s.saved, nil }
+
+func (s *lastCheckpoint) Save(_ context.Context, c Checkpoint) error {
+	s.saved = c
+	return nil
+}

@@ -1,0 +1,176 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// config is what the options chose. It does not change after New.
+type config struct {
+	env Env
+
+	source       Source
+	rereader     Rereader // nil if the source cannot re-read
+	transformers []Transformer
+	attachments  AttachmentHandler
+	sink         Sink
+	afterWrite   func(context.Context, Change) error
+	checkpoints  CheckpointStore
+	dlq          DLQ
+
+	dlqOptions         DLQOptions
+	chosenPolicies     map[Stage]Policy
+	policies           map[Stage]stagePolicy
+	limits             Limits
+	concurrency        int
+	sequential         bool
+	startOver          bool
+	memoryBudget       int
+	checkpointInterval time.Duration
+	drainTimeout       time.Duration
+
+	mistakes []error
+}
+
+func newConfig(job string, opts []Option) (*config, error) {
+	c := &config{
+		env:                Env{Job: job},
+		chosenPolicies:     map[Stage]Policy{},
+		concurrency:        16,
+		memoryBudget:       32 << 20,
+		checkpointInterval: time.Second,
+		drainTimeout:       20 * time.Second,
+	}
+	for _, opt := range opts {
+		if c.require(opt != nil, "an option is nil") {
+			opt(c)
+		}
+	}
+	c.rereader, _ = unwrap.As[Rereader](c.source)
+	c.validate()
+	if len(c.mistakes) > 0 {
+		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.mistakes...))
+	}
+	c.fillDefaults()
+	return c, nil
+}
+
+// require records a mistake unless ok, and returns ok.
+func (c *config) require(ok bool, format string, args ...any) bool {
+	if !ok {
+		c.mistakes = append(c.mistakes, fmt.Errorf(format, args...))
+	}
+	return ok
+}
+
+// setPart refuses nil, also inside an interface, and a second part for one slot.
+func setPart[T any](c *config, option string, slot *T, part T) {
+	if c.require(!isNil(part), "%s was given nil", option) && c.require(isNil(*slot), "%s was given twice", option) {
+		*slot = part
+	}
+}
+
+func isNil(part any) bool {
+	v := reflect.ValueOf(part)
+	return !v.IsValid() || (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
+}
+
+func (c *config) validate() {
+	job := c.env.Job
+	c.require(job != "", "the job id is empty")
+	c.require(utf8.ValidString(job) && !strings.ContainsFunc(job, unicode.IsControl), "the job id is not printable text")
+	c.require(c.source != nil, "no source: use WithSource")
+	c.require(c.sink != nil, "no sink: use WithSink")
+	c.require(c.concurrency > 0, "WithConcurrency needs at least 1, not %d", c.concurrency)
+	c.require(c.memoryBudget > 0, "WithMemoryBudget needs at least 1 byte, not %d", c.memoryBudget)
+	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval cannot be negative")
+	c.require(c.drainTimeout >= 0, "WithDrainTimeout cannot be negative")
+	c.require(c.limits.valid(), "WithLimits: limits cannot be negative")
+	c.require(c.suggestedLimits().valid(), "the sink suggests negative limits")
+	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions needs WithDLQ")
+	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions: MaxReplays cannot be negative")
+	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil,
+		"WithDLQOptions: OmitBodies needs a source that can re-read documents, or nothing could be replayed")
+	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
+		if c.require(slices.Contains(allStages(), stage), "WithPolicy: unknown stage %q", stage) {
+			c.mistakes = append(c.mistakes, c.chosenPolicies[stage].mistakes(stage, c.dlq != nil)...)
+		}
+	}
+}
+
+func (l Limits) valid() bool {
+	return l.MaxChanges >= 0 && l.MaxBytes >= 0 && l.MaxWait >= 0 && l.Concurrency >= 0
+}
+
+func (c *config) suggestedLimits() Limits {
+	if limiter, ok := unwrap.As[Limiter](c.sink); ok {
+		return limiter.Limits()
+	}
+	return Limits{}
+}
+
+func (c *config) fillDefaults() {
+	c.env = c.env.withDefaults()
+	c.env.Logger = c.env.Logger.With("job_id", c.env.Job, "pipeline", c.env.Job)
+
+	if c.checkpoints == nil {
+		var own bool
+		if c.checkpoints, own = unwrap.As[CheckpointStore](c.source); !own {
+			c.checkpoints = &lastCheckpoint{}
+		}
+	}
+
+	chosen, suggested := c.limits, c.suggestedLimits()
+	c.limits = Limits{
+		MaxChanges:  cmp.Or(chosen.MaxChanges, suggested.MaxChanges, 500),
+		MaxBytes:    cmp.Or(chosen.MaxBytes, suggested.MaxBytes, 4<<20),
+		MaxWait:     cmp.Or(chosen.MaxWait, suggested.MaxWait),
+		Concurrency: cmp.Or(chosen.Concurrency, suggested.Concurrency, 4),
+		EveryChange: chosen.EveryChange || suggested.EveryChange,
+	}
+	if c.sequential {
+		c.limits.MaxChanges = 1
+	}
+
+	c.policies = map[Stage]stagePolicy{}
+	for _, stage := range allStages() {
+		c.policies[stage] = newStagePolicy(stage, c.chosenPolicies[stage], c.dlq != nil)
+	}
+}
+
+// A part is a driver with the optional life-cycle methods that it has.
+type part struct {
+	stage   Stage
+	starter Starter
+	checker Checker
+}
+
+func partOf[T any](stage Stage, driver T) part {
+	starter, _ := unwrap.As[Starter](driver)
+	checker, _ := unwrap.As[Checker](driver)
+	return part{stage, starter, checker}
+}
+
+// parts lists the drivers in the order in which they start. The stores go
+// early, so that a second process is turned away before it touches the sink.
+func (c *config) parts() []part {
+	parts := []part{partOf(StageSource, c.source), partOf(StageCheckpoint, c.checkpoints), partOf(StageDLQ, c.dlq)}
+	for _, t := range c.transformers {
+		parts = append(parts, partOf(StageTransform, t))
+	}
+	return append(parts, partOf(StageAttachments, c.attachments), partOf(StageSink, c.sink))
+}
+
+// usesDLQ reports whether dead letters are really stored and replayed.
+func (c *config) usesDLQ() bool { return c.dlq != nil && !c.env.DryRun }

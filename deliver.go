@@ -1,0 +1,104 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// deliver is the work of the sink step.
+func (r *run) deliver(ctx context.Context, t *task) {
+	items := make([]*item, 0, t.count)
+	bytes := 0
+	for it := range t.items() {
+		// One document's history can outgrow the limit in a transformer.
+		if bytes += len(it.change.Doc); bytes > r.limits.MaxBytes && len(items) > 0 {
+			break
+		}
+		items = append(items, it)
+	}
+	r.write(ctx, items)
+}
+
+// write stores items as one batch, and halves a rejected batch until the
+// culprits stand alone. A failure of the whole batch is retried here, holding
+// the task's turn, since other batches would meet it too.
+func (r *run) write(ctx context.Context, items []*item) {
+	if len(items) == 0 {
+		return
+	}
+	batch := Batch{Changes: make([]Change, len(items)), Epoch: r.epoch, Number: r.batches.Add(1)}
+	for i, it := range items {
+		batch.Changes[i] = *it.change
+	}
+
+	policy := r.policies[StageSink]
+	var failed map[int]error
+	err := r.retry(ctx, policy, func(ctx context.Context) (err error) {
+		failed, err = r.writeOnce(ctx, batch)
+		return err
+	})
+	failure, whole := errors.AsType[*Error](err)
+	if whole && ClassOf(err) == ClassRejected && len(items) > 1 {
+		half := len(items) / 2
+		r.write(ctx, items[:half])
+		r.write(ctx, withoutOvertakers(items[half-1], items[half:]))
+		return
+	}
+	for i, it := range items {
+		it.tried, it.err = true, nil
+		if whole {
+			it.err = failure.Err
+			it.attempts += failure.Attempts - 1 // The scheduler counts the last one.
+		} else if cause := failed[i]; cause != nil {
+			it.err = policy.classify(cause)
+		}
+	}
+}
+
+// writeOnce returns either the failures of single changes or that of the batch.
+func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	err := r.sink.Write(ctx, b)
+	var failed map[int]error
+	if partial, ok := errors.AsType[*BatchError](err); ok {
+		failed, err = partial.Failed, checkFailures(partial, len(b.Changes))
+	} else if errors.Is(err, ErrSkip) {
+		failed, err = map[int]error{}, nil
+		for i := range b.Changes {
+			failed[i] = ErrSkip
+		}
+	}
+	r.monitor.wrote(ctx, b, failed, err)
+	return failed, err
+}
+
+// checkFailures refuses a BatchError that cannot be trusted to mean that the
+// changes it does not name are durable.
+func checkFailures(e *BatchError, size int) error {
+	if len(e.Failed) == 0 {
+		return Fatal(errors.New("the sink returned a BatchError that names no change"))
+	}
+	for i, cause := range e.Failed {
+		if i < 0 || i >= size || cause == nil {
+			return Fatal(fmt.Errorf("the sink returned a BatchError for index %d of %d changes, with cause: %w", i, size, cause))
+		}
+	}
+	return nil
+}
+
+// withoutOvertakers drops from the front of rest the later changes of last's
+// document, if an earlier one is not stored. They are tried in a later task.
+func withoutOvertakers(last *item, rest []*item) []*item {
+	for _, it := range last.lane.active {
+		if it.at == stepSink && it.ordinal <= last.ordinal && (!it.tried || it.err != nil) {
+			for len(rest) > 0 && rest[0].lane == last.lane {
+				rest = rest[1:]
+			}
+			break
+		}
+	}
+	return rest
+}

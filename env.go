@@ -1,0 +1,80 @@
+package couchflow
+
+import (
+	"context"
+	"log/slog"
+
+	"go.opentelemetry.io/otel/metric"
+	metricnoop "go.opentelemetry.io/otel/metric/noop"
+	"go.opentelemetry.io/otel/trace"
+	tracenoop "go.opentelemetry.io/otel/trace/noop"
+
+	"github.com/couchflow/couchflow/metrics"
+)
+
+// A Starter is a part of a pipeline that has something to set up, since
+// constructors do no I/O.
+//
+// Like every optional interface, it is also found behind a wrapper that has an
+// Unwrap method returning the wrapped part: Unwrap() Sink, Unwrap() Source and
+// so on.
+type Starter interface {
+	// Start runs before the first change of each run of each pipeline that uses
+	// the part, perhaps concurrently. If env.DryRun is set it must write
+	// nothing. A transient error is retried; any other halts the pipeline.
+	Start(ctx context.Context, env Env) error
+}
+
+// A Checker is a part of a pipeline that can test its connection and settings.
+type Checker interface {
+	// Check never writes, and does not need Start to have run.
+	Check(ctx context.Context) error
+}
+
+// An Env describes the pipeline that is calling. It is in the context of every
+// call, so that one driver can serve several pipelines.
+type Env struct {
+	// Job is the pipeline's job id.
+	Job string
+	// Logger already has the job_id and pipeline attributes.
+	Logger *slog.Logger
+	// Metrics records with the job's labels, on MeterProvider.
+	Metrics        *metrics.Recorder
+	MeterProvider  metric.MeterProvider
+	TracerProvider trace.TracerProvider
+	// DryRun is set when nothing may be written.
+	DryRun bool
+}
+
+type envKey struct{}
+
+// EnvFrom returns the Env of the calling pipeline. Outside a pipeline it
+// returns one that discards logs, metrics and traces.
+func EnvFrom(ctx context.Context) Env {
+	if env, ok := ctx.Value(envKey{}).(Env); ok {
+		return env
+	}
+	return Env{}.withDefaults()
+}
+
+// ContextWithEnv returns a context for calling a driver as a pipeline would.
+// Fields of env that are nil discard what they are given.
+func ContextWithEnv(ctx context.Context, env Env) context.Context {
+	return context.WithValue(ctx, envKey{}, env.withDefaults())
+}
+
+func (e Env) withDefaults() Env {
+	if e.Logger == nil {
+		e.Logger = slog.New(slog.DiscardHandler)
+	}
+	if e.MeterProvider == nil {
+		e.MeterProvider = metricnoop.NewMeterProvider()
+	}
+	if e.TracerProvider == nil {
+		e.TracerProvider = tracenoop.NewTracerProvider()
+	}
+	if e.Metrics == nil {
+		e.Metrics = metrics.NewRecorder(e.MeterProvider, e.Job, e.Job)
+	}
+	return e
+}

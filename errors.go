@@ -1,0 +1,125 @@
+package couchflow
+
+import (
+	"errors"
+	"fmt"
+	"time"
+)
+
+// A Class says whom a failure concerns, and whether trying again can help.
+type Class string
+
+const (
+	// ClassTransient failures may pass: a timeout, a deadlock, a 503.
+	ClassTransient Class = "transient"
+	// ClassRejected failures concern one document: a bad value, a constraint.
+	ClassRejected Class = "rejected"
+	// ClassFatal failures concern every document: a wrong password, a missing table.
+	ClassFatal Class = "fatal"
+)
+
+// Transient marks err as worth retrying. Like the other markers it returns nil
+// for nil, keeps the message and the cause, and overrides a class that err has.
+func Transient(err error) error { return mark(classified{error: err, class: ClassTransient}) }
+
+// RetryAfter marks err as transient, and asks the stage to wait at least d.
+func RetryAfter(err error, d time.Duration) error {
+	return mark(classified{error: err, class: ClassTransient, wait: d})
+}
+
+// Reject marks err as the fault of one document.
+func Reject(err error) error { return mark(classified{error: err, class: ClassRejected}) }
+
+// Constraint marks err as a rejection that another document may lift, such as a
+// taken unique value. The change is tried once more after earlier ones finish.
+func Constraint(err error) error {
+	return mark(classified{error: err, class: ClassRejected, constraint: true})
+}
+
+// Fatal marks err as one that every document would meet.
+func Fatal(err error) error { return mark(classified{error: err, class: ClassFatal}) }
+
+// ClassOf returns the class of err, which is ClassTransient if it has none.
+func ClassOf(err error) Class { return marksOf(err, ClassTransient).class }
+
+type classified struct {
+	error
+	class      Class
+	wait       time.Duration
+	constraint bool
+}
+
+func (c *classified) Unwrap() error { return c.error }
+
+func mark(c classified) error {
+	if c.error == nil {
+		return nil
+	}
+	return &c
+}
+
+// marksOf returns the outermost marks on err, or only the fallback class.
+func marksOf(err error, fallback Class) classified {
+	if c, ok := errors.AsType[*classified](err); ok {
+		return *c
+	}
+	return classified{error: err, class: fallback}
+}
+
+// A Stage names a part of a pipeline, in policies, errors and metrics.
+type Stage string
+
+// The stages. A write-back belongs to StageAttachments, and the re-reading of a
+// dead letter to StageSource.
+const (
+	StageSource      Stage = "source"
+	StageTransform   Stage = "transform"
+	StageAttachments Stage = "attachments"
+	StageSink        Stage = "sink"
+	StageAfterWrite  Stage = "after_write"
+	StageCheckpoint  Stage = "checkpoint"
+	StageDLQ         Stage = "dlq"
+)
+
+func allStages() []Stage {
+	return []Stage{StageSource, StageTransform, StageAttachments, StageSink, StageAfterWrite, StageCheckpoint, StageDLQ}
+}
+
+// An Error is a failure with its place in the pipeline. [ClassOf] gives its
+// class, which stays ClassTransient when the attempts ran out.
+type Error struct {
+	Job   string
+	Stage Stage
+	// Doc is the document that failed, if the failure was about one.
+	Doc DocKey
+	// Attempts is how often the work was tried.
+	Attempts int
+	Err      error
+}
+
+// Error names the job, the stage, the document and the cause.
+func (e *Error) Error() string {
+	s := fmt.Sprintf("couchflow: job %q: %s", e.Job, e.Stage)
+	if e.Doc.ID != "" {
+		s += fmt.Sprintf(": document %q", e.Doc.ID)
+	}
+	if e.Attempts > 1 {
+		s += fmt.Sprintf(": attempt %d", e.Attempts)
+	}
+	return fmt.Sprintf("%s: %v", s, e.Err)
+}
+
+// Unwrap returns the cause.
+func (e *Error) Unwrap() error { return e.Err }
+
+var (
+	// ErrRunning reports a pipeline that was started while it was running.
+	ErrRunning = errors.New("the pipeline is already running")
+
+	// ErrNotRunning reports a request that only a running pipeline can serve.
+	ErrNotRunning = errors.New("the pipeline is not running")
+
+	// ErrDrainTimeout reports a run that was stopped with changes undelivered.
+	// They are not lost: the checkpoint is behind them.
+	ErrDrainTimeout = errors.New("the drain timed out")
+)

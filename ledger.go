@@ -1,0 +1,83 @@
+package couchflow
+
+import (
+	"cmp"
+	"time"
+)
+
+// A page is a run of changes in flight. Its memory is released as a whole,
+// because bodies usually share one buffer.
+type page struct {
+	items    []item
+	position string // may be saved once this page and all before it are done
+	bytes    int
+	arrived  time.Time
+	replay   *replayTally // set on pages of replay markers
+
+	open       int // items not done
+	firstOpen  int // no item before this index is open
+	prev, next *page
+}
+
+func newPage(src Page) *page {
+	p := &page{items: make([]item, len(src.Changes)), position: src.Position, open: len(src.Changes), arrived: time.Now()}
+	bodies := 0
+	for i := range src.Changes {
+		c := &src.Changes[i]
+		p.items[i] = item{change: c, source: c, page: p}
+		p.bytes += overheadOf(c)
+		bodies += len(c.Doc)
+	}
+	p.bytes += max(bodies, src.Bytes) + len(src.Position)
+	return p
+}
+
+// A ledger lists the unfinished pages in feed order, and so knows how far the
+// checkpoint may move. It is the only thing that does.
+type ledger struct {
+	head, tail *page
+}
+
+func (l *ledger) empty() bool { return l.head == nil }
+
+func (l *ledger) add(p *page) {
+	if p.prev = l.tail; p.prev == nil {
+		l.head = p
+	} else {
+		p.prev.next = p
+	}
+	l.tail = p
+}
+
+// remove takes out a finished page, and returns the position that is now safe
+// to save, if any. A page that finishes early leaves its position with the one
+// before it, so the ledger does not grow behind a slow document.
+func (l *ledger) remove(p *page) (safe string) {
+	if p.prev == nil {
+		l.head, safe = p.next, p.position
+	} else {
+		p.prev.next, p.prev.position = p.next, cmp.Or(p.position, p.prev.position)
+	}
+	if p.next == nil {
+		l.tail = p.prev
+	} else {
+		p.next.prev = p.prev
+	}
+	p.prev, p.next, p.items = nil, nil, nil
+	return safe
+}
+
+// oldest returns the first unfinished item for which match is true, or nil.
+func (l *ledger) oldest(match func(*item) bool) *item {
+	for p := l.head; p != nil; p = p.next {
+		for p.firstOpen < len(p.items) && p.items[p.firstOpen].done {
+			p.firstOpen++
+		}
+		for i := p.firstOpen; i < len(p.items); i++ {
+			if it := &p.items[i]; !it.done && match(it) {
+				return it
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,119 @@
+// Package metrics records a pipeline's measurements with OpenTelemetry.
+//
+// A pipeline makes its own [Recorder] and hands it to drivers in their Env, so
+// only the authors of drivers need this package. Every name gets the prefix
+// "changes_worker_" and every series the labels job_id and pipeline. Names are
+// written as Prometheus shows them, with their _total or _seconds.
+//
+// Label values must come from a small set. Never use a document id.
+package metrics
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/metric/noop"
+)
+
+const (
+	prefix = "changes_worker_"
+	scope  = "github.com/couchflow/couchflow"
+)
+
+// A Counter describes a total that only rises.
+type Counter struct{ Name, Help string }
+
+// A Gauge describes a value that rises and falls.
+type Gauge struct{ Name, Help string }
+
+// A Histogram describes a distribution.
+type Histogram struct {
+	Name, Help string
+	// Buckets are the upper bounds. The default suits seconds, from a
+	// millisecond to five minutes.
+	Buckets []float64
+}
+
+// A Recorder records the measurements of one job. It is safe for concurrent use.
+type Recorder struct {
+	meter       metric.Meter
+	instruments *sync.Map // by name
+	labels      []attribute.KeyValue
+	option      metric.MeasurementOption // the labels, ready to use
+}
+
+// NewRecorder returns a Recorder that labels its series with the job's id and
+// the pipeline's name.
+func NewRecorder(provider metric.MeterProvider, jobID, pipeline string) *Recorder {
+	r := &Recorder{meter: provider.Meter(scope), instruments: &sync.Map{}}
+	return r.With("job_id", jobID).With("pipeline", pipeline)
+}
+
+// With returns a Recorder that adds one more label.
+func (r *Recorder) With(label, value string) *Recorder {
+	labels := append(slices.Clip(r.labels), attribute.String(label, value))
+	return &Recorder{meter: r.meter, instruments: r.instruments, labels: labels, option: metric.WithAttributes(labels...)}
+}
+
+// Add raises a counter. Adding zero makes the series appear before its first event.
+func (r *Recorder) Add(ctx context.Context, c Counter, n int64) {
+	instrument[metric.Int64Counter](r, c.Name, noop.Int64Counter{}, func() (metric.Int64Counter, error) {
+		return r.meter.Int64Counter(prefix+c.Name, metric.WithDescription(c.Help))
+	}).Add(ctx, n, r.option)
+}
+
+// Set gives a gauge a value that stands until the next one.
+func (r *Recorder) Set(ctx context.Context, g Gauge, value float64) {
+	instrument[metric.Float64Gauge](r, g.Name, noop.Float64Gauge{}, func() (metric.Float64Gauge, error) {
+		return r.meter.Float64Gauge(prefix+g.Name, metric.WithDescription(g.Help))
+	}).Record(ctx, value, r.option)
+}
+
+// Observe adds a sample to a histogram.
+func (r *Recorder) Observe(ctx context.Context, h Histogram, value float64) {
+	instrument[metric.Float64Histogram](r, h.Name, noop.Float64Histogram{}, func() (metric.Float64Histogram, error) {
+		buckets := h.Buckets
+		if buckets == nil {
+			buckets = []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
+		}
+		return r.meter.Float64Histogram(prefix+h.Name, metric.WithDescription(h.Help), metric.WithExplicitBucketBoundaries(buckets...))
+	}).Record(ctx, value, r.option)
+}
+
+// Watch reports a gauge by calling read at each collection, until stop is
+// called. The series is absent while read returns false.
+func (r *Recorder) Watch(g Gauge, read func() (value float64, known bool)) (stop func()) {
+	gauge, err := r.meter.Float64ObservableGauge(prefix+g.Name, metric.WithDescription(g.Help))
+	if err != nil {
+		return func() {}
+	}
+	registration, err := r.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
+		if value, known := read(); known {
+			o.ObserveFloat64(gauge, value, r.option)
+		}
+		return nil
+	}, gauge)
+	if err != nil {
+		return func() {}
+	}
+	return func() { _ = registration.Unregister() }
+}
+
+// instrument returns the instrument of that name, creating it once. One that
+// the provider refuses becomes a no-op: metrics must never stop a pipeline.
+func instrument[T any](r *Recorder, name string, refused T, create func() (T, error)) T {
+	if cached, ok := r.instruments.Load(name); ok {
+		if typed, ok := cached.(T); ok {
+			return typed
+		}
+	}
+	created, err := create()
+	if err != nil {
+		created = refused
+	}
+	r.instruments.Store(name, created)
+	return created
+}

@@ -1,0 +1,138 @@
+package couchflow
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+)
+
+// An Option configures a [Pipeline].
+type Option func(*config)
+
+// WithSource sets where changes come from. It is required.
+func WithSource(s Source) Option {
+	return func(c *config) { setPart(c, "WithSource", &c.source, s) }
+}
+
+// WithTransformers adds transformers, which run in the order given.
+func WithTransformers(ts ...Transformer) Option {
+	return func(c *config) {
+		for _, t := range ts {
+			c.transformers = append(c.transformers, nil)
+			setPart(c, "WithTransformers", &c.transformers[len(c.transformers)-1], t)
+		}
+	}
+}
+
+// WithAttachments sets the handler of attachments. By default they stay where
+// they are.
+func WithAttachments(h AttachmentHandler) Option {
+	return func(c *config) { setPart(c, "WithAttachments", &c.attachments, h) }
+}
+
+// WithSink sets where changes go. It is required.
+func WithSink(s Sink) Option {
+	return func(c *config) { setPart(c, "WithSink", &c.sink, s) }
+}
+
+// WithAfterWrite sets a function to call for each change that the sink has
+// stored. The document's next change and the checkpoint wait for it, so it runs
+// at least once. It is called concurrently for different documents, and an
+// error without a class is transient.
+func WithAfterWrite(hook func(ctx context.Context, c Change) error) Option {
+	return func(c *config) { setPart(c, "WithAfterWrite", &c.afterWrite, hook) }
+}
+
+// WithCheckpoints sets where progress is saved. By default it lasts only as
+// long as the Pipeline value, unless the source keeps its own position.
+func WithCheckpoints(s CheckpointStore) Option {
+	return func(c *config) { setPart(c, "WithCheckpoints", &c.checkpoints, s) }
+}
+
+// WithCheckpointInterval sets the least time between two saves, and so about
+// how much work a crash repeats. The default is one second; zero saves as often
+// as the store allows.
+func WithCheckpointInterval(d time.Duration) Option {
+	return func(c *config) { c.checkpointInterval = d }
+}
+
+// WithDLQ sets where rejected documents go. Without one, they halt the pipeline.
+func WithDLQ(q DLQ) Option {
+	return func(c *config) { setPart(c, "WithDLQ", &c.dlq, q) }
+}
+
+// WithDLQOptions adjusts how the DLQ is used.
+func WithDLQOptions(o DLQOptions) Option {
+	return func(c *config) { c.dlqOptions = o }
+}
+
+// WithPolicy sets how one stage handles failures.
+func WithPolicy(stage Stage, p Policy) Option {
+	return func(c *config) { c.chosenPolicies[stage] = p }
+}
+
+// WithLimits shapes the writes to the sink. Its non-zero fields override those
+// that the sink suggests as a [Limiter].
+func WithLimits(l Limits) Option {
+	return func(c *config) { c.limits = l }
+}
+
+// WithConcurrency sets how many documents may be at once in each of the stages
+// that take them singly: transformers, attachments and the after-write hook.
+// The default is 16. [Limits.Concurrency] is the sink's.
+func WithConcurrency(n int) Option {
+	return func(c *config) { c.concurrency = n }
+}
+
+// WithSequential delivers every change alone and in feed order, each passing
+// through all stages before the next begins. It is much slower than the
+// default, and overrides the limits and the concurrency.
+func WithSequential() Option {
+	return func(c *config) { c.sequential = true }
+}
+
+// WithMemoryBudget sets how many bytes of changes, with their bookkeeping, the
+// pipeline may hold. Reading ahead may use three quarters, and pauses there;
+// the rest is for the bodies that stages make. The default is 32 MiB.
+func WithMemoryBudget(bytes int) Option {
+	return func(c *config) { c.memoryBudget = bytes }
+}
+
+// WithDrainTimeout sets how long a run whose context has ended may go on
+// delivering what it has read. The default is 20 seconds. Saving the last
+// checkpoint may take up to 5 seconds more.
+func WithDrainTimeout(d time.Duration) Option {
+	return func(c *config) { c.drainTimeout = d }
+}
+
+// WithStartOver reads the feed from its beginning where the pipeline would halt
+// with [ErrSourceReset] or [ErrSourceChanged]. Documents that only the old feed
+// had stay in the sink.
+func WithStartOver() Option {
+	return func(c *config) { c.startOver = true }
+}
+
+// WithDryRun reads, transforms and counts changes from the checkpoint on, but
+// writes nothing: the sink, write-backs, the after-write hook and the DLQ are
+// not called, and the checkpoint is not saved.
+func WithDryRun() Option {
+	return func(c *config) { c.env.DryRun = true }
+}
+
+// WithLogger sets the logger. By default nothing is logged.
+func WithLogger(l *slog.Logger) Option {
+	return func(c *config) { c.env.Logger = l }
+}
+
+// WithMeterProvider sets where metrics go. By default they are discarded.
+func WithMeterProvider(p metric.MeterProvider) Option {
+	return func(c *config) { c.env.MeterProvider = p }
+}
+
+// WithTracerProvider sets where spans go. By default they are discarded.
+func WithTracerProvider(p trace.TracerProvider) Option {
+	return func(c *config) { c.env.TracerProvider = p }
+}

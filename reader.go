@@ -1,0 +1,153 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// A reader follows the source, as far ahead as the budget allows.
+type reader struct {
+	*run
+	policy     stagePolicy
+	identifier Identifier
+	accepted   func()
+
+	feed   Feed
+	broken bool // the feed has failed, and must be replaced
+	from   OpenRequest
+}
+
+func newReader(r *run) *reader {
+	identifier, _ := unwrap.As[Identifier](r.source)
+	saved := r.committer.current()
+	return &reader{
+		run:        r,
+		policy:     r.policies[StageSource],
+		identifier: identifier,
+		accepted:   sync.OnceFunc(func() { close(r.sourceKnown) }),
+		from:       OpenRequest{Position: saved.Position, FromBeginning: saved.FromBeginning, PageBytes: max(r.memoryBudget/8, 1)},
+	}
+}
+
+// read submits pages until ctx ends or the source fails. It returns nil only
+// when the run was to end on catching up, and has.
+func (rd *reader) read(ctx context.Context) error {
+	for {
+		if err := rd.budget.wait(ctx); err != nil {
+			return err
+		}
+		page, err := rd.nextPage(ctx)
+		switch {
+		case err == nil:
+			err = rd.accept(ctx, page)
+			if err == nil && page.CaughtUp && rd.untilCaughtUp {
+				return nil
+			}
+		case errors.Is(err, ErrReopen):
+			rd.broken, err = true, rd.quiesce(ctx)
+		case rd.startOver && rd.from.Position != "" && (errors.Is(err, ErrSourceReset) || errors.Is(err, ErrSourceChanged)):
+			err = rd.restart(ctx, err)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// nextPage reads one page, reconnecting for as long as the policy allows.
+func (rd *reader) nextPage(ctx context.Context) (page Page, err error) {
+	untimed := rd.policy
+	untimed.Timeout = 0
+	err = rd.retry(ctx, untimed, func(ctx context.Context) error {
+		if rd.broken {
+			rd.close(ctx)
+		}
+		if rd.feed == nil {
+			if err := rd.policy.attempt(ctx, rd.open); err != nil {
+				return err
+			}
+		}
+		rd.broken = true
+		if page, err = rd.next(ctx); errors.Is(err, ErrReopen) {
+			return Fatal(err) // Not to be retried here: the run must drain first.
+		}
+		rd.broken = err != nil
+		return err
+	})
+	return page, err
+}
+
+func (rd *reader) next(ctx context.Context) (page Page, err error) {
+	began := time.Now()
+	ctx, span := rd.startSpan(ctx, StageSource)
+	defer func() { endSpan(span, len(page.Changes), err) }()
+	if page, err = rd.feed.Next(ctx); err != nil {
+		return Page{}, err
+	}
+	if !page.CaughtUp { // Otherwise the time is mostly that of waiting for a change.
+		rd.monitor.timed(ctx, StageSource, time.Since(began))
+	}
+	for i := range page.Changes {
+		if err := page.Changes[i].check(); err != nil {
+			return Page{}, err
+		}
+	}
+	return page, nil
+}
+
+func (rd *reader) open(ctx context.Context) error {
+	var identity Identity
+	if rd.identifier != nil {
+		var err error
+		if identity, err = rd.identifier.Identify(ctx); err != nil {
+			return err
+		}
+		if err := rd.committer.adopt(identity, rd.from.Position != ""); err != nil {
+			return err
+		}
+	}
+	feed, err := rd.source.Open(ctx, rd.from)
+	if err != nil {
+		return err
+	}
+	rd.feed, rd.broken = feed, false
+	rd.monitor.opened(ctx, identity, rd.from.Position)
+	rd.accepted()
+	return nil
+}
+
+func (rd *reader) accept(ctx context.Context, src Page) error {
+	if src.Position != "" {
+		rd.from.FromBeginning = false
+	}
+	rd.from.Position = cmp.Or(src.Position, rd.from.Position)
+	p := newPage(src)
+	rd.monitor.read(ctx, src)
+	return rd.submit(ctx, p)
+}
+
+// restart begins the feed anew, once nothing of the old one is in flight.
+func (rd *reader) restart(ctx context.Context, cause error) error {
+	rd.env.Logger.WarnContext(ctx, "starting over from the beginning of the feed", "cause", cause)
+	if err := rd.quiesce(ctx); err != nil {
+		return err
+	}
+	rd.broken, rd.from.Position, rd.from.FromBeginning = true, "", true
+	rd.committer.rewind()
+	return rd.committer.save(ctx)
+}
+
+func (rd *reader) close(ctx context.Context) {
+	feed := rd.feed
+	if rd.feed = nil; feed == nil {
+		return
+	}
+	if err := rd.policy.attempt(ctx, func(context.Context) error { return feed.Close() }); err != nil {
+		rd.env.Logger.WarnContext(ctx, "could not close the feed", "error", err)
+	}
+}

@@ -1,0 +1,70 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+)
+
+// attempt calls into a driver once, under the stage's timeout. Any error that it
+// returns has a class.
+func (p stagePolicy) attempt(ctx context.Context, call func(context.Context) error) (err error) {
+	limited := ctx
+	if p.Timeout > 0 {
+		var cancel context.CancelFunc
+		limited, cancel = context.WithTimeout(ctx, p.Timeout)
+		defer cancel()
+	}
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = p.panicError(ctx, cause)
+		}
+	}()
+	switch err := call(limited); {
+	case err == nil:
+		return nil
+	case limited.Err() != nil && ctx.Err() == nil && !errors.Is(err, ErrSkip):
+		return Transient(fmt.Errorf("no result within %v: %w", p.Timeout, err))
+	default:
+		return p.classify(err)
+	}
+}
+
+// panicError blames the document for a panic in a transformer, which usually
+// met a shape that it did not expect, and the driver for any other.
+func (p stagePolicy) panicError(ctx context.Context, cause any) error {
+	err := fmt.Errorf("panic: %v", cause)
+	EnvFrom(ctx).Logger.ErrorContext(ctx, "recovered from a panic", "stage", p.stage, "error", err, "stack", string(debug.Stack()))
+	if p.stage == StageTransform {
+		return Reject(err)
+	}
+	return Fatal(err)
+}
+
+// retry repeats work that is about no single document until it succeeds, the
+// policy gives up, the run halts or ctx ends. Its error is an *Error.
+//
+// The scheduler applies the same policies to single documents, but lets others
+// pass while one waits.
+func (r *run) retry(ctx context.Context, p stagePolicy, call func(context.Context) error) error {
+	for attempts := 1; ; attempts++ {
+		err := p.attempt(ctx, call)
+		if err == nil {
+			return nil
+		}
+		failure := &Error{Job: r.env.Job, Stage: p.stage, Attempts: attempts, Err: err}
+		if ctx.Err() != nil || p.decide(err, attempts) != actionRetry {
+			return failure
+		}
+		if attempts == 1 {
+			r.monitor.addFailing(1)
+			defer r.monitor.addFailing(-1)
+		}
+		delay := p.backoff(err, attempts)
+		r.monitor.retrying(ctx, failure, 1, delay)
+		if !sleep(ctx, delay, r.halted) {
+			return failure
+		}
+	}
+}

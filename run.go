@@ -1,0 +1,187 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// lastSaveTimeout is what the last checkpoint gets beyond the drain timeout.
+const lastSaveTimeout = 5 * time.Second
+
+// A run is one call of Run or CatchUp. Its reader and its replays submit pages,
+// its scheduler takes their changes through the stages, and its committer saves
+// the positions that the scheduler releases.
+type run struct {
+	*config
+	pipeline      *Pipeline
+	monitor       *monitor
+	untilCaughtUp bool
+
+	epoch     int64
+	batches   atomic.Int64
+	budget    *budget
+	committer *committer
+
+	pages       chan *page
+	barriers    chan chan struct{} // each is closed once all submitted pages are done
+	dlqChanged  signal
+	sourceKnown chan struct{} // closed once the source has accepted the checkpoint
+	halted      chan struct{} // closed when no further work may begin
+	ended       chan struct{}
+
+	stopReading context.CancelFunc
+	haltOnce    sync.Once
+	failOnce    sync.Once
+	failure     error
+}
+
+func newRun(p *Pipeline, untilCaughtUp bool) *run {
+	return &run{
+		config:        p.cfg,
+		pipeline:      p,
+		monitor:       p.monitor,
+		untilCaughtUp: untilCaughtUp,
+		budget:        newBudget(p.cfg.memoryBudget),
+		pages:         make(chan *page),
+		barriers:      make(chan chan struct{}),
+		dlqChanged:    newSignal(),
+		sourceKnown:   make(chan struct{}),
+		halted:        make(chan struct{}),
+		ended:         make(chan struct{}),
+	}
+}
+
+func (r *run) execute(ctx context.Context) error {
+	defer close(r.ended)
+	ctx = ContextWithEnv(ctx, r.env)
+	finish := r.monitor.begin(ctx)
+
+	var complete bool
+	deadLetters, err := r.setUp(ctx)
+	if err == nil {
+		complete, err = r.flow(ctx, deadLetters)
+	} else if ctx.Err() != nil {
+		err = nil
+	}
+	finish(err)
+
+	if err == nil && r.untilCaughtUp && !complete {
+		return r.pipeline.wrap(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
+	}
+	return err
+}
+
+// setUp starts the drivers, claims the checkpoint and counts the dead letters.
+func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
+	for _, part := range r.parts() {
+		if part.starter == nil || part.stage == StageDLQ && !r.usesDLQ() {
+			continue
+		}
+		start := func(ctx context.Context) error { return part.starter.Start(ctx, r.env) }
+		if err := r.retry(ctx, r.policies[part.stage], start); err != nil {
+			return 0, err
+		}
+	}
+	if r.committer, err = claimCheckpoint(ctx, r); err != nil || !r.usesDLQ() {
+		return 0, err
+	}
+	err = r.retry(ctx, r.policies[StageDLQ], func(ctx context.Context) (err error) {
+		deadLetters, err = r.countDeadLetters(ctx)
+		return err
+	})
+	return deadLetters, err
+}
+
+// flow moves changes until the run stops, and reports whether the feed was read
+// to its end. Stopping takes three steps, each with a longer-lived context:
+// reading ends at once, delivery after the drain, and saving a little later.
+func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err error) {
+	reading, stopReading := context.WithCancel(ctx)
+	defer stopReading()
+	r.stopReading = stopReading
+	delivering, stopDelivering := outlive(reading, r.drainTimeout)
+	defer stopDelivering()
+	saving, stopSaving := outlive(delivering, lastSaveTimeout)
+	defer stopSaving()
+
+	reader := newReader(r)
+	replayed := true
+	var producers, helpers sync.WaitGroup
+	producers.Go(func() { complete = r.produce(reading, reader.read) })
+	if deadLetters > 0 && !r.dlqOptions.NoReplayAtStart {
+		producers.Go(func() { replayed = r.produce(reading, r.replayAtStart) })
+	}
+	intakeDone, scheduled := make(chan struct{}), make(chan struct{})
+	helpers.Go(func() { producers.Wait(); close(intakeDone) })
+	var saveErr error
+	helpers.Go(func() {
+		if saveErr = r.committer.keepSaving(saving, scheduled); saveErr != nil {
+			r.halt(saveErr)
+		}
+	})
+	if r.usesDLQ() {
+		helpers.Go(func() { r.keepCounting(delivering, scheduled) })
+	}
+
+	undelivered := newScheduler(r, deadLetters > 0).schedule(delivering, reading.Done(), intakeDone)
+	close(scheduled)
+	helpers.Wait()
+	reader.close(saving)
+
+	err = r.failure
+	if err == nil && undelivered > 0 {
+		err = r.pipeline.wrap(fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, r.drainTimeout, undelivered))
+	}
+	if saveErr != nil && !errors.Is(err, saveErr) {
+		err = errors.Join(err, saveErr)
+	}
+	return complete && replayed, err
+}
+
+// produce runs something that submits pages, and reports whether it finished.
+// If it fails, the run drains what was submitted and ends with that failure.
+func (r *run) produce(ctx context.Context, producer func(context.Context) error) bool {
+	err := producer(ctx)
+	if err != nil && ctx.Err() == nil {
+		r.fail(err)
+	}
+	return err == nil
+}
+
+// fail stops reading, and makes err the result of the run unless it has one.
+func (r *run) fail(err error) {
+	r.failOnce.Do(func() { r.failure = err })
+	r.stopReading()
+}
+
+// halt is like fail, but lets only the calls that are under way finish.
+func (r *run) halt(err error) {
+	r.haltOnce.Do(func() { close(r.halted) })
+	r.fail(err)
+}
+
+// submit hands a page to the scheduler, and charges it to the budget.
+func (r *run) submit(ctx context.Context, p *page) error {
+	r.budget.charge(p.bytes)
+	if err := send(ctx, r.pages, p); err != nil {
+		r.budget.release(p.bytes)
+		return err
+	}
+	return nil
+}
+
+// quiesce returns once every submitted page is done and the checkpoint saved.
+func (r *run) quiesce(ctx context.Context) error {
+	barrier := make(chan struct{})
+	if err := send(ctx, r.barriers, barrier); err != nil {
+		return err
+	}
+	if err := await(ctx, barrier); err != nil {
+		return err
+	}
+	return r.committer.save(ctx)
+}

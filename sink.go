@@ -1,0 +1,100 @@
+package couchflow
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+)
+
+// A Sink stores changes. It must be safe for concurrent use, but one pipeline
+// never has the same document in two calls at once. It may also be a
+// [Starter], a [Checker] or a [Limiter].
+type Sink interface {
+	// Write returns nil only when every change in b is durable, so a sink never
+	// buffers. If some changes failed, it names them in a [*BatchError].
+	//
+	// Any other error is about the whole batch. Without a class it is
+	// transient, and b is sent again. If it is a rejection, the pipeline splits
+	// b to find the changes at fault.
+	//
+	// Write must not modify b or keep it after returning, and must return
+	// soon after ctx ends.
+	Write(ctx context.Context, b Batch) error
+}
+
+// SinkFunc makes a [Sink] of a function.
+type SinkFunc func(ctx context.Context, b Batch) error
+
+// Write calls f.
+func (f SinkFunc) Write(ctx context.Context, b Batch) error { return f(ctx, b) }
+
+// A Batch is the unit of writing. It is never empty, and holds a document once
+// unless [Limits.EveryChange] is set.
+type Batch struct {
+	Changes []Change
+	// Epoch rises with each run of the job, even if its checkpoint was lost.
+	Epoch int64
+	// Number counts the batches of an epoch from 1. A later change of a
+	// document never has a lower number. A batch that is sent again whole keeps
+	// its number.
+	Number int64
+}
+
+// A BatchError reports the changes of a batch that were not stored. All the
+// others are durable.
+type BatchError struct {
+	// Failed maps an index into [Batch.Changes] to the reason: an error, which
+	// is transient unless it has a class, or [ErrSkip].
+	Failed map[int]error
+}
+
+// Add records that change i was not stored.
+func (e *BatchError) Add(i int, err error) {
+	if e.Failed == nil {
+		e.Failed = map[int]error{}
+	}
+	e.Failed[i] = err
+}
+
+// Err returns e, or nil if no change failed.
+func (e *BatchError) Err() error {
+	if len(e.Failed) == 0 {
+		return nil
+	}
+	return e
+}
+
+// Error gives the number of failures and the first of them.
+func (e *BatchError) Error() string {
+	if len(e.Failed) == 0 {
+		return "no change failed"
+	}
+	first := slices.Min(slices.Collect(maps.Keys(e.Failed)))
+	return fmt.Sprintf("%d of the batch not stored; change %d: %v", len(e.Failed), first, e.Failed[first])
+}
+
+// A Limiter is a [Sink] that suggests how to batch for it. [WithLimits] takes
+// precedence, so Write must still accept any batch.
+type Limiter interface {
+	Limits() Limits
+}
+
+// Limits shape the writes to a sink. A zero field keeps its default.
+type Limits struct {
+	// MaxChanges is the most changes in a batch. The default is 500.
+	MaxChanges int
+	// MaxBytes is the most bytes of bodies in a batch; a larger change goes
+	// alone. The default is 4 MiB.
+	MaxBytes int
+	// MaxWait is how long a change may wait for its batch to fill. By default
+	// it does not wait, and batches grow only while the sink is busy.
+	MaxWait time.Duration
+	// Concurrency is the most writes at once. The default is 4.
+	Concurrency int
+	// EveryChange is for sinks that keep history. By default a later change of
+	// a document replaces one that is still waiting. With EveryChange both are
+	// delivered, in order, and may share a batch.
+	EveryChange bool
+}

@@ -1,0 +1,102 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+)
+
+// A Source produces changes. It may also be a [Starter], a [Checker], an
+// [Identifier] or a [Rereader]. One that is also a [CheckpointStore] keeps its
+// own position, unless the pipeline is given another store.
+type Source interface {
+	// Open starts reading after req.Position. The context covers only the call,
+	// not the life of the feed. If the source no longer knows the position,
+	// Open returns an error that wraps [ErrSourceReset].
+	Open(ctx context.Context, req OpenRequest) (Feed, error)
+}
+
+// An OpenRequest says where a feed starts.
+type OpenRequest struct {
+	// Position is the Position of an earlier [Page]. If it is empty, the source
+	// starts wherever it was configured to.
+	Position string
+	// FromBeginning is set, with no Position, when the pipeline starts over. It
+	// overrides a configured starting point.
+	FromBeginning bool
+	// PageBytes is the size that a page should stay under. A single larger
+	// change makes a page of its own.
+	PageBytes int
+}
+
+// A Feed is an open changes feed. The pipeline never calls it concurrently.
+type Feed interface {
+	// Next returns the next page. It may wait for new changes only after it has
+	// returned a page with CaughtUp set.
+	//
+	// After an error the pipeline closes the feed. If the error is transient it
+	// opens a new one, at the position of the last page that it received.
+	Next(ctx context.Context) (Page, error)
+	// Close releases the feed. At the end of a run it follows the last checkpoint.
+	Close() error
+}
+
+// A Page is a run of changes in feed order. It belongs to the pipeline once
+// returned, so the source must not reuse its memory.
+type Page struct {
+	// Changes may be empty, for instance when a filter matched nothing.
+	Changes []Change
+	// Position is where to resume after these changes, as text that only the
+	// source understands. Empty means that the position has not moved.
+	Position string
+	// Backlog is the number of changes that follow this page, if BacklogKnown.
+	Backlog      int64
+	BacklogKnown bool
+	// CaughtUp reports that the source had nothing more to send.
+	CaughtUp bool
+	// Bytes is the memory that the page's bodies keep alive, if that is more
+	// than their lengths add up to.
+	Bytes int
+}
+
+// An Identifier is a [Source] that can say what it reads, so that a checkpoint
+// is never applied to another feed. The pipeline asks before each Open.
+type Identifier interface {
+	Identify(ctx context.Context) (Identity, error)
+}
+
+// An Identity describes a source. It holds no address and no secret.
+type Identity struct {
+	// Feed names the keyspace and the filter. A checkpoint made for another
+	// value stops the job with [ErrSourceChanged].
+	Feed string
+	// Instance changes when the database is created anew, and is empty where
+	// that cannot be known. A checkpoint made for another value stops the job
+	// with [ErrSourceReset].
+	Instance string
+	// Server and Database are the src and database labels of the metrics.
+	Server   string
+	Database string
+}
+
+// A Rereader is a [Source] that can fetch the present state of a document. The
+// pipeline then replays a dead letter from the source, not from a stored copy.
+type Rereader interface {
+	// Reread returns the change that the feed would now give for the document
+	// of failed: a Remove if it is gone or the filter hides it. It is called
+	// concurrently, and failed may have no body.
+	Reread(ctx context.Context, failed Change) (Change, error)
+}
+
+var (
+	// ErrReopen, returned by [Feed.Next], asks the pipeline to deliver what it
+	// has read, save its checkpoint, close the feed and open it again.
+	ErrReopen = errors.New("the feed asks to be reopened")
+
+	// ErrSourceReset reports a database that was recreated or restored, so that
+	// the checkpoint means nothing to it. See [WithStartOver].
+	ErrSourceReset = Fatal(errors.New("the source was reset since the checkpoint"))
+
+	// ErrSourceChanged reports a checkpoint that was made for another keyspace
+	// or filter. See [WithStartOver].
+	ErrSourceChanged = Fatal(errors.New("the checkpoint belongs to another feed"))
+)

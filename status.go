@@ -1,0 +1,80 @@
+package couchflow
+
+import "time"
+
+// A State is what a pipeline is doing.
+type State string
+
+const (
+	// StateIdle is a pipeline that has not run yet.
+	StateIdle State = "idle"
+	// StateStarting is one that is setting up its drivers.
+	StateStarting State = "starting"
+	// StateCatchingUp is one that is reading a backlog.
+	StateCatchingUp State = "catching_up"
+	// StateFollowing is one that has read to the end of the feed.
+	StateFollowing State = "following"
+	// StateRetrying is a running one with work that is failing; see LastError.
+	StateRetrying State = "retrying"
+	// StateDraining is one that was told to stop and is finishing its work.
+	StateDraining State = "draining"
+	// StateStopped is one whose last run was stopped, or caught up.
+	StateStopped State = "stopped"
+	// StateHalted is one whose last run failed; see LastError.
+	StateHalted State = "halted"
+)
+
+// A Status is a snapshot of a pipeline.
+type Status struct {
+	Job   string
+	State State
+	// Position is that of the saved checkpoint.
+	Position string
+	// CheckpointAge is how long the saved checkpoint has stood still behind
+	// what was read. It is zero while the checkpoint covers everything.
+	CheckpointAge time.Duration
+	// Backlog is the number of changes left at the source, if BacklogKnown.
+	Backlog      int64
+	BacklogKnown bool
+	// Pending is the number of changes that are read but not done, and
+	// PendingBytes what they use of the memory budget.
+	Pending      int
+	PendingBytes int
+	// DeadLetters is the size of the job's DLQ, counted within a second or so.
+	DeadLetters int
+	Counts      Counts
+	// LastError is the latest failure, even one that has passed, and
+	// LastErrorAt its time.
+	LastError   error
+	LastErrorAt time.Time
+	// LastProgress is when a change was last done, or the source last answered
+	// a pipeline that had nothing to do.
+	LastProgress time.Time
+}
+
+// Counts are the totals of all the runs of one Pipeline. Each change that is
+// read or replayed and then done counts as one of Written, Skipped, Superseded
+// and DeadLettered. A dry run counts what it would have done.
+type Counts struct {
+	// Read counts the changes from the feed, and Replayed those from the DLQ.
+	Read     int64
+	Replayed int64
+	// Written counts the changes that the sink stored.
+	Written int64
+	// Skipped counts those dropped by ErrSkip or ActionSkip.
+	Skipped int64
+	// Superseded counts those that a later change of the document replaced.
+	Superseded int64
+	// DeadLettered counts those put in the DLQ.
+	DeadLettered int64
+	// Retries counts the failed attempts that were to be repeated, in all stages.
+	Retries int64
+}
+
+// A ReplayResult is the outcome of [Pipeline.Replay].
+type ReplayResult struct {
+	// Resolved is the number of entries that left the DLQ.
+	Resolved int
+	// Failed is the number that failed again, and are still there.
+	Failed int
+}

@@ -1,0 +1,134 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"math"
+	"time"
+)
+
+// A stepID orders the steps that a change passes through.
+type stepID uint8
+
+const (
+	stepReread stepID = iota // for replay markers only
+	stepTransform
+	stepAttachments
+	stepSink
+	stepWriteBack
+	stepAfterWrite
+	stepSettle // brings the DLQ up to date
+	stepCount
+)
+
+// A step is a queue of lanes and the work to do on them.
+type step struct {
+	id     stepID
+	policy stagePolicy
+	queue  queue
+	// work sets tried and err on the items that it attempts. It is nil if the
+	// pipeline does not have this step.
+	work func(context.Context, *task)
+
+	running     int
+	pausedUntil time.Time
+	failStreak  int // tasks in a row whose first attempt failed transiently
+	wave        *wave
+}
+
+// A task is one batch of lanes at one step, run on a goroutine of its own.
+type task struct {
+	step  *step
+	lanes []*lane
+	count int
+	wave  *wave
+}
+
+// items yields the items that need the task's step, in order within each lane.
+func (t *task) items() iter.Seq[*item] {
+	return func(yield func(*item) bool) {
+		for _, l := range t.lanes {
+			for _, it := range l.active {
+				if it.at == t.step.id && !yield(it) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (r *run) newSteps() [stepCount]*step {
+	var steps [stepCount]*step
+	add := func(id stepID, stage Stage, present bool, limits Limits, work func(context.Context, *task)) {
+		steps[id] = &step{id: id, policy: r.policies[stage], queue: queue{limits: limits}}
+		if present {
+			steps[id].work = work
+		}
+	}
+	singly := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: r.concurrency}
+	writes := !r.env.DryRun
+	add(stepReread, StageSource, r.usesDLQ(), singly, eachItem(r.reread))
+	add(stepTransform, StageTransform, len(r.transformers) > 0, singly, eachItem(r.transform))
+	add(stepAttachments, StageAttachments, r.attachments != nil, singly, eachItem(r.handleAttachments))
+	add(stepSink, StageSink, writes, r.limits, r.deliver)
+	add(stepWriteBack, StageAttachments, writes, singly, eachItem(func(ctx context.Context, it *item) error {
+		return it.writeBack(ctx)
+	}))
+	add(stepAfterWrite, StageAfterWrite, writes && r.afterWrite != nil, singly, eachItem(func(ctx context.Context, it *item) error {
+		return r.afterWrite(ctx, *it.change)
+	}))
+	add(stepSettle, StageDLQ, r.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2}, r.settle)
+	return steps
+}
+
+// eachItem makes the work of a step that takes one document at a time. It stops
+// at a failure, so that the document's later changes do not overtake it.
+func eachItem(call func(context.Context, *item) error) func(context.Context, *task) {
+	return func(ctx context.Context, t *task) {
+		for it := range t.items() {
+			it.err = t.step.policy.attempt(ctx, func(ctx context.Context) error { return call(ctx, it) })
+			it.tried = true
+			if it.err != nil && !errors.Is(it.err, ErrSkip) {
+				return
+			}
+		}
+	}
+}
+
+func (r *run) transform(ctx context.Context, it *item) error {
+	c := *it.change
+	for _, t := range r.transformers {
+		var err error
+		if c, err = t.Transform(ctx, c); err != nil {
+			return err
+		}
+	}
+	return it.replaceChange(c)
+}
+
+func (r *run) handleAttachments(ctx context.Context, it *item) error {
+	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc})
+	if err != nil {
+		return err
+	}
+	it.writeBack = handled.WriteBack
+	return it.replaceChange(handled.Change)
+}
+
+// replaceChange takes a step's result, which must be about the same document.
+func (it *item) replaceChange(c Change) error {
+	old := it.change
+	if c.Key() != old.Key() {
+		return Fatal(fmt.Errorf("the change came back with id %q and origin %q; both must be kept", c.ID, c.Origin))
+	}
+	if err := c.check(); err != nil {
+		return err
+	}
+	if len(old.Doc) == 0 || len(c.Doc) > 0 && &c.Doc[0] != &old.Doc[0] {
+		it.madeBytes += len(c.Doc)
+	}
+	it.change = &c
+	return nil
+}

@@ -1,0 +1,183 @@
+package couchflow
+
+import (
+	"container/heap"
+	"context"
+	"errors"
+	"slices"
+	"time"
+)
+
+// When this many tasks in a row fail at their first attempt, the trouble is not
+// with single documents. The step then pauses after each failure, or a backlog
+// of documents with a backoff each would hammer a server that is down.
+const (
+	outageStreak = 32
+	outagePause  = time.Second
+)
+
+// retries gathers the items of one task that will be tried again. Those with
+// as many attempts share a delay, so that they stay in one batch.
+type retries struct {
+	first   *Error
+	count   int
+	fresh   bool // one of them failed for the first time
+	atLeast time.Duration
+	delays  map[int]time.Duration
+}
+
+func (r *retries) add(p stagePolicy, failure *Error) time.Duration {
+	if r.first == nil {
+		r.first, r.delays = failure, map[int]time.Duration{}
+	}
+	r.count++
+	r.fresh = r.fresh || failure.Attempts == 1
+	r.atLeast = max(r.atLeast, retryAfter(failure))
+	if _, ok := r.delays[failure.Attempts]; !ok {
+		r.delays[failure.Attempts] = p.backoff(failure, failure.Attempts)
+	}
+	return r.delays[failure.Attempts]
+}
+
+// complete acts on the results of a task.
+func (s *scheduler) complete(ctx context.Context, t *task) {
+	st := t.step
+	st.running--
+	s.running--
+
+	var again retries
+	for _, l := range t.lanes {
+		s.judgeLane(ctx, t, l, &again)
+	}
+	s.leaveWave(t)
+
+	if again.count < len(t.lanes) {
+		st.failStreak = 0
+	} else if again.fresh {
+		st.failStreak++
+	}
+	if again.count == 0 {
+		return
+	}
+	s.monitor.retrying(ctx, again.first, again.count, again.delays[again.first.Attempts])
+	pause := again.atLeast
+	if st.failStreak >= outageStreak {
+		pause = max(pause, min(outagePause, st.policy.MaxBackoff))
+	}
+	if until := time.Now().Add(pause); until.After(st.pausedUntil) {
+		st.pausedUntil = until
+	}
+}
+
+// judgeLane moves on the lane's items that the task finished with, and sends
+// the lane wherever it must go next.
+func (s *scheduler) judgeLane(ctx context.Context, t *task, l *lane, again *retries) {
+	moving, settled := true, false
+	for _, it := range l.active {
+		s.madeBytes += it.madeBytes - it.charged
+		it.charged = it.madeBytes
+		tried, err := it.tried, it.err
+		it.tried, it.err = false, nil
+
+		// Behind a change that must be repeated, later ones are repeated too,
+		// even if they succeeded, or the document would end at the older state.
+		switch {
+		case !tried || !moving:
+		case err == nil && t.step.id == stepSettle:
+			settled = true
+		case err == nil:
+			s.pass(it)
+		case errors.Is(err, ErrSkip):
+			s.skip(it)
+		default:
+			moving = !s.frozen(ctx) && s.judgeFailure(ctx, t, it, err, again)
+		}
+	}
+	switch {
+	case settled:
+		s.finishLane(l)
+	case moving:
+		s.setFailing(l, false)
+		s.route(l)
+	}
+}
+
+// judgeFailure applies the stage's policy, and reports whether that has
+// disposed of the item, so that its lane can move on.
+func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err error, again *retries) bool {
+	l, policy := it.lane, t.step.policy
+	it.attempts++
+	failure := &Error{Job: s.env.Job, Stage: policy.stage, Doc: l.key, Attempts: it.attempts, Err: err}
+	t.wave.err = failure
+
+	if marksOf(err, "").constraint && !it.reconsidered {
+		it.reconsidered, l.parkedFor, s.mayUnpark = true, it, true
+		s.parked = append(s.parked, l)
+		return false
+	}
+	switch action := policy.decide(err, it.attempts); action {
+	case actionRetry:
+		s.setFailing(l, true)
+		l.wakeAt = time.Now().Add(again.add(policy, failure))
+		heap.Push(&s.sleeping, l)
+		return false
+	case ActionDeadLetter:
+		s.monitor.gaveUp(ctx, failure, action)
+		it.letter, it.outcome, it.at = s.newDeadLetter(it, failure), outcomeDeadLettered, stepSettle
+		s.hasLetters = s.usesDLQ()
+		return true
+	case ActionSkip:
+		s.monitor.gaveUp(ctx, failure, action)
+		s.skip(it)
+		return true
+	default:
+		s.halt(failure)
+		return false
+	}
+}
+
+func (s *scheduler) pass(it *item) { it.at, it.attempts = s.stepAfter(it.at, it), 0 }
+
+// skip drops an item, or only its present step if the sink has stored it.
+func (s *scheduler) skip(it *item) {
+	if it.at > stepSink {
+		s.pass(it)
+		return
+	}
+	it.outcome, it.at = outcomeSkipped, stepSettle
+}
+
+// unpark resumes the lanes that broke a constraint, once every earlier change
+// is done or parked itself.
+func (s *scheduler) unpark() {
+	if !s.mayUnpark || len(s.parked) == 0 {
+		return
+	}
+	s.mayUnpark = false
+	blocker := s.ledger.oldest(func(it *item) bool { return !it.started || it.lane.parkedFor == nil })
+	var free []*lane
+	s.parked = slices.DeleteFunc(s.parked, func(l *lane) bool {
+		blocked := blocker != nil && blocker.ordinal < l.parkedFor.ordinal && blocker.lane != l
+		if !blocked {
+			free = append(free, l)
+		}
+		return !blocked
+	})
+	// In feed order, since one of them may free the value that the next needs.
+	slices.SortFunc(free, func(a, b *lane) int { return int(a.parkedFor.ordinal) - int(b.parkedFor.ordinal) })
+	for _, l := range free {
+		l.parkedFor = nil
+		s.resume(l)
+	}
+}
+
+func (s *scheduler) setFailing(l *lane, failing bool) {
+	if l.failing == failing {
+		return
+	}
+	if l.failing = failing; failing {
+		s.monitor.addFailing(1)
+	} else {
+		s.monitor.addFailing(-1)
+	}
+}
