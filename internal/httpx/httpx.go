@@ -1,0 +1,109 @@
+// Package httpx holds what the drivers that speak HTTP have in common.
+package httpx
+
+import (
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/couchflow/couchflow"
+)
+
+// ParseURL parses an http or https address. Its errors never quote the address,
+// which may hold a password.
+func ParseURL(raw string) (*url.URL, error) {
+	u, err := url.Parse(strings.TrimSpace(raw))
+	switch {
+	case raw == "":
+		return nil, errors.New("the URL is empty")
+	case err != nil:
+		return nil, errors.New("the URL is malformed; characters such as @, /, # and % in a password must be percent-encoded")
+	case u.Scheme != "http" && u.Scheme != "https":
+		return nil, errors.New("the URL must start with http:// or https://")
+	case u.Hostname() == "":
+		return nil, errors.New("the URL has no host")
+	case u.Fragment != "":
+		return nil, errors.New("the URL has a # part; in a password, write # as %23")
+	}
+	return u, nil
+}
+
+// NewTransport returns a transport that keeps up to idle connections to a host.
+func NewTransport(config *tls.Config, idle int) *http.Transport {
+	return &http.Transport{
+		Proxy:               http.ProxyFromEnvironment,
+		DialContext:         (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
+		TLSClientConfig:     config,
+		TLSHandshakeTimeout: 15 * time.Second,
+		ForceAttemptHTTP2:   true,
+		// Requests share an HTTP/2 connection, so giving up on one does not replace it.
+		HTTP2:               &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
+		MaxIdleConnsPerHost: idle,
+		IdleConnTimeout:     time.Minute,
+		ReadBufferSize:      16 << 10,
+	}
+}
+
+// WithoutRedirects returns a copy of c that returns a redirect as the response.
+func WithoutRedirects(c *http.Client) *http.Client {
+	copied := *c
+	copied.CheckRedirect = func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+	return &copied
+}
+
+// Escape encodes one path segment. Unlike url.PathEscape it also encodes +,
+// which CouchDB and many others read as a space.
+func Escape(segment string) string {
+	return strings.ReplaceAll(url.PathEscape(segment), "+", "%2B")
+}
+
+// TransportError classifies an error from http.Client.Do, and takes the URL out
+// of it, since a query can hold secrets.
+func TransportError(err error) error {
+	if withURL, ok := errors.AsType[*url.Error](err); ok {
+		err = withURL.Err
+	}
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
+	if untrusted || notTLS || errors.Is(err, http.ErrSchemeMismatch) {
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+// Retryable reports whether a status means that the same request may succeed later.
+func Retryable(status int) bool {
+	switch status {
+	case http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests:
+		return true
+	case http.StatusNotImplemented, http.StatusHTTPVersionNotSupported:
+		return false
+	}
+	return status >= 500
+}
+
+// Transient marks err as transient, with the wait that Retry-After asks for.
+func Transient(err error, header http.Header) error {
+	value := strings.TrimSpace(header.Get("Retry-After"))
+	if seconds, parseErr := strconv.ParseUint(value, 10, 32); parseErr == nil {
+		return couchflow.RetryAfter(err, time.Duration(seconds)*time.Second)
+	}
+	if date, parseErr := http.ParseTime(value); parseErr == nil {
+		return couchflow.RetryAfter(err, time.Until(date))
+	}
+	return couchflow.Transient(err)
+}
+
+// RedirectTarget returns where a redirect points, without credentials or query.
+func RedirectTarget(resp *http.Response) string {
+	target, err := resp.Location()
+	if err != nil {
+		return "nowhere"
+	}
+	return (&url.URL{Scheme: target.Scheme, Host: target.Host, Path: target.Path}).String()
+}

@@ -1,0 +1,123 @@
+package couchtest
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/md5"
+	"encoding/base64"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
+)
+
+// A revision is one version of a document. It never changes.
+type revision struct {
+	rev         string
+	deleted     bool
+	body        json.RawMessage // as it is served
+	attachments map[string]attachment
+}
+
+type attachment struct {
+	ContentType string `json:"content_type"`
+	RevPos      int    `json:"revpos"`
+	Digest      string `json:"digest"`
+	Length      int    `json:"length"`
+	Stub        bool   `json:"stub"`
+	Data        []byte `json:"data,omitempty"`
+}
+
+func generation(rev string) int {
+	digits, _, _ := strings.Cut(rev, "-")
+	n, _ := strconv.Atoi(digits)
+	return n
+}
+
+func winnerFirst(a, b *revision) int {
+	switch {
+	case a.deleted && !b.deleted:
+		return 1
+	case b.deleted && !a.deleted:
+		return -1
+	}
+	return cmp.Or(generation(b.rev)-generation(a.rev), strings.Compare(b.rev, a.rev))
+}
+
+// An edit is a write as a client asked for it.
+type edit struct {
+	id, rev     string
+	deleted     bool
+	fields      []byte // the user's members as written, each after a comma
+	attachments map[string]attachment
+
+	replicated bool // rev is the new revision, not its parent
+	ofWinner   bool // the parent is the current winner, whatever rev says
+}
+
+func parseEdit(body []byte) (e edit, err error) {
+	var compact bytes.Buffer
+	if json.Compact(&compact, body) != nil || compact.Bytes()[0] != '{' {
+		return e, badRequest("Document must be a JSON object")
+	}
+	gjson.Parse(compact.String()).ForEach(func(key, value gjson.Result) bool {
+		switch {
+		case key.Str == "_id":
+			e.id = value.Str
+		case key.Str == "_rev":
+			e.rev = value.Str
+		case key.Str == "_deleted":
+			e.deleted = value.Bool()
+		case key.Str == "_attachments":
+			err = json.Unmarshal([]byte(value.Raw), &e.attachments)
+		case strings.HasPrefix(key.Str, "_"):
+			err = &refusal{http.StatusBadRequest, "doc_validation", "Bad special document member: " + key.Str}
+		default:
+			e.fields = fmt.Appendf(e.fields, ",%s:%s", key.Raw, value.Raw)
+		}
+		return err == nil
+	})
+	return e, err
+}
+
+func checkID(id string) error {
+	if id == "" || id[0] == '_' && !strings.HasPrefix(id, "_design/") {
+		return &refusal{http.StatusBadRequest, "illegal_docid", "The id is empty, or starts with an underscore."}
+	}
+	return nil
+}
+
+func (e edit) nextRev(parent *revision) string {
+	previous := ""
+	if parent != nil {
+		previous = parent.rev
+	}
+	return fmt.Sprintf("%d-%x", generation(previous)+1, md5.Sum(fmt.Appendf(nil, "%s %t %s", previous, e.deleted, e.fields)))
+}
+
+func (e edit) revision(rev string, parent *revision) *revision {
+	r := &revision{rev: rev, deleted: e.deleted, attachments: map[string]attachment{}}
+	for name, a := range e.attachments {
+		if !a.Stub {
+			sum := md5.Sum(a.Data)
+			r.attachments[name] = attachment{
+				ContentType: cmp.Or(a.ContentType, "application/octet-stream"), RevPos: generation(rev),
+				Digest: "md5-" + base64.StdEncoding.EncodeToString(sum[:]), Length: len(a.Data), Stub: true,
+			}
+		} else if parent != nil && parent.attachments[name].Stub {
+			r.attachments[name] = parent.attachments[name]
+		}
+	}
+	r.body = fmt.Appendf(nil, `{"_id":%s,"_rev":%s%s`, encode(e.id), encode(rev), e.fields)
+	if e.deleted {
+		r.body = append(r.body, `,"_deleted":true`...)
+	}
+	if len(r.attachments) > 0 {
+		r.body = fmt.Appendf(r.body, `,"_attachments":%s`, encode(r.attachments))
+	}
+	r.body = append(r.body, '}')
+	return r
+}

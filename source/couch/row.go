@@ -1,0 +1,86 @@
+package couch
+
+import (
+	"errors"
+
+	"github.com/tidwall/gjson"
+)
+
+// A row is one entry of a feed. Its strings point into the window's buffer.
+type row struct {
+	id      string
+	seq     gjson.Result
+	changes string
+	doc     string // empty unless it is an object
+	deleted bool
+	failure string // why the server gave up on the feed, if this is no real row
+	size    int
+}
+
+var errMalformedRow = errors.New("the row is not a JSON object")
+
+// scan reads the object at the start of text, and reports whether all of it is
+// there. It makes one pass, and only finds the end of the body: checking that
+// would cost more than all the rest of the pipeline.
+func (r *row) scan(text string) (complete bool, err error) {
+	*r = row{}
+	if text[0] != '{' {
+		return false, errMalformedRow
+	}
+	// gjson neither stops at the end of the object nor minds a value that is cut
+	// short, so we look at what stands between the members ourselves.
+	next := skipSpace(text, 1)
+	if next < len(text) && text[next] != '"' {
+		return false, errMalformedRow
+	}
+	gjson.Result{Type: gjson.JSON, Raw: text}.ForEach(func(key, value gjson.Result) bool {
+		colon := skipSpace(text, key.Index+len(key.Raw))
+		if key.Index != next || text[colon] != ':' || text[value.Index] != value.Raw[0] {
+			err = errMalformedRow
+			return false
+		}
+		end := skipSpace(text, value.Index+len(value.Raw))
+		if end == len(text) {
+			return false
+		}
+		r.set(key.Str, value)
+		switch text[end] {
+		case ',':
+			next = skipSpace(text, end+1)
+			return true
+		case '}':
+			complete, r.size = true, end+1
+		default:
+			err = errMalformedRow
+		}
+		return false
+	})
+	return complete, err
+}
+
+func (r *row) set(key string, value gjson.Result) {
+	switch key {
+	case "id":
+		r.id = value.Str
+	case "seq":
+		r.seq = value
+	case "changes":
+		r.changes = value.Raw
+	case "doc":
+		if value.IsObject() {
+			r.doc = value.Raw
+		}
+	case "deleted":
+		r.deleted = value.Type == gjson.True
+	case "error", "reason":
+		r.failure += " " + value.Str
+	}
+}
+
+// skipSpace returns the index of the first byte from i on that is not white space.
+func skipSpace(text string, i int) int {
+	for i < len(text) && (text[i] == ' ' || text[i] == '\n' || text[i] == '\r' || text[i] == '\t') {
+		i++
+	}
+	return i
+}
