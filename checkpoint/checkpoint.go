@@ -1,0 +1,75 @@
+// Package checkpoint holds the stores for a pipeline's progress: [Memory],
+// [File], [SQL] and, in the source itself, [Local].
+//
+// Each can serve any number of jobs, and refuses a save from a run that a later
+// one has replaced. All keep the same versioned JSON record.
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"time"
+	"unicode/utf8"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/format"
+)
+
+const formatVersion = 1
+
+// A record is a checkpoint as it is stored.
+type record struct {
+	Version       int       `json:"version"`
+	Job           string    `json:"job_id"`
+	Position      *string   `json:"position"` // a pointer, to tell empty from lost
+	Feed          string    `json:"feed,omitempty"`
+	Instance      string    `json:"instance,omitempty"`
+	FromBeginning bool      `json:"from_beginning,omitempty"`
+	Epoch         int64     `json:"epoch"`
+	SavedAt       time.Time `json:"saved_at"`
+}
+
+func newRecord(c couchflow.Checkpoint) (record, error) {
+	if !utf8.ValidString(c.Position) {
+		return record{}, couchflow.Fatal(errors.New("the position is not UTF-8 text, so it could not be stored unchanged"))
+	}
+	return record{formatVersion, c.Job, &c.Position, c.Feed, c.Instance, c.FromBeginning, c.Epoch, c.SavedAt.UTC()}, nil
+}
+
+func encode(c couchflow.Checkpoint) ([]byte, error) {
+	r, err := newRecord(c)
+	if err != nil {
+		return nil, err
+	}
+	return format.Encode(r)
+}
+
+// decode reads the record of a job. No data means that there is none.
+func decode(job string, data []byte) (couchflow.Checkpoint, error) {
+	if data == nil {
+		return couchflow.Checkpoint{}, couchflow.ErrNoCheckpoint
+	}
+	var r record
+	if err := format.Decode(data, formatVersion, &r); err != nil {
+		return couchflow.Checkpoint{}, err
+	}
+	if r.Job != job || r.Position == nil {
+		return couchflow.Checkpoint{}, format.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
+	}
+	return couchflow.Checkpoint{
+		Job: r.Job, Position: *r.Position, Feed: r.Feed, Instance: r.Instance,
+		FromBeginning: r.FromBeginning, Epoch: r.Epoch, SavedAt: r.SavedAt,
+	}, nil
+}
+
+// mayReplace returns nil if c may be saved over the stored record, or over none.
+func mayReplace(stored []byte, c couchflow.Checkpoint) error {
+	switch old, err := decode(c.Job, stored); {
+	case errors.Is(err, couchflow.ErrNoCheckpoint):
+		return nil
+	case err == nil && old.Epoch > c.Epoch:
+		return couchflow.ErrFenced
+	default:
+		return err
+	}
+}

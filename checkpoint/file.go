@@ -1,0 +1,127 @@
+package checkpoint
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"sync"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/statefile"
+)
+
+// File keeps checkpoints in a JSON file, which each save replaces atomically
+// and syncs to disk.
+//
+// From Start or the first Save until Close it holds a lock, and another File on
+// the same path fails with [couchflow.ErrStateLocked]. Pipelines in one process
+// share one File.
+type File struct {
+	path string
+	mu   sync.Mutex
+	lock *statefile.Lock
+}
+
+// NewFile returns a store for path. The file and its folder are created when
+// they are first needed, along with path + ".lock".
+func NewFile(path string) *File { return &File{path: path} }
+
+// Start takes the lock, except in a dry run.
+func (f *File) Start(_ context.Context, env couchflow.Env) error {
+	if env.DryRun {
+		return nil
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.wrap(f.acquire())
+}
+
+// Check reads the file, if there is one.
+func (f *File) Check(context.Context) error {
+	_, err := readRecords(f.path)
+	return f.wrap(err)
+}
+
+// Load implements [couchflow.CheckpointStore]. It needs no lock.
+func (f *File) Load(_ context.Context, job string) (couchflow.Checkpoint, error) {
+	records, err := readRecords(f.path)
+	if err != nil {
+		return couchflow.Checkpoint{}, f.wrap(err)
+	}
+	c, err := decode(job, records[job])
+	return c, f.wrap(err)
+}
+
+// Save implements [couchflow.CheckpointStore].
+func (f *File) Save(_ context.Context, c couchflow.Checkpoint) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.wrap(f.save(c))
+}
+
+func (f *File) save(c couchflow.Checkpoint) error {
+	if err := f.acquire(); err != nil {
+		return err
+	}
+	records, err := readRecords(f.lock.Path)
+	if err != nil {
+		return err
+	}
+	if err := mayReplace(records[c.Job], c); err != nil {
+		return err
+	}
+	if records[c.Job], err = encode(c); err != nil {
+		return err
+	}
+	return f.lock.Replace(func(w io.Writer) error {
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(records)
+	})
+}
+
+// Close releases the lock. The store can be used again afterwards.
+func (f *File) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	lock := f.lock
+	f.lock = nil
+	return f.wrap(lock.Release())
+}
+
+func (f *File) acquire() (err error) {
+	if f.lock == nil {
+		f.lock, err = statefile.Acquire(f.path)
+	}
+	return err
+}
+
+func (f *File) wrap(err error) error { return statefile.Wrap("checkpoint", f.path, err) }
+
+// readRecords returns the file's records by job. Each must be readable, so that
+// a file of something else is never taken for one without this job, and replaced.
+func readRecords(path string) (map[string]json.RawMessage, error) {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return map[string]json.RawMessage{}, nil
+	} else if err != nil {
+		return nil, statefile.Classify(err)
+	}
+	var records map[string]json.RawMessage
+	if err := json.Unmarshal(data, &records); err != nil {
+		return nil, format.Damaged(err)
+	}
+	if records == nil {
+		return nil, format.Damaged(errors.New("the file holds no JSON object"))
+	}
+	for job, record := range records {
+		if _, err := decode(job, record); err != nil {
+			return nil, err
+		}
+	}
+	return records, nil
+}

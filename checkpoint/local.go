@@ -1,0 +1,87 @@
+package checkpoint
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/format"
+)
+
+// LocalDocs is a database with _local documents, which are neither replicated
+// nor shown in the feed. The source of package couch is one.
+type LocalDocs interface {
+	// GetLocal returns the document, or nil if there is none.
+	GetLocal(ctx context.Context, name string) (json.RawMessage, error)
+	// PutLocal writes it. The document holds the _rev that GetLocal gave, if any.
+	PutLocal(ctx context.Context, name string, doc json.RawMessage) error
+}
+
+// Local keeps each job's checkpoint in the source, as the document
+// _local/couchflow-JOB. It needs no other storage, but has two limits. The
+// checkpoint vanishes with its database, so a job that was stopped while that
+// was recreated starts over without an error. And CouchDB cannot compare and
+// set these documents, so an earlier run is turned away only almost always.
+type Local struct {
+	docs LocalDocs
+}
+
+// NewLocal returns a store in docs, whose account must be allowed to write.
+func NewLocal(docs LocalDocs) *Local { return &Local{docs: docs} }
+
+// localName keeps slashes and percent signs out of the name, since not every
+// server can address a document that has them.
+func localName(job string) string {
+	return "couchflow-" + strings.NewReplacer("~", "~7E", "/", "~2F", "%", "~25").Replace(job)
+}
+
+// Load implements [couchflow.CheckpointStore].
+func (l *Local) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
+	doc, err := l.docs.GetLocal(ctx, localName(job))
+	if err != nil {
+		return couchflow.Checkpoint{}, wrapLocal(job, err)
+	}
+	c, err := decode(job, doc)
+	return c, wrapLocal(job, err)
+}
+
+// Save implements [couchflow.CheckpointStore].
+func (l *Local) Save(ctx context.Context, c couchflow.Checkpoint) error {
+	return wrapLocal(c.Job, l.save(ctx, c))
+}
+
+func (l *Local) save(ctx context.Context, c couchflow.Checkpoint) error {
+	old, err := l.docs.GetLocal(ctx, localName(c.Job))
+	if err != nil {
+		return err
+	}
+	if err := mayReplace(old, c); err != nil {
+		return err
+	}
+	var doc struct {
+		Rev string `json:"_rev,omitempty"`
+		record
+	}
+	if old != nil {
+		if err := json.Unmarshal(old, &doc); err != nil {
+			return format.Damaged(err)
+		}
+	}
+	if doc.record, err = newRecord(c); err != nil {
+		return err
+	}
+	encoded, err := format.Encode(doc)
+	if err != nil {
+		return err
+	}
+	return l.docs.PutLocal(ctx, localName(c.Job), encoded)
+}
+
+func wrapLocal(job string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("checkpoint: _local/%s: %w", localName(job), err)
+}

@@ -1,0 +1,154 @@
+package dlq
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"sync"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/statefile"
+)
+
+// File keeps dead letters in a JSON Lines file, synced to disk at each write.
+// It only appends, and rewrites the file once most of it is outdated. A last
+// line that a crash cut short is dropped; its write was never acknowledged.
+// The keys of all entries are held in memory.
+//
+// From first use until Close it holds a lock, and another File on the same path
+// fails with [couchflow.ErrStateLocked]. Pipelines in one process share one File.
+type File struct {
+	path    string
+	mu      sync.Mutex
+	lock    *statefile.Lock
+	journal *journal
+}
+
+// NewFile returns a queue for path. The file and its folder are created at
+// first use, along with path + ".lock".
+func NewFile(path string) *File { return &File{path: path} }
+
+// Start takes the lock and reads the file, except in a dry run.
+func (f *File) Start(_ context.Context, env couchflow.Env) error {
+	if env.DryRun {
+		return nil
+	}
+	return f.use(func(*journal) error { return nil })
+}
+
+// Check reads the file, if there is one. It needs no lock.
+func (f *File) Check(context.Context) error {
+	file, err := os.Open(f.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return f.wrap(err)
+	}
+	return f.wrap(errors.Join((&journal{file: file}).load(), file.Close()))
+}
+
+// Put implements [couchflow.DLQ].
+func (f *File) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
+	lines := make([]line, len(letters))
+	for i, l := range letters {
+		data, err := encode(l)
+		if err != nil {
+			return f.wrap(err)
+		}
+		lines[i] = line{job: l.Job, key: l.Change.Key(), data: data}
+	}
+	return f.use(func(j *journal) error { return f.append(ctx, j, lines) })
+}
+
+// List implements [couchflow.DLQ].
+func (f *File) List(_ context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
+	err = f.use(func(j *journal) error {
+		letters, err = j.index.list(q, j.read)
+		return err
+	})
+	return letters, err
+}
+
+// Delete implements [couchflow.DLQ].
+func (f *File) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
+	return f.use(func(j *journal) error {
+		var lines []line
+		for _, key := range keys {
+			if _, present := j.index.entries(job)[key]; !present {
+				continue
+			}
+			data, err := format.Encode(record{Version: formatVersion, Job: job, Origin: key.Origin, ID: key.ID, Removed: true})
+			if err != nil {
+				return err
+			}
+			lines = append(lines, line{job: job, key: key, data: data, removes: true})
+		}
+		return f.append(ctx, j, lines)
+	})
+}
+
+// Count implements [couchflow.DLQ].
+func (f *File) Count(_ context.Context, job string) (n int, err error) {
+	err = f.use(func(j *journal) error {
+		n = len(j.index.entries(job))
+		return nil
+	})
+	return n, err
+}
+
+// Close closes the file and releases the lock. The queue can be used again
+// afterwards.
+func (f *File) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	err := errors.Join(f.dropJournal(), f.lock.Release())
+	f.lock = nil
+	return f.wrap(err)
+}
+
+// use runs work on the open journal. After a failure the file is read anew,
+// which also mends a write that got halfway.
+func (f *File) use(work func(*journal) error) (err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.lock == nil {
+		if f.lock, err = statefile.Acquire(f.path); err != nil {
+			return f.wrap(err)
+		}
+	}
+	if f.journal == nil {
+		if f.journal, err = openJournal(f.lock); err != nil {
+			return f.wrap(err)
+		}
+	}
+	if err = work(f.journal); err != nil {
+		err = errors.Join(err, f.dropJournal())
+	}
+	return f.wrap(err)
+}
+
+func (f *File) append(ctx context.Context, j *journal, lines []line) error {
+	if len(lines) == 0 {
+		return nil
+	}
+	if err := j.append(lines); err != nil || !j.wasteful() {
+		return err
+	}
+	// The lines are safe whatever happens now.
+	if err := errors.Join(f.lock.Replace(j.copyLive), f.dropJournal()); err != nil {
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "could not shrink the dead-letter file", "error", f.wrap(err))
+	}
+	return nil
+}
+
+func (f *File) dropJournal() error {
+	j := f.journal
+	if f.journal = nil; j == nil {
+		return nil
+	}
+	return j.file.Close()
+}
+
+func (f *File) wrap(err error) error { return statefile.Wrap("dlq", f.path, statefile.Classify(err)) }

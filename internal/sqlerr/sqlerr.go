@@ -1,0 +1,108 @@
+// Package sqlerr classifies the errors of SQL databases by their codes. It
+// imports no driver, so that the stores can use it on any *sql.DB.
+package sqlerr
+
+import (
+	"crypto/tls"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+)
+
+type postgresError interface {
+	error
+	SQLState() string
+}
+
+type sqliteError interface {
+	error
+	Code() int
+}
+
+// Classify marks err by its PostgreSQL or SQLite code. Without a known code the
+// outcome is unknown, which leaves it transient.
+func Classify(err error) error {
+	if pg, ok := errors.AsType[postgresError](err); ok {
+		return classifyPostgres(pg.SQLState(), err)
+	}
+	if lite, ok := errors.AsType[sqliteError](err); ok {
+		return classifySQLite(lite.Code(), err)
+	}
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+func classifyPostgres(state string, err error) error {
+	switch state {
+	case "23505", "23503", "23001", "23P01": // unique, foreign key, restrict, exclusion
+		return couchflow.Constraint(err)
+	case "P0001": // RAISE in a trigger
+		return couchflow.Reject(err)
+	}
+	switch state[:min(len(state), 2)] {
+	case "22": // bad value
+		return couchflow.Reject(withoutValues{err})
+	case "23", "44", "54": // constraint, check option, too large or too deep
+		return couchflow.Reject(err)
+	case "28", "3D", "3F", "42", "0A": // login, database, schema, table or grant, unsupported
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+func classifySQLite(code int, err error) error {
+	const foreignKey, primaryKey, unique = 787, 1555, 2067
+	if code == foreignKey || code == primaryKey || code == unique {
+		return couchflow.Constraint(err)
+	}
+	switch code & 0xff {
+	case 18, 19, 20: // too big, constraint, type mismatch
+		return couchflow.Reject(err)
+	case 1, 3, 8, 11, 13, 14, 26: // bad SQL, permission, read-only, corrupt, full, cannot open, no database
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+// withoutValues hides what a message quotes, which is a part of the document.
+type withoutValues struct{ error }
+
+func (e withoutValues) Unwrap() error { return e.error }
+
+func (e withoutValues) Error() string {
+	text := e.error.Error()
+	first, last := strings.Index(text, `"`), strings.LastIndex(text, `"`)
+	if first == last {
+		return text
+	}
+	return text[:first] + `"..."` + text[last+1:]
+}
+
+// MissingTable reports whether err says that a table does not exist, or the
+// SQLite file that would hold it.
+func MissingTable(err error) bool {
+	if pg, ok := errors.AsType[postgresError](err); ok {
+		return pg.SQLState() == "42P01"
+	}
+	if lite, ok := errors.AsType[sqliteError](err); ok {
+		return strings.Contains(lite.Error(), "no such table")
+	}
+	return errors.Is(err, ErrNoFile)
+}
+
+// Misfit reports whether err says that a table lacks a column, a type or a key
+// that a statement needs.
+func Misfit(err error) bool {
+	if pg, ok := errors.AsType[postgresError](err); ok {
+		return slices.Contains([]string{"42703", "42804", "42883", "42P10"}, pg.SQLState())
+	}
+	lite, ok := errors.AsType[sqliteError](err)
+	return ok && lite.Code() == 1
+}
+
+// ErrNoFile is how a dry run fails to open a SQLite file that it may not create.
+var ErrNoFile = errors.New("the database file does not exist yet")

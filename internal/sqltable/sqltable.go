@@ -1,0 +1,96 @@
+// Package sqltable creates tables when they are first needed.
+package sqltable
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/sqlerr"
+)
+
+// Ensure calls create if probe finds no table, unless this is a dry run. Probing
+// first spares an account that may not create tables from asking to.
+func Ensure(ctx context.Context, probe, create func(context.Context) error) error {
+	err := probe(ctx)
+	switch {
+	case !sqlerr.MissingTable(err):
+		return err
+	case couchflow.EnvFrom(ctx).DryRun:
+		return nil
+	}
+	// If another process creates it at the same moment, one of the two fails.
+	createErr := create(ctx)
+	if err = probe(ctx); sqlerr.MissingTable(err) && createErr != nil {
+		return fmt.Errorf("create it: %w", createErr)
+	}
+	return err
+}
+
+// A Table is one that a store keeps, in SQL that PostgreSQL and SQLite share.
+type Table struct {
+	DB *sql.DB
+	// Owner is the package to name in errors.
+	Owner   string
+	Name    string
+	Columns string
+}
+
+// Ensure creates the table if it is missing, unless this is a dry run.
+func (t Table) Ensure(ctx context.Context) error {
+	if t.DB == nil {
+		return t.Wrap(couchflow.Fatal(errors.New("the database handle is nil")))
+	}
+	exec := func(statement string) func(context.Context) error {
+		return func(ctx context.Context) error {
+			_, err := t.DB.ExecContext(ctx, statement)
+			return err
+		}
+	}
+	return t.Wrap(Ensure(ctx, exec("SELECT 1 FROM "+t.Name+" WHERE 1 = 0"), exec("CREATE TABLE IF NOT EXISTS "+t.Name+" ("+t.Columns+")")))
+}
+
+// Check is Ensure as a dry run.
+func (t Table) Check(ctx context.Context) error { return t.Ensure(DryRun(ctx)) }
+
+// Write runs write, and again after creating the table if that was missing.
+func (t Table) Write(ctx context.Context, write func() error) error {
+	err := write()
+	if sqlerr.MissingTable(err) {
+		if err := t.Ensure(ctx); err != nil {
+			return err
+		}
+		err = write()
+	}
+	return t.Wrap(err)
+}
+
+// Wrap classifies err, unless it is nil, and names the table in it.
+func (t Table) Wrap(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: table %s: %w", t.Owner, t.Name, sqlerr.Classify(err))
+}
+
+// DryRun returns a context in which nothing may be created.
+func DryRun(ctx context.Context) context.Context {
+	env := couchflow.EnvFrom(ctx)
+	env.DryRun = true
+	return couchflow.ContextWithEnv(ctx, env)
+}
+
+// Transact runs work in a transaction, which it commits if work succeeds.
+func Transact(ctx context.Context, db *sql.DB, work func(*sql.Tx) error) error {
+	tx, err := db.BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }() // After a commit it does nothing.
+	if err := work(tx); err != nil {
+		return err
+	}
+	return tx.Commit()
+}

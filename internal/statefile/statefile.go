@@ -1,0 +1,109 @@
+// Package statefile keeps a file to one writer, and replaces it atomically.
+package statefile
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"syscall"
+
+	"github.com/gofrs/flock"
+
+	"github.com/couchflow/couchflow"
+)
+
+// A Lock is the right to write one file. The system takes it back if the
+// process dies.
+type Lock struct {
+	// Path is the file, with symbolic links resolved.
+	Path string
+	lock *flock.Flock
+}
+
+// Acquire locks path, by way of a file beside it, and creates its folder if
+// needed. It does not wait: a lock that is taken gives couchflow.ErrStateLocked.
+func Acquire(path string) (*Lock, error) {
+	if path == "" {
+		return nil, couchflow.Fatal(errors.New("the path is empty"))
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return nil, Classify(err)
+	}
+	if real, err := filepath.EvalSymlinks(path); err == nil {
+		path = real
+	}
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, err
+	}
+	lock := flock.New(path + ".lock")
+	switch locked, err := lock.TryLock(); {
+	case err != nil:
+		return nil, Classify(err)
+	case !locked:
+		return nil, couchflow.ErrStateLocked
+	}
+	return &Lock{Path: path, lock: lock}, nil
+}
+
+// Release gives up the lock. It does nothing on a nil Lock.
+func (l *Lock) Release() error {
+	if l == nil {
+		return nil
+	}
+	return l.lock.Close()
+}
+
+// Replace gives the file the content that write produces. After a crash at any
+// moment, the file has all of its old content or all of the new.
+func (l *Lock) Replace(write func(io.Writer) error) (err error) {
+	temp, err := os.OpenFile(l.Path+".tmp", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return Classify(err)
+	}
+	if err = write(temp); err == nil {
+		err = temp.Sync()
+	}
+	if err = errors.Join(err, temp.Close()); err == nil {
+		err = os.Rename(temp.Name(), l.Path)
+	}
+	if err != nil {
+		_ = os.Remove(temp.Name()) // The next attempt overwrites it anyway.
+		return Classify(err)
+	}
+	return l.SyncFolder()
+}
+
+// SyncFolder makes the file's name durable.
+func (l *Lock) SyncFolder() error {
+	if runtime.GOOS == "windows" {
+		return nil // A folder cannot be opened for syncing there.
+	}
+	folder, err := os.Open(filepath.Dir(l.Path))
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// Classify marks as fatal the file errors that waiting will not cure.
+func Classify(err error) error {
+	for _, lasting := range []error{fs.ErrPermission, syscall.EISDIR, syscall.ENOTDIR, syscall.EROFS} {
+		if errors.Is(err, lasting) {
+			return couchflow.Fatal(err)
+		}
+	}
+	return err
+}
+
+// Wrap names the store and the file in err, unless it is nil.
+func Wrap(store, path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %s: %w", store, path, err)
+}
