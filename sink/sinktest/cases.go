@@ -1,0 +1,229 @@
+package sinktest
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/couchflow/couchflow"
+)
+
+type testCase struct {
+	claim string
+	check func(*subject)
+}
+
+func cases() []testCase {
+	return []testCase{
+		{"a written document can be read back", readsBack},
+		{"the later write wins even with a lower revision", laterWriteWins},
+		{"a new body under the same revision is stored", sameRevision},
+		{"deletes and removals take the document away", deletes},
+		{"deleting an unknown document succeeds", deletesUnknown},
+		{"a deleted document can return", recreates},
+		{"a batch can be repeated", repeats},
+		{"the last change of a document in a batch wins", lastInBatchWins},
+		{"numbers and text are exact", exactValues},
+		{"similar ids stay apart", similarIDs},
+		{"an id that cannot be stored is rejected and never merged", extremeIDs},
+		{"origins stay apart or are refused", origins},
+		{"a large document and a large batch are stored whole", large},
+		{"writes may run concurrently", concurrent},
+		{"the batch is neither modified nor kept", ownership},
+		{"a cancelled write fails as transient or is stored", cancelled},
+		{"starting again keeps what is stored", restarts},
+	}
+}
+
+func readsBack(s *subject) {
+	a, b := put("a", "1-a", `"n":1`), put("b", "1-b", `"nested":{"list":[1,"two",null,true],"empty":{}}`)
+	s.lacks(a, b)
+	s.write(a, b)
+	s.holds(a, b)
+}
+
+func laterWriteWins(s *subject) {
+	s.write(put("a", "5-aa", `"branch":"winner","only_here":1`))
+	promoted := put("a", "3-bb", `"branch":"loser"`)
+	s.write(promoted)
+	s.holds(promoted)
+}
+
+func sameRevision(s *subject) {
+	s.write(put("a", "1-a", `"transformed":"once"`))
+	again := put("a", "1-a", `"transformed":"differently"`)
+	s.write(again)
+	s.holds(again)
+}
+
+func deletes(s *subject) {
+	a, b, kept := put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`), put("c", "1-c", `"n":3`)
+	s.write(a, b, kept)
+	added := put("d", "1-d", `"n":4`)
+	s.write(tombstone("a", "2-a", couchflow.Delete), added, tombstone("b", "1-b", couchflow.Remove))
+	s.lacks(a, b)
+	s.holds(kept, added)
+}
+
+func deletesUnknown(s *subject) {
+	gone := tombstone("never", "2-a", couchflow.Delete)
+	s.write(gone)
+	s.write(gone)
+	s.lacks(gone)
+}
+
+func recreates(s *subject) {
+	a := put("a", "1-a", `"n":1`)
+	s.write(a)
+	s.write(tombstone("a", "1-a", couchflow.Remove))
+	s.write(a)
+	s.holds(a)
+}
+
+func repeats(s *subject) {
+	a, gone := put("a", "1-a", `"n":1`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(put("b", "1-b", `"n":2`))
+	batch := s.batch(a, gone)
+	s.must("Write", s.Sink.Write(s.ctx, batch))
+	s.must("the same Write again", s.Sink.Write(s.ctx, batch))
+	s.write(a, gone)
+	s.holds(a)
+	s.lacks(gone)
+}
+
+func lastInBatchWins(s *subject) {
+	last, gone := put("a", "3-a", `"n":3`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":1`), tombstone("a", "2-a", couchflow.Delete), gone, last)
+	s.holds(last)
+	s.lacks(gone)
+}
+
+func exactValues(s *subject) {
+	c := put("a", "1-a", `"int":9007199254740993,"huge":12345678901234567890123,"money":12345678901234567.89,"zero":1.10,`+
+		`"path":"C:\\u0000dir","quotes":"'\"; --","html":"<&>","text":"é😀\u2028\n\t","blank":""`)
+	s.write(c)
+	s.holds(c)
+}
+
+func similarIDs(s *subject) {
+	var changes []couchflow.Change
+	for i, id := range []string{
+		"sku-a", "SKU-A", "sku-á", "sku-a ", "sku-a.", "a:b", "a_b", "a/b", "a%2Fb", `a\b`, "a+b", "a b", "a?b", "a#b", "a'b", `a"b`,
+		"a", "a/../b", "b", "1", "01", "1.0", "😀", "😁", "NULL", "{a,b}",
+	} {
+		changes = append(changes, put(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
+	}
+	s.write(changes...)
+	s.holds(changes...)
+	s.write(tombstone(changes[0].ID, "2-a", couchflow.Delete))
+	s.lacks(changes[0])
+	s.holds(changes[1:]...)
+}
+
+func extremeIDs(s *subject) {
+	var long strings.Builder // Hard to compress, and over the limit of most indexes.
+	for i := range uint64(1000) {
+		fmt.Fprintf(&long, "%x", i*0x9e3779b97f4a7c15)
+	}
+	stored := []couchflow.Change{put("x", "1-a", `"n":-1`)}
+	s.write(stored[0])
+	for i, id := range []string{"x\x00", "x\x00y", "x\ufffd", "x\n", ".", "..", long.String() + "a", long.String() + "b"} {
+		if c := put(id, "1-a", `"n":0`); s.writeOrReject(withoutID(c, i)) {
+			stored = append(stored, withoutID(c, i))
+		}
+	}
+	s.holds(stored...)
+}
+
+// withoutID keeps a strange id out of the body, where a sink may alter it.
+func withoutID(c couchflow.Change, n int) couchflow.Change {
+	c.Doc = fmt.Appendf(nil, `{"n":%d}`, n)
+	return c
+}
+
+func origins(s *subject) {
+	here, there := put("a", "1-a", `"from":"here"`), put("a", "1-a", `"from":"there"`)
+	there.Origin = "elsewhere"
+	s.write(here)
+	if !s.SeparatesOrigins {
+		if err := s.Sink.Write(s.ctx, s.batch(there)); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
+			s.t.Errorf("a second origin should be a fatal error, and gave %v", err)
+		}
+		s.holds(here)
+		return
+	}
+	s.write(there)
+	s.holds(here, there)
+	s.write(tombstone("a", "2-a", couchflow.Delete))
+	s.lacks(here)
+	s.holds(there)
+}
+
+func large(s *subject) {
+	big := put("big", "1-a", `"text":"`+strings.Repeat("0123456789", 500_000)+`"`)
+	s.write(big)
+	many := numbered("doc", 1200)
+	s.write(many...)
+	s.holds(big, many[0], many[600], many[1199])
+}
+
+func numbered(prefix string, n int) []couchflow.Change {
+	changes := make([]couchflow.Change, n)
+	for i := range changes {
+		changes[i] = put(fmt.Sprintf("%s-%d", prefix, i), "1-a", fmt.Sprintf(`"n":%d`, i))
+	}
+	return changes
+}
+
+func concurrent(s *subject) {
+	changes := numbered("doc", 160)
+	var writers sync.WaitGroup
+	for chunk := range slices.Chunk(changes, 20) {
+		writers.Go(func() {
+			if err := s.Sink.Write(s.ctx, s.batch(chunk...)); err != nil {
+				s.t.Errorf("Write: %v", err)
+			}
+		})
+	}
+	writers.Wait()
+	s.holds(changes...)
+}
+
+func ownership(s *subject) {
+	build := func() []couchflow.Change {
+		return []couchflow.Change{put("z", "1-a", `"n": 1`), put("nul", "1-a", `"s":"a\u0000b"`), put("a", "1-a", `"n":2`)}
+	}
+	given, want := build(), build()
+	_ = s.Sink.Write(s.ctx, s.batch(given...)) // It may reject the NUL.
+	if !reflect.DeepEqual(given, want) {
+		s.t.Error("Write modified its batch")
+	}
+	given = build()[:1]
+	s.write(given...)
+	copy(given[0].Doc, bytes.Repeat([]byte("!"), len(given[0].Doc)))
+	s.holds(want[0])
+}
+
+func cancelled(s *subject) {
+	ctx, cancel := context.WithCancel(s.ctx)
+	cancel()
+	c := put("a", "1-a", `"n":1`)
+	if err := s.Sink.Write(ctx, s.batch(c)); err == nil {
+		s.holds(c)
+	} else if class := couchflow.ClassOf(err); class != couchflow.ClassTransient {
+		s.t.Errorf("cancellation is %s, and should be transient: %v", class, err)
+	}
+	s.write(c)
+	s.holds(c)
+}
+
+func restarts(s *subject) {
+	c := put("a", "1-a", `"n":1`)
+	s.write(c)
+	s.start()
+	s.holds(c)
+}

@@ -1,0 +1,147 @@
+// Package sinktest is the conformance suite for sinks. Every sink of couchflow
+// passes it, and yours can too:
+//
+//	func TestConformance(t *testing.T) {
+//		sinktest.Run(t, func(t *testing.T) sinktest.Target {
+//			sink := newEmptySink(t)
+//			return sinktest.Target{Sink: sink, Lookup: sink.lookup}
+//		})
+//	}
+package sinktest
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync/atomic"
+	"testing"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// A Target is a sink with nothing in it, and a way to see what it stores.
+type Target struct {
+	Sink couchflow.Sink
+	// Lookup returns the body that a reader of the destination would take as the
+	// document's current one, or nil if it is absent or deleted. Members may be
+	// reordered, but numbers must keep their digits.
+	Lookup func(ctx context.Context, key couchflow.DocKey) (json.RawMessage, error)
+	// SeparatesOrigins is set if the sink keeps equal ids of different origins apart.
+	SeparatesOrigins bool
+}
+
+// Run checks the contract of [couchflow.Sink]. It calls newTarget once for each
+// case, and starts the sink itself.
+func Run(t *testing.T, newTarget func(t *testing.T) Target) {
+	t.Helper()
+	for _, c := range cases() {
+		t.Run(c.claim, func(t *testing.T) {
+			env := couchflow.Env{Job: "sinktest"}
+			s := &subject{Target: newTarget(t), t: t, ctx: couchflow.ContextWithEnv(t.Context(), env)}
+			if checker, ok := unwrap.As[couchflow.Checker](s.Sink); ok {
+				s.must("Check before Start", checker.Check(s.ctx))
+			}
+			s.start()
+			c.check(s)
+		})
+	}
+}
+
+const origin = "sinktest"
+
+// A subject is a target under test.
+type subject struct {
+	Target
+	t       *testing.T
+	ctx     context.Context
+	batches atomic.Int64
+}
+
+func (s *subject) must(what string, err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatalf("%s: %v", what, err)
+	}
+}
+
+func (s *subject) start() {
+	s.t.Helper()
+	if starter, ok := unwrap.As[couchflow.Starter](s.Sink); ok {
+		s.must("Start", starter.Start(s.ctx, couchflow.EnvFrom(s.ctx)))
+	}
+}
+
+func (s *subject) batch(changes ...couchflow.Change) couchflow.Batch {
+	return couchflow.Batch{Changes: changes, Epoch: 1, Number: s.batches.Add(1)}
+}
+
+func (s *subject) write(changes ...couchflow.Change) {
+	s.t.Helper()
+	s.must("Write", s.Sink.Write(s.ctx, s.batch(changes...)))
+}
+
+// writeOrReject writes one change, and reports whether the sink took it.
+func (s *subject) writeOrReject(c couchflow.Change) bool {
+	s.t.Helper()
+	err := s.Sink.Write(s.ctx, s.batch(c))
+	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
+		if err = partial.Failed[0]; err == nil || len(partial.Failed) != 1 {
+			s.t.Fatalf("a batch of one gave the BatchError %v", partial.Failed)
+		}
+	}
+	if err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
+		s.t.Fatalf("Write of %.40q: the failure is %s, and should be a rejection: %v", c.ID, couchflow.ClassOf(err), err)
+	}
+	return err == nil
+}
+
+func (s *subject) holds(changes ...couchflow.Change) {
+	s.t.Helper()
+	for _, c := range changes {
+		got, err := s.Lookup(s.ctx, c.Key())
+		s.must("Lookup", err)
+		if got == nil || !reflect.DeepEqual(s.parse(got), s.parse(c.Doc)) {
+			s.t.Errorf("document %.40q is\n%.300s\nand should be\n%.300s", c.ID, got, c.Doc)
+		}
+	}
+}
+
+func (s *subject) lacks(changes ...couchflow.Change) {
+	s.t.Helper()
+	for _, c := range changes {
+		got, err := s.Lookup(s.ctx, c.Key())
+		s.must("Lookup", err)
+		if got != nil {
+			s.t.Errorf("document %.40q should be absent, and is %.300s", c.ID, got)
+		}
+	}
+}
+
+func (s *subject) parse(doc []byte) (value any) {
+	s.t.Helper()
+	decoder := json.NewDecoder(bytes.NewReader(doc))
+	decoder.UseNumber()
+	s.must("parse a stored body", decoder.Decode(&value))
+	return value
+}
+
+// put returns an upsert whose body has the given members, as JSON text.
+func put(id, rev, members string) couchflow.Change {
+	quoted, _ := json.Marshal(id) // A string always encodes.
+	return couchflow.Change{
+		ID: id, Rev: rev, Seq: rev, Origin: origin, Keyspace: couchflow.Keyspace{Database: origin},
+		Doc: fmt.Appendf(nil, `{"_id":%s,"_rev":%q,%s}`, quoted, rev, members),
+	}
+}
+
+func tombstone(id, rev string, op couchflow.Op) couchflow.Change {
+	c := put(id, rev, `"_deleted":true`)
+	if c.Op = op; op == couchflow.Remove {
+		c.Doc = put(id, rev, `"_removed":true`).Doc
+	}
+	return c
+}
