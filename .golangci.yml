@@ -1,0 +1,74 @@
+version: "2"
+
+linters:
+  default: standard
+  enable:
+    - bodyclose
+    - depguard
+    - errorlint
+    - forbidigo
+    - gochecknoinits
+    - gocritic
+    - misspell
+    - nilerr
+    - nolintlint
+    - revive
+    - rowserrcheck
+    - unconvert
+    - usetesting
+  settings:
+    depguard:
+      rules:
+        # Imports point one way, so that a program links only the drivers it names.
+        root:
+          list-mode: strict
+          files: ["${config-path}/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/couchflow/couchflow/internal/
+            - github.com/couchflow/couchflow/metrics$
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/codes
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/trace
+        drivers:
+          list-mode: lax
+          files: ["!$test", "!**/examples/**", "!**/internal/test*/**"]
+          deny:
+            - {pkg: github.com/couchflow/couchflow/source/, desc: drivers do not import each other}
+            - {pkg: github.com/couchflow/couchflow/sink/, desc: drivers do not import each other}
+            - {pkg: github.com/couchflow/couchflow/checkpoint, desc: drivers do not import each other}
+            - {pkg: github.com/couchflow/couchflow/dlq, desc: drivers do not import each other}
+            - {pkg: github.com/couchflow/couchflow/internal/test, desc: only for tests}
+            - {pkg: github.com/stretchr/testify, desc: only for tests}
+            - {pkg: github.com/prometheus, desc: the program chooses the exporter}
+            - {pkg: go.opentelemetry.io/otel/sdk, desc: the library uses only the API}
+            - {pkg: go.opentelemetry.io/otel/exporters, desc: the library uses only the API}
+            - {pkg: os/signal, desc: signals belong to the program}
+        postgres:
+          list-mode: lax
+          files: ["!$test", "!**/sink/postgres/**", "!**/internal/test*/**"]
+          deny:
+            - {pkg: github.com/jackc/pgx, desc: only sink/postgres links pgx}
+        sqlite:
+          list-mode: lax
+          files: ["!$test", "!**/sink/sqlite/**"]
+          deny:
+            - {pkg: modernc.org/sqlite, desc: only sink/sqlite links SQLite}
+    forbidigo:
+      forbid:
+        - pattern: ^(fmt\.Print.*|print|println|log\.(Print|Fatal).*|slog\.(Default|Debug|Info|Warn|Error))$
+          msg: the library has no output of its own
+        - pattern: ^time\.Sleep$
+          msg: wait on a condition; on a fake clock, receive from time.After
+    staticcheck:
+      # Errors about a Config begin with the name of its field.
+      checks: [all, -ST1005]
+  exclusions:
+    rules:
+      - path: (^examples/|example_test\.go$)
+        linters: [forbidigo]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,24 @@
+GOLANGCI_LINT_VERSION := v2.15.0
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/couchflow-tools
+GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+
+# For example: make test PACKAGES=./sink/... TESTFLAGS='-run Conformance -v'
+PACKAGES ?= ./...
+TESTFLAGS ?=
+
+.PHONY: test lint
+
+# Runs every test with the race detector, against real servers.
+test:
+	go run ./internal/testserver/withservers go test -race -count=1 -timeout=30m $(TESTFLAGS) $(PACKAGES)
+
+# The import rules are in .golangci.yml, under depguard.
+lint: $(GOLANGCI_LINT)
+	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "needs gofmt: $$unformatted"; exit 1; }
+	go vet ./...
+	CGO_ENABLED=0 go build ./...
+	go mod tidy -diff
+	$(GOLANGCI_LINT) run
+
+$(GOLANGCI_LINT):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

@@ -1,0 +1,98 @@
+package testserver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// CacheDir returns the folder that holds the installations. Root's is outside
+// its home, which the servers' account could not enter.
+func CacheDir() string {
+	base, err := os.UserCacheDir()
+	if os.Geteuid() == 0 {
+		base = "/var/cache"
+	} else if err != nil {
+		base = os.TempDir()
+	}
+	return cmp.Or(os.Getenv("COUCHFLOW_TEST_CACHE"), filepath.Join(base, "couchflow-test"))
+}
+
+func (k Kind) home() string { return filepath.Join(CacheDir(), k.pin) }
+
+func (k Kind) receipt() string { return filepath.Join(k.home(), ".installed") }
+
+// Installed reports whether Install has succeeded before.
+func (k Kind) Installed() bool {
+	_, err := os.Stat(k.receipt())
+	return err == nil
+}
+
+// Install fetches the server unless it is cached.
+func (k Kind) Install(ctx context.Context) error {
+	if err := os.MkdirAll(CacheDir(), 0o755); err != nil {
+		return err
+	}
+	lock := flock.New(k.home() + ".lock")
+	if _, err := lock.TryLockContext(ctx, time.Second); err != nil {
+		return err
+	}
+	defer func() { _ = lock.Close() }()
+	if k.Installed() {
+		return nil
+	}
+	if err := os.RemoveAll(k.home()); err != nil {
+		return err
+	}
+	if err := k.install(ctx, k.home()); err != nil {
+		return err
+	}
+	return os.WriteFile(k.receipt(), nil, 0o644)
+}
+
+func fromCondaForge(spec string) func(context.Context, string) error {
+	return func(ctx context.Context, dir string) error {
+		if _, err := exec.LookPath("micromamba"); err != nil {
+			return fmt.Errorf("put micromamba on the PATH, so that %s can be installed from conda-forge", spec)
+		}
+		return runCommand(exec.CommandContext(ctx, "micromamba", "create", "--yes", "--quiet", "--root-prefix", filepath.Join(CacheDir(), "mamba"),
+			"--prefix", dir, "--override-channels", "--channel", "conda-forge", spec))
+	}
+}
+
+// fromDebian unpacks a package, and the dependencies that the system lacks, at
+// the versions of the system's release. It needs no root and changes no system file.
+func fromDebian(name string) func(context.Context, string) error {
+	return func(ctx context.Context, dir string) error {
+		if _, err := exec.LookPath("apt-get"); err != nil {
+			return errors.New(name + " is installed with apt-get, which this system lacks")
+		}
+		state := filepath.Join(dir, "apt")
+		for _, folder := range []string{"lists/partial", "archives/partial"} {
+			if err := os.MkdirAll(filepath.Join(state, folder), 0o755); err != nil {
+				return err
+			}
+		}
+		for _, args := range [][]string{{"update"}, {"install", "--yes", "--reinstall", "--download-only", "--no-install-recommends", name}} {
+			args = append(args, "-o", "Dir::State::lists="+filepath.Join(state, "lists"), "-o", "Dir::Cache="+state,
+				"-o", "Dir::Cache::archives="+filepath.Join(state, "archives"), "-o", "Debug::NoLocking=1")
+			if err := runCommand(exec.CommandContext(ctx, "apt-get", args...)); err != nil {
+				return err
+			}
+		}
+		packages, _ := filepath.Glob(filepath.Join(state, "archives", "*.deb"))
+		for _, file := range packages {
+			if err := runCommand(exec.CommandContext(ctx, "dpkg", "--extract", file, dir)); err != nil {
+				return err
+			}
+		}
+		return os.RemoveAll(state)
+	}
+}

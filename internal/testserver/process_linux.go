@@ -1,0 +1,25 @@
+package testserver
+
+import (
+	"os"
+	"syscall"
+)
+
+// nobody runs the servers when we are root, which PostgreSQL refuses to be.
+const nobody = 65534
+
+func processAttributes() *syscall.SysProcAttr {
+	// A test that panics runs no clean-up, so the kernel is asked to.
+	attributes := &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	if os.Geteuid() == 0 {
+		attributes.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
+	}
+	return attributes
+}
+
+func giveToServer(path string) error {
+	if os.Geteuid() != 0 {
+		return nil
+	}
+	return os.Chown(path, nobody, nobody)
+}
