@@ -14,7 +14,7 @@ type committer struct {
 	run   *run
 	moved signal
 
-	saving sync.Mutex // keeps saves in order
+	saving chan struct{} // a lock that keeps saves in order, and can be given up on
 	saved  Checkpoint
 
 	mu   sync.Mutex
@@ -24,7 +24,7 @@ type committer struct {
 // claimCheckpoint loads the job's checkpoint and saves it under a new epoch.
 // That turns away an earlier run, and shows at once if the store is read-only.
 func claimCheckpoint(ctx context.Context, r *run) (*committer, error) {
-	c := &committer{run: r, moved: newSignal()}
+	c := &committer{run: r, moved: newSignal(), saving: make(chan struct{}, 1)}
 	err := r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) (err error) {
 		if c.saved, err = r.checkpoints.Load(ctx, r.env.Job); errors.Is(err, ErrNoCheckpoint) {
 			c.saved, err = Checkpoint{}, nil
@@ -100,8 +100,10 @@ func (c *committer) keepSaving(ctx context.Context, done <-chan struct{}) error 
 // save stores the checkpoint if it has changed.
 func (c *committer) save(ctx context.Context) (err error) {
 	r := c.run
-	c.saving.Lock()
-	defer c.saving.Unlock()
+	if err := send(ctx, c.saving, struct{}{}); err != nil {
+		return &Error{Job: r.env.Job, Stage: StageCheckpoint, Err: err}
+	}
+	defer func() { <-c.saving }()
 	if r.env.DryRun || c.current() == c.saved {
 		return nil
 	}

@@ -1,0 +1,282 @@
+package couchflow_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+)
+
+func TestFailureTable(t *testing.T) {
+	const retried, halted, deadLettered, skipped = "retried", "halted", "dead-lettered", "skipped"
+	for _, tt := range []struct {
+		name   string
+		err    error
+		policy couchflow.Policy
+		noDLQ  bool
+		want   string
+	}{
+		{name: "an unclassified error is retried without end", err: errInjected, want: retried},
+		{name: "attempts that run out halt", err: errInjected, policy: couchflow.Policy{MaxAttempts: 3}, want: halted},
+		{name: "or dead-letter", err: errInjected, policy: couchflow.Policy{MaxAttempts: 3, OnFatal: couchflow.ActionDeadLetter}, want: deadLettered},
+		{name: "a cancellation is never dead-lettered", err: context.Canceled, policy: couchflow.Policy{MaxAttempts: 3, OnFatal: couchflow.ActionDeadLetter}, want: halted},
+		{name: "a rejection is dead-lettered", err: couchflow.Reject(errInjected), want: deadLettered},
+		{name: "a rejection halts without a DLQ", err: couchflow.Reject(errInjected), noDLQ: true, want: halted},
+		{name: "a rejection can halt", err: couchflow.Reject(errInjected), policy: couchflow.Policy{OnRejected: couchflow.ActionHalt}, want: halted},
+		{name: "a rejection can be skipped", err: couchflow.Reject(errInjected), policy: couchflow.Policy{OnRejected: couchflow.ActionSkip}, want: skipped},
+		{name: "a fatal error halts", err: couchflow.Fatal(errInjected), want: halted},
+		{name: "a fatal error can dead-letter", err: couchflow.Fatal(errInjected), policy: couchflow.Policy{OnFatal: couchflow.ActionDeadLetter}, want: deadLettered},
+		{name: "the outer class wins", err: couchflow.Transient(fmt.Errorf("x: %w", couchflow.Fatal(errInjected))), want: retried},
+	} {
+		for form, fault := range map[string]func(context.Context, couchflow.Batch) error{"whole": always(tt.err), "named": failing("a", tt.err)} {
+			t.Run(tt.name+"/"+form, func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.log.put("a")
+					r.setFault(fault)
+					opts := []couchflow.Option{couchflow.WithPolicy(couchflow.StageSink, tt.policy)}
+					if !tt.noDLQ {
+						opts = append(opts, couchflow.WithDLQ(r.queue))
+					}
+					p, running := r.start(opts...)
+					pass(time.Hour)
+
+					s := p.Status()
+					require.Equal(t, tt.want == retried, s.State == couchflow.StateRetrying)
+					require.Equal(t, tt.want == deadLettered, len(r.letters()) == 1)
+					require.Equal(t, tt.want == skipped, s.Counts.Skipped == 1)
+					require.Equal(t, tt.want == deadLettered || tt.want == skipped, r.position() == "1")
+					if tt.want != retried {
+						require.Len(t, r.writes(), max(tt.policy.MaxAttempts, 1))
+					}
+					if tt.want == halted {
+						failure, ok := errors.AsType[*couchflow.Error](running.Wait())
+						require.True(t, ok)
+						require.Equal(t, []any{job, couchflow.StageSink, "a"}, []any{failure.Job, failure.Stage, failure.Doc.ID})
+						require.Equal(t, couchflow.ClassOf(tt.err), couchflow.ClassOf(failure))
+					}
+				})
+			})
+		}
+	}
+}
+
+func TestRejectedBatchIsSplitToFindTheCulprit(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.pageSize = 100
+		r.log.fill(100)
+		r.setFault(func(_ context.Context, b couchflow.Batch) error {
+			if slices.ContainsFunc(b.Changes, func(c couchflow.Change) bool { return c.ID == "doc37" }) {
+				return couchflow.Reject(errInjected)
+			}
+			return nil
+		})
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+		require.Len(t, r.stored.Changes(), 99)
+		require.LessOrEqual(t, len(r.writes()), 15)
+		require.Len(t, r.letters(), 1)
+		require.Equal(t, "doc37", r.letters()[0].Change.ID)
+	})
+}
+
+func TestDocumentThatKeepsFailingLetsOthersPassAndYieldsToItsNextChange(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setFault(failing("a", errInjected))
+		r.log.put("a", "b")
+		r.start(couchflow.WithLimits(couchflow.Limits{Concurrency: 1}))
+		pass(time.Hour)
+		r.log.put("c", "a")
+		synctest.Wait()
+		require.Equal(t, "b@2 c@3", describe(r.stored.Changes()))
+
+		r.setFault(nil)
+		pass(time.Minute)
+		require.Equal(t, "b@2 c@3 a@4", describe(r.stored.Changes()))
+	})
+}
+
+func TestBatchThatFailsWholeKeepsItsNumber(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a", "b")
+		r.setFault(always(errInjected))
+		r.start()
+		r.setFault(nil)
+		pass(time.Second)
+		require.Len(t, r.batches, 2)
+		require.Equal(t, r.batches[0], r.batches[1])
+	})
+}
+
+func TestBackoffIsPositiveCappedAndResetBySuccess(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.fill(15)
+		var calls []time.Time
+		r.log.beforeNext = func(context.Context) error {
+			if calls = append(calls, time.Now()); len(calls) <= 200 || len(calls) == 202 {
+				return errInjected
+			}
+			return nil
+		}
+		require.NoError(t, r.build().CatchUp(t.Context()))
+
+		distinct := map[time.Duration]bool{}
+		for i := range 200 {
+			delay := calls[i+1].Sub(calls[i])
+			require.True(t, delay >= 50*time.Millisecond && delay <= 30*time.Second, "delay %d is %v", i, delay)
+			require.True(t, i < 10 || delay >= 15*time.Second, "delay %d is %v", i, delay)
+			distinct[delay] = true
+		}
+		require.Greater(t, len(distinct), 100, "delays are jittered")
+		require.LessOrEqual(t, calls[202].Sub(calls[201]), 100*time.Millisecond)
+		require.Equal(t, "10", r.log.opens[len(r.log.opens)-1].Position, "a new feed starts after the last page")
+		require.Len(t, r.stored.Changes(), 15)
+	})
+}
+
+func TestRetryAfterHoldsTheWholeStage(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(failing("a", couchflow.RetryAfter(errInjected, 2*time.Minute)))
+		r.start()
+		r.setFault(nil)
+		r.log.put("b")
+		pass(2*time.Minute - 1)
+		require.Len(t, r.writes(), 1)
+		pass(1)
+		require.Len(t, r.stored.Changes(), 2)
+	})
+}
+
+func TestOutageOfAStageThatTakesDocumentsSinglyIsNotHammered(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.fill(10_000)
+		var calls atomic.Int32
+		var mended atomic.Bool
+		r.start(transformer(func(c couchflow.Change) (couchflow.Change, error) {
+			if calls.Add(1); !mended.Load() {
+				return c, couchflow.Transient(errInjected)
+			}
+			return c, nil
+		}))
+		pass(time.Minute)
+		require.Less(t, calls.Load(), int32(1100))
+		mended.Store(true)
+		pass(2 * time.Second)
+		require.Equal(t, "10000", r.position())
+	})
+}
+
+func TestWriteThatHangsTimesOutAndIsRetried(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(blockUntil(nil))
+		p, _ := r.start()
+		r.setFault(nil)
+		pass(6 * time.Minute)
+		require.ErrorContains(t, p.Status().LastError, "no result within 5m0s")
+		require.Equal(t, "1", r.position())
+	})
+}
+
+func TestConstraintIsTriedAgainAfterEarlierChanges(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		release := make(chan struct{})
+		r.setFault(func(ctx context.Context, b couchflow.Batch) error {
+			switch id := b.Changes[0].ID; {
+			case id == "frees":
+				return waitFor(ctx, release)
+			case id == "hopeless" || r.stored.Last("frees").ID == "":
+				return couchflow.Constraint(errInjected)
+			}
+			return nil
+		})
+		r.log.put("frees", "needs", "hopeless")
+		r.start(couchflow.WithDLQ(r.queue), couchflow.WithLimits(couchflow.Limits{MaxChanges: 1}))
+		require.Len(t, r.writes(), 3)
+		require.Empty(t, r.letters())
+
+		close(release)
+		synctest.Wait()
+		require.Len(t, r.writes(), 5)
+		require.Equal(t, "frees@1 needs@2", describe(r.stored.Changes()))
+		require.Equal(t, "hopeless", r.letters()[0].Change.ID)
+	})
+}
+
+func TestTransformerFailures(t *testing.T) {
+	for _, tt := range []struct {
+		name      string
+		transform func(couchflow.Change) (couchflow.Change, error)
+		halts     bool
+		want      string
+	}{
+		{"an unclassified error rejects", func(c couchflow.Change) (couchflow.Change, error) { return c, errInjected }, false, "injected"},
+		{"a panic rejects", func(couchflow.Change) (couchflow.Change, error) { panic("boom") }, false, "panic: boom"},
+		{"a new id halts", func(c couchflow.Change) (couchflow.Change, error) { c.ID = "b"; return c, nil }, true, "both must be kept"},
+		{"Goexit halts", func(c couchflow.Change) (couchflow.Change, error) { runtime.Goexit(); return c, nil }, true, "ended its goroutine"},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.log.put("a")
+				err := r.build(transformer(tt.transform), couchflow.WithDLQ(r.queue)).CatchUp(t.Context())
+				if require.Empty(t, r.writes()); tt.halts {
+					require.ErrorContains(t, err, tt.want)
+					require.Empty(t, r.position())
+				} else {
+					require.NoError(t, err)
+					require.Equal(t, tt.want, r.letters()[0].Cause)
+				}
+			})
+		})
+	}
+}
+
+func TestDriverMistakesHaltWithTheCheckpointHeld(t *testing.T) {
+	for want, spoil := range map[string]func(*rig){
+		"sink: document \"a\": panic: boom": func(r *rig) { r.setFault(func(context.Context, couchflow.Batch) error { panic("boom") }) },
+		"source: panic: boom":               func(r *rig) { r.log.beforeNext = func(context.Context) error { panic("boom") } },
+		"names no change":                   func(r *rig) { r.setFault(always(&couchflow.BatchError{})) },
+		"index 7 of 1 changes":              func(r *rig) { r.setFault(always(&couchflow.BatchError{Failed: map[int]error{7: errInjected}})) },
+		"empty or not UTF-8":                func(r *rig) { r.log.put("\xff") },
+	} {
+		t.Run(want, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.log.put("a")
+				spoil(r)
+				require.ErrorContains(t, r.build(couchflow.WithDLQ(r.queue)).Run(t.Context()), want)
+				require.Empty(t, r.position())
+			})
+		})
+	}
+}
+
+func TestFatalSourceErrorStillDeliversWhatWasRead(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.fill(30)
+		r.log.beforeNext = func(context.Context) error {
+			if r.log.served == 20 {
+				return couchflow.Fatal(errInjected)
+			}
+			return nil
+		}
+		r.setFault(func(ctx context.Context, _ couchflow.Batch) error { return waitFor(ctx, time.After(time.Second)) })
+		require.ErrorIs(t, r.build().Run(t.Context()), errInjected)
+		require.Equal(t, "20", r.position())
+	})
+}
+
+func TestMarkersKeepNilAndTheCause(t *testing.T) {
+	for _, mark := range []func(error) error{couchflow.Transient, couchflow.Reject, couchflow.Constraint, couchflow.Fatal} {
+		require.NoError(t, mark(nil))
+		require.ErrorIs(t, mark(errInjected), errInjected)
+		require.EqualError(t, mark(errInjected), "injected")
+	}
+}

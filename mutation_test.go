@@ -1,0 +1,57 @@
+package couchflow_test
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// TestGuaranteesCanFail builds the engine with one safeguard taken out, and
+// requires TestGuarantees to notice.
+func TestGuaranteesCanFail(t *testing.T) {
+	if testing.Short() {
+		t.Skip("compiles the package several times")
+	}
+	for _, tt := range []struct {
+		name, file, from, to, violation string
+	}{
+		{
+			"the checkpoint is saved on reading", "scheduler.go",
+			"s.ledger.add(p)", `s.ledger.add(p); if p.position != "" { s.committer.advance(p.position) }`, lost,
+		},
+		{
+			"the checkpoint passes an unfinished page", "ledger.go",
+			"p.prev.next, p.prev.position = p.next, cmp.Or(p.position, p.prev.position)",
+			"p.prev.next, p.prev.position, safe = p.next, cmp.Or(p.position, p.prev.position), p.position", lost,
+		},
+		{
+			"the changes of a document are not kept in order", "scheduler.go",
+			"l := s.lanes[it.change.Key()]", "var l *lane", outOfOrder,
+		},
+		{
+			"reading ignores the budget", "reader.go",
+			"err := rd.budget.wait(ctx)", "err := ctx.Err()", overBudget,
+		},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			original, err := os.ReadFile(tt.file)
+			require.NoError(t, err)
+			require.Equal(t, 1, strings.Count(string(original), tt.from), "the code to break has moved")
+
+			mutant, overlay := filepath.Join(t.TempDir(), tt.file), filepath.Join(t.TempDir(), "overlay.json")
+			require.NoError(t, os.WriteFile(mutant, []byte(strings.Replace(string(original), tt.from, tt.to, 1)), 0o600))
+			replace, err := json.Marshal(map[string]any{"Replace": map[string]string{tt.file: mutant}})
+			require.NoError(t, err)
+			require.NoError(t, os.WriteFile(overlay, replace, 0o600))
+
+			output, err := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "^TestGuarantees$", ".").CombinedOutput()
+			require.Error(t, err)
+			require.Contains(t, string(output), ": "+tt.violation+": ")
+		})
+	}
+}

@@ -1,0 +1,190 @@
+package couchflow_test
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+)
+
+var rejectAll = always(couchflow.Reject(errInjected))
+
+// eachSource runs a test with a source that can re-read, and one that cannot.
+func eachSource(t *testing.T, test func(*testing.T, *rig)) {
+	t.Run("stored copy", func(t *testing.T) { inBubble(t, test) })
+	t.Run("re-read", func(t *testing.T) {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.source = rereadable{r.log}
+			test(t, r)
+		})
+	})
+}
+
+var wrapInArray = transformer(func(c couchflow.Change) (couchflow.Change, error) {
+	c.Doc = []byte("[" + string(c.Doc) + "]")
+	return c, nil
+})
+
+func TestDeadLetterHoldsWhatTheStageSawAndReplaysFromTheStart(t *testing.T) {
+	eachSource(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(rejectAll)
+		require.NoError(t, r.build(wrapInArray, couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+
+		want := couchflow.DeadLetter{
+			Job: job, Change: couchflow.Change{ID: "a", Rev: "1", Origin: "db", Doc: []byte(`[{"_id":"a"}]`)},
+			Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "injected", Attempts: 1, FailedAt: time.Now().UTC(),
+		}
+		if _, rereads := r.source.(couchflow.Rereader); !rereads {
+			want.Original = &r.log.all()[0]
+		}
+		require.Equal(t, []couchflow.DeadLetter{want}, r.letters())
+
+		r.setFault(nil)
+		p := r.build(wrapInArray, couchflow.WithDLQ(r.queue))
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.Equal(t, want.Change, r.stored.Last("a"))
+		require.Empty(t, r.letters())
+		require.Equal(t, couchflow.Counts{Replayed: 1, Written: 1}, p.Status().Counts)
+		require.Zero(t, p.Status().DeadLetters)
+	})
+}
+
+func TestReplayNeverBringsBackAnOlderChange(t *testing.T) {
+	eachSource(t, func(t *testing.T, r *rig) {
+		r.log.put("updated", "deleted")
+		r.setFault(rejectAll)
+		p, _ := r.start(couchflow.WithDLQ(r.queue))
+		require.Len(t, r.letters(), 2)
+
+		release := make(chan struct{})
+		r.setFault(blockUntil(release))
+		r.log.put("updated")
+		r.log.add(couchflow.Change{ID: "deleted", Op: couchflow.Delete})
+		synctest.Wait()
+		time.AfterFunc(time.Second, func() { close(release) })
+		_, err := p.Replay(t.Context())
+		require.NoError(t, err)
+
+		require.Len(t, r.stored.Changes(), 2)
+		require.Equal(t, "3", r.stored.Last("updated").Rev)
+		require.Equal(t, couchflow.Delete, r.stored.Last("deleted").Op)
+		require.Empty(t, r.letters())
+	})
+}
+
+func TestReplayOnRequest(t *testing.T) {
+	eachSource(t, func(t *testing.T, r *rig) {
+		r.log.fill(600)
+		r.setFault(rejectAll)
+		p, running := r.start(couchflow.WithDLQ(r.queue), couchflow.WithMemoryBudget(64<<10))
+		pass(time.Second)
+		require.Equal(t, 600, p.Status().DeadLetters)
+
+		r.setFault(failing("doc7", couchflow.Reject(errInjected)))
+		result, err := p.Replay(t.Context(), couchflow.DocKey{Origin: "db", ID: "doc1"}, couchflow.DocKey{Origin: "db", ID: "unknown"})
+		require.NoError(t, err)
+		require.Equal(t, couchflow.ReplayResult{Resolved: 1}, result)
+
+		result, err = p.Replay(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, couchflow.ReplayResult{Resolved: 598, Failed: 1}, result)
+		require.Equal(t, 1, p.Status().DeadLetters)
+		require.Equal(t, 1, r.letters()[0].Replays)
+
+		require.NoError(t, running.Stop())
+		_, err = p.Replay(t.Context())
+		require.ErrorIs(t, err, couchflow.ErrNotRunning)
+	})
+}
+
+func TestReplayEndsWithTheRun(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(rejectAll)
+		p, _ := r.start(couchflow.WithDLQ(r.queue))
+		r.setFault(always(couchflow.Fatal(errInjected)))
+		_, err := p.Replay(t.Context())
+		require.ErrorIs(t, err, couchflow.ErrNotRunning)
+		require.Len(t, r.letters(), 1)
+	})
+}
+
+func TestReplayAtStartCanBeLimited(t *testing.T) {
+	for _, tt := range []struct {
+		options couchflow.DLQOptions
+		writes  int
+	}{
+		{couchflow.DLQOptions{}, 5},
+		{couchflow.DLQOptions{MaxReplays: 2}, 3},
+		{couchflow.DLQOptions{NoReplayAtStart: true}, 1},
+	} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.log.put("a")
+			r.setFault(rejectAll)
+			for range 5 {
+				require.NoError(t, r.build(couchflow.WithDLQ(r.queue), couchflow.WithDLQOptions(tt.options)).CatchUp(t.Context()))
+			}
+			require.Len(t, r.writes(), tt.writes)
+			require.Len(t, r.letters(), 1)
+		})
+	}
+}
+
+func TestBodiesCanBeKeptOutOfTheQueue(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.source = rereadable{r.log}
+		r.log.put("a")
+		r.setFault(rejectAll)
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue), couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: true})).CatchUp(t.Context()))
+		require.Nil(t, r.letters()[0].Change.Doc)
+		require.Nil(t, r.letters()[0].Original)
+	})
+}
+
+func TestLaterSkipClosesTheEntryBeforeTheCheckpointPasses(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		gate := make(chan struct{}, 1)
+		gate <- struct{}{}
+		r.log.put("a")
+		r.setFault(rejectAll)
+		r.start(couchflow.WithDLQ(hookedQueue{r.queue, func(ctx context.Context) error { return waitFor(ctx, gate) }}))
+		r.setFault(always(couchflow.ErrSkip))
+		r.log.put("a")
+		pass(10 * time.Second)
+		require.Equal(t, "1", r.position())
+
+		close(gate)
+		pass(time.Second)
+		require.Empty(t, r.letters())
+		require.Equal(t, "2", r.position())
+	})
+}
+
+func TestLastingFailureOfTheQueueHalts(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(rejectAll)
+		err := r.build(couchflow.WithDLQ(hookedQueue{r.queue, func(context.Context) error { return errInjected }})).Run(t.Context())
+		require.EqualError(t, err, `couchflow: job "orders": dlq: attempt 10: injected`)
+		require.Empty(t, r.position())
+	})
+}
+
+func TestNothingIsReplayedFromASourceThatWasReset(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.setFault(rejectAll)
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+
+		r.setFault(nil)
+		r.source = rereadable{newFeedLog(10)}
+		require.ErrorIs(t, r.build(couchflow.WithDLQ(r.queue)).Run(t.Context()), couchflow.ErrSourceReset)
+		require.Empty(t, r.stored.Changes())
+		require.Len(t, r.letters(), 1)
+	})
+}
