@@ -24,8 +24,8 @@ type Config struct {
 	Schema string
 	// Table is the table's exact name. The default is "documents".
 	Table string
-	// SoftDelete keeps the row and last body of a deleted document, and sets a
-	// further column, deleted_at.
+	// SoftDelete keeps the row of a deleted document, with the body that it last
+	// stored or else the tombstone, and sets a further column, deleted_at.
 	SoftDelete bool
 	// KeyByOrigin adds the column origin to the key, so that several databases
 	// can share the table.

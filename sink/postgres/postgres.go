@@ -56,7 +56,8 @@ func New(cfg Config) (*Sink, error) {
 }
 
 // DB returns a handle on the sink's connections, for instance to keep checkpoints
-// and dead letters beside the documents. Closing the sink closes it.
+// and dead letters beside the documents. Closing the sink closes it. Behind
+// PgBouncer, a Pool of the caller's must not be in pgx's default query mode.
 func (s *Sink) DB() *sql.DB {
 	s.dbOnce.Do(func() { s.db = stdlib.OpenDBFromPool(s.pool) })
 	return s.db

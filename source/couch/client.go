@@ -9,6 +9,8 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -26,6 +28,7 @@ type client struct {
 	http               *http.Client
 	own                *http.Transport // nil if the user brought a client
 	patience           time.Duration   // how long the server may be silent
+	feeds              atomic.Int32
 }
 
 func newClient(server string, cfg Config) *client {
@@ -38,10 +41,15 @@ func newClient(server string, cfg Config) *client {
 	return c
 }
 
-func (c *client) closeIdle() {
-	if c.own != nil {
-		c.own.CloseIdleConnections()
-	}
+// keepAlive lets the client's own connections be reused until release is called.
+// Without it each is closed after one request, so none outlives a run.
+func (c *client) keepAlive() (release func()) {
+	c.feeds.Add(1)
+	return sync.OnceFunc(func() {
+		if c.feeds.Add(-1) == 0 && c.own != nil {
+			c.own.CloseIdleConnections()
+		}
+	})
 }
 
 type request struct {
@@ -104,6 +112,7 @@ func (c *client) send(dog *watchdog, r request) (resp *http.Response, err error)
 	if err != nil {
 		return nil, couchflow.Fatal(err)
 	}
+	req.Close = c.own != nil && c.feeds.Load() == 0
 	req.URL.RawQuery = r.query.Encode()
 	req.Header.Set("Accept", "application/json")
 	req.Header.Set("User-Agent", "couchflow")

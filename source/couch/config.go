@@ -29,7 +29,7 @@ type Config struct {
 	Password string
 	// Client makes the requests, and never follows a redirect. It should have no
 	// Timeout, since the source notices silence itself. By default the source
-	// has connections of its own, and closes the idle ones when a feed closes.
+	// has connections of its own, which last only while a feed is open.
 	Client *http.Client
 
 	// Since is where a job without a checkpoint starts: a sequence, or "now".

@@ -10,6 +10,7 @@ package couch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/couchflow/couchflow"
@@ -71,8 +72,7 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		f.since = s.cfg.Since
 	}
 	if err := s.checkPosition(ctx, info, f.since); err != nil {
-		f.cancel()
-		return nil, err
+		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
 }

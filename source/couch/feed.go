@@ -22,6 +22,7 @@ type feed struct {
 	src      *Source
 	instance string
 	sizer    pageSizer
+	release  func()
 
 	// Requests outlive a call of Next, so they have a context of their own.
 	ctx    context.Context
@@ -35,7 +36,7 @@ type feed struct {
 }
 
 func newFeed(ctx context.Context, src *Source, info databaseInfo, pageBytes int) *feed {
-	f := &feed{src: src, instance: info.instance(), sizer: newPageSizer(cmp.Or(pageBytes, 4<<20), src.cfg.PageSize)}
+	f := &feed{src: src, instance: info.instance(), release: src.client.keepAlive(), sizer: newPageSizer(cmp.Or(pageBytes, 4<<20), src.cfg.PageSize)}
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return f
 }
@@ -137,6 +138,6 @@ func (f *feed) closeResponse() {
 func (f *feed) Close() error {
 	f.cancel()
 	f.closeResponse()
-	f.src.client.closeIdle()
+	f.release()
 	return nil
 }

@@ -35,7 +35,7 @@ func (r *row) scan(text string) (complete bool, err error) {
 	}
 	gjson.Result{Type: gjson.JSON, Raw: text}.ForEach(func(key, value gjson.Result) bool {
 		colon := skipSpace(text, key.Index+len(key.Raw))
-		if key.Index != next || text[colon] != ':' || text[value.Index] != value.Raw[0] {
+		if key.Index != next || text[colon] != ':' || value.Index != skipSpace(text, colon+1) || text[value.Index] != value.Raw[0] {
 			err = errMalformedRow
 			return false
 		}

@@ -140,7 +140,7 @@ func (db *DB) serveChanges(w http.ResponseWriter, r *http.Request) error {
 		if i > 0 {
 			_, _ = out.WriteString(",\n")
 		}
-		_, _ = out.Write(db.appendRow(out.AvailableBuffer(), doc, q, (i+1)%q.seqInterval == 0))
+		_, _ = out.Write(db.appendRow(out.AvailableBuffer(), doc, q, (q.limit-i)%q.seqInterval == 0))
 	}
 	_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":%q,\"pending\":%d}\n", db.formatSeq(found.last), found.pending)
 	return nil

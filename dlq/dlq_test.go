@@ -1,0 +1,215 @@
+package dlq_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/testenv"
+)
+
+var sample = couchflow.DeadLetter{
+	Job: "orders", Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "too long", Attempts: 2, Replays: 1,
+	FailedAt: time.Date(2026, 12, 25, 4, 0, 0, 0, time.UTC),
+	Change: couchflow.Change{
+		ID: "order:1", Origin: "db", Rev: "2-b", Seq: "7-g1", Doc: []byte(`{"n":9007199254740993}`),
+		Keyspace:    couchflow.Keyspace{Database: "db", Scope: "s", Collection: "c"},
+		Attachments: []couchflow.Attachment{{Name: "a.png", ContentType: "image/png", Digest: "md5-x", Length: 5, RevPos: 1, Key: "k", URL: "s3://b/k"}},
+	},
+	Original: &couchflow.Change{ID: "order:1", Origin: "db", Rev: "2-b", Op: couchflow.Remove, Doc: []byte(`{ "n": 1 }`)},
+}
+
+func letter(id string) couchflow.DeadLetter {
+	return couchflow.DeadLetter{Job: "orders", Change: couchflow.Change{ID: id, Origin: "db"}}
+}
+
+func newFile(t *testing.T, path string) *dlq.File {
+	queue := dlq.NewFile(path)
+	t.Cleanup(func() { require.NoError(t, queue.Close()) })
+	return queue
+}
+
+func eachQueue(t *testing.T, test func(*testing.T, couchflow.DLQ)) {
+	t.Run("Memory", func(t *testing.T) { test(t, dlq.NewMemory()) })
+	t.Run("File", func(t *testing.T) { test(t, newFile(t, filepath.Join(t.TempDir(), "new", "dead.jsonl"))) })
+	for name, open := range testenv.Databases() {
+		t.Run(name, func(t *testing.T) { test(t, dlq.NewSQL(open(t))) })
+	}
+}
+
+func put(t *testing.T, queue couchflow.DLQ, letters ...couchflow.DeadLetter) {
+	t.Helper()
+	require.NoError(t, queue.Put(t.Context(), letters))
+}
+
+func list(t *testing.T, queue couchflow.DLQ, q couchflow.DLQQuery) []couchflow.DeadLetter {
+	t.Helper()
+	q.Job = "orders"
+	letters, err := queue.List(t.Context(), q)
+	require.NoError(t, err)
+	return letters
+}
+
+func requireHolds(t *testing.T, queue couchflow.DLQ, want ...couchflow.DeadLetter) {
+	t.Helper()
+	require.ElementsMatch(t, want, list(t, queue, couchflow.DLQQuery{}))
+	n, err := queue.Count(t.Context(), "orders")
+	require.NoError(t, err)
+	require.Len(t, want, n)
+}
+
+func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
+	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
+		requireHolds(t, queue)
+		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key()}))
+
+		otherJob, otherOrigin := sample, letter("order:1")
+		otherJob.Job, otherOrigin.Change.Origin = "other", "db2"
+		put(t, queue, letter("order:1"), otherJob, otherOrigin)
+		put(t, queue, sample)
+		requireHolds(t, queue, sample, otherOrigin)
+
+		brief := sample
+		brief.Change.Doc, brief.Original = nil, nil
+		require.Equal(t, []couchflow.DeadLetter{brief}, list(t, queue, couchflow.DLQQuery{Key: sample.Change.Key(), OmitBodies: true}))
+		require.Empty(t, list(t, queue, couchflow.DLQQuery{Key: couchflow.DocKey{Origin: "db", ID: "unknown"}}))
+
+		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key(), {Origin: "db", ID: "unknown"}}))
+		requireHolds(t, queue, otherOrigin)
+		n, err := queue.Count(t.Context(), "other")
+		require.NoError(t, err)
+		require.Equal(t, 1, n)
+	})
+}
+
+func TestWhatASinkRefusedIsKeptExactly(t *testing.T) {
+	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
+		var letters []couchflow.DeadLetter
+		for i, doc := range []string{
+			`{"a":"\u0000<&>` + "\u2028" + `","n":12345678901234567.89}`, "{\n}", `{"cut":`, "\"\xff\"", `null`, `1],[2`,
+			strings.Repeat("[", 9999) + strings.Repeat("]", 9999), strings.Repeat("[", 9998) + strings.Repeat("]", 9998),
+		} {
+			l := letter("x" + strings.Repeat("\x00", i*1000))
+			l.Change.Doc, l.Cause = []byte(doc), "nul\x00"
+			letters = append(letters, l)
+		}
+		put(t, queue, letters...)
+		requireHolds(t, queue, letters...)
+	})
+}
+
+func TestPagingSurvivesDeletes(t *testing.T) {
+	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
+		letters := make([]couchflow.DeadLetter, 700)
+		for i := range letters {
+			letters[i] = letter(fmt.Sprint("doc", i))
+		}
+		put(t, queue, letters...)
+
+		seen, query := map[string]bool{}, couchflow.DLQQuery{Limit: 300}
+		for _, size := range []int{300, 300, 100, 0} {
+			page := list(t, queue, query)
+			require.Len(t, page, size)
+			var keys []couchflow.DocKey
+			for i, l := range page {
+				if seen[l.Change.ID], query.After = true, l.Change.Key(); i%2 == 1 {
+					keys = append(keys, l.Change.Key())
+				}
+			}
+			require.NoError(t, queue.Delete(t.Context(), "orders", keys))
+		}
+		require.Len(t, seen, 700)
+		require.Len(t, list(t, queue, couchflow.DLQQuery{}), 350)
+	})
+}
+
+func readFile(t *testing.T, path string) string {
+	data, err := os.ReadFile(path)
+	require.NoError(t, err)
+	return string(data)
+}
+
+func fileWith(t *testing.T, content string) string {
+	path := filepath.Join(t.TempDir(), "dead.jsonl")
+	require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func TestVersion1Opens(t *testing.T) {
+	t.Run("File", func(t *testing.T) { requireHolds(t, newFile(t, fileWith(t, readFile(t, "testdata/v1.jsonl"))), sample) })
+	for name, open := range testenv.Databases() {
+		t.Run(name, func(t *testing.T) {
+			db := open(t)
+			testenv.Exec(t, db, strings.Split(strings.TrimSpace(readFile(t, "testdata/v1.sql")), "\n")...)
+			queue := dlq.NewSQL(db)
+			requireHolds(t, queue, sample)
+			require.Len(t, list(t, queue, couchflow.DLQQuery{Key: sample.Change.Key(), OmitBodies: true}), 1)
+		})
+	}
+}
+
+func TestTornLastLineIsDropped(t *testing.T) {
+	whole := readFile(t, "testdata/v1.jsonl")
+	next, _, _ := strings.Cut(whole, "\n")
+	contents := []string{whole + "\x00\x00", whole + next[:30] + "\x00\x00", strings.TrimSpace(whole), strings.ReplaceAll(whole, "\n", "\r\n\n")}
+	for cut := range len(next) {
+		contents = append(contents, whole+next[:cut])
+	}
+	for _, content := range contents {
+		queue := newFile(t, fileWith(t, content))
+		require.NoError(t, queue.Check(t.Context()))
+		put(t, queue, letter("after"))
+		require.NoError(t, queue.Close())
+		requireHolds(t, queue, sample, letter("after"))
+	}
+}
+
+func TestDamagedFileIsNamedAndLeftAlone(t *testing.T) {
+	whole := readFile(t, "testdata/v1.jsonl")
+	for content, want := range map[string]string{
+		whole + `{"version":1,"job` + "\n" + whole: "line 4: the stored state is damaged",
+		`{"someone":"else's data"}`:                "line 1: the stored state is damaged",
+		"notes":                                    "line 1: the stored state is damaged",
+		whole + `{"version":2}`:                    "line 4: a record has format version 2",
+	} {
+		path := fileWith(t, content)
+		queue := newFile(t, path)
+		for _, err := range []error{queue.Check(t.Context()), queue.Put(t.Context(), []couchflow.DeadLetter{sample})} {
+			require.ErrorContains(t, err, path+": "+want)
+			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+		}
+		require.Equal(t, content, readFile(t, path))
+	}
+}
+
+func TestFileDoesNotGrowForEver(t *testing.T) {
+	path := fileWith(t, "")
+	queue, churn := newFile(t, path), letter("churn")
+	churn.Change.Doc = []byte(`"` + strings.Repeat("x", 10_000) + `"`)
+	put(t, queue, sample)
+	for i := range 100 {
+		if put(t, queue, churn); i%2 == 0 {
+			require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{churn.Change.Key()}))
+		}
+		require.Less(t, len(readFile(t, path)), 100_000)
+	}
+	requireHolds(t, queue, sample, churn)
+	require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{churn.Change.Key(), sample.Change.Key()}))
+	require.Empty(t, readFile(t, path))
+}
+
+func TestFileHasOneUser(t *testing.T) {
+	path := fileWith(t, "")
+	first, second := newFile(t, path), newFile(t, path)
+	require.NoError(t, first.Start(t.Context(), couchflow.Env{}))
+	require.ErrorIs(t, second.Start(t.Context(), couchflow.Env{}), couchflow.ErrStateLocked)
+	require.NoError(t, first.Close())
+	require.NoError(t, second.Start(t.Context(), couchflow.Env{}))
+}

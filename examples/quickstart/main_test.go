@@ -1,0 +1,56 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testenv"
+)
+
+func quickstart(t *testing.T, opts options) (string, error) {
+	var out strings.Builder
+	err := run(t.Context(), opts, nil, &console{out: &out})
+	return out.String(), err
+}
+
+func TestDemonstrationLeavesNothingBehind(t *testing.T) {
+	dir := t.TempDir()
+	t.Chdir(dir)
+	t.Setenv("TMPDIR", dir)
+	out, err := quickstart(t, options{})
+	require.NoError(t, err)
+	require.Regexp(t, `(?s)has 5 rows.*order:4 .*arrived: upsert order:2.*arrived: delete order:4.*has 4 rows.*order:2 +2-.*shipped`, out)
+	entries, _ := os.ReadDir(dir)
+	require.Empty(t, entries)
+}
+
+func TestResumesAndStartsOverOnRequest(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	opts := options{source: db.URL, sqlite: filepath.Join(t.TempDir(), "copy.db")}
+	for _, prefix := range []string{"first", "second"} {
+		db.Fill(prefix, 20)
+		out, err := quickstart(t, opts)
+		require.NoError(t, err)
+		require.Contains(t, out, "stopped: 20 changes written")
+	}
+
+	db.Recreate()
+	_, err := quickstart(t, opts)
+	require.ErrorContains(t, err, "-start-over")
+	opts.startOver = true
+	_, err = quickstart(t, opts)
+	require.NoError(t, err)
+}
+
+func TestCopies100000DocumentsFromCouchDBToPostgreSQL(t *testing.T) {
+	db, address := testenv.RealCouch(t), testenv.Postgres(t)
+	db.Bulk(testenv.Orders(100_000)...)
+	out, err := quickstart(t, options{source: db.URL, postgres: address})
+	require.NoError(t, err)
+	require.Contains(t, out, "has 100000 rows")
+	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, testenv.OpenPostgres(t, address)))
+}

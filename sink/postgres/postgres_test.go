@@ -1,0 +1,176 @@
+package postgres_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"net/url"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/sink/postgres"
+)
+
+// The conformance suite runs in internal/sqlsink, once for all the SQL sinks.
+
+func newSink(t *testing.T, cfg postgres.Config) *postgres.Sink {
+	t.Helper()
+	sink, err := postgres.New(cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, sink.Close()) })
+	return sink
+}
+
+func startSink(t *testing.T, cfg postgres.Config) *postgres.Sink {
+	t.Helper()
+	sink := newSink(t, cfg)
+	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+	return sink
+}
+
+func batch(idsAndDocs ...string) (b couchflow.Batch) {
+	for i := 0; i < len(idsAndDocs); i += 2 {
+		b.Changes = append(b.Changes, couchflow.Change{ID: idsAndDocs[i], Rev: "1-a", Doc: []byte(idsAndDocs[i+1])})
+	}
+	return b
+}
+
+func TestNULIsReplacedCountedAndLogged(t *testing.T) {
+	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
+	var logs bytes.Buffer
+	provider, scrape := testenv.Prometheus(t)
+	ctx := couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: "j", MeterProvider: provider, Logger: slog.New(slog.NewTextHandler(&logs, nil))})
+	require.NoError(t, sink.Write(ctx, batch("nul", `{"a\u0000":"a\u0000b\\\u0000"}`, "path", `{"p":"C:\\u0000dir"}`)))
+
+	require.Equal(t, "a\ufffdb\\\ufffd", testenv.Value[string](t, sink.DB(), "SELECT doc->>'a\ufffd' FROM documents WHERE id = 'nul'"))
+	require.Equal(t, `C:\u0000dir`, testenv.Value[string](t, sink.DB(), "SELECT doc->>'p' FROM documents WHERE id = 'path'"))
+	require.Contains(t, scrape(), `changes_worker_db_nul_replaced_total{engine="postgres",job_id="j",pipeline="j"} 1`)
+	require.Contains(t, logs.String(), "doc_id=nul")
+}
+
+func TestNULCanBeRejectedAndAlwaysIsInAnID(t *testing.T) {
+	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t), RejectNUL: true})
+	b := batch("nul", `{"a":"\u0000"}`, "x", `{"p":"C:\\u0000dir"}`, "x\x00", `{}`, "x\x00\x00", `{}`)
+	b.Changes[3].Op = couchflow.Delete
+	var failed *couchflow.BatchError
+	require.ErrorAs(t, sink.Write(t.Context(), b), &failed)
+	require.Len(t, failed.Failed, 3)
+	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(failed.Failed[0]))
+	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(failed.Failed[2]))
+	require.ErrorIs(t, failed.Failed[3], couchflow.ErrSkip)
+	require.Equal(t, "x", testenv.Value[string](t, sink.DB(), "SELECT string_agg(id, ',') FROM documents"))
+}
+
+func TestBadValuesAreRejectedWithoutBeingQuoted(t *testing.T) {
+	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
+	testenv.Exec(t, sink.DB(), "ALTER TABLE documents ADD age int GENERATED ALWAYS AS ((doc->>'age')::int) STORED")
+	for _, doc := range []string{`{"age":"pri\"vate"}`, `{"age":99999999999}`, `{"n":1e200000}`, `{"s":"\ud800"}`, "\"\xff\"", strings.Repeat("[", 1e6)} {
+		err := sink.Write(t.Context(), batch("a", doc))
+		require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err), "%.20s: %v", doc, err)
+		require.NotContains(t, err.Error(), "vate")
+		require.NotContains(t, err.Error(), "9999")
+	}
+}
+
+func TestDefaultPoolWorksBehindPgBouncer(t *testing.T) {
+	address := testenv.PgBouncer(t)
+	pool, err := pgxpool.New(t.Context(), address)
+	require.NoError(t, err)
+	defer pool.Close()
+	sink := startSink(t, postgres.Config{Pool: pool})
+	var writers sync.WaitGroup
+	for writer := range 4 {
+		writers.Go(func() {
+			for i := range 25 {
+				if err := sink.Write(t.Context(), batch(fmt.Sprint(writer, "-", i), `{}`)); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	writers.Wait()
+	require.Equal(t, 100, testenv.Value[int](t, testenv.OpenPostgres(t, address), "SELECT count(*) FROM documents"))
+	require.NoError(t, sink.Close())
+	require.NoError(t, pool.Ping(t.Context()), "the caller's pool stays open")
+}
+
+func TestCommitsAreSynchronousWhateverTheDefault(t *testing.T) {
+	sink := newSink(t, postgres.Config{URL: testenv.Postgres(t) + "&synchronous_commit=off"})
+	testenv.Exec(t, sink.DB(), "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz, mode text DEFAULT current_setting('synchronous_commit'))")
+	require.NoError(t, sink.Write(t.Context(), batch("a", `{}`)))
+	require.Equal(t, "on off", testenv.Value[string](t, sink.DB(), "SELECT mode || ' ' || current_setting('synchronous_commit') FROM documents"))
+}
+
+func TestAbandonedWriteNeverLandsLater(t *testing.T) {
+	address := testenv.Postgres(t)
+	sink, admin := startSink(t, postgres.Config{URL: address}), testenv.OpenPostgres(t, address)
+	blocker, err := admin.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	_, err = blocker.ExecContext(t.Context(), "LOCK TABLE documents")
+	require.NoError(t, err)
+	writes := func() int {
+		return testenv.Value[int](t, admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'INSERT%'")
+	}
+
+	ctx, cancel := context.WithCancel(t.Context())
+	result := make(chan error)
+	go func() { result <- sink.Write(ctx, batch("stale", `{}`)) }()
+	testenv.Eventually(t, "the write waits for the lock", func() bool { return writes() == 1 })
+	cancel()
+	require.ErrorIs(t, <-result, context.Canceled)
+	require.NoError(t, blocker.Rollback())
+	testenv.Eventually(t, "its backend is gone", func() bool { return writes() == 0 })
+	require.Empty(t, testenv.Rows(t, admin))
+}
+
+func TestManySinksCanCreateTheTableAtOnce(t *testing.T) {
+	address := testenv.Postgres(t)
+	testenv.Exec(t, testenv.OpenPostgres(t, address), `CREATE SCHEMA "Other"`)
+	var starts sync.WaitGroup
+	for range 6 {
+		sink := newSink(t, postgres.Config{URL: address, Schema: "Other"})
+		starts.Go(func() {
+			if err := sink.Start(t.Context(), couchflow.Env{}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	starts.Wait()
+	require.Zero(t, testenv.Value[int](t, testenv.OpenPostgres(t, address), `SELECT count(*) FROM "Other".documents`))
+}
+
+func TestSetUpErrorsAreFatal(t *testing.T) {
+	address := testenv.Postgres(t)
+	noDatabase, _ := url.Parse(address)
+	noDatabase.Path = "/no_such_database"
+	for want, cfg := range map[string]postgres.Config{
+		`database "no_such_database" does not exist`: {URL: noDatabase.String()},
+		`schema "nowhere" does not exist`:            {URL: address, Schema: "nowhere"},
+	} {
+		err := newSink(t, cfg).Start(t.Context(), couchflow.Env{})
+		require.ErrorContains(t, err, want)
+		require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+	}
+}
+
+func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {
+	for address, want := range map[string]string{
+		"":                               "set either URL or Pool",
+		"postgres://u:hunter2/x@host/db": "percent-encoded",
+		"postgres://u:hunter2%@host/db":  "percent-encoded",
+		"host=x password='hunter2":       "malformed",
+		"postgres://u:hunter2@host/db?sslmode=nope": "sslmode is invalid",
+	} {
+		_, err := postgres.New(postgres.Config{URL: address, Table: strings.Repeat("t", 64)})
+		require.ErrorContains(t, err, want)
+		require.ErrorContains(t, err, "longer than 63 bytes")
+		require.NotContains(t, err.Error(), "hunter2")
+	}
+}

@@ -1,0 +1,289 @@
+package couch_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A follower builds pipelines that share a sink and a checkpoint.
+type follower struct {
+	testenv.Recorder
+	t     *testing.T
+	cfg   couch.Config
+	store *checkpoint.Memory
+}
+
+func follow(t *testing.T, cfg couch.Config) *follower {
+	return &follower{t: t, cfg: cfg, store: checkpoint.NewMemory()}
+}
+
+func newSource(t *testing.T, cfg couch.Config) *couch.Source {
+	t.Helper()
+	source, err := couch.New(cfg)
+	require.NoError(t, err)
+	return source
+}
+
+var quickRetries = couchflow.WithPolicy(couchflow.StageSource, couchflow.Policy{MinBackoff: time.Millisecond, MaxBackoff: 50 * time.Millisecond})
+
+func (f *follower) pipelineTo(sink couchflow.Sink, opts ...couchflow.Option) *couchflow.Pipeline {
+	f.t.Helper()
+	p, err := couchflow.New("test", append([]couchflow.Option{
+		couchflow.WithSource(newSource(f.t, f.cfg)), couchflow.WithSink(sink),
+		couchflow.WithCheckpoints(f.store), couchflow.WithCheckpointInterval(0), quickRetries,
+	}, opts...)...)
+	require.NoError(f.t, err)
+	return p
+}
+
+func (f *follower) pipeline(opts ...couchflow.Option) *couchflow.Pipeline {
+	f.t.Helper()
+	return f.pipelineTo(f, opts...)
+}
+
+func (f *follower) catchUp(opts ...couchflow.Option) {
+	f.t.Helper()
+	ctx, cancel := context.WithTimeout(f.t.Context(), 90*time.Second)
+	defer cancel()
+	p := f.pipeline(opts...)
+	require.NoError(f.t, p.CatchUp(ctx), "last error: %v", p.Status().LastError)
+}
+
+// live starts a pipeline, and waits until it follows the feed.
+func (f *follower) live(opts ...couchflow.Option) (*couchflow.Pipeline, *testenv.Running) {
+	f.t.Helper()
+	p := f.pipeline(opts...)
+	running := testenv.Run(f.t, p)
+	testenv.Eventually(f.t, "it follows", func() bool { s := p.Status(); return s.State == couchflow.StateFollowing && s.Position != "" })
+	return p, running
+}
+
+func (f *follower) await(id, rev string) couchflow.Change {
+	f.t.Helper()
+	testenv.Eventually(f.t, id+" arrives at "+rev, func() bool { return f.Last(id).Rev == rev })
+	return f.Last(id)
+}
+
+func TestCatchUpThenFollow(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 1500)
+		f := follow(t, couch.Config{URL: db.URL})
+		p, running := f.live()
+
+		rev := db.Put("doc1", `"n":"new"`)
+		require.Equal(t, couchflow.Change{
+			ID: "doc1", Rev: rev, Seq: f.await("doc1", rev).Seq, Origin: db.Name, Keyspace: couchflow.Keyspace{Database: db.Name},
+			Doc: fmt.Appendf(nil, `{"_id":"doc1","_rev":%q,"n":"new"}`, rev),
+		}, f.Last("doc1"))
+		require.NotEmpty(t, f.Last("doc1").Seq)
+
+		rev = db.Delete("doc2")
+		deleted := f.await("doc2", rev)
+		require.Equal(t, couchflow.Delete, deleted.Op)
+		require.JSONEq(t, fmt.Sprintf(`{"_id":"doc2","_rev":%q,"_deleted":true}`, rev), string(deleted.Doc))
+
+		require.NoError(t, running.Stop())
+		require.NoError(t, p.Status().LastError)
+		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+		f.catchUp()
+		require.Len(t, f.Changes(), 1502, "nothing is repeated after a clean stop")
+	})
+}
+
+func TestBodiesAndIDsArriveExactly(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		const members = `"z":9007199254740993,"a":12345678901234567890123,"nul":"a\u0000b","tricky":"}],\"seq\":\\","doc":{"id":"inner","deleted":true},"html":"<&>"`
+		ids := []string{"a+b", "a b", "a/b", "a%41", "é😀", "x\x00", "line\nbreak", `q"uote\`}
+		for _, id := range ids {
+			db.Put(id, members)
+		}
+		f := follow(t, couch.Config{URL: db.URL, Origin: "clinic"})
+		f.catchUp()
+		for _, id := range ids {
+			c := f.Last(id)
+			require.True(t, strings.HasSuffix(string(c.Doc), ","+members+"}"), "%q: %s", id, c.Doc)
+			require.Equal(t, []any{couchflow.Upsert, "clinic"}, []any{c.Op, c.Origin})
+		}
+	})
+}
+
+func TestDesignDocumentsAreLeftOutByDefault(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Bulk(`{"_id":"_design/app"}`)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.catchUp()
+		require.Empty(t, f.Changes())
+		saved, err := f.store.Load(t.Context(), "test")
+		require.NoError(t, err)
+		require.True(t, strings.HasPrefix(saved.Position, "1-"), "the checkpoint passes it")
+
+		f.cfg.IncludeDesignDocs = true
+		require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceChanged)
+		f.catchUp(couchflow.WithStartOver())
+		require.Contains(t, f.Docs(t), "_design/app")
+	})
+}
+
+func TestAttachmentStubs(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Put("photo", `"_attachments":{"a/b.bin":{"content_type":"image/png","data":"aGVsbG8="}}`)
+		db.Put("decoy", `"nested":{"_attachments":{"x":{}}}`)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.catchUp()
+		require.Equal(t, []couchflow.Attachment{{Name: "a/b.bin", ContentType: "image/png", Digest: "md5-XUFAKrxLKna5cZ2REBfFkg==", Length: 5, RevPos: 1}}, f.Last("photo").Attachments)
+		require.Empty(t, f.Last("decoy").Attachments)
+	})
+}
+
+func TestDeletingTheConflictWinnerPromotesALowerRevision(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Replicate(`{"_id":"a","_rev":"5-aa","branch":"winner"}`, `{"_id":"a","_rev":"3-bb","branch":"loser"}`)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.live()
+		f.await("a", "5-aa")
+		db.Delete("a")
+		promoted := f.await("a", "3-bb")
+		require.Equal(t, couchflow.Upsert, promoted.Op)
+		require.Contains(t, string(promoted.Doc), "loser")
+	})
+}
+
+func TestSinceNowYieldsToTheSavedPosition(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Put("before", `"n":1`)
+		f := follow(t, couch.Config{URL: db.URL, Since: "now"})
+		f.catchUp()
+		require.Empty(t, f.Changes())
+
+		db.Put("while stopped", `"n":2`)
+		f.catchUp()
+		require.Len(t, f.Changes(), 1)
+		require.Contains(t, f.Docs(t), "while stopped")
+	})
+}
+
+func TestSourceRebuiltWhileStopped(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("old", 5000)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.catchUp()
+		db.Recreate()
+		db.Fill("new", 3)
+		require.ErrorIs(t, f.pipeline().Run(t.Context()), couchflow.ErrSourceReset)
+
+		f.cfg.Since = "now"
+		f.catchUp(couchflow.WithStartOver())
+		require.Len(t, f.Changes(), 5003)
+	})
+}
+
+func TestSourceRebuiltWhileFollowing(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("old", 50)
+		// The proxy hides the moment without a database, which is another error.
+		gap := make(chan struct{}, 1)
+		url := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			gap <- struct{}{}
+			answer := testenv.Answer(server, r)
+			<-gap
+			_, _ = w.Write(answer)
+		})
+		rebuild := func(prefix string, n int) {
+			gap <- struct{}{}
+			db.Recreate()
+			db.Fill(prefix, n)
+			<-gap
+		}
+		f := follow(t, couch.Config{URL: url, Heartbeat: 300 * time.Millisecond})
+		_, running := f.live()
+		rebuild("second", 10)
+		require.ErrorIs(t, running.Wait(), couchflow.ErrSourceReset)
+		require.Len(t, f.Changes(), 50)
+
+		p, _ := f.live(couchflow.WithStartOver())
+		testenv.Eventually(t, "the second is read", func() bool { return strings.HasPrefix(p.Status().Position, "10-") })
+		rebuild("third", 3)
+		testenv.Eventually(t, "the third is read", func() bool { return len(f.Changes()) == 63 })
+	})
+}
+
+func TestDatabaseDeletedWhileFollowingHalts(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		_, running := follow(t, couch.Config{URL: db.URL, Heartbeat: time.Second}).live()
+		db.Must(http.MethodDelete, "", "")
+		require.ErrorContains(t, running.Wait(), "404 Not Found: Database does not exist")
+	})
+}
+
+func TestReplayRereadsTheDocument(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		live, tombstone := db.Put("a+b/c", `"n":1`), db.Delete("gone")
+		f, queue := follow(t, couch.Config{URL: db.URL}), dlq.NewMemory()
+		f.catchUp()
+		for _, key := range []couchflow.DocKey{{Origin: db.Name, ID: "a+b/c"}, {Origin: db.Name, ID: "gone"}, {Origin: db.Name, ID: "purged"}, {Origin: "other", ID: "x"}} {
+			require.NoError(t, queue.Put(t.Context(), []couchflow.DeadLetter{{Job: "test", Change: couchflow.Change{ID: key.ID, Origin: key.Origin, Rev: "1-old"}}}))
+		}
+		f.catchUp(couchflow.WithDLQ(queue))
+
+		require.Len(t, f.Changes(), 5)
+		for id, want := range map[string][]any{"a+b/c": {couchflow.Upsert, live}, "gone": {couchflow.Delete, tombstone}, "purged": {couchflow.Remove, "1-old"}} {
+			require.Equal(t, want, []any{f.Last(id).Op, f.Last(id).Rev})
+		}
+		require.JSONEq(t, `{"_id":"purged","_rev":"1-old","_removed":true}`, string(f.Last("purged").Doc))
+		left, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+		require.NoError(t, err)
+		require.Len(t, left, 1)
+		require.Contains(t, left[0].Cause, `came from "other"`)
+	})
+}
+
+func TestRefusalsAreFatalAndKeepTheSecret(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		require.NoError(t, newSource(t, couch.Config{URL: db.URL}).Check(t.Context()))
+		for want, cfg := range map[string]couch.Config{
+			"401 Unauthorized":        {URL: db.URL, Username: "nobody", Password: "hunter2"},
+			"Database does not exist": {URL: db.URL + "_missing"},
+			"Malformed sequence":      {URL: db.URL, Since: "yesterday"},
+		} {
+			p := follow(t, cfg).pipeline()
+			for _, err := range []error{p.Check(t.Context()), p.Run(t.Context())} {
+				require.ErrorContains(t, err, want)
+				require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+				require.NotContains(t, err.Error(), "hunter2")
+				require.NotContains(t, err.Error(), "secret")
+			}
+		}
+	})
+}
+
+func TestCancelDuringAnIdlePoll(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		polling := make(chan struct{}, 1)
+		url := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			if r.URL.Query().Get("feed") == "longpoll" {
+				polling <- struct{}{}
+				<-r.Context().Done()
+				return
+			}
+			server.ServeHTTP(w, r)
+		})
+		_, running := follow(t, couch.Config{URL: url, Heartbeat: time.Hour}).live()
+		<-polling
+		require.NoError(t, running.Stop()) // TestMain finds any goroutine that is left.
+	})
+}

@@ -1,0 +1,287 @@
+package couch_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+type spoiler func(w http.ResponseWriter, r *http.Request, server http.Handler)
+
+// spoilFeed lets spoil answer the nth GET of the feed, counting from 1.
+func spoilFeed(t *testing.T, db *testenv.Couch, nth int32, spoil spoiler) string {
+	var requests atomic.Int32
+	return testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") && requests.Add(1) == nth {
+			spoil(w, r, server)
+			return
+		}
+		server.ServeHTTP(w, r)
+	})
+}
+
+func firstRows(answer []byte, n int) []byte {
+	return bytes.Join(bytes.SplitAfter(answer, []byte("\n"))[:n+1], nil)
+}
+
+func TestSpoiledResponseLosesNothing(t *testing.T) {
+	for name, tt := range map[string]struct {
+		spoil spoiler
+		want  string
+	}{
+		"the body ends cleanly after 8 of 10 rows": {func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			_, _ = w.Write(firstRows(testenv.Answer(server, r), 8))
+		}, "after 8 rows: unexpected EOF"},
+		"the connection is cut after 8 rows": {func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			_, _ = w.Write(firstRows(testenv.Answer(server, r), 8))
+			w.(http.Flusher).Flush()
+			panic(http.ErrAbortHandler)
+		}, "unexpected EOF"},
+		"an error follows 8 rows": {func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			_, _ = w.Write(append(firstRows(testenv.Answer(server, r), 8), `{"error":"timeout","reason":"no shard"}`...))
+		}, "gave up: timeout no shard"},
+		"two rows, then silence": {func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			_, _ = w.Write(firstRows(testenv.Answer(server, r), 2))
+			w.(http.Flusher).Flush()
+			<-r.Context().Done()
+		}, "fell silent for 1.5s"},
+		"no headers at all": {func(_ http.ResponseWriter, r *http.Request, _ http.Handler) { <-r.Context().Done() }, "fell silent"},
+		"a proxy's page with status 200": {func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			_, _ = io.WriteString(w, "<html>Please wait</html>")
+		}, "not a changes feed"},
+		"503": {func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			http.Error(w, "down", http.StatusServiceUnavailable)
+		}, "503 Service Unavailable"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+				db.Fill("doc", 10)
+				f := follow(t, couch.Config{URL: spoilFeed(t, db, 1, tt.spoil), Heartbeat: 500 * time.Millisecond})
+				p := f.pipeline()
+				require.NoError(t, p.CatchUp(t.Context()))
+				testenv.RequireSame(t, db.Docs(), f.Docs(t))
+				require.ErrorContains(t, p.Status().LastError, tt.want)
+			})
+		})
+	}
+}
+
+func TestFeedThatRewindsDropsNothingForLookingOld(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 100)
+		f := follow(t, couch.Config{URL: db.URL, PageSize: 10})
+		f.catchUp()
+		db.Put("doc5", `"n":"new"`)
+		f.cfg.URL = spoilFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			query := r.URL.Query()
+			query.Set("since", "0")
+			r.URL.RawQuery = query.Encode()
+			server.ServeHTTP(w, r)
+		})
+		f.catchUp()
+		require.Len(t, f.Changes(), 200)
+		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+	})
+}
+
+func TestRowWithoutABodyIsFetchedAndNeverTakenForADelete(t *testing.T) {
+	body := regexp.MustCompile(`,"doc":\{"_id":"doc1"[^}]*\}`)
+	for _, replacement := range []string{``, `,"doc":null`, `,"doc":{"error":"internal"}`} {
+		testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+			db.Fill("doc", 3)
+			var spoiled atomic.Int32
+			url := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+				answer := testenv.Answer(server, r)
+				if body.Match(answer) && spoiled.Add(1) <= 3 { // The feed, the fetch, and the feed again.
+					answer = body.ReplaceAll(answer, []byte(replacement))
+				}
+				_, _ = w.Write(answer)
+			})
+			f := follow(t, couch.Config{URL: url})
+			p := f.pipeline()
+			require.NoError(t, p.CatchUp(t.Context()))
+			require.ErrorContains(t, p.Status().LastError, `could not load the body of "doc1"`)
+			require.Len(t, f.Changes(), 3)
+			testenv.RequireSame(t, db.Docs(), f.Docs(t))
+		})
+	}
+}
+
+// recordFeed returns the queries of the requests for the feed.
+func recordFeed(t *testing.T, db *testenv.Couch) (address string, queries func() []url.Values) {
+	var mu sync.Mutex
+	var seen []url.Values
+	address = testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/_changes") {
+			mu.Lock()
+			seen = append(seen, r.URL.Query())
+			mu.Unlock()
+		}
+		server.ServeHTTP(w, r)
+	})
+	return address, func() []url.Values {
+		mu.Lock()
+		defer mu.Unlock()
+		return seen
+	}
+}
+
+func TestCatchingUpIsTunedAndReadsAheadOfTheSink(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 3000)
+		address, queries := recordFeed(t, db)
+		release := make(chan struct{})
+		defer close(release)
+		testenv.Run(t, follow(t, couch.Config{URL: address}).pipelineTo(couchflow.SinkFunc(func(context.Context, couchflow.Batch) error {
+			<-release
+			return nil
+		})))
+		testenv.Eventually(t, "it polls", func() bool { return len(queries()) == 5 })
+
+		var got []string
+		for _, q := range queries() {
+			require.Equal(t, "true", q.Get("include_docs"))
+			got = append(got, fmt.Sprint(q["feed"], q["seq_interval"], q["buffer_response"]))
+		}
+		require.Equal(t, []string{"[] [250] []", "[] [250] [true]", "[] [250] [true]", "[] [250] [true]", "[longpoll] [] []"}, got)
+	})
+}
+
+func TestPagesFollowTheSizeOfDocuments(t *testing.T) {
+	const pageBytes = 256 << 10
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("small", 200)
+		for i := range 30 {
+			db.Bulk(fmt.Sprintf(`{"_id":"large%d","text":%q}`, i, strings.Repeat("x", 60_000)))
+		}
+		db.Bulk(fmt.Sprintf(`{"_id":"huge","text":%q}`, strings.Repeat("x", 5<<20)))
+		feed, err := newSource(t, couch.Config{URL: db.URL}).Open(t.Context(), couchflow.OpenRequest{PageBytes: pageBytes})
+		require.NoError(t, err)
+		defer func() { require.NoError(t, feed.Close()) }()
+
+		var got testenv.Recorder
+		for page := (couchflow.Page{}); !page.CaughtUp; {
+			page, err = feed.Next(t.Context())
+			require.NoError(t, err)
+			require.NoError(t, got.Write(t.Context(), couchflow.Batch{Changes: page.Changes}))
+			bodies, largest := 0, 0
+			for _, c := range page.Changes {
+				bodies, largest = bodies+len(c.Doc), max(largest, len(c.Doc))
+			}
+			require.LessOrEqual(t, bodies, page.Bytes)
+			require.LessOrEqual(t, bodies, max(pageBytes, 2*largest))
+		}
+		testenv.RequireSame(t, db.Docs(), got.Docs(t))
+	})
+}
+
+// scripted is a server whose feed a function writes.
+func scripted(t *testing.T, info string, changes http.HandlerFunc) string {
+	mux := http.NewServeMux()
+	mux.HandleFunc("/db/{$}", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, info) })
+	mux.HandleFunc("/db/_changes", changes)
+	server := httptest.NewServer(mux)
+	t.Cleanup(server.Close)
+	return server.URL + "/db"
+}
+
+const farAhead = `{"update_seq":"999999999-x"}`
+
+func TestEndlessLargeDocumentsPauseAtTheBudgetAndThatIsNotSilence(t *testing.T) {
+	const budget, heartbeat = 16 << 20, 200 * time.Millisecond
+	text := strings.Repeat("x", 1<<20)
+	var sent, requests atomic.Int32
+	address := scripted(t, farAhead, func(w http.ResponseWriter, _ *http.Request) {
+		requests.Add(1)
+		_, err := io.WriteString(w, `{"results":[`)
+		for ; err == nil; sent.Add(1) { // It even ignores the limit.
+			_, err = fmt.Fprintf(w, `{"seq":null,"id":"%d","doc":{"_rev":"1-a","text":"%s"}},`, sent.Load(), text)
+		}
+	})
+	release := make(chan struct{})
+	p := follow(t, couch.Config{URL: address, Heartbeat: heartbeat}).pipelineTo(couchflow.SinkFunc(func(context.Context, couchflow.Batch) error {
+		<-release
+		return nil
+	}), couchflow.WithMemoryBudget(budget))
+	testenv.Run(t, p)
+	testenv.Eventually(t, "the budget is used", func() bool { return p.Status().PendingBytes >= budget/4*3 })
+	full := time.Now()
+	testenv.Eventually(t, "the watchdog has had its time", func() bool { return time.Since(full) > 5*heartbeat })
+	require.LessOrEqual(t, p.Status().Counts.Read, int64(budget>>20))
+	require.LessOrEqual(t, sent.Load(), int32(64), "the rest is in the buffers of the sockets")
+
+	close(release)
+	testenv.Eventually(t, "reading goes on", func() bool { return p.Status().Counts.Written > 100 })
+	require.EqualValues(t, 1, requests.Load())
+}
+
+func TestPositionsGoBackUnchanged(t *testing.T) {
+	token := "12-" + strings.Repeat("g1AA+/=&", 750)
+	for lastSeq, want := range map[string]string{`7`: "7", `"7"`: "7", `"40::43"`: "40::43", `"90:15"`: "90:15", strconv.Quote(token): token, `[3,"g1"]`: `[3,"g1"]`} {
+		var since atomic.Value
+		f := follow(t, couch.Config{URL: scripted(t, farAhead, func(w http.ResponseWriter, r *http.Request) {
+			since.Store(r.URL.Query().Get("since"))
+			_, _ = fmt.Fprintf(w, `{"results":[],"last_seq":%s}`, lastSeq)
+		})})
+		f.catchUp()
+		f.catchUp()
+		require.Equal(t, want, since.Load())
+	}
+}
+
+func TestPositionPastTheEndIsAResetExceptInACluster(t *testing.T) {
+	for copies, want := range map[int]error{1: couchflow.ErrSourceReset, 3: nil} {
+		address := scripted(t, fmt.Sprintf(`{"update_seq":"3-x","cluster":{"n":%d}}`, copies), func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, `{"results":[],"last_seq":"5000-x"}`)
+		})
+		require.ErrorIs(t, follow(t, couch.Config{URL: address, Since: "5000-x"}).pipeline().CatchUp(t.Context()), want)
+	}
+}
+
+func TestOtherServicesAndRedirectsAreFatal(t *testing.T) {
+	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("the redirect was followed") }))
+	defer elsewhere.Close()
+	for want, address := range map[string]string{
+		"not what a database would send": scripted(t, "<html></html>", http.NotFound),
+		"this is no database":            scripted(t, `{"couchdb":"Welcome"}`, http.NotFound),
+		"redirects are not followed":     scripted(t, farAhead, http.RedirectHandler(elsewhere.URL, http.StatusFound).ServeHTTP),
+		"HTTP response to HTTPS client":  strings.Replace(elsewhere.URL, "http:", "https:", 1) + "/db",
+	} {
+		err := follow(t, couch.Config{URL: address, Username: "u", Password: "p"}).pipeline().Run(t.Context())
+		require.ErrorContains(t, err, want)
+		require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+	}
+}
+
+func TestFollowsThroughACrashOfCouchDB(t *testing.T) {
+	server := testenv.Private(t, testserver.CouchDB)
+	db := testenv.NewCouch(t, server.URL)
+	db.Fill("doc", 100)
+	f := follow(t, couch.Config{URL: db.URL})
+	p, _ := f.live()
+
+	server.Crash()
+	testenv.Eventually(t, "the outage shows", func() bool { return p.Status().State == couchflow.StateRetrying })
+	require.NoError(t, server.Resume(t.Context()))
+	f.await("after", db.Put("after", `"n":1`))
+	testenv.RequireSame(t, db.Docs(), f.Docs(t))
+}
