@@ -66,7 +66,7 @@ linters:
       checks: [all, -ST1005]
   exclusions:
     rules:
-      - path: (^examples/|example_test\.go$)
+      - path: (^examples/|(example|readme)_test\.go$)
         linters: [forbidigo]
 
 issues:

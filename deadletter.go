@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// A DLQ, or dead-letter queue, keeps the documents that could not be delivered:
+// A DLQ is a dead-letter queue. It keeps the documents that could not be delivered:
 // one entry for each job and document. It must be safe for concurrent use. It
 // may also be a [Starter] or a [Checker].
 type DLQ interface {

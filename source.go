@@ -88,7 +88,7 @@ type Rereader interface {
 }
 
 var (
-	// ErrReopen, returned by [Feed.Next], asks the pipeline to deliver what it
+	// ErrReopen from [Feed.Next] asks the pipeline to deliver what it
 	// has read, save its checkpoint, close the feed and open it again.
 	ErrReopen = errors.New("the feed asks to be reopened")
 

@@ -106,7 +106,7 @@ func (f *feed) ask() error {
 		}
 	}
 	f.request = request{method: http.MethodGet, path: f.src.path("_changes"), query: query}
-	resp, err := f.src.client.do(f.ctx, f.request)
+	resp, err := f.src.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse does.
 	if err != nil {
 		return err
 	}

@@ -100,8 +100,8 @@ func (db *DB) apply(e edit) (rev string, err error) {
 	if rev = e.rev; !e.replicated {
 		rev = e.nextRev(parent)
 	}
-	leaves := slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
-	doc.leaves = append(leaves, e.revision(rev, parent))
+	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
+	doc.leaves = append(doc.leaves, e.revision(rev, parent))
 	slices.SortFunc(doc.leaves, winnerFirst)
 
 	if doc.seq > 0 {
