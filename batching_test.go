@@ -3,6 +3,8 @@ package couchflow_test
 import (
 	"bytes"
 	"context"
+	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -136,21 +138,59 @@ func TestReadingPausesAtTheBudget(t *testing.T) {
 	})
 }
 
-func TestBodiesThatTransformersMakeCountAgainstTheBudget(t *testing.T) {
+func TestBodiesThatStagesMakeCountAgainstTheBudget(t *testing.T) {
+	var made atomic.Int32
+	inflate := func(c couchflow.Change) (couchflow.Change, error) {
+		made.Add(1)
+		c.Doc = make([]byte, 64<<10)
+		return c, nil
+	}
+	handler := couchflow.WithAttachments(handlerFunc(func(_ context.Context, req couchflow.AttachmentRequest) (couchflow.Handled, error) {
+		c, err := inflate(req.Change)
+		return couchflow.Handled{Change: c}, err
+	}))
+	for _, stage := range []couchflow.Option{transformer(inflate), handler} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			made.Store(0)
+			r.log.fill(200)
+			release := make(chan struct{})
+			r.setFault(blockUntil(release))
+			r.start(couchflow.WithMemoryBudget(1<<20), couchflow.WithConcurrency(2), stage)
+			require.LessOrEqual(t, made.Load(), int32(4+2), "a quarter of the budget, and those under way")
+			close(release)
+			synctest.Wait()
+			require.Len(t, r.stored.Changes(), 200)
+		})
+	}
+}
+
+func TestFailingDocumentsDoNotKeepTheirPagesInMemory(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.log.fill(200)
-		release := make(chan struct{})
-		r.setFault(blockUntil(release))
-		var made atomic.Int32
-		r.start(couchflow.WithMemoryBudget(1<<20), couchflow.WithConcurrency(2), transformer(func(c couchflow.Change) (couchflow.Change, error) {
-			made.Add(1)
-			c.Doc = make([]byte, 64<<10)
-			return c, nil
-		}))
-		require.LessOrEqual(t, made.Load(), int32(4+2), "a quarter of the budget, and those under way")
-		close(release)
-		synctest.Wait()
-		require.Len(t, r.stored.Changes(), 200)
+		r.log.pageSize = 100
+		for page := range 40 {
+			r.log.put("bad"+strconv.Itoa(page), "bad")
+			for i := range 98 {
+				r.log.add(sized(strconv.Itoa(page*100+i), 1000))
+			}
+		}
+		r.setFault(func(_ context.Context, b couchflow.Batch) error {
+			var failed couchflow.BatchError
+			for i, c := range b.Changes {
+				if strings.HasPrefix(c.ID, "bad") {
+					failed.Add(i, errInjected)
+				}
+			}
+			return failed.Err()
+		})
+		r.start(couchflow.WithMemoryBudget(1 << 20))
+		require.Len(t, r.stored.Changes(), 40*98)
+		require.Empty(t, r.position())
+
+		r.setFault(nil)
+		pass(time.Minute)
+		require.Equal(t, "4000", r.position())
+		require.Len(t, r.stored.Changes(), 40*98+41)
+		require.JSONEq(t, `{"_id":"bad3"}`, string(r.stored.Last("bad3").Doc))
 	})
 }
 

@@ -27,6 +27,9 @@ type Checkpoint struct {
 	Instance string
 	// FromBeginning is set while a job that started over has no Position yet.
 	FromBeginning bool
+	// Lineage names one reading of the feed from its start. It changes when the
+	// job starts over, or finds its checkpoint empty or gone.
+	Lineage int64
 	// Epoch is that of the run that saved the checkpoint; see [Batch.Epoch].
 	Epoch int64
 	// SavedAt is when it did so.

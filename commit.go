@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -14,16 +15,16 @@ type committer struct {
 	run   *run
 	moved signal
 
-	saving chan struct{} // a lock that keeps saves in order, and can be given up on
-	saved  Checkpoint
+	saving  chan struct{} // a lock that keeps saves in order, and can be given up on
+	saved   Checkpoint
+	claimed atomic.Bool
 
 	mu   sync.Mutex
 	want Checkpoint
 }
 
-// claimCheckpoint loads the job's checkpoint and saves it under a new epoch.
-// That turns away an earlier run, and shows at once if the store is read-only.
-func claimCheckpoint(ctx context.Context, r *run) (*committer, error) {
+// loadCheckpoint also gives the run its epoch.
+func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	c := &committer{run: r, moved: newSignal(), saving: make(chan struct{}, 1)}
 	err := r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) (err error) {
 		if c.saved, err = r.checkpoints.Load(ctx, r.env.Job); errors.Is(err, ErrNoCheckpoint) {
@@ -39,8 +40,19 @@ func claimCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	r.pipeline.lastEpoch = r.epoch
 	c.want = c.saved
 	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
+	if c.want.Position == "" {
+		c.want.Lineage = r.epoch
+	}
 	r.monitor.loaded(c.saved.Position)
-	return c, c.save(ctx)
+	return c, nil
+}
+
+// claim saves the checkpoint under the run's epoch, which turns away an earlier
+// run. Nothing is saved before, so a run that is given the wrong source leaves a
+// healthy one alone.
+func (c *committer) claim(ctx context.Context) error {
+	c.claimed.Store(true)
+	return c.save(ctx)
 }
 
 func (c *committer) current() Checkpoint {
@@ -80,6 +92,7 @@ func (c *committer) rewind() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.want.Position, c.want.FromBeginning = "", true
+	c.want.Lineage = max(time.Now().UnixMicro(), c.want.Lineage+1)
 }
 
 // keepSaving saves at most once an interval, and a last time when done is closed.
@@ -104,7 +117,7 @@ func (c *committer) save(ctx context.Context) (err error) {
 		return &Error{Job: r.env.Job, Stage: StageCheckpoint, Err: err}
 	}
 	defer func() { <-c.saving }()
-	if r.env.DryRun || c.current() == c.saved {
+	if r.env.DryRun || !c.claimed.Load() || c.current() == c.saved {
 		return nil
 	}
 	ctx, span := r.startSpan(ctx, StageCheckpoint)

@@ -56,7 +56,7 @@ func TestEpochRisesEvenWhenTheCheckpointIsLost(t *testing.T) {
 		require.Greater(t, afterLoss.Epoch, sameInstant.Epoch)
 		require.EqualValues(t, 1, afterLoss.Number)
 		saved, _ := r.checkpoints.Load(t.Context(), job)
-		require.Equal(t, couchflow.Checkpoint{Job: job, Position: "3", Epoch: afterLoss.Epoch, SavedAt: time.Now().UTC()}, saved)
+		require.Equal(t, couchflow.Checkpoint{Job: job, Position: "3", Lineage: afterLoss.Epoch, Epoch: afterLoss.Epoch, SavedAt: time.Now().UTC()}, saved)
 	})
 }
 
@@ -66,6 +66,19 @@ func TestLaterRunTurnsAwayAnEarlierOne(t *testing.T) {
 		r.start()
 		r.log.put("a")
 		require.ErrorIs(t, earlier.Wait(), couchflow.ErrFenced)
+	})
+}
+
+func TestRunWithTheWrongSourceLeavesAHealthyOneAlone(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		r.source = identified{r.log, couchflow.Identity{Feed: "right"}}
+		r.start()
+		r.source = identified{r.log, couchflow.Identity{Feed: "wrong"}}
+		require.ErrorIs(t, r.build().Run(t.Context()), couchflow.ErrSourceChanged)
+		r.log.put("b")
+		pass(time.Second)
+		require.Equal(t, "2", r.position())
 	})
 }
 
@@ -79,7 +92,7 @@ func TestLastingFailureOfTheStoreHalts(t *testing.T) {
 			return nil
 		}}
 		err := r.build().Run(t.Context())
-		require.EqualError(t, err, `couchflow: job "orders": checkpoint: attempt 10: injected`)
+		require.EqualError(t, err, `couchflow: job "orders": checkpoint: attempt 30: injected`)
 		require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
 		require.ErrorIs(t, r.build().CatchUp(t.Context()), errInjected, "an unsaved checkpoint is no success")
 	})

@@ -53,6 +53,8 @@ type DeadLetter struct {
 	Attempts int
 	// Replays is how many replays in a row have failed.
 	Replays int
+	// Lineage is that of the [Checkpoint] under which the change was read.
+	Lineage int64
 	// FailedAt is when the pipeline gave up.
 	FailedAt time.Time
 }

@@ -63,9 +63,10 @@ func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
 	}
 	err := r.sink.Write(ctx, b)
 	var failed map[int]error
-	if partial, ok := errors.AsType[*BatchError](err); ok {
+	var partial *BatchError
+	if errors.As(sole(err, isBatchError), &partial) {
 		failed, err = partial.Failed, checkFailures(partial, len(b.Changes))
-	} else if errors.Is(err, ErrSkip) {
+	} else if isSkip(err) {
 		failed, err = map[int]error{}, nil
 		for i := range b.Changes {
 			failed[i] = ErrSkip
@@ -73,6 +74,11 @@ func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
 	}
 	r.monitor.wrote(ctx, b, failed, err)
 	return failed, err
+}
+
+func isBatchError(err error) bool {
+	_, ok := err.(*BatchError) //nolint:errorlint // sole does the unwrapping.
+	return ok
 }
 
 // checkFailures refuses a BatchError that cannot be trusted to mean that the
@@ -85,6 +91,7 @@ func checkFailures(e *BatchError, size int) error {
 		if i < 0 || i >= size || cause == nil {
 			return Fatal(fmt.Errorf("the sink returned a BatchError for index %d of %d changes, with cause: %w", i, size, cause))
 		}
+		_ = cause.Error() // As in attempt.
 	}
 	return nil
 }

@@ -66,6 +66,30 @@ func marksOf(err error, fallback Class) classified {
 	return classified{error: err, class: fallback}
 }
 
+// sole returns err, or the error inside it, for which match is true, if that is
+// all that err says. A skip or a BatchError lets changes pass, so it must not
+// hide another error that is joined to it, or a class that is put on it.
+func sole(err error, match func(error) bool) error {
+	for err != nil && !match(err) {
+		switch wrapper := err.(type) { //nolint:errorlint // Each link is looked at.
+		case *classified:
+			return nil
+		case interface{ Unwrap() []error }:
+			if len(wrapper.Unwrap()) != 1 {
+				return nil
+			}
+			err = wrapper.Unwrap()[0]
+		default:
+			err = errors.Unwrap(err)
+		}
+	}
+	return err
+}
+
+func isSkip(err error) bool {
+	return sole(err, func(err error) bool { return err == ErrSkip }) != nil //nolint:errorlint // As in sole.
+}
+
 // A Stage names a part of a pipeline, in policies, errors and metrics.
 type Stage string
 

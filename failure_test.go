@@ -142,16 +142,47 @@ func TestBackoffIsPositiveCappedAndResetBySuccess(t *testing.T) {
 }
 
 func TestRetryAfterHoldsTheWholeStage(t *testing.T) {
+	busy := couchflow.RetryAfter(errInjected, 2*time.Minute)
+	for _, fault := range []func(context.Context, couchflow.Batch) error{failing("a", busy), always(busy)} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.log.put("a")
+			r.setFault(fault)
+			r.start()
+			r.setFault(nil)
+			r.log.put("b")
+			pass(2*time.Minute - 1)
+			require.Len(t, r.writes(), 1)
+			pass(1)
+			require.Len(t, r.stored.Changes(), 2)
+		})
+	}
+}
+
+func TestPartialSuccessCountsOnlyIfItIsAllTheErrorSays(t *testing.T) {
+	partial := &couchflow.BatchError{Failed: map[int]error{0: couchflow.ErrSkip}}
+	for _, passing := range []error{partial, couchflow.ErrSkip} {
+		for err, passes := range map[error]bool{
+			fmt.Errorf("sink: %w", errors.Join(passing, nil)): true, errors.Join(passing, errInjected): false, couchflow.Fatal(passing): false,
+		} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.log.put("a", "b")
+				r.setFault(always(err))
+				r.start()
+				require.Equal(t, passes, r.position() == "2", err)
+			})
+		}
+	}
+}
+
+func TestSourceCanRejectSingleChanges(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.log.put("a")
-		r.setFault(failing("a", couchflow.RetryAfter(errInjected, 2*time.Minute)))
-		r.start()
-		r.setFault(nil)
-		r.log.put("b")
-		pass(2*time.Minute - 1)
-		require.Len(t, r.writes(), 1)
-		pass(1)
-		require.Len(t, r.stored.Changes(), 2)
+		r.log.put("a", "unfit", "b")
+		r.log.rejected = map[int]error{1: errInjected}
+		require.ErrorContains(t, r.build().CatchUp(t.Context()), `source: document "unfit": injected`)
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+		require.Zero(t, r.stored.Last("unfit"))
+		require.Equal(t, couchflow.StageSource, r.letters()[0].Stage)
+		require.Equal(t, "3", r.position())
 	})
 }
 
@@ -220,6 +251,8 @@ func TestTransformerFailures(t *testing.T) {
 	}{
 		{"an unclassified error rejects", func(c couchflow.Change) (couchflow.Change, error) { return c, errInjected }, false, "injected"},
 		{"a panic rejects", func(couchflow.Change) (couchflow.Change, error) { panic("boom") }, false, "panic: boom"},
+		{"a nil pointer as the error rejects", func(c couchflow.Change) (couchflow.Change, error) { return c, (*couchflow.Error)(nil) }, false,
+			"panic: runtime error: invalid memory address or nil pointer dereference"},
 		{"a new id halts", func(c couchflow.Change) (couchflow.Change, error) { c.ID = "b"; return c, nil }, true, "both must be kept"},
 		{"Goexit halts", func(c couchflow.Change) (couchflow.Change, error) { runtime.Goexit(); return c, nil }, true, "ended its goroutine"},
 	} {

@@ -22,6 +22,7 @@ const job = "orders"
 // A feedLog is a source that keeps every change. A position is a count of them.
 type feedLog struct {
 	pageSize int
+	rejected map[int]error // of every page
 	// beforeNext may delay or fail a call of Next.
 	beforeNext func(context.Context) error
 
@@ -106,7 +107,7 @@ func (f *logFeed) Next(ctx context.Context) (couchflow.Page, error) {
 	}
 	end := min(f.at+l.pageSize, len(l.changes))
 	page := couchflow.Page{
-		Changes: append([]couchflow.Change(nil), l.changes[f.at:end]...), Position: strconv.Itoa(end),
+		Changes: append([]couchflow.Change(nil), l.changes[f.at:end]...), Rejected: l.rejected, Position: strconv.Itoa(end),
 		Backlog: int64(len(l.changes) - end), BacklogKnown: true, CaughtUp: end == len(l.changes),
 	}
 	l.served += end - f.at

@@ -8,10 +8,11 @@ import (
 // An item is one change on its way through the steps. It belongs to the
 // scheduler, except while a task has its lane.
 type item struct {
-	change *Change // as the next step will see it
-	source *Change // as the source sent it; nil for a marker not yet re-read
-	page   *page
-	lane   *lane
+	change  *Change // as the next step will see it
+	source  *Change // as the source sent it; nil for a marker not yet re-read
+	page    *page
+	refusal error // why the source rejected it, if it did
+	lane    *lane
 
 	ordinal uint64 // its place in the order of arrival
 	at      stepID // the next step that it needs
@@ -23,13 +24,15 @@ type item struct {
 	tried bool
 	err   error
 
-	attempts     int  // failed ones, at this step
-	reconsidered bool // it has had its second try after a constraint failure
-	replays      int  // failed ones, counting this one if it is a marker
-	madeBytes    int  // the size of the bodies that steps made for it
-	charged      int  // the part of madeBytes that the scheduler has counted
-	writeBack    func(context.Context) error
-	letter       *DeadLetter
+	attempts     int   // failed ones, at this step
+	reconsidered bool  // it has had its second try after a constraint failure
+	replays      int   // failed ones, counting this one if it is a marker
+	lineage      int64 // of the letter that a marker replays
+	// made is the size of the body that each step made for it, and charged what
+	// the scheduler has counted of that.
+	made, charged [stepSink]int
+	writeBack     func(context.Context) error
+	letter        *DeadLetter
 }
 
 // isMarker reports whether the item replays a dead letter.
@@ -51,8 +54,8 @@ type lane struct {
 	key DocKey
 	// active travel together. There is one, unless the sink keeps history.
 	active []*item
-	// superseded were replaced by an active item, and finish with it. Until
-	// then they hold the checkpoint.
+	// superseded were replaced by an active item. The oldest finishes only with
+	// that, and so holds the checkpoint.
 	superseded []*item
 	waiting    []*item
 	inline     [1]*item // backs active in the usual case
@@ -60,6 +63,7 @@ type lane struct {
 	at           stepID
 	count, bytes int  // of the active items that need step at
 	queued       bool // it is in the queue of step at
+	busy         bool // a task has it
 	failing      bool // it counts towards StateRetrying
 	wakeAt       time.Time
 	parkedFor    *item // the item that waits for earlier changes to finish

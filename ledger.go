@@ -6,9 +6,9 @@ import (
 )
 
 // A page is a run of changes in flight. Its memory is released as a whole,
-// because bodies usually share one buffer.
+// because bodies usually share one buffer; see [scheduler.reclaim].
 type page struct {
-	items    []item
+	items    []*item
 	position string // may be saved once this page and all before it are done
 	bytes    int
 	arrived  time.Time
@@ -20,11 +20,11 @@ type page struct {
 }
 
 func newPage(src Page) *page {
-	p := &page{items: make([]item, len(src.Changes)), position: src.Position, open: len(src.Changes), arrived: time.Now()}
+	p := &page{items: make([]*item, len(src.Changes)), position: src.Position, open: len(src.Changes), arrived: time.Now()}
 	bodies := 0
 	for i := range src.Changes {
 		c := &src.Changes[i]
-		p.items[i] = item{change: c, source: c, page: p}
+		p.items[i] = &item{change: c, source: c, page: p, refusal: Reject(src.Rejected[i])}
 		p.bytes += overheadOf(c)
 		bodies += len(c.Doc)
 	}
@@ -74,7 +74,7 @@ func (l *ledger) oldest(match func(*item) bool) *item {
 			p.firstOpen++
 		}
 		for i := p.firstOpen; i < len(p.items); i++ {
-			if it := &p.items[i]; !it.done && match(it) {
+			if it := p.items[i]; !it.done && match(it) {
 				return it
 			}
 		}

@@ -177,7 +177,7 @@ func (m *monitor) wrote(ctx context.Context, b Batch, failed map[int]error, err 
 
 	stored, errs := size-len(failed), 0
 	for _, cause := range failed {
-		if !errors.Is(cause, ErrSkip) {
+		if !isSkip(cause) {
 			errs++
 		}
 	}

@@ -40,8 +40,9 @@ func WithSink(s Sink) Option {
 
 // WithAfterWrite sets a function to call for each change that the sink has
 // stored. The document's next change and the checkpoint wait for it, so it runs
-// at least once. It is called concurrently for different documents, and an
-// error without a class is transient.
+// at least once; only with [Limits.EveryChange] may the next be in the same
+// batch. It is called concurrently for different documents, and an error without
+// a class is transient.
 func WithAfterWrite(hook func(ctx context.Context, c Change) error) Option {
 	return func(c *config) { setPart(c, "WithAfterWrite", &c.afterWrite, hook) }
 }

@@ -14,7 +14,7 @@ import (
 type Policy struct {
 	// MaxAttempts limits the attempts at work that fails transiently, the first
 	// included; the failure is then handled by OnFatal. The default is no limit,
-	// or 10 for StageCheckpoint and StageDLQ.
+	// or for StageCheckpoint and StageDLQ 30, which take about 8 minutes.
 	MaxAttempts int
 	// MinBackoff is the delay after the first failure; it doubles with each
 	// further one, up to MaxBackoff, and jitter takes off up to half. The
@@ -61,7 +61,7 @@ func newStagePolicy(stage Stage, p Policy, hasDLQ bool) stagePolicy {
 		p.Timeout = cmp.Or(p.Timeout, 5*time.Minute)
 	case StageCheckpoint, StageDLQ:
 		p.Timeout = cmp.Or(p.Timeout, 30*time.Second)
-		p.MaxAttempts = cmp.Or(p.MaxAttempts, 10)
+		p.MaxAttempts = cmp.Or(p.MaxAttempts, 30)
 	}
 	p.MaxBackoff = cmp.Or(p.MaxBackoff, max(30*time.Second, p.MinBackoff))
 	p.MinBackoff = cmp.Or(p.MinBackoff, min(100*time.Millisecond, p.MaxBackoff))
@@ -75,7 +75,7 @@ func newStagePolicy(stage Stage, p Policy, hasDLQ bool) stagePolicy {
 
 // classify gives err the stage's default class if it has none.
 func (p stagePolicy) classify(err error) error {
-	if marksOf(err, "").class != "" {
+	if marksOf(err, "").class != "" || isSkip(err) {
 		return err
 	}
 	if p.stage == StageTransform && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -396,11 +397,12 @@ func (w *world) deadLetters() map[string]int {
 // beforeNext holds the asking for a page to guarantee 5.
 func (w *world) beforeNext(ctx context.Context) error {
 	w.locked(func() {
-		held := 0
-		for _, c := range w.run.served {
-			if w.run.finished[c.ID] < place(c) {
+		held, seen := 0, map[string]bool{}
+		for _, c := range slices.Backward(w.run.served) {
+			if w.run.finished[c.ID] < place(c) && (w.limits.EveryChange || !seen[c.ID]) { // A replaced body may be let go.
 				held += len(c.Doc)
 			}
+			seen[c.ID] = true
 		}
 		if held > w.budget {
 			w.violation(overBudget, "reading on with %d bytes unfinished and a budget of %d", held, w.budget)

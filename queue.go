@@ -55,7 +55,7 @@ func (q *queue) take() (batch []*lane, count int) {
 		if n > 0 && (count+l.count > q.limits.MaxChanges || bytes+l.bytes > q.limits.MaxBytes) {
 			break
 		}
-		l.queued = false
+		l.queued, l.busy = false, true
 		n, count, bytes = n+1, count+l.count, bytes+l.bytes
 	}
 	batch = slices.Clone(q.lanes[:n])

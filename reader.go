@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/unwrap"
@@ -15,7 +14,6 @@ type reader struct {
 	*run
 	policy     stagePolicy
 	identifier Identifier
-	accepted   func()
 
 	feed   Feed
 	broken bool // the feed has failed, and must be replaced
@@ -29,7 +27,6 @@ func newReader(r *run) *reader {
 		run:        r,
 		policy:     r.policies[StageSource],
 		identifier: identifier,
-		accepted:   sync.OnceFunc(func() { close(r.sourceKnown) }),
 		from:       OpenRequest{Position: saved.Position, FromBeginning: saved.FromBeginning, PageBytes: max(r.memoryBudget/8, 1)},
 	}
 }
@@ -117,11 +114,16 @@ func (rd *reader) open(ctx context.Context) error {
 	}
 	rd.feed, rd.broken = feed, false
 	rd.monitor.opened(ctx, identity, rd.from.Position)
-	rd.accepted()
 	return nil
 }
 
 func (rd *reader) accept(ctx context.Context, src Page) error {
+	if !isClosed(rd.sourceKnown) {
+		if err := rd.committer.claim(ctx); err != nil {
+			return err
+		}
+		close(rd.sourceKnown)
+	}
 	if src.Position != "" {
 		rd.from.FromBeginning = false
 	}
@@ -139,7 +141,7 @@ func (rd *reader) restart(ctx context.Context, cause error) error {
 	}
 	rd.broken, rd.from.Position, rd.from.FromBeginning = true, "", true
 	rd.committer.rewind()
-	return rd.committer.save(ctx)
+	return rd.committer.claim(ctx)
 }
 
 func (rd *reader) close(ctx context.Context) {

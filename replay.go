@@ -103,8 +103,8 @@ func (r *run) queueKeys(ctx context.Context, keys []DocKey) (tallies []*replayTa
 		}
 		p := newPage(Page{Changes: markers})
 		p.replay = &replayTally{done: make(chan struct{})}
-		for i := range p.items {
-			p.items[i].source = nil
+		for _, it := range p.items {
+			it.source = nil
 		}
 		if err := r.budget.wait(ctx); err != nil {
 			return tallies, err
@@ -139,13 +139,17 @@ func (r *run) reread(ctx context.Context, it *item) error {
 		return ErrSkip
 	}
 	letter := letters[0]
-	it.change, it.replays, it.madeBytes = &letter.Change, letter.Replays+1, len(letter.Change.Doc)
+	it.change, it.replays, it.lineage = &letter.Change, letter.Replays+1, letter.Lineage
 
 	var current Change
 	switch {
 	case r.rereader != nil:
 		if current, err = r.rereader.Reread(ctx, letter.Change); err != nil {
 			return err
+		}
+		// The letter and the sink may now hold all that is left of the document.
+		if current.Op == Remove && letter.Change.Op == Upsert && letter.Lineage != r.committer.current().Lineage {
+			return Reject(errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed"))
 		}
 	case letter.Original != nil:
 		current = *letter.Original
@@ -155,6 +159,6 @@ func (r *run) reread(ctx context.Context, it *item) error {
 	if err := it.replaceChange(current); err != nil {
 		return err
 	}
-	it.source = it.change
+	it.source, it.made[stepReread] = it.change, len(current.Doc)
 	return nil
 }

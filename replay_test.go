@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 )
 
 var rejectAll = always(couchflow.Reject(errInjected))
@@ -37,7 +38,8 @@ func TestDeadLetterHoldsWhatTheStageSawAndReplaysFromTheStart(t *testing.T) {
 
 		want := couchflow.DeadLetter{
 			Job: job, Change: couchflow.Change{ID: "a", Rev: "1", Origin: "db", Doc: []byte(`[{"_id":"a"}]`)},
-			Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "injected", Attempts: 1, FailedAt: time.Now().UTC(),
+			Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "injected", Attempts: 1,
+			Lineage: time.Now().UnixMicro(), FailedAt: time.Now().UTC(),
 		}
 		if _, rereads := r.source.(couchflow.Rereader); !rereads {
 			want.Original = &r.log.all()[0]
@@ -170,7 +172,7 @@ func TestLastingFailureOfTheQueueHalts(t *testing.T) {
 		r.log.put("a")
 		r.setFault(rejectAll)
 		err := r.build(couchflow.WithDLQ(hookedQueue{r.queue, func(context.Context) error { return errInjected }})).Run(t.Context())
-		require.EqualError(t, err, `couchflow: job "orders": dlq: attempt 10: injected`)
+		require.EqualError(t, err, `couchflow: job "orders": dlq: attempt 30: injected`)
 		require.Empty(t, r.position())
 	})
 }
@@ -187,4 +189,37 @@ func TestNothingIsReplayedFromASourceThatWasReset(t *testing.T) {
 		require.Empty(t, r.stored.Changes())
 		require.Len(t, r.letters(), 1)
 	})
+}
+
+func TestDocumentThatIsGoneIsRemovedUnlessTheSourceMayHaveBeenReplaced(t *testing.T) {
+	for name, replace := range map[string]func(*rig){
+		"purged":          nil,
+		"started over":    func(r *rig) { r.source = rereadable{newFeedLog(10)} },
+		"checkpoint lost": func(r *rig) { r.checkpoints = checkpoint.NewMemory() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.source = rereadable{r.log}
+				r.log.put("a")
+				r.setFault(rejectAll)
+				require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+
+				r.setFault(nil)
+				r.log.changes[0].ID = "other"
+				if pass(time.Second); replace != nil {
+					replace(r)
+				}
+				for range 2 {
+					require.NoError(t, r.build(couchflow.WithDLQ(r.queue), couchflow.WithStartOver()).CatchUp(t.Context()))
+				}
+				if replace == nil {
+					require.Equal(t, couchflow.Remove, r.stored.Last("a").Op)
+					require.Empty(t, r.letters())
+					return
+				}
+				require.Zero(t, r.stored.Last("a"))
+				require.JSONEq(t, `{"_id":"a"}`, string(r.letters()[0].Change.Doc))
+			})
+		})
+	}
 }

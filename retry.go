@@ -2,9 +2,10 @@ package couchflow
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"runtime/debug"
+	"sync"
+	"time"
 )
 
 // attempt calls into a driver once, under the stage's timeout. Any error that it
@@ -21,14 +22,14 @@ func (p stagePolicy) attempt(ctx context.Context, call func(context.Context) err
 			err = p.panicError(ctx, cause)
 		}
 	}()
-	switch err := call(limited); {
-	case err == nil:
+	if err = call(limited); err == nil {
 		return nil
-	case limited.Err() != nil && ctx.Err() == nil && !errors.Is(err, ErrSkip):
-		return Transient(fmt.Errorf("no result within %v: %w", p.Timeout, err))
-	default:
-		return p.classify(err)
 	}
+	_ = err.Error() // A nil pointer in an error panics here, and not in the scheduler.
+	if limited.Err() != nil && ctx.Err() == nil && !isSkip(err) {
+		return Transient(fmt.Errorf("no result within %v: %w", p.Timeout, err))
+	}
+	return p.classify(err)
 }
 
 // panicError blames the document for a panic in a transformer, which usually
@@ -40,6 +41,34 @@ func (p stagePolicy) panicError(ctx context.Context, cause any) error {
 		return Reject(err)
 	}
 	return Fatal(err)
+}
+
+// A hold is how long a server has asked a whole stage to stay away.
+type hold struct {
+	mu  sync.Mutex
+	end time.Time
+}
+
+func newHolds() map[Stage]*hold {
+	holds := map[Stage]*hold{}
+	for _, stage := range allStages() {
+		holds[stage] = &hold{}
+	}
+	return holds
+}
+
+func (h *hold) extend(d time.Duration) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if end := time.Now().Add(d); d > 0 && end.After(h.end) {
+		h.end = end
+	}
+}
+
+func (h *hold) until() time.Time {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.end
 }
 
 // retry repeats work that is about no single document until it succeeds, the
@@ -61,7 +90,8 @@ func (r *run) retry(ctx context.Context, p stagePolicy, call func(context.Contex
 			r.monitor.addFailing(1)
 			defer r.monitor.addFailing(-1)
 		}
-		delay := p.backoff(err, attempts)
+		r.holds[p.stage].extend(retryAfter(err))
+		delay := max(p.backoff(err, attempts), time.Until(r.holds[p.stage].until()))
 		r.monitor.retrying(ctx, failure, 1, delay)
 		if !sleep(ctx, delay, r.halted) {
 			return failure

@@ -23,13 +23,14 @@ type run struct {
 
 	epoch     int64
 	batches   atomic.Int64
+	holds     map[Stage]*hold
 	budget    *budget
 	committer *committer
 
 	pages       chan *page
 	barriers    chan chan struct{} // each is closed once all submitted pages are done
 	dlqChanged  signal
-	sourceKnown chan struct{} // closed once the source has accepted the checkpoint
+	sourceKnown chan struct{} // closed once the source has answered from the checkpoint
 	halted      chan struct{} // closed when no further work may begin
 	ended       chan struct{}
 
@@ -46,6 +47,7 @@ func newRun(p *Pipeline, untilCaughtUp bool) *run {
 		monitor:       p.monitor,
 		untilCaughtUp: untilCaughtUp,
 		budget:        newBudget(p.cfg.memoryBudget),
+		holds:         newHolds(),
 		pages:         make(chan *page),
 		barriers:      make(chan chan struct{}),
 		dlqChanged:    newSignal(),
@@ -75,7 +77,7 @@ func (r *run) execute(ctx context.Context) error {
 	return err
 }
 
-// setUp starts the drivers, claims the checkpoint and counts the dead letters.
+// setUp starts the drivers, loads the checkpoint and counts the dead letters.
 func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 	for _, part := range r.parts() {
 		if part.starter == nil || part.stage == StageDLQ && !r.usesDLQ() {
@@ -86,7 +88,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 			return 0, err
 		}
 	}
-	if r.committer, err = claimCheckpoint(ctx, r); err != nil || !r.usesDLQ() {
+	if r.committer, err = loadCheckpoint(ctx, r); err != nil || !r.usesDLQ() {
 		return 0, err
 	}
 	err = r.retry(ctx, r.policies[StageDLQ], func(ctx context.Context) (err error) {

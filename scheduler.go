@@ -28,7 +28,6 @@ type scheduler struct {
 
 	ordinal    uint64
 	pending    int
-	madeBytes  int
 	hasLetters bool // the DLQ may hold entries of this job
 	flushing   bool // no more changes will come, so batches need not wait
 	mayUnpark  bool
@@ -104,6 +103,7 @@ func (s *scheduler) advance(ctx context.Context, now time.Time) (wakeAt time.Tim
 	for id := len(s.steps) - 1; id >= 0; id-- {
 		wakeAt = earliest(wakeAt, s.dispatch(ctx, s.steps[id], now))
 	}
+	s.reclaim()
 	if len(s.sleeping) > 0 {
 		wakeAt = earliest(wakeAt, s.sleeping[0].wakeAt)
 	}
@@ -140,11 +140,10 @@ func (s *scheduler) admitPage(p *page) {
 	} else {
 		s.progress.counts.Read += int64(p.open)
 	}
-	for i, items := 0, p.items; i < len(items); i++ {
-		it := &items[i]
+	for _, it := range p.items {
 		s.ordinal++
 		it.ordinal = s.ordinal
-		if !it.isMarker() {
+		if !it.isMarker() && it.refusal == nil {
 			it.at = s.stepAfter(stepReread, it)
 		}
 		if s.sequential {
@@ -168,6 +167,7 @@ func (s *scheduler) admit(it *item) {
 	if l.queued && l.at == it.at && l.at != stepSettle {
 		s.steps[l.at].queue.absorb(l, s.limits)
 	}
+	s.dropSuperseded(l)
 }
 
 // stepAfter returns the first step after id that the item needs.
@@ -195,6 +195,7 @@ func (s *scheduler) route(l *lane) {
 func (s *scheduler) resume(l *lane) {
 	if l.aim(); l.at <= stepSink {
 		l.absorb(s.limits)
+		s.dropSuperseded(l)
 	}
 	s.route(l)
 }
@@ -203,8 +204,10 @@ func (s *scheduler) resume(l *lane) {
 // again if it is waiting for a time.
 func (s *scheduler) dispatch(ctx context.Context, st *step, now time.Time) time.Time {
 	for !st.queue.empty() && st.running < st.queue.limits.Concurrency && !s.outOfRoom(st) {
-		if st.pausedUntil.After(now) {
-			return st.pausedUntil
+		for _, until := range [...]time.Time{st.hold.until(), st.pausedUntil} {
+			if until.After(now) {
+				return until
+			}
 		}
 		if due := st.queue.due(); due.After(now) && !s.mustFlush() {
 			return due
@@ -217,27 +220,6 @@ func (s *scheduler) dispatch(ctx context.Context, st *step, now time.Time) time.
 		go s.perform(t)
 	}
 	return time.Time{}
-}
-
-// mustFlush reports whether waiting would not fill a batch, or would hold up
-// something else.
-func (s *scheduler) mustFlush() bool {
-	_, full := s.budget.usage()
-	return full || s.flushing || len(s.barriers) > 0 || s.madeBytes >= s.budget.madeLimit
-}
-
-// outOfRoom reports whether a step that makes new bodies must wait for memory.
-// It need not if no other work would ever free any.
-func (s *scheduler) outOfRoom(st *step) bool {
-	if st.id > stepTransform || s.madeBytes < s.budget.madeLimit {
-		return false
-	}
-	for _, later := range s.steps[st.id+1:] {
-		if !later.queue.empty() {
-			return true
-		}
-	}
-	return s.running > 0 || len(s.sleeping) > 0
 }
 
 func (s *scheduler) perform(t *task) {
@@ -280,7 +262,7 @@ func (s *scheduler) finishItem(it *item, documentDead bool) {
 		p.replay.add(it, documentDead)
 	}
 	s.progress.add(it.outcome)
-	s.madeBytes -= it.charged
+	s.chargeMade(it, [stepSink]int{})
 	s.pending--
 	*it = item{done: true} // Its page may outlive it, and must not keep its bodies.
 	if p.open--; p.open == 0 {
@@ -318,8 +300,7 @@ func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) time.Time 
 }
 
 func (s *scheduler) publish(ctx context.Context) {
-	used, _ := s.budget.usage()
-	s.progress.pending, s.progress.pendingBytes = s.pending, used+s.madeBytes
+	s.progress.pending, s.progress.pendingBytes = s.pending, s.usedBytes()
 	s.monitor.publish(ctx, s.progress)
 	s.progress = progress{}
 }

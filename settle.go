@@ -21,7 +21,11 @@ func (r *run) newDeadLetter(it *item, failure *Error) *DeadLetter {
 		Cause:    failure.Err.Error(),
 		Attempts: failure.Attempts,
 		Replays:  it.replays,
+		Lineage:  r.committer.current().Lineage,
 		FailedAt: time.Now(),
+	}
+	if it.source == nil { // The replay got no further than the old letter.
+		letter.Lineage = it.lineage
 	}
 	if r.rereader == nil {
 		letter.Original = it.source

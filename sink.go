@@ -43,7 +43,8 @@ type Batch struct {
 }
 
 // A BatchError reports the changes of a batch that were not stored. All the
-// others are durable.
+// others are durable. Joined with another error, or marked with a class, it is
+// a failure of the whole batch.
 type BatchError struct {
 	// Failed maps an index into [Batch.Changes] to the reason: an error, which
 	// is transient unless it has a class, or [ErrSkip].

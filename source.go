@@ -45,6 +45,9 @@ type Feed interface {
 type Page struct {
 	// Changes may be empty, for instance when a filter matched nothing.
 	Changes []Change
+	// Rejected names, by index, the changes that the source could read but finds
+	// unfit to deliver. Each is dead-lettered, or halts the job if there is no DLQ.
+	Rejected map[int]error
 	// Position is where to resume after these changes, as text that only the
 	// source understands. Empty means that the position has not moved.
 	Position string

@@ -2,10 +2,10 @@ package couchflow
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"iter"
 	"math"
+	"slices"
 	"time"
 )
 
@@ -13,7 +13,7 @@ import (
 type stepID uint8
 
 const (
-	stepReread stepID = iota // for replay markers only
+	stepReread stepID = iota // for replay markers, and changes that the source rejected
 	stepTransform
 	stepAttachments
 	stepSink
@@ -32,7 +32,12 @@ type step struct {
 	// pipeline does not have this step.
 	work func(context.Context, *task)
 
+	// made is the size of the bodies that it has made for unfinished changes. It
+	// waits while that is at room, which is zero if it makes none.
+	made, room int
+
 	running     int
+	hold        *hold
 	pausedUntil time.Time
 	failStreak  int // tasks in a row whose first attempt failed transiently
 	wave        *wave
@@ -62,14 +67,19 @@ func (t *task) items() iter.Seq[*item] {
 func (r *run) newSteps() [stepCount]*step {
 	var steps [stepCount]*step
 	add := func(id stepID, stage Stage, present bool, limits Limits, work func(context.Context, *task)) {
-		steps[id] = &step{id: id, policy: r.policies[stage], queue: queue{limits: limits}}
+		steps[id] = &step{id: id, policy: r.policies[stage], queue: queue{limits: limits}, hold: r.holds[stage]}
 		if present {
 			steps[id].work = work
 		}
 	}
 	singly := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: r.concurrency}
 	writes := !r.env.DryRun
-	add(stepReread, StageSource, r.usesDLQ(), singly, eachItem(r.reread))
+	add(stepReread, StageSource, true, singly, eachItem(func(ctx context.Context, it *item) error {
+		if it.refusal != nil {
+			return it.refusal
+		}
+		return r.reread(ctx, it)
+	}))
 	add(stepTransform, StageTransform, len(r.transformers) > 0, singly, eachItem(r.transform))
 	add(stepAttachments, StageAttachments, r.attachments != nil, singly, eachItem(r.handleAttachments))
 	add(stepSink, StageSink, writes, r.limits, r.deliver)
@@ -80,6 +90,13 @@ func (r *run) newSteps() [stepCount]*step {
 		return r.afterWrite(ctx, *it.change)
 	}))
 	add(stepSettle, StageDLQ, r.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2}, r.settle)
+
+	makers := slices.DeleteFunc(slices.Clone(steps[:stepSink]), func(st *step) bool {
+		return st.work == nil || st.id == stepReread && !r.usesDLQ()
+	})
+	for _, st := range makers {
+		st.room = max(r.budget.madeLimit/len(makers), 1)
+	}
 	return steps
 }
 
@@ -90,7 +107,7 @@ func eachItem(call func(context.Context, *item) error) func(context.Context, *ta
 		for it := range t.items() {
 			it.err = t.step.policy.attempt(ctx, func(ctx context.Context) error { return call(ctx, it) })
 			it.tried = true
-			if it.err != nil && !errors.Is(it.err, ErrSkip) {
+			if it.err != nil && !isSkip(it.err) {
 				return
 			}
 		}
@@ -127,7 +144,7 @@ func (it *item) replaceChange(c Change) error {
 		return err
 	}
 	if len(old.Doc) == 0 || len(c.Doc) > 0 && &c.Doc[0] != &old.Doc[0] {
-		it.madeBytes += len(c.Doc)
+		it.made[it.at] = len(c.Doc)
 	}
 	it.change = &c
 	return nil

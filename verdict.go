@@ -3,7 +3,6 @@ package couchflow
 import (
 	"container/heap"
 	"context"
-	"errors"
 	"slices"
 	"time"
 )
@@ -60,22 +59,19 @@ func (s *scheduler) complete(ctx context.Context, t *task) {
 		return
 	}
 	s.monitor.retrying(ctx, again.first, again.count, again.delays[again.first.Attempts])
-	pause := again.atLeast
+	st.hold.extend(again.atLeast)
 	if st.failStreak >= outageStreak {
-		pause = max(pause, min(outagePause, st.policy.MaxBackoff))
-	}
-	if until := time.Now().Add(pause); until.After(st.pausedUntil) {
-		st.pausedUntil = until
+		st.pausedUntil = time.Now().Add(min(outagePause, st.policy.MaxBackoff))
 	}
 }
 
 // judgeLane moves on the lane's items that the task finished with, and sends
 // the lane wherever it must go next.
 func (s *scheduler) judgeLane(ctx context.Context, t *task, l *lane, again *retries) {
+	l.busy = false
 	moving, settled := true, false
 	for _, it := range l.active {
-		s.madeBytes += it.madeBytes - it.charged
-		it.charged = it.madeBytes
+		s.chargeMade(it, it.made)
 		tried, err := it.tried, it.err
 		it.tried, it.err = false, nil
 
@@ -87,7 +83,7 @@ func (s *scheduler) judgeLane(ctx context.Context, t *task, l *lane, again *retr
 			settled = true
 		case err == nil:
 			s.pass(it)
-		case errors.Is(err, ErrSkip):
+		case isSkip(err):
 			s.skip(it)
 		default:
 			moving = !s.frozen(ctx) && s.judgeFailure(ctx, t, it, err, again)

@@ -25,6 +25,7 @@ type record struct {
 	Feed          string    `json:"feed,omitempty"`
 	Instance      string    `json:"instance,omitempty"`
 	FromBeginning bool      `json:"from_beginning,omitempty"`
+	Lineage       int64     `json:"lineage,omitempty"`
 	Epoch         int64     `json:"epoch"`
 	SavedAt       time.Time `json:"saved_at"`
 }
@@ -33,7 +34,7 @@ func newRecord(c couchflow.Checkpoint) (record, error) {
 	if !utf8.ValidString(c.Position) {
 		return record{}, couchflow.Fatal(errors.New("the position is not UTF-8 text, so it could not be stored unchanged"))
 	}
-	return record{formatVersion, c.Job, &c.Position, c.Feed, c.Instance, c.FromBeginning, c.Epoch, c.SavedAt.UTC()}, nil
+	return record{formatVersion, c.Job, &c.Position, c.Feed, c.Instance, c.FromBeginning, c.Lineage, c.Epoch, c.SavedAt.UTC()}, nil
 }
 
 func encode(c couchflow.Checkpoint) ([]byte, error) {
@@ -58,7 +59,7 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	}
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Feed: r.Feed, Instance: r.Instance,
-		FromBeginning: r.FromBeginning, Epoch: r.Epoch, SavedAt: r.SavedAt,
+		FromBeginning: r.FromBeginning, Lineage: r.Lineage, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }
 

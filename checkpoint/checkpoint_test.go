@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 
 var sample = couchflow.Checkpoint{
 	Job: "orders", Position: "12-g1AAAA", Feed: "orders", Instance: "1798171022",
-	Epoch: 1798171030000000, SavedAt: time.Date(2026, 12, 25, 4, 0, 0, 0, time.UTC),
+	Lineage: 5, Epoch: 1798171030000000, SavedAt: time.Date(2026, 12, 25, 4, 0, 0, 0, time.UTC),
 }
 
 func newFile(t *testing.T, path string) *checkpoint.File {

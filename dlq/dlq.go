@@ -33,6 +33,7 @@ type record struct {
 	Cause    string          `json:"cause,omitempty"`
 	Attempts int             `json:"attempts,omitempty"`
 	Replays  int             `json:"replays,omitempty"`
+	Lineage  int64           `json:"lineage,omitempty"`
 	FailedAt time.Time       `json:"failed_at,omitzero"`
 	Change   *storedChange   `json:"change,omitempty"`
 	Original *storedChange   `json:"original,omitempty"`
@@ -67,7 +68,8 @@ func (r *record) key() couchflow.DocKey { return couchflow.DocKey{Origin: r.Orig
 func encode(l couchflow.DeadLetter) ([]byte, error) {
 	return format.Encode(record{
 		Version: formatVersion, Job: l.Job, Origin: l.Change.Origin, ID: l.Change.ID,
-		Stage: l.Stage, Class: l.Class, Cause: l.Cause, Attempts: l.Attempts, Replays: l.Replays, FailedAt: l.FailedAt.UTC(),
+		Stage: l.Stage, Class: l.Class, Cause: l.Cause, Attempts: l.Attempts, Replays: l.Replays,
+		Lineage: l.Lineage, FailedAt: l.FailedAt.UTC(),
 		Change: storeChange(&l.Change), Original: storeChange(l.Original),
 	})
 }
@@ -114,7 +116,10 @@ func decode(data []byte, omitBodies bool) (l couchflow.DeadLetter, err error) {
 	if r.Change == nil {
 		return l, format.Damaged(errors.New("a record has no change"))
 	}
-	l = couchflow.DeadLetter{Job: r.Job, Stage: r.Stage, Class: r.Class, Cause: r.Cause, Attempts: r.Attempts, Replays: r.Replays, FailedAt: r.FailedAt}
+	l = couchflow.DeadLetter{
+		Job: r.Job, Stage: r.Stage, Class: r.Class, Cause: r.Cause,
+		Attempts: r.Attempts, Replays: r.Replays, Lineage: r.Lineage, FailedAt: r.FailedAt,
+	}
 	if l.Change, err = r.Change.load(r.key()); err != nil || omitBodies {
 		return withoutBodies(l), err
 	}

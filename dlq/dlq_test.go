@@ -16,7 +16,7 @@ import (
 )
 
 var sample = couchflow.DeadLetter{
-	Job: "orders", Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "too long", Attempts: 2, Replays: 1,
+	Job: "orders", Stage: couchflow.StageSink, Class: couchflow.ClassRejected, Cause: "too long", Attempts: 2, Replays: 1, Lineage: 5,
 	FailedAt: time.Date(2026, 12, 25, 4, 0, 0, 0, time.UTC),
 	Change: couchflow.Change{
 		ID: "order:1", Origin: "db", Rev: "2-b", Seq: "7-g1", Doc: []byte(`{"n":9007199254740993}`),

@@ -38,7 +38,7 @@ func NewTransport(config *tls.Config, idle int) *http.Transport {
 	return &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
-		TLSClientConfig:     config,
+		TLSClientConfig:     config.Clone(),
 		TLSHandshakeTimeout: 15 * time.Second,
 		ForceAttemptHTTP2:   true,
 		// Requests share an HTTP/2 connection, so giving up on one does not replace it.
@@ -70,7 +70,10 @@ func TransportError(err error) error {
 	}
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
-	if untrusted || notTLS || errors.Is(err, http.ErrSchemeMismatch) {
+	// The other side's alerts have no type of their own.
+	alert, _ := errors.AsType[*net.OpError](err)
+	unwelcome := alert != nil && alert.Op == "remote error" && strings.Contains(alert.Error(), "certificate")
+	if untrusted || notTLS || unwelcome || errors.Is(err, http.ErrSchemeMismatch) {
 		return couchflow.Fatal(err)
 	}
 	return err

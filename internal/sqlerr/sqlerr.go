@@ -30,7 +30,7 @@ func Classify(err error) error {
 	if lite, ok := errors.AsType[sqliteError](err); ok {
 		return classifySQLite(lite.Code(), err)
 	}
-	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted || mentions(err, "server refused TLS connection") {
 		return couchflow.Fatal(err)
 	}
 	return err
@@ -40,18 +40,24 @@ func classifyPostgres(state string, err error) error {
 	switch state {
 	case "23505", "23503", "23001", "23P01": // unique, foreign key, restrict, exclusion
 		return couchflow.Constraint(err)
-	case "P0001": // RAISE in a trigger
-		return couchflow.Reject(err)
+	case "08P01": // PgBouncer's code for everything
+		if mentions(err, "no such database", "no such user", "does not exist", "authentication failed") {
+			return couchflow.Fatal(err)
+		}
 	}
 	switch state[:min(len(state), 2)] {
 	case "22": // bad value
 		return couchflow.Reject(withoutValues{err})
-	case "23", "44", "54": // constraint, check option, too large or too deep
+	case "21", "23", "27", "44", "54", "P0": // a row twice, constraint, trigger, check option, too large, RAISE
 		return couchflow.Reject(err)
 	case "28", "3D", "3F", "42", "0A": // login, database, schema, table or grant, unsupported
 		return couchflow.Fatal(err)
 	}
 	return err
+}
+
+func mentions(err error, phrases ...string) bool {
+	return err != nil && slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(err.Error(), phrase) })
 }
 
 func classifySQLite(code int, err error) error {

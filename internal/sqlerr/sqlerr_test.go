@@ -20,9 +20,9 @@ func (e sqliteError) Code() int     { return int(e) }
 func TestClassify(t *testing.T) {
 	pg := func(code string) error { return &pgconn.PgError{Code: code} }
 	for want, errs := range map[couchflow.Class][]error{
-		couchflow.ClassTransient: {io.EOF, pg(""), pg("08006"), pg("53300"), pg("40001"), pg("40P01"), pg("55P03"), pg("57P01"), pg("25006"), sqliteError(5), sqliteError(517)},
-		couchflow.ClassRejected:  {pg("22001"), pg("23502"), pg("23505"), pg("54000"), pg("P0001"), sqliteError(18), sqliteError(275), sqliteError(2067)},
-		couchflow.ClassFatal:     {pg("28P01"), pg("3D000"), pg("42501"), pg("42P01"), pg("0A000"), sqliteError(1), sqliteError(13), sqliteError(26)},
+		couchflow.ClassTransient: {io.EOF, pg(""), pg("08006"), pg("08P01"), pg("53300"), pg("40001"), pg("40P01"), pg("55P03"), pg("57P01"), pg("25006"), sqliteError(5), sqliteError(517)},
+		couchflow.ClassRejected:  {pg("22001"), pg("23502"), pg("23505"), pg("54000"), pg("P0001"), pg("P0004"), pg("21000"), sqliteError(18), sqliteError(275), sqliteError(2067)},
+		couchflow.ClassFatal:     {pg("28P01"), &pgconn.PgError{Code: "08P01", Message: "no such database: x"}, pg("3D000"), pg("42501"), pg("42P01"), pg("0A000"), sqliteError(1), sqliteError(13), sqliteError(26)},
 	} {
 		for _, err := range errs {
 			classified := sqlerr.Classify(fmt.Errorf("write: %w", err))

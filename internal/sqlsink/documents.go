@@ -24,6 +24,10 @@ type Dialect struct {
 	// taken from four parameters.
 	Rows string
 	Now  string
+	// InexactKey is a query for the name of a column, id or origin, whose type or
+	// collation could take two values for one. It is given the table's name,
+	// quoted and not.
+	InexactKey string
 }
 
 // Options describe the table.
@@ -38,10 +42,10 @@ type Options struct {
 type Documents struct {
 	Upsert, Delete string
 
-	create  string
-	opts    Options
-	dialect Dialect
-	origin  atomic.Pointer[string] // the only one seen, if it is not in the key
+	name, create string
+	opts         Options
+	dialect      Dialect
+	origin       atomic.Pointer[string] // the only one seen, if it is not in the key
 }
 
 // NewDocuments prepares the statements of a table, by default "documents".
@@ -52,6 +56,7 @@ func NewDocuments(d Dialect, opts Options) *Documents {
 	if opts.Schema != "" {
 		name = quote(opts.Schema) + "." + name
 	}
+	t.name = name
 	key, keyTypes := "id", "id TEXT NOT NULL"
 	if opts.KeyByOrigin {
 		key, keyTypes = "origin, id", "origin TEXT NOT NULL, id TEXT NOT NULL"
@@ -166,19 +171,28 @@ func (t *Documents) Wrap(err error) error {
 	return fmt.Errorf("%s: table %s: %w", t.dialect.Name, t.opts.Table, sqlerr.Classify(err))
 }
 
+// A Query runs a statement, and returns its first value as text, if it has one.
+type Query func(ctx context.Context, statement string, args ...any) (string, error)
+
 // Prepare creates the table if it is missing, unless this is a dry run, and
-// makes sure that the statements fit it. exec runs a statement, which has no
-// parameters if params is nil.
-func (t *Documents) Prepare(ctx context.Context, exec func(ctx context.Context, statement string, params *Rows) error) error {
+// makes sure that it fits.
+func (t *Documents) Prepare(ctx context.Context, query Query) error {
 	probe := func(ctx context.Context) error {
 		for _, statement := range []string{t.Upsert, t.Delete} {
-			if err := exec(ctx, "EXPLAIN "+statement, &Rows{}); err != nil {
+			if _, err := query(ctx, "EXPLAIN "+statement, nil, nil, nil, nil); err != nil {
 				return err
 			}
 		}
-		return nil
+		column, err := query(ctx, t.dialect.InexactKey, t.name, t.opts.Table)
+		if column != "" {
+			return couchflow.Fatal(fmt.Errorf("the type or collation of the column %s could give two documents one row; these options need a table like: %s", column, t.create))
+		}
+		return err
 	}
-	err := sqltable.Ensure(ctx, probe, func(ctx context.Context) error { return exec(ctx, t.create, nil) })
+	err := sqltable.Ensure(ctx, probe, func(ctx context.Context) error {
+		_, err := query(ctx, t.create)
+		return err
+	})
 	if sqlerr.Misfit(err) {
 		err = fmt.Errorf("%w; these options need a table like: %s", err, t.create)
 	}

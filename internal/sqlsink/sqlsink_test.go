@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -138,8 +139,15 @@ func TestRepeatedChangeLeavesItsRowAlone(t *testing.T) {
 }
 
 func TestTableThatDoesNotFitIsRefusedAtStart(t *testing.T) {
+	const rest = ", rev TEXT, doc JSONB, updated_at TIMESTAMP"
 	eachEngine(t, func(t *testing.T, open opener) {
-		for _, columns := range []string{"id TEXT PRIMARY KEY, rev TEXT", "id TEXT, rev TEXT, doc JSONB, updated_at TIMESTAMP"} {
+		mergingKeys := []string{"id CHAR(20) PRIMARY KEY", "id TEXT COLLATE caseless PRIMARY KEY"}
+		if sink := open(t, sqlsink.Options{}); strings.HasSuffix(t.Name(), "SQLite") {
+			mergingKeys = []string{"id STRING PRIMARY KEY", "id TEXT COLLATE NOCASE PRIMARY KEY"}
+		} else {
+			testenv.Exec(t, sink.DB(), "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
+		}
+		for _, columns := range []string{"id TEXT PRIMARY KEY, rev TEXT", "id TEXT" + rest, mergingKeys[0] + rest, mergingKeys[1] + rest} {
 			sink := open(t, sqlsink.Options{})
 			testenv.Exec(t, sink.DB(), "CREATE TABLE documents ("+columns+")")
 			for _, err := range []error{sink.Check(t.Context()), sink.Start(t.Context(), couchflow.Env{})} {

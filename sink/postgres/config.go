@@ -58,7 +58,17 @@ func (c Config) resolve() (*pgxpool.Pool, error) {
 	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
+var errMalformedURL = errors.New("the URL is malformed; characters such as @, /, # and % in a password must be percent-encoded")
+
 func parseURL(url string) (*pgxpool.Config, error) {
+	// pgx would take a part of such a password for the host or the database, and
+	// name that in its errors.
+	if _, rest, isURL := strings.Cut(url, "://"); isURL {
+		rest, _, _ = strings.Cut(rest, "?")
+		if at := strings.LastIndex(rest, "@"); at >= 0 && strings.ContainsAny(rest[:at], "@/") {
+			return nil, errMalformedURL
+		}
+	}
 	config, err := pgxpool.ParseConfig(url)
 	if err != nil {
 		return nil, urlError(err)
@@ -82,15 +92,14 @@ func parseURL(url string) (*pgxpool.Config, error) {
 // urlError leaves out the connection string. pgx hides the password in it, but
 // cannot always find that in a string which it failed to parse.
 func urlError(err error) error {
-	const advice = "the URL is malformed; characters such as @, /, # and % in a password must be percent-encoded"
 	parse, ok := errors.AsType[*pgconn.ParseConfigError](err)
 	if !ok {
-		return errors.New(advice)
+		return errMalformedURL
 	}
 	text := parse.Error()
 	reason := text[strings.LastIndex(text, "`")+1:]
 	if strings.Contains(reason, "failed to parse") || strings.Contains(reason, "invalid port") {
-		return errors.New(advice)
+		return errMalformedURL
 	}
 	return errors.New("the URL cannot be used" + reason)
 }

@@ -10,9 +10,11 @@ package postgres
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"sync"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
@@ -50,6 +52,9 @@ func New(cfg Config) (*Sink, error) {
 	dialect := sqlsink.Dialect{
 		Name: "postgres", DocType: "jsonb", TimeType: "timestamptz", Now: "now()",
 		Rows: "unnest($1::text[], $2::text[], $3::text[], $4::text[]) AS c (origin, id, rev, doc)",
+		InexactKey: `SELECT attname::text FROM pg_attribute LEFT JOIN pg_collation c ON c.oid = attcollation
+			WHERE attrelid = $1::text::regclass AND $2::text <> '' AND attname IN ('id', 'origin')
+			AND (atttypid NOT IN ('text'::regtype, 'varchar'::regtype) OR NOT collisdeterministic)`,
 	}
 	opts := sqlsink.Options{Schema: cfg.Schema, Table: cfg.Table, SoftDelete: cfg.SoftDelete, KeyByOrigin: cfg.KeyByOrigin}
 	return &Sink{pool: pool, ownsPool: cfg.Pool == nil, table: sqlsink.NewDocuments(dialect, opts), rejectNUL: cfg.RejectNUL}, nil
@@ -89,8 +94,12 @@ func (s *Sink) prepare(ctx context.Context) error {
 	if encoding := conn.Conn().PgConn().ParameterStatus("client_encoding"); encoding != "UTF8" {
 		return s.table.Wrap(couchflow.Fatal(fmt.Errorf("the connection's client_encoding is %s, which would garble text; set it to UTF8", encoding)))
 	}
-	return s.table.Prepare(ctx, func(ctx context.Context, statement string, params *sqlsink.Rows) error {
-		return execute(ctx, conn.Conn(), call{statement, params})
+	return s.table.Prepare(ctx, func(ctx context.Context, statement string, args ...any) (first string, err error) {
+		err = conn.QueryRow(ctx, statement, append([]any{pgx.QueryExecModeExec}, args...)...).Scan(&first)
+		if errors.Is(err, pgx.ErrNoRows) {
+			err = nil
+		}
+		return first, err
 	})
 }
 

@@ -162,10 +162,12 @@ func TestSetUpErrorsAreFatal(t *testing.T) {
 
 func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {
 	for address, want := range map[string]string{
-		"":                               "set either URL or Pool",
-		"postgres://u:hunter2/x@host/db": "percent-encoded",
-		"postgres://u:hunter2%@host/db":  "percent-encoded",
-		"host=x password='hunter2":       "malformed",
+		"":                                          "set either URL or Pool",
+		"postgres://u:hunter2/x@host/db":            "percent-encoded",
+		"postgres://u:hunter2%@host/db":             "percent-encoded",
+		"postgres://u:p@hunter2@host/db":            "percent-encoded",
+		"postgres://u:12/hunter2@host/db":           "percent-encoded",
+		"host=x password='hunter2":                  "malformed",
 		"postgres://u:hunter2@host/db?sslmode=nope": "sslmode is invalid",
 	} {
 		_, err := postgres.New(postgres.Config{URL: address, Table: strings.Repeat("t", 64)})

@@ -75,6 +75,10 @@ func New(cfg Config) (*Sink, error) {
 	dialect := sqlsink.Dialect{
 		Name: "sqlite", DocType: "TEXT", TimeType: "TEXT", Now: "strftime('%Y-%m-%dT%H:%M:%fZ')",
 		Rows: "(SELECT $1 AS origin, $2 AS id, $3 AS rev, $4 AS doc) AS c",
+		// A column of any other type stores "01" as 1.
+		InexactKey: `SELECT name FROM pragma_table_info($2) WHERE $1 <> '' AND lower(name) IN ('id', 'origin') AND (
+			type LIKE '%INT%' OR NOT (type = '' OR type LIKE '%CHAR%' OR type LIKE '%CLOB%' OR type LIKE '%TEXT%' OR type LIKE '%BLOB%')
+			OR name IN (SELECT k.name FROM pragma_index_list($2) i, pragma_index_xinfo(i.name) k WHERE i."unique" AND k.key AND upper(k.coll) <> 'BINARY'))`,
 	}
 	s := &Sink{db: cfg.DB, table: sqlsink.NewDocuments(dialect, sqlsink.Options{Table: cfg.Table, SoftDelete: cfg.SoftDelete, KeyByOrigin: cfg.KeyByOrigin})}
 	if s.db == nil {
@@ -101,13 +105,16 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 func (s *Sink) Check(ctx context.Context) error { return s.prepare(sqltable.DryRun(ctx)) }
 
 func (s *Sink) prepare(ctx context.Context) error {
-	return s.table.Prepare(ctx, func(ctx context.Context, statement string, params *sqlsink.Rows) error {
-		var args []any
-		if params != nil {
-			args = make([]any, 4)
+	return s.table.Prepare(ctx, func(ctx context.Context, statement string, args ...any) (first string, err error) {
+		if strings.HasPrefix(statement, "SELECT") {
+			err = s.db.QueryRowContext(ctx, statement, args...).Scan(&first)
+		} else {
+			_, err = s.db.ExecContext(ctx, statement, args...)
 		}
-		_, err := s.db.ExecContext(ctx, statement, args...)
-		return err
+		if errors.Is(err, sql.ErrNoRows) {
+			err = nil
+		}
+		return first, err
 	})
 }
 

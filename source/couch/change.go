@@ -2,7 +2,6 @@ package couch
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"strings"
 
@@ -11,82 +10,137 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// A pageBuilder turns rows into the changes of a page.
+// maxDepth is twice the nesting that Sync Gateway and Go's decoder allow.
+const maxDepth = 20_000
+
+// A pageBuilder turns rows into the changes of a page. A change whose body must
+// still be fetched has a nil Doc.
 type pageBuilder struct {
-	src         *Source
-	page        couchflow.Page
-	bodiless    []int // the changes whose body must still be fetched
-	rows, bytes int
+	src          *Source
+	copies       bool // bodies are copied out of the window
+	page         couchflow.Page
+	lastSeq      string
+	loadingUntil string
+	rows, bytes  int
 }
 
-func (s *Source) newPageBuilder(expectedRows int) *pageBuilder {
-	return &pageBuilder{src: s, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
+func (s *Source) newPageBuilder(expectedRows int, copies bool) *pageBuilder {
+	return &pageBuilder{src: s, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
 }
 
 func (b *pageBuilder) add(r *row) error {
-	switch {
-	case r.id == "" && r.failure != "":
-		return fmt.Errorf("the server gave up:%.200s", r.failure)
-	case r.id == "":
-		return errors.New("the row has no id")
+	if err := r.check(); err != nil {
+		return err
 	}
 	b.rows++
 	b.bytes += r.size
 	seq := string(sequenceOf(r.seq))
 	if seq != "" {
-		b.page.Position = seq
+		b.lastSeq = seq
 	}
-	if !b.src.wants(r.id) {
+	if r.isPrincipal() || !b.src.filter.admits(r.id) {
 		return nil
 	}
-
-	// The strings are copied, so that keeping an id does not keep the page.
-	c := couchflow.Change{ID: strings.Clone(r.id), Seq: seq, Origin: b.src.cfg.Origin, Keyspace: b.src.keyspace}
-	// A body without a revision is the server's excuse for not loading it.
-	rev := gjson.Get(r.doc, "_rev").Str
-	if rev != "" {
-		c.Doc, c.Attachments = bytesOf(r.doc), attachmentsOf(r.doc)
-	} else {
-		rev = gjson.Get(r.changes, "0.rev").Str
-	}
-	c.Rev = strings.Clone(rev)
-
-	if r.deleted {
-		c.Op = couchflow.Delete
-		if c.Doc == nil {
-			c.Doc = stub(c)
-		}
-	} else if c.Doc == nil {
-		b.bodiless = append(b.bodiless, len(b.page.Changes))
-	}
+	c := b.src.changeOf(r, b.copies)
+	c.Seq = seq
 	b.page.Changes = append(b.page.Changes, c)
+	b.vet(len(b.page.Changes) - 1)
 	return nil
 }
 
-func (s *Source) wants(id string) bool {
-	return s.cfg.IncludeDesignDocs || !strings.HasPrefix(id, "_design/")
+// vet rejects change i if it is unfit to pass on.
+func (b *pageBuilder) vet(i int) {
+	if err := checkDepth(b.page.Changes[i].Doc); err != nil {
+		if b.page.Rejected == nil {
+			b.page.Rejected = map[int]error{}
+		}
+		b.page.Rejected[i] = err
+	}
 }
 
-// stub returns the body of a Delete or Remove that the server sent none for.
-func stub(c couchflow.Change) json.RawMessage {
-	doc, _ := json.Marshal(struct { // Strings and booleans always encode.
+// cut takes the first n changes off the page, as one without a position.
+func (b *pageBuilder) cut(n int) couchflow.Page {
+	// They are copied, or the rest of the page would keep their bodies alive.
+	part, rejected := couchflow.Page{Changes: append([]couchflow.Change(nil), b.page.Changes[:n]...)}, b.page.Rejected
+	clear(b.page.Changes[:n])
+	b.page.Changes, b.page.Rejected = b.page.Changes[n:], nil
+	if rejected != nil {
+		part.Rejected, b.page.Rejected = map[int]error{}, map[int]error{}
+	}
+	for i, err := range rejected {
+		if i < n {
+			part.Rejected[i] = err
+		} else {
+			b.page.Rejected[i-n] = err
+		}
+	}
+	return part
+}
+
+// newChange copies id, so that keeping it does not keep a whole page.
+func (s *Source) newChange(id string) couchflow.Change {
+	return couchflow.Change{ID: strings.Clone(id), Origin: s.cfg.Origin, Keyspace: s.keyspace}
+}
+
+// changeOf ignores the row's "removed": the document may still be readable
+// through another channel, which only its body tells.
+func (s *Source) changeOf(r *row, copyBody bool) couchflow.Change {
+	c, doc := s.newChange(r.id), r.doc
+	if copyBody {
+		doc = strings.Clone(doc)
+	}
+	if !setBody(&c, doc) {
+		c.Rev = strings.Clone(gjson.Get(r.changes, "0.rev").Str)
+	}
+	switch {
+	case r.deleted && c.Doc != nil:
+		c.Op = couchflow.Delete
+	case r.deleted:
+		c = withStub(c, couchflow.Delete)
+	case r.revoked && c.Doc == nil:
+		c = withStub(c, couchflow.Remove)
+	}
+	return c
+}
+
+// setBody fills in c from doc, without copying that, and reports whether it is a
+// body at all. One without a revision is the server's excuse for not loading it.
+func setBody(c *couchflow.Change, doc string) bool {
+	rev := gjson.Get(doc, "_rev").Str
+	if rev == "" {
+		return false
+	}
+	c.Rev, c.Doc = strings.Clone(rev), bytesOf(doc)
+	if member(doc, "_removed").Type == gjson.True {
+		c.Op = couchflow.Remove
+	}
+	if stubs := member(doc, "_attachments"); stubs.IsObject() {
+		c.Attachments = attachmentsOf(stubs)
+	}
+	return true
+}
+
+// member is for those that most bodies lack, which a search shows much faster.
+func member(doc, name string) gjson.Result {
+	if !strings.Contains(doc, name) {
+		return gjson.Result{}
+	}
+	return gjson.Get(doc, name)
+}
+
+// withStub makes c a Delete or Remove that the server sent no body for.
+func withStub(c couchflow.Change, op couchflow.Op) couchflow.Change {
+	c.Op, c.Attachments = op, nil
+	c.Doc, _ = json.Marshal(struct { // Strings and booleans always encode.
 		ID      string `json:"_id"`
 		Rev     string `json:"_rev"`
 		Deleted bool   `json:"_deleted,omitempty"`
 		Removed bool   `json:"_removed,omitempty"`
-	}{c.ID, c.Rev, c.Op == couchflow.Delete, c.Op == couchflow.Remove})
-	return doc
+	}{c.ID, c.Rev, op == couchflow.Delete, op == couchflow.Remove})
+	return c
 }
 
-func attachmentsOf(doc string) []couchflow.Attachment {
-	if !strings.Contains(doc, `_attachments"`) { // Much faster than finding out properly.
-		return nil
-	}
-	stubs := gjson.Get(doc, "_attachments")
-	if !stubs.IsObject() {
-		return nil
-	}
-	var list []couchflow.Attachment
+func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
 	stubs.ForEach(func(name, stub gjson.Result) bool {
 		a := couchflow.Attachment{
 			Name:        strings.Clone(name.Str),
@@ -102,4 +156,28 @@ func attachmentsOf(doc string) []couchflow.Attachment {
 		return true
 	})
 	return list
+}
+
+// checkDepth protects the recursive parsers of later stages.
+func checkDepth(doc []byte) error {
+	text := textOf(doc)
+	if len(text) <= maxDepth || strings.Count(text, "[")+strings.Count(text, "{") <= maxDepth {
+		return nil
+	}
+	for i, depth, quoted := 0, 0, false; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case quoted:
+		case c == ']' || c == '}':
+			depth--
+		case c == '[' || c == '{':
+			if depth++; depth > maxDepth {
+				return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))
+			}
+		}
+	}
+	return nil
 }

@@ -2,6 +2,7 @@ package couch
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,52 +18,61 @@ import (
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
-// maxReplyBytes bounds the replies that are read whole, none of which holds a
-// document.
+// maxReplyBytes bounds the replies that hold no document.
 const maxReplyBytes = 1 << 20
 
 // A client makes the requests to one server, and classifies their failures.
 type client struct {
-	server             string
-	username, password string
-	http               *http.Client
-	own                *http.Transport // nil if the user brought a client
-	patience           time.Duration   // how long the server may be silent
-	feeds              atomic.Int32
+	address     string
+	credentials httpx.Credentials
+	session     *session // nil unless cookies are used
+	http        *http.Client
+	own         *http.Transport // nil if the user brought a client
+	patience    time.Duration   // how long the server may be silent
+	users       atomic.Int32
 }
 
-func newClient(server string, cfg Config) *client {
-	c := &client{server: server, username: cfg.Username, password: cfg.Password, http: cfg.Client, patience: 3 * cfg.Heartbeat}
+func newClient(address string, cfg Config) *client {
+	c := &client{address: address, http: cfg.Client, patience: 3 * cfg.Heartbeat}
+	if cfg.Session || cfg.SessionCookie != "" {
+		c.session = newSession(cfg)
+	} else {
+		c.credentials = httpx.Credentials{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token}
+	}
 	if c.http == nil {
-		c.own = httpx.NewTransport(nil, 16)
+		c.own = httpx.NewTransport(cfg.TLS, 16)
 		c.http = &http.Client{Transport: c.own}
 	}
 	c.http = httpx.WithoutRedirects(c.http)
 	return c
 }
 
-// keepAlive lets the client's own connections be reused until release is called.
-// Without it each is closed after one request, so none outlives a run.
+// keepAlive keeps the client's own connections until release is called. Each
+// request and each feed does, so none outlives a run, even one still dialling.
 func (c *client) keepAlive() (release func()) {
-	c.feeds.Add(1)
+	c.users.Add(1)
 	return sync.OnceFunc(func() {
-		if c.feeds.Add(-1) == 0 && c.own != nil {
+		if c.users.Add(-1) == 0 && c.own != nil {
 			c.own.CloseIdleConnections()
 		}
 	})
 }
 
 type request struct {
-	method string
-	path   string // escaped, from the server's root
-	query  url.Values
-	body   any // sent as JSON unless nil
+	method   string
+	path     string // escaped, from the server's root
+	query    url.Values
+	body     any           // sent as JSON unless nil
+	accept   string        // the default is JSON
+	patience time.Duration // the default is the client's
+	// exchange, if set, makes the request in place of the HTTP client.
+	exchange func(*http.Request) (*http.Response, error)
 }
 
 // A statusError is a reply that was not a success.
 type statusError struct {
 	status int
-	Code   string `json:"error"`
+	server string
 	Reason string `json:"reason"`
 }
 
@@ -75,31 +85,64 @@ func (e *statusError) Error() string {
 }
 
 func hasStatus(err error, status int) bool {
-	refusal, ok := errors.AsType[*statusError](err)
-	return ok && refusal.status == status
+	refused, ok := errors.AsType[*statusError](err)
+	return ok && refused.status == status
 }
 
 func (c *client) wrap(r request, err error) error {
-	return fmt.Errorf("couch: %s %s%s: %w", r.method, c.server, r.path, err)
+	return fmt.Errorf("couch: %s %s%s: %w", r.method, c.address, r.path, err)
 }
 
 // do returns a successful response, whose body fails if the server falls silent.
+// A cookie or token may have expired, so with those a 401 gets one more try; a
+// password does not, since a server may lock out its owner.
 func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
-	dog := newWatchdog(ctx, c.patience)
-	resp, err := c.send(dog, r)
+	var refused *http.Cookie
+	for lastTry := !c.session.canLogIn() && c.credentials.Token == nil; ; lastTry = true {
+		cookie, err := c.session.cookie(ctx, c, refused)
+		if err != nil {
+			return nil, err
+		}
+		resp, err := c.send(ctx, r, cookie)
+		if err == nil {
+			c.session.renew(resp)
+		}
+		if lastTry || !hasStatus(err, http.StatusUnauthorized) {
+			return resp, err
+		}
+		refused = cookie
+	}
+}
+
+func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (_ *http.Response, err error) {
+	dog := newWatchdog(ctx, cmp.Or(r.patience, c.patience), c.keepAlive())
+	defer func() {
+		if err != nil {
+			dog.release()
+			err = c.wrap(r, err)
+		}
+	}()
+	dog.arm()
+	req, err := c.newRequest(dog.ctx, r, cookie)
 	if err != nil {
-		dog.release()
-		return nil, c.wrap(r, err)
+		return nil, dog.disarm(err)
+	}
+	if r.exchange == nil {
+		r.exchange = c.http.Do
+	}
+	resp, err := r.exchange(req)
+	if err = dog.disarm(httpx.TransportError(err)); err != nil {
+		return nil, err
 	}
 	resp.Body = &watchedBody{ReadCloser: resp.Body, dog: dog}
-	if resp.StatusCode/100 != 2 {
+	if resp.StatusCode >= 300 {
 		defer func() { _ = resp.Body.Close() }()
-		return nil, c.wrap(r, refusal(resp))
+		return nil, refusal(resp)
 	}
 	return resp, nil
 }
 
-func (c *client) send(dog *watchdog, r request) (resp *http.Response, err error) {
+func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie) (*http.Request, error) {
 	var body io.Reader
 	if r.body != nil {
 		encoded, err := json.Marshal(r.body)
@@ -108,29 +151,26 @@ func (c *client) send(dog *watchdog, r request) (resp *http.Response, err error)
 		}
 		body = bytes.NewReader(encoded)
 	}
-	req, err := http.NewRequestWithContext(dog.ctx, r.method, c.server+r.path, body)
+	req, err := http.NewRequestWithContext(ctx, r.method, c.address+r.path, body)
 	if err != nil {
 		return nil, couchflow.Fatal(err)
 	}
-	req.Close = c.own != nil && c.feeds.Load() == 0
 	req.URL.RawQuery = r.query.Encode()
-	req.Header.Set("Accept", "application/json")
+	req.Header.Set("Accept", cmp.Or(r.accept, "application/json"))
 	req.Header.Set("User-Agent", "couchflow")
 	if body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}
-	if c.username != "" {
-		req.SetBasicAuth(c.username, c.password)
+	if cookie != nil {
+		req.AddCookie(cookie)
 	}
-	dog.arm()
-	resp, err = c.http.Do(req)
-	return resp, dog.disarm(httpx.TransportError(err))
+	return req, c.credentials.Apply(req)
 }
 
 // refusal classifies a reply that was not a success. Nothing that a source is
 // refused is the fault of one document.
 func refusal(resp *http.Response) error {
-	err := &statusError{status: resp.StatusCode}
+	err := &statusError{status: resp.StatusCode, server: resp.Header.Get("Server")}
 	_ = json.NewDecoder(io.LimitReader(resp.Body, maxReplyBytes)).Decode(err) // A proxy may answer with HTML.
 	switch {
 	case httpx.Retryable(resp.StatusCode):
@@ -141,19 +181,40 @@ func refusal(resp *http.Response) error {
 	return couchflow.Fatal(err)
 }
 
+// read makes a request and returns the whole reply.
+func (c *client) read(ctx context.Context, r request, limit int) ([]byte, error) {
+	resp, err := c.do(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	reply, err := readAtMost(resp.Body, limit)
+	if err != nil {
+		return nil, c.wrap(r, err)
+	}
+	return reply, nil
+}
+
+func readAtMost(r io.Reader, limit int) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
+	if len(data) > limit {
+		return nil, tooLarge(limit)
+	}
+	return data, err
+}
+
+func tooLarge(limit int) error {
+	return couchflow.Fatal(fmt.Errorf("a row or reply is larger than the limit of %d MiB", limit>>20))
+}
+
 // call makes a request and decodes the reply into out.
 func (c *client) call(ctx context.Context, r request, out any) error {
-	resp, err := c.do(ctx, r)
+	reply, err := c.read(ctx, r, maxReplyBytes)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = resp.Body.Close() }()
-	reply, err := io.ReadAll(io.LimitReader(resp.Body, maxReplyBytes))
-	if err != nil {
-		return c.wrap(r, err)
-	}
 	if err := json.Unmarshal(reply, out); err != nil {
-		err = fmt.Errorf("the reply (%s) is not what a database would send: %w", resp.Header.Get("Content-Type"), err)
+		err = fmt.Errorf("the reply is not what a database would send: %w", err)
 		if !bytes.HasPrefix(bytes.TrimSpace(reply), []byte("{")) && len(reply) > 0 {
 			err = couchflow.Fatal(err) // Another service, not a reply that was cut.
 		}

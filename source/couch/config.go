@@ -2,31 +2,76 @@ package couch
 
 import (
 	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/url"
 	"path"
 	"strings"
 	"time"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
-// Config says which database to read, and how. Only URL is required.
+// A Server is a kind of server. Its value is the src label of the metrics.
+type Server string
+
+// The servers.
+const (
+	CouchDB     Server = "couchdb"
+	SyncGateway Server = "sync_gateway"
+	AppServices Server = "app_services"
+	EdgeServer  Server = "edge_server"
+)
+
+// A FeedMode is a way to wait for changes once the source has caught up.
+type FeedMode string
+
+const (
+	// FeedLongpoll makes a request that waits for the next changes. Every
+	// server has it.
+	FeedLongpoll FeedMode = "longpoll"
+	// FeedNormal asks again after each [Config.PollInterval]. Every server has it.
+	FeedNormal FeedMode = "normal"
+	// FeedContinuous keeps a response open. Every server has it.
+	FeedContinuous FeedMode = "continuous"
+	// FeedWebSocket is for Sync Gateway and App Services.
+	FeedWebSocket FeedMode = "websocket"
+	// FeedEventSource uses server-sent events, on CouchDB and Edge Server.
+	FeedEventSource FeedMode = "eventsource"
+)
+
+// Config says which keyspace to read, and how. Only URL is required.
 type Config struct {
-	// URL is the database's address, such as "http://localhost:5984/orders", or
-	// the server's if Database is set. It may hold a username and password.
+	// URL is the address of the database, such as "http://localhost:5984/orders"
+	// or ".../shop.sales.orders" for a collection. If Database is set, it may be
+	// that of the server. It may hold a username and password.
 	URL string
-	// Database is the database's name, unescaped. The default is the last
-	// segment of the URL's path.
-	Database string
-	// Origin is the name that changes carry. The default is the database's.
+	// Database, Scope and Collection name the keyspace, unescaped. The defaults
+	// come from the last segment of the URL's path.
+	Database, Scope, Collection string
+	// Server is the kind of server. By default its root page is asked.
+	Server Server
+	// Origin is the name that changes carry. The default is the keyspace's. It is
+	// part of the checkpoint's identity.
 	Origin string
 
 	// Username and Password are sent with basic authentication. They take
 	// precedence over those in URL.
-	Username string
-	Password string
+	Username, Password string
+	// Session logs in with them instead, and again whenever the cookie expires.
+	Session bool
+	// SessionCookie is the value of a cookie from a login made elsewhere.
+	SessionCookie string
+	// Token supplies a bearer token. It is called for each request, so it should
+	// keep a token until shortly before that expires.
+	Token func(ctx context.Context) (string, error)
+	// TLS holds a private CA or a client certificate.
+	TLS *tls.Config
 	// Client makes the requests, and never follows a redirect. It should have no
 	// Timeout, since the source notices silence itself. By default the source
 	// has connections of its own, which last only while a feed is open.
@@ -35,39 +80,94 @@ type Config struct {
 	// Since is where a job without a checkpoint starts: a sequence, or "now".
 	// The default is the beginning.
 	Since string
-	// IncludeDesignDocs also delivers the _design/ documents.
+	// ActiveOnly leaves out of the first load the documents that were deleted or
+	// removed before it began. It suits an empty sink. Not for CouchDB.
+	ActiveOnly bool
+	// Revocations delivers a Remove for each document of a channel that the user
+	// has lost. For Sync Gateway and App Services, except with FeedWebSocket.
+	Revocations bool
+	// AllLeaves asks for style=all_docs, with which CouchDB adds _conflicts to a
+	// body. The winning revision is still the one delivered. Not for Edge Server.
+	AllLeaves bool
+	// IncludeDesignDocs also delivers CouchDB's _design/ documents.
 	IncludeDesignDocs bool
 
+	// At most one filter may be set. It is part of the checkpoint's identity.
+
+	// DocIDs limits the feed to these documents.
+	DocIDs []string
+	// Channels limits it to these channels of Sync Gateway or App Services.
+	Channels []string
+	// Selector is a CouchDB selector. Every delete is delivered all the same.
+	Selector json.RawMessage
+	// Filter names a CouchDB filter function as "design/name", and FilterParams
+	// are its query. It must let tombstones pass, or deletes will not arrive.
+	Filter       string
+	FilterParams map[string]string
+
+	// Feed is how to wait for changes. The default is FeedLongpoll.
+	Feed FeedMode
+	// PollInterval is the pause of FeedNormal. The default is 5 seconds.
+	PollInterval time.Duration
+	// Heartbeat is how long a request waits for a change before it is made anew.
+	// Three times as long without a byte is a failure. The default is 10 seconds.
+	Heartbeat time.Duration
 	// PageSize is the most rows to ask for at once. Within it, pages are sized
 	// to the memory budget. The default is 5,000.
 	PageSize int
-	// Heartbeat is how often the server must show life on an idle feed. Three
-	// times as long without a byte ends any request. The default is 10 seconds.
-	Heartbeat time.Duration
+	// IDsOnly reads the feed without bodies, and fetches them FetchSize at a
+	// time. That is slower. The default FetchSize is 250.
+	IDsOnly   bool
+	FetchSize int
 }
 
 // resolve checks c, fills in its defaults and returns the server's address,
 // without credentials or a final slash.
-func (c *Config) resolve() (server string, err error) {
-	server, err = c.splitURL()
+func (c *Config) resolve() (address string, err error) {
+	address, err = c.splitURL()
 	mistakes := []error{err}
-	if c.PageSize < 0 {
-		mistakes = append(mistakes, errors.New("PageSize cannot be negative"))
+	refuse := func(wrong bool, mistake string) {
+		if wrong {
+			mistakes = append(mistakes, errors.New(mistake))
+		}
 	}
-	if c.Heartbeat != 0 && c.Heartbeat < time.Millisecond {
-		mistakes = append(mistakes, errors.New("Heartbeat must be at least a millisecond"))
+	refuse(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
+	refuse(c.Password != "" && c.Username == "", "there is a password but no username")
+	refuse(c.Session && c.Username == "", "Session needs a username and password")
+	refuse(c.Token != nil && (c.Username != "" || c.SessionCookie != ""), "Token cannot be combined with a username or SessionCookie")
+	refuse(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
+	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
+	refuse(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
+	refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
+	refuse(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")
+	refuse(c.Revocations && c.Feed == FeedWebSocket, "the websocket feed has no Revocations; longpoll, normal and continuous do")
+
+	if c.Feed == "sse" { // Edge Server's name for it.
+		c.Feed = FeedEventSource
 	}
-	if c.Password != "" && c.Username == "" {
-		mistakes = append(mistakes, errors.New("there is a password but no username"))
+	switch c.Feed = cmp.Or(c.Feed, FeedLongpoll); c.Feed {
+	case FeedLongpoll, FeedNormal, FeedContinuous, FeedWebSocket, FeedEventSource:
+	default:
+		refuse(true, fmt.Sprintf("there is no feed mode %q; there are longpoll, normal, continuous, websocket and eventsource", c.Feed))
 	}
-	c.Origin = cmp.Or(c.Origin, c.Database)
-	c.PageSize = cmp.Or(c.PageSize, 5000)
-	c.Heartbeat = cmp.Or(c.Heartbeat, 10*time.Second)
-	return server, errors.Join(mistakes...)
+	c.Origin = cmp.Or(c.Origin, c.keyspace().String())
+	c.PageSize, c.FetchSize = cmp.Or(c.PageSize, 5000), cmp.Or(c.FetchSize, 250)
+	c.Heartbeat, c.PollInterval = cmp.Or(c.Heartbeat, 10*time.Second), cmp.Or(c.PollInterval, 5*time.Second)
+	return address, errors.Join(mistakes...)
 }
 
-// splitURL moves the credentials and the database out of c.URL.
-func (c *Config) splitURL() (server string, err error) {
+// keyspace gives each keyspace one spelling, so that a checkpoint fits them all.
+func (c *Config) keyspace() couchflow.Keyspace {
+	const unnamed = "_default"
+	k := couchflow.Keyspace{Database: c.Database, Scope: cmp.Or(c.Scope, unnamed), Collection: cmp.Or(c.Collection, unnamed)}
+	if k.Scope == unnamed && k.Collection == unnamed {
+		k.Scope, k.Collection = "", ""
+	}
+	return k
+}
+
+// splitURL moves the credentials and the keyspace out of c.URL.
+func (c *Config) splitURL() (address string, err error) {
 	u, err := httpx.ParseURL(c.URL)
 	if err != nil {
 		return "", err
@@ -86,11 +186,24 @@ func (c *Config) splitURL() (server string, err error) {
 	if name, _ := url.PathUnescape(last); c.Database == "" || c.Database == name {
 		c.Database, prefix = name, strings.TrimRight(parent, "/")
 	}
-	switch c.Database {
-	case "":
-		return "", errors.New("no database: end the URL with its name, or set Database")
-	case "_changes", "_utils":
-		return "", errors.New("the URL must end with the name of the database, not " + c.Database)
+	return u.Scheme + "://" + u.Host + prefix, c.splitKeyspace()
+}
+
+// splitKeyspace reads the dots in c.Database, which no server allows in a name.
+func (c *Config) splitKeyspace() error {
+	parts := strings.Split(c.Database, ".")
+	switch {
+	case parts[0] == "":
+		return errors.New("no database: end the URL with its name, or set Database")
+	case c.Database == "_changes" || c.Database == "_utils":
+		return errors.New("the URL must end with the name of the database, not " + c.Database)
+	case len(parts) == 1:
+		return nil
+	case len(parts) > 3 || parts[1] == "" || parts[len(parts)-1] == "" || c.Scope != "" || c.Collection != "":
+		return fmt.Errorf("%q must be database.collection or database.scope.collection, with Scope and Collection unset", c.Database)
+	case len(parts) == 3:
+		c.Scope = parts[1]
 	}
-	return u.Scheme + "://" + u.Host + prefix, nil
+	c.Database, c.Collection = parts[0], parts[len(parts)-1]
+	return nil
 }

@@ -20,7 +20,7 @@ func TestURLs(t *testing.T) {
 	} {
 		s, err := New(tt.cfg)
 		require.NoError(t, err)
-		require.Equal(t, []string{tt.server, tt.path, tt.user}, []string{s.client.server, s.path(""), s.cfg.Username + ":" + s.cfg.Password})
+		require.Equal(t, []string{tt.server, tt.path, tt.user}, []string{s.client.address, s.path(""), s.cfg.Username + ":" + s.cfg.Password})
 	}
 }
 

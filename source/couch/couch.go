@@ -1,8 +1,9 @@
-// Package couch reads the _changes feed of CouchDB.
+// Package couch reads the _changes feed of CouchDB, Couchbase Sync Gateway,
+// Capella App Services and Couchbase Edge Server.
 //
 // It catches up in pages whose size follows that of the documents, and then
-// waits for changes with longpoll requests. Bodies are passed on byte for byte,
-// without being decoded.
+// waits for changes in the way that [Config.Feed] names. Bodies are passed on
+// byte for byte, without being decoded.
 //
 // The feed gives the latest state of each document, not every revision, and a
 // purge never appears in it.
@@ -12,16 +13,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpx"
 )
 
-// A Source reads one database. It is safe for concurrent use, and several
+// A Source reads one keyspace. It is safe for concurrent use, and several
 // pipelines may share it.
 type Source struct {
 	cfg      Config
 	keyspace couchflow.Keyspace
+	filter   filter
 	client   *client
+	dialect  atomic.Pointer[dialect] // nil until the server is known
+	silences atomic.Int32            // requests for a page, in a row, that ended in silence
 }
 
 var _ interface {
@@ -31,60 +38,120 @@ var _ interface {
 	couchflow.Checker
 } = (*Source)(nil)
 
-// New returns a source for the database that cfg names. It does no I/O, and
-// reports all the mistakes in cfg together.
+// New returns a source for the keyspace that cfg names. It does no I/O, and
+// reports all the mistakes in cfg together. Options that the server lacks are
+// among them if cfg names the server, and are otherwise found on connecting.
 func New(cfg Config) (*Source, error) {
-	server, err := cfg.resolve()
-	if err != nil {
+	address, err := cfg.resolve()
+	s := &Source{cfg: cfg, keyspace: cfg.keyspace(), client: newClient(address, cfg)}
+	var filterErr, serverErr error
+	s.filter, filterErr = newFilter(cfg)
+	if cfg.Server != "" {
+		_, serverErr = s.adopt(cfg.Server)
+	}
+	if err := errors.Join(err, filterErr, serverErr); err != nil {
 		return nil, fmt.Errorf("couch: %w", err)
 	}
-	return &Source{cfg: cfg, keyspace: couchflow.Keyspace{Database: cfg.Database}, client: newClient(server, cfg)}, nil
+	return s, nil
+}
+
+// connect returns the server's dialect, which it asks for the first time.
+func (s *Source) connect(ctx context.Context) (*dialect, error) {
+	if d := s.dialect.Load(); d != nil {
+		return d, nil
+	}
+	server, err := detect(ctx, s.client)
+	if err != nil {
+		return nil, err
+	}
+	d, err := s.adopt(server)
+	if err != nil {
+		return nil, couchflow.Fatal(fmt.Errorf("couch: %w", err))
+	}
+	return d, nil
+}
+
+func (s *Source) adopt(server Server) (*dialect, error) {
+	d, err := dialectOf(server)
+	if err == nil {
+		err = d.check(s.cfg)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.client.session.speak(d, s.keyspace.Database)
+	s.dialect.Store(d)
+	return d, nil
+}
+
+// path returns the address of something in the keyspace.
+func (s *Source) path(rest string) string {
+	return "/" + httpx.Escape(s.keyspace.String()) + "/" + rest
 }
 
 // Identify asks the server which incarnation of the database it has.
 func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
-	info, err := s.info(ctx)
+	state, err := s.state(ctx)
 	if err != nil {
 		return couchflow.Identity{}, err
 	}
-	feed := s.keyspace.String()
-	if s.cfg.IncludeDesignDocs {
-		feed += "?design_docs=true"
-	}
-	return couchflow.Identity{Feed: feed, Instance: info.instance(), Server: "couchdb", Database: s.cfg.Database}, nil
+	return couchflow.Identity{
+		Feed: s.keyspace.String() + s.filter.identity, Instance: state.instance,
+		Server: string(s.dialect.Load().server), Database: s.keyspace.Database,
+	}, nil
 }
 
 // Open starts a feed.
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
-	info, err := s.info(ctx)
+	state, err := s.state(ctx)
 	if err != nil {
 		return nil, err
 	}
-	f := newFeed(ctx, s, info, req.PageBytes)
-	switch {
-	case req.Position != "":
-		f.since = req.Position
-	case req.FromBeginning || s.cfg.Since == "":
-		f.since = "0"
-	case s.cfg.Since == "now":
-		f.since, f.announce = string(info.UpdateSeq), true
-	default:
-		f.since = s.cfg.Since
+	from, chosen, err := s.startingPoint(req, state)
+	if err == nil {
+		err = s.checkPosition(ctx, state, from, true)
 	}
-	if err := s.checkPosition(ctx, info, f.since); err != nil {
-		return nil, errors.Join(err, f.Close())
+	if err != nil {
+		return nil, err
 	}
-	return f, nil
+	return newFeed(ctx, s, state, from, chosen, req.PageBytes), nil
 }
 
-// Check reads one row of the feed, which tests the address, the credentials and
-// the database.
+// startingPoint also reports whether the point depends on the present moment,
+// and so must be saved before anything else.
+func (s *Source) startingPoint(req couchflow.OpenRequest, state databaseState) (_ position, chosen bool, _ error) {
+	beginning := s.cfg.Since == "" || s.cfg.Since == "0"
+	switch {
+	case req.Position != "":
+		return parsePosition(req.Position), false, nil
+	case req.FromBeginning, beginning && !s.cfg.ActiveOnly:
+		return position{since: "0"}, false, nil
+	case !beginning && s.cfg.Since != "now":
+		return position{since: s.cfg.Since}, false, nil
+	case state.end == "":
+		return position{}, false, couchflow.Fatal(fmt.Errorf("couch: the server does not say where %s ends, which ActiveOnly and Since \"now\" need", s.keyspace))
+	case beginning:
+		return position{since: "0", loadingUntil: state.end}, true, nil
+	}
+	return position{since: state.end}, true, nil
+}
+
+// Check tests the address, the credentials, the keyspace and the filter, by
+// asking for the changes from now on.
 func (s *Source) Check(ctx context.Context) error {
-	f, err := s.Open(ctx, couchflow.OpenRequest{PageBytes: 1})
+	state, err := s.state(ctx)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = f.Close() }()
+	from := position{since: state.end}
+	if since := s.cfg.Since; from.since == "" || since != "" && since != "now" && since != "0" {
+		if from, _, err = s.startingPoint(couchflow.OpenRequest{}, state); err != nil {
+			return err
+		}
+	}
+	f := newFeed(ctx, s, state, from, false, 1)
 	_, err = f.Next(ctx)
-	return err
+	return errors.Join(err, f.Close())
 }
+
+func get(path string) request { return request{method: http.MethodGet, path: path} }

@@ -235,8 +235,10 @@ func TestReplayRereadsTheDocument(t *testing.T) {
 		live, tombstone := db.Put("a+b/c", `"n":1`), db.Delete("gone")
 		f, queue := follow(t, couch.Config{URL: db.URL}), dlq.NewMemory()
 		f.catchUp()
+		saved, err := f.store.Load(t.Context(), "test")
+		require.NoError(t, err)
 		for _, key := range []couchflow.DocKey{{Origin: db.Name, ID: "a+b/c"}, {Origin: db.Name, ID: "gone"}, {Origin: db.Name, ID: "purged"}, {Origin: "other", ID: "x"}} {
-			require.NoError(t, queue.Put(t.Context(), []couchflow.DeadLetter{{Job: "test", Change: couchflow.Change{ID: key.ID, Origin: key.Origin, Rev: "1-old"}}}))
+			require.NoError(t, queue.Put(t.Context(), []couchflow.DeadLetter{{Job: "test", Lineage: saved.Lineage, Change: couchflow.Change{ID: key.ID, Origin: key.Origin, Rev: "1-old"}}}))
 		}
 		f.catchUp(couchflow.WithDLQ(queue))
 

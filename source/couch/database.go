@@ -1,86 +1,127 @@
 package couch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
-	"strconv"
-	"strings"
-
-	"github.com/tidwall/gjson"
+	"net/url"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
 )
 
-// A sequence is a position as the server wants it back: the content of a JSON
-// string, or any other value as it was written.
-type sequence string
-
-func sequenceOf(value gjson.Result) sequence {
-	switch value.Type {
-	case gjson.Null:
-		return ""
-	case gjson.String:
-		return sequence(strings.Clone(value.Str))
-	}
-	return sequence(strings.Clone(value.Raw))
-}
-
-func (s *sequence) UnmarshalJSON(data []byte) error {
-	*s = sequenceOf(gjson.ParseBytes(data))
-	return nil
-}
-
-// updateCount returns the number in front of a sequence. It orders nothing, and
-// serves only to suspect a reset.
-func updateCount(seq string) uint64 {
-	digits, _, _ := strings.Cut(seq, "-")
-	n, _ := strconv.ParseUint(digits, 10, 64)
-	return n
-}
-
+// databaseInfo is what any of the servers says of a database.
 type databaseInfo struct {
 	UpdateSeq sequence `json:"update_seq"`
 	StartTime sequence `json:"instance_start_time"`
 	Cluster   struct {
 		Copies int `json:"n"`
 	} `json:"cluster"`
+	State       string `json:"state"`
+	UUID        string `json:"db_uuid"`
+	Collections map[string]struct {
+		UpdateSeq sequence `json:"update_seq"`
+	} `json:"collections"`
 }
 
-// instance tells incarnations of a database apart. Before CouchDB 3.3 nothing
-// does. CouchDB 1 has no "cluster", and gives the time of its last restart.
-func (i databaseInfo) instance() string {
-	if i.StartTime == "0" || i.Cluster.Copies == 0 {
-		return ""
-	}
-	return string(i.StartTime)
+// A databaseState is what a source needs of that.
+type databaseState struct {
+	instance string // empty if nothing tells incarnations apart
+	end      string // empty if not known
+	accuracy accuracy
 }
 
-// path returns the address of something in the database.
-func (s *Source) path(rest string) string { return "/" + httpx.Escape(s.cfg.Database) + "/" + rest }
+// An accuracy says what a position beyond the end of a database proves.
+type accuracy int
 
-func (s *Source) info(ctx context.Context) (info databaseInfo, err error) {
-	r := request{method: http.MethodGet, path: s.path("")}
-	if err = s.client.call(ctx, r, &info); err == nil && info.UpdateSeq == "" {
-		err = s.client.wrap(r, couchflow.Fatal(errors.New("the reply has no update_seq, so this is no database")))
+const (
+	endIsExact accuracy = iota
+	// endMayLag holds where each node gives the last sequence that it handed out
+	// itself. The feed, which has those of all nodes, must confirm the end.
+	endMayLag
+	// endIsAHint holds where each copy of a shard counts for itself.
+	endIsAHint
+)
+
+var errNoDatabase = couchflow.Fatal(errors.New("the reply has no update_seq, so this is no database"))
+
+func couchDBState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
+	state := databaseState{end: string(info.UpdateSeq)}
+	// Before 3.3 the time is 0. CouchDB 1, with no "cluster", gives its last restart.
+	if info.StartTime != "0" && info.Cluster.Copies > 0 {
+		state.instance = string(info.StartTime)
 	}
-	return info, err
+	if info.Cluster.Copies > 1 {
+		state.accuracy = endIsAHint
+	}
+	if state.end == "" {
+		return state, errNoDatabase
+	}
+	return state, nil
+}
+
+// gatewayState has no instance: the start time changes with each reload.
+func gatewayState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
+	switch {
+	case info.State != "" && info.State != "Online": // Its update_seq is then 0.
+		return databaseState{}, fmt.Errorf("the database is %s", info.State)
+	case info.UpdateSeq == "":
+		return databaseState{}, errNoDatabase
+	}
+	return databaseState{end: string(info.UpdateSeq), accuracy: endMayLag}, nil
+}
+
+// edgeState finds the end in a collection's reply, or in a whole database's.
+func edgeState(info databaseInfo, k couchflow.Keyspace) (databaseState, error) {
+	scope, collection := cmp.Or(k.Scope, "_default"), cmp.Or(k.Collection, "_default")
+	end := cmp.Or(info.UpdateSeq, info.Collections[scope+"."+collection].UpdateSeq)
+	if scope == "_default" {
+		end = cmp.Or(end, info.Collections[collection].UpdateSeq)
+	}
+	return databaseState{instance: info.UUID, end: string(end)}, nil
+}
+
+func (s *Source) state(ctx context.Context) (databaseState, error) {
+	d, err := s.connect(ctx)
+	if err != nil {
+		return databaseState{}, err
+	}
+	var info databaseInfo
+	r := get(d.infoPath(s.keyspace))
+	if err := s.client.call(ctx, r, &info); hasStatus(err, http.StatusUnauthorized) && d.unauthorized != "" {
+		return databaseState{}, fmt.Errorf("%w (%s)", err, d.unauthorized)
+	} else if err != nil {
+		return databaseState{}, err
+	}
+	state, err := d.stateOf(info, s.keyspace)
+	if err != nil {
+		return state, s.client.wrap(r, err)
+	}
+	return state, nil
 }
 
 // checkPosition refuses a position beyond the end of the database. The server
 // would accept it, and withhold new writes until they had passed it.
-func (s *Source) checkPosition(ctx context.Context, info databaseInfo, position string) error {
-	have, want := updateCount(string(info.UpdateSeq)), updateCount(position)
-	switch {
-	case have >= want:
+func (s *Source) checkPosition(ctx context.Context, state databaseState, at position, warn bool) error {
+	updates := s.dialect.Load().updates
+	have, want := updates(state.end), updates(at.since)
+	if state.end == "" || have >= want {
 		return nil
-	case info.Cluster.Copies > 1:
-		// Each copy of a shard counts for itself, so this can be harmless.
-		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the position is ahead of the database; if it was restored, reset the checkpoint",
-			"database_updates", have, "position_updates", want)
+	}
+	switch state.accuracy {
+	case endIsAHint:
+		if warn {
+			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the position is ahead of the database; if it was restored, reset the checkpoint",
+				"database_updates", have, "position_updates", want)
+		}
 		return nil
+	case endMayLag:
+		r, beyond := get(s.path("_changes")), false
+		r.query = url.Values{"since": {state.end}, "limit": {"1"}, "request_plus": {"true"}}
+		if err := s.eachRow(ctx, r, func(*row) error { beyond = true; return nil }); err != nil || beyond {
+			return err
+		}
 	}
 	return fmt.Errorf("couch: %w: %s has had %d updates, and the position is at %d; reset the checkpoint, or let the job start over",
 		couchflow.ErrSourceReset, s.keyspace, have, want)

@@ -5,10 +5,11 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"regexp"
+	"os"
 	"strconv"
 	"strings"
 	"sync"
@@ -85,6 +86,46 @@ func TestSpoiledResponseLosesNothing(t *testing.T) {
 	}
 }
 
+func TestFeedThatIsAlwaysCutStillGetsThrough(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		for i := range 20 {
+			db.Bulk(fmt.Sprintf(`{"_id":"large%d","text":%q}`, i, strings.Repeat("x", 50_000)))
+		}
+		f := follow(t, couch.Config{URL: testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			answer := testenv.Answer(server, r)
+			_, _ = w.Write(answer[:min(len(answer), 400_000)])
+		})})
+		f.catchUp(couchflow.WithMemoryBudget(1 << 20))
+		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+	})
+}
+
+func TestDatabaseReplacedBetweenTwoPagesIsNoticedBeforeCatchingUp(t *testing.T) {
+	db := testenv.FakeCouch(t) // Its time of creation differs even within a second.
+	db.Fill("old", 20)
+	f := follow(t, couch.Config{URL: spoilFeed(t, db, 2, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		db.Recreate()
+		db.Fill("new", 40)
+		server.ServeHTTP(w, r)
+	})})
+	require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceReset)
+}
+
+func TestCancelDuringAHandshakeLeavesNoConnection(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer func() { _ = listener.Close() }()
+	running := testenv.Run(t, follow(t, couch.Config{URL: "https://" + listener.Addr().String() + "/db"}).pipeline())
+	conn, err := listener.Accept()
+	require.NoError(t, err)
+	defer func() { _ = conn.Close() }()
+	require.NoError(t, running.Stop())
+
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(10*time.Second))) // Sooner than the handshake would time out.
+	_, err = io.Copy(io.Discard, conn)
+	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+}
+
 func TestFeedThatRewindsDropsNothingForLookingOld(t *testing.T) {
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 100)
@@ -101,29 +142,6 @@ func TestFeedThatRewindsDropsNothingForLookingOld(t *testing.T) {
 		require.Len(t, f.Changes(), 200)
 		testenv.RequireSame(t, db.Docs(), f.Docs(t))
 	})
-}
-
-func TestRowWithoutABodyIsFetchedAndNeverTakenForADelete(t *testing.T) {
-	body := regexp.MustCompile(`,"doc":\{"_id":"doc1"[^}]*\}`)
-	for _, replacement := range []string{``, `,"doc":null`, `,"doc":{"error":"internal"}`} {
-		testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
-			db.Fill("doc", 3)
-			var spoiled atomic.Int32
-			url := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-				answer := testenv.Answer(server, r)
-				if body.Match(answer) && spoiled.Add(1) <= 3 { // The feed, the fetch, and the feed again.
-					answer = body.ReplaceAll(answer, []byte(replacement))
-				}
-				_, _ = w.Write(answer)
-			})
-			f := follow(t, couch.Config{URL: url})
-			p := f.pipeline()
-			require.NoError(t, p.CatchUp(t.Context()))
-			require.ErrorContains(t, p.Status().LastError, `could not load the body of "doc1"`)
-			require.Len(t, f.Changes(), 3)
-			testenv.RequireSame(t, db.Docs(), f.Docs(t))
-		})
-	}
 }
 
 // recordFeed returns the queries of the requests for the feed.
@@ -160,9 +178,9 @@ func TestCatchingUpIsTunedAndReadsAheadOfTheSink(t *testing.T) {
 		var got []string
 		for _, q := range queries() {
 			require.Equal(t, "true", q.Get("include_docs"))
-			got = append(got, fmt.Sprint(q["feed"], q["seq_interval"], q["buffer_response"]))
+			got = append(got, fmt.Sprint(q["feed"], q.Has("seq_interval") && q.Get("seq_interval") != "1", q["buffer_response"]))
 		}
-		require.Equal(t, []string{"[] [250] []", "[] [250] [true]", "[] [250] [true]", "[] [250] [true]", "[longpoll] [] []"}, got)
+		require.Equal(t, []string{"[] false []", "[] true [true]", "[] true [true]", "[] true [true]", "[longpoll] false []"}, got)
 	})
 }
 
@@ -198,6 +216,7 @@ func TestPagesFollowTheSizeOfDocuments(t *testing.T) {
 func scripted(t *testing.T, info string, changes http.HandlerFunc) string {
 	mux := http.NewServeMux()
 	mux.HandleFunc("/db/{$}", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, info) })
+	mux.HandleFunc("/{$}", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"couchdb":"Welcome"}`) })
 	mux.HandleFunc("/db/_changes", changes)
 	server := httptest.NewServer(mux)
 	t.Cleanup(server.Close)

@@ -3,23 +3,18 @@ package couch
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"net/http"
-	"net/url"
-	"strconv"
+	"time"
 
 	"github.com/couchflow/couchflow"
 )
-
-// seqInterval is how often a row carries a sequence while catching up. CouchDB
-// spends about a third of its time on them otherwise. Some are still wanted, so
-// that a response which is read in parts has places to resume from.
-const seqInterval = 250
 
 // A feed makes one request after another. A response that is larger than a page
 // stays open, and is handed on in parts.
 type feed struct {
 	src      *Source
+	dialect  *dialect
 	instance string
 	sizer    pageSizer
 	release  func()
@@ -28,104 +23,167 @@ type feed struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 
-	since    string
-	announce bool // since was "now", and the pipeline has yet to learn what that is
-	caughtUp bool
-	request  request
-	response *results // nil between requests
+	read      position // after the last row that was read
+	caughtUp  bool
+	checkedAt time.Time // when the database was last seen to be the same
+	askedAt   time.Time
+	pause     time.Duration // from askedAt to the next request
+	request   request
+	response  *response    // nil between requests
+	held      *pageBuilder // rows that are read but not yet handed on
 }
 
-func newFeed(ctx context.Context, src *Source, info databaseInfo, pageBytes int) *feed {
-	f := &feed{src: src, instance: info.instance(), release: src.client.keepAlive(), sizer: newPageSizer(cmp.Or(pageBytes, 4<<20), src.cfg.PageSize)}
+// newFeed returns a feed whose first page, if announce is set, only gives from.
+func newFeed(ctx context.Context, src *Source, state databaseState, from position, announce bool, pageBytes int) *feed {
+	f := &feed{
+		src: src, dialect: src.dialect.Load(), instance: state.instance, read: from, checkedAt: time.Now(),
+		sizer: newPageSizer(cmp.Or(pageBytes, 4<<20), src.cfg.PageSize), release: src.client.keepAlive(),
+	}
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	if announce {
+		f.held = &pageBuilder{page: couchflow.Page{Position: from.String()}}
+	}
 	return f
 }
 
-func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
-	if f.announce {
-		f.announce = false
-		return couchflow.Page{Position: f.since}, nil
-	}
+func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	defer context.AfterFunc(ctx, f.cancel)()
-
-	page, rows, err := f.readPage()
+	if f.held == nil {
+		f.held, err = f.readRows()
+	}
+	if err == nil {
+		page, err = f.handOn()
+	}
 	if err != nil {
 		return couchflow.Page{}, cmp.Or(ctx.Err(), err)
 	}
-	// A deleted database ends its feeds in good order, and one made anew answers
-	// an old position from its beginning. Neither is an error, so we have to ask.
-	if rows == 0 || page.Position != "" && updateCount(page.Position) < updateCount(f.since) {
-		if err := f.checkDatabase(ctx); err != nil {
-			return couchflow.Page{}, err
-		}
-	}
-	f.since = cmp.Or(page.Position, f.since)
 	return page, nil
 }
 
-// readPage also returns the number of rows, since not all become changes.
-func (f *feed) readPage() (page couchflow.Page, rows int, err error) {
-	if f.response == nil {
-		if err := f.ask(); err != nil {
-			return page, 0, err
+// handOn returns the held rows for which there are bodies, fetching a page's
+// worth if some have none.
+func (f *feed) handOn() (couchflow.Page, error) {
+	held := f.held
+	ready, err := f.src.fillBodies(f.ctx, held, f.sizer.pageBytes)
+	if err != nil || ready == len(held.page.Changes) {
+		f.held = nil
+		return held.page, err
+	}
+	part := held.cut(ready)
+	for _, c := range part.Changes {
+		if c.Seq != "" {
+			part.Position = position{since: c.Seq, loadingUntil: held.loadingUntil}.String()
 		}
 	}
-	changes := f.src.newPageBuilder(f.sizer.expectedRows(f.caughtUp))
-	end, err := f.response.read(changes.add)
-	if err != nil {
-		return page, 0, f.src.client.wrap(f.request, err)
-	}
-	page, rows = changes.page, changes.rows
-	page.Bytes = f.response.window.held()
-	f.sizer.observe(rows, changes.bytes)
-
-	if end != nil {
-		page.Position = string(end.LastSeq)
-		if end.Pending != nil {
-			page.Backlog, page.BacklogKnown = *end.Pending, true
-		}
-		f.caughtUp = f.response.rows == 0 || page.BacklogKnown && page.Backlog == 0
-		page.CaughtUp = f.caughtUp
-		f.closeResponse()
-	}
-	return page, rows, f.src.fillBodies(f.ctx, &page, changes.bodiless)
+	return part, nil
 }
 
-func (f *feed) ask() error {
-	query := url.Values{"since": {f.since}, "include_docs": {"true"}, "limit": {strconv.Itoa(f.sizer.limit)}}
-	if f.caughtUp {
-		// Ending each idle poll does a heartbeat's job, and also shows a reset.
-		query.Set("feed", "longpoll")
-		query.Set("timeout", strconv.FormatInt(f.src.cfg.Heartbeat.Milliseconds(), 10))
-	} else {
-		query.Set("seq_interval", strconv.Itoa(seqInterval))
-		// This saves a network write for each row, but the server then holds the
-		// page in memory, so we wait until we know how large that will be.
-		if f.sizer.rowBytes > 0 {
-			query.Set("buffer_response", "true")
+// readRows reads the next part of the open response, or of a new one.
+func (f *feed) readRows() (rows *pageBuilder, err error) {
+	if !f.waits() {
+		defer func() { f.noteSilence(err) }()
+	}
+	if f.response == nil {
+		if err := f.rest(); err != nil {
+			return nil, err
+		}
+		if err := f.ask(); err != nil {
+			return nil, err
 		}
 	}
-	f.request = request{method: http.MethodGet, path: f.src.path("_changes"), query: query}
-	resp, err := f.src.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse does.
+	// The rows of a live feed are few, and would each keep a buffer alive.
+	rows = f.src.newPageBuilder(f.sizer.expectedRows(f.caughtUp), f.caughtUp)
+	end, err := f.response.read(rows.add)
 	if err != nil {
-		return err
+		return nil, f.src.client.wrap(f.request, err)
 	}
-	f.response = newResults(resp.Body, f.sizer.expectedBytes(f.caughtUp), f.sizer.pageBytes)
+	if !f.caughtUp {
+		rows.page.Bytes = f.response.window.size
+	}
+	f.sizer.observe(rows.rows, rows.bytes)
+
+	before, wasCaughtUp, empty := f.read, f.caughtUp, end != nil && f.response.rows == 0
+	f.read.since, rows.loadingUntil = cmp.Or(rows.lastSeq, f.read.since), f.read.loadingUntil
+	rows.page.CaughtUp = f.response.stream
+	if end != nil {
+		if err := f.finish(end, &rows.page); err != nil {
+			return nil, err
+		}
+	}
+	// A deleted database ends its feeds in good order, and one made anew answers
+	// an old position from its beginning. Neither is an error, so we have to ask.
+	wentBack := f.dialect.updates(f.read.since) < f.dialect.updates(before.since)
+	if empty || wentBack || f.caughtUp && !wasCaughtUp || time.Since(f.checkedAt) > f.src.cfg.Heartbeat {
+		if err := f.checkDatabase(before); err != nil {
+			return nil, err
+		}
+	}
+	rows.page.Position = f.read.String()
+	return rows, nil
+}
+
+// finish closes a response that has ended, and decides what to ask for next.
+func (f *feed) finish(end *ending, page *couchflow.Page) error {
+	cfg, waited, empty := &f.src.cfg, f.response.idleLimit > 0, f.response.rows == 0
+	f.closeResponse()
+	f.pause = 0
+	if waited && empty { // In case something ends every such request at once.
+		f.pause = min(cfg.Heartbeat, time.Second) / 2
+	}
+	if end.LastSeq == "" {
+		if !waited {
+			return f.src.client.wrap(f.request, errors.New("the response has no last_seq"))
+		}
+		// A request that does not wait will say where the feed stands.
+		f.caughtUp, page.CaughtUp = false, true
+		return nil
+	}
+	f.read.since = string(end.LastSeq)
+	if end.Pending != nil {
+		page.Backlog, page.BacklogKnown = *end.Pending, true
+	}
+	// A short page proves nothing, since Sync Gateway ends one so after an error.
+	page.CaughtUp = empty || page.BacklogKnown && page.Backlog == 0 || waited && !page.BacklogKnown
+	if page.CaughtUp && f.read.loadingUntil != "" {
+		f.read, page.CaughtUp = f.read.afterLoad(), false
+	}
+	if f.caughtUp = page.CaughtUp; f.caughtUp && cfg.Feed == FeedNormal {
+		f.pause = cfg.PollInterval
+	}
 	return nil
 }
 
-func (f *feed) checkDatabase(ctx context.Context) error {
-	info, err := f.src.info(ctx)
+// rest waits out the pause before the next request.
+func (f *feed) rest() error {
+	if wait := time.Until(f.askedAt.Add(f.pause)); wait > 0 {
+		select {
+		case <-time.After(wait):
+		case <-f.ctx.Done():
+			return f.ctx.Err()
+		}
+	}
+	f.askedAt = time.Now()
+	return nil
+}
+
+func (f *feed) noteSilence(err error) {
+	if errors.Is(err, errSilent) {
+		f.src.silences.Add(1)
+	} else if err == nil {
+		f.src.silences.Store(0)
+	}
+}
+
+func (f *feed) checkDatabase(at position) error {
+	f.checkedAt = time.Now()
+	state, err := f.src.state(f.ctx)
 	if err != nil {
 		return err
 	}
-	if now := info.instance(); now != f.instance && now != "" && f.instance != "" {
+	if state.instance != f.instance && state.instance != "" && f.instance != "" {
 		return fmt.Errorf("couch: %w: %s was created anew", couchflow.ErrSourceReset, f.src.keyspace)
 	}
-	if info.Cluster.Copies > 1 {
-		return nil // The position would only draw the same warning again.
-	}
-	return f.src.checkPosition(ctx, info, f.since)
+	return f.src.checkPosition(f.ctx, state, at, false)
 }
 
 func (f *feed) closeResponse() {

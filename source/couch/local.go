@@ -4,18 +4,18 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
-// GetLocal returns the database's _local document of that name, or nil if there
+// GetLocal returns the keyspace's _local document of that name, or nil if there
 // is none. With PutLocal, it lets checkpoint.NewLocal keep checkpoints there.
-func (s *Source) GetLocal(ctx context.Context, name string) (json.RawMessage, error) {
-	var doc json.RawMessage
-	err := s.client.call(ctx, request{method: http.MethodGet, path: s.localPath(name)}, &doc)
-	if refusal, ok := errors.AsType[*statusError](err); ok && refusal.status == http.StatusNotFound && refusal.Code == "not_found" {
-		_, err = s.info(ctx) // A missing database gives the same status.
+func (s *Source) GetLocal(ctx context.Context, name string) (doc json.RawMessage, err error) {
+	if err = s.callLocal(ctx, request{method: http.MethodGet}, name, &doc); isMissingDocument(err) {
+		return nil, nil
 	}
 	return doc, err
 }
@@ -23,11 +23,27 @@ func (s *Source) GetLocal(ctx context.Context, name string) (json.RawMessage, er
 // PutLocal writes a _local document, which must hold the _rev that GetLocal gave
 // for it, if any.
 func (s *Source) PutLocal(ctx context.Context, name string, doc json.RawMessage) error {
-	err := s.client.call(ctx, request{method: http.MethodPut, path: s.localPath(name), body: doc}, &struct{}{})
-	if hasStatus(err, http.StatusConflict) {
-		return httpx.Transient(err, nil) // The next attempt reads it again.
+	err := s.callLocal(ctx, request{method: http.MethodPut, body: doc}, name, &struct{}{})
+	if hasStatus(err, http.StatusConflict) || hasStatus(err, http.StatusNotFound) {
+		return couchflow.Transient(err) // It changed or expired since it was read.
 	}
 	return err
 }
 
-func (s *Source) localPath(name string) string { return s.path("_local/" + httpx.Escape(name)) }
+func (s *Source) callLocal(ctx context.Context, r request, name string, out any) error {
+	d, err := s.connect(ctx)
+	if err != nil {
+		return err
+	}
+	if !d.keepsLocalDocs {
+		return couchflow.Fatal(fmt.Errorf("couch: %s has no _local documents; keep checkpoints in a file or a SQL database", d.name))
+	}
+	r.path = s.path("_local/" + httpx.Escape(name))
+	return s.client.call(ctx, r, out)
+}
+
+// isMissingDocument goes by the reason, since a missing database has the same status.
+func isMissingDocument(err error) bool {
+	refused, ok := errors.AsType[*statusError](err)
+	return ok && refused.status == http.StatusNotFound && (refused.Reason == "missing" || refused.Reason == "deleted")
+}

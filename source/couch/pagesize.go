@@ -6,7 +6,8 @@ const (
 	// rowOverhead is about what a row costs in memory beside its text.
 	rowOverhead = 800
 	// pollBytes suits the answer to a poll, which is usually a row or two.
-	pollBytes = 4 << 10
+	pollBytes    = 4 << 10
+	maxPollBytes = 256 << 10
 )
 
 // A pageSizer chooses how many rows to ask for. It aims a little under the page
@@ -30,6 +31,13 @@ func (s *pageSizer) observe(rows, bytes int) {
 	fit := s.pageBytes / 4 * 3 / (s.rowBytes + rowOverhead)
 	// A few rows say little about the size of the rest, so grow in steps.
 	s.limit = max(min(fit, s.maxRows, max(s.limit, rows*limitGrowth)), 1)
+}
+
+func (s *pageSizer) seqInterval() int {
+	if s.rowBytes == 0 {
+		return 1
+	}
+	return max(s.limit/4, 1)
 }
 
 func (s *pageSizer) expectedRows(polling bool) int {

@@ -2,6 +2,8 @@ package couch
 
 import (
 	"errors"
+	"fmt"
+	"strings"
 
 	"github.com/tidwall/gjson"
 )
@@ -12,8 +14,11 @@ type row struct {
 	seq     gjson.Result
 	changes string
 	doc     string // empty unless it is an object
+	docs    string // in a reply of _bulk_get
 	deleted bool
-	failure string // why the server gave up on the feed, if this is no real row
+	revoked bool
+	lastSeq gjson.Result // in the closing line of a stream
+	failure string       // why the server gave up on the feed, if this is no real row
 	size    int
 }
 
@@ -72,9 +77,32 @@ func (r *row) set(key string, value gjson.Result) {
 		}
 	case "deleted":
 		r.deleted = value.Type == gjson.True
+	case "revoked":
+		r.revoked = value.Type == gjson.True
+	case "docs":
+		r.docs = value.Raw
+	case "last_seq":
+		r.lastSeq = value
 	case "error", "reason":
 		r.failure += " " + value.Str
 	}
+}
+
+// check refuses what stands in the place of a row but is none.
+func (r *row) check() error {
+	switch {
+	case r.id != "":
+		return nil
+	case r.failure != "":
+		return fmt.Errorf("the server gave up:%.200s", r.failure)
+	}
+	return errors.New("the row has no id")
+}
+
+// isPrincipal reports whether the row is about a user or role of Sync Gateway.
+// It is no document, and only moves the position.
+func (r *row) isPrincipal() bool {
+	return (strings.HasPrefix(r.id, "_user/") || strings.HasPrefix(r.id, "_role/")) && !strings.Contains(r.changes, "{")
 }
 
 // skipSpace returns the index of the first byte from i on that is not white space.

@@ -17,10 +17,11 @@ type watchdog struct {
 	cancel   context.CancelCauseFunc
 	timer    *time.Timer
 	patience time.Duration
+	done     func() // called on release
 }
 
-func newWatchdog(ctx context.Context, patience time.Duration) *watchdog {
-	w := &watchdog{patience: patience}
+func newWatchdog(ctx context.Context, patience time.Duration, done func()) *watchdog {
+	w := &watchdog{patience: patience, done: done}
 	w.ctx, w.cancel = context.WithCancelCause(ctx)
 	w.timer = time.AfterFunc(patience, func() { w.cancel(errSilent) })
 	w.timer.Stop()
@@ -41,6 +42,7 @@ func (w *watchdog) disarm(err error) error {
 func (w *watchdog) release() {
 	w.timer.Stop()
 	w.cancel(nil)
+	w.done()
 }
 
 type watchedBody struct {

@@ -2,14 +2,12 @@ package couch
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"unsafe"
-
-	"github.com/couchflow/couchflow"
 )
 
-// maxRowBytes is far above the 8 MB that CouchDB allows a document by default.
+// maxRowBytes is far above the 8 MB that CouchDB allows a document by default,
+// and the 20 MB of the others.
 const maxRowBytes = 128 << 20
 
 // A window holds the part of a response that is read but not yet scanned.
@@ -28,46 +26,40 @@ func newWindow(r io.Reader, size, maxSize int) window {
 }
 
 // text returns the unread bytes without copying them.
-func (w *window) text() string { return unsafe.String(unsafe.SliceData(w.unread), len(w.unread)) }
+func (w *window) text() string { return textOf(w.unread) }
 
 func (w *window) skip(n int) { w.unread = w.unread[n:] }
 
-// held returns the memory that a change from the current buffer keeps alive.
-func (w *window) held() int { return w.size }
+func (w *window) skipSpace() { w.skip(skipSpace(w.text(), 0)) }
 
-// fill reads until the buffer is full or the response ends.
-func (w *window) fill() error {
+// full reports whether the next read will start a new buffer.
+func (w *window) full() bool { return len(w.unread) == cap(w.unread) }
+
+// read reads once, and returns the bytes that are new.
+func (w *window) read() ([]byte, error) {
 	if w.eof {
-		return io.ErrUnexpectedEOF
+		return nil, io.ErrUnexpectedEOF
 	}
-	if err := w.makeRoom(); err != nil {
-		return err
-	}
-	for len(w.unread) < cap(w.unread) {
-		n, err := w.r.Read(w.unread[len(w.unread):cap(w.unread)])
-		w.unread = w.unread[:len(w.unread)+n]
-		if w.eof = errors.Is(err, io.EOF); w.eof {
-			return nil
-		} else if err != nil {
-			return err
+	if w.full() {
+		if len(w.unread) >= maxRowBytes {
+			return nil, tooLarge(maxRowBytes)
 		}
+		if w.unread != nil {
+			w.size = min(max(min(4*w.size, w.maxSize), 2*len(w.unread)), maxRowBytes)
+		}
+		w.unread = append(make([]byte, 0, w.size), w.unread...)
 	}
-	return nil
+	had := len(w.unread)
+	n, err := w.r.Read(w.unread[had:cap(w.unread)])
+	w.unread = w.unread[:had+n]
+	if w.eof = errors.Is(err, io.EOF); w.eof {
+		err = nil
+	}
+	return w.unread[had:], err
 }
 
-func (w *window) makeRoom() error {
-	switch {
-	case len(w.unread) < cap(w.unread):
-		return nil
-	case len(w.unread) >= maxRowBytes:
-		return couchflow.Fatal(fmt.Errorf("a row is larger than the limit of %d MiB", maxRowBytes>>20))
-	case w.unread != nil:
-		w.size = min(max(min(4*w.size, w.maxSize), 2*len(w.unread)), maxRowBytes)
-	}
-	w.unread = append(make([]byte, 0, w.size), w.unread...)
-	return nil
-}
+// textOf and bytesOf convert without copying, so data must never change.
+// Appending to the result of bytesOf copies.
+func textOf(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
 
-// bytesOf returns the bytes of a part of a window's text, without copying them.
-// Appending to the result copies.
 func bytesOf(text string) []byte { return unsafe.Slice(unsafe.StringData(text), len(text)) }

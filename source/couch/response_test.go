@@ -26,7 +26,7 @@ type scannedRow struct {
 }
 
 func readAll(r io.Reader, bufferSize int) (rows []scannedRow, end *ending, err error) {
-	response := newResults(io.NopCloser(r), bufferSize, bufferSize)
+	response := newResponse(io.NopCloser(r), bufferSize, bufferSize)
 	for end == nil && err == nil {
 		end, err = response.read(func(r *row) error {
 			rows = append(rows, scannedRow{r.id, string(sequenceOf(r.seq)), r.doc, r.deleted})
@@ -63,8 +63,6 @@ func TestMalformedResponses(t *testing.T) {
 		_, _, err := readAll(strings.NewReader(`{"results":[`+rows+`],"last_seq":1}`), 1024)
 		require.ErrorIs(t, err, errMalformedRow, rows)
 	}
-	_, _, err := readAll(strings.NewReader(`{"results":[]}`), 1024)
-	require.ErrorContains(t, err, "no last_seq")
 }
 
 // FuzzResults holds the scanner to encoding/json wherever that accepts the input.

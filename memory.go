@@ -1,0 +1,108 @@
+package couchflow
+
+import (
+	"bytes"
+	"slices"
+)
+
+// chargeMade brings the steps' counts of the bodies made for it to the given sizes.
+func (s *scheduler) chargeMade(it *item, sizes [stepSink]int) {
+	for id, size := range sizes {
+		s.steps[id].made += size - it.charged[id]
+	}
+	it.charged = sizes
+}
+
+func (st *step) full() bool { return st.room > 0 && st.made >= st.room }
+
+func (s *scheduler) usedBytes() int {
+	used, _ := s.budget.usage()
+	for _, st := range s.steps {
+		used += st.made
+	}
+	return used
+}
+
+// mustFlush reports whether waiting would not fill a batch, or would hold up
+// something else.
+func (s *scheduler) mustFlush() bool {
+	_, full := s.budget.usage()
+	return full || s.flushing || len(s.barriers) > 0 || slices.ContainsFunc(s.steps[:], (*step).full)
+}
+
+func (st *step) hasQueue() bool { return !st.queue.empty() }
+
+// outOfRoom reports whether a step that makes new bodies must wait for memory.
+// It need not if no other work would ever free any.
+func (s *scheduler) outOfRoom(st *step) bool {
+	return st.full() && (s.running > 0 || len(s.sleeping) > 0 || slices.ContainsFunc(s.steps[st.id+1:], (*step).hasQueue))
+}
+
+// dropSuperseded finishes the replaced changes of a lane but the oldest, which
+// holds the checkpoint for them all. Markers stay, to learn the outcome.
+func (s *scheduler) dropSuperseded(l *lane) {
+	held := false
+	l.superseded = slices.DeleteFunc(l.superseded, func(it *item) bool {
+		drop := held && !it.isMarker()
+		if held = held || !it.isMarker(); drop {
+			s.finishItem(it, false)
+		}
+		return drop
+	})
+}
+
+// reclaim frees the pages that a few stragglers keep alive, by copying those out.
+// It acts only when the budget is all that stands in the way of more work.
+func (s *scheduler) reclaim() {
+	if _, full := s.budget.usage(); !full || slices.ContainsFunc(s.steps[:], (*step).hasQueue) {
+		return
+	}
+	for p := s.ledger.head; p != nil; p = p.next {
+		if needed, movable := p.needs(); movable && needed <= p.bytes/2 {
+			p.compact()
+			s.budget.release(p.bytes - needed)
+			p.bytes = needed
+		}
+	}
+}
+
+// needs returns the memory that the page's open items would need on their own,
+// and whether all references to their bodies are the scheduler's to change.
+func (p *page) needs() (size int, movable bool) {
+	size = len(p.position)
+	for _, it := range p.items[p.firstOpen:] {
+		switch {
+		case it.done:
+		case it.outcome == outcomeSuperseded:
+			size += overheadOf(it.change)
+		case it.started && it.lane.busy, it.source == nil, it.writeBack != nil, it.letter != nil:
+			return 0, false
+		default:
+			size += overheadOf(it.source) + len(it.source.Doc)
+		}
+	}
+	return size, true
+}
+
+func (p *page) compact() {
+	own := func(c Change) *Change {
+		c.Doc = bytes.Clone(c.Doc)
+		return &c
+	}
+	open := make([]*item, 0, p.open)
+	for _, it := range p.items {
+		switch {
+		case it.done:
+			continue
+		case it.outcome == outcomeSuperseded:
+			it.change, it.source, it.writeBack = &Change{ID: it.change.ID, Origin: it.change.Origin}, nil, nil
+		case it.change == it.source:
+			it.change = own(*it.change)
+			it.source = it.change
+		default:
+			it.change, it.source = own(*it.change), own(*it.source)
+		}
+		open = append(open, it)
+	}
+	p.items, p.firstOpen = open, 0
+}

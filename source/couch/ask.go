@@ -1,0 +1,103 @@
+package couch
+
+import (
+	"maps"
+	"net/url"
+	"strconv"
+)
+
+// maxPatienceDoublings lets a slow page take 32 times the usual patience.
+const maxPatienceDoublings = 5
+
+// waits reports whether the next request is one that waits for changes.
+func (f *feed) waits() bool { return f.caughtUp && f.src.cfg.Feed != FeedNormal }
+
+// ask opens the next response.
+func (f *feed) ask() error {
+	cfg := &f.src.cfg
+	f.request = f.rowsRequest()
+	if f.waits() {
+		f.makeWait(&f.request)
+	} else {
+		f.makePage(&f.request)
+	}
+	resp, err := f.src.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse does.
+	if err != nil {
+		return err
+	}
+	f.response = newResponse(resp.Body, f.sizer.expectedBytes(f.caughtUp), f.sizer.pageBytes)
+	if f.waits() {
+		f.response.idleLimit, f.response.stream = cfg.Heartbeat*3/2, cfg.Feed != FeedLongpoll
+		f.response.window.maxSize = min(f.sizer.pageBytes, maxPollBytes)
+	}
+	return nil
+}
+
+// rowsRequest says which rows are wanted. All but a filter's body goes in the
+// query, since servers ignore some options in a body.
+func (f *feed) rowsRequest() request {
+	s, r := f.src, get(f.src.path("_changes"))
+	r.query = url.Values{"since": {f.read.since}}
+	// If we are to pick documents by id, we do not want the bodies of the rest.
+	bodies := !s.cfg.IDsOnly && (s.filter.docIDs == nil || f.dialect.filtersIDs)
+	for name, set := range map[string]bool{
+		"include_docs": bodies, "conflicts": s.cfg.AllLeaves, "revocations": s.cfg.Revocations, "active_only": f.read.loadingUntil != "",
+	} {
+		if set {
+			r.query.Set(name, "true")
+		}
+	}
+	if s.cfg.AllLeaves {
+		r.query.Set("style", "all_docs")
+	}
+	if s.filter.onServer(f.dialect) {
+		s.filter.apply(&r)
+	}
+	return r
+}
+
+func (f *feed) makePage(r *request) {
+	s := f.src
+	maps.Copy(r.query, f.dialect.catchUp)
+	r.query.Set("limit", strconv.Itoa(f.sizer.limit))
+	// A server that is merely slow to find a page must get through in the end.
+	r.patience = s.client.patience << min(s.silences.Load(), maxPatienceDoublings)
+	if !f.dialect.tunable {
+		return
+	}
+	// Sequences take about a third of the server's time. Some are still wanted,
+	// so that a response which is read in parts, and then cut, has made progress.
+	r.query.Set("seq_interval", strconv.Itoa(f.sizer.seqInterval()))
+	switch {
+	case s.filter.onServer(f.dialect):
+		r.query.Set("heartbeat", f.heartbeatMillis()) // The search for a match can take any time.
+	case f.sizer.rowBytes > 0:
+		// This saves a network write for each row, but the server then holds the
+		// page in memory, so we wait until we know how large that will be.
+		r.query.Set("buffer_response", "true")
+	}
+}
+
+// makeWait asks for a timeout and no heartbeat. The end of an idle request shows
+// that the server is alive as well as a heartbeat would, and unlike one it cannot
+// come from a Sync Gateway feed that has gone deaf.
+func (f *feed) makeWait(r *request) {
+	cfg := &f.src.cfg
+	r.query.Set("feed", f.dialect.modes[cfg.Feed])
+	r.query.Set("timeout", f.heartbeatMillis())
+	switch cfg.Feed {
+	case FeedLongpoll:
+		r.query.Set("limit", strconv.Itoa(f.sizer.limit))
+	case FeedEventSource:
+		r.accept = "text/event-stream, application/json"
+	case FeedWebSocket:
+		r.exchange = f.src.client.overWebSocket(map[string]any{
+			"since": f.read.since, "timeout": cfg.Heartbeat.Milliseconds(), "include_docs": r.query.Has("include_docs"),
+			"style": r.query.Get("style"), "filter": r.query.Get("filter"), "channels": r.query.Get("channels"),
+		})
+	}
+}
+
+func (f *feed) heartbeatMillis() string {
+	return strconv.FormatInt(f.src.cfg.Heartbeat.Milliseconds(), 10)
+}

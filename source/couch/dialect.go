@@ -1,0 +1,148 @@
+package couch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpx"
+)
+
+// A dialect is all that differs between servers. No other code asks which
+// server it is talking to.
+type dialect struct {
+	server Server
+	name   string
+	// modes maps the modes that it has to their feed parameter.
+	modes map[FeedMode]string
+	// options are those of optionsInUse that it has.
+	options []string
+
+	// catchUp is added to each request that does not wait.
+	catchUp url.Values
+	// tunable is set if it has seq_interval and buffer_response.
+	tunable bool
+	// filtersIDs is set if its _doc_ids filter can be trusted. Sync Gateway's
+	// reads the documents one by one, and so can move past a write to the first.
+	filtersIDs bool
+	// keepsLocalDocs is set if it has _local documents.
+	keepsLocalDocs bool
+	// unauthorized explains a 401 that may have another cause than the password.
+	unauthorized string
+
+	cookie    string
+	loginPath func(database string) string
+	infoPath  func(couchflow.Keyspace) string
+	stateOf   func(databaseInfo, couchflow.Keyspace) (databaseState, error)
+	// updates returns how many updates a database must have had to give a sequence.
+	updates func(seq string) uint64
+
+	// fetch asks for the bodies of changes at their revisions, and passes on
+	// those that it gets, in order, for as long as found returns true.
+	fetch func(s *Source, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
+	// current returns the present state of a document; see [Source.current].
+	current func(s *Source, ctx context.Context, id string) (*couchflow.Change, error)
+}
+
+func dialectOf(server Server) (*dialect, error) {
+	modes := map[FeedMode]string{FeedLongpoll: "longpoll", FeedNormal: "normal", FeedContinuous: "continuous"}
+	databasePath := func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.Database) + "/" }
+	switch server {
+	case CouchDB:
+		modes[FeedEventSource] = "eventsource"
+		return &dialect{
+			server: server, name: "CouchDB", modes: modes,
+			options: []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
+			tunable: true, filtersIDs: true, keepsLocalDocs: true,
+			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
+			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
+			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromFeed,
+		}, nil
+	case SyncGateway, AppServices:
+		modes[FeedWebSocket] = "websocket"
+		return &dialect{
+			server: server, name: map[Server]string{SyncGateway: "Sync Gateway", AppServices: "App Services"}[server], modes: modes,
+			options: []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
+			// Otherwise a write that it has acknowledged may not be in the feed yet.
+			catchUp:        url.Values{"request_plus": {"true"}},
+			keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
+			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
+			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
+			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromBulkGet,
+		}, nil
+	case EdgeServer:
+		modes[FeedEventSource] = "sse"
+		return &dialect{
+			server: server, name: "Edge Server", modes: modes,
+			options:  []string{"ActiveOnly", "Collection"},
+			infoPath: func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
+			stateOf:  edgeState, updates: largestNumber,
+			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet,
+		}, nil
+	}
+	return nil, fmt.Errorf("there is no server %q; there are %s, %s, %s and %s", server, CouchDB, SyncGateway, AppServices, EdgeServer)
+}
+
+// optionsInUse tells, for each option that some server lacks, whether c sets it.
+func optionsInUse(c Config) map[string]bool {
+	return map[string]bool{
+		"ActiveOnly": c.ActiveOnly, "AllLeaves": c.AllLeaves, "Channels": len(c.Channels) > 0, "Collection": c.keyspace().Collection != "",
+		"Filter": c.Filter != "", "IncludeDesignDocs": c.IncludeDesignDocs, "Revocations": c.Revocations, "Selector": len(c.Selector) > 0,
+		"Session": c.Session || c.SessionCookie != "",
+	}
+}
+
+// check refuses what the server lacks, since servers tend to ignore it silently.
+func (d *dialect) check(c Config) error {
+	var mistakes []error
+	if d.modes[c.Feed] == "" {
+		var modes []string
+		for _, mode := range slices.Sorted(maps.Keys(d.modes)) {
+			modes = append(modes, string(mode))
+		}
+		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s", d.name, c.Feed, strings.Join(modes, ", ")))
+	}
+	inUse := optionsInUse(c)
+	for _, option := range slices.Sorted(maps.Keys(inUse)) {
+		if inUse[option] && !slices.Contains(d.options, option) {
+			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has DocIDs, %s", d.name, option, strings.Join(d.options, ", ")))
+		}
+	}
+	return errors.Join(mistakes...)
+}
+
+// detect asks the root page what the server is. One that wants a login first
+// still names itself in a header.
+func detect(ctx context.Context, c *client) (Server, error) {
+	var root struct {
+		CouchDB string
+		Vendor  struct{ Name string }
+	}
+	err := c.call(ctx, get("/"), &root)
+	name := root.Vendor.Name
+	if refused, ok := errors.AsType[*statusError](err); ok && couchflow.ClassOf(err) == couchflow.ClassFatal {
+		name = refused.server
+	}
+	switch name = strings.ReplaceAll(name, " ", ""); {
+	case strings.Contains(name, "SyncGateway") && strings.Contains(c.address, ".apps.cloud.couchbase.com"):
+		return AppServices, nil
+	case strings.Contains(name, "SyncGateway"):
+		return SyncGateway, nil
+	case strings.Contains(name, "EdgeServer"):
+		return EdgeServer, nil
+	case strings.HasPrefix(name, "CouchDB") || root.CouchDB != "":
+		return CouchDB, nil
+	case err == nil:
+		err = c.wrap(get("/"), couchflow.Fatal(errors.New("the reply is not that of a known server")))
+	}
+	if couchflow.ClassOf(err) == couchflow.ClassFatal && !hasStatus(err, http.StatusUnauthorized) {
+		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set Server", err)
+	}
+	return "", err
+}

@@ -1,0 +1,198 @@
+package couch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpx"
+)
+
+// fillBodies fetches bodies that the feed left out, until they make a page, and
+// returns how many of the first changes are now whole. A change without a body
+// is never dropped, and never taken for a delete.
+func (s *Source) fillBodies(ctx context.Context, b *pageBuilder, pageBytes int) (ready int, err error) {
+	changes := b.page.Changes
+	var missing []int
+	var wanted []couchflow.Change
+	for i := 0; i < len(changes) && len(missing) < s.cfg.FetchSize; i++ {
+		if changes[i].Doc == nil {
+			missing, wanted = append(missing, i), append(wanted, changes[i])
+		}
+	}
+	if len(missing) == 0 {
+		return len(changes), nil
+	}
+
+	bytes := 0
+	take := func(i int, c couchflow.Change) {
+		c.Seq = changes[i].Seq
+		changes[i] = c
+		b.vet(i)
+		bytes += len(c.Doc)
+	}
+	// With all leaves listed, the row's revision need not be the winner.
+	if !s.cfg.AllLeaves {
+		err = s.dialect.Load().fetch(s, ctx, wanted, func(doc string) bool {
+			if c, ok := s.changeOfBody(doc); ok {
+				for _, i := range missing {
+					if changes[i].Doc == nil && changes[i].ID == c.ID && changes[i].Rev == c.Rev {
+						take(i, c)
+						break
+					}
+				}
+			}
+			return bytes < pageBytes
+		})
+	}
+	// Whatever the reason that a revision did not come, the present state will do.
+	for n, i := range missing {
+		if err != nil || n > 0 && bytes >= pageBytes {
+			break
+		}
+		if changes[i].Doc == nil {
+			var c *couchflow.Change
+			if c, err = s.current(ctx, changes[i]); c != nil {
+				take(i, *c)
+			} else if err == nil {
+				err = fmt.Errorf("couch: the feed lists %q, but the server has no body for it", changes[i].ID)
+			}
+		}
+	}
+	if ready = slices.IndexFunc(changes, func(c couchflow.Change) bool { return c.Doc == nil }); ready < 0 {
+		ready = len(changes)
+	}
+	return ready, err
+}
+
+// changeOfBody is for a body that came without a row, and copies it.
+func (s *Source) changeOfBody(doc string) (_ couchflow.Change, ok bool) {
+	c := s.newChange(gjson.Get(doc, "_id").Str)
+	if ok = setBody(&c, strings.Clone(doc)); member(doc, "_deleted").Type == gjson.True {
+		c.Op = couchflow.Delete
+	}
+	return c, ok
+}
+
+// bulkGet names the documents in the body, where no id needs escaping.
+func (s *Source) bulkGet(wanted []couchflow.Change) request {
+	type entry struct {
+		ID  string `json:"id"`
+		Rev string `json:"rev,omitempty"`
+	}
+	entries := make([]entry, len(wanted))
+	for i, c := range wanted {
+		entries[i] = entry{c.ID, c.Rev}
+	}
+	return request{method: http.MethodPost, path: s.path("_bulk_get"), body: map[string]any{"docs": entries}}
+}
+
+func (s *Source) fetchAsJSON(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
+	return s.eachRow(ctx, s.bulkGet(wanted), func(r *row) error {
+		if doc := gjson.Get(r.docs, "0.ok"); doc.IsObject() && !found(doc.Raw) {
+			return errEnough
+		}
+		return nil
+	})
+}
+
+// fetchAsMultipart also passes on the errors of single documents, as the objects
+// without a _rev that they are.
+func (s *Source) fetchAsMultipart(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
+	r := s.bulkGet(wanted)
+	r.accept = "multipart/mixed"
+	resp, err := s.client.do(ctx, r)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	if err := eachPart(resp.Header.Get("Content-Type"), resp.Body, found); err != nil {
+		return s.client.wrap(r, err)
+	}
+	return nil
+}
+
+// eachPart passes on the JSON parts of a body. A document with its attachments
+// is a multipart of its own, and comes first in that.
+func eachPart(contentType string, body io.Reader, found func(doc string) bool) error {
+	parts := partsOf(contentType, body)
+	if parts == nil {
+		return fmt.Errorf("the reply is %.50q, not multipart", contentType)
+	}
+	for {
+		part, err := parts.NextRawPart()
+		if err == io.EOF { //nolint:errorlint // A wrapped EOF is a reply that was cut.
+			return nil
+		}
+		if err == nil {
+			if inner := partsOf(part.Header.Get("Content-Type"), part); inner != nil {
+				part, err = inner.NextRawPart()
+			}
+		}
+		if err != nil {
+			return notEOF(err)
+		}
+		doc, err := readAtMost(part, maxRowBytes)
+		if err != nil || !found(textOf(doc)) {
+			return err
+		}
+	}
+}
+
+func partsOf(contentType string, body io.Reader) *multipart.Reader {
+	if !strings.HasPrefix(contentType, "multipart/") {
+		return nil
+	}
+	_, params, _ := mime.ParseMediaType(contentType) // Without a boundary, the reader fails.
+	return multipart.NewReader(body, params["boundary"])
+}
+
+// fetchSingly is for a server without _bulk_get.
+func (s *Source) fetchSingly(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
+	const atOnce = 4
+	for wave := range slices.Chunk(wanted, atOnce) {
+		docs := make([]string, len(wave))
+		group, ctx := errgroup.WithContext(ctx)
+		for i, c := range wave {
+			group.Go(func() (err error) {
+				docs[i], err = s.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
+				return err
+			})
+		}
+		if err := group.Wait(); err != nil {
+			return err
+		}
+		for _, doc := range docs {
+			if !found(doc) {
+				return nil
+			}
+		}
+	}
+	return nil
+}
+
+// getDocument returns no text if there is no such document or revision.
+func (s *Source) getDocument(ctx context.Context, id string, query url.Values) (string, error) {
+	r := get(s.path(httpx.Escape(id)))
+	r.query = query
+	doc, err := s.client.read(ctx, r, maxRowBytes)
+	switch text := strings.TrimSpace(textOf(doc)); {
+	case hasStatus(err, http.StatusNotFound):
+		return "", nil
+	case err == nil && gjson.Get(text, "_id").Str != id: // Servers differ in how they unescape.
+		return "", s.client.wrap(r, errors.New("the server answered with another document"))
+	default:
+		return text, err
+	}
+}
