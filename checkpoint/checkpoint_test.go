@@ -49,7 +49,9 @@ func eachStore(t *testing.T, test func(*testing.T, couchflow.CheckpointStore)) {
 	for name, open := range testenv.Databases() {
 		t.Run(name, func(t *testing.T) { test(t, checkpoint.NewSQL(open(t))) })
 	}
-	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) { test(t, newLocal(t, db)) })
+	local := func(t *testing.T, db *testenv.Couch) { test(t, newLocal(t, db)) }
+	testenv.EachCouch(t, local)
+	testenv.EachGateway(t, local)
 }
 
 func requireHolds(t *testing.T, store couchflow.CheckpointStore, want couchflow.Checkpoint) {

@@ -11,18 +11,20 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/testserver"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
 // A Couch is a database that a test fills over HTTP, on a real server or not.
 type Couch struct {
-	// URL has the credentials of an admin.
-	URL  string
-	Name string
-	t    testing.TB
+	// URL is for a source to read, and AdminURL for the test to write. Both have
+	// their credentials.
+	URL, AdminURL string
+	Kind          couchtest.Kind
+	Name          string
+	t             testing.TB
 }
 
 // RealCouch returns an empty database on the shared CouchDB, or skips the test.
@@ -34,9 +36,13 @@ func RealCouch(t testing.TB) *Couch {
 // FakeCouch returns an empty database on a couchtest server.
 func FakeCouch(t testing.TB) *Couch {
 	t.Helper()
-	server := couchtest.NewServer(couchtest.Options{Username: "admin", Password: "secret"})
+	return NewCouch(t, fakeServer(t, couchtest.CouchDB).URL())
+}
+
+func fakeServer(t testing.TB, kind couchtest.Kind) *couchtest.Server {
+	server := couchtest.NewServer(couchtest.Options{Kind: kind, Username: "admin", Password: "secret"})
 	t.Cleanup(server.Close)
-	return NewCouch(t, server.URL())
+	return server
 }
 
 // EachCouch runs a test against couchtest and against real CouchDB.
@@ -49,8 +55,9 @@ func EachCouch(t *testing.T, test func(*testing.T, *Couch)) {
 // NewCouch creates a database on a server.
 func NewCouch(t testing.TB, server string) *Couch {
 	t.Helper()
-	c := &Couch{Name: uniqueName(), t: t}
+	c := &Couch{Name: uniqueName(), Kind: couchtest.CouchDB, t: t}
 	c.URL = server + "/" + c.Name
+	c.AdminURL = c.URL
 	c.Must(http.MethodPut, "", "")
 	t.Cleanup(func() { _, _, _ = c.Do(http.MethodDelete, "", "") }) // The test may have dropped it.
 	return c
@@ -58,7 +65,7 @@ func NewCouch(t testing.TB, server string) *Couch {
 
 // Do makes a request for a path in the database, such as "/_changes".
 func (c *Couch) Do(method, path, body string) (status int, reply []byte, err error) {
-	req, err := http.NewRequestWithContext(context.Background(), method, c.URL+path, bytes.NewReader([]byte(body)))
+	req, err := http.NewRequestWithContext(context.Background(), method, c.AdminURL+path, bytes.NewReader([]byte(body)))
 	if err != nil {
 		return 0, nil, err
 	}
@@ -95,13 +102,10 @@ func (c *Couch) Recreate() {
 func (c *Couch) Put(id, members string) (rev string) {
 	c.t.Helper()
 	quoted, _ := json.Marshal(id) // A string always encodes.
-	_, current, err := c.Do(http.MethodGet, "/"+httpx.Escape(id), "")
-	require.NoError(c.t, err)
-	var old struct {
-		Rev string `json:"_rev"`
-	}
-	if json.Unmarshal(current, &old) == nil && old.Rev != "" {
-		members = fmt.Sprintf(`"_rev":%q,%s`, old.Rev, members)
+	// Only the feed can find any id on any server.
+	row := gjson.GetBytes(c.Must(http.MethodPost, "/_changes?filter=_doc_ids", fmt.Sprintf(`{"doc_ids":[%s]}`, quoted)), "results.0")
+	if row.Exists() && !row.Get("deleted").Bool() {
+		members = fmt.Sprintf(`"_rev":%q,%s`, row.Get("changes.0.rev").Str, members)
 	}
 	return c.Bulk(fmt.Sprintf(`{"_id":%s,%s}`, quoted, members))[0]
 }
@@ -165,7 +169,7 @@ func (c *Couch) Docs() map[string]Doc {
 			Doc     json.RawMessage
 		}
 	}
-	require.NoError(c.t, json.Unmarshal(c.Must(http.MethodGet, "/_changes?include_docs=true&seq_interval=10000", ""), &feed))
+	require.NoError(c.t, json.Unmarshal(c.Must(http.MethodGet, "/_changes?include_docs=true&seq_interval=10000&request_plus=true", ""), &feed))
 	docs := map[string]Doc{}
 	for _, row := range feed.Results {
 		if !row.Deleted && row.ID[0] != '_' {

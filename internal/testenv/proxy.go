@@ -18,7 +18,7 @@ func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *h
 	t.Helper()
 	u, err := url.Parse(address)
 	require.NoError(t, err)
-	transport := &http.Transport{DisableCompression: true}
+	transport := &http.Transport{DisableCompression: true, DisableKeepAlives: true}
 	server := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
 	server.Transport, server.FlushInterval, server.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
 

@@ -31,12 +31,18 @@ func (k Kind) receipt() string { return filepath.Join(k.home(), ".installed") }
 
 // Installed reports whether Install has succeeded before.
 func (k Kind) Installed() bool {
+	if k.programVariable != "" {
+		return os.Getenv(k.programVariable) != ""
+	}
 	_, err := os.Stat(k.receipt())
 	return err == nil
 }
 
 // Install fetches the server unless it is cached.
 func (k Kind) Install(ctx context.Context) error {
+	if k.Installed() {
+		return nil
+	}
 	if err := os.MkdirAll(CacheDir(), 0o755); err != nil {
 		return err
 	}

@@ -21,12 +21,14 @@ type Kind struct {
 	// Variable is the environment variable that holds the URL of a running one.
 	Variable string
 
-	pin      string // names the installation's folder
-	install  func(ctx context.Context, dir string) error
-	setUp    func(ctx context.Context, s *Server) error // writes its files and sets URL
-	command  func(s *Server) *exec.Cmd
-	ready    func(ctx context.Context, s *Server) error
-	stopWith os.Signal
+	// programVariable, if set, names a program of the user's, in place of pin and install.
+	programVariable string
+	pin             string // names the installation's folder
+	install         func(ctx context.Context, dir string) error
+	setUp           func(ctx context.Context, s *Server) error // writes its files and sets URL
+	command         func(s *Server) *exec.Cmd
+	ready           func(ctx context.Context, s *Server) error
+	stopWith        os.Signal
 	// crashWith ends it without letting it write anything more.
 	crashWith os.Signal
 }
@@ -34,6 +36,8 @@ type Kind struct {
 // A Server is one instance, with a port and a folder of its own.
 type Server struct {
 	URL string
+	// AdminURL is set for a server with a port of its own for that.
+	AdminURL string
 
 	kind     Kind
 	home     string // the installation
@@ -49,6 +53,9 @@ type Server struct {
 func Start(ctx context.Context, kind Kind, upstream string) (_ *Server, err error) {
 	s := &Server{kind: kind, home: kind.home(), upstream: upstream}
 	if s.port, err = freePort(); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(CacheDir(), 0o755); err != nil {
 		return nil, err
 	}
 	if s.dir, err = os.MkdirTemp(CacheDir(), "run-"); err != nil {

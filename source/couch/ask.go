@@ -70,7 +70,7 @@ func (f *feed) makePage(r *request) {
 	r.query.Set("seq_interval", strconv.Itoa(f.sizer.seqInterval()))
 	switch {
 	case s.filter.onServer(f.dialect):
-		r.query.Set("heartbeat", f.heartbeatMillis()) // The search for a match can take any time.
+		keepTalking(r.query)
 	case f.sizer.rowBytes > 0:
 		// This saves a network write for each row, but the server then holds the
 		// page in memory, so we wait until we know how large that will be.
@@ -84,12 +84,13 @@ func (f *feed) makePage(r *request) {
 func (f *feed) makeWait(r *request) {
 	cfg := &f.src.cfg
 	r.query.Set("feed", f.dialect.modes[cfg.Feed])
-	r.query.Set("timeout", f.heartbeatMillis())
+	r.query.Set("timeout", strconv.FormatInt(cfg.Heartbeat.Milliseconds(), 10))
 	switch cfg.Feed {
 	case FeedLongpoll:
 		r.query.Set("limit", strconv.Itoa(f.sizer.limit))
 	case FeedEventSource:
-		r.accept = "text/event-stream, application/json"
+		// CouchDB ends this response twice, which spoils the connection.
+		r.accept, r.last = "text/event-stream, application/json", true
 	case FeedWebSocket:
 		r.exchange = f.src.client.overWebSocket(map[string]any{
 			"since": f.read.since, "timeout": cfg.Heartbeat.Milliseconds(), "include_docs": r.query.Has("include_docs"),
@@ -98,6 +99,9 @@ func (f *feed) makeWait(r *request) {
 	}
 }
 
-func (f *feed) heartbeatMillis() string {
-	return strconv.FormatInt(f.src.cfg.Heartbeat.Milliseconds(), 10)
+// keepTalking is for a filtered page, which CouchDB may search for any time. Only
+// as a longpoll does it show life meanwhile, once for each timeout.
+func keepTalking(query url.Values) {
+	query.Set("feed", "longpoll")
+	query.Set("timeout", "100")
 }

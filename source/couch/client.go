@@ -65,6 +65,7 @@ type request struct {
 	body     any           // sent as JSON unless nil
 	accept   string        // the default is JSON
 	patience time.Duration // the default is the client's
+	last     bool          // the connection is not to be used again
 	// exchange, if set, makes the request in place of the HTTP client.
 	exchange func(*http.Request) (*http.Response, error)
 }
@@ -155,7 +156,7 @@ func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie)
 	if err != nil {
 		return nil, couchflow.Fatal(err)
 	}
-	req.URL.RawQuery = r.query.Encode()
+	req.URL.RawQuery, req.Close = r.query.Encode(), r.last
 	req.Header.Set("Accept", cmp.Or(r.accept, "application/json"))
 	req.Header.Set("User-Agent", "couchflow")
 	if body != nil {

@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"context"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,6 +17,10 @@ func TestURLs(t *testing.T) {
 		{Config{URL: "http://host/a%2Fb%2Bc"}, "http://host", "/a%2Fb%2Bc/", ":"},
 		{Config{URL: "http://host/couch/", Database: "a/b+c"}, "http://host/couch", "/a%2Fb%2Bc/", ":"},
 		{Config{URL: "http://host/orders", Database: "orders"}, "http://host", "/orders/", ":"},
+		{Config{URL: "http://host/db.s.c"}, "http://host", "/db.s.c/", ":"},
+		{Config{URL: "http://host/db.c"}, "http://host", "/db._default.c/", ":"},
+		{Config{URL: "http://host/db._default._default"}, "http://host", "/db/", ":"},
+		{Config{URL: "http://host", Database: "db", Scope: "s", Collection: "c"}, "http://host", "/db.s.c/", ":"},
 		{Config{URL: "http://u:old@host/db", Password: "new"}, "http://host", "/db/", "u:new"},
 	} {
 		s, err := New(tt.cfg)
@@ -47,5 +52,64 @@ func TestNewReportsEveryMistake(t *testing.T) {
 	_, err := New(Config{URL: "http://host", PageSize: -1, Heartbeat: 10, Password: "p"})
 	for _, want := range []string{"no database", "PageSize", "Heartbeat", "no username"} {
 		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestOptionsThatCannotWorkAreNamed(t *testing.T) {
+	token := func(context.Context) (string, error) { return "", nil }
+	for want, cfg := range map[string]Config{
+		"CouchDB has no websocket feed; it has continuous, eventsource, longpoll, normal":  {Server: CouchDB, Feed: FeedWebSocket},
+		"Sync Gateway has no eventsource feed; it has continuous, longpoll, normal, webso": {Server: SyncGateway, Feed: "sse"},
+		"Edge Server has no websocket feed":                                                {Server: EdgeServer, Feed: FeedWebSocket},
+		"CouchDB has no Channels; it has DocIDs, AllLeaves, Filter":                        {Server: CouchDB, Channels: []string{"a"}},
+		"CouchDB has no ActiveOnly":                                                        {Server: CouchDB, ActiveOnly: true},
+		"CouchDB has no Collection":                                                        {Server: CouchDB, Collection: "c"},
+		"App Services has no Selector; it has DocIDs, ActiveOnly":                          {Server: AppServices, Selector: []byte(`{}`)},
+		"Edge Server has no Session":                                                       {Server: EdgeServer, SessionCookie: "x"},
+		"the websocket feed has no Revocations":                                            {Feed: FeedWebSocket, Revocations: true},
+		`no server "mongo"; there are couchdb`:                                             {Server: "mongo"},
+		`no feed mode "push"; there are longpoll`:                                          {Feed: "push"},
+		"a Scope but no Collection":                                                        {Scope: "s"},
+		"must be database.collection":                                                      {Database: "a.b.c.d"},
+		"only one of":                                                                      {DocIDs: []string{"a"}, Filter: "a/b"},
+		"DocIDs is an empty list":                                                          {DocIDs: []string{}},
+		"cannot have a comma":                                                              {Channels: []string{"a,b"}},
+		"Selector is not a JSON object":                                                    {Selector: []byte(`[]`)},
+		"must have the form design/name":                                                   {Filter: "_design/app/f"},
+		`cannot set "since"`:                                                               {Filter: "a/b", FilterParams: map[string]string{"since": "0"}},
+		"Session needs a username":                                                         {Session: true},
+		"Token cannot be combined":                                                         {Token: token, Username: "u"},
+	} {
+		cfg.URL = "http://host/db"
+		_, err := New(cfg)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestIdentityOfAFilterIgnoresSpellingAndHidesValues(t *testing.T) {
+	identity := func(cfg Config) string {
+		cfg.URL = "http://host/db"
+		s, err := New(cfg)
+		require.NoError(t, err)
+		require.NotContains(t, s.filter.identity, "private")
+		return s.filter.identity
+	}
+	require.Equal(t, identity(Config{Channels: []string{"a", "private"}}), identity(Config{Channels: []string{"private", "a", "a"}}))
+	require.Equal(t, identity(Config{Selector: []byte(`{"a":1,"b":"private"}`)}), identity(Config{Selector: []byte(`{ "b": "private", "a": 1 }`)}))
+
+	seen := map[string]bool{}
+	for _, cfg := range []Config{
+		{}, {Origin: "other"}, {Channels: []string{"a"}}, {Channels: []string{"b"}}, {DocIDs: []string{"a"}}, {Selector: []byte(`{"a":1}`)}, {Selector: []byte(`{"a":2}`)},
+		{Filter: "a/b"}, {Filter: "a/b", FilterParams: map[string]string{"k": "private"}},
+	} {
+		require.False(t, seen[identity(cfg)], cfg)
+		seen[identity(cfg)] = true
+	}
+}
+
+func TestWhereTheFeedGoesOnAfterAFirstLoad(t *testing.T) {
+	for since, want := range map[string]string{"120": "100", "100": "100", "40": "40", "0": "0", "90:15": "90:15", "110:15": "100", "95::120": "95", "105::120": "100"} {
+		stored := position{since: since, loadingUntil: "100"}.String()
+		require.Equal(t, position{since: want}, parsePosition(stored).afterLoad(), stored)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
 	"go.uber.org/goleak"
 
 	"github.com/couchflow/couchflow"
@@ -16,6 +17,7 @@ import (
 	"github.com/couchflow/couchflow/dlq"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -80,7 +82,7 @@ func (f *follower) await(id, rev string) couchflow.Change {
 }
 
 func TestCatchUpThenFollow(t *testing.T) {
-	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 1500)
 		f := follow(t, couch.Config{URL: db.URL})
 		p, running := f.live()
@@ -88,14 +90,15 @@ func TestCatchUpThenFollow(t *testing.T) {
 		rev := db.Put("doc1", `"n":"new"`)
 		require.Equal(t, couchflow.Change{
 			ID: "doc1", Rev: rev, Seq: f.await("doc1", rev).Seq, Origin: db.Name, Keyspace: couchflow.Keyspace{Database: db.Name},
-			Doc: fmt.Appendf(nil, `{"_id":"doc1","_rev":%q,"n":"new"}`, rev),
+			Doc: f.Last("doc1").Doc,
 		}, f.Last("doc1"))
+		require.Equal(t, fmt.Sprintf(`["doc1",%q,"new"]`, rev), gjson.GetBytes(f.Last("doc1").Doc, "[_id,_rev,n]").Raw)
 		require.NotEmpty(t, f.Last("doc1").Seq)
 
 		rev = db.Delete("doc2")
 		deleted := f.await("doc2", rev)
 		require.Equal(t, couchflow.Delete, deleted.Op)
-		require.JSONEq(t, fmt.Sprintf(`{"_id":"doc2","_rev":%q,"_deleted":true}`, rev), string(deleted.Doc))
+		require.Equal(t, fmt.Sprintf(`["doc2",%q,true]`, rev), gjson.GetBytes(deleted.Doc, "[_id,_rev,_deleted]").Raw)
 
 		require.NoError(t, running.Stop())
 		require.NoError(t, p.Status().LastError)
@@ -106,18 +109,29 @@ func TestCatchUpThenFollow(t *testing.T) {
 }
 
 func TestBodiesAndIDsArriveExactly(t *testing.T) {
-	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
-		const members = `"z":9007199254740993,"a":12345678901234567890123,"nul":"a\u0000b","tricky":"}],\"seq\":\\","doc":{"id":"inner","deleted":true},"html":"<&>"`
-		ids := []string{"a+b", "a b", "a/b", "a%41", "é😀", "x\x00", "line\nbreak", `q"uote\`}
-		for _, id := range ids {
-			db.Put(id, members)
+	members := []string{
+		`"z":9007199254740993`, `"a":12345678901234567890123`, `"nul":"a\u0000b"`, `"tricky":"}],\"seq\":\\"`, `"doc":{"_removed":true,"deleted":true,"id":"inner"}`,
+	}
+	ids := []string{"a+b", "a b", "a/b", "/a", "a%41", "aA", "100%", "a?b#c", "é😀", "line\nbreak", `q"uote\`}
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
+		if db.Kind != couchtest.EdgeServer { // There they would have to go in a path.
+			for _, id := range []string{".", ".."} {
+				db.Put(id, `"n":0`)
+			}
 		}
-		f := follow(t, couch.Config{URL: db.URL, Origin: "clinic"})
-		f.catchUp()
 		for _, id := range ids {
-			c := f.Last(id)
-			require.True(t, strings.HasSuffix(string(c.Doc), ","+members+"}"), "%q: %s", id, c.Doc)
-			require.Equal(t, []any{couchflow.Upsert, "clinic"}, []any{c.Op, c.Origin})
+			db.Put(id, strings.Join(members, ","))
+		}
+		for _, idsOnly := range []bool{false, true} {
+			f := follow(t, couch.Config{URL: db.URL, Origin: "clinic", IDsOnly: idsOnly})
+			f.catchUp()
+			testenv.RequireSame(t, db.Docs(), f.Docs(t))
+			for _, id := range ids {
+				require.Equal(t, "clinic", f.Last(id).Origin)
+				for _, member := range members {
+					require.Contains(t, string(f.Last(id).Doc), member)
+				}
+			}
 		}
 	})
 }
@@ -164,7 +178,7 @@ func TestDeletingTheConflictWinnerPromotesALowerRevision(t *testing.T) {
 }
 
 func TestSinceNowYieldsToTheSavedPosition(t *testing.T) {
-	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("before", `"n":1`)
 		f := follow(t, couch.Config{URL: db.URL, Since: "now"})
 		f.catchUp()
@@ -231,8 +245,12 @@ func TestDatabaseDeletedWhileFollowingHalts(t *testing.T) {
 }
 
 func TestReplayRereadsTheDocument(t *testing.T) {
-	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
-		live, tombstone := db.Put("a+b/c", `"n":1`), db.Delete("gone")
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
+		db.Put("gone", `"n":1`)
+		live, gone := db.Put("a+b/c", `"n":1`), []any{couchflow.Delete, db.Delete("gone")}
+		if db.Kind == couchtest.EdgeServer { // It cannot tell deleted from purged.
+			gone = []any{couchflow.Remove, "1-old"}
+		}
 		f, queue := follow(t, couch.Config{URL: db.URL}), dlq.NewMemory()
 		f.catchUp()
 		saved, err := f.store.Load(t.Context(), "test")
@@ -243,7 +261,7 @@ func TestReplayRereadsTheDocument(t *testing.T) {
 		f.catchUp(couchflow.WithDLQ(queue))
 
 		require.Len(t, f.Changes(), 5)
-		for id, want := range map[string][]any{"a+b/c": {couchflow.Upsert, live}, "gone": {couchflow.Delete, tombstone}, "purged": {couchflow.Remove, "1-old"}} {
+		for id, want := range map[string][]any{"a+b/c": {couchflow.Upsert, live}, "gone": gone, "purged": {couchflow.Remove, "1-old"}} {
 			require.Equal(t, want, []any{f.Last(id).Op, f.Last(id).Rev})
 		}
 		require.JSONEq(t, `{"_id":"purged","_rev":"1-old","_removed":true}`, string(f.Last("purged").Doc))

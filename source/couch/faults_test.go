@@ -20,8 +20,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/dlq"
 	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -32,6 +32,7 @@ func spoilFeed(t *testing.T, db *testenv.Couch, nth int32, spoil spoiler) string
 	var requests atomic.Int32
 	return testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") && requests.Add(1) == nth {
+			r.Header.Del("Accept-Encoding")
 			spoil(w, r, server)
 			return
 		}
@@ -63,20 +64,23 @@ func TestSpoiledResponseLosesNothing(t *testing.T) {
 			_, _ = w.Write(firstRows(testenv.Answer(server, r), 2))
 			w.(http.Flusher).Flush()
 			<-r.Context().Done()
-		}, "fell silent for 1.5s"},
+		}, "fell silent for 3s"},
 		"no headers at all": {func(_ http.ResponseWriter, r *http.Request, _ http.Handler) { <-r.Context().Done() }, "fell silent"},
 		"a proxy's page with status 200": {func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 			_, _ = io.WriteString(w, "<html>Please wait</html>")
 		}, "not a changes feed"},
+		"valid JSON without last_seq": {func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			_, _ = io.WriteString(w, `{"results":[]}`)
+		}, "no last_seq"},
 		"503": {func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 			http.Error(w, "down", http.StatusServiceUnavailable)
 		}, "503 Service Unavailable"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+			testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 				db.Fill("doc", 10)
-				f := follow(t, couch.Config{URL: spoilFeed(t, db, 1, tt.spoil), Heartbeat: 500 * time.Millisecond})
+				f := follow(t, couch.Config{URL: spoilFeed(t, db, 1, tt.spoil), Heartbeat: time.Second})
 				p := f.pipeline()
 				require.NoError(t, p.CatchUp(t.Context()))
 				testenv.RequireSame(t, db.Docs(), f.Docs(t))
@@ -291,16 +295,26 @@ func TestOtherServicesAndRedirectsAreFatal(t *testing.T) {
 	}
 }
 
-func TestFollowsThroughACrashOfCouchDB(t *testing.T) {
-	server := testenv.Private(t, testserver.CouchDB)
-	db := testenv.NewCouch(t, server.URL)
-	db.Fill("doc", 100)
-	f := follow(t, couch.Config{URL: db.URL})
-	p, _ := f.live()
+func TestRowPastTheSizeLimitIsAClearError(t *testing.T) {
+	megabyte := bytes.Repeat([]byte("x"), 1<<20)
+	err := follow(t, couch.Config{URL: scripted(t, farAhead, func(w http.ResponseWriter, _ *http.Request) {
+		_, err := io.WriteString(w, `{"results":[{"id":"endless","doc":{"text":"`)
+		for err == nil {
+			_, err = w.Write(megabyte)
+		}
+	})}).pipeline().Run(t.Context())
+	require.ErrorContains(t, err, "larger than the limit of 128 MiB")
+}
 
-	server.Crash()
-	testenv.Eventually(t, "the outage shows", func() bool { return p.Status().State == couchflow.StateRetrying })
-	require.NoError(t, server.Resume(t.Context()))
-	f.await("after", db.Put("after", `"n":1`))
-	testenv.RequireSame(t, db.Docs(), f.Docs(t))
+func TestBodyPastTheNestingLimitIsRejectedAlone(t *testing.T) {
+	nested := func(depth int) string { return strings.Repeat("[", depth-1) + strings.Repeat("]", depth-1) }
+	f, queue := follow(t, couch.Config{URL: scripted(t, farAhead, func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = fmt.Fprintf(w, `{"results":[{"id":"fits","doc":{"_rev":"1-a","text":"\"%s","v":%s}},{"id":"deep","doc":{"_rev":"1-a","v":%s}}],"last_seq":1,"pending":0}`,
+			strings.Repeat("[", 30_000), nested(20_000), nested(20_001))
+	})}), dlq.NewMemory()
+	f.catchUp(couchflow.WithDLQ(queue))
+	require.Len(t, f.Changes(), 1)
+	letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+	require.NoError(t, err)
+	require.Equal(t, []string{"deep", "couch: the body is nested deeper than the limit of 20000 levels"}, []string{letters[0].Change.ID, letters[0].Cause})
 }

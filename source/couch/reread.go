@@ -74,9 +74,10 @@ func (s *Source) passesFilter(ctx context.Context, id string) (passes bool, err 
 	case s.filter.selector == nil && s.cfg.Filter == "":
 		return true, nil
 	}
-	// Only the feed can run a filter function. The latest changes come first.
+	// Only the feed can run a filter function.
 	r := get(s.path("_changes"))
-	r.query = url.Values{"descending": {"true"}, "heartbeat": {strconv.FormatInt(s.cfg.Heartbeat.Milliseconds(), 10)}}
+	r.query = url.Values{}
+	keepTalking(r.query)
 	s.filter.apply(&r)
 	err = s.eachRow(ctx, r, func(r *row) error {
 		if passes = r.id == id; passes {

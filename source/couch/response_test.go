@@ -3,10 +3,12 @@ package couch
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"io"
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -25,8 +27,17 @@ type scannedRow struct {
 	Deleted      bool
 }
 
-func readAll(r io.Reader, bufferSize int) (rows []scannedRow, end *ending, err error) {
-	response := newResponse(io.NopCloser(r), bufferSize, bufferSize)
+func readAll(r io.Reader, bufferSize int) ([]scannedRow, *ending, error) {
+	return drain(newResponse(io.NopCloser(r), bufferSize, bufferSize))
+}
+
+func readStream(r io.Reader, bufferSize int) ([]scannedRow, *ending, error) {
+	stream := newResponse(io.NopCloser(r), bufferSize, bufferSize)
+	stream.stream, stream.idleLimit = true, time.Hour
+	return drain(stream)
+}
+
+func drain(response *response) (rows []scannedRow, end *ending, err error) {
 	for end == nil && err == nil {
 		end, err = response.read(func(r *row) error {
 			rows = append(rows, scannedRow{r.id, string(sequenceOf(r.seq)), r.doc, r.deleted})
@@ -89,5 +100,67 @@ func FuzzResults(f *testing.F) {
 				require.Equal(t, string(doc), rows[i].Doc)
 			}
 		}
+	})
+}
+
+// streams frames two rows as a continuous feed, as events and as WebSocket messages.
+var streams = []string{
+	"\n%s\n\n%s\n{\"last_seq\":\"9\",\"pending\":0}\n",
+	": hello\nretry: 5\ndata: %s\nid: \"{\"\n\nevent: heartbeat\ndata: \n\ndata:%s\r\n\r\n",
+	"[%s,%s]\n[]\n\n",
+}
+
+func TestStreamSplitAtEveryByteGivesTheSameRows(t *testing.T) {
+	for _, framing := range streams {
+		text := fmt.Sprintf(framing, `{"seq":1,"id":"data: [","doc":{"last_seq":"\n"}}`, `{"seq":"2:1","id":"b"}`)
+		for size := 1; size <= len(text); size++ {
+			rows, end, err := readStream(iotest.OneByteReader(strings.NewReader(text)), size)
+			require.NoError(t, err, "%q in a buffer of %d", text, size)
+			require.Equal(t, []scannedRow{{"data: [", "1", `{"last_seq":"\n"}`, false}, {"b", "2:1", "", false}}, rows)
+			require.Equal(t, framing == streams[0], end.LastSeq == "9")
+		}
+		_, _, err := readStream(strings.NewReader(text[:strings.Index(text, `"b"`)]), 1024)
+		require.ErrorIs(t, err, io.ErrUnexpectedEOF)
+	}
+}
+
+// FuzzStream requires a row that encoding/json accepts to survive each framing,
+// and any other text to be no worse than an error.
+func FuzzStream(f *testing.F) {
+	f.Add(`{"id":"a","doc":{"a":[1]}}`, uint8(3))
+	f.Add("data: id: \n]", uint8(0))
+	f.Fuzz(func(t *testing.T, text string, bufferSize uint8) {
+		var members map[string]json.RawMessage
+		isRow := json.Unmarshal([]byte(text), &members) == nil && len(members) > 0 && members["last_seq"] == nil
+		for _, framing := range streams {
+			rows, _, err := readStream(strings.NewReader(fmt.Sprintf(framing, text, text)), int(bufferSize)+1)
+			if isRow {
+				require.NoError(t, err)
+				require.Len(t, rows, 2)
+			}
+		}
+	})
+}
+
+// FuzzBodies covers what reads inside a body, a multipart reply or a position.
+func FuzzBodies(f *testing.F) {
+	f.Add(`{"_id":"a","_rev":"1-a","_attachments":{"x":{"length":1}},"_deleted":true}`)
+	f.Add("--b\r\nContent-Type: multipart/related; boundary=c\r\n\r\n--c\r\n\r\n{}\r\n--c--\r\n--b--")
+	f.Add("active_only 7 3::9")
+	source := &Source{}
+	f.Fuzz(func(t *testing.T, text string) {
+		if c, ok := source.changeOfBody(text); ok {
+			require.Equal(t, text, string(c.Doc))
+		}
+		if deep := checkDepth([]byte(strings.Repeat("[", maxDepth) + text)); json.Valid([]byte(text)) {
+			require.Equal(t, strings.ContainsAny(strings.TrimSpace(text)[:1], "[{"), deep != nil)
+		}
+		_ = eachPart("multipart/mixed; boundary=b", strings.NewReader(text), func(doc string) bool {
+			require.Contains(t, text, doc)
+			return true
+		})
+		at := parsePosition(text)
+		require.Equal(t, at, parsePosition(at.String()))
+		require.Empty(t, at.afterLoad().loadingUntil)
 	})
 }

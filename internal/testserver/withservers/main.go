@@ -35,7 +35,13 @@ func run(ctx context.Context, command []string, log io.Writer) (err error) {
 		return errors.New("no command to run")
 	}
 	leftOut := ""
-	for _, kind := range []testserver.Kind{testserver.CouchDB, testserver.PostgreSQL, testserver.PgBouncer} {
+	kinds := []testserver.Kind{testserver.CouchDB, testserver.PostgreSQL, testserver.PgBouncer}
+	if gateway := testserver.SyncGateway; gateway.Installed() || os.Getenv(gateway.Variable) != "" {
+		kinds = append(kinds, gateway)
+	} else {
+		_, _ = fmt.Fprintf(log, "%s: optional, and not named by %s; only its imitation is tested\n", gateway.Name, testserver.GatewayProgramVariable)
+	}
+	for _, kind := range kinds {
 		if os.Getenv(kind.Variable) != "" {
 			_, _ = fmt.Fprintf(log, "%s: using %s\n", kind.Name, kind.Variable)
 			continue
@@ -70,5 +76,8 @@ func provide(ctx context.Context, kind testserver.Kind, log io.Writer) (*testser
 		return nil, err
 	}
 	_, _ = fmt.Fprintf(log, "%s: running\n", kind.Name)
-	return server, os.Setenv(kind.Variable, server.URL)
+	if server.AdminURL != "" {
+		err = os.Setenv(testserver.GatewayAdminVariable, server.AdminURL)
+	}
+	return server, errors.Join(err, os.Setenv(kind.Variable, server.URL))
 }

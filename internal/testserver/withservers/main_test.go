@@ -16,6 +16,7 @@ func TestServerThatCannotBeHadIsReportedAndFailsCI(t *testing.T) {
 	t.Setenv(testserver.CouchDB.Variable, "")
 	t.Setenv(testserver.PostgreSQL.Variable, "given")
 	t.Setenv(testserver.PgBouncer.Variable, "given")
+	t.Setenv(testserver.GatewayProgramVariable, "")
 	for _, ci := range []string{"", "true"} {
 		t.Setenv("CI", ci)
 		var log strings.Builder

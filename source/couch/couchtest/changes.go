@@ -2,90 +2,31 @@ package couchtest
 
 import (
 	"bufio"
-	"encoding/json"
+	"bytes"
 	"fmt"
-	"math"
 	"net/http"
 	"slices"
-	"strconv"
 	"time"
+
+	"github.com/coder/websocket"
+	"github.com/tidwall/gjson"
 )
 
-func (db *DB) formatSeq(n int) string { return fmt.Sprintf("%d-g1AAAA%x", n, db.instance) }
-
-// parseSeq reads a sequence of another database as the beginning, like CouchDB.
-func (db *DB) parseSeq(text string) (int, error) {
-	var n int
-	var instance int64
-	switch _, err := fmt.Sscanf(text, "%d-g1AAAA%x", &n, &instance); {
-	case text == "now":
-		db.mu.Lock()
-		defer db.mu.Unlock()
-		return len(db.log), nil
-	case text == "0", err == nil && instance != db.instance:
-		return 0, nil
-	case err != nil || n < 0:
-		return 0, badRequest("Malformed sequence supplied in 'since' parameter.")
-	}
-	return n, nil
-}
-
-type changesQuery struct {
-	since       int
-	limit       int
-	seqInterval int
-	includeDocs bool
-	longpoll    bool
-	timeout     time.Duration
-	docIDs      []string // nil for all
-}
-
-func (db *DB) parseChangesQuery(r *http.Request) (q changesQuery, err error) {
-	params := r.URL.Query()
-	number := func(name string, fallback int) int {
-		n, parseErr := strconv.Atoi(params.Get(name))
-		switch {
-		case !params.Has(name):
-			return fallback
-		case parseErr != nil || n < 0:
-			err = badRequest("Invalid value for " + name)
-		}
-		return n
-	}
-	if params.Has("since") {
-		q.since, err = db.parseSeq(params.Get("since"))
-	}
-	q.limit, q.seqInterval = number("limit", math.MaxInt), max(number("seq_interval", 1), 1)
-	q.timeout = time.Duration(min(number("timeout", 60_000), 60_000)) * time.Millisecond
-	q.includeDocs = params.Get("include_docs") == "true"
-
-	switch params.Get("feed") {
-	case "", "normal":
-	case "longpoll":
-		q.longpoll = true
-	default:
-		return q, badRequest("Supported `feed` types: normal, longpoll")
-	}
-	switch params.Get("filter") {
-	case "":
-	case "_doc_ids":
-		var body struct {
-			DocIDs []string `json:"doc_ids"`
-		}
-		if json.NewDecoder(r.Body).Decode(&body) != nil || body.DocIDs == nil {
-			return q, badRequest("`doc_ids` must be a list of ids.")
-		}
-		q.docIDs = body.DocIDs
-	default:
-		return q, notFound("missing")
-	}
-	return q, err
+// An entry is a row of a feed. One without a revision is about a user.
+type entry struct {
+	place
+	id       string
+	revision *revision
+	losers   []*revision
+	body     []byte
+	removed  []string
+	revoked  bool
 }
 
 // A scan is the rows that a query found, and where it stopped.
 type scan struct {
-	rows    []document
-	last    int
+	entries []entry
+	last    place
 	pending int
 	changed <-chan struct{}
 }
@@ -94,69 +35,173 @@ func (db *DB) scan(q changesQuery) scan {
 	db.mu.Lock()
 	defer db.mu.Unlock()
 	s := scan{last: q.since, changed: db.changed}
-	for _, doc := range db.log[min(q.since, len(db.log)):] {
+	if db.server.is(SyncGateway) {
+		entries := db.channelEntries(q)
+		if s.entries = entries[:min(len(entries), q.limit)]; len(s.entries) > 0 {
+			s.last = s.entries[len(s.entries)-1].place
+		}
+		return s
+	}
+	for _, doc := range db.log[min(q.since.seq, len(db.log)):] {
 		switch {
 		case doc == nil:
-		case len(s.rows) == q.limit:
+		case len(s.entries) == q.limit:
 			s.pending++
 		default:
-			s.last = doc.seq
-			if q.docIDs == nil || slices.Contains(q.docIDs, doc.id) {
-				s.rows = append(s.rows, *doc)
+			winner := doc.leaves[0]
+			s.last = place{seq: doc.seq}
+			if (q.docIDs == nil || slices.Contains(q.docIDs, doc.id)) && (q.selector == nil || q.selector(winner.body)) && (!q.activeOnly || !winner.deleted) {
+				s.entries = append(s.entries, entry{place: s.last, id: doc.id, revision: winner, losers: doc.leaves[1:], body: winner.body})
 			}
 		}
 	}
 	return s
 }
 
-func (db *DB) serveChanges(w http.ResponseWriter, r *http.Request) error {
-	q, err := db.parseChangesQuery(r)
+// follow passes on each scan, until emit returns false or the feed has been idle
+// for the timeout. It returns the last one.
+func (c *call) follow(q changesQuery, emit func(scan) bool) scan {
+	for timeout := time.After(q.timeout); ; {
+		found := c.db.scan(q)
+		if q.since = found.last; !emit(found) {
+			return found
+		}
+		if len(found.entries) > 0 {
+			timeout = time.After(q.timeout)
+		}
+		select {
+		case <-found.changed:
+			continue
+		case <-timeout:
+		case <-c.db.dropped:
+		case <-c.server.closing:
+		case <-c.Context().Done():
+		}
+		return scan{last: found.last}
+	}
+}
+
+func serveChanges(c *call) error {
+	q, err := c.parseChangesQuery(c.URL.Query())
 	if err != nil {
 		return err
 	}
-	out := bufio.NewWriterSize(w, 16<<10)
+	if q.feed == "websocket" {
+		c.serveWebSocket()
+		return nil
+	}
+	out := bufio.NewWriterSize(c.w, 16<<10)
 	defer func() { _ = out.Flush() }()
-	_, _ = out.WriteString("{\"results\":[\n")
+	flush := func() bool { return out.Flush() == nil && http.NewResponseController(c.w).Flush() == nil }
+	if q.feed == "normal" || q.feed == "longpoll" {
+		c.writeResults(out, q, flush)
+		return nil
+	}
 
-	found := db.scan(q)
-	timeout := time.After(q.timeout)
-	for waiting := q.longpoll; waiting && len(found.rows) == 0; {
-		_ = out.Flush()
-		_ = http.NewResponseController(w).Flush()
-		select {
-		case <-found.changed:
-			found = db.scan(q)
-		case <-timeout:
-			waiting = false
-		case <-db.dropped:
-			waiting = false
-		case <-db.server.closing:
-			return nil
-		case <-r.Context().Done():
-			return nil
-		}
+	if q.feed != "continuous" {
+		c.w.Header().Set("Content-Type", "text/event-stream")
 	}
-	for i, doc := range found.rows {
-		if i > 0 {
-			_, _ = out.WriteString(",\n")
+	end := c.follow(q, func(found scan) bool {
+		for _, e := range found.entries {
+			if row := c.db.appendRow(nil, e, q, true); q.feed == "continuous" {
+				_, _ = fmt.Fprintf(out, "%s\n", row)
+			} else {
+				_, _ = fmt.Fprintf(out, "data: %s\nid: %s\n\n", row, encode(c.db.formatSeq(e.place)))
+			}
 		}
-		_, _ = out.Write(db.appendRow(out.AvailableBuffer(), doc, q, (q.limit-i)%q.seqInterval == 0))
+		if c.server.is(SyncGateway) {
+			_ = out.WriteByte('\n') // It is caught up.
+		}
+		return flush()
+	})
+	if q.feed == "continuous" && c.server.is(CouchDB) {
+		_, _ = fmt.Fprintf(out, "{\"last_seq\":%q,\"pending\":0}\n", c.db.formatSeq(end.last))
 	}
-	_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":%q,\"pending\":%d}\n", db.formatSeq(found.last), found.pending)
 	return nil
 }
 
-func (db *DB) appendRow(b []byte, doc document, q changesQuery, withSeq bool) []byte {
-	winner, seq := doc.leaves[0], "null"
-	if withSeq {
-		seq = strconv.Quote(db.formatSeq(doc.seq))
+func (c *call) writeResults(out *bufio.Writer, q changesQuery, flush func() bool) {
+	_, _ = out.WriteString("{\"results\":[\n")
+	found := c.follow(q, func(found scan) bool { return q.feed == "longpoll" && len(found.entries) == 0 && flush() })
+	for i, e := range found.entries {
+		if i > 0 {
+			_, _ = out.WriteString(",\n")
+		}
+		_, _ = out.Write(c.db.appendRow(out.AvailableBuffer(), e, q, (q.limit-i)%q.seqInterval == 0))
 	}
-	b = fmt.Appendf(b, `{"seq":%s,"id":%s,"changes":[{"rev":%s}]`, seq, encode(doc.id), encode(winner.rev))
-	if winner.deleted {
+	switch last := c.db.formatSeq(found.last); c.server.opts.Kind {
+	case CouchDB:
+		_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":%q,\"pending\":%d}\n", last, found.pending)
+	case SyncGateway:
+		_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":\"%v\"}\n", last)
+	case EdgeServer:
+		_, _ = fmt.Fprintf(out, "\n],\"last_seq\":%v}\n", last)
+	}
+}
+
+// serveWebSocket takes its options from the first message, not from the query.
+func (c *call) serveWebSocket() {
+	conn, err := websocket.Accept(c.w, c.Request, nil)
+	if err != nil {
+		return
+	}
+	defer func() { _ = conn.Close(websocket.StatusNormalClosure, "") }()
+	_, options, err := conn.Read(c.Context())
+	if err != nil {
+		return
+	}
+	params := map[string][]string{}
+	for name, value := range gjson.ParseBytes(options).Map() {
+		params[name] = []string{value.String()}
+	}
+	delete(params, "revocations")
+	q, err := c.parseChangesQuery(params)
+	if err != nil {
+		return
+	}
+	c.Request = c.WithContext(conn.CloseRead(c.Context()))
+	c.follow(q, func(found scan) bool {
+		rows := make([][]byte, len(found.entries))
+		for i, e := range found.entries {
+			rows[i] = c.db.appendRow(nil, e, q, true)
+		}
+		return conn.Write(c.Context(), websocket.MessageText, fmt.Appendf(nil, "[%s]", bytes.Join(rows, []byte(",")))) == nil
+	})
+}
+
+func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte {
+	var seq any
+	if withSeq {
+		seq = db.formatSeq(e.place)
+	}
+	b = fmt.Appendf(b, `{"seq":%s,"id":%s,"changes":[`, encode(seq), encode(e.id))
+	if e.revision == nil {
+		return append(b, "]}"...)
+	}
+	b = fmt.Appendf(b, `{"rev":%q}`, e.revision.rev)
+	var conflicts []string
+	for _, loser := range e.losers {
+		if q.allLeaves {
+			b = fmt.Appendf(b, `,{"rev":%q}`, loser.rev)
+		}
+		if q.conflicts && !loser.deleted {
+			conflicts = append(conflicts, loser.rev)
+		}
+	}
+	b = append(b, ']')
+	if e.revision.deleted {
 		b = append(b, `,"deleted":true`...)
 	}
+	if e.removed != nil {
+		b = fmt.Appendf(b, `,"removed":%s`, encode(e.removed))
+	}
+	if e.revoked {
+		b = append(b, `,"revoked":true`...)
+	}
 	if q.includeDocs {
-		b = append(append(b, `,"doc":`...), winner.body...)
+		if b = append(append(b, `,"doc":`...), e.body...); conflicts != nil {
+			b = fmt.Appendf(b[:len(b)-1], `,"_conflicts":%s}`, encode(conflicts))
+		}
 	}
 	return append(b, '}')
 }

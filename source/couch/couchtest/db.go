@@ -2,23 +2,36 @@ package couchtest
 
 import (
 	"encoding/json"
+	"net/http"
 	"net/url"
 	"slices"
+	"strings"
 	"sync"
 )
 
-// A DB is one database of a [Server]. It is safe for concurrent use.
-type DB struct {
+// A database is the keyspaces that share a sequence counter and users.
+type database struct {
 	server   *Server
 	name     string
 	instance int64
 	dropped  chan struct{}
 
-	mu      sync.Mutex
-	docs    map[string]*document
-	log     []*document // by sequence, from 1; nil where a document has moved on
-	local   map[string]*revision
-	changed chan struct{} // closed and replaced by each write
+	mu        sync.Mutex
+	seq       int
+	changed   chan struct{} // closed and replaced at each new sequence
+	keyspaces map[string]*DB
+	users     map[string]*user
+}
+
+// A DB is one database of a [Server], or one collection. It is safe for
+// concurrent use.
+type DB struct {
+	*database
+	collection string // "scope.collection", or empty
+
+	docs  map[string]*document
+	log   []*document // by sequence, from 1; nil where there is none, or it has moved on
+	local map[string]*revision
 }
 
 // A document keeps only the leaves of its revision tree, the winner first.
@@ -26,17 +39,38 @@ type document struct {
 	id     string
 	seq    int
 	leaves []*revision
+	// channels has nil for those that it is in, and a removal for those it has left.
+	channels map[string]*removal
 }
 
-func newDB(s *Server, name string, instance int64) *DB {
-	return &DB{
+func newDatabase(s *Server, name string, instance int64) *database {
+	return &database{
 		server: s, name: name, instance: instance, dropped: make(chan struct{}),
-		docs: map[string]*document{}, local: map[string]*revision{}, changed: make(chan struct{}),
+		changed: make(chan struct{}), keyspaces: map[string]*DB{}, users: map[string]*user{},
 	}
 }
 
-// URL returns the database's address, with the credentials that it requires.
-func (db *DB) URL() string { return db.server.URL() + "/" + url.QueryEscape(db.name) }
+func (d *database) keyspace(collection string, create bool) *DB {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.keyspaces[collection] == nil && create {
+		d.keyspaces[collection] = &DB{database: d, collection: collection, docs: map[string]*document{}, local: map[string]*revision{}}
+	}
+	return d.keyspaces[collection]
+}
+
+// nextSeq wakes the feeds, which go on once the caller has let go of the lock.
+func (d *database) nextSeq() int {
+	close(d.changed)
+	d.changed = make(chan struct{})
+	d.seq++
+	return d.seq
+}
+
+// URL returns the keyspace's address, with the credentials of the server's Options.
+func (db *DB) URL() string {
+	return db.server.URL() + "/" + url.QueryEscape(strings.TrimSuffix(db.name+"."+db.collection, "."))
+}
 
 // Put creates a document or replaces its current revision, and returns the new
 // one. The body is JSON text, as a string or bytes, or a value to encode.
@@ -71,15 +105,32 @@ func (db *DB) Delete(id string) (rev string, err error) {
 // Get returns a document with its _id and _rev, or an error if it is missing or
 // deleted.
 func (db *DB) Get(id string) (json.RawMessage, error) {
+	doc, err := db.read("", id, "")
+	return slices.Clone(doc), err
+}
+
+// read returns a revision as a user may see it, by default the winner. Only
+// leaves are kept, as after a compaction.
+func (db *DB) read(user, id, rev string) (json.RawMessage, error) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
-	switch doc := db.docs[id]; {
-	case doc == nil:
+	doc := db.docs[id]
+	if doc == nil {
 		return nil, notFound("missing")
-	case doc.leaves[0].deleted:
+	}
+	if rev != "" {
+		if i := slices.IndexFunc(doc.leaves, func(r *revision) bool { return r.rev == rev }); i >= 0 {
+			return db.bodyFor(user, id, doc.leaves[i]), nil
+		}
+		return nil, notFound("missing")
+	}
+	switch winner := doc.leaves[0]; {
+	case !db.canRead(user, winner):
+		return nil, &refusal{http.StatusForbidden, "forbidden", "forbidden"}
+	case winner.deleted:
 		return nil, notFound("deleted")
 	default:
-		return slices.Clone(doc.leaves[0].body), nil
+		return winner.body, nil
 	}
 }
 
@@ -101,16 +152,17 @@ func (db *DB) apply(e edit) (rev string, err error) {
 		rev = e.nextRev(parent)
 	}
 	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
-	doc.leaves = append(doc.leaves, e.revision(rev, parent))
+	doc.leaves = append(doc.leaves, e.revision(rev, parent, db.server.opts.Kind))
 	slices.SortFunc(doc.leaves, winnerFirst)
 
 	if doc.seq > 0 {
 		db.log[doc.seq-1] = nil
 	}
-	db.log = append(db.log, doc)
-	doc.seq, db.docs[e.id] = len(db.log), doc
-	close(db.changed)
-	db.changed = make(chan struct{})
+	doc.seq, db.docs[e.id] = db.nextSeq(), doc
+	db.log = append(append(db.log, make([]*document, doc.seq-1-len(db.log))...), doc)
+	if db.server.is(SyncGateway) {
+		db.route(doc)
+	}
 	return rev, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/md5"
+	"crypto/sha1"
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
@@ -20,6 +21,7 @@ type revision struct {
 	deleted     bool
 	body        json.RawMessage // as it is served
 	attachments map[string]attachment
+	channels    []string
 }
 
 type attachment struct {
@@ -29,6 +31,15 @@ type attachment struct {
 	Length      int    `json:"length"`
 	Stub        bool   `json:"stub"`
 	Data        []byte `json:"data,omitempty"`
+}
+
+func digest(data []byte, kind Kind) string {
+	if kind == CouchDB {
+		sum := md5.Sum(data)
+		return "md5-" + base64.StdEncoding.EncodeToString(sum[:])
+	}
+	sum := sha1.Sum(data)
+	return "sha1-" + base64.StdEncoding.EncodeToString(sum[:])
 }
 
 func generation(rev string) int {
@@ -69,6 +80,7 @@ func parseEdit(body []byte) (e edit, err error) {
 			e.id = value.Str
 		case key.Str == "_rev":
 			e.rev = value.Str
+		case key.Str == "_cv":
 		case key.Str == "_deleted":
 			e.deleted = value.Bool()
 		case key.Str == "_attachments":
@@ -98,14 +110,16 @@ func (e edit) nextRev(parent *revision) string {
 	return fmt.Sprintf("%d-%x", generation(previous)+1, md5.Sum(fmt.Appendf(nil, "%s %t %s", previous, e.deleted, e.fields)))
 }
 
-func (e edit) revision(rev string, parent *revision) *revision {
+func (e edit) revision(rev string, parent *revision, kind Kind) *revision {
+	if e.deleted && kind != CouchDB {
+		e.fields = nil // Only CouchDB keeps what is written into a tombstone.
+	}
 	r := &revision{rev: rev, deleted: e.deleted, attachments: map[string]attachment{}}
 	for name, a := range e.attachments {
 		if !a.Stub {
-			sum := md5.Sum(a.Data)
 			r.attachments[name] = attachment{
 				ContentType: cmp.Or(a.ContentType, "application/octet-stream"), RevPos: generation(rev),
-				Digest: "md5-" + base64.StdEncoding.EncodeToString(sum[:]), Length: len(a.Data), Stub: true,
+				Digest: digest(a.Data, kind), Length: len(a.Data), Stub: true,
 			}
 		} else if parent != nil && parent.attachments[name].Stub {
 			r.attachments[name] = parent.attachments[name]

@@ -2,45 +2,67 @@ package couchtest
 
 import (
 	"cmp"
-	"encoding/json"
-	"io"
 	"net/http"
 	"strconv"
 	"strings"
 )
 
-func (s *Server) routes() http.Handler {
+// A scope is what a route needs to exist.
+type scope int
+
+const (
+	anyone scope = iota
+	inServer
+	inDatabase
+	inKeyspace
+)
+
+func (s *Server) routes(admin bool) http.Handler {
 	mux := http.NewServeMux()
-	inDB := func(pattern string, serve func(*DB, http.ResponseWriter, *http.Request) error) {
-		mux.Handle(pattern, handler(func(w http.ResponseWriter, r *http.Request) error {
-			s.mu.Lock()
-			db := s.databases[r.PathValue("db")]
-			s.mu.Unlock()
-			if db == nil {
-				return notFound("Database does not exist.")
+	route := func(pattern string, needs scope, serve func(*call) error) {
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Type", "application/json")
+			w.Header().Set("Server", s.product()+"/couchtest")
+			c := &call{w: w, Request: r, server: s, admin: admin}
+			err := c.resolve(needs)
+			if err == nil {
+				err = serve(c)
 			}
-			return serve(db, w, r)
-		}))
+			if err != nil {
+				_ = c.reply(refusalOf(err).status, refusalOf(err))
+			}
+		})
 	}
-	mux.Handle("GET /{$}", handler(func(w http.ResponseWriter, _ *http.Request) error {
-		return reply(w, http.StatusOK, object{"couchdb": "Welcome", "version": "3.3.1", "vendor": object{"name": "couchtest"}})
-	}))
+	route("GET /{$}", anyone, serveRoot)
 	for _, database := range []string{"/{db}", "/{db}/{$}"} {
-		mux.Handle("PUT "+database, handler(s.serveCreate))
-		inDB("GET "+database, (*DB).serveInfo)
-		inDB("DELETE "+database, (*DB).serveDrop)
+		route("PUT "+database, inServer, serveCreate)
+		route("GET "+database, inDatabase, serveInfo)
+		route("DELETE "+database, inDatabase, serveDrop)
 	}
-	inDB("GET /{db}/_changes", (*DB).serveChanges)
-	inDB("POST /{db}/_changes", (*DB).serveChanges)
-	inDB("POST /{db}/_bulk_docs", (*DB).serveBulkDocs)
-	inDB("GET /{db}/_local/{id}", (*DB).serveGetLocal)
-	inDB("PUT /{db}/_local/{id}", (*DB).servePutLocal)
+	route("GET /{db}/_changes", inKeyspace, serveChanges)
+	route("POST /{db}/_changes", inKeyspace, serveChanges)
+	route("POST /{db}/_bulk_docs", inKeyspace, serveBulkDocs)
 	for _, document := range []string{"/{db}/{id}", "/{db}/_design/{design}"} {
-		inDB("GET "+document, (*DB).serveGet)
-		inDB("PUT "+document, (*DB).servePut)
-		inDB("DELETE "+document, (*DB).serveDelete)
+		route("GET "+document, inKeyspace, serveGet)
+		route("PUT "+document, inKeyspace, servePut)
+		route("DELETE "+document, inKeyspace, serveDelete)
 	}
-	return plusIsSpace(mux)
+	if !s.is(EdgeServer) {
+		route("GET /{db}/_local/{id}", inKeyspace, serveGetLocal)
+		route("PUT /{db}/_local/{id}", inKeyspace, servePutLocal)
+		route("POST /{db}/_bulk_get", inKeyspace, serveBulkGet)
+	}
+	switch {
+	case s.is(CouchDB):
+		route("POST /_session", anyone, serveLogin)
+		route("POST /{db}/_find", inKeyspace, serveFind)
+		return plusIsSpace(mux)
+	case admin:
+		route("PUT /{db}/_user/{name}", inDatabase, servePutUser)
+	case s.is(SyncGateway):
+		route("POST /{db}/_session", anyone, serveLogin)
+	}
+	return mux
 }
 
 // plusIsSpace reads a + in a path as CouchDB does.
@@ -55,120 +77,79 @@ func plusIsSpace(next http.Handler) http.Handler {
 	})
 }
 
-func (s *Server) serveCreate(w http.ResponseWriter, r *http.Request) error {
-	if _, created := s.create(r.PathValue("db")); !created {
+// resolve finds the caller and what the path names.
+func (c *call) resolve(needs scope) error {
+	name, collection := splitKeyspace(c.PathValue("db"))
+	if c.database = c.server.find(name); needs == anyone {
+		return nil
+	}
+	gateway := c.server.is(SyncGateway)
+	switch err := c.authenticate(); {
+	case err != nil || needs == inServer:
+		return err
+	case c.database == nil && gateway && !c.admin:
+		return unauthorized()
+	case c.database == nil:
+		return notFound("Database does not exist.")
+	case needs == inDatabase && gateway && collection != "":
+		return badRequest("Invalid database name")
+	}
+	if c.db = c.database.keyspace(collection, false); c.db == nil && (needs == inKeyspace || collection != "") {
+		return notFound("keyspace " + c.PathValue("db") + " not found")
+	}
+	return nil
+}
+
+func serveRoot(c *call) error {
+	return c.reply(http.StatusOK, object{"couchdb": "Welcome", "vendor": object{"name": c.server.product()}, "version": "couchtest"})
+}
+
+func serveCreate(c *call) error {
+	var config struct {
+		Scopes map[string]struct{ Collections map[string]struct{} }
+	}
+	_ = c.decode(&config) // Only Sync Gateway is sent one.
+	d, created := c.server.create(c.PathValue("db"))
+	if !created {
 		return &refusal{http.StatusPreconditionFailed, "file_exists", "The database already exists."}
 	}
-	return reply(w, http.StatusCreated, object{"ok": true})
-}
-
-func (db *DB) serveDrop(w http.ResponseWriter, _ *http.Request) error {
-	db.server.Drop(db.name)
-	return reply(w, http.StatusOK, object{"ok": true})
-}
-
-func (db *DB) serveInfo(w http.ResponseWriter, _ *http.Request) error {
-	db.mu.Lock()
-	updates := len(db.log)
-	db.mu.Unlock()
-	return reply(w, http.StatusOK, object{
-		"db_name":             db.name,
-		"update_seq":          db.formatSeq(updates),
-		"instance_start_time": strconv.FormatInt(db.instance, 10),
-		"cluster":             object{"q": 1, "n": 1, "w": 1, "r": 1},
-	})
-}
-
-func documentID(r *http.Request) string {
-	return cmp.Or(r.PathValue("id"), "_design/"+r.PathValue("design"))
-}
-
-func (db *DB) serveGet(w http.ResponseWriter, r *http.Request) error {
-	doc, err := db.Get(documentID(r))
-	if err != nil {
-		return err
-	}
-	return reply(w, http.StatusOK, doc)
-}
-
-func (db *DB) servePut(w http.ResponseWriter, r *http.Request) error {
-	body, err := io.ReadAll(r.Body)
-	if err != nil {
-		return err
-	}
-	e, err := parseEdit(body)
-	if err != nil {
-		return err
-	}
-	e.id, e.rev = documentID(r), cmp.Or(e.rev, r.URL.Query().Get("rev"))
-	return db.serveEdit(w, http.StatusCreated, e)
-}
-
-func (db *DB) serveDelete(w http.ResponseWriter, r *http.Request) error {
-	if _, err := db.Get(documentID(r)); err != nil {
-		return err
-	}
-	return db.serveEdit(w, http.StatusOK, edit{id: documentID(r), rev: r.URL.Query().Get("rev"), deleted: true})
-}
-
-func (db *DB) serveEdit(w http.ResponseWriter, status int, e edit) error {
-	rev, err := db.apply(e)
-	if err != nil {
-		return err
-	}
-	return reply(w, status, object{"ok": true, "id": e.id, "rev": rev})
-}
-
-func (db *DB) serveBulkDocs(w http.ResponseWriter, r *http.Request) error {
-	request := struct {
-		Docs     []json.RawMessage `json:"docs"`
-		NewEdits bool              `json:"new_edits"`
-	}{NewEdits: true}
-	if err := json.NewDecoder(r.Body).Decode(&request); err != nil {
-		return err
-	}
-	results := []object{}
-	for _, body := range request.Docs {
-		e, err := parseEdit(body)
-		if err != nil {
-			return err
-		}
-		e.replicated = !request.NewEdits
-		if rev, err := db.apply(e); err != nil {
-			refused := refusalOf(err)
-			results = append(results, object{"id": e.id, "error": refused.Code, "reason": refused.Reason})
-		} else if request.NewEdits {
-			results = append(results, object{"ok": true, "id": e.id, "rev": rev})
+	for scope, content := range config.Scopes {
+		for collection := range content.Collections {
+			d.keyspace(scope+"."+collection, true)
 		}
 	}
-	return reply(w, http.StatusCreated, results)
+	if len(config.Scopes) == 0 {
+		d.keyspace("", true)
+	}
+	return c.reply(http.StatusCreated, object{"ok": true})
 }
 
-func (db *DB) serveGetLocal(w http.ResponseWriter, r *http.Request) error {
-	db.mu.Lock()
-	doc := db.local[r.PathValue("id")]
-	db.mu.Unlock()
-	if doc == nil {
-		return notFound("missing")
-	}
-	return reply(w, http.StatusOK, doc.body)
+func serveDrop(c *call) error {
+	c.server.Drop(c.database.name)
+	return c.reply(http.StatusOK, object{"ok": true})
 }
 
-// servePutLocal checks no revision, as in CouchDB.
-func (db *DB) servePutLocal(w http.ResponseWriter, r *http.Request) error {
-	body, err := io.ReadAll(r.Body)
-	if err != nil {
-		return err
+func serveInfo(c *call) error {
+	d := c.database
+	d.mu.Lock()
+	updates := d.seq
+	d.mu.Unlock()
+	info := object{"db_name": d.name, "update_seq": d.formatSeq(place{seq: updates})}
+	switch c.server.opts.Kind {
+	case CouchDB:
+		info["instance_start_time"], info["cluster"] = strconv.FormatInt(d.instance, 10), object{"q": 1, "n": 1, "w": 1, "r": 1}
+	case SyncGateway:
+		info["instance_start_time"], info["state"] = d.instance*1e6, "Online"
+	case EdgeServer:
+		info["db_uuid"] = strconv.FormatInt(d.instance, 16)
+		if c.db == nil || c.db.collection == "" {
+			info["collections"] = object{"_default": object{"update_seq": updates}}
+			delete(info, "update_seq")
+		}
 	}
-	e, err := parseEdit(body)
-	if err != nil {
-		return err
-	}
-	writes, _ := strconv.Atoi(strings.TrimPrefix(e.rev, "0-"))
-	e.id = "_local/" + r.PathValue("id")
-	doc := e.revision("0-"+strconv.Itoa(writes+1), nil)
-	db.mu.Lock()
-	db.local[r.PathValue("id")] = doc
-	db.mu.Unlock()
-	return reply(w, http.StatusCreated, object{"ok": true, "id": e.id, "rev": doc.rev})
+	return c.reply(http.StatusOK, info)
+}
+
+func (c *call) documentID() string {
+	return cmp.Or(c.PathValue("id"), "_design/"+c.PathValue("design"))
 }

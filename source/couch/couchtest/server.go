@@ -1,153 +1,150 @@
-// Package couchtest runs an in-memory imitation of CouchDB on a loopback port,
-// for tests and demonstrations.
+// Package couchtest runs an in-memory imitation of CouchDB, Sync Gateway or Edge
+// Server on a loopback port, for tests and demonstrations.
 //
 // It serves what a pipeline uses, and enough to fill a database: database
-// information, the changes feed, documents with conflicts and inline
-// attachments, _bulk_docs and _local documents. The tests of package couch run
-// against both it and the real server.
+// information, the changes feed in each of the server's modes, documents with
+// conflicts and inline attachments, bulk reads and writes, sessions and _local
+// documents. Selectors are limited to equality, $and and $or, and there are no
+// filter functions.
+//
+// The tests of package couch run against both it and the real CouchDB and Sync
+// Gateway. Its Edge Server follows that product's documentation alone.
 package couchtest
 
 import (
-	"encoding/json"
-	"errors"
-	"net/http"
+	"cmp"
 	"net/http/httptest"
 	"net/url"
+	"strings"
 	"sync"
 	"time"
 )
 
+// A Kind is a server to imitate.
+type Kind string
+
+// The kinds. Their values are those of couch.Server.
+const (
+	CouchDB     Kind = "couchdb"
+	SyncGateway Kind = "sync_gateway"
+	EdgeServer  Kind = "edge_server"
+)
+
 // Options configure a [Server].
 type Options struct {
-	// Username and Password, if set, are required of every request.
+	// Kind is CouchDB by default.
+	Kind Kind
+	// Username and Password are those of an account that sees everything. If they
+	// are not set, so does anyone who does not log in.
 	Username string
 	Password string
 }
 
 // A Server is a set of databases. It is safe for concurrent use.
 type Server struct {
-	opts    Options
-	http    *httptest.Server
-	closing chan struct{}
-	once    sync.Once
+	opts          Options
+	public, admin *httptest.Server
+	closing       chan struct{}
+	close         func()
 
 	mu        sync.Mutex
-	databases map[string]*DB
+	databases map[string]*database
+	sessions  map[string]string // the user of each cookie
 	instance  int64
 }
 
 // NewServer starts a server with no databases. Like httptest.NewServer, it
-// panics if it cannot listen.
+// panics if it cannot listen, and also on an unknown Kind.
 func NewServer(opts Options) *Server {
-	s := &Server{opts: opts, closing: make(chan struct{}), databases: map[string]*DB{}, instance: time.Now().Unix()}
-	s.http = httptest.NewServer(s.authenticate(s.routes()))
+	opts.Kind = cmp.Or(opts.Kind, CouchDB)
+	s := &Server{opts: opts, closing: make(chan struct{}), databases: map[string]*database{}, sessions: map[string]string{}, instance: time.Now().Unix()}
+	if s.product() == "" {
+		panic("couchtest: unknown Kind " + string(opts.Kind))
+	}
+	s.public = httptest.NewServer(s.routes(false))
+	if s.admin = s.public; s.is(SyncGateway) {
+		s.admin = httptest.NewServer(s.routes(true))
+	}
+	s.close = sync.OnceFunc(func() {
+		close(s.closing)
+		for _, listener := range []*httptest.Server{s.public, s.admin} {
+			listener.CloseClientConnections()
+			listener.Close()
+		}
+	})
 	return s
 }
 
-// URL returns the server's address, with the credentials that it requires.
+func (s *Server) is(kind Kind) bool { return s.opts.Kind == kind }
+
+func (s *Server) product() string {
+	return map[Kind]string{CouchDB: "CouchDB", SyncGateway: "Couchbase Sync Gateway", EdgeServer: "Couchbase Edge Server"}[s.opts.Kind]
+}
+
+// URL returns the server's address, with the credentials of its Options.
 func (s *Server) URL() string {
-	u := url.URL{Scheme: "http", Host: s.http.Listener.Addr().String()}
+	u := url.URL{Scheme: "http", Host: s.public.Listener.Addr().String()}
 	if s.opts.Username != "" {
 		u.User = url.UserPassword(s.opts.Username, s.opts.Password)
 	}
 	return u.String()
 }
 
+// AdminURL returns the address of Sync Gateway's admin API, which needs no
+// login. For the other kinds it is URL.
+func (s *Server) AdminURL() string {
+	if s.is(SyncGateway) {
+		return s.admin.URL
+	}
+	return s.URL()
+}
+
 // Close ends the open feeds and stops the server.
-func (s *Server) Close() {
-	s.once.Do(func() { close(s.closing) })
-	s.http.CloseClientConnections()
-	s.http.Close()
+func (s *Server) Close() { s.close() }
+
+// DB returns a database, or with a name such as "shop.sales.orders" a collection
+// of one. It creates what is missing.
+func (s *Server) DB(keyspace string) *DB {
+	name, collection := splitKeyspace(keyspace)
+	d, _ := s.create(name)
+	return d.keyspace(collection, true)
 }
 
-// DB returns the database of that name, creating it if there is none.
-func (s *Server) DB(name string) *DB {
-	db, _ := s.create(name)
-	return db
+// splitKeyspace gives the collection as "scope.collection", or "" for the default.
+func splitKeyspace(keyspace string) (database, collection string) {
+	database, collection, named := strings.Cut(keyspace, ".")
+	if named && !strings.Contains(collection, ".") {
+		collection = "_default." + collection
+	}
+	if collection == "_default._default" {
+		collection = ""
+	}
+	return database, collection
 }
 
-func (s *Server) create(name string) (_ *DB, created bool) {
+func (s *Server) create(name string) (_ *database, created bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if db := s.databases[name]; db != nil {
-		return db, false
+	if d := s.databases[name]; d != nil {
+		return d, false
 	}
 	s.instance++
-	s.databases[name] = newDB(s, name, s.instance)
+	s.databases[name] = newDatabase(s, name, s.instance)
 	return s.databases[name], true
 }
 
-// Drop deletes a database, if it exists, and ends its open feeds.
+func (s *Server) find(name string) *database {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.databases[name]
+}
+
+// Drop deletes a database with all its data, if it exists, and ends its feeds.
 func (s *Server) Drop(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if db := s.databases[name]; db != nil {
-		close(db.dropped)
+	if d := s.databases[name]; d != nil {
+		close(d.dropped)
 		delete(s.databases, name)
 	}
-}
-
-func (s *Server) authenticate(next http.Handler) http.Handler {
-	return handler(func(w http.ResponseWriter, r *http.Request) error {
-		username, password, _ := r.BasicAuth()
-		if s.opts.Username != "" && (username != s.opts.Username || password != s.opts.Password) {
-			return &refusal{http.StatusUnauthorized, "unauthorized", "Name or password is incorrect."}
-		}
-		next.ServeHTTP(w, r)
-		return nil
-	})
-}
-
-// A refusal is an error as the server reports it.
-type refusal struct {
-	status int
-	Code   string `json:"error"`
-	Reason string `json:"reason"`
-}
-
-func (r *refusal) Error() string { return "couchtest: " + r.Code + ": " + r.Reason }
-
-func badRequest(reason string) error { return &refusal{http.StatusBadRequest, "bad_request", reason} }
-
-func notFound(reason string) error { return &refusal{http.StatusNotFound, "not_found", reason} }
-
-func conflict() error { return &refusal{http.StatusConflict, "conflict", "Document update conflict."} }
-
-func refusalOf(err error) *refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
-		return r
-	}
-	return &refusal{http.StatusBadRequest, "bad_request", err.Error()}
-}
-
-type handler func(http.ResponseWriter, *http.Request) error
-
-func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("Content-Type", "application/json")
-	if err := h(w, r); err != nil {
-		refused := refusalOf(err)
-		_ = reply(w, refused.status, refused)
-	}
-}
-
-type object = map[string]any
-
-// reply returns nil, for a handler to return: a client that has gone cannot be
-// told of an error.
-func reply(w http.ResponseWriter, status int, body any) error {
-	w.WriteHeader(status)
-	_, _ = w.Write(append(encode(body), '\n'))
-	return nil
-}
-
-// encode is for values that are known to encode.
-func encode(value any) json.RawMessage {
-	if raw, ok := value.(json.RawMessage); ok {
-		return raw[:len(raw):len(raw)]
-	}
-	data, err := json.Marshal(value)
-	if err != nil {
-		panic(err)
-	}
-	return data
 }

@@ -1,0 +1,131 @@
+package couchtest
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+)
+
+// The caller of every method in this file holds the database's lock.
+
+// A removal is the write that took a document out of a channel.
+type removal struct {
+	seq      int
+	revision *revision
+}
+
+// route puts a document that was just written in its channels.
+func (db *DB) route(doc *document) {
+	winner := doc.leaves[0]
+	if _, name, named := strings.Cut(db.collection, "."); named {
+		winner.channels = []string{name}
+	} else {
+		for _, name := range gjson.GetBytes(winner.body, "channels").Array() {
+			winner.channels = append(winner.channels, name.Str)
+		}
+	}
+	if doc.channels == nil {
+		doc.channels = map[string]*removal{}
+	}
+	for name, left := range doc.channels {
+		if left == nil {
+			doc.channels[name] = &removal{doc.seq, winner}
+		}
+	}
+	for _, name := range winner.channels {
+		if !winner.deleted {
+			doc.channels[name] = nil
+		}
+	}
+}
+
+// grantedAt returns when a user was given a channel, and whether it has it.
+func (db *DB) grantedAt(name, channelName string) (seq int, granted bool) {
+	if name == "" {
+		return 0, true
+	}
+	grants := db.users[name].granted
+	seq = cmp.Or(grants[channel{db.collection, "*"}], grants[channel{db.collection, channelName}])
+	return seq, seq > 0
+}
+
+func (db *DB) canRead(user string, r *revision) bool {
+	return slices.ContainsFunc(append([]string{"*"}, r.channels...), func(name string) bool {
+		_, granted := db.grantedAt(user, name)
+		return granted
+	})
+}
+
+// bodyFor returns a revision as a user may see it.
+func (db *DB) bodyFor(user, id string, r *revision) []byte {
+	if r.deleted || db.canRead(user, r) {
+		return r.body
+	}
+	return fmt.Appendf(nil, `{"_removed":true,"_id":%s,"_rev":%q}`, encode(id), r.rev)
+}
+
+// channelEntries returns a user's feed, or that of some of its channels.
+func (db *DB) channelEntries(q changesQuery) (entries []entry) {
+	for _, doc := range db.docs {
+		if q.docIDs == nil || slices.Contains(q.docIDs, doc.id) {
+			entries = append(entries, db.entriesOf(doc, q)...)
+		}
+	}
+	if u := db.users[q.user]; u != nil && q.docIDs == nil {
+		entries = append(entries, entry{place: place{seq: u.seq}, id: "_user/" + q.user})
+	}
+	entries = slices.DeleteFunc(entries, func(e entry) bool { return e.compare(q.since) <= 0 })
+	slices.SortFunc(entries, func(a, b entry) int { return a.compare(b.place) })
+	return entries
+}
+
+func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
+	winner := doc.leaves[0]
+	byPlace, stays := map[place]*entry{}, map[place]bool{}
+	for _, name := range append(slices.Sorted(maps.Keys(doc.channels)), "*") {
+		if q.channels != nil && !slices.Contains(q.channels, name) {
+			continue
+		}
+		e, left := entry{place: place{seq: doc.seq}, id: doc.id, revision: winner}, doc.channels[name]
+		if left != nil {
+			e.seq, e.revision = left.seq, left.revision
+		}
+		grant, granted := db.grantedAt(q.user, name)
+		_, seesAll := db.grantedAt(q.user, "*")
+		switch {
+		case q.channels == nil && seesAll && name != "*":
+			continue
+		case granted && grant > e.seq && (left != nil || winner.deleted):
+			continue // A backfill has only what is there now.
+		case granted && grant > e.seq:
+			e.trigger = grant
+		case granted:
+		case q.revocations && left == nil && !db.canRead(q.user, winner) && db.users[q.user].lost[channel{db.collection, name}] > 0:
+			lost := db.users[q.user].lost[channel{db.collection, name}]
+			if e.revoked = true; lost > e.seq {
+				e.trigger = lost
+			}
+		default:
+			continue
+		}
+		if byPlace[e.place] == nil {
+			e.body = db.bodyFor(q.user, doc.id, e.revision)
+			byPlace[e.place] = &e
+		}
+		if left != nil {
+			byPlace[e.place].removed = append(byPlace[e.place].removed, name)
+		} else if !e.revoked && !winner.deleted {
+			stays[e.place] = true
+		}
+	}
+	for at, e := range byPlace {
+		if !q.activeOnly || stays[at] {
+			entries = append(entries, *e)
+		}
+	}
+	return entries
+}

@@ -1,0 +1,138 @@
+package couchtest
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"math"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// A place is a point in a feed. One with a trigger is that of an old document
+// which a change of access, at that sequence, has brought into the feed.
+type place struct{ trigger, seq int }
+
+func (p place) compare(other place) int {
+	key := func(p place) []int {
+		if p.trigger > 0 {
+			return []int{p.trigger, p.seq}
+		}
+		return []int{p.seq, math.MaxInt}
+	}
+	return slices.Compare(key(p), key(other))
+}
+
+// formatSeq returns a string or a number, as the server would.
+func (d *database) formatSeq(p place) any {
+	switch {
+	case d.server.is(CouchDB):
+		return fmt.Sprintf("%d-g1AAAA%x", p.seq, d.instance)
+	case p.trigger > 0:
+		return fmt.Sprintf("%d:%d", p.trigger, p.seq)
+	}
+	return p.seq
+}
+
+func (d *database) parseSeq(text string) (p place, err error) {
+	malformed := badRequest("Malformed sequence supplied in 'since' parameter.")
+	if !d.server.is(CouchDB) {
+		trigger, seq, compound := strings.Cut(cmp.Or(text, "0"), ":")
+		if !compound {
+			trigger, seq = "0", trigger
+		}
+		if _, err := fmt.Sscanf(trigger+" "+seq+"\n", "%d %d\n", &p.trigger, &p.seq); err != nil {
+			return p, malformed
+		}
+		return p, nil
+	}
+	var instance int64
+	switch _, err := fmt.Sscanf(text, "%d-g1AAAA%x", &p.seq, &instance); {
+	case text == "now":
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		return place{seq: d.seq}, nil
+	case text == "0", err == nil && instance != d.instance: // CouchDB replays for a stranger's sequence.
+		return place{}, nil
+	case err != nil || p.seq < 0:
+		return p, malformed
+	}
+	return p, nil
+}
+
+type changesQuery struct {
+	user        string
+	feed        string
+	since       place
+	limit       int
+	seqInterval int
+	timeout     time.Duration
+
+	includeDocs, allLeaves, conflicts, activeOnly, revocations bool
+
+	docIDs, channels []string // nil for all
+	selector         func(doc []byte) bool
+}
+
+func (c *call) parseChangesQuery(params url.Values) (q changesQuery, err error) {
+	couchDB := c.server.is(CouchDB)
+	number := func(name string, fallback int) int {
+		n, parseErr := strconv.Atoi(params.Get(name))
+		switch {
+		case !params.Has(name), n == 0 && parseErr == nil && !couchDB:
+			return fallback
+		case parseErr != nil || n < 0:
+			err = badRequest("Invalid value for " + name)
+		}
+		return n
+	}
+	flag := func(name string) bool { return params.Get(name) == "true" }
+	q = changesQuery{user: c.user, feed: cmp.Or(params.Get("feed"), "normal"), seqInterval: 1, includeDocs: flag("include_docs"), allLeaves: params.Get("style") == "all_docs"}
+	if params.Has("since") {
+		q.since, err = c.database.parseSeq(params.Get("since"))
+	}
+	q.limit, q.timeout = number("limit", math.MaxInt), time.Duration(number("timeout", 60_000))*time.Millisecond
+	if couchDB {
+		q.seqInterval, q.conflicts = max(number("seq_interval", 1), 1), flag("conflicts")
+	} else {
+		q.activeOnly, q.revocations = flag("active_only"), flag("revocations") && c.Method == http.MethodGet && c.user != ""
+	}
+
+	stream := map[Kind]string{CouchDB: "eventsource", SyncGateway: "websocket", EdgeServer: "sse"}[c.server.opts.Kind]
+	if !slices.Contains([]string{"normal", "longpoll", "continuous", stream}, q.feed) {
+		return q, badRequest("Unknown feed type")
+	}
+	return q, cmp.Or(err, c.parseFilter(params, &q))
+}
+
+func (c *call) parseFilter(params url.Values, q *changesQuery) (err error) {
+	var body struct {
+		DocIDs   []string `json:"doc_ids"`
+		Selector json.RawMessage
+	}
+	if c.Method == http.MethodPost {
+		if err := c.decode(&body); err != nil {
+			return err
+		}
+	}
+	switch filter, couchDB := params.Get("filter"), c.server.is(CouchDB); {
+	case filter == "":
+	case filter == "_doc_ids" && body.DocIDs != nil && (couchDB || q.feed == "normal"):
+		q.docIDs = body.DocIDs
+	case filter == "_selector" && couchDB:
+		q.selector, err = compileSelector(gjson.ParseBytes(body.Selector))
+	case filter == "sync_gateway/bychannel" && c.server.is(SyncGateway) && params.Get("channels") != "":
+		q.channels = strings.Split(params.Get("channels"), ",")
+	case couchDB && filter != "_doc_ids":
+		return notFound("missing")
+	default:
+		return badRequest("Unknown filter, or one that does not suit this feed")
+	}
+	return err
+}

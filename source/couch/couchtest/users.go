@@ -1,0 +1,131 @@
+package couchtest
+
+import (
+	"crypto/rand"
+	"net/http"
+	"slices"
+)
+
+// A user of Sync Gateway. The maps give the sequence at which a channel was
+// granted or lost.
+type user struct {
+	password      string
+	seq           int
+	granted, lost map[channel]int
+}
+
+type channel struct{ collection, name string }
+
+// SetUser creates or changes a user of Sync Gateway, and sets the channels that
+// it may read in this keyspace. A document is in the channels that its field
+// "channels" names; in a named collection it is in that collection's channel.
+func (db *DB) SetUser(name, password string, channels ...string) {
+	db.setUser(name, password, map[string][]string{db.collection: channels})
+}
+
+func (d *database) setUser(name, password string, byCollection map[string][]string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	u := d.users[name]
+	if u == nil {
+		u = &user{granted: map[channel]int{}, lost: map[channel]int{}}
+		d.users[name] = u
+	}
+	if u.seq = d.nextSeq(); password != "" {
+		u.password = password
+	}
+	for collection, names := range byCollection {
+		for ch := range u.granted {
+			if ch.collection == collection && !slices.Contains(names, ch.name) {
+				delete(u.granted, ch)
+				u.lost[ch] = u.seq
+			}
+		}
+		for _, name := range names {
+			if ch := (channel{collection, name}); u.granted[ch] == 0 {
+				delete(u.lost, ch)
+				u.granted[ch] = u.seq
+			}
+		}
+	}
+}
+
+func servePutUser(c *call) error {
+	type access struct {
+		Channels []string `json:"admin_channels"`
+	}
+	var body struct {
+		access
+		Password    string
+		Collections map[string]map[string]access `json:"collection_access"`
+	}
+	if err := c.decode(&body); err != nil {
+		return err
+	}
+	byCollection := map[string][]string{"": body.Channels}
+	for scope, collections := range body.Collections {
+		for collection, access := range collections {
+			byCollection[scope+"."+collection] = access.Channels
+		}
+	}
+	c.database.setUser(c.PathValue("name"), body.Password, byCollection)
+	return c.reply(http.StatusOK, object{})
+}
+
+func (s *Server) cookieName() string {
+	if s.is(SyncGateway) {
+		return "SyncGatewaySession"
+	}
+	return "AuthSession"
+}
+
+func (c *call) authenticate() (err error) {
+	s := c.server
+	if c.admin {
+		return nil
+	}
+	if name, password, given := c.BasicAuth(); given {
+		return c.logIn(name, password)
+	}
+	known := s.opts.Username == ""
+	if cookie, err := c.Cookie(s.cookieName()); err == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		c.user, known = s.sessions[cookie.Value]
+	}
+	if !known {
+		return unauthorized()
+	}
+	return nil
+}
+
+func (c *call) logIn(name, password string) error {
+	if opts := c.server.opts; name == opts.Username && password == opts.Password {
+		return nil
+	}
+	if d := c.database; d != nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if u := d.users[name]; u != nil && u.password == password {
+			c.user = name
+			return nil
+		}
+	}
+	return unauthorized()
+}
+
+func serveLogin(c *call) error {
+	var login struct{ Name, Password string }
+	if err := c.decode(&login); err != nil {
+		return err
+	}
+	if err := c.logIn(login.Name, login.Password); err != nil {
+		return err
+	}
+	s, value := c.server, rand.Text()
+	s.mu.Lock()
+	s.sessions[value] = c.user
+	s.mu.Unlock()
+	http.SetCookie(c.w, &http.Cookie{Name: s.cookieName(), Value: value, Path: "/" + c.PathValue("db")})
+	return c.reply(http.StatusOK, object{"ok": true})
+}

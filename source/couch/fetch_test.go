@@ -1,0 +1,156 @@
+package couch_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"regexp"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
+)
+
+func TestIDsOnlyFetchesInBulkAndKeepsPagesSmall(t *testing.T) {
+	const pageBytes = 128 << 10
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("small", 300)
+		for i := range 20 {
+			db.Bulk(fmt.Sprintf(`{"_id":"large%d","text":%q}`, i, strings.Repeat("x", 50_000)))
+		}
+		db.Delete("small7")
+		var bulk, single atomic.Int32
+		address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			switch {
+			case r.URL.Query().Has("include_docs"):
+				t.Errorf("it asked for bodies: %s", r.URL)
+			case strings.HasSuffix(r.URL.Path, "/_bulk_get"):
+				bulk.Add(1)
+			case r.URL.Query().Has("rev"):
+				single.Add(1)
+			}
+			server.ServeHTTP(w, r)
+		})
+		feed, err := newSource(t, couch.Config{URL: address, IDsOnly: true, FetchSize: 50}).Open(t.Context(), couchflow.OpenRequest{PageBytes: pageBytes})
+		require.NoError(t, err)
+		defer func() { require.NoError(t, feed.Close()) }()
+
+		var got testenv.Recorder
+		for page := (couchflow.Page{}); !page.CaughtUp; {
+			page, err = feed.Next(t.Context())
+			require.NoError(t, err)
+			require.NoError(t, got.Write(t.Context(), couchflow.Batch{Changes: page.Changes}))
+			size := 0
+			for _, c := range page.Changes {
+				size += len(c.Doc)
+			}
+			require.Less(t, size, pageBytes+51_000)
+		}
+		testenv.RequireSame(t, db.Docs(), got.Docs(t))
+		require.Len(t, got.Changes(), 320)
+		if db.Kind == couchtest.EdgeServer {
+			require.Zero(t, bulk.Load())
+		} else {
+			require.Less(t, bulk.Load()+single.Load(), int32(30))
+		}
+	})
+}
+
+// rewriting lets edit change the body of each request, and of its reply.
+func rewriting(t *testing.T, db *testenv.Couch, editRequest, editReply func(r *http.Request, body []byte) []byte) string {
+	return testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		body, _ := io.ReadAll(r.Body)
+		body = editRequest(r, body)
+		r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+		r.Header.Del("Accept-Encoding")
+		reply := httptest.NewRecorder()
+		server.ServeHTTP(reply, r)
+		w.Header().Set("Content-Type", reply.Header().Get("Content-Type"))
+		w.WriteHeader(reply.Code)
+		_, _ = w.Write(editReply(r, reply.Body.Bytes()))
+	})
+}
+
+func unchanged(_ *http.Request, body []byte) []byte { return body }
+
+func TestBulkReadThatLacksADocumentIsRetriedAndReported(t *testing.T) {
+	test := func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 3)
+		var mended atomic.Bool
+		f := follow(t, couch.Config{IDsOnly: true, URL: rewriting(t, db, func(_ *http.Request, body []byte) []byte {
+			if mended.Load() {
+				return body
+			}
+			return bytes.ReplaceAll(body, []byte(`"doc1"`), []byte(`"doc2"`))
+		}, unchanged)})
+		p := f.pipeline()
+		testenv.Run(t, p)
+		testenv.Eventually(t, "it has retried", func() bool { return p.Status().Counts.Retries > 2 })
+		require.ErrorContains(t, p.Status().LastError, `"doc1"`)
+		require.Equal(t, []string{"none", ""}, []string{f.ops("doc1"), p.Status().Position})
+
+		mended.Store(true)
+		testenv.Eventually(t, "all three arrive", func() bool { return len(f.ids()) == 3 })
+	}
+	testenv.EachCouch(t, test)
+	testenv.EachGateway(t, test)
+}
+
+func TestRowWithoutABodyIsFetched(t *testing.T) {
+	body := regexp.MustCompile(`,"doc":\{[^}]*"_id":"doc1"[^}]*\}`)
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 3)
+		for _, replacement := range []string{``, `,"doc":null`, `,"doc":{"error":"internal"}`} {
+			var spoiled atomic.Bool
+			f := follow(t, couch.Config{URL: rewriting(t, db, unchanged, func(_ *http.Request, reply []byte) []byte {
+				spoiled.CompareAndSwap(false, body.Match(reply))
+				return body.ReplaceAll(reply, []byte(replacement))
+			})})
+			f.catchUp()
+			require.True(t, spoiled.Load())
+			testenv.RequireSame(t, db.Docs(), f.Docs(t))
+		}
+	})
+}
+
+func TestRevisionThatIsGoneGivesWayToTheCurrentOne(t *testing.T) {
+	revision := regexp.MustCompile(`"rev":"1-[0-9a-f]+"`)
+	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
+		db.Fill("doc", 3)
+		f := follow(t, couch.Config{IDsOnly: true, URL: rewriting(t, db, unchanged, func(r *http.Request, reply []byte) []byte {
+			if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") {
+				return revision.ReplaceAll(reply, []byte(`"rev":"1-00000000000000000000000000000000"`))
+			}
+			return reply
+		})})
+		f.catchUp()
+		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+	})
+}
+
+func TestLocalDocumentsAreComparedAndSetOnSyncGateway(t *testing.T) {
+	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
+		source := newSource(t, couch.Config{URL: db.URL})
+		require.NoError(t, source.PutLocal(t.Context(), "x", []byte(`{}`)))
+		for name, doc := range map[string]string{"x": `{"_rev":"0-9"}`, "expired": `{"_rev":"0-1"}`} {
+			err := source.PutLocal(t.Context(), name, []byte(doc))
+			require.Error(t, err)
+			require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), "the store reads it again")
+		}
+	})
+}
+
+func TestEdgeServerHasNoPlaceForCheckpoints(t *testing.T) {
+	source := newSource(t, couch.Config{URL: "http://127.0.0.1:1/db", Server: couch.EdgeServer})
+	_, err := checkpoint.NewLocal(source).Load(t.Context(), "test")
+	require.ErrorContains(t, err, "Edge Server has no _local documents")
+}
