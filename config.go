@@ -97,7 +97,7 @@ func (c *config) validate() {
 	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval cannot be negative")
 	c.require(c.drainTimeout >= 0, "WithDrainTimeout cannot be negative")
 	c.require(c.limits.valid(), "WithLimits: limits cannot be negative")
-	c.require(c.suggestedLimits().valid(), "the sink suggests negative limits")
+	c.require(suggestedLimits(c.sink).valid(), "the sink suggests negative limits")
 	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions needs WithDLQ")
 	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions: MaxReplays cannot be negative")
 	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil,
@@ -113,11 +113,24 @@ func (l Limits) valid() bool {
 	return l.MaxChanges >= 0 && l.MaxBytes >= 0 && l.MaxWait >= 0 && l.Concurrency >= 0
 }
 
-func (c *config) suggestedLimits() Limits {
-	if limiter, ok := unwrap.As[Limiter](c.sink); ok {
+func suggestedLimits(sink Sink) Limits {
+	if limiter, ok := unwrap.As[Limiter](sink); ok {
 		return limiter.Limits()
 	}
 	return Limits{}
+}
+
+func defaultLimits() Limits { return Limits{MaxChanges: 500, MaxBytes: 4 << 20, Concurrency: 4} }
+
+// or fills the zero fields of l from fallback.
+func (l Limits) or(fallback Limits) Limits {
+	return Limits{
+		MaxChanges:  cmp.Or(l.MaxChanges, fallback.MaxChanges),
+		MaxBytes:    cmp.Or(l.MaxBytes, fallback.MaxBytes),
+		MaxWait:     cmp.Or(l.MaxWait, fallback.MaxWait),
+		Concurrency: cmp.Or(l.Concurrency, fallback.Concurrency),
+		EveryChange: l.EveryChange || fallback.EveryChange,
+	}
 }
 
 func (c *config) fillDefaults() {
@@ -131,14 +144,7 @@ func (c *config) fillDefaults() {
 		}
 	}
 
-	chosen, suggested := c.limits, c.suggestedLimits()
-	c.limits = Limits{
-		MaxChanges:  cmp.Or(chosen.MaxChanges, suggested.MaxChanges, 500),
-		MaxBytes:    cmp.Or(chosen.MaxBytes, suggested.MaxBytes, 4<<20),
-		MaxWait:     cmp.Or(chosen.MaxWait, suggested.MaxWait),
-		Concurrency: cmp.Or(chosen.Concurrency, suggested.Concurrency, 4),
-		EveryChange: chosen.EveryChange || suggested.EveryChange,
-	}
+	c.limits = c.limits.or(suggestedLimits(c.sink)).or(defaultLimits())
 	if c.sequential {
 		c.limits.MaxChanges = 1
 	}

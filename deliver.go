@@ -56,24 +56,29 @@ func (r *run) write(ctx context.Context, items []*item) {
 	}
 }
 
-// writeOnce returns either the failures of single changes or that of the batch.
 func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	err := r.sink.Write(ctx, b)
-	var failed map[int]error
-	var partial *BatchError
-	if errors.As(sole(err, isBatchError), &partial) {
-		failed, err = partial.Failed, checkFailures(partial, len(b.Changes))
-	} else if isSkip(err) {
-		failed, err = map[int]error{}, nil
-		for i := range b.Changes {
-			failed[i] = ErrSkip
-		}
-	}
+	failed, err := interpret(r.sink.Write(ctx, b), len(b.Changes))
 	r.monitor.wrote(ctx, b, failed, err)
 	return failed, err
+}
+
+// interpret tells the failures of single changes from that of a whole batch.
+func interpret(err error, size int) (failed map[int]error, whole error) {
+	var partial *BatchError
+	switch {
+	case errors.As(sole(err, isBatchError), &partial):
+		return partial.Failed, checkFailures(partial, size)
+	case isSkip(err):
+		failed = map[int]error{}
+		for i := range size {
+			failed[i] = ErrSkip
+		}
+		return failed, nil
+	}
+	return nil, err
 }
 
 func isBatchError(err error) bool {

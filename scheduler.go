@@ -11,6 +11,8 @@ import (
 // says so, and how often it says so again.
 const stallWarning = time.Minute
 
+var errEndedGoroutine = errors.New("the call ended its goroutine")
+
 // A scheduler takes changes through the steps. One goroutine owns all its
 // state; calls into drivers run as tasks, which report back on a channel.
 type scheduler struct {
@@ -226,7 +228,7 @@ func (s *scheduler) perform(t *task) {
 	returned := false
 	defer func() {
 		if !returned {
-			s.halt(&Error{Job: s.env.Job, Stage: t.step.policy.stage, Err: Fatal(errors.New("the call ended its goroutine"))})
+			s.halt(&Error{Job: s.env.Job, Stage: t.step.policy.stage, Err: Fatal(errEndedGoroutine)})
 		}
 		s.results <- t
 	}()

@@ -24,6 +24,7 @@ type LocalDocs interface {
 // checkpoint vanishes with its database, so a job that was stopped while that
 // was recreated starts over without an error. And CouchDB cannot compare and
 // set these documents, so an earlier run is turned away only almost always.
+// Sync Gateway drops one that has not been used for 90 days.
 type Local struct {
 	docs LocalDocs
 }

@@ -2,24 +2,19 @@
 package format
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // Encode returns record as one line of JSON, without the newline. Raw JSON that
 // is compact stays byte for byte as it is.
 func Encode(record any) ([]byte, error) {
-	var line bytes.Buffer
-	encoder := json.NewEncoder(&line)
-	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(record); err != nil {
-		return nil, couchflow.Fatal(err)
-	}
-	return bytes.TrimSuffix(line.Bytes(), []byte("\n")), nil
+	line, err := jsonpath.Marshal(record)
+	return []byte(line), couchflow.Fatal(err)
 }
 
 // Decode reads a record whose "version" is at most newest. The version is read

@@ -8,9 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/origins"
 	"github.com/couchflow/couchflow/internal/sqlerr"
 	"github.com/couchflow/couchflow/internal/sqltable"
 )
@@ -45,7 +45,7 @@ type Documents struct {
 	name, create string
 	opts         Options
 	dialect      Dialect
-	origin       atomic.Pointer[string] // the only one seen, if it is not in the key
+	origins      origins.Guard
 }
 
 // NewDocuments prepares the statements of a table, by default "documents".
@@ -149,18 +149,11 @@ func (t *Documents) Plan(b couchflow.Batch, prepare func(c *couchflow.Change, bo
 	return plan, nil
 }
 
-// checkOrigin keeps two sources from overwriting each other's rows.
 func (t *Documents) checkOrigin(origin string) error {
 	if t.opts.KeyByOrigin {
 		return nil
 	}
-	if t.origin.Load() == nil {
-		t.origin.CompareAndSwap(nil, new(origin))
-	}
-	if first := *t.origin.Load(); first != origin {
-		return t.Wrap(couchflow.Fatal(fmt.Errorf("documents from %q and %q would share rows; set KeyByOrigin, or give each its own table", first, origin)))
-	}
-	return nil
+	return t.Wrap(t.origins.Admit(origin, "set KeyByOrigin, or give each its own table"))
 }
 
 // Wrap classifies err, unless it is nil, and names the table in it.

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
@@ -65,7 +66,13 @@ func NewCouch(t testing.TB, server string) *Couch {
 
 // Do makes a request for a path in the database, such as "/_changes".
 func (c *Couch) Do(method, path, body string) (status int, reply []byte, err error) {
-	req, err := http.NewRequestWithContext(context.Background(), method, c.AdminURL+path, bytes.NewReader([]byte(body)))
+	timeout := 2 * time.Minute
+	if method == http.MethodDelete { // Sync Gateway has been seen to hang in dropping a database.
+		timeout = 15 * time.Second
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	req, err := http.NewRequestWithContext(ctx, method, c.AdminURL+path, bytes.NewReader([]byte(body)))
 	if err != nil {
 		return 0, nil, err
 	}

@@ -150,7 +150,7 @@ func origins(s *subject) {
 	there.Origin = "elsewhere"
 	s.write(here)
 	if !s.SeparatesOrigins {
-		if err := s.Sink.Write(s.ctx, s.batch(there)); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
+		if err := s.tryWrite(s.ctx, there); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
 			s.t.Errorf("a second origin should be a fatal error, and gave %v", err)
 		}
 		s.holds(here)
@@ -212,7 +212,7 @@ func cancelled(s *subject) {
 	ctx, cancel := context.WithCancel(s.ctx)
 	cancel()
 	c := put("a", "1-a", `"n":1`)
-	if err := s.Sink.Write(ctx, s.batch(c)); err == nil {
+	if err := s.tryWrite(ctx, c); err == nil {
 		s.holds(c)
 	} else if class := couchflow.ClassOf(err); class != couchflow.ClassTransient {
 		s.t.Errorf("cancellation is %s, and should be transient: %v", class, err)

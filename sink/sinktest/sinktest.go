@@ -84,15 +84,22 @@ func (s *subject) write(changes ...couchflow.Change) {
 	s.must("Write", s.Sink.Write(s.ctx, s.batch(changes...)))
 }
 
-// writeOrReject writes one change, and reports whether the sink took it.
-func (s *subject) writeOrReject(c couchflow.Change) bool {
+// tryWrite returns the failure of one change, in whichever form the sink gives it.
+func (s *subject) tryWrite(ctx context.Context, c couchflow.Change) error {
 	s.t.Helper()
-	err := s.Sink.Write(s.ctx, s.batch(c))
+	err := s.Sink.Write(ctx, s.batch(c))
 	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
 		if err = partial.Failed[0]; err == nil || len(partial.Failed) != 1 {
 			s.t.Fatalf("a batch of one gave the BatchError %v", partial.Failed)
 		}
 	}
+	return err
+}
+
+// writeOrReject writes one change, and reports whether the sink took it.
+func (s *subject) writeOrReject(c couchflow.Change) bool {
+	s.t.Helper()
+	err := s.tryWrite(s.ctx, c)
 	if err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
 		s.t.Fatalf("Write of %.40q: the failure is %s, and should be a rejection: %v", c.ID, couchflow.ClassOf(err), err)
 	}

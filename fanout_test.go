@@ -1,0 +1,132 @@
+package couchflow_test
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/sink/sinktest"
+	"github.com/couchflow/couchflow/sink/stream"
+)
+
+type limited struct {
+	couchflow.Sink
+	limits couchflow.Limits
+}
+
+func (l limited) Limits() couchflow.Limits { return l.limits }
+
+func fanOut(t *testing.T, sinks ...couchflow.Sink) couchflow.Sink {
+	sink, err := couchflow.FanOut(sinks...)
+	require.NoError(t, err)
+	return sink
+}
+
+func TestFanOutConformance(t *testing.T) {
+	sinktest.Run(t, func(t *testing.T) sinktest.Target {
+		lines := &testenv.Lines{}
+		log, err := stream.New(stream.Config{Writer: lines})
+		require.NoError(t, err)
+		return sinktest.Target{Sink: fanOut(t, &testenv.Recorder{}, limited{log, couchflow.Limits{MaxChanges: 2}}), Lookup: lines.Lookup, SeparatesOrigins: true}
+	})
+}
+
+func TestFanOutHoldsEachSinkToItsLimits(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		var running, most atomic.Int32
+		single, history := &rig{fault: func(context.Context, couchflow.Batch) error {
+			defer running.Add(-1)
+			if now := running.Add(1); now > most.Load() {
+				most.Store(now)
+			}
+			<-time.After(time.Second)
+			return nil
+		}}, &rig{}
+		sink := fanOut(t, limited{single, couchflow.Limits{MaxChanges: 1, Concurrency: 2, MaxWait: time.Minute}},
+			limited{history, couchflow.Limits{MaxBytes: 35, EveryChange: true, MaxWait: time.Second}}, r)
+		require.Equal(t, couchflow.Limits{MaxChanges: 500, MaxBytes: 4 << 20, MaxWait: time.Second, Concurrency: 4, EveryChange: true}, sink.(couchflow.Limiter).Limits())
+
+		r.log.put("a", "a", "b", "c", "d")
+		p, err := couchflow.New(job, couchflow.WithSource(r.log), couchflow.WithSink(sink))
+		require.NoError(t, err)
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.ElementsMatch(t, []string{"a@2", "b@3", "c@4", "d@5"}, single.writes())
+		require.EqualValues(t, 2, most.Load())
+		require.Equal(t, []string{"a@1 a@2 b@3", "c@4 d@5"}, history.writes())
+		require.Less(t, history.batches[0].Number, history.batches[1].Number)
+		require.Equal(t, []string{"a@2 b@3 c@4 d@5"}, r.writes())
+	})
+}
+
+func TestFanOutReportsTheGravestFailure(t *testing.T) {
+	rejected, fatal := couchflow.Reject(errInjected), couchflow.Fatal(errInjected)
+	panics := func(context.Context, couchflow.Batch) error { panic("boom") }
+	for _, tt := range []struct {
+		a, b couchflow.SinkFunc
+		want string
+	}{
+		{always(nil), always(nil), "stored"},
+		{always(nil), always(couchflow.ErrSkip), "stored"},
+		{failing("a", couchflow.ErrSkip), always(couchflow.ErrSkip), "skipped"},
+		{always(couchflow.ErrSkip), failing("a", rejected), "rejected"},
+		{always(nil), always(rejected), "rejected"},
+		{always(rejected), failing("a", errInjected), "transient"},
+		{failing("a", rejected), always(errInjected), "transient"},
+		{always(errInjected), failing("a", fatal), "fatal"},
+		{always(rejected), always(fatal), "fatal"},
+		{always(nil), panics, "fatal"},
+		{always(nil), always(&couchflow.BatchError{}), "fatal"},
+	} {
+		for _, sink := range []couchflow.Sink{fanOut(t, tt.a, tt.b), fanOut(t, tt.b, tt.a)} {
+			err := sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{{ID: "a"}}})
+			if failed, ok := errors.AsType[*couchflow.BatchError](err); ok {
+				err = failed.Failed[0]
+			}
+			got := string(couchflow.ClassOf(err))
+			if err == nil {
+				got = "stored"
+			} else if errors.Is(err, couchflow.ErrSkip) {
+				got = "skipped"
+			}
+			require.Equal(t, tt.want, got)
+		}
+	}
+}
+
+func TestFanOutHoldsTheCheckpointUntilEverySinkHasAChange(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		started := false
+		picky := &rig{fault: func(_ context.Context, b couchflow.Batch) error {
+			for _, c := range b.Changes {
+				if c.ID == "doc4" {
+					return couchflow.Reject(errInjected)
+				}
+			}
+			return nil
+		}}
+		r.log.fill(6)
+		r.setFault(always(errInjected))
+		p, err := couchflow.New(job, couchflow.WithSource(r.log), couchflow.WithCheckpoints(r.checkpoints), couchflow.WithDLQ(r.queue),
+			couchflow.WithSink(fanOut(t, r, lifeCycle{Sink: picky, start: func(couchflow.Env) error { started = true; return nil }})))
+		require.NoError(t, err)
+		testenv.Run(t, p)
+		synctest.Wait()
+		require.True(t, started)
+		require.Empty(t, r.position())
+		require.Empty(t, r.letters())
+
+		r.setFault(nil)
+		pass(time.Minute)
+		require.Equal(t, "6", r.position())
+		require.Len(t, r.stored.Docs(t), 6)
+		require.Len(t, picky.stored.Docs(t), 5)
+		require.Equal(t, "sink 2 of the fan-out: injected", r.letters()[0].Cause)
+	})
+}

@@ -1,0 +1,67 @@
+// Package envelope writes changes as JSON Lines.
+package envelope
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"unicode/utf8"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// An Encoder turns a change into bytes.
+type Encoder = func(couchflow.Change) ([]byte, error)
+
+// Encode calls encode. An error without a class is the document's fault, as in a
+// transformer.
+func Encode(encode Encoder, c couchflow.Change) ([]byte, error) {
+	data, err := encode(c)
+	if err != nil && !errors.Is(err, couchflow.ErrSkip) {
+		// The first class that is found counts, so the second is only a fallback.
+		if couchflow.ClassOf(errors.Join(err, couchflow.Reject(err))) == couchflow.ClassRejected {
+			err = couchflow.Reject(err)
+		}
+		err = fmt.Errorf("encode: %w", err)
+	}
+	return data, err
+}
+
+// Lines returns a line for each change that has one, and names the others. If
+// encode is nil, a line is the change's envelope.
+func Lines(changes []couchflow.Change, encode Encoder) (lines []byte, failed couchflow.BatchError) {
+	if encode == nil {
+		encode = envelope
+	}
+	for i, c := range changes {
+		line, err := Encode(encode, c)
+		if line = bytes.TrimRight(line, "\r\n"); err == nil && (len(line) == 0 || bytes.ContainsAny(line, "\r\n")) {
+			err = couchflow.Reject(errors.New("encode: the result is not one line"))
+		}
+		if err != nil {
+			failed.Add(i, err)
+			continue
+		}
+		lines = append(append(lines, line...), '\n')
+	}
+	return lines, failed
+}
+
+func envelope(c couchflow.Change) ([]byte, error) {
+	if !json.Valid(c.Doc) || !utf8.Valid(c.Doc) {
+		return nil, errors.New("the body is not valid JSON")
+	}
+	var line bytes.Buffer
+	line.Grow(len(c.Doc) + len(c.ID) + len(c.Seq) + 160)
+	fmt.Fprintf(&line, `{"op":"%s","origin":%s,"id":%s,"rev":%s,"seq":%s,"doc":`,
+		c.Op, jsonpath.Quote(c.Origin), jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev), jsonpath.Quote(c.Seq))
+	if bytes.IndexByte(c.Doc, '\n') < 0 && bytes.IndexByte(c.Doc, '\r') < 0 {
+		line.Write(c.Doc)
+	} else if err := json.Compact(&line, c.Doc); err != nil {
+		return nil, err
+	}
+	line.WriteByte('}')
+	return line.Bytes(), nil
+}

@@ -1,0 +1,38 @@
+// Package group passes the life cycle of a driver on to the drivers inside it.
+package group
+
+import (
+	"context"
+	"errors"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// Of is a group of drivers of type T. Env is couchflow.Env, which this package
+// cannot name, since the root imports it.
+type Of[T, Env any] []T
+
+// Start starts the members that can be started, in order.
+func (g Of[T, Env]) Start(ctx context.Context, env Env) error {
+	for _, member := range g {
+		if starter, ok := unwrap.As[interface {
+			Start(context.Context, Env) error
+		}](member); ok {
+			if err := starter.Start(ctx, env); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Check returns the failures of all the members that can be checked.
+func (g Of[T, Env]) Check(ctx context.Context) error {
+	var errs []error
+	for _, member := range g {
+		if checker, ok := unwrap.As[interface{ Check(context.Context) error }](member); ok {
+			errs = append(errs, checker.Check(ctx))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,23 @@
+// Package origins guards a destination that tells documents apart by id alone.
+package origins
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/couchflow/couchflow"
+)
+
+// A Guard admits one origin: the first that it sees. The zero value is ready.
+type Guard struct{ first atomic.Pointer[string] }
+
+// Admit returns a fatal error, ending in remedy, for any other origin.
+func (g *Guard) Admit(origin, remedy string) error {
+	if g.first.Load() == nil {
+		g.first.CompareAndSwap(nil, new(origin))
+	}
+	if first := *g.first.Load(); first != origin {
+		return couchflow.Fatal(fmt.Errorf("documents from %q and %q would overwrite each other; %s", first, origin, remedy))
+	}
+	return nil
+}

@@ -1,0 +1,201 @@
+package process
+
+import (
+	"cmp"
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// The steps of this file also edit tombstones, which can hold fields. A tombstone
+// always keeps its _id and _rev.
+
+// namesDocument reports whether a path is _id or _rev.
+func namesDocument(p jsonpath.Path) bool {
+	return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev")
+}
+
+func mustNotOverwriteName(paths ...jsonpath.Path) error {
+	return mistakeIf(slices.ContainsFunc(paths, namesDocument), "_id and _rev cannot be overwritten, since the change still carries them")
+}
+
+func dropAll(string) string { return "" }
+
+// Drop removes the fields at the paths, from tombstones too.
+func Drop(paths ...string) couchflow.Transformer {
+	parsed, err := parsePaths(paths...)
+	return newStep("Drop", editing(func(_ context.Context, c couchflow.Change, body string) (string, error) {
+		// All at once, since dropping an element moves those behind it.
+		return prune(body, slices.DeleteFunc(slices.Clone(parsed), func(p jsonpath.Path) bool { return c.Op != couchflow.Upsert && namesDocument(p) }), false), nil
+	}), err)
+}
+
+// Keep removes all fields but those at the paths, from tombstones too. It always
+// keeps _id, _rev, _deleted and _removed.
+func Keep(paths ...string) couchflow.Transformer {
+	parsed, err := parsePaths(paths...)
+	for _, name := range []string{"_id", "_rev", "_deleted", "_removed"} {
+		parsed = append(parsed, jsonpath.Path{{Name: name}})
+	}
+	return newStep("Keep", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+		return prune(body, parsed, true), nil
+	}), err)
+}
+
+// prune drops either what the paths lead to, or all that is not on the way there.
+func prune(text string, paths []jsonpath.Path, keep bool) string {
+	arrived := slices.ContainsFunc(paths, func(p jsonpath.Path) bool { return len(p) == 0 })
+	var c *jsonpath.Container
+	if !arrived && len(paths) > 0 {
+		c = jsonpath.Open(text)
+	}
+	if c == nil {
+		if arrived == keep {
+			return text
+		}
+		return ""
+	}
+	for i, child := range c.Children {
+		var further []jsonpath.Path
+		for _, p := range paths {
+			if rest, ok := p.Follow(c, i); ok {
+				further = append(further, rest)
+			}
+		}
+		c.Set(i, prune(child.Value, further, keep))
+	}
+	return c.String()
+}
+
+// Hash replaces each value at the paths, in tombstones too, with its HMAC-SHA256
+// under key, in hexadecimal. Equal values stay equal, so they can still be joined
+// on, but cannot be guessed without the key. A string is hashed as its content,
+// anything else as its compact JSON, and null stays null.
+func Hash(key []byte, paths ...string) couchflow.Transformer {
+	parsed, err := parsePaths(paths...)
+	key = slices.Clone(key)
+	hash := func(text string) string {
+		value := gjson.Parse(text)
+		switch value.Type {
+		case gjson.Null:
+			return text
+		case gjson.String:
+			text = value.Str
+		case gjson.JSON:
+			text = value.Get("@ugly").Raw
+		}
+		mac := hmac.New(sha256.New, key)
+		mac.Write([]byte(text))
+		return fmt.Sprintf(`"%x"`, mac.Sum(nil))
+	}
+	return newStep("Hash", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+		for _, p := range parsed {
+			body = p.Edit(body, hash)
+		}
+		return body, nil
+	}), err, mistakeIf(len(key) == 0, "the key is empty"), mustNotOverwriteName(parsed...))
+}
+
+// Set gives the field at path a value, in tombstones too, and creates the objects
+// that lead to it. It rejects a document that has something else in their place.
+func Set(path string, value any) couchflow.Transformer {
+	parsed, err := parsePaths(path)
+	text, valueErr := jsonpath.Marshal(value)
+	return newStep("Set", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+		return put(body, parsed[0], text, path)
+	}), err, valueErr, mustNotOverwriteName(parsed...))
+}
+
+// put sets value at p in text. A name is created where it is missing; an index
+// or a wildcard reaches only what is there.
+func put(text string, p jsonpath.Path, value, spelled string) (_ string, err error) {
+	if len(p) == 0 {
+		return value, nil
+	}
+	if (text == "" || text == "null") && isPlain(p) {
+		text = "{}"
+	}
+	c := jsonpath.Open(text)
+	switch {
+	case c == nil && (text == "" || text == "null"):
+		return text, nil
+	case c == nil:
+		return "", couchflow.Reject(fmt.Errorf("process: cannot set %s, since a field on the way is no object", spelled))
+	case p[0].Kind == jsonpath.ByName && !c.IsArray && c.Find(p[0].Name) < 0:
+		created, err := put("", p[1:], value, spelled)
+		c.Put(p[0].Name, created)
+		return c.String(), err
+	}
+	for i, child := range c.Children {
+		if rest, ok := p.Follow(c, i); ok {
+			if text, err = put(child.Value, rest, value, spelled); err != nil {
+				return "", err
+			}
+			c.Set(i, text)
+		}
+	}
+	return c.String(), nil
+}
+
+func isPlain(p jsonpath.Path) bool {
+	return !slices.ContainsFunc(p, func(s jsonpath.Step) bool { return s.Kind != jsonpath.ByName })
+}
+
+// Rename moves the field at one path to another, in tombstones too, replacing
+// what is there. If only the last name differs, the field stays in its place, and
+// the paths may have wildcards. Otherwise they must lead to a single field.
+func Rename(from, to string) couchflow.Transformer {
+	parsed, err := parsePaths(from, to)
+	if err != nil {
+		return newStep("Rename", nil, err)
+	}
+	source, target := parsed[0], parsed[1]
+	parent, oldName, newName := source[:len(source)-1], source[len(source)-1], target[len(target)-1]
+	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == jsonpath.ByName && newName.Kind == jsonpath.ByName
+
+	return newStep("Rename", editing(func(_ context.Context, c couchflow.Change, body string) (string, error) {
+		copies := c.Op != couchflow.Upsert && namesDocument(source)
+		if inPlace && !copies {
+			return parent.Edit(body, func(text string) string { return renameIn(text, oldName.Name, newName.Name) }), nil
+		}
+		switch values := source.Values(body); {
+		case len(values) == 0:
+			return body, nil
+		case len(values) > 1:
+			return "", couchflow.Reject(fmt.Errorf("process: cannot move %s, since the document has it %d times", from, len(values)))
+		case copies:
+			return put(body, target, values[0], to)
+		default:
+			return put(source.Edit(body, dropAll), target, values[0], to)
+		}
+	}), cmp.Or(
+		mustNotOverwriteName(target),
+		mistakeIf(slices.Equal(source, target), "the two paths are the same"),
+		mistakeIf(!inPlace && (!isPlain(source) || !isPlain(target)), "paths with an index or a wildcard may differ only in their last name"),
+	))
+}
+
+func renameIn(text, from, to string) string {
+	c := jsonpath.Open(text)
+	if c == nil {
+		return text
+	}
+	if c.Find(from) >= 0 {
+		c.Put(to, "")
+	}
+	for i, child := range c.Children {
+		if c.IsArray {
+			c.Set(i, renameIn(child.Value, from, to))
+		} else if child.Name == from {
+			c.Rename(i, to)
+		}
+	}
+	return c.String()
+}

@@ -1,0 +1,119 @@
+package process
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/big"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// A Selection is a transformer that skips the documents which do not match. It
+// lets every Delete and Remove through, since a tombstone has nothing to match.
+//
+// A document that is edited so that it no longer matches stays in the sink as it
+// was, unless the selection is [Selection.OrRemove].
+type Selection struct {
+	step
+	matches func(couchflow.Change) (bool, error)
+}
+
+func newSelection(name string, matches func(couchflow.Change) (bool, error), mistakes ...error) Selection {
+	s := Selection{matches: matches}
+	s.step = newStep(name, s.otherwise(func(c couchflow.Change) (couchflow.Change, error) { return c, couchflow.ErrSkip }), mistakes...)
+	return s
+}
+
+func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, error)) couchflow.TransformerFunc {
+	return func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
+		if c.Op != couchflow.Upsert {
+			return c, nil
+		}
+		if matches, err := s.matches(c); matches || err != nil {
+			return c, err
+		}
+		return dispose(c)
+	}
+}
+
+// OrRemove turns a document that does not match into a Remove, so that one which
+// has stopped matching leaves the sink. Those that never matched become one too.
+func (s Selection) OrRemove() couchflow.Transformer {
+	return step{mistake: s.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
+		c.Op, c.Attachments = couchflow.Remove, nil
+		c.Doc = fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_removed":true}`, jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev))
+		return c, nil
+	})}
+}
+
+// Filter selects the documents for which matches is true. It is called concurrently.
+func Filter(matches func(couchflow.Change) bool) Selection {
+	return newSelection("Filter", func(c couchflow.Change) (bool, error) { return matches(c), nil }, mistakeIf(matches == nil, "the function is nil"))
+}
+
+// FilterIDPrefix selects the documents whose id starts with one of the prefixes.
+func FilterIDPrefix(prefixes ...string) Selection {
+	prefixes = slices.Clone(prefixes)
+	return newSelection("FilterIDPrefix", func(c couchflow.Change) (bool, error) {
+		return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(c.ID, prefix) }), nil
+	}, mistakeIf(len(prefixes) == 0, "it was given no prefix"))
+}
+
+// FilterField selects the documents in which the field at path is one of the
+// values, or is an array that holds one. Values are strings, numbers, booleans
+// or nil. Numbers are compared exactly, and never equal a string.
+func FilterField(path string, values ...any) Selection {
+	paths, err := parsePaths(path)
+	mistakes := []error{err, mistakeIf(len(values) == 0, "it was given no value")}
+	var wanted []gjson.Result
+	for _, value := range values {
+		text, err := jsonpath.Marshal(value)
+		if wanted = append(wanted, gjson.Parse(text)); err != nil || gjson.Parse(text).Type == gjson.JSON {
+			mistakes = append(mistakes, errors.New("a value is not a string, number, boolean or nil"))
+		}
+	}
+	isWanted := func(v gjson.Result) bool {
+		return slices.ContainsFunc(wanted, func(w gjson.Result) bool { return equal(v, w) })
+	}
+	return newSelection("FilterField", func(c couchflow.Change) (bool, error) {
+		body, err := bodyOf(c)
+		return slices.ContainsFunc(paths[0].Values(body), func(text string) bool {
+			value := gjson.Parse(text)
+			return isWanted(value) || value.IsArray() && slices.ContainsFunc(value.Array(), isWanted)
+		}), err
+	}, mistakes...)
+}
+
+func equal(a, b gjson.Result) bool {
+	if a.Type != b.Type || a.Type != gjson.Number {
+		return a.Type == b.Type && a.Str == b.Str
+	}
+	if a.Raw == b.Raw || a.Num != b.Num { // Equal floats prove nothing, but unequal ones do.
+		return a.Raw == b.Raw
+	}
+	x, xFits := new(big.Rat).SetString(a.Raw)
+	y, yFits := new(big.Rat).SetString(b.Raw)
+	return xFits && yFits && x.Cmp(y) == 0
+}
+
+// IgnoreDeletes skips each Delete, so that the sink keeps what it last stored.
+func IgnoreDeletes() couchflow.Transformer { return ignore(couchflow.Delete) }
+
+// IgnoreRemovals skips each Remove, so that the sink keeps documents which have
+// gone out of view.
+func IgnoreRemovals() couchflow.Transformer { return ignore(couchflow.Remove) }
+
+func ignore(op couchflow.Op) couchflow.TransformerFunc {
+	return func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
+		if c.Op == op {
+			return c, couchflow.ErrSkip
+		}
+		return c, nil
+	}
+}

@@ -1,0 +1,121 @@
+// Package stream writes changes as JSON Lines to any writer, one for each:
+//
+//	{"op":"upsert","origin":"shop","id":"order:1","rev":"2-b","seq":"7","doc":{...}}
+//
+// The op is upsert, delete or remove. It is a log, so it asks for every change
+// that the feed gives. After a failure or a restart, lines can repeat.
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/envelope"
+)
+
+// Config says where and how to write.
+type Config struct {
+	// Writer gets one call for each batch, and stays the caller's to close. It is
+	// then flushed if it has a Flush method, and synced if it is a regular file.
+	// A write that blocks can be cancelled only if it has SetWriteDeadline.
+	Writer io.Writer
+	// Encode, if set, makes the line for a change. An error without a class
+	// rejects the document, and [couchflow.ErrSkip] leaves it out.
+	Encode func(couchflow.Change) ([]byte, error)
+}
+
+// A Sink writes to one writer. It is safe for concurrent use, and several
+// pipelines may share it.
+type Sink struct {
+	cfg  Config
+	turn chan struct{}
+	torn bool // the last write ended inside a line
+}
+
+// New returns a sink for cfg.
+func New(cfg Config) (*Sink, error) {
+	if cfg.Writer == nil {
+		return nil, errors.New("stream: there is no Writer")
+	}
+	return &Sink{cfg: cfg, turn: make(chan struct{}, 1)}, nil
+}
+
+// Limits asks for every change, one batch at a time.
+func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{Concurrency: 1, EveryChange: true} }
+
+// Write appends the batch.
+func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
+	lines, failed := envelope.Lines(b.Changes, s.cfg.Encode)
+	select {
+	case s.turn <- struct{}{}:
+		defer func() { <-s.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if len(lines) == 0 {
+		return failed.Err()
+	}
+	switch err := s.write(ctx, lines); {
+	case err == nil:
+		return failed.Err()
+	case errors.Is(err, syscall.EPIPE), errors.Is(err, syscall.EBADF), errors.Is(err, io.ErrClosedPipe), errors.Is(err, os.ErrClosed):
+		return couchflow.Fatal(fmt.Errorf("stream: %w", err))
+	default:
+		return fmt.Errorf("stream: %w", err)
+	}
+}
+
+func (s *Sink) write(ctx context.Context, lines []byte) error {
+	defer s.interruptWith(ctx)()
+	if s.torn { // The fragment gets a line of its own, and spoils no other.
+		lines = append([]byte{'\n'}, lines...)
+	}
+	n, err := s.cfg.Writer.Write(lines)
+	if n > 0 {
+		s.torn = lines[n-1] != '\n'
+	}
+	switch {
+	case err != nil:
+		return err
+	case n < len(lines):
+		return io.ErrShortWrite
+	}
+
+	switch w := s.cfg.Writer.(type) {
+	case interface{ Flush() error }:
+		return w.Flush()
+	case interface{ Flush() }:
+		w.Flush()
+	case *os.File:
+		if info, err := w.Stat(); err != nil || !info.Mode().IsRegular() {
+			return err
+		}
+		return w.Sync()
+	}
+	return nil
+}
+
+// interruptWith ends a blocked write when ctx does, if the writer allows that.
+func (s *Sink) interruptWith(ctx context.Context) (stop func()) {
+	w, ok := s.cfg.Writer.(interface{ SetWriteDeadline(time.Time) error })
+	if !ok {
+		return func() {}
+	}
+	interrupted := make(chan struct{})
+	spare := context.AfterFunc(ctx, func() {
+		_ = w.SetWriteDeadline(time.Now()) // A file on disk has none, and does not block.
+		close(interrupted)
+	})
+	return func() {
+		if !spare() {
+			<-interrupted
+			_ = w.SetWriteDeadline(time.Time{})
+		}
+	}
+}

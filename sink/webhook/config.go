@@ -1,0 +1,110 @@
+package webhook
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/couchflow/couchflow"
+)
+
+// Config says where and how to send. Only URL is required.
+type Config struct {
+	// URL is a template such as "https://api.example.com/orders/{doc_id}". Its
+	// path and query may use {doc_id}, {rev}, {origin}, {database}, {scope},
+	// {collection} and {job_id}, which are escaped. It may hold a username and
+	// password. Errors and logs show only its host.
+	URL string
+	// Method is for upserts. The default is PUT if URL has {doc_id}, else POST.
+	Method string
+	// DeleteMethod is for deletes and removals. The default is DELETE if URL has
+	// {doc_id}, else Method.
+	DeleteMethod string
+	// SendDeleteBody sends the tombstone with a DELETE. Other methods always have it.
+	SendDeleteBody bool
+	// Batch sends each batch in one request, as lines in the form of package
+	// stream, with the type application/x-ndjson. URL may then use only {job_id}.
+	Batch bool
+	// Encode, if set, makes the body for a change, or its line in a batch. An error
+	// without a class rejects the document, and [couchflow.ErrSkip] leaves it out.
+	// By default a body is the document.
+	Encode func(couchflow.Change) ([]byte, error)
+	// Header is added to each request. It can replace the Content-Type, which is
+	// application/json by default.
+	Header http.Header
+
+	// Username and Password are sent with basic authentication. They take
+	// precedence over those in URL.
+	Username, Password string
+	// Token supplies a bearer token. It is called for each request, and once more
+	// after a 401.
+	Token func(ctx context.Context) (string, error)
+	// Secret signs each request in the Standard Webhooks form. It is base64,
+	// usually after "whsec_".
+	Secret string
+
+	// TLS holds a private CA or a client certificate.
+	TLS *tls.Config
+	// Client makes the requests, and stays the caller's. Its redirect policy is
+	// not used.
+	Client *http.Client
+	// FollowRedirects follows a 307 or 308 within the URL's scheme and host. Any
+	// other could lose the body or leak the credentials, and is a fatal error.
+	FollowRedirects bool
+	// Timeout limits each request. The default is 30 seconds.
+	Timeout time.Duration
+	// RetryStatuses are taken as transient, beside 408, 425, 429 and most of 5xx.
+	RetryStatuses []int
+}
+
+var headerName = regexp.MustCompile("^[-!#$%&'*+.^_`|~0-9A-Za-z]+$")
+
+// resolve checks c, fills in its defaults and returns its URL.
+func (c *Config) resolve() (*template, error) {
+	url, err := parseTemplate(c.URL)
+	mistakes := []error{err}
+	refuse := func(wrong bool, format string, args ...any) {
+		if wrong {
+			mistakes = append(mistakes, fmt.Errorf(format, args...))
+		}
+	}
+	c.Username, c.Password = cmp.Or(c.Username, url.username), cmp.Or(c.Password, url.password)
+	c.Method, c.DeleteMethod = strings.ToUpper(c.Method), strings.ToUpper(c.DeleteMethod)
+	if url.uses("doc_id") {
+		c.Method, c.DeleteMethod = cmp.Or(c.Method, http.MethodPut), cmp.Or(c.DeleteMethod, http.MethodDelete)
+	} else {
+		refuse(err == nil && !c.Batch && c.Method == http.MethodPut, "PUT needs {doc_id} in the URL, or each document would replace the last")
+		refuse(err == nil && c.DeleteMethod == http.MethodDelete && !c.SendDeleteBody, "DELETE needs {doc_id} in the URL, or SendDeleteBody")
+		refuse(c.Batch && (c.DeleteMethod != "" || c.SendDeleteBody), "a Batch holds its deletes, so it has no DeleteMethod or SendDeleteBody")
+		c.Method = cmp.Or(c.Method, http.MethodPost)
+		c.DeleteMethod = cmp.Or(c.DeleteMethod, c.Method)
+	}
+	writes := []string{http.MethodPut, http.MethodPost, http.MethodPatch}
+	refuse(!slices.Contains(writes, c.Method), "Method is %q, and must be PUT, POST or PATCH", c.Method)
+	refuse(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), "DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod)
+	refuse(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
+	refuse(c.Password != "" && c.Username == "", "there is a password but no username")
+	refuse(c.Token != nil && c.Username != "", "Token cannot be combined with a username")
+	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
+	refuse(c.Timeout < 0, "Timeout cannot be negative")
+	refuse(slices.ContainsFunc(c.RetryStatuses, func(status int) bool { return status < 400 || status > 599 }), "RetryStatuses must be from 400 to 599")
+
+	header := http.Header{}
+	for name, values := range c.Header {
+		refuse(!headerName.MatchString(name), "the name of a header has a character such as a space or a colon")
+		for _, value := range values {
+			refuse(strings.ContainsFunc(value, func(r rune) bool { return r != '\t' && unicode.IsControl(r) }), "the value of the header %s has a control character", name)
+			header.Add(name, value)
+		}
+	}
+	c.Header, c.Timeout = header, cmp.Or(c.Timeout, 30*time.Second)
+	return url, errors.Join(mistakes...)
+}
