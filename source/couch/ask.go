@@ -92,7 +92,7 @@ func (f *feed) makeWait(r *request) {
 		// CouchDB ends this response twice, which spoils the connection.
 		r.accept, r.last = "text/event-stream, application/json", true
 	case FeedWebSocket:
-		r.exchange = f.src.client.overWebSocket(map[string]any{
+		r.exchange = f.src.client.overWebSocket(map[string]any{ //nolint:bodyclose // It makes no request yet.
 			"since": f.read.since, "timeout": cfg.Heartbeat.Milliseconds(), "include_docs": r.query.Has("include_docs"),
 			"style": r.query.Get("style"), "filter": r.query.Get("filter"), "channels": r.query.Get("channels"),
 		})

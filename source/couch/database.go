@@ -47,7 +47,7 @@ const (
 var errNoDatabase = couchflow.Fatal(errors.New("the reply has no update_seq, so this is no database"))
 
 func couchDBState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
-	state := databaseState{end: string(info.UpdateSeq)}
+	state := databaseState{end: string(info.UpdateSeq), accuracy: endIsExact}
 	// Before 3.3 the time is 0. CouchDB 1, with no "cluster", gives its last restart.
 	if info.StartTime != "0" && info.Cluster.Copies > 0 {
 		state.instance = string(info.StartTime)

@@ -62,7 +62,8 @@ func TestRemovedRowsAreLiveWhileReadable(t *testing.T) {
 		}
 
 		cfg := followers[0].cfg
-		require.Equal(t, "[remove upsert delete]", fmt.Sprint([]couchflow.Op{reread(t, cfg, db, "moved"), reread(t, cfg, db, "both"), reread(t, cfg, db, "gone")}))
+		require.Equal(t, []couchflow.Op{couchflow.Remove, couchflow.Upsert, couchflow.Delete},
+			[]couchflow.Op{reread(t, cfg, db, "moved"), reread(t, cfg, db, "both"), reread(t, cfg, db, "gone")})
 	})
 }
 

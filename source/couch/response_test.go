@@ -119,7 +119,8 @@ func TestStreamSplitAtEveryByteGivesTheSameRows(t *testing.T) {
 			require.Equal(t, []scannedRow{{"data: [", "1", `{"last_seq":"\n"}`, false}, {"b", "2:1", "", false}}, rows)
 			require.Equal(t, framing == streams[0], end.LastSeq == "9")
 		}
-		_, _, err := readStream(strings.NewReader(text[:strings.Index(text, `"b"`)]), 1024)
+		cut, _, _ := strings.Cut(text, `"b"`)
+		_, _, err := readStream(strings.NewReader(cut), 1024)
 		require.ErrorIs(t, err, io.ErrUnexpectedEOF)
 	}
 }
