@@ -15,6 +15,7 @@ test:
 # The import rules are in .golangci.yml, under depguard.
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "needs gofmt: $$unformatted"; exit 1; }
+	@! git ls-files | grep -iE '(^|/)(con|prn|aux|nul|com[1-9]|lpt[1-9])([./]|$$)' || { echo "go get refuses these names, which Windows reserves"; exit 1; }
 	go vet ./...
 	CGO_ENABLED=0 go build ./...
 	go mod tidy -diff
