@@ -1,8 +1,10 @@
 package testenv
 
 import (
+	"context"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -22,8 +24,12 @@ func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *h
 	server := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
 	server.Transport, server.FlushInterval, server.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
 
-	proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { handle(w, r, server) }))
+	proxy := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { handle(w, r, server) }))
+	ctx, endWebSockets := context.WithCancel(context.Background())
+	proxy.Config.BaseContext = func(net.Listener) context.Context { return ctx }
+	proxy.Start()
 	t.Cleanup(func() {
+		endWebSockets()
 		proxy.CloseClientConnections()
 		proxy.Close()
 		transport.CloseIdleConnections()
