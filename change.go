@@ -13,8 +13,8 @@ type Change struct {
 	ID string
 	// Rev is its revision. Revisions can go down, so do not compare them.
 	Rev string
-	// Seq is the source's sequence for this change. It is opaque, and empty
-	// when the source sent none.
+	// Seq is the source's sequence for this change. It is opaque. Where
+	// the server sent none, it is the last one before.
 	Seq string
 	// Op says what happened to the document.
 	Op Op

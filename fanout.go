@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 
@@ -59,15 +60,20 @@ type share struct {
 	err     error
 }
 
-// Limits are wide enough for the member that takes most.
-func (f *fanOut) Limits() (l Limits) {
+// Limits are as wide as the narrowest member can work off in a few rounds, so
+// that a write does not run into its timeout.
+func (f *fanOut) Limits() Limits {
+	const rounds = 4
+	l, narrowest := Limits{Concurrency: math.MaxInt}, math.MaxInt
 	for _, m := range f.members {
 		l.MaxChanges, l.MaxBytes = max(l.MaxChanges, m.limits.MaxChanges), max(l.MaxBytes, m.limits.MaxBytes)
-		l.Concurrency, l.EveryChange = max(l.Concurrency, m.limits.Concurrency), l.EveryChange || m.limits.EveryChange
+		l.Concurrency, l.EveryChange = min(l.Concurrency, m.limits.Concurrency), l.EveryChange || m.limits.EveryChange
+		narrowest = min(narrowest, min(m.limits.MaxChanges, fanOutStride)*m.limits.Concurrency*rounds)
 		if wait := m.limits.MaxWait; wait > 0 {
 			l.MaxWait = min(cmp.Or(l.MaxWait, wait), wait)
 		}
 	}
+	l.MaxChanges = min(l.MaxChanges, narrowest)
 	return l
 }
 
@@ -85,11 +91,13 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	stored, skipped := make([]bool, len(b.Changes)), make([]bool, len(b.Changes))
 	for i := range shares {
 		for _, s := range shares[i] {
-			if s.err != nil {
+			// Repeating the whole batch for one of several shares would spend the
+			// member's time or quota on the others again, and might never end.
+			if s.err != nil && (len(shares[i]) == 1 || ClassOf(s.err) != ClassTransient) {
 				whole = graver(whole, fmt.Errorf("sink %d of the fan-out: %w", i+1, s.err))
 			}
 			for j, index := range s.indexes {
-				switch cause := s.failed[j]; {
+				switch cause := cmp.Or(s.err, s.failed[j]); {
 				case cause == nil:
 					stored[index] = true
 				case isSkip(cause):
@@ -102,7 +110,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	}
 	for index := range b.Changes {
 		switch cause := failed.Failed[index]; {
-		case whole != nil && cause != nil && (len(b.Changes) == 1 || ClassOf(cause) == ClassFatal):
+		case whole != nil && cause != nil && (ClassOf(cause) == ClassFatal || retryAfter(cause) > 0):
 			whole = graver(whole, cause)
 		case cause == nil && skipped[index] && !stored[index]:
 			failed.Add(index, ErrSkip)

@@ -3,6 +3,7 @@ package couchflow_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -51,7 +52,7 @@ func TestFanOutHoldsEachSinkToItsLimits(t *testing.T) {
 		}}, &rig{}
 		sink := fanOut(t, limited{single, couchflow.Limits{MaxChanges: 1, Concurrency: 2, MaxWait: time.Minute}},
 			limited{history, couchflow.Limits{MaxBytes: 35, EveryChange: true, MaxWait: time.Second}}, r)
-		require.Equal(t, couchflow.Limits{MaxChanges: 500, MaxBytes: 4 << 20, MaxWait: time.Second, Concurrency: 4, EveryChange: true}, sink.(couchflow.Limiter).Limits())
+		require.Equal(t, couchflow.Limits{MaxChanges: 8, MaxBytes: 4 << 20, MaxWait: time.Second, Concurrency: 2, EveryChange: true}, sink.(couchflow.Limiter).Limits())
 
 		r.log.put("a", "a", "b", "c", "d")
 		p, err := couchflow.New(job, couchflow.WithSource(r.log), couchflow.WithSink(sink))
@@ -63,6 +64,35 @@ func TestFanOutHoldsEachSinkToItsLimits(t *testing.T) {
 		require.Less(t, history.batches[0].Number, history.batches[1].Number)
 		require.Equal(t, []string{"a@2 b@3 c@4 d@5"}, r.writes())
 	})
+}
+
+func TestFanOutGetsThroughARateLimitOrASlowSink(t *testing.T) {
+	var mu sync.Mutex
+	used := map[int64]int{}
+	for name, fault := range map[string]couchflow.SinkFunc{
+		"30 a second": func(context.Context, couchflow.Batch) error {
+			mu.Lock()
+			defer mu.Unlock()
+			if used[time.Now().Unix()]++; used[time.Now().Unix()] > 30 {
+				return couchflow.RetryAfter(errInjected, time.Second)
+			}
+			return nil
+		},
+		"a minute each": func(ctx context.Context, _ couchflow.Batch) error { return waitFor(ctx, time.After(time.Minute)) },
+	} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.log.pageSize = 1000
+			r.log.fill(1000)
+			r.setFault(fault)
+			p, err := couchflow.New(job, couchflow.WithSource(r.log),
+				couchflow.WithSink(fanOut(t, &testenv.Recorder{}, limited{r, couchflow.Limits{MaxChanges: 1, Concurrency: 20}})))
+			require.NoError(t, err)
+			ctx, cancel := context.WithTimeout(t.Context(), 3*time.Hour)
+			defer cancel()
+			require.NoError(t, p.CatchUp(ctx), name)
+			require.Len(t, r.stored.Changes(), 1000, "%s: none is stored twice", name)
+		})
+	}
 }
 
 func TestFanOutReportsTheGravestFailure(t *testing.T) {

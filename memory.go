@@ -84,6 +84,8 @@ func (p *page) needs() (size int, movable bool) {
 	return size, true
 }
 
+func sameBytes(a, b []byte) bool { return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0]) }
+
 func (p *page) compact() {
 	own := func(c Change) *Change {
 		c.Doc = bytes.Clone(c.Doc)
@@ -96,9 +98,10 @@ func (p *page) compact() {
 			continue
 		case it.outcome == outcomeSuperseded:
 			it.change, it.source, it.writeBack = &Change{ID: it.change.ID, Origin: it.change.Origin}, nil, nil
-		case it.change == it.source:
-			it.change = own(*it.change)
-			it.source = it.change
+		case sameBytes(it.change.Doc, it.source.Doc):
+			it.source = own(*it.source)
+			it.change = new(*it.change)
+			it.change.Doc = it.source.Doc
 		default:
 			it.change, it.source = own(*it.change), own(*it.source)
 		}

@@ -143,7 +143,7 @@ func (it *item) replaceChange(c Change) error {
 	if err := c.check(); err != nil {
 		return err
 	}
-	if len(old.Doc) == 0 || len(c.Doc) > 0 && &c.Doc[0] != &old.Doc[0] {
+	if !sameBytes(c.Doc, old.Doc) {
 		it.made[it.at] = len(c.Doc)
 	}
 	it.change = &c

@@ -14,9 +14,6 @@ import (
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
-// The steps of this file also edit tombstones, which can hold fields. A tombstone
-// always keeps its _id and _rev.
-
 // namesDocument reports whether a path is _id or _rev.
 func namesDocument(p jsonpath.Path) bool {
 	return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev")
@@ -31,9 +28,8 @@ func dropAll(string) string { return "" }
 // Drop removes the fields at the paths, from tombstones too.
 func Drop(paths ...string) couchflow.Transformer {
 	parsed, err := parsePaths(paths...)
-	return newStep("Drop", editing(func(_ context.Context, c couchflow.Change, body string) (string, error) {
-		// All at once, since dropping an element moves those behind it.
-		return prune(body, slices.DeleteFunc(slices.Clone(parsed), func(p jsonpath.Path) bool { return c.Op != couchflow.Upsert && namesDocument(p) }), false), nil
+	return newStep("Drop", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+		return prune(body, parsed, false), nil
 	}), err)
 }
 
@@ -123,6 +119,9 @@ func put(text string, p jsonpath.Path, value, spelled string) (_ string, err err
 		text = "{}"
 	}
 	c := jsonpath.Open(text)
+	if c != nil {
+		p = p.Within(c)
+	}
 	switch {
 	case c == nil && (text == "" || text == "null"):
 		return text, nil
@@ -160,21 +159,19 @@ func Rename(from, to string) couchflow.Transformer {
 	parent, oldName, newName := source[:len(source)-1], source[len(source)-1], target[len(target)-1]
 	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == jsonpath.ByName && newName.Kind == jsonpath.ByName
 
-	return newStep("Rename", editing(func(_ context.Context, c couchflow.Change, body string) (string, error) {
-		copies := c.Op != couchflow.Upsert && namesDocument(source)
-		if inPlace && !copies {
+	return newStep("Rename", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+		if inPlace {
 			return parent.Edit(body, func(text string) string { return renameIn(text, oldName.Name, newName.Name) }), nil
 		}
-		switch values := source.Values(body); {
-		case len(values) == 0:
+		values := source.Values(body)
+		if len(values) == 0 {
 			return body, nil
-		case len(values) > 1:
-			return "", couchflow.Reject(fmt.Errorf("process: cannot move %s, since the document has it %d times", from, len(values)))
-		case copies:
-			return put(body, target, values[0], to)
-		default:
-			return put(source.Edit(body, dropAll), target, values[0], to)
 		}
+		moved, err := put(source.Edit(body, dropAll), target, values[0], to)
+		if err == nil && (len(values) > 1 || len(target.Values(moved)) != 1) {
+			err = couchflow.Reject(fmt.Errorf("process: cannot move %s to %s, since an array is in the way", from, to))
+		}
+		return moved, err
 	}), cmp.Or(
 		mustNotOverwriteName(target),
 		mistakeIf(slices.Equal(source, target), "the two paths are the same"),

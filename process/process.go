@@ -9,8 +9,11 @@
 //
 // A path names fields: "password", "address.city", "items[*].price", "list[0]"
 // or "['odd.key']", with or without a leading "$.". A name that meets an array
-// applies to each element, so "items.price" is the same as "items[*].price". A
-// path that leads nowhere changes nothing.
+// applies to each element, and [*] takes an object for an array of one, so
+// "items.price" is the same as "items[*].price". "prices.*" is each member of an
+// object. A path that leads nowhere changes nothing.
+//
+// No step changes the value of _id or _rev, or takes them from a tombstone.
 package process
 
 import (
@@ -26,6 +29,9 @@ import (
 	"github.com/couchflow/couchflow/internal/group"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
+
+// maxDepth bounds the work on a body, which can be its size times its depth.
+const maxDepth = 256
 
 // A step is a transformer that may have been built wrongly.
 type step struct {
@@ -70,6 +76,9 @@ func parsePaths(texts ...string) (paths []jsonpath.Path, _ error) {
 // bodyOf returns the text of a change's body, which later code may take as valid.
 func bodyOf(c couchflow.Change) (string, error) {
 	text := strings.Trim(string(c.Doc), " \t\r\n")
+	if jsonpath.DeeperThan(text, maxDepth) {
+		return "", couchflow.Reject(fmt.Errorf("process: the body is nested deeper than the limit of %d levels", maxDepth))
+	}
 	if !strings.HasPrefix(text, "{") || !gjson.Valid(text) {
 		return "", couchflow.Reject(errors.New("process: the body is not a JSON object"))
 	}
@@ -85,10 +94,23 @@ func editing(edit func(ctx context.Context, c couchflow.Change, body string) (st
 		}
 		edited, err := edit(ctx, c, body)
 		if err == nil && edited != body {
-			c.Doc = []byte(edited)
+			c.Doc = []byte(restoreName(c.Op, body, edited))
 		}
 		return c, err
 	}
+}
+
+// restoreName undoes any change to _id and _rev, and their loss from a tombstone.
+func restoreName(op couchflow.Op, body, edited string) string {
+	for _, name := range []string{"_id", "_rev"} {
+		was, now := gjson.Get(body, name).Raw, gjson.Get(edited, name).Raw
+		if was != "" && was != now && (now != "" || op != couchflow.Upsert) {
+			c := jsonpath.Open(edited)
+			c.Put(name, was)
+			edited = c.String()
+		}
+	}
+	return edited
 }
 
 // Chain runs the transformers in order, as one.

@@ -50,7 +50,11 @@ func TestFieldsAreEditedAndAllOtherBytesStay(t *testing.T) {
 		{"drop", process.Drop("a", "b.c"), `{"a":1,` + odd + `,"b":{ "c":2 }}`, `{` + odd + `,"b":{ }}`},
 		{"drop every spelling of a name", process.Drop("pw"), `{"pw":1,"p\u0077":2,"x":3,"pw":4}`, `{"x":3}`},
 		{"drop through arrays", process.Drop("u.pw"), `{"u":[{"pw":1,"n":2},[{"pw":3}],4]}`, `{"u":[{"n":2},[{}],4]}`},
-		{"drop elements", process.Drop("l[0]", "l[1]", "m[*].x", "$['a.b']"), `{"l":[1,2,3],"m":{"k":{"x":1}},"a.b":1,"a":{"b":1}}`, `{"l":[3],"m":{"k":{}},"a":{"b":1}}`},
+		{"drop where a list is one object", process.Drop("u[*].pw"), `{"u":{"pw":1,"n":2}}`, `{"u":{"n":2}}`},
+		{"hash everything but the name", process.Hash([]byte("key"), "*"), `{"_id":"a","_rev":"1-a","n":1}`, `{"_id":"a","_rev":"1-a","n":` + hashed("1") + `}`},
+		{"move into an empty array", process.Rename("x", "l.y"), `{"x":1,"l":[]}`, "rejected: process: cannot move x to l.y, since an array is in the way"},
+		{"a deep body", process.Drop("pw"), `{"a":` + strings.Repeat("[", 256) + strings.Repeat("]", 256) + `}`, "rejected: process: the body is nested deeper than the limit of 256 levels"},
+		{"drop elements", process.Drop("l[0]", "l[1]", "m.*.x", "$['a.b']"), `{"l":[1,2,3],"m":{"k":{"x":1}},"a.b":1,"a":{"b":1}}`, `{"l":[3],"m":{"k":{}},"a":{"b":1}}`},
 		{"drop what is not there", process.Drop("x.y", "0"), "{ \"x\":1,\n" + odd + " }\n", "{ \"x\":1,\n" + odd + " }\n"},
 		{"keep", process.Keep("big", "s", "e", "a.b", "l.sku", "n.x"), `{"_id":"x",` + odd + `,"z":1,"a":{"b":{"c":1},"z":2},"l":[{"sku":1,"z":3},"z"],"n":"z"}`,
 			`{"_id":"x",` + odd + `,"a":{"b":{"c":1}},"l":[{"sku":1}]}`},
@@ -63,7 +67,7 @@ func TestFieldsAreEditedAndAllOtherBytesStay(t *testing.T) {
 		{"rename in each element", process.Rename("l[*].a", "l[*].b"), `{"l":[{"a":1},{"b":2}]}`, `{"l":[{"b":1},{"b":2}]}`},
 		{"move", process.Rename("a.b", "c.d"), `{"a":{"b":[ 1.10 ]}}`, `{"a":{},"c":{"d":[ 1.10 ]}}`},
 		{"move into itself", process.Rename("a", "a.b"), `{"a":1}`, `{"a":{"b":1}}`},
-		{"move several", process.Rename("l.a", "b"), `{"l":[{"a":1},{"a":2}]}`, "rejected: process: cannot move l.a, since the document has it 2 times"},
+		{"move several", process.Rename("l.a", "b"), `{"l":[{"a":1},{"a":2}]}`, "rejected: process: cannot move l.a to b, since an array is in the way"},
 		{"hash", process.Hash([]byte("key"), "m", "l.p", "o", "n"), `{"m":"\u0041b","l":[{"p":17}],"o":{ "a": 1 },"n":null,` + odd + `}`,
 			`{"m":` + hashed("Ab") + `,"l":[{"p":` + hashed("17") + `}],"o":` + hashed(`{"a":1}`) + `,"n":null,` + odd + `}`},
 		{"a broken body", process.Drop("pw"), `{"pw":"private`, "rejected: process: the body is not a JSON object"},
@@ -80,7 +84,8 @@ func TestTombstonesKeepTheirName(t *testing.T) {
 	const doc = `{"_id":"a","_rev":"1-a","_deleted":true}`
 	step := process.Chain(process.Keep("x"), process.Drop("_rev"), process.Rename("_id", "id"))
 	require.Equal(t, `{"id":"a","_deleted":true}`, apply(t, step, couchflow.Upsert, doc))
-	require.Equal(t, `{"_id":"a","_rev":"1-a","_deleted":true,"id":"a"}`, apply(t, step, couchflow.Delete, doc))
+	require.Equal(t, `{"id":"a","_deleted":true,"_rev":"1-a","_id":"a"}`, apply(t, step, couchflow.Delete, doc))
+	require.Equal(t, `{"_id":"a","_rev":"1-a"}`, apply(t, process.Drop("*"), couchflow.Delete, doc))
 }
 
 func TestFiltersLetTombstonesThroughOrRemove(t *testing.T) {
@@ -182,6 +187,40 @@ func TestTypedWritesBackOnlyWhatChanged(t *testing.T) {
 	}
 }
 
+func TestTypedNeverGivesAnElementAnothersFields(t *testing.T) {
+	const doc = `{"items":[{"sku":"car","qty":1,"note":"red"},{"sku":"pen","qty":2,"note":"blue"}]}`
+	type named struct {
+		SKU string `json:"sku"`
+		Qty int    `json:"qty"`
+	}
+	require.Equal(t, `{"items":[{"sku":"pen","qty":4,"note":"blue"},{"sku":"car","qty":2,"note":"red"},{"sku":"new","qty":0}]}`,
+		apply(t, process.Typed(func(_ context.Context, o *struct{ Items []named }) error {
+			o.Items = []named{{"pen", 4}, {"car", 2}, {"new", 0}}
+			return nil
+		}), couchflow.Upsert, doc))
+
+	double := process.Typed(func(_ context.Context, o *struct{ Items []struct{ Qty int } }) error {
+		for i := range o.Items {
+			o.Items[i].Qty *= 2
+		}
+		return nil
+	})
+	require.Contains(t, apply(t, double, couchflow.Upsert, doc), "rejected: process: the edited elements of an array cannot be told apart")
+	require.Equal(t, `{"items":[{"Qty":2},{"Qty":4}]}`, apply(t, double, couchflow.Upsert, `{"items":[{"Qty":1},{"Qty":2}]}`))
+}
+
+func TestTypedEditsEverySpellingAndKeepsWhatAZeroStructLacks(t *testing.T) {
+	step := process.Typed(func(_ context.Context, p *struct {
+		SSN  string              `json:"ssn"`
+		Meta struct{ Seen bool } `json:"meta,omitzero"`
+	},
+	) error {
+		p.SSN, p.Meta.Seen = "", true
+		return nil
+	})
+	require.Equal(t, `{"ssn":"","SSN":"","meta":{"owner":"bob","Seen":true}}`, apply(t, step, couchflow.Upsert, `{"ssn":"1","SSN":"2","meta":{"owner":"bob"}}`))
+}
+
 func TestTypedSkipsRejectsAndPassesTombstones(t *testing.T) {
 	step := process.Typed(func(context.Context, *order) error { return couchflow.ErrSkip })
 	require.Equal(t, skipped, apply(t, step, couchflow.Upsert, `{}`))
@@ -202,7 +241,7 @@ func FuzzSteps(f *testing.F) {
 		return members
 	}
 	f.Fuzz(func(t *testing.T, doc, name, path string) {
-		valid := json.Valid([]byte(doc)) && strings.HasPrefix(doc, "{")
+		valid := json.Valid([]byte(doc)) && len(doc) < 500 && strings.HasPrefix(doc, "{")
 		for _, step := range []couchflow.Transformer{
 			process.Drop(path), process.Keep(path), process.Set(path, 1), process.Rename(path, name), process.Hash([]byte("key"), path), process.FilterField(path, 1),
 		} {

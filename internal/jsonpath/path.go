@@ -26,7 +26,10 @@ type Kind int
 const (
 	ByName Kind = iota
 	ByIndex
-	Every
+	// EachElement is [*]. It takes an object for an array of one.
+	EachElement
+	// EachChild is .*, for the members of an object as well.
+	EachChild
 )
 
 var stepSyntax = regexp.MustCompile(`^(?:\.([^.\[\]]+)|\[(\*|\d{1,9})\]|\['((?:[^'\\]|\\.)*)'\])`)
@@ -48,8 +51,10 @@ func Parse(text string) (path Path, err error) {
 			return nil, fmt.Errorf("the path %q is malformed at %q; paths look like a.b, items[*].sku, list[0] and ['odd key']", text, strings.TrimPrefix(rest, "."))
 		}
 		switch rest = rest[len(match[0]):]; {
-		case match[1] == "*" || match[2] == "*":
-			path = append(path, Step{Kind: Every})
+		case match[1] == "*":
+			path = append(path, Step{Kind: EachChild})
+		case match[2] == "*":
+			path = append(path, Step{Kind: EachElement})
 		case match[2] != "":
 			index, _ := strconv.Atoi(match[2]) // The syntax allows only what fits.
 			path = append(path, Step{Kind: ByIndex, Index: index})
@@ -60,12 +65,21 @@ func Parse(text string) (path Path, err error) {
 	return path, nil
 }
 
+// Within returns the path as it applies to the children of c.
+func (p Path) Within(c *Container) Path {
+	for len(p) > 1 && p[0].Kind == EachElement && !c.IsArray {
+		p = p[1:]
+	}
+	return p
+}
+
 // Follow returns what is left of a path, which must not be empty, for child i of
 // c, and whether it leads there. A name passes through an array to each element,
 // so that a field which is sometimes a list is not overlooked.
 func (p Path) Follow(c *Container, i int) (rest Path, ok bool) {
+	p = p.Within(c)
 	switch step := p[0]; {
-	case step.Kind == Every:
+	case step.Kind == EachChild || step.Kind == EachElement:
 		return p[1:], true
 	case step.Kind == ByIndex:
 		return p[1:], c.IsArray && i == step.Index

@@ -35,7 +35,8 @@ type Config struct {
 type Sink struct {
 	cfg  Config
 	turn chan struct{}
-	torn bool // the last write ended inside a line
+	used bool
+	torn bool // the last write, perhaps of an earlier process, ended inside a line
 }
 
 // New returns a sink for cfg.
@@ -73,6 +74,9 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 
 func (s *Sink) write(ctx context.Context, lines []byte) error {
 	defer s.interruptWith(ctx)()
+	if file, ok := s.cfg.Writer.(*os.File); ok && !s.used {
+		s.used, s.torn = true, mayEndInsideALine(file)
+	}
 	if s.torn { // The fragment gets a line of its own, and spoils no other.
 		lines = append([]byte{'\n'}, lines...)
 	}
@@ -99,6 +103,22 @@ func (s *Sink) write(ctx context.Context, lines []byte) error {
 		return w.Sync()
 	}
 	return nil
+}
+
+// mayEndInsideALine opens the file again, since it is usually open only to write.
+func mayEndInsideALine(file *os.File) bool {
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return false
+	}
+	readable, err := os.Open(file.Name())
+	if err != nil {
+		return true
+	}
+	defer func() { _ = readable.Close() }()
+	last := make([]byte, 1)
+	_, err = readable.ReadAt(last, info.Size()-1)
+	return err != nil || last[0] != '\n'
 }
 
 // interruptWith ends a blocked write when ctx does, if the writer allows that.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -81,6 +82,19 @@ func TestTornLineSpoilsNoOther(t *testing.T) {
 	require.ErrorContains(t, sink.Write(t.Context(), batch(`{}`)), "disk full")
 	require.NoError(t, sink.Write(t.Context(), batch(`{}`)))
 	require.Equal(t, lineOfEmptyDoc[:5]+"\n"+lineOfEmptyDoc, out.String())
+}
+
+func TestLineTornByAnEarlierProcessSpoilsNoOther(t *testing.T) {
+	for before, want := range map[string]string{"": "", "whole\n": "whole\n", `{"op`: `{"op` + "\n"} {
+		path := filepath.Join(t.TempDir(), "out.jsonl")
+		require.NoError(t, os.WriteFile(path, []byte(before), 0o600))
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(newSink(t, stream.Config{Writer: file}).Write(t.Context(), batch(`{}`)), file.Close()))
+		got, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.Equal(t, want+lineOfEmptyDoc, string(got))
+	}
 }
 
 func TestBlockedPipeIsCancelledAndAClosedOneIsFatal(t *testing.T) {

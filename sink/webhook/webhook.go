@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync"
 
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
@@ -33,7 +34,7 @@ type Sink struct {
 	signer  *standardwebhooks.Webhook // nil without a secret
 	client  *http.Client
 	own     *http.Transport // nil if the user brought a client
-	origins origins.Guard
+	origins sync.Map        // of *origins.Guard, by what URL is without the document
 }
 
 var _ interface {
@@ -98,12 +99,14 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 }
 
 func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
-	if s.url.uses("doc_id") && !s.url.uses("origin", "database", "collection") {
-		if err := s.origins.Admit(c.Origin, "put {origin} in the URL"); err != nil {
+	job := couchflow.EnvFrom(ctx).Job
+	if s.url.uses("doc_id") {
+		place, _ := s.url.expand(job, couchflow.Change{Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
+		guard, _ := s.origins.LoadOrStore(place, &origins.Guard{})
+		if err := guard.(*origins.Guard).Admit(c.Origin, "put {origin} in the URL"); err != nil {
 			return err
 		}
 	}
-	job := couchflow.EnvFrom(ctx).Job
 	m := message{method: s.cfg.Method, contentType: "application/json", header: http.Header{}}
 	if m.url, err = s.url.expand(job, c); err != nil {
 		return err

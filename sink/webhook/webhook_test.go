@@ -146,6 +146,16 @@ func TestRequests(t *testing.T) {
 	}
 }
 
+func TestTwoOriginsNeverShareAURL(t *testing.T) {
+	sink := newSink(t, webhook.Config{URL: serve(t, nil).url + "/{database}/{doc_id}"})
+	from := func(keyspace couchflow.Keyspace) error {
+		return write(t, sink, couchflow.Change{ID: "1", Origin: keyspace.String(), Keyspace: keyspace})
+	}
+	require.NoError(t, from(couchflow.Keyspace{Database: "shop", Collection: "orders"}))
+	require.NoError(t, from(couchflow.Keyspace{Database: "clinic", Collection: "orders"}))
+	require.ErrorContains(t, from(couchflow.Keyspace{Database: "shop", Collection: "users"}), "put {origin} in the URL")
+}
+
 func TestStatuses(t *testing.T) {
 	status := 0
 	s := serve(t, func(w http.ResponseWriter, r received) {

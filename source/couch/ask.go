@@ -47,7 +47,8 @@ func (f *feed) rowsRequest() request {
 			r.query.Set(name, "true")
 		}
 	}
-	if s.cfg.AllLeaves {
+	// With it, a filter would pass a document for the sake of any losing leaf.
+	if s.cfg.AllLeaves && s.filter.selector == nil && s.cfg.Filter == "" {
 		r.query.Set("style", "all_docs")
 	}
 	if s.filter.onServer(f.dialect) {

@@ -8,6 +8,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // maxDepth is twice the nesting that Sync Gateway and Go's decoder allow.
@@ -22,10 +23,11 @@ type pageBuilder struct {
 	lastSeq      string
 	loadingUntil string
 	rows, bytes  int
+	asked        int // the changes before this index have had their bulk read
 }
 
-func (s *Source) newPageBuilder(expectedRows int, copies bool) *pageBuilder {
-	return &pageBuilder{src: s, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
+func (s *Source) newPageBuilder(since string, expectedRows int, copies bool) *pageBuilder {
+	return &pageBuilder{src: s, lastSeq: since, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
 }
 
 func (b *pageBuilder) add(r *row) error {
@@ -34,15 +36,14 @@ func (b *pageBuilder) add(r *row) error {
 	}
 	b.rows++
 	b.bytes += r.size
-	seq := string(sequenceOf(r.seq))
-	if seq != "" {
+	if seq := string(sequenceOf(r.seq)); seq != "" {
 		b.lastSeq = seq
 	}
 	if r.isPrincipal() || !b.src.filter.admits(r.id) {
 		return nil
 	}
 	c := b.src.changeOf(r, b.copies)
-	c.Seq = seq
+	c.Seq = b.lastSeq
 	b.page.Changes = append(b.page.Changes, c)
 	b.vet(len(b.page.Changes) - 1)
 	return nil
@@ -63,6 +64,7 @@ func (b *pageBuilder) cut(n int) couchflow.Page {
 	// They are copied, or the rest of the page would keep their bodies alive.
 	part, rejected := couchflow.Page{Changes: append([]couchflow.Change(nil), b.page.Changes[:n]...)}, b.page.Rejected
 	clear(b.page.Changes[:n])
+	b.asked = max(b.asked-n, 0)
 	b.page.Changes, b.page.Rejected = b.page.Changes[n:], nil
 	if rejected != nil {
 		part.Rejected, b.page.Rejected = map[int]error{}, map[int]error{}
@@ -160,24 +162,8 @@ func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
 
 // checkDepth protects the recursive parsers of later stages.
 func checkDepth(doc []byte) error {
-	text := textOf(doc)
-	if len(text) <= maxDepth || strings.Count(text, "[")+strings.Count(text, "{") <= maxDepth {
-		return nil
-	}
-	for i, depth, quoted := 0, 0, false; i < len(text); i++ {
-		switch c := text[i]; {
-		case c == '\\':
-			i++
-		case c == '"':
-			quoted = !quoted
-		case quoted:
-		case c == ']' || c == '}':
-			depth--
-		case c == '[' || c == '{':
-			if depth++; depth > maxDepth {
-				return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))
-			}
-		}
+	if jsonpath.DeeperThan(textOf(doc), maxDepth) {
+		return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))
 	}
 	return nil
 }

@@ -115,11 +115,13 @@ func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
 	}
 }
 
-func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (_ *http.Response, err error) {
+func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (sent *http.Response, err error) {
 	dog := newWatchdog(ctx, cmp.Or(r.patience, c.patience), c.keepAlive())
 	defer func() {
-		if err != nil {
+		if sent == nil { // Also after a panic in the user's Token or Client.
 			dog.release()
+		}
+		if err != nil {
 			err = c.wrap(r, err)
 		}
 	}()

@@ -70,11 +70,7 @@ func (f *feed) handOn() (couchflow.Page, error) {
 		return held.page, err
 	}
 	part := held.cut(ready)
-	for _, c := range part.Changes {
-		if c.Seq != "" {
-			part.Position = position{since: c.Seq, loadingUntil: held.loadingUntil}.String()
-		}
-	}
+	part.Position = position{since: part.Changes[ready-1].Seq, loadingUntil: held.loadingUntil}.String()
 	return part, nil
 }
 
@@ -92,7 +88,7 @@ func (f *feed) readRows() (rows *pageBuilder, err error) {
 		}
 	}
 	// The rows of a live feed are few, and would each keep a buffer alive.
-	rows = f.src.newPageBuilder(f.sizer.expectedRows(f.caughtUp), f.caughtUp)
+	rows = f.src.newPageBuilder(f.read.since, f.sizer.expectedRows(f.caughtUp), f.caughtUp)
 	end, err := f.response.read(rows.add)
 	if err != nil {
 		return nil, f.src.client.wrap(f.request, err)
@@ -103,7 +99,7 @@ func (f *feed) readRows() (rows *pageBuilder, err error) {
 	f.sizer.observe(rows.rows, rows.bytes)
 
 	before, wasCaughtUp, empty := f.read, f.caughtUp, end != nil && f.response.rows == 0
-	f.read.since, rows.loadingUntil = cmp.Or(rows.lastSeq, f.read.since), f.read.loadingUntil
+	f.read.since, rows.loadingUntil = rows.lastSeq, f.read.loadingUntil
 	rows.page.CaughtUp = f.response.stream
 	if end != nil {
 		if err := f.finish(end, &rows.page); err != nil {
@@ -118,6 +114,7 @@ func (f *feed) readRows() (rows *pageBuilder, err error) {
 			return nil, err
 		}
 	}
+	f.read.unseen = f.read.unseen && f.read.since == before.since
 	rows.page.Position = f.read.String()
 	return rows, nil
 }

@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,57 +24,63 @@ import (
 // returns how many of the first changes are now whole. A change without a body
 // is never dropped, and never taken for a delete.
 func (s *Source) fillBodies(ctx context.Context, b *pageBuilder, pageBytes int) (ready int, err error) {
-	changes := b.page.Changes
-	var missing []int
-	var wanted []couchflow.Change
-	for i := 0; i < len(changes) && len(missing) < s.cfg.FetchSize; i++ {
-		if changes[i].Doc == nil {
-			missing, wanted = append(missing, i), append(wanted, changes[i])
-		}
-	}
-	if len(missing) == 0 {
-		return len(changes), nil
-	}
-
-	bytes := 0
-	take := func(i int, c couchflow.Change) {
+	changes, bytes := b.page.Changes, 0
+	lacksBody := func(c couchflow.Change) bool { return c.Doc == nil }
+	take := func(i int, c couchflow.Change) (more bool) {
 		c.Seq = changes[i].Seq
 		changes[i] = c
 		b.vet(i)
 		bytes += len(c.Doc)
+		return bytes < pageBytes
 	}
-	// With all leaves listed, the row's revision need not be the winner.
-	if !s.cfg.AllLeaves {
-		err = s.dialect.Load().fetch(s, ctx, wanted, func(doc string) bool {
-			if c, ok := s.changeOfBody(doc); ok {
-				for _, i := range missing {
-					if changes[i].Doc == nil && changes[i].ID == c.ID && changes[i].Rev == c.Rev {
-						take(i, c)
-						break
-					}
-				}
-			}
-			return bytes < pageBytes
-		})
+	first := slices.IndexFunc(changes, lacksBody)
+	switch {
+	case first < 0:
+		return len(changes), nil
+	case s.cfg.AllLeaves: // The row's revision need not be the winner.
+		b.asked = len(changes)
+	case first >= b.asked: // Otherwise bodies from the last bulk read are still held.
+		if b.asked, err = s.fetchInBulk(ctx, changes, take); err != nil {
+			return 0, err
+		}
 	}
 	// Whatever the reason that a revision did not come, the present state will do.
-	for n, i := range missing {
-		if err != nil || n > 0 && bytes >= pageBytes {
-			break
+	for i := first; i < b.asked && (i == first || bytes < pageBytes); i++ {
+		if !lacksBody(changes[i]) {
+			continue
 		}
-		if changes[i].Doc == nil {
-			var c *couchflow.Change
-			if c, err = s.current(ctx, changes[i]); c != nil {
-				take(i, *c)
-			} else if err == nil {
-				err = fmt.Errorf("couch: the feed lists %q, but the server has no body for it", changes[i].ID)
-			}
+		c, err := s.current(ctx, changes[i])
+		if c == nil || err != nil {
+			return 0, cmp.Or(err, fmt.Errorf("couch: the feed lists %q, but the server has no body for it", changes[i].ID))
 		}
+		take(i, *c)
 	}
-	if ready = slices.IndexFunc(changes, func(c couchflow.Change) bool { return c.Doc == nil }); ready < 0 {
+	if ready = slices.IndexFunc(changes, lacksBody); ready < 0 {
 		ready = len(changes)
 	}
-	return ready, err
+	return ready, nil
+}
+
+// fetchInBulk asks for the first changes that lack a body, for as long as take
+// wants more, and returns the index up to which the server has answered.
+func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, take func(int, couchflow.Change) bool) (answered int, err error) {
+	var indexes []int
+	var wanted []couchflow.Change
+	for i := 0; i < len(changes) && len(wanted) < s.cfg.FetchSize; i++ {
+		if changes[i].Doc == nil {
+			indexes, wanted, answered = append(indexes, i), append(wanted, changes[i]), i+1
+		}
+	}
+	err = s.dialect.Load().fetch(s, ctx, wanted, func(doc string) bool {
+		c, ok := s.changeOfBody(doc)
+		n := slices.IndexFunc(indexes, func(i int) bool { return changes[i].Doc == nil && changes[i].ID == c.ID && changes[i].Rev == c.Rev })
+		if !ok || n < 0 || take(indexes[n], c) {
+			return true
+		}
+		answered = indexes[n] + 1
+		return false
+	})
+	return answered, err
 }
 
 // changeOfBody is for a body that came without a row, and copies it.
@@ -166,6 +173,11 @@ func (s *Source) fetchSingly(ctx context.Context, wanted []couchflow.Change, fou
 		group, ctx := errgroup.WithContext(ctx)
 		for i, c := range wave {
 			group.Go(func() (err error) {
+				defer func() {
+					if cause := recover(); cause != nil { // The pipeline guards only its own goroutines.
+						err = couchflow.Fatal(fmt.Errorf("panic: %v", cause))
+					}
+				}()
 				docs[i], err = s.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
 				return err
 			})

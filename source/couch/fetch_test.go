@@ -2,6 +2,7 @@ package couch_test
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -134,6 +135,64 @@ func TestRevisionThatIsGoneGivesWayToTheCurrentOne(t *testing.T) {
 		})})
 		f.catchUp()
 		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+	})
+}
+
+func TestBodiesAreNotFetchedFarAheadOfRevisionsThatAreGone(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	for i := range 16 {
+		db.Bulk(fmt.Sprintf(`{"_id":"doc%x","text":%q}`, i, strings.Repeat("x", 60_000)))
+	}
+	var bulkReads atomic.Int32
+	gone := regexp.MustCompile(`("id":"doc[0-4]","rev":)"[^"]*"`)
+	address := rewriting(t, db, func(r *http.Request, body []byte) []byte {
+		if strings.HasSuffix(r.URL.Path, "/_bulk_get") {
+			bulkReads.Add(1)
+		}
+		return gone.ReplaceAll(body, []byte(`$1"1-0"`))
+	}, unchanged)
+	feed, err := newSource(t, couch.Config{URL: address, IDsOnly: true}).Open(t.Context(), couchflow.OpenRequest{PageBytes: 100_000})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, feed.Close()) }()
+	for delivered := 0; delivered < 5; {
+		page, err := feed.Next(t.Context())
+		require.NoError(t, err)
+		delivered += len(page.Changes)
+	}
+	require.EqualValues(t, 1, bulkReads.Load())
+}
+
+func TestPanicInATokenFunctionIsAnError(t *testing.T) {
+	server := couchtest.NewServer(couchtest.Options{Kind: couchtest.EdgeServer})
+	defer server.Close()
+	_, err := server.DB("db").Put("a", `{}`)
+	require.NoError(t, err)
+	for _, fatalCall := range []int32{1, 4, 5} { // The last is that for the document.
+		var calls atomic.Int32
+		f := follow(t, couch.Config{URL: server.DB("db").URL(), IDsOnly: true, Token: func(context.Context) (string, error) {
+			if calls.Add(1) >= fatalCall {
+				panic("boom")
+			}
+			return "token", nil
+		}})
+		require.ErrorContains(t, f.pipeline().CatchUp(t.Context()), "panic: boom")
+	}
+}
+
+func TestEveryChangeHasASequenceThatDiffersWhenARevisionReturns(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		f, seqs := follow(t, couch.Config{URL: db.URL}), map[string]bool{}
+		for i, write := range []func(){
+			func() { db.Replicate(`{"_id":"a","_rev":"1-aa"}`) }, func() { db.Replicate(`{"_id":"a","_rev":"1-bb"}`) }, func() { db.Delete("a") },
+		} {
+			db.Fill(fmt.Sprint("before", i, "-"), 100)
+			write()
+			f.catchUp()
+			seqs[f.Last("a").Seq] = true
+		}
+		require.Equal(t, "1-aa", f.Last("a").Rev)
+		require.Len(t, seqs, 3)
+		require.NotContains(t, seqs, "")
 	})
 }
 

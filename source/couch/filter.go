@@ -57,7 +57,8 @@ func newFilter(c Config) (f filter, err error) {
 		f.query = url.Values{"filter": {"sync_gateway/bychannel"}, "channels": {strings.Join(channels, ",")}}
 		identity.Set("channels", digest(channels))
 	}
-	if len(c.Selector) > 0 {
+	// An empty selector matches everything, but inside $or it would match nothing.
+	if text := strings.Join(strings.Fields(string(c.Selector)), ""); text != "" && text != "{}" {
 		var members map[string]any
 		decoder := json.NewDecoder(bytes.NewReader(c.Selector))
 		decoder.UseNumber()

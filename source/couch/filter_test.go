@@ -101,7 +101,11 @@ func TestSlowFilterIsNotSilence(t *testing.T) {
 func TestAllLeavesStillDeliversTheWinner(t *testing.T) {
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Replicate(`{"_id":"a","_rev":"5-aa","kind":"x"}`, `{"_id":"a","_rev":"3-bb","kind":"x"}`, `{"_id":"a","_rev":"9-cc","_deleted":true}`)
-		for _, cfg := range []couch.Config{{AllLeaves: true}, {AllLeaves: true, IDsOnly: true, Selector: []byte(`{"kind":"x"}`)}, {IDsOnly: true}} {
+		hidden := follow(t, couch.Config{URL: db.URL, AllLeaves: true, Selector: []byte(`{"kind":"y"}`)})
+		hidden.catchUp()
+		require.Empty(t, hidden.Changes(), "a deleted leaf is no reason to deliver it")
+
+		for _, cfg := range []couch.Config{{AllLeaves: true}, {Selector: []byte(`{ }`)}, {AllLeaves: true, IDsOnly: true, Selector: []byte(`{"kind":"x"}`)}, {IDsOnly: true}} {
 			cfg.URL = db.URL
 			f := follow(t, cfg)
 			f.catchUp()

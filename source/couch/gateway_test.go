@@ -192,11 +192,21 @@ func TestPositionPastTheEndOfSyncGateway(t *testing.T) {
 		}
 
 		// In a cluster, update_seq is only the last that this node handed out.
-		f := follow(t, couch.Config{URL: testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-			r.Header.Del("Accept-Encoding")
-			_, _ = w.Write(regexp.MustCompile(`"update_seq":\d+`).ReplaceAll(testenv.Answer(server, r), []byte(`"update_seq":1`)))
-		})})
+		lagging := func(at string) string {
+			return rewriting(t, db, unchanged, func(_ *http.Request, reply []byte) []byte {
+				return regexp.MustCompile(`"update_seq":\d+`).ReplaceAll(reply, []byte(`"update_seq":`+at))
+			})
+		}
+		f := follow(t, couch.Config{URL: lagging("1")})
 		f.catchUp()
+		f.catchUp()
+
+		// And "now" may be later than any row that the user can see.
+		db.Grant("a")
+		db.Put("hidden", inChannels("z"))
+		f = follow(t, couch.Config{URL: db.URL, Since: "now"})
+		f.catchUp()
+		f.cfg.URL = lagging("5")
 		f.catchUp()
 	})
 }

@@ -28,6 +28,7 @@ func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow
 	if c == nil {
 		c = new(s.removal(failed.ID, failed.Rev))
 	}
+	c.Seq = failed.Seq
 	return *c, checkDepth(c.Doc)
 }
 

@@ -1,0 +1,177 @@
+package process
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// patch applies to original the difference between before and after, which are
+// how a Go value that was decoded from it encoded.
+func patch(original, before, after string) (string, error) {
+	if before == after {
+		return original, nil
+	}
+	if before == "" { // It was left out for being zero.
+		before = "{}"
+	}
+	doc, old, edited := jsonpath.Open(original), jsonpath.Open(before), jsonpath.Open(after)
+	switch {
+	case doc == nil || old == nil || edited == nil || doc.IsArray != old.IsArray || doc.IsArray != edited.IsArray:
+		return after, nil
+	case doc.IsArray:
+		return patchArray(doc, old, edited)
+	}
+	for _, child := range old.Children {
+		if edited.Find(child.Name) < 0 {
+			for _, i := range membersFor(doc, old, child.Name) {
+				doc.Set(i, "")
+			}
+		}
+	}
+	for _, child := range edited.Children {
+		was, members := valueOf(old, child.Name), membersFor(doc, old, child.Name)
+		if len(members) == 0 && was != child.Value {
+			doc.Put(child.Name, child.Value)
+		}
+		for _, i := range members {
+			patched, err := patch(doc.Children[i].Value, was, child.Value)
+			if err != nil {
+				return "", err
+			}
+			doc.Set(i, patched)
+		}
+	}
+	return doc.String(), nil
+}
+
+func valueOf(c *jsonpath.Container, name string) string {
+	if i := c.Find(name); i >= 0 {
+		return c.Children[i].Value
+	}
+	return ""
+}
+
+// membersFor returns the members of doc that the decoder took for name, which it
+// matches without regard to case.
+func membersFor(doc, decoded *jsonpath.Container, name string) (indexes []int) {
+	for i, c := range doc.Children {
+		if c.Value != "" && (c.Name == name || strings.EqualFold(c.Name, name) && decoded.Find(c.Name) < 0) {
+			indexes = append(indexes, i)
+		}
+	}
+	return indexes
+}
+
+func patchArray(doc, old, edited *jsonpath.Container) (string, error) {
+	if len(doc.Children) != len(old.Children) { // T has a fixed-size array.
+		return edited.String(), nil
+	}
+	from := traceElements(old, edited)
+	if from == nil {
+		if hasMore(doc.String(), old.String()) {
+			return "", couchflow.Reject(errors.New("process: the edited elements of an array cannot be told apart, and have fields that the type lacks; " +
+				"give their type an identifying field, or all fields"))
+		}
+		return edited.String(), nil
+	}
+	for i, origin := range from {
+		if origin >= 0 {
+			patched, err := patch(doc.Children[origin].Value, old.Children[origin].Value, edited.Children[i].Value)
+			if err != nil {
+				return "", err
+			}
+			edited.Set(i, patched)
+		}
+	}
+	if len(from) != len(doc.Children) {
+		return edited.String(), nil
+	}
+	for i, child := range edited.Children { // This keeps the space between them.
+		doc.Set(i, child.Value)
+	}
+	return doc.String(), nil
+}
+
+// traceElements returns for each edited element the old one that it was, or -1
+// for a new one. It returns nil if that cannot be told.
+func traceElements(old, edited *jsonpath.Container) (from []int) {
+	changed := 0
+	for i, child := range edited.Children {
+		if from = append(from, i); i >= len(old.Children) {
+			from[i] = -1
+		} else if child.Value != old.Children[i].Value {
+			changed++
+		}
+	}
+	// Nothing can have moved if elements were only added, or one was changed.
+	if grown := len(edited.Children) - len(old.Children); len(from) == 0 || grown >= 0 && changed == 0 || grown == 0 && changed == 1 {
+		return append([]int{}, from...)
+	}
+	first := jsonpath.Open(old.Children[0].Value)
+	if first == nil {
+		return nil
+	}
+	// Text is the likelier identifier, where a number may be a rank or an amount.
+	for _, text := range []bool{true, false} {
+		from = nil
+		for _, member := range first.Children {
+			switch by := traceBy(member.Name, old, edited); {
+			case by == nil || strings.HasPrefix(member.Value, `"`) != text:
+			case from != nil && !slices.Equal(from, by):
+				return nil
+			default:
+				from = by
+			}
+		}
+		if from != nil {
+			break
+		}
+	}
+	return from
+}
+
+// traceBy traces elements by a member, if its values are distinct, and were only
+// added or only taken away.
+func traceBy(name string, old, edited *jsonpath.Container) (from []int) {
+	key := func(element jsonpath.Child) string {
+		if c := jsonpath.Open(element.Value); c != nil {
+			return valueOf(c, name)
+		}
+		return ""
+	}
+	places, seen, found := map[string]int{}, map[string]bool{}, 0
+	for i, element := range old.Children {
+		places[key(element)] = i + 1
+	}
+	for _, element := range edited.Children {
+		k := key(element)
+		if from, seen[k] = append(from, places[k]-1), true; places[k] > 0 {
+			found++
+		}
+	}
+	if len(places) < len(old.Children) || len(seen) < len(from) || found < min(len(from), len(places)) {
+		return nil
+	}
+	return from
+}
+
+// hasMore reports whether original has a member, at any depth, that decoded lacks.
+func hasMore(original, decoded string) bool {
+	doc, known := jsonpath.Open(original), jsonpath.Open(decoded)
+	if doc == nil || known == nil {
+		return false
+	}
+	for i, child := range doc.Children {
+		if !doc.IsArray {
+			i = slices.IndexFunc(known.Children, func(c jsonpath.Child) bool { return strings.EqualFold(c.Name, child.Name) })
+		}
+		if i < 0 || i >= len(known.Children) || hasMore(child.Value, known.Children[i].Value) {
+			return true
+		}
+	}
+	return false
+}
