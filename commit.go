@@ -64,18 +64,28 @@ func (c *committer) current() Checkpoint {
 // adopt ties the checkpoint to the source. If the job is resuming from a
 // position, that must be the source which the position came from.
 func (c *committer) adopt(id Identity, resuming bool) error {
-	const remedy = "reset the checkpoint, or let the job start over"
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch was := c.want; {
-	case !resuming:
-	case was.Feed != "" && was.Feed != id.Feed:
-		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, was.Feed, id.Feed, remedy)
-	case was.Instance != "" && id.Instance != "" && was.Instance != id.Instance:
-		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, id.Feed, remedy)
+	if err := c.want.fits(id); err != nil && resuming {
+		return err
 	}
 	c.want.Feed, c.want.Instance = id.Feed, id.Instance
 	return nil
+}
+
+func (c Checkpoint) fits(id Identity) error {
+	const remedy = "reset the checkpoint, or let the job start over"
+	switch {
+	case c.Feed != "" && c.Feed != id.Feed:
+		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)
+	case c.Instance != "" && id.Instance != "" && c.Instance != id.Instance:
+		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, id.Feed, remedy)
+	}
+	return nil
+}
+
+func isOtherSource(err error) bool {
+	return errors.Is(err, ErrSourceReset) || errors.Is(err, ErrSourceChanged)
 }
 
 // advance notes that every change up to position is done.

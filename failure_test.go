@@ -179,9 +179,11 @@ func TestSourceCanRejectSingleChanges(t *testing.T) {
 		r.log.put("a", "unfit", "b")
 		r.log.rejected = map[int]error{1: errInjected}
 		require.ErrorContains(t, r.build().CatchUp(t.Context()), `source: document "unfit": injected`)
-		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+		for range 2 { // The second run replays it.
+			require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+		}
 		require.Zero(t, r.stored.Last("unfit"))
-		require.Equal(t, couchflow.StageSource, r.letters()[0].Stage)
+		require.Equal(t, []any{couchflow.StageSource, "injected"}, []any{r.letters()[0].Stage, r.letters()[0].Cause})
 		require.Equal(t, "3", r.position())
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 	"slices"
 	"sync"
@@ -54,10 +55,25 @@ type member struct {
 
 // A share is a batch for one member, and what came of it.
 type share struct {
-	batch   Batch
-	indexes []int // of its changes in the whole batch
+	batch Batch
+	// indexes gives for each change its place in the whole batch, and those of the
+	// earlier changes that it stands for.
+	indexes [][]int
 	failed  map[int]error
 	err     error
+}
+
+// places yields each index in the share with each in the whole batch that it stands for.
+func (s *share) places() iter.Seq2[int, int] {
+	return func(yield func(int, int) bool) {
+		for j, indexes := range s.indexes {
+			for _, index := range indexes {
+				if !yield(j, index) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // Limits are as wide as the narrowest member can work off in a few rounds, so
@@ -96,7 +112,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 			if s.err != nil && (len(shares[i]) == 1 || ClassOf(s.err) != ClassTransient) {
 				whole = graver(whole, fmt.Errorf("sink %d of the fan-out: %w", i+1, s.err))
 			}
-			for j, index := range s.indexes {
+			for j, index := range s.places() {
 				switch cause := cmp.Or(s.err, s.failed[j]); {
 				case cause == nil:
 					stored[index] = true
@@ -110,7 +126,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	}
 	for index := range b.Changes {
 		switch cause := failed.Failed[index]; {
-		case whole != nil && cause != nil && (ClassOf(cause) == ClassFatal || retryAfter(cause) > 0):
+		case whole != nil && cause != nil && (ClassOf(cause) == ClassFatal || ClassOf(whole) == ClassTransient):
 			whole = graver(whole, cause)
 		case cause == nil && skipped[index] && !stored[index]:
 			failed.Add(index, ErrSkip)
@@ -131,35 +147,43 @@ func graver(a, b error) error {
 }
 
 func (m member) cut(b Batch) (shares []*share) {
-	last := make(map[DocKey]int, len(b.Changes))
+	byDocument := make(map[DocKey][]int, len(b.Changes))
 	for i, c := range b.Changes {
-		last[c.Key()] = i
+		byDocument[c.Key()] = append(byDocument[c.Key()], i)
 	}
 	var s *share
 	bytes := 0
 	for i, c := range b.Changes {
-		if !m.limits.EveryChange && last[c.Key()] != i {
+		indexes := byDocument[c.Key()]
+		if m.limits.EveryChange {
+			indexes = []int{i}
+		} else if indexes[len(indexes)-1] != i {
 			continue
 		}
 		if bytes += len(c.Doc); s == nil || len(s.indexes) == m.limits.MaxChanges || bytes > m.limits.MaxBytes {
 			s, bytes = &share{batch: Batch{Epoch: b.Epoch, Number: (b.Number-1)*fanOutStride + int64(len(shares)) + 1}}, len(c.Doc)
 			shares = append(shares, s)
 		}
-		s.batch.Changes, s.indexes = append(s.batch.Changes, c), append(s.indexes, i)
+		s.batch.Changes, s.indexes = append(s.batch.Changes, c), append(s.indexes, indexes)
 	}
 	return shares
 }
 
-// write starts no more shares once the member is in trouble or has asked for a
-// pause. History goes one share at a time, since two may hold the same document.
+// write starts no more shares once the member has asked for a pause, or the whole
+// batch is bound to fail. History goes one share at a time, and not past an
+// earlier change of a document that must be repeated.
 func (m member) write(ctx context.Context, shares []*share) {
 	trouble, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	var writing sync.WaitGroup
 	defer writing.Wait()
-	for _, s := range shares {
-		if m.limits.EveryChange {
+	unfinished := map[DocKey]error{}
+	for i, s := range shares {
+		if m.limits.EveryChange && i > 0 {
 			writing.Wait()
+			if s.err = s.overtakes(shares[i-1], unfinished); s.err != nil {
+				continue
+			}
 		}
 		if trouble.Err() != nil || send(trouble, m.turns, struct{}{}) != nil {
 			s.err = context.Cause(trouble)
@@ -180,9 +204,23 @@ func (m member) write(ctx context.Context, shares []*share) {
 					stop(err)
 				}
 			}
-			if s.err != nil {
+			if s.err != nil && (ClassOf(s.err) != ClassTransient || retryAfter(s.err) > 0) {
 				stop(s.err)
 			}
 		})
 	}
+}
+
+// overtakes adds the transient failures of the previous share to unfinished, and
+// returns one that is about a document of s, if any.
+func (s *share) overtakes(previous *share, unfinished map[DocKey]error) (err error) {
+	for j, c := range previous.batch.Changes {
+		if cause := cmp.Or(previous.err, previous.failed[j]); cause != nil && !isSkip(cause) && ClassOf(cause) == ClassTransient {
+			unfinished[c.Key()] = cause
+		}
+	}
+	for _, c := range s.batch.Changes {
+		err = cmp.Or(err, unfinished[c.Key()])
+	}
+	return err
 }

@@ -3,6 +3,8 @@ package couchflow_test
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -158,5 +160,31 @@ func TestFanOutHoldsTheCheckpointUntilEverySinkHasAChange(t *testing.T) {
 		require.Len(t, r.stored.Docs(t), 6)
 		require.Len(t, picky.stored.Docs(t), 5)
 		require.Equal(t, "sink 2 of the fan-out: injected", r.letters()[0].Cause)
+	})
+}
+
+func TestFanOutFailuresTouchOnlyTheChangesAtFault(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		singly := couchflow.Limits{MaxChanges: 1, Concurrency: 1}
+		batch := couchflow.Batch{Number: 1, Changes: []couchflow.Change{{ID: "a", Rev: "1"}, {ID: "b", Rev: "2"}, {ID: "a", Rev: "3"}}}
+		failures := func(sinks ...couchflow.Sink) []int {
+			var failed *couchflow.BatchError
+			require.ErrorAs(t, fanOut(t, sinks...).Write(t.Context(), batch), &failed)
+			return slices.Sorted(maps.Keys(failed.Failed))
+		}
+		history := &rig{fault: failing("a", errInjected)}
+		require.Equal(t, []int{0, 2}, failures(limited{history, couchflow.Limits{MaxChanges: 1, EveryChange: true}}))
+		require.Equal(t, []string{"a@1", "b@2"}, history.writes(), "a@3 does not overtake a@1")
+
+		require.Equal(t, []int{0, 2}, failures(&rig{fault: failing("a", couchflow.Reject(errInjected))}), "a@1 was stored no more than a@3")
+
+		r.setFault(func(_ context.Context, b couchflow.Batch) error {
+			return map[string]error{"b": errInjected}[b.Changes[0].ID]
+		})
+		require.Equal(t, []int{1}, failures(limited{r, singly}), "the share behind it is still tried")
+
+		busy := limited{couchflow.SinkFunc(always(couchflow.RetryAfter(errInjected, time.Second))), singly}
+		err := fanOut(t, busy, couchflow.SinkFunc(rejectAll)).Write(t.Context(), batch)
+		require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err), "the batch must be split to get anywhere")
 	})
 }

@@ -47,7 +47,7 @@ func (rd *reader) read(ctx context.Context) error {
 			}
 		case errors.Is(err, ErrReopen):
 			rd.broken, err = true, rd.quiesce(ctx)
-		case rd.startOver && rd.from.Position != "" && (errors.Is(err, ErrSourceReset) || errors.Is(err, ErrSourceChanged)):
+		case rd.startOver && rd.from.Position != "" && isOtherSource(err):
 			err = rd.restart(ctx, err)
 		}
 		if err != nil {

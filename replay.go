@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"slices"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // replayPageSize is how many markers are queued at a time.
@@ -147,12 +149,15 @@ func (r *run) reread(ctx context.Context, it *item) error {
 		if current, err = r.rereader.Reread(ctx, letter.Change); err != nil {
 			return err
 		}
-		// The letter and the sink may now hold all that is left of the document.
-		if current.Op == Remove && letter.Change.Op == Upsert && letter.Lineage != r.committer.current().Lineage {
-			return Reject(errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed"))
+		if current.Op == Remove && letter.Change.Op == Upsert {
+			if err := r.checkSameSource(ctx, letter); err != nil {
+				return err
+			}
 		}
 	case letter.Original != nil:
 		current = *letter.Original
+	case letter.Stage == StageSource: // The source rejected it, and cannot be asked again.
+		return Reject(errors.New(letter.Cause))
 	default:
 		return Reject(errors.New("the dead letter has no original change, and the source cannot re-read it"))
 	}
@@ -161,4 +166,30 @@ func (r *run) reread(ctx context.Context, it *item) error {
 	}
 	it.source, it.made[stepReread] = it.change, len(current.Doc)
 	return nil
+}
+
+// checkSameSource makes sure that a document is gone from the source that it came
+// from. If that was replaced, even so recently that the reader has yet to notice,
+// the letter and the sink may hold all that is left of the document.
+func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) (err error) {
+	saved := r.committer.current()
+	if saved.Lineage != letter.Lineage {
+		err = ErrSourceReset
+	}
+	if identifier, ok := unwrap.As[Identifier](r.source); ok && err == nil {
+		var id Identity
+		if id, err = identifier.Identify(ctx); err == nil {
+			err = saved.fits(id)
+		}
+	}
+	if err == nil && saved.Position != "" {
+		var feed Feed
+		if feed, err = r.source.Open(ctx, OpenRequest{Position: saved.Position, PageBytes: 1}); err == nil {
+			err = feed.Close()
+		}
+	}
+	if isOtherSource(err) {
+		return Reject(errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed"))
+	}
+	return err
 }

@@ -223,3 +223,19 @@ func TestDocumentThatIsGoneIsRemovedUnlessTheSourceMayHaveBeenReplaced(t *testin
 		})
 	}
 }
+
+func TestReplayKeepsADocumentWhenTheReaderHasNotYetNoticedAReset(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.source = rereadable{r.log}
+		r.log.put("a")
+		r.setFault(rejectAll)
+		p, _ := r.start(couchflow.WithDLQ(r.queue))
+		r.setFault(nil)
+		r.log.changes = nil
+
+		result, err := p.Replay(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, couchflow.ReplayResult{Failed: 1}, result)
+		require.Empty(t, r.stored.Changes())
+	})
+}

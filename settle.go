@@ -27,7 +27,7 @@ func (r *run) newDeadLetter(it *item, failure *Error) *DeadLetter {
 	if it.source == nil { // The replay got no further than the old letter.
 		letter.Lineage = it.lineage
 	}
-	if r.rereader == nil {
+	if r.rereader == nil && it.refusal == nil {
 		letter.Original = it.source
 	}
 	if r.dlqOptions.OmitBodies {

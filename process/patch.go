@@ -71,12 +71,18 @@ func patchArray(doc, old, edited *jsonpath.Container) (string, error) {
 		return edited.String(), nil
 	}
 	from := traceElements(old, edited)
-	if from == nil {
-		if hasMore(doc.String(), old.String()) {
-			return "", couchflow.Reject(errors.New("process: the edited elements of an array cannot be told apart, and have fields that the type lacks; " +
-				"give their type an identifying field, or all fields"))
+	switch {
+	case from != nil, len(edited.Children) == 0:
+	case onlyAppended(old, edited):
+		for i := range old.Children {
+			edited.Set(i, doc.Children[i].Value)
 		}
 		return edited.String(), nil
+	case hasMore(doc.String(), old.String()):
+		return "", couchflow.Reject(errors.New("process: the edited elements of an array cannot be told apart, and have fields that the type lacks; " +
+			"give their type an identifying field, or all fields"))
+	default:
+		from = guessElements(old, edited)
 	}
 	for i, origin := range from {
 		if origin >= 0 {
@@ -97,41 +103,47 @@ func patchArray(doc, old, edited *jsonpath.Container) (string, error) {
 }
 
 // traceElements returns for each edited element the old one that it was, or -1
-// for a new one. It returns nil if that cannot be told.
+// for a new one. It returns nil unless some member tells, and none says otherwise.
 func traceElements(old, edited *jsonpath.Container) (from []int) {
-	changed := 0
-	for i, child := range edited.Children {
-		if from = append(from, i); i >= len(old.Children) {
-			from[i] = -1
-		} else if child.Value != old.Children[i].Value {
-			changed++
-		}
-	}
-	// Nothing can have moved if elements were only added, or one was changed.
-	if grown := len(edited.Children) - len(old.Children); len(from) == 0 || grown >= 0 && changed == 0 || grown == 0 && changed == 1 {
-		return append([]int{}, from...)
+	if len(old.Children) == 0 {
+		return nil
 	}
 	first := jsonpath.Open(old.Children[0].Value)
 	if first == nil {
 		return nil
 	}
-	// Text is the likelier identifier, where a number may be a rank or an amount.
-	for _, text := range []bool{true, false} {
-		from = nil
-		for _, member := range first.Children {
-			switch by := traceBy(member.Name, old, edited); {
-			case by == nil || strings.HasPrefix(member.Value, `"`) != text:
-			case from != nil && !slices.Equal(from, by):
-				return nil
-			default:
-				from = by
-			}
-		}
-		if from != nil {
-			break
+	for _, member := range first.Children {
+		switch by := traceBy(member.Name, old, edited); {
+		case by == nil:
+		case from != nil && !slices.Equal(from, by):
+			return nil
+		default:
+			from = by
 		}
 	}
 	return from
+}
+
+// guessElements is for elements that T describes in full, so that a wrong guess
+// costs only the spelling of a value.
+func guessElements(old, edited *jsonpath.Container) []int {
+	places := map[string]int{}
+	for i, child := range old.Children {
+		places[child.Value] = i + 1
+	}
+	from := make([]int, len(edited.Children))
+	for i, child := range edited.Children {
+		if from[i] = places[child.Value] - 1; len(from) == len(old.Children) && (from[i] < 0 || old.Children[i].Value == child.Value) {
+			from[i] = i
+		}
+	}
+	return from
+}
+
+// onlyAppended reports whether edited starts with all of old.
+func onlyAppended(old, edited *jsonpath.Container) bool {
+	n := len(old.Children)
+	return len(edited.Children) > n && slices.EqualFunc(old.Children, edited.Children[:n], func(a, b jsonpath.Child) bool { return a.Value == b.Value })
 }
 
 // traceBy traces elements by a member, if its values are distinct, and were only
@@ -168,6 +180,9 @@ func hasMore(original, decoded string) bool {
 	for i, child := range doc.Children {
 		if !doc.IsArray {
 			i = slices.IndexFunc(known.Children, func(c jsonpath.Child) bool { return strings.EqualFold(c.Name, child.Name) })
+		}
+		if i < 0 && slices.Contains([]string{`""`, "0", "false", "null", "[]", "{}"}, child.Value) {
+			continue // As T would leave it out with omitempty.
 		}
 		if i < 0 || i >= len(known.Children) || hasMore(child.Value, known.Children[i].Value) {
 			return true

@@ -164,6 +164,7 @@ type order struct {
 	Extra  any       `json:"extra"`
 	Items  []struct {
 		SKU string `json:"sku"`
+		Qty int    `json:"qty"`
 	} `json:"items"`
 }
 
@@ -178,7 +179,7 @@ func TestTypedWritesBackOnlyWhatChanged(t *testing.T) {
 		{func(o *order) { o.Count = 3 }, `}]}`, `}],"count":3}`},
 		{func(o *order) { o.Note = "" }, `"note":"n",`, ``},
 		{func(o *order) { o.Extra.(map[string]any)["k"] = 2 }, `"k":1`, `"k":2`},
-		{func(o *order) { o.Items[1].SKU = "c" }, `"sku":"b"`, `"sku":"c"`},
+		{func(o *order) { o.Items[1].Qty = 2 }, `"unknown":2`, `"unknown":2,"qty":2`},
 		{func(o *order) { o.Items = o.Items[1:] }, `{"sku":"a","unknown":1.10}, `, ``},
 		{func(o *order) { slices.Reverse(o.Items) }, `{"sku":"a","unknown":1.10}, {"sku":"b","unknown":2}`, `{"sku":"b","unknown":2}, {"sku":"a","unknown":1.10}`},
 	} {
@@ -199,6 +200,13 @@ func TestTypedNeverGivesAnElementAnothersFields(t *testing.T) {
 			return nil
 		}), couchflow.Upsert, doc))
 
+	for _, edited := range [][]named{{{"pen", 1}, {"car", 2}}, {{"pen", 1}}, {{"car", 1}, {"new", 3}}} {
+		require.Contains(t, apply(t, process.Typed(func(_ context.Context, o *struct{ Items []named }) error {
+			o.Items = edited
+			return nil
+		}), couchflow.Upsert, doc), "rejected: ", edited)
+	}
+
 	double := process.Typed(func(_ context.Context, o *struct{ Items []struct{ Qty int } }) error {
 		for i := range o.Items {
 			o.Items[i].Qty *= 2
@@ -206,7 +214,7 @@ func TestTypedNeverGivesAnElementAnothersFields(t *testing.T) {
 		return nil
 	})
 	require.Contains(t, apply(t, double, couchflow.Upsert, doc), "rejected: process: the edited elements of an array cannot be told apart")
-	require.Equal(t, `{"items":[{"Qty":2},{"Qty":4}]}`, apply(t, double, couchflow.Upsert, `{"items":[{"Qty":1},{"Qty":2}]}`))
+	require.Equal(t, `{"items":[{"Qty":6,"x":""},{"Qty":4}]}`, apply(t, double, couchflow.Upsert, `{"items":[{"Qty":3,"x":""},{"Qty":2}]}`))
 }
 
 func TestTypedEditsEverySpellingAndKeepsWhatAZeroStructLacks(t *testing.T) {

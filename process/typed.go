@@ -15,9 +15,9 @@ import (
 // it or return [couchflow.ErrSkip]. Tombstones pass without a call.
 //
 // Only what edit changed is written back, so T need not know every field. If edit
-// changes several elements of an array, or its order or length, the fields that T
-// lacks must follow the right elements. Give the element type a field that tells
-// them apart and that edit leaves alone, or the document is rejected.
+// changes an array, other than by appending, the fields that T lacks must follow
+// the right elements. Give the element type a field that tells them apart and that
+// edit leaves alone. A document is rejected if no field does, or if two disagree.
 //
 // Numbers decode into an interface as [json.Number]. A document that does not
 // fit T is rejected.

@@ -101,7 +101,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	job := couchflow.EnvFrom(ctx).Job
 	if s.url.uses("doc_id") {
-		place, _ := s.url.expand(job, couchflow.Change{Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
+		place, _ := s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
 		guard, _ := s.origins.LoadOrStore(place, &origins.Guard{})
 		if err := guard.(*origins.Guard).Admit(c.Origin, "put {origin} in the URL"); err != nil {
 			return err

@@ -133,7 +133,7 @@ func (s *Source) startingPoint(req couchflow.OpenRequest, state databaseState) (
 	case beginning:
 		return position{since: "0", loadingUntil: state.end}, true, nil
 	}
-	return position{since: state.end, unseen: state.accuracy == endMayLag}, true, nil
+	return position{since: state.end}, true, nil
 }
 
 // Check tests the address, the credentials, the keyspace and the filter, by
@@ -143,7 +143,7 @@ func (s *Source) Check(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	from := position{since: state.end, unseen: true}
+	from := position{since: state.end}
 	if since := s.cfg.Since; from.since == "" || since != "" && since != "now" && since != "0" {
 		if from, _, err = s.startingPoint(couchflow.OpenRequest{}, state); err != nil {
 			return err

@@ -109,14 +109,14 @@ func (s *Source) checkPosition(ctx context.Context, state databaseState, at posi
 	if state.end == "" || have >= want {
 		return nil
 	}
-	switch {
-	case state.accuracy == endIsAHint || at.unseen:
+	switch state.accuracy {
+	case endIsAHint:
 		if warn {
 			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the position is ahead of the database; if it was restored, reset the checkpoint",
 				"database_updates", have, "position_updates", want)
 		}
 		return nil
-	case state.accuracy == endMayLag:
+	case endMayLag: // Without a row this can be a false alarm, which is better than a silent loss.
 		r, beyond := get(s.path("_changes")), false
 		r.query = url.Values{"since": {state.end}, "limit": {"1"}, "request_plus": {"true"}}
 		if err := s.eachRow(ctx, r, func(*row) error { beyond = true; return nil }); err != nil || beyond {

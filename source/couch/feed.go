@@ -114,7 +114,6 @@ func (f *feed) readRows() (rows *pageBuilder, err error) {
 			return nil, err
 		}
 	}
-	f.read.unseen = f.read.unseen && f.read.since == before.since
 	rows.page.Position = f.read.String()
 	return rows, nil
 }

@@ -192,21 +192,10 @@ func TestPositionPastTheEndOfSyncGateway(t *testing.T) {
 		}
 
 		// In a cluster, update_seq is only the last that this node handed out.
-		lagging := func(at string) string {
-			return rewriting(t, db, unchanged, func(_ *http.Request, reply []byte) []byte {
-				return regexp.MustCompile(`"update_seq":\d+`).ReplaceAll(reply, []byte(`"update_seq":`+at))
-			})
-		}
-		f := follow(t, couch.Config{URL: lagging("1")})
+		f := follow(t, couch.Config{URL: rewriting(t, db, unchanged, func(_ *http.Request, reply []byte) []byte {
+			return regexp.MustCompile(`"update_seq":\d+`).ReplaceAll(reply, []byte(`"update_seq":1`))
+		})})
 		f.catchUp()
-		f.catchUp()
-
-		// And "now" may be later than any row that the user can see.
-		db.Grant("a")
-		db.Put("hidden", inChannels("z"))
-		f = follow(t, couch.Config{URL: db.URL, Since: "now"})
-		f.catchUp()
-		f.cfg.URL = lagging("5")
 		f.catchUp()
 	})
 }

@@ -42,34 +42,27 @@ func largestNumber(seq string) (largest uint64) {
 	return largest
 }
 
-// A position is where a feed resumes. It is stored as the bare sequence, or as
-// "active_only UNTIL SINCE" or "now SINCE" while one of the other fields is set.
+// A position is where a feed resumes. It is stored as the bare sequence, except
+// during a first load without deletes: "active_only UNTIL SINCE".
 type position struct {
 	since string
 	// loadingUntil is where the database ended when that load began.
 	loadingUntil string
-	// unseen is set while since is one node's word for "now", which no row of the
-	// feed can confirm to another node.
-	unseen bool
 }
 
-const loadingPrefix, unseenPrefix = "active_only ", "now "
+const loadingPrefix = "active_only "
 
 func parsePosition(text string) position {
 	if rest, loading := strings.CutPrefix(text, loadingPrefix); loading {
 		until, since, _ := strings.Cut(rest, " ")
 		return position{since: since, loadingUntil: until}
 	}
-	since, unseen := strings.CutPrefix(text, unseenPrefix)
-	return position{since: since, unseen: unseen}
+	return position{since: text}
 }
 
 func (p position) String() string {
 	if p.loadingUntil != "" {
 		return loadingPrefix + p.loadingUntil + " " + p.since
-	}
-	if p.unseen {
-		return unseenPrefix + p.since
 	}
 	return p.since
 }
