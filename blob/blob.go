@@ -1,6 +1,6 @@
-// Package blob is the small interface to object stores that the object sink
-// writes to. The stores are in its sub-packages, so that a program links only the
-// SDKs that it uses, and package blobtest checks one of your own.
+// Package blob is the small interface to object stores that the object sink and
+// package attach write to. The stores are in its sub-packages, so that a program
+// links only the SDKs that it uses, and package blobtest checks one of your own.
 package blob
 
 import (
@@ -11,7 +11,8 @@ import (
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline. It may also be a [Signer], a couchflow.Checker, and
-// have a method Provider() string that names it in metrics.
+// have a method Provider() string that names it in metrics. If it has a method
+// WantsWholeBodies() bool that is true, attachments are verified before it sees them.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes

@@ -1,7 +1,7 @@
 // Package fileblob keeps objects as files in a folder.
 //
 // A file appears whole or not at all, and is synced to disk with its name. No key
-// or symbolic link leads out of the folder. Content types and metadata are not kept.
+// or symbolic link leads out of the folder.
 package fileblob
 
 import (
@@ -68,7 +68,7 @@ func (s *Store) Provider() string { return "filesystem" }
 
 // inRoot runs work on the file of a key.
 func (s *Store) inRoot(ctx context.Context, key string, work func(root *os.Root, name string) error) error {
-	if first, _, _ := strings.Cut(key, "/"); strings.EqualFold(first, scratch) {
+	if first, _, _ := strings.Cut(key, "/"); strings.EqualFold(first, scratch) || strings.EqualFold(first, notes) {
 		return blobkit.Rejection(errors.New("the name is the store's own"))
 	} else if err := ctx.Err(); err != nil {
 		return err
@@ -95,6 +95,9 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 			}
 			// A link or file in a folder's place is in the way of every key there.
 			if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
+				return rootError(err)
+			}
+			if err := writeNote(root, temp, name, o); err != nil {
 				return rootError(err)
 			}
 			err := root.Rename(temp, name)
@@ -158,11 +161,12 @@ func nearestExisting(folder string) string {
 	}
 }
 
-// Stat gives only the size.
+// Stat gives a content type and metadata only for a file that was put with metadata,
+// and has not been touched since.
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	return blobkit.Get(s.name, "stat", key, func() (info blob.Info, _ error) {
-		err := s.onFile(ctx, key, func(_ *os.Root, _ string, found fs.FileInfo) error {
-			info.Size = found.Size()
+		err := s.onFile(ctx, key, func(root *os.Root, name string, found fs.FileInfo) error {
+			info = readNote(root, name, found)
 			return nil
 		})
 		return info, err
@@ -176,6 +180,7 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 			if err := root.Remove(name); err != nil {
 				return err
 			}
+			_ = root.Remove(noteOf(name)) // Most files have none.
 			return statefile.SyncFolder(root.Open, path.Dir(name))
 		})
 		if errors.Is(err, blob.ErrNotFound) {

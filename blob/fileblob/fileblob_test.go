@@ -34,7 +34,7 @@ func target(t *testing.T, portable bool) blobtest.Target {
 	root := filepath.Join(t.TempDir(), "new", "a b#")
 	store := open(t, fileblob.Config{Root: root, Portable: portable})
 	return blobtest.Target{
-		Store: store,
+		Store: store, KeepsMetadata: true,
 		Read: func(ctx context.Context, key string) ([]byte, error) {
 			address, err := store.URL(ctx, key)
 			require.NoError(t, err)
@@ -114,5 +114,23 @@ func TestPortableNames(t *testing.T) {
 	for key, name := range map[string]string{"A:é": "!a^3a^c3^a9", "!a": "^21a", "con.json": "^63on.json", "console /x~1": "console^20/x^7e1"} {
 		require.NoError(t, put(t, open(t, fileblob.Config{Root: root, Portable: true}), key))
 		require.FileExists(t, filepath.Join(root, name))
+	}
+}
+
+func TestMetadataIsNeverThatOfOtherContent(t *testing.T) {
+	for name, replace := range map[string]func(store blob.Store, file string) error{
+		"put without any": func(store blob.Store, _ string) error { return put(t, store, "a") },
+		"edited by hand":  func(_ blob.Store, file string) error { return os.WriteFile(file, []byte("y"), 0o600) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			root := t.TempDir()
+			store := open(t, fileblob.Config{Root: root})
+			require.NoError(t, store.Put(t.Context(), blob.Object{Key: "a", Body: strings.NewReader("x"), Metadata: map[string]string{"digest": "x"}}))
+			require.NoError(t, replace(store, filepath.Join(root, "a")))
+			info, err := store.Stat(t.Context(), "a")
+			require.NoError(t, err)
+			require.Equal(t, blob.Info{Size: 1}, info)
+			require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(put(t, store, ".couchflow-meta/a")))
+		})
 	}
 }

@@ -100,6 +100,10 @@ func New(cfg Config) (*Store, error) {
 // Provider returns "http".
 func (s *Store) Provider() string { return "http" }
 
+// WantsWholeBodies is true, since a server may keep a body that is cut short, or
+// refuse one of unknown length.
+func (s *Store) WantsWholeBodies() bool { return true }
+
 // Put sends a body in chunks if it has over 1 MiB and its size is unknown.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {

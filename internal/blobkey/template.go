@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/reword"
 )
 
 // Options go with a template.
@@ -30,6 +31,7 @@ type Options struct {
 
 // A Template is safe for concurrent use.
 type Template struct {
+	text         string
 	segments     [][]part
 	placeholders []part
 	visible      bool
@@ -57,6 +59,7 @@ func Parse(text string, opts Options) (*Template, error) {
 	if prefix != "" && (blobkit.CheckKey(prefix) != nil || strings.ContainsAny(prefix, "{}")) {
 		return nil, fmt.Errorf("the prefix %q must be a plain path, without placeholders, backslashes, or segments that are empty or end in a dot", opts.Prefix)
 	}
+	t := &Template{text: text, colon: opts.Colon, visible: opts.Visible, segments: [][]part{nil}}
 	if strings.Count(text, "{prefix}") != strings.Count(text, "{prefix}/") {
 		return nil, errors.New("{prefix} is a folder, so a slash must follow it")
 	} else if !strings.Contains(text, "{prefix}") {
@@ -67,7 +70,6 @@ func Parse(text string, opts Options) (*Template, error) {
 	}
 	text = strings.ReplaceAll(text, "{prefix}", prefix)
 
-	t := &Template{colon: opts.Colon, visible: opts.Visible, segments: [][]part{nil}}
 	var mistakes []error
 	literals, names := placeholderSyntax.Split(text, -1), placeholderSyntax.FindAllString(text, -1)
 	for i, literal := range literals {
@@ -180,6 +182,14 @@ func (t *Template) Uses(is func(name string, p Placeholder) bool) (name string, 
 func (t *Template) Has(names ...string) bool {
 	_, found := t.Uses(func(name string, _ Placeholder) bool { return slices.Contains(names, name) })
 	return found
+}
+
+// Hide puts the template in place of a key in an error, if that has values of the document.
+func (t *Template) Hide(key string, err error) error {
+	if _, hasField := t.Uses(func(name string, _ Placeholder) bool { return IsField(name) }); !hasField || err == nil {
+		return err
+	}
+	return reword.As(err, strings.NewReplacer(fmt.Sprintf("%.200q", key), t.text, key, t.text).Replace(err.Error()))
 }
 
 // Place returns a text that is the same for two changes if nothing but their ids

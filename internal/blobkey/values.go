@@ -2,10 +2,13 @@ package blobkey
 
 import (
 	"cmp"
+	"encoding/base64"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -24,6 +27,7 @@ type Values struct {
 	Time   time.Time
 	// Batch is the unique part of a batch's name.
 	Batch string
+	File  *couchflow.Attachment
 
 	scope *expr.Scope
 }
@@ -72,6 +76,25 @@ func PerChange() map[string]Placeholder {
 			return v.Change.Rev + "-removed"
 		}
 		return v.Change.Rev
+	})
+	return all
+}
+
+// PerFile returns the placeholders of a single change, and those of an attachment.
+func PerFile() map[string]Placeholder {
+	all := PerChange()
+	all["attachment_name"] = Text(false, func(v *Values) string { return v.File.Name })
+	all["content_type"] = Text(true, func(v *Values) string { return v.File.ContentType })
+	all["revpos"] = Text(true, func(v *Values) string { return strconv.Itoa(v.File.RevPos) })
+	all["length"] = Text(true, func(v *Values) string { return strings.TrimPrefix(strconv.FormatInt(v.File.Length, 10), "-1") })
+	all["digest"] = Text(true, func(v *Values) string { return v.File.Digest })
+	all["digest_hex"] = Text(true, func(v *Values) string {
+		_, encoded, _ := strings.Cut(v.File.Digest, "-")
+		sum, err := base64.StdEncoding.DecodeString(encoded)
+		if err != nil || len(sum) == 0 {
+			sum = []byte(v.File.Digest)
+		}
+		return hex.EncodeToString(sum)
 	})
 	return all
 }

@@ -37,7 +37,7 @@ func (r Reply) Error(cause error) error {
 	if detail, _, _ := strings.Cut(strings.TrimSpace(r.Detail), "\n"); detail != "" {
 		text += ": " + detail[:min(len(detail), 300)]
 	}
-	err := &blob.Error{Reason: cmp.Or(r.Reason, reasonOf(r.Status)), Status: r.Status, Code: r.Code, Err: reword.As(cause, text)}
+	err := &blob.Error{Reason: cmp.Or(r.Reason, reasonOfStatus(r.Status)), Status: r.Status, Code: r.Code, Err: reword.As(cause, text)}
 	switch {
 	case err.Reason == blob.RateLimit || err.Reason == blob.ServerError || err.Reason == blob.Connection:
 		return httpx.Transient(err, r.Header)
@@ -47,7 +47,7 @@ func (r Reply) Error(cause error) error {
 	return couchflow.Fatal(err)
 }
 
-func reasonOf(status int) blob.Reason {
+func reasonOfStatus(status int) blob.Reason {
 	switch {
 	case status == http.StatusUnauthorized:
 		return blob.Auth

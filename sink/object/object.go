@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
@@ -21,7 +20,6 @@ import (
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/origins"
-	"github.com/couchflow/couchflow/internal/reword"
 	"github.com/couchflow/couchflow/internal/tally"
 	"github.com/couchflow/couchflow/internal/unwrap"
 	"github.com/couchflow/couchflow/metrics"
@@ -93,21 +91,11 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
 		s.warnOnce.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}
-	err := s.Check(ctx)
-	if reasonOf(err) == blob.AccessDenied {
-		logger.InfoContext(ctx, "the store could not be checked, and is taken on trust", "error", err)
-		return nil
-	}
-	return err
+	return blobkit.CheckAtStart(ctx, s.cfg.Store)
 }
 
 // Check checks the store, if that can be checked.
-func (s *Sink) Check(ctx context.Context) error {
-	if checker, ok := unwrap.As[couchflow.Checker](s.cfg.Store); ok {
-		return blobkit.Classify(checker.Check(ctx))
-	}
-	return nil
-}
+func (s *Sink) Check(ctx context.Context) error { return blobkit.Check(ctx, s.cfg.Store) }
 
 // Write stores the batch.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
@@ -148,9 +136,7 @@ func (s *Sink) delete(ctx context.Context, key string) error {
 // failed counts a failure of the store, and returns the error to report, in
 // which the template stands for a key that has values of the document.
 func (s *Sink) failed(ctx context.Context, key string, err error) error {
-	if _, hasField := s.key.Uses(func(name string, _ blobkey.Placeholder) bool { return blobkey.IsField(name) }); hasField {
-		err = reword.As(err, strings.NewReplacer(fmt.Sprintf("%.200q", key), s.cfg.Key, key, s.cfg.Key).Replace(err.Error()))
-	}
+	err = s.key.Hide(key, err)
 	if failure, ok := errors.AsType[*blob.Error](err); ok && failure.Status == http.StatusUnsupportedMediaType {
 		err = couchflow.Fatal(err) // Every object here has the same type.
 	}
@@ -158,17 +144,10 @@ func (s *Sink) failed(ctx context.Context, key string, err error) error {
 		return err
 	}
 	meter := s.meter(ctx)
-	meter.With("class", string(cmp.Or(reasonOf(err), "other"))).Add(ctx, failures, 1)
+	meter.With("class", string(cmp.Or(blobkit.ReasonOf(err), "other"))).Add(ctx, failures, 1)
 	return &tally.Error{Err: blobkit.Classify(err), Retried: func() { meter.Add(ctx, retries, 1) }}
 }
 
 func (s *Sink) meter(ctx context.Context) *metrics.Recorder {
 	return couchflow.EnvFrom(ctx).Metrics.With("provider", s.provider)
-}
-
-func reasonOf(err error) blob.Reason {
-	if failure, ok := errors.AsType[*blob.Error](err); ok {
-		return failure.Reason
-	}
-	return ""
 }
