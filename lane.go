@@ -3,6 +3,8 @@ package couchflow
 import (
 	"context"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/filesize"
 )
 
 // An item is one change on its way through the steps. It belongs to the
@@ -38,6 +40,14 @@ type item struct {
 // isMarker reports whether the item replays a dead letter.
 func (it *item) isMarker() bool { return it.page.replay != nil }
 
+func (it *item) hasLargeAttachments() bool {
+	var total int64
+	for _, a := range it.change.Attachments {
+		total += max(a.Length, 0)
+	}
+	return total > filesize.Large
+}
+
 // An outcome is how an item ends, unless something else happens to it.
 type outcome uint8
 
@@ -61,10 +71,10 @@ type lane struct {
 	inline     [1]*item // backs active in the usual case
 
 	at           stepID
-	count, bytes int  // of the active items that need step at
-	queued       bool // it is in the queue of step at
-	busy         bool // a task has it
-	failing      bool // it counts towards StateRetrying
+	count, bytes int    // of the active items that need step at
+	queue        *queue // of step at, while it waits there
+	busy         bool   // a task has it
+	failing      bool   // it counts towards StateRetrying
 	wakeAt       time.Time
 	parkedFor    *item // the item that waits for earlier changes to finish
 }

@@ -30,6 +30,7 @@ func (s *scheduler) mustFlush() bool {
 	return full || s.flushing || len(s.barriers) > 0 || slices.ContainsFunc(s.steps[:], (*step).full)
 }
 
+// hasQueue leaves out large attachments, which may wait for long while others pass.
 func (st *step) hasQueue() bool { return !st.queue.empty() }
 
 // outOfRoom reports whether a step that makes new bodies must wait for memory.

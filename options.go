@@ -83,7 +83,8 @@ func WithLimits(l Limits) Option {
 
 // WithConcurrency sets how many documents may be at once in each of the stages
 // that take them singly: transformers, attachments and the after-write hook.
-// The default is 16. [Limits.Concurrency] is the sink's.
+// The default is 16. As many again may have over 8 MiB of attachments.
+// [Limits.Concurrency] is the sink's.
 func WithConcurrency(n int) Option {
 	return func(c *config) { c.concurrency = n }
 }

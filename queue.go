@@ -9,6 +9,7 @@ import (
 // Nothing else batches.
 type queue struct {
 	limits       Limits
+	running      int // tasks taken from it
 	lanes        []*lane
 	count, bytes int
 	oldest       time.Time // the earliest arrival among lanes; zero if not known
@@ -17,7 +18,7 @@ type queue struct {
 func (q *queue) empty() bool { return len(q.lanes) == 0 }
 
 func (q *queue) push(l *lane) {
-	l.queued = true
+	l.queue = q
 	q.lanes = append(q.lanes, l)
 	q.count += l.count
 	q.bytes += l.bytes
@@ -55,7 +56,7 @@ func (q *queue) take() (batch []*lane, count int) {
 		if n > 0 && (count+l.count > q.limits.MaxChanges || bytes+l.bytes > q.limits.MaxBytes) {
 			break
 		}
-		l.queued, l.busy = false, true
+		l.queue, l.busy = nil, true
 		n, count, bytes = n+1, count+l.count, bytes+l.bytes
 	}
 	batch = slices.Clone(q.lanes[:n])

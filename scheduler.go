@@ -103,7 +103,11 @@ func (s *scheduler) advance(ctx context.Context, now time.Time) (wakeAt time.Tim
 
 	// Later steps go first, since finishing changes is what frees memory.
 	for id := len(s.steps) - 1; id >= 0; id-- {
-		wakeAt = earliest(wakeAt, s.dispatch(ctx, s.steps[id], now))
+		st := s.steps[id]
+		if st.large != nil {
+			wakeAt = earliest(wakeAt, s.dispatch(ctx, st, st.large, now))
+		}
+		wakeAt = earliest(wakeAt, s.dispatch(ctx, st, &st.queue, now))
 	}
 	s.reclaim()
 	if len(s.sleeping) > 0 {
@@ -166,8 +170,8 @@ func (s *scheduler) admit(it *item) {
 	}
 	it.lane = l
 	l.waiting = append(l.waiting, it)
-	if l.queued && l.at == it.at && l.at != stepSettle {
-		s.steps[l.at].queue.absorb(l, s.limits)
+	if l.queue != nil && l.at == it.at && l.at != stepSettle {
+		l.queue.absorb(l, s.limits)
 	}
 	s.dropSuperseded(l)
 }
@@ -189,7 +193,7 @@ func (s *scheduler) route(l *lane) {
 		s.finishLane(l)
 		return
 	}
-	s.steps[l.at].queue.push(l)
+	s.steps[l.at].queueFor(l).push(l)
 }
 
 // resume routes a lane that has waited after a failure. A newer change of the
@@ -202,22 +206,22 @@ func (s *scheduler) resume(l *lane) {
 	s.route(l)
 }
 
-// dispatch starts the tasks that the step can take, and returns when to call it
-// again if it is waiting for a time.
-func (s *scheduler) dispatch(ctx context.Context, st *step, now time.Time) time.Time {
-	for !st.queue.empty() && st.running < st.queue.limits.Concurrency && !s.outOfRoom(st) {
+// dispatch starts the tasks that the step can take from q, and returns when to
+// call it again if it is waiting for a time.
+func (s *scheduler) dispatch(ctx context.Context, st *step, q *queue, now time.Time) time.Time {
+	for !q.empty() && q.running < q.limits.Concurrency && !s.outOfRoom(st) {
 		for _, until := range [...]time.Time{st.hold.until(), st.pausedUntil} {
 			if until.After(now) {
 				return until
 			}
 		}
-		if due := st.queue.due(); due.After(now) && !s.mustFlush() {
+		if due := q.due(); due.After(now) && !s.mustFlush() {
 			return due
 		}
-		t := &task{step: st}
-		t.lanes, t.count = st.queue.take()
+		t := &task{step: st, from: q}
+		t.lanes, t.count = q.take()
 		t.wave = s.joinWave(ctx, st, t.count)
-		st.running++
+		q.running++
 		s.running++
 		go s.perform(t)
 	}

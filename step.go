@@ -28,6 +28,9 @@ type step struct {
 	id     stepID
 	policy stagePolicy
 	queue  queue
+	// large, unless it is nil, takes the lanes with large attachments, so that they
+	// cannot use up the turns of the others.
+	large *queue
 	// work sets tried and err on the items that it attempts. It is nil if the
 	// pipeline does not have this step.
 	work func(context.Context, *task)
@@ -36,16 +39,23 @@ type step struct {
 	// waits while that is at room, which is zero if it makes none.
 	made, room int
 
-	running     int
 	hold        *hold
 	pausedUntil time.Time
 	failStreak  int // tasks in a row whose first attempt failed transiently
 	wave        *wave
 }
 
+func (st *step) queueFor(l *lane) *queue {
+	if st.large != nil && slices.ContainsFunc(l.active, (*item).hasLargeAttachments) {
+		return st.large
+	}
+	return &st.queue
+}
+
 // A task is one batch of lanes at one step, run on a goroutine of its own.
 type task struct {
 	step  *step
+	from  *queue
 	lanes []*lane
 	count int
 	wave  *wave
@@ -82,6 +92,7 @@ func (r *run) newSteps() [stepCount]*step {
 	}))
 	add(stepTransform, StageTransform, len(r.transformers) > 0, singly, eachItem(r.transform))
 	add(stepAttachments, StageAttachments, r.attachments != nil, singly, eachItem(r.handleAttachments))
+	steps[stepAttachments].large = &queue{limits: singly}
 	add(stepSink, StageSink, writes, r.limits, r.deliver)
 	add(stepWriteBack, StageAttachments, writes, singly, eachItem(func(ctx context.Context, it *item) error {
 		return it.writeBack(ctx)
@@ -126,7 +137,7 @@ func (r *run) transform(ctx context.Context, it *item) error {
 }
 
 func (r *run) handleAttachments(ctx context.Context, it *item) error {
-	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc})
+	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc, Failures: it.attempts})
 	if err != nil {
 		return err
 	}

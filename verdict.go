@@ -43,7 +43,7 @@ func (r *retries) add(p stagePolicy, failure *Error) time.Duration {
 // complete acts on the results of a task.
 func (s *scheduler) complete(ctx context.Context, t *task) {
 	st := t.step
-	st.running--
+	t.from.running--
 	s.running--
 
 	var again retries

@@ -40,7 +40,7 @@ func newClient(address string, cfg Config) *client {
 		c.credentials = httpx.Credentials{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token}
 	}
 	if c.http == nil {
-		c.own = httpx.NewTransport(cfg.TLS, 16)
+		c.own = httpx.NewTransport(cfg.TLS, 48)
 		c.http = &http.Client{Transport: c.own}
 	}
 	c.http = httpx.WithoutRedirects(c.http)
@@ -64,6 +64,7 @@ type request struct {
 	query    url.Values
 	body     any           // sent as JSON unless nil
 	accept   string        // the default is JSON
+	encoding string        // an Accept-Encoding, with which the reply is not decompressed
 	patience time.Duration // the default is the client's
 	last     bool          // the connection is not to be used again
 	// exchange, if set, makes the request in place of the HTTP client.
@@ -84,6 +85,9 @@ func (e *statusError) Error() string {
 	}
 	return text
 }
+
+// HTTPStatus lets package attach retry the statuses that its user names.
+func (e *statusError) HTTPStatus() int { return e.status }
 
 func hasStatus(err error, status int) bool {
 	refused, ok := errors.AsType[*statusError](err)
@@ -161,6 +165,9 @@ func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie)
 	req.URL.RawQuery, req.Close = r.query.Encode(), r.last
 	req.Header.Set("Accept", cmp.Or(r.accept, "application/json"))
 	req.Header.Set("User-Agent", "couchflow")
+	if r.encoding != "" {
+		req.Header.Set("Accept-Encoding", r.encoding)
+	}
 	if body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}

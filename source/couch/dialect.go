@@ -48,6 +48,8 @@ type dialect struct {
 	fetch func(s *Source, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
 	// current returns the present state of a document; see [Source.current].
 	current func(s *Source, ctx context.Context, id string) (*couchflow.Change, error)
+
+	files fileQuirks
 }
 
 func dialectOf(server Server) (*dialect, error) {
@@ -62,7 +64,7 @@ func dialectOf(server Server) (*dialect, error) {
 			tunable: true, filtersIDs: true, keepsLocalDocs: true,
 			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
 			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
-			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromFeed,
+			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromFeed, files: couchDBQuirks(),
 		}, nil
 	case SyncGateway, AppServices:
 		modes[FeedWebSocket] = "websocket"
@@ -74,7 +76,7 @@ func dialectOf(server Server) (*dialect, error) {
 			keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
 			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
 			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
-			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromBulkGet,
+			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromBulkGet, files: gatewayQuirks(),
 		}, nil
 	case EdgeServer:
 		modes[FeedEventSource] = "sse"
@@ -83,7 +85,7 @@ func dialectOf(server Server) (*dialect, error) {
 			options:  []string{"ActiveOnly", "Collection"},
 			infoPath: func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
 			stateOf:  edgeState, updates: largestNumber,
-			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet,
+			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet, files: edgeQuirks(),
 		}, nil
 	}
 	return nil, fmt.Errorf("there is no server %q; there are %s, %s, %s and %s", server, CouchDB, SyncGateway, AppServices, EdgeServer)

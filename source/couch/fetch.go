@@ -17,7 +17,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
 )
 
 // fillBodies fetches bodies that the feed left out, until they make a page, and
@@ -117,7 +116,10 @@ func (s *Source) fetchAsJSON(ctx context.Context, wanted []couchflow.Change, fou
 // fetchAsMultipart also passes on the errors of single documents, as the objects
 // without a _rev that they are.
 func (s *Source) fetchAsMultipart(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
-	r := s.bulkGet(wanted)
+	return s.eachBody(ctx, s.bulkGet(wanted), found)
+}
+
+func (s *Source) eachBody(ctx context.Context, r request, found func(doc string) bool) error {
 	r.accept = "multipart/mixed"
 	resp, err := s.client.do(ctx, r)
 	if err != nil {
@@ -196,7 +198,7 @@ func (s *Source) fetchSingly(ctx context.Context, wanted []couchflow.Change, fou
 
 // getDocument returns no text if there is no such document or revision.
 func (s *Source) getDocument(ctx context.Context, id string, query url.Values) (string, error) {
-	r := get(s.path(httpx.Escape(id)))
+	r := get(s.path(s.dialect.Load().files.path(id)))
 	r.query = query
 	doc, err := s.client.read(ctx, r, maxRowBytes)
 	switch text := strings.TrimSpace(textOf(doc)); {

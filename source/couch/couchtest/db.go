@@ -1,6 +1,7 @@
 package couchtest
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/http"
 	"net/url"
@@ -109,18 +110,37 @@ func (db *DB) Get(id string) (json.RawMessage, error) {
 	return slices.Clone(doc), err
 }
 
-// read returns a revision as a user may see it, by default the winner. Only
-// leaves are kept, as after a compaction.
+// read returns a revision as a user may see it, by default the winner.
 func (db *DB) read(user, id, rev string) (json.RawMessage, error) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
+	r, err := db.find(user, id, rev)
+	if err != nil {
+		return nil, err
+	}
+	return db.bodyFor(user, id, r), nil
+}
+
+// readable is like read, but refuses what that would show as removed.
+func (db *DB) readable(user, id, rev string) (*revision, error) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	r, err := db.find(user, id, rev)
+	if err == nil && !db.canRead(user, r) {
+		return nil, notFound("missing")
+	}
+	return r, err
+}
+
+// find looks among the leaves, which are all that is kept, as after a compaction.
+func (db *DB) find(user, id, rev string) (*revision, error) {
 	doc := db.docs[id]
 	if doc == nil {
 		return nil, notFound("missing")
 	}
 	if rev != "" {
 		if i := slices.IndexFunc(doc.leaves, func(r *revision) bool { return r.rev == rev }); i >= 0 {
-			return db.bodyFor(user, id, doc.leaves[i]), nil
+			return doc.leaves[i], nil
 		}
 		return nil, notFound("missing")
 	}
@@ -130,13 +150,16 @@ func (db *DB) read(user, id, rev string) (json.RawMessage, error) {
 	case winner.deleted:
 		return nil, notFound("deleted")
 	default:
-		return winner.body, nil
+		return winner, nil
 	}
 }
 
 func (db *DB) apply(e edit) (rev string, err error) {
-	if err := checkID(e.id); err != nil {
+	kind := db.server.opts.Kind
+	if err := cmp.Or(checkID(e.id), e.storeNew(kind)); err != nil {
 		return "", err
+	} else if kind == CouchDB && !e.expires.IsZero() {
+		return "", badRequest("Bad special document member: _exp")
 	}
 	db.mu.Lock()
 	defer db.mu.Unlock()
@@ -148,22 +171,29 @@ func (db *DB) apply(e edit) (rev string, err error) {
 	if err != nil {
 		return "", err
 	}
-	if rev = e.rev; !e.replicated {
-		rev = e.nextRev(parent)
+	if !e.replicated {
+		e.rev = e.nextRev(parent)
+	}
+	if err := e.inherit(parent, kind); err != nil {
+		return "", err
 	}
 	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
-	doc.leaves = append(doc.leaves, e.revision(rev, parent, db.server.opts.Kind))
+	doc.leaves = append(doc.leaves, e.revision(e.rev, kind))
 	slices.SortFunc(doc.leaves, winnerFirst)
+	db.announce(doc)
+	return e.rev, nil
+}
 
+// announce moves a document to the end of the feed.
+func (db *DB) announce(doc *document) {
 	if doc.seq > 0 {
 		db.log[doc.seq-1] = nil
 	}
-	doc.seq, db.docs[e.id] = db.nextSeq(), doc
+	doc.seq, db.docs[doc.id] = db.nextSeq(), doc
 	db.log = append(append(db.log, make([]*document, doc.seq-1-len(db.log))...), doc)
 	if db.server.is(SyncGateway) {
 		db.route(doc)
 	}
-	return rev, nil
 }
 
 // parentOf returns the leaf that an edit replaces: nil if it starts a branch.

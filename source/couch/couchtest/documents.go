@@ -3,20 +3,66 @@ package couchtest
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"io"
 	"mime/multipart"
 	"net/http"
 	"net/textproto"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/tidwall/gjson"
 )
 
 func serveGet(c *call) error {
-	doc, err := c.db.read(c.user, c.documentID(), c.URL.Query().Get("rev"))
-	if err != nil {
-		return err
+	contentType, write, err := c.document(c.documentID(), c.URL.Query().Get("rev"))
+	if err == nil {
+		c.w.Header().Set("Content-Type", contentType)
+		write(c.w)
 	}
-	return c.reply(http.StatusOK, doc)
+	return err
+}
+
+// document returns a revision in the form that the request asks for.
+func (c *call) document(id, rev string) (contentType string, write func(io.Writer), _ error) {
+	doc, err := c.db.read(c.user, id, rev)
+	if err != nil {
+		return "", nil, err
+	}
+	asked := func(option string) bool { return c.URL.Query().Get(option) == "true" }
+	annotate := func(name string, value any) {
+		doc = fmt.Appendf(slices.Clone(doc[:len(doc)-1]), `,%q:%s}`, name, encode(value))
+	}
+	if r, err := c.db.readable(c.user, id, gjson.GetBytes(doc, "_rev").Str); err == nil {
+		if asked("attachments") && len(r.attachments) > 0 {
+			return r.withFiles(c.server.opts.Kind)
+		} else if asked("show_exp") && !r.expires.IsZero() {
+			annotate("_exp", r.expires)
+		}
+	}
+	for option, deleted := range map[string]bool{"conflicts": false, "deleted_conflicts": true} {
+		if !asked(option) {
+			continue
+		}
+		if revs := c.db.losers(id, deleted); revs != nil {
+			annotate("_"+option, revs)
+		}
+	}
+	return "application/json", func(w io.Writer) { _, _ = w.Write(doc) }, nil
+}
+
+func (db *DB) losers(id string, deleted bool) (revs []string) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if doc := db.docs[id]; doc != nil {
+		for _, leaf := range doc.leaves[1:] {
+			if leaf.deleted == deleted {
+				revs = append(revs, leaf.rev)
+			}
+		}
+	}
+	return revs
 }
 
 func (c *call) edit() (edit, error) {
@@ -66,7 +112,9 @@ func serveBulkDocs(c *call) error {
 			return err
 		}
 		e.replicated = !request.NewEdits
-		if rev, err := c.db.apply(e); err != nil {
+		if rev, err := c.db.apply(e); err != nil && refusalOf(err).Code == "missing_stub" {
+			return err
+		} else if err != nil {
 			results = append(results, object{"id": e.id, "error": refusalOf(err).Code, "reason": refusalOf(err).Reason})
 		} else if request.NewEdits {
 			results = append(results, object{"ok": true, "id": e.id, "rev": rev})
@@ -80,19 +128,25 @@ func serveBulkGet(c *call) error {
 	if err := c.decode(&request); err != nil {
 		return err
 	}
-	answer := func(id, rev string) (_ json.RawMessage, ok bool) {
-		doc, err := c.db.read(c.user, id, rev)
+	answer := func(id, rev string) (contentType string, write func(io.Writer), ok bool) {
+		contentType, write, err := c.document(id, rev)
 		if err != nil {
 			refused := refusalOf(err)
-			return encode(object{"id": id, "error": refused.Code, "reason": refused.Reason, "status": refused.status}), false
+			doc := encode(object{"id": id, "error": refused.Code, "reason": refused.Reason, "status": refused.status})
+			return `application/json; error="true"`, func(w io.Writer) { _, _ = w.Write(doc) }, false
 		}
-		return doc, true
+		return contentType, write, true
 	}
-	if c.server.is(CouchDB) {
+	if c.server.is(CouchDB) && !strings.Contains(c.Header.Get("Accept"), "multipart/") {
+		if c.URL.Query().Has("attachments") {
+			return badRequest("couchtest sends attachments only as multipart")
+		}
 		var results []string
 		for _, wanted := range request.Docs {
-			doc, ok := answer(wanted.ID, wanted.Rev)
-			results = append(results, `{"id":`+string(encode(wanted.ID))+`,"docs":[{"`+map[bool]string{true: "ok", false: "error"}[ok]+`":`+string(doc)+`}]}`)
+			var doc strings.Builder
+			_, write, ok := answer(wanted.ID, wanted.Rev)
+			write(&doc)
+			results = append(results, `{"id":`+string(encode(wanted.ID))+`,"docs":[{"`+map[bool]string{true: "ok", false: "error"}[ok]+`":`+doc.String()+`}]}`)
 		}
 		return c.reply(http.StatusOK, json.RawMessage(`{"results":[`+strings.Join(results, ",")+`]}`))
 	}
@@ -103,9 +157,9 @@ func serveBulkGet(c *call) error {
 	parts := multipart.NewWriter(c.w)
 	c.w.Header().Set("Content-Type", `multipart/mixed; boundary="`+parts.Boundary()+`"`)
 	for _, wanted := range request.Docs {
-		doc, ok := answer(wanted.ID, wanted.Rev)
-		if part, err := parts.CreatePart(textproto.MIMEHeader{"Content-Type": {"application/json" + map[bool]string{false: `; error="true"`}[ok]}}); err == nil {
-			_, _ = part.Write(doc)
+		contentType, write, _ := answer(wanted.ID, wanted.Rev)
+		if part, err := parts.CreatePart(textproto.MIMEHeader{"Content-Type": {contentType}}); err == nil {
+			write(part)
 		}
 	}
 	_ = parts.Close() // As in reply.
@@ -141,6 +195,6 @@ func servePutLocal(c *call) error {
 	case old != nil && old.rev != e.rev:
 		return conflict()
 	}
-	c.db.local[name] = e.revision("0-"+strconv.Itoa(writes+1), nil, c.server.opts.Kind)
+	c.db.local[name] = e.revision("0-"+strconv.Itoa(writes+1), c.server.opts.Kind)
 	return c.reply(http.StatusCreated, object{"ok": true, "id": e.id, "rev": c.db.local[name].rev})
 }

@@ -4,13 +4,12 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/md5"
-	"crypto/sha1"
-	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 )
@@ -20,26 +19,10 @@ type revision struct {
 	rev         string
 	deleted     bool
 	body        json.RawMessage // as it is served
+	start       []byte          // of body, up to its stubs
 	attachments map[string]attachment
+	expires     time.Time // only noted: no document does expire
 	channels    []string
-}
-
-type attachment struct {
-	ContentType string `json:"content_type"`
-	RevPos      int    `json:"revpos"`
-	Digest      string `json:"digest"`
-	Length      int    `json:"length"`
-	Stub        bool   `json:"stub"`
-	Data        []byte `json:"data,omitempty"`
-}
-
-func digest(data []byte, kind Kind) string {
-	if kind == CouchDB {
-		sum := md5.Sum(data)
-		return "md5-" + base64.StdEncoding.EncodeToString(sum[:])
-	}
-	sum := sha1.Sum(data)
-	return "sha1-" + base64.StdEncoding.EncodeToString(sum[:])
 }
 
 func generation(rev string) int {
@@ -64,6 +47,7 @@ type edit struct {
 	deleted     bool
 	fields      []byte // the user's members as written, each after a comma
 	attachments map[string]attachment
+	expires     time.Time
 
 	replicated bool // rev is the new revision, not its parent
 	ofWinner   bool // the parent is the current winner, whatever rev says
@@ -71,6 +55,7 @@ type edit struct {
 
 func parseEdit(body []byte) (e edit, err error) {
 	var compact bytes.Buffer
+	e.attachments = map[string]attachment{}
 	if json.Compact(&compact, body) != nil || compact.Bytes()[0] != '{' {
 		return e, badRequest("Document must be a JSON object")
 	}
@@ -83,7 +68,9 @@ func parseEdit(body []byte) (e edit, err error) {
 		case key.Str == "_cv":
 		case key.Str == "_deleted":
 			e.deleted = value.Bool()
-		case key.Str == "_attachments":
+		case key.Str == "_exp":
+			err = e.expires.UnmarshalJSON([]byte(value.Raw))
+		case key.Str == "_attachments" && value.IsObject():
 			err = json.Unmarshal([]byte(value.Raw), &e.attachments)
 		case strings.HasPrefix(key.Str, "_"):
 			err = &refusal{http.StatusBadRequest, "doc_validation", "Bad special document member: " + key.Str}
@@ -107,31 +94,20 @@ func (e edit) nextRev(parent *revision) string {
 	if parent != nil {
 		previous = parent.rev
 	}
-	return fmt.Sprintf("%d-%x", generation(previous)+1, md5.Sum(fmt.Appendf(nil, "%s %t %s", previous, e.deleted, e.fields)))
+	return fmt.Sprintf("%d-%x", generation(previous)+1, md5.Sum(fmt.Appendf(nil, "%s %t %s%s", previous, e.deleted, e.fields, encode(e.attachments))))
 }
 
-func (e edit) revision(rev string, parent *revision, kind Kind) *revision {
+func (e edit) revision(rev string, kind Kind) *revision {
 	if e.deleted && kind != CouchDB {
 		e.fields = nil // Only CouchDB keeps what is written into a tombstone.
 	}
-	r := &revision{rev: rev, deleted: e.deleted, attachments: map[string]attachment{}}
-	for name, a := range e.attachments {
-		if !a.Stub {
-			r.attachments[name] = attachment{
-				ContentType: cmp.Or(a.ContentType, "application/octet-stream"), RevPos: generation(rev),
-				Digest: digest(a.Data, kind), Length: len(a.Data), Stub: true,
-			}
-		} else if parent != nil && parent.attachments[name].Stub {
-			r.attachments[name] = parent.attachments[name]
-		}
-	}
-	r.body = fmt.Appendf(nil, `{"_id":%s,"_rev":%s%s`, encode(e.id), encode(rev), e.fields)
+	r := &revision{rev: rev, deleted: e.deleted, attachments: e.attachments, expires: e.expires}
+	start := fmt.Appendf(nil, `{"_id":%s,"_rev":%s%s`, encode(e.id), encode(rev), e.fields)
 	if e.deleted {
-		r.body = append(r.body, `,"_deleted":true`...)
+		start = append(start, `,"_deleted":true`...)
 	}
-	if len(r.attachments) > 0 {
-		r.body = fmt.Appendf(r.body, `,"_attachments":%s`, encode(r.attachments))
-	}
-	r.body = append(r.body, '}')
+	r.start = start
+	r.body = r.bodyWith(r.attachments)
+	r.start = r.body[:len(start)]
 	return r
 }

@@ -3,6 +3,7 @@ package couchtest
 import (
 	"cmp"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
 )
@@ -47,6 +48,7 @@ func (s *Server) routes(admin bool) http.Handler {
 		route("PUT "+document, inKeyspace, servePut)
 		route("DELETE "+document, inKeyspace, serveDelete)
 	}
+	route("GET /{db}/{id}/{name...}", inKeyspace, serveAttachment)
 	if !s.is(EdgeServer) {
 		route("GET /{db}/_local/{id}", inKeyspace, serveGetLocal)
 		route("PUT /{db}/_local/{id}", inKeyspace, servePutLocal)
@@ -56,9 +58,11 @@ func (s *Server) routes(admin bool) http.Handler {
 	case s.is(CouchDB):
 		route("POST /_session", anyone, serveLogin)
 		route("POST /{db}/_find", inKeyspace, serveFind)
+		route("POST /{db}/_purge", inKeyspace, servePurge)
 		return plusIsSpace(mux)
 	case admin:
 		route("PUT /{db}/_user/{name}", inDatabase, servePutUser)
+		route("POST /{db}/_purge", inKeyspace, servePurge)
 	case s.is(SyncGateway):
 		route("POST /{db}/_session", anyone, serveLogin)
 	}
@@ -151,5 +155,14 @@ func serveInfo(c *call) error {
 }
 
 func (c *call) documentID() string {
-	return cmp.Or(c.PathValue("id"), "_design/"+c.PathValue("design"))
+	return cmp.Or(c.pathValue("id"), "_design/"+c.pathValue("design"))
+}
+
+// pathValue decodes twice where Sync Gateway does.
+func (c *call) pathValue(name string) string {
+	value := c.PathValue(name)
+	if c.server.is(SyncGateway) && !strings.Contains(strings.ToUpper(c.URL.EscapedPath()), "%2F") {
+		value, _ = url.PathUnescape(value)
+	}
+	return value
 }

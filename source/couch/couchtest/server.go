@@ -3,9 +3,9 @@
 //
 // It serves what a pipeline uses, and enough to fill a database: database
 // information, the changes feed in each of the server's modes, documents with
-// conflicts and inline attachments, bulk reads and writes, sessions and _local
-// documents. Selectors are limited to equality, $and and $or, and there are no
-// filter functions.
+// conflicts and attachments, bulk reads and writes, purges, sessions and _local
+// documents. Selectors are limited to equality, $and and $or, there are no filter
+// functions, and an expiry is noted but never comes.
 //
 // The tests of package couch run against both it and the real CouchDB and Sync
 // Gateway. Its Edge Server follows that product's documentation alone.

@@ -1,0 +1,64 @@
+package couch
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+)
+
+// CheckPurge tests the right to purge, by purging nothing.
+func (s *Source) CheckPurge(ctx context.Context) error {
+	d, err := s.connect(ctx)
+	if err != nil {
+		return err
+	} else if d.files.purgeNeeds == "" {
+		return couchflow.Fatal(fmt.Errorf("couch: %s cannot purge", d.name))
+	}
+	if _, err = s.purge(ctx, map[string][]string{}); couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return fmt.Errorf("%w; to purge, %s needs %s", err, d.name, d.files.purgeNeeds)
+	}
+	return err
+}
+
+// Purge removes a document without a trace. If rev is not its only live revision,
+// the error wraps [couchflow.ErrConflict]. Sync Gateway cannot check that as it
+// purges, so there a write that comes at that very moment is lost.
+func (s *Source) Purge(ctx context.Context, id, rev string) error {
+	conflict := fmt.Errorf("couch: %w", couchflow.ErrConflict)
+	doc, err := s.readAnnotated(ctx, id)
+	if err != nil {
+		return err
+	} else if gjson.Get(doc, "_rev").Str != rev || member(doc, "_conflicts").Exists() {
+		return conflict
+	}
+	leaves := []string{"*"}
+	if s.dialect.Load().files.purgesLeaves {
+		// A tombstone that was left would win, and come through the feed as a delete.
+		leaves = []string{rev}
+		for _, tombstone := range member(doc, "_deleted_conflicts").Array() {
+			leaves = append(leaves, tombstone.Str)
+		}
+	}
+	reply, err := s.purge(ctx, map[string][]string{id: leaves})
+	if err != nil {
+		return err
+	}
+	for _, purged := range gjson.GetBytes(reply, "purged.*").Array() {
+		if purged.Str == leaves[0] {
+			return nil
+		}
+	}
+	// Sync Gateway does not escape the id in its reply.
+	if doc, err = s.readAnnotated(ctx, id); doc != "" {
+		return conflict
+	}
+	return err
+}
+
+func (s *Source) purge(ctx context.Context, leaves map[string][]string) ([]byte, error) {
+	return s.client.read(ctx, request{method: http.MethodPost, path: s.path("_purge"), body: leaves}, maxReplyBytes)
+}

@@ -1,0 +1,94 @@
+package couch
+
+import (
+	"context"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/httpx"
+)
+
+// fileQuirks are the part of a dialect that is about attachments and write-backs.
+type fileQuirks struct {
+	// path leads to a document, or with a name to one of its files.
+	path func(id string, name ...string) string
+	// storedEncoding is the Accept-Encoding that gives files as they are stored.
+	storedEncoding string
+	// shufflesParts is set if parts must be matched by name, and not by order.
+	shufflesParts bool
+	// blobsOnly and expires are those of [couchflow.ServerFeatures].
+	blobsOnly, expires bool
+
+	// read returns a document with what annotations asks for, or no text.
+	read        func(s *Source, ctx context.Context, id string) (string, error)
+	annotations url.Values
+	write       func(s *Source, ctx context.Context, doc string, expires time.Time) error
+	// purgeNeeds is empty if it cannot purge.
+	purgeNeeds   string
+	purgesLeaves bool
+}
+
+func couchDBQuirks() fileQuirks {
+	return fileQuirks{
+		path: couchDBPath, storedEncoding: "gzip",
+		read: (*Source).readWithGet, annotations: url.Values{"conflicts": {"true"}, "deleted_conflicts": {"true"}}, write: (*Source).writeInBulk,
+		purgeNeeds: "a server admin", purgesLeaves: true,
+	}
+}
+
+func gatewayQuirks() fileQuirks {
+	return fileQuirks{
+		path: gatewayPath, storedEncoding: "identity", shufflesParts: true, expires: true,
+		read: (*Source).readFromGateway, annotations: url.Values{"show_exp": {"true"}}, write: (*Source).writeInBulk,
+		purgeNeeds: "its admin port",
+	}
+}
+
+func edgeQuirks() fileQuirks {
+	return fileQuirks{path: edgePath, storedEncoding: "identity", blobsOnly: true, expires: true, read: (*Source).readWithGet, write: (*Source).writeSingly}
+}
+
+func joinEscaped(segments []string, escape func(string) string) string {
+	escaped := make([]string, len(segments))
+	for i, segment := range segments {
+		escaped[i] = escape(segment)
+	}
+	return strings.Join(escaped, "/")
+}
+
+// couchDBPath leaves the slash of a design document, or CouchDB would redirect.
+func couchDBPath(id string, name ...string) string {
+	segments := []string{id}
+	if isDesignDoc(id) {
+		segments = strings.SplitN(id, "/", 2)
+	}
+	return joinEscaped(append(segments, name...), httpx.Escape)
+}
+
+// gatewayPath escapes twice where it must. Sync Gateway decodes a path twice unless
+// that has an escaped slash, and redirects one with dots for a segment.
+func gatewayPath(id string, name ...string) string {
+	segments := append([]string{id}, name...)
+	if !slices.ContainsFunc(segments, func(s string) bool { return strings.Contains(s, "%") || s == "." || s == ".." }) {
+		return joinEscaped(segments, httpx.Escape)
+	}
+	return joinEscaped(segments, func(s string) string { return httpx.Escape(strings.ReplaceAll(httpx.Escape(s), ".", "%2E")) })
+}
+
+// edgePath leads to the property that holds a blob, to which its name points.
+func edgePath(id string, name ...string) string {
+	segments := []string{id}
+	for _, name := range name {
+		pointer, isBlob := strings.CutPrefix(name, "blob_/")
+		if !isBlob {
+			segments = append(segments, "_attachments", name)
+			break
+		}
+		for property := range strings.SplitSeq(pointer, "/") {
+			segments = append(segments, strings.NewReplacer("~1", "/", "~0", "~").Replace(property))
+		}
+	}
+	return joinEscaped(segments, httpx.Escape)
+}

@@ -1,0 +1,173 @@
+package couch
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"strconv"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// ReadDocument returns the winning revision, whatever the feed's filter says.
+func (s *Source) ReadDocument(ctx context.Context, id string) (couchflow.Revision, error) {
+	doc, err := s.readAnnotated(ctx, id)
+	if doc == "" || err != nil {
+		return couchflow.Revision{}, err
+	}
+	current := couchflow.Revision{Conflicted: member(doc, "_conflicts").Get("0").Exists()}
+	if expiry := member(doc, "_exp"); expiry.Exists() {
+		if current.Expires, err = time.Parse(time.RFC3339, expiry.Str); err != nil {
+			return current, couchflow.Reject(errors.New("couch: the document's _exp is not a time, so a write would clear it"))
+		}
+	}
+	body := jsonpath.Open(doc)
+	for _, annotation := range []string{"_conflicts", "_deleted_conflicts", "_exp", "_cv"} {
+		body.Put(annotation, "")
+	}
+	current.Doc = json.RawMessage(body.String())
+	return current, nil
+}
+
+// readAnnotated returns a live document with its conflicts and expiry, or no text.
+func (s *Source) readAnnotated(ctx context.Context, id string) (string, error) {
+	d, err := s.connect(ctx)
+	if err != nil {
+		return "", err
+	}
+	doc, err := d.files.read(s, ctx, id)
+	switch {
+	case err != nil || doc == "" || member(doc, "_deleted").Bool() || member(doc, "_removed").Bool():
+		return "", err
+	case checkDepth(bytesOf(doc)) != nil:
+		return "", checkDepth(bytesOf(doc))
+	case !gjson.Valid(doc): // What is written back must be whole.
+		return "", fmt.Errorf("couch: the body of %q came damaged", id)
+	}
+	return doc, nil
+}
+
+func (s *Source) readWithGet(ctx context.Context, id string) (string, error) {
+	doc, err := s.getDocument(ctx, id, s.dialect.Load().files.annotations)
+	if doc != "" || err != nil {
+		return doc, err
+	}
+	// A 404 can also come of a missing keyspace, or of a proxy that misreads the id.
+	c, err := s.dialect.Load().current(s, ctx, id)
+	if err == nil && c != nil && c.Op == couchflow.Upsert {
+		err = fmt.Errorf("couch: the server has %q, but does not find it by its path", id)
+	}
+	return "", err
+}
+
+func (s *Source) readFromGateway(ctx context.Context, id string) (doc string, err error) {
+	r := s.bulkGet([]couchflow.Change{{ID: id}})
+	r.query = s.dialect.Load().files.annotations
+	if err := s.eachBody(ctx, r, func(answer string) bool { doc = answer; return true }); err != nil {
+		return "", err
+	}
+	if gjson.Get(doc, "_id").Str != id {
+		return "", absence(doc)
+	}
+	// Before version 4 it can keep conflicts, which only the feed lists.
+	r = request{
+		method: http.MethodPost, path: s.path("_changes"), body: map[string][]string{"doc_ids": {id}},
+		query: url.Values{"filter": {"_doc_ids"}, "style": {"all_docs"}, "active_only": {"true"}},
+	}
+	err = s.eachRow(ctx, r, func(r *row) error {
+		if loser := gjson.Get(r.changes, "1.rev"); r.id == id && loser.Exists() {
+			doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
+		}
+		return nil
+	})
+	return doc, err
+}
+
+func withMember(doc, name, value string) string {
+	body := jsonpath.Open(doc)
+	body.Put(name, value)
+	return body.String()
+}
+
+// WriteDocument replaces the revision that next.Doc names, or deletes it if that
+// has _deleted. If it is no longer a leaf, the error wraps [couchflow.ErrConflict].
+func (s *Source) WriteDocument(ctx context.Context, next couchflow.Revision) error {
+	d, err := s.connect(ctx)
+	switch doc := string(next.Doc); {
+	case err != nil:
+		return err
+	case !gjson.Valid(doc) || doc[0] != '{' || gjson.Get(doc, "_id").Str == "" || gjson.Get(doc, "_rev").Str == "":
+		return couchflow.Fatal(errors.New("couch: a write needs a JSON object with _id and _rev"))
+	case !next.Expires.IsZero() && !d.files.expires:
+		return couchflow.Fatal(fmt.Errorf("couch: %s cannot expire documents", d.name))
+	default:
+		return judgeWrite(d.files.write(s, ctx, doc, next.Expires))
+	}
+}
+
+// writeInBulk needs no id in a path. An expiry goes as a date, since what a number
+// means depends on its size.
+func (s *Source) writeInBulk(ctx context.Context, doc string, expires time.Time) error {
+	if !expires.IsZero() {
+		doc = withMember(doc, "_exp", jsonpath.Quote(expires.UTC().Format(time.RFC3339)))
+	}
+	var results []struct {
+		Rev, Error, Reason string
+		Status             int
+	}
+	r := request{method: http.MethodPost, path: s.path("_bulk_docs"), body: json.RawMessage(`{"docs":[` + doc + `]}`)}
+	switch err := s.client.call(ctx, r, &results); {
+	case err != nil:
+		return err
+	case len(results) != 1 || results[0].Error == "" && results[0].Rev == "":
+		return s.client.wrap(r, errors.New("the reply says nothing of the document"))
+	case results[0].Error == "":
+		return nil
+	}
+	result := results[0]
+	if result.Status == 0 { // CouchDB gives none.
+		result.Status = map[string]int{"conflict": http.StatusConflict, "forbidden": http.StatusForbidden, "unauthorized": http.StatusForbidden}[result.Error]
+	}
+	if result.Status == 0 {
+		return s.client.wrap(r, fmt.Errorf("%.50s: %.200s", result.Error, result.Reason))
+	}
+	err := s.client.wrap(r, &statusError{status: result.Status, Reason: result.Reason})
+	if httpx.Retryable(result.Status) {
+		return err
+	}
+	return couchflow.Reject(err)
+}
+
+func (s *Source) writeSingly(ctx context.Context, doc string, expires time.Time) error {
+	r := request{method: http.MethodPut, path: s.path(httpx.Escape(gjson.Get(doc, "_id").Str)), query: url.Values{"rev": {gjson.Get(doc, "_rev").Str}}, body: json.RawMessage(doc)}
+	if member(doc, "_deleted").Bool() {
+		r.method, r.body = http.MethodDelete, nil
+	} else if !expires.IsZero() {
+		r.query.Set("expires", strconv.FormatInt(expires.Unix(), 10))
+	}
+	err := s.client.call(ctx, r, &struct{}{})
+	if hasStatus(err, http.StatusNotFound) {
+		return &statusError{status: http.StatusConflict}
+	}
+	return err
+}
+
+// judgeWrite takes a missing stub for a conflict too: it is what CouchDB says of a
+// document that was purged.
+func judgeWrite(err error) error {
+	switch {
+	case hasStatus(err, http.StatusConflict), hasStatus(err, http.StatusPreconditionFailed):
+		return fmt.Errorf("couch: %w", couchflow.ErrConflict)
+	case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusRequestEntityTooLarge):
+		return couchflow.Reject(err)
+	}
+	return err
+}
