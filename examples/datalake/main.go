@@ -20,17 +20,11 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/blob/azureblob"
-	"github.com/couchflow/couchflow/blob/fileblob"
-	"github.com/couchflow/couchflow/blob/gcsblob"
-	"github.com/couchflow/couchflow/blob/httpblob"
-	"github.com/couchflow/couchflow/blob/s3blob"
 	"github.com/couchflow/couchflow/examples/internal/load"
+	"github.com/couchflow/couchflow/examples/internal/place"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
@@ -39,17 +33,17 @@ func main() { load.Main(run) }
 func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("datalake", flag.ExitOnError)
 	job := load.Flags(flags)
-	into := flags.String("into", "", "a `folder`, or an s3://, gs://, azure:// or https:// address")
+	into := flags.String("into", "", place.Usage)
 	printRules := flags.Bool("lifecycle", false, "print lifecycle rules for the bucket, and write nothing")
 	if _ = flags.Parse(args); flags.NArg() > 0 || *into == "" || job.Source == "" && !*printRules {
 		return errors.New("give -source and -into; -help says more")
 	}
-	place := parsePlace(*into)
+	lake := place.Parse(*into)
 	if *printRules {
-		return place.printRules(out)
+		return printLifecycle(lake, out)
 	}
 
-	store, err := place.open()
+	store, err := lake.Open()
 	if err != nil {
 		return err
 	}
@@ -58,7 +52,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	}
 	sink, err := object.New(object.Config{
 		Store:  store,
-		Prefix: place.prefix,
+		Prefix: lake.Prefix,
 		Key:    "{prefix}/dt={year}-{month}-{day}/{batch}.ndjson",
 		// Readers prefer few, large objects.
 		Batch: &object.Batch{MaxDocs: 10_000, MaxBytes: 4 << 20, MaxWait: 30 * time.Second, Gzip: true},
@@ -69,45 +63,15 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	return job.Into(ctx, sink, out)
 }
 
-type place struct{ address, scheme, bucket, prefix string }
-
-func parsePlace(address string) place {
-	p := place{address: address}
-	if scheme, rest, isURL := strings.Cut(address, "://"); isURL {
-		if p.scheme = scheme; !strings.HasPrefix(scheme, "http") {
-			p.bucket, p.prefix, _ = strings.Cut(rest, "/")
-		}
-	}
-	return p
-}
-
-func (p place) open() (blob.Store, error) {
-	switch p.scheme {
-	case "":
-		return fileblob.New(fileblob.Config{Root: p.address})
-	case "s3":
-		return s3blob.New(s3blob.Config{Bucket: p.bucket})
-	case "gs":
-		return gcsblob.New(gcsblob.Config{Bucket: p.bucket})
-	case "azure":
-		return azureblob.New(azureblob.Config{
-			Container: p.bucket, AccountName: os.Getenv("AZURE_STORAGE_ACCOUNT"), ConnectionString: os.Getenv("AZURE_STORAGE_CONNECTION_STRING"),
-		})
-	case "http", "https":
-		return httpblob.New(httpblob.Config{URL: p.address})
-	}
-	return nil, fmt.Errorf("%s:// is none of s3, gs, azure, http and https", p.scheme)
-}
-
-func (p place) printRules(out io.Writer) (err error) {
+func printLifecycle(p place.Place, out io.Writer) (err error) {
 	var rules []byte
-	switch lifecycle := (blob.Lifecycle{Prefix: p.prefix, CoolAfter: 30, ArchiveAfter: 365}); p.scheme {
+	switch lifecycle := (blob.Lifecycle{Prefix: p.Prefix, CoolAfter: 30, ArchiveAfter: 365}); p.Scheme {
 	case "s3":
 		rules, err = lifecycle.S3()
 	case "gs":
 		rules, err = lifecycle.GCS()
 	case "azure":
-		rules, err = lifecycle.Azure(p.bucket)
+		rules, err = lifecycle.Azure(p.Bucket)
 	default:
 		err = errors.New("only s3, gs and azure have lifecycle rules")
 	}

@@ -3,6 +3,9 @@ package main
 import (
 	"context"
 	"fmt"
+	"io/fs"
+	"os"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
@@ -11,7 +14,7 @@ import (
 )
 
 // demonstrate syncs sample orders, and then changes them while the pipeline runs.
-func demonstrate(ctx context.Context, sink table, out *console) error {
+func demonstrate(ctx context.Context, sink table, folder string, out *console) error {
 	server := couchtest.NewServer(couchtest.Options{})
 	defer server.Close()
 	orders := server.DB("orders")
@@ -21,9 +24,15 @@ func demonstrate(ctx context.Context, sink table, out *console) error {
 			return err
 		}
 	}
+	for _, id := range []string{"order:1", "order:3", "order:5"} {
+		receipt := strings.NewReader("Thank you for " + id + ".\n")
+		if _, err := orders.Attach(id, "receipt.txt", "text/plain", receipt, receipt.Size()); err != nil {
+			return err
+		}
+	}
 
 	stored := make(chan string, 16)
-	pipeline, err := newPipeline(orders.URL(), sink, couchflow.WithAfterWrite(func(_ context.Context, c couchflow.Change) error {
+	pipeline, err := newPipeline(orders.URL(), folder, sink, couchflow.WithAfterWrite(func(_ context.Context, c couchflow.Change) error {
 		stored <- fmt.Sprintf("%s %s", c.Op, c.ID)
 		return nil
 	}))
@@ -40,6 +49,9 @@ func demonstrate(ctx context.Context, sink table, out *console) error {
 	if err := out.showRows(ctx, sink.DB()); err != nil {
 		return err
 	}
+	if err := showFiles(folder, out); err != nil {
+		return err
+	}
 
 	out.say("\nFollowing the feed, while order:2 is shipped and order:4 deleted.")
 	running, stop := context.WithCancel(ctx)
@@ -54,6 +66,15 @@ func demonstrate(ctx context.Context, sink table, out *console) error {
 		return err
 	}
 	return out.showRows(ctx, sink.DB())
+}
+
+func showFiles(folder string, out *console) error {
+	names, err := fs.Glob(os.DirFS(folder), "attachments/*/*")
+	out.say("\nCopied and verified %d attachments, to which their rows now link:", len(names))
+	for _, name := range names {
+		out.say("  %s", name)
+	}
+	return err
 }
 
 func changeOrders(ctx context.Context, orders *couchtest.DB, stored <-chan string, out *console) error {

@@ -1,7 +1,8 @@
 // Quickstart copies a CouchDB database into a table.
 //
 // With no flags it needs only Go: it syncs sample orders from an embedded server
-// into a temporary SQLite file, and then shows an update and a delete arriving.
+// into a temporary SQLite file and their attachments into a folder, and then shows
+// an update and a delete arriving.
 //
 //	go run ./examples/quickstart
 //
@@ -9,7 +10,7 @@
 // from its checkpoint when run again:
 //
 //	go run ./examples/quickstart -source http://admin:secret@localhost:5984/orders \
-//		-postgres postgres://postgres@localhost/postgres -follow
+//		-postgres postgres://postgres@localhost/postgres -files ./files -follow
 package main
 
 import (
@@ -26,6 +27,8 @@ import (
 	"syscall"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/blob/fileblob"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
 	"github.com/couchflow/couchflow/sink/postgres"
@@ -34,8 +37,8 @@ import (
 )
 
 type options struct {
-	source, postgres, sqlite string
-	follow, startOver        bool
+	source, postgres, sqlite, files string
+	follow, startOver               bool
 }
 
 func main() {
@@ -43,6 +46,7 @@ func main() {
 	flag.StringVar(&opts.source, "source", "", "`URL` of a CouchDB database (default: embedded sample orders)")
 	flag.StringVar(&opts.postgres, "postgres", "", "write to the PostgreSQL database at this `URL`")
 	flag.StringVar(&opts.sqlite, "sqlite", "", "write to this SQLite `file` (default: a temporary one)")
+	flag.StringVar(&opts.files, "files", "", "copy attachments into this `folder`")
 	flag.BoolVar(&opts.follow, "follow", false, "after catching up, follow the feed until interrupted")
 	flag.BoolVar(&opts.startOver, "start-over", false, "read from the beginning if the source was replaced since the last run")
 	flag.Parse()
@@ -70,7 +74,9 @@ func run(ctx context.Context, opts options, args []string, out *console) (err er
 		}
 		defer func() { _ = os.RemoveAll(dir) }()
 		opts.sqlite = filepath.Join(dir, "documents.db")
-		if opts.source != "" {
+		if opts.source == "" {
+			opts.files = filepath.Join(dir, "files")
+		} else {
 			out.say("Writing to a temporary file. To keep the copy, add -sqlite FILE or -postgres URL.")
 		}
 	}
@@ -81,7 +87,7 @@ func run(ctx context.Context, opts options, args []string, out *console) (err er
 	defer func() { err = errors.Join(err, sink.Close()) }()
 
 	if opts.source == "" {
-		return demonstrate(ctx, sink, out)
+		return demonstrate(ctx, sink, opts.files, out)
 	}
 	return copyDatabase(ctx, opts, sink, out)
 }
@@ -101,10 +107,22 @@ func openSink(opts options) (table, error) {
 }
 
 // newPipeline keeps the checkpoint and the dead letters beside the documents.
-func newPipeline(url string, sink table, extra ...couchflow.Option) (*couchflow.Pipeline, error) {
+// With a folder, it copies their attachments there.
+func newPipeline(url, folder string, sink table, extra ...couchflow.Option) (*couchflow.Pipeline, error) {
 	source, err := couch.New(couch.Config{URL: url})
 	if err != nil {
 		return nil, err
+	}
+	if folder != "" {
+		store, err := fileblob.New(fileblob.Config{Root: folder})
+		if err != nil {
+			return nil, err
+		}
+		files, err := attach.New(attach.Config{Source: source, Store: store})
+		if err != nil {
+			return nil, err
+		}
+		extra = append(extra, couchflow.WithAttachments(files))
 	}
 	return couchflow.New("quickstart", append(extra,
 		couchflow.WithSource(source),
@@ -120,7 +138,7 @@ func copyDatabase(ctx context.Context, opts options, sink table, out *console) e
 	if opts.startOver {
 		extra = append(extra, couchflow.WithStartOver())
 	}
-	pipeline, err := newPipeline(opts.source, sink, extra...)
+	pipeline, err := newPipeline(opts.source, opts.files, sink, extra...)
 	if err != nil {
 		return err
 	}

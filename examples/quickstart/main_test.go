@@ -23,7 +23,7 @@ func TestDemonstrationLeavesNothingBehind(t *testing.T) {
 	t.Setenv("TMPDIR", dir)
 	out, err := quickstart(t, options{})
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)has 5 rows.*order:4 .*arrived: upsert order:2.*arrived: delete order:4.*has 4 rows.*order:2 +2-.*shipped`, out)
+	require.Regexp(t, `(?s)has 5 rows.*order:4 .*3 attachments.*/receipt.txt.*arrived: upsert order:2.*arrived: delete order:4.*has 4 rows.*order:2 +2-.*shipped`, out)
 	entries, _ := os.ReadDir(dir)
 	require.Empty(t, entries)
 }
@@ -44,6 +44,16 @@ func TestResumesAndStartsOverOnRequest(t *testing.T) {
 	opts.startOver = true
 	_, err = quickstart(t, opts)
 	require.NoError(t, err)
+}
+
+func TestCopiesAttachmentsOnRequest(t *testing.T) {
+	db, folder := testenv.RealCouch(t), t.TempDir()
+	db.Put("doc", `"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`)
+	_, err := quickstart(t, options{source: db.URL, files: folder})
+	require.NoError(t, err)
+	content, err := os.ReadFile(filepath.Join(folder, "attachments", "doc", "a.txt"))
+	require.NoError(t, err)
+	require.Equal(t, "hi", string(content))
 }
 
 func TestCopies100000DocumentsFromCouchDBToPostgreSQL(t *testing.T) {

@@ -48,11 +48,14 @@ func EachServer(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Helper()
 	EachCouch(t, test)
 	EachGateway(t, test)
-	t.Run("couchtest as Edge Server", func(t *testing.T) {
-		db := NewCouch(t, fakeServer(t, couchtest.EdgeServer).URL())
-		db.Kind = couchtest.EdgeServer
-		test(t, db)
-	})
+	t.Run("couchtest as Edge Server", func(t *testing.T) { test(t, FakeEdge(t)) })
+}
+
+// FakeEdge returns an empty database on couchtest's Edge Server.
+func FakeEdge(t testing.TB) *Couch {
+	db := NewCouch(t, fakeServer(t, couchtest.EdgeServer).URL())
+	db.Kind = couchtest.EdgeServer
+	return db
 }
 
 // NewDatabase creates a database on a bucket of its own, with further members of

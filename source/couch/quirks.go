@@ -58,23 +58,33 @@ func joinEscaped(segments []string, escape func(string) string) string {
 	return strings.Join(escaped, "/")
 }
 
+// escapeSegment also escapes the dots that a proxy would take for a way up.
+func escapeSegment(s string) string {
+	if isDots(s) {
+		return strings.Repeat("%2E", len(s))
+	}
+	return httpx.Escape(s)
+}
+
+func isDots(s string) bool { return s == "." || s == ".." }
+
 // couchDBPath leaves the slash of a design document, or CouchDB would redirect.
 func couchDBPath(id string, name ...string) string {
 	segments := []string{id}
 	if isDesignDoc(id) {
 		segments = strings.SplitN(id, "/", 2)
 	}
-	return joinEscaped(append(segments, name...), httpx.Escape)
+	return joinEscaped(append(segments, name...), escapeSegment)
 }
 
 // gatewayPath escapes twice where it must. Sync Gateway decodes a path twice unless
 // that has an escaped slash, and redirects one with dots for a segment.
 func gatewayPath(id string, name ...string) string {
 	segments := append([]string{id}, name...)
-	if !slices.ContainsFunc(segments, func(s string) bool { return strings.Contains(s, "%") || s == "." || s == ".." }) {
+	if !slices.ContainsFunc(segments, func(s string) bool { return strings.Contains(s, "%") || isDots(s) }) {
 		return joinEscaped(segments, httpx.Escape)
 	}
-	return joinEscaped(segments, func(s string) string { return httpx.Escape(strings.ReplaceAll(httpx.Escape(s), ".", "%2E")) })
+	return joinEscaped(segments, func(s string) string { return httpx.Escape(escapeSegment(s)) })
 }
 
 // edgePath leads to the property that holds a blob, to which its name points.
@@ -90,5 +100,5 @@ func edgePath(id string, name ...string) string {
 			segments = append(segments, strings.NewReplacer("~1", "/", "~0", "~").Replace(property))
 		}
 	}
-	return joinEscaped(segments, httpx.Escape)
+	return joinEscaped(segments, escapeSegment)
 }

@@ -44,16 +44,17 @@ func Flags(flags *flag.FlagSet) *Copy {
 }
 
 // Into runs the copy. It fails if a document was rejected, after storing all the others.
-func (c Copy) Into(ctx context.Context, sink couchflow.Sink, out io.Writer) (err error) {
+func (c Copy) Into(ctx context.Context, sink couchflow.Sink, out io.Writer) error {
 	source, err := couch.New(couch.Config{URL: c.Source})
 	if err != nil {
 		return err
 	}
-	options := []couchflow.Option{
-		couchflow.WithSource(source),
-		couchflow.WithSink(sink),
-		couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))),
-	}
+	return c.Run(ctx, out, couchflow.WithSource(source), couchflow.WithSink(sink))
+}
+
+// Run is Into for a program that gives the source and the other parts itself.
+func (c Copy) Run(ctx context.Context, out io.Writer, options ...couchflow.Option) (err error) {
+	options = append(options, couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))))
 	if c.State == "" {
 		options = append(options, couchflow.WithDLQ(dlq.NewMemory()))
 	} else {

@@ -1,0 +1,179 @@
+package attach
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/base64"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+// A document is a body with the files that it lists.
+type document struct {
+	text, rev string
+	files     []*file
+	// links and failures are what we have recorded in it, or none.
+	links    map[string]link
+	failures map[string]failure
+}
+
+// mayHaveFiles spares most documents from being parsed.
+func (h *Handler) mayHaveFiles(req couchflow.AttachmentRequest) bool {
+	has := func(text string) bool { return bytes.Contains(req.SourceDoc, []byte(text)) }
+	return len(req.Change.Attachments) > 0 || has(`"_attachments"`) || has(`"blob"`) && has(`"@type"`) || has(h.cfg.Field) ||
+		len(h.embedded) > 0 && gjson.GetBytes(req.SourceDoc, gjson.Escape(h.embedded[0].Name)).Exists()
+}
+
+// parse reads a body that the source sent. Its error rejects the document.
+func (h *Handler) parse(body []byte) (*document, error) {
+	text, err := jsonpath.Body(body)
+	if err != nil {
+		return nil, couchflow.Reject(fmt.Errorf("attach: %w", err))
+	}
+	d := &document{text: text, rev: gjson.Get(text, "_rev").Str, links: records[link](text, h.cfg.Field), failures: records[failure](text, failuresField)}
+	if stubs := gjson.Get(text, "_attachments"); stubs.IsObject() {
+		for name, stub := range stubs.ForEach {
+			d.files = append(d.files, fileOf(name.Str, stub, inStub))
+		}
+	}
+	stubs := d.files
+	h.editBlobs(text, func(blob *file, value string) string {
+		if len(backersOf(blob, stubs)) == 0 {
+			d.files = append(d.files, blob)
+		}
+		return value
+	})
+	_, err = h.editEmbedded(text, func(f *file, value string) string {
+		d.files = append(d.files, f)
+		return value
+	})
+	return d, err
+}
+
+// fileOf reads a stub or a blob. It copies what a write-back keeps.
+func fileOf(name string, stub gjson.Result, place place) *file {
+	text := func(member string) string { return strings.Clone(stub.Get(member).Str) }
+	f := &file{place: place, encodedLength: stub.Get("encoded_length").Int(), Attachment: couchflow.Attachment{
+		Name: strings.Clone(name), ContentType: text("content_type"), Digest: text("digest"), Length: -1, RevPos: int(stub.Get("revpos").Int()),
+	}}
+	if length := stub.Get("length"); length.Type == gjson.Number {
+		f.Length = length.Int()
+	}
+	if data := stub.Get("data"); data.Type == gjson.String {
+		if content, err := decode(data.Str); err == nil {
+			f.setInline(content)
+			f.inlineGzipped = text("encoding") == "gzip"
+		}
+	}
+	return f
+}
+
+func (f *file) setInline(content []byte) {
+	if f.inline = content; f.Digest == "" {
+		sum := sha256.Sum256(content)
+		f.Digest = "sha256-" + base64.StdEncoding.EncodeToString(sum[:])
+	}
+	if f.Length < 0 {
+		f.Length = int64(len(content))
+	}
+}
+
+// decode takes either alphabet, with or without padding and line ends. Its result is not nil.
+func decode(text string) ([]byte, error) {
+	encoding := base64.RawStdEncoding
+	if strings.ContainsAny(text, "-_") {
+		encoding = base64.RawURLEncoding
+	}
+	return encoding.DecodeString(strings.TrimRight(text, "=\r\n"))
+}
+
+// editBlobs replaces each Couchbase Lite blob in a body with what edit returns. A
+// blob is named as Sync Gateway names its attachment.
+func (h *Handler) editBlobs(body string, edit func(blob *file, value string) string) string {
+	var walk func(value, name string) string
+	walk = func(value, name string) string {
+		if !jsonpath.IsContainer(value) || !strings.Contains(value, `"@type"`) {
+			return value
+		}
+		c, isRoot := jsonpath.Open(value), name == "blob_"
+		if i := c.Find("@type"); i >= 0 && c.Children[i].Value == `"blob"` && !isRoot {
+			if blob := fileOf(name, gjson.Parse(value), inBlob); blob.Digest != "" {
+				return edit(blob, value)
+			}
+		}
+		for i, child := range c.Children {
+			if !isRoot || child.Name != "_attachments" {
+				c.Set(i, walk(child.Value, name+"/"+segmentOf(c, i)))
+			}
+		}
+		return c.String()
+	}
+	return walk(body, "blob_")
+}
+
+// segmentOf spells child i as a JSON pointer does.
+func segmentOf(c *jsonpath.Container, i int) string {
+	if c.IsArray {
+		return strconv.Itoa(i)
+	}
+	return strings.NewReplacer("~", "~0", "/", "~1").Replace(c.Children[i].Name)
+}
+
+// backersOf returns the stubs that have a blob's content, its namesake first. In a
+// database that was moved to CouchDB, the name is all that they share.
+func backersOf(blob *file, stubs []*file) (backers []*file) {
+	for _, stub := range stubs {
+		switch same := stub.Digest == blob.Digest; {
+		case stub.place != inStub:
+		case stub.Name == blob.Name && (same || algorithmOf(stub.Digest) != algorithmOf(blob.Digest)):
+			backers = slices.Insert(backers, 0, stub)
+		case same:
+			backers = append(backers, stub)
+		}
+	}
+	return backers
+}
+
+// without returns the body less some files. Wherever else it had one, it gets the link.
+func (h *Handler) without(d *document, removed map[identity]*file) string {
+	body := jsonpath.Open(d.text)
+	if stubs := jsonpath.Open(gjson.Get(d.text, "_attachments").Raw); stubs != nil {
+		left := len(stubs.Children)
+		for i, stub := range stubs.Children {
+			if removed[identity{stub.Name, gjson.Get(stub.Value, "digest").Str}] != nil {
+				stubs.Set(i, "")
+				left--
+			}
+		}
+		if body.Put("_attachments", stubs.String()); left == 0 {
+			body.Put("_attachments", "")
+		}
+	}
+	replace := func(f *file, value string) string {
+		if f = removed[f.identity()]; f == nil {
+			return value
+		}
+		c := cmp.Or(jsonpath.Open(value), jsonpath.Open("{}"))
+		c.Put("@type", "")
+		c.Put("data", "")
+		c.Put("url", jsonpath.Quote(f.link.URL))
+		c.Put("key", jsonpath.Quote(f.link.Key))
+		return c.String()
+	}
+	text, _ := h.editEmbedded(body.String(), replace) // It was parsed before.
+	return h.editBlobs(text, func(blob *file, value string) string {
+		backers := backersOf(blob, d.files)
+		if slices.ContainsFunc(backers, func(stub *file) bool { return removed[stub.identity()] == nil }) {
+			return value
+		}
+		return replace(append(backers, blob)[0], value)
+	})
+}

@@ -1,0 +1,96 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+func parseEmbeddedField(cfg Config) (jsonpath.Path, error) {
+	if cfg.EmbeddedField == "" {
+		return nil, nil
+	}
+	path, err := jsonpath.Parse(cfg.EmbeddedField)
+	switch {
+	case err != nil:
+		return nil, err
+	case slices.ContainsFunc(path, func(s jsonpath.Step) bool { return s.Kind != jsonpath.ByName }):
+		return nil, errors.New("the path must be of names alone; they lead through arrays too")
+	case path[0].Name == cfg.Field || path[0].Name == failuresField || strings.HasPrefix(path[0].Name, "_"):
+		return nil, errors.New("the field is the server's or couchflow's own")
+	}
+	return path, nil
+}
+
+// editEmbedded replaces each file in the EmbeddedField with what edit returns. A
+// file is a string, or an object with one in "data", and is named by where it is.
+func (h *Handler) editEmbedded(body string, edit func(f *file, value string) string) (_ string, err error) {
+	if h.embedded == nil {
+		return body, nil
+	}
+	var walk func(value, name string, rest jsonpath.Path) string
+	walk = func(value, name string, rest jsonpath.Path) string {
+		if len(rest) == 0 {
+			f, isLeaf, leafErr := embeddedFile(name[1:], gjson.Parse(value))
+			if err = cmp.Or(err, leafErr); f != nil {
+				return edit(f, value)
+			} else if isLeaf {
+				return value
+			}
+		}
+		c := jsonpath.Open(value)
+		if c == nil {
+			return value
+		}
+		for i, child := range c.Children {
+			next, leads := rest, true
+			if len(rest) > 0 {
+				next, leads = rest.Follow(c, i)
+			}
+			if leads {
+				c.Set(i, walk(child.Value, name+"/"+segmentOf(c, i), next))
+			}
+		}
+		return c.String()
+	}
+	return walk(body, "", h.embedded), err
+}
+
+// embeddedFile returns the file that a value is, if any, and whether there can be
+// none inside it.
+func embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ error) {
+	data, f := value, &file{place: inField, Attachment: couchflow.Attachment{Name: name, Length: -1}}
+	if value.IsObject() {
+		text := func(member string) string { return strings.Clone(value.Get(gjson.Escape(member)).Str) }
+		data, f.ContentType = value.Get("data"), text("content_type")
+		fileName := cmp.Or(text("filename"), text("name"))
+		if fileName != "" {
+			f.Name += "/" + fileName
+		}
+		if text("@type") == "blob" {
+			return nil, true, nil
+		} else if data.Type != gjson.String { // A file that has no content yet, or was moved out.
+			return nil, fileName != "" || f.ContentType != "" || text("url") != "", nil
+		}
+	}
+	if data.Str == "" {
+		return nil, !data.IsArray(), nil
+	}
+	encoded := data.Str
+	if header, rest, ok := strings.Cut(encoded, ";base64,"); ok && strings.HasPrefix(header, "data:") {
+		encoded, f.ContentType = rest, cmp.Or(f.ContentType, strings.Clone(header[len("data:"):]))
+	}
+	content, err := decode(encoded)
+	if err != nil {
+		return nil, true, couchflow.Reject(fmt.Errorf("attach: the embedded file %q is not base64", name))
+	}
+	f.setInline(content)
+	return f, true, nil
+}

@@ -1,0 +1,87 @@
+package attach
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/blobkit"
+)
+
+const unknownType = "application/octet-stream"
+
+// A Filter chooses files by what their stubs say. The others stay in the source,
+// and their documents are delivered all the same. The zero value takes every file.
+type Filter struct {
+	// Types, if there are any, are the content types to take, such as "image/*".
+	// RejectTypes are left out even so.
+	Types, RejectTypes []string
+	// MinSize and MaxSize are in bytes. A MaxSize of 0 is no limit.
+	MinSize, MaxSize int64
+	// MaxTotal leaves out all the files of a document if the chosen ones add up to more.
+	MaxTotal int64
+	// Name is a regular expression that must match somewhere in the name.
+	Name string
+}
+
+type filter struct {
+	Filter
+	name *regexp.Regexp
+}
+
+func newFilter(f Filter, mistakes *blobkit.Mistakes) filter {
+	for _, list := range []*[]string{&f.Types, &f.RejectTypes} {
+		*list = slices.Clone(*list)
+		for i, given := range *list {
+			pattern := mediaType(given)
+			if pattern == "*" {
+				pattern = "*/*"
+			}
+			_, err := path.Match(pattern, "")
+			mistakes.If(err != nil || strings.TrimSpace(given) == "" || strings.Count(pattern, "/") != 1, fmt.Sprintf("the Filter's type %q must look like image/png or image/*", given))
+			(*list)[i] = pattern
+		}
+	}
+	mistakes.If(f.MinSize < 0 || f.MaxSize < 0 || f.MaxTotal < 0, "the sizes of Filter cannot be negative")
+	mistakes.If(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize is above MaxSize")
+	name, err := regexp.Compile(f.Name)
+	mistakes.Note("Filter.Name", err)
+	return filter{f, name}
+}
+
+func mediaType(contentType string) string {
+	name, _, _ := strings.Cut(contentType, ";")
+	return cmp.Or(strings.ToLower(strings.TrimSpace(name)), unknownType)
+}
+
+// apply marks the files to leave out as skipped.
+func (f filter) apply(files []*file) {
+	var total int64
+	for _, file := range only(files, pending) {
+		if f.admits(file) {
+			total += max(file.size(), 0)
+		} else {
+			file.state = skipped
+		}
+	}
+	if f.MaxTotal > 0 && total > f.MaxTotal {
+		for _, file := range files {
+			file.state = skipped
+		}
+	}
+}
+
+func (f filter) admits(file *file) bool {
+	kind, subtype, _ := strings.Cut(mediaType(file.ContentType), "/")
+	matches := func(pattern string) bool {
+		ok, _ := path.Match(pattern, kind+"/"+strings.ReplaceAll(subtype, "/", "_")) // The pattern was checked.
+		return ok
+	}
+	if size := file.size(); size >= 0 && (size < f.MinSize || f.MaxSize > 0 && size > f.MaxSize) {
+		return false
+	}
+	return (len(f.Types) == 0 || slices.ContainsFunc(f.Types, matches)) && !slices.ContainsFunc(f.RejectTypes, matches) && f.name.MatchString(file.Name)
+}

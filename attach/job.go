@@ -1,0 +1,201 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/blobkey"
+	"github.com/couchflow/couchflow/internal/jsonpath"
+)
+
+var errMissing = errors.New("the source does not have the file")
+
+// A job is one attempt at the files of one change.
+type job struct {
+	*Handler
+	change couchflow.Change
+	doc    *document
+	server couchflow.ServerFeatures
+	dryRun bool
+	// lastTry is set once the change has had all of Config.Tries.
+	lastTry bool
+}
+
+// newJob marks the files that are not to be copied.
+func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, doc *document) (*job, error) {
+	server, err := h.cfg.Source.Features(ctx)
+	if err != nil {
+		return nil, err
+	} else if server.Origin != req.Change.Origin {
+		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but Source is %q", req.Change.Origin, server.Origin))
+	}
+	env := couchflow.EnvFrom(ctx)
+	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
+	kept := map[string]bool{} // A transformer leaves a file out by dropping it there.
+	for _, a := range req.Change.Attachments {
+		kept[a.Name] = true
+	}
+	for _, f := range doc.files {
+		switch {
+		case f.place == inStub && !kept[f.Name]:
+			f.state = skipped
+		case f.inline == nil && server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil:
+			f.state = skipped
+			h.edgeOnce.Do(func() {
+				env.Logger.WarnContext(ctx, "attachments are skipped on this server; Fetch.EdgeBlobs reads them with its API for blobs, and Fetch.Upstream from Sync Gateway", "server", server.Name)
+			})
+		}
+	}
+	if h.filter.apply(doc.files); req.Failures == 0 && len(doc.files) > 0 {
+		count(ctx, detected, 1)
+		count(ctx, skippedFiles, len(only(doc.files, skipped)))
+	}
+	return &job{Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun, lastTry: req.Failures+1 >= h.cfg.Tries}, nil
+}
+
+// copyFiles returns nil if every file is stored, skipped or forgiven.
+func (j *job) copyFiles(ctx context.Context) error {
+	if !j.dryRun {
+		if err := j.locateAll(ctx); err != nil {
+			return err
+		}
+	}
+	if j.cfg.Store != nil {
+		j.fetchAll(ctx)
+	}
+	err := j.verdict(ctx)
+	switch {
+	case j.dryRun && err == nil:
+		j.census.add(j.doc.files)
+	case err != nil && j.cfg.OnPartial == RequireAll && ctx.Err() == nil:
+		j.discard(ctx, j.doc, only(j.doc.files, stored))
+	}
+	return err
+}
+
+func (j *job) locateAll(ctx context.Context) error {
+	values := &blobkey.Values{Change: &j.change, Job: couchflow.EnvFrom(ctx).Job, Time: time.Now()}
+	wanted := only(j.doc.files, pending)
+	for _, f := range wanted {
+		var err error
+		values.File = &f.Attachment
+		if f.Key, err = j.key.Key(values); err != nil {
+			return couchflow.Reject(fmt.Errorf("attach: the key: %w", err))
+		}
+	}
+	j.each(wanted, func(f *file) error { return j.locate(ctx, f) })
+	return nil
+}
+
+// each works on files concurrently. One that fails does not stop the others, whose
+// progress the next attempt keeps.
+func (j *job) each(files []*file, work func(*file) error) {
+	if len(files) == 1 {
+		files[0].fail(work(files[0]))
+		return
+	}
+	var group errgroup.Group
+	group.SetLimit(j.cfg.Fetch.PerDocument)
+	for _, f := range files {
+		group.Go(func() error {
+			err := couchflow.Fatal(errors.New("the call ended its goroutine"))
+			defer func() {
+				if cause := recover(); cause != nil { // The pipeline guards only its own goroutines.
+					err = couchflow.Fatal(fmt.Errorf("panic: %v", cause))
+				}
+				f.fail(err)
+			}()
+			err = work(f)
+			return nil
+		})
+	}
+	_ = group.Wait() // Each file has its own error.
+}
+
+// verdict returns the gravest failure that the policies do not forgive.
+func (j *job) verdict(ctx context.Context) (gravest error) {
+	rank := func(err error) int {
+		return slices.Index([]couchflow.Class{couchflow.ClassRejected, couchflow.ClassTransient, couchflow.ClassFatal}, couchflow.ClassOf(err))
+	}
+	for _, f := range only(j.doc.files, failed, missing) {
+		if err := j.classify(j.judge(f)); err != nil && (gravest == nil || rank(err) > rank(gravest)) {
+			gravest = fmt.Errorf("attach: the file %q: %w", f.Name, err)
+		}
+	}
+	if gravest != nil && couchflow.ClassOf(gravest) != couchflow.ClassRejected {
+		return gravest
+	}
+	absent := only(j.doc.files, missing)
+	count(ctx, missingFiles, len(absent))
+	for _, f := range only(j.doc.files, failed, missing) {
+		if gravest == nil {
+			j.warn(ctx, "an attachment was not copied", "attachment", f.Name, "error", cmp.Or(f.err, errMissing))
+		}
+	}
+	if gravest == nil && len(absent) > 0 && len(only(j.doc.files, stored, verified)) > 0 {
+		count(ctx, partialSuccesses, 1)
+	}
+	return gravest
+}
+
+// judge returns nil if a file that was not copied is forgiven. A dry run only
+// reports what would be rejected.
+func (j *job) judge(f *file) error {
+	err := f.err
+	switch {
+	case f.state == missing && j.cfg.OnMissing == RetryMissing && !j.lastTry:
+		return couchflow.Transient(errMissing)
+	case f.state == missing && (j.cfg.OnMissing == FailMissing || j.cfg.OnPartial != Continue):
+		err = couchflow.Reject(errMissing)
+	case errors.Is(err, errDamaged) && j.lastTry:
+		err = couchflow.Reject(err)
+	}
+	if j.dryRun && couchflow.ClassOf(err) == couchflow.ClassRejected {
+		return nil
+	}
+	return err
+}
+
+func (j *job) warn(ctx context.Context, message string, args ...any) {
+	couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, message, append([]any{"doc_id", j.change.ID}, args...)...)
+}
+
+// result gives the sink's copy all the links, even if a transformer dropped the
+// earlier ones: for a file that was moved out, they are all that is left.
+func (j *job) result() (couchflow.Handled, error) {
+	c, copies := j.change, only(j.doc.files, stored)
+	if len(j.doc.links) == 0 && len(only(j.doc.files, stored, missing)) == 0 {
+		return couchflow.Handled{Change: c}, nil
+	}
+	body, err := jsonpath.Body(c.Doc)
+	if err != nil {
+		return couchflow.Handled{}, couchflow.Reject(fmt.Errorf("attach: the transformed document cannot take links: %w", err))
+	}
+	if body, _, err = j.record(body, j.doc, j.doc.files, func(*link) {}); err != nil {
+		return couchflow.Handled{}, err
+	}
+	c.Doc, c.Attachments = []byte(body), slices.Clone(c.Attachments)
+	for _, f := range copies {
+		a := f.Attachment
+		a.Key, a.URL = f.link.Key, f.link.address()
+		if i := slices.IndexFunc(c.Attachments, func(listed couchflow.Attachment) bool { return listed.Name == a.Name }); i >= 0 {
+			c.Attachments[i] = a
+		} else {
+			c.Attachments = append(c.Attachments, a)
+		}
+	}
+	handled := couchflow.Handled{Change: c}
+	// A design document is the database's own code, and stays as it is.
+	if len(copies) > 0 && len(j.cfg.WriteBack.Actions) > 0 && !strings.HasPrefix(c.ID, "_design/") {
+		handled.WriteBack, err = j.prepareWriteBack()
+	}
+	return handled, err
+}

@@ -1,0 +1,209 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/blobkey"
+	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// The metadata of an object. It is read after upgrades, so it must not change.
+const (
+	metaDigest     = "couchflow_digest"
+	metaSize       = "couchflow_size"
+	metaOwner      = "couchflow_owner"
+	metaUploadedAt = "couchflow_uploaded_at"
+	metaUnverified = "couchflow_unverified"
+)
+
+func hashOf(parts ...string) string {
+	var text []byte
+	for _, part := range parts {
+		text = fmt.Appendf(text, "%d:%s", len(part), part)
+	}
+	return fmt.Sprintf("%.20x", sha256.Sum256(text))
+}
+
+func (j *job) owner() string { return hashOf(j.change.Origin, j.change.ID) }
+
+func (j *job) metadataOf(f *file, size int64, isVerified bool, at time.Time) map[string]string {
+	metadata := map[string]string{metaOwner: j.owner(), metaUploadedAt: timestamp(at)}
+	if size > 0 {
+		metadata[metaSize] = strconv.FormatInt(size, 10)
+	}
+	if digest := map[string]string{metaDigest: f.Digest}; f.Digest != "" && blobkit.CheckMetadata(digest, false) == nil {
+		metadata[metaDigest] = f.Digest
+	}
+	if !isVerified {
+		metadata[metaUnverified] = "true"
+	}
+	return metadata
+}
+
+// A sighting is what the store says of a file's key.
+type sighting int
+
+const (
+	// unknown is from a store that cannot be asked, or does not keep enough to tell.
+	unknown sighting = iota
+	absent
+	otherContent
+	sameContent
+)
+
+// locate settles a file that is in the store already.
+func (j *job) locate(ctx context.Context, f *file) error {
+	_, isOwnWrite := j.doc.ownWrite()
+	reuse := !j.cfg.Recopy || isOwnWrite
+	old, isLinked := j.usableLink(ctx, f)
+	keys := []string{f.Key}
+	if isLinked && old.Key != f.Key {
+		keys = []string{old.Key, f.Key}
+	}
+	for _, key := range keys {
+		seen, info, err := j.look(ctx, f, key)
+		switch f.wasAbsent = seen == absent && key == f.Key; {
+		case err != nil:
+			countFailure(ctx, uploadErrors)
+			return err
+		case reuse && seen == sameContent:
+			count(ctx, alreadyStored, 1)
+			return j.adopt(ctx, f, key, info, newHash(f.Digest) != nil)
+		// The link is good enough to spare an upload, but not to remove anything.
+		case reuse && seen == unknown && isLinked && key == old.Key && (isOwnWrite || !j.cfg.WriteBack.removes()):
+			count(ctx, alreadyStored, 1)
+			f.state, f.link = stored, old
+			return nil
+		}
+	}
+	return nil
+}
+
+// usableLink returns the document's link to this very file in this store. Its key
+// may be another only where the template gives a new one each time.
+func (j *job) usableLink(ctx context.Context, f *file) (_ link, ok bool) {
+	old, ok := j.doc.links[f.Name]
+	_, drifts := j.key.Uses(func(name string, p blobkey.Placeholder) bool {
+		return p.Moves && !blobkey.IsField(name) && !slices.Contains([]string{"digest", "digest_hex", "length", "content_type"}, name)
+	})
+	if !ok || old.Digest != f.Digest || old.Key != f.Key && !drifts {
+		return old, false
+	}
+	address, err := j.cfg.Store.URL(ctx, old.Key)
+	return old, err == nil && address == old.address()
+}
+
+// look asks the store about f's own key, or one that a link names. Anyone can write
+// a link, so that object must show that it belongs to this document.
+func (j *job) look(ctx context.Context, f *file, key string) (sighting, blob.Info, error) {
+	info, err := j.stat(ctx, key)
+	owner, isOwnKey := info.Metadata[metaOwner], key == f.Key
+	switch {
+	case errors.Is(err, blob.ErrNotFound) && j.sight.Load() != blind:
+		return absent, info, nil
+	case errors.Is(err, blob.ErrNotFound) || cannotAsk(err):
+		return unknown, info, nil
+	case err != nil:
+		return unknown, info, err
+	case owner == "" && isOwnKey && hasDigest(j.key) && f.Digest != "" && f.Length >= 0 && info.Size == f.Length:
+		return sameContent, info, nil
+	case owner == "":
+		return unknown, info, nil
+	case owner != j.owner() && isOwnKey && !hasDigest(j.key):
+		return unknown, info, couchflow.Fatal(errors.New("its key holds a file from another origin; put {origin} in the Key, or if that was this database, give the source its old Origin"))
+	case owner != j.owner() && !isOwnKey, f.Digest == "", info.Metadata[metaDigest] != f.Digest:
+		return otherContent, info, nil
+	case info.Size >= 0 && info.Metadata[metaSize] != "" && info.Metadata[metaSize] != strconv.FormatInt(info.Size, 10): // An HTTP server kept half an upload.
+		return otherContent, info, nil
+	case info.Metadata[metaUnverified] != "" && !j.cfg.Fetch.SkipDigest && newHash(f.Digest) != nil:
+		return otherContent, info, nil
+	}
+	return sameContent, info, nil
+}
+
+func (h *Handler) stat(ctx context.Context, key string) (info blob.Info, _ error) {
+	err := h.callStore(ctx, key, func(ctx context.Context, _ *patience) (err error) {
+		info, err = h.cfg.Store.Stat(ctx, key)
+		return err
+	})
+	return info, err
+}
+
+// cannotAsk is true for an account that may only write, or a server without HEAD.
+func cannotAsk(err error) bool {
+	return blobkit.ReasonOf(err) == blob.AccessDenied || blobkit.ReasonOf(err) == blob.ClientError
+}
+
+// The values of Handler.sight.
+const (
+	untried int32 = iota
+	sighted
+	// blind is a store that denies having what it was just given, as many endpoints
+	// for uploads do. That an object is absent there means nothing.
+	blind
+)
+
+// learnSight asks for an object that was just stored, until there is an answer.
+func (h *Handler) learnSight(ctx context.Context, key string) {
+	if h.sight.Load() != untried {
+		return
+	}
+	if _, err := h.stat(ctx, key); err == nil {
+		h.sight.Store(sighted)
+	} else if errors.Is(err, blob.ErrNotFound) || cannotAsk(err) {
+		h.sight.Store(blind)
+	}
+}
+
+// adopt settles a file as the object at key.
+func (j *job) adopt(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) (err error) {
+	if f.link, err = j.linkTo(ctx, key, f); err != nil {
+		return err
+	}
+	if f.link.Length, f.link.UploadedAt = info.Size, info.Metadata[metaUploadedAt]; info.Size < 0 {
+		f.link.Length = f.Length
+	}
+	f.state, f.proved = stored, isVerified && info.Metadata[metaUnverified] == ""
+	return nil
+}
+
+func (h *Handler) linkTo(ctx context.Context, key string, f *file) (link, error) {
+	l := link{Key: key, ContentType: cmp.Or(f.ContentType, unknownType), Digest: f.Digest}
+	err := h.callStore(ctx, key, func(ctx context.Context, _ *patience) (err error) {
+		if l.URL, err = h.cfg.Store.URL(ctx, key); err != nil || h.cfg.SignFor == 0 {
+			return err
+		}
+		signer, _ := unwrap.As[blob.Signer](h.cfg.Store) // New has checked.
+		l.LastingURL, l.URLExpiresAt = l.URL, timestamp(time.Now().Add(h.cfg.SignFor))
+		l.URL, err = signer.SignedURL(ctx, key, h.cfg.SignFor)
+		return err
+	})
+	return l, err
+}
+
+// discard deletes, as far as it can, those of the files' objects that this attempt
+// created. Any other, an earlier revision may link to.
+func (j *job) discard(ctx context.Context, d *document, files []*file) {
+	linked := map[string]bool{}
+	for _, l := range d.links {
+		linked[l.Key] = true
+	}
+	for _, f := range files {
+		if !f.wasAbsent || j.sight.Load() != sighted || linked[f.Key] {
+			continue
+		}
+		if err := j.callStore(ctx, f.Key, func(ctx context.Context, _ *patience) error { return j.cfg.Store.Delete(ctx, f.Key) }); err != nil {
+			j.warn(ctx, "an object that is not needed could not be deleted", "attachment", f.Name, "error", err)
+		}
+	}
+}

@@ -1,0 +1,200 @@
+package attach_test
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/blob/azureblob"
+	"github.com/couchflow/couchflow/blob/fileblob"
+	"github.com/couchflow/couchflow/blob/gcsblob"
+	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/blob/s3blob"
+	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
+	"github.com/couchflow/couchflow/internal/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/sink/object"
+)
+
+type reader = func(ctx context.Context, key string) ([]byte, error)
+
+// A plainServer is a web server that keeps no metadata, wants to know each length,
+// and keeps even a body that is cut short.
+type plainServer struct {
+	bodies sync.Map
+	// uploadOnly makes it deny having anything.
+	uploadOnly    bool
+	puts, deletes atomic.Int64
+}
+
+func (s *plainServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	body, exists := s.bodies.Load(r.URL.Path)
+	switch {
+	case r.Method == http.MethodDelete:
+		s.deletes.Add(1)
+	case r.Method != http.MethodHead && r.ContentLength < 0:
+		w.WriteHeader(http.StatusLengthRequired)
+	case r.Method != http.MethodHead:
+		content, _ := io.ReadAll(r.Body)
+		s.bodies.Store(r.URL.Path, content)
+		s.puts.Add(1)
+	case !exists || s.uploadOnly:
+		w.WriteHeader(http.StatusNotFound)
+	default:
+		w.Header().Set("Content-Length", strconv.Itoa(len(body.([]byte))))
+	}
+}
+
+func (s *plainServer) open(t *testing.T) (blob.Store, reader) {
+	server := httptest.NewServer(s)
+	t.Cleanup(server.Close)
+	return testblob.Closing[*httpblob.Store](t)(httpblob.New(httpblob.Config{URL: server.URL})), func(_ context.Context, key string) ([]byte, error) {
+		if body, ok := s.bodies.Load("/" + key); ok {
+			return body.([]byte), nil
+		}
+		return nil, blob.ErrNotFound
+	}
+}
+
+var stores = map[string]func(*testing.T) (blob.Store, reader){
+	"S3": func(t *testing.T) (blob.Store, reader) {
+		b := minio.NewBucket(t)
+		return testblob.Closing[*s3blob.Store](t)(s3blob.New(b.Config)), b.Read
+	},
+	"GCS": func(t *testing.T) (blob.Store, reader) {
+		s := fakegcs.NewServer(t, &testblob.Gate{})
+		return testblob.Closing[*gcsblob.Store](t)(gcsblob.New(s.Config)), s.Read
+	},
+	"Azure": func(t *testing.T) (blob.Store, reader) {
+		c := azurite.NewContainer(t)
+		return testblob.Closing[*azureblob.Store](t)(azureblob.New(c.Config)), c.Read
+	},
+	"HTTP": func(t *testing.T) (blob.Store, reader) { return new(plainServer).open(t) },
+	"folder": func(t *testing.T) (blob.Store, reader) {
+		root := t.TempDir()
+		store, err := fileblob.New(fileblob.Config{Root: root})
+		require.NoError(t, err)
+		return store, func(_ context.Context, key string) ([]byte, error) { return os.ReadFile(filepath.Join(root, key)) }
+	},
+}
+
+func download(t *testing.T, address string) string {
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address, nil)
+	require.NoError(t, err)
+	req.Close = true
+	resp, err := http.DefaultClient.Do(req)
+	require.NoError(t, err)
+	defer func() { _ = resp.Body.Close() }()
+	content, err := io.ReadAll(resp.Body)
+	require.NoError(t, err)
+	return string(content)
+}
+
+// The documents go to the same store as their files.
+func TestEachDestinationEndToEnd(t *testing.T) {
+	want := files{"a b+é.txt": strings.Repeat("text ", 400_000), "large": noise(11 << 20), "empty": "", "small": "1"}
+	for name, open := range stores {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, testenv.RealCouch(t))
+			store, read := open(t)
+			sink, err := object.New(object.Config{Store: store})
+			require.NoError(t, err)
+			r.cfg.Store, r.cfg.Key = store, "{doc_id}/{digest}/{attachment_name}"
+			r.beforeSink = func(c couchflow.Change) error {
+				return sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{c}})
+			}
+			_, signs := store.(blob.Signer)
+			if signs {
+				r.cfg.SignFor = time.Hour
+			}
+			r.db.Put("doc", with(want))
+
+			for i, action := range []attach.Action{attach.UpdateDoc, attach.DeleteAttachments} {
+				r.act(action)
+				r.settle()
+				require.Equal(t, strconv.Itoa(2+2*i), r.generation("doc"))
+				require.Equal(t, action == attach.UpdateDoc, r.doc("doc").Get("_attachments").Exists())
+				r.counted(map[string]int{"uploaded": len(want), "downloaded": len(want)})
+				inSink, err := read(t.Context(), "doc.json")
+				require.NoError(t, err)
+				for _, doc := range []gjson.Result{r.doc("doc"), gjson.ParseBytes(inSink)} {
+					for name, content := range want {
+						link := doc.Get("attachments_external").Map()[name]
+						got, err := read(t.Context(), link.Get("key").Str)
+						require.NoError(t, err)
+						require.True(t, content == string(got), name)
+						require.EqualValues(t, len(content), link.Get("length").Int())
+						if signs {
+							require.True(t, content == download(t, link.Get("url").Str), name)
+							require.WithinDuration(t, time.Now().Add(time.Hour), link.Get("url_expires_at").Time(), 30*time.Minute)
+							signed, _ := url.Parse(link.Get("url").Str)
+							require.NotContains(t, r.logs.String()+link.Get("lasting_url").Str, signed.RawQuery)
+						}
+					}
+				}
+				r.touch("doc")
+			}
+		})
+	}
+}
+
+func TestHTTPServerNeverSeesUnverifiedBytes(t *testing.T) {
+	r, server := onFake(t), &plainServer{}
+	r.cfg.Store, _ = server.open(t)
+	r.db.Put("doc", with(files{"a": noise(3 << 20)}))
+	r.intercept(`/doc/a`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { _, _ = w.Write(make([]byte, 3<<20)) })
+	require.NoError(t, r.run())
+	require.Len(t, r.causes(), 1)
+	require.Zero(t, server.puts.Load())
+}
+
+func TestEndpointThatDeniesItsUploadsIsNotBelieved(t *testing.T) {
+	r, server := onFake(t), &plainServer{uploadOnly: true}
+	r.cfg.Store, _ = server.open(t)
+	r.cfg.OnPartial = attach.RequireAll
+	r.act(attach.UpdateDoc)
+	r.lose()
+	r.db.Put("doc", with(files{"a": "1"}))
+	r.db.Put("partial", with(files{"a": "1", "lost": "2"}))
+	p := r.pipeline()
+	testenv.Run(t, p)
+	testenv.Eventually(t, "our write has come back", func() bool { return p.Status().Counts.Written == 2 && len(r.causes()) == 1 })
+	require.Equal(t, []int64{2, 0}, []int64{server.puts.Load(), server.deletes.Load()})
+}
+
+// Users' documents and buckets hold these for good.
+func TestStoredFormats(t *testing.T) {
+	r := onFake(t)
+	r.origin = "shop"
+	r.act(attach.DeleteAttachments)
+	r.db.Put("p:1", with(files{"a.png": "hello"}))
+	r.settle()
+	const key = "attachments/p:1/5d41402abc4b2a76b9719d911017c592/a.png"
+	info, err := r.store.Stat(t.Context(), key)
+	require.NoError(t, err)
+	at := info.Metadata["couchflow_uploaded_at"]
+	require.Regexp(t, `^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$`, at)
+	require.Equal(t, blob.Info{Size: 5, ContentType: "image/png", Metadata: map[string]string{
+		"couchflow_digest": "md5-XUFAKrxLKna5cZ2REBfFkg==", "couchflow_size": "5", "couchflow_owner": "eb0b4ebad54541e59002f7f6d0164c7e2dc61fc3", "couchflow_uploaded_at": at,
+	}}, info)
+	require.JSONEq(t, `{"a.png":{"url":"file://`+r.root+`/`+key+`","key":"`+key+`","content_type":"image/png","length":5,
+		"digest":"md5-XUFAKrxLKna5cZ2REBfFkg==","uploaded_at":"`+at+`","generation":2}}`, r.doc("p:1").Get("attachments_external").Raw)
+}

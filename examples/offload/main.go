@@ -1,0 +1,92 @@
+// Offload moves the attachments of a database to an object store, beside a copy of
+// each document. Take it in three steps. First see what there is:
+//
+//	go run ./examples/offload -source http://admin:secret@localhost:5984/inspections
+//
+// Then copy the files, which changes nothing in the database:
+//
+//	go run ./examples/offload -source URL -into s3://bucket/inspections -types 'image/*'
+//
+// Then take them out of it, leaving a link for each:
+//
+//	go run ./examples/offload -source URL -into s3://bucket/inspections -types 'image/*' -remove
+//
+// -into also takes a folder, or a gs://, azure:// or https:// address, as in the
+// example datalake.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"path"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/examples/internal/load"
+	"github.com/couchflow/couchflow/examples/internal/place"
+	"github.com/couchflow/couchflow/sink/object"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+func main() { load.Main(run) }
+
+func run(ctx context.Context, args []string, out io.Writer) (err error) {
+	flags := flag.NewFlagSet("offload", flag.ExitOnError)
+	job := load.Flags(flags)
+	into := flags.String("into", "", place.Usage+" (default: only count the files)")
+	types := flags.String("types", "*", "the content `types` to take, with commas between them")
+	remove := flags.Bool("remove", false, "remove each file from the database once its copy is verified; use a new -state for this")
+	signFor := flags.Duration("sign-for", 0, "make links presigned URLs that last this `long`")
+	dryRun := flags.Bool("dry-run", false, "download and verify the files, but write nothing")
+	if _ = flags.Parse(args); flags.NArg() > 0 || job.Source == "" || *remove && *into == "" {
+		return errors.New("give -source, and with -remove also -into; -help says more")
+	}
+	source, err := couch.New(couch.Config{URL: job.Source})
+	if err != nil {
+		return err
+	}
+	bucket := place.Parse(*into)
+	cfg := attach.Config{
+		Source: source,
+		Prefix: path.Join(bucket.Prefix, "attachments"),
+		// With the digest in it from the start, -remove finds the files already stored.
+		Key:     "{prefix}/{doc_id}/{digest_hex}/{attachment_name}",
+		Filter:  attach.Filter{Types: strings.Split(*types, ",")},
+		SignFor: *signFor,
+	}
+	if *remove {
+		cfg.WriteBack.Actions = []attach.Action{attach.DeleteAttachments}
+	}
+
+	var sink couchflow.Sink
+	if *into == "" {
+		sink, *dryRun = couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil }), true
+	} else {
+		if cfg.Store, err = bucket.Open(); err != nil {
+			return err
+		}
+		if closer, ok := cfg.Store.(io.Closer); ok {
+			defer func() { err = errors.Join(err, closer.Close()) }()
+		}
+		if sink, err = object.New(object.Config{Store: cfg.Store, Prefix: path.Join(bucket.Prefix, "documents")}); err != nil {
+			return err
+		}
+	}
+	files, err := attach.New(cfg)
+	if err != nil {
+		return err
+	}
+	parts := []couchflow.Option{couchflow.WithSource(source), couchflow.WithAttachments(files), couchflow.WithSink(sink)}
+	if !*dryRun {
+		return job.Run(ctx, out, parts...)
+	}
+	if err := job.Run(ctx, io.Discard, append(parts, couchflow.WithDryRun())...); err != nil {
+		return err
+	}
+	_, err = fmt.Fprint(out, files.Report())
+	return err
+}
