@@ -98,9 +98,10 @@ func (r *rig) source(url string) *couch.Source {
 func (r *rig) act(actions ...attach.Action) {
 	r.cfg.WriteBack.Actions, r.cfg.WriteBack.Deletes = actions, ""
 	for _, action := range actions {
-		if action == attach.DeleteDoc || action == attach.SetTTL {
+		switch action {
+		case attach.DeleteDoc, attach.SetTTL:
 			r.cfg.WriteBack.Deletes = attach.IgnoreDeletes
-		} else if action == attach.Purge {
+		case attach.Purge:
 			r.cfg.WriteBack.Admin = r.source(r.db.AdminURL)
 		}
 	}

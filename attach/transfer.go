@@ -65,7 +65,7 @@ func (j *job) uploadFromSpool(ctx context.Context, f *file, download *verifier) 
 			return err
 		}
 	} else if size, err = slot.reopen(func(c couchflow.AttachmentContent) io.Reader { return j.verify(f, c) }); err != nil {
-		return nil //nolint:nilerr // It is downloaded anew.
+		return nil // It is downloaded anew.
 	}
 	err = j.upload(ctx, f, j.verify(f, slot.content()), size)
 	slot.keep = f.state != stored && !errors.Is(err, errDamaged)

@@ -53,7 +53,7 @@ func (m *meter) Read(p []byte) (int, error) {
 	if m.n += int64(n); m.sum != nil {
 		m.sum.Write(p[:n])
 	}
-	if err != io.EOF { //nolint:errorlint // A wrapped EOF is a body that was cut.
+	if err != io.EOF { // A wrapped EOF is a body that was cut.
 		m.err = cmp.Or(m.err, err)
 	}
 	return n, err
@@ -103,7 +103,7 @@ func (v *verifier) Read(p []byte) (n int, err error) {
 	switch n, err = v.plain.Read(p); {
 	case v.checksLength && !v.gzipped && v.file.size() >= 0 && v.plain.n > v.file.size():
 		return 0, v.end(errLength)
-	case err == io.EOF: //nolint:errorlint // As in meter.
+	case err == io.EOF: //nolint:errorlint // Only io.EOF itself is a good end.
 		return n, v.end(cmp.Or(v.check(), io.EOF))
 	case err != nil: // Unless the download failed, it is not the gzip that it claims to be.
 		return 0, v.end(errDigest)

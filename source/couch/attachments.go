@@ -20,8 +20,8 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// Features, with ReadAttachments, ReadDocument and WriteDocument, lets package
-// attach work on the source.
+// Features describes the server. With ReadAttachments, ReadDocument and
+// WriteDocument, it lets package attach work on the source.
 func (s *Source) Features(ctx context.Context) (couchflow.ServerFeatures, error) {
 	d, err := s.connect(ctx)
 	if err != nil {

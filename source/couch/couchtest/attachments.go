@@ -9,7 +9,6 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
-	"hash"
 	"io"
 	"maps"
 	"mime/multipart"
@@ -64,7 +63,7 @@ func (a attachment) store(kind Kind) (_ attachment, err error) {
 		return a, badRequest("an attachment needs data, or must be a stub")
 	}
 	stub := attachment{ContentType: a.ContentType, Length: new(a.stored.Size()), Stub: true, stored: a.stored}
-	algorithm, sum := "sha1-", hash.Hash(sha1.New())
+	algorithm, sum := "sha1-", sha1.New()
 	switch {
 	case kind == CouchDB:
 		algorithm, sum, stub.ContentType = "md5-", md5.New(), cmp.Or(a.ContentType, "application/octet-stream")
