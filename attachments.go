@@ -25,8 +25,10 @@ type AttachmentRequest struct {
 	// SourceDoc is the body as the source sent it. A write-back starts from the
 	// source's body, never from Change.Doc.
 	SourceDoc json.RawMessage
-	// Failures is how often the handler has failed on this change in this run.
-	Failures int
+	// SourceOp is the source's too, which a transformer may have changed.
+	SourceOp Op
+	// Previous wraps the handler's last error for this change, if this is a retry.
+	Previous error
 }
 
 // Handled is the result of an [AttachmentHandler].

@@ -33,6 +33,7 @@ type item struct {
 	// made is the size of the body that each step made for it, and charged what
 	// the scheduler has counted of that.
 	made, charged [stepSink]int
+	previous      error // of the attachment handler
 	writeBack     func(context.Context) error
 	letter        *DeadLetter
 }

@@ -137,8 +137,8 @@ func (r *run) transform(ctx context.Context, it *item) error {
 }
 
 func (r *run) handleAttachments(ctx context.Context, it *item) error {
-	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc, Failures: it.attempts})
-	if err != nil {
+	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc, SourceOp: it.source.Op, Previous: it.previous})
+	if it.previous = err; err != nil {
 		return err
 	}
 	it.writeBack = handled.WriteBack

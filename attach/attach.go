@@ -11,7 +11,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -23,20 +22,33 @@ import (
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
-// A Source is a database with attachments, such as a *couch.Source, which has the
-// contracts of these methods.
+// A Source is a database with attachments, such as a *couch.Source. For any action
+// it must be a [Writer].
 type Source interface {
+	// Features is called for each document with files, so it should not make a request.
 	Features(ctx context.Context) (couchflow.ServerFeatures, error)
+	// ReadAttachments calls found, one at a time, for the named files that the revision
+	// has, and stops at its first error. It leaves out only those that are sure to be absent.
 	ReadAttachments(ctx context.Context, q couchflow.AttachmentQuery, found func(couchflow.AttachmentContent) error) error
+	// ReadDocument returns the winning revision as it is now.
 	ReadDocument(ctx context.Context, id string) (couchflow.Revision, error)
+}
+
+// A Writer is a [Source] that takes write-backs.
+type Writer interface {
+	// WriteDocument replaces the revision that next.Doc names, or deletes it if that
+	// has _deleted. If another write came first, the error wraps [couchflow.ErrConflict].
 	WriteDocument(ctx context.Context, next couchflow.Revision) error
 }
 
 // An Admin is a [Source] that may purge.
 type Admin interface {
 	Source
+	// CheckPurge tests that right, and changes nothing.
 	CheckPurge(ctx context.Context) error
-	Purge(ctx context.Context, id, rev string) error
+	// Purge removes the document, unless it is no longer as ReadDocument gave it. The
+	// error then wraps [couchflow.ErrConflict].
+	Purge(ctx context.Context, current couchflow.Revision) error
 }
 
 // A Handler serves the pipelines of one source. It is safe for concurrent use.
@@ -72,7 +84,7 @@ func New(cfg Config) (*Handler, error) {
 		cfg.Fetch.PerDocument = 1
 	}
 	h.cfg, h.turns = cfg, newTurns(cfg.Fetch.Overall)
-	if store, ok := unwrap.As[interface{ WantsWholeBodies() bool }](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
+	if store, ok := unwrap.As[blob.WholeBodyStore](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
 		h.spool = newSpool(cfg.Spool)
 	}
 	return h, nil
@@ -83,9 +95,8 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	showCounters(ctx)
-	if env.DryRun {
-		h.census.reset()
-	} else if h.cfg.Store == nil {
+	h.census.update(func(r *Report) { *r = Report{} })
+	if !env.DryRun && h.cfg.Store == nil {
 		return couchflow.Fatal(errors.New("attach: there is no Store, which only a dry run can do without"))
 	}
 	if err := h.check(ctx, blobkit.CheckAtStart); err != nil || env.DryRun || h.spool == nil {
@@ -145,51 +156,54 @@ func (h *Handler) Handle(ctx context.Context, req couchflow.AttachmentRequest) (
 	if h.spool != nil && !couchflow.EnvFrom(ctx).DryRun {
 		h.spool.sweepIfDue(ctx)
 	}
-	if req.Change.Op != couchflow.Upsert {
-		return unchanged, h.screenDelete(ctx, req.Change)
-	} else if !h.mayHaveFiles(req) {
+	if req.SourceOp != couchflow.Upsert {
+		return unchanged, h.screenDelete(ctx, req)
+	} else if req.Change.Op != couchflow.Upsert || !h.mayHaveFiles(req) {
 		return unchanged, nil
 	}
+	tried := triesBefore(req)
+	handled, err := h.handleFiles(ctx, req, &tried)
+	switch env := couchflow.EnvFrom(ctx); {
+	case err == nil:
+		return handled, nil
+	case errors.Is(err, errMovedOut):
+		return unchanged, couchflow.ErrSkip
+	case couchflow.ClassOf(err) == couchflow.ClassRejected:
+		if h.census.update(func(r *Report) { r.Rejected++ }); env.DryRun {
+			env.Logger.WarnContext(ctx, "a real run would reject a document", "doc_id", req.Change.ID, "error", err)
+			return unchanged, nil
+		}
+	}
+	return unchanged, &triesError{err, tried}
+}
+
+func (h *Handler) handleFiles(ctx context.Context, req couchflow.AttachmentRequest, tried *tries) (couchflow.Handled, error) {
+	unchanged := couchflow.Handled{Change: req.Change}
 	doc, err := h.parse(req.SourceDoc)
 	if err != nil || len(doc.files) == 0 && len(doc.links) == 0 {
 		return unchanged, err
 	}
-	j, err := h.newJob(ctx, req, doc)
+	j, err := h.newJob(ctx, req, doc, tried)
 	if err == nil {
 		err = j.copyFiles(ctx)
 	}
 	if err != nil || j.dryRun {
-		return unchanged, h.classify(err)
+		return unchanged, err
 	}
 	return j.result()
 }
 
 // screenDelete returns ErrSkip for a Delete or Remove that must not reach the sink.
-func (h *Handler) screenDelete(ctx context.Context, c couchflow.Change) error {
+func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequest) error {
 	if h.cfg.WriteBack.Deletes == IgnoreDeletes {
 		return couchflow.ErrSkip
-	} else if c.Op != couchflow.Remove || !h.cfg.WriteBack.has(Purge) {
+	} else if req.SourceOp != couchflow.Remove || !h.cfg.WriteBack.has(Purge) {
 		return nil
 	}
 	// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-	current, err := h.cfg.WriteBack.Admin.ReadDocument(ctx, c.ID)
+	current, err := h.cfg.WriteBack.Admin.ReadDocument(ctx, req.Change.ID)
 	if err == nil && current.Doc == nil {
 		return couchflow.ErrSkip
-	}
-	return h.classify(err)
-}
-
-// classify applies RetryStatuses.
-func (h *Handler) classify(err error) error {
-	var status int
-	var fromSource interface{ HTTPStatus() int }
-	if fromStore, ok := errors.AsType[*blob.Error](err); ok {
-		status = fromStore.Status
-	} else if errors.As(err, &fromSource) {
-		status = fromSource.HTTPStatus()
-	}
-	if slices.Contains(h.cfg.RetryStatuses, status) && couchflow.ClassOf(err) != couchflow.ClassTransient {
-		return couchflow.Transient(err)
 	}
 	return err
 }

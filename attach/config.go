@@ -15,13 +15,14 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // Config says which files to copy where, and what to do then. Source is required,
 // and so is Store outside a dry run.
 type Config struct {
-	// Source is the database that the pipeline reads.
+	// Source is the pipeline's own. On any other server, files would pass for missing.
 	Source Source
 	// Store stays the caller's to close. The object sink may use it too.
 	Store blob.Store
@@ -34,7 +35,8 @@ type Config struct {
 	Key string
 	// SignFor, if it is set, makes links presigned URLs that last so long, up to 7 days.
 	SignFor time.Duration
-	// UploadTimeout is how long the store may make no progress. The default is 5 minutes.
+	// UploadTimeout is how long the store may take over a request, or over each 8 MiB
+	// of a larger file. The default is 5 minutes.
 	UploadTimeout time.Duration
 	// Field is the member of a document that gets the links, by default
 	// "attachments_external".
@@ -59,7 +61,7 @@ type Config struct {
 	// rejected, or with RetryMissing for one that is missing. The default is 3. The
 	// pipeline's Policy for StageAttachments covers all other failures.
 	Tries int
-	// RetryStatuses are taken as transient, beside 408, 425, 429 and most of 5xx.
+	// RetryStatuses of the store are taken as transient, beside 408, 425, 429 and most of 5xx.
 	RetryStatuses []int
 }
 
@@ -119,7 +121,8 @@ type WriteBack struct {
 	// The default is 3, and a negative number means never.
 	ConflictRetries int
 	// CleanUp deletes a new object whose attachment was removed or replaced by the
-	// time of the write-back, unless the document links to it.
+	// time of the write-back, unless the source's document links to it. The sink's
+	// copy does until it is replaced, so this does not suit a sink that keeps history.
 	CleanUp bool
 }
 
@@ -171,7 +174,8 @@ const (
 	Continue OnPartial = "continue"
 	// FailDoc fails the document, and leaves the files that were copied.
 	FailDoc OnPartial = "fail_doc"
-	// RequireAll fails it, and deletes the objects that the attempt created.
+	// RequireAll fails it, and deletes the objects that the attempt created. With an
+	// action that removes anything they stay, since another worker may rely on them.
 	RequireAll OnPartial = "require_all"
 )
 
@@ -192,7 +196,7 @@ func (c *Config) resolve(mistakes *blobkit.Mistakes) *blobkey.Template {
 	mistakes.If(c.Source == nil, "there is no Source")
 	mistakes.If(c.UploadTimeout < 0 || c.Tries < 0, "UploadTimeout and Tries cannot be negative")
 	mistakes.If(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field must be a name of letters, digits, _ and - that starts with a letter, and not "+failuresField)
-	mistakes.If(slices.ContainsFunc(c.RetryStatuses, func(status int) bool { return status < 400 || status > 599 }), "RetryStatuses must be from 400 to 599")
+	mistakes.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 	choose(mistakes, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
 	choose(mistakes, "OnPartial", &c.OnPartial, Continue, FailDoc, RequireAll)
 	if c.SignFor != 0 {
@@ -242,6 +246,8 @@ func (w *WriteBack) resolve(mistakes *blobkit.Mistakes, source Source) {
 	mistakes.If(w.Deletes == "" && w.has(DeleteDoc, SetTTL),
 		"delete_doc and set_ttl come back through the feed as deletes, which would erase the sink's copy too; set WriteBack.Deletes to IgnoreDeletes or DeliverDeletes")
 	choose(mistakes, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
+	_, writes := source.(Writer)
+	mistakes.If(len(w.Actions) > 0 && source != nil && !writes, "WriteBack.Actions need a Source that is a Writer")
 	mistakes.If(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL needs the action set_ttl")
 	mistakes.If(w.Admin != nil && !w.has(Purge), "WriteBack.Admin needs the action purge")
 	mistakes.If(w.CleanUp && len(w.Actions) == 0, "WriteBack.CleanUp needs an action")

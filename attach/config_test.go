@@ -25,6 +25,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"files would replace each other":          {Key: "{doc_id}"},
 		"Key needs {doc_id}":                      {Key: "{attachment_name}"},
 		"{tenant_id} is unknown":                  {Key: "{tenant_id}/{doc_id}/{attachment_name}"},
+		"a Source that is a Writer":               {WriteBack: act(attach.UpdateDoc)},
 		"Field must be":                           {Field: "_links"},
 		"a store that can sign":                   {SignFor: time.Hour},
 		"Filter.Name":                             {Filter: attach.Filter{Name: "*.jpg"}},
@@ -67,7 +68,7 @@ func TestDryRunReportsAndWritesNothing(t *testing.T) {
 		r.cfg.Store = r.store
 		require.NoError(t, r.run())
 		require.Equal(t, `2 documents have attachments  files  bytes
-to copy                       4      200009
+chosen                        4      200009
   type "image/png"            3      200005
   type "text/plain"           1      4
   up to 0.1 MB                3      9
@@ -75,7 +76,8 @@ to copy                       4      200009
 skipped                       1      3
 verified                      2      200004
 missing                       1      2
-damaged                       1      3
+failed                        1      3
+documents: 1 rejected, 0 written back, 0 held
 `, r.handler.Report().String())
 		require.Equal(t, before, r.db.Docs())
 		require.Empty(t, spooled(t, r.root))

@@ -92,6 +92,7 @@ func TestProxyMayCompressAFile(t *testing.T) {
 	})
 	require.NoError(t, r.run())
 	require.Equal(t, files{"a": "content"}, r.linked(r.delivered("doc")))
+	r.counted(map[string]int{"bytes_downloaded": len(gzipped("content")), "bytes_uploaded": 7})
 }
 
 func TestOddIDsAndNamesStayApartAndInTheirFolder(t *testing.T) {
@@ -238,7 +239,6 @@ func TestEveryPlaceholder(t *testing.T) {
 func TestOnlyLiveWinnersAreCopied(t *testing.T) {
 	onCouch(t, func(t *testing.T, r *rig) {
 		r.db.Replicate(`{"_id":"doc","_rev":"1-b",`+with(files{"winner": "w"})+`}`, `{"_id":"doc","_rev":"1-a",`+with(files{"loser": "l"})+`}`)
-		r.db.Put("_design/app", with(files{"index": "i"}))
 		r.db.Put("gone", with(files{"a": "a"}))
 		r.settle()
 		r.db.Delete("gone")
@@ -326,7 +326,7 @@ func TestFailuresOfTheStoreFollowThePolicy(t *testing.T) {
 			require.Equal(t, tt.onFatal == couchflow.ActionHalt, err != nil, err)
 			require.Empty(t, r.sink.Changes(), "continue forgives only files that are gone")
 			require.Equal(t, "1", r.generation("doc"))
-			r.counted(map[string]int{"upload_errors": tt.attempts, "uploaded": 1})
+			r.counted(map[string]int{"upload_errors": tt.attempts, "already_stored": 0, "uploaded": 1})
 
 			r.store.beforePut = nil
 			r.settle()
@@ -354,7 +354,7 @@ func TestSilenceTimesOut(t *testing.T) {
 		r.db.Put("doc", with(files{"a": "content"}))
 		r.store.beforePut = func(ctx context.Context, _ blob.Object) error { <-ctx.Done(); return ctx.Err() }
 		err := r.run()
-		require.ErrorContains(t, err, "attempt 5: attach: the file \"a\": the store made no progress for 20ms")
+		require.ErrorContains(t, err, "attempt 5: attach: the file \"a\": the store needed over 20ms")
 		require.NotErrorIs(t, err, context.Canceled)
 	})
 }

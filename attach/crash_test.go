@@ -90,8 +90,8 @@ func (s steppedSource) WriteDocument(ctx context.Context, next couchflow.Revisio
 	return s.around("the write-back", func() error { return s.Source.WriteDocument(ctx, next) })
 }
 
-func (s steppedSource) Purge(ctx context.Context, id, rev string) error {
-	return s.around("the write-back", func() error { return s.Source.Purge(ctx, id, rev) })
+func (s steppedSource) Purge(ctx context.Context, current couchflow.Revision) error {
+	return s.around("the write-back", func() error { return s.Source.Purge(ctx, current) })
 }
 
 type steppedStore struct {

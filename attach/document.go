@@ -38,7 +38,7 @@ func (h *Handler) parse(body []byte) (*document, error) {
 	if err != nil {
 		return nil, couchflow.Reject(fmt.Errorf("attach: %w", err))
 	}
-	d := &document{text: text, rev: gjson.Get(text, "_rev").Str, links: records[link](text, h.cfg.Field), failures: records[failure](text, failuresField)}
+	d := &document{text: text, rev: strings.Clone(gjson.Get(text, "_rev").Str), links: records[link](text, h.cfg.Field), failures: records[failure](text, failuresField)}
 	if stubs := gjson.Get(text, "_attachments"); stubs.IsObject() {
 		for name, stub := range stubs.ForEach {
 			d.files = append(d.files, fileOf(name.Str, stub, inStub))
@@ -55,6 +55,13 @@ func (h *Handler) parse(body []byte) (*document, error) {
 		d.files = append(d.files, f)
 		return value
 	})
+	names := map[string]bool{}
+	for _, f := range d.files {
+		if names[f.Name] {
+			return nil, couchflow.Reject(fmt.Errorf("attach: two of its files have the name %q, and would share a link", f.Name))
+		}
+		names[f.Name] = true
+	}
 	return d, err
 }
 
@@ -68,31 +75,40 @@ func fileOf(name string, stub gjson.Result, place place) *file {
 		f.Length = length.Int()
 	}
 	if data := stub.Get("data"); data.Type == gjson.String {
-		if content, err := decode(data.Str); err == nil {
+		if content, err := decode(data.Str, true); err == nil {
 			f.setInline(content)
-			f.inlineGzipped = text("encoding") == "gzip"
+			f.inlineGzipped = place == inStub && text("encoding") == "gzip"
 		}
 	}
 	return f
 }
 
+// setInline believes only a stub's digest. One that an application wrote may be
+// that of earlier bytes.
 func (f *file) setInline(content []byte) {
-	if f.inline = content; f.Digest == "" {
+	stated := meter{sum: newHash(f.Digest)}
+	if f.inline = content; f.place == inStub && f.Digest != "" {
+		return
+	} else if stated.sum != nil {
+		stated.sum.Write(content)
+	}
+	if f.Length = int64(len(content)); stated.sum == nil || !stated.gives(f.Digest) {
 		sum := sha256.Sum256(content)
 		f.Digest = "sha256-" + base64.StdEncoding.EncodeToString(sum[:])
 	}
-	if f.Length < 0 {
-		f.Length = int64(len(content))
-	}
 }
 
-// decode takes either alphabet, with or without padding and line ends. Its result is not nil.
-func decode(text string) ([]byte, error) {
-	encoding := base64.RawStdEncoding
+// decode takes either alphabet, and line ends. Only text that is said to be base64
+// may lack its padding, or most words would pass. Its result is not nil.
+func decode(text string, isLabelled bool) ([]byte, error) {
+	encoding := base64.StdEncoding
 	if strings.ContainsAny(text, "-_") {
-		encoding = base64.RawURLEncoding
+		encoding = base64.URLEncoding
 	}
-	return encoding.DecodeString(strings.TrimRight(text, "=\r\n"))
+	if isLabelled && !strings.Contains(text, "=") {
+		encoding = encoding.WithPadding(base64.NoPadding)
+	}
+	return encoding.Strict().DecodeString(text)
 }
 
 // editBlobs replaces each Couchbase Lite blob in a body with what edit returns. A
@@ -133,7 +149,7 @@ func backersOf(blob *file, stubs []*file) (backers []*file) {
 	for _, stub := range stubs {
 		switch same := stub.Digest == blob.Digest; {
 		case stub.place != inStub:
-		case stub.Name == blob.Name && (same || algorithmOf(stub.Digest) != algorithmOf(blob.Digest)):
+		case stub.Name == blob.Name && (same || blob.inline == nil && algorithmOf(stub.Digest) != algorithmOf(blob.Digest)):
 			backers = slices.Insert(backers, 0, stub)
 		case same:
 			backers = append(backers, stub)
@@ -164,8 +180,7 @@ func (h *Handler) without(d *document, removed map[identity]*file) string {
 		c := cmp.Or(jsonpath.Open(value), jsonpath.Open("{}"))
 		c.Put("@type", "")
 		c.Put("data", "")
-		c.Put("url", jsonpath.Quote(f.link.URL))
-		c.Put("key", jsonpath.Quote(f.link.Key))
+		c.Put(h.cfg.Field, `{"url":`+jsonpath.Quote(f.link.URL)+`,"key":`+jsonpath.Quote(f.link.Key)+`}`)
 		return c.String()
 	}
 	text, _ := h.editEmbedded(body.String(), replace) // It was parsed before.

@@ -38,7 +38,7 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 	var walk func(value, name string, rest jsonpath.Path) string
 	walk = func(value, name string, rest jsonpath.Path) string {
 		if len(rest) == 0 {
-			f, isLeaf, leafErr := embeddedFile(name[1:], gjson.Parse(value))
+			f, isLeaf, leafErr := h.embeddedFile(name[1:], gjson.Parse(value))
 			if err = cmp.Or(err, leafErr); f != nil {
 				return edit(f, value)
 			} else if isLeaf {
@@ -65,7 +65,7 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 
 // embeddedFile returns the file that a value is, if any, and whether there can be
 // none inside it.
-func embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ error) {
+func (h *Handler) embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ error) {
 	data, f := value, &file{place: inField, Attachment: couchflow.Attachment{Name: name, Length: -1}}
 	if value.IsObject() {
 		text := func(member string) string { return strings.Clone(value.Get(gjson.Escape(member)).Str) }
@@ -77,7 +77,7 @@ func embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ erro
 		if text("@type") == "blob" {
 			return nil, true, nil
 		} else if data.Type != gjson.String { // A file that has no content yet, or was moved out.
-			return nil, fileName != "" || f.ContentType != "" || text("url") != "", nil
+			return nil, data.Exists() || fileName != "" || f.ContentType != "" || value.Get(h.cfg.Field).Exists(), nil
 		}
 	}
 	if data.Str == "" {
@@ -87,7 +87,7 @@ func embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ erro
 	if header, rest, ok := strings.Cut(encoded, ";base64,"); ok && strings.HasPrefix(header, "data:") {
 		encoded, f.ContentType = rest, cmp.Or(f.ContentType, strings.Clone(header[len("data:"):]))
 	}
-	content, err := decode(encoded)
+	content, err := decode(encoded, value.IsObject() || encoded != data.Str)
 	if err != nil {
 		return nil, true, couchflow.Reject(fmt.Errorf("attach: the embedded file %q is not base64", name))
 	}

@@ -72,9 +72,8 @@ func (j *job) copyIfAtHand(ctx context.Context, f *file) error {
 		size, err := io.Copy(io.Discard, j.verify(f, content()))
 		if err == nil {
 			return j.turns.take(ctx, []*file{f}, func() error { return j.upload(ctx, f, j.verify(f, content()), size) })
-		} else if f.place != inStub { // CouchDB inlines other bytes than those that a digest is of.
-			return couchflow.Reject(err)
 		}
+		// CouchDB inlines other bytes than those that a digest is of.
 	}
 	switch {
 	case f.place == inBlob && !j.server.BlobsOnly: // It never left the phone.
@@ -134,6 +133,8 @@ func (j *job) lookAgain(ctx context.Context, files []*file) error {
 	}
 	for _, f := range only(files, pending) {
 		switch {
+		case later == "" && j.cfg.WriteBack.has(Purge, DeleteDoc, SetTTL):
+			f.fail(errMovedOut)
 		case isGone(f):
 			f.state = missing
 		case j.cfg.Fetch.Upstream != nil:

@@ -16,21 +16,44 @@ import (
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
-var errMissing = errors.New("the source does not have the file")
+var (
+	errMissing = errors.New("the source does not have the file")
+	// errMovedOut is for a repeated change of a document that an action may have
+	// removed. Delivered without its links, it would replace the sink's only copy.
+	errMovedOut = errors.New("the document is gone")
+)
+
+// tries counts the attempts at a change that met a damaged file, and a missing one.
+type tries struct{ damaged, missing int }
+
+// A triesError carries them to the next attempt.
+type triesError struct {
+	error
+	tries
+}
+
+func (e *triesError) Unwrap() error { return e.error }
+
+func triesBefore(req couchflow.AttachmentRequest) tries {
+	if previous, ok := errors.AsType[*triesError](req.Previous); ok {
+		return previous.tries
+	}
+	return tries{}
+}
 
 // A job is one attempt at the files of one change.
 type job struct {
 	*Handler
-	change couchflow.Change
-	doc    *document
-	server couchflow.ServerFeatures
-	dryRun bool
-	// lastTry is set once the change has had all of Config.Tries.
-	lastTry bool
+	change  couchflow.Change
+	doc     *document
+	server  couchflow.ServerFeatures
+	dryRun  bool
+	tried   *tries
+	isRetry bool
 }
 
 // newJob marks the files that are not to be copied.
-func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, doc *document) (*job, error) {
+func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, doc *document, tried *tries) (*job, error) {
 	server, err := h.cfg.Source.Features(ctx)
 	if err != nil {
 		return nil, err
@@ -54,28 +77,27 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 			})
 		}
 	}
-	if h.filter.apply(doc.files); req.Failures == 0 && len(doc.files) > 0 {
+	if h.filter.apply(doc.files); req.Previous == nil && len(doc.files) > 0 {
 		count(ctx, detected, 1)
 		count(ctx, skippedFiles, len(only(doc.files, skipped)))
 	}
-	return &job{Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun, lastTry: req.Failures+1 >= h.cfg.Tries}, nil
+	return &job{Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun, tried: tried, isRetry: req.Previous != nil}, nil
 }
 
 // copyFiles returns nil if every file is stored, skipped or forgiven.
 func (j *job) copyFiles(ctx context.Context) error {
-	if !j.dryRun {
-		if err := j.locateAll(ctx); err != nil {
-			return err
-		}
+	if err := j.locateAll(ctx); err != nil {
+		return err
 	}
 	if j.cfg.Store != nil {
 		j.fetchAll(ctx)
 	}
 	err := j.verdict(ctx)
-	switch {
-	case j.dryRun && err == nil:
-		j.census.add(j.doc.files)
-	case err != nil && j.cfg.OnPartial == RequireAll && ctx.Err() == nil:
+	// The files of our own write were counted before it.
+	if _, isOwn := j.doc.ownWrite(); (j.dryRun || !isOwn) && (err == nil || couchflow.ClassOf(err) == couchflow.ClassRejected) {
+		j.census.update(func(r *Report) { r.add(j.doc.files) })
+	}
+	if err != nil && j.cfg.OnPartial == RequireAll && !j.cfg.WriteBack.removes() && ctx.Err() == nil {
 		j.discard(ctx, j.doc, only(j.doc.files, stored))
 	}
 	return err
@@ -91,7 +113,9 @@ func (j *job) locateAll(ctx context.Context) error {
 			return couchflow.Reject(fmt.Errorf("attach: the key: %w", err))
 		}
 	}
-	j.each(wanted, func(f *file) error { return j.locate(ctx, f) })
+	if !j.dryRun {
+		j.each(wanted, func(f *file) error { return j.locate(ctx, f) })
+	}
 	return nil
 }
 
@@ -125,43 +149,48 @@ func (j *job) verdict(ctx context.Context) (gravest error) {
 	rank := func(err error) int {
 		return slices.Index([]couchflow.Class{couchflow.ClassRejected, couchflow.ClassTransient, couchflow.ClassFatal}, couchflow.ClassOf(err))
 	}
+	absent := only(j.doc.files, missing)
+	if len(absent) > 0 {
+		j.tried.missing++
+	}
+	if slices.ContainsFunc(j.doc.files, func(f *file) bool { return errors.Is(f.err, errDamaged) }) {
+		j.tried.damaged++
+	}
 	for _, f := range only(j.doc.files, failed, missing) {
-		if err := j.classify(j.judge(f)); err != nil && (gravest == nil || rank(err) > rank(gravest)) {
+		if err := j.judge(f); err != nil && (gravest == nil || rank(err) > rank(gravest)) {
 			gravest = fmt.Errorf("attach: the file %q: %w", f.Name, err)
 		}
 	}
 	if gravest != nil && couchflow.ClassOf(gravest) != couchflow.ClassRejected {
 		return gravest
 	}
-	absent := only(j.doc.files, missing)
-	count(ctx, missingFiles, len(absent))
-	for _, f := range only(j.doc.files, failed, missing) {
-		if gravest == nil {
-			j.warn(ctx, "an attachment was not copied", "attachment", f.Name, "error", cmp.Or(f.err, errMissing))
-		}
+	absent = slices.DeleteFunc(absent, func(f *file) bool {
+		old, isKnown := j.doc.failures[f.Name]
+		return isKnown && old.Digest == f.Digest
+	})
+	if count(ctx, missingFiles, len(absent)); gravest != nil {
+		return gravest
 	}
-	if gravest == nil && len(absent) > 0 && len(only(j.doc.files, stored, verified)) > 0 {
+	for _, f := range absent {
+		j.warn(ctx, "an attachment was not copied", "attachment", f.Name, "error", errMissing)
+	}
+	if len(absent) > 0 && len(only(j.doc.files, stored, verified)) > 0 {
 		count(ctx, partialSuccesses, 1)
 	}
-	return gravest
+	return nil
 }
 
-// judge returns nil if a file that was not copied is forgiven. A dry run only
-// reports what would be rejected.
+// judge returns nil if a file that was not copied is forgiven.
 func (j *job) judge(f *file) error {
-	err := f.err
 	switch {
-	case f.state == missing && j.cfg.OnMissing == RetryMissing && !j.lastTry:
+	case f.state == missing && j.cfg.OnMissing == RetryMissing && j.tried.missing < j.cfg.Tries:
 		return couchflow.Transient(errMissing)
 	case f.state == missing && (j.cfg.OnMissing == FailMissing || j.cfg.OnPartial != Continue):
-		err = couchflow.Reject(errMissing)
-	case errors.Is(err, errDamaged) && j.lastTry:
-		err = couchflow.Reject(err)
+		return couchflow.Reject(errMissing)
+	case errors.Is(f.err, errDamaged) && j.tried.damaged >= j.cfg.Tries:
+		return couchflow.Reject(f.err)
 	}
-	if j.dryRun && couchflow.ClassOf(err) == couchflow.ClassRejected {
-		return nil
-	}
-	return err
+	return f.err
 }
 
 func (j *job) warn(ctx context.Context, message string, args ...any) {

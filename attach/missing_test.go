@@ -22,7 +22,7 @@ func TestMissingFileIsRecordedAndKeepsItsDocument(t *testing.T) {
 		}
 		require.Equal(t, []string{"lost"}, names(r.doc("some").Get("_attachments")))
 		require.Equal(t, []string{"2", "1"}, []string{r.generation("some"), r.generation("none")})
-		r.counted(map[string]int{"partial_success": 1, "post_process": 1, "missing": 3, "download_errors": 0})
+		r.counted(map[string]int{"partial_success": 1, "post_process": 1, "missing": 2, "download_errors": 0})
 		require.Contains(t, r.logs.String(), `msg="an attachment was not copied"`)
 
 		r.url = r.db.URL

@@ -35,8 +35,8 @@ func TestRemovedBlobLeavesALinkInItsProperty(t *testing.T) {
 		require.Equal(t, "2", r.generation("doc"))
 		require.Equal(t, files{"blob_/photo": "1", "blob_/attached/0": "2"}, r.linked(doc))
 		for path, content := range map[string]string{"photo": "1", "attached.0": "2"} {
-			require.Equal(t, []string{"caption", "content_type", "digest", "key", "length", "url"}, names(doc.Get(path)))
-			require.Equal(t, content, r.objects()[doc.Get(path+".key").Str])
+			require.Equal(t, []string{"attachments_external", "caption", "content_type", "digest", "length"}, names(doc.Get(path)))
+			require.Equal(t, content, r.objects()[doc.Get(path+".attachments_external.key").Str])
 		}
 		require.JSONEq(t, blobOf("3"), doc.Get(`scan\.pdf`).Raw)
 		require.NotContains(t, doc.Raw, "attachments_failed")
@@ -48,8 +48,8 @@ func TestFilesInBase64(t *testing.T) {
 	r.cfg.EmbeddedField = "report.files"
 	r.act(attach.DeleteAttachments)
 	for id, value := range map[string]string{
-		"string": `"aGk="`, "uri": `"data:image/png;base64,aGk"`, "map": `{"a.png":"aG\nk=","none":null}`, "bad": `"not base64!"`,
-		"list": `[{"name":"a.png","content_type":"image/png","data":"aGk="},{"name":"pending.png"},"_-8"]`,
+		"string": `"aGk="`, "uri": `"data:image/png;base64,aGk"`, "map": `{"a.png":"aG\nk=","none":null}`, "bad": `"Kitchen"`,
+		"list": `[{"name":"a.png","content_type":"image/png","data":"aGk=","key":"mine"},{"data":null,"caption":"Kitchen"},"_-8="]`,
 	} {
 		r.db.Put(id, `"other":"aGk=","report":{"files":`+value+`}`)
 	}
@@ -63,8 +63,9 @@ func TestFilesInBase64(t *testing.T) {
 		require.Equal(t, "2", r.generation(id), id)
 		require.NotContains(t, r.doc(id).Get("report").Raw+r.doc(id).Get("icon").Raw, "aG")
 	}
-	require.Equal(t, "hi", r.objects()[r.doc("list").Get("report.files.0.key").Str])
+	require.Equal(t, "hi", r.objects()[r.doc("list").Get("report.files.0.attachments_external.key").Str])
 	require.Equal(t, "image/png", r.doc("uri").Get("attachments_external.report/files.content_type").Str)
+	require.Equal(t, `["mine","Kitchen"]`, r.doc("list").Get("report.files.[0.key,1.caption]").Raw)
 	require.Equal(t, "aGk=", r.doc("map").Get("other").Str)
 	require.Equal(t, map[string]string{"bad": `attach: the embedded file "report/files" is not base64`}, r.causes())
 }

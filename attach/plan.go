@@ -40,7 +40,6 @@ func (w *writeBack) plan(current couchflow.Revision, d *document) (p plan, _ err
 	switch {
 	case !actions.removes():
 	case d.rev != w.rev: // It comes through the feed, and then gets all that is due in one write.
-		p.held = "the sink does not have its latest revision yet"
 		return p, nil
 	case current.Conflicted:
 		p.held, removable, isWhole = "it has conflicts", nil, false

@@ -13,18 +13,24 @@ import (
 // maxTypes bounds a report, since a type is whatever its writer says.
 const maxTypes = 100
 
-// A Report is what a dry run has found. Sizes are those that the source states.
+// A Report is what a run has found and done. A document counts at each of its changes,
+// and sizes are those that the source states.
 type Report struct {
 	// Documents counts the changes that have attachments.
 	Documents int64
-	// Chosen are the files that a real run would copy, and Skipped the others.
+	// Chosen are the files that pass the filters, stored already or not, and Skipped the others.
 	Chosen, Skipped Amount
 	// ByType divides Chosen by content type. Past 100 types, the rest are "other".
 	ByType map[string]Amount
 	// BySize divides Chosen by size, from small to large.
 	BySize []SizeClass
-	// With a Store, each chosen file is downloaded, and is one of these.
-	Verified, Missing, Damaged Amount
+	// With a Store, each chosen file is one of these. Only a dry run has Verified ones.
+	Stored, Verified, Missing, Failed Amount
+	// Rejected counts the documents that were rejected, or in a dry run would be.
+	Rejected int64
+	// WrittenBack counts those changed in the source, and Held those that kept files
+	// or stayed there, against an action.
+	WrittenBack, Held int64
 }
 
 // An Amount is a number of files and their size.
@@ -38,7 +44,7 @@ type SizeClass struct {
 
 func (a *Amount) add(f *file) { a.Files, a.Bytes = a.Files+1, a.Bytes+max(f.size(), 0) }
 
-// Report returns what the latest dry run has found so far.
+// Report covers the time since a pipeline last started with this handler.
 func (h *Handler) Report() Report {
 	h.census.mu.Lock()
 	defer h.census.mu.Unlock()
@@ -57,7 +63,7 @@ func (r Report) String() string {
 			_, _ = fmt.Fprintf(table, "%s\t%d\t%d\n", name, a.Files, a.Bytes)
 		}
 	}
-	row("to copy", r.Chosen)
+	row("chosen", r.Chosen)
 	for _, name := range slices.Sorted(maps.Keys(r.ByType)) {
 		row(fmt.Sprintf("  type %+q", name), r.ByType[name])
 	}
@@ -69,10 +75,14 @@ func (r Report) String() string {
 		}
 	}
 	row("skipped", r.Skipped)
+	row("stored", r.Stored)
 	row("verified", r.Verified)
 	row("missing", r.Missing)
-	row("damaged", r.Damaged)
+	row("failed", r.Failed)
 	_ = table.Flush() // A Builder does not fail.
+	if r.Rejected+r.WrittenBack+r.Held > 0 {
+		_, _ = fmt.Fprintf(&text, "documents: %d rejected, %d written back, %d held\n", r.Rejected, r.WrittenBack, r.Held)
+	}
 	return text.String()
 }
 
@@ -82,25 +92,22 @@ type census struct {
 	report Report
 }
 
-func (c *census) reset() {
+func (c *census) update(change func(*Report)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.report = Report{}
+	change(&c.report)
 }
 
 // add counts the files of one document.
-func (c *census) add(files []*file) {
+func (r *Report) add(files []*file) {
 	if len(files) == 0 {
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	r := &c.report
 	if r.Documents++; r.ByType == nil {
 		r.ByType, r.BySize = map[string]Amount{}, []SizeClass{{MaxBytes: 1e5}, {MaxBytes: 1e6}, {MaxBytes: 1e7}, {MaxBytes: 1e8}, {MaxBytes: math.MaxInt64}}
 	}
 	for _, f := range files {
-		if outcome := map[state]*Amount{skipped: &r.Skipped, verified: &r.Verified, missing: &r.Missing, failed: &r.Damaged}[f.state]; outcome != nil {
+		if outcome := map[state]*Amount{skipped: &r.Skipped, stored: &r.Stored, verified: &r.Verified, missing: &r.Missing, failed: &r.Failed}[f.state]; outcome != nil {
 			outcome.add(f)
 		}
 		if f.state == skipped {

@@ -44,6 +44,7 @@ type rig struct {
 	t           *testing.T
 	db          *testenv.Couch
 	url, origin string
+	designDocs  bool
 	cfg         attach.Config
 	// options replace the rig's own policy, if they have one.
 	options []couchflow.Option
@@ -90,7 +91,7 @@ func onBoth(t *testing.T, test func(*testing.T, *rig)) {
 func (r *rig) isCouchDB() bool { return r.db.Kind == couchtest.CouchDB }
 
 func (r *rig) source(url string) *couch.Source {
-	source, err := couch.New(couch.Config{URL: url, Origin: r.origin})
+	source, err := couch.New(couch.Config{URL: url, Origin: r.origin, IncludeDesignDocs: r.designDocs})
 	require.NoError(r.t, err)
 	return source
 }

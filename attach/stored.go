@@ -66,6 +66,8 @@ func (j *job) locate(ctx context.Context, f *file) error {
 	_, isOwnWrite := j.doc.ownWrite()
 	reuse := !j.cfg.Recopy || isOwnWrite
 	old, isLinked := j.usableLink(ctx, f)
+	// Other bytes may have had the name since, and taken the key.
+	mayBeOverwritten := !hasDigest(j.key) && (f.RevPos == 0 || f.RevPos > old.Generation)
 	keys := []string{f.Key}
 	if isLinked && old.Key != f.Key {
 		keys = []string{old.Key, f.Key}
@@ -77,16 +79,23 @@ func (j *job) locate(ctx context.Context, f *file) error {
 			countFailure(ctx, uploadErrors)
 			return err
 		case reuse && seen == sameContent:
-			count(ctx, alreadyStored, 1)
+			j.countStored(ctx)
 			return j.adopt(ctx, f, key, info, newHash(f.Digest) != nil)
 		// The link is good enough to spare an upload, but not to remove anything.
-		case reuse && seen == unknown && isLinked && key == old.Key && (isOwnWrite || !j.cfg.WriteBack.removes()):
-			count(ctx, alreadyStored, 1)
+		case reuse && seen == unknown && isLinked && key == old.Key && (isOwnWrite || !j.cfg.WriteBack.removes() && !mayBeOverwritten):
+			j.countStored(ctx)
 			f.state, f.link = stored, old
 			return nil
 		}
 	}
 	return nil
+}
+
+// countStored leaves out retries, which find the uploads of the last attempt.
+func (j *job) countStored(ctx context.Context) {
+	if !j.isRetry {
+		count(ctx, alreadyStored, 1)
+	}
 }
 
 // usableLink returns the document's link to this very file in this store. Its key

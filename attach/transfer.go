@@ -7,11 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/httpx"
 )
 
 // receive takes one file from the server to the store.
@@ -19,6 +21,8 @@ func (j *job) receive(ctx context.Context, f *file, content couchflow.Attachment
 	download := j.verify(f, content)
 	download.ended = func(err error) { countDownload(ctx, download.stored.n, began, err) }
 	switch {
+	case j.spool != nil && f.size() > max(j.cfg.Spool.MaxBytes, j.cfg.Spool.Threshold):
+		return couchflow.Reject(fmt.Errorf("its %d bytes are more than Spool.MaxBytes", f.size()))
 	case j.dryRun:
 		return j.upload(ctx, f, download, 0)
 	case j.spool == nil && (content.Gzipped || j.cfg.Fetch.SkipLength):
@@ -49,9 +53,7 @@ func (j *job) spoolName(f *file) string {
 func (j *job) uploadFromSpool(ctx context.Context, f *file, download *verifier) error {
 	const unknownSize = 64 << 20 // Only Couchbase leaves it out, whose files have up to 20 MiB.
 	room := roomFor(f.size())
-	if f.size() > j.cfg.Spool.MaxBytes {
-		return couchflow.Reject(fmt.Errorf("its %d bytes are more than Spool.MaxBytes", f.size()))
-	} else if f.size() < 0 {
+	if f.size() < 0 {
 		room = unknownSize
 	}
 	slot, err := j.spool.take(ctx, j.spoolName(f), min(room, j.cfg.Spool.MaxBytes))
@@ -105,8 +107,8 @@ func (j *job) upload(ctx context.Context, f *file, body *verifier, size int64) e
 
 var errStalled = errors.New("stalled")
 
-// patience ends a call to the store that makes no progress. A limit on the whole
-// would never let a large file through.
+// patience ends a call to the store that neither returns nor reads on. A limit on
+// the whole would never let a large file through.
 type patience struct {
 	timer *time.Timer
 	limit time.Duration
@@ -120,7 +122,10 @@ func (h *Handler) callStore(ctx context.Context, key string, call func(context.C
 	defer p.timer.Stop()
 	err := call(ctx, p)
 	if err != nil && errors.Is(context.Cause(ctx), errStalled) {
-		return couchflow.Transient(fmt.Errorf("the store made no progress for %v", p.limit))
+		return couchflow.Transient(fmt.Errorf("the store needed over %v for a request or a part; on a slow link, raise UploadTimeout or lower Fetch.Overall", p.limit))
+	}
+	if failure, ok := errors.AsType[*blob.Error](err); ok && slices.Contains(h.cfg.RetryStatuses, failure.Status) && !httpx.Retryable(failure.Status) {
+		err = couchflow.Transient(err)
 	}
 	return blobkit.Classify(h.key.Hide(key, err))
 }

@@ -46,7 +46,7 @@ func (w *writeBack) run(ctx context.Context) error {
 	}
 	if err != nil {
 		countFailure(ctx, writeBackErrors)
-		return w.classify(fmt.Errorf("attach: write back: %w", err))
+		return fmt.Errorf("attach: write back: %w", err)
 	}
 	return nil
 }
@@ -68,9 +68,9 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	switch {
 	case err != nil:
 	case p.purge:
-		err = w.cfg.WriteBack.Admin.Purge(ctx, w.change.ID, d.rev)
+		err = w.cfg.WriteBack.Admin.Purge(ctx, current)
 	case p.write.Doc != nil:
-		err = w.cfg.Source.WriteDocument(ctx, p.write)
+		err = w.cfg.Source.(Writer).WriteDocument(ctx, p.write) // New has checked.
 	}
 	if err != nil {
 		w.mayHaveDeleted = w.mayHaveDeleted || w.cfg.WriteBack.has(DeleteDoc, Purge) && !errors.Is(err, couchflow.ErrConflict)
@@ -79,18 +79,24 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	if p.isEmpty() {
 		count(ctx, writeBacksSkipped, 1)
 	} else {
-		count(ctx, writeBacks, 1)
+		w.countDone(ctx)
 	}
 	if p.held != "" {
-		couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "a document is left in the source", "doc_id", w.change.ID, "reason", p.held)
+		w.census.update(func(r *Report) { r.Held++ })
+		w.warn(ctx, "a document keeps its files", "reason", p.held)
 	}
 	w.dropStale(ctx, d, p.stale)
 	return nil
 }
 
+func (w *writeBack) countDone(ctx context.Context) {
+	count(ctx, writeBacks, 1)
+	w.census.update(func(r *Report) { r.WrittenBack++ })
+}
+
 func (w *writeBack) documentIsGone(ctx context.Context) error {
 	if w.mayHaveDeleted {
-		count(ctx, writeBacks, 1)
+		w.countDone(ctx)
 		return nil
 	}
 	count(ctx, orphanedUploads, len(only(w.files, stored)))

@@ -28,7 +28,7 @@ func TestOurOwnWriteCausesNoFurtherWriteOrUpload(t *testing.T) {
 			"by default":           func() {},
 			"with Recopy":          func() { r.cfg.Recopy = true },
 			"with a revision":      func() { r.cfg.Key = "{doc_id}/{rev}/{attachment_name}" },
-			"if it may only write": func() { r.store.statErr = &blob.Error{Reason: blob.AccessDenied, Err: errors.New("403")} },
+			"if it may only write": func() { r.store.statErr = errDenied },
 		} {
 			r.cfg.Recopy, r.cfg.Key, r.store.statErr = false, "", nil
 			configure()
@@ -263,8 +263,10 @@ func TestVanishedDocumentIsNotBroughtBack(t *testing.T) {
 		r.once(func() { r.db.Delete("deleted") })
 		r.settle()
 
-		rev := r.db.Put("purged", with(files{"a": "2"}))
-		r.once(func() { require.NoError(t, r.source(r.db.AdminURL).Purge(t.Context(), "purged", rev)) })
+		r.db.Put("purged", with(files{"a": "2"}))
+		r.once(func() {
+			require.NoError(t, r.source(r.db.AdminURL).Purge(t.Context(), couchflow.Revision{Doc: []byte(r.doc("purged").Raw)}))
+		})
 		r.settle()
 		require.Empty(t, r.db.Docs())
 		require.Len(t, r.objects(), 2, "deleting a document leaves its files")
@@ -389,11 +391,21 @@ func TestWriteThatTheDatabaseForbidsRejectsOnlyItsDocument(t *testing.T) {
 		r.act(attach.DeleteAttachments)
 		r.db.Put("open", with(files{"a": "1"}))
 		r.db.Put("locked", `"locked":true,`+with(files{"a": "1"}))
+		for _, fault := range []string{"bug", "text", "object"} {
+			r.db.Put(fault, `"`+fault+`":true,`+with(files{"a": "1"}))
+		}
 		require.NoError(t, r.run())
+		require.Len(t, r.causes(), 4)
 		require.Equal(t, []string{"2", "1"}, []string{r.generation("open"), r.generation("locked")})
 		require.Contains(t, r.causes()["locked"], "403 Forbidden: it is locked")
 	}
-	const rule = `function(doc, old) { if (old && old.locked) throw({forbidden: 'it is locked'}) }`
+	const rule = `function(doc, old) {
+		if (!old) return
+		if (old.locked) throw({forbidden: 'it is locked'})
+		if (old.bug) doc.no.such = 1
+		if (old.text) throw('no')
+		if (old.object) throw({custom: {n: 1}})
+	}`
 	t.Run("CouchDB", func(t *testing.T) {
 		db := testenv.RealCouch(t)
 		db.Put("_design/rules", `"validate_doc_update":`+quote(rule))

@@ -10,9 +10,8 @@ import (
 )
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
-// retries to the pipeline. It may also be a [Signer], a couchflow.Checker, and
-// have a method Provider() string that names it in metrics. If it has a method
-// WantsWholeBodies() bool that is true, attachments are verified before it sees them.
+// retries to the pipeline. It may also be a [Signer], a [WholeBodyStore], a
+// couchflow.Checker, and have a method Provider() string that names it in metrics.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
@@ -35,6 +34,12 @@ type Store interface {
 // A Signer is a [Store] that can let anyone read an object for a while.
 type Signer interface {
 	SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error)
+}
+
+// A WholeBodyStore is a [Store] that may want each body verified, and its size
+// known, before Put. Attachments then wait in a spool.
+type WholeBodyStore interface {
+	WantsWholeBodies() bool
 }
 
 // An Object is what to put.

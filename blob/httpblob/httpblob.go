@@ -64,6 +64,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
+	blob.WholeBodyStore
 	couchflow.Checker
 } = (*Store)(nil)
 

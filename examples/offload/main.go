@@ -39,7 +39,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	job := load.Flags(flags)
 	into := flags.String("into", "", place.Usage+" (default: only count the files)")
 	types := flags.String("types", "*", "the content `types` to take, with commas between them")
-	remove := flags.Bool("remove", false, "remove each file from the database once its copy is verified; use a new -state for this")
+	remove := flags.Bool("remove", false, "remove each file from the database once its copy is verified")
 	signFor := flags.Duration("sign-for", 0, "make links presigned URLs that last this `long`")
 	dryRun := flags.Bool("dry-run", false, "download and verify the files, but write nothing")
 	if _ = flags.Parse(args); flags.NArg() > 0 || job.Source == "" || *remove && *into == "" {
@@ -58,6 +58,8 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		Filter:  attach.Filter{Types: strings.Split(*types, ",")},
 		SignFor: *signFor,
 	}
+	// Each step has its own checkpoint, or it would pass over what the last has seen.
+	job.Job = fmt.Sprintf("offload types=%s remove=%t", *types, *remove)
 	if *remove {
 		cfg.WriteBack.Actions = []attach.Action{attach.DeleteAttachments}
 	}
@@ -81,12 +83,13 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 	parts := []couchflow.Option{couchflow.WithSource(source), couchflow.WithAttachments(files), couchflow.WithSink(sink)}
-	if !*dryRun {
-		return job.Run(ctx, out, parts...)
+	summary := out
+	if *dryRun {
+		parts, summary, job.State = append(parts, couchflow.WithDryRun()), io.Discard, ""
 	}
-	if err := job.Run(ctx, io.Discard, append(parts, couchflow.WithDryRun())...); err != nil {
-		return err
+	err = job.Run(ctx, summary, parts...)
+	if report := files.Report(); err == nil || report.Documents > 0 {
+		_, _ = fmt.Fprint(out, report)
 	}
-	_, err = fmt.Fprint(out, files.Report())
 	return err
 }

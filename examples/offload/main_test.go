@@ -22,9 +22,10 @@ func TestCountsThenCopiesThenRemoves(t *testing.T) {
 	t.Setenv("AWS_ACCESS_KEY_ID", b.Config.AccessKeyID)
 	t.Setenv("AWS_SECRET_ACCESS_KEY", b.Config.SecretAccessKey)
 	rev := db.Put("site", `"_attachments":{"a.png":{"content_type":"image/png","data":"aGVsbG8="},"b.txt":{"content_type":"text/plain","data":"aGk="}}`)
+	state := t.TempDir()
 	offload := func(args ...string) string {
 		var out strings.Builder
-		require.NoError(t, run(t.Context(), append(args, "-source", db.URL, "-types", "image/*"), &out))
+		require.NoError(t, run(t.Context(), append(args, "-source", db.URL, "-types", "image/*", "-state", state), &out))
 		return out.String()
 	}
 	into := "-into=s3://" + b.Config.Bucket + "/in"
@@ -34,7 +35,7 @@ func TestCountsThenCopiesThenRemoves(t *testing.T) {
 
 	offload(into)
 	require.Equal(t, rev, db.Docs()["site"].Rev)
-	offload(into, "-remove", "-sign-for=1h")
+	require.Contains(t, offload(into, "-remove", "-sign-for=1h"), "1 written back")
 	require.Equal(t, []string{"in/attachments/site/5d41402abc4b2a76b9719d911017c592/a.png", "in/documents/site.json"}, b.Keys(t))
 	require.Regexp(t, `^\{"_attachments":\{"b.txt":\{[^}]*\}\},.*"attachments_external":\{"a.png":.*X-Amz-Signature`, db.Docs()["site"].Body)
 }

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -91,6 +92,11 @@ func Retryable(status int) bool {
 		return false
 	}
 	return status >= 500
+}
+
+// AreFailures reports whether statuses are all such as could be retried.
+func AreFailures(statuses []int) bool {
+	return !slices.ContainsFunc(statuses, func(status int) bool { return status < 400 || status > 599 })
 }
 
 // Transient marks err as transient, with the wait that Retry-After asks for.

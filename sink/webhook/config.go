@@ -92,7 +92,7 @@ func (c *Config) resolve() (*template, error) {
 	refuse(c.Token != nil && c.Username != "", "Token cannot be combined with a username")
 	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
 	refuse(c.Timeout < 0, "Timeout cannot be negative")
-	refuse(slices.ContainsFunc(c.RetryStatuses, func(status int) bool { return status < 400 || status > 599 }), "RetryStatuses must be from 400 to 599")
+	refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 
 	c.Header, err = httpx.CheckHeader(c.Header)
 	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)

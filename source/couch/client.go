@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,11 +30,12 @@ type client struct {
 	http        *http.Client
 	own         *http.Transport // nil if the user brought a client
 	patience    time.Duration   // how long the server may be silent
+	retried     []int
 	users       atomic.Int32
 }
 
 func newClient(address string, cfg Config) *client {
-	c := &client{address: address, http: cfg.Client, patience: 3 * cfg.Heartbeat}
+	c := &client{address: address, http: cfg.Client, patience: 3 * cfg.Heartbeat, retried: slices.Clone(cfg.RetryStatuses)}
 	if cfg.Session || cfg.SessionCookie != "" {
 		c.session = newSession(cfg)
 	} else {
@@ -85,9 +87,6 @@ func (e *statusError) Error() string {
 	}
 	return text
 }
-
-// HTTPStatus lets package attach retry the statuses that its user names.
-func (e *statusError) HTTPStatus() int { return e.status }
 
 func hasStatus(err error, status int) bool {
 	refused, ok := errors.AsType[*statusError](err)
@@ -144,7 +143,7 @@ func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (sent
 	resp.Body = &watchedBody{ReadCloser: resp.Body, dog: dog}
 	if resp.StatusCode >= 300 {
 		defer func() { _ = resp.Body.Close() }()
-		return nil, refusal(resp)
+		return nil, c.refusal(resp)
 	}
 	return resp, nil
 }
@@ -179,11 +178,11 @@ func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie)
 
 // refusal classifies a reply that was not a success. Nothing that a source is
 // refused is the fault of one document.
-func refusal(resp *http.Response) error {
+func (c *client) refusal(resp *http.Response) error {
 	err := &statusError{status: resp.StatusCode, server: resp.Header.Get("Server")}
 	_ = json.NewDecoder(io.LimitReader(resp.Body, maxReplyBytes)).Decode(err) // A proxy may answer with HTML.
 	switch {
-	case httpx.Retryable(resp.StatusCode):
+	case httpx.Retryable(resp.StatusCode) || slices.Contains(c.retried, resp.StatusCode):
 		return httpx.Transient(err, resp.Header)
 	case resp.StatusCode/100 == 3:
 		err.Reason = "redirects are not followed; use the address that it points to, " + httpx.RedirectTarget(resp)

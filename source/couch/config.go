@@ -76,6 +76,8 @@ type Config struct {
 	// Timeout, since the source notices silence itself. By default the source
 	// has connections of its own, which last only while a feed is open.
 	Client *http.Client
+	// RetryStatuses are taken as transient, beside 408, 425, 429 and most of 5xx.
+	RetryStatuses []int
 
 	// Since is where a job without a checkpoint starts: a sequence, or "now".
 	// The default is the beginning.
@@ -137,6 +139,7 @@ func (c *Config) resolve() (address string, err error) {
 	refuse(c.Token != nil && (c.Username != "" || c.SessionCookie != ""), "Token cannot be combined with a username or SessionCookie")
 	refuse(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
 	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
+	refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 	refuse(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
 	refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
 	refuse(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")

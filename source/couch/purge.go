@@ -2,6 +2,7 @@ package couch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 
@@ -24,10 +25,14 @@ func (s *Source) CheckPurge(ctx context.Context) error {
 	return err
 }
 
-// Purge removes a document without a trace. If rev is not its only live revision,
+// Purge removes a document without a trace. If current is not its only live revision,
 // the error wraps [couchflow.ErrConflict]. Sync Gateway cannot check that as it
 // purges, so there a write that comes at that very moment is lost.
-func (s *Source) Purge(ctx context.Context, id, rev string) error {
+func (s *Source) Purge(ctx context.Context, current couchflow.Revision) error {
+	id, rev := gjson.GetBytes(current.Doc, "_id").Str, gjson.GetBytes(current.Doc, "_rev").Str
+	if id == "" || rev == "" {
+		return couchflow.Fatal(errors.New("couch: a purge needs a document with _id and _rev"))
+	}
 	conflict := fmt.Errorf("couch: %w", couchflow.ErrConflict)
 	doc, err := s.readAnnotated(ctx, id)
 	if err != nil {

@@ -1,13 +1,16 @@
 package couch
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
+	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -120,8 +123,9 @@ func (s *Source) writeInBulk(ctx context.Context, doc string, expires time.Time)
 		doc = withMember(doc, "_exp", jsonpath.Quote(expires.UTC().Format(time.RFC3339)))
 	}
 	var results []struct {
-		Rev, Error, Reason string
-		Status             int
+		Rev, Error string
+		Reason     any
+		Status     int
 	}
 	r := request{method: http.MethodPost, path: s.path("_bulk_docs"), body: json.RawMessage(`{"docs":[` + doc + `]}`)}
 	switch err := s.client.call(ctx, r, &results); {
@@ -132,19 +136,22 @@ func (s *Source) writeInBulk(ctx context.Context, doc string, expires time.Time)
 	case results[0].Error == "":
 		return nil
 	}
+	// A validation function can throw anything, and would do so again.
 	result := results[0]
-	if result.Status == 0 { // CouchDB gives none.
-		result.Status = map[string]int{"conflict": http.StatusConflict, "forbidden": http.StatusForbidden, "unauthorized": http.StatusForbidden}[result.Error]
+	status := cmp.Or(result.Status, map[string]int{"conflict": http.StatusConflict, "forbidden": http.StatusForbidden, "unauthorized": http.StatusForbidden}[result.Error])
+	err := fmt.Errorf("%.50s: %.200v", result.Error, result.Reason)
+	if status != 0 {
+		err = &statusError{status: status, Reason: fmt.Sprint(result.Reason)}
 	}
-	if result.Status == 0 {
-		return s.client.wrap(r, fmt.Errorf("%.50s: %.200s", result.Error, result.Reason))
+	text := err.Error()
+	if httpx.Retryable(status) && !strings.Contains(text, "Exception in JS") || status == 0 && passingTrouble.MatchString(text) {
+		return s.client.wrap(r, err)
 	}
-	err := s.client.wrap(r, &statusError{status: result.Status, Reason: result.Reason})
-	if httpx.Retryable(result.Status) {
-		return err
-	}
-	return couchflow.Reject(err)
+	return couchflow.Reject(s.client.wrap(r, err))
 }
+
+// passingTrouble matches what a CouchDB cluster says of one document when it is unwell.
+var passingTrouble = regexp.MustCompile(`timeout|internal_server_error|nodedown|maintenance|all_dbs_active|rexi_`)
 
 func (s *Source) writeSingly(ctx context.Context, doc string, expires time.Time) error {
 	r := request{method: http.MethodPut, path: s.path(httpx.Escape(gjson.Get(doc, "_id").Str)), query: url.Values{"rev": {gjson.Get(doc, "_rev").Str}}, body: json.RawMessage(doc)}

@@ -3,6 +3,7 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -32,6 +33,8 @@ type Copy struct {
 	// run starts from the beginning, which is safe but slower.
 	State  string
 	Follow bool
+	// Job names the checkpoint, by default "example".
+	Job string
 }
 
 // Flags adds those of a Copy to a program's.
@@ -62,7 +65,7 @@ func (c Copy) Run(ctx context.Context, out io.Writer, options ...couchflow.Optio
 		defer func() { err = errors.Join(err, checkpoints.Close(), letters.Close()) }()
 		options = append(options, couchflow.WithCheckpoints(checkpoints), couchflow.WithDLQ(letters))
 	}
-	pipeline, err := couchflow.New("example", options...)
+	pipeline, err := couchflow.New(cmp.Or(c.Job, "example"), options...)
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,42 @@
+package attach_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/blob/fileblob"
+	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
+)
+
+func Example() {
+	server := couchtest.NewServer(couchtest.Options{})
+	defer server.Close()
+	_, attachErr := server.DB("sites").Attach("site:1", "roof.png", "image/png", strings.NewReader("pixels"), 6)
+	folder, folderErr := os.MkdirTemp("", "photos")
+	defer func() { _ = os.RemoveAll(folder) }()
+
+	source, sourceErr := couch.New(couch.Config{URL: server.DB("sites").URL()})
+	store, storeErr := fileblob.New(fileblob.Config{Root: folder})
+	files, filesErr := attach.New(attach.Config{Source: source, Store: store, Filter: attach.Filter{Types: []string{"image/*"}}})
+	pipeline, err := couchflow.New("photos",
+		couchflow.WithSource(source),
+		couchflow.WithAttachments(files),
+		couchflow.WithSink(couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+			fmt.Println(b.Changes[0].Attachments[0].Key)
+			return nil
+		})),
+	)
+	if err = errors.Join(attachErr, folderErr, sourceErr, storeErr, filesErr, err); err == nil {
+		err = pipeline.CatchUp(context.Background())
+	}
+	fmt.Println(err)
+	// Output:
+	// attachments/site:1/roof.png
+	// <nil>
+}
