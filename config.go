@@ -14,11 +14,13 @@ import (
 	"unicode/utf8"
 
 	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/metrics"
 )
 
 // config is what the options chose. It does not change after New.
 type config struct {
-	env Env
+	env  Env
+	name string
 
 	source       Source
 	rereader     Rereader // nil if the source cannot re-read
@@ -135,8 +137,10 @@ func (l Limits) or(fallback Limits) Limits {
 }
 
 func (c *config) fillDefaults() {
+	name := cmp.Or(c.name, c.env.Job)
 	c.env = c.env.withDefaults()
-	c.env.Logger = c.env.Logger.With("job_id", c.env.Job, "pipeline", c.env.Job)
+	c.env.Logger = c.env.Logger.With("job_id", name, "pipeline", name)
+	c.env.Metrics = metrics.NewRecorder(c.env.MeterProvider, name, name)
 
 	if c.checkpoints == nil {
 		var own bool

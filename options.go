@@ -124,6 +124,11 @@ func WithDryRun() Option {
 	return func(c *config) { c.env.DryRun = true }
 }
 
+// WithName sets the label of the job's logs and metrics, for an id that people cannot read.
+func WithName(name string) Option {
+	return func(c *config) { c.name = name }
+}
+
 // WithLogger sets the logger. By default nothing is logged.
 func WithLogger(l *slog.Logger) Option {
 	return func(c *config) { c.env.Logger = l }

@@ -61,6 +61,16 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 	return r.execute(ctx)
 }
 
+// SkipDrain takes the drain timeout from the present run, if there is one: once its
+// context has ended, it gives up what it has not delivered. The next run repeats that.
+func (p *Pipeline) SkipDrain() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.current != nil && !isClosed(p.current.noDrain) {
+		close(p.current.noDrain)
+	}
+}
+
 // Check tests every part that is a [Checker], once, and returns all their
 // failures. It writes nothing, and may be called while the pipeline runs.
 func (p *Pipeline) Check(ctx context.Context) error {

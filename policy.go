@@ -5,8 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/backoff"
 )
 
 // A Policy says what one stage does about failures. A zero field keeps its
@@ -101,12 +102,7 @@ func (p stagePolicy) decide(err error, attempts int) Action {
 
 // backoff returns the delay after the given number of failed attempts.
 func (p stagePolicy) backoff(err error, attempts int) time.Duration {
-	d := p.MinBackoff
-	for i := 1; i < attempts && d < p.MaxBackoff; i++ {
-		d += min(d, p.MaxBackoff-d)
-	}
-	d -= rand.N(d/2 + 1)
-	return max(d, retryAfter(err))
+	return max(backoff.Delay(attempts, p.MinBackoff, p.MaxBackoff), retryAfter(err))
 }
 
 func retryAfter(err error) time.Duration { return min(marksOf(err, "").wait, maxRetryAfter) }

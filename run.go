@@ -32,6 +32,7 @@ type run struct {
 	dlqChanged  signal
 	sourceKnown chan struct{} // closed once the source has answered from the checkpoint
 	halted      chan struct{} // closed when no further work may begin
+	noDrain     chan struct{} // closed by SkipDrain
 	ended       chan struct{}
 
 	stopReading context.CancelFunc
@@ -53,6 +54,7 @@ func newRun(p *Pipeline, untilCaughtUp bool) *run {
 		dlqChanged:    newSignal(),
 		sourceKnown:   make(chan struct{}),
 		halted:        make(chan struct{}),
+		noDrain:       make(chan struct{}),
 		ended:         make(chan struct{}),
 	}
 }
@@ -105,9 +107,9 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 	reading, stopReading := context.WithCancel(ctx)
 	defer stopReading()
 	r.stopReading = stopReading
-	delivering, stopDelivering := outlive(reading, r.drainTimeout)
+	delivering, stopDelivering := outlive(reading, r.drainTimeout, r.noDrain)
 	defer stopDelivering()
-	saving, stopSaving := outlive(delivering, lastSaveTimeout)
+	saving, stopSaving := outlive(delivering, lastSaveTimeout, nil)
 	defer stopSaving()
 
 	reader := newReader(r)
@@ -136,7 +138,11 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 
 	err = r.failure
 	if err == nil && undelivered > 0 {
-		err = r.pipeline.wrap(fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, r.drainTimeout, undelivered))
+		waited := r.drainTimeout
+		if isClosed(r.noDrain) {
+			waited = 0
+		}
+		err = r.pipeline.wrap(fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, waited, undelivered))
 	}
 	if saveErr != nil && !errors.Is(err, saveErr) {
 		err = errors.Join(err, saveErr)

@@ -58,14 +58,15 @@ func sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) bool
 	return false
 }
 
-// outlive returns a context that ends the given time after ctx does.
-func outlive(ctx context.Context, grace time.Duration) (_ context.Context, stop func()) {
+// outlive returns a context that ends the given time after ctx does, or after it at
+// once if hurry, which may be nil, is closed.
+func outlive(ctx context.Context, grace time.Duration, hurry <-chan struct{}) (_ context.Context, stop func()) {
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		if await(longer, ctx.Done()) == nil {
-			sleep(longer, grace, nil)
+			sleep(longer, grace, hurry)
 			cancel()
 		}
 	}()

@@ -84,6 +84,9 @@ func (s *Source) adopt(server Server) (*dialect, error) {
 	return d, nil
 }
 
+// Keyspace returns the one that the source reads.
+func (s *Source) Keyspace() couchflow.Keyspace { return s.keyspace }
+
 // path returns the address of something in the keyspace.
 func (s *Source) path(rest string) string {
 	return "/" + httpx.Escape(s.keyspace.String()) + "/" + rest
