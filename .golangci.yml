@@ -33,19 +33,33 @@ linters:
             - go.opentelemetry.io/otel/trace
         drivers:
           list-mode: lax
-          files: ["!$test", "!**/examples/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/examples/**", "!**/internal/test*/**", "!**/jobs/**"]
           deny:
+            - {pkg: github.com/couchflow/couchflow/jobs, desc: jobs is built on all the rest}
             - {pkg: github.com/couchflow/couchflow/source/, desc: drivers do not import each other}
             - {pkg: github.com/couchflow/couchflow/sink/, desc: drivers do not import each other}
             - {pkg: github.com/couchflow/couchflow/blob/, desc: drivers do not import each other}
             - {pkg: github.com/couchflow/couchflow/checkpoint, desc: drivers do not import each other}
             - {pkg: github.com/couchflow/couchflow/dlq, desc: drivers do not import each other}
+        library:
+          list-mode: lax
+          files: ["!$test", "!**/examples/**", "!**/internal/test*/**"]
+          deny:
             - {pkg: github.com/couchflow/couchflow/internal/test, desc: only for tests}
             - {pkg: github.com/stretchr/testify, desc: only for tests}
             - {pkg: github.com/prometheus, desc: the program chooses the exporter}
             - {pkg: go.opentelemetry.io/otel/sdk, desc: the library uses only the API}
             - {pkg: go.opentelemetry.io/otel/exporters, desc: the library uses only the API}
             - {pkg: os/signal, desc: signals belong to the program}
+        jobs:
+          list-mode: lax
+          files: ["${config-path}/jobs/*.go", "**/jobs/internal/**", "${config-path}/jobs/driver/*.go", "!$test"]
+          allow:
+            - github.com/couchflow/couchflow/sink/object$
+          deny:
+            - {pkg: github.com/couchflow/couchflow/sink/, desc: jobs is handed its drivers}
+            - {pkg: github.com/couchflow/couchflow/blob/, desc: jobs is handed its drivers}
+            - {pkg: github.com/couchflow/couchflow/jobs/driver/, desc: jobs is handed its drivers}
         postgres:
           list-mode: lax
           files: ["!$test", "!**/sink/postgres/**", "!**/internal/test*/**"]

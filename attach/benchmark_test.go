@@ -3,7 +3,6 @@ package attach_test
 import (
 	"os"
 	"path/filepath"
-	"regexp"
 	"strconv"
 	"testing"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/couchflow/couchflow/blob/s3blob"
 	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
@@ -44,13 +44,11 @@ func BenchmarkGibibyteToS3(b *testing.B) {
 		kill := w.start(b)
 		b.StopTimer()
 
-		pid, err := os.ReadFile(filepath.Join(w.state, "pid"))
+		text, err := os.ReadFile(filepath.Join(w.state, "pid"))
 		require.NoError(b, err)
-		status, err := os.ReadFile("/proc/" + string(pid) + "/status")
+		pid, _ := strconv.Atoi(string(text))
+		peak = max(peak, testenv.PeakMiB(b, pid))
 		kill()
-		require.NoError(b, err)
-		kib, _ := strconv.ParseFloat(string(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindSubmatch(status)[1]), 64)
-		peak = max(peak, kib/1024)
 		info, err := testblob.Closing[*s3blob.Store](b)(s3blob.New(bucket.Config)).Stat(b.Context(), "attachments/film/film.mp4")
 		require.NoError(b, err)
 		require.EqualValues(b, size, info.Size)

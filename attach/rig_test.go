@@ -58,7 +58,7 @@ type rig struct {
 	letters     couchflow.DLQ
 	handler     *attach.Handler
 
-	logs   lockedBuffer
+	logs   testenv.Buffer
 	meters metric.MeterProvider
 	scrape func() string
 }
@@ -281,23 +281,6 @@ func (f *folder) refuse(suffix string, err error) {
 		}
 		return nil
 	}
-}
-
-type lockedBuffer struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.Write(p)
-}
-
-func (b *lockedBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.String()
 }
 
 // kept stands for an attachment that a write keeps.

@@ -49,7 +49,6 @@ func NewTransport(config *tls.Config, idle int) *http.Transport {
 		HTTP2:               &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
 		MaxIdleConnsPerHost: idle,
 		IdleConnTimeout:     time.Minute,
-		ReadBufferSize:      16 << 10,
 	}
 }
 

@@ -31,14 +31,33 @@ func ChildArgs() []string {
 // ChildReady lets StartChild return.
 func ChildReady() { _, _ = fmt.Fprintln(os.Stdout, "ready") }
 
+// ChildCommand returns the test binary as a child, which ends with the test at the latest.
+func ChildCommand(t testing.TB, args ...string) *exec.Cmd {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	cmd := exec.CommandContext(t.Context(), self)
+	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"="+strings.Join(args, "\n")), os.Stderr
+	_, err = cmd.StdinPipe()
+	require.NoError(t, err)
+	return cmd
+}
+
+// PeakMiB returns the most memory that a process has had resident. It needs Linux.
+func PeakMiB(t testing.TB, pid int) float64 {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	require.NoError(t, err)
+	var kib float64
+	_, line, _ := strings.Cut(string(status), "VmHWM:")
+	_, err = fmt.Sscan(line, &kib)
+	require.NoError(t, err)
+	return kib / 1024
+}
+
 // StartChild runs the test binary as a child, until that calls ChildReady. kill
 // ends it with SIGKILL, and fails the test if it had ended by itself.
 func StartChild(t testing.TB, args ...string) (kill func()) {
 	t.Helper()
-	cmd := exec.CommandContext(t.Context(), os.Args[0])
-	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"="+strings.Join(args, "\n")), os.Stderr
-	_, err := cmd.StdinPipe()
-	require.NoError(t, err)
+	cmd := ChildCommand(t, args...)
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())

@@ -43,6 +43,7 @@ func newClient(address string, cfg Config) *client {
 	}
 	if c.http == nil {
 		c.own = httpx.NewTransport(cfg.TLS, 48)
+		c.own.ReadBufferSize = 16 << 10 // Its replies are large, unlike those to a sink.
 		c.http = &http.Client{Transport: c.own}
 	}
 	c.http = httpx.WithoutRedirects(c.http)

@@ -1,0 +1,201 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"regexp"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow/internal/testapi"
+	"github.com/couchflow/couchflow/internal/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testenv"
+)
+
+// A site is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
+// attachments in S3.
+type site struct {
+	t        *testing.T
+	api      *testapi.Client
+	source   *testenv.Couch
+	postgres string
+	bucket   *minio.Bucket
+	hook     *httptest.Server
+	isBroken atomic.Bool
+	received sync.Map // the webhook's documents by id
+	// The ids of the jobs.
+	tables, lake, webhook string
+}
+
+func newSite(t *testing.T) *site {
+	s := &site{t: t, source: testenv.RealCouch(t), postgres: testenv.Postgres(t), bucket: minio.NewBucket(t)}
+	s.hook = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if body, _ := io.ReadAll(r.Body); s.isBroken.Load() || r.Header.Get("Authorization") != "Bearer hunter2" && r.Method != http.MethodHead {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		} else if r.Method == http.MethodPut {
+			s.received.Store(r.URL.Path[1:], string(body))
+		} else if r.Method == http.MethodDelete {
+			s.received.Delete(r.URL.Path[1:])
+		}
+	}))
+	t.Cleanup(s.hook.Close)
+	return s
+}
+
+func (s *site) createJobs() {
+	source, _ := url.Parse(s.source.URL)
+	password, _ := source.User.Password()
+	c := s.bucket.Config
+	s3 := fmt.Sprintf(`"bucket":%q,"endpoint_url":%q,"access_key_id":%q,"secret_access_key":%q`, c.Bucket, c.Endpoint, c.AccessKeyID, c.SecretAccessKey)
+	for list, entry := range map[string]string{
+		"inputs_changes": fmt.Sprintf(`"src":"couchdb","url":"http://%s","database":%q,"auth":{"username":%q,"password":%q}`, source.Host, s.source.Name, source.User.Username(), password),
+		"outputs_rdbms":  fmt.Sprintf(`"mode":"postgres","engine":"postgres","url":%q`, s.postgres),
+		"outputs_cloud":  `"mode":"s3","key_prefix":"docs",` + s3,
+		"outputs_http":   fmt.Sprintf(`"target_url":%q,"target_auth":{"bearer_token":"hunter2"},"halt_on_failure":false,"retry":{"backoff":0.01},"dlq":{"replay_at_start":false}`, s.hook.URL),
+		"outputs_stdout": `"mode":"stdout"`,
+	} {
+		s.api.OK("POST /api/"+list, `{"src":[{"id":"main",`+entry+`}]}`)
+		s.api.OK("PUT /api/"+list+"/spare", `{`+entry+`}`)
+		s.api.OK("DELETE /api/" + list + "/spare")
+		require.Equal(s.t, `["main"]`, s.api.OK("GET /api/"+list).Get("src.#.id").Raw)
+	}
+	create := func(name, outputType, system string) string {
+		id := s.api.Call(201, "POST /api/jobs", fmt.Sprintf(`{"name":%q,"input_id":"main","output_id":"main","output_type":%q,"system":{%s}}`, name, outputType, system)).Get("job_id").Str
+		require.Equal(s.t, `["ok",[]]`, s.api.OK("POST /api/jobs/"+id+"/test").Get("[status,failures]").Raw)
+		s.api.OK("POST /api/jobs/" + id + "/start")
+		return id
+	}
+	s.tables, s.lake = create("tables", "rdbms", ""), create("lake", "cloud", "")
+	s.webhook = create("webhook", "http", `"attachments":{"enabled":true,"destination":{"type":"s3","s3":{`+s3+`}}}`)
+	s.api.OK("DELETE /api/jobs/" + create("scratch", "stdout", ""))
+}
+
+func (s *site) write(prefix string, n int) {
+	for i := range n {
+		s.source.Put(fmt.Sprint(prefix, i), fmt.Sprintf(`"n":%d,"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`, i))
+	}
+}
+
+// converge waits until the jobs have done all that the source has, and compares their copies with it.
+func (s *site) converge(ids ...string) {
+	want, rows := s.source.Docs(), testenv.OpenPostgres(s.t, s.postgres)
+	revOf := func(job, id string) string {
+		var doc []byte
+		switch job {
+		case s.tables:
+			_ = rows.QueryRowContext(s.t.Context(), "SELECT doc FROM documents WHERE id = $1", id).Scan(&doc)
+		case s.lake:
+			doc, _ = s.bucket.Read(s.t.Context(), "docs/"+id+".json")
+		default:
+			body, _ := s.received.Load(id)
+			doc = fmt.Append(nil, body)
+			if file, _ := s.bucket.Read(s.t.Context(), gjson.GetBytes(doc, `attachments_external.a\.txt.key`).Str); string(file) != "hi" {
+				return ""
+			}
+		}
+		return gjson.GetBytes(doc, "_rev").Str
+	}
+	for _, job := range ids {
+		for id, doc := range want {
+			testenv.Eventually(s.t, id+" has arrived", func() bool { return revOf(job, id) == doc.Rev })
+		}
+	}
+	testenv.RequireSame(s.t, want, testenv.Rows(s.t, rows))
+}
+
+func TestEndToEnd(t *testing.T) {
+	s, dir := newSite(t), t.TempDir()
+	write(t, dir, `{"metrics":{"enabled":true,"port":0}}`)
+	args := []string{"-config", "config.json", "-listen", "127.0.0.1:0"}
+	p := start(t, dir, args...)
+	s.api = p.api()
+	api := s.api
+	s.write("first", 20)
+	s.createJobs()
+	s.converge(s.tables, s.lake, s.webhook)
+
+	s.isBroken.Store(true)
+	s.write("second", 10)
+	s.converge(s.tables, s.lake)
+	api.Await(s.webhook, "dead_letters", "10")
+	requireMonitoredMetrics(t, p.address("metrics"))
+
+	// A new process has all that the killed one had.
+	before := api.OK("GET /api/jobs").Get("jobs.#.[id,name,inputs,outputs,system]").Raw
+	for _, id := range []string{s.tables, s.lake, s.webhook} {
+		api.Await(id, "checkpoint_age_seconds", "0")
+	}
+	p.signal(syscall.SIGKILL)
+	p.wait()
+	s.isBroken.Store(false)
+	s.write("third", 5)
+	p = start(t, dir, args...)
+	api.Base = p.address("the API")
+	api.AwaitReady()
+	require.Equal(t, before, api.OK("GET /api/jobs").Get("jobs.#.[id,name,inputs,outputs,system]").Raw)
+	for _, id := range []string{s.tables, s.lake, s.webhook} {
+		require.EqualValues(t, 5, api.Await(id, "counts.written", "5").Get("counts.read").Int())
+	}
+
+	letters := api.OK("GET /api/dlq?job_id=" + s.webhook).Get("entries").Array()
+	require.Len(t, letters, 10)
+	require.Contains(t, api.OK("GET /api/dlq/"+letters[0].Get("id").Str).Get("cause").Str, "503")
+	require.EqualValues(t, 1, api.OK("POST /api/dlq/"+letters[0].Get("id").Str+"/retry").Get("resolved").Int())
+	api.OK("DELETE /api/dlq/" + letters[1].Get("id").Str)
+	require.Equal(t, `[8,0]`, api.OK("POST /api/dlq/replay").Get("[resolved,failed]").Raw)
+	s.source.Delete(letters[1].Get("doc_id").Str)
+	api.Await(s.tables, "counts.written", "6")
+	s.converge(s.tables, s.lake, s.webhook)
+
+	tables := "/api/jobs/" + s.tables
+	for _, route := range []string{"/api/_offline", "/api/_online", "/api/_restart", tables + "/refresh-input", tables + "/refresh-output", tables + "/restart", tables + "/kill", tables + "/stop"} {
+		api.OK("POST " + route)
+	}
+	api.OK("PUT "+tables, api.OK("GET "+tables).Raw)
+	api.OK("PUT "+tables+"/checkpoint", api.OK("GET "+tables+"/checkpoint").Raw)
+	api.OK("DELETE " + tables + "/checkpoint")
+	api.OK("POST " + tables + "/start")
+	api.Await(s.tables, "counts.written", "35")
+	s.write("first", 3)
+	s.converge(s.tables, s.lake, s.webhook)
+
+	for _, route := range []string{"/", "/_status", "/_metrics", "/api/schema", "/api/openapi.yaml"} {
+		api.OK("GET " + route)
+	}
+	_, uncalled := api.Operations()
+	require.Empty(t, uncalled)
+	p.signal(syscall.SIGTERM)
+	require.Zero(t, p.wait())
+	require.NotRegexp(t, "hunter2|secret", p.logs.String())
+}
+
+// requireMonitoredMetrics holds the alert rules and the dashboard to what a worker exports.
+func requireMonitoredMetrics(t *testing.T, address string) {
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address+"/_metrics", nil)
+	require.NoError(t, err)
+	resp, err := http.DefaultClient.Do(req)
+	require.NoError(t, err)
+	defer func() { _ = resp.Body.Close() }()
+	exported, err := io.ReadAll(resp.Body)
+	require.NoError(t, err)
+	for _, path := range []string{"monitoring/alerts.yml", "monitoring/grafana.json"} {
+		text, err := os.ReadFile(path)
+		require.NoError(t, err)
+		names := regexp.MustCompile(`\b(changes_worker|process|go)_\w+`).FindAllString(string(text), -1)
+		require.Greater(t, len(names), 8)
+		for _, name := range names {
+			require.True(t, regexp.MustCompile(`(?m)^`+name+`[{ ]`).Match(exported), "%s names %s", path, name)
+		}
+		require.True(t, !strings.HasSuffix(path, ".json") || gjson.ValidBytes(text))
+	}
+}

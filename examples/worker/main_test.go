@@ -1,0 +1,100 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/jobs"
+)
+
+func TestExitCodes(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	db.Fill("doc", 2)
+	job := func(name, source string) string {
+		return fmt.Sprintf(`{"name":%q,"gateway":{"url":%q},"output":{"mode":"stdout"}}`, name, source)
+	}
+	good, bad := job("good", db.URL), job("bad", db.URL+"_missing")
+	for name, tt := range map[string]struct {
+		config, flag string
+		code, lines  int
+		says         string
+	}{
+		"it catches up":           {good, "-once", 0, 2, "pipeline stopped"},
+		"one of two fails":        {`{"pipelines":[` + good + "," + bad + `]}`, "-once", 1, 2, `job "bad": source`},
+		"a check passes":          {good, "-test", 0, 0, "Every source and destination answers"},
+		"a check fails":           {bad, "-test", 1, 0, "Database does not exist"},
+		"no job can go on":        {bad, "-once=false", 1, 0, "Database does not exist"},
+		"the config has mistakes": {`{"gatway":{}}`, "-once", 1, 0, "config.json:1: gatway: the key is unknown; the nearest is gateway"},
+		"it has no job":           {`{}`, "-once", 1, 0, "has no job"},
+		"the version":             {``, "-version", 0, 1, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			write(t, dir, tt.config)
+			p := start(t, dir, "-config", "config.json", tt.flag)
+			require.Equal(t, tt.code, p.wait())
+			require.Equal(t, tt.lines, strings.Count(p.stdout.String(), "\n"))
+			require.Contains(t, p.logs.String(), tt.says)
+			require.NotContains(t, p.logs.String(), "secret")
+			if entries, _ := os.ReadDir(dir); tt.flag == "-test" {
+				require.Len(t, entries, 1, "a check writes nothing")
+			}
+		})
+	}
+}
+
+func TestSIGHUPReloadsAndSIGTERMDrains(t *testing.T) {
+	db, dir := testenv.FakeCouch(t), t.TempDir()
+	entered, release := make(chan struct{}, 1), make(chan struct{})
+	slow := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { entered <- struct{}{}; <-release }))
+	defer slow.Close()
+	configure := func(second string) {
+		write(t, dir, fmt.Sprintf(`{"gateway":{"url":%q},"logging":{"console":{"format":"json"}},"pipelines":[{"name":"same","output":{"mode":"stdout"}},%s]}`, db.URL, second))
+	}
+	configure(`{"name":"other","output":{"mode":"stdout"}}`)
+	p := start(t, dir, "-config", "config.json")
+	p.logged(`feed opened","job_id":"other"`)
+
+	configure(`{"name":"other","output":{"mode":"nope"}}`)
+	p.signal(syscall.SIGHUP)
+	p.logged(`the old one stays.*output.mode`)
+	configure(fmt.Sprintf(`{"name":"other","output":{"target_url":%q}}`, slow.URL))
+	p.signal(syscall.SIGHUP)
+	p.logged(`the config was reloaded`)
+	db.Fill("doc", 1)
+	<-entered
+	p.signal(syscall.SIGTERM)
+	p.logged(`pipeline stopped","job_id":"same"`)
+	close(release)
+	require.Zero(t, p.wait())
+
+	logs := p.logs.String()
+	require.Equal(t, []int{1, 2}, []int{strings.Count(logs, `starting","job_id":"same"`), strings.Count(logs, `starting","job_id":"other"`)})
+	require.Contains(t, logs, `pipeline stopped","job_id":"other","pipeline":"other","written":1`)
+	for line := range strings.Lines(logs) {
+		require.True(t, json.Valid([]byte(line)), line)
+	}
+}
+
+func TestProgressStaysBelowTheLogOfATerminal(t *testing.T) {
+	states := []jobs.State{{Status: jobs.StatusRunning, Pipeline: couchflow.Status{Counts: couchflow.Counts{Written: 7}, Backlog: 3}}, {Status: jobs.StatusError}}
+	const line = "1 running, 1 failed | 7 written, 0/s, 3 to go | 0 dead"
+	for isTerminal, want := range map[bool]string{false: "log\n", true: eraseLine + line + eraseLine + "log\n" + line + eraseLine} {
+		var out strings.Builder
+		c := &console{out: &out, isTerminal: isTerminal}
+		c.showProgress(states)
+		_, _ = fmt.Fprintln(c, "log")
+		c.show("")
+		require.Equal(t, want, out.String())
+	}
+}

@@ -1,0 +1,51 @@
+# Prometheus rules. changes_worker_job_failed exists only for the jobs that the worker
+# has now, so joining with it leaves out those that were deleted or renamed.
+groups:
+  - name: couchflow jobs
+    rules:
+      - alert: CouchflowJobFailed
+        expr: changes_worker_job_failed == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.job_id }} has halted. Mend the cause that its state names, and start it."}
+      - alert: CouchflowJobKeepsRestarting
+        expr: increase(changes_worker_job_restarts_total[15m]) > 3
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job_id }} cannot reach its source or destination."}
+      - alert: CouchflowCheckpointStuck
+        expr: changes_worker_checkpoint_age_seconds > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A change holds back {{ $labels.job_id }}. The log names its document."}
+      - alert: CouchflowDeadLettersGrowing
+        expr: changes_worker_dlq_size > 100 and on (instance, job_id) changes_worker_job_failed
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job_id }} has over 100 dead letters. Mend their cause, and replay them."}
+  - name: couchflow attachments
+    rules:
+      - alert: CouchflowSlowDownloads
+        expr: histogram_quantile(0.95, sum by (job_id, le) (rate(changes_worker_attachments_download_time_seconds_bucket[5m]))) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Files of {{ $labels.job_id }} take over a minute. Look at the source and the network."}
+      - alert: CouchflowUploadsFailing
+        expr: rate(changes_worker_attachments_upload_errors_total[5m]) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The store of {{ $labels.job_id }} refuses files. Look at it, and at the credentials."}
+      - alert: CouchflowDownloadsNotStored
+        expr: increase(changes_worker_attachments_bytes_downloaded_total[1h]) - increase(changes_worker_attachments_bytes_uploaded_total[1h]) > 1073741824
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job_id }} has downloaded 1 GiB more than it stored, which may fill its spool."}
+  - name: couchflow process
+    rules:
+      - alert: CouchflowDiskFilling
+        expr: changes_worker_system_disk_percent > 85
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The {{ $labels.disk }} disk is over 85% full."}
+      - alert: CouchflowStateLarge
+        expr: changes_worker_state_size_bytes > 2147483648
+        labels: {severity: warning}
+        annotations: {summary: "The state is over 2 GiB. Dead letters are the usual cause."}

@@ -1,0 +1,66 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/couchflow/couchflow/jobs"
+)
+
+// work runs the jobs until they end, or all have failed and nobody could start them again.
+func (w *worker) work(ctx context.Context, reloads <-chan os.Signal) error {
+	run := w.manager.Run
+	if w.once {
+		run = w.manager.CatchUp
+	}
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	defer w.console.show("")
+	ended := make(chan error)
+	go func() { ended <- run(ctx) }()
+	var failures error
+	for tick := time.Tick(250 * time.Millisecond); ; {
+		select {
+		case err := <-ended:
+			return errors.Join(failures, err)
+		case <-reloads:
+			w.reload()
+		case <-tick:
+			states := w.manager.States()
+			if w.console.showProgress(states); failures == nil && !w.once && w.api(w.file) == "" {
+				if failures = allFailed(states); failures != nil {
+					giveUp()
+				}
+			}
+		}
+	}
+}
+
+// allFailed returns the jobs' failures if none of them can go on.
+func allFailed(states []jobs.State) (failures error) {
+	for _, s := range states {
+		if s.Status == jobs.StatusError && s.RestartAt.IsZero() {
+			failures = errors.Join(failures, s.Err)
+		} else if s.Enabled && s.Status != jobs.StatusStopped {
+			return nil
+		}
+	}
+	return failures
+}
+
+func (w *worker) reload() {
+	f, err := w.load()
+	if err == nil {
+		err = w.apply(f)
+	}
+	if err != nil {
+		w.logger.Error("the config was not reloaded, and the old one stays", "error", err)
+		return
+	}
+	if old := w.file; f.State != old.State || f.Metrics != old.Metrics || f.AdminUI != old.AdminUI || f.Folder != old.Folder || f.MachineIdentity != old.MachineIdentity || f.JSONLogs != old.JSONLogs {
+		w.logger.Warn("state, metrics, admin_ui, api and the format of logs change only when the process is restarted")
+	}
+	w.logger.Info("the config was reloaded", "jobs", len(f.Jobs))
+}

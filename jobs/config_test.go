@@ -1,0 +1,333 @@
+package jobs_test
+
+import (
+	"context"
+	"database/sql"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"unicode/utf16"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+	"github.com/couchflow/couchflow/jobs/driver/stdoutdriver"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+const gateway = `"gateway":{"url":"SOURCE"},`
+
+func TestShapesAndTheirIDs(t *testing.T) {
+	r := newRig(t)
+	const document = `"inputs":[{"host":"SOURCE","source_type":"CouchDB"}],"outputs":[{"engine":"sqlite","database":"a.db"}],"output_type":"rdbms","mapping":{}`
+	for text, want := range map[string][]string{
+		`{` + gateway + `"output":{"mode":"STDOUT"}}`:                                                                                                       {"stdout"},
+		`{` + gateway + `"output":{"mode":"db","db":{"engine":"PostgreSQL","host":"h","port":"1"}}}`:                                                        {"postgres"},
+		`{` + gateway + `"output":{"target_url":"http://h","job_id":"id"}}`:                                                                                 {"id"},
+		`{` + gateway + `"name":"name","output":{"mode":"stdout","job_id":"id"}}`:                                                                           {"name"},
+		`{` + gateway + `"pipelines":[{"name":"a","output":{"mode":"stdout"}},{"output":{"mode":"mysql","mysql":{"host":"h","database":"d","user":"u"}}}]}`: {"a", "mysql"},
+		`{"type":"job","id":"1234","name":"n","state":{"status":"idle","last_updated":null},` + document + `}`:                                              {"1234"},
+		`{"jobs":[{"name":"n",` + document + `}],"metrics":{"enabled":true}}`:                                                                               {"n"},
+		`[{"name":"a",` + document + `},{"name":"b",` + document + `}]`:                                                                                     {"a", "b"},
+		`{"admin_ui":{"enabled":true}}`: nil,
+	} {
+		f, err := r.load(text)
+		require.NoError(t, err, text)
+		require.Equal(t, want, f.Jobs)
+		require.Equal(t, filepath.Join(r.dir, "couchflow.db"), f.State)
+	}
+}
+
+func TestAllMistakesComeAtOnceWithFileLineAndKey(t *testing.T) {
+	r := newRig(t)
+	_, err := r.load(`{
+		"gateway": {"host": "localhost:5984", "databse": "orders"},
+		"auth": {"username": "a", "user": "b", "password": "${NOT_SET_ANYWHERE}"},
+		"changes_feed": {"limit": "10k", "feed_type": "push"},
+		"pipelines": [
+			{"output": {"mode": "S3", "halt_on_failure": "yes", "mysql": {"nonsense": 1},
+				"s3": {"bucket": "b", "access_key_id": "id",
+					"key_template": "{rev}.json"}},
+			 "attachments": {"enabled": true, "filter": {"name_pattern": "*.jpg"},
+				"post_process": {"action": "delete_doc"}}},
+			{"name": "s3", "output": {"mode": "sqlite", "mode": "sqlite"}, "mapping": {"tables": [
+				{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}, "colour": 1}]}},
+			{"output": {"mode": "mongo", "mapping_file": "absent.json"}},
+		],
+		"metrics": {"port": 70000}
+	}`)
+	require.Error(t, err)
+	lines := strings.Split(strings.ReplaceAll(err.Error(), filepath.Join(r.dir, "config.json")+":", ""), "\n")
+	for i, want := range []string{
+		"2: gateway.databse: the key is unknown; the nearest is database",
+		"2: gateway.host: the host must start with http://",
+		"3: auth.user: it is another spelling of username, and differs",
+		"3: auth.password: the environment variable NOT_SET_ANYWHERE is not set",
+		`4: changes_feed.feed_type: it is "push", and must be one of longpoll,`,
+		"4: changes_feed.limit: it must be a number",
+		"6: pipelines[0].output.halt_on_failure: it must be true or false",
+		"7: pipelines[0].output.s3.access_key_id: access_key_id and secret_access_key go together",
+		"8: pipelines[0].output.s3.key_template: key_template needs {doc_id}",
+		"9: pipelines[0].attachments.filter.name_pattern: error parsing regexp",
+		"10: pipelines[0].attachments.post_process.action: delete_doc and set_ttl come back through the feed as deletes",
+		"11: pipelines[1].output.path: it is required",
+		"11: pipelines[1].output.mode: the key is given twice",
+		`11: pipelines[1].name: an earlier job is also called "s3"`,
+		`12: pipelines[1].mapping: table t: the key "colour" is unknown`,
+		`13: pipelines[2].output.mode: it is "mongo", and this program has azure, filesystem,`,
+		"13: pipelines[2].output.mapping_file: stat ",
+		"15: metrics.port: it is too large",
+	} {
+		require.True(t, i < len(lines) && strings.HasPrefix(lines[i], want), "line %d is not %q:\n%v", i, want, err)
+	}
+	require.Len(t, lines, 18, err)
+}
+
+func TestWhatHasNoEffectDrawsAWarning(t *testing.T) {
+	f, err := newRig(t).load(`{` + gateway + `"threads":4,"logging":{"file":{"path":"x"},"console":{"log_level":"WARNING","color":true}},
+		"auth":{"method":"none","username":"u","password":""},"changes_feed":{"throttle_feed":10,"poll_interval_seconds":3},
+		"output":{"mode":"stdout","target_url":"http://h","postgres":{"nonsense":1},"health_check":{"enabled":true}},
+		"attachments":{"filter":{"min_size_bytes":1}},"metrics":{"port":1}}`)
+	require.NoError(t, err)
+	require.Equal(t, slog.LevelWarn, f.LogLevel)
+	require.ElementsMatch(t, []string{
+		"ignored, since they only tuned the Python worker: logging.file, logging.console.color, changes_feed.throttle_feed, threads, output.health_check",
+		"ignored, since they are for a mode that is not in use: output.target_url, output.postgres",
+		"ignored, since the method of logging in is none: auth.username",
+		"ignored, since only the normal feed pauses: changes_feed.poll_interval_seconds",
+		`ignored, since their block does not have "enabled": true: metrics.port, attachments`,
+	}, f.Warnings)
+}
+
+func TestFileAsPeopleSaveIt(t *testing.T) {
+	t.Setenv("PORT", "9191")
+	const text = "// é\n{\n" + gateway + "\n\"name\":\"é $${PORT}\",\"output\":{\"mode\":\" Stdout\"},\n\"metrics\":{\"enabled\":\"TRUE\",\"port\":\"${PORT}\",},\n}"
+	r := newRig(t)
+	utf16LE := "\xff\xfe"
+	for _, unit := range utf16.Encode([]rune(r.fill(text))) {
+		utf16LE += string([]byte{byte(unit), byte(unit >> 8)})
+	}
+	for _, saved := range []string{text, "\ufeff" + text, strings.ReplaceAll(text, "\n", "\r\n"), utf16LE} {
+		f, err := r.load(saved)
+		require.NoError(t, err)
+		require.Equal(t, "[é ${PORT}] 127.0.0.1:9191", fmt.Sprint(f.Jobs, " ", f.Metrics))
+	}
+	for saved, want := range map[string]string{"": "the file is empty", "{\n\"a\": \"\xe9\"}": "config.json:2: the text is not UTF-8", "{\n\n": "not valid JSON", "3": "must be an object"} {
+		_, err := r.load(saved)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestDeletingActionsNeedAWordAboutDeletes(t *testing.T) {
+	const folder = `"mode":"filesystem","base_path":"out"`
+	for members, staysInOutput := range map[string]bool{
+		`"output":{` + folder + `},"processing":{"ignore_delete":true}`:  true,
+		`"output":{` + folder + `,"on_delete":"ignore"}`:                 true,
+		`"output":{` + folder + `},"processing":{"ignore_delete":false}`: false,
+		`"output":{` + folder + `,"on_delete":"delete"}`:                 false,
+		`"output":{"mode":"stdout"}`:                                     false,
+	} {
+		r := newRig(t)
+		r.db.Put("doc", `"_attachments":{"a":{"data":"aGk="}}`)
+		for range 2 {
+			require.NoError(t, r.catchUp(`{`+gateway+members+`,"attachments":{"enabled":true,"post_process":{"action":"delete_doc"},
+				"destination":{"type":"filesystem","filesystem":{"base_path":"files","dir_template":"{doc_id}","preserve_filename":false}}}}`))
+		}
+		require.Empty(t, r.db.Docs())
+		require.FileExists(t, filepath.Join(r.dir, "files/doc/49f68a5c8493ec2c0bf489821c21fc3b"))
+		_, err := os.Stat(filepath.Join(r.dir, "out/couchdb-changes/doc.json"))
+		require.Equal(t, staysInOutput, err == nil, members)
+	}
+}
+
+func TestFailuresFollowTheKeys(t *testing.T) {
+	for name, tt := range map[string]struct {
+		status   int
+		keys     string
+		requests int
+		outcome  string
+	}{
+		"a bad document halts":      {422, ``, 1, "error 0 0"},
+		"or is dead-lettered":       {422, `,"data_error_action":"dlq"`, 1, "stopped 1 0"},
+		"or is skipped":             {422, `,"data_error_action":"skip"`, 1, "stopped 0 1"},
+		"a refusal halts even so":   {403, `,"data_error_action":"dlq"`, 1, "error 0 0"},
+		"unless nothing may halt":   {403, `,"halt_on_failure":false`, 1, "stopped 1 0"},
+		"an outage has three tries": {503, `,"halt_on_failure":false`, 3, "stopped 1 0"},
+		"or as many as are set":     {409, `,"halt_on_failure":false,"retry":{"max_retries":5,"retry_on_status":[409]}`, 5, "stopped 1 0"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, h := newRig(t), newHook(t)
+			r.db.Fill("doc", 1)
+			h.always(tt.status)
+			_ = r.catchUp(`{` + gateway + `"retry":{"backoff_base_seconds":0},"output":{"target_url":"` + h.URL + `"` + tt.keys + `}}`)
+			s := r.States()[0]
+			require.Equal(t, tt.outcome, fmt.Sprint(s.Status, " ", s.Pipeline.Counts.DeadLettered, " ", s.Pipeline.Counts.Skipped))
+			require.Len(t, h.seen(), tt.requests)
+		})
+	}
+}
+
+func TestHTTPKeys(t *testing.T) {
+	r, files := newRig(t), newHook(t)
+	var seen []string
+	server := httptest.NewTLSServer(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
+		user, password, _ := req.BasicAuth()
+		seen = append(seen, fmt.Sprint(req.Method, " ", req.URL, " ", user, ":", password, " ", req.Header.Get("X-Team"), " ", req.ContentLength > 0))
+	}))
+	defer server.Close()
+	r.write("ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})))
+	files.answers(func(r *http.Request) int { return map[bool]int{true: 404, false: 201}[r.Method == http.MethodHead] })
+	r.db.Put("a b", `"_attachments":{"x.png":{"data":"aGk="}}`)
+	r.db.Delete("gone")
+	require.NoError(t, r.catchUp(`{`+gateway+`"processing":{"sequential":true},"output":{"mode":"http","target_url":"`+server.URL+`/v1/","url_template":"{target_url}/docs/{doc_id}",
+		"write_method":"POST","send_delete_body":true,"ca_file":"ca.pem","target_auth":{"method":"basic","username":"u","password":1234},
+		"request_options":{"headers":{"X-Team":"data"},"params":{"v":2}},"output_format":"json"},
+		"attachments":{"enabled":true,"destination":{"type":"http","http":{"url_template":"`+files.URL+`/up/{doc_id}/{attachment_name}?k=1","method":"POST"}}}}`))
+	require.Equal(t, []string{"POST /v1/docs/a%20b?v=2 u:1234 data true", "DELETE /v1/docs/gone?v=2 u:1234 data true"}, seen)
+	require.Contains(t, files.seen(), "POST /up/a%2520b/x.png?k=1")
+}
+
+func TestFeedKeysOnSyncGateway(t *testing.T) {
+	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
+		r := newRig(t)
+		db.Put("in", `"channels":["a"],"_attachments":{"x":{"data":"aGk="}}`)
+		db.Put("out", `"channels":["c"]`)
+		public, _ := url.Parse(db.URL)
+		require.NoError(t, r.catchUp(`{"gateway":{"src":"sync_gateway","url":"http://`+public.Host+`","database":"`+db.Name+`","origin":"shop"},
+			"auth":{"method":"session","username":"alice","password":"secret"},"output":{"mode":"stdout"},
+			"changes_feed":{"feed_type":"websocket","channels":"a, b","filter":"sync_gateway/bychannel","include_docs":false,"active_only":true,"heartbeat_ms":30000},
+			"attachments":{"enabled":true,"fetch":{"use_bulk_get":true},"destination":{"type":"filesystem","filesystem":{"base_path":"files"}},
+				"post_process":{"action":["update_doc","purge"],"admin_url":"`+strings.TrimSuffix(db.AdminURL, db.Name)+`"}}}`))
+		require.Regexp(t, `^\{"op":"upsert","origin":"shop","id":"in".*attachments_external.*\n$`, r.stdout.String())
+		require.Len(t, db.Docs(), 1)
+	})
+}
+
+func TestOutputsOnTheirServers(t *testing.T) {
+	run := func(t *testing.T, output string) {
+		r := newRig(t)
+		r.db.Put("p:1", `"n":7,"_attachments":{"a":{"data":"aGk="}}`)
+		f, err := r.load(`{` + gateway + output + `}`)
+		require.NoError(t, err)
+		require.Empty(t, f.Warnings)
+		require.NoError(t, r.Apply(f))
+		require.NoError(t, r.Check(t.Context()))
+		require.NoError(t, r.CatchUp(t.Context()))
+	}
+	for mode, server := range map[string]testserver.Kind{"postgres": testserver.PostgreSQL, "mysql": testserver.MySQL} {
+		t.Run(mode, func(t *testing.T) {
+			u, _ := url.Parse(testenv.EmptyDatabase(t, testenv.Shared(t, server)))
+			run(t, fmt.Sprintf(`"output":{"mode":%q,%[1]q:{"host":%q,"port":%q,"database":%q,"user":%q,"ssl":false,"pool_min":1,"pool_max":3,"create_tables":true}},
+				"mapping":{"tables":[{"name":"things","primary_key":"id","columns":{"id":"$._id","n":"$.n"}}]}`, mode, u.Hostname(), u.Port(), u.Path[1:], u.User.Username()))
+			open := map[string]func(testing.TB, string) *sql.DB{
+				"postgres": testenv.OpenPostgres, "mysql": func(t testing.TB, address string) *sql.DB { return testenv.OpenMySQL(t, address, nil) },
+			}[mode]
+			require.Equal(t, []string{"7"}, testenv.Table(t, open(t, u.String()), "SELECT n FROM things"))
+		})
+	}
+	// The destination has no keys of its own, and so is the output's store.
+	const files = `,"attachments":{"enabled":true,"destination":{"presigned_urls":{"enabled":true,"expiry_seconds":60}}}`
+	check := func(t *testing.T, read func(context.Context, string) ([]byte, error), document string) {
+		for key, want := range map[string]string{document: "url_expires_at", "attachments/p:1/a": "hi"} {
+			content, err := read(t.Context(), key)
+			require.NoError(t, err)
+			require.Contains(t, string(content), want)
+		}
+	}
+	t.Run("gcs", func(t *testing.T) {
+		s := fakegcs.NewServer(t, &testblob.Gate{})
+		run(t, fmt.Sprintf(`"output":{"mode":"gcs","gcs":{"bucket":"lake","endpoint_url":%q,"service_account_key":%q,"key_sanitize":true,"project":"","max_retries":3}}`, s.Config.Endpoint, s.Config.CredentialsJSON)+files)
+		check(t, s.Read, "couchdb-changes/p_1.json")
+	})
+	t.Run("azure", func(t *testing.T) {
+		c := azurite.NewContainer(t)
+		t.Setenv("AZURE_STORAGE_CONNECTION_STRING", c.ConnectionString())
+		run(t, fmt.Sprintf(`"output":{"mode":"azure","azure":{"container":%q,"account_name":"","account_key":"","key_prefix":"","access_tier":"Cool"}}`, c.Config.Container)+files)
+		check(t, c.Read, "p:1.json")
+	})
+}
+
+// A program's own driver: a source, an output and a transform under one name.
+type mine struct {
+	Address string `json:"address" is:"required,address"`
+	PIN     string `json:"pin" is:"secret"`
+}
+
+type (
+	mySource struct{ mine }
+	myOutput struct {
+		mine
+		got *[]string
+	}
+)
+
+func (s *mySource) Open(driver.Env) (couchflow.Source, error) {
+	return couch.New(couch.Config{URL: s.Address})
+}
+
+func (o *myOutput) Open(driver.Env) (couchflow.Sink, error) {
+	if o.Address == "panic" {
+		panic("oh")
+	}
+	return couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+		*o.got = append(*o.got, o.PIN+" "+string(b.Changes[0].Doc))
+		return nil
+	}), nil
+}
+
+func TestProgramAddsItsOwnDriverAndHasNoOthers(t *testing.T) {
+	var got []string
+	r := newRig(t)
+	r.cfg.Drivers = []driver.Driver{stdoutdriver.New(&r.stdout), {
+		Name: "mine", Source: func() driver.Source { return &mySource{} }, Output: func() driver.Output { return &myOutput{got: &got} },
+		Transform: func(any, ...any) (any, error) { return "called", nil },
+	}}
+	r.open().db.Fill("doc", 1)
+	require.NoError(t, r.catchUp(`{"gateway":{"src":"mine","mine":{"address":"SOURCE"}},"output":{"mode":"mine","address":"x","pin":"1"},
+		"mapping":{"output_format":"json","mapping":{"n":{"path":"$.n","transform":"mine()"}}}}`))
+	require.Equal(t, []string{`1 {"n":"called"}`}, got)
+
+	r.run()
+	r.api.OK("PUT /api/outputs_cloud/a", `{"mode":"mine","address":"x","pin":"1"}`)
+	require.Equal(t, "********", r.api.OK("GET /api/outputs_cloud").Get("src.0.pin").Str)
+	r.api.Call(400, "PUT /api/outputs_cloud/a", `{"mode":"mine","address":"y","pin":"********"}`)
+	require.Contains(t, r.api.Call(400, "PUT /api/outputs_cloud/a", `{"mode":"mine","address":"panic"}`).Raw, "panic in a driver")
+	require.Contains(t, r.api.Call(400, "PUT /api/outputs_cloud/a", `{"mode":"s3"}`).Raw, "this program has mine, stdout")
+	require.True(t, r.api.OK("GET /api/schema").Get(`$defs.output\.mine.properties.pin.writeOnly`).Bool())
+
+	_, err := jobs.New(jobs.Config{Drivers: []driver.Driver{{Name: "mode"}}})
+	require.Regexp(t, `(?s)"mode" is taken.*there is no DB`, err)
+}
+
+func FuzzLoad(f *testing.F) {
+	samples, _ := filepath.Glob("../examples/worker/configs/*")
+	for _, path := range samples {
+		text, err := os.ReadFile(path)
+		require.NoError(f, err)
+		f.Add(text)
+	}
+	drivers, path := alldrivers.New(io.Discard), filepath.Join(f.TempDir(), "config.json")
+	f.Fuzz(func(t *testing.T, text []byte) {
+		require.NoError(t, os.WriteFile(path, text, 0o600))
+		if _, err := jobs.Load(path, drivers); err != nil {
+			require.Contains(t, err.Error(), path)
+			require.NotContains(t, err.Error(), "panic in a driver")
+		}
+	})
+}

@@ -1,0 +1,171 @@
+package jobs
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/records"
+)
+
+// The kinds of records, beside the lists of entries. A stopped job has one under its id,
+// and a manager that is offline has one under "all".
+const (
+	kindJob     = "job"
+	kindStopped = "stopped"
+	kindOffline = "offline"
+)
+
+const recordTimeout = 10 * time.Second
+
+var errNotRunning = &refusal{http.StatusServiceUnavailable, "unavailable", fmt.Errorf("the manager: %w", couchflow.ErrNotRunning)}
+
+// restore reads the job documents, and what operators have stopped.
+func (m *Manager) restore(ctx context.Context) error {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	documents, err := m.storedDefinitions(ctx)
+	if err != nil {
+		return err
+	}
+	stopped, err := m.records.List(ctx, kindStopped)
+	if err != nil {
+		return err
+	}
+	offline, err := m.records.List(ctx, kindOffline)
+	if err != nil {
+		return err
+	}
+	for _, def := range documents {
+		if err := m.checkUnique(def, func(other *definition) bool { return other.id == def.id && other.owner == byAPI }); err != nil {
+			def.name, def.config, def.err = def.id, nil, couchflow.Fatal(fmt.Errorf("jobs: %w; rename one of them", err))
+		}
+		// A document that was copied into a config file, with its id, runs from there.
+		if _, other, err := m.find(def.id); err != nil || other.owner == byAPI {
+			m.define(def)
+		}
+	}
+	m.update(func() {
+		clear(m.stopped)
+		for _, record := range stopped {
+			m.stopped[record.ID] = true
+		}
+		m.offline = len(offline) > 0
+	})
+	for _, record := range stopped {
+		if _, def, err := m.find(record.ID); err == nil && def.enabled {
+			m.logger(def).WarnContext(ctx, "the job was stopped through the API, and stays so until it is started there")
+		}
+	}
+	if len(offline) > 0 {
+		m.env.Logger.WarnContext(ctx, "all jobs were taken offline through the API, and stay so until /api/_online is posted to")
+	}
+	return nil
+}
+
+// note records that something is so, or no longer. It goes on if ctx ends, since the
+// change has been made.
+func (m *Manager) note(ctx context.Context, kind, id string, isSo bool) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), recordTimeout)
+	defer cancel()
+	record := records.Record{ID: id}
+	if isSo {
+		record.Body = json.RawMessage("true")
+	}
+	if err := m.records.Write(ctx, kind, record); err != nil {
+		return fmt.Errorf("it is done, but would not outlast a restart of the process: %w", err)
+	}
+	return nil
+}
+
+// Start starts a job, without waiting for it to connect. If it is running already, the
+// error wraps [couchflow.ErrRunning]. Like the other controls, it needs Run.
+func (m *Manager) Start(ctx context.Context, id string) error {
+	return m.control(ctx, id, command{starts: true, onlyIfNotRunning: true})
+}
+
+// Restart drains a job if it is running, and starts it with its present settings.
+func (m *Manager) Restart(ctx context.Context, id string) error {
+	return m.control(ctx, id, command{starts: true})
+}
+
+// Stop returns once a job has delivered what it has read, or its drain has timed out.
+// The job stays stopped until it is started, also if the process is restarted.
+func (m *Manager) Stop(ctx context.Context, id string) error { return m.control(ctx, id, command{}) }
+
+// Kill is Stop without the drain, and also cuts short one that is under way. What the
+// job had not delivered, it reads again at its next start.
+func (m *Manager) Kill(ctx context.Context, id string) error {
+	return m.control(ctx, id, command{kills: true})
+}
+
+type command struct{ starts, onlyIfNotRunning, kills bool }
+
+func (m *Manager) control(ctx context.Context, id string, c command) error {
+	j, _, err := m.find(id)
+	var isChange bool
+	m.update(func() {
+		switch {
+		case m.session == nil:
+			err = errNotRunning
+		case err != nil:
+		case c.starts && !j.def.enabled:
+			err = refuse(http.StatusConflict, "disabled", "the job is not enabled")
+		case c.starts && m.offline:
+			err = refuse(http.StatusConflict, "offline", "all jobs are offline")
+		case c.onlyIfNotRunning && j.status == StatusRunning && !m.stopped[id]:
+			err = &refusal{http.StatusConflict, "already_running", couchflow.ErrRunning}
+		default:
+			if isChange, m.stopped[id] = m.stopped[id] == c.starts, !c.starts; !c.starts && j.isActive() {
+				if j.run.stop(); c.kills {
+					j.run.SkipDrain()
+				}
+			}
+		}
+	})
+	if err != nil {
+		return err
+	}
+	if isChange || !c.starts { // Before the drain, which the process may not survive.
+		err = m.noteStopped(ctx, j, id)
+	}
+	m.settle(j, true)
+	return err
+}
+
+// noteStopped records the latest of the commands that may be racing.
+func (m *Manager) noteStopped(ctx context.Context, j *job, id string) error {
+	j.noting.Lock()
+	defer j.noting.Unlock()
+	var isStopped bool
+	m.update(func() { isStopped = m.stopped[id] })
+	return m.note(ctx, kindStopped, id, isStopped)
+}
+
+// Offline drains all jobs, and keeps them stopped until [Manager.Online], also if the
+// process is restarted.
+func (m *Manager) Offline(ctx context.Context) error { return m.setOffline(ctx, true) }
+
+// Online starts every enabled job that was not stopped by itself.
+func (m *Manager) Online(ctx context.Context) error { return m.setOffline(ctx, false) }
+
+func (m *Manager) setOffline(ctx context.Context, offline bool) error {
+	m.switching.Lock()
+	defer m.switching.Unlock()
+	if isRunning, _ := m.mode(); !isRunning {
+		return errNotRunning
+	}
+	m.update(func() { m.offline = offline })
+	err := m.note(ctx, kindOffline, "all", offline)
+	m.settleAll(m.all(), false)
+	return err
+}
+
+func (m *Manager) mode() (isRunning, isOffline bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.session != nil, m.offline
+}

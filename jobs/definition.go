@@ -1,0 +1,171 @@
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/config"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+const checkTimeout = 30 * time.Second
+
+// An owner is where a job is defined, and so the only place where it can be changed.
+type owner string
+
+const (
+	byCode   owner = "code"
+	byConfig owner = "config"
+	byAPI    owner = "api"
+)
+
+// A definition is what a job is. It never changes; a job gets a new one.
+type definition struct {
+	id, name string
+	enabled  bool
+	owner    owner
+	// One of these three is set. err says why a stored document cannot be run.
+	code   *Job
+	config *config.Job
+	err    error
+	// document is that of a job made through the API, with its secrets.
+	document []byte
+}
+
+func fromConfig(j *config.Job, by owner) *definition {
+	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j}
+}
+
+func (d *definition) runsAs(other *definition) bool {
+	return d == other || d.config != nil && other.config != nil && d.config.Same(other.config)
+}
+
+func (d *definition) notYours() error {
+	return refuse(http.StatusConflict, "read_only", "the job is managed by %s, and can be changed only there", d.owner)
+}
+
+// checkUnique refuses an id or name that a job has which is not about to be replaced.
+func (m *Manager) checkUnique(def *definition, isReplaced func(*definition) bool) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, j := range m.jobs {
+		if other := j.def; !isReplaced(other) && (other.id == def.id || other.name == def.name) {
+			return refuse(http.StatusConflict, "name_taken", "a job that is managed by %s already has the name or id of %q", other.owner, def.name)
+		}
+	}
+	return nil
+}
+
+// storesOf returns no checkpoint store for a job that keeps none.
+func (m *Manager) storesOf(def *definition) (couchflow.CheckpointStore, couchflow.DLQ) {
+	if def.config != nil {
+		return m.stores.Of(def.config)
+	}
+	code := cmp.Or(def.code, &Job{})
+	return cmp.Or(code.Checkpoints, m.stores.Checkpoints), cmp.Or(code.DLQ, m.stores.DLQ)
+}
+
+// A built job is a pipeline, with the parts to close after it.
+type built struct {
+	*couchflow.Pipeline
+	parts *config.Parts
+}
+
+// open connects to nothing yet.
+func (m *Manager) open(def *definition) (b built, err error) {
+	switch {
+	case def.err != nil:
+		return built{}, def.err
+	case def.code != nil:
+		b.parts = &config.Parts{Options: def.code.Options}
+	default:
+		if b.parts, err = def.config.Open(); err != nil {
+			return built{}, fmt.Errorf("jobs: job %q: %w", def.name, err)
+		}
+	}
+	checkpoints, letters := m.storesOf(def)
+	options := []couchflow.Option{
+		couchflow.WithName(def.name), couchflow.WithDLQ(letters),
+		couchflow.WithLogger(m.env.Logger), couchflow.WithMeterProvider(m.env.MeterProvider), couchflow.WithTracerProvider(m.env.TracerProvider),
+	}
+	if checkpoints != nil {
+		options = append(options, couchflow.WithCheckpoints(checkpoints))
+	}
+	if b.Pipeline, err = couchflow.New(def.id, append(options, b.parts.Options...)...); err != nil {
+		return built{}, errors.Join(err, b.parts.Close())
+	}
+	return b, nil
+}
+
+// Check tests the source, the destinations and the stores of every enabled job, once,
+// and returns all their failures. It writes nothing, and needs no Run.
+func (m *Manager) Check(ctx context.Context) error {
+	env := m.env
+	env.DryRun = true
+	documents, err := m.storedDefinitions(couchflow.ContextWithEnv(ctx, env))
+	if err != nil {
+		return err
+	}
+	m.update(func() {
+		for _, j := range m.jobs {
+			if j.def.owner != byAPI {
+				documents = append(documents, j.def)
+			}
+		}
+	})
+	failures := make([]error, len(documents))
+	var checking errgroup.Group
+	checking.SetLimit(16)
+	for i, def := range documents {
+		if def.enabled {
+			checking.Go(func() error { failures[i] = m.check(ctx, def); return nil })
+		}
+	}
+	return errors.Join(append(failures, checking.Wait())...)
+}
+
+func (m *Manager) check(ctx context.Context, def *definition) error {
+	b, err := m.open(def)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	return errors.Join(b.Check(ctx), b.parts.Close())
+}
+
+// storedDefinitions has one for each job document, also if that cannot be run: it must
+// still be there to be mended.
+func (m *Manager) storedDefinitions(ctx context.Context) (defs []*definition, _ error) {
+	stored, err := m.records.List(ctx, kindJob)
+	for _, record := range stored {
+		def := &definition{id: record.ID, name: record.ID, enabled: true, owner: byAPI, err: record.Err}
+		if doc, err := settings.Parse("", record.Body); record.Err == nil && err != nil {
+			def.err = err
+		} else if record.Err == nil {
+			def = m.definitionOf(record.ID, doc)
+		}
+		if def.err != nil {
+			def.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", def.name, def.err))
+		}
+		defs = append(defs, def)
+	}
+	return defs, err
+}
+
+// definitionOf has the document's mistakes as its err.
+func (m *Manager) definitionOf(id string, doc *settings.Node) *definition {
+	j, err := m.loader.Document(doc)
+	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: doc.JSON()}
+	if err == nil {
+		def.config = j
+	}
+	return def
+}

@@ -1,0 +1,216 @@
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/couchflow/couchflow/jobs/internal/config"
+	"github.com/couchflow/couchflow/jobs/internal/records"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+// createJob leaves the job idle, to be started.
+func (m *Manager) createJob(c *call) (any, error) {
+	body, err := c.body()
+	if err != nil {
+		return nil, err
+	}
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	id := uuid.NewString()
+	doc, err := m.compose(c.Context(), id, &settings.Node{Kind: '{'}, body.Without("id"))
+	if err != nil {
+		return nil, err
+	}
+	if !doc.Get("name").Given() {
+		doc = doc.With("name", settings.String(cmp.Or(firstOf(doc, "inputs").Get("id").Text, "job")+"-"+id[:8]))
+	}
+	def, err := m.saveDocument(c.Context(), id, doc)
+	if err != nil {
+		return nil, err
+	}
+	c.status = http.StatusCreated
+	return saved(def), nil
+}
+
+func saved(def *definition) object {
+	return object{"status": "ok", "job_id": def.id, "name": def.name, "warnings": append([]string{}, def.config.Warnings...)}
+}
+
+func firstOf(doc *settings.Node, list string) *settings.Node {
+	return append(slices.Clip(doc.Get(list).Children), &settings.Node{})[0]
+}
+
+// compose returns the document that a request makes of the stored one. A member that the
+// request lacks is kept, and input_id or output_id copies an entry.
+func (m *Manager) compose(ctx context.Context, id string, stored, body *settings.Node) (*settings.Node, error) {
+	mistakes := m.secrets.Restore(body.Get("system"), stored.Get("system"))
+	for _, list := range []string{"inputs", "outputs"} {
+		mistakes = append(mistakes, m.secrets.Restore(firstOf(body, list), firstOf(stored, list))...)
+	}
+	if len(mistakes) > 0 {
+		return nil, mistakes
+	}
+	doc := stored.With("type", settings.String("job")).With("id", settings.String(id))
+	for _, member := range body.Without("id", "state", "managed_by", "input_id", "output_id").Children {
+		doc = doc.With(member.Name, member)
+	}
+	for _, side := range []string{"input", "output"} {
+		entryID := body.Get(side + "_id")
+		if entryID.Given() && body.Get(side+"s").Given() {
+			return nil, invalid("give either %s_id or %[1]ss", side)
+		} else if !entryID.Given() && doc.Get(side+"s").Kind == 0 {
+			return nil, invalid("%s_id is required, unless %[1]ss has the %[1]s itself", side)
+		} else if entryID.Given() {
+			var err error
+			if doc, err = m.copyEntry(ctx, doc, side, entryID.Text, http.StatusBadRequest); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return doc, nil
+}
+
+// copyEntry puts the entry with that id, as it is, in a document's inputs or outputs.
+func (m *Manager) copyEntry(ctx context.Context, doc *settings.Node, side, id string, ifAbsent int) (*settings.Node, error) {
+	from := list{m: m}
+	if side == "output" {
+		if from.outputType = strings.ToLower(doc.Get("output_type").Text); !slices.Contains(config.OutputTypes(), from.outputType) {
+			return nil, invalid("output_type must be one of %s", strings.Join(config.OutputTypes(), ", "))
+		}
+	}
+	entry, err := from.get(ctx, id, ifAbsent)
+	return doc.With(side+"s", &settings.Node{Kind: '[', Children: []*settings.Node{entry}}), err
+}
+
+// saveDocument checks a document, stores it and gives it to its job, which it does not restart.
+func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Node) (*definition, error) {
+	doc, err := settings.Parse("", doc.JSON()) // So that each mistake names its place in the document.
+	if err != nil {
+		return nil, invalid("%w", err)
+	}
+	def := m.definitionOf(id, doc)
+	if def.err != nil {
+		return nil, def.err
+	} else if err := m.checkUnique(def, func(other *definition) bool { return other.id == id }); err != nil {
+		return nil, err
+	}
+	// A caller that hangs up must not leave the DB and the job at odds.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), recordTimeout)
+	defer cancel()
+	if err := m.records.Write(ctx, kindJob, records.Record{ID: id, Body: def.document}); err != nil {
+		return nil, err
+	}
+	m.define(def)
+	return def, nil
+}
+
+// editJob saves what change makes of a job's document, and returns the job as it was before.
+func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings.Node, error)) (*job, snapshot, *definition, error) {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	j, old, err := m.find(c.PathValue("job_id"))
+	if err != nil {
+		return nil, snapshot{}, nil, err
+	}
+	before := m.snapshot(j)
+	if old.owner != byAPI {
+		return nil, before, nil, old.notYours()
+	} else if before.isRemoved {
+		return nil, before, nil, ErrNotFound
+	}
+	doc, err := settings.Parse("", old.document)
+	if err != nil { // It may be of a later release, and must not be overwritten.
+		return nil, before, nil, refuse(http.StatusConflict, "read_only", "%w", old.err)
+	}
+	if doc, err = change(doc); err != nil {
+		return nil, before, nil, err
+	}
+	def, err := m.saveDocument(c.Context(), old.id, doc)
+	return j, before, def, err
+}
+
+// updateJob applies the change at once, unless the job is idle or stopped.
+func (m *Manager) updateJob(c *call) (any, error) {
+	body, err := c.body()
+	id := c.PathValue("job_id")
+	if err != nil {
+		return nil, err
+	} else if given := body.Get("id"); given.Given() && given.Text != id {
+		return nil, invalid("the body has another id than the path")
+	}
+	j, before, def, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) { return m.compose(c.Context(), id, stored, body) })
+	if err != nil {
+		return nil, err
+	}
+	if before.Status == StatusError || before.Status == StatusRunning && !before.run.def.runsAs(def) || before.Enabled != def.enabled {
+		m.settle(j, true)
+	}
+	return saved(def), nil
+}
+
+func (m *Manager) refreshInput(c *call) (any, error)  { return m.refresh(c, "input") }
+func (m *Manager) refreshOutput(c *call) (any, error) { return m.refresh(c, "output") }
+
+// refresh copies an entry again. A job that is running takes it at its next restart; one that
+// has failed does at once, since the entry may be the cure.
+func (m *Manager) refresh(c *call, side string) (any, error) {
+	reply := object{"status": "ok", "job_id": c.PathValue("job_id")}
+	j, before, _, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
+		id := firstOf(stored, side+"s").Get("id").Text
+		if reply[side+"_id"] = id; side == "output" {
+			reply["output_type"] = stored.Get("output_type").Text
+		}
+		return m.copyEntry(c.Context(), stored, side, id, http.StatusNotFound)
+	})
+	if err == nil && before.Status == StatusError {
+		m.settle(j, true)
+	}
+	return reply, err
+}
+
+// deleteJob refuses to take dead letters with it unasked, since they may be all that is
+// left of their documents.
+func (m *Manager) deleteJob(c *call) (any, error) {
+	ctx, discards := context.WithoutCancel(c.Context()), c.URL.Query().Get("discard_dead_letters") == "true"
+	j, def, err := m.forget(ctx, c.PathValue("job_id"), discards)
+	if err != nil {
+		return nil, err
+	}
+	if m.remove(j); discards {
+		err = m.discardLetters(ctx, def, nil)
+	}
+	m.update(func() { delete(m.stopped, def.id) })
+	return object{"status": "ok", "job_id": def.id}, errors.Join(err, m.note(ctx, kindStopped, def.id, false))
+}
+
+// forget deletes a job's document.
+func (m *Manager) forget(ctx context.Context, id string, discards bool) (*job, *definition, error) {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
+	j, def, err := m.find(id)
+	if err != nil {
+		return nil, nil, err
+	} else if def.owner != byAPI {
+		return nil, nil, def.notYours()
+	}
+	_, letters := m.storesOf(def)
+	if n, err := letters.Count(ctx, id); err != nil && !discards {
+		return nil, nil, err
+	} else if n > 0 && !discards {
+		return nil, nil, refuse(http.StatusConflict, "has_dead_letters", "the job has %d dead letters; replay them, or add ?discard_dead_letters=true", n)
+	}
+	if err := m.records.Write(ctx, kindJob, records.Record{ID: id}); err != nil {
+		return nil, nil, err
+	}
+	m.update(func() { j.removed = true })
+	return j, def, nil
+}

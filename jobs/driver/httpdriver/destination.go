@@ -1,0 +1,51 @@
+package httpdriver
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+)
+
+type destination struct {
+	URL       string            `json:"url_template" is:"required,address" doc:"Where each file goes. Placeholders in its path replace key_template; without any, the key is added."`
+	PublicURL string            `json:"public_url" doc:"Takes the place of the part before the placeholders in links, as for a CDN."`
+	Method    string            `json:"method" enum:"put,post" default:"put"`
+	Header    map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
+	Auth      blocks.Auth       `json:"auth"`
+	blocks.TLS
+}
+
+// split parts the address at the segment of its first placeholder.
+func (d *destination) split() (base, key string) {
+	address, query, hasQuery := strings.Cut(d.URL, "?")
+	if brace := strings.IndexByte(address, '{'); brace >= 0 && strings.Count(address[:brace], "/") > 2 {
+		slash := strings.LastIndexByte(address[:brace], '/')
+		address, key = address[:slash], address[slash+1:]
+	}
+	if hasQuery {
+		address += "?" + query
+	}
+	return address, key
+}
+
+func (d *destination) KeyTemplate() string {
+	_, key := d.split()
+	return key
+}
+
+func (d *destination) Open(env driver.Env) (blob.Store, error) {
+	base, _ := d.split()
+	if strings.Contains(base, "{") {
+		return nil, errors.New("URL can have placeholders only in its path")
+	}
+	trust, trustErr := d.Config()
+	auth, header, authErr := login(env, "auth", d.Auth, d.Header)
+	store, err := httpblob.New(httpblob.Config{
+		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, Username: auth.Username, Password: auth.Password, Token: auth.Token(), TLS: trust,
+	})
+	return store, errors.Join(err, trustErr, authErr)
+}

@@ -1,0 +1,97 @@
+// Package httpdriver makes HTTP servers reachable from config.
+package httpdriver
+
+import (
+	"cmp"
+	"errors"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+	"github.com/couchflow/couchflow/sink/webhook"
+)
+
+// New returns the driver of http, an output mode and a destination of attachments.
+func New() driver.Driver {
+	return driver.Driver{Name: "http", OutputType: "http", Output: func() driver.Output { return &output{} }, Store: func() driver.Store { return &destination{} }}
+}
+
+type output struct {
+	URL             string        `json:"target_url" is:"address" doc:"The service's address."`
+	URLTemplate     string        `json:"url_template" is:"address" doc:"By default {target_url}/{doc_id}, or with batch_requests {target_url}."`
+	Method          string        `json:"write_method" enum:"put,post,patch" doc:"By default PUT if the address has {doc_id}, else POST."`
+	DeleteMethod    string        `json:"delete_method" enum:"delete,put,post,patch" doc:"By default DELETE if the address has {doc_id}, else write_method."`
+	SendDeleteBody  bool          `json:"send_delete_body" doc:"Send the tombstone with a DELETE."`
+	Batch           bool          `json:"batch_requests" doc:"Send many changes in each request, as lines of JSON."`
+	Timeout         time.Duration `json:"request_timeout_seconds" default:"30"`
+	FollowRedirects bool          `json:"follow_redirects" doc:"Follow a 307 or 308 within the same host."`
+	Auth            blocks.Auth   `json:"target_auth"`
+	Secret          string        `json:"signing_secret" is:"secret" doc:"Signs each request in the Standard Webhooks form."`
+	Options         struct {
+		Header map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
+		Params map[string]string `json:"params" is:"secret" doc:"Added to each query."`
+	} `json:"request_options"`
+	blocks.TLS
+}
+
+func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
+	trust, trustErr := o.Config()
+	auth, header, authErr := login(env, "target_auth", o.Auth, o.Options.Header)
+	sink, err := webhook.New(webhook.Config{
+		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody, Batch: o.Batch,
+		Header: header, Username: auth.Username, Password: auth.Password, Token: auth.Token(), Secret: o.Secret, TLS: trust,
+		FollowRedirects: o.FollowRedirects, Timeout: o.Timeout, RetryStatuses: env.RetryStatuses,
+	})
+	return sink, errors.Join(err, trustErr, authErr)
+}
+
+// address keeps the target's query at the end, behind what the template adds to its path.
+func (o *output) address(env driver.Env) string {
+	target, targetQuery, _ := strings.Cut(o.URL, "?")
+	template := cmp.Or(o.URLTemplate, "{target_url}/{doc_id}")
+	switch {
+	case o.URLTemplate == "" && (o.Batch || target == "" || strings.Contains(o.URL, "{doc_id}")):
+		template = "{target_url}"
+	case !strings.HasPrefix(template, "{target_url}"):
+		env.Ignore("url_template does not start with {target_url}", "target_url")
+		target, targetQuery = "", ""
+	case strings.HasPrefix(template, "{target_url}/"):
+		target = strings.TrimRight(target, "/")
+	}
+	params := url.Values{}
+	for name, value := range o.Options.Params {
+		params.Set(name, value)
+	}
+	address, query, _ := strings.Cut(target+strings.TrimPrefix(template, "{target_url}"), "?")
+	separator := "?"
+	for _, part := range []string{targetQuery, query, params.Encode()} {
+		if part != "" {
+			address, separator = address+separator+part, "&"
+		}
+	}
+	return address
+}
+
+// login sends a session as its cookie, since there is no knowing how to log in for one.
+func login(env driver.Env, block string, given blocks.Auth, headers map[string]string) (blocks.Auth, http.Header, error) {
+	auth, err := given.Resolve(func(reason string, keys ...string) {
+		for _, key := range keys {
+			env.Ignore(reason, block+"."+key)
+		}
+	})
+	header := blocks.Header(headers)
+	if auth.Method != "session" {
+		return auth, header, err
+	}
+	if env.Ignore("a session is sent as its cookie", block+".username", block+".password"); auth.SessionCookie == "" {
+		err = errors.New("SessionCookie is required for the method session")
+	} else if !strings.Contains(strings.TrimRight(auth.SessionCookie, "="), "=") {
+		auth.SessionCookie = "SyncGatewaySession=" + auth.SessionCookie
+	}
+	header.Add("Cookie", auth.SessionCookie)
+	return blocks.Auth{}, header, err
+}

@@ -1,0 +1,41 @@
+// Package mysqldriver makes MySQL and MariaDB reachable from config.
+package mysqldriver
+
+import (
+	"net/url"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+	"github.com/couchflow/couchflow/sink/mysql"
+)
+
+// New returns the driver of the output mode mysql.
+func New() driver.Driver {
+	return driver.Driver{Name: "mysql", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+}
+
+type settings struct {
+	blocks.Server
+	Schema string `json:"schema" doc:"Ignored: in MySQL the database is the schema."`
+	blocks.Tables
+}
+
+func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
+	env.Ignore("in MySQL the database is the schema", "schema")
+	params := url.Values{}
+	if s.SSL {
+		params.Set("tls", "true")
+	}
+	address, err := s.Address(env, "mysql", []string{"tls", "timeout", "readTimeout", "writeTimeout", "compress"}, params)
+	if err != nil {
+		return nil, err
+	}
+	sink, err := mysql.New(mysql.Config{
+		URL: address, Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+	})
+	if err == nil {
+		s.SizePool(sink.DB())
+	}
+	return sink, err
+}

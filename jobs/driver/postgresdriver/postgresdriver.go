@@ -1,0 +1,62 @@
+// Package postgresdriver makes PostgreSQL reachable from config.
+package postgresdriver
+
+import (
+	"net/url"
+	"strconv"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+	"github.com/couchflow/couchflow/sink/postgres"
+)
+
+// New returns the driver of the output mode postgres.
+func New() driver.Driver {
+	return driver.Driver{Name: "postgres", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+}
+
+type settings struct {
+	blocks.Server
+	CAFile string `json:"ca_file" is:"file,address" doc:"The PEM certificates to trust, in place of the system's. It implies ssl."`
+	Schema string `json:"schema" doc:"By default the connection's search path decides."`
+	blocks.Tables
+	RejectNUL bool `json:"reject_nul" doc:"Reject a document with U+0000 in a value, which otherwise becomes U+FFFD."`
+}
+
+func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
+	params := url.Values{}
+	if env.Untrusted { // Otherwise these come from the environment and the home folder.
+		for _, name := range []string{"passfile", "sslcert", "sslkey", "sslpassword", "sslrootcert", "options"} {
+			params.Set(name, "")
+		}
+		if u, err := url.Parse(s.URL); err == nil && s.Password == "" {
+			password, _ := u.User.Password()
+			params.Set("password", password)
+		}
+		params.Set("application_name", "couchflow")
+	}
+	if s.SSL || s.CAFile != "" {
+		params.Set("sslmode", "verify-full")
+	}
+	if s.CAFile != "" {
+		params.Set("sslrootcert", s.CAFile)
+	}
+	if s.PoolMax > 0 {
+		params.Set("pool_max_conns", strconv.Itoa(int(s.PoolMax)))
+	}
+	if s.URL == "" { // Each job has a pool, and many idle ones must not use up the server's connections.
+		params.Set("pool_max_conn_idle_time", "1m")
+	}
+	if s.PoolMin > 0 && !env.Trial { // The pool would connect at once.
+		params.Set("pool_min_conns", strconv.Itoa(int(s.PoolMin)))
+	}
+	address, err := s.Address(env, "postgres", []string{"sslmode", "connect_timeout", "target_session_attrs", "channel_binding", "search_path", "pool_max_conns"}, params)
+	if err != nil {
+		return nil, err
+	}
+	return postgres.New(postgres.Config{
+		URL: address, Schema: s.Schema, RejectNUL: s.RejectNUL,
+		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+	})
+}

@@ -1,0 +1,25 @@
+// Package sqlitedriver makes SQLite reachable from config.
+package sqlitedriver
+
+import (
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+	"github.com/couchflow/couchflow/sink/sqlite"
+)
+
+// New returns the driver of the output mode sqlite.
+func New() driver.Driver {
+	return driver.Driver{Name: "sqlite", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+}
+
+type settings struct {
+	Path string `json:"path" alias:"database url" is:"required,path" doc:"The database file."`
+	blocks.Tables
+}
+
+func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
+	return sqlite.New(sqlite.Config{
+		Path: s.Path, Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+	})
+}

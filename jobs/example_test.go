@@ -1,0 +1,44 @@
+package jobs_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/httpdriver"
+	"github.com/couchflow/couchflow/sink/sqlite"
+	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
+)
+
+func Example() {
+	server := couchtest.NewServer(couchtest.Options{})
+	defer server.Close()
+	_, putErr := server.DB("orders").Put("order:1", `{"total": 19.95}`)
+	folder, folderErr := os.MkdirTemp("", "jobs")
+	defer func() { _ = os.RemoveAll(folder) }()
+
+	source, sourceErr := couch.New(couch.Config{URL: server.DB("orders").URL()})
+	sink, sinkErr := sqlite.New(sqlite.Config{Path: filepath.Join(folder, "shop.db")})
+	if err := errors.Join(putErr, folderErr, sourceErr, sinkErr); err != nil {
+		panic(err)
+	}
+	defer func() { _ = sink.Close() }()
+	manager, err := jobs.New(jobs.Config{DB: sink.DB(), Drivers: []driver.Driver{httpdriver.New()}})
+	if err != nil {
+		panic(err)
+	}
+	mux := http.NewServeMux() // Through this, operators can add jobs that send to webhooks.
+	mux.Handle("/admin/sync/", http.StripPrefix("/admin/sync", manager.Handler(jobs.HandlerConfig{Token: os.Getenv("SYNC_TOKEN")})))
+
+	err = manager.Add(jobs.Job{ID: "orders", Options: []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink)}})
+	err = errors.Join(err, manager.CatchUp(context.Background())) // A service calls Run.
+	fmt.Println(manager.States()[0].Pipeline.Counts.Written, err)
+	// Output: 1 <nil>
+}

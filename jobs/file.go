@@ -1,0 +1,104 @@
+package jobs
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/config"
+)
+
+// A File is a config file that has no mistakes. Its jobs are for [Manager.Apply], and
+// the rest is for the program.
+type File struct {
+	// Jobs are the ids of its jobs.
+	Jobs []string
+	// Warnings name the keys that have no effect.
+	Warnings []string
+	// State is the path of a SQLite file, or a postgres:// URL.
+	State string
+	// Metrics and AdminUI are addresses to listen on, or empty if they are not enabled.
+	Metrics, AdminUI string
+	// Folder and MachineIdentity are for [Config].
+	Folder          string
+	MachineIdentity bool
+	LogLevel        slog.Level
+	// JSONLogs asks for logs as JSON, and not as text.
+	JSONLogs bool
+
+	jobs []*config.Job
+}
+
+// Load reads a config file, with the mapping files and certificates that it names, and
+// connects to nothing. Its error has a line for each mistake, with file, line and key.
+// No path gives the defaults, and no job.
+func Load(path string, drivers []driver.Driver) (*File, error) {
+	loader, err := config.NewLoader(drivers)
+	if err != nil {
+		return nil, fmt.Errorf("jobs: %w", err)
+	}
+	read, err := loader.File(path)
+	if err != nil {
+		return nil, err
+	}
+	address := func(l config.Listener) string {
+		if !l.Enabled {
+			return ""
+		}
+		return net.JoinHostPort(l.Host, strconv.Itoa(int(l.Port)))
+	}
+	f := &File{
+		Warnings: read.Warnings, State: read.State.URL, Metrics: address(read.Metrics), AdminUI: address(read.AdminUI),
+		Folder: read.API.Folder, MachineIdentity: read.API.MachineIdentity, JSONLogs: read.Console.Format == "json", jobs: read.Jobs,
+		LogLevel: map[string]slog.Level{
+			"trace": slog.LevelDebug, "debug": slog.LevelDebug, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError, "critical": slog.LevelError,
+		}[read.Console.Level],
+	}
+	for _, j := range read.Jobs {
+		f.Jobs = append(f.Jobs, j.ID)
+	}
+	return f, nil
+}
+
+// Schema returns the JSON Schema of config files for some drivers.
+func Schema(drivers []driver.Driver) ([]byte, error) {
+	loader, err := config.NewLoader(drivers)
+	if err != nil {
+		return nil, fmt.Errorf("jobs: %w", err)
+	}
+	return json.MarshalIndent(loader.Schema(), "", "  ")
+}
+
+// Apply puts a file's jobs in the place of the last one's. It drains those that are gone,
+// restarts those whose settings or files have changed, and starts the new ones; the others
+// are not disturbed. If a name is taken by a job from elsewhere, it changes nothing.
+func (m *Manager) Apply(f *File) error {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	for _, j := range f.jobs {
+		if err := m.checkUnique(fromConfig(j, byConfig), func(other *definition) bool { return other.owner == byConfig }); err != nil {
+			return fmt.Errorf("jobs: %w", err)
+		}
+	}
+	var removing sync.WaitGroup
+	for _, j := range m.all() {
+		if def := m.snapshot(j).def; def.owner == byConfig && !slices.ContainsFunc(f.jobs, func(kept *config.Job) bool { return kept.ID == def.id }) {
+			removing.Go(func() { m.remove(j) })
+		}
+	}
+	removing.Wait()
+	var changed []*job
+	for _, j := range f.jobs {
+		def := fromConfig(j, byConfig)
+		if _, old, err := m.find(j.ID); err != nil || !old.runsAs(def) {
+			changed = append(changed, m.define(def))
+		}
+	}
+	m.settleAll(changed, true)
+	return nil
+}

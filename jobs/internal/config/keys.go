@@ -1,0 +1,196 @@
+package config
+
+import (
+	"time"
+
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+// A node is a block whose keys depend on its own values, or that is merged before it is read.
+type node = *settings.Node
+
+type jobKeys struct {
+	Name    string      `json:"name" doc:"The job's id. By default output.job_id, or else the engine or mode."`
+	Enabled bool        `json:"enabled" default:"true" doc:"A job that is not enabled never starts."`
+	Gateway node        `json:"gateway" schema:"gateway"`
+	Auth    blocks.Auth `json:"auth"`
+	Feed    feedKeys    `json:"changes_feed"`
+	Output  node        `json:"output" schema:"output"`
+	Mapping node        `json:"mapping" schema:"mapping"`
+	systemKeys
+}
+
+type systemKeys struct {
+	Processing  node           `json:"processing" schema:"processing"`
+	Checkpoint  checkpointKeys `json:"checkpoint"`
+	Retry       retryKeys      `json:"retry"`
+	Shutdown    shutdownKeys   `json:"shutdown"`
+	Attachments node           `json:"attachments" schema:"attachments"`
+}
+
+type documentKeys struct {
+	Type       string     `json:"type" enum:"job"`
+	ID         string     `json:"id" doc:"It keys the job's state. In a file it is by default the name."`
+	Name       string     `json:"name" doc:"The label on its metrics and logs."`
+	Enabled    bool       `json:"enabled" default:"true" doc:"A job that is not enabled never starts."`
+	Inputs     node       `json:"inputs" items:"input" doc:"One input."`
+	Outputs    node       `json:"outputs" items:"output" doc:"One output."`
+	OutputType string     `json:"output_type" enum:"rdbms,http,cloud,stdout"`
+	Mapping    node       `json:"mapping" schema:"mapping"`
+	System     systemKeys `json:"system"`
+	State      node       `json:"state" doc:"What the job is doing. It is not read."`
+}
+
+type entryKeys struct {
+	ID   string `json:"id" doc:"Its id in the API's list."`
+	Name string `json:"name" doc:"A label for people."`
+}
+
+type inputKeys struct {
+	Auth       blocks.Auth `json:"auth"`
+	Feed       feedKeys    `json:"changes_feed"`
+	Processing node        `json:"processing" schema:"processing"`
+}
+
+type gatewayKeys struct {
+	Src        string `json:"src" alias:"source_type" is:"address" doc:"couchdb, sync_gateway, app_services, edge_server, or a driver of the program's. By default the server is asked."`
+	URL        string `json:"url" is:"address" doc:"The server's address, which may end with the database."`
+	Host       string `json:"host" is:"address" doc:"Taken for url if that is absent."`
+	Database   string `json:"database"`
+	Scope      string `json:"scope"`
+	Collection string `json:"collection"`
+	Origin     string `json:"origin" doc:"The name that changes carry, by default the keyspace's."`
+	blocks.TLS
+}
+
+type feedKeys struct {
+	settings.Block
+	Mode              string            `json:"feed_type" as:"Feed" enum:"longpoll,normal,continuous,websocket,sse,eventsource" default:"longpoll"`
+	Since             string            `json:"since" doc:"Where the first run starts: a sequence, or now."`
+	IncludeDocs       bool              `json:"include_docs" default:"true" doc:"If false, bodies are fetched in bulk, which is slower."`
+	ActiveOnly        bool              `json:"active_only" doc:"Leave earlier deletes out of the first load. Not for CouchDB."`
+	Style             string            `json:"style" as:"AllLeaves" enum:"main_only,all_docs" default:"main_only"`
+	PageSize          int               `json:"limit" doc:"The most rows in a request, by default 5,000."`
+	Heartbeat         time.Duration     `json:"heartbeat_ms" doc:"How long a request waits for a change, by default 10 seconds."`
+	Timeout           time.Duration     `json:"timeout_ms" doc:"The same; the shorter counts."`
+	Silence           time.Duration     `json:"http_timeout_seconds" doc:"How long the server may be silent: at most three times that wait, which is shortened to fit."`
+	PollInterval      time.Duration     `json:"poll_interval_seconds" doc:"The pause of the normal feed, by default 5."`
+	Channels          []string          `json:"channels"`
+	DocIDs            []string          `json:"doc_ids"`
+	Selector          node              `json:"selector" doc:"A CouchDB selector."`
+	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name."`
+	FilterParams      map[string]string `json:"filter_params"`
+	Revocations       bool              `json:"revocations" doc:"Remove the documents of channels that the user loses."`
+	IncludeDesignDocs bool              `json:"include_design_docs"`
+}
+
+type processingKeys struct {
+	settings.Block
+	Sequential    bool `json:"sequential" doc:"Deliver each change alone, in feed order. It is much slower."`
+	MaxConcurrent int  `json:"max_concurrent" doc:"Documents at once in each stage. It can only lower the number of batches at once."`
+	IgnoreDelete  bool `json:"ignore_delete" doc:"Keep deletes from the output."`
+	IgnoreRemove  bool `json:"ignore_remove" doc:"Keep from it the removals of documents that went out of view."`
+	DryRun        bool `json:"dry_run" doc:"Read and count, but write nothing."`
+	FetchSize     int  `json:"get_batch_number" doc:"Ids in each bulk read, by default 250."`
+	BatchSize     int  `json:"batch_size" doc:"The most changes in a write, by default the output's choice."`
+	MemoryBudget  int  `json:"memory_budget_bytes" doc:"What the job may hold of changes, by default 32 MiB."`
+}
+
+type checkpointKeys struct {
+	settings.Block
+	Enabled   bool          `json:"enabled" default:"true" doc:"If false, each start reads from since."`
+	Store     string        `json:"store" enum:"state,file,source" doc:"By default file if one is named, else state."`
+	File      string        `json:"file" is:"path"`
+	ClientID  string        `json:"client_id" doc:"Part of the checkpoint's name, so a new one starts afresh."`
+	Interval  time.Duration `json:"interval" default:"1" doc:"The least seconds between two saves."`
+	StartOver bool          `json:"start_over" doc:"Read from the beginning if the source was reset or its filter changed, where the job would halt."`
+}
+
+type backoffKeys struct {
+	MaxAttempts int           `json:"max_retries" default:"3" min:"-1" doc:"Attempts, the first included, or -1 for no limit."`
+	MinBackoff  time.Duration `json:"backoff_base_seconds" alias:"backoff" default:"1"`
+	MaxBackoff  time.Duration `json:"backoff_max_seconds" default:"30"`
+}
+
+type retryKeys struct {
+	settings.Block
+	backoffKeys
+	RetryStatuses []int `json:"retry_on_status" doc:"HTTP statuses to retry, beside 408, 425, 429 and most of 5xx."`
+}
+
+type shutdownKeys struct {
+	DrainTimeout time.Duration `json:"drain_timeout_seconds" alias:"timeout" default:"20" doc:"How long a job that is stopped may go on delivering."`
+}
+
+type outputKeys struct {
+	Mode           string `json:"mode" is:"address" doc:"The driver, or db with an engine."`
+	Engine         string `json:"engine" alias:"provider" is:"address" doc:"The driver, if mode does not name it."`
+	JobID          string `json:"job_id" doc:"The job's id, if it has no name."`
+	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" doc:"If false, every failure that outlasts its retries is dead-lettered."`
+	DataError      string `json:"data_error_action" enum:"halt,dlq,skip" doc:"For a document that is rejected. By default halt if halt_on_failure, else dlq."`
+	OnDelete       string `json:"on_delete" enum:"delete,ignore,tombstone,soft" doc:"tombstone is for object stores, and soft for the document table."`
+	MappingFile    string `json:"mapping_file" is:"file" doc:"A mapping file, or a folder of them."`
+	Format         string `json:"output_format" enum:"json"`
+	Retry          node   `json:"retry" schema:"retry"`
+	DeadLetterPath string `json:"dead_letter_path" is:"path" doc:"A JSON Lines file for dead letters, in place of the state."`
+	DLQ            struct {
+		MaxReplays    int           `json:"max_replay_attempts" doc:"Failed replays after which a start leaves an entry alone."`
+		Retention     time.Duration `json:"retention_seconds" doc:"Discard entries this long after their last failure. By default they stay."`
+		ReplayAtStart bool          `json:"replay_at_start" default:"true"`
+		OmitBodies    bool          `json:"omit_bodies" doc:"Keep documents' bodies out of the entries."`
+	} `json:"dlq"`
+}
+
+// objectKeys are those of every output to a store.
+type objectKeys struct {
+	Prefix      string `json:"key_prefix" default:"couchdb-changes"`
+	Key         string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
+	Sanitize    bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
+	Replacement string `json:"key_replacement" doc:"What replaces them, by default _."`
+	ContentType string `json:"content_type"`
+	Batch       struct {
+		settings.Block
+		Enabled  bool          `json:"enabled" doc:"Put many changes in each object, as lines of JSON."`
+		MaxDocs  int           `json:"max_docs" default:"100"`
+		MaxBytes int           `json:"max_bytes" default:"1048576"`
+		MaxWait  time.Duration `json:"max_seconds" default:"5"`
+		Gzip     bool          `json:"gzip"`
+	} `json:"batch"`
+	backoffKeys
+}
+
+// Process holds the keys that are about no single job.
+type Process struct {
+	State struct {
+		settings.Block
+		URL   string        `json:"url" default:"couchflow.db" doc:"A SQLite file, or a postgres:// URL."`
+		Lease time.Duration `json:"lease_seconds" default:"15" doc:"Reserved for replicas."`
+	} `json:"state"`
+	Metrics Listener `json:"metrics"`
+	AdminUI Listener `json:"admin_ui"`
+	API     struct {
+		Folder          string `json:"folder" is:"path" doc:"The only folder whose files jobs made through the API may use. By default there is none."`
+		MachineIdentity bool   `json:"machine_identity" doc:"Let such jobs log in to a cloud's own address as this process."`
+	} `json:"api"`
+	Logging node `json:"logging" schema:"logging"`
+}
+
+// A Listener is where to serve something.
+type Listener struct {
+	settings.Block
+	Enabled bool   `json:"enabled"`
+	Host    string `json:"host" default:"127.0.0.1"`
+	Port    uint16 `json:"port" doc:"By default 9090 for metrics, and 8080 for admin_ui."`
+}
+
+// Console is logging.console.
+type Console struct {
+	Level  string `json:"log_level" enum:"trace,debug,info,warn,warning,error,critical" default:"info"`
+	Format string `json:"format" enum:"text,json" default:"text"`
+}
+
+type listKeys struct {
+	Pipelines node `json:"pipelines" items:"job" doc:"Jobs, for which the blocks beside this list are defaults."`
+	Documents node `json:"jobs" items:"document" doc:"Job documents."`
+}

@@ -1,0 +1,220 @@
+// Package config turns config files and job documents into jobs.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/process/mapping"
+)
+
+// A Loader reads config for a set of drivers.
+type Loader struct {
+	drivers map[string]driver.Driver
+	// Folder and MachineIdentity are what jobs made through the API may use.
+	Folder          string
+	MachineIdentity bool
+}
+
+var driverName = regexp.MustCompile(`^[a-z][a-z0-9_]*$`)
+
+// NewLoader refuses drivers whose names are malformed or taken.
+func NewLoader(drivers []driver.Driver) (*Loader, error) {
+	l := &Loader{drivers: map[string]driver.Driver{}}
+	taken := append(settings.Keys("", &outputKeys{}, &objectKeys{}, &entryKeys{}), append(servers(), "db")...)
+	var mistakes []error
+	for _, d := range drivers {
+		d.OutputType = cmp.Or(d.OutputType, "cloud")
+		if _, twice := l.drivers[d.Name]; twice || !driverName.MatchString(d.Name) || slices.Contains(taken, d.Name) {
+			mistakes = append(mistakes, fmt.Errorf("the driver's name %q is taken, or is not of lower-case letters, digits and underscores", d.Name))
+		} else if !slices.Contains(OutputTypes(), d.OutputType) {
+			mistakes = append(mistakes, fmt.Errorf("the OutputType of the driver %s must be one of %s", d.Name, strings.Join(OutputTypes(), ", ")))
+		}
+		l.drivers[d.Name] = d
+	}
+	return l, errors.Join(mistakes...)
+}
+
+// OutputTypes are those for which the API has a list.
+func OutputTypes() []string { return []string{"rdbms", "http", "cloud", "stdout"} }
+
+func isSource(d driver.Driver) bool { return d.Source != nil }
+func isOutput(d driver.Driver) bool { return d.Output != nil || d.Store != nil }
+func isStore(d driver.Driver) bool  { return d.Store != nil }
+
+// names returns those of the drivers of one kind, in order.
+func (l *Loader) names(is func(driver.Driver) bool) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(l.drivers)), func(name string) bool { return !is(l.drivers[name]) })
+}
+
+func (l *Loader) mappingOptions() (options []mapping.Option) {
+	for name, d := range l.drivers {
+		if d.Transform != nil {
+			options = append(options, mapping.WithFunc(name, d.Transform))
+		}
+	}
+	return options
+}
+
+// A reading is the work on one file or request.
+type reading struct {
+	*Loader
+	*settings.Reader
+	untrusted bool
+}
+
+// A File is a config file that has no mistakes.
+type File struct {
+	Process
+	Console  Console
+	Jobs     []*Job
+	Warnings []string
+}
+
+// File reads a config file of any shape. Its paths are relative to its own folder.
+func (l *Loader) File(path string) (_ *File, err error) {
+	data := []byte("{}")
+	if path != "" {
+		if data, err = os.ReadFile(path); err != nil {
+			return nil, err
+		}
+	}
+	root, err := settings.Parse(path, data)
+	if err != nil {
+		return nil, err
+	}
+	r := reading{Loader: l, Reader: &settings.Reader{File: path, Expand: true, Locate: func(name string) (string, error) {
+		if !filepath.IsAbs(name) {
+			name = filepath.Join(filepath.Dir(path), name)
+		}
+		return filepath.Abs(name)
+	}}}
+	f := &File{}
+	isProcessKey := func(n node) bool {
+		return slices.Contains([]string{"state", "metrics", "admin_ui", "api", "logging"}, n.Name)
+	}
+	if root.Kind == '[' {
+		r.process(root.Get(""), f)
+		f.Jobs = r.eachOf(root, r.document)
+	} else {
+		r.process(root.Where(isProcessKey), f)
+		f.Jobs = r.jobsOf(root.Where(func(n node) bool { return !isProcessKey(n) }))
+	}
+	r.checkUnique(f.Jobs)
+	f.Warnings = r.Warnings()
+	return f, r.Err()
+}
+
+func (r reading) process(n node, f *File) {
+	if state := n.Get("state"); state.Kind == '{' { // That of a job document may stand in the same place.
+		n = settings.Merge(&settings.Node{Kind: '{', Children: []node{state.Without("status", "last_updated")}}, n.Without("state"))
+	}
+	r.Object(n, nil, &f.Process)
+	r.Unused("every process runs all its jobs", f.State.Get("lease_seconds"))
+	if f.State.URL = cmp.Or(f.State.URL, "couchflow.db"); !strings.Contains(f.State.URL, "://") {
+		f.State.URL, _ = r.Locate(f.State.URL) // It fails only without a working folder.
+		if _, err := within(f.API.Folder, f.State.URL); err == nil {
+			r.Mistake(n.Get("api").Get("folder"), "it holds the state, which jobs made through the API could then overwrite")
+		}
+	}
+	for port, l := range map[uint16]*Listener{9090: &f.Metrics, 8080: &f.AdminUI} {
+		if !l.Get("port").Given() {
+			l.Port = port
+		}
+	}
+	for _, l := range []Listener{f.Metrics, f.AdminUI} {
+		if !l.Get("enabled").Given() {
+			r.Unused(notEnabled, l.Get("host"), l.Get("port"))
+		}
+	}
+	legacy := func(n node) bool { r.Unused(settings.Legacy, n); return true }
+	r.Object(f.Logging.Without("console"), legacy)
+	r.Object(f.Logging.Get("console"), legacy, &f.Console)
+}
+
+// jobsOf tells the shapes apart.
+func (r reading) jobsOf(root node) []*Job {
+	pipelines, documents, rest := root.Get("pipelines"), root.Get("jobs"), root.Without("pipelines", "jobs")
+	switch {
+	case root.Get("inputs", "outputs").Kind != 0:
+		return []*Job{r.document(root)}
+	case pipelines.Given():
+		return append(r.eachOf(pipelines, func(n node) *Job { return r.job(settings.Merge(rest, n)) }), r.eachOf(documents, r.document)...)
+	case rest.Get("gateway", "output").Kind != 0:
+		return append([]*Job{r.job(rest)}, r.eachOf(documents, r.document)...)
+	}
+	// These keys are only for their suggestions.
+	r.Object(rest.Where(func(n node) bool {
+		isJobKey := slices.Contains(topKeys(&jobKeys{}), n.Name)
+		if isJobKey {
+			r.Unused("there is no job for them", n)
+		}
+		return !isJobKey
+	}), nil, &jobKeys{}, &listKeys{}, &Process{})
+	return r.eachOf(documents, r.document)
+}
+
+func topKeys(targets ...any) []string {
+	return slices.Collect(maps.Keys(settings.Describe(targets...)["properties"].(settings.Schema)))
+}
+
+func (r reading) eachOf(list node, read func(node) *Job) (jobs []*Job) {
+	if list.Kind != '[' {
+		if list.Given() {
+			r.Mistake(list, "it must be a list")
+		}
+		return nil
+	}
+	for _, n := range list.Children {
+		jobs = append(jobs, read(n))
+	}
+	return jobs
+}
+
+func (r reading) checkUnique(jobs []*Job) {
+	taken := map[string]bool{}
+	for _, j := range jobs {
+		if j.ID != "" && (taken[j.ID] || taken[j.Name]) {
+			r.Mistake(j.nameAt, "an earlier job is also called %q, or has its id; give each a name of its own", j.Name)
+		}
+		taken[j.ID], taken[j.Name] = true, true
+	}
+}
+
+// untrustedReading is for what came through the API.
+func (l *Loader) untrustedReading() reading {
+	return reading{Loader: l, untrusted: true, Reader: &settings.Reader{Locate: func(name string) (string, error) { return within(l.Folder, name) }}}
+}
+
+// Document reads a job document that came through the API.
+func (l *Loader) Document(n *settings.Node) (*Job, error) {
+	r := l.untrustedReading()
+	j := r.document(n)
+	j.Warnings = r.Warnings()
+	return j, r.Err()
+}
+
+// Entry checks an output of that type that came through the API, or with no type an input.
+func (l *Loader) Entry(outputType string, n *settings.Node) (warnings []string, _ error) {
+	r := l.untrustedReading()
+	d := r.newDraft()
+	if outputType == "" {
+		d.readInput(n, n.Get("processing"))
+		d.buildSource()
+	} else {
+		d.outputType = outputType
+		d.readProcessing(n.Get(""))
+		d.readOutput(n)
+		d.buildOutput()
+	}
+	return r.Warnings(), r.Err()
+}

@@ -1,0 +1,236 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/process/mapping"
+	"github.com/couchflow/couchflow/sink/object"
+)
+
+const notInUse = "they are for a mode that is not in use"
+
+// isModeBlock is also true for the drivers of ours that this program lacks.
+func (l *Loader) isModeBlock(name string) bool {
+	ours := []string{"db", "stdout", "http", "postgres", "mysql", "oracle", "mssql", "sqlite", "s3", "gcs", "azure", "filesystem", "kafka"}
+	return isOutput(l.drivers[name]) || slices.Contains(ours, name)
+}
+
+// newOutputKeys returns a driver's own settings, and all the structs that its keys go in.
+func newOutputKeys(d driver.Driver, object *objectKeys) (own any, all []any) {
+	if d.Output != nil {
+		own = d.Output()
+		return own, []any{own}
+	}
+	own = d.Store()
+	return own, []any{own, object}
+}
+
+// chooseOutput returns no driver if it has noted a mistake.
+func (d *draft) chooseOutput(n node) driver.Driver {
+	at, engineAt := n.Get("mode"), settings.Merge(n.Get("db"), n).Get("engine", "provider")
+	mode, engine := d.Word(at), d.Word(engineAt)
+	switch {
+	case mode == "db" || mode == "" && engine != "":
+		at, mode = engineAt, engine
+	case mode == "" && (d.outputType == "http" || d.outputType == "stdout"):
+		mode = d.outputType
+	case mode == "" && n.Get("target_url").Given():
+		mode = "http"
+	}
+	canonical := func(name string) string {
+		return cmp.Or(map[string]string{"postgresql": "postgres", "mariadb": "mysql"}[name], name)
+	}
+	switch chosen, have := d.drivers[canonical(mode)], strings.Join(d.names(isOutput), ", "); {
+	case mode == "":
+		d.Mistake(at, "it is required; this program has %s", have)
+	case !isOutput(chosen):
+		d.Mistake(at, "it is %.40q, and this program has %s", mode, have)
+	case d.outputType != "" && d.outputType != chosen.OutputType:
+		d.Mistake(at, "%s is an output of the type %s, not %s", mode, chosen.OutputType, d.outputType)
+	default:
+		if engine != "" && canonical(engine) != chosen.Name {
+			d.Unused("the mode is "+mode, engineAt)
+		}
+		return chosen
+	}
+	return driver.Driver{}
+}
+
+// readOutput takes a driver's keys from its own block, and from beside the mode.
+func (d *draft) readOutput(n node) {
+	d.outputDriver, d.outputNode = d.chooseOutput(n), n
+	name := d.outputDriver.Name
+	if name == "" {
+		d.Object(n, func(node) bool { return true }, &d.output)
+		return
+	}
+	flat := n.Without(name)
+	if d.Word(n.Get("mode")) == "db" {
+		flat = settings.Merge(flat.Without("db"), n.Get("db"))
+	}
+	d.outputNode = settings.Merge(flat, n.Get(name))
+	var targets []any
+	d.outputSettings, targets = newOutputKeys(d.outputDriver, &d.object)
+	d.Object(d.outputNode, func(other node) bool {
+		// The keys of HTTP have no block of their own in most files.
+		isOthers := d.isModeBlock(other.Name) || d.drivers["http"].Output != nil && slices.Contains(topKeys(d.drivers["http"].Output()), other.Name)
+		if isOthers {
+			d.Unused(notInUse, other)
+		}
+		return isOthers
+	}, append(targets, &d.output, &entryKeys{})...)
+}
+
+func (d *draft) buildOutput() {
+	n, env := d.outputNode, d.env(d.outputNode)
+	env.Mapping = d.buildMapping()
+	if d.job.Output = d.outputDriver.Name; d.job.Output == "" {
+		return
+	}
+	env.RetryStatuses, env.SoftDelete = d.buildSinkPolicy(), d.output.OnDelete == "soft"
+	if env.SoftDelete && d.outputDriver.OutputType != "rdbms" || d.output.OnDelete == "tombstone" && d.outputDriver.Output != nil {
+		d.Mistake(n.Get("on_delete"), "the mode %s has no %s", d.outputDriver.Name, d.output.OnDelete)
+	}
+	names := settings.Names{}.Add(n, d.outputSettings)
+	names["SoftDelete"], names["OnDelete"] = n.Get("on_delete"), n.Get("on_delete")
+	open := d.objectSink(names)
+	if d.outputDriver.Output != nil {
+		open = d.outputSettings.(driver.Output).Open
+	}
+	d.Blame(try(open, env), n, names)
+	d.job.openSink = func() (couchflow.Sink, error) { return open(forReal(env)) }
+}
+
+// buildSinkPolicy returns the statuses to retry. Those of the job are the output's defaults.
+func (d *draft) buildSinkPolicy() []int {
+	var retry retryKeys
+	n := d.output.Retry
+	if d.outputDriver.Output == nil { // A store has them among its own keys.
+		n = settings.Merge(n, d.outputNode.Where(func(key node) bool { return slices.Contains(topKeys(&backoffKeys{}), key.Name) }))
+	}
+	inherited := d.system.Retry.Node
+	if n.Get("backoff_base_seconds", "backoff").Given() {
+		inherited = inherited.Without("backoff_base_seconds", "backoff")
+	}
+	d.Object(settings.Merge(inherited, n), nil, &retry)
+	if d.outputDriver.OutputType != "http" && slices.ContainsFunc(retry.RetryStatuses, func(status int) bool { return !httpx.Retryable(status) }) {
+		d.Unused("only HTTP outputs take more statuses to retry", n.Get("retry_on_status"))
+	}
+	policy := d.policy(retry.backoffKeys, retry.Node)
+	policy.OnFatal = onFailure(d.output.HaltOnFailure)
+	policy.OnRejected = cmp.Or(map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}[d.output.DataError], policy.OnFatal)
+	d.with(couchflow.WithPolicy(couchflow.StageSink, policy), couchflow.WithPolicy(couchflow.StageTransform, policy))
+	return retry.RetryStatuses
+}
+
+func onFailure(halts bool) couchflow.Action {
+	if halts {
+		return couchflow.ActionHalt
+	}
+	return couchflow.ActionDeadLetter
+}
+
+// An objectSink closes its store.
+type objectSink struct {
+	*object.Sink
+	store blob.Store
+}
+
+func (s objectSink) Close() error { return closeAll(s.store) }
+
+func (d *draft) objectSink(names settings.Names) func(driver.Env) (couchflow.Sink, error) {
+	if d.outputDriver.Output != nil {
+		return nil
+	}
+	keys, n := d.object, d.outputNode
+	names.Add(n, &keys)
+	names["Batch"] = n.Get("batch")
+	cfg := object.Config{Prefix: keys.Prefix, Key: keys.Key, Sanitize: keys.Sanitize, Replacement: keys.Replacement, ContentType: keys.ContentType}
+	if d.output.OnDelete != "soft" {
+		cfg.OnDelete = object.OnDelete(d.output.OnDelete)
+	}
+	if b := keys.Batch; b.Enabled {
+		cfg.Batch = &object.Batch{MaxDocs: b.MaxDocs, MaxBytes: b.MaxBytes, MaxWait: b.MaxWait, Gzip: b.Gzip}
+		if !strings.Contains(cfg.Key, "{batch}") {
+			cfg.Key, cfg.ContentType = "", ""
+			d.Unused("they are for single documents, and a batch's key needs {batch}", n.Get("key_template"), n.Get("content_type"))
+		}
+		if cfg.OnDelete == object.Delete {
+			cfg.OnDelete = ""
+			d.Unused("a batch has a line for each delete", n.Get("on_delete"))
+		}
+	} else if !b.Get("enabled").Given() {
+		d.Unused(notEnabled, b.Node)
+	}
+	own := d.outputSettings.(driver.Store)
+	return func(env driver.Env) (couchflow.Sink, error) {
+		cfg := cfg
+		store, storeErr := own.Open(env)
+		if cfg.Store = store; storeErr != nil {
+			cfg.Store = standIn{}
+		}
+		sink, err := object.New(cfg)
+		if err = errors.Join(storeErr, err); err != nil {
+			return nil, errors.Join(err, closeAll(cfg.Store))
+		}
+		return objectSink{sink, store}, nil
+	}
+}
+
+// A standIn takes the place of a store that has mistakes, so that the others are found too.
+type standIn struct {
+	blob.Store
+	blob.Signer
+}
+
+// buildMapping returns the mapping if it has tables. One with JSON output becomes a transformer.
+func (d *draft) buildMapping() (set *mapping.Set) {
+	var err error
+	at := d.outputNode.Get("mapping_file")
+	switch {
+	case d.mappingNode.Given() && at.Given():
+		d.Mistake(at, "the job has a mapping of its own too")
+		return nil
+	case d.mappingNode.Given():
+		at = d.mappingNode
+		set, err = mapping.Parse("line", d.JSON(at), d.mappingOptions()...)
+	case d.output.MappingFile != "":
+		set, err = mapping.Load(d.output.MappingFile, d.mappingOptions()...)
+	default:
+		return nil
+	}
+	switch {
+	case err != nil:
+		d.blameMapping(at, err)
+	case len(set.Tables()) == 0:
+		d.with(couchflow.WithTransformers(set))
+	case d.outputDriver.OutputType != "rdbms" && d.outputDriver.Name != "":
+		d.Mistake(at, "it has tables, which the mode %s does not; there, use \"output_format\": \"json\"", d.outputDriver.Name)
+	default:
+		return set
+	}
+	return nil
+}
+
+// blameMapping moves the mistakes of an inline mapping to their lines in the config.
+func (d *draft) blameMapping(at node, err error) {
+	for text := range strings.Lines(err.Error()) {
+		here, text := *at, strings.TrimSpace(text)
+		if rest, isInline := strings.CutPrefix(text, "line:"); isInline && at == d.mappingNode {
+			number, message, _ := strings.Cut(rest, ": ")
+			if line, err := strconv.Atoi(number); err == nil {
+				here.Line, text = line, message
+			}
+		}
+		d.Mistake(&here, "%s", text)
+	}
+}

@@ -1,0 +1,122 @@
+package config
+
+import (
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+// Mask stands for a secret in the API's replies. Sent back, it keeps the stored one.
+const Mask = "********"
+
+// Secrets finds them by their keys, and so also in blocks that are not in use.
+type Secrets struct{ secret, address []string }
+
+// Secrets knows the keys of all the loader's drivers.
+func (l *Loader) Secrets() Secrets {
+	targets := []any{&gatewayKeys{}, &inputKeys{}, &outputKeys{}, &attachmentKeys{}, &destinationKeys{}}
+	for _, d := range l.drivers {
+		if d.Source != nil {
+			targets = append(targets, d.Source())
+		}
+		if d.Output != nil {
+			targets = append(targets, d.Output())
+		}
+		if d.Store != nil {
+			targets = append(targets, d.Store())
+		}
+	}
+	return Secrets{settings.Keys("secret", targets...), settings.Keys("address", targets...)}
+}
+
+// These serve the drivers that the program lacks, or no longer has.
+var (
+	secretName  = regexp.MustCompile(`(?i)passw|secret|token|cookie|account_key|connection_string|^headers$|^params$`)
+	addressName = regexp.MustCompile(`(?i)url`)
+)
+
+// each visits the values under n, except those of users' own data. A path is relative to n.
+func (s Secrets) each(n node, path string, isSecret bool, visit func(n node, path string, isSecret bool)) {
+	if len(n.Children) == 0 && n.Given() {
+		visit(n, path, isSecret)
+	}
+	for i, child := range n.Children {
+		if path == "" && child.Name == "mapping" || child.Name == "selector" && !isSecret {
+			continue
+		}
+		step := child.Name
+		if n.Kind == '[' {
+			step = strconv.Itoa(i)
+		}
+		s.each(child, path+"/"+strconv.Quote(step), isSecret || slices.Contains(s.secret, child.Name) || secretName.MatchString(child.Name), visit)
+	}
+}
+
+func (s Secrets) isAddress(n node) bool {
+	return slices.Contains(s.address, n.Name) || addressName.MatchString(n.Name)
+}
+
+var login = regexp.MustCompile(`^(\s*\w+://)([^:/?#]*:)?.*@`)
+
+// masked returns what to show of a value. Of an address that is all but its password and query.
+func (s Secrets) masked(n node, isSecret bool) string {
+	switch {
+	case isSecret, s.isAddress(n) && !strings.Contains(n.Text, "://") && strings.ContainsAny(n.Text, "@=") && !strings.HasPrefix(n.Text, "{"):
+		return Mask
+	case !s.isAddress(n):
+		return n.Text
+	}
+	text, _, hasQuery := strings.Cut(login.ReplaceAllString(n.Text, "${1}${2}"+Mask+"@"), "?")
+	if hasQuery {
+		text += "?" + Mask
+	}
+	return text
+}
+
+// Hide masks the secrets in an entry or a job document.
+func (s Secrets) Hide(n *settings.Node) {
+	s.each(n, "", false, func(n node, _ string, isSecret bool) {
+		if text := s.masked(n, isSecret); text != n.Text {
+			n.Kind, n.Text = '"', text
+		}
+	})
+}
+
+// Restore replaces each mask in a block with the secret in the stored block, which may be
+// absent. It refuses if any address in the block differs, since the secret would go there.
+func (s Secrets) Restore(block, stored *settings.Node) settings.Mistakes {
+	old := map[string]node{}
+	s.each(stored, "", false, func(n node, path string, _ bool) { old[path] = n })
+	var restored []node
+	var r settings.Reader
+	s.each(block, "", false, func(n node, path string, isSecret bool) {
+		if !strings.Contains(n.Text, Mask) || !isSecret && !s.isAddress(n) {
+			return
+		} else if was := old[path]; was != nil && s.masked(was, isSecret) == n.Text {
+			n.Kind, n.Text, restored = was.Kind, was.Text, append(restored, n)
+		} else {
+			r.Mistake(n, "it has %s in place of a secret that is not stored for it; give the secret", Mask)
+		}
+	})
+	if !maps.Equal(s.addresses(block), s.addresses(stored)) {
+		for _, n := range restored {
+			r.Mistake(n, "give this secret again: a stored one is not sent to an address that has changed")
+		}
+	}
+	return settings.MistakesOf(r.Err())
+}
+
+// addresses leaves out false, which forms send for a key that was absent.
+func (s Secrets) addresses(block node) map[string]string {
+	found := map[string]string{}
+	s.each(block, "", false, func(n node, path string, _ bool) {
+		if s.isAddress(n) && n.Kind != 'f' {
+			found[path] += n.Text
+		}
+	})
+	return found
+}

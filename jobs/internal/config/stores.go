@@ -1,0 +1,102 @@
+package config
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"sync"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/dlq"
+)
+
+func (d *draft) buildStores() {
+	keys, letters := d.system.Checkpoint, d.output.DLQ
+	if keys.Store == "" && keys.File != "" {
+		keys.Store = "file"
+	}
+	switch keys.Store = cmp.Or(keys.Store, "state"); {
+	case !keys.Enabled:
+		d.ignorer(keys.Node)("checkpoints are off", "store", "file", "client_id", "interval", "start_over")
+	case keys.Store == "file" && !keys.Get("file").Given():
+		d.Mistake(keys.Get("file"), "it is required for the store file")
+	case keys.Store == "source" && d.job.openSource != nil:
+		d.Mistake(keys.Get("store"), "the source %s has no _local documents", d.job.Source)
+	case keys.Store != "file":
+		d.Unused("checkpoints are kept in the "+keys.Store, keys.Get("file"))
+	}
+	if d.with(couchflow.WithCheckpointInterval(keys.Interval)); keys.StartOver {
+		d.with(couchflow.WithStartOver())
+	}
+	d.with(couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}))
+	d.job.checkpoint, d.job.deadLetterPath = keys, d.output.DeadLetterPath
+	if !d.job.DryRun {
+		d.job.Retention = letters.Retention
+	}
+}
+
+// Stores are those of one process. Its jobs share the store of a file, since that is locked.
+type Stores struct {
+	// Checkpoints and DLQ are in the state.
+	Checkpoints couchflow.CheckpointStore
+	DLQ         couchflow.DLQ
+
+	checkpointFiles, letterFiles sync.Map // by path
+}
+
+// NewStores keeps checkpoints and dead letters in db, unless a job says otherwise.
+func NewStores(db *sql.DB) *Stores {
+	return &Stores{Checkpoints: checkpoint.NewSQL(db), DLQ: dlq.NewSQL(db)}
+}
+
+// Of returns a job's. The first is nil if it keeps no checkpoint.
+func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couchflow.DLQ) {
+	if letters = s.DLQ; j.deadLetterPath != "" {
+		file, _ := s.letterFiles.LoadOrStore(j.deadLetterPath, dlq.NewFile(j.deadLetterPath))
+		letters = file.(*dlq.File)
+	}
+	switch checkpoints = s.Checkpoints; {
+	case !j.checkpoint.Enabled:
+		return nil, letters
+	case j.checkpoint.Store == "source":
+		checkpoints = checkpoint.NewLocal(j.couch)
+	case j.checkpoint.Store == "file":
+		file, _ := s.checkpointFiles.LoadOrStore(j.checkpoint.File, checkpoint.NewFile(j.checkpoint.File))
+		checkpoints = file.(*checkpoint.File)
+	}
+	if j.checkpoint.ClientID != "" {
+		checkpoints = ofClient{checkpoints, "@" + j.checkpoint.ClientID}
+	}
+	return checkpoints, letters
+}
+
+// Close unlocks the files, which can be used again afterwards.
+func (s *Stores) Close() error {
+	var files []any
+	for _, byPath := range []*sync.Map{&s.checkpointFiles, &s.letterFiles} {
+		for _, file := range byPath.Range {
+			files = append(files, file)
+		}
+	}
+	return closeAll(files...)
+}
+
+// ofClient keeps a job's checkpoint under a longer name.
+type ofClient struct {
+	store  couchflow.CheckpointStore
+	suffix string
+}
+
+func (c ofClient) Unwrap() couchflow.CheckpointStore { return c.store }
+
+func (c ofClient) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
+	saved, err := c.store.Load(ctx, job+c.suffix)
+	saved.Job = job
+	return saved, err
+}
+
+func (c ofClient) Save(ctx context.Context, saved couchflow.Checkpoint) error {
+	saved.Job += c.suffix
+	return c.store.Save(ctx, saved)
+}

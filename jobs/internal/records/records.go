@@ -1,0 +1,104 @@
+// Package records keeps what the API was told, in the table couchflow_records of a
+// PostgreSQL or SQLite database.
+package records
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/sqlerr"
+	"github.com/couchflow/couchflow/internal/sqltable"
+)
+
+const formatVersion = 1
+
+// stored is a record's text.
+type stored struct {
+	Version int             `json:"version"`
+	Body    json.RawMessage `json:"body"`
+}
+
+// A Record has either its body, or the reason that it cannot be read.
+type Record struct {
+	ID   string
+	Body json.RawMessage
+	Err  error
+}
+
+// A Store has records of several kinds, each with its own ids.
+type Store struct{ table sqltable.Table }
+
+// New does no I/O. The table is created when it is first written to.
+func New(db *sql.DB) *Store {
+	return &Store{sqltable.Table{
+		DB: db, Owner: "jobs", Name: "couchflow_records",
+		Columns: "kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id)",
+	}}
+}
+
+// List returns those of a kind, in the order of their ids.
+func (s *Store) List(ctx context.Context, kind string) (list []Record, err error) {
+	rows, err := s.table.DB.QueryContext(ctx, `SELECT id, record FROM couchflow_records WHERE kind = $1 ORDER BY id`, kind)
+	if sqlerr.MissingTable(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, s.table.Wrap(err)
+	}
+	defer func() { _ = rows.Close() }()
+	for rows.Next() {
+		var id, text string
+		if err := rows.Scan(&id, &text); err != nil {
+			return nil, s.table.Wrap(err)
+		}
+		var record stored
+		if err := format.Decode([]byte(text), formatVersion, &record); err != nil {
+			list = append(list, Record{ID: id, Err: s.table.Wrap(fmt.Errorf("%s %q: %w", kind, id, err))})
+		} else {
+			list = append(list, Record{ID: id, Body: record.Body})
+		}
+	}
+	return list, s.table.Wrap(rows.Err())
+}
+
+// Write puts the records that have a body and deletes the others, all or none.
+func (s *Store) Write(ctx context.Context, kind string, changes ...Record) error {
+	return s.table.Write(ctx, func() error {
+		return sqltable.Transact(ctx, s.table.DB, nil, func(tx *sql.Tx) error {
+			for _, r := range changes {
+				if err := write(ctx, tx, kind, r); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	})
+}
+
+func write(ctx context.Context, tx *sql.Tx, kind string, r Record) error {
+	if r.Body == nil {
+		_, err := tx.ExecContext(ctx, `DELETE FROM couchflow_records WHERE kind = $1 AND id = $2`, kind, r.ID)
+		return err
+	}
+	text, err := format.Encode(stored{formatVersion, r.Body})
+	if err == nil {
+		_, err = tx.ExecContext(ctx, `
+			INSERT INTO couchflow_records (kind, id, record) VALUES ($1, $2, $3)
+			ON CONFLICT (kind, id) DO UPDATE SET record = excluded.record`, kind, r.ID, string(text))
+	}
+	return err
+}
+
+// Size returns the bytes of a SQLite database, or in PostgreSQL those of our tables.
+func (s *Store) Size(ctx context.Context) (bytes int64, _ error) {
+	query := `SELECT coalesce(sum(pg_total_relation_size(to_regclass(name))), 0)::bigint
+		FROM unnest(ARRAY['couchflow_records', 'couchflow_checkpoints', 'couchflow_dead_letters']) AS name`
+	if strings.Contains(strings.ToLower(fmt.Sprintf("%T", s.table.DB.Driver())), "sqlite") {
+		query = `SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()`
+	}
+	err := s.table.DB.QueryRowContext(ctx, query).Scan(&bytes)
+	return bytes, s.table.Wrap(err)
+}

@@ -1,0 +1,130 @@
+package settings
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// A Mistake is something wrong with one key. It never shows a value that could be a secret.
+type Mistake struct {
+	File    string `json:"-"`
+	Line    int    `json:"-"`
+	Key     string `json:"key"`
+	Message string `json:"message"`
+}
+
+// Mistakes are all that is wrong with a file or a request.
+type Mistakes []Mistake
+
+func (m Mistakes) Error() string {
+	lines := make([]string, len(m))
+	for i, mistake := range m {
+		if lines[i] = mistake.Message; mistake.Key != "" {
+			lines[i] = mistake.Key + ": " + lines[i]
+		}
+		if mistake.File != "" {
+			lines[i] = fmt.Sprintf("%s:%d: %s", mistake.File, mistake.Line, lines[i])
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// MistakesOf returns those that an error of a [Reader] is.
+func MistakesOf(err error) Mistakes {
+	mistakes, _ := errors.AsType[Mistakes](err)
+	return mistakes
+}
+
+// Mistake notes one, unless it has been noted: several jobs may share a block.
+func (r *Reader) Mistake(n *Node, format string, args ...any) {
+	if m := (Mistake{r.File, n.Line, n.Path, fmt.Sprintf(format, args...)}); !slices.Contains(r.mistakes, m) {
+		r.mistakes = append(r.mistakes, m)
+	}
+}
+
+// Unused notes that keys have no effect, if they are given.
+func (r *Reader) Unused(reason string, nodes ...*Node) {
+	for _, n := range nodes {
+		if m := (Mistake{Key: n.Path, Message: reason}); n.Given() && !slices.Contains(r.unused, m) {
+			r.unused = append(r.unused, m)
+		}
+	}
+}
+
+// Err returns the [Mistakes] in the order of their lines, or nil.
+func (r *Reader) Err() error {
+	if len(r.mistakes) == 0 {
+		return nil
+	}
+	slices.SortStableFunc(r.mistakes, func(a, b Mistake) int { return cmp.Compare(a.Line, b.Line) })
+	return r.mistakes
+}
+
+// Warnings has one for each reason that keys are ignored.
+func (r *Reader) Warnings() (warnings []string) {
+	var reasons []string
+	keys := map[string][]string{}
+	for _, m := range r.unused {
+		if keys[m.Message] == nil {
+			reasons = append(reasons, m.Message)
+		}
+		keys[m.Message] = append(keys[m.Message], m.Key)
+	}
+	for _, reason := range reasons {
+		warnings = append(warnings, fmt.Sprintf("ignored, since %s: %s", reason, strings.Join(keys[reason], ", ")))
+	}
+	return warnings
+}
+
+// Names finds keys by the names that they have in Go.
+type Names map[string]*Node
+
+// Add takes in the keys of some structs, as they were read from n.
+func (names Names) Add(n *Node, targets ...any) Names {
+	fields, _ := fieldsOf(targets...)
+	for _, f := range fields {
+		if child := n.Get(f.keys...); f.Type.Kind() == reflect.Struct {
+			names.Add(child, f.value.Addr().Interface())
+		} else {
+			for name := range strings.FieldsSeq(f.goName()) {
+				names[name] = child
+			}
+		}
+	}
+	return names
+}
+
+var (
+	goName      = regexp.MustCompile(`\b[A-Z][A-Za-z]*(\.[A-Z][A-Za-z]*)*`)
+	packageName = regexp.MustCompile(`^[a-z0-9]+: `)
+)
+
+// Blame notes each line of a constructor's error, in the words of the config, at the
+// first key that it names, or else at block.
+func (r *Reader) Blame(err error, block *Node, names Names) {
+	if err == nil {
+		return
+	}
+	for line := range strings.Lines(err.Error()) {
+		line = packageName.ReplaceAllString(line, "")
+		var at *Node
+		line = goName.ReplaceAllStringFunc(strings.TrimSpace(line), func(name string) string {
+			n := names[name]
+			if n == nil {
+				return name
+			}
+			at = cmp.Or(at, n)
+			return n.Name
+		})
+		at = cmp.Or(at, block)
+		// A value that could not be read has been reported already.
+		if !slices.ContainsFunc(r.unreadable, func(n *Node) bool { return n.Path == at.Path }) {
+			r.Mistake(at, "%s", strings.TrimPrefix(line, at.Name+": "))
+		}
+	}
+}

@@ -1,0 +1,221 @@
+// Package jobs runs many pipelines in one process: built in code, read from a config
+// file, or made through an HTTP API that a service can mount.
+//
+// Each job has its own checkpoint, dead letters, logs and metrics, and fails by
+// itself. One that a transient failure has halted is started again, with backoff.
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/internal/config"
+	"github.com/couchflow/couchflow/jobs/internal/records"
+)
+
+// Config says where a [Manager] keeps its state, and what its jobs may use. Only DB is required.
+type Config struct {
+	// DB is a SQLite or PostgreSQL database for checkpoints, dead letters and job
+	// documents, whose secrets are not encrypted. It stays the caller's to close.
+	DB *sql.DB
+	// Drivers are those that jobs made through the API can name.
+	Drivers []driver.Driver
+	// Folder is the only one whose files such jobs may use. By default there is none.
+	// It must not hold DB.
+	Folder string
+	// MachineIdentity lets such jobs log in to a cloud's own address as this process.
+	MachineIdentity bool
+
+	// By default these discard what they are given.
+	Logger         *slog.Logger
+	MeterProvider  metric.MeterProvider
+	TracerProvider trace.TracerProvider
+}
+
+// A Job is a pipeline that is built in code.
+type Job struct {
+	// ID keys its state, and labels its logs and metrics.
+	ID string
+	// Options give its source, its sink and whatever else it needs, except its stores.
+	// The manager closes none of its parts.
+	Options []couchflow.Option
+	// Checkpoints and DLQ are by default in the manager's DB.
+	Checkpoints couchflow.CheckpointStore
+	DLQ         couchflow.DLQ
+}
+
+// ErrNotFound reports an id that no job has.
+var ErrNotFound = errors.New("there is no such job")
+
+// A Manager runs jobs. Its methods are safe for concurrent use.
+type Manager struct {
+	env     couchflow.Env
+	loader  *config.Loader
+	secrets config.Secrets
+	records *records.Store
+	stores  *config.Stores
+
+	// editing is held to change which jobs and entries there are, and switching to go
+	// offline or online.
+	editing, switching sync.Mutex
+
+	mu      sync.Mutex // also guards the fields of each job
+	jobs    map[string]*job
+	stopped map[string]bool // by an operator, until one starts it
+	offline bool
+	session *session // nil unless it is running
+	busy    bool     // Run has been called, and has not returned
+}
+
+// A session is one call of Run or CatchUp, from when it has read the state.
+type session struct {
+	ctx           context.Context
+	untilCaughtUp bool
+	runs          sync.WaitGroup
+	active        int
+	quiet         chan struct{} // is sent to when active falls to 0
+}
+
+// New returns a manager with no jobs yet. It does no I/O.
+func New(cfg Config) (*Manager, error) {
+	loader, err := config.NewLoader(cfg.Drivers)
+	if cfg.DB == nil {
+		err = errors.Join(err, errors.New("there is no DB"))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("jobs: %w", err)
+	}
+	loader.Folder, loader.MachineIdentity = cfg.Folder, cfg.MachineIdentity
+	env := couchflow.Env{Logger: cfg.Logger, MeterProvider: cfg.MeterProvider, TracerProvider: cfg.TracerProvider}
+	return &Manager{
+		env: couchflow.EnvFrom(couchflow.ContextWithEnv(context.Background(), env)), loader: loader, secrets: loader.Secrets(),
+		records: records.New(cfg.DB), stores: config.NewStores(cfg.DB), jobs: map[string]*job{}, stopped: map[string]bool{},
+	}, nil
+}
+
+// Add adds a job, or returns the mistakes in it. If the manager is running, the job starts.
+func (m *Manager) Add(j Job) error {
+	j.Options = slices.Clone(j.Options)
+	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j}
+	if _, err := m.open(def); err != nil {
+		return err
+	}
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	if err := m.checkUnique(def, func(*definition) bool { return false }); err != nil {
+		return fmt.Errorf("jobs: %w", err)
+	}
+	m.settle(m.define(def), false)
+	return nil
+}
+
+// Remove drains a job that was added, and forgets it. Its checkpoint and dead letters stay.
+func (m *Manager) Remove(id string) error {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	j, def, err := m.find(id)
+	if err == nil && def.owner != byCode {
+		err = def.notYours()
+	}
+	if err == nil {
+		m.remove(j)
+	}
+	return err
+}
+
+// Run reads the job documents from the DB, and runs every enabled job that was not
+// stopped, until ctx ends. It then drains them all, and returns nil. It fails only if it
+// cannot read the DB; a job's failure shows in its [State]. It may be called again.
+func (m *Manager) Run(ctx context.Context) error { return m.execute(ctx, false) }
+
+// CatchUp is like [Manager.Run], but returns once each job has caught up, or has failed
+// in a way that no retry can cure. It returns those failures.
+func (m *Manager) CatchUp(ctx context.Context) error { return m.execute(ctx, true) }
+
+func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
+	m.mu.Lock()
+	wasBusy := m.busy
+	m.busy = true
+	if m.mu.Unlock(); wasBusy {
+		return fmt.Errorf("jobs: %w", couchflow.ErrRunning)
+	}
+	defer m.update(func() { m.busy = false })
+	if err := m.restore(ctx); err != nil {
+		return err
+	}
+	defer m.watchState()()
+
+	s := &session{ctx: ctx, untilCaughtUp: untilCaughtUp, active: 1, quiet: make(chan struct{}, 1)}
+	m.update(func() { m.session = s })
+	m.settleAll(m.all(), false)
+	m.update(s.leave)
+	for isDone := false; !isDone; {
+		select {
+		case <-ctx.Done():
+		case <-s.quiet:
+		}
+		m.update(func() {
+			if isDone = ctx.Err() != nil || untilCaughtUp && s.active == 0; isDone {
+				m.session = nil
+			}
+		})
+	}
+	s.runs.Wait()
+	for _, j := range m.all() {
+		j.unwatch()
+	}
+	if untilCaughtUp {
+		for _, state := range m.States() {
+			if state.Status == StatusError {
+				err = errors.Join(err, state.Err)
+			}
+		}
+		if ctx.Err() != nil {
+			err = errors.Join(err, fmt.Errorf("jobs: stopped before catching up: %w", ctx.Err()))
+		}
+	}
+	return errors.Join(err, m.stores.Close())
+}
+
+func (s *session) leave() {
+	if s.active--; s.active == 0 && len(s.quiet) == 0 {
+		s.quiet <- struct{}{}
+	}
+}
+
+// update runs change under the lock.
+func (m *Manager) update(change func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	change()
+}
+
+// all returns the jobs in the order of their names.
+func (m *Manager) all() []*job {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.SortedFunc(maps.Values(m.jobs), func(a, b *job) int {
+		return cmp.Or(cmp.Compare(a.def.name, b.def.name), cmp.Compare(a.def.id, b.def.id))
+	})
+}
+
+func (m *Manager) find(id string) (*job, *definition, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if j := m.jobs[id]; j != nil {
+		return j, j.def, nil
+	}
+	return nil, nil, ErrNotFound
+}

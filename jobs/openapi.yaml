@@ -1,0 +1,700 @@
+openapi: 3.0.3
+info:
+  title: couchflow control API
+  version: '1'
+  description: |
+    Any route but /_status can answer 401 or 403, and any under /api answers 503 until the
+    manager runs. A secret is shown as ********, which keeps the stored one when it is sent
+    back, unless an address beside it has changed. /api/schema describes the keys of inputs,
+    outputs and job documents.
+security: [{token: []}, {}]
+paths:
+  /:
+    get:
+      summary: Links to the other routes
+      responses:
+        '200': {$ref: '#/components/responses/Any'}
+        default: {$ref: '#/components/responses/Error'}
+  /_status:
+    get:
+      summary: Health, which is open to anyone
+      security: []
+      responses:
+        '200': {$ref: '#/components/responses/Health'}
+        '503': {$ref: '#/components/responses/Health'}
+        default: {$ref: '#/components/responses/Error'}
+  /_metrics:
+    get:
+      summary: Prometheus metrics
+      responses:
+        '200': {description: The metrics, content: {text/plain: {}}}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/openapi.yaml:
+    get:
+      summary: This file
+      responses:
+        '200': {description: The file, content: {application/yaml: {}}}
+        default: {$ref: '#/components/responses/Error'}
+  /api/schema:
+    get:
+      summary: The JSON Schema of config, for this program's drivers
+      responses:
+        '200': {$ref: '#/components/responses/Any'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/_restart:
+    post:
+      summary: Restart every enabled job that was not stopped
+      responses:
+        '200': {$ref: '#/components/responses/All'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/_offline:
+    post:
+      summary: Drain all jobs, and keep them stopped
+      responses:
+        '200': {$ref: '#/components/responses/All'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/_online:
+    post:
+      summary: Start every enabled job that was not stopped by itself
+      responses:
+        '200': {$ref: '#/components/responses/All'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs:
+    get:
+      summary: List the jobs
+      responses:
+        '200': {$ref: '#/components/responses/Jobs'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Create a job, which is idle until it is started
+      requestBody: {$ref: '#/components/requestBodies/Job'}
+      responses:
+        '201': {$ref: '#/components/responses/SavedJob'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    get:
+      summary: Read a job
+      responses:
+        '200': {$ref: '#/components/responses/Job'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    put:
+      summary: Replace the members that are sent, and restart the job if it was started
+      requestBody: {$ref: '#/components/requestBodies/Job'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedJob'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Drain and delete a job
+      parameters:
+        - {name: discard_dead_letters, in: query, description: Needed if it has any., schema: {type: boolean}}
+      responses:
+        '200': {$ref: '#/components/responses/One'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/start:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Start a job
+      responses:
+        '200': {$ref: '#/components/responses/One'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/stop:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Drain a job, and keep it stopped
+      responses:
+        '200': {$ref: '#/components/responses/One'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/restart:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Drain a job, and start it with its present settings
+      responses:
+        '200': {$ref: '#/components/responses/One'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/kill:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Stop a job without draining it
+      responses:
+        '200': {$ref: '#/components/responses/One'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/state:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    get:
+      summary: What a job is doing
+      responses:
+        '200': {$ref: '#/components/responses/State'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/test:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Check a job's source, destinations and stores, writing nothing
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/refresh-input:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Copy the job's input from its list again
+      responses:
+        '200': {$ref: '#/components/responses/RefreshedInput'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/refresh-output:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Copy the job's output from its list again
+      responses:
+        '200': {$ref: '#/components/responses/RefreshedOutput'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/checkpoint:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    get:
+      summary: Read the checkpoint
+      responses:
+        '200': {$ref: '#/components/responses/Checkpoint'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    put:
+      summary: Set the checkpoint of a job that is not running
+      requestBody: {$ref: '#/components/requestBodies/Position'}
+      responses:
+        '200': {$ref: '#/components/responses/Checkpoint'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Make a job that is not running read from the beginning
+      responses:
+        '200': {$ref: '#/components/responses/Checkpoint'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/inputs_changes:
+    get:
+      summary: List the inputs
+      responses:
+        '200': {$ref: '#/components/responses/Entries'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Replace the list with src, or add one entry
+      requestBody: {$ref: '#/components/requestBodies/Entries'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntries'}
+        '201': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/inputs_changes/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    put:
+      summary: Create or replace an entry
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Delete an entry. Jobs keep their copies
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_rdbms:
+    get:
+      summary: List the SQL outputs
+      responses:
+        '200': {$ref: '#/components/responses/Entries'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Replace the list with src, or add one entry
+      requestBody: {$ref: '#/components/requestBodies/Entries'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntries'}
+        '201': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_rdbms/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    put:
+      summary: Create or replace an entry
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Delete an entry. Jobs keep their copies
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_http:
+    get:
+      summary: List the HTTP outputs
+      responses:
+        '200': {$ref: '#/components/responses/Entries'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Replace the list with src, or add one entry
+      requestBody: {$ref: '#/components/requestBodies/Entries'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntries'}
+        '201': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_http/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    put:
+      summary: Create or replace an entry
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Delete an entry. Jobs keep their copies
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_cloud:
+    get:
+      summary: List the outputs to object stores and folders
+      responses:
+        '200': {$ref: '#/components/responses/Entries'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Replace the list with src, or add one entry
+      requestBody: {$ref: '#/components/requestBodies/Entries'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntries'}
+        '201': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_cloud/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    put:
+      summary: Create or replace an entry
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Delete an entry. Jobs keep their copies
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_stdout:
+    get:
+      summary: List the outputs to standard output
+      responses:
+        '200': {$ref: '#/components/responses/Entries'}
+        default: {$ref: '#/components/responses/Error'}
+    post:
+      summary: Replace the list with src, or add one entry
+      requestBody: {$ref: '#/components/requestBodies/Entries'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntries'}
+        '201': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/outputs_stdout/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    put:
+      summary: Create or replace an entry
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/SavedEntry'}
+        '400': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Delete an entry. Jobs keep their copies
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/dlq:
+    get:
+      summary: List dead letters, without their documents
+      parameters:
+        - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
+        - {name: after, in: query, description: The next of the last page., schema: {type: string}}
+      responses:
+        '200': {$ref: '#/components/responses/Letters'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/dlq/replay:
+    post:
+      summary: Replay dead letters, and wait for the outcome
+      parameters:
+        - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
+      responses:
+        '200': {$ref: '#/components/responses/Replayed'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/dlq/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    get:
+      summary: Read a dead letter with its document
+      responses:
+        '200': {$ref: '#/components/responses/Letter'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Discard a dead letter
+      responses:
+        '200': {$ref: '#/components/responses/Deleted'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/dlq/{id}/retry:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    post:
+      summary: Replay one dead letter, and wait for the outcome
+      responses:
+        '200': {$ref: '#/components/responses/Replayed'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+components:
+  securitySchemes:
+    token: {type: http, scheme: bearer}
+  parameters:
+    job_id: {name: job_id, in: path, required: true, schema: {type: string}}
+    id: {name: id, in: path, required: true, schema: {type: string}}
+  requestBodies:
+    Job: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/JobChange'}}}}
+    Position: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Position'}}}}
+    Entry: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Entry'}}}}
+    Entries: {required: true, content: {application/json: {schema: {anyOf: [{$ref: '#/components/schemas/Entries'}, {$ref: '#/components/schemas/Entry'}]}}}}
+  responses:
+    Any: {description: An object, content: {application/json: {schema: {type: object}}}}
+    Error: {description: A refusal or a failure, content: {application/json: {schema: {$ref: '#/components/schemas/Error'}}}}
+    Health: {description: The health, content: {application/json: {schema: {$ref: '#/components/schemas/Health'}}}}
+    All: {description: Done, content: {application/json: {schema: {$ref: '#/components/schemas/All'}}}}
+    One: {description: Done, content: {application/json: {schema: {$ref: '#/components/schemas/One'}}}}
+    Job: {description: The job, content: {application/json: {schema: {$ref: '#/components/schemas/Job'}}}}
+    Jobs: {description: The jobs, content: {application/json: {schema: {$ref: '#/components/schemas/Jobs'}}}}
+    SavedJob: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedJob'}}}}
+    State: {description: The state, content: {application/json: {schema: {$ref: '#/components/schemas/State'}}}}
+    Tested: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Tested'}}}}
+    RefreshedInput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedInput'}}}}
+    RefreshedOutput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedOutput'}}}}
+    Checkpoint: {description: The checkpoint, content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}}
+    Entries: {description: The list, content: {application/json: {schema: {$ref: '#/components/schemas/Entries'}}}}
+    SavedEntries: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedEntries'}}}}
+    SavedEntry: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedEntry'}}}}
+    Deleted: {description: Deleted, content: {application/json: {schema: {$ref: '#/components/schemas/Deleted'}}}}
+    Letter: {description: The dead letter, content: {application/json: {schema: {$ref: '#/components/schemas/Letter'}}}}
+    Letters: {description: A page, content: {application/json: {schema: {$ref: '#/components/schemas/Letters'}}}}
+    Replayed: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Replayed'}}}}
+  schemas:
+    Error:
+      type: object
+      additionalProperties: false
+      required: [status, error]
+      properties:
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, has_dead_letters, no_checkpoints, unavailable, error]}
+        error: {type: string}
+        job_id: {type: string}
+        mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}
+    Mistake:
+      type: object
+      additionalProperties: false
+      required: [key, message]
+      properties:
+        key: {type: string}
+        message: {type: string}
+    Health:
+      type: object
+      additionalProperties: false
+      required: [status, online, jobs]
+      properties:
+        status: {type: string, enum: [ok, degraded, offline, unavailable]}
+        online: {type: boolean}
+        jobs: {type: object, description: Their number by status., additionalProperties: {type: integer}}
+    All:
+      type: object
+      additionalProperties: false
+      required: [status]
+      properties:
+        status: {type: string, enum: [restarted, offline, online]}
+    One:
+      type: object
+      additionalProperties: false
+      required: [status, job_id]
+      properties:
+        status: {type: string, enum: [started, stopped, restarted, killed, ok]}
+        job_id: {type: string}
+    Job:
+      type: object
+      required: [type, id, managed_by, state, name, enabled]
+      properties:
+        type: {type: string, enum: [job]}
+        id: {type: string}
+        managed_by: {type: string, enum: [api, config, code]}
+        state: {$ref: '#/components/schemas/State'}
+        name: {type: string}
+        enabled: {type: boolean}
+        inputs: {type: array, items: {$ref: '#/components/schemas/Entry'}}
+        outputs: {type: array, items: {$ref: '#/components/schemas/Entry'}}
+        output_type: {type: string, enum: [rdbms, http, cloud, stdout]}
+        mapping: {nullable: true}
+        system: {type: object, nullable: true}
+    JobChange:
+      type: object
+      properties:
+        input_id: {type: string, description: Copies that entry into inputs.}
+        output_id: {type: string, description: Copies that entry of the output_type into outputs.}
+        name: {type: string}
+        enabled: {type: boolean}
+        inputs: {type: array, items: {$ref: '#/components/schemas/Entry'}}
+        outputs: {type: array, items: {$ref: '#/components/schemas/Entry'}}
+        output_type: {type: string, enum: [rdbms, http, cloud, stdout]}
+        mapping: {nullable: true}
+        system: {type: object, nullable: true}
+    Jobs:
+      type: object
+      additionalProperties: false
+      required: [jobs]
+      properties:
+        jobs: {type: array, items: {$ref: '#/components/schemas/Job'}}
+    SavedJob:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, name, warnings]
+      properties:
+        status: {type: string, enum: [ok]}
+        job_id: {type: string}
+        name: {type: string}
+        warnings: {type: array, items: {type: string}}
+    State:
+      type: object
+      additionalProperties: false
+      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts]
+      properties:
+        job_id: {type: string}
+        name: {type: string}
+        status: {type: string, enum: [idle, running, stopped, error]}
+        last_updated: {type: string, format: date-time, nullable: true}
+        phase: {type: string, enum: [idle, starting, catching_up, following, retrying, draining, stopped, halted]}
+        error: {$ref: '#/components/schemas/Failure'}
+        restart_at: {type: string, format: date-time, nullable: true}
+        restarts: {type: integer}
+        needs_restart: {type: boolean, description: It runs with earlier settings.}
+        position: {type: string}
+        checkpoint_age_seconds: {type: number}
+        backlog: {type: integer, nullable: true}
+        pending: {type: integer}
+        dead_letters: {type: integer}
+        last_error: {$ref: '#/components/schemas/Failure'}
+        last_error_at: {type: string, format: date-time, nullable: true}
+        last_progress: {type: string, format: date-time, nullable: true}
+        counts: {$ref: '#/components/schemas/Counts'}
+        attachments: {$ref: '#/components/schemas/Attachments'}
+    Failure:
+      type: object
+      nullable: true
+      additionalProperties: false
+      required: [message, class]
+      properties:
+        message: {type: string}
+        class: {type: string, enum: [transient, rejected, fatal]}
+        stage: {type: string}
+        doc_id: {type: string}
+    Counts:
+      type: object
+      additionalProperties: false
+      required: [read, replayed, written, skipped, superseded, dead_lettered, retries]
+      properties:
+        read: {type: integer}
+        replayed: {type: integer}
+        written: {type: integer}
+        skipped: {type: integer}
+        superseded: {type: integer}
+        dead_lettered: {type: integer}
+        retries: {type: integer}
+    Attachments:
+      type: object
+      additionalProperties: false
+      required: [documents, rejected, written_back, held, chosen, skipped, stored, verified, missing, failed, by_type, by_size]
+      properties:
+        documents: {type: integer}
+        rejected: {type: integer}
+        written_back: {type: integer}
+        held: {type: integer}
+        chosen: {$ref: '#/components/schemas/Amount'}
+        skipped: {$ref: '#/components/schemas/Amount'}
+        stored: {$ref: '#/components/schemas/Amount'}
+        verified: {$ref: '#/components/schemas/Amount'}
+        missing: {$ref: '#/components/schemas/Amount'}
+        failed: {$ref: '#/components/schemas/Amount'}
+        by_type: {type: object, additionalProperties: {$ref: '#/components/schemas/Amount'}}
+        by_size: {type: array, items: {$ref: '#/components/schemas/Amount'}}
+    Amount:
+      type: object
+      additionalProperties: false
+      required: [files, bytes]
+      properties:
+        files: {type: integer}
+        bytes: {type: integer}
+        max_bytes: {type: integer}
+    Tested:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, failures]
+      properties:
+        status: {type: string, enum: [ok, failed]}
+        job_id: {type: string}
+        failures: {type: array, items: {type: object, required: [stage, error], properties: {stage: {type: string}, error: {type: string}}}}
+    RefreshedInput:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, input_id]
+      properties:
+        status: {type: string, enum: [ok]}
+        job_id: {type: string}
+        input_id: {type: string}
+    RefreshedOutput:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, output_id, output_type]
+      properties:
+        status: {type: string, enum: [ok]}
+        job_id: {type: string}
+        output_id: {type: string}
+        output_type: {type: string}
+    Checkpoint:
+      type: object
+      additionalProperties: false
+      required: [job_id, position, from_beginning, feed, saved_at]
+      properties:
+        job_id: {type: string}
+        position: {type: string}
+        from_beginning: {type: boolean}
+        feed: {type: string}
+        saved_at: {type: string, format: date-time, nullable: true}
+    Position:
+      type: object
+      required: [position]
+      properties:
+        position: {oneOf: [{type: string}, {type: number}]}
+    Entry:
+      type: object
+      properties:
+        id: {type: string}
+    Entries:
+      type: object
+      additionalProperties: false
+      required: [src]
+      properties:
+        src: {type: array, items: {$ref: '#/components/schemas/Entry'}}
+    SavedEntries:
+      type: object
+      additionalProperties: false
+      required: [status, count, warnings]
+      properties:
+        status: {type: string, enum: [ok]}
+        count: {type: integer}
+        warnings: {type: array, items: {type: string}}
+    SavedEntry:
+      type: object
+      additionalProperties: false
+      required: [status, id, warnings]
+      properties:
+        status: {type: string, enum: [ok]}
+        id: {type: string}
+        warnings: {type: array, items: {type: string}}
+    Deleted:
+      type: object
+      additionalProperties: false
+      required: [status, id]
+      properties:
+        status: {type: string, enum: [ok]}
+        id: {type: string}
+    Letter:
+      type: object
+      additionalProperties: false
+      required: [id, job_id, name, doc_id, origin, rev, op, stage, class, cause, attempts, replays, failed_at]
+      properties:
+        id: {type: string}
+        job_id: {type: string}
+        name: {type: string}
+        doc_id: {type: string}
+        origin: {type: string}
+        rev: {type: string}
+        op: {type: string, enum: [upsert, delete, remove]}
+        stage: {type: string}
+        class: {type: string}
+        cause: {type: string}
+        attempts: {type: integer}
+        replays: {type: integer}
+        failed_at: {type: string, format: date-time, nullable: true}
+        doc: {nullable: true}
+        doc_base64: {type: string, description: In place of a doc that is not JSON.}
+    Letters:
+      type: object
+      additionalProperties: false
+      required: [entries, total, next, unreadable]
+      properties:
+        entries: {type: array, items: {$ref: '#/components/schemas/Letter'}}
+        total: {type: integer}
+        next: {type: string, nullable: true}
+        unreadable: {type: object, description: The errors of queues by job., additionalProperties: {type: string}}
+    Replayed:
+      type: object
+      additionalProperties: false
+      required: [status, resolved, failed, not_running]
+      properties:
+        status: {type: string, enum: [ok]}
+        resolved: {type: integer}
+        failed: {type: integer}
+        not_running: {type: array, description: Jobs whose letters wait for their start., items: {type: string}}

@@ -1,0 +1,165 @@
+package jobs_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testapi"
+	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+)
+
+func TestMain(m *testing.M) {
+	testblob.KeepOffClouds()
+	m.Run()
+}
+
+// A rig is a manager with its state, which it keeps when it is restarted.
+type rig struct {
+	*jobs.Manager
+	t            *testing.T
+	dir, state   string
+	cfg          jobs.Config
+	stdout, logs testenv.Buffer
+	scrape       func() string
+	db           *testenv.Couch
+	api          *testapi.Client
+	stop         func() error
+}
+
+func newRig(t *testing.T, more ...driver.Driver) *rig {
+	r := &rig{t: t, dir: t.TempDir(), db: testenv.FakeCouch(t)}
+	r.state = filepath.Join(t.TempDir(), "state.db")
+	r.cfg = jobs.Config{Drivers: append(alldrivers.New(&r.stdout), more...), Logger: slog.New(slog.NewTextHandler(&r.logs, nil))}
+	return r.open()
+}
+
+// open makes a new manager, as a new process would.
+func (r *rig) open() *rig {
+	state, err := alldrivers.OpenState(r.t.Context(), r.state)
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { require.NoError(r.t, state.Close()) })
+	r.cfg.DB = state.DB()
+	r.cfg.MeterProvider, r.scrape = testenv.Prometheus(r.t)
+	r.Manager, err = jobs.New(r.cfg)
+	require.NoError(r.t, err)
+	return r
+}
+
+// run starts the manager, with its API under a prefix.
+func (r *rig) run() *rig {
+	ctx, cancel := context.WithCancel(context.Background())
+	ended, m := make(chan error), r.Manager
+	go func() { ended <- m.Run(ctx) }()
+	server := httptest.NewServer(http.StripPrefix("/admin/sync", m.Handler(jobs.HandlerConfig{Token: "token"})))
+	stop := sync.OnceValue(func() error { cancel(); defer server.Close(); return <-ended })
+	r.t.Cleanup(func() { require.NoError(r.t, stop()) })
+	r.stop, r.api = stop, testapi.New(r.t, server.URL+"/admin/sync", "token")
+	return r
+}
+
+func (r *rig) restart() {
+	require.NoError(r.t, r.stop())
+	r.open().run()
+}
+
+// fill puts the rig's database in the place of SOURCE.
+func (r *rig) fill(text string) string { return strings.ReplaceAll(text, "SOURCE", r.db.URL) }
+
+func (r *rig) write(name, text string) string {
+	path := filepath.Join(r.dir, name)
+	require.NoError(r.t, os.WriteFile(path, []byte(r.fill(text)), 0o600))
+	return path
+}
+
+func (r *rig) load(text string) (*jobs.File, error) {
+	return jobs.Load(r.write("config.json", text), r.cfg.Drivers)
+}
+
+func (r *rig) apply(text string) *jobs.File {
+	r.t.Helper()
+	f, err := r.load(text)
+	require.NoError(r.t, err)
+	require.NoError(r.t, r.Apply(f))
+	return f
+}
+
+// catchUp runs a file once.
+func (r *rig) catchUp(text string) error {
+	r.t.Helper()
+	r.apply(text)
+	return r.CatchUp(r.t.Context())
+}
+
+// create makes a job that reads the rig's database, with more members, and returns its id.
+func (r *rig) create(name, output string, more ...string) string {
+	r.t.Helper()
+	body := fmt.Sprintf(`{"name":%q,"inputs":[{"url":"SOURCE"}],"outputs":[%s]%s}`, name, output, strings.Join(more, ""))
+	return r.api.Call(http.StatusCreated, "POST /api/jobs", r.fill(body)).Get("job_id").Str
+}
+
+func (r *rig) status(id string) jobs.Status {
+	state, err := r.State(id)
+	require.NoError(r.t, err)
+	return state.Status
+}
+
+// A hook is a web service that notes its requests, and answers as it is told.
+type hook struct {
+	*httptest.Server
+	mu       sync.Mutex
+	requests []*http.Request
+	bodies   []string
+	answer   func(*http.Request) int
+}
+
+func newHook(t *testing.T) *hook {
+	h := &hook{}
+	h.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		h.mu.Lock()
+		h.requests, h.bodies = append(h.requests, r), append(h.bodies, string(body))
+		answer := h.answer
+		if h.mu.Unlock(); answer != nil {
+			w.WriteHeader(answer(r))
+		}
+	}))
+	t.Cleanup(h.Close)
+	return h
+}
+
+func (h *hook) answers(answer func(*http.Request) int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.answer = answer
+}
+
+func (h *hook) always(status int) { h.answers(func(*http.Request) int { return status }) }
+
+// seen returns each request as "METHOD /path?query".
+func (h *hook) seen() (lines []string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, r := range h.requests {
+		lines = append(lines, r.Method+" "+r.URL.RequestURI())
+	}
+	return lines
+}
+
+func (h *hook) output(more ...string) string {
+	return fmt.Sprintf(`{"mode":"http","target_url":%q,"retry":{"backoff":0}%s}`, h.URL, strings.Join(more, ""))
+}

@@ -1,0 +1,168 @@
+package jobs_test
+
+import (
+	"bytes"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/blob/azureblob"
+	"github.com/couchflow/couchflow/blob/fileblob"
+	"github.com/couchflow/couchflow/blob/gcsblob"
+	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/blob/s3blob"
+	"github.com/couchflow/couchflow/internal/jsonc"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+	"github.com/couchflow/couchflow/sink/mysql"
+	"github.com/couchflow/couchflow/sink/object"
+	"github.com/couchflow/couchflow/sink/oracle"
+	"github.com/couchflow/couchflow/sink/postgres"
+	"github.com/couchflow/couchflow/sink/sqlite"
+	"github.com/couchflow/couchflow/sink/webhook"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+var update = flag.Bool("update", false, "write the schema and the page of keys anew")
+
+func TestShippedSchemaAndKeysAreCurrent(t *testing.T) {
+	schema, err := jobs.Schema(alldrivers.New(io.Discard))
+	require.NoError(t, err)
+	for path, want := range map[string]string{"../docs/config.schema.json": string(schema) + "\n", "../docs/config-keys.md": keysPage(gjson.GetBytes(schema, "$defs"))} {
+		if *update {
+			require.NoError(t, os.WriteFile(path, []byte(want), 0o600))
+		}
+		shipped, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.True(t, want == string(shipped), "%s is out of date; run go test ./jobs -run Shipped -update", path)
+	}
+}
+
+func keysPage(defs gjson.Result) string {
+	page := "# Config keys\n\nEvery key of [a config file](config.md), made from the same source as [the JSON Schema](config.schema.json). Durations are in seconds, unless a key ends in `_ms`.\n"
+	var rows func(prefix string, block gjson.Result, skip func(string) bool)
+	rows = func(prefix string, block gjson.Result, skip func(string) bool) {
+		for _, key := range block.Get("x-order").Array() {
+			s := block.Get("properties").Map()[key.Str]
+			if skip(key.Str) || s.Get("$ref").Exists() && key.Str != "mapping" {
+				continue
+			} else if s.Get("x-order").Exists() {
+				rows(prefix+key.Str+".", s, func(string) bool { return false })
+				continue
+			}
+			name, meaning := "`"+prefix+key.Str+"`", ""
+			for alias, other := range block.Get("properties").ForEach {
+				if other.Get("description").Str == "Another spelling of "+key.Str+"." {
+					name += ", `" + alias.Str + "`"
+				}
+			}
+			for trait, text := range map[string]string{"x-required": "Required. ", "writeOnly": "Secret. "} {
+				if s.Get(trait).Bool() {
+					meaning += text
+				}
+			}
+			if choices := s.Get("anyOf.0.enum").Raw + s.Get("anyOf.1.anyOf.0.enum").Raw; choices != "" {
+				meaning += "`" + strings.Join(regexp.MustCompile(`\w+`).FindAllString(choices, -1), "`, `") + "`. "
+			}
+			if key.Str == "mapping" && s.Get("$ref").Exists() {
+				s = defs.Get("mapping")
+			}
+			page += fmt.Sprintf("| %s | %s | %s |\n", name, s.Get("default").String(), strings.TrimSpace(meaning+s.Get("description").Str))
+		}
+	}
+	has := func(def string) func(string) bool {
+		return func(key string) bool { return defs.Map()[def].Get("properties").Map()[key].Exists() }
+	}
+	none, isObjectKey := has("none"), func(key string) bool { return has("output.s3")(key) && !has("store.s3")(key) }
+	for _, section := range []struct {
+		title, def string
+		skip       func(string) bool
+	}{
+		{"The process", "file", has("job")}, {"`logging`", "logging", none}, {"A job", "job", none}, {"A job document", "document", func(key string) bool { return key == "system" }},
+		{"`gateway`, and an input", "gateway", none}, {"`processing`", "processing", none}, {"`output`; its `retry` is like a job's", "output", none},
+		{"`output.postgres`", "output.postgres", none}, {"`output.mysql`", "output.mysql", none}, {"`output.oracle`", "output.oracle", none}, {"`output.sqlite`", "output.sqlite", none},
+		{"`output.http`", "output.http", none}, {"Outputs to the next four stores", "output.s3", func(key string) bool { return !isObjectKey(key) }},
+		{"`s3`", "store.s3", none}, {"`gcs`", "store.gcs", none}, {"`azure`", "store.azure", none}, {"`filesystem`", "store.filesystem", none},
+		{"`attachments`; its `edge_server_upstream` is a `gateway` with an `auth`", "attachments", none}, {"`attachments.destination`", "destination", none}, {"`attachments.destination.http`", "store.http", none},
+	} {
+		page += "\n## " + section.title + "\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+		rows("", defs.Map()[section.def], section.skip)
+	}
+	return page
+}
+
+func TestSamplesLoadAndFitTheSchema(t *testing.T) {
+	schema, err := jsonschema.NewCompiler().Compile("../docs/config.schema.json")
+	require.NoError(t, err)
+	validate := func(text []byte) error {
+		root, err := jsonc.Parse("sample", text)
+		require.NoError(t, err)
+		value, err := jsonschema.UnmarshalJSON(bytes.NewReader(root.JSON()))
+		require.NoError(t, err)
+		return schema.Validate(value)
+	}
+	paths, _ := filepath.Glob("../examples/worker/configs/*")
+	require.Len(t, paths, 3)
+	manual, err := os.ReadFile("../docs/config.md")
+	require.NoError(t, err)
+	for i, block := range regexp.MustCompile("(?s)```jsonc\n(.*?)```").FindAllSubmatch(manual, -1) {
+		paths = append(paths, filepath.Join(t.TempDir(), fmt.Sprint(i)))
+		require.NoError(t, os.WriteFile(paths[len(paths)-1], block[1], 0o600))
+	}
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		require.NoError(t, err)
+		for _, variable := range regexp.MustCompile(`\$\{(\w+)\}`).FindAllSubmatch(text, -1) {
+			t.Setenv(string(variable[1]), "value")
+		}
+		require.NoError(t, validate(text), path)
+		f, err := jobs.Load(path, alldrivers.New(io.Discard))
+		require.NoError(t, err)
+		require.Empty(t, f.Warnings, path)
+	}
+	for _, wrong := range []string{`{"gateway":{"uri":"x"}}`, `{"output":{"s3":{"buckets":"x"}}}`, `{"pipelines":[{"changes_feed":{"feed_type":"push"}}]}`} {
+		require.Error(t, validate([]byte(wrong)), wrong)
+	}
+}
+
+// It looks at the source, so that a new option cannot be forgotten.
+func TestEveryOptionIsReachable(t *testing.T) {
+	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode"}
+	for files, configs := range map[string][]any{
+		"internal/config/source.go": {couch.Config{}}, "internal/config/output.go": {object.Config{}, object.Batch{}},
+		"internal/config/attachments.go": {attach.Config{}, attach.Filter{}, attach.Fetch{}, attach.Spool{}, attach.WriteBack{}},
+		"driver/postgres*/*.go":          {postgres.Config{}}, "driver/mysql*/*.go": {mysql.Config{}}, "driver/oracle*/*.go": {oracle.Config{}}, "driver/sqlite*/*.go": {sqlite.Config{}},
+		"driver/s3*/*.go": {s3blob.Config{}}, "driver/gcs*/*.go": {gcsblob.Config{}}, "driver/azure*/*.go": {azureblob.Config{}}, "driver/file*/*.go": {fileblob.Config{}},
+		"driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
+	} {
+		paths, _ := filepath.Glob(files)
+		source, err := os.ReadFile(paths[0])
+		require.NoError(t, err)
+		for _, cfg := range configs {
+			for field := range reflect.TypeOf(cfg).Fields() {
+				isSet := regexp.MustCompile(`\b` + field.Name + `: |\b(cfg|w)(\.\w+)?\.` + field.Name + `\b[\w., \[\]"]* = `).Match(source)
+				require.True(t, isSet || slices.Contains(onlyInCode, field.Name), "no key sets %T.%s", cfg, field.Name)
+			}
+		}
+	}
+}
+
+func TestProgramLinksOnlyTheDriversThatItHandsIn(t *testing.T) {
+	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".", "./driver/mysqldriver").Output()
+	require.NoError(t, err)
+	require.Contains(t, string(linked), "go-sql-driver/mysql")
+	require.NotRegexp(t, `pgx|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk`, string(linked))
+}

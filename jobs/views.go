@@ -1,0 +1,107 @@
+package jobs
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+// countTimeout keeps the states in reach while the DB is not.
+const countTimeout = 2 * time.Second
+
+// timeView is null for the zero time.
+func timeView(t time.Time) any {
+	if t.IsZero() {
+		return nil
+	}
+	return t.UTC().Format("2006-01-02T15:04:05.000Z")
+}
+
+func errorView(err error) any {
+	if err == nil {
+		return nil
+	}
+	view := object{"message": err.Error(), "class": couchflow.ClassOf(err)}
+	if failure, ok := errors.AsType[*couchflow.Error](err); ok {
+		if view["message"], view["stage"] = failure.Err.Error(), failure.Stage; failure.Doc.ID != "" {
+			view["doc_id"] = failure.Doc.ID
+		}
+	}
+	return view
+}
+
+func (m *Manager) stateView(ctx context.Context, s snapshot) object {
+	ctx, cancel := context.WithTimeout(ctx, countTimeout)
+	defer cancel()
+	p, counts := s.Pipeline, s.Pipeline.Counts
+	_, letters := m.storesOf(s.def)
+	if n, err := letters.Count(ctx, s.ID); err == nil {
+		p.DeadLetters = n
+	}
+	view := object{
+		"job_id": s.ID, "name": s.Name, "status": s.Status, "last_updated": timeView(s.Since), "phase": p.State,
+		"error": errorView(s.Err), "restart_at": timeView(s.RestartAt), "restarts": s.Restarts,
+		"needs_restart": s.Status == StatusRunning && !s.run.def.runsAs(s.def),
+		"position":      p.Position, "checkpoint_age_seconds": p.CheckpointAge.Seconds(), "backlog": nil, "pending": p.Pending, "dead_letters": p.DeadLetters,
+		"last_error": errorView(p.LastError), "last_error_at": timeView(p.LastErrorAt), "last_progress": timeView(p.LastProgress),
+		"counts": object{
+			"read": counts.Read, "replayed": counts.Replayed, "written": counts.Written, "skipped": counts.Skipped,
+			"superseded": counts.Superseded, "dead_lettered": counts.DeadLettered, "retries": counts.Retries,
+		},
+	}
+	if p.BacklogKnown {
+		view["backlog"] = p.Backlog
+	}
+	if s.run != nil && s.run.parts.Attachments != nil {
+		view["attachments"] = reportView(s.run.parts.Attachments.Report())
+	}
+	return view
+}
+
+func reportView(r attach.Report) object {
+	amount := func(a attach.Amount) object { return object{"files": a.Files, "bytes": a.Bytes} }
+	byType, bySize := object{}, []object{}
+	for name, a := range r.ByType {
+		byType[name] = amount(a)
+	}
+	for i, class := range r.BySize {
+		if bySize = append(bySize, amount(class.Amount)); i < len(r.BySize)-1 {
+			bySize[i]["max_bytes"] = class.MaxBytes
+		}
+	}
+	return object{
+		"documents": r.Documents, "rejected": r.Rejected, "written_back": r.WrittenBack, "held": r.Held, "by_type": byType, "by_size": bySize,
+		"chosen": amount(r.Chosen), "skipped": amount(r.Skipped), "stored": amount(r.Stored), "verified": amount(r.Verified), "missing": amount(r.Missing), "failed": amount(r.Failed),
+	}
+}
+
+// jobView is a job's document without its secrets. A job from code or a file shows only its state.
+func (m *Manager) jobView(ctx context.Context, j *job) object {
+	s, view := m.snapshot(j), object{}
+	if doc, err := settings.Parse("", s.def.document); err == nil {
+		m.secrets.Hide(doc)
+		for _, member := range doc.Children {
+			view[member.Name] = json.RawMessage(member.JSON())
+		}
+	}
+	view["type"], view["id"], view["enabled"], view["managed_by"], view["state"] = "job", s.ID, s.Enabled, s.def.owner, m.stateView(ctx, s)
+	if view["name"] == nil {
+		view["name"] = s.Name
+	}
+	return view
+}
+
+func (m *Manager) listJobs(c *call) (any, error) {
+	ctx, cancel := context.WithTimeout(c.Context(), countTimeout)
+	defer cancel()
+	views := []object{}
+	for _, j := range m.all() {
+		views = append(views, m.jobView(ctx, j))
+	}
+	return object{"jobs": views}, nil
+}
