@@ -31,11 +31,11 @@ func TestJobIsACopyUntilItIsRefreshed(t *testing.T) {
 	r.api.Call(201, "POST /api/outputs_http", `{"id":"out","target_url":"`+first.URL+`"}`)
 	r.api.Call(409, "POST /api/outputs_http", `{"id":"out","target_url":"`+first.URL+`"}`)
 	for body, want := range map[string]string{
-		`{"output_id":"out","output_type":"http"}`:                                                "input_id is required",
-		`{"input_id":"nope","output_id":"out","output_type":"http"}`:                              `inputs_changes has no entry with the id "nope"`,
-		`{"input_id":"in","output_id":"out","output_type":"cloud"}`:                               "outputs_cloud has no entry",
-		`{"input_id":"in","output_id":"out"}`:                                                     "output_type must be one of",
-		`{"input_id":"in","output_id":"out","output_type":"http","system":{"retyr":{}},"nmae":1}`: "nmae: the key is unknown; the nearest is name",
+		`{"output_id":"out","output_type":"http"}`:                                                 "input_id is required",
+		`{"input_id":"nope","output_id":"out","output_type":"http"}`:                               `inputs_changes has no entry with the id "nope"`,
+		`{"input_id":"in","output_id":"out","output_type":"cloud"}`:                                "outputs_cloud has no entry",
+		`{"input_id":"in","output_id":"out"}`:                                                      "output_type must be one of",
+		`{"input_id":"in","output_id":"out","output_type":"http","system":{"retyr":{}},"namex":1}`: "namex: the key is unknown; the nearest is name",
 		`[]`: "must be a JSON object", `{"password": hunter2}`: "lacks its double quotes", strings.Repeat("[", 200): "nested deeper",
 	} {
 		reply := r.api.Call(400, "POST /api/jobs", body)

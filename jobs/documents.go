@@ -63,11 +63,12 @@ func (m *Manager) compose(ctx context.Context, id string, stored, body *settings
 	}
 	for _, side := range []string{"input", "output"} {
 		entryID := body.Get(side + "_id")
-		if entryID.Given() && body.Get(side+"s").Given() {
+		switch {
+		case entryID.Given() && body.Get(side+"s").Given():
 			return nil, invalid("give either %s_id or %[1]ss", side)
-		} else if !entryID.Given() && doc.Get(side+"s").Kind == 0 {
+		case !entryID.Given() && doc.Get(side+"s").Kind == 0:
 			return nil, invalid("%s_id is required, unless %[1]ss has the %[1]s itself", side)
-		} else if entryID.Given() {
+		case entryID.Given():
 			var err error
 			if doc, err = m.copyEntry(ctx, doc, side, entryID.Text, http.StatusBadRequest); err != nil {
 				return nil, err

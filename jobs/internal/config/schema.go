@@ -11,7 +11,7 @@ type schema = settings.Schema
 // Schema describes a config file. Its definitions also describe what the API takes:
 // document, input and output, and the keys of each driver as output.NAME, store.NAME
 // and source.NAME.
-func (l *Loader) Schema() schema {
+func (l *Loader) Schema() settings.Schema {
 	defs := schema{
 		"job":         settings.Describe(&jobKeys{}),
 		"document":    settings.Describe(&documentKeys{}),

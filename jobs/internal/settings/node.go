@@ -26,7 +26,7 @@ type Node struct {
 	Children []*Node
 }
 
-// A Block, embedded in a struct, is given the node that the struct was read from.
+// A Block that is embedded in a struct is given the node that the struct was read from.
 type Block struct{ *Node }
 
 // Parse reads a file, or with no name the body of a request.
