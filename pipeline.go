@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // A Pipeline carries the changes of one source to one sink. Its methods are
@@ -72,7 +74,8 @@ func (p *Pipeline) SkipDrain() {
 }
 
 // Check tests every part that is a [Checker], once, and returns all their
-// failures. It writes nothing, and may be called while the pipeline runs.
+// failures, or else that the checkpoint is another source's. It writes nothing,
+// and may be called while the pipeline runs.
 func (p *Pipeline) Check(ctx context.Context) error {
 	env := p.cfg.env
 	env.DryRun = true
@@ -87,7 +90,30 @@ func (p *Pipeline) Check(ctx context.Context) error {
 			errs = append(errs, &Error{Job: env.Job, Stage: part.stage, Attempts: 1, Err: err})
 		}
 	}
+	if len(errs) == 0 {
+		if err := p.cfg.policies[StageSource].attempt(ctx, p.checkResumable); err != nil {
+			return &Error{Job: env.Job, Stage: StageSource, Attempts: 1, Err: err}
+		}
+	}
 	return errors.Join(errs...)
+}
+
+func (p *Pipeline) checkResumable(ctx context.Context) error {
+	identifier, ok := unwrap.As[Identifier](p.cfg.source)
+	if !ok || p.cfg.startOver {
+		return nil
+	}
+	saved, err := p.cfg.checkpoints.Load(ctx, p.cfg.env.Job)
+	if errors.Is(err, ErrNoCheckpoint) || err == nil && saved.Position == "" {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	identity, err := identifier.Identify(ctx)
+	if err != nil {
+		return err
+	}
+	return saved.fits(identity)
 }
 
 // Replay delivers the dead letters with the given keys again, or all of the

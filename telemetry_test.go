@@ -52,7 +52,7 @@ func TestMetricsInPrometheus(t *testing.T) {
 		for _, match := range regexp.MustCompile(`# TYPE changes_worker_(\w+)`).FindAllStringSubmatch(text, -1) {
 			exported = append(exported, match[1])
 		}
-		pipelineSection, _, _ := strings.Cut(string(manual), "## Drivers")
+		pipelineSection, _, _ := strings.Cut(string(manual), "## Jobs")
 		for _, match := range regexp.MustCompile("(?m)^\\| `(\\w+)`").FindAllStringSubmatch(pipelineSection, -1) {
 			documented = append(documented, match[1])
 		}

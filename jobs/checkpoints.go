@@ -3,6 +3,7 @@ package jobs
 import (
 	"errors"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -37,7 +38,7 @@ func (m *Manager) setCheckpoint(c *call, j *job) (any, error) {
 		return nil, err
 	}
 	position := body.Get("position")
-	if position.Kind != '"' && position.Kind != '0' || position.Text == "" || position.Text == "now" {
+	if position.Kind != '"' && position.Kind != '0' || position.Text == "" || strings.EqualFold(position.Text, "now") {
 		return nil, invalid("position must be a sequence of the source; DELETE resets the checkpoint")
 	}
 	return m.moveCheckpoint(c, j, position.Text)

@@ -86,8 +86,8 @@ func TestAllMistakesComeAtOnceWithFileLineAndKey(t *testing.T) {
 		"8: pipelines[0].output.s3.key_template: key_template needs {doc_id}",
 		"9: pipelines[0].attachments.filter.name_pattern: error parsing regexp",
 		"10: pipelines[0].attachments.post_process.action: delete_doc and set_ttl come back through the feed as deletes",
-		"11: pipelines[1].output.path: it is required",
 		"11: pipelines[1].output.mode: the key is given twice",
+		"11: pipelines[1].output.path: it is required",
 		`11: pipelines[1].name: an earlier job is also called "s3"`,
 		`12: pipelines[1].mapping: table t: the key "colour" is unknown`,
 		`13: pipelines[2].output.mode: it is "mongo", and this program has azure, filesystem,`,
@@ -107,7 +107,7 @@ func TestWhatHasNoEffectDrawsAWarning(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, slog.LevelWarn, f.LogLevel)
 	require.ElementsMatch(t, []string{
-		"ignored, since they only tuned the Python worker: logging.file, logging.console.color, changes_feed.throttle_feed, threads, output.health_check",
+		"ignored, since they only tuned the Python worker: logging.file, logging.console.color, threads, changes_feed.throttle_feed, output.health_check",
 		"ignored, since they are for a mode that is not in use: output.target_url, output.postgres",
 		"ignored, since the method of logging in is none: auth.username",
 		"ignored, since only the normal feed pauses: changes_feed.poll_interval_seconds",

@@ -107,9 +107,7 @@ func (m *Manager) open(def *definition) (b built, err error) {
 // Check tests the source, the destinations and the stores of every enabled job, once,
 // and returns all their failures. It writes nothing, and needs no Run.
 func (m *Manager) Check(ctx context.Context) error {
-	env := m.env
-	env.DryRun = true
-	documents, err := m.storedDefinitions(couchflow.ContextWithEnv(ctx, env))
+	documents, err := m.storedDefinitions(m.readOnly(ctx))
 	if err != nil {
 		return err
 	}
@@ -138,7 +136,46 @@ func (m *Manager) check(ctx context.Context, def *definition) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	return errors.Join(b.Check(ctx), b.parts.Close())
+	if err = b.Check(ctx); err == nil {
+		_, _, err = m.checkPlaces(m.readOnly(ctx), def)
+		err = def.ofCheckpoint(err)
+	}
+	return errors.Join(def.reword(err), b.parts.Close())
+}
+
+// readOnly keeps a database that is not there from being created.
+func (m *Manager) readOnly(ctx context.Context) context.Context {
+	env := m.env
+	env.DryRun = true
+	return couchflow.ContextWithEnv(ctx, env)
+}
+
+// ofCheckpoint makes an error, unless it is nil, one that halts the job.
+func (d *definition) ofCheckpoint(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &couchflow.Error{Job: d.id, Stage: couchflow.StageCheckpoint, Attempts: 1, Err: err}
+}
+
+// reword puts the failures of a job from config in the words of that.
+func (d *definition) reword(err error) error {
+	if d.config == nil {
+		return err
+	}
+	switch err := err.(type) { //nolint:errorlint // It rebuilds the tree.
+	case *couchflow.Error:
+		failure := *err
+		failure.Err = d.config.Reword(failure.Err)
+		return &failure
+	case interface{ Unwrap() []error }:
+		var all []error
+		for _, err := range err.Unwrap() {
+			all = append(all, d.reword(err))
+		}
+		return errors.Join(all...)
+	}
+	return err
 }
 
 // storedDefinitions has one for each job document, also if that cannot be run: it must

@@ -105,6 +105,11 @@ func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Nod
 	// A caller that hangs up must not leave the DB and the job at odds.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), recordTimeout)
 	defer cancel()
+	_, warnings, err := m.checkPlaces(ctx, def)
+	if err != nil {
+		return nil, err
+	}
+	def.config.Warnings = append(def.config.Warnings, warnings...)
 	if err := m.records.Write(ctx, kindJob, records.Record{ID: id, Body: def.document}); err != nil {
 		return nil, err
 	}
@@ -165,6 +170,9 @@ func (m *Manager) refresh(c *call, side string) (any, error) {
 	reply := object{"status": "ok", "job_id": c.PathValue("job_id")}
 	j, before, _, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
 		id := firstOf(stored, side+"s").Get("id").Text
+		if id == "" {
+			return nil, refuse(http.StatusNotFound, "not_found", "the job's %s was given inline, so there is no entry to copy; change it with PUT", side)
+		}
 		if reply[side+"_id"] = id; side == "output" {
 			reply["output_type"] = stored.Get("output_type").Text
 		}
@@ -180,38 +188,52 @@ func (m *Manager) refresh(c *call, side string) (any, error) {
 // left of their documents.
 func (m *Manager) deleteJob(c *call) (any, error) {
 	ctx, discards := context.WithoutCancel(c.Context()), c.URL.Query().Get("discard_dead_letters") == "true"
-	j, def, err := m.forget(ctx, c.PathValue("job_id"), discards)
+	id := c.PathValue("job_id")
+	if _, def, err := m.find(id); err == nil && def.owner == byAPI && !discards { // So that a refusal seldom stops the job.
+		if err := m.checkNoLetters(ctx, def); err != nil {
+			return nil, err
+		}
+	}
+	j, def, err := m.withdraw(id, byAPI)
 	if err != nil {
+		return nil, err
+	}
+	before := m.snapshot(j)
+	if m.settle(j, false); !discards { // The drain may have added some.
+		err = m.checkNoLetters(ctx, def)
+	}
+	if err == nil {
+		err = m.forget(ctx, def)
+	}
+	if err != nil {
+		if m.update(func() { j.removed = false }); before.Status == StatusRunning || before.Status == StatusError {
+			m.settle(j, false)
+		}
 		return nil, err
 	}
 	if m.remove(j); discards {
 		err = m.discardLetters(ctx, def, nil)
 	}
-	m.update(func() { delete(m.stopped, def.id) })
-	return object{"status": "ok", "job_id": def.id}, errors.Join(err, m.note(ctx, kindStopped, def.id, false))
+	if m.update(func() { delete(m.stopped, id) }); def.config != nil {
+		err = errors.Join(err, m.note(ctx, kindPlaces, def.config.Places.Checkpoint, false))
+	}
+	return object{"status": "ok", "job_id": id}, errors.Join(err, m.note(ctx, kindStopped, id, false))
+}
+
+func (m *Manager) checkNoLetters(ctx context.Context, def *definition) error {
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
+	_, letters := m.storesOf(def)
+	n, err := letters.Count(ctx, def.id)
+	if err == nil && n > 0 {
+		err = refuse(http.StatusConflict, "has_dead_letters", "the job has %d dead letters; replay them, or add ?discard_dead_letters=true", n)
+	}
+	return err
 }
 
 // forget deletes a job's document.
-func (m *Manager) forget(ctx context.Context, id string, discards bool) (*job, *definition, error) {
-	m.editing.Lock()
-	defer m.editing.Unlock()
+func (m *Manager) forget(ctx context.Context, def *definition) error {
 	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
 	defer cancel()
-	j, def, err := m.find(id)
-	if err != nil {
-		return nil, nil, err
-	} else if def.owner != byAPI {
-		return nil, nil, def.notYours()
-	}
-	_, letters := m.storesOf(def)
-	if n, err := letters.Count(ctx, id); err != nil && !discards {
-		return nil, nil, err
-	} else if n > 0 && !discards {
-		return nil, nil, refuse(http.StatusConflict, "has_dead_letters", "the job has %d dead letters; replay them, or add ?discard_dead_letters=true", n)
-	}
-	if err := m.records.Write(ctx, kindJob, records.Record{ID: id}); err != nil {
-		return nil, nil, err
-	}
-	m.update(func() { j.removed = true })
-	return j, def, nil
+	return m.records.Write(ctx, kindJob, records.Record{ID: def.id})
 }

@@ -75,30 +75,43 @@ func Schema(drivers []driver.Driver) ([]byte, error) {
 }
 
 // Apply puts a file's jobs in the place of the last one's. It drains those that are gone,
-// restarts those whose settings or files have changed, and starts the new ones; the others
-// are not disturbed. If a name is taken by a job from elsewhere, it changes nothing.
+// restarts those that have failed or whose settings or files have changed, and starts the
+// new ones; the others are not disturbed. If a name is taken by a job from elsewhere, it
+// changes nothing.
 func (m *Manager) Apply(f *File) error {
+	m.applying.Lock()
+	defer m.applying.Unlock()
+	changed, err := m.defineAll(f)
+	if err != nil {
+		return fmt.Errorf("jobs: %w", err)
+	}
+	var removing sync.WaitGroup
+	for _, state := range m.States() {
+		if !slices.ContainsFunc(f.jobs, func(kept *config.Job) bool { return kept.ID == state.ID }) {
+			if j, _, err := m.withdraw(state.ID, byConfig); err == nil {
+				removing.Go(func() { m.remove(j) })
+			}
+		}
+	}
+	removing.Wait()
+	m.settleAll(changed, true)
+	return nil
+}
+
+// defineAll returns the jobs that are to be started again.
+func (m *Manager) defineAll(f *File) (changed []*job, _ error) {
 	m.editing.Lock()
 	defer m.editing.Unlock()
 	for _, j := range f.jobs {
 		if err := m.checkUnique(fromConfig(j, byConfig), func(other *definition) bool { return other.owner == byConfig }); err != nil {
-			return fmt.Errorf("jobs: %w", err)
+			return nil, err
 		}
 	}
-	var removing sync.WaitGroup
-	for _, j := range m.all() {
-		if def := m.snapshot(j).def; def.owner == byConfig && !slices.ContainsFunc(f.jobs, func(kept *config.Job) bool { return kept.ID == def.id }) {
-			removing.Go(func() { m.remove(j) })
-		}
-	}
-	removing.Wait()
-	var changed []*job
-	for _, j := range f.jobs {
-		def := fromConfig(j, byConfig)
-		if _, old, err := m.find(j.ID); err != nil || !old.runsAs(def) {
+	for _, loaded := range f.jobs {
+		def := fromConfig(loaded, byConfig)
+		if j, old, err := m.find(def.id); err != nil || !old.runsAs(def) || m.snapshot(j).Status == StatusError {
 			changed = append(changed, m.define(def))
 		}
 	}
-	m.settleAll(changed, true)
-	return nil
+	return changed, nil
 }

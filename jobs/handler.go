@@ -8,13 +8,19 @@ import (
 	"net/http"
 	"net/url"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/jsonpath"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
-const maxBodyBytes = 1 << 20
+const (
+	maxBodyBytes = 1 << 20
+	// maxMembers allows for a table with as many columns as PostgreSQL does. The time to
+	// check an object grows with the square of it.
+	maxMembers = 2000
+)
 
 //go:embed openapi.yaml
 var openAPI []byte
@@ -93,6 +99,9 @@ func (h *handler) route(method, pattern string, serve endpoint) {
 		if isRunning, _ := h.m.mode(); !isRunning && strings.HasPrefix(pattern, "/api/") {
 			return nil, errNotRunning
 		}
+		if id := c.PathValue("job_id"); id != "" {
+			c.SetPathValue("job_id", h.m.idOf(id))
+		}
 		return serve(c)
 	}))
 }
@@ -164,6 +173,14 @@ func (c *call) body() (*settings.Node, error) {
 		return nil, invalid("%w", err)
 	} else if n.Kind != '{' {
 		return nil, invalid("the body must be a JSON object")
+	} else if hasHugeObject(n) {
+		return nil, invalid("an object has more than %d members", maxMembers)
 	}
-	return n, nil
+	var r settings.Reader
+	r.CheckKeys(n)
+	return n, r.Err()
+}
+
+func hasHugeObject(n *settings.Node) bool {
+	return n.Kind == '{' && len(n.Children) > maxMembers || slices.ContainsFunc(n.Children, hasHugeObject)
 }

@@ -69,9 +69,24 @@ func (m *Manager) define(def *definition) *job {
 	return j
 }
 
-// remove keeps the job's id taken until it has drained.
+// withdraw marks a job to be removed, for one caller only. Its id stays taken.
+func (m *Manager) withdraw(id string, by owner) (*job, *definition, error) {
+	m.editing.Lock()
+	defer m.editing.Unlock()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	j := m.jobs[id]
+	if j == nil || j.removed {
+		return nil, nil, ErrNotFound
+	} else if j.def.owner != by {
+		return nil, nil, j.def.notYours()
+	}
+	j.removed = true
+	return j, j.def, nil
+}
+
+// remove drains a job that is withdrawn, and forgets it.
 func (m *Manager) remove(j *job) {
-	m.update(func() { j.removed = true })
 	m.settle(j, false)
 	j.unwatch()
 	m.update(func() { delete(m.jobs, j.def.id) })
@@ -149,7 +164,7 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 		defer close(r.done)
 		var sweeping sync.WaitGroup
 		sweeping.Go(func() { m.expireLetters(ctx, def) })
-		status, err := m.supervise(ctx, j, r, s.untilCaughtUp)
+		status, err := m.supervise(ctx, s, j, r)
 		stop()
 		sweeping.Wait()
 		if files := b.parts.Attachments; files != nil && def.config.DryRun {
@@ -163,14 +178,10 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 }
 
 // supervise runs the pipeline until it is stopped, has caught up or fails for good.
-func (m *Manager) supervise(ctx context.Context, j *job, r *run, untilCaughtUp bool) (Status, error) {
-	work := r.Run
-	if untilCaughtUp {
-		work = r.CatchUp
-	}
+func (m *Manager) supervise(ctx context.Context, s *session, j *job, r *run) (Status, error) {
 	for failures := 1; ; failures++ {
 		began := time.Now()
-		err := work(ctx)
+		err := m.runOnce(ctx, s, r)
 		if _, isHalt := errors.AsType[*couchflow.Error](err); !isHalt {
 			return StatusStopped, nil // The pipeline has logged a drain that timed out.
 		} else if ctx.Err() != nil {
@@ -193,9 +204,37 @@ func (m *Manager) supervise(ctx context.Context, j *job, r *run, untilCaughtUp b
 		case <-time.After(delay):
 		}
 		m.recorder(r.def).Add(ctx, restarts, 1)
+		if !m.snapshot(j).def.runsAs(r.def) { // It was refreshed, and must be built anew.
+			m.update(func() { s.active++ })
+			s.runs.Go(func() {
+				m.settle(j, true)
+				m.update(s.leave)
+			})
+			<-ctx.Done()
+			return StatusStopped, err
+		}
 		m.update(func() {
 			j.restarts++
 			j.set(StatusRunning, nil)
 		})
 	}
+}
+
+func (m *Manager) runOnce(ctx context.Context, s *session, r *run) error {
+	work := r.Run
+	if s.untilCaughtUp {
+		work = r.CatchUp
+	}
+	if err := m.takePlaces(ctx, r.def); ctx.Err() != nil {
+		return ctx.Err()
+	} else if err != nil {
+		m.logger(r.def).ErrorContext(ctx, "the job cannot be started", "error", err)
+		return r.def.ofCheckpoint(err)
+	}
+	err := work(ctx)
+	reworded := r.def.reword(err)
+	if err != nil && reworded.Error() != err.Error() { // The pipeline has logged it in its own words.
+		m.logger(r.def).ErrorContext(ctx, "the config must be changed", "error", reworded)
+	}
+	return reworded
 }

@@ -67,9 +67,9 @@ type Manager struct {
 	records *records.Store
 	stores  *config.Stores
 
-	// editing is held to change which jobs and entries there are, and switching to go
-	// offline or online.
-	editing, switching sync.Mutex
+	// editing is held to change which jobs and entries there are, but never through a
+	// drain. switching is held to go offline or online, and applying through Apply.
+	editing, switching, applying sync.Mutex
 
 	mu      sync.Mutex // also guards the fields of each job
 	jobs    map[string]*job
@@ -123,12 +123,7 @@ func (m *Manager) Add(j Job) error {
 
 // Remove drains a job that was added, and forgets it. Its checkpoint and dead letters stay.
 func (m *Manager) Remove(id string) error {
-	m.editing.Lock()
-	defer m.editing.Unlock()
-	j, def, err := m.find(id)
-	if err == nil && def.owner != byCode {
-		err = def.notYours()
-	}
+	j, _, err := m.withdraw(id, byCode)
 	if err == nil {
 		m.remove(j)
 	}
@@ -141,7 +136,8 @@ func (m *Manager) Remove(id string) error {
 func (m *Manager) Run(ctx context.Context) error { return m.execute(ctx, false) }
 
 // CatchUp is like [Manager.Run], but returns once each job has caught up, or has failed
-// in a way that no retry can cure. It returns those failures.
+// in a way that no retry can cure. It returns those failures, and an error for each
+// enabled job that is stopped or offline.
 func (m *Manager) CatchUp(ctx context.Context) error { return m.execute(ctx, true) }
 
 func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
@@ -178,8 +174,12 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 	}
 	if untilCaughtUp {
 		for _, state := range m.States() {
+			var isHeld bool
+			m.update(func() { isHeld = state.Enabled && (m.offline || m.stopped[state.ID]) })
 			if state.Status == StatusError {
 				err = errors.Join(err, state.Err)
+			} else if isHeld {
+				err = errors.Join(err, fmt.Errorf("jobs: job %q has not caught up, since it was stopped or taken offline through the API", state.Name))
 			}
 		}
 		if ctx.Err() != nil {
@@ -209,6 +209,20 @@ func (m *Manager) all() []*job {
 	return slices.SortedFunc(maps.Values(m.jobs), func(a, b *job) int {
 		return cmp.Or(cmp.Compare(a.def.name, b.def.name), cmp.Compare(a.def.id, b.def.id))
 	})
+}
+
+// idOf lets a name stand for its job's id, since logs and alerts show only that.
+func (m *Manager) idOf(idOrName string) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.jobs[idOrName] == nil {
+		for id, j := range m.jobs {
+			if j.def.name == idOrName {
+				return id
+			}
+		}
+	}
+	return idOrName
 }
 
 func (m *Manager) find(id string) (*job, *definition, error) {

@@ -56,7 +56,7 @@ func letterView(def *definition, l couchflow.DeadLetter) object {
 // chosenJobs returns the one that job_id names, or else all in the order of their ids.
 func (m *Manager) chosenJobs(c *call) (chosen []snapshot, _ error) {
 	if id := c.URL.Query().Get("job_id"); id != "" {
-		j, _, err := m.find(id)
+		j, _, err := m.find(m.idOf(id))
 		if err != nil {
 			return nil, err
 		}
@@ -155,7 +155,7 @@ func replay(ctx context.Context, s snapshot, keys ...couchflow.DocKey) (couchflo
 		return couchflow.ReplayResult{}, errJobNotRunning
 	}
 	// The pipeline of a job that was started just now may be a moment behind.
-	for poll := time.Tick(10 * time.Millisecond); s.run.Status().State == couchflow.StateIdle && ctx.Err() == nil; {
+	for poll := time.Tick(10 * time.Millisecond); s.run.Status().State == couchflow.StateIdle && ctx.Err() == nil && s.run.ctx.Err() == nil; {
 		<-poll
 	}
 	result, err := s.run.Replay(ctx, keys...)
@@ -167,16 +167,17 @@ func replay(ctx context.Context, s snapshot, keys ...couchflow.DocKey) (couchflo
 
 // replayLetters takes the jobs at once, so that one whose sink is down holds up no other.
 func (m *Manager) replayLetters(c *call) (any, error) {
+	if body, err := c.body(); err == nil && body.Given() {
+		return nil, invalid("this route takes no body; choose a job with ?job_id=")
+	}
 	chosen, err := m.chosenJobs(c)
 	results, failures := make([]couchflow.ReplayResult, len(chosen)), make([]error, len(chosen))
 	var replaying sync.WaitGroup
 	for i, s := range chosen {
-		replaying.Go(func() {
-			_, store := m.storesOf(s.def)
-			if n, err := store.Count(c.Context(), s.ID); n > 0 || err != nil {
-				results[i], failures[i] = replay(c.Context(), s)
-			}
-		})
+		_, store := m.storesOf(s.def) // It may be the user's, and only here is a panic caught.
+		if n, err := store.Count(c.Context(), s.ID); n > 0 || err != nil {
+			replaying.Go(func() { results[i], failures[i] = replay(c.Context(), s) })
+		}
 	}
 	replaying.Wait()
 	var sum couchflow.ReplayResult

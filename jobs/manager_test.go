@@ -16,6 +16,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -156,6 +157,9 @@ func TestApplyDisturbsOnlyWhatChanged(t *testing.T) {
 	r.apply(file(`{"name":"same","processing":{"max_concurrent":2}},{"name":"changed"},{"name":"gone"},{"name":"mapped","output":{"mapping_file":"map.json"}}`))
 	r.add("code", discard)
 	r.run()
+	for _, name := range []string{"changed", "mapped", "gone"} {
+		r.api.Await(name, "phase", "following")
+	}
 	r.write("map.json", `{"output_format":"json","mapping":{"m":"$.n"}}`)
 	r.apply(file(`{"name":"new"}, // It is only moved.
 		{"processing":{"max_concurrent":2},"name":"same"},{"name":"changed","checkpoint":{"interval":2}},{"name":"mapped","output":{"mapping_file":"map.json"}}`))
@@ -250,4 +254,80 @@ func TestStoredRecordsOfFormat1(t *testing.T) {
 	require.Equal(t, `["n","stopped"]`, r.api.OK("GET /api/jobs/j").Get("[name,state.status]").Raw)
 	r.api.OK("POST /api/jobs/j/start")
 	r.api.Await("j", "phase", "following")
+}
+
+func TestDeleteCountsTheDeadLettersOfTheDrain(t *testing.T) {
+	r, hook := newRig(t).run(), newHook(t)
+	r.db.Put("doc", `"n":1`)
+	id := r.create("a", hook.output(`,"data_error_action":"dlq"`))
+	hook.answers(func(*http.Request) int {
+		testenv.Eventually(t, "it drains", func() bool { return r.api.Call(200, "GET /api/jobs/a/state", "").Get("phase").Str == "draining" })
+		hook.always(http.StatusBadRequest)
+		return http.StatusBadRequest
+	})
+	r.api.Call(200, "POST /api/jobs/a/start", "")
+	testenv.Eventually(t, "it writes", func() bool { return len(hook.seen()) > 0 })
+	r.api.Call(409, "DELETE /api/jobs/a", "")
+	require.Equal(t, jobs.StatusRunning, r.status(id))
+	require.EqualValues(t, 1, r.api.Call(200, "GET /api/dlq", "").Get("total").Int())
+}
+
+func TestAnAutomaticRestartTakesARefreshedEntry(t *testing.T) {
+	r, old, moved := newRig(t).run(), newHook(t), newHook(t)
+	r.db.Put("doc", `"n":1`)
+	refreshed := make(chan struct{})
+	old.answers(func(*http.Request) int { <-refreshed; return http.StatusServiceUnavailable })
+	r.api.Call(200, "PUT /api/outputs_http/out", old.output())
+	r.api.Call(201, "POST /api/jobs", r.fill(`{"name":"a","inputs":[{"url":"SOURCE"}],"output_id":"out","output_type":"http"}`))
+	r.api.Call(200, "POST /api/jobs/a/start", "")
+	r.api.Call(200, "PUT /api/outputs_http/out", moved.output())
+	r.api.Call(200, "POST /api/jobs/a/refresh-output", "")
+	close(refreshed)
+	testenv.Eventually(t, "the new address has the document", func() bool { return len(moved.seen()) > 0 })
+	require.Contains(t, r.api.Call(404, "POST /api/jobs/a/refresh-input", "").Get("error").Str, "inline")
+}
+
+func TestAReloadRestartsAJobThatHasFailed(t *testing.T) {
+	r, hook := newRig(t), newHook(t)
+	r.db.Put("doc", `"n":1`)
+	hook.always(http.StatusUnauthorized)
+	text := `{` + gateway + `"output":` + hook.output() + `}`
+	r.apply(text)
+	r.run()
+	testenv.Eventually(t, "it fails", func() bool { return r.status("http") == jobs.StatusError })
+	hook.always(http.StatusOK)
+	r.apply(text)
+	testenv.Eventually(t, "it delivers", func() bool { return r.api.Call(200, "GET /api/jobs/http/state", "").Get("counts.written").Int() == 1 })
+
+	r.api.Call(200, "POST /api/jobs/http/stop", "")
+	require.NoError(t, r.stop())
+	require.ErrorContains(t, r.CatchUp(t.Context()), "has not caught up, since it was stopped")
+}
+
+func TestFailuresAreInTheWordsOfTheConfig(t *testing.T) {
+	r := newRig(t)
+	err := r.catchUp(`{` + gateway + `"output":{"mode":"sqlite","path":"a.db"},"mapping":{"tables":[{"name":"t","primary_key":"id","columns":{"id":"$._id"}}]}}`)
+	require.ErrorContains(t, err, "set create_tables")
+	require.Contains(t, r.logs.String(), "set create_tables")
+
+	r.write("old.json", `{"seq":"12"}`)
+	require.ErrorContains(t, r.catchUp(`{`+gateway+`"output":{"mode":"stdout"},"checkpoint":{"file":"old.json"}}`), "if the Python worker wrote that file")
+}
+
+type panickingOutput struct{ couchflow.SinkFunc }
+
+func (panickingOutput) Close() error { panic("closed") }
+
+func (*panickingOutput) Open(env driver.Env) (couchflow.Sink, error) {
+	discard := couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil })
+	if env.Trial {
+		return discard, nil
+	}
+	return panickingOutput{discard}, nil
+}
+
+func TestAPanicInADriversCloseIsOnlyLogged(t *testing.T) {
+	r := newRig(t, driver.Driver{Name: "odd", Output: func() driver.Output { return &panickingOutput{} }})
+	require.NoError(t, r.catchUp(`{`+gateway+`"output":{"mode":"odd"}}`))
+	require.Contains(t, r.logs.String(), "panic in a driver: closed")
 }

@@ -378,6 +378,7 @@ paths:
         - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
       responses:
         '200': {$ref: '#/components/responses/Replayed'}
+        '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}

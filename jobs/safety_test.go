@@ -224,3 +224,29 @@ func TestJobFromTheAPIStaysInItsFolder(t *testing.T) {
 	entries, _ := os.ReadDir(outside)
 	require.Empty(t, entries)
 }
+
+func TestOddBodiesDoNotGetPastTheGuards(t *testing.T) {
+	r := newRig(t).run()
+	const stored = `"mode":"postgres","host":"127.0.0.1","user":"u","database":"d","ssl":true,"password":`
+	r.api.Call(200, "PUT /api/outputs_rdbms/out", `{`+stored+`"hunter2"}`)
+	var members []string
+	for i := range 2001 {
+		members = append(members, fmt.Sprintf(`"k%d":1`, i))
+	}
+	for _, tt := range [][3]string{
+		{"cloud", `"mode":"s3","bucket":"b","access_key_id":" ","endpoint_url":"http://127.0.0.1:1"`, "may not log in as this process"},
+		{"rdbms", stored + `"x","url":"postgres:a=:// host=127.0.0.1 b="`, "must start with postgres://"},
+		{"rdbms", stored + `"********","postgres":{"ssl":false}`, "has this key too"},
+		{"rdbms", stored + `"********","postgres":{"ssl":null}`, "has this key too"},
+		{"http", `"mode":"http","http":{"target_url":"http://127.0.0.1:1"},"http":{"target_url":"2"}`, "given twice"},
+		{"http", strings.Join(members, ","), "more than 2000 members"},
+	} {
+		require.Contains(t, r.api.Call(400, "PUT /api/outputs_"+tt[0]+"/out", `{`+tt[1]+`}`).Get("error").Str, tt[2])
+	}
+	spooling := `{"inputs":[{"url":"SOURCE"}],"outputs":[{"mode":"stdout"}],"system":{"attachments":{"enabled":true,"destination":{"type":"http","http":{"url_template":"http://127.0.0.1:1/{doc_id}/{attachment_name}"}}}}}`
+	require.Contains(t, r.api.Call(400, "POST /api/jobs", r.fill(spooling)).Get("error").Str, "names no api.folder")
+
+	reply := r.api.Call(200, "PUT /api/outputs_http/out", `{"target_url":"http://127.0.0.1:1/in?user=me@example.test&key=hunter2","target_auth":{"bearer_token":"${TOKEN}"}}`)
+	require.Contains(t, reply.Get("warnings.0").Str, "has no variables")
+	require.NotContains(t, r.api.Call(200, "GET /api/outputs_http", "").Raw, "hunter2")
+}

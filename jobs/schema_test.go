@@ -133,6 +133,12 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 		require.NoError(t, err)
 		require.Empty(t, f.Warnings, path)
 	}
+	for _, loose := range []string{
+		`{"logging":{"console":{"log_level":"INFO"}},"gateway":{"url":"http://h/db","scope":null},"auth":null,"output":{"mode":"http","write_method":"PUT","mssql":{"a":1}}}`,
+		`{"name":"a","inputs":[{"url":"http://h/db"}],"outputs":[{"mode":"stdout"}],"metrics":{"enabled":true}}`,
+	} {
+		require.NoError(t, validate([]byte(loose)), loose)
+	}
 	for _, wrong := range []string{`{"gateway":{"uri":"x"}}`, `{"output":{"s3":{"buckets":"x"}}}`, `{"pipelines":[{"changes_feed":{"feed_type":"push"}}]}`} {
 		require.Error(t, validate([]byte(wrong)), wrong)
 	}

@@ -46,7 +46,7 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 	view := object{
 		"job_id": s.ID, "name": s.Name, "status": s.Status, "last_updated": timeView(s.Since), "phase": p.State,
 		"error": errorView(s.Err), "restart_at": timeView(s.RestartAt), "restarts": s.Restarts,
-		"needs_restart": s.Status == StatusRunning && !s.run.def.runsAs(s.def),
+		"needs_restart": (s.Status == StatusRunning || !s.RestartAt.IsZero()) && !s.run.def.runsAs(s.def),
 		"position":      p.Position, "checkpoint_age_seconds": p.CheckpointAge.Seconds(), "backlog": nil, "pending": p.Pending, "dead_letters": p.DeadLetters,
 		"last_error": errorView(p.LastError), "last_error_at": timeView(p.LastErrorAt), "last_progress": timeView(p.LastProgress),
 		"counts": object{

@@ -95,7 +95,7 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 	}
 	if w.test {
 		if err = w.manager.Check(ctx); err == nil {
-			_, _ = io.WriteString(w.console, "Every source and destination answers.\n")
+			_, _ = io.WriteString(w.console, "Every source and destination of the enabled jobs answers.\n")
 		}
 		return err
 	}

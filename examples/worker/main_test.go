@@ -31,9 +31,10 @@ func TestExitCodes(t *testing.T) {
 	}{
 		"it catches up":           {good, "-once", 0, 2, "pipeline stopped"},
 		"one of two fails":        {`{"pipelines":[` + good + "," + bad + `]}`, "-once", 1, 2, `job "bad": source`},
-		"a check passes":          {good, "-test", 0, 0, "Every source and destination answers"},
+		"a check passes":          {good, "-test", 0, 0, "Every source and destination of the enabled jobs answers"},
 		"a check fails":           {bad, "-test", 1, 0, "Database does not exist"},
 		"no job can go on":        {bad, "-once=false", 1, 0, "Database does not exist"},
+		"no job is enabled":       {`{"enabled":false,"pipelines":[` + good + `]}`, "-once=false", 1, 0, "every job is stopped or not enabled"},
 		"the config has mistakes": {`{"gatway":{}}`, "-once", 1, 0, "config.json:1: gatway: the key is unknown; the nearest is gateway"},
 		"it has no job":           {`{}`, "-once", 1, 0, "has no job"},
 		"the version":             {``, "-version", 0, 1, ""},

@@ -30,7 +30,7 @@ func (w *worker) work(ctx context.Context, reloads <-chan os.Signal) error {
 		case <-tick:
 			states := w.manager.States()
 			if w.console.showProgress(states); failures == nil && !w.once && w.api(w.file) == "" {
-				if failures = allFailed(states); failures != nil {
+				if failures = standstill(states); failures != nil {
 					giveUp()
 				}
 			}
@@ -38,14 +38,17 @@ func (w *worker) work(ctx context.Context, reloads <-chan os.Signal) error {
 	}
 }
 
-// allFailed returns the jobs' failures if none of them can go on.
-func allFailed(states []jobs.State) (failures error) {
+// standstill returns an error, with the jobs' failures, if none of them can go on.
+func standstill(states []jobs.State) (failures error) {
 	for _, s := range states {
 		if s.Status == jobs.StatusError && s.RestartAt.IsZero() {
 			failures = errors.Join(failures, s.Err)
 		} else if s.Enabled && s.Status != jobs.StatusStopped {
 			return nil
 		}
+	}
+	if failures == nil {
+		failures = errors.New("every job is stopped or not enabled, and no API is served to change that")
 	}
 	return failures
 }

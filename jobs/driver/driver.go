@@ -16,7 +16,9 @@
 //	    required   it must be given
 //	    secret     the API never shows it
 //	    address    it decides where secrets are sent, so they must be given again with a new value
-//	    path       it is a path, which is resolved and, for a job made through the API, confined
+//	    blank      "" is a value of it, and does not stand for the default
+//	    path       it is a file's path, which is resolved and, for a job made through the API, confined
+//	    folder     it is a folder's, likewise
 //	    file       it is a path that is read: it must exist, and a reload notices new content
 //
 // A field may be a string, a bool, a number, a slice or a map of those, or a struct.

@@ -16,7 +16,7 @@ func New() driver.Driver {
 }
 
 type settings struct {
-	Root             string `json:"base_path" is:"required,path" doc:"The folder."`
+	Root             string `json:"base_path" is:"required,folder" doc:"The folder."`
 	Portable         bool   `json:"portable" doc:"Spell names so that they suit Windows, and a file system that ignores case."`
 	DirTemplate      string `json:"dir_template" doc:"The folder of each attachment, such as {doc_id}. It replaces key_template."`
 	PreserveFilename bool   `json:"preserve_filename" default:"true" doc:"If false, an attachment is named by its digest."`

@@ -3,6 +3,7 @@ package s3driver
 
 import (
 	"errors"
+	"strings"
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/s3blob"
@@ -32,7 +33,7 @@ type settings struct {
 
 func (s *settings) Open(env driver.Env) (blob.Store, error) {
 	trust, err := s.Config()
-	if s.AccessKeyID == "" {
+	if strings.TrimSpace(s.AccessKeyID) == "" { // As the store reads it.
 		err = errors.Join(err, blocks.CheckIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{}, "AccessKeyID and SecretAccessKey"))
 	}
 	store, storeErr := s3blob.New(s3blob.Config{

@@ -55,7 +55,7 @@ func (s Server) Address(env driver.Env, scheme string, safe []string, params url
 			return "", err
 		}
 		// With any other, the engine would read it in a form of its own.
-		if cmp.Or(map[string]string{"postgresql": "postgres", "mariadb": "mysql"}[u.Scheme], u.Scheme) != scheme {
+		if cmp.Or(map[string]string{"postgresql": "postgres", "mariadb": "mysql"}[u.Scheme], u.Scheme) != scheme || u.Opaque != "" {
 			return "", fmt.Errorf("URL must start with %s://", scheme)
 		}
 	}

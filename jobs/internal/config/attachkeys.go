@@ -48,7 +48,7 @@ type fetchKeys struct {
 	VerifyDigest bool          `json:"verify_digest" as:"Fetch.SkipDigest" default:"true"`
 	VerifyLength bool          `json:"verify_length" default:"true"`
 	AlwaysSpool  bool          `json:"always_spool" doc:"Verify each file before its upload begins, as is always done for HTTP. Otherwise files stream through."`
-	Dir          string        `json:"temp_dir" is:"path" doc:"Where they then wait."`
+	Dir          string        `json:"temp_dir" is:"folder" doc:"Where they then wait."`
 	Threshold    int64         `json:"stream_to_disk_threshold_bytes" default:"10485760" doc:"Smaller ones wait in memory."`
 	MaxBytes     int64         `json:"temp_dir_max_bytes" default:"10737418240"`
 	TTL          time.Duration `json:"temp_file_ttl_seconds" default:"3600"`
@@ -56,7 +56,7 @@ type fetchKeys struct {
 
 type destinationKeys struct {
 	Type          string        `json:"type" is:"address" doc:"The driver, by default the output's. Its block here adds to the output's, unless it has an address or secret of its own."`
-	Prefix        string        `json:"key_prefix" default:"attachments"`
+	Prefix        string        `json:"key_prefix" is:"blank" default:"attachments"`
 	Key           string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
 	UploadTimeout time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
 	Presigned     struct {

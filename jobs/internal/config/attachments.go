@@ -78,7 +78,10 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 				cfg.Store = standIn{}
 			}
 		}
-		if whole, ok := unwrap.As[blob.WholeBodyStore](cfg.Store); env.Trial && !fetch.AlwaysSpool && (!ok || !whole.WantsWholeBodies()) {
+		whole, ok := unwrap.As[blob.WholeBodyStore](cfg.Store)
+		if spools := fetch.AlwaysSpool || ok && whole.WantsWholeBodies(); env.Trial && spools && d.untrusted && d.Folder == "" {
+			d.Mistake(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
+		} else if env.Trial && !spools {
 			d.Unused("files stream straight to this destination, unless always_spool is set",
 				fetch.Get("temp_dir"), fetch.Get("stream_to_disk_threshold_bytes"), fetch.Get("temp_dir_max_bytes"), fetch.Get("temp_file_ttl_seconds"))
 		}
@@ -91,7 +94,7 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 		}
 		return &attachments{handler, cfg.Store}, nil
 	}
-	d.Blame(try(open, env), n, names)
+	d.blame(try(open, env), n, names)
 	d.job.openAttachments = func() (*attachments, error) { return open(forReal(env)) }
 }
 
@@ -155,25 +158,33 @@ func (d *draft) destination(keys *attachmentKeys, cfg *attach.Config, names sett
 	}, own)
 	if layout, ok := own.(driver.Layout); ok && layout.KeyTemplate() != "" {
 		d.Unused("the block "+name+" says where files go", n.Get("key_template"))
-		if cfg.Key, names["Key"] = layout.KeyTemplate(), block; !strings.Contains(cfg.Key, "{prefix}") {
+		templates := slices.DeleteFunc(topKeys(own), func(key string) bool { return !strings.HasSuffix(key, "_template") })
+		if names["Key"] = block; len(templates) == 1 {
+			names["Key"] = block.Get(templates[0])
+		}
+		if cfg.Key = layout.KeyTemplate(); !strings.Contains(cfg.Key, "{prefix}") {
 			cfg.Prefix = "/"
 			d.Unused("the block "+name+" says where files go", n.Get("key_prefix"))
 		}
 	}
 	env := d.env(block)
 	env.ForAttachments = true
-	d.Blame(try(own.Open, env), block, settings.Names{}.Add(block, own))
+	d.blame(try(own.Open, env), block, settings.Names{}.Add(block, own))
 	return own.Open, env
 }
 
-// storeBlock adds the output's keys to those of a destination on the same driver. It
+// storeBlock adds the output's keys for the same driver to those of a destination. It
 // does not where that would bring one's secret to the other's address.
 func (d *draft) storeBlock(name string, block node, keys driver.Store) node {
 	guarded := append(settings.Keys("secret", keys), settings.Keys("address", keys)...)
-	if name != d.outputDriver.Name || d.outputDriver.Output != nil || block.Where(func(n node) bool { return slices.Contains(guarded, n.Name) }).Given() {
+	output := d.outputNode
+	if name != d.outputDriver.Name {
+		output = output.Get(name)
+	}
+	if d.drivers[name].Output != nil || block.Where(func(n node) bool { return slices.Contains(guarded, n.Name) }).Given() {
 		return block
 	}
-	return settings.Merge(d.outputNode.Where(func(n node) bool { return slices.Contains(topKeys(keys), n.Name) }), block.Where((*settings.Node).Given))
+	return settings.Merge(output.Where(func(n node) bool { return slices.Contains(topKeys(keys), n.Name) }), block.Where((*settings.Node).Given))
 }
 
 func (d *draft) writeBack(keys writeBackKeys) attach.WriteBack {

@@ -45,7 +45,7 @@ type draft struct {
 }
 
 func (r reading) newDraft() *draft {
-	d := &draft{reading: r, job: &Job{}, inputs: len(r.Inputs), mappingNode: &settings.Node{}}
+	d := &draft{reading: r, job: &Job{keyNames: map[string]string{}}, inputs: len(r.Inputs), mappingNode: &settings.Node{}}
 	r.Object(&settings.Node{}, nil, &d.system)
 	return d
 }
@@ -84,7 +84,7 @@ func (r reading) document(n node) *Job {
 	if input == nil || output == nil {
 		return d.job
 	}
-	d.readInput(input, settings.Merge(keys.System.Processing, input.Get("processing")))
+	d.readInput(input, settings.Inherit(keys.System.Processing, input.Get("processing")))
 	d.readOutput(output)
 	r.Unused("the job has a name", d.outputNode.Get("job_id"))
 	return d.finish(n.Without("state"), cmp.Or(keys.ID, keys.Name), cmp.Or(keys.Name, keys.ID), keys.Enabled)
@@ -113,6 +113,7 @@ func (d *draft) finish(n node, id, name string, enabled bool) *Job {
 	d.buildOutput()
 	d.buildAttachments(attachments)
 	d.buildStores()
+	d.buildPlaces()
 	j.fingerprint = fingerprint(n, d.Inputs[d.inputs:])
 	return j
 }

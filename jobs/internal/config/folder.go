@@ -27,6 +27,11 @@ func within(folder, name string) (string, error) {
 	return path, nil
 }
 
+func holds(folder, path string) bool {
+	_, err := within(folder, path)
+	return err == nil
+}
+
 // resolve follows the links in as much of a path as exists.
 func resolve(path string) (string, error) {
 	path, err := filepath.Abs(path)

@@ -25,8 +25,10 @@ type Job struct {
 	Retention time.Duration
 	// Warnings are those of a job document that came through the API.
 	Warnings []string
+	Places   Places
 
 	nameAt      node
+	keyNames    map[string]string // by their names in Go
 	fingerprint [sha256.Size]byte
 
 	couch           *couch.Source
@@ -37,7 +39,6 @@ type Job struct {
 
 	concurrency, batchSize int
 	checkpoint             checkpointKeys
-	deadLetterPath         string
 }
 
 // Same reports whether two jobs were read from the same settings and files.
@@ -59,13 +60,11 @@ func (p *Parts) Close() error { return closeAll(p.opened...) }
 func (j *Job) Open() (_ *Parts, err error) {
 	p, source := &Parts{}, couchflow.Source(j.couch)
 	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic in a driver: %v", cause)
-		}
 		if err != nil {
 			err = errors.Join(err, p.Close())
 		}
 	}()
+	defer catch(&err)
 	if j.openSource != nil {
 		if source, err = j.openSource(); err != nil {
 			return nil, err
@@ -105,11 +104,7 @@ func (j *Job) limitsFor(sink couchflow.Sink) couchflow.Limits {
 
 // try opens a part and closes it again.
 func try[T any](open func(driver.Env) (T, error), env driver.Env) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic in a driver: %v", cause)
-		}
-	}()
+	defer catch(&err)
 	part, err := open(env)
 	if err != nil {
 		return err
@@ -120,8 +115,20 @@ func try[T any](open func(driver.Env) (T, error), env driver.Env) (err error) {
 func closeAll(parts ...any) (err error) {
 	for _, part := range parts {
 		if closer, ok := part.(io.Closer); ok {
-			err = errors.Join(err, closer.Close())
+			err = errors.Join(err, closeOne(closer))
 		}
 	}
 	return err
+}
+
+func closeOne(part io.Closer) (err error) {
+	defer catch(&err)
+	return part.Close()
+}
+
+// catch is deferred around a driver's code.
+func catch(err *error) {
+	if cause := recover(); cause != nil {
+		*err = fmt.Errorf("panic in a driver: %v", cause)
+	}
 }

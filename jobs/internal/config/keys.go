@@ -144,7 +144,7 @@ type outputKeys struct {
 
 // objectKeys are those of every output to a store.
 type objectKeys struct {
-	Prefix      string `json:"key_prefix" default:"couchdb-changes"`
+	Prefix      string `json:"key_prefix" is:"blank" default:"couchdb-changes"`
 	Key         string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
 	Sanitize    bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
 	Replacement string `json:"key_replacement" doc:"What replaces them, by default _."`
@@ -170,7 +170,7 @@ type Process struct {
 	Metrics Listener `json:"metrics"`
 	AdminUI Listener `json:"admin_ui"`
 	API     struct {
-		Folder          string `json:"folder" is:"path" doc:"The only folder whose files jobs made through the API may use. By default there is none."`
+		Folder          string `json:"folder" is:"folder" doc:"The only folder whose files jobs made through the API may use. By default there is none."`
 		MachineIdentity bool   `json:"machine_identity" doc:"Let such jobs log in to a cloud's own address as this process."`
 	} `json:"api"`
 	Logging node `json:"logging" schema:"logging"`

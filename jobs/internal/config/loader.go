@@ -99,6 +99,7 @@ func (l *Loader) File(path string) (_ *File, err error) {
 		return filepath.Abs(name)
 	}}}
 	f := &File{}
+	r.CheckKeys(root)
 	isProcessKey := func(n node) bool {
 		return slices.Contains([]string{"state", "metrics", "admin_ui", "api", "logging"}, n.Name)
 	}
@@ -110,6 +111,9 @@ func (l *Loader) File(path string) (_ *File, err error) {
 		f.Jobs = r.jobsOf(root.Where(func(n node) bool { return !isProcessKey(n) }))
 	}
 	r.checkUnique(f.Jobs)
+	if absolute, _ := filepath.Abs(path); path != "" && holds(f.API.Folder, absolute) {
+		r.Mistake(root.Get("api").Get("folder"), "it holds this file, which jobs made through the API could then overwrite")
+	}
 	f.Warnings = r.Warnings()
 	return f, r.Err()
 }
@@ -120,9 +124,13 @@ func (r reading) process(n node, f *File) {
 	}
 	r.Object(n, nil, &f.Process)
 	r.Unused("every process runs all its jobs", f.State.Get("lease_seconds"))
-	if f.State.URL = cmp.Or(f.State.URL, "couchflow.db"); !strings.Contains(f.State.URL, "://") {
-		f.State.URL, _ = r.Locate(f.State.URL) // It fails only without a working folder.
-		if _, err := within(f.API.Folder, f.State.URL); err == nil {
+	switch url := f.State.URL; {
+	case strings.HasPrefix(url, "postgres://") || strings.HasPrefix(url, "postgresql://"):
+	case settings.IsNoPath(url) || strings.Contains(url, "=") && strings.Contains(url, " "):
+		r.Mistake(f.State.Get("url"), "it must be the path of a SQLite file, or a postgres:// URL")
+	default:
+		f.State.URL, _ = r.Locate(url) // It fails only without a working folder.
+		if holds(f.API.Folder, f.State.URL) {
 			r.Mistake(n.Get("api").Get("folder"), "it holds the state, which jobs made through the API could then overwrite")
 		}
 	}
@@ -136,6 +144,9 @@ func (r reading) process(n node, f *File) {
 			r.Unused(notEnabled, l.Get("host"), l.Get("port"))
 		}
 	}
+	if f.Metrics.Enabled && f.AdminUI.Enabled && f.Metrics.Port == f.AdminUI.Port && f.Metrics.Port != 0 && f.Metrics.Host == f.AdminUI.Host {
+		r.Mistake(f.Metrics.Get("port"), "admin_ui has the same one, and serves /_metrics there too")
+	}
 	legacy := func(n node) bool { r.Unused(settings.Legacy, n); return true }
 	r.Object(f.Logging.Without("console"), legacy)
 	r.Object(f.Logging.Get("console"), legacy, &f.Console)
@@ -143,24 +154,24 @@ func (r reading) process(n node, f *File) {
 
 // jobsOf tells the shapes apart.
 func (r reading) jobsOf(root node) []*Job {
-	pipelines, documents, rest := root.Get("pipelines"), root.Get("jobs"), root.Without("pipelines", "jobs")
-	switch {
-	case root.Get("inputs", "outputs").Kind != 0:
+	if root.Get("inputs", "outputs").Kind != 0 {
 		return []*Job{r.document(root)}
-	case pipelines.Given():
-		return append(r.eachOf(pipelines, func(n node) *Job { return r.job(settings.Merge(rest, n)) }), r.eachOf(documents, r.document)...)
-	case rest.Get("gateway", "output").Kind != 0:
-		return append([]*Job{r.job(rest)}, r.eachOf(documents, r.document)...)
 	}
-	// These keys are only for their suggestions.
-	r.Object(rest.Where(func(n node) bool {
-		isJobKey := slices.Contains(topKeys(&jobKeys{}), n.Name)
-		if isJobKey {
-			r.Unused("there is no job for them", n)
-		}
-		return !isJobKey
-	}), nil, &jobKeys{}, &listKeys{}, &Process{})
-	return r.eachOf(documents, r.document)
+	pipelines, documents, rest := root.Get("pipelines"), root.Get("jobs"), root.Without("pipelines", "jobs")
+	jobKeyNames := topKeys(&jobKeys{})
+	shared := rest.Where(func(n node) bool { return slices.Contains(jobKeyNames, n.Name) })
+	// These structs are only for their suggestions.
+	r.Object(rest.Without(jobKeyNames...), nil, &jobKeys{}, &listKeys{}, &Process{})
+	var jobs []*Job
+	switch {
+	case pipelines.Given():
+		jobs = r.eachOf(pipelines, func(n node) *Job { return r.job(settings.Inherit(shared, n)) })
+	case shared.Get("gateway", "output").Kind != 0:
+		jobs = []*Job{r.job(shared)}
+	default:
+		r.Unused("there is no job for them", shared.Children...)
+	}
+	return append(jobs, r.eachOf(documents, r.document)...)
 }
 
 func topKeys(targets ...any) []string {

@@ -20,8 +20,20 @@ const notInUse = "they are for a mode that is not in use"
 
 // isModeBlock is also true for the drivers of ours that this program lacks.
 func (l *Loader) isModeBlock(name string) bool {
-	ours := []string{"db", "stdout", "http", "postgres", "mysql", "oracle", "mssql", "sqlite", "s3", "gcs", "azure", "filesystem", "kafka"}
-	return isOutput(l.drivers[name]) || slices.Contains(ours, name)
+	return isOutput(l.drivers[name]) || slices.Contains(ourModes(), name)
+}
+
+func ourModes() []string {
+	return []string{"db", "stdout", "http", "postgres", "mysql", "oracle", "mssql", "sqlite", "s3", "gcs", "azure", "filesystem", "kafka"}
+}
+
+// isKeyOf reports whether a mode has a key.
+func (l *Loader) isKeyOf(mode, key string) bool {
+	if !isOutput(l.drivers[mode]) {
+		return false
+	}
+	_, targets := newOutputKeys(l.drivers[mode], &objectKeys{})
+	return slices.Contains(topKeys(targets...), key)
 }
 
 // newOutputKeys returns a driver's own settings, and all the structs that its keys go in.
@@ -75,19 +87,33 @@ func (d *draft) readOutput(n node) {
 	}
 	flat := n.Without(name)
 	if d.Word(n.Get("mode")) == "db" {
-		flat = settings.Merge(flat.Without("db"), n.Get("db"))
+		flat = d.overlay(flat.Without("db"), n.Get("db"))
 	}
-	d.outputNode = settings.Merge(flat, n.Get(name))
+	d.outputNode = d.overlay(flat, n.Get(name))
 	var targets []any
 	d.outputSettings, targets = newOutputKeys(d.outputDriver, &d.object)
 	d.Object(d.outputNode, func(other node) bool {
 		// The keys of HTTP have no block of their own in most files.
-		isOthers := d.isModeBlock(other.Name) || d.drivers["http"].Output != nil && slices.Contains(topKeys(d.drivers["http"].Output()), other.Name)
-		if isOthers {
+		isOthers := d.isModeBlock(other.Name) || d.isKeyOf("http", other.Name) ||
+			other.IsDefault && slices.ContainsFunc(d.names(isOutput), func(mode string) bool { return d.isKeyOf(mode, other.Name) })
+		if isOthers && other.Name != d.Word(d.system.Attachments.Get("destination").Get("type")) {
 			d.Unused(notInUse, other)
 		}
 		return isOthers
 	}, append(targets, &d.output, &entryKeys{})...)
+}
+
+// overlay merges a driver's block over the keys beside the mode. Through the API the two
+// may not differ, or an empty value could turn a stored secret to another address.
+func (d *draft) overlay(beside, block node) node {
+	for _, n := range settings.Shadowed(beside, block) {
+		if d.untrusted {
+			d.Mistake(n, "the block %s has this key too, with another value", block.Name)
+		} else {
+			d.Unused("the block "+block.Name+" has them too", n)
+		}
+	}
+	return settings.Merge(beside, block)
 }
 
 func (d *draft) buildOutput() {
@@ -106,7 +132,7 @@ func (d *draft) buildOutput() {
 	if d.outputDriver.Output != nil {
 		open = d.outputSettings.(driver.Output).Open
 	}
-	d.Blame(try(open, env), n, names)
+	d.blame(try(open, env), n, names)
 	d.job.openSink = func() (couchflow.Sink, error) { return open(forReal(env)) }
 }
 
@@ -115,13 +141,13 @@ func (d *draft) buildSinkPolicy() []int {
 	var retry retryKeys
 	n := d.output.Retry
 	if d.outputDriver.Output == nil { // A store has them among its own keys.
-		n = settings.Merge(n, d.outputNode.Where(func(key node) bool { return slices.Contains(topKeys(&backoffKeys{}), key.Name) }))
+		n = d.overlay(n, d.outputNode.Where(func(key node) bool { return slices.Contains(topKeys(&backoffKeys{}), key.Name) }))
 	}
 	inherited := d.system.Retry.Node
-	if n.Get("backoff_base_seconds", "backoff").Given() {
+	if n.Get("backoff_base_seconds", "backoff").Given() { // Both may be defaults of a pipeline.
 		inherited = inherited.Without("backoff_base_seconds", "backoff")
 	}
-	d.Object(settings.Merge(inherited, n), nil, &retry)
+	d.Object(settings.Inherit(inherited, n), nil, &retry)
 	if d.outputDriver.OutputType != "http" && slices.ContainsFunc(retry.RetryStatuses, func(status int) bool { return !httpx.Retryable(status) }) {
 		d.Unused("only HTTP outputs take more statuses to retry", n.Get("retry_on_status"))
 	}
@@ -160,6 +186,11 @@ func (d *draft) objectSink(names settings.Names) func(driver.Env) (couchflow.Sin
 	}
 	if b := keys.Batch; b.Enabled {
 		cfg.Batch = &object.Batch{MaxDocs: b.MaxDocs, MaxBytes: b.MaxBytes, MaxWait: b.MaxWait, Gzip: b.Gzip}
+		if d.processing.Sequential {
+			d.Unused("the job is sequential, and so writes an object for each change", b.Node)
+		} else if d.processing.BatchSize > 0 {
+			d.Unused("processing.batch_size comes first", b.Get("max_docs"))
+		}
 		if !strings.Contains(cfg.Key, "{batch}") {
 			cfg.Key, cfg.ContentType = "", ""
 			d.Unused("they are for single documents, and a batch's key needs {batch}", n.Get("key_template"), n.Get("content_type"))
@@ -197,10 +228,10 @@ func (d *draft) buildMapping() (set *mapping.Set) {
 	var err error
 	at := d.outputNode.Get("mapping_file")
 	switch {
-	case d.mappingNode.Given() && at.Given():
+	case d.mappingNode.Given() && at.Given() && d.mappingNode.IsDefault == at.IsDefault:
 		d.Mistake(at, "the job has a mapping of its own too")
 		return nil
-	case d.mappingNode.Given():
+	case d.mappingNode.Given() && (!at.Given() || at.IsDefault):
 		at = d.mappingNode
 		set, err = mapping.Parse("line", d.JSON(at), d.mappingOptions()...)
 	case d.output.MappingFile != "":

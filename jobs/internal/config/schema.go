@@ -51,12 +51,17 @@ func (l *Loader) Schema() settings.Schema {
 		properties(own)["on_delete"] = common["on_delete"]
 		refer(name, "output."+name, output)
 	}
-	properties(output)["db"] = schema{"type": "object"}
+	for _, name := range ourModes() {
+		if properties(output)[name] == nil {
+			properties(output)[name] = schema{"type": []string{"object", "null"}}
+		}
+	}
+	alone := settings.Describe(&Process{}, &documentKeys{})
 
 	file := settings.Describe(&Process{}, &listKeys{}, &jobKeys{})
 	return schema{
 		"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "couchflow config", "$defs": with(defs, "file", file),
-		"anyOf": []schema{settings.Ref("file"), settings.Ref("document"), {"type": "array", "items": settings.Ref("document")}},
+		"anyOf": []schema{settings.Ref("file"), alone, {"type": "array", "items": settings.Ref("document")}},
 	}
 }
 

@@ -60,7 +60,10 @@ func (s Secrets) isAddress(n node) bool {
 	return slices.Contains(s.address, n.Name) || addressName.MatchString(n.Name)
 }
 
-var login = regexp.MustCompile(`^(\s*\w+://)([^:/?#]*:)?.*@`)
+var (
+	scheme = regexp.MustCompile(`^\s*\w+://`)
+	login  = regexp.MustCompile(`^(\s*\w+://)([^:/?#]*:)?.*@`)
+)
 
 // masked returns what to show of a value. Of an address that is all but its password and query.
 func (s Secrets) masked(n node, isSecret bool) string {
@@ -69,6 +72,9 @@ func (s Secrets) masked(n node, isSecret bool) string {
 		return Mask
 	case !s.isAddress(n):
 		return n.Text
+	}
+	if _, query, _ := strings.Cut(n.Text, "?"); strings.Contains(query, "@") { // A password may have the one, or a query the other.
+		return scheme.FindString(n.Text) + Mask
 	}
 	text, _, hasQuery := strings.Cut(login.ReplaceAllString(n.Text, "${1}${2}"+Mask+"@"), "?")
 	if hasQuery {
@@ -115,7 +121,7 @@ func (s Secrets) addresses(block node) map[string]string {
 	found := map[string]string{}
 	s.each(block, "", false, func(n node, path string, _ bool) {
 		if s.isAddress(n) && n.Kind != 'f' {
-			found[path] += n.Text
+			found[path] = n.Text
 		}
 	})
 	return found

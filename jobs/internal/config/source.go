@@ -55,7 +55,7 @@ func (d *draft) buildSource() {
 	source, sourceErr := couch.New(cfg)
 	names := serverNames(d.gatewayNode, d.authNode).Add(d.feed.Node, &d.feed)
 	names["RetryStatuses"] = d.system.Retry.Get("retry_on_status")
-	d.Blame(errors.Join(sourceErr, err), d.gatewayNode, names)
+	d.blame(errors.Join(sourceErr, err), d.gatewayNode, names)
 	d.job.couch, d.sourceConfig = source, cfg
 }
 

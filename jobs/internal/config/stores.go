@@ -30,7 +30,10 @@ func (d *draft) buildStores() {
 		d.with(couchflow.WithStartOver())
 	}
 	d.with(couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}))
-	d.job.checkpoint, d.job.deadLetterPath = keys, d.output.DeadLetterPath
+	if keys.File != "" && keys.File == d.output.DeadLetterPath {
+		d.Mistake(keys.Get("file"), "it is the dead_letter_path too; give each a file of its own")
+	}
+	d.job.checkpoint, d.job.Places.Letters = keys, d.output.DeadLetterPath
 	if !d.job.DryRun {
 		d.job.Retention = letters.Retention
 	}
@@ -52,10 +55,7 @@ func NewStores(db *sql.DB) *Stores {
 
 // Of returns a job's. The first is nil if it keeps no checkpoint.
 func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couchflow.DLQ) {
-	if letters = s.DLQ; j.deadLetterPath != "" {
-		file, _ := s.letterFiles.LoadOrStore(j.deadLetterPath, dlq.NewFile(j.deadLetterPath))
-		letters = file.(*dlq.File)
-	}
+	letters = s.LettersAt(j.Places.Letters)
 	switch checkpoints = s.Checkpoints; {
 	case !j.checkpoint.Enabled:
 		return nil, letters
@@ -69,6 +69,15 @@ func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couc
 		checkpoints = ofClient{checkpoints, "@" + j.checkpoint.ClientID}
 	}
 	return checkpoints, letters
+}
+
+// LettersAt returns the queue in a file, or with no path that in the state.
+func (s *Stores) LettersAt(path string) couchflow.DLQ {
+	if path == "" {
+		return s.DLQ
+	}
+	file, _ := s.letterFiles.LoadOrStore(path, dlq.NewFile(path))
+	return file.(*dlq.File)
 }
 
 // Close unlocks the files, which can be used again afterwards.

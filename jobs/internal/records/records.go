@@ -41,8 +41,18 @@ func New(db *sql.DB) *Store {
 }
 
 // List returns those of a kind, in the order of their ids.
-func (s *Store) List(ctx context.Context, kind string) (list []Record, err error) {
-	rows, err := s.table.DB.QueryContext(ctx, `SELECT id, record FROM couchflow_records WHERE kind = $1 ORDER BY id`, kind)
+func (s *Store) List(ctx context.Context, kind string) ([]Record, error) {
+	return s.query(ctx, kind, "ORDER BY id")
+}
+
+// Get returns one, which has neither a body nor an error if it is not there.
+func (s *Store) Get(ctx context.Context, kind, id string) (Record, error) {
+	list, err := s.query(ctx, kind, "AND id = $2", id)
+	return append(list, Record{ID: id})[0], err
+}
+
+func (s *Store) query(ctx context.Context, kind, rest string, args ...any) (list []Record, err error) {
+	rows, err := s.table.DB.QueryContext(ctx, "SELECT id, record FROM couchflow_records WHERE kind = $1 "+rest, append([]any{kind}, args...)...)
 	if sqlerr.MissingTable(err) {
 		return nil, nil
 	} else if err != nil {

@@ -24,6 +24,8 @@ type Node struct {
 	// Text is the content of a string, or another scalar as it is written.
 	Text     string
 	Children []*Node
+	// IsDefault is set if it is inherited, and so gives way to any rival.
+	IsDefault bool
 }
 
 // A Block that is embedded in a struct is given the node that the struct was read from.
@@ -111,24 +113,6 @@ func (n *Node) Where(keep func(*Node) bool) *Node {
 		kept.Children = slices.DeleteFunc(slices.Clone(n.Children), func(child *Node) bool { return !keep(child) })
 	}
 	return &kept
-}
-
-// Merge returns over, with whatever base has that it lacks, at any depth.
-func Merge(base, over *Node) *Node {
-	if over.Kind == 0 && base.Kind != 0 {
-		return base
-	} else if base.Kind != '{' || over.Kind != '{' {
-		return over
-	}
-	merged := over.Without()
-	for _, child := range base.Children {
-		if i := over.index(child.Name); i < 0 {
-			merged.Children = append(merged.Children, child)
-		} else {
-			merged.Children[i] = Merge(child, over.Children[i])
-		}
-	}
-	return merged
 }
 
 // JSON returns the node as compact JSON.

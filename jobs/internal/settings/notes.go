@@ -40,18 +40,29 @@ func MistakesOf(err error) Mistakes {
 	return mistakes
 }
 
-// Mistake notes one, unless it has been noted: several jobs may share a block.
-func (r *Reader) Mistake(n *Node, format string, args ...any) {
-	if m := (Mistake{r.File, n.Line, n.Path, fmt.Sprintf(format, args...)}); !slices.Contains(r.mistakes, m) {
-		r.mistakes = append(r.mistakes, m)
+// maxNotes keeps a request that is nothing but mistakes from taking minutes.
+const maxNotes = 1000
+
+// add leaves out what has been noted, since several jobs may share a block.
+func (m *Mistakes) add(note Mistake) {
+	if len(*m) < maxNotes && !slices.Contains(*m, note) {
+		*m = append(*m, note)
 	}
 }
+
+// Mistake notes one.
+func (r *Reader) Mistake(n *Node, format string, args ...any) {
+	r.mistakes.add(Mistake{r.File, n.Line, n.Path, fmt.Sprintf(format, args...)})
+}
+
+// Warn notes that a key may not do what was meant.
+func (r *Reader) Warn(n *Node, message string) { r.doubts.add(Mistake{Key: n.Path, Message: message}) }
 
 // Unused notes that keys have no effect, if they are given.
 func (r *Reader) Unused(reason string, nodes ...*Node) {
 	for _, n := range nodes {
-		if m := (Mistake{Key: n.Path, Message: reason}); n.Given() && !slices.Contains(r.unused, m) {
-			r.unused = append(r.unused, m)
+		if n.Given() {
+			r.unused.add(Mistake{Key: n.Path, Message: reason})
 		}
 	}
 }
@@ -65,7 +76,7 @@ func (r *Reader) Err() error {
 	return r.mistakes
 }
 
-// Warnings has one for each reason that keys are ignored.
+// Warnings has one for each reason that keys are ignored, and those of Warn.
 func (r *Reader) Warnings() (warnings []string) {
 	var reasons []string
 	keys := map[string][]string{}
@@ -77,6 +88,9 @@ func (r *Reader) Warnings() (warnings []string) {
 	}
 	for _, reason := range reasons {
 		warnings = append(warnings, fmt.Sprintf("ignored, since %s: %s", reason, strings.Join(keys[reason], ", ")))
+	}
+	for _, m := range r.doubts {
+		warnings = append(warnings, m.Key+": "+m.Message)
 	}
 	return warnings
 }

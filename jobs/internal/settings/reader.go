@@ -2,6 +2,7 @@ package settings
 
 import (
 	"bytes"
+	"errors"
 	"math"
 	"os"
 	"reflect"
@@ -38,8 +39,8 @@ type Reader struct {
 	// Inputs are the files and folders to read that keys have named.
 	Inputs []string
 
-	mistakes, unused Mistakes
-	unreadable       []*Node
+	mistakes, unused, doubts Mistakes
+	unreadable               []*Node
 }
 
 // Object reads n, which may be absent, into some structs, given by pointer. other,
@@ -57,17 +58,28 @@ func (r *Reader) Object(n *Node, other func(*Node) bool, targets ...any) {
 		known = append(known, f.keys...)
 		r.field(n, f)
 	}
-	for i, child := range n.Children {
+	for _, child := range n.Children {
 		switch {
 		case n.Kind != '{' || IsComment(child.Name):
-		case n.index(child.Name) != i:
-			r.Mistake(child, "the key is given twice")
 		case slices.Contains(known, child.Name):
 		case slices.Contains(LegacyKeys(), child.Name):
 			r.Unused(Legacy, child)
 		case other == nil || !other(child):
 			r.Mistake(child, "the key is unknown%s", Suggest(child.Name, known))
 		}
+	}
+}
+
+// CheckKeys notes each key that is given twice, at any depth. Whatever looks at such a
+// key might otherwise see another value than the job does.
+func (r *Reader) CheckKeys(n *Node) {
+	seen := map[string]bool{}
+	for _, child := range n.Children {
+		if n.Kind == '{' && seen[child.Name] && !IsComment(child.Name) {
+			r.Mistake(child, "the key is given twice")
+		}
+		seen[child.Name] = true
+		r.CheckKeys(child)
 	}
 }
 
@@ -93,14 +105,13 @@ func Suggest(name string, known []string) string {
 func (r *Reader) field(block *Node, f field) {
 	n := block.Get(f.keys...)
 	for _, key := range f.keys {
-		if other := block.Get(key); !n.Given() && other.Given() {
+		if other := block.Get(key); other.Given() && (!n.Given() || n.IsDefault && !other.IsDefault) {
 			n = other
-		} else if other.Given() && !strings.EqualFold(other.Text, n.Text) {
+		} else if other.Given() && other.IsDefault == n.IsDefault && !strings.EqualFold(other.Text, n.Text) {
 			r.Mistake(other, "it is another spelling of %s, and differs from that", n.Name)
 		}
 	}
-	// Empty text stands for no value, unless it can be one.
-	isEmpty := n.Kind == 0 || n.Kind == '"' && n.Text == "" && (f.Type.Kind() != reflect.String || f.choices() != nil)
+	isEmpty := n.Kind == 0 || n.Kind == '"' && n.Text == "" && !f.is("blank")
 	switch fallback, hasDefault := f.Tag.Lookup("default"); {
 	case f.Type == nodeType:
 		f.value.Set(reflect.ValueOf(n))
@@ -138,7 +149,7 @@ func (r *Reader) value(n *Node, f field, v reflect.Value) {
 	case n.Kind == '{' || n.Kind == '[' || n.Kind == 'n':
 		r.wrongKind(n, "a single value")
 	default:
-		if text, ok := r.text(n); ok {
+		if text, ok := r.Text(n); ok {
 			r.scalar(n, text, f, v)
 		}
 	}
@@ -158,7 +169,9 @@ func (r *Reader) scalar(n *Node, text string, f field, v reflect.Value) {
 		r.refuse(n, "it is %.40q, and must be one of %s", text, strings.Join(f.choices(), ", "))
 	case f.choices() != nil:
 		v.SetString(word)
-	case v.Kind() == reflect.String && text != "" && (f.is("path") || f.is("file")):
+	case v.Kind() == reflect.String && text == "" && !f.is("blank"): // A variable was empty.
+		v.SetString(f.Tag.Get("default"))
+	case v.Kind() == reflect.String && (f.is("path") || f.is("folder") || f.is("file")):
 		v.SetString(r.path(n, text, f))
 	case v.Kind() == reflect.String:
 		v.SetString(text)
@@ -194,8 +207,14 @@ func (r *Reader) setInt(n *Node, v reflect.Value, number float64) {
 
 func (r *Reader) path(n *Node, text string, f field) string {
 	path, err := r.Locate(text)
-	if err == nil && f.is("file") {
+	switch top, _ := r.Locate("."); {
+	case err != nil:
+	case IsNoPath(text):
+		err = errors.New("it must be a path, not a URL or :memory:")
+	case f.is("file"):
 		_, err = os.Stat(path)
+	case f.is("path") && path == top: // The files beside it would be outside.
+		err = errors.New("it must name a file, not the folder")
 	}
 	if err != nil {
 		r.refuse(n, "%v", err)
@@ -206,12 +225,22 @@ func (r *Reader) path(n *Node, text string, f field) string {
 	return path
 }
 
+// IsNoPath reports whether text is what people put where a path belongs, but is none.
+func IsNoPath(text string) bool {
+	return strings.Contains(text, "://") || strings.Contains(text, ":memory:")
+}
+
 var variable = regexp.MustCompile(`\$?\$\{[A-Za-z_]\w*\}`)
 
-// text returns a scalar's, and whether it has all its variables. $${NAME} stands for ${NAME}.
-func (r *Reader) text(n *Node) (text string, ok bool) {
+// Text returns a scalar's, and whether it has all its variables. $${NAME} stands for ${NAME}.
+func (r *Reader) Text(n *Node) (text string, ok bool) {
 	if ok = true; !r.Expand {
+		if variable.MatchString(n.Text) {
+			r.Warn(n, "a job made through the API has no variables, so its ${...} is taken as text")
+		}
 		return n.Text, ok
+	} else if strings.Contains(variable.ReplaceAllString(n.Text, ""), "${") {
+		r.Warn(n, "only ${NAME} is a variable, so its ${...} is taken as text")
 	}
 	return variable.ReplaceAllStringFunc(n.Text, func(match string) string {
 		if strings.HasPrefix(match, "$$") {
@@ -228,7 +257,7 @@ func (r *Reader) text(n *Node) (text string, ok bool) {
 
 // Word returns a choice, such as a mode, that decides how its block is read.
 func (r *Reader) Word(n *Node) string {
-	text, _ := r.text(n)
+	text, _ := r.Text(n)
 	return strings.ToLower(strings.TrimSpace(text))
 }
 
@@ -236,7 +265,7 @@ func (r *Reader) Word(n *Node) string {
 func (r *Reader) JSON(n *Node) []byte {
 	line := n.Line
 	return n.appendTo(bytes.Repeat([]byte("\n"), max(line-1, 0)), &line, func(n *Node) string {
-		text, _ := r.text(n)
+		text, _ := r.Text(n)
 		return text
 	})
 }

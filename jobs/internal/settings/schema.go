@@ -3,10 +3,11 @@ package settings
 import (
 	"encoding/json"
 	"reflect"
+	"regexp"
 	"strings"
 )
 
-// A Schema is a JSON Schema. It gives the canonical form: a Reader also takes choices in capitals.
+// A Schema is a JSON Schema.
 type Schema = map[string]any
 
 // Ref refers to a definition.
@@ -26,7 +27,7 @@ func Describe(targets ...any) Schema {
 		}
 	}
 	return Schema{
-		"type": "object", "properties": properties, "x-order": order,
+		"type": orNull("object"), "properties": properties, "x-order": order,
 		"patternProperties":    Schema{`^(\$schema|description|_comment.*|` + strings.Join(LegacyKeys(), "|") + `)$`: true},
 		"additionalProperties": false,
 	}
@@ -55,7 +56,7 @@ func describeField(f field) Schema {
 func describeType(f field, t reflect.Type) Schema {
 	switch {
 	case t == nodeType && f.Tag.Get("items") != "":
-		return Schema{"type": "array", "items": Ref(f.Tag.Get("items"))}
+		return Schema{"type": orNull("array"), "items": Ref(f.Tag.Get("items"))}
 	case t == nodeType && f.Tag.Get("schema") != "":
 		return Ref(f.Tag.Get("schema"))
 	case t == nodeType:
@@ -66,20 +67,25 @@ func describeType(f field, t reflect.Type) Schema {
 		item := describeType(f, t.Elem())
 		return Schema{"anyOf": []Schema{{"type": "array", "items": item}, item}}
 	case t.Kind() == reflect.Map:
-		return Schema{"type": "object", "additionalProperties": describeType(f, t.Elem())}
+		return Schema{"type": orNull("object"), "additionalProperties": describeType(f, t.Elem())}
 	case f.choices() != nil:
 		return Choice(f.choices())
 	case t.Kind() == reflect.String:
-		return Schema{"type": []string{"string", "number"}}
+		return Schema{"type": orNull("string", "number")}
 	case t.Kind() == reflect.Bool:
-		return Schema{"type": []string{"boolean", "string"}}
+		return Schema{"type": orNull("boolean", "string")}
 	case t == durationType || t.Kind() == reflect.Float64:
-		return Schema{"type": []string{"number", "string"}}
+		return Schema{"type": orNull("number", "string")}
 	}
-	return Schema{"type": []string{"integer", "string"}}
+	return Schema{"type": orNull("integer", "string")}
 }
 
-// Choice is one of some words, or empty, or a variable.
+func orNull(types ...string) []string { return append(types, "null") }
+
+var letter = regexp.MustCompile(`[a-z]`)
+
+// Choice is one of some words in any case, or empty, or a variable.
 func Choice(words []string) Schema {
-	return Schema{"anyOf": []Schema{{"enum": words}, {"type": "string", "pattern": `^$|\$\{`}}}
+	anyCase := letter.ReplaceAllStringFunc(strings.Join(words, "|"), func(lower string) string { return "[" + lower + strings.ToUpper(lower) + "]" })
+	return Schema{"anyOf": []Schema{{"enum": words}, {"type": orNull("string"), "pattern": `^(` + anyCase + `)?$|\$\{`}}}
 }

@@ -1,0 +1,84 @@
+package jobs_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestAMappingOrSelectorIsInheritedWholeOrNotAtAll(t *testing.T) {
+	r := newRig(t)
+	r.db.Put("doc", `"a":1,"b":2,"secret":3`)
+	r.write("default.json", `{"output_format":"json","mapping":{"s":"$.secret"}}`)
+	const own = `"changes_feed":{"selector":{"b":2}},"mapping":{"output_format":"json","mapping":{"b":"$.b"}}`
+	for name, defaults := range map[string]string{
+		"inline": `"output":{"mode":"stdout"},"mapping":{"output_format":"json","mapping":{"s":"$.secret"}}`,
+		"file":   `"output":{"mode":"stdout","mapping_file":"default.json"}`,
+	} {
+		require.NoError(t, r.catchUp(`{`+gateway+defaults+`,"changes_feed":{"selector":{"a":5}},"pipelines":[{"name":"`+name+`",`+own+`}]}`))
+	}
+	require.Equal(t, 2, strings.Count(r.stdout.String(), `{"b":2}`), r.stdout.String())
+}
+
+func TestAPipelinesOwnKeyBeatsADefaultInAnySpellingOrPlace(t *testing.T) {
+	r, hook := newRig(t), newHook(t)
+	r.db.Put("doc", `"a":1`)
+	for _, text := range []string{
+		`"output":{"mode":"postgres","host":"h","username":"a","retry":{"backoff_base_seconds":2}},"pipelines":[{"output":{"user":"b","retry":{"backoff":1}}}]`,
+		`"output":{"mode":"postgres","host":"h"},"pipelines":[{"output":{"mode":"stdout"}}]`,
+	} {
+		_, err := r.load(`{` + gateway + text + `}`)
+		require.NoError(t, err, text)
+	}
+	require.NoError(t, r.catchUp(`{`+gateway+`"output":{"mode":"http","http":{"target_url":"`+hook.URL+`/default"}},"pipelines":[{"output":{"target_url":"`+hook.URL+`/own"}}]}`))
+	require.Equal(t, []string{"PUT /own/doc"}, hook.seen())
+}
+
+func TestAnEmptyHostIsLoopback(t *testing.T) {
+	t.Setenv("EMPTY", "")
+	f, err := newRig(t).load(`{"metrics":{"enabled":true,"host":""},"admin_ui":{"enabled":true,"host":"${EMPTY}"}}`)
+	require.NoError(t, err)
+	require.Equal(t, []string{"127.0.0.1:9090", "127.0.0.1:8080"}, []string{f.Metrics, f.AdminUI})
+}
+
+func TestAttachmentsReuseAnOutputBlockThatIsNotTheMode(t *testing.T) {
+	f, err := newRig(t).load(`{` + gateway + `"output":{"mode":"stdout","filesystem":{"base_path":"files"}},"attachments":{"enabled":true,"destination":{"type":"filesystem"}}}`)
+	require.NoError(t, err)
+	require.Empty(t, f.Warnings)
+}
+
+func TestKeysThatOthersOverrideDrawAWarning(t *testing.T) {
+	const files = `"mode":"filesystem","base_path":"out"`
+	for text, want := range map[string]string{
+		`"output":{` + files + `,"batch":{"enabled":true}},"processing":{"sequential":true}`:           "an object for each change: output.batch",
+		`"output":{` + files + `,"batch":{"enabled":true,"max_docs":9}},"processing":{"batch_size":5}`: "comes first: output.batch.max_docs",
+		`"output":{` + files + `,"filesystem":{"base_path":"other"}}`:                                  "has them too: output.base_path",
+		`"output":{` + files + `,"max_retries":4,"retry":{"max_retries":5}}`:                           "has them too: output.retry.max_retries",
+		`"output":{"mode":"stdout"},"auth":{"username":"a","password":"${PASSWORD:-fallback}"}`:        "auth.password: only ${NAME} is a variable",
+	} {
+		f, err := newRig(t).load(`{` + gateway + text + `}`)
+		require.NoError(t, err, text)
+		require.Contains(t, strings.Join(f.Warnings, "\n"), want)
+	}
+}
+
+func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
+	const job = gateway + `"output":{"mode":"stdout"},`
+	for text, want := range map[string]string{
+		job + `"metric":{}`:                                                                      "the nearest is metrics",
+		job + `"state":{"url":"host=h password=pw"}`:                                             "state.url: it must be the path of a SQLite file",
+		job + `"state":{"url":":memory:"}`:                                                       "state.url: it must be the path of a SQLite file",
+		job + `"state":{"url":"mysql://h/db"}`:                                                   "state.url: it must be the path of a SQLite file",
+		job + `"state":{"url":"../state.db"},"api":{"folder":"."}`:                               "api.folder: it holds this file",
+		job + `"metrics":{"enabled":true,"port":8080},"admin_ui":{"enabled":true}`:               "admin_ui has the same one",
+		gateway + `"output":{"mode":"sqlite","url":"sqlite:///a.db"}`:                            "output.url: it must be a path",
+		gateway + `"output":{"mode":"stdout","dead_letter_path":"."}`:                            "it must name a file",
+		gateway + `"output":{"mode":"stdout","dead_letter_path":"a"},"checkpoint":{"file":"a"}`:  "give each a file of its own",
+		gateway + `"output":{"mode":"sqlite","sqlite":{"path":"a.db"},"sqlite":{"path":"b.db"}}`: "output.sqlite: the key is given twice",
+		job + `"attachments":{"enabled":true,"post_process":{"action":"delete_attachments"},"destination":{"type":"filesystem","filesystem":{"base_path":"f","dir_template":"{doc_id}"}}}`: "dir_template needs",
+	} {
+		_, err := newRig(t).load(`{` + text + `}`)
+		require.ErrorContains(t, err, want, text)
+	}
+}

@@ -1,0 +1,40 @@
+package config
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"path/filepath"
+	"regexp"
+
+	"github.com/couchflow/couchflow/jobs/internal/settings"
+)
+
+// Places say what a job's checkpoint stands for. They are stored, so neither their
+// names nor their values may change.
+type Places struct {
+	// Checkpoint tells apart those that one id may have.
+	Checkpoint string `json:"-"`
+	// File is the name of the config file, if there is one.
+	File string `json:"file"`
+	// Destination is a digest of where the output is, without its secrets.
+	Destination string `json:"destination"`
+	// Letters is the file of the dead letters, unless they are in the state.
+	Letters string `json:"letters"`
+}
+
+var placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|container|account_name|key_prefix|\w+_url|\w+_template)$`)
+
+func (d *draft) buildPlaces() {
+	p, c := &d.job.Places, d.job.checkpoint
+	if p.Checkpoint = fmt.Sprintf("%q %s %q %q", d.job.ID, c.Store, c.File, c.ClientID); d.Reader.File != "" {
+		p.File = filepath.Base(d.Reader.File)
+	}
+	values := map[string]string{"mode": d.job.Output}
+	for _, n := range d.outputNode.Children {
+		if placeKey.MatchString(n.Name) && n.Given() {
+			text, _ := d.Text(n)
+			values[n.Name] = Secrets{}.masked(&settings.Node{Name: n.Name, Text: text}, false)
+		}
+	}
+	p.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
+}
