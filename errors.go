@@ -55,7 +55,7 @@ func mark(c classified) error {
 	if c.error == nil {
 		return nil
 	}
-	return &c
+	return new(c) // Unlike &c, this costs nothing for nil, which it is for every change read.
 }
 
 // marksOf returns the outermost marks on err, or only the fallback class.

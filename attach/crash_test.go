@@ -3,9 +3,7 @@ package attach_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -32,9 +30,6 @@ func TestMain(m *testing.M) {
 	if args := testenv.ChildArgs(); args != nil {
 		w := worker{args[0], args[1], args[2], args[3], args[4], args[5], args[6]}
 		_, err := w.catchUp(context.Background())
-		if err == nil && w.stopAt == "the end" {
-			w.reach(w.stopAt)
-		}
 		testenv.ChildFailed(errors.Join(err, errors.New("it never reached "+w.stopAt)))
 	}
 	m.Run()
@@ -50,7 +45,6 @@ func (w worker) start(t testing.TB) (kill func()) {
 
 func (w worker) reach(step string) {
 	if step == w.stopAt {
-		_ = os.WriteFile(filepath.Join(w.state, "pid"), fmt.Append(nil, os.Getpid()), 0o600)
 		testenv.ChildReady()
 		select {}
 	}

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testproc"
 )
 
 const childVariable = "COUCHFLOW_TEST_CHILD"
@@ -44,13 +46,9 @@ func ChildCommand(t testing.TB, args ...string) *exec.Cmd {
 
 // PeakMiB returns the most memory that a process has had resident. It needs Linux.
 func PeakMiB(t testing.TB, pid int) float64 {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	peak, err := testproc.PeakMiB(pid)
 	require.NoError(t, err)
-	var kib float64
-	_, line, _ := strings.Cut(string(status), "VmHWM:")
-	_, err = fmt.Sscan(line, &kib)
-	require.NoError(t, err)
-	return kib / 1024
+	return peak
 }
 
 // StartChild runs the test binary as a child, until that calls ChildReady. kill

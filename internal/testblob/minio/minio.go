@@ -30,7 +30,13 @@ type Bucket struct {
 // NewBucket creates one, or skips the test.
 func NewBucket(t testing.TB) *Bucket {
 	t.Helper()
-	cfg := s3blob.Config{Bucket: testenv.BucketName(), Endpoint: testenv.Shared(t, testserver.MinIO), AccessKeyID: testserver.MinIOKey, SecretAccessKey: testserver.MinIOSecret}
+	return NewBucketAt(t, testenv.Shared(t, testserver.MinIO))
+}
+
+// NewBucketAt creates one on any server.
+func NewBucketAt(t testing.TB, endpoint string) *Bucket {
+	t.Helper()
+	cfg := s3blob.Config{Bucket: testenv.BucketName(), Endpoint: endpoint, AccessKeyID: testserver.MinIOKey, SecretAccessKey: testserver.MinIOSecret}
 	b := &Bucket{cfg, s3.New(s3.Options{
 		Region: "us-east-1", BaseEndpoint: &cfg.Endpoint, UsePathStyle: true, Credentials: credentials.NewStaticCredentialsProvider(cfg.AccessKeyID, cfg.SecretAccessKey, ""),
 	})}
@@ -55,16 +61,22 @@ func (b *Bucket) Read(ctx context.Context, key string) ([]byte, error) {
 	return io.ReadAll(out.Body)
 }
 
-// Keys lists the objects.
+// Keys lists the objects' keys.
 func (b *Bucket) Keys(t testing.TB) (keys []string) {
+	for _, o := range b.Objects(t) {
+		keys = append(keys, *o.Key)
+	}
+	return keys
+}
+
+// Objects lists the objects.
+func (b *Bucket) Objects(t testing.TB) (objects []types.Object) {
 	for pages := s3.NewListObjectsV2Paginator(b.Admin, &s3.ListObjectsV2Input{Bucket: &b.Config.Bucket}); pages.HasMorePages(); {
 		page, err := pages.NextPage(t.Context())
 		require.NoError(t, err)
-		for _, o := range page.Contents {
-			keys = append(keys, *o.Key)
-		}
+		objects = append(objects, page.Contents...)
 	}
-	return keys
+	return objects
 }
 
 // Leftovers is for blobtest. MinIO lists uploads only by their key, and these are
