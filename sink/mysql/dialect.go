@@ -102,7 +102,7 @@ func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string
 	}
 	switch s.Verb {
 	case sqlsink.Delete:
-		return "DELETE " + s.Table + " FROM " + hinted.Table + " WHERE " + condition
+		return deleteFrom(s) + " WHERE " + condition
 	case sqlsink.Select:
 		condition += " FOR UPDATE"
 	}
@@ -115,6 +115,16 @@ func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string
 		}
 		return "CAST(" + c.Quoted + " AS CHAR)"
 	}))
+}
+
+// deleteFrom forces the index in each server's way. MariaDB takes FORCE INDEX only in
+// the form for several tables, in which MySQL scans all the same while its statistics
+// are stale, as they are during a first load.
+func deleteFrom(s *sqlsink.Statement) string {
+	if s.Index == "" || strings.Contains(s.Table+s.Index, "*/") {
+		return "DELETE FROM " + s.Table
+	}
+	return fmt.Sprintf("DELETE /*+ INDEX(%[1]s %[2]s) */ /*M! %[1]s */ FROM %[1]s /*M! FORCE INDEX (%[2]s) */", s.Table, s.Index)
 }
 
 func bind(c *sqlsink.Column, text string) any {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/mysql"
 )
 
@@ -176,4 +178,27 @@ func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {
 		require.NotContains(t, err.Error(), "hunter2")
 	}
 	newSink(t, mysql.Config{URL: "u:p@ss@tcp(127.0.0.1:1)/db?parseTime=true"})
+}
+
+func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
+	eachServer(t, func(t *testing.T, address string) {
+		set, err := mapping.Load("../../examples/tables/orders.json")
+		require.NoError(t, err)
+		sink := newSink(t, mysql.Config{URL: address, Mapping: set, CreateTables: true})
+		sink.DB().SetMaxOpenConns(1) // The count of rows scanned is the connection's.
+		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+		testenv.Exec(t, sink.DB(), "ALTER TABLE order_items STATS_AUTO_RECALC = 0")
+		orders := testenv.Orders(4010)
+		for batch := range slices.Chunk(orders[:4000], 1000) {
+			require.NoError(t, sink.Write(t.Context(), testenv.Batch(batch...)))
+		}
+
+		scanned := func() (rows int) {
+			require.NoError(t, sink.DB().QueryRowContext(t.Context(), "SHOW SESSION STATUS LIKE 'Handler_read_rnd_next'").Scan(new(string), &rows))
+			return rows
+		}
+		before := scanned()
+		require.NoError(t, sink.Write(t.Context(), testenv.Batch(orders[3990:]...)))
+		require.Less(t, scanned()-before, 1000)
+	})
 }
