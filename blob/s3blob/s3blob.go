@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 
@@ -82,7 +83,7 @@ func parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 		Max: 10_000,
 		Whole: func(ctx context.Context, data []byte) error {
 			in.Body, in.ContentMD5 = bytes.NewReader(data), digest(data)
-			_, err := client.PutObject(ctx, &in)
+			_, err := client.PutObject(ctx, &in, unsignedPayload)
 			return classify(ctx, err)
 		},
 		Begin: func(ctx context.Context) error {
@@ -97,7 +98,7 @@ func parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 		},
 		Send: func(ctx context.Context, number int, data []byte) error {
 			part := new(int32(number))
-			out, err := client.UploadPart(ctx, &s3.UploadPartInput{Bucket: in.Bucket, Key: in.Key, UploadId: upload, PartNumber: part, Body: bytes.NewReader(data), ContentMD5: digest(data)})
+			out, err := client.UploadPart(ctx, &s3.UploadPartInput{Bucket: in.Bucket, Key: in.Key, UploadId: upload, PartNumber: part, Body: bytes.NewReader(data), ContentMD5: digest(data)}, unsignedPayload)
 			if err == nil {
 				mu.Lock()
 				defer mu.Unlock()
@@ -123,6 +124,12 @@ func parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 func digest(data []byte) *string {
 	sum := md5.Sum(data)
 	return new(base64.StdEncoding.EncodeToString(sum[:]))
+}
+
+// unsignedPayload is what the SDK does over TLS. Without that it would hash each body
+// once more, though the signature already covers its digest.
+func unsignedPayload(o *s3.Options) {
+	o.APIOptions = append(o.APIOptions, v4.SwapComputePayloadSHA256ForUnsignedPayloadMiddleware)
 }
 
 func optional(text string) *string {

@@ -222,3 +222,18 @@ func BenchmarkPutLarge(b *testing.B) {
 		require.NoError(b, store.Put(b.Context(), blob.Object{Key: "a", Body: io.LimitReader(rand.NewChaCha8([32]byte{}), size)}))
 	}
 }
+
+func TestABodyDamagedOnTheWayIsRefused(t *testing.T) {
+	cfg := minio.NewBucket(t).Config
+	cfg.Endpoint = testenv.Proxy(t, cfg.Endpoint, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.Method == http.MethodPut {
+			body, _ := io.ReadAll(r.Body)
+			body[0]++
+			r.Body = io.NopCloser(bytes.NewReader(body))
+		}
+		server.ServeHTTP(w, r)
+	})
+	for _, size := range []int{1, 9 << 20} {
+		require.ErrorContains(t, put(t, cfg, size), "BadDigest")
+	}
+}
