@@ -148,7 +148,7 @@ func (p *plan) evaluateDocument(d *draft) error {
 		return errors.New("the body is not valid JSON")
 	}
 	values := make([]string, len(t.Columns))
-	values[len(values)-2], values[len(values)-1] = jsonpath.Quote(d.Rev), string(d.Doc)
+	values[len(values)-2], values[len(values)-1] = jsonpath.Quote(d.Rev), jsonpath.TextOf(d.Doc)
 	d.mapped = append(d.mapped, rowmap.Row{Table: t.Table, Values: values})
 	return nil
 }

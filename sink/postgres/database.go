@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -25,7 +26,15 @@ const durableCommit = `SELECT set_config('synchronous_commit', 'on', true) WHERE
 
 // A database uses only unnamed statements, which suit any pooler whatever mode
 // the caller's pool is in.
-type database struct{ pool *pgxpool.Pool }
+type database struct {
+	pool *pgxpool.Pool
+	// buffers holds *[]byte, to encode rows in.
+	buffers *sync.Pool
+}
+
+func newDatabase(pool *pgxpool.Pool) database {
+	return database{pool, &sync.Pool{New: func() any { return new([]byte) }}}
+}
 
 func (d database) Vet(ctx context.Context) error {
 	return d.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
@@ -70,7 +79,7 @@ func (d database) Probe(ctx context.Context, s *sqlsink.Statement) error {
 func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) error {
 	// The pool drops a connection whose rollback failed.
 	return d.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		tx := &transaction{conn: conn.Conn().PgConn()}
+		tx := &transaction{conn: conn.Conn().PgConn(), buffers: d.buffers}
 		tx.queue("BEGIN", nil, nil)
 		tx.queue(durableCommit, nil, nil)
 		err := work(tx)
@@ -89,9 +98,10 @@ func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) err
 
 // A transaction sends its statements together, in as few round trips as it can.
 type transaction struct {
-	conn   *pgconn.PgConn
-	batch  pgconn.Batch
-	queued []*sqlsink.Statement // nil for those of its own
+	conn    *pgconn.PgConn
+	buffers *sync.Pool
+	batch   pgconn.Batch
+	queued  []*sqlsink.Statement // nil for those of its own
 }
 
 func (t *transaction) queue(text string, s *sqlsink.Statement, arrays [][]byte) {
@@ -104,12 +114,18 @@ func (t *transaction) queue(text string, s *sqlsink.Statement, arrays [][]byte) 
 }
 
 func (t *transaction) Exec(_ context.Context, s *sqlsink.Statement, rows sqlsink.Rows) error {
-	t.queue(spell(s), s, arraysOf(s, rows))
+	buffer := t.buffers.Get().(*[]byte)
+	defer t.buffers.Put(buffer) // The batch has a copy.
+	var arrays [][]byte
+	arrays, *buffer = arraysOf(*buffer, s, rows)
+	t.queue(spell(s), s, arrays)
 	return nil
 }
 
 func (t *transaction) Select(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) (sqlsink.Rows, error) {
-	t.queue(spell(s), s, arraysOf(s, rows))
+	if err := t.Exec(ctx, s, rows); err != nil {
+		return nil, err
+	}
 	return t.flush(ctx)
 }
 
@@ -137,30 +153,33 @@ func blameValue(s *sqlsink.Statement, err error) error {
 	return err
 }
 
-// arraysOf returns each column of the rows as an array in the binary format.
-// pgx would encode them by reflection, a value at a time.
-func arraysOf(s *sqlsink.Statement, rows sqlsink.Rows) [][]byte {
-	arrays := make([][]byte, len(rows[0]))
-	for i := range arrays {
-		size, element := 20, pgtype.TextOID
+// arraysOf returns each column of the rows as an array in the binary format, all in
+// one buffer. pgx would encode them by reflection, a value at a time.
+func arraysOf(buffer []byte, s *sqlsink.Statement, rows sqlsink.Rows) (arrays [][]byte, _ []byte) {
+	const headerSize, lengthSize = 20, 4
+	size := headerSize * len(rows[0])
+	for _, row := range rows {
+		for _, value := range row {
+			size += lengthSize + len(value.String)
+		}
+	}
+	buffer = slices.Grow(buffer[:0], size)
+	for i := range rows[0] {
+		start, element := len(buffer), pgtype.TextOID
 		if s.Columns[i].Type.Variant == "bytea" {
 			element = pgtype.ByteaOID
 		}
-		for _, row := range rows {
-			size += 4 + len(row[i].String)
-		}
-		array := make([]byte, 0, size)
 		for _, word := range []int{1, 1, element, len(rows), 1} { // dimensions, has NULLs, type, length, first index
-			array = binary.BigEndian.AppendUint32(array, uint32(word))
+			buffer = binary.BigEndian.AppendUint32(buffer, uint32(word))
 		}
 		for _, row := range rows {
 			if value := row[i]; value.Valid {
-				array = append(binary.BigEndian.AppendUint32(array, uint32(len(value.String))), value.String...)
+				buffer = append(binary.BigEndian.AppendUint32(buffer, uint32(len(value.String))), value.String...)
 			} else {
-				array = binary.BigEndian.AppendUint32(array, math.MaxUint32)
+				buffer = binary.BigEndian.AppendUint32(buffer, math.MaxUint32)
 			}
 		}
-		arrays[i] = array
+		arrays = append(arrays, buffer[start:])
 	}
-	return arrays
+	return arrays, buffer
 }

@@ -44,7 +44,7 @@ var _ interface {
 // in cfg together.
 func New(cfg Config) (*Sink, error) {
 	pool, poolErr := cfg.pool()
-	writer, err := sqlsink.New(dialect(), database{pool}, cfg.options())
+	writer, err := sqlsink.New(dialect(), newDatabase(pool), cfg.options())
 	if err = errors.Join(poolErr, err); err != nil {
 		if pool != nil && cfg.Pool == nil {
 			pool.Close()

@@ -18,6 +18,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // Features describes the server. With ReadAttachments, ReadDocument and
@@ -159,11 +160,11 @@ func (d *download) readDocument(contentType string, body io.Reader) (err error) 
 		return err
 	}
 	if gjson.GetBytes(doc, "_id").Str != d.query.ID {
-		return absence(textOf(doc))
+		return absence(jsonpath.TextOf(doc))
 	}
 	var following []string
 	encodings := map[string]string{}
-	for name, stub := range member(textOf(doc), "_attachments").ForEach {
+	for name, stub := range member(jsonpath.TextOf(doc), "_attachments").ForEach {
 		encodings[name.Str] = stub.Get("encoding").Str
 		if data := stub.Get("data"); stub.Get("follows").Bool() {
 			following = append(following, name.Str)

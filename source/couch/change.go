@@ -112,7 +112,7 @@ func setBody(c *couchflow.Change, doc string) bool {
 	if rev == "" {
 		return false
 	}
-	c.Rev, c.Doc = strings.Clone(rev), bytesOf(doc)
+	c.Rev, c.Doc = strings.Clone(rev), jsonpath.BytesOf(doc)
 	if member(doc, "_removed").Type == gjson.True {
 		c.Op = couchflow.Remove
 	}
@@ -162,7 +162,7 @@ func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
 
 // checkDepth protects the recursive parsers of later stages.
 func checkDepth(doc []byte) error {
-	if jsonpath.DeeperThan(textOf(doc), maxDepth) {
+	if jsonpath.DeeperThan(jsonpath.TextOf(doc), maxDepth) {
 		return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))
 	}
 	return nil

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // fillBodies fetches bodies that the feed left out, until they make a page, and
@@ -153,7 +154,7 @@ func eachPart(contentType string, body io.Reader, found func(doc string) bool) e
 			return notEOF(err)
 		}
 		doc, err := readAtMost(part, maxRowBytes)
-		if err != nil || !found(textOf(doc)) {
+		if err != nil || !found(jsonpath.TextOf(doc)) {
 			return err
 		}
 	}
@@ -201,7 +202,7 @@ func (s *Source) getDocument(ctx context.Context, id string, query url.Values) (
 	r := get(s.path(s.dialect.Load().files.path(id)))
 	r.query = query
 	doc, err := s.client.read(ctx, r, maxRowBytes)
-	switch text := strings.TrimSpace(textOf(doc)); {
+	switch text := strings.TrimSpace(jsonpath.TextOf(doc)); {
 	case hasStatus(err, http.StatusNotFound):
 		return "", nil
 	case err == nil && gjson.Get(text, "_id").Str != id: // Servers differ in how they unescape.

@@ -3,7 +3,8 @@ package couch
 import (
 	"errors"
 	"io"
-	"unsafe"
+
+	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // maxRowBytes is far above the 8 MB that CouchDB allows a document by default,
@@ -26,7 +27,7 @@ func newWindow(r io.Reader, size, maxSize int) window {
 }
 
 // text returns the unread bytes without copying them.
-func (w *window) text() string { return textOf(w.unread) }
+func (w *window) text() string { return jsonpath.TextOf(w.unread) }
 
 func (w *window) skip(n int) { w.unread = w.unread[n:] }
 
@@ -57,9 +58,3 @@ func (w *window) read() ([]byte, error) {
 	}
 	return w.unread[had:], err
 }
-
-// textOf and bytesOf convert without copying, so data must never change.
-// Appending to the result of bytesOf copies.
-func textOf(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
-
-func bytesOf(text string) []byte { return unsafe.Slice(unsafe.StringData(text), len(text)) }

@@ -50,8 +50,8 @@ func (s *Source) readAnnotated(ctx context.Context, id string) (string, error) {
 	switch {
 	case err != nil || doc == "" || member(doc, "_deleted").Bool() || member(doc, "_removed").Bool():
 		return "", err
-	case checkDepth(bytesOf(doc)) != nil:
-		return "", checkDepth(bytesOf(doc))
+	case checkDepth(jsonpath.BytesOf(doc)) != nil:
+		return "", checkDepth(jsonpath.BytesOf(doc))
 	case !gjson.Valid(doc): // What is written back must be whole.
 		return "", fmt.Errorf("couch: the body of %q came damaged", id)
 	}
