@@ -5,12 +5,25 @@ GOLANGCI_LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 # For example: make test PACKAGES=./sink/... TESTFLAGS='-run Conformance -v'
 PACKAGES ?= ./...
 TESTFLAGS ?=
+# For example: make bench BENCH='table|mapped' BENCHFLAGS='-rounds 5'
+BENCH ?= .
+BENCHFLAGS ?=
+SOAKFLAGS ?= -for 10m
 
-.PHONY: test lint
+WITH_SERVERS := go run ./internal/testserver/withservers
+
+.PHONY: test bench soak lint
 
 # Runs every test with the race detector, against real servers.
 test:
-	go run ./internal/testserver/withservers go test -race -count=1 -timeout=30m $(TESTFLAGS) $(PACKAGES)
+	$(WITH_SERVERS) go test -race -count=1 -timeout=30m $(TESTFLAGS) $(PACKAGES)
+
+# docs/performance.md describes these two.
+bench:
+	$(WITH_SERVERS) go test ./internal/testbench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
+
+soak:
+	$(WITH_SERVERS) go test ./internal/testsoak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
 
 # The import rules are in .golangci.yml, under depguard.
 lint: $(GOLANGCI_LINT)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/couchflow/couchflow/internal/testbench"
 	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testenv"
 )
 
 var (
@@ -65,10 +66,7 @@ func newSuite(t testing.TB, orders, rounds int) *suite {
 		t.Skip("needs Linux, to read CPU time and memory")
 	}
 	require.True(t, orders >= 100 && rounds >= 1, "there must be at least 100 orders and one round")
-	s := &suite{orders: orders, rounds: rounds, program: filepath.Join(t.TempDir(), "contender"), peer: peer{*peerCommand, *peerRows}}
-	output, err := exec.CommandContext(t.Context(), "go", "build", "-o", s.program, "./contender").CombinedOutput()
-	require.NoError(t, err, "%s", output)
-	return s
+	return &suite{orders: orders, rounds: rounds, program: testenv.Build(t, "./contender"), peer: peer{*peerCommand, *peerRows}}
 }
 
 // A contender does its work once on a new destination, and checks the outcome.

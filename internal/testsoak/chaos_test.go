@@ -1,0 +1,80 @@
+package testsoak_test
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A fault returns once it is over, without waiting for the worker to get over it.
+type fault struct {
+	name string
+	do   func()
+}
+
+type chaos struct {
+	t      *testing.T
+	worker *worker
+	random *rand.Rand
+	done   map[string]int
+	total  int
+}
+
+// inject does the nth of a series, which has each fault once in each round.
+func (c *chaos) inject(faults []fault, n int) {
+	if n%len(faults) == 0 {
+		c.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+	}
+	f := faults[n%len(faults)]
+	c.lapse(0, 500)
+	f.do()
+	c.total++
+	c.done[f.name]++
+	c.worker.requireNoHalt("after " + f.name)
+}
+
+// lapse lets some milliseconds go by. They are a part of the fault, and wait for nothing.
+func (c *chaos) lapse(least, most int) {
+	<-time.After(time.Duration(least+c.random.IntN(most-least)) * time.Millisecond)
+}
+
+func (c *chaos) workerFaults() []fault {
+	w := c.worker
+	kill := fault{"kill the worker", func() { w.kill(); w.start() }}
+	return []fault{kill, kill, kill, kill, {"stop the worker", func() { w.stop(); w.start() }}}
+}
+
+func (c *chaos) serverFaults(site *site) (faults []fault) {
+	for _, s := range site.servers() {
+		l := s.link
+		faults = append(faults,
+			fault{"crash " + s.name, func() {
+				s.Crash()
+				require.NoError(c.t, s.Resume(c.t.Context()))
+			}},
+			fault{"cut " + s.name, l.cut},
+			fault{"tear " + s.name, func() { // Each cut is in the middle of a message.
+				for range 5 {
+					l.cutIn.Store(1 + c.random.Int64N(4000))
+					c.lapse(20, 100)
+				}
+				l.cutIn.Store(0)
+			}},
+			fault{"stall " + s.name, func() { // Some outlast the worker's patience.
+				l.flow.Lock()
+				defer l.flow.Unlock()
+				if c.lapse(100, 1600); c.random.IntN(2) == 0 {
+					l.cut()
+				}
+			}},
+			fault{"slow " + s.name, func() {
+				l.isSlow.Store(true)
+				c.lapse(200, 800)
+				l.isSlow.Store(false)
+			}},
+		)
+	}
+	return faults
+}
