@@ -185,7 +185,6 @@ func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
 		set, err := mapping.Load("../../examples/tables/orders.json")
 		require.NoError(t, err)
 		sink := newSink(t, mysql.Config{URL: address, Mapping: set, CreateTables: true})
-		sink.DB().SetMaxOpenConns(1) // The count of rows scanned is the connection's.
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 		testenv.Exec(t, sink.DB(), "ALTER TABLE order_items STATS_AUTO_RECALC = 0")
 		orders := testenv.Orders(4010)
@@ -193,6 +192,9 @@ func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
 			require.NoError(t, sink.Write(t.Context(), testenv.Batch(batch...)))
 		}
 
+		// A new connection opens the table anew, and so takes its rows for those of one order.
+		sink = newSink(t, mysql.Config{URL: address, Mapping: set})
+		sink.DB().SetMaxOpenConns(1) // The count of rows scanned is the connection's.
 		scanned := func() (rows int) {
 			require.NoError(t, sink.DB().QueryRowContext(t.Context(), "SHOW SESSION STATUS LIKE 'Handler_read_rnd_next'").Scan(new(string), &rows))
 			return rows
