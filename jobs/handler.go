@@ -169,11 +169,12 @@ func (c *call) body() (*settings.Node, error) {
 		return nil, invalid("the body could not be read: %w", err)
 	}
 	n, err := settings.Parse("", data)
-	if err != nil {
+	switch {
+	case err != nil:
 		return nil, invalid("%w", err)
-	} else if n.Kind != '{' {
+	case n.Kind != '{':
 		return nil, invalid("the body must be a JSON object")
-	} else if hasHugeObject(n) {
+	case hasHugeObject(n):
 		return nil, invalid("an object has more than %d members", maxMembers)
 	}
 	var r settings.Reader

@@ -83,6 +83,6 @@ func (p peer) run(t testing.TB, f feed) (result testbench.Result) {
 	require.NoError(t, err)
 	result.PeakMiB = testenv.PeakMiB(t, cmd.Process.Pid)
 	require.NoError(t, cmd.Process.Kill())
-	<-ended
+	require.Error(t, <-ended, "it was killed")
 	return result
 }

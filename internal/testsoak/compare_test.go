@@ -20,7 +20,8 @@ import (
 // awaitEqual waits until every destination equals the source, and says how much that is.
 // A job's longest wait for a restart is a minute.
 func (s *site) awaitEqual(w *worker) string {
-	for tick, deadline := time.Tick(time.Second), time.Now().Add(5*time.Minute); ; <-tick {
+	const patience = 30 // comparisons, while no job has anything to do
+	for tick, deadline, tries := time.Tick(time.Second), time.Now().Add(5*time.Minute), 0; ; <-tick {
 		isBusy := false
 		for _, state := range w.requireNoHalt("while catching up") {
 			isBusy = isBusy || state.Get("phase").Str != "following" || state.Get("pending").Int() > 0
@@ -32,7 +33,7 @@ func (s *site) awaitEqual(w *worker) string {
 		summary, differences := s.compare()
 		if len(differences) == 0 {
 			return summary
-		} else if isLate {
+		} else if tries++; isLate || tries > patience {
 			s.t.Fatalf("%d differences, among them:\n%s", len(differences), strings.Join(differences[:min(len(differences), 10)], "\n"))
 		}
 	}

@@ -54,7 +54,7 @@ func (l *link) carry(from, to net.Conn) {
 	for buffer := make([]byte, 16<<10); ; {
 		n, err := from.Read(buffer)
 		l.flow.RLock()
-		l.flow.RUnlock() //nolint:staticcheck,gocritic // It only waits.
+		l.flow.RUnlock() //nolint:staticcheck // It only waits.
 		if l.isSlow.Load() {
 			<-time.After(20*time.Millisecond + time.Duration(n)*time.Second/200_000)
 		}

@@ -87,7 +87,7 @@ func (w *worker) start() {
 
 func (w *worker) kill() {
 	require.NoError(w.t, w.cmd.Process.Kill())
-	<-w.ended
+	require.Error(w.t, <-w.ended, "it was killed")
 }
 
 func (w *worker) stop() {

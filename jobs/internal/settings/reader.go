@@ -210,7 +210,7 @@ func (r *Reader) path(n *Node, text string, f field) string {
 	switch top, _ := r.Locate("."); {
 	case err != nil:
 	case IsNoPath(text):
-		err = errors.New("it must be a path, not a URL or :memory:")
+		err = errors.New("it must be a path, and neither :memory: nor a URL")
 	case f.is("file"):
 		_, err = os.Stat(path)
 	case f.is("path") && path == top: // The files beside it would be outside.
