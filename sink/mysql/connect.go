@@ -28,6 +28,8 @@ func newConnector(address string) (driver.Connector, error) {
 	// Outside strict mode the server cuts and rounds values in silence.
 	config.Params["sql_mode"] = "'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
 	config.Params["time_zone"] = "'+00:00'"
+	// A transaction whose client is cut off without a word would keep its locks for 8 hours.
+	config.Params["wait_timeout"] = cmp.Or(config.Params["wait_timeout"], "300")
 	config.Timeout = cmp.Or(config.Timeout, 15*time.Second)
 	config.MaxAllowedPacket = 0 // The server's.
 	config.InterpolateParams = false

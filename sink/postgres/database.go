@@ -10,6 +10,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -23,6 +24,12 @@ import (
 
 // durableCommit leaves the stricter settings as they are.
 const durableCommit = `SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'`
+
+// endInTime has the server end a transaction when we give up on it. One whose client is
+// cut off without a word would otherwise keep its rows locked for hours. The second
+// setting, which also covers a message that is cut short, came with PostgreSQL 17.
+const endInTime = `SELECT set_config(name, $1, true) FROM unnest('{idle_in_transaction_session_timeout,transaction_timeout}'::text[]) AS name
+	WHERE current_setting(name, true) = '0'`
 
 // A database uses only unnamed statements, which suit any pooler whatever mode
 // the caller's pool is in.
@@ -82,6 +89,10 @@ func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) err
 		tx := &transaction{conn: conn.Conn().PgConn(), buffers: d.buffers}
 		tx.queue("BEGIN", nil, nil)
 		tx.queue(durableCommit, nil, nil)
+		if deadline, ok := ctx.Deadline(); ok {
+			// A second later, so that the error is the client's own. The bytes of a text are its binary format.
+			tx.queue(endInTime, nil, [][]byte{fmt.Append(nil, min(max(time.Until(deadline).Milliseconds(), 0)+1000, math.MaxInt32))})
+		}
 		err := work(tx)
 		if err == nil {
 			_, err = tx.flush(ctx)

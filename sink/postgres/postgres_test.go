@@ -5,10 +5,13 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
@@ -174,4 +177,53 @@ func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {
 		require.ErrorContains(t, err, "longer than 63 bytes")
 		require.NotContains(t, err.Error(), "hunter2")
 	}
+}
+
+// A severed connection never passes on a COMMIT, or its own end.
+type severed struct {
+	net.Conn
+	isCut *atomic.Bool
+}
+
+func (c severed) Write(p []byte) (int, error) {
+	if bytes.Contains(p, []byte("COMMIT")) && bytes.HasPrefix(p, []byte("Q")) {
+		c.isCut.Store(true)
+	}
+	if c.isCut.Load() {
+		return len(p), nil
+	}
+	return c.Conn.Write(p)
+}
+
+func (severed) Close() error { return nil }
+
+func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
+	address, batch := testenv.Postgres(t), testenv.Batch(`{"_id":"a"}`)
+	healthy, err := postgres.New(postgres.Config{URL: address})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, healthy.Close()) }()
+	require.NoError(t, healthy.Start(t.Context(), couchflow.Env{}))
+
+	config, err := pgxpool.ParseConfig(address)
+	require.NoError(t, err)
+	var isCut atomic.Bool
+	config.ConnConfig.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		if err == nil {
+			t.Cleanup(func() { _ = conn.Close() })
+		}
+		return severed{conn, &isCut}, err
+	}
+	pool, err := pgxpool.NewWithConfig(t.Context(), config)
+	require.NoError(t, err)
+	t.Cleanup(pool.Close)
+	lost, err := postgres.New(postgres.Config{Pool: pool})
+	require.NoError(t, err)
+	write := func(sink couchflow.Sink, timeout time.Duration) error {
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
+		defer cancel()
+		return sink.Write(ctx, batch)
+	}
+	testenv.Eventually(t, "a write gets as far as its commit", func() bool { return write(lost, time.Second) != nil && isCut.Load() })
+	require.NoError(t, write(healthy, time.Minute))
 }
