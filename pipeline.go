@@ -91,29 +91,35 @@ func (p *Pipeline) Check(ctx context.Context) error {
 		}
 	}
 	if len(errs) == 0 {
-		if err := p.cfg.policies[StageSource].attempt(ctx, p.checkResumable); err != nil {
-			return &Error{Job: env.Job, Stage: StageSource, Attempts: 1, Err: err}
+		if stage, err := p.checkResumable(ctx); err != nil {
+			return &Error{Job: env.Job, Stage: stage, Attempts: 1, Err: err}
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (p *Pipeline) checkResumable(ctx context.Context) error {
+func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 	identifier, ok := unwrap.As[Identifier](p.cfg.source)
 	if !ok || p.cfg.startOver {
-		return nil
+		return "", nil
 	}
-	saved, err := p.cfg.checkpoints.Load(ctx, p.cfg.env.Job)
-	if errors.Is(err, ErrNoCheckpoint) || err == nil && saved.Position == "" {
-		return nil
-	} else if err != nil {
+	var saved Checkpoint
+	err := p.cfg.policies[StageCheckpoint].attempt(ctx, func(ctx context.Context) (err error) {
+		if saved, err = p.cfg.checkpoints.Load(ctx, p.cfg.env.Job); errors.Is(err, ErrNoCheckpoint) {
+			saved, err = Checkpoint{}, nil
+		}
 		return err
+	})
+	if err != nil || saved.Position == "" {
+		return StageCheckpoint, err
 	}
-	identity, err := identifier.Identify(ctx)
-	if err != nil {
-		return err
-	}
-	return saved.fits(identity)
+	return StageSource, p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) error {
+		identity, err := identifier.Identify(ctx)
+		if err != nil {
+			return err
+		}
+		return saved.fits(identity)
+	})
 }
 
 // Replay delivers the dead letters with the given keys again, or all of the

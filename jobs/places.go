@@ -44,10 +44,13 @@ func (m *Manager) checkPlaces(ctx context.Context, def *definition) (old config.
 	if old.Destination == now.Destination || store == nil {
 		return old, nil, nil
 	}
+	isOtherFile := old.File != now.File && old.File != "" && now.File != ""
 	switch saved, err := store.Load(ctx, def.id); {
 	case errors.Is(err, couchflow.ErrNoCheckpoint) || err == nil && saved.Position == "":
 		return old, nil, nil
-	case err == nil && old.File != now.File && old.File != "" && now.File != "":
+	case isOtherFile && err != nil:
+		return old, nil, err
+	case isOtherFile:
 		return old, nil, couchflow.Fatal(refuse(http.StatusConflict, "name_taken",
 			"its checkpoint is that of a job in %s, with the same id and another destination; give this job a name of its own, or if it is that job, run it once under the old file name", old.File))
 	}
@@ -56,6 +59,8 @@ func (m *Manager) checkPlaces(ctx context.Context, def *definition) (old config.
 
 // takePlaces checks them before a run, and records them.
 func (m *Manager) takePlaces(ctx context.Context, def *definition) error {
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
 	old, warnings, err := m.checkPlaces(ctx, def)
 	for _, warning := range warnings {
 		m.logger(def).WarnContext(ctx, warning)

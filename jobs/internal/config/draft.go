@@ -42,6 +42,7 @@ type draft struct {
 	outputDriver            driver.Driver
 	outputSettings          any
 	object                  objectKeys
+	tables                  []string // of the mapping
 }
 
 func (r reading) newDraft() *draft {

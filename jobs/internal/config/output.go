@@ -247,6 +247,7 @@ func (d *draft) buildMapping() (set *mapping.Set) {
 	case d.outputDriver.OutputType != "rdbms" && d.outputDriver.Name != "":
 		d.Mistake(at, "it has tables, which the mode %s does not; there, use \"output_format\": \"json\"", d.outputDriver.Name)
 	default:
+		d.tables = slices.Sorted(slices.Values(set.Tables()))
 		return set
 	}
 	return nil

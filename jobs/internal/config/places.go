@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
-
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"strings"
 )
 
 // Places say what a job's checkpoint stands for. They are stored, so neither their
@@ -22,18 +21,22 @@ type Places struct {
 	Letters string `json:"letters"`
 }
 
-var placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|container|account_name|key_prefix|\w+_url|\w+_template)$`)
+var (
+	placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|container|account_name|connection_string|key_prefix|\w+_url|\w+_template)$`)
+	// placeSecret finds them in URLs, and in the engines' own forms of an address.
+	placeSecret = regexp.MustCompile(`(?i):[^:@/]*@|(password|key|signature|sig|token)=[^ ;&]*`)
+)
 
 func (d *draft) buildPlaces() {
 	p, c := &d.job.Places, d.job.checkpoint
 	if p.Checkpoint = fmt.Sprintf("%q %s %q %q", d.job.ID, c.Store, c.File, c.ClientID); d.Reader.File != "" {
 		p.File = filepath.Base(d.Reader.File)
 	}
-	values := map[string]string{"mode": d.job.Output}
+	values := map[string]string{"mode": d.job.Output, "tables": strings.Join(d.tables, " ")}
 	for _, n := range d.outputNode.Children {
 		if placeKey.MatchString(n.Name) && n.Given() {
 			text, _ := d.Text(n)
-			values[n.Name] = Secrets{}.masked(&settings.Node{Name: n.Name, Text: text}, false)
+			values[n.Name] = placeSecret.ReplaceAllString(text, "")
 		}
 	}
 	p.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
