@@ -83,7 +83,7 @@ func (s *suite) race(t testing.TB, workload string, contenders ...contender) []f
 	for round := range s.rounds {
 		for turn := range contenders {
 			i := (turn + round) % len(contenders)
-			attempt := &scope{TB: t}
+			attempt := &scope{TB: t, contender: contenders[i].name}
 			func() {
 				defer attempt.end()
 				results[i] = append(results[i], contenders[i].run(attempt))
@@ -102,8 +102,11 @@ func (s *suite) race(t testing.TB, workload string, contenders ...contender) []f
 // server busy during the others.
 type scope struct {
 	testing.TB
-	cleanups []func()
+	contender string
+	cleanups  []func()
 }
+
+func (s *scope) Name() string { return s.TB.Name() + "/" + s.contender }
 
 func (s *scope) Cleanup(cleanup func()) { s.cleanups = append(s.cleanups, cleanup) }
 
@@ -116,7 +119,7 @@ func (s *scope) end() {
 // start returns a function that waits for the result, and one that asks for it.
 func (s *suite) start(t testing.TB, task testbench.Task) (wait func() testbench.Result, stop func() error) {
 	if task.State = t.TempDir(); *profiles != "" {
-		task.Profile = filepath.Join(*profiles, strings.ReplaceAll(t.Name(), "/", "-")+"-"+task.Contender)
+		task.Profile = filepath.Join(*profiles, strings.NewReplacer("/", "-", " ", "-", "`", "").Replace(t.Name()))
 	}
 	argument, err := json.Marshal(task)
 	require.NoError(t, err)

@@ -78,6 +78,9 @@ func (s *suite) toBucket(name, kind, source string, want []string) contender {
 		bucket := minio.NewBucket(t)
 		result := s.do(t, testbench.Task{Contender: kind, Source: source, Destination: bucket.Config.Endpoint, Bucket: bucket.Config.Bucket})
 		requireLines(t, want, objectLines(t, bucket))
+		if kind == "attachments" {
+			require.EqualValues(t, len(want), result.Discarded, "each file's document must reach the sink")
+		}
 		return result
 	}}
 }

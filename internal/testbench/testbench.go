@@ -25,8 +25,8 @@ type Result struct {
 	Elapsed, CPU, MachineCPU time.Duration
 	Allocations              uint64
 	PeakMiB                  float64
-	// Sum is that of the Checksum of each document, if they were discarded.
-	Sum uint64
+	// Discarded counts the documents that were, and Sum adds up the Checksum of each.
+	Discarded, Sum uint64
 }
 
 // Checksum stands for a document that is not kept.

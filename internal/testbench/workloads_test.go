@@ -48,7 +48,7 @@ func (s *suite) replayToDiscard(t testing.TB) {
 func (s *suite) discarding(name, kind string, f feed, sum uint64) contender {
 	return contender{name, len(f.docs), func(t testing.TB) testbench.Result {
 		result := s.do(t, testbench.Task{Contender: kind, Source: f.url})
-		require.Equal(t, sum, result.Sum, "%s did not see each document once", name)
+		require.Equal(t, [2]uint64{uint64(len(f.docs)), sum}, [2]uint64{result.Discarded, result.Sum}, "%s did not see each document once", name)
 		return result
 	}}
 }
@@ -56,7 +56,7 @@ func (s *suite) discarding(name, kind string, f feed, sum uint64) contender {
 func (s *suite) couchToTable(t testing.TB) {
 	const name = "CouchDB to the document table"
 	f := realFeed(t, testenv.Orders(s.orders))
-	got := s.race(t, name, s.peer.beside(f, s.toTable(ours, "sql", f), s.discarding("Paging alone", "page", f, uint64(len(f.docs))))...)
+	got := s.race(t, name, s.peer.beside(f, s.toTable(ours, "sql", f), s.discarding("Paging alone", "page", f, 0))...)
 	s.report.atLeast(name+": speed against paging alone", got[0].rate/got[1].rate, 1)
 	if len(got) > 2 {
 		s.report.atLeast(name+": speed against the peer", got[0].rate/got[2].rate, 2.5)

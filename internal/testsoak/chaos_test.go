@@ -40,10 +40,21 @@ func (c *chaos) lapse(least, most int) {
 	<-time.After(time.Duration(least+c.random.IntN(most-least)) * time.Millisecond)
 }
 
-func (c *chaos) workerFaults() []fault {
+func (c *chaos) workerFaults(site *site) []fault {
 	w := c.worker
 	kill := fault{"kill the worker", func() { w.kill(); w.start() }}
-	return []fault{kill, kill, kill, kill, {"stop the worker", func() { w.stop(); w.start() }}}
+	faults := []fault{kill, kill, {"stop the worker", func() { w.stop(); w.start() }}}
+	for _, s := range site.servers() {
+		// It dies with work in hand, and its last requests arrive after its death.
+		faults = append(faults, fault{"kill the worker while stalling " + s.name, func() {
+			s.link.flow.Lock()
+			c.lapse(300, 900)
+			w.kill()
+			s.link.flow.Unlock()
+			w.start()
+		}})
+	}
+	return faults
 }
 
 func (c *chaos) serverFaults(site *site) (faults []fault) {

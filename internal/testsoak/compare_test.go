@@ -19,7 +19,7 @@ import (
 
 // awaitEqual waits until every destination equals the source, and says how much that is.
 // A job's longest wait for a restart is a minute.
-func (s *site) awaitEqual(w *worker) string {
+func (s *site) awaitEqual(w *worker, writes *writer) string {
 	const patience = 30 // comparisons, while no job has anything to do
 	for tick, deadline, tries := time.Tick(time.Second), time.Now().Add(5*time.Minute), 0; ; <-tick {
 		isBusy := false
@@ -30,7 +30,7 @@ func (s *site) awaitEqual(w *worker) string {
 		if isBusy && !isLate {
 			continue
 		}
-		summary, differences := s.compare()
+		summary, differences := s.compare(writes)
 		if len(differences) == 0 {
 			return summary
 		} else if tries++; isLate || tries > patience {
@@ -39,12 +39,14 @@ func (s *site) awaitEqual(w *worker) string {
 	}
 }
 
+const linksField = "attachments_external"
+
 // A snapshot has the content of a source or a destination, by key.
 type snapshot = map[string]string
 
-func (s *site) compare() (summary string, differences []string) {
+func (s *site) compare(writes *writer) (summary string, differences []string) {
 	wantRows, wantObjects, wantOrders, wantFiles := snapshot{}, snapshot{}, snapshot{}, snapshot{}
-	sourceLinks := snapshot{}
+	sourceLinks, source := snapshot{}, snapshot{}
 	objects := s.objects()
 	feed := gjson.GetBytes(s.source.Must(http.MethodGet, "/_changes?include_docs=true&seq_interval=10000", ""), "results")
 	for _, row := range feed.ForEach {
@@ -52,15 +54,18 @@ func (s *site) compare() (summary string, differences []string) {
 		if row.Get("deleted").Bool() {
 			continue
 		}
-		wantRows[id], wantObjects["documents/"+id+".json"] = withoutLinks(s.t, doc.Raw), fmt.Sprintf("%x", md5.Sum([]byte(doc.Raw)))
+		wantRows[id], wantObjects["documents/"+id+".json"] = without(doc.Raw, linksField), fmt.Sprintf("%x", md5.Sum([]byte(doc.Raw)))
+		if _, isKnown := writes.expected[id]; isKnown {
+			source[id] = without(doc.Raw, "_rev", "_attachments", linksField)
+		}
 		for line, item := range doc.Get("items").Array() {
 			wantOrders[fmt.Sprint(id, "|", line)] = fmt.Sprintf("%s|%s|%s|%s", doc.Get("customer.email"), item.Get("sku"), item.Get("quantity"), item.Get("price").Raw)
 		}
 		for name, sum := range doc.Get("files").Map() {
-			// The source must have each file itself, or a link to it.
+			// Only a document that has had conflicts may keep a file, in place of its link.
 			wantFiles[id+"/"+name], sourceLinks[id+"/"+name] = sum.Str, objects[linkedKey(doc, name)]
 			if doc.Get("_attachments").Map()[name].Exists() {
-				sourceLinks[id+"/"+name] = sum.Str
+				sourceLinks[id+"/"+name] = map[bool]string{true: sum.Str, false: "not moved out"}[writes.contested[id]]
 			}
 		}
 	}
@@ -68,7 +73,7 @@ func (s *site) compare() (summary string, differences []string) {
 	rows, sinkLinks, orders := snapshot{}, snapshot{}, snapshot{}
 	for id, row := range testenv.Rows(s.t, s.documents) {
 		doc := gjson.Parse(row.Body)
-		rows[id] = withoutLinks(s.t, row.Body)
+		rows[id] = without(row.Body, linksField) // The sink has them even where the source gets none.
 		for name := range doc.Get("files").Map() {
 			sinkLinks[id+"/"+name] = objects[linkedKey(doc, name)]
 		}
@@ -78,25 +83,26 @@ func (s *site) compare() (summary string, differences []string) {
 		orders[parts[0]+"|"+parts[1]] = parts[2]
 	}
 	maps.DeleteFunc(objects, func(key, _ string) bool { return !strings.HasPrefix(key, "documents/") })
-	differences = slices.Concat(differ("PostgreSQL", wantRows, rows), differ("MySQL", wantOrders, orders), differ("S3", wantObjects, objects),
+	differences = slices.Concat(differ("the source itself", writes.expected, source), differ("PostgreSQL", wantRows, rows), differ("MySQL", wantOrders, orders), differ("S3", wantObjects, objects),
 		differ("files by the sink's links", wantFiles, sinkLinks), differ("files by the source's links", wantFiles, sourceLinks))
-	if len(wantFiles) == 0 || !strings.Contains(feed.Raw, "attachments_external") {
-		differences = append(differences, "no file has been moved out")
+	if len(wantFiles) == 0 {
+		differences = append(differences, "no file has been written")
 	}
 	return fmt.Sprintf("%d documents, %d order lines and %d files are as in the source", len(wantRows), len(wantOrders), len(wantFiles)), differences
 }
 
 func linkedKey(doc gjson.Result, name string) string {
-	return doc.Get("attachments_external").Map()[name].Get("key").Str
+	return doc.Get(linksField).Map()[name].Get("key").Str
 }
 
-// withoutLinks is for the sink's copy, which has them even where the source gets none.
-func withoutLinks(t *testing.T, doc string) string {
-	body := members([]byte(doc))
-	delete(body, "attachments_external")
-	text, err := json.Marshal(body)
-	require.NoError(t, err)
-	return testenv.Canonical(t, text)
+// without returns a document less some members, with those of each object sorted.
+func without(doc string, names ...string) string {
+	var body document
+	decoder := json.NewDecoder(strings.NewReader(doc))
+	decoder.UseNumber()
+	err := decoder.Decode(&body)
+	maps.DeleteFunc(body, func(name string, _ any) bool { return slices.Contains(names, name) })
+	return fmt.Sprint(body, err)
 }
 
 // objects returns the MD5 of what each holds. It reads each version once.

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/couchflow/couchflow/internal/testblob"
 )
 
@@ -38,16 +40,19 @@ func TestSoak(t *testing.T) {
 			c.inject(faults, n)
 		}
 		stop()
-		t.Logf("after %d faults and %d writes: %s", c.total, writes.count, s.awaitEqual(w))
+		t.Logf("after %d faults and %d writes: %s", c.total, writes.count, s.awaitEqual(w, writes))
 	}
 
-	all := append(c.serverFaults(s), c.workerFaults()...)
-	phase(0.6, len(all), all)
+	all := append(c.serverFaults(s), c.workerFaults(s)...)
+	phase(0.5, len(all), all)
 	// Growth shows only in a process that lives on.
-	phase(0.1, 2, c.serverFaults(s))
+	phase(0.05, 2, c.serverFaults(s))
 	before := w.awaitRest(s, writes, nil)
-	phase(0.3, 2, c.serverFaults(s))
+	phase(0.45, 6, c.serverFaults(s))
 	after := w.awaitRest(s, writes, &before)
+	writes.addFile() // Without a fault, no sweep should be needed.
+	s.awaitEqual(w, writes)
+	require.Zero(t, w.usage().SpoolFiles)
 	w.stop()
 	t.Logf("faults: %v", c.done)
 	t.Logf("at rest, from %+v to %+v", before, after)

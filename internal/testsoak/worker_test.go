@@ -92,6 +92,7 @@ func (w *worker) kill() {
 
 func (w *worker) stop() {
 	require.NoError(w.t, w.cmd.Process.Signal(syscall.SIGTERM))
+	testenv.Eventually(w.t, "the worker has drained", func() bool { return len(w.ended) > 0 })
 	require.NoError(w.t, <-w.ended)
 }
 
@@ -140,15 +141,18 @@ func (w *worker) awaitRest(s *site, writes *writer, before *usage) (now usage) {
 	for _, server := range s.servers() { // Pools keep as many idle connections as the last burst needed.
 		server.link.cut()
 	}
-	for tick, deadline := time.Tick(200*time.Millisecond), time.Now().Add(3*time.Minute); ; <-tick {
+	for tick, deadline, calm := time.Tick(200*time.Millisecond), time.Now().Add(3*time.Minute), 0; ; <-tick {
 		require.True(w.t, time.Now().Before(deadline), "the worker uses %+v, and before it used %+v", now, before)
 		writes.touch() // Only a change sweeps the spool.
 		isFollowing := true
 		for _, state := range w.requireNoHalt("at rest") {
 			isFollowing = isFollowing && state.Get("status").Str == "running" && state.Get("phase").Str == "following"
 		}
-		now = w.usage()
-		if isFollowing && now.SpoolFiles == 0 && (before == nil || now.Goroutines <= before.Goroutines+10 && now.Descriptors <= before.Descriptors+8 && now.HeapMiB <= before.HeapMiB+8) {
+		if now, calm = w.usage(), calm+1; !isFollowing || now.SpoolFiles > 0 {
+			calm = 0
+		}
+		// By then every job has written again, and has its connections back.
+		if calm > 5 && (before == nil || now.Goroutines <= before.Goroutines+6 && now.Descriptors <= before.Descriptors+8 && now.HeapMiB <= before.HeapMiB+8) {
 			return now
 		}
 	}

@@ -21,19 +21,22 @@ const writesPerSecond = 40
 
 // A writer is the application. Each document lists in "files" the MD5 of every file that
 // it was given, so the source says what must be found even once they are moved out.
-// A write may fail; only what the source holds in the end counts.
 type writer struct {
 	db             *testenv.Couch
 	random         *rand.Rand
 	orders         []string
 	created, count int
-	t              *testing.T
+	// expected has the content of each document as it was last written, or "" once it is
+	// deleted. It lacks those whose last write had no answer, and those that are contested.
+	expected  snapshot
+	contested map[string]bool
+	t         *testing.T
 }
 
 type document = map[string]any
 
 func newWriter(t *testing.T, db *testenv.Couch, random *rand.Rand) *writer {
-	return &writer{t: t, db: db, random: random, orders: testenv.Orders(500)}
+	return &writer{t: t, db: db, random: random, orders: testenv.Orders(500), expected: snapshot{}, contested: map[string]bool{}}
 }
 
 func (w *writer) start() (stop func()) {
@@ -100,7 +103,11 @@ func (w *writer) revised(doc document) document {
 	if maps.Copy(doc, content); w.random.IntN(4) > 0 {
 		return doc
 	}
-	file := make([]byte, w.random.IntN(60_000))
+	return w.withFile(doc, w.random.IntN(60_000))
+}
+
+func (w *writer) withFile(doc document, size int) document {
+	file := make([]byte, size)
 	for i := range file {
 		file[i] = 'a' + byte(w.random.UintN(26))
 	}
@@ -115,10 +122,24 @@ func (w *writer) revised(doc document) document {
 
 func (w *writer) save(doc document, isNewEdit bool) {
 	body, _ := json.Marshal(document{"docs": []document{doc}, "new_edits": isNewEdit}) // It is made of JSON.
-	if status, reply, _ := w.db.Do(http.MethodPost, "/_bulk_docs", string(body)); status == http.StatusCreated && !gjson.GetBytes(reply, "0.error").Exists() {
+	status, reply, _ := w.db.Do(http.MethodPost, "/_bulk_docs", string(body))
+	written, refusal := gjson.GetBytes(body, "docs.0"), gjson.GetBytes(reply, "0.error").Str
+	id, isDone := written.Get("_id").Str, status == http.StatusCreated && refusal == "" && gjson.ValidBytes(reply)
+	if w.contested[id] = w.contested[id] || !isNewEdit; isDone {
 		w.count++
 	}
+	switch {
+	case w.contested[id] || !isDone && refusal != "conflict":
+		delete(w.expected, id)
+	case isDone && written.Get("_deleted").Bool():
+		w.expected[id] = ""
+	case isDone:
+		w.expected[id] = without(written.Raw, "_rev", "_attachments", linksField)
+	}
 }
+
+// addFile makes a document with one that is large enough for the spool.
+func (w *writer) addFile() { w.save(w.withFile(document{"_id": "last"}, 50_000), true) }
 
 // touch makes a change that has no file.
 func (w *writer) touch() { w.db.Put("touched", `"type":"note"`) }

@@ -65,10 +65,10 @@ func (c *contest) eachPage(ctx context.Context, take func(page []byte) (ending, 
 	return nil
 }
 
-// page reads no more of a page than its end. Its Sum is the number of rows.
+// page reads no more of a page than its end.
 func (c *contest) page(ctx context.Context) error {
 	return c.eachPage(ctx, func(page []byte) (end ending, _ error) {
-		c.sum.Add(uint64(bytes.Count(page, []byte("\n{"))))
+		c.discarded.Add(uint64(bytes.Count(page, []byte("\n{"))))
 		tail := page[max(bytes.LastIndex(page, []byte(`"last_seq"`)), 0):]
 		return end, json.Unmarshal(append([]byte("{"), tail...), &end)
 	})
@@ -89,7 +89,10 @@ func (c *contest) eachRow(ctx context.Context, take func(row)) error {
 }
 
 func (c *contest) decode(ctx context.Context) error {
-	return c.eachRow(ctx, func(r row) { c.sum.Add(testbench.Checksum(r.Doc)) })
+	return c.eachRow(ctx, func(r row) {
+		c.sum.Add(testbench.Checksum(r.Doc))
+		c.discarded.Add(1)
+	})
 }
 
 // rowsAtOnce works on n rows at a time.

@@ -19,9 +19,9 @@ import (
 
 type contest struct {
 	testbench.Task
-	sum   atomic.Uint64
-	began time.Time
-	used  testbench.Result // before the clock was started
+	discarded, sum atomic.Uint64
+	began          time.Time
+	used           testbench.Result // before the clock was started
 }
 
 func main() {
@@ -48,21 +48,19 @@ func run(ctx context.Context) error {
 	if !ok {
 		return fmt.Errorf("there is no contender %q", c.Contender)
 	}
-	if c.Profile != "" {
-		work = c.profiled(work)
-	}
-	if err := c.startClock(); err != nil {
+	endProfile, err := c.startProfile()
+	if err = errors.Join(err, c.startClock()); err != nil {
 		return err
 	}
 	if err := work(ctx); err != nil {
 		return err
 	}
 	result, err := usage()
-	result.Elapsed, result.Sum = time.Since(c.began), c.sum.Load()
+	result.Elapsed, result.Discarded, result.Sum = time.Since(c.began), c.discarded.Load(), c.sum.Load()
 	result.CPU -= c.used.CPU
 	result.MachineCPU -= c.used.MachineCPU
 	result.Allocations -= c.used.Allocations
-	return errors.Join(err, json.NewEncoder(os.Stdout).Encode(result))
+	return errors.Join(err, endProfile(), json.NewEncoder(os.Stdout).Encode(result))
 }
 
 // startClock may be called again, to leave out a preparation.
@@ -81,16 +79,15 @@ func usage() (testbench.Result, error) {
 	return testbench.Result{CPU: cpu, MachineCPU: machine, Allocations: memory.Mallocs, PeakMiB: peak}, errors.Join(cpuErr, machineErr, peakErr)
 }
 
-func (c *contest) profiled(work func(context.Context) error) func(context.Context) error {
-	return func(ctx context.Context) error {
-		cpu, cpuErr := os.Create(c.Profile + ".cpu")
-		heap, heapErr := os.Create(c.Profile + ".heap")
-		if err := errors.Join(cpuErr, heapErr, pprof.StartCPUProfile(cpu)); err != nil {
-			return err
-		}
-		err := work(ctx)
+func (c *contest) startProfile() (end func() error, _ error) {
+	if c.Profile == "" {
+		return func() error { return nil }, nil
+	}
+	cpu, cpuErr := os.Create(c.Profile + ".cpu")
+	heap, heapErr := os.Create(c.Profile + ".heap")
+	return func() error {
 		pprof.StopCPUProfile()
 		runtime.GC() // The profile has only what a collection has seen.
-		return errors.Join(err, pprof.WriteHeapProfile(heap), heap.Close(), cpu.Close())
-	}
+		return errors.Join(pprof.WriteHeapProfile(heap), heap.Close(), cpu.Close())
+	}, errors.Join(cpuErr, heapErr, pprof.StartCPUProfile(cpu))
 }

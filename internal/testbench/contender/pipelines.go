@@ -45,6 +45,7 @@ func (c *contest) Write(_ context.Context, b couchflow.Batch) error {
 		sum += testbench.Checksum(b.Changes[i].Doc)
 	}
 	c.sum.Add(sum)
+	c.discarded.Add(uint64(len(b.Changes)))
 	return nil
 }
 
