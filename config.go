@@ -183,5 +183,19 @@ func (c *config) parts() []part {
 	return append(parts, partOf(StageAttachments, c.attachments), partOf(StageSink, c.sink))
 }
 
+func (c *config) has(stage Stage) bool {
+	switch stage {
+	case StageTransform:
+		return len(c.transformers) > 0
+	case StageAttachments:
+		return c.attachments != nil
+	case StageAfterWrite:
+		return c.afterWrite != nil
+	case StageDLQ:
+		return c.usesDLQ()
+	}
+	return true
+}
+
 // usesDLQ reports whether dead letters are really stored and replayed.
 func (c *config) usesDLQ() bool { return c.dlq != nil && !c.env.DryRun }

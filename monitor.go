@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -46,10 +47,13 @@ func (p *progress) add(o outcome) {
 	}
 }
 
-func newMonitor(env Env) *monitor {
-	m := &monitor{env: env, stages: map[Stage]*metrics.Recorder{}, status: Status{Job: env.Job, State: StateIdle}}
+func newMonitor(cfg *config) *monitor {
+	env := cfg.env
+	m := &monitor{env: env, stages: map[Stage]*metrics.Recorder{}, status: Status{Job: env.Job, State: StateIdle, Stages: map[Stage]StageCounts{}}}
 	for _, stage := range allStages() {
-		m.stages[stage] = env.Metrics.With("stage", string(stage))
+		if m.stages[stage] = env.Metrics.With("stage", string(stage)); cfg.has(stage) {
+			m.status.Stages[stage] = StageCounts{}
+		}
 	}
 	return m
 }
@@ -58,6 +62,7 @@ func (m *monitor) snapshot() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := m.status
+	s.Stages = maps.Clone(s.Stages)
 	if m.failing > 0 && (s.State == StateStarting || s.State == StateCatchingUp || s.State == StateFollowing) {
 		s.State = StateRetrying
 	}
@@ -108,7 +113,16 @@ func (m *monitor) noteError(ctx context.Context, err error, changes int) {
 	m.update(func(s *Status) { s.LastError, s.LastErrorAt = err, time.Now() })
 	if failure, ok := errors.AsType[*Error](err); ok {
 		m.stages[failure.Stage].With("class", string(ClassOf(err))).Add(ctx, stageErrors, int64(changes))
+		m.addToStage(failure.Stage, StageCounts{Errors: int64(changes)})
 	}
+}
+
+func (m *monitor) addToStage(stage Stage, more StageCounts) {
+	m.update(func(s *Status) {
+		if old, ok := s.Stages[stage]; ok {
+			s.Stages[stage] = StageCounts{Calls: old.Calls + more.Calls, Time: old.Time + more.Time, Errors: old.Errors + more.Errors}
+		}
+	})
 }
 
 // retrying notes n failures, of which the given one is the first.
@@ -131,6 +145,7 @@ func (m *monitor) gaveUp(ctx context.Context, failure *Error, action Action) {
 
 func (m *monitor) timed(ctx context.Context, stage Stage, d time.Duration) {
 	m.stages[stage].Observe(ctx, stageDuration, d.Seconds())
+	m.addToStage(stage, StageCounts{Calls: 1, Time: d})
 }
 
 func (m *monitor) opened(ctx context.Context, id Identity, position string) {

@@ -29,7 +29,7 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Pipeline{cfg: cfg, monitor: newMonitor(cfg.env)}, nil
+	return &Pipeline{cfg: cfg, monitor: newMonitor(cfg)}, nil
 }
 
 // Run follows the feed until ctx ends. It then stops reading, delivers what it

@@ -43,6 +43,8 @@ type Status struct {
 	// DeadLetters is the size of the job's DLQ, counted within a second or so.
 	DeadLetters int
 	Counts      Counts
+	// Stages has an entry for each stage that the pipeline has.
+	Stages map[Stage]StageCounts
 	// LastError is the latest failure, even one that has passed, and
 	// LastErrorAt its time.
 	LastError   error
@@ -69,6 +71,16 @@ type Counts struct {
 	DeadLettered int64
 	// Retries counts the failed attempts that were to be repeated, in all stages.
 	Retries int64
+}
+
+// StageCounts are the totals of one stage, over all the runs of one Pipeline.
+type StageCounts struct {
+	// Calls counts the pages, batches or documents that it has worked on, and Time is
+	// how long those took. The source's waits for new changes are left out.
+	Calls int64
+	Time  time.Duration
+	// Errors counts its failures, also those that a retry has cured.
+	Errors int64
 }
 
 // A ReplayResult is the outcome of [Pipeline.Replay].

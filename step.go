@@ -90,14 +90,14 @@ func (r *run) newSteps() [stepCount]*step {
 		}
 		return r.reread(ctx, it)
 	}))
-	add(stepTransform, StageTransform, len(r.transformers) > 0, singly, eachItem(r.transform))
-	add(stepAttachments, StageAttachments, r.attachments != nil, singly, eachItem(r.handleAttachments))
+	add(stepTransform, StageTransform, r.has(StageTransform), singly, eachItem(r.transform))
+	add(stepAttachments, StageAttachments, r.has(StageAttachments), singly, eachItem(r.handleAttachments))
 	steps[stepAttachments].large = &queue{limits: singly}
 	add(stepSink, StageSink, writes, r.limits, r.deliver)
 	add(stepWriteBack, StageAttachments, writes, singly, eachItem(func(ctx context.Context, it *item) error {
 		return it.writeBack(ctx)
 	}))
-	add(stepAfterWrite, StageAfterWrite, writes && r.afterWrite != nil, singly, eachItem(func(ctx context.Context, it *item) error {
+	add(stepAfterWrite, StageAfterWrite, writes && r.has(StageAfterWrite), singly, eachItem(func(ctx context.Context, it *item) error {
 		return r.afterWrite(ctx, *it.change)
 	}))
 	add(stepSettle, StageDLQ, r.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2}, r.settle)

@@ -35,12 +35,14 @@ type definition struct {
 	code   *Job
 	config *config.Job
 	err    error
+	// hasAttachments is known before the job has run.
+	hasAttachments bool
 	// document is that of a job made through the API, with its secrets.
 	document []byte
 }
 
 func fromConfig(j *config.Job, by owner) *definition {
-	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j}
+	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments()}
 }
 
 func (d *definition) runsAs(other *definition) bool {
@@ -183,12 +185,8 @@ func (d *definition) reword(err error) error {
 func (m *Manager) storedDefinitions(ctx context.Context) (defs []*definition, _ error) {
 	stored, err := m.records.List(ctx, kindJob)
 	for _, record := range stored {
-		def := &definition{id: record.ID, name: record.ID, enabled: true, owner: byAPI, err: record.Err}
-		if doc, err := settings.Parse("", record.Body); record.Err == nil && err != nil {
-			def.err = err
-		} else if record.Err == nil {
-			def = m.definitionOf(record.ID, doc)
-		}
+		def := m.definitionOf(record.ID, record.Body)
+		def.err = cmp.Or(record.Err, def.err)
 		if def.err != nil {
 			def.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", def.name, def.err))
 		}
@@ -198,11 +196,15 @@ func (m *Manager) storedDefinitions(ctx context.Context) (defs []*definition, _ 
 }
 
 // definitionOf has the document's mistakes as its err.
-func (m *Manager) definitionOf(id string, doc *settings.Node) *definition {
+func (m *Manager) definitionOf(id string, document []byte) *definition {
+	doc, err := settings.Parse("", document)
+	if err != nil {
+		return &definition{id: id, name: id, enabled: true, owner: byAPI, err: invalid("%w", err)}
+	}
 	j, err := m.loader.Document(doc)
-	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: doc.JSON()}
+	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: document}
 	if err == nil {
-		def.config = j
+		def.config, def.hasAttachments = j, j.HasAttachments()
 	}
 	return def
 }

@@ -24,7 +24,7 @@ func (m *Manager) createJob(c *call) (any, error) {
 	m.editing.Lock()
 	defer m.editing.Unlock()
 	id := uuid.NewString()
-	doc, err := m.compose(c.Context(), id, &settings.Node{Kind: '{'}, body.Without("id"))
+	doc, err := m.compose(c.Context(), id, &settings.Node{Kind: '{'}, body.Without("id"), "input", "output")
 	if err != nil {
 		return nil, err
 	}
@@ -49,7 +49,7 @@ func firstOf(doc *settings.Node, list string) *settings.Node {
 
 // compose returns the document that a request makes of the stored one. A member that the
 // request lacks is kept, and input_id or output_id copies an entry.
-func (m *Manager) compose(ctx context.Context, id string, stored, body *settings.Node) (*settings.Node, error) {
+func (m *Manager) compose(ctx context.Context, id string, stored, body *settings.Node, sides ...string) (*settings.Node, error) {
 	mistakes := m.secrets.Restore(body.Get("system"), stored.Get("system"))
 	for _, list := range []string{"inputs", "outputs"} {
 		mistakes = append(mistakes, m.secrets.Restore(firstOf(body, list), firstOf(stored, list))...)
@@ -61,19 +61,24 @@ func (m *Manager) compose(ctx context.Context, id string, stored, body *settings
 	for _, member := range body.Without("id", "state", "managed_by", "input_id", "output_id").Children {
 		doc = doc.With(member.Name, member)
 	}
-	for _, side := range []string{"input", "output"} {
-		entryID := body.Get(side + "_id")
-		switch {
-		case entryID.Given() && body.Get(side+"s").Given():
-			return nil, invalid("give either %s_id or %[1]ss", side)
-		case !entryID.Given() && doc.Get(side+"s").Kind == 0:
-			return nil, invalid("%s_id is required, unless %[1]ss has the %[1]s itself", side)
-		case entryID.Given():
-			var err error
-			if doc, err = m.copyEntry(ctx, doc, side, entryID.Text, http.StatusBadRequest); err != nil {
-				return nil, err
-			}
+	for _, side := range sides {
+		var err error
+		if doc, err = m.withSide(ctx, doc, body, side); err != nil {
+			return nil, err
 		}
+	}
+	return doc, nil
+}
+
+// withSide gives a document the input or output whose id a request names, if it names one.
+func (m *Manager) withSide(ctx context.Context, doc, body *settings.Node, side string) (*settings.Node, error) {
+	switch entryID := body.Get(side + "_id"); {
+	case entryID.Given() && body.Get(side+"s").Given():
+		return nil, invalid("give either %s_id or %[1]ss", side)
+	case entryID.Given():
+		return m.copyEntry(ctx, doc, side, entryID.Text, http.StatusBadRequest)
+	case doc.Get(side+"s").Kind == 0:
+		return nil, invalid("%s_id is required, unless %[1]ss has the %[1]s itself", side)
 	}
 	return doc, nil
 }
@@ -92,11 +97,7 @@ func (m *Manager) copyEntry(ctx context.Context, doc *settings.Node, side, id st
 
 // saveDocument checks a document, stores it and gives it to its job, which it does not restart.
 func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Node) (*definition, error) {
-	doc, err := settings.Parse("", doc.JSON()) // So that each mistake names its place in the document.
-	if err != nil {
-		return nil, invalid("%w", err)
-	}
-	def := m.definitionOf(id, doc)
+	def := m.definitionOf(id, doc.JSON())
 	if def.err != nil {
 		return nil, def.err
 	} else if err := m.checkUnique(def, func(other *definition) bool { return other.id == id }); err != nil {
@@ -117,6 +118,18 @@ func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Nod
 	return def, nil
 }
 
+// editable returns a job's document, if the API may change it.
+func (d *definition) editable() (*settings.Node, error) {
+	if d.owner != byAPI {
+		return nil, d.notYours()
+	}
+	doc, err := settings.Parse("", d.document)
+	if err != nil { // It may be of a later release, and must not be overwritten.
+		return nil, refuse(http.StatusConflict, "read_only", "%w", d.err)
+	}
+	return doc, nil
+}
+
 // editJob saves what change makes of a job's document, and returns the job as it was before.
 func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings.Node, error)) (*job, snapshot, *definition, error) {
 	m.editing.Lock()
@@ -126,14 +139,11 @@ func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings
 		return nil, snapshot{}, nil, err
 	}
 	before := m.snapshot(j)
-	if old.owner != byAPI {
-		return nil, before, nil, old.notYours()
+	doc, err := old.editable()
+	if err != nil {
+		return nil, before, nil, err
 	} else if before.isRemoved {
 		return nil, before, nil, ErrNotFound
-	}
-	doc, err := settings.Parse("", old.document)
-	if err != nil { // It may be of a later release, and must not be overwritten.
-		return nil, before, nil, refuse(http.StatusConflict, "read_only", "%w", old.err)
 	}
 	if doc, err = change(doc); err != nil {
 		return nil, before, nil, err
@@ -151,7 +161,9 @@ func (m *Manager) updateJob(c *call) (any, error) {
 	} else if given := body.Get("id"); given.Given() && given.Text != id {
 		return nil, invalid("the body has another id than the path")
 	}
-	j, before, def, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) { return m.compose(c.Context(), id, stored, body) })
+	j, before, def, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
+		return m.compose(c.Context(), id, stored, body, "input", "output")
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/records"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
@@ -116,15 +117,21 @@ func (l list) save(ctx context.Context, entries []*settings.Node, dropped func(s
 			mistakes = append(mistakes, settings.Mistake{Key: id.Path, Message: "each entry needs an id of its own, of up to 100 letters, digits and marks such as - and _"})
 		}
 		seen[id.Text] = true
-		mistakes = append(mistakes, l.m.secrets.Restore(entry, find(stored, id.Text))...)
-		more, err := l.m.loader.Entry(l.outputType, entry)
-		mistakes, warnings = append(mistakes, settings.MistakesOf(err)...), append(warnings, more...)
+		read, more := l.read(entry, stored)
+		mistakes, warnings = append(mistakes, more...), append(warnings, read.Warnings...)
 		changes = append(changes, records.Record{ID: id.Text, Body: entry.JSON()})
 	}
 	if len(mistakes) > 0 {
 		return nil, mistakes
 	}
 	return warnings, l.m.records.Write(ctx, l.name(), changes...)
+}
+
+// read puts the stored secrets in the place of an entry's masks, and checks it.
+func (l list) read(entry *settings.Node, stored []records.Record) (*config.Job, settings.Mistakes) {
+	mistakes := l.m.secrets.Restore(entry, find(stored, entry.Get("id").Text))
+	read, err := l.m.loader.Entry(l.outputType, entry)
+	return read, append(mistakes, settings.MistakesOf(err)...)
 }
 
 // delete leaves the jobs that have a copy of the entry as they are.

@@ -34,6 +34,9 @@ type HandlerConfig struct {
 	Authorize func(*http.Request) error
 	// Metrics, if it is set, serves /_metrics. It can also be served alone.
 	Metrics http.Handler
+	// Dashboard, if it is set, serves / and /ui/; package dashboard has ours. With a Token
+	// those are open to anyone, so that the page can ask for it, and must hold no data.
+	Dashboard http.Handler
 }
 
 // Handler returns the control API. To mount it under a prefix, use [http.StripPrefix].
@@ -65,19 +68,30 @@ type handler struct {
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if h.cfg.Dashboard != nil && r.URL.Path == "" { // The page's links are relative to the prefix and its slash.
+		requested, _, _ := strings.Cut(r.RequestURI, "?")
+		w.Header().Set("Location", "./"+path.Base(requested)+"/")
+		w.WriteHeader(http.StatusTemporaryRedirect)
+		return
+	}
 	// The mux would redirect to a clean path, and leave out the prefix.
 	if clean := path.Clean("/" + r.URL.EscapedPath()); clean != r.URL.EscapedPath() {
 		r = r.Clone(r.Context())
 		r.URL.RawPath = clean
 		r.URL.Path, _ = url.PathUnescape(clean) // It was escaped just now.
 	}
-	if r.URL.Path != "/_status" {
+	isPage := h.cfg.Dashboard != nil && (r.URL.Path == "/" || strings.HasPrefix(r.URL.EscapedPath(), "/ui/"))
+	if isOpen := r.URL.Path == "/_status" || isPage && h.cfg.Token != ""; !isOpen {
 		if err := h.admit(w, r); err != nil {
 			h.reply(&call{w: w, Request: r}, nil, err)
 			return
 		}
 	}
-	h.mux.ServeHTTP(w, r)
+	if isPage {
+		h.cfg.Dashboard.ServeHTTP(w, r)
+	} else {
+		h.mux.ServeHTTP(w, r)
+	}
 }
 
 // A call is one request.
@@ -160,13 +174,21 @@ func (h *handler) reply(c *call, body any, err error) {
 	_, _ = io.WriteString(c.w, text+"\n") // A caller that has gone cannot be told.
 }
 
-// body returns the request's, which must be an object.
-func (c *call) body() (*settings.Node, error) {
+func (c *call) read() ([]byte, error) {
 	data, err := io.ReadAll(http.MaxBytesReader(c.w, c.Body, maxBodyBytes))
 	if _, isTooLarge := errors.AsType[*http.MaxBytesError](err); isTooLarge {
 		return nil, refuse(http.StatusRequestEntityTooLarge, "too_large", "the body is larger than 1 MiB")
 	} else if err != nil {
 		return nil, invalid("the body could not be read: %w", err)
+	}
+	return data, nil
+}
+
+// body returns the request's, which must be an object.
+func (c *call) body() (*settings.Node, error) {
+	data, err := c.read()
+	if err != nil {
+		return nil, err
 	}
 	n, err := settings.Parse("", data)
 	switch {
@@ -175,12 +197,14 @@ func (c *call) body() (*settings.Node, error) {
 	case n.Kind != '{':
 		return nil, invalid("the body must be a JSON object")
 	case hasHugeObject(n):
-		return nil, invalid("an object has more than %d members", maxMembers)
+		return nil, errHugeObject
 	}
 	var r settings.Reader
 	r.CheckKeys(n)
 	return n, r.Err()
 }
+
+var errHugeObject = invalid("an object has more than %d members", maxMembers)
 
 func hasHugeObject(n *settings.Node) bool {
 	return n.Kind == '{' && len(n.Children) > maxMembers || slices.ContainsFunc(n.Children, hasHugeObject)

@@ -37,6 +37,7 @@ type job struct {
 	// restartAt is set while it waits to be started again.
 	restartAt time.Time
 	restarts  int
+	history   history
 }
 
 // A run lasts from a job's start to its stop, through the restarts between.

@@ -15,6 +15,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
@@ -109,9 +110,11 @@ func New(cfg Config) (*Manager, error) {
 func (m *Manager) Add(j Job) error {
 	j.Options = slices.Clone(j.Options)
 	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j}
-	if _, err := m.open(def); err != nil {
+	trial, err := m.open(def)
+	if err != nil {
 		return err
 	}
+	_, def.hasAttachments = trial.Status().Stages[couchflow.StageAttachments]
 	m.editing.Lock()
 	defer m.editing.Unlock()
 	if err := m.checkUnique(def, func(*definition) bool { return false }); err != nil {
@@ -152,6 +155,7 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 		return err
 	}
 	defer m.watchState()()
+	defer every(ctx, sampleInterval, func(context.Context) { m.takeSamples() })()
 
 	s := &session{ctx: ctx, untilCaughtUp: untilCaughtUp, active: 1, quiet: make(chan struct{}, 1)}
 	m.update(func() { m.session = s })
@@ -193,6 +197,23 @@ func (s *session) leave() {
 	if s.active--; s.active == 0 && len(s.quiet) == 0 {
 		s.quiet <- struct{}{}
 	}
+}
+
+// every calls do at each interval, until ctx ends or stop is called, which waits for it.
+func every(ctx context.Context, interval time.Duration, do func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var ticking sync.WaitGroup
+	ticking.Go(func() {
+		for tick := time.Tick(interval); ; {
+			select {
+			case <-tick:
+				do(ctx)
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	return func() { cancel(); ticking.Wait() }
 }
 
 // update runs change under the lock.

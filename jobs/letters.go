@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 	"unicode/utf8"
@@ -83,11 +84,11 @@ func (m *Manager) listLetters(c *call) (any, error) {
 		n, err := store.Count(c.Context(), s.ID)
 		var letters []couchflow.DeadLetter
 		if total += n; n > 0 && s.ID >= after.job && len(entries) <= limit {
-			q := couchflow.DLQQuery{Job: s.ID, Limit: limit + 1 - len(entries), OmitBodies: true}
+			q := couchflow.DLQQuery{Job: s.ID, Limit: max(limit+1, usualPageSize), OmitBodies: true}
 			if s.ID == after.job {
 				q.After = after.key
 			}
-			letters, err = store.List(c.Context(), q)
+			letters, err = search(c.Context(), store, q, query.Get("stage"), query.Get("search"))
 		}
 		if err != nil { // One job's queue must not hide the others'.
 			unreadable[s.ID] = err.Error()
@@ -101,6 +102,22 @@ func (m *Manager) listLetters(c *call) (any, error) {
 		page["entries"], page["next"] = entries[:limit], entries[limit-1]["id"]
 	}
 	return page, err
+}
+
+// search returns the letters of a stage that have some text in their id or cause, in any
+// case: at least q.Limit of them, or else all.
+func search(ctx context.Context, store couchflow.DLQ, q couchflow.DLQQuery, stage, text string) (found []couchflow.DeadLetter, _ error) {
+	for text = strings.ToLower(text); ; {
+		letters, err := store.List(ctx, q)
+		for _, l := range letters {
+			if q.After = l.Change.Key(); (stage == "" || stage == string(l.Stage)) && strings.Contains(strings.ToLower(l.Change.ID+"\n"+l.Cause), text) {
+				found = append(found, l)
+			}
+		}
+		if err != nil || len(letters) < q.Limit || len(found) >= q.Limit {
+			return found, err
+		}
+	}
 }
 
 func (m *Manager) findLetter(c *call) (snapshot, couchflow.DeadLetter, error) {

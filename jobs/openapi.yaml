@@ -11,9 +11,9 @@ security: [{token: []}, {}]
 paths:
   /:
     get:
-      summary: Links to the other routes
+      summary: The dashboard, or in a program without it links to the other routes
       responses:
-        '200': {$ref: '#/components/responses/Any'}
+        '200': {description: The page or the links, content: {text/html: {}, application/json: {}}}
         default: {$ref: '#/components/responses/Error'}
   /_status:
     get:
@@ -359,11 +359,99 @@ paths:
         '200': {$ref: '#/components/responses/Deleted'}
         '404': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/history:
+    get:
+      summary: The last five minutes of each job's throughput and latency
+      parameters:
+        - {name: after, in: query, description: Leaves out the samples up to this time., schema: {type: integer}}
+      responses:
+        '200': {$ref: '#/components/responses/History'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/jobs/test:
+    post:
+      summary: Check a job that is not saved; with an id, it is a change to that job
+      requestBody: {$ref: '#/components/requestBodies/Job'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/jobs/sample:
+    post:
+      summary: Read the first documents of such a job's input, up to 500 or 512 KiB
+      requestBody: {$ref: '#/components/requestBodies/Job'}
+      responses:
+        '200': {$ref: '#/components/responses/Documents'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '502': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/inputs_changes/test:
+    post:
+      summary: Check an entry that is not saved; it may keep the secrets of the one with its id
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/outputs_rdbms/test:
+    post:
+      summary: Check an entry that is not saved; it may keep the secrets of the one with its id
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/outputs_http/test:
+    post:
+      summary: Check an entry that is not saved; it may keep the secrets of the one with its id
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/outputs_cloud/test:
+    post:
+      summary: Check an entry that is not saved; it may keep the secrets of the one with its id
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/drafts/outputs_stdout/test:
+    post:
+      summary: Check an entry that is not saved; it may keep the secrets of the one with its id
+      requestBody: {$ref: '#/components/requestBodies/Entry'}
+      responses:
+        '200': {$ref: '#/components/responses/Tested'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/mappings/infer:
+    post:
+      summary: Propose a mapping for some documents
+      requestBody: {$ref: '#/components/requestBodies/Documents'}
+      responses:
+        '200': {$ref: '#/components/responses/Inferred'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/mappings/preview:
+    post:
+      summary: Check a mapping, and show what it makes of a document
+      requestBody: {$ref: '#/components/requestBodies/Trial'}
+      responses:
+        '200': {$ref: '#/components/responses/Preview'}
+        '400': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/dlq:
     get:
       summary: List dead letters, without their documents
       parameters:
         - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
+        - {name: search, in: query, description: 'Text that the id or the cause has, in any case. The total ignores it.', schema: {type: string}}
+        - {name: stage, in: query, description: The stage that failed. The total ignores it., schema: {type: string}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
         - {name: after, in: query, description: The next of the last page., schema: {type: string}}
       responses:
@@ -412,6 +500,8 @@ components:
     job_id: {name: job_id, in: path, required: true, schema: {type: string}}
     id: {name: id, in: path, required: true, schema: {type: string}}
   requestBodies:
+    Documents: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Documents'}}}}
+    Trial: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Trial'}}}}
     Job: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/JobChange'}}}}
     Position: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Position'}}}}
     Entry: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Entry'}}}}
@@ -437,13 +527,17 @@ components:
     Letter: {description: The dead letter, content: {application/json: {schema: {$ref: '#/components/schemas/Letter'}}}}
     Letters: {description: A page, content: {application/json: {schema: {$ref: '#/components/schemas/Letters'}}}}
     Replayed: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Replayed'}}}}
+    History: {description: The samples, content: {application/json: {schema: {$ref: '#/components/schemas/History'}}}}
+    Documents: {description: The documents, content: {application/json: {schema: {$ref: '#/components/schemas/Documents'}}}}
+    Inferred: {description: The mapping, content: {application/json: {schema: {$ref: '#/components/schemas/Inferred'}}}}
+    Preview: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Preview'}}}}
   schemas:
     Error:
       type: object
       additionalProperties: false
       required: [status, error]
       properties:
-        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, has_dead_letters, no_checkpoints, unavailable, error]}
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
         error: {type: string}
         job_id: {type: string}
         mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}
@@ -520,7 +614,7 @@ components:
     State:
       type: object
       additionalProperties: false
-      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts]
+      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts, stages, source, output, dry_run]
       properties:
         job_id: {type: string}
         name: {type: string}
@@ -541,6 +635,17 @@ components:
         last_progress: {type: string, format: date-time, nullable: true}
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}
+        stages:
+          type: object
+          description: The totals of each stage that the job has.
+          additionalProperties:
+            type: object
+            additionalProperties: false
+            required: [calls, seconds, errors]
+            properties: {calls: {type: integer}, seconds: {type: number}, errors: {type: integer}}
+        source: {type: string, description: 'The driver, or empty if it is detected or built in code.'}
+        output: {type: string, description: 'The driver, or empty if it is built in code.'}
+        dry_run: {type: boolean}
     Failure:
       type: object
       nullable: true
@@ -591,10 +696,11 @@ components:
     Tested:
       type: object
       additionalProperties: false
-      required: [status, job_id, failures]
+      required: [status, failures, warnings]
       properties:
         status: {type: string, enum: [ok, failed]}
         job_id: {type: string}
+        warnings: {type: array, items: {type: string}}
         failures: {type: array, items: {type: object, required: [stage, error], properties: {stage: {type: string}, error: {type: string}}}}
     RefreshedInput:
       type: object
@@ -699,3 +805,56 @@ components:
         resolved: {type: integer}
         failed: {type: integer}
         not_running: {type: array, description: Jobs whose letters wait for their start., items: {type: string}}
+    History:
+      type: object
+      additionalProperties: false
+      required: [now, jobs]
+      properties:
+        now: {type: integer, description: 'In milliseconds since 1970, like at and after.'}
+        jobs: {type: object, additionalProperties: {type: array, items: {$ref: '#/components/schemas/Sample'}}}
+    Sample:
+      type: object
+      description: Two seconds of a job. A stage that did nothing has no latency.
+      additionalProperties: false
+      required: [at, read, written, done]
+      properties:
+        at: {type: integer}
+        read: {type: number, description: Changes a second.}
+        written: {type: number}
+        done: {type: number, description: 'Also those skipped, superseded or dead-lettered.'}
+        source_ms: {type: number, description: The mean time for a page of the backlog.}
+        attachments_ms: {type: number, description: For a document.}
+        sink_ms: {type: number, description: For a batch.}
+    Documents:
+      type: object
+      required: [docs]
+      properties:
+        docs: {type: array, items: {type: object}}
+    Inferred:
+      type: object
+      additionalProperties: false
+      required: [text]
+      properties:
+        text: {type: string, description: The content of a mapping file.}
+    Trial:
+      type: object
+      required: [text]
+      properties:
+        text: {type: string, description: The content of a mapping file.}
+        doc: {type: object}
+    Preview:
+      type: object
+      additionalProperties: false
+      required: [mapping, tables]
+      properties:
+        mapping: {description: 'The text as JSON, for a job document.'}
+        tables:
+          type: array
+          description: Those in which the document has rows.
+          items:
+            type: object
+            additionalProperties: false
+            required: [name, columns, rows]
+            properties: {name: {type: string}, columns: {type: array, items: {type: string}}, rows: {type: array, items: {type: array, items: {nullable: true}}}}
+        doc: {type: object, description: The new body from a mapping with JSON output.}
+        rejected: {type: string, description: Why the document would fail.}

@@ -2,7 +2,6 @@ package jobs
 
 import (
 	"context"
-	"errors"
 	"net/http"
 
 	"github.com/couchflow/couchflow"
@@ -12,7 +11,7 @@ import (
 func (h *handler) addRoutes() {
 	const get, post, put, del = http.MethodGet, http.MethodPost, http.MethodPut, http.MethodDelete
 	m := h.m
-	h.route(get, "/{$}", func(*call) (any, error) {
+	h.route(get, "/{$}", func(*call) (any, error) { // Unless there is a dashboard.
 		return object{"name": "couchflow", "status": "_status", "jobs": "api/jobs", "openapi": "api/openapi.yaml"}, nil
 	})
 	h.route(get, "/_status", h.health)
@@ -34,6 +33,13 @@ func (h *handler) addRoutes() {
 	h.route(get, "/api/jobs/{job_id}/state", h.withJob(func(c *call, j *job) (any, error) { return m.stateView(c.Context(), m.snapshot(j)), nil }))
 	h.route(post, "/api/jobs/{job_id}/test", h.withJob(m.testJob))
 
+	h.route(get, "/api/history", m.showHistory)
+
+	h.route(post, "/api/drafts/jobs/test", m.testDraft)
+	h.route(post, "/api/drafts/jobs/sample", m.sampleDraft)
+	h.route(post, "/api/mappings/infer", inferMapping)
+	h.route(post, "/api/mappings/preview", m.previewMapping)
+
 	h.route(get, "/api/jobs", m.listJobs)
 	h.route(post, "/api/jobs", m.createJob)
 	h.route(get, "/api/jobs/{job_id}", h.withJob(func(c *call, j *job) (any, error) { return m.jobView(c.Context(), j), nil }))
@@ -52,6 +58,7 @@ func (h *handler) addRoutes() {
 		h.route(post, "/api/"+l.name(), l.post)
 		h.route(put, "/api/"+l.name()+"/{id}", l.put)
 		h.route(del, "/api/"+l.name()+"/{id}", l.delete)
+		h.route(post, "/api/drafts/"+l.name()+"/test", l.testDraft)
 	}
 
 	h.route(get, "/api/dlq", m.listLetters)
@@ -113,27 +120,4 @@ func (h *handler) metrics(c *call) (any, error) {
 	}
 	h.cfg.Metrics.ServeHTTP(c.w, c.Request)
 	return nil, nil
-}
-
-func (m *Manager) testJob(c *call, j *job) (any, error) {
-	def := m.snapshot(j).def
-	failures, status := failuresOf(m.check(c.Context(), def)), "ok"
-	if len(failures) > 0 {
-		status = "failed"
-	}
-	return object{"status": status, "job_id": def.id, "failures": failures}, nil
-}
-
-func failuresOf(err error) []object {
-	failures := []object{}
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		for _, err := range joined.Unwrap() {
-			failures = append(failures, failuresOf(err)...)
-		}
-	} else if failure, ok := errors.AsType[*couchflow.Error](err); ok {
-		failures = append(failures, object{"stage": failure.Stage, "error": failure.Err.Error()})
-	} else if err != nil {
-		failures = append(failures, object{"stage": "config", "error": err.Error()})
-	}
-	return failures
 }

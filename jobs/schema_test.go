@@ -170,5 +170,5 @@ func TestProgramLinksOnlyTheDriversThatItHandsIn(t *testing.T) {
 	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".", "./driver/mysqldriver").Output()
 	require.NoError(t, err)
 	require.Contains(t, string(linked), "go-sql-driver/mysql")
-	require.NotRegexp(t, `pgx|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk`, string(linked))
+	require.NotRegexp(t, `pgx|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk|jobs/dashboard`, string(linked))
 }

@@ -54,11 +54,31 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 			"superseded": counts.Superseded, "dead_lettered": counts.DeadLettered, "retries": counts.Retries,
 		},
 	}
+	view["stages"], view["source"], view["output"], view["dry_run"] = stagesView(s), "", "", false
+	if c := s.def.config; c != nil {
+		view["source"], view["output"], view["dry_run"] = c.Source, c.Output, c.DryRun
+	}
 	if p.BacklogKnown {
 		view["backlog"] = p.Backlog
 	}
 	if s.run != nil && s.run.parts.Attachments != nil {
 		view["attachments"] = reportView(s.run.parts.Attachments.Report())
+	}
+	return view
+}
+
+func stagesView(s snapshot) object {
+	view := object{}
+	add := func(stage couchflow.Stage, c couchflow.StageCounts) {
+		view[string(stage)] = object{"calls": c.Calls, "seconds": c.Time.Seconds(), "errors": c.Errors}
+	}
+	for stage, counts := range s.Pipeline.Stages {
+		add(stage, counts)
+	}
+	if s.Status != StatusRunning { // Its next run may differ from the last.
+		if delete(view, string(couchflow.StageAttachments)); s.def.hasAttachments {
+			add(couchflow.StageAttachments, s.Pipeline.Stages[couchflow.StageAttachments])
+		}
 	}
 	return view
 }

@@ -20,12 +20,13 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/examples/internal/load"
+	"github.com/couchflow/couchflow/internal/firstdocs"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -92,22 +93,7 @@ func sample(ctx context.Context, url string, size int) (docs []json.RawMessage, 
 	if err != nil {
 		return nil, err
 	}
-	feed, err := source.Open(ctx, couchflow.OpenRequest{PageBytes: 4 << 20})
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = feed.Close() }()
-	for page := (couchflow.Page{}); !page.CaughtUp && len(docs) < size; {
-		if page, err = feed.Next(ctx); err != nil {
-			return nil, err
-		}
-		for i, c := range page.Changes {
-			if c.Op == couchflow.Upsert && page.Rejected[i] == nil && len(docs) < size {
-				docs = append(docs, c.Doc)
-			}
-		}
-	}
-	return docs, nil
+	return firstdocs.Read(ctx, source, size, math.MaxInt)
 }
 
 // inferFile prints a mapping for docs, and saves it in a new temporary folder.

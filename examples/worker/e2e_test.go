@@ -66,6 +66,7 @@ func (s *site) createJobs() {
 	} {
 		s.api.OK("POST /api/"+list, `{"src":[{"id":"main",`+entry+`}]}`)
 		s.api.OK("PUT /api/"+list+"/spare", `{`+entry+`}`)
+		require.Equal(s.t, "[]", s.api.OK("POST /api/drafts/"+list+"/test", s.api.OK("GET /api/"+list).Get("src.0").Raw).Get("failures").Raw)
 		s.api.OK("DELETE /api/" + list + "/spare")
 		require.Equal(s.t, `["main"]`, s.api.OK("GET /api/"+list).Get("src.#.id").Raw)
 	}
@@ -169,7 +170,10 @@ func TestEndToEnd(t *testing.T) {
 	s.write("first", 3)
 	s.converge(s.tables, s.lake, s.webhook)
 
-	for _, route := range []string{"/", "/_status", "/_metrics", "/api/schema", "/api/openapi.yaml"} {
+	api.OK("POST /api/drafts/jobs/test", api.OK("GET "+tables).Raw)
+	sample := api.OK("POST /api/drafts/jobs/sample", `{"id":"`+s.tables+`"}`)
+	api.OK("POST /api/mappings/preview", api.OK("POST /api/mappings/infer", sample.Raw).Raw)
+	for _, route := range []string{"/", "/_status", "/_metrics", "/api/history", "/api/schema", "/api/openapi.yaml"} {
 		api.OK("GET " + route)
 	}
 	_, uncalled := api.Operations()

@@ -10,12 +10,13 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/dashboard"
 )
 
 // serve listens for the API, and apart from that for metrics, which need no token there.
 func (w *worker) serve(metrics http.Handler) (stop func(), _ error) {
 	token := os.Getenv("COUCHFLOW_API_TOKEN")
-	api, open := w.manager.Handler(jobs.HandlerConfig{Token: token, Metrics: metrics}), http.NewServeMux()
+	api, open := w.manager.Handler(jobs.HandlerConfig{Token: token, Metrics: metrics, Dashboard: dashboard.New()}), http.NewServeMux()
 	open.Handle("GET /_metrics", metrics)
 	open.Handle("GET /_status", api)
 

@@ -14,6 +14,7 @@
 //	as:"Port"          what the errors of Open call it, by default the field's name
 //	is:"required,..."  any of these:
 //	    required   it must be given
+//	    main       the dashboard shows it at once, as it does those that are required
 //	    secret     the API never shows it
 //	    address    it decides where secrets are sent, so they must be given again with a new value
 //	    blank      "" is a value of it, and does not stand for the default

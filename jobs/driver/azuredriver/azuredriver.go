@@ -18,10 +18,10 @@ func New() driver.Driver {
 
 type settings struct {
 	Container        string            `json:"container" is:"required"`
-	AccountName      string            `json:"account_name" is:"address" doc:"In a file, by default AZURE_STORAGE_ACCOUNT, or that of AZURE_STORAGE_CONNECTION_STRING."`
+	AccountName      string            `json:"account_name" is:"main,address" doc:"In a file, by default AZURE_STORAGE_ACCOUNT, or that of AZURE_STORAGE_CONNECTION_STRING."`
 	AccountURL       string            `json:"account_url" is:"address" doc:"By default https://NAME.blob.core.windows.net."`
-	ConnectionString string            `json:"connection_string" is:"secret" doc:"The first choice of login. With none of the three, DefaultAzureCredential is used."`
-	AccountKey       string            `json:"account_key" is:"secret" doc:"The second."`
+	ConnectionString string            `json:"connection_string" is:"main,secret" doc:"The first choice of login. With none of the three, DefaultAzureCredential is used."`
+	AccountKey       string            `json:"account_key" is:"main,secret" doc:"The second."`
 	SASToken         string            `json:"sas_token" is:"secret" doc:"The third."`
 	AccessTier       string            `json:"access_tier" doc:"Hot, Cool, Cold or Archive."`
 	EncryptionScope  string            `json:"encryption_scope" doc:"The key to encrypt with, in place of the container's."`

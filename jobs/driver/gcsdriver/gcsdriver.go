@@ -18,7 +18,7 @@ func New() driver.Driver {
 type settings struct {
 	Bucket          string            `json:"bucket" is:"required"`
 	Endpoint        string            `json:"endpoint_url" is:"address" doc:"A private address, or an emulator's."`
-	CredentialsFile string            `json:"credentials_json" is:"file" doc:"The file of a service account's key. Without a key, Application Default Credentials are used."`
+	CredentialsFile string            `json:"credentials_json" is:"main,file" doc:"The file of a service account's key. Without a key, Application Default Credentials are used."`
 	CredentialsJSON string            `json:"service_account_key" is:"secret" doc:"The content of such a file, as a string."`
 	Anonymous       bool              `json:"anonymous" doc:"Send no credentials, as to an emulator."`
 	Project         string            `json:"project" doc:"The project to bill, with requester_pays."`

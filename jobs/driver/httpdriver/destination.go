@@ -12,7 +12,7 @@ import (
 
 type destination struct {
 	URL       string            `json:"url_template" is:"required,address" doc:"Where each file goes. Placeholders in its path replace key_template; without any, the key is added."`
-	PublicURL string            `json:"public_url" doc:"Takes the place of the part before the placeholders in links, as for a CDN."`
+	PublicURL string            `json:"public_url" is:"main" doc:"Takes the place of the part before the placeholders in links, as for a CDN."`
 	Method    string            `json:"method" enum:"put,post" default:"put"`
 	Header    map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
 	Auth      blocks.Auth       `json:"auth"`

@@ -21,12 +21,12 @@ func New() driver.Driver {
 }
 
 type output struct {
-	URL             string        `json:"target_url" is:"address" doc:"The service's address."`
+	URL             string        `json:"target_url" is:"main,address" doc:"The service's address."`
 	URLTemplate     string        `json:"url_template" is:"address" doc:"By default {target_url}/{doc_id}, or with batch_requests {target_url}."`
 	Method          string        `json:"write_method" enum:"put,post,patch" doc:"By default PUT if the address has {doc_id}, else POST."`
 	DeleteMethod    string        `json:"delete_method" enum:"delete,put,post,patch" doc:"By default DELETE if the address has {doc_id}, else write_method."`
 	SendDeleteBody  bool          `json:"send_delete_body" doc:"Send the tombstone with a DELETE."`
-	Batch           bool          `json:"batch_requests" doc:"Send many changes in each request, as lines of JSON."`
+	Batch           bool          `json:"batch_requests" is:"main" doc:"Send many changes in each request, as lines of JSON."`
 	Timeout         time.Duration `json:"request_timeout_seconds" default:"30"`
 	FollowRedirects bool          `json:"follow_redirects" doc:"Follow a 307 or 308 within the same host."`
 	Auth            blocks.Auth   `json:"target_auth"`

@@ -18,11 +18,11 @@ func New() driver.Driver {
 
 type settings struct {
 	Bucket          string            `json:"bucket" is:"required"`
-	Region          string            `json:"region" doc:"By default the environment's, or else us-east-1."`
-	Endpoint        string            `json:"endpoint_url" is:"address" doc:"The address of a compatible store, such as MinIO."`
+	Region          string            `json:"region" is:"main" doc:"By default the environment's, or else us-east-1."`
+	Endpoint        string            `json:"endpoint_url" is:"main,address" doc:"The address of a compatible store, such as MinIO."`
 	VirtualHost     bool              `json:"virtual_host" is:"address" doc:"Put the bucket in the endpoint's host name, and not in its path."`
-	AccessKeyID     string            `json:"access_key_id" doc:"Without it, the SDK's default chain finds credentials."`
-	SecretAccessKey string            `json:"secret_access_key" is:"secret"`
+	AccessKeyID     string            `json:"access_key_id" is:"main" doc:"Without it, the SDK's default chain finds credentials."`
+	SecretAccessKey string            `json:"secret_access_key" is:"main,secret"`
 	SessionToken    string            `json:"session_token" is:"secret" doc:"For temporary credentials."`
 	StorageClass    string            `json:"storage_class" doc:"Such as STANDARD_IA."`
 	Encryption      string            `json:"server_side_encryption" doc:"AES256, aws:kms or aws:kms:dsse."`

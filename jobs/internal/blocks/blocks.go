@@ -51,11 +51,11 @@ func (t TLS) Config() (*tls.Config, error) {
 
 // Auth is a login at an HTTP server.
 type Auth struct {
-	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer" doc:"By default it follows from the other keys."`
-	Username      string `json:"username" alias:"user" doc:"For basic and session."`
-	Password      string `json:"password" is:"secret" doc:"For basic and session."`
+	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer" is:"main" doc:"By default it follows from the other keys."`
+	Username      string `json:"username" alias:"user" is:"main" doc:"For basic and session."`
+	Password      string `json:"password" is:"main,secret" doc:"For basic and session."`
 	SessionCookie string `json:"session_cookie" is:"secret" doc:"The cookie of a login made elsewhere."`
-	BearerToken   string `json:"bearer_token" as:"Token" is:"secret" doc:"For bearer."`
+	BearerToken   string `json:"bearer_token" as:"Token" is:"main,secret" doc:"For bearer."`
 }
 
 // Resolve returns a with its method, and without what that has no use for, which it

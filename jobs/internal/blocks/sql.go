@@ -17,20 +17,20 @@ import (
 
 // Tables are the keys of every SQL output.
 type Tables struct {
-	Table        string `json:"table" doc:"The table for whole documents, if there is no mapping. The default is documents."`
-	CreateTables bool   `json:"create_tables" doc:"Create the mapping's missing tables, keys and columns."`
+	Table        string `json:"table" is:"main" doc:"The table for whole documents, if there is no mapping. The default is documents."`
+	CreateTables bool   `json:"create_tables" is:"main" doc:"Create the mapping's missing tables, keys and columns."`
 	KeyByOrigin  bool   `json:"key_by_origin" doc:"Add the column origin to the document table's key, so that several databases can share it."`
 }
 
 // Server says where a SQL server is.
 type Server struct {
 	URL      string `json:"url" is:"address" doc:"The whole address. Any of the keys below replaces that part of it."`
-	Host     string `json:"host" is:"address" doc:"The server's name or address."`
-	Port     uint16 `json:"port" is:"address" doc:"By default the engine's usual one."`
-	Database string `json:"database" doc:"The database; on Oracle, the service."`
-	Username string `json:"username" alias:"user"`
-	Password string `json:"password" is:"secret"`
-	SSL      bool   `json:"ssl" is:"address" doc:"Require TLS, and verify the certificate."`
+	Host     string `json:"host" is:"main,address" doc:"The server's name or address."`
+	Port     uint16 `json:"port" is:"main,address" doc:"By default the engine's usual one."`
+	Database string `json:"database" is:"main" doc:"The database; on Oracle, the service."`
+	Username string `json:"username" alias:"user" is:"main"`
+	Password string `json:"password" is:"main,secret"`
+	SSL      bool   `json:"ssl" is:"main,address" doc:"Require TLS, and verify the certificate."`
 	PoolMin  uint16 `json:"pool_min" doc:"Connections to keep open while idle."`
 	PoolMax  uint16 `json:"pool_max" doc:"The most connections."`
 }

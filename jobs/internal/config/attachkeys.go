@@ -9,12 +9,12 @@ import (
 
 type attachmentKeys struct {
 	Enabled       bool           `json:"enabled"`
-	DryRun        bool           `json:"dry_run" doc:"Count the files, and with a destination verify them. The whole job then writes nothing."`
+	DryRun        bool           `json:"dry_run" is:"main" doc:"Count the files, and with a destination verify them. The whole job then writes nothing."`
 	Mode          string         `json:"mode" as:"Fetch.Mode" enum:"individual,bulk,multipart" default:"individual"`
 	EmbeddedField string         `json:"embedded_field" doc:"The path of a field that holds files in base64."`
 	Filter        fileFilterKeys `json:"filter"`
 	Fetch         fetchKeys      `json:"fetch"`
-	Destination   node           `json:"destination" as:"Store" schema:"destination"`
+	Destination   node           `json:"destination" is:"main" as:"Store" schema:"destination"`
 	PostProcess   writeBackKeys  `json:"post_process"`
 	OnMissing     string         `json:"on_missing_attachment" enum:"skip,retry,fail" default:"skip"`
 	OnPartial     string         `json:"partial_success" enum:"continue,fail_doc,require_all" default:"continue"`
@@ -30,10 +30,10 @@ type upstreamKeys struct {
 }
 
 type fileFilterKeys struct {
-	Types       []string `json:"content_types" doc:"Such as image/*. By default all."`
+	Types       []string `json:"content_types" is:"main" doc:"Such as image/*. By default all."`
 	RejectTypes []string `json:"reject_content_types"`
 	MinSize     int64    `json:"min_size_bytes" as:"Filter.MinSize"`
-	MaxSize     int64    `json:"max_size_bytes"`
+	MaxSize     int64    `json:"max_size_bytes" is:"main"`
 	MaxTotal    int64    `json:"max_total_bytes_per_doc"`
 	Name        string   `json:"name_pattern" as:"Filter.Name" doc:"A regular expression."`
 	Recopy      bool     `json:"ignore_revpos" doc:"Copy a document's files at each of its changes, even if they are stored."`
@@ -56,7 +56,7 @@ type fetchKeys struct {
 
 type destinationKeys struct {
 	Type          string        `json:"type" is:"address" doc:"The driver, by default the output's. Its block here adds to the output's, unless it has an address or secret of its own."`
-	Prefix        string        `json:"key_prefix" is:"blank" default:"attachments"`
+	Prefix        string        `json:"key_prefix" is:"main,blank" default:"attachments"`
 	Key           string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
 	UploadTimeout time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
 	Presigned     struct {
@@ -67,7 +67,7 @@ type destinationKeys struct {
 
 type writeBackKeys struct {
 	settings.Block
-	Actions           []string      `json:"action" as:"WriteBack.Actions" enum:"none,update_doc,delete_attachments,set_ttl,delete_doc,purge"`
+	Actions           []string      `json:"action" as:"WriteBack.Actions" enum:"none,update_doc,delete_attachments,set_ttl,delete_doc,purge" is:"main"`
 	Field             string        `json:"update_field" default:"attachments_external"`
 	RemoveAfterUpload bool          `json:"remove_attachments_after_upload" doc:"Adds delete_attachments to update_doc."`
 	TTL               time.Duration `json:"ttl_seconds" as:"WriteBack.TTL" default:"86400"`

@@ -44,6 +44,12 @@ type Job struct {
 // Same reports whether two jobs were read from the same settings and files.
 func (j *Job) Same(other *Job) bool { return j.fingerprint == other.fingerprint }
 
+// HasAttachments reports whether they are enabled.
+func (j *Job) HasAttachments() bool { return j.openAttachments != nil }
+
+// Server returns the one that the documents come from, or nil if the job names none.
+func (j *Job) Server() *couch.Source { return j.couch }
+
 // Parts are all of a pipeline but its stores.
 type Parts struct {
 	Options []couchflow.Option

@@ -48,26 +48,26 @@ type entryKeys struct {
 }
 
 type inputKeys struct {
-	Auth       blocks.Auth `json:"auth"`
+	Auth       blocks.Auth `json:"auth" is:"main"`
 	Feed       feedKeys    `json:"changes_feed"`
 	Processing node        `json:"processing" schema:"processing"`
 }
 
 type gatewayKeys struct {
 	Src        string `json:"src" alias:"source_type" is:"address" doc:"couchdb, sync_gateway, app_services, edge_server, or a driver of the program's. By default the server is asked."`
-	URL        string `json:"url" is:"address" doc:"The server's address, which may end with the database."`
+	URL        string `json:"url" is:"main,address" doc:"The server's address, which may end with the database."`
 	Host       string `json:"host" is:"address" doc:"Taken for url if that is absent."`
-	Database   string `json:"database"`
-	Scope      string `json:"scope"`
-	Collection string `json:"collection"`
+	Database   string `json:"database" is:"main" doc:"Unless the address ends with it."`
+	Scope      string `json:"scope" is:"main" doc:"On Couchbase servers, with a collection."`
+	Collection string `json:"collection" is:"main"`
 	Origin     string `json:"origin" doc:"The name that changes carry, by default the keyspace's."`
 	blocks.TLS
 }
 
 type feedKeys struct {
 	settings.Block
-	Mode              string            `json:"feed_type" as:"Feed" enum:"longpoll,normal,continuous,websocket,sse,eventsource" default:"longpoll"`
-	Since             string            `json:"since" doc:"Where the first run starts: a sequence, or now."`
+	Mode              string            `json:"feed_type" as:"Feed" enum:"longpoll,normal,continuous,websocket,sse,eventsource" default:"longpoll" is:"main"`
+	Since             string            `json:"since" is:"main" doc:"Where the first run starts: a sequence, or now."`
 	IncludeDocs       bool              `json:"include_docs" default:"true" doc:"If false, bodies are fetched in bulk, which is slower."`
 	ActiveOnly        bool              `json:"active_only" doc:"Leave earlier deletes out of the first load. Not for CouchDB."`
 	Style             string            `json:"style" as:"AllLeaves" enum:"main_only,all_docs" default:"main_only"`
@@ -76,7 +76,7 @@ type feedKeys struct {
 	Timeout           time.Duration     `json:"timeout_ms" doc:"The same; the shorter counts."`
 	Silence           time.Duration     `json:"http_timeout_seconds" doc:"How long the server may be silent: at most three times that wait, which is shortened to fit."`
 	PollInterval      time.Duration     `json:"poll_interval_seconds" doc:"The pause of the normal feed, by default 5."`
-	Channels          []string          `json:"channels"`
+	Channels          []string          `json:"channels" is:"main"`
 	DocIDs            []string          `json:"doc_ids"`
 	Selector          node              `json:"selector" doc:"A CouchDB selector."`
 	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name."`
@@ -127,9 +127,9 @@ type outputKeys struct {
 	Mode           string `json:"mode" is:"address" doc:"The driver, or db with an engine."`
 	Engine         string `json:"engine" alias:"provider" is:"address" doc:"The driver, if mode does not name it."`
 	JobID          string `json:"job_id" doc:"The job's id, if it has no name."`
-	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" doc:"If false, every failure that outlasts its retries is dead-lettered."`
-	DataError      string `json:"data_error_action" enum:"halt,dlq,skip" doc:"For a document that is rejected. By default halt if halt_on_failure, else dlq."`
-	OnDelete       string `json:"on_delete" enum:"delete,ignore,tombstone,soft" doc:"tombstone is for object stores, and soft for the document table."`
+	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" is:"main" doc:"If false, every failure that outlasts its retries is dead-lettered."`
+	DataError      string `json:"data_error_action" enum:"halt,dlq,skip" is:"main" doc:"For a document that is rejected. By default halt if halt_on_failure, else dlq."`
+	OnDelete       string `json:"on_delete" enum:"delete,ignore,tombstone,soft" is:"main" doc:"tombstone is for object stores, and soft for the document table."`
 	MappingFile    string `json:"mapping_file" is:"file" doc:"A mapping file, or a folder of them."`
 	Format         string `json:"output_format" enum:"json"`
 	Retry          node   `json:"retry" schema:"retry"`
@@ -144,7 +144,7 @@ type outputKeys struct {
 
 // objectKeys are those of every output to a store.
 type objectKeys struct {
-	Prefix      string `json:"key_prefix" is:"blank" default:"couchdb-changes"`
+	Prefix      string `json:"key_prefix" is:"main,blank" default:"couchdb-changes"`
 	Key         string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
 	Sanitize    bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
 	Replacement string `json:"key_replacement" doc:"What replaces them, by default _."`

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/process/mapping"
@@ -56,7 +57,8 @@ func (l *Loader) names(is func(driver.Driver) bool) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(l.drivers)), func(name string) bool { return !is(l.drivers[name]) })
 }
 
-func (l *Loader) mappingOptions() (options []mapping.Option) {
+// MappingOptions add the drivers' transforms to a mapping.
+func (l *Loader) MappingOptions() (options []mapping.Option) {
 	for name, d := range l.drivers {
 		if d.Transform != nil {
 			options = append(options, mapping.WithFunc(name, d.Transform))
@@ -214,18 +216,22 @@ func (l *Loader) Document(n *settings.Node) (*Job, error) {
 	return j, r.Err()
 }
 
-// Entry checks an output of that type that came through the API, or with no type an input.
-func (l *Loader) Entry(outputType string, n *settings.Node) (warnings []string, _ error) {
+// Entry reads an output of that type that came through the API, or with no type an input.
+// Its job can only be checked, since the other side is a stand-in.
+func (l *Loader) Entry(outputType string, n *settings.Node) (*Job, error) {
 	r := l.untrustedReading()
 	d := r.newDraft()
 	if outputType == "" {
 		d.readInput(n, n.Get("processing"))
 		d.buildSource()
+		d.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
 	} else {
 		d.outputType = outputType
 		d.readProcessing(n.Get(""))
 		d.readOutput(n)
 		d.buildOutput()
+		d.job.openSource = func() (couchflow.Source, error) { return struct{ couchflow.Source }{}, nil }
 	}
-	return r.Warnings(), r.Err()
+	d.job.Warnings = r.Warnings()
+	return d.job, r.Err()
 }

@@ -233,9 +233,9 @@ func (d *draft) buildMapping() (set *mapping.Set) {
 		return nil
 	case d.mappingNode.Given() && (!at.Given() || at.IsDefault):
 		at = d.mappingNode
-		set, err = mapping.Parse("line", d.JSON(at), d.mappingOptions()...)
+		set, err = mapping.Parse("line", d.JSON(at), d.MappingOptions()...)
 	case d.output.MappingFile != "":
-		set, err = mapping.Load(d.output.MappingFile, d.mappingOptions()...)
+		set, err = mapping.Load(d.output.MappingFile, d.MappingOptions()...)
 	default:
 		return nil
 	}

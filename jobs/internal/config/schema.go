@@ -30,6 +30,7 @@ func (l *Loader) Schema() settings.Schema {
 			properties(block)[name] = settings.Ref(definition)
 		}
 	}
+	properties(input)["src"].(schema)["examples"] = append(servers(), l.names(isSource)...)
 	common := maps.Clone(properties(output))
 	for _, name := range l.names(isSource) {
 		defs["source."+name] = settings.Describe(l.drivers[name].Source())

@@ -20,6 +20,9 @@ func Describe(targets ...any) Schema {
 	fields, _ := fieldsOf(targets...)
 	for _, f := range fields {
 		order, properties[f.keys[0]] = append(order, f.keys[0]), describeField(f)
+		if len(f.keys) > 1 {
+			properties[f.keys[0]].(Schema)["x-aliases"] = f.keys[1:]
+		}
 		for _, alias := range f.keys[1:] {
 			other := describeField(f)
 			other["description"] = "Another spelling of " + f.keys[0] + "."
@@ -48,6 +51,9 @@ func describeField(f field) Schema {
 	}
 	if f.is("required") { // A default block or another spelling may have it.
 		s["x-required"] = true
+	}
+	if f.is("required") || f.is("main") {
+		s["x-main"] = true
 	}
 	return s
 }

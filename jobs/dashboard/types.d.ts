@@ -1,0 +1,165 @@
+// The shapes of ../openapi.yaml, as far as the page reads them.
+
+/** A block of config. */
+type Block = Record<string, unknown>;
+
+interface Failure {
+  message: string;
+  class: "transient" | "rejected" | "fatal";
+  stage?: string;
+  doc_id?: string;
+}
+
+interface Amount {
+  files: number;
+  bytes: number;
+  max_bytes?: number;
+}
+
+interface Attachments {
+  documents: number;
+  rejected: number;
+  written_back: number;
+  held: number;
+  chosen: Amount;
+  skipped: Amount;
+  stored: Amount;
+  verified: Amount;
+  missing: Amount;
+  failed: Amount;
+  by_type: Record<string, Amount>;
+  by_size: Amount[];
+}
+
+interface JobState {
+  status: "idle" | "running" | "stopped" | "error";
+  phase: string;
+  error: Failure | null;
+  restart_at: string | null;
+  needs_restart: boolean;
+  checkpoint_age_seconds: number;
+  backlog: number | null;
+  pending: number;
+  dead_letters: number;
+  last_error: Failure | null;
+  last_error_at: string | null;
+  last_progress: string | null;
+  counts: Record<"read" | "replayed" | "written" | "skipped" | "superseded" | "dead_lettered" | "retries", number>;
+  stages: Record<string, { calls: number; seconds: number; errors: number } | undefined>;
+  source: string;
+  output: string;
+  dry_run: boolean;
+  attachments?: Attachments;
+}
+
+interface Job {
+  id: string;
+  name: string;
+  enabled: boolean;
+  managed_by: "api" | "config" | "code";
+  state: JobState;
+  inputs?: Block[];
+  outputs?: Block[];
+  output_type?: string;
+  mapping?: unknown;
+  system?: Block | null;
+}
+
+interface Sample {
+  at: number;
+  read: number;
+  written: number;
+  done: number;
+  source_ms?: number;
+  attachments_ms?: number;
+  sink_ms?: number;
+}
+
+interface Checkpoint {
+  position: string;
+  from_beginning: boolean;
+  feed: string;
+  saved_at: string | null;
+}
+
+interface Letter {
+  id: string;
+  job_id: string;
+  name: string;
+  doc_id: string;
+  origin: string;
+  rev: string;
+  op: string;
+  stage: string;
+  class: string;
+  cause: string;
+  attempts: number;
+  replays: number;
+  failed_at: string | null;
+  doc?: unknown;
+  doc_base64?: string;
+}
+
+interface Letters {
+  entries: Letter[];
+  total: number;
+  next: string | null;
+  unreadable: Record<string, string>;
+}
+
+interface Replayed {
+  resolved: number;
+  failed: number;
+  not_running: string[];
+}
+
+interface Tested {
+  failures: { stage: string; error: string }[];
+  warnings: string[];
+}
+
+interface Preview {
+  mapping: unknown;
+  tables: { name: string; columns: string[]; rows: unknown[][] }[];
+  doc?: unknown;
+  rejected?: string;
+}
+
+interface Schema {
+  $ref?: string;
+  $defs?: Record<string, Schema>;
+  type?: string | string[];
+  properties?: Record<string, Schema>;
+  additionalProperties?: Schema | boolean;
+  items?: Schema;
+  anyOf?: Schema[];
+  enum?: string[];
+  examples?: string[];
+  description?: string;
+  default?: unknown;
+  writeOnly?: boolean;
+  "x-order"?: string[];
+  "x-aliases"?: string[];
+  "x-main"?: boolean;
+  "x-required"?: boolean;
+  "x-output-type"?: string;
+}
+
+/** An input or an output, with the list that holds it. */
+interface Saved {
+  list: string;
+  id: string;
+  entry: Block;
+}
+
+type Child = Node | string | number | null | undefined | false | Child[];
+
+/** What a route shows. */
+interface Page {
+  title: string;
+  element: HTMLElement;
+  /** Is called after each poll. */
+  refresh?: () => void | Promise<void>;
+  /** Reports changes that leaving would lose. */
+  isDirty?: () => boolean;
+}

@@ -1,0 +1,136 @@
+// One job, live.
+
+import { call, get, messageOf, path } from "./api.js";
+import { attachmentsCard } from "./attachments.js";
+import { chart } from "./charts.js";
+import { diagram } from "./diagram.js";
+import { h, update } from "./dom.js";
+import { testOutcome } from "./editor.js";
+import { compact, count, duration, latency, plural } from "./format.js";
+import { advice, conditionBadge, conditionOf, controls, describe, failureOf, isFailing, lettersLink, progress, routeOf } from "./status.js";
+import { samplesOf, store } from "./store.js";
+import { ago, button, buttons, card, closer, confirmed, dialog, empty, facts, heading, linkButton, notice, toast } from "./widgets.js";
+
+/** @type {(idOrName: string) => Page} */
+export function jobPage(idOrName) {
+  const element = h("div", { class: "stack" });
+  const find = () => store.jobs.find((job) => job.id === idOrName) ?? store.jobs.find((job) => job.name === idOrName);
+  /** The checkpoint, or why there is none to show. @type {Checkpoint | string} */
+  let checkpoint = "Loading…";
+  async function refresh() {
+    const job = find();
+    if (!job) return update(element, empty("No such job", "It may have been deleted.", linkButton("Show all jobs", "#/")));
+    update(element, content(job, checkpoint));
+    checkpoint = await get(path`api/jobs/${job.id}/checkpoint`).catch(messageOf);
+    update(element, content(find() ?? job, checkpoint));
+  }
+  return { title: find()?.name ?? "Job", element, refresh };
+}
+
+/** @type {(job: Job, checkpoint: Checkpoint | string) => Child} */
+function content(job, checkpoint) {
+  const { state } = job;
+  const failure = failureOf(job);
+  return [
+    heading(
+      [job.name, " ", conditionBadge(job)],
+      [routeOf(job), job.managed_by === "config" && " · from the config file, and changed there"],
+      controls(job),
+      button("Test connection", () => test(job)),
+      job.managed_by === "api" && [
+        linkButton("Edit", path`#/jobs/${job.id}/edit`),
+        button("Delete", () => remove(job), { kind: "danger" }),
+      ],
+    ),
+    failure && isFailing(job) && notice(conditionOf(job)[0], advice(job), h("pre", {}, describe(failure))),
+    state.needs_restart && notice("busy", "Its settings have changed.", "Restart it to use them."),
+    state.status === "idle" && job.enabled && notice("busy", "This job has not been started.", "Start it to deliver its documents."),
+    diagram(job),
+    h("div", { class: "columns", "data-key": "charts" }, charts(job)),
+    state.stages.attachments && attachmentsCard(job),
+    h("div", { class: "columns", "data-key": "facts" }, deliveryCard(job), checkpointCard(job, checkpoint)),
+  ];
+}
+
+/** @param {Job} job */
+function charts(job) {
+  /** @type {import("./charts.js").Series[]} */
+  const rates = [
+    { name: "Written", key: "written", color: 1 },
+    { name: "Read", key: "read", color: 2 },
+  ];
+  /** @type {import("./charts.js").Series[]} */
+  const latencies = [
+    { name: "Output, a batch", key: "sink_ms", color: 1 },
+    { name: "Source, a page", key: "source_ms", color: 2 },
+  ];
+  if (job.state.stages.attachments) latencies.push({ name: "Attachments, a document", key: "attachments_ms", color: 3 });
+  const idle = job.state.status === "running" ? "No changes in the last minutes" : "The job is not running";
+  return [
+    card(
+      "Throughput",
+      chart(samplesOf(job), rates, (n) => `${compact(n)}/s`, idle),
+    ),
+    card("Latency", chart(samplesOf(job), latencies, latency, idle)),
+  ];
+}
+
+/** @param {Job} job */
+function deliveryCard(job) {
+  const { state } = job;
+  return card(
+    "Delivery",
+    facts([
+      ["Backlog", progress(job)],
+      ["Dead letters", lettersLink(job)],
+      ["Retries", count(state.counts.retries)],
+      ["Last progress", ago(state.last_progress)],
+    ]),
+    state.last_error && h("p", { class: "faint" }, "Last error, ", ago(state.last_error_at), ":"),
+    state.last_error && h("pre", {}, describe(state.last_error)),
+  );
+}
+
+/** @type {(job: Job, checkpoint: Checkpoint | string) => HTMLElement} */
+function checkpointCard(job, checkpoint) {
+  if (typeof checkpoint === "string") return card("Checkpoint", h("p", { class: "faint" }, checkpoint));
+  const age = job.state.checkpoint_age_seconds;
+  return card(
+    "Checkpoint",
+    facts([
+      ["Feed", checkpoint.feed || "–"],
+      ["Saved", ago(checkpoint.saved_at)],
+      ["Standing still", job.state.status === "running" && age > 5 ? `for ${duration(age)}` : "No"],
+    ]),
+    h("pre", {}, checkpoint.position || (checkpoint.from_beginning ? "The beginning of the feed" : "No position yet")),
+    buttons(button("Reset checkpoint", () => reset(job), { kind: "danger" })),
+  );
+}
+
+/** @param {Job} job */
+async function reset({ id, state }) {
+  const isActive = state.status === "running" || state.restart_at !== null;
+  const consequence = "The job reads its feed from the beginning, and delivers every document again. Nothing is removed from the output.";
+  if (!(await confirmed("Reset the checkpoint?", consequence + (isActive ? " It is stopped and started for that." : ""), "Reset"))) return;
+  if (isActive) await call("POST", path`api/jobs/${id}/stop`);
+  try {
+    await call("DELETE", path`api/jobs/${id}/checkpoint`);
+  } finally {
+    if (isActive) await call("POST", path`api/jobs/${id}/start`);
+  }
+  toast("good", "The checkpoint was reset.");
+}
+
+/** @param {Job} job */
+async function test({ id, name }) {
+  const outcome = testOutcome(await call("POST", path`api/jobs/${id}/test`));
+  void dialog(`Connections of ${name}`, outcome, buttons(closer("Close", "")));
+}
+
+/** @param {Job} job */
+async function remove({ id, name, state }) {
+  const letters = state.dead_letters > 0 ? ` Its ${plural(state.dead_letters, "dead letter")} will be discarded.` : "";
+  if (!(await confirmed(`Delete ${name}?`, `What it has delivered stays in the output.${letters}`, "Delete"))) return;
+  await call("DELETE", path`api/jobs/${id}?discard_dead_letters=${String(letters !== "")}`);
+  location.hash = "#/";
+}

@@ -1,0 +1,175 @@
+// Dead letters: the documents that could not be delivered.
+
+import { call, get, messageOf, path } from "./api.js";
+import { h, update } from "./dom.js";
+import { count, json, label, plural } from "./format.js";
+import { store } from "./store.js";
+import { ago, badge, button, buttons, closer, confirmed, dialog, empty, facts, heading, notice, table, toast } from "./widgets.js";
+
+const pageSize = 50;
+
+/** @type {(jobId?: string) => Page} */
+export function lettersPage(jobId = "") {
+  const [top, list] = [h("div"), h("div", { class: "stack" }, h("p", { class: "empty" }, "Loading…"))];
+  const search = h("input", { type: "search", placeholder: "Document id or cause", "aria-label": "Search" });
+  const job = choice(
+    "Job",
+    "All jobs",
+    store.jobs.map(({ id, name }) => [id, name]),
+  );
+  const stage = choice(
+    "Stage",
+    "All stages",
+    ["source", "transform", "attachments", "sink", "after_write"].map((s) => [s, label(s)]),
+  );
+  job.value = store.jobs.some(({ id }) => id === jobId) ? jobId : "";
+  /** Where each page after the first begins, up to the one that is shown. @type {string[]} */
+  let cursors = [];
+  let [asked, shownFor] = [0, ""];
+
+  /** @type {(to: string[]) => Promise<void>} */
+  function turn(to) {
+    cursors = to;
+    return refresh();
+  }
+
+  async function refresh() {
+    const filter = { job_id: job.value, stage: stage.value, search: search.value.trim() };
+    const query = new URLSearchParams({ ...filter, limit: String(pageSize), after: cursors.at(-1) ?? "" });
+    const isNarrowed = filter.stage + filter.search !== "";
+    // A search reads the whole queue, so it is repeated only if that has changed.
+    const basis = [query, ...store.jobs.map(({ state }) => [state.dead_letters, state.counts.dead_lettered])].join();
+    if (isNarrowed && basis === shownFor) return;
+    const turnOfCall = ++asked;
+    /** @type {Letters | string} */
+    const page = await get(`api/dlq?${query}`).catch(messageOf);
+    if (turnOfCall !== asked) return;
+    shownFor = typeof page === "string" ? "" : basis;
+    const entries = typeof page === "string" ? [] : page.entries;
+    const retry = isNarrowed
+      ? button(`Retry the ${count(entries.length)} shown`, () => retryEach(entries), { kind: "primary" })
+      : button("Retry all", () => retryAll(filter.job_id), { kind: "primary" });
+    update(
+      top,
+      heading(
+        "Dead letters",
+        "Documents that could not be delivered. A retry reads each from its source again.",
+        entries.length > 0 && retry,
+      ),
+    );
+    if (typeof page === "string") return update(list, notice("bad", "The dead letters cannot be read. The page keeps trying.", page));
+    if (entries.length === 0 && cursors.length > 0) return turn(cursors.slice(0, -1));
+    const { next } = page;
+    update(
+      list,
+      Object.entries(page.unreadable).map(([id, error]) => notice("bad", `The queue of ${nameOf(id)} cannot be read.`, error)),
+      entries.length > 0 && table("letters", ["Document", "Job", "Stage", "Cause", "Failed", "Actions"], entries.map(row)),
+      entries.length === 0 && isNarrowed && empty("Nothing matches", "Clear the search, or choose another stage."),
+      entries.length === 0 && !isNarrowed && empty("No dead letters", "A document that fails by itself shows here, with its cause."),
+      h(
+        "div",
+        { class: "pager", "data-key": "pager" },
+        page.total > 0 && h("span", { class: "faint" }, `${count(entries.length)} shown of ${plural(page.total, "dead letter")}`),
+        buttons(
+          cursors.length > 0 && button("Previous", () => turn(cursors.slice(0, -1))),
+          next && button("Next", () => turn([...cursors, next])),
+        ),
+      ),
+    );
+  }
+
+  let typing = 0;
+  const oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => turn([]), 200);
+  };
+  return {
+    title: "Dead letters",
+    element: h("div", { class: "stack" }, top, h("div", { class: "filters", role: "search", oninput }, search, job, stage), list),
+    refresh,
+  };
+}
+
+/** @type {(name: string, all: string, options: string[][]) => HTMLSelectElement} */
+const choice = (name, all, options) =>
+  h(
+    "select",
+    { "aria-label": name },
+    [["", all], ...options].map(([value, text]) => h("option", { value }, text)),
+  );
+
+/** @param {string} id */
+const nameOf = (id) => store.jobs.find((job) => job.id === id)?.name ?? id;
+
+/** @param {Letter} letter */
+function row(letter) {
+  const about = letter.doc_id;
+  return {
+    key: letter.id,
+    cells: [
+      button(about, () => show(letter), { kind: "plain name" }),
+      h("a", { href: path`#/jobs/${letter.job_id}` }, letter.name),
+      badge("quiet", label(letter.stage)),
+      h("span", { class: "cause" }, letter.cause),
+      ago(letter.failed_at),
+      buttons(
+        button("Retry", () => retryEach([letter]), { about }),
+        button("Discard", () => discard(letter), { about, kind: "danger" }),
+      ),
+    ],
+  };
+}
+
+/** @param {Letter} listed */
+async function show(listed) {
+  /** @type {Letter} */
+  const letter = await call("GET", path`api/dlq/${listed.id}`);
+  const asBytes = letter.doc_base64 === undefined ? "The queue keeps no body." : `Not JSON; in base64:\n${letter.doc_base64}`;
+  const choice = await dialog(
+    letter.doc_id,
+    facts([
+      ["Job", letter.name],
+      ["Stage", label(letter.stage)],
+      ["Change", `${letter.op} of ${letter.rev}`],
+      ["Tried", `${plural(letter.attempts, "attempt")}, ${plural(letter.replays, "replay")}`],
+    ]),
+    h("h3", {}, "Cause"),
+    h("pre", { class: "alarm" }, letter.cause),
+    h("h3", {}, "The document as the stage saw it"),
+    h("pre", { class: "document", tabindex: 0 }, letter.doc === undefined ? asBytes : json(letter.doc)),
+    buttons(closer("Close", ""), closer("Discard", "discard", "danger"), closer("Retry", "retry", "primary")),
+  );
+  if (choice === "retry") await retryEach([letter]);
+  if (choice === "discard") await discard(letter);
+}
+
+/** @param {Replayed} outcome */
+function report({ resolved, failed, not_running }) {
+  const delivered = `${plural(resolved, "document")} delivered.`;
+  const waiting = not_running.length > 0 ? ` Start ${not_running.map(nameOf).join(", ")} to retry the rest.` : "";
+  const again = failed > 0 ? ` ${count(failed)} failed again; mend the document or the output first.` : "";
+  toast(again + waiting ? "warn" : "good", delivered + again + waiting);
+}
+
+/** @param {string} jobId */
+const retryAll = async (jobId) => report(await call("POST", path`api/dlq/replay?job_id=${jobId}`));
+
+/** @param {Letter[]} letters */
+async function retryEach(letters) {
+  /** @type {Replayed} */
+  const sum = { resolved: 0, failed: 0, not_running: [] };
+  for (const letter of letters) {
+    /** @type {Replayed} */
+    const { resolved, failed } = await call("POST", path`api/dlq/${letter.id}/retry`);
+    sum.resolved += resolved;
+    sum.failed += failed;
+  }
+  report(sum);
+}
+
+/** @param {Letter} letter */
+async function discard({ id, doc_id }) {
+  const consequence =
+    "The output will lack this change until the document changes again. If the source has lost it, this entry is its last copy.";
+  if (await confirmed(`Discard ${doc_id}?`, consequence, "Discard")) await call("DELETE", path`api/dlq/${id}`);
+}

@@ -1,0 +1,124 @@
+// Edits a mapping beside the rows that it makes of a sample document.
+
+import { call, messageOf } from "./api.js";
+import { h, replace } from "./dom.js";
+import { labelled } from "./fields.js";
+import { json, parseExactly, plural } from "./format.js";
+import { button, buttons, confirmed, notice } from "./widgets.js";
+
+/** @param {Preview} preview */
+function rowsOf({ tables, doc, rejected }) {
+  if (rejected) return notice("bad", "This document would fail.", h("pre", {}, rejected));
+  if (doc !== undefined) return h("pre", { class: "document" }, json(doc));
+  if (tables.length === 0) return notice("warn", "No mapping matches this document.", "It would be left out.");
+  /** @param {unknown} value */
+  const cell = (value) =>
+    h("td", { class: value === null && "faint" }, typeof value === "string" ? value : (JSON.stringify(value ?? undefined) ?? "NULL"));
+  return tables.map(({ name, columns, rows }) =>
+    h(
+      "div",
+      { class: "rows", tabindex: 0 },
+      h(
+        "table",
+        {},
+        h("caption", {}, name, " ", h("small", {}, plural(rows.length, "row"))),
+        h(
+          "thead",
+          {},
+          h(
+            "tr",
+            {},
+            columns.map((column) => h("th", { scope: "col" }, column)),
+          ),
+        ),
+        h(
+          "tbody",
+          {},
+          rows.slice(0, 20).map((row) => h("tr", {}, row.map(cell))),
+        ),
+      ),
+    ),
+  );
+}
+
+/**
+ * @param {unknown} mapping The job's, if it has one.
+ * @param {() => Block} inputOf Returns the job, as far as its input goes.
+ * @returns {{element: Child, read: () => Promise<unknown>}}
+ */
+export function mappingEditor(mapping, inputOf) {
+  const code = { class: "code", rows: 16, wrap: "off", spellcheck: "false", autocapitalize: "off" };
+  const text = h("textarea", { ...code, placeholder: "Without a mapping, each document is kept whole." }, mapping != null && json(mapping));
+  const doc = h("textarea", { ...code, placeholder: '{"_id": "order:1", "type": "order"}' });
+  const preview = h("div", { class: "stack preview", role: "status" });
+  /** @type {unknown[]} */
+  let samples = [];
+  let [sampledFrom, shown, asked, typing] = ["", -1, 0, 0];
+
+  async function previewed() {
+    if (text.value.trim() === "") return null;
+    /** @type {unknown} */
+    let sample;
+    try {
+      sample = doc.value.trim() === "" ? undefined : parseExactly(doc.value);
+    } catch {
+      return notice("warn", "The sample document is not JSON.");
+    }
+    /** @type {Preview} */
+    const result = await call("POST", "api/mappings/preview", { text: text.value, doc: sample });
+    return sample === undefined ? notice("good", "The mapping is valid.", "Fetch or paste a document to see its rows.") : rowsOf(result);
+  }
+
+  async function showPreview() {
+    const turn = ++asked;
+    const content = await previewed().catch((error) => notice("bad", "There is no preview.", h("pre", {}, messageOf(error))));
+    if (turn === asked) replace(preview, content);
+  }
+
+  async function fetchSamples() {
+    const input = inputOf();
+    if (sampledFrom !== json(input) || samples.length === 0) {
+      /** @type {{docs: unknown[]}} */
+      const { docs } = await call("POST", "api/drafts/jobs/sample", input);
+      [samples, sampledFrom, shown] = [docs, json(input), -1];
+    }
+    if (samples.length === 0) throw new Error("the input has no documents yet; paste one instead");
+  }
+
+  async function nextSample() {
+    await fetchSamples();
+    shown = (shown + 1) % samples.length;
+    doc.value = json(samples[shown]);
+    await showPreview();
+  }
+
+  async function infer() {
+    if (text.value.trim() !== "" && !(await confirmed("Replace the mapping?", "The one in the editor is lost.", "Replace"))) return;
+    const isPasted = doc.value.trim() !== "" && doc.value !== json(samples[shown]);
+    if (!isPasted) await fetchSamples();
+    /** @type {{text: string}} */
+    const inferred = await call("POST", "api/mappings/infer", { docs: isPasted ? [parseExactly(doc.value)] : samples });
+    text.value = inferred.text;
+    text.dispatchEvent(new Event("input", { bubbles: true }));
+    await (doc.value.trim() === "" ? nextSample() : showPreview());
+  }
+
+  const oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(showPreview, 250);
+  };
+  const element = [
+    h(
+      "div",
+      { class: "columns", oninput },
+      labelled("Mapping", text, "mapping", "As in a mapping file. Its tables must exist, unless the output may create them."),
+      labelled("Sample document", doc, "sample", "Only for the preview."),
+    ),
+    buttons(button("Infer a mapping", infer), button("Fetch a sample", nextSample)),
+    preview,
+  ];
+  // The API reads the text, which may have comments.
+  const read = async () =>
+    text.value.trim() === "" ? null : /** @type {Preview} */ (await call("POST", "api/mappings/preview", { text: text.value })).mapping;
+  return { element, read };
+}

@@ -1,0 +1,59 @@
+// Reads and writes the block of config that a form edits. What the form does not show is kept.
+
+/** The API shows this for a stored secret, and keeps the secret if it gets it back. */
+export const mask = "********";
+
+/**
+ * @param {unknown} value
+ * @returns {value is Block}
+ */
+export const isBlock = (value) => typeof value === "object" && value !== null && Object.getPrototypeOf(value) === Object.prototype;
+
+/** One place in a block. Its path is the key by which the API names a mistake there. */
+export class Slot {
+  /**
+   * @param {string} path
+   * @param {() => unknown} get
+   * @param {(value: unknown) => void} set undefined removes the value.
+   */
+  constructor(path, get, set) {
+    this.path = path;
+    this.get = get;
+    this.set = set;
+  }
+
+  /** @type {(path: string, value: unknown) => Slot} */
+  static of(path, value) {
+    let held = value;
+    return new Slot(
+      path,
+      () => held,
+      (next) => {
+        held = next;
+      },
+    );
+  }
+
+  block() {
+    const value = this.get();
+    return isBlock(value) ? value : {};
+  }
+
+  text() {
+    const value = this.get() ?? "";
+    return typeof value === "string" ? value : JSON.stringify(value);
+  }
+
+  /** Returns the slot of a member, under whichever of its spellings the block has. @param {string[]} keys */
+  at(...keys) {
+    const key = keys.find((spelling) => this.block()[spelling] != null) ?? keys[0];
+    return new Slot(
+      this.path ? `${this.path}.${key}` : key,
+      () => this.block()[key],
+      (value) => {
+        const members = Object.entries({ ...this.block(), [key]: value }).filter(([, member]) => member !== undefined);
+        this.set(members.length > 0 ? Object.fromEntries(members) : undefined);
+      },
+    );
+  }
+}

@@ -1,0 +1,84 @@
+// All jobs at a glance.
+
+import { call, path } from "./api.js";
+import { sparkline } from "./charts.js";
+import { h, update } from "./dom.js";
+import { compact, count, plural } from "./format.js";
+import { backlogOf, conditionBadge, controls, describe, failureOf, isFailing, lettersLink, progress, routeOf } from "./status.js";
+import { rateOf, samplesOf, store } from "./store.js";
+import { ago, button, buttons, confirmed, empty, heading, linkButton, table } from "./widgets.js";
+
+/** @returns {Page} */
+export function overviewPage() {
+  const element = h("div", { class: "stack" });
+  const refresh = () =>
+    update(
+      element,
+      heading("Jobs", verdict(), store.online && button("Take all offline", goOffline), linkButton("New job", "#/new-job", "primary")),
+      store.jobs.length === 0
+        ? empty(
+            "No jobs yet",
+            "A job follows one database, and delivers its documents to one output.",
+            linkButton("Create the first job", "#/new-job"),
+          )
+        : [totals(), table("jobs", ["Job", "State", "Throughput", "Backlog", "Dead letters", "Actions"], failingFirst().map(row))],
+    );
+  return { title: "Jobs", element, refresh };
+}
+
+const failingFirst = () => store.jobs.toSorted((a, b) => Number(b.state.status === "error") - Number(a.state.status === "error"));
+
+function verdict() {
+  const failing = store.jobs.filter(isFailing).length;
+  const running = store.jobs.filter((job) => job.state.status === "running").length;
+  if (failing > 0) return `${plural(failing, "job")} of ${store.jobs.length} ${failing === 1 ? "is" : "are"} failing.`;
+  if (store.jobs.length === 0) return "";
+  return running === 0 ? "No job is running." : running === store.jobs.length ? "Every job is flowing." : "The jobs that run are flowing.";
+}
+
+async function goOffline() {
+  const consequence = "Each job delivers what it has read, and stops until you go online again, also if the process is restarted.";
+  if (await confirmed("Take all jobs offline?", consequence, "Take offline")) await call("POST", "api/_offline");
+}
+
+function totals() {
+  /** @param {(job: Job) => number} of */
+  const sum = (of) => store.jobs.reduce((total, job) => total + of(job), 0);
+  /** @type {(name: string, value: string, unit: string, isBad?: boolean) => HTMLElement} */
+  const total = (name, value, unit, isBad) =>
+    h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, h("b", { class: isBad && "alarm" }, value), " ", unit));
+  const letters = sum((job) => job.state.dead_letters);
+  return h(
+    "dl",
+    { class: "totals" },
+    total("Running", count(sum((job) => Number(job.state.status === "running"))), `of ${store.jobs.length}`, store.jobs.some(isFailing)),
+    total("Written", compact(sum((job) => rateOf(job, "written"))), "a second"),
+    total("Backlog", compact(sum(backlogOf)), "changes"),
+    total("Dead letters", count(letters), letters === 1 ? "document" : "documents", letters > 0),
+  );
+}
+
+/** @param {Job} job */
+function row(job) {
+  const failure = failureOf(job);
+  const { last_error_at } = job.state;
+  return {
+    key: job.id,
+    cells: [
+      [h("a", { class: "name", href: path`#/jobs/${job.id}` }, job.name), h("small", {}, routeOf(job))],
+      conditionBadge(job),
+      h("div", { class: "rate" }, sparkline(samplesOf(job)), h("span", {}, `${compact(rateOf(job, "written"))}/s`)),
+      progress(job),
+      lettersLink(job),
+      buttons(controls(job)),
+    ],
+    below:
+      failure &&
+      h(
+        "p",
+        { class: `last-error ${isFailing(job) ? "alarm" : "faint"}`, title: failure.message },
+        last_error_at && ["Last error ", ago(last_error_at), ": "],
+        describe(failure),
+      ),
+  };
+}
