@@ -71,7 +71,7 @@ export async function entriesPage(side) {
         linkButton(`New ${side}`, `#/new-${side}`, "primary"),
       ),
       entries.length > 0
-        ? table("entries", ["Id", "Kind", "Address", "Jobs", "Actions"], entries.map(row))
+        ? table("entries", ["ID", "Kind", "Address", "Jobs", "Actions"], entries.map(row))
         : empty(`No saved ${side}s`, `Save an ${side} to use it in several jobs.`, linkButton(`Create the first ${side}`, `#/new-${side}`)),
       card("Drivers in this build", badges(side === "input" ? sourceKinds() : drivers("output"))),
       side === "output" && drivers("store").length > 0 && card("Stores for attachments in this build", badges(drivers("store"))),

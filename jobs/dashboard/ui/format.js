@@ -45,6 +45,7 @@ const names = {
   auth: "Login",
   target_auth: "Login",
   dlq: "Dead letters",
+  presigned_urls: "Presigned URLs",
   post_process: "Write-back",
   sink: "Output",
   transform: "Process",

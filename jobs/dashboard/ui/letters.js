@@ -130,7 +130,7 @@ async function show(listed) {
     facts([
       ["Job", letter.name],
       ["Stage", label(letter.stage)],
-      ["Change", `${letter.op} of ${letter.rev}`],
+      ["Change", h("span", { title: letter.rev }, `${label(letter.op)} of ${letter.rev.slice(0, 8)}`)],
       ["Tried", `${plural(letter.attempts, "attempt")}, ${plural(letter.replays, "replay")}`],
     ]),
     h("h3", {}, "Cause"),
