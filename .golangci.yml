@@ -91,6 +91,11 @@ linters:
           files: ["!$test", "!**/blob/azureblob/**", "!**/internal/test*/**"]
           deny:
             - {pkg: github.com/Azure/, desc: only blob/azureblob links the Azure SDK}
+        kafka:
+          list-mode: lax
+          files: ["!$test", "!**/kafka/**", "!**/internal/kafkakit/**", "!**/internal/test*/**"]
+          deny:
+            - {pkg: github.com/twmb/, desc: only the Kafka sink and source link franz-go}
         sqlite:
           list-mode: lax
           files: ["!$test", "!**/sink/sqlite/**"]

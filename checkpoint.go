@@ -40,8 +40,9 @@ var (
 	// ErrNoCheckpoint reports a job that has never saved a checkpoint.
 	ErrNoCheckpoint = errors.New("no checkpoint")
 
-	// ErrFenced reports a save from a run that a later one has replaced.
-	ErrFenced = Fatal(errors.New("a later run of this job has taken over its checkpoint"))
+	// ErrFenced reports a save or a write from a run that a later one has replaced. It
+	// halts under every policy, except that a pipeline with a lease stands by again.
+	ErrFenced = Fatal(errors.New("a later run of this job has taken over"))
 
 	// ErrStateDamaged reports a stored checkpoint or dead letter that cannot be
 	// read. It is left as it is, and never taken for an empty one.

@@ -35,21 +35,27 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The clock keeps the epoch rising when the stored one is lost.
-	r.epoch = max(time.Now().UnixMicro(), c.saved.Epoch+1, r.pipeline.lastEpoch+1)
+	r.pipeline.lastEpoch = max(r.pipeline.lastEpoch, c.saved.Epoch)
+	if r.epoch = r.pipeline.nextEpoch(); r.tenure != nil {
+		if r.epoch = r.tenure.Epoch; r.epoch <= c.saved.Epoch { // The next lease will be above it.
+			return nil, &Error{Job: r.env.Job, Stage: StageCheckpoint, Attempts: 1, Err: ErrFenced}
+		}
+	}
 	r.pipeline.lastEpoch = r.epoch
 	c.want = c.saved
 	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
 	if c.want.Position == "" {
 		c.want.Lineage = r.epoch
 	}
-	r.monitor.loaded(c.saved.Position)
+	if r.monitor.loaded(c.saved.Position, r.epoch); r.tenure != nil {
+		return c, c.claim(ctx)
+	}
 	return c, nil
 }
 
 // claim saves the checkpoint under the run's epoch, which turns away an earlier
-// run. Nothing is saved before, so a run that is given the wrong source leaves a
-// healthy one alone.
+// run. Without a lease nothing is saved before the source has answered, so that a run
+// which is given the wrong source leaves a healthy one alone.
 func (c *committer) claim(ctx context.Context) error {
 	c.claimed.Store(true)
 	return c.save(ctx)

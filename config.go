@@ -23,13 +23,15 @@ type config struct {
 	name string
 
 	source       Source
-	rereader     Rereader // nil if the source cannot re-read
+	rereader     Rereader     // nil if the source cannot re-read
+	shared       SharedSource // nil if it is not one
 	transformers []Transformer
 	attachments  AttachmentHandler
 	sink         Sink
 	afterWrite   func(context.Context, Change) error
 	checkpoints  CheckpointStore
 	dlq          DLQ
+	leaser       Leaser
 
 	dlqOptions         DLQOptions
 	chosenPolicies     map[Stage]Policy
@@ -41,6 +43,7 @@ type config struct {
 	memoryBudget       int
 	checkpointInterval time.Duration
 	drainTimeout       time.Duration
+	leaseDuration      time.Duration
 
 	mistakes []error
 }
@@ -60,6 +63,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 		}
 	}
 	c.rereader, _ = unwrap.As[Rereader](c.source)
+	c.shared, _ = unwrap.As[SharedSource](c.source)
 	c.validate()
 	if len(c.mistakes) > 0 {
 		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.mistakes...))
@@ -98,6 +102,9 @@ func (c *config) validate() {
 	c.require(c.memoryBudget > 0, "WithMemoryBudget needs at least 1 byte, not %d", c.memoryBudget)
 	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval cannot be negative")
 	c.require(c.drainTimeout >= 0, "WithDrainTimeout cannot be negative")
+	c.require(c.leaser == nil || c.leaseDuration >= time.Second, "WithLease needs a duration of at least a second, not %v", c.leaseDuration)
+	c.require(c.shared == nil || c.checkpoints == nil && c.leaser == nil && !c.startOver,
+		"the source is shared among processes and keeps its own position, so it takes no checkpoint store, lease or starting over")
 	c.require(c.limits.valid(), "WithLimits: limits cannot be negative")
 	c.require(suggestedLimits(c.sink).valid(), "the sink suggests negative limits")
 	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions needs WithDLQ")

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -64,7 +65,7 @@ func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
 }
 
 func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(ctx.Err(), r.checkLease()); err != nil {
 		return nil, err
 	}
 	failed, err := interpret(r.sink.Write(ctx, b), len(b.Changes))

@@ -44,6 +44,9 @@ type Env struct {
 	TracerProvider trace.TracerProvider
 	// DryRun is set when nothing may be written.
 	DryRun bool
+	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
+	// write with [ErrFenced] once it has seen a higher epoch for the job.
+	Lease Lease
 }
 
 type envKey struct{}

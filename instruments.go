@@ -10,6 +10,8 @@ import (
 var (
 	up           = metrics.Gauge{Name: "pipeline_up", Help: "1 while the pipeline runs, else 0."}
 	retrying     = metrics.Gauge{Name: "pipeline_retrying", Help: "1 while some work is failing and being retried, else 0."}
+	standby      = metrics.Gauge{Name: "pipeline_standby", Help: "1 while the pipeline waits for its lease, else 0."}
+	handOvers    = metrics.Counter{Name: "pipeline_handovers_total", Help: "Times that it lost its lease, or its share of a source changed."}
 	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
 
 	sourceOpens   = metrics.Counter{Name: "source_opens_total", Help: "Times the feed was opened."}
@@ -65,7 +67,7 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 	for _, c := range new(Counts).counters() {
 		recorder.Add(ctx, c.Counter, 0)
 	}
-	for _, c := range []metrics.Counter{sourceOpens, sourcePages, sourceBytes, checkpointSaves} {
+	for _, c := range []metrics.Counter{handOvers, sourceOpens, sourcePages, sourceBytes, checkpointSaves} {
 		recorder.Add(ctx, c, 0)
 	}
 	for _, stage := range m.stages {
@@ -80,12 +82,8 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },
 		checkpointAge:  func(s Status) (float64, bool) { return s.CheckpointAge.Seconds(), true },
 		lastProgress:   func(s Status) (float64, bool) { return float64(s.LastProgress.Unix()), !s.LastProgress.IsZero() },
-		retrying: func(s Status) (float64, bool) {
-			if s.State == StateRetrying {
-				return 1, true
-			}
-			return 0, true
-		},
+		retrying:       func(s Status) (float64, bool) { return oneIf(s.State == StateRetrying), true },
+		standby:        func(Status) (float64, bool) { return oneIf(m.phase() == StateStandby), true },
 	} {
 		stops = append(stops, recorder.Watch(gauge, func() (float64, bool) { return read(m.snapshot()) }))
 	}
@@ -95,4 +93,11 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 		}
 		recorder.Set(ctx, up, 0)
 	}
+}
+
+func oneIf(isSo bool) float64 {
+	if isSo {
+		return 1
+	}
+	return 0
 }

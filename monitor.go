@@ -63,10 +63,10 @@ func (m *monitor) snapshot() Status {
 	defer m.mu.Unlock()
 	s := m.status
 	s.Stages = maps.Clone(s.Stages)
-	if m.failing > 0 && (s.State == StateStarting || s.State == StateCatchingUp || s.State == StateFollowing) {
+	if m.failing > 0 && (s.State == StateStandby || s.State == StateStarting || s.State == StateCatchingUp || s.State == StateFollowing) {
 		s.State = StateRetrying
 	}
-	if !m.behindSince.IsZero() {
+	if !m.behindSince.IsZero() && m.status.State != StateStandby {
 		s.CheckpointAge = time.Since(m.behindSince)
 	}
 	return s
@@ -79,6 +79,30 @@ func (m *monitor) update(change func(*Status)) {
 }
 
 func (m *monitor) setPhase(phase State) { m.update(func(s *Status) { s.State = phase }) }
+
+// phase is the state, whether or not anything is being retried.
+func (m *monitor) phase() (phase State) {
+	m.update(func(s *Status) { phase = s.State })
+	return phase
+}
+
+func (m *monitor) lostLease(ctx context.Context, failure *Error) {
+	m.noteError(ctx, failure, 1)
+	m.env.Logger.ErrorContext(ctx, "lost the lease, and stopped writing", "error", failure.Err)
+}
+
+// handedOver notes a run that another follows. What it has left undone, that one repeats.
+func (m *monitor) handedOver(ctx context.Context, err error, isFenced bool) {
+	m.env.Metrics.Add(ctx, handOvers, 1)
+	if isFenced {
+		m.noteError(ctx, err, 1)
+	}
+	if err != nil {
+		m.env.Logger.WarnContext(ctx, "handed the job over unfinished", "error", err)
+	} else {
+		m.env.Logger.InfoContext(ctx, "handed the job over")
+	}
+}
 
 func (m *monitor) addFailing(n int) { m.update(func(*Status) { m.failing += n }) }
 
@@ -226,8 +250,10 @@ func (m *monitor) publish(ctx context.Context, p progress) {
 	}
 }
 
-func (m *monitor) loaded(position string) {
-	m.update(func(s *Status) { s.Position, m.readPosition, m.behindSince = position, position, time.Time{} })
+func (m *monitor) loaded(position string, epoch int64) {
+	m.update(func(s *Status) {
+		s.Epoch, s.Position, m.readPosition, m.behindSince = epoch, position, position, time.Time{}
+	})
 }
 
 func (m *monitor) saved(ctx context.Context, position string, took time.Duration) {

@@ -60,6 +60,17 @@ func WithCheckpointInterval(d time.Duration) Option {
 	return func(c *config) { c.checkpointInterval = d }
 }
 
+// WithLease lets only one process at a time run the job, while the others stand by. A
+// holder that cannot renew its lease stops writing, and stands by too. If it dies, another
+// takes over within the duration, which must be at least a second; 15 seconds suits most.
+// The processes must share their checkpoints and dead letters. A dry run takes no lease.
+func WithLease(l Leaser, duration time.Duration) Option {
+	return func(c *config) {
+		setPart(c, "WithLease", &c.leaser, l)
+		c.leaseDuration = duration
+	}
+}
+
 // WithDLQ sets where rejected documents go. Without one, they halt the pipeline.
 func WithDLQ(q DLQ) Option {
 	return func(c *config) { setPart(c, "WithDLQ", &c.dlq, q) }

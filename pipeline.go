@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
@@ -46,30 +47,74 @@ func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false)
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, true) }
 
 func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
-	p.mu.Lock()
-	if p.current != nil {
-		p.mu.Unlock()
+	ctx = ContextWithEnv(ctx, p.cfg.env)
+	r, running := p.follow(ctx, nil, untilCaughtUp)
+	if r == nil {
 		return p.wrap(ErrRunning)
 	}
-	r := newRun(p, untilCaughtUp)
-	p.current = r
-	p.mu.Unlock()
-
 	defer func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.current = nil
 	}()
-	return r.execute(ctx)
+	finish := p.monitor.begin(ctx)
+	for {
+		complete, err := r.execute(running)
+		r.stop()
+		isFenced := r.tenure != nil && errors.Is(err, ErrFenced)
+		if isDone := complete && err == nil; isDone || ctx.Err() != nil || !isFenced && !r.hasYielded.Load() {
+			r.closeFeed(context.WithoutCancel(ctx))
+			if finish(err); err == nil && untilCaughtUp && !complete {
+				return p.wrap(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
+			}
+			return err
+		}
+		if p.monitor.handedOver(ctx, err, isFenced); isFenced {
+			sleep(ctx, p.cfg.leaseDuration/10, nil)
+		}
+		r, running = p.follow(ctx, r, untilCaughtUp)
+	}
 }
+
+// follow begins the run after last, which is nil for the first. It returns none if
+// another is under way.
+func (p *Pipeline) follow(ctx context.Context, last *run, untilCaughtUp bool) (*run, context.Context) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.current != last {
+		return nil, nil
+	}
+	ctx, stop := context.WithCancel(ctx)
+	if p.current = newRun(p, untilCaughtUp, stop); last != nil {
+		p.current.feed = last.feed
+	}
+	return p.current, ctx
+}
+
+func (p *Pipeline) currentRun() *run {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.current
+}
+
+// handOver serves [OpenRequest.HandOver].
+func (p *Pipeline) handOver(grace time.Duration) {
+	if r := p.currentRun(); r != nil {
+		r.yield()
+		sleep(context.Background(), grace, r.ended)
+		r.skipDrain()
+		<-r.ended
+	}
+}
+
+// nextEpoch goes by the clock, which keeps it rising when the stored one is lost.
+func (p *Pipeline) nextEpoch() int64 { return max(time.Now().UnixMicro(), p.lastEpoch+1) }
 
 // SkipDrain takes the drain timeout from the present run, if there is one: once its
 // context has ended, it gives up what it has not delivered. The next run repeats that.
 func (p *Pipeline) SkipDrain() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.current != nil && !isClosed(p.current.noDrain) {
-		close(p.current.noDrain)
+	if r := p.currentRun(); r != nil {
+		r.skipDrain()
 	}
 }
 
@@ -124,17 +169,16 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 
 // Replay delivers the dead letters with the given keys again, or all of the
 // job's if there are no keys, and waits for the outcome. Keys without an entry
-// are ignored. It returns [ErrNotRunning] unless the pipeline is running.
+// are ignored. It returns [ErrNotRunning] unless the pipeline is running, and
+// has its lease if it needs one.
 //
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {
 	if !p.cfg.usesDLQ() {
 		return ReplayResult{}, p.wrap(errors.New("replay needs a DLQ, and no dry run"))
 	}
-	p.mu.Lock()
-	r := p.current
-	p.mu.Unlock()
-	if r == nil {
+	r := p.currentRun()
+	if r == nil || p.monitor.phase() == StateStandby {
 		return ReplayResult{}, p.wrap(ErrNotRunning)
 	}
 	return r.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)

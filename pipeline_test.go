@@ -3,7 +3,6 @@ package couchflow_test
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -255,43 +254,13 @@ func TestWriteBackAndHookFollowTheSinkAndHoldTheDocument(t *testing.T) {
 	})
 }
 
-func TestReopenDrainsAndCommitsBeforeClosing(t *testing.T) {
-	inBubble(t, func(t *testing.T, r *rig) {
-		r.log.fill(25)
-		var calls atomic.Int32
-		r.log.beforeNext = func(context.Context) error {
-			if calls.Add(1) == 3 {
-				return couchflow.ErrReopen
-			}
-			return nil
-		}
-		release := make(chan struct{})
-		r.setFault(blockUntil(release))
-		var opensAtSave []int
-		r.checkpoints = hookedStore{r.checkpoints, func(_ context.Context, c couchflow.Checkpoint) error {
-			if c.Position == "20" {
-				opensAtSave = append(opensAtSave, len(r.log.opens))
-			}
-			return nil
-		}}
-		p, _ := r.start(couchflow.WithCheckpointInterval(time.Hour), couchflow.WithLimits(couchflow.Limits{MaxWait: time.Hour}))
-		require.Len(t, r.log.opens, 1)
-
-		close(release)
-		synctest.Wait()
-		require.Equal(t, []int{1}, opensAtSave)
-		require.Equal(t, "20", r.log.opens[1].Position)
-		require.Equal(t, 1, r.log.open)
-		require.NoError(t, p.Status().LastError)
-	})
-}
-
 func TestStatus(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.log.fill(1000)
 		r.setFault(always(errInjected))
 		p := r.build(couchflow.WithMemoryBudget(16 << 10))
-		require.Equal(t, couchflow.Status{Job: job, State: couchflow.StateIdle}, p.Status())
+		stages := map[couchflow.Stage]couchflow.StageCounts{couchflow.StageSource: {}, couchflow.StageSink: {}, couchflow.StageCheckpoint: {}}
+		require.Equal(t, couchflow.Status{Job: job, State: couchflow.StateIdle, Stages: stages}, p.Status())
 
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
@@ -312,6 +281,7 @@ func TestStatus(t *testing.T) {
 		require.Equal(t, "1000", s.Position)
 		require.EqualValues(t, 1000, s.Counts.Written)
 		require.Positive(t, s.Counts.Retries)
+		require.Equal(t, s.Counts.Retries, s.Stages[couchflow.StageSink].Errors)
 		require.True(t, s.BacklogKnown && s.LastProgress.After(s.LastErrorAt))
 		require.Zero(t, s.Backlog+int64(s.Pending+s.PendingBytes)+int64(s.CheckpointAge))
 		require.True(t, errors.Is(s.LastError, errInjected), "the last error stays for the record")

@@ -92,7 +92,7 @@ func (p stagePolicy) decide(err error, attempts int) Action {
 	switch {
 	case class == ClassTransient && (p.MaxAttempts == 0 || attempts < p.MaxAttempts):
 		return actionRetry
-	case errors.Is(err, context.Canceled):
+	case errors.Is(err, context.Canceled), errors.Is(err, ErrFenced):
 		return ActionHalt // It says nothing about the document.
 	case class == ClassRejected:
 		return p.OnRejected

@@ -408,9 +408,6 @@ func (w *world) beforeNext(ctx context.Context) error {
 			w.violation(overBudget, "reading on with %d bytes unfinished and a budget of %d", held, w.budget)
 		}
 	})
-	if w.chance(30) {
-		return couchflow.ErrReopen
-	}
 	return w.fault(ctx)
 }
 

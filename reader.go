@@ -3,7 +3,6 @@ package couchflow
 import (
 	"cmp"
 	"context"
-	"errors"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/unwrap"
@@ -15,7 +14,6 @@ type reader struct {
 	policy     stagePolicy
 	identifier Identifier
 
-	feed   Feed
 	broken bool // the feed has failed, and must be replaced
 	from   OpenRequest
 }
@@ -27,7 +25,10 @@ func newReader(r *run) *reader {
 		run:        r,
 		policy:     r.policies[StageSource],
 		identifier: identifier,
-		from:       OpenRequest{Position: saved.Position, FromBeginning: saved.FromBeginning, PageBytes: max(r.memoryBudget/8, 1), EverySeq: r.limits.EverySeq},
+		from: OpenRequest{
+			Position: saved.Position, FromBeginning: saved.FromBeginning, PageBytes: max(r.memoryBudget/8, 1), EverySeq: r.limits.EverySeq,
+			HandOver: r.pipeline.handOver,
+		},
 	}
 }
 
@@ -45,8 +46,6 @@ func (rd *reader) read(ctx context.Context) error {
 			if err == nil && page.CaughtUp && rd.untilCaughtUp {
 				return nil
 			}
-		case errors.Is(err, ErrReopen):
-			rd.broken, err = true, rd.quiesce(ctx)
 		case rd.startOver && rd.from.Position != "" && isOtherSource(err):
 			err = rd.restart(ctx, err)
 		}
@@ -61,8 +60,8 @@ func (rd *reader) nextPage(ctx context.Context) (page Page, err error) {
 	untimed := rd.policy
 	untimed.Timeout = 0
 	err = rd.retry(ctx, untimed, func(ctx context.Context) error {
-		if rd.broken {
-			rd.close(ctx)
+		if rd.broken && rd.shared == nil {
+			rd.closeFeed(ctx)
 		}
 		if rd.feed == nil {
 			if err := rd.policy.attempt(ctx, rd.open); err != nil {
@@ -70,9 +69,7 @@ func (rd *reader) nextPage(ctx context.Context) (page Page, err error) {
 			}
 		}
 		rd.broken = true
-		if page, err = rd.next(ctx); errors.Is(err, ErrReopen) {
-			return Fatal(err) // Not to be retried here: the run must drain first.
-		}
+		page, err = rd.next(ctx)
 		rd.broken = err != nil
 		return err
 	})
@@ -144,12 +141,12 @@ func (rd *reader) restart(ctx context.Context, cause error) error {
 	return rd.committer.claim(ctx)
 }
 
-func (rd *reader) close(ctx context.Context) {
-	feed := rd.feed
-	if rd.feed = nil; feed == nil {
+func (r *run) closeFeed(ctx context.Context) {
+	feed := r.feed
+	if r.feed = nil; feed == nil {
 		return
 	}
-	if err := rd.policy.attempt(ctx, func(context.Context) error { return feed.Close() }); err != nil {
-		rd.env.Logger.WarnContext(ctx, "could not close the feed", "error", err)
+	if err := r.policies[StageSource].attempt(ctx, func(context.Context) error { return feed.Close() }); err != nil {
+		r.env.Logger.WarnContext(ctx, "could not close the feed", "error", err)
 	}
 }

@@ -97,7 +97,7 @@ func (r *run) queueKeys(ctx context.Context, keys []DocKey) (tallies []*replayTa
 	if err := await(ctx, r.sourceKnown); err != nil {
 		return nil, err
 	}
-	keys = slices.DeleteFunc(slices.Clone(keys), func(key DocKey) bool { return key.ID == "" })
+	keys = slices.DeleteFunc(slices.Clone(keys), func(key DocKey) bool { return key.ID == "" || r.shared != nil && !r.shared.Holds(key) })
 	for chunk := range slices.Chunk(keys, replayPageSize) {
 		markers := make([]Change, len(chunk))
 		for i, key := range chunk {

@@ -12,9 +12,9 @@ import (
 // lastSaveTimeout is what the last checkpoint gets beyond the drain timeout.
 const lastSaveTimeout = 5 * time.Second
 
-// A run is one call of Run or CatchUp. Its reader and its replays submit pages,
-// its scheduler takes their changes through the stages, and its committer saves
-// the positions that the scheduler releases.
+// A run is one call of Run or CatchUp, or the part of it under one lease or with one
+// share of a source. Its reader and its replays submit pages, its scheduler takes their
+// changes through the stages, and its committer saves the positions that it releases.
 type run struct {
 	*config
 	pipeline      *Pipeline
@@ -26,6 +26,8 @@ type run struct {
 	holds     map[Stage]*hold
 	budget    *budget
 	committer *committer
+	tenure    *tenure // nil without a lease
+	feed      Feed    // the reader's; that of a shared source is passed on to the next run
 
 	pages       chan *page
 	barriers    chan chan struct{} // each is closed once all submitted pages are done
@@ -35,18 +37,22 @@ type run struct {
 	noDrain     chan struct{} // closed by SkipDrain
 	ended       chan struct{}
 
+	stop        context.CancelFunc
+	hasYielded  atomic.Bool
+	noDrainOnce sync.Once
 	stopReading context.CancelFunc
 	haltOnce    sync.Once
 	failOnce    sync.Once
 	failure     error
 }
 
-func newRun(p *Pipeline, untilCaughtUp bool) *run {
+func newRun(p *Pipeline, untilCaughtUp bool, stop context.CancelFunc) *run {
 	return &run{
 		config:        p.cfg,
 		pipeline:      p,
 		monitor:       p.monitor,
 		untilCaughtUp: untilCaughtUp,
+		stop:          stop,
 		budget:        newBudget(p.cfg.memoryBudget),
 		holds:         newHolds(),
 		pages:         make(chan *page),
@@ -59,25 +65,37 @@ func newRun(p *Pipeline, untilCaughtUp bool) *run {
 	}
 }
 
-func (r *run) execute(ctx context.Context) error {
+// execute reports whether the feed was read to its end. ctx must end when stop is called.
+func (r *run) execute(ctx context.Context) (complete bool, err error) {
 	defer close(r.ended)
-	ctx = ContextWithEnv(ctx, r.env)
-	finish := r.monitor.begin(ctx)
-
-	var complete bool
-	deadLetters, err := r.setUp(ctx)
+	defer r.monitor.update(func(s *Status) { s.Epoch = 0 })
+	var deadLetters int
+	if r.monitor.setPhase(StateStarting); r.leaser != nil && !r.env.DryRun {
+		if err = r.standBy(ctx); err == nil {
+			env := r.env
+			env.Lease = r.tenure.Lease
+			ctx = ContextWithEnv(ctx, env)
+			defer r.keepLease(ctx)()
+		}
+	}
 	if err == nil {
-		complete, err = r.flow(ctx, deadLetters)
+		deadLetters, err = r.setUp(ctx)
+	}
+	if err == nil {
+		return r.flow(ctx, deadLetters)
 	} else if ctx.Err() != nil {
-		err = nil
+		return false, nil
 	}
-	finish(err)
-
-	if err == nil && r.untilCaughtUp && !complete {
-		return r.pipeline.wrap(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
-	}
-	return err
+	return false, err
 }
+
+// yield ends the run, to be followed by another.
+func (r *run) yield() {
+	r.hasYielded.Store(true)
+	r.stop()
+}
+
+func (r *run) skipDrain() { r.noDrainOnce.Do(func() { close(r.noDrain) }) }
 
 // setUp starts the drivers, loads the checkpoint and counts the dead letters.
 func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
@@ -85,7 +103,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 		if part.starter == nil || part.stage == StageDLQ && !r.usesDLQ() {
 			continue
 		}
-		start := func(ctx context.Context) error { return part.starter.Start(ctx, r.env) }
+		start := func(ctx context.Context) error { return part.starter.Start(ctx, EnvFrom(ctx)) }
 		if err := r.retry(ctx, r.policies[part.stage], start); err != nil {
 			return 0, err
 		}
@@ -112,10 +130,9 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 	saving, stopSaving := outlive(delivering, lastSaveTimeout, nil)
 	defer stopSaving()
 
-	reader := newReader(r)
 	replayed := true
 	var producers, helpers sync.WaitGroup
-	producers.Go(func() { complete = r.produce(reading, reader.read) })
+	producers.Go(func() { complete = r.produce(reading, newReader(r).read) })
 	if deadLetters > 0 && !r.dlqOptions.NoReplayAtStart {
 		producers.Go(func() { replayed = r.produce(reading, r.replayAtStart) })
 	}
@@ -131,10 +148,13 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 		helpers.Go(func() { r.keepCounting(delivering, scheduled) })
 	}
 
-	undelivered := newScheduler(r, deadLetters > 0).schedule(delivering, reading.Done(), intakeDone)
+	// Another process may have made letters for this share since they were counted.
+	undelivered := newScheduler(r, deadLetters > 0 || r.shared != nil && r.usesDLQ()).schedule(delivering, reading.Done(), intakeDone)
 	close(scheduled)
 	helpers.Wait()
-	reader.close(saving)
+	if r.shared == nil {
+		r.closeFeed(saving)
+	}
 
 	err = r.failure
 	if err == nil && undelivered > 0 {

@@ -3,10 +3,11 @@ package couchflow
 import (
 	"context"
 	"errors"
+	"time"
 )
 
 // A Source produces changes. It may also be a [Starter], a [Checker], an
-// [Identifier] or a [Rereader]. One that is also a [CheckpointStore] keeps its
+// [Identifier], a [Rereader] or a [SharedSource]. One that is also a [CheckpointStore] keeps its
 // own position, unless the pipeline is given another store.
 type Source interface {
 	// Open starts reading after req.Position. The context covers only the call,
@@ -28,6 +29,8 @@ type OpenRequest struct {
 	PageBytes int
 	// EverySeq asks for each change's own Seq, even if that is slower.
 	EverySeq bool
+	// HandOver is for a [SharedSource].
+	HandOver func(grace time.Duration)
 }
 
 // A Feed is an open changes feed. The pipeline never calls it concurrently.
@@ -94,11 +97,20 @@ type Rereader interface {
 	Reread(ctx context.Context, failed Change) (Change, error)
 }
 
-var (
-	// ErrReopen from [Feed.Next] asks the pipeline to deliver what it
-	// has read, save its checkpoint, close the feed and open it again.
-	ErrReopen = errors.New("the feed asks to be reopened")
+// A SharedSource divides its documents among all the processes that run a job, as a Kafka
+// consumer group does, and keeps their positions. They must share their dead letters.
+//
+// Its feed stays open until Run returns, also through transient errors. Before its share
+// changes, it calls [OpenRequest.HandOver], from any goroutine but that of Next. That returns
+// once the pipeline has delivered what it has read, or given that up after the grace, and has
+// saved its checkpoint. Next must then go on from the saved positions of the new share.
+type SharedSource interface {
+	CheckpointStore
+	// Holds reports whether a document is in the share. Only those are replayed here.
+	Holds(key DocKey) bool
+}
 
+var (
 	// ErrSourceReset reports a database that was recreated or restored, so that
 	// the checkpoint means nothing to it. See [WithStartOver].
 	ErrSourceReset = Fatal(errors.New("the source was reset since the checkpoint"))

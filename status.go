@@ -8,6 +8,8 @@ type State string
 const (
 	// StateIdle is a pipeline that has not run yet.
 	StateIdle State = "idle"
+	// StateStandby is one that waits for its lease.
+	StateStandby State = "standby"
 	// StateStarting is one that is setting up its drivers.
 	StateStarting State = "starting"
 	// StateCatchingUp is one that is reading a backlog.
@@ -28,6 +30,8 @@ const (
 type Status struct {
 	Job   string
 	State State
+	// Epoch is that of the present run, from when it has loaded its checkpoint, or else 0.
+	Epoch int64
 	// Position is that of the saved checkpoint.
 	Position string
 	// CheckpointAge is how long the saved checkpoint has stood still behind

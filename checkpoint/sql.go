@@ -13,16 +13,22 @@ import (
 // SQL keeps checkpoints in the table couchflow_checkpoints of a PostgreSQL or
 // SQLite database, and creates it if it is missing.
 type SQL struct {
-	table sqltable.Table
+	table, leases sqltable.Table
 }
 
 // NewSQL returns a store in db, which stays the caller's to close. The sinks for
 // both databases offer their handle as DB.
 func NewSQL(db *sql.DB) *SQL {
-	return &SQL{sqltable.Table{
-		DB: db, Owner: "checkpoint", Name: "couchflow_checkpoints",
-		Columns: "job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, checkpoint TEXT NOT NULL",
-	}}
+	return &SQL{
+		table: sqltable.Table{
+			DB: db, Owner: "checkpoint", Name: "couchflow_checkpoints",
+			Columns: "job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, checkpoint TEXT NOT NULL",
+		},
+		leases: sqltable.Table{
+			DB: db, Owner: "checkpoint", Name: "couchflow_leases",
+			Columns: "job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, ends_at TIMESTAMPTZ NOT NULL",
+		},
+	}
 }
 
 // Start creates the table, except in a dry run.

@@ -1,11 +1,13 @@
 package dlq
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"database/sql"
 	"encoding/hex"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -26,8 +28,8 @@ type SQL struct {
 func NewSQL(db *sql.DB) *SQL {
 	return &SQL{sqltable.Table{
 		DB: db, Owner: "dlq", Name: "couchflow_dead_letters",
-		// summary is letter without the bodies, for listing.
-		Columns: "job_id TEXT NOT NULL, doc_key TEXT NOT NULL, summary TEXT NOT NULL, letter TEXT NOT NULL, PRIMARY KEY (job_id, doc_key)",
+		// summary is letter without the bodies, for listing. epoch is that of a lease, or 0.
+		Columns: "job_id TEXT NOT NULL, doc_key TEXT NOT NULL, summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key)",
 	}}
 }
 
@@ -46,33 +48,39 @@ func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 // Check tests the connection, and that the table can be read if it exists.
 func (s *SQL) Check(ctx context.Context) error { return s.table.Check(ctx) }
 
-// Put implements [couchflow.DLQ].
+// rowsAtOnce bounds a statement. There are no transactions, which a frozen process could hold open.
+const rowsAtOnce = 128
+
+// Put implements [couchflow.DLQ]. Under a lease, it leaves alone the entries of a later run.
 func (s *SQL) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
-	return s.table.Write(ctx, func() error {
-		return sqltable.Transact(ctx, s.table.DB, nil, func(tx *sql.Tx) error {
-			for _, l := range letters {
-				if err := putRow(ctx, tx, l); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-	})
+	for chunk := range slices.Chunk(letters, rowsAtOnce) {
+		if err := s.table.Write(ctx, func() error { return s.put(ctx, chunk) }); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-func putRow(ctx context.Context, tx *sql.Tx, l couchflow.DeadLetter) error {
-	summary, err := encode(withoutBodies(l))
-	if err != nil {
-		return err
+func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
+	args, rows, seen := []any{couchflow.EnvFrom(ctx).Lease.Epoch}, []string{}, map[[2]string]bool{}
+	for _, l := range slices.Backward(letters) {
+		key := [2]string{l.Job, rowKey(l.Change.Key())}
+		if seen[key] {
+			continue
+		}
+		summary, summaryErr := encode(withoutBodies(l))
+		letter, err := encode(l)
+		if err = cmp.Or(summaryErr, err); err != nil {
+			return err
+		}
+		n := len(args)
+		args, seen[key] = append(args, key[0], key[1], string(summary), string(letter)), true
+		rows = append(rows, fmt.Sprintf("($1, $%d, $%d, $%d, $%d)", n+1, n+2, n+3, n+4))
 	}
-	letter, err := encode(l)
-	if err != nil {
-		return err
-	}
-	_, err = tx.ExecContext(ctx, `
-		INSERT INTO couchflow_dead_letters (job_id, doc_key, summary, letter) VALUES ($1, $2, $3, $4)
-		ON CONFLICT (job_id, doc_key) DO UPDATE SET summary = excluded.summary, letter = excluded.letter`,
-		l.Job, rowKey(l.Change.Key()), string(summary), string(letter))
+	_, err := s.table.DB.ExecContext(ctx, `
+		INSERT INTO couchflow_dead_letters (epoch, job_id, doc_key, summary, letter) VALUES `+strings.Join(rows, ", ")+`
+		ON CONFLICT (job_id, doc_key) DO UPDATE SET epoch = excluded.epoch, summary = excluded.summary, letter = excluded.letter
+		WHERE excluded.epoch = 0 OR couchflow_dead_letters.epoch <= excluded.epoch`, args...)
 	return err
 }
 
@@ -121,14 +129,14 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchfl
 	return letters, rows.Err()
 }
 
-// Delete implements [couchflow.DLQ].
+// Delete implements [couchflow.DLQ]. Under a lease, it leaves alone the entries of a later run.
 func (s *SQL) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
-	for chunk := range slices.Chunk(keys, 128) {
-		args, marks := []any{job}, make([]string, len(chunk))
+	for chunk := range slices.Chunk(keys, rowsAtOnce) {
+		args, marks := []any{job, cmp.Or(couchflow.EnvFrom(ctx).Lease.Epoch, math.MaxInt64)}, make([]string, len(chunk))
 		for i, key := range chunk {
-			args, marks[i] = append(args, rowKey(key)), fmt.Sprintf("$%d", i+2)
+			args, marks[i] = append(args, rowKey(key)), fmt.Sprintf("$%d", i+3)
 		}
-		statement := "DELETE FROM couchflow_dead_letters WHERE job_id = $1 AND doc_key IN (" + strings.Join(marks, ", ") + ")"
+		statement := "DELETE FROM couchflow_dead_letters WHERE job_id = $1 AND epoch <= $2 AND doc_key IN (" + strings.Join(marks, ", ") + ")"
 		if _, err := s.table.DB.ExecContext(ctx, statement, args...); err != nil {
 			return s.wrapRead(err)
 		}

@@ -13,7 +13,7 @@ import (
 func (m *Manager) loadCheckpoint(c *call, def *definition) (couchflow.CheckpointStore, couchflow.Checkpoint, error) {
 	store, _ := m.storesOf(def)
 	if store == nil || def.err != nil {
-		return nil, couchflow.Checkpoint{}, refuse(http.StatusConflict, "no_checkpoints", "the job keeps no checkpoint, or its document has mistakes")
+		return nil, couchflow.Checkpoint{}, refuse(http.StatusConflict, "no_checkpoints", "the job keeps no checkpoint, leaves that to its source, or has mistakes in its document")
 	}
 	saved, err := store.Load(c.Context(), def.id)
 	if errors.Is(err, couchflow.ErrNoCheckpoint) {
@@ -54,7 +54,7 @@ func (m *Manager) moveCheckpoint(c *call, j *job, position string) (any, error) 
 		return nil, isRunning
 	}
 	defer j.turn.Unlock()
-	s := m.snapshot(j)
+	s := m.overview(j)
 	if s.Status == StatusRunning || !s.RestartAt.IsZero() {
 		return nil, isRunning
 	}

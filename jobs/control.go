@@ -3,6 +3,7 @@ package jobs
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"time"
@@ -12,11 +13,12 @@ import (
 )
 
 // The kinds of records, beside the lists of entries. A stopped job has one under its id,
-// and a manager that is offline has one under "all".
+// as has among replicas one that was never started. A manager that is offline has one under "all".
 const (
 	kindJob     = "job"
 	kindStopped = "stopped"
 	kindOffline = "offline"
+	kindNew     = "new"
 )
 
 const recordTimeout = 10 * time.Second
@@ -27,43 +29,47 @@ var errNotRunning = &refusal{http.StatusServiceUnavailable, "unavailable", fmt.E
 func (m *Manager) restore(ctx context.Context) error {
 	m.editing.Lock()
 	defer m.editing.Unlock()
-	documents, err := m.storedDefinitions(ctx)
+	stored, err := m.records.List(ctx, kindJob, kindStopped, kindOffline)
 	if err != nil {
 		return err
 	}
-	stopped, err := m.records.List(ctx, kindStopped)
-	if err != nil {
-		return err
-	}
-	offline, err := m.records.List(ctx, kindOffline)
-	if err != nil {
-		return err
-	}
-	for _, def := range documents {
-		if err := m.checkUnique(def, func(other *definition) bool { return other.id == def.id && other.owner == byAPI }); err != nil {
-			def.name, def.config, def.err = def.id, nil, couchflow.Fatal(fmt.Errorf("jobs: %w; rename one of them", err))
-		}
-		// A document that was copied into a config file, with its id, runs from there.
-		if _, other, err := m.find(def.id); err != nil || other.owner == byAPI {
-			m.define(def)
+	m.takeMarks(stored)
+	for _, record := range stored {
+		if record.Kind == kindJob {
+			m.takeDocument(m.storedDefinition(record))
 		}
 	}
-	m.update(func() {
-		clear(m.stopped)
-		for _, record := range stopped {
-			m.stopped[record.ID] = true
-		}
-		m.offline = len(offline) > 0
-	})
-	for _, record := range stopped {
-		if _, def, err := m.find(record.ID); err == nil && def.enabled {
+	for _, record := range stored {
+		if _, def, err := m.find(record.ID); err == nil && def.enabled && record.Kind == kindStopped {
 			m.logger(def).WarnContext(ctx, "the job was stopped through the API, and stays so until it is started there")
 		}
 	}
-	if len(offline) > 0 {
+	if _, isOffline := m.mode(); isOffline {
 		m.env.Logger.WarnContext(ctx, "all jobs were taken offline through the API, and stay so until /api/_online is posted to")
 	}
 	return nil
+}
+
+func (m *Manager) takeDocument(def *definition) {
+	if err := m.checkUnique(def, func(other *definition) bool { return other.id == def.id && other.owner == byAPI }); err != nil {
+		def.name, def.config, def.err = def.id, nil, couchflow.Fatal(fmt.Errorf("jobs: %w; rename one of them", err))
+	}
+	// A document that was copied into a config file, with its id, runs from there.
+	if _, other, err := m.find(def.id); err != nil || other.owner == byAPI {
+		m.define(def)
+	}
+}
+
+func (m *Manager) takeMarks(stored []records.Record) {
+	marks := map[string]map[string]bool{kindStopped: {}, kindNew: {}, kindOffline: {}}
+	for _, record := range stored {
+		if ids := marks[record.Kind]; ids != nil {
+			ids[record.ID] = true
+		}
+	}
+	m.update(func() {
+		m.stopped, m.fresh, m.offline = marks[kindStopped], marks[kindNew], len(marks[kindOffline]) > 0
+	})
 }
 
 // note records that something is so, or no longer. It goes on if ctx ends, since the
@@ -105,8 +111,11 @@ func (m *Manager) Kill(ctx context.Context, id string) error {
 type command struct{ starts, onlyIfNotRunning, kills bool }
 
 func (m *Manager) control(ctx context.Context, id string, c command) error {
+	unread := m.catchUpSoon(ctx)
 	j, _, err := m.find(id)
+	isRunning := err == nil && m.overview(j).Status == StatusRunning
 	var isChange bool
+	m.reading.RLock()
 	m.update(func() {
 		switch {
 		case m.session == nil:
@@ -116,24 +125,25 @@ func (m *Manager) control(ctx context.Context, id string, c command) error {
 			err = refuse(http.StatusConflict, "disabled", "the job is not enabled")
 		case c.starts && m.offline:
 			err = refuse(http.StatusConflict, "offline", "all jobs are offline")
-		case c.onlyIfNotRunning && j.status == StatusRunning && !m.stopped[id]:
+		case c.onlyIfNotRunning && isRunning && !m.stopped[id]:
 			err = &refusal{http.StatusConflict, "already_running", couchflow.ErrRunning}
 		default:
-			if isChange, m.stopped[id] = m.stopped[id] == c.starts, !c.starts; !c.starts && j.isActive() {
-				if j.run.stop(); c.kills {
-					j.run.SkipDrain()
-				}
+			if isChange, m.stopped[id] = m.stopped[id] == c.starts, !c.starts; c.kills {
+				j.kill()
+			} else if !c.starts && j.isActive() {
+				j.run.stop()
 			}
 		}
 	})
 	if err != nil {
+		m.reading.RUnlock()
 		return err
 	}
-	if isChange || !c.starts { // Before the drain, which the process may not survive.
+	if isChange || !c.starts || unread != nil { // Before the drain, which the process may not survive.
 		err = m.noteStopped(ctx, j, id)
 	}
-	m.settle(j, true)
-	return err
+	m.reading.RUnlock()
+	return errors.Join(err, m.settleEverywhere(ctx, order{Job: id, Restart: true, Kill: c.kills}))
 }
 
 // noteStopped records the latest of the commands that may be racing.
@@ -158,10 +168,11 @@ func (m *Manager) setOffline(ctx context.Context, offline bool) error {
 	if isRunning, _ := m.mode(); !isRunning {
 		return errNotRunning
 	}
+	m.reading.RLock()
 	m.update(func() { m.offline = offline })
 	err := m.note(ctx, kindOffline, "all", offline)
-	m.settleAll(m.all(), false)
-	return err
+	m.reading.RUnlock()
+	return errors.Join(err, m.settleEverywhere(ctx, order{}))
 }
 
 func (m *Manager) mode() (isRunning, isOffline bool) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/internal/config"
+	"github.com/couchflow/couchflow/jobs/internal/records"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
@@ -35,14 +36,14 @@ type definition struct {
 	code   *Job
 	config *config.Job
 	err    error
-	// hasAttachments is known before the job has run.
-	hasAttachments bool
+	// These are known before the job has run.
+	hasAttachments, isShared bool
 	// document is that of a job made through the API, with its secrets.
 	document []byte
 }
 
 func fromConfig(j *config.Job, by owner) *definition {
-	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments()}
+	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments(), isShared: j.Shared}
 }
 
 func (d *definition) runsAs(other *definition) bool {
@@ -71,6 +72,9 @@ func (m *Manager) storesOf(def *definition) (couchflow.CheckpointStore, couchflo
 		return m.stores.Of(def.config)
 	}
 	code := cmp.Or(def.code, &Job{})
+	if code.Shared {
+		return code.Checkpoints, cmp.Or(code.DLQ, m.stores.DLQ)
+	}
 	return cmp.Or(code.Checkpoints, m.stores.Checkpoints), cmp.Or(code.DLQ, m.stores.DLQ)
 }
 
@@ -100,6 +104,9 @@ func (m *Manager) open(def *definition) (b built, err error) {
 	if checkpoints != nil {
 		options = append(options, couchflow.WithCheckpoints(checkpoints))
 	}
+	if m.replica != nil && !def.isShared {
+		options = append(options, couchflow.WithLease(m.replica.leaser, m.replica.lease))
+	}
 	if b.Pipeline, err = couchflow.New(def.id, append(options, b.parts.Options...)...); err != nil {
 		return built{}, errors.Join(err, b.parts.Close())
 	}
@@ -109,9 +116,13 @@ func (m *Manager) open(def *definition) (b built, err error) {
 // Check tests the source, the destinations and the stores of every enabled job, once,
 // and returns all their failures. It writes nothing, and needs no Run.
 func (m *Manager) Check(ctx context.Context) error {
-	documents, err := m.storedDefinitions(m.readOnly(ctx))
+	stored, err := m.records.List(m.readOnly(ctx), kindJob)
 	if err != nil {
 		return err
+	}
+	var documents []*definition
+	for _, record := range stored {
+		documents = append(documents, m.storedDefinition(record))
 	}
 	m.update(func() {
 		for _, j := range m.jobs {
@@ -180,19 +191,13 @@ func (d *definition) reword(err error) error {
 	return err
 }
 
-// storedDefinitions has one for each job document, also if that cannot be run: it must
-// still be there to be mended.
-func (m *Manager) storedDefinitions(ctx context.Context) (defs []*definition, _ error) {
-	stored, err := m.records.List(ctx, kindJob)
-	for _, record := range stored {
-		def := m.definitionOf(record.ID, record.Body)
-		def.err = cmp.Or(record.Err, def.err)
-		if def.err != nil {
-			def.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", def.name, def.err))
-		}
-		defs = append(defs, def)
+// storedDefinition gives one also for a document that cannot be run: it must still be there to be mended.
+func (m *Manager) storedDefinition(record records.Record) *definition {
+	def := m.definitionOf(record.ID, record.Body)
+	if def.err = cmp.Or(record.Err, def.err); def.err != nil {
+		def.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", def.name, def.err))
 	}
-	return defs, err
+	return def
 }
 
 // definitionOf has the document's mistakes as its err.
@@ -204,7 +209,7 @@ func (m *Manager) definitionOf(id string, document []byte) *definition {
 	j, err := m.loader.Document(doc)
 	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: document}
 	if err == nil {
-		def.config, def.hasAttachments = j, j.HasAttachments()
+		def.config, def.hasAttachments, def.isShared = j, j.HasAttachments(), j.Shared
 	}
 	return def
 }

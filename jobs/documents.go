@@ -31,8 +31,17 @@ func (m *Manager) createJob(c *call) (any, error) {
 	if !doc.Get("name").Given() {
 		doc = doc.With("name", settings.String(cmp.Or(firstOf(doc, "inputs").Get("id").Text, "job")+"-"+id[:8]))
 	}
+	if m.hasPeers() { // Before the document, which another replica would otherwise start.
+		if err := m.note(c.Context(), kindNew, id, true); err != nil {
+			return nil, err
+		}
+		m.update(func() { m.fresh[id] = true })
+	}
 	def, err := m.saveDocument(c.Context(), id, doc)
 	if err != nil {
+		if m.hasPeers() {
+			err = cmp.Or(m.unmarkNew(c.Context(), id), err)
+		}
 		return nil, err
 	}
 	c.status = http.StatusCreated
@@ -131,25 +140,25 @@ func (d *definition) editable() (*settings.Node, error) {
 }
 
 // editJob saves what change makes of a job's document, and returns the job as it was before.
-func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings.Node, error)) (*job, snapshot, *definition, error) {
+func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings.Node, error)) (snapshot, *definition, error) {
 	m.editing.Lock()
 	defer m.editing.Unlock()
 	j, old, err := m.find(c.PathValue("job_id"))
 	if err != nil {
-		return nil, snapshot{}, nil, err
+		return snapshot{}, nil, err
 	}
-	before := m.snapshot(j)
+	before := m.overview(j)
 	doc, err := old.editable()
 	if err != nil {
-		return nil, before, nil, err
+		return before, nil, err
 	} else if before.isRemoved {
-		return nil, before, nil, ErrNotFound
+		return before, nil, ErrNotFound
 	}
 	if doc, err = change(doc); err != nil {
-		return nil, before, nil, err
+		return before, nil, err
 	}
 	def, err := m.saveDocument(c.Context(), old.id, doc)
-	return j, before, def, err
+	return before, def, err
 }
 
 // updateJob applies the change at once, unless the job is idle or stopped.
@@ -161,16 +170,16 @@ func (m *Manager) updateJob(c *call) (any, error) {
 	} else if given := body.Get("id"); given.Given() && given.Text != id {
 		return nil, invalid("the body has another id than the path")
 	}
-	j, before, def, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
+	before, def, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
 		return m.compose(c.Context(), id, stored, body, "input", "output")
 	})
 	if err != nil {
 		return nil, err
 	}
-	if before.Status == StatusError || before.Status == StatusRunning && !before.run.def.runsAs(def) || before.Enabled != def.enabled {
-		m.settle(j, true)
+	if before.Status == StatusError || before.Status == StatusRunning && (before.needsRestart || !before.def.runsAs(def)) || before.Enabled != def.enabled {
+		err = m.settleEverywhere(c.Context(), order{Job: id, Restart: true})
 	}
-	return saved(def), nil
+	return saved(def), err
 }
 
 func (m *Manager) refreshInput(c *call) (any, error)  { return m.refresh(c, "input") }
@@ -180,7 +189,7 @@ func (m *Manager) refreshOutput(c *call) (any, error) { return m.refresh(c, "out
 // has failed does at once, since the entry may be the cure.
 func (m *Manager) refresh(c *call, side string) (any, error) {
 	reply := object{"status": "ok", "job_id": c.PathValue("job_id")}
-	j, before, _, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
+	before, _, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {
 		id := firstOf(stored, side+"s").Get("id").Text
 		if id == "" {
 			return nil, refuse(http.StatusNotFound, "not_found", "the job's %s was given inline, so there is no entry to copy; change it with PUT", side)
@@ -191,7 +200,7 @@ func (m *Manager) refresh(c *call, side string) (any, error) {
 		return m.copyEntry(c.Context(), stored, side, id, http.StatusNotFound)
 	})
 	if err == nil && before.Status == StatusError {
-		m.settle(j, true)
+		err = m.settleEverywhere(c.Context(), order{Job: before.ID, Restart: true})
 	}
 	return reply, err
 }
@@ -201,25 +210,25 @@ func (m *Manager) refresh(c *call, side string) (any, error) {
 func (m *Manager) deleteJob(c *call) (any, error) {
 	ctx, discards := context.WithoutCancel(c.Context()), c.URL.Query().Get("discard_dead_letters") == "true"
 	id := c.PathValue("job_id")
-	if _, def, err := m.find(id); err == nil && def.owner == byAPI && !discards { // So that a refusal seldom stops the job.
-		if err := m.checkNoLetters(ctx, def); err != nil {
-			return nil, err
-		}
+	j, def, err := m.find(id)
+	if err == nil && def.owner != byAPI {
+		err = def.notYours()
+	} else if err == nil && !discards { // So that a refusal seldom stops the job.
+		err = m.checkNoLetters(ctx, def)
 	}
-	j, def, err := m.withdraw(id, byAPI)
 	if err != nil {
 		return nil, err
 	}
-	before := m.snapshot(j)
-	if m.settle(j, false); !discards { // The drain may have added some.
-		err = m.checkNoLetters(ctx, def)
+	before := m.overview(j)
+	if m.hasPeers() { // Withdrawing it stops it only here.
+		err = m.Stop(ctx, id)
 	}
 	if err == nil {
-		err = m.forget(ctx, def)
+		err = m.drainAndForget(ctx, id, discards)
 	}
 	if err != nil {
-		if m.update(func() { j.removed = false }); before.Status == StatusRunning || before.Status == StatusError {
-			m.settle(j, false)
+		if wasActive := before.Status == StatusRunning || before.Status == StatusError; wasActive && !errors.Is(err, ErrNotFound) {
+			_ = m.Restart(ctx, id) // Its state shows if that fails.
 		}
 		return nil, err
 	}
@@ -230,6 +239,22 @@ func (m *Manager) deleteJob(c *call) (any, error) {
 		err = errors.Join(err, m.note(ctx, kindPlaces, def.config.Places.Checkpoint, false))
 	}
 	return object{"status": "ok", "job_id": id}, errors.Join(err, m.note(ctx, kindStopped, id, false))
+}
+
+// drainAndForget leaves the job withdrawn if it succeeds.
+func (m *Manager) drainAndForget(ctx context.Context, id string, discards bool) error {
+	j, def, err := m.withdraw(id, byAPI)
+	if err != nil {
+		return err
+	}
+	if m.settle(j, false); !discards { // The drain may have added some.
+		err = m.checkNoLetters(ctx, def)
+	}
+	if err == nil {
+		err = m.forget(ctx, def)
+	}
+	m.update(func() { j.removed = err == nil })
+	return err
 }
 
 func (m *Manager) checkNoLetters(ctx context.Context, def *definition) error {
@@ -245,6 +270,8 @@ func (m *Manager) checkNoLetters(ctx context.Context, def *definition) error {
 
 // forget deletes a job's document.
 func (m *Manager) forget(ctx context.Context, def *definition) error {
+	m.editing.Lock() // So that what was read before cannot bring the job back.
+	defer m.editing.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
 	defer cancel()
 	return m.records.Write(ctx, kindJob, records.Record{ID: def.id})

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/config"
@@ -22,6 +23,8 @@ type File struct {
 	Warnings []string
 	// State is the path of a SQLite file, or a postgres:// URL.
 	State string
+	// Lease is for [Config].
+	Lease time.Duration
 	// Metrics and AdminUI are addresses to listen on, or empty if they are not enabled.
 	Metrics, AdminUI string
 	// Folder and MachineIdentity are for [Config].
@@ -53,7 +56,7 @@ func Load(path string, drivers []driver.Driver) (*File, error) {
 		return net.JoinHostPort(l.Host, strconv.Itoa(int(l.Port)))
 	}
 	f := &File{
-		Warnings: read.Warnings, State: read.State.URL, Metrics: address(read.Metrics), AdminUI: address(read.AdminUI),
+		Warnings: read.Warnings, State: read.State.URL, Lease: read.State.Lease, Metrics: address(read.Metrics), AdminUI: address(read.AdminUI),
 		Folder: read.API.Folder, MachineIdentity: read.API.MachineIdentity, JSONLogs: read.Console.Format == "json", jobs: read.Jobs,
 		LogLevel: map[string]slog.Level{
 			"trace": slog.LevelDebug, "debug": slog.LevelDebug, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError, "critical": slog.LevelError,

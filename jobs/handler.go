@@ -113,6 +113,9 @@ func (h *handler) route(method, pattern string, serve endpoint) {
 		if isRunning, _ := h.m.mode(); !isRunning && strings.HasPrefix(pattern, "/api/") {
 			return nil, errNotRunning
 		}
+		if strings.HasPrefix(pattern, "/api/") && (strings.Contains(pattern, "/jobs") || strings.Contains(pattern, "/dlq")) {
+			_ = h.m.catchUpSoon(c.Context()) // What needs the DB fails by itself, and the states stay in reach.
+		}
 		if id := c.PathValue("job_id"); id != "" {
 			c.SetPathValue("job_id", h.m.idOf(id))
 		}

@@ -28,19 +28,23 @@ type sample struct {
 
 // A history is a job's recent samples, oldest first.
 type history struct {
-	samples []sample
-	last    couchflow.Status
-	lastAt  time.Time
+	samples  []sample
+	last     couchflow.Status
+	lastAt   time.Time
+	replicas []string
 }
 
-// add notes the totals that a job had at a time.
-func (h *history) add(now time.Time, totals couchflow.Status) {
-	before := h.last
+// add notes a job's totals, which another replica may have reported a while before now.
+func (h *history) add(now time.Time, s snapshot) {
+	before, totals := h.last, s.Pipeline
 	if totals.Counts.Read < before.Counts.Read || totals.Counts.Written < before.Counts.Written { // It was started anew.
 		before = couchflow.Status{}
 	}
-	seconds := min(now.Sub(h.lastAt), time.Minute).Seconds()
-	if h.lastAt.IsZero() {
+	if !slices.Equal(s.Replicas, h.replicas) {
+		before = totals // Those of other replicas cannot be compared.
+	}
+	seconds := s.at.Sub(h.lastAt).Seconds()
+	if seconds < 0.2 || seconds > 60 {
 		seconds = sampleInterval.Seconds()
 	}
 	rate := func(count func(couchflow.Counts) int64) float32 {
@@ -63,14 +67,14 @@ func (h *history) add(now time.Time, totals couchflow.Status) {
 		Done:     rate(func(c couchflow.Counts) int64 { return c.Written + c.Skipped + c.Superseded + c.DeadLettered }),
 		SourceMS: latency(couchflow.StageSource), AttachmentsMS: latency(couchflow.StageAttachments), SinkMS: latency(couchflow.StageSink),
 	})
-	h.last, h.lastAt = totals, now
+	h.last, h.lastAt, h.replicas = totals, s.at, s.Replicas
 }
 
 func (m *Manager) takeSamples() {
 	jobs := m.all()
-	totals := make([]couchflow.Status, len(jobs))
+	totals := make([]snapshot, len(jobs))
 	for i, j := range jobs {
-		totals[i] = m.snapshot(j).Pipeline
+		totals[i] = m.overview(j)
 	}
 	m.update(func() { // All at once, so that a caller who asks for what follows misses none.
 		now := time.Now()

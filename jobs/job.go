@@ -38,6 +38,7 @@ type job struct {
 	restartAt time.Time
 	restarts  int
 	history   history
+	due       due // as it was last settled
 }
 
 // A run lasts from a job's start to its stop, through the restarts between.
@@ -93,9 +94,27 @@ func (m *Manager) remove(j *job) {
 	m.update(func() { delete(m.jobs, j.def.id) })
 }
 
-// shouldRun is called under the lock.
+// These are called under the lock. A job that is wanted should run here, or on another replica.
+
+func (m *Manager) isWanted(j *job) bool {
+	return m.session != nil && !m.offline && j.def.enabled && !j.removed && !m.stopped[j.def.id] && !m.fresh[j.def.id]
+}
+
 func (m *Manager) shouldRun(j *job) bool {
-	return m.session != nil && !m.offline && j.def.enabled && !j.removed && !m.stopped[j.def.id]
+	return m.isWanted(j) && (!m.isPlacing() || j.def.isShared || m.replica.placed[j.def.id] == m.replica.id)
+}
+
+type due struct{ toRun, toShowStopped bool }
+
+func (m *Manager) dueOf(j *job) due {
+	return due{m.shouldRun(j), m.stopped[j.def.id] || m.offline && j.def.enabled}
+}
+
+func (j *job) kill() {
+	if j.isActive() {
+		j.run.stop()
+		j.run.SkipDrain()
+	}
 }
 
 // settle stops or starts a job, as is due, and returns when it has. Nothing else does either.
@@ -115,19 +134,24 @@ func (m *Manager) settle(j *job, restart bool) {
 
 	var def *definition
 	var s *session
+	var hasMoved bool
 	m.update(func() {
-		switch {
+		hasMoved = m.isWanted(j) && !m.shouldRun(j)
+		switch j.due = m.dueOf(j); {
 		case j.isActive():
-		case m.shouldRun(j):
+			j.due.toRun = true // If that has changed just now, the next beat settles it again.
+		case j.due.toRun:
 			def, s = j.def, m.session
 			s.active++
 			s.runs.Add(1)
-		case j.status == StatusError || j.status == StatusIdle && (m.stopped[j.def.id] || m.offline && j.def.enabled):
+		case j.status == StatusError || j.status == StatusIdle && j.due.toShowStopped:
 			j.set(StatusStopped, j.err)
 		}
 	})
 	if def != nil {
 		m.launch(s, j, def)
+	} else if hasMoved {
+		j.unwatch() // So that alerts go by the replica that has it now.
 	}
 }
 

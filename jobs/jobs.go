@@ -21,6 +21,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/internal/sqltable"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/records"
@@ -31,6 +33,9 @@ type Config struct {
 	// DB is a SQLite or PostgreSQL database for checkpoints, dead letters and job
 	// documents, whose secrets are not encrypted. It stays the caller's to close.
 	DB *sql.DB
+	// Lease is for PostgreSQL, which any number of replicas may share: each job then runs on
+	// one of them, and this is how long one that falls silent keeps it. The default is 15 seconds.
+	Lease time.Duration
 	// Drivers are those that jobs made through the API can name.
 	Drivers []driver.Driver
 	// Folder is the only one whose files such jobs may use. By default there is none.
@@ -55,6 +60,8 @@ type Job struct {
 	// Checkpoints and DLQ are by default in the manager's DB.
 	Checkpoints couchflow.CheckpointStore
 	DLQ         couchflow.DLQ
+	// Shared must be set if its source is a [couchflow.SharedSource]. It then runs on every replica.
+	Shared bool
 }
 
 // ErrNotFound reports an id that no job has.
@@ -67,14 +74,18 @@ type Manager struct {
 	secrets config.Secrets
 	records *records.Store
 	stores  *config.Stores
+	replica *replica // nil unless the DB is PostgreSQL
 
 	// editing is held to change which jobs and entries there are, but never through a
 	// drain. switching is held to go offline or online, and applying through Apply.
 	editing, switching, applying sync.Mutex
+	// reading is held to read what other replicas have stopped, and shared from stopping something until that is recorded.
+	reading sync.RWMutex
 
 	mu      sync.Mutex // also guards the fields of each job
 	jobs    map[string]*job
 	stopped map[string]bool // by an operator, until one starts it
+	fresh   map[string]bool // among replicas, the documents that were never started
 	offline bool
 	session *session // nil unless it is running
 	busy    bool     // Run has been called, and has not returned
@@ -95,21 +106,28 @@ func New(cfg Config) (*Manager, error) {
 	if cfg.DB == nil {
 		err = errors.Join(err, errors.New("there is no DB"))
 	}
+	if cfg.Lease = cmp.Or(cfg.Lease, 15*time.Second); cfg.Lease < time.Second {
+		err = errors.Join(err, errors.New("Lease must be at least a second"))
+	}
 	if err != nil {
 		return nil, fmt.Errorf("jobs: %w", err)
 	}
 	loader.Folder, loader.MachineIdentity = cfg.Folder, cfg.MachineIdentity
 	env := couchflow.Env{Logger: cfg.Logger, MeterProvider: cfg.MeterProvider, TracerProvider: cfg.TracerProvider}
-	return &Manager{
+	m := &Manager{
 		env: couchflow.EnvFrom(couchflow.ContextWithEnv(context.Background(), env)), loader: loader, secrets: loader.Secrets(),
 		records: records.New(cfg.DB), stores: config.NewStores(cfg.DB), jobs: map[string]*job{}, stopped: map[string]bool{},
-	}, nil
+	}
+	if !sqltable.IsSQLite(cfg.DB) {
+		m.replica = newReplica(cfg, checkpoint.NewSQL(cfg.DB))
+	}
+	return m, nil
 }
 
 // Add adds a job, or returns the mistakes in it. If the manager is running, the job starts.
 func (m *Manager) Add(j Job) error {
 	j.Options = slices.Clone(j.Options)
-	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j}
+	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j, isShared: j.Shared}
 	trial, err := m.open(def)
 	if err != nil {
 		return err
@@ -140,7 +158,7 @@ func (m *Manager) Run(ctx context.Context) error { return m.execute(ctx, false) 
 
 // CatchUp is like [Manager.Run], but returns once each job has caught up, or has failed
 // in a way that no retry can cure. It returns those failures, and an error for each
-// enabled job that is stopped or offline.
+// enabled job that is stopped or offline. It waits for a job that a replica is running.
 func (m *Manager) CatchUp(ctx context.Context) error { return m.execute(ctx, true) }
 
 func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
@@ -151,6 +169,13 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 		return fmt.Errorf("jobs: %w", couchflow.ErrRunning)
 	}
 	defer m.update(func() { m.busy = false })
+	if m.replica != nil && !untilCaughtUp {
+		if err := m.replica.board.Join(ctx); err != nil {
+			return err
+		} else if err := m.unmarkNew(ctx, ""); err != nil {
+			return err
+		}
+	}
 	if err := m.restore(ctx); err != nil {
 		return err
 	}
@@ -159,6 +184,10 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 
 	s := &session{ctx: ctx, untilCaughtUp: untilCaughtUp, active: 1, quiet: make(chan struct{}, 1)}
 	m.update(func() { m.session = s })
+	leave := func() {}
+	if m.hasPeers() {
+		leave = m.join(ctx)
+	}
 	m.settleAll(m.all(), false)
 	m.update(s.leave)
 	for isDone := false; !isDone; {
@@ -172,6 +201,7 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 			}
 		})
 	}
+	leave()
 	s.runs.Wait()
 	for _, j := range m.all() {
 		j.unwatch()

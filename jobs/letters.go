@@ -161,7 +161,7 @@ func (m *Manager) retryLetter(c *call) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, err := replay(c.Context(), s, letter.Change.Key())
+	result, err := m.give(c.Context(), order{Job: s.ID, Replay: true, Keys: []couchflow.DocKey{letter.Change.Key()}})
 	return object{"status": "ok", "resolved": result.Resolved, "failed": result.Failed, "not_running": []string{}}, err
 }
 
@@ -193,7 +193,7 @@ func (m *Manager) replayLetters(c *call) (any, error) {
 	for i, s := range chosen {
 		_, store := m.storesOf(s.def) // It may be the user's, and only here is a panic caught.
 		if n, err := store.Count(c.Context(), s.ID); n > 0 || err != nil {
-			replaying.Go(func() { results[i], failures[i] = replay(c.Context(), s) })
+			replaying.Go(func() { results[i], failures[i] = m.give(c.Context(), order{Job: s.ID, Replay: true}) })
 		}
 	}
 	replaying.Wait()

@@ -614,13 +614,13 @@ components:
     State:
       type: object
       additionalProperties: false
-      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts, stages, source, output, dry_run]
+      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts, stages, source, output, dry_run, replicas]
       properties:
         job_id: {type: string}
         name: {type: string}
         status: {type: string, enum: [idle, running, stopped, error]}
         last_updated: {type: string, format: date-time, nullable: true}
-        phase: {type: string, enum: [idle, starting, catching_up, following, retrying, draining, stopped, halted]}
+        phase: {type: string, enum: [idle, standby, starting, catching_up, following, retrying, draining, stopped, halted]}
         error: {$ref: '#/components/schemas/Failure'}
         restart_at: {type: string, format: date-time, nullable: true}
         restarts: {type: integer}
@@ -646,6 +646,7 @@ components:
         source: {type: string, description: 'The driver, or empty if it is detected or built in code.'}
         output: {type: string, description: 'The driver, or empty if it is built in code.'}
         dry_run: {type: boolean}
+        replicas: {type: array, description: "Those that have it, if the state is in PostgreSQL.", items: {type: string}}
     Failure:
       type: object
       nullable: true

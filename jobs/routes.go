@@ -30,7 +30,7 @@ func (h *handler) addRoutes() {
 	h.route(post, "/api/jobs/{job_id}/stop", forOne("stopped", m.Stop))
 	h.route(post, "/api/jobs/{job_id}/restart", forOne("restarted", m.Restart))
 	h.route(post, "/api/jobs/{job_id}/kill", forOne("killed", m.Kill))
-	h.route(get, "/api/jobs/{job_id}/state", h.withJob(func(c *call, j *job) (any, error) { return m.stateView(c.Context(), m.snapshot(j)), nil }))
+	h.route(get, "/api/jobs/{job_id}/state", h.withJob(func(c *call, j *job) (any, error) { return m.stateView(c.Context(), m.overview(j)), nil }))
 	h.route(post, "/api/jobs/{job_id}/test", h.withJob(m.testJob))
 
 	h.route(get, "/api/history", m.showHistory)
@@ -88,12 +88,12 @@ func (h *handler) withJob(serve func(*call, *job) (any, error)) endpoint {
 	}
 }
 
-func (m *Manager) restartAll(context.Context) error {
+func (m *Manager) restartAll(ctx context.Context) error {
+	_ = m.catchUpSoon(ctx) // Giving the order fails if that does.
 	if _, isOffline := m.mode(); isOffline {
 		return refuse(http.StatusConflict, "offline", "all jobs are offline")
 	}
-	m.settleAll(m.all(), true)
-	return nil
+	return m.settleEverywhere(ctx, order{Restart: true})
 }
 
 // health is open to anyone, so it names nothing. A job that fails does not make it fail,

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -36,6 +37,9 @@ type State struct {
 	RestartAt time.Time
 	// Restarts counts those since it was last started.
 	Restarts int
+	// Replicas are those that have it, if the DB is PostgreSQL: one, unless its source is shared.
+	// What another replica reports is a second or two old.
+	Replicas []string
 	// Pipeline is about the time since then.
 	Pipeline couchflow.Status
 }
@@ -46,31 +50,44 @@ func (m *Manager) State(id string) (State, error) {
 	if err != nil {
 		return State{}, err
 	}
-	return m.snapshot(j).State, nil
+	return m.overview(j).State, nil
 }
 
 // States returns those of all jobs, in the order of their names. Job documents are among
 // them once Run has read them.
 func (m *Manager) States() (states []State) {
 	for _, j := range m.all() {
-		states = append(states, m.snapshot(j).State)
+		states = append(states, m.overview(j).State)
 	}
 	return states
 }
 
+// A snapshot is a job on this replica, or as [Manager.overview] returns it.
 type snapshot struct {
 	State
 	def       *definition
 	run       *run
 	isRemoved bool
+	// isHere is set if it should run on this replica.
+	isHere, needsRestart bool
+	at                   time.Time
+	// attachments returns nil if there is no report.
+	attachments func() *attach.Report
 }
 
 func (m *Manager) snapshot(j *job) (s snapshot) {
 	m.update(func() {
-		s = snapshot{def: j.def, run: j.run, isRemoved: j.removed, State: State{
+		s = snapshot{def: j.def, run: j.run, isRemoved: j.removed, isHere: m.shouldRun(j), at: time.Now(), State: State{
 			ID: j.def.id, Name: j.def.name, Enabled: j.def.enabled, Status: j.status, Since: j.since, Err: j.err, RestartAt: j.restartAt, Restarts: j.restarts,
 		}}
+		s.needsRestart = j.isActive() && !j.run.def.runsAs(j.def)
 	})
+	s.attachments = func() *attach.Report {
+		if s.run == nil || s.run.parts.Attachments == nil {
+			return nil
+		}
+		return new(s.run.parts.Attachments.Report())
+	}
 	if s.Pipeline = (couchflow.Status{Job: s.ID, State: couchflow.StateIdle}); s.run != nil {
 		s.Pipeline = s.run.Status()
 	}

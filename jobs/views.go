@@ -3,7 +3,6 @@ package jobs
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -22,19 +21,6 @@ func timeView(t time.Time) any {
 	return t.UTC().Format("2006-01-02T15:04:05.000Z")
 }
 
-func errorView(err error) any {
-	if err == nil {
-		return nil
-	}
-	view := object{"message": err.Error(), "class": couchflow.ClassOf(err)}
-	if failure, ok := errors.AsType[*couchflow.Error](err); ok {
-		if view["message"], view["stage"] = failure.Err.Error(), failure.Stage; failure.Doc.ID != "" {
-			view["doc_id"] = failure.Doc.ID
-		}
-	}
-	return view
-}
-
 func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 	ctx, cancel := context.WithTimeout(ctx, countTimeout)
 	defer cancel()
@@ -45,10 +31,10 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 	}
 	view := object{
 		"job_id": s.ID, "name": s.Name, "status": s.Status, "last_updated": timeView(s.Since), "phase": p.State,
-		"error": errorView(s.Err), "restart_at": timeView(s.RestartAt), "restarts": s.Restarts,
-		"needs_restart": (s.Status == StatusRunning || !s.RestartAt.IsZero()) && !s.run.def.runsAs(s.def),
-		"position":      p.Position, "checkpoint_age_seconds": p.CheckpointAge.Seconds(), "backlog": nil, "pending": p.Pending, "dead_letters": p.DeadLetters,
-		"last_error": errorView(p.LastError), "last_error_at": timeView(p.LastErrorAt), "last_progress": timeView(p.LastProgress),
+		"error": failureOf(s.Err), "restart_at": timeView(s.RestartAt), "restarts": s.Restarts,
+		"needs_restart": s.needsRestart, "replicas": append([]string{}, s.Replicas...),
+		"position": p.Position, "checkpoint_age_seconds": p.CheckpointAge.Seconds(), "backlog": nil, "pending": p.Pending, "dead_letters": p.DeadLetters,
+		"last_error": failureOf(p.LastError), "last_error_at": timeView(p.LastErrorAt), "last_progress": timeView(p.LastProgress),
 		"counts": object{
 			"read": counts.Read, "replayed": counts.Replayed, "written": counts.Written, "skipped": counts.Skipped,
 			"superseded": counts.Superseded, "dead_lettered": counts.DeadLettered, "retries": counts.Retries,
@@ -61,8 +47,8 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 	if p.BacklogKnown {
 		view["backlog"] = p.Backlog
 	}
-	if s.run != nil && s.run.parts.Attachments != nil {
-		view["attachments"] = reportView(s.run.parts.Attachments.Report())
+	if report := s.attachments(); report != nil {
+		view["attachments"] = reportView(*report)
 	}
 	return view
 }
@@ -102,7 +88,7 @@ func reportView(r attach.Report) object {
 
 // jobView is a job's document without its secrets. A job from code or a file shows only its state.
 func (m *Manager) jobView(ctx context.Context, j *job) object {
-	s, view := m.snapshot(j), object{}
+	s, view := m.overview(j), object{}
 	if doc, err := settings.Parse("", s.def.document); err == nil {
 		m.secrets.Hide(doc)
 		for _, member := range doc.Children {

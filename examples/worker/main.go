@@ -85,7 +85,7 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 		return err
 	}
 	w.manager, err = jobs.New(jobs.Config{
-		DB: state.DB(), Drivers: w.drivers, Folder: w.file.Folder, MachineIdentity: w.file.MachineIdentity, Logger: w.logger, MeterProvider: meters,
+		DB: state.DB(), Lease: w.file.Lease, Drivers: w.drivers, Folder: w.file.Folder, MachineIdentity: w.file.MachineIdentity, Logger: w.logger, MeterProvider: meters,
 	})
 	if err == nil {
 		err = w.apply(w.file)

@@ -62,7 +62,7 @@ func (w *worker) reload() {
 		w.logger.Error("the config was not reloaded, and the old one stays", "error", err)
 		return
 	}
-	if old := w.file; f.State != old.State || f.Metrics != old.Metrics || f.AdminUI != old.AdminUI || f.Folder != old.Folder || f.MachineIdentity != old.MachineIdentity || f.JSONLogs != old.JSONLogs {
+	if old := w.file; f.State != old.State || f.Lease != old.Lease || f.Metrics != old.Metrics || f.AdminUI != old.AdminUI || f.Folder != old.Folder || f.MachineIdentity != old.MachineIdentity || f.JSONLogs != old.JSONLogs {
 		w.logger.Warn("state, metrics, admin_ui, api and the format of logs change only when the process is restarted")
 	}
 	w.logger.Info("the config was reloaded", "jobs", len(f.Jobs))

@@ -32,6 +32,8 @@ type Dialect struct {
 	SerialKey string
 	// TableOptions end a CREATE TABLE.
 	TableOptions string
+	// RowLock ends a query that keeps its rows from changing until the commit.
+	RowLock string
 	// EmptyIsNull is set if a NOT NULL column cannot hold "".
 	EmptyIsNull bool
 
@@ -67,7 +69,8 @@ type Database interface {
 	Define(ctx context.Context, statement string) error
 	// Probe fails if the statement would, whatever its rows. It writes nothing.
 	Probe(ctx context.Context, s *Statement) error
-	// Transact commits durably if work succeeds.
+	// Transact commits durably if work succeeds. Under a lease, the server must end the
+	// transaction soon after that has passed, if it can be told to.
 	Transact(ctx context.Context, work func(Tx) error) error
 }
 
@@ -77,6 +80,9 @@ type Tx interface {
 	Exec(ctx context.Context, s *Statement, rows Rows) error
 	// Select returns values as text that [sqltype.Type.Reread] takes.
 	Select(ctx context.Context, s *Statement, rows Rows) (Rows, error)
+	// ExecText and SelectText are those for SQL that has no arguments.
+	ExecText(ctx context.Context, text string) error
+	SelectText(ctx context.Context, text string) (Rows, error)
 }
 
 // A Row has the results of [sqltype.Type.Convert], or of a query.

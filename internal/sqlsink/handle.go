@@ -5,7 +5,9 @@ import (
 	"context"
 	"database/sql"
 	"strconv"
+	"time"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/sqltable"
 )
 
@@ -17,6 +19,9 @@ type Handle struct {
 	// Options are those of each transaction, and LastStatement is run at its end.
 	Options       *sql.TxOptions
 	LastStatement string
+	// EndIfSilent, if it is set, returns statements that make the server drop a connection
+	// that is silent for a time, and that undo this.
+	EndIfSilent func(time.Duration) (set, undo string)
 }
 
 // A Call is a statement with its arguments.
@@ -68,7 +73,21 @@ func readAll(result *sql.Rows, err error) (rows Rows, _ error) {
 
 // Transact implements [Database].
 func (h Handle) Transact(ctx context.Context, work func(Tx) error) error {
-	return sqltable.Transact(ctx, h.DB, h.Options, func(tx *sql.Tx) error {
+	var db sqltable.Beginner = h.DB
+	if lease := couchflow.EnvFrom(ctx).Lease.Duration; lease > 0 && h.EndIfSilent != nil {
+		conn, err := h.DB.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = conn.Close() }()
+		set, undo := h.EndIfSilent(lease)
+		if _, err := conn.ExecContext(ctx, set); err != nil {
+			return err
+		}
+		defer func() { _, _ = conn.ExecContext(ctx, undo) }() // At worst, the connection ends early.
+		db = conn
+	}
+	return sqltable.Transact(ctx, db, h.Options, func(tx *sql.Tx) error {
 		err := work(handleTx{tx, h.Spell})
 		if err == nil && h.LastStatement != "" {
 			_, err = tx.ExecContext(ctx, h.LastStatement)
@@ -95,6 +114,15 @@ func (t handleTx) Select(ctx context.Context, s *Statement, rows Rows) (Rows, er
 	call := t.spell(s, rows)[0]
 	found, err := readAll(t.tx.QueryContext(ctx, call.SQL, call.Args...))
 	return found, s.Wrap(err)
+}
+
+func (t handleTx) ExecText(ctx context.Context, text string) error {
+	_, err := t.tx.ExecContext(ctx, text)
+	return err
+}
+
+func (t handleTx) SelectText(ctx context.Context, text string) (Rows, error) {
+	return readAll(t.tx.QueryContext(ctx, text))
 }
 
 // Number returns a value of a catalogue, or 0 for NULL.

@@ -12,11 +12,15 @@ import (
 )
 
 // Start creates what may be created, except in a dry run, and makes sure that
-// the tables fit.
+// the tables fit. Under a lease, it then shuts out the job's earlier runs.
 func (w *Writer) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	w.meter(ctx).declare()
-	return w.failure(w.prepare(ctx))
+	err := w.prepare(ctx)
+	if err == nil && env.Lease.Epoch != 0 {
+		err = tableError(fenceTable, w.raiseFence(ctx, env.Lease))
+	}
+	return w.failure(err)
 }
 
 // Check is Start as a dry run.

@@ -49,7 +49,7 @@ func (w *Writer) Write(ctx context.Context, b couchflow.Batch) error {
 	began := time.Now()
 	p, err := w.plan(ctx, b)
 	if err == nil && p.hasWork() {
-		err = w.db.Transact(ctx, func(tx Tx) error { return w.apply(ctx, tx, p) })
+		err = w.transact(ctx, func(ctx context.Context, tx Tx) error { return w.apply(ctx, tx, p) })
 	}
 	meter := w.meter(ctx)
 	if meter.took(time.Since(began)); err != nil {

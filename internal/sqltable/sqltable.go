@@ -79,8 +79,18 @@ func DryRun(ctx context.Context) context.Context {
 	return couchflow.ContextWithEnv(ctx, env)
 }
 
+// A Beginner is a handle or one connection.
+type Beginner interface {
+	BeginTx(context.Context, *sql.TxOptions) (*sql.Tx, error)
+}
+
+// IsSQLite reports whether a handle that is either PostgreSQL's or SQLite's is the second.
+func IsSQLite(db *sql.DB) bool {
+	return strings.Contains(strings.ToLower(fmt.Sprintf("%T", db.Driver())), "sqlite")
+}
+
 // Transact runs work in a transaction, which it commits if work succeeds.
-func Transact(ctx context.Context, db *sql.DB, opts *sql.TxOptions, work func(*sql.Tx) error) error {
+func Transact(ctx context.Context, db Beginner, opts *sql.TxOptions, work func(*sql.Tx) error) error {
 	tx, err := db.BeginTx(ctx, opts)
 	if err != nil {
 		return err

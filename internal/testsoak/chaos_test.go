@@ -47,10 +47,10 @@ func (c *chaos) workerFaults(site *site) []fault {
 	for _, s := range site.servers() {
 		// It dies with work in hand, and its last requests arrive after its death.
 		faults = append(faults, fault{"kill the worker while stalling " + s.name, func() {
-			s.link.flow.Lock()
+			s.link.Flow.Lock()
 			c.lapse(300, 900)
 			w.kill()
-			s.link.flow.Unlock()
+			s.link.Flow.Unlock()
 			w.start()
 		}})
 	}
@@ -65,25 +65,25 @@ func (c *chaos) serverFaults(site *site) (faults []fault) {
 				s.Crash()
 				require.NoError(c.t, s.Resume(c.t.Context()))
 			}},
-			fault{"cut " + s.name, l.cut},
+			fault{"cut " + s.name, l.Cut},
 			fault{"tear " + s.name, func() { // Each cut is in the middle of a message.
 				for range 5 {
-					l.cutIn.Store(1 + c.random.Int64N(4000))
+					l.CutIn.Store(1 + c.random.Int64N(4000))
 					c.lapse(20, 100)
 				}
-				l.cutIn.Store(0)
+				l.CutIn.Store(0)
 			}},
 			fault{"stall " + s.name, func() { // Some outlast the worker's patience.
-				l.flow.Lock()
-				defer l.flow.Unlock()
+				l.Flow.Lock()
+				defer l.Flow.Unlock()
 				if c.lapse(100, 1600); c.random.IntN(2) == 0 {
-					l.cut()
+					l.Cut()
 				}
 			}},
 			fault{"slow " + s.name, func() {
-				l.isSlow.Store(true)
+				l.IsSlow.Store(true)
 				c.lapse(200, 800)
-				l.isSlow.Store(false)
+				l.IsSlow.Store(false)
 			}},
 		)
 	}

@@ -27,7 +27,7 @@ type site struct {
 type server struct {
 	*testserver.Server
 	name string
-	link *link
+	link *testenv.Link
 }
 
 func newSite(t *testing.T) *site {
@@ -35,7 +35,7 @@ func newSite(t *testing.T) *site {
 		s := testenv.Private(t, kind)
 		u, err := url.Parse(s.URL)
 		require.NoError(t, err)
-		return &server{s, kind.Name, newLink(t, u.Host)}
+		return &server{s, kind.Name, testenv.NewLink(t, u.Host)}
 	}
 	s := &site{t: t, couch: start(testserver.CouchDB), postgres: start(testserver.PostgreSQL), mysql: start(testserver.MySQL), s3: start(testserver.MinIO), verified: map[string]string{}}
 	s.source, s.bucket = testenv.NewCouch(t, s.couch.URL), minio.NewBucketAt(t, s.s3.URL)
@@ -51,6 +51,6 @@ func (s *site) servers() []*server { return []*server{s.couch, s.postgres, s.mys
 // via returns an address on the server, as the worker is to have it.
 func (s *server) via(address string) string {
 	u, _ := url.Parse(address) // It has been used.
-	u.Host = s.link.listener.Addr().String()
+	u.Host = s.link.Address()
 	return u.String()
 }

@@ -139,7 +139,7 @@ func (w *worker) usage() usage {
 // awaitRest waits for an empty spool and, if there was an earlier rest, for no more in use than then.
 func (w *worker) awaitRest(s *site, writes *writer, before *usage) (now usage) {
 	for _, server := range s.servers() { // Pools keep as many idle connections as the last burst needed.
-		server.link.cut()
+		server.link.Cut()
 	}
 	for tick, deadline, calm := time.Tick(200*time.Millisecond), time.Now().Add(3*time.Minute), 0; ; <-tick {
 		require.True(w.t, time.Now().Before(deadline), "the worker uses %+v, and before it used %+v", now, before)

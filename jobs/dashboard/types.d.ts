@@ -49,6 +49,7 @@ interface JobState {
   source: string;
   output: string;
   dry_run: boolean;
+  replicas: string[];
   attachments?: Attachments;
 }
 

@@ -8,6 +8,7 @@ import (
 	"math"
 	"regexp"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/couchflow/couchflow"
@@ -39,7 +40,18 @@ type database struct{ sqlsink.Handle }
 
 func newDatabase(db *sql.DB) database {
 	// The default level locks the gaps between rows, on which batches would deadlock.
-	return database{sqlsink.Handle{DB: db, Spell: spell, Options: &sql.TxOptions{Isolation: sql.LevelReadCommitted}}}
+	return database{sqlsink.Handle{DB: db, Spell: spell, Options: &sql.TxOptions{Isolation: sql.LevelReadCommitted}, EndIfSilent: endIfSilent}}
+}
+
+// endIfSilent covers a client that falls silent between statements, within one, and within a reply.
+func endIfSilent(d time.Duration) (set, undo string) {
+	var saves, sets, undos []string
+	for _, name := range []string{"wait_timeout", "net_read_timeout", "net_write_timeout"} {
+		saves = append(saves, fmt.Sprintf("@couchflow_%s = @@session.%[1]s", name))
+		sets = append(sets, fmt.Sprintf("@@session.%s = %.0f", name, math.Ceil(d.Seconds())))
+		undos = append(undos, fmt.Sprintf("@@session.%s = @couchflow_%[1]s", name))
+	}
+	return "SET " + strings.Join(append(saves, sets...), ", "), "SET " + strings.Join(undos, ", ")
 }
 
 func (d database) Vet(ctx context.Context) error {

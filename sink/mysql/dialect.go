@@ -23,7 +23,7 @@ func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
 		Name: "mysql", Quote: "`", MaxName: 64,
 		TypeName: typeName, Referring: referring, StampType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
-		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertTakesAnyKey: true,
+		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertTakesAnyKey: true, RowLock: " LOCK IN SHARE MODE",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },
 		Classify: classify, Disconnected: disconnected,
 	}

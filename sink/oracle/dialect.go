@@ -37,7 +37,7 @@ func dialect() *sqlsink.Dialect {
 			}
 			return maxArray
 		},
-		Classify: classify, Disconnected: disconnected,
+		RowLock: " FOR UPDATE", Classify: classify, Disconnected: disconnected,
 	}
 }
 

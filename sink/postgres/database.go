@@ -29,7 +29,7 @@ const durableCommit = `SELECT set_config('synchronous_commit', 'on', true) WHERE
 // cut off without a word would otherwise keep its rows locked for hours. The second
 // setting, which also covers a message that is cut short, came with PostgreSQL 17.
 const endInTime = `SELECT set_config(name, $1, true) FROM unnest('{idle_in_transaction_session_timeout,transaction_timeout}'::text[]) AS name
-	WHERE current_setting(name, true) = '0'`
+	WHERE current_setting(name, true)::interval NOT BETWEEN '1ms' AND ($1 || 'ms')::interval`
 
 // A database uses only unnamed statements, which suit any pooler whatever mode
 // the caller's pool is in.
@@ -94,7 +94,7 @@ func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) err
 			tx.queue(endInTime, nil, [][]byte{fmt.Append(nil, min(max(time.Until(deadline).Milliseconds(), 0)+1000, math.MaxInt32))})
 		}
 		err := work(tx)
-		if err == nil {
+		if err == nil && len(tx.queued) > 0 {
 			_, err = tx.flush(ctx)
 		}
 		if err != nil {
@@ -137,6 +137,16 @@ func (t *transaction) Select(ctx context.Context, s *sqlsink.Statement, rows sql
 	if err := t.Exec(ctx, s, rows); err != nil {
 		return nil, err
 	}
+	return t.flush(ctx)
+}
+
+func (t *transaction) ExecText(_ context.Context, text string) error {
+	t.queue(text, nil, nil)
+	return nil
+}
+
+func (t *transaction) SelectText(ctx context.Context, text string) (sqlsink.Rows, error) {
+	t.queue(text, nil, nil)
 	return t.flush(ctx)
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/couchflow/couchflow/jobs/driver/filedriver"
 	"github.com/couchflow/couchflow/jobs/driver/gcsdriver"
 	"github.com/couchflow/couchflow/jobs/driver/httpdriver"
+	"github.com/couchflow/couchflow/jobs/driver/kafkadriver"
 	"github.com/couchflow/couchflow/jobs/driver/mysqldriver"
 	"github.com/couchflow/couchflow/jobs/driver/oracledriver"
 	"github.com/couchflow/couchflow/jobs/driver/postgresdriver"
@@ -31,7 +32,7 @@ import (
 func New(stdout io.Writer) []driver.Driver {
 	return []driver.Driver{
 		postgresdriver.New(), mysqldriver.New(), oracledriver.New(), sqlitedriver.New(),
-		s3driver.New(), gcsdriver.New(), azuredriver.New(), filedriver.New(), httpdriver.New(), stdoutdriver.New(stdout),
+		s3driver.New(), gcsdriver.New(), azuredriver.New(), filedriver.New(), httpdriver.New(), kafkadriver.New(), stdoutdriver.New(stdout),
 	}
 }
 

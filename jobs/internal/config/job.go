@@ -19,6 +19,8 @@ import (
 type Job struct {
 	ID, Name        string
 	Enabled, DryRun bool
+	// Shared is set if its source is a [couchflow.SharedSource].
+	Shared bool
 	// Source and Output name its drivers. Source is empty if the server will be asked.
 	Source, Output string
 	// Retention is how long to keep a dead letter, or 0 for good.

@@ -165,7 +165,7 @@ type Process struct {
 	State struct {
 		settings.Block
 		URL   string        `json:"url" default:"couchflow.db" doc:"A SQLite file, or a postgres:// URL."`
-		Lease time.Duration `json:"lease_seconds" default:"15" doc:"Reserved for replicas."`
+		Lease time.Duration `json:"lease_seconds" default:"15" min:"1" doc:"With PostgreSQL, how long a replica that falls silent keeps its jobs."`
 	} `json:"state"`
 	Metrics Listener `json:"metrics"`
 	AdminUI Listener `json:"admin_ui"`

@@ -125,12 +125,12 @@ func (r reading) process(n node, f *File) {
 		n = settings.Merge(&settings.Node{Kind: '{', Children: []node{state.Without("status", "last_updated")}}, n.Without("state"))
 	}
 	r.Object(n, nil, &f.Process)
-	r.Unused("every process runs all its jobs", f.State.Get("lease_seconds"))
 	switch url := f.State.URL; {
 	case strings.HasPrefix(url, "postgres://") || strings.HasPrefix(url, "postgresql://"):
 	case settings.IsNoPath(url) || strings.Contains(url, "=") && strings.Contains(url, " "):
 		r.Mistake(f.State.Get("url"), "it must be the path of a SQLite file, or a postgres:// URL")
 	default:
+		r.Unused("only a state in PostgreSQL has replicas", f.State.Get("lease_seconds"))
 		f.State.URL, _ = r.Locate(url) // It fails only without a working folder.
 		if holds(f.API.Folder, f.State.URL) {
 			r.Mistake(n.Get("api").Get("folder"), "it holds the state, which jobs made through the API could then overwrite")

@@ -22,7 +22,7 @@ type Places struct {
 }
 
 var (
-	placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|container|account_name|connection_string|key_prefix|\w+_url|\w+_template)$`)
+	placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|topic|container|account_name|connection_string|key_prefix|\w+_url|\w+_template)$`)
 	// placeSecret finds them in URLs, and in the engines' own forms of an address.
 	placeSecret = regexp.MustCompile(`(?i):[^:@/]*@|(password|key|signature|sig|token)=[^ ;&]*`)
 )

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/source/couch"
@@ -39,7 +41,11 @@ func (d *draft) buildSource() {
 		keys, n := own.Source(), d.gatewayNode.Get(src)
 		d.Object(n, nil, keys)
 		env := d.env(n)
-		d.Blame(try(keys.Open, env), n, settings.Names{}.Add(n, keys))
+		d.Blame(try(func(env driver.Env) (couchflow.Source, error) {
+			source, err := keys.Open(env)
+			_, d.job.Shared = unwrap.As[couchflow.SharedSource](source)
+			return source, err
+		}, env), n, settings.Names{}.Add(n, keys))
 		d.job.openSource = func() (couchflow.Source, error) { return keys.Open(forReal(env)) }
 		if d.gateway.Src = ""; d.gateway.URL+d.gateway.Host == "" {
 			d.Unused("the source is "+src, d.authNode, d.feed.Node, d.gatewayNode.Get("database"), d.gatewayNode.Get("scope"), d.gatewayNode.Get("collection"), d.gatewayNode.Get("origin"))

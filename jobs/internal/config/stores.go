@@ -17,6 +17,9 @@ func (d *draft) buildStores() {
 		keys.Store = "file"
 	}
 	switch keys.Store = cmp.Or(keys.Store, "state"); {
+	case d.job.Shared:
+		keys.Enabled, keys.StartOver = false, false
+		d.ignorer(keys.Node)("the source "+d.job.Source+" keeps its own position", "enabled", "store", "file", "client_id", "start_over")
 	case !keys.Enabled:
 		d.ignorer(keys.Node)("checkpoints are off", "store", "file", "client_id", "interval", "start_over")
 	case keys.Store == "file" && !keys.Get("file").Given():

@@ -24,9 +24,9 @@ type stored struct {
 
 // A Record has either its body, or the reason that it cannot be read.
 type Record struct {
-	ID   string
-	Body json.RawMessage
-	Err  error
+	Kind, ID string
+	Body     json.RawMessage
+	Err      error
 }
 
 // A Store has records of several kinds, each with its own ids.
@@ -40,19 +40,23 @@ func New(db *sql.DB) *Store {
 	}}
 }
 
-// List returns those of a kind, in the order of their ids.
-func (s *Store) List(ctx context.Context, kind string) ([]Record, error) {
-	return s.query(ctx, kind, "ORDER BY id")
+// List returns those of some kinds as they are at one moment, in the order of their ids.
+func (s *Store) List(ctx context.Context, kinds ...string) ([]Record, error) {
+	args, marks := make([]any, len(kinds)), make([]string, len(kinds))
+	for i, kind := range kinds {
+		args[i], marks[i] = kind, fmt.Sprint("$", i+1)
+	}
+	return s.query(ctx, "kind IN ("+strings.Join(marks, ", ")+") ORDER BY id", args...)
 }
 
 // Get returns one, which has neither a body nor an error if it is not there.
 func (s *Store) Get(ctx context.Context, kind, id string) (Record, error) {
-	list, err := s.query(ctx, kind, "AND id = $2", id)
+	list, err := s.query(ctx, "kind = $1 AND id = $2", kind, id)
 	return append(list, Record{ID: id})[0], err
 }
 
-func (s *Store) query(ctx context.Context, kind, rest string, args ...any) (list []Record, err error) {
-	rows, err := s.table.DB.QueryContext(ctx, "SELECT id, record FROM couchflow_records WHERE kind = $1 "+rest, append([]any{kind}, args...)...)
+func (s *Store) query(ctx context.Context, condition string, args ...any) (list []Record, err error) {
+	rows, err := s.table.DB.QueryContext(ctx, "SELECT kind, id, record FROM couchflow_records WHERE "+condition, args...)
 	if sqlerr.MissingTable(err) {
 		return nil, nil
 	} else if err != nil {
@@ -60,15 +64,15 @@ func (s *Store) query(ctx context.Context, kind, rest string, args ...any) (list
 	}
 	defer func() { _ = rows.Close() }()
 	for rows.Next() {
-		var id, text string
-		if err := rows.Scan(&id, &text); err != nil {
+		var kind, id, text string
+		if err := rows.Scan(&kind, &id, &text); err != nil {
 			return nil, s.table.Wrap(err)
 		}
 		var record stored
 		if err := format.Decode([]byte(text), formatVersion, &record); err != nil {
-			list = append(list, Record{ID: id, Err: s.table.Wrap(fmt.Errorf("%s %q: %w", kind, id, err))})
+			list = append(list, Record{Kind: kind, ID: id, Err: s.table.Wrap(fmt.Errorf("%s %q: %w", kind, id, err))})
 		} else {
-			list = append(list, Record{ID: id, Body: record.Body})
+			list = append(list, Record{Kind: kind, ID: id, Body: record.Body})
 		}
 	}
 	return list, s.table.Wrap(rows.Err())
@@ -106,7 +110,7 @@ func write(ctx context.Context, tx *sql.Tx, kind string, r Record) error {
 func (s *Store) Size(ctx context.Context) (bytes int64, _ error) {
 	query := `SELECT coalesce(sum(pg_total_relation_size(to_regclass(name))), 0)::bigint
 		FROM unnest(ARRAY['couchflow_records', 'couchflow_checkpoints', 'couchflow_dead_letters']) AS name`
-	if strings.Contains(strings.ToLower(fmt.Sprintf("%T", s.table.DB.Driver())), "sqlite") {
+	if sqltable.IsSQLite(s.table.DB) {
 		query = `SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()`
 	}
 	err := s.table.DB.QueryRowContext(ctx, query).Scan(&bytes)

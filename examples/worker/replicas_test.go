@@ -1,0 +1,123 @@
+//go:build unix
+
+package main
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testenv"
+)
+
+// keepWriting updates and deletes a few documents, so that each changes often, until stop is called.
+func keepWriting(t *testing.T, source *testenv.Couch) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var writing sync.WaitGroup
+	writing.Go(func() {
+		random, live := rand.New(rand.NewPCG(1, 1)), map[string]bool{}
+		for n, tick := 0, time.Tick(10*time.Millisecond); ctx.Err() == nil; n++ {
+			id := fmt.Sprint("doc", random.IntN(60))
+			if <-tick; live[id] && random.IntN(8) == 0 {
+				source.Delete(id)
+				delete(live, id)
+			} else {
+				source.Put(id, fmt.Sprintf(`"n":%d`, n))
+				live[id] = true
+			}
+		}
+	})
+	stop = func() { cancel(); writing.Wait() }
+	t.Cleanup(stop)
+	return stop
+}
+
+// awaitEqual waits until the document table is as the source, which must be quiet.
+func awaitEqual(t *testing.T, source *testenv.Couch, db *sql.DB) {
+	t.Helper()
+	want := source.Docs()
+	defer func() { testenv.RequireSame(t, want, testenv.Rows(t, db)) }()
+	testenv.Eventually(t, "the table is equal to the source", func() bool { return maps.Equal(want, testenv.Rows(t, db)) })
+}
+
+func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) {
+	const lease = 4 * time.Second
+	source, address := testenv.RealCouch(t), testenv.Postgres(t)
+	db := testenv.OpenPostgres(t, address)
+	type replica struct {
+		*process
+		id   string
+		link *testenv.Link
+	}
+	join := func() replica {
+		dir := t.TempDir()
+		link, linked := testenv.Through(t, address)
+		write(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%[1]q}}`, linked, lease.Seconds(), source.URL))
+		p := start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
+		return replica{p, p.logged(`replica=(\S+)`), link}
+	}
+	replicas := []replica{join(), join(), join()}
+	epoch := func() int64 { return testenv.Value[int64](t, db, "SELECT epoch FROM couchflow_checkpoints") }
+	// owner waits until all agree on one that has written something.
+	owner := func() (at int) {
+		testenv.Eventually(t, "the replicas agree on an owner", func() bool {
+			seen := map[string]bool{}
+			for _, r := range replicas {
+				state := r.api().OK("GET /api/jobs/job/state")
+				at = slices.IndexFunc(replicas, func(r replica) bool { return r.id == state.Get("replicas.0").Str })
+				seen[fmt.Sprint(at, state.Get("phase").Str == "following" && state.Get("counts.written").Int() > 0)] = true
+			}
+			return at >= 0 && len(seen) == 1 && seen[fmt.Sprint(at, true)]
+		})
+		return at
+	}
+
+	for _, fault := range []struct {
+		name        string
+		begin, mend func(*replica)
+	}{
+		{"killed", func(r *replica) { r.signal(syscall.SIGKILL) }, func(r *replica) { *r = join() }},
+		{"frozen", func(r *replica) { r.signal(syscall.SIGSTOP) }, func(r *replica) { r.signal(syscall.SIGCONT); r.logged("lost the lease") }},
+		{"cut off", func(r *replica) { r.link.Flow.Lock() }, func(r *replica) { r.logged("lost the lease"); r.link.Flow.Unlock() }},
+	} {
+		stopWriting := keepWriting(t, source)
+		victim, before := &replicas[owner()], epoch()
+		// With the table locked, the fault finds the owner in a transaction.
+		lock, err := db.BeginTx(t.Context(), nil)
+		require.NoError(t, err)
+		_, err = lock.ExecContext(t.Context(), "LOCK TABLE documents IN SHARE MODE")
+		require.NoError(t, err)
+		testenv.Eventually(t, "the owner is writing", func() bool {
+			return testenv.Value[bool](t, db, "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'documents'::regclass AND NOT granted")
+		})
+		fault.begin(victim)
+		began := time.Now()
+		require.NoError(t, lock.Rollback())
+
+		testenv.Eventually(t, "another has taken over from one that is "+fault.name, func() bool { return epoch() > before })
+		took := time.Since(began)
+		t.Logf("%s: taken over in %v", fault.name, took)
+		require.Less(t, took, 2*lease)
+		stopWriting()
+		awaitEqual(t, source, db)
+
+		// Nothing is written any more, so a late write of the old owner would stay.
+		fault.mend(victim)
+		victim.api().Await("job", "phase", "following")
+		testenv.RequireSame(t, source.Docs(), testenv.Rows(t, db))
+	}
+	for _, r := range replicas {
+		r.signal(syscall.SIGTERM)
+		require.Zero(t, r.wait())
+	}
+	testenv.RequireSame(t, source.Docs(), testenv.Rows(t, db))
+}

@@ -1,0 +1,96 @@
+package testenv
+
+import (
+	"net"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A Link passes TCP connections on to a server, until it is told to do worse.
+type Link struct {
+	listener net.Listener
+	// Flow is locked to stall every connection, new ones too.
+	Flow sync.RWMutex
+	// IsSlow delays and throttles them.
+	IsSlow atomic.Bool
+	// CutIn, if it is positive, is the number of bytes after which a connection is cut.
+	CutIn atomic.Int64
+	// StallAt, if it is set, is asked about the bytes on their way, and may hold up their connection.
+	StallAt atomic.Pointer[func([]byte)]
+	open    sync.Map // of net.Conn
+}
+
+// NewLink returns one to a host and port.
+func NewLink(t testing.TB, upstream string) *Link {
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	l := &Link{listener: listener}
+	go func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			server, err := new(net.Dialer).DialContext(t.Context(), "tcp", upstream)
+			if err != nil {
+				_ = client.Close()
+				continue
+			}
+			go l.carry(client, server)
+			go l.carry(server, client)
+		}
+	}()
+	t.Cleanup(func() {
+		_ = listener.Close()
+		l.Cut()
+	})
+	return l
+}
+
+func (l *Link) carry(from, to net.Conn) {
+	l.open.Store(from, nil)
+	defer l.open.Delete(from)
+	defer func() { _, _ = from.Close(), to.Close() }()
+	for buffer := make([]byte, 16<<10); ; {
+		n, err := from.Read(buffer)
+		if stall := l.StallAt.Load(); stall != nil {
+			(*stall)(buffer[:n])
+		}
+		l.Flow.RLock()
+		l.Flow.RUnlock() //nolint:staticcheck // It only waits.
+		if l.IsSlow.Load() {
+			<-time.After(20*time.Millisecond + time.Duration(n)*time.Second/200_000)
+		}
+		if left := l.CutIn.Load(); left > 0 && l.CutIn.Add(-int64(n)) <= 0 {
+			_, _ = to.Write(buffer[:min(int64(n), left)])
+			return
+		}
+		if _, writeErr := to.Write(buffer[:n]); err != nil || writeErr != nil {
+			return
+		}
+	}
+}
+
+// Cut ends every connection, and drops what is on its way.
+func (l *Link) Cut() {
+	for conn := range l.open.Range {
+		_ = conn.(net.Conn).Close()
+	}
+}
+
+// Address is where it listens.
+func (l *Link) Address() string { return l.listener.Addr().String() }
+
+// Through returns a link to the server of a URL, and the URL that leads through it.
+func Through(t testing.TB, address string) (*Link, string) {
+	u, err := url.Parse(address)
+	require.NoError(t, err)
+	l := NewLink(t, u.Host)
+	u.Host = l.Address()
+	return l, u.String()
+}

@@ -1,0 +1,109 @@
+package jobs_test
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testenv"
+)
+
+// newReplica shares a state, and the source of like if that is given.
+func newReplica(t *testing.T, state string, like ...*rig) *rig {
+	r := newRig(t)
+	if r.state, r.cfg.Lease = state, 4*time.Second; len(like) > 0 {
+		r.db = like[0].db
+	}
+	return r.open().run()
+}
+
+// awaitSpread waits until each job follows its feed, and the replicas have these numbers of them.
+func (r *rig) awaitSpread(want ...int) {
+	r.t.Helper()
+	testenv.Eventually(r.t, fmt.Sprint("the jobs are spread as ", want), func() bool {
+		loads, got := map[string]int{}, []int{}
+		for _, state := range r.api.OK("GET /api/jobs").Get(`jobs.#(state.phase=="following")#.state`).Array() {
+			loads[state.Get("replicas").Raw]++
+		}
+		for _, load := range loads {
+			got = append(got, load)
+		}
+		return slices.Equal(want, slices.Sorted(slices.Values(got)))
+	})
+}
+
+func TestJobsSpreadOverReplicasAsTheyComeAndGo(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	a := newReplica(t, state)
+	for i := range 5 {
+		a.create(fmt.Sprint("job", i), h.output())
+	}
+	a.api.OK("POST /api/_online")
+	a.awaitSpread(5)
+	b := newReplica(t, state, a)
+	c := newReplica(t, state, a)
+	for _, r := range []*rig{a, b, c} {
+		r.awaitSpread(1, 2, 2)
+	}
+	a.db.Put("one", `"n":1`)
+	testenv.Eventually(t, "each job has delivered it", func() bool { return len(h.seen()) >= 5 })
+	require.NoError(t, a.stop())
+	c.awaitSpread(2, 3)
+	assert.Len(t, h.seen(), 5, "a job that moves in good order repeats nothing")
+}
+
+func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	owner := newReplica(t, state)
+	other := newReplica(t, state, owner)
+	id := owner.create("job", h.output(`,"data_error_action":"dlq"`))
+	path := "/api/jobs/" + id
+	assert.Equal(t, "idle", other.api.OK("GET "+path+"/state").Get("status").Str)
+	// After each start, the job may be on either.
+	start := func() {
+		t.Helper()
+		other.api.OK("POST " + path + "/start")
+		if replica := other.api.Await(id, "phase", "following").Get("replicas.0").Str; strings.Contains(other.logs.String(), "replica="+replica) {
+			owner, other = other, owner
+		}
+		other.api.Await(id, "phase", "following")
+	}
+	start()
+	other.api.Call(http.StatusConflict, "POST "+path+"/start")
+	other.api.Call(http.StatusConflict, "DELETE "+path+"/checkpoint")
+
+	h.always(http.StatusUnprocessableEntity)
+	owner.db.Put("bad", `"n":1`)
+	assert.Equal(t, "bad", other.api.Await(id, "counts.dead_lettered", "1").Get("last_error.doc_id").Str)
+	other.api.Call(http.StatusConflict, "DELETE "+path)
+	h.always(http.StatusOK)
+	assert.EqualValues(t, 1, other.api.OK("POST /api/dlq/replay").Get("resolved").Int())
+
+	h.always(http.StatusUnauthorized)
+	owner.db.Put("refused", `"n":1`)
+	assert.Equal(t, `["fatal","sink"]`, other.api.Await(id, "status", "error").Get("error.[class,stage]").Raw)
+	mended := newHook(t)
+	other.api.OK("PUT "+path, `{"outputs":[`+mended.output()+`]}`)
+	testenv.Eventually(t, "the edit has reached the owner", func() bool { return len(mended.seen()) == 1 })
+
+	other.api.OK("POST " + path + "/stop")
+	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_leases WHERE ends_at > now()"), "it has drained by the reply")
+	assert.Equal(t, "stopped", owner.api.OK("GET "+path+"/state").Get("status").Str)
+	other.api.OK("DELETE " + path + "/checkpoint")
+	start()
+	testenv.Eventually(t, "it has read from the beginning", func() bool { return len(mended.seen()) == 3 })
+
+	other.api.OK("POST /api/_offline")
+	assert.Equal(t, "offline", owner.api.OK("GET /_status").Get("status").Str)
+	owner.api.OK("POST /api/_online")
+	other.api.Await(id, "phase", "following")
+	other.api.OK("DELETE " + path)
+	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.States())+len(other.States()) == 0 })
+	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
+}

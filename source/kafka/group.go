@@ -1,0 +1,160 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/kafkakit"
+)
+
+// groupOptions choose a balancer that takes all partitions at each rebalance. The client then
+// starts each from its committed offset, which is what the pipeline needs after a hand-over.
+func (f *feed) groupOptions(job string) []kgo.Opt {
+	timeout := f.cfg.SessionTimeout
+	return []kgo.Opt{
+		kgo.ConsumerGroup(cmp.Or(f.cfg.Group, job)), kgo.Balancers(kgo.StickyBalancer()), kgo.DisableAutoCommit(),
+		kgo.SessionTimeout(timeout), kgo.HeartbeatInterval(timeout / 10), kgo.RebalanceTimeout(timeout + 10*time.Second),
+		kgo.WithHooks(hooks{f}),
+		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, assigned map[string][]int32) {
+			if f.noteHeartbeat(time.Now()); len(assigned[f.cfg.Topic]) == 0 { // No offsets will be fetched.
+				f.take(nil)
+			}
+		}),
+		kgo.AdjustFetchOffsetsFn(func(_ context.Context, offsets map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
+			from := map[int32]int64{}
+			for partition, offset := range offsets[f.cfg.Topic] {
+				from[partition] = offset.EpochOffset().Offset
+			}
+			f.take(from)
+			return offsets, nil
+		}),
+		kgo.OnPartitionsRevoked(func(context.Context, *kgo.Client, map[string][]int32) { f.giveUp(timeout / 3) }),
+		kgo.OnPartitionsLost(func(context.Context, *kgo.Client, map[string][]int32) { f.giveUp(0) }),
+	}
+}
+
+// take begins a share, at these offsets.
+func (f *feed) take(from map[int32]int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.shares, f.joinFailure = f.shares+1, nil
+	f.share = newShare(f.shares, from)
+	f.logger.Info("took a share of the topic", "topic", f.cfg.Topic, "partitions", f.share.partitions)
+	select {
+	case f.taken <- struct{}{}:
+	default:
+	}
+}
+
+// giveUp ends the share, if there is one, once the pipeline has done with it.
+func (f *feed) giveUp(grace time.Duration) {
+	f.leaving.Lock() // Or a late call could end a run of the next share, which would not go back.
+	defer f.leaving.Unlock()
+	f.mu.Lock()
+	s := f.share
+	if s != nil {
+		s.isLeaving = true
+	}
+	if f.mu.Unlock(); s == nil {
+		return
+	}
+	f.handOver(grace)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.share == s {
+		f.share = nil
+	}
+}
+
+// hooks note the heartbeats that the coordinator has answered, and the group's failures.
+type hooks struct{ *feed }
+
+func (h hooks) OnGroupManageError(err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.joinFailure = err
+}
+
+func (h hooks) OnBrokerE2E(_ kgo.BrokerMetadata, key int16, exchange kgo.BrokerE2E) {
+	if key == kmsg.Heartbeat.Int16() && exchange.Err() == nil {
+		h.noteHeartbeat(time.Now().Add(-exchange.DurationE2E()))
+	}
+}
+
+func (f *feed) noteHeartbeat(sent time.Time) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if sent.After(f.heardAt) {
+		f.heardAt = sent
+	}
+}
+
+// watch stops the pipeline before the coordinator takes a silent member for dead. The
+// client would say so only afterwards, when another already has the partitions.
+func (f *feed) watch(ctx context.Context) {
+	for tick := time.Tick(f.cfg.SessionTimeout / 20); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		f.mu.Lock()
+		isCutOff := f.share != nil && time.Since(f.heardAt) > f.cfg.SessionTimeout*3/4
+		if f.mu.Unlock(); isCutOff {
+			f.logger.Warn("the group's coordinator has not answered in time, so the partitions are given up", "topic", f.cfg.Topic)
+			f.giveUp(0)
+			f.client.ForceRebalance() // If it is a member after all, it must still go back to the committed offsets.
+		}
+	}
+}
+
+func (f *feed) holds(key couchflow.DocKey) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.share == nil || f.share.count == 0 {
+		return false
+	}
+	partition := kafkakit.Partitioner().ForTopic(f.cfg.Topic).Partition(&kgo.Record{Key: kafkakit.Key(key)}, f.share.count)
+	return slices.Contains(f.share.partitions, int32(partition))
+}
+
+// commit takes it for no failure that the group has moved on: the next holder repeats those changes.
+func (f *feed) commit(ctx context.Context, position string) error {
+	number, offsets, err := parsePosition(position)
+	if err != nil {
+		return couchflow.Fatal(fmt.Errorf("kafka: the position %q is malformed", position))
+	}
+	f.mu.Lock()
+	isCurrent := f.share != nil && f.share.number == number
+	if f.mu.Unlock(); !isCurrent {
+		return nil
+	}
+	byPartition := map[int32]kgo.EpochOffset{}
+	for partition, offset := range offsets {
+		byPartition[partition] = kgo.EpochOffset{Epoch: -1, Offset: offset}
+	}
+	f.client.CommitOffsetsSync(ctx, map[string]map[int32]kgo.EpochOffset{f.cfg.Topic: byPartition},
+		func(_ *kgo.Client, _ *kmsg.OffsetCommitRequest, reply *kmsg.OffsetCommitResponse, failure error) {
+			if err = failure; err != nil {
+				return
+			}
+			for _, topic := range reply.Topics {
+				for _, partition := range topic.Partitions {
+					err = cmp.Or(err, kerr.ErrorForCode(partition.ErrorCode))
+				}
+			}
+		})
+	if errors.Is(err, kerr.RebalanceInProgress) || errors.Is(err, kerr.IllegalGeneration) || errors.Is(err, kerr.UnknownMemberID) {
+		return nil
+	}
+	return kafkakit.Failure(f.cfg.Topic, err)
+}
