@@ -34,6 +34,9 @@ func (m *Manager) tested(ctx context.Context, def *definition) object {
 	}
 	if def.config != nil {
 		warnings = append(warnings, def.config.Warnings...)
+		if def.config.Output == "http" && len(failures) == 0 {
+			warnings = append(warnings, "the output's host answers, but its path and login were not tried, since a request could set something off")
+		}
 	}
 	return object{"status": status, "failures": failures, "warnings": warnings}
 }

@@ -21,6 +21,7 @@ type sample struct {
 	Read          float32 `json:"read"`
 	Written       float32 `json:"written"`
 	Done          float32 `json:"done"`
+	DeadLettered  float32 `json:"dead_lettered"`
 	SourceMS      float32 `json:"source_ms,omitempty"`
 	AttachmentsMS float32 `json:"attachments_ms,omitempty"`
 	SinkMS        float32 `json:"sink_ms,omitempty"`
@@ -61,11 +62,12 @@ func (h *history) add(now time.Time, s snapshot) {
 		h.samples = slices.Delete(h.samples, 0, 1)
 	}
 	h.samples = append(h.samples, sample{
-		At:       now.UnixMilli(),
-		Read:     rate(func(c couchflow.Counts) int64 { return c.Read }),
-		Written:  rate(func(c couchflow.Counts) int64 { return c.Written }),
-		Done:     rate(func(c couchflow.Counts) int64 { return c.Written + c.Skipped + c.Superseded + c.DeadLettered }),
-		SourceMS: latency(couchflow.StageSource), AttachmentsMS: latency(couchflow.StageAttachments), SinkMS: latency(couchflow.StageSink),
+		At:           now.UnixMilli(),
+		Read:         rate(func(c couchflow.Counts) int64 { return c.Read }),
+		Written:      rate(func(c couchflow.Counts) int64 { return c.Written }),
+		Done:         rate(func(c couchflow.Counts) int64 { return c.Written + c.Skipped + c.Superseded + c.DeadLettered }),
+		DeadLettered: rate(func(c couchflow.Counts) int64 { return c.DeadLettered }),
+		SourceMS:     latency(couchflow.StageSource), AttachmentsMS: latency(couchflow.StageAttachments), SinkMS: latency(couchflow.StageSink),
 	})
 	h.last, h.lastAt, h.replicas = totals, s.at, s.Replicas
 }

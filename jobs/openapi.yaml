@@ -817,12 +817,13 @@ components:
       type: object
       description: Two seconds of a job. A stage that did nothing has no latency.
       additionalProperties: false
-      required: [at, read, written, done]
+      required: [at, read, written, done, dead_lettered]
       properties:
         at: {type: integer}
         read: {type: number, description: Changes a second.}
         written: {type: number}
         done: {type: number, description: 'Also those skipped, superseded or dead-lettered.'}
+        dead_lettered: {type: number}
         source_ms: {type: number, description: The mean time for a page of the backlog.}
         attachments_ms: {type: number, description: For a document.}
         sink_ms: {type: number, description: For a batch.}

@@ -225,7 +225,7 @@ func TestThePageSaysWhatIsWrong(t *testing.T) {
 	assert.Equal(t, "Start lost", testbrowser.Eval[string](b, "document.activeElement.ariaLabel"))
 	assert.Equal(t, "Source", testbrowser.Eval[string](b, `document.querySelector(".diagram .failing").dataset.key`))
 	b.Click("Jobs")
-	b.See("1 job of 1 is failing")
+	b.See("Failing: lost.")
 
 	b.Click("Take all offline")
 	b.Click("Take offline")
@@ -235,6 +235,55 @@ func TestThePageSaysWhatIsWrong(t *testing.T) {
 	s.isDown.Store(false)
 	b.Click("Go online")
 	b.See("Halted")
+}
+
+func TestAJobThatDeliversNothingIsNotCalledFlowing(t *testing.T) {
+	source, s := testenv.FakeCouch(t), newSite(t)
+	released := make(chan struct{})
+	hook := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasPrefix(r.URL.Path, "/hangs") {
+			<-released
+		}
+		w.WriteHeader(http.StatusUnauthorized)
+	}))
+	defer hook.Close()
+	defer close(released)
+	source.Put("a", `"n":1`)
+	for _, name := range []string{"hangs", "refused"} {
+		s.Call(http.StatusCreated, "POST /api/jobs", fmt.Sprintf(`{"name":%q,"inputs":[{"url":%q}],"outputs":[{"target_url":"%s/%[1]s","halt_on_failure":false}]}`, name, source.URL, hook.URL))
+	}
+	s.OK("POST /api/_online")
+	b := s.signIn(t)
+	b.See("Failing: hangs, refused.")
+	b.See("Stalled")
+	b.See("Rejecting")
+}
+
+func TestAFormLosesNothingThatItWasNotToldTo(t *testing.T) {
+	source, s := testenv.FakeCouch(t), newSite(t)
+	const output = `{"id":"lake","description":"kept","mode":"filesystem","base_path":"out","key_prefix":"","key_template":"{doc_id}.txt"}`
+	s.OK("PUT /api/outputs_cloud/lake", output)
+	create := func(name, output string) {
+		s.Call(http.StatusCreated, "POST /api/jobs", fmt.Sprintf(`{"name":%q,"inputs":[{"url":%q}],"output_type":"cloud",%s}`, name, source.URL, output))
+	}
+	create("copy", `"output_id":"lake"`)
+	create("changed", `"outputs":[`+strings.Replace(output, "out", "own", 1)+`]`)
+	b := s.signIn(t)
+	b.Click("copy")
+	b.Click("Edit")
+	b.Fill("outputs[0].mode", "postgres")
+	b.Fill("outputs[0].mode", "filesystem")
+	testbrowser.Eval[string](b, `sessionStorage[Object.keys(sessionStorage)[0]] = "stale"`)
+	b.Fill("token", token+"\r")
+	b.Fill("name", "renamed\r")
+	b.See("renamed Idle")
+	assert.JSONEq(t, output, s.OK("GET /api/jobs/renamed").Get("outputs.0").Raw)
+
+	b.Click("Outputs")
+	b.Click("lake")
+	b.Fill("base_path", "moved\r")
+	b.See("Drivers in this build")
+	assert.Equal(t, `["own","moved"]`, s.OK("GET /api/jobs").Get("jobs.#.outputs.0.base_path").Raw)
 }
 
 func TestFilesAreGuardedLikeTheAPIUnlessThereIsAToken(t *testing.T) {

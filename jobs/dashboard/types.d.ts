@@ -71,6 +71,7 @@ interface Sample {
   read: number;
   written: number;
   done: number;
+  dead_lettered: number;
   source_ms?: number;
   attachments_ms?: number;
   sink_ms?: number;
@@ -141,6 +142,7 @@ interface Schema {
   writeOnly?: boolean;
   "x-order"?: string[];
   "x-aliases"?: string[];
+  "x-blank"?: boolean;
   "x-main"?: boolean;
   "x-required"?: boolean;
   "x-output-type"?: string;

@@ -1,7 +1,7 @@
 // Inputs and outputs: their lists in the API, and their forms.
 
 import { call } from "./api.js";
-import { byDriver, layOut, membersOf, named } from "./forms.js";
+import { byDriver, layOut, membersOf, named, switching } from "./forms.js";
 import { definition, drivers, outputLists, property } from "./schema.js";
 
 /** @typedef {import("./model.js").Slot} Slot */
@@ -35,12 +35,9 @@ export function inputForm(slot) {
   const src = slot.at("src", "source_type");
   return byDriver(
     { name: "Server", path: src.path, value: driverOf("input", slot), options: [["", "Detect it"], ...named(sourceKinds())] },
-    (driver, old) => {
-      slot.at(old).set(undefined);
-      src.set(driver || undefined);
-    },
+    switching(slot, src),
     (driver) => {
-      const omitted = ["id", "name", "src", ...(slot.at("host").text() ? [] : ["host"])];
+      const omitted = ["id", "name", "src", ...["host", "processing"].filter((key) => slot.at(key).get() == null)]; // The job has its own processing.
       const collections = driver === "couchdb" && !slot.at("scope").text() ? ["scope", "collection"] : [];
       return layOut([
         ...membersOf(definition(`source.${driver}`), [slot.at(driver)]),
@@ -56,17 +53,33 @@ export function inputForm(slot) {
  * @param {string[]} choices
  */
 export function outputForm(slot, outputType, choices) {
-  const common = ["id", "name", ...(definition("output")["x-order"] ?? [])].filter((key) => key !== "engine");
+  const common = ["description", ...(definition("output")["x-order"] ?? [])].filter((key) => key !== "mode" && key !== "engine");
+  /** @param {boolean} areCommon */
+  const keys = (areCommon) => Object.fromEntries(Object.entries(slot.block()).filter(([key]) => common.includes(key) === areCommon));
+  /** @type {Map<string, Block>} */
+  const aside = new Map();
   return byDriver(
     { name: "Driver", path: slot.at("mode").path, value: driverOf("output", slot, outputType), options: named(choices) },
-    // One driver's address and secrets must not become another's.
-    (mode) => slot.set({ ...Object.fromEntries(Object.entries(slot.block()).filter(([key]) => common.includes(key))), mode }),
+    (mode, old) => {
+      aside.set(old, keys(false)); // One driver's address and secrets must not become another's.
+      slot.set({ ...keys(true), ...(aside.get(mode) ?? { mode }) });
+    },
     (driver) => {
       const places = [slot.at(driver), slot.at("db"), slot];
       const omitted = ["id", "name", "mode", "engine", "job_id", "output_format"];
-      return layOut([...membersOf(definition(`output.${driver}`), places), ...membersOf(definition("output"), places, omitted)]);
+      return layOut([
+        ...membersOf(definition(`output.${driver}`), places),
+        ...membersOf(definition("output"), places, omitted).map(inheriting),
+      ]);
     },
   );
+}
+
+/** An output's retries are by default those of its job. @type {(member: import("./forms.js").Member) => import("./forms.js").Member} */
+function inheriting(member) {
+  if (member.key !== "retry") return member;
+  const properties = Object.entries(member.schema.properties ?? {}).map(([key, schema]) => [key, { ...schema, default: "As the job" }]);
+  return { ...member, schema: { ...member.schema, properties: Object.fromEntries(properties) } };
 }
 
 /** Returns a new output, for the most usual driver that the program has. */

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { bytes, compact, count, label, plural } from "./format.js";
-import { failureOf, isFailing } from "./status.js";
+import { causeOf } from "./status.js";
 import { rateOf } from "./store.js";
 import { badge } from "./widgets.js";
 
@@ -52,7 +52,7 @@ function stepsOf(job) {
 /** @param {Job} job */
 export function diagram(job) {
   const { stages, dry_run } = job.state;
-  const failedAt = isFailing(job) ? failureOf(job)?.stage : undefined;
+  const failedAt = causeOf(job)?.stage;
   const nodes = stepsOf(job).map((step) => {
     const errors = step.stages.reduce((sum, stage) => sum + (stages[stage]?.errors ?? 0), 0);
     return h(

@@ -10,7 +10,7 @@ import { buttons, heading, linkButton, notice, toast } from "./widgets.js";
 export const testOutcome = ({ failures, warnings }) => [
   failures.length === 0 && notice("good", "The connection works.", "Nothing was written."),
   failures.map(({ stage, error }) => notice("bad", `${label(stage)} failed.`, h("pre", {}, error))),
-  warnings.map((warning) => notice("warn", "Warning:", warning)),
+  warnings.map((warning) => notice("warn", "Note:", warning)),
 ];
 
 /** @param {Element} element */
@@ -72,7 +72,7 @@ export function editorPage({ title, about, content, back, verb, test, save }) {
     isDirty = false;
     toast(warnings.length > 0 ? "warn" : "good", ["Saved.", ...warnings.map(messageOf)].join("\n"));
     await poll();
-    location.hash = next;
+    if (form.isConnected) location.hash = next;
     return null;
   }
 

@@ -5,8 +5,8 @@ import { addressOf, driverOf, inputForm, newOutput, outputForm, savedEntries, so
 import { h, update } from "./dom.js";
 import { editorPage, testOutcome } from "./editor.js";
 import { checkbox, field, labelled } from "./fields.js";
-import { label, plural } from "./format.js";
-import { Slot } from "./model.js";
+import { label } from "./format.js";
+import { isSame, Slot } from "./model.js";
 import { definition, drivers, loadSchema, outputTypeOf, property } from "./schema.js";
 import { store } from "./store.js";
 import { badge, button, buttons, card, closer, confirmed, dialog, empty, heading, linkButton, table } from "./widgets.js";
@@ -87,12 +87,14 @@ export async function entryEditor(side, list = "", id = "") {
   const slot = Slot.of("", old?.entry ?? (side === "output" ? newOutput() : {}));
   const listOf = () => old?.list ?? (side === "input" ? "inputs_changes" : `outputs_${outputTypeOf(driverOf(side, slot))}`);
   const copies = old ? copiesOf(side, old) : [];
-  let updatesCopies = true;
+  /** @param {Job} job */
+  const isUnchanged = (job) => isSame(job[`${side}s`]?.[0], old?.entry);
+  const updated = new Set(copies.filter(isUnchanged));
 
   async function save() {
     /** @type {{warnings: string[]}} */
     const { warnings } = await (old ? call("PUT", path`api/${list}/${id}`, slot.block()) : call("POST", `api/${listOf()}`, slot.block()));
-    for (const job of updatesCopies ? copies : []) {
+    for (const job of updated) {
       /** @type {{warnings: string[]}} */
       const saved = await call("PUT", path`api/jobs/${job.id}`, { [`${side}_id`]: id }).catch((error) => ({
         warnings: [`it keeps its old ${side}: ${messageOf(error)}`],
@@ -103,8 +105,10 @@ export async function entryEditor(side, list = "", id = "") {
   }
 
   const choices = drivers("output").filter((driver) => !old || outputTypeOf(driver) === typeOfList(list));
-  const box = checkbox(true, (checked) => {
-    updatesCopies = checked;
+  const boxes = copies.map((job) => {
+    const box = checkbox(updated.has(job), (checked) => updated[checked ? "add" : "delete"](job));
+    const hint = isUnchanged(job) ? "It is restarted if it runs." : `Its ${side} differs from this one, and would be replaced whole.`;
+    return labelled(`Apply it to ${job.name}`, box, "", hint);
   });
   const content = [
     card(
@@ -117,16 +121,7 @@ export async function entryEditor(side, list = "", id = "") {
       ),
     ),
     card("Connection", side === "input" ? inputForm(slot) : outputForm(slot, typeOfList(list), choices)),
-    copies.length > 0 &&
-      card(
-        "Jobs",
-        labelled(
-          `Apply it to the ${plural(copies.length, "job")} made from it`,
-          box,
-          "",
-          `${copies.map((job) => job.name).join(", ")}. A running job is restarted.`,
-        ),
-      ),
+    copies.length > 0 && card("Jobs made from it", boxes),
   ];
   const test = () => call("POST", `api/drafts/${listOf()}/test`, slot.block());
   const about = "Secrets are stored, and never shown again.";

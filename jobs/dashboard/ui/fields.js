@@ -74,12 +74,14 @@ const verbatim = { autocomplete: "off", autocapitalize: "off", spellcheck: "fals
 
 /** A number that is not one goes as text, for the API to name. @type {(schema: Schema, slot: Slot) => HTMLElement} */
 function line(schema, slot) {
-  const isNumeric = typeOf(schema) !== "string";
+  const [isNumeric, canBeBlank] = [typeOf(schema) !== "string", schema["x-blank"]];
   const oninput = () => {
     const text = input.value.trim();
-    slot.set(isNumeric && String(Number(text)) === text ? Number(text) : text || undefined);
+    slot.set(isNumeric && String(Number(text)) === text ? Number(text) : text || (canBeBlank ? "" : undefined));
   };
-  const input = h("input", { type: "text", value: slot.text(), placeholder: String(schema.default ?? ""), oninput, ...verbatim });
+  const fallback = String(schema.default ?? "");
+  const [value, placeholder] = canBeBlank ? [slot.get() == null ? fallback : slot.text(), "None"] : [slot.text(), fallback];
+  const input = h("input", { type: "text", value, placeholder, oninput, ...verbatim });
   return input;
 }
 

@@ -71,6 +71,17 @@ export function byDriver({ name, path, value, options, hint }, change, fieldsOf)
   return [h("div", { class: "grid" }, labelled(name, control, path, hint)), fields];
 }
 
+/** Returns a change of driver that sets the old one's block aside, in case it is chosen again. @type {(slot: Slot, choice: Slot) => (driver: string, old: string) => void} */
+export function switching(slot, choice) {
+  const aside = new Map();
+  return (driver, old) => {
+    aside.set(old, slot.at(old).get());
+    slot.at(old).set(undefined);
+    if (aside.has(driver)) slot.at(driver).set(aside.get(driver));
+    choice.set(driver || undefined);
+  };
+}
+
 /** @param {string[]} names */
 export const named = (names) => names.map((name) => [name, label(name)]);
 
@@ -79,10 +90,7 @@ function destinationForm(slot) {
   const type = slot.at("type");
   return byDriver(
     { name: "Store", path: type.path, value: type.text().toLowerCase(), options: [["", "That of the output"], ...named(drivers("store"))] },
-    (driver, old) => {
-      slot.at(old).set(undefined);
-      type.set(driver || undefined);
-    },
+    switching(slot, type),
     (driver) =>
       layOut(
         [...membersOf(definition(`store.${driver}`), [slot.at(driver)]), ...membersOf(definition("destination"), [slot], ["type"])],

@@ -7,7 +7,7 @@ import { diagram } from "./diagram.js";
 import { h, update } from "./dom.js";
 import { testOutcome } from "./editor.js";
 import { compact, count, duration, latency, plural } from "./format.js";
-import { advice, conditionBadge, conditionOf, controls, describe, failureOf, isFailing, lettersLink, progress, routeOf } from "./status.js";
+import { advice, causeOf, conditionBadge, conditionOf, controls, describe, isFailing, lettersLink, progress, routeOf } from "./status.js";
 import { samplesOf, store } from "./store.js";
 import { ago, button, buttons, card, closer, confirmed, dialog, empty, facts, heading, linkButton, notice, toast } from "./widgets.js";
 
@@ -30,7 +30,7 @@ export function jobPage(idOrName) {
 /** @type {(job: Job, checkpoint: Checkpoint | string) => Child} */
 function content(job, checkpoint) {
   const { state } = job;
-  const failure = failureOf(job);
+  const cause = causeOf(job);
   return [
     heading(
       [job.name, " ", conditionBadge(job)],
@@ -42,7 +42,7 @@ function content(job, checkpoint) {
         button("Delete", () => remove(job), { kind: "danger" }),
       ],
     ),
-    failure && isFailing(job) && notice(conditionOf(job)[0], advice(job), h("pre", {}, describe(failure))),
+    isFailing(job) && notice(conditionOf(job)[0], advice(job), cause && h("pre", {}, describe(cause))),
     state.needs_restart && notice("busy", "Its settings have changed.", "Restart it to use them."),
     state.status === "idle" && job.enabled && notice("busy", "This job has not been started.", "Start it to deliver its documents."),
     diagram(job),
@@ -86,6 +86,7 @@ function deliveryCard(job) {
       ["Retries", count(state.counts.retries)],
       ["Last progress", ago(state.last_progress)],
     ]),
+    state.replicas.length > 0 && facts([[state.replicas.length === 1 ? "Replica" : "Replicas", state.replicas.join(", ")]]),
     state.last_error && h("p", { class: "faint" }, "Last error, ", ago(state.last_error_at), ":"),
     state.last_error && h("pre", {}, describe(state.last_error)),
   );

@@ -1,6 +1,6 @@
 // Dead letters: the documents that could not be delivered.
 
-import { call, get, messageOf, path } from "./api.js";
+import { ApiError, call, messageOf, path } from "./api.js";
 import { h, update } from "./dom.js";
 import { count, json, label, plural } from "./format.js";
 import { store } from "./store.js";
@@ -8,24 +8,20 @@ import { ago, badge, button, buttons, closer, confirmed, dialog, empty, facts, h
 
 const pageSize = 50;
 
-/** @type {(jobId?: string) => Page} */
-export function lettersPage(jobId = "") {
+/** @type {(idOrName?: string) => Page} */
+export function lettersPage(idOrName = "") {
   const [top, list] = [h("div"), h("div", { class: "stack" }, h("p", { class: "empty" }, "Loading…"))];
   const search = h("input", { type: "search", placeholder: "Document id or cause", "aria-label": "Search" });
-  const job = choice(
-    "Job",
-    "All jobs",
-    store.jobs.map(({ id, name }) => [id, name]),
-  );
+  const job = choice("Job", "All jobs", []);
   const stage = choice(
     "Stage",
     "All stages",
     ["source", "transform", "attachments", "sink", "after_write"].map((s) => [s, label(s)]),
   );
-  job.value = store.jobs.some(({ id }) => id === jobId) ? jobId : "";
+  let jobId = (store.jobs.find(({ name }) => name === idOrName) ?? { id: idOrName }).id;
   /** Where each page after the first begins, up to the one that is shown. @type {string[]} */
   let cursors = [];
-  let [asked, shownFor] = [0, ""];
+  let [awaited, shownFor] = ["", ""];
 
   /** @type {(to: string[]) => Promise<void>} */
   function turn(to) {
@@ -34,16 +30,31 @@ export function lettersPage(jobId = "") {
   }
 
   async function refresh() {
-    const filter = { job_id: job.value, stage: stage.value, search: search.value.trim() };
+    const jobs = new Map([
+      ["", "All jobs"],
+      [jobId, jobId ? "A job that is gone" : "All jobs"],
+    ]);
+    for (const { id, name } of store.jobs) jobs.set(id, name);
+    update(
+      job,
+      [...jobs].map(([value, text]) => h("option", { value, "data-key": value }, text)),
+    );
+    job.value = jobId;
+    if (jobId && !store.jobs.some(({ id }) => id === jobId)) {
+      update(top, heading("Dead letters", ""));
+      return update(list, empty("No such job", "It may have been deleted. Choose another."));
+    }
+    const filter = { job_id: jobId, stage: stage.value, search: search.value.trim() };
     const query = new URLSearchParams({ ...filter, limit: String(pageSize), after: cursors.at(-1) ?? "" });
     const isNarrowed = filter.stage + filter.search !== "";
     // A search reads the whole queue, so it is repeated only if that has changed.
     const basis = [query, ...store.jobs.map(({ state }) => [state.dead_letters, state.counts.dead_lettered])].join();
-    if (isNarrowed && basis === shownFor) return;
-    const turnOfCall = ++asked;
+    if (awaited === String(query) || (isNarrowed && basis === shownFor && awaited === "")) return;
+    awaited = String(query);
     /** @type {Letters | string} */
-    const page = await get(`api/dlq?${query}`).catch(messageOf);
-    if (turnOfCall !== asked) return;
+    const page = await call("GET", `api/dlq?${query}`).catch(messageOf);
+    if (awaited !== String(query)) return;
+    awaited = "";
     shownFor = typeof page === "string" ? "" : basis;
     const entries = typeof page === "string" ? [] : page.entries;
     const retry = isNarrowed
@@ -53,19 +64,20 @@ export function lettersPage(jobId = "") {
       top,
       heading(
         "Dead letters",
-        "Documents that could not be delivered. A retry reads each from its source again.",
+        "Documents that could not be delivered. A retry delivers the latest state of each.",
         entries.length > 0 && retry,
       ),
     );
     if (typeof page === "string") return update(list, notice("bad", "The dead letters cannot be read. The page keeps trying.", page));
     if (entries.length === 0 && cursors.length > 0) return turn(cursors.slice(0, -1));
     const { next } = page;
+    const isEmpty = entries.length === 0 && Object.keys(page.unreadable).length === 0;
     update(
       list,
       Object.entries(page.unreadable).map(([id, error]) => notice("bad", `The queue of ${nameOf(id)} cannot be read.`, error)),
       entries.length > 0 && table("letters", ["Document", "Job", "Stage", "Cause", "Failed", "Actions"], entries.map(row)),
-      entries.length === 0 && isNarrowed && empty("Nothing matches", "Clear the search, or choose another stage."),
-      entries.length === 0 && !isNarrowed && empty("No dead letters", "A document that fails by itself shows here, with its cause."),
+      isEmpty && isNarrowed && empty("Nothing matches", "Clear the search, or choose another stage."),
+      isEmpty && !isNarrowed && empty("No dead letters", "A document that fails by itself shows here, with its cause."),
       h(
         "div",
         { class: "pager", "data-key": "pager" },
@@ -80,6 +92,7 @@ export function lettersPage(jobId = "") {
 
   let typing = 0;
   const oninput = () => {
+    jobId = job.value;
     clearTimeout(typing);
     typing = setTimeout(() => turn([]), 200);
   };
@@ -159,10 +172,16 @@ async function retryEach(letters) {
   /** @type {Replayed} */
   const sum = { resolved: 0, failed: 0, not_running: [] };
   for (const letter of letters) {
-    /** @type {Replayed} */
-    const { resolved, failed } = await call("POST", path`api/dlq/${letter.id}/retry`);
-    sum.resolved += resolved;
-    sum.failed += failed;
+    try {
+      /** @type {Replayed} */
+      const { resolved, failed } = await call("POST", path`api/dlq/${letter.id}/retry`);
+      sum.resolved += resolved;
+      sum.failed += failed;
+    } catch (error) {
+      const code = error instanceof ApiError ? error.code : "";
+      if (code === "not_running") sum.not_running = [...new Set([...sum.not_running, letter.job_id])];
+      else if (code !== "not_found") throw error; // Otherwise it has been delivered meanwhile.
+    }
   }
   report(sum);
 }

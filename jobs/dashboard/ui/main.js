@@ -37,6 +37,8 @@ function pageAt([section, first, second]) {
 
 /** @type {Page | undefined} */
 let page;
+/** An editor that signing in has interrupted. @type {Page | undefined} */
+let interrupted;
 let [shownHash, isSigningIn, opened] = [location.hash, false, 0];
 
 const steps = () => shownHash.replace(/^#\/?/, "").split("/");
@@ -49,23 +51,26 @@ function failedPage(error) {
 
 async function open() {
   const turn = ++opened;
+  if (shownHash !== location.hash) interrupted = undefined;
+  else if (wantsToken() && page?.isDirty?.()) interrupted = page;
   [page, shownHash, isSigningIn] = [undefined, location.hash, wantsToken()];
   showShell(steps()[0]);
   replace(byId("main"), h("p", { class: "empty" }, "Loading…"));
   /** @type {Page} */
   let next;
   try {
-    next = isSigningIn ? signInPage() : await pageAt(steps().map(decodeURIComponent));
+    next = isSigningIn ? signInPage() : (interrupted ?? (await pageAt(steps().map(decodeURIComponent))));
   } catch (error) {
     next = failedPage(error);
   }
   if (turn !== opened) return;
   page = next;
+  if (page === interrupted) interrupted = undefined;
   document.title = `${page.title} · couchflow`;
   replace(byId("main"), page.element);
   void page.refresh?.();
-  if (turn > 1 || isSigningIn)
-    (byId("main").querySelector("input[name=token]") ? byId("main").querySelector("input") : byId("main"))?.focus({ preventScroll: true });
+  if (isSigningIn) page.element.querySelector("input")?.focus();
+  else if (turn > 1) byId("main").focus({ preventScroll: true });
   scrollTo(0, 0);
 }
 

@@ -9,6 +9,10 @@ export const mask = "********";
  */
 export const isBlock = (value) => typeof value === "object" && value !== null && Object.getPrototypeOf(value) === Object.prototype;
 
+/** Compares two values, whatever the order of their keys. @type {(a: unknown, b: unknown) => boolean} */
+export const isSame = (a, b) =>
+  isBlock(a) && isBlock(b) ? Object.keys({ ...a, ...b }).every((key) => isSame(a[key], b[key])) : JSON.stringify(a) === JSON.stringify(b);
+
 /** One place in a block. Its path is the key by which the API names a mistake there. */
 export class Slot {
   /**

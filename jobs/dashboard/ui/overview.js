@@ -4,7 +4,19 @@ import { call, path } from "./api.js";
 import { sparkline } from "./charts.js";
 import { h, update } from "./dom.js";
 import { compact, count, plural } from "./format.js";
-import { backlogOf, conditionBadge, controls, describe, failureOf, isFailing, lettersLink, progress, routeOf } from "./status.js";
+import {
+  backlogOf,
+  causeOf,
+  conditionBadge,
+  conditionOf,
+  controls,
+  describe,
+  failureOf,
+  isFailing,
+  lettersLink,
+  progress,
+  routeOf,
+} from "./status.js";
 import { rateOf, samplesOf, store } from "./store.js";
 import { ago, button, buttons, confirmed, empty, heading, linkButton, table } from "./widgets.js";
 
@@ -21,19 +33,19 @@ export function overviewPage() {
             "A job follows one database, and delivers its documents to one output.",
             linkButton("Create the first job", "#/new-job"),
           )
-        : [totals(), table("jobs", ["Job", "State", "Throughput", "Backlog", "Dead letters", "Actions"], failingFirst().map(row))],
+        : [totals(), table("jobs", ["Job", "State", "Throughput", "Backlog", "Dead letters", "Actions"], store.jobs.map(row))],
     );
   return { title: "Jobs", element, refresh };
 }
 
-const failingFirst = () => store.jobs.toSorted((a, b) => Number(b.state.status === "error") - Number(a.state.status === "error"));
-
 function verdict() {
-  const failing = store.jobs.filter(isFailing).length;
-  const running = store.jobs.filter((job) => job.state.status === "running").length;
-  if (failing > 0) return `${plural(failing, "job")} of ${store.jobs.length} ${failing === 1 ? "is" : "are"} failing.`;
-  if (store.jobs.length === 0) return "";
-  return running === 0 ? "No job is running." : running === store.jobs.length ? "Every job is flowing." : "The jobs that run are flowing.";
+  const total = store.jobs.length;
+  const failing = store.jobs.filter(isFailing).map((job) => job.name);
+  const flowing = store.jobs.filter((job) => ["Following", "Catching up"].includes(conditionOf(job)[1])).length;
+  if (failing.length > 0)
+    return h("span", { class: "alarm" }, `Failing: ${failing.slice(0, 5).join(", ")}${failing.length > 5 ? " and more" : ""}.`);
+  if (total === 0) return "";
+  return flowing === total ? "Every job is flowing." : `${flowing} of ${plural(total, "job")} flowing.`;
 }
 
 async function goOffline() {
@@ -76,7 +88,7 @@ function row(job) {
       failure &&
       h(
         "p",
-        { class: `last-error ${isFailing(job) ? "alarm" : "faint"}`, title: failure.message },
+        { class: `last-error ${causeOf(job) ? "alarm" : "faint"}`, title: failure.message },
         last_error_at && ["Last error ", ago(last_error_at), ": "],
         describe(failure),
       ),

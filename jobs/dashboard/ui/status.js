@@ -3,14 +3,27 @@
 import { call, path } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration, label } from "./format.js";
-import { rateOf, secondsSince, store } from "./store.js";
-import { badge, button } from "./widgets.js";
+import { rateOf, samplesOf, secondsSince, store } from "./store.js";
+import { badge, button, confirmed } from "./widgets.js";
+
+/** A call that hangs gives no error. @param {Job} job */
+const isStalled = (job) => job.state.pending > 0 && job.state.checkpoint_age_seconds > 12 && rateOf(job, "done", 5) === 0;
+
+/** @param {Job} job */
+function isDeadLettering(job) {
+  const latest = samplesOf(job).findLast((sample) => sample.written + sample.dead_lettered > 0);
+  return job.state.dead_letters > 0 && latest?.written === 0;
+}
 
 /** @type {(job: Job) => [import("./widgets.js").Tone, string]} */
-export function conditionOf({ state, enabled }) {
+export function conditionOf(job) {
+  const { state, enabled } = job;
   if (state.status === "error") return state.restart_at ? ["warn", "Restarting"] : ["bad", "Halted"];
   if (state.status !== "running") return ["quiet", !enabled ? "Disabled" : !store.online ? "Offline" : label(state.status)];
   if (state.phase === "retrying") return ["warn", "Retrying"];
+  if (state.phase !== "draining" && isStalled(job)) return ["warn", "Stalled"];
+  if (state.dry_run) return ["busy", "Dry run"];
+  if (state.phase !== "draining" && isDeadLettering(job)) return ["warn", "Rejecting"];
   if (state.phase === "following") return ["good", "Following"];
   return ["busy", label(state.phase === "idle" ? "starting" : state.phase)];
 }
@@ -24,12 +37,18 @@ export const isFailing = (job) => ["warn", "bad"].includes(conditionOf(job)[0]);
 /** Returns the failure that has halted a job, or else its latest. @param {Job} job */
 export const failureOf = ({ state }) => (state.status === "error" ? state.error : null) ?? state.last_error;
 
+/** Returns the failure that is why a job is failing, if it has one. @param {Job} job */
+export const causeOf = (job) => (isFailing(job) && conditionOf(job)[1] !== "Stalled" ? failureOf(job) : null);
+
 /** @param {Failure} failure */
 export const describe = ({ stage, doc_id, message }) => [stage && label(stage), doc_id, message].filter(Boolean).join(" · ");
 
 /** Says what happens next to a job that is failing. @param {Job} job */
-export function advice({ state, managed_by }) {
+export function advice(job) {
+  const { state, managed_by } = job;
   if (state.restart_at) return `It starts again in ${duration(-secondsSince(state.restart_at))}. Nothing is lost meanwhile.`;
+  if (conditionOf(job)[1] === "Stalled") return "Nothing has been delivered for a while. Look at the output; nothing is lost meanwhile.";
+  if (conditionOf(job)[1] === "Rejecting") return "Its latest changes became dead letters. Mend the cause, and retry them.";
   if (state.status === "running") return "It keeps trying. Nothing is lost meanwhile.";
   const remedy = managed_by === "api" ? "edit the job" : `change its ${managed_by}`;
   return `Nothing is lost. Mend the cause or ${remedy}, and then start it.`;
@@ -53,7 +72,8 @@ export function progress(job) {
     return h("span", { class: "faint" }, state.phase === "catching_up" ? "The server does not say" : "Not known yet");
   }
   const rate = rateOf(job, "done", 8);
-  if (state.phase === "following" && state.backlog === 0 && left <= 2 * rate + 10) return h("span", { class: "faint" }, "Caught up");
+  if (state.phase === "following" && state.backlog === 0 && left <= 2 * rate + (state.checkpoint_age_seconds < 3 ? 10 : 0))
+    return h("span", { class: "faint" }, "Caught up");
   const done = Math.max(state.counts.read - state.pending, 0);
   return h(
     "div",
@@ -68,8 +88,11 @@ export function progress(job) {
 export function controls({ id, name, state, enabled }) {
   /** @type {(verb: string, key: string) => HTMLElement} */
   const control = (verb, key) => button(label(verb), () => call("POST", path`api/jobs/${id}/${verb}`), { about: name, key });
+  const kill = async () =>
+    (await confirmed(`Kill ${name}?`, "It stays stopped, and reads again what it has not delivered when it is started.", "Kill")) &&
+    call("POST", path`api/jobs/${id}/kill`);
   if (state.status === "running" || state.restart_at) {
-    return [state.phase === "draining" ? control("kill", "kill") : control("restart", "restart"), control("stop", "switch")];
+    return [state.phase === "draining" ? button("Kill", kill, { about: name }) : control("restart", "restart"), control("stop", "switch")];
   }
   return enabled && store.online && control("start", "switch");
 }

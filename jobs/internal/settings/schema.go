@@ -52,6 +52,9 @@ func describeField(f field) Schema {
 	if f.is("required") { // A default block or another spelling may have it.
 		s["x-required"] = true
 	}
+	if f.is("blank") {
+		s["x-blank"] = true
+	}
 	if f.is("required") || f.is("main") {
 		s["x-main"] = true
 	}
