@@ -27,6 +27,7 @@ import (
 	"github.com/couchflow/couchflow/internal/jsonc"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+	kafkasink "github.com/couchflow/couchflow/sink/kafka"
 	"github.com/couchflow/couchflow/sink/mysql"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/sink/oracle"
@@ -34,6 +35,7 @@ import (
 	"github.com/couchflow/couchflow/sink/sqlite"
 	"github.com/couchflow/couchflow/sink/webhook"
 	"github.com/couchflow/couchflow/source/couch"
+	kafkasource "github.com/couchflow/couchflow/source/kafka"
 )
 
 var update = flag.Bool("update", false, "write the schema and the page of keys anew")
@@ -146,13 +148,13 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 
 // It looks at the source, so that a new option cannot be forgotten.
 func TestEveryOptionIsReachable(t *testing.T) {
-	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode"}
+	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode", "Options"}
 	for files, configs := range map[string][]any{
 		"internal/config/source.go": {couch.Config{}}, "internal/config/output.go": {object.Config{}, object.Batch{}},
 		"internal/config/attachments.go": {attach.Config{}, attach.Filter{}, attach.Fetch{}, attach.Spool{}, attach.WriteBack{}},
 		"driver/postgres*/*.go":          {postgres.Config{}}, "driver/mysql*/*.go": {mysql.Config{}}, "driver/oracle*/*.go": {oracle.Config{}}, "driver/sqlite*/*.go": {sqlite.Config{}},
 		"driver/s3*/*.go": {s3blob.Config{}}, "driver/gcs*/*.go": {gcsblob.Config{}}, "driver/azure*/*.go": {azureblob.Config{}}, "driver/file*/*.go": {fileblob.Config{}},
-		"driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
+		"driver/kafka*/*.go": {kafkasink.Config{}, kafkasource.Config{}}, "driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
 	} {
 		paths, _ := filepath.Glob(files)
 		source, err := os.ReadFile(paths[0])
@@ -170,5 +172,5 @@ func TestProgramLinksOnlyTheDriversThatItHandsIn(t *testing.T) {
 	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".", "./driver/mysqldriver").Output()
 	require.NoError(t, err)
 	require.Contains(t, string(linked), "go-sql-driver/mysql")
-	require.NotRegexp(t, `pgx|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk|jobs/dashboard`, string(linked))
+	require.NotRegexp(t, `pgx|franz|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk|jobs/dashboard`, string(linked))
 }
