@@ -64,6 +64,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 	}
 	c.rereader, _ = unwrap.As[Rereader](c.source)
 	c.shared, _ = unwrap.As[SharedSource](c.source)
+	c.env.Shared = c.shared != nil
 	c.validate()
 	if len(c.mistakes) > 0 {
 		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.mistakes...))

@@ -44,6 +44,8 @@ type Env struct {
 	TracerProvider trace.TracerProvider
 	// DryRun is set when nothing may be written.
 	DryRun bool
+	// Shared is set if the source is a [SharedSource], which may send a document's older changes again.
+	Shared bool
 	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
 	// write with [ErrFenced] once it has seen a higher epoch for the job.
 	Lease Lease

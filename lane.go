@@ -77,7 +77,10 @@ type lane struct {
 	busy         bool   // a task has it
 	failing      bool   // it counts towards StateRetrying
 	wakeAt       time.Time
-	parkedFor    *item // the item that waits for earlier changes to finish
+	// mayGoBack is set if the source can send older changes again. One that a stage may yet
+	// skip must then replace none, or the sink could be left with an older state than it had.
+	mayGoBack bool
+	parkedFor *item // the item that waits for earlier changes to finish
 }
 
 func newLane(first *item) *lane {
@@ -111,6 +114,8 @@ func (l *lane) absorb(limits Limits) {
 				// The change in hand will close or replace the dead letter anyway.
 				l.supersede(it)
 				continue
+			case l.mayGoBack && !limits.EveryChange && last.source != nil && it.at < stepSink:
+				return
 			case !limits.EveryChange || last.source == nil:
 				l.supersede(last)
 				l.active = l.active[:len(l.active)-1]

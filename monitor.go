@@ -49,7 +49,7 @@ func (p *progress) add(o outcome) {
 
 func newMonitor(cfg *config) *monitor {
 	env := cfg.env
-	m := &monitor{env: env, stages: map[Stage]*metrics.Recorder{}, status: Status{Job: env.Job, State: StateIdle, Stages: map[Stage]StageCounts{}}}
+	m := &monitor{env: env, stages: map[Stage]*metrics.Recorder{}, status: Status{Job: env.Job, State: StateIdle, DryRun: env.DryRun, Shared: env.Shared, Stages: map[Stage]StageCounts{}}}
 	for _, stage := range allStages() {
 		if m.stages[stage] = env.Metrics.With("stage", string(stage)); cfg.has(stage) {
 			m.status.Stages[stage] = StageCounts{}

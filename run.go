@@ -133,7 +133,9 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 	replayed := true
 	var producers, helpers sync.WaitGroup
 	producers.Go(func() { complete = r.produce(reading, newReader(r).read) })
-	if deadLetters > 0 && !r.dlqOptions.NoReplayAtStart {
+	// Another process may make letters for this share until it has handed that over.
+	mayHaveLetters := deadLetters > 0 || r.shared != nil && r.usesDLQ()
+	if mayHaveLetters && !r.dlqOptions.NoReplayAtStart {
 		producers.Go(func() { replayed = r.produce(reading, r.replayAtStart) })
 	}
 	intakeDone, scheduled := make(chan struct{}), make(chan struct{})
@@ -148,8 +150,7 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 		helpers.Go(func() { r.keepCounting(delivering, scheduled) })
 	}
 
-	// Another process may have made letters for this share since they were counted.
-	undelivered := newScheduler(r, deadLetters > 0 || r.shared != nil && r.usesDLQ()).schedule(delivering, reading.Done(), intakeDone)
+	undelivered := newScheduler(r, mayHaveLetters).schedule(delivering, reading.Done(), intakeDone)
 	close(scheduled)
 	helpers.Wait()
 	if r.shared == nil {

@@ -164,7 +164,7 @@ func (s *scheduler) admit(it *item) {
 	l := s.lanes[it.change.Key()]
 	if l == nil {
 		l = newLane(it)
-		it.lane, s.lanes[l.key] = l, l
+		it.lane, s.lanes[l.key], l.mayGoBack = l, l, s.env.Shared
 		s.route(l)
 		return
 	}

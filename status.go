@@ -30,6 +30,8 @@ const (
 type Status struct {
 	Job   string
 	State State
+	// DryRun and Shared are as in its [Env].
+	DryRun, Shared bool
 	// Epoch is that of the present run, from when it has loaded its checkpoint, or else 0.
 	Epoch int64
 	// Position is that of the saved checkpoint.

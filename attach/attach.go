@@ -128,6 +128,8 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	var mistakes blobkit.Mistakes
 	fetch, writeBack := h.cfg.Fetch, h.cfg.WriteBack
 	mistakes.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
+	mistakes.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
+		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
 	mistakes.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != couchflow.FetchIndividual, server.Name+" has no "+string(fetch.Mode)+" fetch")
 	mistakes.If(!server.BlobsOnly && fetch.Upstream != nil, "Fetch.Upstream is for Edge Server, and this is "+server.Name)
 	if fetch.Upstream != nil {

@@ -10,6 +10,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/blob/fileblob"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/source/couch"
 )
 
 func TestMistakesAreNamed(t *testing.T) {
@@ -86,4 +89,17 @@ documents: 1 rejected, 0 written back, 0 held
 		_, err := r.checkpoints.Load(t.Context(), "test")
 		require.ErrorIs(t, err, couchflow.ErrNoCheckpoint)
 	})
+}
+
+func TestActionsThatRemoveDocumentsAreRefusedBehindASharedSource(t *testing.T) {
+	source, err := couch.New(couch.Config{URL: testenv.FakeCouch(t).URL})
+	require.NoError(t, err)
+	store, err := fileblob.New(fileblob.Config{Root: t.TempDir()})
+	require.NoError(t, err)
+	for action, isRefused := range map[attach.Action]bool{attach.DeleteAttachments: false, attach.DeleteDoc: true, attach.Purge: true} {
+		h, err := attach.New(attach.Config{Source: source, Store: store, WriteBack: attach.WriteBack{Actions: []attach.Action{action}, Deletes: attach.IgnoreDeletes}})
+		require.NoError(t, err)
+		require.NoError(t, h.Start(t.Context(), couchflow.Env{}))
+		require.Equal(t, isRefused, h.Start(t.Context(), couchflow.Env{Shared: true}) != nil, action)
+	}
 }

@@ -81,7 +81,9 @@ func (m *Manager) note(ctx context.Context, kind, id string, isSo bool) error {
 	if isSo {
 		record.Body = json.RawMessage("true")
 	}
-	if err := m.records.Write(ctx, kind, record); err != nil {
+	if err := m.records.Write(ctx, kind, record); err != nil && m.replica != nil {
+		return fmt.Errorf("it could not be recorded, and so will be undone: %w", err)
+	} else if err != nil {
 		return fmt.Errorf("it is done, but would not outlast a restart of the process: %w", err)
 	}
 	return nil

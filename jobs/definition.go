@@ -37,14 +37,17 @@ type definition struct {
 	config *config.Job
 	err    error
 	// These are known before the job has run.
-	hasAttachments, isShared bool
+	hasAttachments, isShared, isDryRun bool
 	// document is that of a job made through the API, with its secrets.
 	document []byte
 }
 
 func fromConfig(j *config.Job, by owner) *definition {
-	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments(), isShared: j.Shared}
+	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments(), isShared: j.Shared, isDryRun: j.DryRun}
 }
+
+// runsEverywhere is true for a job that is not given to one replica.
+func (d *definition) runsEverywhere() bool { return d.isShared || d.isDryRun }
 
 func (d *definition) runsAs(other *definition) bool {
 	return d == other || d.config != nil && other.config != nil && d.config.Same(other.config)
@@ -72,7 +75,7 @@ func (m *Manager) storesOf(def *definition) (couchflow.CheckpointStore, couchflo
 		return m.stores.Of(def.config)
 	}
 	code := cmp.Or(def.code, &Job{})
-	if code.Shared {
+	if def.isShared {
 		return code.Checkpoints, cmp.Or(code.DLQ, m.stores.DLQ)
 	}
 	return cmp.Or(code.Checkpoints, m.stores.Checkpoints), cmp.Or(code.DLQ, m.stores.DLQ)
@@ -107,7 +110,10 @@ func (m *Manager) open(def *definition) (b built, err error) {
 	if m.replica != nil && !def.isShared {
 		options = append(options, couchflow.WithLease(m.replica.leaser, m.replica.lease))
 	}
-	if b.Pipeline, err = couchflow.New(def.id, append(options, b.parts.Options...)...); err != nil {
+	if options = append(options, b.parts.Options...); m.replica == nil && def.isShared && def.config != nil {
+		options = append(options, couchflow.WithDLQOptions(couchflow.DLQOptions{NoReplayAtStart: true}))
+	}
+	if b.Pipeline, err = couchflow.New(def.id, options...); err != nil {
 		return built{}, errors.Join(err, b.parts.Close())
 	}
 	return b, nil
@@ -209,7 +215,7 @@ func (m *Manager) definitionOf(id string, document []byte) *definition {
 	j, err := m.loader.Document(doc)
 	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: document}
 	if err == nil {
-		def.config, def.hasAttachments, def.isShared = j, j.HasAttachments(), j.Shared
+		def.config, def.hasAttachments, def.isShared, def.isDryRun = j, j.HasAttachments(), j.Shared, j.DryRun
 	}
 	return def
 }

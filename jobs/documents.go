@@ -37,7 +37,7 @@ func (m *Manager) createJob(c *call) (any, error) {
 		}
 		m.update(func() { m.fresh[id] = true })
 	}
-	def, err := m.saveDocument(c.Context(), id, doc)
+	def, err := m.saveDocument(c.Context(), id, nil, doc)
 	if err != nil {
 		if m.hasPeers() {
 			err = cmp.Or(m.unmarkNew(c.Context(), id), err)
@@ -104,8 +104,8 @@ func (m *Manager) copyEntry(ctx context.Context, doc *settings.Node, side, id st
 	return doc.With(side+"s", &settings.Node{Kind: '[', Children: []*settings.Node{entry}}), err
 }
 
-// saveDocument checks a document, stores it and gives it to its job, which it does not restart.
-func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Node) (*definition, error) {
+// saveDocument checks a document, stores it in the place of old and gives it to its job, which it does not restart.
+func (m *Manager) saveDocument(ctx context.Context, id string, old []byte, doc *settings.Node) (*definition, error) {
 	def := m.definitionOf(id, doc.JSON())
 	if def.err != nil {
 		return nil, def.err
@@ -120,8 +120,16 @@ func (m *Manager) saveDocument(ctx context.Context, id string, doc *settings.Nod
 		return nil, err
 	}
 	def.config.Warnings = append(def.config.Warnings, warnings...)
-	if err := m.records.Write(ctx, kindJob, records.Record{ID: id, Body: def.document}); err != nil {
+	record, isSaved := records.Record{ID: id, Body: def.document}, true
+	if old != nil && m.hasPeers() {
+		isSaved, err = m.records.Replace(ctx, kindJob, old, record)
+	} else {
+		err = m.records.Write(ctx, kindJob, record)
+	}
+	if err != nil {
 		return nil, err
+	} else if !isSaved {
+		return nil, refuse(http.StatusConflict, "changed", "the job was changed or deleted through another replica just now; read it again")
 	}
 	m.define(def)
 	return def, nil
@@ -157,7 +165,7 @@ func (m *Manager) editJob(c *call, change func(stored *settings.Node) (*settings
 	if doc, err = change(doc); err != nil {
 		return before, nil, err
 	}
-	def, err := m.saveDocument(c.Context(), old.id, doc)
+	def, err := m.saveDocument(c.Context(), old.id, old.document, doc)
 	return before, def, err
 }
 

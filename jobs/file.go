@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"slices"
 	"strconv"
 	"sync"
@@ -39,13 +40,22 @@ type File struct {
 
 // Load reads a config file, with the mapping files and certificates that it names, and
 // connects to nothing. Its error has a line for each mistake, with file, line and key.
-// No path gives the defaults, and no job.
 func Load(path string, drivers []driver.Driver) (*File, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return Parse(path, data, drivers)
+}
+
+// Parse is [Load] for the content of a file, such as one that is embedded. The path is for
+// errors, and for those in it that are relative. The content {} gives the defaults, and no job.
+func Parse(path string, data []byte, drivers []driver.Driver) (*File, error) {
 	loader, err := config.NewLoader(drivers)
 	if err != nil {
 		return nil, fmt.Errorf("jobs: %w", err)
 	}
-	read, err := loader.File(path)
+	read, err := loader.File(path, data)
 	if err != nil {
 		return nil, err
 	}

@@ -35,19 +35,21 @@ type job struct {
 	since   time.Time
 	err     error
 	// restartAt is set while it waits to be started again.
-	restartAt time.Time
-	restarts  int
-	history   history
-	due       due // as it was last settled
+	restartAt   time.Time
+	restarts    int
+	history     history
+	unheldSince time.Time // while it is wanted, and no replica is known to have it
+	due         due       // as it was last settled
 }
 
 // A run lasts from a job's start to its stop, through the restarts between.
 type run struct {
 	built
-	def  *definition
-	ctx  context.Context
-	stop context.CancelFunc
-	done chan struct{}
+	def   *definition
+	ctx   context.Context
+	stop  context.CancelFunc
+	done  chan struct{}
+	began time.Time
 }
 
 func (j *job) set(status Status, err error) {
@@ -101,7 +103,7 @@ func (m *Manager) isWanted(j *job) bool {
 }
 
 func (m *Manager) shouldRun(j *job) bool {
-	return m.isWanted(j) && (!m.isPlacing() || j.def.isShared || m.replica.placed[j.def.id] == m.replica.id)
+	return m.isWanted(j) && (!m.isPlacing() || j.def.runsEverywhere() || m.replica.placed[j.def.id] == m.replica.id)
 }
 
 type due struct{ toRun, toShowStopped bool }
@@ -179,8 +181,11 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 		end(StatusError, couchflow.Fatal(err))
 		return
 	}
+	if def.isShared && m.replica == nil {
+		m.logger(def).WarnContext(s.ctx, "the state is not in PostgreSQL, so dead letters are replayed only on request; with other workers, that could undo a later change")
+	}
 	ctx, stop := context.WithCancel(s.ctx)
-	r := &run{built: b, def: def, ctx: ctx, stop: stop, done: make(chan struct{})}
+	r := &run{began: time.Now(), built: b, def: def, ctx: ctx, stop: stop, done: make(chan struct{})}
 	m.update(func() {
 		j.run, j.restarts = r, 0
 		j.set(StatusRunning, nil)

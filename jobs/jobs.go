@@ -21,7 +21,6 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/sqltable"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/config"
@@ -36,6 +35,9 @@ type Config struct {
 	// Lease is for PostgreSQL, which any number of replicas may share: each job then runs on
 	// one of them, and this is how long one that falls silent keeps it. The default is 15 seconds.
 	Lease time.Duration
+	// LeaseDB is a second handle on that database, for the leases and the replicas' talk, so
+	// that slow queries cannot crowd them out of the pool. The default is DB.
+	LeaseDB *sql.DB
 	// Drivers are those that jobs made through the API can name.
 	Drivers []driver.Driver
 	// Folder is the only one whose files such jobs may use. By default there is none.
@@ -54,14 +56,13 @@ type Config struct {
 type Job struct {
 	// ID keys its state, and labels its logs and metrics.
 	ID string
-	// Options give its source, its sink and whatever else it needs, except its stores.
-	// The manager closes none of its parts.
+	// Options give its source, its sink and whatever else it needs, except its stores and a
+	// lease. The manager closes none of its parts. With a [couchflow.SharedSource], or in a dry
+	// run, it runs on every replica.
 	Options []couchflow.Option
 	// Checkpoints and DLQ are by default in the manager's DB.
 	Checkpoints couchflow.CheckpointStore
 	DLQ         couchflow.DLQ
-	// Shared must be set if its source is a [couchflow.SharedSource]. It then runs on every replica.
-	Shared bool
 }
 
 // ErrNotFound reports an id that no job has.
@@ -119,7 +120,7 @@ func New(cfg Config) (*Manager, error) {
 		records: records.New(cfg.DB), stores: config.NewStores(cfg.DB), jobs: map[string]*job{}, stopped: map[string]bool{},
 	}
 	if !sqltable.IsSQLite(cfg.DB) {
-		m.replica = newReplica(cfg, checkpoint.NewSQL(cfg.DB))
+		m.replica = newReplica(cmp.Or(cfg.LeaseDB, cfg.DB), cfg.Lease)
 	}
 	return m, nil
 }
@@ -127,12 +128,16 @@ func New(cfg Config) (*Manager, error) {
 // Add adds a job, or returns the mistakes in it. If the manager is running, the job starts.
 func (m *Manager) Add(j Job) error {
 	j.Options = slices.Clone(j.Options)
-	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j, isShared: j.Shared}
-	trial, err := m.open(def)
-	if err != nil {
+	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j}
+	// Its options cannot be looked into, but a pipeline of them can.
+	if trial, err := couchflow.New(j.ID, append(slices.Clip(j.Options), couchflow.WithDLQ(m.stores.DLQ))...); err == nil {
+		status := trial.Status()
+		_, def.hasAttachments = status.Stages[couchflow.StageAttachments]
+		def.isShared, def.isDryRun = status.Shared, status.DryRun
+	}
+	if _, err := m.open(def); err != nil {
 		return err
 	}
-	_, def.hasAttachments = trial.Status().Stages[couchflow.StageAttachments]
 	m.editing.Lock()
 	defer m.editing.Unlock()
 	if err := m.checkUnique(def, func(*definition) bool { return false }); err != nil {
@@ -170,9 +175,11 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 	}
 	defer m.update(func() { m.busy = false })
 	if m.replica != nil && !untilCaughtUp {
-		if err := m.replica.board.Join(ctx); err != nil {
-			return err
-		} else if err := m.unmarkNew(ctx, ""); err != nil {
+		isFirst, err := m.replica.board.Join(ctx)
+		if isFirst {
+			err = m.unmarkNew(ctx, "")
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -39,8 +40,9 @@ type outcome struct {
 
 // give returns once an order is carried out, here and on the replicas that it concerns.
 func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult, err error) {
+	given := time.Now()
 	if !m.hasPeers() {
-		return m.carryOut(ctx, o)
+		return m.carryOut(ctx, o, given)
 	}
 	if !o.Replay { // It must not be carried out by halves.
 		var cancel context.CancelFunc
@@ -52,7 +54,7 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 		for id, theirs := range m.replica.others {
 			_, holds := theirs.Jobs[o.Job]
 			j := m.jobs[o.Job]
-			concerned[id] = concerned[id] || j == nil || holds || !o.Replay && (j.def.isShared || m.replica.placed[o.Job] == id)
+			concerned[id] = concerned[id] || j == nil || holds || !o.Replay && (j.def.runsEverywhere() || m.replica.placed[o.Job] == id)
 		}
 	}
 	if m.update(look); !o.Replay {
@@ -77,15 +79,32 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 			calling.Go(func() { note(m.send(ctx, id, o)) })
 		}
 	}
-	note(m.carryOut(ctx, o))
+	note(m.carryOut(ctx, o, given))
 	if calling.Wait(); !hasRun {
 		return sum, errJobNotRunning
+	}
+	if err == nil && !o.Replay {
+		err = m.awaitRelease(ctx, o.Job)
 	}
 	return sum, errors.Join(err, m.beat(ctx))
 }
 
-// carryOut does so here.
-func (m *Manager) carryOut(ctx context.Context, o order) (none couchflow.ReplayResult, _ error) {
+// awaitRelease returns once nobody runs a job that is stopped, such as a replica that is
+// shutting down and takes no more orders.
+func (m *Manager) awaitRelease(ctx context.Context, id string) error {
+	for poll := time.Tick(100 * time.Millisecond); ; <-poll {
+		var isStopped bool
+		if m.update(func() { isStopped = m.stopped[id] }); !isStopped {
+			return nil
+		}
+		if isLeased, err := m.replica.board.IsLeased(ctx, id); !isLeased {
+			return err
+		}
+	}
+}
+
+// carryOut does so here. It does not restart a job that has been started since the order was given.
+func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (none couchflow.ReplayResult, _ error) {
 	jobs := m.all()
 	if j, _, err := m.find(o.Job); err == nil {
 		jobs = []*job{j}
@@ -100,6 +119,9 @@ func (m *Manager) carryOut(ctx context.Context, o order) (none couchflow.ReplayR
 	case o.Kill && jobs != nil:
 		m.update(jobs[0].kill)
 	}
+	m.update(func() {
+		jobs = slices.DeleteFunc(jobs, func(j *job) bool { return m.isPlacing() && j.isActive() && m.shouldRun(j) && j.run.began.After(given) })
+	})
 	m.settleAll(jobs, o.Restart)
 	return none, nil
 }
@@ -128,33 +150,38 @@ func (m *Manager) send(ctx context.Context, replica string, o order) (couchflow.
 func (m *Manager) takeOrders(ctx context.Context) error {
 	limited, cancel := context.WithTimeout(ctx, m.replica.lease/2)
 	defer cancel()
-	requests, err := m.replica.board.Take(limited)
+	requests, err := m.replica.board.Requests(limited)
+	if err != nil {
+		return err
+	}
+	begun := m.replica.begun
+	m.replica.begun = map[string]bool{}
 	m.update(func() {
 		for _, request := range requests {
-			if m.session != nil {
+			if m.replica.begun[request.ID] = true; m.session != nil && !begun[request.ID] {
 				m.session.runs.Go(func() { m.obey(ctx, request) })
 			}
 		}
 	})
-	return err
+	return nil
 }
 
 // obey beats before, to know what the caller has recorded, and after, so that the caller sees the effect.
 func (m *Manager) obey(ctx context.Context, request replicas.Message) {
 	var o order
-	out := outcome{Version: reportVersion}
+	out, given := outcome{Version: reportVersion}, time.Now()
 	err := errors.Join(format.Decode([]byte(request.Body), reportVersion, &o), m.beat(ctx))
 	if err == nil {
-		out.ReplayResult, err = m.carryOut(ctx, o)
+		out.ReplayResult, err = m.carryOut(ctx, o, given)
 		_ = m.beat(ctx) // The next one will say the same.
 	}
 	out.NotRunning, out.Failure = errors.Is(err, errJobNotRunning), failureOf(err)
-	reply, err := format.Encode(out)
-	if err == nil {
-		err = m.replica.board.Reply(ctx, request.ID, string(reply))
-	}
-	if err != nil && ctx.Err() == nil {
-		m.env.Logger.WarnContext(ctx, "could not reply to another replica", "error", err)
+	reply, _ := format.Encode(out) // It has only strings and numbers.
+	for m.replica.board.Reply(ctx, request.ID, string(reply)) != nil && ctx.Err() == nil {
+		select {
+		case <-time.After(m.replica.interval()):
+		case <-ctx.Done():
+		}
 	}
 }
 

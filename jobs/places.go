@@ -25,6 +25,9 @@ func (m *Manager) checkPlaces(ctx context.Context, def *definition) (old config.
 	if def.config == nil {
 		return old, nil, nil
 	}
+	if m.replica != nil && def.config.KeepsStateInFiles() {
+		return old, nil, couchflow.Fatal(invalid("with a state in PostgreSQL the job may move to another replica, which would lack its files; leave out checkpoint.file and dead_letter_path"))
+	}
 	now := def.config.Places
 	record, err := m.records.Get(ctx, kindPlaces, now.Checkpoint)
 	if err != nil || record.Body == nil {

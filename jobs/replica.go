@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"database/sql"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -11,6 +13,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/format"
 	"github.com/couchflow/couchflow/jobs/internal/replicas"
 )
@@ -22,6 +25,9 @@ type replica struct {
 	leaser couchflow.Leaser
 	board  *replicas.Board
 
+	// begun has the requests that are being obeyed. Only the ticking uses it.
+	begun map[string]bool
+
 	// beating is held through a beat, so that an older view never replaces a newer.
 	beating sync.Mutex
 	// Manager.mu guards these. placed has the replica of each job that should run.
@@ -30,10 +36,10 @@ type replica struct {
 	heardAt time.Time
 }
 
-func newReplica(cfg Config, leaser couchflow.Leaser) *replica {
+func newReplica(db *sql.DB, lease time.Duration) *replica {
 	host, _ := os.Hostname() // It is only for people to read.
 	id := strings.TrimPrefix(host+"-", "-") + strings.ToLower(rand.Text()[:6])
-	return &replica{id: id, lease: cfg.Lease, leaser: leaser, board: replicas.NewBoard(cfg.DB, id)}
+	return &replica{id: id, lease: lease, leaser: checkpoint.NewSQL(db), board: replicas.NewBoard(db, id)}
 }
 
 func (r *replica) interval() time.Duration { return min(r.lease/8, time.Second) }
@@ -69,8 +75,14 @@ func (m *Manager) join(ctx context.Context) (leave func()) {
 	}
 	tick(ctx)
 	stop := every(ctx, r.interval(), tick)
+	stopStaying := every(ctx, r.lease/4, func(ctx context.Context) { // A beat may wait for an edit.
+		ctx, cancel := context.WithTimeout(ctx, r.lease/2)
+		defer cancel()
+		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
+	})
 	return func() {
 		stop()
+		stopStaying()
 		r.beating.Lock()
 		defer r.beating.Unlock()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), countTimeout)
@@ -111,15 +123,12 @@ func (m *Manager) beat(ctx context.Context) error {
 	for id, theirs := range others {
 		members = append(members, theirs.member(id))
 	}
-	var wanted []string
+	var unwanted func(job string) bool
 	m.update(func() {
-		for id, j := range m.jobs {
-			if m.isWanted(j) && !j.def.isShared {
-				wanted = append(wanted, id)
-			}
-		}
+		stopped, fresh, offline := maps.Clone(m.stopped), maps.Clone(m.fresh), m.offline
+		unwanted = func(job string) bool { return offline || stopped[job] || fresh[job] }
 	})
-	placed := replicas.Place(wanted, members)
+	placed := replicas.Place(members, unwanted)
 	m.update(func() { r.others, r.placed, r.heardAt = others, placed, time.Now() })
 	m.settleChanged()
 	text, err := format.Encode(m.report())

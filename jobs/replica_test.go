@@ -107,3 +107,42 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.States())+len(other.States()) == 0 })
 	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
 }
+
+func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	job := func(name, more string) string {
+		return fmt.Sprintf(`{"name":%q,"gateway":{"url":"SOURCE"},"output":%s%s}`, name, h.output(), more)
+	}
+	a := newReplica(t, state)
+	draft := a.create("draft", h.output())
+	a.apply(`{"pipelines":[` + job("a", "") + `,` + job("both", "") + `,` + job("real", "") + `,` + job("on", "") + `]}`)
+	a.awaitSpread(4)
+	b := newReplica(t, state, a)
+	b.apply(`{"pipelines":[` + job("b", "") + `,` + job("both", "") + `,` + job("real", `,"processing":{"dry_run":true}`) + `,` + job("on", `,"enabled":false`) + `]}`)
+	testenv.Eventually(t, "the one job that can move has", func() bool {
+		return strings.Contains(b.logs.String(), "replica="+a.api.Await("both", "phase", "following").Get("replicas.0").Str)
+	})
+	a.db.Put("one", `"n":1`)
+	testenv.Eventually(t, "five jobs have delivered it", func() bool { return len(h.seen()) == 5 })
+	assert.Equal(t, "idle", b.api.OK("GET /api/jobs/"+draft+"/state").Get("status").Str, "a replica that joins does not start it")
+
+	output := h.output(`,"dead_letter_path":"letters"`)
+	b.apply(`{"name":"files","gateway":{"url":"SOURCE"},"output":` + output + `}`)
+	assert.Contains(t, b.api.Await("files", "status", "error").Get("error.message").Str, "another replica")
+}
+
+func TestADrainIsSeenAndCanBeCutShortFromAnotherReplica(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	h.answers(func(r *http.Request) int { <-r.Context().Done(); return http.StatusOK })
+	owner := newReplica(t, state)
+	owner.db.Put("one", `"n":1`)
+	id := owner.create("job", h.output(`,"request_timeout_seconds":3600`), `,"system":{"shutdown":{"drain_timeout_seconds":3600}}`)
+	owner.api.OK("POST /api/jobs/job/start")
+	owner.api.Await(id, "pending", "1")
+	other, stopped := newReplica(t, state, owner), make(chan error)
+	go func() { stopped <- other.Stop(t.Context(), id) }()
+	other.api.Await(id, "phase", "draining")
+	other.api.OK("POST /api/jobs/job/kill")
+	require.NoError(t, <-stopped)
+	other.api.Await(id, "status", "stopped")
+}

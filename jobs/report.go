@@ -18,18 +18,20 @@ const reportVersion = 1
 // A report is what a replica tells the others.
 type report struct {
 	Version int `json:"version"`
-	// Known are the ids of all its jobs. Another may have other code, or another file.
+	// Known are the jobs that could be placed there. Another may have other code, or another file.
 	Known []string            `json:"known"`
 	Jobs  map[string]sighting `json:"jobs"`
 }
 
 // A sighting is the state of a job that a replica has taken.
 type sighting struct {
-	At           time.Time        `json:"at"`
-	Status       Status           `json:"status"`
-	Since        time.Time        `json:"since"`
-	Failure      *failure         `json:"failure,omitempty"`
-	RestartAt    time.Time        `json:"restart_at,omitzero"`
+	At        time.Time `json:"at"`
+	Status    Status    `json:"status"`
+	Since     time.Time `json:"since"`
+	Failure   *failure  `json:"failure,omitempty"`
+	RestartAt time.Time `json:"restart_at,omitzero"`
+	// Draining is set if the replica is giving it up.
+	Draining     bool             `json:"draining,omitempty"`
 	Restarts     int              `json:"restarts,omitempty"`
 	NeedsRestart bool             `json:"needs_restart,omitempty"`
 	Pipeline     couchflow.Status `json:"pipeline"`
@@ -77,11 +79,14 @@ func (m *Manager) report() report {
 	r := report{Version: reportVersion, Jobs: map[string]sighting{}}
 	for _, j := range m.all() {
 		s := m.snapshot(j)
-		if r.Known = append(r.Known, s.ID); !s.isHere {
+		if s.Enabled && !s.isRemoved && !s.def.runsEverywhere() {
+			r.Known = append(r.Known, s.ID)
+		}
+		if s.def.isDryRun || !s.isHere && s.Status != StatusRunning {
 			continue
 		}
 		seen := sighting{
-			At: s.at, Status: s.Status, Since: s.Since, Failure: failureOf(s.Err), RestartAt: s.RestartAt, Restarts: s.Restarts,
+			At: s.at, Draining: !s.isHere, Status: s.Status, Since: s.Since, Failure: failureOf(s.Err), RestartAt: s.RestartAt, Restarts: s.Restarts,
 			NeedsRestart: s.needsRestart, Pipeline: s.Pipeline, LastFailure: failureOf(s.Pipeline.LastError), Attachments: s.attachments(),
 		}
 		seen.Pipeline.LastError = nil
@@ -96,30 +101,37 @@ func (r report) member(id string) replicas.Member {
 		known[job] = true
 	}
 	for job, seen := range r.Jobs {
-		holds[job] = seen.Pipeline.Epoch
+		if !seen.Draining {
+			holds[job] = seen.Pipeline.Epoch
+		}
 	}
-	return replicas.Member{ID: id, Holds: holds, Has: func(job string) bool { return known[job] }}
+	return replicas.Member{ID: id, Holds: holds, Has: known}
 }
 
 // overview is a job's state wherever it runs.
 func (m *Manager) overview(j *job) snapshot {
 	s := m.snapshot(j)
-	var isWanted bool
-	elsewhere := map[string]sighting{}
+	if !m.hasPeers() || s.def.isDryRun {
+		return s
+	}
+	r, elsewhere := m.replica, map[string]sighting{}
+	var isWanted, isLost bool
 	m.update(func() {
-		if isWanted = m.isPlacing() && m.isWanted(j); !isWanted || time.Since(m.replica.heardAt) > m.replica.lease {
-			return
-		}
-		for id, theirs := range m.replica.others {
-			if seen, ok := theirs.Jobs[s.ID]; ok && (s.def.isShared || id == m.replica.placed[s.ID]) {
+		for id, theirs := range r.others {
+			seen, ok := theirs.Jobs[s.ID]
+			if isWanted := m.isWanted(j); ok && time.Since(r.heardAt) < r.lease && (isWanted && (s.def.isShared || id == r.placed[s.ID]) || !isWanted && seen.Draining) {
 				elsewhere[id] = seen
 			}
 		}
+		if isWanted = m.isWanted(j); !isWanted || s.isHere || len(elsewhere) > 0 {
+			j.unheldSince = time.Time{}
+		} else if j.unheldSince.IsZero() {
+			j.unheldSince = time.Now()
+		}
+		isLost = !j.unheldSince.IsZero() && time.Since(j.unheldSince) > r.lease
 	})
-	if !isWanted {
-		return s
-	} else if s.isHere {
-		s.Replicas = []string{m.replica.id}
+	if s.isHere || !isWanted && s.Status == StatusRunning {
+		s.Replicas = []string{r.id}
 	}
 	for _, id := range slices.Sorted(maps.Keys(elsewhere)) {
 		if s.Replicas = append(s.Replicas, id); len(s.Replicas) == 1 {
@@ -128,8 +140,12 @@ func (m *Manager) overview(j *job) snapshot {
 			s.add(elsewhere[id])
 		}
 	}
-	if slices.Sort(s.Replicas); len(s.Replicas) == 0 || s.Status == StatusIdle || s.Status == StatusStopped { // It is on its way to a replica.
+	if slices.Sort(s.Replicas); isWanted && (len(s.Replicas) == 0 || s.Status == StatusIdle || s.Status == StatusStopped) { // It is on its way to a replica.
 		s.Status, s.Err, s.RestartAt, s.Pipeline.State = StatusRunning, nil, time.Time{}, couchflow.StateStandby
+	}
+	if isLost {
+		s.Pipeline.State, s.Pipeline.LastErrorAt = couchflow.StateRetrying, time.Now()
+		s.Pipeline.LastError = errors.New("no replica is known to run the job; see whether all of them reach the state's database")
 	}
 	return s
 }
@@ -137,6 +153,7 @@ func (m *Manager) overview(j *job) snapshot {
 func (s *snapshot) take(seen sighting) {
 	s.at, s.Status, s.Since, s.Err, s.RestartAt, s.Restarts = seen.At, seen.Status, seen.Since, seen.Failure.err(s.ID), seen.RestartAt, seen.Restarts
 	s.needsRestart, s.Pipeline, s.attachments = seen.NeedsRestart, seen.Pipeline, func() *attach.Report { return seen.Attachments }
+	s.Pipeline.Stages = maps.Clone(s.Pipeline.Stages)
 	s.Pipeline.LastError = seen.LastFailure.err(s.ID)
 }
 

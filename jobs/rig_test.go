@@ -21,6 +21,8 @@ import (
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+	"github.com/couchflow/couchflow/sink/postgres"
+	"github.com/couchflow/couchflow/sink/sqlite"
 )
 
 func TestMain(m *testing.M) {
@@ -50,9 +52,15 @@ func newRig(t *testing.T, more ...driver.Driver) *rig {
 
 // open makes a new manager, as a new process would.
 func (r *rig) open() *rig {
-	state, err := alldrivers.OpenState(r.t.Context(), r.state)
+	var state testenv.SQLSink
+	var err error
+	if strings.Contains(r.state, "://") {
+		state, err = postgres.New(postgres.Config{URL: r.state})
+	} else {
+		state, err = sqlite.New(sqlite.Config{Path: r.state})
+	}
 	require.NoError(r.t, err)
-	r.t.Cleanup(func() { require.NoError(r.t, state.Close()) })
+	r.t.Cleanup(func() { require.NoError(r.t, state.(io.Closer).Close()) })
 	r.cfg.DB = state.DB()
 	r.cfg.MeterProvider, r.scrape = testenv.Prometheus(r.t)
 	r.Manager, err = jobs.New(r.cfg)

@@ -96,7 +96,8 @@ func keysPage(defs gjson.Result) string {
 		{"The process", "file", has("job")}, {"`logging`", "logging", none}, {"A job", "job", none}, {"A job document", "document", func(key string) bool { return key == "system" }},
 		{"`gateway`, and an input", "gateway", none}, {"`processing`", "processing", none}, {"`output`; its `retry` is like a job's", "output", none},
 		{"`output.postgres`", "output.postgres", none}, {"`output.mysql`", "output.mysql", none}, {"`output.oracle`", "output.oracle", none}, {"`output.sqlite`", "output.sqlite", none},
-		{"`output.http`", "output.http", none}, {"Outputs to the next four stores", "output.s3", func(key string) bool { return !isObjectKey(key) }},
+		{"`output.http`", "output.http", none}, {"`output.kafka`", "output.kafka", none}, {"`gateway.kafka`", "source.kafka", none},
+		{"Outputs to the next four stores", "output.s3", func(key string) bool { return !isObjectKey(key) }},
 		{"`s3`", "store.s3", none}, {"`gcs`", "store.gcs", none}, {"`azure`", "store.azure", none}, {"`filesystem`", "store.filesystem", none},
 		{"`attachments`; its `edge_server_upstream` is a `gateway` with an `auth`", "attachments", none}, {"`attachments.destination`", "destination", none}, {"`attachments.destination.http`", "store.http", none},
 	} {
@@ -152,9 +153,9 @@ func TestEveryOptionIsReachable(t *testing.T) {
 	for files, configs := range map[string][]any{
 		"internal/config/source.go": {couch.Config{}}, "internal/config/output.go": {object.Config{}, object.Batch{}},
 		"internal/config/attachments.go": {attach.Config{}, attach.Filter{}, attach.Fetch{}, attach.Spool{}, attach.WriteBack{}},
-		"driver/postgres*/*.go":          {postgres.Config{}}, "driver/mysql*/*.go": {mysql.Config{}}, "driver/oracle*/*.go": {oracle.Config{}}, "driver/sqlite*/*.go": {sqlite.Config{}},
-		"driver/s3*/*.go": {s3blob.Config{}}, "driver/gcs*/*.go": {gcsblob.Config{}}, "driver/azure*/*.go": {azureblob.Config{}}, "driver/file*/*.go": {fileblob.Config{}},
-		"driver/kafka*/*.go": {kafkasink.Config{}, kafkasource.Config{}}, "driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
+		"driver/postgres*/*driver.go":    {postgres.Config{}}, "driver/mysql*/*driver.go": {mysql.Config{}}, "driver/oracle*/*driver.go": {oracle.Config{}}, "driver/sqlite*/*driver.go": {sqlite.Config{}},
+		"driver/s3*/*driver.go": {s3blob.Config{}}, "driver/gcs*/*driver.go": {gcsblob.Config{}}, "driver/azure*/*driver.go": {azureblob.Config{}}, "driver/file*/*driver.go": {fileblob.Config{}},
+		"driver/kafka*/*driver.go": {kafkasink.Config{}, kafkasource.Config{}}, "driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
 	} {
 		paths, _ := filepath.Glob(files)
 		source, err := os.ReadFile(paths[0])

@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"sync"
@@ -130,6 +131,10 @@ func TestEndToEnd(t *testing.T) {
 	s.converge(s.tables, s.lake)
 	api.Await(s.webhook, "dead_letters", "10")
 	requireMonitoredMetrics(t, p.address("metrics"))
+
+	state, err := os.Stat(filepath.Join(dir, "couchflow.db"))
+	require.NoError(t, err)
+	require.EqualValues(t, 0o600, state.Mode().Perm(), "it holds secrets")
 
 	// A new process has all that the killed one had.
 	before := api.OK("GET /api/jobs").Get("jobs.#.[id,name,inputs,outputs,system]").Raw

@@ -20,7 +20,6 @@ import (
 	"runtime/debug"
 	"syscall"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
@@ -75,17 +74,18 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 	if w.logger = slog.New(slog.NewTextHandler(w.console, options)); w.file.JSONLogs {
 		w.logger = slog.New(slog.NewJSONHandler(w.console, options))
 	}
-	state, err := alldrivers.OpenState(couchflow.ContextWithEnv(ctx, couchflow.Env{DryRun: w.test}), w.file.State)
+	state, err := openState(ctx, w.file.State, !w.test)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, state.Close()) }()
+	defer func() { err = errors.Join(err, state.close()) }()
 	meters, scrape, err := newMetrics(w.file)
 	if err != nil {
 		return err
 	}
 	w.manager, err = jobs.New(jobs.Config{
-		DB: state.DB(), Lease: w.file.Lease, Drivers: w.drivers, Folder: w.file.Folder, MachineIdentity: w.file.MachineIdentity, Logger: w.logger, MeterProvider: meters,
+		DB: state.db, LeaseDB: state.leases, Lease: w.file.Lease,
+		Drivers: w.drivers, Folder: w.file.Folder, MachineIdentity: w.file.MachineIdentity, Logger: w.logger, MeterProvider: meters,
 	})
 	if err == nil {
 		err = w.apply(w.file)
@@ -111,6 +111,9 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 func (w *worker) api(f *jobs.File) string { return cmp.Or(w.listen, f.AdminUI) }
 
 func (w *worker) load() (*jobs.File, error) {
+	if w.config == "" {
+		return jobs.Parse("", []byte("{}"), w.drivers)
+	}
 	f, err := jobs.Load(w.config, w.drivers)
 	if err == nil && len(f.Jobs) == 0 && w.api(f) == "" {
 		return nil, fmt.Errorf("%s has no job; add one, or use -listen to make them through the API", w.config)

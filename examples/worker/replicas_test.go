@@ -55,15 +55,17 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 	db := testenv.OpenPostgres(t, address)
 	type replica struct {
 		*process
-		id   string
-		link *testenv.Link
+		id          string
+		state, sink *testenv.Link
 	}
 	join := func() replica {
 		dir := t.TempDir()
-		link, linked := testenv.Through(t, address)
-		write(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%[1]q}}`, linked, lease.Seconds(), source.URL))
+		state, stateURL := testenv.Through(t, address)
+		sink, sinkURL := testenv.Through(t, address)
+		write(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%q}}`,
+			stateURL, lease.Seconds(), source.URL, sinkURL))
 		p := start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
-		return replica{p, p.logged(`replica=(\S+)`), link}
+		return replica{p, p.logged(`replica=(\S+)`), state, sink}
 	}
 	replicas := []replica{join(), join(), join()}
 	epoch := func() int64 { return testenv.Value[int64](t, db, "SELECT epoch FROM couchflow_checkpoints") }
@@ -87,7 +89,8 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 	}{
 		{"killed", func(r *replica) { r.signal(syscall.SIGKILL) }, func(r *replica) { *r = join() }},
 		{"frozen", func(r *replica) { r.signal(syscall.SIGSTOP) }, func(r *replica) { r.signal(syscall.SIGCONT); r.logged("lost the lease") }},
-		{"cut off", func(r *replica) { r.link.Flow.Lock() }, func(r *replica) { r.logged("lost the lease"); r.link.Flow.Unlock() }},
+		{"cut off", func(r *replica) { r.state.Flow.Lock(); r.sink.Flow.Lock() }, func(r *replica) { r.state.Flow.Unlock(); r.sink.Flow.Unlock() }},
+		{"cut off from the state alone", func(r *replica) { r.state.Flow.Lock() }, func(r *replica) { r.state.Flow.Unlock() }},
 	} {
 		stopWriting := keepWriting(t, source)
 		victim, before := &replicas[owner()], epoch()

@@ -22,6 +22,8 @@ const (
 	pageRecords = 500
 	// pollTime is how long Next waits for records before it reports that there are none.
 	pollTime = time.Second
+	// patience is how many polls may come back empty while there is a backlog.
+	patience = 10
 	// askInterval is how often the brokers are asked where the partitions end, which also shows that they answer.
 	askInterval = 5 * time.Second
 )
@@ -40,11 +42,12 @@ type feed struct {
 	polled    []*kgo.Record
 	polledFor *share
 
-	leaving sync.Mutex
-	mu      sync.Mutex
-	share   *share // nil between two
-	shares  int
-	heardAt time.Time
+	leaving  sync.Mutex
+	mu       sync.Mutex
+	share    *share // nil between two
+	shares   int
+	assigned []int32
+	heardAt  time.Time
 	// joinFailure is why the client has last dropped out of the group, until Next reports it.
 	joinFailure error
 }
@@ -169,6 +172,7 @@ func (f *feed) askForEnds(ctx context.Context, s *share) error {
 		}
 		if s.ends[partition] = end.Offset; s.from[partition] < 0 { // Nothing was committed.
 			s.from[partition] = starts[f.cfg.Topic][partition].Offset
+			s.next[partition] = kgo.EpochOffset{Epoch: -1, Offset: s.from[partition]} // So that a loss of records shows from now on.
 		}
 	}
 	s.count, s.askedAt = len(ends[f.cfg.Topic]), time.Now()
@@ -181,7 +185,7 @@ func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 	defer cancel()
 	f.client.PollRecords(limited, pageRecords).EachPartition(func(p kgo.FetchTopicPartition) {
 		if f.polled = append(f.polled, p.Records...); len(p.Records) > 0 {
-			s.ends[p.Partition], s.readAt = max(s.ends[p.Partition], p.HighWatermark), time.Now()
+			s.ends[p.Partition], s.fruitless[p.Partition] = max(s.ends[p.Partition], p.HighWatermark), 0
 		}
 		_, isLoss := errors.AsType[*kgo.ErrDataLoss](p.Err)
 		_, isOfGroup := errors.AsType[*kgo.ErrGroupSession](p.Err)
@@ -191,9 +195,17 @@ func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 			failure = couchflow.Fatal(fmt.Errorf("kafka: partition %d of the topic %s has lost records that the group had yet to read, or was created anew; "+
 				"publish the feed again from its beginning, and read it as a new group: %w", p.Partition, f.cfg.Topic, p.Err))
 		case failure == nil:
-			failure, s.readAt = kafkakit.Failure(f.cfg.Topic, p.Err), time.Now()
+			failure = kafkakit.Failure(f.cfg.Topic, p.Err)
 		}
 	})
+	for _, p := range s.partitions { // The client retries a fetch in silence.
+		if len(f.polled) > 0 || s.backlogOf(p) == 0 || ctx.Err() != nil {
+			continue
+		}
+		if s.fruitless[p]++; s.fruitless[p] >= patience {
+			s.fruitless[p], failure = 0, cmp.Or(failure, fmt.Errorf("kafka: topic %s: partition %d has records, but its leader sends none", f.cfg.Topic, p))
+		}
+	}
 	return failure
 }
 
@@ -205,7 +217,7 @@ func (f *feed) page(s *share) (page couchflow.Page, _ error) {
 		if couchflow.ClassOf(err) == couchflow.ClassFatal {
 			return couchflow.Page{}, fmt.Errorf("kafka: topic %s, partition %d, offset %d: %w", record.Topic, record.Partition, record.Offset, err)
 		}
-		f.polled[0], f.polled, s.next[record.Partition] = nil, f.polled[1:], record.Offset+1
+		f.polled[0], f.polled, s.next[record.Partition] = nil, f.polled[1:], kgo.EpochOffset{Epoch: record.LeaderEpoch, Offset: record.Offset + 1}
 		if record.Attrs.IsControl() {
 			continue
 		}
@@ -219,10 +231,6 @@ func (f *feed) page(s *share) (page couchflow.Page, _ error) {
 		page.Changes, page.Bytes = append(page.Changes, change), page.Bytes+len(record.Key)+len(record.Value)
 	}
 	page.Position, page.Backlog, page.BacklogKnown = s.position(), s.backlog(), true
-	// Compaction can leave offsets at a partition's end that no record has.
-	if isQuiet := len(page.Changes) == 0 && time.Since(s.readAt) > 4*askInterval; isQuiet {
-		page.Backlog = 0
-	}
 	page.CaughtUp = page.Backlog == 0
 	return page, nil
 }

@@ -25,7 +25,9 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 		kgo.SessionTimeout(timeout), kgo.HeartbeatInterval(timeout / 10), kgo.RebalanceTimeout(timeout + 10*time.Second),
 		kgo.WithHooks(hooks{f}),
 		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, assigned map[string][]int32) {
-			if f.noteHeartbeat(time.Now()); len(assigned[f.cfg.Topic]) == 0 { // No offsets will be fetched.
+			f.mu.Lock()
+			f.assigned, f.heardAt = assigned[f.cfg.Topic], time.Now()
+			if f.mu.Unlock(); len(assigned[f.cfg.Topic]) == 0 { // No offsets will be fetched.
 				f.take(nil)
 			}
 		}),
@@ -33,6 +35,11 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 			from := map[int32]int64{}
 			for partition, offset := range offsets[f.cfg.Topic] {
 				from[partition] = offset.EpochOffset().Offset
+			}
+			f.mu.Lock()
+			missing := len(f.assigned) - len(from)
+			if f.mu.Unlock(); missing > 0 { // The client would go on without them. An error makes it join anew.
+				return nil, fmt.Errorf("the committed offsets of %d partitions could not be read", missing)
 			}
 			f.take(from)
 			return offsets, nil
@@ -75,7 +82,7 @@ func (f *feed) giveUp(grace time.Duration) {
 	}
 }
 
-// hooks note the heartbeats that the coordinator has answered, and the group's failures.
+// hooks note the group's failures.
 type hooks struct{ *feed }
 
 func (h hooks) OnGroupManageError(err error) {
@@ -84,37 +91,44 @@ func (h hooks) OnGroupManageError(err error) {
 	h.joinFailure = err
 }
 
-func (h hooks) OnBrokerE2E(_ kgo.BrokerMetadata, key int16, exchange kgo.BrokerE2E) {
-	if key == kmsg.Heartbeat.Int16() && exchange.Err() == nil {
-		h.noteHeartbeat(time.Now().Add(-exchange.DurationE2E()))
-	}
-}
-
-func (f *feed) noteHeartbeat(sent time.Time) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if sent.After(f.heardAt) {
-		f.heardAt = sent
-	}
-}
-
 // watch stops the pipeline before the coordinator takes a silent member for dead. The
-// client would say so only afterwards, when another already has the partitions.
+// client would say so only afterwards, when another already has the partitions, and does
+// not tell how its heartbeats fare, so this sends its own.
 func (f *feed) watch(ctx context.Context) {
-	for tick := time.Tick(f.cfg.SessionTimeout / 20); ; {
+	for tick := time.Tick(f.cfg.SessionTimeout / 10); ; {
 		select {
 		case <-ctx.Done():
 			return
 		case <-tick:
 		}
 		f.mu.Lock()
-		isCutOff := f.share != nil && time.Since(f.heardAt) > f.cfg.SessionTimeout*3/4
+		s, limit := f.share, f.heardAt.Add(f.cfg.SessionTimeout*2/3)
+		if f.mu.Unlock(); s == nil {
+			continue
+		}
+		sent := time.Now()
+		isMember := f.heartbeat(ctx, limit)
+		f.mu.Lock()
+		if isMember && sent.After(f.heardAt) {
+			f.heardAt = sent
+		}
+		isCutOff := f.share == s && !isMember && !time.Now().Before(limit)
 		if f.mu.Unlock(); isCutOff {
 			f.logger.Warn("the group's coordinator has not answered in time, so the partitions are given up", "topic", f.cfg.Topic)
 			f.giveUp(0)
 			f.client.ForceRebalance() // If it is a member after all, it must still go back to the committed offsets.
 		}
 	}
+}
+
+func (f *feed) heartbeat(ctx context.Context, limit time.Time) (isMember bool) {
+	ctx, cancel := context.WithDeadline(ctx, limit)
+	defer cancel()
+	req := kmsg.NewPtrHeartbeatRequest()
+	req.Group, _ = f.client.OptValue(kgo.ConsumerGroup).(string)
+	req.MemberID, req.Generation = f.client.GroupMetadata()
+	reply, err := req.RequestWith(ctx, f.client)
+	return err == nil && (reply.ErrorCode == 0 || reply.ErrorCode == kerr.RebalanceInProgress.Code)
 }
 
 func (f *feed) holds(key couchflow.DocKey) bool {
@@ -138,11 +152,7 @@ func (f *feed) commit(ctx context.Context, position string) error {
 	if f.mu.Unlock(); !isCurrent {
 		return nil
 	}
-	byPartition := map[int32]kgo.EpochOffset{}
-	for partition, offset := range offsets {
-		byPartition[partition] = kgo.EpochOffset{Epoch: -1, Offset: offset}
-	}
-	f.client.CommitOffsetsSync(ctx, map[string]map[int32]kgo.EpochOffset{f.cfg.Topic: byPartition},
+	f.client.CommitOffsetsSync(ctx, map[string]map[int32]kgo.EpochOffset{f.cfg.Topic: offsets},
 		func(_ *kgo.Client, _ *kmsg.OffsetCommitRequest, reply *kmsg.OffsetCommitResponse, failure error) {
 			if err = failure; err != nil {
 				return

@@ -40,7 +40,7 @@ type Config struct {
 	// seconds, and brokers usually want at least 6. A third of it is the time to finish what
 	// was read when they move.
 	SessionTimeout time.Duration
-	// Options go to the client, for instance for another login. They cannot change how the
+	// Options go to the client, for instance for another login. They must not change how the
 	// group is joined and its offsets are committed.
 	Options []kgo.Opt
 }

@@ -15,8 +15,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
@@ -24,6 +26,7 @@ import (
 	"github.com/couchflow/couchflow/internal/kafkakit"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/internal/testkafka"
+	"github.com/couchflow/couchflow/process"
 	sink "github.com/couchflow/couchflow/sink/kafka"
 	"github.com/couchflow/couchflow/source/kafka"
 )
@@ -48,12 +51,15 @@ func newGroup(t *testing.T, topic *testkafka.Topic) *group {
 	return &group{Topic: topic, t: t, letters: dlq.NewMemory(), out: out, latest: map[string]string{}, stored: map[string]string{}, writing: map[string]bool{}}
 }
 
-// publish gives each of n documents a new revision.
+// publish gives n documents a new revision. Every fourth is new, and never comes again.
 func (g *group) publish(n int) {
 	var b couchflow.Batch
 	for i := range n {
 		g.size++
 		c := couchflow.Change{Origin: "db", ID: fmt.Sprint("doc", i), Rev: strconv.Itoa(g.size), Doc: []byte("{}")}
+		if i%4 == 3 {
+			c.ID = "once" + c.Rev
+		}
 		b.Changes, g.latest[c.ID] = append(b.Changes, c), c.Rev
 	}
 	require.NoError(g.t, g.out.Write(g.t.Context(), b))
@@ -262,8 +268,7 @@ func TestForeignRecordsAreDeadLetteredAndLaterVersionsHalt(t *testing.T) {
 func TestRecordsThatExpiredUnreadHaltTheJob(t *testing.T) {
 	g := newGroup(t, testkafka.New(t, 1))
 	p := g.worker(nil, kafka.Config{})
-	g.publish(5)
-	require.NoError(t, p.CatchUp(t.Context()))
+	require.NoError(t, p.CatchUp(t.Context()), "it has read nothing yet")
 	g.publish(10)
 	var before kadm.Offsets
 	before.AddOffset(g.Name, 0, 9, -1)
@@ -280,6 +285,48 @@ func TestBrokersThatAreGoneShowInTheStatus(t *testing.T) {
 	g.Fake.Close()
 	testenv.Eventually(t, "it is retrying", func() bool { return p.Status().State == couchflow.StateRetrying })
 	assert.ErrorContains(t, p.Status().LastError, "kafka: topic")
+}
+
+func TestFetchesThatFailAreNeverTakenForTheEnd(t *testing.T) {
+	g := newGroup(t, testkafka.NewFake(t, 1))
+	g.publish(10)
+	var isMended atomic.Bool
+	g.Fake.ControlKey(kmsg.Fetch.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		g.Fake.KeepControl()
+		return nil, errors.New("dropped"), !isMended.Load()
+	})
+	p, ended := g.worker(nil, kafka.Config{}), make(chan error)
+	go func() { ended <- p.CatchUp(t.Context()) }()
+	testenv.Eventually(t, "it shows", func() bool { return p.Status().LastError != nil })
+	assert.ErrorContains(t, p.Status().LastError, "its leader sends none")
+	isMended.Store(true)
+	require.NoError(t, <-ended)
+	g.awaitDone()
+}
+
+func TestAPartitionWhoseOffsetCannotBeReadIsNotLeftOut(t *testing.T) {
+	g := newGroup(t, testkafka.NewFake(t, 2))
+	g.publish(100)
+	g.Fake.ControlKey(kmsg.OffsetFetch.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
+		reply, asked := req.ResponseKind().(*kmsg.OffsetFetchResponse), req.(*kmsg.OffsetFetchRequest).Groups[0]
+		reply.Groups = []kmsg.OffsetFetchResponseGroup{{Group: asked.Group, Topics: []kmsg.OffsetFetchResponseGroupTopic{{
+			Topic: g.Name, TopicID: asked.Topics[0].TopicID,
+			Partitions: []kmsg.OffsetFetchResponseGroupTopicPartition{{Offset: -1}, {Partition: 1, Offset: -1, ErrorCode: kerr.UnknownServerError.Code}},
+		}}}}
+		return reply, nil, true
+	})
+	p := g.worker(nil, kafka.Config{})
+	require.NoError(t, p.CatchUp(t.Context()))
+	assert.EqualValues(t, 100, p.Status().Counts.Written)
+}
+
+func TestASkippedDeleteLeavesTheLatestState(t *testing.T) {
+	g := newGroup(t, testkafka.New(t, 1))
+	g.publish(1)
+	g.publish(1)
+	require.NoError(t, g.out.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{{Origin: "db", ID: "doc0", Op: couchflow.Delete}}}))
+	require.NoError(t, g.worker(nil, kafka.Config{}, couchflow.WithTransformers(process.IgnoreDeletes())).CatchUp(t.Context()))
+	require.Equal(t, g.latest, g.stored)
 }
 
 func TestItTakesNoOtherCheckpointStore(t *testing.T) {

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
 )
 
 // A share is the partitions that a member has from one rebalance to the next.
@@ -19,42 +21,50 @@ type share struct {
 	count int
 
 	// The rest belongs to Next.
-	from, next, ends map[int32]int64 // next has only those that were read
-	askedAt, readAt  time.Time
+	from, ends map[int32]int64
+	next       map[int32]kgo.EpochOffset // where that is not the committed offset
+	fruitless  map[int32]int             // polls in a row
+	askedAt    time.Time
 }
 
 func newShare(number int, from map[int32]int64) *share {
-	return &share{number: number, partitions: slices.Sorted(maps.Keys(from)), from: from, next: map[int32]int64{}, ends: map[int32]int64{}, readAt: time.Now()}
+	return &share{
+		number: number, partitions: slices.Sorted(maps.Keys(from)), from: from,
+		ends: map[int32]int64{}, next: map[int32]kgo.EpochOffset{}, fruitless: map[int32]int{},
+	}
 }
+
+func (s *share) backlogOf(p int32) int64 { return max(s.ends[p]-max(s.from[p], s.next[p].Offset), 0) }
 
 func (s *share) backlog() (records int64) {
 	for _, p := range s.partitions {
-		records += max(s.ends[p]-max(s.from[p], s.next[p]), 0)
+		records += s.backlogOf(p)
 	}
 	return records
 }
 
-// position is such as "3 0:120 4:77": the share's number, and the offset to go on from in each partition.
+// position is such as "3 0:120:1 4:77:1": the share's number, and for each partition the offset
+// to go on from, with the leader's epoch, by which a log that was cut short is noticed.
 func (s *share) position() string {
 	if len(s.next) == 0 {
 		return ""
 	}
 	text := fmt.Append(nil, s.number)
 	for _, p := range slices.Sorted(maps.Keys(s.next)) {
-		text = fmt.Appendf(text, " %d:%d", p, s.next[p])
+		text = fmt.Appendf(text, " %d:%d:%d", p, s.next[p].Offset, s.next[p].Epoch)
 	}
 	return string(text)
 }
 
-func parsePosition(text string) (number int, offsets map[int32]int64, err error) {
+func parsePosition(text string) (number int, offsets map[int32]kgo.EpochOffset, err error) {
 	first, rest, _ := strings.Cut(text, " ")
 	_, err = fmt.Sscanf(first, "%d", &number)
-	offsets = map[int32]int64{}
+	offsets = map[int32]kgo.EpochOffset{}
 	for field := range strings.FieldsSeq(rest) {
 		var partition int32
-		var offset int64
+		var offset kgo.EpochOffset
 		if err == nil {
-			_, err = fmt.Sscanf(field, "%d:%d", &partition, &offset)
+			_, err = fmt.Sscanf(field, "%d:%d:%d", &partition, &offset.Offset, &offset.Epoch)
 		}
 		offsets[partition] = offset
 	}

@@ -46,6 +46,11 @@ type Job struct {
 // Same reports whether two jobs were read from the same settings and files.
 func (j *Job) Same(other *Job) bool { return j.fingerprint == other.fingerprint }
 
+// KeepsStateInFiles reports whether its checkpoint or its dead letters are in one.
+func (j *Job) KeepsStateInFiles() bool {
+	return j.checkpoint.Enabled && j.checkpoint.Store == "file" || j.Places.Letters != ""
+}
+
 // HasAttachments reports whether they are enabled.
 func (j *Job) HasAttachments() bool { return j.openAttachments != nil }
 

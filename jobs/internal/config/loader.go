@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -82,14 +81,8 @@ type File struct {
 	Warnings []string
 }
 
-// File reads a config file of any shape. Its paths are relative to its own folder.
-func (l *Loader) File(path string) (_ *File, err error) {
-	data := []byte("{}")
-	if path != "" {
-		if data, err = os.ReadFile(path); err != nil {
-			return nil, err
-		}
-	}
+// File reads the content of a config file of any shape. Its paths are relative to its own folder.
+func (l *Loader) File(path string, data []byte) (*File, error) {
 	root, err := settings.Parse(path, data)
 	if err != nil {
 		return nil, err

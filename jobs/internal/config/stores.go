@@ -33,6 +33,9 @@ func (d *draft) buildStores() {
 		d.with(couchflow.WithStartOver())
 	}
 	d.with(couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}))
+	if d.job.Shared && d.output.DeadLetterPath != "" {
+		d.Mistake(d.outputNode.Get("dead_letter_path"), "the workers of %s must share their dead letters, or one could replay an old change over a newer; keep them in a state in PostgreSQL", d.job.Source)
+	}
 	if keys.File != "" && keys.File == d.output.DeadLetterPath {
 		d.Mistake(keys.Get("file"), "it is the dead_letter_path too; give each a file of its own")
 	}

@@ -3,6 +3,7 @@
 package records
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"encoding/json"
@@ -90,6 +91,21 @@ func (s *Store) Write(ctx context.Context, kind string, changes ...Record) error
 			return nil
 		})
 	})
+}
+
+// Replace writes a record only if its body is still the old one.
+func (s *Store) Replace(ctx context.Context, kind string, old json.RawMessage, r Record) (isDone bool, _ error) {
+	was, wasErr := format.Encode(stored{formatVersion, old})
+	text, err := format.Encode(stored{formatVersion, r.Body})
+	if err = cmp.Or(wasErr, err); err != nil {
+		return false, err
+	}
+	result, err := s.table.DB.ExecContext(ctx, `UPDATE couchflow_records SET record = $1 WHERE kind = $2 AND id = $3 AND record = $4`, string(text), kind, r.ID, string(was))
+	if err != nil {
+		return false, s.table.Wrap(err)
+	}
+	rows, err := result.RowsAffected()
+	return rows == 1, s.table.Wrap(err)
 }
 
 func write(ctx context.Context, tx *sql.Tx, kind string, r Record) error {

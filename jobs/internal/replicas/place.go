@@ -2,6 +2,7 @@ package replicas
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 )
 
@@ -10,14 +11,20 @@ type Member struct {
 	ID string
 	// Holds has the epoch of each job that it has taken, which is 0 without a lease.
 	Holds map[string]int64
-	// Has reports whether it can run a job.
-	Has func(job string) bool
+	// Has are the jobs that it can run.
+	Has map[string]bool
 }
 
-// Place gives each job to a member that has it. A job stays where it is, unless that
-// member would keep two more than another. Replicas with the same view agree.
-func Place(jobs []string, members []Member) (placed map[string]string) {
-	jobs = slices.Sorted(slices.Values(jobs))
+// Place gives each job of any member, unless it is unwanted, to one that has it. A job stays
+// where it is, unless that member would keep two more than another. Replicas with the same
+// view agree, whichever jobs they have themselves.
+func Place(members []Member, isUnwanted func(job string) bool) (placed map[string]string) {
+	var jobs []string
+	for _, m := range members {
+		jobs = slices.AppendSeq(jobs, maps.Keys(m.Has))
+	}
+	slices.Sort(jobs)
+	jobs = slices.DeleteFunc(slices.Compact(jobs), isUnwanted)
 	members = slices.SortedFunc(slices.Values(members), func(a, b Member) int { return cmp.Compare(a.ID, b.ID) })
 	placed, loads := map[string]string{}, map[string]int{}
 	put := func(job, member string) {
@@ -29,7 +36,7 @@ func Place(jobs []string, members []Member) (placed map[string]string) {
 	first := func(job string, rank func(Member) int64) (id string) {
 		best := int64(-1)
 		for _, m := range members {
-			if r := rank(m); r > best && m.Has(job) {
+			if r := rank(m); r > best && m.Has[job] {
 				id, best = m.ID, r
 			}
 		}

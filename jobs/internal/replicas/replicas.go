@@ -8,6 +8,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/sqlerr"
 	"github.com/couchflow/couchflow/internal/sqltable"
 )
 
@@ -24,7 +25,7 @@ func NewBoard(db *sql.DB, id string) *Board {
 		reports: sqltable.Table{DB: db, Owner: "jobs", Name: "couchflow_replicas", Columns: "id TEXT PRIMARY KEY, ends_at TIMESTAMPTZ NOT NULL, report TEXT NOT NULL"},
 		calls: sqltable.Table{
 			DB: db, Owner: "jobs", Name: "couchflow_calls",
-			Columns: "id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, caller TEXT NOT NULL, replica TEXT NOT NULL, request TEXT NOT NULL, taken BOOLEAN NOT NULL DEFAULT false, reply TEXT",
+			Columns: "id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, caller TEXT NOT NULL, replica TEXT NOT NULL, request TEXT NOT NULL, reply TEXT",
 		},
 	}
 }
@@ -49,14 +50,18 @@ func (b *Board) query(ctx context.Context, statement string, args ...any) (messa
 }
 
 // Join creates the tables, and clears away what replicas that are long gone have left.
-func (b *Board) Join(ctx context.Context) error {
+func (b *Board) Join(ctx context.Context) (isFirst bool, _ error) {
 	if err := errors.Join(b.reports.Ensure(ctx), b.calls.Ensure(ctx)); err != nil {
-		return err
+		return false, err
 	}
 	_, err := b.query(ctx, `
 		WITH gone AS (DELETE FROM couchflow_replicas WHERE ends_at < now() - interval '1 hour')
 		DELETE FROM couchflow_calls WHERE caller NOT IN (SELECT id FROM couchflow_replicas)`)
-	return err
+	if err != nil {
+		return false, err
+	}
+	others, err := b.Others(ctx)
+	return err == nil && len(others) == 0, err
 }
 
 // Post says that this replica is there for so long.
@@ -65,6 +70,21 @@ func (b *Board) Post(ctx context.Context, report string, lasts time.Duration) er
 		INSERT INTO couchflow_replicas VALUES ($1, clock_timestamp() + make_interval(secs => $2), $3)
 		ON CONFLICT (id) DO UPDATE SET ends_at = excluded.ends_at, report = excluded.report`, b.id, lasts.Seconds(), report)
 	return err
+}
+
+// Stay makes the last report last so long from now.
+func (b *Board) Stay(ctx context.Context, lasts time.Duration) error {
+	_, err := b.query(ctx, `UPDATE couchflow_replicas SET ends_at = clock_timestamp() + make_interval(secs => $2) WHERE id = $1`, b.id, lasts.Seconds())
+	return err
+}
+
+// IsLeased reports whether any process holds a job's lease.
+func (b *Board) IsLeased(ctx context.Context, job string) (bool, error) {
+	held, err := b.query(ctx, `SELECT job_id, '' FROM couchflow_leases WHERE job_id = $1 AND ends_at > clock_timestamp()`, job)
+	if sqlerr.MissingTable(err) {
+		return false, nil
+	}
+	return len(held) > 0, err
 }
 
 // Others returns the reports of the other replicas that are there.
@@ -107,12 +127,12 @@ func (b *Board) Call(ctx context.Context, replica, request string) (reply string
 	}
 }
 
-// Take returns the requests for this replica, each only once.
-func (b *Board) Take(ctx context.Context) ([]Message, error) {
-	return b.query(ctx, `UPDATE couchflow_calls SET taken = true WHERE replica = $1 AND NOT taken RETURNING id::text, request`, b.id)
+// Requests returns those for this replica that have no reply yet.
+func (b *Board) Requests(ctx context.Context) ([]Message, error) {
+	return b.query(ctx, `SELECT id::text, request FROM couchflow_calls WHERE replica = $1 AND reply IS NULL`, b.id)
 }
 
-// Reply answers a request that was taken. The reply must not be empty.
+// Reply answers a request. The reply must not be empty.
 func (b *Board) Reply(ctx context.Context, id, reply string) error {
 	_, err := b.query(ctx, `UPDATE couchflow_calls SET reply = $2 WHERE id = $1::text::bigint`, id, reply)
 	return err
