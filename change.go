@@ -76,6 +76,20 @@ func (o Op) String() string {
 	return "Op(" + strconv.Itoa(int(o)) + ")"
 }
 
+// MarshalText returns what String does.
+func (o Op) MarshalText() ([]byte, error) { return []byte(o.String()), nil }
+
+// UnmarshalText takes only the three that MarshalText gives.
+func (o *Op) UnmarshalText(text []byte) error {
+	for op := Upsert; op <= Remove; op++ {
+		if op.String() == string(text) {
+			*o = op
+			return nil
+		}
+	}
+	return fmt.Errorf("the op %.40q is unknown", text)
+}
+
 // A Keyspace is a database, or one collection in it.
 type Keyspace struct {
 	Database string

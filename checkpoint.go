@@ -36,6 +36,7 @@ type Checkpoint struct {
 	SavedAt time.Time
 }
 
+// All of these but the first have the class fatal.
 var (
 	// ErrNoCheckpoint reports a job that has never saved a checkpoint.
 	ErrNoCheckpoint = errors.New("no checkpoint")

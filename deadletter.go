@@ -68,6 +68,6 @@ type DLQOptions struct {
 	// called. By default each run begins by replaying them.
 	NoReplayAtStart bool
 	// MaxReplays, if set, exempts from the replay at start the entries that
-	// have failed that many replays. They stay in the queue.
+	// have failed that many replays. They stay in the queue. By default there is no limit.
 	MaxReplays int
 }

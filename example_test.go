@@ -11,7 +11,7 @@ import (
 )
 
 func Example() {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	orders := server.DB("orders")
 	_, _ = orders.Put("order:1", `{"total":19.95}`)

@@ -25,7 +25,7 @@ const fanOutStride = 1 << 16
 //
 // Each sink is held to its own [Limits], by cutting batches for it, so it sees
 // batch numbers that rise with gaps. Batches wait for the shortest MaxWait that
-// any of them sets.
+// any of them sets. Start and Check reach them all. The error is for no sink, or a nil one.
 func FanOut(sinks ...Sink) (Sink, error) {
 	if len(sinks) == 0 || slices.ContainsFunc(sinks, func(s Sink) bool { return isNil(s) }) {
 		return nil, errors.New("couchflow: FanOut needs at least one sink, and none that is nil")

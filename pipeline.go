@@ -110,8 +110,8 @@ func (p *Pipeline) handOver(grace time.Duration) {
 // nextEpoch goes by the clock, which keeps it rising when the stored one is lost.
 func (p *Pipeline) nextEpoch() int64 { return max(time.Now().UnixMicro(), p.lastEpoch+1) }
 
-// SkipDrain takes the drain timeout from the present run, if there is one: once its
-// context has ended, it gives up what it has not delivered. The next run repeats that.
+// SkipDrain makes the present run, if there is one, give up what it has not delivered as
+// soon as its context has ended, in place of draining. The next run repeats that.
 func (p *Pipeline) SkipDrain() {
 	if r := p.currentRun(); r != nil {
 		r.skipDrain()

@@ -79,6 +79,7 @@ func (e *BatchError) Error() string {
 // A Limiter is a [Sink] that suggests how to batch for it. [WithLimits] takes
 // precedence, so Write must still accept any batch.
 type Limiter interface {
+	// Limits is asked when a pipeline is made, and does no I/O.
 	Limits() Limits
 }
 

@@ -69,6 +69,7 @@ type Page struct {
 // An Identifier is a [Source] that can say what it reads, so that a checkpoint
 // is never applied to another feed. The pipeline asks before each Open.
 type Identifier interface {
+	// Identify may ask the server. It fails as Open would.
 	Identify(ctx context.Context) (Identity, error)
 }
 

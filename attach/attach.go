@@ -14,6 +14,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
@@ -26,19 +28,20 @@ import (
 // it must be a [Writer].
 type Source interface {
 	// Features is called for each document with files, so it should not make a request.
-	Features(ctx context.Context) (couchflow.ServerFeatures, error)
+	Features(ctx context.Context) (attachsource.Features, error)
 	// ReadAttachments calls found, one at a time, for the named files that the revision
 	// has, and stops at its first error. It leaves out only those that are sure to be absent.
-	ReadAttachments(ctx context.Context, q couchflow.AttachmentQuery, found func(couchflow.AttachmentContent) error) error
+	ReadAttachments(ctx context.Context, q attachsource.Query, found func(attachsource.Content) error) error
 	// ReadDocument returns the winning revision as it is now.
-	ReadDocument(ctx context.Context, id string) (couchflow.Revision, error)
+	ReadDocument(ctx context.Context, id string) (attachsource.Revision, error)
 }
 
 // A Writer is a [Source] that takes write-backs.
 type Writer interface {
+	Source
 	// WriteDocument replaces the revision that next.Doc names, or deletes it if that
-	// has _deleted. If another write came first, the error wraps [couchflow.ErrConflict].
-	WriteDocument(ctx context.Context, next couchflow.Revision) error
+	// has _deleted. If another write came first, the error wraps [attachsource.ErrConflict].
+	WriteDocument(ctx context.Context, next attachsource.Revision) error
 }
 
 // An Admin is a [Source] that may purge.
@@ -47,8 +50,8 @@ type Admin interface {
 	// CheckPurge tests that right, and changes nothing.
 	CheckPurge(ctx context.Context) error
 	// Purge removes the document, unless it is no longer as ReadDocument gave it. The
-	// error then wraps [couchflow.ErrConflict].
-	Purge(ctx context.Context, current couchflow.Revision) error
+	// error then wraps [attachsource.ErrConflict].
+	Purge(ctx context.Context, current attachsource.Revision) error
 }
 
 // A Handler serves the pipelines of one source. It is safe for concurrent use.
@@ -130,7 +133,7 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	mistakes.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
 	mistakes.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
 		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
-	mistakes.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != couchflow.FetchIndividual, server.Name+" has no "+string(fetch.Mode)+" fetch")
+	mistakes.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
 	mistakes.If(!server.BlobsOnly && fetch.Upstream != nil, "Fetch.Upstream is for Edge Server, and this is "+server.Name)
 	if fetch.Upstream != nil {
 		// No document has this id, so this tests only the keyspace and the login.

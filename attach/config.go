@@ -11,7 +11,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
@@ -57,19 +58,19 @@ type Config struct {
 	// OnPartial is for a document of which only some files were copied. The default
 	// is Continue.
 	OnPartial OnPartial
-	// Tries is how often to try for a file that comes damaged, before its document is
+	// MaxAttempts is how often to try for a file that comes damaged, before its document is
 	// rejected, or with RetryMissing for one that is missing. The default is 3. The
 	// pipeline's Policy for StageAttachments covers all other failures.
-	Tries int
+	MaxAttempts int
 	// RetryStatuses of the store are taken as transient, beside 408, 425, 429 and most of 5xx.
 	RetryStatuses []int
 }
 
 // Fetch says how to download.
 type Fetch struct {
-	// Mode is by default FetchIndividual. The others are used where all of a
+	// Mode is by default attachsource.Individual. The others are used where all of a
 	// document's files are needed.
-	Mode couchflow.FetchMode
+	Mode attachsource.Mode
 	// PerDocument and Overall limit the files that are moved at once, by default to
 	// 5 and 20. Those over 8 MiB may be a fifth of Overall.
 	PerDocument, Overall int
@@ -91,6 +92,7 @@ type Fetch struct {
 // only if the store wants them whole, as HTTP does, or if Always is set; otherwise
 // they stream straight through.
 type Spool struct {
+	// Always makes files wait for every store, so that each is verified before its upload begins.
 	Always bool
 	// Dir is by default a folder in the system's temporary one.
 	Dir string
@@ -160,7 +162,7 @@ type OnMissing string
 const (
 	// SkipMissing records it in attachments_failed, and leaves the rest to [OnPartial].
 	SkipMissing OnMissing = "skip"
-	// RetryMissing does so after [Config.Tries] attempts, in case a cluster lags.
+	// RetryMissing does so after [Config.MaxAttempts] attempts, in case a cluster lags.
 	RetryMissing OnMissing = "retry"
 	// FailMissing rejects the document.
 	FailMissing OnMissing = "fail"
@@ -191,10 +193,10 @@ var fieldName = regexp.MustCompile(`^[A-Za-z][\w-]*$`)
 // resolve checks c, fills in its defaults and returns its template.
 func (c *Config) resolve(mistakes *blobkit.Mistakes) *blobkey.Template {
 	c.Prefix, c.Field = cmp.Or(c.Prefix, "attachments"), cmp.Or(c.Field, "attachments_external")
-	c.UploadTimeout, c.Tries = cmp.Or(c.UploadTimeout, 5*time.Minute), cmp.Or(c.Tries, 3)
+	c.UploadTimeout, c.MaxAttempts = cmp.Or(c.UploadTimeout, 5*time.Minute), cmp.Or(c.MaxAttempts, 3)
 	c.RetryStatuses = slices.Clone(c.RetryStatuses)
 	mistakes.If(c.Source == nil, "there is no Source")
-	mistakes.If(c.UploadTimeout < 0 || c.Tries < 0, "UploadTimeout and Tries cannot be negative")
+	mistakes.If(c.UploadTimeout < 0 || c.MaxAttempts < 0, "UploadTimeout and MaxAttempts cannot be negative")
 	mistakes.If(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field must be a name of letters, digits, _ and - that starts with a letter, and not "+failuresField)
 	mistakes.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 	choose(mistakes, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
@@ -226,7 +228,7 @@ func hasDigest(key *blobkey.Template) bool { return key.Has("digest", "digest_he
 
 func (f *Fetch) resolve(mistakes *blobkit.Mistakes) {
 	f.PerDocument, f.Overall, f.Timeout = cmp.Or(f.PerDocument, 5), cmp.Or(f.Overall, 20), cmp.Or(f.Timeout, 2*time.Minute)
-	choose(mistakes, "Fetch.Mode", &f.Mode, couchflow.FetchIndividual, couchflow.FetchBulk, couchflow.FetchMultipart)
+	choose(mistakes, "Fetch.Mode", &f.Mode, attachsource.Individual, attachsource.Bulk, attachsource.Multipart)
 	mistakes.If(f.PerDocument < 0 || f.Overall < 0 || f.Timeout < 0, "the limits of Fetch cannot be negative")
 	mistakes.If(f.EdgeBlobs && f.Upstream != nil, "choose either Fetch.EdgeBlobs or Fetch.Upstream")
 }
@@ -246,7 +248,7 @@ func (w *WriteBack) resolve(mistakes *blobkit.Mistakes, source Source) {
 	mistakes.If(w.Deletes == "" && w.has(DeleteDoc, SetTTL),
 		"delete_doc and set_ttl come back through the feed as deletes, which would erase the sink's copy too; set WriteBack.Deletes to IgnoreDeletes or DeliverDeletes")
 	choose(mistakes, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
-	_, writes := source.(Writer)
+	_, writes := unwrap.As[Writer](source)
 	mistakes.If(len(w.Actions) > 0 && source != nil && !writes, "WriteBack.Actions need a Source that is a Writer")
 	mistakes.If(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL needs the action set_ttl")
 	mistakes.If(w.Admin != nil && !w.has(Purge), "WriteBack.Admin needs the action purge")
@@ -254,7 +256,7 @@ func (w *WriteBack) resolve(mistakes *blobkit.Mistakes, source Source) {
 	w.TTL, w.ConflictRetries = cmp.Or(w.TTL, 24*time.Hour), cmp.Or(w.ConflictRetries, 3)
 	mistakes.If(w.TTL < time.Second, "WriteBack.TTL must be at least a second")
 	if w.Admin == nil && w.has(Purge) {
-		w.Admin, _ = source.(Admin)
+		w.Admin, _ = unwrap.As[Admin](source)
 		mistakes.If(w.Admin == nil, "the action purge needs WriteBack.Admin")
 	}
 }

@@ -43,8 +43,8 @@ func TestMistakesAreNamed(t *testing.T) {
 		_, err := attach.New(cfg)
 		require.ErrorContains(t, err, want)
 	}
-	_, err := attach.New(attach.Config{Tries: -1})
-	require.Regexp(t, `(?s)^attach: there is no Source.*Tries`, err)
+	_, err := attach.New(attach.Config{MaxAttempts: -1})
+	require.Regexp(t, `(?s)^attach: there is no Source.*MaxAttempts`, err)
 }
 
 func TestDryRunReportsAndWritesNothing(t *testing.T) {

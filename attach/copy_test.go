@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -24,7 +26,7 @@ import (
 	"github.com/couchflow/couchflow/process"
 )
 
-var modes = []couchflow.FetchMode{couchflow.FetchIndividual, couchflow.FetchBulk, couchflow.FetchMultipart}
+var modes = []attachsource.Mode{attachsource.Individual, attachsource.Bulk, attachsource.Multipart}
 
 // again makes the next run copy everything anew.
 func (r *rig) again() {
@@ -49,7 +51,7 @@ func TestEachModeGivesTheBytesThatWereUploaded(t *testing.T) {
 				require.NoError(t, r.run())
 				require.Equal(t, want, r.linked(r.delivered("doc")), mode)
 				requests := []int64{singly.Swap(0), inBulk.Swap(0)}
-				require.Equal(t, map[bool][]int64{true: {10, 0}, false: {0, 1}}[mode == couchflow.FetchIndividual], requests, mode)
+				require.Equal(t, map[bool][]int64{true: {10, 0}, false: {0, 1}}[mode == attachsource.Individual], requests, mode)
 			}
 		}
 		r.counted(map[string]int{"downloaded": 60, "uploaded": 60, "download_errors": 0, "detected": 6, "download_time_seconds_count": 60, "upload_time_seconds_count": 60})
@@ -114,7 +116,7 @@ func TestOddIDsAndNamesStayApartAndInTheirFolder(t *testing.T) {
 				require.Equal(t, contents, r.linked(r.delivered(id)), "%s of %q", r.cfg.Fetch.Mode, id)
 			}
 			require.Len(t, r.objects(), 3*len(odd))
-			if r.cfg.Fetch.Mode == couchflow.FetchIndividual {
+			if r.cfg.Fetch.Mode == attachsource.Individual {
 				require.LessOrEqual(t, inBulk.Load(), int64(2), "only Sync Gateway's /a needs a second way")
 			}
 		}
@@ -196,7 +198,7 @@ func TestFilters(t *testing.T) {
 			r := onFake(t)
 			r.db.Put("doc", with(all))
 			downloads := r.countRequests(`/doc/|attachments=true`)
-			r.cfg.Filter, r.cfg.Fetch.Mode = tt.filter, couchflow.FetchBulk
+			r.cfg.Filter, r.cfg.Fetch.Mode = tt.filter, attachsource.Bulk
 			require.NoError(t, r.run())
 			require.Equal(t, tt.want, names(r.delivered("doc").Get("attachments_external")))
 			require.EqualValues(t, len(tt.want), downloads.Load(), "what is left out is not downloaded")
@@ -303,7 +305,7 @@ func TestUnverifiedCopyDoesNotLetTheSourceLoseItsOwn(t *testing.T) {
 }
 
 func TestFailuresOfTheStoreFollowThePolicy(t *testing.T) {
-	unavailable, conflict := &blob.Error{Reason: blob.ServerError, Status: 503, Err: errors.New("503")}, &blob.Error{Reason: blob.ClientError, Status: 409, Err: errors.New("409")}
+	unavailable, conflict := &blob.Error{Reason: blob.ReasonServerError, Status: 503, Err: errors.New("503")}, &blob.Error{Reason: blob.ReasonClientError, Status: 409, Err: errors.New("409")}
 	for name, tt := range map[string]struct {
 		err      error
 		statuses []int

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
@@ -63,8 +65,8 @@ type steppedSource struct {
 }
 
 // ReadAttachments stops in the second part of a large upload.
-func (s steppedSource) ReadAttachments(ctx context.Context, q couchflow.AttachmentQuery, found func(couchflow.AttachmentContent) error) error {
-	return s.Source.ReadAttachments(ctx, q, func(c couchflow.AttachmentContent) error {
+func (s steppedSource) ReadAttachments(ctx context.Context, q attachsource.Query, found func(attachsource.Content) error) error {
+	return s.Source.ReadAttachments(ctx, q, func(c attachsource.Content) error {
 		if c.Name == "large" {
 			c.Body = io.MultiReader(io.LimitReader(c.Body, 17<<19), midway(s.worker), c.Body)
 		}
@@ -80,11 +82,11 @@ func (m midway) Read([]byte) (int, error) {
 	return 0, io.EOF
 }
 
-func (s steppedSource) WriteDocument(ctx context.Context, next couchflow.Revision) error {
+func (s steppedSource) WriteDocument(ctx context.Context, next attachsource.Revision) error {
 	return s.around("the write-back", func() error { return s.Source.WriteDocument(ctx, next) })
 }
 
-func (s steppedSource) Purge(ctx context.Context, current couchflow.Revision) error {
+func (s steppedSource) Purge(ctx context.Context, current attachsource.Revision) error {
 	return s.around("the write-back", func() error { return s.Source.Purge(ctx, current) })
 }
 

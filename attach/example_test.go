@@ -15,7 +15,7 @@ import (
 )
 
 func Example() {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	_, attachErr := server.DB("sites").Attach("site:1", "roof.png", "image/png", strings.NewReader("pixels"), 6)
 	folder, folderErr := os.MkdirTemp("", "photos")

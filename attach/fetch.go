@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/semaphore"
+	"github.com/couchflow/couchflow/attach/attachsource"
 
-	"github.com/couchflow/couchflow"
+	"golang.org/x/sync/semaphore"
 )
 
 // turns limit the files that are moved at once. Large ones get only a share, which
@@ -41,7 +41,7 @@ func (t turns) take(ctx context.Context, files []*file, work func() error) error
 func (j *job) fetchAll(ctx context.Context) {
 	j.each(only(j.doc.files, pending), func(f *file) error { return j.copyIfAtHand(ctx, f) })
 	wanted := only(j.doc.files, pending)
-	if j.cfg.Fetch.Mode != couchflow.FetchIndividual && len(wanted) > 0 && j.wantsAllStubs() {
+	if j.cfg.Fetch.Mode != attachsource.Individual && len(wanted) > 0 && j.wantsAllStubs() {
 		if err := j.download(ctx, j.doc.rev, j.cfg.Fetch.Mode, wanted); err != nil {
 			failAll(wanted, err)
 		}
@@ -66,8 +66,8 @@ func (j *job) wantsAllStubs() bool {
 // copyIfAtHand settles a file that needs no download.
 func (j *job) copyIfAtHand(ctx context.Context, f *file) error {
 	if f.inline != nil {
-		content := func() couchflow.AttachmentContent {
-			return couchflow.AttachmentContent{Body: bytes.NewReader(f.inline), Gzipped: f.inlineGzipped}
+		content := func() attachsource.Content {
+			return attachsource.Content{Body: bytes.NewReader(f.inline), Gzipped: f.inlineGzipped}
 		}
 		size, err := io.Copy(io.Discard, j.verify(f, content()))
 		if err == nil {
@@ -85,18 +85,18 @@ func (j *job) copyIfAtHand(ctx context.Context, f *file) error {
 }
 
 func (j *job) downloadEach(ctx context.Context, rev string, files []*file) {
-	j.each(files, func(f *file) error { return j.download(ctx, rev, couchflow.FetchIndividual, []*file{f}) })
+	j.each(files, func(f *file) error { return j.download(ctx, rev, attachsource.Individual, []*file{f}) })
 }
 
 // download copies the files that the revision has, and leaves the others pending.
-func (j *job) download(ctx context.Context, rev string, mode couchflow.FetchMode, files []*file) error {
-	query := couchflow.AttachmentQuery{ID: j.change.ID, Rev: rev, Mode: mode, Timeout: j.cfg.Fetch.Timeout}
+func (j *job) download(ctx context.Context, rev string, mode attachsource.Mode, files []*file) error {
+	query := attachsource.Query{ID: j.change.ID, Rev: rev, Mode: mode, Timeout: j.cfg.Fetch.Timeout}
 	for _, f := range files {
 		query.Names = append(query.Names, f.Name)
 	}
 	return j.turns.take(ctx, files, func() error {
 		began := time.Now()
-		err := cmp.Or(j.cfg.Fetch.Upstream, j.cfg.Source).ReadAttachments(ctx, query, func(content couchflow.AttachmentContent) error {
+		err := cmp.Or(j.cfg.Fetch.Upstream, j.cfg.Source).ReadAttachments(ctx, query, func(content attachsource.Content) error {
 			i := slices.Index(query.Names, content.Name)
 			if i < 0 {
 				return nil

@@ -22,7 +22,7 @@ import (
 	"github.com/couchflow/couchflow/internal/testenv"
 )
 
-var errDenied = &blob.Error{Reason: blob.AccessDenied, Err: errors.New("403")}
+var errDenied = &blob.Error{Reason: blob.ReasonAccessDenied, Err: errors.New("403")}
 
 func TestChangeThatComesAgainAfterItsPurgeIsSkipped(t *testing.T) {
 	r := onFake(t)

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
@@ -46,7 +48,7 @@ type job struct {
 	*Handler
 	change  couchflow.Change
 	doc     *document
-	server  couchflow.ServerFeatures
+	server  attachsource.Features
 	dryRun  bool
 	tried   *tries
 	isRetry bool
@@ -183,11 +185,11 @@ func (j *job) verdict(ctx context.Context) (gravest error) {
 // judge returns nil if a file that was not copied is forgiven.
 func (j *job) judge(f *file) error {
 	switch {
-	case f.state == missing && j.cfg.OnMissing == RetryMissing && j.tried.missing < j.cfg.Tries:
+	case f.state == missing && j.cfg.OnMissing == RetryMissing && j.tried.missing < j.cfg.MaxAttempts:
 		return couchflow.Transient(errMissing)
 	case f.state == missing && (j.cfg.OnMissing == FailMissing || j.cfg.OnPartial != Continue):
 		return couchflow.Reject(errMissing)
-	case errors.Is(f.err, errDamaged) && j.tried.damaged >= j.cfg.Tries:
+	case errors.Is(f.err, errDamaged) && j.tried.damaged >= j.cfg.MaxAttempts:
 		return couchflow.Reject(f.err)
 	}
 	return f.err

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -46,13 +48,13 @@ func (s *stuck) Next(ctx context.Context) (page couchflow.Page, _ error) {
 	return page, ctx.Err()
 }
 
-func (s *stuck) Features(context.Context) (couchflow.ServerFeatures, error) {
-	return couchflow.ServerFeatures{}, nil
+func (s *stuck) Features(context.Context) (attachsource.Features, error) {
+	return attachsource.Features{}, nil
 }
 
-func (s *stuck) ReadAttachments(ctx context.Context, q couchflow.AttachmentQuery, found func(couchflow.AttachmentContent) error) error {
+func (s *stuck) ReadAttachments(ctx context.Context, q attachsource.Query, found func(attachsource.Content) error) error {
 	if !strings.HasPrefix(q.Names[0], "slow") {
-		return found(couchflow.AttachmentContent{Name: q.Names[0], Body: strings.NewReader("x")})
+		return found(attachsource.Content{Name: q.Names[0], Body: strings.NewReader("x")})
 	}
 	s.waiting.Add(1)
 	<-ctx.Done()

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -122,7 +124,7 @@ func TestEdgeServer(t *testing.T) {
 		r.settle()
 		require.False(t, r.doc("doc").Exists())
 
-		r.cfg.Fetch.Mode = couchflow.FetchBulk
+		r.cfg.Fetch.Mode = attachsource.Bulk
 		require.ErrorContains(t, r.run(), "Edge Server has no bulk fetch")
 		r.act(attach.Purge)
 		require.ErrorContains(t, r.run(), "Edge Server cannot purge")

@@ -4,13 +4,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // A plan is what a write-back does to one revision: one write, a purge, or nothing.
 type plan struct {
-	write couchflow.Revision // Its Doc is nil if there is none.
+	write attachsource.Revision // Its Doc is nil if there is none.
 	purge bool
 	// stale are the copies of files that the revision neither has nor links to.
 	stale []*file
@@ -21,7 +22,7 @@ type plan struct {
 func (p plan) isEmpty() bool { return p.write.Doc == nil && !p.purge }
 
 // plan decides, without any I/O, what may be done to d, the body of current.
-func (w *writeBack) plan(current couchflow.Revision, d *document) (p plan, _ error) {
+func (w *writeBack) plan(current attachsource.Revision, d *document) (p plan, _ error) {
 	actions, listed := w.cfg.WriteBack, byIdentity(d.files)
 	var files []*file // ours that d still has
 	for _, f := range w.files {
@@ -50,7 +51,7 @@ func (w *writeBack) plan(current couchflow.Revision, d *document) (p plan, _ err
 		return p, nil
 	}
 
-	body, next := d.text, couchflow.Revision{Expires: current.Expires}
+	body, next := d.text, attachsource.Revision{Expires: current.Expires}
 	deletes := isWhole && actions.has(DeleteDoc)
 	expires := isWhole && !deletes && actions.has(SetTTL) && w.needsExpiry(current, d)
 	removes := len(removable) > 0 && actions.has(DeleteAttachments)
@@ -79,7 +80,7 @@ func (w *writeBack) plan(current couchflow.Revision, d *document) (p plan, _ err
 }
 
 // needsExpiry never postpones one. Not every server shows it, so our link does too.
-func (w *writeBack) needsExpiry(current couchflow.Revision, d *document) bool {
+func (w *writeBack) needsExpiry(current attachsource.Revision, d *document) bool {
 	if own, isOwn := d.ownWrite(); isOwn && own.SourceExpiresAt != "" {
 		return false
 	}

@@ -15,6 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow"
@@ -169,7 +171,7 @@ func (s *slot) fill(download *verifier) (size int64, err error) {
 }
 
 // reopen reads through verify the file that an earlier attempt left, and returns its size.
-func (s *slot) reopen(verify func(couchflow.AttachmentContent) io.Reader) (size int64, err error) {
+func (s *slot) reopen(verify func(attachsource.Content) io.Reader) (size int64, err error) {
 	for _, s.gzipped = range []bool{false, true} {
 		if s.file, err = os.Open(s.spool.path(s.name, s.gzipped)); err == nil {
 			return io.Copy(io.Discard, verify(s.content()))
@@ -178,6 +180,6 @@ func (s *slot) reopen(verify func(couchflow.AttachmentContent) io.Reader) (size 
 	return 0, err
 }
 
-func (s *slot) content() couchflow.AttachmentContent {
-	return couchflow.AttachmentContent{Body: io.NewSectionReader(s.file, 0, math.MaxInt64), Gzipped: s.gzipped}
+func (s *slot) content() attachsource.Content {
+	return attachsource.Content{Body: io.NewSectionReader(s.file, 0, math.MaxInt64), Gzipped: s.gzipped}
 }

@@ -150,7 +150,7 @@ func (h *Handler) stat(ctx context.Context, key string) (info blob.Info, _ error
 
 // cannotAsk is true for an account that may only write, or a server without HEAD.
 func cannotAsk(err error) bool {
-	return blobkit.ReasonOf(err) == blob.AccessDenied || blobkit.ReasonOf(err) == blob.ClientError
+	return blobkit.ReasonOf(err) == blob.ReasonAccessDenied || blobkit.ReasonOf(err) == blob.ReasonClientError
 }
 
 // The values of Handler.sight.

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
@@ -17,7 +19,7 @@ import (
 )
 
 // receive takes one file from the server to the store.
-func (j *job) receive(ctx context.Context, f *file, content couchflow.AttachmentContent, began time.Time) error {
+func (j *job) receive(ctx context.Context, f *file, content attachsource.Content, began time.Time) error {
 	download := j.verify(f, content)
 	download.ended = func(err error) { countDownload(ctx, download.stored.n, began, err) }
 	switch {
@@ -38,7 +40,7 @@ func (j *job) receive(ctx context.Context, f *file, content couchflow.Attachment
 	if err != nil {
 		return err
 	}
-	return j.upload(ctx, f, j.verify(f, couchflow.AttachmentContent{Body: &held, Gzipped: content.Gzipped}), size)
+	return j.upload(ctx, f, j.verify(f, attachsource.Content{Body: &held, Gzipped: content.Gzipped}), size)
 }
 
 // roomFor allows for gzip, which makes some files a little larger.
@@ -66,7 +68,7 @@ func (j *job) uploadFromSpool(ctx context.Context, f *file, download *verifier) 
 		if size, err = slot.fill(download); err != nil {
 			return err
 		}
-	} else if size, err = slot.reopen(func(c couchflow.AttachmentContent) io.Reader { return j.verify(f, c) }); err != nil {
+	} else if size, err = slot.reopen(func(c attachsource.Content) io.Reader { return j.verify(f, c) }); err != nil {
 		return nil // It is downloaded anew.
 	}
 	err = j.upload(ctx, f, j.verify(f, slot.content()), size)

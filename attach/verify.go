@@ -13,7 +13,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 )
 
 var (
@@ -75,7 +75,7 @@ type verifier struct {
 	ended func(error)
 }
 
-func (j *job) verify(f *file, content couchflow.AttachmentContent) *verifier {
+func (j *job) verify(f *file, content attachsource.Content) *verifier {
 	newMeter := func(from io.Reader) *meter {
 		if j.cfg.Fetch.SkipDigest {
 			return &meter{from: from}

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+	"github.com/couchflow/couchflow/internal/unwrap"
+
 	"github.com/couchflow/couchflow"
 )
 
@@ -28,7 +31,7 @@ func (j *job) prepareWriteBack() (func(context.Context) error, error) {
 	for _, f := range w.files {
 		f.inline = nil
 	}
-	p, err := w.plan(couchflow.Revision{}, j.doc)
+	p, err := w.plan(attachsource.Revision{}, j.doc)
 	if _, isOwn := j.doc.ownWrite(); err != nil || p.isEmpty() && (isOwn || p.held == "") {
 		return nil, err
 	}
@@ -38,7 +41,7 @@ func (j *job) prepareWriteBack() (func(context.Context) error, error) {
 func (w *writeBack) run(ctx context.Context) error {
 	err := w.attempt(ctx)
 	for range w.cfg.WriteBack.ConflictRetries {
-		if !errors.Is(err, couchflow.ErrConflict) {
+		if !errors.Is(err, attachsource.ErrConflict) {
 			break
 		}
 		count(ctx, conflictRetries, 1)
@@ -70,10 +73,11 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	case p.purge:
 		err = w.cfg.WriteBack.Admin.Purge(ctx, current)
 	case p.write.Doc != nil:
-		err = w.cfg.Source.(Writer).WriteDocument(ctx, p.write) // New has checked.
+		writer, _ := unwrap.As[Writer](w.cfg.Source) // New has checked.
+		err = writer.WriteDocument(ctx, p.write)
 	}
 	if err != nil {
-		w.mayHaveDeleted = w.mayHaveDeleted || w.cfg.WriteBack.has(DeleteDoc, Purge) && !errors.Is(err, couchflow.ErrConflict)
+		w.mayHaveDeleted = w.mayHaveDeleted || w.cfg.WriteBack.has(DeleteDoc, Purge) && !errors.Is(err, attachsource.ErrConflict)
 		return err
 	}
 	if p.isEmpty() {

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
@@ -87,7 +89,7 @@ func TestOnlyCopiedFilesAreRemovedAndEachLeavesALink(t *testing.T) {
 }
 
 func TestLinksProveNothing(t *testing.T) {
-	for name, statErr := range map[string]error{"to a store that can be asked": nil, "to one that cannot": &blob.Error{Reason: blob.ClientError, Err: errors.New("405")}} {
+	for name, statErr := range map[string]error{"to a store that can be asked": nil, "to one that cannot": &blob.Error{Reason: blob.ReasonClientError, Err: errors.New("405")}} {
 		t.Run(name, func(t *testing.T) {
 			r := onFake(t)
 			r.cfg.Key, r.store.statErr = "{doc_id}/{digest_hex}", statErr
@@ -233,7 +235,7 @@ func TestConflictRetriesRunOut(t *testing.T) {
 			r.touch("doc")
 			server.ServeHTTP(w, req)
 		})
-		require.ErrorIs(t, r.run(), couchflow.ErrConflict)
+		require.ErrorIs(t, r.run(), attachsource.ErrConflict)
 		r.counted(map[string]int{"conflict_retries": writes - 1, "post_process_errors": 1})
 	}
 }
@@ -265,7 +267,7 @@ func TestVanishedDocumentIsNotBroughtBack(t *testing.T) {
 
 		r.db.Put("purged", with(files{"a": "2"}))
 		r.once(func() {
-			require.NoError(t, r.source(r.db.AdminURL).Purge(t.Context(), couchflow.Revision{Doc: []byte(r.doc("purged").Raw)}))
+			require.NoError(t, r.source(r.db.AdminURL).Purge(t.Context(), attachsource.Revision{Doc: []byte(r.doc("purged").Raw)}))
 		})
 		r.settle()
 		require.Empty(t, r.db.Docs())

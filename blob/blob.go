@@ -11,7 +11,7 @@ import (
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline. It may also be a [Signer], a [WholeBodyStore], a
-// couchflow.Checker, and have a method Provider() string that names it in metrics.
+// [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
@@ -33,12 +33,14 @@ type Store interface {
 
 // A Signer is a [Store] that can let anyone read an object for a while.
 type Signer interface {
+	// SignedURL does not look whether the object exists.
 	SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error)
 }
 
 // A WholeBodyStore is a [Store] that may want each body verified, and its size
 // known, before Put. Attachments then wait in a spool.
 type WholeBodyStore interface {
+	// WantsWholeBodies is asked once.
 	WantsWholeBodies() bool
 }
 
@@ -58,8 +60,15 @@ type Object struct {
 
 // Info describes a stored object, as far as its store keeps these.
 type Info struct {
+	// Size is -1 if the store does not say.
 	Size        int64
 	ContentType string
 	// Metadata has its names in lower case.
 	Metadata map[string]string
+}
+
+// A NamedStore is a [Store] that names its kind in metrics.
+type NamedStore interface {
+	// Provider is such as "s3".
+	Provider() string
 }

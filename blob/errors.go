@@ -11,17 +11,16 @@ var ErrNotFound = errors.New("no such object")
 // A Reason says why a store failed. It is the class label of cloud_errors_total.
 type Reason string
 
-// The reasons. RateLimit, ServerError and Connection are transient. The others
+// The reasons. A rate limit, a server's error and a lost connection are transient. The others
 // are fatal, unless a store marks one that is about one object with couchflow.Reject.
 const (
-	Auth         Reason = "auth"
-	AccessDenied Reason = "access_denied"
-	// NotFound is about the bucket.
-	NotFound    Reason = "not_found"
-	RateLimit   Reason = "rate_limit"
-	ServerError Reason = "server_error"
-	Connection  Reason = "connection"
-	ClientError Reason = "client_error"
+	ReasonAuth         Reason = "auth"
+	ReasonAccessDenied Reason = "access_denied"
+	ReasonNoBucket     Reason = "not_found"
+	ReasonRateLimit    Reason = "rate_limit"
+	ReasonServerError  Reason = "server_error"
+	ReasonConnection   Reason = "connection"
+	ReasonClientError  Reason = "client_error"
 )
 
 // An Error is a failure of a store. Find it with [errors.As].

@@ -63,7 +63,7 @@ func TestJobIsACopyUntilItIsRefreshed(t *testing.T) {
 	r.api.OK("DELETE /api/outputs_http/out")
 	r.api.Call(404, "DELETE /api/outputs_http/out")
 	r.api.Call(404, "POST /api/jobs/"+id+"/refresh-output")
-	require.Equal(t, jobs.StatusRunning, r.status(id))
+	require.Equal(t, jobs.StateRunning, r.status(id))
 }
 
 func TestListIsReplacedWholeOrNotAtAll(t *testing.T) {
@@ -171,5 +171,5 @@ func TestCheckNamesEachFailureAndWritesNothing(t *testing.T) {
 	reply := r.api.OK("POST /api/jobs/" + id + "/test")
 	require.Equal(t, `["failed",["source","sink"]]`, reply.Get("[status,failures.#.stage]").Raw)
 	require.NotContains(t, reply.Raw, "hunter2")
-	require.Equal(t, jobs.StatusIdle, r.status(id))
+	require.Equal(t, jobs.StateIdle, r.status(id))
 }

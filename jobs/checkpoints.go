@@ -55,7 +55,7 @@ func (m *Manager) moveCheckpoint(c *call, j *job, position string) (any, error) 
 	}
 	defer j.turn.Unlock()
 	s := m.overview(j)
-	if s.Status == StatusRunning || !s.RestartAt.IsZero() {
+	if s.State == StateRunning || !s.RestartAt.IsZero() {
 		return nil, isRunning
 	}
 	store, old, err := m.loadCheckpoint(c, s.def)

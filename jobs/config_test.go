@@ -50,7 +50,7 @@ func TestShapesAndTheirIDs(t *testing.T) {
 		f, err := r.load(text)
 		require.NoError(t, err, text)
 		require.Equal(t, want, f.Jobs)
-		require.Equal(t, filepath.Join(r.dir, "couchflow.db"), f.State)
+		require.Equal(t, filepath.Join(r.dir, "couchflow.db"), f.StateURL)
 	}
 }
 
@@ -126,7 +126,7 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 	for _, saved := range []string{text, "\ufeff" + text, strings.ReplaceAll(text, "\n", "\r\n"), utf16LE} {
 		f, err := r.load(saved)
 		require.NoError(t, err)
-		require.Equal(t, "[é ${PORT}] 127.0.0.1:9191", fmt.Sprint(f.Jobs, " ", f.Metrics))
+		require.Equal(t, "[é ${PORT}] 127.0.0.1:9191", fmt.Sprint(f.Jobs, " ", f.MetricsAddress))
 	}
 	for saved, want := range map[string]string{"": "the file is empty", "{\n\"a\": \"\xe9\"}": "config.json:2: the text is not UTF-8", "{\n\n": "not valid JSON", "3": "must be an object"} {
 		_, err := r.load(saved)
@@ -176,8 +176,8 @@ func TestFailuresFollowTheKeys(t *testing.T) {
 			r.db.Fill("doc", 1)
 			h.always(tt.status)
 			_ = r.catchUp(`{` + gateway + `"retry":{"backoff_base_seconds":0},"output":{"target_url":"` + h.URL + `"` + tt.keys + `}}`)
-			s := r.States()[0]
-			require.Equal(t, tt.outcome, fmt.Sprint(s.Status, " ", s.Pipeline.Counts.DeadLettered, " ", s.Pipeline.Counts.Skipped))
+			s := r.Statuses()[0]
+			require.Equal(t, tt.outcome, fmt.Sprint(s.State, " ", s.Pipeline.Counts.DeadLettered, " ", s.Pipeline.Counts.Skipped))
 			require.Len(t, h.seen(), tt.requests)
 		})
 	}

@@ -115,7 +115,7 @@ type command struct{ starts, onlyIfNotRunning, kills bool }
 func (m *Manager) control(ctx context.Context, id string, c command) error {
 	unread := m.catchUpSoon(ctx)
 	j, _, err := m.find(id)
-	isRunning := err == nil && m.overview(j).Status == StatusRunning
+	isRunning := err == nil && m.overview(j).State == StateRunning
 	var isChange bool
 	m.reading.RLock()
 	m.update(func() {

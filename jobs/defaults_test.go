@@ -1,10 +1,15 @@
 package jobs_test
 
 import (
+	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testserver"
 )
 
 func TestAMappingOrSelectorIsInheritedWholeOrNotAtAll(t *testing.T) {
@@ -39,7 +44,7 @@ func TestAnEmptyHostIsLoopback(t *testing.T) {
 	t.Setenv("EMPTY", "")
 	f, err := newRig(t).load(`{"metrics":{"enabled":true,"host":""},"admin_ui":{"enabled":true,"host":"${EMPTY}"}}`)
 	require.NoError(t, err)
-	require.Equal(t, []string{"127.0.0.1:9090", "127.0.0.1:8080"}, []string{f.Metrics, f.AdminUI})
+	require.Equal(t, []string{"127.0.0.1:9090", "127.0.0.1:8080"}, []string{f.MetricsAddress, f.AdminAddress})
 }
 
 func TestAttachmentsReuseAnOutputBlockThatIsNotTheMode(t *testing.T) {
@@ -81,4 +86,56 @@ func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 		_, err := newRig(t).load(`{` + text + `}`)
 		require.ErrorContains(t, err, want, text)
 	}
+}
+
+func TestSSLRefusesAServerWithoutACertificateToTrust(t *testing.T) {
+	for mode, server := range map[string]testserver.Kind{"postgres": testserver.PostgreSQL, "mysql": testserver.MySQL} {
+		r, address := newRig(t), testenv.EmptyDatabase(t, testenv.Shared(t, server))
+		const file = `{"gateway":{"url":"SOURCE"},"output":{"mode":%q,"url":%q,"ssl":%t}}`
+		r.apply(fmt.Sprintf(file, mode, address, false))
+		require.NoError(t, r.Check(t.Context()))
+		r.apply(fmt.Sprintf(file, mode, address, true))
+		require.Regexp(t, "(?i)tls|certificate", r.Check(t.Context()), mode)
+	}
+}
+
+func TestCheckpointKeysDecideWhatIsReadAgain(t *testing.T) {
+	r := newRig(t)
+	r.db.Put("a", `"n":1`)
+	for _, step := range []struct {
+		keys  string
+		reads bool
+	}{
+		{`"store":"source"`, true}, {`"store":"source"`, false}, {`"store":"source","client_id":"new"`, true},
+		{`"store":"state"`, true}, {`"store":"state"`, false}, {`"enabled":false`, true}, {`"enabled":false`, true},
+	} {
+		before := len(r.stdout.String())
+		require.NoError(t, r.open().catchUp(`{"name":"job","gateway":{"url":"SOURCE"},"output":{"mode":"stdout"},"checkpoint":{`+step.keys+`}}`))
+		require.Equal(t, step.reads, len(r.stdout.String()) > before, step.keys)
+	}
+	r.db.Must(http.MethodGet, "/_local/couchflow-job", "")
+}
+
+func TestIgnoreRemoveKeepsWhatGoesOutOfView(t *testing.T) {
+	for _, ignores := range []bool{false, true} {
+		r := newRig(t)
+		r.db = testenv.FakeGateway(t).NewDatabase(t, "")
+		r.db.Grant("north")
+		file := fmt.Sprintf(`{"gateway":{"url":"SOURCE"},"changes_feed":{"channels":["north"]},"output":{"mode":"stdout"},"processing":{"ignore_remove":%t}}`, ignores)
+		for _, channel := range []string{"north", "south"} {
+			r.db.Put("a", `"channels":["`+channel+`"]`)
+			require.NoError(t, r.catchUp(file))
+		}
+		require.Equal(t, !ignores, strings.Contains(r.stdout.String(), `"op":"remove"`))
+	}
+}
+
+func TestEveryKeyThatOnlyTunedThePythonWorkerIsForgiven(t *testing.T) {
+	keys := []string{
+		"threads", "couchbase_lite", "collect", "throttle_feed", "continuous_catchup_limit", "flood_threshold",
+		"optimize_initial_sync", "every_n_docs", "log_response_times", "health_check", "dlq_inflight_on_shutdown",
+	}
+	f, err := newRig(t).load(`{"gateway":{"url":"SOURCE"},"output":{"mode":"stdout"},"` + strings.Join(keys, `":1,"`) + `":1}`)
+	require.NoError(t, err)
+	require.Equal(t, []string{"ignored, since they only tuned the Python worker: " + strings.Join(keys, ", ")}, f.Warnings)
 }

@@ -184,7 +184,7 @@ func (m *Manager) updateJob(c *call) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if before.Status == StatusError || before.Status == StatusRunning && (before.needsRestart || !before.def.runsAs(def)) || before.Enabled != def.enabled {
+	if before.State == StateError || before.State == StateRunning && (before.needsRestart || !before.def.runsAs(def)) || before.Enabled != def.enabled {
 		err = m.settleEverywhere(c.Context(), order{Job: id, Restart: true})
 	}
 	return saved(def), err
@@ -207,7 +207,7 @@ func (m *Manager) refresh(c *call, side string) (any, error) {
 		}
 		return m.copyEntry(c.Context(), stored, side, id, http.StatusNotFound)
 	})
-	if err == nil && before.Status == StatusError {
+	if err == nil && before.State == StateError {
 		err = m.settleEverywhere(c.Context(), order{Job: before.ID, Restart: true})
 	}
 	return reply, err
@@ -235,7 +235,7 @@ func (m *Manager) deleteJob(c *call) (any, error) {
 		err = m.drainAndForget(ctx, id, discards)
 	}
 	if err != nil {
-		if wasActive := before.Status == StatusRunning || before.Status == StatusError; wasActive && !errors.Is(err, ErrNotFound) {
+		if wasActive := before.State == StateRunning || before.State == StateError; wasActive && !errors.Is(err, ErrNotFound) {
 			_ = m.Restart(ctx, id) // Its state shows if that fails.
 		}
 		return nil, err

@@ -18,7 +18,7 @@ import (
 )
 
 func Example() {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	_, putErr := server.DB("orders").Put("order:1", `{"total": 19.95}`)
 	folder, folderErr := os.MkdirTemp("", "jobs")
@@ -39,6 +39,6 @@ func Example() {
 
 	err = manager.Add(jobs.Job{ID: "orders", Options: []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink)}})
 	err = errors.Join(err, manager.CatchUp(context.Background())) // A service calls Run.
-	fmt.Println(manager.States()[0].Pipeline.Counts.Written, err)
+	fmt.Println(manager.Statuses()[0].Pipeline.Counts.Written, err)
 	// Output: 1 <nil>
 }

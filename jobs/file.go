@@ -22,16 +22,17 @@ type File struct {
 	Jobs []string
 	// Warnings name the keys that have no effect.
 	Warnings []string
-	// State is the path of a SQLite file, or a postgres:// URL.
-	State string
+	// StateURL is the path of a SQLite file, or a postgres:// URL.
+	StateURL string
 	// Lease is for [Config].
 	Lease time.Duration
-	// Metrics and AdminUI are addresses to listen on, or empty if they are not enabled.
-	Metrics, AdminUI string
+	// MetricsAddress and AdminAddress are addresses to listen on, or empty if they are not enabled.
+	MetricsAddress, AdminAddress string
 	// Folder and MachineIdentity are for [Config].
 	Folder          string
 	MachineIdentity bool
-	LogLevel        slog.Level
+	// LogLevel is by default Info.
+	LogLevel slog.Level
 	// JSONLogs asks for logs as JSON, and not as text.
 	JSONLogs bool
 
@@ -66,7 +67,7 @@ func Parse(path string, data []byte, drivers []driver.Driver) (*File, error) {
 		return net.JoinHostPort(l.Host, strconv.Itoa(int(l.Port)))
 	}
 	f := &File{
-		Warnings: read.Warnings, State: read.State.URL, Lease: read.State.Lease, Metrics: address(read.Metrics), AdminUI: address(read.AdminUI),
+		Warnings: read.Warnings, StateURL: read.State.URL, Lease: read.State.Lease, MetricsAddress: address(read.Metrics), AdminAddress: address(read.AdminUI),
 		Folder: read.API.Folder, MachineIdentity: read.API.MachineIdentity, JSONLogs: read.Console.Format == "json", jobs: read.Jobs,
 		LogLevel: map[string]slog.Level{
 			"trace": slog.LevelDebug, "debug": slog.LevelDebug, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError, "critical": slog.LevelError,
@@ -99,7 +100,7 @@ func (m *Manager) Apply(f *File) error {
 		return fmt.Errorf("jobs: %w", err)
 	}
 	var removing sync.WaitGroup
-	for _, state := range m.States() {
+	for _, state := range m.Statuses() {
 		if !slices.ContainsFunc(f.jobs, func(kept *config.Job) bool { return kept.ID == state.ID }) {
 			if j, _, err := m.withdraw(state.ID, byConfig); err == nil {
 				removing.Go(func() { m.remove(j) })
@@ -122,7 +123,7 @@ func (m *Manager) defineAll(f *File) (changed []*job, _ error) {
 	}
 	for _, loaded := range f.jobs {
 		def := fromConfig(loaded, byConfig)
-		if j, old, err := m.find(def.id); err != nil || !old.runsAs(def) || m.snapshot(j).Status == StatusError {
+		if j, old, err := m.find(def.id); err != nil || !old.runsAs(def) || m.snapshot(j).State == StateError {
 			changed = append(changed, m.define(def))
 		}
 	}

@@ -2,20 +2,11 @@ package jobs
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/backoff"
-)
-
-// A job that a transient failure has halted waits from the first to the longest of
-// these. One that has run for longer than that starts from the first again.
-const (
-	firstRestartDelay   = time.Second
-	longestRestartDelay = time.Minute
 )
 
 // A job is a definition and what it is doing. Manager.mu guards its fields from def on.
@@ -31,7 +22,7 @@ type job struct {
 	def     *definition
 	removed bool
 	run     *run // the latest, or nil
-	status  Status
+	status  State
 	since   time.Time
 	err     error
 	// restartAt is set while it waits to be started again.
@@ -52,13 +43,13 @@ type run struct {
 	began time.Time
 }
 
-func (j *job) set(status Status, err error) {
+func (j *job) set(status State, err error) {
 	j.status, j.err, j.since, j.restartAt = status, err, time.Now(), time.Time{}
-	j.hasFailed.Store(status == StatusError && couchflow.ClassOf(err) != couchflow.ClassTransient)
+	j.hasFailed.Store(status == StateError && couchflow.ClassOf(err) != couchflow.ClassTransient)
 }
 
 // isActive is true until the run has drained, and while it waits for a restart.
-func (j *job) isActive() bool { return j.status == StatusRunning || !j.restartAt.IsZero() }
+func (j *job) isActive() bool { return j.status == StateRunning || !j.restartAt.IsZero() }
 
 // define gives a job its definition, or adds it. It neither stops nor starts it.
 func (m *Manager) define(def *definition) *job {
@@ -66,7 +57,7 @@ func (m *Manager) define(def *definition) *job {
 	defer m.mu.Unlock()
 	j := m.jobs[def.id]
 	if j == nil {
-		j = &job{status: StatusIdle, since: time.Now()}
+		j = &job{status: StateIdle, since: time.Now()}
 		m.jobs[def.id] = j
 	}
 	j.def = def
@@ -146,8 +137,8 @@ func (m *Manager) settle(j *job, restart bool) {
 			def, s = j.def, m.session
 			s.active++
 			s.runs.Add(1)
-		case j.status == StatusError || j.status == StatusIdle && j.due.toShowStopped:
-			j.set(StatusStopped, j.err)
+		case j.status == StateError || j.status == StateIdle && j.due.toShowStopped:
+			j.set(StateStopped, j.err)
 		}
 	})
 	if def != nil {
@@ -163,108 +154,4 @@ func (m *Manager) settleAll(jobs []*job, restart bool) {
 		settling.Go(func() { m.settle(j, restart) })
 	}
 	settling.Wait()
-}
-
-// launch ends the place in the session that settle has taken.
-func (m *Manager) launch(s *session, j *job, def *definition) {
-	end := func(status Status, err error) {
-		defer s.runs.Done()
-		m.update(func() {
-			j.set(status, err)
-			s.leave()
-		})
-	}
-	b, err := m.open(def)
-	m.watch(j, def)
-	if err != nil {
-		m.logger(def).ErrorContext(s.ctx, "the job cannot be started", "error", err)
-		end(StatusError, couchflow.Fatal(err))
-		return
-	}
-	if def.isShared && m.replica == nil {
-		m.logger(def).WarnContext(s.ctx, "the state is not in PostgreSQL, so dead letters are replayed only on request; with other workers, that could undo a later change")
-	}
-	ctx, stop := context.WithCancel(s.ctx)
-	r := &run{began: time.Now(), built: b, def: def, ctx: ctx, stop: stop, done: make(chan struct{})}
-	m.update(func() {
-		j.run, j.restarts = r, 0
-		j.set(StatusRunning, nil)
-	})
-	go func() {
-		defer close(r.done)
-		var sweeping sync.WaitGroup
-		sweeping.Go(func() { m.expireLetters(ctx, def) })
-		status, err := m.supervise(ctx, s, j, r)
-		stop()
-		sweeping.Wait()
-		if files := b.parts.Attachments; files != nil && def.config.DryRun {
-			m.logger(def).InfoContext(ctx, "the dry run's attachments", "report", files.Report().String())
-		}
-		if err := b.parts.Close(); err != nil {
-			m.logger(def).WarnContext(ctx, "a part of the job could not be closed", "error", err)
-		}
-		end(status, err)
-	}()
-}
-
-// supervise runs the pipeline until it is stopped, has caught up or fails for good.
-func (m *Manager) supervise(ctx context.Context, s *session, j *job, r *run) (Status, error) {
-	for failures := 1; ; failures++ {
-		began := time.Now()
-		err := m.runOnce(ctx, s, r)
-		if _, isHalt := errors.AsType[*couchflow.Error](err); !isHalt {
-			return StatusStopped, nil // The pipeline has logged a drain that timed out.
-		} else if ctx.Err() != nil {
-			return StatusStopped, err
-		} else if couchflow.ClassOf(err) != couchflow.ClassTransient {
-			return StatusError, err
-		}
-		if time.Since(began) > longestRestartDelay {
-			failures = 1
-		}
-		delay := backoff.Delay(failures, firstRestartDelay, longestRestartDelay)
-		m.logger(r.def).WarnContext(ctx, "the job will be restarted", "delay", delay.Round(time.Millisecond))
-		m.update(func() {
-			j.set(StatusError, err)
-			j.restartAt = j.since.Add(delay)
-		})
-		select {
-		case <-ctx.Done():
-			return StatusStopped, err
-		case <-time.After(delay):
-		}
-		m.recorder(r.def).Add(ctx, restarts, 1)
-		if !m.snapshot(j).def.runsAs(r.def) { // It was refreshed, and must be built anew.
-			m.update(func() { s.active++ })
-			s.runs.Go(func() {
-				m.settle(j, true)
-				m.update(s.leave)
-			})
-			<-ctx.Done()
-			return StatusStopped, err
-		}
-		m.update(func() {
-			j.restarts++
-			j.set(StatusRunning, nil)
-		})
-	}
-}
-
-func (m *Manager) runOnce(ctx context.Context, s *session, r *run) error {
-	work := r.Run
-	if s.untilCaughtUp {
-		work = r.CatchUp
-	}
-	if err := m.takePlaces(ctx, r.def); ctx.Err() != nil {
-		return ctx.Err()
-	} else if err != nil {
-		m.logger(r.def).ErrorContext(ctx, "the job cannot be started", "error", err)
-		return r.def.ofCheckpoint(err)
-	}
-	err := work(ctx)
-	reworded := r.def.reword(err)
-	if err != nil && reworded.Error() != err.Error() { // The pipeline has logged it in its own words.
-		m.logger(r.def).ErrorContext(ctx, "the config must be changed", "error", reworded)
-	}
-	return reworded
 }

@@ -158,7 +158,7 @@ func (m *Manager) Remove(id string) error {
 
 // Run reads the job documents from the DB, and runs every enabled job that was not
 // stopped, until ctx ends. It then drains them all, and returns nil. It fails only if it
-// cannot read the DB; a job's failure shows in its [State]. It may be called again.
+// cannot read the DB; a job's failure shows in its [Status]. It may be called again.
 func (m *Manager) Run(ctx context.Context) error { return m.execute(ctx, false) }
 
 // CatchUp is like [Manager.Run], but returns once each job has caught up, or has failed
@@ -214,10 +214,10 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 		j.unwatch()
 	}
 	if untilCaughtUp {
-		for _, state := range m.States() {
+		for _, state := range m.Statuses() {
 			var isHeld bool
 			m.update(func() { isHeld = state.Enabled && (m.offline || m.stopped[state.ID]) })
-			if state.Status == StatusError {
+			if state.State == StateError {
 				err = errors.Join(err, state.Err)
 			} else if isHeld {
 				err = errors.Join(err, fmt.Errorf("jobs: job %q has not caught up, since it was stopped or taken offline through the API", state.Name))

@@ -168,7 +168,7 @@ func (m *Manager) retryLetter(c *call) (any, error) {
 var errJobNotRunning = refuse(http.StatusConflict, "not_running", "the job is not running, is a dry run, or halted during the replay; it replays its dead letters when it starts")
 
 func replay(ctx context.Context, s snapshot, keys ...couchflow.DocKey) (couchflow.ReplayResult, error) {
-	if s.Status != StatusRunning || s.run.def.config != nil && s.run.def.config.DryRun {
+	if s.State != StateRunning || s.run.def.config != nil && s.run.def.config.DryRun {
 		return couchflow.ReplayResult{}, errJobNotRunning
 	}
 	// The pipeline of a job that was started just now may be a moment behind.

@@ -173,7 +173,7 @@ func TestApplyDisturbsOnlyWhatChanged(t *testing.T) {
 	f, err := r.load(file(`{"name":"code"}`))
 	require.NoError(t, err)
 	require.ErrorContains(t, r.Apply(f), `a job that is managed by code already has the name or id of "code"`)
-	require.Len(t, r.States(), 5)
+	require.Len(t, r.Statuses(), 5)
 	require.Equal(t, "read_only", r.api.Call(409, "PUT /api/jobs/same", `{}`).Get("status").Str)
 	r.api.Call(409, "DELETE /api/jobs/code")
 	require.ErrorContains(t, r.Remove("same"), "managed by config")
@@ -190,7 +190,7 @@ func TestCatchUpWaitsForAllAndReturnsTheirFailures(t *testing.T) {
 	for range 2 {
 		require.ErrorContains(t, r.catchUp(`{"gateway":{"url":"SOURCE"},"output":{"mode":"stdout"},"checkpoint":{"file":"at.json"}}`), `job "bad": sink`)
 		require.Equal(t, 50, strings.Count(r.stdout.String(), "\n"))
-		require.Equal(t, jobs.StatusStopped, r.status("stdout"))
+		require.Equal(t, jobs.StateStopped, r.status("stdout"))
 	}
 	require.ErrorContains(t, r.Add(jobs.Job{ID: "empty"}), "no source")
 }
@@ -268,7 +268,7 @@ func TestDeleteCountsTheDeadLettersOfTheDrain(t *testing.T) {
 	r.api.Call(200, "POST /api/jobs/a/start", "")
 	testenv.Eventually(t, "it writes", func() bool { return len(hook.seen()) > 0 })
 	r.api.Call(409, "DELETE /api/jobs/a", "")
-	require.Equal(t, jobs.StatusRunning, r.status(id))
+	require.Equal(t, jobs.StateRunning, r.status(id))
 	require.EqualValues(t, 1, r.api.Call(200, "GET /api/dlq", "").Get("total").Int())
 }
 
@@ -294,7 +294,7 @@ func TestAReloadRestartsAJobThatHasFailed(t *testing.T) {
 	text := `{` + gateway + `"output":` + hook.output() + `}`
 	r.apply(text)
 	r.run()
-	testenv.Eventually(t, "it fails", func() bool { return r.status("http") == jobs.StatusError })
+	testenv.Eventually(t, "it fails", func() bool { return r.status("http") == jobs.StateError })
 	hook.always(http.StatusOK)
 	r.apply(text)
 	testenv.Eventually(t, "it delivers", func() bool { return r.api.Call(200, "GET /api/jobs/http/state", "").Get("counts.written").Int() == 1 })

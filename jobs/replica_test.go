@@ -104,7 +104,7 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 	owner.api.OK("POST /api/_online")
 	other.api.Await(id, "phase", "following")
 	other.api.OK("DELETE " + path)
-	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.States())+len(other.States()) == 0 })
+	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.Statuses())+len(other.Statuses()) == 0 })
 	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
 }
 

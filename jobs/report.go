@@ -26,7 +26,7 @@ type report struct {
 // A sighting is the state of a job that a replica has taken.
 type sighting struct {
 	At        time.Time `json:"at"`
-	Status    Status    `json:"status"`
+	State     State     `json:"status"`
 	Since     time.Time `json:"since"`
 	Failure   *failure  `json:"failure,omitempty"`
 	RestartAt time.Time `json:"restart_at,omitzero"`
@@ -82,11 +82,11 @@ func (m *Manager) report() report {
 		if s.Enabled && !s.isRemoved && !s.def.runsEverywhere() {
 			r.Known = append(r.Known, s.ID)
 		}
-		if s.def.isDryRun || !s.isHere && s.Status != StatusRunning {
+		if s.def.isDryRun || !s.isHere && s.State != StateRunning {
 			continue
 		}
 		seen := sighting{
-			At: s.at, Draining: !s.isHere, Status: s.Status, Since: s.Since, Failure: failureOf(s.Err), RestartAt: s.RestartAt, Restarts: s.Restarts,
+			At: s.at, Draining: !s.isHere, State: s.State, Since: s.Since, Failure: failureOf(s.Err), RestartAt: s.RestartAt, Restarts: s.Restarts,
 			NeedsRestart: s.needsRestart, Pipeline: s.Pipeline, LastFailure: failureOf(s.Pipeline.LastError), Attachments: s.attachments(),
 		}
 		seen.Pipeline.LastError = nil
@@ -130,7 +130,7 @@ func (m *Manager) overview(j *job) snapshot {
 		}
 		isLost = !j.unheldSince.IsZero() && time.Since(j.unheldSince) > r.lease
 	})
-	if s.isHere || !isWanted && s.Status == StatusRunning {
+	if s.isHere || !isWanted && s.State == StateRunning {
 		s.Replicas = []string{r.id}
 	}
 	for _, id := range slices.Sorted(maps.Keys(elsewhere)) {
@@ -140,8 +140,8 @@ func (m *Manager) overview(j *job) snapshot {
 			s.add(elsewhere[id])
 		}
 	}
-	if slices.Sort(s.Replicas); isWanted && (len(s.Replicas) == 0 || s.Status == StatusIdle || s.Status == StatusStopped) { // It is on its way to a replica.
-		s.Status, s.Err, s.RestartAt, s.Pipeline.State = StatusRunning, nil, time.Time{}, couchflow.StateStandby
+	if slices.Sort(s.Replicas); isWanted && (len(s.Replicas) == 0 || s.State == StateIdle || s.State == StateStopped) { // It is on its way to a replica.
+		s.State, s.Err, s.RestartAt, s.Pipeline.State = StateRunning, nil, time.Time{}, couchflow.StateStandby
 	}
 	if isLost {
 		s.Pipeline.State, s.Pipeline.LastErrorAt = couchflow.StateRetrying, time.Now()
@@ -151,7 +151,7 @@ func (m *Manager) overview(j *job) snapshot {
 }
 
 func (s *snapshot) take(seen sighting) {
-	s.at, s.Status, s.Since, s.Err, s.RestartAt, s.Restarts = seen.At, seen.Status, seen.Since, seen.Failure.err(s.ID), seen.RestartAt, seen.Restarts
+	s.at, s.State, s.Since, s.Err, s.RestartAt, s.Restarts = seen.At, seen.State, seen.Since, seen.Failure.err(s.ID), seen.RestartAt, seen.Restarts
 	s.needsRestart, s.Pipeline, s.attachments = seen.NeedsRestart, seen.Pipeline, func() *attach.Report { return seen.Attachments }
 	s.Pipeline.Stages = maps.Clone(s.Pipeline.Stages)
 	s.Pipeline.LastError = seen.LastFailure.err(s.ID)
@@ -160,8 +160,8 @@ func (s *snapshot) take(seen sighting) {
 // add sums the figures of a job that runs on several replicas, and keeps the worst news.
 // The attachments' report stays that of one.
 func (s *snapshot) add(seen sighting) {
-	if seen.Status == StatusError && s.Status != StatusError {
-		s.Status, s.Since, s.Err, s.RestartAt = seen.Status, seen.Since, seen.Failure.err(s.ID), seen.RestartAt
+	if seen.State == StateError && s.State != StateError {
+		s.State, s.Since, s.Err, s.RestartAt = seen.State, seen.Since, seen.Failure.err(s.ID), seen.RestartAt
 	}
 	p, q := &s.Pipeline, seen.Pipeline
 	order := []couchflow.State{couchflow.StateFollowing, couchflow.StateStarting, couchflow.StateCatchingUp, couchflow.StateRetrying}

@@ -120,10 +120,10 @@ func (r *rig) create(name, output string, more ...string) string {
 	return r.api.Call(http.StatusCreated, "POST /api/jobs", r.fill(body)).Get("job_id").Str
 }
 
-func (r *rig) status(id string) jobs.Status {
-	state, err := r.State(id)
+func (r *rig) status(id string) jobs.State {
+	state, err := r.Status(id)
 	require.NoError(r.t, err)
-	return state.Status
+	return state.State
 }
 
 // A hook is a web service that notes its requests, and answers as it is told.

@@ -99,9 +99,9 @@ func (m *Manager) restartAll(ctx context.Context) error {
 // health is open to anyone, so it names nothing. A job that fails does not make it fail,
 // or an orchestrator would restart all the others too.
 func (h *handler) health(c *call) (any, error) {
-	status, counts := "ok", map[Status]int{StatusIdle: 0, StatusRunning: 0, StatusStopped: 0, StatusError: 0}
-	for _, s := range h.m.States() {
-		if counts[s.Status]++; s.Status == StatusError || s.Pipeline.State == couchflow.StateRetrying {
+	status, counts := "ok", map[State]int{StateIdle: 0, StateRunning: 0, StateStopped: 0, StateError: 0}
+	for _, s := range h.m.Statuses() {
+		if counts[s.State]++; s.State == StateError || s.Pipeline.State == couchflow.StateRetrying {
 			status = "degraded"
 		}
 	}

@@ -149,7 +149,7 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 
 // It looks at the source, so that a new option cannot be forgotten.
 func TestEveryOptionIsReachable(t *testing.T) {
-	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode", "Options"}
+	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode", "ClientOptions"}
 	for files, configs := range map[string][]any{
 		"internal/config/source.go": {couch.Config{}}, "internal/config/output.go": {object.Config{}, object.Batch{}},
 		"internal/config/attachments.go": {attach.Config{}, attach.Filter{}, attach.Fetch{}, attach.Spool{}, attach.WriteBack{}},

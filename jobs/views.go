@@ -30,7 +30,7 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 		p.DeadLetters = n
 	}
 	view := object{
-		"job_id": s.ID, "name": s.Name, "status": s.Status, "last_updated": timeView(s.Since), "phase": p.State,
+		"job_id": s.ID, "name": s.Name, "status": s.State, "last_updated": timeView(s.Since), "phase": p.State,
 		"error": failureOf(s.Err), "restart_at": timeView(s.RestartAt), "restarts": s.Restarts,
 		"needs_restart": s.needsRestart, "replicas": append([]string{}, s.Replicas...),
 		"position": p.Position, "checkpoint_age_seconds": p.CheckpointAge.Seconds(), "backlog": nil, "pending": p.Pending, "dead_letters": p.DeadLetters,
@@ -61,7 +61,7 @@ func stagesView(s snapshot) object {
 	for stage, counts := range s.Pipeline.Stages {
 		add(stage, counts)
 	}
-	if s.Status != StatusRunning { // Its next run may differ from the last.
+	if s.State != StateRunning { // Its next run may differ from the last.
 		if delete(view, string(couchflow.StageAttachments)); s.def.hasAttachments {
 			add(couchflow.StageAttachments, s.Pipeline.Stages[couchflow.StageAttachments])
 		}

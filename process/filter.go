@@ -19,7 +19,7 @@ import (
 // A document that is edited so that it no longer matches stays in the sink as it
 // was, unless the selection is [Selection.OrRemove].
 type Selection struct {
-	step
+	step    step
 	matches func(couchflow.Change) (bool, error)
 }
 
@@ -41,10 +41,21 @@ func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, e
 	}
 }
 
+// Transform implements [couchflow.Transformer].
+func (s Selection) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
+	return s.step.Transform(ctx, c)
+}
+
+// Start fails if Check does.
+func (s Selection) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
+
+// Check returns the mistakes in the selection's arguments.
+func (s Selection) Check(ctx context.Context) error { return s.step.Check(ctx) }
+
 // OrRemove turns a document that does not match into a Remove, so that one which
 // has stopped matching leaves the sink. Those that never matched become one too.
 func (s Selection) OrRemove() couchflow.Transformer {
-	return step{mistake: s.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
+	return step{mistake: s.step.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
 		c.Op, c.Attachments = couchflow.Remove, nil
 		c.Doc = fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_removed":true}`, jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev))
 		return c, nil

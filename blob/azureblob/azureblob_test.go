@@ -90,7 +90,7 @@ func TestWaysToLogIn(t *testing.T) {
 
 	writeOnly := azureblob.Config{Container: name, ConnectionString: "BlobEndpoint=" + c.Config.AccountURL + ";SharedAccessSignature=" + sasOf(t, c, sas.ContainerPermissions{Write: true})[1:]}
 	require.NoError(t, put(t, writeOnly, 1))
-	testblob.Fails(t, open(t, writeOnly).Check(t.Context()), blob.AccessDenied, couchflow.ClassFatal)
+	testblob.Fails(t, open(t, writeOnly).Check(t.Context()), blob.ReasonAccessDenied, couchflow.ClassFatal)
 	address, err := open(t, writeOnly).URL(t.Context(), "a/b c")
 	require.NoError(t, err)
 	require.Equal(t, c.Config.AccountURL+"/"+name+"/a/b%20c", address)
@@ -98,7 +98,7 @@ func TestWaysToLogIn(t *testing.T) {
 	require.ErrorContains(t, err, "a SAS cannot sign another")
 
 	c.Config.Container += "-not"
-	testblob.Fails(t, open(t, c.Config).Delete(t.Context(), "a"), blob.NotFound, couchflow.ClassFatal)
+	testblob.Fails(t, open(t, c.Config).Delete(t.Context(), "a"), blob.ReasonNoBucket, couchflow.ClassFatal)
 }
 
 type tokens struct{ err error }
@@ -127,7 +127,7 @@ func TestIdentity(t *testing.T) {
 	}))
 	defer server.Close()
 	cfg := azureblob.Config{Container: "c", AccountURL: server.URL + "/account", TLS: server.Client().Transport.(*http.Transport).TLSClientConfig}
-	testblob.Fails(t, put(t, cfg, 1), blob.Auth, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, cfg, 1), blob.ReasonAuth, couchflow.ClassFatal)
 
 	credential := &tokens{}
 	cfg.Credential = credential
@@ -139,11 +139,11 @@ func TestIdentity(t *testing.T) {
 		require.Regexp(t, `/account/c/a\?.*sig=.*skoid=o.*sp=r`, signed)
 	}
 	require.EqualValues(t, 1, keys.Load())
-	testblob.Fails(t, store.Delete(t.Context(), "AuthenticationFailed"), blob.Auth, couchflow.ClassFatal)
-	testblob.Fails(t, store.Delete(t.Context(), "ServerBusy"), blob.RateLimit, couchflow.ClassTransient)
+	testblob.Fails(t, store.Delete(t.Context(), "AuthenticationFailed"), blob.ReasonAuth, couchflow.ClassFatal)
+	testblob.Fails(t, store.Delete(t.Context(), "ServerBusy"), blob.ReasonRateLimit, couchflow.ClassTransient)
 
 	credential.err = errors.New("the token service is away")
-	testblob.Fails(t, store.Put(t.Context(), blob.Object{Key: "a"}), blob.Connection, couchflow.ClassTransient)
+	testblob.Fails(t, store.Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonConnection, couchflow.ClassTransient)
 }
 
 func TestMistakesAreNamedWithoutSecrets(t *testing.T) {

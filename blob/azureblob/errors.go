@@ -25,13 +25,13 @@ func classify(ctx context.Context, err error) error {
 	}
 	switch bloberror.Code(reply.Code) {
 	case bloberror.AuthenticationFailed, bloberror.InvalidAuthenticationInfo:
-		reply.Reason = blob.Auth
+		reply.Reason = blob.ReasonAuth
 	case bloberror.ServerBusy:
-		reply.Reason = blob.RateLimit
+		reply.Reason = blob.ReasonRateLimit
 	case bloberror.MD5Mismatch:
-		reply.Reason = blob.Connection
+		reply.Reason = blob.ReasonConnection
 	case bloberror.InvalidBlockList: // Another upload to the name has committed.
-		reply.Reason = blob.ServerError
+		reply.Reason = blob.ReasonServerError
 	case bloberror.BlobArchived, bloberror.BlobBeingRehydrated, bloberror.BlobImmutableDueToPolicy, bloberror.InvalidBlobOrBlock, bloberror.InvalidBlobType,
 		bloberror.LeaseIDMissing, bloberror.MetadataTooLarge, bloberror.SnapshotsPresent:
 		reply.OneObject = true

@@ -17,15 +17,15 @@ func rootError(err error) error {
 	_, fromSystem := errors.AsType[syscall.Errno](err)
 	switch {
 	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS):
-		return couchflow.Fatal(&blob.Error{Reason: blob.AccessDenied, Err: err})
+		return couchflow.Fatal(&blob.Error{Reason: blob.ReasonAccessDenied, Err: err})
 	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR):
-		return couchflow.Fatal(&blob.Error{Reason: blob.NotFound, Err: err})
+		return couchflow.Fatal(&blob.Error{Reason: blob.ReasonNoBucket, Err: err})
 	case errors.Is(err, syscall.EXDEV):
 		return blobkit.SetUpError(fmt.Errorf("the root must be all on one file system: %w", err))
 	case !fromSystem || errors.Is(err, fs.ErrExist) || errors.Is(err, syscall.ELOOP) || errors.Is(err, syscall.ENAMETOOLONG):
 		return blobkit.SetUpError(err)
 	}
-	return &blob.Error{Reason: blob.ServerError, Err: err}
+	return &blob.Error{Reason: blob.ReasonServerError, Err: err}
 }
 
 // fileError rejects a key whose place is taken by a folder, or that the file system refuses.

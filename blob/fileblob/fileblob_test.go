@@ -65,7 +65,7 @@ func TestLinksDoNotLeadOut(t *testing.T) {
 	for _, key := range []string{"folder/secret", "relative/secret", "folder/new/file"} {
 		_, statErr := store.Stat(t.Context(), key)
 		for _, err := range []error{put(t, store, key), store.Delete(t.Context(), key), statErr} {
-			testblob.Fails(t, err, blob.ClientError, couchflow.ClassFatal)
+			testblob.Fails(t, err, blob.ReasonClientError, couchflow.ClassFatal)
 		}
 	}
 	require.NoError(t, put(t, store, "file"), "it replaces the link")
@@ -79,7 +79,7 @@ func TestNamesThatAreTaken(t *testing.T) {
 	store := open(t, fileblob.Config{Root: t.TempDir()})
 	require.NoError(t, put(t, store, "a/b"))
 	for _, key := range []string{"a", ".couchflow-tmp/x", ".COUCHFLOW-TMP/x"} {
-		testblob.Fails(t, put(t, store, key), blob.ClientError, couchflow.ClassRejected)
+		testblob.Fails(t, put(t, store, key), blob.ReasonClientError, couchflow.ClassRejected)
 	}
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(put(t, store, "a/b/c")), "it may be the prefix of every key")
 	require.NoError(t, store.Delete(t.Context(), "a/b/c"))
@@ -98,9 +98,9 @@ func TestRoot(t *testing.T) {
 	require.NoFileExists(t, old)
 	require.FileExists(t, recent)
 
-	testblob.Fails(t, open(t, fileblob.Config{Root: filepath.Join(recent, "x")}).Check(t.Context()), blob.NotFound, couchflow.ClassFatal)
+	testblob.Fails(t, open(t, fileblob.Config{Root: filepath.Join(recent, "x")}).Check(t.Context()), blob.ReasonNoBucket, couchflow.ClassFatal)
 	require.NoError(t, os.RemoveAll(root))
-	testblob.Fails(t, put(t, store, "a"), blob.NotFound, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, store, "a"), blob.ReasonNoBucket, couchflow.ClassFatal)
 }
 
 func TestPortableNames(t *testing.T) {

@@ -191,11 +191,11 @@ func classify(ctx context.Context, err error) error {
 	}
 	switch {
 	case strings.HasSuffix(strings.ToLower(reply.Code), "ratelimitexceeded"):
-		reply.Reason = blob.RateLimit
+		reply.Reason = blob.ReasonRateLimit
 	case reply.Status == http.StatusGone || reply.Status == http.StatusConflict: // An upload was forgotten, or raced with another.
-		reply.Reason = blob.ServerError
+		reply.Reason = blob.ReasonServerError
 	case strings.Contains(reply.Detail, "CRC32C"): // The body was damaged on its way.
-		reply.Reason = blob.Connection
+		reply.Reason = blob.ReasonConnection
 	case reply.Status == http.StatusBadRequest && strings.Contains(reply.Detail, "object name"),
 		reply.Code == "retentionPolicyNotMet" || reply.Code == "objectUnderActiveHold":
 		reply.OneObject = true

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/couchflow/couchflow/blob/lifecycle"
+
 	"cloud.google.com/go/storage"
 	"github.com/stretchr/testify/require"
 	raw "google.golang.org/api/storage/v1"
@@ -74,16 +76,16 @@ func TestWaysToLogIn(t *testing.T) {
 	sends("Bearer granted", gcsblob.Config{Endpoint: s.Config.Endpoint + "/storage/v1/", CredentialsFile: file})
 	sends("", gcsblob.Config{Endpoint: s.Config.Endpoint, Anonymous: true})
 	for _, path := range []string{"", file + ".missing"} {
-		testblob.Fails(t, put(t, gcsblob.Config{Bucket: "lake", Endpoint: s.Config.Endpoint, CredentialsFile: path}, 1), blob.Auth, couchflow.ClassFatal)
+		testblob.Fails(t, put(t, gcsblob.Config{Bucket: "lake", Endpoint: s.Config.Endpoint, CredentialsFile: path}, 1), blob.ReasonAuth, couchflow.ClassFatal)
 	}
 	t.Setenv("GOOGLE_APPLICATION_CREDENTIALS", file)
 	sends("Bearer granted", gcsblob.Config{Endpoint: s.Config.Endpoint})
 
 	s.TokenStatus.Store(http.StatusBadRequest)
-	testblob.Fails(t, put(t, s.Config, 1), blob.Auth, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, s.Config, 1), blob.ReasonAuth, couchflow.ClassFatal)
 	for _, status := range []int64{http.StatusServiceUnavailable, -1} { // The second cuts the connection.
 		s.TokenStatus.Store(status)
-		testblob.Fails(t, put(t, s.Config, 1), blob.Connection, couchflow.ClassTransient)
+		testblob.Fails(t, put(t, s.Config, 1), blob.ReasonConnection, couchflow.ClassTransient)
 	}
 
 	t.Setenv("STORAGE_EMULATOR_HOST", strings.TrimPrefix(s.Config.Endpoint, "http://"))
@@ -99,7 +101,7 @@ func TestDeleteInAMissingBucketIsNoSuccess(t *testing.T) {
 	cfg := fakegcs.NewServer(t, &testblob.Gate{}).Config
 	cfg.Bucket = "mistyped"
 	for _, err := range []error{open(t, cfg).Delete(t.Context(), "a"), open(t, cfg).Check(t.Context()), put(t, cfg, 1)} {
-		testblob.Fails(t, err, blob.NotFound, couchflow.ClassFatal)
+		testblob.Fails(t, err, blob.ReasonNoBucket, couchflow.ClassFatal)
 	}
 }
 
@@ -112,7 +114,7 @@ func TestMistakesAreReportedTogether(t *testing.T) {
 }
 
 func TestLifecycleRulesAreWhatTheSDKTakes(t *testing.T) {
-	text, err := blob.Lifecycle{Prefix: "/lake/", CoolAfter: 7, DeleteAfter: 365}.GCS()
+	text, err := lifecycle.Rules{Prefix: "/lake/", CoolAfter: 7, DeleteAfter: 365}.GCS()
 	require.NoError(t, err)
 	var rules raw.BucketLifecycle
 	require.NoError(t, json.Unmarshal(text, &rules))

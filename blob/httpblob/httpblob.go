@@ -191,7 +191,7 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 func (s *Store) Check(ctx context.Context) error {
 	_, err := s.ask(ctx, http.MethodHead, "")
 	refusal, _ := errors.AsType[*blob.Error](err)
-	if err == nil || errors.Is(err, blob.ErrNotFound) || refusal != nil && (refusal.Reason == blob.AccessDenied || refusal.Reason == blob.ClientError) {
+	if err == nil || errors.Is(err, blob.ErrNotFound) || refusal != nil && (refusal.Reason == blob.ReasonAccessDenied || refusal.Reason == blob.ReasonClientError) {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", s.name, err)

@@ -90,11 +90,11 @@ func TestRequestsAndAddresses(t *testing.T) {
 
 func TestAnswersThatAreNoSuccess(t *testing.T) {
 	early := open(t, httpblob.Config{URL: serve(t, func(http.ResponseWriter, *http.Request) {})})
-	testblob.Fails(t, early.Put(t.Context(), blob.Object{Key: "a", Body: bytes.NewReader(make([]byte, 64<<20))}), blob.Connection, couchflow.ClassTransient)
+	testblob.Fails(t, early.Put(t.Context(), blob.Object{Key: "a", Body: bytes.NewReader(make([]byte, 64<<20))}), blob.ReasonConnection, couchflow.ClassTransient)
 
 	redirected := open(t, httpblob.Config{URL: serve(t, http.RedirectHandler("/login", http.StatusFound).ServeHTTP)})
-	testblob.Fails(t, redirected.Put(t.Context(), blob.Object{Key: "a"}), blob.ClientError, couchflow.ClassFatal)
-	testblob.Fails(t, open(t, httpblob.Config{URL: serve(t, http.NotFound)}).Put(t.Context(), blob.Object{Key: "a"}), blob.NotFound, couchflow.ClassFatal)
+	testblob.Fails(t, redirected.Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonClientError, couchflow.ClassFatal)
+	testblob.Fails(t, open(t, httpblob.Config{URL: serve(t, http.NotFound)}).Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonNoBucket, couchflow.ClassFatal)
 }
 
 func TestMistakesAreReportedTogether(t *testing.T) {

@@ -36,8 +36,8 @@ type Config struct {
 	// environment, the shared files, or the role of the pod, task or instance.
 	AccessKeyID, SecretAccessKey, SessionToken string
 
-	// Client takes the place of all those but Bucket. The store uses a copy of it,
-	// which does not retry.
+	// Client is a ready one, in place of the address, TLS and keys. The store uses a
+	// copy of it, which does not retry.
 	Client *s3.Client
 
 	// StorageClass is such as "STANDARD_IA". The default is the bucket's.

@@ -29,13 +29,13 @@ func classify(ctx context.Context, err error) error {
 	}
 	switch reply.Code {
 	case "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired", "RequestTimeTooSkewed":
-		reply.Reason = blob.Auth
+		reply.Reason = blob.ReasonAuth
 	case "SlowDown", "SlowDownRead", "SlowDownWrite", "KMS.ThrottlingException":
-		reply.Reason = blob.RateLimit
+		reply.Reason = blob.ReasonRateLimit
 	case "RequestTimeout", "IncompleteBody", "BadDigest":
-		reply.Reason = blob.Connection
+		reply.Reason = blob.ReasonConnection
 	case "InternalError", "OperationAborted", "ConditionalRequestConflict", "NoSuchUpload", "InvalidPart":
-		reply.Reason = blob.ServerError
+		reply.Reason = blob.ReasonServerError
 	case "KeyTooLongError", "EntityTooLarge", "MetadataTooLarge", "InvalidObjectName", "XMinioInvalidObjectName", "XMinioObjectExistsAsDirectory":
 		reply.OneObject = true
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":

@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/couchflow/couchflow/blob/lifecycle"
+
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/stretchr/testify/require"
@@ -79,7 +81,7 @@ func TestOptionsReachSmallAndLargeObjects(t *testing.T) {
 			fmt.Sprintf("%s %s %s %v %s", head.StorageClass, head.ServerSideEncryption, *head.SSEKMSKeyId, head.Metadata, *head.ContentType))
 	}
 	cfg.StorageClass = "nonsense"
-	testblob.Fails(t, put(t, cfg, 1), blob.ClientError, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, cfg, 1), blob.ReasonClientError, couchflow.ClassFatal)
 }
 
 func TestWaysToLogIn(t *testing.T) {
@@ -87,7 +89,7 @@ func TestWaysToLogIn(t *testing.T) {
 	require.NoError(t, put(t, s3blob.Config{Bucket: b.Config.Bucket, Client: b.Admin}, 1))
 
 	chain := s3blob.Config{Bucket: b.Config.Bucket, Endpoint: b.Config.Endpoint}
-	testblob.Fails(t, put(t, chain, 1), blob.Auth, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, chain, 1), blob.ReasonAuth, couchflow.ClassFatal)
 	file := filepath.Join(t.TempDir(), "credentials")
 	require.NoError(t, os.WriteFile(file, fmt.Appendf(nil, "[default]\naws_access_key_id=%s\naws_secret_access_key=%s\n", b.Config.AccessKeyID, b.Config.SecretAccessKey), 0o600))
 	t.Setenv("AWS_SHARED_CREDENTIALS_FILE", file)
@@ -96,12 +98,12 @@ func TestWaysToLogIn(t *testing.T) {
 	t.Setenv("AWS_ACCESS_KEY_ID", b.Config.AccessKeyID)
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
 	err := open(t, chain).Check(t.Context())
-	testblob.Fails(t, err, blob.Auth, couchflow.ClassFatal)
+	testblob.Fails(t, err, blob.ReasonAuth, couchflow.ClassFatal)
 	require.NotContains(t, err.Error(), "hunter2")
 	require.NoError(t, put(t, b.Config, 1), "explicit keys come first")
 
 	b.Config.SessionToken = "unknown"
-	testblob.Fails(t, put(t, b.Config, 1), blob.Auth, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, b.Config, 1), blob.ReasonAuth, couchflow.ClassFatal)
 }
 
 func TestTemporaryCredentialsAreRenewedEarly(t *testing.T) {
@@ -113,7 +115,7 @@ func TestTemporaryCredentialsAreRenewedEarly(t *testing.T) {
 	store := open(t, s3blob.Config{Bucket: b.Config.Bucket, Endpoint: b.Config.Endpoint})
 	require.NoError(t, store.Check(t.Context()))
 	require.NoError(t, os.Remove(filepath.Join(dir, "grant")))
-	testblob.Fails(t, store.Check(t.Context()), blob.Connection, couchflow.ClassTransient)
+	testblob.Fails(t, store.Check(t.Context()), blob.ReasonConnection, couchflow.ClassTransient)
 }
 
 func TestSettingsThatCanMakeNoRequestAreFatal(t *testing.T) {
@@ -121,7 +123,7 @@ func TestSettingsThatCanMakeNoRequestAreFatal(t *testing.T) {
 	cfg.AccessKeyID += "\n"
 	require.NoError(t, put(t, cfg, 1))
 	cfg.Region = "us east"
-	testblob.Fails(t, put(t, cfg, 1), blob.ClientError, couchflow.ClassFatal)
+	testblob.Fails(t, put(t, cfg, 1), blob.ReasonClientError, couchflow.ClassFatal)
 }
 
 type panicking struct{}
@@ -143,7 +145,7 @@ func TestMissingBucketIsFatal(t *testing.T) {
 	cfg.Bucket += "-not"
 	_, statErr := open(t, cfg).Stat(t.Context(), "a")
 	for _, err := range []error{statErr, open(t, cfg).Check(t.Context()), put(t, cfg, 1), open(t, cfg).Delete(t.Context(), "a")} {
-		testblob.Fails(t, err, blob.NotFound, couchflow.ClassFatal)
+		testblob.Fails(t, err, blob.ReasonNoBucket, couchflow.ClassFatal)
 	}
 }
 
@@ -151,7 +153,7 @@ func TestMissingBucketIsFatal(t *testing.T) {
 // compatible stores refuse.
 func TestCodesOverTLS(t *testing.T) {
 	for answer, want := range map[string]blob.Reason{
-		"503 SlowDown": blob.RateLimit, "400 RequestTimeout": blob.Connection, "400 ExpiredToken": blob.Auth, "301 PermanentRedirect": blob.ClientError,
+		"503 SlowDown": blob.ReasonRateLimit, "400 RequestTimeout": blob.ReasonConnection, "400 ExpiredToken": blob.ReasonAuth, "301 PermanentRedirect": blob.ReasonClientError,
 	} {
 		server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.Header.Get("X-Amz-Trailer")+r.Header.Get("X-Amz-Checksum-Crc32") != "" || r.Header.Get("Content-Md5") == "" {
@@ -165,13 +167,13 @@ func TestCodesOverTLS(t *testing.T) {
 		server.Config.ErrorLog = log.New(io.Discard, "", 0)
 		defer server.Close()
 		cfg := s3blob.Config{Bucket: "b", Endpoint: server.URL, AccessKeyID: "k", SecretAccessKey: "s"}
-		testblob.Fails(t, put(t, cfg, 1), blob.Connection, couchflow.ClassFatal)
+		testblob.Fails(t, put(t, cfg, 1), blob.ReasonConnection, couchflow.ClassFatal)
 
 		cfg.TLS = server.Client().Transport.(*http.Transport).TLSClientConfig
 		var failure *blob.Error
 		require.ErrorAs(t, put(t, cfg, 1), &failure)
 		require.Equal(t, want, failure.Reason)
-		require.Equal(t, want == blob.ClientError, strings.Contains(failure.Error(), "set Region to eu-north-1"))
+		require.Equal(t, want == blob.ReasonClientError, strings.Contains(failure.Error(), "set Region to eu-north-1"))
 	}
 }
 
@@ -198,7 +200,7 @@ func TestMistakesAreReportedTogether(t *testing.T) {
 }
 
 func TestLifecycleRulesAreWhatTheSDKTakes(t *testing.T) {
-	text, err := blob.Lifecycle{Prefix: "lake", CoolAfter: 30, ArchiveAfter: 90, DeleteAfter: 365}.S3()
+	text, err := lifecycle.Rules{Prefix: "lake", CoolAfter: 30, ArchiveAfter: 90, DeleteAfter: 365}.S3()
 	require.NoError(t, err)
 	var rules types.BucketLifecycleConfiguration
 	decoder := json.NewDecoder(bytes.NewReader(text))

@@ -39,7 +39,7 @@ func newSamples() *samples {
 	service := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
 		time.Sleep(30*time.Millisecond + rand.N(60*time.Millisecond))
 	}))
-	return &samples{couchtest.NewServer(couchtest.Options{}), service, bytes.NewReader(make([]byte, 2<<20))}
+	return &samples{couchtest.NewServer(couchtest.Config{}), service, bytes.NewReader(make([]byte, 2<<20))}
 }
 
 func (s *samples) close() {

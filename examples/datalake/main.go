@@ -22,7 +22,8 @@ import (
 	"io"
 	"time"
 
-	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/blob/lifecycle"
+
 	"github.com/couchflow/couchflow/examples/internal/load"
 	"github.com/couchflow/couchflow/examples/internal/place"
 	"github.com/couchflow/couchflow/sink/object"
@@ -65,13 +66,13 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 
 func printLifecycle(p place.Place, out io.Writer) (err error) {
 	var rules []byte
-	switch lifecycle := (blob.Lifecycle{Prefix: p.Prefix, CoolAfter: 30, ArchiveAfter: 365}); p.Scheme {
+	switch aging := (lifecycle.Rules{Prefix: p.Prefix, CoolAfter: 30, ArchiveAfter: 365}); p.Scheme {
 	case "s3":
-		rules, err = lifecycle.S3()
+		rules, err = aging.S3()
 	case "gs":
-		rules, err = lifecycle.GCS()
+		rules, err = aging.GCS()
 	case "azure":
-		rules, err = lifecycle.Azure(p.Bucket)
+		rules, err = aging.Azure(p.Bucket)
 	default:
 		err = errors.New("only s3, gs and azure have lifecycle rules")
 	}

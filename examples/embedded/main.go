@@ -51,7 +51,7 @@ func main() {
 
 func run(ctx context.Context, url string, listener net.Listener) error {
 	if url == "" {
-		sample := couchtest.NewServer(couchtest.Options{})
+		sample := couchtest.NewServer(couchtest.Config{})
 		defer sample.Close()
 		url = sample.DB("orders").URL()
 		if _, err := sample.DB("orders").Put("order:1", `{"type":"order","items":[{"cents":1995,"quantity":2},{"cents":500,"quantity":1}]}`); err != nil {

@@ -15,7 +15,7 @@ import (
 
 // demonstrate syncs sample orders, and then changes them while the pipeline runs.
 func demonstrate(ctx context.Context, sink table, folder string, out *console) error {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	orders := server.DB("orders")
 	for i, item := range []string{"kettle", "lamp", "rug", "chair", "clock"} {

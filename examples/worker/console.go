@@ -51,15 +51,15 @@ func (c *console) show(line string) {
 	}
 }
 
-func (c *console) showProgress(states []jobs.State) {
+func (c *console) showProgress(states []jobs.Status) {
 	var written, backlog int64
-	count, letters := map[jobs.Status]int{}, 0
+	count, letters := map[jobs.State]int{}, 0
 	for _, s := range states {
-		count[s.Status]++
+		count[s.State]++
 		written, backlog, letters = written+s.Pipeline.Counts.Written, backlog+s.Pipeline.Backlog+int64(s.Pipeline.Pending), letters+s.Pipeline.DeadLetters
 	}
 	if elapsed := time.Since(c.measuredAt); elapsed >= time.Second {
 		c.rate, c.written, c.measuredAt = max(float64(written-c.written), 0)/elapsed.Seconds(), written, time.Now()
 	}
-	c.show(fmt.Sprintf("%d running, %d failed | %d written, %.0f/s, %d to go | %d dead", count[jobs.StatusRunning], count[jobs.StatusError], written, c.rate, backlog, letters))
+	c.show(fmt.Sprintf("%d running, %d failed | %d written, %.0f/s, %d to go | %d dead", count[jobs.StateRunning], count[jobs.StateError], written, c.rate, backlog, letters))
 }

@@ -77,7 +77,7 @@ func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 // worker. It times from the first publishing, once the group has formed, to the last delivery.
 func BenchmarkKafkaWorkers(b *testing.B) {
 	const docs, rounds = 8000, 3
-	program := testenv.Build(b, ".")
+	program := testenv.Build(b, "../worker")
 	rate := func(workers int) float64 {
 		var mu sync.Mutex
 		seen, done := map[string]bool{}, make(chan struct{})

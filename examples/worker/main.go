@@ -74,7 +74,7 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 	if w.logger = slog.New(slog.NewTextHandler(w.console, options)); w.file.JSONLogs {
 		w.logger = slog.New(slog.NewJSONHandler(w.console, options))
 	}
-	state, err := openState(ctx, w.file.State, !w.test)
+	state, err := openState(ctx, w.file.StateURL, !w.test)
 	if err != nil {
 		return err
 	}
@@ -108,7 +108,7 @@ func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signa
 }
 
 // api returns the address of the API, if it is served.
-func (w *worker) api(f *jobs.File) string { return cmp.Or(w.listen, f.AdminUI) }
+func (w *worker) api(f *jobs.File) string { return cmp.Or(w.listen, f.AdminAddress) }
 
 func (w *worker) load() (*jobs.File, error) {
 	if w.config == "" {

@@ -88,7 +88,7 @@ func TestSIGHUPReloadsAndSIGTERMDrains(t *testing.T) {
 }
 
 func TestProgressStaysBelowTheLogOfATerminal(t *testing.T) {
-	states := []jobs.State{{Status: jobs.StatusRunning, Pipeline: couchflow.Status{Counts: couchflow.Counts{Written: 7}, Backlog: 3}}, {Status: jobs.StatusError}}
+	states := []jobs.Status{{State: jobs.StateRunning, Pipeline: couchflow.Status{Counts: couchflow.Counts{Written: 7}, Backlog: 3}}, {State: jobs.StateError}}
 	const line = "1 running, 1 failed | 7 written, 0/s, 3 to go | 0 dead"
 	for isTerminal, want := range map[bool]string{false: "log\n", true: eraseLine + line + eraseLine + "log\n" + line + eraseLine} {
 		var out strings.Builder

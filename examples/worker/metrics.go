@@ -24,8 +24,8 @@ func newMetrics(f *jobs.File) (metric.MeterProvider, http.Handler, error) {
 	reader, err := exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo(), exporter.WithoutTargetInfo())
 	err = errors.Join(err, registry.Register(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{})), registry.Register(collectors.NewGoCollector()))
 	disks := map[string]string{"temp": os.TempDir(), "api_folder": f.Folder}
-	if !strings.Contains(f.State, "://") {
-		disks["state"] = filepath.Dir(f.State)
+	if !strings.Contains(f.StateURL, "://") {
+		disks["state"] = filepath.Dir(f.StateURL)
 	}
 	for name, folder := range disks {
 		if _, known := diskPercent(folder); known {

@@ -31,7 +31,7 @@ func (w *worker) serve(metrics http.Handler) (stop func(), _ error) {
 	for _, site := range []struct {
 		name, address string
 		http.Handler
-	}{{"the API", w.api(w.file), api}, {"metrics", w.file.Metrics, open}} {
+	}{{"the API", w.api(w.file), api}, {"metrics", w.file.MetricsAddress, open}} {
 		if site.address == "" {
 			continue
 		}

@@ -28,7 +28,7 @@ func (w *worker) work(ctx context.Context, reloads <-chan os.Signal) error {
 		case <-reloads:
 			w.reload()
 		case <-tick:
-			states := w.manager.States()
+			states := w.manager.Statuses()
 			if w.console.showProgress(states); failures == nil && !w.once && w.api(w.file) == "" {
 				if failures = standstill(states); failures != nil {
 					giveUp()
@@ -39,11 +39,11 @@ func (w *worker) work(ctx context.Context, reloads <-chan os.Signal) error {
 }
 
 // standstill returns an error, with the jobs' failures, if none of them can go on.
-func standstill(states []jobs.State) (failures error) {
+func standstill(states []jobs.Status) (failures error) {
 	for _, s := range states {
-		if s.Status == jobs.StatusError && s.RestartAt.IsZero() {
+		if s.State == jobs.StateError && s.RestartAt.IsZero() {
 			failures = errors.Join(failures, s.Err)
-		} else if s.Enabled && s.Status != jobs.StatusStopped {
+		} else if s.Enabled && s.State != jobs.StateStopped {
 			return nil
 		}
 	}
@@ -62,7 +62,7 @@ func (w *worker) reload() {
 		w.logger.Error("the config was not reloaded, and the old one stays", "error", err)
 		return
 	}
-	if old := w.file; f.State != old.State || f.Lease != old.Lease || f.Metrics != old.Metrics || f.AdminUI != old.AdminUI || f.Folder != old.Folder || f.MachineIdentity != old.MachineIdentity || f.JSONLogs != old.JSONLogs {
+	if old := w.file; f.StateURL != old.StateURL || f.Lease != old.Lease || f.MetricsAddress != old.MetricsAddress || f.AdminAddress != old.AdminAddress || f.Folder != old.Folder || f.MachineIdentity != old.MachineIdentity || f.JSONLogs != old.JSONLogs {
 		w.logger.Warn("state, metrics, admin_ui, api and the format of logs change only when the process is restarted")
 	}
 	w.logger.Info("the config was reloaded", "jobs", len(f.Jobs))

@@ -20,7 +20,7 @@ func Check(ctx context.Context, store blob.Store) error {
 // CheckAtStart is Check, except that an account which may only write passes.
 func CheckAtStart(ctx context.Context, store blob.Store) error {
 	err := Check(ctx, store)
-	if ReasonOf(err) == blob.AccessDenied {
+	if ReasonOf(err) == blob.ReasonAccessDenied {
 		couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "the store could not be checked, and is taken on trust", "error", err)
 		return nil
 	}

@@ -39,7 +39,7 @@ func (r Reply) Error(cause error) error {
 	}
 	err := &blob.Error{Reason: cmp.Or(r.Reason, reasonOfStatus(r.Status)), Status: r.Status, Code: r.Code, Err: reword.As(cause, text)}
 	switch {
-	case err.Reason == blob.RateLimit || err.Reason == blob.ServerError || err.Reason == blob.Connection:
+	case mayPass(err.Reason):
 		return httpx.Transient(err, r.Header)
 	case r.OneObject || r.Status == http.StatusRequestEntityTooLarge || r.Status == http.StatusRequestURITooLong:
 		return couchflow.Reject(err)
@@ -50,19 +50,19 @@ func (r Reply) Error(cause error) error {
 func reasonOfStatus(status int) blob.Reason {
 	switch {
 	case status == http.StatusUnauthorized:
-		return blob.Auth
+		return blob.ReasonAuth
 	case status == http.StatusForbidden:
-		return blob.AccessDenied
+		return blob.ReasonAccessDenied
 	case status == http.StatusNotFound:
-		return blob.NotFound
+		return blob.ReasonNoBucket
 	case status == http.StatusTooManyRequests:
-		return blob.RateLimit
+		return blob.ReasonRateLimit
 	case status == http.StatusRequestTimeout:
-		return blob.Connection
+		return blob.ReasonConnection
 	case httpx.Retryable(status), status/100 == 2: // The reply was cut short, or is an error all the same.
-		return blob.ServerError
+		return blob.ReasonServerError
 	}
-	return blob.ClientError
+	return blob.ReasonClientError
 }
 
 // NoReply classifies an error that is not a Reply. One that is classified
@@ -73,13 +73,17 @@ func NoReply(ctx context.Context, err error) error {
 	} else if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	return &blob.Error{Reason: blob.Connection, Err: httpx.TransportError(err)}
+	return &blob.Error{Reason: blob.ReasonConnection, Err: httpx.TransportError(err)}
+}
+
+func mayPass(r blob.Reason) bool {
+	return r == blob.ReasonRateLimit || r == blob.ReasonServerError || r == blob.ReasonConnection
 }
 
 // Classify gives the class of its reason to a store's error that has none.
 func Classify(err error) error {
 	failure, ok := errors.AsType[*blob.Error](err)
-	if !ok || failure.Reason == blob.RateLimit || failure.Reason == blob.ServerError || failure.Reason == blob.Connection {
+	if !ok || mayPass(failure.Reason) {
 		return err
 	}
 	// The first class that is found counts, so the second is only a fallback.
@@ -99,7 +103,7 @@ func (e *Existence) Confirm(check func() error) error {
 		return nil
 	}
 	err := check()
-	if refusal, ok := errors.AsType[*blob.Error](err); err != nil && (!ok || refusal.Reason != blob.AccessDenied) {
+	if refusal, ok := errors.AsType[*blob.Error](err); err != nil && (!ok || refusal.Reason != blob.ReasonAccessDenied) {
 		return err
 	}
 	e.known.Store(true)
@@ -108,12 +112,12 @@ func (e *Existence) Confirm(check func() error) error {
 
 // Rejection is for an object that no request was made for.
 func Rejection(err error) error {
-	return couchflow.Reject(&blob.Error{Reason: blob.ClientError, Err: err})
+	return couchflow.Reject(&blob.Error{Reason: blob.ReasonClientError, Err: err})
 }
 
 // SetUpError is for a request that no object could make.
 func SetUpError(err error) error {
-	return couchflow.Fatal(&blob.Error{Reason: blob.ClientError, Err: err})
+	return couchflow.Fatal(&blob.Error{Reason: blob.ReasonClientError, Err: err})
 }
 
 // classified carries a final error through an SDK, which wraps it.
@@ -135,14 +139,14 @@ func (l *Login) Judge(ctx context.Context, err error, status int, isNamed bool) 
 	case ctx.Err() != nil:
 		return err
 	case httpx.Retryable(status) || status == 0 && (l.succeeded.Load() || isNamed && unanswered):
-		return &classified{&blob.Error{Reason: blob.Connection, Err: fmt.Errorf("get credentials: %w", err)}}
+		return &classified{&blob.Error{Reason: blob.ReasonConnection, Err: fmt.Errorf("get credentials: %w", err)}}
 	}
 	return &classified{LoginError(err)}
 }
 
 // LoginError is for credentials that cannot be had.
 func LoginError(err error) error {
-	return couchflow.Fatal(&blob.Error{Reason: blob.Auth, Err: fmt.Errorf("get credentials: %w", err)})
+	return couchflow.Fatal(&blob.Error{Reason: blob.ReasonAuth, Err: fmt.Errorf("get credentials: %w", err)})
 }
 
 // IsLogin reports whether err came from [Login.Judge], and so any reply in it is

@@ -5,7 +5,6 @@ package changejson
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"slices"
 	"unicode/utf8"
 
@@ -78,10 +77,6 @@ func (s *Change) Load(key couchflow.DocKey) (couchflow.Change, error) {
 	for _, a := range s.Attachments {
 		c.Attachments = append(c.Attachments, couchflow.Attachment(a))
 	}
-	for c.Op = couchflow.Upsert; c.Op <= couchflow.Remove; c.Op++ {
-		if c.Op.String() == s.Op {
-			return c, nil
-		}
-	}
-	return c, format.Damaged(fmt.Errorf("a record has the op %q", s.Op))
+	err := c.Op.UnmarshalText([]byte(s.Op))
+	return c, format.Damaged(err)
 }

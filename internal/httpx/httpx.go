@@ -8,12 +8,12 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
-	"unicode"
+
+	"golang.org/x/net/http/httpguts"
 
 	"github.com/couchflow/couchflow"
 )
@@ -119,19 +119,17 @@ func RedirectTarget(resp *http.Response) string {
 	return (&url.URL{Scheme: target.Scheme, Host: target.Host, Path: target.Path}).String()
 }
 
-var headerName = regexp.MustCompile("^[-!#$%&'*+.^_`|~0-9A-Za-z]+$")
-
 // CheckHeader returns a copy of a user's header with its names in canonical form,
 // and its mistakes.
 func CheckHeader(given http.Header) (http.Header, error) {
 	header := http.Header{}
 	var mistakes []error
 	for name, values := range given {
-		if !headerName.MatchString(name) {
+		if !httpguts.ValidHeaderFieldName(name) {
 			mistakes = append(mistakes, errors.New("the name of a header has a character such as a space or a colon"))
 		}
 		for _, value := range values {
-			if header.Add(name, value); strings.ContainsFunc(value, func(r rune) bool { return r != '\t' && unicode.IsControl(r) }) {
+			if header.Add(name, value); !httpguts.ValidHeaderFieldValue(value) {
 				mistakes = append(mistakes, fmt.Errorf("the value of the header %s has a control character", name))
 			}
 		}

@@ -21,11 +21,11 @@ import (
 
 // A Connection has the fields that both Configs do.
 type Connection struct {
-	Brokers                       []string
-	Topic                         string
-	TLS                           *tls.Config
-	Mechanism, Username, Password string
-	Options                       []kgo.Opt
+	Brokers                           []string
+	Topic                             string
+	TLS                               *tls.Config
+	SASLMechanism, Username, Password string
+	ClientOptions                     []kgo.Opt
 }
 
 var topicName = regexp.MustCompile(`^[\w.-]{1,249}$`)
@@ -43,7 +43,7 @@ func (c Connection) Resolve() (options []kgo.Opt, _ error) {
 	if c.TLS != nil {
 		options = append(options, kgo.DialTLSConfig(c.TLS))
 	}
-	switch mechanism, login := strings.ToLower(c.Mechanism), (scram.Auth{User: c.Username, Pass: c.Password}); {
+	switch mechanism, login := strings.ToLower(c.SASLMechanism), (scram.Auth{User: c.Username, Pass: c.Password}); {
 	case mechanism+c.Username+c.Password == "":
 	case c.Username == "" || c.Password == "":
 		mistakes = append(mistakes, errors.New("Username and Password are both needed to log in"))
@@ -54,9 +54,9 @@ func (c Connection) Resolve() (options []kgo.Opt, _ error) {
 	case mechanism == "scram-sha-512":
 		options = append(options, kgo.SASL(login.AsSha512Mechanism()))
 	default:
-		mistakes = append(mistakes, errors.New("Mechanism must be plain, scram-sha-256 or scram-sha-512"))
+		mistakes = append(mistakes, errors.New("SASLMechanism must be plain, scram-sha-256 or scram-sha-512"))
 	}
-	return append(options, c.Options...), errors.Join(mistakes...)
+	return append(options, c.ClientOptions...), errors.Join(mistakes...)
 }
 
 // Partitioner places a key as Kafka's own client does.

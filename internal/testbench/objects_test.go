@@ -47,7 +47,7 @@ func (s *suite) smallFiles(t testing.TB) {
 }
 
 func (s *suite) largeFile(t testing.TB) {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	db, size, content := server.DB("films"), int64(s.orders)<<30/100_000, make(repetition, 1<<20+1)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(content)

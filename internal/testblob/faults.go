@@ -79,9 +79,9 @@ func classes(t *testing.T, gate *Gate, target blobtest.Target) {
 		reason blob.Reason
 		class  couchflow.Class
 	}{
-		401: {blob.Auth, couchflow.ClassFatal}, 403: {blob.AccessDenied, couchflow.ClassFatal}, 501: {blob.ClientError, couchflow.ClassFatal},
-		413: {blob.ClientError, couchflow.ClassRejected}, 429: {blob.RateLimit, couchflow.ClassTransient}, 408: {blob.Connection, couchflow.ClassTransient},
-		500: {blob.ServerError, couchflow.ClassTransient}, 503: {blob.ServerError, couchflow.ClassTransient}, cut: {blob.Connection, couchflow.ClassTransient},
+		401: {blob.ReasonAuth, couchflow.ClassFatal}, 403: {blob.ReasonAccessDenied, couchflow.ClassFatal}, 501: {blob.ReasonClientError, couchflow.ClassFatal},
+		413: {blob.ReasonClientError, couchflow.ClassRejected}, 429: {blob.ReasonRateLimit, couchflow.ClassTransient}, 408: {blob.ReasonConnection, couchflow.ClassTransient},
+		500: {blob.ReasonServerError, couchflow.ClassTransient}, 503: {blob.ReasonServerError, couchflow.ClassTransient}, cut: {blob.ReasonConnection, couchflow.ClassTransient},
 	} {
 		gate.set(func(int64) int { return fault })
 		_, statErr := target.Store.Stat(t.Context(), "a")
@@ -145,7 +145,7 @@ func getsThrough(t *testing.T, gate *Gate, target blobtest.Target) {
 	_, err = target.Read(t.Context(), "doc0.json")
 	require.ErrorIs(t, err, blob.ErrNotFound)
 	require.Zero(t, p.Status().DeadLetters)
-	labels := fmt.Sprintf(`job_id="test",pipeline="test",provider=%q\} `, target.Store.(interface{ Provider() string }).Provider())
+	labels := fmt.Sprintf(`job_id="test",pipeline="test",provider=%q\} `, target.Store.(blob.NamedStore).Provider())
 	for _, line := range []string{
 		`uploads_total\{` + labels + "40\n", `deletes_total\{` + labels + "1\n", `upload_time_seconds_count\{` + labels + "40\n",
 		`bytes_uploaded_total\{` + labels + "[1-9]", `retries_total\{` + labels + "[1-9]", `errors_total\{class="rate_limit",` + labels + "[1-9]",

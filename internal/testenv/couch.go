@@ -41,7 +41,7 @@ func FakeCouch(t testing.TB) *Couch {
 }
 
 func fakeServer(t testing.TB, kind couchtest.Kind) *couchtest.Server {
-	server := couchtest.NewServer(couchtest.Options{Kind: kind, Username: "admin", Password: "secret"})
+	server := couchtest.NewServer(couchtest.Config{Kind: kind, Username: "admin", Password: "secret"})
 	t.Cleanup(server.Close)
 	return server
 }

@@ -25,7 +25,8 @@ const (
 
 // InferOptions guide [Infer]. The zero value leaves everything to it.
 type InferOptions struct {
-	// KindField names the member whose text tells kinds of document apart.
+	// KindField names the member whose text tells kinds of document apart. By default
+	// the usual ones are tried, such as type.
 	KindField string
 }
 

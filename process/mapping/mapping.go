@@ -31,7 +31,8 @@ type Match struct {
 	// Expression takes the place of Field, as in `lowercase($.type)`.
 	Expression string
 	// Value is a string, number or boolean, or a slice of those to allow several.
-	Value    any
+	Value any
+	// IDPrefix is what the document's id must start with.
 	IDPrefix string
 
 	line int

@@ -28,15 +28,15 @@ type Config struct {
 	Topic string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
-	// Mechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
-	Mechanism          string
+	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
+	SASLMechanism      string
 	Username, Password string
 	// MaxRecordBytes must not be above the topic's max.message.bytes. A larger change is
 	// rejected, however well it compresses. The default is 1,000,012.
-	MaxRecordBytes int32
-	// Options go to the client, for instance for another login. They cannot change how
+	MaxRecordBytes int
+	// ClientOptions go to the client, for instance for another login. They cannot change how
 	// records are placed and acknowledged.
-	Options []kgo.Opt
+	ClientOptions []kgo.Opt
 }
 
 // A Sink writes to one topic. It is safe for concurrent use, and several pipelines may share it.
@@ -55,7 +55,7 @@ var _ interface {
 // New returns a sink for cfg. It does not connect, and reports all the mistakes in cfg together.
 func New(cfg Config) (*Sink, error) {
 	options, err := kafkakit.Connection{
-		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, Mechanism: cfg.Mechanism, Username: cfg.Username, Password: cfg.Password, Options: cfg.Options,
+		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password, ClientOptions: cfg.ClientOptions,
 	}.Resolve()
 	if cfg.MaxRecordBytes != 0 && (cfg.MaxRecordBytes < 1<<10 || cfg.MaxRecordBytes > 100<<20) {
 		err = errors.Join(err, errors.New("MaxRecordBytes must be from 1 KiB to 100 MiB"))
@@ -65,7 +65,7 @@ func New(cfg Config) (*Sink, error) {
 	}
 	// Left to itself, the client would retry for ever and in silence.
 	client, err := kgo.NewClient(append(options,
-		kgo.RequiredAcks(kgo.AllISRAcks()), kgo.RecordPartitioner(kafkakit.Partitioner()), kgo.ProducerBatchMaxBytes(cmp.Or(cfg.MaxRecordBytes, 1_000_012)),
+		kgo.RequiredAcks(kgo.AllISRAcks()), kgo.RecordPartitioner(kafkakit.Partitioner()), kgo.ProducerBatchMaxBytes(int32(cmp.Or(cfg.MaxRecordBytes, 1_000_012))),
 		kgo.RecordDeliveryTimeout(30*time.Second), kgo.AllowIdempotentProduceCancellation(),
 	)...)
 	if err != nil {
@@ -73,7 +73,7 @@ func New(cfg Config) (*Sink, error) {
 	}
 	if isOff, _ := client.OptValue(kgo.DisableIdempotentWrite).(bool); isOff {
 		client.Close()
-		return nil, errors.New("kafka: Options must leave idempotent writes on, or a retry could reorder a document's changes")
+		return nil, errors.New("kafka: ClientOptions must leave idempotent writes on, or a retry could reorder a document's changes")
 	}
 	return &Sink{client, cfg.Topic}, nil
 }

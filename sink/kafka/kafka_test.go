@@ -134,7 +134,7 @@ func TestLoginsAndTLS(t *testing.T) {
 	trust := certified.Client().Transport.(*http.Transport).TLSClientConfig
 	for _, mechanism := range []string{"PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"} {
 		topic := testkafka.NewFake(t, 1, kfake.TLS(&tls.Config{Certificates: certified.TLS.Certificates}), kfake.EnableSASL(), kfake.Superuser(mechanism, "app", "hunter2"))
-		cfg := kafka.Config{TLS: trust, Mechanism: mechanism, Username: "app", Password: "hunter2"}
+		cfg := kafka.Config{TLS: trust, SASLMechanism: mechanism, Username: "app", Password: "hunter2"}
 		require.NoError(t, newSink(t, topic, cfg).Write(t.Context(), testenv.Batch(`{"_id":"a"}`)), mechanism)
 		for cause, spoil := range map[string]func(*kafka.Config){
 			"certificate": func(c *kafka.Config) { c.TLS = &tls.Config{} },
@@ -159,9 +159,9 @@ func TestLoginsAndTLS(t *testing.T) {
 
 func TestMistakesAreReportedTogether(t *testing.T) {
 	_, err := kafka.New(kafka.Config{Brokers: []string{"kafka://host"}, Topic: "a b", Username: "u", Password: "p", MaxRecordBytes: 5})
-	for _, field := range []string{"Brokers", "Topic", "Mechanism", "MaxRecordBytes"} {
+	for _, field := range []string{"Brokers", "Topic", "SASLMechanism", "MaxRecordBytes"} {
 		assert.ErrorContains(t, err, field)
 	}
-	_, err = kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:1"}, Topic: "t", Options: []kgo.Opt{kgo.DisableIdempotentWrite()}})
+	_, err = kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:1"}, Topic: "t", ClientOptions: []kgo.Opt{kgo.DisableIdempotentWrite()}})
 	assert.ErrorContains(t, err, "idempotent")
 }

@@ -65,7 +65,7 @@ func New(cfg Config) (*Sink, error) {
 	}
 	s := &Sink{cfg: cfg, key: key, provider: "custom"}
 	_, s.keepsHistory = key.Uses(func(name string, p blobkey.Placeholder) bool { return p.Moves && !blobkey.IsField(name) })
-	if named, ok := unwrap.As[interface{ Provider() string }](cfg.Store); ok {
+	if named, ok := unwrap.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}
 	return s, nil
@@ -87,7 +87,7 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	for _, c := range []metrics.Counter{uploads, deletes, retries, uploaded} {
 		s.meter(ctx).Add(ctx, c, 0)
 	}
-	s.meter(ctx).With("class", string(blob.Connection)).Add(ctx, failures, 0)
+	s.meter(ctx).With("class", string(blob.ReasonConnection)).Add(ctx, failures, 0)
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
 		s.warnOnce.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}

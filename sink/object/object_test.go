@@ -179,7 +179,7 @@ func TestSanitizeWarnsOnce(t *testing.T) {
 }
 
 func TestAccountThatMayOnlyWriteCanStart(t *testing.T) {
-	for reason, starts := range map[blob.Reason]bool{blob.AccessDenied: true, blob.Auth: false, blob.NotFound: false} {
+	for reason, starts := range map[blob.Reason]bool{blob.ReasonAccessDenied: true, blob.ReasonAuth: false, blob.ReasonNoBucket: false} {
 		sink := newSink(t, &memory{fault: func(string) error { return &blob.Error{Reason: reason, Err: io.EOF} }}, object.Config{})
 		require.Error(t, sink.Check(t.Context()))
 		require.Equal(t, starts, sink.Start(t.Context(), couchflow.Env{}) == nil)
@@ -188,8 +188,8 @@ func TestAccountThatMayOnlyWriteCanStart(t *testing.T) {
 
 func TestErrorsOfAStoreGetTheirClassAndShowNoField(t *testing.T) {
 	for cause, want := range map[error]couchflow.Class{
-		&blob.Error{Reason: blob.Auth}: couchflow.ClassFatal, &blob.Error{Reason: blob.RateLimit}: couchflow.ClassTransient, io.EOF: couchflow.ClassTransient,
-		couchflow.Reject(&blob.Error{Reason: blob.ClientError}): couchflow.ClassRejected, couchflow.Reject(&blob.Error{Reason: blob.ClientError, Status: 415}): couchflow.ClassFatal,
+		&blob.Error{Reason: blob.ReasonAuth}: couchflow.ClassFatal, &blob.Error{Reason: blob.ReasonRateLimit}: couchflow.ClassTransient, io.EOF: couchflow.ClassTransient,
+		couchflow.Reject(&blob.Error{Reason: blob.ReasonClientError}): couchflow.ClassRejected, couchflow.Reject(&blob.Error{Reason: blob.ReasonClientError, Status: 415}): couchflow.ClassFatal,
 	} {
 		store := &memory{fault: func(key string) error { return fmt.Errorf("put %q: %w", key, cause) }}
 		var failed *couchflow.BatchError

@@ -15,6 +15,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
@@ -23,19 +25,19 @@ import (
 
 // Features describes the server. With ReadAttachments, ReadDocument and
 // WriteDocument, it lets package attach work on the source.
-func (s *Source) Features(ctx context.Context) (couchflow.ServerFeatures, error) {
+func (s *Source) Features(ctx context.Context) (attachsource.Features, error) {
 	d, err := s.connect(ctx)
 	if err != nil {
-		return couchflow.ServerFeatures{}, err
+		return attachsource.Features{}, err
 	}
-	return couchflow.ServerFeatures{Name: d.name, Origin: s.cfg.Origin, Keyspace: s.keyspace, BlobsOnly: d.files.blobsOnly, Expiry: d.files.expires}, nil
+	return attachsource.Features{Name: d.name, Origin: s.cfg.Origin, Keyspace: s.keyspace, BlobsOnly: d.files.blobsOnly, Expiry: d.files.expires}, nil
 }
 
 // ReadAttachments calls found, one file at a time, for those that the revision
 // has, and stops at its first error. It leaves a file out only if the server has
 // also denied it when asked in a body: a proxy or a server that misreads a path
 // gives the same 404.
-func (s *Source) ReadAttachments(ctx context.Context, q couchflow.AttachmentQuery, found func(couchflow.AttachmentContent) error) error {
+func (s *Source) ReadAttachments(ctx context.Context, q attachsource.Query, found func(attachsource.Content) error) error {
 	d, err := s.connect(ctx)
 	if err != nil {
 		return err
@@ -50,9 +52,9 @@ func (s *Source) ReadAttachments(ctx context.Context, q couchflow.AttachmentQuer
 	}
 	routes := []func(context.Context) error{dl.singly, dl.inBulk}
 	switch q.Mode { // One file that is missing fails both of these for all the others.
-	case couchflow.FetchBulk:
+	case attachsource.Bulk:
 		routes = []func(context.Context) error{dl.inBulk, dl.singly}
-	case couchflow.FetchMultipart:
+	case attachsource.Multipart:
 		routes = slices.Insert(routes, 0, dl.withDocument)
 	}
 	for _, route := range routes {
@@ -79,9 +81,9 @@ var errMalformed = errors.New("the multipart reply cannot be read")
 type download struct {
 	*Source
 	quirks fileQuirks
-	query  couchflow.AttachmentQuery
+	query  attachsource.Query
 	left   []string
-	found  func(couchflow.AttachmentContent) error
+	found  func(attachsource.Content) error
 }
 
 func (d *download) offer(name string, body io.Reader, encoding string) error {
@@ -90,7 +92,7 @@ func (d *download) offer(name string, body io.Reader, encoding string) error {
 		return nil
 	}
 	d.left = slices.Delete(d.left, i, i+1)
-	return d.found(couchflow.AttachmentContent{Name: name, Body: body, Gzipped: strings.EqualFold(encoding, "gzip")})
+	return d.found(attachsource.Content{Name: name, Body: body, Gzipped: strings.EqualFold(encoding, "gzip")})
 }
 
 // get reads a path at the revision. It is no error if the server denies having it.

@@ -163,7 +163,7 @@ func TestBodiesAreNotFetchedFarAheadOfRevisionsThatAreGone(t *testing.T) {
 }
 
 func TestPanicInATokenFunctionIsAnError(t *testing.T) {
-	server := couchtest.NewServer(couchtest.Options{Kind: couchtest.EdgeServer})
+	server := couchtest.NewServer(couchtest.Config{Kind: couchtest.EdgeServer})
 	defer server.Close()
 	_, err := server.DB("db").Put("a", `{}`)
 	require.NoError(t, err)

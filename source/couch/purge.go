@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/http"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
@@ -26,14 +28,14 @@ func (s *Source) CheckPurge(ctx context.Context) error {
 }
 
 // Purge removes a document without a trace. If current is not its only live revision,
-// the error wraps [couchflow.ErrConflict]. Sync Gateway cannot check that as it
+// the error wraps [attachsource.ErrConflict]. Sync Gateway cannot check that as it
 // purges, so there a write that comes at that very moment is lost.
-func (s *Source) Purge(ctx context.Context, current couchflow.Revision) error {
+func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error {
 	id, rev := gjson.GetBytes(current.Doc, "_id").Str, gjson.GetBytes(current.Doc, "_rev").Str
 	if id == "" || rev == "" {
 		return couchflow.Fatal(errors.New("couch: a purge needs a document with _id and _rev"))
 	}
-	conflict := fmt.Errorf("couch: %w", couchflow.ErrConflict)
+	conflict := fmt.Errorf("couch: %w", attachsource.ErrConflict)
 	doc, err := s.readAnnotated(ctx, id)
 	if err != nil {
 		return err

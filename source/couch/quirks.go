@@ -18,7 +18,7 @@ type fileQuirks struct {
 	storedEncoding string
 	// shufflesParts is set if parts must be matched by name, and not by order.
 	shufflesParts bool
-	// blobsOnly and expires are those of [couchflow.ServerFeatures].
+	// blobsOnly and expires are those of [attachsource.Features].
 	blobsOnly, expires bool
 
 	// read returns a document with what annotations asks for, or no text.

@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
@@ -21,12 +23,12 @@ import (
 )
 
 // ReadDocument returns the winning revision, whatever the feed's filter says.
-func (s *Source) ReadDocument(ctx context.Context, id string) (couchflow.Revision, error) {
+func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revision, error) {
 	doc, err := s.readAnnotated(ctx, id)
 	if doc == "" || err != nil {
-		return couchflow.Revision{}, err
+		return attachsource.Revision{}, err
 	}
-	current := couchflow.Revision{Conflicted: member(doc, "_conflicts").Get("0").Exists()}
+	current := attachsource.Revision{Conflicted: member(doc, "_conflicts").Get("0").Exists()}
 	if expiry := member(doc, "_exp"); expiry.Exists() {
 		if current.Expires, err = time.Parse(time.RFC3339, expiry.Str); err != nil {
 			return current, couchflow.Reject(errors.New("couch: the document's _exp is not a time, so a write would clear it"))
@@ -101,8 +103,8 @@ func withMember(doc, name, value string) string {
 }
 
 // WriteDocument replaces the revision that next.Doc names, or deletes it if that
-// has _deleted. If it is no longer a leaf, the error wraps [couchflow.ErrConflict].
-func (s *Source) WriteDocument(ctx context.Context, next couchflow.Revision) error {
+// has _deleted. If it is no longer a leaf, the error wraps [attachsource.ErrConflict].
+func (s *Source) WriteDocument(ctx context.Context, next attachsource.Revision) error {
 	d, err := s.connect(ctx)
 	switch doc := string(next.Doc); {
 	case err != nil:
@@ -172,7 +174,7 @@ func (s *Source) writeSingly(ctx context.Context, doc string, expires time.Time)
 func judgeWrite(err error) error {
 	switch {
 	case hasStatus(err, http.StatusConflict), hasStatus(err, http.StatusPreconditionFailed):
-		return fmt.Errorf("couch: %w", couchflow.ErrConflict)
+		return fmt.Errorf("couch: %w", attachsource.ErrConflict)
 	case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusRequestEntityTooLarge):
 		return couchflow.Reject(err)
 	}

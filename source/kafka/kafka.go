@@ -33,16 +33,16 @@ type Config struct {
 	Group string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
-	// Mechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
-	Mechanism          string
+	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
+	SASLMechanism      string
 	Username, Password string
 	// SessionTimeout is how long a silent process keeps its partitions. The default is 15
 	// seconds, and brokers usually want at least 6. A third of it is the time to finish what
 	// was read when they move.
 	SessionTimeout time.Duration
-	// Options go to the client, for instance for another login. They must not change how the
+	// ClientOptions go to the client, for instance for another login. They must not change how the
 	// group is joined and its offsets are committed.
-	Options []kgo.Opt
+	ClientOptions []kgo.Opt
 }
 
 // A Source is one member of a group, and so serves one pipeline at a time.
@@ -62,7 +62,7 @@ var _ interface {
 // New returns a source for cfg. It does not connect, and reports all the mistakes in cfg together.
 func New(cfg Config) (*Source, error) {
 	options, err := kafkakit.Connection{
-		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, Mechanism: cfg.Mechanism, Username: cfg.Username, Password: cfg.Password, Options: cfg.Options,
+		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password, ClientOptions: cfg.ClientOptions,
 	}.Resolve()
 	if cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 15*time.Second); cfg.SessionTimeout < time.Second {
 		err = errors.Join(err, errors.New("SessionTimeout must be at least a second"))

@@ -200,7 +200,7 @@ func TestAWorkerThatIsCutOffStopsWritingBeforeAnotherBegins(t *testing.T) {
 			return down(ctx, b)
 		}
 		return nil
-	}, kafka.Config{Options: []kgo.Opt{dial}}))
+	}, kafka.Config{ClientOptions: []kgo.Opt{dial}}))
 	testenv.Run(t, g.worker(nil, kafka.Config{}))
 	g.awaitMembers(2)
 	hangs.Store(true)

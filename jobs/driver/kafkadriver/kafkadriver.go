@@ -20,12 +20,12 @@ func New() driver.Driver {
 }
 
 type connection struct {
-	Brokers   []string `json:"brokers" is:"required,address" doc:"Each as host:port."`
-	Topic     string   `json:"topic" is:"required" doc:"It must exist, and should be compacted."`
-	SSL       bool     `json:"ssl" is:"main,address" doc:"Require TLS. Any key about certificates implies it."`
-	Mechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512"`
-	Username  string   `json:"username" is:"main" alias:"user"`
-	Password  string   `json:"password" is:"main,secret"`
+	Brokers       []string `json:"brokers" is:"required,address" doc:"Each as host:port."`
+	Topic         string   `json:"topic" is:"required" doc:"It must exist, and should be compacted."`
+	SSL           bool     `json:"ssl" is:"main,address" doc:"Require TLS. Any key about certificates implies it."`
+	SASLMechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512"`
+	Username      string   `json:"username" is:"main" alias:"user"`
+	Password      string   `json:"password" is:"main,secret"`
 	blocks.TLS
 }
 
@@ -39,7 +39,7 @@ func (c connection) resolve() (brokers []string, trust *tls.Config, err error) {
 
 type output struct {
 	connection
-	MaxRecordBytes int32 `json:"max_record_bytes" doc:"At most the topic's max.message.bytes. By default 1,000,012."`
+	MaxRecordBytes int `json:"max_record_bytes" doc:"At most the topic's max.message.bytes. By default 1,000,012."`
 }
 
 func (o *output) Open(driver.Env) (couchflow.Sink, error) {
@@ -48,7 +48,7 @@ func (o *output) Open(driver.Env) (couchflow.Sink, error) {
 		return nil, err
 	}
 	return sink.New(sink.Config{
-		Brokers: brokers, Topic: o.Topic, TLS: trust, Mechanism: o.Mechanism, Username: o.Username, Password: o.Password, MaxRecordBytes: o.MaxRecordBytes,
+		Brokers: brokers, Topic: o.Topic, TLS: trust, SASLMechanism: o.SASLMechanism, Username: o.Username, Password: o.Password, MaxRecordBytes: o.MaxRecordBytes,
 	})
 }
 
@@ -61,7 +61,7 @@ type input struct {
 func (i *input) Open(driver.Env) (couchflow.Source, error) {
 	brokers, trust, trustErr := i.resolve()
 	opened, err := source.New(source.Config{
-		Brokers: brokers, Topic: i.Topic, TLS: trust, Mechanism: i.Mechanism, Username: i.Username, Password: i.Password, Group: i.Group, SessionTimeout: i.SessionTimeout,
+		Brokers: brokers, Topic: i.Topic, TLS: trust, SASLMechanism: i.SASLMechanism, Username: i.Username, Password: i.Password, Group: i.Group, SessionTimeout: i.SessionTimeout,
 	})
 	return opened, errors.Join(trustErr, err)
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/couchflow/couchflow/attach/attachsource"
+
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
@@ -43,13 +45,13 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 	d.with(couchflow.WithPolicy(couchflow.StageAttachments, policy))
 	cfg := attach.Config{
 		Source: d.job.couch, EmbeddedField: keys.EmbeddedField, Recopy: keys.Filter.Recopy, Field: keys.PostProcess.Field,
-		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial), Tries: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
+		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial), MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
 		Filter: attach.Filter{
 			Types: keys.Filter.Types, RejectTypes: keys.Filter.RejectTypes, Name: keys.Filter.Name,
 			MinSize: keys.Filter.MinSize, MaxSize: keys.Filter.MaxSize, MaxTotal: keys.Filter.MaxTotal,
 		},
 		Fetch: attach.Fetch{
-			Mode: couchflow.FetchMode(keys.Mode), PerDocument: fetch.PerDocument, Overall: fetch.Overall, Timeout: fetch.Timeout,
+			Mode: attachsource.Mode(keys.Mode), PerDocument: fetch.PerDocument, Overall: fetch.Overall, Timeout: fetch.Timeout,
 			SkipDigest: !fetch.VerifyDigest, SkipLength: !fetch.VerifyLength, EdgeBlobs: !keys.SkipOnEdge && !keys.Upstream.Given(),
 		},
 		Spool:     attach.Spool{Always: fetch.AlwaysSpool, Dir: fetch.Dir, Threshold: max(fetch.Threshold, 1), MaxBytes: fetch.MaxBytes, TTL: fetch.TTL},
@@ -61,7 +63,7 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 	if fetch.UseBulkGet && keys.Mode == "multipart" {
 		d.Mistake(fetch.Get("use_bulk_get"), "it contradicts the mode multipart")
 	} else if fetch.UseBulkGet {
-		cfg.Fetch.Mode = couchflow.FetchBulk
+		cfg.Fetch.Mode = attachsource.Bulk
 	}
 	if d.job.openSource != nil && d.sourceConfig.URL == "" {
 		d.Mistake(d.gatewayNode.Get("url"), "it is required, to read attachments from")

@@ -109,8 +109,8 @@ type checkpointKeys struct {
 
 type backoffKeys struct {
 	MaxAttempts int           `json:"max_retries" default:"3" min:"-1" doc:"Attempts, the first included, or -1 for no limit."`
-	MinBackoff  time.Duration `json:"backoff_base_seconds" alias:"backoff" default:"1"`
-	MaxBackoff  time.Duration `json:"backoff_max_seconds" default:"30"`
+	MinBackoff  time.Duration `json:"backoff_base_seconds" alias:"backoff" default:"1" doc:"For an output to a store, 0.5."`
+	MaxBackoff  time.Duration `json:"backoff_max_seconds" default:"30" doc:"For an output to a store, 10."`
 }
 
 type retryKeys struct {

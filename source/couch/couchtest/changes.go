@@ -129,7 +129,7 @@ func (c *call) writeResults(out *bufio.Writer, q changesQuery, flush func() bool
 		}
 		_, _ = out.Write(c.db.appendRow(out.AvailableBuffer(), e, q, (q.limit-i)%q.seqInterval == 0))
 	}
-	switch last := c.db.formatSeq(found.last); c.server.opts.Kind {
+	switch last := c.db.formatSeq(found.last); c.server.cfg.Kind {
 	case CouchDB:
 		_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":%q,\"pending\":%d}\n", last, found.pending)
 	case SyncGateway:

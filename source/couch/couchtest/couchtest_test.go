@@ -62,7 +62,7 @@ func TestAnswersLikeCouchDB(t *testing.T) {
 }
 
 func TestGoAPI(t *testing.T) {
-	server := couchtest.NewServer(couchtest.Options{})
+	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	db := server.DB("a/b")
 	require.Same(t, db, server.DB("a/b"))

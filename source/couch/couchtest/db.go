@@ -68,7 +68,7 @@ func (d *database) nextSeq() int {
 	return d.seq
 }
 
-// URL returns the keyspace's address, with the credentials of the server's Options.
+// URL returns the keyspace's address, with the credentials of the server's Config.
 func (db *DB) URL() string {
 	return db.server.URL() + "/" + url.QueryEscape(strings.TrimSuffix(db.name+"."+db.collection, "."))
 }
@@ -155,7 +155,7 @@ func (db *DB) find(user, id, rev string) (*revision, error) {
 }
 
 func (db *DB) apply(e edit) (rev string, err error) {
-	kind := db.server.opts.Kind
+	kind := db.server.cfg.Kind
 	if err := cmp.Or(checkID(e.id), e.storeNew(kind)); err != nil {
 		return "", err
 	} else if kind == CouchDB && !e.expires.IsZero() {

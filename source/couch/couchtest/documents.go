@@ -36,7 +36,7 @@ func (c *call) document(id, rev string) (contentType string, write func(io.Write
 	}
 	if r, err := c.db.readable(c.user, id, gjson.GetBytes(doc, "_rev").Str); err == nil {
 		if asked("attachments") && len(r.attachments) > 0 {
-			return r.withFiles(c.server.opts.Kind)
+			return r.withFiles(c.server.cfg.Kind)
 		} else if asked("show_exp") && !r.expires.IsZero() {
 			annotate("_exp", r.expires)
 		}
@@ -195,6 +195,6 @@ func servePutLocal(c *call) error {
 	case old != nil && old.rev != e.rev:
 		return conflict()
 	}
-	c.db.local[name] = e.revision("0-"+strconv.Itoa(writes+1), c.server.opts.Kind)
+	c.db.local[name] = e.revision("0-"+strconv.Itoa(writes+1), c.server.cfg.Kind)
 	return c.reply(http.StatusCreated, object{"ok": true, "id": e.id, "rev": c.db.local[name].rev})
 }

@@ -104,7 +104,7 @@ func (c *call) parseChangesQuery(params url.Values) (q changesQuery, err error) 
 		q.activeOnly, q.revocations = flag("active_only"), flag("revocations") && c.Method == http.MethodGet && c.user != ""
 	}
 
-	stream := map[Kind]string{CouchDB: "eventsource", SyncGateway: "websocket", EdgeServer: "sse"}[c.server.opts.Kind]
+	stream := map[Kind]string{CouchDB: "eventsource", SyncGateway: "websocket", EdgeServer: "sse"}[c.server.cfg.Kind]
 	if !slices.Contains([]string{"normal", "longpoll", "continuous", stream}, q.feed) {
 		return q, badRequest("Unknown feed type")
 	}

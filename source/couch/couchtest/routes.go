@@ -139,7 +139,7 @@ func serveInfo(c *call) error {
 	updates := d.seq
 	d.mu.Unlock()
 	info := object{"db_name": d.name, "update_seq": d.formatSeq(place{seq: updates})}
-	switch c.server.opts.Kind {
+	switch c.server.cfg.Kind {
 	case CouchDB:
 		info["instance_start_time"], info["cluster"] = strconv.FormatInt(d.instance, 10), object{"q": 1, "n": 1, "w": 1, "r": 1}
 	case SyncGateway:

@@ -30,8 +30,8 @@ const (
 	EdgeServer  Kind = "edge_server"
 )
 
-// Options configure a [Server].
-type Options struct {
+// Config says what to imitate, for a [Server].
+type Config struct {
 	// Kind is CouchDB by default.
 	Kind Kind
 	// Username and Password are those of an account that sees everything. If they
@@ -42,7 +42,7 @@ type Options struct {
 
 // A Server is a set of databases. It is safe for concurrent use.
 type Server struct {
-	opts          Options
+	cfg           Config
 	public, admin *httptest.Server
 	closing       chan struct{}
 	close         func()
@@ -55,11 +55,11 @@ type Server struct {
 
 // NewServer starts a server with no databases. Like httptest.NewServer, it
 // panics if it cannot listen, and also on an unknown Kind.
-func NewServer(opts Options) *Server {
-	opts.Kind = cmp.Or(opts.Kind, CouchDB)
-	s := &Server{opts: opts, closing: make(chan struct{}), databases: map[string]*database{}, sessions: map[string]string{}, instance: time.Now().Unix()}
+func NewServer(cfg Config) *Server {
+	cfg.Kind = cmp.Or(cfg.Kind, CouchDB)
+	s := &Server{cfg: cfg, closing: make(chan struct{}), databases: map[string]*database{}, sessions: map[string]string{}, instance: time.Now().Unix()}
 	if s.product() == "" {
-		panic("couchtest: unknown Kind " + string(opts.Kind))
+		panic("couchtest: unknown Kind " + string(cfg.Kind))
 	}
 	s.public = httptest.NewServer(s.routes(false))
 	if s.admin = s.public; s.is(SyncGateway) {
@@ -75,17 +75,17 @@ func NewServer(opts Options) *Server {
 	return s
 }
 
-func (s *Server) is(kind Kind) bool { return s.opts.Kind == kind }
+func (s *Server) is(kind Kind) bool { return s.cfg.Kind == kind }
 
 func (s *Server) product() string {
-	return map[Kind]string{CouchDB: "CouchDB", SyncGateway: "Couchbase Sync Gateway", EdgeServer: "Couchbase Edge Server"}[s.opts.Kind]
+	return map[Kind]string{CouchDB: "CouchDB", SyncGateway: "Couchbase Sync Gateway", EdgeServer: "Couchbase Edge Server"}[s.cfg.Kind]
 }
 
-// URL returns the server's address, with the credentials of its Options.
+// URL returns the server's address, with the credentials of its Config.
 func (s *Server) URL() string {
 	u := url.URL{Scheme: "http", Host: s.public.Listener.Addr().String()}
-	if s.opts.Username != "" {
-		u.User = url.UserPassword(s.opts.Username, s.opts.Password)
+	if s.cfg.Username != "" {
+		u.User = url.UserPassword(s.cfg.Username, s.cfg.Password)
 	}
 	return u.String()
 }

@@ -87,7 +87,7 @@ func (c *call) authenticate() (err error) {
 	if name, password, given := c.BasicAuth(); given {
 		return c.logIn(name, password)
 	}
-	known := s.opts.Username == ""
+	known := s.cfg.Username == ""
 	if cookie, err := c.Cookie(s.cookieName()); err == nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -100,7 +100,7 @@ func (c *call) authenticate() (err error) {
 }
 
 func (c *call) logIn(name, password string) error {
-	if opts := c.server.opts; name == opts.Username && password == opts.Password {
+	if cfg := c.server.cfg; name == cfg.Username && password == cfg.Password {
 		return nil
 	}
 	if d := c.database; d != nil {

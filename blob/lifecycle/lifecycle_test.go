@@ -1,4 +1,4 @@
-package blob_test
+package lifecycle_test
 
 import (
 	"fmt"
@@ -8,11 +8,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/blob/lifecycle"
 )
 
-func ExampleLifecycle() {
-	rules, err := blob.Lifecycle{Prefix: "orders", DeleteAfter: 365}.GCS()
+func Example() {
+	rules, err := lifecycle.Rules{Prefix: "orders", DeleteAfter: 365}.GCS()
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -21,7 +21,7 @@ func ExampleLifecycle() {
 }
 
 func TestLifecycleForAzure(t *testing.T) {
-	rules, err := blob.Lifecycle{Prefix: "orders", CoolAfter: 7, ArchiveAfter: 90}.Azure("lake")
+	rules, err := lifecycle.Rules{Prefix: "orders", CoolAfter: 7, ArchiveAfter: 90}.Azure("lake")
 	require.NoError(t, err)
 	require.JSONEq(t, `{"rules": [{"name": "couchflow", "enabled": true, "type": "Lifecycle", "definition": {
 		"filters": {"blobTypes": ["blockBlob"], "prefixMatch": ["lake/orders/"]},
@@ -29,7 +29,7 @@ func TestLifecycleForAzure(t *testing.T) {
 }
 
 func TestLifecycleThatS3WouldRefuseIsAnError(t *testing.T) {
-	for l, want := range map[blob.Lifecycle]string{
+	for l, want := range map[lifecycle.Rules]string{
 		{}: "no step", {DeleteAfter: -1}: "positive", {ArchiveAfter: 90, DeleteAfter: 30}: "rise", {CoolAfter: 7}: "30 days", {CoolAfter: 30, ArchiveAfter: 45}: "30 days",
 	} {
 		_, err := l.S3()

@@ -1,0 +1,23 @@
+package oracledriver_test
+
+import (
+	"fmt"
+
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/oracledriver"
+)
+
+func Example() {
+	config := `{
+		"name": "orders",
+		"gateway": {"url": "http://localhost:5984/orders"},
+		"output": {"mode": "oracle", "host": "localhost", "database": "shop", "username": "app", "password": "secret"}
+	}`
+	file, err := jobs.Parse("config.json", []byte(config), []driver.Driver{oracledriver.New()})
+	if err != nil {
+		panic(err)
+	}
+	fmt.Println(file.Jobs, file.Warnings) // It is ready for a manager's Apply.
+	// Output: [orders] []
+}

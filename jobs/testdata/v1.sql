@@ -1,0 +1,11 @@
+CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id));
+INSERT INTO couchflow_records VALUES ('inputs_changes', 'shop', '{"version":1,"body":{"id":"shop","url":"SOURCE"}}');
+INSERT INTO couchflow_records VALUES ('outputs_stdout', 'log', '{"version":1,"body":{"id":"log","mode":"stdout"}}');
+INSERT INTO couchflow_records VALUES ('job', '3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', '{"version":1,"body":{"type":"job","id":"3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11","name":"orders","inputs":[{"id":"shop","url":"SOURCE"}],"outputs":[{"mode":"postgres","url":"TABLES"}],"output_type":"rdbms","system":{"retry":{"max_retries":5}}}}');
+INSERT INTO couchflow_records VALUES ('stopped', '3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', '{"version":1,"body":true}');
+INSERT INTO couchflow_records VALUES ('offline', 'all', '{"version":1,"body":true}');
+CREATE TABLE couchflow_leases (job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, ends_at TIMESTAMPTZ NOT NULL);
+INSERT INTO couchflow_leases VALUES ('3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', 9000000000000000, '2026-01-01T00:00:00Z');
+CREATE TABLE couchflow_epochs (job_table varchar(64) NOT NULL PRIMARY KEY, epoch bigint NOT NULL);
+INSERT INTO couchflow_epochs VALUES ('2c969e346da766b16548c8f7eb6a52242207621136de136db22c49ecfcd580b7', 9000000000000000);
+CREATE TABLE documents (id text PRIMARY KEY, rev text NOT NULL, doc jsonb NOT NULL, updated_at timestamptz NOT NULL);
