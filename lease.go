@@ -72,14 +72,15 @@ func (r *run) standBy(ctx context.Context) error {
 			}
 			return err
 		})
-		if err != nil {
+		switch {
+		case err != nil:
 			return err
-		} else if t.Epoch != 0 {
+		case t.Epoch != 0:
 			r.tenure = t
 			r.monitor.setPhase(StateStarting)
 			r.env.Logger.InfoContext(ctx, "took the lease", "epoch", t.Epoch)
 			return nil
-		} else if isFirst {
+		case isFirst:
 			r.env.Logger.InfoContext(ctx, "standing by, since another process holds the lease")
 		}
 		if !sleep(ctx, r.leaseDuration/10, nil) {

@@ -170,7 +170,7 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 // Replay delivers the dead letters with the given keys again, or all of the
 // job's if there are no keys, and waits for the outcome. Keys without an entry
 // are ignored. It returns [ErrNotRunning] unless the pipeline is running, and
-// has its lease if it needs one.
+// has its lease if it needs one; [Pipeline.Status] shows when it has left [StateIdle].
 //
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {

@@ -2,6 +2,7 @@ package couchflow_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"testing"
 	"testing/synctest"
@@ -269,6 +270,9 @@ func TestStatus(t *testing.T) {
 		s := p.Status()
 		require.Equal(t, couchflow.StateRetrying, s.State)
 		require.ErrorIs(t, s.LastError, errInjected)
+		text, err := json.Marshal(s)
+		require.NoError(t, err)
+		require.Contains(t, string(text), errInjected.Error())
 		require.Equal(t, time.Minute, s.CheckpointAge)
 		require.Equal(t, 20, s.Pending)
 		require.EqualValues(t, 980, s.Backlog)

@@ -3,6 +3,7 @@ package couchflow
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/unwrap"
@@ -88,7 +89,7 @@ func (rd *reader) next(ctx context.Context) (page Page, err error) {
 	}
 	for i := range page.Changes {
 		if err := page.Changes[i].check(); err != nil {
-			return Page{}, err
+			return Page{}, fmt.Errorf("at index %d of the page after the position %q: %w", i, rd.from.Position, err)
 		}
 	}
 	return page, nil

@@ -1,6 +1,9 @@
 package couchflow
 
-import "time"
+import (
+	"encoding/json"
+	"time"
+)
 
 // A State is what a pipeline is doing.
 type State string
@@ -58,6 +61,19 @@ type Status struct {
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.
 	LastProgress time.Time
+}
+
+// MarshalJSON gives LastError as its message, which encoding/json would leave out.
+func (s Status) MarshalJSON() ([]byte, error) {
+	type fields Status
+	var message *string
+	if s.LastError != nil {
+		message = new(s.LastError.Error())
+	}
+	return json.Marshal(struct {
+		fields
+		LastError *string
+	}{fields(s), message})
 }
 
 // Counts are the totals of all the runs of one Pipeline. Each change that is

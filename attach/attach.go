@@ -14,13 +14,13 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/mistakes"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -75,12 +75,12 @@ var _ interface {
 
 // New returns a handler for cfg, or all the mistakes in it. It does no I/O.
 func New(cfg Config) (*Handler, error) {
-	var mistakes blobkit.Mistakes
-	h := &Handler{key: cfg.resolve(&mistakes), filter: newFilter(cfg.Filter, &mistakes)}
+	var wrong mistakes.List
+	h := &Handler{key: cfg.resolve(&wrong), filter: newFilter(cfg.Filter, &wrong)}
 	var err error
 	h.embedded, err = parseEmbeddedField(cfg)
-	mistakes.Note("EmbeddedField", err)
-	if err := mistakes.Err("attach"); err != nil {
+	wrong.Note("EmbeddedField", err)
+	if err := wrong.Err("attach"); err != nil {
 		return nil, err
 	}
 	if !h.key.Has("attachment_name") { // Two files with the same content then share a key.
@@ -128,13 +128,13 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var mistakes blobkit.Mistakes
+	var wrong mistakes.List
 	fetch, writeBack := h.cfg.Fetch, h.cfg.WriteBack
-	mistakes.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
-	mistakes.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
+	wrong.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
+	wrong.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
 		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
-	mistakes.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
-	mistakes.If(!server.BlobsOnly && fetch.Upstream != nil, "Fetch.Upstream is for Edge Server, and this is "+server.Name)
+	wrong.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
+	wrong.If(!server.BlobsOnly && fetch.Upstream != nil, "Fetch.Upstream is for Edge Server, and this is "+server.Name)
 	if fetch.Upstream != nil {
 		// No document has this id, so this tests only the keyspace and the login.
 		if _, err := fetch.Upstream.ReadDocument(ctx, "couchflow-check"); err != nil {
@@ -149,10 +149,10 @@ func (h *Handler) checkServers(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		mistakes.If(admin.Keyspace != server.Keyspace || server.BlobsOnly,
+		wrong.If(admin.Keyspace != server.Keyspace || server.BlobsOnly,
 			fmt.Sprintf("WriteBack.Admin would purge %s on %s, but the source is %s on %s", admin.Keyspace, admin.Name, server.Keyspace, server.Name))
 	}
-	return couchflow.Fatal(mistakes.Err("attach"))
+	return couchflow.Fatal(wrong.Err("attach"))
 }
 
 // Handle copies the files of a change, and returns it with their links.

@@ -12,11 +12,11 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/mistakes"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -191,78 +191,78 @@ func (w WriteBack) removes() bool { return w.has(DeleteAttachments, SetTTL, Dele
 var fieldName = regexp.MustCompile(`^[A-Za-z][\w-]*$`)
 
 // resolve checks c, fills in its defaults and returns its template.
-func (c *Config) resolve(mistakes *blobkit.Mistakes) *blobkey.Template {
+func (c *Config) resolve(wrong *mistakes.List) *blobkey.Template {
 	c.Prefix, c.Field = cmp.Or(c.Prefix, "attachments"), cmp.Or(c.Field, "attachments_external")
 	c.UploadTimeout, c.MaxAttempts = cmp.Or(c.UploadTimeout, 5*time.Minute), cmp.Or(c.MaxAttempts, 3)
 	c.RetryStatuses = slices.Clone(c.RetryStatuses)
-	mistakes.If(c.Source == nil, "there is no Source")
-	mistakes.If(c.UploadTimeout < 0 || c.MaxAttempts < 0, "UploadTimeout and MaxAttempts cannot be negative")
-	mistakes.If(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field must be a name of letters, digits, _ and - that starts with a letter, and not "+failuresField)
-	mistakes.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
-	choose(mistakes, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
-	choose(mistakes, "OnPartial", &c.OnPartial, Continue, FailDoc, RequireAll)
+	wrong.If(c.Source == nil, "there is no Source")
+	wrong.If(c.UploadTimeout < 0 || c.MaxAttempts < 0, "UploadTimeout and MaxAttempts cannot be negative")
+	wrong.If(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field must be a name of letters, digits, _ and - that starts with a letter, and not "+failuresField)
+	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
+	choose(wrong, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
+	choose(wrong, "OnPartial", &c.OnPartial, Continue, FailDoc, RequireAll)
 	if c.SignFor != 0 {
 		_, signs := unwrap.As[blob.Signer](c.Store)
-		mistakes.If(!signs && c.Store != nil, "SignFor needs a store that can sign URLs: S3, GCS or Azure")
-		mistakes.If(blobkit.CheckLifetime(c.SignFor) != nil, "SignFor must be from 1 second to 7 days")
+		wrong.If(!signs && c.Store != nil, "SignFor needs a store that can sign URLs: S3, GCS or Azure")
+		wrong.If(blobkit.CheckLifetime(c.SignFor) != nil, "SignFor must be from 1 second to 7 days")
 	}
-	c.Fetch.resolve(mistakes)
-	c.Spool.resolve(mistakes)
-	c.WriteBack.resolve(mistakes, c.Source)
+	c.Fetch.resolve(wrong)
+	c.Spool.resolve(wrong)
+	c.WriteBack.resolve(wrong, c.Source)
 
 	removes := c.WriteBack.removes()
-	mistakes.If(removes && c.Fetch.SkipDigest, "Fetch.SkipDigest cannot be combined with an action that removes the source's copy")
+	wrong.If(removes && c.Fetch.SkipDigest, "Fetch.SkipDigest cannot be combined with an action that removes the source's copy")
 	if c.Key == "" && removes {
 		c.Key = "{prefix}/{doc_id}/{digest_hex}/{attachment_name}"
 	}
 	c.Key = cmp.Or(c.Key, "{prefix}/{doc_id}/{attachment_name}")
 	key, err := blobkey.Parse(c.Key, blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerFile()})
-	if mistakes.Note("Key", err); err == nil {
-		mistakes.If(!key.Has("doc_id") || !key.Has("attachment_name") && !hasDigest(key), "Key needs {doc_id}, and {attachment_name} or a digest, or files would replace each other")
-		mistakes.If(removes && !hasDigest(key), "Key needs {digest_hex} or {digest} when the source's copy is removed, or a later file of the same name would replace the only copy")
+	if wrong.Note("Key", err); err == nil {
+		wrong.If(!key.Has("doc_id") || !key.Has("attachment_name") && !hasDigest(key), "Key needs {doc_id}, and {attachment_name} or a digest, or files would replace each other")
+		wrong.If(removes && !hasDigest(key), "Key needs {digest_hex} or {digest} when the source's copy is removed, or a later file of the same name would replace the only copy")
 	}
 	return key
 }
 
 func hasDigest(key *blobkey.Template) bool { return key.Has("digest", "digest_hex") }
 
-func (f *Fetch) resolve(mistakes *blobkit.Mistakes) {
+func (f *Fetch) resolve(wrong *mistakes.List) {
 	f.PerDocument, f.Overall, f.Timeout = cmp.Or(f.PerDocument, 5), cmp.Or(f.Overall, 20), cmp.Or(f.Timeout, 2*time.Minute)
-	choose(mistakes, "Fetch.Mode", &f.Mode, attachsource.Individual, attachsource.Bulk, attachsource.Multipart)
-	mistakes.If(f.PerDocument < 0 || f.Overall < 0 || f.Timeout < 0, "the limits of Fetch cannot be negative")
-	mistakes.If(f.EdgeBlobs && f.Upstream != nil, "choose either Fetch.EdgeBlobs or Fetch.Upstream")
+	choose(wrong, "Fetch.Mode", &f.Mode, attachsource.Individual, attachsource.Bulk, attachsource.Multipart)
+	wrong.If(f.PerDocument < 0 || f.Overall < 0 || f.Timeout < 0, "the limits of Fetch cannot be negative")
+	wrong.If(f.EdgeBlobs && f.Upstream != nil, "choose either Fetch.EdgeBlobs or Fetch.Upstream")
 }
 
-func (s *Spool) resolve(mistakes *blobkit.Mistakes) {
+func (s *Spool) resolve(wrong *mistakes.List) {
 	s.Dir = cmp.Or(s.Dir, filepath.Join(os.TempDir(), "couchflow-spool-"+strconv.Itoa(os.Getuid())))
 	s.Threshold, s.MaxBytes, s.TTL = cmp.Or(s.Threshold, 10<<20), cmp.Or(s.MaxBytes, 10<<30), cmp.Or(s.TTL, time.Hour)
-	mistakes.If(s.Threshold < 0 || s.MaxBytes < 0 || s.TTL < 0, "the limits of Spool cannot be negative")
+	wrong.If(s.Threshold < 0 || s.MaxBytes < 0 || s.TTL < 0, "the limits of Spool cannot be negative")
 }
 
-func (w *WriteBack) resolve(mistakes *blobkit.Mistakes, source Source) {
+func (w *WriteBack) resolve(wrong *mistakes.List, source Source) {
 	w.Actions = slices.Clone(w.Actions)
 	for i := range w.Actions {
-		mistakes.If(w.Actions[i] == "", "WriteBack.Actions has one that is empty")
-		choose(mistakes, "each of WriteBack.Actions", &w.Actions[i], UpdateDoc, DeleteAttachments, SetTTL, DeleteDoc, Purge)
+		wrong.If(w.Actions[i] == "", "WriteBack.Actions has one that is empty")
+		choose(wrong, "each of WriteBack.Actions", &w.Actions[i], UpdateDoc, DeleteAttachments, SetTTL, DeleteDoc, Purge)
 	}
-	mistakes.If(w.Deletes == "" && w.has(DeleteDoc, SetTTL),
+	wrong.If(w.Deletes == "" && w.has(DeleteDoc, SetTTL),
 		"delete_doc and set_ttl come back through the feed as deletes, which would erase the sink's copy too; set WriteBack.Deletes to IgnoreDeletes or DeliverDeletes")
-	choose(mistakes, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
+	choose(wrong, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
 	_, writes := unwrap.As[Writer](source)
-	mistakes.If(len(w.Actions) > 0 && source != nil && !writes, "WriteBack.Actions need a Source that is a Writer")
-	mistakes.If(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL needs the action set_ttl")
-	mistakes.If(w.Admin != nil && !w.has(Purge), "WriteBack.Admin needs the action purge")
-	mistakes.If(w.CleanUp && len(w.Actions) == 0, "WriteBack.CleanUp needs an action")
+	wrong.If(len(w.Actions) > 0 && source != nil && !writes, "WriteBack.Actions need a Source that is a Writer")
+	wrong.If(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL needs the action set_ttl")
+	wrong.If(w.Admin != nil && !w.has(Purge), "WriteBack.Admin needs the action purge")
+	wrong.If(w.CleanUp && len(w.Actions) == 0, "WriteBack.CleanUp needs an action")
 	w.TTL, w.ConflictRetries = cmp.Or(w.TTL, 24*time.Hour), cmp.Or(w.ConflictRetries, 3)
-	mistakes.If(w.TTL < time.Second, "WriteBack.TTL must be at least a second")
+	wrong.If(w.TTL < time.Second, "WriteBack.TTL must be at least a second")
 	if w.Admin == nil && w.has(Purge) {
 		w.Admin, _ = unwrap.As[Admin](source)
-		mistakes.If(w.Admin == nil, "the action purge needs WriteBack.Admin")
+		wrong.If(w.Admin == nil, "the action purge needs WriteBack.Admin")
 	}
 }
 
 // choose allows a value in any case, and takes the first choice for none.
-func choose[T ~string](mistakes *blobkit.Mistakes, field string, value *T, choices ...T) {
+func choose[T ~string](wrong *mistakes.List, field string, value *T, choices ...T) {
 	*value = cmp.Or(T(strings.ToLower(string(*value))), choices[0])
-	mistakes.If(!slices.Contains(choices, *value), fmt.Sprintf("%s must be one of %q, not %q", field, choices, *value))
+	wrong.If(!slices.Contains(choices, *value), fmt.Sprintf("%s must be one of %q, not %q", field, choices, *value))
 }

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"golang.org/x/sync/semaphore"
+
+	"github.com/couchflow/couchflow/attach/attachsource"
 )
 
 // turns limit the files that are moved at once. Large ones get only a share, which
@@ -39,7 +39,7 @@ func (t turns) take(ctx context.Context, files []*file, work func() error) error
 
 // fetchAll leaves no file pending.
 func (j *job) fetchAll(ctx context.Context) {
-	j.each(only(j.doc.files, pending), func(f *file) error { return j.copyIfAtHand(ctx, f) })
+	j.each(ctx, only(j.doc.files, pending), func(f *file) error { return j.copyIfAtHand(ctx, f) })
 	wanted := only(j.doc.files, pending)
 	if j.cfg.Fetch.Mode != attachsource.Individual && len(wanted) > 0 && j.wantsAllStubs() {
 		if err := j.download(ctx, j.doc.rev, j.cfg.Fetch.Mode, wanted); err != nil {
@@ -85,7 +85,7 @@ func (j *job) copyIfAtHand(ctx context.Context, f *file) error {
 }
 
 func (j *job) downloadEach(ctx context.Context, rev string, files []*file) {
-	j.each(files, func(f *file) error { return j.download(ctx, rev, attachsource.Individual, []*file{f}) })
+	j.each(ctx, files, func(f *file) error { return j.download(ctx, rev, attachsource.Individual, []*file{f}) })
 }
 
 // download copies the files that the revision has, and leaves the others pending.

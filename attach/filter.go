@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 const unknownType = "application/octet-stream"
@@ -32,7 +32,7 @@ type filter struct {
 	name *regexp.Regexp
 }
 
-func newFilter(f Filter, mistakes *blobkit.Mistakes) filter {
+func newFilter(f Filter, wrong *mistakes.List) filter {
 	for _, list := range []*[]string{&f.Types, &f.RejectTypes} {
 		*list = slices.Clone(*list)
 		for i, given := range *list {
@@ -41,14 +41,14 @@ func newFilter(f Filter, mistakes *blobkit.Mistakes) filter {
 				pattern = "*/*"
 			}
 			_, err := path.Match(pattern, "")
-			mistakes.If(err != nil || strings.TrimSpace(given) == "" || strings.Count(pattern, "/") != 1, fmt.Sprintf("the Filter's type %q must look like image/png or image/*", given))
+			wrong.If(err != nil || strings.TrimSpace(given) == "" || strings.Count(pattern, "/") != 1, fmt.Sprintf("the Filter's type %q must look like image/png or image/*", given))
 			(*list)[i] = pattern
 		}
 	}
-	mistakes.If(f.MinSize < 0 || f.MaxSize < 0 || f.MaxTotal < 0, "the sizes of Filter cannot be negative")
-	mistakes.If(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize is above MaxSize")
+	wrong.If(f.MinSize < 0 || f.MaxSize < 0 || f.MaxTotal < 0, "the sizes of Filter cannot be negative")
+	wrong.If(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize is above MaxSize")
 	name, err := regexp.Compile(f.Name)
-	mistakes.Note("Filter.Name", err)
+	wrong.Note("Filter.Name", err)
 	return filter{f, name}
 }
 

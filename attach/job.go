@@ -9,12 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/blobkey"
+	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
@@ -116,14 +116,14 @@ func (j *job) locateAll(ctx context.Context) error {
 		}
 	}
 	if !j.dryRun {
-		j.each(wanted, func(f *file) error { return j.locate(ctx, f) })
+		j.each(ctx, wanted, func(f *file) error { return j.locate(ctx, f) })
 	}
 	return nil
 }
 
 // each works on files concurrently. One that fails does not stop the others, whose
 // progress the next attempt keeps.
-func (j *job) each(files []*file, work func(*file) error) {
+func (j *job) each(ctx context.Context, files []*file, work func(*file) error) {
 	if len(files) == 1 {
 		files[0].fail(work(files[0]))
 		return
@@ -133,13 +133,8 @@ func (j *job) each(files []*file, work func(*file) error) {
 	for _, f := range files {
 		group.Go(func() error {
 			err := couchflow.Fatal(errors.New("the call ended its goroutine"))
-			defer func() {
-				if cause := recover(); cause != nil { // The pipeline guards only its own goroutines.
-					err = couchflow.Fatal(fmt.Errorf("panic: %v", cause))
-				}
-				f.fail(err)
-			}()
-			err = work(f)
+			defer func() { f.fail(err) }()
+			err = guard.Call(ctx, func() error { return work(f) })
 			return nil
 		})
 	}

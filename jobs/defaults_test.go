@@ -3,6 +3,7 @@ package jobs_test
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
@@ -138,4 +139,20 @@ func TestEveryKeyThatOnlyTunedThePythonWorkerIsForgiven(t *testing.T) {
 	f, err := newRig(t).load(`{"gateway":{"url":"SOURCE"},"output":{"mode":"stdout"},"` + strings.Join(keys, `":1,"`) + `":1}`)
 	require.NoError(t, err)
 	require.Equal(t, []string{"ignored, since they only tuned the Python worker: " + strings.Join(keys, ", ")}, f.Warnings)
+}
+
+func TestFeedKeysBesideAnotherSourceDrawAWarning(t *testing.T) {
+	f, err := newRig(t).load(`{"gateway":{"src":"kafka","url":"SOURCE","kafka":{"brokers":"127.0.0.1:1","topic":"t"}},"changes_feed":{"doc_ids":["a"]},"output":{"mode":"stdout"}}`)
+	require.NoError(t, err)
+	require.Equal(t, []string{"ignored, since the source is kafka: changes_feed, gateway.url"}, f.Warnings)
+}
+
+func TestAStateThatOthersCanReadDrawsAWarning(t *testing.T) {
+	for mode, warns := range map[os.FileMode]bool{0o600: false, 0o644: true} {
+		r := newRig(t)
+		require.NoError(t, os.WriteFile(r.state, nil, 0o600))
+		require.NoError(t, os.Chmod(r.state, mode))
+		r.run().create("job", `{"mode":"stdout"}`)
+		require.Equal(t, warns, strings.Contains(r.logs.String(), "other users"))
+	}
 }

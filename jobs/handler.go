@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"context"
 	_ "embed" // For the OpenAPI file.
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/couchflow/couchflow/internal/jsonpath"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
@@ -59,10 +61,11 @@ func (m *Manager) Handler(cfg HandlerConfig) http.Handler {
 }
 
 type handler struct {
-	m       *Manager
-	cfg     HandlerConfig
-	mux     *http.ServeMux
-	methods map[string][]string // by pattern
+	m        *Manager
+	cfg      HandlerConfig
+	mux      *http.ServeMux
+	methods  map[string][]string // by pattern
+	warnOnce sync.Once
 }
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -116,11 +119,20 @@ func (h *handler) route(method, pattern string, serve endpoint) {
 		if strings.HasPrefix(pattern, "/api/") && (strings.Contains(pattern, "/jobs") || strings.Contains(pattern, "/dlq")) {
 			_ = h.m.catchUpSoon(c.Context()) // What needs the DB fails by itself, and the states stay in reach.
 		}
+		if method == http.MethodPost || method == http.MethodPut {
+			defer h.warnOnce.Do(func() { h.warnIfExposed(c.Context()) })
+		}
 		if id := c.PathValue("job_id"); id != "" {
 			c.SetPathValue("job_id", h.m.idOf(id))
 		}
 		return serve(c)
 	}))
+}
+
+func (h *handler) warnIfExposed(ctx context.Context) {
+	if path := h.m.records.Exposed(ctx); path != "" {
+		h.m.env.Logger.WarnContext(ctx, "the state holds the secrets that the API is given, and other users can read it; give it the mode 0600", "file", path)
+	}
 }
 
 func (h *handler) endpoint(serve endpoint) http.Handler {

@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -39,6 +40,19 @@ type Status struct {
 	Replicas []string
 	// Pipeline is the status of its pipeline, whose counts begin at each start that is asked for.
 	Pipeline couchflow.Status
+}
+
+// MarshalJSON gives Err as its message, which encoding/json would leave out.
+func (s Status) MarshalJSON() ([]byte, error) {
+	type fields Status
+	var message *string
+	if s.Err != nil {
+		message = new(s.Err.Error())
+	}
+	return json.Marshal(struct {
+		fields
+		Err *string
+	}{fields(s), message})
 }
 
 // Status returns that of one job, or [ErrNotFound].

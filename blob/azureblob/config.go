@@ -18,6 +18,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/service"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Config says which container to use, and how. Of the ways to log in, the first
@@ -50,22 +51,22 @@ type Config struct {
 
 // resolve checks c, and returns the client to use.
 func (c *Config) resolve(transport *http.Client) (client *service.Client, err error) {
-	var mistakes blobkit.Mistakes
+	var wrong mistakes.List
 	tiers := []string{"", "Hot", "Cool", "Cold", "Archive"}
 	tier := slices.IndexFunc(tiers, func(tier string) bool { return strings.EqualFold(tier, c.AccessTier) })
 	c.AccessTier, c.Metadata = tiers[max(tier, 0)], maps.Clone(c.Metadata)
-	mistakes.If(c.Container == "" || strings.ContainsAny(c.Container, "/? "), "Container must be the name of a container, without a folder")
-	mistakes.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
-	mistakes.If(tier < 0, "AccessTier must be Hot, Cool, Cold or Archive")
-	mistakes.Note("Metadata", blobkit.CheckMetadata(c.Metadata, false))
-	mistakes.Endpoint("AccountURL", c.AccountURL)
-	mistakes.If(strings.ContainsAny(c.AccountName, "/.:@?# "), "AccountName is only the name; an address goes in AccountURL")
-	mistakes.If(c.Client == nil && c.ConnectionString+c.AccountName+c.AccountURL == "", "set AccountName, AccountURL or ConnectionString")
-	if len(mistakes) == 0 {
+	wrong.If(c.Container == "" || strings.ContainsAny(c.Container, "/? "), "Container must be the name of a container, without a folder")
+	wrong.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
+	wrong.If(tier < 0, "AccessTier must be Hot, Cool, Cold or Archive")
+	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, false))
+	wrong.Note("AccountURL", blobkit.CheckEndpoint(c.AccountURL))
+	wrong.If(strings.ContainsAny(c.AccountName, "/.:@?# "), "AccountName is only the name; an address goes in AccountURL")
+	wrong.If(c.Client == nil && c.ConnectionString+c.AccountName+c.AccountURL == "", "set AccountName, AccountURL or ConnectionString")
+	if len(wrong) == 0 {
 		client, err = c.newClient(&service.ClientOptions{ClientOptions: azcore.ClientOptions{Transport: transport}})
-		mistakes.Note("the login", err)
+		wrong.Note("the login", err)
 	}
-	return client, mistakes.Err("azureblob")
+	return client, wrong.Err("azureblob")
 }
 
 // newClient leaves out the SDK's errors, which can quote a key.

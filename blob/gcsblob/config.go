@@ -17,6 +17,7 @@ import (
 	"google.golang.org/api/option"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Config says which bucket to use, and how. Only Bucket is required.
@@ -55,15 +56,15 @@ func (c *Config) resolve() error {
 	c.StorageClass, c.Metadata = strings.ToUpper(c.StorageClass), maps.Clone(c.Metadata)
 	c.Endpoint = strings.TrimSuffix(strings.TrimRight(c.Endpoint, "/"), "/storage/v1")
 	logins := slices.DeleteFunc([]bool{c.CredentialsFile != "", c.CredentialsJSON != nil, c.Anonymous, c.Client != nil}, func(set bool) bool { return !set })
-	var mistakes blobkit.Mistakes
-	mistakes.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ "), "Bucket must be the name of a bucket, without gs:// or a folder")
-	mistakes.Endpoint("Endpoint", c.Endpoint)
-	mistakes.If(len(logins) > 1, "set only one of CredentialsFile, CredentialsJSON, Anonymous and Client")
-	mistakes.If(strings.Contains(c.CredentialsFile, "{"), "CredentialsFile is a path; the key itself goes in CredentialsJSON")
-	mistakes.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
-	mistakes.If(c.RequesterPays && c.Project == "", "RequesterPays needs a Project")
-	mistakes.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
-	return mistakes.Err("gcsblob")
+	var wrong mistakes.List
+	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ "), "Bucket must be the name of a bucket, without gs:// or a folder")
+	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
+	wrong.If(len(logins) > 1, "set only one of CredentialsFile, CredentialsJSON, Anonymous and Client")
+	wrong.If(strings.Contains(c.CredentialsFile, "{"), "CredentialsFile is a path; the key itself goes in CredentialsJSON")
+	wrong.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
+	wrong.If(c.RequesterPays && c.Project == "", "RequesterPays needs a Project")
+	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	return wrong.Err("gcsblob")
 }
 
 func emulator() string {

@@ -23,6 +23,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 const (
@@ -71,22 +72,20 @@ var _ interface {
 // New returns a store for cfg. It does not connect, and reports all the mistakes
 // in cfg together.
 func New(cfg Config) (*Store, error) {
-	var mistakes blobkit.Mistakes
+	var wrong mistakes.List
 	u, err := httpx.ParseURL(cfg.URL)
-	if mistakes.Note("URL", err); err != nil {
+	if wrong.Note("URL", err); err != nil {
 		u = &url.URL{}
 	}
 	password, _ := u.User.Password()
 	cfg.Username, cfg.Password, cfg.Method = cmp.Or(cfg.Username, u.User.Username()), cmp.Or(cfg.Password, password), cmp.Or(strings.ToUpper(cfg.Method), http.MethodPut)
 	cfg.Header, err = httpx.CheckHeader(cfg.Header)
-	mistakes.Note("Header", err)
-	mistakes.Endpoint("PublicURL", cfg.PublicURL)
-	mistakes.If(strings.ContainsAny(cfg.URL, "{}"), "URL cannot have placeholders; they go in the template of the keys")
-	mistakes.If(cfg.Method != http.MethodPut && cfg.Method != http.MethodPost, "Method must be PUT or POST")
-	mistakes.If(cfg.Password != "" && cfg.Username == "", "there is a password but no username")
-	mistakes.If(cfg.Token != nil && cfg.Username != "", "Token cannot be combined with a username")
-	mistakes.If(cfg.TLS != nil && cfg.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
-	if err := mistakes.Err("httpblob"); err != nil {
+	wrong.Note("Header", err)
+	wrong.Note("PublicURL", blobkit.CheckEndpoint(cfg.PublicURL))
+	wrong.If(strings.ContainsAny(cfg.URL, "{}"), "URL cannot have placeholders; they go in the template of the keys")
+	wrong.If(cfg.Method != http.MethodPut && cfg.Method != http.MethodPost, "Method must be PUT or POST")
+	wrong.Add(httpx.Credentials{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token}.Check(cfg.TLS, cfg.Client))
+	if err := wrong.Err("httpblob"); err != nil {
 		return nil, err
 	}
 	transport := httpx.NewTransport(cfg.TLS, 64)

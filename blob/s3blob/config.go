@@ -18,6 +18,7 @@ import (
 	"github.com/aws/smithy-go/logging"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Config says which bucket to use, and how. Only Bucket is required.
@@ -57,15 +58,15 @@ func (c *Config) resolve() error {
 	if c.KMSKeyID != "" {
 		c.Encryption = cmp.Or(c.Encryption, "aws:kms")
 	}
-	var mistakes blobkit.Mistakes
-	mistakes.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ ") && !strings.HasPrefix(c.Bucket, "arn:"), "Bucket must be the name of a bucket, without s3:// or a folder")
-	mistakes.Endpoint("Endpoint", c.Endpoint)
-	mistakes.If((c.AccessKeyID == "") != (c.SecretAccessKey == "") || c.SessionToken != "" && c.AccessKeyID == "", "AccessKeyID and SecretAccessKey go together, and SessionToken needs both")
-	mistakes.If(c.Client != nil && (c.Region+c.Endpoint+c.AccessKeyID != "" || c.TLS != nil || c.VirtualHost), "Client has its own region, endpoint, TLS and credentials")
-	mistakes.If(!slices.Contains([]string{"", "AES256", "aws:kms", "aws:kms:dsse"}, c.Encryption), "Encryption must be AES256, aws:kms or aws:kms:dsse")
-	mistakes.If(c.KMSKeyID != "" && c.Encryption == "AES256", "KMSKeyID needs the Encryption aws:kms")
-	mistakes.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
-	return mistakes.Err("s3blob")
+	var wrong mistakes.List
+	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ ") && !strings.HasPrefix(c.Bucket, "arn:"), "Bucket must be the name of a bucket, without s3:// or a folder")
+	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
+	wrong.If((c.AccessKeyID == "") != (c.SecretAccessKey == "") || c.SessionToken != "" && c.AccessKeyID == "", "AccessKeyID and SecretAccessKey go together, and SessionToken needs both")
+	wrong.If(c.Client != nil && (c.Region+c.Endpoint+c.AccessKeyID != "" || c.TLS != nil || c.VirtualHost), "Client has its own region, endpoint, TLS and credentials")
+	wrong.If(!slices.Contains([]string{"", "AES256", "aws:kms", "aws:kms:dsse"}, c.Encryption), "Encryption must be AES256, aws:kms or aws:kms:dsse")
+	wrong.If(c.KMSKeyID != "" && c.Encryption == "AES256", "KMSKeyID needs the Encryption aws:kms")
+	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	return wrong.Err("s3blob")
 }
 
 func (s *Store) client(ctx context.Context) (*s3.Client, error) {

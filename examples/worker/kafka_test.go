@@ -35,7 +35,7 @@ func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 	// Every process has both jobs: one reads for all, and all write.
 	write(t, dir, fmt.Sprintf(`{"state":{"url":%[1]q,"lease_seconds":4},"pipelines":[
 		{"name":"reader","gateway":{"url":%[2]q},"output":{"mode":"kafka","kafka":{%[3]s}}},
-		{"name":"writer","gateway":{"src":"kafka","url":%[2]q,"kafka":{%[3]s,"group":%[4]q,"session_timeout_seconds":%[5]v}},
+		{"name":"writer","gateway":{"src":"kafka","kafka":{%[3]s,"group":%[4]q,"session_timeout_seconds":%[5]v}},
 		 "output":{"mode":"postgres","url":%[1]q}},
 		{"name":"files","gateway":{"src":"kafka","url":%[2]q,"kafka":{%[3]s,"group":"%[4]s-files","session_timeout_seconds":%[5]v}},
 		 "output":{"mode":"filesystem","base_path":"out"},"attachments":{"enabled":true}}]}`,

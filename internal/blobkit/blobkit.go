@@ -133,39 +133,14 @@ func (l *Lazy[T]) Get(ctx context.Context, create func(context.Context) (*T, err
 	return l.value, err
 }
 
-// Mistakes gathers those of a Config.
-type Mistakes []error
-
-// If notes a mistake if wrong is true.
-func (m *Mistakes) If(wrong bool, text string) {
-	if wrong {
-		*m = append(*m, errors.New(text))
-	}
-}
-
-// Note notes err, unless it is nil, as a mistake in the named field.
-func (m *Mistakes) Note(field string, err error) {
-	if err != nil {
-		*m = append(*m, fmt.Errorf("%s: %w", field, err))
-	}
-}
-
-// Endpoint notes an address, unless it is empty, that is not plain http or https.
-func (m *Mistakes) Endpoint(field, address string) {
+// CheckEndpoint refuses an address, unless it is empty, that is not plain http or https.
+func CheckEndpoint(address string) error {
 	if address == "" {
-		return
+		return nil
 	}
 	u, err := httpx.ParseURL(address)
 	if err == nil && (u.User != nil || u.RawQuery != "") {
-		err = errors.New("the URL cannot have a login or a query")
+		return errors.New("the URL cannot have a login or a query")
 	}
-	m.Note(field, err)
-}
-
-// Err returns them all, after the name of a package, or nil.
-func (m *Mistakes) Err(pkg string) error {
-	if len(*m) == 0 {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", pkg, errors.Join(*m...))
+	return err
 }

@@ -2,6 +2,7 @@ package httpx
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
@@ -9,12 +10,22 @@ import (
 	"unicode"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Credentials are a username and password, a source of bearer tokens, or nothing.
 type Credentials struct {
 	Username, Password string
 	Token              func(context.Context) (string, error)
+}
+
+// Check refuses credentials that contradict each other, and TLS settings beside a ready client.
+func (c Credentials) Check(config *tls.Config, client *http.Client) error {
+	var wrong mistakes.List
+	wrong.If(c.Password != "" && c.Username == "", "there is a password but no username")
+	wrong.If(c.Token != nil && c.Username != "", "Token cannot be combined with a username")
+	wrong.If(config != nil && client != nil, "TLS cannot be combined with Client; set it in the client's transport")
+	return errors.Join(wrong...)
 }
 
 // Apply adds the credentials to a request.

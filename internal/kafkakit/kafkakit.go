@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl/scram"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // A Connection has the fields that both Configs do.
@@ -32,13 +33,9 @@ var topicName = regexp.MustCompile(`^[\w.-]{1,249}$`)
 
 // Resolve returns the client's options, or all the mistakes.
 func (c Connection) Resolve() (options []kgo.Opt, _ error) {
-	var mistakes []error
-	if len(c.Brokers) == 0 || slices.ContainsFunc(c.Brokers, func(b string) bool { return b == "" || strings.ContainsAny(b, "/@, ") }) {
-		mistakes = append(mistakes, errors.New("Brokers must be a list of one or more, each like host:9092"))
-	}
-	if !topicName.MatchString(c.Topic) {
-		mistakes = append(mistakes, errors.New("Topic is required, and may have only letters, digits, dots, dashes and underscores"))
-	}
+	var wrong mistakes.List
+	wrong.If(len(c.Brokers) == 0 || slices.ContainsFunc(c.Brokers, func(b string) bool { return b == "" || strings.ContainsAny(b, "/@, ") }), "Brokers must be a list of one or more, each like host:9092")
+	wrong.If(!topicName.MatchString(c.Topic), "Topic is required, and may have only letters, digits, dots, dashes and underscores")
 	options = []kgo.Opt{kgo.SeedBrokers(c.Brokers...), kgo.ClientID("couchflow"), kgo.DisableClientMetrics()}
 	if c.TLS != nil {
 		options = append(options, kgo.DialTLSConfig(c.TLS))
@@ -46,7 +43,7 @@ func (c Connection) Resolve() (options []kgo.Opt, _ error) {
 	switch mechanism, login := strings.ToLower(c.SASLMechanism), (scram.Auth{User: c.Username, Pass: c.Password}); {
 	case mechanism+c.Username+c.Password == "":
 	case c.Username == "" || c.Password == "":
-		mistakes = append(mistakes, errors.New("Username and Password are both needed to log in"))
+		wrong.Add(errors.New("Username and Password are both needed to log in"))
 	case mechanism == "plain":
 		options = append(options, kgo.SASL(plain.Auth{User: c.Username, Pass: c.Password}.AsMechanism()))
 	case mechanism == "scram-sha-256":
@@ -54,9 +51,9 @@ func (c Connection) Resolve() (options []kgo.Opt, _ error) {
 	case mechanism == "scram-sha-512":
 		options = append(options, kgo.SASL(login.AsSha512Mechanism()))
 	default:
-		mistakes = append(mistakes, errors.New("SASLMechanism must be plain, scram-sha-256 or scram-sha-512"))
+		wrong.Add(errors.New("SASLMechanism must be plain, scram-sha-256 or scram-sha-512"))
 	}
-	return append(options, c.ClientOptions...), errors.Join(mistakes...)
+	return append(options, c.ClientOptions...), errors.Join(wrong...)
 }
 
 // Partitioner places a key as Kafka's own client does.

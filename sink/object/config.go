@@ -8,6 +8,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Config says where and how to write. Only Store is required.
@@ -65,7 +66,7 @@ type Batch struct {
 
 // resolve checks c, fills in its defaults and returns its template.
 func (c *Config) resolve() (*blobkey.Template, error) {
-	var mistakes blobkit.Mistakes
+	var wrong mistakes.List
 	options := blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerChange(), Visible: c.Batch != nil}
 	if c.Sanitize {
 		options.Colon = cmp.Or(c.Replacement, "_")
@@ -74,26 +75,26 @@ func (c *Config) resolve() (*blobkey.Template, error) {
 	if c.Batch != nil {
 		needed, kind, options.Placeholders = "batch", "batch", batchPlaceholders()
 		c.fillBatch()
-		mistakes.If(c.Batch.MaxDocs < 0 || c.Batch.MaxBytes < 0 || c.Batch.MaxWait < 0, "the limits of Batch cannot be negative")
+		wrong.If(c.Batch.MaxDocs < 0 || c.Batch.MaxBytes < 0 || c.Batch.MaxWait < 0, "the limits of Batch cannot be negative")
 	}
 	c.Key, c.ContentType, c.OnDelete = cmp.Or(c.Key, "{prefix}/{doc_id}.json"), cmp.Or(c.ContentType, "application/json"), OnDelete(strings.ToLower(string(c.OnDelete)))
-	mistakes.If(c.Store == nil, "there is no Store")
-	mistakes.If(c.Replacement != "" && !c.Sanitize, "Replacement needs Sanitize")
-	mistakes.If(c.OnDelete != "" && c.OnDelete != Delete && c.OnDelete != Tombstone && c.OnDelete != Ignore, "OnDelete must be delete, tombstone or ignore")
+	wrong.If(c.Store == nil, "there is no Store")
+	wrong.If(c.Replacement != "" && !c.Sanitize, "Replacement needs Sanitize")
+	wrong.If(c.OnDelete != "" && c.OnDelete != Delete && c.OnDelete != Tombstone && c.OnDelete != Ignore, "OnDelete must be delete, tombstone or ignore")
 	_, _, err := blobkit.Headers(blob.Object{ContentType: c.ContentType}, nil, true)
-	mistakes.If(err != nil, "ContentType must be printable ASCII")
+	wrong.If(err != nil, "ContentType must be printable ASCII")
 
 	key, err := blobkey.Parse(c.Key, options)
-	if mistakes.Note("Key", err); err == nil {
-		mistakes.If(!key.Has(needed), "Key needs {"+needed+"}, or each "+kind+" would replace the last")
+	if wrong.Note("Key", err); err == nil {
+		wrong.If(!key.Has(needed), "Key needs {"+needed+"}, or each "+kind+" would replace the last")
 		name, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves })
-		mistakes.If(moves && c.OnDelete == Delete, "OnDelete cannot be delete, since a tombstone does not say which "+name+" its objects were stored under; use tombstone or ignore")
+		wrong.If(moves && c.OnDelete == Delete, "OnDelete cannot be delete, since a tombstone does not say which "+name+" its objects were stored under; use tombstone or ignore")
 		if c.OnDelete == "" && moves {
 			c.OnDelete = Tombstone
 		}
 	}
 	c.OnDelete = cmp.Or(c.OnDelete, Delete)
-	return key, mistakes.Err("object")
+	return key, wrong.Err("object")
 }
 
 func (c *Config) fillBatch() {

@@ -1,6 +1,7 @@
 package object
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,8 +10,11 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/blobkey"
+	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
@@ -20,7 +24,7 @@ func (s *Sink) writeDocuments(ctx context.Context, b couchflow.Batch) error {
 	for i, c := range b.Changes {
 		byDocument[c.Key()] = append(byDocument[c.Key()], i)
 	}
-	return eachGroup(slices.Collect(maps.Values(byDocument)), func(indexes []int, fail func(int, error)) {
+	failed, err := eachGroup(ctx, slices.Collect(maps.Values(byDocument)), func(indexes []int, fail func(int, error)) {
 		var trouble error // It keeps the later changes behind.
 		for _, i := range indexes {
 			err := trouble
@@ -31,17 +35,14 @@ func (s *Sink) writeDocuments(ctx context.Context, b couchflow.Batch) error {
 				trouble = err
 			}
 		}
-	}).Err()
+	})
+	return cmp.Or(err, failed.Err())
 }
 
-// eachGroup works on groups concurrently, and gathers the errors that are not nil.
-func eachGroup[G any](groups []G, work func(group G, fail func(index int, err error))) *couchflow.BatchError {
-	var (
-		mu      sync.Mutex
-		failed  couchflow.BatchError
-		working sync.WaitGroup
-		cause   any
-	)
+// eachGroup works on groups concurrently, and gathers the errors that are not nil. Its own error is a panic's.
+func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail func(index int, err error))) (*couchflow.BatchError, error) {
+	var mu sync.Mutex
+	var failed couchflow.BatchError
 	fail := func(index int, err error) {
 		mu.Lock()
 		defer mu.Unlock()
@@ -51,27 +52,14 @@ func eachGroup[G any](groups []G, work func(group G, fail func(index int, err er
 	}
 	if len(groups) == 1 {
 		work(groups[0], fail)
-		return &failed
+		return &failed, nil
 	}
-	turns := make(chan struct{}, concurrency)
+	var working errgroup.Group
+	working.SetLimit(concurrency)
 	for _, group := range groups {
-		turns <- struct{}{}
-		working.Go(func() {
-			defer func() {
-				mu.Lock()
-				defer mu.Unlock()
-				if recovered := recover(); recovered != nil {
-					cause = recovered
-				}
-				<-turns
-			}()
-			work(group, fail)
-		})
+		working.Go(func() error { return guard.Call(ctx, func() error { work(group, fail); return nil }) })
 	}
-	if working.Wait(); cause != nil {
-		panic(cause) // On the caller's goroutine, the pipeline makes an error of it.
-	}
-	return &failed
+	return &failed, working.Wait()
 }
 
 func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err error) {

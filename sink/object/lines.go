@@ -54,12 +54,15 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 		}
 	}
 	filled := slices.DeleteFunc(slices.Collect(maps.Values(files)), func(f *file) bool { return len(f.indexes) == 0 })
-	failed := eachGroup(filled, func(f *file, fail func(int, error)) {
+	failed, panicked := eachGroup(ctx, filled, func(f *file, fail func(int, error)) {
 		err := s.putFile(ctx, b, f)
 		for _, i := range f.indexes {
 			fail(i, err)
 		}
 	})
+	if panicked != nil {
+		return panicked
+	}
 	for i, err := range failed.Failed {
 		// As a whole, a batch is retried under its number, and split if it is rejected.
 		if len(filled) == 1 || couchflow.ClassOf(err) != couchflow.ClassTransient {

@@ -162,7 +162,7 @@ func TestDocumentsAreUploadedAtOnceAndFailAlone(t *testing.T) {
 		require.ErrorIs(t, failed.Failed[2], io.ErrUnexpectedEOF)
 
 		store.fault = func(string) error { panic("in the store") }
-		require.PanicsWithValue(t, "in the store", func() { _ = newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)) })
+		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)), "panic")
 	})
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // Config says where and how to send. Only URL is required.
@@ -67,34 +68,28 @@ type Config struct {
 // resolve checks c, fills in its defaults and returns its URL.
 func (c *Config) resolve() (*template, error) {
 	url, err := parseTemplate(c.URL)
-	mistakes := []error{err}
-	refuse := func(wrong bool, format string, args ...any) {
-		if wrong {
-			mistakes = append(mistakes, fmt.Errorf(format, args...))
-		}
-	}
+	var wrong mistakes.List
+	wrong.Add(err)
 	c.Username, c.Password = cmp.Or(c.Username, url.username), cmp.Or(c.Password, url.password)
 	c.Method, c.DeleteMethod = strings.ToUpper(c.Method), strings.ToUpper(c.DeleteMethod)
 	if url.uses("doc_id") {
 		c.Method, c.DeleteMethod = cmp.Or(c.Method, http.MethodPut), cmp.Or(c.DeleteMethod, http.MethodDelete)
 	} else {
-		refuse(err == nil && !c.Batch && c.Method == http.MethodPut, "PUT needs {doc_id} in the URL, or each document would replace the last")
-		refuse(err == nil && c.DeleteMethod == http.MethodDelete && !c.SendDeleteBody, "DELETE needs {doc_id} in the URL, or SendDeleteBody")
-		refuse(c.Batch && (c.DeleteMethod != "" || c.SendDeleteBody), "a Batch holds its deletes, so it has no DeleteMethod or SendDeleteBody")
+		wrong.If(err == nil && !c.Batch && c.Method == http.MethodPut, "PUT needs {doc_id} in the URL, or each document would replace the last")
+		wrong.If(err == nil && c.DeleteMethod == http.MethodDelete && !c.SendDeleteBody, "DELETE needs {doc_id} in the URL, or SendDeleteBody")
+		wrong.If(c.Batch && (c.DeleteMethod != "" || c.SendDeleteBody), "a Batch holds its deletes, so it has no DeleteMethod or SendDeleteBody")
 		c.Method = cmp.Or(c.Method, http.MethodPost)
 		c.DeleteMethod = cmp.Or(c.DeleteMethod, c.Method)
 	}
 	writes := []string{http.MethodPut, http.MethodPost, http.MethodPatch}
-	refuse(!slices.Contains(writes, c.Method), "Method is %q, and must be PUT, POST or PATCH", c.Method)
-	refuse(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), "DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod)
-	refuse(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
-	refuse(c.Password != "" && c.Username == "", "there is a password but no username")
-	refuse(c.Token != nil && c.Username != "", "Token cannot be combined with a username")
-	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
-	refuse(c.Timeout < 0, "Timeout cannot be negative")
-	refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
+	wrong.If(!slices.Contains(writes, c.Method), fmt.Sprintf("Method is %q, and must be PUT, POST or PATCH", c.Method))
+	wrong.If(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), fmt.Sprintf("DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod))
+	wrong.If(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
+	wrong.Add(httpx.Credentials{Username: c.Username, Password: c.Password, Token: c.Token}.Check(c.TLS, c.Client))
+	wrong.If(c.Timeout < 0, "Timeout cannot be negative")
+	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 
 	c.Header, err = httpx.CheckHeader(c.Header)
 	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
-	return url, errors.Join(append(mistakes, err)...)
+	return url, errors.Join(append(wrong, err)...)
 }

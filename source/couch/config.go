@@ -15,6 +15,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/mistakes"
 )
 
 // A Server is a kind of server. Its value is the src label of the metrics.
@@ -127,23 +128,18 @@ type Config struct {
 // without credentials or a final slash.
 func (c *Config) resolve() (address string, err error) {
 	address, err = c.splitURL()
-	mistakes := []error{err}
-	refuse := func(wrong bool, mistake string) {
-		if wrong {
-			mistakes = append(mistakes, errors.New(mistake))
-		}
-	}
-	refuse(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
-	refuse(c.Password != "" && c.Username == "", "there is a password but no username")
-	refuse(c.Session && c.Username == "", "Session needs a username and password")
-	refuse(c.Token != nil && (c.Username != "" || c.SessionCookie != ""), "Token cannot be combined with a username or SessionCookie")
-	refuse(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
-	refuse(c.TLS != nil && c.Client != nil, "TLS cannot be combined with Client; set it in the client's transport")
-	refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
-	refuse(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
-	refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
-	refuse(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")
-	refuse(c.Revocations && c.Feed == FeedWebSocket, "the websocket feed has no Revocations; longpoll, normal and continuous do")
+	var wrong mistakes.List
+	wrong.Add(err)
+	wrong.If(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
+	wrong.Add(httpx.Credentials{Username: c.Username, Password: c.Password, Token: c.Token}.Check(c.TLS, c.Client))
+	wrong.If(c.Session && c.Username == "", "Session needs a username and password")
+	wrong.If(c.Token != nil && c.SessionCookie != "", "Token cannot be combined with SessionCookie")
+	wrong.If(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
+	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
+	wrong.If(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
+	wrong.If(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
+	wrong.If(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")
+	wrong.If(c.Revocations && c.Feed == FeedWebSocket, "the websocket feed has no Revocations; longpoll, normal and continuous do")
 
 	if c.Feed == "sse" { // Edge Server's name for it.
 		c.Feed = FeedEventSource
@@ -151,12 +147,12 @@ func (c *Config) resolve() (address string, err error) {
 	switch c.Feed = cmp.Or(c.Feed, FeedLongpoll); c.Feed {
 	case FeedLongpoll, FeedNormal, FeedContinuous, FeedWebSocket, FeedEventSource:
 	default:
-		refuse(true, fmt.Sprintf("there is no feed mode %q; there are longpoll, normal, continuous, websocket and eventsource", c.Feed))
+		wrong.If(true, fmt.Sprintf("there is no feed mode %q; there are longpoll, normal, continuous, websocket and eventsource", c.Feed))
 	}
 	c.Origin = cmp.Or(c.Origin, c.keyspace().String())
 	c.PageSize, c.FetchSize = cmp.Or(c.PageSize, 5000), cmp.Or(c.FetchSize, 250)
 	c.Heartbeat, c.PollInterval = cmp.Or(c.Heartbeat, 10*time.Second), cmp.Or(c.PollInterval, 5*time.Second)
-	return address, errors.Join(mistakes...)
+	return address, errors.Join(wrong...)
 }
 
 // keyspace gives each keyspace one spelling, so that a checkpoint fits them all.

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
@@ -175,14 +176,11 @@ func (s *Source) fetchSingly(ctx context.Context, wanted []couchflow.Change, fou
 		docs := make([]string, len(wave))
 		group, ctx := errgroup.WithContext(ctx)
 		for i, c := range wave {
-			group.Go(func() (err error) {
-				defer func() {
-					if cause := recover(); cause != nil { // The pipeline guards only its own goroutines.
-						err = couchflow.Fatal(fmt.Errorf("panic: %v", cause))
-					}
-				}()
-				docs[i], err = s.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
-				return err
+			group.Go(func() error {
+				return guard.Call(ctx, func() (err error) {
+					docs[i], err = s.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
+					return err
+				})
 			})
 		}
 		if err := group.Wait(); err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -63,7 +64,7 @@ func newFeed(s *Source, req couchflow.OpenRequest) *feed {
 func (f *feed) connect(env couchflow.Env) (err error) {
 	f.logger = env.Logger
 	fetchBytes := int32(min(max(f.pageBytes/4, 16<<10), 4<<20)) // It is of compressed records.
-	options := append(f.options,
+	options := append(slices.Clip(f.options),
 		kgo.ConsumeTopics(f.cfg.Topic), kgo.ConsumeStartOffset(kgo.NewOffset().AtStart()), kgo.ConsumeResetOffset(kgo.NoResetOffset()),
 		kgo.FetchMaxBytes(fetchBytes), kgo.FetchMaxPartitionBytes(fetchBytes), kgo.FetchMaxWait(pollTime), kgo.KeepControlRecords(),
 	)
@@ -89,7 +90,7 @@ func (f *feed) Close() error {
 	defer cancel()
 	err := f.client.LeaveGroupContext(ctx)
 	f.client.Close()
-	f.Source.feed.Store(nil)
+	f.open.Store(nil)
 	return kafkakit.Failure(f.cfg.Topic, err)
 }
 

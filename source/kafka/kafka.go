@@ -13,7 +13,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -49,7 +48,7 @@ type Config struct {
 type Source struct {
 	cfg     Config
 	options []kgo.Opt
-	feed    atomic.Pointer[feed]
+	open    atomic.Pointer[feed]
 }
 
 var _ interface {
@@ -70,7 +69,7 @@ func New(cfg Config) (*Source, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	return &Source{cfg: cfg, options: slices.Clip(options)}, nil
+	return &Source{cfg: cfg, options: options}, nil
 }
 
 // Check connects, and makes sure that the topic exists. It does not join the group.
@@ -95,11 +94,11 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		return nil, err
 	}
 	f := newFeed(s, req)
-	if !s.feed.CompareAndSwap(nil, f) {
+	if !s.open.CompareAndSwap(nil, f) {
 		return nil, couchflow.Fatal(errors.New("kafka: the source is in use; give each pipeline its own"))
 	}
 	if err := f.connect(couchflow.EnvFrom(ctx)); err != nil {
-		s.feed.Store(nil)
+		s.open.Store(nil)
 		return nil, couchflow.Fatal(fmt.Errorf("kafka: %w", err))
 	}
 	return f, nil
@@ -112,7 +111,7 @@ func (*Source) Load(context.Context, string) (couchflow.Checkpoint, error) {
 
 // Save commits the offsets of a position, unless its partitions have moved since.
 func (s *Source) Save(ctx context.Context, c couchflow.Checkpoint) error {
-	if f := s.feed.Load(); f != nil && c.Position != "" {
+	if f := s.open.Load(); f != nil && c.Position != "" {
 		return f.commit(ctx, c.Position)
 	}
 	return nil
@@ -120,6 +119,6 @@ func (s *Source) Save(ctx context.Context, c couchflow.Checkpoint) error {
 
 // Holds implements [couchflow.SharedSource].
 func (s *Source) Holds(key couchflow.DocKey) bool {
-	f := s.feed.Load()
+	f := s.open.Load()
 	return f != nil && f.holds(key)
 }

@@ -109,7 +109,7 @@ func (d *draft) finish(n node, id, name string, enabled bool) *Job {
 	}
 	attachments := d.readAttachments()
 	j.DryRun = d.processing.DryRun || attachments != nil && attachments.DryRun
-	d.buildSource()
+	d.buildSource(attachments != nil)
 	d.buildEngine()
 	d.buildOutput()
 	d.buildAttachments(attachments)

@@ -216,7 +216,7 @@ func (l *Loader) Entry(outputType string, n *settings.Node) (*Job, error) {
 	d := r.newDraft()
 	if outputType == "" {
 		d.readInput(n, n.Get("processing"))
-		d.buildSource()
+		d.buildSource(true) // A job that is made of it may have some.
 		d.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
 	} else {
 		d.outputType = outputType

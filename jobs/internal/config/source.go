@@ -32,9 +32,9 @@ func (d *draft) readGateway(n node, more ...any) {
 	d.gateway.Src = strings.ToLower(d.gateway.Src)
 }
 
-// buildSource also makes a couch source beside one of the program's, if there is an
-// address: attachments are read from that.
-func (d *draft) buildSource() {
+// buildSource also makes a couch source beside one of the program's, if there are
+// attachments and an address to read them from.
+func (d *draft) buildSource(hasAttachments bool) {
 	src, known := d.gateway.Src, append(servers(), d.names(isSource)...)
 	d.job.Source = src
 	if own := d.drivers[src]; isSource(own) {
@@ -47,8 +47,9 @@ func (d *draft) buildSource() {
 			return source, err
 		}, env), n, settings.Names{}.Add(n, keys))
 		d.job.openSource = func() (couchflow.Source, error) { return keys.Open(forReal(env)) }
-		if d.gateway.Src = ""; d.gateway.URL+d.gateway.Host == "" {
-			d.Unused("the source is "+src, d.authNode, d.feed.Node, d.gatewayNode.Get("database"), d.gatewayNode.Get("scope"), d.gatewayNode.Get("collection"), d.gatewayNode.Get("origin"))
+		d.Unused("the source is "+src, d.feed.Node)
+		if d.gateway.Src = ""; d.gateway.URL+d.gateway.Host == "" || !hasAttachments {
+			d.Unused("the source is "+src, d.authNode, d.gatewayNode.Get("url", "host"), d.gatewayNode.Get("database"), d.gatewayNode.Get("scope"), d.gatewayNode.Get("collection"), d.gatewayNode.Get("origin"))
 			return
 		}
 	} else if src != "" && !slices.Contains(known, src) {

@@ -8,6 +8,8 @@ import (
 	"database/sql"
 	"encoding/json"
 	"fmt"
+	"os"
+	"runtime"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/format"
@@ -120,6 +122,18 @@ func write(ctx context.Context, tx *sql.Tx, kind string, r Record) error {
 			ON CONFLICT (kind, id) DO UPDATE SET record = excluded.record`, kind, r.ID, string(text))
 	}
 	return err
+}
+
+// Exposed returns the path of a SQLite file that other users can read, or else nothing.
+func (s *Store) Exposed(ctx context.Context) (path string) {
+	if !sqltable.IsSQLite(s.table.DB) || runtime.GOOS == "windows" {
+		return ""
+	}
+	_ = s.table.DB.QueryRowContext(ctx, `SELECT file FROM pragma_database_list WHERE name = 'main'`).Scan(&path) // Then there is no path.
+	if info, err := os.Stat(path); err != nil || info.Mode().Perm()&0o004 == 0 {
+		return ""
+	}
+	return path
 }
 
 // Size returns the bytes of a SQLite database, or in PostgreSQL those of our tables.
