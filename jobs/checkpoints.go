@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"strings"
@@ -57,6 +58,11 @@ func (m *Manager) moveCheckpoint(c *call, j *job, position string) (any, error) 
 	s := m.overview(j)
 	if s.State == StateRunning || !s.RestartAt.IsZero() {
 		return nil, isRunning
+	}
+	if m.replica != nil {
+		if isLeased, err := m.replica.board.IsLeased(c.Context(), s.ID); isLeased || err != nil {
+			return nil, cmp.Or(err, refuse(http.StatusConflict, "running", "another process holds the job's lease; stop it there, or wait for the lease of one that has died to end"))
+		}
 	}
 	store, old, err := m.loadCheckpoint(c, s.def)
 	if err != nil {

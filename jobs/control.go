@@ -120,7 +120,7 @@ func (m *Manager) control(ctx context.Context, id string, c command) error {
 	m.reading.RLock()
 	m.update(func() {
 		switch {
-		case m.session == nil:
+		case !m.isRunning():
 			err = errNotRunning
 		case err != nil:
 		case c.starts && !j.def.enabled:
@@ -180,5 +180,5 @@ func (m *Manager) setOffline(ctx context.Context, offline bool) error {
 func (m *Manager) mode() (isRunning, isOffline bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.session != nil, m.offline
+	return m.isRunning(), m.offline
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -78,6 +79,11 @@ func (m *Manager) storesOf(def *definition) (couchflow.CheckpointStore, couchflo
 	return cmp.Or(code.Checkpoints, m.stores.Checkpoints), cmp.Or(code.DLQ, m.stores.DLQ)
 }
 
+// hasPrivateLetters is true for a worker of a shared source whose dead letters the others cannot see.
+func (m *Manager) hasPrivateLetters(def *definition) bool {
+	return def.isShared && m.replica == nil && (def.code == nil || def.code.DLQ == nil)
+}
+
 // A built job is a pipeline, with the parts to close after it.
 type built struct {
 	*couchflow.Pipeline
@@ -107,10 +113,15 @@ func (m *Manager) open(def *definition) (b built, err error) {
 	if m.replica != nil && !def.isShared {
 		options = append(options, couchflow.WithLease(m.replica.leaser, m.replica.lease))
 	}
-	if options = append(options, b.parts.Options...); m.replica == nil && def.isShared && def.config != nil {
+	own := b.parts.Options
+	if m.hasPrivateLetters(def) && def.config != nil {
+		use := def.config.DLQOptions
+		use.NoReplayAtStart = true
+		own = append(slices.Clip(own), couchflow.WithDLQOptions(use))
+	} else if m.hasPrivateLetters(def) { // Code may know better.
 		options = append(options, couchflow.WithDLQOptions(couchflow.DLQOptions{NoReplayAtStart: true}))
 	}
-	if b.Pipeline, err = couchflow.New(def.id, options...); err != nil {
+	if b.Pipeline, err = couchflow.New(def.id, append(options, own...)...); err != nil {
 		return built{}, errors.Join(err, b.parts.Close())
 	}
 	return b, nil

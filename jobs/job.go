@@ -22,9 +22,11 @@ type job struct {
 	def     *definition
 	removed bool
 	run     *run // the latest, or nil
-	status  State
+	state   State
 	since   time.Time
 	err     error
+	// unfit is the definition that could not be built here, at its last start.
+	unfit *definition
 	// restartAt is set while it waits to be started again.
 	restartAt   time.Time
 	restarts    int
@@ -43,13 +45,13 @@ type run struct {
 	began time.Time
 }
 
-func (j *job) set(status State, err error) {
-	j.status, j.err, j.since, j.restartAt = status, err, time.Now(), time.Time{}
-	j.hasFailed.Store(status == StateError && couchflow.ClassOf(err) != couchflow.ClassTransient)
+func (j *job) set(state State, err error) {
+	j.state, j.err, j.since, j.restartAt = state, err, time.Now(), time.Time{}
+	j.hasFailed.Store(state == StateError && couchflow.ClassOf(err) != couchflow.ClassTransient)
 }
 
 // isActive is true until the run has drained, and while it waits for a restart.
-func (j *job) isActive() bool { return j.status == StateRunning || !j.restartAt.IsZero() }
+func (j *job) isActive() bool { return j.state == StateRunning || !j.restartAt.IsZero() }
 
 // define gives a job its definition, or adds it. It neither stops nor starts it.
 func (m *Manager) define(def *definition) *job {
@@ -57,7 +59,7 @@ func (m *Manager) define(def *definition) *job {
 	defer m.mu.Unlock()
 	j := m.jobs[def.id]
 	if j == nil {
-		j = &job{status: StateIdle, since: time.Now()}
+		j = &job{state: StateIdle, since: time.Now()}
 		m.jobs[def.id] = j
 	}
 	j.def = def
@@ -89,18 +91,32 @@ func (m *Manager) remove(j *job) {
 
 // These are called under the lock. A job that is wanted should run here, or on another replica.
 
+// isRunning is false from when Run begins to drain.
+func (m *Manager) isRunning() bool { return m.session != nil && m.session.ctx.Err() == nil }
+
 func (m *Manager) isWanted(j *job) bool {
-	return m.session != nil && !m.offline && j.def.enabled && !j.removed && !m.stopped[j.def.id] && !m.fresh[j.def.id]
+	return m.isRunning() && !m.offline && j.def.enabled && !j.removed && !m.stopped[j.def.id] && !m.fresh[j.def.id]
 }
 
 func (m *Manager) shouldRun(j *job) bool {
-	return m.isWanted(j) && (!m.isPlacing() || j.def.runsEverywhere() || m.replica.placed[j.def.id] == m.replica.id)
+	if isWanted := m.isWanted(j); !isWanted || !m.isPlacing() || j.def.runsEverywhere() {
+		return isWanted
+	}
+	holder := m.replica.placed[j.def.id]
+	return holder == m.replica.id || holder == "" && j.isUnfit() // If no replica can build it, each shows why.
 }
 
-type due struct{ toRun, toShowStopped bool }
+func (j *job) isUnfit() bool { return j.def.err != nil || j.unfit == j.def }
+
+// isMiscast is true for a run that the other replicas would take for another kind than it is.
+func (m *Manager) isMiscast(j *job) bool {
+	return m.isPlacing() && j.isActive() && (j.run.def.isDryRun != j.def.isDryRun || j.run.def.isShared != j.def.isShared)
+}
+
+type due struct{ toRun, toShowStopped, toRecast bool }
 
 func (m *Manager) dueOf(j *job) due {
-	return due{m.shouldRun(j), m.stopped[j.def.id] || m.offline && j.def.enabled}
+	return due{m.shouldRun(j), m.stopped[j.def.id] || m.offline && j.def.enabled, m.isMiscast(j)}
 }
 
 func (j *job) kill() {
@@ -116,7 +132,7 @@ func (m *Manager) settle(j *job, restart bool) {
 	defer j.turn.Unlock()
 	var ending *run
 	m.update(func() {
-		if j.isActive() && (restart || !m.shouldRun(j) || j.run.ctx.Err() != nil) {
+		if j.isActive() && (restart || !m.shouldRun(j) || m.isMiscast(j) || j.run.ctx.Err() != nil) {
 			ending = j.run
 		}
 	})
@@ -132,12 +148,12 @@ func (m *Manager) settle(j *job, restart bool) {
 		hasMoved = m.isWanted(j) && !m.shouldRun(j)
 		switch j.due = m.dueOf(j); {
 		case j.isActive():
-			j.due.toRun = true // If that has changed just now, the next beat settles it again.
+			j.due.toRun, j.due.toRecast = true, false // If either has changed just now, the next beat settles it again.
 		case j.due.toRun:
 			def, s = j.def, m.session
 			s.active++
 			s.runs.Add(1)
-		case j.status == StateError || j.status == StateIdle && j.due.toShowStopped:
+		case j.state == StateError || j.state == StateIdle && j.due.toShowStopped:
 			j.set(StateStopped, j.err)
 		}
 	})

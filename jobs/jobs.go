@@ -92,7 +92,7 @@ type Manager struct {
 	busy    bool     // Run has been called, and has not returned
 }
 
-// A session is one call of Run or CatchUp, from when it has read the state.
+// A session is one call of Run or CatchUp, from when it has read the state until its jobs have drained.
 type session struct {
 	ctx           context.Context
 	untilCaughtUp bool
@@ -197,13 +197,14 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 	}
 	m.settleAll(m.all(), false)
 	m.update(s.leave)
-	for isDone := false; !isDone; {
+	for isDone, ended := false, ctx.Done(); !isDone; {
 		select {
-		case <-ctx.Done():
+		case <-ended:
+			ended = nil
 		case <-s.quiet:
 		}
 		m.update(func() {
-			if isDone = ctx.Err() != nil || untilCaughtUp && s.active == 0; isDone {
+			if isDone = s.active == 0 && (ctx.Err() != nil || untilCaughtUp); isDone {
 				m.session = nil
 			}
 		})
@@ -214,13 +215,13 @@ func (m *Manager) execute(ctx context.Context, untilCaughtUp bool) (err error) {
 		j.unwatch()
 	}
 	if untilCaughtUp {
-		for _, state := range m.Statuses() {
+		for _, status := range m.Statuses() {
 			var isHeld bool
-			m.update(func() { isHeld = state.Enabled && (m.offline || m.stopped[state.ID]) })
-			if state.State == StateError {
-				err = errors.Join(err, state.Err)
+			m.update(func() { isHeld = status.Enabled && (m.offline || m.stopped[status.ID]) })
+			if status.State == StateError {
+				err = errors.Join(err, status.Err)
 			} else if isHeld {
-				err = errors.Join(err, fmt.Errorf("jobs: job %q has not caught up, since it was stopped or taken offline through the API", state.Name))
+				err = errors.Join(err, fmt.Errorf("jobs: job %q has not caught up, since it was stopped or taken offline through the API", status.Name))
 			}
 		}
 		if ctx.Err() != nil {

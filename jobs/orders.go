@@ -38,7 +38,7 @@ type outcome struct {
 	Failure    *failure `json:"failure,omitempty"`
 }
 
-// give returns once an order is carried out, here and on the replicas that it concerns.
+// give returns once an order is carried out, here and on the other replicas.
 func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult, err error) {
 	given := time.Now()
 	if !m.hasPeers() {
@@ -48,20 +48,11 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), orderTimeout)
 		defer cancel()
-	}
-	concerned := map[string]bool{}
-	look := func() {
-		for id, theirs := range m.replica.others {
-			_, holds := theirs.Jobs[o.Job]
-			j := m.jobs[o.Job]
-			concerned[id] = concerned[id] || j == nil || holds || !o.Replay && (j.def.runsEverywhere() || m.replica.placed[o.Job] == id)
-		}
-	}
-	if m.update(look); !o.Replay {
 		err = m.unmarkNew(ctx, o.Job)
 	}
 	err = errors.Join(err, m.beat(ctx))
-	m.update(look)
+	var others map[string]report
+	m.update(func() { others = m.replica.others })
 
 	var mu sync.Mutex
 	var calling sync.WaitGroup
@@ -74,8 +65,8 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 			hasRun, err = true, errors.Join(err, failure)
 		}
 	}
-	for id, isConcerned := range concerned {
-		if isConcerned {
+	for id, theirs := range others {
+		if _, holds := theirs.Jobs[o.Job]; holds || !o.Replay {
 			calling.Go(func() { note(m.send(ctx, id, o)) })
 		}
 	}
@@ -83,24 +74,7 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 	if calling.Wait(); !hasRun {
 		return sum, errJobNotRunning
 	}
-	if err == nil && !o.Replay {
-		err = m.awaitRelease(ctx, o.Job)
-	}
 	return sum, errors.Join(err, m.beat(ctx))
-}
-
-// awaitRelease returns once nobody runs a job that is stopped, such as a replica that is
-// shutting down and takes no more orders.
-func (m *Manager) awaitRelease(ctx context.Context, id string) error {
-	for poll := time.Tick(100 * time.Millisecond); ; <-poll {
-		var isStopped bool
-		if m.update(func() { isStopped = m.stopped[id] }); !isStopped {
-			return nil
-		}
-		if isLeased, err := m.replica.board.IsLeased(ctx, id); !isLeased {
-			return err
-		}
-	}
 }
 
 // carryOut does so here. It does not restart a job that has been started since the order was given.
@@ -120,7 +94,9 @@ func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (none 
 		m.update(jobs[0].kill)
 	}
 	m.update(func() {
-		jobs = slices.DeleteFunc(jobs, func(j *job) bool { return m.isPlacing() && j.isActive() && m.shouldRun(j) && j.run.began.After(given) })
+		jobs = slices.DeleteFunc(jobs, func(j *job) bool {
+			return m.isPlacing() && j.isActive() && m.shouldRun(j) && j.run.began.After(given) && j.run.def.runsAs(j.def)
+		})
 	})
 	m.settleAll(jobs, o.Restart)
 	return none, nil

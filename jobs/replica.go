@@ -15,6 +15,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/jobs/internal/records"
 	"github.com/couchflow/couchflow/jobs/internal/replicas"
 )
 
@@ -24,6 +25,8 @@ type replica struct {
 	lease  time.Duration
 	leaser couchflow.Leaser
 	board  *replicas.Board
+	// records are the manager's, through the handle of the leases.
+	records *records.Store
 
 	// begun has the requests that are being obeyed. Only the ticking uses it.
 	begun map[string]bool
@@ -39,7 +42,7 @@ type replica struct {
 func newReplica(db *sql.DB, lease time.Duration) *replica {
 	host, _ := os.Hostname() // It is only for people to read.
 	id := strings.TrimPrefix(host+"-", "-") + strings.ToLower(rand.Text()[:6])
-	return &replica{id: id, lease: lease, leaser: checkpoint.NewSQL(db), board: replicas.NewBoard(db, id)}
+	return &replica{id: id, lease: lease, leaser: checkpoint.NewSQL(db), board: replicas.NewBoard(db, id), records: records.New(db)}
 }
 
 func (r *replica) interval() time.Duration { return min(r.lease/8, time.Second) }
@@ -55,8 +58,8 @@ func (m *Manager) hasPeers() (isSo bool) {
 	return isSo
 }
 
-// join takes this replica's part of the jobs until ctx ends. leave then lets the others
-// take them, each as soon as it has drained here.
+// join takes this replica's part of the jobs until ctx ends. The others then take them, each as
+// soon as it has drained here. Until leave is called, they see the drain and can cut it short.
 func (m *Manager) join(ctx context.Context) (leave func()) {
 	r, log := m.replica, m.env.Logger.With("replica", m.replica.id)
 	log.InfoContext(ctx, "sharing the jobs with the other replicas", "lease", r.lease)
@@ -74,23 +77,31 @@ func (m *Manager) join(ctx context.Context) (leave func()) {
 		failure = err
 	}
 	tick(ctx)
-	stop := every(ctx, r.interval(), tick)
-	stopStaying := every(ctx, r.lease/4, func(ctx context.Context) { // A beat may wait for an edit.
-		ctx, cancel := context.WithTimeout(ctx, r.lease/2)
-		defer cancel()
-		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
-	})
+	ctx = context.WithoutCancel(ctx)
+	stop, stopStaying := every(ctx, r.interval(), tick), every(ctx, r.lease/4, m.stay)
 	return func() {
 		stop()
 		stopStaying()
 		r.beating.Lock()
 		defer r.beating.Unlock()
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), countTimeout)
+		ctx, cancel := context.WithTimeout(ctx, countTimeout)
 		defer cancel()
 		if err := r.board.Leave(ctx); err != nil {
 			log.WarnContext(ctx, "could not tell the other replicas that this one leaves", "error", err)
 		}
 		m.update(func() { r.others, r.placed = nil, nil })
+	}
+}
+
+// stay keeps the last report up while a beat waits for an edit. A replica that has long
+// failed to beat must drop out, or it would be given jobs that it never starts.
+func (m *Manager) stay(ctx context.Context) {
+	r := m.replica
+	var isLately bool
+	if m.update(func() { isLately = time.Since(r.heardAt) < r.lease }); isLately {
+		ctx, cancel := context.WithTimeout(ctx, r.lease/2)
+		defer cancel()
+		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
 	}
 }
 
@@ -166,7 +177,7 @@ func (m *Manager) catchUpWithPeers(ctx context.Context) error {
 	defer m.editing.Unlock()
 	m.reading.Lock()
 	defer m.reading.Unlock()
-	stored, err := m.records.List(ctx, kindJob, kindStopped, kindNew, kindOffline)
+	stored, err := m.replica.records.List(ctx, kindJob, kindStopped, kindNew, kindOffline)
 	if err != nil {
 		return err
 	}

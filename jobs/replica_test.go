@@ -10,8 +10,11 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
 )
 
 // newReplica shares a state, and the source of like if that is given.
@@ -132,17 +135,94 @@ func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
 }
 
 func TestADrainIsSeenAndCanBeCutShortFromAnotherReplica(t *testing.T) {
+	for _, isShutdown := range []bool{false, true} {
+		state, h := testenv.Postgres(t), newHook(t)
+		h.answers(func(r *http.Request) int { <-r.Context().Done(); return http.StatusOK })
+		owner := newReplica(t, state)
+		owner.db.Put("one", `"n":1`)
+		id := owner.create("job", h.output(`,"request_timeout_seconds":3600`), `,"system":{"shutdown":{"drain_timeout_seconds":3600}}`)
+		owner.api.OK("POST /api/jobs/job/start")
+		owner.api.Await(id, "pending", "1")
+		other := newReplica(t, state, owner)
+		other.api.Await(id, "pending", "1")
+		var ending errgroup.Group
+		if isShutdown {
+			ending.Go(owner.stop)
+			other.api.Await(id, "phase", "standby")
+			ending.Go(func() error { return other.Offline(t.Context()) })
+		} else {
+			ending.Go(func() error { return other.Stop(t.Context(), id) })
+		}
+		other.api.Await(id, "phase", "draining")
+		other.api.Call(http.StatusConflict, "DELETE /api/jobs/job/checkpoint")
+		other.api.OK("POST /api/jobs/job/kill")
+		require.NoError(t, ending.Wait())
+		other.api.Await(id, "status", "stopped")
+	}
+}
+
+// newBusyReplica has a job of its own, so that the next goes to another.
+func newBusyReplica(t *testing.T, state string) *rig {
+	r := newReplica(t, state)
+	r.apply(`{"name":"busy","gateway":{"url":"SOURCE"},"output":` + newHook(t).output() + `}`)
+	r.api.Await("busy", "phase", "following")
+	return r
+}
+
+func TestADryRunThatIsMadeRealDelivers(t *testing.T) {
 	state, h := testenv.Postgres(t), newHook(t)
-	h.answers(func(r *http.Request) int { <-r.Context().Done(); return http.StatusOK })
-	owner := newReplica(t, state)
-	owner.db.Put("one", `"n":1`)
-	id := owner.create("job", h.output(`,"request_timeout_seconds":3600`), `,"system":{"shutdown":{"drain_timeout_seconds":3600}}`)
-	owner.api.OK("POST /api/jobs/job/start")
-	owner.api.Await(id, "pending", "1")
-	other, stopped := newReplica(t, state, owner), make(chan error)
-	go func() { stopped <- other.Stop(t.Context(), id) }()
-	other.api.Await(id, "phase", "draining")
-	other.api.OK("POST /api/jobs/job/kill")
-	require.NoError(t, <-stopped)
-	other.api.Await(id, "status", "stopped")
+	a := newBusyReplica(t, state)
+	b := newReplica(t, state, a)
+	id := a.create("job", h.output(), `,"system":{"processing":{"dry_run":true}}`)
+	a.api.OK("POST /api/jobs/job/start")
+	b.api.Await(id, "phase", "following")
+	a.api.OK("PUT /api/jobs/job", `{"system":{"processing":{"dry_run":false}}}`)
+	a.db.Put("one", `"n":1`)
+	testenv.Eventually(t, "it is delivered", func() bool { return len(h.seen()) == 1 })
+}
+
+func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	a, b := newBusyReplica(t, state), newRig(t)
+	b.state, b.cfg.Lease, b.db = state, a.cfg.Lease, a.db
+	b.cfg.Drivers = slices.DeleteFunc(b.cfg.Drivers, func(d driver.Driver) bool { return d.Name == "http" })
+	b.open().run()
+	id := a.create("job", h.output())
+	a.api.OK("POST /api/jobs/job/start")
+	b.api.Await(id, "phase", "following")
+	require.NoError(t, a.stop())
+	assert.Contains(t, b.api.Await(id, "status", "error").Get("error.message").Str, "http")
+}
+
+func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	a, b := newBusyReplica(t, state), newRig(t)
+	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
+	b.open().run()
+	id := a.create("job", h.output())
+	a.api.OK("POST /api/jobs/job/start")
+	b.api.Await(id, "phase", "following")
+	b.cfg.DB.SetMaxOpenConns(1)
+	last, err := b.cfg.DB.Conn(t.Context())
+	require.NoError(t, err)
+	defer func() { require.NoError(t, last.Close()) }()
+	a.api.OK("POST /api/jobs/job/kill")
+	status, err := b.Status(id)
+	require.NoError(t, err)
+	assert.Equal(t, jobs.StateStopped, status.State)
+}
+
+func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {
+	state := testenv.Postgres(t)
+	a := newBusyReplica(t, state)
+	b := newReplica(t, state, a)
+	b.apply(`{"name":"busy","enabled":false,"gateway":{"url":"SOURCE"},"output":` + newHook(t).output() + `}`)
+	b.api.Await("busy", "phase", "following")
+	b.api.Call(http.StatusConflict, "DELETE /api/jobs/busy/checkpoint")
+
+	b.api.OK("POST /api/jobs/busy/stop")
+	_, err := a.cfg.DB.ExecContext(t.Context(), "UPDATE couchflow_leases SET ends_at = now() + interval '1 hour'") // As -once would.
+	require.NoError(t, err)
+	b.api.OK("POST /api/jobs/busy/stop")
+	assert.Contains(t, b.api.Call(http.StatusConflict, "DELETE /api/jobs/busy/checkpoint").Raw, "lease")
 }

@@ -79,7 +79,7 @@ func (m *Manager) report() report {
 	r := report{Version: reportVersion, Jobs: map[string]sighting{}}
 	for _, j := range m.all() {
 		s := m.snapshot(j)
-		if s.Enabled && !s.isRemoved && !s.def.runsEverywhere() {
+		if s.canBePlaced {
 			r.Known = append(r.Known, s.ID)
 		}
 		if s.def.isDryRun || !s.isHere && s.State != StateRunning {
@@ -119,7 +119,13 @@ func (m *Manager) overview(j *job) snapshot {
 	m.update(func() {
 		for id, theirs := range r.others {
 			seen, ok := theirs.Jobs[s.ID]
-			if isWanted := m.isWanted(j); ok && time.Since(r.heardAt) < r.lease && (isWanted && (s.def.isShared || id == r.placed[s.ID]) || !isWanted && seen.Draining) {
+			counts := id == r.placed[s.ID] // Also if it is not enabled here.
+			if m.isWanted(j) {
+				counts = counts || s.def.isShared
+			} else {
+				counts = counts && !s.Enabled || seen.Draining
+			}
+			if ok && counts && time.Since(r.heardAt) < r.lease {
 				elsewhere[id] = seen
 			}
 		}

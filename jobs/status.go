@@ -66,11 +66,11 @@ func (m *Manager) Status(id string) (Status, error) {
 
 // Statuses returns those of all jobs, in the order of their names. Job documents are among
 // them once Run has read them.
-func (m *Manager) Statuses() (states []Status) {
+func (m *Manager) Statuses() (all []Status) {
 	for _, j := range m.all() {
-		states = append(states, m.overview(j).Status)
+		all = append(all, m.overview(j).Status)
 	}
-	return states
+	return all
 }
 
 // A snapshot is a job on this replica, or as [Manager.overview] returns it.
@@ -81,7 +81,9 @@ type snapshot struct {
 	isRemoved bool
 	// isHere is set if it should run on this replica.
 	isHere, needsRestart bool
-	at                   time.Time
+	// canBePlaced is set if this replica could take it.
+	canBePlaced bool
+	at          time.Time
 	// attachments returns nil if there is no report.
 	attachments func() *attach.Report
 }
@@ -89,9 +91,10 @@ type snapshot struct {
 func (m *Manager) snapshot(j *job) (s snapshot) {
 	m.update(func() {
 		s = snapshot{def: j.def, run: j.run, isRemoved: j.removed, isHere: m.shouldRun(j), at: time.Now(), Status: Status{
-			ID: j.def.id, Name: j.def.name, Enabled: j.def.enabled, State: j.status, Since: j.since, Err: j.err, RestartAt: j.restartAt, Restarts: j.restarts,
+			ID: j.def.id, Name: j.def.name, Enabled: j.def.enabled, State: j.state, Since: j.since, Err: j.err, RestartAt: j.restartAt, Restarts: j.restarts,
 		}}
 		s.needsRestart = j.isActive() && !j.run.def.runsAs(j.def)
+		s.canBePlaced = m.isRunning() && j.def.enabled && !j.removed && !j.def.runsEverywhere() && !j.isUnfit()
 	})
 	s.attachments = func() *attach.Report {
 		if s.run == nil || s.run.parts.Attachments == nil {

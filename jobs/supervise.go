@@ -19,34 +19,35 @@ const (
 
 // launch ends the place in the session that settle has taken.
 func (m *Manager) launch(s *session, j *job, def *definition) {
-	end := func(status State, err error) {
+	end := func(state State, err error) {
 		defer s.runs.Done()
 		m.update(func() {
-			j.set(status, err)
+			j.set(state, err)
 			s.leave()
 		})
 	}
 	b, err := m.open(def)
 	m.watch(j, def)
 	if err != nil {
+		m.update(func() { j.unfit = def })
 		m.logger(def).ErrorContext(s.ctx, "the job cannot be started", "error", err)
 		end(StateError, couchflow.Fatal(err))
 		return
 	}
-	if def.isShared && m.replica == nil {
+	if m.hasPrivateLetters(def) {
 		m.logger(def).WarnContext(s.ctx, "the state is not in PostgreSQL, so dead letters are replayed only on request; with other workers, that could undo a later change")
 	}
 	ctx, stop := context.WithCancel(s.ctx)
 	r := &run{began: time.Now(), built: b, def: def, ctx: ctx, stop: stop, done: make(chan struct{})}
 	m.update(func() {
-		j.run, j.restarts = r, 0
+		j.run, j.restarts, j.unfit = r, 0, nil
 		j.set(StateRunning, nil)
 	})
 	go func() {
 		defer close(r.done)
 		var sweeping sync.WaitGroup
 		sweeping.Go(func() { m.expireLetters(ctx, def) })
-		status, err := m.supervise(ctx, s, j, r)
+		state, err := m.supervise(ctx, s, j, r)
 		stop()
 		sweeping.Wait()
 		if files := b.parts.Attachments; files != nil && def.config.DryRun {
@@ -55,7 +56,7 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 		if err := b.parts.Close(); err != nil {
 			m.logger(def).WarnContext(ctx, "a part of the job could not be closed", "error", err)
 		}
-		end(status, err)
+		end(state, err)
 	}()
 }
 

@@ -23,8 +23,8 @@ const (
 	pageRecords = 500
 	// pollTime is how long Next waits for records before it reports that there are none.
 	pollTime = time.Second
-	// patience is how many polls may come back empty while there is a backlog.
-	patience = 10
+	// patience is how long a partition with a backlog may send nothing.
+	patience = 10 * pollTime
 	// askInterval is how often the brokers are asked where the partitions end, which also shows that they answer.
 	askInterval = 5 * time.Second
 )
@@ -71,7 +71,9 @@ func (f *feed) connect(env couchflow.Env) (err error) {
 	if !env.DryRun {
 		options = append(options, f.groupOptions(env.Job)...)
 	}
-	if f.client, err = kgo.NewClient(options...); err != nil {
+	f.mu.Lock() // Its callbacks use it.
+	f.client, err = kgo.NewClient(options...)
+	if f.mu.Unlock(); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -184,9 +186,11 @@ func (f *feed) askForEnds(ctx context.Context, s *share) error {
 func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 	limited, cancel := context.WithTimeout(ctx, pollTime)
 	defer cancel()
+	began, isBusy := time.Now(), false
 	f.client.PollRecords(limited, pageRecords).EachPartition(func(p kgo.FetchTopicPartition) {
 		if f.polled = append(f.polled, p.Records...); len(p.Records) > 0 {
-			s.ends[p.Partition], s.fruitless[p.Partition] = max(s.ends[p.Partition], p.HighWatermark), 0
+			s.ends[p.Partition], s.awaited[p.Partition] = max(s.ends[p.Partition], p.HighWatermark), 0
+			isBusy = isBusy || p.Records[len(p.Records)-1].Offset+1 < p.HighWatermark
 		}
 		_, isLoss := errors.AsType[*kgo.ErrDataLoss](p.Err)
 		_, isOfGroup := errors.AsType[*kgo.ErrGroupSession](p.Err)
@@ -199,12 +203,15 @@ func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 			failure = kafkakit.Failure(f.cfg.Topic, p.Err)
 		}
 	})
+	if isBusy || ctx.Err() != nil { // A partition may have to wait for its turn.
+		return failure
+	}
 	for _, p := range s.partitions { // The client retries a fetch in silence.
-		if len(f.polled) > 0 || s.backlogOf(p) == 0 || ctx.Err() != nil {
+		if s.backlogOf(p) == 0 {
 			continue
 		}
-		if s.fruitless[p]++; s.fruitless[p] >= patience {
-			s.fruitless[p], failure = 0, cmp.Or(failure, fmt.Errorf("kafka: topic %s: partition %d has records, but its leader sends none", f.cfg.Topic, p))
+		if s.awaited[p] += time.Since(began); s.awaited[p] >= patience {
+			s.awaited[p], failure = 0, cmp.Or(failure, fmt.Errorf("kafka: topic %s: partition %d has a backlog, but its leader sends none of it", f.cfg.Topic, p))
 		}
 	}
 	return failure

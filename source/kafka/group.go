@@ -26,12 +26,12 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 		kgo.WithHooks(hooks{f}),
 		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, assigned map[string][]int32) {
 			f.mu.Lock()
-			f.assigned, f.heardAt = assigned[f.cfg.Topic], time.Now()
+			f.assigned = assigned[f.cfg.Topic]
 			if f.mu.Unlock(); len(assigned[f.cfg.Topic]) == 0 { // No offsets will be fetched.
-				f.take(nil)
+				f.take(nil, time.Now())
 			}
 		}),
-		kgo.AdjustFetchOffsetsFn(func(_ context.Context, offsets map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
+		kgo.AdjustFetchOffsetsFn(func(ctx context.Context, offsets map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
 			from := map[int32]int64{}
 			for partition, offset := range offsets[f.cfg.Topic] {
 				from[partition] = offset.EpochOffset().Offset
@@ -41,7 +41,11 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 			if f.mu.Unlock(); missing > 0 { // The client would go on without them. An error makes it join anew.
 				return nil, fmt.Errorf("the committed offsets of %d partitions could not be read", missing)
 			}
-			f.take(from)
+			asked := time.Now() // The offsets may have taken most of a session to come.
+			if !f.heartbeat(ctx, asked.Add(timeout/3)) {
+				return nil, errors.New("the group's coordinator did not confirm the share")
+			}
+			f.take(from, asked)
 			return offsets, nil
 		}),
 		kgo.OnPartitionsRevoked(func(context.Context, *kgo.Client, map[string][]int32) { f.giveUp(timeout / 3) }),
@@ -50,10 +54,10 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 }
 
 // take begins a share, at these offsets.
-func (f *feed) take(from map[int32]int64) {
+func (f *feed) take(from map[int32]int64, heardAt time.Time) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.shares, f.joinFailure = f.shares+1, nil
+	f.shares, f.joinFailure, f.heardAt = f.shares+1, nil, heardAt
 	f.share = newShare(f.shares, from)
 	f.logger.Info("took a share of the topic", "topic", f.cfg.Topic, "partitions", f.share.partitions)
 	select {

@@ -304,6 +304,44 @@ func TestFetchesThatFailAreNeverTakenForTheEnd(t *testing.T) {
 	g.awaitDone()
 }
 
+func TestASilentPartitionShowsWhileAnotherFlows(t *testing.T) {
+	g := newGroup(t, testkafka.NewFake(t, 2, kfake.NumBrokers(2)))
+	for n := range int32(2) {
+		require.NoError(t, g.Fake.MoveTopicPartition(g.Name, n, n))
+	}
+	g.Fake.ControlKey(kmsg.Fetch.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		g.Fake.KeepControl()
+		return nil, errors.New("dropped"), g.Fake.CurrentNode() == 1
+	})
+	p := g.worker(nil, kafka.Config{})
+	testenv.Run(t, p)
+	testenv.Eventually(t, "it shows", func() bool {
+		g.publish(10)
+		return p.Status().LastError != nil
+	})
+	assert.ErrorContains(t, p.Status().LastError, "partition 1 has a backlog")
+	assert.NotZero(t, p.Status().Counts.Written)
+}
+
+func TestOffsetsThatAreSlowToComeCauseNoRebalance(t *testing.T) {
+	g := newGroup(t, testkafka.NewFake(t, 1))
+	var fetches, heartbeats atomic.Int32
+	g.Fake.ControlKey(kmsg.OffsetFetch.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		g.Fake.KeepControl()
+		g.Fake.SleepControl(func() { <-time.After(g.SessionTimeout * 7 / 10) })
+		fetches.Add(1)
+		return nil, nil, false
+	})
+	g.Fake.ControlKey(kmsg.Heartbeat.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		g.Fake.KeepControl()
+		heartbeats.Add(1)
+		return nil, nil, false
+	})
+	testenv.Run(t, g.worker(nil, kafka.Config{}))
+	testenv.Eventually(t, "a session has passed", func() bool { return heartbeats.Load() > 20 || fetches.Load() > 1 })
+	assert.EqualValues(t, 1, fetches.Load())
+}
+
 func TestAPartitionWhoseOffsetCannotBeReadIsNotLeftOut(t *testing.T) {
 	g := newGroup(t, testkafka.NewFake(t, 2))
 	g.publish(100)
@@ -321,12 +359,23 @@ func TestAPartitionWhoseOffsetCannotBeReadIsNotLeftOut(t *testing.T) {
 }
 
 func TestASkippedDeleteLeavesTheLatestState(t *testing.T) {
-	g := newGroup(t, testkafka.New(t, 1))
-	g.publish(1)
-	g.publish(1)
-	require.NoError(t, g.out.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{{Origin: "db", ID: "doc0", Op: couchflow.Delete}}}))
-	require.NoError(t, g.worker(nil, kafka.Config{}, couchflow.WithTransformers(process.IgnoreDeletes())).CatchUp(t.Context()))
-	require.Equal(t, g.latest, g.stored)
+	skipDeletes := func(_ context.Context, b couchflow.Batch) error {
+		var skipped couchflow.BatchError
+		for i, c := range b.Changes {
+			if c.Op == couchflow.Delete {
+				skipped.Add(i, couchflow.ErrSkip)
+			}
+		}
+		return skipped.Err()
+	}
+	for name, options := range map[string][]couchflow.Option{"by the sink": nil, "by a transformer": {couchflow.WithTransformers(process.IgnoreDeletes())}} {
+		g := newGroup(t, testkafka.New(t, 1))
+		g.publish(1)
+		g.publish(1)
+		require.NoError(t, g.out.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{{Origin: "db", ID: "doc0", Op: couchflow.Delete}}}))
+		require.NoError(t, g.worker(skipDeletes, kafka.Config{}, options...).CatchUp(t.Context()))
+		require.Equal(t, g.latest, g.stored, name)
+	}
 }
 
 func TestItTakesNoOtherCheckpointStore(t *testing.T) {

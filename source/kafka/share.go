@@ -23,14 +23,14 @@ type share struct {
 	// The rest belongs to Next.
 	from, ends map[int32]int64
 	next       map[int32]kgo.EpochOffset // where that is not the committed offset
-	fruitless  map[int32]int             // polls in a row
+	awaited    map[int32]time.Duration   // how long its backlog has been polled for in vain
 	askedAt    time.Time
 }
 
 func newShare(number int, from map[int32]int64) *share {
 	return &share{
 		number: number, partitions: slices.Sorted(maps.Keys(from)), from: from,
-		ends: map[int32]int64{}, next: map[int32]kgo.EpochOffset{}, fruitless: map[int32]int{},
+		ends: map[int32]int64{}, next: map[int32]kgo.EpochOffset{}, awaited: map[int32]time.Duration{},
 	}
 }
 

@@ -24,7 +24,8 @@ type Job struct {
 	// Source and Output name its drivers. Source is empty if the server will be asked.
 	Source, Output string
 	// Retention is how long to keep a dead letter, or 0 for good.
-	Retention time.Duration
+	Retention  time.Duration
+	DLQOptions couchflow.DLQOptions
 	// Warnings are those of a job document that came through the API.
 	Warnings []string
 	Places   Places

@@ -32,7 +32,10 @@ func (d *draft) buildStores() {
 	if d.with(couchflow.WithCheckpointInterval(keys.Interval)); keys.StartOver {
 		d.with(couchflow.WithStartOver())
 	}
-	d.with(couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}))
+	d.job.DLQOptions = couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}
+	if d.with(couchflow.WithDLQOptions(d.job.DLQOptions)); d.job.Shared && letters.OmitBodies {
+		d.Mistake(d.outputNode.Get("dlq").Get("omit_bodies"), "the source %s cannot read a document again, so its dead letters need their bodies", d.job.Source)
+	}
 	if d.job.Shared && d.output.DeadLetterPath != "" {
 		d.Mistake(d.outputNode.Get("dead_letter_path"), "the workers of %s must share their dead letters, or one could replay an old change over a newer; keep them in a state in PostgreSQL", d.job.Source)
 	}
