@@ -77,8 +77,8 @@ type lane struct {
 	busy         bool   // a task has it
 	failing      bool   // it counts towards StateRetrying
 	wakeAt       time.Time
-	// mayGoBack is set if the source can send older changes again. None may then replace
-	// another: were it skipped, the sink could be left with an older state than it had.
+	// mayGoBack is set if the source can send older changes again. None may then replace another,
+	// here or in a fan-out: were it skipped, the sink could be left with an older state than it had.
 	mayGoBack bool
 	parkedFor *item // the item that waits for earlier changes to finish
 }
@@ -114,7 +114,7 @@ func (l *lane) absorb(limits Limits) {
 				// The change in hand will close or replace the dead letter anyway.
 				l.supersede(it)
 				continue
-			case l.mayGoBack && !limits.EveryChange && last.source != nil:
+			case l.mayGoBack && last.source != nil:
 				return
 			case !limits.EveryChange || last.source == nil:
 				l.supersede(last)

@@ -197,7 +197,7 @@ func (s *scheduler) route(l *lane) {
 }
 
 // resume routes a lane that has waited after a failure. A newer change of the
-// document replaces the failed one, unless the sink already has that.
+// document may replace the failed one, unless the sink already has that.
 func (s *scheduler) resume(l *lane) {
 	if l.aim(); l.at <= stepSink {
 		l.absorb(s.limits)

@@ -97,7 +97,8 @@ type Limits struct {
 	Concurrency int
 	// EveryChange is for sinks that keep history. By default a later change of
 	// a document replaces one that is still waiting. With EveryChange both are
-	// delivered, in order, and may share a batch.
+	// delivered, in order, and may share a batch. From a [SharedSource], each
+	// is delivered in any case, in a batch after the other's.
 	EveryChange bool
 	// EverySeq is for sinks that name things by [Change.Seq]. It asks the source
 	// for each change's own, which can slow it down.

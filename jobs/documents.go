@@ -194,7 +194,7 @@ func (m *Manager) refreshInput(c *call) (any, error)  { return m.refresh(c, "inp
 func (m *Manager) refreshOutput(c *call) (any, error) { return m.refresh(c, "output") }
 
 // refresh copies an entry again. A job that is running takes it at its next restart; one that
-// has failed does at once, since the entry may be the cure.
+// has failed does at once, since the entry may be the cure, and so does one that is miscast.
 func (m *Manager) refresh(c *call, side string) (any, error) {
 	reply := object{"status": "ok", "job_id": c.PathValue("job_id")}
 	before, _, err := m.editJob(c, func(stored *settings.Node) (*settings.Node, error) {

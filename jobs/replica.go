@@ -93,15 +93,26 @@ func (m *Manager) join(ctx context.Context) (leave func()) {
 	}
 }
 
-// stay keeps the last report up while a beat waits for an edit. A replica that has long
-// failed to beat must drop out, or it would be given jobs that it never starts.
+// stay keeps the last report up while a beat waits for an edit. A replica that has long failed
+// to beat drops out and gives up its jobs, since it takes no orders. In an outage of the
+// database, the leases see to that.
 func (m *Manager) stay(ctx context.Context) {
 	r := m.replica
-	var isLately bool
-	if m.update(func() { isLately = time.Since(r.heardAt) < r.lease }); isLately {
-		ctx, cancel := context.WithTimeout(ctx, r.lease/2)
-		defer cancel()
+	ctx, cancel := context.WithTimeout(ctx, r.lease/2)
+	defer cancel()
+	var isLate bool
+	if m.update(func() { isLate = time.Since(r.heardAt) > r.lease }); !isLate {
 		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
+	} else if _, err := r.board.Others(ctx); err == nil {
+		m.update(func() {
+			if isLate = r.placed != nil && time.Since(r.heardAt) > r.lease; isLate {
+				r.placed = nil
+			}
+		})
+		if isLate {
+			m.env.Logger.WarnContext(ctx, "this replica has not kept up with the others for a lease, and gives up its jobs until it does")
+			m.settleChanged()
+		}
 	}
 }
 

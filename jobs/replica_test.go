@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -210,6 +211,24 @@ func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
 	status, err := b.Status(id)
 	require.NoError(t, err)
 	assert.Equal(t, jobs.StateStopped, status.State)
+}
+
+func TestAReplicaThatCannotKeepUpGivesUpItsJobs(t *testing.T) {
+	state, h := testenv.Postgres(t), newHook(t)
+	a, b := newBusyReplica(t, state), newRig(t)
+	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
+	b.open().run()
+	id := a.create("job", h.output())
+	a.api.OK("POST /api/jobs/job/start")
+	require.Contains(t, b.logs.String(), "replica="+b.api.Await(id, "phase", "following").Get("replicas.0").Str)
+	b.cfg.DB.SetMaxOpenConns(1)
+	last, err := b.cfg.DB.Conn(t.Context())
+	require.NoError(t, err)
+	var editing sync.WaitGroup
+	defer editing.Wait()
+	defer func() { require.NoError(t, last.Close()) }()
+	editing.Go(func() { b.api.OK("POST /api/inputs_changes", b.fill(`{"src":[{"id":"in","url":"SOURCE"}]}`)) }) // Beats wait for it.
+	a.awaitSpread(2)
 }
 
 func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {

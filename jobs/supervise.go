@@ -35,7 +35,7 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 		return
 	}
 	if m.hasPrivateLetters(def) {
-		m.logger(def).WarnContext(s.ctx, "the state is not in PostgreSQL, so dead letters are replayed only on request; with other workers, that could undo a later change")
+		m.logger(def).WarnContext(s.ctx, "the state is not in PostgreSQL, so dead letters are not replayed at the start, unless the job's code asks for it; with other workers, a replay could undo a later change")
 	}
 	ctx, stop := context.WithCancel(s.ctx)
 	r := &run{began: time.Now(), built: b, def: def, ctx: ctx, stop: stop, done: make(chan struct{})}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"strconv"
@@ -28,6 +29,7 @@ import (
 	"github.com/couchflow/couchflow/internal/testkafka"
 	"github.com/couchflow/couchflow/process"
 	sink "github.com/couchflow/couchflow/sink/kafka"
+	"github.com/couchflow/couchflow/sink/stream"
 	"github.com/couchflow/couchflow/source/kafka"
 )
 
@@ -376,6 +378,28 @@ func TestASkippedDeleteLeavesTheLatestState(t *testing.T) {
 		require.NoError(t, g.worker(skipDeletes, kafka.Config{}, options...).CatchUp(t.Context()))
 		require.Equal(t, g.latest, g.stored, name)
 	}
+}
+
+func TestAFanOutWithHistoryHidesNoChangeFromItsOtherSinks(t *testing.T) {
+	g := newGroup(t, testkafka.New(t, 1))
+	for range 3 {
+		g.publish(1)
+	}
+	source, err := kafka.New(kafka.Config{Brokers: g.Brokers, Topic: g.Name})
+	require.NoError(t, err)
+	history, err := stream.New(stream.Config{Writer: io.Discard})
+	require.NoError(t, err)
+	var revs []string
+	latest := couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+		revs = append(revs, b.Changes[0].Rev)
+		return nil
+	})
+	both, err := couchflow.FanOut(history, latest)
+	require.NoError(t, err)
+	p, err := couchflow.New(g.Name, couchflow.WithSource(source), couchflow.WithSink(both))
+	require.NoError(t, err)
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, []string{"1", "2", "3"}, revs)
 }
 
 func TestItTakesNoOtherCheckpointStore(t *testing.T) {

@@ -44,6 +44,10 @@ func (d *draft) buildSource(hasAttachments bool) {
 		d.Blame(try(func(env driver.Env) (couchflow.Source, error) {
 			source, err := keys.Open(env)
 			_, d.job.Shared = unwrap.As[couchflow.SharedSource](source)
+			_, canReread := unwrap.As[couchflow.Rereader](source)
+			if err == nil && !canReread && d.output.DLQ.OmitBodies {
+				d.Mistake(d.outputNode.Get("dlq").Get("omit_bodies"), "the source %s cannot read a document again, so its dead letters need their bodies", src)
+			}
 			return source, err
 		}, env), n, settings.Names{}.Add(n, keys))
 		d.job.openSource = func() (couchflow.Source, error) { return keys.Open(forReal(env)) }

@@ -33,9 +33,7 @@ func (d *draft) buildStores() {
 		d.with(couchflow.WithStartOver())
 	}
 	d.job.DLQOptions = couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}
-	if d.with(couchflow.WithDLQOptions(d.job.DLQOptions)); d.job.Shared && letters.OmitBodies {
-		d.Mistake(d.outputNode.Get("dlq").Get("omit_bodies"), "the source %s cannot read a document again, so its dead letters need their bodies", d.job.Source)
-	}
+	d.with(couchflow.WithDLQOptions(d.job.DLQOptions))
 	if d.job.Shared && d.output.DeadLetterPath != "" {
 		d.Mistake(d.outputNode.Get("dead_letter_path"), "the workers of %s must share their dead letters, or one could replay an old change over a newer; keep them in a state in PostgreSQL", d.job.Source)
 	}
