@@ -142,17 +142,15 @@ func copyDatabase(ctx context.Context, opts options, sink table, out *console) e
 	if err != nil {
 		return err
 	}
-	// A run would keep retrying a mistyped address.
-	if err := pipeline.Check(ctx); err != nil {
-		return err
-	}
 	work := pipeline.CatchUp
 	if opts.follow {
 		work = pipeline.Run
 	}
-	stopProgress := out.showProgress(pipeline)
-	err = work(ctx)
-	stopProgress()
+	if err = pipeline.Check(ctx); err == nil { // A run would keep retrying a mistyped address.
+		stopProgress := out.showProgress(pipeline)
+		err = work(ctx)
+		stopProgress()
+	}
 	if errors.Is(err, couchflow.ErrSourceReset) || errors.Is(err, couchflow.ErrSourceChanged) {
 		return fmt.Errorf("%w (with -start-over)", err)
 	} else if err != nil {

@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"log"
@@ -21,8 +22,18 @@ func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *h
 	u, err := url.Parse(address)
 	require.NoError(t, err)
 	transport := &http.Transport{DisableCompression: true, DisableKeepAlives: true}
-	server := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
-	server.Transport, server.FlushInterval, server.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
+	reverse := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
+	reverse.Transport, reverse.FlushInterval, reverse.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
+	server := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// The reply's first bytes close the request's body. If the transport has yet to see
+		// the end of that, it takes this for a failure and cuts the reply.
+		body, err := io.ReadAll(r.Body)
+		if err != nil {
+			panic(http.ErrAbortHandler)
+		}
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		reverse.ServeHTTP(w, r)
+	})
 
 	proxy := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { handle(w, r, server) }))
 	ctx, endWebSockets := context.WithCancel(context.Background())
