@@ -184,15 +184,17 @@ func TestStoredDigestIsNotMovedAgain(t *testing.T) {
 func TestFilters(t *testing.T) {
 	all := files{"photo": noise(100), "scan.pdf": noise(1000), "note.txt": "hello"}
 	for name, tt := range map[string]struct {
-		filter attach.Filter
-		want   []string
+		filter  attach.Filter
+		want    []string
+		skipped map[string]int
 	}{
-		"wildcard":       {attach.Filter{Types: []string{"Image/*", "text/plain"}}, []string{"note.txt", "photo"}},
-		"rejection wins": {attach.Filter{Types: []string{"*"}, RejectTypes: []string{"*/p??"}}, []string{"note.txt"}},
-		"sizes":          {attach.Filter{MinSize: 100, MaxSize: 100}, []string{"photo"}},
-		"total is met":   {attach.Filter{MaxTotal: 105, MaxSize: 999}, []string{"note.txt", "photo"}},
-		"total is over":  {attach.Filter{MaxTotal: 1104}, nil},
-		"name":           {attach.Filter{Name: `\.p`}, []string{"scan.pdf"}},
+		"wildcard":          {attach.Filter{Types: []string{"Image/*", "text/plain"}}, []string{"note.txt", "photo"}, map[string]int{"content_type": 1}},
+		"rejection wins":    {attach.Filter{Types: []string{"*"}, RejectTypes: []string{"*/p??"}}, []string{"note.txt"}, map[string]int{"rejected_content_type": 2}},
+		"sizes":             {attach.Filter{MinSize: 100, MaxSize: 100}, []string{"photo"}, map[string]int{"too_small": 1, "too_large": 1}},
+		"total is met":      {attach.Filter{MaxTotal: 105, MaxSize: 999}, []string{"note.txt", "photo"}, map[string]int{"too_large": 1}},
+		"total is over":     {attach.Filter{MaxTotal: 1104}, nil, map[string]int{"doc_size_exceeded": 3}},
+		"total of the rest": {attach.Filter{MaxTotal: 104, MaxSize: 999}, nil, map[string]int{"too_large": 1, "doc_size_exceeded": 2}},
+		"name":              {attach.Filter{Name: `\.p`}, []string{"scan.pdf"}, map[string]int{"name": 2}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := onFake(t)
@@ -203,7 +205,8 @@ func TestFilters(t *testing.T) {
 			require.Equal(t, tt.want, names(r.delivered("doc").Get("attachments_external")))
 			require.EqualValues(t, len(tt.want), downloads.Load(), "what is left out is not downloaded")
 			require.Len(t, r.sink.Changes(), 1)
-			r.counted(map[string]int{"skipped": 3 - len(tt.want), "detected": 1})
+			r.counted(map[string]int{"detected": 1})
+			r.skipped(tt.skipped)
 		})
 	}
 }
@@ -223,6 +226,7 @@ func TestTransformersChooseFilesButCannotDropLinks(t *testing.T) {
 	require.False(t, r.delivered("doc").Get("secret").Exists())
 	require.Equal(t, []string{"private"}, names(r.doc("doc").Get("_attachments")))
 	require.Contains(t, string(r.db.Must(http.MethodGet, "/doc", "")), `"secret":12345678901234567890123,"f":1.0`)
+	r.skipped(map[string]int{"transformer": 2}) // The write-back comes round as a change too.
 
 	copied := r.sink.Changes()[0].Attachments[0]
 	require.Equal(t, "file://"+filepath.Join(r.root, copied.Key), copied.URL)

@@ -19,7 +19,9 @@ type file struct {
 
 	state state
 	err   error
-	link  link
+	// skippedFor is set with the state skipped.
+	skippedFor skipReason
+	link       link
 	// proved is set if the store is known to have verified bytes. Only then may the
 	// source lose its own.
 	proved bool
@@ -49,6 +51,20 @@ const (
 	failed
 )
 
+// A skipReason is the value of a metric's label.
+type skipReason string
+
+const (
+	otherType    skipReason = "content_type"
+	rejectedType skipReason = "rejected_content_type"
+	tooSmall     skipReason = "too_small"
+	tooLarge     skipReason = "too_large"
+	otherName    skipReason = "name"
+	overTotal    skipReason = "doc_size_exceeded"
+	dropped      skipReason = "transformer"
+	onEdgeServer skipReason = "edge_server"
+)
+
 // An identity tells a file from a later one of the same name.
 type identity struct{ name, digest string }
 
@@ -63,6 +79,8 @@ func (f *file) size() int64 {
 }
 
 func (f *file) isLarge() bool { return f.size() > filesize.Large }
+
+func (f *file) skip(reason skipReason) { f.state, f.skippedFor = skipped, reason }
 
 // fail does nothing if err is nil.
 func (f *file) fail(err error) {

@@ -61,27 +61,37 @@ func mediaType(contentType string) string {
 func (f filter) apply(files []*file) {
 	var total int64
 	for _, file := range only(files, pending) {
-		if f.admits(file) {
-			total += max(file.size(), 0)
+		if reason := f.objection(file); reason != "" {
+			file.skip(reason)
 		} else {
-			file.state = skipped
+			total += max(file.size(), 0)
 		}
 	}
 	if f.MaxTotal > 0 && total > f.MaxTotal {
-		for _, file := range files {
-			file.state = skipped
+		for _, file := range only(files, pending) {
+			file.skip(overTotal)
 		}
 	}
 }
 
-func (f filter) admits(file *file) bool {
+// objection returns the first rule that the file breaks, or "".
+func (f filter) objection(file *file) skipReason {
 	kind, subtype, _ := strings.Cut(mediaType(file.ContentType), "/")
 	matches := func(pattern string) bool {
 		ok, _ := path.Match(pattern, kind+"/"+strings.ReplaceAll(subtype, "/", "_")) // The pattern was checked.
 		return ok
 	}
-	if size := file.size(); size >= 0 && (size < f.MinSize || f.MaxSize > 0 && size > f.MaxSize) {
-		return false
+	switch size := file.size(); {
+	case len(f.Types) > 0 && !slices.ContainsFunc(f.Types, matches):
+		return otherType
+	case slices.ContainsFunc(f.RejectTypes, matches):
+		return rejectedType
+	case size >= 0 && size < f.MinSize:
+		return tooSmall
+	case f.MaxSize > 0 && size > f.MaxSize:
+		return tooLarge
+	case !f.name.MatchString(file.Name):
+		return otherName
 	}
-	return (len(f.Types) == 0 || slices.ContainsFunc(f.Types, matches)) && !slices.ContainsFunc(f.RejectTypes, matches) && f.name.MatchString(file.Name)
+	return ""
 }

@@ -71,9 +71,9 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 	for _, f := range doc.files {
 		switch {
 		case f.place == inStub && !kept[f.Name]:
-			f.state = skipped
+			f.skip(dropped)
 		case f.inline == nil && server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil:
-			f.state = skipped
+			f.skip(onEdgeServer)
 			h.edgeOnce.Do(func() {
 				env.Logger.WarnContext(ctx, "attachments are skipped on this server; Fetch.EdgeBlobs reads them with its API for blobs, and Fetch.Upstream from Sync Gateway", "server", server.Name)
 			})
@@ -81,7 +81,7 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 	}
 	if h.filter.apply(doc.files); req.Previous == nil && len(doc.files) > 0 {
 		count(ctx, detected, 1)
-		count(ctx, skippedFiles, len(only(doc.files, skipped)))
+		countSkipped(ctx, doc.files)
 	}
 	return &job{Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun, tried: tried, isRetry: req.Previous != nil}, nil
 }

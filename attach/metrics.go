@@ -12,7 +12,7 @@ import (
 
 var (
 	detected          = metrics.Counter{Name: "attachments_detected_total", Help: "Changes that have attachments."}
-	skippedFiles      = metrics.Counter{Name: "attachments_skipped_total", Help: "Files that were filtered out, or skipped on Edge Server."}
+	skippedFiles      = metrics.Counter{Name: "attachments_skipped_total", Help: "Files that were left in the source uncopied, by reason."}
 	alreadyStored     = metrics.Counter{Name: "attachments_already_stored_total", Help: "Files that the store had already."}
 	missingFiles      = metrics.Counter{Name: "attachments_missing_total", Help: "Files that a document lists but the source lacks."}
 	partialSuccesses  = metrics.Counter{Name: "attachments_partial_success_total", Help: "Documents delivered with some files copied and some missing."}
@@ -38,10 +38,23 @@ var (
 // showCounters makes each series appear before its first event.
 func showCounters(ctx context.Context) {
 	for _, c := range []metrics.Counter{
-		detected, skippedFiles, alreadyStored, missingFiles, partialSuccesses, downloads, downloadErrors, digestMismatches, bytesDownloaded,
+		detected, alreadyStored, missingFiles, partialSuccesses, downloads, downloadErrors, digestMismatches, bytesDownloaded,
 		uploads, uploadErrors, bytesUploaded, writeBacks, writeBackErrors, writeBacksSkipped, conflictRetries, staleFiles, orphanedUploads, tempFilesCleaned,
 	} {
 		couchflow.EnvFrom(ctx).Metrics.Add(ctx, c, 0)
+	}
+	for _, reason := range []skipReason{otherType, rejectedType, tooSmall, tooLarge, otherName, overTotal, dropped, onEdgeServer} {
+		reason.count(ctx, 0)
+	}
+}
+
+func (r skipReason) count(ctx context.Context, n int64) {
+	couchflow.EnvFrom(ctx).Metrics.With("reason", string(r)).Add(ctx, skippedFiles, n)
+}
+
+func countSkipped(ctx context.Context, files []*file) {
+	for _, f := range only(files, skipped) {
+		f.skippedFor.count(ctx, 1)
 	}
 }
 

@@ -106,7 +106,7 @@ func TestEdgeServer(t *testing.T) {
 		require.Len(t, r.db.Docs(), 2)
 		require.Equal(t, files{"file": "hi"}, r.linked(r.delivered("more")))
 		require.Equal(t, 1, strings.Count(r.logs.String(), "Fetch.EdgeBlobs reads them"))
-		r.counted(map[string]int{"skipped": 4})
+		r.skipped(map[string]int{"edge_server": 4})
 	})
 	t.Run("has an API for blobs", func(t *testing.T) {
 		r, want := onEdge(t)

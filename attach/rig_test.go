@@ -247,6 +247,20 @@ func (r *rig) counted(want map[string]int) {
 	require.Equal(r.t, want, got)
 }
 
+// skipped requires the reasons that were counted, and the others to be shown as 0.
+func (r *rig) skipped(want map[string]int) {
+	r.t.Helper()
+	series := regexp.MustCompile(`(?m)^changes_worker_attachments_skipped_total\{.*reason="(\w+)".*\} (\d+)$`).FindAllStringSubmatch(r.scrape(), -1)
+	require.Len(r.t, series, 8)
+	got := map[string]int{}
+	for _, match := range series {
+		if n, _ := strconv.Atoi(match[2]); n > 0 {
+			got[match[1]] = n
+		}
+	}
+	require.Equal(r.t, want, got)
+}
+
 // A folder counts its uploads, and lets a test spoil them.
 type folder struct {
 	blob.Store
