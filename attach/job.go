@@ -132,9 +132,7 @@ func (j *job) each(ctx context.Context, files []*file, work func(*file) error) {
 	group.SetLimit(j.cfg.Fetch.PerDocument)
 	for _, f := range files {
 		group.Go(func() error {
-			err := couchflow.Fatal(errors.New("the call ended its goroutine"))
-			defer func() { f.fail(err) }()
-			err = guard.Call(ctx, func() error { return work(f) })
+			f.fail(guard.Call(ctx, func() error { return work(f) }))
 			return nil
 		})
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/mistakes"
 )
@@ -140,7 +141,7 @@ func (s *Store) stream(req *http.Request, size int64, content io.Reader, body *b
 	req.Body, req.GetBody, req.ContentLength = reader, nil, cmp.Or(max(size, 0), -1)
 	replied := make(chan error, 1)
 	go func() {
-		_, err := s.do(req)
+		err := guard.Call(req.Context(), func() error { _, err := s.do(req); return err })
 		_ = reader.Close()
 		replied <- err
 	}()

@@ -104,3 +104,15 @@ func TestMistakesAreReportedTogether(t *testing.T) {
 	}
 	require.NotContains(t, err.Error(), "hunter2")
 }
+
+type panicking struct{}
+
+func (panicking) RoundTrip(*http.Request) (*http.Response, error) { panic("boom") }
+
+func TestPanicInTheTransportOfAStreamedBodyIsAnError(t *testing.T) {
+	store := open(t, httpblob.Config{URL: "http://127.0.0.1:1", Client: &http.Client{Transport: panicking{}}})
+	const size = 16 << 20
+	err := store.Put(t.Context(), blob.Object{Key: "a", Body: bytes.NewReader(make([]byte, size)), Size: size})
+	require.ErrorContains(t, err, "panic: boom")
+	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+}

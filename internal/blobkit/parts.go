@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/guard"
 )
 
 const (
@@ -92,7 +93,9 @@ func (p Parts) sendAll(ctx context.Context, body *Body, data []byte, size int) (
 	send := func(number int, data []byte) {
 		sending.Go(func() error {
 			// A part that is cut short may still be stored, after the abort.
-			err := withGrace(ctx, func(ctx context.Context) error { return p.Send(ctx, number, data) })
+			err := withGrace(ctx, func(ctx context.Context) error {
+				return guard.Call(ctx, func() error { return p.Send(ctx, number, data) })
+			})
 			if err == nil { // After a failure the transport may still be reading it.
 				free <- data
 			}

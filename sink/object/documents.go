@@ -39,7 +39,7 @@ func (s *Sink) writeDocuments(ctx context.Context, b couchflow.Batch) error {
 	return cmp.Or(err, failed.Err())
 }
 
-// eachGroup works on groups concurrently, and gathers the errors that are not nil. Its own error is a panic's.
+// eachGroup works on groups concurrently, and gathers the errors that are not nil. Its own error is of work that did not return.
 func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail func(index int, err error))) (*couchflow.BatchError, error) {
 	var mu sync.Mutex
 	var failed couchflow.BatchError

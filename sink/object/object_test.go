@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"maps"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -163,6 +164,8 @@ func TestDocumentsAreUploadedAtOnceAndFailAlone(t *testing.T) {
 
 		store.fault = func(string) error { panic("in the store") }
 		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)), "panic")
+		store.fault = func(string) error { runtime.Goexit(); return nil }
+		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)), "ended its goroutine")
 	})
 }
 
