@@ -97,10 +97,13 @@ type Limits struct {
 	Concurrency int
 	// EveryChange is for sinks that keep history. By default a later change of
 	// a document replaces one that is still waiting. With EveryChange both are
-	// delivered, in order, and may share a batch. From a [SharedSource], each
-	// is delivered in any case, in a batch after the other's.
+	// delivered, in order, and may share a batch. From a [SharedSource] both are
+	// delivered in any case, but without EveryChange in two batches.
 	EveryChange bool
 	// EverySeq is for sinks that name things by [Change.Seq]. It asks the source
 	// for each change's own, which can slow it down.
 	EverySeq bool
+
+	// hidesChanges is set by a fan-out that gives some sink only a document's last change in a batch.
+	hidesChanges bool
 }

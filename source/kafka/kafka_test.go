@@ -402,6 +402,30 @@ func TestAFanOutWithHistoryHidesNoChangeFromItsOtherSinks(t *testing.T) {
 	require.Equal(t, []string{"1", "2", "3"}, revs)
 }
 
+func TestAHistorySinkGetsADocumentsChangesInFewBatches(t *testing.T) {
+	g := newGroup(t, testkafka.New(t, 1))
+	var want, revs []string
+	for i := range 20 {
+		g.publish(1)
+		want = append(want, strconv.Itoa(i+1))
+	}
+	source, err := kafka.New(kafka.Config{Brokers: g.Brokers, Topic: g.Name})
+	require.NoError(t, err)
+	var batches int
+	history := couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+		for _, c := range b.Changes {
+			revs = append(revs, c.Rev)
+		}
+		batches++
+		return nil
+	})
+	p, err := couchflow.New(g.Name, couchflow.WithSource(source), couchflow.WithSink(history), couchflow.WithLimits(couchflow.Limits{EveryChange: true}))
+	require.NoError(t, err)
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, want, revs)
+	require.Less(t, batches, 10)
+}
+
 func TestItTakesNoOtherCheckpointStore(t *testing.T) {
 	source, err := kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:1"}, Topic: "t"})
 	require.NoError(t, err)
