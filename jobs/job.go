@@ -99,8 +99,10 @@ func (m *Manager) isWanted(j *job) bool {
 }
 
 func (m *Manager) shouldRun(j *job) bool {
-	if isWanted := m.isWanted(j); !isWanted || !m.isPlacing() || j.def.runsEverywhere() {
+	if isWanted := m.isWanted(j); !isWanted || !m.isPlacing() {
 		return isWanted
+	} else if m.replica.hasDroppedOut || j.def.runsEverywhere() {
+		return !m.replica.hasDroppedOut
 	}
 	holder := m.replica.placed[j.def.id]
 	return holder == m.replica.id || holder == "" && j.isUnfit() // If no replica can build it, each shows why.

@@ -37,6 +37,8 @@ type replica struct {
 	others  map[string]report
 	placed  map[string]string
 	heardAt time.Time
+	// hasDroppedOut is set from when it gives up its jobs until its next beat.
+	hasDroppedOut bool
 }
 
 func newReplica(db *sql.DB, lease time.Duration) *replica {
@@ -89,7 +91,7 @@ func (m *Manager) join(ctx context.Context) (leave func()) {
 		if err := r.board.Leave(ctx); err != nil {
 			log.WarnContext(ctx, "could not tell the other replicas that this one leaves", "error", err)
 		}
-		m.update(func() { r.others, r.placed = nil, nil })
+		m.update(func() { r.others, r.placed, r.hasDroppedOut = nil, nil, false })
 	}
 }
 
@@ -105,8 +107,8 @@ func (m *Manager) stay(ctx context.Context) {
 		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
 	} else if _, err := r.board.Others(ctx); err == nil {
 		m.update(func() {
-			if isLate = r.placed != nil && time.Since(r.heardAt) > r.lease; isLate {
-				r.placed = nil
+			if isLate = !r.hasDroppedOut && time.Since(r.heardAt) > r.lease; isLate {
+				r.placed, r.hasDroppedOut = nil, true
 			}
 		})
 		if isLate {
@@ -151,7 +153,7 @@ func (m *Manager) beat(ctx context.Context) error {
 		unwanted = func(job string) bool { return offline || stopped[job] || fresh[job] }
 	})
 	placed := replicas.Place(members, unwanted)
-	m.update(func() { r.others, r.placed, r.heardAt = others, placed, time.Now() })
+	m.update(func() { r.others, r.placed, r.heardAt, r.hasDroppedOut = others, placed, time.Now(), false })
 	m.settleChanged()
 	text, err := format.Encode(m.report())
 	if err != nil {

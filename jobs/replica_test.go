@@ -221,14 +221,34 @@ func TestAReplicaThatCannotKeepUpGivesUpItsJobs(t *testing.T) {
 	id := a.create("job", h.output())
 	a.api.OK("POST /api/jobs/job/start")
 	require.Contains(t, b.logs.String(), "replica="+b.api.Await(id, "phase", "following").Get("replicas.0").Str)
-	b.cfg.DB.SetMaxOpenConns(1)
-	last, err := b.cfg.DB.Conn(t.Context())
-	require.NoError(t, err)
-	var editing sync.WaitGroup
-	defer editing.Wait()
-	defer func() { require.NoError(t, last.Close()) }()
-	editing.Go(func() { b.api.OK("POST /api/inputs_changes", b.fill(`{"src":[{"id":"in","url":"SOURCE"}]}`)) }) // Beats wait for it.
+	defer b.holdUpBeats()()
 	a.awaitSpread(2)
+}
+
+func TestAReplicaThatCannotKeepUpPausesWhatRunsEverywhere(t *testing.T) {
+	r := newRig(t)
+	r.state, r.cfg.Lease = testenv.Postgres(t), 2*time.Second
+	r.cfg.LeaseDB = testenv.OpenPostgres(t, r.state)
+	r.open().apply(`{"name":"dry",` + gateway + `"output":{"mode":"stdout"},"processing":{"dry_run":true}}`)
+	r.run().api.Await("dry", "phase", "following")
+	resume := r.holdUpBeats()
+	defer resume()
+	testenv.Eventually(t, "it has stopped", func() bool { return r.status("dry") == jobs.StateStopped })
+	resume()
+	r.api.Await("dry", "phase", "following")
+}
+
+// holdUpBeats makes them wait for an edit, which waits for a connection.
+func (r *rig) holdUpBeats() (resume func()) {
+	r.cfg.DB.SetMaxOpenConns(1)
+	last, err := r.cfg.DB.Conn(r.t.Context())
+	require.NoError(r.t, err)
+	var editing sync.WaitGroup
+	editing.Go(func() { r.api.OK("POST /api/inputs_changes", r.fill(`{"src":[{"id":"in","url":"SOURCE"}]}`)) })
+	return sync.OnceFunc(func() {
+		defer editing.Wait()
+		require.NoError(r.t, last.Close())
+	})
 }
 
 func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {
