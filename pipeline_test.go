@@ -270,9 +270,13 @@ func TestStatus(t *testing.T) {
 		s := p.Status()
 		require.Equal(t, couchflow.StateRetrying, s.State)
 		require.ErrorIs(t, s.LastError, errInjected)
-		text, err := json.Marshal(s)
+		text, err := json.Marshal(struct {
+			couchflow.Status
+			Host string
+		}{s, "beside it"})
 		require.NoError(t, err)
 		require.Contains(t, string(text), errInjected.Error())
+		require.Contains(t, string(text), "beside it")
 		require.Equal(t, time.Minute, s.CheckpointAge)
 		require.Equal(t, 20, s.Pending)
 		require.EqualValues(t, 980, s.Backlog)

@@ -1,9 +1,6 @@
 package couchflow
 
-import (
-	"encoding/json"
-	"time"
-)
+import "time"
 
 // A State is what a pipeline is doing.
 type State string
@@ -55,25 +52,12 @@ type Status struct {
 	// Stages has an entry for each stage that the pipeline has.
 	Stages map[Stage]StageCounts
 	// LastError is the latest failure, even one that has passed, and
-	// LastErrorAt its time.
+	// LastErrorAt its time. In JSON the error is its message.
 	LastError   error
 	LastErrorAt time.Time
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.
 	LastProgress time.Time
-}
-
-// MarshalJSON gives LastError as its message, which encoding/json would leave out.
-func (s Status) MarshalJSON() ([]byte, error) {
-	type fields Status
-	var message *string
-	if s.LastError != nil {
-		message = new(s.LastError.Error())
-	}
-	return json.Marshal(struct {
-		fields
-		LastError *string
-	}{fields(s), message})
 }
 
 // Counts are the totals of all the runs of one Pipeline. Each change that is

@@ -1,11 +1,11 @@
 package jobs
 
 import (
-	"encoding/json"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/internal/errtext"
 )
 
 // A State is what a job is doing.
@@ -29,7 +29,7 @@ type Status struct {
 	State    State
 	// Since is when it got that state.
 	Since time.Time
-	// Err is the failure that halted it, if one did.
+	// Err is the failure that halted it, if one did. In JSON it is its message.
 	Err error
 	// RestartAt is when it will be started again. It is zero if no retry can cure Err.
 	RestartAt time.Time
@@ -42,35 +42,28 @@ type Status struct {
 	Pipeline couchflow.Status
 }
 
-// MarshalJSON gives Err as its message, which encoding/json would leave out.
-func (s Status) MarshalJSON() ([]byte, error) {
-	type fields Status
-	var message *string
-	if s.Err != nil {
-		message = new(s.Err.Error())
-	}
-	return json.Marshal(struct {
-		fields
-		Err *string
-	}{fields(s), message})
-}
-
 // Status returns that of one job, or [ErrNotFound].
 func (m *Manager) Status(id string) (Status, error) {
 	j, _, err := m.find(id)
 	if err != nil {
 		return Status{}, err
 	}
-	return m.overview(j).Status, nil
+	return m.status(j), nil
 }
 
 // Statuses returns those of all jobs, in the order of their names. Job documents are among
 // them once Run has read them.
 func (m *Manager) Statuses() (all []Status) {
 	for _, j := range m.all() {
-		all = append(all, m.overview(j).Status)
+		all = append(all, m.status(j))
 	}
 	return all
+}
+
+func (m *Manager) status(j *job) Status {
+	s := m.overview(j).Status
+	s.Err, s.Pipeline.LastError = errtext.Wrap(s.Err), errtext.Wrap(s.Pipeline.LastError)
+	return s
 }
 
 // A snapshot is a job on this replica, or as [Manager.overview] returns it.

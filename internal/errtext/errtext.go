@@ -1,0 +1,16 @@
+// Package errtext is for errors in structs that users encode, where encoding/json would leave out the message.
+package errtext
+
+// Wrap returns err, or nil, such that it is encoded as its message.
+func Wrap(err error) error {
+	if _, isWrapped := err.(text); err == nil || isWrapped { //nolint:errorlint // Only the outermost is encoded.
+		return err
+	}
+	return text{err}
+}
+
+type text struct{ error }
+
+func (t text) Unwrap() error { return t.error }
+
+func (t text) MarshalText() ([]byte, error) { return []byte(t.Error()), nil }
