@@ -315,6 +315,23 @@ func TestProgramAddsItsOwnDriverAndHasNoOthers(t *testing.T) {
 	require.Regexp(t, `(?s)"mode" is taken.*there is no DB`, err)
 }
 
+func TestOfTwoDriversWithOneNameTheLaterCounts(t *testing.T) {
+	var later testenv.Buffer
+	r := newRig(t, stdoutdriver.New(&later))
+	r.db.Put("doc", `"n":1`)
+	require.NoError(t, r.catchUp(`{`+gateway+`"output":{"mode":"stdout"}}`))
+	require.Contains(t, later.String(), `"n":1`)
+	require.Empty(t, r.stdout.String())
+}
+
+func TestTheAPIMayLogInAsTheProcessOnlyOnRequest(t *testing.T) {
+	for text, want := range map[string]bool{`{}`: false, `{"api":{"machine_identity":true}}`: true} {
+		f, err := newRig(t).load(text)
+		require.NoError(t, err)
+		require.Equal(t, want, f.MachineIdentity)
+	}
+}
+
 func FuzzLoad(f *testing.F) {
 	samples, _ := filepath.Glob("../examples/worker/configs/*")
 	for _, path := range samples {

@@ -1,9 +1,11 @@
 package jobs_test
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -72,6 +74,7 @@ func TestKeysThatOthersOverrideDrawAWarning(t *testing.T) {
 func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 	const job = gateway + `"output":{"mode":"stdout"},`
 	for text, want := range map[string]string{
+		job + `"name":"orders@eu"`:                                                               "name: a job's id cannot have an @",
 		job + `"metric":{}`:                                                                      "the nearest is metrics",
 		job + `"state":{"url":"host=h password=pw"}`:                                             "state.url: it must be the path of a SQLite file",
 		job + `"state":{"url":":memory:"}`:                                                       "state.url: it must be the path of a SQLite file",
@@ -148,11 +151,15 @@ func TestFeedKeysBesideAnotherSourceDrawAWarning(t *testing.T) {
 }
 
 func TestAStateThatOthersCanReadDrawsAWarning(t *testing.T) {
-	for mode, warns := range map[os.FileMode]bool{0o600: false, 0o644: true} {
+	type modes struct{ folder, file os.FileMode }
+	for mode, warns := range map[modes]bool{{0o755, 0o600}: false, {0o700, 0o644}: false, {0o755, 0o644}: true} {
+		folder, err := os.MkdirTemp("/tmp", "couchflow") //nolint:usetesting // The way to the test's own folder is closed to others.
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, os.RemoveAll(folder)) })
 		r := newRig(t)
-		require.NoError(t, os.WriteFile(r.state, nil, 0o600))
-		require.NoError(t, os.Chmod(r.state, mode))
-		r.run().create("job", `{"mode":"stdout"}`)
-		require.Equal(t, warns, strings.Contains(r.logs.String(), "other users"))
+		r.state = filepath.Join(folder, "state.db")
+		require.NoError(t, errors.Join(os.WriteFile(r.state, nil, 0o600), os.Chmod(r.state, mode.file), os.Chmod(folder, mode.folder)))
+		r.open().run().create("job", `{"mode":"stdout"}`)
+		require.Equal(t, warns, strings.Contains(r.logs.String(), "other users"), mode)
 	}
 }

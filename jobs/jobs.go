@@ -54,7 +54,7 @@ type Config struct {
 
 // A Job is a pipeline that is built in code.
 type Job struct {
-	// ID keys its state, and labels its logs and metrics.
+	// ID keys its state, and labels its logs and metrics. It cannot have an @.
 	ID string
 	// Options give its source, its sink and whatever else it needs, except its stores and a
 	// lease. The manager closes none of its parts. With a [couchflow.SharedSource], or in a dry
@@ -127,6 +127,9 @@ func New(cfg Config) (*Manager, error) {
 
 // Add adds a job, or returns the mistakes in it. If the manager is running, the job starts.
 func (m *Manager) Add(j Job) error {
+	if err := config.CheckID(j.ID); err != nil {
+		return fmt.Errorf("jobs: %q: %w", j.ID, err)
+	}
 	j.Options = slices.Clone(j.Options)
 	def := &definition{id: j.ID, name: j.ID, enabled: true, owner: byCode, code: &j}
 	// Its options cannot be looked into, but a pipeline of them can.

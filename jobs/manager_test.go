@@ -2,6 +2,7 @@ package jobs_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
 	"strings"
@@ -47,6 +48,15 @@ func TestOnlyATransientFailureRestartsAndNoneTouchesAnotherJob(t *testing.T) {
 	r.api.Await("healthy", "counts.written", "3")
 	state := r.api.Await("fatal", "status", "error")
 	require.Equal(t, `["no such table","sink","fatal",null]`, state.Get("[error.message,error.stage,error.class,restart_at]").Raw)
+	halted, err := r.Status("fatal")
+	require.NoError(t, err)
+	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(halted.Err))
+	text, err := json.Marshal(struct {
+		jobs.Status
+		Host string
+	}{halted, "beside it"})
+	require.NoError(t, err)
+	require.Regexp(t, `"Err":"[^,]*no such table".*"LastError":"[^,]*no such table".*"beside it"`, string(text))
 	r.api.Await("panics", "status", "error")
 	require.NotEmpty(t, r.api.Await("flaky", "status", "error").Get("restart_at").Str)
 	require.Equal(t, "degraded", r.api.OK("GET /_status").Get("status").Str)
@@ -193,6 +203,7 @@ func TestCatchUpWaitsForAllAndReturnsTheirFailures(t *testing.T) {
 		require.Equal(t, jobs.StateStopped, r.status("stdout"))
 	}
 	require.ErrorContains(t, r.Add(jobs.Job{ID: "empty"}), "no source")
+	require.ErrorContains(t, r.Add(jobs.Job{ID: "orders@eu"}), "cannot have an @")
 }
 
 func TestRacingControlsLeaveOneRun(t *testing.T) {

@@ -77,7 +77,7 @@ func keysPage(defs gjson.Result) string {
 				}
 			}
 			if choices := s.Get("anyOf.0.enum").Raw + s.Get("anyOf.1.anyOf.0.enum").Raw; choices != "" {
-				meaning += "`" + strings.Join(regexp.MustCompile(`\w+`).FindAllString(choices, -1), "`, `") + "`. "
+				meaning += "`" + strings.Join(regexp.MustCompile(`[\w-]+`).FindAllString(choices, -1), "`, `") + "`. "
 			}
 			if key.Str == "mapping" && s.Get("$ref").Exists() {
 				s = defs.Get("mapping")
@@ -144,6 +144,19 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 	}
 	for _, wrong := range []string{`{"gateway":{"uri":"x"}}`, `{"output":{"s3":{"buckets":"x"}}}`, `{"pipelines":[{"changes_feed":{"feed_type":"push"}}]}`} {
 		require.Error(t, validate([]byte(wrong)), wrong)
+	}
+}
+
+func TestEachModeTakesTheDeletesThatItsSchemaOffers(t *testing.T) {
+	r := newRig(t)
+	schema, err := jobs.Schema(r.cfg.Drivers)
+	require.NoError(t, err)
+	for mode, keys := range map[string]string{"stdout": ``, "filesystem": `,"base_path":"out"`, "sqlite": `,"path":"out.db"`} {
+		offered := gjson.GetBytes(schema, `$defs.output\.`+mode+`.properties.on_delete.anyOf.0.enum`).Raw
+		for _, choice := range []string{`"delete"`, `"ignore"`, `"tombstone"`, `"soft"`} {
+			_, err := r.load(`{` + gateway + `"output":{"mode":"` + mode + `","on_delete":` + choice + keys + `}}`)
+			require.Equal(t, strings.Contains(offered, choice), err == nil, "%s with %s: %v", mode, choice, err)
+		}
 	}
 }
 

@@ -40,6 +40,15 @@ func TestAWorkerReplaysByItselfOnlyLettersThatAllWorkersShare(t *testing.T) {
 	}
 }
 
+func TestARecordOverItsLimitIsRejected(t *testing.T) {
+	r, topic := newRig(t), testkafka.New(t, 1)
+	r.db.Put("large", `"text":"`+strings.Repeat("x", 2000)+`"`)
+	r.db.Put("small", `"n":1`)
+	require.NoError(t, r.catchUp(fmt.Sprintf(`{`+gateway+`"output":{"mode":"kafka","brokers":%q,"topic":%q,"max_record_bytes":1024,"data_error_action":"dlq"}}`, strings.Join(topic.Brokers, ","), topic.Name)))
+	counts := r.Statuses()[0].Pipeline.Counts
+	require.Equal(t, []int64{1, 1}, []int64{counts.Written, counts.DeadLettered})
+}
+
 func TestAWorkersLettersNeedTheirBodies(t *testing.T) {
 	_, err := newRig(t).load(`{"gateway":{"src":"kafka","kafka":{"brokers":"127.0.0.1:1","topic":"t"}},"output":{"mode":"stdout","dlq":{"omit_bodies":true}}}`)
 	require.ErrorContains(t, err, "output.dlq.omit_bodies: the source kafka cannot read a document again")

@@ -35,7 +35,8 @@ import (
 // A Driver makes some parts reachable under one name. Each of its functions that is
 // set returns a pointer to new, empty settings.
 type Driver struct {
-	// Name is in lower case.
+	// Name is in lower case, and is no key of an output; none will ever start with x_.
+	// Of two drivers with one name the later counts, so put your own after ours.
 	Name string
 	// Source serves gateway.src, with the settings in gateway.NAME.
 	Source func() Source

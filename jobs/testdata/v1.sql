@@ -3,6 +3,8 @@ INSERT INTO couchflow_records VALUES ('inputs_changes', 'shop', '{"version":1,"b
 INSERT INTO couchflow_records VALUES ('outputs_stdout', 'log', '{"version":1,"body":{"id":"log","mode":"stdout"}}');
 INSERT INTO couchflow_records VALUES ('job', '3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', '{"version":1,"body":{"type":"job","id":"3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11","name":"orders","inputs":[{"id":"shop","url":"SOURCE"}],"outputs":[{"mode":"postgres","url":"TABLES"}],"output_type":"rdbms","system":{"retry":{"max_retries":5}}}}');
 INSERT INTO couchflow_records VALUES ('stopped', '3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', '{"version":1,"body":true}');
+INSERT INTO couchflow_records VALUES ('job', '7b1d3c0e-2a41-4c8e-8f36-5d9e0b7a4c22', '{"version":1,"body":{"type":"job","id":"7b1d3c0e-2a41-4c8e-8f36-5d9e0b7a4c22","name":"unstarted","inputs":[{"id":"shop","url":"SOURCE"}],"outputs":[{"id":"log","mode":"stdout"}],"output_type":"stdout"}}');
+INSERT INTO couchflow_records VALUES ('new', '7b1d3c0e-2a41-4c8e-8f36-5d9e0b7a4c22', '{"version":1,"body":true}');
 INSERT INTO couchflow_records VALUES ('offline', 'all', '{"version":1,"body":true}');
 CREATE TABLE couchflow_leases (job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, ends_at TIMESTAMPTZ NOT NULL);
 INSERT INTO couchflow_leases VALUES ('3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11', 9000000000000000, '2026-01-01T00:00:00Z');

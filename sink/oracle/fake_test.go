@@ -20,6 +20,7 @@ import (
 
 // A fake stands in for go-ora. It answers the catalogue's queries, and records the others.
 type fake struct {
+	env couchflow.Env
 	driver.Conn
 	t *testing.T
 	// tables has a line for each column: name, type, bytes, characters, precision,
@@ -45,7 +46,7 @@ func (f *fake) write(t *testing.T, cfg Config, changes ...couchflow.Change) erro
 	if err := sink.Start(t.Context(), couchflow.Env{}); err != nil {
 		return err
 	}
-	return sink.Write(t.Context(), couchflow.Batch{Changes: changes})
+	return sink.Write(couchflow.ContextWithEnv(t.Context(), f.env), couchflow.Batch{Changes: changes})
 }
 
 func (f *fake) Connect(context.Context) (driver.Conn, error) { return f, nil }

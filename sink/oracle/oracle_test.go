@@ -8,12 +8,15 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	ora "github.com/sijms/go-ora/v2"
 	"github.com/sijms/go-ora/v2/network"
 	"github.com/stretchr/testify/require"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/process/mapping"
@@ -134,6 +137,18 @@ func TestValuesThatOracleWouldChangeAreRejected(t *testing.T) {
 	server := ordersServer()
 	server.charset = "WE8MSWIN1252"
 	require.ErrorContains(t, server.write(t, Config{Mapping: parse(t, orders)}, change("a", `"code":"Ω"`)), "character set")
+}
+
+func TestEmptyTextThatBecomesNullIsCounted(t *testing.T) {
+	server, reader := ordersServer(), sdkmetric.NewManualReader()
+	server.env.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))
+	require.NoError(t, server.write(t, Config{Mapping: parse(t, orders)}, change("a", `"code":"A","note":""`), change("b", `"code":"B","note":"some"`)))
+	var collected metricdata.ResourceMetrics
+	require.NoError(t, reader.Collect(t.Context(), &collected))
+	all := collected.ScopeMetrics[0].Metrics
+	i := slices.IndexFunc(all, func(m metricdata.Metrics) bool { return m.Name == "changes_worker_db_empty_as_null_total" })
+	require.GreaterOrEqual(t, i, 0)
+	require.EqualValues(t, 1, all[i].Data.(metricdata.Sum[int64]).DataPoints[0].Value)
 }
 
 func TestKeysThatCouldMergeIDsAreRefused(t *testing.T) {

@@ -8,10 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/unwrap"
 	"github.com/couchflow/couchflow/jobs/driver"

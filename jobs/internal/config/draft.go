@@ -106,6 +106,8 @@ func (d *draft) finish(n node, id, name string, enabled bool) *Job {
 	j.ID, j.Name, j.Enabled, j.nameAt = id, name, enabled, n.Get("name")
 	if len(id) > 200 || len(name) > 200 || strings.ContainsFunc(id+name, unicode.IsControl) || strings.TrimSpace(name) != name || strings.Trim(id, ".") == "" && id != "" {
 		d.Mistake(j.nameAt, "a name or id must be printable text of up to 200 bytes, without spaces around it")
+	} else if err := CheckID(id); err != nil {
+		d.Mistake(j.nameAt, "%v", err)
 	}
 	attachments := d.readAttachments()
 	j.DryRun = d.processing.DryRun || attachments != nil && attachments.DryRun

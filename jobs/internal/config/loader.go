@@ -27,14 +27,14 @@ type Loader struct {
 
 var driverName = regexp.MustCompile(`^[a-z][a-z0-9_]*$`)
 
-// NewLoader refuses drivers whose names are malformed or taken.
+// NewLoader refuses drivers whose names are malformed, or taken by a key. Of two with one name, it keeps the later.
 func NewLoader(drivers []driver.Driver) (*Loader, error) {
 	l := &Loader{drivers: map[string]driver.Driver{}}
 	taken := append(settings.Keys("", &outputKeys{}, &objectKeys{}, &entryKeys{}), append(servers(), "db")...)
 	var mistakes []error
 	for _, d := range drivers {
 		d.OutputType = cmp.Or(d.OutputType, "cloud")
-		if _, twice := l.drivers[d.Name]; twice || !driverName.MatchString(d.Name) || slices.Contains(taken, d.Name) {
+		if !driverName.MatchString(d.Name) || slices.Contains(taken, d.Name) {
 			mistakes = append(mistakes, fmt.Errorf("the driver's name %q is taken, or is not of lower-case letters, digits and underscores", d.Name))
 		} else if !slices.Contains(OutputTypes(), d.OutputType) {
 			mistakes = append(mistakes, fmt.Errorf("the OutputType of the driver %s must be one of %s", d.Name, strings.Join(OutputTypes(), ", ")))

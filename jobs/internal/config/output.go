@@ -17,6 +17,9 @@ import (
 
 const notInUse = "they are for a mode that is not in use"
 
+// An output to a store has these defaults in place of those of backoffKeys.
+const storeMinBackoff, storeMaxBackoff = 500 * time.Millisecond, 10 * time.Second
+
 // isModeBlock is also true for the drivers of ours that this program lacks.
 func (l *Loader) isModeBlock(name string) bool {
 	return isOutput(l.drivers[name]) || slices.Contains(ourModes(), name)
@@ -122,7 +125,7 @@ func (d *draft) buildOutput() {
 		return
 	}
 	env.RetryStatuses, env.SoftDelete = d.buildSinkPolicy(), d.output.OnDelete == "soft"
-	if env.SoftDelete && d.outputDriver.OutputType != "rdbms" || d.output.OnDelete == "tombstone" && d.outputDriver.Output != nil {
+	if d.output.OnDelete != "" && !slices.Contains(deleteChoices(d.outputDriver), d.output.OnDelete) {
 		d.Mistake(n.Get("on_delete"), "the mode %s has no %s", d.outputDriver.Name, d.output.OnDelete)
 	}
 	names := settings.Names{}.Add(n, d.outputSettings)
@@ -133,6 +136,18 @@ func (d *draft) buildOutput() {
 	}
 	d.blame(try(open, env), n, names)
 	d.job.openSink = func() (couchflow.Sink, error) { return open(forReal(env)) }
+}
+
+// deleteChoices are the values of on_delete that an output takes.
+func deleteChoices(d driver.Driver) []string {
+	choices := []string{"delete", "ignore"}
+	if d.Output == nil {
+		choices = append(choices, "tombstone")
+	}
+	if d.OutputType == "rdbms" {
+		choices = append(choices, "soft")
+	}
+	return choices
 }
 
 // buildSinkPolicy returns the statuses to retry. Those of the job are the output's defaults.
@@ -151,10 +166,10 @@ func (d *draft) buildSinkPolicy() []int {
 		d.Unused("only HTTP outputs take more statuses to retry", n.Get("retry_on_status"))
 	}
 	if d.outputDriver.Output == nil && !retry.Get("backoff_base_seconds", "backoff").Given() {
-		retry.MinBackoff = 500 * time.Millisecond
+		retry.MinBackoff = storeMinBackoff
 	}
 	if d.outputDriver.Output == nil && !retry.Get("backoff_max_seconds").Given() {
-		retry.MaxBackoff = 10 * time.Second
+		retry.MaxBackoff = storeMaxBackoff
 	}
 	policy := d.policy(retry.backoffKeys, retry.Node)
 	policy.OnFatal = onFailure(d.output.HaltOnFailure)

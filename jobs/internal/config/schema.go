@@ -2,6 +2,7 @@ package config
 
 import (
 	"maps"
+	"time"
 
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
@@ -49,7 +50,16 @@ func (l *Loader) Schema() settings.Schema {
 				properties(output)[key] = true
 			}
 		}
-		properties(own)["on_delete"] = common["on_delete"]
+		onDelete := maps.Clone(common["on_delete"].(schema))
+		maps.Copy(onDelete, settings.Choice(deleteChoices(l.drivers[name])))
+		properties(own)["on_delete"] = onDelete
+		if l.drivers[name].Output == nil {
+			for key, fallback := range map[string]time.Duration{"backoff_base_seconds": storeMinBackoff, "backoff": storeMinBackoff, "backoff_max_seconds": storeMaxBackoff} {
+				properties(own)[key].(schema)["default"] = fallback.Seconds()
+			}
+			delete(properties(own)["backoff_base_seconds"].(schema), "description") // These only name the exception.
+			delete(properties(own)["backoff_max_seconds"].(schema), "description")
+		}
 		refer(name, "output."+name, output)
 	}
 	for _, name := range ourModes() {

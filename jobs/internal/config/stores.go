@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"fmt"
+	"strings"
 	"sync"
 
 	"github.com/couchflow/couchflow"
@@ -73,7 +75,7 @@ func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couc
 		checkpoints = file.(*checkpoint.File)
 	}
 	if j.checkpoint.ClientID != "" {
-		checkpoints = ofClient{checkpoints, "@" + j.checkpoint.ClientID}
+		checkpoints = ofClient{checkpoints, clientMark + j.checkpoint.ClientID}
 	}
 	return checkpoints, letters
 }
@@ -96,6 +98,17 @@ func (s *Stores) Close() error {
 		}
 	}
 	return closeAll(files...)
+}
+
+// clientMark stands between a job's id and its client_id.
+const clientMark = "@"
+
+// CheckID refuses an id under which a job could find the checkpoint of another.
+func CheckID(id string) error {
+	if strings.Contains(id, clientMark) {
+		return fmt.Errorf("a job's id cannot have an %s, which in the name of a checkpoint goes before a client_id", clientMark)
+	}
+	return nil
 }
 
 // ofClient keeps a job's checkpoint under a longer name.

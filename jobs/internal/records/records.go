@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strings"
 
@@ -132,6 +133,11 @@ func (s *Store) Exposed(ctx context.Context) (path string) {
 	_ = s.table.DB.QueryRowContext(ctx, `SELECT file FROM pragma_database_list WHERE name = 'main'`).Scan(&path) // Then there is no path.
 	if info, err := os.Stat(path); err != nil || info.Mode().Perm()&0o004 == 0 {
 		return ""
+	}
+	for inner, folder := path, filepath.Dir(path); folder != inner; inner, folder = folder, filepath.Dir(folder) {
+		if info, err := os.Stat(folder); err == nil && info.Mode().Perm()&0o001 == 0 {
+			return ""
+		}
 	}
 	return path
 }
