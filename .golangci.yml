@@ -118,3 +118,9 @@ linters:
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0
+
+formatters:
+  enable: [gci]
+  settings:
+    gci:
+      sections: [standard, default, localmodule]

@@ -14,12 +14,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testenv"

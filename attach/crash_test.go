@@ -9,13 +9,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/s3blob"
 	"github.com/couchflow/couchflow/checkpoint"

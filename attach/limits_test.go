@@ -10,12 +10,11 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/testenv"
 )

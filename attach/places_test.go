@@ -6,12 +6,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/testenv"
 )
 

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 

@@ -15,11 +15,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 )
 
 // The spool touches no other files in its folder.

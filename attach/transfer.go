@@ -10,9 +10,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/httpx"

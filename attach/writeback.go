@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/unwrap"
-
-	"github.com/couchflow/couchflow"
 )
 
 // A writeBack changes the source's document once the sink has revision rev. It

@@ -11,8 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/couchflow/couchflow/blob/lifecycle"
-
 	"cloud.google.com/go/storage"
 	"github.com/stretchr/testify/require"
 	raw "google.golang.org/api/storage/v1"
@@ -21,6 +19,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/blob/gcsblob"
+	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
 )

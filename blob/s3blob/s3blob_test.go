@@ -16,8 +16,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/couchflow/couchflow/blob/lifecycle"
-
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/stretchr/testify/require"
@@ -25,6 +23,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
+	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/blob/s3blob"
 	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testblob/minio"

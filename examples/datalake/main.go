@@ -23,7 +23,6 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/blob/lifecycle"
-
 	"github.com/couchflow/couchflow/examples/internal/load"
 	"github.com/couchflow/couchflow/examples/internal/place"
 	"github.com/couchflow/couchflow/sink/object"

@@ -15,11 +15,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 

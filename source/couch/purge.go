@@ -6,11 +6,10 @@ import (
 	"fmt"
 	"net/http"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 )
 
 // CheckPurge tests the right to purge, by purging nothing.

@@ -13,11 +13,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow/attach/attachsource"
-
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
