@@ -141,8 +141,6 @@ func (l Limits) or(fallback Limits) Limits {
 		Concurrency: cmp.Or(l.Concurrency, fallback.Concurrency),
 		EveryChange: l.EveryChange || fallback.EveryChange,
 		EverySeq:    l.EverySeq || fallback.EverySeq,
-
-		hidesChanges: l.hidesChanges || fallback.hidesChanges,
 	}
 }
 

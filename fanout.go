@@ -85,7 +85,6 @@ func (f *fanOut) Limits() Limits {
 		l.MaxChanges, l.MaxBytes = max(l.MaxChanges, m.limits.MaxChanges), max(l.MaxBytes, m.limits.MaxBytes)
 		l.Concurrency, l.EveryChange = min(l.Concurrency, m.limits.Concurrency), l.EveryChange || m.limits.EveryChange
 		l.EverySeq = l.EverySeq || m.limits.EverySeq
-		l.hidesChanges = l.hidesChanges || m.limits.hidesChanges || !m.limits.EveryChange
 		narrowest = min(narrowest, min(m.limits.MaxChanges, fanOutStride)*m.limits.Concurrency*rounds)
 		if wait := m.limits.MaxWait; wait > 0 {
 			l.MaxWait = min(cmp.Or(l.MaxWait, wait), wait)
@@ -96,11 +95,18 @@ func (f *fanOut) Limits() Limits {
 }
 
 func (f *fanOut) Write(ctx context.Context, b Batch) error {
+	byDocument := make(map[DocKey][]int, len(b.Changes))
+	for i, c := range b.Changes {
+		byDocument[c.Key()] = append(byDocument[c.Key()], i)
+	}
+	// Of a shared source no change may stand for another; see lane.mayGoBack.
+	allGetEveryChange := EnvFrom(ctx).Shared && len(byDocument) < len(b.Changes)
 	shares := make([][]*share, len(f.members))
 	var writing sync.WaitGroup
 	for i, m := range f.members {
-		shares[i] = m.cut(b)
-		writing.Go(func() { m.write(ctx, shares[i]) })
+		everyChange := m.limits.EveryChange || allGetEveryChange
+		shares[i] = m.cut(b, byDocument, everyChange)
+		writing.Go(func() { m.write(ctx, shares[i], everyChange) })
 	}
 	writing.Wait()
 
@@ -148,21 +154,21 @@ func graver(a, b error) error {
 	return a
 }
 
-func (m member) cut(b Batch) (shares []*share) {
-	byDocument := make(map[DocKey][]int, len(b.Changes))
-	for i, c := range b.Changes {
-		byDocument[c.Key()] = append(byDocument[c.Key()], i)
-	}
+// cut takes every change, or the last of each document. A share has a document
+// twice only if the member keeps history.
+func (m member) cut(b Batch, byDocument map[DocKey][]int, everyChange bool) (shares []*share) {
 	var s *share
 	bytes := 0
 	for i, c := range b.Changes {
 		indexes := byDocument[c.Key()]
-		if m.limits.EveryChange {
+		place, _ := slices.BinarySearch(indexes, i)
+		isRepeat := everyChange && !m.limits.EveryChange && place > 0 && indexes[place-1] >= s.indexes[0][0]
+		if everyChange {
 			indexes = []int{i}
 		} else if indexes[len(indexes)-1] != i {
 			continue
 		}
-		if bytes += len(c.Doc); s == nil || len(s.indexes) == m.limits.MaxChanges || bytes > m.limits.MaxBytes {
+		if bytes += len(c.Doc); s == nil || isRepeat || len(s.indexes) == m.limits.MaxChanges || bytes > m.limits.MaxBytes {
 			s, bytes = &share{batch: Batch{Epoch: b.Epoch, Number: (b.Number-1)*fanOutStride + int64(len(shares)) + 1}}, len(c.Doc)
 			shares = append(shares, s)
 		}
@@ -172,16 +178,16 @@ func (m member) cut(b Batch) (shares []*share) {
 }
 
 // write starts no more shares once the member has asked for a pause, or the whole
-// batch is bound to fail. History goes one share at a time, and not past an
+// batch is bound to fail. With everyChange they go one at a time, and not past an
 // earlier change of a document that must be repeated.
-func (m member) write(ctx context.Context, shares []*share) {
+func (m member) write(ctx context.Context, shares []*share, everyChange bool) {
 	trouble, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	var writing sync.WaitGroup
 	defer writing.Wait()
 	unfinished := map[DocKey]error{}
 	for i, s := range shares {
-		if m.limits.EveryChange && i > 0 {
+		if everyChange && i > 0 {
 			writing.Wait()
 			if s.err = s.overtakes(shares[i-1], unfinished); s.err != nil {
 				continue

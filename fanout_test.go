@@ -188,3 +188,45 @@ func TestFanOutFailuresTouchOnlyTheChangesAtFault(t *testing.T) {
 		require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err), "the batch must be split to get anywhere")
 	})
 }
+
+func TestFanOutHidesNoChangeOfASharedSource(t *testing.T) {
+	var batch couchflow.Batch
+	for _, name := range []string{"a1", "b1", "a2", "c1", "b2", "a3"} {
+		batch.Changes = append(batch.Changes, couchflow.Change{ID: name[:1], Rev: name[1:]})
+	}
+	for name, tt := range map[string]struct {
+		shared bool
+		fails  string
+		want   []string
+		failed []int
+	}{
+		"another source gives only the last":       {want: []string{"c1b2a3"}},
+		"a batch still has a document once":        {shared: true, want: []string{"a1b1", "a2c1b2", "a3"}},
+		"none overtakes one that must be repeated": {shared: true, fails: "a2", want: []string{"a1b1", "a2c1b2"}, failed: []int{2, 5}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var got []string
+			latest := couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+				var failed couchflow.BatchError
+				var names string
+				for i, c := range b.Changes {
+					if names += c.ID + c.Rev; c.ID+c.Rev == tt.fails {
+						failed.Add(i, errInjected)
+					}
+				}
+				got = append(got, names)
+				return failed.Err()
+			})
+			history := limited{couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil }), couchflow.Limits{EveryChange: true}}
+			err := fanOut(t, history, latest).Write(couchflow.ContextWithEnv(t.Context(), couchflow.Env{Shared: tt.shared}), batch)
+			require.Equal(t, tt.want, got)
+			if tt.failed == nil {
+				require.NoError(t, err)
+				return
+			}
+			var failed *couchflow.BatchError
+			require.ErrorAs(t, err, &failed)
+			require.Equal(t, tt.failed, slices.Sorted(maps.Keys(failed.Failed)))
+		})
+	}
+}

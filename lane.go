@@ -114,7 +114,7 @@ func (l *lane) absorb(limits Limits) {
 				// The change in hand will close or replace the dead letter anyway.
 				l.supersede(it)
 				continue
-			case l.mayGoBack && last.source != nil && (!limits.EveryChange || limits.hidesChanges):
+			case l.mayGoBack && !limits.EveryChange && last.source != nil:
 				return
 			case !limits.EveryChange || last.source == nil:
 				l.supersede(last)

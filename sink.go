@@ -103,7 +103,4 @@ type Limits struct {
 	// EverySeq is for sinks that name things by [Change.Seq]. It asks the source
 	// for each change's own, which can slow it down.
 	EverySeq bool
-
-	// hidesChanges is set by a fan-out that gives some sink only a document's last change in a batch.
-	hidesChanges bool
 }
