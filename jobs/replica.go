@@ -31,6 +31,9 @@ type replica struct {
 	// begun has the requests that are being obeyed. Only the ticking uses it.
 	begun map[string]bool
 
+	// wasLate is set if the last stay reached the database and found the beats late. Only stay uses it.
+	wasLate bool
+
 	// beating is held through a beat, so that an older view never replaces a newer.
 	beating sync.Mutex
 	// Manager.mu guards these. placed has the replica of each job that should run.
@@ -104,17 +107,23 @@ func (m *Manager) stay(ctx context.Context) {
 	defer cancel()
 	var isLate bool
 	if m.update(func() { isLate = time.Since(r.heardAt) > r.lease }); !isLate {
+		r.wasLate = false
 		_ = r.board.Stay(ctx, r.lease) // The beat reports a lasting failure.
-	} else if _, err := r.board.Others(ctx); err == nil {
-		m.update(func() {
-			if isLate = !r.hasDroppedOut && time.Since(r.heardAt) > r.lease; isLate {
-				r.placed, r.hasDroppedOut = nil, true
-			}
-		})
-		if isLate {
-			m.env.Logger.WarnContext(ctx, "this replica has not kept up with the others for a lease, and gives up its jobs until it does")
-			m.settleChanged()
+		return
+	}
+	_, err := r.board.Others(ctx)
+	wasLate := r.wasLate
+	if r.wasLate = err == nil; !r.wasLate || !wasLate { // After an outage, the next beat gets its chance.
+		return
+	}
+	m.update(func() {
+		if isLate = !r.hasDroppedOut && time.Since(r.heardAt) > r.lease; isLate {
+			r.placed, r.hasDroppedOut = nil, true
 		}
+	})
+	if isLate {
+		m.env.Logger.WarnContext(ctx, "this replica has not kept up with the others for a lease, and gives up its jobs until it does")
+		m.settleChanged()
 	}
 }
 

@@ -238,6 +238,16 @@ func TestAReplicaThatCannotKeepUpPausesWhatRunsEverywhere(t *testing.T) {
 	r.api.Await("dry", "phase", "following")
 }
 
+func TestAfterAnOutageAReplicaWaitsForItsNextBeat(t *testing.T) {
+	r := newRig(t)
+	r.state, r.cfg.Lease = testenv.Postgres(t), time.Hour
+	r.open().apply(`{"name":"job",` + gateway + `"output":{"mode":"stdout"}}`)
+	r.run().api.Await("job", "phase", "following")
+	require.False(t, r.StayLate(t.Context(), 1))
+	require.False(t, r.StayLate(t.Context(), 1))
+	require.True(t, r.StayLate(t.Context(), 2))
+}
+
 // holdUpBeats makes them wait for an edit, which waits for a connection.
 func (r *rig) holdUpBeats() (resume func()) {
 	r.cfg.DB.SetMaxOpenConns(1)
