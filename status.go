@@ -52,7 +52,8 @@ type Status struct {
 	// Stages has an entry for each stage that the pipeline has.
 	Stages map[Stage]StageCounts
 	// LastError is the latest failure, even one that has passed, and
-	// LastErrorAt its time. In JSON the error is its message.
+	// LastErrorAt its time. The error is wrapped so that in JSON it is its
+	// message; inspect it with [errors.Is], [errors.As] or [ClassOf].
 	LastError   error
 	LastErrorAt time.Time
 	// LastProgress is when a change was last done, or the source last answered

@@ -75,6 +75,7 @@ func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 	const job = gateway + `"output":{"mode":"stdout"},`
 	for text, want := range map[string]string{
 		job + `"name":"orders@eu"`:                                                               "name: a job's id cannot have an @",
+		gateway + `"output":{"mode":"stdout","job_id":"orders@eu"}`:                              "output.job_id: a job's id cannot have an @",
 		job + `"metric":{}`:                                                                      "the nearest is metrics",
 		job + `"state":{"url":"host=h password=pw"}`:                                             "state.url: it must be the path of a SQLite file",
 		job + `"state":{"url":":memory:"}`:                                                       "state.url: it must be the path of a SQLite file",

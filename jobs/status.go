@@ -29,7 +29,7 @@ type Status struct {
 	State    State
 	// Since is when it got that state.
 	Since time.Time
-	// Err is the failure that halted it, if one did. In JSON it is its message.
+	// Err is the failure that halted it, if one did. It is wrapped like [couchflow.Status.LastError].
 	Err error
 	// RestartAt is when it will be started again. It is zero if no retry can cure Err.
 	RestartAt time.Time

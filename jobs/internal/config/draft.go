@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -107,7 +108,8 @@ func (d *draft) finish(n node, id, name string, enabled bool) *Job {
 	if len(id) > 200 || len(name) > 200 || strings.ContainsFunc(id+name, unicode.IsControl) || strings.TrimSpace(name) != name || strings.Trim(id, ".") == "" && id != "" {
 		d.Mistake(j.nameAt, "a name or id must be printable text of up to 200 bytes, without spaces around it")
 	} else if err := CheckID(id); err != nil {
-		d.Mistake(j.nameAt, "%v", err)
+		keys := []node{n.Get("id"), j.nameAt, d.outputNode.Get("job_id")}
+		d.Mistake(keys[max(slices.IndexFunc(keys, node.Given), 0)], "%v", err)
 	}
 	attachments := d.readAttachments()
 	j.DryRun = d.processing.DryRun || attachments != nil && attachments.DryRun

@@ -86,7 +86,9 @@ func writeCertificate(t *testing.T, dir string) {
 // Each option has tests of its own, in its package. Here, each file in testdata gives keys
 // values, and its comments say where those must arrive: after a type, the fields.
 func TestEachKeyReachesItsOption(t *testing.T) {
+	t.Setenv("ATTACHMENTS_ADMIN_USERNAME", "named-by-env")
 	t.Setenv("ATTACHMENTS_ADMIN_PASSWORD", "from-env")
+	t.Setenv("AZURE_STORAGE_ACCOUNT", "fromenv")
 	loader, err := config.NewLoader(alldrivers.New(io.Discard))
 	require.NoError(t, err)
 	paths, _ := filepath.Glob("testdata/*.jsonc")
