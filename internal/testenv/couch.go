@@ -53,13 +53,26 @@ func EachCouch(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Run("CouchDB", func(t *testing.T) { test(t, RealCouch(t)) })
 }
 
+// EachShardedCouch is like EachCouch, with a database of eight shards.
+func EachShardedCouch(t *testing.T, test func(*testing.T, *Couch)) {
+	t.Helper()
+	t.Run("couchtest", func(t *testing.T) { test(t, NewCouchWith(t, fakeServer(t, couchtest.CouchDB).URL(), "q=8")) })
+	t.Run("CouchDB", func(t *testing.T) { test(t, NewCouchWith(t, Shared(t, testserver.CouchDB), "q=8")) })
+}
+
 // NewCouch creates a database on a server.
 func NewCouch(t testing.TB, server string) *Couch {
+	t.Helper()
+	return NewCouchWith(t, server, "")
+}
+
+// NewCouchWith creates a database with options, such as "q=8".
+func NewCouchWith(t testing.TB, server, options string) *Couch {
 	t.Helper()
 	c := &Couch{Name: uniqueName(), Kind: couchtest.CouchDB, t: t}
 	c.URL = server + "/" + c.Name
 	c.AdminURL = c.URL
-	c.Must(http.MethodPut, "", "")
+	c.Must(http.MethodPut, "?"+options, "")
 	t.Cleanup(func() { _, _, _ = c.Do(http.MethodDelete, "", "") }) // The test may have dropped it.
 	return c
 }

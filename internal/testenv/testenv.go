@@ -26,13 +26,19 @@ func Shared(t testing.TB, kind testserver.Kind) string {
 // Private starts a server that the test may stop or crash, or skips the test.
 func Private(t testing.TB, kind testserver.Kind) *testserver.Server {
 	t.Helper()
-	if Shared(t, kind); !kind.Installed() {
-		t.Skipf("needs a %s that it can restart: run make test without %s", kind.Name, kind.Variable)
-	}
+	requireInstalled(t, kind)
 	server, err := testserver.Start(t.Context(), kind, "")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, server.Close()) })
 	return server
+}
+
+func requireInstalled(t testing.TB, kind testserver.Kind) {
+	t.Helper()
+	Shared(t, kind)
+	if !kind.Installed() {
+		t.Skipf("needs a %s that it can restart: run make test without %s", kind.Name, kind.Variable)
+	}
 }
 
 func uniqueName() string { return "couchflow_test_" + strings.ToLower(rand.Text()[:12]) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"os/exec"
 	"path/filepath"
@@ -12,44 +13,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 )
-
-// CouchDB is a single node with an admin.
-var CouchDB = Kind{
-	Name: "CouchDB", Variable: "COUCHFLOW_TEST_COUCHDB_URL",
-	pin: "couchdb-3.3.1", install: fromCondaForge("couchdb=3.3.1"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
-	setUp: func(_ context.Context, s *Server) error {
-		s.URL = "http://admin:secret@127.0.0.1:" + s.port
-		// Without -name, Erlang opens no ports of its own. This build's default
-		// compression has been seen to damage documents.
-		return errors.Join(
-			s.writeFile("vm.args", "-kernel error_logger silent\n-sasl sasl_error_logger false\n+Bd -noinput\n+sbwt none +sbwtdcpu none +sbwtdio none\n"),
-			s.writeFile("local.ini", `[couchdb]
-single_node = true
-file_compression = none
-database_dir = %[1]s/data
-view_index_dir = %[1]s/data
-[smoosh]
-state_dir = %[1]s/data
-[chttpd]
-bind_address = 127.0.0.1
-port = %[2]s
-[log]
-level = error
-[admins]
-admin = secret
-`, s.dir, s.port))
-	},
-	command: func(s *Server) *exec.Cmd {
-		cmd := exec.Command(filepath.Join(s.home, "bin", "couchdb"))
-		cmd.Env = []string{
-			"COUCHDB_INI_FILES=" + filepath.Join(s.home, "lib/couchdb/etc/default.ini") + " " + filepath.Join(s.dir, "local.ini"),
-			"COUCHDB_ARGS_FILE=" + filepath.Join(s.dir, "vm.args"),
-		}
-		return cmd
-	},
-	ready: func(ctx context.Context, s *Server) error { return answersOK(ctx, s.URL+"/_users") },
-}
 
 // PostgreSQL trusts every local connection, and syncs as it would in production.
 var PostgreSQL = Kind{
@@ -115,6 +78,14 @@ func acceptsLogin(ctx context.Context, s *Server) error {
 		return err
 	}
 	return conn.Close(ctx)
+}
+
+func acceptsConnections(ctx context.Context, s *Server) error {
+	conn, err := (&net.Dialer{}).DialContext(ctx, "tcp", "127.0.0.1:"+s.port)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
 }
 
 func answersOK(ctx context.Context, url string) error {

@@ -2,7 +2,6 @@ package testserver
 
 import (
 	"context"
-	"net"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -49,11 +48,5 @@ var Azurite = Kind{
 		cmd.Env = []string{"AZURITE_ACCOUNTS=" + AzuriteAccount + ":" + AzuriteKey}
 		return cmd
 	},
-	ready: func(ctx context.Context, s *Server) error {
-		conn, err := (&net.Dialer{}).DialContext(ctx, "tcp", "127.0.0.1:"+s.port)
-		if err != nil {
-			return err
-		}
-		return conn.Close()
-	},
+	ready: acceptsConnections,
 }

@@ -23,3 +23,9 @@ func giveToServer(path string) error {
 	}
 	return os.Chown(path, nobody, nobody)
 }
+
+// Freeze suspends the server, which keeps its connections open and answers nothing.
+func (s *Server) Freeze() error { return s.process.Signal(syscall.SIGSTOP) }
+
+// Thaw lets a frozen server go on.
+func (s *Server) Thaw() error { return s.process.Signal(syscall.SIGCONT) }

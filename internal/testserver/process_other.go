@@ -2,8 +2,17 @@
 
 package testserver
 
-import "syscall"
+import (
+	"errors"
+	"syscall"
+)
 
 func processAttributes() *syscall.SysProcAttr { return nil }
 
 func giveToServer(string) error { return nil }
+
+// Freeze works only on Linux.
+func (*Server) Freeze() error { return errors.ErrUnsupported }
+
+// Thaw works only on Linux.
+func (*Server) Thaw() error { return errors.ErrUnsupported }

@@ -56,6 +56,10 @@ func run(ctx context.Context, command []string, log io.Writer) (err error) {
 		}
 		defer func() { err = errors.Join(err, server.Close()) }()
 	}
+	// Each test that needs nginx starts one with a configuration of its own.
+	if err := testserver.Nginx("").Install(ctx); err != nil {
+		leftOut += fmt.Sprintf("LEFT OUT: the tests that need nginx, which could not be installed: %v\n", err)
+	}
 	defer func() { _, _ = io.WriteString(log, leftOut) }() // Last, where it is seen.
 	if leftOut != "" && os.Getenv("CI") == "true" {
 		return errors.New("CI may leave no test out")

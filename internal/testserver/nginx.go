@@ -1,0 +1,51 @@
+package testserver
+
+import (
+	"context"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+const nginxSettings = `daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+	access_log off;
+	client_max_body_size 0;
+	client_body_temp_path body;
+	proxy_temp_path proxy;
+	fastcgi_temp_path fastcgi;
+	uwsgi_temp_path uwsgi;
+	scgi_temp_path scgi;
+	upstream backend { %s }
+	server {
+		listen 127.0.0.1:%s;
+		location / { %s }
+	}
+}
+`
+
+// Nginx returns a proxy with the given directives in its only location. They name
+// its upstream as http://backend. That upstream is one or more hosts with their
+// ports, separated by spaces, which get requests in turn.
+func Nginx(directives string) Kind {
+	return Kind{
+		Name: "nginx", pin: "nginx", install: fromDebian("nginx"),
+		stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
+		setUp: func(_ context.Context, s *Server) error {
+			s.URL = "http://127.0.0.1:" + s.port
+			var servers strings.Builder
+			for host := range strings.FieldsSeq(s.upstream) {
+				servers.WriteString("server " + host + " max_fails=0; ")
+			}
+			return s.writeFile("nginx.conf", nginxSettings, servers.String(), s.port, directives)
+		},
+		command: func(s *Server) *exec.Cmd {
+			return withDebianLibraries(s, exec.Command(filepath.Join(s.home, "usr/sbin/nginx"), "-p", s.dir, "-c", "nginx.conf", "-e", "stderr"))
+		},
+		ready: acceptsConnections,
+	}
+}
