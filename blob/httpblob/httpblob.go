@@ -20,9 +20,11 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/guard"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/mistakes"
 )
@@ -47,8 +49,12 @@ type Config struct {
 
 	// Username and Password take precedence over those in URL.
 	Username, Password string
-	// Token supplies a bearer token. It is called for each request.
+	// Token supplies a bearer token. It is called for each request, and once more
+	// after a 401.
 	Token func(ctx context.Context) (string, error)
+	// Credentials supplies a token or a password that expires, in place of Username,
+	// Password and Token. See package [auth].
+	Credentials auth.Provider
 
 	// TLS holds a private CA or a client certificate.
 	TLS *tls.Config
@@ -62,6 +68,7 @@ type Store struct {
 	name        string
 	root, query string
 	client      *http.Client
+	own         *http.Transport // nil if the user brought a client
 }
 
 var _ interface {
@@ -85,17 +92,21 @@ func New(cfg Config) (*Store, error) {
 	wrong.Note("PublicURL", blobkit.CheckEndpoint(cfg.PublicURL))
 	wrong.If(strings.ContainsAny(cfg.URL, "{}"), "URL cannot have placeholders; they go in the template of the keys")
 	wrong.If(cfg.Method != http.MethodPut && cfg.Method != http.MethodPost, "Method must be PUT or POST")
-	wrong.Add(httpx.Credentials{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token}.Check(cfg.TLS, cfg.Client))
+	login := httpauth.Config{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token, Credentials: cfg.Credentials}
+	wrong.Add(login.Check(cfg.TLS, cfg.Client))
 	if err := wrong.Err("httpblob"); err != nil {
 		return nil, err
 	}
-	transport := httpx.NewTransport(cfg.TLS, 64)
-	transport.ResponseHeaderTimeout = 2 * time.Minute
 	origin := u.Scheme + "://" + u.Host
-	return &Store{
-		cfg: cfg, name: "httpblob: " + origin, root: origin + strings.TrimRight(u.EscapedPath(), "/") + "/", query: u.RawQuery,
-		client: httpx.WithoutRedirects(cmp.Or(cfg.Client, &http.Client{Transport: transport})),
-	}, nil
+	s := &Store{cfg: cfg, name: "httpblob: " + origin, root: origin + strings.TrimRight(u.EscapedPath(), "/") + "/", query: u.RawQuery}
+	base := cfg.Client
+	if base == nil {
+		s.own = httpx.NewTransport(cfg.TLS, 64)
+		s.own.ResponseHeaderTimeout = 2 * time.Minute
+		base = &http.Client{Transport: s.own}
+	}
+	s.client = httpauth.Client(httpx.WithoutRedirects(base), login.Source())
+	return s, nil
 }
 
 // Provider returns "http".
@@ -199,8 +210,8 @@ func (s *Store) Check(ctx context.Context) error {
 
 // Close closes the idle connections, unless the client is the caller's.
 func (s *Store) Close() error {
-	if s.cfg.Client == nil {
-		s.client.CloseIdleConnections()
+	if s.own != nil {
+		s.own.CloseIdleConnections()
 	}
 	return nil
 }
@@ -213,7 +224,7 @@ func (s *Store) newRequest(ctx context.Context, method, key string, body io.Read
 	req.URL.RawQuery, req.Host = s.query, cmp.Or(s.cfg.Header.Get("Host"), req.Host)
 	req.Header.Set("User-Agent", "couchflow")
 	maps.Copy(req.Header, s.cfg.Header)
-	return req, httpx.Credentials{Username: s.cfg.Username, Password: s.cfg.Password, Token: s.cfg.Token}.Apply(req)
+	return req, nil
 }
 
 type reply struct {
@@ -236,6 +247,9 @@ func (s *Store) ask(ctx context.Context, method, key string) (reply, error) {
 
 func (s *Store) do(req *http.Request) (reply, error) {
 	resp, err := s.client.Do(req)
+	if loginErr, ok := errors.AsType[*httpauth.Error](err); ok && couchflow.ClassOf(loginErr) == couchflow.ClassFatal {
+		return reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
+	}
 	if err != nil {
 		return reply{}, blobkit.NoReply(req.Context(), err)
 	}

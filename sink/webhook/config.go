@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/mistakes"
 )
@@ -47,6 +49,9 @@ type Config struct {
 	// Token supplies a bearer token. It is called for each request, and once more
 	// after a 401.
 	Token func(ctx context.Context) (string, error)
+	// Credentials supplies a token or a password that expires, in place of Username,
+	// Password and Token. See package [auth].
+	Credentials auth.Provider
 	// Secret signs each request in the Standard Webhooks form. It is base64,
 	// usually after "whsec_".
 	Secret string
@@ -63,6 +68,11 @@ type Config struct {
 	Timeout time.Duration
 	// RetryStatuses are taken as transient, beside 408, 425, 429 and most of 5xx.
 	RetryStatuses []int
+}
+
+// login returns the fields that say how to log in.
+func (c *Config) login() httpauth.Config {
+	return httpauth.Config{Username: c.Username, Password: c.Password, Token: c.Token, Credentials: c.Credentials}
 }
 
 // resolve checks c, fills in its defaults and returns its URL.
@@ -85,7 +95,7 @@ func (c *Config) resolve() (*template, error) {
 	wrong.If(!slices.Contains(writes, c.Method), fmt.Sprintf("Method is %q, and must be PUT, POST or PATCH", c.Method))
 	wrong.If(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), fmt.Sprintf("DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod))
 	wrong.If(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
-	wrong.Add(httpx.Credentials{Username: c.Username, Password: c.Password, Token: c.Token}.Check(c.TLS, c.Client))
+	wrong.Add(c.login().Check(c.TLS, c.Client))
 	wrong.If(c.Timeout < 0, "Timeout cannot be negative")
 	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
@@ -31,9 +32,6 @@ type message struct {
 
 func (s *Sink) send(ctx context.Context, m message) error {
 	resp, err := s.exchange(ctx, m)
-	if err == nil && resp.StatusCode == http.StatusUnauthorized && s.cfg.Token != nil {
-		resp, err = s.exchange(ctx, m)
-	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", m.method, err)
 	}
@@ -56,7 +54,8 @@ func (s *Sink) exchange(ctx context.Context, m message) (reply, error) {
 	}
 	resp, err := s.client.Do(req)
 	if err != nil {
-		if limited.Err() != nil && ctx.Err() == nil {
+		_, isLoginFailure := errors.AsType[*httpauth.Error](err)
+		if !isLoginFailure && limited.Err() != nil && ctx.Err() == nil {
 			return reply{}, fmt.Errorf("no reply within %v", s.cfg.Timeout)
 		}
 		return reply{}, httpx.TransportError(err)
@@ -92,7 +91,7 @@ func (s *Sink) newRequest(ctx context.Context, m message) (*http.Request, error)
 		req.Header.Set("Webhook-Timestamp", strconv.FormatInt(now.Unix(), 10))
 		req.Header.Set("Webhook-Signature", signature)
 	}
-	return req, httpx.Credentials{Username: s.cfg.Username, Password: s.cfg.Password, Token: s.cfg.Token}.Apply(req)
+	return req, nil
 }
 
 func (s *Sink) judge(m message, r reply) error {

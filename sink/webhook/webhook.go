@@ -18,6 +18,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/envelope"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/origins"
 )
@@ -28,12 +29,13 @@ const concurrency = 20
 // A Sink sends to one service. It is safe for concurrent use, and several
 // pipelines may share it.
 type Sink struct {
-	cfg     Config
-	url     *template
-	signer  *standardwebhooks.Webhook // nil without a secret
-	client  *http.Client
-	own     *http.Transport // nil if the user brought a client
-	origins origins.ByPlace
+	cfg       Config
+	url       *template
+	signer    *standardwebhooks.Webhook // nil without a secret
+	client    *http.Client              // adds the credentials, and renews them
+	anonymous *http.Client              // adds no credentials
+	own       *http.Transport           // nil if the user brought a client
+	origins   origins.ByPlace
 }
 
 var _ interface {
@@ -46,7 +48,7 @@ var _ interface {
 // in cfg together.
 func New(cfg Config) (*Sink, error) {
 	url, err := cfg.resolve()
-	s := &Sink{cfg: cfg, url: url, client: cfg.Client}
+	s := &Sink{cfg: cfg, url: url}
 	if cfg.Secret != "" {
 		var secretErr error
 		if s.signer, secretErr = standardwebhooks.NewWebhook(cfg.Secret); secretErr != nil {
@@ -56,13 +58,16 @@ func New(cfg Config) (*Sink, error) {
 	if err != nil {
 		return nil, fmt.Errorf("webhook: %w", err)
 	}
-	if s.client == nil {
+	base := cfg.Client
+	if base == nil {
 		s.own = httpx.NewTransport(cfg.TLS, 256)
-		s.client = &http.Client{Transport: s.own}
+		base = &http.Client{Transport: s.own}
 	}
-	if s.client = httpx.WithoutRedirects(s.client); cfg.FollowRedirects {
-		s.client.CheckRedirect = followIfSafe
+	s.anonymous = httpx.WithoutRedirects(base)
+	if cfg.FollowRedirects {
+		s.anonymous.CheckRedirect = followIfSafe
 	}
+	s.client = httpauth.Client(s.anonymous, cfg.login().Source())
 	return s, nil
 }
 
@@ -163,7 +168,7 @@ func (s *Sink) Check(ctx context.Context) error {
 		return s.wrap(err)
 	}
 	req.Close = true
-	resp, err := s.client.Do(req)
+	resp, err := s.anonymous.Do(req)
 	if err != nil {
 		return s.wrap(httpx.TransportError(err))
 	}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
@@ -24,29 +25,31 @@ const maxReplyBytes = 1 << 20
 
 // A client makes the requests to one server, and classifies their failures.
 type client struct {
-	address     string
-	credentials httpx.Credentials
-	session     *session // nil unless cookies are used
-	http        *http.Client
-	own         *http.Transport // nil if the user brought a client
-	patience    time.Duration   // how long the server may be silent
-	retried     []int
-	users       atomic.Int32
+	address   string
+	session   *session        // nil unless cookies are used
+	http      *http.Client    // adds the credentials, and renews them
+	anonymous *http.Client    // adds no credentials
+	own       *http.Transport // nil if the user brought a client
+	patience  time.Duration   // how long the server may be silent
+	retried   []int
+	users     atomic.Int32
 }
 
 func newClient(address string, cfg Config) *client {
-	c := &client{address: address, http: cfg.Client, patience: 3 * cfg.Heartbeat, retried: slices.Clone(cfg.RetryStatuses)}
-	if cfg.Session || cfg.SessionCookie != "" {
-		c.session = newSession(cfg)
-	} else {
-		c.credentials = httpx.Credentials{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token}
-	}
-	if c.http == nil {
+	c := &client{address: address, patience: 3 * cfg.Heartbeat, retried: slices.Clone(cfg.RetryStatuses)}
+	base := cfg.Client
+	if base == nil {
 		c.own = httpx.NewTransport(cfg.TLS, 48)
 		c.own.ReadBufferSize = 16 << 10 // Its replies are large, unlike those to a sink.
-		c.http = &http.Client{Transport: c.own}
+		base = &http.Client{Transport: c.own}
 	}
-	c.http = httpx.WithoutRedirects(c.http)
+	credentials := cfg.login().Source()
+	if cfg.Session || cfg.SessionCookie != "" {
+		c.session = newSession(c, cfg)
+		credentials = c.session
+	}
+	c.anonymous = httpx.WithoutRedirects(base)
+	c.http = httpauth.Client(c.anonymous, credentials)
 	return c
 }
 
@@ -99,30 +102,19 @@ func (c *client) wrap(r request, err error) error {
 }
 
 // do returns a successful response, whose body fails if the server falls silent.
-// A cookie or token may have expired, so with those a 401 gets one more try; a
-// password does not, since a server may lock out its owner.
 func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
-	var refused *http.Cookie
-	for lastTry := !c.session.canLogIn() && c.credentials.Token == nil; ; lastTry = true {
-		cookie, err := c.session.cookie(ctx, c, refused)
-		if err != nil {
-			return nil, err
-		}
-		resp, err := c.send(ctx, r, cookie)
-		if err == nil {
-			c.session.renew(resp)
-		}
-		if lastTry || !hasStatus(err, http.StatusUnauthorized) {
-			return resp, err
-		}
-		refused = cookie
+	resp, err := c.send(ctx, r)
+	if err != nil {
+		return nil, err
 	}
+	c.session.keepCookie(resp)
+	return resp, nil
 }
 
-func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (sent *http.Response, err error) {
+func (c *client) send(ctx context.Context, r request) (sent *http.Response, err error) {
 	dog := newWatchdog(ctx, cmp.Or(r.patience, c.patience), c.keepAlive())
 	defer func() {
-		if sent == nil { // Also after a panic in the user's Token or Client.
+		if sent == nil { // Also after a panic in the user's Token, Credentials or Client.
 			dog.release()
 		}
 		if err != nil {
@@ -130,7 +122,7 @@ func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (sent
 		}
 	}()
 	dog.arm()
-	req, err := c.newRequest(dog.ctx, r, cookie)
+	req, err := c.newRequest(dog.ctx, r)
 	if err != nil {
 		return nil, dog.disarm(err)
 	}
@@ -149,7 +141,7 @@ func (c *client) send(ctx context.Context, r request, cookie *http.Cookie) (sent
 	return resp, nil
 }
 
-func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie) (*http.Request, error) {
+func (c *client) newRequest(ctx context.Context, r request) (*http.Request, error) {
 	var body io.Reader
 	if r.body != nil {
 		encoded, err := json.Marshal(r.body)
@@ -171,10 +163,7 @@ func (c *client) newRequest(ctx context.Context, r request, cookie *http.Cookie)
 	if body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}
-	if cookie != nil {
-		req.AddCookie(cookie)
-	}
-	return req, c.credentials.Apply(req)
+	return req, nil
 }
 
 // refusal classifies a reply that was not a success. Nothing that a source is

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/mistakes"
 )
@@ -71,6 +73,10 @@ type Config struct {
 	// Token supplies a bearer token. It is called for each request, so it should
 	// keep a token until shortly before that expires.
 	Token func(ctx context.Context) (string, error)
+	// Credentials supplies a token or a password that expires, in place of Username,
+	// Password and Token. See package [auth]. With Session it must supply a
+	// username and password, and is called for each login.
+	Credentials auth.Provider
 	// TLS holds a private CA or a client certificate.
 	TLS *tls.Config
 	// Client makes the requests, and never follows a redirect. It should have no
@@ -131,10 +137,11 @@ func (c *Config) resolve() (address string, err error) {
 	var wrong mistakes.List
 	wrong.Add(err)
 	wrong.If(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
-	wrong.Add(httpx.Credentials{Username: c.Username, Password: c.Password, Token: c.Token}.Check(c.TLS, c.Client))
-	wrong.If(c.Session && c.Username == "", "Session needs a username and password")
+	wrong.Add(c.login().Check(c.TLS, c.Client))
+	wrong.If(c.Session && c.Username == "" && c.Credentials == nil, "Session needs a username and password")
 	wrong.If(c.Token != nil && c.SessionCookie != "", "Token cannot be combined with SessionCookie")
 	wrong.If(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
+	wrong.If(c.SessionCookie != "" && c.Credentials != nil && !c.Session, "SessionCookie with Credentials needs Session, to log in when it expires")
 	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
 	wrong.If(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
 	wrong.If(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
@@ -153,6 +160,11 @@ func (c *Config) resolve() (address string, err error) {
 	c.PageSize, c.FetchSize = cmp.Or(c.PageSize, 5000), cmp.Or(c.FetchSize, 250)
 	c.Heartbeat, c.PollInterval = cmp.Or(c.Heartbeat, 10*time.Second), cmp.Or(c.PollInterval, 5*time.Second)
 	return address, errors.Join(wrong...)
+}
+
+// login returns the fields that say how to log in.
+func (c *Config) login() httpauth.Config {
+	return httpauth.Config{Username: c.Username, Password: c.Password, Token: c.Token, Credentials: c.Credentials}
 }
 
 // keyspace gives each keyspace one spelling, so that a checkpoint fits them all.

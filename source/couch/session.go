@@ -7,75 +7,106 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/httpauth"
 )
 
-// A session holds a login cookie. Its methods do nothing on a nil session, or
-// before the server is known.
+// A session is the [httpauth.Source] of a login cookie. It supplies no cookie until
+// the kind of server is known.
 type session struct {
-	username, password string // empty if it cannot log in
-	given              string
+	client      *client
+	account     auth.Provider // nil if the session cannot log in
+	givenCookie string
 
-	endpoint  atomic.Pointer[loginEndpoint]
-	current   atomic.Pointer[http.Cookie]
-	loggingIn chan struct{} // a lock, so that many refusals lead to one login
+	endpoint atomic.Pointer[loginEndpoint]
+	cookies  *httpauth.Cache
 }
 
-type loginEndpoint struct{ path, cookie string }
+type loginEndpoint struct{ path, cookieName string }
 
-func newSession(cfg Config) *session {
-	return &session{username: cfg.Username, password: cfg.Password, given: cfg.SessionCookie, loggingIn: make(chan struct{}, 1)}
+func newSession(c *client, cfg Config) *session {
+	s := &session{client: c, account: cfg.Credentials, givenCookie: cfg.SessionCookie}
+	if cfg.Username != "" {
+		s.account = func(context.Context) (auth.Credentials, error) {
+			return auth.Credentials{Username: cfg.Username, Password: cfg.Password}, nil
+		}
+	}
+	s.cookies = httpauth.NewCache(s.logIn)
+	return s
 }
 
+// speak tells the session the kind of server. It does nothing on a nil session.
 func (s *session) speak(d *dialect, database string) {
 	if s == nil {
 		return
 	}
-	if s.given != "" {
-		s.current.CompareAndSwap(nil, &http.Cookie{Name: d.cookie, Value: s.given})
+	if s.givenCookie != "" && s.cookies.Peek() == nil {
+		s.cookies.Set(&httpauth.Credentials{Cookie: &http.Cookie{Name: d.cookie, Value: s.givenCookie}})
 	}
-	s.endpoint.Store(&loginEndpoint{path: d.loginPath(database), cookie: d.cookie})
+	s.endpoint.Store(&loginEndpoint{path: d.loginPath(database), cookieName: d.cookie})
 }
 
-func (s *session) canLogIn() bool { return s != nil && s.username != "" && s.endpoint.Load() != nil }
-
-// cookie returns the one to send. It logs in if there is none, or if the present
-// one is the one that was refused.
-func (s *session) cookie(ctx context.Context, c *client, refused *http.Cookie) (*http.Cookie, error) {
-	if s == nil {
+// Get returns the current cookie, and logs in if there is none.
+func (s *session) Get(ctx context.Context) (*httpauth.Credentials, error) {
+	if s.endpoint.Load() == nil {
 		return nil, nil
 	}
-	usable := func() bool { have := s.current.Load(); return have != nil && have != refused }
-	if usable() || !s.canLogIn() {
-		return s.current.Load(), nil
-	}
-	select {
-	case s.loggingIn <- struct{}{}:
-		defer func() { <-s.loggingIn }()
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	if !usable() {
-		login := request{method: http.MethodPost, path: s.endpoint.Load().path, body: map[string]string{"name": s.username, "password": s.password}}
-		resp, err := c.send(ctx, login, nil)
-		if err != nil {
-			return nil, err
-		}
-		_ = resp.Body.Close() // Only its headers matter.
-		if s.renew(resp); !usable() {
-			return nil, c.wrap(login, couchflow.Fatal(errors.New("the login gave no cookie")))
-		}
-	}
-	return s.current.Load(), nil
+	return s.cookies.Get(ctx)
 }
 
-// renew takes the fresh cookie that a server may send with any reply.
-func (s *session) renew(resp *http.Response) {
+// Renew logs in again, if the session has an account.
+func (s *session) Renew(ctx context.Context, refused *httpauth.Credentials) (*httpauth.Credentials, error) {
+	if s.account == nil {
+		return nil, nil
+	}
+	return s.cookies.Renew(ctx, refused)
+}
+
+// logIn exchanges the account's current username and password for a cookie.
+func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
+	account, err := httpauth.FromProvider(ctx, s.account)
+	if err != nil {
+		return nil, err
+	}
+	if account.Username == "" {
+		return nil, couchflow.Fatal(errors.New("Session needs a username and password, but Credentials returned a Token"))
+	}
+	login := request{
+		method:   http.MethodPost,
+		path:     s.endpoint.Load().path,
+		body:     map[string]string{"name": account.Username, "password": account.Password},
+		exchange: s.client.anonymous.Do,
+	}
+	resp, err := s.client.send(ctx, login)
+	if err != nil {
+		return nil, err
+	}
+	_ = resp.Body.Close() // Only its headers matter.
+	cookie := s.cookieIn(resp)
+	if cookie == nil {
+		return nil, s.client.wrap(login, couchflow.Fatal(errors.New("the login gave no cookie")))
+	}
+	return cookie, nil
+}
+
+// keepCookie stores the fresh cookie that a server may send with any reply. It does
+// nothing on a nil session.
+func (s *session) keepCookie(resp *http.Response) {
 	if s == nil || s.endpoint.Load() == nil {
 		return
 	}
+	if cookie := s.cookieIn(resp); cookie != nil {
+		s.cookies.Set(cookie)
+	}
+}
+
+// cookieIn returns the session cookie that resp sets, or nil.
+func (s *session) cookieIn(resp *http.Response) *httpauth.Credentials {
+	var found *httpauth.Credentials
 	for _, cookie := range resp.Cookies() {
-		if cookie.Name == s.endpoint.Load().cookie && cookie.Value != "" {
-			s.current.Store(&http.Cookie{Name: cookie.Name, Value: cookie.Value})
+		if cookie.Name == s.endpoint.Load().cookieName && cookie.Value != "" {
+			found = &httpauth.Credentials{Cookie: &http.Cookie{Name: cookie.Name, Value: cookie.Value}}
 		}
 	}
+	return found
 }
