@@ -22,6 +22,8 @@ type Checkpoint struct {
 	Job string
 	// Position is a [Page.Position], or empty before the first page is done.
 	Position string
+	// Fingerprint is the [Page.Fingerprint] that came with Position.
+	Fingerprint string
 	// Feed and Instance are those of the source's [Identity].
 	Feed     string
 	Instance string

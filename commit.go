@@ -35,6 +35,7 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.contact.noteCheckpoint(c.saved)
 	r.pipeline.lastEpoch = max(r.pipeline.lastEpoch, c.saved.Epoch)
 	if r.epoch = r.pipeline.nextEpoch(); r.tenure != nil {
 		if r.epoch = r.tenure.Epoch; r.epoch <= c.saved.Epoch { // The next lease will be above it.
@@ -94,20 +95,23 @@ func isOtherSource(err error) bool {
 	return errors.Is(err, ErrSourceReset) || errors.Is(err, ErrSourceChanged)
 }
 
-// advance notes that every change up to position is done.
-func (c *committer) advance(position string) {
+// advance notes that every change up to the point is done.
+func (c *committer) advance(point resumePoint) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if position != c.want.Position {
-		c.want.Position, c.want.FromBeginning = position, false
-		c.moved.raise()
+	if point.position == c.want.Position && point.fingerprint == c.want.Fingerprint {
+		return
 	}
+	c.want.Position, c.want.Fingerprint = point.position, point.fingerprint
+	c.want.FromBeginning = false
+	c.moved.raise()
 }
 
 func (c *committer) rewind() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.want.Position, c.want.FromBeginning = "", true
+	c.want.Position, c.want.Fingerprint = "", ""
+	c.want.FromBeginning = true
 	c.want.Lineage = max(time.Now().UnixMicro(), c.want.Lineage+1)
 }
 

@@ -17,7 +17,7 @@ import (
 	"github.com/couchflow/couchflow/metrics"
 )
 
-// config is what the options chose. It does not change after New.
+// config is what the options chose. Except for contact, it does not change after New.
 type config struct {
 	env  Env
 	name string
@@ -36,6 +36,7 @@ type config struct {
 	dlqOptions         DLQOptions
 	chosenPolicies     map[Stage]Policy
 	policies           map[Stage]stagePolicy
+	contact            *sourceContact
 	limits             Limits
 	concurrency        int
 	sequential         bool
@@ -163,9 +164,13 @@ func (c *config) fillDefaults() {
 	}
 
 	c.policies = map[Stage]stagePolicy{}
+	c.contact = &sourceContact{startOver: c.startOver}
 	for _, stage := range allStages() {
-		c.policies[stage] = newStagePolicy(stage, c.chosenPolicies[stage], c.dlq != nil)
+		policy := newStagePolicy(stage, c.chosenPolicies[stage], c.dlq != nil)
+		policy.contact = c.contact
+		c.policies[stage] = policy
 	}
+	c.contact.grace = c.policies[StageSource].MaxBackoff
 }
 
 // A part is a driver with the optional life-cycle methods that it has.

@@ -14,11 +14,12 @@ var (
 	handOvers    = metrics.Counter{Name: "pipeline_handovers_total", Help: "Times that it lost its lease, or its share of a source changed."}
 	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
 
-	sourceOpens   = metrics.Counter{Name: "source_opens_total", Help: "Times the feed was opened."}
-	sourcePages   = metrics.Counter{Name: "source_pages_total", Help: "Pages read from the feed."}
-	sourceChanges = metrics.Counter{Name: "source_changes_total", Help: "Changes read from the feed."}
-	sourceBytes   = metrics.Counter{Name: "source_bytes_total", Help: "Bytes of bodies read from the feed."}
-	sourceBacklog = metrics.Gauge{Name: "source_backlog", Help: "Changes that the source has yet to send."}
+	sourceOpens    = metrics.Counter{Name: "source_opens_total", Help: "Times the feed was opened."}
+	sourcePages    = metrics.Counter{Name: "source_pages_total", Help: "Pages read from the feed."}
+	sourceChanges  = metrics.Counter{Name: "source_changes_total", Help: "Changes read from the feed."}
+	sourceBytes    = metrics.Counter{Name: "source_bytes_total", Help: "Bytes of bodies read from the feed."}
+	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Help: "Changes that the source has yet to send."}
+	sourceWarnings = metrics.Gauge{Name: "source_warnings", Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
 
 	pendingChanges    = metrics.Gauge{Name: "pending_changes", Help: "Changes that are read but not done."}
 	pendingBytes      = metrics.Gauge{Name: "pending_bytes", Help: "Bytes of the memory budget in use."}
@@ -78,6 +79,7 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 	var stops []func()
 	for gauge, read := range map[metrics.Gauge]func(Status) (float64, bool){
 		sourceBacklog:  func(s Status) (float64, bool) { return float64(s.Backlog), s.BacklogKnown },
+		sourceWarnings: func(s Status) (float64, bool) { return float64(len(s.Warnings)), true },
 		pendingChanges: func(s Status) (float64, bool) { return float64(s.Pending), true },
 		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },
 		checkpointAge:  func(s Status) (float64, bool) { return s.CheckpointAge.Seconds(), true },

@@ -8,19 +8,26 @@ import (
 // A page is a run of changes in flight. Its memory is released as a whole,
 // because bodies usually share one buffer; see [scheduler.reclaim].
 type page struct {
-	items    []*item
-	position string // may be saved once this page and all before it are done
-	bytes    int
-	arrived  time.Time
-	replay   *replayTally // set on pages of replay markers
+	items   []*item
+	resume  resumePoint // may be saved once this page and all before it are done
+	bytes   int
+	arrived time.Time
+	replay  *replayTally // set on pages of replay markers
 
 	open       int // items not done
 	firstOpen  int // no item before this index is open
 	prev, next *page
 }
 
+// A resumePoint is the position after a page, with its fingerprint. It is zero if the
+// page did not move the position.
+type resumePoint struct{ position, fingerprint string }
+
 func newPage(src Page) *page {
-	p := &page{items: make([]*item, len(src.Changes)), position: src.Position, open: len(src.Changes), arrived: time.Now()}
+	p := &page{items: make([]*item, len(src.Changes)), open: len(src.Changes), arrived: time.Now()}
+	if src.Position != "" {
+		p.resume = resumePoint{src.Position, src.Fingerprint}
+	}
 	bodies := 0
 	for i := range src.Changes {
 		c := &src.Changes[i]
@@ -28,7 +35,7 @@ func newPage(src Page) *page {
 		p.bytes += overheadOf(c)
 		bodies += len(c.Doc)
 	}
-	p.bytes += max(bodies, src.Bytes) + len(src.Position)
+	p.bytes += max(bodies, src.Bytes) + len(src.Position) + len(src.Fingerprint)
 	return p
 }
 
@@ -52,11 +59,11 @@ func (l *ledger) add(p *page) {
 // remove takes out a finished page, and returns the position that is now safe
 // to save, if any. A page that finishes early leaves its position with the one
 // before it, so the ledger does not grow behind a slow document.
-func (l *ledger) remove(p *page) (safe string) {
+func (l *ledger) remove(p *page) (safe resumePoint) {
 	if p.prev == nil {
-		l.head, safe = p.next, p.position
+		l.head, safe = p.next, p.resume
 	} else {
-		p.prev.next, p.prev.position = p.next, cmp.Or(p.position, p.prev.position)
+		p.prev.next, p.prev.resume = p.next, cmp.Or(p.resume, p.prev.resume)
 	}
 	if p.next == nil {
 		l.tail = p.prev

@@ -70,7 +70,7 @@ func (s *scheduler) reclaim() {
 // needs returns the memory that the page's open items would need on their own,
 // and whether all references to their bodies are the scheduler's to change.
 func (p *page) needs() (size int, movable bool) {
-	size = len(p.position)
+	size = len(p.resume.position) + len(p.resume.fingerprint)
 	for _, it := range p.items[p.firstOpen:] {
 		switch {
 		case it.done:

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -64,6 +65,7 @@ func (m *monitor) snapshot() Status {
 	defer m.mu.Unlock()
 	s := m.status
 	s.Stages = maps.Clone(s.Stages)
+	s.Warnings = slices.Clone(s.Warnings)
 	if m.failing > 0 && (s.State == StateStandby || s.State == StateStarting || s.State == StateCatchingUp || s.State == StateFollowing) {
 		s.State = StateRetrying
 	}
@@ -190,6 +192,7 @@ func (m *monitor) read(ctx context.Context, p Page) {
 	}
 	m.env.Metrics.Add(ctx, sourcePages, 1)
 	m.env.Metrics.Add(ctx, sourceBytes, int64(bytes))
+	m.setWarnings(ctx, p.Warnings)
 	m.update(func(s *Status) {
 		switch {
 		case s.State == StateDraining:
@@ -204,6 +207,17 @@ func (m *monitor) read(ctx context.Context, p Page) {
 			m.behindSince = time.Now()
 		}
 	})
+}
+
+// setWarnings replaces the source's warnings, and logs those that are new.
+func (m *monitor) setWarnings(ctx context.Context, warnings []string) {
+	var previous []string
+	m.update(func(s *Status) { previous, s.Warnings = s.Warnings, warnings })
+	for _, warning := range warnings {
+		if !slices.Contains(previous, warning) {
+			m.env.Logger.WarnContext(ctx, "the source needs attention", "warning", warning)
+		}
+	}
 }
 
 // wrote notes one call of the sink, which failed as a whole if err is set.

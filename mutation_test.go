@@ -22,7 +22,7 @@ func TestGuaranteesCanFail(t *testing.T) {
 	}{
 		{
 			"the checkpoint is saved on reading", "scheduler.go",
-			"s.ledger.add(p)", `s.ledger.add(p); if p.position != "" { s.committer.advance(p.position) }`, lost,
+			"s.ledger.add(p)", `s.ledger.add(p); if p.resume.position != "" { s.committer.advance(p.resume) }`, lost,
 		},
 		{
 			"the checkpoint passes an unfinished page", "ledger.go",

@@ -123,7 +123,8 @@ func WithDrainTimeout(d time.Duration) Option {
 
 // WithStartOver reads the feed from its beginning where the pipeline would halt
 // with [ErrSourceReset] or [ErrSourceChanged]. Documents that only the old feed
-// had stay in the sink.
+// had stay in the sink. If the source is deleted after the job has read it, the
+// pipeline waits for it to be created again.
 func WithStartOver() Option {
 	return func(c *config) { c.startOver = true }
 }

@@ -41,8 +41,8 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 // closes no driver, and may be called again to resume.
 func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false) }
 
-// CatchUp is like [Pipeline.Run], but returns once the source has nothing more
-// to send and all that it sent is done. If ctx ends before that, it drains and
+// CatchUp is like [Pipeline.Run], but returns once the source has sent all that it
+// had at the start, and all of that is done. If ctx ends before that, it drains and
 // returns the context's error.
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, true) }
 

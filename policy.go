@@ -54,6 +54,8 @@ const maxRetryAfter = time.Hour
 type stagePolicy struct {
 	Policy
 	stage Stage
+	// contact is nil outside a pipeline's own stages.
+	contact *sourceContact
 }
 
 func newStagePolicy(stage Stage, p Policy, hasDLQ bool) stagePolicy {
@@ -74,8 +76,12 @@ func newStagePolicy(stage Stage, p Policy, hasDLQ bool) stagePolicy {
 	return stagePolicy{Policy: p, stage: stage}
 }
 
-// classify gives err the stage's default class if it has none.
+// classify gives err the stage's default class if it has none. It also makes an
+// outage of the source transient.
 func (p stagePolicy) classify(err error) error {
+	if ClassOf(err) == ClassFatal && p.contact.isOutage(err) {
+		return Transient(err)
+	}
 	if marksOf(err, "").class != "" || isSkip(err) {
 		return err
 	}

@@ -1,7 +1,6 @@
 package couchflow
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -27,8 +26,8 @@ func newReader(r *run) *reader {
 		policy:     r.policies[StageSource],
 		identifier: identifier,
 		from: OpenRequest{
-			Position: saved.Position, FromBeginning: saved.FromBeginning, PageBytes: max(r.memoryBudget/8, 1), EverySeq: r.limits.EverySeq,
-			HandOver: r.pipeline.handOver,
+			Position: saved.Position, Fingerprint: saved.Fingerprint, FromBeginning: saved.FromBeginning,
+			PageBytes: max(r.memoryBudget/8, 1), EverySeq: r.limits.EverySeq, HandOver: r.pipeline.handOver,
 		},
 	}
 }
@@ -116,6 +115,7 @@ func (rd *reader) open(ctx context.Context) error {
 }
 
 func (rd *reader) accept(ctx context.Context, src Page) error {
+	rd.contact.notePage()
 	if !isClosed(rd.sourceKnown) {
 		if err := rd.committer.claim(ctx); err != nil {
 			return err
@@ -123,9 +123,9 @@ func (rd *reader) accept(ctx context.Context, src Page) error {
 		close(rd.sourceKnown)
 	}
 	if src.Position != "" {
+		rd.from.Position, rd.from.Fingerprint = src.Position, src.Fingerprint
 		rd.from.FromBeginning = false
 	}
-	rd.from.Position = cmp.Or(src.Position, rd.from.Position)
 	p := newPage(src)
 	rd.monitor.read(ctx, src)
 	return rd.submit(ctx, p)
@@ -137,7 +137,9 @@ func (rd *reader) restart(ctx context.Context, cause error) error {
 	if err := rd.quiesce(ctx); err != nil {
 		return err
 	}
-	rd.broken, rd.from.Position, rd.from.FromBeginning = true, "", true
+	rd.broken = true
+	rd.from.Position, rd.from.Fingerprint = "", ""
+	rd.from.FromBeginning = true
 	rd.committer.rewind()
 	return rd.committer.claim(ctx)
 }

@@ -184,7 +184,7 @@ func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) (err error
 	}
 	if err == nil && saved.Position != "" {
 		var feed Feed
-		if feed, err = r.source.Open(ctx, OpenRequest{Position: saved.Position, PageBytes: 1}); err == nil {
+		if feed, err = r.source.Open(ctx, OpenRequest{Position: saved.Position, Fingerprint: saved.Fingerprint, PageBytes: 1}); err == nil {
 			err = feed.Close()
 		}
 	}

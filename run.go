@@ -103,7 +103,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 		if part.starter == nil || part.stage == StageDLQ && !r.usesDLQ() {
 			continue
 		}
-		start := func(ctx context.Context) error { return part.starter.Start(ctx, EnvFrom(ctx)) }
+		start := func(ctx context.Context) error { return r.start(ctx, part) }
 		if err := r.retry(ctx, r.policies[part.stage], start); err != nil {
 			return 0, err
 		}
@@ -116,6 +116,22 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 		return err
 	})
 	return deadLetters, err
+}
+
+// start starts one part. A part that asks the source, as the attachment handler does,
+// may meet an outage of it before the checkpoint is loaded. The checkpoint is then
+// read early, since it tells whether this is the job's first run.
+func (r *run) start(ctx context.Context, part part) error {
+	err := part.starter.Start(ctx, EnvFrom(ctx))
+	storeHasStarted := part.stage != StageSource && part.stage != StageCheckpoint
+	if !storeHasStarted || !dependsOnContact(err) {
+		return err
+	}
+	saved, loadErr := r.checkpoints.Load(ctx, r.env.Job)
+	if loadErr == nil {
+		r.contact.noteCheckpoint(saved)
+	}
+	return err
 }
 
 // flow moves changes until the run stops, and reports whether the feed was read

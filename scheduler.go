@@ -280,7 +280,7 @@ func (s *scheduler) finishPage(p *page) {
 	if p == s.ledger.head {
 		s.postponeWarning()
 	}
-	if safe := s.ledger.remove(p); safe != "" {
+	if safe := s.ledger.remove(p); safe.position != "" {
 		s.committer.advance(safe)
 	}
 	s.budget.release(p.bytes)

@@ -21,6 +21,9 @@ type OpenRequest struct {
 	// Position is the Position of an earlier [Page]. If it is empty, the source
 	// starts wherever it was configured to.
 	Position string
+	// Fingerprint is the Fingerprint of that page. It is empty if the checkpoint was
+	// set by hand.
+	Fingerprint string
 	// FromBeginning is set, with no Position, when the pipeline starts over. It
 	// overrides a configured starting point.
 	FromBeginning bool
@@ -56,10 +59,17 @@ type Page struct {
 	// Position is where to resume after these changes, as text that only the
 	// source understands. Empty means that the position has not moved.
 	Position string
+	// Fingerprint is optional text that is saved with Position. From it, the source can
+	// tell later whether the database still has the history that led to Position.
+	Fingerprint string
+	// Warnings describe problems that do not stop the feed, such as a filter that
+	// names nothing. They replace those of the previous page in [Status.Warnings].
+	Warnings []string
 	// Backlog is the number of changes that follow this page, if BacklogKnown.
 	Backlog      int64
 	BacklogKnown bool
-	// CaughtUp reports that the source had nothing more to send.
+	// CaughtUp reports that the source had nothing more to send, or that it has sent
+	// all that it had when the feed was opened.
 	CaughtUp bool
 	// Bytes is the memory that the page's bodies keep alive, if that is more
 	// than their lengths add up to.
@@ -119,4 +129,15 @@ var (
 	// ErrSourceChanged reports a checkpoint that was made for another keyspace
 	// or filter. See [WithStartOver].
 	ErrSourceChanged = Fatal(errors.New("the checkpoint belongs to another feed"))
+
+	// ErrSourceMissing reports a database or filter that does not exist, or that the
+	// account may not open. It halts a job that has never read its source. Any other
+	// job retries for the MaxBackoff of [StageSource] first, or with [WithStartOver]
+	// until the source is back.
+	ErrSourceMissing = Fatal(errors.New("the source does not exist, or the account may not open it"))
+
+	// ErrNotSource reports a reply from something other than the source's server,
+	// such as a proxy's own error page. It halts a job that has never read its source.
+	// Any other job takes it for an outage, and retries.
+	ErrNotSource = Fatal(errors.New("the reply is not from the source's server"))
 )

@@ -56,6 +56,9 @@ type Status struct {
 	// message; inspect it with [errors.Is], [errors.As] or [ClassOf].
 	LastError   error
 	LastErrorAt time.Time
+	// Warnings are the problems that the source reported with its latest page. They do
+	// not stop the feed, but a person should look at them.
+	Warnings []string
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.
 	LastProgress time.Time

@@ -22,6 +22,7 @@ type record struct {
 	Version       int       `json:"version"`
 	Job           string    `json:"job_id"`
 	Position      *string   `json:"position"` // a pointer, to tell empty from lost
+	Fingerprint   string    `json:"fingerprint,omitempty"`
 	Feed          string    `json:"feed,omitempty"`
 	Instance      string    `json:"instance,omitempty"`
 	FromBeginning bool      `json:"from_beginning,omitempty"`
@@ -31,10 +32,13 @@ type record struct {
 }
 
 func newRecord(c couchflow.Checkpoint) (record, error) {
-	if !utf8.ValidString(c.Position) {
-		return record{}, couchflow.Fatal(errors.New("the position is not UTF-8 text, so it could not be stored unchanged"))
+	if !utf8.ValidString(c.Position) || !utf8.ValidString(c.Fingerprint) {
+		return record{}, couchflow.Fatal(errors.New("the position or its fingerprint is not UTF-8 text, so it could not be stored unchanged"))
 	}
-	return record{formatVersion, c.Job, &c.Position, c.Feed, c.Instance, c.FromBeginning, c.Lineage, c.Epoch, c.SavedAt.UTC()}, nil
+	return record{
+		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
+		FromBeginning: c.FromBeginning, Lineage: c.Lineage, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
+	}, nil
 }
 
 func encode(c couchflow.Checkpoint) ([]byte, error) {
@@ -58,7 +62,7 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 		return couchflow.Checkpoint{}, format.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
 	}
 	return couchflow.Checkpoint{
-		Job: r.Job, Position: *r.Position, Feed: r.Feed, Instance: r.Instance,
+		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
 		FromBeginning: r.FromBeginning, Lineage: r.Lineage, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }
