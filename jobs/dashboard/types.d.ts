@@ -143,6 +143,7 @@ interface Schema {
   "x-order"?: string[];
   "x-aliases"?: string[];
   "x-blank"?: boolean;
+  "x-config-only"?: boolean;
   "x-main"?: boolean;
   "x-required"?: boolean;
   "x-output-type"?: string;

@@ -16,7 +16,7 @@ import { definition, drivers, property } from "./schema.js";
  */
 export const membersOf = (schema, places, omitted = []) =>
   (schema["x-order"] ?? [])
-    .filter((key) => !omitted.includes(key))
+    .filter((key) => !omitted.includes(key) && !property(schema, key)["x-config-only"])
     .map((key) => {
       const member = property(schema, key);
       const slots = places.map((place) => place.at(key, ...(member["x-aliases"] ?? [])));

@@ -45,7 +45,8 @@ func (d *destination) Open(env driver.Env) (blob.Store, error) {
 	trust, trustErr := d.Config()
 	auth, header, authErr := login(env, "auth", d.Auth, d.Header)
 	store, err := httpblob.New(httpblob.Config{
-		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, Username: auth.Username, Password: auth.Password, Token: auth.Token(), TLS: trust,
+		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: trust,
+		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
 	})
 	return store, errors.Join(err, trustErr, authErr)
 }

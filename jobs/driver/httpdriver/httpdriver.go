@@ -43,7 +43,8 @@ func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
 	auth, header, authErr := login(env, "target_auth", o.Auth, o.Options.Header)
 	sink, err := webhook.New(webhook.Config{
 		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody, Batch: o.Batch,
-		Header: header, Username: auth.Username, Password: auth.Password, Token: auth.Token(), Secret: o.Secret, TLS: trust,
+		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
+		Header: header, Secret: o.Secret, TLS: trust,
 		FollowRedirects: o.FollowRedirects, Timeout: o.Timeout, RetryStatuses: env.RetryStatuses,
 	})
 	return sink, errors.Join(err, trustErr, authErr)
@@ -77,7 +78,7 @@ func (o *output) address(env driver.Env) string {
 }
 
 // login sends a session as its cookie, since there is no knowing how to log in for one.
-func login(env driver.Env, block string, given blocks.Auth, headers map[string]string) (blocks.Auth, http.Header, error) {
+func login(env driver.Env, block string, given blocks.Auth, headers map[string]string) (blocks.Login, http.Header, error) {
 	auth, err := given.Resolve(func(reason string, keys ...string) {
 		for _, key := range keys {
 			env.Ignore(reason, block+"."+key)
@@ -93,5 +94,5 @@ func login(env driver.Env, block string, given blocks.Auth, headers map[string]s
 		auth.SessionCookie = "SyncGatewaySession=" + auth.SessionCookie
 	}
 	header.Add("Cookie", auth.SessionCookie)
-	return blocks.Auth{}, header, err
+	return blocks.Login{}, header, err
 }

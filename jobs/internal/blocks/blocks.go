@@ -2,8 +2,6 @@
 package blocks
 
 import (
-	"cmp"
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -30,10 +28,11 @@ func (t TLS) Config() (*tls.Config, error) {
 	config := &tls.Config{InsecureSkipVerify: t.AcceptSelfSigned}
 	var mistakes []error
 	if t.CAFile != "" {
-		pem, err := os.ReadFile(t.CAFile)
-		if config.RootCAs = x509.NewCertPool(); err != nil || !config.RootCAs.AppendCertsFromPEM(pem) {
-			mistakes = append(mistakes, fmt.Errorf("CAFile: %w", cmp.Or(err, errors.New("the file holds no PEM certificate"))))
+		roots, err := loadCertificates(t.CAFile)
+		if err != nil {
+			mistakes = append(mistakes, fmt.Errorf("CAFile: %w", err))
 		}
+		config.RootCAs = roots
 		if t.AcceptSelfSigned {
 			mistakes = append(mistakes, errors.New("CAFile would not be checked with AcceptSelfSigned"))
 		}
@@ -49,52 +48,17 @@ func (t TLS) Config() (*tls.Config, error) {
 	return config, errors.Join(mistakes...)
 }
 
-// Auth is a login at an HTTP server.
-type Auth struct {
-	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer" is:"main" doc:"By default it follows from the other keys."`
-	Username      string `json:"username" alias:"user" is:"main" doc:"For basic and session."`
-	Password      string `json:"password" is:"main,secret" doc:"For basic and session."`
-	SessionCookie string `json:"session_cookie" is:"secret" doc:"The cookie of a login made elsewhere."`
-	BearerToken   string `json:"bearer_token" as:"Token" is:"main,secret" doc:"For bearer."`
-}
-
-// Resolve returns a with its method, and without what that has no use for, which it
-// passes to ignore. Its error is for a method that lacks its credentials.
-func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Auth, error) {
-	switch {
-	case a.Method != "":
-	case a.BearerToken != "":
-		a.Method = "bearer"
-	case a.SessionCookie != "":
-		a.Method = "session"
-	default:
-		return a, nil
+// loadCertificates returns the certificates in a PEM file.
+func loadCertificates(path string) (*x509.CertPool, error) {
+	pem, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
 	}
-	reason, used := "the method of logging in is "+a.Method, Auth{Method: a.Method}
-	if a.Method == "basic" || a.Method == "session" {
-		used.Username, used.Password = a.Username, a.Password
-	} else {
-		ignore(reason, "username", "user", "password")
+	pool := x509.NewCertPool()
+	if !pool.AppendCertsFromPEM(pem) {
+		return nil, errors.New("the file holds no PEM certificate")
 	}
-	if a.Method == "session" {
-		used.SessionCookie = a.SessionCookie
-	} else {
-		ignore(reason, "session_cookie")
-	}
-	if a.Method != "bearer" {
-		ignore(reason, "bearer_token")
-	} else if used.BearerToken = a.BearerToken; a.BearerToken == "" {
-		return used, errors.New("Token is required for the method bearer")
-	}
-	return used, nil
-}
-
-// Token returns nil if there is none.
-func (a Auth) Token() func(context.Context) (string, error) {
-	if a.BearerToken == "" {
-		return nil
-	}
-	return func(context.Context) (string, error) { return a.BearerToken, nil }
+	return pool, nil
 }
 
 // Header turns the headers of a block into HTTP's.

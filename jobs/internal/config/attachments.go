@@ -235,7 +235,7 @@ func (d *draft) admin(keys writeBackKeys) attach.Admin {
 	if !d.untrusted {
 		auth.Username, auth.Password = cmp.Or(auth.Username, os.Getenv("ATTACHMENTS_ADMIN_USERNAME")), cmp.Or(auth.Password, os.Getenv("ATTACHMENTS_ADMIN_PASSWORD"))
 	}
-	hasLogin := auth.Username+auth.SessionCookie+auth.BearerToken != ""
+	hasLogin := auth.HasCredentials()
 	switch {
 	case keys.AdminURL == "" && !hasLogin || d.job.couch == nil:
 		return d.job.couch

@@ -198,7 +198,7 @@ func (r reading) checkUnique(jobs []*Job) {
 
 // untrustedReading is for what came through the API.
 func (l *Loader) untrustedReading() reading {
-	return reading{Loader: l, untrusted: true, Reader: &settings.Reader{Locate: func(name string) (string, error) { return within(l.Folder, name) }}}
+	return reading{Loader: l, untrusted: true, Reader: &settings.Reader{FromAPI: true, Locate: func(name string) (string, error) { return within(l.Folder, name) }}}
 }
 
 // Document reads a job document that came through the API.

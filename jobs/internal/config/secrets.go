@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/couchflow/couchflow/jobs/internal/blocks"
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
@@ -14,7 +15,12 @@ import (
 const Mask = "********"
 
 // Secrets finds them by their keys, and so also in blocks that are not in use.
-type Secrets struct{ secret, address []string }
+type Secrets struct {
+	secret, address []string
+	// login are the keys of a login block. Their tags say which are secret, since
+	// names such as token_url only look as if they were.
+	login []string
+}
 
 // Secrets knows the keys of all the loader's drivers.
 func (l *Loader) Secrets() Secrets {
@@ -30,7 +36,11 @@ func (l *Loader) Secrets() Secrets {
 			targets = append(targets, d.Store())
 		}
 	}
-	return Secrets{settings.Keys("secret", targets...), settings.Keys("address", targets...)}
+	return Secrets{
+		secret:  settings.Keys("secret", targets...),
+		address: settings.Keys("address", targets...),
+		login:   settings.Keys("", &blocks.Auth{}),
+	}
 }
 
 // These serve the drivers that the program lacks, or no longer has.
@@ -52,8 +62,15 @@ func (s Secrets) each(n node, path string, isSecret bool, visit func(n node, pat
 		if n.Kind == '[' {
 			step = strconv.Itoa(i)
 		}
-		s.each(child, path+"/"+strconv.Quote(step), isSecret || slices.Contains(s.secret, child.Name) || secretName.MatchString(child.Name), visit)
+		s.each(child, path+"/"+strconv.Quote(step), isSecret || s.isSecretKey(child.Name), visit)
 	}
+}
+
+func (s Secrets) isSecretKey(key string) bool {
+	if slices.Contains(s.secret, key) {
+		return true
+	}
+	return secretName.MatchString(key) && !slices.Contains(s.login, key)
 }
 
 func (s Secrets) isAddress(n node) bool {

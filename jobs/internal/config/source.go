@@ -88,7 +88,7 @@ func (d *draft) serverConfig(n node, gateway gatewayKeys, authNode node, given b
 	return couch.Config{
 		URL: cmp.Or(gateway.URL, gateway.Host), Server: couch.Server(strings.ToLower(gateway.Src)), Origin: gateway.Origin, TLS: trust,
 		Database: gateway.Database, Scope: gateway.Scope, Collection: gateway.Collection,
-		Username: auth.Username, Password: auth.Password, SessionCookie: auth.SessionCookie, Token: auth.Token(),
+		Username: auth.Username, Password: auth.Password, SessionCookie: auth.SessionCookie, Token: auth.Token, Credentials: auth.Credentials,
 		Session: auth.Method == "session" && (auth.Username != "" || auth.SessionCookie == ""),
 	}, errors.Join(trustErr, authErr)
 }

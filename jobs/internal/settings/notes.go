@@ -98,15 +98,21 @@ func (r *Reader) Warnings() (warnings []string) {
 // Names finds keys by the names that they have in Go.
 type Names map[string]*Node
 
-// Add takes in the keys of some structs, as they were read from n.
+// Add takes in the keys of some structs, as they were read from n. If several keys
+// of one block have the same name in Go, the name stands for the one that is given.
 func (names Names) Add(n *Node, targets ...any) Names {
 	fields, _ := fieldsOf(targets...)
+	isGiven := map[string]bool{}
 	for _, f := range fields {
-		if child := n.Get(f.keys...); f.Type.Kind() == reflect.Struct {
+		child := n.Get(f.keys...)
+		if f.Type.Kind() == reflect.Struct {
 			names.Add(child, f.value.Addr().Interface())
-		} else {
-			for name := range strings.FieldsSeq(f.goName()) {
+			continue
+		}
+		for name := range strings.FieldsSeq(f.goName()) {
+			if !isGiven[name] {
 				names[name] = child
+				isGiven[name] = child.Given()
 			}
 		}
 	}

@@ -32,6 +32,8 @@ const Legacy = "they only tuned the Python worker"
 type Reader struct {
 	// File is empty for a request.
 	File string
+	// FromAPI refuses the keys that are tagged config_only.
+	FromAPI bool
 	// Expand replaces ${NAME} in strings with that environment variable.
 	Expand bool
 	// Locate turns a path as it is written into the one to use.
@@ -119,6 +121,8 @@ func (r *Reader) field(block *Node, f field) {
 		r.Object(n, nil, f.value.Addr().Interface())
 	case f.is("required") && !n.Given():
 		r.refuse(n, "it is required")
+	case f.is("config_only") && r.FromAPI && !isEmpty:
+		r.refuse(n, "it can be set only in a config file, not through the API")
 	case isEmpty && hasDefault:
 		r.value(&Node{Path: n.Path, Line: n.Line, Kind: '"', Text: fallback}, f, f.value)
 	case !isEmpty:

@@ -52,6 +52,9 @@ func describeField(f field) Schema {
 	if f.is("required") { // A default block or another spelling may have it.
 		s["x-required"] = true
 	}
+	if f.is("config_only") {
+		s["x-config-only"] = true
+	}
 	if f.is("blank") {
 		s["x-blank"] = true
 	}

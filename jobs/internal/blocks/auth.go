@@ -1,0 +1,164 @@
+package blocks
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/url"
+
+	"github.com/couchflow/couchflow/auth"
+)
+
+// Auth is a login at an HTTP server.
+type Auth struct {
+	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer,iam,oauth2,token_file" is:"main" doc:"By default it follows from the other keys."`
+	Username      string `json:"username" alias:"user" is:"main" doc:"For basic and session."`
+	Password      string `json:"password" is:"main,secret" doc:"For basic and session."`
+	SessionCookie string `json:"session_cookie" is:"secret" doc:"The cookie of a login made elsewhere."`
+	BearerToken   string `json:"bearer_token" as:"Token" is:"main,secret" doc:"For bearer."`
+
+	APIKey       string            `json:"iam_api_key" as:"APIKey Credentials" is:"secret" doc:"For iam: the IBM Cloud API key of a Cloudant service."`
+	TokenURL     string            `json:"token_url" is:"address" doc:"For oauth2: the token endpoint. For iam, the default is IBM's public one."`
+	ClientID     string            `json:"client_id" as:"ClientID Credentials" doc:"For oauth2."`
+	ClientSecret string            `json:"client_secret" is:"secret" doc:"For oauth2."`
+	Scopes       []string          `json:"scopes" doc:"For oauth2: the scopes to ask for."`
+	TokenParams  map[string]string `json:"token_params" as:"EndpointParams" is:"secret" doc:"For oauth2: added to each token request, such as an audience."`
+	TokenCAFile  string            `json:"token_ca_file" is:"file,address" doc:"For iam and oauth2: the PEM certificates to trust at token_url, in place of the system's."`
+	// TokenFile is tagged path and not file, so that the file may appear after the
+	// config is loaded, and a new token does not count as a change to the job.
+	TokenFile string `json:"token_file" as:"TokenFile Credentials" is:"path,config_only" doc:"For token_file: a file with a bearer token, read again each minute and after a 401. Not for jobs made through the API."`
+}
+
+// A Login is what an [Auth] gives to a driver's Config. It has only the
+// credentials that its method uses.
+type Login struct {
+	Method             string
+	Username, Password string
+	SessionCookie      string
+	Token              func(context.Context) (string, error)
+	Credentials        auth.Provider
+}
+
+// HasCredentials reports whether any key names an account, a cookie or a source of tokens.
+func (a Auth) HasCredentials() bool {
+	return a.Username != "" || a.impliedMethod() != ""
+}
+
+// Resolve returns the login for a's method, and passes to ignore the keys that the
+// method does not use. Its error is for a method whose keys are missing or wrong.
+func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Login, error) {
+	login := Login{Method: a.Method}
+	if login.Method == "" {
+		login.Method = a.impliedMethod()
+	}
+	ignoreUnusedKeys(login.Method, ignore)
+
+	var err error
+	switch login.Method {
+	case "", "basic":
+		login.Username, login.Password = a.Username, a.Password
+	case "session":
+		login.Username, login.Password = a.Username, a.Password
+		login.SessionCookie = a.SessionCookie
+	case "bearer":
+		if a.BearerToken == "" {
+			return login, errors.New("Token is required for the method bearer")
+		}
+		login.Token = func(context.Context) (string, error) { return a.BearerToken, nil }
+	case "iam":
+		login.Credentials, err = a.iamProvider()
+	case "oauth2":
+		login.Credentials, err = a.oauth2Provider()
+	case "token_file":
+		if a.TokenFile == "" {
+			return login, errors.New("TokenFile is required for the method token_file")
+		}
+		login.Credentials = auth.TokenFile(a.TokenFile)
+	}
+	return login, err
+}
+
+// impliedMethod returns the method that the keys stand for. It is empty for a
+// username and password, and for no login at all.
+func (a Auth) impliedMethod() string {
+	switch {
+	case a.APIKey != "":
+		return "iam"
+	case a.ClientID != "" || a.ClientSecret != "":
+		return "oauth2"
+	case a.TokenFile != "":
+		return "token_file"
+	case a.BearerToken != "":
+		return "bearer"
+	case a.SessionCookie != "":
+		return "session"
+	case a.TokenURL != "" && a.Username == "":
+		return "oauth2" // So that the missing client is reported.
+	}
+	return ""
+}
+
+func ignoreUnusedKeys(method string, ignore func(reason string, keys ...string)) {
+	reason := "the method of logging in is " + method
+	if method == "" {
+		reason = "no method of logging in that uses them is chosen"
+	}
+	if method != "" && method != "basic" && method != "session" {
+		ignore(reason, "username", "user", "password")
+	}
+	if method != "session" {
+		ignore(reason, "session_cookie")
+	}
+	if method != "bearer" {
+		ignore(reason, "bearer_token")
+	}
+	if method != "iam" {
+		ignore(reason, "iam_api_key")
+	}
+	if method != "iam" && method != "oauth2" {
+		ignore(reason, "token_url", "token_ca_file")
+	}
+	if method != "oauth2" {
+		ignore(reason, "client_id", "client_secret", "scopes", "token_params")
+	}
+	if method != "token_file" {
+		ignore(reason, "token_file")
+	}
+}
+
+func (a Auth) iamProvider() (auth.Provider, error) {
+	trust, trustErr := a.tokenTLS()
+	provider, err := auth.CloudantIAM(auth.IAMConfig{APIKey: a.APIKey, TokenURL: a.TokenURL, TLS: trust})
+	return provider, errors.Join(err, trustErr)
+}
+
+func (a Auth) oauth2Provider() (auth.Provider, error) {
+	params := url.Values{}
+	for name, value := range a.TokenParams {
+		params.Set(name, value)
+	}
+	trust, trustErr := a.tokenTLS()
+	provider, err := auth.OAuth2ClientCredentials(auth.OAuth2Config{
+		TokenURL:       a.TokenURL,
+		ClientID:       a.ClientID,
+		ClientSecret:   a.ClientSecret,
+		Scopes:         a.Scopes,
+		EndpointParams: params,
+		TLS:            trust,
+	})
+	return provider, errors.Join(err, trustErr)
+}
+
+// tokenTLS returns the TLS settings for the token endpoint, or nil for the defaults.
+// The server's own settings do not apply, since the endpoint is another host.
+func (a Auth) tokenTLS() (*tls.Config, error) {
+	if a.TokenCAFile == "" {
+		return nil, nil
+	}
+	roots, err := loadCertificates(a.TokenCAFile)
+	if err != nil {
+		return nil, fmt.Errorf("TokenCAFile: %w", err)
+	}
+	return &tls.Config{RootCAs: roots}, nil
+}
