@@ -7,6 +7,7 @@ package couchseq
 
 import (
 	"encoding/base64"
+	"hash/crc32"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +15,16 @@ import (
 
 // A Range is the first and last hash of the ids in a shard.
 type Range [2]uint64
+
+// Holds reports whether a document belongs to the shard of this range. In a partitioned
+// database, the part of the id before its first colon decides.
+func (r Range) Holds(id string, isPartitioned bool) bool {
+	if isPartitioned && !strings.HasPrefix(id, "_") {
+		id, _, _ = strings.Cut(id, ":")
+	}
+	hash := uint64(crc32.ChecksumIEEE([]byte(id)))
+	return r[0] <= hash && hash <= r[1]
+}
 
 // A Copy is one file of one shard. Each copy numbers its updates by itself.
 type Copy struct {

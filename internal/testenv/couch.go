@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -46,6 +48,19 @@ func fakeServer(t testing.TB, kind couchtest.Kind) *couchtest.Server {
 	return server
 }
 
+// FakeCouchOf returns an empty database on a couchtest server of the given shape, with
+// that server.
+func FakeCouchOf(t testing.TB, cfg couchtest.Config) (*Couch, *couchtest.Server) {
+	t.Helper()
+	cfg.Username, cfg.Password = "admin", "secret"
+	server := couchtest.NewServer(cfg)
+	t.Cleanup(server.Close)
+	if cfg.Kind == couchtest.SyncGateway {
+		return Gateway{server.URL(), server.AdminURL()}.NewDatabase(t, ""), server
+	}
+	return NewCouch(t, server.URL()), server
+}
+
 // EachCouch runs a test against couchtest and against real CouchDB.
 func EachCouch(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Helper()
@@ -57,7 +72,13 @@ func EachCouch(t *testing.T, test func(*testing.T, *Couch)) {
 func EachShardedCouch(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Helper()
 	t.Run("couchtest", func(t *testing.T) { test(t, NewCouchWith(t, fakeServer(t, couchtest.CouchDB).URL(), "q=8")) })
-	t.Run("CouchDB", func(t *testing.T) { test(t, NewCouchWith(t, Shared(t, testserver.CouchDB), "q=8")) })
+	t.Run("CouchDB", func(t *testing.T) { test(t, RealShardedCouch(t)) })
+}
+
+// RealShardedCouch is like RealCouch, with a database of eight shards.
+func RealShardedCouch(t testing.TB) *Couch {
+	t.Helper()
+	return NewCouchWith(t, Shared(t, testserver.CouchDB), "q=8")
 }
 
 // NewCouch creates a database on a server.
@@ -108,6 +129,22 @@ func (c *Couch) Must(method, path, body string) []byte {
 	require.NoError(c.t, err)
 	require.Equal(c.t, 2, status/100, "%s %s: %d %s", method, path, status, reply)
 	return reply
+}
+
+// AddMember lets an account without an admin's rights use a database of real CouchDB,
+// and returns the URL for it.
+func (c *Couch) AddMember() string {
+	c.t.Helper()
+	server := Couch{AdminURL: strings.TrimSuffix(c.AdminURL, c.Name), t: c.t}
+	account := fmt.Sprintf(`{"type":"user","name":%q,"password":"secret","roles":[]}`, c.Name)
+	status, reply, err := server.Do(http.MethodPut, "_users/org.couchdb.user:"+c.Name, account)
+	require.NoError(c.t, err)
+	require.True(c.t, status/100 == 2 || status == http.StatusConflict, "%d %s", status, reply)
+	c.Must(http.MethodPut, "/_security", fmt.Sprintf(`{"members":{"names":[%q]}}`, c.Name))
+
+	address := parseURL(c.t, c.URL)
+	address.User = url.UserPassword(c.Name, "secret")
+	return address.String()
 }
 
 // Recreate drops the database and creates it again.

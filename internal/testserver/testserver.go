@@ -73,8 +73,12 @@ func Start(ctx context.Context, kind Kind, upstream string) (_ *Server, err erro
 	return s, nil
 }
 
-// Resume starts a stopped or crashed server on its old port and data.
+// Resume starts a stopped or crashed server on its old port and data. It does nothing
+// if the server is running.
 func (s *Server) Resume(ctx context.Context) error {
+	if s.process != nil {
+		return nil
+	}
 	log, err := os.Create(filepath.Join(s.dir, "log"))
 	if err != nil {
 		return err

@@ -175,7 +175,11 @@ func (r *revision) withFiles(kind Kind) (contentType string, write func(io.Write
 		_ = parts.SetBoundary(boundary)
 		writePart(parts, textproto.MIMEHeader{"Content-Type": {"application/json"}}, bytes.NewReader(r.bodyWith(stubs)))
 		for _, name := range following {
-			writePart(parts, textproto.MIMEHeader{"Content-Disposition": {fmt.Sprintf("attachment; filename=%q", name)}}, stubs[name].open())
+			header := textproto.MIMEHeader{"Content-Disposition": {fmt.Sprintf("attachment; filename=%q", name)}}
+			if kind == CouchDB { // It escapes nothing.
+				header = textproto.MIMEHeader{"Content-Disposition": {`attachment; filename="` + name + `"`}, "Content-Type": {stubs[name].ContentType}}
+			}
+			writePart(parts, header, stubs[name].open())
 		}
 		_ = parts.Close()
 	}, nil

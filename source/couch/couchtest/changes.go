@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"fmt"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/coder/websocket"
@@ -14,7 +13,7 @@ import (
 
 // An entry is a row of a feed. One without a revision is about a user.
 type entry struct {
-	place
+	position
 	id       string
 	revision *revision
 	losers   []*revision
@@ -26,7 +25,7 @@ type entry struct {
 // A scan is the rows that a query found, and where it stopped.
 type scan struct {
 	entries []entry
-	last    place
+	last    position
 	pending int
 	changed <-chan struct{}
 }
@@ -34,28 +33,36 @@ type scan struct {
 func (db *DB) scan(q changesQuery) scan {
 	db.mu.Lock()
 	defer db.mu.Unlock()
-	s := scan{last: q.since, changed: db.changed}
+	if db.server.is(CouchDB) {
+		return db.scanShards(q)
+	}
+	var entries []entry
 	if db.server.is(SyncGateway) {
-		entries := db.channelEntries(q)
-		if s.entries = entries[:min(len(entries), q.limit)]; len(s.entries) > 0 {
-			s.last = s.entries[len(s.entries)-1].place
-		}
-		return s
+		entries = db.channelEntries(q)
+	} else {
+		entries = db.logEntries(q)
 	}
-	for _, doc := range db.log[min(q.since.seq, len(db.log)):] {
-		switch {
-		case doc == nil:
-		case len(s.entries) == q.limit:
-			s.pending++
-		default:
-			winner := doc.leaves[0]
-			s.last = place{seq: doc.seq}
-			if (q.docIDs == nil || slices.Contains(q.docIDs, doc.id)) && (q.selector == nil || q.selector(winner.body)) && (!q.activeOnly || !winner.deleted) {
-				s.entries = append(s.entries, entry{place: s.last, id: doc.id, revision: winner, losers: doc.leaves[1:], body: winner.body})
-			}
+	found := scan{entries: entries[:min(len(entries), q.limit)], last: q.since, changed: db.changed}
+	if len(found.entries) > 0 {
+		found.last = found.entries[len(found.entries)-1].position
+	}
+	return found
+}
+
+// logEntries returns the feed of Edge Server.
+func (db *DB) logEntries(q changesQuery) (entries []entry) {
+	log := db.logs[0]
+	for _, doc := range log[min(q.since.seq, len(log)):] {
+		if doc != nil && q.matches(doc) && len(entries) < q.limit {
+			entries = append(entries, entryOf(doc, position{place: place{seq: doc.seq}}))
 		}
 	}
-	return s
+	return entries
+}
+
+func entryOf(doc *document, at position) entry {
+	winner := doc.leaves[0]
+	return entry{position: at, id: doc.id, revision: winner, losers: doc.leaves[1:], body: winner.body}
 }
 
 // follow passes on each scan, until emit returns false or the feed has been idle
@@ -63,6 +70,9 @@ func (db *DB) scan(q changesQuery) scan {
 func (c *call) follow(q changesQuery, emit func(scan) bool) scan {
 	for timeout := time.After(q.timeout); ; {
 		found := c.db.scan(q)
+		if q.feed != "normal" && c.server.has(SlowQuery) {
+			found.entries, found.last = nil, q.since
+		}
 		if q.since = found.last; !emit(found) {
 			return found
 		}
@@ -106,7 +116,7 @@ func serveChanges(c *call) error {
 			if row := c.db.appendRow(nil, e, q, true); q.feed == "continuous" {
 				_, _ = fmt.Fprintf(out, "%s\n", row)
 			} else {
-				_, _ = fmt.Fprintf(out, "data: %s\nid: %s\n\n", row, encode(c.db.formatSeq(e.place)))
+				_, _ = fmt.Fprintf(out, "data: %s\nid: %s\n\n", row, encode(c.db.formatSeq(e.position)))
 			}
 		}
 		if c.server.is(SyncGateway) {
@@ -172,7 +182,7 @@ func (c *call) serveWebSocket() {
 func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte {
 	var seq any
 	if withSeq {
-		seq = db.formatSeq(e.place)
+		seq = db.formatSeq(e.position)
 	}
 	b = fmt.Appendf(b, `{"seq":%s,"id":%s,"changes":[`, encode(seq), encode(e.id))
 	if e.revision == nil {

@@ -76,9 +76,9 @@ func (db *DB) channelEntries(q changesQuery) (entries []entry) {
 		}
 	}
 	if u := db.users[q.user]; u != nil && q.docIDs == nil {
-		entries = append(entries, entry{place: place{seq: u.seq}, id: "_user/" + q.user})
+		entries = append(entries, entry{position: position{place: place{seq: u.seq}}, id: "_user/" + q.user})
 	}
-	entries = slices.DeleteFunc(entries, func(e entry) bool { return e.compare(q.since) <= 0 })
+	entries = slices.DeleteFunc(entries, func(e entry) bool { return e.compare(q.since.place) <= 0 })
 	slices.SortFunc(entries, func(a, b entry) int { return a.compare(b.place) })
 	return entries
 }
@@ -90,7 +90,7 @@ func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 		if q.channels != nil && !slices.Contains(q.channels, name) {
 			continue
 		}
-		e, left := entry{place: place{seq: doc.seq}, id: doc.id, revision: winner}, doc.channels[name]
+		e, left := entry{position: position{place: place{seq: doc.seq}}, id: doc.id, revision: winner}, doc.channels[name]
 		if left != nil {
 			e.seq, e.revision = left.seq, left.revision
 		}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 )
 
 // A database is the keyspaces that share a sequence counter and users.
@@ -16,6 +17,8 @@ type database struct {
 	name     string
 	instance int64
 	dropped  chan struct{}
+	// shardCount is 1 except on CouchDB.
+	shardCount int
 
 	mu        sync.Mutex
 	seq       int
@@ -30,9 +33,16 @@ type DB struct {
 	*database
 	collection string // "scope.collection", or empty
 
-	docs  map[string]*document
-	log   []*document // by sequence, from 1; nil where there is none, or it has moved on
-	local map[string]*revision
+	docs map[string]*document
+	// logs has each shard's documents by sequence, from 1. It has nil where there is
+	// none, or it has moved on.
+	logs    [][]*document
+	local   map[string]*revision
+	purges  int
+	filters map[string]func(doc []byte) bool
+
+	stale    atomic.Pointer[DB] // answers reads in its place, while it lags
+	onlyNode string             // set in such a DB: no other node can be reached
 }
 
 // A document keeps only the leaves of its revision tree, the winner first.
@@ -44,9 +54,9 @@ type document struct {
 	channels map[string]*removal
 }
 
-func newDatabase(s *Server, name string, instance int64) *database {
+func newDatabase(s *Server, name string, instance int64, shards int) *database {
 	return &database{
-		server: s, name: name, instance: instance, dropped: make(chan struct{}),
+		server: s, name: name, instance: instance, shardCount: shards, dropped: make(chan struct{}),
 		changed: make(chan struct{}), keyspaces: map[string]*DB{}, users: map[string]*user{},
 	}
 }
@@ -55,7 +65,10 @@ func (d *database) keyspace(collection string, create bool) *DB {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.keyspaces[collection] == nil && create {
-		d.keyspaces[collection] = &DB{database: d, collection: collection, docs: map[string]*document{}, local: map[string]*revision{}}
+		d.keyspaces[collection] = &DB{
+			database: d, collection: collection, logs: make([][]*document, d.shardCount),
+			docs: map[string]*document{}, local: map[string]*revision{}, filters: map[string]func([]byte) bool{},
+		}
 	}
 	return d.keyspaces[collection]
 }
@@ -178,7 +191,9 @@ func (db *DB) apply(e edit) (rev string, err error) {
 		return "", err
 	}
 	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
-	doc.leaves = append(doc.leaves, e.revision(e.rev, kind))
+	written := e.revision(e.rev, kind)
+	written.ancestry = newAncestry(e.rev, parent)
+	doc.leaves = append(doc.leaves, written)
 	slices.SortFunc(doc.leaves, winnerFirst)
 	db.announce(doc)
 	return e.rev, nil
@@ -186,11 +201,17 @@ func (db *DB) apply(e edit) (rev string, err error) {
 
 // announce moves a document to the end of the feed.
 func (db *DB) announce(doc *document) {
+	log := &db.logs[db.shardOf(doc.id)]
 	if doc.seq > 0 {
-		db.log[doc.seq-1] = nil
+		(*log)[doc.seq-1] = nil
 	}
-	doc.seq, db.docs[doc.id] = db.nextSeq(), doc
-	db.log = append(append(db.log, make([]*document, doc.seq-1-len(db.log))...), doc)
+	db.docs[doc.id] = doc
+	doc.seq = db.nextSeq()
+	if db.server.is(CouchDB) { // Each shard counts for itself.
+		doc.seq = len(*log) + 1
+	}
+	*log = append(*log, make([]*document, doc.seq-1-len(*log))...)
+	*log = append(*log, doc)
 	if db.server.is(SyncGateway) {
 		db.route(doc)
 	}

@@ -143,6 +143,10 @@ func serveBulkGet(c *call) error {
 		}
 		var results []string
 		for _, wanted := range request.Docs {
+			if leaves := c.allLeaves(wanted.ID); wanted.Rev == "" && leaves != nil {
+				results = append(results, `{"id":`+string(encode(wanted.ID))+`,"docs":[`+strings.Join(leaves, ",")+`]}`)
+				continue
+			}
 			var doc strings.Builder
 			_, write, ok := answer(wanted.ID, wanted.Rev)
 			write(&doc)
@@ -164,6 +168,24 @@ func serveBulkGet(c *call) error {
 	}
 	_ = parts.Close() // As in reply.
 	return nil
+}
+
+// allLeaves is CouchDB's answer to a bulk read without a revision. The winner is not first.
+func (c *call) allLeaves(id string) (answers []string) {
+	c.db.mu.Lock()
+	defer c.db.mu.Unlock()
+	doc := c.db.docs[id]
+	if doc == nil {
+		return nil
+	}
+	for _, leaf := range slices.Backward(doc.leaves) {
+		body := leaf.body
+		if c.URL.Query().Get("revs") == "true" {
+			body = leaf.withRevisions()
+		}
+		answers = append(answers, `{"ok":`+string(body)+`}`)
+	}
+	return answers
 }
 
 func serveGetLocal(c *call) error {

@@ -38,8 +38,11 @@ func (db *DB) purge(id string, chosen func(rev string) bool) (purged []string) {
 		}
 		return chosen(leaf.rev)
 	})
+	if len(purged) > 0 {
+		db.purges++
+	}
 	if len(doc.leaves) == 0 {
-		db.log[doc.seq-1] = nil
+		db.logs[db.shardOf(id)][doc.seq-1] = nil
 		delete(db.docs, id)
 	} else if len(purged) > 0 {
 		db.announce(doc)

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow/internal/couchseq"
 )
 
 // A place is a point in a feed. One with a trigger is that of an old document
@@ -29,20 +31,26 @@ func (p place) compare(other place) int {
 	return slices.Compare(key(p), key(other))
 }
 
+// A position is a place in a feed, or for CouchDB a place in each shard.
+type position struct {
+	place
+	shards couchseq.Vector // nil at the beginning
+}
+
 // formatSeq returns a string or a number, as the server would.
-func (d *database) formatSeq(p place) any {
+func (d *database) formatSeq(p position) any {
 	switch {
 	case d.server.is(CouchDB):
-		return fmt.Sprintf("%d-g1AAAA%x", p.seq, d.instance)
+		return p.shards.String()
 	case p.trigger > 0:
 		return fmt.Sprintf("%d:%d", p.trigger, p.seq)
 	}
 	return p.seq
 }
 
-func (d *database) parseSeq(text string) (p place, err error) {
+func (db *DB) parseSeq(text string) (p position, err error) {
 	malformed := badRequest("Malformed sequence supplied in 'since' parameter.")
-	if !d.server.is(CouchDB) {
+	if !db.server.is(CouchDB) {
 		trigger, seq, compound := strings.Cut(cmp.Or(text, "0"), ":")
 		if !compound {
 			trigger, seq = "0", trigger
@@ -52,32 +60,42 @@ func (d *database) parseSeq(text string) (p place, err error) {
 		}
 		return p, nil
 	}
-	var instance int64
-	switch _, err := fmt.Sscanf(text, "%d-g1AAAA%x", &p.seq, &instance); {
-	case text == "now":
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		return place{seq: d.seq}, nil
-	case text == "0", err == nil && instance != d.instance: // CouchDB replays for a stranger's sequence.
-		return place{}, nil
-	case err != nil || p.seq < 0:
+	if text == "now" {
+		db.mu.Lock()
+		defer db.mu.Unlock()
+		return position{shards: db.ends()}, nil
+	}
+	shards, ok := couchseq.Parse(text)
+	if !ok && text != "0" {
 		return p, malformed
 	}
-	return p, nil
+	return position{shards: shards}, nil
 }
 
 type changesQuery struct {
 	user        string
 	feed        string
-	since       place
+	since       position
 	limit       int
 	seqInterval int
 	timeout     time.Duration
 
 	includeDocs, allLeaves, conflicts, activeOnly, revocations bool
 
-	docIDs, channels []string // nil for all
-	selector         func(doc []byte) bool
+	docIDs, channels []string              // nil for all
+	selector         func(doc []byte) bool // or a filter function
+}
+
+// matches applies the filters of CouchDB and Edge Server.
+func (q changesQuery) matches(doc *document) bool {
+	winner := doc.leaves[0]
+	switch {
+	case q.docIDs != nil && !slices.Contains(q.docIDs, doc.id):
+		return false
+	case q.activeOnly && winner.deleted:
+		return false
+	}
+	return q.selector == nil || q.selector(winner.body)
 }
 
 func (c *call) parseChangesQuery(params url.Values) (q changesQuery, err error) {
@@ -95,7 +113,7 @@ func (c *call) parseChangesQuery(params url.Values) (q changesQuery, err error) 
 	flag := func(name string) bool { return params.Get(name) == "true" }
 	q = changesQuery{user: c.user, feed: cmp.Or(params.Get("feed"), "normal"), seqInterval: 1, includeDocs: flag("include_docs"), allLeaves: params.Get("style") == "all_docs"}
 	if params.Has("since") {
-		q.since, err = c.database.parseSeq(params.Get("since"))
+		q.since, err = c.db.parseSeq(params.Get("since"))
 	}
 	q.limit, q.timeout = number("limit", math.MaxInt), time.Duration(number("timeout", 60_000))*time.Millisecond
 	if couchDB {
@@ -128,9 +146,13 @@ func (c *call) parseFilter(params url.Values, q *changesQuery) (err error) {
 	case filter == "_selector" && couchDB:
 		q.selector, err = compileSelector(gjson.ParseBytes(body.Selector))
 	case filter == "sync_gateway/bychannel" && c.server.is(SyncGateway) && params.Get("channels") != "":
-		q.channels = strings.Split(params.Get("channels"), ",")
+		if names := strings.Split(params.Get("channels"), ","); !slices.Contains(names, "*") {
+			q.channels = names
+		}
+	case filter == "_view" && couchDB:
+		q.selector, err = c.filterFunction(params.Get("view"))
 	case couchDB && filter != "_doc_ids":
-		return notFound("missing")
+		q.selector, err = c.filterFunction(filter)
 	default:
 		return badRequest("Unknown filter, or one that does not suit this feed")
 	}

@@ -45,6 +45,14 @@ type call struct {
 	user     string // empty for those who see everything
 }
 
+func (s *Server) newCall(w http.ResponseWriter, r *http.Request) *call {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Server", s.product()+"/couchtest")
+	return &call{w: w, Request: r, server: s}
+}
+
+func (c *call) refuse(err error) { _ = c.reply(refusalOf(err).status, refusalOf(err)) }
+
 func (c *call) decode(body any) error { return json.NewDecoder(c.Body).Decode(body) }
 
 // reply returns nil, for a handler to return: a client that has gone cannot be

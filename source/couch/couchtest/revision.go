@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -23,6 +24,32 @@ type revision struct {
 	attachments map[string]attachment
 	expires     time.Time // only noted: no document does expire
 	channels    []string
+	ancestry    *ancestry
+}
+
+// An ancestry lists the hashes of a revision and of its ancestors, newest first.
+type ancestry struct {
+	hash   string
+	parent *ancestry
+}
+
+func newAncestry(rev string, parent *revision) *ancestry {
+	_, hash, _ := strings.Cut(rev, "-")
+	if parent == nil || generation(parent.rev) != generation(rev)-1 {
+		return &ancestry{hash: hash}
+	}
+	return &ancestry{hash, parent.ancestry}
+}
+
+// withRevisions returns the body with the member that revs=true asks for.
+func (r *revision) withRevisions() json.RawMessage {
+	const revsLimit = 1000
+	var hashes []string
+	for a := r.ancestry; a != nil && len(hashes) < revsLimit; a = a.parent {
+		hashes = append(hashes, a.hash)
+	}
+	body := slices.Clone(r.body[:len(r.body)-1])
+	return fmt.Appendf(body, `,"_revisions":%s}`, encode(object{"start": generation(r.rev), "ids": hashes}))
 }
 
 func generation(rev string) int {

@@ -22,15 +22,14 @@ func (s *Server) routes(admin bool) http.Handler {
 	mux := http.NewServeMux()
 	route := func(pattern string, needs scope, serve func(*call) error) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-			w.Header().Set("Content-Type", "application/json")
-			w.Header().Set("Server", s.product()+"/couchtest")
-			c := &call{w: w, Request: r, server: s, admin: admin}
+			c := s.newCall(w, r)
+			c.admin = admin
 			err := c.resolve(needs)
 			if err == nil {
 				err = serve(c)
 			}
 			if err != nil {
-				_ = c.reply(refusalOf(err).status, refusalOf(err))
+				c.refuse(err)
 			}
 		})
 	}
@@ -57,7 +56,7 @@ func (s *Server) routes(admin bool) http.Handler {
 	switch {
 	case s.is(CouchDB):
 		route("POST /_session", anyone, serveLogin)
-		route("POST /{db}/_find", inKeyspace, serveFind)
+		route("GET /{db}/_shards", inKeyspace, serveShards)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 		return plusIsSpace(mux)
 	case admin:
@@ -65,6 +64,7 @@ func (s *Server) routes(admin bool) http.Handler {
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 	case s.is(SyncGateway):
 		route("POST /{db}/_session", anyone, serveLogin)
+		route("GET /{db}/_session", inDatabase, serveSession)
 	}
 	return mux
 }
@@ -101,7 +101,14 @@ func (c *call) resolve(needs scope) error {
 	if c.db = c.database.keyspace(collection, false); c.db == nil && (needs == inKeyspace || collection != "") {
 		return notFound("keyspace " + c.PathValue("db") + " not found")
 	}
+	if c.db != nil && c.isRead() {
+		c.db = cmp.Or(c.db.stale.Load(), c.db)
+	}
 	return nil
+}
+
+func (c *call) isRead() bool {
+	return c.Method == http.MethodGet || strings.HasSuffix(c.Pattern, "/_changes") || strings.HasSuffix(c.Pattern, "/_bulk_get")
 }
 
 func serveRoot(c *call) error {
@@ -113,7 +120,8 @@ func serveCreate(c *call) error {
 		Scopes map[string]struct{ Collections map[string]struct{} }
 	}
 	_ = c.decode(&config) // Only Sync Gateway is sent one.
-	d, created := c.server.create(c.PathValue("db"))
+	shards, _ := strconv.Atoi(c.URL.Query().Get("q"))
+	d, created := c.server.create(c.PathValue("db"), max(cmp.Or(shards, c.server.cfg.Shards), 1))
 	if !created {
 		return &refusal{http.StatusPreconditionFailed, "file_exists", "The database already exists."}
 	}
@@ -138,10 +146,16 @@ func serveInfo(c *call) error {
 	d.mu.Lock()
 	updates := d.seq
 	d.mu.Unlock()
-	info := object{"db_name": d.name, "update_seq": d.formatSeq(place{seq: updates})}
+	info := object{"db_name": d.name, "update_seq": updates}
 	switch c.server.cfg.Kind {
 	case CouchDB:
-		info["instance_start_time"], info["cluster"] = strconv.FormatInt(d.instance, 10), object{"q": 1, "n": 1, "w": 1, "r": 1}
+		db := cmp.Or(c.db, d.keyspace("", true))
+		db.mu.Lock()
+		info["update_seq"], info["purge_seq"] = db.ends().String(), strconv.Itoa(db.purges)+"-g1AAAA"
+		db.mu.Unlock()
+		nodes := c.server.cfg.Nodes
+		info["cluster"] = object{"q": d.shardCount, "n": nodes, "w": nodes/2 + 1, "r": nodes/2 + 1}
+		info["instance_start_time"] = strconv.FormatInt(d.instance, 10)
 	case SyncGateway:
 		info["instance_start_time"], info["state"] = d.instance*1e6, "Online"
 	case EdgeServer:

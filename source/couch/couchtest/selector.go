@@ -1,8 +1,6 @@
 package couchtest
 
 import (
-	"encoding/json"
-	"net/http"
 	"reflect"
 	"slices"
 	"strings"
@@ -10,7 +8,7 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// compileSelector knows $and, $or, and equality with or without $eq.
+// compileSelector knows $and, $or, $ne, and equality with or without $eq.
 func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err error) {
 	if !selector.IsObject() {
 		return nil, badRequest("Selector must be a JSON object")
@@ -19,6 +17,10 @@ func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err 
 	for field, operand := range selector.Map() {
 		if equals := operand.Get(`\$eq`); equals.Exists() {
 			operand = equals
+		}
+		wantEqual := true
+		if differs := operand.Get(`\$ne`); differs.Exists() {
+			operand, wantEqual = differs, false
 		}
 		switch {
 		case field == "$and" || field == "$or":
@@ -33,11 +35,11 @@ func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err 
 			decisive := field == "$or"
 			all = append(all, func(doc []byte) bool { return anyIs(decisive, terms, doc) == decisive })
 		case strings.HasPrefix(field, "$") || operand.IsObject():
-			return nil, badRequest("couchtest has only $and, $or and $eq")
+			return nil, badRequest("couchtest has only $and, $or, $eq and $ne")
 		default:
 			all = append(all, func(doc []byte) bool {
 				value := gjson.GetBytes(doc, field)
-				return value.Exists() && reflect.DeepEqual(value.Value(), operand.Value())
+				return value.Exists() && reflect.DeepEqual(value.Value(), operand.Value()) == wantEqual
 			})
 		}
 	}
@@ -48,23 +50,20 @@ func anyIs(result bool, terms []func([]byte) bool, doc []byte) bool {
 	return slices.ContainsFunc(terms, func(term func([]byte) bool) bool { return term(doc) == result })
 }
 
-// serveFind gives only the ids.
-func serveFind(c *call) error {
-	var query struct{ Selector json.RawMessage }
-	if err := c.decode(&query); err != nil {
-		return err
+// SetFilter adds a filter function to CouchDB, under a name such as "app/orders". A feed
+// can also ask for it as a view.
+func (db *DB) SetFilter(name string, passes func(doc []byte) bool) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	db.filters[name] = passes
+}
+
+func (c *call) filterFunction(name string) (func(doc []byte) bool, error) {
+	db := c.database.keyspace("", false)
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if db.filters[name] == nil {
+		return nil, notFound("missing")
 	}
-	matches, err := compileSelector(gjson.ParseBytes(query.Selector))
-	if err != nil {
-		return err
-	}
-	c.db.mu.Lock()
-	defer c.db.mu.Unlock()
-	found := []object{}
-	for id, doc := range c.db.docs {
-		if winner := doc.leaves[0]; !winner.deleted && matches(winner.body) {
-			found = append(found, object{"_id": id})
-		}
-	}
-	return c.reply(http.StatusOK, object{"docs": found})
+	return db.filters[name], nil
 }

@@ -4,8 +4,11 @@
 // It serves what a pipeline uses, and enough to fill a database: database
 // information, the changes feed in each of the server's modes, documents with
 // conflicts and attachments, bulk reads and writes, purges, sessions and _local
-// documents. Selectors are limited to equality, $and and $or, there are no filter
-// functions, and an expiry is noted but never comes.
+// documents. Selectors are limited to $eq, $ne, $and and $or, filter functions are
+// written in Go, and an expiry is noted but never comes.
+//
+// It also imitates what makes real deployments lose data or halt a job: see
+// [Config.Shards], [Server.Inject], [Server.ExpireLogins], [DB.Restore] and [DB.Lag].
 //
 // The tests of package couch run against both it and the real CouchDB and Sync
 // Gateway. Its Edge Server follows that product's documentation alone.
@@ -38,6 +41,12 @@ type Config struct {
 	// are not set, so does anyone who does not log in.
 	Username string
 	Password string
+	// Shards is the number of shards in each database of CouchDB, by default 1. With
+	// more, the last_seq of a full, filtered page skips matches, as in the real server.
+	Shards int
+	// Nodes is the number of nodes that CouchDB has, by default 1. Each has a copy of
+	// every shard.
+	Nodes int
 }
 
 // A Server is a set of databases. It is safe for concurrent use.
@@ -49,7 +58,8 @@ type Server struct {
 
 	mu        sync.Mutex
 	databases map[string]*database
-	sessions  map[string]string // the user of each cookie
+	logins    map[string]string // the user of each cookie and token
+	faults    map[Fault]bool
 	instance  int64
 }
 
@@ -57,11 +67,15 @@ type Server struct {
 // panics if it cannot listen, and also on an unknown Kind.
 func NewServer(cfg Config) *Server {
 	cfg.Kind = cmp.Or(cfg.Kind, CouchDB)
-	s := &Server{cfg: cfg, closing: make(chan struct{}), databases: map[string]*database{}, sessions: map[string]string{}, instance: time.Now().Unix()}
+	cfg.Shards, cfg.Nodes = max(cfg.Shards, 1), max(cfg.Nodes, 1)
+	s := &Server{
+		cfg: cfg, closing: make(chan struct{}), instance: time.Now().Unix(),
+		databases: map[string]*database{}, logins: map[string]string{}, faults: map[Fault]bool{},
+	}
 	if s.product() == "" {
 		panic("couchtest: unknown Kind " + string(cfg.Kind))
 	}
-	s.public = httptest.NewServer(s.routes(false))
+	s.public = httptest.NewServer(s.withFaults(s.routes(false)))
 	if s.admin = s.public; s.is(SyncGateway) {
 		s.admin = httptest.NewServer(s.routes(true))
 	}
@@ -106,7 +120,7 @@ func (s *Server) Close() { s.close() }
 // of one. It creates what is missing.
 func (s *Server) DB(keyspace string) *DB {
 	name, collection := splitKeyspace(keyspace)
-	d, _ := s.create(name)
+	d, _ := s.create(name, s.cfg.Shards)
 	return d.keyspace(collection, true)
 }
 
@@ -122,14 +136,17 @@ func splitKeyspace(keyspace string) (database, collection string) {
 	return database, collection
 }
 
-func (s *Server) create(name string) (_ *database, created bool) {
+func (s *Server) create(name string, shards int) (_ *database, created bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if d := s.databases[name]; d != nil {
 		return d, false
 	}
 	s.instance++
-	s.databases[name] = newDatabase(s, name, s.instance)
+	if !s.is(CouchDB) {
+		shards = 1
+	}
+	s.databases[name] = newDatabase(s, name, s.instance, shards)
 	return s.databases[name], true
 }
 

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"net/http"
 	"slices"
+	"strings"
 )
 
 // A user of Sync Gateway. The maps give the sequence at which a channel was
@@ -89,9 +90,10 @@ func (c *call) authenticate() (err error) {
 	}
 	known := s.cfg.Username == ""
 	if cookie, err := c.Cookie(s.cookieName()); err == nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		c.user, known = s.sessions[cookie.Value]
+		c.user, known = s.userOf(cookie.Value)
+	}
+	if token, isBearer := strings.CutPrefix(c.Header.Get("Authorization"), "Bearer "); isBearer && !known {
+		c.user, known = s.userOf(token)
 	}
 	if !known {
 		return unauthorized()
@@ -122,10 +124,47 @@ func serveLogin(c *call) error {
 	if err := c.logIn(login.Name, login.Password); err != nil {
 		return err
 	}
-	s, value := c.server, rand.Text()
-	s.mu.Lock()
-	s.sessions[value] = c.user
-	s.mu.Unlock()
-	http.SetCookie(c.w, &http.Cookie{Name: s.cookieName(), Value: value, Path: "/" + c.PathValue("db")})
+	http.SetCookie(c.w, &http.Cookie{Name: c.server.cookieName(), Value: c.server.newLogin(c.user), Path: "/" + c.PathValue("db")})
 	return c.reply(http.StatusOK, object{"ok": true})
+}
+
+// serveSession lists the user's channels. Like Sync Gateway, it knows only those of the
+// default collection.
+func serveSession(c *call) error {
+	c.database.mu.Lock()
+	defer c.database.mu.Unlock()
+	channels := object{"!": 1}
+	if u := c.database.users[c.user]; u != nil {
+		for granted, seq := range u.granted {
+			if granted.collection == "" {
+				channels[granted.name] = seq
+			}
+		}
+	}
+	return c.reply(http.StatusOK, object{"ok": true, "userCtx": object{"name": c.user, "channels": channels}})
+}
+
+// NewToken returns a bearer token for the account that sees everything.
+func (s *Server) NewToken() string { return s.newLogin("") }
+
+// ExpireLogins makes every token and session cookie so far get a 401.
+func (s *Server) ExpireLogins() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	clear(s.logins)
+}
+
+func (s *Server) newLogin(user string) (secret string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	secret = rand.Text()
+	s.logins[secret] = user
+	return secret
+}
+
+func (s *Server) userOf(secret string) (user string, known bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	user, known = s.logins[secret]
+	return user, known
 }
