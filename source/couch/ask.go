@@ -1,9 +1,11 @@
 package couch
 
 import (
+	"errors"
 	"maps"
 	"net/url"
 	"strconv"
+	"time"
 )
 
 // maxPatienceDoublings lets a slow page take 32 times the usual patience.
@@ -16,6 +18,7 @@ func (f *feed) waits() bool { return f.caughtUp && f.src.cfg.Feed != FeedNormal 
 func (f *feed) ask() error {
 	cfg := &f.src.cfg
 	f.request = f.rowsRequest()
+	f.limit = 0
 	if f.waits() {
 		f.makeWait(&f.request)
 	} else {
@@ -60,22 +63,45 @@ func (f *feed) rowsRequest() request {
 func (f *feed) makePage(r *request) {
 	s := f.src
 	maps.Copy(r.query, f.dialect.catchUp)
-	r.query.Set("limit", strconv.Itoa(f.sizer.limit))
-	// A server that is merely slow to find a page must get through in the end.
-	r.patience = s.client.patience << min(s.silences.Load(), maxPatienceDoublings)
+	f.setLimit(r)
+	r.patience = s.searchPatience()
 	if !f.dialect.tunable {
+		return
+	}
+	if s.filter.onServer(f.dialect) { // Every row needs its sequence, since a full page resumes from its last.
+		if s.filterIsSlow.Load() {
+			keepTalking(r.query)
+		}
 		return
 	}
 	// Sequences take about a third of the server's time. Some are still wanted,
 	// so that a response which is read in parts, and then cut, has made progress.
 	r.query.Set("seq_interval", strconv.Itoa(f.sizer.seqInterval()))
-	switch {
-	case s.filter.onServer(f.dialect):
-		keepTalking(r.query)
-	case f.sizer.rowBytes > 0:
+	if f.sizer.rowBytes > 0 {
 		// This saves a network write for each row, but the server then holds the
 		// page in memory, so we wait until we know how large that will be.
 		r.query.Set("buffer_response", "true")
+	}
+}
+
+func (f *feed) setLimit(r *request) {
+	f.limit = f.sizer.limit
+	r.query.Set("limit", strconv.Itoa(f.limit))
+}
+
+// searchPatience is how long the server may take to find a page. It doubles after each
+// silence, since a server that is merely slow must get through in the end.
+func (s *Source) searchPatience() time.Duration {
+	return s.client.patience << min(s.silences.Load(), maxPatienceDoublings)
+}
+
+// noteSilence is given the outcome of each request for a page.
+func (s *Source) noteSilence(err error) {
+	switch {
+	case errors.Is(err, errSilent):
+		s.silences.Add(1)
+	case err == nil:
+		s.silences.Store(0)
 	}
 }
 
@@ -88,7 +114,7 @@ func (f *feed) makeWait(r *request) {
 	r.query.Set("timeout", strconv.FormatInt(cfg.Heartbeat.Milliseconds(), 10))
 	switch cfg.Feed {
 	case FeedLongpoll:
-		r.query.Set("limit", strconv.Itoa(f.sizer.limit))
+		f.setLimit(r)
 	case FeedEventSource:
 		// CouchDB ends this response twice, which spoils the connection.
 		r.accept, r.last = "text/event-stream, application/json", true
@@ -101,7 +127,9 @@ func (f *feed) makeWait(r *request) {
 }
 
 // keepTalking is for a filtered page, which CouchDB may search for any time. Only
-// as a longpoll does it show life meanwhile, once for each timeout.
+// as a longpoll does it show life meanwhile, once for each timeout. That is kept for a
+// filter that has proved slow, since a longpoll without a match does not end while the
+// database is being written to.
 func keepTalking(query url.Values) {
 	query.Set("feed", "longpoll")
 	query.Set("timeout", "100")

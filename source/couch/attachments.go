@@ -7,12 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"mime/multipart"
 	"net/http"
-	"net/textproto"
 	"net/url"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -42,39 +39,30 @@ func (s *Source) ReadAttachments(ctx context.Context, q attachsource.Query, foun
 		return err
 	}
 	dl := &download{Source: s, quirks: d.files, query: q, left: slices.Clone(q.Names), found: found}
-	if d.files.blobsOnly {
-		if err := dl.singly(ctx); err != nil || len(dl.left) == 0 {
-			return err
-		}
-		_, err = s.state(ctx) // A missing keyspace gives the same status as a missing file.
-		return err
-	}
-	routes := []func(context.Context) error{dl.singly, dl.inBulk}
-	switch q.Mode { // One file that is missing fails both of these for all the others.
-	case attachsource.Bulk:
-		routes = []func(context.Context) error{dl.inBulk, dl.singly}
-	case attachsource.Multipart:
-		routes = slices.Insert(routes, 0, dl.withDocument)
-	}
-	for _, route := range routes {
+	for _, route := range dl.routes() {
 		if len(dl.left) == 0 {
 			return nil
 		}
-		next := route(ctx)
-		if next != nil && !errors.Is(next, errMalformed) {
-			return next
-		} else if next != nil {
-			err = next
+		err := route(ctx)
+		if errors.Is(err, errMalformed) {
+			dl.doubt = err
+		} else if err != nil {
+			return err
 		}
 	}
-	if len(dl.left) == 0 {
+	switch {
+	case len(dl.left) == 0, dl.isDenied:
 		return nil
+	case dl.doubt != nil:
+		return dl.doubt
+	case d.files.blobsOnly:
+		_, err = s.state(ctx) // A missing keyspace gives the same status as a missing file.
 	}
 	return err
 }
 
-// errMalformed may come of a name or type that the server put in a header as it is.
-var errMalformed = errors.New("the multipart reply cannot be read")
+// maxPathBytes keeps a request within what servers and proxies accept by default.
+const maxPathBytes = 4000
 
 // A download is one call of ReadAttachments.
 type download struct {
@@ -83,6 +71,24 @@ type download struct {
 	query  attachsource.Query
 	left   []string
 	found  func(attachsource.Content) error
+
+	// doubt is the failure of a route. The files that are left may then exist.
+	doubt error
+	// isDenied is set if the server has said that they do not.
+	isDenied bool
+}
+
+// routes returns the ways to get files, in the order in which they are tried.
+func (d *download) routes() []func(context.Context) error {
+	switch {
+	case d.quirks.blobsOnly:
+		return []func(context.Context) error{d.singly}
+	case d.query.Mode == attachsource.Bulk:
+		return []func(context.Context) error{d.inBulk, d.singly}
+	case d.query.Mode == attachsource.Multipart:
+		return []func(context.Context) error{d.withDocument, d.singly, d.inBulk}
+	}
+	return []func(context.Context) error{d.singly, d.inBulk}
 }
 
 func (d *download) offer(name string, body io.Reader, encoding string) error {
@@ -94,28 +100,46 @@ func (d *download) offer(name string, body io.Reader, encoding string) error {
 	return d.found(attachsource.Content{Name: name, Body: body, Gzipped: strings.EqualFold(encoding, "gzip")})
 }
 
-// get reads a path at the revision. It is no error if the server denies having it.
-func (d *download) get(ctx context.Context, path, accept string, query url.Values, read func(*http.Response) error) error {
-	r := get(d.path(path))
-	query.Set("rev", d.query.Rev)
-	r.query, r.accept, r.encoding, r.patience = query, accept, d.quirks.storedEncoding, d.query.Timeout
-	resp, err := d.client.do(ctx, r)
-	if refused, ok := errors.AsType[*statusError](err); ok {
-		unsure := refused.status/100 == 3 || refused.status == http.StatusBadRequest || refused.status == http.StatusForbidden
-		if refused.status == http.StatusNotFound || unsure && !d.quirks.blobsOnly {
-			return nil
-		}
+// get reads a path at the revision. If the path is refused, the files are left to the next route.
+func (d *download) get(ctx context.Context, r request, read func(*http.Response) error) error {
+	if len(r.path) > maxPathBytes && !d.quirks.blobsOnly {
+		return nil
 	}
+	r.query.Set("rev", d.query.Rev)
+	r.patience = d.query.Timeout
+	resp, err := d.client.do(ctx, r)
 	if err != nil {
-		return err
+		return d.judgeRefusal(err)
 	}
 	defer func() { _ = resp.Body.Close() }()
 	return read(resp)
 }
 
+// judgeRefusal returns nil if another route may succeed where a path has failed with err.
+func (d *download) judgeRefusal(err error) error {
+	refused, isRefusal := errors.AsType[*statusError](err)
+	switch {
+	case hasStatus(err, http.StatusNotFound):
+		return nil
+	case !isRefusal || d.quirks.blobsOnly || couchflow.ClassOf(err) == couchflow.ClassTransient:
+		return err
+	case refused.foreign:
+		d.doubt = err
+		return nil
+	case refused.status == http.StatusBadRequest || refused.status == http.StatusForbidden:
+		return nil
+	}
+	return err
+}
+
 func (d *download) singly(ctx context.Context) error {
 	for _, name := range slices.Clone(d.left) {
-		err := d.get(ctx, d.quirks.path(d.query.ID, name), "*/*", url.Values{}, func(resp *http.Response) error {
+		if name == "" { // Its path would be that of the document.
+			continue
+		}
+		r := get(d.path(d.quirks.path(d.query.ID, name)))
+		r.query, r.accept, r.encoding = url.Values{}, "*/*", d.quirks.storedEncoding
+		err := d.get(ctx, r, func(resp *http.Response) error {
 			return d.offer(name, resp.Body, resp.Header.Get("Content-Encoding"))
 		})
 		if err != nil {
@@ -126,9 +150,9 @@ func (d *download) singly(ctx context.Context) error {
 }
 
 func (d *download) withDocument(ctx context.Context) error {
-	return d.get(ctx, d.quirks.path(d.query.ID), "multipart/related", url.Values{"attachments": {"true"}}, func(resp *http.Response) error {
-		return d.readDocument(resp.Header.Get("Content-Type"), resp.Body)
-	})
+	r := get(d.path(d.quirks.path(d.query.ID)))
+	r.query, r.accept = url.Values{"attachments": {"true"}}, "multipart/related"
+	return d.get(ctx, r, d.readFiles)
 }
 
 // inBulk asks for multipart from CouchDB too. Its JSON has files decompressed, so
@@ -141,70 +165,56 @@ func (d *download) inBulk(ctx context.Context) error {
 		return err
 	}
 	defer func() { _ = resp.Body.Close() }()
-	part, err := nextPart(partsOf(resp.Header.Get("Content-Type"), resp.Body))
-	if err != nil {
+	if err := d.readFiles(resp); err != nil {
 		return err
 	}
-	return d.readDocument(part.Header.Get("Content-Type"), part)
+	d.isDenied = d.quirks.bulkIsDecisive
+	return nil
 }
 
-// readDocument reads a document as JSON, or as multipart with the files after it.
-func (d *download) readDocument(contentType string, body io.Reader) (err error) {
-	parts := partsOf(contentType, body)
-	if parts != nil {
-		if body, err = nextPart(parts); err != nil {
-			return err
-		}
-	}
-	doc, err := readAtMost(body, maxRowBytes)
+// readFiles reads a document, and the files that are in it or follow it.
+func (d *download) readFiles(resp *http.Response) error {
+	reply := d.quirks.newReply(d.query.ID, resp.Header.Get("Content-Type"), resp.Body)
+	text, err := reply.document()
 	if err != nil {
 		return err
 	}
-	if gjson.GetBytes(doc, "_id").Str != d.query.ID {
-		return absence(jsonpath.TextOf(doc))
+	doc := jsonpath.TextOf(text)
+	if gjson.Get(doc, "_id").Str != d.query.ID {
+		if !gjson.Get(doc, "error").Exists() { // A proxy has sent its own page, or misread the path.
+			return fmt.Errorf("couch: %w: it does not begin with the document", errMalformed)
+		}
+		return absence(doc)
 	}
+	stubs := map[string]gjson.Result{}
 	var following []string
-	encodings := map[string]string{}
-	for name, stub := range member(jsonpath.TextOf(doc), "_attachments").ForEach {
-		encodings[name.Str] = stub.Get("encoding").Str
-		if data := stub.Get("data"); stub.Get("follows").Bool() {
+	for name, stub := range member(doc, "_attachments").ForEach {
+		stubs[name.Str] = stub
+		if stub.Get("follows").Bool() {
 			following = append(following, name.Str)
-		} else if content, err := base64.StdEncoding.DecodeString(data.Str); data.Exists() && err == nil {
-			if err := d.offer(name.Str, bytes.NewReader(content), encodings[name.Str]); err != nil {
-				return err
-			}
+		} else if err := d.offerInline(name.Str, stub); err != nil {
+			return err
 		}
 	}
 	for i := 0; i < len(following) && len(d.left) > 0; i++ {
-		part, err := nextPart(parts)
+		name, content, err := reply.nextFile(following[i], stubs[following[i]])
 		if err != nil {
 			return err
 		}
-		name := following[i]
-		if d.quirks.shufflesParts { // FileName would cut "blob_/photo" short.
-			_, quoted, _ := strings.Cut(part.Header.Get("Content-Disposition"), "filename=")
-			if name, err = strconv.Unquote(quoted); err != nil {
-				return fmt.Errorf("couch: %w: a part has no name", errMalformed)
-			}
-		}
-		if err := d.offer(name, part, encodings[name]); err != nil {
+		if err := d.offer(name, content, stubs[name].Get("encoding").Str); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func nextPart(parts *multipart.Reader) (*multipart.Part, error) {
-	if parts == nil {
-		return nil, fmt.Errorf("couch: %w: it has no parts", errMalformed)
+func (d *download) offerInline(name string, stub gjson.Result) error {
+	data := stub.Get("data")
+	content, err := base64.StdEncoding.DecodeString(data.Str)
+	if data.Exists() && err == nil {
+		return d.offer(name, bytes.NewReader(content), stub.Get("encoding").Str)
 	}
-	part, err := parts.NextRawPart()
-	if _, ok := errors.AsType[textproto.ProtocolError](err); ok {
-		return nil, fmt.Errorf("couch: %w: a part has a bad header", errMalformed)
-	} else if err != nil {
-		return nil, fmt.Errorf("couch: read the attachments: %w", notEOF(err))
-	}
-	return part, nil
+	return nil
 }
 
 // absence returns nil if what came in place of a document says that it is gone or

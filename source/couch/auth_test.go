@@ -246,6 +246,10 @@ func TestNoCredentialFollowsARedirect(t *testing.T) {
 		if mode, isFeed := strings.CutPrefix(redirected, "feed="); isFeed {
 			cfg.Feed = couch.FeedMode(mode)
 		}
-		require.ErrorContains(t, follow(t, cfg).pipeline().Run(t.Context()), "redirects are not followed")
+		p := follow(t, cfg).pipeline()
+		running := testenv.Run(t, p)
+		testenv.Eventually(t, "the redirect is reported", func() bool { return p.Status().LastError != nil })
+		require.ErrorContains(t, p.Status().LastError, "redirects are not followed")
+		_ = running.Stop() // It has halted if the redirect came before its first page.
 	}
 }

@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -23,11 +24,16 @@ type pageBuilder struct {
 	lastSeq      string
 	loadingUntil string
 	rows, bytes  int
-	asked        int // the changes before this index have had their bulk read
+	asked        int      // the changes before this index have had their bulk read
+	hasPrincipal bool     // a row was about the account
+	isRewound    bool     // the feed goes on from before these rows
+	firstSeq     string   // the position before the first row
+	sequenced    int      // lastSeq is after the changes before this index
+	skippedIDs   []string // of the documents that gave no change
 }
 
 func (s *Source) newPageBuilder(since string, expectedRows int, copies bool) *pageBuilder {
-	return &pageBuilder{src: s, lastSeq: since, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
+	return &pageBuilder{src: s, lastSeq: since, firstSeq: since, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
 }
 
 func (b *pageBuilder) add(r *row) error {
@@ -36,17 +42,34 @@ func (b *pageBuilder) add(r *row) error {
 	}
 	b.rows++
 	b.bytes += r.size
-	if seq := string(sequenceOf(r.seq)); seq != "" {
-		b.lastSeq = seq
+	seq := string(sequenceOf(r.seq))
+	b.lastSeq = cmp.Or(seq, b.lastSeq)
+	switch {
+	case r.isPrincipal():
+		b.hasPrincipal = true
+	case !b.src.filter.admits(r.id):
+		b.skippedIDs = append(b.skippedIDs, r.id)
+	default:
+		c := b.src.changeOf(r, b.copies)
+		b.src.applyChannels(r, &c)
+		c.Seq = b.lastSeq
+		b.page.Changes = append(b.page.Changes, c)
+		b.vet(len(b.page.Changes) - 1)
 	}
-	if r.isPrincipal() || !b.src.filter.admits(r.id) {
-		return nil
+	if seq != "" {
+		b.sequenced = len(b.page.Changes)
 	}
-	c := b.src.changeOf(r, b.copies)
-	c.Seq = b.lastSeq
-	b.page.Changes = append(b.page.Changes, c)
-	b.vet(len(b.page.Changes) - 1)
 	return nil
+}
+
+// step returns the way from the page's start to the sequence since. Unless the response has
+// ended, that is lastSeq, and the rows after it do not count.
+func (b *pageBuilder) step(since string, hasEnded bool) feedStep {
+	changes := b.page.Changes
+	if !hasEnded {
+		changes = changes[:b.sequenced]
+	}
+	return feedStep{from: b.firstSeq, to: since, changes: changes, skippedIDs: b.skippedIDs}
 }
 
 // vet rejects change i if it is unfit to pass on.
@@ -82,6 +105,19 @@ func (b *pageBuilder) cut(n int) couchflow.Page {
 // newChange copies id, so that keeping it does not keep a whole page.
 func (s *Source) newChange(id string) couchflow.Change {
 	return couchflow.Change{ID: strings.Clone(id), Origin: s.cfg.Origin, Keyspace: s.keyspace}
+}
+
+// applyChannels keeps the body of a document that has left the filter's channels out of
+// its change. If the row does not tell, it leaves a Remove without a body, for
+// [Source.fillBodies] to settle.
+func (s *Source) applyChannels(r *row, c *couchflow.Change) {
+	if r.removed == "" || c.Op != couchflow.Upsert || !s.filter.limitsChannels() {
+		return
+	}
+	*c = withStub(*c, couchflow.Remove)
+	if !s.filter.leftAll(r.removed) {
+		c.Doc = nil
+	}
 }
 
 // changeOf ignores the row's "removed": the document may still be readable

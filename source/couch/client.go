@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -32,7 +31,10 @@ type client struct {
 	own       *http.Transport // nil if the user brought a client
 	patience  time.Duration   // how long the server may be silent
 	retried   []int
-	users     atomic.Int32
+	// sendsPassword is set if every request has the same password.
+	sendsPassword bool
+	lockout       lockout
+	users         atomic.Int32
 }
 
 func newClient(address string, cfg Config) *client {
@@ -48,6 +50,7 @@ func newClient(address string, cfg Config) *client {
 		c.session = newSession(c, cfg)
 		credentials = c.session
 	}
+	c.sendsPassword = cfg.Username != "" && c.session == nil
 	c.anonymous = httpx.WithoutRedirects(base)
 	c.http = httpauth.Client(c.anonymous, credentials)
 	return c
@@ -77,36 +80,20 @@ type request struct {
 	exchange func(*http.Request) (*http.Response, error)
 }
 
-// A statusError is a reply that was not a success.
-type statusError struct {
-	status int
-	server string
-	Reason string `json:"reason"`
-}
-
-func (e *statusError) Error() string {
-	text := fmt.Sprintf("%d %s", e.status, http.StatusText(e.status))
-	if e.Reason != "" {
-		text += fmt.Sprintf(": %.200s", e.Reason)
-	}
-	return text
-}
-
-func hasStatus(err error, status int) bool {
-	refused, ok := errors.AsType[*statusError](err)
-	return ok && refused.status == status
-}
-
 func (c *client) wrap(r request, err error) error {
 	return fmt.Errorf("couch: %s %s%s: %w", r.method, c.address, r.path, err)
 }
 
 // do returns a successful response, whose body fails if the server falls silent.
 func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
+	if err := c.lockout.check(); err != nil {
+		return nil, c.wrap(r, err)
+	}
 	resp, err := c.send(ctx, r)
 	if err != nil {
 		return nil, err
 	}
+	c.lockout.end()
 	c.session.keepCookie(resp)
 	return resp, nil
 }
@@ -130,7 +117,7 @@ func (c *client) send(ctx context.Context, r request) (sent *http.Response, err 
 		r.exchange = c.http.Do
 	}
 	resp, err := r.exchange(req)
-	if err = dog.disarm(httpx.TransportError(err)); err != nil {
+	if err = dog.disarm(transportError(err)); err != nil {
 		return nil, err
 	}
 	resp.Body = &watchedBody{ReadCloser: resp.Body, dog: dog}
@@ -164,20 +151,6 @@ func (c *client) newRequest(ctx context.Context, r request) (*http.Request, erro
 		req.Header.Set("Content-Type", "application/json")
 	}
 	return req, nil
-}
-
-// refusal classifies a reply that was not a success. Nothing that a source is
-// refused is the fault of one document.
-func (c *client) refusal(resp *http.Response) error {
-	err := &statusError{status: resp.StatusCode, server: resp.Header.Get("Server")}
-	_ = json.NewDecoder(io.LimitReader(resp.Body, maxReplyBytes)).Decode(err) // A proxy may answer with HTML.
-	switch {
-	case httpx.Retryable(resp.StatusCode) || slices.Contains(c.retried, resp.StatusCode):
-		return httpx.Transient(err, resp.Header)
-	case resp.StatusCode/100 == 3:
-		err.Reason = "redirects are not followed; use the address that it points to, " + httpx.RedirectTarget(resp)
-	}
-	return couchflow.Fatal(err)
 }
 
 // read makes a request and returns the whole reply.
@@ -215,7 +188,7 @@ func (c *client) call(ctx context.Context, r request, out any) error {
 	if err := json.Unmarshal(reply, out); err != nil {
 		err = fmt.Errorf("the reply is not what a database would send: %w", err)
 		if !bytes.HasPrefix(bytes.TrimSpace(reply), []byte("{")) && len(reply) > 0 {
-			err = couchflow.Fatal(err) // Another service, not a reply that was cut.
+			err = notFromServer(err) // Another service, not a reply that was cut.
 		}
 		return c.wrap(r, err)
 	}

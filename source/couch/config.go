@@ -105,12 +105,14 @@ type Config struct {
 
 	// DocIDs limits the feed to these documents.
 	DocIDs []string
-	// Channels limits it to these channels of Sync Gateway or App Services.
+	// Channels limits it to these channels of Sync Gateway or App Services. A document
+	// that leaves all of them is delivered as a Remove.
 	Channels []string
 	// Selector is a CouchDB selector. Every delete is delivered all the same.
 	Selector json.RawMessage
 	// Filter names a CouchDB filter function as "design/name", and FilterParams
 	// are its query. It must let tombstones pass, or deletes will not arrive.
+	// To filter by a view, set Filter to "_view" and the parameter "view" to "design/name".
 	Filter       string
 	FilterParams map[string]string
 

@@ -14,10 +14,12 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // A Source reads one keyspace. It is safe for concurrent use, and several
@@ -29,6 +31,8 @@ type Source struct {
 	client   *client
 	dialect  atomic.Pointer[dialect] // nil until the server is known
 	silences atomic.Int32            // requests for a page, in a row, that ended in silence
+	// filterIsSlow is set once the server has taken too long to find a filtered page.
+	filterIsSlow atomic.Bool
 }
 
 var _ interface {
@@ -47,7 +51,7 @@ func New(cfg Config) (*Source, error) {
 	var filterErr, serverErr error
 	s.filter, filterErr = newFilter(cfg)
 	if cfg.Server != "" {
-		_, serverErr = s.adopt(cfg.Server)
+		_, serverErr = s.adopt(context.Background(), cfg.Server)
 	}
 	if err := errors.Join(err, filterErr, serverErr); err != nil {
 		return nil, fmt.Errorf("couch: %w", err)
@@ -64,17 +68,17 @@ func (s *Source) connect(ctx context.Context) (*dialect, error) {
 	if err != nil {
 		return nil, err
 	}
-	d, err := s.adopt(server)
+	d, err := s.adopt(ctx, server)
 	if err != nil {
 		return nil, couchflow.Fatal(fmt.Errorf("couch: %w", err))
 	}
 	return d, nil
 }
 
-func (s *Source) adopt(server Server) (*dialect, error) {
+func (s *Source) adopt(ctx context.Context, server Server) (*dialect, error) {
 	d, err := dialectOf(server)
 	if err == nil {
-		err = d.check(s.cfg)
+		err = d.check(ctx, s.cfg)
 	}
 	if err != nil {
 		return nil, err
@@ -106,23 +110,29 @@ func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
 
 // Open starts a feed.
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
+	defer s.client.keepAlive()()
 	state, err := s.state(ctx)
 	if err != nil {
 		return nil, err
 	}
-	from, chosen, err := s.startingPoint(req, state)
-	if err == nil {
-		err = s.checkPosition(ctx, state, from, true)
-	}
+	from, chosen, err := s.startingPoint(ctx, req, state)
 	if err != nil {
 		return nil, err
 	}
-	return newFeed(ctx, s, state, from, chosen, req), nil
+	guard, from, err := newFeedGuard(ctx, s, state, historyOf(req, state), from)
+	if err != nil {
+		return nil, err
+	}
+	f := newFeed(ctx, s, guard, from, req)
+	if chosen {
+		f.announce()
+	}
+	return f, nil
 }
 
 // startingPoint also reports whether the point depends on the present moment,
 // and so must be saved before anything else.
-func (s *Source) startingPoint(req couchflow.OpenRequest, state databaseState) (_ position, chosen bool, _ error) {
+func (s *Source) startingPoint(ctx context.Context, req couchflow.OpenRequest, state databaseState) (_ position, chosen bool, _ error) {
 	beginning := s.cfg.Since == "" || s.cfg.Since == "0"
 	switch {
 	case req.Position != "":
@@ -132,7 +142,8 @@ func (s *Source) startingPoint(req couchflow.OpenRequest, state databaseState) (
 	case !beginning && s.cfg.Since != "now":
 		return position{since: s.cfg.Since}, false, nil
 	case state.end == "":
-		return position{}, false, couchflow.Fatal(fmt.Errorf("couch: the server does not say where %s ends, which ActiveOnly and Since \"now\" need", s.keyspace))
+		return position{}, false, couchflow.Fatal(fmt.Errorf(`couch: the server does not say where %s ends, which %s and %s "now" need`,
+			s.keyspace, setting.Name(ctx, "ActiveOnly"), setting.Name(ctx, "Since")))
 	case beginning:
 		return position{since: "0", loadingUntil: state.end}, true, nil
 	}
@@ -140,7 +151,8 @@ func (s *Source) startingPoint(req couchflow.OpenRequest, state databaseState) (
 }
 
 // Check tests the address, the credentials, the keyspace and the filter, by
-// asking for the changes from now on.
+// asking for the changes from now on. It also fails for a channel that shows the
+// account no document, which a running feed only warns of.
 func (s *Source) Check(ctx context.Context) error {
 	state, err := s.state(ctx)
 	if err != nil {
@@ -148,12 +160,19 @@ func (s *Source) Check(ctx context.Context) error {
 	}
 	from := position{since: state.end}
 	if since := s.cfg.Since; from.since == "" || since != "" && since != "now" && since != "0" {
-		if from, _, err = s.startingPoint(couchflow.OpenRequest{}, state); err != nil {
+		if from, _, err = s.startingPoint(ctx, couchflow.OpenRequest{}, state); err != nil {
 			return err
 		}
 	}
-	f := newFeed(ctx, s, state, from, false, couchflow.OpenRequest{PageBytes: 1})
-	_, err = f.Next(ctx)
+	guard, from, err := newFeedGuard(ctx, s, state, &history{}, from)
+	if err != nil {
+		return err
+	}
+	f := newFeed(ctx, s, guard, from, couchflow.OpenRequest{PageBytes: 1})
+	page, err := f.Next(ctx)
+	if len(page.Warnings) > 0 {
+		err = errors.New("couch: " + strings.Join(page.Warnings, "; "))
+	}
 	return errors.Join(err, f.Close())
 }
 

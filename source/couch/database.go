@@ -14,12 +14,14 @@ import (
 // databaseInfo is what any of the servers says of a database.
 type databaseInfo struct {
 	UpdateSeq sequence `json:"update_seq"`
+	PurgeSeq  sequence `json:"purge_seq"`
 	StartTime sequence `json:"instance_start_time"`
 	Cluster   struct {
 		Copies int `json:"n"`
 	} `json:"cluster"`
-	State       string `json:"state"`
-	UUID        string `json:"db_uuid"`
+	Props       struct{ Partitioned bool } `json:"props"`
+	State       string                     `json:"state"`
+	UUID        string                     `json:"db_uuid"`
 	Collections map[string]struct {
 		UpdateSeq sequence `json:"update_seq"`
 	} `json:"collections"`
@@ -30,6 +32,10 @@ type databaseState struct {
 	instance string // empty if nothing tells incarnations apart
 	end      string // empty if not known
 	accuracy accuracy
+	// copies and purges are CouchDB's: of each shard, and since the database was created.
+	copies        int
+	purges        uint64
+	isPartitioned bool
 }
 
 // An accuracy says what a position beyond the end of a database proves.
@@ -40,14 +46,17 @@ const (
 	// endMayLag holds where each node gives the last sequence that it handed out
 	// itself. The feed, which has those of all nodes, must confirm the end.
 	endMayLag
-	// endIsAHint holds where each copy of a shard counts for itself.
+	// endIsAHint holds where each copy of a shard counts for itself. A position beyond
+	// the end then proves nothing.
 	endIsAHint
 )
 
-var errNoDatabase = couchflow.Fatal(errors.New("the reply has no update_seq, so this is no database"))
+var errNoDatabase = notFromServer(errors.New("the reply has no update_seq, so this is no database"))
 
 func couchDBState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
 	state := databaseState{end: string(info.UpdateSeq), accuracy: endIsExact}
+	state.copies, state.isPartitioned = info.Cluster.Copies, info.Props.Partitioned
+	state.purges = leadingNumber(string(info.PurgeSeq))
 	// Before 3.3 the time is 0. CouchDB 1, with no "cluster", gives its last restart.
 	if info.StartTime != "0" && info.Cluster.Copies > 0 {
 		state.instance = string(info.StartTime)
@@ -103,26 +112,23 @@ func (s *Source) state(ctx context.Context) (databaseState, error) {
 
 // checkPosition refuses a position beyond the end of the database. The server
 // would accept it, and withhold new writes until they had passed it.
-func (s *Source) checkPosition(ctx context.Context, state databaseState, at position, warn bool) error {
+func (s *Source) checkPosition(ctx context.Context, state databaseState, at position) error {
 	updates := s.dialect.Load().updates
 	have, want := updates(state.end), updates(at.since)
-	if state.end == "" || have >= want {
+	if state.end == "" || have >= want || state.accuracy == endIsAHint {
 		return nil
 	}
-	switch state.accuracy {
-	case endIsAHint:
-		if warn {
-			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the position is ahead of the database; if it was restored, reset the checkpoint",
-				"database_updates", have, "position_updates", want)
-		}
-		return nil
-	case endMayLag: // Without a row this can be a false alarm, which is better than a silent loss.
-		r, beyond := get(s.path("_changes")), false
+	if state.accuracy == endMayLag { // Without a row this can be a false alarm, which is better than a silent loss.
+		r := get(s.path("_changes"))
 		r.query = url.Values{"since": {state.end}, "limit": {"1"}, "request_plus": {"true"}}
-		if err := s.eachRow(ctx, r, func(*row) error { beyond = true; return nil }); err != nil || beyond {
+		hasLaterRow := false
+		_, err := s.eachRow(ctx, r, func(*row) error {
+			hasLaterRow = true
+			return nil
+		})
+		if err != nil || hasLaterRow {
 			return err
 		}
 	}
-	return fmt.Errorf("couch: %w: %s has had %d updates, and the position is at %d; reset the checkpoint, or let the job start over",
-		couchflow.ErrSourceReset, s.keyspace, have, want)
+	return s.resetError(ctx, "has had %d updates, and the position is at %d", have, want)
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // A dialect is all that differs between servers. No other code asks which
@@ -31,6 +32,8 @@ type dialect struct {
 	// filtersIDs is set if its _doc_ids filter can be trusted. Sync Gateway's
 	// reads the documents one by one, and so can move past a write to the first.
 	filtersIDs bool
+	// waitIncludesQuery is set if the timeout of a waiting request also ends its query.
+	waitIncludesQuery bool
 	// keepsLocalDocs is set if it has _local documents.
 	keepsLocalDocs bool
 	// unauthorized explains a 401 that may have another cause than the password.
@@ -42,12 +45,15 @@ type dialect struct {
 	stateOf   func(databaseInfo, couchflow.Keyspace) (databaseState, error)
 	// updates returns how many updates a database must have had to give a sequence.
 	updates func(seq string) uint64
+	// hasPassed reports whether a feed at since is known to have given every row up to end.
+	hasPassed func(since, end string) bool
+	newKeeper func(*Source) historyKeeper
 
 	// fetch asks for the bodies of changes at their revisions, and passes on
 	// those that it gets, in order, for as long as found returns true.
 	fetch func(s *Source, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
 	// current returns the present state of a document; see [Source.current].
-	current func(s *Source, ctx context.Context, id string) (*couchflow.Change, error)
+	current func(s *Source, ctx context.Context, seen couchflow.Change) (*couchflow.Change, error)
 
 	files fileQuirks
 }
@@ -55,6 +61,7 @@ type dialect struct {
 func dialectOf(server Server) (*dialect, error) {
 	modes := map[FeedMode]string{FeedLongpoll: "longpoll", FeedNormal: "normal", FeedContinuous: "continuous"}
 	databasePath := func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.Database) + "/" }
+	numberedKeeper := func(s *Source) historyKeeper { return numberedHistory{s} }
 	switch server {
 	case CouchDB:
 		modes[FeedEventSource] = "eventsource"
@@ -64,7 +71,8 @@ func dialectOf(server Server) (*dialect, error) {
 			tunable: true, filtersIDs: true, keepsLocalDocs: true,
 			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
 			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
-			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromFeed, files: couchDBQuirks(),
+			hasPassed: func(string, string) bool { return false }, newKeeper: func(s *Source) historyKeeper { return shardHistory{s} },
+			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromQuorum, files: couchDBQuirks(),
 		}, nil
 	case SyncGateway, AppServices:
 		modes[FeedWebSocket] = "websocket"
@@ -76,7 +84,8 @@ func dialectOf(server Server) (*dialect, error) {
 			keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
 			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
 			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
-			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromBulkGet, files: gatewayQuirks(),
+			hasPassed: hasPassedNumber, newKeeper: numberedKeeper, waitIncludesQuery: true,
+			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromGateway, files: gatewayQuirks(),
 		}, nil
 	case EdgeServer:
 		modes[FeedEventSource] = "sse"
@@ -84,7 +93,7 @@ func dialectOf(server Server) (*dialect, error) {
 			server: server, name: "Edge Server", modes: modes,
 			options:  []string{"ActiveOnly", "Collection"},
 			infoPath: func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
-			stateOf:  edgeState, updates: largestNumber,
+			stateOf:  edgeState, updates: largestNumber, hasPassed: hasPassedNumber, newKeeper: numberedKeeper,
 			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet, files: edgeQuirks(),
 		}, nil
 	}
@@ -101,7 +110,7 @@ func optionsInUse(c Config) map[string]bool {
 }
 
 // check refuses what the server lacks, since servers tend to ignore it silently.
-func (d *dialect) check(c Config) error {
+func (d *dialect) check(ctx context.Context, c Config) error {
 	var mistakes []error
 	if d.modes[c.Feed] == "" {
 		var modes []string
@@ -113,10 +122,18 @@ func (d *dialect) check(c Config) error {
 	inUse := optionsInUse(c)
 	for _, option := range slices.Sorted(maps.Keys(inUse)) {
 		if inUse[option] && !slices.Contains(d.options, option) {
-			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has DocIDs, %s", d.name, option, strings.Join(d.options, ", ")))
+			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has %s", d.name, setting.Name(ctx, option), d.listOptions(ctx)))
 		}
 	}
 	return errors.Join(mistakes...)
+}
+
+func (d *dialect) listOptions(ctx context.Context) string {
+	names := []string{setting.Name(ctx, "DocIDs")}
+	for _, option := range d.options {
+		names = append(names, setting.Name(ctx, option))
+	}
+	return strings.Join(names, ", ")
 }
 
 // detect asks the root page what the server is. One that wants a login first
@@ -131,6 +148,9 @@ func detect(ctx context.Context, c *client) (Server, error) {
 	if refused, ok := errors.AsType[*statusError](err); ok && couchflow.ClassOf(err) == couchflow.ClassFatal {
 		name = refused.server
 	}
+	if hasStatus(err, http.StatusUnauthorized) && c.sendsPassword { // A second try would count towards a lockout.
+		return "", err
+	}
 	switch name = strings.ReplaceAll(name, " ", ""); {
 	case strings.Contains(name, "SyncGateway") && strings.Contains(c.address, ".apps.cloud.couchbase.com"):
 		return AppServices, nil
@@ -141,10 +161,10 @@ func detect(ctx context.Context, c *client) (Server, error) {
 	case strings.HasPrefix(name, "CouchDB") || root.CouchDB != "":
 		return CouchDB, nil
 	case err == nil:
-		err = c.wrap(get("/"), couchflow.Fatal(errors.New("the reply is not that of a known server")))
+		err = c.wrap(get("/"), notFromServer(errors.New("the reply is not that of a known server")))
 	}
 	if couchflow.ClassOf(err) == couchflow.ClassFatal && !hasStatus(err, http.StatusUnauthorized) {
-		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set Server", err)
+		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set %s", err, setting.Name(ctx, "Server"))
 	}
 	return "", err
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -13,42 +12,48 @@ import (
 // A feed makes one request after another. A response that is larger than a page
 // stays open, and is handed on in parts.
 type feed struct {
-	src      *Source
-	dialect  *dialect
-	instance string
-	sizer    pageSizer
-	release  func()
+	src     *Source
+	dialect *dialect
+	sizer   pageSizer
+	guard   *feedGuard
+	goal    catchUpGoal
+	release func()
 
 	// Requests outlive a call of Next, so they have a context of their own.
 	ctx    context.Context
 	cancel context.CancelFunc
 
-	read      position // after the last row that was read
-	caughtUp  bool
-	checkedAt time.Time // when the database was last seen to be the same
-	askedAt   time.Time
-	pause     time.Duration // from askedAt to the next request
-	request   request
-	response  *response    // nil between requests
-	held      *pageBuilder // rows that are read but not yet handed on
+	read       position // after the last row that was read
+	caughtUp   bool
+	askedAt    time.Time
+	returnedAt time.Time     // from the last call of Next
+	pause      time.Duration // from askedAt to the next request
+	request    request
+	limit      int          // the most rows that the request asks for; zero for a stream
+	response   *response    // nil between requests
+	held       *pageBuilder // rows that are read but not yet handed on
 }
 
-// newFeed returns a feed whose first page, if announce is set, only gives from.
-func newFeed(ctx context.Context, src *Source, state databaseState, from position, announce bool, req couchflow.OpenRequest) *feed {
+func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, req couchflow.OpenRequest) *feed {
 	f := &feed{
-		src: src, dialect: src.dialect.Load(), instance: state.instance, read: from, checkedAt: time.Now(),
-		sizer: newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize), release: src.client.keepAlive(),
+		src: src, dialect: src.dialect.Load(), guard: guard, read: from, returnedAt: time.Now(),
+		goal:    catchUpGoal{end: guard.state.end, isConfirmed: guard.state.accuracy == endIsExact},
+		sizer:   newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
+		release: src.client.keepAlive(),
 	}
 	f.sizer.everySeq = req.EverySeq
 	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	if announce {
-		f.held = &pageBuilder{page: couchflow.Page{Position: from.String()}}
-	}
 	return f
+}
+
+// announce makes the first page one that only gives the position.
+func (f *feed) announce() {
+	f.held = &pageBuilder{page: couchflow.Page{Position: f.read.String()}}
 }
 
 func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	defer context.AfterFunc(ctx, f.cancel)()
+	f.guard.noteAbsence(time.Since(f.returnedAt))
 	if f.held == nil {
 		f.held, err = f.readRows()
 	}
@@ -58,6 +63,9 @@ func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	if err != nil {
 		return couchflow.Page{}, cmp.Or(ctx.Err(), err)
 	}
+	page.Fingerprint = f.guard.history.fingerprint(page.Position)
+	page.Warnings = channelWarnings(f.guard.channels.doubtful)
+	f.returnedAt = time.Now()
 	return page, nil
 }
 
@@ -71,83 +79,136 @@ func (f *feed) handOn() (couchflow.Page, error) {
 		return held.page, err
 	}
 	part := held.cut(ready)
-	part.Position = position{since: part.Changes[ready-1].Seq, loadingUntil: held.loadingUntil}.String()
+	if !held.isRewound { // Otherwise the sequences of its rows are not safe to resume from.
+		part.Position = position{since: part.Changes[ready-1].Seq, loadingUntil: held.loadingUntil}.String()
+	}
 	return part, nil
 }
 
-// readRows reads the next part of the open response, or of a new one.
-func (f *feed) readRows() (rows *pageBuilder, err error) {
-	if !f.waits() {
-		defer func() { f.noteSilence(err) }()
-	}
-	if f.response == nil {
-		if err := f.rest(); err != nil {
-			return nil, err
-		}
-		if err := f.ask(); err != nil {
-			return nil, err
-		}
-	}
-	// The rows of a live feed are few, and would each keep a buffer alive.
-	rows = f.src.newPageBuilder(f.read.since, f.sizer.expectedRows(f.caughtUp), f.caughtUp)
-	end, err := f.response.read(rows.add)
+// readRows reads the next part of the open response, or of a new one, and checks that
+// the database is still the same.
+func (f *feed) readRows() (*pageBuilder, error) {
+	before, wasCaughtUp := f.read, f.caughtUp
+	rows, end, err := f.readPart()
 	if err != nil {
-		return nil, f.src.client.wrap(f.request, err)
+		return nil, err
 	}
-	if !f.caughtUp {
-		rows.page.Bytes = f.response.window.size
-	}
-	f.sizer.observe(rows.rows, rows.bytes)
-
-	before, wasCaughtUp, empty := f.read, f.caughtUp, end != nil && f.response.rows == 0
-	f.read.since, rows.loadingUntil = rows.lastSeq, f.read.loadingUntil
+	f.read.since = rows.lastSeq
+	rows.loadingUntil = f.read.loadingUntil
 	rows.page.CaughtUp = f.response.stream
+	progress := feedProgress{from: before, rows: rows, hasEnded: end != nil && end.LastSeq != "", isEmpty: end != nil && f.response.rows == 0}
 	if end != nil {
 		if err := f.finish(end, &rows.page); err != nil {
 			return nil, err
 		}
 	}
-	// A deleted database ends its feeds in good order, and one made anew answers
-	// an old position from its beginning. Neither is an error, so we have to ask.
-	wentBack := f.dialect.updates(f.read.since) < f.dialect.updates(before.since)
-	if empty || wentBack || f.caughtUp && !wasCaughtUp || time.Since(f.checkedAt) > f.src.cfg.Heartbeat {
-		if err := f.checkDatabase(before); err != nil {
-			return nil, err
-		}
+	progress.to = f.read
+	progress.hasCaughtUp = f.caughtUp && !wasCaughtUp
+
+	resumeAt, err := f.guard.follow(f.ctx, progress)
+	if err != nil {
+		return nil, err
+	}
+	if resumeAt != f.read {
+		f.closeResponse()
+		f.read = resumeAt
+		f.caughtUp, rows.page.CaughtUp = false, false
+		rows.isRewound = true
 	}
 	rows.page.Position = f.read.String()
 	return rows, nil
 }
 
+// readPart reads rows, and returns the ending too if the response has ended.
+func (f *feed) readPart() (*pageBuilder, *ending, error) {
+	isPage := !f.waits()
+	rows, end, err := f.tryReadPart()
+	if isPage && f.src.filter.searches() && isTooSlow(err) && !f.src.filterIsSlow.Swap(true) {
+		return f.continueAfterSlowSearch()
+	}
+	if isPage {
+		f.src.noteSilence(err)
+	}
+	return rows, end, err
+}
+
+// continueAfterSlowSearch asks again, now in the way that shows life during a long search.
+func (f *feed) continueAfterSlowSearch() (*pageBuilder, *ending, error) {
+	f.closeResponse()
+	return f.tryReadPart()
+}
+
+func (f *feed) tryReadPart() (*pageBuilder, *ending, error) {
+	if f.response == nil {
+		if err := f.rest(); err != nil {
+			return nil, nil, err
+		}
+		if err := f.ask(); err != nil {
+			return nil, nil, err
+		}
+	}
+	// The rows of a live feed are few, and would each keep a buffer alive.
+	rows := f.src.newPageBuilder(f.read.since, f.sizer.expectedRows(f.caughtUp), f.caughtUp)
+	end, err := f.response.read(rows.add)
+	if err != nil {
+		return nil, nil, f.src.client.wrap(f.request, err)
+	}
+	if !f.caughtUp {
+		rows.page.Bytes = f.response.window.size
+	}
+	f.sizer.observe(rows.rows, rows.bytes)
+	return rows, end, nil
+}
+
 // finish closes a response that has ended, and decides what to ask for next.
-func (f *feed) finish(end *ending, page *couchflow.Page) error {
-	cfg, waited, empty := &f.src.cfg, f.response.idleLimit > 0, f.response.rows == 0
+func (f *feed) finish(end *ending, page *couchflow.Page) (err error) {
+	cfg := &f.src.cfg
+	answer := answerShape{
+		waited:  f.response.idleLimit > 0,
+		isEmpty: f.response.rows == 0,
+		isFull:  f.limit > 0 && f.response.rows >= f.limit,
+		pending: end.Pending,
+	}
 	f.closeResponse()
 	f.pause = 0
-	if waited && empty { // In case something ends every such request at once.
+	if answer.waited && answer.isEmpty { // In case something ends every such request at once.
 		f.pause = min(cfg.Heartbeat, time.Second) / 2
 	}
 	if end.LastSeq == "" {
-		if !waited {
+		if !answer.waited {
 			return f.src.client.wrap(f.request, errors.New("the response has no last_seq"))
 		}
 		// A request that does not wait will say where the feed stands.
 		f.caughtUp, page.CaughtUp = false, true
 		return nil
 	}
-	f.read.since = string(end.LastSeq)
-	if end.Pending != nil {
-		page.Backlog, page.BacklogKnown = *end.Pending, true
+
+	// After a full, filtered page, CouchDB's last_seq can lie past matches in other shards
+	// that it never sent, and its count of pending rows leaves them out. The sequence of
+	// the last row is safe.
+	answer.mayHaveOvershot = answer.isFull && f.dialect.tunable && f.src.filter.onServer(f.dialect)
+	if !answer.mayHaveOvershot {
+		f.read.since = string(end.LastSeq)
 	}
-	// A short page proves nothing, since Sync Gateway ends one so after an error.
-	page.CaughtUp = empty || page.BacklogKnown && page.Backlog == 0 || waited && !page.BacklogKnown
-	if page.CaughtUp && f.read.loadingUntil != "" {
-		f.read, page.CaughtUp = f.read.afterLoad(), false
+	page.CaughtUp, err = f.hasCaughtUp(answer)
+	if end.Pending != nil && !page.CaughtUp {
+		page.Backlog = *end.Pending
 	}
-	if f.caughtUp = page.CaughtUp; f.caughtUp && cfg.Feed == FeedNormal {
+	page.BacklogKnown = end.Pending != nil
+	if f.read.loadingUntil != "" && (page.CaughtUp || f.dialect.hasPassed(f.read.since, f.read.loadingUntil)) {
+		f.read = f.read.afterLoad()
+		page.CaughtUp = false
+	}
+
+	f.caughtUp = page.CaughtUp
+	if answer.waited && answer.isEmpty && f.dialect.waitIncludesQuery {
+		// The wait may have timed out inside a slow query. A normal request has no timeout.
+		f.caughtUp = false
+	}
+	if f.caughtUp && cfg.Feed == FeedNormal {
 		f.pause = cfg.PollInterval
 	}
-	return nil
+	return err
 }
 
 // rest waits out the pause before the next request.
@@ -158,29 +219,10 @@ func (f *feed) rest() error {
 		case <-f.ctx.Done():
 			return f.ctx.Err()
 		}
+		f.guard.noteAbsence(wait)
 	}
 	f.askedAt = time.Now()
 	return nil
-}
-
-func (f *feed) noteSilence(err error) {
-	if errors.Is(err, errSilent) {
-		f.src.silences.Add(1)
-	} else if err == nil {
-		f.src.silences.Store(0)
-	}
-}
-
-func (f *feed) checkDatabase(at position) error {
-	f.checkedAt = time.Now()
-	state, err := f.src.state(f.ctx)
-	if err != nil {
-		return err
-	}
-	if state.instance != f.instance && state.instance != "" && f.instance != "" {
-		return fmt.Errorf("couch: %w: %s was created anew", couchflow.ErrSourceReset, f.src.keyspace)
-	}
-	return f.src.checkPosition(f.ctx, state, at, false)
 }
 
 func (f *feed) closeResponse() {

@@ -50,7 +50,7 @@ func (s *Source) fillBodies(ctx context.Context, b *pageBuilder, pageBytes int) 
 		if !lacksBody(changes[i]) {
 			continue
 		}
-		c, err := s.current(ctx, changes[i])
+		c, err := s.current(ctx, changes[i], forFeed)
 		if c == nil || err != nil {
 			return 0, cmp.Or(err, fmt.Errorf("couch: the feed lists %q, but the server has no body for it", changes[i].ID))
 		}
@@ -68,9 +68,17 @@ func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, ta
 	var indexes []int
 	var wanted []couchflow.Change
 	for i := 0; i < len(changes) && len(wanted) < s.cfg.FetchSize; i++ {
-		if changes[i].Doc == nil {
-			indexes, wanted, answered = append(indexes, i), append(wanted, changes[i]), i+1
+		if changes[i].Doc != nil {
+			continue
 		}
+		answered = i + 1
+		if changes[i].Op == couchflow.Upsert { // A removal that is in doubt needs the present state.
+			indexes = append(indexes, i)
+			wanted = append(wanted, changes[i])
+		}
+	}
+	if len(wanted) == 0 {
+		return answered, nil
 	}
 	err = s.dialect.Load().fetch(s, ctx, wanted, func(doc string) bool {
 		c, ok := s.changeOfBody(doc)
@@ -107,12 +115,13 @@ func (s *Source) bulkGet(wanted []couchflow.Change) request {
 }
 
 func (s *Source) fetchAsJSON(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
-	return s.eachRow(ctx, s.bulkGet(wanted), func(r *row) error {
+	_, err := s.eachRow(ctx, s.bulkGet(wanted), func(r *row) error {
 		if doc := gjson.Get(r.docs, "0.ok"); doc.IsObject() && !found(doc.Raw) {
 			return errEnough
 		}
 		return nil
 	})
+	return err
 }
 
 // fetchAsMultipart also passes on the errors of single documents, as the objects

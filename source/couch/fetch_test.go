@@ -146,7 +146,7 @@ func TestBodiesAreNotFetchedFarAheadOfRevisionsThatAreGone(t *testing.T) {
 	var bulkReads atomic.Int32
 	gone := regexp.MustCompile(`("id":"doc[0-4]","rev":)"[^"]*"`)
 	address := rewriting(t, db, func(r *http.Request, body []byte) []byte {
-		if strings.HasSuffix(r.URL.Path, "/_bulk_get") {
+		if strings.HasSuffix(r.URL.Path, "/_bulk_get") && bytes.Contains(body, []byte(`"rev"`)) {
 			bulkReads.Add(1)
 		}
 		return gone.ReplaceAll(body, []byte(`$1"1-0"`))

@@ -19,6 +19,7 @@ type filter struct {
 	identity   string
 	designDocs bool
 	docIDs     []string // sorted
+	channels   []string // sorted
 	selector   json.RawMessage
 	query      url.Values
 	body       any
@@ -54,7 +55,7 @@ func newFilter(c Config) (f filter, err error) {
 		if strings.Contains(strings.Join(channels, ""), ",") {
 			mistakes = append(mistakes, errors.New("the name of a channel cannot have a comma; give each its own element"))
 		}
-		f.query = url.Values{"filter": {"sync_gateway/bychannel"}, "channels": {strings.Join(channels, ",")}}
+		f.channels, f.query = channels, channelQuery(channels)
 		identity.Set("channels", digest(channels))
 	}
 	// An empty selector matches everything, but inside $or it would match nothing.
@@ -71,8 +72,11 @@ func newFilter(c Config) (f filter, err error) {
 		identity.Set("selector", digest(members))
 	}
 	if c.Filter != "" || len(c.FilterParams) > 0 {
-		if design, name, _ := strings.Cut(c.Filter, "/"); design == "" || name == "" || design == "_design" {
-			mistakes = append(mistakes, fmt.Errorf("Filter is %q, and must have the form design/name", c.Filter))
+		switch {
+		case c.Filter == viewFilter && !isDesignName(c.FilterParams["view"]):
+			mistakes = append(mistakes, errors.New(`Filter is "_view", so FilterParams must have "view" in the form design/name`))
+		case c.Filter != viewFilter && !isDesignName(c.Filter):
+			mistakes = append(mistakes, fmt.Errorf(`Filter is %q, and must have the form design/name, or be "_view"`, c.Filter))
 		}
 		f.query = url.Values{"filter": {c.Filter}}
 		for name, value := range c.FilterParams {
@@ -96,6 +100,18 @@ func newFilter(c Config) (f filter, err error) {
 	}
 	return f, errors.Join(mistakes...)
 }
+
+// viewFilter is CouchDB's filter that passes the documents for which a view emits a row.
+const viewFilter = "_view"
+
+// isDesignName reports whether text names a function of a design document.
+func isDesignName(text string) bool {
+	design, name, _ := strings.Cut(text, "/")
+	return design != "" && name != "" && design != "_design"
+}
+
+// searches reports whether the server must look at each document to apply the filter.
+func (f filter) searches() bool { return f.query != nil && f.docIDs == nil && f.channels == nil }
 
 // onServer reports whether there is a filter for the server to apply.
 func (f filter) onServer(d *dialect) bool { return f.query != nil && (f.docIDs == nil || d.filtersIDs) }

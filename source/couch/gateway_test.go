@@ -38,7 +38,7 @@ func (f *follower) ops(ids ...string) string {
 	return strings.Join(ops, " ")
 }
 
-func TestRemovedRowsAreLiveWhileReadable(t *testing.T) {
+func TestDocumentThatLeftTheFilteredChannelIsRemovedThoughReadable(t *testing.T) {
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a", "b")
 		ids := []string{"moved", "both", "gone", "back", "other"}
@@ -57,12 +57,13 @@ func TestRemovedRowsAreLiveWhileReadable(t *testing.T) {
 		db.Put("back", inChannels("a"))
 		for _, f := range followers {
 			f.catchUp()
-			require.Equal(t, "remove upsert delete upsert none", f.ops(ids...))
-			require.Equal(t, []string{"back", "both"}, f.ids(), "no _user/ row, and no stub")
+			require.Equal(t, "remove remove delete upsert none", f.ops(ids...))
+			require.Equal(t, []string{"back"}, f.ids(), "no _user/ row, and no stub")
+			require.NotContains(t, string(f.Last("both").Doc), "channels")
 		}
 
 		cfg := followers[0].cfg
-		require.Equal(t, []couchflow.Op{couchflow.Remove, couchflow.Upsert, couchflow.Delete},
+		require.Equal(t, []couchflow.Op{couchflow.Remove, couchflow.Remove, couchflow.Delete},
 			[]couchflow.Op{reread(t, cfg, db, "moved"), reread(t, cfg, db, "both"), reread(t, cfg, db, "gone")})
 	})
 }

@@ -6,6 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
@@ -14,8 +17,12 @@ import (
 // GetLocal returns the keyspace's _local document of that name, or nil if there
 // is none. With PutLocal, it lets checkpoint.NewLocal keep checkpoints there.
 func (s *Source) GetLocal(ctx context.Context, name string) (doc json.RawMessage, err error) {
-	if err = s.callLocal(ctx, request{method: http.MethodGet}, name, &doc); isMissingDocument(err) {
+	err = s.callLocal(ctx, request{method: http.MethodGet}, name, &doc)
+	switch {
+	case isMissingDocument(err):
 		return nil, nil
+	case err == nil && !gjson.GetBytes(doc, "_rev").Exists():
+		return nil, notFromServer(errors.New("couch: the reply for a _local document has no _rev"))
 	}
 	return doc, err
 }
@@ -44,6 +51,5 @@ func (s *Source) callLocal(ctx context.Context, r request, name string, out any)
 
 // isMissingDocument goes by the reason, since a missing database has the same status.
 func isMissingDocument(err error) bool {
-	refused, ok := errors.AsType[*statusError](err)
-	return ok && refused.status == http.StatusNotFound && (refused.Reason == "missing" || refused.Reason == "deleted")
+	return hasStatus(err, http.StatusNotFound) && slices.Contains([]string{"missing", "deleted"}, ownRefusal(err).reason)
 }

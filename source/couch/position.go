@@ -80,3 +80,29 @@ func (p position) afterLoad() position {
 	}
 	return position{since: p.loadingUntil}
 }
+
+// A gatewaySequence is Sync Gateway's "seq", "trigger:seq", "low::seq" or "low:trigger:seq".
+// A row with a trigger is that of an older document, which a change of access at the
+// trigger has brought into the feed.
+type gatewaySequence struct{ trigger, seq uint64 }
+
+func parseGatewaySequence(text string) gatewaySequence {
+	parts := strings.Split(text, ":")
+	parsed := gatewaySequence{seq: leadingNumber(parts[len(parts)-1])}
+	if len(parts) > 1 {
+		parsed.trigger = leadingNumber(parts[len(parts)-2])
+	}
+	return parsed
+}
+
+// hasPassedNumber reports whether a feed at since has given every row up to end.
+func hasPassedNumber(since, end string) bool {
+	at := parseGatewaySequence(since)
+	switch {
+	case end == "":
+		return false
+	case at.trigger > 0: // The rows of the trigger itself may not be over.
+		return at.trigger > leadingNumber(end)
+	}
+	return at.seq >= leadingNumber(end)
+}

@@ -35,7 +35,7 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 		return couchflow.Fatal(errors.New("couch: a purge needs a document with _id and _rev"))
 	}
 	conflict := fmt.Errorf("couch: %w", attachsource.ErrConflict)
-	doc, err := s.readAnnotated(ctx, id)
+	doc, err := s.readAnnotated(ctx, id, rev)
 	if err != nil {
 		return err
 	} else if gjson.Get(doc, "_rev").Str != rev || member(doc, "_conflicts").Exists() {
@@ -59,7 +59,7 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 		}
 	}
 	// Sync Gateway does not escape the id in its reply.
-	if doc, err = s.readAnnotated(ctx, id); doc != "" {
+	if doc, err = s.readAnnotated(ctx, id, ""); doc != "" {
 		return conflict
 	}
 	return err

@@ -2,7 +2,7 @@ package couch
 
 import (
 	"context"
-	"net/url"
+	"io"
 	"slices"
 	"strings"
 	"time"
@@ -16,15 +16,18 @@ type fileQuirks struct {
 	path func(id string, name ...string) string
 	// storedEncoding is the Accept-Encoding that gives files as they are stored.
 	storedEncoding string
-	// shufflesParts is set if parts must be matched by name, and not by order.
-	shufflesParts bool
+	// newReply reads a document that is followed by its files.
+	newReply func(id, contentType string, body io.Reader) fileReply
+	// bulkIsDecisive is set if a bulk read gives each file that a revision has. On Sync
+	// Gateway, one file that is missing hides all the others.
+	bulkIsDecisive bool
 	// blobsOnly and expires are those of [attachsource.Features].
 	blobsOnly, expires bool
 
-	// read returns a document with what annotations asks for, or no text.
-	read        func(s *Source, ctx context.Context, id string) (string, error)
-	annotations url.Values
-	write       func(s *Source, ctx context.Context, doc string, expires time.Time) error
+	// read returns a document with its conflicts and expiry, or no text. It is given a
+	// revision that the caller has seen, if any.
+	read  func(s *Source, ctx context.Context, id, seenRev string) (string, error)
+	write func(s *Source, ctx context.Context, doc string, expires time.Time) error
 	// purgeNeeds is empty if it cannot purge.
 	purgeNeeds   string
 	purgesLeaves bool
@@ -32,16 +35,16 @@ type fileQuirks struct {
 
 func couchDBQuirks() fileQuirks {
 	return fileQuirks{
-		path: couchDBPath, storedEncoding: "gzip",
-		read: (*Source).readWithGet, annotations: url.Values{"conflicts": {"true"}, "deleted_conflicts": {"true"}}, write: (*Source).writeInBulk,
+		path: couchDBPath, storedEncoding: "gzip", newReply: newCouchDBReply, bulkIsDecisive: true,
+		read: (*Source).readFromQuorum, write: (*Source).writeInBulk,
 		purgeNeeds: "a server admin", purgesLeaves: true,
 	}
 }
 
 func gatewayQuirks() fileQuirks {
 	return fileQuirks{
-		path: gatewayPath, storedEncoding: "identity", shufflesParts: true, expires: true,
-		read: (*Source).readFromGateway, annotations: url.Values{"show_exp": {"true"}}, write: (*Source).writeInBulk,
+		path: gatewayPath, storedEncoding: "identity", newReply: newGatewayReply, expires: true,
+		read: (*Source).readFromGateway, write: (*Source).writeInBulk,
 		purgeNeeds: "its admin port",
 	}
 }

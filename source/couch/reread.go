@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/url"
-	"strconv"
 
 	"github.com/tidwall/gjson"
 
@@ -13,7 +11,9 @@ import (
 )
 
 // Reread returns the present state of a document, or a Remove if the database
-// no longer knows it, the user cannot see it, or the filter hides it.
+// no longer knows it, the user cannot see it, or the filter hides it. In a CouchDB
+// cluster it reads from a quorum, and fails transiently while the answer is older
+// than failed.Rev.
 func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow.Change, error) {
 	if failed.Origin != s.cfg.Origin {
 		return failed, couchflow.Reject(fmt.Errorf("couch: the document came from %q, and this source is %q", failed.Origin, s.cfg.Origin))
@@ -21,7 +21,7 @@ func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow
 	if _, err := s.connect(ctx); err != nil {
 		return failed, err
 	}
-	c, err := s.current(ctx, failed)
+	c, err := s.current(ctx, failed, forReplay)
 	if err != nil {
 		return failed, err
 	}
@@ -38,71 +38,89 @@ func (s *Source) removal(id, rev string) couchflow.Change {
 	return withStub(c, couchflow.Remove)
 }
 
+// A purpose says why the present state of a document is read.
+type purpose int
+
+const (
+	// forFeed completes a row that the feed has just given, under the present filter.
+	forFeed purpose = iota
+	// forReplay is for a change of any age. No later row will correct a wrong answer.
+	forReplay
+)
+
 // current returns what the feed would now say of the document that it once gave
 // as seen, or nil if the server is sure that there is no such document.
-func (s *Source) current(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	c, err := s.dialect.Load().current(s, ctx, seen.ID)
-	if c == nil || err != nil {
+func (s *Source) current(ctx context.Context, seen couchflow.Change, why purpose) (*couchflow.Change, error) {
+	c, err := s.dialect.Load().current(s, ctx, seen)
+	switch {
+	case c == nil || err != nil:
+		return nil, err
+	case c.Op == couchflow.Remove && c.Rev == "":
+		return new(s.removal(c.ID, seen.Rev)), nil
+	case c.Op != couchflow.Upsert:
+		return c, nil
+	case why == forFeed && c.Rev == seen.Rev && seen.Op == couchflow.Upsert: // It has just passed the filter.
+		return c, nil
+	}
+	passes, err := s.passesFilter(ctx, *c, why)
+	if err != nil {
 		return nil, err
 	}
-	if c.Op == couchflow.Remove && c.Rev == "" {
-		return new(s.removal(c.ID, seen.Rev)), nil
-	}
-	if c.Op != couchflow.Upsert {
-		return c, nil
-	}
-	// A revision that the feed gave as live has passed the filter.
-	if c.Rev == seen.Rev && seen.Op == couchflow.Upsert && s.cfg.Filter != "" {
-		return c, nil
-	}
-	if passes, err := s.passesFilter(ctx, c.ID); !passes {
-		return new(s.removal(c.ID, c.Rev)), err
+	if !passes {
+		return new(s.removal(c.ID, c.Rev)), nil
 	}
 	return c, nil
 }
 
-// passesFilter leaves channels alone, as the feed does: a document that has left
-// them is still delivered while the user can read it.
-func (s *Source) passesFilter(ctx context.Context, id string) (passes bool, err error) {
+func (s *Source) passesFilter(ctx context.Context, c couchflow.Change, why purpose) (bool, error) {
 	switch {
-	case !s.filter.admits(id):
+	case !s.filter.admits(c.ID):
 		return false, nil
-	case s.filter.selector != nil && !isDesignDoc(id):
-		var result struct{ Docs []struct{} }
-		query := map[string]any{"selector": map[string]any{"$and": []any{map[string]string{"_id": id}, s.filter.selector}}, "fields": []string{"_id"}, "limit": 1}
-		err = s.client.call(ctx, request{method: http.MethodPost, path: s.path("_find"), body: query}, &result)
-		return len(result.Docs) > 0, err
-	case s.filter.selector == nil && s.cfg.Filter == "":
-		return true, nil
+	case s.filter.limitsChannels():
+		return s.isInChannels(ctx, c, why == forReplay)
+	case s.filter.searches():
+		return s.matchesOnServer(ctx, c)
 	}
-	// Only the feed can run a filter function.
-	r := get(s.path("_changes"))
-	r.query = url.Values{}
-	keepTalking(r.query)
-	s.filter.apply(&r)
-	err = s.eachRow(ctx, r, func(r *row) error {
-		if passes = r.id == id; passes {
-			return errEnough
-		}
-		return nil
+	return true, nil
+}
+
+// currentFromGateway does not start with the feed, which here takes a document
+// that it fails to load for one that does not exist.
+func (s *Source) currentFromGateway(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
+	var answer string
+	err := s.fetchAsMultipart(ctx, []couchflow.Change{{ID: seen.ID}}, func(doc string) bool {
+		answer = doc
+		return true
 	})
-	return passes, err
+	if err != nil {
+		return nil, err
+	}
+	if c, ok := s.changeOfBody(answer); ok && c.ID == seen.ID {
+		return &c, nil
+	}
+	status := gjson.Get(answer, "status").Int()
+	if status != http.StatusForbidden && status != http.StatusNotFound {
+		return nil, fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", seen.ID, status, gjson.Get(answer, "reason").Str)
+	}
+	// Both statuses can also mean deleted, which the feed can tell.
+	c, err := s.currentFromFeed(ctx, seen.ID)
+	if c == nil && status == http.StatusForbidden {
+		c = new(s.removal(seen.ID, ""))
+	}
+	return c, err
 }
 
 // currentFromFeed asks the feed for one document. Unlike a plain read, that
-// gives the revision of a tombstone, and needs no id in the path.
-func (s *Source) currentFromFeed(ctx context.Context, id string) (c *couchflow.Change, err error) {
-	r := request{
-		method: http.MethodPost,
-		path:   s.path("_changes"),
-		query:  url.Values{"filter": {"_doc_ids"}, "include_docs": {"true"}, "conflicts": {strconv.FormatBool(s.cfg.AllLeaves)}},
-		body:   map[string][]string{"doc_ids": {id}},
-	}
-	err = s.eachRow(ctx, r, func(r *row) error {
+// gives the revision of a tombstone.
+func (s *Source) currentFromFeed(ctx context.Context, id string) (c *couchflow.Change, _ error) {
+	r := s.rowsOf(id)
+	r.query.Set("include_docs", "true")
+	_, err := s.eachRow(ctx, r, func(r *row) error {
 		if r.id != id {
 			return nil
 		}
-		if c = new(s.changeOf(r, true)); c.Doc == nil {
+		c = new(s.changeOf(r, true))
+		if c.Doc == nil {
 			return fmt.Errorf("the server could not load the body of %q", id)
 		}
 		return nil
@@ -110,30 +128,8 @@ func (s *Source) currentFromFeed(ctx context.Context, id string) (c *couchflow.C
 	return c, err
 }
 
-// currentFromBulkGet does not start with the feed, which here takes a document
-// that it fails to load for one that does not exist.
-func (s *Source) currentFromBulkGet(ctx context.Context, id string) (*couchflow.Change, error) {
-	var answer string
-	if err := s.fetchAsMultipart(ctx, []couchflow.Change{{ID: id}}, func(doc string) bool { answer = doc; return true }); err != nil {
-		return nil, err
-	}
-	if c, ok := s.changeOfBody(answer); ok && c.ID == id {
-		return &c, nil
-	}
-	status := gjson.Get(answer, "status").Int()
-	if status != http.StatusForbidden && status != http.StatusNotFound {
-		return nil, fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", id, status, gjson.Get(answer, "reason").Str)
-	}
-	// Both can also mean deleted, which the feed can tell.
-	c, err := s.currentFromFeed(ctx, id)
-	if c == nil && status == http.StatusForbidden {
-		c = new(s.removal(id, ""))
-	}
-	return c, err
-}
-
-func (s *Source) currentFromGet(ctx context.Context, id string) (*couchflow.Change, error) {
-	doc, err := s.getDocument(ctx, id, nil)
+func (s *Source) currentFromGet(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
+	doc, err := s.getDocument(ctx, seen.ID, nil)
 	if c, ok := s.changeOfBody(doc); ok || err != nil {
 		return &c, err
 	}

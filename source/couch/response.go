@@ -158,11 +158,12 @@ func (r *response) ending() (*ending, error) {
 // errEnough, from the function that takes rows, ends a response early.
 var errEnough = errors.New("enough rows")
 
-// eachRow makes a request whose reply is a list of results, and passes them on.
-func (s *Source) eachRow(ctx context.Context, r request, yield func(*row) error) error {
+// eachRow makes a request whose reply is a list of results, and passes them on. It returns
+// what follows them, unless yield has ended the response early.
+func (s *Source) eachRow(ctx context.Context, r request, yield func(*row) error) (ending, error) {
 	resp, err := s.client.do(ctx, r)
 	if err != nil {
-		return err
+		return ending{}, err
 	}
 	defer func() { _ = resp.Body.Close() }()
 	results := newResponse(resp.Body, pollBytes, maxPollBytes)
@@ -174,10 +175,22 @@ func (s *Source) eachRow(ctx context.Context, r request, yield func(*row) error)
 			return yield(r)
 		})
 		switch {
-		case end != nil || errors.Is(err, errEnough):
-			return nil
+		case end != nil:
+			return *end, nil
+		case errors.Is(err, errEnough):
+			return ending{}, nil
 		case err != nil:
-			return s.client.wrap(r, err)
+			return ending{}, s.client.wrap(r, err)
 		}
 	}
+}
+
+// search is eachRow for a request that may need a slow query.
+func (s *Source) search(ctx context.Context, r request, yield func(*row) error) (ending, error) {
+	r.patience = s.searchPatience()
+	end, err := s.eachRow(ctx, r, yield)
+	if err != nil {
+		s.noteSilence(err)
+	}
+	return end, err
 }

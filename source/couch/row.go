@@ -17,6 +17,7 @@ type row struct {
 	docs    string // in a reply of _bulk_get
 	deleted bool
 	revoked bool
+	removed string       // the channels that the document has left, as JSON
 	lastSeq gjson.Result // in the closing line of a stream
 	failure string       // why the server gave up on the feed, if this is no real row
 	size    int
@@ -79,6 +80,10 @@ func (r *row) set(key string, value gjson.Result) {
 		r.deleted = value.Type == gjson.True
 	case "revoked":
 		r.revoked = value.Type == gjson.True
+	case "removed":
+		if value.IsArray() && value.Get("0").Exists() {
+			r.removed = value.Raw
+		}
 	case "docs":
 		r.docs = value.Raw
 	case "last_seq":
@@ -97,6 +102,22 @@ func (r *row) check() error {
 		return fmt.Errorf("the server gave up:%.200s", r.failure)
 	}
 	return errors.New("the row has no id")
+}
+
+// A seenRow is what identifies a row.
+type seenRow struct{ seq, id, rev string }
+
+// seen copies what identifies the row out of the window.
+func (r *row) seen() seenRow {
+	return seenRow{seq: string(sequenceOf(r.seq)), id: strings.Clone(r.id), rev: strings.Clone(gjson.Get(r.changes, "0.rev").Str)}
+}
+
+// revs returns the revisions that the row lists.
+func (r *row) revs() (revs []string) {
+	for _, rev := range gjson.Get(r.changes, "#.rev").Array() {
+		revs = append(revs, strings.Clone(rev.Str))
+	}
+	return revs
 }
 
 // isPrincipal reports whether the row is about a user or role of Sync Gateway.

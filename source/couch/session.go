@@ -84,7 +84,7 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 	_ = resp.Body.Close() // Only its headers matter.
 	cookie := s.cookieIn(resp)
 	if cookie == nil {
-		return nil, s.client.wrap(login, couchflow.Fatal(errors.New("the login gave no cookie")))
+		return nil, s.client.wrap(login, notFromServer(errors.New("the login gave no cookie")))
 	}
 	return cookie, nil
 }

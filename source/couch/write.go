@@ -23,7 +23,13 @@ import (
 
 // ReadDocument returns the winning revision, whatever the feed's filter says.
 func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revision, error) {
-	doc, err := s.readAnnotated(ctx, id)
+	return s.ReadDocumentAfter(ctx, id, "")
+}
+
+// ReadDocumentAfter is like ReadDocument, for a document that the caller has seen at the
+// revision seenRev. It fails transiently while a CouchDB cluster's answer is older than that.
+func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
+	doc, err := s.readAnnotated(ctx, id, seenRev)
 	if doc == "" || err != nil {
 		return attachsource.Revision{}, err
 	}
@@ -42,12 +48,12 @@ func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revi
 }
 
 // readAnnotated returns a live document with its conflicts and expiry, or no text.
-func (s *Source) readAnnotated(ctx context.Context, id string) (string, error) {
+func (s *Source) readAnnotated(ctx context.Context, id, seenRev string) (string, error) {
 	d, err := s.connect(ctx)
 	if err != nil {
 		return "", err
 	}
-	doc, err := d.files.read(s, ctx, id)
+	doc, err := d.files.read(s, ctx, id, seenRev)
 	switch {
 	case err != nil || doc == "" || member(doc, "_deleted").Bool() || member(doc, "_removed").Bool():
 		return "", err
@@ -59,22 +65,18 @@ func (s *Source) readAnnotated(ctx context.Context, id string) (string, error) {
 	return doc, nil
 }
 
-func (s *Source) readWithGet(ctx context.Context, id string) (string, error) {
-	doc, err := s.getDocument(ctx, id, s.dialect.Load().files.annotations)
+func (s *Source) readWithGet(ctx context.Context, id, _ string) (string, error) {
+	doc, err := s.getDocument(ctx, id, nil)
 	if doc != "" || err != nil {
 		return doc, err
 	}
-	// A 404 can also come of a missing keyspace, or of a proxy that misreads the id.
-	c, err := s.dialect.Load().current(s, ctx, id)
-	if err == nil && c != nil && c.Op == couchflow.Upsert {
-		err = fmt.Errorf("couch: the server has %q, but does not find it by its path", id)
-	}
+	_, err = s.state(ctx) // A missing keyspace gives the same status as a missing document.
 	return "", err
 }
 
-func (s *Source) readFromGateway(ctx context.Context, id string) (doc string, err error) {
+func (s *Source) readFromGateway(ctx context.Context, id, _ string) (doc string, err error) {
 	r := s.bulkGet([]couchflow.Change{{ID: id}})
-	r.query = s.dialect.Load().files.annotations
+	r.query = url.Values{"show_exp": {"true"}}
 	if err := s.eachBody(ctx, r, func(answer string) bool { doc = answer; return true }); err != nil {
 		return "", err
 	}
@@ -82,11 +84,10 @@ func (s *Source) readFromGateway(ctx context.Context, id string) (doc string, er
 		return "", absence(doc)
 	}
 	// Before version 4 it can keep conflicts, which only the feed lists.
-	r = request{
-		method: http.MethodPost, path: s.path("_changes"), body: map[string][]string{"doc_ids": {id}},
-		query: url.Values{"filter": {"_doc_ids"}, "style": {"all_docs"}, "active_only": {"true"}},
-	}
-	err = s.eachRow(ctx, r, func(r *row) error {
+	r = s.rowsOf(id)
+	r.query.Set("style", "all_docs")
+	r.query.Set("active_only", "true")
+	_, err = s.eachRow(ctx, r, func(r *row) error {
 		if loser := gjson.Get(r.changes, "1.rev"); r.id == id && loser.Exists() {
 			doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
 		}
@@ -142,7 +143,7 @@ func (s *Source) writeInBulk(ctx context.Context, doc string, expires time.Time)
 	status := cmp.Or(result.Status, map[string]int{"conflict": http.StatusConflict, "forbidden": http.StatusForbidden, "unauthorized": http.StatusForbidden}[result.Error])
 	err := fmt.Errorf("%.50s: %.200v", result.Error, result.Reason)
 	if status != 0 {
-		err = &statusError{status: status, Reason: fmt.Sprint(result.Reason)}
+		err = &statusError{status: status, reason: fmt.Sprint(result.Reason)}
 	}
 	text := err.Error()
 	if httpx.Retryable(status) && !strings.Contains(text, "Exception in JS") || status == 0 && passingTrouble.MatchString(text) {
@@ -171,8 +172,9 @@ func (s *Source) writeSingly(ctx context.Context, doc string, expires time.Time)
 // judgeWrite takes a missing stub for a conflict too: it is what CouchDB says of a
 // document that was purged.
 func judgeWrite(err error) error {
+	isMissingStub := hasStatus(err, http.StatusPreconditionFailed) && ownRefusal(err).code != "nodedown"
 	switch {
-	case hasStatus(err, http.StatusConflict), hasStatus(err, http.StatusPreconditionFailed):
+	case hasStatus(err, http.StatusConflict), isMissingStub:
 		return fmt.Errorf("couch: %w", attachsource.ErrConflict)
 	case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusRequestEntityTooLarge):
 		return couchflow.Reject(err)

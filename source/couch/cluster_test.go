@@ -1,0 +1,274 @@
+package couch_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
+)
+
+func reports(p *couchflow.Pipeline, text string) bool {
+	err := p.Status().LastError
+	return err != nil && strings.Contains(err.Error(), text)
+}
+
+func logTo(logs *testenv.Buffer) couchflow.Option {
+	return couchflow.WithLogger(slog.New(slog.NewTextHandler(logs, nil)))
+}
+
+// awaitSame waits until the follower has what the database has, and fails at once if its job halts.
+func (f *follower) awaitSame(p *couchflow.Pipeline, want map[string]testenv.Doc) {
+	f.t.Helper()
+	testenv.Eventually(f.t, "the copy is equal", func() bool {
+		require.NotEqual(f.t, couchflow.StateHalted, p.Status().State, "%v", p.Status().LastError)
+		return maps.Equal(want, f.Docs(f.t))
+	})
+}
+
+// TestCluster has subtests because a cluster is slow to start.
+func TestCluster(t *testing.T) {
+	cluster := testenv.NewCluster(t)
+	for name, test := range map[string]func(*testing.T, *testenv.Cluster){
+		"no loss or return of a node halts a job":       testEachNodeLeavesAndReturns,
+		"replay waits for a copy that is not behind":    testReplayWhileOnlyAStaleNodeAnswers,
+		"a node from an old snapshot hides no write":    testNodeReturnsFromASnapshot,
+		"a restore of all nodes is a reset":             testAllNodesAreRestored,
+		"a purge and a split of a shard are no restore": testPurgeAndSplit,
+	} {
+		t.Run(name, func(t *testing.T) {
+			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.
+				cluster.Resume(t, node)
+			}
+			cluster.AwaitAllNodes(t)
+			test(t, cluster)
+		})
+	}
+}
+
+func testEachNodeLeavesAndReturns(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	memberURL := db.AddMember()
+	db.Fill("first", 50)
+	var logs testenv.Buffer
+	pipelines := map[*follower]*couchflow.Pipeline{}
+	patient := couchflow.WithPolicy(couchflow.StageSource, couchflow.Policy{MinBackoff: 20 * time.Millisecond, MaxBackoff: 3 * time.Second})
+	for i, mode := range modesOf(db) {
+		f := follow(t, couch.Config{URL: memberURL, Feed: mode, PollInterval: 200 * time.Millisecond, Heartbeat: time.Second, Session: i%2 == 0})
+		pipelines[f], _ = f.live(logTo(&logs), patient)
+	}
+	write := func(node int, prefix string) {
+		survivor := cluster.At(db, (node+1)%3)
+		survivor.Fill(fmt.Sprint(prefix, node, "-"), 50)
+		want := survivor.Docs()
+		for f, p := range pipelines {
+			f.awaitSame(p, want)
+		}
+	}
+	for node, server := range cluster.Nodes {
+		[]func(){server.Stop, server.Crash, server.Stop}[node]()
+		write(node, "away")
+		cluster.Resume(t, node)
+		cluster.AwaitCopies(t, db)
+		write(node, "back")
+	}
+	cluster.Configure(t, 0, "couchdb/maintenance_mode", "true")
+	write(0, "maintenance")
+	cluster.Configure(t, 0, "couchdb/maintenance_mode", "false")
+	require.NotRegexp(t, "reset|restored|ahead|rolled back", logs.String())
+}
+
+// deadLetterAll runs a job whose sink rejects everything.
+func (f *follower) deadLetterAll() *dlq.Memory {
+	letters := dlq.NewMemory()
+	reject := couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return couchflow.Reject(errors.New("not yet")) })
+	require.NoError(f.t, f.pipelineTo(reject, couchflow.WithDLQ(letters)).CatchUp(f.t.Context()))
+	return letters
+}
+
+// replayThroughLag replays the letters of 20 updated and 20 new documents. At first only
+// a copy that lacks those writes can be reached, until endLag is called.
+func replayThroughLag(t *testing.T, db *testenv.Couch, cfg couch.Config, leaveOneCopyBehind, reachOnlyThatCopy, endLag func()) {
+	leaveOneCopyBehind()
+	for i := range 20 {
+		db.Put(fmt.Sprint("old", i), `"even":true`)
+		db.Put(fmt.Sprint("new", i), `"even":true`)
+	}
+	f, want := follow(t, cfg), db.Docs()
+	letters := f.deadLetterAll()
+	reachOnlyThatCopy()
+
+	source := newSource(t, cfg)
+	stored, err := letters.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+	require.NoError(t, err)
+	require.Len(t, stored, 40)
+	for _, letter := range stored {
+		_, err := source.Reread(t.Context(), letter.Change)
+		require.Error(t, err, "the answer for %s is older than its dead letter", letter.Change.ID)
+		require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), err)
+	}
+
+	endLag()
+	p := f.pipeline(couchflow.WithDLQ(letters))
+	require.NoError(t, p.CatchUp(t.Context()))
+	testenv.RequireSame(t, want, f.Docs(t))
+	require.Zero(t, p.Status().DeadLetters)
+	for _, c := range f.Changes() {
+		require.Equal(t, couchflow.Upsert, c.Op, "%s was taken for gone", c.ID)
+	}
+}
+
+func testReplayWhileOnlyAStaleNodeAnswers(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	db.Fill("old", 20)
+	cluster.AwaitCopies(t, db)
+	replayThroughLag(t, cluster.At(db, 0), couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`)},
+		cluster.Nodes[2].Crash,
+		func() {
+			cluster.Nodes[0].Crash()
+			cluster.Nodes[1].Crash()
+			cluster.Resume(t, 2)
+		},
+		func() { // The replay begins while the third node is still catching up.
+			cluster.Resume(t, 0)
+			cluster.Resume(t, 1)
+		})
+}
+
+func TestReplayWaitsForALaggingImitation(t *testing.T) {
+	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 8, Nodes: 3})
+	db.Fill("old", 20)
+	fake := server.DB(db.Name)
+	var backup *couchtest.Backup
+	var catchUp func()
+	replayThroughLag(t, db, couch.Config{URL: db.URL},
+		func() { backup = fake.Backup() },
+		func() { catchUp = fake.Lag(backup) },
+		func() { catchUp() })
+
+	purged := couchflow.Change{ID: "purged", Origin: db.Name, Rev: "1-old"}
+	change, err := newSource(t, couch.Config{URL: db.URL}).Reread(t.Context(), purged)
+	require.NoError(t, err)
+	require.Equal(t, couchflow.Remove, change.Op, "once every copy answers, an absent document is gone")
+}
+
+// rewriteOften uses many sequences for a few documents. A copy that is refilled needs fewer.
+func rewriteOften(db *testenv.Couch) {
+	docs := make([]string, 40)
+	revs := make([]string, len(docs))
+	for range 10 {
+		for i, rev := range revs {
+			docs[i] = fmt.Sprintf(`{"_id":"hot%d","_rev":%q}`, i, rev)
+			if rev == "" {
+				docs[i] = fmt.Sprintf(`{"_id":"hot%d"}`, i)
+			}
+		}
+		revs = db.Bulk(docs...)
+	}
+}
+
+// busiestNode returns the index of the node from which the follower reads most shards.
+func (f *follower) busiestNode() (busiest int) {
+	saved, err := f.store.Load(f.t.Context(), "test")
+	require.NoError(f.t, err)
+	position, ok := couchseq.Parse(saved.Position)
+	require.True(f.t, ok)
+	var shards [3]int
+	for _, shard := range position {
+		node := int(shard.Node[len("node")] - '1')
+		shards[node]++
+		if shards[node] > shards[busiest] {
+			busiest = node
+		}
+	}
+	return busiest
+}
+
+func testNodeReturnsFromASnapshot(t *testing.T, cluster *testenv.Cluster) {
+	for _, newWrites := range []int{40, 1000} { // With the second, the copy grows past the position.
+		db := cluster.NewDatabase(t)
+		db.Fill("first", 40)
+		cluster.AwaitCopies(t, db)
+		for _, node := range cluster.Nodes {
+			require.NoError(t, node.BackUp())
+		}
+		rewriteOften(db)
+		cluster.AwaitCopies(t, db)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.catchUp()
+
+		node := f.busiestNode()
+		cluster.Nodes[node].Crash()
+		require.NoError(t, cluster.Nodes[node].Restore())
+		cluster.Resume(t, node)
+		cluster.AwaitCopies(t, db)
+		db.Fill("new", newWrites)
+		cluster.AwaitCopies(t, db)
+
+		var logs testenv.Buffer
+		f.catchUp(logTo(&logs))
+		testenv.RequireSame(t, db.Docs(), f.Docs(t))
+		require.Contains(t, logs.String(), "rolled back")
+	}
+}
+
+func testAllNodesAreRestored(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	db.Fill("kept", 40)
+	cluster.AwaitCopies(t, db)
+	for _, node := range cluster.Nodes {
+		require.NoError(t, node.BackUp())
+	}
+	db.Fill("lost", 200)
+	f := follow(t, couch.Config{URL: db.URL})
+	f.catchUp()
+	for _, node := range cluster.Nodes {
+		node.Crash()
+		require.NoError(t, node.Restore())
+	}
+	for node := range cluster.Nodes {
+		cluster.Resume(t, node)
+	}
+	cluster.AwaitAllNodes(t)
+	db.Fill("new", 300)
+	require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceReset)
+}
+
+func testPurgeAndSplit(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	db.Fill("purged", 40)
+	cluster.AwaitCopies(t, db)
+	var logs testenv.Buffer
+	f := follow(t, couch.Config{URL: db.URL})
+	f.catchUp()
+	purgeAll(db)
+	db.Fill("kept", 40)
+	cluster.AwaitCopies(t, db)
+	f.catchUp(logTo(&logs))
+
+	root := cluster.Root(t, 0)
+	root.Must(http.MethodPost, "/_reshard/jobs", fmt.Sprintf(`{"type":"split","db":%q,"range":"00000000-1fffffff"}`, db.Name))
+	testenv.Eventually(t, "the shard is split", func() bool {
+		return gjson.GetBytes(root.Must(http.MethodGet, "/_reshard", ""), "completed").Int() == 3
+	})
+	db.Fill("later", 100)
+	cluster.AwaitCopies(t, db)
+	f.catchUp(logTo(&logs))
+	f.catchUp(logTo(&logs))
+	require.Len(t, f.ids(), 180)
+	require.NotRegexp(t, "reset|restored|rolled back", logs.String())
+}

@@ -1,0 +1,170 @@
+package couch
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+)
+
+// In a CouchDB cluster, the feed and _find answer from one copy, which may be behind.
+// A read that decides something uses _bulk_get, which asks a quorum. Even that answers
+// from whatever copies are left, so its result is held against a revision that we have seen.
+
+// A readScope says how many copies a read waits for.
+type readScope int
+
+const (
+	fromQuorum readScope = iota
+	// fromEveryCopy waits for all the copies that are available.
+	fromEveryCopy
+)
+
+// A leaf is the end of one branch of a document's revisions.
+type leaf struct {
+	doc     string
+	rev     string
+	deleted bool
+	// hashes are those of the revision and of the ancestors that the server keeps, newest first.
+	hashes []gjson.Result
+}
+
+// A revisionTree is the leaves of a document, the winner first. It is empty if there is
+// no such document.
+type revisionTree []leaf
+
+func splitRev(rev string) (generation int, hash string) {
+	digits, hash, _ := strings.Cut(rev, "-")
+	generation, _ = strconv.Atoi(digits)
+	return generation, hash
+}
+
+// winnerFirst is CouchDB's order of leaves.
+func winnerFirst(a, b leaf) int {
+	switch {
+	case a.deleted && !b.deleted:
+		return 1
+	case b.deleted && !a.deleted:
+		return -1
+	}
+	generationA, hashA := splitRev(a.rev)
+	generationB, hashB := splitRev(b.rev)
+	return cmp.Or(cmp.Compare(generationB, generationA), strings.Compare(hashB, hashA))
+}
+
+// knows reports whether rev is a leaf or an ancestor of one. It may be an ancestor if it is
+// older than all that the database's revs_limit has kept of a branch.
+func (t revisionTree) knows(rev string) bool {
+	generation, hash := splitRev(rev)
+	return slices.ContainsFunc(t, func(l leaf) bool {
+		leafGeneration, _ := splitRev(l.rev)
+		distance := leafGeneration - generation
+		return distance >= len(l.hashes) || distance >= 0 && l.hashes[distance].Str == hash
+	})
+}
+
+// winnerWith returns the winning revision. For each of the named members, "_conflicts" and
+// "_deleted_conflicts", it adds the other leaves as CouchDB would.
+func (t revisionTree) winnerWith(members ...string) string {
+	doc := withMember(t[0].doc, "_revisions", "")
+	losers := map[string][]string{}
+	for _, l := range t[1:] {
+		name := "_conflicts"
+		if l.deleted {
+			name = "_deleted_conflicts"
+		}
+		losers[name] = append(losers[name], l.rev)
+	}
+	for _, name := range members {
+		if revs := losers[name]; revs != nil {
+			text, _ := json.Marshal(revs) // Strings always encode.
+			doc = withMember(doc, name, string(text))
+		}
+	}
+	return doc
+}
+
+func (s *Source) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, _ error) {
+	r := s.bulkGet([]couchflow.Change{{ID: id}})
+	r.query = url.Values{"revs": {"true"}}
+	if scope == fromEveryCopy {
+		r.query.Set("r", "1000")
+	}
+	answered := false
+	_, err := s.eachRow(ctx, r, func(row *row) error {
+		if row.id != id {
+			return nil
+		}
+		answered = true
+		for _, answer := range gjson.Parse(strings.Clone(row.docs)).Array() {
+			doc, code := answer.Get("ok"), answer.Get("error.error").Str
+			switch {
+			case doc.IsObject():
+				tree = append(tree, leaf{doc: doc.Raw, rev: doc.Get("_rev").Str, deleted: doc.Get("_deleted").Bool(), hashes: doc.Get("_revisions.ids").Array()})
+			case code != "not_found" && code != "illegal_docid":
+				return fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", id, code, answer.Get("error.reason").Str)
+			}
+		}
+		return nil
+	})
+	if err == nil && !answered {
+		err = s.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
+	}
+	slices.SortFunc(tree, winnerFirst)
+	return tree, err
+}
+
+// readTreeAfter reads a document that we have seen at the revision seenRev, unless that is
+// empty. It accepts an answer that lacks this revision only from all copies together.
+// The revision was then purged.
+func (s *Source) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
+	tree, err := s.readTree(ctx, id, fromQuorum)
+	if err != nil || seenRev == "" || tree.knows(seenRev) {
+		return tree, err
+	}
+	state, err := s.state(ctx)
+	if err != nil || state.copies <= 1 {
+		return tree, err
+	}
+	// The copies are counted on both sides of the read, since a node may come or go.
+	errBefore := s.requireAllCopies(ctx)
+	tree, err = s.readTree(ctx, id, fromEveryCopy)
+	if err != nil || tree.knows(seenRev) {
+		return tree, err
+	}
+	if err := cmp.Or(errBefore, s.requireAllCopies(ctx)); err != nil {
+		return nil, fmt.Errorf("couch: the cluster's answer for %q is behind its revision %s: %w", id, seenRev, err)
+	}
+	return tree, nil
+}
+
+// currentFromQuorum is CouchDB's way to find the present state of a document.
+func (s *Source) currentFromQuorum(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
+	tree, err := s.readTreeAfter(ctx, seen.ID, seen.Rev)
+	if err != nil || len(tree) == 0 {
+		return nil, err
+	}
+	var members []string
+	if s.cfg.AllLeaves {
+		members = []string{"_conflicts"}
+	}
+	c, _ := s.changeOfBody(tree.winnerWith(members...))
+	return &c, nil
+}
+
+// readFromQuorum is CouchDB's way to read a document for a write-back.
+func (s *Source) readFromQuorum(ctx context.Context, id, seenRev string) (string, error) {
+	tree, err := s.readTreeAfter(ctx, id, seenRev)
+	if err != nil || len(tree) == 0 {
+		return "", err
+	}
+	return tree.winnerWith("_conflicts", "_deleted_conflicts"), nil
+}

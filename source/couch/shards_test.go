@@ -1,0 +1,115 @@
+package couch_test
+
+import (
+	"fmt"
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/source/couch/couchtest"
+)
+
+const evenDesign = `{
+	"filters": {"even": "function(doc) { return doc._deleted || doc.even }"},
+	"views": {"even": {"map": "function(doc) { if (doc.even) emit(null) }"}}
+}`
+
+// fillHalfEven writes n documents, and returns the ids of the half that has "even": true.
+func fillHalfEven(db *testenv.Couch, prefix string, n int) (evenIDs []string) {
+	docs := make([]string, n)
+	for i := range docs {
+		docs[i] = fmt.Sprintf(`{"_id":"%s%d","even":%t}`, prefix, i, i%2 == 0)
+		if i%2 == 0 {
+			evenIDs = append(evenIDs, fmt.Sprint(prefix, i))
+		}
+	}
+	db.Bulk(docs...)
+	return evenIDs
+}
+
+// eachEvenFilter runs a test with each kind of filter that selects the even documents,
+// on eight shards of a real and an imitated CouchDB.
+func eachEvenFilter(t *testing.T, evenIDs []string, test func(*testing.T, *testenv.Couch, couch.Config)) {
+	for name, cfg := range map[string]couch.Config{
+		"selector": {Selector: []byte(`{"even":true}`)},
+		"function": {Filter: "app/even"},
+		"view":     {Filter: "_view", FilterParams: map[string]string{"view": "app/even"}},
+		"id list":  {DocIDs: evenIDs},
+	} {
+		t.Run("couchtest/"+name, func(t *testing.T) {
+			db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 8})
+			server.DB(db.Name).SetFilter("app/even", func(doc []byte) bool { return gjson.GetBytes(doc, "even").Bool() })
+			cfg.URL = db.URL
+			test(t, db, cfg)
+		})
+		t.Run("CouchDB/"+name, func(t *testing.T) {
+			db := testenv.RealShardedCouch(t)
+			db.Must(http.MethodPut, "/_design/app", evenDesign)
+			cfg.URL = db.URL
+			test(t, db, cfg)
+		})
+	}
+}
+
+func TestFilteredFeedOnSeveralShardsDeliversEveryMatch(t *testing.T) {
+	var evenIDs []string
+	for i := 0; i < 600; i += 2 {
+		evenIDs = append(evenIDs, fmt.Sprint("old", i), fmt.Sprint("new", i))
+	}
+	eachEvenFilter(t, evenIDs, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		oldIDs := fillHalfEven(db, "old", 600)
+		cfg.PageSize = 20
+		once := follow(t, cfg)
+		once.catchUp()
+		require.ElementsMatch(t, oldIDs, once.ids())
+
+		cfg.Since = "now"
+		pipelines := liveInEachMode(t, db, cfg)
+		newIDs := fillHalfEven(db, "new", 600)
+		for f := range pipelines {
+			testenv.Eventually(t, string(f.cfg.Feed)+" has every match", func() bool { return len(f.Changes()) >= len(newIDs) })
+			require.ElementsMatch(t, newIDs, f.ids())
+		}
+	})
+}
+
+func TestReplayAppliesEachFilterOnSeveralShards(t *testing.T) {
+	eachEvenFilter(t, []string{"doc0", "doc2", "doc4", "doc6", "doc8"}, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		fillHalfEven(db, "doc", 200)
+		for i := range 10 {
+			want := []couchflow.Op{couchflow.Upsert, couchflow.Remove}[i%2]
+			require.Equal(t, want, reread(t, cfg, db, fmt.Sprint("doc", i)), i)
+		}
+	})
+}
+
+// keepWriting writes documents with the given members, without a pause, until the test ends.
+func keepWriting(t *testing.T, db *testenv.Couch, members string) {
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		for i := 0; t.Context().Err() == nil; i++ {
+			_, _, _ = db.Do(http.MethodPut, fmt.Sprint("/busy", i), "{"+members+"}") // The test does not count them.
+		}
+	}()
+	t.Cleanup(func() { <-stopped })
+}
+
+func TestCatchUpEndsUnderWritesThatTheFilterHides(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		evenIDs := fillHalfEven(db, "doc", 32) // They make one full page.
+		for range 3 {
+			keepWriting(t, db, `"even":false`)
+		}
+		f := follow(t, couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`), PageSize: 16, Heartbeat: time.Minute})
+		f.catchUp()
+		f.catchUp()
+		require.ElementsMatch(t, evenIDs, f.ids())
+	})
+}
