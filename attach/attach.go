@@ -44,6 +44,22 @@ type Writer interface {
 	WriteDocument(ctx context.Context, next attachsource.Revision) error
 }
 
+// A ReplicatedSource is a [Source] whose answers can come from a copy that is behind.
+type ReplicatedSource interface {
+	Source
+	// ReadDocumentAfter is like ReadDocument, for a document that was seen at the revision
+	// seenRev. It fails transiently while the answer is older than that.
+	ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error)
+}
+
+// readDocument never takes a stale answer for proof that a file or a document is gone.
+func readDocument(ctx context.Context, source Source, id, seenRev string) (attachsource.Revision, error) {
+	if replicated, ok := unwrap.As[ReplicatedSource](source); ok {
+		return replicated.ReadDocumentAfter(ctx, id, seenRev)
+	}
+	return source.ReadDocument(ctx, id)
+}
+
 // An Admin is a [Source] that may purge.
 type Admin interface {
 	Source
@@ -206,7 +222,7 @@ func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequ
 		return nil
 	}
 	// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-	current, err := h.cfg.WriteBack.Admin.ReadDocument(ctx, req.Change.ID)
+	current, err := readDocument(ctx, h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
 	if err == nil && current.Doc == nil {
 		return couchflow.ErrSkip
 	}

@@ -276,6 +276,7 @@ func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
 					w.Header()["Content-Encoding"] = answer.Header()["Content-Encoding"]
 					_, _ = w.Write(tt.spoil(answer.Body.Bytes()))
 				})
+				r.denyBulkReads()
 				require.NoError(t, r.run())
 				require.Empty(t, r.objects())
 				require.Empty(t, r.sink.Changes())

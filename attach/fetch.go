@@ -51,6 +51,31 @@ func (j *job) fetchAll(ctx context.Context) {
 	if len(only(wanted, pending)) > 0 {
 		failAll(wanted, j.lookAgain(ctx, wanted))
 	}
+	j.downloadDamagedInBulk(ctx, wanted)
+}
+
+// downloadDamagedInBulk gives files that failed their check another route. A proxy may
+// decompress a file that is asked for by its path, or resolve that path to another file.
+// A bulk read names the document in its body, and gives the stored bytes.
+func (j *job) downloadDamagedInBulk(ctx context.Context, files []*file) {
+	if j.server.BlobsOnly && j.cfg.Fetch.Upstream == nil {
+		return
+	}
+	damage := map[*file]error{}
+	for _, f := range only(files, failed) {
+		if errors.Is(f.err, errDamaged) {
+			damage[f] = f.err
+			f.state, f.err = pending, nil
+		}
+	}
+	if len(damage) == 0 {
+		return
+	}
+	damaged := only(files, pending)
+	err := j.download(ctx, j.doc.rev, attachsource.Bulk, damaged)
+	for _, f := range only(damaged, pending) {
+		f.fail(cmp.Or(err, damage[f]))
+	}
 }
 
 func failAll(files []*file, err error) {
@@ -149,7 +174,7 @@ func (j *job) lookAgain(ctx context.Context, files []*file) error {
 }
 
 func (j *job) filesNow(ctx context.Context, source Source) (rev string, _ map[identity]*file, _ error) {
-	current, err := source.ReadDocument(ctx, j.change.ID)
+	current, err := readDocument(ctx, source, j.change.ID, j.doc.rev)
 	if err != nil || current.Doc == nil {
 		return "", nil, err
 	}

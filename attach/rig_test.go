@@ -184,7 +184,14 @@ func (r *rig) countRequests(pattern string) *atomic.Int64 {
 
 // lose makes the server deny having the files whose names start with "lost".
 func (r *rig) lose() {
-	r.intercept(`^GET .*/lost`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { w.WriteHeader(http.StatusNotFound) })
+	r.intercept(`^GET .*/lost`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+		http.Error(w, `{"error":"not_found","reason":"Document is missing attachment"}`, http.StatusNotFound)
+	})
+	r.denyBulkReads()
+}
+
+// denyBulkReads leaves a file's own path as the only way to get it.
+func (r *rig) denyBulkReads() {
 	r.intercept(`_bulk_get\?attachments`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 		w.Header().Set("Content-Type", "multipart/mixed; boundary=b")
 		_, _ = fmt.Fprint(w, "--b\r\n\r\n{\"error\":\"not_found\"}\r\n--b--")

@@ -161,6 +161,7 @@ func TestHTTPServerNeverSeesUnverifiedBytes(t *testing.T) {
 	r.cfg.Store, _ = server.open(t)
 	r.db.Put("doc", with(files{"a": noise(3 << 20)}))
 	r.intercept(`/doc/a`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { _, _ = w.Write(make([]byte, 3<<20)) })
+	r.denyBulkReads()
 	require.NoError(t, r.run())
 	require.Len(t, r.causes(), 1)
 	require.Zero(t, server.puts.Load())

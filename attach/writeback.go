@@ -56,7 +56,7 @@ func (w *writeBack) run(ctx context.Context) error {
 // attempt reads just before it writes, since CouchDB lets a write bring back a
 // document that was purged.
 func (w *writeBack) attempt(ctx context.Context) error {
-	current, err := w.cfg.Source.ReadDocument(ctx, w.change.ID)
+	current, err := readDocument(ctx, w.cfg.Source, w.change.ID, w.rev)
 	if err != nil {
 		return err
 	} else if current.Doc == nil {
