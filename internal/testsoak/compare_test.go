@@ -18,8 +18,13 @@ import (
 )
 
 // awaitEqual waits until every destination equals the source, and says how much that is.
-// A job's longest wait for a restart is a minute.
 func (s *site) awaitEqual(w *worker, writes *writer) string {
+	return w.awaitNoDifference(func() (string, []string) { return s.compare(writes) })
+}
+
+// awaitNoDifference compares whenever the jobs are idle, and returns the summary of the first
+// comparison that finds nothing. A job's longest wait for a restart is a minute.
+func (w *worker) awaitNoDifference(compare func() (summary string, differences []string)) string {
 	const patience = 30 // comparisons, while no job has anything to do
 	for tick, deadline, tries := time.Tick(time.Second), time.Now().Add(5*time.Minute), 0; ; <-tick {
 		isBusy := false
@@ -30,11 +35,11 @@ func (s *site) awaitEqual(w *worker, writes *writer) string {
 		if isBusy && !isLate {
 			continue
 		}
-		summary, differences := s.compare(writes)
+		summary, differences := compare()
 		if len(differences) == 0 {
 			return summary
 		} else if tries++; isLate || tries > patience {
-			s.t.Fatalf("%d differences, among them:\n%s", len(differences), strings.Join(differences[:min(len(differences), 10)], "\n"))
+			w.t.Fatalf("%d differences, among them:\n%s", len(differences), strings.Join(differences[:min(len(differences), 10)], "\n"))
 		}
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
+	"github.com/couchflow/couchflow/internal/testblob/minio"
 	"github.com/couchflow/couchflow/internal/testenv"
 )
 
@@ -44,6 +45,7 @@ const config = `{
 type worker struct {
 	t            *testing.T
 	program, dir string
+	jobs         int // in its config
 	cmd          *exec.Cmd
 	logs         *testenv.Buffer
 	api          string
@@ -51,13 +53,21 @@ type worker struct {
 }
 
 func newWorker(t *testing.T, s *site) *worker {
-	w := &worker{t: t, program: testenv.Build(t, "../../examples/worker"), dir: t.TempDir()}
 	mapping, err := filepath.Abs("../../examples/tables/orders.json")
 	require.NoError(t, err)
-	c := s.bucket.Config
-	s3 := fmt.Sprintf(`"bucket": %q, "endpoint_url": %q, "access_key_id": %q, "secret_access_key": %q`, c.Bucket, s.s3.via(c.Endpoint), c.AccessKeyID, c.SecretAccessKey)
+	s3 := s3Keys(s.bucket, s.s3.via(s.bucket.Config.Endpoint))
 	text := fmt.Appendf(nil, config, s.couch.via(s.source.URL), s.postgres.via(s.documentsURL), s.mysql.via(s.ordersURL), s3, mapping)
-	require.NoError(t, os.WriteFile(filepath.Join(w.dir, "config.json"), text, 0o600))
+	return startWorker(t, text, 3)
+}
+
+func s3Keys(bucket *minio.Bucket, endpoint string) string {
+	c := bucket.Config
+	return fmt.Sprintf(`"bucket": %q, "endpoint_url": %q, "access_key_id": %q, "secret_access_key": %q`, c.Bucket, endpoint, c.AccessKeyID, c.SecretAccessKey)
+}
+
+func startWorker(t *testing.T, config []byte, jobs int) *worker {
+	w := &worker{t: t, program: testenv.Build(t, "../../examples/worker"), dir: t.TempDir(), jobs: jobs}
+	require.NoError(t, os.WriteFile(filepath.Join(w.dir, "config.json"), config, 0o600))
 	w.start()
 	t.Cleanup(func() {
 		if logs := w.logs.String(); t.Failed() {
@@ -111,7 +121,7 @@ func (w *worker) get(path string) string {
 // requireNoHalt sees what the next kill would hide: a passing fault that was taken for a lasting one.
 func (w *worker) requireNoHalt(when string) (states []gjson.Result) {
 	states = gjson.Get(w.get("/api/jobs"), "jobs.#.state").Array()
-	require.Len(w.t, states, 3)
+	require.Len(w.t, states, w.jobs)
 	for _, state := range states {
 		require.False(w.t, state.Get("status").Str == "error" && state.Get("restart_at").Str == "", "%s a job has halted for good: %s", when, state)
 		require.Zero(w.t, state.Get("dead_letters").Int(), "%s: %s", when, state)
