@@ -68,6 +68,7 @@ func TestPositionsComeBackUnchanged(t *testing.T) {
 		for _, position := range []string{`7`, `"7"`, `40::43`, `90:15`, `007`, "", "nul\x00<é>", strings.Repeat("g1AA+/=&", 750)} {
 			c := sample
 			c.Position, c.FromBeginning = position, position == ""
+			c.Fingerprint = `{"of":"` + position + `"}`
 			require.NoError(t, store.Save(t.Context(), c))
 			requireHolds(t, store, c)
 		}

@@ -164,7 +164,7 @@ func (r *couchDBReply) readThrough(mark string, limit int) (text []byte, _ error
 		}
 		more, err := r.reader.ReadSlice(mark[len(mark)-1])
 		text = append(text, more...)
-		if err == io.EOF && mark == "\n" { //nolint:errorlint // A wrapped EOF is a reply that was cut.
+		if err == io.EOF && mark == "\n" { // A wrapped EOF is a reply that was cut.
 			break
 		}
 		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {

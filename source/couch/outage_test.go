@@ -151,6 +151,16 @@ func TestWrongPasswordCostsOneFailedLogin(t *testing.T) {
 	require.EqualValues(t, 1, attempts.Load())
 }
 
+// Such a stream never ends, and nginx holds its rows back until they fill a buffer.
+func TestSlowStreamBehindABufferingNginxDelivers(t *testing.T) {
+	db := testenv.RealCouch(t)
+	address := testenv.Nginx(t, "proxy_pass http://backend; proxy_buffer_size 1m; proxy_buffers 4 1m;", db.URL)
+	f := follow(t, couch.Config{URL: address, Feed: couch.FeedContinuous, Heartbeat: 500 * time.Millisecond})
+	f.live()
+	keepWriting(t, db, `"n":1`)
+	f.await("a", db.Put("a", `"n":1`))
+}
+
 func TestEachModeWorksBehindNginx(t *testing.T) {
 	for name, directives := range testenv.NginxSetups() {
 		t.Run(name, func(t *testing.T) {
