@@ -79,7 +79,7 @@ type feedKeys struct {
 	Channels          []string          `json:"channels" is:"main"`
 	DocIDs            []string          `json:"doc_ids"`
 	Selector          node              `json:"selector" doc:"A CouchDB selector."`
-	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name."`
+	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name. Or _view, with the view's design/name in filter_params.view."`
 	FilterParams      map[string]string `json:"filter_params"`
 	Revocations       bool              `json:"revocations" doc:"Remove the documents of channels that the user loses."`
 	IncludeDesignDocs bool              `json:"include_design_docs"`
