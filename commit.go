@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // A committer saves the positions that the ledger releases. Nothing else
@@ -70,18 +72,18 @@ func (c *committer) current() Checkpoint {
 
 // adopt ties the checkpoint to the source. If the job is resuming from a
 // position, that must be the source which the position came from.
-func (c *committer) adopt(id Identity, resuming bool) error {
+func (c *committer) adopt(ctx context.Context, id Identity, resuming bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.want.fits(id); err != nil && resuming {
+	if err := c.want.fits(ctx, id); err != nil && resuming {
 		return err
 	}
 	c.want.Feed, c.want.Instance = id.Feed, id.Instance
 	return nil
 }
 
-func (c Checkpoint) fits(id Identity) error {
-	const remedy = "reset the checkpoint, or let the job start over"
+func (c Checkpoint) fits(ctx context.Context, id Identity) error {
+	remedy := "reset the checkpoint, or let the job start over with " + setting.Name(ctx, "WithStartOver")
 	switch {
 	case c.Feed != "" && c.Feed != id.Feed:
 		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)

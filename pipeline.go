@@ -163,7 +163,7 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 		if err != nil {
 			return err
 		}
-		return saved.fits(identity)
+		return saved.fits(ctx, identity)
 	})
 }
 

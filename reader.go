@@ -101,7 +101,7 @@ func (rd *reader) open(ctx context.Context) error {
 		if identity, err = rd.identifier.Identify(ctx); err != nil {
 			return err
 		}
-		if err := rd.committer.adopt(identity, rd.from.Position != ""); err != nil {
+		if err := rd.committer.adopt(ctx, identity, rd.from.Position != ""); err != nil {
 			return err
 		}
 	}

@@ -179,7 +179,7 @@ func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) (err error
 	if identifier, ok := unwrap.As[Identifier](r.source); ok && err == nil {
 		var id Identity
 		if id, err = identifier.Identify(ctx); err == nil {
-			err = saved.fits(id)
+			err = saved.fits(ctx, id)
 		}
 	}
 	if err == nil && saved.Position != "" {

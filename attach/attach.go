@@ -21,6 +21,7 @@ import (
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/setting"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -116,7 +117,7 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	showCounters(ctx)
 	h.census.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
-		return couchflow.Fatal(errors.New("attach: there is no Store, which only a dry run can do without"))
+		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", setting.Name(ctx, "Store")))
 	}
 	if err := h.check(ctx, blobkit.CheckAtStart); err != nil || env.DryRun || h.spool == nil {
 		return err
@@ -132,7 +133,7 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 	if err := h.checkServers(ctx); err != nil || h.cfg.Store == nil {
 		return err
 	}
-	if err := checkStore(ctx, h.cfg.Store); err != nil {
+	if err := checkStore(setting.Within(ctx, "Store"), h.cfg.Store); err != nil {
 		return err
 	}
 	_, err := h.linkTo(ctx, "couchflow-check", &file{})
@@ -150,23 +151,26 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	wrong.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
 		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
 	wrong.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
-	wrong.If(!server.BlobsOnly && fetch.Upstream != nil, "Fetch.Upstream is for Edge Server, and this is "+server.Name)
 	if fetch.Upstream != nil {
+		name := setting.Name(ctx, "Fetch.Upstream")
+		wrong.If(!server.BlobsOnly, name+" is for Edge Server, and this is "+server.Name)
 		// No document has this id, so this tests only the keyspace and the login.
-		if _, err := fetch.Upstream.ReadDocument(ctx, "couchflow-check"); err != nil {
-			return fmt.Errorf("attach: Fetch.Upstream: %w", err)
+		if _, err := fetch.Upstream.ReadDocument(setting.Within(ctx, "Fetch.Upstream"), "couchflow-check"); err != nil {
+			return fmt.Errorf("attach: %s: %w", name, err)
 		}
 	}
 	if writeBack.has(Purge) {
-		if err := writeBack.Admin.CheckPurge(ctx); err != nil {
-			return fmt.Errorf("attach: WriteBack.Admin: %w", err)
+		name := setting.Name(ctx, "WriteBack.Admin")
+		adminCtx := setting.Within(ctx, "WriteBack.Admin")
+		if err := writeBack.Admin.CheckPurge(adminCtx); err != nil {
+			return fmt.Errorf("attach: %s: %w", name, err)
 		}
-		admin, err := writeBack.Admin.Features(ctx)
+		admin, err := writeBack.Admin.Features(adminCtx)
 		if err != nil {
 			return err
 		}
 		wrong.If(admin.Keyspace != server.Keyspace || server.BlobsOnly,
-			fmt.Sprintf("WriteBack.Admin would purge %s on %s, but the source is %s on %s", admin.Keyspace, admin.Name, server.Keyspace, server.Name))
+			fmt.Sprintf("%s would purge %s on %s, but the source is %s on %s", name, admin.Keyspace, admin.Name, server.Keyspace, server.Name))
 	}
 	return couchflow.Fatal(wrong.Err("attach"))
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 var (
@@ -60,7 +61,7 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 	if err != nil {
 		return nil, err
 	} else if server.Origin != req.Change.Origin {
-		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but Source is %q", req.Change.Origin, server.Origin))
+		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but %s is %q", req.Change.Origin, setting.Name(ctx, "Source"), server.Origin))
 	}
 	env := couchflow.EnvFrom(ctx)
 	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
@@ -75,7 +76,9 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 		case f.inline == nil && server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil:
 			f.skip(onEdgeServer)
 			h.edgeOnce.Do(func() {
-				env.Logger.WarnContext(ctx, "attachments are skipped on this server; Fetch.EdgeBlobs reads them with its API for blobs, and Fetch.Upstream from Sync Gateway", "server", server.Name)
+				message := fmt.Sprintf("attachments are skipped on this server; %s reads them with its API for blobs, and %s from Sync Gateway",
+					setting.Name(ctx, "Fetch.EdgeBlobs"), setting.Name(ctx, "Fetch.Upstream"))
+				env.Logger.WarnContext(ctx, message, "server", server.Name)
 			})
 		}
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // The spool touches no other files in its folder.
@@ -61,7 +62,7 @@ func (s *spool) start(ctx context.Context) error {
 		probe, err = os.CreateTemp(s.Dir, "*"+spoolSuffix)
 	}
 	if err != nil {
-		return couchflow.Fatal(fmt.Errorf("attach: Spool.Dir: %w", err))
+		return couchflow.Fatal(fmt.Errorf("attach: %s: %w", setting.Name(ctx, "Spool.Dir"), err))
 	}
 	_, _ = probe.Close(), os.Remove(probe.Name()) // A sweep would get it.
 	s.nextSweep.Store(0)
@@ -154,7 +155,7 @@ func (s *slot) remove() {
 
 // fill saves a download, and returns the size of the user's file. A full disk is
 // transient, so the pipeline goes on once there is room.
-func (s *slot) fill(download *verifier) (size int64, err error) {
+func (s *slot) fill(ctx context.Context, download *verifier) (size int64, err error) {
 	s.remove()
 	s.gzipped = download.gzipped
 	if err = os.MkdirAll(s.spool.Dir, 0o700); err == nil {
@@ -164,7 +165,7 @@ func (s *slot) fill(download *verifier) (size int64, err error) {
 		size, err = download.saveTo(s.file, s.size)
 	}
 	if _, onDisk := errors.AsType[*fs.PathError](err); onDisk {
-		err = fmt.Errorf("the spool in %s cannot take it; make room there, or set Spool.Dir: %w", s.spool.Dir, err)
+		err = fmt.Errorf("the spool in %s cannot take it; make room there, or set %s: %w", s.spool.Dir, setting.Name(ctx, "Spool.Dir"), err)
 	}
 	return size, err
 }

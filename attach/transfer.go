@@ -15,6 +15,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // receive takes one file from the server to the store.
@@ -23,7 +24,7 @@ func (j *job) receive(ctx context.Context, f *file, content attachsource.Content
 	download.ended = func(err error) { countDownload(ctx, download.stored.n, began, err) }
 	switch {
 	case j.spool != nil && f.size() > max(j.cfg.Spool.MaxBytes, j.cfg.Spool.Threshold):
-		return couchflow.Reject(fmt.Errorf("its %d bytes are more than Spool.MaxBytes", f.size()))
+		return couchflow.Reject(fmt.Errorf("its %d bytes are more than %s", f.size(), setting.Name(ctx, "Spool.MaxBytes")))
 	case j.dryRun:
 		return j.upload(ctx, f, download, 0)
 	case j.spool == nil && (content.Gzipped || j.cfg.Fetch.SkipLength):
@@ -64,7 +65,7 @@ func (j *job) uploadFromSpool(ctx context.Context, f *file, download *verifier) 
 	defer slot.release()
 	var size int64
 	if download != nil {
-		if size, err = slot.fill(download); err != nil {
+		if size, err = slot.fill(ctx, download); err != nil {
 			return err
 		}
 	} else if size, err = slot.reopen(func(c attachsource.Content) io.Reader { return j.verify(f, c) }); err != nil {
@@ -121,9 +122,10 @@ func (h *Handler) callStore(ctx context.Context, key string, call func(context.C
 	defer cancel(nil)
 	p := &patience{time.AfterFunc(h.cfg.UploadTimeout, func() { cancel(errStalled) }), h.cfg.UploadTimeout}
 	defer p.timer.Stop()
-	err := call(ctx, p)
+	err := call(setting.Within(ctx, "Store"), p)
 	if err != nil && errors.Is(context.Cause(ctx), errStalled) {
-		return couchflow.Transient(fmt.Errorf("the store needed over %v for a request or a part; on a slow link, raise UploadTimeout or lower Fetch.Overall", p.limit))
+		return couchflow.Transient(fmt.Errorf("the store needed over %v for a request or a part; on a slow link, raise %s or lower %s",
+			p.limit, setting.Name(ctx, "UploadTimeout"), setting.Name(ctx, "Fetch.Overall")))
 	}
 	if failure, ok := errors.AsType[*blob.Error](err); ok && slices.Contains(h.cfg.RetryStatuses, failure.Status) && !httpx.Retryable(failure.Status) {
 		err = couchflow.Transient(err)

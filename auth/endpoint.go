@@ -17,6 +17,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // tokenTimeout limits a token request. It is below the drivers' default timeouts,
@@ -85,7 +86,7 @@ func (e *refusalError) Error() string {
 // an error that quotes the reply, since a reply may echo the secret.
 func classify(ctx context.Context, err error) error {
 	if reply, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
-		return classifyReply(reply)
+		return classifyReply(ctx, reply)
 	}
 	if _, ok := errors.AsType[*url.Error](err); ok {
 		return httpx.TransportError(err)
@@ -96,7 +97,7 @@ func classify(ctx context.Context, err error) error {
 	return couchflow.Transient(errors.New("the reply holds no access token"))
 }
 
-func classifyReply(reply *oauth2.RetrieveError) error {
+func classifyReply(ctx context.Context, reply *oauth2.RetrieveError) error {
 	resp, code := reply.Response, errorCode(reply)
 	status := fmt.Sprintf("%d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
 	isBare401 := resp.StatusCode == http.StatusUnauthorized && len(bytes.TrimSpace(reply.Body)) == 0
@@ -107,11 +108,11 @@ func classifyReply(reply *oauth2.RetrieveError) error {
 	case code == "temporarily_unavailable" || code == "server_error":
 		return httpx.Transient(fmt.Errorf("%s (%s)", status, code), resp.Header)
 	case resp.StatusCode/100 == 3:
-		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set TokenURL to the address that it points to", status))
+		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set %s to the address that it points to", status, setting.Name(ctx, "TokenURL")))
 	case !isFromEndpoint:
 		return httpx.Transient(fmt.Errorf("%s, in a reply that is not JSON and may be a proxy's", status), resp.Header)
 	case resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusMethodNotAllowed:
-		return couchflow.Fatal(fmt.Errorf("%s; set TokenURL to the address that issues tokens", status))
+		return couchflow.Fatal(fmt.Errorf("%s; set %s to the address that issues tokens", status, setting.Name(ctx, "TokenURL")))
 	}
 	return couchflow.Fatal(&refusalError{status: status, code: code})
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/oauth2/clientcredentials"
 
 	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 const (
@@ -61,7 +62,7 @@ func CloudantIAM(cfg IAMConfig) (Provider, error) {
 	return func(ctx context.Context) (Credentials, error) {
 		credentials, err := endpoint.requestToken(ctx, grant)
 		if _, isRefused := errors.AsType[*refusalError](err); isRefused {
-			err = fmt.Errorf("%w; set APIKey to a valid IBM Cloud API key", err)
+			err = fmt.Errorf("%w; set %s to a valid IBM Cloud API key", err, setting.Name(ctx, "APIKey"))
 		}
 		return credentials, err
 	}, nil

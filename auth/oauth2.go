@@ -13,6 +13,7 @@ import (
 	"golang.org/x/oauth2/clientcredentials"
 
 	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // OAuth2Config configures [OAuth2ClientCredentials]. TokenURL, ClientID and
@@ -94,9 +95,10 @@ func (c *oauth2Client) credentials(ctx context.Context) (Credentials, error) {
 			return Credentials{}, err
 		}
 		if refusal.code == "invalid_scope" {
-			return Credentials{}, fmt.Errorf("%w; set Scopes to scopes that the client may have", err)
+			return Credentials{}, fmt.Errorf("%w; set %s to scopes that the client may have", err, setting.Name(ctx, "Scopes"))
 		}
 		lastRefusal = err
 	}
-	return Credentials{}, fmt.Errorf("%w; set ClientID to a client that may use this grant, and set ClientSecret to its secret", lastRefusal)
+	return Credentials{}, fmt.Errorf("%w; set %s to a client that may use this grant, and set %s to its secret",
+		lastRefusal, setting.Name(ctx, "ClientID"), setting.Name(ctx, "ClientSecret"))
 }

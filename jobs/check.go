@@ -43,13 +43,13 @@ func (m *Manager) check(ctx context.Context, def *definition) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	ctx, cancel := context.WithTimeout(def.withKeys(ctx), checkTimeout)
 	defer cancel()
 	if err = b.Check(ctx); err == nil {
 		_, _, err = m.checkPlaces(m.readOnly(ctx), def)
 		err = def.ofCheckpoint(err)
 	}
-	return errors.Join(def.reword(err), b.parts.Close())
+	return errors.Join(def.addHints(err), b.parts.Close())
 }
 
 // readOnly keeps a database that is not there from being created.

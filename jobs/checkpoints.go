@@ -16,7 +16,7 @@ func (m *Manager) loadCheckpoint(c *call, def *definition) (couchflow.Checkpoint
 	if store == nil || def.err != nil {
 		return nil, couchflow.Checkpoint{}, refuse(http.StatusConflict, "no_checkpoints", "the job keeps no checkpoint, leaves that to its source, or has mistakes in its document")
 	}
-	saved, err := store.Load(c.Context(), def.id)
+	saved, err := store.Load(def.withKeys(c.Context()), def.id)
 	if errors.Is(err, couchflow.ErrNoCheckpoint) {
 		saved, err = couchflow.Checkpoint{}, nil
 	}
@@ -71,7 +71,7 @@ func (m *Manager) moveCheckpoint(c *call, j *job, position string) (any, error) 
 	// With a new lineage, a replay does not take a document that another source lacks for deleted.
 	now := time.Now()
 	moved := couchflow.Checkpoint{Job: s.ID, Position: position, FromBeginning: position == "", Lineage: max(now.UnixMicro(), old.Lineage+1), Epoch: old.Epoch + 1, SavedAt: now}
-	if err := store.Save(c.Context(), moved); err != nil {
+	if err := store.Save(s.def.withKeys(c.Context()), moved); err != nil {
 		return nil, err
 	}
 	m.logger(s.def).WarnContext(c.Context(), "the checkpoint was moved through the API", "from", old.Position, "to", position)

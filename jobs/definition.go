@@ -2,6 +2,7 @@ package jobs
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -135,20 +136,38 @@ func (d *definition) ofCheckpoint(err error) error {
 	return &couchflow.Error{Job: d.id, Stage: couchflow.StageCheckpoint, Attempts: 1, Err: err}
 }
 
-// reword puts the failures of a job from config in the words of that.
-func (d *definition) reword(err error) error {
+// withKeys returns the context for a call into the job's drivers. If the job comes from
+// config, their messages then name its keys.
+func (d *definition) withKeys(ctx context.Context) context.Context {
 	if d.config == nil {
+		return ctx
+	}
+	return d.config.WithKeys(ctx)
+}
+
+// hint returns the config's advice about a failure, or "".
+func (d *definition) hint(err error) string {
+	if d.config == nil {
+		return ""
+	}
+	return d.config.Hint(err)
+}
+
+// addHints appends its hint to each of the pipeline's failures in err.
+func (d *definition) addHints(err error) error {
+	hint := d.hint(err)
+	if hint == "" {
 		return err
 	}
 	switch err := err.(type) { //nolint:errorlint // It rebuilds the tree.
 	case *couchflow.Error:
 		failure := *err
-		failure.Err = d.config.Reword(failure.Err)
+		failure.Err = fmt.Errorf("%w; %s", failure.Err, hint)
 		return &failure
 	case interface{ Unwrap() []error }:
 		var all []error
 		for _, err := range err.Unwrap() {
-			all = append(all, d.reword(err))
+			all = append(all, d.addHints(err))
 		}
 		return errors.Join(all...)
 	}

@@ -118,9 +118,9 @@ func (m *Manager) sampleDraft(c *call) (any, error) {
 	}
 	ctx, cancel := context.WithTimeout(m.readOnly(c.Context()), checkTimeout)
 	defer cancel()
-	docs, err := firstdocs.Read(ctx, read.Server(), sampledDocs, sampledBytes)
+	docs, err := firstdocs.Read(read.WithKeys(ctx), read.Server(), sampledDocs, sampledBytes)
 	if err != nil {
-		return nil, refuse(http.StatusBadGateway, "source_failed", "%w", read.Reword(err))
+		return nil, refuse(http.StatusBadGateway, "source_failed", "%w", err)
 	}
 	return object{"docs": append([]json.RawMessage{}, docs...)}, nil
 }

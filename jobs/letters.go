@@ -175,7 +175,7 @@ func replay(ctx context.Context, s snapshot, keys ...couchflow.DocKey) (couchflo
 	for poll := time.Tick(10 * time.Millisecond); s.run.Status().State == couchflow.StateIdle && ctx.Err() == nil && s.run.ctx.Err() == nil; {
 		<-poll
 	}
-	result, err := s.run.Replay(ctx, keys...)
+	result, err := s.run.Replay(s.run.def.withKeys(ctx), keys...)
 	if errors.Is(err, couchflow.ErrNotRunning) {
 		err = errJobNotRunning
 	}

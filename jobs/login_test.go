@@ -77,14 +77,14 @@ func TestRefusedLoginsNameTheirConfigKeys(t *testing.T) {
 	r := newRig(t)
 	err := r.catchUp(fmt.Sprintf(`{"gateway":{"url":%q},"auth":{"iam_api_key":"hunter2","token_url":%q},"output":{"mode":"stdout"}}`,
 		behindIssuer(t, r, issuer), issuer.IAMURL))
-	require.ErrorContains(t, err, "set iam_api_key to a valid")
+	require.ErrorContains(t, err, "set auth.iam_api_key to a valid")
 	require.NotContains(t, err.Error()+r.logs.String(), "hunter2")
 
 	r = newRig(t)
 	r.db.Fill("doc", 1)
 	login := fmt.Sprintf(`,"target_auth":{"token_url":%q,"client_id":"a","client_secret":"hunter2"}`, issuer.OAuthURL)
 	err = r.catchUp(`{"gateway":{"url":"SOURCE"},"output":` + newHook(t).output(login) + `}`)
-	require.ErrorContains(t, err, "set client_id to a client that may use this grant, and set client_secret")
+	require.ErrorContains(t, err, "set output.target_auth.client_id to a client that may use this grant, and set output.target_auth.client_secret")
 	require.NotContains(t, err.Error()+r.logs.String(), "hunter2")
 }
 

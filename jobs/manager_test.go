@@ -318,11 +318,13 @@ func TestAReloadRestartsAJobThatHasFailed(t *testing.T) {
 func TestFailuresAreInTheWordsOfTheConfig(t *testing.T) {
 	r := newRig(t)
 	err := r.catchUp(`{` + gateway + `"output":{"mode":"sqlite","path":"a.db"},"mapping":{"tables":[{"name":"t","primary_key":"id","columns":{"id":"$._id"}}]}}`)
-	require.ErrorContains(t, err, "set create_tables")
-	require.Contains(t, r.logs.String(), "set create_tables")
+	require.ErrorContains(t, err, "set output.create_tables")
+	require.Contains(t, r.logs.String(), "set output.create_tables")
 
 	r.write("old.json", `{"seq":"12"}`)
 	require.ErrorContains(t, r.catchUp(`{`+gateway+`"output":{"mode":"stdout"},"checkpoint":{"file":"old.json"}}`), "if the Python worker wrote that file")
+	require.Contains(t, r.logs.String(), "if the Python worker wrote that file")
+	require.ErrorContains(t, r.Check(t.Context()), "if the Python worker wrote that file")
 }
 
 type panickingOutput struct{ couchflow.SinkFunc }

@@ -48,7 +48,7 @@ func (m *Manager) checkPlaces(ctx context.Context, def *definition) (old config.
 		return old, nil, nil
 	}
 	isOtherFile := old.File != now.File && old.File != "" && now.File != ""
-	switch saved, err := store.Load(ctx, def.id); {
+	switch saved, err := store.Load(def.withKeys(ctx), def.id); {
 	case errors.Is(err, couchflow.ErrNoCheckpoint) || err == nil && saved.Position == "":
 		return old, nil, nil
 	case isOtherFile && err != nil:

@@ -114,10 +114,9 @@ func (m *Manager) runOnce(ctx context.Context, s *session, r *run) error {
 		m.logger(r.def).ErrorContext(ctx, "the job cannot be started", "error", err)
 		return r.def.ofCheckpoint(err)
 	}
-	err := work(ctx)
-	reworded := r.def.reword(err)
-	if err != nil && reworded.Error() != err.Error() { // The pipeline has logged it in its own words.
-		m.logger(r.def).ErrorContext(ctx, "the config must be changed", "error", reworded)
+	err := work(r.def.withKeys(ctx))
+	if hint := r.def.hint(err); hint != "" {
+		m.logger(r.def).WarnContext(ctx, hint) // The pipeline has logged the failure itself.
 	}
-	return reworded
+	return r.def.addHints(err)
 }

@@ -24,6 +24,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/setting"
 	"github.com/couchflow/couchflow/internal/statefile"
 )
 
@@ -126,7 +127,7 @@ func writeFile(root *os.Root, name string, body io.Reader) error {
 }
 
 // prepare creates the root, tries its file system, and removes old scratch files.
-func (s *Store) prepare(context.Context) (*struct{}, error) {
+func (s *Store) prepare(ctx context.Context) (*struct{}, error) {
 	for existing, created := nearestExisting(s.cfg.Root), s.cfg.Root; created != existing; created = filepath.Dir(created) {
 		if err := cmp.Or(os.MkdirAll(created, 0o777), statefile.SyncFolder(os.Open, filepath.Dir(created))); err != nil {
 			return nil, err
@@ -141,7 +142,7 @@ func (s *Store) prepare(context.Context) (*struct{}, error) {
 		return nil, err
 	}
 	if _, err := root.Lstat(strings.ToUpper(scratch)); err == nil && !s.cfg.Portable {
-		return nil, couchflow.Fatal(errors.New("the file system ignores case, so two keys could share a file; set Portable"))
+		return nil, couchflow.Fatal(errors.New("the file system ignores case, so two keys could share a file; set " + setting.Name(ctx, "Portable")))
 	}
 	entries, _ := fs.ReadDir(root.FS(), scratch)
 	for _, entry := range entries {

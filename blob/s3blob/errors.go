@@ -10,6 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // classify goes by the code first, since S3 gives several of them odd statuses.
@@ -40,7 +41,7 @@ func classify(ctx context.Context, err error) error {
 		reply.OneObject = true
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
 		if region := header.Get("X-Amz-Bucket-Region"); region != "" {
-			reply.Detail = "set Region to " + region
+			reply.Detail = "set " + setting.Name(ctx, "Region") + " to " + region
 		}
 	}
 	return reply.Error(err)

@@ -12,13 +12,13 @@ import (
 // A Guard admits one origin: the first that it sees. The zero value is ready.
 type Guard struct{ first atomic.Pointer[string] }
 
-// Admit returns a fatal error, ending in remedy, for any other origin.
-func (g *Guard) Admit(origin, remedy string) error {
+// Admit returns a fatal error for any other origin. The caller adds the remedy.
+func (g *Guard) Admit(origin string) error {
 	if g.first.Load() == nil {
 		g.first.CompareAndSwap(nil, new(origin))
 	}
 	if first := *g.first.Load(); first != origin {
-		return couchflow.Fatal(fmt.Errorf("documents from %q and %q would overwrite each other; %s", first, origin, remedy))
+		return couchflow.Fatal(fmt.Errorf("documents from %q and %q would overwrite each other", first, origin))
 	}
 	return nil
 }
@@ -27,10 +27,10 @@ func (g *Guard) Admit(origin, remedy string) error {
 type ByPlace struct{ guards sync.Map }
 
 // Admit is [Guard.Admit] for one place.
-func (b *ByPlace) Admit(place, origin, remedy string) error {
+func (b *ByPlace) Admit(place, origin string) error {
 	guard, known := b.guards.Load(place)
 	if !known {
 		guard, _ = b.guards.LoadOrStore(place, &Guard{})
 	}
-	return guard.(*Guard).Admit(origin, remedy)
+	return guard.(*Guard).Admit(origin)
 }

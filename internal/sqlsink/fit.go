@@ -10,6 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/rowmap"
+	"github.com/couchflow/couchflow/internal/setting"
 	"github.com/couchflow/couchflow/internal/sqltype"
 )
 
@@ -137,7 +138,7 @@ func (s *schema) checkIndexes(f *fit) {
 
 // misfit returns the error for a table that cannot be written, or nil. Gaps
 // count only if they are to stay.
-func (s *schema) misfit(f *fit, gapsStay bool) error {
+func (s *schema) misfit(ctx context.Context, f *fit, gapsStay bool) error {
 	reasons := f.faults
 	if gapsStay {
 		reasons = slices.Concat(f.gaps, reasons)
@@ -149,7 +150,7 @@ func (s *schema) misfit(f *fit, gapsStay bool) error {
 	if s.set == nil {
 		text += "; these options need a table like: " + oneLine(script(s.create(f.Table, nil)))
 	} else if gapsStay && len(f.gaps) > 0 {
-		text += "; set CreateTables, or run: " + oneLine(script(f.ddl))
+		text += "; set " + setting.Name(ctx, "CreateTables") + ", or run: " + oneLine(script(f.ddl))
 	}
 	return couchflow.Fatal(tableError(f.Name, errors.New(text)))
 }

@@ -71,7 +71,7 @@ func (w *Writer) prepare(ctx context.Context) error {
 				return nil, err
 			}
 		}
-		if err := w.misfit(f, !mends); err != nil {
+		if err := w.misfit(ctx, f, !mends); err != nil {
 			misfits = append(misfits, err)
 		} else if len(f.gaps) == 0 {
 			if f.unindexed && !mends {
@@ -126,7 +126,7 @@ func (w *Writer) adopt(ctx context.Context, t *target) error {
 func (w *Writer) reread(ctx context.Context, t *rowmap.Table) (*target, error) {
 	f, err := w.inspect(ctx, t, nil)
 	if err == nil {
-		err = w.misfit(f, true)
+		err = w.misfit(ctx, f, true)
 	}
 	if err != nil {
 		return nil, err

@@ -15,6 +15,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/origins"
 	"github.com/couchflow/couchflow/internal/rowmap"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // shapeLife is how long the description of a table is relied on.
@@ -62,7 +63,7 @@ func (w *Writer) Write(ctx context.Context, b couchflow.Batch) error {
 // plan converts a batch by the tables' shapes. If a value does not fit, it looks
 // at that table again, since someone may have widened it to take the value.
 func (w *Writer) plan(ctx context.Context, b couchflow.Batch) (*plan, error) {
-	if err := w.admitOrigins(b); err != nil {
+	if err := w.admitOrigins(ctx, b); err != nil {
 		return nil, err
 	}
 	targets := make([]*target, len(w.tables))
@@ -90,15 +91,19 @@ func (w *Writer) plan(ctx context.Context, b couchflow.Batch) (*plan, error) {
 	return p, nil
 }
 
-func (w *Writer) admitOrigins(b couchflow.Batch) error {
-	remedy := "set KeyByOrigin, or give each its own table"
-	if w.set != nil {
-		remedy = "map $._origin in every table, or give each its own tables"
+func (w *Writer) admitOrigins(ctx context.Context, b couchflow.Batch) error {
+	if w.origins == nil {
+		return nil
 	}
-	for i := 0; w.origins != nil && i < len(b.Changes); i++ {
-		if err := w.origins.Admit(b.Changes[i].Origin, remedy); err != nil {
-			return err
+	for i := range b.Changes {
+		err := w.origins.Admit(b.Changes[i].Origin)
+		if err == nil {
+			continue
 		}
+		if w.set != nil {
+			return fmt.Errorf("%w; map $._origin in every table, or give each its own tables", err)
+		}
+		return fmt.Errorf("%w; set %s, or give each its own table", err, setting.Name(ctx, "KeyByOrigin"))
 	}
 	return nil
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // writeDocuments takes documents concurrently, and the changes of each in order.
@@ -67,8 +68,8 @@ func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err erro
 		return couchflow.ErrSkip
 	}
 	v := &blobkey.Values{Change: c, Job: couchflow.EnvFrom(ctx).Job, Time: time.Now()}
-	if err := s.origins.Admit(s.key.Place(v), c.Origin, "put {origin} in the Key"); err != nil {
-		return fmt.Errorf("object: %w", err)
+	if err := s.origins.Admit(s.key.Place(v), c.Origin); err != nil {
+		return fmt.Errorf("object: %w; put {origin} in the %s", err, setting.Name(ctx, "Key"))
 	}
 	if s.key.Has("timestamp", "iso_date") && !s.key.Has("rev", "seq") {
 		if v.Time, err = s.seconds.claim(ctx, c.Key()); err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/origins"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // concurrency is the default number of requests for single documents at once.
@@ -106,8 +107,8 @@ func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	job := couchflow.EnvFrom(ctx).Job
 	if s.url.uses("doc_id") {
 		place, _ := s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
-		if err := s.origins.Admit(place, c.Origin, "put {origin} in the URL"); err != nil {
-			return err
+		if err := s.origins.Admit(place, c.Origin); err != nil {
+			return fmt.Errorf("%w; put {origin} in the %s", err, setting.Name(ctx, "URL"))
 		}
 	}
 	m := message{method: s.cfg.Method, contentType: "application/json", header: http.Header{}}

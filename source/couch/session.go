@@ -3,12 +3,14 @@ package couch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/httpauth"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // A session is the [httpauth.Source] of a login cookie. It supplies no cookie until
@@ -69,7 +71,7 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 		return nil, err
 	}
 	if account.Username == "" {
-		return nil, couchflow.Fatal(errors.New("Session needs a username and password, but Credentials returned a Token"))
+		return nil, couchflow.Fatal(fmt.Errorf("%s needs a username and password, but Credentials returned a Token", setting.Name(ctx, "Session")))
 	}
 	login := request{
 		method:   http.MethodPost,

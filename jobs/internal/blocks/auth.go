@@ -8,10 +8,13 @@ import (
 	"net/url"
 
 	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 // Auth is a login at an HTTP server.
 type Auth struct {
+	settings.Block
 	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer,iam,oauth2,token_file" is:"main" doc:"By default it follows from the other keys."`
 	Username      string `json:"username" alias:"user" is:"main" doc:"For basic and session."`
 	Password      string `json:"password" is:"main,secret" doc:"For basic and session."`
@@ -76,7 +79,23 @@ func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Login, error)
 		}
 		login.Credentials = auth.TokenFile(a.TokenFile)
 	}
+	if login.Credentials != nil {
+		login.Credentials = a.withKeys(login.Credentials)
+	}
 	return login, err
+}
+
+// withKeys makes the errors of a provider name the keys of this block. A job can
+// have several logins, so the keys of the whole job would not do.
+func (a Auth) withKeys(provider auth.Provider) auth.Provider {
+	keys := map[string]string{}
+	names := settings.Names{}.Add(a.Node, &a)
+	for goName, key := range names {
+		keys[goName] = key.Path
+	}
+	return func(ctx context.Context) (auth.Credentials, error) {
+		return provider(setting.WithKeys(ctx, keys))
+	}
 }
 
 // impliedMethod returns the method that the keys stand for. It is empty for a

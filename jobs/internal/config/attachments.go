@@ -95,7 +95,8 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 		}
 		return &attachments{handler, cfg.Store}, nil
 	}
-	d.blame(try(open, env), n, names)
+	d.Blame(try(open, env), n, names)
+	d.nameAttachmentKeys(keys, names)
 	d.job.openAttachments = func() (*attachments, error) { return open(forReal(env)) }
 }
 
@@ -170,7 +171,9 @@ func (d *draft) destination(keys *attachmentKeys, cfg *attach.Config, names sett
 	}
 	env := d.env(block)
 	env.ForAttachments = true
-	d.blame(try(own.Open, env), block, settings.Names{}.Add(block, own))
+	storeNames := settings.Names{}.Add(block, own)
+	d.Blame(try(own.Open, env), block, storeNames)
+	d.nameStoreKeys("Store.", storeNames)
 	return own.Open, env
 }
 

@@ -31,7 +31,7 @@ type Job struct {
 	Places   Places
 
 	nameAt      node
-	keyNames    map[string]string // by their names in Go
+	keyNames    map[string]string // config keys by Go name; see keynames.go
 	fingerprint [sha256.Size]byte
 
 	couch           *couch.Source

@@ -134,7 +134,8 @@ func (d *draft) buildOutput() {
 	if d.outputDriver.Output != nil {
 		open = d.outputSettings.(driver.Output).Open
 	}
-	d.blame(try(open, env), n, names)
+	d.Blame(try(open, env), n, names)
+	d.nameOutputKeys(names)
 	d.job.openSink = func() (couchflow.Sink, error) { return open(forReal(env)) }
 }
 

@@ -66,7 +66,8 @@ func (d *draft) buildSource(hasAttachments bool) {
 	source, sourceErr := couch.New(cfg)
 	names := serverNames(d.gatewayNode, d.authNode).Add(d.feed.Node, &d.feed)
 	names["RetryStatuses"] = d.system.Retry.Get("retry_on_status")
-	d.blame(errors.Join(sourceErr, err), d.gatewayNode, names)
+	d.Blame(errors.Join(sourceErr, err), d.gatewayNode, names)
+	d.nameSourceKeys(names)
 	d.job.couch, d.sourceConfig = source, cfg
 }
 

@@ -34,6 +34,7 @@ func (d *draft) buildStores() {
 	if d.with(couchflow.WithCheckpointInterval(keys.Interval)); keys.StartOver {
 		d.with(couchflow.WithStartOver())
 	}
+	d.job.keyNames["WithStartOver"] = keys.Get("start_over").Path
 	d.job.DLQOptions = couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}
 	d.with(couchflow.WithDLQOptions(d.job.DLQOptions))
 	if d.job.Shared && d.output.DeadLetterPath != "" {
