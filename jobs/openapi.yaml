@@ -614,7 +614,7 @@ components:
     State:
       type: object
       additionalProperties: false
-      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, last_progress, counts, stages, source, output, dry_run, replicas]
+      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, warnings, last_progress, counts, stages, source, output, dry_run, replicas]
       properties:
         job_id: {type: string}
         name: {type: string}
@@ -632,6 +632,7 @@ components:
         dead_letters: {type: integer}
         last_error: {$ref: '#/components/schemas/Failure'}
         last_error_at: {type: string, format: date-time, nullable: true}
+        warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted. Empty unless the job is running.', items: {type: string}}
         last_progress: {type: string, format: date-time, nullable: true}
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}

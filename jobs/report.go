@@ -148,6 +148,7 @@ func (m *Manager) overview(j *job) snapshot {
 	}
 	if slices.Sort(s.Replicas); isWanted && (len(s.Replicas) == 0 || s.State == StateIdle || s.State == StateStopped) { // It is on its way to a replica.
 		s.State, s.Err, s.RestartAt, s.Pipeline.State = StateRunning, nil, time.Time{}, couchflow.StateStandby
+		s.Pipeline.Warnings = nil // They are from an earlier run.
 	}
 	if isLost {
 		s.Pipeline.State, s.Pipeline.LastErrorAt = couchflow.StateRetrying, time.Now()
@@ -160,6 +161,7 @@ func (s *snapshot) take(seen sighting) {
 	s.at, s.State, s.Since, s.Err, s.RestartAt, s.Restarts = seen.At, seen.State, seen.Since, seen.Failure.err(s.ID), seen.RestartAt, seen.Restarts
 	s.needsRestart, s.Pipeline, s.attachments = seen.NeedsRestart, seen.Pipeline, func() *attach.Report { return seen.Attachments }
 	s.Pipeline.Stages = maps.Clone(s.Pipeline.Stages)
+	s.Pipeline.Warnings = slices.Clone(s.Pipeline.Warnings)
 	s.Pipeline.LastError = seen.LastFailure.err(s.ID)
 }
 
@@ -176,6 +178,11 @@ func (s *snapshot) add(seen sighting) {
 	}
 	if q.LastErrorAt.After(p.LastErrorAt) {
 		p.LastError, p.LastErrorAt = seen.LastFailure.err(s.ID), q.LastErrorAt
+	}
+	for _, warning := range q.Warnings {
+		if !slices.Contains(p.Warnings, warning) {
+			p.Warnings = append(p.Warnings, warning)
+		}
 	}
 	if q.LastProgress.After(p.LastProgress) {
 		p.LastProgress = q.LastProgress

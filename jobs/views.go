@@ -44,6 +44,10 @@ func (m *Manager) stateView(ctx context.Context, s snapshot) object {
 	if c := s.def.config; c != nil {
 		view["source"], view["output"], view["dry_run"] = c.Source, c.Output, c.DryRun
 	}
+	view["warnings"] = []string{}
+	if s.State == StateRunning { // Only a running job keeps them up to date.
+		view["warnings"] = append([]string{}, p.Warnings...)
+	}
 	if p.BacklogKnown {
 		view["backlog"] = p.Backlog
 	}

@@ -17,6 +17,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A change holds back {{ $labels.job_id }}. The log names its document."}
+      - alert: CouchflowSourceNeedsAttention
+        expr: changes_worker_source_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job_id }} runs, but may be missing documents. The warnings in its state say why."}
       - alert: CouchflowDeadLettersGrowing
         expr: changes_worker_dlq_size > 100 and on (instance, job_id) changes_worker_job_failed
         labels: {severity: warning}
