@@ -43,6 +43,7 @@ interface JobState {
   dead_letters: number;
   last_error: Failure | null;
   last_error_at: string | null;
+  warnings: string[];
   last_progress: string | null;
   counts: Record<"read" | "replayed" | "written" | "skipped" | "superseded" | "dead_lettered" | "retries", number>;
   stages: Record<string, { calls: number; seconds: number; errors: number } | undefined>;

@@ -7,7 +7,19 @@ import { diagram } from "./diagram.js";
 import { h, update } from "./dom.js";
 import { testOutcome } from "./editor.js";
 import { compact, count, duration, latency, plural } from "./format.js";
-import { advice, causeOf, conditionBadge, conditionOf, controls, describe, isFailing, lettersLink, progress, routeOf } from "./status.js";
+import {
+  advice,
+  causeOf,
+  conditionBadge,
+  conditionOf,
+  controls,
+  describe,
+  hasWarnings,
+  isFailing,
+  lettersLink,
+  progress,
+  routeOf,
+} from "./status.js";
 import { samplesOf, store } from "./store.js";
 import { ago, button, buttons, card, closer, confirmed, dialog, empty, facts, heading, linkButton, notice, toast } from "./widgets.js";
 
@@ -43,6 +55,7 @@ function content(job, checkpoint) {
       ],
     ),
     isFailing(job) && notice(conditionOf(job)[0], advice(job), cause && h("pre", {}, describe(cause))),
+    hasWarnings(job) && warningsNotice(job),
     state.needs_restart && notice("busy", "Its settings have changed.", "Restart it to use them."),
     state.status === "idle" && job.enabled && notice("busy", "This job has not been started.", "Start it to deliver its documents."),
     diagram(job),
@@ -50,6 +63,12 @@ function content(job, checkpoint) {
     state.stages.attachments && attachmentsCard(job),
     h("div", { class: "columns", "data-key": "facts" }, deliveryCard(job), checkpointCard(job, checkpoint)),
   ];
+}
+
+/** @param {Job} job */
+function warningsNotice({ state }) {
+  const items = state.warnings.map((warning) => h("li", {}, warning));
+  return notice("warn", "The source needs attention.", "The job keeps running, but may be missing documents.", h("ul", {}, items));
 }
 
 /** @param {Job} job */

@@ -12,6 +12,7 @@ import {
   controls,
   describe,
   failureOf,
+  hasWarnings,
   isFailing,
   lettersLink,
   progress,
@@ -38,12 +39,19 @@ export function overviewPage() {
   return { title: "Jobs", element, refresh };
 }
 
+/** Lists the first few jobs by name. @param {Job[]} jobs */
+function namesOf(jobs) {
+  const names = jobs.slice(0, 5).map((job) => job.name);
+  return names.join(", ") + (jobs.length > 5 ? " and more" : "");
+}
+
 function verdict() {
   const total = store.jobs.length;
-  const failing = store.jobs.filter(isFailing).map((job) => job.name);
+  const failing = store.jobs.filter(isFailing);
+  const warned = store.jobs.filter(hasWarnings);
   const flowing = store.jobs.filter((job) => ["Following", "Catching up"].includes(conditionOf(job)[1])).length;
-  if (failing.length > 0)
-    return h("span", { class: "alarm" }, `Failing: ${failing.slice(0, 5).join(", ")}${failing.length > 5 ? " and more" : ""}.`);
+  if (failing.length > 0) return h("span", { class: "alarm" }, `Failing: ${namesOf(failing)}.`);
+  if (warned.length > 0) return h("span", { class: "caution" }, `Needs attention: ${namesOf(warned)}.`);
   if (total === 0) return "";
   return flowing === total ? "Every job is flowing." : `${flowing} of ${plural(total, "job")} flowing.`;
 }
@@ -73,7 +81,6 @@ function totals() {
 /** @param {Job} job */
 function row(job) {
   const failure = failureOf(job);
-  const { last_error_at } = job.state;
   return {
     key: job.id,
     cells: [
@@ -84,13 +91,24 @@ function row(job) {
       lettersLink(job),
       buttons(controls(job)),
     ],
-    below:
-      failure &&
-      h(
-        "p",
-        { class: `last-error ${causeOf(job) ? "alarm" : "faint"}`, title: failure.message },
-        last_error_at && ["Last error ", ago(last_error_at), ": "],
-        describe(failure),
-      ),
+    below: (hasWarnings(job) || failure) && [hasWarnings(job) && warningsLine(job), failure && failureLine(job, failure)],
   };
+}
+
+/** Shows the first warning; the job's page has all of them. @param {Job} job */
+function warningsLine({ state }) {
+  const [first, ...others] = state.warnings;
+  const prefix = others.length > 0 ? `${state.warnings.length} warnings, the first: ` : "Warning: ";
+  return h("p", { class: "warning caution", title: state.warnings.join("\n") }, prefix, first);
+}
+
+/** @type {(job: Job, failure: Failure) => HTMLElement} */
+function failureLine(job, failure) {
+  const { last_error_at } = job.state;
+  return h(
+    "p",
+    { class: `last-error ${causeOf(job) ? "alarm" : "faint"}`, title: failure.message },
+    last_error_at && ["Last error ", ago(last_error_at), ": "],
+    describe(failure),
+  );
 }

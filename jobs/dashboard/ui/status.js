@@ -15,6 +15,12 @@ function isDeadLettering(job) {
   return job.state.dead_letters > 0 && latest?.written === 0;
 }
 
+/** The condition of a job that delivers, but has warnings. */
+const WARNING = "Warning";
+
+/** @param {Job} job */
+export const hasWarnings = (job) => job.state.warnings.length > 0;
+
 /** @type {(job: Job) => [import("./widgets.js").Tone, string]} */
 export function conditionOf(job) {
   const { state, enabled } = job;
@@ -22,8 +28,9 @@ export function conditionOf(job) {
   if (state.status !== "running") return ["quiet", !enabled ? "Disabled" : !store.online ? "Offline" : label(state.status)];
   if (state.phase === "retrying") return ["warn", "Retrying"];
   if (state.phase !== "draining" && isStalled(job)) return ["warn", "Stalled"];
+  if (state.phase !== "draining" && !state.dry_run && isDeadLettering(job)) return ["warn", "Rejecting"];
+  if (state.phase !== "draining" && hasWarnings(job)) return ["warn", WARNING];
   if (state.dry_run) return ["busy", "Dry run"];
-  if (state.phase !== "draining" && isDeadLettering(job)) return ["warn", "Rejecting"];
   if (state.phase === "following") return ["good", "Following"];
   return ["busy", label(state.phase === "idle" ? "starting" : state.phase)];
 }
@@ -31,8 +38,11 @@ export function conditionOf(job) {
 /** @param {Job} job */
 export const conditionBadge = (job) => badge(...conditionOf(job));
 
-/** @param {Job} job */
-export const isFailing = (job) => ["warn", "bad"].includes(conditionOf(job)[0]);
+/** Warnings alone do not make a job fail. @param {Job} job */
+export function isFailing(job) {
+  const [tone, condition] = conditionOf(job);
+  return ["warn", "bad"].includes(tone) && condition !== WARNING;
+}
 
 /** Returns the failure that has halted a job, or else its latest. @param {Job} job */
 export const failureOf = ({ state }) => (state.status === "error" ? state.error : null) ?? state.last_error;
