@@ -26,8 +26,8 @@ func TestGuaranteesCanFail(t *testing.T) {
 		},
 		{
 			"the checkpoint passes an unfinished page", "ledger.go",
-			"p.prev.next, p.prev.position = p.next, cmp.Or(p.position, p.prev.position)",
-			"p.prev.next, p.prev.position, safe = p.next, cmp.Or(p.position, p.prev.position), p.position", lost,
+			"p.prev.next, p.prev.resume = p.next, cmp.Or(p.resume, p.prev.resume)",
+			"p.prev.next, p.prev.resume, safe = p.next, cmp.Or(p.resume, p.prev.resume), p.resume", lost,
 		},
 		{
 			"the changes of a document are not kept in order", "scheduler.go",
