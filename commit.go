@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // A committer saves the positions that the ledger releases. Nothing else
@@ -88,9 +90,31 @@ func (c Checkpoint) fits(ctx context.Context, id Identity) error {
 	case c.Feed != "" && c.Feed != id.Feed:
 		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)
 	case c.Instance != "" && id.Instance != "" && c.Instance != id.Instance:
-		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, id.Feed, remedy)
+		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, cmp.Or(id.Database, id.Feed), remedy)
 	}
 	return nil
+}
+
+// checkSource returns an error if the source is not the one that a checkpoint was made for.
+// A [Rereader] allows a second feed, so it is also asked whether it accepts the position.
+func (c *config) checkSource(ctx context.Context, saved Checkpoint) error {
+	if identifier, ok := unwrap.As[Identifier](c.source); ok {
+		identity, err := identifier.Identify(ctx)
+		if err != nil {
+			return err
+		}
+		if err := saved.fits(ctx, identity); err != nil {
+			return err
+		}
+	}
+	if c.rereader == nil || saved.Position == "" {
+		return nil
+	}
+	feed, err := c.source.Open(ctx, OpenRequest{Position: saved.Position, Fingerprint: saved.Fingerprint, PageBytes: 1})
+	if err != nil {
+		return err
+	}
+	return feed.Close()
 }
 
 func isOtherSource(err error) bool {

@@ -42,9 +42,16 @@ func (c *sourceContact) noteCheckpoint(saved Checkpoint) {
 	}
 }
 
+// renewGrace gives a database that is missing from now on its full grace again.
+func (c *sourceContact) renewGrace() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.missingSince = time.Time{}
+}
+
 // isOutage reports whether err is one of the two errors, and should be retried.
 func (c *sourceContact) isOutage(err error) bool {
-	if c == nil || !dependsOnContact(err) {
+	if !dependsOnContact(err) {
 		return false
 	}
 	c.mu.Lock()

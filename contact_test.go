@@ -2,6 +2,7 @@ package couchflow_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 	"testing/synctest"
@@ -67,4 +68,25 @@ func TestWhetherAnAbsentSourceHaltsDependsOnEarlierRuns(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestMissingSourceGetsItsGraceAgainAfterAnotherOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		source := newFeedLog(1)
+		source.fill(2)
+		results := []error{nil, couchflow.ErrSourceMissing}
+		for range 20 { // Their delays add up to minutes.
+			results = append(results, errors.New("connection refused"))
+		}
+		results = append(results, couchflow.ErrSourceMissing, nil)
+		source.beforeNext = func(context.Context) error {
+			result := results[0]
+			results = results[1:]
+			return result
+		}
+		p, err := couchflow.New(job, couchflow.WithSource(source), couchflow.WithSink(&testenv.Recorder{}))
+		require.NoError(t, err)
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.Empty(t, results)
+	})
 }

@@ -64,6 +64,9 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 		isFenced := r.tenure != nil && errors.Is(err, ErrFenced)
 		if isDone := complete && err == nil; isDone || ctx.Err() != nil || !isFenced && !r.hasYielded.Load() {
 			r.closeFeed(context.WithoutCancel(ctx))
+			if err == nil || ClassOf(err) != ClassTransient { // A caller that retries goes on with the same grace.
+				p.cfg.contact.renewGrace()
+			}
 			if finish(err); err == nil && untilCaughtUp && !complete {
 				return p.wrap(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
 			}
@@ -144,7 +147,7 @@ func (p *Pipeline) Check(ctx context.Context) error {
 }
 
 func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
-	identifier, ok := unwrap.As[Identifier](p.cfg.source)
+	_, ok := unwrap.As[Identifier](p.cfg.source)
 	if !ok || p.cfg.startOver {
 		return "", nil
 	}
@@ -159,11 +162,7 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 		return StageCheckpoint, err
 	}
 	return StageSource, p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) error {
-		identity, err := identifier.Identify(ctx)
-		if err != nil {
-			return err
-		}
-		return saved.fits(ctx, identity)
+		return p.cfg.checkSource(ctx, saved)
 	})
 }
 

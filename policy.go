@@ -79,7 +79,10 @@ func newStagePolicy(stage Stage, p Policy, hasDLQ bool) stagePolicy {
 // classify gives err the stage's default class if it has none. It also makes an
 // outage of the source transient.
 func (p stagePolicy) classify(err error) error {
-	if ClassOf(err) == ClassFatal && p.contact.isOutage(err) {
+	if p.contact != nil && p.stage == StageSource && !errors.Is(err, ErrSourceMissing) {
+		p.contact.renewGrace()
+	}
+	if p.contact != nil && ClassOf(err) == ClassFatal && p.contact.isOutage(err) {
 		return Transient(err)
 	}
 	if marksOf(err, "").class != "" || isSkip(err) {

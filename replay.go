@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-
-	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // replayPageSize is how many markers are queued at a time.
@@ -171,22 +169,11 @@ func (r *run) reread(ctx context.Context, it *item) error {
 // checkSameSource makes sure that a document is gone from the source that it came
 // from. If that was replaced, even so recently that the reader has yet to notice,
 // the letter and the sink may hold all that is left of the document.
-func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) (err error) {
+func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) error {
 	saved := r.committer.current()
-	if saved.Lineage != letter.Lineage {
-		err = ErrSourceReset
-	}
-	if identifier, ok := unwrap.As[Identifier](r.source); ok && err == nil {
-		var id Identity
-		if id, err = identifier.Identify(ctx); err == nil {
-			err = saved.fits(ctx, id)
-		}
-	}
-	if err == nil && saved.Position != "" {
-		var feed Feed
-		if feed, err = r.source.Open(ctx, OpenRequest{Position: saved.Position, Fingerprint: saved.Fingerprint, PageBytes: 1}); err == nil {
-			err = feed.Close()
-		}
+	err := ErrSourceReset
+	if saved.Lineage == letter.Lineage {
+		err = r.checkSource(ctx, saved)
 	}
 	if isOtherSource(err) {
 		return Reject(errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed"))

@@ -99,8 +99,8 @@ type Identity struct {
 
 // A Rereader is a [Source] that can fetch the present state of a document. The
 // pipeline then replays a dead letter from the source, not from a stored copy.
-// Before it believes that a document is gone, it opens and closes a second feed,
-// to see that the source was not reset.
+// Before it believes that a document is gone, and in [Pipeline.Check], it opens and
+// closes a second feed, to see that the source was not reset.
 type Rereader interface {
 	// Reread returns the change that the feed would now give for the document
 	// of failed: a Remove if it is gone or the filter hides it. It is called

@@ -161,3 +161,14 @@ func TestCopyThatIsBehindHidesNoFileAndCancelsNoWriteBack(t *testing.T) {
 		}
 	})
 }
+
+func TestWriteBackThatIsTooLargeForTheProxyRejectsItsDocument(t *testing.T) {
+	r := newRig(t, testenv.RealCouch(t))
+	r.url = testenv.Nginx(t, "client_max_body_size 10k; proxy_pass http://backend;", r.url)
+	r.act(attach.UpdateDoc)
+	r.db.Put("large", `"text":"`+strings.Repeat("x", 20_000)+`",`+with(files{"a": "1"}))
+	r.db.Put("small", with(files{"a": "1"}))
+	r.settle()
+	require.Len(t, r.causes(), 1)
+	require.Contains(t, r.causes()["large"], "413")
+}

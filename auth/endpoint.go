@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/oauth2"
@@ -28,6 +29,8 @@ const tokenTimeout = 20 * time.Second
 type tokenEndpoint struct {
 	url *url.URL
 	tls *tls.Config
+	// hasWorked is set once the endpoint has issued a token, which proves its address.
+	hasWorked *atomic.Bool
 }
 
 func newTokenEndpoint(address string, tlsConfig *tls.Config) (tokenEndpoint, error) {
@@ -38,7 +41,7 @@ func newTokenEndpoint(address string, tlsConfig *tls.Config) (tokenEndpoint, err
 	if err != nil {
 		return tokenEndpoint{}, errors.New("TokenURL must be a valid address that starts with https:// or http://, and has no # part")
 	}
-	return tokenEndpoint{url: parsed, tls: tlsConfig.Clone()}, nil
+	return tokenEndpoint{url: parsed, tls: tlsConfig.Clone(), hasWorked: new(atomic.Bool)}, nil
 }
 
 // requestToken makes one token request, on a connection that it then closes. Its
@@ -54,9 +57,20 @@ func (e tokenEndpoint) requestToken(ctx context.Context, grant clientcredentials
 	grant.TokenURL = e.url.String()
 	token, err := grant.Token(context.WithValue(ctx, oauth2.HTTPClient, client))
 	if err != nil {
-		return Credentials{}, fmt.Errorf("token endpoint %s: %w", e.url.Host, classify(ctx, err))
+		return Credentials{}, fmt.Errorf("token endpoint %s: %w", e.url.Host, e.classify(ctx, err))
 	}
+	e.hasWorked.Store(true)
 	return Credentials{Token: token.AccessToken, Expires: token.Expiry}, nil
+}
+
+// classify takes every failure but a refusal for an outage, once the endpoint has worked.
+func (e tokenEndpoint) classify(ctx context.Context, err error) error {
+	err = classify(ctx, err)
+	_, isRefusal := errors.AsType[*refusalError](err)
+	if e.hasWorked.Load() && !isRefusal && couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return couchflow.Transient(err)
+	}
+	return err
 }
 
 // acceptJSON adds the headers that package oauth2 leaves out.

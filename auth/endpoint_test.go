@@ -177,6 +177,26 @@ func TestRepliesAreClassifiedAndNeverQuoted(t *testing.T) {
 	}
 }
 
+func TestRedirectIsAnOutageOnceTheEndpointHasWorked(t *testing.T) {
+	var isDown atomic.Bool
+	address := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		if isDown.Load() {
+			http.Redirect(w, r, "/maintenance.html", http.StatusFound)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = io.WriteString(w, `{"access_token":"token"}`)
+	})
+	for _, provider := range providersAt(t, address, nil) {
+		isDown.Store(false)
+		_, err := provider(t.Context())
+		require.NoError(t, err)
+		isDown.Store(true)
+		_, err = provider(t.Context())
+		requireFailure(t, err, couchflow.ClassTransient, "302 Found")
+	}
+}
+
 func TestCutConnectionIsTransient(t *testing.T) {
 	address := serve(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
 	for _, provider := range providersAt(t, address+"/token?key=hunter2", nil) {

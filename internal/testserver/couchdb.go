@@ -72,6 +72,9 @@ func (s *Server) Restore() error {
 	return copyFolder(filepath.Join(s.dir, "backup"), filepath.Join(s.dir, "data"))
 }
 
+// EraseShards deletes the documents of a stopped CouchDB node, as a new disk would.
+func (s *Server) EraseShards() error { return os.RemoveAll(filepath.Join(s.dir, "data", "shards")) }
+
 func copyFolder(from, to string) error {
 	if err := os.RemoveAll(to); err != nil {
 		return err

@@ -1,15 +1,13 @@
 package couch
 
 import (
-	"errors"
-	"maps"
+	"fmt"
+	"net/http"
 	"net/url"
 	"strconv"
-	"time"
-)
 
-// maxPatienceDoublings lets a slow page take 32 times the usual patience.
-const maxPatienceDoublings = 5
+	"github.com/couchflow/couchflow/internal/setting"
+)
 
 // waits reports whether the next request is one that waits for changes.
 func (f *feed) waits() bool { return f.caughtUp && f.src.cfg.Feed != FeedNormal }
@@ -19,16 +17,21 @@ func (f *feed) ask() error {
 	cfg := &f.src.cfg
 	f.request = f.rowsRequest()
 	f.limit = 0
+	f.guard.noteRequest()
 	if f.waits() {
 		f.makeWait(&f.request)
 	} else {
 		f.makePage(&f.request)
 	}
 	resp, err := f.src.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse does.
+	if cfg.Filter != "" && hasStatus(err, http.StatusNotFound) && !ownRefusal(err).isAboutDatabase() {
+		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, setting.Name(f.ctx, "Filter"))
+	}
 	if err != nil {
 		return err
 	}
 	f.response = newResponse(resp.Body, f.sizer.expectedBytes(f.caughtUp), f.sizer.pageBytes)
+	f.response.searchLimit = f.request.searchLimit
 	if f.waits() {
 		f.response.idleLimit, f.response.stream = cfg.Heartbeat*3/2, cfg.Feed != FeedLongpoll
 		f.response.window.maxSize = min(f.sizer.pageBytes, maxPollBytes)
@@ -62,16 +65,13 @@ func (f *feed) rowsRequest() request {
 
 func (f *feed) makePage(r *request) {
 	s := f.src
-	maps.Copy(r.query, f.dialect.catchUp)
 	f.setLimit(r)
 	r.patience = s.searchPatience()
 	if !f.dialect.tunable {
 		return
 	}
 	if s.filter.onServer(f.dialect) { // Every row needs its sequence, since a full page resumes from its last.
-		if s.filterIsSlow.Load() {
-			keepTalking(r.query)
-		}
+		s.shapeFilteredSearch(r)
 		return
 	}
 	// Sequences take about a third of the server's time. Some are still wanted,
@@ -87,22 +87,6 @@ func (f *feed) makePage(r *request) {
 func (f *feed) setLimit(r *request) {
 	f.limit = f.sizer.limit
 	r.query.Set("limit", strconv.Itoa(f.limit))
-}
-
-// searchPatience is how long the server may take to find a page. It doubles after each
-// silence, since a server that is merely slow must get through in the end.
-func (s *Source) searchPatience() time.Duration {
-	return s.client.patience << min(s.silences.Load(), maxPatienceDoublings)
-}
-
-// noteSilence is given the outcome of each request for a page.
-func (s *Source) noteSilence(err error) {
-	switch {
-	case errors.Is(err, errSilent):
-		s.silences.Add(1)
-	case err == nil:
-		s.silences.Store(0)
-	}
 }
 
 // makeWait asks for a timeout and no heartbeat. The end of an idle request shows
@@ -124,13 +108,4 @@ func (f *feed) makeWait(r *request) {
 			"style": r.query.Get("style"), "filter": r.query.Get("filter"), "channels": r.query.Get("channels"),
 		})
 	}
-}
-
-// keepTalking is for a filtered page, which CouchDB may search for any time. Only
-// as a longpoll does it show life meanwhile, once for each timeout. That is kept for a
-// filter that has proved slow, since a longpoll without a match does not end while the
-// database is being written to.
-func keepTalking(query url.Values) {
-	query.Set("feed", "longpoll")
-	query.Set("timeout", "100")
 }

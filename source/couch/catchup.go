@@ -1,5 +1,10 @@
 package couch
 
+import (
+	"context"
+	"net/url"
+)
+
 // An answerShape is what a finished response says about the rest of the feed.
 type answerShape struct {
 	waited  bool // the request waited for changes
@@ -16,10 +21,16 @@ type catchUpGoal struct {
 	end string
 	// isConfirmed is set once end is known not to come from a node that lags.
 	isConfirmed bool
+	// hasAwaitedCache is set once the server's cache has had time to reach end.
+	hasAwaitedCache bool
 }
 
 func (f *feed) hasCaughtUp(answer answerShape) (bool, error) {
+	hasPassedGoal := f.dialect.hasPassed(f.read.since, f.goal.end)
 	switch {
+	case answer.isEmpty && !hasPassedGoal && f.dialect.hasCache && !f.goal.hasAwaitedCache:
+		f.goal.hasAwaitedCache = true
+		return false, f.src.awaitCache(f.ctx, f.goal.end)
 	case answer.isEmpty:
 		return true, nil
 	case answer.mayHaveOvershot:
@@ -28,7 +39,7 @@ func (f *feed) hasCaughtUp(answer answerShape) (bool, error) {
 		return *answer.pending == 0 || !answer.isFull, nil
 	case answer.waited:
 		return true, nil
-	case !f.dialect.hasPassed(f.read.since, f.goal.end):
+	case !hasPassedGoal:
 		return false, nil // A short page proves nothing, since Sync Gateway ends one so after an error.
 	case !answer.isFull || f.goal.isConfirmed:
 		return true, nil
@@ -46,4 +57,23 @@ func (f *feed) confirmGoal() (hasCaughtUp bool, _ error) {
 	}
 	f.goal = catchUpGoal{end: state.end, isConfirmed: true}
 	return f.dialect.hasPassed(f.read.since, f.goal.end), nil
+}
+
+// awaitCache waits until Sync Gateway's feed has the writes up to a sequence. The server does
+// that for request_plus, but only writes to the account's own channels wake such a request,
+// so under other writes it never ends. After half a heartbeat the cache is taken to have them.
+func (s *Source) awaitCache(ctx context.Context, seq string) error {
+	if !s.dialect.Load().hasCache {
+		return nil
+	}
+	waiting, cancel := context.WithTimeout(ctx, s.cfg.Heartbeat/2)
+	defer cancel()
+	r := get(s.path("_changes"))
+	r.query = url.Values{"since": {seq}, "limit": {"1"}, "request_plus": {"true"}}
+	r.isProbe = true
+	_, err := s.eachRow(waiting, r, func(*row) error { return nil })
+	if waiting.Err() != nil {
+		return ctx.Err()
+	}
+	return err
 }

@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -36,33 +37,47 @@ func (f filter) leftAll(removed string) bool {
 	return !slices.ContainsFunc(f.channels, func(name string) bool { return !left[name] })
 }
 
-// isInChannels reports whether a revision is in one of the filter's channels. Unless it is
-// thorough, it may miss a channel that was granted after the revision was written. The feed
-// can afford that, since the channel's backfill is still ahead of it.
-func (s *Source) isInChannels(ctx context.Context, c couchflow.Change, thorough bool) (bool, error) {
-	groups := [][]string{s.filter.channels}
-	if thorough && len(s.filter.channels) > 1 {
-		groups = slices.AppendSeq(groups, slices.Chunk(s.filter.channels, 1))
+// isStillInChannels reports whether a revision, which the feed has just given as a removal, is
+// in another of the filter's channels. It may wrongly say no if the document has changed again,
+// or if the channel was granted after the revision was written. Then a later row brings it back.
+func (s *Source) isStillInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
+	seq, err := s.sequenceOfRevision(ctx, c)
+	if err != nil || seq == 0 {
+		return false, err
 	}
-	// A "no" removes the document from the sink. It must come twice, since a write may move
-	// the document between two requests, and an error inside the server gives an empty page.
-	for range 2 {
-		seq, err := s.sequenceOfRevision(ctx, c)
-		if err != nil {
-			return false, err
-		}
-		for _, channels := range groups {
-			isActive, err := s.isActiveAt(ctx, channels, c.ID, seq)
-			if isActive || err != nil {
-				return isActive, err
-			}
-		}
-	}
-	_, err := s.sequenceOfRevision(ctx, c)
-	return false, err
+	return s.isActiveAt(ctx, s.filter.channels, c.ID, seq)
 }
 
-// sequenceOfRevision fails if the revision is no longer the current one.
+// isInChannels reports whether a revision is in one of the filter's channels. No later row
+// would correct its answer, so it fails if it cannot be sure.
+func (s *Source) isInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
+	errChanged := fmt.Errorf("couch: %q changed while its channels were being read", c.ID)
+	seq, err := s.sequenceOfRevision(ctx, c)
+	if err != nil || seq == 0 {
+		return false, cmp.Or(err, errChanged)
+	}
+	isActive, err := s.isActiveAt(ctx, s.filter.channels, c.ID, seq)
+	if isActive || err != nil {
+		return isActive, err
+	}
+	// The revision may not be in the cache yet, or one channel's rows may hide another's backfill.
+	if err := s.awaitCache(ctx, strconv.FormatUint(seq-1, 10)); err != nil {
+		return false, err
+	}
+	for channel := range slices.Chunk(s.filter.channels, 1) {
+		isActive, err := s.isActiveAt(ctx, channel, c.ID, seq)
+		if isActive || err != nil {
+			return isActive, err
+		}
+	}
+	seq, err = s.sequenceOfRevision(ctx, c)
+	if err != nil || seq == 0 {
+		return false, cmp.Or(err, errChanged)
+	}
+	return false, nil
+}
+
+// sequenceOfRevision returns 0 if the revision is no longer the current one.
 func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (seq uint64, _ error) {
 	_, err := s.eachRow(ctx, s.rowsOf(c.ID), func(r *row) error {
 		if seen := r.seen(); seen.id == c.ID && seen.rev == c.Rev {
@@ -70,9 +85,6 @@ func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (se
 		}
 		return nil
 	})
-	if err == nil && seq == 0 {
-		err = fmt.Errorf("couch: %q changed while its channels were being read", c.ID)
-	}
 	return seq, err
 }
 
@@ -80,7 +92,7 @@ func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (se
 // more than a removal.
 func (s *Source) isActiveAt(ctx context.Context, channels []string, id string, seq uint64) (bool, error) {
 	before := strconv.FormatUint(seq-1, 10)
-	first, err := s.firstDocumentRow(ctx, channels, url.Values{"since": {before}, "active_only": {"true"}})
+	first, err := s.firstActiveRow(ctx, channels, before)
 	if err != nil || first.id == id {
 		return err == nil, err
 	}
@@ -89,9 +101,18 @@ func (s *Source) isActiveAt(ctx context.Context, channels []string, id string, s
 	if grant == 0 {
 		return false, nil
 	}
-	inBackfill := fmt.Sprintf("%d:%s", grant, before)
-	first, err = s.firstDocumentRow(ctx, channels, url.Values{"since": {inBackfill}, "active_only": {"true"}})
+	first, err = s.firstActiveRow(ctx, channels, fmt.Sprintf("%d:%s", grant, before))
 	return first.id == id, err
+}
+
+// firstActiveRow asks again after an empty page, which an error inside the server also gives.
+func (s *Source) firstActiveRow(ctx context.Context, channels []string, since string) (seenRow, error) {
+	query := url.Values{"since": {since}, "active_only": {"true"}}
+	first, err := s.firstDocumentRow(ctx, channels, query)
+	if err != nil || first.id != "" {
+		return first, err
+	}
+	return s.firstDocumentRow(ctx, channels, query)
 }
 
 // firstDocumentRow returns the first row about a document in the feed of some channels,
@@ -101,7 +122,7 @@ func (s *Source) firstDocumentRow(ctx context.Context, channels []string, query 
 	r.query = channelQuery(channels)
 	maps.Copy(r.query, query)
 	r.query.Set("limit", "2") // One may be about the user.
-	r.query.Set("request_plus", "true")
+	r.isProbe = true
 	_, err := s.search(ctx, r, func(r *row) error {
 		if first.id == "" && !r.isPrincipal() {
 			first = r.seen()
@@ -158,7 +179,7 @@ func (s *Source) grantedChannels(ctx context.Context) (map[string]any, error) {
 
 func channelWarnings(doubtful []string) (warnings []string) {
 	for _, name := range doubtful {
-		warnings = append(warnings, fmt.Sprintf("the channel %q shows this account no document: its name is mistyped, it is not granted, or nothing was ever put in it", name))
+		warnings = append(warnings, fmt.Sprintf("the channel %q shows this account no document: its name is mistyped, it was revoked or never granted, or it is empty", name))
 	}
 	return warnings
 }
@@ -170,23 +191,19 @@ const channelRecheck = 5 * time.Minute
 // A channelWatch keeps the warnings about a feed's channels up to date.
 type channelWatch struct {
 	doubtful []string
-	// lookedAt is when every channel was last looked at, and lastEnd where the database
-	// ended at the last look at any.
-	lookedAt time.Time
-	lastEnd  string
+	lookedAt time.Time // when every channel was last looked at
 }
 
 // accessChanged notes a row about the account itself.
 func (w *channelWatch) accessChanged() { w.lookedAt = time.Time{} }
 
-func (w *channelWatch) refresh(ctx context.Context, s *Source, state databaseState) (err error) {
-	switch {
-	case time.Since(w.lookedAt) > channelRecheck:
+// refresh looks at the doubtful channels again, and at the others if that is due.
+func (w *channelWatch) refresh(ctx context.Context, s *Source) (err error) {
+	channels := w.doubtful
+	if time.Since(w.lookedAt) > channelRecheck {
+		channels = s.filter.channels
 		w.lookedAt = time.Now()
-		w.doubtful, err = s.doubtfulChannels(ctx, s.filter.channels)
-	case state.end != w.lastEnd:
-		w.doubtful, err = s.doubtfulChannels(ctx, w.doubtful)
 	}
-	w.lastEnd = state.end
+	w.doubtful, err = s.doubtfulChannels(ctx, channels)
 	return err
 }

@@ -101,6 +101,50 @@ func TestBusyGatewayCatchesUp(t *testing.T) {
 	})
 }
 
+func TestWritesToOtherChannelsHoldNothingUp(t *testing.T) {
+	test := func(t *testing.T, db *testenv.Couch) {
+		db.Grant("a")
+		db.Put("first", inChannels("a"))
+		keepWriting(t, db, inChannels("other"))
+		for _, channels := range [][]string{nil, {"a"}} {
+			f := follow(t, couch.Config{URL: db.URL, Channels: channels, Heartbeat: time.Second})
+			require.NoError(t, f.pipeline().Check(t.Context()))
+			f.catchUp()
+			require.Contains(t, f.ids(), "first")
+
+			p, running := f.live()
+			idleFrom := time.Now()
+			testenv.Eventually(t, "a wait has ended empty", func() bool { return p.Status().LastProgress.Sub(idleFrom) > time.Second })
+			f.await("live", db.Put("live", inChannels("a")))
+			require.NoError(t, running.Stop())
+			require.NoError(t, p.Status().LastError)
+		}
+	}
+	t.Run("couchtest", func(t *testing.T) {
+		db, server := testenv.FakeCouchOf(t, couchtest.Config{Kind: couchtest.SyncGateway})
+		server.Inject(couchtest.BusyChannel)
+		test(t, db)
+	})
+	t.Run("Sync Gateway", func(t *testing.T) { test(t, testenv.RealGateway(t).NewDatabase(t, "")) })
+}
+
+func TestDocumentThatKeepsChangingOutsideTheFilterHoldsNothingUp(t *testing.T) {
+	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
+		db.Put("hot", inChannels("a"))
+		db.Put("hot", inChannels("b"))
+		db.Put("other", inChannels("a"))
+		address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			if r.Method == http.MethodPost {
+				db.Put("hot", inChannels("b"))
+			}
+			server.ServeHTTP(w, r)
+		})
+		f := follow(t, couch.Config{URL: address, Channels: []string{"a", "c"}})
+		f.catchUp()
+		require.Equal(t, "remove upsert", f.ops("hot", "other"))
+	})
+}
+
 func TestActiveOnlyHoldsNoDeleteBackOnABusyGateway(t *testing.T) {
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		rev := db.Put("doc", `"n":1`)

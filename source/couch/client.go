@@ -76,6 +76,10 @@ type request struct {
 	encoding string        // an Accept-Encoding, with which the reply is not decompressed
 	patience time.Duration // the default is the client's
 	last     bool          // the connection is not to be used again
+	// isProbe is set if the same request is made again and again, to see whether its answer changes.
+	isProbe bool
+	// searchLimit, if set, is how long the response may go on without a row.
+	searchLimit time.Duration
 	// exchange, if set, makes the request in place of the HTTP client.
 	exchange func(*http.Request) (*http.Response, error)
 }
@@ -144,6 +148,9 @@ func (c *client) newRequest(ctx context.Context, r request) (*http.Request, erro
 	req.URL.RawQuery, req.Close = r.query.Encode(), r.last
 	req.Header.Set("Accept", cmp.Or(r.accept, "application/json"))
 	req.Header.Set("User-Agent", "couchflow")
+	if r.isProbe {
+		req.Header.Set("Cache-Control", "no-cache")
+	}
 	if r.encoding != "" {
 		req.Header.Set("Accept-Encoding", r.encoding)
 	}

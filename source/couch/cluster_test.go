@@ -34,6 +34,11 @@ func logTo(logs *testenv.Buffer) couchflow.Option {
 // awaitSame waits until the follower has what the database has, and fails at once if its job halts.
 func (f *follower) awaitSame(p *couchflow.Pipeline, want map[string]testenv.Doc) {
 	f.t.Helper()
+	defer func() {
+		if f.t.Failed() {
+			f.t.Logf("the %s feed has %d of %d documents; its status is %+v", f.cfg.Feed, len(f.ids()), len(want), p.Status())
+		}
+	}()
 	testenv.Eventually(f.t, "the copy is equal", func() bool {
 		require.NotEqual(f.t, couchflow.StateHalted, p.Status().State, "%v", p.Status().LastError)
 		return maps.Equal(want, f.Docs(f.t))
@@ -44,11 +49,13 @@ func (f *follower) awaitSame(p *couchflow.Pipeline, want map[string]testenv.Doc)
 func TestCluster(t *testing.T) {
 	cluster := testenv.NewCluster(t)
 	for name, test := range map[string]func(*testing.T, *testenv.Cluster){
-		"no loss or return of a node halts a job":       testEachNodeLeavesAndReturns,
-		"replay waits for a copy that is not behind":    testReplayWhileOnlyAStaleNodeAnswers,
-		"a node from an old snapshot hides no write":    testNodeReturnsFromASnapshot,
-		"a restore of all nodes is a reset":             testAllNodesAreRestored,
-		"a purge and a split of a shard are no restore": testPurgeAndSplit,
+		"no loss or return of a node halts a job":        testEachNodeLeavesAndReturns,
+		"replay waits for a copy that is not behind":     testReplayWhileOnlyAStaleNodeAnswers,
+		"a node from an old snapshot hides no write":     testNodeReturnsFromASnapshot,
+		"a restored node that is alone undoes nothing":   testOnlyARestoredNodeAnswers,
+		"a restore is a reset after a disk was replaced": testRestoreAfterADiskWasReplaced,
+		"a restore of all nodes is a reset":              testAllNodesAreRestored,
+		"a purge and a split of a shard are no restore":  testPurgeAndSplit,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.
@@ -71,10 +78,16 @@ func testEachNodeLeavesAndReturns(t *testing.T, cluster *testenv.Cluster) {
 		f := follow(t, couch.Config{URL: memberURL, Feed: mode, PollInterval: 200 * time.Millisecond, Heartbeat: time.Second, Session: i%2 == 0})
 		pipelines[f], _ = f.live(logTo(&logs), patient)
 	}
+	written := 50
 	write := func(node int, prefix string) {
 		survivor := cluster.At(db, (node+1)%3)
 		survivor.Fill(fmt.Sprint(prefix, node, "-"), 50)
-		want := survivor.Docs()
+		written += 50
+		var want map[string]testenv.Doc
+		testenv.Eventually(t, "a copy lists every write", func() bool { // The one that answers may be behind.
+			want = survivor.Docs()
+			return len(want) == written
+		})
 		for f, p := range pipelines {
 			f.awaitSame(p, want)
 		}
@@ -200,12 +213,7 @@ func (f *follower) busiestNode() (busiest int) {
 
 func testNodeReturnsFromASnapshot(t *testing.T, cluster *testenv.Cluster) {
 	for _, newWrites := range []int{40, 1000} { // With the second, the copy grows past the position.
-		db := cluster.NewDatabase(t)
-		db.Fill("first", 40)
-		cluster.AwaitCopies(t, db)
-		for _, node := range cluster.Nodes {
-			require.NoError(t, node.BackUp())
-		}
+		db := backedUpDatabase(t, cluster)
 		rewriteOften(db)
 		cluster.AwaitCopies(t, db)
 		f := follow(t, couch.Config{URL: db.URL})
@@ -226,16 +234,70 @@ func testNodeReturnsFromASnapshot(t *testing.T, cluster *testenv.Cluster) {
 	}
 }
 
-func testAllNodesAreRestored(t *testing.T, cluster *testenv.Cluster) {
+// backedUpDatabase returns a database of 40 documents, of which each node has a backup.
+func backedUpDatabase(t *testing.T, cluster *testenv.Cluster) *testenv.Couch {
 	db := cluster.NewDatabase(t)
-	db.Fill("kept", 40)
+	db.Fill("first", 40)
 	cluster.AwaitCopies(t, db)
 	for _, node := range cluster.Nodes {
 		require.NoError(t, node.BackUp())
 	}
+	return db
+}
+
+func testOnlyARestoredNodeAnswers(t *testing.T, cluster *testenv.Cluster) {
+	db := backedUpDatabase(t, cluster)
+	for id, doc := range db.Docs() {
+		db.Must(http.MethodDelete, "/"+id+"?rev="+doc.Rev, "")
+	}
+	db.Fill("kept", 40)
+	cluster.AwaitCopies(t, db)
+	want := db.Docs()
+	cluster.Nodes[1].Crash()
+	cluster.Nodes[2].Crash()
+	f := follow(t, couch.Config{URL: db.URL})
+	f.catchUp()
+
+	cluster.Nodes[0].Crash()
+	require.NoError(t, cluster.Nodes[0].Restore())
+	cluster.Resume(t, 0)
+	p := f.pipeline()
+	testenv.Run(t, p)
+	testenv.Eventually(t, "it waits for the other nodes", func() bool { return reports(p, "a node does not answer") })
+	testenv.RequireSame(t, want, f.Docs(t))
+
+	cluster.Resume(t, 1)
+	cluster.Resume(t, 2)
+	cluster.AwaitCopies(t, db)
+	f.await("last", db.Put("last", `"n":1`))
+	cluster.AwaitCopies(t, db)
+	f.awaitSame(p, db.Docs())
+}
+
+func testRestoreAfterADiskWasReplaced(t *testing.T, cluster *testenv.Cluster) {
+	db := backedUpDatabase(t, cluster)
+	cluster.Nodes[0].Crash()
+	require.NoError(t, cluster.Nodes[0].EraseShards())
+	cluster.Resume(t, 0)
+	cluster.AwaitAllNodes(t)
+	db.Fill("lost", 200)
+	cluster.AwaitCopies(t, db)
+	cluster.Nodes[1].Crash()
+	cluster.Nodes[2].Crash()
+	f := follow(t, couch.Config{URL: db.URL})
+	f.catchUp() // Its position is in files that no backup has.
+	requireResetAfterRestore(t, cluster, db, f)
+}
+
+func testAllNodesAreRestored(t *testing.T, cluster *testenv.Cluster) {
+	db := backedUpDatabase(t, cluster)
 	db.Fill("lost", 200)
 	f := follow(t, couch.Config{URL: db.URL})
 	f.catchUp()
+	requireResetAfterRestore(t, cluster, db, f)
+}
+
+func requireResetAfterRestore(t *testing.T, cluster *testenv.Cluster, db *testenv.Couch, f *follower) {
 	for _, node := range cluster.Nodes {
 		node.Crash()
 		require.NoError(t, node.Restore())

@@ -140,7 +140,7 @@ func (c *Config) resolve() (address string, err error) {
 	wrong.Add(err)
 	wrong.If(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
 	wrong.Add(c.login().Check(c.TLS, c.Client))
-	wrong.If(c.Session && c.Username == "" && c.Credentials == nil, "Session needs a username and password")
+	wrong.If(c.Session && c.Username == "" && c.Credentials == nil, "Session needs a username and password to log in for a session")
 	wrong.If(c.Token != nil && c.SessionCookie != "", "Token cannot be combined with SessionCookie")
 	wrong.If(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
 	wrong.If(c.SessionCookie != "" && c.Credentials != nil && !c.Session, "SessionCookie with Credentials needs Session, to log in when it expires")

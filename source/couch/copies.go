@@ -20,7 +20,7 @@ import (
 // beyondTheEnd is a sequence from which a copy has no rows.
 const beyondTheEnd = 1 << 50
 
-var errCopyWentAway = errors.New("couch: a node of the cluster stopped answering during a check")
+var errNodeIsAway = errors.New("a node does not answer")
 
 // startAt returns a sequence that reads the given copies from the given updates on, and
 // nothing of the other shards.
@@ -35,15 +35,12 @@ func startAt(position couchseq.Vector, first map[couchseq.Copy]uint64) couchseq.
 	return since
 }
 
-// readCopies returns a request for the unfiltered feed. It is a POST, so that no cache on
-// the way answers it.
+// readCopies returns a request for the unfiltered feed.
 func (s *Source) readCopies(since couchseq.Vector, limit int) request {
-	return request{
-		method: http.MethodPost,
-		path:   s.path("_changes"),
-		query:  url.Values{"since": {since.String()}, "limit": {strconv.Itoa(limit)}},
-		body:   struct{}{},
-	}
+	r := get(s.path("_changes"))
+	r.query = url.Values{"since": {since.String()}, "limit": {strconv.Itoa(limit)}}
+	r.isProbe = true
+	return r
 }
 
 // A copyProbe is what some copies have at or after given sequences.
@@ -76,9 +73,6 @@ func (s *Source) probeCopies(ctx context.Context, position couchseq.Vector, want
 			probe.take(row, wanted)
 			return nil
 		})
-		if hasStatus(err, http.StatusBadRequest) { // This server takes only sequences of its own making.
-			return probe, nil
-		}
 		if err != nil {
 			return probe, err
 		}
@@ -147,18 +141,24 @@ func (s *Source) rowsOf(ids ...string) request {
 	}
 }
 
-// requireAllCopies returns an error unless every copy of every shard answers. A server
-// that does not list its copies, as a hosted one may not, passes.
-func (s *Source) requireAllCopies(ctx context.Context) error {
+// listCopies returns sequences that have no rows, and between them name every copy. It
+// returns none for a server that does not list its copies, as a hosted one may not.
+func (s *Source) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
 	var listing struct{ Shards map[string][]string }
 	err := s.client.call(ctx, get(s.path("_shards")), &listing)
-	if ownRefusal(err) != nil && couchflow.ClassOf(err) == couchflow.ClassFatal {
-		return nil
+	if refused := ownRefusal(err); refused != nil && couchflow.ClassOf(err) == couchflow.ClassFatal && !refused.isAboutDatabase() {
+		_, err = s.state(ctx) // The refusal is of the list alone only if the login still works.
 	}
+	return ringsOf(listing.Shards), err
+}
+
+// requireAllCopies returns an error unless every copy that the server lists answers.
+func (s *Source) requireAllCopies(ctx context.Context) error {
+	rings, err := s.listCopies(ctx)
 	if err != nil {
 		return err
 	}
-	for _, copies := range ringsOf(listing.Shards) {
+	for _, copies := range rings {
 		end, err := s.eachRow(ctx, s.readCopies(copies, 1), func(*row) error { return nil })
 		if err != nil {
 			return err
@@ -168,15 +168,14 @@ func (s *Source) requireAllCopies(ctx context.Context) error {
 			// While a shard is being split, another range can answer for it.
 			replaces := func(shard couchseq.Shard) bool { return shard.Range == asked.Range && shard.Node != asked.Node }
 			if slices.ContainsFunc(answered, replaces) {
-				return fmt.Errorf("the node %s does not answer", asked.Node)
+				return fmt.Errorf("%w: %s", errNodeIsAway, asked.Node)
 			}
 		}
 	}
 	return nil
 }
 
-// ringsOf returns sequences that have no rows, and between them name every copy. It is
-// given the nodes of each range.
+// ringsOf returns the first copy of each range, then the second of each, and so on.
 func ringsOf(nodesByRange map[string][]string) []couchseq.Vector {
 	mostCopies := 0
 	for _, nodes := range nodesByRange {

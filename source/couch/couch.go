@@ -30,9 +30,7 @@ type Source struct {
 	filter   filter
 	client   *client
 	dialect  atomic.Pointer[dialect] // nil until the server is known
-	silences atomic.Int32            // requests for a page, in a row, that ended in silence
-	// filterIsSlow is set once the server has taken too long to find a filtered page.
-	filterIsSlow atomic.Bool
+	habits   searchHabits
 }
 
 var _ interface {
@@ -164,14 +162,20 @@ func (s *Source) Check(ctx context.Context) error {
 			return err
 		}
 	}
+	if s.filter.channels != nil { // A channel's first document may have just been written.
+		if err := s.awaitCache(ctx, state.end); err != nil {
+			return err
+		}
+	}
 	guard, from, err := newFeedGuard(ctx, s, state, &history{}, from)
 	if err != nil {
 		return err
 	}
 	f := newFeed(ctx, s, guard, from, couchflow.OpenRequest{PageBytes: 1})
-	page, err := f.Next(ctx)
-	if len(page.Warnings) > 0 {
-		err = errors.New("couch: " + strings.Join(page.Warnings, "; "))
+	f.goal.hasAwaitedCache = true // One page is all that is wanted.
+	_, err = f.Next(ctx)
+	if warnings := channelWarnings(guard.channels.doubtful); err == nil && len(warnings) > 0 {
+		err = errors.New("couch: " + strings.Join(warnings, "; "))
 	}
 	return errors.Join(err, f.Close())
 }

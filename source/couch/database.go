@@ -119,8 +119,11 @@ func (s *Source) checkPosition(ctx context.Context, state databaseState, at posi
 		return nil
 	}
 	if state.accuracy == endMayLag { // Without a row this can be a false alarm, which is better than a silent loss.
+		if err := s.awaitCache(ctx, state.end); err != nil {
+			return err
+		}
 		r := get(s.path("_changes"))
-		r.query = url.Values{"since": {state.end}, "limit": {"1"}, "request_plus": {"true"}}
+		r.query = url.Values{"since": {state.end}, "limit": {"1"}}
 		hasLaterRow := false
 		_, err := s.eachRow(ctx, r, func(*row) error {
 			hasLaterRow = true

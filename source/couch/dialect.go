@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/setting"
 )
@@ -25,8 +25,11 @@ type dialect struct {
 	// options are those of optionsInUse that it has.
 	options []string
 
-	// catchUp is added to each request that does not wait.
-	catchUp url.Values
+	// hasCache is set if the feed comes from a cache, which gets a write a little after the
+	// server has acknowledged it.
+	hasCache bool
+	// overshoots is set if the last_seq of a full, filtered page can lie past unsent matches.
+	overshoots bool
 	// tunable is set if it has seq_interval and buffer_response.
 	tunable bool
 	// filtersIDs is set if its _doc_ids filter can be trusted. Sync Gateway's
@@ -68,7 +71,7 @@ func dialectOf(server Server) (*dialect, error) {
 		return &dialect{
 			server: server, name: "CouchDB", modes: modes,
 			options: []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
-			tunable: true, filtersIDs: true, keepsLocalDocs: true,
+			tunable: true, overshoots: true, filtersIDs: true, keepsLocalDocs: true,
 			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
 			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
 			hasPassed: func(string, string) bool { return false }, newKeeper: func(s *Source) historyKeeper { return shardHistory{s} },
@@ -78,10 +81,8 @@ func dialectOf(server Server) (*dialect, error) {
 		modes[FeedWebSocket] = "websocket"
 		return &dialect{
 			server: server, name: map[Server]string{SyncGateway: "Sync Gateway", AppServices: "App Services"}[server], modes: modes,
-			options: []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
-			// Otherwise a write that it has acknowledged may not be in the feed yet.
-			catchUp:        url.Values{"request_plus": {"true"}},
-			keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
+			options:  []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
+			hasCache: true, keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
 			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
 			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
 			hasPassed: hasPassedNumber, newKeeper: numberedKeeper, waitIncludesQuery: true,
@@ -117,7 +118,7 @@ func (d *dialect) check(ctx context.Context, c Config) error {
 		for _, mode := range slices.Sorted(maps.Keys(d.modes)) {
 			modes = append(modes, string(mode))
 		}
-		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s", d.name, c.Feed, strings.Join(modes, ", ")))
+		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s, so change %s", d.name, c.Feed, strings.Join(modes, ", "), setting.Name(ctx, "Feed")))
 	}
 	inUse := optionsInUse(c)
 	for _, option := range slices.Sorted(maps.Keys(inUse)) {
@@ -163,7 +164,8 @@ func detect(ctx context.Context, c *client) (Server, error) {
 	case err == nil:
 		err = c.wrap(get("/"), notFromServer(errors.New("the reply is not that of a known server")))
 	}
-	if couchflow.ClassOf(err) == couchflow.ClassFatal && !hasStatus(err, http.StatusUnauthorized) {
+	_, isAboutLogin := errors.AsType[*httpauth.Error](err)
+	if couchflow.ClassOf(err) == couchflow.ClassFatal && !isAboutLogin && !hasStatus(err, http.StatusUnauthorized) {
 		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set %s", err, setting.Name(ctx, "Server"))
 	}
 	return "", err

@@ -27,11 +27,16 @@ import (
 
 type spoiler func(w http.ResponseWriter, r *http.Request, server http.Handler)
 
+// isFeedRequest tells the feed's own requests from those that check its position.
+func isFeedRequest(r *http.Request) bool {
+	return r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") && r.Header.Get("Cache-Control") == ""
+}
+
 // spoilFeed lets spoil answer the nth GET of the feed, counting from 1.
 func spoilFeed(t *testing.T, db *testenv.Couch, nth int32, spoil spoiler) string {
 	var requests atomic.Int32
 	return testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-		if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") && requests.Add(1) == nth {
+		if isFeedRequest(r) && requests.Add(1) == nth {
 			r.Header.Del("Accept-Encoding")
 			spoil(w, r, server)
 			return

@@ -64,7 +64,7 @@ func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 		return couchflow.Page{}, cmp.Or(ctx.Err(), err)
 	}
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
-	page.Warnings = channelWarnings(f.guard.channels.doubtful)
+	page.Warnings = f.guard.warnings()
 	f.returnedAt = time.Now()
 	return page, nil
 }
@@ -123,19 +123,11 @@ func (f *feed) readRows() (*pageBuilder, error) {
 func (f *feed) readPart() (*pageBuilder, *ending, error) {
 	isPage := !f.waits()
 	rows, end, err := f.tryReadPart()
-	if isPage && f.src.filter.searches() && isTooSlow(err) && !f.src.filterIsSlow.Swap(true) {
-		return f.continueAfterSlowSearch()
-	}
-	if isPage {
-		f.src.noteSilence(err)
+	if isPage && f.src.noteSearch(err, time.Since(f.askedAt)) {
+		f.closeResponse()
+		return f.readPart()
 	}
 	return rows, end, err
-}
-
-// continueAfterSlowSearch asks again, now in the way that shows life during a long search.
-func (f *feed) continueAfterSlowSearch() (*pageBuilder, *ending, error) {
-	f.closeResponse()
-	return f.tryReadPart()
 }
 
 func (f *feed) tryReadPart() (*pageBuilder, *ending, error) {
@@ -186,7 +178,7 @@ func (f *feed) finish(end *ending, page *couchflow.Page) (err error) {
 	// After a full, filtered page, CouchDB's last_seq can lie past matches in other shards
 	// that it never sent, and its count of pending rows leaves them out. The sequence of
 	// the last row is safe.
-	answer.mayHaveOvershot = answer.isFull && f.dialect.tunable && f.src.filter.onServer(f.dialect)
+	answer.mayHaveOvershot = answer.isFull && f.dialect.overshoots && f.src.filter.onServer(f.dialect)
 	if !answer.mayHaveOvershot {
 		f.read.since = string(end.LastSeq)
 	}

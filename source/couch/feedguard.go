@@ -2,7 +2,9 @@ package couch
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"time"
 
@@ -28,19 +30,32 @@ type feedGuard struct {
 	absence    time.Duration
 	// isUnsure is set if a copy did not answer at that time.
 	isUnsure bool
+	// purgesBeforeRequest is a count from before the server sent any row of the open response.
+	purgesBeforeRequest uint64
+	// refusal is set once the server, or a proxy, has refused the requests for landmarks.
+	refusal error
 }
 
 // newFeedGuard checks the position at which a feed is to start. It returns where the feed
 // must really start, which is earlier if a copy was rolled back.
 func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *history, from position) (*feedGuard, position, error) {
-	g := &feedGuard{src: src, keeper: src.dialect.Load().newKeeper(src), history: h, state: state}
+	g := &feedGuard{src: src, keeper: src.dialect.Load().newKeeper(src), history: h, state: state, purgesBeforeRequest: state.purges}
 	resumeAt, err := g.check(ctx, state, from, from, true)
 	if err != nil {
 		return nil, from, err
 	}
-	err = g.keeper.record(ctx, h, feedStep{to: resumeAt.since}, state)
-	return g, resumeAt, err
+	return g, resumeAt, g.record(ctx, feedStep{to: resumeAt.since})
 }
+
+func (g *feedGuard) warnings() []string {
+	warnings := channelWarnings(g.channels.doubtful)
+	if g.refusal != nil {
+		warnings = append(warnings, fmt.Sprintf("a restore of the database may go unnoticed, since a request that checks for one is refused: %v", g.refusal))
+	}
+	return warnings
+}
+
+func (g *feedGuard) noteRequest() { g.purgesBeforeRequest = g.state.purges }
 
 func (g *feedGuard) noteAbsence(d time.Duration) { g.absence += d }
 
@@ -74,7 +89,7 @@ func (g *feedGuard) follow(ctx context.Context, progress feedProgress) (resumeAt
 	if resumeAt == progress.from {
 		return resumeAt, nil
 	}
-	return resumeAt, g.keeper.record(ctx, g.history, progress.rows.step(resumeAt.since, progress.hasEnded), g.state)
+	return resumeAt, g.record(ctx, progress.rows.step(resumeAt.since, progress.hasEnded))
 }
 
 // isHistoryDue reports whether the landmarks must be verified before new ones replace them.
@@ -106,22 +121,53 @@ func (g *feedGuard) check(ctx context.Context, state databaseState, from, to pos
 	if err := g.src.checkPosition(ctx, state, from); err != nil {
 		return to, err
 	}
-	if err := g.channels.refresh(ctx, g.src, state); err != nil || !withHistory {
+	if err := g.channels.refresh(ctx, g.src); err != nil || !withHistory {
 		return to, err
 	}
 	g.verifiedAt, g.absence = time.Now(), 0
 	verdict, err := g.keeper.verify(ctx, g.history, from.since, state)
 	if err != nil {
-		return to, err
+		return to, g.goOnIfRefused(ctx, err)
 	}
 	g.isUnsure = verdict.incomplete
+	if !verdict.incomplete {
+		// The rows in hand become landmarks too, and may have been purged since they were sent.
+		g.history.Purges = g.purgesBeforeRequest
+	}
 	for _, file := range verdict.rolledBack {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "a copy of a shard was rolled back; reading that shard again from its beginning",
 			"node", file.Node, "range", fmt.Sprintf("%08x-%08x", file.Range[0], file.Range[1]))
 	}
 	if len(verdict.rolledBack) > 0 {
-		to.since = rewind(to.since, verdict.rolledBack)
+		to.since, err = g.src.rewind(ctx, to.since, verdict.rolledBack)
 		g.history.Landmarks = slices.DeleteFunc(g.history.Landmarks, func(l landmark) bool { return slices.Contains(verdict.rolledBack, l.Copy) })
 	}
-	return to, nil
+	return to, err
+}
+
+func (g *feedGuard) record(ctx context.Context, step feedStep) error {
+	if g.refusal != nil {
+		return nil
+	}
+	return g.goOnIfRefused(ctx, g.keeper.record(ctx, g.history, step, g.state))
+}
+
+// goOnIfRefused lets a feed do without landmarks if their requests are refused while others
+// work. A proxy may pass only GET, and a server may take only sequences of its own making.
+func (g *feedGuard) goOnIfRefused(ctx context.Context, err error) error {
+	refused, ok := errors.AsType[*statusError](err)
+	if !ok {
+		return err
+	}
+	isBlocked := refused.foreign && (refused.status == http.StatusForbidden || refused.status == http.StatusMethodNotAllowed)
+	if !isBlocked && !hasStatus(err, http.StatusBadRequest) {
+		return err
+	}
+	if _, stateErr := g.src.state(ctx); stateErr != nil {
+		return stateErr
+	}
+	g.refusal = err
+	g.isUnsure = false
+	g.history.Landmarks = nil
+	return nil
 }

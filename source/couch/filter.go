@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -87,7 +88,12 @@ func newFilter(c Config) (f filter, err error) {
 		identity.Set("filter", digest(f.query))
 	}
 	if len(identity) > 1 {
-		mistakes = append(mistakes, errors.New("only one of DocIDs, Channels, Selector and Filter can be set"))
+		fields := map[string]string{"channels": "Channels", "doc_ids": "DocIDs", "filter": "Filter", "selector": "Selector"}
+		var inUse []string
+		for _, name := range slices.Sorted(maps.Keys(identity)) {
+			inUse = append(inUse, fields[name])
+		}
+		mistakes = append(mistakes, fmt.Errorf("only one of %s can be set", strings.Join(inUse, " and ")))
 	}
 	if f.designDocs = c.IncludeDesignDocs; f.designDocs {
 		identity.Set("design_docs", "true")

@@ -28,7 +28,7 @@ type landmark struct {
 // A history is what a feed knows of the updates that led to its position.
 type history struct {
 	Landmarks []landmark `json:"landmarks"`
-	// Purges is how many purges the database had before each landmark was last seen.
+	// Purges is how many purges the database had, at some time before each landmark was last seen.
 	Purges uint64 `json:"purges,omitempty"`
 }
 

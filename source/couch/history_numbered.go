@@ -39,6 +39,7 @@ func (n numberedHistory) verify(ctx context.Context, h *history, _ string, _ dat
 		"since": {strconv.FormatUint(max(h.Landmarks[0].Seq, 1)-1, 10)},
 		"limit": {strconv.Itoa(2 * numberedLandmarks)},
 	}
+	r.isProbe = true
 	if n.src.filter.channels != nil {
 		n.src.filter.apply(&r)
 	}

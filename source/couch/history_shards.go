@@ -88,17 +88,22 @@ func (k shardHistory) verify(ctx context.Context, h *history, since string, stat
 		return verdict, err
 	}
 
-	var displaced []landmark
+	var displaced, replaced []landmark
 	for _, l := range h.Landmarks {
 		row, answered := probe.rows[l.Copy]
 		switch {
 		case !answered && state.copies == 1 && probe.hasNewFile(l.Copy):
 			return verdict, k.src.resetError(ctx, "was created anew")
+		case !answered && state.copies > 1 && probe.hasNewFile(l.Copy):
+			replaced = append(replaced, l)
 		case !answered:
 			verdict.incomplete = true
 		case row != l || l.ID == "":
 			displaced = append(displaced, l)
 		}
+	}
+	if err := k.judgeNewFiles(ctx, h, replaced); err != nil {
+		return verdict, err
 	}
 	if len(displaced) > 0 {
 		verdict.rolledBack, err = k.judge(ctx, h, position, displaced, probe)
@@ -111,99 +116,36 @@ func (k shardHistory) verify(ctx context.Context, h *history, since string, stat
 			h.Landmarks[i] = row
 		}
 	}
-	if !verdict.incomplete {
-		h.Purges = state.purges
-	}
 	return verdict, nil
 }
 
-// evidence is what is known about a landmark that is no longer in its place.
-type evidence struct {
-	// rewritten is proof that the copy has gone back: it is shorter than it was, or has
-	// another row at the landmark's sequence.
-	rewritten bool
-	// dropped is set if the copy has no later row of the document, as after an update.
-	dropped bool
-	// pushedBack is set if its later row is the very same revision.
-	pushedBack bool
-	// forgotten is set if no copy that answered knows the landmark's revision.
-	forgotten bool
-}
-
-// judge tells updates and purges, which also move a landmark, from a rollback. It returns
-// the copies to read again, or an error if the whole database was restored.
-func (k shardHistory) judge(ctx context.Context, h *history, position couchseq.Vector, displaced []landmark, probe copyProbe) (rolledBack []couchseq.Copy, _ error) {
-	found, err := k.gatherEvidence(ctx, position, displaced, probe)
-	if err != nil {
-		return nil, err
-	}
-	// The count must be read after the evidence, or a purge in between would be missed.
-	state, err := k.src.state(ctx)
-	if err != nil {
-		return nil, err
-	}
-	morePurges := state.purges > h.Purges
-	for i, e := range found {
-		var isRestored, isRolledBack bool
-		if state.copies <= 1 {
-			isRestored = e.rewritten || (e.dropped || e.forgotten) && !morePurges
-			isRolledBack = e.pushedBack && !morePurges
-		} else {
-			// The count may come from a copy that is behind, so any change may hide a purge.
-			isRolledBack = e.rewritten || (e.dropped || e.forgotten || e.pushedBack) && state.purges == h.Purges
-			isRestored = e.rewritten && e.forgotten && !morePurges && k.src.requireAllCopies(ctx) == nil
-		}
-		if isRestored {
-			return nil, k.src.restoredError(ctx)
-		}
-		if isRolledBack {
-			rolledBack = append(rolledBack, displaced[i].Copy)
-		}
-	}
-	return rolledBack, nil
-}
-
-func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vector, displaced []landmark, probe copyProbe) ([]evidence, error) {
-	later, err := k.src.findLaterRows(ctx, position, displaced)
-	if err != nil {
-		return nil, err
-	}
-	found := make([]evidence, len(displaced))
-	for i, l := range displaced {
-		e := &found[i]
-		row := probe.rows[l.Copy]
-		end, answered := later.ends.Find(l.Copy)
-		if !answered {
-			return nil, errCopyWentAway
-		}
-		// Older servers give the requested sequence as the end, which is one below the landmark.
-		e.rewritten = row.Seq == l.Seq && row.ID != "" || end.Seq+1 < l.Seq
-		if l.ID == "" {
-			continue
-		}
-		revs, hasRow := later.revs[l.ID]
-		e.dropped = !hasRow
-		e.pushedBack = slices.Equal(revs, []string{l.Rev})
-		tree, err := k.src.readTree(ctx, l.ID, fromEveryCopy)
-		if err != nil {
-			return nil, err
-		}
-		e.forgotten = !tree.knows(l.Rev)
-	}
-	return found, nil
-}
-
-// rewind returns a sequence from which the given copies are read from their beginning.
-func rewind(since string, copies []couchseq.Copy) string {
+// rewind returns a sequence from which the shards of the given copies are read from their
+// beginning. It names other copies if it can, since those that were rolled back would give
+// old revisions until they have caught up.
+func (s *Source) rewind(ctx context.Context, since string, rolledBack []couchseq.Copy) (string, error) {
 	position, ok := couchseq.Parse(since)
 	if !ok {
-		return "0"
+		return "0", nil
+	}
+	rings, err := s.listCopies(ctx)
+	if err != nil {
+		return "", err
+	}
+	isSuspect := func(node string) bool {
+		return slices.ContainsFunc(rolledBack, func(c couchseq.Copy) bool { return c.Node == node })
 	}
 	for i, shard := range position {
 		// The feed may have gone on to another copy of the shard, from the same wrong place.
-		if slices.ContainsFunc(copies, func(c couchseq.Copy) bool { return c.Range == shard.Range }) {
-			position[i].Seq = 0
+		if !slices.ContainsFunc(rolledBack, func(c couchseq.Copy) bool { return c.Range == shard.Range }) {
+			continue
+		}
+		position[i].Seq = 0
+		for _, other := range slices.Concat(rings...) {
+			if other.Range == shard.Range && !isSuspect(other.Node) {
+				position[i] = couchseq.Shard{Copy: other.Copy}
+				break
+			}
 		}
 	}
-	return position.String()
+	return position.String(), nil
 }

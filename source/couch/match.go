@@ -2,9 +2,7 @@ package couch
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
@@ -94,9 +92,7 @@ func (s *Source) searchFiltered(ctx context.Context, id, since string) (page sea
 		anyOther := map[string]any{"_id": map[string]string{"$ne": id}}
 		r.body = map[string]any{"selector": map[string]any{"$or": []any{s.filter.selector, anyOther}}}
 	}
-	if s.filterIsSlow.Load() {
-		keepTalking(r.query)
-	}
+	s.shapeFilteredSearch(&r)
 	rows := 0
 	end, err := s.search(ctx, r, func(r *row) error {
 		rows++
@@ -107,18 +103,9 @@ func (s *Source) searchFiltered(ctx context.Context, id, since string) (page sea
 		}
 		return nil
 	})
-	if isTooSlow(err) {
-		s.filterIsSlow.Store(true)
-	}
 	page.isFull = rows >= matchPageSize
 	if !page.isFull {
 		page.resumeAt = string(end.LastSeq)
 	}
 	return page, err
-}
-
-// isTooSlow reports whether we, or a proxy, gave up waiting for the server.
-func isTooSlow(err error) bool {
-	refused, isRefusal := errors.AsType[*statusError](err)
-	return errors.Is(err, errSilent) || isRefusal && refused.status == http.StatusGatewayTimeout
 }

@@ -69,6 +69,11 @@ func (e *statusError) isMissingSource() bool {
 	return e.status == http.StatusNotFound || isNotMember
 }
 
+// isAboutDatabase reports whether the reply denies the database itself, and not one of its paths.
+func (e *statusError) isAboutDatabase() bool {
+	return strings.Contains(e.reason, "Database does not exist") || strings.Contains(e.reason, "access this db")
+}
+
 // ownRefusal returns the server's own refusal in err, or nil.
 func ownRefusal(err error) *statusError {
 	refused, ok := errors.AsType[*statusError](err)

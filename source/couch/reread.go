@@ -76,8 +76,10 @@ func (s *Source) passesFilter(ctx context.Context, c couchflow.Change, why purpo
 	switch {
 	case !s.filter.admits(c.ID):
 		return false, nil
+	case s.filter.limitsChannels() && why == forFeed:
+		return s.isStillInChannels(ctx, c)
 	case s.filter.limitsChannels():
-		return s.isInChannels(ctx, c, why == forReplay)
+		return s.isInChannels(ctx, c)
 	case s.filter.searches():
 		return s.matchesOnServer(ctx, c)
 	}

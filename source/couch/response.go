@@ -31,6 +31,8 @@ type response struct {
 	// nothing but heartbeats for that long is ended from this side. It may be
 	// deaf, and only its end can move the position past rows that a filter hid.
 	idleLimit time.Duration
+	// searchLimit, if set, is how long the response may give nothing but heartbeats.
+	searchLimit time.Duration
 
 	opening string // the text up to the first result; empty until it has arrived
 	last    ending // from the closing line of a stream
@@ -57,6 +59,9 @@ func (r *response) read(yield func(*row) error) (*ending, error) {
 		fresh, err := w.read()
 		if err != nil {
 			return nil, fmt.Errorf("after %d rows: %w", r.rows, err)
+		}
+		if r.searchLimit > 0 && r.rows == 0 && !w.eof && time.Since(began) > r.searchLimit && len(bytes.TrimSpace(fresh)) == 0 {
+			return nil, errSearchTooLong
 		}
 		// Scanning after every read would make a long row cost its length squared.
 		if !w.full() && !w.eof && (r.idleLimit == 0 || bytes.IndexByte(fresh, '\n') < 0) {
@@ -167,6 +172,7 @@ func (s *Source) eachRow(ctx context.Context, r request, yield func(*row) error)
 	}
 	defer func() { _ = resp.Body.Close() }()
 	results := newResponse(resp.Body, pollBytes, maxPollBytes)
+	results.searchLimit = r.searchLimit
 	for {
 		end, err := results.read(func(r *row) error {
 			if err := r.check(); err != nil {
@@ -183,14 +189,4 @@ func (s *Source) eachRow(ctx context.Context, r request, yield func(*row) error)
 			return ending{}, s.client.wrap(r, err)
 		}
 	}
-}
-
-// search is eachRow for a request that may need a slow query.
-func (s *Source) search(ctx context.Context, r request, yield func(*row) error) (ending, error) {
-	r.patience = s.searchPatience()
-	end, err := s.eachRow(ctx, r, yield)
-	if err != nil {
-		s.noteSilence(err)
-	}
-	return end, err
 }

@@ -62,6 +62,7 @@ func TestRestoreThatLaterWritesHideIsAReset(t *testing.T) {
 
 		for _, f := range followers {
 			delivered := len(f.Changes())
+			require.ErrorIs(t, f.pipeline().Check(t.Context()), couchflow.ErrSourceReset)
 			require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceReset)
 			require.Len(t, f.Changes(), delivered, "nothing is read from the restored database")
 			f.catchUp(couchflow.WithStartOver())
@@ -169,6 +170,34 @@ func TestPurgesAndUpdatesAreNoRestore(t *testing.T) {
 	}
 	testenv.EachShardedCouch(t, test)
 	testenv.EachGateway(t, test)
+}
+
+func TestPurgeOfARowOnItsWayIsNoRestore(t *testing.T) {
+	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		db.Put("purged", `"n":1`)
+		address := spoilFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			answer := testenv.Answer(server, r)
+			purgeAll(db)
+			<-time.After(400 * time.Millisecond) // The answer takes over a heartbeat, so a check is due.
+			_, _ = w.Write(answer)
+		})
+		f := follow(t, couch.Config{URL: address, Heartbeat: 300 * time.Millisecond})
+		f.catchUp()
+		f.catchUp()
+		require.Equal(t, []string{"purged"}, f.ids())
+	})
+}
+
+func TestProxyThatPassesOnlyGetCostsTheCheckAndSaysSo(t *testing.T) {
+	db := testenv.RealCouch(t)
+	f := follow(t, couch.Config{URL: testenv.Nginx(t, "limit_except GET { deny all; } proxy_pass http://backend;", db.URL)})
+	db.Put("a", `"n":1`)
+	f.catchUp()
+	rev := db.Put("a", `"n":2`) // Its landmark moves, and a POST is needed to learn why.
+	p := f.pipeline()
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, rev, f.Last("a").Rev)
+	require.Contains(t, fmt.Sprint(p.Status().Warnings), "a restore of the database may go unnoticed")
 }
 
 // Landmarks are placed by the hash of their ids, and a wrong place would look like a restore.

@@ -1,8 +1,10 @@
 package couch_test
 
 import (
+	"crypto/rand"
 	"fmt"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -89,13 +91,15 @@ func TestReplayAppliesEachFilterOnSeveralShards(t *testing.T) {
 	})
 }
 
-// keepWriting writes documents with the given members, without a pause, until the test ends.
+// keepWriting writes documents with the given members, until the test ends.
 func keepWriting(t *testing.T, db *testenv.Couch, members string) {
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
-		for i := 0; t.Context().Err() == nil; i++ {
-			_, _, _ = db.Do(http.MethodPut, fmt.Sprint("/busy", i), "{"+members+"}") // The test does not count them.
+		pace := time.Tick(5 * time.Millisecond)
+		for t.Context().Err() == nil {
+			<-pace
+			_, _, _ = db.Do(http.MethodPut, "/busy"+rand.Text(), "{"+members+"}") // The test does not count them.
 		}
 	}()
 	t.Cleanup(func() { <-stopped })
@@ -112,4 +116,21 @@ func TestCatchUpEndsUnderWritesThatTheFilterHides(t *testing.T) {
 		f.catchUp()
 		require.ElementsMatch(t, evenIDs, f.ids())
 	})
+}
+
+func TestOneSlowPageDoesNotKeepABusyFilteredFeedFromCatchingUp(t *testing.T) {
+	db := testenv.RealCouch(t)
+	for range 3 {
+		keepWriting(t, db, `"even":false`)
+	}
+	var hasHung atomic.Bool
+	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Query().Has("include_docs") && hasHung.CompareAndSwap(false, true) {
+			<-r.Context().Done()
+			return
+		}
+		server.ServeHTTP(w, r)
+	})
+	follow(t, couch.Config{URL: address, Selector: []byte(`{"even":true}`), Heartbeat: 200 * time.Millisecond}).catchUp()
+	require.True(t, hasHung.Load())
 }

@@ -173,10 +173,13 @@ func (s *Source) writeSingly(ctx context.Context, doc string, expires time.Time)
 // document that was purged.
 func judgeWrite(err error) error {
 	isMissingStub := hasStatus(err, http.StatusPreconditionFailed) && ownRefusal(err).code != "nodedown"
+	// A proxy's limit on the size of a request is about this document too.
+	refused, isRefusal := errors.AsType[*statusError](err)
+	isTooLarge := isRefusal && refused.status == http.StatusRequestEntityTooLarge
 	switch {
 	case hasStatus(err, http.StatusConflict), isMissingStub:
 		return fmt.Errorf("couch: %w", attachsource.ErrConflict)
-	case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusRequestEntityTooLarge):
+	case hasStatus(err, http.StatusBadRequest), isTooLarge:
 		return couchflow.Reject(err)
 	}
 	return err

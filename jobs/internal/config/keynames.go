@@ -39,7 +39,7 @@ func (d *draft) nameKeys(prefix string, names settings.Names, goNames ...string)
 
 // nameSourceKeys records the keys of the job's couch source.
 func (d *draft) nameSourceKeys(names settings.Names) {
-	d.nameKeys("", names, "ActiveOnly", "Channels", "Collection", "DocIDs", "Filter", "IncludeDesignDocs", "Origin", "Revocations", "Selector", "Since")
+	d.nameKeys("", names, "ActiveOnly", "Channels", "Collection", "DocIDs", "Feed", "Filter", "IncludeDesignDocs", "Origin", "Revocations", "Selector", "Since")
 	d.job.keyNames["Source"] = d.gatewayNode.Path
 	d.job.keyNames["Server"] = d.gatewayNode.Get("src", "source_type").Path
 	d.job.keyNames["AllLeaves"] = d.feed.Get("style").Path + ` "all_docs"`

@@ -96,6 +96,13 @@ func serveChanges(c *call) error {
 	if err != nil {
 		return err
 	}
+	if c.URL.Query().Get("request_plus") == "true" && c.server.has(BusyChannel) {
+		select {
+		case <-c.Context().Done():
+		case <-c.server.closing:
+		}
+		return nil
+	}
 	if q.feed == "websocket" {
 		c.serveWebSocket()
 		return nil

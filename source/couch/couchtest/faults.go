@@ -25,6 +25,9 @@ const (
 	// SlowQuery makes each request that waits for changes time out before its first
 	// row, as Sync Gateway does during a slow backfill. A normal request succeeds.
 	SlowQuery
+	// BusyChannel leaves each request with request_plus unanswered, as Sync Gateway does
+	// while there are constant writes to channels that the request does not read.
+	BusyChannel
 )
 
 // Inject makes the server show a fault until end is called. It applies to new
