@@ -71,6 +71,7 @@ func TestOptionsThatCannotWorkAreNamed(t *testing.T) {
 		`no feed mode "push"; there are longpoll`:                                          {Feed: "push"},
 		"a Scope but no Collection":                                                        {Scope: "s"},
 		"must be database.collection":                                                      {Database: "a.b.c.d"},
+		`FilterParams must have "view"`:                                                    {Filter: "_view"},
 		"only one of":                                                                      {DocIDs: []string{"a"}, Filter: "a/b"},
 		"DocIDs is an empty list":                                                          {DocIDs: []string{}},
 		"cannot have a comma":                                                              {Channels: []string{"a,b"}},

@@ -1,6 +1,7 @@
 package couch_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
@@ -93,6 +95,19 @@ func TestJobOutlastsEachOutageOfTheImitation(t *testing.T) {
 		end()
 		f.await("a", db.Put("a", `"n":1`))
 	}
+}
+
+func TestLoginsOfTheImitationExpireAndAreRenewedOnce(t *testing.T) {
+	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
+	var tokens atomic.Int32
+	source := newSource(t, couch.Config{URL: withoutLogin(db.URL), Credentials: func(context.Context) (auth.Credentials, error) {
+		tokens.Add(1)
+		return auth.Credentials{Token: server.NewToken()}, nil
+	}})
+	require.NoError(t, source.Check(t.Context()))
+	server.ExpireLogins()
+	require.NoError(t, source.Check(t.Context()))
+	require.EqualValues(t, 2, tokens.Load())
 }
 
 type roundTripFunc func(*http.Request) (*http.Response, error)

@@ -35,7 +35,7 @@ func (s *script) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case !strings.HasSuffix(r.URL.Path, "/_changes"):
 		_, _ = io.WriteString(w, s.info)
-	case len(s.answers) > 0:
+	case len(s.answers) > 0 && isFeedRequest(r):
 		_, _ = io.WriteString(w, s.answers[0])
 		s.answers, s.asked = s.answers[1:], append(s.asked, since)
 	case !r.URL.Query().Has("feed"):
@@ -70,9 +70,9 @@ func TestSequencesThatGoBackwardsAreKeptWholeAndInFeedOrder(t *testing.T) {
 }
 
 func TestErrorLineInAContinuousFeedIsReportedAndNothingLost(t *testing.T) {
-	row := gatewayRow("1", "a")
+	row, empty := gatewayRow("1", "a"), `{"results":[],"last_seq":"0"}`
 	s := &script{info: `{"update_seq":1}`, answers: []string{
-		`{"results":[],"last_seq":"0"}`, row + "\n" + `{"error":"Internal Server Error","reason":"bucket is gone"}` + "\n", gatewayPage("1", "a"),
+		empty, empty, row + "\n" + `{"error":"Internal Server Error","reason":"bucket is gone"}` + "\n", gatewayPage("1", "a"),
 	}}
 	f := s.follow(t, couch.Config{Server: couch.SyncGateway, Feed: couch.FeedContinuous})
 	p := f.pipeline()
