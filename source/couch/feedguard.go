@@ -32,8 +32,8 @@ type feedGuard struct {
 	isUnsure bool
 	// purgesBeforeRequest is a count from before the server sent any row of the open response.
 	purgesBeforeRequest uint64
-	// refusal is set once the server, or a proxy, has refused the requests for landmarks.
-	refusal error
+	// refusal is the message with which the server, or a proxy, has refused a request for landmarks.
+	refusal string
 }
 
 // newFeedGuard checks the position at which a feed is to start. It returns where the feed
@@ -49,8 +49,8 @@ func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *hist
 
 func (g *feedGuard) warnings() []string {
 	warnings := channelWarnings(g.channels.doubtful)
-	if g.refusal != nil {
-		warnings = append(warnings, fmt.Sprintf("a restore of the database may go unnoticed, since a request that checks for one is refused: %v", g.refusal))
+	if g.refusal != "" {
+		warnings = append(warnings, "a restore of the database may go unnoticed, since a request that checks for one is refused: "+g.refusal)
 	}
 	return warnings
 }
@@ -146,7 +146,7 @@ func (g *feedGuard) check(ctx context.Context, state databaseState, from, to pos
 }
 
 func (g *feedGuard) record(ctx context.Context, step feedStep) error {
-	if g.refusal != nil {
+	if g.refusal != "" {
 		return nil
 	}
 	return g.goOnIfRefused(ctx, g.keeper.record(ctx, g.history, step, g.state))
@@ -166,7 +166,7 @@ func (g *feedGuard) goOnIfRefused(ctx context.Context, err error) error {
 	if _, stateErr := g.src.state(ctx); stateErr != nil {
 		return stateErr
 	}
-	g.refusal = err
+	g.refusal = err.Error()
 	g.isUnsure = false
 	g.history.Landmarks = nil
 	return nil
