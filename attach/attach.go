@@ -226,7 +226,7 @@ func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequ
 		return nil
 	}
 	// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-	current, err := readDocument(ctx, h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
+	current, err := readDocument(setting.Within(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
 	if err == nil && current.Doc == nil {
 		return couchflow.ErrSkip
 	}

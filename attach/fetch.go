@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
+	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // turns limit the files that are moved at once. Large ones get only a share, which
@@ -113,6 +114,14 @@ func (j *job) downloadEach(ctx context.Context, rev string, files []*file) {
 	j.each(ctx, files, func(f *file) error { return j.download(ctx, rev, attachsource.Individual, []*file{f}) })
 }
 
+// fileServer returns the source to download from, and the context to call it with.
+func (j *job) fileServer(ctx context.Context) (context.Context, Source) {
+	if j.cfg.Fetch.Upstream != nil {
+		return setting.Within(ctx, "Fetch.Upstream"), j.cfg.Fetch.Upstream
+	}
+	return ctx, j.cfg.Source
+}
+
 // download copies the files that the revision has, and leaves the others pending.
 func (j *job) download(ctx context.Context, rev string, mode attachsource.Mode, files []*file) error {
 	query := attachsource.Query{ID: j.change.ID, Rev: rev, Mode: mode, Timeout: j.cfg.Fetch.Timeout}
@@ -121,7 +130,8 @@ func (j *job) download(ctx context.Context, rev string, mode attachsource.Mode, 
 	}
 	return j.turns.take(ctx, files, func() error {
 		began := time.Now()
-		err := cmp.Or(j.cfg.Fetch.Upstream, j.cfg.Source).ReadAttachments(ctx, query, func(content attachsource.Content) error {
+		serverCtx, server := j.fileServer(ctx)
+		err := server.ReadAttachments(serverCtx, query, func(content attachsource.Content) error {
 			i := slices.Index(query.Names, content.Name)
 			if i < 0 {
 				return nil
@@ -140,7 +150,7 @@ func (j *job) download(ctx context.Context, rev string, mode attachsource.Mode, 
 // lookAgain is for files that the change's revision no longer gives. A later one
 // may have the same bytes, so a file is missing only if the present one fails too.
 func (j *job) lookAgain(ctx context.Context, files []*file) error {
-	rev, listed, err := j.filesNow(ctx, cmp.Or(j.cfg.Fetch.Upstream, j.cfg.Source))
+	rev, listed, err := j.filesNow(j.fileServer(ctx))
 	if err != nil {
 		return err
 	}

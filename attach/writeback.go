@@ -8,6 +8,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
+	"github.com/couchflow/couchflow/internal/setting"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -70,7 +71,7 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	switch {
 	case err != nil:
 	case p.purge:
-		err = w.cfg.WriteBack.Admin.Purge(ctx, current)
+		err = w.cfg.WriteBack.Admin.Purge(setting.Within(ctx, "WriteBack.Admin"), current)
 	case p.write.Doc != nil:
 		writer, _ := unwrap.As[Writer](w.cfg.Source) // New has checked.
 		err = writer.WriteDocument(ctx, p.write)

@@ -1,10 +1,5 @@
 package couch
 
-import (
-	"context"
-	"net/url"
-)
-
 // An answerShape is what a finished response says about the rest of the feed.
 type answerShape struct {
 	waited  bool // the request waited for changes
@@ -57,23 +52,4 @@ func (f *feed) confirmGoal() (hasCaughtUp bool, _ error) {
 	}
 	f.goal = catchUpGoal{end: state.end, isConfirmed: true}
 	return f.dialect.hasPassed(f.read.since, f.goal.end), nil
-}
-
-// awaitCache waits until Sync Gateway's feed has the writes up to a sequence. The server does
-// that for request_plus, but only writes to the account's own channels wake such a request,
-// so under other writes it never ends. After half a heartbeat the cache is taken to have them.
-func (s *Source) awaitCache(ctx context.Context, seq string) error {
-	if !s.dialect.Load().hasCache {
-		return nil
-	}
-	waiting, cancel := context.WithTimeout(ctx, s.cfg.Heartbeat/2)
-	defer cancel()
-	r := get(s.path("_changes"))
-	r.query = url.Values{"since": {seq}, "limit": {"1"}, "request_plus": {"true"}}
-	r.isProbe = true
-	_, err := s.eachRow(waiting, r, func(*row) error { return nil })
-	if waiting.Err() != nil {
-		return ctx.Err()
-	}
-	return err
 }

@@ -4,12 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"net/url"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -60,10 +58,7 @@ func (s *Source) isInChannels(ctx context.Context, c couchflow.Change) (bool, er
 	if isActive || err != nil {
 		return isActive, err
 	}
-	// The revision may not be in the cache yet, or one channel's rows may hide another's backfill.
-	if err := s.awaitCache(ctx, strconv.FormatUint(seq-1, 10)); err != nil {
-		return false, err
-	}
+	// The rows of one channel may hide the backfill of another.
 	for channel := range slices.Chunk(s.filter.channels, 1) {
 		isActive, err := s.isActiveAt(ctx, channel, c.ID, seq)
 		if isActive || err != nil {
@@ -77,22 +72,32 @@ func (s *Source) isInChannels(ctx context.Context, c couchflow.Change) (bool, er
 	return false, nil
 }
 
-// sequenceOfRevision returns 0 if the revision is no longer the current one.
-func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (seq uint64, _ error) {
+// sequenceOfRevision returns 0 if the document has another revision now. The server also
+// gives no row when it fails to load a document, so that is an error.
+func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (uint64, error) {
+	var current seenRow
 	_, err := s.eachRow(ctx, s.rowsOf(c.ID), func(r *row) error {
-		if seen := r.seen(); seen.id == c.ID && seen.rev == c.Rev {
-			seq = parseGatewaySequence(seen.seq).seq
+		if r.id == c.ID {
+			current = r.seen()
 		}
 		return nil
 	})
-	return seq, err
+	switch {
+	case err != nil:
+		return 0, err
+	case current.id == "":
+		return 0, fmt.Errorf("couch: the server has a body for %q, but does not give its sequence", c.ID)
+	case current.rev != c.Rev:
+		return 0, nil
+	}
+	return parseGatewaySequence(current.seq).seq, nil
 }
 
 // isActiveAt reports whether the feed of some channels has a document at its sequence, as
 // more than a removal.
 func (s *Source) isActiveAt(ctx context.Context, channels []string, id string, seq uint64) (bool, error) {
 	before := strconv.FormatUint(seq-1, 10)
-	first, err := s.firstActiveRow(ctx, channels, before)
+	first, err := s.firstActiveRow(ctx, channels, before, seq)
 	if err != nil || first.id == id {
 		return err == nil, err
 	}
@@ -101,28 +106,59 @@ func (s *Source) isActiveAt(ctx context.Context, channels []string, id string, s
 	if grant == 0 {
 		return false, nil
 	}
-	first, err = s.firstActiveRow(ctx, channels, fmt.Sprintf("%d:%s", grant, before))
+	first, err = s.firstActiveRow(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
 	return first.id == id, err
 }
 
-// firstActiveRow asks again after an empty page, which an error inside the server also gives.
-func (s *Source) firstActiveRow(ctx context.Context, channels []string, since string) (seenRow, error) {
-	query := url.Values{"since": {since}, "active_only": {"true"}}
-	first, err := s.firstDocumentRow(ctx, channels, query)
+// firstActiveRow returns the first row after since that is no removal, or the zero row. An
+// empty page is not believed at once. An error inside the server also gives one, and so
+// does a node whose cache has not reached seq.
+func (s *Source) firstActiveRow(ctx context.Context, channels []string, since string, seq uint64) (seenRow, error) {
+	activeRows := func() request {
+		r := s.channelRows(channels)
+		r.query.Set("since", since)
+		r.query.Set("active_only", "true")
+		return r
+	}
+	first, err := s.firstDocumentRow(ctx, activeRows())
 	if err != nil || first.id != "" {
 		return first, err
 	}
-	return s.firstDocumentRow(ctx, channels, query)
+	if seq <= s.cachedEverywhere.Load() {
+		return s.firstDocumentRow(ctx, activeRows())
+	}
+
+	state, err := s.state(ctx)
+	if err != nil {
+		return first, err
+	}
+	waiting := activeRows()
+	waiting.query.Set("limit", "1") // Its first row then ends the wait.
+	isAboutUser := false
+	answered, err := s.eachRowOnceCached(ctx, waiting, cacheDelay, func(r *row) error {
+		first, isAboutUser = r.seen(), r.isPrincipal()
+		return nil
+	})
+	if err != nil || answered && !isAboutUser {
+		return first, err
+	}
+	if !answered {
+		s.cachedEverywhere.Store(max(seq, largestNumber(state.end)))
+	}
+	return s.firstDocumentRow(ctx, activeRows())
 }
 
-// firstDocumentRow returns the first row about a document in the feed of some channels,
-// or the zero row.
-func (s *Source) firstDocumentRow(ctx context.Context, channels []string, query url.Values) (first seenRow, _ error) {
+// channelRows returns a request for the first rows of some channels.
+func (s *Source) channelRows(channels []string) request {
 	r := get(s.path("_changes"))
 	r.query = channelQuery(channels)
-	maps.Copy(r.query, query)
 	r.query.Set("limit", "2") // One may be about the user.
 	r.isProbe = true
+	return r
+}
+
+// firstDocumentRow returns the first row that is about a document, or the zero row.
+func (s *Source) firstDocumentRow(ctx context.Context, r request) (first seenRow, _ error) {
 	_, err := s.search(ctx, r, func(r *row) error {
 		if first.id == "" && !r.isPrincipal() {
 			first = r.seen()
@@ -134,76 +170,4 @@ func (s *Source) firstDocumentRow(ctx context.Context, channels []string, query 
 
 func channelQuery(channels []string) url.Values {
 	return url.Values{"filter": {"sync_gateway/bychannel"}, "channels": {strings.Join(channels, ",")}}
-}
-
-// doubtfulChannels returns those of the given channels that are not granted by name, and
-// have never shown the account a document. The server accepts any name without a word.
-func (s *Source) doubtfulChannels(ctx context.Context, channels []string) (doubtful []string, _ error) {
-	if len(channels) == 0 {
-		return nil, nil
-	}
-	granted, err := s.grantedChannels(ctx)
-	if err != nil {
-		return nil, err
-	}
-	for _, name := range channels {
-		if _, isGranted := granted[name]; isGranted || name == allChannels {
-			continue
-		}
-		first, err := s.firstDocumentRow(ctx, []string{name}, nil)
-		if err != nil {
-			return nil, err
-		}
-		if first.id == "" {
-			doubtful = append(doubtful, name)
-		}
-	}
-	return doubtful, nil
-}
-
-// grantedChannels returns those that the server lists for the account. The list leaves out
-// the channels of its roles, and those of named collections.
-func (s *Source) grantedChannels(ctx context.Context) (map[string]any, error) {
-	if s.keyspace.Collection != "" {
-		return nil, nil
-	}
-	var session struct {
-		UserCtx struct{ Channels map[string]any }
-	}
-	err := s.client.call(ctx, get(s.path("_session")), &session)
-	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient {
-		return nil, err
-	}
-	return session.UserCtx.Channels, nil // The admin port has no such list.
-}
-
-func channelWarnings(doubtful []string) (warnings []string) {
-	for _, name := range doubtful {
-		warnings = append(warnings, fmt.Sprintf("the channel %q shows this account no document: its name is mistyped, it was revoked or never granted, or it is empty", name))
-	}
-	return warnings
-}
-
-// channelRecheck is how often a feed looks at all of its channels, since a role can lose
-// one without a row in the feed.
-const channelRecheck = 5 * time.Minute
-
-// A channelWatch keeps the warnings about a feed's channels up to date.
-type channelWatch struct {
-	doubtful []string
-	lookedAt time.Time // when every channel was last looked at
-}
-
-// accessChanged notes a row about the account itself.
-func (w *channelWatch) accessChanged() { w.lookedAt = time.Time{} }
-
-// refresh looks at the doubtful channels again, and at the others if that is due.
-func (w *channelWatch) refresh(ctx context.Context, s *Source) (err error) {
-	channels := w.doubtful
-	if time.Since(w.lookedAt) > channelRecheck {
-		channels = s.filter.channels
-		w.lookedAt = time.Now()
-	}
-	w.doubtful, err = s.doubtfulChannels(ctx, channels)
-	return err
 }

@@ -2,7 +2,9 @@ package couch_test
 
 import (
 	"fmt"
+	"io"
 	"net/http"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -63,6 +65,31 @@ func TestChannelFilterLeaksNothingOnAFirstLoadOrAReplay(t *testing.T) {
 		}
 		check(couch.Config{URL: db.URL})
 	})
+}
+
+func TestEmptyAnswerRemovesNoDocumentThatIsStillInAChannel(t *testing.T) {
+	var failedLoads atomic.Int32
+	for name, isEmpty := range map[string]func(url.Values) bool{
+		"a failure to load it":   func(query url.Values) bool { return query.Get("filter") == "_doc_ids" && failedLoads.Add(1)%2 == 1 },
+		"a cache that is behind": func(query url.Values) bool { return query.Has("active_only") && !query.Has("request_plus") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
+				db.Put("doc", inChannels("a", "c"))
+				db.Put("doc", inChannels("c"))
+				address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+					if isEmpty(r.URL.Query()) {
+						_, _ = io.WriteString(w, `{"results":[],"last_seq":"0"}`)
+						return
+					}
+					server.ServeHTTP(w, r)
+				})
+				f := follow(t, couch.Config{URL: address, Channels: []string{"a", "c"}})
+				f.catchUp()
+				require.Equal(t, "upsert", f.ops("doc"))
+			})
+		})
+	}
 }
 
 func TestRemovalIsLiveWithoutAChannelFilter(t *testing.T) {

@@ -179,6 +179,28 @@ func TestReplayWaitsForALaggingImitation(t *testing.T) {
 	require.Equal(t, couchflow.Remove, change.Op, "once every copy answers, an absent document is gone")
 }
 
+func TestNodesThatReturnDuringTheCheckCauseNoReset(t *testing.T) {
+	db, server := testenv.FakeCouchOf(t, couchtest.Config{Nodes: 3})
+	fake := server.DB(db.Name)
+	backup := fake.Backup()
+	db.Fill("doc", 50)
+	f := follow(t, couch.Config{URL: db.URL})
+	endLag := fake.Lag(fake.Backup()) // The position is in the copy that will be rolled back.
+	f.catchUp()
+	endLag()
+
+	endLag = fake.Lag(backup)
+	f.cfg.URL = testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/_shards") {
+			endLag()
+		}
+		server.ServeHTTP(w, r)
+	})
+	var logs testenv.Buffer
+	f.catchUp(logTo(&logs))
+	require.Contains(t, logs.String(), "rolled back")
+}
+
 // rewriteOften uses many sequences for a few documents. A copy that is refilled needs fewer.
 func rewriteOften(db *testenv.Couch) {
 	docs := make([]string, 40)

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/couchseq"
 )
 
@@ -145,10 +144,7 @@ func (s *Source) rowsOf(ids ...string) request {
 // returns none for a server that does not list its copies, as a hosted one may not.
 func (s *Source) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
 	var listing struct{ Shards map[string][]string }
-	err := s.client.call(ctx, get(s.path("_shards")), &listing)
-	if refused := ownRefusal(err); refused != nil && couchflow.ClassOf(err) == couchflow.ClassFatal && !refused.isAboutDatabase() {
-		_, err = s.state(ctx) // The refusal is of the list alone only if the login still works.
-	}
+	_, err := s.tryOptional(ctx, func() error { return s.client.call(ctx, get(s.path("_shards")), &listing) })
 	return ringsOf(listing.Shards), err
 }
 

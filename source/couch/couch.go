@@ -30,7 +30,9 @@ type Source struct {
 	filter   filter
 	client   *client
 	dialect  atomic.Pointer[dialect] // nil until the server is known
-	habits   searchHabits
+	// cachedEverywhere is a sequence of Sync Gateway that every node has had time to cache.
+	cachedEverywhere atomic.Uint64
+	habits           searchHabits
 }
 
 var _ interface {

@@ -2,9 +2,7 @@ package couch
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"time"
 
@@ -125,11 +123,15 @@ func (g *feedGuard) check(ctx context.Context, state databaseState, from, to pos
 		return to, err
 	}
 	g.verifiedAt, g.absence = time.Now(), 0
-	verdict, err := g.keeper.verify(ctx, g.history, from.since, state)
-	if err != nil {
-		return to, g.goOnIfRefused(ctx, err)
+	var verdict historyVerdict
+	err := g.unlessRefused(ctx, func() (err error) {
+		verdict, err = g.keeper.verify(ctx, g.history, from.since, state)
+		return err
+	})
+	g.isUnsure = verdict.incomplete && g.refusal == ""
+	if err != nil || g.refusal != "" {
+		return to, err
 	}
-	g.isUnsure = verdict.incomplete
 	if !verdict.incomplete {
 		// The rows in hand become landmarks too, and may have been purged since they were sent.
 		g.history.Purges = g.purgesBeforeRequest
@@ -145,29 +147,21 @@ func (g *feedGuard) check(ctx context.Context, state databaseState, from, to pos
 	return to, err
 }
 
+// record leaves the old landmarks in place while they cannot be verified, so that a later
+// check can still find a restore.
 func (g *feedGuard) record(ctx context.Context, step feedStep) error {
-	if g.refusal != "" {
-		return nil
+	if g.refusal == "" {
+		return g.unlessRefused(ctx, func() error { return g.keeper.record(ctx, g.history, step, g.state) })
 	}
-	return g.goOnIfRefused(ctx, g.keeper.record(ctx, g.history, step, g.state))
+	return nil
 }
 
-// goOnIfRefused lets a feed do without landmarks if their requests are refused while others
-// work. A proxy may pass only GET, and a server may take only sequences of its own making.
-func (g *feedGuard) goOnIfRefused(ctx context.Context, err error) error {
-	refused, ok := errors.AsType[*statusError](err)
-	if !ok {
-		return err
+// unlessRefused lets the feed go on, with a warning, if the requests for landmarks are not allowed.
+func (g *feedGuard) unlessRefused(ctx context.Context, try func() error) error {
+	blocked, err := g.src.tryOptional(ctx, try)
+	g.refusal = ""
+	if blocked != nil {
+		g.refusal = blocked.Error()
 	}
-	isBlocked := refused.foreign && (refused.status == http.StatusForbidden || refused.status == http.StatusMethodNotAllowed)
-	if !isBlocked && !hasStatus(err, http.StatusBadRequest) {
-		return err
-	}
-	if _, stateErr := g.src.state(ctx); stateErr != nil {
-		return stateErr
-	}
-	g.refusal = err.Error()
-	g.isUnsure = false
-	g.history.Landmarks = nil
-	return nil
+	return err
 }

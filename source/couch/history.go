@@ -25,6 +25,12 @@ type landmark struct {
 	Rev  string        `json:"rev,omitempty"`
 }
 
+// takesPlaceOf reports whether l is another row at the very sequence of old. Only a server
+// that has gone back uses a sequence twice.
+func (l landmark) takesPlaceOf(old landmark) bool {
+	return l.Seq == old.Seq && l.ID != "" && l != old
+}
+
 // A history is what a feed knows of the updates that led to its position.
 type history struct {
 	Landmarks []landmark `json:"landmarks"`

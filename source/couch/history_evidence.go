@@ -75,28 +75,36 @@ func (k shardHistory) judge(ctx context.Context, h *history, position couchseq.V
 		return nil, err
 	}
 	var toReadAgain []couchseq.Copy
-	isRestored, isForgotten := false, false
 	for i, e := range found {
 		result := e.findingForOneCopy(h.Purges, state.purges)
 		if state.copies > 1 {
-			result = e.findingForCluster(h.Purges, state.purges)
+			result, err = k.confirmInCluster(ctx, displaced[i], e, h.Purges, state.purges)
 		}
-		if result != movedOn {
+		switch {
+		case err != nil:
+			return nil, err
+		case result == restored:
+			return nil, k.src.restoredError(ctx)
+		case result == rolledBack:
 			toReadAgain = append(toReadAgain, displaced[i].Copy)
 		}
-		isRestored = isRestored || result == restored
-		isForgotten = isForgotten || result != movedOn && e.forgotten
-	}
-	if isForgotten && state.copies > 1 {
-		// A node that is away may have the lost updates. Reading without it would undo them.
-		if err := k.src.requireAllCopies(ctx); err != nil {
-			return nil, fmt.Errorf("couch: the nodes that answer have lost updates that the job has read: %w", err)
-		}
-	}
-	if isRestored {
-		return nil, k.src.restoredError(ctx)
 	}
 	return toReadAgain, nil
+}
+
+// confirmInCluster takes a revision for lost only on the word of every copy, and fails while
+// one is away. That copy may have the lost updates, and reading without it would undo them.
+func (k shardHistory) confirmInCluster(ctx context.Context, l landmark, e evidence, purgesThen, purgesNow uint64) (finding, error) {
+	result := e.findingForCluster(purgesThen, purgesNow)
+	if result == movedOn || !e.forgotten {
+		return result, nil
+	}
+	tree, err := k.src.readTreeAfter(ctx, l.ID, l.Rev)
+	if err != nil {
+		return movedOn, err
+	}
+	e.forgotten = !tree.knows(l.Rev)
+	return e.findingForCluster(purgesThen, purgesNow), nil
 }
 
 // judgeNewFiles is for landmarks whose node has another file of their shard now. The server
@@ -139,7 +147,7 @@ func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vect
 			return nil, fmt.Errorf("couch: check the position: %w: %s", errNodeIsAway, l.Copy.Node)
 		}
 		// Older servers give the requested sequence as the end, which is one below the landmark.
-		e.rewritten = row.Seq == l.Seq && row.ID != "" || end.Seq+1 < l.Seq
+		e.rewritten = row.takesPlaceOf(l) || end.Seq+1 < l.Seq
 		if l.ID == "" {
 			continue
 		}

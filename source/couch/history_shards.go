@@ -98,6 +98,8 @@ func (k shardHistory) verify(ctx context.Context, h *history, since string, stat
 			replaced = append(replaced, l)
 		case !answered:
 			verdict.incomplete = true
+		case state.copies <= 1 && row.takesPlaceOf(l):
+			return verdict, k.src.restoredError(ctx)
 		case row != l || l.ID == "":
 			displaced = append(displaced, l)
 		}

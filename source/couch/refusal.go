@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -122,4 +123,25 @@ func transportError(err error) error {
 		return notFromServer(classified)
 	}
 	return classified
+}
+
+// tryOptional makes requests that a deployment may not allow. A proxy may pass only GET or
+// only some paths, and a hosted server may refuse what it does not have. If they are refused
+// before and after a request that works, it returns that refusal as blocked.
+func (s *Source) tryOptional(ctx context.Context, try func() error) (blocked, err error) {
+	isRefused := func(err error) bool {
+		refused, ok := errors.AsType[*statusError](err)
+		return ok && couchflow.ClassOf(err) == couchflow.ClassFatal && refused.status/100 == 4 && !refused.isAboutDatabase()
+	}
+	if err := try(); !isRefused(err) {
+		return nil, err
+	}
+	if _, err := s.state(ctx); err != nil {
+		return nil, err
+	}
+	err = try()
+	if isRefused(err) {
+		return err, nil
+	}
+	return nil, err
 }

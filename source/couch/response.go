@@ -55,13 +55,18 @@ func newResponse(body io.ReadCloser, expectedBytes, pageBytes int) *response {
 // response has proved complete.
 func (r *response) read(yield func(*row) error) (*ending, error) {
 	w := &r.window
+	heardAt := time.Now() // of the last bytes that were no heartbeat
 	for before, began := r.rows, time.Now(); ; {
 		fresh, err := w.read()
 		if err != nil {
 			return nil, fmt.Errorf("after %d rows: %w", r.rows, err)
 		}
-		if r.searchLimit > 0 && r.rows == 0 && !w.eof && time.Since(began) > r.searchLimit && len(bytes.TrimSpace(fresh)) == 0 {
-			return nil, errSearchTooLong
+		if r.searchLimit > 0 && !w.eof {
+			if len(bytes.TrimSpace(fresh)) > 0 {
+				heardAt = time.Now()
+			} else if time.Since(heardAt) > r.searchLimit {
+				return nil, errSearchTooLong
+			}
 		}
 		// Scanning after every read would make a long row cost its length squared.
 		if !w.full() && !w.eof && (r.idleLimit == 0 || bytes.IndexByte(fresh, '\n') < 0) {

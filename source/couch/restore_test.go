@@ -3,6 +3,8 @@ package couch_test
 import (
 	"fmt"
 	"net/http"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -198,6 +200,37 @@ func TestProxyThatPassesOnlyGetCostsTheCheckAndSaysSo(t *testing.T) {
 	require.NoError(t, p.CatchUp(t.Context()))
 	require.Equal(t, rev, f.Last("a").Rev)
 	require.Contains(t, fmt.Sprint(p.Status().Warnings), "a restore of the database may go unnoticed")
+}
+
+func TestProxysRefusalOfTheCheckHidesNoRestore(t *testing.T) {
+	for name, tt := range map[string]struct {
+		nodes int
+		// refuses is given the number of checks so far.
+		refuses func(r *http.Request, checks int32) bool
+	}{
+		"once":              {1, func(_ *http.Request, checks int32) bool { return checks == 1 }},
+		"of every POST":     {1, func(r *http.Request, _ int32) bool { return r.Method == http.MethodPost }},
+		"of the shard list": {3, func(r *http.Request, _ int32) bool { return strings.HasSuffix(r.URL.Path, "/_shards") }},
+	} {
+		db, server := testenv.FakeCouchOf(t, couchtest.Config{Nodes: tt.nodes})
+		restore := backUpOfFake(server.DB(db.Name))()
+		db.Fill("lost", 50)
+		f := follow(t, couch.Config{URL: db.URL})
+		f.catchUp()
+		restore()
+		db.Fill("new", 200)
+
+		var requests atomic.Int32
+		f.cfg.URL = testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			isCheck := strings.Contains(r.URL.Path, "/_") && !isFeedRequest(r)
+			if isCheck && tt.refuses(r, requests.Add(1)) {
+				http.Error(w, "<html>Forbidden</html>", http.StatusForbidden)
+				return
+			}
+			server.ServeHTTP(w, r)
+		})
+		require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceReset, name)
+	}
 }
 
 // Landmarks are placed by the hash of their ids, and a wrong place would look like a restore.
