@@ -115,7 +115,7 @@ func (s *Source) applyChannels(r *row, c *couchflow.Change) {
 		return
 	}
 	*c = withStub(*c, couchflow.Remove)
-	if !s.filter.leftAll(r.removed) {
+	if len(withoutRemoved(s.filter.channels, r.removed)) > 0 {
 		c.Doc = nil
 	}
 }

@@ -26,13 +26,13 @@ func (f filter) limitsChannels() bool {
 	return f.channels != nil && !slices.Contains(f.channels, allChannels)
 }
 
-// leftAll reports whether a row's list of removals has every channel of the filter.
-func (f filter) leftAll(removed string) bool {
+// withoutRemoved returns the channels that are not in a row's list of removals.
+func withoutRemoved(channels []string, removed string) []string {
 	left := map[string]bool{}
 	for _, name := range gjson.Parse(removed).Array() {
 		left[name.Str] = true
 	}
-	return !slices.ContainsFunc(f.channels, func(name string) bool { return !left[name] })
+	return slices.DeleteFunc(slices.Clone(channels), func(name string) bool { return left[name] })
 }
 
 // isStillInChannels reports whether a revision, which the feed has just given as a removal, is
@@ -43,7 +43,7 @@ func (s *Source) isStillInChannels(ctx context.Context, c couchflow.Change) (boo
 	if err != nil || seq == 0 {
 		return false, err
 	}
-	return s.isActiveAt(ctx, s.filter.channels, c.ID, seq)
+	return s.isActiveAt(ctx, s.filter.channels, c, seq)
 }
 
 // isInChannels reports whether a revision is in one of the filter's channels. No later row
@@ -54,13 +54,13 @@ func (s *Source) isInChannels(ctx context.Context, c couchflow.Change) (bool, er
 	if err != nil || seq == 0 {
 		return false, cmp.Or(err, errChanged)
 	}
-	isActive, err := s.isActiveAt(ctx, s.filter.channels, c.ID, seq)
+	isActive, err := s.isActiveAt(ctx, s.filter.channels, c, seq)
 	if isActive || err != nil {
 		return isActive, err
 	}
 	// The rows of one channel may hide the backfill of another.
 	for channel := range slices.Chunk(s.filter.channels, 1) {
-		isActive, err := s.isActiveAt(ctx, channel, c.ID, seq)
+		isActive, err := s.isActiveAt(ctx, channel, c, seq)
 		if isActive || err != nil {
 			return isActive, err
 		}
@@ -93,46 +93,51 @@ func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (ui
 	return parseGatewaySequence(current.seq).seq, nil
 }
 
-// isActiveAt reports whether the feed of some channels has a document at its sequence, as
-// more than a removal.
-func (s *Source) isActiveAt(ctx context.Context, channels []string, id string, seq uint64) (bool, error) {
+// isActiveAt reports whether the feed of some channels has a revision at its sequence, as
+// more than a removal. It does not use active_only, which the server drops once it waits.
+func (s *Source) isActiveAt(ctx context.Context, channels []string, c couchflow.Change, seq uint64) (bool, error) {
 	before := strconv.FormatUint(seq-1, 10)
-	first, err := s.firstActiveRow(ctx, channels, before, seq)
-	if err != nil || first.id == id {
-		return err == nil, err
-	}
+	first, err := s.firstRowAfter(ctx, channels, before, seq)
 	// A channel that was granted later comes as a backfill, which has an order of its own.
-	grant := parseGatewaySequence(first.seq).trigger
-	if grant == 0 {
+	if grant := parseGatewaySequence(first.seq).trigger; err == nil && first.id != c.ID && grant > 0 {
+		first, err = s.firstRowAfter(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
+	}
+	if err != nil || first.id != c.ID || first.rev != c.Rev {
+		return false, err
+	}
+	// One row stands for all the channels, so those that it names are left out of the next request.
+	others := withoutRemoved(channels, first.removed)
+	switch len(others) {
+	case len(channels):
+		return true, nil
+	case 0:
 		return false, nil
 	}
-	first, err = s.firstActiveRow(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
-	return first.id == id, err
+	return s.isActiveAt(ctx, others, c, seq)
 }
 
-// firstActiveRow returns the first row after since that is no removal, or the zero row. An
+// firstRowAfter returns the first row about a document after since, or the zero row. An
 // empty page is not believed at once. An error inside the server also gives one, and so
 // does a node whose cache has not reached seq.
-func (s *Source) firstActiveRow(ctx context.Context, channels []string, since string, seq uint64) (seenRow, error) {
-	activeRows := func() request {
+func (s *Source) firstRowAfter(ctx context.Context, channels []string, since string, seq uint64) (seenRow, error) {
+	newRequest := func() request {
 		r := s.channelRows(channels)
 		r.query.Set("since", since)
-		r.query.Set("active_only", "true")
 		return r
 	}
-	first, err := s.firstDocumentRow(ctx, activeRows())
+	first, err := s.firstDocumentRow(ctx, newRequest())
 	if err != nil || first.id != "" {
 		return first, err
 	}
 	if seq <= s.cachedEverywhere.Load() {
-		return s.firstDocumentRow(ctx, activeRows())
+		return s.firstDocumentRow(ctx, newRequest())
 	}
 
 	state, err := s.state(ctx)
 	if err != nil {
 		return first, err
 	}
-	waiting := activeRows()
+	waiting := newRequest()
 	waiting.query.Set("limit", "1") // Its first row then ends the wait.
 	isAboutUser := false
 	answered, err := s.eachRowOnceCached(ctx, waiting, cacheDelay, func(r *row) error {
@@ -145,7 +150,7 @@ func (s *Source) firstActiveRow(ctx context.Context, channels []string, since st
 	if !answered {
 		s.cachedEverywhere.Store(max(seq, largestNumber(state.end)))
 	}
-	return s.firstDocumentRow(ctx, activeRows())
+	return s.firstDocumentRow(ctx, newRequest())
 }
 
 // channelRows returns a request for the first rows of some channels.

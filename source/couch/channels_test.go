@@ -71,7 +71,7 @@ func TestEmptyAnswerRemovesNoDocumentThatIsStillInAChannel(t *testing.T) {
 	var failedLoads atomic.Int32
 	for name, isEmpty := range map[string]func(url.Values) bool{
 		"a failure to load it":   func(query url.Values) bool { return query.Get("filter") == "_doc_ids" && failedLoads.Add(1)%2 == 1 },
-		"a cache that is behind": func(query url.Values) bool { return query.Has("active_only") && !query.Has("request_plus") },
+		"a cache that is behind": func(query url.Values) bool { return query.Get("limit") == "2" },
 	} {
 		t.Run(name, func(t *testing.T) {
 			testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {

@@ -105,11 +105,16 @@ func (r *row) check() error {
 }
 
 // A seenRow is what identifies a row.
-type seenRow struct{ seq, id, rev string }
+type seenRow struct{ seq, id, rev, removed string }
 
 // seen copies what identifies the row out of the window.
 func (r *row) seen() seenRow {
-	return seenRow{seq: string(sequenceOf(r.seq)), id: strings.Clone(r.id), rev: strings.Clone(gjson.Get(r.changes, "0.rev").Str)}
+	return seenRow{
+		seq:     string(sequenceOf(r.seq)),
+		id:      strings.Clone(r.id),
+		rev:     strings.Clone(gjson.Get(r.changes, "0.rev").Str),
+		removed: strings.Clone(r.removed),
+	}
 }
 
 // revs returns the revisions that the row lists.
