@@ -31,6 +31,9 @@ func NewCluster(t testing.TB) *Cluster {
 	nodes := servers.Nodes
 	c := &Cluster{Nodes: nodes}
 	c.URL = Nginx(t, "proxy_pass http://backend; proxy_buffering off; proxy_http_version 1.1;", nodes[0].URL, nodes[1].URL, nodes[2].URL)
+	for _, name := range []string{"node2@127.0.0.1", "node3@127.0.0.1"} {
+		c.Root(t, 0).Must(http.MethodPut, "/_node/_local/_nodes/"+name, "{}")
+	}
 	c.AwaitAllNodes(t)
 	c.Root(t, 0).Must(http.MethodPut, "/_users", "")
 	return c

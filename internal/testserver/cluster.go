@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// A Cluster is three CouchDB nodes that know each other.
+// A Cluster is three CouchDB nodes that can reach each other.
 type Cluster struct {
 	Nodes [3]*Server
 
@@ -49,8 +49,6 @@ uuid = 0123456789abcdef0123456789abcdef
 secret = 0123456789abcdef0123456789abcdef
 [admins]
 admin = -pbkdf2-d518d7660e2a49e3efd6a7250d8d693fe6344c8c,0123456789abcdef,10
-[cluster]
-seedlist = node1@127.0.0.1,node2@127.0.0.1,node3@127.0.0.1
 `
 
 func (c *Cluster) nodeKind(number int) Kind {
@@ -67,8 +65,8 @@ func (c *Cluster) nodeKind(number int) Kind {
 	return kind
 }
 
-// StartCluster runs three nodes of the installed CouchDB. They connect to each other
-// soon after it returns.
+// StartCluster runs three nodes of the installed CouchDB. The caller joins them: a node
+// that others contact during its first start can crash.
 func StartCluster(ctx context.Context) (*Cluster, error) {
 	mapper, err := Start(ctx, portMapper, "")
 	if err != nil {
