@@ -172,3 +172,12 @@ func TestWriteBackThatIsTooLargeForTheProxyRejectsItsDocument(t *testing.T) {
 	require.Len(t, r.causes(), 1)
 	require.Contains(t, r.causes()["large"], "413")
 }
+
+// In a key, the empty name is spelled "~none".
+func TestTwoFilesThatWouldShareAKeyRejectTheirDocument(t *testing.T) {
+	r := onFake(t)
+	r.db.Put("doc", with(files{"": "1", "~none": "2"}))
+	r.settle()
+	require.Contains(t, r.causes()["doc"], "would share a key")
+	require.Empty(t, r.objects())
+}

@@ -111,12 +111,17 @@ func (j *job) copyFiles(ctx context.Context) error {
 func (j *job) locateAll(ctx context.Context) error {
 	values := &blobkey.Values{Change: &j.change, Job: couchflow.EnvFrom(ctx).Job, Time: time.Now()}
 	wanted := only(j.doc.files, pending)
+	byKey := map[string]*file{}
 	for _, f := range wanted {
 		var err error
 		values.File = &f.Attachment
 		if f.Key, err = j.key.Key(values); err != nil {
 			return couchflow.Reject(fmt.Errorf("attach: the key: %w", err))
 		}
+		if other := byKey[f.Key]; other != nil && other.Digest != f.Digest {
+			return couchflow.Reject(fmt.Errorf("attach: the files %q and %q would share a key; rename one of them", other.Name, f.Name))
+		}
+		byKey[f.Key] = f
 	}
 	if !j.dryRun {
 		j.each(ctx, wanted, func(f *file) error { return j.locate(ctx, f) })
