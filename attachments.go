@@ -3,6 +3,8 @@ package couchflow
 import (
 	"context"
 	"encoding/json"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // An AttachmentHandler copies a document's files, after the transformers and
@@ -35,4 +37,48 @@ type Handled struct {
 	// WriteBack, if not nil, runs once the sink has stored Change, and never
 	// otherwise. It may be called again after a failure.
 	WriteBack func(ctx context.Context) error
+}
+
+// A LinkRequirer is an [AttachmentHandler] whose write-backs can remove whole documents
+// from the source. Only the sink's copy then says where their files are, so [New] refuses
+// a [LinkChecker] that would leave the links out.
+type LinkRequirer interface {
+	// RequiredLinks returns the top-level member of a body that holds the links, or ""
+	// if the write-backs remove no document.
+	RequiredLinks() (field string)
+}
+
+// A LinkChecker is a [Sink] that may store only parts of a document. Any other sink is
+// taken to store whole bodies.
+type LinkChecker interface {
+	// CheckLinks returns nil if the sink stores the links of every document that it
+	// stores, and otherwise an error that says what to change. It does no I/O.
+	CheckLinks(q LinkQuery) error
+}
+
+// A LinkQuery is the question put to a [LinkChecker].
+type LinkQuery struct {
+	// Field is the top-level member that holds the links. It is an object with a member
+	// for each file, which has the file's "url" and "key".
+	Field string
+	// AllDocuments also requires that the sink skips no document. A fan-out sets it when
+	// another of its sinks stores documents without their links.
+	AllDocuments bool
+}
+
+func checkLinks(sink Sink, q LinkQuery) error {
+	if checker, ok := unwrap.As[LinkChecker](sink); ok {
+		return checker.CheckLinks(q)
+	}
+	return nil
+}
+
+// validateLinks refuses a write-back that would leave files which nothing names.
+func (c *config) validateLinks() {
+	requirer, ok := unwrap.As[LinkRequirer](c.attachments)
+	if !ok || requirer.RequiredLinks() == "" {
+		return
+	}
+	err := checkLinks(c.sink, LinkQuery{Field: requirer.RequiredLinks()})
+	c.require(err == nil, "the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
 }

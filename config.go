@@ -54,7 +54,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 		env:                Env{Job: job},
 		chosenPolicies:     map[Stage]Policy{},
 		concurrency:        16,
-		memoryBudget:       32 << 20,
+		memoryBudget:       defaultMemoryBudget,
 		checkpointInterval: time.Second,
 		drainTimeout:       20 * time.Second,
 	}
@@ -113,6 +113,7 @@ func (c *config) validate() {
 	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions: MaxReplays cannot be negative")
 	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil,
 		"WithDLQOptions: OmitBodies needs a source that can re-read documents, or nothing could be replayed")
+	c.validateLinks()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		if c.require(slices.Contains(allStages(), stage), "WithPolicy: unknown stage %q", stage) {
 			c.mistakes = append(c.mistakes, c.chosenPolicies[stage].mistakes(stage, c.dlq != nil)...)
@@ -147,6 +148,7 @@ func (l Limits) or(fallback Limits) Limits {
 
 func (c *config) fillDefaults() {
 	name := cmp.Or(c.name, c.env.Job)
+	c.env.MemoryBudget = c.memoryBudget
 	c.env = c.env.withDefaults()
 	c.env.Logger = c.env.Logger.With("job_id", name, "pipeline", name)
 	c.env.Metrics = metrics.NewRecorder(c.env.MeterProvider, name, name)

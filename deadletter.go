@@ -15,8 +15,8 @@ type DLQ interface {
 	// List returns the entries that q selects, in an order that depends only on
 	// their keys.
 	List(ctx context.Context, q DLQQuery) ([]DeadLetter, error)
-	// Delete durably removes those of the job's entries that exist. Once a job
-	// has a dead letter, it is called for everything that the job delivers.
+	// Delete durably removes those of the job's entries that exist. It is
+	// called for everything that the job delivers, so it should be quick when none does.
 	Delete(ctx context.Context, job string, keys []DocKey) error
 	// Count returns the number of the job's entries.
 	Count(ctx context.Context, job string) (int, error)

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 
@@ -44,6 +45,9 @@ type Env struct {
 	TracerProvider trace.TracerProvider
 	// DryRun is set when nothing may be written.
 	DryRun bool
+	// MemoryBudget is the pipeline's, in bytes. A driver that derives much from a document
+	// should size its work by it.
+	MemoryBudget int
 	// Shared is set if the source is a [SharedSource], which may send a document's older changes again.
 	Shared bool
 	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
@@ -69,6 +73,7 @@ func ContextWithEnv(ctx context.Context, env Env) context.Context {
 }
 
 func (e Env) withDefaults() Env {
+	e.MemoryBudget = cmp.Or(e.MemoryBudget, defaultMemoryBudget)
 	if e.Logger == nil {
 		e.Logger = slog.New(slog.DiscardHandler)
 	}

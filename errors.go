@@ -51,6 +51,9 @@ type classified struct {
 
 func (c *classified) Unwrap() error { return c.error }
 
+// BlamesDocument lets package outage read the class.
+func (c *classified) BlamesDocument() bool { return c.class == ClassRejected }
+
 func mark(c classified) error {
 	if c.error == nil {
 		return nil
@@ -146,4 +149,9 @@ var (
 	// ErrDrainTimeout reports a run that was stopped with changes undelivered.
 	// They are not lost: the checkpoint is behind them.
 	ErrDrainTimeout = errors.New("the drain timed out")
+
+	// ErrAllRejected reports a [Pipeline.CatchUp] that reached the end of the feed, where
+	// a stage had rejected at least 100 documents in a row. They were dead-lettered or
+	// skipped as the policy says, and the checkpoint has passed them.
+	ErrAllRejected = errors.New("every document is being rejected")
 )

@@ -98,7 +98,11 @@ func TestRejectedBatchIsSplitToFindTheCulprits(t *testing.T) {
 					return nil
 				})
 				p := r.build(couchflow.WithDLQ(r.queue))
-				require.NoError(t, p.CatchUp(t.Context()))
+				if err := p.CatchUp(t.Context()); tt.letters == 500 {
+					require.ErrorIs(t, err, couchflow.ErrAllRejected)
+				} else {
+					require.NoError(t, err)
+				}
 				require.Len(t, r.stored.Changes(), 500-tt.letters)
 				require.False(t, slices.ContainsFunc(r.stored.Changes(), isBad))
 				require.EqualValues(t, tt.letters, p.Status().DeadLetters)

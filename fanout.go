@@ -94,6 +94,20 @@ func (f *fanOut) Limits() Limits {
 	return l
 }
 
+// CheckLinks passes if every member stores the links, or one stores those of all documents.
+func (f *fanOut) CheckLinks(q LinkQuery) error {
+	var errs []error
+	for i, m := range f.members {
+		if checkLinks(m.sink, LinkQuery{Field: q.Field, AllDocuments: true}) == nil {
+			return nil
+		}
+		if err := checkLinks(m.sink, q); err != nil {
+			errs = append(errs, fmt.Errorf("sink %d of the fan-out: %w", i+1, err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
 func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	byDocument := make(map[DocKey][]int, len(b.Changes))
 	for i, c := range b.Changes {

@@ -8,43 +8,44 @@ import (
 
 // The pipeline's own metrics. Their names are a promise; docs/metrics.md lists them.
 var (
-	up           = metrics.Gauge{Name: "pipeline_up", Help: "1 while the pipeline runs, else 0."}
-	retrying     = metrics.Gauge{Name: "pipeline_retrying", Help: "1 while some work is failing and being retried, else 0."}
-	standby      = metrics.Gauge{Name: "pipeline_standby", Help: "1 while the pipeline waits for its lease, else 0."}
-	handOvers    = metrics.Counter{Name: "pipeline_handovers_total", Help: "Times that it lost its lease, or its share of a source changed."}
+	up           = metrics.Gauge{Name: "pipeline_up", Unit: "{pipeline}", Help: "1 while the pipeline runs, else 0."}
+	retrying     = metrics.Gauge{Name: "pipeline_retrying", Unit: "{pipeline}", Help: "1 while some work is failing and being retried, else 0."}
+	standby      = metrics.Gauge{Name: "pipeline_standby", Unit: "{pipeline}", Help: "1 while the pipeline waits for its lease, else 0."}
+	handOvers    = metrics.Counter{Name: "pipeline_handovers_total", Unit: "{handover}", Help: "Times that it lost its lease, or its share of a source changed."}
 	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
 
-	sourceOpens    = metrics.Counter{Name: "source_opens_total", Help: "Times the feed was opened."}
-	sourcePages    = metrics.Counter{Name: "source_pages_total", Help: "Pages read from the feed."}
-	sourceChanges  = metrics.Counter{Name: "source_changes_total", Help: "Changes read from the feed."}
+	sourceOpens    = metrics.Counter{Name: "source_opens_total", Unit: "{open}", Help: "Times the feed was opened."}
+	sourcePages    = metrics.Counter{Name: "source_pages_total", Unit: "{page}", Help: "Pages read from the feed."}
+	sourceChanges  = metrics.Counter{Name: "source_changes_total", Unit: "{change}", Help: "Changes read from the feed."}
 	sourceBytes    = metrics.Counter{Name: "source_bytes_total", Help: "Bytes of bodies read from the feed."}
-	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Help: "Changes that the source has yet to send."}
-	sourceWarnings = metrics.Gauge{Name: "source_warnings", Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
+	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Unit: "{change}", Help: "Changes that the source has yet to send."}
+	sourceWarnings = metrics.Gauge{Name: "source_warnings", Unit: "{warning}", Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
 
-	pendingChanges    = metrics.Gauge{Name: "pending_changes", Help: "Changes that are read but not done."}
+	pendingChanges    = metrics.Gauge{Name: "pending_changes", Unit: "{change}", Help: "Changes that are read but not done."}
 	pendingBytes      = metrics.Gauge{Name: "pending_bytes", Help: "Bytes of the memory budget in use."}
-	changesWritten    = metrics.Counter{Name: "changes_written_total", Help: "Changes that are stored and done."}
-	changesSkipped    = metrics.Counter{Name: "changes_skipped_total", Help: "Changes dropped on purpose."}
-	changesSuperseded = metrics.Counter{Name: "changes_superseded_total", Help: "Changes replaced by a later one of the same document."}
+	changesWritten    = metrics.Counter{Name: "changes_written_total", Unit: "{change}", Help: "Changes that are stored and done."}
+	changesSkipped    = metrics.Counter{Name: "changes_skipped_total", Unit: "{change}", Help: "Changes dropped on purpose."}
+	changesSuperseded = metrics.Counter{Name: "changes_superseded_total", Unit: "{change}", Help: "Changes replaced by a later one of the same document."}
+	rejectedInARow    = metrics.Gauge{Name: "consecutive_rejections", Unit: "{document}", Help: "Documents that one stage has rejected since it last accepted one."}
 
-	stageErrors   = metrics.Counter{Name: "stage_errors_total", Help: "Failures, by stage and class."}
-	stageRetries  = metrics.Counter{Name: "stage_retries_total", Help: "Failures that were to be retried, by stage."}
+	stageErrors   = metrics.Counter{Name: "stage_errors_total", Unit: "{error}", Help: "Failures, by stage and class."}
+	stageRetries  = metrics.Counter{Name: "stage_retries_total", Unit: "{retry}", Help: "Failures that were to be retried, by stage."}
 	stageDuration = metrics.Histogram{Name: "stage_duration_seconds", Help: "Time that a stage took for one page, batch or document."}
 
-	outputRequests = metrics.Counter{Name: "output_requests_total", Help: "Changes sent to the sink, counting each attempt."}
-	outputSuccess  = metrics.Counter{Name: "output_success_total", Help: "Changes that the sink stored."}
-	outputErrors   = metrics.Counter{Name: "output_errors_total", Help: "Attempts to store a change that failed."}
-	batchChanges   = metrics.Histogram{Name: "batch_changes", Help: "Changes in a batch.",
+	outputRequests = metrics.Counter{Name: "output_requests_total", Unit: "{change}", Help: "Changes sent to the sink, counting each attempt."}
+	outputSuccess  = metrics.Counter{Name: "output_success_total", Unit: "{change}", Help: "Changes that the sink stored."}
+	outputErrors   = metrics.Counter{Name: "output_errors_total", Unit: "{error}", Help: "Attempts to store a change that failed."}
+	batchChanges   = metrics.Histogram{Name: "batch_changes", Unit: "{change}", Help: "Changes in a batch.",
 		Buckets: []float64{1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10000}}
 	batchBytes = metrics.Histogram{Name: "batch_bytes", Help: "Bytes of bodies in a batch.",
 		Buckets: []float64{1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26}}
 
-	checkpointSaves = metrics.Counter{Name: "checkpoint_saves_total", Help: "Checkpoints saved."}
+	checkpointSaves = metrics.Counter{Name: "checkpoint_saves_total", Unit: "{checkpoint}", Help: "Checkpoints saved."}
 	checkpointAge   = metrics.Gauge{Name: "checkpoint_age_seconds", Help: "How long the checkpoint has stood still behind what was read."}
 
-	dlqWritten  = metrics.Counter{Name: "dlq_written_total", Help: "Changes put in the dead-letter queue."}
-	dlqReplayed = metrics.Counter{Name: "dlq_replayed_total", Help: "Dead letters queued for replay."}
-	dlqSize     = metrics.Gauge{Name: "dlq_size", Help: "Entries in the dead-letter queue."}
+	dlqWritten  = metrics.Counter{Name: "dlq_written_total", Unit: "{letter}", Help: "Changes put in the dead-letter queue."}
+	dlqReplayed = metrics.Counter{Name: "dlq_replayed_total", Unit: "{letter}", Help: "Dead letters queued for replay."}
+	dlqSize     = metrics.Gauge{Name: "dlq_size", Unit: "{letter}", Help: "Entries in the dead-letter queue."}
 )
 
 // A count is a field of Counts with its metric.
@@ -79,7 +80,8 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 	var stops []func()
 	for gauge, read := range map[metrics.Gauge]func(Status) (float64, bool){
 		sourceBacklog:  func(s Status) (float64, bool) { return float64(s.Backlog), s.BacklogKnown },
-		sourceWarnings: func(s Status) (float64, bool) { return float64(len(s.Warnings)), true },
+		sourceWarnings: func(Status) (float64, bool) { return float64(m.sourceWarningCount()), true },
+		rejectedInARow: func(Status) (float64, bool) { return float64(m.rejectedInARow()), true },
 		pendingChanges: func(s Status) (float64, bool) { return float64(s.Pending), true },
 		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },
 		checkpointAge:  func(s Status) (float64, bool) { return s.CheckpointAge.Seconds(), true },

@@ -2,6 +2,7 @@ package couchflow
 
 import (
 	"context"
+	"iter"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/filesize"
@@ -27,6 +28,7 @@ type item struct {
 	err   error
 
 	attempts     int   // failed ones, at this step
+	cause        error // of the latest of those
 	reconsidered bool  // it has had its second try after a constraint failure
 	replays      int   // failed ones, counting this one if it is a marker
 	lineage      int64 // of the letter that a marker replays
@@ -141,6 +143,19 @@ func (l *lane) aim() {
 		if it.at == l.at {
 			l.count++
 			l.bytes += len(it.change.Doc)
+		}
+	}
+}
+
+// items yields all the changes that the lane holds.
+func (l *lane) items() iter.Seq[*item] {
+	return func(yield func(*item) bool) {
+		for _, items := range [...][]*item{l.superseded, l.active, l.waiting} {
+			for _, it := range items {
+				if !yield(it) {
+					return
+				}
+			}
 		}
 	}
 }

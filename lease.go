@@ -62,7 +62,9 @@ func (c *config) leasePolicy() stagePolicy {
 // standBy returns once the run has the lease.
 func (r *run) standBy(ctx context.Context) error {
 	r.monitor.setPhase(StateStandby)
-	r.monitor.setWarnings(ctx, nil) // Only the process that reads the source knows them.
+	// Only the process that runs the job knows its troubles.
+	r.monitor.setWarnings(ctx, nil)
+	r.monitor.setRejections(ctx, rejectionStreak{})
 	for isFirst := true; ; isFirst = false {
 		t := &tenure{Lease: Lease{Job: r.env.Job, Duration: r.leaseDuration}}
 		err := r.retry(ctx, r.leasePolicy(), func(ctx context.Context) (err error) {

@@ -10,7 +10,7 @@ import (
 type page struct {
 	items   []*item
 	resume  resumePoint // may be saved once this page and all before it are done
-	bytes   int
+	size    pageSize
 	arrived time.Time
 	replay  *replayTally // set on pages of replay markers
 
@@ -32,10 +32,13 @@ func newPage(src Page) *page {
 	for i := range src.Changes {
 		c := &src.Changes[i]
 		p.items[i] = &item{change: c, source: c, page: p, refusal: Reject(src.Rejected[i])}
-		p.bytes += overheadOf(c)
+		p.size.addChange(overheadOf(c) + len(c.Doc))
 		bodies += len(c.Doc)
 	}
-	p.bytes += max(bodies, src.Bytes) + len(src.Position) + len(src.Fingerprint)
+	// A buffer with much room to spare was grown for the largest change.
+	spare := max(src.Bytes-bodies, 0)
+	p.size.largest += spare
+	p.size.bytes += spare + len(src.Position) + len(src.Fingerprint)
 	return p
 }
 

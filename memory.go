@@ -8,17 +8,23 @@ import (
 // chargeMade brings the steps' counts of the bodies made for it to the given sizes.
 func (s *scheduler) chargeMade(it *item, sizes [stepSink]int) {
 	for id, size := range sizes {
-		s.steps[id].made += size - it.charged[id]
+		st := s.steps[id]
+		st.madeBytes += size - it.charged[id]
+		st.madeCost += st.cost(size) - st.cost(it.charged[id])
 	}
 	it.charged = sizes
 }
 
-func (st *step) full() bool { return st.room > 0 && st.made >= st.room }
+// cost returns what a body counts against the step's room. No single body fills that,
+// since the step would then wait for a large change that keeps failing.
+func (st *step) cost(bodyBytes int) int { return min(bodyBytes, max(st.room/4, 1)) }
+
+func (st *step) full() bool { return st.room > 0 && st.madeCost >= st.room }
 
 func (s *scheduler) usedBytes() int {
 	used, _ := s.budget.usage()
 	for _, st := range s.steps {
-		used += st.made
+		used += st.madeBytes
 	}
 	return used
 }
@@ -58,28 +64,33 @@ func (s *scheduler) reclaim() {
 	if _, full := s.budget.usage(); !full || slices.ContainsFunc(s.steps[:], (*step).hasQueue) {
 		return
 	}
-	for p := s.ledger.head; p != nil; p = p.next {
-		if needed, movable := p.needs(); movable && needed <= p.bytes/2 {
-			p.compact()
-			s.budget.release(p.bytes - needed)
-			p.bytes = needed
+	for _, l := range [...]*ledger{&s.ledger, &s.replays} {
+		for p := l.head; p != nil; p = p.next {
+			needed, movable := p.needs()
+			if movable && needed.bytes <= p.size.bytes/2 {
+				p.compact()
+				s.budget.resize(p.size, needed)
+				p.size = needed
+			}
 		}
 	}
 }
 
 // needs returns the memory that the page's open items would need on their own,
 // and whether all references to their bodies are the scheduler's to change.
-func (p *page) needs() (size int, movable bool) {
-	size = len(p.resume.position) + len(p.resume.fingerprint)
+func (p *page) needs() (size pageSize, movable bool) {
+	size.bytes = len(p.resume.position) + len(p.resume.fingerprint)
 	for _, it := range p.items[p.firstOpen:] {
 		switch {
 		case it.done:
 		case it.outcome == outcomeSuperseded:
-			size += overheadOf(it.change)
-		case it.started && it.lane.busy, it.source == nil, it.writeBack != nil, it.letter != nil:
-			return 0, false
+			size.addChange(overheadOf(it.change))
+		case it.started && it.lane.busy, it.writeBack != nil, it.letter != nil:
+			return pageSize{}, false
+		case it.isMarker(): // Its body counts as one that a step has made.
+			size.addChange(overheadOf(it.change))
 		default:
-			size += overheadOf(it.source) + len(it.source.Doc)
+			size.addChange(overheadOf(it.source) + len(it.source.Doc))
 		}
 	}
 	return size, true
@@ -99,6 +110,8 @@ func (p *page) compact() {
 			continue
 		case it.outcome == outcomeSuperseded:
 			it.change, it.source, it.writeBack = &Change{ID: it.change.ID, Origin: it.change.Origin}, nil, nil
+		case it.isMarker():
+			it.change = new(*it.change)
 		case sameBytes(it.change.Doc, it.source.Doc):
 			it.source = own(*it.source)
 			it.change = new(*it.change)

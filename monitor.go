@@ -22,8 +22,9 @@ type monitor struct {
 	output atomic.Pointer[metrics.Recorder] // has the source's labels
 
 	mu           sync.Mutex
-	status       Status // with the phase as its State
-	failing      int    // operations and documents that are being retried
+	status       Status          // with the phase as its State
+	failing      int             // operations and documents that are being retried
+	rejections   rejectionStreak // the longest of the present run, or of the last one
 	readPosition string
 	behindSince  time.Time // zero while the checkpoint covers all that was read
 }
@@ -66,6 +67,9 @@ func (m *monitor) snapshot() Status {
 	s := m.status
 	s.Stages = maps.Clone(s.Stages)
 	s.Warnings = slices.Clone(s.Warnings)
+	if m.rejections.isAlarming() {
+		s.Warnings = append(s.Warnings, m.rejections.warning())
+	}
 	if m.failing > 0 && (s.State == StateStandby || s.State == StateStarting || s.State == StateCatchingUp || s.State == StateFollowing) {
 		s.State = StateRetrying
 	}
@@ -218,6 +222,31 @@ func (m *monitor) setWarnings(ctx context.Context, warnings []string) {
 			m.env.Logger.WarnContext(ctx, "the source needs attention", "warning", warning)
 		}
 	}
+}
+
+// setRejections replaces the longest streak of rejections, and logs one that has just
+// become alarming.
+func (m *monitor) setRejections(ctx context.Context, streak rejectionStreak) {
+	m.mu.Lock()
+	wasAlarming := m.rejections.isAlarming()
+	m.rejections = streak
+	m.mu.Unlock()
+	if streak.isAlarming() && !wasAlarming {
+		m.env.Logger.ErrorContext(ctx, "every document is being rejected", "stage", streak.lastFailure.Stage,
+			"documents", streak.length(), "error", streak.lastFailure.Err)
+	}
+}
+
+func (m *monitor) sourceWarningCount() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.status.Warnings)
+}
+
+func (m *monitor) rejectedInARow() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.rejections.length()
 }
 
 // wrote notes one call of the sink, which failed as a whole if err is set.

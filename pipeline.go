@@ -43,7 +43,8 @@ func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false)
 
 // CatchUp is like [Pipeline.Run], but returns once the source has sent all that it
 // had at the start, and all of that is done. If ctx ends before that, it drains and
-// returns the context's error.
+// returns the context's error. It returns [ErrAllRejected] if the feed ended with a
+// long series of rejected documents.
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, true) }
 
 func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {

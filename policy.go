@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/internal/backoff"
+	"github.com/couchflow/couchflow/internal/outage"
 )
 
 // A Policy says what one stage does about failures. A zero field keeps its
@@ -88,7 +89,7 @@ func (p stagePolicy) classify(err error) error {
 	if marksOf(err, "").class != "" || isSkip(err) {
 		return err
 	}
-	if p.stage == StageTransform && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) {
+	if p.stage == StageTransform && !outage.Is(err) {
 		return Reject(err)
 	}
 	return Transient(err)

@@ -397,14 +397,16 @@ func (w *world) deadLetters() map[string]int {
 // beforeNext holds the asking for a page to guarantee 5.
 func (w *world) beforeNext(ctx context.Context) error {
 	w.locked(func() {
-		held, seen := 0, map[string]bool{}
+		held, largest, seen := 0, 0, map[string]bool{}
 		for _, c := range slices.Backward(w.run.served) {
 			if w.run.finished[c.ID] < place(c) && (w.limits.EveryChange || !seen[c.ID]) { // A replaced body may be let go.
 				held += len(c.Doc)
+				largest = max(largest, len(c.Doc))
 			}
 			seen[c.ID] = true
 		}
-		if held > w.budget {
+		// Reading stops at three quarters of the budget, beside which one change may be held.
+		if held-largest > w.budget*3/4 {
 			w.violation(overBudget, "reading on with %d bytes unfinished and a budget of %d", held, w.budget)
 		}
 	})

@@ -36,6 +36,20 @@ func (q *queue) absorb(l *lane, limits Limits) {
 	q.bytes += l.bytes
 }
 
+// remove takes out the lanes for which match is true.
+func (q *queue) remove(match func(*lane) bool) {
+	q.lanes = slices.DeleteFunc(q.lanes, func(l *lane) bool {
+		if !match(l) {
+			return false
+		}
+		l.queue = nil
+		q.count -= l.count
+		q.bytes -= l.bytes
+		return true
+	})
+	q.oldest = time.Time{}
+}
+
 // due returns when the next batch should go: the zero time if it should not
 // wait. The queue must not be empty.
 func (q *queue) due() time.Time {

@@ -27,7 +27,7 @@ func newReader(r *run) *reader {
 		identifier: identifier,
 		from: OpenRequest{
 			Position: saved.Position, Fingerprint: saved.Fingerprint, FromBeginning: saved.FromBeginning,
-			PageBytes: max(r.memoryBudget/8, 1), EverySeq: r.limits.EverySeq, HandOver: r.pipeline.handOver,
+			PageBytes: r.budget.pageBytes, EverySeq: r.limits.EverySeq, HandOver: r.pipeline.handOver,
 		},
 	}
 }
@@ -128,7 +128,7 @@ func (rd *reader) accept(ctx context.Context, src Page) error {
 	}
 	p := newPage(src)
 	rd.monitor.read(ctx, src)
-	return rd.submit(ctx, p)
+	return rd.submit(ctx, rd.pages, p)
 }
 
 // restart begins the feed anew, once nothing of the old one is in flight.

@@ -14,6 +14,8 @@ const replayPageSize = 256
 type replayTally struct {
 	ReplayResult
 	done chan struct{}
+	// canceled is set if a stop dropped one of the markers. Then done is never closed.
+	canceled bool
 }
 
 func (t *replayTally) add(marker *item, documentDead bool) {
@@ -109,7 +111,7 @@ func (r *run) queueKeys(ctx context.Context, keys []DocKey) (tallies []*replayTa
 		if err := r.budget.wait(ctx); err != nil {
 			return tallies, err
 		}
-		if err := r.submit(ctx, p); err != nil {
+		if err := r.submit(ctx, r.replayPages, p); err != nil {
 			return tallies, err
 		}
 		tallies = append(tallies, p.replay)

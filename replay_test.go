@@ -239,3 +239,19 @@ func TestReplayKeepsADocumentWhenTheReaderHasNotYetNoticedAReset(t *testing.T) {
 		require.Empty(t, r.stored.Changes())
 	})
 }
+
+func TestDeadLetterOfAnotherProcessNeverRollsItsDocumentBack(t *testing.T) {
+	eachSource(t, func(t *testing.T, r *rig) {
+		r.log.put("a")
+		_, running := r.start(couchflow.WithDLQ(r.queue))
+		old := r.log.all()[0]
+		require.NoError(t, r.queue.Put(t.Context(), []couchflow.DeadLetter{{Job: job, Change: old, Original: &old, Stage: couchflow.StageSink}}))
+		r.log.put("a")
+		synctest.Wait()
+		require.NoError(t, running.Stop())
+		require.Empty(t, r.letters())
+
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+		require.Equal(t, "2", r.stored.Last("a").Rev)
+	})
+}

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime/debug"
@@ -74,11 +75,13 @@ func (h *hold) until() time.Time {
 }
 
 // retry repeats work that is about no single document until it succeeds, the
-// policy gives up, the run halts or ctx ends. Its error is an *Error.
+// policy gives up, the run halts or ctx ends. Its error is an *Error: the last
+// failure that the end of ctx did not cause, if there is one.
 //
 // The scheduler applies the same policies to single documents, but lets others
 // pass while one waits.
 func (r *run) retry(ctx context.Context, p stagePolicy, call func(context.Context) error) error {
+	var previous *Error
 	for attempts := 1; ; attempts++ {
 		err := p.attempt(ctx, call)
 		if err == nil {
@@ -86,8 +89,9 @@ func (r *run) retry(ctx context.Context, p stagePolicy, call func(context.Contex
 		}
 		failure := &Error{Job: r.env.Job, Stage: p.stage, Attempts: attempts, Err: err}
 		if ctx.Err() != nil {
-			return failure
+			return cmp.Or(previous, failure)
 		}
+		previous = failure
 		again := p.decide(err, attempts) == actionRetry
 		if tally.Note(err, again); !again {
 			return failure

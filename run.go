@@ -30,6 +30,7 @@ type run struct {
 	feed      Feed    // the reader's; that of a shared source is passed on to the next run
 
 	pages       chan *page
+	replayPages chan *page
 	barriers    chan chan struct{} // each is closed once all submitted pages are done
 	dlqChanged  signal
 	sourceKnown chan struct{} // closed once the source has answered from the checkpoint
@@ -56,6 +57,7 @@ func newRun(p *Pipeline, untilCaughtUp bool, stop context.CancelFunc) *run {
 		budget:        newBudget(p.cfg.memoryBudget),
 		holds:         newHolds(),
 		pages:         make(chan *page),
+		replayPages:   make(chan *page),
 		barriers:      make(chan chan struct{}),
 		dlqChanged:    newSignal(),
 		sourceKnown:   make(chan struct{}),
@@ -166,25 +168,41 @@ func (r *run) flow(ctx context.Context, deadLetters int) (complete bool, err err
 		helpers.Go(func() { r.keepCounting(delivering, scheduled) })
 	}
 
-	undelivered := newScheduler(r, mayHaveLetters).schedule(delivering, reading.Done(), intakeDone)
+	s := newScheduler(r)
+	s.schedule(delivering, reading.Done(), intakeDone)
 	close(scheduled)
 	helpers.Wait()
 	if r.shared == nil {
 		r.closeFeed(saving)
 	}
 
-	err = r.failure
-	if err == nil && undelivered > 0 {
-		waited := r.drainTimeout
-		if isClosed(r.noDrain) {
-			waited = 0
-		}
-		err = r.pipeline.wrap(fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, waited, undelivered))
+	complete = complete && replayed && !s.replayWasCanceled
+	switch {
+	case r.failure != nil:
+		err = r.failure
+	case s.pending > 0:
+		err = r.drainTimeoutError(s.pending, s.firstCause())
+	case complete:
+		err = s.longestRejectionStreak().err()
 	}
 	if saveErr != nil && !errors.Is(err, saveErr) {
 		err = errors.Join(err, saveErr)
 	}
-	return complete && replayed, err
+	return complete, err
+}
+
+// drainTimeoutError reports a drain that left changes undelivered. cause is what held
+// them up, or nil if none had failed.
+func (r *run) drainTimeoutError(undelivered int, cause error) error {
+	waited := r.drainTimeout
+	if isClosed(r.noDrain) {
+		waited = 0
+	}
+	err := fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, waited, undelivered)
+	if cause != nil {
+		err = Transient(fmt.Errorf("%w; the oldest failure: %w", err, cause))
+	}
+	return r.pipeline.wrap(err)
 }
 
 // produce runs something that submits pages, and reports whether it finished.
@@ -210,10 +228,10 @@ func (r *run) halt(err error) {
 }
 
 // submit hands a page to the scheduler, and charges it to the budget.
-func (r *run) submit(ctx context.Context, p *page) error {
-	r.budget.charge(p.bytes)
-	if err := send(ctx, r.pages, p); err != nil {
-		r.budget.release(p.bytes)
+func (r *run) submit(ctx context.Context, to chan<- *page, p *page) error {
+	r.budget.charge(p.size)
+	if err := send(ctx, to, p); err != nil {
+		r.budget.release(p.size)
 		return err
 	}
 	return nil

@@ -1,9 +1,11 @@
 package couchflow
 
 import (
+	"cmp"
 	"container/heap"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 )
 
@@ -21,49 +23,67 @@ type scheduler struct {
 	results chan *task
 	running int
 
-	ledger   ledger
+	ledger   ledger  // of the feed's pages
+	replays  ledger  // of the pages of replay markers, which never hold the checkpoint
 	inbox    []*item // in sequential mode, the items that have not begun
 	lanes    map[DocKey]*lane
 	sleeping sleepers
 	parked   []*lane
 	barriers []chan struct{}
 
-	ordinal    uint64
-	pending    int
-	hasLetters bool // the DLQ may hold entries of this job
-	flushing   bool // no more changes will come, so batches need not wait
-	mayUnpark  bool
-	warnAt     time.Time
-	progress   progress // not yet published
+	ordinal   uint64
+	pending   int
+	markers   int  // the part of pending that is replay markers
+	flushing  bool // no more changes will come, so batches need not wait
+	stopping  bool // the run was told to stop
+	mayUnpark bool
+	warnAt    time.Time
+	progress  progress // not yet published
+
+	// replayWasCanceled is set once a stop has left a queued dead letter for the next run.
+	replayWasCanceled bool
 }
 
-func newScheduler(r *run, hasLetters bool) *scheduler {
-	return &scheduler{run: r, steps: r.newSteps(), results: make(chan *task, 64), lanes: map[DocKey]*lane{}, hasLetters: hasLetters}
+func newScheduler(r *run) *scheduler {
+	return &scheduler{run: r, steps: r.newSteps(), results: make(chan *task, 64), lanes: map[DocKey]*lane{}}
 }
 
 // schedule works until intakeDone is closed and all changes are done, or until
-// the run halts or ctx ends and the running tasks have returned. It returns the
-// number of changes left.
-func (s *scheduler) schedule(ctx context.Context, stopping, intakeDone <-chan struct{}) int {
+// the run halts or ctx ends and the running tasks have returned.
+func (s *scheduler) schedule(ctx context.Context, stopping, intakeDone <-chan struct{}) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	pages, halted, aborted := s.pages, s.halted, ctx.Done()
+	halted, aborted := s.halted, ctx.Done()
 	for {
+		if s.stopping {
+			s.cancelReplays()
+		}
 		var wakeAt time.Time
 		if !s.frozen(ctx) {
 			wakeAt = s.advance(ctx, time.Now())
 		}
 		s.publish(ctx)
-		if s.running == 0 && (s.frozen(ctx) || intakeDone == nil && s.ledger.empty()) {
-			return s.abandon(ctx)
+		if s.running == 0 && (s.frozen(ctx) || intakeDone == nil && s.idle()) {
+			s.abandon(ctx)
+			return
 		}
-		if timer.Stop(); !wakeAt.IsZero() {
+		timer.Stop()
+		if !wakeAt.IsZero() {
 			timer.Reset(time.Until(wakeAt))
+		}
+		var pages, replayPages <-chan *page
+		if intakeDone != nil {
+			pages = s.pages
+			if s.hasRoomForReplays() {
+				replayPages = s.replayPages
+			}
 		}
 
 		select {
 		case p := <-pages:
 			s.admitPage(p)
+		case p := <-replayPages:
+			s.admitReplayPage(p)
 		case t := <-s.results:
 			s.complete(ctx, t)
 			for range len(s.results) {
@@ -72,9 +92,12 @@ func (s *scheduler) schedule(ctx context.Context, stopping, intakeDone <-chan st
 		case barrier := <-s.run.barriers:
 			s.barriers = append(s.barriers, barrier)
 		case <-intakeDone:
-			intakeDone, pages, s.flushing = nil, nil, true
+			intakeDone = nil
+			s.flushing = true
 		case <-stopping:
-			stopping, s.flushing = nil, true
+			stopping = nil
+			s.stopping = true
+			s.flushing = true
 			s.monitor.setPhase(StateDraining)
 		case <-halted:
 			halted = nil
@@ -84,6 +107,9 @@ func (s *scheduler) schedule(ctx context.Context, stopping, intakeDone <-chan st
 		}
 	}
 }
+
+// idle reports whether every page that was submitted is done.
+func (s *scheduler) idle() bool { return s.ledger.empty() && s.replays.empty() }
 
 // frozen reports whether no more tasks may start.
 func (s *scheduler) frozen(ctx context.Context) bool { return isClosed(s.halted) || ctx.Err() != nil }
@@ -114,12 +140,14 @@ func (s *scheduler) advance(ctx context.Context, now time.Time) (wakeAt time.Tim
 		wakeAt = earliest(wakeAt, s.sleeping[0].wakeAt)
 	}
 	if !s.ledger.empty() {
-		return earliest(wakeAt, s.warnIfStalled(ctx, now))
+		wakeAt = earliest(wakeAt, s.warnIfStalled(ctx, now))
 	}
-	for _, barrier := range s.barriers {
-		close(barrier)
+	if s.idle() {
+		for _, barrier := range s.barriers {
+			close(barrier)
+		}
+		s.barriers = nil
 	}
-	s.barriers = nil
 	return wakeAt
 }
 
@@ -140,17 +168,17 @@ func (s *scheduler) admitPage(p *page) {
 		s.finishPage(p)
 		return
 	}
+	s.progress.counts.Read += int64(p.open)
+	s.admitItems(p)
+}
+
+func (s *scheduler) admitItems(p *page) {
 	s.pending += p.open
-	if p.replay != nil {
-		s.progress.counts.Replayed += int64(p.open)
-	} else {
-		s.progress.counts.Read += int64(p.open)
-	}
 	for _, it := range p.items {
 		s.ordinal++
 		it.ordinal = s.ordinal
 		if !it.isMarker() && it.refusal == nil {
-			it.at = s.stepAfter(stepReread, it)
+			s.pass(it) // Only markers and refused changes need the first step.
 		}
 		if s.sequential {
 			s.inbox = append(s.inbox, it)
@@ -189,7 +217,7 @@ func (s *scheduler) stepAfter(id stepID, it *item) stepID {
 // route queues a lane for its next step, or finishes it if there is none.
 func (s *scheduler) route(l *lane) {
 	l.aim()
-	if l.at == stepSettle && !s.hasLetters {
+	if l.at == stepSettle && !s.usesDLQ() {
 		s.finishLane(l)
 		return
 	}
@@ -263,15 +291,28 @@ func (s *scheduler) finishLane(l *lane) {
 }
 
 func (s *scheduler) finishItem(it *item, documentDead bool) {
-	p := it.page
-	if p.replay != nil {
-		p.replay.add(it, documentDead)
+	if it.isMarker() {
+		it.page.replay.add(it, documentDead)
 	}
 	s.progress.add(it.outcome)
+	s.releaseItem(it)
+}
+
+// releaseItem frees what the item holds, and finishes its page if it was the last one open.
+func (s *scheduler) releaseItem(it *item) {
+	p := it.page
 	s.chargeMade(it, [stepSink]int{})
 	s.pending--
+	if it.isMarker() {
+		s.markers--
+	}
 	*it = item{done: true} // Its page may outlive it, and must not keep its bodies.
-	if p.open--; p.open == 0 {
+	p.open--
+	switch {
+	case p.open > 0:
+	case p.replay != nil:
+		s.finishReplayPage(p)
+	default:
 		s.finishPage(p)
 	}
 }
@@ -283,11 +324,8 @@ func (s *scheduler) finishPage(p *page) {
 	if safe := s.ledger.remove(p); safe.position != "" {
 		s.committer.advance(safe)
 	}
-	s.budget.release(p.bytes)
-	s.progress.made = s.progress.made || s.ledger.empty()
-	if p.replay != nil {
-		close(p.replay.done)
-	}
+	s.budget.release(p.size)
+	s.progress.made = s.progress.made || s.idle()
 }
 
 func (s *scheduler) postponeWarning() { s.warnAt = time.Now().Add(stallWarning + s.limits.MaxWait) }
@@ -308,14 +346,29 @@ func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) time.Time 
 func (s *scheduler) publish(ctx context.Context) {
 	s.progress.pending, s.progress.pendingBytes = s.pending, s.usedBytes()
 	s.monitor.publish(ctx, s.progress)
+	s.monitor.setRejections(ctx, s.longestRejectionStreak())
 	s.progress = progress{}
 }
 
-// abandon lets go of the changes that are left, and returns their number.
-func (s *scheduler) abandon(ctx context.Context) int {
+// abandon takes the changes that are left out of the status.
+func (s *scheduler) abandon(ctx context.Context) {
 	for _, l := range s.lanes {
 		s.setFailing(l, false)
 	}
 	s.monitor.publish(ctx, progress{})
-	return s.pending
+}
+
+// firstCause returns the latest failure of the oldest unfinished change that has had
+// one, or nil.
+func (s *scheduler) firstCause() error {
+	hasFailed := func(it *item) bool { return it.cause != nil }
+	it := cmp.Or(s.ledger.oldest(hasFailed), s.replays.oldest(hasFailed))
+	if it == nil {
+		return nil
+	}
+	cause := it.cause
+	if failure, ok := errors.AsType[*Error](cause); ok {
+		cause = failure.Err // To callers, an Error means that the pipeline has halted.
+	}
+	return fmt.Errorf("%s: document %q: %w", s.steps[it.at].policy.stage, it.change.ID, cause)
 }

@@ -37,8 +37,8 @@ func (r *run) newDeadLetter(it *item, failure *Error) *DeadLetter {
 }
 
 // settle is the work of the last step. It makes the DLQ agree with how each
-// document's latest change ended. Deleting blindly spares the run a list of
-// dead documents, which could outgrow any budget.
+// document's latest change ended. It deletes blindly, also while the queue seems empty:
+// another process may have put a letter there, whose replay would bring back an old state.
 func (r *run) settle(ctx context.Context, t *task) {
 	var dead []DeadLetter
 	var resolved []DocKey
@@ -50,6 +50,9 @@ func (r *run) settle(ctx context.Context, t *task) {
 		}
 	}
 	err := r.retry(ctx, t.step.policy, func(ctx context.Context) error {
+		if err := r.checkLease(); err != nil {
+			return err
+		}
 		if len(dead) > 0 {
 			if err := r.dlq.Put(ctx, dead); err != nil {
 				return err
@@ -61,14 +64,11 @@ func (r *run) settle(ctx context.Context, t *task) {
 		return nil
 	})
 	r.dlqChanged.raise()
-	if err != nil {
-		if ctx.Err() == nil {
-			r.halt(err)
-		}
-		return
+	if err != nil && ctx.Err() == nil {
+		r.halt(err)
 	}
 	for it := range t.items() {
-		it.tried = true
+		it.tried, it.err = true, err
 	}
 }
 

@@ -56,8 +56,9 @@ type Status struct {
 	// message; inspect it with [errors.Is], [errors.As] or [ClassOf].
 	LastError   error
 	LastErrorAt time.Time
-	// Warnings are the problems that the source reported with its latest page. They do
-	// not stop the feed, but a person should look at them.
+	// Warnings are problems that do not stop the pipeline, but that a person should look
+	// at: those that the source reported with its latest page, and a stage that has
+	// rejected 100 documents or more in a row.
 	Warnings []string
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.

@@ -35,9 +35,12 @@ type step struct {
 	// pipeline does not have this step.
 	work func(context.Context, *task)
 
-	// made is the size of the bodies that it has made for unfinished changes. It
-	// waits while that is at room, which is zero if it makes none.
-	made, room int
+	// madeBytes is the size of the bodies that it has made for unfinished changes, and
+	// madeCost what they count against room. It waits while that is used up. Its room is
+	// zero if it makes no bodies.
+	madeBytes, madeCost, room int
+
+	rejections rejectionStreak
 
 	hold        *hold
 	pausedUntil time.Time

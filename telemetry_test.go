@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"go.opentelemetry.io/otel/attribute"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
@@ -76,10 +78,49 @@ func TestOneSpanPerBatchAndStage(t *testing.T) {
 		counts := map[string]int{}
 		for _, span := range spans.Ended() {
 			counts[span.Name()]++
-			require.Contains(t, span.Attributes(), attribute.String("job_id", job))
+			require.Contains(t, span.Attributes(), attribute.String("couchflow.job.id", job))
 		}
 		require.Len(t, spans.Started(), len(spans.Ended()))
 		require.Equal(t, map[string]int{"couchflow.source": 1, "couchflow.transform": 2, "couchflow.sink": len(r.writes()), "couchflow.checkpoint": 2}, counts)
+	})
+}
+
+func TestSpanOfAFailedBatchFollowsTheConventions(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		spans := tracetest.NewSpanRecorder()
+		r.log.put("a")
+		r.setFault(rejectAll)
+		provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
+		require.Error(t, r.build(couchflow.WithTracerProvider(provider)).CatchUp(t.Context()))
+
+		attributes := map[string][]attribute.KeyValue{}
+		for _, span := range spans.Ended() {
+			attributes[span.Name()] = span.Attributes()
+		}
+		require.ElementsMatch(t, []attribute.KeyValue{
+			attribute.String("couchflow.job.id", job),
+			attribute.String("couchflow.stage.name", "sink"),
+			attribute.Int("couchflow.change.count", 1),
+			attribute.String("error.type", "rejected"),
+		}, attributes["couchflow.sink"])
+	})
+}
+
+func TestEveryInstrumentHasAUnit(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		reader := sdkmetric.NewManualReader()
+		r.log.fill(2)
+		r.setFault(failing("doc1", couchflow.Reject(errInjected)))
+		r.start(couchflow.WithMeterProvider(sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))), couchflow.WithDLQ(r.queue))
+		var collected metricdata.ResourceMetrics
+		require.NoError(t, reader.Collect(t.Context(), &collected))
+
+		units := map[string]string{}
+		for _, m := range collected.ScopeMetrics[0].Metrics {
+			require.NotEmpty(t, m.Unit, m.Name)
+			units[strings.TrimPrefix(m.Name, "changes_worker_")] = m.Unit
+		}
+		require.Subset(t, units, map[string]string{"stage_duration_seconds": "s", "source_bytes_total": "By", "pending_changes": "{change}"})
 	})
 }
 

@@ -10,17 +10,27 @@ import (
 
 const tracerName = "github.com/couchflow/couchflow"
 
+// The attributes of spans. The last is one of OpenTelemetry's semantic conventions, which
+// ask for a namespace in the others.
+const (
+	jobIDKey       = attribute.Key("couchflow.job.id")
+	stageKey       = attribute.Key("couchflow.stage.name")
+	changeCountKey = attribute.Key("couchflow.change.count")
+	errorTypeKey   = attribute.Key("error.type")
+)
+
 // startSpan begins the span of one batch at one stage. Each is the root of its
 // own trace, since a run may last for months.
 func (r *run) startSpan(ctx context.Context, stage Stage) (context.Context, trace.Span) {
 	return r.env.TracerProvider.Tracer(tracerName).Start(ctx, "couchflow."+string(stage),
 		trace.WithNewRoot(), trace.WithLinks(trace.LinkFromContext(ctx)),
-		trace.WithAttributes(attribute.String("job_id", r.env.Job)))
+		trace.WithAttributes(jobIDKey.String(r.env.Job), stageKey.String(string(stage))))
 }
 
 func endSpan(span trace.Span, changes int, err error) {
-	span.SetAttributes(attribute.Int("changes", changes))
+	span.SetAttributes(changeCountKey.Int(changes))
 	if err != nil {
+		span.SetAttributes(errorTypeKey.String(string(ClassOf(err))))
 		span.SetStatus(codes.Error, err.Error())
 	}
 	span.End()

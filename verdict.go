@@ -3,6 +3,7 @@ package couchflow
 import (
 	"container/heap"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -88,6 +89,7 @@ func (s *scheduler) judgeLane(ctx context.Context, t *task, l *lane, again *retr
 		case isSkip(err):
 			s.skip(it)
 		default:
+			it.noteCause(ctx, err)
 			moving = !s.frozen(ctx) && s.judgeFailure(ctx, t, it, err, again)
 		}
 	}
@@ -97,6 +99,13 @@ func (s *scheduler) judgeLane(ctx context.Context, t *task, l *lane, again *retr
 	case moving:
 		s.setFailing(l, false)
 		s.route(l)
+	}
+}
+
+// noteCause remembers why the item failed, unless err says only that the drain has ended.
+func (it *item) noteCause(ctx context.Context, err error) {
+	if ctx.Err() == nil || it.cause == nil && !errors.Is(err, ctx.Err()) {
+		it.cause = err
 	}
 }
 
@@ -122,12 +131,11 @@ func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err err
 		heap.Push(&s.sleeping, l)
 		return false
 	case ActionDeadLetter:
-		s.monitor.gaveUp(ctx, failure, action)
+		s.giveUp(ctx, it, failure, action)
 		it.letter, it.outcome, it.at = s.newDeadLetter(it, failure), outcomeDeadLettered, stepSettle
-		s.hasLetters = s.usesDLQ()
 		return true
 	case ActionSkip:
-		s.monitor.gaveUp(ctx, failure, action)
+		s.giveUp(ctx, it, failure, action)
 		s.skip(it)
 		return true
 	default:
@@ -136,28 +144,47 @@ func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err err
 	}
 }
 
-func (s *scheduler) pass(it *item) { it.at, it.attempts = s.stepAfter(it.at, it), 0 }
+// giveUp records that the item is dead-lettered or skipped for its failure.
+func (s *scheduler) giveUp(ctx context.Context, it *item, failure *Error, action Action) {
+	it.cause = nil
+	s.steps[it.at].rejections.noteRejected(it, failure)
+	s.monitor.gaveUp(ctx, failure, action)
+}
+
+// pass moves on an item that its step has accepted.
+func (s *scheduler) pass(it *item) {
+	s.steps[it.at].rejections.noteAccepted(it)
+	s.moveOn(it)
+}
+
+func (s *scheduler) moveOn(it *item) {
+	it.at = s.stepAfter(it.at, it)
+	it.attempts = 0
+	it.cause = nil
+}
 
 // skip drops an item, or only its present step if the sink has stored it.
 func (s *scheduler) skip(it *item) {
 	if it.at > stepSink {
-		s.pass(it)
+		s.moveOn(it)
 		return
 	}
 	it.outcome, it.at = outcomeSkipped, stepSettle
 }
 
 // unpark resumes the lanes that broke a constraint, once every earlier change
-// is done or parked itself.
+// is done or parked itself. A change from the feed does not wait for replays.
 func (s *scheduler) unpark() {
 	if !s.mayUnpark || len(s.parked) == 0 {
 		return
 	}
 	s.mayUnpark = false
-	blocker := s.ledger.oldest(func(it *item) bool { return !it.started || it.lane.parkedFor == nil })
+	isUnderWay := func(it *item) bool { return !it.started || it.lane.parkedFor == nil }
+	oldestLive := s.ledger.oldest(isUnderWay)
+	oldestMarker := s.replays.oldest(isUnderWay)
 	var free []*lane
 	s.parked = slices.DeleteFunc(s.parked, func(l *lane) bool {
-		blocked := blocker != nil && blocker.ordinal < l.parkedFor.ordinal && blocker.lane != l
+		blocked := l.waitsFor(oldestLive) || l.parkedFor.isMarker() && l.waitsFor(oldestMarker)
 		if !blocked {
 			free = append(free, l)
 		}
@@ -169,6 +196,12 @@ func (s *scheduler) unpark() {
 		l.parkedFor = nil
 		s.resume(l)
 	}
+}
+
+// waitsFor reports whether it, which may be nil, is an earlier change of another document
+// than that of the parked lane.
+func (l *lane) waitsFor(it *item) bool {
+	return it != nil && it.ordinal < l.parkedFor.ordinal && it.lane != l
 }
 
 func (s *scheduler) setFailing(l *lane, failing bool) {

@@ -37,6 +37,15 @@ type link struct {
 
 func (l link) address() string { return cmp.Or(l.LastingURL, l.URL) }
 
+// RequiredLinks implements [couchflow.LinkRequirer]. After any action but these three, the
+// source's document still has the links.
+func (h *Handler) RequiredLinks() (field string) {
+	if h.cfg.WriteBack.has(SetTTL, DeleteDoc, Purge) {
+		return h.cfg.Field
+	}
+	return ""
+}
+
 // A failure records a file that the source lacks.
 type failure struct {
 	Error     string `json:"error"`

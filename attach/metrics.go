@@ -11,25 +11,25 @@ import (
 )
 
 var (
-	detected          = metrics.Counter{Name: "attachments_detected_total", Help: "Changes that have attachments."}
-	skippedFiles      = metrics.Counter{Name: "attachments_skipped_total", Help: "Files that were left in the source uncopied, by reason."}
-	alreadyStored     = metrics.Counter{Name: "attachments_already_stored_total", Help: "Files that the store had already."}
-	missingFiles      = metrics.Counter{Name: "attachments_missing_total", Help: "Files that a document lists but the source lacks."}
-	partialSuccesses  = metrics.Counter{Name: "attachments_partial_success_total", Help: "Documents delivered with some files copied and some missing."}
-	downloads         = metrics.Counter{Name: "attachments_downloaded_total", Help: "Files downloaded and verified."}
-	downloadErrors    = metrics.Counter{Name: "attachments_download_errors_total", Help: "Downloads that failed."}
-	digestMismatches  = metrics.Counter{Name: "attachments_digest_mismatch_total", Help: "Downloads whose digest was wrong."}
+	detected          = metrics.Counter{Name: "attachments_detected_total", Unit: "{change}", Help: "Changes that have attachments."}
+	skippedFiles      = metrics.Counter{Name: "attachments_skipped_total", Unit: "{file}", Help: "Files that were left in the source uncopied, by reason."}
+	alreadyStored     = metrics.Counter{Name: "attachments_already_stored_total", Unit: "{file}", Help: "Files that the store had already."}
+	missingFiles      = metrics.Counter{Name: "attachments_missing_total", Unit: "{file}", Help: "Files that a document lists but the source lacks."}
+	partialSuccesses  = metrics.Counter{Name: "attachments_partial_success_total", Unit: "{document}", Help: "Documents delivered with some files copied and some missing."}
+	downloads         = metrics.Counter{Name: "attachments_downloaded_total", Unit: "{file}", Help: "Files downloaded and verified."}
+	downloadErrors    = metrics.Counter{Name: "attachments_download_errors_total", Unit: "{error}", Help: "Downloads that failed."}
+	digestMismatches  = metrics.Counter{Name: "attachments_digest_mismatch_total", Unit: "{error}", Help: "Downloads whose digest was wrong."}
 	bytesDownloaded   = metrics.Counter{Name: "attachments_bytes_downloaded_total", Help: "Bytes of the files downloaded, as they came."}
-	uploads           = metrics.Counter{Name: "attachments_uploaded_total", Help: "Files uploaded."}
-	uploadErrors      = metrics.Counter{Name: "attachments_upload_errors_total", Help: "Uploads that the store failed."}
+	uploads           = metrics.Counter{Name: "attachments_uploaded_total", Unit: "{file}", Help: "Files uploaded."}
+	uploadErrors      = metrics.Counter{Name: "attachments_upload_errors_total", Unit: "{error}", Help: "Uploads that the store failed."}
 	bytesUploaded     = metrics.Counter{Name: "attachments_bytes_uploaded_total", Help: "Bytes of the files uploaded."}
-	writeBacks        = metrics.Counter{Name: "attachments_post_process_total", Help: "Write-backs that changed the source."}
-	writeBackErrors   = metrics.Counter{Name: "attachments_post_process_errors_total", Help: "Write-backs that failed."}
-	writeBacksSkipped = metrics.Counter{Name: "attachments_post_process_skipped_total", Help: "Write-backs that left the source as it was."}
-	conflictRetries   = metrics.Counter{Name: "attachments_conflict_retries_total", Help: "Write-backs made again after a conflict."}
-	staleFiles        = metrics.Counter{Name: "attachments_stale_total", Help: "Files that were removed or replaced before their write-back."}
-	orphanedUploads   = metrics.Counter{Name: "attachments_orphaned_uploads_total", Help: "Stored files whose attachment or document was gone at the write-back."}
-	tempFilesCleaned  = metrics.Counter{Name: "attachments_temp_files_cleaned_total", Help: "Files swept from the spool."}
+	writeBacks        = metrics.Counter{Name: "attachments_post_process_total", Unit: "{write}", Help: "Write-backs that changed the source."}
+	writeBackErrors   = metrics.Counter{Name: "attachments_post_process_errors_total", Unit: "{error}", Help: "Write-backs that failed."}
+	writeBacksSkipped = metrics.Counter{Name: "attachments_post_process_skipped_total", Unit: "{write}", Help: "Write-backs that left the source as it was."}
+	conflictRetries   = metrics.Counter{Name: "attachments_conflict_retries_total", Unit: "{retry}", Help: "Write-backs made again after a conflict."}
+	staleFiles        = metrics.Counter{Name: "attachments_stale_total", Unit: "{file}", Help: "Files that were removed or replaced before their write-back."}
+	orphanedUploads   = metrics.Counter{Name: "attachments_orphaned_uploads_total", Unit: "{file}", Help: "Stored files whose attachment or document was gone at the write-back."}
+	tempFilesCleaned  = metrics.Counter{Name: "attachments_temp_files_cleaned_total", Unit: "{file}", Help: "Files swept from the spool."}
 
 	downloadTime = metrics.Histogram{Name: "attachments_download_time_seconds", Help: "Time to download one file."}
 	uploadTime   = metrics.Histogram{Name: "attachments_upload_time_seconds", Help: "Time to upload one file."}

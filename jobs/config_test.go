@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"unicode/utf16"
 
@@ -156,6 +157,16 @@ func TestDeletingActionsNeedAWordAboutDeletes(t *testing.T) {
 	}
 }
 
+func TestDeletingActionIsRefusedWithAMappingThatDropsTheLinks(t *testing.T) {
+	r := newRig(t)
+	r.db.Put("doc", oneAttachment)
+	err := r.catchUp(`{` + gateway + `"output":{"mode":"sqlite","database":"out.db","create_tables":true},"processing":{"ignore_delete":true},
+		"mapping":{"tables":[{"name":"things","primary_key":"id","columns":{"id":"$._id"}}]},
+		"attachments":{"enabled":true,"post_process":{"action":"delete_doc"},"destination":{"type":"filesystem","filesystem":{"base_path":"files"}}}}`)
+	require.ErrorContains(t, err, "the sink must store the links")
+	require.Len(t, r.db.Docs(), 1)
+}
+
 func TestFailuresFollowTheKeys(t *testing.T) {
 	for name, tt := range map[string]struct {
 		status   int
@@ -163,13 +174,12 @@ func TestFailuresFollowTheKeys(t *testing.T) {
 		requests int
 		outcome  string
 	}{
-		"a bad document halts":      {422, ``, 1, "error 0 0"},
-		"or is dead-lettered":       {422, `,"data_error_action":"dlq"`, 1, "stopped 1 0"},
-		"or is skipped":             {422, `,"data_error_action":"skip"`, 1, "stopped 0 1"},
-		"a refusal halts even so":   {403, `,"data_error_action":"dlq"`, 1, "error 0 0"},
-		"unless nothing may halt":   {403, `,"halt_on_failure":false`, 1, "stopped 1 0"},
-		"an outage has three tries": {503, `,"halt_on_failure":false`, 3, "stopped 1 0"},
-		"or as many as are set":     {409, `,"halt_on_failure":false,"retry":{"max_retries":5,"retry_on_status":[409]}`, 5, "stopped 1 0"},
+		"a bad document halts":        {422, ``, 1, "error 0 0"},
+		"or is dead-lettered":         {422, `,"data_error_action":"dlq"`, 1, "stopped 1 0"},
+		"or is skipped":               {422, `,"data_error_action":"skip"`, 1, "stopped 0 1"},
+		"a refusal halts even so":     {403, `,"data_error_action":"dlq"`, 1, "error 0 0"},
+		"and without halt_on_failure": {403, `,"halt_on_failure":false`, 1, "error 0 0"},
+		"which covers a bad document": {422, `,"halt_on_failure":false`, 1, "stopped 1 0"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, h := newRig(t), newHook(t)
@@ -181,6 +191,32 @@ func TestFailuresFollowTheKeys(t *testing.T) {
 			require.Len(t, h.seen(), tt.requests)
 		})
 	}
+}
+
+func TestOutageDeadLettersNothingWithoutHaltOnFailure(t *testing.T) {
+	for status, retryKeys := range map[int]string{503: `{}`, 409: `{"retry_on_status":[409]}`} {
+		r, h := newRig(t), newHook(t)
+		r.db.Fill("doc", 1)
+		var requests atomic.Int32
+		h.answers(func(*http.Request) int {
+			if requests.Add(1) <= 20 {
+				return status
+			}
+			return http.StatusOK
+		})
+		require.NoError(t, r.catchUp(`{`+gateway+`"retry":{"backoff_base_seconds":0,"backoff_max_seconds":0},
+			"output":{"target_url":"`+h.URL+`","halt_on_failure":false,"retry":`+retryKeys+`}}`))
+		require.Equal(t, couchflow.Counts{Read: 1, Written: 1, Retries: 20}, r.Statuses()[0].Pipeline.Counts)
+	}
+}
+
+func TestCatchUpFailsWhenTheOutputRejectsEverything(t *testing.T) {
+	r, h := newRig(t), newHook(t)
+	r.db.Fill("doc", 120)
+	h.always(http.StatusUnprocessableEntity)
+	err := r.catchUp(`{` + gateway + `"output":{"target_url":"` + h.URL + `","halt_on_failure":false}}`)
+	require.ErrorIs(t, err, couchflow.ErrAllRejected)
+	require.ErrorContains(t, err, "120 documents in a row")
 }
 
 func TestHTTPKeys(t *testing.T) {

@@ -54,6 +54,12 @@ func TestAMappingIsInferredFromSamplesAndPreviewed(t *testing.T) {
 	const reshape = `{"text":"// A comment.\n{\"output_format\":\"json\",\"mapping\":{\"n\":{\"path\":\"$.n\",\"transform\":\"%s\"}}}","doc":{"_id":"a","n":%q}}`
 	assert.Equal(t, `{"n":7}`, r.api.OK("POST /api/mappings/preview", fmt.Sprintf(reshape, "parseInt()", "7")).Get("doc").Raw)
 	assert.Contains(t, r.api.OK("POST /api/mappings/preview", fmt.Sprintf(reshape, "parseInt()", "x")).Get("rejected").Str, "field n")
+	wide := fmt.Sprintf(`{"text":%q,"doc":{"_id":"a","note":%q,"items":[%s0]}}`,
+		`{"tables":[{"name":"items","source_array":"$.items","columns":{"id":"$._id","note":"$._root.note"}}]}`,
+		strings.Repeat("x", 100_000), strings.Repeat("0,", 100_000))
+	tooLarge := r.api.OK("POST /api/mappings/preview", wide)
+	assert.Contains(t, tooLarge.Get("rejected").Str, "the limit of 64 MiB")
+	assert.Equal(t, "[]", tooLarge.Get("tables").Raw)
 	assert.Contains(t, r.api.Call(http.StatusBadRequest, "POST /api/mappings/preview", fmt.Sprintf(reshape, "nope()", "7")).Get("error").Str, "line:2")
 }
 

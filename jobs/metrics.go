@@ -9,8 +9,8 @@ import (
 )
 
 var (
-	restarts  = metrics.Counter{Name: "job_restarts_total", Help: "Times that a job was started again after a transient failure."}
-	failed    = metrics.Gauge{Name: "job_failed", Help: "1 if a job is halted by a failure that no retry can cure, else 0."}
+	restarts  = metrics.Counter{Name: "job_restarts_total", Unit: "{restart}", Help: "Times that a job was started again after a transient failure."}
+	failed    = metrics.Gauge{Name: "job_failed", Unit: "{job}", Help: "1 if a job is halted by a failure that no retry can cure, else 0."}
 	stateSize = metrics.Gauge{Name: "state_size_bytes", Help: "The size of the checkpoints, dead letters and job documents."}
 )
 

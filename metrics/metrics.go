@@ -11,6 +11,7 @@ package metrics
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -24,14 +25,25 @@ const (
 )
 
 // A Counter describes a total that only rises.
-type Counter struct{ Name, Help string }
+type Counter struct {
+	Name, Help string
+	// Unit is in OpenTelemetry's notation, such as "{request}" for a count of requests.
+	// The default is "s" if the name has the word seconds, and "By" if it has bytes.
+	Unit string
+}
 
 // A Gauge describes a value that rises and falls.
-type Gauge struct{ Name, Help string }
+type Gauge struct {
+	Name, Help string
+	// Unit is as in a [Counter].
+	Unit string
+}
 
 // A Histogram describes a distribution.
 type Histogram struct {
 	Name, Help string
+	// Unit is as in a [Counter].
+	Unit string
 	// Buckets are the upper bounds. The default suits seconds, from a
 	// millisecond to five minutes.
 	Buckets []float64
@@ -61,14 +73,14 @@ func (r *Recorder) With(label, value string) *Recorder {
 // Add raises a counter. Adding zero makes the series appear before its first event.
 func (r *Recorder) Add(ctx context.Context, c Counter, n int64) {
 	instrument[metric.Int64Counter](r, c.Name, noop.Int64Counter{}, func() (metric.Int64Counter, error) {
-		return r.meter.Int64Counter(prefix+c.Name, metric.WithDescription(c.Help))
+		return r.meter.Int64Counter(prefix+c.Name, metric.WithDescription(c.Help), withUnit(c.Name, c.Unit))
 	}).Add(ctx, n, r.option)
 }
 
 // Set gives a gauge a value that stands until the next one.
 func (r *Recorder) Set(ctx context.Context, g Gauge, value float64) {
 	instrument[metric.Float64Gauge](r, g.Name, noop.Float64Gauge{}, func() (metric.Float64Gauge, error) {
-		return r.meter.Float64Gauge(prefix+g.Name, metric.WithDescription(g.Help))
+		return r.meter.Float64Gauge(prefix+g.Name, metric.WithDescription(g.Help), withUnit(g.Name, g.Unit))
 	}).Record(ctx, value, r.option)
 }
 
@@ -79,14 +91,14 @@ func (r *Recorder) Observe(ctx context.Context, h Histogram, value float64) {
 		if buckets == nil {
 			buckets = []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
 		}
-		return r.meter.Float64Histogram(prefix+h.Name, metric.WithDescription(h.Help), metric.WithExplicitBucketBoundaries(buckets...))
+		return r.meter.Float64Histogram(prefix+h.Name, metric.WithDescription(h.Help), withUnit(h.Name, h.Unit), metric.WithExplicitBucketBoundaries(buckets...))
 	}).Record(ctx, value, r.option)
 }
 
 // Watch reports a gauge by calling read at each collection, until stop is
 // called. The series is absent while read returns false.
 func (r *Recorder) Watch(g Gauge, read func() (value float64, known bool)) (stop func()) {
-	gauge, err := r.meter.Float64ObservableGauge(prefix+g.Name, metric.WithDescription(g.Help))
+	gauge, err := r.meter.Float64ObservableGauge(prefix+g.Name, metric.WithDescription(g.Help), withUnit(g.Name, g.Unit))
 	if err != nil {
 		return func() {}
 	}
@@ -100,6 +112,20 @@ func (r *Recorder) Watch(g Gauge, read func() (value float64, known bool)) (stop
 		return func() {}
 	}
 	return func() { _ = registration.Unregister() }
+}
+
+// withUnit gives an instrument its unit. Prometheus exporters append a unit to a name only
+// if the name lacks it, so a default leaves the name as it is.
+func withUnit(name, unit string) metric.InstrumentOption {
+	words := strings.Split(name, "_")
+	switch {
+	case unit != "":
+	case slices.Contains(words, "seconds"):
+		unit = "s"
+	case slices.Contains(words, "bytes"):
+		unit = "By"
+	}
+	return metric.WithUnit(unit)
 }
 
 // instrument returns the instrument of that name, creating it once. One that

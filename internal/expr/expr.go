@@ -57,6 +57,16 @@ func (e *Expr) Eval(s *Scope) (value string, err error) {
 	return value, nil
 }
 
+// Keeps reports whether the value at the expression's path holds text, and still does after
+// the transforms. Those are called only in that case.
+func (e *Expr) Keeps(s *Scope, text string) bool {
+	if e.path == nil || !strings.Contains(e.path.value(s), text) {
+		return false
+	}
+	value, err := e.Eval(s)
+	return err == nil && strings.Contains(value, text)
+}
+
 func (c *call) eval(value string, s *Scope) (_ string, err error) {
 	if jsonpath.IsNull(value) && !c.takesNull {
 		return "", nil

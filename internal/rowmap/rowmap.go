@@ -28,6 +28,8 @@ func (s *Set) Tables() []*Table { return s.tables }
 
 // A Mapping makes either rows or a new body of the documents that it matches.
 type Mapping struct {
+	// Name is for errors.
+	Name     string
 	IDPrefix string
 	// Test, unless it is nil, must give one of Values.
 	Test   *expr.Expr
@@ -93,42 +95,6 @@ func (s *Set) Match(c *couchflow.Change) (*Mapping, *expr.Scope, error) {
 		}
 	}
 	return nil, nil, nil
-}
-
-// AppendRows adds the rows of a document, each before its children.
-func (m *Mapping) AppendRows(rows []Row, document *expr.Scope) (_ []Row, err error) {
-	for _, root := range m.Roots {
-		if rows, err = root.appendRows(rows, document, nil); err != nil {
-			return nil, err
-		}
-	}
-	return rows, nil
-}
-
-func (p *Part) appendRows(rows []Row, outer *expr.Scope, parent []string) (_ []Row, err error) {
-	scopes := []*expr.Scope{outer}
-	if p.Array != nil {
-		if scopes, err = p.Array.Elements(outer); err != nil {
-			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
-		}
-	} else if parent != nil {
-		scopes[0] = outer.Nested()
-	}
-	for _, scope := range scopes {
-		values := make([]string, len(p.Table.Columns))
-		for _, cell := range p.Cells {
-			if values[cell.Column], err = cell.value(scope, parent); err != nil {
-				return nil, p.Table.ColumnError(cell.Column, err)
-			}
-		}
-		rows = append(rows, Row{p.Table, values})
-		for _, child := range p.Children {
-			if rows, err = child.appendRows(rows, scope, values); err != nil {
-				return nil, err
-			}
-		}
-	}
-	return rows, nil
 }
 
 func (c Cell) value(scope *expr.Scope, parent []string) (string, error) {

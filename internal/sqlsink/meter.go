@@ -11,21 +11,21 @@ import (
 )
 
 var (
-	requests        = metrics.Counter{Name: "db_output_requests_total", Help: "Changes sent to the SQL sink, counting each attempt."}
-	successes       = metrics.Counter{Name: "db_output_success_total", Help: "Changes that the SQL sink stored."}
-	failures        = metrics.Counter{Name: "db_output_errors_total", Help: "Attempts to store a change that failed."}
-	skips           = metrics.Counter{Name: "db_output_skipped_total", Help: "Changes that had no place in the tables."}
-	matched         = metrics.Counter{Name: "db_mapper_matched_total", Help: "Documents that a mapping matched."}
-	unmatched       = metrics.Counter{Name: "db_mapper_skipped_total", Help: "Documents that no mapping matched."}
-	mapperErrors    = metrics.Counter{Name: "db_mapper_errors_total", Help: "Documents on which a path or transform failed."}
-	operations      = metrics.Counter{Name: "db_mapper_ops_total", Help: "Rows written, and tables that a tombstone was applied to."}
-	retries         = metrics.Counter{Name: "db_retries_total", Help: "Writes that were to be retried."}
-	exhausted       = metrics.Counter{Name: "db_retry_exhausted_total", Help: "Writes whose attempts ran out."}
-	transientErrors = metrics.Counter{Name: "db_transient_errors_total", Help: "Writes that failed for a reason that may pass."}
-	permanentErrors = metrics.Counter{Name: "db_permanent_errors_total", Help: "Rejected changes, and writes that failed for good."}
-	reconnects      = metrics.Counter{Name: "db_pool_reconnects_total", Help: "Times that a write succeeded after the server had been lost."}
-	nulReplaced     = metrics.Counter{Name: "db_nul_replaced_total", Help: "Documents stored with U+0000 replaced by U+FFFD."}
-	emptied         = metrics.Counter{Name: "db_empty_as_null_total", Help: "Documents stored with NULL for empty text."}
+	requests        = metrics.Counter{Name: "db_output_requests_total", Unit: "{change}", Help: "Changes sent to the SQL sink, counting each attempt."}
+	successes       = metrics.Counter{Name: "db_output_success_total", Unit: "{change}", Help: "Changes that the SQL sink stored."}
+	failures        = metrics.Counter{Name: "db_output_errors_total", Unit: "{error}", Help: "Attempts to store a change that failed."}
+	skips           = metrics.Counter{Name: "db_output_skipped_total", Unit: "{change}", Help: "Changes that had no place in the tables."}
+	matched         = metrics.Counter{Name: "db_mapper_matched_total", Unit: "{document}", Help: "Documents that a mapping matched."}
+	unmatched       = metrics.Counter{Name: "db_mapper_skipped_total", Unit: "{document}", Help: "Documents that no mapping matched."}
+	mapperErrors    = metrics.Counter{Name: "db_mapper_errors_total", Unit: "{error}", Help: "Documents on which a path or transform failed."}
+	operations      = metrics.Counter{Name: "db_mapper_ops_total", Unit: "{operation}", Help: "Rows written, and tables that a tombstone was applied to."}
+	retries         = metrics.Counter{Name: "db_retries_total", Unit: "{retry}", Help: "Writes that were to be retried."}
+	exhausted       = metrics.Counter{Name: "db_retry_exhausted_total", Unit: "{write}", Help: "Writes whose attempts ran out."}
+	transientErrors = metrics.Counter{Name: "db_transient_errors_total", Unit: "{error}", Help: "Writes that failed for a reason that may pass."}
+	permanentErrors = metrics.Counter{Name: "db_permanent_errors_total", Unit: "{error}", Help: "Rejected changes, and writes that failed for good."}
+	reconnects      = metrics.Counter{Name: "db_pool_reconnects_total", Unit: "{reconnect}", Help: "Times that a write succeeded after the server had been lost."}
+	nulReplaced     = metrics.Counter{Name: "db_nul_replaced_total", Unit: "{document}", Help: "Documents stored with U+0000 replaced by U+FFFD."}
+	emptied         = metrics.Counter{Name: "db_empty_as_null_total", Unit: "{document}", Help: "Documents stored with NULL for empty text."}
 	responseTime    = metrics.Histogram{Name: "db_output_response_time_seconds", Help: "Time for the SQL sink to write one batch."}
 )
 

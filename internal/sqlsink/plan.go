@@ -7,14 +7,17 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/blame"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 	"github.com/couchflow/couchflow/internal/rowmap"
 )
 
-// A plan is what to do for a batch, in one transaction.
+// A plan is what to do in one transaction, for the leading changes of a batch.
 type plan struct {
 	*schema
 	targets []*target
+	// changes is how many the plan covers, and room how many more bytes of rows it can take.
+	changes, room int
 	// rounds has work for each table. A statement cannot change a row twice, so a
 	// second change of a document goes into a second round.
 	rounds [][]work
@@ -49,6 +52,8 @@ type draft struct {
 	// mapping is nil for a tombstone, and for a document that nothing matches.
 	mapping *rowmap.Mapping
 	mapped  []rowmap.Row
+	// mappedBytes is the size of mapped, if a mapping made that.
+	mappedBytes int
 	// owners has one for each table, which is nil if the document cannot be there.
 	owners Rows
 	// rows are the converted rows of each table.
@@ -56,16 +61,32 @@ type draft struct {
 	nulReplaced, emptied bool
 }
 
-func (s *schema) newPlan(targets []*target, b couchflow.Batch) *plan {
-	p := &plan{schema: s, targets: targets, tooNarrow: map[*target]bool{}}
-	rounds := make(map[couchflow.DocKey]int, len(b.Changes))
+// A rowLimit bounds the bytes of rows that mappings make for one plan.
+type rowLimit struct {
+	bytes int
+	// rejects is set if a document that passes the limit is rejected. Otherwise the plan
+	// ends before it.
+	rejects bool
+}
+
+func (s *schema) newPlan(targets []*target, changes []couchflow.Change, limit rowLimit) *plan {
+	p := &plan{schema: s, targets: targets, room: limit.bytes, tooNarrow: map[*target]bool{}}
+	rounds := make(map[couchflow.DocKey]int, len(changes))
 	d := &draft{owners: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
-	for i := range b.Changes {
-		c := &b.Changes[i]
-		if err := p.draft(d, c); err != nil {
-			p.refused.Add(i, couchflow.Reject(fmt.Errorf("%s: document %.200q: %w", s.Name, c.ID, err)))
+	for i := range changes {
+		c := &changes[i]
+		countsBefore := p.counts
+		err := p.draft(d, c)
+		if _, tooLarge := errors.AsType[*rowmap.TooLargeError](err); tooLarge && !limit.rejects {
+			p.counts = countsBefore
+			break
+		}
+		p.changes++
+		if err != nil {
+			p.refused.Add(i, blame.Document(fmt.Errorf("%s: document %.200q: %w", s.Name, c.ID, err)))
 			continue
 		}
+		p.room -= d.mappedBytes
 		round := rounds[c.Key()]
 		if added := p.add(d, round); added {
 			rounds[c.Key()]++
@@ -128,7 +149,7 @@ func (p *plan) evaluate(d *draft) error {
 	m, scope, err := p.set.Match(d.Change)
 	if d.mapping = m; m != nil {
 		p.counts.matched++
-		d.mapped, err = m.AppendRows(d.mapped, scope)
+		d.mapped, d.mappedBytes, err = m.AppendRows(d.mapped, scope, p.room)
 	}
 	if err != nil {
 		p.counts.mapperErrors++

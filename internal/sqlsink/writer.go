@@ -30,6 +30,8 @@ type Writer struct {
 	// origins is nil if every table has a column for the origin.
 	origins      *origins.Guard
 	disconnected atomic.Bool
+	// largeTurn is held while a document with very many rows is in memory.
+	largeTurn chan struct{}
 }
 
 // New returns a writer, or all the mistakes in opts.
@@ -38,32 +40,17 @@ func New(d *Dialect, db Database, opts Options) (*Writer, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Writer{schema: s, db: db, targets: make([]atomic.Pointer[target], len(s.tables))}
+	w := &Writer{schema: s, db: db, targets: make([]atomic.Pointer[target], len(s.tables)), largeTurn: make(chan struct{}, 1)}
 	if slices.ContainsFunc(s.tables, func(t *rowmap.Table) bool { return len(t.Owner) == 1 }) {
 		w.origins = &origins.Guard{}
 	}
 	return w, nil
 }
 
-// Write stores the batch in one transaction.
-func (w *Writer) Write(ctx context.Context, b couchflow.Batch) error {
-	began := time.Now()
-	p, err := w.plan(ctx, b)
-	if err == nil && p.hasWork() {
-		err = w.transact(ctx, func(ctx context.Context, tx Tx) error { return w.apply(ctx, tx, p) })
-	}
-	meter := w.meter(ctx)
-	if meter.took(time.Since(began)); err != nil {
-		return meter.failed(len(b.Changes), w.failure(err))
-	}
-	meter.committed(len(b.Changes), p)
-	return p.refused.Err()
-}
-
-// plan converts a batch by the tables' shapes. If a value does not fit, it looks
+// plan converts changes by the tables' shapes. If a value does not fit, it looks
 // at that table again, since someone may have widened it to take the value.
-func (w *Writer) plan(ctx context.Context, b couchflow.Batch) (*plan, error) {
-	if err := w.admitOrigins(ctx, b); err != nil {
+func (w *Writer) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
+	if err := w.admitOrigins(ctx, changes); err != nil {
 		return nil, err
 	}
 	targets := make([]*target, len(w.tables))
@@ -75,7 +62,7 @@ func (w *Writer) plan(ctx context.Context, b couchflow.Batch) (*plan, error) {
 			}
 		}
 	}
-	p, changed := w.newPlan(targets, b), false
+	p, changed := w.newPlan(targets, changes, limit), false
 	for old := range p.tooNarrow {
 		now, err := w.reread(ctx, old.Table)
 		if err != nil {
@@ -86,17 +73,25 @@ func (w *Writer) plan(ctx context.Context, b couchflow.Batch) (*plan, error) {
 		}
 	}
 	if changed {
-		p = w.newPlan(targets, b)
+		p = w.newPlan(targets, changes, limit)
 	}
 	return p, nil
 }
 
-func (w *Writer) admitOrigins(ctx context.Context, b couchflow.Batch) error {
+// CheckLinks implements [couchflow.LinkChecker].
+func (w *Writer) CheckLinks(q couchflow.LinkQuery) error {
+	if w.set == nil {
+		return nil // The table holds whole documents.
+	}
+	return w.set.CheckLinks(q)
+}
+
+func (w *Writer) admitOrigins(ctx context.Context, changes []couchflow.Change) error {
 	if w.origins == nil {
 		return nil
 	}
-	for i := range b.Changes {
-		err := w.origins.Admit(b.Changes[i].Origin)
+	for i := range changes {
+		err := w.origins.Admit(changes[i].Origin)
 		if err == nil {
 			continue
 		}

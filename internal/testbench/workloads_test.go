@@ -25,6 +25,8 @@ func workloads() []workload {
 		{"table", (*suite).replayToTable},
 		{"mapped-postgres", func(s *suite, t testing.TB) { s.replayToMapped(t, testserver.PostgreSQL) }},
 		{"mapped-mysql", func(s *suite, t testing.TB) { s.replayToMapped(t, testserver.MySQL) }},
+		{"sql-state", (*suite).replayWithSQLState},
+		{"wide", (*suite).wideRows},
 		{"objects", (*suite).replayToObjects},
 		{"attachments", (*suite).smallFiles},
 		{"gibibyte", (*suite).largeFile},
@@ -72,6 +74,14 @@ func (s *suite) replayToTable(t testing.TB) {
 	if len(got) > 2 {
 		s.report.atLeast(name+": speed against the peer", got[0].rate/got[2].rate, 5)
 	}
+}
+
+// replayWithSQLState shows the cost of asking a DLQ in SQL about every batch.
+func (s *suite) replayWithSQLState(t testing.TB) {
+	const name = "Replay to the document table, by where the state is"
+	f := replay(t, testenv.Orders(s.orders))
+	got := s.race(t, name, s.toTable("In PostgreSQL", "sql-state", f), s.toTable("In files", "sql", f))
+	s.report.atLeast(name+": speed against files", got[0].rate/got[1].rate, 0.9)
 }
 
 func (s *suite) replayToMapped(t testing.TB, server testserver.Kind) {

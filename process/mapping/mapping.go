@@ -107,7 +107,8 @@ const (
 
 // A Func is a transform of your own. It is given values as encoding/json decodes
 // them, with json.Number for numbers and nil for a missing one, and its result is
-// encoded likewise. An error rejects the document. It is called concurrently,
+// encoded likewise. An error rejects the document, unless it is that of a network, a
+// timeout or a database, or has another class. It is called concurrently,
 // perhaps several times for a document, and must give the same result each time.
 type Func func(value any, args ...any) (any, error)
 

@@ -8,6 +8,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/blame"
 	"github.com/couchflow/couchflow/internal/rowmap"
 )
 
@@ -41,7 +42,8 @@ type Row struct {
 
 // Rows returns the rows of a change, to preview or test mappings. There are none
 // for a tombstone, or a document that nothing matches. A sink may still reject
-// them, for their ids, keys or values.
+// them, for their ids, keys or values. A document that would make more than 64 MiB of
+// rows is rejected.
 func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if c.Op != couchflow.Upsert {
 		return nil, nil
@@ -50,7 +52,7 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if m == nil {
 		return nil, rejection(err)
 	}
-	mapped, err := m.AppendRows(nil, scope)
+	mapped, _, err := m.AppendRows(nil, scope, rowmap.DocumentLimit(0))
 	var rows []Row
 	for _, r := range mapped {
 		row := Row{Table: r.Table.Name}
@@ -94,5 +96,5 @@ func rejection(err error) error {
 	if err == nil {
 		return nil
 	}
-	return couchflow.Reject(fmt.Errorf("mapping: %w", err))
+	return blame.Document(fmt.Errorf("mapping: %w", err))
 }

@@ -29,10 +29,10 @@ import (
 const concurrency = 32
 
 var (
-	uploads    = metrics.Counter{Name: "cloud_uploads_total", Help: "Objects uploaded."}
-	deletes    = metrics.Counter{Name: "cloud_deletes_total", Help: "Objects deleted."}
-	failures   = metrics.Counter{Name: "cloud_errors_total", Help: "Uploads and deletes that failed."}
-	retries    = metrics.Counter{Name: "cloud_retries_total", Help: "Failures that were to be retried."}
+	uploads    = metrics.Counter{Name: "cloud_uploads_total", Unit: "{object}", Help: "Objects uploaded."}
+	deletes    = metrics.Counter{Name: "cloud_deletes_total", Unit: "{object}", Help: "Objects deleted."}
+	failures   = metrics.Counter{Name: "cloud_errors_total", Unit: "{error}", Help: "Uploads and deletes that failed."}
+	retries    = metrics.Counter{Name: "cloud_retries_total", Unit: "{retry}", Help: "Failures that were to be retried."}
 	uploaded   = metrics.Counter{Name: "cloud_bytes_uploaded_total", Help: "Bytes of the objects uploaded."}
 	uploadTime = metrics.Histogram{Name: "cloud_upload_time_seconds", Help: "Time to upload one object."}
 )

@@ -38,6 +38,7 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.LinkChecker
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes
@@ -65,7 +66,10 @@ func (s *Sink) DB() *sql.DB {
 // Limits leaves one connection of the pool free for other work.
 func (s *Sink) Limits() couchflow.Limits { return sqlsink.Limits(int(s.pool.Stat().MaxConns())) }
 
-// Write stores the batch in one transaction.
+// CheckLinks fails unless every mapping has a column for the links to attachments.
+func (s *Sink) CheckLinks(q couchflow.LinkQuery) error { return s.writer.CheckLinks(q) }
+
+// Write stores the batch. Each document is written in one transaction, and usually all are.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.writer.Write(ctx, b) }
 
 // Start creates what it may, except in a dry run, and makes sure that the tables fit.

@@ -66,6 +66,7 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.LinkChecker
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not touch the file, and reports all the
@@ -98,7 +99,10 @@ func (s *Sink) DB() *sql.DB { return s.db }
 // Limits asks for one write at a time, which is all that SQLite can do.
 func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{MaxChanges: 2000, Concurrency: 1} }
 
-// Write stores the batch in one transaction.
+// CheckLinks fails unless every mapping has a column for the links to attachments.
+func (s *Sink) CheckLinks(q couchflow.LinkQuery) error { return s.writer.CheckLinks(q) }
+
+// Write stores the batch. Each document is written in one transaction, and usually all are.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.writer.Write(ctx, b) }
 
 // Start creates what it may, except in a dry run, and makes sure that the tables fit.

@@ -42,7 +42,7 @@ func run(ctx context.Context) error {
 		return err
 	}
 	work, ok := map[string]func(context.Context) error{
-		"discard": c.discard, "sql": c.catchUpSQL, "follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
+		"discard": c.discard, "sql": c.catchUpSQL, "sql-state": c.catchUpWithSQLState, "follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
 		"decode": c.decode, "page": c.page, "upserts": c.upserts, "transactions": c.transactions, "puts": c.puts, "pipes": c.pipes,
 	}[c.Contender]
 	if !ok {

@@ -74,6 +74,21 @@ func (c *contest) catchUpSQL(ctx context.Context) error {
 	return c.catchUp(ctx, sink)
 }
 
+// catchUpWithSQLState keeps the checkpoint and the dead letters beside the documents.
+func (c *contest) catchUpWithSQLState(ctx context.Context) error {
+	src, srcErr := couch.New(couch.Config{URL: c.Source})
+	sink, sinkErr := postgres.New(postgres.Config{URL: c.Destination})
+	if err := errors.Join(srcErr, sinkErr); err != nil {
+		return err
+	}
+	p, err := couchflow.New("bench", couchflow.WithSource(src), couchflow.WithSink(sink),
+		couchflow.WithCheckpoints(checkpoint.NewSQL(sink.DB())), couchflow.WithDLQ(dlq.NewSQL(sink.DB())))
+	if err != nil {
+		return err
+	}
+	return p.CatchUp(ctx)
+}
+
 func (c *contest) followSQL(ctx context.Context) error {
 	sink, err := c.sqlSink()
 	if err != nil {

@@ -19,7 +19,7 @@ type attachmentKeys struct {
 	OnMissing     string         `json:"on_missing_attachment" enum:"skip,retry,fail" default:"skip"`
 	OnPartial     string         `json:"partial_success" enum:"continue,fail_doc,require_all" default:"continue"`
 	Retry         retryKeys      `json:"retry"`
-	HaltOnFailure bool           `json:"halt_on_failure" default:"true" doc:"If false, a document whose files fail is dead-lettered."`
+	HaltOnFailure bool           `json:"halt_on_failure" default:"true" doc:"If false, a document whose files are rejected is dead-lettered, and an outage is retried until it ends."`
 	SkipOnEdge    bool           `json:"skip_on_edge_server" default:"true" doc:"If false, files are read with Edge Server's API for blobs."`
 	Upstream      node           `json:"edge_server_upstream" as:"Fetch.Upstream" schema:"upstream"`
 }

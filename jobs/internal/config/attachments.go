@@ -39,9 +39,7 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 	}
 	n, fetch := d.system.Attachments, keys.Fetch
 	policy := d.policy(keys.Retry.backoffKeys, keys.Retry.Node)
-	policy.OnFatal = onFailure(keys.HaltOnFailure)
-	policy.OnRejected = policy.OnFatal
-	d.with(couchflow.WithPolicy(couchflow.StageAttachments, policy))
+	d.with(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
 	cfg := attach.Config{
 		Source: d.job.couch, EmbeddedField: keys.EmbeddedField, Recopy: keys.Filter.Recopy, Field: keys.PostProcess.Field,
 		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial), MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,

@@ -172,18 +172,26 @@ func (d *draft) buildSinkPolicy() []int {
 	if d.outputDriver.Output == nil && !retry.Get("backoff_max_seconds").Given() {
 		retry.MaxBackoff = storeMaxBackoff
 	}
-	policy := d.policy(retry.backoffKeys, retry.Node)
-	policy.OnFatal = onFailure(d.output.HaltOnFailure)
-	policy.OnRejected = cmp.Or(map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}[d.output.DataError], policy.OnFatal)
+	policy := withHaltOnFailure(d.policy(retry.backoffKeys, retry.Node), d.output.HaltOnFailure)
+	if !d.output.HaltOnFailure {
+		d.Unused("with halt_on_failure off, a failure that may pass is retried until it does", n.Get("max_retries"))
+	}
+	dataErrorActions := map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}
+	policy.OnRejected = cmp.Or(dataErrorActions[d.output.DataError], policy.OnRejected)
 	d.with(couchflow.WithPolicy(couchflow.StageSink, policy), couchflow.WithPolicy(couchflow.StageTransform, policy))
 	return retry.RetryStatuses
 }
 
-func onFailure(halts bool) couchflow.Action {
+// withHaltOnFailure applies the key halt_on_failure to a policy. Turning it off never gives
+// up on a document for an outage or a fatal failure, which are not the document's fault.
+func withHaltOnFailure(policy couchflow.Policy, halts bool) couchflow.Policy {
 	if halts {
-		return couchflow.ActionHalt
+		policy.OnRejected = couchflow.ActionHalt
+		return policy
 	}
-	return couchflow.ActionDeadLetter
+	policy.OnRejected = couchflow.ActionDeadLetter
+	policy.MaxAttempts = 0
+	return policy
 }
 
 // An objectSink closes its store.

@@ -1,0 +1,72 @@
+package couchflow
+
+import "fmt"
+
+// rejectionAlarm is how many documents in a row a stage must reject for the pipeline to
+// suspect a cause that they have in common, such as an outage that no error revealed.
+const rejectionAlarm = 100
+
+// A rejectionStreak counts the changes that a step has rejected after the latest document
+// that it accepted. That is by the order of arrival, since rejecting is often the quicker.
+type rejectionStreak struct {
+	live int
+	// replayed counts only until the step accepts a document. Dead letters are expected to
+	// fail again, so beside documents that pass they show nothing.
+	replayed int
+
+	lastAccepted, lastRejected uint64 // ordinals
+	lastFailure                *Error
+}
+
+// noteAccepted ignores tombstones, which often pass a step that can take no document.
+func (r *rejectionStreak) noteAccepted(it *item) {
+	if it.change.Op != Upsert || it.ordinal < r.lastAccepted {
+		return
+	}
+	r.lastAccepted = it.ordinal
+	r.replayed = 0
+	arrivedLater := max(r.lastRejected, it.ordinal) - it.ordinal
+	r.live = min(r.live, int(arrivedLater))
+}
+
+func (r *rejectionStreak) noteRejected(it *item, failure *Error) {
+	switch {
+	case it.isMarker() && r.lastAccepted == 0:
+		r.replayed++
+	case !it.isMarker() && it.ordinal > r.lastAccepted:
+		r.live++
+		r.lastRejected = max(r.lastRejected, it.ordinal)
+	default:
+		return
+	}
+	r.lastFailure = failure
+}
+
+func (r rejectionStreak) length() int { return r.live + r.replayed }
+
+func (r rejectionStreak) isAlarming() bool { return r.length() >= rejectionAlarm }
+
+// warning is what the status says of an alarming streak.
+func (r rejectionStreak) warning() string {
+	return fmt.Sprintf("the stage %s has rejected %d documents in a row; the last cause: %v", r.lastFailure.Stage, r.length(), r.lastFailure.Err)
+}
+
+// err returns the result of a run that caught up with this streak, which is nil unless
+// the streak is alarming.
+func (r rejectionStreak) err() error {
+	if !r.isAlarming() {
+		return nil
+	}
+	last := r.lastFailure
+	err := fmt.Errorf("%w: %d documents in a row, up to the end of the feed; the last cause: %w", ErrAllRejected, r.length(), last.Err)
+	return &Error{Job: last.Job, Stage: last.Stage, Attempts: 1, Err: Reject(err)}
+}
+
+func (s *scheduler) longestRejectionStreak() (longest rejectionStreak) {
+	for _, st := range s.steps {
+		if st.rejections.length() > longest.length() {
+			longest = st.rejections
+		}
+	}
+	return longest
+}
