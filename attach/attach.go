@@ -115,6 +115,7 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	showCounters(ctx)
+	blobkit.ShowCounters(ctx, h.cfg.Store)
 	h.census.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
 		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", setting.Name(ctx, "Store")))

@@ -10,8 +10,8 @@ import (
 )
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
-// retries to the pipeline. It may also be a [Signer], a [WholeBodyStore], a
-// [NamedStore] or a couchflow.Checker.
+// retries to the pipeline, except those of one part of a large object. It may also be
+// a [Signer], a [WholeBodyStore], a [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes

@@ -54,13 +54,14 @@ func New(cfg Config) (_ *Store, err error) {
 // Provider returns "azure".
 func (s *Store) Provider() string { return "azure" }
 
-// once turns off retries, also on a client of the caller's.
+// once turns off the SDK's retries, also on a client of the caller's.
 func once(ctx context.Context) context.Context {
 	return policy.WithRetryOptions(ctx, policy.RetryOptions{MaxRetries: -1})
 }
 
-// Put sends a body of over 8 MiB in blocks. Those of a failed upload cannot be
-// aborted; they stay invisible, and Azure drops them after a week.
+// Put sends a body of over 8 MiB in blocks, and sends a block again after a transient
+// failure. The blocks of a failed upload cannot be aborted; they stay invisible, and
+// Azure drops them after a week.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {
 		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, false)
@@ -77,11 +78,11 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 		if s.cfg.EncryptionScope != "" {
 			options.CPKScopeInfo = &azblob.CPKScopeInfo{EncryptionScope: &s.cfg.EncryptionScope}
 		}
-		return parts(s.container.NewBlockBlobClient(o.Key), options).Upload(once(ctx), blobkit.NewBody(ctx, o))
+		return s.parts(s.container.NewBlockBlobClient(o.Key), options).Upload(once(ctx), blobkit.NewBody(ctx, o))
 	})
 }
 
-func parts(client *blockblob.Client, options blockblob.UploadOptions) blobkit.Parts {
+func (s *Store) parts(client *blockblob.Client, options blockblob.UploadOptions) blobkit.Parts {
 	upload := rand.Text() // Two uploads to one name must not mix their blocks.
 	id := func(number int) string {
 		return base64.StdEncoding.EncodeToString(fmt.Appendf(nil, "%.25s%05d", upload, number))
@@ -91,7 +92,8 @@ func parts(client *blockblob.Client, options blockblob.UploadOptions) blobkit.Pa
 		return sum[:]
 	}
 	return blobkit.Parts{
-		Max: blockblob.MaxBlocks,
+		Provider: s.Provider(),
+		Max:      blockblob.MaxBlocks,
 		Whole: func(ctx context.Context, data []byte) error {
 			options.TransactionalValidation = digest(data)
 			_, err := client.Upload(ctx, streaming.NopCloser(bytes.NewReader(data)), &options)

@@ -54,16 +54,18 @@ func TestConformance(t *testing.T) {
 	})
 }
 
-// It logs in with a SAS, which is in every URL and must be in no error.
-func TestFaults(t *testing.T) {
-	testblob.Faults(t, func(t *testing.T, gate *testblob.Gate) blobtest.Target {
-		c := azurite.NewContainer(t)
-		return blobtest.Target{Read: c.Read, Store: open(t, azureblob.Config{
-			Container: c.Config.Container, AccountURL: testenv.Proxy(t, c.Config.AccountURL, gate.Serve),
-			SASToken: sasOf(t, c, sas.ContainerPermissions{Read: true, Write: true, Delete: true, List: true}),
-		})}
-	})
+// gatedTarget logs in with a SAS, which is in every URL and must be in no error.
+func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {
+	c := azurite.NewContainer(t)
+	return blobtest.Target{Read: c.Read, Store: open(t, azureblob.Config{
+		Container: c.Config.Container, AccountURL: testenv.Proxy(t, c.Config.AccountURL, gate.Serve),
+		SASToken: sasOf(t, c, sas.ContainerPermissions{Read: true, Write: true, Delete: true, List: true}),
+	})}
 }
+
+func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
+
+func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
 func TestOptionsReachSmallAndLargeObjects(t *testing.T) {
 	for _, size := range []int{1, 9 << 20} {

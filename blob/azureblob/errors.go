@@ -31,7 +31,7 @@ func classify(ctx context.Context, err error) error {
 	case bloberror.MD5Mismatch:
 		reply.Reason = blob.ReasonConnection
 	case bloberror.InvalidBlockList: // Another upload to the name has committed.
-		reply.Reason = blob.ReasonServerError
+		reply.UploadLost = true
 	case bloberror.BlobArchived, bloberror.BlobBeingRehydrated, bloberror.BlobImmutableDueToPolicy, bloberror.InvalidBlobOrBlock, bloberror.InvalidBlobType,
 		bloberror.LeaseIDMissing, bloberror.MetadataTooLarge, bloberror.SnapshotsPresent:
 		reply.OneObject = true

@@ -100,6 +100,7 @@ func (s *Store) bucket(ctx context.Context) (*storage.BucketHandle, error) {
 // newClient always says how to log in, or the SDK would search by itself.
 func (s *Store) newClient(ctx context.Context) (*storage.Client, error) {
 	client, login := *s.own, option.WithoutAuthentication()
+	client.Transport = headerRecorder{client.Transport}
 	if !s.anonymous() {
 		found, err := s.findCredentials()
 		if err != nil {

@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -49,35 +47,6 @@ func New(cfg Config) (*Store, error) {
 
 // Provider returns "gcs".
 func (s *Store) Provider() string { return "gcs" }
-
-// Put sends a body of over 8 MiB in chunks. GCS forgets those of a failed upload by itself.
-func (s *Store) Put(ctx context.Context, o blob.Object) error {
-	_, err := with(ctx, s, "put", o.Key, func(bucket *storage.BucketHandle) (_ any, err error) {
-		// Closing a writer commits whatever it was given, unless its context has ended.
-		writing, abort := context.WithCancel(ctx)
-		defer abort()
-		w, body := bucket.Object(o.Key).NewWriter(writing), blobkit.NewBody(ctx, o)
-		w.StorageClass, w.KMSKeyName, w.ChunkSize = s.cfg.StorageClass, s.cfg.KMSKeyName, blobkit.PartSize
-		if w.ContentType, w.Metadata, err = blobkit.Headers(o, s.cfg.Metadata, true); err != nil {
-			return nil, err
-		}
-		first, last, err := body.Next(nil, blobkit.PartSize)
-		if err != nil {
-			return nil, err
-		} else if last { // The server can then verify it before it stores it.
-			w.ChunkSize, w.CRC32C, w.SendCRC32C = 0, crc32.Checksum(first, crc32.MakeTable(crc32.Castagnoli)), true
-		}
-		if _, err = w.Write(first); err == nil && !last {
-			_, err = io.Copy(w, body)
-		}
-		if err != nil {
-			abort()
-		}
-		err = cmp.Or(err, w.Close())
-		return nil, cmp.Or(body.Err(), classify(ctx, err))
-	})
-	return err
-}
 
 // Stat implements [blob.Store].
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
@@ -192,7 +161,9 @@ func classify(ctx context.Context, err error) error {
 	switch {
 	case strings.HasSuffix(strings.ToLower(reply.Code), "ratelimitexceeded"):
 		reply.Reason = blob.ReasonRateLimit
-	case reply.Status == http.StatusGone || reply.Status == http.StatusConflict: // An upload was forgotten, or raced with another.
+	case reply.Status == http.StatusGone:
+		reply.UploadLost = true
+	case reply.Status == http.StatusConflict: // The upload raced with another.
 		reply.Reason = blob.ReasonServerError
 	case strings.Contains(reply.Detail, "CRC32C"): // The body was damaged on its way.
 		reply.Reason = blob.ReasonConnection

@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,6 +24,7 @@ import (
 	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
+	"github.com/couchflow/couchflow/internal/testenv"
 )
 
 func TestMain(m *testing.M) {
@@ -45,9 +48,13 @@ func TestConformance(t *testing.T) {
 	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, fakegcs.NewServer(t, &testblob.Gate{})) })
 }
 
-func TestFaults(t *testing.T) {
-	testblob.Faults(t, func(t *testing.T, gate *testblob.Gate) blobtest.Target { return target(t, fakegcs.NewServer(t, gate)) })
+func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {
+	return target(t, fakegcs.NewServer(t, gate))
 }
+
+func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
+
+func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
 func TestOptionsReachSmallAndLargeObjects(t *testing.T) {
 	s := fakegcs.NewServer(t, &testblob.Gate{})
@@ -99,8 +106,29 @@ func TestWaysToLogIn(t *testing.T) {
 func TestDeleteInAMissingBucketIsNoSuccess(t *testing.T) {
 	cfg := fakegcs.NewServer(t, &testblob.Gate{}).Config
 	cfg.Bucket = "mistyped"
-	for _, err := range []error{open(t, cfg).Delete(t.Context(), "a"), open(t, cfg).Check(t.Context()), put(t, cfg, 1)} {
+	for _, err := range []error{open(t, cfg).Delete(t.Context(), "a"), open(t, cfg).Check(t.Context()), put(t, cfg, 1), put(t, cfg, 9<<20)} {
 		testblob.Fails(t, err, blob.ReasonNoBucket, couchflow.ClassFatal)
+	}
+}
+
+func TestForgottenUploadIsTransient(t *testing.T) {
+	for _, status := range []int{http.StatusNotFound, http.StatusGone} {
+		cfg := fakegcs.NewServer(t, &testblob.Gate{}).Config
+		var uploads atomic.Int64
+		cfg.Endpoint = testenv.Proxy(t, cfg.Endpoint, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			switch {
+			case r.URL.Query().Has("upload_id"):
+				uploads.Add(1)
+				_, _ = io.Copy(io.Discard, r.Body)
+				w.WriteHeader(status)
+			case r.URL.Query().Has("uploadType"):
+				w.Header().Set("Location", "http://"+r.Host+"/upload?upload_id=forgotten")
+			default:
+				server.ServeHTTP(w, r)
+			}
+		})
+		testblob.Fails(t, put(t, cfg, 9<<20), blob.ReasonServerError, couchflow.ClassTransient)
+		require.EqualValues(t, 1, uploads.Load(), "the chunk is not sent again")
 	}
 }
 

@@ -35,8 +35,10 @@ func classify(ctx context.Context, err error) error {
 		reply.Reason = blob.ReasonRateLimit
 	case "RequestTimeout", "IncompleteBody", "BadDigest":
 		reply.Reason = blob.ReasonConnection
-	case "InternalError", "OperationAborted", "ConditionalRequestConflict", "NoSuchUpload", "InvalidPart":
+	case "InternalError", "OperationAborted", "ConditionalRequestConflict":
 		reply.Reason = blob.ReasonServerError
+	case "NoSuchUpload", "InvalidPart":
+		reply.UploadLost = true
 	case "KeyTooLongError", "EntityTooLarge", "MetadataTooLarge", "InvalidObjectName", "XMinioInvalidObjectName", "XMinioObjectExistsAsDirectory":
 		reply.OneObject = true
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":

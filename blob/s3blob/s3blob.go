@@ -55,7 +55,8 @@ func New(cfg Config) (*Store, error) {
 // Provider returns "s3".
 func (s *Store) Provider() string { return "s3" }
 
-// Put sends a body of over 8 MiB in parts, which it aborts if it fails.
+// Put sends a body of over 8 MiB in parts, and sends a part again after a transient
+// failure. It aborts an upload that fails.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {
 		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, true)
@@ -66,21 +67,22 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 		if err != nil {
 			return err
 		}
-		return parts(client, s3.PutObjectInput{
+		return s.parts(client, s3.PutObjectInput{
 			Bucket: &s.cfg.Bucket, Key: &o.Key, ContentType: &contentType, Metadata: metadata, StorageClass: types.StorageClass(s.cfg.StorageClass),
 			ServerSideEncryption: types.ServerSideEncryption(s.cfg.Encryption), SSEKMSKeyId: optional(s.cfg.KMSKeyID),
 		}).Upload(ctx, blobkit.NewBody(ctx, o))
 	})
 }
 
-func parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
+func (s *Store) parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 	var (
 		upload *string
 		mu     sync.Mutex
 		sent   []types.CompletedPart
 	)
 	return blobkit.Parts{
-		Max: 10_000,
+		Provider: s.Provider(),
+		Max:      10_000,
 		Whole: func(ctx context.Context, data []byte) error {
 			in.Body, in.ContentMD5 = bytes.NewReader(data), digest(data)
 			_, err := client.PutObject(ctx, &in, unsignedPayload)

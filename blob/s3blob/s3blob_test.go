@@ -51,13 +51,15 @@ func TestConformance(t *testing.T) {
 	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, minio.NewBucket(t)) })
 }
 
-func TestFaults(t *testing.T) {
-	testblob.Faults(t, func(t *testing.T, gate *testblob.Gate) blobtest.Target {
-		b := minio.NewBucket(t)
-		b.Config.Endpoint = testenv.Proxy(t, b.Config.Endpoint, gate.Serve)
-		return target(t, b)
-	})
+func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {
+	b := minio.NewBucket(t)
+	b.Config.Endpoint = testenv.Proxy(t, b.Config.Endpoint, gate.Serve)
+	return target(t, b)
 }
+
+func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
+
+func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
 func TestLeftoversWouldBeSeen(t *testing.T) {
 	b := minio.NewBucket(t)

@@ -29,6 +29,9 @@ type Reply struct {
 	Reason blob.Reason
 	// OneObject is set if other objects would not be refused so.
 	OneObject bool
+	// UploadLost is set if the store no longer has an upload or its parts. That is a
+	// server's error which only a new upload can cure.
+	UploadLost bool
 }
 
 // Error classifies a reply, of which cause is the SDK's error, or nil.
@@ -37,10 +40,13 @@ func (r Reply) Error(cause error) error {
 	if detail, _, _ := strings.Cut(strings.TrimSpace(r.Detail), "\n"); detail != "" {
 		text += ": " + detail[:min(len(detail), 300)]
 	}
+	if r.UploadLost {
+		r.Reason = blob.ReasonServerError
+	}
 	err := &blob.Error{Reason: cmp.Or(r.Reason, reasonOfStatus(r.Status)), Status: r.Status, Code: r.Code, Err: reword.As(cause, text)}
 	switch {
 	case mayPass(err.Reason):
-		return httpx.Transient(err, r.Header)
+		return httpx.Transient(&transientReply{error: err, header: r.Header, uploadLost: r.UploadLost}, r.Header)
 	case r.OneObject || r.Status == http.StatusRequestEntityTooLarge || r.Status == http.StatusRequestURITooLong:
 		return couchflow.Reject(err)
 	}

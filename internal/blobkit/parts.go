@@ -3,6 +3,7 @@ package blobkit
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -23,7 +24,12 @@ const (
 // Parts uploads bodies to a store that takes large ones in parts. The SDKs' own
 // uploaders need more memory, leave parts behind when they are cancelled, or take
 // some failures of a body for its end.
+//
+// Each function but Whole is called again after a transient failure, so it must be
+// safe to repeat.
 type Parts struct {
+	// Provider names the kind of store in logs and metrics.
+	Provider string
 	// Max is the most parts in an object.
 	Max int
 	// Whole stores a body that fits in one part.
@@ -48,7 +54,7 @@ func (p Parts) Upload(ctx context.Context, body *Body) error {
 	}
 	if p.Begin != nil {
 		// If it were cut short, there might be an upload that we cannot name to abort.
-		if err := withGrace(ctx, p.Begin); err != nil {
+		if err := p.retry(ctx, withGrace(p.Begin)); err != nil {
 			return err
 		}
 	}
@@ -57,58 +63,81 @@ func (p Parts) Upload(ctx context.Context, body *Body) error {
 		if committed || p.Abort == nil {
 			return
 		}
-		if err := withGrace(ctx, p.Abort); err != nil {
+		if err := p.retry(ctx, withGrace(p.Abort)); err != nil && !isUploadLost(err) {
 			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the parts of a failed upload are left for the bucket's lifecycle rule", "error", err)
 		}
 	}()
 	count, err := p.sendAll(ctx, body, first, size)
 	if err == nil {
-		err = p.Commit(ctx, count)
+		err = p.retry(ctx, func(ctx context.Context) error { return p.Commit(ctx, count) })
 	}
 	committed = err == nil
 	return err
 }
 
-// withGrace runs work until ten seconds after ctx ends.
-func withGrace(ctx context.Context, work func(context.Context) error) error {
-	lenient, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	defer context.AfterFunc(ctx, func() {
-		select {
-		case <-time.After(10 * time.Second):
-			cancel()
-		case <-lenient.Done():
+// A request makes one attempt at a step of an upload.
+type request = func(context.Context) error
+
+// retry makes the first attempt even if ctx has ended, but no other.
+func (p Parts) retry(ctx context.Context, attempt request) error {
+	retrier := Retrier{Provider: p.Provider}
+	for {
+		err := attempt(ctx)
+		if err == nil {
+			return nil
 		}
-	})()
-	return work(lenient)
+		if retrier.Wait(ctx, err) {
+			continue
+		}
+		if errors.Is(ctx.Err(), context.Canceled) && !isUploadLost(err) {
+			return fmt.Errorf("%w, after %v", ctx.Err(), err) //nolint:errorlint // A stop must not take the class of the failure.
+		}
+		return err
+	}
 }
 
-func (p Parts) sendAll(ctx context.Context, body *Body, data []byte, size int) (count int, _ error) {
+// withGrace returns a request that goes on for up to ten seconds after its context ends.
+func withGrace(attempt request) request {
+	return func(ctx context.Context) error {
+		lenient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		stop := context.AfterFunc(ctx, func() {
+			select {
+			case <-time.After(10 * time.Second):
+				cancel()
+			case <-lenient.Done():
+			}
+		})
+		defer stop()
+		return attempt(lenient)
+	}
+}
+
+// sendAll sends first and the rest of body as parts of the given size, and returns
+// their number.
+func (p Parts) sendAll(ctx context.Context, body *Body, first []byte, size int) (count int, _ error) {
+	ctx, stopRetries := context.WithCancel(ctx)
 	sending, ctx := errgroup.WithContext(ctx)
-	defer func() { _ = sending.Wait() }() // In case the body panics.
+	defer func() { // In case the body panics.
+		stopRetries()
+		_ = sending.Wait()
+	}()
 	free := make(chan []byte, buffers)
 	for range buffers - 1 {
 		free <- nil
 	}
 	send := func(number int, data []byte) {
-		sending.Go(func() error {
-			// A part that is cut short may still be stored, after the abort.
-			err := withGrace(ctx, func(ctx context.Context) error {
-				return guard.Call(ctx, func() error { return p.Send(ctx, number, data) })
-			})
-			if err == nil { // After a failure the transport may still be reading it.
-				free <- data
-			}
-			return err
-		})
+		sending.Go(func() error { return p.sendPart(ctx, number, data, free) })
 	}
 	// The body is read here, where a panic in it reaches the pipeline.
 	readErr := func() (err error) {
-		for last := false; ; {
-			if count++; count > p.Max {
+		for data, last := first, false; ; {
+			count++
+			if count > p.Max {
 				return Rejection(fmt.Errorf("a body of unknown size can have %d parts of %d bytes; state its Size", p.Max, size))
 			}
-			if send(count, data); last {
+			send(count, data)
+			if last {
 				return nil
 			}
 			select {
@@ -116,10 +145,33 @@ func (p Parts) sendAll(ctx context.Context, body *Body, data []byte, size int) (
 			case <-ctx.Done():
 				return ctx.Err()
 			}
-			if data, last, err = body.Next(slices.Grow(data[:0], size), size); err != nil {
+			data, last, err = body.Next(slices.Grow(data[:0], size), size)
+			if err != nil {
 				return err
 			}
 		}
 	}()
-	return count, cmp.Or(body.Err(), sending.Wait(), readErr)
+	if body.Err() != nil {
+		return count, body.Err()
+	}
+	return count, cmp.Or(sending.Wait(), readErr)
+}
+
+// sendPart sends one part, and then puts a buffer for another part in free.
+func (p Parts) sendPart(ctx context.Context, number int, data []byte, free chan<- []byte) error {
+	attempts := 0
+	// A part that is cut short may still be stored, after the abort.
+	err := p.retry(ctx, withGrace(func(ctx context.Context) error {
+		attempts++
+		return guard.Call(ctx, func() error { return p.Send(ctx, number, data) })
+	}))
+	switch {
+	case err != nil:
+		return err
+	case attempts > 1: // The transport of a failed attempt may still be reading data.
+		free <- nil
+	default:
+		free <- data
+	}
+	return nil
 }

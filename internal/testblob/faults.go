@@ -2,11 +2,11 @@ package testblob
 
 import (
 	"bytes"
+	"context"
 	"fmt"
-	"io"
+	"math/rand/v2"
 	"net/http"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,45 +19,6 @@ import (
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/sink/object"
 )
-
-// Faults beside statuses: the connection is cut before the server sees the
-// request, or after it has carried it out.
-const (
-	cut = iota + 1
-	lostReply
-)
-
-// A Gate spoils the requests on their way to a server. It is given the number of
-// each, from 1, and returns a status, a fault or 0.
-type Gate struct {
-	fault    atomic.Pointer[func(n int64) int]
-	requests atomic.Int64
-}
-
-func (g *Gate) set(fault func(n int64) int) {
-	g.requests.Store(0)
-	g.fault.Store(&fault)
-}
-
-// Serve is for testenv.Proxy.
-func (g *Gate) Serve(w http.ResponseWriter, r *http.Request, server http.Handler) {
-	fault := 0
-	if choose := g.fault.Load(); choose != nil {
-		fault = (*choose)(g.requests.Add(1))
-	}
-	switch fault {
-	case 0:
-		server.ServeHTTP(w, r)
-	case lostReply:
-		testenv.Answer(server, r)
-		fallthrough
-	case cut:
-		panic(http.ErrAbortHandler)
-	default:
-		_, _ = io.Copy(io.Discard, r.Body)
-		w.WriteHeader(fault)
-	}
-}
 
 // Faults injects failures. newTarget returns a store whose requests pass the
 // gate, while those of Read and Leftovers do not.
@@ -83,7 +44,7 @@ func classes(t *testing.T, gate *Gate, target blobtest.Target) {
 		413: {blob.ReasonClientError, couchflow.ClassRejected}, 429: {blob.ReasonRateLimit, couchflow.ClassTransient}, 408: {blob.ReasonConnection, couchflow.ClassTransient},
 		500: {blob.ReasonServerError, couchflow.ClassTransient}, 503: {blob.ReasonServerError, couchflow.ClassTransient}, cut: {blob.ReasonConnection, couchflow.ClassTransient},
 	} {
-		gate.set(func(int64) int { return fault })
+		gate.set(func(int64, *http.Request) int { return fault })
 		_, statErr := target.Store.Stat(t.Context(), "a")
 		for _, err := range []error{statErr, target.Store.Delete(t.Context(), "a"), target.Store.Put(t.Context(), blob.Object{Key: "a", Body: strings.NewReader("x")})} {
 			Fails(t, err, want.reason, want.class)
@@ -95,32 +56,56 @@ func classes(t *testing.T, gate *Gate, target blobtest.Target) {
 	}
 }
 
-func failedParts(t *testing.T, gate *Gate, target blobtest.Target) {
-	content := bytes.Repeat([]byte("0123456789"), blobkit.PartSize/4)
-	put := func() error {
-		return target.Store.Put(t.Context(), blob.Object{Key: "a", Body: bytes.NewReader(content)})
-	}
-	gate.set(func(int64) int { return 0 })
-	require.NoError(t, put())
-	steps := gate.requests.Load()
-	require.NoError(t, target.Store.Delete(t.Context(), "a"))
+// threeParts is a body in which a part that is lost, repeated or out of place would show.
+func threeParts() []byte { return noise(2*blobkit.PartSize + 1000) }
 
-	for step := range steps {
-		gate.set(func(n int64) int {
-			if n == step+1 {
-				return []int{503, cut}[step%2]
-			}
-			return 0
-		})
-		err := put()
-		require.Error(t, err, "request %d failed", step+1)
-		require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), err)
-		_, err = target.Read(t.Context(), "a")
-		require.ErrorIs(t, err, blob.ErrNotFound)
-		if target.Leftovers != nil {
-			left, err := target.Leftovers(t.Context())
-			require.NoError(t, err)
-			require.Empty(t, left)
+func noise(size int) []byte {
+	content := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(content)
+	return content
+}
+
+func put(ctx context.Context, target blobtest.Target, content []byte) error {
+	return target.Store.Put(ctx, blob.Object{Key: "a", Body: bytes.NewReader(content)})
+}
+
+// countRequests returns the number of requests in an upload that meets no fault.
+func countRequests(t *testing.T, gate *Gate, target blobtest.Target, content []byte) int64 {
+	gate.failRequest(0, 0)
+	require.NoError(t, put(t.Context(), target, content))
+	requests := gate.requests.Load()
+	require.NoError(t, target.Store.Delete(t.Context(), "a"))
+	return requests
+}
+
+func requireNothingStored(t *testing.T, target blobtest.Target) {
+	t.Helper()
+	_, err := target.Read(t.Context(), "a")
+	require.ErrorIs(t, err, blob.ErrNotFound)
+	requireNoLeftovers(t, target)
+}
+
+func requireNoLeftovers(t *testing.T, target blobtest.Target) {
+	t.Helper()
+	if target.Leftovers == nil {
+		return
+	}
+	left, err := target.Leftovers(t.Context())
+	require.NoError(t, err)
+	require.Empty(t, left)
+}
+
+// failedParts uses the faults after which a request is not sent again.
+func failedParts(t *testing.T, gate *Gate, target blobtest.Target) {
+	content := threeParts()
+	faults := map[int]couchflow.Class{http.StatusForbidden: couchflow.ClassFatal, busyForAnHour: couchflow.ClassTransient}
+	for step := range countRequests(t, gate, target, content) {
+		for fault, class := range faults {
+			gate.failRequest(step+1, fault)
+			err := put(t.Context(), target, content)
+			require.Error(t, err, "request %d failed", step+1)
+			require.Equal(t, class, couchflow.ClassOf(err), err)
+			requireNothingStored(t, target)
 		}
 	}
 }
@@ -132,7 +117,9 @@ func getsThrough(t *testing.T, gate *Gate, target blobtest.Target) {
 	require.NoError(t, err)
 	provider, scrape := testenv.Prometheus(t)
 	p, _ := testenv.MemoryPipeline(t, source.URL, sink, couchflow.WithMeterProvider(provider), couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MinBackoff: time.Millisecond, MaxBackoff: 10 * time.Millisecond}))
-	gate.set(func(n int64) int { return []int{0, 0, 429, 0, 500, 0, cut, 0, 503, 0, lostReply}[n%11] })
+	gate.set(func(n int64, _ *http.Request) int {
+		return []int{0, 0, 429, 0, 500, 0, cut, 0, 503, 0, lostReply}[n%11]
+	})
 	require.NoError(t, p.CatchUp(t.Context()))
 	source.Delete("doc0")
 	require.NoError(t, p.CatchUp(t.Context()))

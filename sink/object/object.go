@@ -88,6 +88,7 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 		s.meter(ctx).Add(ctx, c, 0)
 	}
 	s.meter(ctx).With("class", string(blob.ReasonConnection)).Add(ctx, failures, 0)
+	blobkit.ShowCounters(ctx, s.cfg.Store)
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
 		s.warnOnce.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}

@@ -46,6 +46,7 @@ func NewServer(t *testing.T, gate *testblob.Gate) *Server {
 	s.Server, err = fakestorage.NewServerWithOptions(fakestorage.Options{NoListener: true, ExternalURL: address, PublicHost: front.Listener.Addr().String()})
 	require.NoError(t, err)
 	s.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "lake"})
+	server := &repeatedChunks{next: s.HTTPHandler()}
 	front.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/token" {
 			if s.TokenStatus.Load() < 0 {
@@ -57,7 +58,7 @@ func NewServer(t *testing.T, gate *testblob.Gate) *Server {
 		} else if r.URL.Query().Has("uploadType") && !r.URL.Query().Has("upload_id") {
 			s.LastUpload.Store(r.Clone(t.Context()))
 		}
-		gate.Serve(w, r, s.HTTPHandler())
+		gate.Serve(w, r, server)
 	})
 	front.Start()
 	t.Cleanup(front.Close)
