@@ -82,6 +82,8 @@ type Handler struct {
 	sight    atomic.Int32
 	census   census
 	edgeOnce sync.Once
+	// shortLivedOnce warns of signed links that end early.
+	shortLivedOnce sync.Once
 }
 
 var _ interface {
@@ -137,7 +139,7 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 	if err := checkStore(setting.Within(ctx, "Store"), h.cfg.Store); err != nil {
 		return err
 	}
-	_, err := h.linkTo(ctx, "couchflow-check", &file{})
+	_, _, err := h.urlsOf(ctx, "couchflow-check")
 	return err
 }
 
@@ -210,6 +212,9 @@ func (h *Handler) handleFiles(ctx context.Context, req couchflow.AttachmentReque
 		return unchanged, err
 	}
 	j, err := h.newJob(ctx, req, doc, tried)
+	if err == nil {
+		err = j.signMovedOut(ctx)
+	}
 	if err == nil {
 		err = j.copyFiles(ctx)
 	}

@@ -34,7 +34,9 @@ type Config struct {
 	// "{prefix}/{doc_id}/{digest_hex}/{attachment_name}". It may also use {digest},
 	// {content_type}, {length}, {revpos} and all that the object sink's Key may.
 	Key string
-	// SignFor, if it is set, makes links presigned URLs that last so long, up to 7 days.
+	// SignFor, if it is set, makes the links in the sink's copy presigned URLs that last
+	// so long, up to 7 days, unless the store's credentials end sooner. A write-back
+	// stores only unsigned links.
 	SignFor time.Duration
 	// UploadTimeout is how long the store may take over a request, or over each 8 MiB
 	// of a larger file. The default is 5 minutes.

@@ -21,7 +21,9 @@ type file struct {
 	err   error
 	// skippedFor is set with the state skipped.
 	skippedFor skipReason
-	link       link
+	// link is never signed, so that a write-back cannot store a signature.
+	link   link
+	signed signedURL
 	// proved is set if the store is known to have verified bytes. Only then may the
 	// source lose its own.
 	proved bool

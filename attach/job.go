@@ -53,6 +53,8 @@ type job struct {
 	dryRun  bool
 	tried   *tries
 	isRetry bool
+	// resigned has, by name, newly signed links to the files that were moved out before.
+	resigned map[string]link
 }
 
 // newJob marks the files that are not to be copied.
@@ -211,13 +213,14 @@ func (j *job) result() (couchflow.Handled, error) {
 	if err != nil {
 		return couchflow.Handled{}, couchflow.Reject(fmt.Errorf("attach: the transformed document cannot take links: %w", err))
 	}
-	if body, _, err = j.record(body, j.doc, j.doc.files, func(*link) {}); err != nil {
+	body, _, err = j.record(body, j.doc, j.doc.files, j.resigned, func(f *file) link { return f.link.signedWith(f.signed) })
+	if err != nil {
 		return couchflow.Handled{}, err
 	}
 	c.Doc, c.Attachments = []byte(body), slices.Clone(c.Attachments)
 	for _, f := range copies {
 		a := f.Attachment
-		a.Key, a.URL = f.link.Key, f.link.address()
+		a.Key, a.URL = f.link.Key, f.link.URL
 		if i := slices.IndexFunc(c.Attachments, func(listed couchflow.Attachment) bool { return listed.Name == a.Name }); i >= 0 {
 			c.Attachments[i] = a
 		} else {

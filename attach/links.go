@@ -26,7 +26,7 @@ type link struct {
 	Length      int64  `json:"length"`
 	Digest      string `json:"digest"`
 	UploadedAt  string `json:"uploaded_at,omitempty"`
-	// These two are set if URL is signed.
+	// LastingURL is set if URL is signed, and URLExpiresAt if it is known when that ends.
 	LastingURL   string `json:"lasting_url,omitempty"`
 	URLExpiresAt string `json:"url_expires_at,omitempty"`
 	// Generation is that of the revision which our write made, or 0 in the sink's copy.
@@ -36,6 +36,37 @@ type link struct {
 }
 
 func (l link) address() string { return cmp.Or(l.LastingURL, l.URL) }
+
+// lasting returns the link without a signature.
+func (l link) lasting() link {
+	l.URL = l.address()
+	l.LastingURL, l.URLExpiresAt = "", ""
+	return l
+}
+
+// signedWith returns the link with a signed URL, or unchanged for the zero signedURL.
+func (l link) signedWith(signed signedURL) link {
+	if signed.url == "" {
+		return l
+	}
+	l = l.lasting()
+	l.URL, l.LastingURL = signed.url, l.URL
+	if !signed.expires.IsZero() {
+		l.URLExpiresAt = timestamp(signed.expires)
+	}
+	return l
+}
+
+// withoutSignatures returns, by name, the lasting form of each link that is signed.
+func withoutSignatures(links map[string]link) map[string]link {
+	lasting := map[string]link{}
+	for name, l := range links {
+		if l.LastingURL != "" {
+			lasting[name] = l.lasting()
+		}
+	}
+	return lasting
+}
 
 // A failure records a file that the source lacks.
 type failure struct {
@@ -111,8 +142,9 @@ func (e entries) putIn(body *jsonpath.Container) {
 }
 
 // record returns body with the links and failures of d, brought up to date with
-// files, and whether the failures changed. stamp may add to each new link.
-func (h *Handler) record(body string, d *document, files []*file, stamp func(*link)) (_ string, newFailures bool, _ error) {
+// files, and whether the failures changed. The links in replaced take the place of
+// d's own, and linkOf gives the link of each stored file.
+func (h *Handler) record(body string, d *document, files []*file, replaced map[string]link, linkOf func(*file) link) (_ string, newFailures bool, _ error) {
 	links, err := entriesOf(d, h.cfg.Field)
 	if err != nil {
 		return "", false, err
@@ -120,6 +152,9 @@ func (h *Handler) record(body string, d *document, files []*file, stamp func(*li
 	failures, err := entriesOf(d, failuresField)
 	if err != nil {
 		return "", false, err
+	}
+	for name, l := range replaced {
+		links.set(name, l)
 	}
 	before, listed := failures.String(), byIdentity(d.files)
 	for name, old := range d.failures {
@@ -131,9 +166,8 @@ func (h *Handler) record(body string, d *document, files []*file, stamp func(*li
 		old, hasFailed := d.failures[f.Name]
 		switch hasFailed = hasFailed && old.Digest == f.Digest; {
 		case f.state == stored:
-			l := f.link
-			stamp(&l)
-			if links.set(f.Name, l); hasFailed {
+			links.set(f.Name, linkOf(f))
+			if hasFailed {
 				failures.Put(f.Name, "")
 			}
 		case f.state == missing && !hasFailed:

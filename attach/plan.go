@@ -63,13 +63,16 @@ func (w *writeBack) plan(current attachsource.Revision, d *document) (p plan, _ 
 	if expires {
 		next.Expires = time.Now().Add(actions.TTL)
 	}
-	body, newFailures, err := w.record(body, d, files, func(l *link) {
-		if l.Generation, l.SourceExpiresAt = generationOf(d.rev)+1, ""; l.Generation == 0 {
+	body, newFailures, err := w.record(body, d, files, withoutSignatures(d.links), func(f *file) link {
+		l := f.link
+		l.Generation, l.SourceExpiresAt = generationOf(d.rev)+1, ""
+		if l.Generation == 0 {
 			l.Generation = -1
 		}
 		if expires {
 			l.SourceExpiresAt = timestamp(next.Expires)
 		}
+		return l
 	})
 	if deletes || expires || removes || actions.has(UpdateDoc) && (newFailures || needsLinks(d, copies)) {
 		next.Doc = []byte(body)
@@ -92,6 +95,6 @@ func needsLinks(d *document, copies []*file) bool {
 	_, isOwn := d.ownWrite()
 	return slices.ContainsFunc(copies, func(f *file) bool {
 		old, ok := d.links[f.Name]
-		return !ok || old.Digest != f.Digest || !isOwn && old.address() != f.link.address()
+		return !ok || old.Digest != f.Digest || !isOwn && old.address() != f.link.URL
 	})
 }

@@ -3,53 +3,17 @@ package attach
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
-	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
 )
-
-// The metadata of an object. It is read after upgrades, so it must not change.
-const (
-	metaDigest     = "couchflow_digest"
-	metaSize       = "couchflow_size"
-	metaOwner      = "couchflow_owner"
-	metaUploadedAt = "couchflow_uploaded_at"
-	metaUnverified = "couchflow_unverified"
-)
-
-func hashOf(parts ...string) string {
-	var text []byte
-	for _, part := range parts {
-		text = fmt.Appendf(text, "%d:%s", len(part), part)
-	}
-	return fmt.Sprintf("%.20x", sha256.Sum256(text))
-}
-
-func (j *job) owner() string { return hashOf(j.change.Origin, j.change.ID) }
-
-func (j *job) metadataOf(f *file, size int64, isVerified bool, at time.Time) map[string]string {
-	metadata := map[string]string{metaOwner: j.owner(), metaUploadedAt: timestamp(at)}
-	if size > 0 {
-		metadata[metaSize] = strconv.FormatInt(size, 10)
-	}
-	if digest := map[string]string{metaDigest: f.Digest}; f.Digest != "" && blobkit.CheckMetadata(digest, false) == nil {
-		metadata[metaDigest] = f.Digest
-	}
-	if !isVerified {
-		metadata[metaUnverified] = "true"
-	}
-	return metadata
-}
 
 // A sighting is what the store says of a file's key.
 type sighting int
@@ -85,8 +49,7 @@ func (j *job) locate(ctx context.Context, f *file) error {
 		// The link is good enough to spare an upload, but not to remove anything.
 		case reuse && seen == unknown && isLinked && key == old.Key && (isOwnWrite || !j.cfg.WriteBack.removes() && !mayBeOverwritten):
 			j.countStored(ctx)
-			f.state, f.link = stored, old
-			return nil
+			return j.adoptLink(ctx, f, old)
 		}
 	}
 	return nil
@@ -109,8 +72,13 @@ func (j *job) usableLink(ctx context.Context, f *file) (_ link, ok bool) {
 	if !ok || old.Digest != f.Digest || old.Key != f.Key && !drifts {
 		return old, false
 	}
-	address, err := j.cfg.Store.URL(ctx, old.Key)
-	return old, err == nil && address == old.address()
+	return old, j.isInStore(ctx, old)
+}
+
+// isInStore reports whether a link's address is that of its key in this store.
+func (h *Handler) isInStore(ctx context.Context, l link) bool {
+	address, err := h.cfg.Store.URL(ctx, l.Key)
+	return err == nil && address == l.address()
 }
 
 // look asks the store about f's own key, or one that a link names. Anyone can write
@@ -147,6 +115,7 @@ func (h *Handler) stat(ctx context.Context, key string) (info blob.Info, _ error
 		info, err = h.cfg.Store.Stat(ctx, key)
 		return err
 	})
+	info.Metadata = withCurrentNames(info.Metadata)
 	return info, err
 }
 
@@ -177,29 +146,47 @@ func (h *Handler) learnSight(ctx context.Context, key string) {
 }
 
 // adopt settles a file as the object at key.
-func (j *job) adopt(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) (err error) {
-	if f.link, err = j.linkTo(ctx, key, f); err != nil {
+func (j *job) adopt(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) error {
+	address, signed, err := j.urlsOf(ctx, key)
+	if err != nil {
 		return err
 	}
-	if f.link.Length, f.link.UploadedAt = info.Size, info.Metadata[metaUploadedAt]; info.Size < 0 {
+	f.link = link{
+		URL: address, Key: key, ContentType: cmp.Or(f.ContentType, unknownType),
+		Length: info.Size, Digest: f.Digest, UploadedAt: info.Metadata[metaUploadedAt],
+	}
+	if info.Size < 0 {
 		f.link.Length = f.Length
 	}
-	f.state, f.proved = stored, isVerified && info.Metadata[metaUnverified] == ""
+	f.state, f.signed = stored, signed
+	f.proved = isVerified && info.Metadata[metaUnverified] == ""
 	return nil
 }
 
-func (h *Handler) linkTo(ctx context.Context, key string, f *file) (link, error) {
-	l := link{Key: key, ContentType: cmp.Or(f.ContentType, unknownType), Digest: f.Digest}
-	err := h.callStore(ctx, key, func(ctx context.Context, _ *patience) (err error) {
-		if l.URL, err = h.cfg.Store.URL(ctx, key); err != nil || h.cfg.SignFor == 0 {
+// adoptLink settles a file by the document's link to it, which the store cannot confirm.
+// Anyone can write a link, so it is signed only if it names the file's own key.
+func (j *job) adoptLink(ctx context.Context, f *file, old link) (err error) {
+	if old.Key == f.Key {
+		f.signed, err = j.sign(ctx, f.Key)
+		if err != nil {
 			return err
 		}
-		signer, _ := unwrap.As[blob.Signer](h.cfg.Store) // New has checked.
-		l.LastingURL, l.URLExpiresAt = l.URL, timestamp(time.Now().Add(h.cfg.SignFor))
-		l.URL, err = signer.SignedURL(ctx, key, h.cfg.SignFor)
+	}
+	f.state, f.link = stored, old.lasting()
+	return nil
+}
+
+// urlsOf returns the lasting address of a key, and with SignFor a signed URL too.
+func (h *Handler) urlsOf(ctx context.Context, key string) (address string, _ signedURL, _ error) {
+	err := h.callStore(ctx, key, func(ctx context.Context, _ *patience) (err error) {
+		address, err = h.cfg.Store.URL(ctx, key)
 		return err
 	})
-	return l, err
+	if err != nil {
+		return "", signedURL{}, err
+	}
+	signed, err := h.sign(ctx, key)
+	return address, signed, err
 }
 
 // discard deletes, as far as it can, those of the files' objects that this attempt

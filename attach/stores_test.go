@@ -135,14 +135,15 @@ func TestEachDestinationEndToEnd(t *testing.T) {
 				r.counted(map[string]int{"uploaded": len(want), "downloaded": len(want)})
 				inSink, err := read(t.Context(), "doc.json")
 				require.NoError(t, err)
-				for _, doc := range []gjson.Result{r.doc("doc"), gjson.ParseBytes(inSink)} {
+				require.NotContains(t, r.doc("doc").Raw, "?", "the source has a signed link")
+				for isSinks, doc := range map[bool]gjson.Result{false: r.doc("doc"), true: gjson.ParseBytes(inSink)} {
 					for name, content := range want {
 						link := doc.Get("attachments_external").Map()[name]
 						got, err := read(t.Context(), link.Get("key").Str)
 						require.NoError(t, err)
 						require.True(t, content == string(got), name)
 						require.EqualValues(t, len(content), link.Get("length").Int())
-						if signs {
+						if signs && isSinks {
 							require.True(t, content == download(t, link.Get("url").Str), name)
 							require.WithinDuration(t, time.Now().Add(time.Hour), link.Get("url_expires_at").Time(), 30*time.Minute)
 							signed, _ := url.Parse(link.Get("url").Str)
@@ -191,10 +192,10 @@ func TestStoredFormats(t *testing.T) {
 	const key = "attachments/p:1/5d41402abc4b2a76b9719d911017c592/a.png"
 	info, err := r.store.Stat(t.Context(), key)
 	require.NoError(t, err)
-	at := info.Metadata["couchflow_uploaded_at"]
+	at := info.Metadata["couchflowuploadedat"]
 	require.Regexp(t, `^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$`, at)
 	require.Equal(t, blob.Info{Size: 5, ContentType: "image/png", Metadata: map[string]string{
-		"couchflow_digest": "md5-XUFAKrxLKna5cZ2REBfFkg==", "couchflow_size": "5", "couchflow_owner": "eb0b4ebad54541e59002f7f6d0164c7e2dc61fc3", "couchflow_uploaded_at": at,
+		"couchflowdigest": "md5-XUFAKrxLKna5cZ2REBfFkg==", "couchflowsize": "5", "couchflowowner": "eb0b4ebad54541e59002f7f6d0164c7e2dc61fc3", "couchflowuploadedat": at,
 	}}, info)
 	require.JSONEq(t, `{"a.png":{"url":"file://`+r.root+`/`+key+`","key":"`+key+`","content_type":"image/png","length":5,
 		"digest":"md5-XUFAKrxLKna5cZ2REBfFkg==","uploaded_at":"`+at+`","generation":2}}`, r.doc("p:1").Get("attachments_external").Raw)

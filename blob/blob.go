@@ -11,7 +11,7 @@ import (
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline, except those of one part of a large object. It may also be
-// a [Signer], a [WholeBodyStore], a [NamedStore] or a couchflow.Checker.
+// a [Signer], a [LimitedSigner], a [WholeBodyStore], a [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
@@ -37,6 +37,15 @@ type Signer interface {
 	SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error)
 }
 
+// A LimitedSigner is a [Signer] whose URLs can stop working before their lifetime has
+// passed, because the credentials that signed them end.
+type LimitedSigner interface {
+	Signer
+	// SignedURLExpiry returns the time until which a URL is sure to work, if it is
+	// signed next with the given lifetime. It returns the zero time if that is unknown.
+	SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error)
+}
+
 // A WholeBodyStore is a [Store] that may want each body verified, and its size
 // known, before Put. Attachments then wait in a spool.
 type WholeBodyStore interface {
@@ -53,8 +62,9 @@ type Object struct {
 	Size int64
 	// ContentType is by default application/octet-stream.
 	ContentType string
-	// Metadata is added to the store's own. Names of lower-case letters, digits
-	// and underscores, and values in ASCII, suit every store that keeps any.
+	// Metadata is added to the store's own. Names of lower-case letters and digits,
+	// and values in ASCII, suit every store that keeps any. Azure refuses a hyphen
+	// in a name, and nginx by default drops a header with an underscore.
 	Metadata map[string]string
 }
 

@@ -36,7 +36,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
-	blob.Signer
+	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)
 

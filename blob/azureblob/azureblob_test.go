@@ -3,6 +3,7 @@ package azureblob_test
 import (
 	"bytes"
 	"context"
+	"encoding/xml"
 	"errors"
 	"io"
 	"net/http"
@@ -67,6 +68,14 @@ func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
+func TestBehindNginx(t *testing.T) {
+	testblob.BehindNginx(t, func(t *testing.T, proxy testblob.ProxyFunc) blobtest.Target {
+		c := azurite.NewContainer(t)
+		c.Config.AccountURL = proxy(c.Config.AccountURL)
+		return blobtest.Target{Store: open(t, c.Config), Read: c.Read}
+	})
+}
+
 func TestOptionsReachSmallAndLargeObjects(t *testing.T) {
 	for _, size := range []int{1, 9 << 20} {
 		c := azurite.NewContainer(t)
@@ -118,8 +127,10 @@ func TestIdentity(t *testing.T) {
 			w.WriteHeader(http.StatusUnauthorized)
 		case r.URL.Query().Get("comp") == "userdelegationkey":
 			keys.Add(1)
-			_, _ = io.WriteString(w, `<UserDelegationKey><SignedOid>o</SignedOid><SignedTid>t</SignedTid><SignedStart>2026-01-01T00:00:00Z</SignedStart>`+
-				`<SignedExpiry>2026-01-08T00:00:00Z</SignedExpiry><SignedService>b</SignedService><SignedVersion>v</SignedVersion><Value>a2V5</Value></UserDelegationKey>`)
+			var asked struct{ Start, Expiry string }
+			_ = xml.NewDecoder(r.Body).Decode(&asked)
+			_, _ = io.WriteString(w, `<UserDelegationKey><SignedOid>o</SignedOid><SignedTid>t</SignedTid><SignedStart>`+asked.Start+`</SignedStart>`+
+				`<SignedExpiry>`+asked.Expiry+`</SignedExpiry><SignedService>b</SignedService><SignedVersion>v</SignedVersion><Value>a2V5</Value></UserDelegationKey>`)
 		case r.Method == http.MethodDelete:
 			w.Header().Set("X-Ms-Error-Code", path.Base(r.URL.Path))
 			w.WriteHeader(http.StatusForbidden)
@@ -140,6 +151,8 @@ func TestIdentity(t *testing.T) {
 		require.NoError(t, err)
 		require.Regexp(t, `/account/c/a\?.*sig=.*skoid=o.*sp=r`, signed)
 	}
+	testblob.RequireExpiry(t, store, time.Hour, time.Hour)
+	testblob.RequireExpiry(t, store, 7*24*time.Hour, 7*24*time.Hour-10*time.Minute) // The key ends first.
 	require.EqualValues(t, 1, keys.Load())
 	testblob.Fails(t, store.Delete(t.Context(), "AuthenticationFailed"), blob.ReasonAuth, couchflow.ClassFatal)
 	testblob.Fails(t, store.Delete(t.Context(), "ServerBusy"), blob.ReasonRateLimit, couchflow.ClassTransient)

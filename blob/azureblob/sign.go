@@ -3,6 +3,7 @@ package azureblob
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"time"
@@ -25,24 +26,50 @@ type delegation struct {
 // can an identity with the role Storage Blob Delegator, but another SAS cannot.
 func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
 	return blobkit.Get(s.name, "sign", key, func() (string, error) {
-		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		} else if strings.Contains(s.container.URL(), "?") {
-			return "", blobkit.SetUpError(errors.New("a SAS cannot sign another; use an account key or an identity"))
-		}
-		expiry, read := time.Now().UTC().Add(lifetime), sas.BlobPermissions{Read: true}
-		signed, err := s.container.NewBlobClient(key).GetSASURL(read, expiry, nil)
-		if !errors.Is(err, bloberror.MissingSharedKeyCredential) {
-			_, query, _ := strings.Cut(signed, "?")
-			return s.address(key) + "?" + query, err
-		}
-		delegated, err := s.delegationKey(ctx, expiry)
+		query, _, err := s.sign(ctx, key, lifetime)
 		if err != nil {
-			return "", classify(ctx, err)
+			return "", err
 		}
-		query, err := sas.BlobSignatureValues{ExpiryTime: expiry, Permissions: read.String(), ContainerName: s.cfg.Container, BlobName: key}.SignWithUserDelegation(delegated)
-		return s.address(key) + "?" + query.Encode(), err
+		return s.address(key) + "?" + query, nil
 	})
+}
+
+// SignedURLExpiry returns the end of lifetime, or of an identity's delegation key if that is sooner.
+func (s *Store) SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error) {
+	// The SDK shows the end of a delegation key only in a SAS, and any blob's will do.
+	_, expiry, err := s.sign(ctx, "any", lifetime)
+	if err != nil {
+		return time.Time{}, fmt.Errorf("%s: sign: %w", s.name, err)
+	}
+	return expiry, nil
+}
+
+// sign returns a SAS that reads one blob, and the time when it stops working.
+func (s *Store) sign(ctx context.Context, key string, lifetime time.Duration) (query string, expiry time.Time, _ error) {
+	if err := blobkit.CheckLifetime(lifetime); err != nil {
+		return "", time.Time{}, err
+	}
+	if strings.Contains(s.container.URL(), "?") {
+		return "", time.Time{}, blobkit.SetUpError(errors.New("a SAS cannot sign another; use an account key or an identity"))
+	}
+	expiry = time.Now().UTC().Add(lifetime).Truncate(time.Second)
+	read := sas.BlobPermissions{Read: true}
+	signed, err := s.container.NewBlobClient(key).GetSASURL(read, expiry, nil)
+	if !errors.Is(err, bloberror.MissingSharedKeyCredential) {
+		_, query, _ = strings.Cut(signed, "?")
+		return query, expiry, err
+	}
+
+	delegated, err := s.delegationKey(ctx, expiry)
+	if err != nil {
+		return "", time.Time{}, classify(ctx, err)
+	}
+	values := sas.BlobSignatureValues{ExpiryTime: expiry, Permissions: read.String(), ContainerName: s.cfg.Container, BlobName: key}
+	parameters, err := values.SignWithUserDelegation(delegated)
+	if err != nil {
+		return "", time.Time{}, err
+	}
+	return parameters.Encode(), blobkit.Earlier(expiry, parameters.SignedExpiry()), nil
 }
 
 func (s *Store) delegationKey(ctx context.Context, needed time.Time) (*service.UserDelegationCredential, error) {

@@ -36,6 +36,7 @@ func cases() []testCase {
 		{"content type and metadata are kept", metadata},
 		{"concurrent puts to one key leave one of them", concurrent},
 		{"addresses name their objects", addresses},
+		{"a signed URL expires within its lifetime", signedExpiry},
 	}
 }
 
@@ -144,9 +145,9 @@ func badKeys(s *subject) {
 
 func metadata(s *subject) {
 	for _, size := range []int{1, large} {
-		s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: "a", Body: bytes.NewReader(noise(size)), ContentType: "image/png", Metadata: map[string]string{"Source_Digest": "md5-a+b/c=="}}))
+		s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: "a", Body: bytes.NewReader(noise(size)), ContentType: "image/png", Metadata: map[string]string{"SourceDigest": "md5-a+b/c=="}}))
 		info, err := s.Store.Stat(s.ctx, "a")
-		if s.must("Stat", err); s.KeepsMetadata && (info.ContentType != "image/png" || info.Metadata["source_digest"] != "md5-a+b/c==") {
+		if s.must("Stat", err); s.KeepsMetadata && (info.ContentType != "image/png" || info.Metadata["sourcedigest"] != "md5-a+b/c==") {
 			s.t.Errorf("Stat of %d bytes gave %+v", size, info)
 		}
 	}
@@ -190,6 +191,18 @@ func addresses(s *subject) {
 				s.t.Errorf("the signed URL of %q gives something else", key)
 			}
 		}
+	}
+}
+
+func signedExpiry(s *subject) {
+	signer, ok := unwrap.As[blob.LimitedSigner](s.Store)
+	if !ok {
+		return
+	}
+	expiry, err := signer.SignedURLExpiry(s.ctx, time.Hour)
+	s.must("SignedURLExpiry", err)
+	if left := time.Until(expiry); !expiry.IsZero() && (left <= 0 || left > time.Hour) {
+		s.t.Errorf("a URL that is signed for an hour is said to expire in %v", left)
 	}
 }
 

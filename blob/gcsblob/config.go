@@ -106,6 +106,7 @@ func (s *Store) newClient(ctx context.Context) (*storage.Client, error) {
 		if err != nil {
 			return nil, err
 		}
+		s.hasPrivateKey.Store(holdsPrivateKey(found))
 		found.TokenProvider, login = judged{found.TokenProvider, &s.login}, option.WithAuthCredentials(found)
 		if err := httptransport.AddAuthorizationMiddleware(&client, found); err != nil {
 			return nil, err

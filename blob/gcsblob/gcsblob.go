@@ -7,9 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"net/url"
 	"strings"
-	"time"
+	"sync/atomic"
 
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
@@ -28,11 +27,13 @@ type Store struct {
 	login  blobkit.Login
 	own    *http.Client
 	exists blobkit.Existence
+	// hasPrivateKey is set once credentials are found that can sign without IAM.
+	hasPrivateKey atomic.Bool
 }
 
 var _ interface {
 	blob.Store
-	blob.Signer
+	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)
 
@@ -87,25 +88,6 @@ func list(ctx context.Context, bucket *storage.BucketHandle) error {
 // URL returns the object's http or https address.
 func (s *Store) URL(_ context.Context, key string) (string, error) {
 	return blobkit.Get(s.name, "address", key, func() (string, error) { return s.root() + "/" + s.cfg.Bucket + "/" + blobkit.EscapeKey(key), nil })
-}
-
-// SignedURL lasts up to 7 days. Without a service account's key it asks IAM to
-// sign, for which the account needs the role Token Creator on itself.
-func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
-	return with(ctx, s, "sign", key, func(bucket *storage.BucketHandle) (string, error) {
-		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		} else if s.anonymous() { // The SDK would look for a metadata server.
-			return "", blobkit.SetUpError(errors.New("there are no credentials to sign with"))
-		}
-		signed, err := bucket.SignedURL(key, &storage.SignedURLOptions{
-			Method: http.MethodGet, Scheme: storage.SigningSchemeV4, Expires: time.Now().Add(lifetime), Insecure: strings.HasPrefix(s.root(), "http:"),
-		})
-		if _, sent := errors.AsType[*url.Error](err); err != nil && !sent && statusOf(err) == 0 {
-			return "", blobkit.SetUpError(err)
-		}
-		return signed, classify(ctx, err)
-	})
 }
 
 // Check lists one object.

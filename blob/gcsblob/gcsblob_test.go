@@ -56,6 +56,14 @@ func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
+func TestBehindNginx(t *testing.T) {
+	testblob.BehindNginx(t, func(t *testing.T, proxy testblob.ProxyFunc) blobtest.Target {
+		s := fakegcs.NewServer(t, &testblob.Gate{})
+		s.Config.Endpoint = proxy(s.Config.Endpoint)
+		return target(t, s)
+	})
+}
+
 func TestOptionsReachSmallAndLargeObjects(t *testing.T) {
 	s := fakegcs.NewServer(t, &testblob.Gate{})
 	s.Config.StorageClass, s.Config.KMSKeyName, s.Config.Project, s.Config.RequesterPays, s.Config.Metadata = "nearline", "keys/k", "payer", true, map[string]string{"Team": "data"}
@@ -101,6 +109,24 @@ func TestWaysToLogIn(t *testing.T) {
 	sends("", gcsblob.Config{Client: client})
 	_, err = open(t, gcsblob.Config{Bucket: "lake"}).SignedURL(t.Context(), "a", time.Hour)
 	require.ErrorContains(t, err, "no credentials to sign with")
+}
+
+func TestSignedURLWithoutAKeyIsSureToLastTwelveHours(t *testing.T) {
+	const week = 7 * 24 * time.Hour
+	cfg := fakegcs.NewServer(t, &testblob.Gate{}).Config
+	testblob.RequireExpiry(t, open(t, cfg), week, week)
+
+	file := filepath.Join(t.TempDir(), "login.json")
+	require.NoError(t, os.WriteFile(file, cfg.CredentialsJSON, 0o600))
+	t.Setenv("GOOGLE_APPLICATION_CREDENTIALS", file)
+	keyless := fmt.Sprintf(`{"type":"external_account","audience":"a","subject_token_type":"jwt","credential_source":{"file":%q},
+		"token_url":"%[2]s/token","service_account_impersonation_url":"%[2]s/sync@example.test:generateAccessToken"}`, file, cfg.Endpoint)
+	cfg.CredentialsJSON = nil
+	testblob.RequireExpiry(t, open(t, cfg), week, week)
+
+	require.NoError(t, os.WriteFile(file, []byte(keyless), 0o600))
+	testblob.RequireExpiry(t, open(t, cfg), week, 12*time.Hour)
+	testblob.RequireExpiry(t, open(t, cfg), time.Hour, time.Hour)
 }
 
 func TestDeleteInAMissingBucketIsNoSuccess(t *testing.T) {

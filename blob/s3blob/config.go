@@ -16,10 +16,15 @@ import (
 	"github.com/aws/aws-sdk-go-v2/credentials/ec2rolecreds"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go/logging"
+	"github.com/aws/smithy-go/middleware"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
 	"github.com/couchflow/couchflow/internal/mistakes"
 )
+
+// renewalWindow is how long before their end temporary credentials are renewed. By default
+// the SDK uses most of them until the very moment that they expire.
+const renewalWindow = 5 * time.Minute
 
 // Config says which bucket to use, and how. Only Bucket is required.
 type Config struct {
@@ -76,8 +81,7 @@ func (s *Store) client(ctx context.Context) (*s3.Client, error) {
 		}
 		options := []func(*config.LoadOptions) error{
 			config.WithRegion(s.cfg.Region), config.WithDefaultRegion("us-east-1"), config.WithLogger(logging.Nop{}),
-			// By default most temporary credentials are used until the very moment that they expire.
-			config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = 5 * time.Minute }),
+			config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = renewalWindow }),
 		}
 		if s.cfg.AccessKeyID != "" {
 			options = append(options, config.WithCredentialsProvider(credentials.NewStaticCredentialsProvider(s.cfg.AccessKeyID, s.cfg.SecretAccessKey, s.cfg.SessionToken)))
@@ -98,8 +102,10 @@ func (s *Store) client(ctx context.Context) (*s3.Client, error) {
 	})
 }
 
-// tame turns off retries, and the checksums that many compatible stores refuse.
+// tame turns off retries, and what many compatible stores refuse: the SDK's checksums,
+// and a signature that covers Accept-Encoding.
 func (s *Store) tame(o *s3.Options) {
+	o.APIOptions = append(o.APIOptions, leaveAcceptEncodingUnsigned)
 	o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
 	o.RequestChecksumCalculation, o.ResponseChecksumValidation = aws.RequestChecksumCalculationWhenRequired, aws.ResponseChecksumValidationWhenRequired
 	if provider := o.Credentials; provider != nil && !aws.IsCredentialsProvider(provider, aws.AnonymousCredentials{}) {
@@ -111,4 +117,18 @@ func (s *Store) tame(o *s3.Options) {
 			return found, s.login.Judge(ctx, err, status, isNamed)
 		})
 	}
+}
+
+// leaveAcceptEncodingUnsigned moves the SDK's step that sets Accept-Encoding to after the
+// signing. Proxies blank or rewrite that header, and so does the S3 endpoint of GCS.
+func leaveAcceptEncodingUnsigned(stack *middleware.Stack) error {
+	const stepID = "DisableAcceptEncodingGzip"
+	if _, ok := stack.Finalize.Get(stepID); !ok { // A presigned URL has no such step.
+		return nil
+	}
+	step, err := stack.Finalize.Remove(stepID)
+	if err != nil {
+		return err
+	}
+	return stack.Finalize.Add(step, middleware.After)
 }

@@ -15,7 +15,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
@@ -39,7 +38,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
-	blob.Signer
+	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)
 
@@ -151,7 +150,11 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		} else if err != nil {
 			return blob.Info{}, classify(ctx, err)
 		}
-		return blob.Info{Size: aws.ToInt64(out.ContentLength), ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}, nil
+		info := blob.Info{Size: -1, ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}
+		if out.ContentLength != nil { // A proxy that compresses or unpacks replies leaves it out.
+			info.Size = *out.ContentLength
+		}
+		return info, nil
 	})
 }
 
@@ -176,20 +179,6 @@ func (s *Store) URL(ctx context.Context, key string) (string, error) {
 			return "", blobkit.SetUpError(err)
 		}
 		return strings.TrimSuffix(endpoint.URI.String(), "/") + "/" + blobkit.EscapeKey(key), nil
-	})
-}
-
-// SignedURL lasts up to 7 days, but no longer than temporary credentials do.
-func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
-	return with(ctx, s, "sign", key, func(client *s3.Client) (string, error) {
-		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		}
-		signed, err := s3.NewPresignClient(client).PresignGetObject(ctx, &s3.GetObjectInput{Bucket: &s.cfg.Bucket, Key: &key}, s3.WithPresignExpires(lifetime))
-		if err != nil {
-			return "", classify(ctx, err)
-		}
-		return signed.URL, nil
 	})
 }
 

@@ -2,6 +2,7 @@ package s3blob_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/stretchr/testify/require"
@@ -60,6 +62,27 @@ func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {
 func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
+
+func TestBehindNginx(t *testing.T) {
+	testblob.BehindNginx(t, func(t *testing.T, proxy testblob.ProxyFunc) blobtest.Target {
+		b := minio.NewBucket(t)
+		b.Config.Endpoint = proxy(b.Config.Endpoint)
+		return target(t, b)
+	})
+}
+
+func TestAcceptEncodingIsSentButNotSigned(t *testing.T) {
+	b := minio.NewBucket(t)
+	b.Config.Endpoint = testenv.Proxy(t, b.Config.Endpoint, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.Header.Get("Accept-Encoding") != "identity" || strings.Contains(r.Header.Get("Authorization"), "accept-encoding") {
+			t.Errorf("the headers are %v", r.Header)
+		}
+		server.ServeHTTP(w, r)
+	})
+	require.NoError(t, put(t, b.Config, 1))
+	client := s3.New(b.Admin.Options(), func(o *s3.Options) { o.BaseEndpoint = &b.Config.Endpoint })
+	require.NoError(t, put(t, s3blob.Config{Bucket: b.Config.Bucket, Client: client}, 1))
+}
 
 func TestLeftoversWouldBeSeen(t *testing.T) {
 	b := minio.NewBucket(t)
@@ -107,16 +130,59 @@ func TestWaysToLogIn(t *testing.T) {
 	testblob.Fails(t, put(t, b.Config, 1), blob.ReasonAuth, couchflow.ClassFatal)
 }
 
+// grantUntil makes the default chain find credentials that end at the given time. It
+// returns the file that they are read from.
+func grantUntil(t *testing.T, b *minio.Bucket, end time.Time) string {
+	grantFile, configFile := filepath.Join(t.TempDir(), "grant"), filepath.Join(t.TempDir(), "config")
+	grant := fmt.Sprintf(`{"Version":1,"AccessKeyId":%q,"SecretAccessKey":%q,"Expiration":%q}`, b.Config.AccessKeyID, b.Config.SecretAccessKey, end.Format(time.RFC3339))
+	require.NoError(t, os.WriteFile(grantFile, []byte(grant), 0o600))
+	require.NoError(t, os.WriteFile(configFile, fmt.Appendf(nil, "[default]\ncredential_process = cat %s\n", grantFile), 0o600))
+	t.Setenv("AWS_CONFIG_FILE", configFile)
+	return grantFile
+}
+
 func TestTemporaryCredentialsAreRenewedEarly(t *testing.T) {
-	b, dir := minio.NewBucket(t), t.TempDir()
-	grant := fmt.Sprintf(`{"Version":1,"AccessKeyId":%q,"SecretAccessKey":%q,"Expiration":%q}`, b.Config.AccessKeyID, b.Config.SecretAccessKey, time.Now().Add(4*time.Minute).Format(time.RFC3339))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "grant"), []byte(grant), 0o600))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "config"), fmt.Appendf(nil, "[default]\ncredential_process = cat %s/grant\n", dir), 0o600))
-	t.Setenv("AWS_CONFIG_FILE", filepath.Join(dir, "config"))
+	b := minio.NewBucket(t)
+	grantFile := grantUntil(t, b, time.Now().Add(4*time.Minute))
 	store := open(t, s3blob.Config{Bucket: b.Config.Bucket, Endpoint: b.Config.Endpoint})
 	require.NoError(t, store.Check(t.Context()))
-	require.NoError(t, os.Remove(filepath.Join(dir, "grant")))
+	require.NoError(t, os.Remove(grantFile))
 	testblob.Fails(t, store.Check(t.Context()), blob.ReasonConnection, couchflow.ClassTransient)
+}
+
+func TestSignedURLEndsWithItsCredentials(t *testing.T) {
+	const day = 24 * time.Hour
+	b := minio.NewBucket(t)
+	chain := s3blob.Config{Bucket: b.Config.Bucket, Endpoint: b.Config.Endpoint}
+	_, err := open(t, chain).SignedURLExpiry(t.Context(), day)
+	testblob.Fails(t, err, blob.ReasonAuth, couchflow.ClassFatal)
+	testblob.RequireExpiry(t, open(t, b.Config), day, day)
+
+	for _, left := range []time.Duration{4 * time.Minute, time.Hour} {
+		grantUntil(t, b, time.Now().Add(left))
+		testblob.RequireExpiry(t, open(t, chain), day, left)
+		testblob.RequireExpiry(t, open(t, chain), time.Minute, time.Minute)
+	}
+
+	client := s3.New(b.Admin.Options(), func(o *s3.Options) {
+		o.Credentials = aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) {
+			return aws.Credentials{AccessKeyID: "k", SecretAccessKey: "s", CanExpire: true, Expires: time.Now().Add(time.Hour)}, nil
+		})
+	})
+	testblob.RequireExpiry(t, open(t, s3blob.Config{Bucket: "b", Client: client}), day, time.Hour)
+
+	b.Config.SessionToken = "without an expiry"
+	expiry, err := open(t, b.Config).SignedURLExpiry(t.Context(), day)
+	require.NoError(t, err)
+	require.Zero(t, expiry)
+}
+
+func TestSizeThatAProxyLeavesOutIsUnknown(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer server.Close()
+	info, err := open(t, s3blob.Config{Bucket: "b", Endpoint: server.URL, AccessKeyID: "k", SecretAccessKey: "s"}).Stat(t.Context(), "a")
+	require.NoError(t, err)
+	require.EqualValues(t, -1, info.Size)
 }
 
 func TestSettingsThatCanMakeNoRequestAreFatal(t *testing.T) {

@@ -110,6 +110,14 @@ func CheckLifetime(lifetime time.Duration) error {
 	return nil
 }
 
+// Earlier returns the earlier of two times.
+func Earlier(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
+}
+
 // NewClient returns one that keeps a connection for each of a sink's uploads. A
 // request to a cloud has one part at most, so a time limit can suit them all.
 func NewClient(config *tls.Config) *http.Client {

@@ -40,6 +40,9 @@ func (r Reply) Error(cause error) error {
 	if detail, _, _ := strings.Cut(strings.TrimSpace(r.Detail), "\n"); detail != "" {
 		text += ": " + detail[:min(len(detail), 300)]
 	}
+	if r.Status == http.StatusRequestEntityTooLarge && r.Code == "" {
+		text += " (if a proxy is in front of the store, raise its limit on a request's body, such as nginx's client_max_body_size)"
+	}
 	if r.UploadLost {
 		r.Reason = blob.ReasonServerError
 	}

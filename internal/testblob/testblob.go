@@ -10,6 +10,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -84,4 +85,13 @@ func Fails(t testing.TB, err error, reason blob.Reason, class couchflow.Class) {
 	failure, ok := errors.AsType[*blob.Error](err)
 	require.True(t, ok, "not a blob.Error: %v", err)
 	require.Equal(t, fmt.Sprint(reason, " ", class), fmt.Sprint(failure.Reason, " ", couchflow.ClassOf(err)), err.Error())
+}
+
+// RequireExpiry requires that a URL which is signed for lifetime is said to last for want, and no longer.
+func RequireExpiry(t testing.TB, signer blob.LimitedSigner, lifetime, want time.Duration) {
+	t.Helper()
+	expiry, err := signer.SignedURLExpiry(t.Context(), lifetime)
+	require.NoError(t, err)
+	latest := time.Now().Add(want)
+	require.WithinRange(t, expiry, latest.Add(-30*time.Second), latest)
 }

@@ -60,8 +60,8 @@ type destinationKeys struct {
 	Key           string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
 	UploadTimeout time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
 	Presigned     struct {
-		Enabled bool          `json:"enabled"`
-		SignFor time.Duration `json:"expiry_seconds" default:"604800"`
+		Enabled bool          `json:"enabled" doc:"Signs the links that the output gets. Those written back to the source are never signed."`
+		SignFor time.Duration `json:"expiry_seconds" default:"604800" doc:"A link ends sooner if temporary credentials do."`
 	} `json:"presigned_urls"`
 }
 

@@ -97,6 +97,7 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 	}
 	d.Blame(try(open, env), n, names)
 	d.nameAttachmentKeys(keys, names)
+	d.nameKeys("", names, "SignFor")
 	d.job.openAttachments = func() (*attachments, error) { return open(forReal(env)) }
 }
 

@@ -1,0 +1,62 @@
+package gcsblob
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/auth"
+	"cloud.google.com/go/storage"
+
+	"github.com/couchflow/couchflow/internal/blobkit"
+)
+
+// iamSignatureLifetime is how long a signature by IAM is sure to last. After that, Google
+// may have replaced the key that made it.
+const iamSignatureLifetime = 12 * time.Hour
+
+// SignedURL lasts up to 7 days. Without a service account's key it asks IAM to
+// sign, for which the account needs the role Token Creator on itself.
+func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
+	return with(ctx, s, "sign", key, func(bucket *storage.BucketHandle) (string, error) {
+		if err := blobkit.CheckLifetime(lifetime); err != nil {
+			return "", err
+		} else if s.anonymous() { // The SDK would look for a metadata server.
+			return "", blobkit.SetUpError(errors.New("there are no credentials to sign with"))
+		}
+		signed, err := bucket.SignedURL(key, &storage.SignedURLOptions{
+			Method: http.MethodGet, Scheme: storage.SigningSchemeV4, Expires: time.Now().Add(lifetime), Insecure: strings.HasPrefix(s.root(), "http:"),
+		})
+		if _, sent := errors.AsType[*url.Error](err); err != nil && !sent && statusOf(err) == 0 {
+			return "", blobkit.SetUpError(err)
+		}
+		return signed, classify(ctx, err)
+	})
+}
+
+// SignedURLExpiry returns the end of lifetime, or at most 12 hours from now if IAM signs.
+// It takes that to be so for a caller's Client, which does not show its credentials.
+func (s *Store) SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error) {
+	if _, err := s.bucket(ctx); err != nil { // This finds the credentials.
+		return time.Time{}, fmt.Errorf("%s: sign: %w", s.name, err)
+	}
+	if !s.hasPrivateKey.Load() {
+		lifetime = min(lifetime, iamSignatureLifetime)
+	}
+	// The SDK rounds down both the time of signing and what is left of lifetime by then.
+	return time.Now().Add(lifetime.Truncate(time.Second) - time.Second), nil
+}
+
+// holdsPrivateKey reports whether the SDK can sign with credentials by itself.
+func holdsPrivateKey(credentials *auth.Credentials) bool {
+	var account struct {
+		PrivateKey string `json:"private_key"`
+	}
+	err := json.Unmarshal(credentials.JSON(), &account)
+	return err == nil && account.PrivateKey != ""
+}
