@@ -37,7 +37,7 @@ func TestCountsThenCopiesThenRemoves(t *testing.T) {
 	require.Equal(t, rev, db.Docs()["site"].Rev)
 	require.Contains(t, offload(into, "-remove", "-sign-for=1h"), "1 written back")
 	require.Equal(t, []string{"in/attachments/site/5d41402abc4b2a76b9719d911017c592/a.png", "in/documents/site.json"}, b.Keys(t))
-	require.Regexp(t, `^\{"_attachments":\{"b.txt":\{[^}]*\}\},.*"attachments_external":\{"a.png":\{"url":"[^"?]+"`, db.Docs()["site"].Body)
+	require.Regexp(t, `^\{"_attachments":\{"b.txt":\{[^}]*\}\},.*"attachments_external":\{"a.png":\{[^}]*"url":"[^"?]+"`, db.Docs()["site"].Body)
 	delivered, err := b.Read(t.Context(), "in/documents/site.json")
 	require.NoError(t, err)
 	require.Contains(t, string(delivered), "X-Amz-Signature")
