@@ -82,6 +82,8 @@ type Handler struct {
 	sight    atomic.Int32
 	census   census
 	edgeOnce sync.Once
+	// shortLivedOnce warns of signed links that end early.
+	shortLivedOnce sync.Once
 }
 
 var _ interface {
@@ -115,6 +117,7 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	showCounters(ctx)
+	blobkit.ShowCounters(ctx, h.cfg.Store)
 	h.census.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
 		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", setting.Name(ctx, "Store")))
@@ -136,7 +139,7 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 	if err := checkStore(setting.Within(ctx, "Store"), h.cfg.Store); err != nil {
 		return err
 	}
-	_, err := h.linkTo(ctx, "couchflow-check", &file{})
+	_, _, err := h.urlsOf(ctx, "couchflow-check")
 	return err
 }
 
@@ -209,6 +212,9 @@ func (h *Handler) handleFiles(ctx context.Context, req couchflow.AttachmentReque
 		return unchanged, err
 	}
 	j, err := h.newJob(ctx, req, doc, tried)
+	if err == nil {
+		err = j.signMovedOut(ctx)
+	}
 	if err == nil {
 		err = j.copyFiles(ctx)
 	}

@@ -6,12 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"io"
 	"net/http"
-	"net/url"
 	"strings"
-	"time"
+	"sync/atomic"
 
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
@@ -30,11 +27,13 @@ type Store struct {
 	login  blobkit.Login
 	own    *http.Client
 	exists blobkit.Existence
+	// hasPrivateKey is set once credentials are found that can sign without IAM.
+	hasPrivateKey atomic.Bool
 }
 
 var _ interface {
 	blob.Store
-	blob.Signer
+	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)
 
@@ -49,35 +48,6 @@ func New(cfg Config) (*Store, error) {
 
 // Provider returns "gcs".
 func (s *Store) Provider() string { return "gcs" }
-
-// Put sends a body of over 8 MiB in chunks. GCS forgets those of a failed upload by itself.
-func (s *Store) Put(ctx context.Context, o blob.Object) error {
-	_, err := with(ctx, s, "put", o.Key, func(bucket *storage.BucketHandle) (_ any, err error) {
-		// Closing a writer commits whatever it was given, unless its context has ended.
-		writing, abort := context.WithCancel(ctx)
-		defer abort()
-		w, body := bucket.Object(o.Key).NewWriter(writing), blobkit.NewBody(ctx, o)
-		w.StorageClass, w.KMSKeyName, w.ChunkSize = s.cfg.StorageClass, s.cfg.KMSKeyName, blobkit.PartSize
-		if w.ContentType, w.Metadata, err = blobkit.Headers(o, s.cfg.Metadata, true); err != nil {
-			return nil, err
-		}
-		first, last, err := body.Next(nil, blobkit.PartSize)
-		if err != nil {
-			return nil, err
-		} else if last { // The server can then verify it before it stores it.
-			w.ChunkSize, w.CRC32C, w.SendCRC32C = 0, crc32.Checksum(first, crc32.MakeTable(crc32.Castagnoli)), true
-		}
-		if _, err = w.Write(first); err == nil && !last {
-			_, err = io.Copy(w, body)
-		}
-		if err != nil {
-			abort()
-		}
-		err = cmp.Or(err, w.Close())
-		return nil, cmp.Or(body.Err(), classify(ctx, err))
-	})
-	return err
-}
 
 // Stat implements [blob.Store].
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
@@ -118,25 +88,6 @@ func list(ctx context.Context, bucket *storage.BucketHandle) error {
 // URL returns the object's http or https address.
 func (s *Store) URL(_ context.Context, key string) (string, error) {
 	return blobkit.Get(s.name, "address", key, func() (string, error) { return s.root() + "/" + s.cfg.Bucket + "/" + blobkit.EscapeKey(key), nil })
-}
-
-// SignedURL lasts up to 7 days. Without a service account's key it asks IAM to
-// sign, for which the account needs the role Token Creator on itself.
-func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
-	return with(ctx, s, "sign", key, func(bucket *storage.BucketHandle) (string, error) {
-		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		} else if s.anonymous() { // The SDK would look for a metadata server.
-			return "", blobkit.SetUpError(errors.New("there are no credentials to sign with"))
-		}
-		signed, err := bucket.SignedURL(key, &storage.SignedURLOptions{
-			Method: http.MethodGet, Scheme: storage.SigningSchemeV4, Expires: time.Now().Add(lifetime), Insecure: strings.HasPrefix(s.root(), "http:"),
-		})
-		if _, sent := errors.AsType[*url.Error](err); err != nil && !sent && statusOf(err) == 0 {
-			return "", blobkit.SetUpError(err)
-		}
-		return signed, classify(ctx, err)
-	})
 }
 
 // Check lists one object.
@@ -192,7 +143,9 @@ func classify(ctx context.Context, err error) error {
 	switch {
 	case strings.HasSuffix(strings.ToLower(reply.Code), "ratelimitexceeded"):
 		reply.Reason = blob.ReasonRateLimit
-	case reply.Status == http.StatusGone || reply.Status == http.StatusConflict: // An upload was forgotten, or raced with another.
+	case reply.Status == http.StatusGone:
+		reply.UploadLost = true
+	case reply.Status == http.StatusConflict: // The upload raced with another.
 		reply.Reason = blob.ReasonServerError
 	case strings.Contains(reply.Detail, "CRC32C"): // The body was damaged on its way.
 		reply.Reason = blob.ReasonConnection

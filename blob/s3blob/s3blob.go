@@ -15,7 +15,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
@@ -39,7 +38,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
-	blob.Signer
+	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)
 
@@ -55,7 +54,8 @@ func New(cfg Config) (*Store, error) {
 // Provider returns "s3".
 func (s *Store) Provider() string { return "s3" }
 
-// Put sends a body of over 8 MiB in parts, which it aborts if it fails.
+// Put sends a body of over 8 MiB in parts, and sends a part again after a transient
+// failure. It aborts an upload that fails.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {
 		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, true)
@@ -66,21 +66,22 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 		if err != nil {
 			return err
 		}
-		return parts(client, s3.PutObjectInput{
+		return s.parts(client, s3.PutObjectInput{
 			Bucket: &s.cfg.Bucket, Key: &o.Key, ContentType: &contentType, Metadata: metadata, StorageClass: types.StorageClass(s.cfg.StorageClass),
 			ServerSideEncryption: types.ServerSideEncryption(s.cfg.Encryption), SSEKMSKeyId: optional(s.cfg.KMSKeyID),
 		}).Upload(ctx, blobkit.NewBody(ctx, o))
 	})
 }
 
-func parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
+func (s *Store) parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 	var (
 		upload *string
 		mu     sync.Mutex
 		sent   []types.CompletedPart
 	)
 	return blobkit.Parts{
-		Max: 10_000,
+		Provider: s.Provider(),
+		Max:      10_000,
 		Whole: func(ctx context.Context, data []byte) error {
 			in.Body, in.ContentMD5 = bytes.NewReader(data), digest(data)
 			_, err := client.PutObject(ctx, &in, unsignedPayload)
@@ -149,7 +150,11 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		} else if err != nil {
 			return blob.Info{}, classify(ctx, err)
 		}
-		return blob.Info{Size: aws.ToInt64(out.ContentLength), ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}, nil
+		info := blob.Info{Size: -1, ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}
+		if out.ContentLength != nil { // A proxy that compresses or unpacks replies leaves it out.
+			info.Size = *out.ContentLength
+		}
+		return info, nil
 	})
 }
 
@@ -174,20 +179,6 @@ func (s *Store) URL(ctx context.Context, key string) (string, error) {
 			return "", blobkit.SetUpError(err)
 		}
 		return strings.TrimSuffix(endpoint.URI.String(), "/") + "/" + blobkit.EscapeKey(key), nil
-	})
-}
-
-// SignedURL lasts up to 7 days, but no longer than temporary credentials do.
-func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
-	return with(ctx, s, "sign", key, func(client *s3.Client) (string, error) {
-		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		}
-		signed, err := s3.NewPresignClient(client).PresignGetObject(ctx, &s3.GetObjectInput{Bucket: &s.cfg.Bucket, Key: &key}, s3.WithPresignExpires(lifetime))
-		if err != nil {
-			return "", classify(ctx, err)
-		}
-		return signed.URL, nil
 	})
 }
 
