@@ -13,9 +13,13 @@ type Change struct {
 	ID string
 	// Rev is its revision. Revisions can go down, so do not compare them.
 	Rev string
-	// Seq is the source's sequence for this change. It is opaque. Where
-	// the server sent none, it is the last one before.
+	// Seq is the source's sequence for this change. It is opaque, and may differ
+	// when the change is read again. Where the server sent none, it is the last one before.
 	Seq string
+	// Occurrence tells apart the changes of a document that have the same Rev and Op,
+	// as when a revision wins a conflict again, or access to it returns. It is opaque,
+	// often empty, and the same whenever the change is read again.
+	Occurrence string
 	// Op says what happened to the document.
 	Op Op
 	// Doc is the body as raw JSON. For Delete and Remove it holds at least _id

@@ -17,6 +17,7 @@ type Change struct {
 	Op          string       `json:"op"`
 	Rev         string       `json:"rev,omitempty"`
 	Seq         string       `json:"seq,omitempty"`
+	Occurrence  string       `json:"occurrence,omitempty"`
 	Database    string       `json:"database,omitempty"`
 	Scope       string       `json:"scope,omitempty"`
 	Collection  string       `json:"collection,omitempty"`
@@ -43,7 +44,7 @@ func Of(c *couchflow.Change) *Change {
 		return nil
 	}
 	s := &Change{
-		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq,
+		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq, Occurrence: c.Occurrence,
 		Database: c.Keyspace.Database, Scope: c.Keyspace.Scope, Collection: c.Keyspace.Collection,
 	}
 	for _, a := range c.Attachments {
@@ -68,7 +69,7 @@ func survivesEmbedding(doc []byte) bool {
 // Load is the reverse of Of.
 func (s *Change) Load(key couchflow.DocKey) (couchflow.Change, error) {
 	c := couchflow.Change{
-		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Doc: s.Doc,
+		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Doc: s.Doc,
 		Keyspace: couchflow.Keyspace{Database: s.Database, Scope: s.Scope, Collection: s.Collection},
 	}
 	if s.DocBytes != nil {

@@ -53,8 +53,7 @@ func (f *feed) rowsRequest() request {
 			r.query.Set(name, "true")
 		}
 	}
-	// With it, a filter would pass a document for the sake of any losing leaf.
-	if s.cfg.AllLeaves && s.filter.selector == nil && s.cfg.Filter == "" {
+	if s.asksForLeaves() {
 		r.query.Set("style", "all_docs")
 	}
 	if s.filter.onServer(f.dialect) {

@@ -47,12 +47,13 @@ func (b *pageBuilder) add(r *row) error {
 	switch {
 	case r.isPrincipal():
 		b.hasPrincipal = true
-	case !b.src.filter.admits(r.id):
+	case !b.src.filter.admits(r.id), b.src.filtersEachLeaf() && r.passedAsLoser():
 		b.skippedIDs = append(b.skippedIDs, r.id)
 	default:
 		c := b.src.changeOf(r, b.copies)
 		b.src.applyChannels(r, &c)
 		c.Seq = b.lastSeq
+		c.Occurrence = b.src.dialect.Load().occurrenceOfRow(r, &c)
 		b.page.Changes = append(b.page.Changes, c)
 		b.vet(len(b.page.Changes) - 1)
 	}

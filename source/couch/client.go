@@ -51,7 +51,7 @@ func newClient(address string, cfg Config) *client {
 		credentials = c.session
 	}
 	c.sendsPassword = cfg.Username != "" && c.session == nil
-	c.anonymous = httpx.WithoutRedirects(base)
+	c.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
 	c.http = httpauth.Client(c.anonymous, credentials)
 	return c
 }

@@ -95,7 +95,7 @@ type Config struct {
 	// Revocations delivers a Remove for each document of a channel that the user
 	// has lost. For Sync Gateway and App Services, except with FeedWebSocket.
 	Revocations bool
-	// AllLeaves asks for style=all_docs, with which CouchDB adds _conflicts to a
+	// AllLeaves asks for style=all_docs, and has CouchDB add _conflicts to a
 	// body. The winning revision is still the one delivered. Not for Edge Server.
 	AllLeaves bool
 	// IncludeDesignDocs also delivers CouchDB's _design/ documents.

@@ -37,6 +37,10 @@ type dialect struct {
 	filtersIDs bool
 	// waitIncludesQuery is set if the timeout of a waiting request also ends its query.
 	waitIncludesQuery bool
+	// hasStableSequences is set if a change has the same sequence whenever it is read.
+	hasStableSequences bool
+	// listsLeaves is set if the feed is always asked for each document's leaves.
+	listsLeaves bool
 	// keepsLocalDocs is set if it has _local documents.
 	keepsLocalDocs bool
 	// unauthorized explains a 401 that may have another cause than the password.
@@ -71,7 +75,7 @@ func dialectOf(server Server) (*dialect, error) {
 		return &dialect{
 			server: server, name: "CouchDB", modes: modes,
 			options: []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
-			tunable: true, overshoots: true, filtersIDs: true, keepsLocalDocs: true,
+			tunable: true, overshoots: true, filtersIDs: true, keepsLocalDocs: true, listsLeaves: true,
 			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
 			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
 			hasPassed: func(string, string) bool { return false }, newKeeper: func(s *Source) historyKeeper { return shardHistory{s} },
@@ -85,7 +89,7 @@ func dialectOf(server Server) (*dialect, error) {
 			hasCache: true, keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
 			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
 			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
-			hasPassed: hasPassedNumber, newKeeper: numberedKeeper, waitIncludesQuery: true,
+			hasPassed: hasPassedNumber, newKeeper: numberedKeeper, waitIncludesQuery: true, hasStableSequences: true,
 			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromGateway, files: gatewayQuirks(),
 		}, nil
 	case EdgeServer:

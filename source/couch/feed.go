@@ -6,6 +6,8 @@ import (
 	"errors"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/couchflow/couchflow"
 )
 
@@ -19,9 +21,10 @@ type feed struct {
 	goal    catchUpGoal
 	release func()
 
-	// Requests outlive a call of Next, so they have a context of their own.
-	ctx    context.Context
-	cancel context.CancelFunc
+	// Requests outlive a call of Next, so they have a context of their own. ctx is
+	// lifetime with the span of the present call.
+	lifetime, ctx context.Context
+	cancel        context.CancelFunc
 
 	read       position // after the last row that was read
 	caughtUp   bool
@@ -42,7 +45,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 		release: src.client.keepAlive(),
 	}
 	f.sizer.everySeq = req.EverySeq
-	f.ctx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	f.lifetime, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return f
 }
 
@@ -53,6 +56,7 @@ func (f *feed) announce() {
 
 func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	defer context.AfterFunc(ctx, f.cancel)()
+	f.ctx = trace.ContextWithSpan(f.lifetime, trace.SpanFromContext(ctx))
 	f.guard.noteAbsence(time.Since(f.returnedAt))
 	if f.held == nil {
 		f.held, err = f.readRows()

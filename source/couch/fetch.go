@@ -38,7 +38,7 @@ func (s *Source) fillBodies(ctx context.Context, b *pageBuilder, pageBytes int) 
 	switch {
 	case first < 0:
 		return len(changes), nil
-	case s.cfg.AllLeaves: // The row's revision need not be the winner.
+	case s.cfg.AllLeaves, s.filtersEachLeaf(): // The row's revision need not be the winner.
 		b.asked = len(changes)
 	case first >= b.asked: // Otherwise bodies from the last bulk read are still held.
 		if b.asked, err = s.fetchInBulk(ctx, changes, take); err != nil {
@@ -83,7 +83,11 @@ func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, ta
 	err = s.dialect.Load().fetch(s, ctx, wanted, func(doc string) bool {
 		c, ok := s.changeOfBody(doc)
 		n := slices.IndexFunc(indexes, func(i int) bool { return changes[i].Doc == nil && changes[i].ID == c.ID && changes[i].Rev == c.Rev })
-		if !ok || n < 0 || take(indexes[n], c) {
+		if !ok || n < 0 {
+			return true
+		}
+		c.Occurrence = changes[indexes[n]].Occurrence
+		if take(indexes[n], c) {
 			return true
 		}
 		answered = indexes[n] + 1

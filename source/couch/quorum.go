@@ -71,6 +71,14 @@ func (t revisionTree) knows(rev string) bool {
 	})
 }
 
+func (t revisionTree) revs() []string {
+	revs := make([]string, len(t))
+	for i, l := range t {
+		revs[i] = l.rev
+	}
+	return revs
+}
+
 // winnerWith returns the winning revision. For each of the named members, "_conflicts" and
 // "_deleted_conflicts", it adds the other leaves as CouchDB would.
 func (t revisionTree) winnerWith(members ...string) string {
@@ -157,6 +165,7 @@ func (s *Source) currentFromQuorum(ctx context.Context, seen couchflow.Change) (
 		members = []string{"_conflicts"}
 	}
 	c, _ := s.changeOfBody(tree.winnerWith(members...))
+	c.Occurrence = occurrenceOfLeaves(c.Rev, tree.revs())
 	return &c, nil
 }
 

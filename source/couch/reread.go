@@ -27,6 +27,7 @@ func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow
 	}
 	if c == nil {
 		c = new(s.removal(failed.ID, failed.Rev))
+		c.Occurrence = failed.Occurrence
 	}
 	c.Seq = failed.Seq
 	return *c, checkDepth(c.Doc)
@@ -51,6 +52,17 @@ const (
 // current returns what the feed would now say of the document that it once gave
 // as seen, or nil if the server is sure that there is no such document.
 func (s *Source) current(ctx context.Context, seen couchflow.Change, why purpose) (*couchflow.Change, error) {
+	c, err := s.currentUnderFilter(ctx, seen, why)
+	if c == nil || err != nil {
+		return nil, err
+	}
+	if err := s.setOccurrence(ctx, c, seen); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (s *Source) currentUnderFilter(ctx context.Context, seen couchflow.Change, why purpose) (*couchflow.Change, error) {
 	c, err := s.dialect.Load().current(s, ctx, seen)
 	switch {
 	case c == nil || err != nil:

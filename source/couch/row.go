@@ -3,6 +3,7 @@ package couch
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -123,6 +124,15 @@ func (r *row) revs() (revs []string) {
 		revs = append(revs, strings.Clone(rev.Str))
 	}
 	return revs
+}
+
+// hasSeveralRevs is much faster than counting what revs returns.
+func (r *row) hasSeveralRevs() bool { return strings.Count(r.changes, "{") > 1 }
+
+// passedAsLoser reports whether a filter that ran on each leaf passed only losing ones.
+func (r *row) passedAsLoser() bool {
+	winner := gjson.Get(r.doc, "_rev").Str
+	return winner != "" && !slices.Contains(r.revs(), winner)
 }
 
 // isPrincipal reports whether the row is about a user or role of Sync Gateway.
