@@ -3,6 +3,9 @@
 //
 // The server must store a body durably before it answers, and discard one that is
 // cut short. Metadata travels in X-Meta-* headers.
+//
+// A 404 to a DELETE may come from a proxy whose backend is down. The store checks it with
+// OPTIONS, HEAD and a second DELETE, which a server avoids by answering 204 or 410.
 package httpblob
 
 import (
@@ -13,7 +16,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"net/url"
 	"strings"
@@ -69,6 +71,7 @@ type Store struct {
 	root, query string
 	client      *http.Client
 	own         *http.Transport // nil if the user brought a client
+	receivers   httpx.Receivers
 }
 
 var _ interface {
@@ -105,7 +108,7 @@ func New(cfg Config) (*Store, error) {
 		s.own.ResponseHeaderTimeout = 2 * time.Minute
 		base = &http.Client{Transport: s.own}
 	}
-	s.client = httpauth.Client(httpx.WithoutRedirects(base), login.Source())
+	s.client = httpauth.Client(httpx.WithoutRedirects(httpx.WithTraceContext(base)), login.Source())
 	return s, nil
 }
 
@@ -137,22 +140,21 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 			req.Header.Set(metadataHeader+name, value)
 		}
 		if last {
-			_, err = s.do(req)
-			return err
+			return s.upload(req, o.Key)
 		}
-		return s.stream(req, o.Size, io.MultiReader(bytes.NewReader(first), body), body)
+		return s.stream(req, o, io.MultiReader(bytes.NewReader(first), body), body)
 	})
 }
 
 // stream reads the content on the caller's goroutine, since the transport may go
 // on reading a body after an early reply.
-func (s *Store) stream(req *http.Request, size int64, content io.Reader, body *blobkit.Body) error {
+func (s *Store) stream(req *http.Request, o blob.Object, content io.Reader, body *blobkit.Body) error {
 	reader, writer := io.Pipe()
 	defer func() { _ = writer.CloseWithError(io.ErrUnexpectedEOF) }() // In case the body panics.
-	req.Body, req.GetBody, req.ContentLength = reader, nil, cmp.Or(max(size, 0), -1)
+	req.Body, req.GetBody, req.ContentLength = reader, nil, cmp.Or(max(o.Size, 0), -1)
 	replied := make(chan error, 1)
 	go func() {
-		err := guard.Call(req.Context(), func() error { _, err := s.do(req); return err })
+		err := guard.Call(req.Context(), func() error { return s.upload(req, o.Key) })
 		_ = reader.Close()
 		replied <- err
 	}()
@@ -163,15 +165,25 @@ func (s *Store) stream(req *http.Request, size int64, content io.Reader, body *b
 	return cmp.Or(body.Err(), <-replied, err)
 }
 
+// upload makes the request that stores an object.
+func (s *Store) upload(req *http.Request, key string) error {
+	receiver := s.receivers.For(req.Context(), s.root)
+	answer, err := receiver.Write(key, func() (httpx.Reply, error) {
+		answer, err := s.do(req)
+		return answer.Reply, err
+	})
+	return failure(answer, err)
+}
+
 // Stat implements [blob.Store]. The size is -1 if the server does not state it.
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	return blobkit.Get(s.name, "stat", key, func() (blob.Info, error) {
-		head, err := s.ask(ctx, http.MethodHead, key)
+		head, err := s.head(ctx, key)
 		if err != nil {
 			return blob.Info{}, err
 		}
-		info := blob.Info{Size: head.length, ContentType: head.header.Get("Content-Type"), Metadata: map[string]string{}}
-		for name, values := range head.header {
+		info := blob.Info{Size: head.length, ContentType: head.Header.Get("Content-Type"), Metadata: map[string]string{}}
+		for name, values := range head.Header {
 			if name, ok := strings.CutPrefix(name, metadataHeader); ok {
 				info.Metadata[strings.ToLower(name)] = values[0]
 			}
@@ -180,13 +192,24 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	})
 }
 
-// Delete takes a 404 or 410 for success.
+// Delete takes a 410 for success, and a 404 unless that seems to be a proxy's. It may take
+// a minute to find out, if the server answers nothing but 404.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
-		if _, err := s.ask(ctx, http.MethodDelete, key); !errors.Is(err, blob.ErrNotFound) {
-			return err
+		ask := func(method, key string) (httpx.Reply, error) {
+			answer, err := s.ask(ctx, method, key)
+			return answer.Reply, err
 		}
-		return nil
+		answer, err := s.receivers.For(ctx, s.root).Delete(ctx, httpx.Deletion{
+			Name:    key,
+			Delete:  func() (httpx.Reply, error) { return ask(http.MethodDelete, key) },
+			Options: func() (httpx.Reply, error) { return ask(http.MethodOptions, key) },
+			Head:    func(other string) (httpx.Reply, error) { return ask(http.MethodHead, other) },
+		})
+		if err == nil && isAbsent(answer) {
+			return nil
+		}
+		return failure(answer, err)
 	})
 }
 
@@ -200,7 +223,7 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 // Check sends a HEAD for the folder. Many servers refuse to list one, so any
 // answer will do that is not a failed login or a passing failure.
 func (s *Store) Check(ctx context.Context) error {
-	_, err := s.ask(ctx, http.MethodHead, "")
+	_, err := s.head(ctx, "")
 	refusal, _ := errors.AsType[*blob.Error](err)
 	if err == nil || errors.Is(err, blob.ErrNotFound) || refusal != nil && (refusal.Reason == blob.ReasonAccessDenied || refusal.Reason == blob.ReasonClientError) {
 		return nil
@@ -214,50 +237,4 @@ func (s *Store) Close() error {
 		s.own.CloseIdleConnections()
 	}
 	return nil
-}
-
-func (s *Store) newRequest(ctx context.Context, method, key string, body io.Reader) (*http.Request, error) {
-	req, err := http.NewRequestWithContext(ctx, method, s.root+blobkit.EscapeKey(key), body)
-	if err != nil {
-		return nil, blobkit.SetUpError(errors.New("the URL is malformed"))
-	}
-	req.URL.RawQuery, req.Host = s.query, cmp.Or(s.cfg.Header.Get("Host"), req.Host)
-	req.Header.Set("User-Agent", "couchflow")
-	maps.Copy(req.Header, s.cfg.Header)
-	return req, nil
-}
-
-type reply struct {
-	length int64
-	header http.Header
-}
-
-// ask makes a request without a body, to which a 404 means that there is no such object.
-func (s *Store) ask(ctx context.Context, method, key string) (reply, error) {
-	req, err := s.newRequest(ctx, method, key, nil)
-	if err != nil {
-		return reply{}, err
-	}
-	r, err := s.do(req)
-	if refusal, ok := errors.AsType[*blob.Error](err); ok && (refusal.Status == http.StatusNotFound || refusal.Status == http.StatusGone) {
-		return r, blob.ErrNotFound
-	}
-	return r, err
-}
-
-func (s *Store) do(req *http.Request) (reply, error) {
-	resp, err := s.client.Do(req)
-	if loginErr, ok := errors.AsType[*httpauth.Error](err); ok && couchflow.ClassOf(loginErr) == couchflow.ClassFatal {
-		return reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
-	}
-	if err != nil {
-		return reply{}, blobkit.NoReply(req.Context(), err)
-	}
-	_, _ = io.CopyN(io.Discard, resp.Body, 64<<10) // Only to keep the connection.
-	_ = resp.Body.Close()
-	if status := resp.StatusCode; status/100 != 2 {
-		oneObject := status == http.StatusBadRequest || status == http.StatusUnsupportedMediaType || status == http.StatusUnprocessableEntity
-		return reply{}, blobkit.Reply{Status: status, Header: resp.Header, OneObject: oneObject}.Error(nil)
-	}
-	return reply{resp.ContentLength, resp.Header}, nil
 }

@@ -38,6 +38,8 @@ func (f *files) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if content, err := io.ReadAll(r.Body); err == nil {
 			f.Store(r.URL.Path, stored{r.Header, content})
 		}
+	case r.Method == http.MethodOptions:
+		w.Header().Set("Allow", "HEAD, PUT, POST, DELETE")
 	case !exists:
 		w.WriteHeader(http.StatusNotFound)
 	case r.Method == http.MethodDelete:
@@ -95,6 +97,25 @@ func TestAnswersThatAreNoSuccess(t *testing.T) {
 	redirected := open(t, httpblob.Config{URL: serve(t, http.RedirectHandler("/login", http.StatusFound).ServeHTTP)})
 	testblob.Fails(t, redirected.Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonClientError, couchflow.ClassFatal)
 	testblob.Fails(t, open(t, httpblob.Config{URL: serve(t, http.NotFound)}).Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonNoBucket, couchflow.ClassFatal)
+}
+
+func TestAStoredObjectShowsThatA404IsTheServers(t *testing.T) {
+	server := &files{}
+	requests := make(chan string, 10)
+	store := open(t, httpblob.Config{URL: serve(t, func(w http.ResponseWriter, r *http.Request) {
+		requests <- r.Method + " " + r.URL.Path
+		if r.Method == http.MethodOptions {
+			w.WriteHeader(http.StatusNotFound)
+			return
+		}
+		server.ServeHTTP(w, r)
+	})})
+	require.NoError(t, store.Put(t.Context(), blob.Object{Key: "stored"}))
+	require.NoError(t, store.Delete(t.Context(), "unknown"))
+	for _, want := range []string{"PUT /stored", "DELETE /unknown", "OPTIONS /unknown", "HEAD /stored", "DELETE /unknown"} {
+		require.Equal(t, want, <-requests)
+	}
+	require.Empty(t, requests)
 }
 
 func TestMistakesAreReportedTogether(t *testing.T) {

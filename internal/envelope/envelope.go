@@ -1,4 +1,4 @@
-// Package envelope writes changes as JSON Lines.
+// Package envelope writes changes as JSON Lines, or as a JSON array.
 package envelope
 
 import (
@@ -47,6 +47,29 @@ func Lines(changes []couchflow.Change, encode Encoder) (lines []byte, failed cou
 		lines = append(append(lines, line...), '\n')
 	}
 	return lines, failed
+}
+
+// Array returns a JSON array with an element for each change that has one, and names
+// the others. It returns no bytes if there is no element.
+func Array(changes []couchflow.Change, encode Encoder) (array []byte, failed couchflow.BatchError) {
+	separator := byte('[')
+	for i, c := range changes {
+		element, err := Encode(encode, c)
+		if err == nil && (!json.Valid(element) || !utf8.Valid(element)) {
+			err = couchflow.Reject(errors.New("encode: the result is not JSON"))
+		}
+		if err != nil {
+			failed.Add(i, err)
+			continue
+		}
+		array = append(array, separator)
+		array = append(array, element...)
+		separator = ','
+	}
+	if array == nil {
+		return nil, failed
+	}
+	return append(array, ']'), failed
 }
 
 func envelope(c couchflow.Change) ([]byte, error) { return Append(nil, c, "") }

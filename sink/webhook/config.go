@@ -30,12 +30,16 @@ type Config struct {
 	// DeleteMethod is for deletes and removals. The default is DELETE if URL has
 	// {doc_id}, else Method.
 	DeleteMethod string
-	// SendDeleteBody sends the tombstone with a DELETE. Other methods always have it.
+	// SendDeleteBody sends the tombstone with a DELETE. Other methods always have
+	// it, and so does a signed DELETE.
 	SendDeleteBody bool
-	// Batch sends each batch in one request, as lines in the form of package
-	// stream, with the type application/x-ndjson. URL may then use only {job_id}.
+	// Batch sends each batch in one request. A change has the form of package stream
+	// there, with an added idempotency_key. URL may then use only {job_id}.
 	Batch bool
-	// Encode, if set, makes the body for a change, or its line in a batch. An error
+	// BatchFormat is by default BatchLines. With a Secret and no Encode it is
+	// BatchArray, since most verifiers take only a body that is one JSON value.
+	BatchFormat BatchFormat
+	// Encode, if set, makes the body for a change, or its part of a batch. An error
 	// without a class rejects the document, and [couchflow.ErrSkip] leaves it out.
 	// By default a body is the document.
 	Encode func(couchflow.Change) ([]byte, error)
@@ -52,8 +56,8 @@ type Config struct {
 	// Credentials supplies a token or a password that expires, in place of Username,
 	// Password and Token. See package [auth].
 	Credentials auth.Provider
-	// Secret signs each request in the Standard Webhooks form. It is base64,
-	// usually after "whsec_".
+	// Secret signs each request in the Standard Webhooks form. It is at least 24 bytes
+	// in base64, usually after "whsec_".
 	Secret string
 
 	// TLS holds a private CA or a client certificate.
@@ -95,6 +99,11 @@ func (c *Config) resolve() (*template, error) {
 	wrong.If(!slices.Contains(writes, c.Method), fmt.Sprintf("Method is %q, and must be PUT, POST or PATCH", c.Method))
 	wrong.If(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), fmt.Sprintf("DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod))
 	wrong.If(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
+	wrong.If(c.BatchFormat != "" && !c.Batch, "BatchFormat needs Batch")
+	wrong.If(!slices.Contains([]BatchFormat{"", BatchLines, BatchArray}, c.BatchFormat), fmt.Sprintf("BatchFormat is %q, and must be lines or array", c.BatchFormat))
+	if c.BatchFormat == "" && c.Secret != "" && c.Encode == nil {
+		c.BatchFormat = BatchArray
+	}
 	wrong.Add(c.login().Check(c.TLS, c.Client))
 	wrong.If(c.Timeout < 0, "Timeout cannot be negative")
 	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")

@@ -9,8 +9,6 @@ import (
 	"maps"
 	"net/http"
 	"slices"
-	"strconv"
-	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpauth"
@@ -23,46 +21,57 @@ const maxDrainBytes = 256 << 10
 // A message is one request, to be made as often as it takes.
 type message struct {
 	method, url string
+	baseURL     string // the same for all the documents of a keyspace
+	docID       string // empty unless the document has an address of its own
 	header      http.Header
 	contentType string
 	body        []byte
-	key         string
-	mayBeGone   bool // a 404 or 410 is success
+	key         string // empty for a probe, which is not signed either
+	mayBeGone   bool   // a 410 is success, and so is a 404 that is believed
 }
 
 func (s *Sink) send(ctx context.Context, m message) error {
-	resp, err := s.exchange(ctx, m)
-	if err != nil {
+	reply, err := s.deliver(ctx, m)
+	switch {
+	case errors.Is(err, httpx.ErrOutage), errors.Is(err, httpx.ErrUnconfirmed):
+		return httpx.Transient(fmt.Errorf("%s: 404 Not Found: %w", m.method, err), reply.Header)
+	case err != nil:
 		return fmt.Errorf("%s: %w", m.method, err)
 	}
-	return s.judge(m, resp)
+	return s.judge(m, reply)
 }
 
-// A reply is a response without its body, which may echo the document and so
-// never goes into an error.
-type reply struct {
-	StatusCode int
-	Header     http.Header
+// deliver returns the reply to a message, unless that is a 404 which may be a proxy's.
+func (s *Sink) deliver(ctx context.Context, m message) (httpx.Reply, error) {
+	receiver := s.receivers.For(ctx, m.baseURL)
+	request := func() (httpx.Reply, error) { return s.exchange(ctx, m) }
+	if !m.mayBeGone {
+		return receiver.Write(m.docID, request)
+	}
+	probe := func() (httpx.Reply, error) {
+		return s.exchange(ctx, message{method: http.MethodOptions, url: m.url, header: http.Header{}})
+	}
+	return receiver.Delete(ctx, httpx.Deletion{Name: m.docID, Delete: request, Options: probe})
 }
 
-func (s *Sink) exchange(ctx context.Context, m message) (reply, error) {
+func (s *Sink) exchange(ctx context.Context, m message) (httpx.Reply, error) {
 	limited, cancel := context.WithTimeout(ctx, s.cfg.Timeout)
 	defer cancel()
 	req, err := s.newRequest(limited, m)
 	if err != nil {
-		return reply{}, err
+		return httpx.Reply{}, err
 	}
 	resp, err := s.client.Do(req)
 	if err != nil {
 		_, isLoginFailure := errors.AsType[*httpauth.Error](err)
 		if !isLoginFailure && limited.Err() != nil && ctx.Err() == nil {
-			return reply{}, fmt.Errorf("no reply within %v", s.cfg.Timeout)
+			return httpx.Reply{}, fmt.Errorf("no reply within %v", s.cfg.Timeout)
 		}
-		return reply{}, httpx.TransportError(err)
+		return httpx.Reply{}, httpx.TransportError(err)
 	}
 	_, _ = io.CopyN(io.Discard, resp.Body, maxDrainBytes) // The status has said all that matters.
 	_ = resp.Body.Close()
-	return reply{resp.StatusCode, resp.Header}, nil
+	return httpx.Reply{Status: resp.StatusCode, Header: resp.Header}, nil
 }
 
 func (s *Sink) newRequest(ctx context.Context, m message) (*http.Request, error) {
@@ -80,22 +89,19 @@ func (s *Sink) newRequest(ctx context.Context, m message) (*http.Request, error)
 	if host := s.cfg.Header.Get("Host"); host != "" {
 		req.Host = host
 	}
-	req.Header.Set("Idempotency-Key", m.key)
-	if s.signer != nil {
-		now := time.Now()
-		signature, err := s.signer.Sign(m.key, now, m.body)
-		if err != nil {
-			return nil, couchflow.Fatal(err)
+	if m.key != "" {
+		req.Header.Set("Idempotency-Key", m.key)
+	}
+	if m.key != "" && s.signer != nil {
+		if err := sign(s.signer, req.Header, m); err != nil {
+			return nil, err
 		}
-		req.Header.Set("Webhook-Id", m.key)
-		req.Header.Set("Webhook-Timestamp", strconv.FormatInt(now.Unix(), 10))
-		req.Header.Set("Webhook-Signature", signature)
 	}
 	return req, nil
 }
 
-func (s *Sink) judge(m message, r reply) error {
-	status := r.StatusCode
+func (s *Sink) judge(m message, r httpx.Reply) error {
+	status := r.Status
 	if status/100 == 2 || m.mayBeGone && (status == http.StatusNotFound || status == http.StatusGone) {
 		return nil
 	}

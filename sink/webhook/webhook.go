@@ -1,15 +1,17 @@
 // Package webhook sends changes to an HTTP service: a request for each document,
 // or one for each batch.
 //
-// A 2xx reply means that the service has the change for good. Every request has
-// an Idempotency-Key that stays the same when it is retried. One for a single
+// A 2xx reply means that the service has the change for good. Every change has an
+// idempotency key that stays the same across retries and restarts. A request for a single
 // document also has the headers Couchflow-Op, Couchflow-Origin, Couchflow-Id and
 // Couchflow-Rev, percent-encoded.
+//
+// A 404 to a delete may come from a proxy whose backend is down. The sink checks it with an
+// OPTIONS request and a second delete, which a service avoids by answering 204 or 410.
 package webhook
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net/http"
@@ -37,6 +39,7 @@ type Sink struct {
 	anonymous *http.Client              // adds no credentials
 	own       *http.Transport           // nil if the user brought a client
 	origins   origins.ByPlace
+	receivers httpx.Receivers
 }
 
 var _ interface {
@@ -49,22 +52,17 @@ var _ interface {
 // in cfg together.
 func New(cfg Config) (*Sink, error) {
 	url, err := cfg.resolve()
-	s := &Sink{cfg: cfg, url: url}
-	if cfg.Secret != "" {
-		var secretErr error
-		if s.signer, secretErr = standardwebhooks.NewWebhook(cfg.Secret); secretErr != nil {
-			err = errors.Join(err, errors.New("Secret must be base64, with or without whsec_ in front"))
-		}
-	}
-	if err != nil {
+	signer, secretErr := newSigner(cfg.Secret)
+	if err := errors.Join(err, secretErr); err != nil {
 		return nil, fmt.Errorf("webhook: %w", err)
 	}
+	s := &Sink{cfg: cfg, url: url, signer: signer}
 	base := cfg.Client
 	if base == nil {
 		s.own = httpx.NewTransport(cfg.TLS, 256)
 		base = &http.Client{Transport: s.own}
 	}
-	s.anonymous = httpx.WithoutRedirects(base)
+	s.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
 	if cfg.FollowRedirects {
 		s.anonymous.CheckRedirect = followIfSafe
 	}
@@ -105,58 +103,41 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 
 func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	job := couchflow.EnvFrom(ctx).Job
+	m := message{method: s.cfg.Method, contentType: "application/json", header: http.Header{}, key: IdempotencyKey(job, c)}
+	m.baseURL, _ = s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
 	if s.url.uses("doc_id") {
-		place, _ := s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
-		if err := s.origins.Admit(place, c.Origin); err != nil {
+		if err := s.origins.Admit(m.baseURL, c.Origin); err != nil {
 			return fmt.Errorf("%w; put {origin} in the %s", err, setting.Name(ctx, "URL"))
 		}
+		m.docID = c.ID
 	}
-	m := message{method: s.cfg.Method, contentType: "application/json", header: http.Header{}}
 	if m.url, err = s.url.expand(job, c); err != nil {
 		return err
 	}
 	if c.Op != couchflow.Upsert {
 		// At an address that all documents share, a 404 is about the address.
-		m.method, m.mayBeGone = s.cfg.DeleteMethod, s.url.uses("doc_id")
+		m.method, m.mayBeGone = s.cfg.DeleteMethod, m.docID != ""
 	}
-	if m.method != http.MethodDelete || s.cfg.SendDeleteBody {
-		if m.body = c.Doc; s.cfg.Encode != nil {
-			if m.body, err = envelope.Encode(s.cfg.Encode, c); err != nil {
-				return err
-			}
-		}
+	if m.body, err = s.bodyOf(c, m.method); err != nil {
+		return err
 	}
 	for name, value := range map[string]string{"Op": c.Op.String(), "Origin": c.Origin, "Id": c.ID, "Rev": c.Rev} {
 		m.header.Set("Couchflow-"+name, httpx.Escape(value))
 	}
-	m.key = idempotencyKey(job, c)
 	return s.send(ctx, m)
 }
 
-func (s *Sink) sendBatch(ctx context.Context, b couchflow.Batch) (err error) {
-	lines, failed := envelope.Lines(b.Changes, s.cfg.Encode)
-	if len(lines) == 0 {
-		return failed.Err()
+// bodyOf returns the body of the request for one change, or nil if it has none.
+func (s *Sink) bodyOf(c couchflow.Change, method string) ([]byte, error) {
+	switch {
+	case method == http.MethodDelete && !s.cfg.SendDeleteBody && s.signer == nil:
+		return nil, nil
+	case s.cfg.Encode != nil:
+		return envelope.Encode(s.cfg.Encode, c)
+	case c.Op != couchflow.Upsert && s.signer != nil:
+		return tombstoneWithID(c), nil
 	}
-	job := couchflow.EnvFrom(ctx).Job
-	m := message{method: s.cfg.Method, contentType: "application/x-ndjson", header: http.Header{}, body: lines, key: idempotencyKey(job, b.Changes...)}
-	if m.url, err = s.url.expand(job, couchflow.Change{}); err == nil {
-		err = s.send(ctx, m)
-	}
-	if err != nil {
-		return s.wrap(err)
-	}
-	return failed.Err()
-}
-
-// idempotencyKey covers the sequence too, since a revision can rightly come
-// twice: when access returns, or a conflict's winner is deleted.
-func idempotencyKey(job string, changes ...couchflow.Change) string {
-	sum := sha256.New()
-	for _, c := range changes {
-		_, _ = fmt.Fprintf(sum, "%q %q %q %q %q %d %d:%s", job, c.Origin, c.ID, c.Rev, c.Seq, c.Op, len(c.Doc), []byte(c.Doc))
-	}
-	return fmt.Sprintf("%.16x", sum.Sum(nil))
+	return c.Doc, nil
 }
 
 // Check tests that the host answers. It sends a HEAD for its root, with no

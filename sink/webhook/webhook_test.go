@@ -175,7 +175,7 @@ func TestStatuses(t *testing.T) {
 			require.NotRegexp(t, "hunter2|1.10", err.Error())
 		}
 	}
-	for _, status = range []int{204, 404, 410} {
+	for _, status = range []int{204, 410} {
 		require.NoError(t, write(t, sink, change("a", couchflow.Delete)))
 	}
 	require.Error(t, write(t, newSink(t, webhook.Config{URL: s.url}), change("a", couchflow.Delete)), "at a shared address, that is about the address")
@@ -211,7 +211,9 @@ func TestIdempotencyKeyTellsChangesApart(t *testing.T) {
 	s, keys := serve(t, nil), map[string]bool{}
 	for i, edit := range []func(*couchflow.Change){
 		func(*couchflow.Change) {}, func(c *couchflow.Change) { c.ID = "b" }, func(c *couchflow.Change) { c.Origin = "other" }, func(c *couchflow.Change) { c.Rev = "2-a" },
-		func(c *couchflow.Change) { c.Seq = "11:2" }, func(c *couchflow.Change) { c.Op = couchflow.Remove }, func(c *couchflow.Change) { c.Doc = []byte(`{}`) },
+		func(c *couchflow.Change) { c.Occurrence = "11:2" }, func(c *couchflow.Change) { c.Op = couchflow.Remove }, func(c *couchflow.Change) { c.Op = couchflow.Delete },
+		// Some sources have no revisions.
+		func(c *couchflow.Change) { c.Rev = "" }, func(c *couchflow.Change) { c.Rev, c.Seq = "", "7" }, func(c *couchflow.Change) { c.Rev, c.Doc = "", []byte(`{}`) },
 	} {
 		c := change("a", couchflow.Upsert)
 		edit(&c)
@@ -269,6 +271,8 @@ func TestBadConfigIsNamedWithoutItsSecrets(t *testing.T) {
 		`Method is "GET"`:                 {URL: "http://host", Method: "GET"},
 		"can use only {job_id}":           {URL: "http://host/{doc_id}", Batch: true},
 		"Secret must be base64":           {URL: "http://host", Secret: "hunter2!"},
+		"BatchFormat needs Batch":         {URL: "http://host", BatchFormat: webhook.BatchArray},
+		"must be lines or array":          {URL: "http://host", Batch: true, BatchFormat: "xml"},
 		"has a control character":         {URL: "http://host", Header: http.Header{"X-Key": {"hunter2\n"}}},
 		"a space or a colon":              {URL: "http://host", Header: http.Header{"X-Key: hunter2": {""}}},
 	} {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 )
@@ -17,6 +18,8 @@ type destination struct {
 	Header    map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
 	Auth      blocks.Auth       `json:"auth"`
 	blocks.TLS
+
+	receivers httpx.Receivers
 }
 
 // split parts the address at the segment of its first placeholder.
@@ -48,5 +51,8 @@ func (d *destination) Open(env driver.Env) (blob.Store, error) {
 		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: trust,
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
 	})
-	return store, errors.Join(err, trustErr, authErr)
+	if err := errors.Join(err, trustErr, authErr); err != nil {
+		return nil, err
+	}
+	return jobStore{store, &d.receivers}, nil
 }

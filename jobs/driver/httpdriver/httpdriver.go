@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 	"github.com/couchflow/couchflow/sink/webhook"
@@ -26,28 +27,35 @@ type output struct {
 	Method          string        `json:"write_method" enum:"put,post,patch" doc:"By default PUT if the address has {doc_id}, else POST."`
 	DeleteMethod    string        `json:"delete_method" enum:"delete,put,post,patch" doc:"By default DELETE if the address has {doc_id}, else write_method."`
 	SendDeleteBody  bool          `json:"send_delete_body" doc:"Send the tombstone with a DELETE."`
-	Batch           bool          `json:"batch_requests" is:"main" doc:"Send many changes in each request, as lines of JSON."`
+	Batch           bool          `json:"batch_requests" is:"main" doc:"Send many changes in each request."`
+	BatchFormat     string        `json:"batch_format" enum:"lines,array" doc:"Lines of JSON, or a JSON array. By default lines, or with signing_secret an array."`
 	Timeout         time.Duration `json:"request_timeout_seconds" default:"30"`
 	FollowRedirects bool          `json:"follow_redirects" doc:"Follow a 307 or 308 within the same host."`
 	Auth            blocks.Auth   `json:"target_auth"`
-	Secret          string        `json:"signing_secret" is:"secret" doc:"Signs each request in the Standard Webhooks form."`
+	Secret          string        `json:"signing_secret" is:"secret" doc:"Signs each request in the Standard Webhooks form. At least 24 bytes, in base64."`
 	Options         struct {
 		Header map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
 		Params map[string]string `json:"params" is:"secret" doc:"Added to each query."`
 	} `json:"request_options"`
 	blocks.TLS
+
+	receivers httpx.Receivers
 }
 
 func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
 	trust, trustErr := o.Config()
 	auth, header, authErr := login(env, "target_auth", o.Auth, o.Options.Header)
 	sink, err := webhook.New(webhook.Config{
-		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody, Batch: o.Batch,
+		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody,
+		Batch: o.Batch, BatchFormat: webhook.BatchFormat(o.BatchFormat),
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
 		Header: header, Secret: o.Secret, TLS: trust,
 		FollowRedirects: o.FollowRedirects, Timeout: o.Timeout, RetryStatuses: env.RetryStatuses,
 	})
-	return sink, errors.Join(err, trustErr, authErr)
+	if err := errors.Join(err, trustErr, authErr); err != nil {
+		return nil, err
+	}
+	return jobSink{sink, &o.receivers}, nil
 }
 
 // address keeps the target's query at the end, behind what the template adds to its path.
