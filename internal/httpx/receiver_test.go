@@ -13,6 +13,9 @@ import (
 	"github.com/couchflow/couchflow/internal/httpx"
 )
 
+// advance lets the fake clock run.
+func advance(d time.Duration) { <-time.After(d) }
+
 func reply(status int, header ...string) httpx.Reply {
 	r := httpx.Reply{Status: status, Header: http.Header{}}
 	for i := 0; i < len(header); i += 2 {
@@ -87,7 +90,7 @@ func (s *service) delete(name string) time.Duration {
 	for err := s.tryDelete(name); err != nil; err = s.tryDelete(name) {
 		require.True(s.t, errors.Is(err, httpx.ErrOutage) || errors.Is(err, httpx.ErrUnconfirmed), err)
 		require.Less(s.t, time.Since(began), 24*time.Hour, "the delete never ends")
-		time.Sleep(30 * time.Second)
+		advance(30 * time.Second)
 	}
 	return time.Since(began)
 }
@@ -111,7 +114,7 @@ func TestDeleteOutlivesAnOutage(t *testing.T) {
 		"at the very start":             {55 * time.Second, func(*service) error { return nil }},
 		"of a document that was stored": {9 * time.Minute, func(s *service) error { return s.put("a") }},
 		"after a quiet time": {9 * time.Minute, func(s *service) error {
-			defer time.Sleep(time.Hour)
+			defer advance(time.Hour)
 			return s.put("other")
 		}},
 		"of a service that answers OPTIONS": {5 * time.Hour, func(s *service) error {
@@ -129,12 +132,12 @@ func TestDeleteOutlivesAnOutage(t *testing.T) {
 			return nil
 		}},
 		"long after other 404s were believed": {55 * time.Second, func(s *service) error {
-			defer time.Sleep(time.Hour)
+			defer advance(time.Hour)
 			s.load(1, 1)
 			return s.tryDelete("unknown")
 		}},
 		"long after a hold was given up": {5 * time.Minute, func(s *service) error {
-			defer time.Sleep(time.Hour)
+			defer advance(time.Hour)
 			err := s.put("a")
 			s.goDown(time.Hour)
 			require.ErrorIs(s.t, s.tryDelete("a"), httpx.ErrUnconfirmed)
@@ -171,7 +174,7 @@ func TestWrites(t *testing.T) {
 		for range 60 {
 			require.ErrorIs(t, s.put("b"), httpx.ErrOutage)
 			require.ErrorIs(t, s.tryDelete("a"), httpx.ErrOutage)
-			time.Sleep(time.Minute)
+			advance(time.Minute)
 		}
 		require.Zero(t, s.delete("a"))
 		require.False(t, s.docs["a"])
@@ -209,7 +212,7 @@ func TestUnknownDocumentsDoNotBlock(t *testing.T) {
 	})
 	withService(t, "the long hold ends too, and is served once", func(t *testing.T, s *service) {
 		require.NoError(t, s.put("first"))
-		time.Sleep(time.Hour)
+		advance(time.Hour)
 		require.InDelta(t, 10.5, s.load(10, 500).Minutes(), 0.5)
 	})
 }
