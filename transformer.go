@@ -15,7 +15,8 @@ type Transformer interface {
 	// Transform returns the change to deliver, or [ErrSkip]. It must keep the
 	// ID and Origin, so that a later tombstone finds what to delete, and must
 	// not modify c.Doc or c.Attachments in place. An error without a class
-	// rejects the document.
+	// rejects the document, unless it wraps that of a network, a timeout or a
+	// database, which is transient.
 	Transform(ctx context.Context, c Change) (Change, error)
 }
 

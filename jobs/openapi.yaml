@@ -632,7 +632,7 @@ components:
         dead_letters: {type: integer}
         last_error: {$ref: '#/components/schemas/Failure'}
         last_error_at: {type: string, format: date-time, nullable: true}
-        warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted. Empty unless the job is running.', items: {type: string}}
+        warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted or a stage that rejects every document. Empty unless the job is running.', items: {type: string}}
         last_progress: {type: string, format: date-time, nullable: true}
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}

@@ -52,7 +52,7 @@ func target(t *testing.T, portable bool) blobtest.Target {
 }
 
 func TestConformance(t *testing.T) {
-	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, false) })
+	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, false) }, nil)
 	t.Run("portable", func(t *testing.T) { blobtest.Run(t, func(t *testing.T) blobtest.Target { return target(t, true) }) })
 }
 

@@ -45,7 +45,7 @@ func put(t *testing.T, cfg gcsblob.Config, size int) error {
 }
 
 func TestConformance(t *testing.T) {
-	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, fakegcs.NewServer(t, &testblob.Gate{})) })
+	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, fakegcs.NewServer(t, &testblob.Gate{})) }, gatedTarget)
 }
 
 func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {

@@ -72,7 +72,7 @@ func target(t *testing.T, gate *testblob.Gate) blobtest.Target {
 }
 
 func TestConformance(t *testing.T) {
-	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, &testblob.Gate{}) })
+	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, &testblob.Gate{}) }, target)
 }
 
 func TestFaults(t *testing.T) { testblob.Faults(t, target) }

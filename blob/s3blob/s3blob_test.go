@@ -50,7 +50,7 @@ func put(t *testing.T, cfg s3blob.Config, size int) error {
 }
 
 func TestConformance(t *testing.T) {
-	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, minio.NewBucket(t)) })
+	testblob.Conformance(t, func(t *testing.T) blobtest.Target { return target(t, minio.NewBucket(t)) }, gatedTarget)
 }
 
 func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {

@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"strconv"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/backoff"
+	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/unwrap"
 	"github.com/couchflow/couchflow/metrics"
 )
@@ -24,7 +23,7 @@ const (
 	maxWait      = time.Minute
 )
 
-var partRetries = metrics.Counter{Name: "cloud_part_retries_total", Help: "Requests of a large upload that were sent again."}
+var partRetries = metrics.Counter{Name: "cloud_part_retries_total", Unit: "{retry}", Help: "Requests of a large upload that were sent again."}
 
 // ShowCounters makes the series of a store appear before their first event.
 func ShowCounters(ctx context.Context, store blob.Store) {
@@ -92,12 +91,5 @@ func requestedWait(err error) time.Duration {
 	if !ok {
 		return 0
 	}
-	value := strings.TrimSpace(reply.header.Get("Retry-After"))
-	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil {
-		return time.Duration(seconds) * time.Second
-	}
-	if date, err := http.ParseTime(value); err == nil {
-		return time.Until(date)
-	}
-	return 0
+	return httpx.RequestedWait(reply.header)
 }

@@ -9,22 +9,18 @@ import (
 	"unicode/utf8"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/blame"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
 // An Encoder turns a change into bytes.
 type Encoder = func(couchflow.Change) ([]byte, error)
 
-// Encode calls encode. An error without a class is the document's fault, as in a
-// transformer.
+// Encode calls encode, and classifies its error as that of a transformer would be.
 func Encode(encode Encoder, c couchflow.Change) ([]byte, error) {
 	data, err := encode(c)
 	if err != nil && !errors.Is(err, couchflow.ErrSkip) {
-		// The first class that is found counts, so the second is only a fallback.
-		if couchflow.ClassOf(errors.Join(err, couchflow.Reject(err))) == couchflow.ClassRejected {
-			err = couchflow.Reject(err)
-		}
-		err = fmt.Errorf("encode: %w", err)
+		err = blame.Document(fmt.Errorf("encode: %w", err))
 	}
 	return data, err
 }

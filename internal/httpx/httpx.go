@@ -100,14 +100,19 @@ func AreFailures(statuses []int) bool {
 
 // Transient marks err as transient, with the wait that Retry-After asks for.
 func Transient(err error, header http.Header) error {
+	return couchflow.RetryAfter(err, RequestedWait(header))
+}
+
+// RequestedWait returns the wait that a reply's Retry-After asks for, or 0.
+func RequestedWait(header http.Header) time.Duration {
 	value := strings.TrimSpace(header.Get("Retry-After"))
-	if seconds, parseErr := strconv.ParseUint(value, 10, 32); parseErr == nil {
-		return couchflow.RetryAfter(err, time.Duration(seconds)*time.Second)
+	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil {
+		return time.Duration(seconds) * time.Second
 	}
-	if date, parseErr := http.ParseTime(value); parseErr == nil {
-		return couchflow.RetryAfter(err, time.Until(date))
+	if date, err := http.ParseTime(value); err == nil {
+		return time.Until(date)
 	}
-	return couchflow.Transient(err)
+	return 0
 }
 
 // RedirectTarget returns where a redirect points, without credentials or query.

@@ -44,6 +44,12 @@ func (g *Gate) failRequest(failing int64, fault int) {
 	})
 }
 
+// cutOff answers every request as a proxy without its backend does, until restore is called.
+func (g *Gate) cutOff() (restore func()) {
+	g.set(func(int64, *http.Request) int { return http.StatusBadGateway })
+	return func() { g.fault.Store(nil) }
+}
+
 // Serve is for testenv.Proxy.
 func (g *Gate) Serve(w http.ResponseWriter, r *http.Request, server http.Handler) {
 	fault := 0

@@ -54,19 +54,28 @@ func Closing[S interface{ Close() error }](t testing.TB) func(S, error) S {
 	}
 }
 
-// Conformance runs the suites for stores and for sinks.
-func Conformance(t *testing.T, newTarget func(*testing.T) blobtest.Target) {
+// Conformance runs the suites for stores and for sinks. newGated is as in [Faults], or nil
+// for a store that makes no requests.
+func Conformance(t *testing.T, newTarget func(*testing.T) blobtest.Target, newGated func(*testing.T, *Gate) blobtest.Target) {
 	t.Run("store", func(t *testing.T) { blobtest.Run(t, newTarget) })
 	for _, cfg := range []object.Config{{Key: "{doc_id}.json"}, {Key: "{origin}/{doc_id}", Prefix: "in", OnDelete: object.Tombstone}} {
 		t.Run("sink "+strings.ReplaceAll(cfg.Key, "/", " "), func(t *testing.T) {
 			key, err := blobkey.Parse(cfg.Key, blobkey.Options{Prefix: cfg.Prefix, Placeholders: blobkey.PerChange()})
 			require.NoError(t, err)
 			sinktest.Run(t, func(t *testing.T) sinktest.Target {
-				target := newTarget(t)
+				var target blobtest.Target
+				var cutOff func() (restore func())
+				// Only this case pays for a proxy in front of the store.
+				if newGated != nil && strings.Contains(t.Name(), "outage") {
+					gate := &Gate{}
+					target, cutOff = newGated(t, gate), gate.cutOff
+				} else {
+					target = newTarget(t)
+				}
 				cfg.Store = target.Store
 				sink, err := object.New(cfg)
 				require.NoError(t, err)
-				return sinktest.Target{Sink: sink, SeparatesOrigins: key.Has("origin"), Lookup: func(ctx context.Context, doc couchflow.DocKey) (json.RawMessage, error) {
+				return sinktest.Target{Sink: sink, SeparatesOrigins: key.Has("origin"), CutOff: cutOff, Lookup: func(ctx context.Context, doc couchflow.DocKey) (json.RawMessage, error) {
 					name, _ := key.Key(&blobkey.Values{Change: &couchflow.Change{ID: doc.ID, Origin: doc.Origin}})
 					content, err := target.Read(ctx, name)
 					if errors.Is(err, blob.ErrNotFound) || cfg.OnDelete == object.Tombstone && strings.Contains(string(content), `"deleted_at"`) {

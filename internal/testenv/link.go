@@ -18,6 +18,8 @@ type Link struct {
 	Flow sync.RWMutex
 	// IsSlow delays and throttles them.
 	IsSlow atomic.Bool
+	// isDown is set while connections are closed as soon as they are made.
+	isDown atomic.Bool
 	// CutIn, if it is positive, is the number of bytes after which a connection is cut.
 	CutIn atomic.Int64
 	// StallAt, if it is set, is asked about the bytes on their way, and may hold up their connection.
@@ -35,6 +37,10 @@ func NewLink(t testing.TB, upstream string) *Link {
 			client, err := listener.Accept()
 			if err != nil {
 				return
+			}
+			if l.isDown.Load() {
+				_ = client.Close()
+				continue
 			}
 			server, err := new(net.Dialer).DialContext(t.Context(), "tcp", upstream)
 			if err != nil {
@@ -81,6 +87,13 @@ func (l *Link) Cut() {
 	for conn := range l.open.Range {
 		_ = conn.(net.Conn).Close()
 	}
+}
+
+// CutOff ends every connection, and lets no new one through until restore is called.
+func (l *Link) CutOff() (restore func()) {
+	l.isDown.Store(true)
+	l.Cut()
+	return func() { l.isDown.Store(false) }
 }
 
 // Address is where it listens.

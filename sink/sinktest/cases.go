@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow"
 )
@@ -35,6 +36,7 @@ func cases() []testCase {
 		{"writes may run concurrently", concurrent},
 		{"the batch is neither modified nor kept", ownership},
 		{"a cancelled write fails as transient or is stored", cancelled},
+		{"an outage is transient and loses no write or delete", outlivesOutage},
 		{"starting again keeps what is stored", restarts},
 	}
 }
@@ -219,6 +221,33 @@ func cancelled(s *subject) {
 	}
 	s.write(c)
 	s.holds(c)
+}
+
+func outlivesOutage(s *subject) {
+	if s.CutOff == nil {
+		s.t.Skip("the target has no CutOff")
+	}
+	old := put("old", "1-a", `"n":1`)
+	s.write(old, put("other", "1-a", `"n":2`))
+	changes := []couchflow.Change{tombstone("old", "2-a", couchflow.Delete), put("new", "1-a", `"n":3`)}
+
+	restore := s.CutOff()
+	for _, c := range changes {
+		// A sink may wait for the destination, so the pipeline's timeout must end the write.
+		ctx, cancel := context.WithTimeout(s.ctx, time.Second)
+		err := s.tryWrite(ctx, c)
+		cancel()
+		if err == nil || couchflow.ClassOf(err) != couchflow.ClassTransient {
+			s.t.Errorf("the %s of %q in an outage should fail as transient, and gave %v", c.Op, c.ID, err)
+		}
+	}
+	restore()
+
+	for _, c := range changes {
+		s.writeWithRetries(c)
+	}
+	s.lacks(old)
+	s.holds(changes[1])
 }
 
 func restarts(s *subject) {

@@ -32,6 +32,9 @@ type Target struct {
 	Lookup func(ctx context.Context, key couchflow.DocKey) (json.RawMessage, error)
 	// SeparatesOrigins is set if the sink keeps equal ids of different origins apart.
 	SeparatesOrigins bool
+	// CutOff, if it is set, puts the destination out of reach until restore is called,
+	// as a lost server or a proxy without its backend would.
+	CutOff func() (restore func())
 }
 
 // Run checks the contract of [couchflow.Sink]. It calls newTarget once for each
@@ -104,6 +107,20 @@ func (s *subject) writeOrReject(c couchflow.Change) bool {
 		s.t.Fatalf("Write of %.40q: the failure is %s, and should be a rejection: %v", c.ID, couchflow.ClassOf(err), err)
 	}
 	return err == nil
+}
+
+// writeWithRetries writes one change, and allows for connections that an outage has broken.
+func (s *subject) writeWithRetries(c couchflow.Change) {
+	s.t.Helper()
+	const attempts = 20
+	var err error
+	for range attempts {
+		err = s.tryWrite(s.ctx, c)
+		if err == nil || couchflow.ClassOf(err) != couchflow.ClassTransient {
+			break
+		}
+	}
+	s.must("Write after an outage", err)
 }
 
 func (s *subject) holds(changes ...couchflow.Change) {

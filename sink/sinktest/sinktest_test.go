@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"strings"
@@ -18,9 +19,10 @@ import (
 
 // mapSink is a correct sink, unless it is given a flaw.
 type mapSink struct {
-	flaw string
-	mu   sync.Mutex
-	docs map[couchflow.DocKey]couchflow.Change
+	flaw   string
+	isDown bool
+	mu     sync.Mutex
+	docs   map[couchflow.DocKey]couchflow.Change
 }
 
 func (s *mapSink) key(key couchflow.DocKey) couchflow.DocKey {
@@ -33,6 +35,14 @@ func (s *mapSink) key(key couchflow.DocKey) couchflow.DocKey {
 func (s *mapSink) Write(_ context.Context, b couchflow.Batch) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	switch {
+	case s.isDown && s.flaw == "blames documents":
+		return couchflow.Reject(errors.New("down"))
+	case s.isDown && s.flaw == "believes a 404" && b.Changes[0].Op == couchflow.Delete:
+		return nil
+	case s.isDown:
+		return errors.New("down")
+	}
 	for _, c := range b.Changes {
 		if s.flaw != "keeps the batch" {
 			c.Doc = bytes.Clone(c.Doc)
@@ -52,10 +62,15 @@ func (s *mapSink) lookup(_ context.Context, key couchflow.DocKey) (json.RawMessa
 	return s.docs[s.key(key)].Doc, nil
 }
 
+func (s *mapSink) cutOff() (restore func()) {
+	s.isDown = true
+	return func() { s.isDown = false }
+}
+
 func TestConformance(t *testing.T) {
 	sinktest.Run(t, func(*testing.T) sinktest.Target {
 		sink := &mapSink{flaw: os.Getenv("SINKTEST_FLAW"), docs: map[couchflow.DocKey]couchflow.Change{}}
-		return sinktest.Target{Sink: sink, Lookup: sink.lookup, SeparatesOrigins: true}
+		return sinktest.Target{Sink: sink, Lookup: sink.lookup, SeparatesOrigins: true, CutOff: sink.cutOff}
 	})
 }
 
@@ -64,6 +79,8 @@ func TestSuiteFindsFlaws(t *testing.T) {
 		"folds case":         "similar_ids_stay_apart",
 		"keeps the batch":    "the_batch_is_neither_modified_nor_kept",
 		"compares revisions": "the_later_write_wins",
+		"blames documents":   "an_outage_is_transient",
+		"believes a 404":     "an_outage_is_transient",
 		"ignores removals":   "deletes_and_removals",
 	} {
 		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestConformance$")

@@ -13,6 +13,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -82,6 +83,22 @@ func write(t *testing.T, sink couchflow.Sink, c couchflow.Change) error {
 	return err
 }
 
+// behindProxy returns the address of a proxy for a service, which answers 404 to
+// everything while it is cut off from that.
+func behindProxy(t *testing.T, service string) (address string, cutOff func() (restore func())) {
+	var isDown atomic.Bool
+	address = testenv.Proxy(t, service, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if isDown.Load() {
+			server = http.NotFoundHandler()
+		}
+		server.ServeHTTP(w, r)
+	})
+	return address, func() (restore func()) {
+		isDown.Store(true)
+		return func() { isDown.Store(false) }
+	}
+}
+
 func TestConformance(t *testing.T) {
 	for name, path := range map[string]string{"by id": "/sinktest/{doc_id}", "by origin and id": "/{origin}/{doc_id}"} {
 		t.Run(name, func(t *testing.T) {
@@ -99,8 +116,9 @@ func TestConformance(t *testing.T) {
 				})
 				server := httptest.NewServer(mux)
 				t.Cleanup(server.Close)
+				address, cutOff := behindProxy(t, server.URL)
 				return sinktest.Target{
-					Sink: newSink(t, webhook.Config{URL: server.URL + path}), SeparatesOrigins: strings.Contains(path, "{origin}"),
+					Sink: newSink(t, webhook.Config{URL: address + path}), SeparatesOrigins: strings.Contains(path, "{origin}"), CutOff: cutOff,
 					Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
 						doc, _ := docs.Load(key)
 						body, _ := doc.([]byte)
@@ -114,7 +132,8 @@ func TestConformance(t *testing.T) {
 		sinktest.Run(t, func(t *testing.T) sinktest.Target {
 			lines := &testenv.Lines{}
 			s := serve(t, func(_ http.ResponseWriter, r received) { _, _ = io.WriteString(lines, r.body) })
-			return sinktest.Target{Sink: newSink(t, webhook.Config{URL: s.url, Batch: true}), Lookup: lines.Lookup, SeparatesOrigins: true}
+			address, cutOff := behindProxy(t, s.url)
+			return sinktest.Target{Sink: newSink(t, webhook.Config{URL: address, Batch: true}), Lookup: lines.Lookup, SeparatesOrigins: true, CutOff: cutOff}
 		})
 	})
 }

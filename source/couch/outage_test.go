@@ -197,3 +197,26 @@ func TestEachModeWorksBehindNginx(t *testing.T) {
 		})
 	}
 }
+
+func TestTransformerThatLooksUpADocumentRejectsNothingInAnOutage(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	db.Put("place", `"name":"Oslo"`)
+	var lookups atomic.Int32
+	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Path == "/" || lookups.Add(1) > 3 {
+			server.ServeHTTP(w, r)
+			return
+		}
+		w.Header().Set("Content-Length", "100")
+		_, _ = io.WriteString(w, `{"cut`)
+	})
+	places, err := couch.New(couch.Config{URL: address})
+	require.NoError(t, err)
+	lookUp := couchflow.TransformerFunc(func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
+		_, err := places.ReadDocument(ctx, "place")
+		return c, err
+	})
+	p, _ := testenv.MemoryPipeline(t, db.URL, &testenv.Recorder{}, couchflow.WithTransformers(lookUp))
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, couchflow.Counts{Read: 1, Written: 1, Retries: 3}, p.Status().Counts)
+}

@@ -19,6 +19,7 @@ import (
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/outage"
 )
 
 // ReadDocument returns the winning revision, whatever the feed's filter says.
@@ -30,6 +31,10 @@ func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revi
 // revision seenRev. It fails transiently while a CouchDB cluster's answer is older than that.
 func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
 	doc, err := s.readAnnotated(ctx, id, seenRev)
+	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !outage.Is(err) {
+		// A transformer may look documents up, and there an error without a class is a rejection.
+		err = couchflow.Transient(err)
+	}
 	if doc == "" || err != nil {
 		return attachsource.Revision{}, err
 	}

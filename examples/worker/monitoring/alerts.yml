@@ -17,6 +17,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A change holds back {{ $labels.job_id }}. The log names its document."}
+      - alert: CouchflowRejectingEverything
+        expr: changes_worker_consecutive_rejections >= 100
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.job_id }} rejects every document. Its warnings name the stage and the cause."}
       - alert: CouchflowSourceNeedsAttention
         expr: changes_worker_source_warnings > 0
         for: 15m
