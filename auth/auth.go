@@ -1,10 +1,10 @@
 // Package auth supplies credentials that expire to the CouchDB source, the
-// webhook sink and the HTTP store.
+// webhook sink, the HTTP store, and the Kafka sink and source.
 //
 // Each of those takes a [Provider] as its Config.Credentials. It keeps the
 // provider's credentials until shortly before they expire. If the server answers
 // 401, it asks the provider again and repeats the request once. A second 401 is
-// fatal.
+// fatal. Likewise, it is fatal if a Kafka broker refuses a token and then a new one.
 package auth
 
 import (

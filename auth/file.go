@@ -25,8 +25,8 @@ const (
 
 // TokenFile returns a provider that reads a bearer token from the file at path,
 // which another program keeps up to date. The token expires after a minute, so the
-// file is read again that often, and after a 401. Each read follows symbolic links
-// anew. White space around the token and a byte order mark are ignored.
+// file is read again that often, and after a refusal. Each read follows symbolic
+// links anew. White space around the token and a byte order mark are ignored.
 //
 // The provider is safe for concurrent use. Its error is transient if the file is
 // missing or empty, as it may be while it is replaced.

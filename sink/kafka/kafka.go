@@ -12,11 +12,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/kafkakit"
 )
 
@@ -28,9 +30,16 @@ type Config struct {
 	Topic string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
-	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
+	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512" for a login with Username
+	// and Password, or "oauthbearer" for a login with Credentials.
 	SASLMechanism      string
 	Username, Password string
+	// Credentials supplies the tokens for a login with OAUTHBEARER, and implies that mechanism.
+	Credentials auth.Provider
+	// SASLExtensions are sent with each token. Some hosted brokers need them.
+	SASLExtensions map[string]string
+	// Compression is "none", "gzip", "snappy", "lz4" or "zstd". The default is snappy.
+	Compression string
 	// MaxRecordBytes must not be above the topic's max.message.bytes. A larger change is
 	// rejected, however well it compresses. The default is 1,000,012.
 	MaxRecordBytes int
@@ -40,9 +49,24 @@ type Config struct {
 }
 
 // A Sink writes to one topic. It is safe for concurrent use, and several pipelines may share it.
+//
+// If the topic is deleted, or deleted and created again, the sink fails with a fatal error,
+// since the topic has lost the earlier documents. Reset the pipeline's checkpoint, and use a
+// new Sink. A new Sink cannot tell that the topic was replaced before it started.
 type Sink struct {
-	client *kgo.Client
-	topic  string
+	producer    *producer
+	topic       *kafkakit.Topic
+	topicName   string
+	compression string
+}
+
+// codecs are the choices for [Config.Compression].
+var codecs = map[string]kgo.CompressionCodec{
+	"none":   kgo.NoCompression(),
+	"gzip":   kgo.GzipCompression(),
+	"snappy": kgo.SnappyCompression(),
+	"lz4":    kgo.Lz4Compression(),
+	"zstd":   kgo.ZstdCompression(),
 }
 
 var _ interface {
@@ -54,28 +78,39 @@ var _ interface {
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes in cfg together.
 func New(cfg Config) (*Sink, error) {
-	options, err := kafkakit.Connection{
-		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password, ClientOptions: cfg.ClientOptions,
-	}.Resolve()
+	topic, err := kafkakit.Connection{
+		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
+		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
+		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
+	}.Resolve(deletedTopicAdvice)
 	if cfg.MaxRecordBytes != 0 && (cfg.MaxRecordBytes < 1<<10 || cfg.MaxRecordBytes > 100<<20) {
 		err = errors.Join(err, errors.New("MaxRecordBytes must be from 1 KiB to 100 MiB"))
+	}
+	compression := strings.ToLower(cfg.Compression)
+	codec, hasCodec := codecs[compression]
+	if compression != "" && !hasCodec {
+		err = errors.Join(err, errors.New("Compression must be none, gzip, snappy, lz4 or zstd"))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
 	// Left to itself, the client would retry for ever and in silence.
-	client, err := kgo.NewClient(append(options,
+	options := topic.ClientOptions(
 		kgo.RequiredAcks(kgo.AllISRAcks()), kgo.RecordPartitioner(kafkakit.Partitioner()), kgo.ProducerBatchMaxBytes(int32(cmp.Or(cfg.MaxRecordBytes, 1_000_012))),
 		kgo.RecordDeliveryTimeout(30*time.Second), kgo.AllowIdempotentProduceCancellation(),
-	)...)
+	)
+	if hasCodec { // Otherwise the choice is that of ClientOptions, or the client's default.
+		options = append(options, kgo.ProducerBatchCompression(codec))
+	}
+	producer, err := newProducer(options)
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	if isOff, _ := client.OptValue(kgo.DisableIdempotentWrite).(bool); isOff {
-		client.Close()
+	if isOff, _ := producer.client().OptValue(kgo.DisableIdempotentWrite).(bool); isOff {
+		producer.close()
 		return nil, errors.New("kafka: ClientOptions must leave idempotent writes on, or a retry could reorder a document's changes")
 	}
-	return &Sink{client, cfg.Topic}, nil
+	return &Sink{producer: producer, topic: topic, topicName: cfg.Topic, compression: compression}, nil
 }
 
 // Limits suggests batches of 1,000 changes.
@@ -86,7 +121,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	var failed couchflow.BatchError
 	records := make([]*kgo.Record, 0, len(b.Changes))
 	for i, c := range b.Changes {
-		if record, err := kafkakit.Encode(s.topic, c); err != nil {
+		if record, err := kafkakit.Encode(s.topicName, c); err != nil {
 			failed.Add(i, err)
 		} else {
 			records = append(records, record)
@@ -95,9 +130,11 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	// A broker refuses the records of a partition together, so a rejection is the batch's, to be split.
-	if err := s.client.ProduceSync(ctx, records...).FirstErr(); err != nil {
-		return kafkakit.Failure(s.topic, err)
+	if err := s.topic.CheckIfDue(ctx, s.producer.client()); err != nil {
+		return err
+	}
+	if err := s.producer.send(ctx, records); err != nil {
+		return s.writeError(ctx, err)
 	}
 	return failed.Err()
 }
@@ -105,14 +142,13 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 // Start fails if Check does.
 func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
 
-// Check connects, and makes sure that the topic exists.
+// Check connects, and makes sure that the topic exists and has not been replaced.
 func (s *Sink) Check(ctx context.Context) error {
-	_, err := kafkakit.Partitions(ctx, s.client, s.topic)
-	return err
+	return s.topic.Check(ctx, s.producer.client())
 }
 
 // Close closes the connections.
 func (s *Sink) Close() error {
-	s.client.Close()
+	s.producer.close()
 	return nil
 }

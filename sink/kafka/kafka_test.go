@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 	"time"
 
@@ -129,6 +130,7 @@ func TestAWriteThatIsNeverAnsweredEndsWithItsContext(t *testing.T) {
 }
 
 func TestLoginsAndTLS(t *testing.T) {
+	t.Parallel()
 	certified := httptest.NewTLSServer(nil)
 	certified.Close()
 	trust := certified.Client().Transport.(*http.Transport).TLSClientConfig
@@ -157,9 +159,21 @@ func TestLoginsAndTLS(t *testing.T) {
 	}
 }
 
+func TestCompression(t *testing.T) {
+	// The numbers are those of the Kafka protocol.
+	for compression, want := range map[string]uint8{"": 2, "none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "ZSTD": 4} {
+		topic := testkafka.New(t, 1)
+		doc := `{"_id":"a","text":"` + strings.Repeat("x", 5000) + `"}`
+		require.NoError(t, newSink(t, topic, kafka.Config{Compression: compression}).Write(t.Context(), testenv.Batch(doc)))
+		record := topic.Records()[0]
+		assert.Equal(t, want, record.Attrs.CompressionType(), compression)
+		assert.Equal(t, doc, string(record.Value), compression)
+	}
+}
+
 func TestMistakesAreReportedTogether(t *testing.T) {
-	_, err := kafka.New(kafka.Config{Brokers: []string{"kafka://host"}, Topic: "a b", Username: "u", Password: "p", MaxRecordBytes: 5})
-	for _, field := range []string{"Brokers", "Topic", "SASLMechanism", "MaxRecordBytes"} {
+	_, err := kafka.New(kafka.Config{Brokers: []string{"kafka://host"}, Topic: "a b", Username: "u", Password: "p", MaxRecordBytes: 5, Compression: "brotli"})
+	for _, field := range []string{"Brokers", "Topic", "SASLMechanism", "MaxRecordBytes", "Compression"} {
 		assert.ErrorContains(t, err, field)
 	}
 	_, err = kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:1"}, Topic: "t", ClientOptions: []kgo.Opt{kgo.DisableIdempotentWrite()}})

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
@@ -49,6 +48,8 @@ type feed struct {
 	shares   int
 	assigned []int32
 	heardAt  time.Time
+	// stalePartitions are those of the last rebalance whose offsets belong to an earlier topic.
+	stalePartitions []int32
 	// joinFailure is why the client has last dropped out of the group, until Next reports it.
 	joinFailure error
 }
@@ -64,7 +65,7 @@ func newFeed(s *Source, req couchflow.OpenRequest) *feed {
 func (f *feed) connect(env couchflow.Env) (err error) {
 	f.logger = env.Logger
 	fetchBytes := int32(min(max(f.pageBytes/4, 16<<10), 4<<20)) // It is of compressed records.
-	options := append(slices.Clip(f.options),
+	options := f.topic.ClientOptions(
 		kgo.ConsumeTopics(f.cfg.Topic), kgo.ConsumeStartOffset(kgo.NewOffset().AtStart()), kgo.ConsumeResetOffset(kgo.NoResetOffset()),
 		kgo.FetchMaxBytes(fetchBytes), kgo.FetchMaxPartitionBytes(fetchBytes), kgo.FetchMaxWait(pollTime), kgo.KeepControlRecords(),
 	)
@@ -90,10 +91,15 @@ func (f *feed) Close() error {
 	f.stop()
 	ctx, cancel := context.WithTimeout(context.Background(), f.cfg.SessionTimeout/3)
 	defer cancel()
-	err := f.client.LeaveGroupContext(ctx)
+	err := f.failure(ctx, f.client.LeaveGroupContext(ctx))
 	f.client.Close()
 	f.open.Store(nil)
-	return kafkakit.Failure(f.cfg.Topic, err)
+	return err
+}
+
+// failure names the topic in an error of the client, and classifies it. It returns nil for nil.
+func (f *feed) failure(ctx context.Context, err error) error {
+	return f.topic.Failure(ctx, f.client, err)
 }
 
 // current returns the share that may be read, or nil.
@@ -108,6 +114,9 @@ func (f *feed) current() *share {
 
 func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	for began := time.Now(); ctx.Err() == nil; {
+		if err := f.topic.CheckIfDue(ctx, f.client); err != nil {
+			return couchflow.Page{}, err
+		}
 		s := f.current()
 		if s == nil {
 			if err := f.awaitShare(ctx, began); err != nil {
@@ -116,9 +125,14 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 			continue
 		}
 		isFirst := s.askedAt.IsZero()
+		if isFirst { // The deletion of a topic causes a rebalance, and drops the group's offsets.
+			if err := f.topic.Check(ctx, f.client); err != nil {
+				return couchflow.Page{}, err
+			}
+		}
 		if time.Since(s.askedAt) > askInterval {
 			if err := f.askForEnds(ctx, s); err != nil {
-				return couchflow.Page{}, err
+				return couchflow.Page{}, f.failure(ctx, err)
 			}
 		}
 		if f.polledFor != s {
@@ -152,7 +166,7 @@ func (f *feed) awaitShare(ctx context.Context, since time.Time) error {
 	if f.mu.Unlock(); failure == nil && time.Since(since) > 2*f.cfg.SessionTimeout+10*time.Second {
 		failure = errors.New("the consumer group has not been joined yet")
 	}
-	return kafkakit.Failure(f.cfg.Topic, failure)
+	return f.failure(ctx, failure)
 }
 
 func (f *feed) askForEnds(ctx context.Context, s *share) error {
@@ -161,11 +175,11 @@ func (f *feed) askForEnds(ctx context.Context, s *share) error {
 	admin := kadm.NewClient(f.client)
 	starts, err := admin.ListStartOffsets(ctx, f.cfg.Topic)
 	if err = cmp.Or(err, starts.Error()); err != nil {
-		return kafkakit.Failure(f.cfg.Topic, err)
+		return err
 	}
 	ends, err := admin.ListEndOffsets(ctx, f.cfg.Topic)
 	if err = cmp.Or(err, ends.Error()); err != nil {
-		return kafkakit.Failure(f.cfg.Topic, err)
+		return err
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -197,10 +211,11 @@ func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 		switch {
 		case p.Err == nil, isOfGroup, limited.Err() != nil && errors.Is(p.Err, limited.Err()):
 		case isLoss || errors.Is(p.Err, kerr.OffsetOutOfRange):
-			failure = couchflow.Fatal(fmt.Errorf("kafka: partition %d of the topic %s has lost records that the group had yet to read, or was created anew; "+
-				"publish the feed again from its beginning, and read it as a new group: %w", p.Partition, f.cfg.Topic, p.Err))
+			if couchflow.ClassOf(failure) != couchflow.ClassFatal {
+				failure = f.lostRecordsError(ctx, p.Partition, p.Err)
+			}
 		case failure == nil:
-			failure = kafkakit.Failure(f.cfg.Topic, p.Err)
+			failure = f.failure(ctx, p.Err)
 		}
 	})
 	if isBusy || ctx.Err() != nil { // A partition may have to wait for its turn.
@@ -215,6 +230,15 @@ func (f *feed) poll(ctx context.Context, s *share) (failure error) {
 		}
 	}
 	return failure
+}
+
+// lostRecordsError returns the fatal error for a partition that lacks the offset to read next.
+func (f *feed) lostRecordsError(ctx context.Context, partition int32, cause error) error {
+	if err := f.topic.Check(ctx, f.client); couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return err
+	}
+	return couchflow.Fatal(fmt.Errorf("kafka: partition %d of the topic %s has lost records that the group had yet to read, or was created anew; "+
+		"publish the feed again from its beginning, and read it as a new group: %w", partition, f.cfg.Topic, cause))
 }
 
 // page takes records from those that were polled.

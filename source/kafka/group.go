@@ -31,7 +31,9 @@ func (f *feed) groupOptions(job string) []kgo.Opt {
 				f.take(nil, time.Now())
 			}
 		}),
+		kgo.OnOffsetsFetched(f.noteStaleOffsets),
 		kgo.AdjustFetchOffsetsFn(func(ctx context.Context, offsets map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
+			f.dropStaleOffsets(offsets[f.cfg.Topic])
 			from := map[int32]int64{}
 			for partition, offset := range offsets[f.cfg.Topic] {
 				from[partition] = offset.EpochOffset().Offset
@@ -156,7 +158,7 @@ func (f *feed) commit(ctx context.Context, position string) error {
 	if f.mu.Unlock(); !isCurrent {
 		return nil
 	}
-	f.client.CommitOffsetsSync(ctx, map[string]map[int32]kgo.EpochOffset{f.cfg.Topic: offsets},
+	f.client.CommitOffsetsSync(kgo.PreCommitFnContext(ctx, f.tagCommit), map[string]map[int32]kgo.EpochOffset{f.cfg.Topic: offsets},
 		func(_ *kgo.Client, _ *kmsg.OffsetCommitRequest, reply *kmsg.OffsetCommitResponse, failure error) {
 			if err = failure; err != nil {
 				return
@@ -170,5 +172,5 @@ func (f *feed) commit(ctx context.Context, position string) error {
 	if errors.Is(err, kerr.RebalanceInProgress) || errors.Is(err, kerr.IllegalGeneration) || errors.Is(err, kerr.UnknownMemberID) {
 		return nil
 	}
-	return kafkakit.Failure(f.cfg.Topic, err)
+	return f.failure(ctx, err)
 }

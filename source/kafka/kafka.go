@@ -19,6 +19,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/kafkakit"
 )
 
@@ -32,9 +33,14 @@ type Config struct {
 	Group string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
-	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512", for a login with SASL.
+	// SASLMechanism is "plain", "scram-sha-256" or "scram-sha-512" for a login with Username
+	// and Password, or "oauthbearer" for a login with Credentials.
 	SASLMechanism      string
 	Username, Password string
+	// Credentials supplies the tokens for a login with OAUTHBEARER, and implies that mechanism.
+	Credentials auth.Provider
+	// SASLExtensions are sent with each token. Some hosted brokers need them.
+	SASLExtensions map[string]string
 	// SessionTimeout is how long a silent process keeps its partitions. The default is 15
 	// seconds, and brokers usually want at least 6. A third of it is the time to finish what
 	// was read when they move.
@@ -45,10 +51,13 @@ type Config struct {
 }
 
 // A Source is one member of a group, and so serves one pipeline at a time.
+//
+// If the topic is deleted, or deleted and created again, the source fails with a fatal error.
+// A new Source reads the new topic from its beginning.
 type Source struct {
-	cfg     Config
-	options []kgo.Opt
-	open    atomic.Pointer[feed]
+	cfg   Config
+	topic *kafkakit.Topic
+	open  atomic.Pointer[feed]
 }
 
 var _ interface {
@@ -58,29 +67,35 @@ var _ interface {
 	couchflow.Checker
 } = (*Source)(nil)
 
+// deletedTopicAdvice ends the errors about a topic that was deleted.
+const deletedTopicAdvice = "the changes that were still unread are gone, so reset the checkpoint of the job that publishes to it, " +
+	"and then restart this job (in Go, with a new Source), which reads the new topic from its beginning"
+
 // New returns a source for cfg. It does not connect, and reports all the mistakes in cfg together.
 func New(cfg Config) (*Source, error) {
-	options, err := kafkakit.Connection{
-		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password, ClientOptions: cfg.ClientOptions,
-	}.Resolve()
+	topic, err := kafkakit.Connection{
+		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
+		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
+		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
+	}.Resolve(deletedTopicAdvice)
 	if cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 15*time.Second); cfg.SessionTimeout < time.Second {
 		err = errors.Join(err, errors.New("SessionTimeout must be at least a second"))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	return &Source{cfg: cfg, options: options}, nil
+	return &Source{cfg: cfg, topic: topic}, nil
 }
 
-// Check connects, and makes sure that the topic exists. It does not join the group.
+// Check connects, and makes sure that the topic exists and has not been replaced. It does not
+// join the group.
 func (s *Source) Check(ctx context.Context) error {
-	client, err := kgo.NewClient(s.options...)
+	client, err := kgo.NewClient(s.topic.ClientOptions()...)
 	if err != nil {
 		return couchflow.Fatal(fmt.Errorf("kafka: %w", err))
 	}
 	defer client.Close()
-	_, err = kafkakit.Partitions(ctx, client, s.cfg.Topic)
-	return err
+	return s.topic.Check(ctx, client)
 }
 
 // Identify implements [couchflow.Identifier].

@@ -2,12 +2,14 @@
 package kafkadriver
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 	sink "github.com/couchflow/couchflow/sink/kafka"
@@ -23,32 +25,65 @@ type connection struct {
 	Brokers       []string `json:"brokers" is:"required,address" doc:"Each as host:port."`
 	Topic         string   `json:"topic" is:"required" doc:"It must exist, and should be compacted."`
 	SSL           bool     `json:"ssl" is:"main,address" doc:"Require TLS. Any key about certificates implies it."`
-	SASLMechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512"`
-	Username      string   `json:"username" is:"main" alias:"user"`
-	Password      string   `json:"password" is:"main,secret"`
+	SASLMechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512,oauthbearer" doc:"A source of tokens in auth implies oauthbearer."`
+	// Auth comes before Username and Password, so that errors name those keys and not its own.
+	Auth           blocks.Auth       `json:"auth" doc:"For oauthbearer: the source of tokens."`
+	SASLExtensions map[string]string `json:"sasl_extensions" doc:"For oauthbearer: sent with each token, such as a logicalCluster."`
+	Username       string            `json:"username" is:"main" alias:"user"`
+	Password       string            `json:"password" is:"main,secret"`
 	blocks.TLS
 }
 
 // resolve also takes brokers that are joined by commas, as one variable has them.
 func (c connection) resolve() (brokers []string, trust *tls.Config, err error) {
-	if trust, err = c.Config(); trust == nil && c.SSL {
+	trust, err = c.Config()
+	if trust == nil && c.SSL {
 		trust = &tls.Config{}
 	}
 	return strings.FieldsFunc(strings.Join(c.Brokers, ","), func(r rune) bool { return r == ',' || r == ' ' }), trust, err
 }
 
-type output struct {
-	connection
-	MaxRecordBytes int `json:"max_record_bytes" doc:"At most the topic's max.message.bytes. By default 1,000,012."`
+// tokenProvider returns the source of tokens that the auth block names, or nil.
+func (c connection) tokenProvider(env driver.Env) (auth.Provider, error) {
+	login, err := c.Auth.Resolve(func(reason string, keys ...string) {
+		for _, key := range keys {
+			env.Ignore(reason, "auth."+key)
+		}
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case login.Credentials != nil:
+		return login.Credentials, nil
+	case login.Token != nil:
+		return func(ctx context.Context) (auth.Credentials, error) {
+			token, err := login.Token(ctx)
+			return auth.Credentials{Token: token}, err
+		}, nil
+	case login.Username != "" || login.Password != "" || login.SessionCookie != "":
+		return nil, errors.New("auth takes only a source of tokens; for a login with a password, set Username and Password beside it")
+	case strings.EqualFold(c.SASLMechanism, "oauthbearer"):
+		return nil, errors.New("SASLMechanism oauthbearer needs a source of tokens in auth: token_url, client_id and client_secret, or token_file")
+	}
+	return nil, nil
 }
 
-func (o *output) Open(driver.Env) (couchflow.Sink, error) {
-	brokers, trust, err := o.resolve()
-	if err != nil {
+type output struct {
+	connection
+	Compression    string `json:"compression" enum:"none,gzip,snappy,lz4,zstd" doc:"By default snappy."`
+	MaxRecordBytes int    `json:"max_record_bytes" doc:"At most the topic's max.message.bytes. By default 1,000,012."`
+}
+
+func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
+	brokers, trust, trustErr := o.resolve()
+	tokens, tokensErr := o.tokenProvider(env)
+	if err := errors.Join(trustErr, tokensErr); err != nil {
 		return nil, err
 	}
 	return sink.New(sink.Config{
-		Brokers: brokers, Topic: o.Topic, TLS: trust, SASLMechanism: o.SASLMechanism, Username: o.Username, Password: o.Password, MaxRecordBytes: o.MaxRecordBytes,
+		Brokers: brokers, Topic: o.Topic, TLS: trust,
+		SASLMechanism: o.SASLMechanism, Username: o.Username, Password: o.Password, Credentials: tokens, SASLExtensions: o.SASLExtensions,
+		Compression: o.Compression, MaxRecordBytes: o.MaxRecordBytes,
 	})
 }
 
@@ -58,10 +93,16 @@ type input struct {
 	SessionTimeout time.Duration `json:"session_timeout_seconds" default:"15" doc:"How long a silent worker keeps its partitions."`
 }
 
-func (i *input) Open(driver.Env) (couchflow.Source, error) {
+func (i *input) Open(env driver.Env) (couchflow.Source, error) {
 	brokers, trust, trustErr := i.resolve()
+	tokens, tokensErr := i.tokenProvider(env)
+	if tokensErr != nil {
+		return nil, errors.Join(trustErr, tokensErr)
+	}
 	opened, err := source.New(source.Config{
-		Brokers: brokers, Topic: i.Topic, TLS: trust, SASLMechanism: i.SASLMechanism, Username: i.Username, Password: i.Password, Group: i.Group, SessionTimeout: i.SessionTimeout,
+		Brokers: brokers, Topic: i.Topic, TLS: trust,
+		SASLMechanism: i.SASLMechanism, Username: i.Username, Password: i.Password, Credentials: tokens, SASLExtensions: i.SASLExtensions,
+		Group: i.Group, SessionTimeout: i.SessionTimeout,
 	})
 	return opened, errors.Join(trustErr, err)
 }

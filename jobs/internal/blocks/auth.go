@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
-// Auth is a login at an HTTP server.
+// Auth is a login at an HTTP server. Kafka uses only its sources of tokens.
 type Auth struct {
 	settings.Block
 	Method        string `json:"method" as:"Session" enum:"none,basic,session,bearer,iam,oauth2,token_file" is:"main" doc:"By default it follows from the other keys."`
@@ -30,7 +30,7 @@ type Auth struct {
 	TokenCAFile  string            `json:"token_ca_file" is:"file,address" doc:"For iam and oauth2: the PEM certificates to trust at token_url, in place of the system's."`
 	// TokenFile is tagged path and not file, so that the file may appear after the
 	// config is loaded, and a new token does not count as a change to the job.
-	TokenFile string `json:"token_file" as:"TokenFile Credentials" is:"path,config_only" doc:"For token_file: a file with a bearer token, read again each minute and after a 401. Not for jobs made through the API."`
+	TokenFile string `json:"token_file" as:"TokenFile Credentials" is:"path,config_only" doc:"For token_file: a file with a bearer token, read again each minute and after a refusal. Not for jobs made through the API."`
 }
 
 // A Login is what an [Auth] gives to a driver's Config. It has only the

@@ -1,0 +1,180 @@
+package kafkakit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/sasl"
+
+	"github.com/couchflow/couchflow"
+)
+
+const (
+	// A topic counts as missing once this many replies in a row, lookUpDelay apart, lack
+	// it. The client asks the brokers in turn, so one whose metadata lags is outvoted.
+	missingReplies = 20
+	lookUpDelay    = 250 * time.Millisecond
+
+	// requestTimeout limits a metadata request.
+	requestTimeout = 15 * time.Second
+
+	// checkInterval is how often [Topic.CheckIfDue] asks the brokers. It waits for at
+	// most dueCheckTimeout, so that one broker that is silent does not hold up the work.
+	checkInterval   = 5 * time.Second
+	dueCheckTimeout = 2 * time.Second
+)
+
+// A Topic is the topic of a sink or a source, and the way to reach it. It remembers
+// the id that the topic had when it was first seen, to notice if it is replaced.
+// It is safe for concurrent use.
+type Topic struct {
+	name      string
+	advice    string
+	mechanism sasl.Mechanism // nil unless the Config has a login
+	options   []kgo.Opt
+	// loginOptions are options without TLS and without the user's own.
+	loginOptions []kgo.Opt
+
+	mu        sync.Mutex
+	wasSeen   bool
+	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
+	checkedAt time.Time
+}
+
+// ClientOptions returns the options for a client of the topic, followed by more.
+func (t *Topic) ClientOptions(more ...kgo.Opt) []kgo.Opt { return slices.Concat(t.options, more) }
+
+// ID returns the id that the topic had when it was first seen, or zero.
+func (t *Topic) ID() [16]byte {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.id
+}
+
+// Check makes sure that the topic exists, and is the one that was first seen.
+// It never creates the topic.
+func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
+	if err := t.refreshToken(ctx); err != nil {
+		return t.wrap(err)
+	}
+	err := t.lookUp(ctx, client, requestTimeout)
+	for replies := 1; isUnknownTopic(err); replies++ {
+		if replies == missingReplies {
+			return t.missingError()
+		}
+		select {
+		case <-ctx.Done():
+			return t.wrap(err)
+		case <-time.After(lookUpDelay):
+		}
+		err = t.lookUp(ctx, client, requestTimeout)
+	}
+	return t.classify(ctx, client, err)
+}
+
+// CheckIfDue checks the topic every few seconds, and otherwise returns nil at once.
+// Brokers that take records and offsets by a topic's name give no other sign that the
+// topic was replaced. An outage of the brokers is left for the caller's own work to report.
+func (t *Topic) CheckIfDue(ctx context.Context, client *kgo.Client) error {
+	if !t.claimCheck() {
+		return nil
+	}
+	err := t.checkQuickly(ctx, client)
+	if err != nil {
+		t.mu.Lock()
+		t.checkedAt = time.Time{} // The next call must not pass unchecked.
+		t.mu.Unlock()
+	}
+	return err
+}
+
+// claimCheck reports whether a check is due, to only one of several concurrent callers.
+func (t *Topic) claimCheck() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if time.Since(t.checkedAt) < checkInterval {
+		return false
+	}
+	t.checkedAt = time.Now()
+	return true
+}
+
+func (t *Topic) checkQuickly(ctx context.Context, client *kgo.Client) error {
+	if err := t.refreshToken(ctx); err != nil {
+		return t.wrap(err)
+	}
+	err := t.lookUp(ctx, client, dueCheckTimeout)
+	if isUnknownTopic(err) || couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return t.Check(ctx, client)
+	}
+	return nil
+}
+
+// refreshToken gets a token if one is due. The client would do that when it next logs
+// in, but without the job's logger.
+func (t *Topic) refreshToken(ctx context.Context) error {
+	mechanism, usesTokens := t.mechanism.(*oauthMechanism)
+	if !usesTokens {
+		return nil
+	}
+	_, err := mechanism.tokens.Get(ctx)
+	return err
+}
+
+// lookUp asks one broker about the topic, bypassing the client's cache. Its error
+// has a class only if the topic was replaced.
+func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	reply, err := t.metadataRequest().RequestWith(ctx, client)
+	if err != nil {
+		return err
+	}
+	if len(reply.Topics) != 1 {
+		return errors.New("the broker's reply does not describe the topic")
+	}
+	if err := kerr.ErrorForCode(reply.Topics[0].ErrorCode); err != nil {
+		return err
+	}
+	return t.compareID(reply.Topics[0].TopicID)
+}
+
+func (t *Topic) metadataRequest() *kmsg.MetadataRequest {
+	topic := kmsg.NewMetadataRequestTopic()
+	topic.Topic = &t.name
+	req := kmsg.NewPtrMetadataRequest()
+	req.Topics = []kmsg.MetadataRequestTopic{topic}
+	req.AllowAutoTopicCreation = false
+	return req
+}
+
+// compareID remembers the first id, and returns a fatal error for any other.
+func (t *Topic) compareID(id [16]byte) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.wasSeen = true
+	var none [16]byte
+	if t.id == none {
+		t.id = id
+	}
+	if id != none && id != t.id {
+		return couchflow.Fatal(fmt.Errorf("it was deleted and created again; %s", t.advice))
+	}
+	return nil
+}
+
+func (t *Topic) missingError() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.wasSeen {
+		return couchflow.Fatal(t.wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.advice)))
+	}
+	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. If it was deleted, %s", t.name, t.advice))
+}
