@@ -28,6 +28,17 @@ func write(t *testing.T, sink *kafka.Sink) error {
 	return sink.Write(ctx, testenv.Batch(`{"_id":"a"}`))
 }
 
+// writeUntilFailure is for brokers that take records by the topic's name, where writes
+// may succeed until the sink next checks the topic.
+func writeUntilFailure(t *testing.T, sink *kafka.Sink) error {
+	var err error
+	testenv.Eventually(t, "a write fails", func() bool {
+		err = write(t, sink)
+		return err != nil
+	})
+	return err
+}
+
 func requireFatal(t *testing.T, err error, phrases ...string) {
 	t.Helper()
 	require.Error(t, err)
@@ -50,7 +61,7 @@ func TestARecreatedTopicIsFatal(t *testing.T) {
 			require.NoError(t, write(t, sink))
 			topic.Recreate(1)
 
-			requireFatal(t, write(t, sink), topic.Name, "deleted and created again", "reset the checkpoint")
+			requireFatal(t, writeUntilFailure(t, sink), topic.Name, "deleted and created again", "reset the checkpoint")
 			requireFatal(t, write(t, sink), "deleted and created again")
 			requireFatal(t, sink.Start(t.Context(), couchflow.Env{}), "deleted and created again")
 			require.NoError(t, write(t, newSink(t, topic, kafka.Config{})))
@@ -79,12 +90,7 @@ func TestARecreatedTopicIsNoticedWhileWritesSucceed(t *testing.T) {
 	sink := newSink(t, topic, kafka.Config{})
 	require.NoError(t, write(t, sink))
 	topic.Recreate(1)
-	var err error
-	testenv.Eventually(t, "a write fails", func() bool {
-		err = write(t, sink)
-		return err != nil
-	})
-	requireFatal(t, err, "deleted and created again")
+	requireFatal(t, writeUntilFailure(t, sink), "deleted and created again")
 }
 
 func TestADeletedTopicIsFatalAndIsNotCreatedAgain(t *testing.T) {
