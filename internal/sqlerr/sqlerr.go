@@ -5,6 +5,8 @@ package sqlerr
 import (
 	"crypto/tls"
 	"errors"
+	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -41,6 +43,12 @@ func classifyPostgres(state string, err error) error {
 	switch state {
 	case "23505", "23503", "23001", "23P01": // unique, foreign key, restrict, exclusion
 		return couchflow.Constraint(err)
+	case readOnlyState:
+		return fmt.Errorf("%w: %w", ErrReadOnly, err)
+	case "2200H", "54011", "54023": // a used-up sequence, too many columns or arguments
+		return couchflow.Fatal(err)
+	case "54000":
+		return classifyLimit(err)
 	case "08P01": // PgBouncer's code for everything
 		if mentions(err, "no such database", "no such user", "does not exist", "authentication failed") {
 			return couchflow.Fatal(err)
@@ -57,6 +65,31 @@ func classifyPostgres(state string, err error) error {
 	return err
 }
 
+// classifyLimit tells the limits of a server from those of one row, which have the same
+// code. The server's function that raised the error tells them apart in any language.
+func classifyLimit(err error) error {
+	switch routineOf(err) {
+	case "GetNewTransactionId", "GetNewMultiXactId": // The stop before a wraparound, which a vacuum lifts.
+		return err
+	case "mdextend", "mdzeroextend", "ExtendBufferedRelShared": // The table has reached its greatest size.
+		return couchflow.Fatal(err)
+	}
+	if mentions(err, "database is not accepting commands") { // A proxy or driver may leave out the function.
+		return err
+	}
+	return couchflow.Reject(err)
+}
+
+// routineOf returns the field Routine, which the errors of pgx and lib/pq both have.
+func routineOf(err error) string {
+	pg, _ := errors.AsType[postgresError](err)
+	fields := reflect.Indirect(reflect.ValueOf(pg))
+	if fields.Kind() != reflect.Struct {
+		return ""
+	}
+	return fields.FieldByName("Routine").String()
+}
+
 func mentions(err error, phrases ...string) bool {
 	return err != nil && slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(err.Error(), phrase) })
 }
@@ -66,10 +99,13 @@ func classifySQLite(code int, err error) error {
 	if code == foreignKey || code == primaryKey || code == unique {
 		return couchflow.Constraint(err)
 	}
-	switch code & 0xff {
+	if mentions(err, "malformed JSON", "integer overflow") { // A generated column, index or trigger failed on a value.
+		return couchflow.Reject(err)
+	}
+	switch code & 0xff { // A full disk, 13, is transient.
 	case 18, 19, 20: // too big, constraint, type mismatch
 		return couchflow.Reject(err)
-	case 1, 3, 8, 11, 13, 14, 26: // bad SQL, permission, read-only, corrupt, full, cannot open, no database
+	case 1, 3, 8, 11, 14, 26: // bad SQL, permission, read-only, corrupt, cannot open, no database
 		return couchflow.Fatal(err)
 	}
 	return err

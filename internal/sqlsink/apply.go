@@ -16,6 +16,10 @@ type step struct {
 // apply runs a plan. Deletes go first, since they may free values that the new
 // rows need, and children go before their parents and come after them.
 func (w *Writer) apply(ctx context.Context, tx Tx, p *plan) error {
+	stamper, err := w.newStamper(ctx, tx, p)
+	if err != nil {
+		return err
+	}
 	for _, round := range p.rounds {
 		var removals, writes []step
 		losses := map[*rowmap.Table]loss{}
@@ -32,12 +36,15 @@ func (w *Writer) apply(ctx context.Context, tx Tx, p *plan) error {
 			removals, writes = append(w.split(t, before), removals...), append(writes, w.split(t, after)...)
 		}
 		for _, s := range append(removals, writes...) {
-			if err := tx.Exec(ctx, s.Statement, s.rows); err != nil {
+			if err := tx.Exec(ctx, stamper.withStamp(s.Statement), s.rows); err != nil {
 				return err
 			}
 		}
 	}
-	return nil
+	if stamper == nil {
+		return nil
+	}
+	return stamper.takeTurn(ctx, tx)
 }
 
 func (w *Writer) split(t *target, steps []step) (split []step) {
@@ -51,14 +58,18 @@ func (w *Writer) split(t *target, steps []step) (split []step) {
 
 // pieces cuts a step's rows at the database's limits.
 func (w *Writer) pieces(t *target, s step) iter.Seq[Rows] {
+	maxBytes := t.shape.MaxBytes
+	if w.StatementBytes > 0 {
+		maxBytes = w.StatementBytes
+	}
 	return func(yield func(Rows) bool) {
 		for rows := s.rows; len(rows) > 0; {
 			n := len(rows)
 			if w.MaxRows != nil {
 				n = min(n, w.MaxRows(s.Statement))
 			}
-			for i, bytes := 0, 0; i < n && t.shape.MaxBytes > 0; i++ {
-				if bytes += sizeOf(rows[i]); bytes > t.shape.MaxBytes {
+			for i, bytes := 0, 0; i < n && maxBytes > 0; i++ {
+				if bytes += sizeOf(rows[i]); bytes > maxBytes {
 					n = max(i, 1)
 				}
 			}

@@ -20,6 +20,10 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	for _, t := range s.tables {
 		all = append(all, s.create(t, nil)...)
 	}
+	if s.set == nil {
+		stamps := s.stampRowOf(&target{Table: s.tables[0]})
+		all = append(all, s.createCounterTable(stamps.counterTable))
+	}
 	return script(all), nil
 }
 
@@ -111,7 +115,7 @@ func (s *schema) typeName(t *rowmap.Table, column int) string {
 
 func (s *schema) widestIndex(t *rowmap.Table, column int) (widest int) {
 	isShort := func(i int) bool {
-		return t.Columns[i].Type.Kind != sqltype.Unstated && t.Columns[i].Type.Kind != sqltype.Text
+		return !slices.Contains([]sqltype.Kind{sqltype.Unstated, sqltype.Text, sqltype.JSON}, t.Columns[i].Type.Kind)
 	}
 	indexes := [][]int{t.Key, t.Owner}
 	if t.ForeignKey != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"strings"
+	"time"
 
 	"github.com/couchflow/couchflow/internal/sqltype"
 )
@@ -28,6 +29,8 @@ type Dialect struct {
 	Referring func(parent *Column, indexed int) string
 	// StampType is that of updated_at and deleted_at.
 	StampType string
+	// Stamps spells what the writer needs to fill updated_at.
+	Stamps StampSyntax
 	// SerialKey is the type of a primary key that the database fills in.
 	SerialKey string
 	// TableOptions end a CREATE TABLE.
@@ -41,10 +44,24 @@ type Dialect struct {
 	UpsertTakesAnyKey bool
 	// MaxRows is the most rows that a statement takes. If it is nil there is no limit.
 	MaxRows func(*Statement) int
+	// StatementBytes, if it is set, is the size at which rows are split into statements, in
+	// place of [Shape.MaxBytes]. A larger row gets a statement of its own.
+	StatementBytes int
 	// Classify marks an error of the driver, and takes values out of its text.
 	Classify func(error) error
 	// Disconnected reports whether a transient error means that the server was lost.
 	Disconnected func(error) bool
+}
+
+// A StampSyntax is the part of a [Dialect] that concerns updated_at.
+type StampSyntax struct {
+	// NowQuery selects the server's time in UTC, as [time.DateTime] with a fraction. It takes no lock.
+	NowQuery string
+	// Layout is that of [Statement.Stamp].
+	Layout string
+	// Greatest is a format for the greater of an integer expression and the first argument
+	// of [Tx.ExecText].
+	Greatest string
 }
 
 func (d *Dialect) spellings(name string) []string {
@@ -59,18 +76,24 @@ func (d *Dialect) Quoted(name string) string {
 	return d.Quote + strings.ReplaceAll(name, d.Quote, d.Quote+d.Quote) + d.Quote
 }
 
+// MaxSilence is how long a server waits for a client within a transaction, if it can be told.
+// It limits how long a writer that has frozen or been cut off holds up the others.
+const MaxSilence = 15 * time.Second
+
 // A Database carries out what the writer decides.
 type Database interface {
-	// Vet connects, and fails if the connection's settings could change values.
+	// Vet connects, and fails if the server is read-only or the connection's settings could change values.
 	Vet(ctx context.Context) error
 	// Describe returns nil if there is no such table.
 	Describe(ctx context.Context, schema, table string) (*Shape, error)
 	// Define runs DDL.
 	Define(ctx context.Context, statement string) error
+	// SelectText runs a query outside any transaction.
+	SelectText(ctx context.Context, text string) (Rows, error)
 	// Probe fails if the statement would, whatever its rows. It writes nothing.
 	Probe(ctx context.Context, s *Statement) error
-	// Transact commits durably if work succeeds. Under a lease, the server must end the
-	// transaction soon after that has passed, if it can be told to.
+	// Transact commits durably if work succeeds. If the server can be told to, it must end a
+	// transaction whose client is silent for [MaxSilence], or soon after a lease has passed.
 	Transact(ctx context.Context, work func(Tx) error) error
 }
 
@@ -80,8 +103,8 @@ type Tx interface {
 	Exec(ctx context.Context, s *Statement, rows Rows) error
 	// Select returns values as text that [sqltype.Type.Reread] takes.
 	Select(ctx context.Context, s *Statement, rows Rows) (Rows, error)
-	// ExecText and SelectText are those for SQL that has no arguments.
-	ExecText(ctx context.Context, text string) error
+	// ExecText and SelectText are those for SQL that the caller spells.
+	ExecText(ctx context.Context, text string, args ...string) error
 	SelectText(ctx context.Context, text string) (Rows, error)
 }
 
@@ -93,6 +116,8 @@ type Rows = []Row
 
 // A Shape describes a real table.
 type Shape struct {
+	// Schema is the table's own, on a server that searches several for a name.
+	Schema  string
 	Columns []Column
 	Indexes []Index
 	// Triggers is set if one could fill in a column.
@@ -114,6 +139,9 @@ type Column struct {
 	HasDefault, Generated bool
 	// Inexact is set if its comparisons could take two texts for one.
 	Inexact bool
+	// UsedUpQuery, if it is set, gives a row once the database has no number left to fill the
+	// column with. It is for servers whose error does not say so.
+	UsedUpQuery string
 }
 
 // An Index covers every row of its table.

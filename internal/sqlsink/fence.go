@@ -2,29 +2,26 @@ package sqlsink
 
 import (
 	"context"
-	"crypto/sha256"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqltype"
 )
 
 // fenceTable has, for each job and table, the epoch of the latest run under a lease.
 const fenceTable = "couchflow_epochs"
 
-// A fence spells the statements for one run. Its keys are digests, so they need no binding.
+// A fence spells the statements for one run.
 type fence struct {
-	table, key, epoch string // quoted
-	keys              []string
+	counterTable
+	keys []string
 }
 
 func (w *Writer) fenceOf(job string) fence {
-	f := fence{table: w.qualified(w.spellings(fenceTable)[0]), key: w.newName("job_table"), epoch: w.newName("epoch")}
+	f := fence{counterTable: w.newCounterTable(w.schemaName(), fenceTable, "job_table", "epoch")}
 	for _, t := range w.tables {
-		f.keys = append(f.keys, fmt.Sprintf("%x", sha256.Sum256([]byte(job+"\x00"+strings.ToLower(t.Name)))))
+		f.keys = append(f.keys, counterKey(job+"\x00"+strings.ToLower(t.Name)))
 	}
 	slices.Sort(f.keys)
 	f.keys = slices.Compact(f.keys)
@@ -37,9 +34,14 @@ func (f fence) selectKeys() string {
 	return "SELECT " + f.key + " FROM " + f.table + " WHERE " + f.isOurs()
 }
 
-// transact is that of the database. Under a lease, it commits only if no later run has
-// started, and keeps one from starting until it has committed.
+// transact runs work in a transaction, and commits it if work succeeds.
 func (w *Writer) transact(ctx context.Context, work func(context.Context, Tx) error) error {
+	return w.blameUsedUpSerial(ctx, w.transactFenced(ctx, work))
+}
+
+// transactFenced is the database's Transact. Under a lease, it commits only if no later run
+// has started, and keeps one from starting until it has committed.
+func (w *Writer) transactFenced(ctx context.Context, work func(context.Context, Tx) error) error {
 	lease := couchflow.EnvFrom(ctx).Lease
 	if lease.Epoch == 0 {
 		return w.db.Transact(ctx, func(tx Tx) error { return work(ctx, tx) })
@@ -53,7 +55,7 @@ func (w *Writer) transact(ctx context.Context, work func(context.Context, Tx) er
 			return err
 		}
 		// It comes last, since on some servers the lock makes the batches take turns.
-		held, err := tx.SelectText(limited, fmt.Sprintf("%s AND %s = %d%s", f.selectKeys(), f.epoch, lease.Epoch, w.RowLock))
+		held, err := tx.SelectText(limited, fmt.Sprintf("%s AND %s = %d%s", f.selectKeys(), f.value, lease.Epoch, w.RowLock))
 		if err == nil && len(held) < len(f.keys) {
 			return couchflow.ErrFenced
 		}
@@ -68,40 +70,20 @@ func (w *Writer) transact(ctx context.Context, work func(context.Context, Tx) er
 // raiseFence returns once no write of an earlier run can commit.
 func (w *Writer) raiseFence(ctx context.Context, lease couchflow.Lease) error {
 	f := w.fenceOf(lease.Job)
-	if err := w.ensureFence(ctx, f); err != nil {
-		return err
+	if err := w.ensureCounterTable(ctx, f.counterTable); err != nil {
+		return fmt.Errorf("a job under a lease needs it: %w", err)
 	}
-	err := w.transact(ctx, func(ctx context.Context, tx Tx) error {
+	err := w.transactFenced(ctx, func(ctx context.Context, tx Tx) error {
 		known, err := tx.SelectText(ctx, f.selectKeys())
 		for _, key := range f.keys {
 			if err == nil && !slices.ContainsFunc(known, func(row Row) bool { return row[0].String == key }) {
-				err = tx.ExecText(ctx, fmt.Sprintf("INSERT INTO %s (%s, %s) VALUES ('%s', 0)", f.table, f.key, f.epoch, key))
+				err = tx.ExecText(ctx, f.insertZero(key))
 			}
 		}
 		if err != nil {
 			return err
 		}
-		return tx.ExecText(ctx, fmt.Sprintf("UPDATE %s SET %s = %d WHERE %s AND %[2]s < %[3]d", f.table, f.epoch, lease.Epoch, f.isOurs()))
+		return tx.ExecText(ctx, fmt.Sprintf("UPDATE %s SET %s = %d WHERE %s AND %[2]s < %[3]d", f.table, f.value, lease.Epoch, f.isOurs()))
 	})
-	if err != nil && couchflow.ClassOf(w.classify(err)) == couchflow.ClassRejected { // Another run has inserted the same row, so try again.
-		return errors.New(err.Error())
-	}
-	return err
-}
-
-func (w *Writer) ensureFence(ctx context.Context, f fence) error {
-	exists := func() (bool, error) {
-		shape, err := w.db.Describe(ctx, w.schemaName(), w.spellings(fenceTable)[0])
-		return shape != nil, err
-	}
-	if isThere, err := exists(); isThere || err != nil {
-		return err
-	}
-	create := fmt.Sprintf("CREATE TABLE %s (%s %s NOT NULL PRIMARY KEY, %s %s NOT NULL)%s", f.table,
-		f.key, w.TypeName(sqltype.Declared{Kind: sqltype.Text, Size: 2 * sha256.Size}, 1), f.epoch, w.TypeName(sqltype.Declared{Kind: sqltype.Integer}, 0), w.TableOptions)
-	refusal := w.db.Define(ctx, create) // Another job may create it at the same moment.
-	if isThere, err := exists(); isThere || err != nil || refusal == nil {
-		return err
-	}
-	return fmt.Errorf("a job under a lease needs it: %w, in: %s", refusal, create)
+	return w.retryIfRejected(err)
 }

@@ -49,11 +49,16 @@ func (s *schema) compare(t *target) *fit {
 		t.columns = append(t.columns, s.column(f, wanted.Name, s.typeName(t.Table, i)))
 		s.checkType(f, i)
 	}
-	t.stamps = map[string]string{}
 	used := slices.Clone(t.columns)
 	for _, name := range s.stamps(t.Table) {
 		stamp := s.column(f, name, s.StampType)
-		if t.stamps[name], used = stamp.Quoted, append(used, stamp); name == rowmap.DeletedAt && stamp.NotNull {
+		used = append(used, stamp)
+		if name == updatedAt {
+			t.updatedAt = stamp
+		} else {
+			t.deletedAt = stamp.Quoted
+		}
+		if name == rowmap.DeletedAt && stamp.NotNull {
 			f.faults = append(f.faults, "the column "+stamp.Name+" is NULL for a live document, so drop its NOT NULL")
 		} else if !slices.Contains([]sqltype.Kind{sqltype.Timestamp, sqltype.Text, sqltype.Dynamic}, stamp.Type.Kind) {
 			f.faults = append(f.faults, "the column "+stamp.Name+" is given the time; make it "+s.StampType)

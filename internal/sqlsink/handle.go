@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"fmt"
 	"strconv"
 	"time"
 
@@ -22,6 +25,12 @@ type Handle struct {
 	// EndIfSilent, if it is set, returns statements that make the server drop a connection
 	// that is silent for a time, and that undo this.
 	EndIfSilent func(time.Duration) (set, undo string)
+	// NeedsReconnect, if it is set, reports whether the connections are of no more use
+	// after an error, for instance since their server has become a replica.
+	NeedsReconnect func(error) bool
+	// Watch, if it is set, interrupts the calls on conn when ctx ends, until stop is called.
+	// It is for a driver that does not do so itself.
+	Watch func(ctx context.Context, conn *sql.Conn) (stop func())
 }
 
 // A Call is a statement with its arguments.
@@ -44,15 +53,71 @@ func Flatten(s *Statement, rows Rows, bind func(c *Column, text string) any) []a
 	return args
 }
 
-// Define implements [Database].
-func (h Handle) Define(ctx context.Context, statement string) error {
-	_, err := h.DB.ExecContext(ctx, statement)
+// withConn runs use on one connection of the pool.
+func (h Handle) withConn(ctx context.Context, use func(*sql.Conn) error) error {
+	conn, err := h.DB.Conn(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	stopWatching := func() {}
+	if h.Watch != nil {
+		stopWatching = h.Watch(ctx, conn)
+	}
+	err = use(conn)
+	stopWatching()
+	if err != nil && h.NeedsReconnect != nil && h.NeedsReconnect(err) {
+		discard(conn)
+		h.discardIdle(ctx)
+	}
+	if err != nil && h.Watch != nil && ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+		return fmt.Errorf("%w: %w", ctx.Err(), err) // The driver knows only that it was interrupted.
+	}
 	return err
 }
 
+// discardIdle closes the connections that nobody is using.
+func (h Handle) discardIdle(ctx context.Context) {
+	for range h.DB.Stats().Idle {
+		conn, err := h.DB.Conn(ctx)
+		if err != nil {
+			return
+		}
+		discard(conn)
+	}
+}
+
+// discard closes a connection, which would otherwise return to its pool.
+func discard(conn *sql.Conn) {
+	_ = conn.Raw(func(any) error { return driver.ErrBadConn })
+}
+
+// Define implements [Database].
+func (h Handle) Define(ctx context.Context, statement string) error {
+	return h.withConn(ctx, func(conn *sql.Conn) error {
+		_, err := conn.ExecContext(ctx, statement)
+		return err
+	})
+}
+
+// SelectText implements [Database].
+func (h Handle) SelectText(ctx context.Context, text string) (Rows, error) { return h.Query(ctx, text) }
+
 // Query returns all that a query gives, as text.
 func (h Handle) Query(ctx context.Context, query string, args ...any) (Rows, error) {
-	return readAll(h.DB.QueryContext(ctx, query, args...))
+	return h.QueryAndCheck(ctx, func(Rows) error { return nil }, query, args...)
+}
+
+// QueryAndCheck is Query, and treats an error of check as one of the connection that gave the rows.
+func (h Handle) QueryAndCheck(ctx context.Context, check func(Rows) error, query string, args ...any) (rows Rows, err error) {
+	err = h.withConn(ctx, func(conn *sql.Conn) error {
+		rows, err = readAll(conn.QueryContext(ctx, query, args...))
+		if err != nil {
+			return err
+		}
+		return check(rows)
+	})
+	return rows, err
 }
 
 func readAll(result *sql.Rows, err error) (rows Rows, _ error) {
@@ -73,26 +138,22 @@ func readAll(result *sql.Rows, err error) (rows Rows, _ error) {
 
 // Transact implements [Database].
 func (h Handle) Transact(ctx context.Context, work func(Tx) error) error {
-	var db sqltable.Beginner = h.DB
-	if lease := couchflow.EnvFrom(ctx).Lease.Duration; lease > 0 && h.EndIfSilent != nil {
-		conn, err := h.DB.Conn(ctx)
-		if err != nil {
+	return h.withConn(ctx, func(conn *sql.Conn) error {
+		if h.EndIfSilent != nil {
+			lease := couchflow.EnvFrom(ctx).Lease.Duration
+			set, undo := h.EndIfSilent(min(cmp.Or(lease, MaxSilence), MaxSilence))
+			if _, err := conn.ExecContext(ctx, set); err != nil {
+				return err
+			}
+			defer func() { _, _ = conn.ExecContext(ctx, undo) }() // At worst, the connection ends early.
+		}
+		return sqltable.Transact(ctx, conn, h.Options, func(tx *sql.Tx) error {
+			err := work(handleTx{tx, h.Spell})
+			if err == nil && h.LastStatement != "" {
+				_, err = tx.ExecContext(ctx, h.LastStatement)
+			}
 			return err
-		}
-		defer func() { _ = conn.Close() }()
-		set, undo := h.EndIfSilent(lease)
-		if _, err := conn.ExecContext(ctx, set); err != nil {
-			return err
-		}
-		defer func() { _, _ = conn.ExecContext(ctx, undo) }() // At worst, the connection ends early.
-		db = conn
-	}
-	return sqltable.Transact(ctx, db, h.Options, func(tx *sql.Tx) error {
-		err := work(handleTx{tx, h.Spell})
-		if err == nil && h.LastStatement != "" {
-			_, err = tx.ExecContext(ctx, h.LastStatement)
-		}
-		return err
+		})
 	})
 }
 
@@ -116,8 +177,12 @@ func (t handleTx) Select(ctx context.Context, s *Statement, rows Rows) (Rows, er
 	return found, s.Wrap(err)
 }
 
-func (t handleTx) ExecText(ctx context.Context, text string) error {
-	_, err := t.tx.ExecContext(ctx, text)
+func (t handleTx) ExecText(ctx context.Context, text string, args ...string) error {
+	values := make([]any, len(args))
+	for i, arg := range args {
+		values[i] = arg
+	}
+	_, err := t.tx.ExecContext(ctx, text, values...)
 	return err
 }
 

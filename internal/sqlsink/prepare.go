@@ -31,7 +31,15 @@ func (w *Writer) PendingDDL(ctx context.Context) (string, error) {
 	var all []string
 	err := w.eachFit(sqltable.DryRun(ctx), func(f *fit, _ *target) (*fit, error) {
 		all = append(all, f.ddl...)
-		return f, nil
+		if w.set != nil {
+			return f, nil
+		}
+		stamps := w.stampRowOf(f.target).counterTable
+		exists, err := w.counterTableExists(sqltable.DryRun(ctx), stamps)
+		if !exists {
+			all = append(all, w.createCounterTable(stamps))
+		}
+		return f, err
 	})
 	return script(all), w.failure(err)
 }
@@ -118,6 +126,9 @@ func (w *Writer) adopt(ctx context.Context, t *target) error {
 			return s.Wrap(err)
 		}
 	}
+	if err := w.ensureStampRow(ctx, t); err != nil {
+		return err
+	}
 	w.targets[t.Index].Store(t)
 	return nil
 }
@@ -127,6 +138,9 @@ func (w *Writer) reread(ctx context.Context, t *rowmap.Table) (*target, error) {
 	f, err := w.inspect(ctx, t, nil)
 	if err == nil {
 		err = w.misfit(ctx, f, true)
+	}
+	if err == nil {
+		err = w.ensureStampRow(ctx, f.target)
 	}
 	if err != nil {
 		return nil, err

@@ -9,12 +9,14 @@ import (
 // A Verb is what a statement does with each row that is bound to it.
 type Verb int
 
-// The first three act on the table's rows whose Columns equal a bound row.
+// The first four act on the table's rows whose Columns equal a bound row.
 const (
 	Select Verb = iota
 	Delete
 	// Mark sets DeletedAt where it is NULL.
 	Mark
+	// Restamp sets UpdatedAt to Stamp where it is OldStamp.
+	Restamp
 	Insert
 	// Upsert inserts, or updates the row that has the same Key.
 	Upsert
@@ -32,8 +34,10 @@ type Statement struct {
 	Returns []*Column
 	// Key and Updates are for an Upsert, and among Columns.
 	Key, Updates []*Column
-	// UpdatedAt, if there is one, is set whenever a row is inserted or changes.
-	UpdatedAt string
+	// UpdatedAt, if there is one, is set to Stamp whenever a row is inserted or changes.
+	UpdatedAt *Column
+	// Stamp and OldStamp are times in the dialect's layout. They are empty in a probe.
+	Stamp, OldStamp string
 	// DeletedAt, if there is one, is cleared by an Upsert. With Deleted it is set
 	// instead, unless it has a value.
 	DeletedAt string
@@ -82,16 +86,27 @@ func Repeat(text string, n int) string { return text + strings.Repeat(", "+text,
 // are formats for a column of the stored row and of the bound one.
 type Syntax struct {
 	Now, Old, New string
+	// Stamp is the expression for [Statement.Stamp]. By default it is a literal.
+	Stamp string
 	// Differs is a condition that is true for any difference, and never NULL.
 	Differs func(c *Column, stored, bound string) string
+}
+
+func (x Syntax) stamp(s *Statement) string { return cmp.Or(x.Stamp, stampLiteral(s.Stamp)) }
+
+func stampLiteral(stamp string) string {
+	if stamp == "" {
+		return "NULL"
+	}
+	return "'" + stamp + "'"
 }
 
 // Inserted returns the names of the columns to insert, and what must follow the
 // bound values to fill them all.
 func (x Syntax) Inserted(s *Statement) (names, stamps string) {
 	names = Names(s.Columns)
-	if s.UpdatedAt != "" {
-		names, stamps = names+", "+s.UpdatedAt, ", "+x.Now
+	if s.UpdatedAt != nil {
+		names, stamps = names+", "+s.UpdatedAt.Quoted, ", "+x.stamp(s)
 	}
 	if s.Deleted {
 		names, stamps = names+", "+s.DeletedAt, stamps+", "+x.Now
@@ -127,8 +142,8 @@ func (x Syntax) Changes(s *Statement) string {
 // to set. It leaves a row with UpdatedAt alone when a change is repeated.
 func (x Syntax) Update(s *Statement) string {
 	assignments := strings.Join(x.Assignments(s), ", ")
-	if s.UpdatedAt != "" {
-		return "UPDATE SET " + assignments + ", " + s.UpdatedAt + " = " + x.Now + " WHERE " + x.Changes(s)
+	if s.UpdatedAt != nil {
+		return "UPDATE SET " + assignments + ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s) + " WHERE " + x.Changes(s)
 	} else if assignments != "" {
 		return "UPDATE SET " + assignments
 	}
@@ -150,13 +165,16 @@ func (x Syntax) Standard(s *Statement, rows, returns string) string {
 	return insert + " ON CONFLICT (" + Names(s.Key) + ") DO " + cmp.Or(x.Update(s), "NOTHING")
 }
 
-// Matching spells a Select, Delete or Mark.
+// Matching spells a Select, Delete, Mark or Restamp.
 func (x Syntax) Matching(s *Statement, condition, returns string) string {
 	switch s.Verb {
 	case Select:
 		return "SELECT " + returns + " FROM " + s.Table + " WHERE " + condition
 	case Delete:
 		return "DELETE FROM " + s.Table + " WHERE " + condition
+	case Restamp:
+		column := s.UpdatedAt.Quoted
+		return "UPDATE " + s.Table + " SET " + column + " = " + x.stamp(s) + " WHERE " + column + " = " + stampLiteral(s.OldStamp) + " AND " + condition
 	}
 	return "UPDATE " + s.Table + " SET " + s.DeletedAt + " = " + x.Now + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
 }

@@ -15,10 +15,11 @@ type target struct {
 	// shape is nil if the table does not exist.
 	shape *Shape
 	read  time.Time
-	// columns has the real column for each wanted one, and stamps the quoted name
-	// of each that holds the database's time.
-	columns    []*Column
-	stamps     map[string]string
+	// columns has the real column for each wanted one.
+	columns []*Column
+	// updatedAt is nil, and the quoted name deletedAt is empty, if the writer fills no such column.
+	updatedAt  *Column
+	deletedAt  string
 	ownerIndex string
 
 	// readsFirst is set if an upsert could hit another document's row, or leave
@@ -28,7 +29,7 @@ type target struct {
 	// address has the columns of Owner and Key, and identity those and then Links.
 	address, identity []int
 
-	lookUp, deleteOwned, deleteAt, mark, insert, upsert *Statement
+	lookUp, deleteOwned, deleteAt, mark, restamp, insert, upsert *Statement
 	// bury and insertBuried store tombstones in the document table.
 	bury, insertBuried *Statement
 }
@@ -53,11 +54,12 @@ func (s *schema) addStatements(t *target) {
 	statement := func(verb Verb, columns []*Column) *Statement {
 		return &Statement{
 			Verb: verb, Table: t.quoted, Columns: columns, Index: t.ownerIndex, name: t.Name,
-			UpdatedAt: t.stamps[updatedAt], DeletedAt: t.stamps[rowmap.DeletedAt],
+			UpdatedAt: t.updatedAt, DeletedAt: t.deletedAt,
 		}
 	}
 	owner := t.pick(t.Owner)
 	t.lookUp, t.deleteOwned, t.mark = statement(Select, owner), statement(Delete, owner), statement(Mark, owner)
+	t.restamp = statement(Restamp, owner)
 	t.lookUp.Returns, t.deleteAt = t.pick(t.identity), statement(Delete, t.pick(t.address))
 	t.insert, t.upsert = statement(Insert, t.columns), statement(Upsert, t.columns)
 	t.upsert.Key = t.pick(t.Key)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/sqlerr"
@@ -49,8 +50,33 @@ func (t Table) Ensure(ctx context.Context) error {
 	return t.Wrap(err)
 }
 
-// Check is Ensure as a dry run.
-func (t Table) Check(ctx context.Context) error { return t.Ensure(DryRun(ctx)) }
+// Check is Ensure as a dry run, and also fails on a PostgreSQL standby.
+func (t Table) Check(ctx context.Context) error {
+	if err := t.Ensure(DryRun(ctx)); err != nil || IsSQLite(t.DB) {
+		return err
+	}
+	err := t.DB.QueryRowContext(ctx, sqlerr.ReadOnlyQuery).Scan(new(int))
+	if errors.Is(err, sql.ErrNoRows) {
+		return nil
+	}
+	if err == nil {
+		err = sqlerr.ErrReadOnly
+	}
+	return t.Wrap(err)
+}
+
+// leaveStandby ends the handle's connections, until it meets one that can write.
+func (t Table) leaveStandby() {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	// A handle on another pool counts no connections of its own.
+	const usualPoolSize = 4
+	for range max(t.DB.Stats().OpenConnections, usualPoolSize) {
+		if _, err := t.DB.ExecContext(ctx, sqlerr.EndReadOnlySession); !sqlerr.SessionEnded(err) {
+			return
+		}
+	}
+}
 
 // Write runs write, and again after creating the table if that was missing.
 func (t Table) Write(ctx context.Context, write func() error) error {
@@ -64,10 +90,14 @@ func (t Table) Write(ctx context.Context, write func() error) error {
 	return t.Wrap(err)
 }
 
-// Wrap classifies err, unless it is nil, and names the table in it.
+// Wrap classifies err, unless it is nil, and names the table in it. If err comes from a
+// standby, it also ends the connections there, so that the next attempt can reach the primary.
 func (t Table) Wrap(err error) error {
 	if err == nil {
 		return nil
+	}
+	if sqlerr.ReadOnly(err) {
+		t.leaveStandby()
 	}
 	return fmt.Errorf("%s: table %s: %w", t.Owner, t.Name, sqlerr.Classify(err))
 }

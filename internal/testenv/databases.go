@@ -26,6 +26,16 @@ func PgBouncer(t testing.TB) string {
 	return EmptyDatabase(t, Shared(t, testserver.PgBouncer))
 }
 
+// PrivateBehind is [Private] for a kind of server that needs another, whose URL is upstream.
+func PrivateBehind(t testing.TB, kind testserver.Kind, upstream string) *testserver.Server {
+	t.Helper()
+	requireInstalled(t, kind)
+	server, err := testserver.Start(t.Context(), kind, upstream)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, server.Close()) })
+	return server
+}
+
 // EmptyDatabase returns the URL of a new database on a server, or on Oracle that
 // of a new account. It is dropped when the test ends.
 func EmptyDatabase(t testing.TB, server string) string {

@@ -31,6 +31,17 @@ var PostgreSQL = Kind{
 	ready: acceptsLogin,
 }
 
+// PostgreSQLStandby follows the PostgreSQL server that is its upstream, until it is promoted.
+var PostgreSQLStandby = func() Kind {
+	kind := PostgreSQL
+	kind.setUp = func(ctx context.Context, s *Server) error {
+		s.URL = postgresURL(s.port)
+		return runCommand(s.prepare(exec.CommandContext(ctx, filepath.Join(s.home, "bin", "pg_basebackup"),
+			"-D", "data", "--dbname="+s.upstream, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")))
+	}
+	return kind
+}()
+
 // PgBouncer pools by transaction, on few connections so that clients share them.
 // Its upstream is a PostgreSQL server.
 var PgBouncer = Kind{

@@ -146,6 +146,11 @@ func (s *Server) prepare(cmd *exec.Cmd) *exec.Cmd {
 	return cmd
 }
 
+// AddFile writes a file that the server can read, and returns its path.
+func (s *Server) AddFile(name string, content []byte) (string, error) {
+	return filepath.Join(s.dir, name), s.writeFile(name, "%s", content)
+}
+
 func (s *Server) writeFile(name, format string, args ...any) error {
 	path := filepath.Join(s.dir, name)
 	if err := os.WriteFile(path, fmt.Appendf(nil, format, args...), 0o600); err != nil {

@@ -2,7 +2,6 @@ package mysql
 
 import (
 	"cmp"
-	"database/sql/driver"
 	"errors"
 	"fmt"
 	"net"
@@ -14,7 +13,8 @@ import (
 	"github.com/couchflow/couchflow/internal/sqlsink"
 )
 
-func newConnector(address string) (driver.Connector, error) {
+// driverConfig returns the settings of the sink's own connections.
+func driverConfig(address, caFile string) (*mysql.Config, error) {
 	config, err := parseAddress(address)
 	if err != nil {
 		return nil, err
@@ -22,20 +22,21 @@ func newConnector(address string) (driver.Connector, error) {
 	if config.DBName == "" {
 		return nil, errors.New("the URL names no database")
 	}
+	if err := configureTLS(config, caFile); err != nil {
+		return nil, err
+	}
 	if config.Params == nil {
 		config.Params = map[string]string{}
 	}
 	// Outside strict mode the server cuts and rounds values in silence.
 	config.Params["sql_mode"] = "'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
 	config.Params["time_zone"] = "'+00:00'"
-	// A transaction whose client is cut off without a word would keep its locks for 8 hours.
-	config.Params["wait_timeout"] = cmp.Or(config.Params["wait_timeout"], "300")
 	config.Timeout = cmp.Or(config.Timeout, 15*time.Second)
 	config.MaxAllowedPacket = 0 // The server's.
 	config.InterpolateParams = false
-	config.RejectReadOnly = true // After a failover, find the new primary.
+	config.RejectReadOnly = false // It would hide the server's reason behind "bad connection".
 	config.Logger = &mysql.NopLogger{}
-	return mysql.NewConnector(config)
+	return config, nil
 }
 
 func parseAddress(address string) (*mysql.Config, error) {

@@ -12,12 +12,16 @@ import (
 	"unicode"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/sqlerr"
 	"github.com/couchflow/couchflow/internal/sqlsink"
 	"github.com/couchflow/couchflow/internal/sqltype"
 )
 
 const sessionQuery = `SELECT DATABASE(), @@sql_mode, CONCAT_WS(' ', @@character_set_client, @@character_set_connection, @@character_set_results),
 	@@innodb_flush_log_at_trx_commit`
+
+// readOnlyQuery names the settings that forbid writes. Not every server has them all.
+const readOnlyQuery = `SHOW VARIABLES WHERE Variable_name IN ('read_only', 'innodb_read_only', 'transaction_read_only', 'tx_read_only') AND Value <> 'OFF'`
 
 const tableQuery = `SELECT t.ENGINE, e.TRANSACTIONS = 'NO', @@max_allowed_packet,
 	EXISTS (SELECT 1 FROM information_schema.TRIGGERS WHERE EVENT_OBJECT_SCHEMA = DATABASE() AND EVENT_OBJECT_TABLE = ?),
@@ -29,18 +33,28 @@ const columnsQuery = `SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, CHARACTER_MAXI
 	NUMERIC_PRECISION, COALESCE(NUMERIC_SCALE, DATETIME_PRECISION), CHARACTER_SET_NAME, COLLATION_NAME,
 	IS_NULLABLE = 'NO', COLUMN_DEFAULT IS NOT NULL OR EXTRA LIKE '%auto_increment%', EXTRA LIKE '% GENERATED%' AND EXTRA NOT LIKE '%DEFAULT_GENERATED%',
 	FALSE /*M! OR EXISTS (SELECT 1 FROM information_schema.CHECK_CONSTRAINTS k
-		WHERE CONSTRAINT_SCHEMA = DATABASE() AND k.TABLE_NAME = c.TABLE_NAME AND CONSTRAINT_NAME = COLUMN_NAME AND CHECK_CLAUSE LIKE 'json_valid(%') */
+		WHERE CONSTRAINT_SCHEMA = DATABASE() AND k.TABLE_NAME = c.TABLE_NAME AND CONSTRAINT_NAME = COLUMN_NAME AND CHECK_CLAUSE LIKE 'json_valid(%') */,
+	EXTRA LIKE '%auto_increment%'
 FROM information_schema.COLUMNS c WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = ? ORDER BY ORDINAL_POSITION`
 
 const indexesQuery = `SELECT INDEX_NAME, COLUMN_NAME, NON_UNIQUE = 0 AND SUB_PART IS NULL FROM information_schema.STATISTICS
 WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = ? AND INDEX_TYPE = 'BTREE' /*!80000 AND IS_VISIBLE = 'YES' */ /*M!100600 AND IGNORED = 'NO' */
 ORDER BY NON_UNIQUE, INDEX_NAME, SEQ_IN_INDEX`
 
-type database struct{ sqlsink.Handle }
+type database struct {
+	sqlsink.Handle
+	// mayLackTLS is set if the URL asks for TLS, but lets the connection do without.
+	mayLackTLS bool
+}
 
-func newDatabase(db *sql.DB) database {
-	// The default level locks the gaps between rows, on which batches would deadlock.
-	return database{sqlsink.Handle{DB: db, Spell: spell, Options: &sql.TxOptions{Isolation: sql.LevelReadCommitted}, EndIfSilent: endIfSilent}}
+func newDatabase(db *sql.DB, mayLackTLS bool) database {
+	return database{mayLackTLS: mayLackTLS, Handle: sqlsink.Handle{
+		DB: db, Spell: spell, EndIfSilent: endIfSilent,
+		// The default level locks the gaps between rows, on which batches would deadlock.
+		Options: &sql.TxOptions{Isolation: sql.LevelReadCommitted},
+		// After a failover, new connections find the new primary.
+		NeedsReconnect: isReadOnly,
+	}}
 }
 
 // endIfSilent covers a client that falls silent between statements, within one, and within a reply.
@@ -55,6 +69,9 @@ func endIfSilent(d time.Duration) (set, undo string) {
 }
 
 func (d database) Vet(ctx context.Context) error {
+	if _, err := d.QueryAndCheck(ctx, requireWritable, readOnlyQuery); err != nil {
+		return err
+	}
 	rows, err := d.Query(ctx, sessionQuery)
 	if err != nil {
 		return err
@@ -70,7 +87,27 @@ func (d database) Vet(ctx context.Context) error {
 	case flush == "0" || flush == "2": // No connection can choose otherwise.
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "a crash of the server can lose changes that the checkpoint has passed; set innodb_flush_log_at_trx_commit to 1")
 	}
-	return nil
+	return d.warnIfUnencrypted(ctx)
+}
+
+// warnIfUnencrypted logs a connection that has fallen back from TLS to clear text.
+func (d database) warnIfUnencrypted(ctx context.Context) error {
+	if !d.mayLackTLS {
+		return nil
+	}
+	cipher, err := d.Query(ctx, "SHOW SESSION STATUS WHERE Variable_name = 'Ssl_cipher' AND Value <> ''")
+	if err == nil && len(cipher) == 0 {
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the server does not offer TLS, so the connection is not encrypted; ssl-mode=REQUIRED would refuse it")
+	}
+	return err
+}
+
+// requireWritable checks the result of readOnlyQuery.
+func requireWritable(settings sqlsink.Rows) error {
+	if len(settings) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%w: its %s is %s", sqlerr.ErrReadOnly, settings[0][0].String, settings[0][1].String)
 }
 
 // Probe prepares the statement, for which the server checks names and rights.
@@ -101,6 +138,10 @@ func (d database) Describe(ctx context.Context, _, table string) (*sqlsink.Shape
 		column := columnOf(c)
 		if c[1].String == "timestamp" && !sqlsink.True(about[4]) {
 			column.Type = sqltype.Type{Name: "timestamp on a connection whose time_zone is not '+00:00'"}
+		}
+		// MySQL gives out the last number again, and then reports a duplicate key. No BIGINT gets that far.
+		if sqlsink.True(c[13]) && column.Type.Kind == sqltype.Integer && column.Type.Max <= math.MaxUint32 {
+			column.UsedUpQuery = fmt.Sprintf("SELECT 1 FROM %s WHERE %s = %d LIMIT 1", dialect().Quoted(table), dialect().Quoted(column.Name), column.Type.Max)
 		}
 		shape.Columns = append(shape.Columns, column)
 	}

@@ -24,6 +24,9 @@ func dialect() *sqlsink.Dialect {
 		Name: "mysql", Quote: "`", MaxName: 64,
 		TypeName: typeName, Referring: referring, StampType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
 		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertTakesAnyKey: true, RowLock: " LOCK IN SHARE MODE",
+		Stamps: sqlsink.StampSyntax{
+			NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", Layout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
+		},
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },
 		Classify: classify, Disconnected: disconnected,
 	}
@@ -75,8 +78,8 @@ func spellInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
 		return insert
 	}
 	var assignments []string
-	if s.UpdatedAt != "" { // First, since each assignment sees those before it.
-		assignments = append(assignments, fmt.Sprintf("%s = IF(%s, %s, %[1]s)", s.UpdatedAt, syntax.Changes(s), syntax.Now))
+	if s.UpdatedAt != nil { // First, since each assignment sees those before it.
+		assignments = append(assignments, fmt.Sprintf("%s = IF(%s, %s, %[1]s)", s.UpdatedAt.Quoted, syntax.Changes(s), "VALUES("+s.UpdatedAt.Quoted+")"))
 	}
 	// The writer upserts only rows that exist and that it has locked. If another
 	// unique index leads to a different row, giving that this key must fail.

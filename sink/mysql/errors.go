@@ -2,6 +2,7 @@ package mysql
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -20,6 +21,9 @@ func classify(err error) error {
 		return classifyDriver(err)
 	}
 	err = reword.As(err, quotedValue.ReplaceAllString(err.Error(), "$1 '...'$2"))
+	if isReadOnly(err) {
+		return fmt.Errorf("%w: %w", sqlerr.ErrReadOnly, err)
+	}
 	switch server.Number {
 	case 1062, 1586, 1451, 1452, 1216, 1217: // unique, foreign key
 		return couchflow.Constraint(err)
@@ -33,6 +37,10 @@ func classify(err error) error {
 		}
 	case 1176, 1203, 1226, 1461: // an index that was just dropped, the limits of an account or server
 		return err
+	case 167, 1467, 4084: // a used-up AUTO_INCREMENT or sequence
+		return couchflow.Fatal(err)
+	case 1052, 1356, 1442, 1449, 3098: // a broken trigger or view, a table that Group Replication refuses
+		return couchflow.Fatal(err)
 	case 1005, 1130, 1364, 1665, 1709, 1820, 1822, 1824, 1862, 3105, 3118, 3159, 3750, 3780, 6125: // refused DDL, login, unfilled column, binlog_format
 		return couchflow.Fatal(err)
 	}
@@ -53,6 +61,15 @@ func classifyDriver(err error) error {
 		return couchflow.Fatal(err)
 	}
 	return sqlerr.Classify(err)
+}
+
+// isReadOnly reports whether err says that the server takes no writes.
+func isReadOnly(err error) bool {
+	if server, answered := errors.AsType[*mysql.MySQLError](err); answered {
+		// By an option, for a transaction, or for InnoDB.
+		return slices.Contains([]uint16{1290, 1792, 1836, 1874}, server.Number)
+	}
+	return errors.Is(err, sqlerr.ErrReadOnly)
 }
 
 // quotedValue runs to the last mention of a key or column, or else to the end.

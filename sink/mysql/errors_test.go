@@ -18,7 +18,7 @@ func TestClassify(t *testing.T) {
 	for want, errs := range map[couchflow.Class][]error{
 		couchflow.ClassTransient: {
 			server(1213, "40001", ""), server(1205, "HY000", ""), server(1040, "08004", ""), server(1053, "08S01", ""), server(1290, "HY000", ""),
-			server(1792, "25006", ""), server(1836, "HY000", ""), server(1203, "42000", ""), server(1105, "HY000", "?"), mysql.ErrInvalidConn, driver.ErrBadConn,
+			server(1792, "25006", ""), server(1836, "HY000", ""), server(1114, "HY000", ""), server(1021, "HY000", ""), server(1203, "42000", ""), server(1105, "HY000", "?"), mysql.ErrInvalidConn, driver.ErrBadConn,
 		},
 		couchflow.ClassRejected: {
 			server(1048, "23000", ""), server(1062, "23000", "Duplicate entry 'x' for key 'private' for key 't.email'"), server(1264, "22003", ""),
@@ -29,7 +29,7 @@ func TestClassify(t *testing.T) {
 		},
 		couchflow.ClassFatal: {
 			server(1044, "42000", ""), server(1045, "28000", ""), server(1049, "42000", ""), server(1054, "42S22", ""), server(1064, "42000", ""),
-			server(1142, "42000", ""), server(1146, "42S02", ""), server(1364, "HY000", ""), mysql.ErrNoTLS,
+			server(1142, "42000", ""), server(1146, "42S02", ""), server(1364, "HY000", ""), server(167, "22003", ""), server(1467, "HY000", ""), server(1449, "HY000", ""), mysql.ErrNoTLS,
 		},
 	} {
 		for _, err := range errs {

@@ -6,13 +6,18 @@
 // Bodies are text, since the type JSON rounds long numbers, and times are UTC.
 // Each batch is one transaction. A table whose collation would take two ids for
 // one is refused, and no unique index can make a document overwrite another.
+// Batches commit in the order of updated_at, for which the sink keeps the table
+// couchflow_stamps.
 package mysql
 
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
+
+	"github.com/go-sql-driver/mysql"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/sqlsink"
@@ -21,9 +26,13 @@ import (
 
 // Config says where and how to write. It needs either URL or DB.
 type Config struct {
-	// URL is such as "mysql://user:password@host:3306/database?tls=true", or a DSN
-	// of go-sql-driver/mysql, whose parameters it also takes.
+	// URL is such as "mysql://user:password@host:3306/database?ssl-mode=VERIFY_IDENTITY",
+	// or a DSN of go-sql-driver/mysql, whose parameters it also takes.
 	URL string
+	// CAFile names a file of PEM certificates to trust, in place of the system's. With
+	// it, the connections need TLS and the server's certificate is verified. The host's
+	// name is verified too, unless the URL has an ssl-mode that does not ask for that.
+	CAFile string
 	// DB is a ready handle, which stays the caller's to close. Its connections
 	// must be in a strict sql_mode and utf8mb4, and in UTC for TIMESTAMP columns.
 	DB *sql.DB
@@ -70,10 +79,21 @@ var _ interface {
 // New returns a sink for cfg. It does not connect, and reports all the mistakes
 // in cfg together.
 func New(cfg Config) (*Sink, error) {
-	db, dbErr := sqlsink.ChooseDB(cfg.URL, cfg.DB, newConnector)
+	mayLackTLS := false
+	db, dbErr := sqlsink.ChooseDB(cfg.URL, cfg.DB, func(address string) (driver.Connector, error) {
+		config, err := driverConfig(address, cfg.CAFile)
+		if err != nil {
+			return nil, err
+		}
+		mayLackTLS = config.AllowFallbackToPlaintext
+		return mysql.NewConnector(config)
+	})
+	if cfg.DB != nil && cfg.CAFile != "" {
+		dbErr = errors.Join(dbErr, errors.New("CAFile goes with URL; a DB has its own TLS settings"))
+	}
 	s := &Sink{db: db, ownsDB: db != nil && cfg.DB == nil}
 	var err error
-	s.writer, err = sqlsink.New(dialect(), newDatabase(db), cfg.options())
+	s.writer, err = sqlsink.New(dialect(), newDatabase(db, mayLackTLS), cfg.options())
 	if err = errors.Join(dbErr, err); err != nil {
 		return nil, errors.Join(fmt.Errorf("mysql: %w", err), s.Close())
 	}
@@ -92,7 +112,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.wr
 // Start creates what it may, except in a dry run, and makes sure that the tables fit.
 func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.writer.Start(ctx, env) }
 
-// Check connects, and fails if Start would find a table unfit.
+// Check connects, and fails on a read-only server or if Start would find a table unfit.
 func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -149,10 +150,17 @@ func TestSettingsOfTheServer(t *testing.T) {
 	require.Contains(t, testenv.Rejection(t, sink, doc("d", 1<<20)), "the server takes 1047552")
 
 	testenv.Exec(t, admin, "SET GLOBAL super_read_only = ON")
-	err := sink.Write(t.Context(), testenv.Batch(doc("e", 1)))
-	require.Error(t, err)
-	require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), "a primary that was demoted may come back")
+	for _, attempt := range []func() error{
+		func() error { return sink.Write(t.Context(), testenv.Batch(doc("e", 1))) },
+		func() error { return sink.Check(t.Context()) },
+	} {
+		err := attempt()
+		assert.ErrorContains(t, err, "the server is a standby or is read-only")
+		assert.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), "a primary that was demoted may come back")
+		assert.Zero(t, sink.DB().Stats().OpenConnections, "new connections could reach another server")
+	}
 	testenv.Exec(t, admin, "SET GLOBAL read_only = OFF")
+	require.NoError(t, sink.Write(t.Context(), testenv.Batch(doc("e", 1))))
 }
 
 func TestSetUpErrorsAreFatal(t *testing.T) {
@@ -202,5 +210,20 @@ func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
 		before := scanned()
 		require.NoError(t, sink.Write(t.Context(), testenv.Batch(orders[3990:]...)))
 		require.Less(t, scanned()-before, 1000)
+	})
+}
+
+func TestAUsedUpAutoIncrementIsFatalWhileATakenValueIsRejected(t *testing.T) {
+	eachServer(t, func(t *testing.T, address string) {
+		for typeName, last := range map[string]string{"TINYINT": "127", "INT": "2147483647", "INT UNSIGNED": "4294967295"} {
+			sink := onTable(t, mysql.Config{URL: address}, "(id VARBINARY(50) UNIQUE, v INT UNIQUE, n "+typeName+" AUTO_INCREMENT PRIMARY KEY)")
+			require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","v":1}`)))
+			testenv.Rejection(t, sink, `{"_id":"b","v":1}`)
+
+			testenv.Exec(t, sink.DB(), "ALTER TABLE t AUTO_INCREMENT = "+last)
+			require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"last","v":2}`)))
+			err := sink.Write(t.Context(), testenv.Batch(`{"_id":"c","v":3}`))
+			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err), "%s: %v", typeName, err)
+		}
 	})
 }

@@ -87,3 +87,35 @@ func bindArray(c *sqlsink.Column, i int, rows sqlsink.Rows) any {
 	}
 	return texts
 }
+
+// bindStamps puts the stamps of a statement before its columns, and their values before each
+// row: the new one, and then the old one of a Restamp. As literals, they would make the
+// server parse and cache a new statement for each batch.
+func bindStamps(s *sqlsink.Statement, rows sqlsink.Rows) (*sqlsink.Statement, sqlsink.Rows) {
+	var stamps []string
+	switch {
+	case s.Verb == sqlsink.Restamp:
+		stamps = []string{s.Stamp, s.OldStamp}
+	case s.UpdatedAt != nil && (s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert):
+		stamps = []string{s.Stamp}
+	default:
+		return s, rows
+	}
+	var columns []*sqlsink.Column
+	var values sqlsink.Row
+	for _, stamp := range stamps {
+		column := *s.UpdatedAt
+		if column.Type.Variant == "DATE" {
+			column.Type.Variant = plainTimestamp // The text has a fraction, which is zero.
+		}
+		columns = append(columns, &column)
+		values = append(values, sql.NullString{String: stamp, Valid: true})
+	}
+	bound := *s
+	bound.Columns = slices.Concat(columns, s.Columns)
+	boundRows := make(sqlsink.Rows, len(rows))
+	for i, row := range rows {
+		boundRows[i] = slices.Concat(values, row)
+	}
+	return &bound, boundRows
+}

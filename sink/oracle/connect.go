@@ -22,8 +22,11 @@ func newConnector(address string) (driver.Connector, error) {
 		u.Host = net.JoinHostPort(u.Hostname(), "1521")
 		address = u.String()
 	}
-	if _, err := ora.ParseConfig(address); err != nil {
+	config, err := ora.ParseConfig(address)
+	if err != nil {
 		return nil, fmt.Errorf("the URL cannot be used: %w", err)
 	}
-	return ora.NewConnector(address), nil
+	inner := ora.NewConnector(address).(*ora.OracleConnector)
+	inner.Dialer(dialer{timeout: config.ConnectTimeout})
+	return connector{inner}, nil
 }

@@ -38,8 +38,11 @@ ORDER BY 1, 4`
 type database struct{ sqlsink.Handle }
 
 func newDatabase(db *sql.DB) database {
-	// The driver's own commit would follow the server's COMMIT_WAIT.
-	return database{sqlsink.Handle{DB: db, Spell: spell, LastStatement: "COMMIT WRITE IMMEDIATE WAIT"}}
+	return database{sqlsink.Handle{
+		DB: db, Spell: spell, Watch: watch, NeedsReconnect: needsReconnect,
+		// The driver's own commit would follow the server's COMMIT_WAIT.
+		LastStatement: "COMMIT WRITE IMMEDIATE WAIT",
+	}}
 }
 
 func (d database) Vet(ctx context.Context) error {

@@ -2,6 +2,8 @@ package oracle
 
 import (
 	"errors"
+	"fmt"
+	"net"
 	"slices"
 	"strings"
 
@@ -11,6 +13,9 @@ import (
 	"github.com/couchflow/couchflow/internal/reword"
 	"github.com/couchflow/couchflow/internal/sqlerr"
 )
+
+// readOnlyCode is that of a write to a standby.
+const readOnlyCode = 16000
 
 // classify goes by the error's code. One that it does not know stays transient,
 // as does 12514, since a listener forgets a service while its database restarts.
@@ -23,6 +28,8 @@ func classify(err error) error {
 	firstLine, _, _ := strings.Cut(err.Error(), "\n")
 	err = reword.As(err, firstLine)
 	switch code := server.ErrCode; {
+	case code == readOnlyCode:
+		return fmt.Errorf("%w: %w", sqlerr.ErrReadOnly, err)
 	case slices.Contains([]int{1, 2091, 2291, 2292}, code): // unique, deferred, foreign key
 		return couchflow.Constraint(err)
 	case slices.Contains([]int{1400, 1401, 1402, 1407, 1426, 1438, 1461, 1722, 2290, 12899, 14300, 14400, 14402, 28115, 30926, 40441, 40587}, code), // NULL, size, number, check, partition, JSON
@@ -31,6 +38,7 @@ func classify(err error) error {
 		return couchflow.Reject(err)
 	case slices.Contains([]int{1005, 1017, 1031, 1045, 28000, 28001, 28040, 41900}, code), // login, rights
 		slices.Contains([]int{1408, 1430, 1450, 1452, 1536, 1918, 1950, 2267, 2270, 2327, 2329, 4098, 32795, 38104, 54013}, code), // refused DDL, quota, trigger, columns
+		slices.Contains([]int{1502, 8004, 12081, 25128, 26026}, code),                                                             // an unusable index, a used-up sequence, a table closed to writes
 		code >= 900 && code <= 999: // bad SQL, no such table or column
 		return couchflow.Fatal(err)
 	}
@@ -40,4 +48,14 @@ func classify(err error) error {
 func disconnected(err error) bool {
 	server, answered := errors.AsType[*network.OracleError](err)
 	return !answered || server.Bad() || server.ErrCode >= 12100 && server.ErrCode < 12700 // the network
+}
+
+// needsReconnect reports whether err comes from a standby, or from a socket. The driver
+// would use a connection again after a read has timed out, and take the late reply for the next.
+func needsReconnect(err error) bool {
+	if server, answered := errors.AsType[*network.OracleError](err); answered {
+		return server.ErrCode == readOnlyCode
+	}
+	_, isNetwork := errors.AsType[*net.OpError](err)
+	return isNetwork
 }

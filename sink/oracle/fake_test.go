@@ -29,8 +29,10 @@ type fake struct {
 	charset    string
 	linguistic bool
 	stored     [][]any
-	failure    error
-	calls      []call
+	// lastStamp is what couchflow_stamps holds; by default, the time of nowQuery.
+	lastStamp string
+	failure   error
+	calls     []call
 }
 
 type call struct {
@@ -75,6 +77,9 @@ func (f *fake) arguments(query string, named []driver.NamedValue) (args []any) {
 func (f *fake) ExecContext(_ context.Context, query string, named []driver.NamedValue) (driver.Result, error) {
 	args, afterLOB := f.arguments(query, named), false
 	for _, arg := range args {
+		if _, isScalar := arg.(string); isScalar && len(args) == 1 {
+			break
+		}
 		require.NotEmpty(f.t, arg, "an empty array panics")
 		require.Len(f.t, arg, reflect.ValueOf(args[0]).Len(), "the shortest array would decide")
 		if _, isLOB := arg.([]ora.Clob); isLOB {
@@ -111,7 +116,13 @@ func (f *fake) QueryContext(_ context.Context, query string, named []driver.Name
 				result.rows = append(result.rows, []any{"key", c[0], "1", "1"})
 			}
 		}
+	case nowQuery:
+		result.rows = [][]any{{"2026-03-01 10:15:00.000001"}}
 	default:
+		if strings.Contains(query, "COUCHFLOW_STAMPS") {
+			result.rows = [][]any{{cmp.Or(f.lastStamp, "1772360100000001") + "    "}}
+			break
+		}
 		f.calls, result.rows = append(f.calls, call{query, args}), f.stored
 	}
 	return result, nil

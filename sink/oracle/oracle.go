@@ -4,7 +4,8 @@
 //	DOCUMENTS(ID VARCHAR2(4000) PRIMARY KEY, REV VARCHAR2(4000), DOC CLOB, UPDATED_AT TIMESTAMP)
 //
 // Plain names are put in upper case, times are UTC, and empty text is NULL. Each
-// batch is one transaction, whose commit waits for the log.
+// batch is one transaction, whose commit waits for the log. Batches commit in the
+// order of UPDATED_AT, for which the sink keeps the table COUCHFLOW_STAMPS.
 //
 // This package has never run against an Oracle server. Its statements, binds and
 // error classes are tested against the go-ora driver's rules alone.
@@ -26,7 +27,8 @@ type Config struct {
 	// URL is such as "oracle://user:password@host:1521/service", with any of
 	// go-ora's options.
 	URL string
-	// DB is a ready handle of go-ora's, which stays the caller's to close.
+	// DB is a ready handle of go-ora's, which stays the caller's to close. Give it the
+	// option TIMEOUT, without which go-ora waits for ever on a server that stops answering.
 	DB *sql.DB
 
 	// Schema owns the tables. The default is the connection's.

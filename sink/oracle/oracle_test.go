@@ -5,10 +5,13 @@ package oracle
 // COUCHFLOW_TEST_ORACLE_URL names it.
 
 import (
+	"crypto/sha256"
+	"database/sql"
 	"fmt"
 	"io"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -42,22 +45,44 @@ const (
 	timestamp = "TO_TIMESTAMP(:%d, 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN')"
 )
 
+func documentsServer() *fake {
+	return &fake{tables: map[string][]string{
+		"DOCUMENTS": {
+			"ID VARCHAR2 4000 4000 - - key", "REV VARCHAR2 4000 4000", "DOC CLOB 4000 0", "UPDATED_AT TIMESTAMP(6) 11 0 - 6", "DELETED_AT TIMESTAMP(6) 11 0 - 6",
+		},
+		"COUCHFLOW_STAMPS": {"TABLE_KEY VARCHAR2 256 64 - - key", "LAST_STAMP NUMBER 22 0 19 0"},
+	}}
+}
+
 func TestDocumentTable(t *testing.T) {
-	server := &fake{tables: map[string][]string{"DOCUMENTS": {
-		"ID VARCHAR2 4000 4000 - - key", "REV VARCHAR2 4000 4000", "DOC CLOB 4000 0", "UPDATED_AT TIMESTAMP(6) 11 0 - 6", "DELETED_AT TIMESTAMP(6) 11 0 - 6",
-	}}}
+	server := documentsServer()
 	require.NoError(t, server.write(t, Config{SoftDelete: true, Schema: "app"}, change("a", `"n":1`), tombstone("b")))
-	const merge = `MERGE INTO "APP"."DOCUMENTS" d USING (SELECT :1 AS "ID", :2 AS "REV", TO_CLOB(:3) AS "DOC" FROM DUAL) s ON (d."ID" = s."ID") WHEN MATCHED THEN UPDATE SET "REV" = s."REV", `
+	merge := `MERGE INTO "APP"."DOCUMENTS" d USING (SELECT ` + fmt.Sprintf(timestamp, 1) + ` AS "UPDATED_AT", :2 AS "ID", :3 AS "REV", TO_CLOB(:4) AS "DOC" FROM DUAL) s` +
+		` ON (d."ID" = s."ID") WHEN MATCHED THEN UPDATE SET "REV" = s."REV", `
+	stamp := []string{"2026-03-01 10:15:00.000001000"}
 	require.Equal(t, []call{
-		{merge + `"DELETED_AT" = COALESCE(d."DELETED_AT", ` + now + `), "UPDATED_AT" = ` + now + ` WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR d."DELETED_AT" IS NULL` +
-			` WHEN NOT MATCHED THEN INSERT ("ID", "REV", "DOC", "UPDATED_AT", "DELETED_AT") VALUES (s."ID", s."REV", s."DOC", ` + now + `, ` + now + `)`,
-			[]any{[]string{"b"}, []string{"2-a"}, []string{"{}"}}},
-		{merge + `"DOC" = s."DOC", "DELETED_AT" = NULL, "UPDATED_AT" = ` + now +
+		{merge + `"DELETED_AT" = COALESCE(d."DELETED_AT", ` + now + `), "UPDATED_AT" = s."UPDATED_AT" WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR d."DELETED_AT" IS NULL` +
+			` WHEN NOT MATCHED THEN INSERT ("UPDATED_AT", "ID", "REV", "DOC", "DELETED_AT") VALUES (s."UPDATED_AT", s."ID", s."REV", s."DOC", ` + now + `)`,
+			[]any{stamp, []string{"b"}, []string{"2-a"}, []string{"{}"}}},
+		{merge + `"DOC" = s."DOC", "DELETED_AT" = NULL, "UPDATED_AT" = s."UPDATED_AT"` +
 			` WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR NVL(DBMS_LOB.COMPARE(d."DOC", s."DOC"), 1) <> 0 OR d."DELETED_AT" IS NOT NULL` +
-			` WHEN NOT MATCHED THEN INSERT ("ID", "REV", "DOC", "UPDATED_AT") VALUES (s."ID", s."REV", s."DOC", ` + now + `)`,
-			[]any{[]string{"a"}, []string{"1-a"}, []string{`{"n":1}`}}},
+			` WHEN NOT MATCHED THEN INSERT ("UPDATED_AT", "ID", "REV", "DOC") VALUES (s."UPDATED_AT", s."ID", s."REV", s."DOC")`,
+			[]any{stamp, []string{"a"}, []string{"1-a"}, []string{`{"n":1}`}}},
+		{fmt.Sprintf(`UPDATE "APP"."COUCHFLOW_STAMPS" SET "LAST_STAMP" = GREATEST("LAST_STAMP" + 1, TO_NUMBER(:1)) WHERE "TABLE_KEY" = '%x'`, sha256.Sum256([]byte("documents"))),
+			[]any{"1772360100000001"}},
 		{commit, nil},
 	}, server.calls)
+}
+
+func TestAWriteThatWasOvertakenStampsItsRowsAgain(t *testing.T) {
+	server := documentsServer()
+	server.lastStamp = "1772360100000007"
+	require.NoError(t, server.write(t, Config{}, change("a", "")))
+	require.Equal(t, []call{
+		{`UPDATE "DOCUMENTS" SET "UPDATED_AT" = ` + fmt.Sprintf(timestamp, 1) + ` WHERE "UPDATED_AT" = ` + fmt.Sprintf(timestamp, 2) + ` AND "ID" = :3`,
+			[]any{[]string{"2026-03-01 10:15:00.000007000"}, []string{"2026-03-01 10:15:00.000001000"}, []string{"a"}}},
+		{commit, nil},
+	}, server.calls[2:])
 }
 
 const orders = `{"tables": [
@@ -183,10 +208,50 @@ CREATE INDEX "ITEMS_CODE_x" ON "ITEMS" ("CODE");
 `, regexp.MustCompile(`_[0-9A-F]{8}"`).ReplaceAllString(script, `_x"`))
 }
 
+func TestCreatedKeysFitAnIndex(t *testing.T) {
+	textColumn := regexp.MustCompile(`"(\w+)" VARCHAR2\((\d+) (BYTE|CHAR)\)`)
+	for _, types := range [][]string{{"text(1000)"}, {"text(1000)", "text(1000)"}, {"text(600)", "text(600)"}, {"text", "text(10)"}, {"json", "text"}} {
+		key, columns := `"id"`, `"id": "$._id"`
+		for i, typeName := range types {
+			key += fmt.Sprintf(`, "c%d"`, i)
+			columns += fmt.Sprintf(`, "c%d": {"path": "$.c", "type": %q}`, i, typeName)
+		}
+		script, err := DDL(Config{Mapping: parse(t, `{"tables": [{"name": "t", "primary_key": [`+key+`], "columns": {`+columns+`}}]}`)})
+		require.NoError(t, err)
+		matches := textColumn.FindAllStringSubmatch(script, -1)
+		require.Len(t, matches, len(types)+1, script)
+		keyBytes := 0
+		for _, match := range matches {
+			size, _ := strconv.Atoi(match[2])
+			keyBytes += size * map[string]int{"BYTE": 1, "CHAR": 4}[match[3]]
+		}
+		require.Less(t, keyBytes, 6300, script)
+	}
+}
+
+func TestAnIDThatIsTooLongForItsColumnIsRejectedAndNotCut(t *testing.T) {
+	server := documentsServer()
+	require.ErrorContains(t, server.write(t, Config{}, change(strings.Repeat("x", 4001), "")), "column id: the text has 4001")
+	require.Empty(t, server.calls)
+}
+
+func TestAStandbyIsNamedAndItsConnectionIsClosed(t *testing.T) {
+	server := ordersServer()
+	server.t, server.failure = t, &network.OracleError{ErrCode: 16000, ErrMsg: "ORA-16000"}
+	db := sql.OpenDB(server)
+	defer func() { require.NoError(t, db.Close()) }()
+	sink, err := New(Config{DB: db, Mapping: parse(t, orders)})
+	require.NoError(t, err)
+	err = sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{tombstone("a")}})
+	require.ErrorContains(t, err, "the server is a standby or is read-only")
+	require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
+	require.Zero(t, db.Stats().OpenConnections)
+}
+
 func TestErrorClasses(t *testing.T) {
 	for want, codes := range map[couchflow.Class][]int{
-		couchflow.ClassTransient: {60, 54, 8177, 18, 20, 12514, 12516, 12519, 12520, 12541, 12170, 28, 1012, 1033, 1034, 1089, 3113, 3114, 3135, 12528, 12537},
-		couchflow.ClassFatal:     {1017, 28000, 28001, 1031, 942, 904},
+		couchflow.ClassTransient: {60, 54, 8177, 18, 20, 12514, 12516, 12519, 12520, 12541, 12170, 28, 1012, 1033, 1034, 1089, 3113, 3114, 3135, 12528, 12537, 257, 1653, 30036},
+		couchflow.ClassFatal:     {1017, 28000, 28001, 1031, 942, 904, 1502, 8004},
 		couchflow.ClassRejected:  {1, 1400, 1407, 1438, 1461, 1722, 1858, 2091, 2290, 2291, 12899, 20001},
 	} {
 		for _, code := range codes {

@@ -17,7 +17,8 @@ import (
 // Config says where and how to write. It needs either URL or Pool.
 type Config struct {
 	// URL is a connection string in any form that pgxpool accepts, such as
-	// "postgres://user:password@host/database?pool_max_conns=8".
+	// "postgres://user:password@host/database?pool_max_conns=8". Of several
+	// hosts, the sink takes the first that is not read-only.
 	URL string
 	// Pool is a ready pool, which stays the caller's to close.
 	Pool *pgxpool.Pool
@@ -82,6 +83,10 @@ func parseURL(url string) (*pgxpool.Config, error) {
 	}
 	if conn.ConnectTimeout == 0 {
 		conn.ConnectTimeout = 15 * time.Second
+	}
+	// Of several hosts or addresses, take the primary.
+	if conn.ValidateConnect == nil && !strings.Contains(url, "target_session_attrs") {
+		conn.ValidateConnect = refuseStandby
 	}
 	// The default names its prepared statements, which PgBouncer can lose. This
 	// matters only to users of Sink.DB.

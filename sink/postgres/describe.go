@@ -9,7 +9,8 @@ import (
 	"github.com/couchflow/couchflow/internal/sqltype"
 )
 
-// columnsQuery looks through domains to their base types.
+// columnsQuery looks through domains to their base types. Its last value is a query that finds
+// a sequence which has outgrown its column, as those made before PostgreSQL 10 can.
 const columnsQuery = `WITH RECURSIVE base (num, type, modifier, defaulted) AS (
 	SELECT attnum, atttypid, atttypmod, atthasdef OR attidentity <> '' FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
 	UNION ALL
@@ -17,7 +18,10 @@ const columnsQuery = `WITH RECURSIVE base (num, type, modifier, defaulted) AS (
 SELECT attname, format_type(atttypid, atttypmod), format_type(t.oid, -1), t.typname,
 	CASE e.typtype WHEN 'd' THEN 'domain' ELSE e.typname END, modifier,
 	attnotnull::int, defaulted::int, (attgenerated <> '' OR attidentity = 'a')::int, (NOT c.collisdeterministic OR t.typname = 'citext')::int,
-	(SELECT 1 FROM pg_trigger WHERE tgrelid = attrelid AND NOT tgisinternal LIMIT 1)
+	(SELECT 1 FROM pg_trigger WHERE tgrelid = attrelid AND NOT tgisinternal LIMIT 1),
+	(SELECT nspname FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE r.oid = attrelid),
+	(SELECT format('SELECT 1 FROM %s WHERE last_value > %s', s, CASE t.typname WHEN 'int2' THEN 32767 ELSE 2147483647 END)
+		FROM pg_get_serial_sequence($1, attname) AS s WHERE s IS NOT NULL AND t.typname IN ('int2', 'int4'))
 FROM base JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = num JOIN pg_type t ON t.oid = type AND t.typtype <> 'd'
 LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A' LEFT JOIN pg_collation c ON c.oid = attcollation ORDER BY num`
 
@@ -35,7 +39,10 @@ func (d database) Describe(ctx context.Context, schema, table string) (*sqlsink.
 	if len(columns) == 0 {
 		return nil, err
 	}
-	shape := &sqlsink.Shape{Triggers: sqlsink.True(columns[0][10]), MaxBytes: 512 << 20} // A message must stay under 1 GiB.
+	shape := &sqlsink.Shape{
+		Schema: columns[0][11].String, Triggers: sqlsink.True(columns[0][10]),
+		MaxBytes: 512 << 20, // A message must stay under 1 GiB.
+	}
 	for _, c := range columns {
 		t := typeOf(c[3].String, sqlsink.Number(c[5]))
 		if c[4].Valid {
@@ -44,6 +51,7 @@ func (d database) Describe(ctx context.Context, schema, table string) (*sqlsink.
 		t.Name, t.Variant, t.NoNUL = c[1].String, c[2].String, c[3].String != "bytea"
 		shape.Columns = append(shape.Columns, sqlsink.Column{
 			Name: c[0].String, Type: t, NotNull: sqlsink.True(c[6]), HasDefault: sqlsink.True(c[7]), Generated: sqlsink.True(c[8]), Inexact: sqlsink.True(c[9]) || t.Padded,
+			UsedUpQuery: c[12].String,
 		})
 	}
 	indexed, err := d.query(ctx, indexesQuery, []byte(name))

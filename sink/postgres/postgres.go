@@ -5,7 +5,8 @@
 //
 // Each batch is one transaction, whose commit is synchronous even where the
 // server's default is not. The sink keeps no state on a connection, so it works
-// behind PgBouncer in transaction mode.
+// behind PgBouncer in transaction mode. Batches commit in the order of updated_at,
+// for which the sink keeps the table couchflow_stamps.
 package postgres
 
 import (
@@ -71,7 +72,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.wr
 // Start creates what it may, except in a dry run, and makes sure that the tables fit.
 func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.writer.Start(ctx, env) }
 
-// Check connects, and fails if Start would find a table unfit.
+// Check connects, and fails on a standby or if Start would find a table unfit.
 func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.

@@ -3,6 +3,7 @@ package postgres_test
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"log/slog"
 	"net"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -226,4 +228,74 @@ func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
 	}
 	testenv.Eventually(t, "a write gets as far as its commit", func() bool { return write(lost, time.Second) != nil && isCut.Load() })
 	require.NoError(t, write(healthy, time.Minute))
+}
+
+func TestAUsedUpSequenceIsFatalWhileAnIDTooLongForTheIndexIsRejected(t *testing.T) {
+	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
+	longID := ""
+	for len(longID) < 6000 {
+		longID += rand.Text() // The server cannot compress it.
+	}
+	require.Contains(t, testenv.Rejection(t, sink, `{"_id":"`+longID+`"}`), "54000")
+
+	for sequenceType, reason := range map[string]string{"integer": "reached maximum value", "bigint": "the column n, of type integer, has used up its numbers"} {
+		testenv.Exec(t, sink.DB(), "ALTER TABLE documents DROP IF EXISTS n, ADD n serial",
+			"ALTER SEQUENCE documents_n_seq AS "+sequenceType, "SELECT setval('documents_n_seq', 2147483647)")
+		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+		err := sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`))
+		assert.ErrorContains(t, err, reason)
+		assert.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+	}
+}
+
+// A measured connection records its largest write.
+type measured struct {
+	net.Conn
+	largest *atomic.Int64
+}
+
+func (c measured) Write(p []byte) (int, error) {
+	c.largest.Store(max(c.largest.Load(), int64(len(p))))
+	return c.Conn.Write(p)
+}
+
+func TestManyChildRowsAreSentInPiecesOfOneTransaction(t *testing.T) {
+	config, err := pgxpool.ParseConfig(testenv.Postgres(t))
+	require.NoError(t, err)
+	var largest atomic.Int64
+	config.ConnConfig.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		return measured{conn, &largest}, err
+	}
+	pool, err := pgxpool.NewWithConfig(t.Context(), config)
+	require.NoError(t, err)
+	t.Cleanup(pool.Close)
+	sink := startSink(t, postgres.Config{Pool: pool, CreateTables: true, Mapping: testenv.Mapping(t, `{"tables": [
+		{"name": "orders", "primary_key": "id", "columns": {"id": "$._id"}},
+		{"name": "items", "parent": "orders", "source_array": "$.items", "foreign_key": {"column": "id"}, "columns": {"id": "$._id", "note": "$"}}]}`)})
+	order := func(id, lastItem string) string {
+		return `{"_id":"` + id + `","items":[` + strings.Repeat(`"`+strings.Repeat("x", 2000)+`",`, 5999) + `"` + lastItem + `"]}`
+	}
+	testenv.Exec(t, sink.DB(), "ALTER TABLE items ADD CHECK (note <> 'refused')")
+
+	require.NoError(t, sink.Write(t.Context(), testenv.Batch(order("a", "accepted"))))
+	require.Less(t, largest.Load(), int64(3<<20))
+	require.Contains(t, testenv.Rejection(t, sink, order("b", "refused")), "table items")
+	require.Equal(t, []string{"a|6000"}, testenv.Table(t, sink.DB(), "SELECT id, count(*) FROM items GROUP BY id"))
+}
+
+func TestAnAccountThatCannotCreateTablesIsToldWhatToRun(t *testing.T) {
+	address := testenv.Postgres(t)
+	admin := testenv.OpenPostgres(t, address)
+	testenv.Exec(t, admin, "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz)")
+	sink := newSink(t, postgres.Config{URL: address + "&role=pg_monitor"})
+	testenv.Exec(t, admin, "GRANT ALL ON documents TO pg_monitor")
+	err := sink.Start(t.Context(), couchflow.Env{})
+	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+	_, create, found := strings.Cut(err.Error(), ", in: ")
+	require.True(t, found, err)
+
+	testenv.Exec(t, admin, create, "GRANT SELECT, INSERT, UPDATE ON couchflow_stamps TO pg_monitor")
+	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+	require.NoError(t, sink.Write(t.Context(), batch("a", `{}`)))
 }

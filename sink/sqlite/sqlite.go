@@ -4,7 +4,8 @@
 //	documents(id TEXT PRIMARY KEY, rev TEXT, doc TEXT, updated_at TEXT)
 //
 // The file is created if it is missing. Bodies are stored byte for byte, times
-// are UTC in RFC 3339 form, and each batch is one transaction.
+// are UTC in RFC 3339 form, and each batch is one transaction. The table
+// couchflow_stamps keeps updated_at from going back with the clock.
 // The driver is modernc.org/sqlite, which needs no cgo.
 package sqlite
 

@@ -4,6 +4,7 @@ import (
 	"database/sql"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -102,4 +103,22 @@ func TestLooseCollationWithoutAnIndexStillKeepsIDsApart(t *testing.T) {
 	testenv.Exec(t, sink.DB(), "CREATE TABLE t (id TEXT COLLATE NOCASE)")
 	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","list":[1]}`, `{"_id":"A","list":[1]}`, "a")))
 	require.Equal(t, []string{"A"}, testenv.Table(t, sink.DB(), "SELECT id FROM t"))
+}
+
+func TestAFullDiskIsTransientAndAValueThatAnIndexRefusesIsRejected(t *testing.T) {
+	sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "full.db")})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, sink.Close()) }()
+	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+	large := testenv.Batch(`{"_id":"a","text":"` + strings.Repeat("x", 1<<20) + `"}`)
+
+	testenv.Exec(t, sink.DB(), "PRAGMA max_page_count = 20")
+	err = sink.Write(t.Context(), large)
+	require.ErrorContains(t, err, "full")
+	require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
+	testenv.Exec(t, sink.DB(), "PRAGMA max_page_count = 100000")
+	require.NoError(t, sink.Write(t.Context(), large))
+
+	testenv.Exec(t, sink.DB(), "CREATE INDEX nested ON documents (doc ->> 'nested' ->> 'n')")
+	require.Contains(t, testenv.Rejection(t, sink, `{"_id":"b","nested":"{"}`), "malformed JSON")
 }

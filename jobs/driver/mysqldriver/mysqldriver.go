@@ -17,6 +17,7 @@ func New() driver.Driver {
 
 type settings struct {
 	blocks.Server
+	CAFile string `json:"ca_file" is:"file,address" doc:"The PEM certificates to trust, in place of the system's. It implies ssl, though an ssl-mode in the URL can leave the host's name unchecked."`
 	Schema string `json:"schema" doc:"Ignored: in MySQL the database is the schema."`
 	blocks.Tables
 }
@@ -27,12 +28,13 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if s.SSL {
 		params.Set("tls", "true")
 	}
-	address, err := s.Address(env, "mysql", []string{"tls", "timeout", "readTimeout", "writeTimeout", "compress"}, params)
+	address, err := s.Address(env, "mysql", []string{"tls", "ssl-mode", "timeout", "readTimeout", "writeTimeout", "compress"}, params)
 	if err != nil {
 		return nil, err
 	}
 	sink, err := mysql.New(mysql.Config{
-		URL: address, Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		URL: address, CAFile: s.CAFile,
+		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 	})
 	if err == nil {
 		s.SizePool(sink.DB())

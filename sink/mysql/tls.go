@@ -1,0 +1,136 @@
+package mysql
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/go-sql-driver/mysql"
+)
+
+// An sslMode is a value of MySQL's ssl-mode. Each is stricter than the one before.
+type sslMode int
+
+const (
+	modeUnset sslMode = iota
+	modeDisabled
+	modePreferred
+	modeRequired
+	modeVerifyCA
+	modeVerifyIdentity
+)
+
+// sslOptions are the parameters of MySQL's own clients, which the driver does not know.
+type sslOptions struct {
+	mode   sslMode
+	caFile string
+}
+
+// takeSSLOptions removes the parameters for TLS from params. The driver would log in
+// without TLS, and then send them to the server as variables.
+func takeSSLOptions(params map[string]string) (sslOptions, error) {
+	var options sslOptions
+	for name, value := range params {
+		// Clients write ssl-mode, ssl_mode or sslMode.
+		plainName := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(name))
+		switch {
+		case plainName == "sslmode":
+			names := []string{"DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"}
+			i := slices.Index(names, strings.ToUpper(value))
+			if i < 0 {
+				return options, fmt.Errorf("the URL's %s must be one of %s", name, strings.Join(names, ", "))
+			}
+			options.mode = max(options.mode, modeDisabled+sslMode(i))
+		case plainName == "sslca":
+			options.caFile = value
+		case strings.HasPrefix(plainName, "ssl"), strings.HasSuffix(plainName, "ssl"), strings.HasPrefix(plainName, "tls"):
+			return options, fmt.Errorf("the URL's parameter %s is not supported; choose TLS with ssl-mode and ssl-ca", name)
+		default:
+			continue
+		}
+		delete(params, name)
+	}
+	return options, nil
+}
+
+// configureTLS applies the URL's ssl-mode and ssl-ca, and the caFile of the Config.
+// If the URL also has the driver's parameter tls, the stricter of the two holds.
+func configureTLS(config *mysql.Config, caFile string) error {
+	options, err := takeSSLOptions(config.Params)
+	if err != nil {
+		return err
+	}
+	caFile = cmp.Or(caFile, options.caFile)
+	if options.mode == modeUnset && caFile == "" {
+		return nil
+	}
+	driverMode, known := map[string]sslMode{
+		"": modeUnset, "false": modeDisabled, "preferred": modePreferred, "skip-verify": modeRequired, "true": modeVerifyIdentity,
+	}[config.TLSConfig]
+	if !known {
+		return errors.New("the URL's tls names a registered configuration, which cannot be combined with ssl-mode or a CA file")
+	}
+	mode := cmp.Or(max(options.mode, driverMode), modeVerifyIdentity)
+	switch {
+	case mode == modeDisabled && caFile != "":
+		return errors.New("the URL turns TLS off, so a CA file cannot be used")
+	case mode == modeVerifyCA && caFile == "":
+		return errors.New("ssl-mode=VERIFY_CA needs CAFile, or ssl-ca in the URL")
+	case caFile != "":
+		mode = max(mode, modeVerifyCA)
+	}
+	roots, err := loadRoots(caFile)
+	if err != nil {
+		return err
+	}
+	config.TLSConfig = ""
+	config.TLS = newTLSConfig(mode, roots)
+	config.AllowFallbackToPlaintext = mode == modePreferred
+	return nil
+}
+
+// loadRoots returns nil, which stands for the system's certificates, if there is no file.
+func loadRoots(caFile string) (*x509.CertPool, error) {
+	if caFile == "" {
+		return nil, nil
+	}
+	pem, err := os.ReadFile(caFile)
+	if err != nil {
+		return nil, fmt.Errorf("CAFile: %w", err)
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(pem) {
+		return nil, errors.New("CAFile: the file holds no PEM certificate")
+	}
+	return roots, nil
+}
+
+func newTLSConfig(mode sslMode, roots *x509.CertPool) *tls.Config {
+	switch mode {
+	case modeDisabled:
+		return nil
+	case modePreferred, modeRequired:
+		return &tls.Config{InsecureSkipVerify: true}
+	case modeVerifyCA: // The standard verification cannot leave out the name.
+		verify := func(state tls.ConnectionState) error { return verifyChain(state.PeerCertificates, roots) }
+		return &tls.Config{InsecureSkipVerify: true, VerifyConnection: verify}
+	}
+	return &tls.Config{RootCAs: roots} // The driver fills in the host's name.
+}
+
+// verifyChain verifies a server's certificates, whatever names they are for.
+func verifyChain(certificates []*x509.Certificate, roots *x509.CertPool) error {
+	intermediates := x509.NewCertPool()
+	for _, certificate := range certificates[1:] {
+		intermediates.AddCert(certificate)
+	}
+	if _, err := certificates[0].Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
+		return &tls.CertificateVerificationError{UnverifiedCertificates: certificates, Err: err}
+	}
+	return nil
+}

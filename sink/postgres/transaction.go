@@ -1,0 +1,135 @@
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/reword"
+	"github.com/couchflow/couchflow/internal/sqlsink"
+	"github.com/couchflow/couchflow/internal/sqltype"
+)
+
+// sendBytes is the most encoded rows that a transaction holds, unless one row is larger.
+const sendBytes = 2 << 20
+
+// A transaction sends its statements together, in a round trip for each sendBytes.
+type transaction struct {
+	conn    *pgconn.PgConn
+	buffers *sync.Pool
+	batch   pgconn.Batch
+	queued  []*sqlsink.Statement // nil for those of its own
+	// queuedBytes is the size of the rows in batch.
+	queuedBytes int
+}
+
+func (t *transaction) queue(text string, s *sqlsink.Statement, arrays [][]byte) {
+	var formats []int16
+	if arrays != nil {
+		formats = []int16{pgtype.BinaryFormatCode}
+	}
+	t.batch.ExecParams(text, arrays, nil, formats, nil)
+	t.queued = append(t.queued, s)
+}
+
+func (t *transaction) Exec(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) error {
+	size := encodedSize(rows)
+	if t.queuedBytes > 0 && t.queuedBytes+size > sendBytes {
+		if _, err := t.flush(ctx); err != nil {
+			return err
+		}
+	}
+	buffer := t.buffers.Get().(*[]byte)
+	*buffer = slices.Grow((*buffer)[:0], size)
+	t.queue(spell(s), s, arraysOf(*buffer, s, rows))
+	t.queuedBytes += size
+	if size <= sendBytes {
+		t.buffers.Put(buffer) // The batch has a copy.
+	}
+	return nil
+}
+
+func (t *transaction) Select(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) (sqlsink.Rows, error) {
+	if err := t.Exec(ctx, s, rows); err != nil {
+		return nil, err
+	}
+	return t.flush(ctx)
+}
+
+func (t *transaction) ExecText(_ context.Context, text string, args ...string) error {
+	t.queue(text, nil, toBytes(args)) // The bytes of a text are its binary format.
+	return nil
+}
+
+func (t *transaction) SelectText(ctx context.Context, text string) (sqlsink.Rows, error) {
+	t.queue(text, nil, nil)
+	return t.flush(ctx)
+}
+
+// flush returns the rows of the last statement.
+func (t *transaction) flush(ctx context.Context) (sqlsink.Rows, error) {
+	results, err := t.conn.ExecBatch(ctx, &t.batch).ReadAll()
+	queued := t.queued
+	t.batch, t.queued, t.queuedBytes = pgconn.Batch{}, nil, 0
+	if err == nil && len(results) > 0 {
+		return rowsOf(results[len(results)-1]), nil
+	}
+	done := len(slices.DeleteFunc(results, func(r *pgconn.Result) bool { return r.Err != nil }))
+	if done < len(queued) && queued[done] != nil {
+		err = queued[done].Wrap(blameValue(queued[done], err))
+	}
+	return nil, err
+}
+
+// blameValue rejects the errors with which some types, such as tsvector, refuse
+// their input. The statement itself was tried at the start.
+func blameValue(s *sqlsink.Statement, err error) error {
+	isOpaque := func(c *sqlsink.Column) bool { return cmp.Or(c.Type.Element, &c.Type).Kind == sqltype.Opaque }
+	if pg, ok := errors.AsType[*pgconn.PgError](err); ok && (pg.Code == "42601" || pg.Code == "XX000") && slices.ContainsFunc(s.Columns, isOpaque) {
+		return couchflow.Reject(reword.As(err, "the server could not parse a value (SQLSTATE "+pg.Code+")"))
+	}
+	return err
+}
+
+// encodedSize returns the bytes that arraysOf needs for the rows.
+func encodedSize(rows sqlsink.Rows) int {
+	const headerSize, lengthSize = 20, 4
+	size := headerSize * len(rows[0])
+	for _, row := range rows {
+		for _, value := range row {
+			size += lengthSize + len(value.String)
+		}
+	}
+	return size
+}
+
+// arraysOf returns each column of the rows as an array in the binary format, all
+// appended to buffer. pgx would encode them by reflection, a value at a time.
+func arraysOf(buffer []byte, s *sqlsink.Statement, rows sqlsink.Rows) (arrays [][]byte) {
+	for i := range rows[0] {
+		start, element := len(buffer), pgtype.TextOID
+		if s.Columns[i].Type.Variant == "bytea" {
+			element = pgtype.ByteaOID
+		}
+		for _, word := range []int{1, 1, element, len(rows), 1} { // dimensions, has NULLs, type, length, first index
+			buffer = binary.BigEndian.AppendUint32(buffer, uint32(word))
+		}
+		for _, row := range rows {
+			if value := row[i]; value.Valid {
+				buffer = append(binary.BigEndian.AppendUint32(buffer, uint32(len(value.String))), value.String...)
+			} else {
+				buffer = binary.BigEndian.AppendUint32(buffer, math.MaxUint32)
+			}
+		}
+		arrays = append(arrays, buffer[start:])
+	}
+	return arrays
+}
