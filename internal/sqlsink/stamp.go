@@ -2,7 +2,6 @@ package sqlsink
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -156,7 +155,7 @@ func (s *stamper) format(stamp time.Time) string {
 func (s *stamper) takeTurn(ctx context.Context, tx Tx) error {
 	final, err := s.raiseLastStamp(ctx, tx)
 	if err != nil {
-		return tableError(stampsTable, err)
+		return err // It may be that of an earlier statement, which tx had held back.
 	}
 	restamp := *s.target.restamp
 	restamp.OldStamp, restamp.Stamp = s.format(s.stamp), s.format(final)
@@ -185,7 +184,7 @@ func (s *stamper) raiseLastStamp(ctx context.Context, tx Tx) (time.Time, error) 
 	}
 	if len(found) == 0 {
 		s.w.targets[s.target.Index].Store(nil) // The next write reads the table again, and inserts the row.
-		return time.Time{}, errors.New("the row for " + s.target.Name + " was deleted, and will be inserted again")
+		return time.Time{}, tableError(stampsTable, fmt.Errorf("the row for %s was deleted, and will be inserted again", s.target.Name))
 	}
 	microseconds, err := strconv.ParseInt(strings.TrimSpace(found[0][0].String), 10, 64)
 	return time.UnixMicro(microseconds), err

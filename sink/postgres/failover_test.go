@@ -87,7 +87,9 @@ func TestFailover(t *testing.T) {
 
 	t.Run("the stores leave the standby", func(t *testing.T) {
 		for _, store := range []func(*sql.DB) error{
-			func(db *sql.DB) error { return checkpoint.NewSQL(db).Save(t.Context(), couchflow.Checkpoint{Job: "job"}) },
+			func(db *sql.DB) error {
+				return checkpoint.NewSQL(db).Save(t.Context(), couchflow.Checkpoint{Job: "job"})
+			},
 			func(db *sql.DB) error {
 				return dlq.NewSQL(db).Delete(t.Context(), "job", []couchflow.DocKey{{ID: "a"}})
 			},

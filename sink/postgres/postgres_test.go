@@ -236,7 +236,7 @@ func TestAUsedUpSequenceIsFatalWhileAnIDTooLongForTheIndexIsRejected(t *testing.
 	for len(longID) < 6000 {
 		longID += rand.Text() // The server cannot compress it.
 	}
-	require.Contains(t, testenv.Rejection(t, sink, `{"_id":"`+longID+`"}`), "54000")
+	require.Regexp(t, "^postgres: table documents: .*54000", testenv.Rejection(t, sink, `{"_id":"`+longID+`"}`))
 
 	for sequenceType, reason := range map[string]string{"integer": "reached maximum value", "bigint": "the column n, of type integer, has used up its numbers"} {
 		testenv.Exec(t, sink.DB(), "ALTER TABLE documents DROP IF EXISTS n, ADD n serial",
