@@ -52,7 +52,7 @@ func TestConformance(t *testing.T) {
 	testblob.Conformance(t, func(t *testing.T) blobtest.Target {
 		c := azurite.NewContainer(t)
 		return blobtest.Target{Store: open(t, c.Config), Read: c.Read, KeepsMetadata: true}
-	})
+	}, gatedTarget)
 }
 
 // gatedTarget logs in with a SAS, which is in every URL and must be in no error.

@@ -27,7 +27,15 @@ func TestSinkContract(t *testing.T) {
 				sinktest.Run(t, func(t *testing.T) sinktest.Target {
 					d.drop("documents")
 					byOrigin, soft := opts.KeyByOrigin || opts.Mapping != nil, opts.SoftDelete || opts.Mapping != nil
-					return sinktest.Target{Sink: d.in(t).sink(opts), Lookup: d.lookup(byOrigin, soft), SeparatesOrigins: byOrigin}
+					target := sinktest.Target{Lookup: d.lookup(byOrigin, soft), SeparatesOrigins: byOrigin}
+					linked := d.in(t)
+					if d.name != "SQLite" {
+						var link *testenv.Link
+						link, linked.address = testenv.Through(t, d.address)
+						target.CutOff = link.CutOff
+					}
+					target.Sink = linked.sink(opts)
+					return target
 				})
 			})
 		}

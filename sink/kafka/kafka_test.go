@@ -42,7 +42,8 @@ func TestConformance(t *testing.T) {
 		topic := testkafka.NewFake(t, 3, kfake.BrokerConfigs(map[string]string{"message.max.bytes": "8000000"}))
 		var compacted map[string][]byte
 		var read int
-		return sinktest.Target{Sink: newSink(t, topic, kafka.Config{MaxRecordBytes: 8_000_000}), SeparatesOrigins: true, Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
+		cutOff := func() (restore func()) { return topic.Fail(kmsg.Produce, kerr.NotLeaderForPartition, -1).Remove }
+		return sinktest.Target{Sink: newSink(t, topic, kafka.Config{MaxRecordBytes: 8_000_000}), SeparatesOrigins: true, CutOff: cutOff, Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
 			if size := topic.Size(); size != read {
 				compacted, read = map[string][]byte{}, size
 				for _, record := range topic.Records() {
