@@ -27,6 +27,8 @@ type Checkpoint struct {
 	// Feed and Instance are those of the source's [Identity].
 	Feed     string
 	Instance string
+	// Destination is that of a sink that is a [DestinationIdentifier].
+	Destination Destination
 	// FromBeginning is set while a job that started over has no Position yet.
 	FromBeginning bool
 	// Lineage names one reading of the feed from its start. It changes when the

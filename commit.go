@@ -39,6 +39,10 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	if err != nil {
 		return nil, err
 	}
+	destination := destinationOf(r.sink)
+	if err := c.saved.checkDestination(destination); err != nil {
+		return nil, &Error{Job: r.env.Job, Stage: StageSink, Attempts: 1, Err: err}
+	}
 	r.contact.noteCheckpoint(c.saved)
 	r.pipeline.lastEpoch = max(r.pipeline.lastEpoch, c.saved.Epoch)
 	if r.epoch = r.pipeline.nextEpoch(); r.tenure != nil {
@@ -49,6 +53,7 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	r.pipeline.lastEpoch = r.epoch
 	c.want = c.saved
 	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
+	c.want.Destination = destination
 	if c.want.Position == "" {
 		c.want.Lineage = r.epoch
 	}

@@ -8,6 +8,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/couchflow/couchflow/internal/group"
@@ -92,6 +93,18 @@ func (f *fanOut) Limits() Limits {
 	}
 	l.MaxChanges = min(l.MaxChanges, narrowest)
 	return l
+}
+
+// Destination joins those of the members that have an instance.
+func (f *fanOut) Destination() Destination {
+	var names, instances []string
+	for _, m := range f.members {
+		if d := destinationOf(m.sink); d.Instance != "" {
+			names = append(names, d.Name)
+			instances = append(instances, d.Instance)
+		}
+	}
+	return Destination{Name: strings.Join(names, " or "), Instance: strings.Join(instances, " ")}
 }
 
 // CheckLinks passes if every member stores the links, or one stores those of all documents.

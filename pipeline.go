@@ -123,8 +123,8 @@ func (p *Pipeline) SkipDrain() {
 }
 
 // Check tests every part that is a [Checker], once, and returns all their
-// failures, or else that the checkpoint is another source's. It writes nothing,
-// and may be called while the pipeline runs.
+// failures, or else that the checkpoint is another source's or destination's. It
+// writes nothing, and may be called while the pipeline runs.
 func (p *Pipeline) Check(ctx context.Context) error {
 	env := p.cfg.env
 	env.DryRun = true
@@ -148,8 +148,10 @@ func (p *Pipeline) Check(ctx context.Context) error {
 }
 
 func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
-	_, ok := unwrap.As[Identifier](p.cfg.source)
-	if !ok || p.cfg.startOver {
+	_, isIdentified := unwrap.As[Identifier](p.cfg.source)
+	checksSource := isIdentified && !p.cfg.startOver
+	destination := destinationOf(p.cfg.sink)
+	if !checksSource && destination.Instance == "" {
 		return "", nil
 	}
 	var saved Checkpoint
@@ -161,6 +163,9 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 	})
 	if err != nil || saved.Position == "" {
 		return StageCheckpoint, err
+	}
+	if err := saved.checkDestination(destination); err != nil || !checksSource {
+		return StageSink, err
 	}
 	return StageSource, p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) error {
 		return p.cfg.checkSource(ctx, saved)

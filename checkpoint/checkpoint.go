@@ -19,16 +19,18 @@ const formatVersion = 1
 
 // A record is a checkpoint as it is stored.
 type record struct {
-	Version       int       `json:"version"`
-	Job           string    `json:"job_id"`
-	Position      *string   `json:"position"` // a pointer, to tell empty from lost
-	Fingerprint   string    `json:"fingerprint,omitempty"`
-	Feed          string    `json:"feed,omitempty"`
-	Instance      string    `json:"instance,omitempty"`
-	FromBeginning bool      `json:"from_beginning,omitempty"`
-	Lineage       int64     `json:"lineage,omitempty"`
-	Epoch         int64     `json:"epoch"`
-	SavedAt       time.Time `json:"saved_at"`
+	Version             int       `json:"version"`
+	Job                 string    `json:"job_id"`
+	Position            *string   `json:"position"` // a pointer, to tell empty from lost
+	Fingerprint         string    `json:"fingerprint,omitempty"`
+	Feed                string    `json:"feed,omitempty"`
+	Instance            string    `json:"instance,omitempty"`
+	Destination         string    `json:"destination,omitempty"`
+	DestinationInstance string    `json:"destination_instance,omitempty"`
+	FromBeginning       bool      `json:"from_beginning,omitempty"`
+	Lineage             int64     `json:"lineage,omitempty"`
+	Epoch               int64     `json:"epoch"`
+	SavedAt             time.Time `json:"saved_at"`
 }
 
 func newRecord(c couchflow.Checkpoint) (record, error) {
@@ -37,6 +39,7 @@ func newRecord(c couchflow.Checkpoint) (record, error) {
 	}
 	return record{
 		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
+		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance,
 		FromBeginning: c.FromBeginning, Lineage: c.Lineage, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
 	}, nil
 }
@@ -63,6 +66,7 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	}
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
+		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance},
 		FromBeginning: r.FromBeginning, Lineage: r.Lineage, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }

@@ -10,10 +10,9 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// deletedTopicAdvice ends the errors about a topic that was deleted. A restart alone
-// would go on from the checkpoint, since only a running sink knows the topic's id.
+// deletedTopicAdvice ends the errors about a topic that was deleted.
 const deletedTopicAdvice = "reset the checkpoint of each job that publishes to it before you restart that job (in Go, with a new Sink), " +
-	"or the topic will lack the earlier documents"
+	"since the topic lacks the earlier documents"
 
 // writeError classifies an error of the client about a write.
 func (s *Sink) writeError(ctx context.Context, err error) error {

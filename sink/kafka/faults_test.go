@@ -3,6 +3,7 @@ package kafka_test
 import (
 	"context"
 	"fmt"
+	"path/filepath"
 	"sync"
 	"testing"
 	"time"
@@ -16,9 +17,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kversion"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/internal/testkafka"
 	"github.com/couchflow/couchflow/sink/kafka"
+	"github.com/couchflow/couchflow/source/couch"
 )
 
 // write writes one document, and gives up before the client's own timeout would.
@@ -202,4 +205,36 @@ func TestALoginThatIsRefusedOnlyLaterIsFatal(t *testing.T) {
 		return refusal, nil, true
 	})
 	requireFatal(t, write(t, sink), "SASL_AUTHENTICATION_FAILED")
+}
+
+func TestATopicThatWasReplacedWhileTheJobWasStoppedHaltsIt(t *testing.T) {
+	topic, db := testkafka.NewFake(t, 1), testenv.FakeCouch(t)
+	db.Fill("doc", 3)
+	checkpoints := checkpoint.NewFile(filepath.Join(t.TempDir(), "checkpoints.json"))
+	defer func() { require.NoError(t, checkpoints.Close()) }()
+	newProcess := func() *couchflow.Pipeline {
+		source, err := couch.New(couch.Config{URL: db.URL})
+		require.NoError(t, err)
+		sink, err := couchflow.FanOut(&testenv.Recorder{}, newSink(t, topic, kafka.Config{}))
+		require.NoError(t, err)
+		p, err := couchflow.New("job", couchflow.WithSource(source), couchflow.WithSink(sink), couchflow.WithCheckpoints(checkpoints))
+		require.NoError(t, err)
+		return p
+	}
+	require.NoError(t, newProcess().CatchUp(t.Context()))
+	require.NoError(t, newProcess().CatchUp(t.Context()))
+
+	topic.Recreate(1)
+	for _, err := range []error{newProcess().Check(t.Context()), newProcess().CatchUp(t.Context()), newProcess().CatchUp(t.Context())} {
+		require.ErrorIs(t, err, couchflow.ErrDestinationReset)
+		require.ErrorContains(t, err, "the Kafka topic "+topic.Name+" was deleted and created again")
+	}
+
+	saved, err := checkpoints.Load(t.Context(), "job")
+	require.NoError(t, err)
+	saved.Position, saved.FromBeginning = "", true
+	require.NoError(t, checkpoints.Save(t.Context(), saved))
+	require.NoError(t, newProcess().CatchUp(t.Context()))
+	require.NoError(t, newProcess().CatchUp(t.Context()))
+	require.Len(t, topic.Records(), 3)
 }

@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"strings"
@@ -52,7 +53,7 @@ type Config struct {
 //
 // If the topic is deleted, or deleted and created again, the sink fails with a fatal error,
 // since the topic has lost the earlier documents. Reset the pipeline's checkpoint, and use a
-// new Sink. A new Sink cannot tell that the topic was replaced before it started.
+// new Sink.
 type Sink struct {
 	producer    *producer
 	topic       *kafkakit.Topic
@@ -74,6 +75,7 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.DestinationIdentifier
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes in cfg together.
@@ -145,6 +147,15 @@ func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error { return s.Chec
 // Check connects, and makes sure that the topic exists and has not been replaced.
 func (s *Sink) Check(ctx context.Context) error {
 	return s.topic.Check(ctx, s.producer.client())
+}
+
+// Destination names the topic, with its id if the brokers have topic ids.
+func (s *Sink) Destination() couchflow.Destination {
+	destination := couchflow.Destination{Name: "the Kafka topic " + s.topicName}
+	if id := s.topic.ID(); id != [16]byte{} {
+		destination.Instance = base64.RawURLEncoding.EncodeToString(id[:]) // As Kafka's tools print it.
+	}
+	return destination
 }
 
 // Close closes the connections.
