@@ -117,3 +117,27 @@ func TestReplayFillsLargeBatchesWithoutWaiting(t *testing.T) {
 		require.Len(t, r.stored.Changes(), 6000)
 	})
 }
+
+func TestLiveChangeDoesNotWaitBehindAParkedReplay(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.putLetters(2)
+		failsForEver, breaksConstraint := r.letters()[0].Change.ID, r.letters()[1].Change.ID
+		r.setFault(func(_ context.Context, b couchflow.Batch) error {
+			var failed couchflow.BatchError
+			for i, c := range b.Changes {
+				switch isReplay := c.Rev == ""; {
+				case c.ID == failsForEver:
+					failed.Add(i, errInjected)
+				case isReplay:
+					failed.Add(i, couchflow.Constraint(errInjected))
+				}
+			}
+			return failed.Err()
+		})
+		_, running := r.start(couchflow.WithDLQ(r.queue))
+		r.log.put(breaksConstraint)
+		pass(time.Minute)
+		require.Equal(t, "1", r.position())
+		require.NoError(t, running.Stop())
+	})
+}

@@ -53,7 +53,9 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	r.pipeline.lastEpoch = r.epoch
 	c.want = c.saved
 	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
-	c.want.Destination = destination
+	if destination.Instance != "" || destination.Name != c.saved.Destination.Name {
+		c.want.Destination = destination
+	}
 	if c.want.Position == "" {
 		c.want.Lineage = r.epoch
 	}

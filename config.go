@@ -25,6 +25,7 @@ type config struct {
 	source       Source
 	rereader     Rereader     // nil if the source cannot re-read
 	shared       SharedSource // nil if it is not one
+	shareChecker ShareChecker // likewise
 	transformers []Transformer
 	attachments  AttachmentHandler
 	sink         Sink
@@ -65,6 +66,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 	}
 	c.rereader, _ = unwrap.As[Rereader](c.source)
 	c.shared, _ = unwrap.As[SharedSource](c.source)
+	c.shareChecker, _ = unwrap.As[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
 	c.validate()
 	if len(c.mistakes) > 0 {

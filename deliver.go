@@ -65,7 +65,7 @@ func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
 }
 
 func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {
-	if err := cmp.Or(ctx.Err(), r.checkLease()); err != nil {
+	if err := cmp.Or(ctx.Err(), r.checkMayWrite()); err != nil {
 		return nil, err
 	}
 	failed, err := interpret(r.sink.Write(ctx, b), len(b.Changes))

@@ -130,10 +130,13 @@ func (r *run) keepLease(ctx context.Context) (release func()) {
 	}
 }
 
-// checkLease is for a process that has just woken, and whose timers have yet to fire.
-func (r *run) checkLease() error {
+// checkMayWrite is for a process that has just woken, and whose timers have yet to fire.
+func (r *run) checkMayWrite() error {
 	if r.tenure != nil && r.tenure.left() <= 0 {
 		return fmt.Errorf("the lease has run out: %w", ErrFenced)
+	}
+	if r.shareChecker != nil {
+		return Transient(r.shareChecker.CheckShare())
 	}
 	return nil
 }

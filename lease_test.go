@@ -200,3 +200,37 @@ func TestHandOverWaitsForTheDrainOrTheGraceAndKeepsTheFeed(t *testing.T) {
 		require.Equal(t, [2]int{1, 0}, [2]int{len(r.log.opens), r.log.open})
 	})
 }
+
+// A doubtedLog is a shared source whose share the test can put in doubt.
+type doubtedLog struct {
+	*sharedLog
+	isInDoubt atomic.Bool
+}
+
+func (d *doubtedLog) CheckShare() error {
+	if d.isInDoubt.Load() {
+		return errInjected
+	}
+	return nil
+}
+
+func TestWorkerWhoseShareIsInDoubtWritesNothing(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		source := &doubtedLog{sharedLog: &sharedLog{feedLog: r.log, CheckpointStore: r.checkpoints}}
+		source.isInDoubt.Store(true)
+		r.log.put("good")
+		r.log.put("bad")
+		p, err := couchflow.New(job, couchflow.WithSource(source), couchflow.WithSink(&r.stored), couchflow.WithDLQ(r.queue),
+			rejectWhere(func(place int) bool { return place == 2 }))
+		require.NoError(t, err)
+		testenv.Run(t, p)
+		pass(time.Minute)
+		require.Empty(t, r.stored.Changes())
+		require.Empty(t, r.letters(), "a late letter would roll its document back")
+
+		source.isInDoubt.Store(false)
+		pass(time.Minute)
+		require.Len(t, r.stored.Changes(), 1)
+		require.Len(t, r.letters(), 1)
+	})
+}

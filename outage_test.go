@@ -120,6 +120,22 @@ func TestCatchUpFailsWhenEveryDocumentIsRejected(t *testing.T) {
 	}
 }
 
+func TestSlowAcceptedDocumentsEndASeriesOfRejections(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.fill(1000)
+		mixed := couchflow.TransformerFunc(func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
+			switch n := place(c); {
+			case n <= 150 && n%50 == 0:
+				return c, waitFor(ctx, time.After(time.Second))
+			case n <= 150, n == 1000:
+				return c, errInjected
+			}
+			return c, couchflow.ErrSkip
+		})
+		require.NoError(t, r.build(couchflow.WithTransformers(mixed), couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+	})
+}
+
 func TestStatusWarnsWhileEveryDocumentIsRejected(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.log.fill(150)

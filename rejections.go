@@ -1,6 +1,9 @@
 package couchflow
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // rejectionAlarm is how many documents in a row a stage must reject for the pipeline to
 // suspect a cause that they have in common, such as an outage that no error revealed.
@@ -10,12 +13,15 @@ const rejectionAlarm = 100
 // that it accepted. That is by the order of arrival, since rejecting is often the quicker.
 type rejectionStreak struct {
 	live int
+	// latest has the ordinals of the last few of those, to recount them when a document
+	// from their midst is accepted.
+	latest []uint64
 	// replayed counts only until the step accepts a document. Dead letters are expected to
 	// fail again, so beside documents that pass they show nothing.
 	replayed int
 
-	lastAccepted, lastRejected uint64 // ordinals
-	lastFailure                *Error
+	lastAccepted uint64 // an ordinal
+	lastFailure  *Error
 }
 
 // noteAccepted ignores tombstones, which often pass a step that can take no document.
@@ -25,8 +31,11 @@ func (r *rejectionStreak) noteAccepted(it *item) {
 	}
 	r.lastAccepted = it.ordinal
 	r.replayed = 0
-	arrivedLater := max(r.lastRejected, it.ordinal) - it.ordinal
-	r.live = min(r.live, int(arrivedLater))
+	known := len(r.latest)
+	r.latest = slices.DeleteFunc(r.latest, func(ordinal uint64) bool { return ordinal < it.ordinal })
+	if len(r.latest) < known {
+		r.live = len(r.latest)
+	}
 }
 
 func (r *rejectionStreak) noteRejected(it *item, failure *Error) {
@@ -35,7 +44,10 @@ func (r *rejectionStreak) noteRejected(it *item, failure *Error) {
 		r.replayed++
 	case !it.isMarker() && it.ordinal > r.lastAccepted:
 		r.live++
-		r.lastRejected = max(r.lastRejected, it.ordinal)
+		r.latest = append(r.latest, it.ordinal)
+		if len(r.latest) > 2*rejectionAlarm {
+			r.latest = r.latest[1:]
+		}
 	default:
 		return
 	}

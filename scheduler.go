@@ -198,6 +198,7 @@ func (s *scheduler) admit(it *item) {
 	}
 	it.lane = l
 	l.waiting = append(l.waiting, it)
+	s.mayUnpark = s.mayUnpark || l.parkedFor != nil
 	if l.queue != nil && l.at == it.at && l.at != stepSettle {
 		l.queue.absorb(l, s.limits)
 	}

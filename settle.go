@@ -50,7 +50,7 @@ func (r *run) settle(ctx context.Context, t *task) {
 		}
 	}
 	err := r.retry(ctx, t.step.policy, func(ctx context.Context) error {
-		if err := r.checkLease(); err != nil {
+		if err := r.checkMayWrite(); err != nil {
 			return err
 		}
 		if len(dead) > 0 {

@@ -121,6 +121,14 @@ type SharedSource interface {
 	Holds(key DocKey) bool
 }
 
+// A ShareChecker is a [SharedSource] that can tell when its share may have moved to another
+// process, as after this one was frozen. The pipeline asks before each write to the sink
+// or the DLQ.
+type ShareChecker interface {
+	// CheckShare does no I/O. Its error is transient.
+	CheckShare() error
+}
+
 var (
 	// ErrSourceReset reports a database that was recreated or restored, so that
 	// the checkpoint means nothing to it. See [WithStartOver].

@@ -173,7 +173,7 @@ func (s *scheduler) skip(it *item) {
 }
 
 // unpark resumes the lanes that broke a constraint, once every earlier change
-// is done or parked itself. A change from the feed does not wait for replays.
+// is done or parked itself. A lane with a change from the feed does not wait for replays.
 func (s *scheduler) unpark() {
 	if !s.mayUnpark || len(s.parked) == 0 {
 		return
@@ -184,7 +184,7 @@ func (s *scheduler) unpark() {
 	oldestMarker := s.replays.oldest(isUnderWay)
 	var free []*lane
 	s.parked = slices.DeleteFunc(s.parked, func(l *lane) bool {
-		blocked := l.waitsFor(oldestLive) || l.parkedFor.isMarker() && l.waitsFor(oldestMarker)
+		blocked := l.waitsFor(oldestLive) || l.isIdleReplay() && l.waitsFor(oldestMarker)
 		if !blocked {
 			free = append(free, l)
 		}

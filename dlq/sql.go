@@ -173,9 +173,8 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchfl
 // Delete implements [couchflow.DLQ]. Under a lease, it leaves alone the entries of a later run.
 func (s *SQL) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
 	// Most jobs have no entries, and one read is cheaper than a write for each chunk.
-	var hasEntries bool
-	err := s.table.DB.QueryRowContext(ctx, `SELECT EXISTS (SELECT 1 FROM couchflow_dead_letters WHERE job_id = $1)`, job).Scan(&hasEntries)
-	if err != nil || !hasEntries {
+	mayHaveEntries, err := s.mayHaveEntries(ctx, job)
+	if err != nil || !mayHaveEntries {
 		return s.wrapRead(err)
 	}
 	for chunk := range slices.Chunk(keys, rowsAtOnce) {
@@ -189,6 +188,15 @@ func (s *SQL) Delete(ctx context.Context, job string, keys []couchflow.DocKey) e
 		}
 	}
 	return nil
+}
+
+func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err error) {
+	query := `SELECT EXISTS (SELECT 1 FROM couchflow_dead_letters WHERE job_id = $1)`
+	if !sqltable.IsSQLite(s.table.DB) {
+		query += " OR pg_is_in_recovery()" // A standby may be behind.
+	}
+	err = s.table.DB.QueryRowContext(ctx, query, job).Scan(&may)
+	return may, err
 }
 
 // Count implements [couchflow.DLQ].

@@ -10,8 +10,10 @@ import (
 const valueOverhead = 32
 
 // DocumentLimit returns the most bytes of rows that one document may make in a pipeline
-// with the given memory budget.
-func DocumentLimit(memoryBudget int) int { return max(64<<20, 2*memoryBudget) }
+// with the given memory budget. A large body may always be stored whole.
+func DocumentLimit(memoryBudget int, body []byte) int {
+	return max(64<<20, 2*memoryBudget, 2*len(body))
+}
 
 // A TooLargeError reports a document whose rows outgrew a limit.
 type TooLargeError struct {

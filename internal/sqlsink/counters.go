@@ -33,9 +33,9 @@ func (s *schema) newCounterTable(schemaName, name, keyColumn, valueColumn string
 // counterKey returns the key for a text.
 func counterKey(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
 
-// insertZero returns the statement that adds a key.
-func (c counterTable) insertZero(key string) string {
-	return fmt.Sprintf("INSERT INTO %s (%s, %s) VALUES ('%s', 0)", c.table, c.key, c.value, key)
+// insert returns the statement that adds a key with its first value.
+func (c counterTable) insert(key string, value int64) string {
+	return fmt.Sprintf("INSERT INTO %s (%s, %s) VALUES ('%s', %d)", c.table, c.key, c.value, key, value)
 }
 
 // createCounterTable returns the statement that creates c.

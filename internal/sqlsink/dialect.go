@@ -62,6 +62,9 @@ type StampSyntax struct {
 	// Greatest is a format for the greater of an integer expression and the first argument
 	// of [Tx.ExecText].
 	Greatest string
+	// SeedQuery, if it is set, may return a query for the greatest value of a column in a
+	// quoted table, in microseconds since 1970. It is for columns that can be ahead of UTC.
+	SeedQuery func(table string, column *Column) string
 }
 
 func (d *Dialect) spellings(name string) []string {

@@ -77,7 +77,7 @@ func (w *Writer) raiseFence(ctx context.Context, lease couchflow.Lease) error {
 		known, err := tx.SelectText(ctx, f.selectKeys())
 		for _, key := range f.keys {
 			if err == nil && !slices.ContainsFunc(known, func(row Row) bool { return row[0].String == key }) {
-				err = tx.ExecText(ctx, f.insertZero(key))
+				err = tx.ExecText(ctx, f.insert(key, 0))
 			}
 		}
 		if err != nil {

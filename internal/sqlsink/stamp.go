@@ -55,20 +55,17 @@ func (w *Writer) ensureStampRow(ctx context.Context, t *target) error {
 	if t.updatedAt == nil {
 		return nil
 	}
-	err := w.createStampRow(ctx, w.stampRowOf(t))
+	err := w.createStampRow(ctx, t)
 	if err != nil {
 		return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", updatedAt, err))
 	}
 	return nil
 }
 
-func (w *Writer) createStampRow(ctx context.Context, row stampRow) error {
+func (w *Writer) createStampRow(ctx context.Context, t *target) error {
+	row := w.stampRowOf(t)
 	if couchflow.EnvFrom(ctx).DryRun {
-		exists, err := w.counterTableExists(ctx, row.counterTable)
-		if exists {
-			_, err = w.hasRows(ctx, row.selectLast())
-		}
-		return err
+		return w.checkStampsTable(ctx, row)
 	}
 	if err := w.ensureCounterTable(ctx, row.counterTable); err != nil {
 		return err
@@ -76,7 +73,11 @@ func (w *Writer) createStampRow(ctx context.Context, row stampRow) error {
 	if exists, err := w.hasRows(ctx, row.selectLast()); exists || err != nil {
 		return err
 	}
-	refusal := w.db.Transact(ctx, func(tx Tx) error { return tx.ExecText(ctx, row.insertZero(row.id)) })
+	seed, err := w.seedStamp(ctx, t)
+	if err != nil {
+		return err
+	}
+	refusal := w.db.Transact(ctx, func(tx Tx) error { return tx.ExecText(ctx, row.insert(row.id, seed)) })
 	if refusal == nil {
 		return nil
 	}
@@ -85,6 +86,37 @@ func (w *Writer) createStampRow(ctx context.Context, row stampRow) error {
 		return err
 	}
 	return w.retryIfRejected(refusal)
+}
+
+func (w *Writer) checkStampsTable(ctx context.Context, row stampRow) error {
+	exists, err := w.counterTableExists(ctx, row.counterTable)
+	if err != nil {
+		return err
+	}
+	if !exists {
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the sink will create a table at start, so its account must be allowed to",
+			"table", stampsTable, "statement", w.createCounterTable(row.counterTable))
+		return nil
+	}
+	_, err = w.hasRows(ctx, row.selectLast())
+	return err
+}
+
+// seedStamp returns the first value of a table's row in stampsTable, so that new stamps
+// are above those that the table has.
+func (w *Writer) seedStamp(ctx context.Context, t *target) (int64, error) {
+	if w.Stamps.SeedQuery == nil {
+		return 0, nil
+	}
+	query := w.Stamps.SeedQuery(t.quoted, t.updatedAt)
+	if query == "" {
+		return 0, nil
+	}
+	found, err := w.db.SelectText(ctx, query)
+	if err != nil || !found[0][0].Valid {
+		return 0, err
+	}
+	return strconv.ParseInt(found[0][0].String, 10, 64)
 }
 
 func (w *Writer) hasRows(ctx context.Context, query string) (bool, error) {

@@ -218,3 +218,14 @@ func TestADeletedStampRowIsInsertedAgain(t *testing.T) {
 		d.holds("SELECT id FROM documents", "a")
 	})
 }
+
+func TestNewRowsAreStampedAboveThoseInLocalTime(t *testing.T) {
+	d := engines()[1].at(t, testenv.Postgres(t))
+	d.exec("CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamp)",
+		"INSERT INTO documents VALUES ('old', '1-a', '{}', now() AT TIME ZONE 'Asia/Tokyo')")
+	sink := d.started(d.sink(sqlsink.Options{}))
+	reader := d.incrementalReader()
+	reader.read()
+	d.write(sink, `{"_id":"new"}`)
+	reader.requireComplete(2)
+}

@@ -49,7 +49,9 @@ func transactionLimit(ctx context.Context, b couchflow.Batch) rowLimit {
 	for i := range b.Changes {
 		bodyBytes += len(b.Changes[i].Doc)
 	}
-	return rowLimit{bytes: max(couchflow.EnvFrom(ctx).MemoryBudget/4, 2*bodyBytes)}
+	budget := couchflow.EnvFrom(ctx).MemoryBudget
+	wanted := max(budget/4, 2*bodyBytes)
+	return rowLimit{bytes: min(wanted, rowmap.DocumentLimit(budget, nil))}
 }
 
 // writeLeading stores in one transaction as many of the changes as limit allows, which may be none.
@@ -70,6 +72,6 @@ func (w *Writer) writeLarge(ctx context.Context, c couchflow.Change) (*plan, err
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget), rejects: true}
+	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
 	return w.writeLeading(ctx, []couchflow.Change{c}, limit)
 }

@@ -43,7 +43,7 @@ type Row struct {
 // Rows returns the rows of a change, to preview or test mappings. There are none
 // for a tombstone, or a document that nothing matches. A sink may still reject
 // them, for their ids, keys or values. A document that would make more than 64 MiB of
-// rows is rejected.
+// rows, and more than twice its own size, is rejected.
 func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if c.Op != couchflow.Upsert {
 		return nil, nil
@@ -52,7 +52,7 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if m == nil {
 		return nil, rejection(err)
 	}
-	mapped, _, err := m.AppendRows(nil, scope, rowmap.DocumentLimit(0))
+	mapped, _, err := m.AppendRows(nil, scope, rowmap.DocumentLimit(0, c.Doc))
 	var rows []Row
 	for _, r := range mapped {
 		row := Row{Table: r.Table.Name}

@@ -19,9 +19,19 @@ func dialect() *sqlsink.Dialect {
 		Stamps: sqlsink.StampSyntax{
 			NowQuery: "SELECT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US')",
 			Layout:   "2006-01-02 15:04:05.000000-07", Greatest: "GREATEST(%s, $1::text::bigint)",
+			SeedQuery: stampSeedQuery,
 		},
 		StatementBytes: sendBytes, RowLock: " FOR SHARE", Classify: sqlerr.Classify, Disconnected: sqlerr.Disconnected,
 	}
+}
+
+// stampSeedQuery is for an updated_at without a time zone. Its rows may hold the server's
+// local time, which east of Greenwich is ahead of the stamps to come.
+func stampSeedQuery(table string, column *sqlsink.Column) string {
+	if column.Type.Kind != sqltype.Timestamp || strings.HasSuffix(column.Type.Name, "with time zone") {
+		return ""
+	}
+	return fmt.Sprintf("SELECT round(extract(epoch FROM max(%s)) * 1000000)::bigint FROM %s WHERE isfinite(%[1]s)", column.Quoted, table)
 }
 
 func typeName(t sqltype.Declared, _ int) string {

@@ -108,7 +108,7 @@ func (f *feed) watch(ctx context.Context) {
 		case <-tick:
 		}
 		f.mu.Lock()
-		s, limit := f.share, f.heardAt.Add(f.cfg.SessionTimeout*2/3)
+		s, limit := f.share, f.confirmedUntil()
 		if f.mu.Unlock(); s == nil {
 			continue
 		}
@@ -125,6 +125,16 @@ func (f *feed) watch(ctx context.Context) {
 			f.client.ForceRebalance() // If it is a member after all, it must still go back to the committed offsets.
 		}
 	}
+}
+
+// confirmedUntil returns when the share must be given up, unless the coordinator answers
+// again. The caller holds f.mu.
+func (f *feed) confirmedUntil() time.Time { return f.heardAt.Add(f.cfg.SessionTimeout * 2 / 3) }
+
+func (f *feed) isConfirmed() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return time.Now().Before(f.confirmedUntil())
 }
 
 func (f *feed) heartbeat(ctx context.Context, limit time.Time) (isMember bool) {

@@ -63,6 +63,7 @@ type Source struct {
 var _ interface {
 	couchflow.Source
 	couchflow.SharedSource
+	couchflow.ShareChecker
 	couchflow.Identifier
 	couchflow.Checker
 } = (*Source)(nil)
@@ -136,4 +137,12 @@ func (s *Source) Save(ctx context.Context, c couchflow.Checkpoint) error {
 func (s *Source) Holds(key couchflow.DocKey) bool {
 	f := s.open.Load()
 	return f != nil && f.holds(key)
+}
+
+// CheckShare fails while the group's coordinator has not confirmed this member lately.
+func (s *Source) CheckShare() error {
+	if f := s.open.Load(); f == nil || !f.isConfirmed() {
+		return errors.New("kafka: the group's coordinator has not answered lately, so the partitions may have moved to another worker")
+	}
+	return nil
 }
