@@ -7,7 +7,7 @@ import (
 )
 
 // A CheckpointStore remembers how far each job has come. It must be safe for
-// concurrent use. It may also be a [Starter] or a [Checker].
+// concurrent use. It may also be a [Starter], a [Checker] or a [ServerIdentifier].
 type CheckpointStore interface {
 	// Load returns the job's last checkpoint, or [ErrNoCheckpoint] if it is
 	// certain that there is none. Damaged or unreachable state is another error.
@@ -15,6 +15,15 @@ type CheckpointStore interface {
 	// Save replaces the checkpoint of c.Job, atomically and durably. A store
 	// that holds a higher epoch should refuse with [ErrFenced].
 	Save(ctx context.Context, c Checkpoint) error
+}
+
+// A ServerIdentifier is a [CheckpointStore] that can tell when its server has restarted or
+// failed over. A standby may lack the last writes of a sink in the same database, so the
+// pipeline then saves nothing more, and reads on from the checkpoint that has survived.
+type ServerIdentifier interface {
+	// ServerInstance returns a text that changes with each start of the server, and differs
+	// between servers. It is called before each Load and Save.
+	ServerInstance(ctx context.Context) (string, error)
 }
 
 // A Checkpoint says that a job is done with every change up to a position.

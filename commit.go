@@ -22,6 +22,7 @@ type committer struct {
 	saving  chan struct{} // a lock that keeps saves in order, and can be given up on
 	saved   Checkpoint
 	claimed atomic.Bool
+	server  string // the instance of the store's server that the checkpoint was loaded from
 
 	mu   sync.Mutex
 	want Checkpoint
@@ -31,6 +32,9 @@ type committer struct {
 func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	c := &committer{run: r, moved: newSignal(), saving: make(chan struct{}, 1)}
 	err := r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		if c.server, err = r.storeServer(ctx); err != nil {
+			return err
+		}
 		if c.saved, err = r.checkpoints.Load(ctx, r.env.Job); errors.Is(err, ErrNoCheckpoint) {
 			c.saved, err = Checkpoint{}, nil
 		}
@@ -176,7 +180,12 @@ func (c *committer) save(ctx context.Context) (err error) {
 	ctx, span := r.startSpan(ctx, StageCheckpoint)
 	defer func() { endSpan(span, 0, err) }()
 
-	return r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) error {
+	var server string
+	err = r.retry(ctx, r.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		server, err = r.storeServer(ctx)
+		if err != nil || server != c.server {
+			return err
+		}
 		want, began := c.current(), time.Now()
 		stamped := want
 		stamped.SavedAt = began
@@ -187,6 +196,21 @@ func (c *committer) save(ctx context.Context) (err error) {
 		r.monitor.saved(ctx, want.Position, time.Since(began))
 		return nil
 	})
+	if err == nil && server != c.server {
+		return &Error{Job: r.env.Job, Stage: StageCheckpoint, Attempts: 1, Err: errStoreRestarted}
+	}
+	return err
+}
+
+// errStoreRestarted ends a run, which another follows unless the pipeline is stopping.
+var errStoreRestarted = Transient(errors.New("the store's server has restarted or failed over, so the changes since the last checkpoint will be delivered again"))
+
+// storeServer returns the instance of the checkpoint store's server, or "" if it cannot tell.
+func (c *config) storeServer(ctx context.Context) (string, error) {
+	if identifier, ok := unwrap.As[ServerIdentifier](c.checkpoints); ok {
+		return identifier.ServerInstance(ctx)
+	}
+	return "", nil
 }
 
 // lastCheckpoint is the store of a pipeline that was given none. Only the

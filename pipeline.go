@@ -63,7 +63,10 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 		complete, err := r.execute(running)
 		r.stop()
 		isFenced := r.tenure != nil && errors.Is(err, ErrFenced)
-		if isDone := complete && err == nil; isDone || ctx.Err() != nil || !isFenced && !r.hasYielded.Load() {
+		isStoreRestarted := errors.Is(err, errStoreRestarted)
+		isDone := complete && err == nil
+		goesOn := isFenced || isStoreRestarted || r.hasYielded.Load()
+		if isDone || ctx.Err() != nil || !goesOn {
 			r.closeFeed(context.WithoutCancel(ctx))
 			if err == nil || ClassOf(err) != ClassTransient { // A caller that retries goes on with the same grace.
 				p.cfg.contact.renewGrace()
@@ -73,7 +76,12 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 			}
 			return err
 		}
-		if p.monitor.handedOver(ctx, err, isFenced); isFenced {
+		if isStoreRestarted {
+			p.cfg.env.Logger.WarnContext(ctx, "resuming from the stored checkpoint", "cause", err)
+		} else {
+			p.monitor.handedOver(ctx, err, isFenced)
+		}
+		if isFenced {
 			sleep(ctx, p.cfg.leaseDuration/10, nil)
 		}
 		r, running = p.follow(ctx, r, untilCaughtUp)

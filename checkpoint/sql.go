@@ -39,6 +39,16 @@ func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 // Check tests the connection, and that the table can be read if it exists.
 func (s *SQL) Check(ctx context.Context) error { return s.table.Check(ctx) }
 
+// ServerInstance implements [couchflow.ServerIdentifier], by the time at which a
+// PostgreSQL server started. For SQLite it is empty.
+func (s *SQL) ServerInstance(ctx context.Context) (instance string, err error) {
+	if sqltable.IsSQLite(s.table.DB) {
+		return "", nil
+	}
+	err = s.table.DB.QueryRowContext(ctx, `SELECT extract(epoch FROM pg_postmaster_start_time())::text`).Scan(&instance)
+	return instance, s.table.Wrap(err)
+}
+
 // Load implements [couchflow.CheckpointStore].
 func (s *SQL) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
 	var record string

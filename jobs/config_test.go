@@ -219,6 +219,16 @@ func TestCatchUpFailsWhenTheOutputRejectsEverything(t *testing.T) {
 	require.ErrorContains(t, err, "120 documents in a row")
 }
 
+func TestHealthIsDegradedWhileTheOutputRejectsEverything(t *testing.T) {
+	r, h := newRig(t), newHook(t)
+	r.db.Fill("doc", 120)
+	h.always(http.StatusUnprocessableEntity)
+	r.apply(`{"name":"job",` + gateway + `"output":{"target_url":"` + h.URL + `","halt_on_failure":false}}`)
+	r.run()
+	r.api.Await("job", "counts.dead_lettered", "120")
+	require.Equal(t, "degraded", r.api.OK("GET /_status").Get("status").Str)
+}
+
 func TestHTTPKeys(t *testing.T) {
 	r, files := newRig(t), newHook(t)
 	var seen []string

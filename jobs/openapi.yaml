@@ -553,7 +553,7 @@ components:
       additionalProperties: false
       required: [status, online, jobs]
       properties:
-        status: {type: string, enum: [ok, degraded, offline, unavailable]}
+        status: {type: string, enum: [ok, degraded, offline, unavailable], description: 'It is degraded while a job has halted, is retrying or has warnings.'}
         online: {type: boolean}
         jobs: {type: object, description: Their number by status., additionalProperties: {type: integer}}
     All:

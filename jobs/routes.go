@@ -101,7 +101,9 @@ func (m *Manager) restartAll(ctx context.Context) error {
 func (h *handler) health(c *call) (any, error) {
 	status, counts := "ok", map[State]int{StateIdle: 0, StateRunning: 0, StateStopped: 0, StateError: 0}
 	for _, s := range h.m.Statuses() {
-		if counts[s.State]++; s.State == StateError || s.Pipeline.State == couchflow.StateRetrying {
+		counts[s.State]++
+		hasWarnings := s.State == StateRunning && len(s.Pipeline.Warnings) > 0
+		if s.State == StateError || s.Pipeline.State == couchflow.StateRetrying || hasWarnings {
 			status = "degraded"
 		}
 	}

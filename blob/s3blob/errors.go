@@ -29,7 +29,10 @@ func classify(ctx context.Context, err error) error {
 		reply.Detail = refusal.ErrorMessage()
 	}
 	switch reply.Code {
-	case "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired", "RequestTimeTooSkewed":
+	case "SignatureDoesNotMatch":
+		reply.Reason = blob.ReasonAuth
+		reply.Detail = "the secret key is wrong, or a proxy does not pass on the Host header"
+	case "InvalidAccessKeyId", "ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired", "RequestTimeTooSkewed":
 		reply.Reason = blob.ReasonAuth
 	case "SlowDown", "SlowDownRead", "SlowDownWrite", "KMS.ThrottlingException":
 		reply.Reason = blob.ReasonRateLimit

@@ -50,7 +50,11 @@ func (e *Expr) Eval(s *Scope) (value string, err error) {
 		value = e.path.value(s)
 	}
 	for _, c := range e.calls {
-		if value, err = c.eval(value, s); err != nil {
+		value, err = c.eval(value, s)
+		if err == nil {
+			err = checkSize(len(value), s)
+		}
+		if err != nil {
 			return "", fmt.Errorf("%s: %w", c.name, err)
 		}
 	}
@@ -74,8 +78,13 @@ func (c *call) eval(value string, s *Scope) (_ string, err error) {
 	var args []string
 	if c.computedArgs {
 		args = make([]string, len(c.args))
+		size := len(value)
 		for i, arg := range c.args {
 			if args[i], err = arg.Eval(s); err != nil {
+				return "", err
+			}
+			size += len(args[i])
+			if err := checkSize(size, s); err != nil {
 				return "", err
 			}
 		}

@@ -45,7 +45,7 @@ func textTransforms() []*transform {
 			return slicing(p.integer(0, 0, math.MinInt32, math.MaxInt32), p.integer(1, math.MaxInt32, 0, math.MaxInt32))
 		}},
 		{canonical: "replace", usage: `,"old","new"`, minArgs: 2, maxArgs: 2, result: sqltype.Text, build: func(p *params) applier {
-			return editing(func(s string) string { return strings.ReplaceAll(s, p.text(0, ""), p.text(1, "")) })
+			return editingOrFailing(func(s string) (string, error) { return replaceText(s, p.text(0, ""), p.text(1, "")) })
 		}},
 		{canonical: "replace_regex", usage: `,"pattern","new"`, minArgs: 2, maxArgs: 2, result: sqltype.Text, build: func(p *params) applier {
 			pattern, template := p.pattern(0), templateOf(p.text(1, ""))
@@ -54,7 +54,7 @@ func textTransforms() []*transform {
 					p.mistake = fmt.Errorf("the pattern has no group %d; write $$ for a dollar sign", n)
 				}
 			}
-			return editing(func(s string) string { return pattern.ReplaceAllString(s, template) })
+			return editingOrFailing(func(s string) (string, error) { return replacePattern(s, pattern, template) })
 		}},
 		test("regex_match", `,"pattern"`, func(p *params) func(string) bool { return p.pattern(0).MatchString }),
 		test("startsWith", `,"text"`, affix(strings.HasPrefix)),
@@ -67,6 +67,13 @@ func textTransforms() []*transform {
 
 func editing(edit func(string) string) applier {
 	return onText(func(text string) (string, error) { return jsonpath.Quote(edit(text)), nil })
+}
+
+func editingOrFailing(edit func(string) (string, error)) applier {
+	return onText(func(text string) (string, error) {
+		edited, err := edit(text)
+		return jsonpath.Quote(edited), err
+	})
 }
 
 // asking makes a transform that is false for a missing value.

@@ -23,7 +23,7 @@ func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 	var errs []error
 	for _, m := range s.mappings {
 		if !anyStoresAddress(m.Roots, sample, false) {
-			errs = append(errs, fmt.Errorf(`%s has no column for them; add one such as "files": {"path": "$.%s", "type": "json"}`, m.Name, q.Field))
+			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; add one such as "files": {"path": "$.%s", "type": "json"}`, m.Place, q.Field))
 		}
 	}
 	matchesAll := func(m *Mapping) bool { return m.IDPrefix == "" && m.Test == nil }

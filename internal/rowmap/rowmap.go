@@ -28,8 +28,8 @@ func (s *Set) Tables() []*Table { return s.tables }
 
 // A Mapping makes either rows or a new body of the documents that it matches.
 type Mapping struct {
-	// Name is for errors.
-	Name     string
+	// Place says in errors where the mapping is written.
+	Place    string
 	IDPrefix string
 	// Test, unless it is nil, must give one of Values.
 	Test   *expr.Expr

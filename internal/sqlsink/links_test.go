@@ -43,7 +43,7 @@ func TestWriteBackThatRemovesDocumentsNeedsTheLinksStored(t *testing.T) {
 		for _, action := range []attach.Action{attach.DeleteDoc, attach.Purge, attach.SetTTL} {
 			_, err := newOffload(t, source.URL, action, withoutLinks)
 			require.ErrorContains(t, err, "the sink must store the links")
-			require.ErrorContains(t, err, `test.json has no column for them; add one such as "files": `+linksColumn)
+			require.ErrorContains(t, err, `the mapping at test.json:1 has no column for them; add one such as "files": `+linksColumn)
 		}
 		for _, action := range []attach.Action{attach.UpdateDoc, attach.DeleteAttachments} {
 			_, err := newOffload(t, source.URL, action, withoutLinks)

@@ -89,7 +89,7 @@ func (c *compiler) compile(mappings []Mapping) (*Set, error) {
 	for i, spec := range mappings {
 		here := place{c: c, file: cmp.Or(spec.Name, fmt.Sprint("mapping ", i+1)), line: spec.line}
 		m := c.match(here.within("match", "", spec.Match.line), spec.Match)
-		m.Name = here.file
+		m.Place = here.String()
 		if j := slices.IndexFunc(compiled, func(earlier *rowmap.Mapping) bool { return shadows(earlier, m) }); j >= 0 {
 			here.mistake("no document can reach it, since %s matches them first; put the narrower mapping first, or join the two", places[j])
 		}

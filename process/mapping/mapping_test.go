@@ -210,3 +210,20 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestTransformThatWouldMakeAHugeValueIsRefused(t *testing.T) {
+	long := strings.Repeat("x", 3000)
+	change := couchflow.Change{ID: "a", Doc: []byte(`{"text":"` + strings.Repeat("x", 500_000) + `"}`)}
+	for _, transform := range []string{
+		`replace(,"x","` + long + `")`,
+		`replace_regex(,"x","` + long + `")`,
+		`replace_regex(,"(.+)","` + strings.Repeat("$1", 3000) + `")`,
+		`concat(` + strings.Repeat(",$.text", 3000) + `)`,
+	} {
+		set, err := mapping.Compile([]mapping.Mapping{{Fields: []mapping.Column{{Name: "text", Path: "$.text", Transform: transform}}}})
+		require.NoError(t, err)
+		_, err = set.Transform(t.Context(), change)
+		require.ErrorContains(t, err, "the limit of 64 MiB", "%.30s", transform)
+		require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err))
+	}
+}

@@ -1,6 +1,7 @@
 package mysql
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"regexp"
@@ -35,13 +36,15 @@ func classify(err error) error {
 		if strings.Contains(server.Message, "max_allowed_packet") {
 			return couchflow.Reject(err)
 		}
+	case 3159: // require_secure_transport
+		return couchflow.Fatal(fmt.Errorf("%w; add ssl-mode=VERIFY_IDENTITY to the URL", err))
 	case 1176, 1203, 1226, 1461: // an index that was just dropped, the limits of an account or server
 		return err
 	case 167, 1467, 4084: // a used-up AUTO_INCREMENT or sequence
 		return couchflow.Fatal(err)
 	case 1052, 1356, 1442, 1449, 3098: // a broken trigger or view, a table that Group Replication refuses
 		return couchflow.Fatal(err)
-	case 1005, 1130, 1364, 1665, 1709, 1820, 1822, 1824, 1862, 3105, 3118, 3159, 3750, 3780, 6125: // refused DDL, login, unfilled column, binlog_format
+	case 1005, 1130, 1364, 1665, 1709, 1820, 1822, 1824, 1862, 3105, 3118, 3750, 3780, 6125: // refused DDL, login, unfilled column, binlog_format
 		return couchflow.Fatal(err)
 	}
 	switch string(server.SQLState[:2]) {
@@ -54,6 +57,9 @@ func classify(err error) error {
 }
 
 func classifyDriver(err error) error {
+	if _, isUntrusted := errors.AsType[x509.UnknownAuthorityError](err); isUntrusted {
+		err = fmt.Errorf("%w; give the certificate of the server's CA as the CA file (CAFile, or ca_file in config)", err)
+	}
 	refusals := []error{mysql.ErrNoTLS, mysql.ErrCleartextPassword, mysql.ErrNativePassword, mysql.ErrOldPassword, mysql.ErrUnknownPlugin, mysql.ErrOldProtocol}
 	if errors.Is(err, mysql.ErrPktTooLarge) {
 		return couchflow.Reject(err)

@@ -65,7 +65,10 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	if err != nil {
 		return err
 	}
-	caFile = cmp.Or(caFile, options.caFile)
+	caSetting := "CAFile"
+	if caFile == "" {
+		caFile, caSetting = options.caFile, "the URL's ssl-ca"
+	}
 	if options.mode == modeUnset && caFile == "" {
 		return nil
 	}
@@ -86,7 +89,7 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	}
 	roots, err := loadRoots(caFile)
 	if err != nil {
-		return err
+		return fmt.Errorf("%s: %w", caSetting, err)
 	}
 	config.TLSConfig = ""
 	config.TLS = newTLSConfig(mode, roots)
@@ -101,11 +104,11 @@ func loadRoots(caFile string) (*x509.CertPool, error) {
 	}
 	pem, err := os.ReadFile(caFile)
 	if err != nil {
-		return nil, fmt.Errorf("CAFile: %w", err)
+		return nil, err
 	}
 	roots := x509.NewCertPool()
 	if !roots.AppendCertsFromPEM(pem) {
-		return nil, errors.New("CAFile: the file holds no PEM certificate")
+		return nil, errors.New("the file holds no PEM certificate")
 	}
 	return roots, nil
 }

@@ -135,3 +135,37 @@ func TestFailover(t *testing.T) {
 		require.Equal(t, []string{"after", "before"}, testenv.Table(t, sink.DB(), "SELECT id FROM documents WHERE id <> 'a'"))
 	})
 }
+
+func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
+	primary := testenv.Private(t, testserver.PostgreSQL)
+	standby := testenv.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
+	sink := newSink(t, postgres.Config{URL: "postgres://postgres@" + hostOf(t, primary) + "," + hostOf(t, standby) + "/postgres?sslmode=disable"})
+	source := testenv.FakeCouch(t)
+	p, _ := testenv.Pipeline(t, source.URL, sink, couchflow.WithCheckpointInterval(0))
+	testenv.Run(t, p)
+	onStandby := testenv.OpenPostgres(t, standby.URL)
+	awaitOnStandby := func(documents int) {
+		testenv.Eventually(t, "the standby has the documents", func() bool {
+			var n int
+			err := onStandby.QueryRowContext(t.Context(), "SELECT count(*) FROM documents").Scan(&n)
+			return err == nil && n == documents
+		})
+	}
+	source.Fill("replicated", 10)
+	awaitOnStandby(10)
+
+	testenv.Exec(t, onStandby, "ALTER SYSTEM SET primary_conninfo = ''", "SELECT pg_reload_conf()")
+	testenv.Eventually(t, "replication has stopped", func() bool {
+		return testenv.Value[int](t, onStandby, "SELECT count(*) FROM pg_stat_wal_receiver") == 0
+	})
+	source.Fill("lost", 10)
+	testenv.Eventually(t, "the checkpoint has passed them", func() bool {
+		status := p.Status()
+		return status.Counts.Written == 20 && status.CheckpointAge == 0
+	})
+
+	primary.Stop()
+	testenv.Exec(t, onStandby, "SELECT pg_promote()")
+	source.Fill("later", 10)
+	awaitOnStandby(30)
+}
