@@ -61,7 +61,12 @@ func (c *Cluster) AwaitCopies(t testing.TB, db *Couch) {
 	c.AwaitAllNodes(t)
 	Eventually(t, "the copies are equal", func() bool {
 		first := c.revisionsAt(t, db, 0)
-		return first != nil && maps.Equal(first, c.revisionsAt(t, db, 1)) && maps.Equal(first, c.revisionsAt(t, db, 2))
+		if first != nil && maps.Equal(first, c.revisionsAt(t, db, 1)) && maps.Equal(first, c.revisionsAt(t, db, 2)) {
+			return true
+		}
+		// A node that missed its turn to copy a shard would wait for the next write.
+		_, _, _ = c.At(db, 0).Do(http.MethodPost, "/_sync_shards", "")
+		return false
 	})
 }
 
