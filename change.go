@@ -18,8 +18,13 @@ type Change struct {
 	Seq string
 	// Occurrence tells apart the changes of a document that have the same Rev and Op,
 	// as when a revision wins a conflict again, or access to it returns. It is opaque,
-	// often empty, and the same whenever the change is read again.
+	// often empty, and the same whenever the change is read again. A sink that
+	// needs it sets [Limits.Occurrences].
 	Occurrence string
+	// Lineage is the [Checkpoint.Lineage] under which the change is delivered. It tells a
+	// repeat from a change that is sent anew after a reset. The pipeline sets it for the
+	// sink, and leaves it zero with a [SharedSource].
+	Lineage int64
 	// Op says what happened to the document.
 	Op Op
 	// Doc is the body as raw JSON. For Delete and Remove it holds at least _id

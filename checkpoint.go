@@ -32,7 +32,8 @@ type Checkpoint struct {
 	// FromBeginning is set while a job that started over has no Position yet.
 	FromBeginning bool
 	// Lineage names one reading of the feed from its start. It changes when the
-	// job starts over, or finds its checkpoint empty or gone.
+	// job starts over, or finds its checkpoint reset or gone. It is saved before the
+	// first change is delivered, so a crash does not change it.
 	Lineage int64
 	// Epoch is that of the run that saved the checkpoint; see [Batch.Epoch].
 	Epoch int64

@@ -54,14 +54,23 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	c.want = c.saved
 	c.want.Job, c.want.Epoch = r.env.Job, r.epoch
 	c.want.Destination = destination
-	if c.want.Position == "" {
-		c.want.Lineage = r.epoch
+	if c.saved.needsLineage() {
+		c.want.Lineage, c.want.Fingerprint = r.epoch, ""
 	}
 	if r.monitor.loaded(c.saved.Position, r.epoch); r.tenure != nil {
 		return c, c.claim(ctx)
 	}
 	return c, nil
 }
+
+// needsLineage reports whether the checkpoint is new, or has had its position cleared by hand.
+// One that was saved before the first page was done keeps its lineage.
+func (c Checkpoint) needsLineage() bool {
+	return c.Position == "" && (c.Lineage == 0 || c.Fingerprint != "")
+}
+
+// nextLineage returns a lineage that the job has not had before.
+func (c Checkpoint) nextLineage() int64 { return max(time.Now().UnixMicro(), c.Lineage+1) }
 
 // claim saves the checkpoint under the run's epoch, which turns away an earlier
 // run. Without a lease nothing is saved before the source has answered, so that a run
@@ -82,8 +91,11 @@ func (c *committer) current() Checkpoint {
 func (c *committer) adopt(ctx context.Context, id Identity, resuming bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.want.fits(ctx, id); err != nil && resuming {
-		return err
+	if err := c.want.fits(ctx, id); err != nil {
+		if resuming {
+			return err
+		}
+		c.want.Lineage = c.want.nextLineage()
 	}
 	c.want.Feed, c.want.Instance = id.Feed, id.Instance
 	return nil
@@ -143,7 +155,8 @@ func (c *committer) rewind() {
 	defer c.mu.Unlock()
 	c.want.Position, c.want.Fingerprint = "", ""
 	c.want.FromBeginning = true
-	c.want.Lineage = max(time.Now().UnixMicro(), c.want.Lineage+1)
+	c.want.Feed, c.want.Instance = "", "" // Or adopt would change the lineage again, after it was saved.
+	c.want.Lineage = c.want.nextLineage()
 }
 
 // keepSaving saves at most once an interval, and a last time when done is closed.

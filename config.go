@@ -143,6 +143,7 @@ func (l Limits) or(fallback Limits) Limits {
 		Concurrency: cmp.Or(l.Concurrency, fallback.Concurrency),
 		EveryChange: l.EveryChange || fallback.EveryChange,
 		EverySeq:    l.EverySeq || fallback.EverySeq,
+		Occurrences: l.Occurrences || fallback.Occurrences,
 	}
 }
 

@@ -38,8 +38,10 @@ func (r *run) write(ctx context.Context, items []*item) {
 // the task's turn, since other batches would meet it too.
 func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
 	batch := Batch{Changes: make([]Change, len(items)), Epoch: r.epoch, Number: r.batches.Add(1)}
+	lineage := r.deliveryLineage()
 	for i, it := range items {
 		batch.Changes[i] = *it.change
+		batch.Changes[i].Lineage = lineage
 	}
 
 	policy := r.policies[StageSink]
@@ -62,6 +64,15 @@ func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
 		}
 	}
 	return rejected
+}
+
+// deliveryLineage returns the value for [Change.Lineage]. A shared source stores no lineage,
+// so each of its processes and runs has made up another.
+func (r *run) deliveryLineage() int64 {
+	if r.shared != nil {
+		return 0
+	}
+	return r.committer.current().Lineage
 }
 
 func (r *run) writeOnce(ctx context.Context, b Batch) (map[int]error, error) {

@@ -86,6 +86,7 @@ func (f *fanOut) Limits() Limits {
 		l.MaxChanges, l.MaxBytes = max(l.MaxChanges, m.limits.MaxChanges), max(l.MaxBytes, m.limits.MaxBytes)
 		l.Concurrency, l.EveryChange = min(l.Concurrency, m.limits.Concurrency), l.EveryChange || m.limits.EveryChange
 		l.EverySeq = l.EverySeq || m.limits.EverySeq
+		l.Occurrences = l.Occurrences || m.limits.Occurrences
 		narrowest = min(narrowest, min(m.limits.MaxChanges, fanOutStride)*m.limits.Concurrency*rounds)
 		if wait := m.limits.MaxWait; wait > 0 {
 			l.MaxWait = min(cmp.Or(l.MaxWait, wait), wait)

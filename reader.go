@@ -27,7 +27,7 @@ func newReader(r *run) *reader {
 		identifier: identifier,
 		from: OpenRequest{
 			Position: saved.Position, Fingerprint: saved.Fingerprint, FromBeginning: saved.FromBeginning,
-			PageBytes: r.budget.pageBytes, EverySeq: r.limits.EverySeq, HandOver: r.pipeline.handOver,
+			PageBytes: r.budget.pageBytes, EverySeq: r.limits.EverySeq, Occurrences: r.limits.Occurrences, HandOver: r.pipeline.handOver,
 		},
 	}
 }

@@ -49,6 +49,7 @@ func TestDeadLetterHoldsWhatTheStageSawAndReplaysFromTheStart(t *testing.T) {
 		r.setFault(nil)
 		p := r.build(wrapInArray, couchflow.WithDLQ(r.queue))
 		require.NoError(t, p.CatchUp(t.Context()))
+		want.Change.Lineage = r.lastLineage()
 		require.Equal(t, want.Change, r.stored.Last("a"))
 		require.Empty(t, r.letters())
 		require.Equal(t, couchflow.Counts{Replayed: 1, Written: 1}, p.Status().Counts)

@@ -103,4 +103,7 @@ type Limits struct {
 	// EverySeq is for sinks that name things by [Change.Seq]. It asks the source
 	// for each change's own, which can slow it down.
 	EverySeq bool
+	// Occurrences is for sinks that tell changes apart by [Change.Occurrence]. It asks
+	// the source to set that even where it takes further requests.
+	Occurrences bool
 }

@@ -32,6 +32,8 @@ type OpenRequest struct {
 	PageBytes int
 	// EverySeq asks for each change's own Seq, even if that is slower.
 	EverySeq bool
+	// Occurrences asks for each change's Occurrence, even if that is slower.
+	Occurrences bool
 	// HandOver is for a [SharedSource].
 	HandOver func(grace time.Duration)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/postpone"
 	"github.com/couchflow/couchflow/internal/tally"
 )
 
@@ -113,10 +114,18 @@ func (it *item) noteCause(ctx context.Context, err error) {
 // disposed of the item, so that its lane can move on.
 func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err error, again *retries) bool {
 	l, policy := it.lane, t.step.policy
-	it.attempts++
-	failure := &Error{Job: s.env.Job, Stage: policy.stage, Doc: l.key, Attempts: it.attempts, Err: err}
+	failure := &Error{Job: s.env.Job, Stage: policy.stage, Doc: l.key, Attempts: it.attempts + 1, Err: err}
 	t.wave.err = failure
 
+	// A postponed change uses up no attempt, and does not count towards pausing the step.
+	if delay, isPostponed := postpone.Delay(err); isPostponed && ClassOf(err) == ClassTransient {
+		s.monitor.noteError(ctx, failure, 1)
+		s.setFailing(l, true)
+		l.wakeAt = time.Now().Add(max(delay, retryAfter(err)))
+		heap.Push(&s.sleeping, l)
+		return false
+	}
+	it.attempts++
 	if marksOf(err, "").constraint && !it.reconsidered {
 		it.reconsidered, l.parkedFor, s.mayUnpark = true, it, true
 		s.parked = append(s.parked, l)

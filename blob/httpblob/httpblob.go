@@ -192,8 +192,8 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	})
 }
 
-// Delete takes a 410 for success, and a 404 unless that seems to be a proxy's. It may take
-// a minute to find out, if the server answers nothing but 404.
+// Delete takes a 410 for success, and a 404 once the server is seen to be up. While it
+// answers nothing but 404, Delete fails transiently, for 10 minutes at most.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
 		ask := func(method, key string) (httpx.Reply, error) {

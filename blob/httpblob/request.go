@@ -71,7 +71,7 @@ func isAbsent(r httpx.Reply) bool {
 func failure(r httpx.Reply, err error) error {
 	switch {
 	case errors.Is(err, httpx.ErrOutage), errors.Is(err, httpx.ErrUnconfirmed):
-		return blobkit.Reply{Status: r.Status, Header: r.Header, Detail: err.Error(), Reason: blob.ReasonServerError}.Error(nil)
+		return blobkit.Reply{Status: r.Status, Header: r.Header, Detail: err.Error(), Reason: blob.ReasonServerError}.Error(err)
 	case err != nil, r.Status/100 == 2:
 		return err
 	}

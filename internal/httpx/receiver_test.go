@@ -1,16 +1,22 @@
 package httpx_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/postpone"
+	"github.com/couchflow/couchflow/internal/testenv"
 )
 
 // advance lets the fake clock run.
@@ -31,6 +37,9 @@ type service struct {
 	receiver httpx.Receiver
 	docs     map[string]bool
 	requests int
+	ctx      context.Context
+	logs     testenv.Buffer
+	scrape   func() string
 
 	downUntil              time.Time
 	notFound, options      httpx.Reply
@@ -42,7 +51,11 @@ func withService(t *testing.T, name string, test func(*testing.T, *service)) {
 	t.Run(name, func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			page := reply(404, "Content-Type", "text/plain")
-			test(t, &service{t: t, docs: map[string]bool{}, notFound: page, options: page, proxyPage: page, proxyOption: page})
+			s := &service{t: t, docs: map[string]bool{}, notFound: page, options: page, proxyPage: page, proxyOption: page}
+			env := couchflow.Env{Logger: slog.New(slog.NewTextHandler(&s.logs, nil))}
+			env.MeterProvider, s.scrape = testenv.Prometheus(t)
+			s.ctx = couchflow.ContextWithEnv(t.Context(), env)
+			test(t, s)
 		})
 	})
 }
@@ -80,7 +93,7 @@ func (s *service) tryDelete(name string) error {
 	if s.hasHead {
 		d.Head = func(other string) (httpx.Reply, error) { return s.answer(http.MethodHead, other) }
 	}
-	_, err := s.receiver.Delete(s.t.Context(), d)
+	_, err := s.receiver.Delete(s.ctx, d)
 	return err
 }
 
@@ -88,9 +101,11 @@ func (s *service) tryDelete(name string) error {
 func (s *service) delete(name string) time.Duration {
 	began := time.Now()
 	for err := s.tryDelete(name); err != nil; err = s.tryDelete(name) {
-		require.True(s.t, errors.Is(err, httpx.ErrOutage) || errors.Is(err, httpx.ErrUnconfirmed), err)
+		require.ErrorIs(s.t, err, httpx.ErrUnconfirmed)
+		delay, isPostponed := postpone.Delay(err)
+		require.True(s.t, isPostponed)
 		require.Less(s.t, time.Since(began), 24*time.Hour, "the delete never ends")
-		advance(30 * time.Second)
+		advance(delay)
 	}
 	return time.Since(began)
 }
@@ -117,7 +132,7 @@ func TestDeleteOutlivesAnOutage(t *testing.T) {
 			defer advance(time.Hour)
 			return s.put("other")
 		}},
-		"of a service that answers OPTIONS": {5 * time.Hour, func(s *service) error {
+		"of a service that answers OPTIONS": {9 * time.Minute, func(s *service) error {
 			s.options = reply(405, "Allow", "PUT, DELETE")
 			return s.tryDelete("unknown")
 		}},
@@ -125,16 +140,15 @@ func TestDeleteOutlivesAnOutage(t *testing.T) {
 			s.hasHead = true
 			return errors.Join(s.put("other"), s.tryDelete("unknown"))
 		}},
-		"with a page that the service does not use": {9 * time.Minute, func(s *service) error {
-			s.proxyPage = reply(404, "Content-Type", "text/html")
-			s.proxyOption = s.proxyPage
+		"whose 404 is like one that was just believed": {9 * time.Minute, func(s *service) error {
 			s.load(1, 1)
-			return nil
+			return s.put("other")
 		}},
-		"long after other 404s were believed": {55 * time.Second, func(s *service) error {
+		"long after other 404s were believed": {9 * time.Minute, func(s *service) error {
 			defer advance(time.Hour)
 			s.load(1, 1)
-			return s.tryDelete("unknown")
+			s.delete("unknown")
+			return nil
 		}},
 		"long after a hold was given up": {5 * time.Minute, func(s *service) error {
 			defer advance(time.Hour)
@@ -173,19 +187,45 @@ func TestWrites(t *testing.T) {
 		s.goDown(time.Hour)
 		for range 60 {
 			require.ErrorIs(t, s.put("b"), httpx.ErrOutage)
-			require.ErrorIs(t, s.tryDelete("a"), httpx.ErrOutage)
+			require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
 			advance(time.Minute)
 		}
 		require.Zero(t, s.delete("a"))
 		require.False(t, s.docs["a"])
 	})
-	withService(t, "a success ends a hold at once", func(t *testing.T, s *service) {
-		took := make(chan time.Duration)
-		go func() { took <- s.delete("unknown") }()
-		synctest.Wait()
-		_, err := s.receiver.Write("b", func() (httpx.Reply, error) { return reply(200), nil })
+	withService(t, "a success between two attempts confirms a 404", func(t *testing.T, s *service) {
+		withoutRoute := s.options
+		s.options = reply(405, "Allow", "PUT, DELETE")
+		require.NoError(t, s.tryDelete("unknown"))
+		s.options = withoutRoute
+		require.ErrorIs(t, s.tryDelete("user:1"), httpx.ErrUnconfirmed)
+		require.NoError(t, s.put("b"))
+		require.NoError(t, s.tryDelete("user:1"))
+		require.Empty(t, s.logs.String())
+	})
+	withService(t, "a success that began before the 404 confirms nothing", func(t *testing.T, s *service) {
+		_, err := s.receiver.Write("b", func() (httpx.Reply, error) {
+			s.goDown(time.Hour)
+			require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
+			return reply(200), nil
+		})
 		require.NoError(t, err)
-		require.Zero(t, <-took)
+		require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
+	})
+	withService(t, "a success that overlaps a later attempt still confirms", func(t *testing.T, s *service) {
+		require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
+		_, err := s.receiver.Write("b", func() (httpx.Reply, error) {
+			require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
+			return reply(200), nil
+		})
+		require.NoError(t, err)
+		require.NoError(t, s.tryDelete("a"))
+	})
+	withService(t, "one that replaces a waiting delete does not confirm the next", func(t *testing.T, s *service) {
+		require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
+		require.NoError(t, s.put("a"))
+		s.goDown(time.Hour)
+		require.ErrorIs(t, s.tryDelete("a"), httpx.ErrUnconfirmed)
 	})
 }
 
@@ -207,12 +247,10 @@ func TestUnknownDocumentsDoNotBlock(t *testing.T) {
 		require.NoError(t, s.put("first"))
 		require.Zero(t, s.load(10, 100))
 	})
-	withService(t, "without any evidence, a load waits once", func(t *testing.T, s *service) {
-		require.InDelta(t, 62, s.load(10, 500).Seconds(), 3)
-	})
-	withService(t, "the long hold ends too, and is served once", func(t *testing.T, s *service) {
-		require.NoError(t, s.put("first"))
-		advance(time.Hour)
-		require.InDelta(t, 10.5, s.load(10, 500).Minutes(), 0.5)
+	withService(t, "without any sign, a run of deletes waits once and each is reported", func(t *testing.T, s *service) {
+		require.InDelta(t, 61, s.load(1, 500).Seconds(), 1)
+		require.InDelta(t, 10, s.load(1, 500).Minutes(), 0.25, "the service has now been seen to work")
+		require.Equal(t, 1000, strings.Count(s.logs.String(), "level=WARN"))
+		require.Regexp(t, `http_unconfirmed_deletes_total\S* 1000\n`, s.scrape())
 	})
 }

@@ -19,9 +19,6 @@ func (r Reply) mediaType() string {
 	return mediaType
 }
 
-// style sums up how a 404 looks. Two of different styles have different senders.
-func (r Reply) style() string { return r.mediaType() + " from " + r.Header.Get("Server") }
-
 // showsService reports whether r, the reply to an OPTIONS, came from the service and
 // not from a proxy. notFound is the 404 that a DELETE for the same address got.
 func (r Reply) showsService(notFound Reply) bool {

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/sink/object"
@@ -61,7 +62,11 @@ func TestBatchesConform(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			sinktest.Run(t, func(t *testing.T) sinktest.Target {
 				store, read, docs := newMemory(), -1, map[couchflow.DocKey]line{}
-				return sinktest.Target{Sink: newSink(t, store, cfg), SeparatesOrigins: true, Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
+				cutOff := func() (restore func()) {
+					store.fault = func(string) error { return &blob.Error{Reason: blob.ReasonConnection, Err: io.ErrUnexpectedEOF} }
+					return func() { store.fault = nil }
+				}
+				return sinktest.Target{Sink: newSink(t, store, cfg), SeparatesOrigins: true, CutOff: cutOff, Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
 					if objects := store.all(); len(objects) != read {
 						read, docs = len(objects), latest(t, objects)
 					}

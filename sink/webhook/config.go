@@ -31,7 +31,7 @@ type Config struct {
 	// {doc_id}, else Method.
 	DeleteMethod string
 	// SendDeleteBody sends the tombstone with a DELETE. Other methods always have
-	// it, and so does a signed DELETE.
+	// it. Without it, a signed DELETE has the tombstone too, but not through Encode.
 	SendDeleteBody bool
 	// Batch sends each batch in one request. A change has the form of package stream
 	// there, with an added idempotency_key. URL may then use only {job_id}.

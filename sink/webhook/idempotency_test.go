@@ -39,11 +39,19 @@ func distinct(keys []string) int {
 	return len(seen)
 }
 
+// newPipeline returns a pipeline that resumes after a crash before its first page was done.
 func newPipeline(t *testing.T, from couch.Config, to webhook.Config) *couchflow.Pipeline {
+	t.Helper()
+	store := checkpoint.NewMemory()
+	require.NoError(t, store.Save(t.Context(), couchflow.Checkpoint{Job: "test", Lineage: 1}))
+	return newPipelineWith(t, from, to, couchflow.WithCheckpoints(store))
+}
+
+func newPipelineWith(t *testing.T, from couch.Config, to webhook.Config, opts ...couchflow.Option) *couchflow.Pipeline {
 	t.Helper()
 	source, err := couch.New(from)
 	require.NoError(t, err)
-	p, err := couchflow.New("test", couchflow.WithSource(source), couchflow.WithSink(newSink(t, to)), couchflow.WithCheckpoints(checkpoint.NewMemory()))
+	p, err := couchflow.New("test", append(opts, couchflow.WithSource(source), couchflow.WithSink(newSink(t, to)))...)
 	require.NoError(t, err)
 	return p
 }
@@ -125,4 +133,25 @@ func TestKeyIgnoresWhatDiffersBetweenAttempts(t *testing.T) {
 	second.Seq, second.Doc = "9-other", []byte(`{"n":1.10,"sent_at":"later"}`)
 	require.Equal(t, webhook.IdempotencyKey("job", first), webhook.IdempotencyKey("job", second))
 	require.NotEqual(t, webhook.IdempotencyKey("job", first), webhook.IdempotencyKey("other", first))
+}
+
+func TestAResendAfterAResetHasANewKey(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	db.Replicate(`{"_id":"a","_rev":"1-aa"}`)
+	s := serve(t, nil)
+	store := checkpoint.NewMemory()
+	p := newPipelineWith(t, couch.Config{URL: db.URL}, webhook.Config{URL: s.url}, couchflow.WithCheckpoints(store), couchflow.WithStartOver())
+	require.NoError(t, p.CatchUp(t.Context()))
+
+	saved, err := store.Load(t.Context(), "test")
+	require.NoError(t, err)
+	saved.Position = ""
+	require.NoError(t, store.Save(t.Context(), saved))
+	require.NoError(t, p.CatchUp(t.Context()))
+
+	db.Recreate()
+	db.Replicate(`{"_id":"a","_rev":"1-aa"}`)
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Len(t, s.keys(), 3)
+	require.Equal(t, 3, distinct(s.keys()))
 }

@@ -3,8 +3,10 @@ package webhook_test
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -60,13 +62,25 @@ func eachSink(t *testing.T, test func(t *testing.T, service *backend, sink couch
 	})
 	t.Run("store", func(t *testing.T) {
 		service := &backend{}
-		store, err := httpblob.New(httpblob.Config{URL: service.start(t)})
-		require.NoError(t, err)
-		t.Cleanup(func() { require.NoError(t, store.Close()) })
-		sink, err := object.New(object.Config{Store: store, Key: "{doc_id}"})
-		require.NoError(t, err)
-		test(t, service, sink)
+		test(t, service, newStoreSink(t, service.start(t)))
 	})
+}
+
+func newStoreSink(t *testing.T, address string) couchflow.Sink {
+	store, err := httpblob.New(httpblob.Config{URL: address})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, store.Close()) })
+	sink, err := object.New(object.Config{Store: store, Key: "{doc_id}"})
+	require.NoError(t, err)
+	return sink
+}
+
+// tombstones returns n deleted documents, for [testenv.Couch.Replicate].
+func tombstones(n int) (docs []string) {
+	for i := range n {
+		docs = append(docs, fmt.Sprintf(`{"_id":"gone%d","_rev":"2-a","_deleted":true}`, i))
+	}
+	return docs
 }
 
 // catchUpThroughOutage brings the backend back once it has missed some requests.
@@ -111,11 +125,7 @@ func TestWritesAndDeletesOutliveAProxys404(t *testing.T) {
 func TestTombstonesOfUnknownDocumentsDoNotBlockAFirstLoad(t *testing.T) {
 	eachSink(t, func(t *testing.T, service *backend, sink couchflow.Sink) {
 		db := testenv.FakeCouch(t)
-		var tombstones []string
-		for i := range 2000 {
-			tombstones = append(tombstones, fmt.Sprintf(`{"_id":"gone%d","_rev":"2-a","_deleted":true}`, i))
-		}
-		db.Replicate(tombstones...)
+		db.Replicate(tombstones(2000)...)
 		db.Put("live", `"n":1`)
 		p, _ := testenv.MemoryPipeline(t, db.URL, sink)
 		running := testenv.Run(t, p)
@@ -123,4 +133,54 @@ func TestTombstonesOfUnknownDocumentsDoNotBlockAFirstLoad(t *testing.T) {
 		require.NoError(t, running.Stop())
 		require.True(t, service.has("live"))
 	})
+}
+
+func TestWaitingDeletesUseNoAttemptsAndLetAWriteConfirmThem(t *testing.T) {
+	// The service answers OPTIONS with its usual 404, so only the write can show that it is up.
+	for name, newTarget := range map[string]func(address string) couchflow.Sink{
+		"webhook": func(address string) couchflow.Sink { return newSink(t, webhook.Config{URL: address + "/{doc_id}"}) },
+		"store":   func(address string) couchflow.Sink { return newStoreSink(t, address) },
+	} {
+		for _, batchSize := range []int{1, 500} {
+			t.Run(fmt.Sprint(name, " in batches of ", batchSize), func(t *testing.T) {
+				const unknown = 500
+				deletes, repeated := map[string]int{}, atomic.Int32{}
+				s := serve(t, func(w http.ResponseWriter, r received) {
+					if r.Method == http.MethodDelete {
+						deletes[r.URL.Path]++
+						if deletes[r.URL.Path] == 2 {
+							repeated.Add(1)
+						}
+					}
+					if r.Method != http.MethodPut {
+						w.WriteHeader(http.StatusNotFound)
+					}
+				})
+				db := testenv.FakeCouch(t)
+				db.Replicate(tombstones(unknown)...)
+				p, _ := testenv.MemoryPipeline(t, db.URL, newTarget(s.url), couchflow.WithLimits(couchflow.Limits{MaxChanges: batchSize}),
+					couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MaxAttempts: 1}))
+				running := testenv.Run(t, p)
+				testenv.Eventually(t, "every delete has been tried twice", func() bool { return repeated.Load() == unknown })
+				require.ErrorContains(t, p.Status().LastError, "404 Not Found")
+				require.Zero(t, p.Status().Counts.Written)
+
+				db.Put("live", `"n":1`)
+				testenv.Eventually(t, "the whole load", func() bool { return p.Status().Counts.Written == unknown+1 })
+				require.NoError(t, running.Stop())
+			})
+		}
+	}
+}
+
+func TestAWaitingDeleteHoldsBackOnlyItsOwnDocumentInABatch(t *testing.T) {
+	s := serve(t, func(w http.ResponseWriter, r received) {
+		if r.Method != http.MethodPut {
+			w.WriteHeader(http.StatusNotFound)
+		}
+	})
+	changes := []couchflow.Change{change("a", couchflow.Delete), change("a", couchflow.Upsert), change("b", couchflow.Upsert)}
+	var failed *couchflow.BatchError
+	require.ErrorAs(t, newSink(t, webhook.Config{URL: s.url + "/{doc_id}"}).Write(t.Context(), couchflow.Batch{Changes: changes}), &failed)
+	require.Equal(t, []int{0, 1}, slices.Sorted(maps.Keys(failed.Failed)))
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"strings"
 	"testing"
 
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
@@ -87,4 +88,15 @@ func TestBatchFormatCanBeChosen(t *testing.T) {
 	sink := newSink(t, webhook.Config{URL: s.url, Batch: true, BatchFormat: webhook.BatchArray, Encode: text})
 	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(write(t, sink, change("not JSON", couchflow.Upsert))))
 	require.Len(t, s.all(), 3)
+}
+
+func TestEncodeCannotLoseASignedDelete(t *testing.T) {
+	s := serve(t, nil)
+	cfg := webhook.Config{URL: s.url + "/{doc_id}", Secret: strings.Repeat("QUJD", 11)}
+	cfg.Encode = func(couchflow.Change) ([]byte, error) { return nil, couchflow.ErrSkip }
+	require.NoError(t, write(t, newSink(t, cfg), change("a", couchflow.Delete)))
+	require.JSONEq(t, `{"_id":"a","_rev":"1-a","_deleted":true}`, s.all()[0].body)
+
+	cfg.SendDeleteBody = true
+	require.ErrorIs(t, write(t, newSink(t, cfg), change("a", couchflow.Delete)), couchflow.ErrSkip)
 }

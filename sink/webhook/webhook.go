@@ -11,6 +11,7 @@
 package webhook
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,6 +24,7 @@ import (
 	"github.com/couchflow/couchflow/internal/httpauth"
 	"github.com/couchflow/couchflow/internal/httpx"
 	"github.com/couchflow/couchflow/internal/origins"
+	"github.com/couchflow/couchflow/internal/postpone"
 	"github.com/couchflow/couchflow/internal/setting"
 )
 
@@ -74,9 +76,9 @@ func New(cfg Config) (*Sink, error) {
 // the sink sends batches.
 func (s *Sink) Limits() couchflow.Limits {
 	if s.cfg.Batch {
-		return couchflow.Limits{MaxBytes: 1 << 20}
+		return couchflow.Limits{MaxBytes: 1 << 20, Occurrences: true}
 	}
-	return couchflow.Limits{MaxChanges: 1, Concurrency: concurrency}
+	return couchflow.Limits{MaxChanges: 1, Concurrency: concurrency, Occurrences: true}
 }
 
 // Write sends the batch.
@@ -86,16 +88,23 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	}
 	var failed couchflow.BatchError
 	var trouble error // It spares the rest, and keeps a document's later changes behind.
+	// A delete that is postponed holds back only its own document, since another's write may confirm it.
+	postponed := map[couchflow.DocKey]error{}
 	for i, c := range b.Changes {
-		err := trouble
+		err := cmp.Or(postponed[c.Key()], trouble)
 		if err == nil {
 			err = s.wrap(s.sendOne(ctx, c))
 		}
-		if err != nil {
-			failed.Add(i, err)
-			if couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip) {
-				trouble = err
-			}
+		if err == nil {
+			continue
+		}
+		failed.Add(i, err)
+		_, isPostponed := postpone.Delay(err)
+		switch {
+		case isPostponed:
+			postponed[c.Key()] = err
+		case couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip):
+			trouble = err
 		}
 	}
 	return failed.Err()
@@ -129,9 +138,12 @@ func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 
 // bodyOf returns the body of the request for one change, or nil if it has none.
 func (s *Sink) bodyOf(c couchflow.Change, method string) ([]byte, error) {
+	isPlainDelete := method == http.MethodDelete && !s.cfg.SendDeleteBody
 	switch {
-	case method == http.MethodDelete && !s.cfg.SendDeleteBody && s.signer == nil:
+	case isPlainDelete && s.signer == nil:
 		return nil, nil
+	case isPlainDelete: // The body is only there to be signed, and Encode may not expect a tombstone.
+		return tombstoneWithID(c), nil
 	case s.cfg.Encode != nil:
 		return envelope.Encode(s.cfg.Encode, c)
 	case c.Op != couchflow.Upsert && s.signer != nil:

@@ -47,7 +47,7 @@ func (b *pageBuilder) add(r *row) error {
 	switch {
 	case r.isPrincipal():
 		b.hasPrincipal = true
-	case !b.src.filter.admits(r.id), b.src.filtersEachLeaf() && r.passedAsLoser():
+	case !b.src.filter.admits(r.id):
 		b.skippedIDs = append(b.skippedIDs, r.id)
 	default:
 		c := b.src.changeOf(r, b.copies)

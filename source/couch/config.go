@@ -95,8 +95,8 @@ type Config struct {
 	// Revocations delivers a Remove for each document of a channel that the user
 	// has lost. For Sync Gateway and App Services, except with FeedWebSocket.
 	Revocations bool
-	// AllLeaves asks for style=all_docs, and has CouchDB add _conflicts to a
-	// body. The winning revision is still the one delivered. Not for Edge Server.
+	// AllLeaves asks for style=all_docs, unless there is a Selector or a Filter, and has CouchDB
+	// add _conflicts to a body. The winning revision is still the one delivered. Not for Edge Server.
 	AllLeaves bool
 	// IncludeDesignDocs also delivers CouchDB's _design/ documents.
 	IncludeDesignDocs bool

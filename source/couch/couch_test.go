@@ -90,7 +90,7 @@ func TestCatchUpThenFollow(t *testing.T) {
 		rev := db.Put("doc1", `"n":"new"`)
 		require.Equal(t, couchflow.Change{
 			ID: "doc1", Rev: rev, Seq: f.await("doc1", rev).Seq, Origin: db.Name, Keyspace: couchflow.Keyspace{Database: db.Name},
-			Doc: f.Last("doc1").Doc, Occurrence: f.Last("doc1").Occurrence,
+			Doc: f.Last("doc1").Doc, Occurrence: f.Last("doc1").Occurrence, Lineage: f.Last("doc1").Lineage,
 		}, f.Last("doc1"))
 		require.Equal(t, fmt.Sprintf(`["doc1",%q,"new"]`, rev), gjson.GetBytes(f.Last("doc1").Doc, "[_id,_rev,n]").Raw)
 		require.NotEmpty(t, f.Last("doc1").Seq)

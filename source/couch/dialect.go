@@ -39,7 +39,7 @@ type dialect struct {
 	waitIncludesQuery bool
 	// hasStableSequences is set if a change has the same sequence whenever it is read.
 	hasStableSequences bool
-	// listsLeaves is set if the feed is always asked for each document's leaves.
+	// listsLeaves is set if the feed is asked for each document's leaves, unless a filter searches.
 	listsLeaves bool
 	// keepsLocalDocs is set if it has _local documents.
 	keepsLocalDocs bool

@@ -20,6 +20,8 @@ type feed struct {
 	guard   *feedGuard
 	goal    catchUpGoal
 	release func()
+	// fetchesLeaves is set if the occurrences of each page take a request of their own.
+	fetchesLeaves bool
 
 	// Requests outlive a call of Next, so they have a context of their own. ctx is
 	// lifetime with the span of the present call.
@@ -45,6 +47,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 		release: src.client.keepAlive(),
 	}
 	f.sizer.everySeq = req.EverySeq
+	f.fetchesLeaves = req.Occurrences && src.filter.searches()
 	f.lifetime, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return f
 }
@@ -95,6 +98,9 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	before, wasCaughtUp := f.read, f.caughtUp
 	rows, end, err := f.readPart()
 	if err != nil {
+		return nil, err
+	}
+	if err := f.addOccurrences(rows.page.Changes); err != nil {
 		return nil, err
 	}
 	f.read.since = rows.lastSeq

@@ -38,7 +38,7 @@ func (s *Source) fillBodies(ctx context.Context, b *pageBuilder, pageBytes int) 
 	switch {
 	case first < 0:
 		return len(changes), nil
-	case s.cfg.AllLeaves, s.filtersEachLeaf(): // The row's revision need not be the winner.
+	case s.cfg.AllLeaves: // The row's revision need not be the winner.
 		b.asked = len(changes)
 	case first >= b.asked: // Otherwise bodies from the last bulk read are still held.
 		if b.asked, err = s.fetchInBulk(ctx, changes, take); err != nil {

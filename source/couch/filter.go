@@ -119,6 +119,9 @@ func isDesignName(text string) bool {
 // searches reports whether the server must look at each document to apply the filter.
 func (f filter) searches() bool { return f.query != nil && f.docIDs == nil && f.channels == nil }
 
+// runsFunction reports whether the filter is a function or a view.
+func (f filter) runsFunction() bool { return f.searches() && f.selector == nil }
+
 // onServer reports whether there is a filter for the server to apply.
 func (f filter) onServer(d *dialect) bool { return f.query != nil && (f.docIDs == nil || d.filtersIDs) }
 
@@ -129,6 +132,11 @@ func (f filter) apply(r *request) {
 	}
 	if r.body = f.body; r.body != nil {
 		r.method = http.MethodPost
+	}
+	// When a function throws, CouchDB sends a second response that quotes our credentials.
+	// On a connection that is kept, net/http would print it.
+	if f.runsFunction() {
+		r.last = true
 	}
 }
 

@@ -66,16 +66,8 @@ func (s *Source) setOccurrence(ctx context.Context, c *couchflow.Change, seen co
 	return err
 }
 
-// filtersEachLeaf reports whether the server runs the filter on every leaf of a document. A row
-// then lists the leaves that pass, and only its body says which revision is the winner.
-func (s *Source) filtersEachLeaf() bool {
-	return s.filter.searches() && !s.cfg.IDsOnly
-}
-
-// asksForLeaves reports whether the feed is read with style=all_docs.
+// asksForLeaves reports whether the feed is read with style=all_docs, which would change
+// what a filter sees; see leaves.go.
 func (s *Source) asksForLeaves() bool {
-	if s.filter.searches() {
-		return s.filtersEachLeaf()
-	}
-	return s.cfg.AllLeaves || s.dialect.Load().listsLeaves
+	return !s.filter.searches() && (s.cfg.AllLeaves || s.dialect.Load().listsLeaves)
 }

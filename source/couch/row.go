@@ -3,7 +3,6 @@ package couch
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -128,12 +127,6 @@ func (r *row) revs() (revs []string) {
 
 // hasSeveralRevs is much faster than counting what revs returns.
 func (r *row) hasSeveralRevs() bool { return strings.Count(r.changes, "{") > 1 }
-
-// passedAsLoser reports whether a filter that ran on each leaf passed only losing ones.
-func (r *row) passedAsLoser() bool {
-	winner := gjson.Get(r.doc, "_rev").Str
-	return winner != "" && !slices.Contains(r.revs(), winner)
-}
 
 // isPrincipal reports whether the row is about a user or role of Sync Gateway.
 // It is no document, and only moves the position.
