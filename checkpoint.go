@@ -43,6 +43,9 @@ type Checkpoint struct {
 	// Lineage names one reading of the feed from its start. It changes when the
 	// job starts over, or finds its checkpoint empty or gone.
 	Lineage int64
+	// ResetID is 0 until the checkpoint is first reset or the job starts over, and changes
+	// each time that happens. It is saved before the first change is delivered under it.
+	ResetID int64
 	// Epoch is that of the run that saved the checkpoint; see [Batch.Epoch].
 	Epoch int64
 	// SavedAt is when it did so.

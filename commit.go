@@ -63,10 +63,25 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	if c.want.Position == "" {
 		c.want.Lineage = r.epoch
 	}
+	if c.saved.wasResetByHand() {
+		c.want.ResetID, c.want.Fingerprint = r.epoch, ""
+	}
 	if r.monitor.loaded(c.saved.Position, r.epoch); r.tenure != nil {
 		return c, c.claim(ctx)
 	}
 	return c, nil
+}
+
+// wasResetByHand reports whether the position was cleared since a run last saved the
+// checkpoint. A run that ends within its first page leaves no such sign.
+func (c Checkpoint) wasResetByHand() bool {
+	return c.Position == "" && (c.Fingerprint != "" || c.FromBeginning && c.ResetID == 0)
+}
+
+// startOver notes that the feed will be read from its start again.
+func (c *Checkpoint) startOver() {
+	c.Lineage = max(time.Now().UnixMicro(), c.Lineage+1)
+	c.ResetID = c.Lineage
 }
 
 // claim saves the checkpoint under the run's epoch, which turns away an earlier
@@ -88,8 +103,11 @@ func (c *committer) current() Checkpoint {
 func (c *committer) adopt(ctx context.Context, id Identity, resuming bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.want.fits(ctx, id); err != nil && resuming {
-		return err
+	if err := c.want.fits(ctx, id); err != nil {
+		if resuming {
+			return err
+		}
+		c.want.startOver()
 	}
 	c.want.Feed, c.want.Instance = id.Feed, id.Instance
 	return nil
@@ -149,7 +167,8 @@ func (c *committer) rewind() {
 	defer c.mu.Unlock()
 	c.want.Position, c.want.Fingerprint = "", ""
 	c.want.FromBeginning = true
-	c.want.Lineage = max(time.Now().UnixMicro(), c.want.Lineage+1)
+	c.want.Feed, c.want.Instance = "", "" // Or adopt would start over again, after this was saved.
+	c.want.startOver()
 }
 
 // keepSaving saves at most once an interval, and a last time when done is closed.

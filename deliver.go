@@ -38,8 +38,10 @@ func (r *run) write(ctx context.Context, items []*item) {
 // the task's turn, since other batches would meet it too.
 func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
 	batch := Batch{Changes: make([]Change, len(items)), Epoch: r.epoch, Number: r.batches.Add(1)}
+	resetID := r.committer.current().ResetID
 	for i, it := range items {
 		batch.Changes[i] = *it.change
+		batch.Changes[i].ResetID = resetID
 	}
 
 	policy := r.policies[StageSink]

@@ -50,6 +50,9 @@ type Env struct {
 	MemoryBudget int
 	// Shared is set if the source is a [SharedSource], which may send a document's older changes again.
 	Shared bool
+	// Resumed is set once the run has loaded a checkpoint with a position, which shows that
+	// the job has worked before. It is not yet set in Start.
+	Resumed bool
 	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
 	// write with [ErrFenced] once it has seen a higher epoch for the job.
 	Lease Lease

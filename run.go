@@ -84,7 +84,9 @@ func (r *run) execute(ctx context.Context) (complete bool, err error) {
 		deadLetters, err = r.setUp(ctx)
 	}
 	if err == nil {
-		return r.flow(ctx, deadLetters)
+		env := EnvFrom(ctx)
+		env.Resumed = r.committer.current().Position != ""
+		return r.flow(ContextWithEnv(ctx, env), deadLetters)
 	} else if ctx.Err() != nil {
 		return false, nil
 	}

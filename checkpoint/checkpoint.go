@@ -29,6 +29,7 @@ type record struct {
 	DestinationInstance string    `json:"destination_instance,omitempty"`
 	FromBeginning       bool      `json:"from_beginning,omitempty"`
 	Lineage             int64     `json:"lineage,omitempty"`
+	ResetID             int64     `json:"reset_id,omitempty"`
 	Epoch               int64     `json:"epoch"`
 	SavedAt             time.Time `json:"saved_at"`
 }
@@ -40,7 +41,7 @@ func newRecord(c couchflow.Checkpoint) (record, error) {
 	return record{
 		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
 		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance,
-		FromBeginning: c.FromBeginning, Lineage: c.Lineage, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
+		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
 	}, nil
 }
 
@@ -67,7 +68,7 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
 		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance},
-		FromBeginning: r.FromBeginning, Lineage: r.Lineage, Epoch: r.Epoch, SavedAt: r.SavedAt,
+		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }
 

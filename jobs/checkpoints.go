@@ -70,7 +70,8 @@ func (m *Manager) moveCheckpoint(c *call, j *job, position string) (any, error) 
 	}
 	// With a new lineage, a replay does not take a document that another source lacks for deleted.
 	now := time.Now()
-	moved := couchflow.Checkpoint{Job: s.ID, Position: position, FromBeginning: position == "", Lineage: max(now.UnixMicro(), old.Lineage+1), Epoch: old.Epoch + 1, SavedAt: now}
+	lineage := max(now.UnixMicro(), old.Lineage+1)
+	moved := couchflow.Checkpoint{Job: s.ID, Position: position, FromBeginning: position == "", Lineage: lineage, ResetID: lineage, Epoch: old.Epoch + 1, SavedAt: now}
 	if err := store.Save(s.def.withKeys(c.Context()), moved); err != nil {
 		return nil, err
 	}

@@ -46,7 +46,7 @@ func (s *Sink) deliver(ctx context.Context, m message) (httpx.Reply, error) {
 	receiver := s.receivers.For(ctx, m.baseURL)
 	request := func() (httpx.Reply, error) { return s.exchange(ctx, m) }
 	if !m.mayBeGone {
-		return receiver.Write(m.docID, request)
+		return receiver.Write(ctx, m.docID, request)
 	}
 	probe := func() (httpx.Reply, error) {
 		return s.exchange(ctx, message{method: http.MethodOptions, url: m.url, header: http.Header{}})
