@@ -17,7 +17,7 @@ SOAKFLAGS ?= -for 10m
 
 WITH_SERVERS := go run ./internal/testserver/withservers
 
-.PHONY: test bench soak apidiff apirecord lint lint-script format-script
+.PHONY: test bench soak lint lint-script format-script
 
 # Runs every test with the race detector, against real servers.
 test:
@@ -29,13 +29,6 @@ bench:
 
 soak:
 	$(WITH_SERVERS) go test ./internal/testsoak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
-
-# docs/compatibility.md describes these two.
-apidiff:
-	go run ./internal/apirecord
-
-apirecord:
-	go run ./internal/apirecord -add
 
 # The import rules are in .golangci.yml, under depguard.
 lint: $(GOLANGCI_LINT) lint-script

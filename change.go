@@ -26,6 +26,11 @@ type Change struct {
 	ResetID int64
 	// Op says what happened to the document.
 	Op Op
+	// Unmatched is set on a Remove whose only reason is that a filter does not select the
+	// document, which may never have been delivered. See [WithUnmatched].
+	Unmatched bool
+	// IsNew is set if the source knows that this is the document's first and only revision.
+	IsNew bool
 	// Doc is the body as raw JSON. For Delete and Remove it holds at least _id
 	// and _rev. It is read-only: a stage that edits it returns new bytes. It
 	// may share memory with a whole page of changes, so copy it to keep it.

@@ -16,8 +16,9 @@ import (
 // A committer saves the positions that the ledger releases. Nothing else
 // writes to the checkpoint store.
 type committer struct {
-	run   *run
-	moved signal
+	run    *run
+	loaded Checkpoint // as the run found it
+	moved  signal
 
 	saving  chan struct{} // a lock that keeps saves in order, and can be given up on
 	saved   Checkpoint
@@ -46,6 +47,11 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	destination := destinationOf(r.sink)
 	if err := c.saved.checkDestination(destination); err != nil {
 		return nil, &Error{Job: r.env.Job, Stage: StageSink, Attempts: 1, Err: err}
+	}
+	c.loaded = c.saved
+	if c.saved.Position == "" && r.shared == nil {
+		_, hasNoStore := r.checkpoints.(*lastCheckpoint)
+		r.env.Logger.InfoContext(ctx, "starting without a checkpoint", "from_beginning", c.saved.FromBeginning, "has_checkpoint_store", !hasNoStore)
 	}
 	r.contact.noteCheckpoint(c.saved)
 	r.pipeline.lastEpoch = max(r.pipeline.lastEpoch, c.saved.Epoch)

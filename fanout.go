@@ -8,7 +8,6 @@ import (
 	"iter"
 	"math"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/couchflow/couchflow/internal/group"
@@ -26,7 +25,8 @@ const fanOutStride = 1 << 16
 //
 // Each sink is held to its own [Limits], by cutting batches for it, so it sees
 // batch numbers that rise with gaps. Batches wait for the shortest MaxWait that
-// any of them sets. Start and Check reach them all. The error is for no sink, or a nil one.
+// any of them sets. Start, Check and Erase reach them all. Only those that mirror get the removals
+// of unmatched documents, unless [WithUnmatched] says otherwise. The error is for no sink, or a nil one.
 func FanOut(sinks ...Sink) (Sink, error) {
 	if len(sinks) == 0 || slices.ContainsFunc(sinks, func(s Sink) bool { return isNil(s) }) {
 		return nil, errors.New("couchflow: FanOut needs at least one sink, and none that is nil")
@@ -96,44 +96,20 @@ func (f *fanOut) Limits() Limits {
 	return l
 }
 
-// Destination joins those of the members that have an instance.
-func (f *fanOut) Destination() Destination {
-	var names, instances []string
-	for _, m := range f.members {
-		if d := destinationOf(m.sink); d.Instance != "" {
-			names = append(names, d.Name)
-			instances = append(instances, d.Instance)
-		}
-	}
-	return Destination{Name: strings.Join(names, " or "), Instance: strings.Join(instances, " ")}
-}
-
-// CheckLinks passes if every member stores the links, or one stores those of all documents.
-func (f *fanOut) CheckLinks(q LinkQuery) error {
-	var errs []error
-	for i, m := range f.members {
-		if checkLinks(m.sink, LinkQuery{Field: q.Field, AllDocuments: true}) == nil {
-			return nil
-		}
-		if err := checkLinks(m.sink, q); err != nil {
-			errs = append(errs, fmt.Errorf("sink %d of the fan-out: %w", i+1, err))
-		}
-	}
-	return errors.Join(errs...)
-}
-
 func (f *fanOut) Write(ctx context.Context, b Batch) error {
-	byDocument := make(map[DocKey][]int, len(b.Changes))
-	for i, c := range b.Changes {
-		byDocument[c.Key()] = append(byDocument[c.Key()], i)
-	}
+	env := EnvFrom(ctx)
+	byDocument := indexByDocument(b, func(*Change) bool { return true })
 	// Of a shared source no change may stand for another; see lane.mayGoBack.
-	allGetEveryChange := EnvFrom(ctx).Shared && len(byDocument) < len(b.Changes)
+	allGetEveryChange := env.Shared && len(byDocument) < len(b.Changes)
 	shares := make([][]*share, len(f.members))
 	var writing sync.WaitGroup
 	for i, m := range f.members {
 		everyChange := m.limits.EveryChange || allGetEveryChange
-		shares[i] = m.cut(b, byDocument, everyChange)
+		wanted := byDocument
+		if !env.unmatched.appliesTo(m.sink) && slices.ContainsFunc(b.Changes, func(c Change) bool { return c.Unmatched }) {
+			wanted = indexByDocument(b, func(c *Change) bool { return !c.Unmatched })
+		}
+		shares[i] = m.cut(b, wanted, everyChange)
 		writing.Go(func() { m.write(ctx, shares[i], everyChange) })
 	}
 	writing.Wait()
@@ -146,7 +122,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 			// Repeating the whole batch for one of several shares would spend the
 			// member's time or quota on the others again, and might never end.
 			if s.err != nil && (len(shares[i]) == 1 || ClassOf(s.err) != ClassTransient) {
-				whole = graver(whole, fmt.Errorf("sink %d of the fan-out: %w", i+1, s.err))
+				whole = graver(whole, memberError(i, s.err))
 			}
 			for j, index := range s.places() {
 				switch cause := cmp.Or(s.err, s.failed[j]); {
@@ -155,7 +131,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 				case isSkip(cause):
 					skipped[index] = true
 				default:
-					failed.Add(index, graver(failed.Failed[index], fmt.Errorf("sink %d of the fan-out: %w", i+1, cause)))
+					failed.Add(index, graver(failed.Failed[index], memberError(i, cause)))
 				}
 			}
 		}
@@ -171,6 +147,17 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	return cmp.Or(whole, failed.Err())
 }
 
+// indexByDocument returns, for each document, the indexes of its changes that are wanted.
+func indexByDocument(b Batch, isWanted func(*Change) bool) map[DocKey][]int {
+	indexes := make(map[DocKey][]int, len(b.Changes))
+	for i := range b.Changes {
+		if c := &b.Changes[i]; isWanted(c) {
+			indexes[c.Key()] = append(indexes[c.Key()], i)
+		}
+	}
+	return indexes
+}
+
 // graver prefers, between equals, the one that asks for the longer wait.
 func graver(a, b error) error {
 	rank := func(err error) int {
@@ -182,14 +169,17 @@ func graver(a, b error) error {
 	return a
 }
 
-// cut takes every change, or the last of each document. A share has a document
+// cut takes every change in byDocument, or the last of each document. A share has a document
 // twice only if the member keeps history.
 func (m member) cut(b Batch, byDocument map[DocKey][]int, everyChange bool) (shares []*share) {
 	var s *share
 	bytes := 0
 	for i, c := range b.Changes {
 		indexes := byDocument[c.Key()]
-		place, _ := slices.BinarySearch(indexes, i)
+		place, isWanted := slices.BinarySearch(indexes, i)
+		if !isWanted {
+			continue
+		}
 		isRepeat := everyChange && !m.limits.EveryChange && place > 0 && indexes[place-1] >= s.indexes[0][0]
 		if everyChange {
 			indexes = []int{i}

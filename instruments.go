@@ -32,6 +32,7 @@ var (
 	stageRetries  = metrics.Counter{Name: "stage_retries_total", Unit: "{retry}", Help: "Failures that were to be retried, by stage."}
 	stageDuration = metrics.Histogram{Name: "stage_duration_seconds", Help: "Time that a stage took for one page, batch or document."}
 
+	sinkWarnings   = metrics.Gauge{Name: "sink_warnings", Unit: "{warning}", Help: "Problems of the destination that do not stop the job, such as a topic that drops records."}
 	outputRequests = metrics.Counter{Name: "output_requests_total", Unit: "{change}", Help: "Changes sent to the sink, counting each attempt."}
 	outputSuccess  = metrics.Counter{Name: "output_success_total", Unit: "{change}", Help: "Changes that the sink stored."}
 	outputErrors   = metrics.Counter{Name: "output_errors_total", Unit: "{error}", Help: "Attempts to store a change that failed."}
@@ -81,6 +82,7 @@ func (m *monitor) watch(ctx context.Context) (stop func()) {
 	for gauge, read := range map[metrics.Gauge]func(Status) (float64, bool){
 		sourceBacklog:  func(s Status) (float64, bool) { return float64(s.Backlog), s.BacklogKnown },
 		sourceWarnings: func(Status) (float64, bool) { return float64(m.sourceWarningCount()), true },
+		sinkWarnings:   func(Status) (float64, bool) { return float64(m.sinkWarningCount()), true },
 		rejectedInARow: func(Status) (float64, bool) { return float64(m.rejectedInARow()), true },
 		pendingChanges: func(s Status) (float64, bool) { return float64(s.Pending), true },
 		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },

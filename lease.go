@@ -64,6 +64,7 @@ func (r *run) standBy(ctx context.Context) error {
 	r.monitor.setPhase(StateStandby)
 	// Only the process that runs the job knows its troubles.
 	r.monitor.setWarnings(ctx, nil)
+	r.monitor.setSinkWarnings(ctx, nil)
 	r.monitor.setRejections(ctx, rejectionStreak{})
 	for isFirst := true; ; isFirst = false {
 		t := &tenure{Lease: Lease{Job: r.env.Job, Duration: r.leaseDuration}}

@@ -12,6 +12,7 @@ type page struct {
 	resume  resumePoint // may be saved once this page and all before it are done
 	size    pageSize
 	arrived time.Time
+	past    pagePast
 	replay  *replayTally // set on pages of replay markers
 
 	open       int // items not done

@@ -33,7 +33,7 @@ func (s *scheduler) usedBytes() int {
 // something else.
 func (s *scheduler) mustFlush() bool {
 	_, full := s.budget.usage()
-	return full || s.flushing || len(s.barriers) > 0 || slices.ContainsFunc(s.steps[:], (*step).full)
+	return full || s.flushing || len(s.barriers) > 0 || len(s.waits) > 0 || slices.ContainsFunc(s.steps[:], (*step).full)
 }
 
 // hasQueue leaves out large attachments, which may wait for long while others pass.

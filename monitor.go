@@ -22,8 +22,9 @@ type monitor struct {
 	output atomic.Pointer[metrics.Recorder] // has the source's labels
 
 	mu           sync.Mutex
-	status       Status          // with the phase as its State
-	failing      int             // operations and documents that are being retried
+	status       Status // with the phase as its State
+	failing      int    // operations and documents that are being retried
+	sinkWarnings []string
 	rejections   rejectionStreak // the longest of the present run, or of the last one
 	readPosition string
 	behindSince  time.Time // zero while the checkpoint covers all that was read
@@ -66,7 +67,7 @@ func (m *monitor) snapshot() Status {
 	defer m.mu.Unlock()
 	s := m.status
 	s.Stages = maps.Clone(s.Stages)
-	s.Warnings = slices.Clone(s.Warnings)
+	s.Warnings = slices.Concat(s.Warnings, m.sinkWarnings)
 	if m.rejections.isAlarming() {
 		s.Warnings = append(s.Warnings, m.rejections.warning())
 	}
@@ -222,6 +223,22 @@ func (m *monitor) setWarnings(ctx context.Context, warnings []string) {
 			m.env.Logger.WarnContext(ctx, "the source needs attention", "warning", warning)
 		}
 	}
+}
+
+// setSinkWarnings replaces the sink's warnings, and logs them.
+func (m *monitor) setSinkWarnings(ctx context.Context, warnings []string) {
+	m.mu.Lock()
+	m.sinkWarnings = warnings
+	m.mu.Unlock()
+	for _, warning := range warnings {
+		m.env.Logger.WarnContext(ctx, "the sink needs attention", "warning", warning)
+	}
+}
+
+func (m *monitor) sinkWarningCount() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.sinkWarnings)
 }
 
 // setRejections replaces the longest streak of rejections, and logs one that has just

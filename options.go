@@ -27,6 +27,13 @@ func WithTransformers(ts ...Transformer) Option {
 	}
 }
 
+// WithUnmatched sets what becomes of a document that stops matching a filter of the source
+// or of a transformer. By default it is removed from a sink that is a [Mirror], and other
+// sinks are not told. With [RemoveUnmatched] they are, also of documents that never matched.
+func WithUnmatched(action UnmatchedAction) Option {
+	return func(c *config) { c.env.unmatched = action }
+}
+
 // WithAttachments sets the handler of attachments. By default they stay where
 // they are.
 func WithAttachments(h AttachmentHandler) Option {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/idset"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -16,18 +17,25 @@ type reader struct {
 
 	broken bool // the feed has failed, and must be replaced
 	from   OpenRequest
+	past   pagePast // of the next page
 }
 
 func newReader(r *run) *reader {
 	identifier, _ := unwrap.As[Identifier](r.source)
 	saved := r.committer.current()
+	var past pagePast
+	if r.isFirstLoad && r.has(StageTransform) {
+		past.delivered = idset.New(r.memoryBudget / 16)
+	}
 	return &reader{
+		past:       past,
 		run:        r,
 		policy:     r.policies[StageSource],
 		identifier: identifier,
 		from: OpenRequest{
 			Position: saved.Position, Fingerprint: saved.Fingerprint, FromBeginning: saved.FromBeginning,
 			PageBytes: r.budget.pageBytes, EverySeq: r.limits.EverySeq, Occurrences: r.limits.Occurrences, HandOver: r.pipeline.handOver,
+			Unmatched: r.removesUnmatched, FirstLoad: r.isFirstLoad,
 		},
 	}
 }
@@ -126,7 +134,14 @@ func (rd *reader) accept(ctx context.Context, src Page) error {
 		rd.from.Position, rd.from.Fingerprint = src.Position, src.Fingerprint
 		rd.from.FromBeginning = false
 	}
+	if src.Position != "" || len(src.Changes) > 0 {
+		rd.from.FirstLoad = false
+	}
 	p := newPage(src)
+	p.past = rd.past
+	if src.CaughtUp {
+		rd.past = pagePast{isLive: true}
+	}
 	rd.monitor.read(ctx, src)
 	return rd.submit(ctx, rd.pages, p)
 }
@@ -140,6 +155,7 @@ func (rd *reader) restart(ctx context.Context, cause error) error {
 	rd.broken = true
 	rd.from.Position, rd.from.Fingerprint = "", ""
 	rd.from.FromBeginning = true
+	rd.past = pagePast{}
 	rd.committer.rewind()
 	return rd.committer.claim(ctx)
 }

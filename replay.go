@@ -149,6 +149,9 @@ func (r *run) reread(ctx context.Context, it *item) error {
 		if current, err = r.rereader.Reread(ctx, letter.Change); err != nil {
 			return err
 		}
+		if current.Unmatched && r.env.unmatched == KeepUnmatched {
+			return ErrSkip
+		}
 		if current.Op == Remove && letter.Change.Op == Upsert {
 			if err := r.checkSameSource(ctx, letter); err != nil {
 				return err

@@ -21,22 +21,24 @@ type run struct {
 	monitor       *monitor
 	untilCaughtUp bool
 
-	epoch     int64
-	batches   atomic.Int64
-	holds     map[Stage]*hold
-	budget    *budget
-	committer *committer
-	tenure    *tenure // nil without a lease
-	feed      Feed    // the reader's; that of a shared source is passed on to the next run
+	epoch       int64
+	batches     atomic.Int64
+	holds       map[Stage]*hold
+	budget      *budget
+	committer   *committer
+	tenure      *tenure // nil without a lease
+	isFirstLoad bool    // the sink held no document when the run began
+	feed        Feed    // the reader's; that of a shared source is passed on to the next run
 
-	pages       chan *page
-	replayPages chan *page
-	barriers    chan chan struct{} // each is closed once all submitted pages are done
-	dlqChanged  signal
-	sourceKnown chan struct{} // closed once the source has answered from the checkpoint
-	halted      chan struct{} // closed when no further work may begin
-	noDrain     chan struct{} // closed by SkipDrain
-	ended       chan struct{}
+	pages         chan *page
+	replayPages   chan *page
+	barriers      chan chan struct{} // each is closed once all submitted pages are done
+	documentWaits chan *documentWait
+	dlqChanged    signal
+	sourceKnown   chan struct{} // closed once the source has answered from the checkpoint
+	halted        chan struct{} // closed when no further work may begin
+	noDrain       chan struct{} // closed by SkipDrain
+	ended         chan struct{}
 
 	stop        context.CancelFunc
 	hasYielded  atomic.Bool
@@ -59,6 +61,7 @@ func newRun(p *Pipeline, untilCaughtUp bool, stop context.CancelFunc) *run {
 		pages:         make(chan *page),
 		replayPages:   make(chan *page),
 		barriers:      make(chan chan struct{}),
+		documentWaits: make(chan *documentWait),
 		dlqChanged:    newSignal(),
 		sourceKnown:   make(chan struct{}),
 		halted:        make(chan struct{}),
@@ -112,7 +115,11 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 			return 0, err
 		}
 	}
-	if r.committer, err = loadCheckpoint(ctx, r); err != nil || !r.usesDLQ() {
+	r.monitor.setSinkWarnings(ctx, warningsOf(r.sink))
+	if r.committer, err = loadCheckpoint(ctx, r); err != nil {
+		return 0, err
+	}
+	if r.isFirstLoad, err = r.checkFirstLoad(ctx, r.committer.loaded); err != nil || !r.usesDLQ() {
 		return 0, err
 	}
 	err = r.retry(ctx, r.policies[StageDLQ], func(ctx context.Context) (err error) {

@@ -30,6 +30,7 @@ type scheduler struct {
 	sleeping sleepers
 	parked   []*lane
 	barriers []chan struct{}
+	waits    []*documentWait
 
 	ordinal   uint64
 	pending   int
@@ -91,6 +92,8 @@ func (s *scheduler) schedule(ctx context.Context, stopping, intakeDone <-chan st
 			}
 		case barrier := <-s.run.barriers:
 			s.barriers = append(s.barriers, barrier)
+		case wait := <-s.documentWaits:
+			s.waits = append(s.waits, wait)
 		case <-intakeDone:
 			intakeDone = nil
 			s.flushing = true
@@ -136,6 +139,7 @@ func (s *scheduler) advance(ctx context.Context, now time.Time) (wakeAt time.Tim
 		wakeAt = earliest(wakeAt, s.dispatch(ctx, st, &st.queue, now))
 	}
 	s.reclaim()
+	s.releaseDocumentWaits()
 	if len(s.sleeping) > 0 {
 		wakeAt = earliest(wakeAt, s.sleeping[0].wakeAt)
 	}
@@ -177,8 +181,12 @@ func (s *scheduler) admitItems(p *page) {
 	for _, it := range p.items {
 		s.ordinal++
 		it.ordinal = s.ordinal
-		if !it.isMarker() && it.refusal == nil {
-			s.pass(it) // Only markers and refused changes need the first step.
+		switch {
+		case it.isMarker(), it.refusal != nil: // Only these need the first step.
+		case s.isNeedlessRemoval(it):
+			s.skip(it)
+		default:
+			s.pass(it)
 		}
 		if s.sequential {
 			s.inbox = append(s.inbox, it)

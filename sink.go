@@ -6,11 +6,14 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // A Sink stores changes. It must be safe for concurrent use, but one pipeline
 // never has the same document in two calls at once. It may also be a
-// [Starter], a [Checker], a [Limiter], a [LinkChecker] or a [DestinationIdentifier].
+// [Starter], a [Checker], a [Limiter], a [Mirror], an [EmptyChecker], an [Eraser], a
+// [Warner], a [LinkChecker] or a [DestinationIdentifier].
 type Sink interface {
 	// Write returns nil only when every change in b is durable, so a sink never
 	// buffers. If some changes failed, it names them in a [*BatchError].
@@ -74,6 +77,20 @@ func (e *BatchError) Error() string {
 	}
 	first := slices.Min(slices.Collect(maps.Keys(e.Failed)))
 	return fmt.Sprintf("%d of the batch not stored; change %d: %v", len(e.Failed), first, e.Failed[first])
+}
+
+// A Warner is a [Sink] that can find problems at its start which do not stop it, but which
+// a person should look at. They show in [Status.Warnings].
+type Warner interface {
+	// Warnings is called after Start, and does no I/O.
+	Warnings() []string
+}
+
+func warningsOf(sink Sink) []string {
+	if warner, ok := unwrap.As[Warner](sink); ok {
+		return warner.Warnings()
+	}
+	return nil
 }
 
 // A Limiter is a [Sink] that suggests how to batch for it. [WithLimits] takes

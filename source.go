@@ -7,8 +7,8 @@ import (
 )
 
 // A Source produces changes. It may also be a [Starter], a [Checker], an
-// [Identifier], a [Rereader] or a [SharedSource]. One that is also a [CheckpointStore] keeps its
-// own position, unless the pipeline is given another store.
+// [Identifier], a [Rereader], a [SingleOrigin] or a [SharedSource]. One that is also a
+// [CheckpointStore] keeps its own position, unless the pipeline is given another store.
 type Source interface {
 	// Open starts reading after req.Position. The context covers only the call,
 	// not the life of the feed. If the source no longer knows the position,
@@ -34,6 +34,12 @@ type OpenRequest struct {
 	EverySeq bool
 	// Occurrences asks for each change's Occurrence, even if that is slower.
 	Occurrences bool
+	// Unmatched asks a source that filters for a Remove, with [Change.Unmatched] set, for
+	// each document that may have stopped matching.
+	Unmatched bool
+	// FirstLoad is set, with Unmatched and no Position, if the sink holds no document. Only
+	// the documents that change from now on then need such a Remove.
+	FirstLoad bool
 	// HandOver is for a [SharedSource].
 	HandOver func(grace time.Duration)
 }

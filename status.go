@@ -57,8 +57,8 @@ type Status struct {
 	LastError   error
 	LastErrorAt time.Time
 	// Warnings are problems that do not stop the pipeline, but that a person should look
-	// at: those that the source reported with its latest page, and a stage that has
-	// rejected 100 documents or more in a row.
+	// at: those that the source reported with its latest page, those of a [Warner], and a
+	// stage that has rejected 100 documents or more in a row.
 	Warnings []string
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.

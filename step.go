@@ -128,17 +128,6 @@ func eachItem(call func(context.Context, *item) error) func(context.Context, *ta
 	}
 }
 
-func (r *run) transform(ctx context.Context, it *item) error {
-	c := *it.change
-	for _, t := range r.transformers {
-		var err error
-		if c, err = t.Transform(ctx, c); err != nil {
-			return err
-		}
-	}
-	return it.replaceChange(c)
-}
-
 func (r *run) handleAttachments(ctx context.Context, it *item) error {
 	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc, SourceOp: it.source.Op, Previous: it.previous})
 	if it.previous = err; err != nil {

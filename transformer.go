@@ -12,7 +12,8 @@ var ErrSkip = errors.New("change skipped")
 // A Transformer filters or reshapes changes. It must be safe for concurrent
 // use, but never has the same document in two calls at once.
 type Transformer interface {
-	// Transform returns the change to deliver, or [ErrSkip]. It must keep the
+	// Transform returns the change to deliver, [ErrUnmatched] for a document that its
+	// filter does not select, or [ErrSkip] to drop this change alone. It must keep the
 	// ID and Origin, so that a later tombstone finds what to delete, and must
 	// not modify c.Doc or c.Attachments in place. An error without a class
 	// rejects the document, unless it wraps that of a network, a timeout or a

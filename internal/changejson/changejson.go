@@ -18,6 +18,7 @@ type Change struct {
 	Rev         string       `json:"rev,omitempty"`
 	Seq         string       `json:"seq,omitempty"`
 	Occurrence  string       `json:"occurrence,omitempty"`
+	Unmatched   bool         `json:"unmatched,omitempty"`
 	Database    string       `json:"database,omitempty"`
 	Scope       string       `json:"scope,omitempty"`
 	Collection  string       `json:"collection,omitempty"`
@@ -44,7 +45,7 @@ func Of(c *couchflow.Change) *Change {
 		return nil
 	}
 	s := &Change{
-		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq, Occurrence: c.Occurrence,
+		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq, Occurrence: c.Occurrence, Unmatched: c.Unmatched,
 		Database: c.Keyspace.Database, Scope: c.Keyspace.Scope, Collection: c.Keyspace.Collection,
 	}
 	for _, a := range c.Attachments {
@@ -69,7 +70,7 @@ func survivesEmbedding(doc []byte) bool {
 // Load is the reverse of Of.
 func (s *Change) Load(key couchflow.DocKey) (couchflow.Change, error) {
 	c := couchflow.Change{
-		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Doc: s.Doc,
+		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Unmatched: s.Unmatched, Doc: s.Doc,
 		Keyspace: couchflow.Keyspace{Database: s.Database, Scope: s.Scope, Collection: s.Collection},
 	}
 	if s.DocBytes != nil {

@@ -1,0 +1,266 @@
+package couchflow
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// An Eraser is a [Sink] or an [AttachmentHandler] that can take out all that it has stored
+// of a document, including what a delete leaves behind.
+type Eraser interface {
+	// Erase is given a Remove for each document, without a revision. Its Keyspace is zero
+	// if the source does not tell. Erase succeeds for a document that it lacks, and does not
+	// need Start to have run. With an error it returns what it has done so far.
+	Erase(ctx context.Context, docs []Change) (Erasure, error)
+}
+
+// A SingleOrigin is a [Source] whose changes all have one origin and keyspace, so that
+// [Pipeline.Erase] can do with ids alone.
+type SingleOrigin interface {
+	// Origin does no I/O.
+	Origin() (origin string, keyspace Keyspace)
+}
+
+// An Erasure is the outcome of [Pipeline.Erase].
+type Erasure struct {
+	// Rows, Objects, Files and DeadLetters count what was removed. Files are the copies
+	// of attachments.
+	Rows, Objects, Files, DeadLetters int
+	// Unreachable describes each place that may still hold the documents, and what a
+	// person can do about it.
+	Unreachable []string
+	// StillInSource has the documents whose content the source still has, perhaps in a
+	// tombstone. Their next change, or a reset of the checkpoint, delivers them again.
+	StillInSource []DocKey
+}
+
+// Add adds the outcome of another erasure to e.
+func (e *Erasure) Add(other Erasure) {
+	e.Rows += other.Rows
+	e.Objects += other.Objects
+	e.Files += other.Files
+	e.DeadLetters += other.DeadLetters
+	e.StillInSource = append(e.StillInSource, other.StillInSource...)
+	for _, place := range other.Unreachable {
+		if !slices.Contains(e.Unreachable, place) {
+			e.Unreachable = append(e.Unreachable, place)
+		}
+	}
+}
+
+// maxErasedAtOnce limits the keys of one call of Erase.
+const maxErasedAtOnce = 1000
+
+// Erase removes all that the pipeline has stored of up to 1,000 documents: rows,
+// soft-deleted bodies, objects, copied files and dead letters. The result names the places
+// that it cannot reach. A key needs no Origin if the source is a [SingleOrigin].
+//
+// Erase never changes the source, so delete the documents there first. It also removes
+// files that a write-back has moved out of the source, which are the only copies.
+//
+// It works whether or not the pipeline is running, and first waits for the changes of those
+// documents that are under way. It tries every part once. After an error, call it again.
+func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
+	docs, err := p.cfg.documentsToErase(keys)
+	if err != nil {
+		return Erasure{}, p.wrap(Fatal(err))
+	}
+	ctx = ContextWithEnv(ctx, p.cfg.env)
+	if r := p.currentRun(); r != nil {
+		if err := r.awaitDocuments(ctx, docs); err != nil {
+			return Erasure{}, p.wrap(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
+		}
+	}
+
+	var total Erasure
+	var errs []error
+	for _, part := range []struct {
+		stage Stage
+		erase func(context.Context, []Change) (Erasure, error)
+	}{
+		{StageAttachments, p.cfg.eraseFiles},
+		{StageSink, p.cfg.eraseFromSink},
+		{StageDLQ, p.cfg.eraseDeadLetters},
+		{StageSource, p.cfg.findInSource},
+	} {
+		policy := p.cfg.policies[part.stage]
+		policy.Timeout = 0 // Searching a large store takes as long as it takes.
+		err := policy.attempt(ctx, func(ctx context.Context) error {
+			erasure, err := part.erase(ctx, docs)
+			total.Add(erasure)
+			return err
+		})
+		if err != nil {
+			errs = append(errs, &Error{Job: p.cfg.env.Job, Stage: part.stage, Attempts: 1, Err: err})
+		}
+	}
+	if r := p.currentRun(); r != nil {
+		r.dlqChanged.raise()
+	}
+	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
+		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(errs))
+	return total, errors.Join(errs...)
+}
+
+// documentsToErase checks the keys, and returns a Remove for each distinct one.
+func (c *config) documentsToErase(keys []DocKey) ([]Change, error) {
+	switch {
+	case c.env.DryRun:
+		return nil, errors.New("a dry run cannot erase")
+	case len(keys) == 0 || len(keys) > maxErasedAtOnce:
+		return nil, fmt.Errorf("erasing takes from 1 to %d documents at once, not %d", maxErasedAtOnce, len(keys))
+	}
+	var ownOrigin string
+	var ownKeyspace Keyspace
+	if source, ok := unwrap.As[SingleOrigin](c.source); ok {
+		ownOrigin, ownKeyspace = source.Origin()
+	}
+
+	var docs []Change
+	seen := map[DocKey]bool{}
+	for _, key := range keys {
+		doc := Change{ID: key.ID, Origin: key.Origin}
+		if ownOrigin != "" {
+			if key.Origin != "" && key.Origin != ownOrigin {
+				return nil, fmt.Errorf("the document %.200q has the origin %.200q, but the source's is %q", key.ID, key.Origin, ownOrigin)
+			}
+			doc.Origin, doc.Keyspace = ownOrigin, ownKeyspace
+		}
+		if doc.Origin == "" && c.shared != nil {
+			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
+		}
+		if err := doc.check(); err != nil {
+			return nil, err
+		}
+		if !seen[doc.Key()] {
+			seen[doc.Key()] = true
+			docs = append(docs, removalOf(doc))
+		}
+	}
+	return docs, nil
+}
+
+func (c *config) eraseFiles(ctx context.Context, docs []Change) (Erasure, error) {
+	if c.attachments == nil {
+		return Erasure{}, nil
+	}
+	if eraser, ok := unwrap.As[Eraser](c.attachments); ok {
+		return eraser.Erase(ctx, docs)
+	}
+	return Erasure{Unreachable: []string{fmt.Sprintf("the attachment handler %T cannot erase, so remove its files yourself", c.attachments)}}, nil
+}
+
+func (c *config) eraseFromSink(ctx context.Context, docs []Change) (Erasure, error) {
+	erasure, err := eraseFrom(ctx, c.sink, docs)
+	if c.afterWrite != nil {
+		erasure.Unreachable = append(erasure.Unreachable, "the after-write hook was given the documents, so remove what it made of them")
+	}
+	return erasure, err
+}
+
+func eraseFrom(ctx context.Context, sink Sink, docs []Change) (Erasure, error) {
+	if eraser, ok := unwrap.As[Eraser](sink); ok {
+		return eraser.Erase(ctx, docs)
+	}
+	return Erasure{Unreachable: []string{fmt.Sprintf("the sink %T cannot erase, so remove the documents from its destination yourself", sink)}}, nil
+}
+
+func (c *config) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, error) {
+	if c.dlq == nil {
+		return Erasure{}, nil
+	}
+	var keys []DocKey
+	for _, doc := range docs {
+		letters, err := c.dlq.List(ctx, DLQQuery{Job: c.env.Job, Key: doc.Key(), OmitBodies: true})
+		if err != nil {
+			return Erasure{}, err
+		}
+		if len(letters) > 0 {
+			keys = append(keys, doc.Key())
+		}
+	}
+	if err := c.dlq.Delete(ctx, c.env.Job, keys); err != nil {
+		return Erasure{}, err
+	}
+	return Erasure{DeadLetters: len(keys)}, nil
+}
+
+// findInSource erases nothing. It reports the documents that could be delivered again.
+func (c *config) findInSource(ctx context.Context, docs []Change) (erasure Erasure, _ error) {
+	if c.rereader == nil {
+		return Erasure{Unreachable: []string{"the source cannot be asked for the documents, and delivers them again if it is read again while it has them"}}, nil
+	}
+	for _, doc := range docs {
+		current, err := c.rereader.Reread(ctx, doc)
+		if err != nil {
+			erasure.Unreachable = []string{fmt.Sprintf("the source could not be asked whether it still has the documents: %v", err)}
+			break
+		}
+		if current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
+			erasure.StillInSource = append(erasure.StillInSource, doc.Key())
+		}
+	}
+	return erasure, nil
+}
+
+// hasContent reports whether a tombstone has a member of the application's.
+func hasContent(tombstone json.RawMessage) bool {
+	var members map[string]json.RawMessage
+	if json.Unmarshal(tombstone, &members) != nil {
+		return false
+	}
+	for name := range members {
+		if name == "_attachments" || name == "" || name[0] != '_' {
+			return true
+		}
+	}
+	return false
+}
+
+// A documentWait is closed once the scheduler holds no change of some documents.
+type documentWait struct {
+	keys []DocKey
+	done chan struct{}
+}
+
+// awaitDocuments returns once the changes of the documents that the run has read are done.
+func (r *run) awaitDocuments(ctx context.Context, docs []Change) error {
+	if !isClosed(r.sourceKnown) {
+		return nil // The run has read nothing, and may be standing by for long.
+	}
+	wait := &documentWait{done: make(chan struct{})}
+	for _, doc := range docs {
+		wait.keys = append(wait.keys, doc.Key())
+	}
+	for requests := r.documentWaits; ; requests = nil {
+		select {
+		case requests <- wait:
+		case <-wait.done:
+			return nil
+		case <-r.ended:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// releaseDocumentWaits ends the waits whose documents have each been idle at some moment.
+func (s *scheduler) releaseDocumentWaits() {
+	s.waits = slices.DeleteFunc(s.waits, func(wait *documentWait) bool {
+		wait.keys = slices.DeleteFunc(wait.keys, func(key DocKey) bool { return !s.holdsChangeOf(key) })
+		if len(wait.keys) == 0 {
+			close(wait.done)
+		}
+		return len(wait.keys) == 0
+	})
+}
+
+func (s *scheduler) holdsChangeOf(key DocKey) bool {
+	return s.lanes[key] != nil || slices.ContainsFunc(s.inbox, func(it *item) bool { return it.change.Key() == key })
+}
