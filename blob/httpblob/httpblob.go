@@ -201,10 +201,11 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 			return answer.Reply, err
 		}
 		answer, err := s.receivers.For(ctx, s.root).Delete(ctx, httpx.Deletion{
-			Name:    key,
-			Delete:  func() (httpx.Reply, error) { return ask(http.MethodDelete, key) },
-			Options: func() (httpx.Reply, error) { return ask(http.MethodOptions, key) },
-			Head:    func(other string) (httpx.Reply, error) { return ask(http.MethodHead, other) },
+			Name:     key,
+			LogAttrs: []any{"store", s.name},
+			Delete:   func() (httpx.Reply, error) { return ask(http.MethodDelete, key) },
+			Options:  func() (httpx.Reply, error) { return ask(http.MethodOptions, key) },
+			Head:     func(other string) (httpx.Reply, error) { return ask(http.MethodHead, other) },
 		})
 		if err == nil && isAbsent(answer) {
 			return nil

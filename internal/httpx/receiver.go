@@ -48,6 +48,9 @@ func (r *Receiver) Write(name string, send func() (Reply, error)) (Reply, error)
 // A Deletion holds the requests that deleting one resource may take.
 type Deletion struct {
 	Name string
+	// LogAttrs say in a warning what was deleted. Name is not logged, since an object's key
+	// may hold values of a document.
+	LogAttrs []any
 	// Delete and Options each make one request for the resource's address.
 	Delete, Options func() (Reply, error)
 	// Head makes a request for another resource. It is nil if the service may not expect one.
@@ -75,7 +78,7 @@ func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
 	env := couchflow.EnvFrom(ctx)
 	env.Metrics.Add(ctx, unconfirmedDeletes, 1)
 	env.Logger.WarnContext(ctx, "taking the 404 to a delete for success, though nothing shows that the service is up; "+
-		"have it answer 204 or 410 for what it lacks", "name", d.Name)
+		"have it answer 204 or 410 for what it lacks", d.LogAttrs...)
 	return reply, nil
 }
 

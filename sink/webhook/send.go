@@ -51,7 +51,7 @@ func (s *Sink) deliver(ctx context.Context, m message) (httpx.Reply, error) {
 	probe := func() (httpx.Reply, error) {
 		return s.exchange(ctx, message{method: http.MethodOptions, url: m.url, header: http.Header{}})
 	}
-	return receiver.Delete(ctx, httpx.Deletion{Name: m.docID, Delete: request, Options: probe})
+	return receiver.Delete(ctx, httpx.Deletion{Name: m.docID, LogAttrs: []any{"doc_id", m.docID}, Delete: request, Options: probe})
 }
 
 func (s *Sink) exchange(ctx context.Context, m message) (httpx.Reply, error) {
