@@ -188,7 +188,7 @@ func (m *Manager) replayLetters(c *call) (any, error) {
 		return nil, invalid("this route takes no body; choose a job with ?job_id=")
 	}
 	chosen, err := m.chosenJobs(c)
-	results, failures := make([]couchflow.ReplayResult, len(chosen)), make([]error, len(chosen))
+	results, failures := make([]orderResult, len(chosen)), make([]error, len(chosen))
 	var replaying sync.WaitGroup
 	for i, s := range chosen {
 		_, store := m.storesOf(s.def) // It may be the user's, and only here is a panic caught.

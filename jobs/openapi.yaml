@@ -153,6 +153,19 @@ paths:
         '200': {$ref: '#/components/responses/Tested'}
         '404': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/erase:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Remove the rows, objects, files and dead letters of some documents
+      description: The job need not run. The source is never changed. After a failure, send the request again.
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/DocumentIDs'}}}}
+      responses:
+        '200': {description: What was removed and what is left, content: {application/json: {schema: {$ref: '#/components/schemas/Erasure'}}}}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/jobs/{job_id}/refresh-input:
     parameters: [{$ref: '#/components/parameters/job_id'}]
     post:
@@ -731,6 +744,26 @@ components:
         from_beginning: {type: boolean}
         feed: {type: string}
         saved_at: {type: string, format: date-time, nullable: true}
+    DocumentIDs:
+      type: object
+      additionalProperties: false
+      required: [doc_ids]
+      properties:
+        doc_ids: {type: array, minItems: 1, maxItems: 1000, items: {type: string}}
+        origin: {type: string, description: Needed only for a job that reads from Kafka.}
+    Erasure:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, rows, objects, files, dead_letters, unreachable, still_in_source]
+      properties:
+        status: {type: string, enum: [ok]}
+        job_id: {type: string}
+        rows: {type: integer}
+        objects: {type: integer}
+        files: {type: integer, description: Copies of attachments.}
+        dead_letters: {type: integer}
+        unreachable: {type: array, description: Each place that may still hold the documents., items: {type: string}}
+        still_in_source: {type: array, description: The ids whose content the source still has and can deliver again., items: {type: string}}
     Position:
       type: object
       required: [position]

@@ -23,28 +23,49 @@ type order struct {
 	Version int `json:"version"`
 	// Job is empty for all.
 	Job string `json:"job,omitempty"`
-	// Without Replay, it settles the job.
+	// Without Replay or Erase, it settles the job.
 	Restart bool               `json:"restart,omitempty"`
 	Kill    bool               `json:"kill,omitempty"`
 	Replay  bool               `json:"replay,omitempty"`
+	Erase   bool               `json:"erase,omitempty"`
 	Keys    []couchflow.DocKey `json:"keys,omitempty"`
+}
+
+// needsRun reports whether the order is for a job's running pipeline.
+func (o order) needsRun() bool { return o.Replay || o.Erase }
+
+// An orderResult is what came of an order to replay or to erase.
+type orderResult struct {
+	couchflow.ReplayResult
+	// Erasure is nil unless some replica has erased.
+	Erasure *couchflow.Erasure `json:"erasure,omitempty"`
+}
+
+func (r *orderResult) add(other orderResult) {
+	r.Resolved += other.Resolved
+	r.Failed += other.Failed
+	if r.Erasure == nil {
+		r.Erasure = other.Erasure
+	} else if other.Erasure != nil {
+		r.Erasure.Add(*other.Erasure)
+	}
 }
 
 // An outcome is a replica's reply to an order.
 type outcome struct {
 	Version int `json:"version"`
-	couchflow.ReplayResult
+	orderResult
 	NotRunning bool     `json:"not_running,omitempty"`
 	Failure    *failure `json:"failure,omitempty"`
 }
 
 // give returns once an order is carried out, here and on the other replicas.
-func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult, err error) {
+func (m *Manager) give(ctx context.Context, o order) (sum orderResult, err error) {
 	given := time.Now()
 	if !m.hasPeers() {
 		return m.carryOut(ctx, o, given)
 	}
-	if !o.Replay { // It must not be carried out by halves.
+	if !o.needsRun() { // It must not be carried out by halves.
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), orderTimeout)
 		defer cancel()
@@ -57,16 +78,16 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 	var mu sync.Mutex
 	var calling sync.WaitGroup
 	var hasRun bool
-	note := func(result couchflow.ReplayResult, failure error) {
+	note := func(result orderResult, failure error) {
 		mu.Lock()
 		defer mu.Unlock()
-		sum.Resolved, sum.Failed = sum.Resolved+result.Resolved, sum.Failed+result.Failed
+		sum.add(result)
 		if !errors.Is(failure, errJobNotRunning) && !errors.Is(failure, replicas.ErrGone) {
 			hasRun, err = true, errors.Join(err, failure)
 		}
 	}
 	for id, theirs := range others {
-		if _, holds := theirs.Jobs[o.Job]; holds || !o.Replay {
+		if _, holds := theirs.Jobs[o.Job]; holds || !o.needsRun() {
 			calling.Go(func() { note(m.send(ctx, id, o)) })
 		}
 	}
@@ -78,7 +99,7 @@ func (m *Manager) give(ctx context.Context, o order) (sum couchflow.ReplayResult
 }
 
 // carryOut does so here. It does not restart a job that has been started since the order was given.
-func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (none couchflow.ReplayResult, _ error) {
+func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (result orderResult, err error) {
 	jobs := m.all()
 	if j, _, err := m.find(o.Job); err == nil {
 		jobs = []*job{j}
@@ -86,10 +107,14 @@ func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (none 
 		jobs = nil
 	}
 	switch {
-	case o.Replay && jobs == nil:
-		return none, errJobNotRunning
+	case o.needsRun() && jobs == nil:
+		return result, errJobNotRunning
 	case o.Replay:
-		return replay(ctx, m.snapshot(jobs[0]), o.Keys...)
+		result.ReplayResult, err = replay(ctx, m.snapshot(jobs[0]), o.Keys...)
+		return result, err
+	case o.Erase:
+		result.Erasure, err = eraseInRun(ctx, m.snapshot(jobs[0]), o.Keys)
+		return result, err
 	case o.Kill && jobs != nil:
 		m.update(jobs[0].kill)
 	}
@@ -99,15 +124,15 @@ func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (none 
 		})
 	})
 	m.settleAll(jobs, o.Restart)
-	return none, nil
+	return result, nil
 }
 
-func (m *Manager) send(ctx context.Context, replica string, o order) (couchflow.ReplayResult, error) {
+func (m *Manager) send(ctx context.Context, replica string, o order) (orderResult, error) {
 	o.Version = reportVersion
 	var out outcome
 	request, err := format.Encode(o)
 	if err != nil {
-		return out.ReplayResult, err
+		return out.orderResult, err
 	}
 	reply, err := m.replica.board.Call(ctx, replica, string(request))
 	if err == nil {
@@ -115,11 +140,11 @@ func (m *Manager) send(ctx context.Context, replica string, o order) (couchflow.
 	}
 	switch {
 	case err != nil:
-		return out.ReplayResult, &refusal{http.StatusServiceUnavailable, "unavailable", fmt.Errorf("call the replica %s: %w", replica, err)}
+		return out.orderResult, &refusal{http.StatusServiceUnavailable, "unavailable", fmt.Errorf("call the replica %s: %w", replica, err)}
 	case out.NotRunning:
-		return out.ReplayResult, errJobNotRunning
+		return out.orderResult, errJobNotRunning
 	}
-	return out.ReplayResult, out.Failure.err(o.Job)
+	return out.orderResult, out.Failure.err(o.Job)
 }
 
 // takeOrders begins on those that other replicas have sent.
@@ -148,7 +173,7 @@ func (m *Manager) obey(ctx context.Context, request replicas.Message) {
 	out, given := outcome{Version: reportVersion}, time.Now()
 	err := errors.Join(format.Decode([]byte(request.Body), reportVersion, &o), m.beat(ctx))
 	if err == nil {
-		out.ReplayResult, err = m.carryOut(ctx, o, given)
+		out.orderResult, err = m.carryOut(ctx, o, given)
 		_ = m.beat(ctx) // The next one will say the same.
 	}
 	out.NotRunning, out.Failure = errors.Is(err, errJobNotRunning), failureOf(err)

@@ -33,6 +33,8 @@ func (h *handler) addRoutes() {
 	h.route(get, "/api/jobs/{job_id}/state", h.withJob(func(c *call, j *job) (any, error) { return m.stateView(c.Context(), m.overview(j)), nil }))
 	h.route(post, "/api/jobs/{job_id}/test", h.withJob(m.testJob))
 
+	h.route(post, "/api/jobs/{job_id}/erase", h.withJob(m.eraseDocuments))
+
 	h.route(get, "/api/history", m.showHistory)
 
 	h.route(post, "/api/drafts/jobs/test", m.testDraft)

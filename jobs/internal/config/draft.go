@@ -127,6 +127,15 @@ func (d *draft) with(options ...couchflow.Option) { d.job.options = append(d.job
 
 func (d *draft) buildEngine() {
 	p := d.processing
+	ignoresRemovals := p.IgnoreRemove || d.output.OnDelete == "ignore"
+	unmatched := couchflow.UnmatchedAction(p.OnUnmatched)
+	if ignoresRemovals && unmatched == couchflow.RemoveUnmatched {
+		d.Mistake(p.Get("on_unmatched"), "it contradicts ignore_remove, or an on_delete of ignore")
+	}
+	if ignoresRemovals {
+		unmatched = couchflow.KeepUnmatched // The source need not look for them.
+	}
+	d.with(couchflow.WithUnmatched(unmatched))
 	d.with(couchflow.WithDrainTimeout(d.system.Shutdown.DrainTimeout), couchflow.WithPolicy(couchflow.StageSource, d.policy(d.system.Retry.backoffKeys, d.system.Retry.Node)))
 	for _, option := range []struct {
 		isSet bool
@@ -137,7 +146,7 @@ func (d *draft) buildEngine() {
 		{p.MaxConcurrent > 0, couchflow.WithConcurrency(p.MaxConcurrent)},
 		{p.MemoryBudget > 0, couchflow.WithMemoryBudget(p.MemoryBudget)},
 		{p.IgnoreDelete || d.output.OnDelete == "ignore", couchflow.WithTransformers(process.IgnoreDeletes())},
-		{p.IgnoreRemove || d.output.OnDelete == "ignore", couchflow.WithTransformers(process.IgnoreRemovals())},
+		{ignoresRemovals, couchflow.WithTransformers(process.IgnoreRemovals())},
 	} {
 		if option.isSet {
 			d.with(option.Option)

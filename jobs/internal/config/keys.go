@@ -87,14 +87,15 @@ type feedKeys struct {
 
 type processingKeys struct {
 	settings.Block
-	Sequential    bool `json:"sequential" doc:"Deliver each change alone, in feed order. It is much slower."`
-	MaxConcurrent int  `json:"max_concurrent" doc:"Documents at once in each stage. It can only lower the number of batches at once."`
-	IgnoreDelete  bool `json:"ignore_delete" doc:"Keep deletes from the output."`
-	IgnoreRemove  bool `json:"ignore_remove" doc:"Keep from it the removals of documents that went out of view."`
-	DryRun        bool `json:"dry_run" doc:"Read and count, but write nothing."`
-	FetchSize     int  `json:"get_batch_number" doc:"Ids in each bulk read, by default 250."`
-	BatchSize     int  `json:"batch_size" doc:"The most changes in a write, by default the output's choice."`
-	MemoryBudget  int  `json:"memory_budget_bytes" doc:"What the job may hold of changes, by default 32 MiB."`
+	Sequential    bool   `json:"sequential" doc:"Deliver each change alone, in feed order. It is much slower."`
+	MaxConcurrent int    `json:"max_concurrent" doc:"Documents at once in each stage. It can only lower the number of batches at once."`
+	IgnoreDelete  bool   `json:"ignore_delete" doc:"Keep deletes from the output."`
+	IgnoreRemove  bool   `json:"ignore_remove" doc:"Keep from it the removals of documents that went out of view."`
+	OnUnmatched   string `json:"on_unmatched" enum:"remove,keep" doc:"For a document that stops matching a filter or a JSON mapping. By default an output that mirrors documents removes it, and any other is not told."`
+	DryRun        bool   `json:"dry_run" doc:"Read and count, but write nothing."`
+	FetchSize     int    `json:"get_batch_number" doc:"Ids in each bulk read, by default 250."`
+	BatchSize     int    `json:"batch_size" doc:"The most changes in a write, by default the output's choice."`
+	MemoryBudget  int    `json:"memory_budget_bytes" doc:"What the job may hold of changes, by default 32 MiB."`
 }
 
 type checkpointKeys struct {
