@@ -71,6 +71,9 @@ func (t *Topic) classify(ctx context.Context, client *kgo.Client, err error) err
 	if tokenErr, ok := errors.AsType[*tokenError](err); ok {
 		return t.wrap(tokenErr.cause) // The provider has classified it.
 	}
+	if refusal, ok := errors.AsType[*cleartextError](err); ok {
+		return t.wrap(t.refusedCleartext(ctx, refusal))
+	}
 	if t.mechanism != nil && errors.Is(err, kerr.SaslAuthenticationFailed) {
 		return t.wrap(t.refusedLogin(ctx, client))
 	}

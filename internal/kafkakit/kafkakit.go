@@ -16,13 +16,17 @@ import (
 
 // A Connection has the fields that both Configs do.
 type Connection struct {
-	Brokers                           []string
-	Topic                             string
-	TLS                               *tls.Config
-	SASLMechanism, Username, Password string
-	Credentials                       auth.Provider
-	SASLExtensions                    map[string]string
-	ClientOptions                     []kgo.Opt
+	Brokers                                 []string
+	Topic                                   string
+	TLS                                     *tls.Config
+	SASLMechanism, Username, Password       string
+	Credentials                             auth.Provider
+	SASLExtensions                          map[string]string
+	ClientOptions                           []kgo.Opt
+	AllowCleartextLogin, AllowExpiringTopic bool
+
+	// Part is "Sink" or "Source". A job can have both, so messages need it to name a config key.
+	Part string
 }
 
 var topicName = regexp.MustCompile(`^[\w.-]{1,249}$`)
@@ -43,11 +47,22 @@ func (c Connection) Resolve(advice string) (*Topic, error) {
 	if mechanism != nil {
 		options = append(options, kgo.SASL(mechanism))
 	}
-	topic := &Topic{name: c.Topic, advice: advice, mechanism: mechanism, loginOptions: slices.Clone(options)}
+	topic := &Topic{name: c.Topic, advice: advice, part: c.Part, allowsExpiry: c.AllowExpiringTopic, mechanism: mechanism, loginOptions: slices.Clone(options)}
 	if c.TLS != nil {
 		options = append(options, kgo.DialTLSConfig(c.TLS))
 	}
 	topic.options = slices.Concat(options, c.ClientOptions)
+
+	mayExposeLogin := c.TLS == nil && (mechanism != nil || len(c.ClientOptions) > 0)
+	if mayExposeLogin && !c.AllowCleartextLogin {
+		topic.guardedDial, err = guardedDialer(topic.options)
+		if err != nil {
+			return nil, err
+		}
+	}
+	if topic.guardedDial != nil {
+		topic.options = append(topic.options, kgo.Dialer(topic.guardedDial))
+	}
 	return topic, nil
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -69,7 +68,7 @@ func (t *Topic) refusedLogin(ctx context.Context, client *kgo.Client) error {
 // logInAgain logs in on a new connection, since the open connections of client
 // would not try the current credentials.
 func (t *Topic) logInAgain(ctx context.Context, client *kgo.Client) error {
-	dial, _ := client.OptValue(kgo.Dialer).(func(context.Context, string, string) (net.Conn, error)) // It includes TLS.
+	dial, _ := client.OptValue(kgo.Dialer).(dialFunc) // It includes TLS, or the guard against clear text.
 	probe, err := kgo.NewClient(append([]kgo.Opt{kgo.Dialer(dial)}, t.loginOptions...)...)
 	if err != nil {
 		return err

@@ -41,6 +41,10 @@ type Topic struct {
 	options   []kgo.Opt
 	// loginOptions are options without TLS and without the user's own.
 	loginOptions []kgo.Opt
+	// guardedDial is nil unless a connection without TLS would expose the login.
+	guardedDial  dialFunc
+	part         string // as in [Connection]
+	allowsExpiry bool
 
 	mu        sync.Mutex
 	wasSeen   bool
@@ -64,7 +68,7 @@ func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
 	if err := t.refreshToken(ctx); err != nil {
 		return t.wrap(err)
 	}
-	err := t.lookUp(ctx, client, requestTimeout)
+	brokers, err := t.lookUp(ctx, client, requestTimeout)
 	for replies := 1; isUnknownTopic(err); replies++ {
 		if replies == missingReplies {
 			return t.missingError()
@@ -74,7 +78,10 @@ func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
 			return t.wrap(err)
 		case <-time.After(lookUpDelay):
 		}
-		err = t.lookUp(ctx, client, requestTimeout)
+		brokers, err = t.lookUp(ctx, client, requestTimeout)
+	}
+	if err == nil {
+		err = t.checkAdvertised(ctx, brokers)
 	}
 	return t.classify(ctx, client, err)
 }
@@ -110,8 +117,8 @@ func (t *Topic) checkQuickly(ctx context.Context, client *kgo.Client) error {
 	if err := t.refreshToken(ctx); err != nil {
 		return t.wrap(err)
 	}
-	err := t.lookUp(ctx, client, dueCheckTimeout)
-	if isUnknownTopic(err) || couchflow.ClassOf(err) == couchflow.ClassFatal {
+	_, err := t.lookUp(ctx, client, dueCheckTimeout)
+	if isUnknownTopic(err) || isCleartextRefusal(err) || couchflow.ClassOf(err) == couchflow.ClassFatal {
 		return t.Check(ctx, client)
 	}
 	return nil
@@ -128,22 +135,22 @@ func (t *Topic) refreshToken(ctx context.Context) error {
 	return err
 }
 
-// lookUp asks one broker about the topic, bypassing the client's cache. Its error
-// has a class only if the topic was replaced.
-func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Duration) error {
+// lookUp asks one broker about the topic, bypassing the client's cache, and returns the
+// brokers that it advertises. Its error has a class only if the topic was replaced.
+func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Duration) ([]kmsg.MetadataResponseBroker, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	reply, err := t.metadataRequest().RequestWith(ctx, client)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if len(reply.Topics) != 1 {
-		return errors.New("the broker's reply does not describe the topic")
+		return nil, errors.New("the broker's reply does not describe the topic")
 	}
 	if err := kerr.ErrorForCode(reply.Topics[0].ErrorCode); err != nil {
-		return err
+		return nil, err
 	}
-	return t.compareID(reply.Topics[0].TopicID)
+	return reply.Brokers, t.compareID(reply.Topics[0].TopicID)
 }
 
 func (t *Topic) metadataRequest() *kmsg.MetadataRequest {

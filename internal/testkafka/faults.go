@@ -15,9 +15,12 @@ func (topic *Topic) Delete() {
 }
 
 // Recreate replaces a fake topic with an empty one of the same name.
-func (topic *Topic) Recreate(partitions int32) {
+func (topic *Topic) Recreate(partitions int32) { topic.RecreateWith(partitions, keepingAllRecords()) }
+
+// RecreateWith is Recreate with the given settings. The others have Kafka's defaults.
+func (topic *Topic) RecreateWith(partitions int32, settings map[string]string) {
 	topic.Delete()
-	require.NoError(topic.t, topic.Fake.CreateTopic(topic.Name, partitions, nil))
+	require.NoError(topic.t, topic.Fake.CreateTopic(topic.Name, partitions, settings))
 	topic.Client.PurgeTopicsFromClient(topic.Name)
 }
 

@@ -19,7 +19,7 @@ import (
 // Variable may name brokers, with commas between them, that need no login.
 const Variable = "COUCHFLOW_TEST_KAFKA_BROKERS"
 
-// A Topic is new and empty.
+// A Topic is new and empty. It keeps all its records, so that tests can count them.
 type Topic struct {
 	Brokers []string
 	Name    string
@@ -39,7 +39,7 @@ func New(t testing.TB, partitions int32) *Topic {
 	}
 	topic := connect(&Topic{Brokers: strings.Split(brokers, ","), Name: testenv.BucketName(), SessionTimeout: 6 * time.Second, t: t})
 	admin := kadm.NewClient(topic.Client)
-	_, err := admin.CreateTopic(t.Context(), partitions, -1, nil, topic.Name)
+	_, err := admin.CreateTopic(t.Context(), partitions, -1, map[string]*string{"retention.ms": new("-1")}, topic.Name)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		_, err := admin.DeleteTopic(context.Background(), topic.Name)
@@ -51,11 +51,14 @@ func New(t testing.TB, partitions int32) *Topic {
 // NewFake is for tests that need faults or logins.
 func NewFake(t testing.TB, partitions int32, options ...kfake.Opt) *Topic {
 	name := testenv.BucketName()
-	cluster, err := kfake.NewCluster(append(options, kfake.SeedTopics(partitions, name), kfake.GroupMinSessionTimeout(time.Second))...)
+	cluster, err := kfake.NewCluster(append(options, kfake.GroupMinSessionTimeout(time.Second))...)
 	require.NoError(t, err)
 	t.Cleanup(cluster.Close)
+	require.NoError(t, cluster.CreateTopic(name, partitions, keepingAllRecords()))
 	return connect(&Topic{Brokers: cluster.ListenAddrs(), Name: name, SessionTimeout: 3 * time.Second, Fake: cluster, t: t})
 }
+
+func keepingAllRecords() map[string]string { return map[string]string{"retention.ms": "-1"} }
 
 func connect(topic *Topic) *Topic {
 	var err error

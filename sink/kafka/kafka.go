@@ -13,7 +13,9 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -39,6 +41,12 @@ type Config struct {
 	Credentials auth.Provider
 	// SASLExtensions are sent with each token. Some hosted brokers need them.
 	SASLExtensions map[string]string
+	// AllowCleartextLogin lets a PLAIN password or a token go without TLS to a broker on
+	// another machine. By default that is a fatal error, and neither is sent.
+	AllowCleartextLogin bool
+	// AllowExpiringTopic accepts a topic whose retention deletes the latest records of
+	// documents. By default such a topic fails Check, and is a warning in the status.
+	AllowExpiringTopic bool
 	// Compression is "none", "gzip", "snappy", "lz4" or "zstd". The default is snappy.
 	Compression string
 	// MaxRecordBytes must not be above the topic's max.message.bytes. A larger change is
@@ -59,6 +67,7 @@ type Sink struct {
 	topic       *kafkakit.Topic
 	topicName   string
 	compression string
+	warnings    atomic.Pointer[[]string] // those of the last Start
 }
 
 // codecs are the choices for [Config.Compression].
@@ -75,6 +84,10 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 	couchflow.DestinationIdentifier
 } = (*Sink)(nil)
 
@@ -84,6 +97,7 @@ func New(cfg Config) (*Sink, error) {
 		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
 		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
 		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
+		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Part: "Sink",
 	}.Resolve(deletedTopicAdvice)
 	if cfg.MaxRecordBytes != 0 && (cfg.MaxRecordBytes < 1<<10 || cfg.MaxRecordBytes > 100<<20) {
 		err = errors.Join(err, errors.New("MaxRecordBytes must be from 1 KiB to 100 MiB"))
@@ -141,12 +155,28 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	return failed.Err()
 }
 
-// Start fails if Check does.
-func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
+// Start fails if Check does, except that the topic's retention is only a warning.
+func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error {
+	if err := s.topic.Check(ctx, s.producer.client()); err != nil {
+		return err
+	}
+	warnings := s.topic.RetentionWarnings(ctx, s.producer.client())
+	s.warnings.Store(&warnings)
+	return nil
+}
 
-// Check connects, and makes sure that the topic exists and has not been replaced.
+// Warnings says so if Start has found that the topic deletes the latest records of documents.
+func (s *Sink) Warnings() []string {
+	if warnings := s.warnings.Load(); warnings != nil {
+		return slices.Clone(*warnings)
+	}
+	return nil
+}
+
+// Check connects, and makes sure that the topic exists, has not been replaced, and keeps
+// the latest record of each document.
 func (s *Sink) Check(ctx context.Context) error {
-	return s.topic.Check(ctx, s.producer.client())
+	return s.topic.CheckWithRetention(ctx, s.producer.client())
 }
 
 // Destination names the topic, with its id if the brokers have topic ids.

@@ -37,6 +37,7 @@ type feed struct {
 	pageBytes int
 	taken     chan struct{}
 	stop      func()
+	warnings  []string // found at Open, and sent with every page
 
 	// polled are records of polledFor that did not fit in the last page.
 	polled    []*kgo.Record
@@ -264,5 +265,6 @@ func (f *feed) page(s *share) (page couchflow.Page, _ error) {
 	}
 	page.Position, page.Backlog, page.BacklogKnown = s.position(), s.backlog(), true
 	page.CaughtUp = page.Backlog == 0
+	page.Warnings = f.warnings
 	return page, nil
 }

@@ -41,6 +41,12 @@ type Config struct {
 	Credentials auth.Provider
 	// SASLExtensions are sent with each token. Some hosted brokers need them.
 	SASLExtensions map[string]string
+	// AllowCleartextLogin lets a PLAIN password or a token go without TLS to a broker on
+	// another machine. By default that is a fatal error, and neither is sent.
+	AllowCleartextLogin bool
+	// AllowExpiringTopic accepts a topic whose retention deletes the latest records of
+	// documents. By default such a topic fails Check, and is a warning in the status.
+	AllowExpiringTopic bool
 	// SessionTimeout is how long a silent process keeps its partitions. The default is 15
 	// seconds, and brokers usually want at least 6. A third of it is the time to finish what
 	// was read when they move.
@@ -78,6 +84,7 @@ func New(cfg Config) (*Source, error) {
 		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
 		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
 		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
+		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Part: "Source",
 	}.Resolve(deletedTopicAdvice)
 	if cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 15*time.Second); cfg.SessionTimeout < time.Second {
 		err = errors.Join(err, errors.New("SessionTimeout must be at least a second"))
@@ -88,15 +95,37 @@ func New(cfg Config) (*Source, error) {
 	return &Source{cfg: cfg, topic: topic}, nil
 }
 
-// Check connects, and makes sure that the topic exists and has not been replaced. It does not
-// join the group.
+// Check connects, and makes sure that the topic exists, has not been replaced, and keeps
+// the latest record of each document. It does not join the group.
 func (s *Source) Check(ctx context.Context) error {
-	client, err := kgo.NewClient(s.topic.ClientOptions()...)
+	client, err := s.newPlainClient()
 	if err != nil {
-		return couchflow.Fatal(fmt.Errorf("kafka: %w", err))
+		return err
 	}
 	defer client.Close()
-	return s.topic.Check(ctx, client)
+	return s.topic.CheckWithRetention(ctx, client)
+}
+
+// checkAtOpen is Check, except that the topic's retention is only a warning.
+func (s *Source) checkAtOpen(ctx context.Context) (warnings []string, _ error) {
+	client, err := s.newPlainClient()
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	if err := s.topic.Check(ctx, client); err != nil {
+		return nil, err
+	}
+	return s.topic.RetentionWarnings(ctx, client), nil
+}
+
+// newPlainClient returns a client that is in no group.
+func (s *Source) newPlainClient() (*kgo.Client, error) {
+	client, err := kgo.NewClient(s.topic.ClientOptions()...)
+	if err != nil {
+		return nil, couchflow.Fatal(fmt.Errorf("kafka: %w", err))
+	}
+	return client, nil
 }
 
 // Identify implements [couchflow.Identifier].
@@ -106,10 +135,12 @@ func (s *Source) Identify(context.Context) (couchflow.Identity, error) {
 
 // Open joins the group, whose offsets decide where the feed starts. Closing it leaves the group.
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
-	if err := s.Check(ctx); err != nil {
+	warnings, err := s.checkAtOpen(ctx)
+	if err != nil {
 		return nil, err
 	}
 	f := newFeed(s, req)
+	f.warnings = warnings
 	if !s.open.CompareAndSwap(nil, f) {
 		return nil, couchflow.Fatal(errors.New("kafka: the source is in use; give each pipeline its own"))
 	}

@@ -32,6 +32,9 @@ type connection struct {
 	Username       string            `json:"username" is:"main" alias:"user"`
 	Password       string            `json:"password" is:"main,secret"`
 	blocks.TLS
+
+	AllowCleartextLogin bool `json:"allow_cleartext_login" is:"address" doc:"Send a plain password or a token without TLS to brokers on other machines."`
+	AllowExpiringTopic  bool `json:"allow_expiring_topic" doc:"Raise no alarm for a topic whose retention deletes the latest records of documents."`
 }
 
 // resolve also takes brokers that are joined by commas, as one variable has them.
@@ -83,6 +86,7 @@ func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
 	return sink.New(sink.Config{
 		Brokers: brokers, Topic: o.Topic, TLS: trust,
 		SASLMechanism: o.SASLMechanism, Username: o.Username, Password: o.Password, Credentials: tokens, SASLExtensions: o.SASLExtensions,
+		AllowCleartextLogin: o.AllowCleartextLogin, AllowExpiringTopic: o.AllowExpiringTopic,
 		Compression: o.Compression, MaxRecordBytes: o.MaxRecordBytes,
 	})
 }
@@ -102,6 +106,7 @@ func (i *input) Open(env driver.Env) (couchflow.Source, error) {
 	opened, err := source.New(source.Config{
 		Brokers: brokers, Topic: i.Topic, TLS: trust,
 		SASLMechanism: i.SASLMechanism, Username: i.Username, Password: i.Password, Credentials: tokens, SASLExtensions: i.SASLExtensions,
+		AllowCleartextLogin: i.AllowCleartextLogin, AllowExpiringTopic: i.AllowExpiringTopic,
 		Group: i.Group, SessionTimeout: i.SessionTimeout,
 	})
 	return opened, errors.Join(trustErr, err)

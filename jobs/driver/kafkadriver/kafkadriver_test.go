@@ -25,18 +25,22 @@ import (
 // catchUp runs a config file once, and returns what it wrote to standard output.
 func catchUp(t *testing.T, config string) (string, error) {
 	var stdout testenv.Buffer
-	drivers := alldrivers.New(&stdout)
+	err := newManager(t, config, &stdout).CatchUp(t.Context())
+	return stdout.String(), err
+}
+
+func newManager(t *testing.T, config string, stdout io.Writer) *jobs.Manager {
+	drivers := alldrivers.New(stdout)
 	file, err := jobs.Parse("config.json", []byte(config), drivers)
 	require.NoError(t, err)
 	require.Empty(t, file.Warnings)
 	state, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "state.db")})
 	require.NoError(t, err)
-	defer func() { require.NoError(t, state.Close()) }()
+	t.Cleanup(func() { require.NoError(t, state.Close()) })
 	manager, err := jobs.New(jobs.Config{Drivers: drivers, DB: state.DB()})
 	require.NoError(t, err)
 	require.NoError(t, manager.Apply(file))
-	err = manager.CatchUp(t.Context())
-	return stdout.String(), err
+	return manager
 }
 
 func readerConfig(couchURL, kafkaKeys string) string {
@@ -113,5 +117,17 @@ func TestLoginMistakesNameTheirKeys(t *testing.T) {
 			_, err := jobs.Parse("config.json", []byte(config), alldrivers.New(io.Discard))
 			assert.ErrorContains(t, err, want)
 		}
+	}
+}
+
+func TestAnExpiringTopicNamesTheKeyThatAllowsIt(t *testing.T) {
+	topic, db := testkafka.NewFake(t, 1), testenv.FakeCouch(t)
+	topic.RecreateWith(1, nil)
+	for key, config := range map[string]func(kafkaKeys string) string{
+		"output.kafka.allow_expiring_topic":  func(kafkaKeys string) string { return readerConfig(db.URL, kafkaKeys) },
+		"gateway.kafka.allow_expiring_topic": workerConfig,
+	} {
+		assert.ErrorContains(t, newManager(t, config(topicKeys(topic)), io.Discard).Check(t.Context()), key)
+		assert.NoError(t, newManager(t, config(topicKeys(topic)+`,"allow_expiring_topic":true`), io.Discard).Check(t.Context()))
 	}
 }

@@ -46,6 +46,12 @@ func (d *draft) nameSourceKeys(names settings.Names) {
 	d.job.keyNames["Session"] = sessionKey(d.authNode)
 }
 
+// nameKafkaKeys records the keys that a Kafka source and a Kafka sink both have. The prefix
+// is as for [draft.nameKeys].
+func (d *draft) nameKafkaKeys(prefix string, names settings.Names) {
+	d.nameKeys(prefix, names, "AllowCleartextLogin", "AllowExpiringTopic")
+}
+
 // sessionKey returns the key with which an auth block asks for a session.
 func sessionKey(auth node) string {
 	method, cookie := auth.Get("method"), auth.Get("session_cookie")
@@ -59,6 +65,7 @@ func sessionKey(auth node) string {
 func (d *draft) nameOutputKeys(names settings.Names) {
 	d.nameKeys("", names, "CreateTables", "Key", "KeyByOrigin")
 	d.nameStoreKeys("", names)
+	d.nameKafkaKeys("", names)
 	if template := names["URLTemplate"]; template != nil {
 		d.job.keyNames["URL"] = template.Path // A webhook's placeholders go there.
 	}

@@ -45,6 +45,7 @@ func TestEveryGoNameInAMessageHasAKey(t *testing.T) {
 	file, err := loader.File(filepath.Join(t.TempDir(), "config.json"), []byte(`{"gateway":{"url":"http://db.test/db"},"pipelines":[
 		{"output":{"mode":"sqlite","path":"a.db"}},
 		{"output":{"mode":"http","target_url":"http://hook.test"}},
+		{"output":{"mode":"kafka","brokers":"127.0.0.1:1","topic":"t"}},
 		{"output":{"mode":"s3","bucket":"b"}},
 		{"output":{"mode":"filesystem","base_path":"files"},"attachments":{"enabled":true}}]}`))
 	require.NoError(t, err)

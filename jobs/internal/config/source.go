@@ -50,6 +50,7 @@ func (d *draft) buildSource(hasAttachments bool) {
 			}
 			return source, err
 		}, env), n, settings.Names{}.Add(n, keys))
+		d.nameKafkaKeys("Source.", settings.Names{}.Add(n, keys))
 		d.job.openSource = func() (couchflow.Source, error) { return keys.Open(forReal(env)) }
 		d.Unused("the source is "+src, d.feed.Node)
 		if d.gateway.Src = ""; d.gateway.URL+d.gateway.Host == "" || !hasAttachments {

@@ -1,0 +1,57 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/couchflow/couchflow"
+)
+
+// Mirrors returns true, since a record without a value takes a document out of a compacted
+// topic. The header marks the removal of an unmatched document, so that a worker passes it
+// on only to a sink that wants it.
+func (*Sink) Mirrors() bool { return true }
+
+// IsEmpty reports whether the topic has never had a record. One whose records have
+// expired is not empty, since its consumers may still hold the documents.
+func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
+	client := s.producer.client()
+	ends, err := kadm.NewClient(client).ListEndOffsets(ctx, s.topicName)
+	err = cmp.Or(err, ends.Error())
+	if errors.Is(err, kerr.TopicAuthorizationFailed) {
+		return false, errors.ErrUnsupported
+	}
+	if err != nil {
+		return false, s.topic.Failure(ctx, client, err)
+	}
+	partitions := ends[s.topicName]
+	for _, end := range partitions {
+		if end.Offset != 0 {
+			return false, nil
+		}
+	}
+	return len(partitions) > 0, nil
+}
+
+// Erase publishes a removal of each document, which every worker passes on. It reports the
+// topic, which keeps the earlier records until it is compacted, and the topic's consumers.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	removals := slices.Clone(docs)
+	for i := range removals {
+		// A worker's webhook then gives the removal an idempotency key that no earlier one had.
+		removals[i].Occurrence = rand.Text()
+	}
+	erasure := couchflow.Erasure{Unreachable: []string{
+		fmt.Sprintf("the Kafka topic %s keeps the earlier records of the documents until it is compacted or they expire; "+
+			"with cleanup.policy=compact, max.compaction.lag.ms limits that time", s.topicName),
+		fmt.Sprintf("the consumers of the Kafka topic %s were given the documents, and get only a removal; erase the documents in each of them too", s.topicName),
+	}}
+	return erasure, s.Write(ctx, couchflow.Batch{Changes: removals})
+}
