@@ -16,6 +16,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -37,20 +38,23 @@ type Target struct {
 	CutOff func() (restore func())
 }
 
-// Run checks the contract of [couchflow.Sink]. It calls newTarget once for each
-// case, and starts the sink itself.
+// Run checks the contract of [couchflow.Sink], and those of [couchflow.Mirror],
+// [couchflow.EmptyChecker] and [couchflow.Eraser] if the sink has them. It calls newTarget
+// once for each case, and starts the sink itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	t.Helper()
-	for _, c := range cases() {
+	for _, c := range slices.Concat(cases(), optionalCases()) {
 		t.Run(c.claim, func(t *testing.T) {
-			env := couchflow.Env{Job: "sinktest"}
-			s := &subject{Target: newTarget(t), t: t, ctx: couchflow.ContextWithEnv(t.Context(), env)}
+			s := newSubject(t, newTarget(t))
 			if checker, ok := unwrap.As[couchflow.Checker](s.Sink); ok {
 				s.must("Check before Start", checker.Check(s.ctx))
 			}
 			s.start()
 			c.check(s)
 		})
+	}
+	for _, c := range casesBeforeStart() {
+		t.Run(c.claim, func(t *testing.T) { c.check(newSubject(t, newTarget(t))) })
 	}
 }
 
@@ -62,6 +66,11 @@ type subject struct {
 	t       *testing.T
 	ctx     context.Context
 	batches atomic.Int64
+}
+
+func newSubject(t *testing.T, target Target) *subject {
+	env := couchflow.Env{Job: "sinktest"}
+	return &subject{Target: target, t: t, ctx: couchflow.ContextWithEnv(t.Context(), env)}
 }
 
 func (s *subject) must(what string, err error) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"maps"
 	"os"
 	"os/exec"
 	"strings"
@@ -19,10 +20,11 @@ import (
 
 // mapSink is a correct sink, unless it is given a flaw.
 type mapSink struct {
-	flaw   string
-	isDown bool
-	mu     sync.Mutex
-	docs   map[couchflow.DocKey]couchflow.Change
+	flaw      string
+	isDown    bool
+	isStarted bool
+	mu        sync.Mutex
+	docs      map[couchflow.DocKey]couchflow.Change
 }
 
 func (s *mapSink) key(key couchflow.DocKey) couchflow.DocKey {
@@ -49,6 +51,9 @@ func (s *mapSink) Write(_ context.Context, b couchflow.Batch) error {
 		}
 		switch key := s.key(c.Key()); {
 		case s.flaw == "compares revisions" && c.Rev < s.docs[key].Rev:
+		case c.Unmatched && s.flaw == "keeps what stops matching":
+		case c.Unmatched && s.flaw == "refuses unknown removals" && s.docs[key].ID == "":
+			return couchflow.Reject(errors.New("no such document"))
 		case c.Op == couchflow.Upsert:
 			s.docs[key] = c
 		case c.Op == couchflow.Delete || s.flaw != "ignores removals":
@@ -56,6 +61,48 @@ func (s *mapSink) Write(_ context.Context, b couchflow.Batch) error {
 		}
 	}
 	return nil
+}
+
+func (s *mapSink) Start(context.Context, couchflow.Env) error {
+	s.isStarted = true
+	return nil
+}
+
+func (s *mapSink) Mirrors() bool { return s.flaw != "is a log that erases nothing in silence" }
+
+func (s *mapSink) IsEmpty(context.Context) (bool, error) {
+	switch s.flaw {
+	case "is always empty":
+		return true, nil
+	case "is never empty":
+		return false, nil
+	}
+	return len(s.docs) == 0, nil
+}
+
+func (s *mapSink) Erase(_ context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	switch {
+	case s.flaw == "is a log that erases nothing in silence":
+		return couchflow.Erasure{}, nil
+	case s.flaw == "is a mirror that only reports":
+		return couchflow.Erasure{Unreachable: []string{"the map"}}, nil
+	case s.flaw == "erases only once started" && !s.isStarted:
+		return couchflow.Erasure{}, errors.New("not started")
+	case s.flaw == "cannot erase twice" && len(s.docs) == 0:
+		return couchflow.Erasure{}, errors.New("no such document")
+	}
+	for _, doc := range docs {
+		maps.DeleteFunc(s.docs, func(key couchflow.DocKey, _ couchflow.Change) bool {
+			switch s.flaw {
+			case "erases by prefix":
+				return key.Origin == doc.Origin && strings.HasPrefix(key.ID, doc.ID)
+			case "erases in every origin":
+				return key.ID == doc.ID
+			}
+			return key == s.key(doc.Key())
+		})
+	}
+	return couchflow.Erasure{}, nil
 }
 
 func (s *mapSink) lookup(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
@@ -82,10 +129,21 @@ func TestSuiteFindsFlaws(t *testing.T) {
 		"blames documents":   "an_outage_is_transient",
 		"believes a 404":     "an_outage_is_transient",
 		"ignores removals":   "deletes_and_removals",
+
+		"keeps what stops matching":               "a_mirror_removes_a_document_that_stops_matching",
+		"refuses unknown removals":                "a_mirror_takes_the_removal",
+		"is always empty":                         "a_mirror_is_empty_only",
+		"is never empty":                          "a_mirror_is_empty_only",
+		"is a log that erases nothing in silence": "erasing_takes_those_documents",
+		"is a mirror that only reports":           "erasing_takes_those_documents",
+		"erases by prefix":                        "erasing_takes_those_documents",
+		"cannot erase twice":                      "erasing_can_be_repeated",
+		"erases in every origin":                  "erasing_keeps_the_same_id",
+		"erases only once started":                "erasing_needs_no_start",
 	} {
 		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestConformance$")
 		cmd.Env = append(os.Environ(), "SINKTEST_FLAW="+flaw)
 		output, _ := cmd.CombinedOutput()
-		require.Contains(t, string(output), "FAIL: TestConformance/"+claim)
+		require.Contains(t, string(output), "FAIL: TestConformance/"+claim, flaw)
 	}
 }

@@ -39,6 +39,12 @@ type Sink struct {
 	torn bool // the last write, perhaps of an earlier process, ended inside a line
 }
 
+var _ interface {
+	couchflow.Sink
+	couchflow.Limiter
+	couchflow.Eraser
+} = (*Sink)(nil)
+
 // New returns a sink for cfg.
 func New(cfg Config) (*Sink, error) {
 	if cfg.Writer == nil {
@@ -70,6 +76,12 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	default:
 		return fmt.Errorf("stream: %w", err)
 	}
+}
+
+// Erase writes nothing, since a line cannot be taken back. It reports the stream.
+func (*Sink) Erase(context.Context, []couchflow.Change) (couchflow.Erasure, error) {
+	const place = "the stream's lines cannot be taken back; erase the documents wherever its lines are stored or read"
+	return couchflow.Erasure{Unreachable: []string{place}}, nil
 }
 
 func (s *Sink) write(ctx context.Context, lines []byte) error {

@@ -112,3 +112,13 @@ func TestBlockedPipeIsCancelledAndAClosedOneIsFatal(t *testing.T) {
 	require.NoError(t, r.Close())
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(sink.Write(t.Context(), batch(`{}`))))
 }
+
+func TestAStreamIsNoMirrorAndOnlyReportsAnErasure(t *testing.T) {
+	var out strings.Builder
+	sink := newSink(t, stream.Config{Writer: &out})
+	require.NotImplements(t, (*couchflow.Mirror)(nil), sink)
+	erasure, err := sink.Erase(t.Context(), []couchflow.Change{{ID: "a", Op: couchflow.Remove}})
+	require.NoError(t, err)
+	require.Len(t, erasure.Unreachable, 1)
+	require.Empty(t, out.String())
+}

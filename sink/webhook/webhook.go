@@ -6,6 +6,9 @@
 // document also has the headers Couchflow-Op, Couchflow-Origin, Couchflow-Id and
 // Couchflow-Rev, percent-encoded.
 //
+// A sink that PUTs and DELETEs by id mirrors the source, so it also sends a DELETE for a
+// document that a filter does not select. Any other sends events.
+//
 // A 404 to a delete may come from a proxy whose backend is down. The sink checks it with an
 // OPTIONS request and a second delete, which a service avoids by answering 204 or 410.
 package webhook
@@ -48,6 +51,8 @@ var _ interface {
 	couchflow.Sink
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.Mirror
+	couchflow.Eraser
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes

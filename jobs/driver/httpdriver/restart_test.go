@@ -53,7 +53,8 @@ func TestOutageOf404sOutlastsTheAttemptsOfAJob(t *testing.T) {
 			http.NotFound(w, r)
 		}
 	})
-	require.Equal(t, 5, attempts)
+	// A restart that another document causes can send this one once more.
+	require.GreaterOrEqual(t, attempts, 5)
 }
 
 func TestAChangeKeepsItsKeyWhenTheJobRestarts(t *testing.T) {

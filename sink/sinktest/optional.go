@@ -1,0 +1,157 @@
+package sinktest
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// optionalCases are about the optional interfaces. Each is skipped for a sink that lacks its own.
+func optionalCases() []testCase {
+	return []testCase{
+		{"a mirror removes a document that stops matching", removesUnmatched},
+		{"a mirror takes the removal of a document that never matched", removesUnknownUnmatched},
+		{"a mirror is empty only while it holds nothing", tellsIfEmpty},
+		{"erasing takes those documents and no others", erases},
+		{"erasing can be repeated", erasesAgain},
+		{"erasing keeps the same id of another origin", erasesOneOrigin},
+	}
+}
+
+// casesBeforeStart get a sink that has never been started.
+func casesBeforeStart() []testCase {
+	return []testCase{
+		{"erasing needs no start", erasesBeforeStart},
+	}
+}
+
+func (s *subject) mirrors() bool {
+	mirror, ok := unwrap.As[couchflow.Mirror](s.Sink)
+	return ok && mirror.Mirrors()
+}
+
+func (s *subject) skipUnlessMirror() {
+	s.t.Helper()
+	if !s.mirrors() {
+		s.t.Skip("the sink does not mirror")
+	}
+}
+
+func unmatched(id, rev string) couchflow.Change {
+	c := tombstone(id, rev, couchflow.Remove)
+	c.Unmatched = true
+	return c
+}
+
+func removesUnmatched(s *subject) {
+	s.skipUnlessMirror()
+	a, kept := put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`)
+	s.write(a, kept)
+	s.write(unmatched("a", "2-a"))
+	s.lacks(a)
+	s.holds(kept)
+
+	matchesAgain := put("a", "3-a", `"n":3`)
+	s.write(matchesAgain)
+	s.holds(matchesAgain)
+}
+
+func removesUnknownUnmatched(s *subject) {
+	s.skipUnlessMirror()
+	never, kept := unmatched("never", "2-a"), put("b", "1-b", `"n":2`)
+	s.write(never)
+	s.write(never, kept)
+	s.lacks(never)
+	s.holds(kept)
+}
+
+func tellsIfEmpty(s *subject) {
+	s.skipUnlessMirror()
+	checker, ok := unwrap.As[couchflow.EmptyChecker](s.Sink)
+	if !ok {
+		s.t.Skip("the sink is no EmptyChecker")
+	}
+	expect := func(want bool, when string) {
+		s.t.Helper()
+		isEmpty, err := checker.IsEmpty(s.ctx)
+		if errors.Is(err, errors.ErrUnsupported) {
+			s.t.Skip("the sink cannot tell whether it is empty")
+		}
+		s.must("IsEmpty "+when, err)
+		if isEmpty != want {
+			s.t.Errorf("IsEmpty is %t %s", isEmpty, when)
+		}
+	}
+	expect(true, "before any write")
+	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`))
+	expect(false, "after a write")
+	s.write(tombstone("a", "2-a", couchflow.Delete))
+	expect(false, "with one document left")
+}
+
+func (s *subject) eraserOrSkip() couchflow.Eraser {
+	s.t.Helper()
+	eraser, ok := unwrap.As[couchflow.Eraser](s.Sink)
+	if !ok {
+		s.t.Skip("the sink is no Eraser")
+	}
+	return eraser
+}
+
+// erase erases documents as a pipeline would. It checks that they are gone, unless the sink
+// holds events and says that it cannot reach them.
+func (s *subject) erase(eraser couchflow.Eraser, ids ...string) {
+	s.t.Helper()
+	var removals []couchflow.Change
+	for _, id := range ids {
+		removals = append(removals, tombstone(id, "", couchflow.Remove))
+	}
+	erasure, err := eraser.Erase(s.ctx, removals)
+	s.must(fmt.Sprintf("Erase of %q", ids), err)
+	if len(erasure.Unreachable) == 0 || s.mirrors() {
+		s.lacks(removals...)
+	}
+}
+
+func erases(s *subject) {
+	eraser := s.eraserOrSkip()
+	kept := []couchflow.Change{put("ab", "1-a", `"n":3`), put("a/b", "1-a", `"n":4`), put("A", "1-a", `"n":5`)}
+	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`))
+	s.write(kept...)
+	s.erase(eraser, "a", "never", "b")
+	s.holds(kept...)
+}
+
+func erasesAgain(s *subject) {
+	eraser := s.eraserOrSkip()
+	a := put("a", "1-a", `"n":1`)
+	s.write(a)
+	s.erase(eraser, "a")
+	s.erase(eraser, "a")
+
+	returned := put("a", "2-a", `"n":2`)
+	s.write(returned)
+	s.holds(returned)
+	s.erase(eraser, "a")
+}
+
+func erasesOneOrigin(s *subject) {
+	eraser := s.eraserOrSkip()
+	if !s.SeparatesOrigins {
+		s.t.Skip("the sink takes one origin")
+	}
+	there := put("a", "1-a", `"from":"there"`)
+	there.Origin = "elsewhere"
+	s.write(put("a", "1-a", `"from":"here"`))
+	s.write(there)
+	s.erase(eraser, "a")
+	s.holds(there)
+}
+
+func erasesBeforeStart(s *subject) {
+	// Lookup may need what Start creates, so this case does not call it.
+	_, err := s.eraserOrSkip().Erase(s.ctx, []couchflow.Change{tombstone("never", "", couchflow.Remove)})
+	s.must("Erase before Start", err)
+}
