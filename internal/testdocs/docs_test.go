@@ -2,7 +2,6 @@
 package testdocs_test
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -57,39 +56,8 @@ func blocks(t *testing.T, language string) map[string]string {
 	return found
 }
 
-// complaints builds each snippet as a package. One that is no whole file may use the names
-// in testdata/context.go.txt, and leave its variables unused.
-func complaints(t *testing.T, snippets map[string]string) (lines []string) {
-	dir, overlay, args := t.TempDir(), map[string]string{}, []string{}
-	for name, text := range snippets {
-		switch {
-		case strings.HasPrefix(text, "package "):
-		case regexp.MustCompile(`(?m)^(type|func) `).MatchString(text):
-			name, text = "part_"+name, read(t, "testdata/context.go.txt")+text
-		default:
-			name, text = "part_"+name, read(t, "testdata/context.go.txt")+"func _() error {\n"+text+"return nil\n}\n"
-		}
-		place, err := filepath.Abs(filepath.Join(name, "snippet.go"))
-		require.NoError(t, err)
-		overlay[place], args = filepath.Join(dir, name+".go"), append(args, "./"+name)
-		require.NoError(t, os.WriteFile(overlay[place], []byte(text), 0o600))
-	}
-	replacements, err := json.Marshal(map[string]any{"Replace": overlay})
-	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), replacements, 0o600))
-	cmd := exec.CommandContext(t.Context(), "go", append([]string{"build", "-gcflags=-e", "-overlay", filepath.Join(dir, "overlay.json")}, args...)...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-	output, _ := cmd.CombinedOutput() // Unused variables fail it too.
-	forgiven := regexp.MustCompile(`^(#|$|go: downloading)|part_.*(declared and not used|imported (as \w+ )?and not used)`)
-	return slices.DeleteFunc(strings.Split(string(output), "\n"), forgiven.MatchString)
-}
-
 func TestGoSnippetsCompile(t *testing.T) {
-	snippets := blocks(t, "go")
-	snippets["wrong"] = "unused, err := couch.New(couch.Config{Address: url})\n"
-	lines := complaints(t, snippets)
-	require.Len(t, lines, 1, "only the snippet that is wrong on purpose may fail")
-	require.Contains(t, lines[0], "unknown field Address")
+	requireSnippetsCompile(t, read(t, "testdata/context.go.txt"), blocks(t, "go"))
 }
 
 func TestConfigsAndMappingsLoad(t *testing.T) {
@@ -97,25 +65,31 @@ func TestConfigsAndMappingsLoad(t *testing.T) {
 	_, manifest, _ := strings.Cut(read(t, root+"/examples/worker/kubernetes.yaml"), "config.json: |")
 	texts["kubernetes"], _, _ = strings.Cut(manifest, "---")
 	for name, text := range texts {
-		if strings.HasPrefix(name, "mapping") {
-			_, err := mapping.Parse(name, []byte(text))
-			assert.NoError(t, err)
-			continue
-		}
-		for _, variable := range regexp.MustCompile(`\$\{(\w+)\}`).FindAllStringSubmatch(text, -1) {
-			value := "value"
-			if variable[1] == "COUCHDB_URL" {
-				value = "http://127.0.0.1:1/db"
-			} else if strings.HasSuffix(variable[1], "_URL") {
-				value = "postgres://127.0.0.1:1/db"
-			}
-			t.Setenv(variable[1], value)
-		}
-		f, err := jobs.Parse(filepath.Join(t.TempDir(), name), []byte(text), alldrivers.New(io.Discard))
-		if assert.NoError(t, err) {
-			assert.Empty(t, f.Warnings, name)
-		}
+		assert.NoError(t, load(t, filepath.Join(t.TempDir(), name), text))
 	}
+}
+
+// load parses a config file, or a mapping if the file's name starts so. A warning is an
+// error too, since it means that a key is ignored.
+func load(t *testing.T, path, text string) error {
+	if strings.HasPrefix(filepath.Base(path), "mapping") {
+		_, err := mapping.Parse(path, []byte(text))
+		return err
+	}
+	for _, variable := range regexp.MustCompile(`\$\{(\w+)\}`).FindAllStringSubmatch(text, -1) {
+		value := "value"
+		if variable[1] == "COUCHDB_URL" {
+			value = "http://127.0.0.1:1/db"
+		} else if strings.HasSuffix(variable[1], "_URL") {
+			value = "postgres://127.0.0.1:1/db"
+		}
+		t.Setenv(variable[1], value)
+	}
+	f, err := jobs.Parse(path, []byte(text), alldrivers.New(io.Discard))
+	if err == nil && len(f.Warnings) > 0 {
+		return fmt.Errorf("%s: %s", path, strings.Join(f.Warnings, "; "))
+	}
+	return err
 }
 
 func TestLinksLeadSomewhereAndEveryPageIsListed(t *testing.T) {
