@@ -6,12 +6,14 @@ package blob
 import (
 	"context"
 	"io"
+	"iter"
 	"time"
 )
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline, except those of one part of a large object. It may also be
-// a [Signer], a [LimitedSigner], a [WholeBodyStore], a [NamedStore] or a couchflow.Checker.
+// a [Lister], a [VersionLister], a [Signer], a [LimitedSigner], a [WholeBodyStore], a
+// [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
@@ -29,6 +31,27 @@ type Store interface {
 	Delete(ctx context.Context, key string) error
 	// URL returns the lasting address of a key, which holds no credentials.
 	URL(ctx context.Context, key string) (string, error)
+}
+
+// A Lister is a [Store] that can tell which objects it has.
+type Lister interface {
+	// List yields each object whose key starts with prefix, in any order, and reads them as
+	// they are needed. The prefix may be empty, and may end in the middle of a segment. The
+	// listing has every object that was put before it began and is not deleted. An error
+	// ends the listing.
+	List(ctx context.Context, prefix string) iter.Seq2[Entry, error]
+}
+
+// A VersionLister is a [Store] that may keep the content of an object after the object is
+// replaced or deleted, as a bucket with versioning or soft deletes does.
+type VersionLister interface {
+	// ListOldVersions is like [Lister.List], but yields a key for each such copy.
+	ListOldVersions(ctx context.Context, prefix string) iter.Seq2[Entry, error]
+}
+
+// An Entry is an object in a listing.
+type Entry struct {
+	Key string
 }
 
 // A Signer is a [Store] that can let anyone read an object for a while.

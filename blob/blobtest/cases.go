@@ -37,6 +37,9 @@ func cases() []testCase {
 		{"concurrent puts to one key leave one of them", concurrent},
 		{"addresses name their objects", addresses},
 		{"a signed URL expires within its lifetime", signedExpiry},
+		{"a listing has the keys with its prefix", listsByPrefix},
+		{"a listing spells keys as they were put", listsOddKeys},
+		{"a listing can be left or cancelled", leavesListing},
 	}
 }
 

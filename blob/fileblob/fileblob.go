@@ -51,6 +51,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
+	blob.Lister
 	couchflow.Checker
 } = (*Store)(nil)
 
@@ -67,9 +68,15 @@ func New(cfg Config) (*Store, error) {
 // Provider returns "filesystem".
 func (s *Store) Provider() string { return "filesystem" }
 
+// isReserved reports whether a key leads into one of the store's own folders.
+func isReserved(key string) bool {
+	first, _, _ := strings.Cut(key, "/")
+	return strings.EqualFold(first, scratch) || strings.EqualFold(first, notes)
+}
+
 // inRoot runs work on the file of a key.
 func (s *Store) inRoot(ctx context.Context, key string, work func(root *os.Root, name string) error) error {
-	if first, _, _ := strings.Cut(key, "/"); strings.EqualFold(first, scratch) || strings.EqualFold(first, notes) {
+	if isReserved(key) {
 		return blobkit.Rejection(errors.New("the name is the store's own"))
 	} else if err := ctx.Err(); err != nil {
 		return err
@@ -94,14 +101,14 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 			if err := writeFile(root, temp, body); err != nil {
 				return cmp.Or(body.Err(), rootError(err))
 			}
-			// A link or file in a folder's place is in the way of every key there.
-			if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
-				return rootError(err)
+			err := publish(root, temp, name, o)
+			// A delete of another key can take away a folder on the way while that is empty.
+			for attempt := 1; attempt < maxPublishAttempts && errors.Is(err, fs.ErrNotExist); attempt++ {
+				err = publish(root, temp, name, o)
 			}
-			if err := writeNote(root, temp, name, o); err != nil {
-				return rootError(err)
+			if err != nil {
+				return err
 			}
-			err := root.Rename(temp, name)
 			// Every folder on the way may be new, and be another call's to create.
 			for folder := name; err == nil && folder != "."; {
 				folder = path.Dir(folder)
@@ -110,6 +117,20 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 			return fileError(err)
 		})
 	})
+}
+
+const maxPublishAttempts = 100
+
+// publish gives the finished file temp its name.
+func publish(root *os.Root, temp, name string, o blob.Object) error {
+	// A link or file in a folder's place is in the way of every key there.
+	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
+		return rootError(err)
+	}
+	if err := writeNote(root, temp, name, o); err != nil {
+		return rootError(err)
+	}
+	return fileError(root.Rename(temp, name))
 }
 
 func writeFile(root *os.Root, name string, body io.Reader) error {
@@ -174,7 +195,7 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	})
 }
 
-// Delete leaves folders, even if they are empty.
+// Delete also removes the folders that it leaves empty, whose names can have a document's id.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
 		err := s.onFile(ctx, key, func(root *os.Root, name string, _ fs.FileInfo) error {
@@ -182,13 +203,27 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 				return err
 			}
 			_ = root.Remove(noteOf(name)) // Most files have none.
-			return statefile.SyncFolder(root.Open, path.Dir(name))
+			return statefile.SyncFolder(root.Open, removeEmptyFolders(root, path.Dir(name)))
 		})
 		if errors.Is(err, blob.ErrNotFound) {
 			return nil
 		}
 		return err
 	})
+}
+
+// removeEmptyFolders works upwards from folder, and returns the first folder that stays.
+func removeEmptyFolders(root *os.Root, folder string) string {
+	for ; folder != "."; folder = path.Dir(folder) {
+		info, err := root.Lstat(folder)
+		if err != nil || !info.IsDir() { // A symbolic link is the user's.
+			break
+		}
+		if err := root.Remove(folder); err != nil {
+			break
+		}
+	}
+	return folder
 }
 
 // onFile runs work if the key has a file, and else returns blob.ErrNotFound.

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
@@ -41,4 +42,23 @@ func portable(segment string) string {
 		return fmt.Sprintf("%.190s^^%.20x", name, sha256.Sum256(name))
 	}
 	return string(name)
+}
+
+// isCut reports whether a portable name has a segment that was cut short.
+func isCut(name string) bool { return strings.Contains(name, "^^") }
+
+var portableEscape = regexp.MustCompile(`![a-z]|\^[0-9a-f]{2}`)
+
+// keyOfName undoes fileName, for a name that was not cut short.
+func (s *Store) keyOfName(name string) string {
+	if !s.cfg.Portable {
+		return name
+	}
+	return portableEscape.ReplaceAllStringFunc(name, func(escape string) string {
+		if escape[0] == '!' {
+			return strings.ToUpper(escape[1:])
+		}
+		c, _ := strconv.ParseUint(escape[1:], 16, 8) // The pattern has matched two hex digits.
+		return string([]byte{byte(c)})
+	})
 }

@@ -23,6 +23,8 @@ type note struct {
 	Modified    time.Time         `json:"modified"`
 	ContentType string            `json:"content_type"`
 	Metadata    map[string]string `json:"metadata"`
+	// Key is set if the file's name was cut short, and so does not give the key.
+	Key string `json:"key,omitempty"`
 }
 
 func noteOf(name string) string {
@@ -32,7 +34,11 @@ func noteOf(name string) string {
 
 // writeNote describes temp, which is about to become name.
 func writeNote(root *os.Root, temp, name string, o blob.Object) error {
-	if len(o.Metadata) == 0 {
+	var key string
+	if name != o.Key && isCut(name) {
+		key = o.Key
+	}
+	if len(o.Metadata) == 0 && key == "" {
 		if err := root.Remove(noteOf(name)); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -44,17 +50,24 @@ func writeNote(root *os.Root, temp, name string, o blob.Object) error {
 	if err != nil {
 		return err
 	}
-	text, err := json.Marshal(note{file.Size(), file.ModTime(), o.ContentType, blobkit.Lowered(o.Metadata)})
+	text, err := json.Marshal(note{file.Size(), file.ModTime(), o.ContentType, blobkit.Lowered(o.Metadata), key})
 	if err := errors.Join(err, root.MkdirAll(path.Dir(noteOf(name)), 0o777)); err != nil {
 		return err
 	}
 	return root.WriteFile(noteOf(name), text, 0o666)
 }
 
-func readNote(root *os.Root, name string, file fs.FileInfo) blob.Info {
-	var n note
+func loadNote(root *os.Root, name string) (n note, ok bool) {
 	text, err := root.ReadFile(noteOf(name))
-	if err != nil || json.Unmarshal(text, &n) != nil || n.Size != file.Size() || !n.Modified.Equal(file.ModTime()) {
+	if err == nil {
+		err = json.Unmarshal(text, &n)
+	}
+	return n, err == nil
+}
+
+func readNote(root *os.Root, name string, file fs.FileInfo) blob.Info {
+	n, ok := loadNote(root, name)
+	if !ok || n.Size != file.Size() || !n.Modified.Equal(file.ModTime()) {
 		return blob.Info{Size: file.Size()}
 	}
 	return blob.Info{Size: n.Size, ContentType: n.ContentType, Metadata: n.Metadata}

@@ -38,6 +38,8 @@ type Store struct {
 
 var _ interface {
 	blob.Store
+	blob.Lister
+	blob.VersionLister
 	blob.LimitedSigner
 	couchflow.Checker
 } = (*Store)(nil)

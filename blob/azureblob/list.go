@@ -1,0 +1,52 @@
+package azureblob
+
+import (
+	"context"
+	"iter"
+	"strings"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
+
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/blobkit"
+)
+
+// List implements [blob.Lister]. It leaves out the folders of a hierarchical namespace.
+func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+	return s.list(ctx, prefix, container.ListBlobsInclude{Metadata: true}, func(item *container.BlobItem) bool { return !isFolder(item) })
+}
+
+func isFolder(item *container.BlobItem) bool {
+	for name, value := range item.Metadata {
+		if strings.EqualFold(name, "hdi_isfolder") {
+			return valueOf(value) == "true"
+		}
+	}
+	return false
+}
+
+// ListOldVersions implements [blob.VersionLister], for versions, snapshots and soft-deleted blobs.
+func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+	return s.list(ctx, prefix, container.ListBlobsInclude{Versions: true, Snapshots: true, Deleted: true}, func(item *container.BlobItem) bool {
+		isOldVersion := valueOf(item.VersionID) != "" && !valueOf(item.IsCurrentVersion)
+		return isOldVersion || valueOf(item.Snapshot) != "" || valueOf(item.Deleted)
+	})
+}
+
+func (s *Store) list(ctx context.Context, prefix string, include container.ListBlobsInclude, isWanted func(*container.BlobItem) bool) iter.Seq2[blob.Entry, error] {
+	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
+		pages := s.container.NewListBlobsFlatPager(&container.ListBlobsFlatOptions{Prefix: &prefix, Include: include})
+		for pages.More() {
+			page, err := pages.NextPage(once(ctx))
+			if err != nil {
+				return classify(ctx, err)
+			}
+			for _, item := range valueOf(page.Segment).BlobItems {
+				if isWanted(item) && !found(valueOf(item.Name)) {
+					return nil
+				}
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,81 @@
+package blobtest
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/unwrap"
+)
+
+// lister skips the case for a store that cannot list.
+func (s *subject) lister() blob.Lister {
+	lister, ok := unwrap.As[blob.Lister](s.Store)
+	if !ok {
+		s.t.Skip("the store cannot list")
+	}
+	return lister
+}
+
+// lists requires a listing to have those of the stored keys that start with prefix.
+func (s *subject) lists(prefix string, stored []string) {
+	s.t.Helper()
+	var got []string
+	for entry, err := range s.lister().List(s.ctx, prefix) {
+		s.must("List", err)
+		got = append(got, entry.Key)
+	}
+	want := slices.DeleteFunc(slices.Clone(stored), func(key string) bool { return !strings.HasPrefix(key, prefix) })
+	slices.Sort(got)
+	slices.Sort(want)
+	if !slices.Equal(got, want) {
+		s.t.Errorf("the listing of %q is %q, and should be %q", prefix, got, want)
+	}
+}
+
+func listsByPrefix(s *subject) {
+	s.lists("", nil)
+	keys := []string{"a/b/c", "a/b/d", "a/b-1", "a/bc", "a-1/b", "ab", "b/a"}
+	for _, key := range keys {
+		s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: key, Metadata: map[string]string{"name": "value"}}))
+	}
+	for _, prefix := range []string{"", "a", "a/", "a/b", "a/b/", "a/b/c", "ab/", "c", "c/d/"} {
+		s.lists(prefix, keys)
+	}
+	s.must("Delete", s.Store.Delete(s.ctx, keys[0]))
+	s.lists("a", keys[1:])
+}
+
+func listsOddKeys(s *subject) {
+	s.lists("", nil)
+	long := strings.Repeat("É", 100)
+	keys := append(oddKeys(), long+"/"+long, long+"x", "a^b/c")
+	for _, key := range keys {
+		s.put(key, nil)
+	}
+	for _, prefix := range append([]string{"", long, long + "/"}, keys...) {
+		s.lists(prefix, keys)
+	}
+}
+
+func leavesListing(s *subject) {
+	lister := s.lister()
+	for _, key := range []string{"a/1", "a/2", "b/1"} {
+		s.put(key, nil)
+	}
+	for _, err := range lister.List(s.ctx, "") {
+		s.must("List", err)
+		break // The loop panics if the store yields again.
+	}
+	ctx, cancel := context.WithCancel(s.ctx)
+	cancel()
+	var last error
+	for _, err := range lister.List(ctx, "") {
+		last = err
+	}
+	if !errors.Is(last, context.Canceled) {
+		s.t.Errorf("a cancelled listing ended with %v", last)
+	}
+}
