@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
@@ -32,6 +31,8 @@ type Options struct {
 // A Template is safe for concurrent use.
 type Template struct {
 	text         string
+	expanded     string
+	pattern      *regexp.Regexp
 	segments     [][]part
 	placeholders []part
 	visible      bool
@@ -69,6 +70,7 @@ func Parse(text string, opts Options) (*Template, error) {
 		text = strings.ReplaceAll(text, "{prefix}/", "")
 	}
 	text = strings.ReplaceAll(text, "{prefix}", prefix)
+	t.expanded = text
 
 	var mistakes []error
 	literals, names := placeholderSyntax.Split(text, -1), placeholderSyntax.FindAllString(text, -1)
@@ -92,7 +94,11 @@ func Parse(text string, opts Options) (*Template, error) {
 	if err := errors.Join(mistakes...); err != nil {
 		return nil, err
 	}
-	return t, errors.Join(t.fence(), t.shareRoom())
+	if err := errors.Join(t.fence(), t.shareRoom()); err != nil {
+		return nil, err
+	}
+	t.pattern = t.compile()
+	return t, nil
 }
 
 func (t *Template) add(p part) {
@@ -192,40 +198,40 @@ func (t *Template) Hide(key string, err error) error {
 	return reword.As(err, strings.NewReplacer(fmt.Sprintf("%.200q", key), t.text, key, t.text).Replace(err.Error()))
 }
 
-// Place returns a text that is the same for two changes if nothing but their ids
-// is sure to keep their keys apart.
-func (t *Template) Place(v *Values) (place string) {
-	for _, p := range t.placeholders {
-		if !p.Moves && p.text != "doc_id" {
-			value, _ := p.Value(v) // Only a field can fail.
-			place += strconv.Quote(value)
-		}
-	}
-	return place
-}
-
 // Key returns the key for some values. Its error is about the document.
 func (t *Template) Key(v *Values) (string, error) {
 	key := make([]byte, 0, 128)
 	for _, parts := range t.segments {
-		for i, p := range parts {
-			if p.Placeholder == nil {
-				key = append(key, p.text...)
-				continue
-			}
-			value, err := p.Value(v)
+		for i := range parts {
+			text, err := t.spell(parts, i, v)
 			if err != nil {
-				return "", fmt.Errorf("{%s}: %w", p.text, err)
+				return "", err
 			}
-			if p.text == "doc_id" && t.colon != "" {
-				value = strings.ReplaceAll(value, ":", t.colon)
-			}
-			if p.varies() {
-				value = escape(value, p.fence, t.visible && i == 1 && parts[0].text == "", i == len(parts)-2 && parts[i+1].text == "", p.room)
-			}
-			key = append(key, value...)
+			key = append(key, text...)
 		}
 		key = append(key, '/')
 	}
 	return string(key[:len(key)-1]), nil
 }
+
+// spell returns part i of a segment as a key has it.
+func (t *Template) spell(parts []part, i int, v *Values) (string, error) {
+	p := parts[i]
+	if p.Placeholder == nil {
+		return p.text, nil
+	}
+	value, err := p.Value(v)
+	if err != nil {
+		return "", fmt.Errorf("{%s}: %w", p.text, err)
+	}
+	if p.text == "doc_id" && t.colon != "" {
+		value = strings.ReplaceAll(value, ":", t.colon)
+	}
+	if p.varies() {
+		value = escape(value, p.fence, t.visible && i == 1 && parts[0].text == "", i == len(parts)-2 && parts[i+1].text == "", p.room)
+	}
+	return value, nil
+}
+
+// String returns the template with its prefix in place.
+func (t *Template) String() string { return t.expanded }

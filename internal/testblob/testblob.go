@@ -58,6 +58,7 @@ func Closing[S interface{ Close() error }](t testing.TB) func(S, error) S {
 // for a store that makes no requests.
 func Conformance(t *testing.T, newTarget func(*testing.T) blobtest.Target, newGated func(*testing.T, *Gate) blobtest.Target) {
 	t.Run("store", func(t *testing.T) { blobtest.Run(t, newTarget) })
+	t.Run("owner and erasure", func(t *testing.T) { ownerAndErasure(t, newTarget(t)) })
 	for _, cfg := range []object.Config{{Key: "{doc_id}.json"}, {Key: "{origin}/{doc_id}", Prefix: "in", OnDelete: object.Tombstone}} {
 		t.Run("sink "+strings.ReplaceAll(cfg.Key, "/", " "), func(t *testing.T) {
 			key, err := blobkey.Parse(cfg.Key, blobkey.Options{Prefix: cfg.Prefix, Placeholders: blobkey.PerChange()})

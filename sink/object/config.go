@@ -25,6 +25,10 @@ type Config struct {
 	// With Batch it has {batch} in place of the first three, and is by default
 	// "{prefix}/{year}/{month}/{day}/{batch}.ndjson".
 	Key string
+	// AllowMixedOrigins lets several origins write the same keys, which is safe only if no
+	// id is in two of them. By default the first origin to write owns the prefix, and any
+	// other gets a fatal error, unless Key tells them apart.
+	AllowMixedOrigins bool
 	// Sanitize replaces each colon of an id with Replacement, by default "_". The
 	// ids a:b and a_b then overwrite each other.
 	Sanitize    bool

@@ -16,7 +16,6 @@ import (
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/guard"
 	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // writeDocuments takes documents concurrently, and the changes of each in order.
@@ -68,8 +67,8 @@ func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err erro
 		return couchflow.ErrSkip
 	}
 	v := &blobkey.Values{Change: c, Job: couchflow.EnvFrom(ctx).Job, Time: time.Now()}
-	if err := s.origins.Admit(s.key.Place(v), c.Origin); err != nil {
-		return fmt.Errorf("object: %w; put {origin} in the %s", err, setting.Name(ctx, "Key"))
+	if err := s.prefix.Claim(ctx, c); err != nil {
+		return s.failed(ctx, s.key.String(), fmt.Errorf("object: %w", err))
 	}
 	if s.key.Has("timestamp", "iso_date") && !s.key.Has("rev", "seq") {
 		if v.Time, err = s.seconds.claim(ctx, c.Key()); err != nil {
@@ -83,11 +82,13 @@ func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err erro
 	case c.Op == couchflow.Upsert && len(c.Doc) == 0:
 		return couchflow.Reject(errors.New("object: the body is empty"))
 	case c.Op == couchflow.Upsert:
-		return s.put(ctx, key, c.Doc)
+		return s.put(ctx, key, c.Doc, s.metadataOf(c))
+	case c.Unmatched:
+		return s.removeUnmatched(ctx, key, v)
 	case s.cfg.OnDelete == Tombstone:
-		return s.put(ctx, key, tombstone(c, v.Time))
+		return s.put(ctx, key, tombstone(c, v.Time), s.metadataOf(c))
 	}
-	return s.delete(ctx, key)
+	return s.countDelete(ctx, key, s.cfg.Store.Delete(ctx, key))
 }
 
 func tombstone(c *couchflow.Change, at time.Time) []byte {

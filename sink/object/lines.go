@@ -89,9 +89,9 @@ func (s *Sink) putFile(ctx context.Context, b couchflow.Batch, f *file) error {
 	if err != nil {
 		return err
 	} else if s.cfg.Batch.Gzip {
-		return s.put(ctx, key, s.compress(f.lines))
+		return s.put(ctx, key, s.compress(f.lines), nil)
 	}
-	return s.put(ctx, key, f.lines)
+	return s.put(ctx, key, f.lines, nil)
 }
 
 // compress reuses writers, each of which takes about a megabyte.

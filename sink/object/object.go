@@ -13,13 +13,14 @@ import (
 	"fmt"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/origins"
+	"github.com/couchflow/couchflow/internal/blobprefix"
 	"github.com/couchflow/couchflow/internal/tally"
 	"github.com/couchflow/couchflow/internal/unwrap"
 	"github.com/couchflow/couchflow/metrics"
@@ -44,10 +45,17 @@ type Sink struct {
 	provider string
 	// keepsHistory is set if a document's changes can have different keys.
 	keepsHistory bool
-	origins      origins.ByPlace
-	seconds      seconds
-	warnOnce     sync.Once
-	compressors  sync.Pool
+	// hasStableKeys is set if a document always has the same key.
+	hasStableKeys bool
+	// namesOwners is set if each object's metadata says which document it is of.
+	namesOwners bool
+
+	prefix           *blobprefix.Prefix
+	warnings         atomic.Pointer[[]string]
+	seconds          seconds
+	warnOnce         sync.Once
+	cannotRemoveOnce sync.Once
+	compressors      sync.Pool
 }
 
 var _ interface {
@@ -55,6 +63,10 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Limiter
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg, or all the mistakes in it.
@@ -65,6 +77,11 @@ func New(cfg Config) (*Sink, error) {
 	}
 	s := &Sink{cfg: cfg, key: key, provider: "custom"}
 	_, s.keepsHistory = key.Uses(func(name string, p blobkey.Placeholder) bool { return p.Moves && !blobkey.IsField(name) })
+	_, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves })
+	s.hasStableKeys = !moves
+	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
+	// The names of batches never collide, so those need no owner.
+	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
 	if named, ok := unwrap.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}
@@ -92,7 +109,20 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
 		s.warnOnce.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}
-	return blobkit.CheckAtStart(ctx, s.cfg.Store)
+	if err := blobkit.CheckAtStart(ctx, s.cfg.Store); err != nil {
+		return err
+	}
+	s.prefix.Recheck()
+	s.warnings.Store(new(s.prefix.Warnings(ctx)))
+	return nil
+}
+
+// Warnings implements [couchflow.Warner]. It says so if the account may not see who owns the prefix.
+func (s *Sink) Warnings() []string {
+	if warnings := s.warnings.Load(); warnings != nil {
+		return *warnings
+	}
+	return nil
 }
 
 // Check checks the store, if that can be checked.
@@ -114,9 +144,9 @@ func (s *Sink) keyOf(v *blobkey.Values) (string, error) {
 	return key, nil
 }
 
-func (s *Sink) put(ctx context.Context, key string, data []byte) error {
+func (s *Sink) put(ctx context.Context, key string, data []byte, metadata map[string]string) error {
 	began := time.Now()
-	if err := s.cfg.Store.Put(ctx, blob.Object{Key: key, Body: bytes.NewReader(data), Size: int64(len(data)), ContentType: s.cfg.ContentType}); err != nil {
+	if err := s.cfg.Store.Put(ctx, blob.Object{Key: key, Body: bytes.NewReader(data), Size: int64(len(data)), ContentType: s.cfg.ContentType, Metadata: metadata}); err != nil {
 		return s.failed(ctx, key, err)
 	}
 	meter := s.meter(ctx)
@@ -126,8 +156,9 @@ func (s *Sink) put(ctx context.Context, key string, data []byte) error {
 	return nil
 }
 
-func (s *Sink) delete(ctx context.Context, key string) error {
-	if err := s.cfg.Store.Delete(ctx, key); err != nil {
+// countDelete counts the outcome of a delete, and returns the error to report.
+func (s *Sink) countDelete(ctx context.Context, key string, err error) error {
+	if err != nil {
 		return s.failed(ctx, key, err)
 	}
 	s.meter(ctx).Add(ctx, deletes, 1)
