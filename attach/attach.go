@@ -4,7 +4,7 @@
 // No file is lost. An object appears only once its length and digest are verified,
 // the source is changed only after the sink has the document, and nothing is
 // removed there that is not known to be in the store. Deleting a document leaves
-// its stored files.
+// its stored files, unless [Config.DeleteCopies] is set.
 package attach
 
 import (
@@ -19,6 +19,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/blobprefix"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 	"github.com/couchflow/couchflow/internal/mistakes"
 	"github.com/couchflow/couchflow/internal/setting"
@@ -75,6 +76,7 @@ type Admin interface {
 type Handler struct {
 	cfg      Config
 	key      *blobkey.Template
+	prefix   *blobprefix.Prefix
 	filter   filter
 	embedded jsonpath.Path
 	turns    turns
@@ -90,6 +92,7 @@ var _ interface {
 	couchflow.AttachmentHandler
 	couchflow.Starter
 	couchflow.Checker
+	couchflow.Eraser
 } = (*Handler)(nil)
 
 // New returns a handler for cfg, or all the mistakes in it. It does no I/O.
@@ -106,6 +109,7 @@ func New(cfg Config) (*Handler, error) {
 		cfg.Fetch.PerDocument = 1
 	}
 	h.cfg, h.turns = cfg, newTurns(cfg.Fetch.Overall)
+	h.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: h.key, AllowMixedOrigins: cfg.AllowMixedOrigins}
 	if store, ok := unwrap.As[blob.WholeBodyStore](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
 		h.spool = newSpool(cfg.Spool)
 	}
@@ -117,6 +121,7 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	showCounters(ctx)
+	h.prefix.Recheck()
 	blobkit.ShowCounters(ctx, h.cfg.Store)
 	h.census.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
@@ -137,6 +142,9 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 		return err
 	}
 	if err := checkStore(setting.Within(ctx, "Store"), h.cfg.Store); err != nil {
+		return err
+	}
+	if err := h.checkListing(ctx); err != nil {
 		return err
 	}
 	_, _, err := h.urlsOf(ctx, "couchflow-check")
@@ -180,6 +188,14 @@ func (h *Handler) checkServers(ctx context.Context) error {
 
 // Handle copies the files of a change, and returns it with their links.
 func (h *Handler) Handle(ctx context.Context, req couchflow.AttachmentRequest) (couchflow.Handled, error) {
+	handled, err := h.handleChange(ctx, req)
+	if err != nil {
+		return handled, err
+	}
+	return h.withDeletion(ctx, req, handled)
+}
+
+func (h *Handler) handleChange(ctx context.Context, req couchflow.AttachmentRequest) (couchflow.Handled, error) {
 	unchanged := couchflow.Handled{Change: req.Change}
 	if h.spool != nil && !couchflow.EnvFrom(ctx).DryRun {
 		h.spool.sweepIfDue(ctx)

@@ -34,6 +34,15 @@ type Config struct {
 	// "{prefix}/{doc_id}/{digest_hex}/{attachment_name}". It may also use {digest},
 	// {content_type}, {length}, {revpos} and all that the object sink's Key may.
 	Key string
+	// AllowMixedOrigins lets several origins keep files under the same keys, which is safe
+	// only if no id is in two of them. By default the first origin to store a file owns the
+	// prefix, and any other gets a fatal error, unless Key tells them apart.
+	AllowMixedOrigins bool
+	// DeleteCopies deletes a file's copy once the sink has the change that deleted its
+	// document, or that detached or replaced the file. Files that a write-back may have moved
+	// out of the source always stay. It needs a Store that is a [blob.Lister], and a Key with
+	// {doc_id} before any value that changes. By default copies stay.
+	DeleteCopies bool
 	// SignFor, if it is set, makes the links in the sink's copy presigned URLs that last
 	// so long, up to 7 days, unless the store's credentials end sooner. A write-back
 	// stores only unsigned links.
@@ -222,6 +231,7 @@ func (c *Config) resolve(wrong *mistakes.List) *blobkey.Template {
 	if wrong.Note("Key", err); err == nil {
 		wrong.If(!key.Has("doc_id") || !key.Has("attachment_name") && !hasDigest(key), "Key needs {doc_id}, and {attachment_name} or a digest, or files would replace each other")
 		wrong.If(removes && !hasDigest(key), "Key needs {digest_hex} or {digest} when the source's copy is removed, or a later file of the same name would replace the only copy")
+		c.checkDeleteCopies(wrong, key)
 	}
 	return key
 }

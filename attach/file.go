@@ -29,6 +29,8 @@ type file struct {
 	proved bool
 	// wasAbsent is set if its key had no object before.
 	wasAbsent bool
+	// wasCopy is set if its key had an object that was marked as a copy.
+	wasCopy bool
 }
 
 // A place is where a document lists a file.

@@ -125,9 +125,13 @@ func (j *job) locateAll(ctx context.Context) error {
 		}
 		byKey[f.Key] = f
 	}
-	if !j.dryRun {
-		j.each(ctx, wanted, func(f *file) error { return j.locate(ctx, f) })
+	if j.dryRun || len(wanted) == 0 {
+		return nil
 	}
+	if err := j.claimPrefix(ctx, &j.change); err != nil {
+		return err
+	}
+	j.each(ctx, wanted, func(f *file) error { return j.locate(ctx, f) })
 	return nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/blobprefix"
 )
 
 // The names in an object's metadata. They are read after upgrades, so they must not change.
@@ -15,9 +16,11 @@ import (
 const (
 	metaDigest     = "couchflowdigest"
 	metaSize       = "couchflowsize"
-	metaOwner      = "couchflowowner"
+	metaOwner      = blobprefix.MetaOwner
 	metaUploadedAt = "couchflowuploadedat"
 	metaUnverified = "couchflowunverified"
+	// metaCopy shows that no write-back has relied on the object, so DeleteCopies may delete it.
+	metaCopy = "couchflowcopy"
 )
 
 func hashOf(parts ...string) string {
@@ -28,7 +31,7 @@ func hashOf(parts ...string) string {
 	return fmt.Sprintf("%.20x", sha256.Sum256(text))
 }
 
-func (j *job) owner() string { return hashOf(j.change.Origin, j.change.ID) }
+func (j *job) owner() string { return blobprefix.OwnerOf(j.change.Key()) }
 
 func (j *job) metadataOf(f *file, size int64, isVerified bool, at time.Time) map[string]string {
 	metadata := map[string]string{metaOwner: j.owner(), metaUploadedAt: timestamp(at)}
@@ -37,6 +40,9 @@ func (j *job) metadataOf(f *file, size int64, isVerified bool, at time.Time) map
 	}
 	if digest := map[string]string{metaDigest: f.Digest}; f.Digest != "" && blobkit.CheckMetadata(digest, false) == nil {
 		metadata[metaDigest] = f.Digest
+	}
+	if j.marksAsCopy(f) {
+		metadata[metaCopy] = "true"
 	}
 	if !isVerified {
 		metadata[metaUnverified] = "true"

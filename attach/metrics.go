@@ -29,6 +29,7 @@ var (
 	conflictRetries   = metrics.Counter{Name: "attachments_conflict_retries_total", Unit: "{retry}", Help: "Write-backs made again after a conflict."}
 	staleFiles        = metrics.Counter{Name: "attachments_stale_total", Unit: "{file}", Help: "Files that were removed or replaced before their write-back."}
 	orphanedUploads   = metrics.Counter{Name: "attachments_orphaned_uploads_total", Unit: "{file}", Help: "Stored files whose attachment or document was gone at the write-back."}
+	copiesDeleted     = metrics.Counter{Name: "attachments_copies_deleted_total", Unit: "{file}", Help: "Copies deleted because their document was deleted, or their file was detached or replaced."}
 	tempFilesCleaned  = metrics.Counter{Name: "attachments_temp_files_cleaned_total", Unit: "{file}", Help: "Files swept from the spool."}
 
 	downloadTime = metrics.Histogram{Name: "attachments_download_time_seconds", Help: "Time to download one file."}
@@ -39,7 +40,7 @@ var (
 func showCounters(ctx context.Context) {
 	for _, c := range []metrics.Counter{
 		detected, alreadyStored, missingFiles, partialSuccesses, downloads, downloadErrors, digestMismatches, bytesDownloaded,
-		uploads, uploadErrors, bytesUploaded, writeBacks, writeBackErrors, writeBacksSkipped, conflictRetries, staleFiles, orphanedUploads, tempFilesCleaned,
+		uploads, uploadErrors, bytesUploaded, writeBacks, writeBackErrors, writeBacksSkipped, conflictRetries, staleFiles, orphanedUploads, copiesDeleted, tempFilesCleaned,
 	} {
 		couchflow.EnvFrom(ctx).Metrics.Add(ctx, c, 0)
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/blobprefix"
 	"github.com/couchflow/couchflow/internal/setting"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
@@ -89,7 +90,7 @@ func (j *job) signMovedOut(ctx context.Context) error {
 func (j *job) signIfOwned(ctx context.Context, f *file) error {
 	info, err := j.stat(ctx, f.link.Key)
 	switch {
-	case errors.Is(err, blob.ErrNotFound) || cannotAsk(err):
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
 		return nil
 	case err != nil:
 		return err

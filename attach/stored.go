@@ -11,7 +11,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/blobprefix"
 	"github.com/couchflow/couchflow/internal/setting"
 )
 
@@ -39,6 +39,7 @@ func (j *job) locate(ctx context.Context, f *file) error {
 	}
 	for _, key := range keys {
 		seen, info, err := j.look(ctx, f, key)
+		f.wasCopy = isCopy(info) && key == f.Key
 		switch f.wasAbsent = seen == absent && key == f.Key; {
 		case err != nil:
 			countFailure(ctx, uploadErrors)
@@ -89,7 +90,7 @@ func (j *job) look(ctx context.Context, f *file, key string) (sighting, blob.Inf
 	switch {
 	case errors.Is(err, blob.ErrNotFound) && j.sight.Load() != blind:
 		return absent, info, nil
-	case errors.Is(err, blob.ErrNotFound) || cannotAsk(err):
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
 		return unknown, info, nil
 	case err != nil:
 		return unknown, info, err
@@ -106,6 +107,8 @@ func (j *job) look(ctx context.Context, f *file, key string) (sighting, blob.Inf
 		return otherContent, info, nil
 	case info.Metadata[metaUnverified] != "" && !j.cfg.Fetch.SkipDigest && newHash(f.Digest) != nil:
 		return otherContent, info, nil
+	case j.hasWrongMark(info):
+		return otherContent, info, nil
 	}
 	return sameContent, info, nil
 }
@@ -117,11 +120,6 @@ func (h *Handler) stat(ctx context.Context, key string) (info blob.Info, _ error
 	})
 	info.Metadata = withCurrentNames(info.Metadata)
 	return info, err
-}
-
-// cannotAsk is true for an account that may only write, or a server without HEAD.
-func cannotAsk(err error) bool {
-	return blobkit.ReasonOf(err) == blob.ReasonAccessDenied || blobkit.ReasonOf(err) == blob.ReasonClientError
 }
 
 // The values of Handler.sight.
@@ -140,7 +138,7 @@ func (h *Handler) learnSight(ctx context.Context, key string) {
 	}
 	if _, err := h.stat(ctx, key); err == nil {
 		h.sight.Store(sighted)
-	} else if errors.Is(err, blob.ErrNotFound) || cannotAsk(err) {
+	} else if errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err) {
 		h.sight.Store(blind)
 	}
 }

@@ -46,8 +46,9 @@ func (j *job) receive(ctx context.Context, f *file, content attachsource.Content
 // roomFor allows for gzip, which makes some files a little larger.
 func roomFor(size int64) int64 { return size + size/512 + 1024 }
 
+// spoolName starts with the owner, by which an erasure finds the file.
 func (j *job) spoolName(f *file) string {
-	return hashOf(j.change.Origin, j.change.ID, f.Name, f.Digest)
+	return j.owner() + "-" + hashOf(f.Name, f.Digest)
 }
 
 // uploadFromSpool first puts download there, or if that is nil, checks the file that

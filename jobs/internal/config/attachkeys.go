@@ -55,11 +55,13 @@ type fetchKeys struct {
 }
 
 type destinationKeys struct {
-	Type          string        `json:"type" is:"address" doc:"The driver, by default the output's. Its block here adds to the output's, unless it has an address or secret of its own."`
-	Prefix        string        `json:"key_prefix" is:"main,blank" default:"attachments"`
-	Key           string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
-	UploadTimeout time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
-	Presigned     struct {
+	Type              string        `json:"type" is:"address" doc:"The driver, by default the output's. Its block here adds to the output's, unless it has an address or secret of its own."`
+	Prefix            string        `json:"key_prefix" is:"main,blank" default:"attachments"`
+	Key               string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
+	UploadTimeout     time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
+	AllowMixedOrigins bool          `json:"allow_mixed_origins" doc:"Let several databases keep files under the same keys. Safe only if no id is in two of them."`
+	DeleteCopies      bool          `json:"delete_copies" doc:"Delete a file's copy when its document is deleted, or the file is detached or replaced. Files that an action moved out always stay."`
+	Presigned         struct {
 		Enabled bool          `json:"enabled" doc:"Signs the links that the output gets. Those written back to the source are never signed."`
 		SignFor time.Duration `json:"expiry_seconds" default:"604800" doc:"A link ends sooner if temporary credentials do."`
 	} `json:"presigned_urls"`

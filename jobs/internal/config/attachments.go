@@ -136,6 +136,7 @@ func (d *draft) destination(keys *attachmentKeys, cfg *attach.Config, names sett
 	}, &dest)
 	names.Add(n, &dest)
 	cfg.Prefix, cfg.Key, cfg.UploadTimeout = cmp.Or(dest.Prefix, "/"), dest.Key, dest.UploadTimeout
+	cfg.AllowMixedOrigins, cfg.DeleteCopies = dest.AllowMixedOrigins, dest.DeleteCopies
 	if dest.Presigned.Enabled {
 		cfg.SignFor = max(dest.Presigned.SignFor, 1)
 	} else if signing := n.Get("presigned_urls"); !signing.Get("enabled").Given() {

@@ -59,6 +59,7 @@ func sessionKey(auth node) string {
 func (d *draft) nameOutputKeys(names settings.Names) {
 	d.nameKeys("", names, "CreateTables", "Key", "KeyByOrigin")
 	d.nameStoreKeys("", names)
+	d.nameKeys("", names, "AllowMixedOrigins", "Prefix")
 	if template := names["URLTemplate"]; template != nil {
 		d.job.keyNames["URL"] = template.Path // A webhook's placeholders go there.
 	}
@@ -71,8 +72,8 @@ func (d *draft) nameStoreKeys(prefix string, names settings.Names) {
 
 // nameAttachmentKeys records the keys of the attachments block, and of the servers in it.
 func (d *draft) nameAttachmentKeys(keys *attachmentKeys, names settings.Names) {
-	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout")
-	d.nameKeys("Store.", names, "Key")
+	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout", "DeleteCopies")
+	d.nameKeys("Store.", names, "AllowMixedOrigins", "Key", "Prefix")
 
 	keyNames := d.job.keyNames
 	keyNames["Fetch.EdgeBlobs"] = d.system.Attachments.Get("skip_on_edge_server").Path + " set to false"

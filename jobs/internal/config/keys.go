@@ -144,12 +144,13 @@ type outputKeys struct {
 
 // objectKeys are those of every output to a store.
 type objectKeys struct {
-	Prefix      string `json:"key_prefix" is:"main,blank" default:"couchdb-changes"`
-	Key         string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
-	Sanitize    bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
-	Replacement string `json:"key_replacement" doc:"What replaces them, by default _."`
-	ContentType string `json:"content_type"`
-	Batch       struct {
+	Prefix            string `json:"key_prefix" is:"main,blank" default:"couchdb-changes"`
+	Key               string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
+	Sanitize          bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
+	Replacement       string `json:"key_replacement" doc:"What replaces them, by default _."`
+	ContentType       string `json:"content_type"`
+	AllowMixedOrigins bool   `json:"allow_mixed_origins" doc:"Let several databases write the same keys. Safe only if no id is in two of them."`
+	Batch             struct {
 		settings.Block
 		Enabled  bool          `json:"enabled" doc:"Put many changes in each object, as lines of JSON."`
 		MaxDocs  int           `json:"max_docs" default:"100"`

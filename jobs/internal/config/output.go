@@ -209,7 +209,7 @@ func (d *draft) objectSink(names settings.Names) func(driver.Env) (couchflow.Sin
 	keys, n := d.object, d.outputNode
 	names.Add(n, &keys)
 	names["Batch"] = n.Get("batch")
-	cfg := object.Config{Prefix: keys.Prefix, Key: keys.Key, Sanitize: keys.Sanitize, Replacement: keys.Replacement, ContentType: keys.ContentType}
+	cfg := object.Config{Prefix: keys.Prefix, Key: keys.Key, Sanitize: keys.Sanitize, Replacement: keys.Replacement, ContentType: keys.ContentType, AllowMixedOrigins: keys.AllowMixedOrigins}
 	if d.output.OnDelete != "soft" {
 		cfg.OnDelete = object.OnDelete(d.output.OnDelete)
 	}
@@ -250,4 +250,5 @@ func (d *draft) objectSink(names settings.Names) func(driver.Env) (couchflow.Sin
 type standIn struct {
 	blob.Store
 	blob.Signer
+	blob.Lister
 }
