@@ -19,6 +19,7 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testenv"
 )
 
@@ -54,7 +55,7 @@ func (r *rig) allowListing() *listingFolder {
 func (r *rig) holds(want ...string) {
 	r.t.Helper()
 	objects := r.objects()
-	maps.DeleteFunc(objects, func(key, _ string) bool { return strings.Contains(key, ".couchflow^owner/") })
+	maps.DeleteFunc(objects, func(key, _ string) bool { return testblob.IsMarker(key) })
 	require.ElementsMatch(r.t, want, slices.Collect(maps.Values(objects)))
 }
 
@@ -70,7 +71,7 @@ func (r *rig) repeat(c couchflow.Change) {
 
 func TestCopiesAreDeletedOnlyOnRequest(t *testing.T) {
 	for _, key := range []string{"", digestKey, "{doc_id}/{digest_hex}", "{doc_id}_{rev}/{attachment_name}"} {
-		onBoth(t, func(t *testing.T, r *rig) {
+		onBoth(t, func(_ *testing.T, r *rig) {
 			r.allowListing()
 			r.cfg.Key, r.cfg.DeleteCopies = key, true
 			r.db.Put("a", with(files{"one": "1", "two": "2", "three": "3"}))
@@ -160,7 +161,7 @@ func TestUnmarkedFileStaysUntilItIsCopiedAgain(t *testing.T) {
 }
 
 func TestOldChangesAndRemovalsDeleteNothing(t *testing.T) {
-	onBoth(t, func(t *testing.T, r *rig) {
+	onBoth(t, func(_ *testing.T, r *rig) {
 		r.allowListing()
 		r.cfg.DeleteCopies = true
 		r.db.Put("a", `"n":1`)

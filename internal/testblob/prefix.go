@@ -1,6 +1,7 @@
 package testblob
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -10,6 +11,9 @@ import (
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/sink/object"
 )
+
+// IsMarker reports whether a key is that of an owner marker.
+func IsMarker(key string) bool { return strings.Contains(key, ".couchflow^owner/") }
 
 // Keys lists a whole store, markers included.
 func Keys(t testing.TB, store blob.Lister) (keys []string) {

@@ -91,7 +91,7 @@ func TestAccountWithoutRightsOnTheMarkerKeepsWorking(t *testing.T) {
 		store := newFolder(t)
 		store.denied = denied
 		store.beforePut = func(key string) error {
-			if isMarker(key) {
+			if testblob.IsMarker(key) {
 				return errDenied
 			}
 			return nil

@@ -66,11 +66,9 @@ func (f *folder) Delete(ctx context.Context, key string) error {
 	return f.Store.Delete(ctx, key)
 }
 
-func isMarker(key string) bool { return strings.Contains(key, ".couchflow^owner/") }
-
 // documents returns the sorted keys, without the markers.
 func (f *folder) documents(t *testing.T) []string {
-	return slices.Sorted(slices.Values(slices.DeleteFunc(testblob.Keys(t, f.Store), isMarker)))
+	return slices.Sorted(slices.Values(slices.DeleteFunc(testblob.Keys(t, f.Store), testblob.IsMarker)))
 }
 
 // write stores one change, and returns its own error.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"testing"
 
 	"github.com/aws/aws-sdk-go-v2/credentials"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/s3blob"
+	"github.com/couchflow/couchflow/internal/testblob"
 	"github.com/couchflow/couchflow/internal/testenv"
 	"github.com/couchflow/couchflow/internal/testserver"
 )
@@ -69,14 +71,14 @@ func (b *Bucket) Keys(t testing.TB) (keys []string) {
 	return keys
 }
 
-// Objects lists the objects.
+// Objects lists the objects, except the owner markers.
 func (b *Bucket) Objects(t testing.TB) (objects []types.Object) {
 	for pages := s3.NewListObjectsV2Paginator(b.Admin, &s3.ListObjectsV2Input{Bucket: &b.Config.Bucket}); pages.HasMorePages(); {
 		page, err := pages.NextPage(t.Context())
 		require.NoError(t, err)
 		objects = append(objects, page.Contents...)
 	}
-	return objects
+	return slices.DeleteFunc(objects, func(o types.Object) bool { return testblob.IsMarker(*o.Key) })
 }
 
 // Leftovers is for blobtest. MinIO lists uploads only by their key, and these are
