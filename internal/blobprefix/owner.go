@@ -173,8 +173,9 @@ func (p *Prefix) checkOwner(ctx context.Context, own marker, owners []string) er
 		return nil
 	}
 	owner := marker{prefix: own.prefix, origin: slices.Min(owners)}
-	return couchflow.Fatal(fmt.Errorf("the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; to hand the prefix over, stop the owner's job and delete the object %q",
-		p.Key, owner.origin, own.origin, remedies(ctx), owner.key()))
+	return couchflow.Fatal(fmt.Errorf("the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; "+
+		"if both are this database, give the source its old %s; to hand the prefix over, stop the job of the owner and delete the object %q",
+		p.Key, owner.origin, own.origin, remedies(ctx), setting.Name(ctx, "Origin"), owner.key()))
 }
 
 // checkOwners fails if another origin owns the place of one of the documents. It writes nothing.
