@@ -69,6 +69,9 @@ func newConfig(job string, opts []Option) (*config, error) {
 	c.shared, _ = unwrap.As[SharedSource](c.source)
 	c.shareChecker, _ = unwrap.As[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
+	if source, ok := unwrap.As[SingleOrigin](c.source); ok {
+		c.env.Origin, _ = source.Origin()
+	}
 	c.validate()
 	if len(c.mistakes) > 0 {
 		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.mistakes...))

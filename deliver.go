@@ -37,7 +37,7 @@ func (r *run) write(ctx context.Context, items []*item) {
 // rejected together. Another failure of the whole batch is retried here, holding
 // the task's turn, since other batches would meet it too.
 func (r *run) writePiece(ctx context.Context, items []*item) (rejected bool) {
-	batch := Batch{Changes: make([]Change, len(items)), Epoch: r.epoch, Number: r.batches.Add(1)}
+	batch := Batch{Changes: make([]Change, len(items)), Epoch: r.epoch, Number: r.batches.Add(1), SourceInstance: r.committer.current().Instance}
 	resetID := r.committer.current().ResetID
 	for i, it := range items {
 		batch.Changes[i] = *it.change

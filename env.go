@@ -37,6 +37,8 @@ type Checker interface {
 type Env struct {
 	// Job is the pipeline's job id.
 	Job string
+	// Origin is that of all the changes, if the source is a [SingleOrigin]. Otherwise it is empty.
+	Origin string
 	// Logger already has the job_id and pipeline attributes.
 	Logger *slog.Logger
 	// Metrics records with the job's labels, on MeterProvider.

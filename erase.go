@@ -84,8 +84,8 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 		erase func(context.Context, []Change) (Erasure, error)
 	}{
 		{StageAttachments, p.cfg.eraseFiles},
+		{StageDLQ, p.cfg.eraseDeadLetters}, // Before the sink, which may wipe a file that the two share.
 		{StageSink, p.cfg.eraseFromSink},
-		{StageDLQ, p.cfg.eraseDeadLetters},
 		{StageSource, p.cfg.findInSource},
 	} {
 		policy := p.cfg.policies[part.stage]

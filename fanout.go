@@ -187,7 +187,7 @@ func (m member) cut(b Batch, byDocument map[DocKey][]int, everyChange bool) (sha
 			continue
 		}
 		if bytes += len(c.Doc); s == nil || isRepeat || len(s.indexes) == m.limits.MaxChanges || bytes > m.limits.MaxBytes {
-			s, bytes = &share{batch: Batch{Epoch: b.Epoch, Number: (b.Number-1)*fanOutStride + int64(len(shares)) + 1}}, len(c.Doc)
+			s, bytes = &share{batch: Batch{Epoch: b.Epoch, Number: (b.Number-1)*fanOutStride + int64(len(shares)) + 1, SourceInstance: b.SourceInstance}}, len(c.Doc)
 			shares = append(shares, s)
 		}
 		s.batch.Changes, s.indexes = append(s.batch.Changes, c), append(s.indexes, indexes)

@@ -43,6 +43,9 @@ type Batch struct {
 	// document never has a lower number. A batch that is sent again whole keeps
 	// its number.
 	Number int64
+	// SourceInstance is the source's [Identity.Instance], which may be empty. It tells
+	// apart two databases that have the same origin.
+	SourceInstance string
 }
 
 // A BatchError reports the changes of a batch that were not stored. All the

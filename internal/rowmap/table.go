@@ -44,7 +44,8 @@ type Table struct {
 	Parents []*Table
 	// ForeignKey is set if all its rows refer to the key of one parent, which outlives them.
 	ForeignKey *ForeignKey
-	// OnTombstone is for deleted documents, and OnLeave for those that no longer match.
+	// OnTombstone is for deleted documents, and OnLeave for those that a mapping or a filter
+	// no longer matches.
 	OnTombstone, OnLeave Action
 	IDs                  IDRule
 }

@@ -37,6 +37,17 @@ type Dialect struct {
 	TableOptions string
 	// RowLock ends a query that keeps its rows from changing until the commit.
 	RowLock string
+	// SharedRowLock is a RowLock that transactions can hold together, if the server has one.
+	SharedRowLock string
+	// MustWriteFirst is set if a transaction that begins by reading fails, and does not
+	// wait, when another one writes.
+	MustWriteFirst bool
+	// FirstRowOnly ends a query that is to give at most one row.
+	FirstRowOnly string
+	// Placeholder stands for the first argument of [Tx.ExecText].
+	Placeholder string
+	// OldRowsNote, if it is set, tells the caller of Erase where deleted rows live on.
+	OldRowsNote string
 	// EmptyIsNull is set if a NOT NULL column cannot hold "".
 	EmptyIsNull bool
 

@@ -44,16 +44,16 @@ type engine struct {
 
 func engines() []engine {
 	openPostgres := func(address string, o sqlsink.Options) (sqlSink, error) {
-		return postgres.New(postgres.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin})
+		return postgres.New(postgres.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin, AllowMixedOrigins: o.AllowMixedOrigins})
 	}
 	openMySQL := func(address string, o sqlsink.Options) (sqlSink, error) {
-		return mysql.New(mysql.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin})
+		return mysql.New(mysql.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin, AllowMixedOrigins: o.AllowMixedOrigins})
 	}
 	openOracle := func(address string, o sqlsink.Options) (sqlSink, error) {
-		return oracle.New(oracle.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin})
+		return oracle.New(oracle.Config{URL: address, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin, AllowMixedOrigins: o.AllowMixedOrigins})
 	}
 	openSQLite := func(path string, o sqlsink.Options) (sqlSink, error) {
-		return sqlite.New(sqlite.Config{Path: path, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin})
+		return sqlite.New(sqlite.Config{Path: path, Mapping: o.Mapping, CreateTables: o.CreateTables, Table: o.Table, SoftDelete: o.SoftDelete, KeyByOrigin: o.KeyByOrigin, AllowMixedOrigins: o.AllowMixedOrigins})
 	}
 	postgresWords := []string{"{key}", "text", "{loose}", "text COLLATE caseless", "{padded}", "char(20)", "{time}", "timestamptz", "{1}", "$1", "{2}", "$2"}
 	mysqlWords := func(exact string) []string {

@@ -18,6 +18,8 @@ type Options struct {
 	CreateTables bool
 	RejectNUL    bool
 
+	AllowMixedOrigins bool
+
 	Table       string
 	SoftDelete  bool
 	KeyByOrigin bool
@@ -74,7 +76,7 @@ func documentTable(opts Options) *rowmap.Table {
 		t.Columns, t.Key, t.Owner = append([]rowmap.Column{{Name: "origin", Type: text}}, t.Columns...), []int{0, 1}, []int{1, 0}
 	}
 	if opts.SoftDelete {
-		t.OnTombstone = rowmap.Mark
+		t.OnTombstone, t.OnLeave = rowmap.Mark, rowmap.Mark
 	}
 	return t
 }

@@ -69,12 +69,18 @@ type rowLimit struct {
 	rejects bool
 }
 
-func (s *schema) newPlan(targets []*target, changes []couchflow.Change, limit rowLimit) *plan {
+// newPlan skips the changes for which skips returns true, unless that is nil.
+func (s *schema) newPlan(targets []*target, changes []couchflow.Change, limit rowLimit, skips func(*couchflow.Change) bool) *plan {
 	p := &plan{schema: s, targets: targets, room: limit.bytes, tooNarrow: map[*target]bool{}}
 	rounds := make(map[couchflow.DocKey]int, len(changes))
 	d := &draft{owners: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
 	for i := range changes {
 		c := &changes[i]
+		if skips != nil && skips(c) {
+			p.changes++
+			p.refused.Add(i, couchflow.ErrSkip)
+			continue
+		}
 		countsBefore := p.counts
 		err := p.draft(d, c)
 		if _, tooLarge := errors.AsType[*rowmap.TooLargeError](err); tooLarge && !limit.rejects {
@@ -161,7 +167,9 @@ func (p *plan) evaluate(d *draft) error {
 func (p *plan) evaluateDocument(d *draft) error {
 	t := p.targets[0]
 	switch {
-	case d.Op != couchflow.Upsert && !t.Soft():
+	case d.Op == couchflow.Remove: // It only deletes or marks a row that is there.
+		return nil
+	case d.Op == couchflow.Delete && !t.Soft():
 		return nil
 	case len(d.Doc) == 0:
 		return errors.New("the body is empty")
@@ -174,15 +182,21 @@ func (p *plan) evaluateDocument(d *draft) error {
 	return nil
 }
 
+// actionOn returns what becomes of the rows that the document has in t.
+func (d *draft) actionOn(t *target) rowmap.Action {
+	switch {
+	case d.mapping != nil && slices.Contains(d.mapping.Tables, t.Table):
+		return rowmap.Delete
+	case d.Op == couchflow.Upsert || d.Unmatched:
+		return t.OnLeave
+	}
+	return t.OnTombstone
+}
+
 // add puts a draft into a round, and reports whether it had anything to do.
 func (p *plan) add(d *draft, round int) (added bool) {
 	for i, t := range p.targets {
-		action := t.OnLeave
-		if d.Op != couchflow.Upsert {
-			action = t.OnTombstone
-		} else if d.mapping != nil && slices.Contains(d.mapping.Tables, t.Table) {
-			action = rowmap.Delete
-		}
+		action := d.actionOn(t)
 		if d.owners[i] == nil || action == rowmap.Keep {
 			continue
 		}

@@ -12,7 +12,7 @@ import (
 )
 
 // Start creates what may be created, except in a dry run, and makes sure that
-// the tables fit. Under a lease, it then shuts out the job's earlier runs.
+// the tables fit and are no other origin's. Under a lease, it then shuts out the job's earlier runs.
 func (w *Writer) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	w.meter(ctx).declare()
@@ -35,7 +35,7 @@ func (w *Writer) PendingDDL(ctx context.Context) (string, error) {
 			return f, nil
 		}
 		stamps := w.stampRowOf(f.target).counterTable
-		exists, err := w.counterTableExists(sqltable.DryRun(ctx), stamps)
+		exists, err := w.tableExists(sqltable.DryRun(ctx), stamps.internalTable)
 		if !exists {
 			all = append(all, w.createCounterTable(stamps))
 		}
@@ -72,6 +72,7 @@ func (w *Writer) prepare(ctx context.Context) error {
 	}
 	env := couchflow.EnvFrom(ctx)
 	var misfits []error
+	var fitting []*target
 	err := w.eachFit(ctx, func(f *fit, parent *target) (_ *fit, err error) {
 		mends := w.opts.CreateTables || w.set == nil && f.shape == nil
 		if mends && !env.DryRun && len(f.faults) == 0 && len(misfits) == 0 {
@@ -85,6 +86,7 @@ func (w *Writer) prepare(ctx context.Context) error {
 			if f.unindexed && !mends {
 				env.Logger.WarnContext(ctx, "every write will read a whole table, for want of an index", "table", f.Name, "remedy", f.ddl[0])
 			}
+			fitting = append(fitting, f.target)
 			return f, w.adopt(ctx, f.target)
 		}
 		return f, nil
@@ -92,7 +94,15 @@ func (w *Writer) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(misfits...)
+	if len(misfits) > 0 {
+		return errors.Join(misfits...)
+	}
+	if !env.DryRun {
+		if _, err := w.openOwnerTable(ctx, fitting[0]); err != nil {
+			return err
+		}
+	}
+	return w.checkOwners(ctx, fitting)
 }
 
 // mend runs a fit's DDL. If another process does so at the same moment, some

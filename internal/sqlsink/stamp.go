@@ -33,14 +33,9 @@ type stampRow struct {
 	id string
 }
 
-// stampRowOf returns the row of t. It is in the schema of t itself, so that
-// writers with different search paths find the same one.
+// stampRowOf returns the row of t.
 func (s *schema) stampRowOf(t *target) stampRow {
-	schemaName := s.schemaName()
-	if t.shape != nil && t.shape.Schema != "" {
-		schemaName = t.shape.Schema
-	}
-	table := s.newCounterTable(schemaName, stampsTable, "table_key", "last_stamp")
+	table := s.newCounterTable(s.schemaOf(t), stampsTable, "table_key", "last_stamp")
 	return stampRow{counterTable: table, id: counterKey(strings.ToLower(t.Name))}
 }
 
@@ -89,7 +84,7 @@ func (w *Writer) createStampRow(ctx context.Context, t *target) error {
 }
 
 func (w *Writer) checkStampsTable(ctx context.Context, row stampRow) error {
-	exists, err := w.counterTableExists(ctx, row.counterTable)
+	exists, err := w.tableExists(ctx, row.internalTable)
 	if err != nil {
 		return err
 	}
@@ -145,6 +140,7 @@ func (w *Writer) newStamper(ctx context.Context, tx Tx, p *plan) (*stamper, erro
 		for _, row := range slices.Concat(round[i].rows, round[i].tombstones) {
 			s.owners = append(s.owners, valuesAt(row, s.target.Owner))
 		}
+		s.owners = append(s.owners, round[i].marked...)
 	}
 	if len(s.owners) == 0 {
 		return nil, nil

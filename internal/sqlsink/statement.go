@@ -13,7 +13,7 @@ type Verb int
 const (
 	Select Verb = iota
 	Delete
-	// Mark sets DeletedAt where it is NULL.
+	// Mark sets DeletedAt, and UpdatedAt if there is one, where DeletedAt is NULL.
 	Mark
 	// Restamp sets UpdatedAt to Stamp where it is OldStamp.
 	Restamp
@@ -176,5 +176,9 @@ func (x Syntax) Matching(s *Statement, condition, returns string) string {
 		column := s.UpdatedAt.Quoted
 		return "UPDATE " + s.Table + " SET " + column + " = " + x.stamp(s) + " WHERE " + column + " = " + stampLiteral(s.OldStamp) + " AND " + condition
 	}
-	return "UPDATE " + s.Table + " SET " + s.DeletedAt + " = " + x.Now + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
+	assignments := s.DeletedAt + " = " + x.Now
+	if s.UpdatedAt != nil {
+		assignments += ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s)
+	}
+	return "UPDATE " + s.Table + " SET " + assignments + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
 }

@@ -19,9 +19,9 @@ func (w *Writer) Write(ctx context.Context, b couchflow.Batch) error {
 	var refused couchflow.BatchError
 	for done := 0; done < len(b.Changes); {
 		rest := b.Changes[done:]
-		p, err := w.writeLeading(ctx, rest, limit)
+		p, err := w.writeLeading(ctx, rest, b.SourceInstance, limit)
 		if err == nil && p.changes == 0 {
-			p, err = w.writeLarge(ctx, rest[0])
+			p, err = w.writeLarge(ctx, rest[0], b.SourceInstance)
 		}
 		if err != nil {
 			err = meter.failed(len(rest), w.failure(err))
@@ -55,17 +55,22 @@ func transactionLimit(ctx context.Context, b couchflow.Batch) rowLimit {
 }
 
 // writeLeading stores in one transaction as many of the changes as limit allows, which may be none.
-func (w *Writer) writeLeading(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
+func (w *Writer) writeLeading(ctx context.Context, changes []couchflow.Change, instance string, limit rowLimit) (*plan, error) {
 	p, err := w.plan(ctx, changes, limit)
 	if err != nil || !p.hasWork() {
 		return p, err
 	}
-	return p, w.transact(ctx, func(ctx context.Context, tx Tx) error { return w.apply(ctx, tx, p) })
+	claims := w.newClaims(ctx, p.targets, originsOf(changes[:p.changes]), instance)
+	err = w.transactAsOwner(ctx, claims, func(ctx context.Context, tx Tx, otherJobs map[string][]string) error {
+		p = w.sparingOtherJobs(ctx, p, changes[:p.changes], limit, otherJobs)
+		return w.apply(ctx, tx, p)
+	})
+	return p, err
 }
 
 // writeLarge stores a document whose rows alone pass the limit of a shared transaction.
 // Such documents take turns.
-func (w *Writer) writeLarge(ctx context.Context, c couchflow.Change) (*plan, error) {
+func (w *Writer) writeLarge(ctx context.Context, c couchflow.Change, instance string) (*plan, error) {
 	select {
 	case w.largeTurn <- struct{}{}:
 		defer func() { <-w.largeTurn }()
@@ -73,5 +78,5 @@ func (w *Writer) writeLarge(ctx context.Context, c couchflow.Change) (*plan, err
 		return nil, ctx.Err()
 	}
 	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
-	return w.writeLeading(ctx, []couchflow.Change{c}, limit)
+	return w.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
 }

@@ -8,14 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/origins"
-	"github.com/couchflow/couchflow/internal/rowmap"
-	"github.com/couchflow/couchflow/internal/setting"
 )
 
 // shapeLife is how long the description of a table is relied on.
@@ -27,9 +25,13 @@ type Writer struct {
 	db Database
 	// targets has one for each table, once that is known to fit.
 	targets []atomic.Pointer[target]
-	// origins is nil if every table has a column for the origin.
-	origins      *origins.Guard
-	disconnected atomic.Bool
+	// owners is set once the account has tried to use ownersTable.
+	owners atomic.Pointer[ownerTable]
+	// unrecordedOrigin stands in for ownersTable where the account cannot use that.
+	unrecordedOrigin origins.Guard
+	// warnedOfOtherJobs has the ids of the jobs that have logged that they share their tables.
+	warnedOfOtherJobs sync.Map
+	disconnected      atomic.Bool
 	// largeTurn is held while a document with very many rows is in memory.
 	largeTurn chan struct{}
 }
@@ -40,19 +42,12 @@ func New(d *Dialect, db Database, opts Options) (*Writer, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Writer{schema: s, db: db, targets: make([]atomic.Pointer[target], len(s.tables)), largeTurn: make(chan struct{}, 1)}
-	if slices.ContainsFunc(s.tables, func(t *rowmap.Table) bool { return len(t.Owner) == 1 }) {
-		w.origins = &origins.Guard{}
-	}
-	return w, nil
+	return &Writer{schema: s, db: db, targets: make([]atomic.Pointer[target], len(s.tables)), largeTurn: make(chan struct{}, 1)}, nil
 }
 
 // plan converts changes by the tables' shapes. If a value does not fit, it looks
 // at that table again, since someone may have widened it to take the value.
 func (w *Writer) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
-	if err := w.admitOrigins(ctx, changes); err != nil {
-		return nil, err
-	}
 	targets := make([]*target, len(w.tables))
 	for i, t := range w.tables {
 		if targets[i] = w.targets[i].Load(); targets[i] == nil || time.Since(targets[i].read) > shapeLife {
@@ -62,7 +57,7 @@ func (w *Writer) plan(ctx context.Context, changes []couchflow.Change, limit row
 			}
 		}
 	}
-	p, changed := w.newPlan(targets, changes, limit), false
+	p, changed := w.newPlan(targets, changes, limit, nil), false
 	for old := range p.tooNarrow {
 		now, err := w.reread(ctx, old.Table)
 		if err != nil {
@@ -73,7 +68,7 @@ func (w *Writer) plan(ctx context.Context, changes []couchflow.Change, limit row
 		}
 	}
 	if changed {
-		p = w.newPlan(targets, changes, limit)
+		p = w.newPlan(targets, changes, limit, nil)
 	}
 	return p, nil
 }
@@ -84,23 +79,6 @@ func (w *Writer) CheckLinks(q couchflow.LinkQuery) error {
 		return nil // The table holds whole documents.
 	}
 	return w.set.CheckLinks(q)
-}
-
-func (w *Writer) admitOrigins(ctx context.Context, changes []couchflow.Change) error {
-	if w.origins == nil {
-		return nil
-	}
-	for i := range changes {
-		err := w.origins.Admit(changes[i].Origin)
-		if err == nil {
-			continue
-		}
-		if w.set != nil {
-			return fmt.Errorf("%w; map $._origin in every table, or give each its own tables", err)
-		}
-		return fmt.Errorf("%w; set %s, or give each its own table", err, setting.Name(ctx, "KeyByOrigin"))
-	}
-	return nil
 }
 
 // classify leaves alone an error that has its class.

@@ -49,7 +49,7 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	}
 
 	const others = "other_documents"
-	tableNames := nameSet{others: true, "documents": true, "couchflow_checkpoints": true, "couchflow_dead_letters": true, "couchflow_dead_letter_epochs": true, "couchflow_epochs": true, "couchflow_leases": true, "couchflow_stamps": true}
+	tableNames := nameSet{others: true, "documents": true, "couchflow_checkpoints": true, "couchflow_dead_letters": true, "couchflow_dead_letter_epochs": true, "couchflow_epochs": true, "couchflow_leases": true, "couchflow_owners": true, "couchflow_stamps": true}
 	field, kinds := findKinds(docs, opts.KindField)
 	if kinds == nil && opts.KindField != "" {
 		return nil, fmt.Errorf("mapping: the samples must have from 1 to %d different texts in %s", maxKinds, opts.KindField)

@@ -8,6 +8,7 @@ import (
 	"math"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"time"
 	"unicode"
 
@@ -43,12 +44,16 @@ ORDER BY NON_UNIQUE, INDEX_NAME, SEQ_IN_INDEX`
 
 type database struct {
 	sqlsink.Handle
-	// mayLackTLS is set if the URL asks for TLS, but lets the connection do without.
-	mayLackTLS bool
+	// logsClearText is set if a connection without TLS is to be logged.
+	logsClearText bool
+	// skipsFlush is set if Vet last found a server that commits without flushing its log.
+	skipsFlush *atomic.Bool
 }
 
-func newDatabase(db *sql.DB, mayLackTLS bool) database {
-	return database{mayLackTLS: mayLackTLS, Handle: sqlsink.Handle{
+const flushWarning = "mysql: a crash of the server can lose changes that the checkpoint has passed; set innodb_flush_log_at_trx_commit to 1"
+
+func newDatabase(db *sql.DB, logsClearText bool) database {
+	return database{logsClearText: logsClearText, skipsFlush: &atomic.Bool{}, Handle: sqlsink.Handle{
 		DB: db, Spell: spell, EndIfSilent: endIfSilent,
 		// The default level locks the gaps between rows, on which batches would deadlock.
 		Options: &sql.TxOptions{Isolation: sql.LevelReadCommitted},
@@ -84,20 +89,23 @@ func (d database) Vet(ctx context.Context) error {
 		return couchflow.Fatal(fmt.Errorf("the connection's sql_mode is %q, which changes values in silence; add sql_mode=STRICT_ALL_TABLES to its DSN", mode))
 	case charsets != "utf8mb4 utf8mb4 utf8mb4":
 		return couchflow.Fatal(errors.New("the connection's character set would garble text; add charset=utf8mb4 to its DSN"))
-	case flush == "0" || flush == "2": // No connection can choose otherwise.
-		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "a crash of the server can lose changes that the checkpoint has passed; set innodb_flush_log_at_trx_commit to 1")
+	}
+	skipsFlush := flush == "0" || flush == "2" // No connection can choose otherwise.
+	d.skipsFlush.Store(skipsFlush)
+	if env := couchflow.EnvFrom(ctx); skipsFlush && env.DryRun { // A check does not ask for the sink's warnings.
+		env.Logger.WarnContext(ctx, flushWarning)
 	}
 	return d.warnIfUnencrypted(ctx)
 }
 
-// warnIfUnencrypted logs a connection that has fallen back from TLS to clear text.
+// warnIfUnencrypted logs a connection that is in clear text.
 func (d database) warnIfUnencrypted(ctx context.Context) error {
-	if !d.mayLackTLS {
+	if !d.logsClearText {
 		return nil
 	}
 	cipher, err := d.Query(ctx, "SHOW SESSION STATUS WHERE Variable_name = 'Ssl_cipher' AND Value <> ''")
 	if err == nil && len(cipher) == 0 {
-		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the server does not offer TLS, so the connection is not encrypted; ssl-mode=REQUIRED would refuse it")
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the connection to MySQL is not encrypted, since the server offers no TLS or the URL turns it off; ssl-mode=REQUIRED would refuse that")
 	}
 	return err
 }

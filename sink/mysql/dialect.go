@@ -24,6 +24,8 @@ func dialect() *sqlsink.Dialect {
 		Name: "mysql", Quote: "`", MaxName: 64,
 		TypeName: typeName, Referring: referring, StampType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
 		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertTakesAnyKey: true, RowLock: " LOCK IN SHARE MODE",
+		SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
+		OldRowsNote: "MySQL keeps deleted rows in its data files until they are overwritten, and in its logs, backups and delayed replicas until those expire",
 		Stamps: sqlsink.StampSyntax{
 			NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", Layout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
 		},

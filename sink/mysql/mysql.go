@@ -27,7 +27,8 @@ import (
 // Config says where and how to write. It needs either URL or DB.
 type Config struct {
 	// URL is such as "mysql://user:password@host:3306/database?ssl-mode=VERIFY_IDENTITY",
-	// or a DSN of go-sql-driver/mysql, whose parameters it also takes.
+	// or a DSN of go-sql-driver/mysql, whose parameters it also takes. Without an
+	// ssl-mode, connections use TLS if the server offers it, with any certificate.
 	URL string
 	// CAFile names a file of PEM certificates to trust, in place of the system's. With
 	// it, the connections need TLS and the server's certificate is verified. The host's
@@ -43,11 +44,16 @@ type Config struct {
 	// CreateTables lets Start create missing tables, keys and indexes, and add
 	// columns. It never drops or alters what is there.
 	CreateTables bool
+	// AllowMixedOrigins lets the sink write to tables that hold another database's
+	// documents, which it otherwise refuses. Equal ids then overwrite each other, so it is
+	// for databases whose ids differ, or of which one replaces the other.
+	AllowMixedOrigins bool
 
 	// Table names the document table. The default is "documents".
 	Table string
 	// SoftDelete keeps the row of a deleted document there, with the body that it
 	// last stored or else the tombstone, and sets a further column, deleted_at.
+	// A Remove only marks a row that is there.
 	SoftDelete bool
 	// KeyByOrigin adds the column origin to its key, so that several databases
 	// can share it.
@@ -56,7 +62,7 @@ type Config struct {
 
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
-		Mapping: c.Mapping, CreateTables: c.CreateTables,
+		Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
 		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin,
 	}
 }
@@ -64,9 +70,10 @@ func (c Config) options() sqlsink.Options {
 // A Sink writes to one database. It is safe for concurrent use, and several
 // pipelines may share it.
 type Sink struct {
-	db     *sql.DB
-	ownsDB bool
-	writer *sqlsink.Writer
+	db       *sql.DB
+	ownsDB   bool
+	database database
+	writer   *sqlsink.Writer
 }
 
 var _ interface {
@@ -75,26 +82,30 @@ var _ interface {
 	couchflow.Checker
 	couchflow.Limiter
 	couchflow.LinkChecker
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes
 // in cfg together.
 func New(cfg Config) (*Sink, error) {
-	mayLackTLS := false
+	logsClearText := false
 	db, dbErr := sqlsink.ChooseDB(cfg.URL, cfg.DB, func(address string) (driver.Connector, error) {
 		config, err := driverConfig(address, cfg.CAFile)
 		if err != nil {
 			return nil, err
 		}
-		mayLackTLS = config.AllowFallbackToPlaintext
+		logsClearText = isClearTextNotable(config)
 		return mysql.NewConnector(config)
 	})
 	if cfg.DB != nil && cfg.CAFile != "" {
 		dbErr = errors.Join(dbErr, errors.New("CAFile goes with URL; a DB has its own TLS settings"))
 	}
-	s := &Sink{db: db, ownsDB: db != nil && cfg.DB == nil}
+	s := &Sink{db: db, ownsDB: db != nil && cfg.DB == nil, database: newDatabase(db, logsClearText)}
 	var err error
-	s.writer, err = sqlsink.New(dialect(), newDatabase(db, mayLackTLS), cfg.options())
+	s.writer, err = sqlsink.New(dialect(), s.database, cfg.options())
 	if err = errors.Join(dbErr, err); err != nil {
 		return nil, errors.Join(fmt.Errorf("mysql: %w", err), s.Close())
 	}
@@ -118,6 +129,27 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.wr
 
 // Check connects, and fails on a read-only server or if Start would find a table unfit.
 func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
+
+// Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
+func (s *Sink) Mirrors() bool { return true }
+
+// IsEmpty reports whether none of the sink's tables has a row.
+func (s *Sink) IsEmpty(ctx context.Context) (bool, error) { return s.writer.IsEmpty(ctx) }
+
+// Erase deletes every row of the documents in one transaction, whatever on_delete or SoftDelete say.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	return s.writer.Erase(ctx, docs)
+}
+
+// Warnings reports a server that does not flush its log at each commit, and an account
+// that cannot record who owns the tables.
+func (s *Sink) Warnings() []string {
+	warnings := s.writer.Warnings()
+	if s.database.skipsFlush.Load() {
+		warnings = append(warnings, flushWarning)
+	}
+	return warnings
+}
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.
 func (s *Sink) PendingDDL(ctx context.Context) (string, error) { return s.writer.PendingDDL(ctx) }

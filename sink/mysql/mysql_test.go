@@ -1,9 +1,7 @@
 package mysql_test
 
 import (
-	"bytes"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strconv"
 	"strings"
@@ -139,9 +137,9 @@ func TestSettingsOfTheServer(t *testing.T) {
 	admin := testenv.OpenMySQL(t, address, nil)
 	testenv.Exec(t, admin, "SET GLOBAL max_allowed_packet = 1048576", "SET GLOBAL innodb_flush_log_at_trx_commit = 2")
 	sink := onTable(t, mysql.Config{URL: address}, withValue("LONGTEXT"))
-	var logs bytes.Buffer
-	require.NoError(t, sink.Start(t.Context(), couchflow.Env{Logger: slog.New(slog.NewTextHandler(&logs, nil))}))
-	require.Contains(t, logs.String(), "set innodb_flush_log_at_trx_commit to 1")
+	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+	require.Len(t, sink.Warnings(), 1)
+	require.Contains(t, sink.Warnings()[0], "set innodb_flush_log_at_trx_commit to 1")
 
 	doc := func(id string, size int) string {
 		return `{"_id":"` + id + `","v":"` + strings.Repeat("x", size) + `"}`
@@ -226,4 +224,15 @@ func TestAUsedUpAutoIncrementIsFatalWhileATakenValueIsRejected(t *testing.T) {
 			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err), "%s: %v", typeName, err)
 		}
 	})
+}
+
+func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
+	address := testenv.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
+	admin := onTable(t, mysql.Config{URL: address}, withValue("TEXT")).DB()
+	testenv.Exec(t, admin, "CREATE USER writer", "GRANT SELECT, INSERT, UPDATE, DELETE ON t TO writer")
+	set := testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
+	sink := newSink(t, mysql.Config{URL: strings.Replace(address, "root", "writer", 1), Mapping: set})
+	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`)))
+	require.Contains(t, strings.Join(sink.Warnings(), "\n"), "in: CREATE TABLE `couchflow_owners`")
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -60,6 +61,7 @@ func takeSSLOptions(params map[string]string) (sslOptions, error) {
 
 // configureTLS applies the URL's ssl-mode and ssl-ca, and the caFile of the Config.
 // If the URL also has the driver's parameter tls, the stricter of the two holds.
+// With none of these, a connection over TCP is PREFERRED.
 func configureTLS(config *mysql.Config, caFile string) error {
 	options, err := takeSSLOptions(config.Params)
 	if err != nil {
@@ -70,7 +72,10 @@ func configureTLS(config *mysql.Config, caFile string) error {
 		caFile, caSetting = options.caFile, "the URL's ssl-ca"
 	}
 	if options.mode == modeUnset && caFile == "" {
-		return nil
+		if config.TLSConfig != "" || config.Net == "unix" {
+			return nil
+		}
+		options.mode = modePreferred
 	}
 	driverMode, known := map[string]sslMode{
 		"": modeUnset, "false": modeDisabled, "preferred": modePreferred, "skip-verify": modeRequired, "true": modeVerifyIdentity,
@@ -95,6 +100,16 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	config.TLS = newTLSConfig(mode, roots)
 	config.AllowFallbackToPlaintext = mode == modePreferred
 	return nil
+}
+
+// isClearTextNotable reports whether a connection could be in clear text that leaves the machine.
+func isClearTextNotable(config *mysql.Config) bool {
+	requiresTLS := config.TLS != nil && !config.AllowFallbackToPlaintext
+	if requiresTLS || config.Net == "unix" {
+		return false
+	}
+	host, _, _ := net.SplitHostPort(config.Addr) // The driver has added the port.
+	return !strings.EqualFold(host, "localhost") && !net.ParseIP(host).IsLoopback()
 }
 
 // loadRoots returns nil, which stands for the system's certificates, if there is no file.

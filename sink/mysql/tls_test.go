@@ -2,6 +2,7 @@ package mysql_test
 
 import (
 	"bytes"
+	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -15,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	driver "github.com/go-sql-driver/mysql"
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
@@ -69,6 +71,9 @@ func TestSSLModes(t *testing.T) {
 	}
 	const untrusted, misnamed = "unknown authority", "localhost"
 	for _, tt := range []struct{ url, caFile, want string }{
+		{address, "", "encrypted"},
+		{"root@tcp(" + u.Host + ")" + u.Path, "", "encrypted"},
+		{address + "?tls=false", "", "clear"},
 		{address + "?ssl-mode=DISABLED", "", "clear"},
 		{address + "?ssl-mode=PREFERRED", "", "encrypted"},
 		{address + "?ssl-mode=REQUIRED", "", "encrypted"},
@@ -95,7 +100,18 @@ func TestSSLModes(t *testing.T) {
 	testenv.Exec(t, admin, "SET GLOBAL ssl_cert = 'missing.pem'", "ALTER INSTANCE RELOAD TLS NO ROLLBACK ON ERROR")
 	outcome, log := connect(mysql.Config{URL: address + "?ssl-mode=PREFERRED"})
 	require.Equal(t, "clear", outcome)
-	require.Contains(t, log, "not encrypted")
+	require.Empty(t, log, "the host is loopback")
+
+	// The driver reaches the same server on loopback under the name of another host.
+	driver.RegisterDialContext("tcp6", func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", u.Host)
+	})
+	defer driver.DeregisterDialContext("tcp6")
+	for _, query := range []string{"", "?ssl-mode=DISABLED"} {
+		outcome, log = connect(mysql.Config{URL: "root@tcp6(db.invalid:3306)" + u.Path + query})
+		require.Equal(t, "clear", outcome)
+		require.Contains(t, log, "not encrypted")
+	}
 	outcome, _ = connect(mysql.Config{URL: address + "?ssl-mode=REQUIRED&allowFallbackToPlaintext=true"})
 	require.Contains(t, outcome, "server does not support TLS")
 }

@@ -96,7 +96,7 @@ func bindStamps(s *sqlsink.Statement, rows sqlsink.Rows) (*sqlsink.Statement, sq
 	switch {
 	case s.Verb == sqlsink.Restamp:
 		stamps = []string{s.Stamp, s.OldStamp}
-	case s.UpdatedAt != nil && (s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert):
+	case s.UpdatedAt != nil && (s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert || s.Verb == sqlsink.Mark):
 		stamps = []string{s.Stamp}
 	default:
 		return s, rows

@@ -42,7 +42,9 @@ func dialect() *sqlsink.Dialect {
 			}
 			return maxArray
 		},
-		RowLock: " FOR UPDATE", Classify: classify, Disconnected: disconnected,
+		FirstRowOnly: " WHERE ROWNUM = 1", Placeholder: ":1",
+		OldRowsNote: "Oracle keeps deleted rows in its data files until they are overwritten, and in its undo, redo and flashback data, backups and delayed standbys until those expire",
+		RowLock:     " FOR UPDATE", Classify: classify, Disconnected: disconnected,
 	}
 }
 
@@ -131,10 +133,15 @@ func spellForArrays(s *sqlsink.Statement) string {
 		x.Stamp = "s." + s.UpdatedAt.Quoted
 	}
 	equals := func(i int, c *sqlsink.Column) string { return c.Quoted + " = " + placeholder(c, i+1) }
+	equalsAfterStamp := func(i int, c *sqlsink.Column) string { return equals(i+1, c) }
 	switch s.Verb {
+	case sqlsink.Mark:
+		if s.UpdatedAt != nil {
+			x.Stamp = placeholder(s.Columns[0], 1)
+			return x.Matching(s, sqlsink.All(s.Columns[1:], equalsAfterStamp), "")
+		}
 	case sqlsink.Restamp:
-		conditions := sqlsink.All(s.Columns[1:], func(i int, c *sqlsink.Column) string { return equals(i+1, c) })
-		return "UPDATE " + s.Table + " SET " + equals(0, s.Columns[0]) + " WHERE " + conditions
+		return "UPDATE " + s.Table + " SET " + equals(0, s.Columns[0]) + " WHERE " + sqlsink.All(s.Columns[1:], equalsAfterStamp)
 	case sqlsink.Insert:
 		return "INSERT INTO " + s.Table + " (" + names + ") VALUES (" + placeholders(s.Columns, 0) + stamps + ")"
 	case sqlsink.Upsert:

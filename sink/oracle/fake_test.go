@@ -33,6 +33,13 @@ type fake struct {
 	lastStamp string
 	failure   error
 	calls     []call
+	// owners is what couchflow_owners holds, by key. The statements on it go to ownerCalls,
+	// and so does the commit of a transaction that has no others.
+	owners         map[string]string
+	ownerCalls     []call
+	isOnlyOnOwners bool
+	// hasRows is the answer to whether a table has any row.
+	hasRows bool
 }
 
 type call struct {
@@ -40,11 +47,16 @@ type call struct {
 	args []any
 }
 
-func (f *fake) write(t *testing.T, cfg Config, changes ...couchflow.Change) error {
+func (f *fake) sink(t *testing.T, cfg Config) *Sink {
 	f.t, cfg.DB = t, sql.OpenDB(f)
-	defer func() { require.NoError(t, cfg.DB.Close()) }()
+	t.Cleanup(func() { require.NoError(t, cfg.DB.Close()) })
 	sink, err := New(cfg)
 	require.NoError(t, err)
+	return sink
+}
+
+func (f *fake) write(t *testing.T, cfg Config, changes ...couchflow.Change) error {
+	sink := f.sink(t, cfg)
 	if err := sink.Start(t.Context(), couchflow.Env{}); err != nil {
 		return err
 	}
@@ -59,7 +71,10 @@ func (f *fake) Commit() error                                { return nil }
 func (f *fake) Rollback() error                              { return nil }
 
 // Begin, without BeginTx, refuses an isolation level as go-ora does.
-func (f *fake) Begin() (driver.Tx, error) { return f, nil }
+func (f *fake) Begin() (driver.Tx, error) {
+	f.isOnlyOnOwners = true
+	return f, nil
+}
 
 var placeholderSyntax = regexp.MustCompile(`:\d+`)
 
@@ -91,8 +106,40 @@ func (f *fake) ExecContext(_ context.Context, query string, named []driver.Named
 			require.LessOrEqual(f.t, len(text), 4000, "it would be bound as a LONG")
 		}
 	}
+	if strings.Contains(query, ownersTable) || query == commit && f.isOnlyOnOwners {
+		f.execOnOwners(query, args)
+		return driver.RowsAffected(0), nil
+	}
+	f.isOnlyOnOwners = false
 	f.calls = append(f.calls, call{query, args})
 	return driver.RowsAffected(0), f.failure
+}
+
+const ownersTable = "COUCHFLOW_OWNERS"
+
+var ownerKey = regexp.MustCompile(`[0-9a-f]{64}`)
+
+func (f *fake) execOnOwners(query string, args []any) {
+	f.ownerCalls = append(f.ownerCalls, call{query, args})
+	switch {
+	case strings.HasPrefix(query, "CREATE"):
+		f.tables[ownersTable] = []string{"OWNER_KEY VARCHAR2 256 64 - - key"}
+		f.owners = map[string]string{}
+	case strings.HasPrefix(query, "INSERT") && len(args) > 0:
+		f.owners[ownerKey.FindString(query)] = "{}"
+	case len(args) > 0:
+		f.owners[ownerKey.FindString(query)] = args[0].(string)
+	}
+}
+
+func (f *fake) queryOwners(query string) (rows [][]any) {
+	f.ownerCalls = append(f.ownerCalls, call{sql: query})
+	for _, key := range ownerKey.FindAllString(query, -1) {
+		if owner, exists := f.owners[key]; exists {
+			rows = append(rows, []any{key, owner})
+		}
+	}
+	return rows
 }
 
 func (f *fake) QueryContext(_ context.Context, query string, named []driver.NamedValue) (driver.Rows, error) {
@@ -119,6 +166,16 @@ func (f *fake) QueryContext(_ context.Context, query string, named []driver.Name
 	case nowQuery:
 		result.rows = [][]any{{"2026-03-01 10:15:00.000001"}}
 	default:
+		if strings.Contains(query, ownersTable) {
+			result.rows = f.queryOwners(query)
+			break
+		}
+		if strings.HasSuffix(query, " WHERE ROWNUM = 1") {
+			if f.hasRows {
+				result.rows = [][]any{{"1"}}
+			}
+			break
+		}
 		if strings.Contains(query, "COUCHFLOW_STAMPS") {
 			result.rows = [][]any{{cmp.Or(f.lastStamp, "1772360100000001") + "    "}}
 			break

@@ -40,11 +40,16 @@ type Config struct {
 	// CreateTables lets Start create missing tables, keys and indexes, and add
 	// columns. It never drops or alters what is there.
 	CreateTables bool
+	// AllowMixedOrigins lets the sink write to tables that hold another database's
+	// documents, which it otherwise refuses. Equal ids then overwrite each other, so it is
+	// for databases whose ids differ, or of which one replaces the other.
+	AllowMixedOrigins bool
 
 	// Table names the document table. The default is "documents".
 	Table string
 	// SoftDelete keeps the row of a deleted document there, with the body that it
 	// last stored or else the tombstone, and sets a further column, deleted_at.
+	// A Remove only marks a row that is there.
 	SoftDelete bool
 	// KeyByOrigin adds the column origin to its key, so that several databases
 	// can share it.
@@ -53,7 +58,7 @@ type Config struct {
 
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
-		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables,
+		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
 		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin,
 	}
 }
@@ -72,6 +77,10 @@ var _ interface {
 	couchflow.Checker
 	couchflow.Limiter
 	couchflow.LinkChecker
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes
@@ -104,6 +113,20 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.wr
 
 // Check connects, and fails if Start would find a table unfit.
 func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
+
+// Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
+func (s *Sink) Mirrors() bool { return true }
+
+// IsEmpty reports whether none of the sink's tables has a row.
+func (s *Sink) IsEmpty(ctx context.Context) (bool, error) { return s.writer.IsEmpty(ctx) }
+
+// Erase deletes every row of the documents in one transaction, whatever on_delete or SoftDelete say.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	return s.writer.Erase(ctx, docs)
+}
+
+// Warnings reports an account that cannot record who owns the tables.
+func (s *Sink) Warnings() []string { return s.writer.Warnings() }
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.
 func (s *Sink) PendingDDL(ctx context.Context) (string, error) { return s.writer.PendingDDL(ctx) }

@@ -36,11 +36,16 @@ type Config struct {
 	// CreateTables lets Start create missing tables, keys and indexes, and add
 	// columns. It never drops or alters what is there.
 	CreateTables bool
+	// AllowMixedOrigins lets the sink write to tables that hold another database's
+	// documents, which it otherwise refuses. Equal ids then overwrite each other, so it is
+	// for databases whose ids differ, or of which one replaces the other.
+	AllowMixedOrigins bool
 
 	// Table names the document table. The default is "documents".
 	Table string
 	// SoftDelete keeps the row of a deleted document there, with the body that it
 	// last stored or else the tombstone, and sets a further column, deleted_at.
+	// A Remove only marks a row that is there.
 	SoftDelete bool
 	// KeyByOrigin adds the column origin to its key, so that several databases
 	// can share it.
@@ -49,7 +54,7 @@ type Config struct {
 
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
-		Schema: c.Schema, RejectNUL: c.RejectNUL, Mapping: c.Mapping, CreateTables: c.CreateTables,
+		Schema: c.Schema, RejectNUL: c.RejectNUL, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
 		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin,
 	}
 }

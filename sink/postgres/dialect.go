@@ -21,6 +21,8 @@ func dialect() *sqlsink.Dialect {
 			Layout:   "2006-01-02 15:04:05.000000-07", Greatest: "GREATEST(%s, $1::text::bigint)",
 			SeedQuery: stampSeedQuery,
 		},
+		SharedRowLock: " FOR SHARE", FirstRowOnly: " LIMIT 1", Placeholder: "$1::text",
+		OldRowsNote:    "PostgreSQL keeps deleted rows in its data files until they are vacuumed and overwritten, and in its WAL, backups and delayed replicas until those expire",
 		StatementBytes: sendBytes, RowLock: " FOR SHARE", Classify: sqlerr.Classify, Disconnected: sqlerr.Disconnected,
 	}
 }

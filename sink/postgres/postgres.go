@@ -40,6 +40,10 @@ var _ interface {
 	couchflow.Checker
 	couchflow.Limiter
 	couchflow.LinkChecker
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the mistakes
@@ -78,6 +82,20 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.wr
 
 // Check connects, and fails on a standby or if Start would find a table unfit.
 func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
+
+// Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
+func (s *Sink) Mirrors() bool { return true }
+
+// IsEmpty reports whether none of the sink's tables has a row.
+func (s *Sink) IsEmpty(ctx context.Context) (bool, error) { return s.writer.IsEmpty(ctx) }
+
+// Erase deletes every row of the documents in one transaction, whatever on_delete or SoftDelete say.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	return s.writer.Erase(ctx, docs)
+}
+
+// Warnings reports an account that cannot record who owns the tables.
+func (s *Sink) Warnings() []string { return s.writer.Warnings() }
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.
 func (s *Sink) PendingDDL(ctx context.Context) (string, error) { return s.writer.PendingDDL(ctx) }

@@ -18,6 +18,7 @@ func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
 		Name: "sqlite", Quote: `"`, MaxName: math.MaxInt16,
 		TypeName: typeName, StampType: "TEXT", SerialKey: "INTEGER PRIMARY KEY",
+		MustWriteFirst: true, FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		Stamps: sqlsink.StampSyntax{
 			NowQuery: "SELECT strftime('%Y-%m-%d %H:%M:%f')", Layout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
 		},

@@ -35,6 +35,7 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	sink, err := mysql.New(mysql.Config{
 		URL: address, CAFile: s.CAFile,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		AllowMixedOrigins: s.AllowMixedOrigins,
 	})
 	if err == nil {
 		s.SizePool(sink.DB())

@@ -33,6 +33,7 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	sink, err := oracle.New(oracle.Config{
 		URL: address, Schema: s.Schema,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		AllowMixedOrigins: s.AllowMixedOrigins,
 	})
 	if err == nil {
 		s.SizePool(sink.DB())

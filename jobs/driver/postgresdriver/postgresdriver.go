@@ -58,5 +58,6 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	return postgres.New(postgres.Config{
 		URL: address, Schema: s.Schema, RejectNUL: s.RejectNUL,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		AllowMixedOrigins: s.AllowMixedOrigins,
 	})
 }

@@ -21,5 +21,6 @@ type settings struct {
 func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	return sqlite.New(sqlite.Config{
 		Path: s.Path, Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		AllowMixedOrigins: s.AllowMixedOrigins,
 	})
 }

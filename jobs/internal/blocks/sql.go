@@ -20,6 +20,8 @@ type Tables struct {
 	Table        string `json:"table" is:"main" doc:"The table for whole documents, if there is no mapping. The default is documents."`
 	CreateTables bool   `json:"create_tables" is:"main" doc:"Create the mapping's missing tables, keys and columns."`
 	KeyByOrigin  bool   `json:"key_by_origin" doc:"Add the column origin to the document table's key, so that several databases can share it."`
+
+	AllowMixedOrigins bool `json:"allow_mixed_origins" doc:"Write to tables that hold another database's documents. Equal ids then overwrite each other."`
 }
 
 // Server says where a SQL server is.

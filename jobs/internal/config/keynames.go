@@ -57,7 +57,7 @@ func sessionKey(auth node) string {
 
 // nameOutputKeys records the keys of the job's sink, and of the store behind an object sink.
 func (d *draft) nameOutputKeys(names settings.Names) {
-	d.nameKeys("", names, "CreateTables", "Key", "KeyByOrigin")
+	d.nameKeys("", names, "AllowMixedOrigins", "CreateTables", "Key", "KeyByOrigin")
 	d.nameStoreKeys("", names)
 	if template := names["URLTemplate"]; template != nil {
 		d.job.keyNames["URL"] = template.Path // A webhook's placeholders go there.

@@ -1,0 +1,41 @@
+package postgres_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/sink/postgres"
+)
+
+func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
+	address := testenv.Postgres(t)
+	admin := testenv.OpenPostgres(t, address)
+	testenv.Exec(t, admin, "CREATE TABLE t (id text PRIMARY KEY)", "GRANT ALL ON t TO pg_monitor")
+	set := testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
+	sink := newSink(t, postgres.Config{URL: address + "&role=pg_monitor", Mapping: set})
+	// use starts the sink, writes and erases with it, and returns its warnings.
+	use := func() string {
+		require.NoError(t, sink.Start(t.Context(), couchflow.Env{Origin: "db"}))
+		require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`)))
+		foreign := testenv.Batch("a")
+		foreign.Changes[0].Origin = "other"
+		require.ErrorContains(t, sink.Write(t.Context(), foreign), "would overwrite each other")
+		erasure, err := sink.Erase(t.Context(), testenv.Batch("a").Changes)
+		require.NoError(t, err)
+		require.Equal(t, 1, erasure.Rows)
+		return strings.Join(sink.Warnings(), "\n")
+	}
+
+	_, create, found := strings.Cut(use(), ", in: ")
+	require.True(t, found)
+	testenv.Exec(t, admin, create)
+	require.Contains(t, use(), "permission denied")
+	testenv.Exec(t, admin, "GRANT SELECT ON couchflow_owners TO pg_monitor")
+	require.Contains(t, use(), "permission denied")
+	testenv.Exec(t, admin, "GRANT INSERT, UPDATE ON couchflow_owners TO pg_monitor")
+	require.Empty(t, use())
+}
