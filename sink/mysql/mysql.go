@@ -7,7 +7,8 @@
 // Each batch is one transaction. A table whose collation would take two ids for
 // one is refused, and no unique index can make a document overwrite another.
 // Batches commit in the order of updated_at, for which the sink keeps the table
-// couchflow_stamps.
+// couchflow_stamps. In couchflow_owners it records whose documents each table holds,
+// and it refuses those of another database.
 package mysql
 
 import (

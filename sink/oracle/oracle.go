@@ -5,7 +5,9 @@
 //
 // Plain names are put in upper case, times are UTC, and empty text is NULL. Each
 // batch is one transaction, whose commit waits for the log. Batches commit in the
-// order of UPDATED_AT, for which the sink keeps the table COUCHFLOW_STAMPS.
+// order of UPDATED_AT, for which the sink keeps the table COUCHFLOW_STAMPS. In
+// COUCHFLOW_OWNERS it records whose documents each table holds, and it refuses those
+// of another database.
 //
 // This package has never run against an Oracle server. Its statements, binds and
 // error classes are tested against the go-ora driver's rules alone.

@@ -6,7 +6,8 @@
 // Each batch is one transaction, whose commit is synchronous even where the
 // server's default is not. The sink keeps no state on a connection, so it works
 // behind PgBouncer in transaction mode. Batches commit in the order of updated_at,
-// for which the sink keeps the table couchflow_stamps.
+// for which the sink keeps the table couchflow_stamps. In couchflow_owners it records
+// whose documents each table holds, and it refuses those of another database.
 package postgres
 
 import (

@@ -5,7 +5,8 @@
 //
 // The file is created if it is missing. Bodies are stored byte for byte, times
 // are UTC in RFC 3339 form, and each batch is one transaction. The table
-// couchflow_stamps keeps updated_at from going back with the clock.
+// couchflow_stamps keeps updated_at from going back with the clock, and
+// couchflow_owners keeps one database from overwriting another's documents.
 // The driver is modernc.org/sqlite, which needs no cgo.
 package sqlite
 
