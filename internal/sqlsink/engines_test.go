@@ -107,6 +107,14 @@ func (d database) in(t *testing.T) *database {
 	return &d
 }
 
+// clearTextAddress is for a test that reads the protocol.
+func (d *database) clearTextAddress() string {
+	if strings.HasPrefix(d.address, "mysql") {
+		return d.address + "?ssl-mode=DISABLED"
+	}
+	return d.address
+}
+
 func (d *database) sink(o sqlsink.Options) sqlSink {
 	d.t.Helper()
 	sink, err := d.open(d.address, o)

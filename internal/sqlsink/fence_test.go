@@ -56,10 +56,11 @@ func TestAFrozenTransactionIsEndedAndItsLateCommitComesToNothing(t *testing.T) {
 			t.Skip("the server cannot be told to end a transaction")
 		}
 		linked := *d
-		link, address := testenv.Through(t, d.address)
+		link, address := testenv.Through(t, d.clearTextAddress())
 		linked.address = address
 		old, err := linked.holder("job", 1, 3*time.Second, sqlsink.Options{})
 		require.NoError(t, err)
+		require.NoError(t, old.write("first"), "the first write also commits the table's owner")
 		frozen, thaw := make(chan struct{}), make(chan struct{})
 		freeze := sync.OnceFunc(func() { close(frozen) })
 		link.StallAt.Store(new(func(sent []byte) {

@@ -137,7 +137,7 @@ func (d *database) stallingAt(open func(*database) sqlSink, texts ...string) (si
 		d.t.Skip("the test cannot read its protocol")
 	}
 	linked := *d
-	link, address := testenv.Through(d.t, d.address)
+	link, address := testenv.Through(d.t, d.clearTextAddress())
 	linked.address = address
 	sink = d.started(open(&linked))
 	reached, resumed := make(chan struct{}), make(chan struct{})
@@ -178,6 +178,7 @@ func TestAnOvertakenWriteStampsOnlyTheRowsThatItChanged(t *testing.T) {
 func TestAWriterThatFreezesInItsTurnHoldsUpOthersOnlyBriefly(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		healthy := d.started(d.sink(sqlsink.Options{}))
+		d.write(healthy, "gone") // The first write also commits the table's owner.
 		frozen, stalled, resume := d.stallingAt(func(d *database) sqlSink { return d.lent(sqlsink.Options{}) }, "Q\x00\x00\x00\x0bCOMMIT", "\x03COMMIT")
 		result := make(chan error, 1)
 		go func() { result <- frozen.Write(t.Context(), testenv.Batch(`{"_id":"frozen"}`)) }() // It has no deadline.

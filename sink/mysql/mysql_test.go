@@ -116,6 +116,7 @@ func TestStatementsAreSplitOnlyAtTheLimits(t *testing.T) {
 		sink := onTable(t, mysql.Config{URL: address}, withValue("LONGTEXT"))
 		sink.DB().SetMaxOpenConns(1)
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+		require.NoError(t, sink.Write(t.Context(), testenv.Batch("gone")), "the first write also records the owner")
 		executed := func() int {
 			n, _ := strconv.Atoi(strings.TrimPrefix(testenv.Table(t, sink.DB(), "SHOW SESSION STATUS LIKE 'Com_stmt_execute'")[0], "Com_stmt_execute|"))
 			return n

@@ -117,7 +117,7 @@ func TestAbandonedWriteNeverLandsLater(t *testing.T) {
 	sink, admin := startSink(t, postgres.Config{URL: address}), testenv.OpenPostgres(t, address)
 	blocker, err := admin.BeginTx(t.Context(), nil)
 	require.NoError(t, err)
-	_, err = blocker.ExecContext(t.Context(), "LOCK TABLE documents")
+	_, err = blocker.ExecContext(t.Context(), "LOCK TABLE documents IN SHARE MODE")
 	require.NoError(t, err)
 	writes := func() int {
 		return testenv.Value[int](t, admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'INSERT%'")
