@@ -26,6 +26,11 @@ groups:
         expr: changes_worker_http_unconfirmed_deletes_total unless changes_worker_http_unconfirmed_deletes_total offset 1h or increase(changes_worker_http_unconfirmed_deletes_total[1h]) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.job_id }} believed a 404 to a delete that a proxy may have sent. The log names the documents."}
+      - alert: CouchflowDestinationNeedsAttention
+        expr: changes_worker_sink_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The destination of {{ $labels.job_id }} may lose or mix documents. The job's warnings say why."}
       - alert: CouchflowSourceNeedsAttention
         expr: changes_worker_source_warnings > 0
         for: 15m
