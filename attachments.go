@@ -1,9 +1,11 @@
 package couchflow
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 
+	"github.com/couchflow/couchflow/internal/filerefs"
 	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
@@ -21,6 +23,12 @@ type AttachmentHandler interface {
 type AttachmentRequest struct {
 	// Change is the change as the transformers left it.
 	Change Change
+	// Removed has the attachments that Change no longer lists because a transformer removed
+	// their stubs or blobs from the body. A handler should not copy or name them.
+	Removed []Attachment
+	// Transform runs the transformers on another state of the same document, to learn which
+	// attachments they would keep. It is valid only during Handle, and may be nil.
+	Transform func(ctx context.Context, c Change) (Change, error)
 	// SourceDoc is the body as the source sent it. A write-back starts from the
 	// source's body, never from Change.Doc.
 	SourceDoc json.RawMessage
@@ -37,6 +45,40 @@ type Handled struct {
 	// WriteBack, if not nil, runs once the sink has stored Change, and never
 	// otherwise. It may be called again after a failure.
 	WriteBack func(ctx context.Context) error
+}
+
+// splitAttachments takes out of c.Attachments those whose stubs or blobs are in the source's
+// body and no longer in c's, and returns them.
+func splitAttachments(sourceDoc json.RawMessage, c Change) (_ Change, removed []Attachment) {
+	if len(c.Attachments) == 0 || bytes.Equal(sourceDoc, c.Doc) {
+		return c, nil
+	}
+	edit := filerefs.Compare(sourceDoc, c.Doc)
+	var kept []Attachment
+	for _, a := range c.Attachments {
+		if edit.KeepsAttachment(a.Name) {
+			kept = append(kept, a)
+		} else {
+			removed = append(removed, a)
+		}
+	}
+	c.Attachments = kept
+	return c, removed
+}
+
+// transformOnTrial is [AttachmentRequest.Transform]. Its errors have the class that they
+// would have in the transform stage.
+func (r *run) transformOnTrial(ctx context.Context, c Change) (Change, error) {
+	var result Change
+	err := r.policies[StageTransform].attempt(ctx, func(ctx context.Context) (err error) {
+		result, err = r.applyTransformers(ctx, c)
+		return err
+	})
+	if err != nil {
+		return c, err
+	}
+	result, _ = splitAttachments(c.Doc, result)
+	return result, nil
 }
 
 // A LinkRequirer is an [AttachmentHandler] whose write-backs can remove whole documents

@@ -39,8 +39,9 @@ type DLQQuery struct {
 // A DeadLetter is the latest failed change of a document.
 type DeadLetter struct {
 	Job string
-	// Change is what the failing stage was given. Its Doc is nil if the
-	// pipeline has [DLQOptions.OmitBodies].
+	// Change is what the failing stage was given. If it had yet to pass the transformers and
+	// the source is a [Rereader], it has no Doc and no Attachments, so that nothing which they
+	// would remove is stored. Its Doc is also nil under [DLQOptions.OmitBodies].
 	Change Change
 	// Original is the change as the source sent it. It is kept only when the
 	// source is no [Rereader], and is then what a replay delivers.
@@ -61,7 +62,7 @@ type DeadLetter struct {
 
 // DLQOptions say how a pipeline uses its [DLQ].
 type DLQOptions struct {
-	// OmitBodies keeps document bodies out of the queue. The source must be a
+	// OmitBodies keeps even transformed bodies out of the queue. The source must be a
 	// [Rereader].
 	OmitBodies bool
 	// NoReplayAtStart leaves dead letters alone until [Pipeline.Replay] is

@@ -38,6 +38,8 @@ type item struct {
 	previous      error // of the attachment handler
 	writeBack     func(context.Context) error
 	letter        *DeadLetter
+	// removedFiles are the attachments whose stubs or blobs the transformers removed.
+	removedFiles []Attachment
 }
 
 // isMarker reports whether the item replays a dead letter.
@@ -46,6 +48,9 @@ func (it *item) isMarker() bool { return it.page.replay != nil }
 func (it *item) hasLargeAttachments() bool {
 	var total int64
 	for _, a := range it.change.Attachments {
+		total += max(a.Length, 0)
+	}
+	for _, a := range it.removedFiles { // The handler may be set to copy them.
 		total += max(a.Length, 0)
 	}
 	return total > filesize.Large

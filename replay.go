@@ -171,6 +171,8 @@ func (r *run) reread(ctx context.Context, it *item) error {
 	return nil
 }
 
+var errSourceReplaced = errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed")
+
 // checkSameSource makes sure that a document is gone from the source that it came
 // from. If that was replaced, even so recently that the reader has yet to notice,
 // the letter and the sink may hold all that is left of the document.
@@ -181,7 +183,7 @@ func (r *run) checkSameSource(ctx context.Context, letter DeadLetter) error {
 		err = r.checkSource(ctx, saved)
 	}
 	if isOtherSource(err) {
-		return Reject(errors.New("the source no longer shows the document, and may have been replaced since it failed; delete this entry if it is not needed"))
+		return Reject(errSourceReplaced)
 	}
 	return err
 }

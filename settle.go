@@ -2,7 +2,10 @@ package couchflow
 
 import (
 	"context"
+	"errors"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/unwrap"
 )
 
 // The DLQ is counted at most this often when the run changes it, and at least
@@ -33,7 +36,26 @@ func (r *run) newDeadLetter(it *item, failure *Error) *DeadLetter {
 	if r.dlqOptions.OmitBodies {
 		letter.Change.Doc = nil
 	}
+	isTransformed := it.at > stepTransform
+	if !isTransformed && r.canReadAgain(it, failure) {
+		letter.Change.Doc = nil
+		letter.Change.Attachments = nil
+	}
 	return letter
+}
+
+// canReadAgain reports whether a replay can get the item's document from the source. If
+// it cannot, the dead letter may be all that is left of the document.
+func (r *run) canReadAgain(it *item, failure *Error) bool {
+	if r.rereader == nil || errors.Is(failure, errSourceReplaced) {
+		return false
+	}
+	source, hasOneOrigin := unwrap.As[SingleOrigin](r.source)
+	if !hasOneOrigin || it.source != nil {
+		return true
+	}
+	origin, _ := source.Origin()
+	return origin == it.change.Origin
 }
 
 // settle is the work of the last step. It makes the DLQ agree with how each

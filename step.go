@@ -129,7 +129,14 @@ func eachItem(call func(context.Context, *item) error) func(context.Context, *ta
 }
 
 func (r *run) handleAttachments(ctx context.Context, it *item) error {
-	handled, err := r.attachments.Handle(ctx, AttachmentRequest{Change: *it.change, SourceDoc: it.source.Doc, SourceOp: it.source.Op, Previous: it.previous})
+	handled, err := r.attachments.Handle(ctx, AttachmentRequest{
+		Change:    *it.change,
+		Removed:   it.removedFiles,
+		Transform: r.transformOnTrial,
+		SourceDoc: it.source.Doc,
+		SourceOp:  it.source.Op,
+		Previous:  it.previous,
+	})
 	if it.previous = err; err != nil {
 		return err
 	}

@@ -121,6 +121,7 @@ func (r *run) transform(ctx context.Context, it *item) error {
 	if delivered := it.page.past.delivered; delivered != nil && !c.Unmatched {
 		delivered.Add(c.Origin, c.ID)
 	}
+	c, it.removedFiles = splitAttachments(it.change.Doc, c)
 	return it.replaceChange(c)
 }
 

@@ -82,6 +82,8 @@ type Handler struct {
 	sight    atomic.Int32
 	census   census
 	edgeOnce sync.Once
+	// removedOnce warns of files that the transformers removed.
+	removedOnce sync.Once
 	// shortLivedOnce warns of signed links that end early.
 	shortLivedOnce sync.Once
 }

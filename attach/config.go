@@ -49,6 +49,9 @@ type Config struct {
 	EmbeddedField string
 	// Recopy copies a document's files at each of its changes, even if they are stored.
 	Recopy bool
+	// CopyRemovedFiles also copies and links the files whose stub, blob or embedded field a
+	// transformer removed from the body. It is for transformers that only reshape the body.
+	CopyRemovedFiles bool
 
 	Filter    Filter
 	Fetch     Fetch

@@ -193,6 +193,7 @@ func TestFilters(t *testing.T) {
 		"total is met":      {attach.Filter{MaxTotal: 105, MaxSize: 999}, []string{"note.txt", "photo"}, map[string]int{"too_large": 1}},
 		"total is over":     {attach.Filter{MaxTotal: 1104}, nil, map[string]int{"doc_size_exceeded": 3}},
 		"total of the rest": {attach.Filter{MaxTotal: 104, MaxSize: 999}, nil, map[string]int{"too_large": 1, "doc_size_exceeded": 2}},
+		"rejected name":     {attach.Filter{Name: `o`, RejectName: `\.txt$`}, []string{"photo"}, map[string]int{"name": 2}},
 		"name":              {attach.Filter{Name: `\.p`}, []string{"scan.pdf"}, map[string]int{"name": 2}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -210,7 +211,7 @@ func TestFilters(t *testing.T) {
 	}
 }
 
-func TestTransformersChooseFilesButCannotDropLinks(t *testing.T) {
+func TestFilesThatTransformersKeepAlsoKeepTheirLinks(t *testing.T) {
 	r := onFake(t)
 	r.act(attach.DeleteAttachments)
 	r.options = append(r.options, couchflow.WithTransformers(process.Drop("secret", "attachments_external"),

@@ -6,13 +6,14 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"fmt"
+	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/filerefs"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
@@ -51,18 +52,38 @@ func (h *Handler) parse(body []byte) (*document, error) {
 		}
 		return value
 	})
-	_, err = h.editEmbedded(text, func(f *file, value string) string {
+	h.editEmbedded(text, func(f *file, value string) string {
 		d.files = append(d.files, f)
 		return value
 	})
+	return d, nil
+}
+
+// checkFiles rejects a document whose files cannot be copied and linked. It passes over
+// those that a transformer removed, which no error may name.
+func (d *document) checkFiles() error {
 	names := map[string]bool{}
 	for _, f := range d.files {
-		if names[f.Name] {
-			return nil, couchflow.Reject(fmt.Errorf("attach: two of its files have the name %q, and would share a link", f.Name))
+		switch {
+		case f.isRemoved():
+			continue
+		case f.isMalformed:
+			return couchflow.Reject(fmt.Errorf("attach: the embedded file %q is not base64", f.Name))
+		case names[f.Name]:
+			return couchflow.Reject(fmt.Errorf("attach: two of its files have the name %q, and would share a link", f.Name))
 		}
 		names[f.Name] = true
 	}
-	return d, err
+	return nil
+}
+
+// movedOutLinks returns the links under whose names the document has no file.
+func (d *document) movedOutLinks() map[string]link {
+	links := maps.Clone(d.links)
+	for _, f := range d.files {
+		delete(links, f.Name)
+	}
+	return links
 }
 
 // fileOf reads a stub or a blob. It copies what a write-back keeps.
@@ -111,36 +132,15 @@ func decode(text string, isLabelled bool) ([]byte, error) {
 	return encoding.Strict().DecodeString(text)
 }
 
-// editBlobs replaces each Couchbase Lite blob in a body with what edit returns. A
-// blob is named as Sync Gateway names its attachment.
+// editBlobs replaces each Couchbase Lite blob in a body with what edit returns.
 func (h *Handler) editBlobs(body string, edit func(blob *file, value string) string) string {
-	var walk func(value, name string) string
-	walk = func(value, name string) string {
-		if !jsonpath.IsContainer(value) || !strings.Contains(value, `"@type"`) {
+	return filerefs.EditBlobs(body, func(name, value string) string {
+		blob := fileOf(name, gjson.Parse(value), inBlob)
+		if blob.Digest == "" {
 			return value
 		}
-		c, isRoot := jsonpath.Open(value), name == "blob_"
-		if i := c.Find("@type"); i >= 0 && c.Children[i].Value == `"blob"` && !isRoot {
-			if blob := fileOf(name, gjson.Parse(value), inBlob); blob.Digest != "" {
-				return edit(blob, value)
-			}
-		}
-		for i, child := range c.Children {
-			if !isRoot || child.Name != "_attachments" {
-				c.Set(i, walk(child.Value, name+"/"+segmentOf(c, i)))
-			}
-		}
-		return c.String()
-	}
-	return walk(body, "blob_")
-}
-
-// segmentOf spells child i as a JSON pointer does.
-func segmentOf(c *jsonpath.Container, i int) string {
-	if c.IsArray {
-		return strconv.Itoa(i)
-	}
-	return strings.NewReplacer("~", "~0", "/", "~1").Replace(c.Children[i].Name)
+		return edit(blob, value)
+	})
 }
 
 // backersOf returns the stubs that have a blob's content, its namesake first. In a
@@ -183,7 +183,7 @@ func (h *Handler) without(d *document, removed map[identity]*file) string {
 		c.Put(h.cfg.Field, `{"url":`+jsonpath.Quote(f.link.URL)+`,"key":`+jsonpath.Quote(f.link.Key)+`}`)
 		return c.String()
 	}
-	text, _ := h.editEmbedded(body.String(), replace) // It was parsed before.
+	text := h.editEmbedded(body.String(), replace)
 	return h.editBlobs(text, func(blob *file, value string) string {
 		backers := backersOf(blob, d.files)
 		if slices.ContainsFunc(backers, func(stub *file) bool { return removed[stub.identity()] == nil }) {

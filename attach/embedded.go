@@ -3,13 +3,13 @@ package attach
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/filerefs"
 	"github.com/couchflow/couchflow/internal/jsonpath"
 )
 
@@ -31,17 +31,18 @@ func parseEmbeddedField(cfg Config) (jsonpath.Path, error) {
 
 // editEmbedded replaces each file in the EmbeddedField with what edit returns. A
 // file is a string, or an object with one in "data", and is named by where it is.
-func (h *Handler) editEmbedded(body string, edit func(f *file, value string) string) (_ string, err error) {
+func (h *Handler) editEmbedded(body string, edit func(f *file, value string) string) string {
 	if h.embedded == nil {
-		return body, nil
+		return body
 	}
 	var walk func(value, name string, rest jsonpath.Path) string
 	walk = func(value, name string, rest jsonpath.Path) string {
 		if len(rest) == 0 {
-			f, isLeaf, leafErr := h.embeddedFile(name[1:], gjson.Parse(value))
-			if err = cmp.Or(err, leafErr); f != nil {
+			f, isLeaf := h.embeddedFile(name[1:], gjson.Parse(value))
+			if f != nil {
 				return edit(f, value)
-			} else if isLeaf {
+			}
+			if isLeaf {
 				return value
 			}
 		}
@@ -55,17 +56,17 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 				next, leads = rest.Follow(c, i)
 			}
 			if leads {
-				c.Set(i, walk(child.Value, name+"/"+segmentOf(c, i), next))
+				c.Set(i, walk(child.Value, name+"/"+filerefs.Segment(c, i), next))
 			}
 		}
 		return c.String()
 	}
-	return walk(body, "", h.embedded), err
+	return walk(body, "", h.embedded)
 }
 
 // embeddedFile returns the file that a value is, if any, and whether there can be
 // none inside it.
-func (h *Handler) embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool, _ error) {
+func (h *Handler) embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool) {
 	data, f := value, &file{place: inField, Attachment: couchflow.Attachment{Name: name, Length: -1}}
 	if value.IsObject() {
 		text := func(member string) string { return strings.Clone(value.Get(gjson.Escape(member)).Str) }
@@ -73,24 +74,27 @@ func (h *Handler) embeddedFile(name string, value gjson.Result) (_ *file, isLeaf
 		fileName := cmp.Or(text("filename"), text("name"))
 		if fileName != "" {
 			f.Name += "/" + fileName
+			f.texts = append(f.texts, fileName)
 		}
 		if text("@type") == "blob" {
-			return nil, true, nil
+			return nil, true
 		} else if data.Type != gjson.String { // A file that has no content yet, or was moved out.
-			return nil, data.Exists() || fileName != "" || f.ContentType != "" || value.Get(h.cfg.Field).Exists(), nil
+			return nil, data.Exists() || fileName != "" || f.ContentType != "" || value.Get(h.cfg.Field).Exists()
 		}
 	}
 	if data.Str == "" {
-		return nil, !data.IsArray(), nil
+		return nil, !data.IsArray()
 	}
+	f.texts = append(f.texts, data.Str)
 	encoded := data.Str
 	if header, rest, ok := strings.Cut(encoded, ";base64,"); ok && strings.HasPrefix(header, "data:") {
 		encoded, f.ContentType = rest, cmp.Or(f.ContentType, strings.Clone(header[len("data:"):]))
 	}
 	content, err := decode(encoded, value.IsObject() || encoded != data.Str)
 	if err != nil {
-		return nil, true, couchflow.Reject(fmt.Errorf("attach: the embedded file %q is not base64", name))
+		f.isMalformed = true
+		return f, true
 	}
 	f.setInline(content)
-	return f, true, nil
+	return f, true
 }

@@ -16,6 +16,10 @@ type file struct {
 	// inline, unless it is nil, is the content as the document has it.
 	inline        []byte
 	inlineGzipped bool
+	// texts are the strings that make up an embedded file: its data, and its name if it has one.
+	texts []string
+	// isMalformed is set for an embedded file that is not base64.
+	isMalformed bool
 
 	state state
 	err   error
@@ -83,6 +87,9 @@ func (f *file) size() int64 {
 func (f *file) isLarge() bool { return f.size() > filesize.Large }
 
 func (f *file) skip(reason skipReason) { f.state, f.skippedFor = skipped, reason }
+
+// isRemoved reports whether a transformer has taken the file out of its document.
+func (f *file) isRemoved() bool { return f.state == skipped && f.skippedFor == dropped }
 
 // fail does nothing if err is nil.
 func (f *file) fail(err error) {

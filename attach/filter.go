@@ -23,13 +23,15 @@ type Filter struct {
 	MinSize, MaxSize int64
 	// MaxTotal leaves out all the files of a document if the chosen ones add up to more.
 	MaxTotal int64
-	// Name is a regular expression that must match somewhere in the name.
-	Name string
+	// Name is a regular expression that must match somewhere in the name. A file whose
+	// name RejectName matches is left out even so.
+	Name, RejectName string
 }
 
 type filter struct {
 	Filter
-	name *regexp.Regexp
+	name       *regexp.Regexp
+	rejectName *regexp.Regexp
 }
 
 func newFilter(f Filter, wrong *mistakes.List) filter {
@@ -49,7 +51,9 @@ func newFilter(f Filter, wrong *mistakes.List) filter {
 	wrong.If(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize is above MaxSize")
 	name, err := regexp.Compile(f.Name)
 	wrong.Note("Filter.Name", err)
-	return filter{f, name}
+	rejectName, err := regexp.Compile(f.RejectName)
+	wrong.Note("Filter.RejectName", err)
+	return filter{f, name, rejectName}
 }
 
 func mediaType(contentType string) string {
@@ -90,7 +94,7 @@ func (f filter) objection(file *file) skipReason {
 		return tooSmall
 	case f.MaxSize > 0 && size > f.MaxSize:
 		return tooLarge
-	case !f.name.MatchString(file.Name):
+	case !f.name.MatchString(file.Name), f.RejectName != "" && f.rejectName.MatchString(file.Name):
 		return otherName
 	}
 	return ""

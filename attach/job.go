@@ -55,6 +55,10 @@ type job struct {
 	isRetry bool
 	// resigned has, by name, newly signed links to the files that were moved out before.
 	resigned map[string]link
+	// withheld has the names that the sink's copy must not link to, since a transformer removed
+	// them. withholdsMovedOut is set if one of those links is all that names its file.
+	withheld          map[string]bool
+	withholdsMovedOut bool
 }
 
 // newJob marks the files that are not to be copied.
@@ -67,15 +71,18 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 	}
 	env := couchflow.EnvFrom(ctx)
 	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
-	kept := map[string]bool{} // A transformer leaves a file out by dropping it there.
-	for _, a := range req.Change.Attachments {
-		kept[a.Name] = true
+	j := &job{
+		Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun,
+		tried: tried, isRetry: req.Previous != nil, withheld: map[string]bool{},
 	}
-	for _, f := range doc.files {
-		switch {
-		case f.place == inStub && !kept[f.Name]:
-			f.skip(dropped)
-		case f.inline == nil && server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil:
+	if err := j.skipRemoved(ctx, req); err != nil {
+		return nil, err
+	}
+	if err := doc.checkFiles(); err != nil {
+		return nil, err
+	}
+	for _, f := range only(doc.files, pending) {
+		if f.inline == nil && server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil {
 			f.skip(onEdgeServer)
 			h.edgeOnce.Do(func() {
 				message := fmt.Sprintf("attachments are skipped on this server; %s reads them with its API for blobs, and %s from Sync Gateway",
@@ -88,7 +95,7 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 		count(ctx, detected, 1)
 		countSkipped(ctx, doc.files)
 	}
-	return &job{Handler: h, change: req.Change, doc: doc, server: server, dryRun: env.DryRun, tried: tried, isRetry: req.Previous != nil}, nil
+	return j, nil
 }
 
 // copyFiles returns nil if every file is stored, skipped or forgiven.
@@ -202,11 +209,11 @@ func (j *job) warn(ctx context.Context, message string, args ...any) {
 	couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, message, append([]any{"doc_id", j.change.ID}, args...)...)
 }
 
-// result gives the sink's copy all the links, even if a transformer dropped the
-// earlier ones: for a file that was moved out, they are all that is left.
+// result gives the sink's copy the links of all files but those that a transformer removed.
 func (j *job) result() (couchflow.Handled, error) {
 	c, copies := j.change, only(j.doc.files, stored)
-	if len(j.doc.links) == 0 && len(only(j.doc.files, stored, missing)) == 0 {
+	hasNews := len(only(j.doc.files, stored, missing)) > 0
+	if !hasNews && len(j.doc.links) == 0 && (len(j.doc.failures) == 0 || len(j.withheld) == 0) {
 		return couchflow.Handled{Change: c}, nil
 	}
 	body, err := jsonpath.Body(c.Doc)
@@ -217,7 +224,8 @@ func (j *job) result() (couchflow.Handled, error) {
 	if err != nil {
 		return couchflow.Handled{}, err
 	}
-	c.Doc, c.Attachments = []byte(body), slices.Clone(c.Attachments)
+	c.Doc = []byte(j.withoutWithheld(body))
+	c.Attachments = slices.Clone(c.Attachments)
 	for _, f := range copies {
 		a := f.Attachment
 		a.Key, a.URL = f.link.Key, f.link.URL

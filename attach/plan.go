@@ -43,6 +43,9 @@ func (w *writeBack) plan(current attachsource.Revision, d *document) (p plan, _ 
 		return p, nil
 	case current.Conflicted:
 		p.held, removable, isWhole = "it has conflicts", nil, false
+	case w.withholdsMovedOut && actions.has(SetTTL, DeleteDoc, Purge):
+		p.held = "it links to a file that was moved out, and a transformer keeps that link from the sink"
+		isWhole = false
 	case !isWhole && actions.has(SetTTL, DeleteDoc, Purge), len(removable) < len(copies):
 		p.held = "it has a file that is not known to be in the store"
 	}

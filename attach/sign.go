@@ -66,7 +66,7 @@ func (j *job) signMovedOut(ctx context.Context) error {
 	listed := byIdentity(j.doc.files)
 	var movedOut []*file
 	for name, l := range j.doc.links {
-		if listed[identity{name, l.Digest}] == nil {
+		if listed[identity{name, l.Digest}] == nil && !j.withheld[name] {
 			movedOut = append(movedOut, &file{Attachment: couchflow.Attachment{Name: name}, link: l})
 		}
 	}

@@ -30,6 +30,7 @@ func (j *job) prepareWriteBack() (func(context.Context) error, error) {
 	w := &writeBack{job: &light, rev: j.doc.rev, files: only(j.doc.files, stored, missing)}
 	for _, f := range w.files {
 		f.inline = nil
+		f.texts = nil
 	}
 	p, err := w.plan(attachsource.Revision{}, j.doc)
 	if _, isOwn := j.doc.ownWrite(); err != nil || p.isEmpty() && (isOwn || p.held == "") {

@@ -15,8 +15,8 @@ import (
 
 const formatVersion = 1
 
-// A record is a dead letter as it is stored. In a file it can also be the note
-// that one has left the queue.
+// A record is a dead letter as it is stored. A file may also have notes
+// that an entry is closed, which are read and erased but never written.
 type record struct {
 	Version int    `json:"version"`
 	Job     string `json:"job_id"`

@@ -8,12 +8,12 @@ import (
 	"sync"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/format"
 	"github.com/couchflow/couchflow/internal/statefile"
 )
 
 // File keeps dead letters in a JSON Lines file, synced to disk at each write.
-// It only appends, and rewrites the file once most of it is outdated. A last
+// The line of an entry that is deleted or replaced is overwritten with spaces before
+// Delete or Put returns, and the file is rewritten once most of it is blank. A last
 // line that a crash cut short is dropped; its write was never acknowledged.
 // The keys of all entries are held in memory.
 //
@@ -38,8 +38,21 @@ func (f *File) Start(_ context.Context, env couchflow.Env) error {
 	return f.use(func(*journal) error { return nil })
 }
 
-// Check reads the file, if there is one. It needs no lock.
-func (f *File) Check(context.Context) error {
+// Check reads the file, if there is one. It does not take the file's lock.
+func (f *File) Check(context.Context) (err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	// A line that another process erases while it is being read looks damaged, but only once.
+	for range 3 {
+		err = f.readThrough()
+		if !errors.Is(err, couchflow.ErrStateDamaged) {
+			break
+		}
+	}
+	return err
+}
+
+func (f *File) readThrough() error {
 	file, err := os.Open(f.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -59,7 +72,12 @@ func (f *File) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
 		}
 		lines[i] = line{job: l.Job, key: l.Change.Key(), data: data}
 	}
-	return f.use(func(j *journal) error { return f.append(ctx, j, lines) })
+	return f.use(func(j *journal) error {
+		if err := j.append(lines); err != nil {
+			return err
+		}
+		return f.cleanUp(ctx, j)
+	})
 }
 
 // List implements [couchflow.DLQ].
@@ -74,18 +92,10 @@ func (f *File) List(_ context.Context, q couchflow.DLQQuery) (letters []couchflo
 // Delete implements [couchflow.DLQ].
 func (f *File) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
 	return f.use(func(j *journal) error {
-		var lines []line
 		for _, key := range keys {
-			if _, present := j.index.entries(job)[key]; !present {
-				continue
-			}
-			data, err := format.Encode(record{Version: formatVersion, Job: job, Origin: key.Origin, ID: key.ID, Removed: true})
-			if err != nil {
-				return err
-			}
-			lines = append(lines, line{job: job, key: key, data: data, removes: true})
+			j.remove(job, key)
 		}
-		return f.append(ctx, j, lines)
+		return f.cleanUp(ctx, j)
 	})
 }
 
@@ -129,14 +139,18 @@ func (f *File) use(work func(*journal) error) (err error) {
 	return f.wrap(err)
 }
 
-func (f *File) append(ctx context.Context, j *journal, lines []line) error {
-	if len(lines) == 0 {
+// cleanUp erases the lines that no longer count, and shrinks the file if it is mostly blank.
+func (f *File) cleanUp(ctx context.Context, j *journal) error {
+	if len(j.outdated) == 0 {
 		return nil
 	}
-	if err := j.append(lines); err != nil || !j.wasteful() {
+	if err := j.eraseOutdated(); err != nil {
 		return err
 	}
-	// The lines are safe whatever happens now.
+	if !j.wasteful() {
+		return nil
+	}
+	// The entries are safe whatever happens now.
 	if err := errors.Join(f.lock.Replace(j.copyLive), f.dropJournal()); err != nil {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "could not shrink the dead-letter file", "error", f.wrap(err))
 	}

@@ -20,7 +20,7 @@ import (
 const minWaste = 64 << 10
 
 // A journal is an open file of records, in which the last line about a document
-// is the one that counts.
+// is the one that counts. The others are erased as soon as it is durable.
 type journal struct {
 	file  *os.File
 	index index[extent]
@@ -28,6 +28,9 @@ type journal struct {
 	live  int64 // the bytes of the lines that count
 	// unended is set if the last record lacks its newline, as after an editor.
 	unended bool
+	// outdated are the lines that wait to be erased, and notes likewise the records that
+	// only say that an entry is closed.
+	outdated, notes []extent
 }
 
 // An extent is the place of a record, without its newline.
@@ -50,6 +53,12 @@ func openJournal(lock *statefile.Lock) (*journal, error) {
 		// What a failed write left whole is believed from now on, so it is synced.
 		err = errors.Join(file.Truncate(j.size), file.Sync(), lock.SyncFolder())
 	}
+	if err == nil {
+		err = j.eraseOutdated()
+	}
+	if err == nil {
+		err = lock.RemoveLeftover()
+	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
@@ -67,7 +76,11 @@ func (j *journal) load() error {
 		if last && isTorn(text) {
 			return nil
 		}
-		if data := bytes.TrimRight(text, " \t\r\n"); len(data) > 0 {
+		switch data := bytes.TrimRight(text, " \t\r\n"); {
+		case len(data) == 0:
+		case data[0] == erasingMark:
+			j.outdated = append(j.outdated, extent{j.size, int64(len(data))})
+		default:
 			r, err := decodeRecord(data)
 			if err != nil {
 				return fmt.Errorf("line %d: %w", number, err)
@@ -92,13 +105,28 @@ func isTorn(text []byte) bool {
 
 // note indexes a line that starts at j.size.
 func (j *journal) note(l line) {
-	j.live -= j.index.entries(l.job)[l.key].length
+	place := extent{j.size, int64(len(l.data))}
 	if l.removes {
-		j.index.remove(l.job, l.key)
+		j.remove(l.job, l.key)
+		j.notes = append(j.notes, place)
 		return
 	}
-	j.live += int64(len(l.data))
-	j.index.put(l.job, l.key, extent{j.size, int64(len(l.data))})
+	j.outdate(l.job, l.key)
+	j.live += place.length
+	j.index.put(l.job, l.key, place)
+}
+
+// remove closes an entry, if there is one. That is durable once its line is erased.
+func (j *journal) remove(job string, key couchflow.DocKey) {
+	j.outdate(job, key)
+	j.index.remove(job, key)
+}
+
+func (j *journal) outdate(job string, key couchflow.DocKey) {
+	if old, exists := j.index.entries(job)[key]; exists {
+		j.live -= old.length
+		j.outdated = append(j.outdated, old)
+	}
 }
 
 // append writes lines durably. After an error the journal must not be used.

@@ -3,7 +3,6 @@ package process
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -11,13 +10,15 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/tombstone"
 )
 
-// A Selection is a transformer that skips the documents which do not match. It
-// lets every Delete and Remove through, since a tombstone has nothing to match.
+// A Selection is a transformer that returns [couchflow.ErrUnmatched] for the documents
+// which do not match. One that is edited so that it no longer matches therefore leaves a
+// sink that mirrors; see [couchflow.WithUnmatched].
 //
-// A document that is edited so that it no longer matches stays in the sink as it
-// was, unless the selection is [Selection.OrRemove].
+// Every Delete and Remove passes, since an earlier revision may have matched. It keeps its
+// body only if that matches.
 type Selection struct {
 	step    step
 	matches func(couchflow.Change) (bool, error)
@@ -25,16 +26,19 @@ type Selection struct {
 
 func newSelection(name string, matches func(couchflow.Change) (bool, error), mistakes ...error) Selection {
 	s := Selection{matches: matches}
-	s.step = newStep(name, s.otherwise(func(c couchflow.Change) (couchflow.Change, error) { return c, couchflow.ErrSkip }), mistakes...)
+	s.step = newStep(name, s.otherwise(func(c couchflow.Change) (couchflow.Change, error) { return c, couchflow.ErrUnmatched }), mistakes...)
 	return s
 }
 
 func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, error)) couchflow.TransformerFunc {
 	return func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
-		if c.Op != couchflow.Upsert {
+		matches, err := s.matches(c)
+		switch {
+		case matches:
 			return c, nil
-		}
-		if matches, err := s.matches(c); matches || err != nil {
+		case c.Op != couchflow.Upsert: // Even a body that cannot be read must not hold up a delete.
+			return tombstone.Bare(c), nil
+		case err != nil:
 			return c, err
 		}
 		return dispose(c)
@@ -52,19 +56,21 @@ func (s Selection) Start(ctx context.Context, _ couchflow.Env) error { return s.
 // Check returns the mistakes in the selection's arguments.
 func (s Selection) Check(ctx context.Context) error { return s.step.Check(ctx) }
 
-// OrRemove turns a document that does not match into a Remove, so that one which
-// has stopped matching leaves the sink. Those that never matched become one too.
+// OrRemove turns a document that does not match into a Remove for every sink, also one
+// that receives events. Those that never matched become one too.
 func (s Selection) OrRemove() couchflow.Transformer {
 	return step{mistake: s.step.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
-		c.Op, c.Attachments = couchflow.Remove, nil
-		c.Doc = fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_removed":true}`, jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev))
-		return c, nil
+		c.Op = couchflow.Remove
+		return tombstone.Bare(c), nil
 	})}
 }
 
-// Filter selects the documents for which matches is true. It is called concurrently.
+// Filter selects the documents for which matches is true. It is called concurrently, and
+// never for a tombstone, which passes without its body.
 func Filter(matches func(couchflow.Change) bool) Selection {
-	return newSelection("Filter", func(c couchflow.Change) (bool, error) { return matches(c), nil }, mistakeIf(matches == nil, "the function is nil"))
+	return newSelection("Filter", func(c couchflow.Change) (bool, error) {
+		return c.Op == couchflow.Upsert && matches(c), nil
+	}, mistakeIf(matches == nil, "the function is nil"))
 }
 
 // FilterIDPrefix selects the documents whose id starts with one of the prefixes.
@@ -104,7 +110,7 @@ func FilterField(path string, values ...any) Selection {
 func IgnoreDeletes() couchflow.Transformer { return ignore(couchflow.Delete) }
 
 // IgnoreRemovals skips each Remove, so that the sink keeps documents which have
-// gone out of view.
+// gone out of view or stopped matching.
 func IgnoreRemovals() couchflow.Transformer { return ignore(couchflow.Remove) }
 
 func ignore(op couchflow.Op) couchflow.TransformerFunc {

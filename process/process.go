@@ -14,6 +14,11 @@
 // object. A path that leads nowhere changes nothing.
 //
 // No step changes the value of _id or _rev, or takes them from a tombstone.
+//
+// # Files
+//
+// A step that removes an attachment's stub, a blob or an embedded file from the body
+// also keeps that file from being copied. So [Keep] needs "_attachments" to keep them.
 package process
 
 import (

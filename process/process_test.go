@@ -18,7 +18,12 @@ import (
 	"github.com/couchflow/couchflow/process"
 )
 
-const skipped = "skipped"
+const (
+	skipped   = "skipped"
+	unmatched = "unmatched"
+	deleted   = `{"_id":"order:1","_rev":"1-a","_deleted":true}`
+	removed   = `{"_id":"order:1","_rev":"1-a","_removed":true}`
+)
 
 func apply(t *testing.T, step couchflow.Transformer, op couchflow.Op, doc string) string {
 	t.Helper()
@@ -26,6 +31,8 @@ func apply(t *testing.T, step couchflow.Transformer, op couchflow.Op, doc string
 	out, err := step.Transform(t.Context(), in)
 	require.Equal(t, doc, string(in.Doc), "the input is read-only")
 	switch {
+	case errors.Is(err, couchflow.ErrUnmatched):
+		return unmatched
 	case errors.Is(err, couchflow.ErrSkip):
 		return skipped
 	case err != nil:
@@ -110,15 +117,20 @@ func TestFiltersLetTombstonesThroughOrRemove(t *testing.T) {
 		{process.FilterField("tags", "b"), true},
 		{process.FilterField("items.sku", "x"), true},
 	} {
-		want, wantRemoved := skipped, `{"_id":"order:1","_rev":"1-a","_removed":true}`
+		want, wantRemoved := unmatched, removed
 		if tt.matches {
 			want, wantRemoved = doc, doc
 		}
 		require.Equal(t, want, apply(t, tt.filter, couchflow.Upsert, doc), i)
 		require.Equal(t, wantRemoved, apply(t, tt.filter.OrRemove(), couchflow.Upsert, doc), i)
-		require.Equal(t, `{}`, apply(t, tt.filter, couchflow.Delete, `{}`), i)
-		require.Equal(t, `{}`, apply(t, tt.filter.OrRemove(), couchflow.Remove, `{}`), i)
+		if !tt.matches {
+			require.Equal(t, deleted, apply(t, tt.filter, couchflow.Delete, doc), i)
+			require.Equal(t, removed, apply(t, tt.filter.OrRemove(), couchflow.Remove, doc), i)
+		}
 	}
+	require.Equal(t, doc, apply(t, process.FilterField("type", "order"), couchflow.Delete, doc))
+	require.Equal(t, deleted, apply(t, process.FilterField("type", "order"), couchflow.Delete, `{"cut`))
+	require.Equal(t, deleted, apply(t, process.Filter(func(couchflow.Change) bool { return true }), couchflow.Delete, doc))
 
 	c, err := process.FilterIDPrefix("x").OrRemove().Transform(t.Context(), couchflow.Change{ID: "a", Attachments: make([]couchflow.Attachment, 1)})
 	require.NoError(t, err)
@@ -229,13 +241,20 @@ func TestTypedEditsEverySpellingAndKeepsWhatAZeroStructLacks(t *testing.T) {
 	require.Equal(t, `{"ssn":"","SSN":"","meta":{"owner":"bob","Seen":true}}`, apply(t, step, couchflow.Upsert, `{"ssn":"1","SSN":"2","meta":{"owner":"bob"}}`))
 }
 
-func TestTypedSkipsRejectsAndPassesTombstones(t *testing.T) {
+func TestTypedSkipsRejectsAndCutsTombstones(t *testing.T) {
 	step := process.Typed(func(context.Context, *order) error { return couchflow.ErrSkip })
 	require.Equal(t, skipped, apply(t, step, couchflow.Upsert, `{}`))
-	require.Equal(t, `{"count":"x"}`, apply(t, step, couchflow.Delete, `{"count":"x"}`))
+	require.Equal(t, deleted, apply(t, step, couchflow.Delete, `{"count":"x"}`))
+	require.Equal(t, removed, apply(t, step, couchflow.Remove, `{"count":"x"}`))
 	require.Equal(t, "rejected: process: the field count of process_test.order is a int, which the document's number does not fit",
 		apply(t, step, couchflow.Upsert, `{"count":1.7}`))
 	require.NotContains(t, apply(t, step, couchflow.Upsert, `{"placed":"private"}`), "private")
+
+	spoil := process.Typed(func(_ context.Context, doc *map[string]any) error {
+		(*doc)["n"] = json.Number("private")
+		return nil
+	})
+	require.Regexp(t, `^rejected: .* cannot be encoded: a field failed with a \S+$`, apply(t, spoil, couchflow.Upsert, `{}`))
 }
 
 // FuzzSteps holds the editing of text to the editing of decoded values.

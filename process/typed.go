@@ -9,10 +9,12 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/tombstone"
 )
 
 // Typed decodes each document into a T with encoding/json, and lets edit change
-// it or return [couchflow.ErrSkip]. Tombstones pass without a call.
+// it, or return [couchflow.ErrUnmatched] or [couchflow.ErrSkip]. Edit is not called for
+// a tombstone, which keeps only _id, _rev, and _deleted or _removed.
 //
 // Only what edit changed is written back, so T need not know every field. If edit
 // changes an array, other than by appending, the fields that T lacks must follow
@@ -29,14 +31,14 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 		if err := decoder.Decode(&doc); err != nil {
 			return "", misfit(doc, err)
 		}
-		before, err := jsonpath.Marshal(&doc)
+		before, err := encodeTyped(&doc)
 		if err == nil {
 			err = edit(ctx, &doc)
 		}
 		if err != nil {
 			return "", err
 		}
-		after, err := jsonpath.Marshal(&doc)
+		after, err := encodeTyped(&doc)
 		if err == nil && !strings.HasPrefix(after, "{") {
 			err = couchflow.Reject(fmt.Errorf("process: the edited %T is not a JSON object", doc))
 		}
@@ -47,10 +49,22 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 	})
 	return newStep("Typed", func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 		if c.Op != couchflow.Upsert {
-			return c, nil
+			return tombstone.Bare(c), nil
 		}
 		return apply(ctx, c)
 	}, mistakeIf(edit == nil, "the function is nil"))
+}
+
+// encodeTyped leaves out the encoder's message, which may quote a value.
+func encodeTyped[T any](doc *T) (string, error) {
+	text, err := jsonpath.Marshal(doc)
+	if err == nil {
+		return text, nil
+	}
+	if unsupported, ok := errors.AsType[*json.UnsupportedTypeError](err); ok {
+		return "", couchflow.Reject(fmt.Errorf("process: %T cannot be encoded: %w", *doc, unsupported))
+	}
+	return "", couchflow.Reject(fmt.Errorf("process: %T cannot be encoded: a field failed with a %T", *doc, err))
 }
 
 // misfit leaves out the decoder's message, which may quote the value.

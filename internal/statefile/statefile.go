@@ -58,10 +58,22 @@ func (l *Lock) Release() error {
 	return l.lock.Close()
 }
 
+// tempSuffix names the file that Replace writes first.
+const tempSuffix = ".tmp"
+
+// RemoveLeftover removes the copy that a crash during Replace leaves beside the file.
+func (l *Lock) RemoveLeftover() error {
+	err := os.Remove(l.Path + tempSuffix)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
 // Replace gives the file the content that write produces. After a crash at any
 // moment, the file has all of its old content or all of the new.
 func (l *Lock) Replace(write func(io.Writer) error) (err error) {
-	temp, err := os.OpenFile(l.Path+".tmp", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	temp, err := os.OpenFile(l.Path+tempSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return Classify(err)
 	}

@@ -196,6 +196,13 @@ func TestJSONOutputIsATransformer(t *testing.T) {
 	require.Equal(t, couchflow.Delete, sink.Last("gone").Op)
 	require.Equal(t, [2]int64{1, 1}, [2]int64{p.Status().Counts.Skipped, p.Status().Counts.DeadLettered})
 
+	_, err := set.Transform(t.Context(), couchflow.Change{ID: "other", Doc: []byte(`{}`)})
+	require.ErrorIs(t, err, couchflow.ErrUnmatched)
+	tombstone := couchflow.Change{ID: "a", Rev: "2-b", Op: couchflow.Delete, Doc: []byte(`{"type":"a","n":1}`), Attachments: make([]couchflow.Attachment, 1)}
+	tombstone, err = set.Transform(t.Context(), tombstone)
+	require.NoError(t, err)
+	require.Equal(t, couchflow.Change{ID: "a", Rev: "2-b", Op: couchflow.Delete, Doc: []byte(`{"_id":"a","_rev":"2-b","_deleted":true}`)}, tombstone)
+
 	p, _ = testenv.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(testenv.Mapping(t, invoices)))
 	require.ErrorContains(t, p.CatchUp(t.Context()), "give them to a SQL sink")
 }

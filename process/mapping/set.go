@@ -10,6 +10,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/blame"
 	"github.com/couchflow/couchflow/internal/rowmap"
+	"github.com/couchflow/couchflow/internal/tombstone"
 )
 
 // A Set is compiled mappings, all of tables or all with JSON output. It is safe
@@ -65,14 +66,18 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 }
 
 // Transform replaces a document's body with the JSON output of its mapping. It
-// skips a document that nothing matches, and lets tombstones through.
+// returns [couchflow.ErrUnmatched] for a document that nothing matches. A tombstone
+// keeps only _id, _rev, and _deleted or _removed.
 func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
-	if err := s.Check(ctx); err != nil || c.Op != couchflow.Upsert {
+	if err := s.Check(ctx); err != nil {
 		return c, err
+	}
+	if c.Op != couchflow.Upsert {
+		return tombstone.Bare(c), nil
 	}
 	m, scope, err := s.compiled().Match(&c)
 	if m == nil {
-		return c, cmp.Or(rejection(err), couchflow.ErrSkip)
+		return c, cmp.Or(rejection(err), couchflow.ErrUnmatched)
 	}
 	body, err := m.Body(scope)
 	if err == nil {

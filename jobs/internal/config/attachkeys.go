@@ -12,6 +12,7 @@ type attachmentKeys struct {
 	DryRun        bool           `json:"dry_run" is:"main" doc:"Count the files, and with a destination verify them. The whole job then writes nothing."`
 	Mode          string         `json:"mode" as:"Fetch.Mode" enum:"individual,bulk,multipart" default:"individual"`
 	EmbeddedField string         `json:"embedded_field" doc:"The path of a field that holds files in base64."`
+	CopyRemoved   bool           `json:"copy_removed_files" as:"CopyRemovedFiles" doc:"Also copy and link the files whose stubs a JSON mapping leaves out of the body."`
 	Filter        fileFilterKeys `json:"filter"`
 	Fetch         fetchKeys      `json:"fetch"`
 	Destination   node           `json:"destination" is:"main" as:"Store" schema:"destination"`
@@ -36,6 +37,7 @@ type fileFilterKeys struct {
 	MaxSize     int64    `json:"max_size_bytes" is:"main"`
 	MaxTotal    int64    `json:"max_total_bytes_per_doc"`
 	Name        string   `json:"name_pattern" as:"Filter.Name" doc:"A regular expression."`
+	RejectName  string   `json:"reject_name_pattern" as:"Filter.RejectName" doc:"A regular expression for the names to leave out."`
 	Recopy      bool     `json:"ignore_revpos" doc:"Copy a document's files at each of its changes, even if they are stored."`
 }
 

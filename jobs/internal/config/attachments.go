@@ -41,10 +41,10 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 	policy := d.policy(keys.Retry.backoffKeys, keys.Retry.Node)
 	d.with(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
 	cfg := attach.Config{
-		Source: d.job.couch, EmbeddedField: keys.EmbeddedField, Recopy: keys.Filter.Recopy, Field: keys.PostProcess.Field,
+		Source: d.job.couch, EmbeddedField: keys.EmbeddedField, Recopy: keys.Filter.Recopy, Field: keys.PostProcess.Field, CopyRemovedFiles: keys.CopyRemoved,
 		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial), MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
 		Filter: attach.Filter{
-			Types: keys.Filter.Types, RejectTypes: keys.Filter.RejectTypes, Name: keys.Filter.Name,
+			Types: keys.Filter.Types, RejectTypes: keys.Filter.RejectTypes, Name: keys.Filter.Name, RejectName: keys.Filter.RejectName,
 			MinSize: keys.Filter.MinSize, MaxSize: keys.Filter.MaxSize, MaxTotal: keys.Filter.MaxTotal,
 		},
 		Fetch: attach.Fetch{

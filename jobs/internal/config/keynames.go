@@ -71,7 +71,7 @@ func (d *draft) nameStoreKeys(prefix string, names settings.Names) {
 
 // nameAttachmentKeys records the keys of the attachments block, and of the servers in it.
 func (d *draft) nameAttachmentKeys(keys *attachmentKeys, names settings.Names) {
-	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout")
+	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout", "CopyRemovedFiles")
 	d.nameKeys("Store.", names, "Key")
 
 	keyNames := d.job.keyNames
