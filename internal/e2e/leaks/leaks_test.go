@@ -9,6 +9,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -122,7 +123,7 @@ func plant(db *testenv.Couch, random *rand.Rand) {
 	}
 	add("private-misfit", privateMembers(random, `{`+secret+`:1}`))
 	add("private-not-base64", fmt.Sprintf(`"type":"patient","report":{"files":{%s:"%s!"}}`, secret, marker))
-	add("private-too-deep", privateMembers(random, strings.Repeat("[", 1100)+secret+strings.Repeat("]", 1100)))
+	add("private-too-deep", privateMembers(random, strings.Repeat("[", 20_001)+secret+strings.Repeat("]", 20_001)))
 	random.Shuffle(len(docs), func(i, j int) { docs[i], docs[j] = docs[j], docs[i] })
 	db.Bulk(docs...)
 }
@@ -188,27 +189,28 @@ func (tr trial) run(t *testing.T, random *rand.Rand) {
 	if tr.copiesFiles {
 		wantStages = slices.Insert(wantStages, 1, "attachments")
 	}
-	for range 2 { // The second run replays every letter in vain.
-		require.NoError(t, w.manager.CatchUp(t.Context()))
-		requireNoTrace(t, w)
-		var stages []string
-		for _, letter := range w.letters(t) {
-			stages = append(stages, letter.Get("stage").Str)
-		}
-		slices.Sort(stages)
-		require.Equal(t, wantStages, slices.Compact(stages))
-	}
-
-	w.isHealed.Store(true)
 	require.NoError(t, w.manager.CatchUp(t.Context()))
 	requireNoTrace(t, w)
-	for _, letter := range w.letters(t) {
+
+	var stages []string
+	for _, letter := range w.replay(t) {
+		stages = append(stages, letter.Get("stage").Str)
+	}
+	requireNoTrace(t, w)
+	slices.Sort(stages)
+	require.Equal(t, wantStages, slices.Compact(stages))
+
+	w.isHealed.Store(true)
+	letters := w.replay(t)
+	require.NoError(t, w.manager.CatchUp(t.Context()))
+	requireNoTrace(t, w)
+	for _, letter := range letters {
 		require.NotContains(t, letter.Get("doc_id").Str, "fails-at", letter.Raw)
 	}
 	if tr.copiesFiles {
 		require.Contains(t, w.places["the changes"](), "attachments/public-passes/", "a file that the step keeps is copied")
 	}
-	require.Contains(t, db.Docs()["private-passes"].Body, `"`+privateFile+`":{"content_type"`, "the source keeps a file that was not copied")
+	require.Contains(t, string(db.Must(http.MethodGet, "/private-passes", "")), `"`+privateFile+`":{"content_type"`, "the source keeps a file that was not copied")
 }
 
 func requireNoTrace(t *testing.T, w *world) {

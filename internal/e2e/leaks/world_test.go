@@ -29,12 +29,16 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-const jobID = "leaks"
+const (
+	jobID    = "leaks"
+	apiPlace = "a reply of the API"
+)
 
 // A world is a job manager, and every place to which its job can write.
 type world struct {
 	folder  string
 	manager *jobs.Manager
+	replies *testenv.Buffer
 	// places give the content of whatever is not a file in folder.
 	places map[string]func() string
 	// isHealed ends the failures that documents ask for with their ids.
@@ -60,13 +64,7 @@ func newWorld(t *testing.T) *world {
 	w.places["the metrics"] = scrape
 	w.places["the spans"] = func() string { return fmt.Sprintf("%+v", spans.GetSpans()) }
 	w.places["the status"] = func() string { return fmt.Sprintf("%+v", w.manager.Statuses()) }
-	w.places["the API"] = func() string {
-		text := w.get(t, "/api/jobs/status") + w.get(t, "/api/jobs/"+jobID+"/state")
-		for _, letter := range w.letters(t) {
-			text += letter.Raw + w.get(t, "/api/dlq/"+letter.Get("id").Str)
-		}
-		return text
-	}
+	w.replies = w.newBuffer(apiPlace)
 	return w
 }
 
@@ -84,17 +82,38 @@ func (w *world) newStore(t *testing.T, name string) blob.Store {
 	return store
 }
 
-func (w *world) get(t *testing.T, path string) string {
-	request := httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil)
-	request.Header.Set("Authorization", "Bearer a-token-for-this-test")
+func (w *world) call(t *testing.T, method, path string) gjson.Result {
+	const token = "a-token-for-this-test"
+	request := httptest.NewRequestWithContext(t.Context(), method, path, nil)
+	request.Header.Set("Authorization", "Bearer "+token)
 	reply := httptest.NewRecorder()
-	w.manager.Handler(jobs.HandlerConfig{Token: "a-token-for-this-test"}).ServeHTTP(reply, request)
+	w.manager.Handler(jobs.HandlerConfig{Token: token}).ServeHTTP(reply, request)
 	require.Equal(t, http.StatusOK, reply.Code, "%s: %s", path, reply.Body)
-	return reply.Body.String()
+	_, _ = w.replies.Write(reply.Body.Bytes())
+	return gjson.Parse(reply.Body.String())
 }
 
-func (w *world) letters(t *testing.T) []gjson.Result {
-	return gjson.Get(w.get(t, "/api/dlq"), "entries").Array()
+// replay runs the job, replays its dead letters, and reads all that the API says of it.
+// It returns the letters that are left.
+func (w *world) replay(t *testing.T) []gjson.Result {
+	ctx, stop := context.WithCancel(t.Context())
+	ended := make(chan error, 1)
+	go func() { ended <- w.manager.Run(ctx) }()
+	defer func() {
+		stop()
+		require.NoError(t, <-ended)
+	}()
+	testenv.Eventually(t, "the job runs", func() bool { return w.manager.Statuses()[0].State == jobs.StateRunning })
+
+	w.call(t, http.MethodPost, "/api/dlq/replay?job_id="+jobID)
+	for _, path := range []string{"/api/jobs", "/api/jobs/" + jobID, "/api/jobs/" + jobID + "/state", "/api/history"} {
+		w.call(t, http.MethodGet, path)
+	}
+	letters := w.call(t, http.MethodGet, "/api/dlq").Get("entries").Array()
+	for _, letter := range letters {
+		w.call(t, http.MethodGet, "/api/dlq/"+letter.Get("id").Str)
+	}
+	return letters
 }
 
 // contents returns all that was stored, logged, traced or served, by place.
@@ -102,7 +121,7 @@ func (w *world) contents(t *testing.T) map[string]string {
 	contents := map[string]string{}
 	for place, read := range w.places {
 		contents[place] = read()
-		require.NotEmpty(t, contents[place], place)
+		require.True(t, contents[place] != "" || place == apiPlace, "%s is empty", place)
 	}
 	folder := os.DirFS(w.folder)
 	require.NoError(t, fs.WalkDir(folder, ".", func(name string, entry fs.DirEntry, err error) error {
