@@ -79,7 +79,7 @@ func (d *draft) nameStoreKeys(prefix string, names settings.Names) {
 
 // nameAttachmentKeys records the keys of the attachments block, and of the servers in it.
 func (d *draft) nameAttachmentKeys(keys *attachmentKeys, names settings.Names) {
-	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout", "DeleteCopies")
+	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout", "DeleteCopies", "CopyRemovedFiles")
 	d.nameKeys("Store.", names, "AllowMixedOrigins", "Key", "Prefix")
 
 	keyNames := d.job.keyNames
