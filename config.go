@@ -119,6 +119,7 @@ func (c *config) validate() {
 	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil,
 		"WithDLQOptions: OmitBodies needs a source that can re-read documents, or nothing could be replayed")
 	c.validateLinks()
+	c.validateCheckpointStore()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		if c.require(slices.Contains(allStages(), stage), "WithPolicy: unknown stage %q", stage) {
 			c.mistakes = append(c.mistakes, c.chosenPolicies[stage].mistakes(stage, c.dlq != nil)...)

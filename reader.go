@@ -125,6 +125,10 @@ func (rd *reader) open(ctx context.Context) error {
 func (rd *reader) accept(ctx context.Context, src Page) error {
 	rd.contact.notePage()
 	if !isClosed(rd.sourceKnown) {
+		// The source's starting point may be the present moment, which no later run could find.
+		if rd.from.Position == "" && src.Position != "" && len(src.Changes) == 0 && rd.shared == nil {
+			rd.committer.advance(resumePoint{src.Position, src.Fingerprint})
+		}
 		if err := rd.committer.claim(ctx); err != nil {
 			return err
 		}

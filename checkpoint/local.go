@@ -32,6 +32,9 @@ type Local struct {
 // NewLocal returns a store in docs, whose account must be allowed to write.
 func NewLocal(docs LocalDocs) *Local { return &Local{docs: docs} }
 
+// IsVolatile implements [couchflow.VolatileStore]: the checkpoints end with the database.
+func (*Local) IsVolatile() bool { return true }
+
 // localName keeps slashes and percent signs out of the name, since not every
 // server can address a document that has them.
 func localName(job string) string {

@@ -16,6 +16,9 @@ type Memory struct {
 // NewMemory returns an empty store.
 func NewMemory() *Memory { return &Memory{records: map[string][]byte{}} }
 
+// IsVolatile implements [couchflow.VolatileStore]: the checkpoints end with the process.
+func (*Memory) IsVolatile() bool { return true }
+
 // Load implements [couchflow.CheckpointStore].
 func (m *Memory) Load(_ context.Context, job string) (couchflow.Checkpoint, error) {
 	m.mu.Lock()

@@ -1,9 +1,11 @@
 package couch
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 
 	"github.com/couchflow/couchflow/internal/setting"
@@ -24,11 +26,8 @@ func (f *feed) ask() error {
 		f.makePage(&f.request)
 	}
 	resp, err := f.src.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse does.
-	if cfg.Filter != "" && hasStatus(err, http.StatusNotFound) && !ownRefusal(err).isAboutDatabase() {
-		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, setting.Name(f.ctx, "Filter"))
-	}
 	if err != nil {
-		return err
+		return f.src.explainMissingFilter(f.ctx, err)
 	}
 	f.response = newResponse(resp.Body, f.sizer.expectedBytes(f.caughtUp), f.sizer.pageBytes)
 	f.response.searchLimit = f.request.searchLimit
@@ -39,25 +38,43 @@ func (f *feed) ask() error {
 	return nil
 }
 
+func (s *Source) explainMissingFilter(ctx context.Context, err error) error {
+	if s.cfg.Filter != "" && hasStatus(err, http.StatusNotFound) && !ownRefusal(err).isAboutDatabase() {
+		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, setting.Name(ctx, "Filter"))
+	}
+	return err
+}
+
+// asksForRevocations reports whether to ask for the documents of lost channels. A server
+// before Sync Gateway 3.0 ignores the parameter, and so does the admin port.
+func (f *feed) asksForRevocations() bool {
+	cfg := &f.src.cfg
+	isSupported := slices.Contains(f.dialect.options, "Revocations") && cfg.Feed != FeedWebSocket
+	return cfg.Revocations || isSupported && f.wantsUnmatched && !cfg.NoRevocations
+}
+
 // rowsRequest says which rows are wanted. All but a filter's body goes in the
 // query, since servers ignore some options in a body.
 func (f *feed) rowsRequest() request {
 	s, r := f.src, get(f.src.path("_changes"))
 	r.query = url.Values{"since": {f.read.since}}
 	// If we are to pick documents by id, we do not want the bodies of the rest.
-	bodies := !s.cfg.IDsOnly && (s.filter.docIDs == nil || f.dialect.filtersIDs)
+	bodies := !s.cfg.IDsOnly && !f.sifts() && (s.filter.docIDs == nil || f.dialect.filtersIDs)
 	for name, set := range map[string]bool{
-		"include_docs": bodies, "conflicts": s.cfg.AllLeaves, "revocations": s.cfg.Revocations, "active_only": f.read.loadingUntil != "",
+		"include_docs": bodies, "conflicts": s.cfg.AllLeaves, "revocations": f.asksForRevocations(), "active_only": f.read.load.kind == activeOnlyLoad,
 	} {
 		if set {
 			r.query.Set(name, "true")
 		}
 	}
-	if s.asksForLeaves() {
+	if f.asksForLeaves() {
 		r.query.Set("style", "all_docs")
 	}
-	if s.filter.onServer(f.dialect) {
+	if f.isFiltered() {
 		s.filter.apply(&r)
+	}
+	if f.isFiltered() && s.filter.selector != nil && !f.read.isLoading() {
+		r.body = s.filter.selectorOr(map[string]bool{"_deleted": true}) // A tombstone has no fields for it to match.
 	}
 	return r
 }
@@ -69,7 +86,11 @@ func (f *feed) makePage(r *request) {
 	if !f.dialect.tunable {
 		return
 	}
-	if s.filter.onServer(f.dialect) { // Every row needs its sequence, since a full page resumes from its last.
+	if f.sifts() { // The sieve needs the sequence of every row.
+		r.query.Set("buffer_response", "true")
+		return
+	}
+	if f.isFiltered() { // Every row needs its sequence, since a full page resumes from its last.
 		s.shapeFilteredSearch(r)
 		return
 	}

@@ -22,7 +22,9 @@ type pageBuilder struct {
 	copies       bool // bodies are copied out of the window
 	page         couchflow.Page
 	lastSeq      string
-	loadingUntil string
+	load         load
+	isFiltered   bool // the server has left rows out
+	listsLeaves  bool // each row has every leaf of its document
 	rows, bytes  int
 	asked        int      // the changes before this index have had their bulk read
 	hasPrincipal bool     // a row was about the account
@@ -53,6 +55,7 @@ func (b *pageBuilder) add(r *row) error {
 		c := b.src.changeOf(r, b.copies)
 		b.src.applyChannels(r, &c)
 		c.Seq = b.lastSeq
+		c.IsNew = b.listsLeaves && c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-") && !r.hasSeveralRevs()
 		c.Occurrence = b.src.dialect.Load().occurrenceOfRow(r, &c)
 		b.page.Changes = append(b.page.Changes, c)
 		b.vet(len(b.page.Changes) - 1)
@@ -70,7 +73,7 @@ func (b *pageBuilder) step(since string, hasEnded bool) feedStep {
 	if !hasEnded {
 		changes = changes[:b.sequenced]
 	}
-	return feedStep{from: b.firstSeq, to: since, changes: changes, skippedIDs: b.skippedIDs}
+	return feedStep{from: b.firstSeq, to: since, changes: changes, skippedIDs: b.skippedIDs, isFiltered: b.isFiltered}
 }
 
 // vet rejects change i if it is unfit to pass on.
@@ -80,6 +83,18 @@ func (b *pageBuilder) vet(i int) {
 			b.page.Rejected = map[int]error{}
 		}
 		b.page.Rejected[i] = err
+	}
+}
+
+// drop takes the marked changes off the page, and vets the others anew.
+func (b *pageBuilder) drop(isDropped []bool) {
+	changes := b.page.Changes
+	b.page.Changes, b.page.Rejected = nil, nil
+	for i, c := range changes {
+		if !isDropped[i] {
+			b.page.Changes = append(b.page.Changes, c)
+			b.vet(len(b.page.Changes) - 1)
+		}
 	}
 }
 
@@ -115,8 +130,12 @@ func (s *Source) applyChannels(r *row, c *couchflow.Change) {
 	if r.removed == "" || c.Op != couchflow.Upsert || !s.filter.limitsChannels() {
 		return
 	}
-	*c = withStub(*c, couchflow.Remove)
-	if len(withoutRemoved(s.filter.channels, r.removed)) > 0 {
+	hasBody := c.Doc != nil
+	*c = unmatched(*c)
+	switch {
+	case len(withoutRemoved(s.filter.channels, r.removed)) > 0: // It may be in another channel.
+		c.Doc, c.Unmatched = nil, false
+	case !hasBody: // Only the body tells whether the account can still read it.
 		c.Doc = nil
 	}
 }
@@ -128,8 +147,8 @@ func (s *Source) changeOf(r *row, copyBody bool) couchflow.Change {
 	if copyBody {
 		doc = strings.Clone(doc)
 	}
-	if !setBody(&c, doc) {
-		c.Rev = strings.Clone(gjson.Get(r.changes, "0.rev").Str)
+	if !s.setBody(&c, doc) {
+		c.Rev = r.rev()
 	}
 	switch {
 	case r.deleted && c.Doc != nil:
@@ -139,15 +158,19 @@ func (s *Source) changeOf(r *row, copyBody bool) couchflow.Change {
 	case r.revoked && c.Doc == nil:
 		c = withStub(c, couchflow.Remove)
 	}
+	c.Unmatched = r.revoked && c.Op == couchflow.Remove && !s.cfg.Revocations
 	return c
 }
 
 // setBody fills in c from doc, without copying that, and reports whether it is a
 // body at all. One without a revision is the server's excuse for not loading it.
-func setBody(c *couchflow.Change, doc string) bool {
+func (s *Source) setBody(c *couchflow.Change, doc string) bool {
 	rev := gjson.Get(doc, "_rev").Str
 	if rev == "" {
 		return false
+	}
+	if s.cfg.hidesPasswords() && !isDesignDoc(c.ID) {
+		doc = withoutCredentials(doc)
 	}
 	c.Rev, c.Doc = strings.Clone(rev), jsonpath.BytesOf(doc)
 	if member(doc, "_removed").Type == gjson.True {
@@ -177,6 +200,12 @@ func withStub(c couchflow.Change, op couchflow.Op) couchflow.Change {
 		Removed bool   `json:"_removed,omitempty"`
 	}{c.ID, c.Rev, op == couchflow.Delete, op == couchflow.Remove})
 	return c
+}
+
+// unmatched makes c the Remove of a document that exists, but that the filter hides.
+func unmatched(c couchflow.Change) couchflow.Change {
+	c.Unmatched = true
+	return withStub(c, couchflow.Remove)
 }
 
 func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {

@@ -87,31 +87,42 @@ type Config struct {
 	RetryStatuses []int
 
 	// Since is where a job without a checkpoint starts: a sequence, or "now".
-	// The default is the beginning.
+	// The default is the beginning. With "now", a job that loses its checkpoint would skip
+	// changes, so [couchflow.New] asks for a durable checkpoint store or for LiveOnly.
 	Since string
+	// LiveOnly says that only the changes made while the job runs matter, so that
+	// Since "now" needs no durable checkpoint store. A checkpoint is still used if there is one.
+	LiveOnly bool
 	// ActiveOnly leaves out of the first load the documents that were deleted or
 	// removed before it began. It suits an empty sink. Not for CouchDB.
 	ActiveOnly bool
-	// Revocations delivers a Remove for each document of a channel that the user
-	// has lost. For Sync Gateway and App Services, except with FeedWebSocket.
+	// Revocations delivers to every sink a Remove for each document of a channel that the
+	// user has lost. By default those are [couchflow.Change.Unmatched], so only a sink that
+	// mirrors gets them. For Sync Gateway and App Services, except with FeedWebSocket.
 	Revocations bool
+	// NoRevocations keeps the documents of a lost channel, even in a sink that mirrors.
+	NoRevocations bool
 	// AllLeaves asks for style=all_docs, unless there is a Selector or a Filter, and has CouchDB
 	// add _conflicts to a body. The winning revision is still the one delivered. Not for Edge Server.
 	AllLeaves bool
 	// IncludeDesignDocs also delivers CouchDB's _design/ documents.
 	IncludeDesignDocs bool
+	// IncludePasswordHashes leaves password hashes, salts and the like in the documents of
+	// a database named _users or PREFIX/_users. By default they are removed.
+	IncludePasswordHashes bool
 
-	// At most one filter may be set. It is part of the checkpoint's identity.
+	// At most one filter may be set. It is part of the checkpoint's identity. A document
+	// that stops matching leaves a sink that mirrors; see [couchflow.WithUnmatched].
 
 	// DocIDs limits the feed to these documents.
 	DocIDs []string
-	// Channels limits it to these channels of Sync Gateway or App Services. A document
-	// that leaves all of them is delivered as a Remove.
+	// Channels limits it to these channels of Sync Gateway or App Services. Every sink
+	// gets a Remove for a document that leaves them and that the account can no longer read.
 	Channels []string
 	// Selector is a CouchDB selector. Every delete is delivered all the same.
 	Selector json.RawMessage
 	// Filter names a CouchDB filter function as "design/name", and FilterParams
-	// are its query. It must let tombstones pass, or deletes will not arrive.
+	// are its query. Every delete is delivered, without its body unless the function passes it.
 	// To filter by a view, set Filter to "_view" and the parameter "view" to "design/name".
 	Filter       string
 	FilterParams map[string]string
@@ -149,6 +160,8 @@ func (c *Config) resolve() (address string, err error) {
 	wrong.If(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
 	wrong.If(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")
 	wrong.If(c.Revocations && c.Feed == FeedWebSocket, "the websocket feed has no Revocations; longpoll, normal and continuous do")
+	wrong.If(c.Revocations && c.NoRevocations, "Revocations cannot be combined with NoRevocations")
+	wrong.If(c.LiveOnly && c.Since != "now", `LiveOnly needs Since to be "now"`)
 
 	if c.Feed == "sse" { // Edge Server's name for it.
 		c.Feed = FeedEventSource

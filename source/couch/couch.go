@@ -3,7 +3,8 @@
 //
 // It catches up in pages whose size follows that of the documents, and then
 // waits for changes in the way that [Config.Feed] names. Bodies are passed on
-// byte for byte, without being decoded.
+// byte for byte, without being decoded, except that the accounts in _users lose
+// their password hashes.
 //
 // The feed gives the latest state of each document, not every revision, and a
 // purge never appears in it.
@@ -40,6 +41,8 @@ var _ interface {
 	couchflow.Identifier
 	couchflow.Rereader
 	couchflow.Checker
+	couchflow.SingleOrigin
+	couchflow.CheckpointDependent
 } = (*Source)(nil)
 
 // New returns a source for the keyspace that cfg names. It does no I/O, and
@@ -91,6 +94,17 @@ func (s *Source) adopt(ctx context.Context, server Server) (*dialect, error) {
 // Keyspace returns the one that the source reads.
 func (s *Source) Keyspace() couchflow.Keyspace { return s.keyspace }
 
+// Origin implements [couchflow.SingleOrigin].
+func (s *Source) Origin() (string, couchflow.Keyspace) { return s.cfg.Origin, s.keyspace }
+
+// CheckWithoutCheckpoint implements [couchflow.CheckpointDependent].
+func (s *Source) CheckWithoutCheckpoint() error {
+	if s.cfg.Since != "now" || s.cfg.LiveOnly {
+		return nil
+	}
+	return errors.New(`with Since "now", a job that has lost its checkpoint skips what was written meanwhile; if only live changes matter, set LiveOnly`)
+}
+
 // path returns the address of something in the keyspace.
 func (s *Source) path(rest string) string {
 	return "/" + httpx.Escape(s.keyspace.String()) + "/" + rest
@@ -124,6 +138,9 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		return nil, err
 	}
 	f := newFeed(ctx, s, guard, from, req)
+	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
+		f.sieve = newSieve(s, guard, req, f.sizer.pageBytes)
+	}
 	if chosen {
 		f.announce()
 	}
@@ -137,6 +154,8 @@ func (s *Source) startingPoint(ctx context.Context, req couchflow.OpenRequest, s
 	switch {
 	case req.Position != "":
 		return parsePosition(req.Position), false, nil
+	case req.Unmatched && req.FirstLoad && s.filter.searches() && (req.FromBeginning || beginning):
+		return firstLoadUntil(state), false, nil
 	case req.FromBeginning, beginning && !s.cfg.ActiveOnly:
 		return position{since: "0"}, false, nil
 	case !beginning && s.cfg.Since != "now":
@@ -145,7 +164,7 @@ func (s *Source) startingPoint(ctx context.Context, req couchflow.OpenRequest, s
 		return position{}, false, couchflow.Fatal(fmt.Errorf(`couch: the server does not say where %s ends, which %s and %s "now" need`,
 			s.keyspace, setting.Name(ctx, "ActiveOnly"), setting.Name(ctx, "Since")))
 	case beginning:
-		return position{since: "0", loadingUntil: state.end}, true, nil
+		return position{since: "0", load: load{kind: activeOnlyLoad, until: state.end}}, true, nil
 	}
 	return position{since: state.end}, true, nil
 }

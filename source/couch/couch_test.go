@@ -30,6 +30,11 @@ type follower struct {
 	store *checkpoint.Memory
 }
 
+// A testStore outlives the pipelines of a test, as a durable one would.
+type testStore struct{ *checkpoint.Memory }
+
+func (testStore) IsVolatile() bool { return false }
+
 func follow(t *testing.T, cfg couch.Config) *follower {
 	return &follower{t: t, cfg: cfg, store: checkpoint.NewMemory()}
 }
@@ -47,7 +52,7 @@ func (f *follower) pipelineTo(sink couchflow.Sink, opts ...couchflow.Option) *co
 	f.t.Helper()
 	p, err := couchflow.New("test", append([]couchflow.Option{
 		couchflow.WithSource(newSource(f.t, f.cfg)), couchflow.WithSink(sink),
-		couchflow.WithCheckpoints(f.store), couchflow.WithCheckpointInterval(0), quickRetries,
+		couchflow.WithCheckpoints(testStore{f.store}), couchflow.WithCheckpointInterval(0), quickRetries,
 	}, opts...)...)
 	require.NoError(f.t, err)
 	return p

@@ -22,6 +22,12 @@ type feed struct {
 	release func()
 	// fetchesLeaves is set if the occurrences of each page take a request of their own.
 	fetchesLeaves bool
+	// wantsUnmatched is [couchflow.OpenRequest.Unmatched].
+	wantsUnmatched bool
+	// sieve is nil unless the feed must see the rows that CouchDB's filter hides.
+	sieve *sieve
+	// hasWaitedForPostponed is set once the feed has read on for rows that the sieve postponed.
+	hasWaitedForPostponed bool
 
 	// Requests outlive a call of Next, so they have a context of their own. ctx is
 	// lifetime with the span of the present call.
@@ -47,6 +53,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 		release: src.client.keepAlive(),
 	}
 	f.sizer.everySeq = req.EverySeq
+	f.wantsUnmatched = req.Unmatched
 	f.fetchesLeaves = req.Occurrences && src.filter.searches()
 	f.lifetime, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return f
@@ -60,7 +67,7 @@ func (f *feed) announce() {
 func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	defer context.AfterFunc(ctx, f.cancel)()
 	f.ctx = trace.ContextWithSpan(f.lifetime, trace.SpanFromContext(ctx))
-	f.guard.noteAbsence(time.Since(f.returnedAt))
+	f.noteAbsence(time.Since(f.returnedAt))
 	if f.held == nil {
 		f.held, err = f.readRows()
 	}
@@ -76,6 +83,20 @@ func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	return page, nil
 }
 
+// noteAbsence is told how long the feed has not been listening to the server.
+func (f *feed) noteAbsence(d time.Duration) {
+	f.guard.noteAbsence(d)
+	if f.sieve != nil {
+		f.sieve.noteAbsence(d)
+	}
+}
+
+// sifts reports whether the feed now reads every id, and leaves the filter to its sieve.
+func (f *feed) sifts() bool { return f.sieve != nil && !f.read.isLoading() }
+
+// isFiltered reports whether the server now applies the filter to the feed's own requests.
+func (f *feed) isFiltered() bool { return f.src.filter.onServer(f.dialect) && !f.sifts() }
+
 // handOn returns the held rows for which there are bodies, fetching a page's
 // worth if some have none.
 func (f *feed) handOn() (couchflow.Page, error) {
@@ -87,7 +108,7 @@ func (f *feed) handOn() (couchflow.Page, error) {
 	}
 	part := held.cut(ready)
 	if !held.isRewound { // Otherwise the sequences of its rows are not safe to resume from.
-		part.Position = position{since: part.Changes[ready-1].Seq, loadingUntil: held.loadingUntil}.String()
+		part.Position = position{since: part.Changes[ready-1].Seq, load: held.load}.String()
 	}
 	return part, nil
 }
@@ -96,15 +117,13 @@ func (f *feed) handOn() (couchflow.Page, error) {
 // the database is still the same.
 func (f *feed) readRows() (*pageBuilder, error) {
 	before, wasCaughtUp := f.read, f.caughtUp
+	sifts := f.sifts()
 	rows, end, err := f.readPart()
 	if err != nil {
 		return nil, err
 	}
-	if err := f.addOccurrences(rows.page.Changes); err != nil {
-		return nil, err
-	}
 	f.read.since = rows.lastSeq
-	rows.loadingUntil = f.read.loadingUntil
+	rows.load = f.read.load
 	rows.page.CaughtUp = f.response.stream
 	progress := feedProgress{from: before, rows: rows, hasEnded: end != nil && end.LastSeq != "", isEmpty: end != nil && f.response.rows == 0}
 	if end != nil {
@@ -126,14 +145,46 @@ func (f *feed) readRows() (*pageBuilder, error) {
 		rows.isRewound = true
 	}
 	rows.page.Position = f.read.String()
+	if sifts {
+		err = f.sift(rows)
+	} else {
+		err = f.addOccurrences(rows.page.Changes)
+	}
+	if err != nil {
+		return nil, err
+	}
 	return rows, nil
+}
+
+// sift applies the filter to rows that the guard has seen.
+func (f *feed) sift(rows *pageBuilder) error {
+	if rows.isRewound { // A copy that was rolled back uses its sequences again.
+		f.sieve.forget()
+		defer f.sieve.forget()
+	}
+	outcome, err := f.sieve.sift(f.ctx, rows)
+	if err != nil {
+		return err
+	}
+	rows.page.Bytes = 0 // No body is in the response's window.
+	f.sizer.observe(rows.rows, rows.bytes+outcome.bodyBytes)
+	// The later rows are worth one more request. A document that keeps changing gets no more.
+	if outcome.hasPostponed && rows.page.CaughtUp && f.response == nil && !f.hasWaitedForPostponed {
+		f.hasWaitedForPostponed = true
+		f.caughtUp, rows.page.CaughtUp, f.pause = false, false, 0
+	}
+	if outcome.hasLaterStates {
+		return f.addOccurrences(rows.page.Changes)
+	}
+	return nil
 }
 
 // readPart reads rows, and returns the ending too if the response has ended.
 func (f *feed) readPart() (*pageBuilder, *ending, error) {
 	isPage := !f.waits()
 	rows, end, err := f.tryReadPart()
-	if isPage && f.src.noteSearch(err, time.Since(f.askedAt)) {
+	tellsOfSearch := err != nil || !f.sifts() // A quick page of ids says nothing of the filter.
+	if isPage && tellsOfSearch && f.src.noteSearch(err, time.Since(f.askedAt)) {
 		f.closeResponse()
 		return f.readPart()
 	}
@@ -151,6 +202,7 @@ func (f *feed) tryReadPart() (*pageBuilder, *ending, error) {
 	}
 	// The rows of a live feed are few, and would each keep a buffer alive.
 	rows := f.src.newPageBuilder(f.read.since, f.sizer.expectedRows(f.caughtUp), f.caughtUp)
+	rows.isFiltered, rows.listsLeaves = f.isFiltered(), f.asksForLeaves()
 	end, err := f.response.read(rows.add)
 	if err != nil {
 		return nil, nil, f.src.client.wrap(f.request, err)
@@ -188,7 +240,7 @@ func (f *feed) finish(end *ending, page *couchflow.Page) (err error) {
 	// After a full, filtered page, CouchDB's last_seq can lie past matches in other shards
 	// that it never sent, and its count of pending rows leaves them out. The sequence of
 	// the last row is safe.
-	answer.mayHaveOvershot = answer.isFull && f.dialect.overshoots && f.src.filter.onServer(f.dialect)
+	answer.mayHaveOvershot = answer.isFull && f.dialect.overshoots && f.isFiltered()
 	if !answer.mayHaveOvershot {
 		f.read.since = string(end.LastSeq)
 	}
@@ -197,7 +249,7 @@ func (f *feed) finish(end *ending, page *couchflow.Page) (err error) {
 		page.Backlog = *end.Pending
 	}
 	page.BacklogKnown = end.Pending != nil
-	if f.read.loadingUntil != "" && (page.CaughtUp || f.dialect.hasPassed(f.read.since, f.read.loadingUntil)) {
+	if f.read.isLoading() && (page.CaughtUp || f.dialect.hasPassed(f.read.since, f.read.load.until)) {
 		f.read = f.read.afterLoad()
 		page.CaughtUp = false
 	}
@@ -221,7 +273,7 @@ func (f *feed) rest() error {
 		case <-f.ctx.Done():
 			return f.ctx.Err()
 		}
-		f.guard.noteAbsence(wait)
+		f.noteAbsence(wait)
 	}
 	f.askedAt = time.Now()
 	return nil

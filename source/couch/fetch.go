@@ -72,7 +72,7 @@ func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, ta
 			continue
 		}
 		answered = i + 1
-		if changes[i].Op == couchflow.Upsert { // A removal that is in doubt needs the present state.
+		if changes[i].Op == couchflow.Upsert || changes[i].Unmatched { // A removal that is in doubt needs the present state.
 			indexes = append(indexes, i)
 			wanted = append(wanted, changes[i])
 		}
@@ -86,7 +86,11 @@ func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, ta
 		if !ok || n < 0 {
 			return true
 		}
-		c.Occurrence = changes[indexes[n]].Occurrence
+		row := changes[indexes[n]]
+		c.Occurrence, c.IsNew = row.Occurrence, row.IsNew
+		if row.Unmatched && c.Op == couchflow.Upsert {
+			c = unmatched(c)
+		}
 		if take(indexes[n], c) {
 			return true
 		}
@@ -99,7 +103,7 @@ func (s *Source) fetchInBulk(ctx context.Context, changes []couchflow.Change, ta
 // changeOfBody is for a body that came without a row, and copies it.
 func (s *Source) changeOfBody(doc string) (_ couchflow.Change, ok bool) {
 	c := s.newChange(gjson.Get(doc, "_id").Str)
-	if ok = setBody(&c, strings.Clone(doc)); member(doc, "_deleted").Type == gjson.True {
+	if ok = s.setBody(&c, strings.Clone(doc)); member(doc, "_deleted").Type == gjson.True {
 		c.Op = couchflow.Delete
 	}
 	return c, ok

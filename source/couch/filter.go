@@ -67,9 +67,8 @@ func newFilter(c Config) (f filter, err error) {
 		if !json.Valid(c.Selector) || decoder.Decode(&members) != nil || members == nil {
 			mistakes = append(mistakes, errors.New("Selector is not a JSON object"))
 		}
-		// A tombstone has no fields for the selector to match.
 		f.selector, f.query = bytes.Clone(c.Selector), url.Values{"filter": {"_selector"}}
-		f.body = map[string]any{"selector": map[string]any{"$or": []any{f.selector, map[string]bool{"_deleted": true}}}}
+		f.body = map[string]any{"selector": f.selector}
 		identity.Set("selector", digest(members))
 	}
 	if c.Filter != "" || len(c.FilterParams) > 0 {
@@ -138,6 +137,11 @@ func (f filter) apply(r *request) {
 	if f.runsFunction() {
 		r.last = true
 	}
+}
+
+// selectorOr returns a request's body that passes what the selector or the other one matches.
+func (f filter) selectorOr(other any) any {
+	return map[string]any{"selector": map[string]any{"$or": []any{f.selector, other}}}
 }
 
 // admits applies what can be told from an id alone.

@@ -72,6 +72,8 @@ type feedStep struct {
 	changes []couchflow.Change
 	// skippedIDs are those of the rows that gave no change.
 	skippedIDs []string
+	// isFiltered is set if the server has left rows out.
+	isFiltered bool
 }
 
 // A historyKeeper keeps and checks landmarks for one kind of sequence.

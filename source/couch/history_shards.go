@@ -26,7 +26,7 @@ func (k shardHistory) record(ctx context.Context, h *history, step feedStep, sta
 			lacking[shard.Copy] = shard.Seq
 		}
 	}
-	if !k.src.filter.onServer(k.src.dialect.Load()) {
+	if !step.isFiltered {
 		for _, l := range landmarksAmong(step, lacking, state.isPartitioned) {
 			h.Landmarks = append(h.Landmarks, l)
 			delete(lacking, l.Copy)

@@ -90,7 +90,7 @@ func (s *Source) searchFiltered(ctx context.Context, id, since string) (page sea
 	s.filter.apply(&r)
 	if s.filter.selector != nil { // Every other document passes, so the server never searches far.
 		anyOther := map[string]any{"_id": map[string]string{"$ne": id}}
-		r.body = map[string]any{"selector": map[string]any{"$or": []any{s.filter.selector, anyOther}}}
+		r.body = s.filter.selectorOr(anyOther)
 	}
 	s.shapeFilteredSearch(&r)
 	rows := 0

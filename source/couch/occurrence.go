@@ -68,6 +68,7 @@ func (s *Source) setOccurrence(ctx context.Context, c *couchflow.Change, seen co
 
 // asksForLeaves reports whether the feed is read with style=all_docs, which would change
 // what a filter sees; see leaves.go.
-func (s *Source) asksForLeaves() bool {
-	return !s.filter.searches() && (s.cfg.AllLeaves || s.dialect.Load().listsLeaves)
+func (f *feed) asksForLeaves() bool {
+	searches := f.src.filter.searches() && f.isFiltered()
+	return !searches && (f.src.cfg.AllLeaves || f.dialect.listsLeaves)
 }

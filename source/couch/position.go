@@ -1,10 +1,13 @@
 package couch
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow/internal/couchseq"
 )
 
 // A sequence is a position as the server wants it back: the content of a JSON
@@ -43,42 +46,95 @@ func largestNumber(seq string) (largest uint64) {
 }
 
 // A position is where a feed resumes. It is stored as the bare sequence, except
-// during a first load without deletes: "active_only UNTIL SINCE".
+// during a load: "KIND UNTIL SINCE".
 type position struct {
 	since string
-	// loadingUntil is where the database ended when that load began.
-	loadingUntil string
+	load  load
 }
 
-const loadingPrefix = "active_only "
+// A load is a first reading of the feed that leaves out what an empty sink does not need.
+// The feed then goes back, for what happened meanwhile. It is zero outside of one.
+type load struct {
+	kind loadKind
+	// until is where the database ended when the load began.
+	until string
+}
+
+type loadKind string
+
+const (
+	// activeOnlyLoad leaves out deleted and removed documents.
+	activeOnlyLoad loadKind = "active_only"
+	// filteredLoad leaves out all that CouchDB's selector, function or view does not pass.
+	filteredLoad loadKind = "first_load"
+)
 
 func parsePosition(text string) position {
-	if rest, loading := strings.CutPrefix(text, loadingPrefix); loading {
+	word, rest, _ := strings.Cut(text, " ")
+	if kind := loadKind(word); kind == activeOnlyLoad || kind == filteredLoad {
 		until, since, _ := strings.Cut(rest, " ")
-		return position{since: since, loadingUntil: until}
+		return position{since: since, load: load{kind: kind, until: until}}
 	}
 	return position{since: text}
 }
 
 func (p position) String() string {
-	if p.loadingUntil != "" {
-		return loadingPrefix + p.loadingUntil + " " + p.since
+	if p.isLoading() {
+		return string(p.load.kind) + " " + p.load.until + " " + p.since
 	}
 	return p.since
+}
+
+func (p position) isLoading() bool { return p.load.kind != "" }
+
+// firstLoadUntil returns the start of a filtered load. In a cluster that reads the copies
+// which gave the end, since the end means nothing to the others.
+func firstLoadUntil(state databaseState) position {
+	if strings.Contains(state.end, " ") { // The stored position could not be split.
+		return position{since: "0"}
+	}
+	start := position{since: "0", load: load{kind: filteredLoad, until: state.end}}
+	if copies, ok := couchseq.Parse(state.end); ok && state.copies > 1 {
+		for i := range copies {
+			copies[i].Seq = 0
+		}
+		start.since = copies.String()
+	}
+	return start
+}
+
+// afterFilteredLoad goes back to where each shard ended before the load. A shard whose load
+// has moved to another copy is read again in full, since that copy may have been behind.
+func (p position) afterFilteredLoad() position {
+	until, hasUntil := couchseq.Parse(p.load.until)
+	loaded, hasLoaded := couchseq.Parse(p.since)
+	if !hasUntil || !hasLoaded {
+		return position{since: p.load.until}
+	}
+	for i, shard := range loaded {
+		end, _ := until.Find(shard.Copy)
+		if end.Seq < shard.Seq {
+			loaded[i] = couchseq.Shard{Copy: shard.Copy, Seq: end.Seq, Owner: cmp.Or(end.Owner, shard.Node)}
+		}
+	}
+	return position{since: loaded.String()}
 }
 
 // afterLoad returns where to go on, with deletes, when the load runs dry. That
 // is where the database ended before it, or the deletes made meanwhile would be
 // lost; but never ahead of the load, which a server error can also end.
 func (p position) afterLoad() position {
-	until := leadingNumber(p.loadingUntil)
+	if p.load.kind == filteredLoad {
+		return p.afterFilteredLoad()
+	}
+	until := leadingNumber(p.load.until)
 	switch parts := strings.Split(p.since, ":"); {
 	case largestNumber(p.since) <= until:
 		return position{since: p.since}
 	case len(parts) == 3 && leadingNumber(parts[0]) < until: // There are gaps after the first number.
 		return position{since: parts[0]}
 	}
-	return position{since: p.loadingUntil}
+	return position{since: p.load.until}
 }
 
 // A gatewaySequence is Sync Gateway's "seq", "trigger:seq", "low::seq" or "low:trigger:seq".

@@ -101,33 +101,56 @@ func (t revisionTree) winnerWith(members ...string) string {
 }
 
 func (s *Source) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, _ error) {
-	r := s.bulkGet([]couchflow.Change{{ID: id}})
+	err := s.eachTree(ctx, []string{id}, scope, func(_ string, found revisionTree) { tree = found })
+	return tree, err
+}
+
+// eachTree reads several documents in one request.
+func (s *Source) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
+	wanted := make([]couchflow.Change, len(ids))
+	isUnanswered := map[string]bool{}
+	for i, id := range ids {
+		wanted[i].ID = id
+		isUnanswered[id] = true
+	}
+	r := s.bulkGet(wanted)
 	r.query = url.Values{"revs": {"true"}}
 	if scope == fromEveryCopy {
 		r.query.Set("r", "1000")
 	}
-	answered := false
 	_, err := s.eachRow(ctx, r, func(row *row) error {
-		if row.id != id {
+		if !isUnanswered[row.id] {
 			return nil
 		}
-		answered = true
-		for _, answer := range gjson.Parse(strings.Clone(row.docs)).Array() {
-			doc, code := answer.Get("ok"), answer.Get("error.error").Str
-			switch {
-			case doc.IsObject():
-				tree = append(tree, leaf{doc: doc.Raw, rev: doc.Get("_rev").Str, deleted: doc.Get("_deleted").Bool(), hashes: doc.Get("_revisions.ids").Array()})
-			case code != "not_found" && code != "illegal_docid":
-				return fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", id, code, answer.Get("error.reason").Str)
-			}
+		delete(isUnanswered, row.id)
+		tree, err := treeOf(row)
+		if err == nil {
+			yield(row.id, tree)
 		}
-		return nil
+		return err
 	})
-	if err == nil && !answered {
-		err = s.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
+	if err != nil {
+		return err
+	}
+	for id := range isUnanswered {
+		return s.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
+	}
+	return nil
+}
+
+// treeOf reads one result of _bulk_get.
+func treeOf(result *row) (tree revisionTree, _ error) {
+	for _, answer := range gjson.Parse(strings.Clone(result.docs)).Array() {
+		doc, code := answer.Get("ok"), answer.Get("error.error").Str
+		switch {
+		case doc.IsObject():
+			tree = append(tree, leaf{doc: doc.Raw, rev: doc.Get("_rev").Str, deleted: doc.Get("_deleted").Bool(), hashes: doc.Get("_revisions.ids").Array()})
+		case code != "not_found" && code != "illegal_docid":
+			return nil, fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", result.id, code, answer.Get("error.reason").Str)
+		}
 	}
 	slices.SortFunc(tree, winnerFirst)
-	return tree, err
+	return tree, nil
 }
 
 // readTreeAfter reads a document that we have seen at the revision seenRev, unless that is

@@ -11,9 +11,12 @@ import (
 )
 
 // Reread returns the present state of a document, or a Remove if the database
-// no longer knows it, the user cannot see it, or the filter hides it. In a CouchDB
-// cluster it reads from a quorum, and fails transiently while the answer is older
-// than failed.Rev.
+// no longer knows it, the user cannot see it, or the filter hides it. Only the last
+// is Unmatched. In a CouchDB cluster it reads from a quorum, and fails transiently
+// while the answer is older than failed.Rev, which may be empty.
+//
+// A tombstone that the filter does not pass loses its body, unless failed is a Remove
+// without a revision. [couchflow.Pipeline.Erase] asks so, to learn what the source still holds.
 func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow.Change, error) {
 	if failed.Origin != s.cfg.Origin {
 		return failed, couchflow.Reject(fmt.Errorf("couch: the document came from %q, and this source is %q", failed.Origin, s.cfg.Origin))
@@ -69,6 +72,8 @@ func (s *Source) currentUnderFilter(ctx context.Context, seen couchflow.Change, 
 		return nil, err
 	case c.Op == couchflow.Remove && c.Rev == "":
 		return new(s.removal(c.ID, seen.Rev)), nil
+	case c.Op == couchflow.Delete && s.filter.searches() && !isErasure(seen):
+		return s.tombstoneUnderFilter(ctx, *c)
 	case c.Op != couchflow.Upsert:
 		return c, nil
 	case why == forFeed && c.Rev == seen.Rev && seen.Op == couchflow.Upsert: // It has just passed the filter.
@@ -79,9 +84,27 @@ func (s *Source) currentUnderFilter(ctx context.Context, seen couchflow.Change, 
 		return nil, err
 	}
 	if !passes {
-		return new(s.removal(c.ID, c.Rev)), nil
+		return new(unmatched(*c)), nil
 	}
 	return c, nil
+}
+
+func isErasure(c couchflow.Change) bool { return c.Op == couchflow.Remove && c.Rev == "" }
+
+// tombstoneUnderFilter leaves a tombstone its body only if the filter passes that.
+func (s *Source) tombstoneUnderFilter(ctx context.Context, c couchflow.Change) (*couchflow.Change, error) {
+	bare := withStub(c, couchflow.Delete)
+	if len(c.Doc) <= len(bare.Doc) { // It has no other member.
+		return &bare, nil
+	}
+	passes, err := s.matchesOnServer(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	if passes {
+		return &c, nil
+	}
+	return &bare, nil
 }
 
 func (s *Source) passesFilter(ctx context.Context, c couchflow.Change, why purpose) (bool, error) {

@@ -162,6 +162,6 @@ func FuzzBodies(f *testing.F) {
 		})
 		at := parsePosition(text)
 		require.Equal(t, at, parsePosition(at.String()))
-		require.Empty(t, at.afterLoad().loadingUntil)
+		require.Empty(t, at.afterLoad().load.until)
 	})
 }

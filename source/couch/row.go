@@ -112,10 +112,13 @@ func (r *row) seen() seenRow {
 	return seenRow{
 		seq:     string(sequenceOf(r.seq)),
 		id:      strings.Clone(r.id),
-		rev:     strings.Clone(gjson.Get(r.changes, "0.rev").Str),
+		rev:     r.rev(),
 		removed: strings.Clone(r.removed),
 	}
 }
+
+// rev returns a copy of the first revision that the row lists.
+func (r *row) rev() string { return strings.Clone(gjson.Get(r.changes, "0.rev").Str) }
 
 // revs returns the revisions that the row lists.
 func (r *row) revs() (revs []string) {

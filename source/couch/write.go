@@ -22,7 +22,8 @@ import (
 	"github.com/couchflow/couchflow/internal/outage"
 )
 
-// ReadDocument returns the winning revision, whatever the feed's filter says.
+// ReadDocument returns the winning revision, whatever the feed's filter says. An account in
+// _users keeps its password hash, since a write-back without that would remove the password.
 func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revision, error) {
 	return s.ReadDocumentAfter(ctx, id, "")
 }

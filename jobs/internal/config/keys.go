@@ -68,6 +68,7 @@ type feedKeys struct {
 	settings.Block
 	Mode              string            `json:"feed_type" as:"Feed" enum:"longpoll,normal,continuous,websocket,sse,eventsource" default:"longpoll" is:"main"`
 	Since             string            `json:"since" is:"main" doc:"Where the first run starts: a sequence, or now."`
+	LiveOnly          bool              `json:"live_only" doc:"Only changes made while the job runs matter, so since now needs no durable checkpoint."`
 	IncludeDocs       bool              `json:"include_docs" default:"true" doc:"If false, bodies are fetched in bulk, which is slower."`
 	ActiveOnly        bool              `json:"active_only" doc:"Leave earlier deletes out of the first load. Not for CouchDB."`
 	Style             string            `json:"style" as:"AllLeaves" enum:"main_only,all_docs" default:"main_only"`
@@ -81,8 +82,10 @@ type feedKeys struct {
 	Selector          node              `json:"selector" doc:"A CouchDB selector."`
 	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name. Or _view, with the view's design/name in filter_params.view."`
 	FilterParams      map[string]string `json:"filter_params"`
-	Revocations       bool              `json:"revocations" doc:"Remove the documents of channels that the user loses."`
+	Revocations       bool              `json:"revocations" doc:"The documents of channels that the user loses are removed from an output that mirrors. If true, every output is told; if false, none is."`
 	IncludeDesignDocs bool              `json:"include_design_docs"`
+
+	IncludePasswordHashes bool `json:"include_password_hashes" doc:"Leave password hashes and salts in the documents of _users."`
 }
 
 type processingKeys struct {

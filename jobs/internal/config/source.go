@@ -98,6 +98,8 @@ func (d *draft) addFeed(cfg *couch.Config) {
 	f := d.feed
 	cfg.Feed, cfg.Since, cfg.IDsOnly, cfg.AllLeaves, cfg.PageSize = couch.FeedMode(f.Mode), f.Since, !f.IncludeDocs, f.Style == "all_docs", f.PageSize
 	cfg.ActiveOnly, cfg.Revocations, cfg.IncludeDesignDocs, cfg.PollInterval = f.ActiveOnly, f.Revocations, f.IncludeDesignDocs, f.PollInterval
+	cfg.NoRevocations = f.Get("revocations").Given() && !f.Revocations
+	cfg.LiveOnly, cfg.IncludePasswordHashes = f.LiveOnly, f.IncludePasswordHashes
 	cfg.DocIDs, cfg.Filter, cfg.FilterParams = f.DocIDs, f.Filter, f.FilterParams
 	for _, channels := range f.Channels {
 		cfg.Channels = append(cfg.Channels, strings.FieldsFunc(channels, func(r rune) bool { return r == ',' || r == ' ' })...)

@@ -31,6 +31,7 @@ func (d *draft) buildStores() {
 	case keys.Store != "file":
 		d.Unused("checkpoints are kept in the "+keys.Store, keys.Get("file"))
 	}
+	d.requireDurableCheckpoint(keys)
 	if d.with(couchflow.WithCheckpointInterval(keys.Interval)); keys.StartOver {
 		d.with(couchflow.WithStartOver())
 	}
@@ -47,6 +48,16 @@ func (d *draft) buildStores() {
 	if !d.job.DryRun {
 		d.job.Retention = letters.Retention
 	}
+}
+
+// requireDurableCheckpoint says in the config's own keys what [couchflow.New] would refuse.
+func (d *draft) requireDurableCheckpoint(keys checkpointKeys) {
+	isDurable := keys.Enabled && keys.Store != "source"
+	if isDurable || d.job.DryRun || d.job.openSource != nil || d.job.couch == nil || d.job.couch.CheckWithoutCheckpoint() == nil {
+		return
+	}
+	d.Mistake(d.feed.Get("since"), "with now, a job that has lost its checkpoint skips what was written meanwhile; enable %s with the store state or file, or set %s if only live changes matter",
+		keys.Path, d.feed.Get("live_only").Path)
 }
 
 // Stores are those of one process. Its jobs share the store of a file, since that is locked.
