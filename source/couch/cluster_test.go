@@ -57,6 +57,7 @@ func TestCluster(t *testing.T) {
 		"a restore of all nodes is a reset":               testAllNodesAreRestored,
 		"a purge and a split of a shard are no restore":   testPurgeAndSplit,
 		"a filtered feed has the occurrences of a reread": testOccurrencesUnderAFilter,
+		"only unmatched documents leave as a node fails":  testUnmatchedLeaveWhileANodeIsLost,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.

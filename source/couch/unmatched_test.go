@@ -3,6 +3,7 @@ package couch_test
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -351,34 +352,57 @@ func TestGatewayMarksOnlyTheRemovalsThatAnEventSinkDoesNotGet(t *testing.T) {
 	})
 }
 
-// BenchmarkUnmatchedLoad reads 20,000 documents of about 1 KB from CouchDB, of which one in
+func testUnmatchedLeaveWhileANodeIsLost(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	evenIDs := fillHalfEven(db, "doc", 60)
+	cluster.AwaitCopies(t, db)
+	f := follow(t, couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`), PageSize: 10})
+	f.live(removeUnmatched, everyChange)
+	require.Len(t, f.Changes(), len(evenIDs), "a first load removes nothing")
+	requireBare(t, f.await("doc0", db.Put("doc0", `"even":false`)), couchflow.Remove)
+
+	cluster.Nodes[2].Crash()
+	db = cluster.At(db, 0)
+	evenIDs = append(evenIDs[2:], fillHalfEven(db, "more", 60)...)
+	db.Put("doc2", `"even":false`)
+	slices.Sort(evenIDs)
+	testenv.Eventually(t, "the sink has the matches", func() bool { return slices.Equal(evenIDs, f.ids()) })
+	for _, c := range f.Changes() {
+		require.False(t, c.Op == couchflow.Remove && slices.Contains(evenIDs, c.ID), "%s was removed", c.ID)
+	}
+}
+
+// BenchmarkUnmatchedLoad reads 5,000 documents of about 1 KB from CouchDB, of which one in
 // a hundred or one in two match. A backlog is the same load into a sink that is not empty.
 func BenchmarkUnmatchedLoad(b *testing.B) {
-	const documents = 20_000
+	const documents = 5000
 	db := testenv.RealCouch(b)
 	docs := make([]string, documents)
 	for i := range docs {
 		docs[i] = fmt.Sprintf(`{"_id":"doc%d","n":%d,"text":%q}`, i, i%100, strings.Repeat("text ", 200))
 	}
 	db.Bulk(docs...)
+	loads := map[string]couchflow.OpenRequest{
+		"keep":       {},
+		"first-load": {Unmatched: true, FirstLoad: true},
+		"backlog":    {Unmatched: true},
+	}
 	for _, percent := range []int{1, 50} {
 		source, err := couch.New(couch.Config{URL: db.URL, Selector: fmt.Appendf(nil, `{"n":{"$lt":%d}}`, percent)})
 		require.NoError(b, err)
-		for _, load := range []struct {
-			name string
-			req  couchflow.OpenRequest
-		}{
-			{"keep", couchflow.OpenRequest{}},
-			{"first load", couchflow.OpenRequest{Unmatched: true, FirstLoad: true}},
-			{"backlog", couchflow.OpenRequest{Unmatched: true}},
-		} {
-			b.Run(fmt.Sprintf("%d%% match/%s", percent, load.name), func(b *testing.B) {
-				for b.Loop() {
-					require.Equal(b, documents*percent/100, countUpserts(b, source, load.req))
+		b.Run(fmt.Sprintf("%d%% match", percent), func(b *testing.B) {
+			elapsed := map[string]time.Duration{}
+			for b.Loop() { // The loads take turns, so that other work on the machine slows them alike.
+				for name, req := range loads {
+					began := time.Now()
+					require.Equal(b, documents*percent/100, countUpserts(b, source, req))
+					elapsed[name] += time.Since(began)
 				}
-				b.ReportMetric(float64(documents*b.N)/b.Elapsed().Seconds(), "docs/s")
-			})
-		}
+			}
+			for name, took := range elapsed {
+				b.ReportMetric(float64(documents*b.N)/took.Seconds(), name+"-docs/s")
+			}
+		})
 	}
 }
 
