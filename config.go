@@ -113,8 +113,8 @@ func (c *config) validate() {
 	c.require(c.leaser == nil || c.leaseDuration >= time.Second, "WithLease needs a duration of at least a second, not %v", c.leaseDuration)
 	c.require(c.shared == nil || c.checkpoints == nil && c.leaser == nil && !c.startOver,
 		"the source is shared among processes and keeps its own position, so it takes no checkpoint store, lease or starting over")
-	c.require(slices.Contains([]UnmatchedAction{"", RemoveUnmatched, KeepUnmatched}, c.env.unmatched),
-		"WithUnmatched takes RemoveUnmatched or KeepUnmatched, not %q", c.env.unmatched)
+	c.require(slices.Contains([]UnmatchedAction{"", RemoveUnmatched, KeepUnmatched}, c.env.Unmatched),
+		"WithUnmatched takes RemoveUnmatched or KeepUnmatched, not %q", c.env.Unmatched)
 	c.require(c.limits.valid(), "WithLimits: limits cannot be negative")
 	c.require(suggestedLimits(c.sink).valid(), "the sink suggests negative limits")
 	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions needs WithDLQ")
@@ -170,7 +170,7 @@ func (c *config) fillDefaults() {
 		}
 	}
 
-	c.removesUnmatched = c.env.unmatched.appliesTo(c.sink)
+	c.removesUnmatched = c.env.Unmatched.appliesTo(c.sink)
 	c.limits = c.limits.or(suggestedLimits(c.sink)).or(defaultLimits())
 	if c.sequential {
 		c.limits.MaxChanges = 1

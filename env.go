@@ -58,8 +58,8 @@ type Env struct {
 	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
 	// write with [ErrFenced] once it has seen a higher epoch for the job.
 	Lease Lease
-
-	unmatched UnmatchedAction // as the user chose it, for a fan-out
+	// Unmatched is the action given to [WithUnmatched], or empty if each sink has its default.
+	Unmatched UnmatchedAction
 }
 
 type envKey struct{}

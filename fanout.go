@@ -106,7 +106,7 @@ func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	for i, m := range f.members {
 		everyChange := m.limits.EveryChange || allGetEveryChange
 		wanted := byDocument
-		if !env.unmatched.appliesTo(m.sink) && slices.ContainsFunc(b.Changes, func(c Change) bool { return c.Unmatched }) {
+		if !env.Unmatched.appliesTo(m.sink) && slices.ContainsFunc(b.Changes, func(c Change) bool { return c.Unmatched }) {
 			wanted = indexByDocument(b, func(c *Change) bool { return !c.Unmatched })
 		}
 		shares[i] = m.cut(b, wanted, everyChange)

@@ -36,7 +36,7 @@ func (f *fanOut) Mirrors() bool {
 func (f *fanOut) IsEmpty(ctx context.Context) (bool, error) {
 	var unsupported error
 	for i, m := range f.members {
-		if !EnvFrom(ctx).unmatched.appliesTo(m.sink) {
+		if !EnvFrom(ctx).Unmatched.appliesTo(m.sink) {
 			continue
 		}
 		empty, err := isEmpty(ctx, m.sink)

@@ -29,9 +29,10 @@ func WithTransformers(ts ...Transformer) Option {
 
 // WithUnmatched sets what becomes of a document that stops matching a filter of the source
 // or of a transformer. By default it is removed from a sink that is a [Mirror], and other
-// sinks are not told. With [RemoveUnmatched] they are, also of documents that never matched.
+// sinks are not told. With [RemoveUnmatched] they are, also of documents that never matched,
+// and the document is removed even if another job writes to the same destination.
 func WithUnmatched(action UnmatchedAction) Option {
-	return func(c *config) { c.env.unmatched = action }
+	return func(c *config) { c.env.Unmatched = action }
 }
 
 // WithAttachments sets the handler of attachments. By default they stay where

@@ -149,7 +149,7 @@ func (r *run) reread(ctx context.Context, it *item) error {
 		if current, err = r.rereader.Reread(ctx, letter.Change); err != nil {
 			return err
 		}
-		if current.Unmatched && r.env.unmatched == KeepUnmatched {
+		if current.Unmatched && r.env.Unmatched == KeepUnmatched {
 			return ErrSkip
 		}
 		if current.Op == Remove && letter.Change.Op == Upsert {
@@ -163,6 +163,9 @@ func (r *run) reread(ctx context.Context, it *item) error {
 		return Reject(errors.New(letter.Cause))
 	default:
 		return Reject(errors.New("the dead letter has no original change, and the source cannot re-read it"))
+	}
+	if current.Unmatched && r.sparesOtherJobs() {
+		return ErrSkip
 	}
 	if err := it.replaceChange(current); err != nil {
 		return err

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/sharing"
 )
 
 // lastSaveTimeout is what the last checkpoint gets beyond the drain timeout.
@@ -28,7 +30,9 @@ type run struct {
 	committer   *committer
 	tenure      *tenure // nil without a lease
 	isFirstLoad bool    // the sink held no document when the run began
-	feed        Feed    // the reader's; that of a shared source is passed on to the next run
+	// sharesDestination is nil unless the caller knows of other jobs.
+	sharesDestination sharing.Check
+	feed              Feed // the reader's; that of a shared source is passed on to the next run
 
 	pages         chan *page
 	replayPages   chan *page
@@ -116,6 +120,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 		}
 	}
 	r.monitor.setSinkWarnings(ctx, warningsOf(r.sink))
+	r.sharesDestination = sharing.CheckFrom(ctx)
 	if r.committer, err = loadCheckpoint(ctx, r); err != nil {
 		return 0, err
 	}

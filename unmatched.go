@@ -96,17 +96,26 @@ func (it *item) mayBeInSink() bool {
 	return !past.isLive || !it.source.IsNew
 }
 
+// sparesOtherJobs reports whether an unmatched document stays because another job may have stored it.
+func (r *run) sparesOtherJobs() bool {
+	return r.env.Unmatched != RemoveUnmatched && r.sharesDestination != nil && r.sharesDestination()
+}
+
 // isNeedlessRemoval reports whether the source has sent the removal of an unmatched
 // document that the sink does not want, or cannot have.
 func (r *run) isNeedlessRemoval(it *item) bool {
-	return it.change.Unmatched && (!r.removesUnmatched || it.page.past.isLive && it.change.IsNew)
+	if !it.change.Unmatched {
+		return false
+	}
+	wasNeverStored := it.page.past.isLive && it.change.IsNew
+	return !r.removesUnmatched || wasNeverStored || r.sparesOtherJobs()
 }
 
 // transform is the work of the transform step.
 func (r *run) transform(ctx context.Context, it *item) error {
 	c, err := r.applyTransformers(ctx, *it.change)
 	isUnmatched := isSkip(err) && errors.Is(err, ErrUnmatched) && it.change.Op == Upsert
-	if isUnmatched && r.removesUnmatched && it.mayBeInSink() {
+	if isUnmatched && r.removesUnmatched && it.mayBeInSink() && !r.sparesOtherJobs() {
 		// The removal passes every step, as if the source had sent it.
 		removal := removalOf(*it.change)
 		removal.Unmatched = true

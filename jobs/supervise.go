@@ -62,6 +62,7 @@ func (m *Manager) launch(s *session, j *job, def *definition) {
 
 // supervise runs the pipeline until it is stopped, has caught up or fails for good.
 func (m *Manager) supervise(ctx context.Context, s *session, j *job, r *run) (State, error) {
+	ctx = m.withSharingCheck(ctx, r.def)
 	for failures := 1; ; failures++ {
 		began := time.Now()
 		err := m.runOnce(ctx, s, r)

@@ -1,6 +1,6 @@
 // Package blobprefix looks after the part of a store that one template's keys are in: which
-// origin owns it, whether it is empty, and which of its objects are a document's. The object
-// sink and package attach share it.
+// origin owns it, which jobs write it, whether it is empty, and which of its objects are a
+// document's. The object sink and package attach share it.
 package blobprefix
 
 import (
@@ -28,6 +28,7 @@ type Prefix struct {
 	AllowMixedOrigins bool
 
 	claims sync.Map // of *claim, by place and origin
+	jobs   sync.Map // of *jobRecord, by jobMarker
 	// inMemory stands in for the markers where the store cannot have them.
 	inMemory origins.ByPlace
 	warnOnce sync.Once

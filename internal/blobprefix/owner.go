@@ -48,7 +48,10 @@ func (c *claim) isFresh() bool {
 func (p *Prefix) needsOwner() bool { return !p.AllowMixedOrigins && !p.Key.Has("origin") }
 
 // Recheck makes the next claims ask the store.
-func (p *Prefix) Recheck() { p.claims.Clear() }
+func (p *Prefix) Recheck() {
+	p.claims.Clear()
+	p.jobs.Clear()
+}
 
 // Warnings says so if the store could have markers, but the account may not see them.
 func (p *Prefix) Warnings(ctx context.Context) []string {

@@ -215,6 +215,9 @@ func (w *Writer) checkOwners(ctx context.Context, targets []*target) error {
 	if err != nil {
 		return err
 	}
+	if err := w.noteOtherJobs(ctx, owners, claims, current); err != nil {
+		return err
+	}
 	conflicting := slices.DeleteFunc(claims, func(c claim) bool { return !c.conflictsWith(current[c.key]) })
 	occupied, err := w.occupiedTables(ctx, w.db, conflicting)
 	if err != nil {
@@ -230,8 +233,12 @@ func (w *Writer) checkOwners(ctx context.Context, targets []*target) error {
 
 // Warnings implements [couchflow.Warner].
 func (w *Writer) Warnings() []string {
+	var warnings []string
 	if owners := w.owners.Load(); owners != nil && owners.warning != "" {
-		return []string{owners.warning}
+		warnings = append(warnings, owners.warning)
 	}
-	return nil
+	if warning := w.otherJobsWarning.Load(); warning != nil {
+		warnings = append(warnings, *warning)
+	}
+	return warnings
 }

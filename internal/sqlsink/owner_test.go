@@ -133,6 +133,20 @@ func TestJobsWithDifferentFiltersLeaveEachOthersRows(t *testing.T) {
 			require.ErrorIs(t, partial.Failed[0], couchflow.ErrSkip)
 			d.holds("SELECT id FROM "+opts.Table, "order")
 
+			env := couchflow.Env{Job: "quotes", Origin: "db"}
+			require.NoError(t, quotes.sink.Start(t.Context(), env))
+			warner := quotes.sink.(couchflow.Warner)
+			require.Regexp(t, `stay in the tables.*"orders".*DELETE FROM`, warner.Warnings())
+
+			env.Unmatched = couchflow.RemoveUnmatched
+			require.NoError(t, quotes.sink.Start(t.Context(), env))
+			require.Empty(t, warner.Warnings())
+			insisting := quotes
+			insisting.ctx = couchflow.ContextWithEnv(t.Context(), env)
+			require.NoError(t, insisting.send(removals(true, "order")))
+			d.holds("SELECT id FROM " + opts.Table)
+
+			require.NoError(t, orders.put("order"))
 			require.NoError(t, quotes.send(testenv.Batch("order")))
 			d.holds("SELECT id FROM " + opts.Table)
 

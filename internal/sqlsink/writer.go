@@ -31,7 +31,9 @@ type Writer struct {
 	unrecordedOrigin origins.Guard
 	// warnedOfOtherJobs has the ids of the jobs that have logged that they share their tables.
 	warnedOfOtherJobs sync.Map
-	disconnected      atomic.Bool
+	// otherJobsWarning is nil unless the latest start found that removals will be skipped.
+	otherJobsWarning atomic.Pointer[string]
+	disconnected     atomic.Bool
 	// largeTurn is held while a document with very many rows is in memory.
 	largeTurn chan struct{}
 }

@@ -70,6 +70,9 @@ func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err erro
 	if err := s.prefix.Claim(ctx, c); err != nil {
 		return s.failed(ctx, s.key.String(), fmt.Errorf("object: %w", err))
 	}
+	if err := s.spareOtherJobs(ctx, c); err != nil {
+		return err
+	}
 	if s.key.Has("timestamp", "iso_date") && !s.key.Has("rev", "seq") {
 		if v.Time, err = s.seconds.claim(ctx, c.Key()); err != nil {
 			return err

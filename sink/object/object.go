@@ -56,6 +56,8 @@ type Sink struct {
 	warnOnce         sync.Once
 	cannotRemoveOnce sync.Once
 	compressors      sync.Pool
+	// warnedOfOtherJobs has the ids of the jobs that have logged a skipped removal.
+	warnedOfOtherJobs sync.Map
 }
 
 var _ interface {
@@ -113,11 +115,12 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 		return err
 	}
 	s.prefix.Recheck()
-	s.warnings.Store(new(s.prefix.Warnings(ctx)))
+	s.warnings.Store(new(append(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx)...)))
 	return nil
 }
 
-// Warnings implements [couchflow.Warner]. It says so if the account may not see who owns the prefix.
+// Warnings implements [couchflow.Warner]. It says so if the account may not see who owns the
+// prefix, or if unmatched documents stay because of another job.
 func (s *Sink) Warnings() []string {
 	if warnings := s.warnings.Load(); warnings != nil {
 		return *warnings

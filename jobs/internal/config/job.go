@@ -33,6 +33,8 @@ type Job struct {
 	nameAt      node
 	keyNames    map[string]string // config keys by Go name; see keynames.go
 	fingerprint [sha256.Size]byte
+	// hasOwnKeys is set if the job's id is part of the keys or URLs that it writes.
+	hasOwnKeys bool
 
 	couch           *couch.Source
 	openSource      func() (couchflow.Source, error) // nil if that is couch

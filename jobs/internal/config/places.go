@@ -37,7 +37,24 @@ func (d *draft) buildPlaces() {
 		if placeKey.MatchString(n.Name) && n.Given() {
 			text, _ := d.Text(n)
 			values[n.Name] = placeSecret.ReplaceAllString(text, "")
+			isTemplate := strings.HasSuffix(n.Name, "_template") || strings.HasSuffix(n.Name, "_url")
+			if isTemplate && strings.Contains(text, "{job_id}") {
+				d.job.hasOwnKeys = true
+			}
 		}
 	}
 	p.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
+}
+
+// SharesDocumentsWith reports whether two jobs may write the same document to the same place.
+func (j *Job) SharesDocumentsWith(other *Job) bool {
+	if j.Places.Destination != other.Places.Destination || j.hasOwnKeys {
+		return false
+	}
+	if j.openSource != nil || other.openSource != nil {
+		return true // A source such as a topic can carry any origin.
+	}
+	origin, _ := j.couch.Origin()
+	otherOrigin, _ := other.couch.Origin()
+	return origin == otherOrigin
 }
