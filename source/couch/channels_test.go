@@ -42,7 +42,7 @@ func TestChannelFilterLeaksNothingOnAFirstLoadOrAReplay(t *testing.T) {
 		check := func(cfg couch.Config) {
 			cfg.Channels, cfg.PageSize = []string{"a", "c"}, 1
 			f := follow(t, cfg)
-			f.catchUp(couchflow.WithLimits(couchflow.Limits{EveryChange: true}))
+			f.catchUp(everyChange, removeUnmatched)
 			require.Equal(t, []string{"moved inside", "stays", "stays, updated"}, f.ids())
 			for _, c := range f.Changes() {
 				require.NotContains(t, string(c.Doc), `"b"`, "%s leaked", c.ID)
@@ -85,7 +85,7 @@ func TestEmptyAnswerRemovesNoDocumentThatIsStillInAChannel(t *testing.T) {
 					server.ServeHTTP(w, r)
 				})
 				f := follow(t, couch.Config{URL: address, Channels: []string{"a", "c"}})
-				f.catchUp()
+				f.catchUp(removeUnmatched)
 				require.Equal(t, "upsert", f.ops("doc"))
 			})
 		})
@@ -167,7 +167,7 @@ func TestDocumentThatKeepsChangingOutsideTheFilterHoldsNothingUp(t *testing.T) {
 			server.ServeHTTP(w, r)
 		})
 		f := follow(t, couch.Config{URL: address, Channels: []string{"a", "c"}})
-		f.catchUp()
+		f.catchUp(removeUnmatched)
 		require.Equal(t, "remove upsert", f.ops("hot", "other"))
 	})
 }

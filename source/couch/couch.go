@@ -140,6 +140,7 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 	f := newFeed(ctx, s, guard, from, req)
 	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
 		f.sieve = newSieve(s, guard, req, f.sizer.pageBytes)
+		f.sieve.hasAsked = from.isLoading() // The load runs the filter.
 	}
 	if chosen {
 		f.announce()

@@ -56,7 +56,7 @@ func TestDocumentThatLeftTheFilteredChannelIsRemovedThoughReadable(t *testing.T)
 		db.Put("back", inChannels("z"))
 		db.Put("back", inChannels("a"))
 		for _, f := range followers {
-			f.catchUp()
+			f.catchUp(removeUnmatched)
 			require.Equal(t, "remove remove delete upsert none", f.ops(ids...))
 			require.Equal(t, []string{"back"}, f.ids(), "no _user/ row, and no stub")
 			require.NotContains(t, string(f.Last("both").Doc), "channels")

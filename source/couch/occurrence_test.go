@@ -163,10 +163,16 @@ func TestAFilteredFeedNeedsNoPost(t *testing.T) {
 	require.NoError(t, err)
 	require.Zero(t, posts.Load(), "the sink did not ask for occurrences")
 
-	logs := &testenv.Buffer{}
-	_, sink, err := readOnce(t, cfg, withOccurrences(), logTo(logs))
+	_, sink, err := readOnce(t, cfg, withOccurrences())
 	require.NoError(t, err)
 	require.Len(t, sink.Changes(), 10)
+	require.Zero(t, posts.Load(), "the unfiltered feed lists the leaves")
+
+	// A first load reads only the filtered feed.
+	logs := &testenv.Buffer{}
+	f := follow(t, cfg)
+	f.catchUp(withOccurrences(), removeUnmatched, logTo(logs))
+	require.Len(t, f.Changes(), 10)
 	require.Equal(t, 1, strings.Count(logs.String(), "the leaves of documents cannot be read"))
 }
 
