@@ -39,6 +39,8 @@ type Env struct {
 	Job string
 	// Origin is that of all the changes, if the source is a [SingleOrigin]. Otherwise it is empty.
 	Origin string
+	// SourceInstance is set only for an [Eraser], and is then as in a [Batch].
+	SourceInstance string
 	// Logger already has the job_id and pipeline attributes.
 	Logger *slog.Logger
 	// Metrics records with the job's labels, on MeterProvider.

@@ -70,7 +70,9 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	if err != nil {
 		return Erasure{}, p.wrap(Fatal(err))
 	}
-	ctx = ContextWithEnv(ctx, p.cfg.env)
+	env := p.cfg.env
+	env.SourceInstance = p.cfg.sourceInstance(ContextWithEnv(ctx, env))
+	ctx = ContextWithEnv(ctx, env)
 	if r := p.currentRun(); r != nil {
 		if err := r.awaitDocuments(ctx, docs); err != nil {
 			return Erasure{}, p.wrap(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
@@ -105,6 +107,20 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
 		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(errs))
 	return total, errors.Join(errs...)
+}
+
+// sourceInstance returns "" if the source cannot tell, or cannot be reached.
+func (c *config) sourceInstance(ctx context.Context) string {
+	identifier, ok := unwrap.As[Identifier](c.source)
+	if !ok {
+		return ""
+	}
+	var identity Identity
+	_ = c.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
+		identity, err = identifier.Identify(ctx)
+		return err
+	})
+	return identity.Instance
 }
 
 // documentsToErase checks the keys, and returns a Remove for each distinct one.

@@ -131,6 +131,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 		deadLetters, err = r.countDeadLetters(ctx)
 		return err
 	})
+	r.isFirstLoad = r.isFirstLoad && deadLetters == 0 // Replays deliver documents ahead of the feed.
 	return deadLetters, err
 }
 

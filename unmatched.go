@@ -12,7 +12,8 @@ import (
 
 // ErrUnmatched is what a transformer returns for a document that its filter does not
 // select. It is an [ErrSkip], but the document may have matched before, so the pipeline
-// also removes it from a sink that mirrors; see [WithUnmatched].
+// also removes it from a sink that mirrors; see [WithUnmatched]. For a Delete or a
+// Remove it drops only the body.
 var ErrUnmatched = fmt.Errorf("the document does not match: %w", ErrSkip)
 
 // A Mirror is a [Sink] that may hold the present state of each document, as a table does.
@@ -115,6 +116,9 @@ func (r *run) isNeedlessRemoval(it *item) bool {
 func (r *run) transform(ctx context.Context, it *item) error {
 	c, err := r.applyTransformers(ctx, *it.change)
 	isUnmatched := isSkip(err) && errors.Is(err, ErrUnmatched) && it.change.Op == Upsert
+	if delivered := it.page.past.delivered; delivered != nil && !isUnmatched && !it.change.Unmatched {
+		delivered.Add(it.change.Origin, it.change.ID) // Also after a failure, since a replay may deliver it.
+	}
 	if isUnmatched && r.removesUnmatched && it.mayBeInSink() && !r.sparesOtherJobs() {
 		// The removal passes every step, as if the source had sent it.
 		removal := removalOf(*it.change)
@@ -127,30 +131,39 @@ func (r *run) transform(ctx context.Context, it *item) error {
 	if err != nil {
 		return err
 	}
-	if delivered := it.page.past.delivered; delivered != nil && !c.Unmatched {
-		delivered.Add(c.Origin, c.ID)
-	}
 	c, it.removedFiles = splitAttachments(it.change.Doc, c)
 	return it.replaceChange(c)
 }
 
-func (r *run) applyTransformers(ctx context.Context, c Change) (_ Change, err error) {
+func (r *run) applyTransformers(ctx context.Context, c Change) (Change, error) {
 	for _, t := range r.transformers {
-		if c, err = t.Transform(ctx, c); err != nil {
-			break
+		result, err := t.Transform(ctx, c)
+		if c.Op != Upsert && isSkip(err) && errors.Is(err, ErrUnmatched) {
+			// A tombstone has nothing to match, and must reach the sink.
+			result, err = withoutContent(c), nil
 		}
+		if err != nil {
+			return result, err
+		}
+		c = result
 	}
-	return c, err
+	return c, nil
 }
 
 // removalOf returns a Remove for the change's document, which has nothing of its body.
 func removalOf(c Change) Change {
 	c.Op = Remove
+	return withoutContent(c)
+}
+
+// withoutContent leaves a Delete or a Remove only its id and revision.
+func withoutContent(c Change) Change {
 	c.Attachments = nil
 	c.Doc, _ = json.Marshal(struct { // Strings and booleans always encode.
 		ID      string `json:"_id"`
 		Rev     string `json:"_rev"`
-		Removed bool   `json:"_removed"`
-	}{c.ID, c.Rev, true})
+		Deleted bool   `json:"_deleted,omitempty"`
+		Removed bool   `json:"_removed,omitempty"`
+	}{c.ID, c.Rev, c.Op == Delete, c.Op == Remove})
 	return c
 }

@@ -214,3 +214,31 @@ func TestWarningsOfASinkShowInTheStatus(t *testing.T) {
 		require.Equal(t, []string{"the topic drops records"}, p.Status().Warnings)
 	})
 }
+
+func TestFilterThatRefusesTombstonesHidesNoDelete(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		strict := transformer(func(c couchflow.Change) (couchflow.Change, error) {
+			if !bytes.Contains(c.Doc, []byte("open")) {
+				return c, couchflow.ErrUnmatched
+			}
+			return c, nil
+		})
+		sink := &mirror{}
+		r.log.putKind("a", "open")
+		r.log.putKind("b", "open")
+		r.catchUpInto(sink, strict, couchflow.WithSequential())
+		r.log.putKind("a", "closed")
+		r.log.add(couchflow.Change{ID: "b", Op: couchflow.Delete, Doc: []byte(`{"name":"Jane"}`)})
+		r.catchUpInto(sink, strict, couchflow.WithSequential())
+		require.Equal(t, "upsert a, upsert b, remove a, delete b", operations(sink.Changes()))
+		require.JSONEq(t, `{"_id":"b","_rev":"4","_deleted":true}`, string(sink.Last("b").Doc))
+	})
+}
+
+func TestLoadWithDeadLettersIsNoFirstLoad(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.putLetters(1)
+		r.catchUpInto(&mirror{}, couchflow.WithDLQ(r.queue))
+		require.False(t, r.log.opens[0].FirstLoad)
+	})
+}

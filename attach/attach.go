@@ -74,16 +74,17 @@ type Admin interface {
 
 // A Handler serves the pipelines of one source. It is safe for concurrent use.
 type Handler struct {
-	cfg      Config
-	key      *blobkey.Template
-	prefix   *blobprefix.Prefix
-	filter   filter
-	embedded jsonpath.Path
-	turns    turns
-	spool    *spool // nil if files stream
-	sight    atomic.Int32
-	census   census
-	edgeOnce sync.Once
+	cfg              Config
+	key              *blobkey.Template
+	prefix           *blobprefix.Prefix
+	filter           filter
+	embedded         jsonpath.Path
+	turns            turns
+	spool            *spool // nil if files stream
+	sight            atomic.Int32
+	census           census
+	edgeOnce         sync.Once
+	ownUnmatchedOnce sync.Once
 	// removedOnce warns of files that the transformers removed.
 	removedOnce sync.Once
 	// shortLivedOnce warns of signed links that end early.
@@ -246,13 +247,19 @@ func (h *Handler) handleFiles(ctx context.Context, req couchflow.AttachmentReque
 func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequest) error {
 	if h.cfg.WriteBack.Deletes == IgnoreDeletes {
 		return couchflow.ErrSkip
-	} else if req.SourceOp != couchflow.Remove || !h.cfg.WriteBack.has(Purge) {
-		return nil
 	}
-	// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-	current, err := readDocument(setting.Within(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
-	if err == nil && current.Doc == nil {
-		return couchflow.ErrSkip
+	if req.SourceOp == couchflow.Remove && h.cfg.WriteBack.has(Purge) {
+		// The replay of a dead letter finds a purged document gone, and would erase its only copy.
+		current, err := readDocument(setting.Within(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
+		if err != nil {
+			return err
+		}
+		if current.Doc == nil {
+			return couchflow.ErrSkip
+		}
 	}
-	return err
+	if req.Change.Unmatched {
+		return h.screenUnmatched(ctx, req.Change)
+	}
+	return nil
 }

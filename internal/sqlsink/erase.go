@@ -39,7 +39,7 @@ func (w *Writer) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.
 // erasableClaims returns a claim for each origin of docs on each table, unless the table is
 // another origin's, whose documents may have the same ids. It describes those that it leaves out.
 func (w *Writer) erasableClaims(ctx context.Context, targets []*target, docs []couchflow.Change) (erasable []claim, unreachable []string, _ error) {
-	claims := w.newClaims(ctx, targets, originsOf(docs), "")
+	claims := w.newClaims(ctx, targets, originsOf(docs), couchflow.EnvFrom(ctx).SourceInstance)
 	current, err := w.peekOwners(ctx, w.ownerTableBeside(targets[0]), claims)
 	if err != nil {
 		return nil, nil, err
@@ -57,7 +57,7 @@ func (w *Writer) erasableClaims(ctx context.Context, targets []*target, docs []c
 			return nil, nil, err
 		}
 		if hasRows {
-			unreachable = append(unreachable, fmt.Sprintf("the table %s belongs to %q and was left alone; if documents of %q were ever written there, delete their rows yourself",
+			unreachable = append(unreachable, fmt.Sprintf("the table %s belongs to another database, %q, and was left alone; if documents of %q were ever written there, delete their rows yourself",
 				c.target.Name, current[c.key].Origin, c.origin))
 		}
 	}

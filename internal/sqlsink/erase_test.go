@@ -75,7 +75,7 @@ func TestEraseLeavesTheRowsOfOtherOrigins(t *testing.T) {
 		d.write(d.started(d.sink(sqlsink.Options{})), `{"_id":"a"}`)
 		erasure := d.erase(t.Context(), d.sink(sqlsink.Options{}), "other", "a")
 		require.Zero(t, erasure.Rows)
-		require.Contains(t, erasure.Unreachable[0], `table documents belongs to "db"`)
+		require.Contains(t, erasure.Unreachable[0], `table documents belongs to another database, "db"`)
 		d.holds("SELECT id FROM documents", "a")
 	})
 }

@@ -112,6 +112,10 @@ func TestDatabasesOfOneNameAreToldApartByTheirInstance(t *testing.T) {
 		for _, opts := range []sqlsink.Options{{}, {Table: "keyed", KeyByOrigin: true}} {
 			require.NoError(t, d.job("first", "db", "1", opts).put("a"))
 			requireFatal(t, d.job("abroad", "db", "2", opts).put("a"), `"first"`, `"abroad"`, "another database")
+			abroad := couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: "abroad", SourceInstance: "2"})
+			erasure, err := d.sink(opts).(couchflow.Eraser).Erase(abroad, []couchflow.Change{{ID: "a", Origin: "db", Op: couchflow.Remove}})
+			require.NoError(t, err)
+			require.Zero(t, erasure.Rows, "the row is another database's")
 			require.NoError(t, d.job("renamed", "db", "1", opts).put("a"))
 			require.NoError(t, d.job("renamed", "db", "3", opts).put("a"), "the database was created again")
 			require.NoError(t, d.job("first", "db", "3", opts).put("a"))
