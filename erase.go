@@ -11,7 +11,8 @@ import (
 )
 
 // An Eraser is a [Sink] or an [AttachmentHandler] that can take out all that it has stored
-// of a document, including what a delete leaves behind.
+// of a document, including what a delete leaves behind. A [DLQ] can be one too, and is
+// called once its entries are deleted.
 type Eraser interface {
 	// Erase is given a Remove for each document, without a revision. Its Keyspace is zero
 	// if the source does not tell. Erase succeeds for a document that it lacks, and does not
@@ -35,7 +36,8 @@ type Erasure struct {
 	// person can do about it.
 	Unreachable []string
 	// StillInSource has the documents whose content the source still has, perhaps in a
-	// tombstone. Their next change, or a reset of the checkpoint, delivers them again.
+	// tombstone, and those about which it could not be asked. Their next change, or a reset
+	// of the checkpoint, delivers them again.
 	StillInSource []DocKey
 }
 
@@ -203,7 +205,13 @@ func (c *config) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, 
 	if err := c.dlq.Delete(ctx, c.env.Job, keys); err != nil {
 		return Erasure{}, err
 	}
-	return Erasure{DeadLetters: len(keys)}, nil
+	var erasure Erasure
+	var err error
+	if eraser, ok := unwrap.As[Eraser](c.dlq); ok {
+		erasure, err = eraser.Erase(ctx, docs)
+	}
+	erasure.DeadLetters += len(keys)
+	return erasure, err
 }
 
 // findInSource erases nothing. It reports the documents that could be delivered again.
@@ -211,15 +219,18 @@ func (c *config) findInSource(ctx context.Context, docs []Change) (erasure Erasu
 	if c.rereader == nil {
 		return Erasure{Unreachable: []string{"the source cannot be asked for the documents, and delivers them again if it is read again while it has them"}}, nil
 	}
+	var failure error
 	for _, doc := range docs {
-		current, err := c.rereader.Reread(ctx, doc)
-		if err != nil {
-			erasure.Unreachable = []string{fmt.Sprintf("the source could not be asked whether it still has the documents: %v", err)}
-			break
+		var current Change
+		if failure == nil {
+			current, failure = c.rereader.Reread(ctx, doc)
 		}
-		if current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
+		if failure != nil || current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
 			erasure.StillInSource = append(erasure.StillInSource, doc.Key())
 		}
+	}
+	if failure != nil {
+		erasure.Unreachable = []string{fmt.Sprintf("the source could not be asked, so it is taken to have the documents still: %v", failure)}
 	}
 	return erasure, nil
 }

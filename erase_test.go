@@ -122,3 +122,20 @@ func TestEraseRefusesBadKeys(t *testing.T) {
 		})
 	}
 }
+
+type unreachableSource struct{ *feedLog }
+
+func (unreachableSource) Reread(context.Context, couchflow.Change) (couchflow.Change, error) {
+	return couchflow.Change{}, errInjected
+}
+
+func TestEraseTakesASourceThatIsDownToHaveTheDocuments(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.source = unreachableSource{r.log}
+		keys := []couchflow.DocKey{{ID: "a"}, {ID: "b"}}
+		erasure, err := r.buildFor(&erasingSink{Sink: r}).Erase(t.Context(), keys...)
+		require.NoError(t, err)
+		require.Equal(t, keys, erasure.StillInSource)
+		require.Contains(t, erasure.Unreachable[0], "injected")
+	})
+}

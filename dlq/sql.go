@@ -199,6 +199,17 @@ func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err err
 	return may, err
 }
 
+// Erase implements [couchflow.Eraser], for what the database keeps of entries that were
+// deleted. On SQLite it rewrites the file.
+func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasure, error) {
+	if sqltable.IsSQLite(s.table.DB) {
+		return couchflow.Erasure{}, s.table.Wrap(sqltable.DropDeletedText(ctx, s.table.DB))
+	}
+	return couchflow.Erasure{Unreachable: []string{
+		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, and in its WAL and backups until those expire",
+	}}, nil
+}
+
 // Count implements [couchflow.DLQ].
 func (s *SQL) Count(ctx context.Context, job string) (n int, err error) {
 	err = s.table.DB.QueryRowContext(ctx, `SELECT count(*) FROM couchflow_dead_letters WHERE job_id = $1`, job).Scan(&n)

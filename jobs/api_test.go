@@ -140,7 +140,7 @@ func TestCheckpointMovesOnlyWhileTheJobIsStopped(t *testing.T) {
 	for _, keys := range []string{`"store":"state"`, `"store":"source"`, `"file":"at.json","client_id":"blue"`} {
 		r := newRig(t)
 		r.db.Fill("old", 3)
-		r.apply(`{"name":"j","gateway":{"url":"SOURCE"},"changes_feed":{"since":"NOW"},"output":{"mode":"stdout"},"checkpoint":{"interval":0,` + keys + `}}`)
+		r.apply(`{"name":"j","gateway":{"url":"SOURCE"},"changes_feed":{"since":"NOW","live_only":true},"output":{"mode":"stdout"},"checkpoint":{"interval":0,` + keys + `}}`)
 		r.run()
 		const route = " /api/jobs/j/checkpoint"
 		rerun := func(read int) {

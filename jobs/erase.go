@@ -3,6 +3,7 @@ package jobs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -88,7 +89,11 @@ func erase(ctx context.Context, p *couchflow.Pipeline, keys []couchflow.DocKey) 
 	erasure, err := p.Erase(ctx, keys...)
 	_, hasBegun := errors.AsType[*couchflow.Error](err)
 	if err != nil && !hasBegun && couchflow.ClassOf(err) == couchflow.ClassFatal {
-		err = invalid("%w", err)
+		return nil, invalid("%w", err)
+	}
+	if hasBegun {
+		err = fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; send the request again: %w",
+			erasure.Rows, erasure.Objects, erasure.Files, erasure.DeadLetters, err)
 	}
 	return &erasure, err
 }

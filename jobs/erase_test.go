@@ -95,3 +95,22 @@ func TestOnUnmatchedChoosesWhoGetsRemovals(t *testing.T) {
 		require.Len(t, objects, want, processing)
 	}
 }
+
+func TestErasedDeadLetterIsGoneFromTheStateFile(t *testing.T) {
+	r, h := newRig(t).run(), newHook(t)
+	id := r.create("job", h.output(`,"data_error_action":"dlq"`))
+	h.always(http.StatusUnprocessableEntity)
+	r.db.Put("jane", `"name":"Jane Doe"`)
+	r.api.OK("POST /api/jobs/" + id + "/start")
+	r.api.Await(id, "dead_letters", "1")
+	stateHasTheName := func() bool {
+		file, _ := os.ReadFile(r.state)
+		wal, _ := os.ReadFile(r.state + "-wal")
+		return strings.Contains(string(file)+string(wal), "Jane Doe")
+	}
+	require.True(t, stateHasTheName())
+
+	h.always(http.StatusOK)
+	r.api.OK("POST /api/jobs/"+id+"/erase", `{"doc_ids":["jane"]}`)
+	require.False(t, stateHasTheName())
+}

@@ -44,7 +44,10 @@ type eraser struct {
 // Erase deletes every object of the documents. It returns how many it has deleted, also with
 // an error, and describes what it cannot reach.
 func (p *Prefix) Erase(ctx context.Context, docs []couchflow.Change) (removed int, unreachable []string, _ error) {
-	if err := p.checkOwners(ctx, docs); err != nil {
+	switch err := p.checkOwners(ctx, docs); {
+	case errors.Is(err, errOtherOwner):
+		return 0, []string{fmt.Sprintf("the objects at %s belong to another database and were left alone; if these documents were ever written there, delete their objects yourself", p.Key)}, nil
+	case err != nil:
 		return 0, nil, err
 	}
 	e := &eraser{Prefix: p, byID: map[string][]*blobkey.Values{}, keys: map[string]bool{}}

@@ -3,6 +3,7 @@ package blobprefix
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -30,6 +31,8 @@ const (
 	// that the prefix was handed over.
 	recheckAfter = time.Minute
 )
+
+var errOtherOwner = errors.New("the prefix is taken")
 
 func isMarker(key string) bool { return strings.Contains(key, markerFolder) }
 
@@ -176,9 +179,19 @@ func (p *Prefix) checkOwner(ctx context.Context, own marker, owners []string) er
 		return nil
 	}
 	owner := marker{prefix: own.prefix, origin: slices.Min(owners)}
-	return couchflow.Fatal(fmt.Errorf("the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; "+
+	return couchflow.Fatal(fmt.Errorf("%w: the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; "+
 		"if both are this database, give the source its old %s; to hand the prefix over, stop the job of the owner and delete the object %q",
-		p.Key, owner.origin, own.origin, remedies(ctx), setting.Name(ctx, "Origin"), owner.key()))
+		errOtherOwner, p.Key, owner.origin, own.origin, remedies(ctx), setting.Name(ctx, "Origin"), owner.key()))
+}
+
+// Check fails if another origin owns the place of the calling job's keys. It passes where
+// that place depends on more than the job and its origin.
+func (p *Prefix) Check(ctx context.Context) error {
+	origin := couchflow.EnvFrom(ctx).Origin
+	if origin == "" || !p.CanList() || p.Key.Has("database") || p.Key.Has("scope") || p.Key.Has("collection") {
+		return nil
+	}
+	return p.checkOwners(ctx, []couchflow.Change{{Origin: origin}})
 }
 
 // checkOwners fails if another origin owns the place of one of the documents. It writes nothing.

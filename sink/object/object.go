@@ -129,7 +129,12 @@ func (s *Sink) Warnings() []string {
 }
 
 // Check checks the store, if that can be checked.
-func (s *Sink) Check(ctx context.Context) error { return blobkit.Check(ctx, s.cfg.Store) }
+func (s *Sink) Check(ctx context.Context) error {
+	if err := blobkit.Check(ctx, s.cfg.Store); err != nil || s.cfg.Batch != nil {
+		return err
+	}
+	return s.prefix.Check(ctx)
+}
 
 // Write stores the batch.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {

@@ -29,6 +29,8 @@ func TestSecondOriginIsRefusedUntilThePrefixIsHandedOver(t *testing.T) {
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 	require.Regexp(t, `"shop".*"clinic".*\{origin\}.*AllowMixedOrigins`, err)
 	require.ErrorContains(t, err, shopsMarker)
+	require.ErrorContains(t, second.Check(couchflow.ContextWithEnv(t.Context(), couchflow.Env{Origin: "clinic"})), shopsMarker)
+	require.NoError(t, first.Check(couchflow.ContextWithEnv(t.Context(), couchflow.Env{Origin: "shop"})))
 	require.ElementsMatch(t, []string{shopsMarker, "in/a.json", "in/earlier.json"}, testblob.Keys(t, store))
 
 	require.NoError(t, store.Delete(t.Context(), shopsMarker))

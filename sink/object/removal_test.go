@@ -218,8 +218,9 @@ func TestEraseLeavesThePrefixOfAnotherJob(t *testing.T) {
 	require.NoError(t, write(t, newSink(t, store, object.Config{Prefix: "orders"}), upsert("shop", "a")))
 	removed, _ := erase(t, newSink(t, store, object.Config{Key: "{doc_id}/{rev}"}), upsert("db", "orders"))
 	require.Zero(t, removed)
-	_, err := newSink(t, store, object.Config{Prefix: "orders"}).Erase(t.Context(), []couchflow.Change{upsert("db", "a")})
-	require.ErrorContains(t, err, `belong to the origin "shop"`)
+	erasure, err := newSink(t, store, object.Config{Prefix: "orders"}).Erase(t.Context(), []couchflow.Change{upsert("db", "a")})
+	require.NoError(t, err)
+	require.Contains(t, erasure.Unreachable[0], "belong to another database")
 	require.Equal(t, []string{"orders/a.json"}, store.documents(t))
 }
 
