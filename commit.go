@@ -66,6 +66,9 @@ func loadCheckpoint(ctx context.Context, r *run) (*committer, error) {
 	if destination.Instance != "" || destination.Name != c.saved.Destination.Name {
 		c.want.Destination = destination
 	}
+	if len(c.saved.layoutWarnings(destination)) > 0 {
+		c.want.Destination.Layout = c.saved.Destination.Layout // The warning must outlast this run.
+	}
 	if c.want.Position == "" {
 		c.want.Lineage = r.epoch
 	}

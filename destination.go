@@ -22,6 +22,9 @@ type Destination struct {
 	// Instance changes when the destination of that name is created anew. It is empty
 	// where that cannot be known.
 	Instance string
+	// Layout describes what decides where a document goes, such as "3 partitions", or is
+	// empty. While it differs from that of the first load, the job has a warning.
+	Layout string
 }
 
 // ErrDestinationReset reports a destination that was created anew since the checkpoint,
@@ -45,4 +48,16 @@ func (c Checkpoint) checkDestination(now Destination) error {
 	}
 	return fmt.Errorf("%w: %s was deleted and created again, and lacks the earlier documents; reset the checkpoint to deliver them again",
 		ErrDestinationReset, now.Name)
+}
+
+// layoutWarnings has a warning if the checkpoint has passed documents that were placed by
+// another layout of the destination.
+func (c Checkpoint) layoutWarnings(now Destination) []string {
+	then := c.Destination
+	isComparable := then.Name == now.Name && then.Layout != "" && now.Layout != ""
+	if c.Position == "" || !isComparable || then.Layout == now.Layout {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s had %s and now has %s, so a reader can get a document's older changes after its newer ones; create it anew, and reset the checkpoint",
+		now.Name, then.Layout, now.Layout)}
 }

@@ -72,14 +72,15 @@ func (f *fanOut) Warnings() (warnings []string) {
 
 // Destination joins those of the members that have an instance.
 func (f *fanOut) Destination() Destination {
-	var names, instances []string
+	var names, instances, layouts []string
 	for _, m := range f.members {
 		if d := destinationOf(m.sink); d.Instance != "" {
 			names = append(names, d.Name)
 			instances = append(instances, d.Instance)
+			layouts = append(layouts, d.Layout)
 		}
 	}
-	return Destination{Name: strings.Join(names, " or "), Instance: strings.Join(instances, " ")}
+	return Destination{Name: strings.Join(names, " or "), Instance: strings.Join(instances, " "), Layout: strings.Join(layouts, " and ")}
 }
 
 // CheckLinks passes if every member stores the links, or one stores those of all documents.

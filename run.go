@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -119,11 +120,11 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 			return 0, err
 		}
 	}
-	r.monitor.setSinkWarnings(ctx, warningsOf(r.sink))
 	r.sharesDestination = sharing.CheckFrom(ctx)
 	if r.committer, err = loadCheckpoint(ctx, r); err != nil {
 		return 0, err
 	}
+	r.monitor.setSinkWarnings(ctx, slices.Concat(warningsOf(r.sink), r.committer.loaded.layoutWarnings(destinationOf(r.sink))))
 	if r.isFirstLoad, err = r.checkFirstLoad(ctx, r.committer.loaded); err != nil || !r.usesDLQ() {
 		return 0, err
 	}

@@ -27,6 +27,7 @@ type record struct {
 	Instance            string    `json:"instance,omitempty"`
 	Destination         string    `json:"destination,omitempty"`
 	DestinationInstance string    `json:"destination_instance,omitempty"`
+	DestinationLayout   string    `json:"destination_layout,omitempty"`
 	FromBeginning       bool      `json:"from_beginning,omitempty"`
 	Lineage             int64     `json:"lineage,omitempty"`
 	ResetID             int64     `json:"reset_id,omitempty"`
@@ -40,7 +41,7 @@ func newRecord(c couchflow.Checkpoint) (record, error) {
 	}
 	return record{
 		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
-		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance,
+		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance, DestinationLayout: c.Destination.Layout,
 		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
 	}, nil
 }
@@ -67,7 +68,7 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	}
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
-		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance},
+		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance, Layout: r.DestinationLayout},
 		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -46,6 +47,8 @@ type Topic struct {
 	part         string // as in [Connection]
 	allowsExpiry bool
 
+	partitions atomic.Int64 // as of the last look-up
+
 	mu        sync.Mutex
 	wasSeen   bool
 	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
@@ -54,6 +57,9 @@ type Topic struct {
 
 // ClientOptions returns the options for a client of the topic, followed by more.
 func (t *Topic) ClientOptions(more ...kgo.Opt) []kgo.Opt { return slices.Concat(t.options, more) }
+
+// Partitions returns how many the topic had when it was last checked, or zero.
+func (t *Topic) Partitions() int64 { return t.partitions.Load() }
 
 // ID returns the id that the topic had when it was first seen, or zero.
 func (t *Topic) ID() [16]byte {
@@ -150,6 +156,7 @@ func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Dur
 	if err := kerr.ErrorForCode(reply.Topics[0].ErrorCode); err != nil {
 		return nil, err
 	}
+	t.partitions.Store(int64(len(reply.Topics[0].Partitions)))
 	return reply.Brokers, t.compareID(reply.Topics[0].TopicID)
 }
 

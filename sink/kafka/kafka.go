@@ -182,6 +182,9 @@ func (s *Sink) Check(ctx context.Context) error {
 // Destination names the topic, with its id if the brokers have topic ids.
 func (s *Sink) Destination() couchflow.Destination {
 	destination := couchflow.Destination{Name: "the Kafka topic " + s.topicName}
+	if partitions := s.topic.Partitions(); partitions > 0 {
+		destination.Layout = fmt.Sprint(partitions, " partitions")
+	}
 	if id := s.topic.ID(); id != [16]byte{} {
 		destination.Instance = base64.RawURLEncoding.EncodeToString(id[:]) // As Kafka's tools print it.
 	}

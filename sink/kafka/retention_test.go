@@ -73,3 +73,19 @@ func TestTheAlarmEndsAtTheNextStartOnceTheTopicIsCompacted(t *testing.T) {
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 	assert.Empty(t, sink.Warnings())
 }
+
+func TestAddedPartitionsRaiseAnAlarmAtEveryStart(t *testing.T) {
+	topic, source := testkafka.NewFake(t, 2), testenv.FakeCouch(t)
+	source.Fill("doc", 3)
+	p, _ := testenv.MemoryPipeline(t, source.URL, newSink(t, topic, kafka.Config{}))
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Empty(t, p.Status().Warnings)
+
+	_, err := kadm.NewClient(topic.Client).CreatePartitions(t.Context(), 3, topic.Name)
+	require.NoError(t, err)
+	for range 2 {
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.Len(t, p.Status().Warnings, 1)
+		require.Contains(t, p.Status().Warnings[0], "had 2 partitions and now has 5 partitions")
+	}
+}
