@@ -69,7 +69,7 @@ func demonstrate(ctx context.Context, sink table, folder string, out *console) e
 }
 
 func showFiles(folder string, out *console) error {
-	names, err := fs.Glob(os.DirFS(folder), "attachments/*/*")
+	names, err := fs.Glob(os.DirFS(folder), "attachments/[^.]*/*")
 	out.say("\nCopied and verified %d attachments, to which their rows now link:", len(names))
 	for _, name := range names {
 		out.say("  %s", name)

@@ -42,7 +42,7 @@ func newSite(t *testing.T) *site {
 	s := &site{t: t, source: testenv.RealCouch(t), postgres: testenv.Postgres(t), bucket: minio.NewBucket(t)}
 	s.hook = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if body, _ := io.ReadAll(r.Body); s.isBroken.Load() || r.Header.Get("Authorization") != "Bearer hunter2" && r.Method != http.MethodHead {
-			w.WriteHeader(http.StatusServiceUnavailable)
+			w.WriteHeader(http.StatusUnprocessableEntity)
 		} else if r.Method == http.MethodPut {
 			s.received.Store(r.URL.Path[1:], string(body))
 		} else if r.Method == http.MethodDelete {
@@ -155,7 +155,7 @@ func TestEndToEnd(t *testing.T) {
 
 	letters := api.OK("GET /api/dlq?job_id=" + s.webhook).Get("entries").Array()
 	require.Len(t, letters, 10)
-	require.Contains(t, api.OK("GET /api/dlq/"+letters[0].Get("id").Str).Get("cause").Str, "503")
+	require.Contains(t, api.OK("GET /api/dlq/"+letters[0].Get("id").Str).Get("cause").Str, "422")
 	require.EqualValues(t, 1, api.OK("POST /api/dlq/"+letters[0].Get("id").Str+"/retry").Get("resolved").Int())
 	api.OK("DELETE /api/dlq/" + letters[1].Get("id").Str)
 	require.Equal(t, `[8,0]`, api.OK("POST /api/dlq/replay").Get("[resolved,failed]").Raw)
@@ -181,6 +181,7 @@ func TestEndToEnd(t *testing.T) {
 	for _, route := range []string{"/", "/_status", "/_metrics", "/api/history", "/api/schema", "/api/openapi.yaml"} {
 		api.OK("GET " + route)
 	}
+	require.EqualValues(t, 1, api.OK("POST "+tables+"/erase", `{"doc_ids":["third0"]}`).Get("rows").Int())
 	_, uncalled := api.Operations()
 	require.Empty(t, uncalled)
 	p.signal(syscall.SIGTERM)

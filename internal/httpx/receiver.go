@@ -20,6 +20,9 @@ var unconfirmedDeletes = metrics.Counter{
 	Name: "http_unconfirmed_deletes_total", Unit: "{delete}", Help: "Deletes whose 404 was believed without a sign that the service was up.",
 }
 
+// showCounter makes the series appear before its first event, so that an alert can see that.
+func showCounter(ctx context.Context) { couchflow.EnvFrom(ctx).Metrics.Add(ctx, unconfirmedDeletes, 0) }
+
 // A Receiver makes the writes and deletes for one HTTP service, and decides what a 404
 // means. The service sends one for a resource that it lacks, but a proxy in front of it may
 // send one for everything while the service is down. The zero value is ready, and is
@@ -30,6 +33,7 @@ type Receiver struct{ state serviceState }
 // all documents share. Write fails with [ErrOutage] for a 404 from a service that has
 // accepted a request before, or in a job that has worked before. Otherwise it returns what send does.
 func (r *Receiver) Write(ctx context.Context, name string, send func() (Reply, error)) (Reply, error) {
+	showCounter(ctx)
 	number := r.state.startRequest()
 	reply, err := send()
 	switch {
@@ -62,6 +66,7 @@ type Deletion struct {
 // up since an earlier 404 for that name, in this call or a previous one. Otherwise it fails
 // with a postponed [ErrUnconfirmed], until the time to wait has run out. It never sleeps.
 func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
+	showCounter(ctx)
 	reply, err := r.sendDelete(d)
 	if errors.Is(err, ErrUnconfirmed) {
 		r.probe(d, reply)

@@ -23,7 +23,7 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.job_id }} rejects every document. Its warnings name the stage and the cause."}
       - alert: CouchflowDeletesUnconfirmed
-        expr: changes_worker_http_unconfirmed_deletes_total unless changes_worker_http_unconfirmed_deletes_total offset 1h or increase(changes_worker_http_unconfirmed_deletes_total[1h]) > 0
+        expr: increase(changes_worker_http_unconfirmed_deletes_total[1h]) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.job_id }} believed a 404 to a delete that a proxy may have sent. The log names the documents."}
       - alert: CouchflowDestinationNeedsAttention
