@@ -244,7 +244,7 @@ func TestAJobThatDeliversNothingIsNotCalledFlowing(t *testing.T) {
 		if strings.HasPrefix(r.URL.Path, "/hangs") {
 			<-released
 		}
-		w.WriteHeader(http.StatusUnauthorized)
+		w.WriteHeader(http.StatusUnprocessableEntity)
 	}))
 	defer hook.Close()
 	defer close(released)

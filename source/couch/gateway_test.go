@@ -245,7 +245,7 @@ func TestRecordingsOfSyncGateway(t *testing.T) {
 
 	_, revoked := recording(t, "changes-revoked")
 	f = follow(t, playBack(t, revoked))
-	f.catchUp()
+	f.catchUp(couchflow.WithUnmatched(couchflow.RemoveUnmatched))
 	require.Equal(t, []string{"remove remove", "16:10"}, []string{f.ops("late:1", "late:2"), f.Last("late:1").Seq})
 
 	// The bulk reply has a nested multipart, a stub, and errors for other ids.
