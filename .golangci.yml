@@ -33,7 +33,7 @@ linters:
             - go.opentelemetry.io/otel/trace
         drivers:
           list-mode: lax
-          files: ["!$test", "!**/examples/**", "!**/internal/test*/**", "!**/jobs/**"]
+          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**", "!**/jobs/**"]
           deny:
             - {pkg: github.com/couchflow/couchflow/jobs, desc: jobs is built on all the rest}
             - {pkg: github.com/couchflow/couchflow/source/, desc: drivers do not import each other}
@@ -43,9 +43,9 @@ linters:
             - {pkg: github.com/couchflow/couchflow/dlq, desc: drivers do not import each other}
         library:
           list-mode: lax
-          files: ["!$test", "!**/examples/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
-            - {pkg: github.com/couchflow/couchflow/internal/test, desc: only for tests}
+            - {pkg: github.com/couchflow/couchflow/internal/testutil, desc: only for tests}
             - {pkg: github.com/stretchr/testify, desc: only for tests}
             - {pkg: github.com/prometheus, desc: the program chooses the exporter}
             - {pkg: go.opentelemetry.io/otel/sdk, desc: the library uses only the API}
@@ -62,12 +62,12 @@ linters:
             - {pkg: github.com/couchflow/couchflow/jobs/driver/, desc: jobs is handed its drivers}
         postgres:
           list-mode: lax
-          files: ["!$test", "!**/sink/postgres/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/sink/postgres/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/jackc/pgx, desc: only sink/postgres links pgx}
         mysql:
           list-mode: lax
-          files: ["!$test", "!**/sink/mysql/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/sink/mysql/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/go-sql-driver/mysql, desc: only sink/mysql links that driver}
         oracle:
@@ -77,7 +77,7 @@ linters:
             - {pkg: github.com/sijms/go-ora, desc: only sink/oracle links go-ora}
         aws:
           list-mode: lax
-          files: ["!$test", "!**/blob/s3blob/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/blob/s3blob/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/aws/, desc: only blob/s3blob links the AWS SDK}
         google:
@@ -88,12 +88,12 @@ linters:
             - {pkg: google.golang.org/api, desc: only blob/gcsblob links the Google SDK}
         azure:
           list-mode: lax
-          files: ["!$test", "!**/blob/azureblob/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/blob/azureblob/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/Azure/, desc: only blob/azureblob links the Azure SDK}
         kafka:
           list-mode: lax
-          files: ["!$test", "!**/kafka/**", "!**/internal/kafkakit/**", "!**/internal/test*/**"]
+          files: ["!$test", "!**/kafka/**", "!**/internal/protocol/kafkakit/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/twmb/, desc: only the Kafka sink and source link franz-go}
         sqlite:

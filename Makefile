@@ -15,7 +15,7 @@ BENCH ?= .
 BENCHFLAGS ?=
 SOAKFLAGS ?= -for 10m
 
-WITH_SERVERS := go run ./internal/testserver/withservers
+WITH_SERVERS := go run ./internal/testutil/testserver/withservers
 
 .PHONY: test bench soak lint lint-script format-script
 
@@ -25,10 +25,10 @@ test:
 
 # docs/performance.md describes these two.
 bench:
-	$(WITH_SERVERS) go test ./internal/testbench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
+	$(WITH_SERVERS) go test ./test/bench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
 
 soak:
-	$(WITH_SERVERS) go test ./internal/testsoak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
+	$(WITH_SERVERS) go test ./test/soak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
 
 # The import rules are in .golangci.yml, under depguard.
 lint: $(GOLANGCI_LINT) lint-script

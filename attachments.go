@@ -5,8 +5,8 @@ import (
 	"context"
 	"encoding/json"
 
-	"github.com/couchflow/couchflow/internal/filerefs"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/filerefs"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An AttachmentHandler copies a document's files, after the transformers and
@@ -109,7 +109,7 @@ type LinkQuery struct {
 }
 
 func checkLinks(sink Sink, q LinkQuery) error {
-	if checker, ok := unwrap.As[LinkChecker](sink); ok {
+	if checker, ok := optional.As[LinkChecker](sink); ok {
 		return checker.CheckLinks(q)
 	}
 	return nil
@@ -117,7 +117,7 @@ func checkLinks(sink Sink, q LinkQuery) error {
 
 // validateLinks refuses a write-back that would leave files which nothing names.
 func (c *config) validateLinks() {
-	requirer, ok := unwrap.As[LinkRequirer](c.attachments)
+	requirer, ok := optional.As[LinkRequirer](c.attachments)
 	if !ok || requirer.RequiredLinks() == "" {
 		return
 	}

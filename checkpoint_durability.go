@@ -1,6 +1,6 @@
 package couchflow
 
-import "github.com/couchflow/couchflow/internal/unwrap"
+import "github.com/couchflow/couchflow/internal/engine/optional"
 
 // A CheckpointDependent is a [Source] that may skip changes when it has no checkpoint, since
 // it then starts at the present moment. [New] refuses it without a durable checkpoint store.
@@ -19,7 +19,7 @@ type VolatileStore interface {
 
 // validateCheckpointStore refuses a source that would skip changes once its checkpoint is gone.
 func (c *config) validateCheckpointStore() {
-	source, ok := unwrap.As[CheckpointDependent](c.source)
+	source, ok := optional.As[CheckpointDependent](c.source)
 	if !ok || c.env.DryRun || c.hasDurableCheckpoints() {
 		return
 	}
@@ -30,8 +30,8 @@ func (c *config) validateCheckpointStore() {
 func (c *config) hasDurableCheckpoints() bool {
 	store := c.checkpoints
 	if store == nil {
-		store, _ = unwrap.As[CheckpointStore](c.source)
+		store, _ = optional.As[CheckpointStore](c.source)
 	}
-	volatile, ok := unwrap.As[VolatileStore](store)
+	volatile, ok := optional.As[VolatileStore](store)
 	return store != nil && (!ok || !volatile.IsVolatile())
 }

@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A committer saves the positions that the ledger releases. Nothing else
@@ -123,7 +123,7 @@ func (c *committer) adopt(ctx context.Context, id Identity, resuming bool) error
 }
 
 func (c Checkpoint) fits(ctx context.Context, id Identity) error {
-	remedy := "reset the checkpoint, or let the job start over with " + setting.Name(ctx, "WithStartOver")
+	remedy := "reset the checkpoint, or let the job start over with " + errs.SettingName(ctx, "WithStartOver")
 	switch {
 	case c.Feed != "" && c.Feed != id.Feed:
 		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)
@@ -136,7 +136,7 @@ func (c Checkpoint) fits(ctx context.Context, id Identity) error {
 // checkSource returns an error if the source is not the one that a checkpoint was made for.
 // A [Rereader] allows a second feed, so it is also asked whether it accepts the position.
 func (c *config) checkSource(ctx context.Context, saved Checkpoint) error {
-	if identifier, ok := unwrap.As[Identifier](c.source); ok {
+	if identifier, ok := optional.As[Identifier](c.source); ok {
 		identity, err := identifier.Identify(ctx)
 		if err != nil {
 			return err
@@ -235,7 +235,7 @@ var errStoreRestarted = Transient(errors.New("the store's server has restarted o
 
 // storeServer returns the instance of the checkpoint store's server, or "" if it cannot tell.
 func (c *config) storeServer(ctx context.Context) (string, error) {
-	if identifier, ok := unwrap.As[ServerIdentifier](c.checkpoints); ok {
+	if identifier, ok := optional.As[ServerIdentifier](c.checkpoints); ok {
 		return identifier.ServerInstance(ctx)
 	}
 	return "", nil

@@ -13,7 +13,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -65,11 +65,11 @@ func newConfig(job string, opts []Option) (*config, error) {
 			opt(c)
 		}
 	}
-	c.rereader, _ = unwrap.As[Rereader](c.source)
-	c.shared, _ = unwrap.As[SharedSource](c.source)
-	c.shareChecker, _ = unwrap.As[ShareChecker](c.source)
+	c.rereader, _ = optional.As[Rereader](c.source)
+	c.shared, _ = optional.As[SharedSource](c.source)
+	c.shareChecker, _ = optional.As[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
-	if source, ok := unwrap.As[SingleOrigin](c.source); ok {
+	if source, ok := optional.As[SingleOrigin](c.source); ok {
 		c.env.Origin, _ = source.Origin()
 	}
 	c.validate()
@@ -135,7 +135,7 @@ func (l Limits) valid() bool {
 }
 
 func suggestedLimits(sink Sink) Limits {
-	if limiter, ok := unwrap.As[Limiter](sink); ok {
+	if limiter, ok := optional.As[Limiter](sink); ok {
 		return limiter.Limits()
 	}
 	return Limits{}
@@ -165,7 +165,7 @@ func (c *config) fillDefaults() {
 
 	if c.checkpoints == nil {
 		var own bool
-		if c.checkpoints, own = unwrap.As[CheckpointStore](c.source); !own {
+		if c.checkpoints, own = optional.As[CheckpointStore](c.source); !own {
 			c.checkpoints = &lastCheckpoint{}
 		}
 	}
@@ -194,8 +194,8 @@ type part struct {
 }
 
 func partOf[T any](stage Stage, driver T) part {
-	starter, _ := unwrap.As[Starter](driver)
-	checker, _ := unwrap.As[Checker](driver)
+	starter, _ := optional.As[Starter](driver)
+	checker, _ := optional.As[Checker](driver)
 	return part{stage, starter, checker}
 }
 

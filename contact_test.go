@@ -12,7 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestWhetherAnAbsentSourceHaltsDependsOnEarlierRuns(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A DestinationIdentifier is a [Sink] that can tell when its destination was deleted and
@@ -32,7 +32,7 @@ type Destination struct {
 var ErrDestinationReset = Fatal(errors.New("the destination was reset since the checkpoint"))
 
 func destinationOf(sink Sink) Destination {
-	if identifier, ok := unwrap.As[DestinationIdentifier](sink); ok {
+	if identifier, ok := optional.As[DestinationIdentifier](sink); ok {
 		return identifier.Destination()
 	}
 	return Destination{}

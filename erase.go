@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An Eraser is a [Sink] or an [AttachmentHandler] that can take out all that it has stored
@@ -113,7 +113,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 
 // sourceInstance returns "" if the source cannot tell, or cannot be reached.
 func (c *config) sourceInstance(ctx context.Context) string {
-	identifier, ok := unwrap.As[Identifier](c.source)
+	identifier, ok := optional.As[Identifier](c.source)
 	if !ok {
 		return ""
 	}
@@ -135,7 +135,7 @@ func (c *config) documentsToErase(keys []DocKey) ([]Change, error) {
 	}
 	var ownOrigin string
 	var ownKeyspace Keyspace
-	if source, ok := unwrap.As[SingleOrigin](c.source); ok {
+	if source, ok := optional.As[SingleOrigin](c.source); ok {
 		ownOrigin, ownKeyspace = source.Origin()
 	}
 
@@ -167,7 +167,7 @@ func (c *config) eraseFiles(ctx context.Context, docs []Change) (Erasure, error)
 	if c.attachments == nil {
 		return Erasure{}, nil
 	}
-	if eraser, ok := unwrap.As[Eraser](c.attachments); ok {
+	if eraser, ok := optional.As[Eraser](c.attachments); ok {
 		return eraser.Erase(ctx, docs)
 	}
 	return Erasure{Unreachable: []string{fmt.Sprintf("the attachment handler %T cannot erase, so remove its files yourself", c.attachments)}}, nil
@@ -182,7 +182,7 @@ func (c *config) eraseFromSink(ctx context.Context, docs []Change) (Erasure, err
 }
 
 func eraseFrom(ctx context.Context, sink Sink, docs []Change) (Erasure, error) {
-	if eraser, ok := unwrap.As[Eraser](sink); ok {
+	if eraser, ok := optional.As[Eraser](sink); ok {
 		return eraser.Erase(ctx, docs)
 	}
 	return Erasure{Unreachable: []string{fmt.Sprintf("the sink %T cannot erase, so remove the documents from its destination yourself", sink)}}, nil
@@ -207,7 +207,7 @@ func (c *config) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, 
 	}
 	var erasure Erasure
 	var err error
-	if eraser, ok := unwrap.As[Eraser](c.dlq); ok {
+	if eraser, ok := optional.As[Eraser](c.dlq); ok {
 		erasure, err = eraser.Erase(ctx, docs)
 	}
 	erasure.DeadLetters += len(keys)

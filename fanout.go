@@ -10,7 +10,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/couchflow/couchflow/internal/group"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // fanOutStride is the room that each batch number leaves for its parts.
@@ -31,7 +31,7 @@ func FanOut(sinks ...Sink) (Sink, error) {
 	if len(sinks) == 0 || slices.ContainsFunc(sinks, func(s Sink) bool { return isNil(s) }) {
 		return nil, errors.New("couchflow: FanOut needs at least one sink, and none that is nil")
 	}
-	f := &fanOut{Of: slices.Clone(sinks)}
+	f := &fanOut{Group: slices.Clone(sinks)}
 	for i, sink := range sinks {
 		limits := suggestedLimits(sink)
 		if !limits.valid() {
@@ -44,7 +44,7 @@ func FanOut(sinks ...Sink) (Sink, error) {
 }
 
 type fanOut struct {
-	group.Of[Sink, Env]
+	optional.Group[Sink, Env]
 	members []member
 }
 

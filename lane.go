@@ -5,7 +5,7 @@ import (
 	"iter"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/filesize"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // An item is one change on its way through the steps. It belongs to the
@@ -53,7 +53,7 @@ func (it *item) hasLargeAttachments() bool {
 	for _, a := range it.removedFiles { // The handler may be set to copy them.
 		total += max(a.Length, 0)
 	}
-	return total > filesize.Large
+	return total > flow.LargeFileBytes
 }
 
 // An outcome is how an item ends, unless something else happens to it.

@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/errtext"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -142,7 +142,7 @@ func (m *monitor) begin(ctx context.Context) (finish func(error)) {
 }
 
 func (m *monitor) noteError(ctx context.Context, err error, changes int) {
-	m.update(func(s *Status) { s.LastError, s.LastErrorAt = errtext.Wrap(err), time.Now() })
+	m.update(func(s *Status) { s.LastError, s.LastErrorAt = errs.Marshalable(err), time.Now() })
 	if failure, ok := errors.AsType[*Error](err); ok {
 		m.stages[failure.Stage].With("class", string(ClassOf(err))).Add(ctx, stageErrors, int64(changes))
 		m.addToStage(failure.Stage, StageCounts{Errors: int64(changes)})

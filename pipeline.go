@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Pipeline carries the changes of one source to one sink. Its methods are
@@ -156,7 +156,7 @@ func (p *Pipeline) Check(ctx context.Context) error {
 }
 
 func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
-	_, isIdentified := unwrap.As[Identifier](p.cfg.source)
+	_, isIdentified := optional.As[Identifier](p.cfg.source)
 	checksSource := isIdentified && !p.cfg.startOver
 	destination := destinationOf(p.cfg.sink)
 	if !checksSource && destination.Instance == "" {

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/backoff"
-	"github.com/couchflow/couchflow/internal/outage"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A Policy says what one stage does about failures. A zero field keeps its
@@ -89,7 +89,7 @@ func (p stagePolicy) classify(err error) error {
 	if marksOf(err, "").class != "" || isSkip(err) {
 		return err
 	}
-	if p.stage == StageTransform && !outage.Is(err) {
+	if p.stage == StageTransform && !errs.IsOutage(err) {
 		return Reject(err)
 	}
 	return Transient(err)
@@ -112,7 +112,7 @@ func (p stagePolicy) decide(err error, attempts int) Action {
 
 // backoff returns the delay after the given number of failed attempts.
 func (p stagePolicy) backoff(err error, attempts int) time.Duration {
-	return max(backoff.Delay(attempts, p.MinBackoff, p.MaxBackoff), retryAfter(err))
+	return max(flow.Backoff(attempts, p.MinBackoff, p.MaxBackoff), retryAfter(err))
 }
 
 func retryAfter(err error) time.Duration { return min(marksOf(err, "").wait, maxRetryAfter) }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/idset"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A reader follows the source, as far ahead as the budget allows.
@@ -21,11 +21,11 @@ type reader struct {
 }
 
 func newReader(r *run) *reader {
-	identifier, _ := unwrap.As[Identifier](r.source)
+	identifier, _ := optional.As[Identifier](r.source)
 	saved := r.committer.current()
 	var past pagePast
 	if r.isFirstLoad && r.has(StageTransform) {
-		past.delivered = idset.New(r.memoryBudget / 16)
+		past.delivered = flow.NewIDSet(r.memoryBudget / 16)
 	}
 	return &reader{
 		past:       past,

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/tally"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // attempt calls into a driver once, under the stage's timeout. Any error that it
@@ -93,7 +93,7 @@ func (r *run) retry(ctx context.Context, p stagePolicy, call func(context.Contex
 		}
 		previous = failure
 		again := p.decide(err, attempts) == actionRetry
-		if tally.Note(err, again); !again {
+		if errs.NotifyRetry(err, again); !again {
 			return failure
 		}
 		if attempts == 1 {

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/sharing"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // lastSaveTimeout is what the last checkpoint gets beyond the drain timeout.
@@ -32,7 +32,7 @@ type run struct {
 	tenure      *tenure // nil without a lease
 	isFirstLoad bool    // the sink held no document when the run began
 	// sharesDestination is nil unless the caller knows of other jobs.
-	sharesDestination sharing.Check
+	sharesDestination flow.SharingCheck
 	feed              Feed // the reader's; that of a shared source is passed on to the next run
 
 	pages         chan *page
@@ -120,7 +120,7 @@ func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
 			return 0, err
 		}
 	}
-	r.sharesDestination = sharing.CheckFrom(ctx)
+	r.sharesDestination = flow.SharingCheckFrom(ctx)
 	if r.committer, err = loadCheckpoint(ctx, r); err != nil {
 		return 0, err
 	}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // The DLQ is counted at most this often when the run changes it, and at least
@@ -50,7 +50,7 @@ func (r *run) canReadAgain(it *item, failure *Error) bool {
 	if r.rereader == nil || errors.Is(failure, errSourceReplaced) {
 		return false
 	}
-	source, hasOneOrigin := unwrap.As[SingleOrigin](r.source)
+	source, hasOneOrigin := optional.As[SingleOrigin](r.source)
 	if !hasOneOrigin || it.source != nil {
 		return true
 	}

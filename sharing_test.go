@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sharing"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 func TestSharedDestinationKeepsUnmatchedDocumentsUnlessRemovalIsAskedFor(t *testing.T) {
@@ -24,7 +24,7 @@ func TestSharedDestinationKeepsUnmatchedDocumentsUnlessRemovalIsAskedFor(t *test
 			r.log.add(couchflow.Change{ID: "b", Op: couchflow.Remove, Unmatched: true})
 			r.log.add(couchflow.Change{ID: "revoked", Op: couchflow.Remove})
 			p := r.buildFor(sink, openOrders, couchflow.WithSequential(), couchflow.WithCheckpoints(r.checkpoints), couchflow.WithUnmatched(action))
-			require.NoError(t, p.CatchUp(sharing.WithCheck(t.Context(), func() bool { return true })))
+			require.NoError(t, p.CatchUp(flow.WithSharingCheck(t.Context(), func() bool { return true })))
 			require.Equal(t, want, operations(sink.Changes()))
 		})
 	}

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Sink stores changes. It must be safe for concurrent use, but one pipeline
@@ -90,7 +90,7 @@ type Warner interface {
 }
 
 func warningsOf(sink Sink) []string {
-	if warner, ok := unwrap.As[Warner](sink); ok {
+	if warner, ok := optional.As[Warner](sink); ok {
 		return warner.Warnings()
 	}
 	return nil

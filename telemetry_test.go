@@ -18,7 +18,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
 )
 
 func TestMetricsInPrometheus(t *testing.T) {
@@ -26,7 +26,7 @@ func TestMetricsInPrometheus(t *testing.T) {
 	require.NoError(t, err)
 
 	inBubble(t, func(t *testing.T, r *rig) {
-		provider, scrape := testenv.Prometheus(t)
+		provider, scrape := testmetrics.Prometheus(t)
 		r.source = identified{r.log, couchflow.Identity{Server: "couchdb", Database: "db"}}
 		r.log.fill(25)
 		r.setFault(failing("doc7", couchflow.Reject(errInjected)))

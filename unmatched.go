@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/couchflow/couchflow/internal/idset"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // ErrUnmatched is what a transformer returns for a document that its filter does not
@@ -48,12 +48,12 @@ func (a UnmatchedAction) appliesTo(sink Sink) bool {
 	if a != "" {
 		return a == RemoveUnmatched
 	}
-	mirror, ok := unwrap.As[Mirror](sink)
+	mirror, ok := optional.As[Mirror](sink)
 	return ok && mirror.Mirrors()
 }
 
 func isEmpty(ctx context.Context, sink Sink) (bool, error) {
-	if checker, ok := unwrap.As[EmptyChecker](sink); ok {
+	if checker, ok := optional.As[EmptyChecker](sink); ok {
 		return checker.IsEmpty(ctx)
 	}
 	return false, errors.ErrUnsupported
@@ -82,7 +82,7 @@ func (r *run) checkFirstLoad(ctx context.Context, saved Checkpoint) (isFirst boo
 // A pagePast is what the reader knows of the earlier revisions of a page's documents.
 type pagePast struct {
 	// delivered is set during a first load, and has every document that the sink may hold.
-	delivered *idset.Set
+	delivered *flow.IDSet
 	// isLive is set once the run has caught up. Before that, the feed may be read again
 	// under a new filter, and even a document's first revision may be in the sink.
 	isLive bool

@@ -7,8 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/postpone"
-	"github.com/couchflow/couchflow/internal/tally"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // When this many tasks in a row fail at their first attempt, the trouble is not
@@ -118,7 +117,7 @@ func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err err
 	t.wave.err = failure
 
 	// A postponed change uses up no attempt, and does not count towards pausing the step.
-	if delay, isPostponed := postpone.Delay(err); isPostponed && ClassOf(err) == ClassTransient {
+	if delay, isPostponed := errs.PostponedFor(err); isPostponed && ClassOf(err) == ClassTransient {
 		s.monitor.noteError(ctx, failure, 1)
 		s.setFailing(l, true)
 		l.wakeAt = time.Now().Add(max(delay, retryAfter(err)))
@@ -132,7 +131,7 @@ func (s *scheduler) judgeFailure(ctx context.Context, t *task, it *item, err err
 		return false
 	}
 	action := policy.decide(err, it.attempts)
-	tally.Note(err, action == actionRetry)
+	errs.NotifyRetry(err, action == actionRetry)
 	switch action {
 	case actionRetry:
 		s.setFailing(l, true)

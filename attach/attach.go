@@ -17,13 +17,13 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/mistakes"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // A Source is a database with attachments, such as a *couch.Source. For any action
@@ -56,7 +56,7 @@ type ReplicatedSource interface {
 
 // readDocument never takes a stale answer for proof that a file or a document is gone.
 func readDocument(ctx context.Context, source Source, id, seenRev string) (attachsource.Revision, error) {
-	if replicated, ok := unwrap.As[ReplicatedSource](source); ok {
+	if replicated, ok := optional.As[ReplicatedSource](source); ok {
 		return replicated.ReadDocumentAfter(ctx, id, seenRev)
 	}
 	return source.ReadDocument(ctx, id)
@@ -78,7 +78,7 @@ type Handler struct {
 	key              *blobkey.Template
 	prefix           *blobprefix.Prefix
 	filter           filter
-	embedded         jsonpath.Path
+	embedded         rawjson.Path
 	turns            turns
 	spool            *spool // nil if files stream
 	sight            atomic.Int32
@@ -100,7 +100,7 @@ var _ interface {
 
 // New returns a handler for cfg, or all the mistakes in it. It does no I/O.
 func New(cfg Config) (*Handler, error) {
-	var wrong mistakes.List
+	var wrong driverutil.List
 	h := &Handler{key: cfg.resolve(&wrong), filter: newFilter(cfg.Filter, &wrong)}
 	var err error
 	h.embedded, err = parseEmbeddedField(cfg)
@@ -113,7 +113,7 @@ func New(cfg Config) (*Handler, error) {
 	}
 	h.cfg, h.turns = cfg, newTurns(cfg.Fetch.Overall)
 	h.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: h.key, AllowMixedOrigins: cfg.AllowMixedOrigins}
-	if store, ok := unwrap.As[blob.WholeBodyStore](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
+	if store, ok := optional.As[blob.WholeBodyStore](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
 		h.spool = newSpool(cfg.Spool)
 	}
 	return h, nil
@@ -128,7 +128,7 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	blobkit.ShowCounters(ctx, h.cfg.Store)
 	h.census.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
-		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", setting.Name(ctx, "Store")))
+		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", errs.SettingName(ctx, "Store")))
 	}
 	if err := h.check(ctx, blobkit.CheckAtStart); err != nil || env.DryRun || h.spool == nil {
 		return err
@@ -144,7 +144,7 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 	if err := h.checkServers(ctx); err != nil || h.cfg.Store == nil {
 		return err
 	}
-	if err := checkStore(setting.Within(ctx, "Store"), h.cfg.Store); err != nil {
+	if err := checkStore(errs.WithinField(ctx, "Store"), h.cfg.Store); err != nil {
 		return err
 	}
 	if err := h.checkListing(ctx); err != nil {
@@ -159,23 +159,23 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var wrong mistakes.List
+	var wrong driverutil.List
 	fetch, writeBack := h.cfg.Fetch, h.cfg.WriteBack
 	wrong.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
 	wrong.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
 		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
 	wrong.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
 	if fetch.Upstream != nil {
-		name := setting.Name(ctx, "Fetch.Upstream")
+		name := errs.SettingName(ctx, "Fetch.Upstream")
 		wrong.If(!server.BlobsOnly, name+" is for Edge Server, and this is "+server.Name)
 		// No document has this id, so this tests only the keyspace and the login.
-		if _, err := fetch.Upstream.ReadDocument(setting.Within(ctx, "Fetch.Upstream"), "couchflow-check"); err != nil {
+		if _, err := fetch.Upstream.ReadDocument(errs.WithinField(ctx, "Fetch.Upstream"), "couchflow-check"); err != nil {
 			return fmt.Errorf("attach: %s: %w", name, err)
 		}
 	}
 	if writeBack.has(Purge) {
-		name := setting.Name(ctx, "WriteBack.Admin")
-		adminCtx := setting.Within(ctx, "WriteBack.Admin")
+		name := errs.SettingName(ctx, "WriteBack.Admin")
+		adminCtx := errs.WithinField(ctx, "WriteBack.Admin")
 		if err := writeBack.Admin.CheckPurge(adminCtx); err != nil {
 			return fmt.Errorf("attach: %s: %w", name, err)
 		}
@@ -250,7 +250,7 @@ func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequ
 	}
 	if req.SourceOp == couchflow.Remove && h.cfg.WriteBack.has(Purge) {
 		// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-		current, err := readDocument(setting.Within(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
+		current, err := readDocument(errs.WithinField(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
 		if err != nil {
 			return err
 		}

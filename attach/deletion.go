@@ -8,12 +8,12 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/mistakes"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // This file implements Config.DeleteCopies. It deletes only objects with the metadata metaCopy,
@@ -43,11 +43,11 @@ func (j *job) hasWrongMark(info blob.Info) bool {
 
 func isCopy(info blob.Info) bool { return info.Metadata[metaCopy] != "" }
 
-func (c *Config) checkDeleteCopies(wrong *mistakes.List, key *blobkey.Template) {
+func (c *Config) checkDeleteCopies(wrong *driverutil.List, key *blobkey.Template) {
 	if !c.DeleteCopies {
 		return
 	}
-	_, lists := unwrap.As[blob.Lister](c.Store)
+	_, lists := optional.As[blob.Lister](c.Store)
 	wrong.If(c.Store != nil && !lists, "DeleteCopies needs a store that can list: S3, GCS, Azure or a folder")
 	wrong.If(!key.GroupsByDocument(), "DeleteCopies needs a Key with {doc_id} before any field, time or other value that changes, or each change would list the whole prefix")
 }
@@ -57,8 +57,8 @@ func (h *Handler) checkListing(ctx context.Context) error {
 	if !h.cfg.DeleteCopies {
 		return nil
 	}
-	if err := h.prefix.TryListing(setting.Within(ctx, "Store")); err != nil {
-		return fmt.Errorf("attach: %s needs to list the store: %w", setting.Name(ctx, "DeleteCopies"), blobkit.Classify(err))
+	if err := h.prefix.TryListing(errs.WithinField(ctx, "Store")); err != nil {
+		return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
 	}
 	return nil
 }
@@ -179,7 +179,7 @@ func (d *deletion) presentFiles(ctx context.Context) (_ []identity, isKnown bool
 		}
 		return identitiesOf(doc), true, nil
 	}
-	rereader, canReread := unwrap.As[couchflow.Rereader](d.cfg.Source)
+	rereader, canReread := optional.As[couchflow.Rereader](d.cfg.Source)
 	if d.change.Op != couchflow.Delete || !canReread {
 		return nil, d.change.Op == couchflow.Delete, nil
 	}

@@ -19,8 +19,8 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 const digestKey = "{doc_id}/{digest_hex}/{attachment_name}"

@@ -13,8 +13,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/filerefs"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/filerefs"
 )
 
 // A document is a body with the files that it lists.
@@ -35,7 +35,7 @@ func (h *Handler) mayHaveFiles(req couchflow.AttachmentRequest) bool {
 
 // parse reads a body that the source sent. Its error rejects the document.
 func (h *Handler) parse(body []byte) (*document, error) {
-	text, err := jsonpath.Body(body)
+	text, err := rawjson.Body(body)
 	if err != nil {
 		return nil, couchflow.Reject(fmt.Errorf("attach: %w", err))
 	}
@@ -160,8 +160,8 @@ func backersOf(blob *file, stubs []*file) (backers []*file) {
 
 // without returns the body less some files. Wherever else it had one, it gets the link.
 func (h *Handler) without(d *document, removed map[identity]*file) string {
-	body := jsonpath.Open(d.text)
-	if stubs := jsonpath.Open(gjson.Get(d.text, "_attachments").Raw); stubs != nil {
+	body := rawjson.Open(d.text)
+	if stubs := rawjson.Open(gjson.Get(d.text, "_attachments").Raw); stubs != nil {
 		left := len(stubs.Children)
 		for i, stub := range stubs.Children {
 			if removed[identity{stub.Name, gjson.Get(stub.Value, "digest").Str}] != nil {
@@ -177,10 +177,10 @@ func (h *Handler) without(d *document, removed map[identity]*file) string {
 		if f = removed[f.identity()]; f == nil {
 			return value
 		}
-		c := cmp.Or(jsonpath.Open(value), jsonpath.Open("{}"))
+		c := cmp.Or(rawjson.Open(value), rawjson.Open("{}"))
 		c.Put("@type", "")
 		c.Put("data", "")
-		c.Put(h.cfg.Field, `{"url":`+jsonpath.Quote(f.link.URL)+`,"key":`+jsonpath.Quote(f.link.Key)+`}`)
+		c.Put(h.cfg.Field, `{"url":`+rawjson.Quote(f.link.URL)+`,"key":`+rawjson.Quote(f.link.Key)+`}`)
 		return c.String()
 	}
 	text := h.editEmbedded(body.String(), replace)

@@ -9,19 +9,19 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/filerefs"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/filerefs"
 )
 
-func parseEmbeddedField(cfg Config) (jsonpath.Path, error) {
+func parseEmbeddedField(cfg Config) (rawjson.Path, error) {
 	if cfg.EmbeddedField == "" {
 		return nil, nil
 	}
-	path, err := jsonpath.Parse(cfg.EmbeddedField)
+	path, err := rawjson.Parse(cfg.EmbeddedField)
 	switch {
 	case err != nil:
 		return nil, err
-	case slices.ContainsFunc(path, func(s jsonpath.Step) bool { return s.Kind != jsonpath.ByName }):
+	case slices.ContainsFunc(path, func(s rawjson.Step) bool { return s.Kind != rawjson.ByName }):
 		return nil, errors.New("the path must be of names alone; they lead through arrays too")
 	case path[0].Name == cfg.Field || path[0].Name == failuresField || strings.HasPrefix(path[0].Name, "_"):
 		return nil, errors.New("the field is the server's or couchflow's own")
@@ -35,8 +35,8 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 	if h.embedded == nil {
 		return body
 	}
-	var walk func(value, name string, rest jsonpath.Path) string
-	walk = func(value, name string, rest jsonpath.Path) string {
+	var walk func(value, name string, rest rawjson.Path) string
+	walk = func(value, name string, rest rawjson.Path) string {
 		if len(rest) == 0 {
 			f, isLeaf := h.embeddedFile(name[1:], gjson.Parse(value))
 			if f != nil {
@@ -46,7 +46,7 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 				return value
 			}
 		}
-		c := jsonpath.Open(value)
+		c := rawjson.Open(value)
 		if c == nil {
 			return value
 		}

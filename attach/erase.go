@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // Erase implements [couchflow.Eraser]. It deletes all the files that the documents have in the
@@ -27,7 +27,7 @@ func (h *Handler) Erase(ctx context.Context, docs []couchflow.Change) (couchflow
 	var storeErr error
 	if h.cfg.Store != nil {
 		var stored couchflow.Erasure
-		stored.Files, stored.Unreachable, storeErr = h.prefix.Erase(setting.Within(ctx, "Store"), docs)
+		stored.Files, stored.Unreachable, storeErr = h.prefix.Erase(errs.WithinField(ctx, "Store"), docs)
 		erasure.Add(stored)
 	}
 	if err := errors.Join(blobkit.Classify(storeErr), spoolErr); err != nil {

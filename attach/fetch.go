@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // turns limit the files that are moved at once. Large ones get only a share, which
@@ -117,7 +117,7 @@ func (j *job) downloadEach(ctx context.Context, rev string, files []*file) {
 // fileServer returns the source to download from, and the context to call it with.
 func (j *job) fileServer(ctx context.Context) (context.Context, Source) {
 	if j.cfg.Fetch.Upstream != nil {
-		return setting.Within(ctx, "Fetch.Upstream"), j.cfg.Fetch.Upstream
+		return errs.WithinField(ctx, "Fetch.Upstream"), j.cfg.Fetch.Upstream
 	}
 	return ctx, j.cfg.Source
 }

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/filesize"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // A file is one attachment of a change, and what has become of it.
@@ -86,7 +86,7 @@ func (f *file) size() int64 {
 	return f.Length
 }
 
-func (f *file) isLarge() bool { return f.size() > filesize.Large }
+func (f *file) isLarge() bool { return f.size() > flow.LargeFileBytes }
 
 func (f *file) skip(reason skipReason) { f.state, f.skippedFor = skipped, reason }
 

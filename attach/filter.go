@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
 )
 
 const unknownType = "application/octet-stream"
@@ -34,7 +34,7 @@ type filter struct {
 	rejectName *regexp.Regexp
 }
 
-func newFilter(f Filter, wrong *mistakes.List) filter {
+func newFilter(f Filter, wrong *driverutil.List) filter {
 	for _, list := range []*[]string{&f.Types, &f.RejectTypes} {
 		*list = slices.Clone(*list)
 		for i, given := range *list {

@@ -19,7 +19,7 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 var errDenied = &blob.Error{Reason: blob.ReasonAccessDenied, Err: errors.New("403")}

@@ -13,10 +13,10 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/guard"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
 var (
@@ -67,7 +67,7 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 	if err != nil {
 		return nil, err
 	} else if server.Origin != req.Change.Origin {
-		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but %s is %q", req.Change.Origin, setting.Name(ctx, "Source"), server.Origin))
+		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but %s is %q", req.Change.Origin, errs.SettingName(ctx, "Source"), server.Origin))
 	}
 	env := couchflow.EnvFrom(ctx)
 	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
@@ -86,7 +86,7 @@ func (h *Handler) newJob(ctx context.Context, req couchflow.AttachmentRequest, d
 			f.skip(onEdgeServer)
 			h.edgeOnce.Do(func() {
 				message := fmt.Sprintf("attachments are skipped on this server; %s reads them with its API for blobs, and %s from Sync Gateway",
-					setting.Name(ctx, "Fetch.EdgeBlobs"), setting.Name(ctx, "Fetch.Upstream"))
+					errs.SettingName(ctx, "Fetch.EdgeBlobs"), errs.SettingName(ctx, "Fetch.Upstream"))
 				env.Logger.WarnContext(ctx, message, "server", server.Name)
 			})
 		}
@@ -153,7 +153,7 @@ func (j *job) each(ctx context.Context, files []*file, work func(*file) error) {
 	group.SetLimit(j.cfg.Fetch.PerDocument)
 	for _, f := range files {
 		group.Go(func() error {
-			f.fail(guard.Call(ctx, func() error { return work(f) }))
+			f.fail(driverutil.CallRecovering(ctx, func() error { return work(f) }))
 			return nil
 		})
 	}
@@ -220,7 +220,7 @@ func (j *job) result() (couchflow.Handled, error) {
 	if !hasNews && len(j.doc.links) == 0 && (len(j.doc.failures) == 0 || len(j.withheld) == 0) {
 		return couchflow.Handled{Change: c}, nil
 	}
-	body, err := jsonpath.Body(c.Doc)
+	body, err := rawjson.Body(c.Doc)
 	if err != nil {
 		return couchflow.Handled{}, couchflow.Reject(fmt.Errorf("attach: the transformed document cannot take links: %w", err))
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 // A stuck server has one page of changes, and never sends the files named "slow…".

@@ -11,7 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // failuresField has no underscore in front, which servers keep for themselves.
@@ -124,25 +124,25 @@ func (d *document) ownWrite() (_ link, isOwn bool) {
 // An entries is one of our two fields, being edited. What is not edited keeps its bytes.
 type entries struct {
 	field string
-	*jsonpath.Container
+	*rawjson.Container
 }
 
 func entriesOf(d *document, field string) (entries, error) {
 	value := gjson.Get(d.text, field)
-	if jsonpath.IsNull(value.Raw) {
+	if rawjson.IsNull(value.Raw) {
 		value.Raw = "{}"
 	} else if !value.IsObject() {
-		return entries{}, couchflow.Reject(fmt.Errorf("attach: the document's own %s is %s, and would be overwritten", field, jsonpath.Describe(value.Raw)))
+		return entries{}, couchflow.Reject(fmt.Errorf("attach: the document's own %s is %s, and would be overwritten", field, rawjson.Describe(value.Raw)))
 	}
-	return entries{field, jsonpath.Open(value.Raw)}, nil
+	return entries{field, rawjson.Open(value.Raw)}, nil
 }
 
 func (e entries) set(name string, record any) {
-	text, _ := jsonpath.Marshal(record) // Strings and numbers always encode.
+	text, _ := rawjson.Marshal(record) // Strings and numbers always encode.
 	e.Put(name, text)
 }
 
-func (e entries) putIn(body *jsonpath.Container) {
+func (e entries) putIn(body *rawjson.Container) {
 	if text := e.String(); text == "{}" {
 		body.Put(e.field, "")
 	} else {
@@ -183,7 +183,7 @@ func (h *Handler) record(body string, d *document, files []*file, replaced map[s
 			failures.set(f.Name, failure{Error: errMissing.Error(), Digest: f.Digest, Timestamp: timestamp(time.Now())})
 		}
 	}
-	c := jsonpath.Open(body)
+	c := rawjson.Open(body)
 	links.putIn(c)
 	failures.putIn(c)
 	return c.String(), failures.String() != before, nil

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // The names in an object's metadata. They are read after upgrades, so they must not change.

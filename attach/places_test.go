@@ -11,7 +11,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func blobOf(content string) string {

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // A plan is what a write-back does to one revision: one write, a purge, or nothing.
@@ -59,7 +59,7 @@ func (w *writeBack) plan(current attachsource.Revision, d *document) (p plan, _ 
 	removes := len(removable) > 0 && actions.has(DeleteAttachments)
 	switch {
 	case deletes:
-		body, next.Expires = `{"_id":`+jsonpath.Quote(w.change.ID)+`,"_rev":`+jsonpath.Quote(d.rev)+`,"_deleted":true}`, time.Time{}
+		body, next.Expires = `{"_id":`+rawjson.Quote(w.change.ID)+`,"_rev":`+rawjson.Quote(d.rev)+`,"_deleted":true}`, time.Time{}
 	case removes:
 		body = w.without(d, removable)
 	}

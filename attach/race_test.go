@@ -12,18 +12,18 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 // edit counts up a document and sets a file in it, as an application would: it
 // reads, changes, writes, and starts again after a conflict.
 func (r *rig) edit(id, name, content string) {
 	for {
-		body := jsonpath.Open(strings.TrimSpace(string(r.db.Must(http.MethodGet, "/"+id, ""))))
-		stubs := jsonpath.Open(gjson.Get(body.String(), "_attachments").Raw)
+		body := rawjson.Open(strings.TrimSpace(string(r.db.Must(http.MethodGet, "/"+id, ""))))
+		stubs := rawjson.Open(gjson.Get(body.String(), "_attachments").Raw)
 		if stubs == nil {
-			stubs = jsonpath.Open("{}")
+			stubs = rawjson.Open("{}")
 		}
 		stubs.Put(name, fmt.Sprintf(`{"content_type":"text/plain","data":%q}`, b64(content)))
 		body.Put("_attachments", stubs.String())

@@ -11,9 +11,9 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/filerefs"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/filerefs"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // This file decides which files and links the transformers have removed from a document.
@@ -62,7 +62,7 @@ func namesOf(attachments []couchflow.Attachment) map[string]bool {
 // reports whether there are any. The pipeline has judged the stubs.
 func (j *job) skipRemovedFromBody(edit filerefs.Edit) (found bool) {
 	inPlace := map[identity]bool{}
-	if body, err := jsonpath.Body(j.change.Doc); err == nil {
+	if body, err := rawjson.Body(j.change.Doc); err == nil {
 		j.editEmbedded(body, func(f *file, value string) string {
 			inPlace[f.identity()] = true
 			return value
@@ -139,12 +139,12 @@ func (j *job) keptIfPresent(ctx context.Context, req couchflow.AttachmentRequest
 	}
 	c := req.Change
 	c.Attachments = nil
-	stubs := cmp.Or(jsonpath.Open(gjson.Get(j.doc.text, "_attachments").Raw), jsonpath.Open("{}"))
+	stubs := cmp.Or(rawjson.Open(gjson.Get(j.doc.text, "_attachments").Raw), rawjson.Open("{}"))
 	for name, l := range movedOut {
-		stubs.Put(name, fmt.Sprintf(`{"content_type":%s,"digest":%s,"length":%d,"stub":true}`, jsonpath.Quote(l.ContentType), jsonpath.Quote(l.Digest), l.Length))
+		stubs.Put(name, fmt.Sprintf(`{"content_type":%s,"digest":%s,"length":%d,"stub":true}`, rawjson.Quote(l.ContentType), rawjson.Quote(l.Digest), l.Length))
 		c.Attachments = append(c.Attachments, couchflow.Attachment{Name: name, ContentType: l.ContentType, Digest: l.Digest, Length: l.Length})
 	}
-	body := jsonpath.Open(j.doc.text)
+	body := rawjson.Open(j.doc.text)
 	body.Put("_attachments", stubs.String())
 	c.Doc = []byte(body.String())
 
@@ -161,7 +161,7 @@ func (j *job) keptIfPresent(ctx context.Context, req couchflow.AttachmentRequest
 func (j *job) warnOfRemovedFiles(ctx context.Context) {
 	j.removedOnce.Do(func() {
 		j.warn(ctx, fmt.Sprintf("files that a transformer or mapping removes from the body are not copied or linked; if it only reshapes the body, set %s",
-			setting.Name(ctx, "CopyRemovedFiles")))
+			errs.SettingName(ctx, "CopyRemovedFiles")))
 	})
 }
 
@@ -172,9 +172,9 @@ func (j *job) withoutWithheld(body string) string {
 	for _, f := range j.doc.files {
 		names[f.Name] = true
 	}
-	c := jsonpath.Open(body)
+	c := rawjson.Open(body)
 	for _, field := range []string{j.cfg.Field, failuresField} {
-		members := jsonpath.Open(gjson.Get(body, field).Raw)
+		members := rawjson.Open(gjson.Get(body, field).Raw)
 		if members == nil {
 			continue
 		}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/process"
 )
 
@@ -21,7 +21,7 @@ func (r *rig) transform(steps ...couchflow.Transformer) {
 }
 
 func TestFileFollowsWhatTheStepsDoToItsReference(t *testing.T) {
-	reshape := testenv.Mapping(t, `{"output_format": "json", "mapping": {"id": "$._id"}}`)
+	reshape := testsql.Mapping(t, `{"output_format": "json", "mapping": {"id": "$._id"}}`)
 	const stub, blob, first, second = "a", "blob_/photo", "report/0/x.png", "report/1"
 	all := []string{stub, blob, first, second}
 	for name, tt := range map[string]struct {

@@ -32,8 +32,9 @@ import (
 	"github.com/couchflow/couchflow/blob/fileblob"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
@@ -69,7 +70,7 @@ func newRig(t *testing.T, db *testenv.Couch) *rig {
 	require.NoError(t, err)
 	r.store = &folder{Store: store}
 	r.cfg.Store, r.cfg.Spool.Dir = r.store, t.TempDir()
-	r.meters, r.scrape = testenv.Prometheus(t)
+	r.meters, r.scrape = testmetrics.Prometheus(t)
 	return r
 }
 
@@ -348,7 +349,7 @@ func names(object gjson.Result) (list []string) {
 	return list
 }
 
-func quote(text string) string { return jsonpath.Quote(text) }
+func quote(text string) string { return rawjson.Quote(text) }
 
 // sinkCopy returns the body of the nth change that the sink got.
 func (r *rig) sinkCopy(n int) gjson.Result { return gjson.ParseBytes(r.sink.Changes()[n].Doc) }

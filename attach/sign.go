@@ -8,9 +8,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // A signedURL lets anyone read an object for a while. It goes only into the sink's copy of
@@ -26,11 +26,11 @@ func (h *Handler) sign(ctx context.Context, key string) (signedURL, error) {
 	if h.cfg.SignFor == 0 {
 		return signedURL{}, nil
 	}
-	signer, _ := unwrap.As[blob.Signer](h.cfg.Store) // New has checked.
+	signer, _ := optional.As[blob.Signer](h.cfg.Store) // New has checked.
 	signed := signedURL{expires: time.Now().Add(h.cfg.SignFor)}
 	err := h.callStore(ctx, key, func(ctx context.Context, _ *patience) (err error) {
 		// The expiry comes first, since credentials that are renewed in between only end later.
-		if limited, ok := unwrap.As[blob.LimitedSigner](h.cfg.Store); ok {
+		if limited, ok := optional.As[blob.LimitedSigner](h.cfg.Store); ok {
 			signed.expires, err = limited.SignedURLExpiry(ctx, h.cfg.SignFor)
 			if err != nil {
 				return err
@@ -53,7 +53,7 @@ func (h *Handler) warnIfShortLived(ctx context.Context, signed signedURL) {
 		return
 	}
 	h.shortLivedOnce.Do(func() {
-		message := fmt.Sprintf("signed links may stop working before %s has passed, since the store's credentials are temporary", setting.Name(ctx, "SignFor"))
+		message := fmt.Sprintf("signed links may stop working before %s has passed, since the store's credentials are temporary", errs.SettingName(ctx, "SignFor"))
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, message)
 	})
 }

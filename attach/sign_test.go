@@ -12,7 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 const signature = "?signature=granted"

@@ -19,7 +19,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // The spool touches no other files in its folder.
@@ -62,7 +62,7 @@ func (s *spool) start(ctx context.Context) error {
 		probe, err = os.CreateTemp(s.Dir, "*"+spoolSuffix)
 	}
 	if err != nil {
-		return couchflow.Fatal(fmt.Errorf("attach: %s: %w", setting.Name(ctx, "Spool.Dir"), err))
+		return couchflow.Fatal(fmt.Errorf("attach: %s: %w", errs.SettingName(ctx, "Spool.Dir"), err))
 	}
 	_, _ = probe.Close(), os.Remove(probe.Name()) // A sweep would get it.
 	s.nextSweep.Store(0)
@@ -165,7 +165,7 @@ func (s *slot) fill(ctx context.Context, download *verifier) (size int64, err er
 		size, err = download.saveTo(s.file, s.size)
 	}
 	if _, onDisk := errors.AsType[*fs.PathError](err); onDisk {
-		err = fmt.Errorf("the spool in %s cannot take it; make room there, or set %s: %w", s.spool.Dir, setting.Name(ctx, "Spool.Dir"), err)
+		err = fmt.Errorf("the spool in %s cannot take it; make room there, or set %s: %w", s.spool.Dir, errs.SettingName(ctx, "Spool.Dir"), err)
 	}
 	return size, err
 }

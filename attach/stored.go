@@ -10,9 +10,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // A sighting is what the store says of a file's key.
@@ -100,7 +100,7 @@ func (j *job) look(ctx context.Context, f *file, key string) (sighting, blob.Inf
 		return unknown, info, nil
 	case owner != j.owner() && isOwnKey && !hasDigest(j.key):
 		return unknown, info, couchflow.Fatal(fmt.Errorf("its key holds a file from another origin; put {origin} in the %s, or if that was this database, give the source its old %s",
-			setting.Name(setting.Within(ctx, "Store"), "Key"), setting.Name(ctx, "Origin")))
+			errs.SettingName(errs.WithinField(ctx, "Store"), "Key"), errs.SettingName(ctx, "Origin")))
 	case owner != j.owner() && !isOwnKey, f.Digest == "", info.Metadata[metaDigest] != f.Digest:
 		return otherContent, info, nil
 	case info.Size >= 0 && info.Metadata[metaSize] != "" && info.Metadata[metaSize] != strconv.FormatInt(info.Size, 10): // An HTTP server kept half an upload.

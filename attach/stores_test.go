@@ -26,12 +26,12 @@ import (
 	"github.com/couchflow/couchflow/blob/gcsblob"
 	"github.com/couchflow/couchflow/blob/httpblob"
 	"github.com/couchflow/couchflow/blob/s3blob"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/azurite"
-	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
-	"github.com/couchflow/couchflow/internal/testblob/minio"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink/object"
+	"github.com/couchflow/couchflow/test/fakegcs"
 )
 
 type reader = func(ctx context.Context, key string) ([]byte, error)

@@ -13,9 +13,9 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // receive takes one file from the server to the store.
@@ -24,7 +24,7 @@ func (j *job) receive(ctx context.Context, f *file, content attachsource.Content
 	download.ended = func(err error) { countDownload(ctx, download.stored.n, began, err) }
 	switch {
 	case j.spool != nil && f.size() > max(j.cfg.Spool.MaxBytes, j.cfg.Spool.Threshold):
-		return couchflow.Reject(fmt.Errorf("its %d bytes are more than %s", f.size(), setting.Name(ctx, "Spool.MaxBytes")))
+		return couchflow.Reject(fmt.Errorf("its %d bytes are more than %s", f.size(), errs.SettingName(ctx, "Spool.MaxBytes")))
 	case j.dryRun:
 		return j.upload(ctx, f, download, 0)
 	case j.spool == nil && (content.Gzipped || j.cfg.Fetch.SkipLength):
@@ -123,10 +123,10 @@ func (h *Handler) callStore(ctx context.Context, key string, call func(context.C
 	defer cancel(nil)
 	p := &patience{time.AfterFunc(h.cfg.UploadTimeout, func() { cancel(errStalled) }), h.cfg.UploadTimeout}
 	defer p.timer.Stop()
-	err := call(setting.Within(ctx, "Store"), p)
+	err := call(errs.WithinField(ctx, "Store"), p)
 	if err != nil && errors.Is(context.Cause(ctx), errStalled) {
 		return couchflow.Transient(fmt.Errorf("the store needed over %v for a request or a part; on a slow link, raise %s or lower %s",
-			p.limit, setting.Name(ctx, "UploadTimeout"), setting.Name(ctx, "Fetch.Overall")))
+			p.limit, errs.SettingName(ctx, "UploadTimeout"), errs.SettingName(ctx, "Fetch.Overall")))
 	}
 	if failure, ok := errors.AsType[*blob.Error](err); ok && slices.Contains(h.cfg.RetryStatuses, failure.Status) && !httpx.Retryable(failure.Status) {
 		err = couchflow.Transient(err)

@@ -8,8 +8,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A writeBack changes the source's document once the sink has revision rev. It
@@ -72,9 +72,9 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	switch {
 	case err != nil:
 	case p.purge:
-		err = w.cfg.WriteBack.Admin.Purge(setting.Within(ctx, "WriteBack.Admin"), current)
+		err = w.cfg.WriteBack.Admin.Purge(errs.WithinField(ctx, "WriteBack.Admin"), current)
 	case p.write.Doc != nil:
-		writer, _ := unwrap.As[Writer](w.cfg.Source) // New has checked.
+		writer, _ := optional.As[Writer](w.cfg.Source) // New has checked.
 		err = writer.WriteDocument(ctx, p.write)
 	}
 	if err != nil {

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/oauth2/clientcredentials"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // tokenTimeout limits a token request. It is below the drivers' default timeouts,
@@ -122,11 +122,11 @@ func classifyReply(ctx context.Context, reply *oauth2.RetrieveError) error {
 	case code == "temporarily_unavailable" || code == "server_error":
 		return httpx.Transient(fmt.Errorf("%s (%s)", status, code), resp.Header)
 	case resp.StatusCode/100 == 3:
-		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set %s to the address that it points to", status, setting.Name(ctx, "TokenURL")))
+		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set %s to the address that it points to", status, errs.SettingName(ctx, "TokenURL")))
 	case !isFromEndpoint:
 		return httpx.Transient(fmt.Errorf("%s, in a reply that is not JSON and may be a proxy's", status), resp.Header)
 	case resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusMethodNotAllowed:
-		return couchflow.Fatal(fmt.Errorf("%s; set %s to the address that issues tokens", status, setting.Name(ctx, "TokenURL")))
+		return couchflow.Fatal(fmt.Errorf("%s; set %s to the address that issues tokens", status, errs.SettingName(ctx, "TokenURL")))
 	}
 	return couchflow.Fatal(&refusalError{status: status, code: code})
 }

@@ -21,8 +21,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/testauth"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testauth"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

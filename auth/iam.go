@@ -12,8 +12,8 @@ import (
 	"golang.org/x/oauth2"
 	"golang.org/x/oauth2/clientcredentials"
 
-	"github.com/couchflow/couchflow/internal/mistakes"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 const (
@@ -40,7 +40,7 @@ type IAMConfig struct {
 func CloudantIAM(cfg IAMConfig) (Provider, error) {
 	apiKey := strings.TrimSpace(cfg.APIKey)
 	endpoint, err := newTokenEndpoint(cmp.Or(cfg.TokenURL, iamAddress), cfg.TLS)
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.Add(err)
 	wrong.If(apiKey == "", "APIKey is required")
 	if err := wrong.Err("auth"); err != nil {
@@ -62,7 +62,7 @@ func CloudantIAM(cfg IAMConfig) (Provider, error) {
 	return func(ctx context.Context) (Credentials, error) {
 		credentials, err := endpoint.requestToken(ctx, grant)
 		if _, isRefused := errors.AsType[*refusalError](err); isRefused {
-			err = fmt.Errorf("%w; set %s to a valid IBM Cloud API key", err, setting.Name(ctx, "APIKey"))
+			err = fmt.Errorf("%w; set %s to a valid IBM Cloud API key", err, errs.SettingName(ctx, "APIKey"))
 		}
 		return credentials, err
 	}, nil

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/oauth2"
 	"golang.org/x/oauth2/clientcredentials"
 
-	"github.com/couchflow/couchflow/internal/mistakes"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // OAuth2Config configures [OAuth2ClientCredentials]. TokenURL, ClientID and
@@ -42,7 +42,7 @@ type OAuth2Config struct {
 // the client, and transient if the server is unavailable.
 func OAuth2ClientCredentials(cfg OAuth2Config) (Provider, error) {
 	endpoint, err := newTokenEndpoint(cfg.TokenURL, cfg.TLS)
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.Add(err)
 	wrong.If(cfg.ClientID == "", "ClientID is required")
 	wrong.If(cfg.ClientSecret == "", "ClientSecret is required")
@@ -95,10 +95,10 @@ func (c *oauth2Client) credentials(ctx context.Context) (Credentials, error) {
 			return Credentials{}, err
 		}
 		if refusal.code == "invalid_scope" {
-			return Credentials{}, fmt.Errorf("%w; set %s to scopes that the client may have", err, setting.Name(ctx, "Scopes"))
+			return Credentials{}, fmt.Errorf("%w; set %s to scopes that the client may have", err, errs.SettingName(ctx, "Scopes"))
 		}
 		lastRefusal = err
 	}
 	return Credentials{}, fmt.Errorf("%w; set %s to a client that may use this grant, and set %s to its secret",
-		lastRefusal, setting.Name(ctx, "ClientID"), setting.Name(ctx, "ClientSecret"))
+		lastRefusal, errs.SettingName(ctx, "ClientID"), errs.SettingName(ctx, "ClientSecret"))
 }

@@ -12,7 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 const formatVersion = 1
@@ -51,7 +51,7 @@ func encode(c couchflow.Checkpoint) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return format.Encode(r)
+	return wire.EncodeRecord(r)
 }
 
 // decode reads the record of a job. No data means that there is none.
@@ -60,11 +60,11 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 		return couchflow.Checkpoint{}, couchflow.ErrNoCheckpoint
 	}
 	var r record
-	if err := format.Decode(data, formatVersion, &r); err != nil {
+	if err := wire.DecodeRecord(data, formatVersion, &r); err != nil {
 		return couchflow.Checkpoint{}, err
 	}
 	if r.Job != job || r.Position == nil {
-		return couchflow.Checkpoint{}, format.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
+		return couchflow.Checkpoint{}, wire.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
 	}
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,

@@ -15,7 +15,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -46,7 +47,7 @@ func newLocal(t *testing.T, db *testenv.Couch) *checkpoint.Local {
 func eachStore(t *testing.T, test func(*testing.T, couchflow.CheckpointStore)) {
 	t.Run("Memory", func(t *testing.T) { test(t, checkpoint.NewMemory()) })
 	t.Run("File", func(t *testing.T) { test(t, newFile(t, filepath.Join(t.TempDir(), "new", "state.json"))) })
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) { test(t, checkpoint.NewSQL(open(t))) })
 	}
 	local := func(t *testing.T, db *testenv.Couch) { test(t, newLocal(t, db)) }
@@ -116,10 +117,10 @@ func TestVersion1Opens(t *testing.T) {
 		requireHolds(t, store, sample)
 		requireHolds(t, store, couchflow.Checkpoint{Job: "restarted", FromBeginning: true, Epoch: 2, SavedAt: sample.SavedAt})
 	})
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			db := open(t)
-			testenv.Exec(t, db, strings.Split(strings.TrimSpace(readFile(t, "testdata/v1.sql")), "\n")...)
+			testsql.Exec(t, db, strings.Split(strings.TrimSpace(readFile(t, "testdata/v1.sql")), "\n")...)
 			requireHolds(t, checkpoint.NewSQL(db), sample)
 		})
 	}
@@ -170,7 +171,7 @@ func TestDryRunAndCheckCreateNothing(t *testing.T) {
 	entries, _ := os.ReadDir(dir)
 	require.Empty(t, entries)
 
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			db := open(t)
 			store := checkpoint.NewSQL(db)
@@ -178,7 +179,7 @@ func TestDryRunAndCheckCreateNothing(t *testing.T) {
 			require.NoError(t, store.Check(t.Context()))
 			_, err := store.Load(couchflow.ContextWithEnv(t.Context(), dry), "orders")
 			require.ErrorIs(t, err, couchflow.ErrNoCheckpoint)
-			testenv.Exec(t, db, "CREATE TABLE couchflow_checkpoints (x INTEGER)") // It would fail if there were one.
+			testsql.Exec(t, db, "CREATE TABLE couchflow_checkpoints (x INTEGER)") // It would fail if there were one.
 		})
 	}
 }

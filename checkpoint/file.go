@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/format"
-	"github.com/couchflow/couchflow/internal/statefile"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/state/statefile"
 )
 
 // File keeps checkpoints in a JSON file, which each save replaces atomically
@@ -113,10 +113,10 @@ func readRecords(path string) (map[string]json.RawMessage, error) {
 	}
 	var records map[string]json.RawMessage
 	if err := json.Unmarshal(data, &records); err != nil {
-		return nil, format.Damaged(err)
+		return nil, wire.Damaged(err)
 	}
 	if records == nil {
-		return nil, format.Damaged(errors.New("the file holds no JSON object"))
+		return nil, wire.Damaged(errors.New("the file holds no JSON object"))
 	}
 	for job, record := range records {
 		if _, err := decode(job, record); err != nil {

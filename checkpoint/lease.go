@@ -6,7 +6,7 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
 )
 
 var _ couchflow.Leaser = (*SQL)(nil)

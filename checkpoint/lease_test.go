@@ -12,11 +12,12 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 func TestALeaseHasOneHolderAtATime(t *testing.T) {
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			store, ctx, lease := checkpoint.NewSQL(open(t)), t.Context(), couchflow.Lease{Job: "job", Epoch: 100, Duration: time.Hour}
 			if name == "SQLite" {

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 // LocalDocs is a database with _local documents, which are neither replicated
@@ -70,13 +70,13 @@ func (l *Local) save(ctx context.Context, c couchflow.Checkpoint) error {
 	}
 	if old != nil {
 		if err := json.Unmarshal(old, &doc); err != nil {
-			return format.Damaged(err)
+			return wire.Damaged(err)
 		}
 	}
 	if doc.record, err = newRecord(c); err != nil {
 		return err
 	}
-	encoded, err := format.Encode(doc)
+	encoded, err := wire.EncodeRecord(doc)
 	if err != nil {
 		return err
 	}

@@ -6,8 +6,8 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // SQL keeps checkpoints in the table couchflow_checkpoints of a PostgreSQL or

@@ -9,8 +9,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/changejson"
-	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 const formatVersion = 1
@@ -24,31 +23,31 @@ type record struct {
 	ID      string `json:"doc_id"`
 	Removed bool   `json:"removed,omitempty"`
 
-	Stage    couchflow.Stage    `json:"stage,omitempty"`
-	Class    couchflow.Class    `json:"class,omitempty"`
-	Cause    string             `json:"cause,omitempty"`
-	Attempts int                `json:"attempts,omitempty"`
-	Replays  int                `json:"replays,omitempty"`
-	Lineage  int64              `json:"lineage,omitempty"`
-	FailedAt time.Time          `json:"failed_at,omitzero"`
-	Change   *changejson.Change `json:"change,omitempty"`
-	Original *changejson.Change `json:"original,omitempty"`
+	Stage    couchflow.Stage `json:"stage,omitempty"`
+	Class    couchflow.Class `json:"class,omitempty"`
+	Cause    string          `json:"cause,omitempty"`
+	Attempts int             `json:"attempts,omitempty"`
+	Replays  int             `json:"replays,omitempty"`
+	Lineage  int64           `json:"lineage,omitempty"`
+	FailedAt time.Time       `json:"failed_at,omitzero"`
+	Change   *wire.Change    `json:"change,omitempty"`
+	Original *wire.Change    `json:"original,omitempty"`
 }
 
 func (r *record) key() couchflow.DocKey { return couchflow.DocKey{Origin: r.Origin, ID: r.ID} }
 
 func encode(l couchflow.DeadLetter) ([]byte, error) {
-	return format.Encode(record{
+	return wire.EncodeRecord(record{
 		Version: formatVersion, Job: l.Job, Origin: l.Change.Origin, ID: l.Change.ID,
 		Stage: l.Stage, Class: l.Class, Cause: l.Cause, Attempts: l.Attempts, Replays: l.Replays,
 		Lineage: l.Lineage, FailedAt: l.FailedAt.UTC(),
-		Change: changejson.Of(&l.Change), Original: changejson.Of(l.Original),
+		Change: wire.NewChange(&l.Change), Original: wire.NewChange(l.Original),
 	})
 }
 
 func decodeRecord(data []byte) (r record, err error) {
-	if err = format.Decode(data, formatVersion, &r); err == nil && (r.ID == "" || r.Change == nil && !r.Removed) {
-		err = format.Damaged(errors.New("a record has no doc_id, or no change"))
+	if err = wire.DecodeRecord(data, formatVersion, &r); err == nil && (r.ID == "" || r.Change == nil && !r.Removed) {
+		err = wire.Damaged(errors.New("a record has no doc_id, or no change"))
 	}
 	return r, err
 }
@@ -59,7 +58,7 @@ func decode(data []byte, omitBodies bool) (l couchflow.DeadLetter, err error) {
 		return l, err
 	}
 	if r.Change == nil {
-		return l, format.Damaged(errors.New("a record has no change"))
+		return l, wire.Damaged(errors.New("a record has no change"))
 	}
 	l = couchflow.DeadLetter{
 		Job: r.Job, Stage: r.Stage, Class: r.Class, Cause: r.Cause,

@@ -12,7 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 var sample = couchflow.DeadLetter{
@@ -39,7 +39,7 @@ func newFile(t *testing.T, path string) *dlq.File {
 func eachQueue(t *testing.T, test func(*testing.T, couchflow.DLQ)) {
 	t.Run("Memory", func(t *testing.T) { test(t, dlq.NewMemory()) })
 	t.Run("File", func(t *testing.T) { test(t, newFile(t, filepath.Join(t.TempDir(), "new", "dead.jsonl"))) })
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) { test(t, dlq.NewSQL(open(t))) })
 	}
 }
@@ -144,10 +144,10 @@ func fileWith(t *testing.T, content string) string {
 
 func TestVersion1Opens(t *testing.T) {
 	t.Run("File", func(t *testing.T) { requireHolds(t, newFile(t, fileWith(t, readFile(t, "testdata/v1.jsonl"))), sample) })
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			db := open(t)
-			testenv.Exec(t, db, strings.Split(strings.TrimSpace(readFile(t, "testdata/v1.sql")), "\n")...)
+			testsql.Exec(t, db, strings.Split(strings.TrimSpace(readFile(t, "testdata/v1.sql")), "\n")...)
 			queue := dlq.NewSQL(db)
 			requireHolds(t, queue, sample)
 			require.Len(t, list(t, queue, couchflow.DLQQuery{Key: sample.Change.Key(), OmitBodies: true}), 1)

@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/statefile"
+	"github.com/couchflow/couchflow/internal/state/statefile"
 )
 
 // File keeps dead letters in a JSON Lines file, synced to disk at each write.

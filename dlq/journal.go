@@ -13,7 +13,7 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/statefile"
+	"github.com/couchflow/couchflow/internal/state/statefile"
 )
 
 // minWaste is how many outdated bytes it takes to be worth rewriting a file.

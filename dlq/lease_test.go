@@ -8,7 +8,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 // startUnderLease starts the queue as a run would, and returns the context of that run.
@@ -19,7 +19,7 @@ func startUnderLease(t *testing.T, queue *dlq.SQL, job string, epoch int64) cont
 }
 
 func TestAnEarlierLeaseLeavesALaterOnesLettersAlone(t *testing.T) {
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			queue, keys := dlq.NewSQL(open(t)), []couchflow.DocKey{{ID: "a"}}
 			under := func(epoch int64) context.Context {
@@ -47,7 +47,7 @@ func TestAnEarlierLeaseLeavesALaterOnesLettersAlone(t *testing.T) {
 }
 
 func TestAnEarlierLeaseCannotAddALetterOnceALaterOneHasStarted(t *testing.T) {
-	for name, open := range testenv.Databases() {
+	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			queue := dlq.NewSQL(open(t))
 			letterOf := func(job string) []couchflow.DeadLetter {

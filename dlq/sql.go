@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // SQL keeps dead letters in the table couchflow_dead_letters of a PostgreSQL or

@@ -20,16 +20,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/azurite"
-	"github.com/couchflow/couchflow/internal/testblob/fakegcs"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/driver/stdoutdriver"
 	"github.com/couchflow/couchflow/source/couch"
+	"github.com/couchflow/couchflow/test/fakegcs"
 )
 
 const gateway = `"gateway":{"url":"SOURCE"},`
@@ -278,13 +279,13 @@ func TestOutputsOnTheirServers(t *testing.T) {
 	}
 	for mode, server := range map[string]testserver.Kind{"postgres": testserver.PostgreSQL, "mysql": testserver.MySQL} {
 		t.Run(mode, func(t *testing.T) {
-			u, _ := url.Parse(testenv.EmptyDatabase(t, testenv.Shared(t, server)))
+			u, _ := url.Parse(testsql.EmptyDatabase(t, testenv.Shared(t, server)))
 			run(t, fmt.Sprintf(`"output":{"mode":%q,%[1]q:{"host":%q,"port":%q,"database":%q,"user":%q,"ssl":false,"pool_min":1,"pool_max":3,"create_tables":true}},
 				"mapping":{"tables":[{"name":"things","primary_key":"id","columns":{"id":"$._id","n":"$.n"}}]}`, mode, u.Hostname(), u.Port(), u.Path[1:], u.User.Username()))
 			open := map[string]func(testing.TB, string) *sql.DB{
-				"postgres": testenv.OpenPostgres, "mysql": func(t testing.TB, address string) *sql.DB { return testenv.OpenMySQL(t, address, nil) },
+				"postgres": testsql.OpenPostgres, "mysql": func(t testing.TB, address string) *sql.DB { return testsql.OpenMySQL(t, address, nil) },
 			}[mode]
-			require.Equal(t, []string{"7"}, testenv.Table(t, open(t, u.String()), "SELECT n FROM things"))
+			require.Equal(t, []string{"7"}, testsql.Table(t, open(t, u.String()), "SELECT n FROM things"))
 		})
 	}
 	// The destination has no keys of its own, and so is the output's store.

@@ -11,8 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 func TestAMappingOrSelectorIsInheritedWholeOrNotAtAll(t *testing.T) {
@@ -95,7 +96,7 @@ func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 
 func TestSSLRefusesAServerWithoutACertificateToTrust(t *testing.T) {
 	for mode, server := range map[string]testserver.Kind{"postgres": testserver.PostgreSQL, "mysql": testserver.MySQL} {
-		r, address := newRig(t), testenv.EmptyDatabase(t, testenv.Shared(t, server))
+		r, address := newRig(t), testsql.EmptyDatabase(t, testenv.Shared(t, server))
 		const file = `{"gateway":{"url":"SOURCE"},"output":{"mode":%q,"url":%q,"ssl":%t}}`
 		r.apply(fmt.Sprintf(file, mode, address, false))
 		require.NoError(t, r.Check(t.Context()))

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/records"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 const checkTimeout = 30 * time.Second

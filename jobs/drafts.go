@@ -10,8 +10,8 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/firstdocs"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 // A sample of documents fits in a request to infer a mapping.
@@ -118,7 +118,7 @@ func (m *Manager) sampleDraft(c *call) (any, error) {
 	}
 	ctx, cancel := context.WithTimeout(m.readOnly(c.Context()), checkTimeout)
 	defer cancel()
-	docs, err := firstdocs.Read(read.WithKeys(ctx), read.Server(), sampledDocs, sampledBytes)
+	docs, err := driverutil.SampleDocuments(read.WithKeys(ctx), read.Server(), sampledDocs, sampledBytes)
 	if err != nil {
 		return nil, refuse(http.StatusBadGateway, "source_failed", "%w", err)
 	}

@@ -8,9 +8,9 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/records"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 var entryID = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:@ -]{0,99}$`)

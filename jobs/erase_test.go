@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 func TestEraseTakesOutRowsFilesAndDeadLetters(t *testing.T) {
@@ -64,7 +64,7 @@ func TestEraseRefusesABadRequest(t *testing.T) {
 }
 
 func TestEraseThroughAnotherReplica(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	id := owner.create("job", h.output(`,"data_error_action":"dlq"`))
 	owner.api.OK("POST /api/jobs/" + id + "/start")

@@ -13,8 +13,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 const (
@@ -179,7 +179,7 @@ func (h *handler) reply(c *call, body any, err error) {
 		}
 		body = failure
 	}
-	text, err := jsonpath.Marshal(body)
+	text, err := rawjson.Marshal(body)
 	if err != nil {
 		h.reply(c, nil, err)
 		return

@@ -21,7 +21,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/records"

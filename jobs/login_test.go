@@ -14,8 +14,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testauth"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testauth"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 // behindIssuer returns an address for the rig's database that takes only the issuer's tokens.

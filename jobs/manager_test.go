@@ -15,7 +15,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/source/couch"
@@ -102,7 +103,7 @@ func TestStopDrainsAndKillDoesNot(t *testing.T) {
 }
 
 func TestWhatAnOperatorChoseOutlastsTheProcess(t *testing.T) {
-	for name, state := range map[string]func(*testing.T) string{"SQLite": nil, "PostgreSQL": func(t *testing.T) string { return testenv.Postgres(t) }} {
+	for name, state := range map[string]func(*testing.T) string{"SQLite": nil, "PostgreSQL": func(t *testing.T) string { return testsql.Postgres(t) }} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			if state != nil {

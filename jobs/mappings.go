@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 	"github.com/couchflow/couchflow/jobs/internal/records"
 	"github.com/couchflow/couchflow/jobs/internal/replicas"
 )
@@ -130,13 +130,13 @@ func (m *Manager) carryOut(ctx context.Context, o order, given time.Time) (resul
 func (m *Manager) send(ctx context.Context, replica string, o order) (orderResult, error) {
 	o.Version = reportVersion
 	var out outcome
-	request, err := format.Encode(o)
+	request, err := wire.EncodeRecord(o)
 	if err != nil {
 		return out.orderResult, err
 	}
 	reply, err := m.replica.board.Call(ctx, replica, string(request))
 	if err == nil {
-		err = format.Decode([]byte(reply), reportVersion, &out)
+		err = wire.DecodeRecord([]byte(reply), reportVersion, &out)
 	}
 	switch {
 	case err != nil:
@@ -171,13 +171,13 @@ func (m *Manager) takeOrders(ctx context.Context) error {
 func (m *Manager) obey(ctx context.Context, request replicas.Message) {
 	var o order
 	out, given := outcome{Version: reportVersion}, time.Now()
-	err := errors.Join(format.Decode([]byte(request.Body), reportVersion, &o), m.beat(ctx))
+	err := errors.Join(wire.DecodeRecord([]byte(request.Body), reportVersion, &o), m.beat(ctx))
 	if err == nil {
 		out.orderResult, err = m.carryOut(ctx, o, given)
 		_ = m.beat(ctx) // The next one will say the same.
 	}
 	out.NotRunning, out.Failure = errors.Is(err, errJobNotRunning), failureOf(err)
-	reply, _ := format.Encode(out) // It has only strings and numbers.
+	reply, _ := wire.EncodeRecord(out) // It has only strings and numbers.
 	for m.replica.board.Reply(ctx, request.ID, string(reply)) != nil && ctx.Err() == nil {
 		select {
 		case <-time.After(m.replica.interval()):

@@ -14,7 +14,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/format"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 	"github.com/couchflow/couchflow/jobs/internal/records"
 	"github.com/couchflow/couchflow/jobs/internal/replicas"
 )
@@ -148,7 +148,7 @@ func (m *Manager) beat(ctx context.Context) error {
 	others := map[string]report{}
 	for _, post := range posts {
 		// A report of a later version is left out. The leases keep the two apart all the same.
-		if theirs := (report{}); format.Decode([]byte(post.Body), reportVersion, &theirs) == nil {
+		if theirs := (report{}); wire.DecodeRecord([]byte(post.Body), reportVersion, &theirs) == nil {
 			others[post.ID] = theirs
 		}
 	}
@@ -164,7 +164,7 @@ func (m *Manager) beat(ctx context.Context) error {
 	placed := replicas.Place(members, unwanted)
 	m.update(func() { r.others, r.placed, r.heardAt, r.hasDroppedOut = others, placed, time.Now(), false })
 	m.settleChanged()
-	text, err := format.Encode(m.report())
+	text, err := wire.EncodeRecord(m.report())
 	if err != nil {
 		return err
 	}

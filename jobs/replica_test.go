@@ -13,7 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 )
@@ -43,7 +44,7 @@ func (r *rig) awaitSpread(want ...int) {
 }
 
 func TestJobsSpreadOverReplicasAsTheyComeAndGo(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	a := newReplica(t, state)
 	for i := range 5 {
 		a.create(fmt.Sprint("job", i), h.output())
@@ -63,7 +64,7 @@ func TestJobsSpreadOverReplicasAsTheyComeAndGo(t *testing.T) {
 }
 
 func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	other := newReplica(t, state, owner)
 	id := owner.create("job", h.output(`,"data_error_action":"dlq"`))
@@ -97,7 +98,7 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 	testenv.Eventually(t, "the edit has reached the owner", func() bool { return len(mended.seen()) == 1 })
 
 	other.api.OK("POST " + path + "/stop")
-	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_leases WHERE ends_at > now()"), "it has drained by the reply")
+	assert.Equal(t, 0, testsql.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_leases WHERE ends_at > now()"), "it has drained by the reply")
 	assert.Equal(t, "stopped", owner.api.OK("GET "+path+"/state").Get("status").Str)
 	other.api.OK("DELETE " + path + "/checkpoint")
 	start()
@@ -109,11 +110,11 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 	other.api.Await(id, "phase", "following")
 	other.api.OK("DELETE " + path)
 	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.Statuses())+len(other.Statuses()) == 0 })
-	assert.Equal(t, 0, testenv.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
+	assert.Equal(t, 0, testsql.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
 }
 
 func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	job := func(name, more string) string {
 		return fmt.Sprintf(`{"name":%q,"gateway":{"url":"SOURCE"},"output":%s%s}`, name, h.output(), more)
 	}
@@ -137,7 +138,7 @@ func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
 
 func TestADrainIsSeenAndCanBeCutShortFromAnotherReplica(t *testing.T) {
 	for _, isShutdown := range []bool{false, true} {
-		state, h := testenv.Postgres(t), newHook(t)
+		state, h := testsql.Postgres(t), newHook(t)
 		h.answers(func(r *http.Request) int { <-r.Context().Done(); return http.StatusOK })
 		owner := newReplica(t, state)
 		owner.db.Put("one", `"n":1`)
@@ -171,7 +172,7 @@ func newBusyReplica(t *testing.T, state string) *rig {
 }
 
 func TestADryRunThatIsMadeRealDelivers(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	a := newBusyReplica(t, state)
 	b := newReplica(t, state, a)
 	id := a.create("job", h.output(), `,"system":{"processing":{"dry_run":true}}`)
@@ -183,7 +184,7 @@ func TestADryRunThatIsMadeRealDelivers(t *testing.T) {
 }
 
 func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.db = state, a.cfg.Lease, a.db
 	b.cfg.Drivers = slices.DeleteFunc(b.cfg.Drivers, func(d driver.Driver) bool { return d.Name == "http" })
@@ -196,7 +197,7 @@ func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
 }
 
 func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
 	b.open().run()
@@ -214,7 +215,7 @@ func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
 }
 
 func TestAReplicaThatCannotKeepUpGivesUpItsJobs(t *testing.T) {
-	state, h := testenv.Postgres(t), newHook(t)
+	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
 	b.open().run()
@@ -227,8 +228,8 @@ func TestAReplicaThatCannotKeepUpGivesUpItsJobs(t *testing.T) {
 
 func TestAReplicaThatCannotKeepUpPausesWhatRunsEverywhere(t *testing.T) {
 	r := newRig(t)
-	r.state, r.cfg.Lease = testenv.Postgres(t), 2*time.Second
-	r.cfg.LeaseDB = testenv.OpenPostgres(t, r.state)
+	r.state, r.cfg.Lease = testsql.Postgres(t), 2*time.Second
+	r.cfg.LeaseDB = testsql.OpenPostgres(t, r.state)
 	r.open().apply(`{"name":"dry",` + gateway + `"output":{"mode":"stdout"},"processing":{"dry_run":true}}`)
 	r.run().api.Await("dry", "phase", "following")
 	resume := r.holdUpBeats()
@@ -240,7 +241,7 @@ func TestAReplicaThatCannotKeepUpPausesWhatRunsEverywhere(t *testing.T) {
 
 func TestAfterAnOutageAReplicaWaitsForItsNextBeat(t *testing.T) {
 	r := newRig(t)
-	r.state, r.cfg.Lease = testenv.Postgres(t), time.Hour
+	r.state, r.cfg.Lease = testsql.Postgres(t), time.Hour
 	r.open().apply(`{"name":"job",` + gateway + `"output":{"mode":"stdout"}}`)
 	r.run().api.Await("job", "phase", "following")
 	require.False(t, r.StayLate(t.Context(), 1))
@@ -262,7 +263,7 @@ func (r *rig) holdUpBeats() (resume func()) {
 }
 
 func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {
-	state := testenv.Postgres(t)
+	state := testsql.Postgres(t)
 	a := newBusyReplica(t, state)
 	b := newReplica(t, state, a)
 	b.apply(`{"name":"busy","enabled":false,"gateway":{"url":"SOURCE"},"output":` + newHook(t).output() + `}`)

@@ -15,9 +15,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testapi"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testapi"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
@@ -52,7 +54,7 @@ func newRig(t *testing.T, more ...driver.Driver) *rig {
 
 // open makes a new manager, as a new process would.
 func (r *rig) open() *rig {
-	var state testenv.SQLSink
+	var state testsql.SQLSink
 	var err error
 	if strings.Contains(r.state, "://") {
 		state, err = postgres.New(postgres.Config{URL: r.state})
@@ -62,7 +64,7 @@ func (r *rig) open() *rig {
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { require.NoError(r.t, state.(io.Closer).Close()) })
 	r.cfg.DB = state.DB()
-	r.cfg.MeterProvider, r.scrape = testenv.Prometheus(r.t)
+	r.cfg.MeterProvider, r.scrape = testmetrics.Prometheus(r.t)
 	r.Manager, err = jobs.New(r.cfg)
 	require.NoError(r.t, err)
 	return r

@@ -24,7 +24,7 @@ import (
 	"github.com/couchflow/couchflow/blob/gcsblob"
 	"github.com/couchflow/couchflow/blob/httpblob"
 	"github.com/couchflow/couchflow/blob/s3blob"
-	"github.com/couchflow/couchflow/internal/jsonc"
+	"github.com/couchflow/couchflow/internal/encoding/jsonc"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	kafkasink "github.com/couchflow/couchflow/sink/kafka"

@@ -9,11 +9,11 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testkafka"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/sink/stream"
 	"github.com/couchflow/couchflow/source/kafka"
+	"github.com/couchflow/couchflow/test/testkafka"
 )
 
 func TestAWorkerReplaysByItselfOnlyLettersThatAllWorkersShare(t *testing.T) {
@@ -21,7 +21,7 @@ func TestAWorkerReplaysByItselfOnlyLettersThatAllWorkersShare(t *testing.T) {
 	for _, isShared := range []bool{false, true} {
 		r := newRig(t)
 		if isShared {
-			r.state = testenv.Postgres(t)
+			r.state = testsql.Postgres(t)
 			r.open()
 		}
 		letters, change := dlq.NewSQL(r.cfg.DB), couchflow.Change{Origin: "db", ID: "old", Doc: []byte("{}")}

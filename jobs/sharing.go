@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/couchflow/couchflow/internal/sharing"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // withSharingCheck returns the context for a run, under which the job keeps its unmatched
@@ -15,7 +15,7 @@ func (m *Manager) withSharingCheck(ctx context.Context, def *definition) context
 		return ctx
 	}
 	var logOnce sync.Once
-	return sharing.WithCheck(ctx, func() bool {
+	return flow.WithSharingCheck(ctx, func() bool {
 		others := m.jobsSharingWith(def)
 		if len(others) == 0 {
 			return false

@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestJobKeepsUnmatchedDocumentsWhileAnotherSharesItsDestination(t *testing.T) {

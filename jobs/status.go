@@ -5,7 +5,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/internal/errtext"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A State is what a job is doing.
@@ -62,7 +62,7 @@ func (m *Manager) Statuses() (all []Status) {
 
 func (m *Manager) status(j *job) Status {
 	s := m.overview(j).Status
-	s.Err, s.Pipeline.LastError = errtext.Wrap(s.Err), errtext.Wrap(s.Pipeline.LastError)
+	s.Err, s.Pipeline.LastError = errs.Marshalable(s.Err), errs.Marshalable(s.Pipeline.LastError)
 	return s
 }
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/backoff"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // A job that a transient failure has halted waits from the first to the longest of
@@ -76,7 +76,7 @@ func (m *Manager) supervise(ctx context.Context, s *session, j *job, r *run) (St
 		if time.Since(began) > longestRestartDelay {
 			failures = 1
 		}
-		delay := backoff.Delay(failures, firstRestartDelay, longestRestartDelay)
+		delay := flow.Backoff(failures, firstRestartDelay, longestRestartDelay)
 		m.logger(r.def).WarnContext(ctx, "the job will be restarted", "delay", delay.Round(time.Millisecond))
 		m.update(func() {
 			j.set(StateError, err)

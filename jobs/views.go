@@ -7,7 +7,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 // countTimeout keeps the states in reach while the DB is not.

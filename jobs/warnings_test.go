@@ -5,7 +5,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 const jobWithTwoChannels = `{"name":"job",` + gateway + `"changes_feed":{"channels":["north","south"],"heartbeat_ms":100},"output":{"mode":"stdout"}}`
@@ -40,7 +41,7 @@ func TestChannelThatIsNotGrantedIsAWarningUntilItIsGranted(t *testing.T) {
 }
 
 func TestEveryReplicaShowsTheWarningsOfAJob(t *testing.T) {
-	state, db := testenv.Postgres(t), newNorthOnlyGateway(t)
+	state, db := testsql.Postgres(t), newNorthOnlyGateway(t)
 	var replicas []*rig
 	for range 2 {
 		r := newRig(t)

@@ -5,12 +5,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
 	"github.com/couchflow/couchflow/metrics"
 )
 
 func TestRecorder(t *testing.T) {
-	provider, scrape := testenv.Prometheus(t)
+	provider, scrape := testmetrics.Prometheus(t)
 	base := metrics.NewRecorder(provider, "id", "name")
 	uploads := metrics.Counter{Name: "uploads_total"}
 	s3, gcs := base.With("provider", "s3"), base.With("provider", "gcs")

@@ -11,15 +11,15 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // namesDocument reports whether a path is _id or _rev.
-func namesDocument(p jsonpath.Path) bool {
+func namesDocument(p rawjson.Path) bool {
 	return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev")
 }
 
-func mustNotOverwriteName(paths ...jsonpath.Path) error {
+func mustNotOverwriteName(paths ...rawjson.Path) error {
 	return mistakeIf(slices.ContainsFunc(paths, namesDocument), "_id and _rev cannot be overwritten, since the change still carries them")
 }
 
@@ -38,7 +38,7 @@ func Drop(paths ...string) couchflow.Transformer {
 func Keep(paths ...string) couchflow.Transformer {
 	parsed, err := parsePaths(paths...)
 	for _, name := range []string{"_id", "_rev", "_deleted", "_removed"} {
-		parsed = append(parsed, jsonpath.Path{{Name: name}})
+		parsed = append(parsed, rawjson.Path{{Name: name}})
 	}
 	return newStep("Keep", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
 		return prune(body, parsed, true), nil
@@ -46,11 +46,11 @@ func Keep(paths ...string) couchflow.Transformer {
 }
 
 // prune drops either what the paths lead to, or all that is not on the way there.
-func prune(text string, paths []jsonpath.Path, keep bool) string {
-	arrived := slices.ContainsFunc(paths, func(p jsonpath.Path) bool { return len(p) == 0 })
-	var c *jsonpath.Container
+func prune(text string, paths []rawjson.Path, keep bool) string {
+	arrived := slices.ContainsFunc(paths, func(p rawjson.Path) bool { return len(p) == 0 })
+	var c *rawjson.Container
 	if !arrived && len(paths) > 0 {
-		c = jsonpath.Open(text)
+		c = rawjson.Open(text)
 	}
 	if c == nil {
 		if arrived == keep {
@@ -59,7 +59,7 @@ func prune(text string, paths []jsonpath.Path, keep bool) string {
 		return ""
 	}
 	for i, child := range c.Children {
-		var further []jsonpath.Path
+		var further []rawjson.Path
 		for _, p := range paths {
 			if rest, ok := p.Follow(c, i); ok {
 				further = append(further, rest)
@@ -103,7 +103,7 @@ func Hash(key []byte, paths ...string) couchflow.Transformer {
 // that lead to it. It rejects a document that has something else in their place.
 func Set(path string, value any) couchflow.Transformer {
 	parsed, err := parsePaths(path)
-	text, valueErr := jsonpath.Marshal(value)
+	text, valueErr := rawjson.Marshal(value)
 	return newStep("Set", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
 		return put(body, parsed[0], text, path)
 	}), err, valueErr, mustNotOverwriteName(parsed...))
@@ -111,14 +111,14 @@ func Set(path string, value any) couchflow.Transformer {
 
 // put sets value at p in text. A name is created where it is missing; an index
 // or a wildcard reaches only what is there.
-func put(text string, p jsonpath.Path, value, spelled string) (_ string, err error) {
+func put(text string, p rawjson.Path, value, spelled string) (_ string, err error) {
 	if len(p) == 0 {
 		return value, nil
 	}
 	if (text == "" || text == "null") && isPlain(p) {
 		text = "{}"
 	}
-	c := jsonpath.Open(text)
+	c := rawjson.Open(text)
 	if c != nil {
 		p = p.Within(c)
 	}
@@ -127,7 +127,7 @@ func put(text string, p jsonpath.Path, value, spelled string) (_ string, err err
 		return text, nil
 	case c == nil:
 		return "", couchflow.Reject(fmt.Errorf("process: cannot set %s, since a field on the way is no object", spelled))
-	case p[0].Kind == jsonpath.ByName && !c.IsArray && c.Find(p[0].Name) < 0:
+	case p[0].Kind == rawjson.ByName && !c.IsArray && c.Find(p[0].Name) < 0:
 		created, err := put("", p[1:], value, spelled)
 		c.Put(p[0].Name, created)
 		return c.String(), err
@@ -143,8 +143,8 @@ func put(text string, p jsonpath.Path, value, spelled string) (_ string, err err
 	return c.String(), nil
 }
 
-func isPlain(p jsonpath.Path) bool {
-	return !slices.ContainsFunc(p, func(s jsonpath.Step) bool { return s.Kind != jsonpath.ByName })
+func isPlain(p rawjson.Path) bool {
+	return !slices.ContainsFunc(p, func(s rawjson.Step) bool { return s.Kind != rawjson.ByName })
 }
 
 // Rename moves the field at one path to another, in tombstones too, replacing
@@ -157,7 +157,7 @@ func Rename(from, to string) couchflow.Transformer {
 	}
 	source, target := parsed[0], parsed[1]
 	parent, oldName, newName := source[:len(source)-1], source[len(source)-1], target[len(target)-1]
-	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == jsonpath.ByName && newName.Kind == jsonpath.ByName
+	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == rawjson.ByName && newName.Kind == rawjson.ByName
 
 	return newStep("Rename", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
 		if inPlace {
@@ -180,7 +180,7 @@ func Rename(from, to string) couchflow.Transformer {
 }
 
 func renameIn(text, from, to string) string {
-	c := jsonpath.Open(text)
+	c := rawjson.Open(text)
 	if c == nil {
 		return text
 	}

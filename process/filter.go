@@ -9,8 +9,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/tombstone"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // A Selection is a transformer that returns [couchflow.ErrUnmatched] for the documents
@@ -37,7 +37,7 @@ func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, e
 		case matches:
 			return c, nil
 		case c.Op != couchflow.Upsert: // Even a body that cannot be read must not hold up a delete.
-			return tombstone.Bare(c), nil
+			return driverutil.BareTombstone(c), nil
 		case err != nil:
 			return c, err
 		}
@@ -61,7 +61,7 @@ func (s Selection) Check(ctx context.Context) error { return s.step.Check(ctx) }
 func (s Selection) OrRemove() couchflow.Transformer {
 	return step{mistake: s.step.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
 		c.Op = couchflow.Remove
-		return tombstone.Bare(c), nil
+		return driverutil.BareTombstone(c), nil
 	})}
 }
 
@@ -89,13 +89,13 @@ func FilterField(path string, values ...any) Selection {
 	mistakes := []error{err, mistakeIf(len(values) == 0, "it was given no value")}
 	var wanted []gjson.Result
 	for _, value := range values {
-		text, err := jsonpath.Marshal(value)
+		text, err := rawjson.Marshal(value)
 		if wanted = append(wanted, gjson.Parse(text)); err != nil || gjson.Parse(text).Type == gjson.JSON {
 			mistakes = append(mistakes, errors.New("a value is not a string, number, boolean or nil"))
 		}
 	}
 	isWanted := func(v gjson.Result) bool {
-		return slices.ContainsFunc(wanted, func(w gjson.Result) bool { return jsonpath.Equal(v.Raw, w.Raw) })
+		return slices.ContainsFunc(wanted, func(w gjson.Result) bool { return rawjson.Equal(v.Raw, w.Raw) })
 	}
 	return newSelection("FilterField", func(c couchflow.Change) (bool, error) {
 		body, err := bodyOf(c)

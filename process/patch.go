@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // patch applies to original the difference between before and after, which are
@@ -18,7 +18,7 @@ func patch(original, before, after string) (string, error) {
 	if before == "" { // It was left out for being zero.
 		before = "{}"
 	}
-	doc, old, edited := jsonpath.Open(original), jsonpath.Open(before), jsonpath.Open(after)
+	doc, old, edited := rawjson.Open(original), rawjson.Open(before), rawjson.Open(after)
 	switch {
 	case doc == nil || old == nil || edited == nil || doc.IsArray != old.IsArray || doc.IsArray != edited.IsArray:
 		return after, nil
@@ -48,7 +48,7 @@ func patch(original, before, after string) (string, error) {
 	return doc.String(), nil
 }
 
-func valueOf(c *jsonpath.Container, name string) string {
+func valueOf(c *rawjson.Container, name string) string {
 	if i := c.Find(name); i >= 0 {
 		return c.Children[i].Value
 	}
@@ -57,7 +57,7 @@ func valueOf(c *jsonpath.Container, name string) string {
 
 // membersFor returns the members of doc that the decoder took for name, which it
 // matches without regard to case.
-func membersFor(doc, decoded *jsonpath.Container, name string) (indexes []int) {
+func membersFor(doc, decoded *rawjson.Container, name string) (indexes []int) {
 	for i, c := range doc.Children {
 		if c.Value != "" && (c.Name == name || strings.EqualFold(c.Name, name) && decoded.Find(c.Name) < 0) {
 			indexes = append(indexes, i)
@@ -66,7 +66,7 @@ func membersFor(doc, decoded *jsonpath.Container, name string) (indexes []int) {
 	return indexes
 }
 
-func patchArray(doc, old, edited *jsonpath.Container) (string, error) {
+func patchArray(doc, old, edited *rawjson.Container) (string, error) {
 	if len(doc.Children) != len(old.Children) { // T has a fixed-size array.
 		return edited.String(), nil
 	}
@@ -104,11 +104,11 @@ func patchArray(doc, old, edited *jsonpath.Container) (string, error) {
 
 // traceElements returns for each edited element the old one that it was, or -1
 // for a new one. It returns nil unless some member tells, and none says otherwise.
-func traceElements(old, edited *jsonpath.Container) (from []int) {
+func traceElements(old, edited *rawjson.Container) (from []int) {
 	if len(old.Children) == 0 {
 		return nil
 	}
-	first := jsonpath.Open(old.Children[0].Value)
+	first := rawjson.Open(old.Children[0].Value)
 	if first == nil {
 		return nil
 	}
@@ -126,7 +126,7 @@ func traceElements(old, edited *jsonpath.Container) (from []int) {
 
 // guessElements is for elements that T describes in full, so that a wrong guess
 // costs only the spelling of a value.
-func guessElements(old, edited *jsonpath.Container) []int {
+func guessElements(old, edited *rawjson.Container) []int {
 	places := map[string]int{}
 	for i, child := range old.Children {
 		places[child.Value] = i + 1
@@ -141,16 +141,16 @@ func guessElements(old, edited *jsonpath.Container) []int {
 }
 
 // onlyAppended reports whether edited starts with all of old.
-func onlyAppended(old, edited *jsonpath.Container) bool {
+func onlyAppended(old, edited *rawjson.Container) bool {
 	n := len(old.Children)
-	return len(edited.Children) > n && slices.EqualFunc(old.Children, edited.Children[:n], func(a, b jsonpath.Child) bool { return a.Value == b.Value })
+	return len(edited.Children) > n && slices.EqualFunc(old.Children, edited.Children[:n], func(a, b rawjson.Child) bool { return a.Value == b.Value })
 }
 
 // traceBy traces elements by a member, if its values are distinct, and were only
 // added or only taken away.
-func traceBy(name string, old, edited *jsonpath.Container) (from []int) {
-	key := func(element jsonpath.Child) string {
-		if c := jsonpath.Open(element.Value); c != nil {
+func traceBy(name string, old, edited *rawjson.Container) (from []int) {
+	key := func(element rawjson.Child) string {
+		if c := rawjson.Open(element.Value); c != nil {
 			return valueOf(c, name)
 		}
 		return ""
@@ -173,13 +173,13 @@ func traceBy(name string, old, edited *jsonpath.Container) (from []int) {
 
 // hasMore reports whether original has a member, at any depth, that decoded lacks.
 func hasMore(original, decoded string) bool {
-	doc, known := jsonpath.Open(original), jsonpath.Open(decoded)
+	doc, known := rawjson.Open(original), rawjson.Open(decoded)
 	if doc == nil || known == nil {
 		return false
 	}
 	for i, child := range doc.Children {
 		if !doc.IsArray {
-			i = slices.IndexFunc(known.Children, func(c jsonpath.Child) bool { return strings.EqualFold(c.Name, child.Name) })
+			i = slices.IndexFunc(known.Children, func(c rawjson.Child) bool { return strings.EqualFold(c.Name, child.Name) })
 		}
 		if i < 0 && slices.Contains([]string{`""`, "0", "false", "null", "[]", "{}"}, child.Value) {
 			continue // As T would leave it out with omitempty.

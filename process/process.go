@@ -30,8 +30,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/group"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A step is a transformer that may have been built wrongly.
@@ -65,10 +65,10 @@ func mistakeIf(wrong bool, text string) error {
 	return nil
 }
 
-func parsePaths(texts ...string) (paths []jsonpath.Path, _ error) {
+func parsePaths(texts ...string) (paths []rawjson.Path, _ error) {
 	mistakes := []error{mistakeIf(len(texts) == 0, "it was given no path")}
 	for _, text := range texts {
-		path, err := jsonpath.Parse(text)
+		path, err := rawjson.Parse(text)
 		paths, mistakes = append(paths, path), append(mistakes, err)
 	}
 	return paths, errors.Join(mistakes...)
@@ -76,7 +76,7 @@ func parsePaths(texts ...string) (paths []jsonpath.Path, _ error) {
 
 // bodyOf returns the text of a change's body, which later code may take as valid.
 func bodyOf(c couchflow.Change) (string, error) {
-	text, err := jsonpath.Body(c.Doc)
+	text, err := rawjson.Body(c.Doc)
 	if err != nil {
 		return "", couchflow.Reject(fmt.Errorf("process: %w", err))
 	}
@@ -103,7 +103,7 @@ func restoreName(op couchflow.Op, body, edited string) string {
 	for _, name := range []string{"_id", "_rev"} {
 		was, now := gjson.Get(body, name).Raw, gjson.Get(edited, name).Raw
 		if was != "" && was != now && (now != "" || op != couchflow.Upsert) {
-			c := jsonpath.Open(edited)
+			c := rawjson.Open(edited)
 			c.Put(name, was)
 			edited = c.String()
 		}
@@ -120,11 +120,11 @@ func Chain(transformers ...couchflow.Transformer) couchflow.Transformer {
 }
 
 type chain struct {
-	group.Of[couchflow.Transformer, couchflow.Env]
+	optional.Group[couchflow.Transformer, couchflow.Env]
 }
 
 func (ch chain) Transform(ctx context.Context, c couchflow.Change) (_ couchflow.Change, err error) {
-	for _, t := range ch.Of {
+	for _, t := range ch.Group {
 		if c, err = t.Transform(ctx, c); err != nil {
 			break
 		}

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/tombstone"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // Typed decodes each document into a T with encoding/json, and lets edit change
@@ -49,7 +49,7 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 	})
 	return newStep("Typed", func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 		if c.Op != couchflow.Upsert {
-			return tombstone.Bare(c), nil
+			return driverutil.BareTombstone(c), nil
 		}
 		return apply(ctx, c)
 	}, mistakeIf(edit == nil, "the function is nil"))
@@ -57,7 +57,7 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 
 // encodeTyped leaves out the encoder's message, which may quote a value.
 func encodeTyped[T any](doc *T) (string, error) {
-	text, err := jsonpath.Marshal(doc)
+	text, err := rawjson.Marshal(doc)
 	if err == nil {
 		return text, nil
 	}

@@ -23,9 +23,9 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/azureblob"
 	"github.com/couchflow/couchflow/blob/blobtest"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/azurite"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -17,8 +17,8 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/service"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // Config says which container to use, and how. Of the ways to log in, the first
@@ -51,7 +51,7 @@ type Config struct {
 
 // resolve checks c, and returns the client to use.
 func (c *Config) resolve(transport *http.Client) (client *service.Client, err error) {
-	var wrong mistakes.List
+	var wrong driverutil.List
 	tiers := []string{"", "Hot", "Cool", "Cold", "Archive"}
 	tier := slices.IndexFunc(tiers, func(tier string) bool { return strings.EqualFold(tier, c.AccessTier) })
 	c.AccessTier, c.Metadata = tiers[max(tier, 0)], maps.Clone(c.Metadata)

@@ -18,7 +18,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Target is a store with nothing in it, and a way to see what it holds.
@@ -39,7 +39,7 @@ func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	for _, c := range cases() {
 		t.Run(c.claim, func(t *testing.T) {
 			s := &subject{Target: newTarget(t), t: t, ctx: t.Context()}
-			if checker, ok := unwrap.As[couchflow.Checker](s.Store); ok {
+			if checker, ok := optional.As[couchflow.Checker](s.Store); ok {
 				s.must("Check", checker.Check(s.ctx))
 			}
 			if c.check(s); s.Leftovers == nil {

@@ -15,8 +15,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 type testCase struct {
@@ -178,7 +178,7 @@ func concurrent(s *subject) {
 
 func addresses(s *subject) {
 	seen := map[string]bool{}
-	signer, signs := unwrap.As[blob.Signer](s.Store)
+	signer, signs := optional.As[blob.Signer](s.Store)
 	for _, key := range oddKeys() {
 		address, err := s.Store.URL(s.ctx, key)
 		s.must("URL", err)
@@ -198,7 +198,7 @@ func addresses(s *subject) {
 }
 
 func signedExpiry(s *subject) {
-	signer, ok := unwrap.As[blob.LimitedSigner](s.Store)
+	signer, ok := optional.As[blob.LimitedSigner](s.Store)
 	if !ok {
 		return
 	}

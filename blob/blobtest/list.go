@@ -7,12 +7,12 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // lister skips the case for a store that cannot list.
 func (s *subject) lister() blob.Lister {
-	lister, ok := unwrap.As[blob.Lister](s.Store)
+	lister, ok := optional.As[blob.Lister](s.Store)
 	if !ok {
 		s.t.Skip("the store cannot list")
 	}

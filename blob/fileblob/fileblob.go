@@ -23,9 +23,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/internal/statefile"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/state/statefile"
 )
 
 // scratch is the folder of files that are being written. What a killed process
@@ -163,7 +163,7 @@ func (s *Store) prepare(ctx context.Context) (*struct{}, error) {
 		return nil, err
 	}
 	if _, err := root.Lstat(strings.ToUpper(scratch)); err == nil && !s.cfg.Portable {
-		return nil, couchflow.Fatal(errors.New("the file system ignores case, so two keys could share a file; set " + setting.Name(ctx, "Portable")))
+		return nil, couchflow.Fatal(errors.New("the file system ignores case, so two keys could share a file; set " + errs.SettingName(ctx, "Portable")))
 	}
 	entries, _ := fs.ReadDir(root.FS(), scratch)
 	for _, entry := range entries {

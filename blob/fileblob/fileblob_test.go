@@ -16,7 +16,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/blob/fileblob"
-	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
 )
 
 func open(t *testing.T, cfg fileblob.Config) *fileblob.Store {

@@ -13,7 +13,7 @@ import (
 	"syscall"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // List implements [blob.Lister]. A portable name that was cut short gives its key only through

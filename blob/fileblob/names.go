@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // device matches the names that Windows keeps for itself.

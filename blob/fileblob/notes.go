@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // notes is the folder of the files' metadata. Losing it loses nothing else.

@@ -16,8 +16,8 @@ import (
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/option"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // Config says which bucket to use, and how. Only Bucket is required.
@@ -56,7 +56,7 @@ func (c *Config) resolve() error {
 	c.StorageClass, c.Metadata = strings.ToUpper(c.StorageClass), maps.Clone(c.Metadata)
 	c.Endpoint = strings.TrimSuffix(strings.TrimRight(c.Endpoint, "/"), "/storage/v1")
 	logins := slices.DeleteFunc([]bool{c.CredentialsFile != "", c.CredentialsJSON != nil, c.Anonymous, c.Client != nil}, func(set bool) bool { return !set })
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ "), "Bucket must be the name of a bucket, without gs:// or a folder")
 	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
 	wrong.If(len(logins) > 1, "set only one of CredentialsFile, CredentialsJSON, Anonymous and Client")

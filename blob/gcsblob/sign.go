@@ -13,7 +13,7 @@ import (
 	"cloud.google.com/go/auth"
 	"cloud.google.com/go/storage"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // iamSignatureLifetime is how long a signature by IAM is sure to last. After that, Google

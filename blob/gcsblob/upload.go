@@ -16,7 +16,7 @@ import (
 	"google.golang.org/api/googleapi"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // Put sends a body of over 8 MiB in chunks, and sends a chunk again after a transient

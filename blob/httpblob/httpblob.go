@@ -24,11 +24,10 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/guard"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 const (
@@ -83,7 +82,7 @@ var _ interface {
 // New returns a store for cfg. It does not connect, and reports all the mistakes
 // in cfg together.
 func New(cfg Config) (*Store, error) {
-	var wrong mistakes.List
+	var wrong driverutil.List
 	u, err := httpx.ParseURL(cfg.URL)
 	if wrong.Note("URL", err); err != nil {
 		u = &url.URL{}
@@ -154,7 +153,7 @@ func (s *Store) stream(req *http.Request, o blob.Object, content io.Reader, body
 	req.Body, req.GetBody, req.ContentLength = reader, nil, cmp.Or(max(o.Size, 0), -1)
 	replied := make(chan error, 1)
 	go func() {
-		err := guard.Call(req.Context(), func() error { return s.upload(req, o.Key) })
+		err := driverutil.CallRecovering(req.Context(), func() error { return s.upload(req, o.Key) })
 		_ = reader.Close()
 		replied <- err
 	}()

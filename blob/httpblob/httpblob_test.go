@@ -20,7 +20,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/blob/httpblob"
-	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
 )
 
 type stored struct {

@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/httpblob"
-	"github.com/couchflow/couchflow/internal/testauth"
+	"github.com/couchflow/couchflow/internal/testutil/testauth"
 )
 
 // streamedSize is more than the store keeps in memory.

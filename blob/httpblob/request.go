@@ -10,9 +10,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 func (s *Store) newRequest(ctx context.Context, method, key string, body io.Reader) (*http.Request, error) {

@@ -18,8 +18,8 @@ import (
 	"github.com/aws/smithy-go/logging"
 	"github.com/aws/smithy-go/middleware"
 
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // renewalWindow is how long before their end temporary credentials are renewed. By default
@@ -63,7 +63,7 @@ func (c *Config) resolve() error {
 	if c.KMSKeyID != "" {
 		c.Encryption = cmp.Or(c.Encryption, "aws:kms")
 	}
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ ") && !strings.HasPrefix(c.Bucket, "arn:"), "Bucket must be the name of a bucket, without s3:// or a folder")
 	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
 	wrong.If((c.AccessKeyID == "") != (c.SecretAccessKey == "") || c.SessionToken != "" && c.AccessKeyID == "", "AccessKeyID and SecretAccessKey go together, and SessionToken needs both")

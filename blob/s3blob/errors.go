@@ -9,8 +9,8 @@ import (
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // classify goes by the code first, since S3 gives several of them odd statuses.
@@ -46,7 +46,7 @@ func classify(ctx context.Context, err error) error {
 		reply.OneObject = true
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
 		if region := header.Get("X-Amz-Bucket-Region"); region != "" {
-			reply.Detail = "set " + setting.Name(ctx, "Region") + " to " + region
+			reply.Detail = "set " + errs.SettingName(ctx, "Region") + " to " + region
 		}
 	}
 	return reply.Error(err)

@@ -11,7 +11,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // List implements [blob.Lister]. It needs the right s3:ListBucket.

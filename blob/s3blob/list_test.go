@@ -9,9 +9,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/minio"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
@@ -31,7 +31,7 @@ func TestErasureReportsOldVersions(t *testing.T) {
 	require.NoError(t, err)
 	sink, err := object.New(object.Config{Store: open(t, b.Config), Key: "{doc_id}"})
 	require.NoError(t, err)
-	batch := testenv.Batch(`{"_id":"a"}`, `{"_id":"a"}`, "a", `{"_id":"ab"}`, "ab")
+	batch := testsql.Batch(`{"_id":"a"}`, `{"_id":"a"}`, "a", `{"_id":"ab"}`, "ab")
 	require.NoError(t, sink.Write(t.Context(), batch))
 
 	erasure, err := sink.Erase(t.Context(), batch.Changes[:1])

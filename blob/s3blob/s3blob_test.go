@@ -27,9 +27,9 @@ import (
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/blob/s3blob"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/minio"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testbrowser"
+	"github.com/couchflow/couchflow/test/testbrowser"
 )
 
 var screenshots = flag.String("screenshots", "", "let the charts fill for a minute, and save each page in this `folder`")

@@ -10,10 +10,10 @@ import (
 	"github.com/fsouza/fake-gcs-server/fakestorage"
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testblob/azurite"
-	"github.com/couchflow/couchflow/internal/testblob/minio"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 func TestMain(m *testing.M) {

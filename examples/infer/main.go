@@ -26,7 +26,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/internal/firstdocs"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -93,7 +93,7 @@ func sample(ctx context.Context, url string, size int) (docs []json.RawMessage, 
 	if err != nil {
 		return nil, err
 	}
-	return firstdocs.Read(ctx, source, size, math.MaxInt)
+	return driverutil.SampleDocuments(ctx, source, size, math.MaxInt)
 }
 
 // inferFile prints a mapping for docs, and saves it in a new temporary folder.

@@ -8,8 +8,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 func infer(t *testing.T, args ...string) (out, dir string, _ error) {
@@ -39,7 +40,7 @@ func TestUnknownDatabaseEndsInTypedTables(t *testing.T) {
 	require.Len(t, files, 2, "the mapping and the database")
 
 	for _, kind := range []testserver.Kind{testserver.PostgreSQL, testserver.MySQL, testserver.MariaDB} {
-		out, _, err := infer(t, "-source", source.URL, "-into", testenv.EmptyDatabase(t, testenv.Shared(t, kind)))
+		out, _, err := infer(t, "-source", source.URL, "-into", testsql.EmptyDatabase(t, testenv.Shared(t, kind)))
 		require.NoError(t, err, kind.Name)
 		require.Contains(t, out, loaded)
 	}

@@ -8,7 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 func quickstart(t *testing.T, opts options) (string, error) {
@@ -57,10 +58,10 @@ func TestCopiesAttachmentsOnRequest(t *testing.T) {
 }
 
 func TestCopies100000DocumentsFromCouchDBToPostgreSQL(t *testing.T) {
-	db, address := testenv.RealCouch(t), testenv.Postgres(t)
+	db, address := testenv.RealCouch(t), testsql.Postgres(t)
 	db.Bulk(testenv.Orders(100_000)...)
 	out, err := quickstart(t, options{source: db.URL, postgres: address})
 	require.NoError(t, err)
 	require.Contains(t, out, "has 100000 rows")
-	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, testenv.OpenPostgres(t, address)))
+	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, testsql.OpenPostgres(t, address)))
 }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 // BenchmarkIdleJobs has 200 webhook jobs follow CouchDB through 20 polls and scrapes, and

@@ -18,9 +18,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/testapi"
-	"github.com/couchflow/couchflow/internal/testblob/minio"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testapi"
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 // A site is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
@@ -39,7 +40,7 @@ type site struct {
 }
 
 func newSite(t *testing.T) *site {
-	s := &site{t: t, source: testenv.RealCouch(t), postgres: testenv.Postgres(t), bucket: minio.NewBucket(t)}
+	s := &site{t: t, source: testenv.RealCouch(t), postgres: testsql.Postgres(t), bucket: minio.NewBucket(t)}
 	s.hook = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if body, _ := io.ReadAll(r.Body); s.isBroken.Load() || r.Header.Get("Authorization") != "Bearer hunter2" && r.Method != http.MethodHead {
 			w.WriteHeader(http.StatusUnprocessableEntity)
@@ -90,7 +91,7 @@ func (s *site) write(prefix string, n int) {
 
 // converge waits until the jobs have done all that the source has, and compares their copies with it.
 func (s *site) converge(ids ...string) {
-	want, rows := s.source.Docs(), testenv.OpenPostgres(s.t, s.postgres)
+	want, rows := s.source.Docs(), testsql.OpenPostgres(s.t, s.postgres)
 	revOf := func(job, id string) string {
 		var doc []byte
 		switch job {

@@ -20,9 +20,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testkafka"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/kafka"
+	"github.com/couchflow/couchflow/test/testkafka"
 )
 
 func kafkaKeys(topic *testkafka.Topic) string {
@@ -30,8 +31,8 @@ func kafkaKeys(topic *testkafka.Topic) string {
 }
 
 func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
-	source, address, topic, dir := testenv.RealCouch(t), testenv.Postgres(t), testkafka.New(t, 12), t.TempDir()
-	db := testenv.OpenPostgres(t, address)
+	source, address, topic, dir := testenv.RealCouch(t), testsql.Postgres(t), testkafka.New(t, 12), t.TempDir()
+	db := testsql.OpenPostgres(t, address)
 	// Every process has both jobs: one reads for all, and all write.
 	write(t, dir, fmt.Sprintf(`{"state":{"url":%[1]q,"lease_seconds":4},"pipelines":[
 		{"name":"reader","gateway":{"url":%[2]q},"output":{"mode":"kafka","kafka":{%[3]s}}},
@@ -105,7 +106,7 @@ func BenchmarkKafkaWorkers(b *testing.B) {
 		sink, err := kafka.New(kafka.Config{Brokers: topic.Brokers, Topic: topic.Name})
 		require.NoError(b, err)
 		defer func() { require.NoError(b, sink.Close()) }()
-		batch, began := testenv.Batch(testenv.Orders(docs)...), time.Now()
+		batch, began := testsql.Batch(testenv.Orders(docs)...), time.Now()
 		require.NoError(b, sink.Write(b.Context(), couchflow.Batch{Changes: batch.Changes}))
 		<-done
 		return docs / time.Since(began).Seconds()

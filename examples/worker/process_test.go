@@ -11,9 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testapi"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testapi"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 const token = "token"

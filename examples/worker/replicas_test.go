@@ -16,7 +16,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 // keepWriting updates and deletes a few documents, so that each changes often, until stop is called.
@@ -51,8 +52,8 @@ func awaitEqual(t *testing.T, source *testenv.Couch, db *sql.DB) {
 
 func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) {
 	const lease = 4 * time.Second
-	source, address := testenv.RealCouch(t), testenv.Postgres(t)
-	db := testenv.OpenPostgres(t, address)
+	source, address := testenv.RealCouch(t), testsql.Postgres(t)
+	db := testsql.OpenPostgres(t, address)
 	type replica struct {
 		*process
 		id          string
@@ -68,7 +69,7 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		return replica{p, p.logged(`replica=(\S+)`), state, sink}
 	}
 	replicas := []replica{join(), join(), join()}
-	epoch := func() int64 { return testenv.Value[int64](t, db, "SELECT epoch FROM couchflow_checkpoints") }
+	epoch := func() int64 { return testsql.Value[int64](t, db, "SELECT epoch FROM couchflow_checkpoints") }
 	// owner waits until all agree on one that has written something.
 	owner := func() (at int) {
 		testenv.Eventually(t, "the replicas agree on an owner", func() bool {
@@ -100,7 +101,7 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		_, err = lock.ExecContext(t.Context(), "LOCK TABLE documents IN SHARE MODE")
 		require.NoError(t, err)
 		testenv.Eventually(t, "the owner is writing", func() bool {
-			return testenv.Value[bool](t, db, "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'documents'::regclass AND NOT granted")
+			return testsql.Value[bool](t, db, "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'documents'::regclass AND NOT granted")
 		})
 		fault.begin(victim)
 		began := time.Now()

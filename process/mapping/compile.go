@@ -9,9 +9,9 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/expr"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/rowmap"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // Compile checks mappings and prepares them for use. Its error has a line for
@@ -131,11 +131,11 @@ func (c *compiler) match(here place, spec Match) *rowmap.Mapping {
 	}
 	test, err := expr.Compile(path, chain, 0, c.transforms)
 	here.check(err)
-	text, err := jsonpath.Marshal(spec.Value)
+	text, err := rawjson.Marshal(spec.Value)
 	for _, value := range gjson.Parse(text).Array() {
 		m.Values = append(m.Values, value.Raw)
 	}
-	if spec.Value != nil && (err != nil || len(m.Values) == 0 || slices.ContainsFunc(m.Values, jsonpath.IsContainer)) {
+	if spec.Value != nil && (err != nil || len(m.Values) == 0 || slices.ContainsFunc(m.Values, rawjson.IsContainer)) {
 		here.mistake("the value must be a string, number or boolean, or a list of those")
 	}
 	m.Test = test
@@ -148,7 +148,7 @@ func shadows(a, b *rowmap.Mapping) bool {
 		return false
 	}
 	isNew := func(value string) bool {
-		return !slices.ContainsFunc(a.Values, func(taken string) bool { return jsonpath.Equal(value, taken) })
+		return !slices.ContainsFunc(a.Values, func(taken string) bool { return rawjson.Equal(value, taken) })
 	}
 	return a.Test == nil || len(b.Values) > 0 && a.Test.String() == b.Test.String() && !slices.ContainsFunc(b.Values, isNew)
 }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // Limits on what Infer makes, which every database can take.
@@ -40,7 +40,7 @@ type InferOptions struct {
 func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	var docs []gjson.Result
 	for _, sample := range samples {
-		if body, err := jsonpath.Body(sample); err == nil {
+		if body, err := rawjson.Body(sample); err == nil {
 			docs = append(docs, gjson.Parse(body))
 		}
 	}

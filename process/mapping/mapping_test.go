@@ -12,7 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
@@ -32,7 +33,7 @@ const invoice = `{"_id":"i1","type":"invoice","email":" Ann@Example.com","lines"
 
 func rows(t *testing.T, set *mapping.Set, doc string) (lines []string) {
 	t.Helper()
-	rows, err := set.Rows(testenv.Batch(doc).Changes[0])
+	rows, err := set.Rows(testsql.Batch(doc).Changes[0])
 	require.NoError(t, err)
 	for _, row := range rows {
 		lines = append(lines, fmt.Sprintf("%s %s", row.Table, row.Values))
@@ -161,13 +162,13 @@ func TestMatches(t *testing.T) {
 		`{"field": "meta['odd key']", "value": true}`: true, `{"field": "list", "value": "a"}`: false, `{"field": "kind", "value": "Order", "id_prefix": "x"}`: false,
 		`{"expression": "split($._id, '::')[0]", "value": "order"}`: true, `{"expression": "includes($.list, 'a')", "value": true}`: true,
 	} {
-		set := testenv.Mapping(t, `{"source": {"match": `+match+`}, "tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
+		set := testsql.Mapping(t, `{"source": {"match": `+match+`}, "tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
 		require.Equal(t, want, len(rows(t, set, doc)) == 1, match)
 	}
 }
 
 func TestElementsOfArraysAndObjects(t *testing.T) {
-	set := testenv.Mapping(t, `{"tables": [
+	set := testsql.Mapping(t, `{"tables": [
 		{"name": "r", "primary_key": "code", "columns": {"code": "$.code", "id": "$._id"}},
 		{"name": "one", "parent": "r", "foreign_key": {"column": "code"}, "columns": {"id": "$._id", "code": "$.ref"}},
 		{"name": "deep", "parent": "r", "source_array": "$.groups[*].members[*]", "columns": {"id": "$._id", "key": "$._key", "v": "$", "code": "$._parent.code"}}]}`)
@@ -178,19 +179,19 @@ func TestElementsOfArraysAndObjects(t *testing.T) {
 		`{"_id":"a","groups":[{"members":"private"}]}`: "table deep: $.groups[*].members is a string, and not an array or object",
 		`{"_id":"a",`:                                  "the body is not a JSON object",
 	} {
-		_, err := set.Rows(testenv.Batch(doc).Changes[0])
+		_, err := set.Rows(testsql.Batch(doc).Changes[0])
 		require.ErrorContains(t, err, want)
 		require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err))
 	}
 }
 
 func TestJSONOutputIsATransformer(t *testing.T) {
-	set := testenv.Mapping(t, `{"source": {"match": {"field": "type", "value": "a"}}, "output_format": "JSON",
+	set := testsql.Mapping(t, `{"source": {"match": {"field": "type", "value": "a"}}, "output_format": "JSON",
 		"mapping": {"z": "$.n", "id": "$._id", "none": "$.x", "when": {"path": "$.at", "transform": "from_epoch()"}}}`)
 	source, sink := testenv.FakeCouch(t), &testenv.Recorder{}
 	source.Bulk(`{"_id":"good","type":"a","n":9007199254740993,"at":0}`, `{"_id":"bad","type":"a","at":"x"}`, `{"_id":"other"}`, `{"_id":"gone"}`)
 	source.Delete("gone")
-	p, _ := testenv.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(set))
+	p, _ := testsql.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(set))
 	require.NoError(t, p.CatchUp(t.Context()))
 	require.Equal(t, `{"z":9007199254740993,"id":"good","none":null,"when":"1970-01-01T00:00:00Z"}`, string(sink.Last("good").Doc))
 	require.Equal(t, couchflow.Delete, sink.Last("gone").Op)
@@ -203,7 +204,7 @@ func TestJSONOutputIsATransformer(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, couchflow.Change{ID: "a", Rev: "2-b", Op: couchflow.Delete, Doc: []byte(`{"_id":"a","_rev":"2-b","_deleted":true}`)}, tombstone)
 
-	p, _ = testenv.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(testenv.Mapping(t, invoices)))
+	p, _ = testsql.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(testsql.Mapping(t, invoices)))
 	require.ErrorContains(t, p.CatchUp(t.Context()), "give them to a SQL sink")
 }
 

@@ -6,14 +6,14 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // Marshal returns mappings as a file for people to edit, and for [Load] to read.
 func Marshal(mappings []Mapping) ([]byte, error) {
 	var texts []string
 	for _, m := range mappings {
-		value, err := jsonpath.Marshal(m.Match.Value)
+		value, err := rawjson.Marshal(m.Match.Value)
 		if err != nil {
 			return nil, fmt.Errorf("mapping: the value to match: %w", err)
 		}
@@ -43,7 +43,7 @@ func marshalColumns(columns []Column) string {
 	var members []string
 	for _, c := range columns {
 		if c.Transform == "" && c.Type == "" {
-			members = append(members, member(c.Name, jsonpath.Quote(c.Path)))
+			members = append(members, member(c.Name, rawjson.Quote(c.Path)))
 		} else {
 			members = append(members, member(c.Name, inline(text("path", c.Path), text("transform", c.Transform), text("type", c.Type))))
 		}
@@ -57,14 +57,14 @@ func member(name, value string) string {
 	if value == "" {
 		return ""
 	}
-	return jsonpath.Quote(name) + ": " + value
+	return rawjson.Quote(name) + ": " + value
 }
 
 func text(name, value string) string {
 	if value == "" {
 		return ""
 	}
-	return member(name, jsonpath.Quote(value))
+	return member(name, rawjson.Quote(value))
 }
 
 func names(name string, values []string) string {
@@ -73,7 +73,7 @@ func names(name string, values []string) string {
 	}
 	var quoted []string
 	for _, value := range values {
-		quoted = append(quoted, jsonpath.Quote(value))
+		quoted = append(quoted, rawjson.Quote(value))
 	}
 	return member(name, enclose("[", ", ", "]", quoted))
 }

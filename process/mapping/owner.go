@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/expr"
-	"github.com/couchflow/couchflow/internal/rowmap"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // chooseOwner finds the columns that tell whose a row is. Unless the columns
@@ -34,7 +34,7 @@ func (p *part) chooseOwner(idPrefix string, sound bool) {
 				"map $._id itself to one more column or, if the transform only strips a prefix, match on that id_prefix")
 		}
 	}
-	if kind := p.table.Columns[id].Type.Kind; !slices.Contains([]sqltype.Kind{sqltype.Unstated, sqltype.Text, sqltype.Integer, sqltype.Decimal}, kind) {
+	if kind := p.table.Columns[id].Type.Kind; !slices.Contains([]coltype.Kind{coltype.Unstated, coltype.Text, coltype.Integer, coltype.Decimal}, kind) {
 		p.within("column", p.table.Columns[id].Name, 0).mistake("rows are found by it, so its type must be text, integer or decimal")
 	}
 	usesOrigin := slices.ContainsFunc(p.cells, func(c rowmap.Cell) bool { return c.Expr != nil && c.Expr.Mentions("_origin") })

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/expr"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/rowmap"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // A part is one Table of one mapping, while it is compiled. Its table describes
@@ -84,7 +84,7 @@ func (p *part) compile(idPrefix string) {
 	if p.parent != nil {
 		p.depth = p.parent.depth
 	} else if p.isOrphan() {
-		p.depth = jsonpath.MaxDepth // It is unknown, so no path is blamed for climbing.
+		p.depth = rawjson.MaxDepth // It is unknown, so no path is blamed for climbing.
 	}
 	if p.spec.SourceArray != "" {
 		array, err := expr.ParseArrayPath(p.spec.SourceArray, p.depth)
@@ -128,7 +128,7 @@ func (p *part) addColumn(spec Column) {
 	here.check(err)
 	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies()}
 	if spec.Type != "" {
-		column.Type, err = sqltype.ParseDeclared(spec.Type)
+		column.Type, err = coltype.ParseDeclared(spec.Type)
 		here.check(err)
 	}
 	p.table.Columns, p.cells = append(p.table.Columns, column), append(p.cells, rowmap.Cell{Expr: e, Parent: -1})
@@ -160,7 +160,7 @@ func (p *part) link() {
 			p.checkName(name)
 			i, p.table.Columns, p.cells = len(p.cells), append(p.table.Columns, rowmap.Column{Name: name}), append(p.cells, rowmap.Cell{})
 		}
-		if p.table.Columns[i].Type.Kind == sqltype.Unstated {
+		if p.table.Columns[i].Type.Kind == coltype.Unstated {
 			p.table.Columns[i].Type = p.parent.table.Columns[from].Type
 		}
 		p.cells[i].Parent = from

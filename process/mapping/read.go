@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/jsonc"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/jsonc"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // read returns the mappings of a file, as far as it can make them out.
@@ -57,7 +57,7 @@ func (p place) readObject(v jsonc.Value, readers keys) {
 
 func (p place) is(v jsonc.Value, kind byte, wanted string) bool {
 	if v.Kind != kind {
-		p.at(v.Line).mistake("%s is %s, and must be %s", cmp.Or(v.Name, "the value"), jsonpath.Describe(string(v.JSON())), wanted)
+		p.at(v.Line).mistake("%s is %s, and must be %s", cmp.Or(v.Name, "the value"), rawjson.Describe(string(v.JSON())), wanted)
 	}
 	return v.Kind == kind
 }

@@ -8,9 +8,8 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/blame"
-	"github.com/couchflow/couchflow/internal/rowmap"
-	"github.com/couchflow/couchflow/internal/tombstone"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // A Set is compiled mappings, all of tables or all with JSON output. It is safe
@@ -73,7 +72,7 @@ func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 		return c, err
 	}
 	if c.Op != couchflow.Upsert {
-		return tombstone.Bare(c), nil
+		return driverutil.BareTombstone(c), nil
 	}
 	m, scope, err := s.compiled().Match(&c)
 	if m == nil {
@@ -101,5 +100,5 @@ func rejection(err error) error {
 	if err == nil {
 		return nil
 	}
-	return blame.Document(fmt.Errorf("mapping: %w", err))
+	return driverutil.RejectUnlessOutage(fmt.Errorf("mapping: %w", err))
 }

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/rowmap"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // A sharedTable gathers the parts that write to one table.
@@ -68,8 +68,8 @@ func (t *sharedTable) column(p *part, column rowmap.Column) int {
 		return len(t.Columns) - 1
 	}
 	switch known := &t.Columns[i]; {
-	case p == t.first || column.Type.Kind == sqltype.Unstated:
-	case known.Type.Kind == sqltype.Unstated:
+	case p == t.first || column.Type.Kind == coltype.Unstated:
+	case known.Type.Kind == coltype.Unstated:
 		known.Type = column.Type
 	case known.Type != column.Type:
 		p.within("column", column.Name, 0).mistake("it has another type at %s; give both the same", t.first.place)

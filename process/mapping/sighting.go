@@ -9,7 +9,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
 // A sighting sums up the values that the samples have in one place. Null says nothing.
@@ -45,20 +45,20 @@ func (s *sighting) add(value gjson.Result, depth int) {
 		}
 	case value.Type == gjson.String:
 		s.strings++
-		s.try("date", len(value.Str) == len(time.DateOnly), sqltype.Type{Kind: sqltype.Date}, value)
-		s.try("timestamp", !s.unfit["timestamp"] && zonedTime.MatchString(value.Str), sqltype.Type{Kind: sqltype.Timestamp, Scale: 6}, value)
+		s.try("date", len(value.Str) == len(time.DateOnly), coltype.Type{Kind: coltype.Date}, value)
+		s.try("timestamp", !s.unfit["timestamp"] && zonedTime.MatchString(value.Str), coltype.Type{Kind: coltype.Timestamp, Scale: 6}, value)
 	case value.Type == gjson.Number:
 		s.numbers++
-		s.try("integer", !strings.ContainsAny(value.Raw, ".eE"), sqltype.Type{Kind: sqltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}, value)
-		s.try("decimal", true, sqltype.Type{Kind: sqltype.Decimal, Precision: 65, Scale: 30, Significant: 38}, value)
-		s.try("float", true, sqltype.Type{Kind: sqltype.Float}, value)
+		s.try("integer", !strings.ContainsAny(value.Raw, ".eE"), coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}, value)
+		s.try("decimal", true, coltype.Type{Kind: coltype.Decimal, Precision: 65, Scale: 30, Significant: 38}, value)
+		s.try("float", true, coltype.Type{Kind: coltype.Float}, value)
 	default:
 		s.booleans++
 	}
 }
 
 // try notes whether a value suits a type, as the narrowest database has it.
-func (s *sighting) try(name string, looksRight bool, t sqltype.Type, value gjson.Result) {
+func (s *sighting) try(name string, looksRight bool, t coltype.Type, value gjson.Result) {
 	if s.unfit[name] {
 		return
 	}

@@ -22,7 +22,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/kafkakit"
+	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
 // Config says where to publish. It needs Brokers and Topic.

@@ -13,9 +13,9 @@ import (
 	"unicode"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 const sessionQuery = `SELECT DATABASE(), @@sql_mode, CONCAT_WS(' ', @@character_set_client, @@character_set_connection, @@character_set_results),
@@ -145,10 +145,10 @@ func (d database) Describe(ctx context.Context, _, table string) (*sqlsink.Shape
 	for _, c := range columns {
 		column := columnOf(c)
 		if c[1].String == "timestamp" && !sqlsink.True(about[4]) {
-			column.Type = sqltype.Type{Name: "timestamp on a connection whose time_zone is not '+00:00'"}
+			column.Type = coltype.Type{Name: "timestamp on a connection whose time_zone is not '+00:00'"}
 		}
 		// MySQL gives out the last number again, and then reports a duplicate key. No BIGINT gets that far.
-		if sqlsink.True(c[13]) && column.Type.Kind == sqltype.Integer && column.Type.Max <= math.MaxUint32 {
+		if sqlsink.True(c[13]) && column.Type.Kind == coltype.Integer && column.Type.Max <= math.MaxUint32 {
 			column.UsedUpQuery = fmt.Sprintf("SELECT 1 FROM %s WHERE %s = %d LIMIT 1", dialect().Quoted(table), dialect().Quoted(column.Name), column.Type.Max)
 		}
 		shape.Columns = append(shape.Columns, column)
@@ -166,7 +166,7 @@ func columnOf(c sqlsink.Row) sqlsink.Column {
 		t.Name += " COLLATE " + collation
 	}
 	if sqlsink.True(c[12]) {
-		t.Kind = sqltype.JSON
+		t.Kind = coltype.JSON
 	}
 	// For other character sets, strict mode refuses what they lack.
 	t.MaxRune = map[string]rune{"ascii": unicode.MaxASCII, "utf8": 0xffff, "utf8mb3": 0xffff, "ucs2": 0xffff}[c[7].String]
@@ -178,44 +178,44 @@ func columnOf(c sqlsink.Row) sqlsink.Column {
 
 var quotedChoice = regexp.MustCompile(`'((?:[^']|'')*)'`)
 
-func typeOf(c sqlsink.Row) sqltype.Type {
+func typeOf(c sqlsink.Row) coltype.Type {
 	name, full, precision, scale := c[1].String, c[2].String, sqlsink.Number(c[5]), sqlsink.Number(c[6])
 	if bits, isInteger := map[string]int{"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64, "bit": precision}[name]; isInteger {
 		if name == "bit" || strings.Contains(full, "unsigned") {
-			return sqltype.Type{Kind: sqltype.Integer, Max: math.MaxUint64 >> (64 - bits)}
+			return coltype.Type{Kind: coltype.Integer, Max: math.MaxUint64 >> (64 - bits)}
 		}
-		return sqltype.Type{Kind: sqltype.Integer, Min: -1 << (bits - 1), Max: 1<<(bits-1) - 1}
+		return coltype.Type{Kind: coltype.Integer, Min: -1 << (bits - 1), Max: 1<<(bits-1) - 1}
 	}
 	switch name {
 	case "char", "varchar", "varbinary", "tinytext", "text", "mediumtext", "longtext", "tinyblob", "blob", "mediumblob", "longblob":
-		t := sqltype.Type{Kind: sqltype.Text, MaxChars: sqlsink.Number(c[3]), Padded: name == "char"}
+		t := coltype.Type{Kind: coltype.Text, MaxChars: sqlsink.Number(c[3]), Padded: name == "char"}
 		if !c[7].Valid || strings.HasPrefix(c[7].String, "utf8") {
 			t.MaxBytes = sqlsink.Number(c[4])
 		}
 		return t
 	case "enum": // The server would take another case, or a number, for a choice.
-		t := sqltype.Type{Kind: sqltype.Text}
+		t := coltype.Type{Kind: coltype.Text}
 		for _, match := range quotedChoice.FindAllStringSubmatch(full, -1) {
 			t.Choices = append(t.Choices, strings.NewReplacer(`''`, `'`, `\\`, `\`).Replace(match[1]))
 		}
 		return t
 	case "decimal":
-		return sqltype.Type{Kind: sqltype.Decimal, Precision: precision, Scale: scale}
+		return coltype.Type{Kind: coltype.Decimal, Precision: precision, Scale: scale}
 	case "float", "double":
 		if !c[6].Valid {
 			precision = 0
 		}
-		return sqltype.Type{Kind: sqltype.Float, Single: name == "float", Precision: precision, Scale: scale}
+		return coltype.Type{Kind: coltype.Float, Single: name == "float", Precision: precision, Scale: scale}
 	case "date":
-		return sqltype.Type{Kind: sqltype.Date}
+		return coltype.Type{Kind: coltype.Date}
 	case "time":
-		return sqltype.Type{Kind: sqltype.Time, Scale: scale}
+		return coltype.Type{Kind: coltype.Time, Scale: scale}
 	case "datetime", "timestamp":
-		return sqltype.Type{Kind: sqltype.Timestamp, Scale: scale, Layout: "2006-01-02 15:04:05.999999"}
+		return coltype.Type{Kind: coltype.Timestamp, Scale: scale, Layout: "2006-01-02 15:04:05.999999"}
 	case "json":
-		return sqltype.Type{Kind: sqltype.JSON, BinaryNumbers: true}
+		return coltype.Type{Kind: coltype.JSON, BinaryNumbers: true}
 	case "uuid":
-		return sqltype.Type{Kind: sqltype.UUID}
+		return coltype.Type{Kind: coltype.UUID}
 	}
-	return sqltype.Type{} // BINARY pads, SET reorders, YEAR reads 24 as 2024.
+	return coltype.Type{} // BINARY pads, SET reorders, YEAR reads 24 as 2024.
 }

@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 const (
@@ -34,13 +34,13 @@ func dialect() *sqlsink.Dialect {
 	}
 }
 
-func typeName(t sqltype.Declared, indexed int) string {
-	name, known := map[sqltype.Kind]string{
-		sqltype.Integer: "BIGINT", sqltype.Decimal: "DECIMAL(65,30)", sqltype.Float: "DOUBLE", sqltype.Boolean: "BOOLEAN",
-		sqltype.Date: "DATE", sqltype.Timestamp: "DATETIME(6)",
+func typeName(t coltype.Declared, indexed int) string {
+	name, known := map[coltype.Kind]string{
+		coltype.Integer: "BIGINT", coltype.Decimal: "DECIMAL(65,30)", coltype.Float: "DOUBLE", coltype.Boolean: "BOOLEAN",
+		coltype.Date: "DATE", coltype.Timestamp: "DATETIME(6)",
 	}[t.Kind]
 	switch {
-	case t.Kind == sqltype.Decimal && t.Size > 0:
+	case t.Kind == coltype.Decimal && t.Size > 0:
 		return fmt.Sprintf("DECIMAL(%d,%d)", t.Size, t.Scale)
 	case known:
 		return name
@@ -93,7 +93,7 @@ func spellInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
 
 func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
 	placeholders := sqlsink.List(s.Columns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Kind == sqltype.Decimal { // Text would be compared with it as a double.
+		if c.Type.Kind == coltype.Decimal { // Text would be compared with it as a double.
 			return fmt.Sprintf("CAST(? AS DECIMAL(%d,%d))", c.Type.Precision, c.Type.Scale)
 		}
 		return "?"
@@ -113,9 +113,9 @@ func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string
 	}
 	return syntax.Matching(&hinted, condition, sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
 		switch c.Type.Kind {
-		case sqltype.Text:
+		case coltype.Text:
 			return c.Quoted
-		case sqltype.Integer, sqltype.Boolean:
+		case coltype.Integer, coltype.Boolean:
 			return c.Quoted + " + 0" // A BIT would come as bytes.
 		}
 		return "CAST(" + c.Quoted + " AS CHAR)"
@@ -133,7 +133,7 @@ func deleteFrom(s *sqlsink.Statement) string {
 }
 
 func bind(c *sqlsink.Column, text string) any {
-	if c.Type.Kind != sqltype.Integer && c.Type.Kind != sqltype.Boolean {
+	if c.Type.Kind != coltype.Integer && c.Type.Kind != coltype.Boolean {
 		return text
 	} else if n, err := strconv.ParseInt(text, 10, 64); err == nil {
 		return n

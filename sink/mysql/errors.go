@@ -11,8 +11,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/reword"
-	"github.com/couchflow/couchflow/internal/sqlerr"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // classify goes by the error's number, and else by its SQLSTATE.
@@ -21,7 +21,7 @@ func classify(err error) error {
 	if !answered {
 		return classifyDriver(err)
 	}
-	err = reword.As(err, quotedValue.ReplaceAllString(err.Error(), "$1 '...'$2"))
+	err = errs.WithMessage(err, quotedValue.ReplaceAllString(err.Error(), "$1 '...'$2"))
 	if isReadOnly(err) {
 		return fmt.Errorf("%w: %w", sqlerr.ErrReadOnly, err)
 	}

@@ -12,17 +12,18 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/mysql"
 )
 
-// The conformance suite runs in internal/sqlsink, once for all the SQL sinks.
+// The conformance suite runs in internal/tables/sqlsink, once for all the SQL sinks.
 
 func eachServer(t *testing.T, test func(t *testing.T, address string)) {
 	for _, kind := range []testserver.Kind{testserver.MySQL, testserver.MariaDB} {
-		t.Run(kind.Name, func(t *testing.T) { test(t, testenv.EmptyDatabase(t, testenv.Shared(t, kind))) })
+		t.Run(kind.Name, func(t *testing.T) { test(t, testsql.EmptyDatabase(t, testenv.Shared(t, kind))) })
 	}
 }
 
@@ -36,9 +37,9 @@ func newSink(t *testing.T, cfg mysql.Config) *mysql.Sink {
 
 // onTable returns a sink on a new table t, with the columns id and v.
 func onTable(t *testing.T, cfg mysql.Config, definition string) *mysql.Sink {
-	cfg.Mapping = testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)
+	cfg.Mapping = testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)
 	sink := newSink(t, cfg)
-	testenv.Exec(t, sink.DB(), "DROP TABLE IF EXISTS t", "CREATE TABLE t "+definition)
+	testsql.Exec(t, sink.DB(), "DROP TABLE IF EXISTS t", "CREATE TABLE t "+definition)
 	return sink
 }
 
@@ -69,10 +70,10 @@ func TestTypesOfMySQL(t *testing.T) {
 			// The URL asks for the loose settings, and must not get them.
 			sink := onTable(t, mysql.Config{URL: address + "?sql_mode=''&time_zone='%2B09:00'&interpolateParams=true"}, withValue(tt[0]))
 			require.NoError(t, sink.Start(t.Context(), couchflow.Env{}), tt)
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","v":`+tt[1]+`}`)), tt)
-			require.NotContains(t, testenv.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "priv")
-			utc := testenv.OpenMySQL(t, address, map[string]string{"time_zone": "'+00:00'"})
-			require.Equal(t, []string{tt[2]}, testenv.Table(t, utc, "SELECT v FROM t"), tt)
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","v":`+tt[1]+`}`)), tt)
+			require.NotContains(t, testsql.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "priv")
+			utc := testsql.OpenMySQL(t, address, map[string]string{"time_zone": "'+00:00'"})
+			require.Equal(t, []string{tt[2]}, testsql.Table(t, utc, "SELECT v FROM t"), tt)
 		}
 	})
 }
@@ -98,11 +99,11 @@ func TestHandleOfTheCallersMustBeStrict(t *testing.T) {
 		for reason, variables := range map[string]map[string]string{
 			"add sql_mode=STRICT_ALL_TABLES": {"sql_mode": "''"}, "add charset=utf8mb4": {"character_set_client": "latin1"}, "time_zone is not": {"time_zone": "'+09:00'"},
 		} {
-			err := onTable(t, mysql.Config{DB: testenv.OpenMySQL(t, address, variables)}, withValue("TIMESTAMP NULL")).Start(t.Context(), couchflow.Env{})
+			err := onTable(t, mysql.Config{DB: testsql.OpenMySQL(t, address, variables)}, withValue("TIMESTAMP NULL")).Start(t.Context(), couchflow.Env{})
 			require.ErrorContains(t, err, reason)
 			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 		}
-		db := testenv.OpenMySQL(t, address, nil)
+		db := testsql.OpenMySQL(t, address, nil)
 		sink := onTable(t, mysql.Config{DB: db}, withValue("TEXT"))
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 		require.NoError(t, sink.Close())
@@ -116,9 +117,9 @@ func TestStatementsAreSplitOnlyAtTheLimits(t *testing.T) {
 		sink := onTable(t, mysql.Config{URL: address}, withValue("LONGTEXT"))
 		sink.DB().SetMaxOpenConns(1)
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-		require.NoError(t, sink.Write(t.Context(), testenv.Batch("gone")), "the first write also records the owner")
+		require.NoError(t, sink.Write(t.Context(), testsql.Batch("gone")), "the first write also records the owner")
 		executed := func() int {
-			n, _ := strconv.Atoi(strings.TrimPrefix(testenv.Table(t, sink.DB(), "SHOW SESSION STATUS LIKE 'Com_stmt_execute'")[0], "Com_stmt_execute|"))
+			n, _ := strconv.Atoi(strings.TrimPrefix(testsql.Table(t, sink.DB(), "SHOW SESSION STATUS LIKE 'Com_stmt_execute'")[0], "Com_stmt_execute|"))
 			return n
 		}
 		for _, tt := range [][2]int{{2, 3}, {2000, 4}, {40_000, 5}} { // Lookup, delete, insert; update; an insert beyond 65,535 values.
@@ -127,16 +128,16 @@ func TestStatementsAreSplitOnlyAtTheLimits(t *testing.T) {
 				docs = append(docs, fmt.Sprintf(`{"_id":"%d"}`, i))
 			}
 			before := executed()
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch(docs...)))
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch(docs...)))
 			require.Equal(t, tt[1], executed()-before)
 		}
 	})
 }
 
 func TestSettingsOfTheServer(t *testing.T) {
-	address := testenv.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
-	admin := testenv.OpenMySQL(t, address, nil)
-	testenv.Exec(t, admin, "SET GLOBAL max_allowed_packet = 1048576", "SET GLOBAL innodb_flush_log_at_trx_commit = 2")
+	address := testsql.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
+	admin := testsql.OpenMySQL(t, address, nil)
+	testsql.Exec(t, admin, "SET GLOBAL max_allowed_packet = 1048576", "SET GLOBAL innodb_flush_log_at_trx_commit = 2")
 	sink := onTable(t, mysql.Config{URL: address}, withValue("LONGTEXT"))
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 	require.Len(t, sink.Warnings(), 1)
@@ -145,12 +146,12 @@ func TestSettingsOfTheServer(t *testing.T) {
 	doc := func(id string, size int) string {
 		return `{"_id":"` + id + `","v":"` + strings.Repeat("x", size) + `"}`
 	}
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(doc("a", 600_000), doc("b", 600_000), doc("c", 1_040_000))))
-	require.Contains(t, testenv.Rejection(t, sink, doc("d", 1<<20)), "the server takes 1047552")
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(doc("a", 600_000), doc("b", 600_000), doc("c", 1_040_000))))
+	require.Contains(t, testsql.Rejection(t, sink, doc("d", 1<<20)), "the server takes 1047552")
 
-	testenv.Exec(t, admin, "SET GLOBAL super_read_only = ON")
+	testsql.Exec(t, admin, "SET GLOBAL super_read_only = ON")
 	for _, attempt := range []func() error{
-		func() error { return sink.Write(t.Context(), testenv.Batch(doc("e", 1))) },
+		func() error { return sink.Write(t.Context(), testsql.Batch(doc("e", 1))) },
 		func() error { return sink.Check(t.Context()) },
 	} {
 		err := attempt()
@@ -158,8 +159,8 @@ func TestSettingsOfTheServer(t *testing.T) {
 		assert.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), "a primary that was demoted may come back")
 		assert.Zero(t, sink.DB().Stats().OpenConnections, "new connections could reach another server")
 	}
-	testenv.Exec(t, admin, "SET GLOBAL read_only = OFF")
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(doc("e", 1))))
+	testsql.Exec(t, admin, "SET GLOBAL read_only = OFF")
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(doc("e", 1))))
 }
 
 func TestSetUpErrorsAreFatal(t *testing.T) {
@@ -193,10 +194,10 @@ func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
 		require.NoError(t, err)
 		sink := newSink(t, mysql.Config{URL: address, Mapping: set, CreateTables: true})
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-		testenv.Exec(t, sink.DB(), "ALTER TABLE order_items STATS_AUTO_RECALC = 0")
+		testsql.Exec(t, sink.DB(), "ALTER TABLE order_items STATS_AUTO_RECALC = 0")
 		orders := testenv.Orders(4010)
 		for batch := range slices.Chunk(orders[:4000], 1000) {
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch(batch...)))
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch(batch...)))
 		}
 
 		// A new connection opens the table anew, and so takes its rows for those of one order.
@@ -207,7 +208,7 @@ func TestOldRowsAreFoundByIndexWhileStatisticsAreStale(t *testing.T) {
 			return rows
 		}
 		before := scanned()
-		require.NoError(t, sink.Write(t.Context(), testenv.Batch(orders[3990:]...)))
+		require.NoError(t, sink.Write(t.Context(), testsql.Batch(orders[3990:]...)))
 		require.Less(t, scanned()-before, 1000)
 	})
 }
@@ -216,24 +217,24 @@ func TestAUsedUpAutoIncrementIsFatalWhileATakenValueIsRejected(t *testing.T) {
 	eachServer(t, func(t *testing.T, address string) {
 		for typeName, last := range map[string]string{"TINYINT": "127", "INT": "2147483647", "INT UNSIGNED": "4294967295"} {
 			sink := onTable(t, mysql.Config{URL: address}, "(id VARBINARY(50) UNIQUE, v INT UNIQUE, n "+typeName+" AUTO_INCREMENT PRIMARY KEY)")
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","v":1}`)))
-			testenv.Rejection(t, sink, `{"_id":"b","v":1}`)
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","v":1}`)))
+			testsql.Rejection(t, sink, `{"_id":"b","v":1}`)
 
-			testenv.Exec(t, sink.DB(), "ALTER TABLE t AUTO_INCREMENT = "+last)
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"last","v":2}`)))
-			err := sink.Write(t.Context(), testenv.Batch(`{"_id":"c","v":3}`))
+			testsql.Exec(t, sink.DB(), "ALTER TABLE t AUTO_INCREMENT = "+last)
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"last","v":2}`)))
+			err := sink.Write(t.Context(), testsql.Batch(`{"_id":"c","v":3}`))
 			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err), "%s: %v", typeName, err)
 		}
 	})
 }
 
 func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
-	address := testenv.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
+	address := testsql.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
 	admin := onTable(t, mysql.Config{URL: address}, withValue("TEXT")).DB()
-	testenv.Exec(t, admin, "CREATE USER writer", "GRANT SELECT, INSERT, UPDATE, DELETE ON t TO writer")
-	set := testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
+	testsql.Exec(t, admin, "CREATE USER writer", "GRANT SELECT, INSERT, UPDATE, DELETE ON t TO writer")
+	set := testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
 	sink := newSink(t, mysql.Config{URL: strings.Replace(address, "root", "writer", 1), Mapping: set})
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`)))
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a"}`)))
 	require.Contains(t, strings.Join(sink.Warnings(), "\n"), "in: CREATE TABLE `couchflow_owners`")
 }

@@ -20,8 +20,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/mysql"
 )
 
@@ -46,11 +47,11 @@ func addCertificate(t *testing.T, server *testserver.Server, name string) (certF
 
 func TestSSLModes(t *testing.T) {
 	server := testenv.Private(t, testserver.MySQL)
-	address := testenv.EmptyDatabase(t, server.URL)
-	admin := testenv.OpenMySQL(t, address, nil)
+	address := testsql.EmptyDatabase(t, server.URL)
+	admin := testsql.OpenMySQL(t, address, nil)
 	ca, key := addCertificate(t, server, "ours")
 	otherCA, _ := addCertificate(t, server, "other")
-	testenv.Exec(t, admin, "SET GLOBAL ssl_ca = '"+ca+"', GLOBAL ssl_cert = '"+ca+"', GLOBAL ssl_key = '"+key+"'", "ALTER INSTANCE RELOAD TLS")
+	testsql.Exec(t, admin, "SET GLOBAL ssl_ca = '"+ca+"', GLOBAL ssl_cert = '"+ca+"', GLOBAL ssl_key = '"+key+"'", "ALTER INSTANCE RELOAD TLS")
 	otherName := strings.Replace(address, "127.0.0.1", "localhost", 1)
 	u, err := url.Parse(address)
 	require.NoError(t, err)
@@ -64,7 +65,7 @@ func TestSSLModes(t *testing.T) {
 			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err), err)
 			return err.Error(), logs.String()
 		}
-		if testenv.Table(t, sink.DB(), "SHOW SESSION STATUS LIKE 'Ssl_cipher'")[0] == "Ssl_cipher|" {
+		if testsql.Table(t, sink.DB(), "SHOW SESSION STATUS LIKE 'Ssl_cipher'")[0] == "Ssl_cipher|" {
 			return "clear", logs.String()
 		}
 		return "encrypted", logs.String()
@@ -97,7 +98,7 @@ func TestSSLModes(t *testing.T) {
 	}
 
 	// Without a certificate that it can load, the server offers no TLS.
-	testenv.Exec(t, admin, "SET GLOBAL ssl_cert = 'missing.pem'", "ALTER INSTANCE RELOAD TLS NO ROLLBACK ON ERROR")
+	testsql.Exec(t, admin, "SET GLOBAL ssl_cert = 'missing.pem'", "ALTER INSTANCE RELOAD TLS NO ROLLBACK ON ERROR")
 	outcome, log := connect(mysql.Config{URL: address + "?ssl-mode=PREFERRED"})
 	require.Equal(t, "clear", outcome)
 	require.Empty(t, log, "the host is loopback")
@@ -126,7 +127,7 @@ func TestTLSSettingsThatCannotBeHonouredAreRefused(t *testing.T) {
 		"turns TLS off":                      {URL: address + "?ssl-mode=DISABLED", CAFile: "ca.pem"},
 		"no such file":                       {URL: address, CAFile: "missing.pem"},
 		"holds no PEM certificate":           {URL: address, CAFile: "tls_test.go"},
-		"CAFile goes with URL":               {DB: testenv.OpenMySQL(t, address, nil), CAFile: "ca.pem"},
+		"CAFile goes with URL":               {DB: testsql.OpenMySQL(t, address, nil), CAFile: "ca.pem"},
 	} {
 		_, err := mysql.New(cfg)
 		require.ErrorContains(t, err, want)

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // Config says where and how to write. Only Store is required.
@@ -70,7 +70,7 @@ type Batch struct {
 
 // resolve checks c, fills in its defaults and returns its template.
 func (c *Config) resolve() (*blobkey.Template, error) {
-	var wrong mistakes.List
+	var wrong driverutil.List
 	options := blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerChange(), Visible: c.Batch != nil}
 	if c.Sanitize {
 		options.Colon = cmp.Or(c.Replacement, "_")

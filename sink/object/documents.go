@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/guard"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
 // writeDocuments takes documents concurrently, and the changes of each in order.
@@ -57,7 +57,7 @@ func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail f
 	var working errgroup.Group
 	working.SetLimit(concurrency)
 	for _, group := range groups {
-		working.Go(func() error { return guard.Call(ctx, func() error { work(group, fail); return nil }) })
+		working.Go(func() error { return driverutil.CallRecovering(ctx, func() error { work(group, fail); return nil }) })
 	}
 	return &failed, working.Wait()
 }
@@ -99,7 +99,7 @@ func tombstone(c *couchflow.Change, at time.Time) []byte {
 	if c.Op == couchflow.Remove {
 		removed = `"_removed":true,`
 	}
-	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_deleted":true,%s"deleted_at":%q}`, jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev), removed, at.UTC().Format(time.RFC3339))
+	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_deleted":true,%s"deleted_at":%q}`, rawjson.Quote(c.ID), rawjson.Quote(c.Rev), removed, at.UTC().Format(time.RFC3339))
 }
 
 // seconds gives each change of a document a second of its own, where that is all

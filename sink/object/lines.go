@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/envelope"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
 // batchName sorts by epoch and number. The hash keeps apart jobs and replicas
@@ -74,7 +74,7 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 }
 
 func (f *file) add(b couchflow.Batch, i int) error {
-	lines, err := envelope.Append(f.lines, b.Changes[i], fmt.Sprintf(`"job":%s,"epoch":%d,"batch":%d,"index":%d,`, jsonpath.Quote(f.values.Job), b.Epoch, b.Number, i))
+	lines, err := wire.AppendEnvelope(f.lines, b.Changes[i], fmt.Sprintf(`"job":%s,"epoch":%d,"batch":%d,"index":%d,`, rawjson.Quote(f.values.Job), b.Epoch, b.Number, i))
 	if err != nil {
 		return couchflow.Reject(fmt.Errorf("object: %w", err))
 	}

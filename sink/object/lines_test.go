@@ -17,7 +17,8 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/sink/sinktest"
 )
@@ -80,7 +81,7 @@ func TestBatchesConform(t *testing.T) {
 // The key and the line are what users have stored, and must never change.
 func TestFormat(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		store, b := newMemory(), testenv.Batch("{\"_id\":\"a\",\n\"n\":1.10}", "b")
+		store, b := newMemory(), testsql.Batch("{\"_id\":\"a\",\n\"n\":1.10}", "b")
 		b.Epoch, b.Number, b.Changes[0].Seq = 1776429000000000, 7, "42"
 		require.NoError(t, newSink(t, store, object.Config{Prefix: "lake", Batch: &object.Batch{}}).Write(couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: "orders"}), b))
 		require.Regexp(t, `^lake/2000/01/01/1776429000000000-0000000000000007-[0-9a-f]{24}\.ndjson$`, store.keys()[0])
@@ -95,7 +96,7 @@ func TestBatchesOfOneInstantNeverShareAKey(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store := newMemory()
 		write := func(job string, epoch, number int64, doc string) {
-			b := testenv.Batch(doc)
+			b := testsql.Batch(doc)
 			b.Epoch, b.Number = epoch, number
 			require.NoError(t, newSink(t, store, object.Config{Batch: &object.Batch{}}).Write(couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: job}), b))
 		}
@@ -120,7 +121,7 @@ func TestOnlyTheTenantThatFailedIsRetried(t *testing.T) {
 	}
 	sink := newSink(t, store, object.Config{Key: "{doc.t}/{batch}.gz", OnDelete: object.Ignore, Batch: &object.Batch{Gzip: true}})
 	var failed *couchflow.BatchError
-	require.ErrorAs(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","t":"up"}`, `{"_id":"b","t":"down"}`, "c", `{"_id":"d",`)), &failed)
+	require.ErrorAs(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","t":"up"}`, `{"_id":"b","t":"down"}`, "c", `{"_id":"d",`)), &failed)
 	require.Len(t, failed.Failed, 3)
 	require.ErrorIs(t, failed.Failed[1], io.ErrUnexpectedEOF)
 	require.ErrorIs(t, failed.Failed[2], couchflow.ErrSkip)
@@ -160,7 +161,7 @@ func TestBatchIsCutAtItsLimitsAndHoldsTheCheckpoint(t *testing.T) {
 				return nil
 			}
 			docs := []string{doc, strings.Replace(doc, "a", "b", 1), strings.Replace(doc, "a", "c", 1)}
-			p, err := couchflow.New("test", couchflow.WithSource(&onePage{testenv.Batch(docs...).Changes}),
+			p, err := couchflow.New("test", couchflow.WithSource(&onePage{testsql.Batch(docs...).Changes}),
 				couchflow.WithSink(newSink(t, store, object.Config{Batch: &tt.batch})), couchflow.WithCheckpoints(checkpoints))
 			require.NoError(t, err)
 			position := func() string {

@@ -18,11 +18,11 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
-	"github.com/couchflow/couchflow/internal/tally"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -84,7 +84,7 @@ func New(cfg Config) (*Sink, error) {
 	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
 	// The names of batches never collide, so those need no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
-	if named, ok := unwrap.As[blob.NamedStore](cfg.Store); ok {
+	if named, ok := optional.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}
 	return s, nil
@@ -185,7 +185,7 @@ func (s *Sink) failed(ctx context.Context, key string, err error) error {
 	}
 	meter := s.meter(ctx)
 	meter.With("class", string(cmp.Or(blobkit.ReasonOf(err), "other"))).Add(ctx, failures, 1)
-	return &tally.Error{Err: blobkit.Classify(err), Retried: func() { meter.Add(ctx, retries, 1) }}
+	return &errs.RetryObserver{Err: blobkit.Classify(err), Retried: func() { meter.Add(ctx, retries, 1) }}
 }
 
 func (s *Sink) meter(ctx context.Context) *metrics.Recorder {

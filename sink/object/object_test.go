@@ -1,6 +1,6 @@
 package object_test
 
-// The conformance suite runs in the package of each store, through internal/testblob.
+// The conformance suite runs in the package of each store, through internal/testutil/testblob.
 
 import (
 	"bytes"
@@ -22,7 +22,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
@@ -94,7 +95,7 @@ func TestOnDelete(t *testing.T) {
 		{object.Config{Key: "{doc.t}/{doc_id}"}, map[string]string{"x/a": body, "~none/a": gone}},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			store, b := newMemory(), testenv.Batch(body, "a")
+			store, b := newMemory(), testsql.Batch(body, "a")
 			b.Changes[1].Rev = "2-a"
 			err := newSink(t, store, tt.cfg).Write(t.Context(), b)
 			if tt.cfg.OnDelete == object.Ignore {
@@ -114,7 +115,7 @@ func TestHistoryKeepsEveryChange(t *testing.T) {
 		"{doc_id}_{timestamp}": {"a_0946684800", "a_0946684801", "a_0946684802"},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			store, b := newMemory(), testenv.Batch(`{"_id":"a"}`, `{"_id":"a"}`, "a")
+			store, b := newMemory(), testsql.Batch(`{"_id":"a"}`, `{"_id":"a"}`, "a")
 			b.Changes[1].Rev, b.Changes[2].Rev, b.Changes[2].Op = "2-a", "2-a", couchflow.Remove
 			sink := newSink(t, store, object.Config{Key: key})
 			require.True(t, sink.Limits().EveryChange)
@@ -130,7 +131,7 @@ func TestEachChangeHasItsOwnSequence(t *testing.T) {
 	testenv.EachCouch(t, func(t *testing.T, source *testenv.Couch) {
 		source.Fill("doc", 300)
 		store := newMemory()
-		p, _ := testenv.MemoryPipeline(t, source.URL, newSink(t, store, object.Config{Key: "{seq}/{doc_id}"}))
+		p, _ := testsql.MemoryPipeline(t, source.URL, newSink(t, store, object.Config{Key: "{seq}/{doc_id}"}))
 		require.NoError(t, p.CatchUp(t.Context()))
 		sequences := map[string]bool{}
 		for _, key := range store.keys() {
@@ -154,7 +155,7 @@ func TestDocumentsAreUploadedAtOnceAndFailAlone(t *testing.T) {
 		}
 		began := time.Now()
 		var failed *couchflow.BatchError
-		require.ErrorAs(t, newSink(t, store, object.Config{Key: "{doc.t}/{doc_id}"}).Write(t.Context(), testenv.Batch(docs...)), &failed)
+		require.ErrorAs(t, newSink(t, store, object.Config{Key: "{doc.t}/{doc_id}"}).Write(t.Context(), testsql.Batch(docs...)), &failed)
 		require.Equal(t, 2*time.Second, time.Since(began))
 		require.Len(t, store.all(), 60)
 		require.Len(t, failed.Failed, 3)
@@ -163,9 +164,9 @@ func TestDocumentsAreUploadedAtOnceAndFailAlone(t *testing.T) {
 		require.ErrorIs(t, failed.Failed[2], io.ErrUnexpectedEOF)
 
 		store.fault = func(string) error { panic("in the store") }
-		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)), "panic")
+		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testsql.Batch(docs...)), "panic")
 		store.fault = func(string) error { runtime.Goexit(); return nil }
-		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testenv.Batch(docs...)), "ended its goroutine")
+		require.ErrorContains(t, newSink(t, store, object.Config{}).Write(t.Context(), testsql.Batch(docs...)), "ended its goroutine")
 	})
 }
 
@@ -176,7 +177,7 @@ func TestSanitizeWarnsOnce(t *testing.T) {
 	for range 2 {
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{Logger: slog.New(slog.NewTextHandler(&logs, nil))}))
 	}
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"p:1/2"}`)))
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"p:1/2"}`)))
 	require.Equal(t, []string{"p_1%2F2.json"}, store.keys())
 	require.Equal(t, 1, strings.Count(logs.String(), "level=WARN"))
 }
@@ -196,7 +197,7 @@ func TestErrorsOfAStoreGetTheirClassAndShowNoField(t *testing.T) {
 	} {
 		store := &memory{fault: func(key string) error { return fmt.Errorf("put %q: %w", key, cause) }}
 		var failed *couchflow.BatchError
-		require.ErrorAs(t, newSink(t, store, object.Config{Key: "{doc.email}/{doc_id}"}).Write(t.Context(), testenv.Batch(`{"_id":"a","email":"private"}`)), &failed)
+		require.ErrorAs(t, newSink(t, store, object.Config{Key: "{doc.email}/{doc_id}"}).Write(t.Context(), testsql.Batch(`{"_id":"a","email":"private"}`)), &failed)
 		require.Equal(t, want, couchflow.ClassOf(failed.Failed[0]), cause)
 		require.ErrorContains(t, failed, "put {doc.email}/{doc_id}: ")
 	}

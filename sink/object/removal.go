@@ -7,9 +7,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/blobkey"
-	"github.com/couchflow/couchflow/internal/blobkit"
-	"github.com/couchflow/couchflow/internal/blobprefix"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // Mirrors implements [couchflow.Mirror]. It is true if a document always has the same key,

@@ -15,8 +15,8 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/fileblob"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
@@ -233,7 +233,7 @@ func TestEraseReportsWhatItCannotReach(t *testing.T) {
 	require.Contains(t, unreachable, "the store cannot list")
 
 	sink := newSink(t, withoutListing, object.Config{})
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`)))
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a"}`)))
 	removed, unreachable := erase(t, sink, upsert("db", "a"))
 	require.Equal(t, 1, removed, "a single key needs no listing")
 	require.NotContains(t, unreachable, "cannot list")

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink/object"
 )
 

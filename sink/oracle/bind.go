@@ -8,8 +8,8 @@ import (
 
 	ora "github.com/sijms/go-ora/v2"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 // Every value is bound as text, and converted in the statement in a way that no
@@ -62,10 +62,10 @@ func asText(c *sqlsink.Column) string {
 
 // bindText writes 19.95 as 1995E-2, since the decimal point depends on the session.
 func bindText(c *sqlsink.Column, text string) string {
-	if c.Type.Kind != sqltype.Decimal && c.Type.Kind != sqltype.Float || !strings.Contains(text, ".") {
+	if c.Type.Kind != coltype.Decimal && c.Type.Kind != coltype.Float || !strings.Contains(text, ".") {
 		return text
 	}
-	d, _ := sqltype.ParseNumber(text) // It was parsed when it was converted.
+	d, _ := coltype.ParseNumber(text) // It was parsed when it was converted.
 	d.Reduce(d)
 	exponent := d.Exponent
 	d.Exponent = 0

@@ -8,7 +8,7 @@ import (
 
 	ora "github.com/sijms/go-ora/v2"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 func newConnector(address string) (driver.Connector, error) {

@@ -12,8 +12,8 @@ import (
 	"unicode"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 const looseSessionQuery = `SELECT 1 FROM nls_session_parameters c, nls_session_parameters s
@@ -81,7 +81,7 @@ func (d database) Describe(ctx context.Context, schema, table string) (*sqlsink.
 }
 
 // sizeOf spells what follows the name of a type.
-func sizeOf(name string, t sqltype.Type) string {
+func sizeOf(name string, t coltype.Type) string {
 	switch {
 	case t.Precision > 0:
 		return fmt.Sprintf("(%d,%d)", t.Precision, t.Scale)
@@ -95,36 +95,36 @@ func sizeOf(name string, t sqltype.Type) string {
 	return ""
 }
 
-func typeOf(c sqlsink.Row) sqltype.Type {
+func typeOf(c sqlsink.Row) coltype.Type {
 	const maxDigits = 38
 	name, precision, scale := c[1].String, sqlsink.Number(c[4]), sqlsink.Number(c[5])
 	switch name {
 	case "VARCHAR2", "CHAR":
-		return sqltype.Type{Kind: sqltype.Text, MaxBytes: sqlsink.Number(c[2]), MaxChars: sqlsink.Number(c[3]), Padded: name == "CHAR"}
+		return coltype.Type{Kind: coltype.Text, MaxBytes: sqlsink.Number(c[2]), MaxChars: sqlsink.Number(c[3]), Padded: name == "CHAR"}
 	case "NVARCHAR2", "NCHAR": // A longer bind would be a LONG.
-		return sqltype.Type{Kind: sqltype.Text, MaxBytes: max(sqlsink.Number(c[2]), maxString), MaxChars: sqlsink.Number(c[3]), Padded: name == "NCHAR"}
+		return coltype.Type{Kind: coltype.Text, MaxBytes: max(sqlsink.Number(c[2]), maxString), MaxChars: sqlsink.Number(c[3]), Padded: name == "NCHAR"}
 	case "CLOB", "NCLOB":
-		return sqltype.Type{Kind: sqltype.Text}
+		return coltype.Type{Kind: coltype.Text}
 	case "JSON":
-		return sqltype.Type{Kind: sqltype.JSON, BinaryNumbers: true}
+		return coltype.Type{Kind: coltype.JSON, BinaryNumbers: true}
 	case "NUMBER":
 		if c[5].Valid {
 			precision = cmp.Or(precision, maxDigits)
 		}
-		return sqltype.Type{Kind: sqltype.Decimal, Precision: precision, Scale: scale, Significant: maxDigits}
+		return coltype.Type{Kind: coltype.Decimal, Precision: precision, Scale: scale, Significant: maxDigits}
 	case "FLOAT": // It is a NUMBER whose precision is given in bits.
-		return sqltype.Type{Kind: sqltype.Decimal, Significant: int(math.Ceil(float64(precision) * math.Log10(2)))}
+		return coltype.Type{Kind: coltype.Decimal, Significant: int(math.Ceil(float64(precision) * math.Log10(2)))}
 	case "BINARY_FLOAT", "BINARY_DOUBLE":
-		return sqltype.Type{Kind: sqltype.Float, Single: name == "BINARY_FLOAT"}
+		return coltype.Type{Kind: coltype.Float, Single: name == "BINARY_FLOAT"}
 	case "BOOLEAN":
-		return sqltype.Type{Kind: sqltype.Boolean}
+		return coltype.Type{Kind: coltype.Boolean}
 	case "DATE":
-		return sqltype.Type{Kind: sqltype.Timestamp, Layout: time.DateTime}
+		return coltype.Type{Kind: coltype.Timestamp, Layout: time.DateTime}
 	}
 	if !strings.HasPrefix(name, "TIMESTAMP") {
-		return sqltype.Type{}
+		return coltype.Type{}
 	}
-	t := sqltype.Type{Kind: sqltype.Timestamp, Scale: scale, Layout: time.DateTime + ".000000000", Variant: plainTimestamp}
+	t := coltype.Type{Kind: coltype.Timestamp, Scale: scale, Layout: time.DateTime + ".000000000", Variant: plainTimestamp}
 	if strings.HasSuffix(name, "TIME ZONE") {
 		t.Variant = zonedTimestamp
 	}

@@ -8,8 +8,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 const (
@@ -48,15 +48,15 @@ func dialect() *sqlsink.Dialect {
 	}
 }
 
-func typeName(t sqltype.Declared, indexed int) string {
-	name, known := map[sqltype.Kind]string{
-		sqltype.Integer: "NUMBER(19)", sqltype.Decimal: "NUMBER", sqltype.Float: "BINARY_DOUBLE", sqltype.Boolean: "NUMBER(1)",
-		sqltype.Date: "DATE", sqltype.Timestamp: "TIMESTAMP(9)",
+func typeName(t coltype.Declared, indexed int) string {
+	name, known := map[coltype.Kind]string{
+		coltype.Integer: "NUMBER(19)", coltype.Decimal: "NUMBER", coltype.Float: "BINARY_DOUBLE", coltype.Boolean: "NUMBER(1)",
+		coltype.Date: "DATE", coltype.Timestamp: "TIMESTAMP(9)",
 	}[t.Kind]
 	// An index counts the most bytes that a column could have, and its columns of text share the limit evenly.
 	maxBytes := min(maxString, maxKeyBytes/max(indexed, 1))
 	switch {
-	case t.Kind == sqltype.Decimal && t.Size > 0:
+	case t.Kind == coltype.Decimal && t.Size > 0:
 		return fmt.Sprintf("NUMBER(%d,%d)", t.Size, t.Scale)
 	case known:
 		return name
@@ -70,7 +70,7 @@ func typeName(t sqltype.Declared, indexed int) string {
 
 func referring(parent *sqlsink.Column, indexed int) string {
 	if parent.Type.Variant == "VARCHAR2" {
-		return typeName(sqltype.Declared{Kind: sqltype.Text}, indexed)
+		return typeName(coltype.Declared{Kind: coltype.Text}, indexed)
 	}
 	return parent.Type.Name
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/sijms/go-ora/v2/network"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/reword"
-	"github.com/couchflow/couchflow/internal/sqlerr"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // readOnlyCode is that of a write to a standby.
@@ -26,7 +26,7 @@ func classify(err error) error {
 	}
 	// Later lines, as of 23ai, show the values.
 	firstLine, _, _ := strings.Cut(err.Error(), "\n")
-	err = reword.As(err, firstLine)
+	err = errs.WithMessage(err, firstLine)
 	switch code := server.ErrCode; {
 	case code == readOnlyCode:
 		return fmt.Errorf("%w: %w", sqlerr.ErrReadOnly, err)

@@ -20,7 +20,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlsink"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 

@@ -1,7 +1,7 @@
 package oracle
 
 // No Oracle server is at hand, so these tests hold the sink's calls to the rules
-// of go-ora and Oracle. The conformance suite in internal/sqlsink runs on one if
+// of go-ora and Oracle. The conformance suite in internal/tables/sqlsink runs on one if
 // COUCHFLOW_TEST_ORACLE_URL names it.
 
 import (

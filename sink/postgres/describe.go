@@ -5,8 +5,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 // columnsQuery looks through domains to their base types. Its last value is a query that finds
@@ -64,50 +64,50 @@ func (d database) Describe(ctx context.Context, schema, table string) (*sqlsink.
 }
 
 // typeOf reads a type's name and its modifier, which is negative if it has none.
-func typeOf(name string, modifier int) sqltype.Type {
+func typeOf(name string, modifier int) coltype.Type {
 	size, fraction := max(modifier-4, 0), 6
 	if modifier >= 0 {
 		fraction = modifier
 	}
 	switch name {
 	case "text", "varchar", "bpchar", "citext", "bytea":
-		return sqltype.Type{Kind: sqltype.Text, MaxChars: size, Padded: name == "bpchar"}
+		return coltype.Type{Kind: coltype.Text, MaxChars: size, Padded: name == "bpchar"}
 	case "int2":
-		return sqltype.Type{Kind: sqltype.Integer, Min: math.MinInt16, Max: math.MaxInt16}
+		return coltype.Type{Kind: coltype.Integer, Min: math.MinInt16, Max: math.MaxInt16}
 	case "int4":
-		return sqltype.Type{Kind: sqltype.Integer, Min: math.MinInt32, Max: math.MaxInt32}
+		return coltype.Type{Kind: coltype.Integer, Min: math.MinInt32, Max: math.MaxInt32}
 	case "int8":
-		return sqltype.Type{Kind: sqltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}
+		return coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}
 	case "numeric": // The scale has 11 bits, with a sign.
-		return sqltype.Type{Kind: sqltype.Decimal, Precision: size >> 16, Scale: (size&0x7ff ^ 1024) - 1024}
+		return coltype.Type{Kind: coltype.Decimal, Precision: size >> 16, Scale: (size&0x7ff ^ 1024) - 1024}
 	case "float4", "float8":
-		return sqltype.Type{Kind: sqltype.Float, Single: name == "float4"}
+		return coltype.Type{Kind: coltype.Float, Single: name == "float4"}
 	case "bool":
-		return sqltype.Type{Kind: sqltype.Boolean}
+		return coltype.Type{Kind: coltype.Boolean}
 	case "date":
-		return sqltype.Type{Kind: sqltype.Date}
+		return coltype.Type{Kind: coltype.Date}
 	case "time":
-		return sqltype.Type{Kind: sqltype.Time, Scale: fraction}
+		return coltype.Type{Kind: coltype.Time, Scale: fraction}
 	case "timestamp", "timestamptz":
-		return sqltype.Type{Kind: sqltype.Timestamp, Scale: fraction, Layout: time.RFC3339Nano}
+		return coltype.Type{Kind: coltype.Timestamp, Scale: fraction, Layout: time.RFC3339Nano}
 	case "json", "jsonb":
-		return sqltype.Type{Kind: sqltype.JSON, Parses: true}
+		return coltype.Type{Kind: coltype.JSON, Parses: true}
 	case "uuid":
-		return sqltype.Type{Kind: sqltype.UUID}
+		return coltype.Type{Kind: coltype.UUID}
 	case "money", "name", "char", "domain": // They could round, or cut short, in silence.
-		return sqltype.Type{}
+		return coltype.Type{}
 	case "interval", "timetz":
 		if modifier >= 0 {
-			return sqltype.Type{}
+			return coltype.Type{}
 		}
 	}
-	return sqltype.Type{Kind: sqltype.Opaque}
+	return coltype.Type{Kind: coltype.Opaque}
 }
 
-func arrayOf(name string, modifier int) sqltype.Type {
+func arrayOf(name string, modifier int) coltype.Type {
 	element := typeOf(name, modifier)
-	if element.Kind == sqltype.Unstated || name == "bytea" {
-		return sqltype.Type{}
+	if element.Kind == coltype.Unstated || name == "bytea" {
+		return coltype.Type{}
 	}
-	return sqltype.Type{Kind: sqltype.Array, Element: &element}
+	return coltype.Type{Kind: coltype.Array, Element: &element}
 }

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 func dialect() *sqlsink.Dialect {
@@ -30,22 +30,22 @@ func dialect() *sqlsink.Dialect {
 // stampSeedQuery is for an updated_at without a time zone. Its rows may hold the server's
 // local time, which east of Greenwich is ahead of the stamps to come.
 func stampSeedQuery(table string, column *sqlsink.Column) string {
-	if column.Type.Kind != sqltype.Timestamp || strings.HasSuffix(column.Type.Name, "with time zone") {
+	if column.Type.Kind != coltype.Timestamp || strings.HasSuffix(column.Type.Name, "with time zone") {
 		return ""
 	}
 	return fmt.Sprintf("SELECT round(extract(epoch FROM max(%s)) * 1000000)::bigint FROM %s WHERE isfinite(%[1]s)", column.Quoted, table)
 }
 
-func typeName(t sqltype.Declared, _ int) string {
+func typeName(t coltype.Declared, _ int) string {
 	switch {
-	case t.Kind == sqltype.Text && t.Size > 0 && t.Size <= 10<<20:
+	case t.Kind == coltype.Text && t.Size > 0 && t.Size <= 10<<20:
 		return fmt.Sprintf("varchar(%d)", t.Size)
-	case t.Kind == sqltype.Decimal && t.Size > 0:
+	case t.Kind == coltype.Decimal && t.Size > 0:
 		return fmt.Sprintf("numeric(%d,%d)", t.Size, t.Scale)
 	}
-	return cmp.Or(map[sqltype.Kind]string{
-		sqltype.Integer: "bigint", sqltype.Decimal: "numeric", sqltype.Float: "double precision", sqltype.Boolean: "boolean",
-		sqltype.Date: "date", sqltype.Timestamp: "timestamptz", sqltype.JSON: "jsonb",
+	return cmp.Or(map[coltype.Kind]string{
+		coltype.Integer: "bigint", coltype.Decimal: "numeric", coltype.Float: "double precision", coltype.Boolean: "boolean",
+		coltype.Date: "date", coltype.Timestamp: "timestamptz", coltype.JSON: "jsonb",
 	}[t.Kind], "text")
 }
 

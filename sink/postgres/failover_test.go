@@ -16,8 +16,9 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
-	"github.com/couchflow/couchflow/internal/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/postgres"
 )
 
@@ -64,13 +65,13 @@ func TestFailover(t *testing.T) {
 	setUp := startSink(t, postgres.Config{URL: primary.URL}).DB()
 	require.NoError(t, checkpoint.NewSQL(setUp).Start(t.Context(), couchflow.Env{}))
 	require.NoError(t, dlq.NewSQL(setUp).Start(t.Context(), couchflow.Env{}))
-	standby := testenv.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
+	standby := testsql.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
 	write := func(sink couchflow.Sink) error { return sink.Write(t.Context(), batch("a", `{}`)) }
 
 	t.Run("Check names a standby", func(t *testing.T) {
 		requireStandbyError(t, newSink(t, postgres.Config{URL: standby.URL}).Check(t.Context()))
 		requireStandbyError(t, newSink(t, postgres.Config{URL: standby.URL + "&target_session_attrs=any"}).Check(t.Context()))
-		requireStandbyError(t, checkpoint.NewSQL(testenv.OpenPostgres(t, standby.URL)).Check(t.Context()))
+		requireStandbyError(t, checkpoint.NewSQL(testsql.OpenPostgres(t, standby.URL)).Check(t.Context()))
 	})
 
 	t.Run("a lent pool leaves the standby", func(t *testing.T) {
@@ -110,13 +111,13 @@ func TestFailover(t *testing.T) {
 	})
 
 	t.Run("PgBouncer loses its own connection to the standby", func(t *testing.T) {
-		pooler := testenv.PrivateBehind(t, testserver.PgBouncer, standby.URL)
-		backend := testenv.Value[int](t, testenv.OpenPostgres(t, pooler.URL), "SELECT pg_backend_pid()")
+		pooler := testsql.PrivateBehind(t, testserver.PgBouncer, standby.URL)
+		backend := testsql.Value[int](t, testsql.OpenPostgres(t, pooler.URL), "SELECT pg_backend_pid()")
 		sink := newSink(t, postgres.Config{URL: pooler.URL})
-		direct := testenv.OpenPostgres(t, standby.URL)
+		direct := testsql.OpenPostgres(t, standby.URL)
 		testenv.Eventually(t, "the pooler's backend has ended", func() bool {
 			require.Error(t, write(sink))
-			return testenv.Value[int](t, direct, "SELECT count(*) FROM pg_stat_activity WHERE pid = $1", backend) == 0
+			return testsql.Value[int](t, direct, "SELECT count(*) FROM pg_stat_activity WHERE pid = $1", backend) == 0
 		})
 	})
 
@@ -130,20 +131,20 @@ func TestFailover(t *testing.T) {
 			require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
 			return strings.Contains(err.Error(), "the server is a standby")
 		})
-		testenv.Exec(t, testenv.OpenPostgres(t, standby.URL), "SELECT pg_promote()")
+		testsql.Exec(t, testsql.OpenPostgres(t, standby.URL), "SELECT pg_promote()")
 		require.NoError(t, sink.Write(t.Context(), batch("after", `{}`)))
-		require.Equal(t, []string{"after", "before"}, testenv.Table(t, sink.DB(), "SELECT id FROM documents WHERE id <> 'a'"))
+		require.Equal(t, []string{"after", "before"}, testsql.Table(t, sink.DB(), "SELECT id FROM documents WHERE id <> 'a'"))
 	})
 }
 
 func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
 	primary := testenv.Private(t, testserver.PostgreSQL)
-	standby := testenv.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
+	standby := testsql.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
 	sink := newSink(t, postgres.Config{URL: "postgres://postgres@" + hostOf(t, primary) + "," + hostOf(t, standby) + "/postgres?sslmode=disable"})
 	source := testenv.FakeCouch(t)
-	p, _ := testenv.Pipeline(t, source.URL, sink, couchflow.WithCheckpointInterval(0))
+	p, _ := testsql.Pipeline(t, source.URL, sink, couchflow.WithCheckpointInterval(0))
 	testenv.Run(t, p)
-	onStandby := testenv.OpenPostgres(t, standby.URL)
+	onStandby := testsql.OpenPostgres(t, standby.URL)
 	awaitOnStandby := func(documents int) {
 		testenv.Eventually(t, "the standby has the documents", func() bool {
 			var n int
@@ -154,9 +155,9 @@ func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
 	source.Fill("replicated", 10)
 	awaitOnStandby(10)
 
-	testenv.Exec(t, onStandby, "ALTER SYSTEM SET primary_conninfo = ''", "SELECT pg_reload_conf()")
+	testsql.Exec(t, onStandby, "ALTER SYSTEM SET primary_conninfo = ''", "SELECT pg_reload_conf()")
 	testenv.Eventually(t, "replication has stopped", func() bool {
-		return testenv.Value[int](t, onStandby, "SELECT count(*) FROM pg_stat_wal_receiver") == 0
+		return testsql.Value[int](t, onStandby, "SELECT count(*) FROM pg_stat_wal_receiver") == 0
 	})
 	source.Fill("lost", 10)
 	testenv.Eventually(t, "the checkpoint has passed them", func() bool {
@@ -165,7 +166,7 @@ func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
 	})
 
 	primary.Stop()
-	testenv.Exec(t, onStandby, "SELECT pg_promote()")
+	testsql.Exec(t, onStandby, "SELECT pg_promote()")
 	source.Fill("later", 10)
 	awaitOnStandby(30)
 }

@@ -9,20 +9,20 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/postgres"
 )
 
 // oneColumn returns a sink on a new table t, whose column v has the given type.
 func oneColumn(t *testing.T, address, typeName string) *postgres.Sink {
-	sink := newSink(t, postgres.Config{URL: address, Mapping: testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)})
-	testenv.Exec(t, sink.DB(), "DROP TABLE IF EXISTS t", "CREATE TABLE t (id text PRIMARY KEY, v "+typeName+")")
+	sink := newSink(t, postgres.Config{URL: address, Mapping: testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)})
+	testsql.Exec(t, sink.DB(), "DROP TABLE IF EXISTS t", "CREATE TABLE t (id text PRIMARY KEY, v "+typeName+")")
 	return sink
 }
 
 func TestTypesOfPostgreSQL(t *testing.T) {
-	address := testenv.Postgres(t) + "&timezone=Asia/Tokyo&datestyle=SQL,DMY"
-	testenv.Exec(t, testenv.OpenPostgres(t, address), `CREATE TYPE "Mood" AS ENUM ('calm')`, "CREATE DOMAIN cents AS numeric(4,2)", "CREATE DOMAIN price AS cents")
+	address := testsql.Postgres(t) + "&timezone=Asia/Tokyo&datestyle=SQL,DMY"
+	testsql.Exec(t, testsql.OpenPostgres(t, address), `CREATE TYPE "Mood" AS ENUM ('calm')`, "CREATE DOMAIN cents AS numeric(4,2)", "CREATE DOMAIN price AS cents")
 	for _, tt := range [][4]string{ // type, a value, how it is stored, a value that is refused
 		{"smallint", "32767", "32767", "32768"},
 		{"integer", "2.0", "2", "1.7"},
@@ -45,9 +45,9 @@ func TestTypesOfPostgreSQL(t *testing.T) {
 	} {
 		sink := oneColumn(t, address, tt[0])
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}), tt)
-		require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","v":`+tt[1]+`}`)), tt)
-		require.NotContains(t, testenv.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "private")
-		require.Equal(t, []string{tt[2]}, testenv.Table(t, sink.DB(), "SELECT v::text FROM t"), tt)
+		require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","v":`+tt[1]+`}`)), tt)
+		require.NotContains(t, testsql.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "private")
+		require.Equal(t, []string{tt[2]}, testsql.Table(t, sink.DB(), "SELECT v::text FROM t"), tt)
 	}
 	for _, name := range []string{"money", "cents[]", "interval(0)"} {
 		require.ErrorContains(t, oneColumn(t, address, name).Start(t.Context(), couchflow.Env{}), "of type "+name+", cannot be written exactly")
@@ -55,10 +55,10 @@ func TestTypesOfPostgreSQL(t *testing.T) {
 }
 
 func TestColumnThatIsNarrowedMeanwhileDoesNotCutText(t *testing.T) {
-	sink := oneColumn(t, testenv.Postgres(t), "varchar(10)")
+	sink := oneColumn(t, testsql.Postgres(t), "varchar(10)")
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-	testenv.Exec(t, sink.DB(), "ALTER TABLE t ALTER v TYPE varchar(2)")
-	require.Contains(t, testenv.Rejection(t, sink, `{"_id":"a","v":"abc"}`), "22001")
+	testsql.Exec(t, sink.DB(), "ALTER TABLE t ALTER v TYPE varchar(2)")
+	require.Contains(t, testsql.Rejection(t, sink, `{"_id":"a","v":"abc"}`), "22001")
 }
 
 func TestKeyTooLongForItsIndexIsRejected(t *testing.T) {
@@ -66,36 +66,36 @@ func TestKeyTooLongForItsIndexIsRejected(t *testing.T) {
 	for range 200 {
 		id.WriteString(rand.Text())
 	}
-	require.Contains(t, testenv.Rejection(t, oneColumn(t, testenv.Postgres(t), "text"), `{"_id":"`+id.String()+`"}`), "54000")
+	require.Contains(t, testsql.Rejection(t, oneColumn(t, testsql.Postgres(t), "text"), `{"_id":"`+id.String()+`"}`), "54000")
 }
 
 func TestKeysThatAnUpsertCannotUseAreRefused(t *testing.T) {
-	sink := oneColumn(t, testenv.Postgres(t), "text")
-	testenv.Exec(t, sink.DB(), "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD UNIQUE (id) DEFERRABLE, ADD UNIQUE (id, v)",
+	sink := oneColumn(t, testsql.Postgres(t), "text")
+	testsql.Exec(t, sink.DB(), "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD UNIQUE (id) DEFERRABLE, ADD UNIQUE (id, v)",
 		"CREATE UNIQUE INDEX ON t (id) WHERE v IS NULL", "CREATE UNIQUE INDEX ON t (lower(id))")
 	require.ErrorContains(t, sink.Start(t.Context(), couchflow.Env{}), "no unique key on exactly (id)")
 }
 
 func TestStatementsDoNotGrowWithTheBatch(t *testing.T) {
-	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t), CreateTables: true, Mapping: testenv.Mapping(t, `{"tables": [
+	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t), CreateTables: true, Mapping: testsql.Mapping(t, `{"tables": [
 		{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}},
 		{"name": "c", "parent": "t", "source_array": "$.list", "foreign_key": {"column": "id"}, "columns": {"v": "$"}}]}`)})
-	testenv.Exec(t, sink.DB(), "CREATE TABLE log (tx xid8)", "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO log VALUES (pg_current_xact_id()); RETURN NULL; END'",
+	testsql.Exec(t, sink.DB(), "CREATE TABLE log (tx xid8)", "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO log VALUES (pg_current_xact_id()); RETURN NULL; END'",
 		"CREATE TRIGGER n AFTER INSERT OR DELETE ON t EXECUTE FUNCTION note()", "CREATE TRIGGER n AFTER INSERT OR DELETE ON c EXECUTE FUNCTION note()")
 	docs := []string{"gone"}
 	for i := range 5000 { // More values than a statement has parameters.
 		docs = append(docs, fmt.Sprintf(`{"_id":"%d","list":[1,2,3,4,5,6,7]}`, i))
 	}
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(docs...)))
-	require.Equal(t, []string{"4|1|35000"}, testenv.Table(t, sink.DB(), "SELECT count(*), count(DISTINCT tx), (SELECT count(*) FROM c) FROM log"))
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(docs...)))
+	require.Equal(t, []string{"4|1|35000"}, testsql.Table(t, sink.DB(), "SELECT count(*), count(DISTINCT tx), (SELECT count(*) FROM c) FROM log"))
 }
 
 func TestMappingMustSuitTheSink(t *testing.T) {
 	long := strings.Repeat("c", 64)
 	_, err := postgres.New(postgres.Config{URL: "postgres://127.0.0.1/db", SoftDelete: true,
-		Mapping: testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "`+long+`": "$.v"}}]}`)})
+		Mapping: testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "`+long+`": "$.v"}}]}`)})
 	require.ErrorContains(t, err, `table t: the name "`+long+`" is longer than 63 bytes`)
 	require.ErrorContains(t, err, "set on_delete")
-	_, err = postgres.DDL(postgres.Config{Mapping: testenv.Mapping(t, `{"mapping": {"a": "$.a"}}`)})
+	_, err = postgres.DDL(postgres.Config{Mapping: testsql.Mapping(t, `{"mapping": {"a": "$.a"}}`)})
 	require.ErrorContains(t, err, "is a transformer")
 }

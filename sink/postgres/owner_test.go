@@ -7,24 +7,24 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/postgres"
 )
 
 func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
-	address := testenv.Postgres(t)
-	admin := testenv.OpenPostgres(t, address)
-	testenv.Exec(t, admin, "CREATE TABLE t (id text PRIMARY KEY)", "GRANT ALL ON t TO pg_monitor")
-	set := testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
+	address := testsql.Postgres(t)
+	admin := testsql.OpenPostgres(t, address)
+	testsql.Exec(t, admin, "CREATE TABLE t (id text PRIMARY KEY)", "GRANT ALL ON t TO pg_monitor")
+	set := testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}}]}`)
 	sink := newSink(t, postgres.Config{URL: address + "&role=pg_monitor", Mapping: set})
 	// use starts the sink, writes and erases with it, and returns its warnings.
 	use := func() string {
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{Origin: "db"}))
-		require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`)))
-		foreign := testenv.Batch("a")
+		require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a"}`)))
+		foreign := testsql.Batch("a")
 		foreign.Changes[0].Origin = "other"
 		require.ErrorContains(t, sink.Write(t.Context(), foreign), "would overwrite each other")
-		erasure, err := sink.Erase(t.Context(), testenv.Batch("a").Changes)
+		erasure, err := sink.Erase(t.Context(), testsql.Batch("a").Changes)
 		require.NoError(t, err)
 		require.Equal(t, 1, erasure.Rows)
 		return strings.Join(sink.Warnings(), "\n")
@@ -32,10 +32,10 @@ func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
 
 	_, create, found := strings.Cut(use(), ", in: ")
 	require.True(t, found)
-	testenv.Exec(t, admin, create)
+	testsql.Exec(t, admin, create)
 	require.Contains(t, use(), "permission denied")
-	testenv.Exec(t, admin, "GRANT SELECT ON couchflow_owners TO pg_monitor")
+	testsql.Exec(t, admin, "GRANT SELECT ON couchflow_owners TO pg_monitor")
 	require.Contains(t, use(), "permission denied")
-	testenv.Exec(t, admin, "GRANT INSERT, UPDATE ON couchflow_owners TO pg_monitor")
+	testsql.Exec(t, admin, "GRANT INSERT, UPDATE ON couchflow_owners TO pg_monitor")
 	require.Empty(t, use())
 }

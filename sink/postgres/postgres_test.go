@@ -19,11 +19,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/postgres"
 )
 
-// The conformance suite runs in internal/sqlsink, once for all the SQL sinks.
+// The conformance suite runs in internal/tables/sqlsink, once for all the SQL sinks.
 
 func newSink(t *testing.T, cfg postgres.Config) *postgres.Sink {
 	t.Helper()
@@ -48,20 +50,20 @@ func batch(idsAndDocs ...string) (b couchflow.Batch) {
 }
 
 func TestNULIsReplacedCountedAndLogged(t *testing.T) {
-	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
+	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
 	var logs bytes.Buffer
-	provider, scrape := testenv.Prometheus(t)
+	provider, scrape := testmetrics.Prometheus(t)
 	ctx := couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: "j", MeterProvider: provider, Logger: slog.New(slog.NewTextHandler(&logs, nil))})
 	require.NoError(t, sink.Write(ctx, batch("nul", `{"a\u0000":"a\u0000b\\\u0000"}`, "path", `{"p":"C:\\u0000dir"}`)))
 
-	require.Equal(t, "a\ufffdb\\\ufffd", testenv.Value[string](t, sink.DB(), "SELECT doc->>'a\ufffd' FROM documents WHERE id = 'nul'"))
-	require.Equal(t, `C:\u0000dir`, testenv.Value[string](t, sink.DB(), "SELECT doc->>'p' FROM documents WHERE id = 'path'"))
+	require.Equal(t, "a\ufffdb\\\ufffd", testsql.Value[string](t, sink.DB(), "SELECT doc->>'a\ufffd' FROM documents WHERE id = 'nul'"))
+	require.Equal(t, `C:\u0000dir`, testsql.Value[string](t, sink.DB(), "SELECT doc->>'p' FROM documents WHERE id = 'path'"))
 	require.Contains(t, scrape(), `changes_worker_db_nul_replaced_total{engine="postgres",job_id="j",pipeline="j"} 1`)
 	require.Contains(t, logs.String(), "doc_id=nul")
 }
 
 func TestNULCanBeRejectedAndAlwaysIsInAnID(t *testing.T) {
-	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t), RejectNUL: true})
+	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t), RejectNUL: true})
 	b := batch("nul", `{"a":"\u0000"}`, "x", `{"p":"C:\\u0000dir"}`, "x\x00", `{}`, "x\x00\x00", `{}`)
 	b.Changes[3].Op = couchflow.Delete
 	var failed *couchflow.BatchError
@@ -70,21 +72,21 @@ func TestNULCanBeRejectedAndAlwaysIsInAnID(t *testing.T) {
 	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(failed.Failed[0]))
 	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(failed.Failed[2]))
 	require.ErrorIs(t, failed.Failed[3], couchflow.ErrSkip)
-	require.Equal(t, "x", testenv.Value[string](t, sink.DB(), "SELECT string_agg(id, ',') FROM documents"))
+	require.Equal(t, "x", testsql.Value[string](t, sink.DB(), "SELECT string_agg(id, ',') FROM documents"))
 }
 
 func TestBadValuesAreRejectedWithoutBeingQuoted(t *testing.T) {
-	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
-	testenv.Exec(t, sink.DB(), "ALTER TABLE documents ADD age int GENERATED ALWAYS AS ((doc->>'age')::int) STORED")
+	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
+	testsql.Exec(t, sink.DB(), "ALTER TABLE documents ADD age int GENERATED ALWAYS AS ((doc->>'age')::int) STORED")
 	for _, members := range []string{`"age":"pri\"vate"`, `"age":99999999999`, `"n":1e200000`, `"s":"\ud800"`, "\"s\":\"\xff\"", `"deep":` + strings.Repeat("[", 1e6)} {
-		reason := testenv.Rejection(t, sink, `{"_id":"a",`+members+`}`)
+		reason := testsql.Rejection(t, sink, `{"_id":"a",`+members+`}`)
 		require.NotContains(t, reason, "vate")
 		require.NotContains(t, reason, "9999")
 	}
 }
 
 func TestDefaultPoolWorksBehindPgBouncer(t *testing.T) {
-	address := testenv.PgBouncer(t)
+	address := testsql.PgBouncer(t)
 	pool, err := pgxpool.New(t.Context(), address)
 	require.NoError(t, err)
 	defer pool.Close()
@@ -100,27 +102,27 @@ func TestDefaultPoolWorksBehindPgBouncer(t *testing.T) {
 		})
 	}
 	writers.Wait()
-	require.Equal(t, 100, testenv.Value[int](t, testenv.OpenPostgres(t, address), "SELECT count(*) FROM documents"))
+	require.Equal(t, 100, testsql.Value[int](t, testsql.OpenPostgres(t, address), "SELECT count(*) FROM documents"))
 	require.NoError(t, sink.Close())
 	require.NoError(t, pool.Ping(t.Context()), "the caller's pool stays open")
 }
 
 func TestCommitsAreSynchronousWhateverTheDefault(t *testing.T) {
-	sink := newSink(t, postgres.Config{URL: testenv.Postgres(t) + "&synchronous_commit=off"})
-	testenv.Exec(t, sink.DB(), "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz, mode text DEFAULT current_setting('synchronous_commit'))")
+	sink := newSink(t, postgres.Config{URL: testsql.Postgres(t) + "&synchronous_commit=off"})
+	testsql.Exec(t, sink.DB(), "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz, mode text DEFAULT current_setting('synchronous_commit'))")
 	require.NoError(t, sink.Write(t.Context(), batch("a", `{}`)))
-	require.Equal(t, "on off", testenv.Value[string](t, sink.DB(), "SELECT mode || ' ' || current_setting('synchronous_commit') FROM documents"))
+	require.Equal(t, "on off", testsql.Value[string](t, sink.DB(), "SELECT mode || ' ' || current_setting('synchronous_commit') FROM documents"))
 }
 
 func TestAbandonedWriteNeverLandsLater(t *testing.T) {
-	address := testenv.Postgres(t)
-	sink, admin := startSink(t, postgres.Config{URL: address}), testenv.OpenPostgres(t, address)
+	address := testsql.Postgres(t)
+	sink, admin := startSink(t, postgres.Config{URL: address}), testsql.OpenPostgres(t, address)
 	blocker, err := admin.BeginTx(t.Context(), nil)
 	require.NoError(t, err)
 	_, err = blocker.ExecContext(t.Context(), "LOCK TABLE documents IN SHARE MODE")
 	require.NoError(t, err)
 	writes := func() int {
-		return testenv.Value[int](t, admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'INSERT%'")
+		return testsql.Value[int](t, admin, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'INSERT%'")
 	}
 
 	ctx, cancel := context.WithCancel(t.Context())
@@ -135,8 +137,8 @@ func TestAbandonedWriteNeverLandsLater(t *testing.T) {
 }
 
 func TestManySinksCanCreateTheTableAtOnce(t *testing.T) {
-	address := testenv.Postgres(t)
-	testenv.Exec(t, testenv.OpenPostgres(t, address), `CREATE SCHEMA "Other"`)
+	address := testsql.Postgres(t)
+	testsql.Exec(t, testsql.OpenPostgres(t, address), `CREATE SCHEMA "Other"`)
 	var starts sync.WaitGroup
 	for range 6 {
 		sink := newSink(t, postgres.Config{URL: address, Schema: "Other"})
@@ -147,11 +149,11 @@ func TestManySinksCanCreateTheTableAtOnce(t *testing.T) {
 		})
 	}
 	starts.Wait()
-	require.Zero(t, testenv.Value[int](t, testenv.OpenPostgres(t, address), `SELECT count(*) FROM "Other".documents`))
+	require.Zero(t, testsql.Value[int](t, testsql.OpenPostgres(t, address), `SELECT count(*) FROM "Other".documents`))
 }
 
 func TestSetUpErrorsAreFatal(t *testing.T) {
-	address := testenv.Postgres(t)
+	address := testsql.Postgres(t)
 	noDatabase, _ := url.Parse(address)
 	noDatabase.Path = "/no_such_database"
 	for want, cfg := range map[string]postgres.Config{
@@ -200,7 +202,7 @@ func (c severed) Write(p []byte) (int, error) {
 func (severed) Close() error { return nil }
 
 func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
-	address, batch := testenv.Postgres(t), testenv.Batch(`{"_id":"a"}`)
+	address, batch := testsql.Postgres(t), testsql.Batch(`{"_id":"a"}`)
 	healthy, err := postgres.New(postgres.Config{URL: address})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, healthy.Close()) }()
@@ -231,18 +233,18 @@ func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
 }
 
 func TestAUsedUpSequenceIsFatalWhileAnIDTooLongForTheIndexIsRejected(t *testing.T) {
-	sink := startSink(t, postgres.Config{URL: testenv.Postgres(t)})
+	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
 	longID := ""
 	for len(longID) < 6000 {
 		longID += rand.Text() // The server cannot compress it.
 	}
-	require.Regexp(t, "^postgres: table documents: .*54000", testenv.Rejection(t, sink, `{"_id":"`+longID+`"}`))
+	require.Regexp(t, "^postgres: table documents: .*54000", testsql.Rejection(t, sink, `{"_id":"`+longID+`"}`))
 
 	for sequenceType, reason := range map[string]string{"integer": "reached maximum value", "bigint": "the column n, of type integer, has used up its numbers"} {
-		testenv.Exec(t, sink.DB(), "ALTER TABLE documents DROP IF EXISTS n, ADD n serial",
+		testsql.Exec(t, sink.DB(), "ALTER TABLE documents DROP IF EXISTS n, ADD n serial",
 			"ALTER SEQUENCE documents_n_seq AS "+sequenceType, "SELECT setval('documents_n_seq', 2147483647)")
 		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-		err := sink.Write(t.Context(), testenv.Batch(`{"_id":"a"}`))
+		err := sink.Write(t.Context(), testsql.Batch(`{"_id":"a"}`))
 		assert.ErrorContains(t, err, reason)
 		assert.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 	}
@@ -260,7 +262,7 @@ func (c measured) Write(p []byte) (int, error) {
 }
 
 func TestManyChildRowsAreSentInPiecesOfOneTransaction(t *testing.T) {
-	config, err := pgxpool.ParseConfig(testenv.Postgres(t))
+	config, err := pgxpool.ParseConfig(testsql.Postgres(t))
 	require.NoError(t, err)
 	var largest atomic.Int64
 	config.ConnConfig.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
@@ -270,32 +272,32 @@ func TestManyChildRowsAreSentInPiecesOfOneTransaction(t *testing.T) {
 	pool, err := pgxpool.NewWithConfig(t.Context(), config)
 	require.NoError(t, err)
 	t.Cleanup(pool.Close)
-	sink := startSink(t, postgres.Config{Pool: pool, CreateTables: true, Mapping: testenv.Mapping(t, `{"tables": [
+	sink := startSink(t, postgres.Config{Pool: pool, CreateTables: true, Mapping: testsql.Mapping(t, `{"tables": [
 		{"name": "orders", "primary_key": "id", "columns": {"id": "$._id"}},
 		{"name": "items", "parent": "orders", "source_array": "$.items", "foreign_key": {"column": "id"}, "columns": {"id": "$._id", "note": "$"}}]}`)})
 	order := func(id, lastItem string) string {
 		return `{"_id":"` + id + `","items":[` + strings.Repeat(`"`+strings.Repeat("x", 2000)+`",`, 5999) + `"` + lastItem + `"]}`
 	}
-	testenv.Exec(t, sink.DB(), "ALTER TABLE items ADD CHECK (note <> 'refused')")
+	testsql.Exec(t, sink.DB(), "ALTER TABLE items ADD CHECK (note <> 'refused')")
 
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(order("a", "accepted"))))
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(order("a", "accepted"))))
 	require.Less(t, largest.Load(), int64(3<<20))
-	require.Contains(t, testenv.Rejection(t, sink, order("b", "refused")), "table items")
-	require.Equal(t, []string{"a|6000"}, testenv.Table(t, sink.DB(), "SELECT id, count(*) FROM items GROUP BY id"))
+	require.Contains(t, testsql.Rejection(t, sink, order("b", "refused")), "table items")
+	require.Equal(t, []string{"a|6000"}, testsql.Table(t, sink.DB(), "SELECT id, count(*) FROM items GROUP BY id"))
 }
 
 func TestAnAccountThatCannotCreateTablesIsToldWhatToRun(t *testing.T) {
-	address := testenv.Postgres(t)
-	admin := testenv.OpenPostgres(t, address)
-	testenv.Exec(t, admin, "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz)")
+	address := testsql.Postgres(t)
+	admin := testsql.OpenPostgres(t, address)
+	testsql.Exec(t, admin, "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz)")
 	sink := newSink(t, postgres.Config{URL: address + "&role=pg_monitor"})
-	testenv.Exec(t, admin, "GRANT ALL ON documents TO pg_monitor")
+	testsql.Exec(t, admin, "GRANT ALL ON documents TO pg_monitor")
 	err := sink.Start(t.Context(), couchflow.Env{})
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 	_, create, found := strings.Cut(err.Error(), ", in: ")
 	require.True(t, found, err)
 
-	testenv.Exec(t, admin, create, "GRANT SELECT, INSERT, UPDATE ON couchflow_stamps TO pg_monitor")
+	testsql.Exec(t, admin, create, "GRANT SELECT, INSERT, UPDATE ON couchflow_stamps TO pg_monitor")
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 	require.NoError(t, sink.Write(t.Context(), batch("a", `{}`)))
 }

@@ -6,7 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/couchflow/couchflow/internal/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // requireWritable fails on a standby, and on a primary that has been made read-only.

@@ -13,9 +13,9 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/reword"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 // sendBytes is the most encoded rows that a transaction holds, unless one row is larger.
@@ -92,9 +92,9 @@ func (t *transaction) flush(ctx context.Context) (sqlsink.Rows, error) {
 // blameValue rejects the errors with which some types, such as tsvector, refuse
 // their input. The statement itself was tried at the start.
 func blameValue(s *sqlsink.Statement, err error) error {
-	isOpaque := func(c *sqlsink.Column) bool { return cmp.Or(c.Type.Element, &c.Type).Kind == sqltype.Opaque }
+	isOpaque := func(c *sqlsink.Column) bool { return cmp.Or(c.Type.Element, &c.Type).Kind == coltype.Opaque }
 	if pg, ok := errors.AsType[*pgconn.PgError](err); ok && (pg.Code == "42601" || pg.Code == "XX000") && slices.ContainsFunc(s.Columns, isOpaque) {
-		return couchflow.Reject(reword.As(err, "the server could not parse a value (SQLSTATE "+pg.Code+")"))
+		return couchflow.Reject(errs.WithMessage(err, "the server could not parse a value (SQLSTATE "+pg.Code+")"))
 	}
 	return err
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // optionalCases are about the optional interfaces. Each is skipped for a sink that lacks its own.
@@ -28,7 +28,7 @@ func casesBeforeStart() []testCase {
 }
 
 func (s *subject) mirrors() bool {
-	mirror, ok := unwrap.As[couchflow.Mirror](s.Sink)
+	mirror, ok := optional.As[couchflow.Mirror](s.Sink)
 	return ok && mirror.Mirrors()
 }
 
@@ -69,7 +69,7 @@ func removesUnknownUnmatched(s *subject) {
 
 func tellsIfEmpty(s *subject) {
 	s.skipUnlessMirror()
-	checker, ok := unwrap.As[couchflow.EmptyChecker](s.Sink)
+	checker, ok := optional.As[couchflow.EmptyChecker](s.Sink)
 	if !ok {
 		s.t.Skip("the sink is no EmptyChecker")
 	}
@@ -93,7 +93,7 @@ func tellsIfEmpty(s *subject) {
 
 func (s *subject) eraserOrSkip() couchflow.Eraser {
 	s.t.Helper()
-	eraser, ok := unwrap.As[couchflow.Eraser](s.Sink)
+	eraser, ok := optional.As[couchflow.Eraser](s.Sink)
 	if !ok {
 		s.t.Skip("the sink is no Eraser")
 	}

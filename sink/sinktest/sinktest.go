@@ -21,7 +21,7 @@ import (
 	"testing"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Target is a sink with nothing in it, and a way to see what it stores.
@@ -46,7 +46,7 @@ func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	for _, c := range slices.Concat(cases(), optionalCases()) {
 		t.Run(c.claim, func(t *testing.T) {
 			s := newSubject(t, newTarget(t))
-			if checker, ok := unwrap.As[couchflow.Checker](s.Sink); ok {
+			if checker, ok := optional.As[couchflow.Checker](s.Sink); ok {
 				s.must("Check before Start", checker.Check(s.ctx))
 			}
 			s.start()
@@ -82,7 +82,7 @@ func (s *subject) must(what string, err error) {
 
 func (s *subject) start() {
 	s.t.Helper()
-	if starter, ok := unwrap.As[couchflow.Starter](s.Sink); ok {
+	if starter, ok := optional.As[couchflow.Starter](s.Sink); ok {
 		s.must("Start", starter.Start(s.ctx, couchflow.EnvFrom(s.ctx)))
 	}
 }

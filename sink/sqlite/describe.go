@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 // In columnsQuery, is_rowid marks a key that has no index, being the row's number.
@@ -51,7 +51,7 @@ func (d database) Describe(ctx context.Context, _, table string) (*sqlsink.Shape
 	for _, c := range columns {
 		t, isRowID := typeOf(strings.ToUpper(c[1].String)), sqlsink.True(c[5])
 		if strings.EqualFold(c[1].String, "ANY") && sqlsink.True(c[8]) { // In other tables it is numeric.
-			t.Kind = sqltype.Dynamic
+			t.Kind = coltype.Dynamic
 		}
 		t.Name = c[1].String
 		shape.Columns = append(shape.Columns, sqlsink.Column{
@@ -72,7 +72,7 @@ func (d database) Describe(ctx context.Context, _, table string) (*sqlsink.Shape
 
 // typeOf follows SQLite's rules of affinity, and holds a column to the sizes that
 // it declares, which SQLite itself ignores.
-func typeOf(declared string) sqltype.Type {
+func typeOf(declared string) coltype.Type {
 	has := func(parts ...string) bool {
 		return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(declared, part) })
 	}
@@ -81,27 +81,27 @@ func typeOf(declared string) sqltype.Type {
 	_, _ = fmt.Sscanf(sizes, "%d,%d", &size, &scale) // Those that are absent stay 0.
 	switch {
 	case has("INT"):
-		return sqltype.Type{Kind: sqltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}
+		return coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}
 	case has("CHAR", "CLOB", "TEXT"):
-		return sqltype.Type{Kind: sqltype.Text, MaxChars: size}
+		return coltype.Type{Kind: coltype.Text, MaxChars: size}
 	case has("BLOB") || declared == "":
-		return sqltype.Type{Kind: sqltype.Dynamic}
+		return coltype.Type{Kind: coltype.Dynamic}
 	case has("REAL", "FLOA", "DOUB"): //nolint:misspell // These are SQLite's own stems.
-		return sqltype.Type{Kind: sqltype.Float}
+		return coltype.Type{Kind: coltype.Float}
 	case has("BOOL"):
-		return sqltype.Type{Kind: sqltype.Boolean}
+		return coltype.Type{Kind: coltype.Boolean}
 	case has("DATETIME", "TIMESTAMP"):
-		return sqltype.Type{Kind: sqltype.Timestamp, Scale: 9, Layout: time.RFC3339Nano}
+		return coltype.Type{Kind: coltype.Timestamp, Scale: 9, Layout: time.RFC3339Nano}
 	case has("DATE"):
-		return sqltype.Type{Kind: sqltype.Date}
+		return coltype.Type{Kind: coltype.Date}
 	case has("TIME"):
-		return sqltype.Type{Kind: sqltype.Time, Scale: 9}
+		return coltype.Type{Kind: coltype.Time, Scale: 9}
 	case has("UUID"):
-		return sqltype.Type{Kind: sqltype.UUID}
+		return coltype.Type{Kind: coltype.UUID}
 	case has("JSON"):
-		return sqltype.Type{Kind: sqltype.JSON, NumericAffinity: true}
+		return coltype.Type{Kind: coltype.JSON, NumericAffinity: true}
 	case has("NUM", "DEC", "MONEY"):
-		return sqltype.Type{Kind: sqltype.Decimal, Precision: size, Scale: scale, BinaryNumbers: true}
+		return coltype.Type{Kind: coltype.Decimal, Precision: size, Scale: scale, BinaryNumbers: true}
 	}
-	return sqltype.Type{} // It would store the text "01" as 1.
+	return coltype.Type{} // It would store the text "01" as 1.
 }

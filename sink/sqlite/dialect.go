@@ -6,10 +6,10 @@ import (
 	"math"
 	"strconv"
 
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqlsink"
-	"github.com/couchflow/couchflow/internal/sqltype"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 const maxVariables = 32766
@@ -27,15 +27,15 @@ func dialect() *sqlsink.Dialect {
 	}
 }
 
-func typeName(t sqltype.Declared, _ int) string {
+func typeName(t coltype.Declared, _ int) string {
 	switch {
-	case t.Kind == sqltype.Text && t.Size > 0:
+	case t.Kind == coltype.Text && t.Size > 0:
 		return fmt.Sprintf("VARCHAR(%d)", t.Size)
-	case t.Kind == sqltype.Decimal:
+	case t.Kind == coltype.Decimal:
 		return "" // Any numeric type would round a number that has to be kept as text.
 	}
-	return cmp.Or(map[sqltype.Kind]string{
-		sqltype.Integer: "INTEGER", sqltype.Float: "REAL", sqltype.Boolean: "BOOLEAN", sqltype.Date: "DATE", sqltype.Timestamp: "TIMESTAMP",
+	return cmp.Or(map[coltype.Kind]string{
+		coltype.Integer: "INTEGER", coltype.Float: "REAL", coltype.Boolean: "BOOLEAN", coltype.Date: "DATE", coltype.Timestamp: "TIMESTAMP",
 	}[t.Kind], "TEXT")
 }
 
@@ -47,7 +47,7 @@ func spell(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 	// The catalogue does not show the collation of a column that has no index.
 	exact := sqlsink.List(s.Columns, func(i int, _ *sqlsink.Column) string { return fmt.Sprintf("column%d COLLATE BINARY", i+1) })
 	returns := sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Kind == sqltype.Dynamic {
+		if c.Type.Kind == coltype.Dynamic {
 			return fmt.Sprintf("iif(typeof(%s) = 'text', json_quote(%[1]s), %[1]s)", c.Quoted)
 		}
 		return "+" + c.Quoted // The driver would parse a bare column that is declared as a time.
@@ -59,21 +59,21 @@ func spell(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 // bind gives SQLite a number wherever that is exact.
 func bind(c *sqlsink.Column, text string) any {
 	switch c.Type.Kind {
-	case sqltype.Integer, sqltype.Decimal, sqltype.Boolean:
-	case sqltype.Float:
+	case coltype.Integer, coltype.Decimal, coltype.Boolean:
+	case coltype.Float:
 		f, _ := strconv.ParseFloat(text, 64) // It was checked when it was converted.
 		return f
-	case sqltype.Dynamic:
+	case coltype.Dynamic:
 		if text == "true" || text == "false" {
 			return text == "true"
-		} else if !jsonpath.IsNumber(text) {
-			text, _ = jsonpath.Text(text)
+		} else if !rawjson.IsNumber(text) {
+			text, _ = rawjson.Text(text)
 			return text
 		}
 	default:
 		return text
 	}
-	if number := sqltype.Binary(text); number != nil {
+	if number := coltype.Binary(text); number != nil {
 		return number
 	}
 	return text

@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 func TestDeletesUseTheIndex(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/sqlite"
 )
 
@@ -41,7 +41,7 @@ func openPlain(t *testing.T, path string) *sql.DB {
 }
 
 func putLetter(t *testing.T, queue couchflow.DLQ, id, text string) {
-	change := testenv.Batch(fmt.Sprintf(`{"_id":%q,"name":%q}`, id, text)).Changes[0]
+	change := testsql.Batch(fmt.Sprintf(`{"_id":%q,"name":%q}`, id, text)).Changes[0]
 	require.NoError(t, queue.Put(t.Context(), []couchflow.DeadLetter{{Job: "test", Change: change}}))
 }
 
@@ -60,9 +60,9 @@ func TestErasedTextIsGoneFromTheFileAndItsWAL(t *testing.T) {
 				for i := range 200 {
 					docs = append(docs, fmt.Sprintf(`{"_id":"patient-%d.","name":%q}`, i, strings.Repeat(fmt.Sprintf("name-%d.", i), size/10)))
 				}
-				require.NoError(t, sink.Write(t.Context(), testenv.Batch(docs...)))
+				require.NoError(t, sink.Write(t.Context(), testsql.Batch(docs...)))
 			}
-			require.NoError(t, sink.Write(t.Context(), testenv.Batch("patient-7.")))
+			require.NoError(t, sink.Write(t.Context(), testsql.Batch("patient-7.")))
 			queue := dlq.NewSQL(sink.DB())
 			putLetter(t, queue, "patient-7.", "in a dead letter")
 			erased := []string{"patient-7.", "name-7.", "in a dead letter"}
@@ -104,13 +104,13 @@ func TestEraseFailsWhileAReaderKeepsTheOldText(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "copy.db")
 	sink := newSink(t, sqlite.Config{Path: path})
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","name":"private"}`)))
-	testenv.Exec(t, sink.DB(), "PRAGMA busy_timeout = 1")
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","name":"private"}`)))
+	testsql.Exec(t, sink.DB(), "PRAGMA busy_timeout = 1")
 	reader, err := openPlain(t, path).BeginTx(t.Context(), nil)
 	require.NoError(t, err)
 	require.NoError(t, reader.QueryRowContext(t.Context(), "SELECT doc FROM documents").Scan(new(string)))
 
-	docs := testenv.Batch("a").Changes
+	docs := testsql.Batch("a").Changes
 	_, err = sink.Erase(t.Context(), docs)
 	require.ErrorContains(t, err, "erase again")
 	require.NoError(t, reader.Rollback())
@@ -121,7 +121,7 @@ func TestEraseFailsWhileAReaderKeepsTheOldText(t *testing.T) {
 
 func TestEraseCreatesNoFile(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "copy.db")
-	erasure, err := newSink(t, sqlite.Config{Path: path}).Erase(t.Context(), testenv.Batch("a").Changes)
+	erasure, err := newSink(t, sqlite.Config{Path: path}).Erase(t.Context(), testsql.Batch("a").Changes)
 	require.NoError(t, err)
 	require.Zero(t, erasure)
 	require.NoFileExists(t, path)

@@ -14,7 +14,7 @@ import (
 	"modernc.org/sqlite"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/sqlerr"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // open returns a handle with one connection. Its users then take turns fairly,

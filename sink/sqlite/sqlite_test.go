@@ -10,11 +10,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/sqlite"
 )
 
-// The conformance suite runs in internal/sqlsink, once for all the SQL sinks.
+// The conformance suite runs in internal/tables/sqlsink, once for all the SQL sinks.
 
 func newSink(t *testing.T, cfg sqlite.Config) *sqlite.Sink {
 	t.Helper()
@@ -32,15 +33,15 @@ func TestBodiesAreStoredByteForByteAndDurably(t *testing.T) {
 	require.NoError(t, sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{{ID: "a", Rev: "1-a", Doc: []byte(doc)}}}))
 
 	require.FileExists(t, path)
-	require.Equal(t, doc, testenv.Value[string](t, sink.DB(), "SELECT doc FROM documents WHERE doc->>'z' = 1.1"))
-	require.Regexp(t, `^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z$`, testenv.Value[string](t, sink.DB(), "SELECT updated_at FROM documents"))
-	require.Equal(t, "wal 2", testenv.Value[string](t, sink.DB(), "SELECT journal_mode || ' ' || synchronous FROM pragma_journal_mode, pragma_synchronous"))
+	require.Equal(t, doc, testsql.Value[string](t, sink.DB(), "SELECT doc FROM documents WHERE doc->>'z' = 1.1"))
+	require.Regexp(t, `^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z$`, testsql.Value[string](t, sink.DB(), "SELECT updated_at FROM documents"))
+	require.Equal(t, "wal 2", testsql.Value[string](t, sink.DB(), "SELECT journal_mode || ' ' || synchronous FROM pragma_journal_mode, pragma_synchronous"))
 }
 
 func TestDryRunOfAWholePipelineCreatesNoFile(t *testing.T) {
 	dir, db := t.TempDir(), testenv.FakeCouch(t)
 	db.Fill("doc", 3)
-	p, _ := testenv.Pipeline(t, db.URL, newSink(t, sqlite.Config{Path: filepath.Join(dir, "new.db")}), couchflow.WithDryRun())
+	p, _ := testsql.Pipeline(t, db.URL, newSink(t, sqlite.Config{Path: filepath.Join(dir, "new.db")}), couchflow.WithDryRun())
 	require.NoError(t, p.Check(t.Context()))
 	require.NoError(t, p.CatchUp(t.Context()))
 	require.EqualValues(t, 3, p.Status().Counts.Written)
@@ -74,8 +75,8 @@ func TestCallersHandleStaysOpen(t *testing.T) {
 func TestColumnsAreHeldToWhatTheyDeclare(t *testing.T) {
 	sink := func(typeName string) *sqlite.Sink {
 		sink := newSink(t, sqlite.Config{Path: filepath.Join(t.TempDir(), "t.db"),
-			Mapping: testenv.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)})
-		testenv.Exec(t, sink.DB(), "CREATE TABLE t (id INTEGER PRIMARY KEY, v "+typeName+")")
+			Mapping: testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)})
+		testsql.Exec(t, sink.DB(), "CREATE TABLE t (id INTEGER PRIMARY KEY, v "+typeName+")")
 		return sink
 	}
 	for _, tt := range [][4]string{ // type, a value, how it is stored, a value that is refused
@@ -88,9 +89,9 @@ func TestColumnsAreHeldToWhatTheyDeclare(t *testing.T) {
 		{"", "12345678901234567.89", "text|12345678901234567.89", `"\ud800"`},
 	} {
 		sink := sink(tt[0])
-		require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"1","v":`+tt[1]+`}`)), tt)
-		testenv.Rejection(t, sink, `{"_id":"1","v":`+tt[3]+`}`)
-		require.Equal(t, tt[2], testenv.Value[string](t, sink.DB(), "SELECT typeof(v) || '|' || iif(v = 1, 1, v) FROM t"), tt)
+		require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"1","v":`+tt[1]+`}`)), tt)
+		testsql.Rejection(t, sink, `{"_id":"1","v":`+tt[3]+`}`)
+		require.Equal(t, tt[2], testsql.Value[string](t, sink.DB(), "SELECT typeof(v) || '|' || iif(v = 1, 1, v) FROM t"), tt)
 	}
 	for typeName, reason := range map[string]string{"STRING": "of type STRING, cannot be written exactly", "ANY": "exactly", "TEXT UNIQUE ON CONFLICT REPLACE": "its ON CONFLICT clause"} {
 		require.ErrorContains(t, sink(typeName).Start(t.Context(), couchflow.Env{}), reason)
@@ -99,10 +100,10 @@ func TestColumnsAreHeldToWhatTheyDeclare(t *testing.T) {
 
 func TestLooseCollationWithoutAnIndexStillKeepsIDsApart(t *testing.T) {
 	sink := newSink(t, sqlite.Config{Path: filepath.Join(t.TempDir(), "t.db"),
-		Mapping: testenv.Mapping(t, `{"tables": [{"name": "t", "source_array": "$.list", "columns": {"id": "$._id"}}]}`)})
-	testenv.Exec(t, sink.DB(), "CREATE TABLE t (id TEXT COLLATE NOCASE)")
-	require.NoError(t, sink.Write(t.Context(), testenv.Batch(`{"_id":"a","list":[1]}`, `{"_id":"A","list":[1]}`, "a")))
-	require.Equal(t, []string{"A"}, testenv.Table(t, sink.DB(), "SELECT id FROM t"))
+		Mapping: testsql.Mapping(t, `{"tables": [{"name": "t", "source_array": "$.list", "columns": {"id": "$._id"}}]}`)})
+	testsql.Exec(t, sink.DB(), "CREATE TABLE t (id TEXT COLLATE NOCASE)")
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","list":[1]}`, `{"_id":"A","list":[1]}`, "a")))
+	require.Equal(t, []string{"A"}, testsql.Table(t, sink.DB(), "SELECT id FROM t"))
 }
 
 func TestAFullDiskIsTransientAndAValueThatAnIndexRefusesIsRejected(t *testing.T) {
@@ -110,15 +111,15 @@ func TestAFullDiskIsTransientAndAValueThatAnIndexRefusesIsRejected(t *testing.T)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, sink.Close()) }()
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
-	large := testenv.Batch(`{"_id":"a","text":"` + strings.Repeat("x", 1<<20) + `"}`)
+	large := testsql.Batch(`{"_id":"a","text":"` + strings.Repeat("x", 1<<20) + `"}`)
 
-	testenv.Exec(t, sink.DB(), "PRAGMA max_page_count = 20")
+	testsql.Exec(t, sink.DB(), "PRAGMA max_page_count = 20")
 	err = sink.Write(t.Context(), large)
 	require.ErrorContains(t, err, "full")
 	require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
-	testenv.Exec(t, sink.DB(), "PRAGMA max_page_count = 100000")
+	testsql.Exec(t, sink.DB(), "PRAGMA max_page_count = 100000")
 	require.NoError(t, sink.Write(t.Context(), large))
 
-	testenv.Exec(t, sink.DB(), "CREATE INDEX nested ON documents (doc ->> 'nested' ->> 'n')")
-	require.Contains(t, testenv.Rejection(t, sink, `{"_id":"b","nested":"{"}`), "malformed JSON")
+	testsql.Exec(t, sink.DB(), "CREATE INDEX nested ON documents (doc ->> 'nested' ->> 'n')")
+	require.Contains(t, testsql.Rejection(t, sink, `{"_id":"b","nested":"{"}`), "malformed JSON")
 }

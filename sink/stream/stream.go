@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/envelope"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 // Config says where and how to write.
@@ -58,7 +58,7 @@ func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{Concurrency: 
 
 // Write appends the batch.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
-	lines, failed := envelope.Lines(b.Changes, s.cfg.Encode)
+	lines, failed := wire.EncodeLines(b.Changes, s.cfg.Encode)
 	select {
 	case s.turn <- struct{}{}:
 		defer func() { <-s.turn }()

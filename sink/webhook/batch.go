@@ -6,7 +6,7 @@ import (
 	"net/http"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/envelope"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 // A BatchFormat is the form of the body that holds a batch.
@@ -24,12 +24,12 @@ func (s *Sink) sendBatch(ctx context.Context, b couchflow.Batch) error {
 	encode := s.cfg.Encode
 	if encode == nil {
 		encode = func(c couchflow.Change) ([]byte, error) {
-			return envelope.Append(nil, c, fmt.Sprintf(`"idempotency_key":%q,`, IdempotencyKey(job, c)))
+			return wire.AppendEnvelope(nil, c, fmt.Sprintf(`"idempotency_key":%q,`, IdempotencyKey(job, c)))
 		}
 	}
-	join, contentType := envelope.Lines, "application/x-ndjson"
+	join, contentType := wire.EncodeLines, "application/x-ndjson"
 	if s.cfg.BatchFormat == BatchArray {
-		join, contentType = envelope.Array, "application/json"
+		join, contentType = wire.EncodeArray, "application/json"
 	}
 	body, failed := join(b.Changes, encode)
 	if len(body) == 0 {

@@ -13,9 +13,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // Config says where and how to send. Only URL is required.
@@ -82,7 +82,7 @@ func (c *Config) login() httpauth.Config {
 // resolve checks c, fills in its defaults and returns its URL.
 func (c *Config) resolve() (*template, error) {
 	url, err := parseTemplate(c.URL)
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.Add(err)
 	c.Username, c.Password = cmp.Or(c.Username, url.username), cmp.Or(c.Password, url.password)
 	c.Method, c.DeleteMethod = strings.ToUpper(c.Method), strings.ToUpper(c.DeleteMethod)

@@ -15,7 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/webhook"
 )
 
@@ -82,7 +83,7 @@ func TestADocumentThatStopsMatchingIsRemovedWithoutItsBody(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s, source := serve(t, nil), testenv.FakeCouch(t)
 			tt.cfg.URL = s.url + tt.cfg.URL
-			p, _ := testenv.MemoryPipeline(t, source.URL, newSink(t, tt.cfg), couchflow.WithTransformers(onlyPublic), couchflow.WithUnmatched(tt.action))
+			p, _ := testsql.MemoryPipeline(t, source.URL, newSink(t, tt.cfg), couchflow.WithTransformers(onlyPublic), couchflow.WithUnmatched(tt.action))
 			for _, kind := range []string{"public", "private"} {
 				source.Put("a", `"kind":"`+kind+`"`)
 				require.NoError(t, p.CatchUp(t.Context()))

@@ -12,7 +12,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/webhook"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -72,7 +73,7 @@ func TestAReplayKeepsTheKey(t *testing.T) {
 				w.WriteHeader(http.StatusUnprocessableEntity)
 			}
 		})
-		p, _ := testenv.MemoryPipeline(t, db.URL, newSink(t, webhook.Config{URL: s.url}))
+		p, _ := testsql.MemoryPipeline(t, db.URL, newSink(t, webhook.Config{URL: s.url}))
 		require.NoError(t, p.CatchUp(t.Context()))
 		db.Put("edited", `"n":1`)
 		require.NoError(t, p.CatchUp(t.Context()))

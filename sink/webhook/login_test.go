@@ -10,7 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/testauth"
+	"github.com/couchflow/couchflow/internal/testutil/testauth"
 	"github.com/couchflow/couchflow/sink/webhook"
 )
 

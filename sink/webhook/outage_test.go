@@ -16,7 +16,8 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob/httpblob"
 	"github.com/couchflow/couchflow/checkpoint"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/sink/webhook"
 	"github.com/couchflow/couchflow/source/couch"
@@ -103,7 +104,7 @@ func TestLoneDeleteOutlivesAProxys404(t *testing.T) {
 		db.Put("a", `"n":1`)
 		db.Delete("a")
 		service.docs.Store("a", true)
-		p, _ := testenv.MemoryPipeline(t, db.URL, sink)
+		p, _ := testsql.MemoryPipeline(t, db.URL, sink)
 		catchUpThroughOutage(t, p, service)
 		require.False(t, service.has("a"))
 	})
@@ -113,7 +114,7 @@ func TestWritesAndDeletesOutliveAProxys404(t *testing.T) {
 	eachSink(t, func(t *testing.T, service *backend, sink couchflow.Sink) {
 		db := testenv.FakeCouch(t)
 		db.Put("old", `"n":1`)
-		p, _ := testenv.MemoryPipeline(t, db.URL, sink)
+		p, _ := testsql.MemoryPipeline(t, db.URL, sink)
 		require.NoError(t, p.CatchUp(t.Context()))
 		db.Delete("old")
 		db.Put("new", `"n":1`)
@@ -129,7 +130,7 @@ func TestTombstonesOfUnknownDocumentsDoNotBlockAFirstLoad(t *testing.T) {
 		db := testenv.FakeCouch(t)
 		db.Replicate(tombstones(2000)...)
 		db.Put("live", `"n":1`)
-		p, _ := testenv.MemoryPipeline(t, db.URL, sink)
+		p, _ := testsql.MemoryPipeline(t, db.URL, sink)
 		running := testenv.Run(t, p)
 		testenv.Eventually(t, "the whole load", func() bool { return p.Status().Counts.Written == 2001 })
 		require.NoError(t, running.Stop())
@@ -160,7 +161,7 @@ func TestWaitingDeletesUseNoAttemptsAndLetAWriteConfirmThem(t *testing.T) {
 				})
 				db := testenv.FakeCouch(t)
 				db.Replicate(tombstones(unknown)...)
-				p, _ := testenv.MemoryPipeline(t, db.URL, newTarget(s.url), couchflow.WithLimits(couchflow.Limits{MaxChanges: batchSize}),
+				p, _ := testsql.MemoryPipeline(t, db.URL, newTarget(s.url), couchflow.WithLimits(couchflow.Limits{MaxChanges: batchSize}),
 					couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MaxAttempts: 1}))
 				running := testenv.Run(t, p)
 				testenv.Eventually(t, "every delete has been tried twice", func() bool { return repeated.Load() == unknown })

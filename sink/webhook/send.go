@@ -11,8 +11,8 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // maxDrainBytes is how much of a reply is worth reading to keep its connection.

@@ -13,7 +13,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // minSecretBytes is the least that the Standard Webhooks specification allows.
@@ -57,5 +57,5 @@ func tombstoneWithID(c couchflow.Change) []byte {
 	if c.Op == couchflow.Remove {
 		marker = "_removed"
 	}
-	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,%q:true}`, jsonpath.Quote(c.ID), jsonpath.Quote(c.Rev), marker)
+	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,%q:true}`, rawjson.Quote(c.ID), rawjson.Quote(c.Rev), marker)
 }

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 var placeholder = regexp.MustCompile(`\{[^{}]*\}`)

@@ -13,7 +13,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob/httpblob"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/sink/webhook"
 )
@@ -42,7 +43,7 @@ func TestRequestsCarryTheSpanOfTheirStage(t *testing.T) {
 
 	recorder := tracetest.NewSpanRecorder()
 	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder))
-	p, _ := testenv.MemoryPipeline(t, source, both, couchflow.WithTracerProvider(provider))
+	p, _ := testsql.MemoryPipeline(t, source, both, couchflow.WithTracerProvider(provider))
 	require.NoError(t, p.CatchUp(t.Context()))
 
 	spanNames := map[string]string{}

@@ -23,12 +23,11 @@ import (
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/envelope"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/origins"
-	"github.com/couchflow/couchflow/internal/postpone"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // concurrency is the default number of requests for single documents at once.
@@ -43,7 +42,7 @@ type Sink struct {
 	client    *http.Client              // adds the credentials, and renews them
 	anonymous *http.Client              // adds no credentials
 	own       *http.Transport           // nil if the user brought a client
-	origins   origins.ByPlace
+	origins   driverutil.OriginGuards
 	receivers httpx.Receivers
 }
 
@@ -104,7 +103,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 			continue
 		}
 		failed.Add(i, err)
-		_, isPostponed := postpone.Delay(err)
+		_, isPostponed := errs.PostponedFor(err)
 		switch {
 		case isPostponed:
 			postponed[c.Key()] = err
@@ -121,7 +120,7 @@ func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	m.baseURL, _ = s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
 	if s.url.uses("doc_id") {
 		if err := s.origins.Admit(m.baseURL, c.Origin); err != nil {
-			return fmt.Errorf("%w; put {origin} in the %s", err, setting.Name(ctx, "URL"))
+			return fmt.Errorf("%w; put {origin} in the %s", err, errs.SettingName(ctx, "URL"))
 		}
 		m.docID = c.ID
 	}
@@ -150,7 +149,7 @@ func (s *Sink) bodyOf(c couchflow.Change, method string) ([]byte, error) {
 	case isPlainDelete: // The body is only there to be signed, and Encode may not expect a tombstone.
 		return tombstoneWithID(c), nil
 	case s.cfg.Encode != nil:
-		return envelope.Encode(s.cfg.Encode, c)
+		return wire.EncodeChange(s.cfg.Encode, c)
 	case c.Op != couchflow.Upsert && s.signer != nil:
 		return tombstoneWithID(c), nil
 	}

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // waits reports whether the next request is one that waits for changes.
@@ -40,7 +40,7 @@ func (f *feed) ask() error {
 
 func (s *Source) explainMissingFilter(ctx context.Context, err error) error {
 	if s.cfg.Filter != "" && hasStatus(err, http.StatusNotFound) && !ownRefusal(err).isAboutDatabase() {
-		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, setting.Name(ctx, "Filter"))
+		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, errs.SettingName(ctx, "Filter"))
 	}
 	return err
 }

@@ -16,7 +16,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // Features describes the server. With ReadAttachments, ReadDocument and
@@ -179,7 +179,7 @@ func (d *download) readFiles(resp *http.Response) error {
 	if err != nil {
 		return err
 	}
-	doc := jsonpath.TextOf(text)
+	doc := rawjson.TextOf(text)
 	if gjson.Get(doc, "_id").Str != d.query.ID {
 		if !gjson.Get(doc, "error").Exists() { // A proxy has sent its own page, or misread the path.
 			return fmt.Errorf("couch: %w: it does not begin with the document", errMalformed)

@@ -9,7 +9,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // maxDepth is twice the nesting that Sync Gateway and Go's decoder allow.
@@ -172,7 +172,7 @@ func (s *Source) setBody(c *couchflow.Change, doc string) bool {
 	if s.cfg.hidesPasswords() && !isDesignDoc(c.ID) {
 		doc = withoutCredentials(doc)
 	}
-	c.Rev, c.Doc = strings.Clone(rev), jsonpath.BytesOf(doc)
+	c.Rev, c.Doc = strings.Clone(rev), rawjson.BytesOf(doc)
 	if member(doc, "_removed").Type == gjson.True {
 		c.Op = couchflow.Remove
 	}
@@ -228,7 +228,7 @@ func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
 
 // checkDepth protects the recursive parsers of later stages.
 func checkDepth(doc []byte) error {
-	if jsonpath.DeeperThan(jsonpath.TextOf(doc), maxDepth) {
+	if rawjson.DeeperThan(rawjson.TextOf(doc), maxDepth) {
 		return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))
 	}
 	return nil

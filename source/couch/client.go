@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // maxReplyBytes bounds the replies that hold no document.

@@ -15,9 +15,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/mistakes"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // A Server is a kind of server. Its value is the src label of the metrics.
@@ -147,7 +147,7 @@ type Config struct {
 // without credentials or a final slash.
 func (c *Config) resolve() (address string, err error) {
 	address, err = c.splitURL()
-	var wrong mistakes.List
+	var wrong driverutil.List
 	wrong.Add(err)
 	wrong.If(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
 	wrong.Add(c.login().Check(c.TLS, c.Client))

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // A CouchDB sequence names one copy of each shard, and the server reads from those copies

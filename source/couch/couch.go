@@ -19,8 +19,8 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // A Source reads one keyspace. It is safe for concurrent use, and several
@@ -163,7 +163,7 @@ func (s *Source) startingPoint(ctx context.Context, req couchflow.OpenRequest, s
 		return position{since: s.cfg.Since}, false, nil
 	case state.end == "":
 		return position{}, false, couchflow.Fatal(fmt.Errorf(`couch: the server does not say where %s ends, which %s and %s "now" need`,
-			s.keyspace, setting.Name(ctx, "ActiveOnly"), setting.Name(ctx, "Since")))
+			s.keyspace, errs.SettingName(ctx, "ActiveOnly"), errs.SettingName(ctx, "Since")))
 	case beginning:
 		return position{since: "0", load: load{kind: activeOnlyLoad, until: state.end}}, true, nil
 	}

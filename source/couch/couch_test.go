@@ -15,7 +15,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )

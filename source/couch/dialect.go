@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // A dialect is all that differs between servers. No other code asks which
@@ -122,21 +122,21 @@ func (d *dialect) check(ctx context.Context, c Config) error {
 		for _, mode := range slices.Sorted(maps.Keys(d.modes)) {
 			modes = append(modes, string(mode))
 		}
-		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s, so change %s", d.name, c.Feed, strings.Join(modes, ", "), setting.Name(ctx, "Feed")))
+		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s, so change %s", d.name, c.Feed, strings.Join(modes, ", "), errs.SettingName(ctx, "Feed")))
 	}
 	inUse := optionsInUse(c)
 	for _, option := range slices.Sorted(maps.Keys(inUse)) {
 		if inUse[option] && !slices.Contains(d.options, option) {
-			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has %s", d.name, setting.Name(ctx, option), d.listOptions(ctx)))
+			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has %s", d.name, errs.SettingName(ctx, option), d.listOptions(ctx)))
 		}
 	}
 	return errors.Join(mistakes...)
 }
 
 func (d *dialect) listOptions(ctx context.Context) string {
-	names := []string{setting.Name(ctx, "DocIDs")}
+	names := []string{errs.SettingName(ctx, "DocIDs")}
 	for _, option := range d.options {
-		names = append(names, setting.Name(ctx, option))
+		names = append(names, errs.SettingName(ctx, option))
 	}
 	return strings.Join(names, ", ")
 }
@@ -170,7 +170,7 @@ func detect(ctx context.Context, c *client) (Server, error) {
 	}
 	_, isAboutLogin := errors.AsType[*httpauth.Error](err)
 	if couchflow.ClassOf(err) == couchflow.ClassFatal && !isAboutLogin && !hasStatus(err, http.StatusUnauthorized) {
-		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set %s", err, setting.Name(ctx, "Server"))
+		err = fmt.Errorf("%w; if the URL is right and only its root page is hidden, set %s", err, errs.SettingName(ctx, "Server"))
 	}
 	return "", err
 }

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/guard"
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // fillBodies fetches bodies that the feed left out, until they make a page, and
@@ -172,7 +172,7 @@ func eachPart(contentType string, body io.Reader, found func(doc string) bool) e
 			return notEOF(err)
 		}
 		doc, err := readAtMost(part, maxRowBytes)
-		if err != nil || !found(jsonpath.TextOf(doc)) {
+		if err != nil || !found(rawjson.TextOf(doc)) {
 			return err
 		}
 	}
@@ -194,7 +194,7 @@ func (s *Source) fetchSingly(ctx context.Context, wanted []couchflow.Change, fou
 		group, ctx := errgroup.WithContext(ctx)
 		for i, c := range wave {
 			group.Go(func() error {
-				return guard.Call(ctx, func() (err error) {
+				return driverutil.CallRecovering(ctx, func() (err error) {
 					docs[i], err = s.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
 					return err
 				})
@@ -217,7 +217,7 @@ func (s *Source) getDocument(ctx context.Context, id string, query url.Values) (
 	r := get(s.path(s.dialect.Load().files.path(id)))
 	r.query = query
 	doc, err := s.client.read(ctx, r, maxRowBytes)
-	switch text := strings.TrimSpace(jsonpath.TextOf(doc)); {
+	switch text := strings.TrimSpace(rawjson.TextOf(doc)); {
 	case hasStatus(err, http.StatusNotFound):
 		return "", nil
 	case err == nil && gjson.Get(text, "_id").Str != id: // Servers differ in how they unescape.

@@ -7,8 +7,8 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/couchseq"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // A server that is restored from a backup hands out the same sequences a second time.
@@ -99,7 +99,7 @@ type historyVerdict struct {
 // resetError reports that the database is not the one that the position came from.
 func (s *Source) resetError(ctx context.Context, format string, args ...any) error {
 	return fmt.Errorf("couch: %w: %s %s; reset the checkpoint, or let the job start over with %s",
-		couchflow.ErrSourceReset, s.keyspace, fmt.Sprintf(format, args...), setting.Name(ctx, "WithStartOver"))
+		couchflow.ErrSourceReset, s.keyspace, fmt.Sprintf(format, args...), errs.SettingName(ctx, "WithStartOver"))
 }
 
 func (s *Source) restoredError(ctx context.Context) error {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // Updates and purges also move a landmark of CouchDB. This file tells them from a restore.

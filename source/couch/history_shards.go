@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // shardHistory is the [historyKeeper] of CouchDB, where each copy of each shard has its

@@ -11,7 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // GetLocal returns the keyspace's _local document of that name, or nil if there

@@ -8,7 +8,7 @@ import (
 	"strconv"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // matchPageSize bounds each request of a search for one document's row.

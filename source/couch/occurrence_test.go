@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/changejson"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -37,7 +37,7 @@ func readOnce(t testing.TB, cfg couch.Config, opts ...couchflow.Option) (*couch.
 // requireSameOccurrence checks that a reread matches the feed, from the change itself and from an older one.
 func requireSameOccurrence(t *testing.T, source *couch.Source, delivered couchflow.Change) {
 	t.Helper()
-	stored, err := changejson.Of(&delivered).Load(delivered.Key())
+	stored, err := wire.NewChange(&delivered).Load(delivered.Key())
 	require.NoError(t, err)
 	older := stored
 	older.Rev, older.Occurrence = "", "another"

@@ -15,7 +15,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
@@ -216,7 +217,7 @@ func TestTransformerThatLooksUpADocumentRejectsNothingInAnOutage(t *testing.T) {
 		_, err := places.ReadDocument(ctx, "place")
 		return c, err
 	})
-	p, _ := testenv.MemoryPipeline(t, db.URL, &testenv.Recorder{}, couchflow.WithTransformers(lookUp))
+	p, _ := testsql.MemoryPipeline(t, db.URL, &testenv.Recorder{}, couchflow.WithTransformers(lookUp))
 	require.NoError(t, p.CatchUp(t.Context()))
 	require.Equal(t, couchflow.Counts{Read: 1, Written: 1, Retries: 3}, p.Status().Counts)
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // A sequence is a position as the server wants it back: the content of a JSON

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // fileQuirks are the part of a dialect that is about attachments and write-backs.

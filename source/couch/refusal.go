@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/reword"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // A statusError is a reply that was not a success.
@@ -113,7 +113,7 @@ func (c *client) refusal(resp *http.Response) error {
 func notFromServer(err error) error { return withCause(err, couchflow.ErrNotSource) }
 
 // withCause makes err an instance of cause, with that class, and keeps its message.
-func withCause(err, cause error) error { return reword.As(errors.Join(cause, err), err.Error()) }
+func withCause(err, cause error) error { return errs.WithMessage(errors.Join(cause, err), err.Error()) }
 
 // transportError classifies a request that got no reply. A wrong certificate is like any
 // other reply that is not the server's own: a proxy shows one while it has no backend.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/httpauth"
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpauth"
 )
 
 // A session is the [httpauth.Source] of a login cookie. It supplies no cookie until
@@ -71,7 +71,7 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 		return nil, err
 	}
 	if account.Username == "" {
-		return nil, couchflow.Fatal(fmt.Errorf("%s needs a username and password, but Credentials returned a Token", setting.Name(ctx, "Session")))
+		return nil, couchflow.Fatal(fmt.Errorf("%s needs a username and password, but Credentials returned a Token", errs.SettingName(ctx, "Session")))
 	}
 	login := request{
 		method:   http.MethodPost,

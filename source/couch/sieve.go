@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // CouchDB's filtered feed says nothing of a document that stops matching, nor of a delete that

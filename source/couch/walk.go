@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // This file reads a part of CouchDB's feed a second time, from the copies that gave it first.

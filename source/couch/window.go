@@ -4,7 +4,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/couchflow/couchflow/internal/jsonpath"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // maxRowBytes is far above the 8 MB that CouchDB allows a document by default,
@@ -27,7 +27,7 @@ func newWindow(r io.Reader, size, maxSize int) window {
 }
 
 // text returns the unread bytes without copying them.
-func (w *window) text() string { return jsonpath.TextOf(w.unread) }
+func (w *window) text() string { return rawjson.TextOf(w.unread) }
 
 func (w *window) skip(n int) { w.unread = w.unread[n:] }
 

@@ -17,9 +17,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
-	"github.com/couchflow/couchflow/internal/httpx"
-	"github.com/couchflow/couchflow/internal/jsonpath"
-	"github.com/couchflow/couchflow/internal/outage"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // ReadDocument returns the winning revision, whatever the feed's filter says. An account in
@@ -32,7 +32,7 @@ func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revi
 // revision seenRev. It fails transiently while a CouchDB cluster's answer is older than that.
 func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
 	doc, err := s.readAnnotated(ctx, id, seenRev)
-	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !outage.Is(err) {
+	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !errs.IsOutage(err) {
 		// A transformer may look documents up, and there an error without a class is a rejection.
 		err = couchflow.Transient(err)
 	}
@@ -45,7 +45,7 @@ func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (att
 			return current, couchflow.Reject(errors.New("couch: the document's _exp is not a time, so a write would clear it"))
 		}
 	}
-	body := jsonpath.Open(doc)
+	body := rawjson.Open(doc)
 	for _, annotation := range []string{"_conflicts", "_deleted_conflicts", "_exp", "_cv"} {
 		body.Put(annotation, "")
 	}
@@ -63,8 +63,8 @@ func (s *Source) readAnnotated(ctx context.Context, id, seenRev string) (string,
 	switch {
 	case err != nil || doc == "" || member(doc, "_deleted").Bool() || member(doc, "_removed").Bool():
 		return "", err
-	case checkDepth(jsonpath.BytesOf(doc)) != nil:
-		return "", checkDepth(jsonpath.BytesOf(doc))
+	case checkDepth(rawjson.BytesOf(doc)) != nil:
+		return "", checkDepth(rawjson.BytesOf(doc))
 	case !gjson.Valid(doc): // What is written back must be whole.
 		return "", fmt.Errorf("couch: the body of %q came damaged", id)
 	}
@@ -103,7 +103,7 @@ func (s *Source) readFromGateway(ctx context.Context, id, _ string) (doc string,
 }
 
 func withMember(doc, name, value string) string {
-	body := jsonpath.Open(doc)
+	body := rawjson.Open(doc)
 	body.Put(name, value)
 	return body.String()
 }
@@ -128,7 +128,7 @@ func (s *Source) WriteDocument(ctx context.Context, next attachsource.Revision) 
 // means depends on its size.
 func (s *Source) writeInBulk(ctx context.Context, doc string, expires time.Time) error {
 	if !expires.IsZero() {
-		doc = withMember(doc, "_exp", jsonpath.Quote(expires.UTC().Format(time.RFC3339)))
+		doc = withMember(doc, "_exp", rawjson.Quote(expires.UTC().Format(time.RFC3339)))
 	}
 	var results []struct {
 		Rev, Error string

@@ -14,7 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/kafkakit"
+	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
 const (

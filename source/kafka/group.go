@@ -13,7 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/kafkakit"
+	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
 // groupOptions choose a balancer that takes all partitions at each rebalance. The client then

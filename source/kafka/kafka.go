@@ -20,7 +20,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/kafkakit"
+	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
 // Config says what to read. It needs Brokers and Topic.

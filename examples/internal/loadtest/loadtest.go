@@ -9,7 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/internal/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
 // Run prints the DDL, copies orders into the empty database at address, and resumes.
@@ -35,5 +36,5 @@ func Run(t *testing.T, open load.Opener, address string) {
 	sink, err := open(address, nil)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, sink.Close()) }()
-	require.Equal(t, 51, testenv.Value[int](t, sink.(interface{ DB() *sql.DB }).DB(), "SELECT count(DISTINCT order_id) FROM order_items"))
+	require.Equal(t, 51, testsql.Value[int](t, sink.(interface{ DB() *sql.DB }).DB(), "SELECT count(DISTINCT order_id) FROM order_items"))
 }

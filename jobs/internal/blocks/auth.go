@@ -8,8 +8,8 @@ import (
 	"net/url"
 
 	"github.com/couchflow/couchflow/auth"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // Auth is a login at an HTTP server. Kafka uses only its sources of tokens.
@@ -94,7 +94,7 @@ func (a Auth) withKeys(provider auth.Provider) auth.Provider {
 		keys[goName] = key.Path
 	}
 	return func(ctx context.Context) (auth.Credentials, error) {
-		return provider(setting.WithKeys(ctx, keys))
+		return provider(errs.WithSettingKeys(ctx, keys))
 	}
 }
 

@@ -11,7 +11,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/sqlsink"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/jobs/driver"
 )
 

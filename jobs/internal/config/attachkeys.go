@@ -3,8 +3,8 @@ package config
 import (
 	"time"
 
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 type attachmentKeys struct {

@@ -12,9 +12,9 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/jobs/driver"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -77,7 +77,7 @@ func (d *draft) buildAttachments(keys *attachmentKeys) {
 				cfg.Store = standIn{}
 			}
 		}
-		whole, ok := unwrap.As[blob.WholeBodyStore](cfg.Store)
+		whole, ok := optional.As[blob.WholeBodyStore](cfg.Store)
 		if spools := fetch.AlwaysSpool || ok && whole.WantsWholeBodies(); env.Trial && spools && d.untrusted && d.Folder == "" {
 			d.Mistake(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
 		} else if env.Trial && !spools {

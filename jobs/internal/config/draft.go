@@ -13,9 +13,9 @@ import (
 	"unicode"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/process"
 	"github.com/couchflow/couchflow/source/couch"
 )

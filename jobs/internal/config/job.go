@@ -10,7 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -108,7 +108,7 @@ func (j *Job) Open() (_ *Parts, err error) {
 // since max_concurrent is usually a number of documents.
 func (j *Job) limitsFor(sink couchflow.Sink) couchflow.Limits {
 	suggested := couchflow.Limits{}
-	if limiter, ok := unwrap.As[couchflow.Limiter](sink); ok {
+	if limiter, ok := optional.As[couchflow.Limiter](sink); ok {
 		suggested = limiter.Limits()
 	}
 	limits := couchflow.Limits{MaxChanges: j.batchSize, Concurrency: j.concurrency}

@@ -5,17 +5,17 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/setting"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// This file chooses the config key for each Go name that is passed to [setting.Name].
+// This file chooses the config key for each Go name that is passed to [errs.SettingName].
 // The names are listed, since blocks share many others, such as Filter and URL.
 // A login's keys are not here: blocks.Auth gives them to its own provider.
 
 // WithKeys returns a context in which the job's drivers name its config keys.
 func (j *Job) WithKeys(ctx context.Context) context.Context {
-	return setting.WithKeys(ctx, j.keyNames)
+	return errs.WithSettingKeys(ctx, j.keyNames)
 }
 
 // Hint returns advice about a failure that only the config can give, or "".
@@ -28,7 +28,7 @@ func (j *Job) Hint(err error) string {
 }
 
 // nameKeys records the key of each Go name that is among names. The prefix is empty,
-// or the field that is passed to [setting.Within] followed by a dot.
+// or the field that is passed to [errs.WithinField] followed by a dot.
 func (d *draft) nameKeys(prefix string, names settings.Names, goNames ...string) {
 	for _, goName := range goNames {
 		if key := names[goName]; key != nil {

@@ -14,12 +14,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow/internal/setting"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 )
 
-// goNamesInMessages returns the Go names that the module passes to setting.Name as literals.
+// goNamesInMessages returns the Go names that the module passes to errs.SettingName as literals.
 // It leaves out package auth, whose keys come from the block of each login.
 func goNamesInMessages(t *testing.T) []string {
 	call := regexp.MustCompile(`setting\.Name\(ctx, "([^"]+)"\)`)
@@ -57,7 +57,7 @@ func TestEveryGoNameInAMessageHasAKey(t *testing.T) {
 	goNames := goNamesInMessages(t)
 	require.Contains(t, goNames, "WithStartOver")
 	for _, goName := range goNames {
-		hasKey := slices.ContainsFunc(contexts, func(ctx context.Context) bool { return setting.Name(ctx, goName) != goName })
+		hasKey := slices.ContainsFunc(contexts, func(ctx context.Context) bool { return errs.SettingName(ctx, goName) != goName })
 		assert.True(t, hasKey, "keynames.go has no key for %s", goName)
 	}
 }

@@ -3,8 +3,8 @@ package config
 import (
 	"time"
 
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 // A node is a block whose keys depend on its own values, or that is merged before it is read.

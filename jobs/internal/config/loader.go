@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/driver"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 

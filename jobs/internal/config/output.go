@@ -9,9 +9,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/httpx"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/sink/object"
 )
 

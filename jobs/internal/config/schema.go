@@ -4,7 +4,7 @@ import (
 	"maps"
 	"time"
 
-	"github.com/couchflow/couchflow/jobs/internal/settings"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 type schema = settings.Schema

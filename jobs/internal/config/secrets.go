@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 )
 
 // Mask stands for a secret in the API's replies. Sent back, it keeps the stored one.

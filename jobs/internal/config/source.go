@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/unwrap"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
-	"github.com/couchflow/couchflow/jobs/internal/settings"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -43,8 +43,8 @@ func (d *draft) buildSource(hasAttachments bool) {
 		env := d.env(n)
 		d.Blame(try(func(env driver.Env) (couchflow.Source, error) {
 			source, err := keys.Open(env)
-			_, d.job.Shared = unwrap.As[couchflow.SharedSource](source)
-			_, canReread := unwrap.As[couchflow.Rereader](source)
+			_, d.job.Shared = optional.As[couchflow.SharedSource](source)
+			_, canReread := optional.As[couchflow.Rereader](source)
 			if err == nil && !canReread && d.output.DLQ.OmitBodies {
 				d.Mistake(d.outputNode.Get("dlq").Get("omit_bodies"), "the source %s cannot read a document again, so its dead letters need their bodies", src)
 			}

@@ -18,7 +18,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 )

@@ -13,9 +13,9 @@ import (
 	"runtime"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/format"
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 const formatVersion = 1
@@ -73,7 +73,7 @@ func (s *Store) query(ctx context.Context, condition string, args ...any) (list 
 			return nil, s.table.Wrap(err)
 		}
 		var record stored
-		if err := format.Decode([]byte(text), formatVersion, &record); err != nil {
+		if err := wire.DecodeRecord([]byte(text), formatVersion, &record); err != nil {
 			list = append(list, Record{Kind: kind, ID: id, Err: s.table.Wrap(fmt.Errorf("%s %q: %w", kind, id, err))})
 		} else {
 			list = append(list, Record{Kind: kind, ID: id, Body: record.Body})
@@ -98,8 +98,8 @@ func (s *Store) Write(ctx context.Context, kind string, changes ...Record) error
 
 // Replace writes a record only if its body is still the old one.
 func (s *Store) Replace(ctx context.Context, kind string, old json.RawMessage, r Record) (isDone bool, _ error) {
-	was, wasErr := format.Encode(stored{formatVersion, old})
-	text, err := format.Encode(stored{formatVersion, r.Body})
+	was, wasErr := wire.EncodeRecord(stored{formatVersion, old})
+	text, err := wire.EncodeRecord(stored{formatVersion, r.Body})
 	if err = cmp.Or(wasErr, err); err != nil {
 		return false, err
 	}
@@ -116,7 +116,7 @@ func write(ctx context.Context, tx *sql.Tx, kind string, r Record) error {
 		_, err := tx.ExecContext(ctx, `DELETE FROM couchflow_records WHERE kind = $1 AND id = $2`, kind, r.ID)
 		return err
 	}
-	text, err := format.Encode(stored{formatVersion, r.Body})
+	text, err := wire.EncodeRecord(stored{formatVersion, r.Body})
 	if err == nil {
 		_, err = tx.ExecContext(ctx, `
 			INSERT INTO couchflow_records (kind, id, record) VALUES ($1, $2, $3)

@@ -8,8 +8,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/couchflow/couchflow/internal/sqlerr"
-	"github.com/couchflow/couchflow/internal/sqltable"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
 // A Board is one replica's view of the two tables.

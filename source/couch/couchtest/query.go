@@ -14,7 +14,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // A place is a point in a feed. One with a trigger is that of an old document

@@ -5,7 +5,7 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/couchflow/couchflow/internal/couchseq"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
 // The caller of each method of DB in this file holds the database's lock.

@@ -1,0 +1,2 @@
+// Package driverutil holds helpers for sources, sinks, stores and transformers.
+package driverutil

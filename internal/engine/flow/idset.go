@@ -1,0 +1,37 @@
+package flow
+
+import (
+	"hash/maphash"
+	"sync/atomic"
+)
+
+// A IDSet is safe for concurrent use.
+type IDSet struct {
+	seed  maphash.Seed
+	words []atomic.Uint64
+}
+
+// NewIDSet returns an empty set of about the given size. With two bytes for each document,
+// about one answer in seventy is a false positive.
+func NewIDSet(bytes int) *IDSet {
+	return &IDSet{seed: maphash.MakeSeed(), words: make([]atomic.Uint64, max(bytes/8, 1))}
+}
+
+// Add adds a document.
+func (s *IDSet) Add(origin, id string) {
+	word, mask := s.bitsOf(origin, id)
+	word.Or(mask)
+}
+
+// MayContain is true for every document that was added, and for a few others.
+func (s *IDSet) MayContain(origin, id string) bool {
+	word, mask := s.bitsOf(origin, id)
+	return word.Load()&mask == mask
+}
+
+// bitsOf returns the two bits that stand for a document, which are in one word.
+func (s *IDSet) bitsOf(origin, id string) (word *atomic.Uint64, mask uint64) {
+	hash := maphash.Comparable(s.seed, [2]string{origin, id})
+	mask = 1<<(hash&63) | 1<<(hash>>6&63)
+	return &s.words[(hash>>12)%uint64(len(s.words))], mask
+}

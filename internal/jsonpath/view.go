@@ -1,9 +1,0 @@
-package jsonpath
-
-import "unsafe"
-
-// TextOf converts without copying, so data must not change while the text is in use.
-func TextOf(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
-
-// BytesOf converts without copying, so the result must never change. Appending to it copies.
-func BytesOf(text string) []byte { return unsafe.Slice(unsafe.StringData(text), len(text)) }

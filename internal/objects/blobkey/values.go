@@ -1,0 +1,135 @@
+package blobkey
+
+import (
+	"cmp"
+	"encoding/base64"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+)
+
+// none stands for a value that is missing or empty.
+const none = "~none"
+
+// Values are what a key is made of.
+type Values struct {
+	Change *couchflow.Change
+	Job    string
+	Time   time.Time
+	// Batch is the unique part of a batch's name.
+	Batch string
+	File  *couchflow.Attachment
+
+	scope *expr.Scope
+}
+
+// A Placeholder is what a name in braces stands for.
+type Placeholder struct {
+	// Value is never empty.
+	Value func(*Values) (string, error)
+	// Width is that of a value which is always as long, and needs no escaping.
+	Width int
+	// Moves is set if the value differs between the changes of one document.
+	Moves bool
+}
+
+// Text returns a placeholder for any text.
+func Text(moves bool, value func(*Values) string) Placeholder {
+	return Placeholder{Moves: moves, Value: func(v *Values) (string, error) { return cmp.Or(value(v), none), nil }}
+}
+
+// Common returns the placeholders that are not about a single change.
+func Common() map[string]Placeholder {
+	clock := func(width int, format func(time.Time) string) Placeholder {
+		return Placeholder{Width: width, Moves: true, Value: func(v *Values) (string, error) { return format(v.Time.UTC()), nil }}
+	}
+	layout := func(layout string) Placeholder {
+		return clock(len(layout), func(t time.Time) string { return t.Format(layout) })
+	}
+	return map[string]Placeholder{
+		"job_id":     Text(false, func(v *Values) string { return v.Job }),
+		"origin":     Text(false, func(v *Values) string { return v.Change.Origin }),
+		"database":   Text(false, func(v *Values) string { return v.Change.Keyspace.Database }),
+		"scope":      Text(false, func(v *Values) string { return cmp.Or(v.Change.Keyspace.Scope, "_default") }),
+		"collection": Text(false, func(v *Values) string { return cmp.Or(v.Change.Keyspace.Collection, "_default") }),
+		"year":       layout("2006"), "month": layout("01"), "day": layout("02"), "hour": layout("15"), "iso_date": layout("2006-01-02T15:04:05Z"),
+		"timestamp": clock(10, func(t time.Time) string { return fmt.Sprintf("%010d", t.Unix()) }),
+	}
+}
+
+// PerChange returns the common placeholders, and those of a single change.
+func PerChange() map[string]Placeholder {
+	all := Common()
+	all["doc_id"] = Text(false, func(v *Values) string { return v.Change.ID })
+	all["seq"] = Text(true, func(v *Values) string { return v.Change.Seq })
+	all["rev"] = Text(true, func(v *Values) string {
+		if v.Change.Op == couchflow.Remove { // It can have the revision of a body that is stored.
+			return v.Change.Rev + "-removed"
+		}
+		return v.Change.Rev
+	})
+	return all
+}
+
+// PerFile returns the placeholders of a single change, and those of an attachment.
+func PerFile() map[string]Placeholder {
+	all := PerChange()
+	all["attachment_name"] = Text(false, func(v *Values) string { return v.File.Name })
+	all["content_type"] = Text(true, func(v *Values) string { return v.File.ContentType })
+	all["revpos"] = Text(true, func(v *Values) string { return strconv.Itoa(v.File.RevPos) })
+	all["length"] = Text(true, func(v *Values) string { return strings.TrimPrefix(strconv.FormatInt(v.File.Length, 10), "-1") })
+	all["digest"] = Text(true, func(v *Values) string { return v.File.Digest })
+	all["digest_hex"] = Text(true, func(v *Values) string {
+		_, encoded, _ := strings.Cut(v.File.Digest, "-")
+		sum, err := base64.StdEncoding.DecodeString(encoded)
+		if err != nil || len(sum) == 0 {
+			sum = []byte(v.File.Digest)
+		}
+		return hex.EncodeToString(sum)
+	})
+	return all
+}
+
+// IsField reports whether a placeholder's name is that of a field of the document.
+func IsField(name string) bool {
+	return strings.HasPrefix(name, "doc.") || strings.HasPrefix(name, "doc[")
+}
+
+func find(name string, known map[string]Placeholder) (Placeholder, error) {
+	if IsField(name) {
+		return field("$" + strings.TrimPrefix(name, "doc"))
+	} else if placeholder, ok := known[name]; ok {
+		return placeholder, nil
+	}
+	return Placeholder{}, fmt.Errorf("the placeholder {%s} is unknown; there are {prefix}, {%s}, and fields such as {doc.tenant}", name, strings.Join(slices.Sorted(maps.Keys(known)), "}, {"))
+}
+
+func field(path string) (Placeholder, error) {
+	e, err := expr.Compile(path, "", 0, expr.Transforms{})
+	return Placeholder{Moves: true, Value: func(v *Values) (string, error) {
+		if v.scope == nil {
+			body, err := rawjson.Body(v.Change.Doc)
+			if err != nil {
+				return "", err
+			}
+			v.scope = expr.NewScope(v.Change, body)
+		}
+		value, _ := e.Eval(v.scope) // Only a transform can fail.
+		if rawjson.IsContainer(value) {
+			return "", errors.New("the value is " + rawjson.Describe(value) + ", and cannot be in a key")
+		} else if rawjson.IsNull(value) {
+			return none, nil
+		}
+		text, err := rawjson.Text(value)
+		return cmp.Or(text, none), err
+	}}, err
+}

@@ -1,0 +1,116 @@
+// Package blobprefix looks after the part of a store that one template's keys are in: which
+// origin owns it, which jobs write it, whether it is empty, and which of its objects are a
+// document's. The object sink and package attach share it.
+package blobprefix
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"iter"
+	"sync"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+)
+
+// A Prefix is safe for concurrent use. The errors of its store come back unclassified.
+type Prefix struct {
+	Store blob.Store
+	Key   *blobkey.Template
+	// AllowMixedOrigins lets several origins write to the prefix.
+	AllowMixedOrigins bool
+
+	claims sync.Map // of *claim, by place and origin
+	jobs   sync.Map // of *jobRecord, by jobMarker
+	// inMemory stands in for the markers where the store cannot have them.
+	inMemory driverutil.OriginGuards
+	warnOnce sync.Once
+}
+
+// MetaOwner names the metadata that says which document an object is of. Its value is [OwnerOf].
+const MetaOwner = "couchflowowner"
+
+// OwnerOf returns a hash of a document's origin and id. Stores have it, so it must not change.
+func OwnerOf(doc couchflow.DocKey) string {
+	return fmt.Sprintf("%.20x", sha256.Sum256(fmt.Appendf(nil, "%d:%s%d:%s", len(doc.Origin), doc.Origin, len(doc.ID), doc.ID)))
+}
+
+// ownerIn also reads the name that the first release wrote.
+func ownerIn(info blob.Info) string {
+	return cmp.Or(info.Metadata[MetaOwner], info.Metadata["couchflow_owner"])
+}
+
+// IsRefusal reports whether the store lacks an operation, or the account may not use it.
+func IsRefusal(err error) bool {
+	reason := blobkit.ReasonOf(err)
+	return reason == blob.ReasonAccessDenied || reason == blob.ReasonClientError || errors.Is(err, errors.ErrUnsupported)
+}
+
+// CanList reports whether the store is a [blob.Lister].
+func (p *Prefix) CanList() bool {
+	_, ok := optional.As[blob.Lister](p.Store)
+	return ok
+}
+
+func (p *Prefix) list(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+	if lister, ok := optional.As[blob.Lister](p.Store); ok {
+		return lister.List(ctx, prefix)
+	}
+	return func(yield func(blob.Entry, error) bool) {
+		yield(blob.Entry{}, fmt.Errorf("the store cannot list: %w", errors.ErrUnsupported))
+	}
+}
+
+// TryListing returns the error, if any, of a listing that is cheap however full the store is.
+func (p *Prefix) TryListing(ctx context.Context) error {
+	for _, err := range p.list(ctx, p.Key.Prefix()+markerFolder) {
+		return err
+	}
+	return nil
+}
+
+// IsEmpty implements [couchflow.EmptyChecker].
+func (p *Prefix) IsEmpty(ctx context.Context) (bool, error) {
+	// A bucket can be full of other things. A wrong "no" only makes a first load slower.
+	const maxOtherKeys = 10_000
+	otherKeys := 0
+	for entry, err := range p.list(ctx, p.Key.Prefix()) {
+		switch {
+		case IsRefusal(err):
+			return false, errors.ErrUnsupported
+		case err != nil:
+			return false, err
+		case isMarker(entry.Key):
+		case p.Key.Fits(entry.Key) || otherKeys == maxOtherKeys:
+			return false, nil
+		default:
+			otherKeys++
+		}
+	}
+	return true, nil
+}
+
+func valuesOf(ctx context.Context, doc *couchflow.Change) *blobkey.Values {
+	return &blobkey.Values{Change: doc, Job: couchflow.EnvFrom(ctx).Job}
+}
+
+// KeysOf lists the keys that match a document.
+func (p *Prefix) KeysOf(ctx context.Context, doc *couchflow.Change) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		values := valuesOf(ctx, doc)
+		prefix, _ := p.Key.DocumentPrefix(values)
+		for entry, err := range p.list(ctx, prefix) {
+			isWanted := err != nil || !isMarker(entry.Key) && p.Key.Matches(entry.Key, values)
+			if isWanted && !yield(entry.Key, err) {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,126 @@
+package httpx
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/metrics"
+)
+
+// The errors for a 404 that is not believed. Both are transient.
+var (
+	ErrOutage      = errors.New("a proxy seems to be answering while the service is down")
+	ErrUnconfirmed = errors.New("nothing shows yet that this reply came from the service, and not from a proxy")
+)
+
+var unconfirmedDeletes = metrics.Counter{
+	Name: "http_unconfirmed_deletes_total", Unit: "{delete}", Help: "Deletes whose 404 was believed without a sign that the service was up.",
+}
+
+// showCounter makes the series appear before its first event, so that an alert can see that.
+func showCounter(ctx context.Context) { couchflow.EnvFrom(ctx).Metrics.Add(ctx, unconfirmedDeletes, 0) }
+
+// A Receiver makes the writes and deletes for one HTTP service, and decides what a 404
+// means. The service sends one for a resource that it lacks, but a proxy in front of it may
+// send one for everything while the service is down. The zero value is ready, and is
+// safe for concurrent use.
+type Receiver struct{ state serviceState }
+
+// Write calls send, which stores the named resource. The name is empty for an address that
+// all documents share. Write fails with [ErrOutage] for a 404 from a service that has
+// accepted a request before, or in a job that has worked before. Otherwise it returns what send does.
+func (r *Receiver) Write(ctx context.Context, name string, send func() (Reply, error)) (Reply, error) {
+	showCounter(ctx)
+	number := r.state.startRequest()
+	reply, err := send()
+	switch {
+	case err != nil:
+		return reply, err
+	case reply.isSuccess():
+		r.state.noteStored(number, name)
+	case reply.Status == http.StatusNotFound:
+		hasAccepted := r.state.noteWriteNotFound()
+		if hasAccepted || couchflow.EnvFrom(ctx).Resumed {
+			return reply, ErrOutage
+		}
+	}
+	return reply, nil
+}
+
+// A Deletion holds the requests that deleting one resource may take.
+type Deletion struct {
+	Name string
+	// LogAttrs say in a warning what was deleted. Name is not logged, since an object's key
+	// may hold values of a document.
+	LogAttrs []any
+	// Delete and Options each make one request for the resource's address.
+	Delete, Options func() (Reply, error)
+	// Head makes a request for another resource. It is nil if the service may not expect one.
+	Head func(name string) (Reply, error)
+}
+
+// Delete returns the reply to d.Delete. It believes a 404 only if the service was seen to be
+// up since an earlier 404 for that name, in this call or a previous one. Otherwise it fails
+// with a postponed [ErrUnconfirmed], until the time to wait has run out. It never sleeps.
+func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
+	showCounter(ctx)
+	reply, err := r.sendDelete(d)
+	if errors.Is(err, ErrUnconfirmed) {
+		r.probe(d, reply)
+		if r.state.wasUpSinceNotFound(d.Name) {
+			reply, err = r.sendDelete(d)
+		}
+	}
+	if !errors.Is(err, ErrUnconfirmed) || ctx.Err() != nil {
+		return reply, err
+	}
+	if delay, isOver := r.state.nextDelay(); !isOver {
+		return reply, errs.Postpone(err, delay)
+	}
+	r.state.forget(d.Name)
+	env := couchflow.EnvFrom(ctx)
+	env.Metrics.Add(ctx, unconfirmedDeletes, 1)
+	env.Logger.WarnContext(ctx, "taking the 404 to a delete for success, though nothing shows that the service is up; "+
+		"have it answer 204 or 410 for what it lacks", d.LogAttrs...)
+	return reply, nil
+}
+
+// sendDelete makes one request, and fails with [ErrUnconfirmed] for a 404 that is not believed.
+func (r *Receiver) sendDelete(d Deletion) (Reply, error) {
+	wasUp := r.state.wasUpSinceNotFound(d.Name)
+	number := r.state.startRequest()
+	reply, err := d.Delete()
+	switch {
+	case err != nil, Retryable(reply.Status):
+		return reply, err
+	case reply.Status == http.StatusNotFound && !wasUp:
+		r.state.noteDeleteNotFound(d.Name)
+		return reply, ErrUnconfirmed
+	case reply.isSuccess(), reply.Status == http.StatusGone:
+		r.state.noteAccepted(number)
+	}
+	r.state.forget(d.Name)
+	return reply, nil
+}
+
+// probe looks for a sign that the service is up, with requests that change nothing.
+func (r *Receiver) probe(d Deletion, notFound Reply) {
+	number := r.state.startRequest()
+	reply, err := d.Options()
+	if err == nil && reply.showsService(notFound) {
+		r.state.noteUp(number)
+		return
+	}
+	stored := r.state.lastStoredName()
+	if d.Head == nil || stored == "" || stored == d.Name {
+		return
+	}
+	reply, err = d.Head(stored)
+	isCached := reply.Header.Get("Age") != ""
+	if err == nil && reply.isSuccess() && !isCached {
+		r.state.noteUp(number)
+	}
+}

@@ -1,0 +1,153 @@
+// Package expr evaluates the paths and transforms of mappings on JSON text.
+// A value is JSON text too, and empty if it is missing. No error quotes one.
+package expr
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+)
+
+// An Expr is a path or a literal, and the transforms that its value goes through.
+type Expr struct {
+	path    *Path
+	literal string
+	calls   []call
+}
+
+type call struct {
+	name string // as the mapping wrote it
+	*transform
+	args  []*Expr
+	apply applier
+}
+
+// Compile reads a path and a chain of transforms, for a scope that has depth
+// ancestors. Without a path, the first transform must name one.
+func Compile(path, chain string, depth int, transforms Transforms) (*Expr, error) {
+	e, p := &Expr{}, parser{rest: chain, depth: depth, transforms: transforms}
+	if path != "" || strings.TrimSpace(chain) == "" {
+		var err error
+		if e.path, err = ParsePath(path, depth); err != nil {
+			e.path, p.mistakes = &Path{}, []error{err}
+		}
+	}
+	if strings.TrimSpace(chain) != "" {
+		if err := p.whole(e); err != nil {
+			p.mistakes = append(p.mistakes, fmt.Errorf("the transform %q is malformed: %w", chain, err))
+		}
+	}
+	return e, errors.Join(p.mistakes...)
+}
+
+// Eval returns the expression's value in a scope.
+func (e *Expr) Eval(s *Scope) (value string, err error) {
+	if value = e.literal; e.path != nil {
+		value = e.path.value(s)
+	}
+	for _, c := range e.calls {
+		value, err = c.eval(value, s)
+		if err == nil {
+			err = checkSize(len(value), s)
+		}
+		if err != nil {
+			return "", fmt.Errorf("%s: %w", c.name, err)
+		}
+	}
+	return value, nil
+}
+
+// Keeps reports whether the value at the expression's path holds text, and still does after
+// the transforms. Those are called only in that case.
+func (e *Expr) Keeps(s *Scope, text string) bool {
+	if e.path == nil || !strings.Contains(e.path.value(s), text) {
+		return false
+	}
+	value, err := e.Eval(s)
+	return err == nil && strings.Contains(value, text)
+}
+
+func (c *call) eval(value string, s *Scope) (_ string, err error) {
+	if rawjson.IsNull(value) && !c.takesNull {
+		return "", nil
+	}
+	var args []string
+	if c.computedArgs {
+		args = make([]string, len(c.args))
+		size := len(value)
+		for i, arg := range c.args {
+			if args[i], err = arg.Eval(s); err != nil {
+				return "", err
+			}
+			size += len(args[i])
+			if err := checkSize(size, s); err != nil {
+				return "", err
+			}
+		}
+	}
+	return c.apply(value, args)
+}
+
+// Type returns the type that the last transform gives, if that is known.
+func (e *Expr) Type() coltype.Declared {
+	for _, c := range slices.Backward(e.calls) {
+		if c.canonical != "coalesce" {
+			return coltype.Declared{Kind: c.result}
+		}
+	}
+	return coltype.Declared{}
+}
+
+// Stringifies reports whether the value is a string that holds JSON.
+func (e *Expr) Stringifies() bool {
+	return len(e.calls) > 0 && e.calls[len(e.calls)-1].canonical == "json_stringify"
+}
+
+// IsPlain reports whether the expression has no transform.
+func (e *Expr) IsPlain() bool { return len(e.calls) == 0 }
+
+// DependsOnlyOn reports whether the value follows from a special name, such as _id.
+func (e *Expr) DependsOnlyOn(special string) bool {
+	return e.path != nil && e.path.special == special && !slices.ContainsFunc(e.calls, func(c call) bool {
+		return slices.ContainsFunc(c.args, func(arg *Expr) bool { return !arg.isLiteral() })
+	})
+}
+
+// Mentions reports whether the expression reads a special name anywhere.
+func (e *Expr) Mentions(special string) bool {
+	return e.path != nil && e.path.special == special || slices.ContainsFunc(e.calls, func(c call) bool {
+		return slices.ContainsFunc(c.args, func(arg *Expr) bool { return arg.Mentions(special) })
+	})
+}
+
+func (e *Expr) isLiteral() bool { return e.path == nil && e.IsPlain() }
+
+// OneToOne reports whether different strings surely give different values.
+func (e *Expr) OneToOne() bool {
+	return !slices.ContainsFunc(e.calls, func(c call) bool { return !c.oneToOne })
+}
+
+// Removes returns the text that a leading replace(text, "") takes out.
+func (e *Expr) Removes() string {
+	if e.IsPlain() || e.calls[0].canonical != "replace" || e.calls[0].args[1].literal != `""` {
+		return ""
+	}
+	text, _ := rawjson.Text(e.calls[0].args[0].literal)
+	return text
+}
+
+// String returns one text for all the ways to write the expression.
+func (e *Expr) String() string {
+	text := e.literal
+	if e.path != nil {
+		text = e.path.text
+	}
+	for _, c := range e.calls {
+		text += fmt.Sprint(".", c.canonical, c.variant, c.args)
+	}
+	return text
+}

@@ -1,0 +1,217 @@
+package expr
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+)
+
+var (
+	nameToken   = regexp.MustCompile(`^[A-Za-z_]\w*`)
+	callStart   = regexp.MustCompile(`^[A-Za-z_]\w*\s*\(`)
+	indexToken  = regexp.MustCompile(`^\[\s*-?\d{1,9}\s*\]`)
+	pathToken   = regexp.MustCompile(`^\$(?:[.\[](?:'(?:[^'\\]|\\.)*'|[^,()])*|\s*[,)])`)
+	quotedToken = regexp.MustCompile(`^(?s)(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')`)
+	bareToken   = regexp.MustCompile(`^[^,()"']*`)
+)
+
+// A parser reads a chain of transforms. Its methods return an error of syntax,
+// after which it cannot go on, and note other mistakes.
+type parser struct {
+	rest       string
+	depth      int
+	transforms Transforms
+	mistakes   []error
+}
+
+func (p *parser) take(token *regexp.Regexp) string {
+	p.rest = strings.TrimSpace(p.rest)
+	text := token.FindString(p.rest)
+	p.rest = p.rest[len(text):]
+	return text
+}
+
+func (p *parser) skip(mark string) (found bool) {
+	p.rest, found = strings.CutPrefix(strings.TrimSpace(p.rest), mark)
+	return found
+}
+
+func (p *parser) expected(what string) error {
+	if p.rest == "" {
+		return fmt.Errorf("it ends where %s should be", what)
+	}
+	return fmt.Errorf("%s should be at %q", what, p.rest)
+}
+
+func (p *parser) whole(e *Expr) error {
+	if err := p.chain(e); err != nil || p.rest == "" {
+		return err
+	}
+	return p.expected("a dot")
+}
+
+// chain adds calls to e.
+func (p *parser) chain(e *Expr) error {
+	for more := true; more; more = p.skip(".") {
+		name := p.take(nameToken)
+		if name == "" {
+			return p.expected("a name")
+		}
+		args, err := p.arguments()
+		if err != nil {
+			return err
+		}
+		t := p.transforms.find(name)
+		if at := placeOfValue(e, args); at > 0 && t != nil && t.canonical == "concat" {
+			t, args = concatTransform(at), slices.Concat(args[at:at+1], args[:at], args[at+1:])
+		}
+		p.add(e, name, t, p.withoutValue(e, name, args))
+		for index := p.take(indexToken); index != ""; index = p.take(indexToken) {
+			p.add(e, index, elementTransform(), []*Expr{{literal: strings.Trim(index, "[] \t")}})
+		}
+	}
+	return nil
+}
+
+// arguments reads what is in the brackets after a name, if there are any. An
+// argument that is left empty is nil.
+func (p *parser) arguments() (args []*Expr, _ error) {
+	if !p.skip("(") || p.skip(")") {
+		return nil, nil
+	}
+	for {
+		arg, err := p.argument()
+		if args = append(args, arg); err != nil || p.skip(")") {
+			return args, err
+		}
+		if !p.skip(",") {
+			return nil, p.expected("a comma or a closing bracket")
+		}
+	}
+}
+
+func (p *parser) argument() (*Expr, error) {
+	if quoted := p.take(quotedToken); quoted != "" {
+		// Other escapes stay as they are, for regular expressions.
+		text := strings.NewReplacer(`\\`, `\`, `\"`, `"`, `\'`, `'`, `\n`, "\n", `\r`, "\r", `\t`, "\t").Replace(quoted[1 : len(quoted)-1])
+		return &Expr{literal: rawjson.Quote(text)}, nil
+	}
+	if callStart.MatchString(p.rest) {
+		e := &Expr{}
+		return e, p.chain(e)
+	}
+	if text := strings.TrimRight(pathToken.FindString(p.rest), ",) \t"); text != "" {
+		p.rest = p.rest[len(text):]
+		path, err := ParsePath(text, p.depth)
+		if err != nil {
+			path, p.mistakes = &Path{}, append(p.mistakes, err)
+		}
+		return &Expr{path: path}, nil
+	}
+	switch word := strings.TrimSpace(p.take(bareToken)); {
+	case word == "":
+		return nil, nil
+	case word == "true" || word == "false" || word == "null" || rawjson.IsNumber(word):
+		return &Expr{literal: word}, nil
+	case word[0] == '$':
+		return nil, fmt.Errorf("%s is neither a path such as $.name nor in quotes", word)
+	default:
+		return &Expr{literal: rawjson.Quote(word)}, nil
+	}
+}
+
+// placeOfValue finds the argument that stands for the value, if literals come before it.
+func placeOfValue(e *Expr, args []*Expr) int {
+	at := slices.IndexFunc(args, func(arg *Expr) bool { return arg == nil || !arg.isLiteral() })
+	if at < 0 || args[at] == nil || e.path != nil && args[at].path.text != e.path.text {
+		return -1
+	}
+	return at
+}
+
+// withoutValue drops a first argument that stands for the value, and makes it the
+// start of e if that has none. A literal there is taken as the first parameter.
+func (p *parser) withoutValue(e *Expr, name string, args []*Expr) []*Expr {
+	if len(args) > 0 && args[0] != nil && args[0].path != nil {
+		switch value := args[0]; {
+		case e.path == nil || e.IsPlain() && value.path.text == e.path.text:
+			*e = *value
+		case (value.path.text != e.path.text || !value.IsPlain()) && value.path.text != "" && e.path.text != "":
+			p.mistakes = append(p.mistakes, fmt.Errorf("the first argument of %s is the value, so leave it empty or repeat %s", name, e.path.text))
+		}
+		return args[1:]
+	}
+	if e.path == nil {
+		e.path, p.mistakes = &Path{}, append(p.mistakes, errors.New("there is no path; give one, such as $.name"))
+	}
+	if len(args) > 0 && args[0] == nil {
+		return args[1:]
+	}
+	return args
+}
+
+func (p *parser) add(e *Expr, name string, t *transform, args []*Expr) {
+	if t == nil {
+		p.mistakes = append(p.mistakes, fmt.Errorf("the transform %q is unknown", name))
+		return
+	}
+	apply, err := t.bind(args)
+	if err != nil {
+		p.mistakes = append(p.mistakes, fmt.Errorf("%s: %w", name, err))
+		return
+	}
+	e.calls = append(e.calls, call{name: name, transform: t, args: args, apply: apply})
+}
+
+func (t *transform) bind(args []*Expr) (applier, error) {
+	switch {
+	case slices.Contains(args, nil):
+		return nil, errors.New(`an argument is empty; write "" for empty text`)
+	case len(args) < t.minArgs || len(args) > t.maxArgs:
+		return nil, fmt.Errorf("it is written %s(%s), and was given %d after the value", t.canonical, t.usage, len(args))
+	}
+	var given params
+	for _, arg := range args {
+		if !arg.isLiteral() && !t.computedArgs {
+			return nil, errors.New("its arguments must be literals, and not paths")
+		}
+		given.literal = append(given.literal, arg.isLiteral())
+		text, _ := rawjson.Text(arg.literal) // The parser quoted it.
+		given.texts = append(given.texts, text)
+	}
+	apply := t.build(&given)
+	return apply, given.mistake
+}
+
+// params are the literal arguments of a call, after the value.
+type params struct {
+	texts []string
+	// literal is false for those that are computed.
+	literal []bool
+	mistake error
+}
+
+func (p *params) text(i int, absent string) string {
+	if i < len(p.texts) {
+		return p.texts[i]
+	}
+	return absent
+}
+
+func (p *params) integer(i, absent, least, most int) int {
+	n, err := strconv.Atoi(p.text(i, strconv.Itoa(absent)))
+	if err != nil || n < least || n > most {
+		p.mistake = fmt.Errorf("%q must be a whole number from %d to %d", p.text(i, ""), least, most)
+	}
+	return n
+}
+
+func (p *params) pattern(i int) (re *regexp.Regexp) {
+	re, p.mistake = regexp.Compile(p.text(i, ""))
+	return re
+}

@@ -1,0 +1,115 @@
+package expr
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+)
+
+// A Path reads a value from a scope.
+type Path struct {
+	text string
+	// special is _id, _rev, _origin or _key, which are not read from the body.
+	special string
+	up      int // how many ancestors to climb
+	steps   rawjson.Path
+}
+
+var specialName = regexp.MustCompile(`^\.(_id|_rev|_origin|_key|_parent|_root)(?:$|[.\[])`)
+
+var bracketedName = regexp.MustCompile(`\['(?:[^'\\]|\\.)*'\]`)
+
+// ParsePath reads a path for a scope that has depth ancestors.
+func ParsePath(text string, depth int) (*Path, error) {
+	rest, rooted := strings.CutPrefix(text, "$")
+	if !rooted || rest != "" && rest[0] != '.' && rest[0] != '[' {
+		return nil, fmt.Errorf("the path %q must start with $, as in $.address.city", text)
+	}
+	if _, err := rawjson.Parse(text); err != nil {
+		return nil, err
+	}
+	if strings.ContainsAny(bracketedName.ReplaceAllString(text, ""), "()|") {
+		return nil, fmt.Errorf(`the path %q seems to hold a transform, which goes in "transform"; a member of such a name is written like $['a(b)']`, text)
+	}
+	p := &Path{text: text}
+	for match := specialName.FindStringSubmatch(rest); match != nil && p.special == ""; match = specialName.FindStringSubmatch(rest) {
+		switch rest = rest[1+len(match[1]):]; match[1] {
+		case "_parent":
+			p.up++
+		case "_root":
+			p.up = max(p.up, depth)
+		default:
+			p.special = match[1]
+		}
+	}
+	switch {
+	case p.up > depth || p.special == "_key" && p.up == depth:
+		return nil, fmt.Errorf("the path %q looks for a parent or an index that the table does not have; a member of such a name is written like $['_key']", text)
+	case p.special != "" && p.special != "_key" && strings.HasSuffix(text, "._parent."+p.special):
+		return nil, fmt.Errorf("the path %q is ambiguous; write $.%s for the document's, or $._parent['%[2]s'] for the element's", text, p.special)
+	case p.special != "" && rest != "":
+		return nil, fmt.Errorf("the path %q goes on after %s, which has no parts", text, p.special)
+	case rest != "":
+		p.steps, _ = rawjson.Parse("$" + rest) // It is the end of a valid path.
+	}
+	return p, nil
+}
+
+func (p *Path) start(s *Scope) *Scope {
+	for range p.up {
+		s = s.parent
+	}
+	return s
+}
+
+// value returns JSON, or nothing for a missing value. A path that can lead to
+// several values gives an array.
+func (p *Path) value(s *Scope) string {
+	switch s = p.start(s); p.special {
+	case "_id":
+		return s.id
+	case "_rev":
+		return rawjson.Quote(s.change.Rev)
+	case "_origin":
+		return rawjson.Quote(s.change.Origin)
+	case "_key":
+		return s.key
+	}
+	found, several := s.value.find(p.steps, make([]*node, 0, 8))
+	if !several && len(found) == 0 {
+		return ""
+	} else if !several {
+		return found[0].text
+	}
+	texts := make([]string, len(found))
+	for i, n := range found {
+		texts[i] = n.text
+	}
+	return arrayOf(texts)
+}
+
+func arrayOf(values []string) string { return "[" + strings.Join(values, ",") + "]" }
+
+// ParseArrayPath reads the path of an array or object, with or without a final [*].
+func ParseArrayPath(text string, depth int) (*Path, error) {
+	p, err := ParsePath(strings.TrimSuffix(strings.TrimSuffix(text, "[*]"), ".*"), depth)
+	if err == nil && p.special != "" {
+		return nil, errors.New(text + " is not an array")
+	}
+	return p, err
+}
+
+// Elements returns a scope for each child of the arrays and objects at the path.
+func (p *Path) Elements(s *Scope) (scopes []*Scope, _ error) {
+	found, _ := p.start(s).value.find(p.steps, make([]*node, 0, 8))
+	for _, container := range found {
+		if !rawjson.IsContainer(container.text) && !rawjson.IsNull(container.text) {
+			return nil, fmt.Errorf("%s is %s, and not an array or object", p.text, rawjson.Describe(container.text))
+		}
+		scopes = s.appendElements(scopes, container)
+	}
+	return scopes, nil
+}

@@ -1,0 +1,114 @@
+package expr
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+)
+
+// A Scope is where paths start: a document, or an element within one. It is not
+// safe for concurrent use.
+type Scope struct {
+	change *couchflow.Change
+	id     string // as JSON
+	parent *Scope
+	value  *node
+	key    string // as JSON
+}
+
+// NewScope returns the scope of a document whose body is valid JSON, or empty
+// for expressions that need only the id.
+func NewScope(c *couchflow.Change, body string) *Scope {
+	return &Scope{change: c, id: rawjson.Quote(c.ID), value: &node{text: body}}
+}
+
+// Nested returns a scope on the same value, whose parent is s.
+func (s *Scope) Nested() *Scope { return s.child(s.value, s.key) }
+
+func (s *Scope) child(value *node, key string) *Scope {
+	return &Scope{change: s.change, id: s.id, parent: s, value: value, key: key}
+}
+
+// appendElements adds a scope for each child of an array or object.
+func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
+	children := container.open()
+	var last map[string]int // Of members with one name, readers take the last.
+	if !container.isArray() {
+		last = make(map[string]int, len(children))
+		for i := range children {
+			last[children[i].name] = i
+		}
+	}
+	for i := range children {
+		if child := &children[i]; container.isArray() {
+			scopes = append(scopes, s.child(child, strconv.Itoa(i)))
+		} else if last[child.name] == i {
+			scopes = append(scopes, s.child(child, child.rawName))
+		}
+	}
+	return scopes
+}
+
+// A node is a JSON value, which is taken apart once, when a path first enters it.
+type node struct {
+	name, rawName, text string
+	children            []node
+}
+
+func (n *node) isArray() bool { return strings.HasPrefix(n.text, "[") }
+
+func (n *node) open() []node {
+	if n.children == nil && rawjson.IsContainer(n.text) {
+		children := make([]node, 0, 24)
+		gjson.Parse(n.text).ForEach(func(key, value gjson.Result) bool {
+			children = append(children, node{name: key.Str, rawName: key.Raw, text: value.Raw})
+			return true
+		})
+		n.children = slices.Clone(children)
+	}
+	return n.children
+}
+
+// find appends the values at a path, and reports whether it could have led to
+// several. As in package process, a name passes through an array to each element.
+func (n *node) find(path rawjson.Path, found []*node) (_ []*node, several bool) {
+	for ; len(path) > 0; path = path[1:] {
+		step, children := path[0], n.open()
+		switch {
+		case step.Kind == rawjson.ByIndex && n.isArray() && step.Index < len(children):
+			n = &children[step.Index]
+		case step.Kind == rawjson.ByIndex || rawjson.IsNull(n.text):
+			return found, false
+		case step.Kind == rawjson.EachElement && !n.isArray():
+			found, _ = n.find(path[1:], found)
+			return found, true
+		case step.Kind == rawjson.ByName && !n.isArray():
+			if n = lastNamed(children, step.Name); n == nil {
+				return found, false
+			}
+		default:
+			if step.Kind != rawjson.ByName {
+				path = path[1:]
+			}
+			for i := range children {
+				found, _ = children[i].find(path, found)
+			}
+			return found, true
+		}
+	}
+	return append(found, n), false
+}
+
+func lastNamed(members []node, name string) *node {
+	for i := len(members) - 1; i >= 0; i-- {
+		if members[i].name == name {
+			return &members[i]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,48 @@
+package rowmap
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+)
+
+// sampleAddress stands for the key and the URL of a file, in the document with which
+// CheckLinks tries the mappings.
+const sampleAddress = "couchflow-sample-address"
+
+// CheckLinks implements [couchflow.LinkChecker] for a set of tables. A mapping stores the
+// links if the key or the URL of a file reaches one of its columns, whatever the file's name.
+func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
+	body := fmt.Sprintf(`{%s:{"couchflow-sample-name":{"url":%q,"key":%[2]q}}}`, rawjson.Quote(q.Field), sampleAddress)
+	sample := expr.NewScope(&couchflow.Change{ID: "sample"}, body)
+
+	var errs []error
+	for _, m := range s.mappings {
+		if !anyStoresAddress(m.Roots, sample, false) {
+			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; add one such as "files": {"path": "$.%s", "type": "json"}`, m.Place, q.Field))
+		}
+	}
+	matchesAll := func(m *Mapping) bool { return m.IDPrefix == "" && m.Test == nil }
+	if q.AllDocuments && !slices.ContainsFunc(s.mappings, matchesAll) {
+		errs = append(errs, errors.New("the mappings do not match every document"))
+	}
+	return errors.Join(errs...)
+}
+
+// anyStoresAddress reports whether sampleAddress reaches a column of the parts or of their children.
+func anyStoresAddress(parts []*Part, outer *expr.Scope, hasParent bool) bool {
+	for _, p := range parts {
+		scopes, _ := p.scopes(outer, hasParent) // A part that fails has no rows.
+		for _, scope := range scopes {
+			hasAddress := func(c Cell) bool { return c.Expr != nil && c.Expr.Keeps(scope, sampleAddress) }
+			if slices.ContainsFunc(p.Cells, hasAddress) || anyStoresAddress(p.Children, scope, true) {
+				return true
+			}
+		}
+	}
+	return false
+}

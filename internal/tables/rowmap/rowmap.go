@@ -1,0 +1,127 @@
+// Package rowmap holds compiled mappings, and turns documents into rows by them.
+// Package mapping builds them, and the SQL writer uses them.
+package rowmap
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+)
+
+// A Set is immutable. It has no exported field, since mapping.Set is defined as one.
+type Set struct {
+	mappings []*Mapping
+	tables   []*Table
+}
+
+// NewSet returns a set of mappings, in the order in which they are tried.
+func NewSet(mappings []*Mapping, tables []*Table) *Set { return &Set{mappings, tables} }
+
+// Tables returns each table once, with parents before their children.
+func (s *Set) Tables() []*Table { return s.tables }
+
+// A Mapping makes either rows or a new body of the documents that it matches.
+type Mapping struct {
+	// Place says in errors where the mapping is written.
+	Place    string
+	IDPrefix string
+	// Test, unless it is nil, must give one of Values.
+	Test   *expr.Expr
+	Values []string
+
+	Roots  []*Part
+	Tables []*Table
+	Fields []Field
+}
+
+// A Field is a member of a new body.
+type Field struct {
+	Name string
+	Expr *expr.Expr
+}
+
+// A Part is one mapping's use of a table.
+type Part struct {
+	Table *Table
+	// Array gives a row for each element. Without it there is one row.
+	Array    *expr.Path
+	Cells    []Cell
+	Children []*Part
+}
+
+// A Cell fills a column: by Expr, or from the parent's row if Parent is not
+// negative. If both are given they must agree.
+type Cell struct {
+	Column int
+	Expr   *expr.Expr
+	Parent int
+}
+
+// A Row has a JSON value, or nothing, for each column of its table.
+type Row struct {
+	Table  *Table
+	Values []string
+}
+
+// Match returns the first mapping that matches a document, or nil.
+func (s *Set) Match(c *couchflow.Change) (*Mapping, *expr.Scope, error) {
+	var scope *expr.Scope
+	for _, m := range s.mappings {
+		if !strings.HasPrefix(c.ID, m.IDPrefix) {
+			continue
+		}
+		if scope == nil {
+			body, err := rawjson.Body(c.Doc)
+			if err != nil {
+				return nil, nil, err
+			}
+			scope = expr.NewScope(c, body)
+		}
+		if m.Test == nil {
+			return m, scope, nil
+		}
+		value, err := m.Test.Eval(scope)
+		if err != nil {
+			return nil, nil, fmt.Errorf("match: %w", err)
+		}
+		if slices.ContainsFunc(m.Values, func(wanted string) bool { return value == wanted || rawjson.Equal(value, wanted) }) {
+			return m, scope, nil
+		}
+	}
+	return nil, nil, nil
+}
+
+func (c Cell) value(scope *expr.Scope, parent []string) (string, error) {
+	if c.Expr == nil {
+		return parent[c.Parent], nil
+	}
+	value, err := c.Expr.Eval(scope)
+	if err != nil || c.Parent < 0 || value == parent[c.Parent] {
+		return value, err
+	}
+	own, _ := rawjson.Text(value) // Bad text is refused when it is converted.
+	if parents, _ := rawjson.Text(parent[c.Parent]); own != parents {
+		return "", errors.New("the value differs from that of the parent's row; leave a foreign key out of the columns to have it filled in")
+	}
+	return value, nil
+}
+
+// Body returns the new body of a document.
+func (m *Mapping) Body(document *expr.Scope) ([]byte, error) {
+	body := []byte{'{'}
+	for _, field := range m.Fields {
+		value, err := field.Expr.Eval(document)
+		if err != nil {
+			return nil, fmt.Errorf("field %s: %w", field.Name, err)
+		}
+		body = fmt.Appendf(body, "%s:%s,", rawjson.Quote(field.Name), cmp.Or(value, "null"))
+	}
+	body[len(body)-1] = '}' // There is always a field.
+	return body, nil
+}

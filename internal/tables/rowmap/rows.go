@@ -1,0 +1,98 @@
+package rowmap
+
+import (
+	"fmt"
+
+	"github.com/couchflow/couchflow/internal/tables/expr"
+)
+
+// valueOverhead is about what a value takes in memory beside its bytes.
+const valueOverhead = 32
+
+// DocumentLimit returns the most bytes of rows that one document may make in a pipeline
+// with the given memory budget. A large body may always be stored whole.
+func DocumentLimit(memoryBudget int, body []byte) int {
+	return max(64<<20, 2*memoryBudget, 2*len(body))
+}
+
+// A TooLargeError reports a document whose rows outgrew a limit.
+type TooLargeError struct {
+	Table string // the one whose row passed the limit
+	Limit int
+}
+
+func (e *TooLargeError) Error() string {
+	return fmt.Sprintf("table %s: the document's rows pass the limit of %d MiB for one document; "+
+		"repeat fewer large fields in child rows, or raise the memory budget, since the limit is at least twice that", e.Table, e.Limit>>20)
+}
+
+// AppendRows adds the rows of a document, each before its children, and returns their
+// size in bytes. It stops with a [*TooLargeError] as soon as that passes limit.
+func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) (_ []Row, size int, _ error) {
+	b := rowBuilder{rows: rows, limit: limit}
+	for _, root := range m.Roots {
+		if err := b.addPart(root, document, nil); err != nil {
+			return nil, 0, err
+		}
+	}
+	return b.rows, b.size, nil
+}
+
+// A rowBuilder gathers the rows of one document.
+type rowBuilder struct {
+	rows        []Row
+	size, limit int
+}
+
+// addPart adds the rows of a part and of its children. parent is nil for a root.
+func (b *rowBuilder) addPart(p *Part, outer *expr.Scope, parent []string) error {
+	scopes, err := p.scopes(outer, parent != nil)
+	if err != nil {
+		return err
+	}
+	for _, scope := range scopes {
+		values, err := b.addRow(p, scope, parent)
+		if err != nil {
+			return err
+		}
+		for _, child := range p.Children {
+			if err := b.addPart(child, scope, values); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (b *rowBuilder) addRow(p *Part, scope *expr.Scope, parent []string) ([]string, error) {
+	values := make([]string, len(p.Table.Columns))
+	b.size += len(values) * valueOverhead
+	for _, cell := range p.Cells {
+		value, err := cell.value(scope, parent)
+		if err != nil {
+			return nil, p.Table.ColumnError(cell.Column, err)
+		}
+		values[cell.Column] = value
+		b.size += len(value)
+		if b.size > b.limit {
+			return nil, &TooLargeError{Table: p.Table.Name, Limit: b.limit}
+		}
+	}
+	b.rows = append(b.rows, Row{p.Table, values})
+	return values, nil
+}
+
+// scopes returns the scope of each of the part's rows.
+func (p *Part) scopes(outer *expr.Scope, hasParent bool) ([]*expr.Scope, error) {
+	switch {
+	case p.Array != nil:
+		scopes, err := p.Array.Elements(outer)
+		if err != nil {
+			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
+		}
+		return scopes, nil
+	case hasParent:
+		return []*expr.Scope{outer.Nested()}, nil
+	}
+	return []*expr.Scope{outer}, nil
+}

@@ -1,0 +1,143 @@
+// Package sqlerr classifies the errors of SQL databases by their codes. It
+// imports no driver, so that the stores can use it on any *sql.DB.
+package sqlerr
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
+)
+
+type postgresError interface {
+	error
+	SQLState() string
+}
+
+type sqliteError interface {
+	error
+	Code() int
+}
+
+// Classify marks err by its PostgreSQL or SQLite code. Without a known code the
+// outcome is unknown, which leaves it transient.
+func Classify(err error) error {
+	if pg, ok := errors.AsType[postgresError](err); ok {
+		return classifyPostgres(pg.SQLState(), err)
+	}
+	if lite, ok := errors.AsType[sqliteError](err); ok {
+		return classifySQLite(lite.Code(), err)
+	}
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted || mentions(err, "server refused TLS connection") {
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+func classifyPostgres(state string, err error) error {
+	switch state {
+	case "23505", "23503", "23001", "23P01": // unique, foreign key, restrict, exclusion
+		return couchflow.Constraint(err)
+	case readOnlyState:
+		return fmt.Errorf("%w: %w", ErrReadOnly, err)
+	case "2200H", "54011", "54023": // a used-up sequence, too many columns or arguments
+		return couchflow.Fatal(err)
+	case "54000":
+		return classifyLimit(err)
+	case "08P01": // PgBouncer's code for everything
+		if mentions(err, "no such database", "no such user", "does not exist", "authentication failed") {
+			return couchflow.Fatal(err)
+		}
+	}
+	switch state[:min(len(state), 2)] {
+	case "22": // bad value
+		return couchflow.Reject(withoutQuoted(err))
+	case "21", "23", "27", "44", "54", "P0": // a row twice, constraint, trigger, check option, too large, RAISE
+		return couchflow.Reject(err)
+	case "28", "3D", "3F", "42", "0A": // login, database, schema, table or grant, unsupported
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+// classifyLimit tells the limits of a server from those of one row, which have the same
+// code. The server's function that raised the error tells them apart in any language.
+func classifyLimit(err error) error {
+	switch routineOf(err) {
+	case "GetNewTransactionId", "GetNewMultiXactId": // The stop before a wraparound, which a vacuum lifts.
+		return err
+	case "mdextend", "mdzeroextend", "ExtendBufferedRelShared": // The table has reached its greatest size.
+		return couchflow.Fatal(err)
+	}
+	if mentions(err, "database is not accepting commands") { // A proxy or driver may leave out the function.
+		return err
+	}
+	return couchflow.Reject(err)
+}
+
+// routineOf returns the field Routine, which the errors of pgx and lib/pq both have.
+func routineOf(err error) string {
+	pg, _ := errors.AsType[postgresError](err)
+	fields := reflect.Indirect(reflect.ValueOf(pg))
+	if fields.Kind() != reflect.Struct {
+		return ""
+	}
+	return fields.FieldByName("Routine").String()
+}
+
+func mentions(err error, phrases ...string) bool {
+	return err != nil && slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(err.Error(), phrase) })
+}
+
+func classifySQLite(code int, err error) error {
+	const foreignKey, primaryKey, unique = 787, 1555, 2067
+	if code == foreignKey || code == primaryKey || code == unique {
+		return couchflow.Constraint(err)
+	}
+	if mentions(err, "malformed JSON", "integer overflow") { // A generated column, index or trigger failed on a value.
+		return couchflow.Reject(err)
+	}
+	switch code & 0xff { // A full disk, 13, is transient.
+	case 18, 19, 20: // too big, constraint, type mismatch
+		return couchflow.Reject(err)
+	case 1, 3, 8, 11, 14, 26: // bad SQL, permission, read-only, corrupt, cannot open, no database
+		return couchflow.Fatal(err)
+	}
+	return err
+}
+
+// withoutQuoted hides what a message quotes, which is a part of the document.
+func withoutQuoted(err error) error {
+	text := err.Error()
+	first, last := strings.Index(text, `"`), strings.LastIndex(text, `"`)
+	if first == last {
+		return err
+	}
+	return errs.WithMessage(err, text[:first]+`"..."`+text[last+1:])
+}
+
+// Disconnected reports whether a transient error means that PostgreSQL was lost.
+func Disconnected(err error) bool {
+	pg, answered := errors.AsType[postgresError](err)
+	return !answered || strings.HasPrefix(pg.SQLState(), "08") || strings.HasPrefix(pg.SQLState(), "57P")
+}
+
+// MissingTable reports whether err says that a table does not exist, or the
+// SQLite file that would hold it.
+func MissingTable(err error) bool {
+	if pg, ok := errors.AsType[postgresError](err); ok {
+		return pg.SQLState() == "42P01"
+	}
+	if lite, ok := errors.AsType[sqliteError](err); ok {
+		return strings.Contains(lite.Error(), "no such table")
+	}
+	return errors.Is(err, ErrNoFile)
+}
+
+// ErrNoFile is how a dry run fails to open a SQLite file that it may not create.
+var ErrNoFile = errors.New("the database file does not exist yet")

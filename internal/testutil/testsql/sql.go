@@ -1,0 +1,142 @@
+package testsql
+
+import (
+	"database/sql"
+	"errors"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/sqlsink"
+	"github.com/couchflow/couchflow/process/mapping"
+	"github.com/couchflow/couchflow/sink/postgres"
+	"github.com/couchflow/couchflow/sink/sqlite"
+	"github.com/couchflow/couchflow/source/couch"
+)
+
+// Databases returns ways to get a handle on an empty database, as a user of the
+// SQL stores would get one.
+func Databases() map[string]func(*testing.T) *sql.DB {
+	viaSink := func(address func(testing.TB) string) func(*testing.T) *sql.DB {
+		return func(t *testing.T) *sql.DB {
+			sink, err := postgres.New(postgres.Config{URL: address(t)})
+			require.NoError(t, err)
+			t.Cleanup(func() { require.NoError(t, sink.Close()) })
+			return sink.DB()
+		}
+	}
+	return map[string]func(*testing.T) *sql.DB{
+		"PostgreSQL": viaSink(Postgres),
+		"PgBouncer":  viaSink(PgBouncer),
+		"SQLite": func(t *testing.T) *sql.DB {
+			sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "state.db")})
+			require.NoError(t, err)
+			t.Cleanup(func() { require.NoError(t, sink.Close()) })
+			return sink.DB()
+		},
+	}
+}
+
+// Exec runs statements that have to succeed.
+func Exec(t testing.TB, db *sql.DB, statements ...string) {
+	t.Helper()
+	for _, statement := range statements {
+		_, err := db.ExecContext(t.Context(), statement)
+		require.NoError(t, err, statement)
+	}
+}
+
+// Value returns the single value that a query gives.
+func Value[T any](t testing.TB, db *sql.DB, query string, args ...any) (value T) {
+	t.Helper()
+	require.NoError(t, db.QueryRowContext(t.Context(), query, args...).Scan(&value), query)
+	return value
+}
+
+// Table returns what a query gives, sorted, with | between the values of a row.
+// Numbers lose the zeros that pad their fraction, and NULL is ~.
+func Table(t testing.TB, db *sql.DB, query string) (lines []string) {
+	t.Helper()
+	rows, err := sqlsink.Handle{DB: db}.Query(t.Context(), query)
+	require.NoError(t, err, query)
+	for _, row := range rows {
+		values := make([]string, len(row))
+		for i, value := range row {
+			if values[i] = "~"; value.Valid {
+				values[i] = (&coltype.Type{Kind: coltype.Decimal}).Comparable(value.String)
+			}
+		}
+		lines = append(lines, strings.Join(values, "|"))
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+// A SQLSink is a sink whose database can also hold a pipeline's state.
+type SQLSink interface {
+	couchflow.Sink
+	DB() *sql.DB
+}
+
+// Pipeline returns one from a CouchDB database to sink, with its state there too.
+func Pipeline(t testing.TB, source string, sink SQLSink, opts ...couchflow.Option) (*couchflow.Pipeline, couchflow.DLQ) {
+	t.Helper()
+	queue := dlq.NewSQL(sink.DB())
+	return pipeline(t, source, sink, checkpoint.NewSQL(sink.DB()), queue, opts), queue
+}
+
+// MemoryPipeline is Pipeline with its state in memory.
+func MemoryPipeline(t testing.TB, source string, sink couchflow.Sink, opts ...couchflow.Option) (*couchflow.Pipeline, couchflow.DLQ) {
+	t.Helper()
+	queue := dlq.NewMemory()
+	return pipeline(t, source, sink, checkpoint.NewMemory(), queue, opts), queue
+}
+
+func pipeline(t testing.TB, source string, sink couchflow.Sink, store couchflow.CheckpointStore, queue couchflow.DLQ, opts []couchflow.Option) *couchflow.Pipeline {
+	t.Helper()
+	src, err := couch.New(couch.Config{URL: source})
+	require.NoError(t, err)
+	p, err := couchflow.New("test", append(opts, couchflow.WithSource(src), couchflow.WithSink(sink), couchflow.WithCheckpoints(store), couchflow.WithDLQ(queue))...)
+	require.NoError(t, err)
+	return p
+}
+
+// Mapping compiles the text of a mapping file.
+func Mapping(t testing.TB, text string) *mapping.Set {
+	t.Helper()
+	set, err := mapping.Parse("test.json", []byte(text))
+	require.NoError(t, err)
+	return set
+}
+
+// Batch makes upserts of documents, and deletes of those that are only an id.
+func Batch(docs ...string) (b couchflow.Batch) {
+	for _, doc := range docs {
+		c := couchflow.Change{ID: gjson.Get(doc, "_id").Str, Rev: "1-a", Origin: "db", Doc: []byte(doc)}
+		if !strings.HasPrefix(doc, "{") {
+			c.ID, c.Op, c.Doc = doc, couchflow.Delete, []byte(`{"_id":`+rawjson.Quote(doc)+`,"_rev":"1-a"}`)
+		}
+		b.Changes = append(b.Changes, c)
+	}
+	return b
+}
+
+// Rejection writes one document that must be rejected, and returns the reason.
+func Rejection(t testing.TB, sink couchflow.Sink, doc string) string {
+	t.Helper()
+	err := sink.Write(t.Context(), Batch(doc))
+	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
+		err = partial.Failed[0]
+	}
+	require.Equal(t, couchflow.ClassRejected, couchflow.ClassOf(err), "%.100s: %v", doc, err)
+	return err.Error()
+}

@@ -1,0 +1,131 @@
+// These tests hold the manual to the code.
+package testdocs_test
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
+	"github.com/couchflow/couchflow/process/mapping"
+)
+
+const root = "../.."
+
+func TestMain(m *testing.M) {
+	testblob.KeepOffClouds()
+	m.Run()
+}
+
+func read(t *testing.T, path string) string {
+	text, err := os.ReadFile(path)
+	require.NoError(t, err)
+	return string(text)
+}
+
+func pages(t *testing.T) []string {
+	paths, err := filepath.Glob(root + "/docs/*.md")
+	require.NoError(t, err)
+	return append(paths, root+"/README.md")
+}
+
+var fenced = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
+
+// blocks returns those of a language in all pages, by where they are.
+func blocks(t *testing.T, language string) map[string]string {
+	found := map[string]string{}
+	for _, page := range pages(t) {
+		for i, block := range fenced.FindAllStringSubmatch(read(t, page), -1) {
+			if block[1] == language {
+				found[fmt.Sprint(strings.TrimSuffix(filepath.Base(page), ".md"), i)] = block[2]
+			}
+		}
+	}
+	require.NotEmpty(t, found)
+	return found
+}
+
+func TestGoSnippetsCompile(t *testing.T) {
+	requireSnippetsCompile(t, read(t, "testdata/context.go.txt"), blocks(t, "go"))
+}
+
+func TestConfigsAndMappingsLoad(t *testing.T) {
+	texts := blocks(t, "jsonc")
+	_, manifest, _ := strings.Cut(read(t, root+"/examples/worker/kubernetes.yaml"), "config.json: |")
+	texts["kubernetes"], _, _ = strings.Cut(manifest, "---")
+	for name, text := range texts {
+		assert.NoError(t, load(t, filepath.Join(t.TempDir(), name), text))
+	}
+}
+
+// load parses a config file, or a mapping if the file's name starts so. A warning is an
+// error too, since it means that a key is ignored.
+func load(t *testing.T, path, text string) error {
+	if strings.HasPrefix(filepath.Base(path), "mapping") {
+		_, err := mapping.Parse(path, []byte(text))
+		return err
+	}
+	for _, variable := range regexp.MustCompile(`\$\{(\w+)\}`).FindAllStringSubmatch(text, -1) {
+		value := "value"
+		if variable[1] == "COUCHDB_URL" {
+			value = "http://127.0.0.1:1/db"
+		} else if strings.HasSuffix(variable[1], "_URL") {
+			value = "postgres://127.0.0.1:1/db"
+		}
+		t.Setenv(variable[1], value)
+	}
+	f, err := jobs.Parse(path, []byte(text), alldrivers.New(io.Discard))
+	if err == nil && len(f.Warnings) > 0 {
+		return fmt.Errorf("%s: %s", path, strings.Join(f.Warnings, "; "))
+	}
+	return err
+}
+
+func TestLinksLeadSomewhereAndEveryPageIsListed(t *testing.T) {
+	link, notInAnchor := regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`), regexp.MustCompile(`[^\w -]`)
+	for _, page := range pages(t) {
+		for _, found := range link.FindAllStringSubmatch(fenced.ReplaceAllString(read(t, page), ""), -1) {
+			target := page
+			if found[1] != "" {
+				target = filepath.Join(filepath.Dir(page), found[1])
+			}
+			if _, err := os.Stat(target); assert.NoError(t, err, page) && found[2] != "" {
+				assert.True(t, slices.ContainsFunc(strings.Split(read(t, target), "\n"), func(line string) bool {
+					return strings.HasPrefix(line, "#") && strings.ReplaceAll(strings.TrimSpace(notInAnchor.ReplaceAllString(strings.ToLower(line), "")), " ", "-") == found[2]
+				}), "%s: %s", page, found[0])
+			}
+		}
+		if name := filepath.Base(page); name != "README.md" {
+			assert.Contains(t, read(t, root+"/README.md"), "(docs/"+name+")")
+		}
+	}
+}
+
+func TestEveryPackageHasAnExampleThatRunsAndEveryProgramATest(t *testing.T) {
+	listed, err := exec.CommandContext(t.Context(), "go", "list", "-f", "{{.Name}} {{.Dir}}", root+"/...").Output()
+	require.NoError(t, err)
+	top, err := filepath.Abs(root)
+	require.NoError(t, err)
+	for line := range strings.Lines(string(listed)) {
+		name, dir, _ := strings.Cut(strings.TrimSpace(line), " ")
+		paths, _ := filepath.Glob(filepath.Join(dir, "*_test.go"))
+		want := `(?s)\nfunc Example\w*\(\) \{.*// Output:`
+		if name == "main" {
+			want = `\nfunc Test`
+		}
+		if !strings.Contains(strings.TrimPrefix(dir, top), "internal") {
+			assert.True(t, slices.ContainsFunc(paths, func(path string) bool { return regexp.MustCompile(want).MatchString(read(t, path)) }), dir)
+		}
+	}
+}

@@ -1,0 +1,57 @@
+package testsoak_test
+
+import (
+	"database/sql"
+	"net/url"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
+)
+
+// A site has servers of its own. The worker reaches each through a link, and the test directly.
+type site struct {
+	t                          *testing.T
+	couch, postgres, mysql, s3 *server
+	source                     *testenv.Couch
+	documentsURL, ordersURL    string
+	documents, orders          *sql.DB
+	bucket                     *minio.Bucket
+	// verified has the MD5 of each object that was read, by its key and tag.
+	verified map[string]string
+}
+
+type server struct {
+	*testserver.Server
+	name string
+	link *testenv.Link
+}
+
+func newSite(t *testing.T) *site {
+	start := func(kind testserver.Kind) *server {
+		s := testenv.Private(t, kind)
+		u, err := url.Parse(s.URL)
+		require.NoError(t, err)
+		return &server{s, kind.Name, testenv.NewLink(t, u.Host)}
+	}
+	s := &site{t: t, couch: start(testserver.CouchDB), postgres: start(testserver.PostgreSQL), mysql: start(testserver.MySQL), s3: start(testserver.MinIO), verified: map[string]string{}}
+	s.source, s.bucket = testenv.NewCouch(t, s.couch.URL), minio.NewBucketAt(t, s.s3.URL)
+	s.documentsURL, s.ordersURL = testsql.EmptyDatabase(t, s.postgres.URL), testsql.EmptyDatabase(t, s.mysql.URL)
+	s.documents, s.orders = testsql.OpenPostgres(t, s.documentsURL), testsql.OpenMySQL(t, s.ordersURL, nil)
+	s.documents.SetMaxIdleConns(0)
+	s.orders.SetMaxIdleConns(0)
+	return s
+}
+
+func (s *site) servers() []*server { return []*server{s.couch, s.postgres, s.mysql, s.s3} }
+
+// via returns an address on the server, as the worker is to have it.
+func (s *server) via(address string) string {
+	u, _ := url.Parse(address) // It has been used.
+	u.Host = s.link.Address()
+	return u.String()
+}
