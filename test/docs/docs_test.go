@@ -21,7 +21,10 @@ import (
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
-const root = "../.."
+const (
+	root       = "../.."
+	modulePath = "github.com/couchflow/couchflow"
+)
 
 func TestMain(m *testing.M) {
 	testblob.KeepOffClouds()
@@ -112,20 +115,41 @@ func TestLinksLeadSomewhereAndEveryPageIsListed(t *testing.T) {
 	}
 }
 
-func TestEveryPackageHasAnExampleThatRunsAndEveryProgramATest(t *testing.T) {
-	listed, err := exec.CommandContext(t.Context(), "go", "list", "-f", "{{.Name}} {{.Dir}}", root+"/...").Output()
+// listPackages returns the directories of the library's packages, relative to its root.
+// The map's values are the packages' names.
+func listPackages(t *testing.T) map[string]string {
+	cmd := exec.CommandContext(t.Context(), "go", "list", "-find", "-f", "{{.Name}} {{.ImportPath}}", "./...")
+	cmd.Dir = root
+	listed, err := cmd.Output()
 	require.NoError(t, err)
-	top, err := filepath.Abs(root)
-	require.NoError(t, err)
+	names := map[string]string{}
 	for line := range strings.Lines(string(listed)) {
-		name, dir, _ := strings.Cut(strings.TrimSpace(line), " ")
-		paths, _ := filepath.Glob(filepath.Join(dir, "*_test.go"))
-		want := `(?s)\nfunc Example\w*\(\) \{.*// Output:`
-		if name == "main" {
-			want = `\nfunc Test`
-		}
-		if !strings.Contains(strings.TrimPrefix(dir, top), "internal") {
-			assert.True(t, slices.ContainsFunc(paths, func(path string) bool { return regexp.MustCompile(want).MatchString(read(t, path)) }), dir)
+		name, importPath, _ := strings.Cut(strings.TrimSpace(line), " ")
+		names["."+strings.TrimPrefix(importPath, modulePath)] = name
+	}
+	return names
+}
+
+// hasTestMatching reports whether a test file in dir, a path from the root, matches pattern.
+func hasTestMatching(t *testing.T, dir string, pattern *regexp.Regexp) bool {
+	paths, err := filepath.Glob(filepath.Join(root, dir, "*_test.go"))
+	require.NoError(t, err)
+	return slices.ContainsFunc(paths, func(path string) bool { return pattern.MatchString(read(t, path)) })
+}
+
+func TestEveryPackageHasAnExampleThatRunsAndEveryProgramATest(t *testing.T) {
+	exampleWithOutput := regexp.MustCompile(`(?s)\nfunc Example\w*\(\) \{.*// Output:`)
+	testFunction := regexp.MustCompile(`\nfunc Test`)
+	// One table test covers the packages under jobs/driver. The Kafka examples need a broker to run.
+	exempt := regexp.MustCompile(`/internal/|^\./test/|^\./jobs/driver/|/kafka$`)
+	for dir, name := range listPackages(t) {
+		switch {
+		case exempt.MatchString(dir):
+		case name == "main":
+			isTested := hasTestMatching(t, dir, testFunction) || hasTestMatching(t, "test/"+dir, testFunction)
+			assert.True(t, isTested, "%s has no test, neither beside it nor under test/", dir)
+		default:
+			assert.True(t, hasTestMatching(t, dir, exampleWithOutput), "%s has no example with an Output comment", dir)
 		}
 	}
 }
