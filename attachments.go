@@ -122,5 +122,6 @@ func (c *config) validateLinks() {
 		return
 	}
 	err := checkLinks(c.sink, LinkQuery{Field: requirer.RequiredLinks()})
-	c.require(err == nil, "the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
+	c.require(err == nil, "WithAttachments",
+		"the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
 }

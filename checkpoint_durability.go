@@ -24,7 +24,7 @@ func (c *config) validateCheckpointStore() {
 		return
 	}
 	err := source.CheckWithoutCheckpoint()
-	c.require(err == nil, "no durable checkpoint store: give WithCheckpoints one in a file or a SQL database, since %w", err)
+	c.require(err == nil, "WithCheckpoints", "no durable checkpoint store: use a file or a SQL database, since %w", err)
 }
 
 func (c *config) hasDurableCheckpoints() bool {

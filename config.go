@@ -14,6 +14,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -48,7 +49,7 @@ type config struct {
 	drainTimeout       time.Duration
 	leaseDuration      time.Duration
 
-	mistakes []error
+	validationErrors []error
 }
 
 func newConfig(job string, opts []Option) (*config, error) {
@@ -61,7 +62,8 @@ func newConfig(job string, opts []Option) (*config, error) {
 		drainTimeout:       20 * time.Second,
 	}
 	for _, opt := range opts {
-		if c.require(opt != nil, "an option is nil") {
+		c.require(opt != nil, "", "an option is nil")
+		if opt != nil {
 			opt(c)
 		}
 	}
@@ -73,25 +75,27 @@ func newConfig(job string, opts []Option) (*config, error) {
 		c.env.Origin, _ = source.Origin()
 	}
 	c.validate()
-	if len(c.mistakes) > 0 {
-		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.mistakes...))
+	if len(c.validationErrors) > 0 {
+		return nil, fmt.Errorf("couchflow: job %q: %w", job, errors.Join(c.validationErrors...))
 	}
 	c.fillDefaults()
 	return c, nil
 }
 
-// require records a mistake unless ok, and returns ok.
-func (c *config) require(ok bool, format string, args ...any) bool {
-	if !ok {
-		c.mistakes = append(c.mistakes, fmt.Errorf(format, args...))
+// require records a [FieldError] for the named option, unless isValid is true.
+func (c *config) require(isValid bool, option, format string, args ...any) {
+	if !isValid {
+		c.validationErrors = append(c.validationErrors, &FieldError{Field: option, Err: errs.Errorf(format, args...)})
 	}
-	return ok
 }
 
-// setPart refuses nil, also inside an interface, and a second part for one slot.
-func setPart[T any](c *config, option string, slot *T, part T) {
-	if c.require(!isNil(part), "%s was given nil", option) && c.require(isNil(*slot), "%s was given twice", option) {
-		*slot = part
+// setComponent stores the argument of an option in field. It refuses a nil argument, also
+// inside an interface, and a field that is already set.
+func setComponent[T any](c *config, option string, field *T, value T) {
+	c.require(!isNil(value), option, "the argument is nil")
+	if !isNil(value) {
+		c.require(isNil(*field), option, "the option was given twice")
+		*field = value
 	}
 }
 
@@ -102,30 +106,54 @@ func isNil(part any) bool {
 
 func (c *config) validate() {
 	job := c.env.Job
-	c.require(job != "", "the job id is empty")
-	c.require(utf8.ValidString(job) && !strings.ContainsFunc(job, unicode.IsControl), "the job id is not printable text")
-	c.require(c.source != nil, "no source: use WithSource")
-	c.require(c.sink != nil, "no sink: use WithSink")
-	c.require(c.concurrency > 0, "WithConcurrency needs at least 1, not %d", c.concurrency)
-	c.require(c.memoryBudget > 0, "WithMemoryBudget needs at least 1 byte, not %d", c.memoryBudget)
-	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval cannot be negative")
-	c.require(c.drainTimeout >= 0, "WithDrainTimeout cannot be negative")
-	c.require(c.leaser == nil || c.leaseDuration >= time.Second, "WithLease needs a duration of at least a second, not %v", c.leaseDuration)
-	c.require(c.shared == nil || c.checkpoints == nil && c.leaser == nil && !c.startOver,
+	c.require(job != "", "", "the job id is empty")
+	c.require(utf8.ValidString(job) && !strings.ContainsFunc(job, unicode.IsControl), "", "the job id is not printable text")
+	c.require(c.source != nil, "WithSource", "the job has no source")
+	c.require(c.sink != nil, "WithSink", "the job has no sink")
+	c.require(c.concurrency > 0, "WithConcurrency", "must be at least 1, not %d", c.concurrency)
+	c.require(c.memoryBudget > 0, "WithMemoryBudget", "must be at least 1 byte, not %d", c.memoryBudget)
+	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval", "cannot be negative")
+	c.require(c.drainTimeout >= 0, "WithDrainTimeout", "cannot be negative")
+	c.require(c.leaser == nil || c.leaseDuration >= time.Second,
+		"WithLease", "the duration must be at least a second, not %v", c.leaseDuration)
+	c.require(c.shared == nil || c.checkpoints == nil && c.leaser == nil && !c.startOver, "WithSource",
 		"the source is shared among processes and keeps its own position, so it takes no checkpoint store, lease or starting over")
 	c.require(slices.Contains([]UnmatchedAction{"", RemoveUnmatched, KeepUnmatched}, c.env.Unmatched),
-		"WithUnmatched takes RemoveUnmatched or KeepUnmatched, not %q", c.env.Unmatched)
-	c.require(c.limits.valid(), "WithLimits: limits cannot be negative")
-	c.require(suggestedLimits(c.sink).valid(), "the sink suggests negative limits")
-	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions needs WithDLQ")
-	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions: MaxReplays cannot be negative")
-	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil,
-		"WithDLQOptions: OmitBodies needs a source that can re-read documents, or nothing could be replayed")
+		"WithUnmatched", "must be RemoveUnmatched or KeepUnmatched, not %q", c.env.Unmatched)
+	c.require(c.limits.valid(), "WithLimits", "limits cannot be negative")
+	c.require(suggestedLimits(c.sink).valid(), "WithSink", "the sink suggests negative limits")
+	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions", "needs %s", errs.Field("WithDLQ"))
+	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions", "%s cannot be negative", errs.Field("MaxReplays"))
+	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil, "WithDLQOptions",
+		"%s needs a source that can re-read documents, or nothing could be replayed", errs.Field("OmitBodies"))
 	c.validateLinks()
 	c.validateCheckpointStore()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
-		if c.require(slices.Contains(allStages(), stage), "WithPolicy: unknown stage %q", stage) {
-			c.mistakes = append(c.mistakes, c.chosenPolicies[stage].mistakes(stage, c.dlq != nil)...)
+		c.validatePolicy(stage, c.chosenPolicies[stage])
+	}
+}
+
+func (c *config) validatePolicy(stage Stage, p Policy) {
+	const option = "WithPolicy"
+	if !slices.Contains(allStages(), stage) {
+		c.require(false, option, "unknown stage %q", stage)
+		return
+	}
+	c.require(p.MaxAttempts >= 0 && p.MinBackoff >= 0 && p.MaxBackoff >= 0 && p.Timeout >= 0,
+		option, "stage %s: attempts and durations cannot be negative", stage)
+	c.require(p.MaxBackoff <= 0 || p.MinBackoff <= p.MaxBackoff,
+		option, "stage %s: %s %v is above %s %v", stage, errs.Field("MinBackoff"), p.MinBackoff, errs.Field("MaxBackoff"), p.MaxBackoff)
+	c.require(p.OnFatal != ActionSkip,
+		option, "stage %s: %s cannot skip, since that would drop every document", stage, errs.Field("OnFatal"))
+	for _, action := range []Action{p.OnRejected, p.OnFatal} {
+		switch {
+		case action == "" || action == ActionHalt:
+		case action != ActionDeadLetter && action != ActionSkip:
+			c.require(false, option, "stage %s: unknown action %q", stage, action)
+		case stage == StageSource || stage == StageCheckpoint || stage == StageDLQ:
+			c.require(false, option, "stage %s can only halt, not %s", stage, action)
+		case action == ActionDeadLetter:
+			c.require(c.dlq != nil, option, "stage %s: %s needs %s", stage, action, errs.Field("WithDLQ"))
 		}
 	}
 }

@@ -14,7 +14,7 @@ type Option func(*config)
 
 // WithSource sets where changes come from. It is required.
 func WithSource(s Source) Option {
-	return func(c *config) { setPart(c, "WithSource", &c.source, s) }
+	return func(c *config) { setComponent(c, "WithSource", &c.source, s) }
 }
 
 // WithTransformers adds transformers, which run in the order given.
@@ -22,7 +22,7 @@ func WithTransformers(ts ...Transformer) Option {
 	return func(c *config) {
 		for _, t := range ts {
 			c.transformers = append(c.transformers, nil)
-			setPart(c, "WithTransformers", &c.transformers[len(c.transformers)-1], t)
+			setComponent(c, "WithTransformers", &c.transformers[len(c.transformers)-1], t)
 		}
 	}
 }
@@ -38,12 +38,12 @@ func WithUnmatched(action UnmatchedAction) Option {
 // WithAttachments sets the handler of attachments. By default they stay where
 // they are.
 func WithAttachments(h AttachmentHandler) Option {
-	return func(c *config) { setPart(c, "WithAttachments", &c.attachments, h) }
+	return func(c *config) { setComponent(c, "WithAttachments", &c.attachments, h) }
 }
 
 // WithSink sets where changes go. It is required.
 func WithSink(s Sink) Option {
-	return func(c *config) { setPart(c, "WithSink", &c.sink, s) }
+	return func(c *config) { setComponent(c, "WithSink", &c.sink, s) }
 }
 
 // WithAfterWrite sets a function to call for each change that the sink has
@@ -52,13 +52,13 @@ func WithSink(s Sink) Option {
 // batch. It is called concurrently for different documents, and an error without
 // a class is transient.
 func WithAfterWrite(hook func(ctx context.Context, c Change) error) Option {
-	return func(c *config) { setPart(c, "WithAfterWrite", &c.afterWrite, hook) }
+	return func(c *config) { setComponent(c, "WithAfterWrite", &c.afterWrite, hook) }
 }
 
 // WithCheckpoints sets where progress is saved. By default it lasts only as
 // long as the Pipeline value, unless the source keeps its own position.
 func WithCheckpoints(s CheckpointStore) Option {
-	return func(c *config) { setPart(c, "WithCheckpoints", &c.checkpoints, s) }
+	return func(c *config) { setComponent(c, "WithCheckpoints", &c.checkpoints, s) }
 }
 
 // WithCheckpointInterval sets the least time between two saves, and so about
@@ -74,14 +74,14 @@ func WithCheckpointInterval(d time.Duration) Option {
 // The processes must share their checkpoints and dead letters. A dry run takes no lease.
 func WithLease(l Leaser, duration time.Duration) Option {
 	return func(c *config) {
-		setPart(c, "WithLease", &c.leaser, l)
+		setComponent(c, "WithLease", &c.leaser, l)
 		c.leaseDuration = duration
 	}
 }
 
 // WithDLQ sets where rejected documents go. Without one, they halt the pipeline.
 func WithDLQ(q DLQ) Option {
-	return func(c *config) { setPart(c, "WithDLQ", &c.dlq, q) }
+	return func(c *config) { setComponent(c, "WithDLQ", &c.dlq, q) }
 }
 
 // WithDLQOptions adjusts how the DLQ is used.

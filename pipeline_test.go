@@ -18,7 +18,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func TestNewReportsEveryMistake(t *testing.T) {
+func TestNewReportsEveryValidationError(t *testing.T) {
 	_, err := couchflow.New("", nil,
 		couchflow.WithSink((*rig)(nil)),
 		couchflow.WithCheckpoints(checkpoint.NewMemory()), couchflow.WithCheckpoints(checkpoint.NewMemory()),
@@ -32,8 +32,9 @@ func TestNewReportsEveryMistake(t *testing.T) {
 		couchflow.WithPolicy(couchflow.StageCheckpoint, couchflow.Policy{OnRejected: couchflow.ActionSkip, OnFatal: "retry"}),
 	)
 	for _, want := range []string{
-		"job id is empty", "an option is nil", "no source", "WithSink was given nil", "WithCheckpoints was given twice", "WithTransformers was given nil",
-		"WithConcurrency", "WithMemoryBudget", "WithLimits", "WithDLQOptions needs WithDLQ", `unknown stage "snk"`, "dead_letter needs WithDLQ",
+		"job id is empty", "an option is nil", "no source",
+		"WithSink: the argument is nil", "WithCheckpoints: the option was given twice", "WithTransformers: the argument is nil",
+		"WithConcurrency", "WithMemoryBudget", "WithLimits", "WithDLQOptions: needs WithDLQ", `unknown stage "snk"`, "dead_letter needs WithDLQ",
 		"OnFatal cannot skip", "above MaxBackoff", "can only halt", `unknown action "retry"`,
 	} {
 		require.ErrorContains(t, err, want)
@@ -42,6 +43,9 @@ func TestNewReportsEveryMistake(t *testing.T) {
 	_, err = couchflow.New(job, couchflow.WithSource(newFeedLog(1)), couchflow.WithSink(&rig{}),
 		couchflow.WithDLQ(dlq.NewMemory()), couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: true}))
 	require.ErrorContains(t, err, "OmitBodies needs a source that can re-read")
+	var invalid *couchflow.FieldError
+	require.ErrorAs(t, err, &invalid)
+	require.Equal(t, "WithDLQOptions", invalid.Field)
 }
 
 func TestCatchUpResumesWhereItStopped(t *testing.T) {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -116,32 +115,3 @@ func (p stagePolicy) backoff(err error, attempts int) time.Duration {
 }
 
 func retryAfter(err error) time.Duration { return min(marksOf(err, "").wait, maxRetryAfter) }
-
-// mistakes lists what is wrong with p as the policy of stage.
-func (p Policy) mistakes(stage Stage, hasDLQ bool) []error {
-	var errs []error
-	add := func(format string, args ...any) {
-		errs = append(errs, fmt.Errorf("WithPolicy(%s): %s", stage, fmt.Sprintf(format, args...)))
-	}
-	if p.MaxAttempts < 0 || p.MinBackoff < 0 || p.MaxBackoff < 0 || p.Timeout < 0 {
-		add("attempts and durations cannot be negative")
-	}
-	if p.MaxBackoff > 0 && p.MinBackoff > p.MaxBackoff {
-		add("MinBackoff %v is above MaxBackoff %v", p.MinBackoff, p.MaxBackoff)
-	}
-	if p.OnFatal == ActionSkip {
-		add("OnFatal cannot skip, since that would drop every document")
-	}
-	for _, action := range []Action{p.OnRejected, p.OnFatal} {
-		switch {
-		case action == "" || action == ActionHalt:
-		case action != ActionDeadLetter && action != ActionSkip:
-			add("unknown action %q", action)
-		case stage == StageSource || stage == StageCheckpoint || stage == StageDLQ:
-			add("this stage can only halt, not %s", action)
-		case action == ActionDeadLetter && !hasDLQ:
-			add("%s needs WithDLQ", action)
-		}
-	}
-	return errs
-}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
@@ -48,7 +49,7 @@ var _ interface {
 // New returns a sink for cfg.
 func New(cfg Config) (*Sink, error) {
 	if cfg.Writer == nil {
-		return nil, errors.New("stream: there is no Writer")
+		return nil, fmt.Errorf("stream: %w", driverutil.FieldErrorf("Writer", "is required"))
 	}
 	return &Sink{cfg: cfg, turn: make(chan struct{}, 1)}, nil
 }
