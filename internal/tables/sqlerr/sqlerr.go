@@ -127,6 +127,9 @@ func Disconnected(err error) bool {
 	return !answered || strings.HasPrefix(pg.SQLState(), "08") || strings.HasPrefix(pg.SQLState(), "57P")
 }
 
+// PermissionDenied reports whether err says that the PostgreSQL account lacks a right.
+func PermissionDenied(err error) bool { return hasState(err, "42501") }
+
 // MissingTable reports whether err says that a table does not exist, or the
 // SQLite file that would hold it.
 func MissingTable(err error) bool {

@@ -1,4 +1,3 @@
-// Package sqltable creates tables when they are first needed.
 package sqltable
 
 import (
@@ -6,8 +5,6 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"strings"
-	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
@@ -24,11 +21,8 @@ type Table struct {
 
 // Ensure creates the table if it is missing, unless this is a dry run.
 func (t Table) Ensure(ctx context.Context) error {
-	if t.DB == nil {
-		return t.Wrap(couchflow.Fatal(errors.New("the database handle is nil")))
-	}
-	if driver := fmt.Sprintf("%T", t.DB.Driver()); strings.HasPrefix(driver, "*mysql.") || strings.HasPrefix(driver, "*go_ora.") {
-		return t.Wrap(couchflow.Fatal(errors.New("it can be kept only in PostgreSQL or SQLite; beside MySQL or Oracle, use one of those, or files")))
+	if err := checkHandle(t.DB); err != nil {
+		return t.Wrap(err)
 	}
 	exec := func(statement string) error {
 		_, err := t.DB.ExecContext(ctx, statement)
@@ -65,19 +59,6 @@ func (t Table) Check(ctx context.Context) error {
 	return t.Wrap(err)
 }
 
-// leaveStandby ends the handle's connections, until it meets one that can write.
-func (t Table) leaveStandby() {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
-	defer cancel()
-	// A handle on another pool counts no connections of its own.
-	const usualPoolSize = 4
-	for range max(t.DB.Stats().OpenConnections, usualPoolSize) {
-		if _, err := t.DB.ExecContext(ctx, sqlerr.EndReadOnlySession); !sqlerr.SessionEnded(err) {
-			return
-		}
-	}
-}
-
 // Write runs write, and again after creating the table if that was missing.
 func (t Table) Write(ctx context.Context, write func() error) error {
 	err := write()
@@ -97,37 +78,7 @@ func (t Table) Wrap(err error) error {
 		return nil
 	}
 	if sqlerr.ReadOnly(err) {
-		t.leaveStandby()
+		leaveStandby(t.DB)
 	}
 	return fmt.Errorf("%s: table %s: %w", t.Owner, t.Name, sqlerr.Classify(err))
-}
-
-// DryRun returns a context in which nothing may be created.
-func DryRun(ctx context.Context) context.Context {
-	env := couchflow.EnvFrom(ctx)
-	env.DryRun = true
-	return couchflow.ContextWithEnv(ctx, env)
-}
-
-// A Beginner is a handle or one connection.
-type Beginner interface {
-	BeginTx(context.Context, *sql.TxOptions) (*sql.Tx, error)
-}
-
-// IsSQLite reports whether a handle that is either PostgreSQL's or SQLite's is the second.
-func IsSQLite(db *sql.DB) bool {
-	return strings.Contains(strings.ToLower(fmt.Sprintf("%T", db.Driver())), "sqlite")
-}
-
-// Transact runs work in a transaction, which it commits if work succeeds.
-func Transact(ctx context.Context, db Beginner, opts *sql.TxOptions, work func(*sql.Tx) error) error {
-	tx, err := db.BeginTx(ctx, opts)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = tx.Rollback() }() // After a commit it does nothing.
-	if err := work(tx); err != nil {
-		return err
-	}
-	return tx.Commit()
 }
