@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"encoding/pem"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -20,17 +19,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/testutil/testblob"
-	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
-	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/driver/stdoutdriver"
 	"github.com/couchflow/couchflow/source/couch"
-	"github.com/couchflow/couchflow/test/fakegcs"
 )
 
 const gateway = `"gateway":{"url":"SOURCE"},`
@@ -54,51 +49,6 @@ func TestShapesAndTheirIDs(t *testing.T) {
 		require.Equal(t, want, f.Jobs)
 		require.Equal(t, filepath.Join(r.dir, "couchflow.db"), f.StateURL)
 	}
-}
-
-func TestAllMistakesComeAtOnceWithFileLineAndKey(t *testing.T) {
-	r := newRig(t)
-	_, err := r.load(`{
-		"gateway": {"host": "localhost:5984", "databse": "orders"},
-		"auth": {"username": "a", "user": "b", "password": "${NOT_SET_ANYWHERE}"},
-		"changes_feed": {"limit": "10k", "feed_type": "push"},
-		"pipelines": [
-			{"output": {"mode": "S3", "halt_on_failure": "yes", "mysql": {"nonsense": 1},
-				"s3": {"bucket": "b", "access_key_id": "id",
-					"key_template": "{rev}.json"}},
-			 "attachments": {"enabled": true, "filter": {"name_pattern": "*.jpg"},
-				"post_process": {"action": "delete_doc"}}},
-			{"name": "s3", "output": {"mode": "sqlite", "mode": "sqlite"}, "mapping": {"tables": [
-				{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}, "colour": 1}]}},
-			{"output": {"mode": "mongo", "mapping_file": "absent.json"}},
-		],
-		"metrics": {"port": 70000}
-	}`)
-	require.Error(t, err)
-	lines := strings.Split(strings.ReplaceAll(err.Error(), filepath.Join(r.dir, "config.json")+":", ""), "\n")
-	for i, want := range []string{
-		"2: gateway.databse: the key is unknown; the nearest is database",
-		"2: gateway.host: the host must start with http://",
-		"3: auth.user: it is another spelling of username, and differs",
-		"3: auth.password: the environment variable NOT_SET_ANYWHERE is not set",
-		`4: changes_feed.feed_type: it is "push", and must be one of longpoll,`,
-		"4: changes_feed.limit: it must be a number",
-		"6: pipelines[0].output.halt_on_failure: it must be true or false",
-		"7: pipelines[0].output.s3.access_key_id: access_key_id and secret_access_key go together",
-		"8: pipelines[0].output.s3.key_template: key_template needs {doc_id}",
-		"9: pipelines[0].attachments.filter.name_pattern: error parsing regexp",
-		"10: pipelines[0].attachments.post_process.action: delete_doc and set_ttl come back through the feed as deletes",
-		"11: pipelines[1].output.mode: the key is given twice",
-		"11: pipelines[1].output.path: it is required",
-		`11: pipelines[1].name: an earlier job is also called "s3"`,
-		`12: pipelines[1].mapping: table t: the key "colour" is unknown`,
-		`13: pipelines[2].output.mode: it is "mongo", and this program has azure, filesystem,`,
-		"13: pipelines[2].output.mapping_file: stat ",
-		"15: metrics.port: it is too large",
-	} {
-		require.True(t, i < len(lines) && strings.HasPrefix(lines[i], want), "line %d is not %q:\n%v", i, want, err)
-	}
-	require.Len(t, lines, 18, err)
 }
 
 func TestWhatHasNoEffectDrawsAWarning(t *testing.T) {
@@ -288,26 +238,6 @@ func TestOutputsOnTheirServers(t *testing.T) {
 			require.Equal(t, []string{"7"}, testsql.Table(t, open(t, u.String()), "SELECT n FROM things"))
 		})
 	}
-	// The destination has no keys of its own, and so is the output's store.
-	const files = `,"attachments":{"enabled":true,"destination":{"presigned_urls":{"enabled":true,"expiry_seconds":60}}}`
-	check := func(t *testing.T, read func(context.Context, string) ([]byte, error), document string) {
-		for key, want := range map[string]string{document: "url_expires_at", "attachments/p:1/a": "hi"} {
-			content, err := read(t.Context(), key)
-			require.NoError(t, err)
-			require.Contains(t, string(content), want)
-		}
-	}
-	t.Run("gcs", func(t *testing.T) {
-		s := fakegcs.NewServer(t, &testblob.Gate{})
-		run(t, fmt.Sprintf(`"output":{"mode":"gcs","gcs":{"bucket":"lake","endpoint_url":%q,"service_account_key":%q,"key_sanitize":true,"project":"","max_retries":3}}`, s.Config.Endpoint, s.Config.CredentialsJSON)+files)
-		check(t, s.Read, "couchdb-changes/p_1.json")
-	})
-	t.Run("azure", func(t *testing.T) {
-		c := azurite.NewContainer(t)
-		t.Setenv("AZURE_STORAGE_CONNECTION_STRING", c.ConnectionString())
-		run(t, fmt.Sprintf(`"output":{"mode":"azure","azure":{"container":%q,"account_name":"","account_key":"","key_prefix":"","access_tier":"Cool"}}`, c.Config.Container)+files)
-		check(t, c.Read, "p:1.json")
-	})
 }
 
 // A program's own driver: a source, an output and a transform under one name.
@@ -377,21 +307,4 @@ func TestTheAPIMayLogInAsTheProcessOnlyOnRequest(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, want, f.MachineIdentity)
 	}
-}
-
-func FuzzLoad(f *testing.F) {
-	samples, _ := filepath.Glob("../examples/worker/configs/*")
-	for _, path := range samples {
-		text, err := os.ReadFile(path)
-		require.NoError(f, err)
-		f.Add(text)
-	}
-	drivers, path := alldrivers.New(io.Discard), filepath.Join(f.TempDir(), "config.json")
-	f.Fuzz(func(t *testing.T, text []byte) {
-		require.NoError(t, os.WriteFile(path, text, 0o600))
-		if _, err := jobs.Load(path, drivers); err != nil {
-			require.Contains(t, err.Error(), path)
-			require.NotContains(t, err.Error(), "panic in a driver")
-		}
-	})
 }

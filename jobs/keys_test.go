@@ -3,7 +3,6 @@ package jobs_test
 import (
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
@@ -84,17 +83,6 @@ func TestDeadLetterNamesKeys(t *testing.T) {
 	require.Contains(t, r.api.OK("GET /api/dlq").Raw, "more than attachments.fetch.temp_dir_max_bytes")
 }
 
-// newMovedBucket returns the address of an S3 server that has every bucket in another region.
-func newMovedBucket(t *testing.T) string {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("X-Amz-Bucket-Region", "eu-west-1")
-		w.WriteHeader(http.StatusMovedPermanently)
-		_, _ = fmt.Fprint(w, `<Error><Code>PermanentRedirect</Code></Error>`)
-	}))
-	t.Cleanup(server.Close)
-	return server.URL
-}
-
 // hideRootPage returns an address for a database whose server does not say what it is.
 func hideRootPage(t *testing.T, address string) string {
 	return testenv.Proxy(t, address, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
@@ -118,7 +106,6 @@ func TestCheckNamesTheKeyOfTheBlockAtFault(t *testing.T) {
 		"EDGE", testenv.FakeEdge(t).URL,
 		"HOOK", newHook(t).URL,
 		"REFUSED_LOGIN", refusedLogin,
-		"MOVED_BUCKET", fmt.Sprintf(`{"bucket":"b","endpoint_url":%q,"access_key_id":"a","secret_access_key":"s"}`, newMovedBucket(t)),
 		"STDOUT", `"output":{"mode":"stdout"}`,
 		"FOLDER", `"destination":{"type":"filesystem","filesystem":{"base_path":"files"}}`,
 	)
@@ -154,11 +141,6 @@ func TestCheckNamesTheKeyOfTheBlockAtFault(t *testing.T) {
 			"the login of a destination",
 			`{"gateway":{"url":"SOURCE"},STDOUT,"attachments":{"enabled":true,"destination":{"type":"http","http":{"url_template":"HOOK","auth":REFUSED_LOGIN}}}}`,
 			[]string{"set attachments.destination.http.auth.client_id to"},
-		},
-		{
-			"the buckets of an output and a destination",
-			`{"gateway":{"url":"SOURCE"},"output":{"mode":"s3","s3":MOVED_BUCKET},"attachments":{"enabled":true,"destination":{"s3":MOVED_BUCKET}}}`,
-			[]string{"set output.s3.region to", "set attachments.destination.s3.region to"},
 		},
 		{
 			"an upstream server",

@@ -1,4 +1,4 @@
-package config_test
+package alldrivers_test
 
 import (
 	"context"
@@ -22,7 +22,7 @@ import (
 // goNamesInMessages returns the Go names that the module passes to errs.SettingName as literals.
 // It leaves out package auth, whose keys come from the block of each login.
 func goNamesInMessages(t *testing.T) []string {
-	call := regexp.MustCompile(`setting\.Name\(ctx, "([^"]+)"\)`)
+	call := regexp.MustCompile(`errs\.SettingName\(ctx, "([^"]+)"\)`)
 	module := os.DirFS("../../..")
 	var names []string
 	err := fs.WalkDir(module, ".", func(path string, _ fs.DirEntry, err error) error {

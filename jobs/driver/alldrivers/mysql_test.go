@@ -1,4 +1,4 @@
-package mysqldriver_test
+package alldrivers_test
 
 import (
 	"encoding/json"

@@ -1,4 +1,4 @@
-package config_test
+package alldrivers_test
 
 import (
 	"crypto/ed25519"
@@ -18,15 +18,9 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
-	"github.com/couchflow/couchflow/internal/testutil/testblob"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 )
-
-func TestMain(m *testing.M) {
-	testblob.KeepOffClouds()
-	m.Run()
-}
 
 // settings has each field of our structs that a value leads to, as "couch.Config.Since=now".
 type settings map[string]bool

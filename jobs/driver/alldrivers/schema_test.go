@@ -1,4 +1,4 @@
-package jobs_test
+package alldrivers_test
 
 import (
 	"bytes"
@@ -43,13 +43,13 @@ var update = flag.Bool("update", false, "write the schema and the page of keys a
 func TestShippedSchemaAndKeysAreCurrent(t *testing.T) {
 	schema, err := jobs.Schema(alldrivers.New(io.Discard))
 	require.NoError(t, err)
-	for path, want := range map[string]string{"../docs/config.schema.json": string(schema) + "\n", "../docs/config-keys.md": keysPage(gjson.GetBytes(schema, "$defs"))} {
+	for path, want := range map[string]string{"../../../docs/config.schema.json": string(schema) + "\n", "../../../docs/config-keys.md": keysPage(gjson.GetBytes(schema, "$defs"))} {
 		if *update {
 			require.NoError(t, os.WriteFile(path, []byte(want), 0o600))
 		}
 		shipped, err := os.ReadFile(path)
 		require.NoError(t, err)
-		require.True(t, want == string(shipped), "%s is out of date; run go test ./jobs -run Shipped -update", path)
+		require.True(t, want == string(shipped), "%s is out of date; run go test ./jobs/driver/alldrivers -run Shipped -update", path)
 	}
 }
 
@@ -108,7 +108,7 @@ func keysPage(defs gjson.Result) string {
 }
 
 func TestSamplesLoadAndFitTheSchema(t *testing.T) {
-	schema, err := jsonschema.NewCompiler().Compile("../docs/config.schema.json")
+	schema, err := jsonschema.NewCompiler().Compile("../../../docs/config.schema.json")
 	require.NoError(t, err)
 	validate := func(text []byte) error {
 		root, err := jsonc.Parse("sample", text)
@@ -117,9 +117,9 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 		require.NoError(t, err)
 		return schema.Validate(value)
 	}
-	paths, _ := filepath.Glob("../examples/worker/configs/*")
+	paths, _ := filepath.Glob("../../../examples/worker/configs/*")
 	require.Len(t, paths, 3)
-	manual, err := os.ReadFile("../docs/config.md")
+	manual, err := os.ReadFile("../../../docs/config.md")
 	require.NoError(t, err)
 	for i, block := range regexp.MustCompile("(?s)```jsonc\n(.*?)```").FindAllSubmatch(manual, -1) {
 		paths = append(paths, filepath.Join(t.TempDir(), fmt.Sprint(i)))
@@ -148,13 +148,12 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 }
 
 func TestEachModeTakesTheDeletesThatItsSchemaOffers(t *testing.T) {
-	r := newRig(t)
-	schema, err := jobs.Schema(r.cfg.Drivers)
+	schema, err := jobs.Schema(alldrivers.New(io.Discard))
 	require.NoError(t, err)
 	for mode, keys := range map[string]string{"stdout": ``, "filesystem": `,"base_path":"out"`, "sqlite": `,"path":"out.db"`} {
 		offered := gjson.GetBytes(schema, `$defs.output\.`+mode+`.properties.on_delete.anyOf.0.enum`).Raw
 		for _, choice := range []string{`"delete"`, `"ignore"`, `"tombstone"`, `"soft"`} {
-			_, err := r.load(`{` + gateway + `"output":{"mode":"` + mode + `","on_delete":` + choice + keys + `}}`)
+			_, err := load(t, `{`+gateway+`"output":{"mode":"`+mode+`","on_delete":`+choice+keys+`}}`)
 			require.Equal(t, strings.Contains(offered, choice), err == nil, "%s with %s: %v", mode, choice, err)
 		}
 	}
@@ -170,7 +169,7 @@ func TestEveryOptionIsReachable(t *testing.T) {
 		"driver/s3*/*driver.go": {s3blob.Config{}}, "driver/gcs*/*driver.go": {gcsblob.Config{}}, "driver/azure*/*driver.go": {azureblob.Config{}}, "driver/file*/*driver.go": {fileblob.Config{}},
 		"driver/kafka*/*driver.go": {kafkasink.Config{}, kafkasource.Config{}}, "driver/http*/httpdriver.go": {webhook.Config{}}, "driver/http*/destination.go": {httpblob.Config{}},
 	} {
-		paths, _ := filepath.Glob(files)
+		paths, _ := filepath.Glob("../../" + files)
 		source, err := os.ReadFile(paths[0])
 		require.NoError(t, err)
 		for _, cfg := range configs {
@@ -183,7 +182,7 @@ func TestEveryOptionIsReachable(t *testing.T) {
 }
 
 func TestProgramLinksOnlyTheDriversThatItHandsIn(t *testing.T) {
-	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".", "./driver/mysqldriver").Output()
+	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "../..", "../mysqldriver").Output()
 	require.NoError(t, err)
 	require.Contains(t, string(linked), "go-sql-driver/mysql")
 	require.NotRegexp(t, `pgx|franz|go-ora|modernc|aws|Azure|cloud\.google|prometheus|otel/sdk|jobs/dashboard`, string(linked))
