@@ -100,12 +100,12 @@ var _ interface {
 
 // New returns a handler for cfg, or all the mistakes in it. It does no I/O.
 func New(cfg Config) (*Handler, error) {
-	var wrong driverutil.List
-	h := &Handler{key: cfg.resolve(&wrong), filter: newFilter(cfg.Filter, &wrong)}
+	var v driverutil.Validator
+	h := &Handler{key: cfg.resolve(&v), filter: newFilter(cfg.Filter, &v)}
 	var err error
 	h.embedded, err = parseEmbeddedField(cfg)
-	wrong.Note("EmbeddedField", err)
-	if err := wrong.Err("attach"); err != nil {
+	v.Add("EmbeddedField", err)
+	if err := v.Err("attach"); err != nil {
 		return nil, err
 	}
 	if !h.key.Has("attachment_name") { // Two files with the same content then share a key.
@@ -159,15 +159,23 @@ func (h *Handler) checkServers(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var wrong driverutil.List
+	var v driverutil.Validator
 	fetch, writeBack := h.cfg.Fetch, h.cfg.WriteBack
-	wrong.If(writeBack.has(SetTTL) && !server.Expiry, server.Name+" cannot expire documents, which set_ttl needs")
-	wrong.If(writeBack.has(DeleteDoc, SetTTL, Purge) && couchflow.EnvFrom(ctx).Shared,
-		"delete_doc, set_ttl and purge cannot be used behind Kafka: an older change that comes again could replace the only copy that is left")
-	wrong.If(server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual, server.Name+" has no "+string(fetch.Mode)+" fetch")
+	if writeBack.has(SetTTL) && !server.Expiry {
+		v.Join(fmt.Errorf("%s cannot expire documents, which set_ttl needs", server.Name))
+	}
+	if writeBack.removesDocument() && couchflow.EnvFrom(ctx).Shared {
+		v.Join(errors.New("delete_doc, set_ttl and purge cannot be used behind Kafka: " +
+			"an older change that comes again could replace the only copy that is left"))
+	}
+	if server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual {
+		v.Join(fmt.Errorf("%s has no %s fetch", server.Name, fetch.Mode))
+	}
 	if fetch.Upstream != nil {
 		name := errs.SettingName(ctx, "Fetch.Upstream")
-		wrong.If(!server.BlobsOnly, name+" is for Edge Server, and this is "+server.Name)
+		if !server.BlobsOnly {
+			v.Join(fmt.Errorf("%s is for Edge Server, and this is %s", name, server.Name))
+		}
 		// No document has this id, so this tests only the keyspace and the login.
 		if _, err := fetch.Upstream.ReadDocument(errs.WithinField(ctx, "Fetch.Upstream"), "couchflow-check"); err != nil {
 			return fmt.Errorf("attach: %s: %w", name, err)
@@ -183,10 +191,11 @@ func (h *Handler) checkServers(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		wrong.If(admin.Keyspace != server.Keyspace || server.BlobsOnly,
-			fmt.Sprintf("%s would purge %s on %s, but the source is %s on %s", name, admin.Keyspace, admin.Name, server.Keyspace, server.Name))
+		if admin.Keyspace != server.Keyspace || server.BlobsOnly {
+			v.Join(fmt.Errorf("%s would purge %s on %s, but the source is %s on %s", name, admin.Keyspace, admin.Name, server.Keyspace, server.Name))
+		}
 	}
-	return couchflow.Fatal(wrong.Err("attach"))
+	return couchflow.Fatal(v.Err("attach"))
 }
 
 // Handle copies the files of a change, and returns it with their links.

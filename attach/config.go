@@ -1,23 +1,11 @@
 package attach
 
 import (
-	"cmp"
-	"fmt"
-	"os"
-	"path/filepath"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/driverutil"
-	"github.com/couchflow/couchflow/internal/engine/optional"
-	"github.com/couchflow/couchflow/internal/objects/blobkey"
-	"github.com/couchflow/couchflow/internal/objects/blobkit"
-	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 // Config says which files to copy where, and what to do then. Source is required,
@@ -202,82 +190,5 @@ func (w WriteBack) has(actions ...Action) bool {
 // removes reports whether the source is to lose its copy of the files.
 func (w WriteBack) removes() bool { return w.has(DeleteAttachments, SetTTL, DeleteDoc, Purge) }
 
-var fieldName = regexp.MustCompile(`^[A-Za-z][\w-]*$`)
-
-// resolve checks c, fills in its defaults and returns its template.
-func (c *Config) resolve(wrong *driverutil.List) *blobkey.Template {
-	c.Prefix, c.Field = cmp.Or(c.Prefix, "attachments"), cmp.Or(c.Field, "attachments_external")
-	c.UploadTimeout, c.MaxAttempts = cmp.Or(c.UploadTimeout, 5*time.Minute), cmp.Or(c.MaxAttempts, 3)
-	c.RetryStatuses = slices.Clone(c.RetryStatuses)
-	wrong.If(c.Source == nil, "there is no Source")
-	wrong.If(c.UploadTimeout < 0 || c.MaxAttempts < 0, "UploadTimeout and MaxAttempts cannot be negative")
-	wrong.If(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field must be a name of letters, digits, _ and - that starts with a letter, and not "+failuresField)
-	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
-	choose(wrong, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
-	choose(wrong, "OnPartial", &c.OnPartial, Continue, FailDoc, RequireAll)
-	if c.SignFor != 0 {
-		_, signs := optional.As[blob.Signer](c.Store)
-		wrong.If(!signs && c.Store != nil, "SignFor needs a store that can sign URLs: S3, GCS or Azure")
-		wrong.If(blobkit.CheckLifetime(c.SignFor) != nil, "SignFor must be from 1 second to 7 days")
-	}
-	c.Fetch.resolve(wrong)
-	c.Spool.resolve(wrong)
-	c.WriteBack.resolve(wrong, c.Source)
-
-	removes := c.WriteBack.removes()
-	wrong.If(removes && c.Fetch.SkipDigest, "Fetch.SkipDigest cannot be combined with an action that removes the source's copy")
-	if c.Key == "" && removes {
-		c.Key = "{prefix}/{doc_id}/{digest_hex}/{attachment_name}"
-	}
-	c.Key = cmp.Or(c.Key, "{prefix}/{doc_id}/{attachment_name}")
-	key, err := blobkey.Parse(c.Key, blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerFile()})
-	if wrong.Note("Key", err); err == nil {
-		wrong.If(!key.Has("doc_id") || !key.Has("attachment_name") && !hasDigest(key), "Key needs {doc_id}, and {attachment_name} or a digest, or files would replace each other")
-		wrong.If(removes && !hasDigest(key), "Key needs {digest_hex} or {digest} when the source's copy is removed, or a later file of the same name would replace the only copy")
-		c.checkDeleteCopies(wrong, key)
-	}
-	return key
-}
-
-func hasDigest(key *blobkey.Template) bool { return key.Has("digest", "digest_hex") }
-
-func (f *Fetch) resolve(wrong *driverutil.List) {
-	f.PerDocument, f.Overall, f.Timeout = cmp.Or(f.PerDocument, 5), cmp.Or(f.Overall, 20), cmp.Or(f.Timeout, 2*time.Minute)
-	choose(wrong, "Fetch.Mode", &f.Mode, attachsource.Individual, attachsource.Bulk, attachsource.Multipart)
-	wrong.If(f.PerDocument < 0 || f.Overall < 0 || f.Timeout < 0, "the limits of Fetch cannot be negative")
-	wrong.If(f.EdgeBlobs && f.Upstream != nil, "choose either Fetch.EdgeBlobs or Fetch.Upstream")
-}
-
-func (s *Spool) resolve(wrong *driverutil.List) {
-	s.Dir = cmp.Or(s.Dir, filepath.Join(os.TempDir(), "couchflow-spool-"+strconv.Itoa(os.Getuid())))
-	s.Threshold, s.MaxBytes, s.TTL = cmp.Or(s.Threshold, 10<<20), cmp.Or(s.MaxBytes, 10<<30), cmp.Or(s.TTL, time.Hour)
-	wrong.If(s.Threshold < 0 || s.MaxBytes < 0 || s.TTL < 0, "the limits of Spool cannot be negative")
-}
-
-func (w *WriteBack) resolve(wrong *driverutil.List, source Source) {
-	w.Actions = slices.Clone(w.Actions)
-	for i := range w.Actions {
-		wrong.If(w.Actions[i] == "", "WriteBack.Actions has one that is empty")
-		choose(wrong, "each of WriteBack.Actions", &w.Actions[i], UpdateDoc, DeleteAttachments, SetTTL, DeleteDoc, Purge)
-	}
-	wrong.If(w.Deletes == "" && w.has(DeleteDoc, SetTTL),
-		"delete_doc and set_ttl come back through the feed as deletes, which would erase the sink's copy too; set WriteBack.Deletes to IgnoreDeletes or DeliverDeletes")
-	choose(wrong, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
-	_, writes := optional.As[Writer](source)
-	wrong.If(len(w.Actions) > 0 && source != nil && !writes, "WriteBack.Actions need a Source that is a Writer")
-	wrong.If(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL needs the action set_ttl")
-	wrong.If(w.Admin != nil && !w.has(Purge), "WriteBack.Admin needs the action purge")
-	wrong.If(w.CleanUp && len(w.Actions) == 0, "WriteBack.CleanUp needs an action")
-	w.TTL, w.ConflictRetries = cmp.Or(w.TTL, 24*time.Hour), cmp.Or(w.ConflictRetries, 3)
-	wrong.If(w.TTL < time.Second, "WriteBack.TTL must be at least a second")
-	if w.Admin == nil && w.has(Purge) {
-		w.Admin, _ = optional.As[Admin](source)
-		wrong.If(w.Admin == nil, "the action purge needs WriteBack.Admin")
-	}
-}
-
-// choose allows a value in any case, and takes the first choice for none.
-func choose[T ~string](wrong *driverutil.List, field string, value *T, choices ...T) {
-	*value = cmp.Or(T(strings.ToLower(string(*value))), choices[0])
-	wrong.If(!slices.Contains(choices, *value), fmt.Sprintf("%s must be one of %q, not %q", field, choices, *value))
-}
+// removesDocument reports whether the source is to lose the whole document.
+func (w WriteBack) removesDocument() bool { return w.has(SetTTL, DeleteDoc, Purge) }

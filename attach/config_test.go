@@ -15,36 +15,37 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-func TestMistakesAreNamed(t *testing.T) {
+func TestValidationErrorsNameTheirFields(t *testing.T) {
 	act := func(actions ...attach.Action) attach.WriteBack { return attach.WriteBack{Actions: actions} }
 	for want, cfg := range map[string]attach.Config{
-		"would erase the sink's copy too":         {WriteBack: act(attach.DeleteDoc)},
-		"set WriteBack.Deletes":                   {WriteBack: act("SET_TTL")},
+		"would erase the sink's copy too":           {WriteBack: act(attach.DeleteDoc)},
+		"WriteBack.Deletes: delete_doc and set_ttl": {WriteBack: act("SET_TTL")},
 		`not "delete"`:                            {WriteBack: act("delete")},
-		"purge needs WriteBack.Admin":             {WriteBack: act(attach.Purge)},
+		"WriteBack.Admin: it is required":         {WriteBack: act(attach.Purge)},
 		"would replace the only copy":             {WriteBack: act(attach.DeleteAttachments), Key: "{doc_id}/{attachment_name}"},
-		"SkipDigest cannot be combined":           {WriteBack: act(attach.DeleteAttachments), Fetch: attach.Fetch{SkipDigest: true}},
-		"TTL needs the action set_ttl":            {WriteBack: attach.WriteBack{TTL: time.Hour}},
+		"SkipDigest: digests must be verified":    {WriteBack: act(attach.DeleteAttachments), Fetch: attach.Fetch{SkipDigest: true}},
+		"TTL: it needs the action set_ttl":        {WriteBack: attach.WriteBack{TTL: time.Hour}},
 		"files would replace each other":          {Key: "{doc_id}"},
-		"Key needs {doc_id}":                      {Key: "{attachment_name}"},
+		"Key: it needs {doc_id}":                  {Key: "{attachment_name}"},
 		"{tenant_id} is unknown":                  {Key: "{tenant_id}/{doc_id}/{attachment_name}"},
 		"a Source that is a Writer":               {WriteBack: act(attach.UpdateDoc)},
-		"Field must be":                           {Field: "_links"},
+		"Field: it must start with a letter":      {Field: "_links"},
 		"a store that can sign":                   {SignFor: time.Hour},
 		"Filter.Name":                             {Filter: attach.Filter{Name: "*.jpg"}},
 		`type "jpg" must look like`:               {Filter: attach.Filter{Types: []string{"jpg"}}},
-		"MinSize is above":                        {Filter: attach.Filter{MinSize: 2, MaxSize: 1}},
-		"Fetch.Mode must be one of":               {Fetch: attach.Fetch{Mode: "all"}},
-		"the limits of Fetch cannot be negative":  {Fetch: attach.Fetch{Overall: -1}},
-		"OnPartial must be one of":                {OnPartial: "skip"},
+		"MinSize: it is above MaxSize":            {Filter: attach.Filter{MinSize: 2, MaxSize: 1}},
+		"Fetch.Mode: it must be one of":           {Fetch: attach.Fetch{Mode: "all"}},
+		"Fetch.Overall: it cannot be negative":    {Fetch: attach.Fetch{Overall: -1}},
+		"OnPartial: it must be one of":            {OnPartial: "skip"},
 		"EmbeddedField: the path must be of name": {EmbeddedField: "files[0]"},
 	} {
 		cfg.Source, cfg.Store = &stuck{}, nowhere{}
 		_, err := attach.New(cfg)
 		require.ErrorContains(t, err, want)
+		require.ErrorAs(t, err, new(*couchflow.FieldError), want)
 	}
 	_, err := attach.New(attach.Config{MaxAttempts: -1})
-	require.Regexp(t, `(?s)^attach: there is no Source.*MaxAttempts`, err)
+	require.Regexp(t, `(?s)^attach: Source: it is required.*MaxAttempts`, err)
 }
 
 func TestDryRunReportsAndWritesNothing(t *testing.T) {

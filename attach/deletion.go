@@ -8,7 +8,6 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
@@ -42,15 +41,6 @@ func (j *job) hasWrongMark(info blob.Info) bool {
 }
 
 func isCopy(info blob.Info) bool { return info.Metadata[metaCopy] != "" }
-
-func (c *Config) checkDeleteCopies(wrong *driverutil.List, key *blobkey.Template) {
-	if !c.DeleteCopies {
-		return
-	}
-	_, lists := optional.As[blob.Lister](c.Store)
-	wrong.If(c.Store != nil && !lists, "DeleteCopies needs a store that can list: S3, GCS, Azure or a folder")
-	wrong.If(!key.GroupsByDocument(), "DeleteCopies needs a Key with {doc_id} before any field, time or other value that changes, or each change would list the whole prefix")
-}
 
 // checkListing fails if DeleteCopies is set, and the account may not list.
 func (h *Handler) checkListing(ctx context.Context) error {

@@ -265,29 +265,3 @@ func TestEraseTakesEveryFileOfADocument(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, spooled, 1)
 }
-
-func TestCopiesAreDeletedAndErasedOnEachStore(t *testing.T) {
-	for name, open := range stores {
-		t.Run(name, func(t *testing.T) {
-			r := onFake(t)
-			store, read := open(t)
-			r.cfg.Store = store
-			_, r.cfg.DeleteCopies = store.(blob.Lister)
-			r.db.Put("a", with(files{"one": "1", "two": "2"}))
-			r.settle()
-			r.db.Put("a", with(files{"one": kept}))
-			r.settle()
-			erasure, err := r.pipeline().Erase(t.Context(), couchflow.DocKey{ID: "a", Origin: r.db.Name})
-			require.NoError(t, err)
-			if name == "HTTP" {
-				require.Contains(t, erasure.Unreachable[0], "the store cannot list")
-				return
-			}
-			require.Equal(t, 1, erasure.Files)
-			for _, key := range []string{"attachments/a/one", "attachments/a/two"} {
-				_, err := read(t.Context(), key)
-				require.Error(t, err, key)
-			}
-		})
-	}
-}

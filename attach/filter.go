@@ -2,13 +2,13 @@ package attach
 
 import (
 	"cmp"
-	"fmt"
 	"path"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 const unknownType = "application/octet-stream"
@@ -34,26 +34,33 @@ type filter struct {
 	rejectName *regexp.Regexp
 }
 
-func newFilter(f Filter, wrong *driverutil.List) filter {
-	for _, list := range []*[]string{&f.Types, &f.RejectTypes} {
-		*list = slices.Clone(*list)
-		for i, given := range *list {
-			pattern := mediaType(given)
-			if pattern == "*" {
-				pattern = "*/*"
-			}
-			_, err := path.Match(pattern, "")
-			wrong.If(err != nil || strings.TrimSpace(given) == "" || strings.Count(pattern, "/") != 1, fmt.Sprintf("the Filter's type %q must look like image/png or image/*", given))
-			(*list)[i] = pattern
-		}
-	}
-	wrong.If(f.MinSize < 0 || f.MaxSize < 0 || f.MaxTotal < 0, "the sizes of Filter cannot be negative")
-	wrong.If(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize is above MaxSize")
+func newFilter(f Filter, v *driverutil.Validator) filter {
+	f.Types = typePatterns(v, "Filter.Types", f.Types)
+	f.RejectTypes = typePatterns(v, "Filter.RejectTypes", f.RejectTypes)
+	resolveLimit(v, "Filter.MinSize", &f.MinSize, 0)
+	resolveLimit(v, "Filter.MaxSize", &f.MaxSize, 0)
+	resolveLimit(v, "Filter.MaxTotal", &f.MaxTotal, 0)
+	v.Refuse(f.MaxSize > 0 && f.MinSize > f.MaxSize, "Filter.MinSize", "it is above %s", errs.Field("MaxSize"))
 	name, err := regexp.Compile(f.Name)
-	wrong.Note("Filter.Name", err)
+	v.Add("Filter.Name", err)
 	rejectName, err := regexp.Compile(f.RejectName)
-	wrong.Note("Filter.RejectName", err)
+	v.Add("Filter.RejectName", err)
 	return filter{f, name, rejectName}
+}
+
+// typePatterns validates content types, and returns them as patterns for [path.Match].
+func typePatterns(v *driverutil.Validator, field string, types []string) (patterns []string) {
+	for _, given := range types {
+		pattern := mediaType(given)
+		if pattern == "*" {
+			pattern = "*/*"
+		}
+		_, err := path.Match(pattern, "")
+		isInvalid := err != nil || strings.TrimSpace(given) == "" || strings.Count(pattern, "/") != 1
+		v.Refuse(isInvalid, field, "the type %q must look like image/png or image/*", given)
+		patterns = append(patterns, pattern)
+	}
+	return patterns
 }
 
 func mediaType(contentType string) string {

@@ -5,36 +5,26 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"net/url"
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
-	"github.com/tidwall/gjson"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/azureblob"
 	"github.com/couchflow/couchflow/blob/fileblob"
-	"github.com/couchflow/couchflow/blob/gcsblob"
 	"github.com/couchflow/couchflow/blob/httpblob"
 	"github.com/couchflow/couchflow/blob/s3blob"
 	"github.com/couchflow/couchflow/internal/testutil/testblob"
 	"github.com/couchflow/couchflow/internal/testutil/testblob/azurite"
 	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
-	"github.com/couchflow/couchflow/sink/object"
-	"github.com/couchflow/couchflow/test/fakegcs"
 )
-
-type reader = func(ctx context.Context, key string) ([]byte, error)
 
 // A plainServer is a web server that keeps no metadata, wants to know each length,
 // and keeps even a body that is cut short.
@@ -63,7 +53,7 @@ func (s *plainServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *plainServer) open(t *testing.T) (blob.Store, reader) {
+func (s *plainServer) open(t *testing.T) (blob.Store, testblob.ReadFunc) {
 	server := httptest.NewServer(s)
 	t.Cleanup(server.Close)
 	return testblob.Closing[*httpblob.Store](t)(httpblob.New(httpblob.Config{URL: server.URL})), func(_ context.Context, key string) ([]byte, error) {
@@ -74,21 +64,18 @@ func (s *plainServer) open(t *testing.T) (blob.Store, reader) {
 	}
 }
 
-var stores = map[string]func(*testing.T) (blob.Store, reader){
-	"S3": func(t *testing.T) (blob.Store, reader) {
+var stores = map[string]func(*testing.T) (blob.Store, testblob.ReadFunc){
+	"S3": func(t *testing.T) (blob.Store, testblob.ReadFunc) {
 		b := minio.NewBucket(t)
 		return testblob.Closing[*s3blob.Store](t)(s3blob.New(b.Config)), b.Read
 	},
-	"GCS": func(t *testing.T) (blob.Store, reader) {
-		s := fakegcs.NewServer(t, &testblob.Gate{})
-		return testblob.Closing[*gcsblob.Store](t)(gcsblob.New(s.Config)), s.Read
-	},
-	"Azure": func(t *testing.T) (blob.Store, reader) {
+	"Azure": func(t *testing.T) (blob.Store, testblob.ReadFunc) {
+		testenv.FullOnly(t)
 		c := azurite.NewContainer(t)
 		return testblob.Closing[*azureblob.Store](t)(azureblob.New(c.Config)), c.Read
 	},
-	"HTTP": func(t *testing.T) (blob.Store, reader) { return new(plainServer).open(t) },
-	"folder": func(t *testing.T) (blob.Store, reader) {
+	"HTTP": func(t *testing.T) (blob.Store, testblob.ReadFunc) { return new(plainServer).open(t) },
+	"directory": func(t *testing.T) (blob.Store, testblob.ReadFunc) {
 		root := t.TempDir()
 		store, err := fileblob.New(fileblob.Config{Root: root})
 		require.NoError(t, err)
@@ -96,64 +83,9 @@ var stores = map[string]func(*testing.T) (blob.Store, reader){
 	},
 }
 
-func download(t *testing.T, address string) string {
-	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address, nil)
-	require.NoError(t, err)
-	req.Close = true
-	resp, err := http.DefaultClient.Do(req)
-	require.NoError(t, err)
-	defer func() { _ = resp.Body.Close() }()
-	content, err := io.ReadAll(resp.Body)
-	require.NoError(t, err)
-	return string(content)
-}
-
-// The documents go to the same store as their files.
-func TestEachDestinationEndToEnd(t *testing.T) {
-	want := files{"a b+é.txt": strings.Repeat("text ", 400_000), "large": noise(11 << 20), "empty": "", "small": "1"}
+func TestEachStore(t *testing.T) {
 	for name, open := range stores {
-		t.Run(name, func(t *testing.T) {
-			r := newRig(t, testenv.RealCouch(t))
-			store, read := open(t)
-			sink, err := object.New(object.Config{Store: store})
-			require.NoError(t, err)
-			r.cfg.Store, r.cfg.Key = store, "{doc_id}/{digest}/{attachment_name}"
-			r.beforeSink = func(c couchflow.Change) error {
-				return sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{c}})
-			}
-			_, signs := store.(blob.Signer)
-			if signs {
-				r.cfg.SignFor = time.Hour
-			}
-			r.db.Put("doc", with(want))
-
-			for i, action := range []attach.Action{attach.UpdateDoc, attach.DeleteAttachments} {
-				r.act(action)
-				r.settle()
-				require.Equal(t, strconv.Itoa(2+2*i), r.generation("doc"))
-				require.Equal(t, action == attach.UpdateDoc, r.doc("doc").Get("_attachments").Exists())
-				r.counted(map[string]int{"uploaded": len(want), "downloaded": len(want)})
-				inSink, err := read(t.Context(), "doc.json")
-				require.NoError(t, err)
-				require.NotContains(t, r.doc("doc").Raw, "?", "the source has a signed link")
-				for isSinks, doc := range map[bool]gjson.Result{false: r.doc("doc"), true: gjson.ParseBytes(inSink)} {
-					for name, content := range want {
-						link := doc.Get("attachments_external").Map()[name]
-						got, err := read(t.Context(), link.Get("key").Str)
-						require.NoError(t, err)
-						require.True(t, content == string(got), name)
-						require.EqualValues(t, len(content), link.Get("length").Int())
-						if signs && isSinks {
-							require.True(t, content == download(t, link.Get("url").Str), name)
-							require.WithinDuration(t, time.Now().Add(time.Hour), link.Get("url_expires_at").Time(), 30*time.Minute)
-							signed, _ := url.Parse(link.Get("url").Str)
-							require.NotContains(t, r.logs.String()+link.Get("lasting_url").Str, signed.RawQuery)
-						}
-					}
-				}
-				r.touch("doc")
-			}
-		})
+		t.Run(name, func(t *testing.T) { testblob.Attachments(t, open) })
 	}
 }
 

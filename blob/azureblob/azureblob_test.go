@@ -161,10 +161,10 @@ func TestIdentity(t *testing.T) {
 	testblob.Fails(t, store.Put(t.Context(), blob.Object{Key: "a"}), blob.ReasonConnection, couchflow.ClassTransient)
 }
 
-func TestMistakesAreNamedWithoutSecrets(t *testing.T) {
+func TestValidationErrorsAreNamedWithoutSecrets(t *testing.T) {
 	for want, cfg := range map[string]azureblob.Config{
-		"set AccountName": {}, "AccessTier must be": {AccessTier: "warm"}, `the metadata name "a-b"`: {Metadata: map[string]string{"a-b": ""}},
-		"ConnectionString is malformed": {ConnectionString: "hunter2"}, "not base64": {AccountName: "a", AccountKey: "hunter2!"}, "SASToken must be": {AccountName: "a", SASToken: "hunter2"},
+		"AccountName: it is required": {}, "AccessTier: it must be": {AccessTier: "warm"}, `the metadata name "a-b"`: {Metadata: map[string]string{"a-b": ""}},
+		"ConnectionString: it is malformed": {ConnectionString: "hunter2"}, "not base64": {AccountName: "a", AccountKey: "hunter2!"}, "SASToken: it must be": {AccountName: "a", SASToken: "hunter2"},
 		"cannot have a login or a query": {AccountURL: "https://a.test/?sig=hunter2"}, "needs an https": {AccountURL: "http://127.0.0.1:1"},
 	} {
 		cfg.Container = "c"

@@ -18,6 +18,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/service"
 
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
@@ -49,27 +50,34 @@ type Config struct {
 	Metadata map[string]string
 }
 
-// resolve checks c, and returns the client to use.
-func (c *Config) resolve(transport *http.Client) (client *service.Client, err error) {
-	var wrong driverutil.List
+// resolve validates c, and returns the client to use.
+func (c *Config) resolve(transport *http.Client) (*service.Client, error) {
 	tiers := []string{"", "Hot", "Cool", "Cold", "Archive"}
 	tier := slices.IndexFunc(tiers, func(tier string) bool { return strings.EqualFold(tier, c.AccessTier) })
-	c.AccessTier, c.Metadata = tiers[max(tier, 0)], maps.Clone(c.Metadata)
-	wrong.If(c.Container == "" || strings.ContainsAny(c.Container, "/? "), "Container must be the name of a container, without a folder")
-	wrong.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
-	wrong.If(tier < 0, "AccessTier must be Hot, Cool, Cold or Archive")
-	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, false))
-	wrong.Note("AccountURL", blobkit.CheckEndpoint(c.AccountURL))
-	wrong.If(strings.ContainsAny(c.AccountName, "/.:@?# "), "AccountName is only the name; an address goes in AccountURL")
-	wrong.If(c.Client == nil && c.ConnectionString+c.AccountName+c.AccountURL == "", "set AccountName, AccountURL or ConnectionString")
-	if len(wrong) == 0 {
-		client, err = c.newClient(&service.ClientOptions{ClientOptions: azcore.ClientOptions{Transport: transport}})
-		wrong.Note("the login", err)
+	c.AccessTier = tiers[max(tier, 0)]
+	c.Metadata = maps.Clone(c.Metadata)
+
+	var v driverutil.Validator
+	v.Refuse(c.Container == "" || strings.ContainsAny(c.Container, "/? "), "Container",
+		"it must be the name of a container, without a directory")
+	v.Refuse(c.Client != nil && c.TLS != nil, "Client", "it cannot be combined with %s, since it has its own", errs.Field("TLS"))
+	v.Refuse(tier < 0, "AccessTier", "it must be Hot, Cool, Cold or Archive")
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, false))
+	v.Add("AccountURL", blobkit.CheckEndpoint(c.AccountURL))
+	v.Refuse(strings.ContainsAny(c.AccountName, "/.:@?# "), "AccountName",
+		"it is only the name; an address goes in %s", errs.Field("AccountURL"))
+	v.Refuse(c.Client == nil && c.ConnectionString+c.AccountName+c.AccountURL == "", "AccountName",
+		"it is required, unless %s or %s is set", errs.Field("AccountURL"), errs.Field("ConnectionString"))
+	if err := v.Err("azureblob"); err != nil {
+		return nil, err
 	}
-	return client, wrong.Err("azureblob")
+	client, err := c.newClient(&service.ClientOptions{ClientOptions: azcore.ClientOptions{Transport: transport}})
+	v.Join(err)
+	return client, v.Err("azureblob")
 }
 
-// newClient leaves out the SDK's errors, which can quote a key.
+// newClient returns a client with the first login that is set. It leaves out the SDK's
+// parsing errors, which can quote a key.
 func (c *Config) newClient(options *service.ClientOptions) (*service.Client, error) {
 	address := cmp.Or(c.AccountURL, "https://"+c.AccountName+".blob.core.windows.net")
 	switch {
@@ -78,23 +86,24 @@ func (c *Config) newClient(options *service.ClientOptions) (*service.Client, err
 	case c.ConnectionString != "":
 		client, err := service.NewClientFromConnectionString(strings.TrimSpace(c.ConnectionString), options)
 		if err != nil {
-			return nil, errors.New("ConnectionString is malformed; it needs AccountName and AccountKey, or BlobEndpoint and SharedAccessSignature")
+			return nil, driverutil.FieldErrorf("ConnectionString",
+				"it is malformed; it needs AccountName and AccountKey, or BlobEndpoint and SharedAccessSignature")
 		}
 		return client, nil
 	case c.AccountKey != "":
 		key, err := service.NewSharedKeyCredential(cmp.Or(c.AccountName, accountIn(address)), strings.TrimSpace(c.AccountKey))
 		if err != nil {
-			return nil, errors.New("AccountKey is not base64")
+			return nil, driverutil.FieldErrorf("AccountKey", "it is not base64")
 		}
 		return service.NewClientWithSharedKeyCredential(address, key, options)
 	case c.SASToken != "":
 		token := strings.TrimPrefix(strings.TrimSpace(c.SASToken), "?")
 		if query, err := url.ParseQuery(token); err != nil || !query.Has("sig") || strings.ContainsAny(token, "?# \n") {
-			return nil, errors.New("SASToken must be the query of a signed URL, such as sv=...&sig=")
+			return nil, driverutil.FieldErrorf("SASToken", "it must be the query of a signed URL, such as sv=...&sig=")
 		}
 		return service.NewClientWithNoCredential(address+"?"+token, options)
 	case !strings.HasPrefix(address, "https://"):
-		return nil, errors.New("an identity needs an https AccountURL; an emulator takes AccountKey")
+		return nil, driverutil.FieldErrorf("AccountURL", "an identity needs an https URL; for an emulator, set %s", errs.Field("AccountKey"))
 	}
 	return service.NewClient(address, &identity{given: c.Credential}, options)
 }

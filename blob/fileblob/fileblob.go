@@ -23,6 +23,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 	"github.com/couchflow/couchflow/internal/state/statefile"
@@ -59,7 +60,7 @@ var _ interface {
 func New(cfg Config) (*Store, error) {
 	root, err := filepath.Abs(cfg.Root)
 	if cfg.Root == "" || err != nil {
-		return nil, errors.New("fileblob: Root must name a folder")
+		return nil, fmt.Errorf("fileblob: %w", driverutil.FieldErrorf("Root", "it must name a directory"))
 	}
 	cfg.Root, cfg.Portable = root, cfg.Portable || runtime.GOOS == "darwin" || runtime.GOOS == "windows"
 	return &Store{cfg: cfg, name: "fileblob: " + root}, nil

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"maps"
 	"os"
-	"slices"
 	"strings"
 
 	"cloud.google.com/go/auth"
@@ -17,6 +16,7 @@ import (
 	"google.golang.org/api/option"
 
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
@@ -52,19 +52,30 @@ type Config struct {
 	Metadata map[string]string
 }
 
+// resolve normalizes and validates c.
 func (c *Config) resolve() error {
-	c.StorageClass, c.Metadata = strings.ToUpper(c.StorageClass), maps.Clone(c.Metadata)
+	c.StorageClass = strings.ToUpper(c.StorageClass)
+	c.Metadata = maps.Clone(c.Metadata)
 	c.Endpoint = strings.TrimSuffix(strings.TrimRight(c.Endpoint, "/"), "/storage/v1")
-	logins := slices.DeleteFunc([]bool{c.CredentialsFile != "", c.CredentialsJSON != nil, c.Anonymous, c.Client != nil}, func(set bool) bool { return !set })
-	var wrong driverutil.List
-	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ "), "Bucket must be the name of a bucket, without gs:// or a folder")
-	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
-	wrong.If(len(logins) > 1, "set only one of CredentialsFile, CredentialsJSON, Anonymous and Client")
-	wrong.If(strings.Contains(c.CredentialsFile, "{"), "CredentialsFile is a path; the key itself goes in CredentialsJSON")
-	wrong.If(c.Client != nil && c.TLS != nil, "Client has its own TLS")
-	wrong.If(c.RequesterPays && c.Project == "", "RequesterPays needs a Project")
-	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
-	return wrong.Err("gcsblob")
+	logins := 0
+	for _, isSet := range []bool{c.CredentialsFile != "", c.CredentialsJSON != nil, c.Anonymous, c.Client != nil} {
+		if isSet {
+			logins++
+		}
+	}
+
+	var v driverutil.Validator
+	v.Refuse(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ "), "Bucket",
+		"it must be the name of a bucket, without gs:// or a directory")
+	v.Add("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
+	v.Refuse(logins > 1, "CredentialsFile", "set only one of %s, %s, %s and %s",
+		errs.Field("CredentialsFile"), errs.Field("CredentialsJSON"), errs.Field("Anonymous"), errs.Field("Client"))
+	v.Refuse(strings.Contains(c.CredentialsFile, "{"), "CredentialsFile",
+		"it is a path; the key itself goes in %s", errs.Field("CredentialsJSON"))
+	v.Refuse(c.Client != nil && c.TLS != nil, "Client", "it cannot be combined with %s, since it has its own", errs.Field("TLS"))
+	v.Refuse(c.RequesterPays && c.Project == "", "RequesterPays", "it needs a %s", errs.Field("Project"))
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	return v.Err("gcsblob")
 }
 
 func emulator() string {

@@ -79,24 +79,26 @@ var _ interface {
 	couchflow.Checker
 } = (*Store)(nil)
 
-// New returns a store for cfg. It does not connect, and reports all the mistakes
-// in cfg together.
+// New returns a store for cfg, or all the validation errors of cfg. It does not connect.
 func New(cfg Config) (*Store, error) {
-	var wrong driverutil.List
+	var v driverutil.Validator
 	u, err := httpx.ParseURL(cfg.URL)
-	if wrong.Note("URL", err); err != nil {
+	if err != nil {
+		v.Add("URL", err)
 		u = &url.URL{}
 	}
 	password, _ := u.User.Password()
-	cfg.Username, cfg.Password, cfg.Method = cmp.Or(cfg.Username, u.User.Username()), cmp.Or(cfg.Password, password), cmp.Or(strings.ToUpper(cfg.Method), http.MethodPut)
+	cfg.Username = cmp.Or(cfg.Username, u.User.Username())
+	cfg.Password = cmp.Or(cfg.Password, password)
+	cfg.Method = cmp.Or(strings.ToUpper(cfg.Method), http.MethodPut)
 	cfg.Header, err = httpx.CheckHeader(cfg.Header)
-	wrong.Note("Header", err)
-	wrong.Note("PublicURL", blobkit.CheckEndpoint(cfg.PublicURL))
-	wrong.If(strings.ContainsAny(cfg.URL, "{}"), "URL cannot have placeholders; they go in the template of the keys")
-	wrong.If(cfg.Method != http.MethodPut && cfg.Method != http.MethodPost, "Method must be PUT or POST")
+	v.Add("Header", err)
+	v.Add("PublicURL", blobkit.CheckEndpoint(cfg.PublicURL))
+	v.Refuse(strings.ContainsAny(cfg.URL, "{}"), "URL", "it cannot have placeholders; they go in the key template")
+	v.Refuse(cfg.Method != http.MethodPut && cfg.Method != http.MethodPost, "Method", "it must be PUT or POST")
 	login := httpauth.Config{Username: cfg.Username, Password: cfg.Password, Token: cfg.Token, Credentials: cfg.Credentials}
-	wrong.Add(login.Check(cfg.TLS, cfg.Client))
-	if err := wrong.Err("httpblob"); err != nil {
+	v.Join(login.Check(cfg.TLS, cfg.Client))
+	if err := v.Err("httpblob"); err != nil {
 		return nil, err
 	}
 	origin := u.Scheme + "://" + u.Host

@@ -118,7 +118,7 @@ func TestAStoredObjectShowsThatA404IsTheServers(t *testing.T) {
 	require.Empty(t, requests)
 }
 
-func TestMistakesAreReportedTogether(t *testing.T) {
+func TestValidationErrorsAreReportedTogether(t *testing.T) {
 	_, err := httpblob.New(httpblob.Config{URL: "ftp://u:hunter2@host/{doc_id}", Method: "GET", Header: http.Header{"a b": nil}})
 	for _, want := range []string{"must start with http", "cannot have placeholders", "PUT or POST", "name of a header"} {
 		require.ErrorContains(t, err, want)

@@ -19,6 +19,7 @@ import (
 	"github.com/aws/smithy-go/middleware"
 
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
@@ -55,23 +56,32 @@ type Config struct {
 	Metadata map[string]string
 }
 
+// resolve normalizes and validates c.
 func (c *Config) resolve() error {
-	c.StorageClass, c.Metadata = strings.ToUpper(c.StorageClass), maps.Clone(c.Metadata)
+	c.StorageClass = strings.ToUpper(c.StorageClass)
+	c.Metadata = maps.Clone(c.Metadata)
 	for _, text := range []*string{&c.Region, &c.Endpoint, &c.AccessKeyID, &c.SecretAccessKey, &c.SessionToken} {
 		*text = strings.TrimSpace(*text) // What was read from a file often ends in a newline.
 	}
 	if c.KMSKeyID != "" {
 		c.Encryption = cmp.Or(c.Encryption, "aws:kms")
 	}
-	var wrong driverutil.List
-	wrong.If(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ ") && !strings.HasPrefix(c.Bucket, "arn:"), "Bucket must be the name of a bucket, without s3:// or a folder")
-	wrong.Note("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
-	wrong.If((c.AccessKeyID == "") != (c.SecretAccessKey == "") || c.SessionToken != "" && c.AccessKeyID == "", "AccessKeyID and SecretAccessKey go together, and SessionToken needs both")
-	wrong.If(c.Client != nil && (c.Region+c.Endpoint+c.AccessKeyID != "" || c.TLS != nil || c.VirtualHost), "Client has its own region, endpoint, TLS and credentials")
-	wrong.If(!slices.Contains([]string{"", "AES256", "aws:kms", "aws:kms:dsse"}, c.Encryption), "Encryption must be AES256, aws:kms or aws:kms:dsse")
-	wrong.If(c.KMSKeyID != "" && c.Encryption == "AES256", "KMSKeyID needs the Encryption aws:kms")
-	wrong.Note("Metadata", blobkit.CheckMetadata(c.Metadata, true))
-	return wrong.Err("s3blob")
+
+	var v driverutil.Validator
+	isARN := strings.HasPrefix(c.Bucket, "arn:")
+	v.Refuse(c.Bucket == "" || strings.ContainsAny(c.Bucket, "/ ") && !isARN, "Bucket",
+		"it must be the name of a bucket, without s3:// or a directory")
+	v.Add("Endpoint", blobkit.CheckEndpoint(c.Endpoint))
+	hasKeyID := c.AccessKeyID != ""
+	v.Refuse(hasKeyID != (c.SecretAccessKey != "") || c.SessionToken != "" && !hasKeyID, "AccessKeyID",
+		"%s and %s go together, and %s needs both", errs.Field("AccessKeyID"), errs.Field("SecretAccessKey"), errs.Field("SessionToken"))
+	v.Refuse(c.Client != nil && (c.Region+c.Endpoint+c.AccessKeyID != "" || c.TLS != nil || c.VirtualHost), "Client",
+		"it has its own region, endpoint, TLS and credentials, so leave those fields empty")
+	v.Refuse(!slices.Contains([]string{"", "AES256", "aws:kms", "aws:kms:dsse"}, c.Encryption), "Encryption",
+		"it must be AES256, aws:kms or aws:kms:dsse")
+	v.Refuse(c.KMSKeyID != "" && c.Encryption == "AES256", "KMSKeyID", "it needs the %s aws:kms", errs.Field("Encryption"))
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	return v.Err("s3blob")
 }
 
 func (s *Store) client(ctx context.Context) (*s3.Client, error) {

@@ -259,9 +259,9 @@ func TestAddresses(t *testing.T) {
 	}
 }
 
-func TestMistakesAreReportedTogether(t *testing.T) {
+func TestValidationErrorsAreReportedTogether(t *testing.T) {
 	_, err := s3blob.New(s3blob.Config{Bucket: "s3://b", Endpoint: "minio:9000", AccessKeyID: "k", Encryption: "AES256", KMSKeyID: "k", Metadata: map[string]string{"a": "é"}})
-	for _, want := range []string{"without s3://", "Endpoint: the URL must start", "go together", "KMSKeyID needs", "printable ASCII"} {
+	for _, want := range []string{"without s3://", "Endpoint: the URL must start", "go together", "KMSKeyID: it needs", "printable ASCII"} {
 		require.ErrorContains(t, err, want)
 	}
 }

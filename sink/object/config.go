@@ -2,11 +2,13 @@ package object
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
@@ -68,45 +70,60 @@ type Batch struct {
 	Gzip bool
 }
 
-// resolve checks c, fills in its defaults and returns its template.
+// resolve validates c, fills in its defaults and returns its key template.
 func (c *Config) resolve() (*blobkey.Template, error) {
-	var wrong driverutil.List
-	options := blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerChange(), Visible: c.Batch != nil}
+	var v driverutil.Validator
+	if c.Batch != nil {
+		c.resolveBatch(&v)
+	}
+	c.Key = cmp.Or(c.Key, "{prefix}/{doc_id}.json")
+	c.ContentType = cmp.Or(c.ContentType, "application/json")
+	c.OnDelete = OnDelete(strings.ToLower(string(c.OnDelete)))
+	v.Refuse(c.Store == nil, "Store", "it is required")
+	v.Refuse(c.Replacement != "" && !c.Sanitize, "Replacement", "it needs %s", errs.Field("Sanitize"))
+	v.Refuse(!slices.Contains([]OnDelete{"", Delete, Tombstone, Ignore}, c.OnDelete), "OnDelete", "it must be delete, tombstone or ignore")
+	v.Refuse(!blobkit.IsHeaderText(c.ContentType), "ContentType", "it must be printable ASCII")
+
+	key, err := blobkey.Parse(c.Key, c.keyOptions())
+	if err != nil {
+		v.Join(err)
+		return nil, v.Err("object")
+	}
+	v.Refuse(c.Batch == nil && !key.Has("doc_id"), "Key", "it needs {doc_id}, or each document would replace the last")
+	v.Refuse(c.Batch != nil && !key.Has("batch"), "Key", "it needs {batch}, or each batch would replace the last")
+	if name, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves }); moves {
+		v.Refuse(c.OnDelete == Delete, "OnDelete",
+			"it cannot be delete, since a tombstone does not say which %s its objects were stored under; use tombstone or ignore", name)
+		c.OnDelete = cmp.Or(c.OnDelete, Tombstone)
+	}
+	c.OnDelete = cmp.Or(c.OnDelete, Delete)
+	return key, v.Err("object")
+}
+
+func (c *Config) keyOptions() blobkey.Options {
+	options := blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerChange()}
 	if c.Sanitize {
 		options.Colon = cmp.Or(c.Replacement, "_")
 	}
-	needed, kind := "doc_id", "document"
 	if c.Batch != nil {
-		needed, kind, options.Placeholders = "batch", "batch", batchPlaceholders()
-		c.fillBatch()
-		wrong.If(c.Batch.MaxDocs < 0 || c.Batch.MaxBytes < 0 || c.Batch.MaxWait < 0, "the limits of Batch cannot be negative")
+		options.Placeholders = batchPlaceholders()
+		options.Visible = true
 	}
-	c.Key, c.ContentType, c.OnDelete = cmp.Or(c.Key, "{prefix}/{doc_id}.json"), cmp.Or(c.ContentType, "application/json"), OnDelete(strings.ToLower(string(c.OnDelete)))
-	wrong.If(c.Store == nil, "there is no Store")
-	wrong.If(c.Replacement != "" && !c.Sanitize, "Replacement needs Sanitize")
-	wrong.If(c.OnDelete != "" && c.OnDelete != Delete && c.OnDelete != Tombstone && c.OnDelete != Ignore, "OnDelete must be delete, tombstone or ignore")
-	_, _, err := blobkit.Headers(blob.Object{ContentType: c.ContentType}, nil, true)
-	wrong.If(err != nil, "ContentType must be printable ASCII")
-
-	key, err := blobkey.Parse(c.Key, options)
-	if wrong.Note("Key", err); err == nil {
-		wrong.If(!key.Has(needed), "Key needs {"+needed+"}, or each "+kind+" would replace the last")
-		name, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves })
-		wrong.If(moves && c.OnDelete == Delete, "OnDelete cannot be delete, since a tombstone does not say which "+name+" its objects were stored under; use tombstone or ignore")
-		if c.OnDelete == "" && moves {
-			c.OnDelete = Tombstone
-		}
-	}
-	c.OnDelete = cmp.Or(c.OnDelete, Delete)
-	return key, wrong.Err("object")
+	return options
 }
 
-func (c *Config) fillBatch() {
-	b := *c.Batch
-	b.MaxDocs, b.MaxBytes, b.MaxWait = cmp.Or(b.MaxDocs, 100), cmp.Or(b.MaxBytes, 1<<20), cmp.Or(b.MaxWait, 5*time.Second)
-	c.Batch, c.Key = &b, cmp.Or(c.Key, "{prefix}/{year}/{month}/{day}/{batch}.ndjson")
-	if b.Gzip { // Readers go by the name.
-		c.Key, c.ContentType = strings.TrimSuffix(c.Key, ".gz")+".gz", cmp.Or(c.ContentType, "application/gzip")
+func (c *Config) resolveBatch(v *driverutil.Validator) {
+	v.Refuse(c.Batch.MaxDocs < 0 || c.Batch.MaxBytes < 0 || c.Batch.MaxWait < 0, "Batch", "its limits cannot be negative")
+	c.Batch = &Batch{
+		MaxDocs:  cmp.Or(c.Batch.MaxDocs, 100),
+		MaxBytes: cmp.Or(c.Batch.MaxBytes, 1<<20),
+		MaxWait:  cmp.Or(c.Batch.MaxWait, 5*time.Second),
+		Gzip:     c.Batch.Gzip,
+	}
+	c.Key = cmp.Or(c.Key, "{prefix}/{year}/{month}/{day}/{batch}.ndjson")
+	if c.Batch.Gzip {
+		c.Key = strings.TrimSuffix(c.Key, ".gz") + ".gz" // Query engines tell the compression by the name.
+		c.ContentType = cmp.Or(c.ContentType, "application/gzip")
 	}
 	c.ContentType = cmp.Or(c.ContentType, "application/x-ndjson")
 }

@@ -203,21 +203,21 @@ func TestErrorsOfAStoreGetTheirClassAndShowNoField(t *testing.T) {
 	}
 }
 
-func TestMistakes(t *testing.T) {
+func TestValidationErrorsNameTheirFields(t *testing.T) {
 	for want, cfg := range map[string]object.Config{
-		"Key needs {doc_id}":                 {Key: "{rev}.json"},
-		"Key needs {batch}":                  {Key: "{timestamp}.ndjson", Batch: &object.Batch{}},
-		"{doc_id} is unknown":                {Key: "{doc_id}/{batch}", Batch: &object.Batch{}},
-		"which {rev} its objects were":       {Key: "{doc_id}/{rev}", OnDelete: object.Delete},
-		"which {doc.tenant} its objects":     {Key: "{doc.tenant}/{doc_id}", OnDelete: object.Delete},
-		"which {year} its objects":           {Batch: &object.Batch{}, OnDelete: object.Delete},
-		"OnDelete must be":                   {OnDelete: "drop"},
-		"Replacement needs Sanitize":         {Replacement: "-"},
-		"limits of Batch cannot be negative": {Batch: &object.Batch{MaxDocs: -1}},
-		"ContentType must be":                {ContentType: "a\nb"},
+		"Key: it needs {doc_id}":               {Key: "{rev}.json"},
+		"Key: it needs {batch}":                {Key: "{timestamp}.ndjson", Batch: &object.Batch{}},
+		"{doc_id} is unknown":                  {Key: "{doc_id}/{batch}", Batch: &object.Batch{}},
+		"which {rev} its objects were":         {Key: "{doc_id}/{rev}", OnDelete: object.Delete},
+		"which {doc.tenant} its objects":       {Key: "{doc.tenant}/{doc_id}", OnDelete: object.Delete},
+		"which {year} its objects":             {Batch: &object.Batch{}, OnDelete: object.Delete},
+		"OnDelete: it must be":                 {OnDelete: "drop"},
+		"Replacement: it needs Sanitize":       {Replacement: "-"},
+		"Batch: its limits cannot be negative": {Batch: &object.Batch{MaxDocs: -1}},
+		"ContentType: it must be":              {ContentType: "a\nb"},
 	} {
 		_, err := object.New(cfg)
 		require.ErrorContains(t, err, want)
-		require.ErrorContains(t, err, "there is no Store")
+		require.ErrorContains(t, err, "Store: it is required")
 	}
 }

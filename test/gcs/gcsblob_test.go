@@ -56,6 +56,13 @@ func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
+func TestAttachments(t *testing.T) {
+	testblob.Attachments(t, func(t *testing.T) (blob.Store, testblob.ReadFunc) {
+		s := fakegcs.NewServer(t, &testblob.Gate{})
+		return open(t, s.Config), s.Read
+	})
+}
+
 func TestBehindNginx(t *testing.T) {
 	testblob.BehindNginx(t, func(t *testing.T, proxy testblob.ProxyFunc) blobtest.Target {
 		s := fakegcs.NewServer(t, &testblob.Gate{})
@@ -158,7 +165,7 @@ func TestForgottenUploadIsTransient(t *testing.T) {
 	}
 }
 
-func TestMistakesAreReportedTogether(t *testing.T) {
+func TestValidationErrorsAreReportedTogether(t *testing.T) {
 	_, err := gcsblob.New(gcsblob.Config{Bucket: "gs://b", CredentialsFile: `{"private_key":"hunter2"}`, Anonymous: true, RequesterPays: true})
 	for _, want := range []string{"without gs://", "only one of", "is a path", "needs a Project"} {
 		require.ErrorContains(t, err, want)

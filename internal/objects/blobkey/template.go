@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
@@ -54,26 +55,17 @@ func (p part) varies() bool { return p.Placeholder != nil && p.Width == 0 }
 
 var placeholderSyntax = regexp.MustCompile(`\{[^{}]*\}`)
 
-// Parse compiles a template.
+// Parse compiles a template. Its errors are [couchflow.FieldError] values for the field Key.
 func Parse(text string, opts Options) (*Template, error) {
-	prefix := strings.Trim(opts.Prefix, "/")
-	if prefix != "" && (blobkit.CheckKey(prefix) != nil || strings.ContainsAny(prefix, "{}")) {
-		return nil, fmt.Errorf("the prefix %q must be a plain path, without placeholders, backslashes, or segments that are empty or end in a dot", opts.Prefix)
+	expanded, err := expandPrefix(text, opts.Prefix)
+	if err != nil {
+		return nil, err
 	}
-	t := &Template{text: text, colon: opts.Colon, visible: opts.Visible, segments: [][]part{nil}}
-	if strings.Count(text, "{prefix}") != strings.Count(text, "{prefix}/") {
-		return nil, errors.New("{prefix} is a folder, so a slash must follow it")
-	} else if !strings.Contains(text, "{prefix}") {
-		text = "{prefix}/" + strings.TrimPrefix(text, "/")
-	}
-	if prefix == "" {
-		text = strings.ReplaceAll(text, "{prefix}/", "")
-	}
-	text = strings.ReplaceAll(text, "{prefix}", prefix)
-	t.expanded = text
+	t := &Template{text: text, expanded: expanded, colon: opts.Colon, visible: opts.Visible, segments: [][]part{nil}}
 
-	var mistakes []error
-	literals, names := placeholderSyntax.Split(text, -1), placeholderSyntax.FindAllString(text, -1)
+	var invalid []error
+	literals := placeholderSyntax.Split(expanded, -1)
+	names := placeholderSyntax.FindAllString(expanded, -1)
 	for i, literal := range literals {
 		for n, text := range strings.Split(literal, "/") {
 			if n > 0 {
@@ -84,14 +76,17 @@ func Parse(text string, opts Options) (*Template, error) {
 		if i < len(names) {
 			name := strings.Trim(names[i], "{}")
 			placeholder, err := find(name, opts.Placeholders)
+			if err != nil {
+				invalid = append(invalid, templateErrorf("%w", err))
+			}
 			t.add(part{text: name, Placeholder: &placeholder})
-			mistakes = append(mistakes, err)
 		}
 	}
-	if shape := strings.Join(literals, "x"); strings.ContainsAny(shape, "{}") || blobkit.CheckKey(shape) != nil {
-		mistakes = append(mistakes, fmt.Errorf("the template %q has a stray brace, a backslash, or a segment that is empty, too long or ends in a dot", text))
+	if sample := strings.Join(literals, "x"); !isPlainKey(sample) {
+		invalid = append(invalid, templateErrorf(
+			"the template %q has a stray brace, a backslash, or a segment that is empty, too long or ends in a dot", expanded))
 	}
-	if err := errors.Join(mistakes...); err != nil {
+	if err := errors.Join(invalid...); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(t.fence(), t.shareRoom()); err != nil {
@@ -101,9 +96,39 @@ func Parse(text string, opts Options) (*Template, error) {
 	return t, nil
 }
 
+func templateErrorf(format string, args ...any) error {
+	return driverutil.FieldErrorf("Key", format, args...)
+}
+
+// isPlainKey reports whether text is a valid key without braces.
+func isPlainKey(text string) bool {
+	return blobkit.CheckKey(text) == nil && !strings.ContainsAny(text, "{}")
+}
+
+// expandPrefix replaces {prefix} in a template, or puts the prefix in front of a template without it.
+func expandPrefix(template, givenPrefix string) (string, error) {
+	prefix := strings.Trim(givenPrefix, "/")
+	if prefix != "" && !isPlainKey(prefix) {
+		return "", templateErrorf("the prefix %q must be a plain path, "+
+			"without placeholders, backslashes, or segments that are empty or end in a dot", givenPrefix)
+	}
+	if strings.Count(template, "{prefix}") != strings.Count(template, "{prefix}/") {
+		return "", templateErrorf("{prefix} is a directory, so a slash must follow it")
+	}
+	if !strings.Contains(template, "{prefix}") {
+		template = "{prefix}/" + strings.TrimPrefix(template, "/")
+	}
+	if prefix == "" {
+		template = strings.ReplaceAll(template, "{prefix}/", "")
+	}
+	return strings.ReplaceAll(template, "{prefix}", prefix), nil
+}
+
+// add appends a part to the last segment.
 func (t *Template) add(p part) {
-	last := &t.segments[len(t.segments)-1]
-	if *last = append(*last, p); p.Placeholder != nil {
+	last := len(t.segments) - 1
+	t.segments[last] = append(t.segments[last], p)
+	if p.Placeholder != nil {
 		t.placeholders = append(t.placeholders, p)
 	}
 }
@@ -127,7 +152,8 @@ func (t *Template) fence() error {
 				fenced = &parts[right]
 			}
 			if fenced.fence = firstMark(parts[left+1 : right]); fenced.fence == 0 {
-				return fmt.Errorf("{%s} and {%s} need a slash or a mark such as - or _ between them, or two documents could share a key", parts[left].text, parts[right].text)
+				return templateErrorf("{%s} and {%s} need a slash or a separator such as - or _ between them, or two documents could share a key",
+					parts[left].text, parts[right].text)
 			}
 		}
 	}
@@ -165,7 +191,7 @@ func (t *Template) shareRoom() error {
 		fixed, values := measure(parts)
 		room := min((blobkit.MaxSegment-fixed)/max(values, 1), spare/max(allValues, 1))
 		if room < 0 || values > 0 && room < hashSize {
-			return errors.New("the template is too long to leave room for its values; a key has 1,024 bytes, and a segment 255")
+			return templateErrorf("the template is too long to leave room for its values; a key has 1,024 bytes, and a segment 255")
 		}
 		for i := range parts {
 			parts[i].room = room

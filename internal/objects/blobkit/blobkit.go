@@ -70,14 +70,15 @@ func CheckMetadata(metadata map[string]string, hyphens bool) error {
 		if !metadataName.MatchString(name) || !hyphens && strings.Contains(name, "-") {
 			return fmt.Errorf("the metadata name %q must be of letters, digits and underscores", name)
 		}
-		if !isHeaderText(value) {
+		if !IsHeaderText(value) {
 			return fmt.Errorf("the metadata %s must be printable ASCII, with no space around it", name)
 		}
 	}
 	return nil
 }
 
-func isHeaderText(text string) bool {
+// IsHeaderText reports whether text is printable ASCII with no space around it.
+func IsHeaderText(text string) bool {
 	return text == strings.TrimSpace(text) && !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
 }
 
@@ -85,7 +86,7 @@ func isHeaderText(text string) bool {
 func Headers(o blob.Object, stores map[string]string, hyphens bool) (contentType string, metadata map[string]string, _ error) {
 	if err := CheckMetadata(o.Metadata, hyphens); err != nil {
 		return "", nil, Rejection(err)
-	} else if !isHeaderText(o.ContentType) {
+	} else if !IsHeaderText(o.ContentType) {
 		return "", nil, Rejection(errors.New("the content type must be printable ASCII"))
 	}
 	metadata = Lowered(stores)
