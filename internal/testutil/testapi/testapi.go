@@ -1,4 +1,4 @@
-// Package testapi calls the control API, and holds each exchange to its OpenAPI file.
+// Package testapi calls the control API, and validates each request and reply against its OpenAPI file.
 package testapi
 
 import (
@@ -52,7 +52,7 @@ func (c *Client) AwaitReady() {
 	})
 }
 
-func (c *Client) send(method, path, body string) (status int, _ http.Header, reply []byte) {
+func (c *Client) send(method, path, body string) (status int, header http.Header, reply []byte) {
 	req := c.newRequest(method, c.Base+path, body)
 	resp, err := http.DefaultClient.Do(req)
 	require.NoError(c.t, err)
@@ -71,8 +71,8 @@ func (c *Client) newRequest(method, address, body string) *http.Request {
 	return req
 }
 
-// Call makes a request, given as "METHOD /path", that must have the status. The reply
-// must be as the file says, and so must a request that succeeds.
+// Call makes a request, given as "METHOD /path", and requires the given status. The reply
+// must match the OpenAPI file, and so must a request that succeeds.
 func (c *Client) Call(status int, request string, body ...string) gjson.Result {
 	c.t.Helper()
 	method, path, _ := strings.Cut(request, " ")
@@ -82,8 +82,12 @@ func (c *Client) Call(status int, request string, body ...string) gjson.Result {
 	req := c.newRequest(method, strings.ReplaceAll(path, "%2F", "_"), strings.Join(body, ""))
 	route, params, err := c.router.FindRoute(req)
 	require.NoError(c.t, err, request)
-	require.True(c.t, route.Operation.Responses.Status(status) != nil || status == http.StatusUnauthorized, "%s: the file does not list %d", request, status)
-	input := &openapi3filter.RequestValidationInput{Request: req, Route: route, PathParams: params, Options: &openapi3filter.Options{AuthenticationFunc: openapi3filter.NoopAuthenticationFunc}}
+	isListed := route.Operation.Responses.Status(status) != nil
+	require.True(c.t, isListed || status == http.StatusUnauthorized, "%s: the OpenAPI file does not list %d", request, status)
+	input := &openapi3filter.RequestValidationInput{
+		Request: req, Route: route, PathParams: params,
+		Options: &openapi3filter.Options{AuthenticationFunc: openapi3filter.NoopAuthenticationFunc},
+	}
 	if status < 300 {
 		require.NoError(c.t, openapi3filter.ValidateRequest(c.t.Context(), input), request)
 		c.called.Store(method+" "+route.Path, true)
@@ -115,7 +119,8 @@ func (c *Client) Await(job, member, want string) (state gjson.Result) {
 	return state
 }
 
-// Operations returns all that the file has, as "METHOD /path", and those that have not succeeded yet.
+// Operations returns the operations in the OpenAPI file, as "METHOD /path", and the
+// subset that this client has not called successfully yet.
 func (c *Client) Operations() (all, uncalled []string) {
 	for path, item := range c.Spec.Paths.Map() {
 		for method := range item.Operations() {

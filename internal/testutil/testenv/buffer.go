@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-// A Buffer can be read while it is written to.
+// A Buffer collects text, and is safe for concurrent use.
 type Buffer struct {
 	mu   sync.Mutex
 	text strings.Builder

@@ -17,7 +17,7 @@ import (
 const childVariable = "COUCHFLOW_TEST_CHILD"
 
 // ChildArgs returns the arguments of StartChild if this process is such a child,
-// and otherwise nil. TestMain asks, and does the child's work in place of tests.
+// and otherwise nil. TestMain calls it, and does the child's work instead of running tests.
 func ChildArgs() []string {
 	args := os.Getenv(childVariable)
 	if args == "" {
@@ -33,12 +33,13 @@ func ChildArgs() []string {
 // ChildReady lets StartChild return.
 func ChildReady() { _, _ = fmt.Fprintln(os.Stdout, "ready") }
 
-// ChildCommand returns the test binary as a child, which ends with the test at the latest.
+// ChildCommand returns a command that runs the test binary as a child. The child is killed when the test ends.
 func ChildCommand(t testing.TB, args ...string) *exec.Cmd {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), self)
-	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"="+strings.Join(args, "\n")), os.Stderr
+	cmd.Env = append(os.Environ(), childVariable+"="+strings.Join(args, "\n"))
+	cmd.Stderr = os.Stderr
 	_, err = cmd.StdinPipe()
 	require.NoError(t, err)
 	return cmd
@@ -51,8 +52,8 @@ func PeakMiB(t testing.TB, pid int) float64 {
 	return peak
 }
 
-// StartChild runs the test binary as a child, until that calls ChildReady. kill
-// ends it with SIGKILL, and fails the test if it had ended by itself.
+// StartChild runs the test binary as a child, and returns when the child calls ChildReady.
+// kill ends the child with SIGKILL, and fails the test if the child had called ChildFailed.
 func StartChild(t testing.TB, args ...string) (kill func()) {
 	t.Helper()
 	cmd := ChildCommand(t, args...)
@@ -69,7 +70,7 @@ func StartChild(t testing.TB, args ...string) (kill func()) {
 	}
 }
 
-// ChildFailed ends a child whose work should have gone on.
+// ChildFailed prints err and exits, for a child whose work has ended unexpectedly.
 func ChildFailed(err error) {
 	_, _ = fmt.Fprintln(os.Stderr, "child:", err)
 	os.Exit(2)

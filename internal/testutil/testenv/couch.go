@@ -1,7 +1,6 @@
 package testenv
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -106,7 +105,7 @@ func (c *Couch) Do(method, path, body string) (status int, reply []byte, err err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	req, err := http.NewRequestWithContext(ctx, method, c.AdminURL+path, bytes.NewReader([]byte(body)))
+	req, err := http.NewRequestWithContext(ctx, method, c.AdminURL+path, strings.NewReader(body))
 	if err != nil {
 		return 0, nil, err
 	}
@@ -122,7 +121,7 @@ func (c *Couch) Do(method, path, body string) (status int, reply []byte, err err
 	return resp.StatusCode, reply, err
 }
 
-// Must is Do for a request that has to succeed.
+// Must is like Do, but fails the test unless the request succeeds. It returns the body of the reply.
 func (c *Couch) Must(method, path, body string) []byte {
 	c.t.Helper()
 	status, reply, err := c.Do(method, path, body)
@@ -155,7 +154,7 @@ func (c *Couch) Recreate() {
 }
 
 // Put writes a document with the given members, as JSON text, over its current
-// revision, and returns the new one.
+// revision, and returns the new revision.
 func (c *Couch) Put(id, members string) (rev string) {
 	c.t.Helper()
 	quoted, _ := json.Marshal(id) // A string always encodes.
@@ -194,11 +193,7 @@ func (c *Couch) Replicate(docs ...string) {
 }
 
 func bulkBody(newEdits bool, docs []string) string {
-	body := fmt.Appendf(nil, `{"new_edits":%t,"docs":[`, newEdits)
-	for _, doc := range docs {
-		body = append(append(body, doc...), ',')
-	}
-	return string(bytes.TrimSuffix(body, []byte(","))) + "]}"
+	return fmt.Sprintf(`{"new_edits":%t,"docs":[%s]}`, newEdits, strings.Join(docs, ","))
 }
 
 // Fill writes n documents, named after prefix and their number.

@@ -43,7 +43,7 @@ func EachGateway(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Run("Sync Gateway", func(t *testing.T) { test(t, RealGateway(t).NewDatabase(t, "")) })
 }
 
-// EachServer runs a test against every server, real and imitated.
+// EachServer runs a test against every server, real and fake.
 func EachServer(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Helper()
 	EachCouch(t, test)
@@ -67,14 +67,16 @@ func (g Gateway) NewDatabase(t testing.TB, config string) *Couch {
 	return c
 }
 
-// NewEmptyDatabase is NewDatabase with alice left for Grant to create.
+// NewEmptyDatabase is like NewDatabase, but the user alice does not exist until Grant is called.
 func (g Gateway) NewEmptyDatabase(t testing.TB, config string) *Couch {
 	t.Helper()
 	u, err := url.Parse(g.Public)
 	require.NoError(t, err)
 	c := &Couch{Name: UniqueName(), Kind: couchtest.SyncGateway, t: t}
-	u.User, u.Path = url.UserPassword("alice", "secret"), "/"+c.Name
-	c.URL, c.AdminURL = u.String(), g.Admin+"/"+c.Name
+	u.User = url.UserPassword("alice", "secret")
+	u.Path = "/" + c.Name
+	c.URL = u.String()
+	c.AdminURL = g.Admin + "/" + c.Name
 	c.Must(http.MethodPut, "/", fmt.Sprintf(`{"bucket":%q%s}`, c.Name, config))
 	t.Cleanup(func() { _, _, _ = c.Do(http.MethodDelete, "/", "") })
 	return c
@@ -90,6 +92,8 @@ func (c *Couch) Grant(channels ...string) {
 // In returns a collection of the database, given as "scope.collection".
 func (c *Couch) In(collection string) *Couch {
 	in := *c
-	in.URL, in.AdminURL, in.Name = c.URL+"."+collection, c.AdminURL+"."+collection, c.Name+"."+collection
+	in.URL += "." + collection
+	in.AdminURL += "." + collection
+	in.Name += "." + collection
 	return &in
 }

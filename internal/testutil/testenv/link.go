@@ -11,23 +11,23 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A Link passes TCP connections on to a server, until it is told to do worse.
+// A Link is a TCP proxy that can stall, slow down or cut its connections.
 type Link struct {
 	listener net.Listener
 	// Flow is locked to stall every connection, new ones too.
 	Flow sync.RWMutex
-	// IsSlow delays and throttles them.
+	// IsSlow delays and throttles every connection.
 	IsSlow atomic.Bool
 	// isDown is set while connections are closed as soon as they are made.
 	isDown atomic.Bool
 	// CutIn, if it is positive, is the number of bytes after which a connection is cut.
 	CutIn atomic.Int64
-	// StallAt, if it is set, is asked about the bytes on their way, and may hold up their connection.
+	// StallAt, if it is set, is called with each chunk of bytes. The connection stalls until it returns.
 	StallAt atomic.Pointer[func([]byte)]
 	open    sync.Map // of net.Conn
 }
 
-// NewLink returns one to a host and port.
+// NewLink starts a link to upstream, which is a host and port.
 func NewLink(t testing.TB, upstream string) *Link {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -47,8 +47,8 @@ func NewLink(t testing.TB, upstream string) *Link {
 				_ = client.Close()
 				continue
 			}
-			go l.carry(client, server)
-			go l.carry(server, client)
+			go l.forward(client, server)
+			go l.forward(server, client)
 		}
 	}()
 	t.Cleanup(func() {
@@ -58,11 +58,13 @@ func NewLink(t testing.TB, upstream string) *Link {
 	return l
 }
 
-func (l *Link) carry(from, to net.Conn) {
+func (l *Link) forward(from, to net.Conn) {
 	l.open.Store(from, nil)
 	defer l.open.Delete(from)
-	defer func() { _, _ = from.Close(), to.Close() }()
-	for buffer := make([]byte, 16<<10); ; {
+	defer func() { _ = from.Close() }()
+	defer func() { _ = to.Close() }()
+	buffer := make([]byte, 16<<10)
+	for {
 		n, err := from.Read(buffer)
 		if stall := l.StallAt.Load(); stall != nil {
 			(*stall)(buffer[:n])
@@ -96,7 +98,7 @@ func (l *Link) CutOff() (restore func()) {
 	return func() { l.isDown.Store(false) }
 }
 
-// Address is where it listens.
+// Address returns the host and port on which the link listens.
 func (l *Link) Address() string { return l.listener.Addr().String() }
 
 // Through returns a link to the server of a URL, and the URL that leads through it.

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Proxy puts a handler in front of a server, to watch or spoil its answers. It
+// Proxy puts a handler in front of a server, to inspect or change its replies. It
 // returns address with the proxy as its host.
 func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *http.Request, server http.Handler)) string {
 	t.Helper()
@@ -23,10 +23,12 @@ func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *h
 	require.NoError(t, err)
 	transport := &http.Transport{DisableCompression: true, DisableKeepAlives: true}
 	reverse := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
-	reverse.Transport, reverse.FlushInterval, reverse.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
+	reverse.Transport = transport
+	reverse.FlushInterval = -1
+	reverse.ErrorLog = log.New(io.Discard, "", 0)
 	server := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		// The reply's first bytes close the request's body. If the transport has yet to see
-		// the end of that, it takes this for a failure and cuts the reply.
+		// The reply's first bytes close the request's body. If the transport has not read that
+		// body to its end by then, it treats the close as a failure and cuts the reply.
 		body, err := io.ReadAll(r.Body)
 		if err != nil {
 			panic(http.ErrAbortHandler)
@@ -45,7 +47,8 @@ func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *h
 		proxy.Close()
 		transport.CloseIdleConnections()
 	})
-	u.Scheme, u.Host = "http", proxy.Listener.Addr().String()
+	u.Scheme = "http"
+	u.Host = proxy.Listener.Addr().String()
 	return u.String()
 }
 

@@ -1,4 +1,5 @@
 // Package testenv gives tests their servers, databases and other fixtures.
+// It links no SQL driver, cloud SDK or exporter: those are in testsql, testblob and testmetrics.
 package testenv
 
 import (
@@ -33,7 +34,7 @@ func Private(t testing.TB, kind testserver.Kind) *testserver.Server {
 	return server
 }
 
-// RequireInstalled installs a server, unless it is installed already.
+// RequireInstalled skips the test unless the server is installed, so that the test can start its own.
 func RequireInstalled(t testing.TB, kind testserver.Kind) {
 	t.Helper()
 	Shared(t, kind)
@@ -42,15 +43,19 @@ func RequireInstalled(t testing.TB, kind testserver.Kind) {
 	}
 }
 
-// UniqueName returns a new name for a database or a bucket.
+// UniqueName returns a new name for a database.
 func UniqueName() string { return "couchflow_test_" + strings.ToLower(rand.Text()[:12]) }
+
+// BucketName returns a new name that is valid in every object store.
+func BucketName() string { return strings.ReplaceAll(UniqueName(), "_", "-") }
 
 // Eventually waits until condition holds. The deadline only ends a test that has
 // failed, so it is long.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	deadline := time.After(90 * time.Second)
-	for poll := time.Tick(5 * time.Millisecond); !condition(); {
+	poll := time.Tick(5 * time.Millisecond)
+	for !condition() {
 		select {
 		case <-poll:
 		case <-deadline:
@@ -59,8 +64,8 @@ func Eventually(t testing.TB, what string, condition func() bool) {
 	}
 }
 
-// FullOnly leaves a slow test to "make test-full": a soak, a cluster, a large load,
-// a mutation test, or one that crashes a server of its own.
+// FullOnly skips the test under -short, which leaves it to "make test-full". Call it in a
+// soak, cluster, large-load or mutation test, and in a test that starts its own server.
 func FullOnly(t testing.TB) {
 	t.Helper()
 	if testing.Short() {

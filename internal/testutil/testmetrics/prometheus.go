@@ -16,7 +16,7 @@ import (
 )
 
 // Prometheus returns a provider, and a function that scrapes it.
-func Prometheus(t testing.TB) (_ metric.MeterProvider, scrape func() string) {
+func Prometheus(t testing.TB) (meters metric.MeterProvider, scrape func() string) {
 	t.Helper()
 	registry := prometheus.NewRegistry()
 	reader, err := exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo(), exporter.WithoutTargetInfo())

@@ -26,21 +26,23 @@ func PeakMiB(pid int) (float64, error) {
 
 // CPU returns the time that a process has run, in all its threads.
 func CPU(pid int) (time.Duration, error) {
-	return sum(fmt.Sprintf("/proc/%d/stat", pid), ")", 11, 12) // user and system
+	return sumTicks(fmt.Sprintf("/proc/%d/stat", pid), ")", 11, 12) // user and system
 }
 
 // MachineCPU returns the time that all processors have been busy.
 func MachineCPU() (time.Duration, error) {
-	return sum("/proc/stat", "cpu ", 0, 1, 2, 5, 6) // user, nice, system and interrupts
+	return sumTicks("/proc/stat", "cpu ", 0, 1, 2, 5, 6) // user, nice, system and interrupts
 }
 
-// sum adds up fields of a file, which are counted from the last marker.
-func sum(path, marker string, indexes ...int) (total time.Duration, _ error) {
+// sumTicks adds up the fields of a file that have the given indexes. Index 0 is the
+// first field after the last occurrence of marker.
+func sumTicks(path, marker string, indexes ...int) (time.Duration, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return 0, err
 	}
 	fields := strings.Fields(string(text[strings.LastIndex(string(text), marker)+len(marker):]))
+	var total time.Duration
 	for _, i := range indexes {
 		ticks, err := strconv.ParseInt(fields[i], 10, 64)
 		if err != nil {

@@ -20,7 +20,7 @@ type Cluster struct {
 
 // portMapper is Erlang's epmd, through which the nodes of one cluster find each other.
 var portMapper = Kind{
-	Name: "epmd", pin: CouchDB.pin,
+	Name: "epmd", installName: CouchDB.installName,
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(context.Context, *Server) error { return nil },
 	command: func(s *Server) *exec.Cmd {

@@ -14,7 +14,7 @@ import (
 // CouchDB is a single node with an admin.
 var CouchDB = Kind{
 	Name: "CouchDB", Variable: "COUCHFLOW_TEST_COUCHDB_URL",
-	pin: "couchdb-3.3.1", install: fromCondaForge("couchdb=3.3.1"),
+	installName: "couchdb-3.3.1", install: fromCondaForge("couchdb=3.3.1"),
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(_ context.Context, s *Server) error {
 		// Without -name, Erlang opens no ports of its own.
@@ -61,21 +61,21 @@ func couchDBCommand(s *Server) *exec.Cmd {
 	return cmd
 }
 
-// BackUp copies the data folder of a CouchDB server. Its files are only ever
+// BackUp copies the data directory of a CouchDB server. Its files are only ever
 // appended to, so the server may be running.
 func (s *Server) BackUp() error {
-	return copyFolder(filepath.Join(s.dir, "data"), filepath.Join(s.dir, "backup"))
+	return copyDir(filepath.Join(s.dir, "data"), filepath.Join(s.dir, "backup"))
 }
 
 // Restore replaces the data of a stopped CouchDB server with its last backup.
 func (s *Server) Restore() error {
-	return copyFolder(filepath.Join(s.dir, "backup"), filepath.Join(s.dir, "data"))
+	return copyDir(filepath.Join(s.dir, "backup"), filepath.Join(s.dir, "data"))
 }
 
 // EraseShards deletes the documents of a stopped CouchDB node, as a new disk would.
 func (s *Server) EraseShards() error { return os.RemoveAll(filepath.Join(s.dir, "data", "shards")) }
 
-func copyFolder(from, to string) error {
+func copyDir(from, to string) error {
 	if err := os.RemoveAll(to); err != nil {
 		return err
 	}
@@ -86,6 +86,6 @@ func copyFolder(from, to string) error {
 		if err != nil {
 			return err
 		}
-		return giveToServer(path)
+		return chownToServer(path)
 	})
 }

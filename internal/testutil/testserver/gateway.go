@@ -9,9 +9,9 @@ import (
 	"syscall"
 )
 
-// The variables of Sync Gateway beside its Variable.
+// Sync Gateway has two environment variables besides SyncGateway.Variable.
 const (
-	// GatewayAdminVariable holds the URL of a running one's admin API.
+	// GatewayAdminVariable holds the URL of a running server's admin API.
 	GatewayAdminVariable = "COUCHFLOW_TEST_SYNC_GATEWAY_ADMIN_URL"
 	// GatewayProgramVariable holds the path of a program to start.
 	GatewayProgramVariable = "COUCHFLOW_TEST_SYNC_GATEWAY"
@@ -32,10 +32,11 @@ var SyncGateway = Kind{
 			return err
 		}
 		buckets := filepath.Join(s.dir, "buckets")
-		if err := errors.Join(os.Mkdir(buckets, 0o700), giveToServer(buckets)); err != nil {
+		if err := errors.Join(os.Mkdir(buckets, 0o700), chownToServer(buckets)); err != nil {
 			return err
 		}
-		s.URL, s.AdminURL = "http://127.0.0.1:"+s.port, "http://127.0.0.1:"+adminPort
+		s.URL = "http://127.0.0.1:" + s.port
+		s.AdminURL = "http://127.0.0.1:" + adminPort
 		return s.writeFile("bootstrap.json", `{
 "bootstrap": {"server": "rosmar://%s", "username": "x", "password": "x", "use_tls_server": false},
 "api": {"public_interface": "127.0.0.1:%s", "admin_interface": "127.0.0.1:%s", "metrics_interface": "127.0.0.1:%s",

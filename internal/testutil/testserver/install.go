@@ -14,8 +14,8 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// CacheDir returns the folder that holds the installations. Root's is outside
-// its home, which the servers' account could not enter.
+// CacheDir returns the directory that holds the installations. For root it is outside
+// the home directory, which the servers' account cannot enter.
 func CacheDir() string {
 	base, err := os.UserCacheDir()
 	if os.Geteuid() == 0 {
@@ -26,20 +26,22 @@ func CacheDir() string {
 	return cmp.Or(os.Getenv("COUCHFLOW_TEST_CACHE"), filepath.Join(base, "couchflow-test"))
 }
 
-func (k Kind) home() string { return filepath.Join(CacheDir(), k.pin) }
+func (k Kind) home() string { return filepath.Join(CacheDir(), k.installName) }
 
-func (k Kind) receipt() string { return filepath.Join(k.home(), ".installed") }
+// marker returns the path of the file that marks a finished installation.
+func (k Kind) marker() string { return filepath.Join(k.home(), ".installed") }
 
 // Installed reports whether Install has succeeded before.
 func (k Kind) Installed() bool {
 	if k.programVariable != "" {
 		return os.Getenv(k.programVariable) != ""
 	}
-	_, err := os.Stat(k.receipt())
+	_, err := os.Stat(k.marker())
 	return err == nil
 }
 
-// Install fetches the server unless it is cached.
+// Install fetches the server unless it is cached. Installations take turns, also
+// across processes, since they share the caches of the package managers.
 func (k Kind) Install(ctx context.Context) error {
 	if k.Installed() {
 		return nil
@@ -47,8 +49,8 @@ func (k Kind) Install(ctx context.Context) error {
 	if err := os.MkdirAll(CacheDir(), 0o755); err != nil {
 		return err
 	}
-	lock := flock.New(k.home() + ".lock")
-	if _, err := lock.TryLockContext(ctx, time.Second); err != nil {
+	lock := flock.New(filepath.Join(CacheDir(), "install.lock"))
+	if _, err := lock.TryLockContext(ctx, 100*time.Millisecond); err != nil {
 		return err
 	}
 	defer func() { _ = lock.Close() }()
@@ -61,7 +63,7 @@ func (k Kind) Install(ctx context.Context) error {
 	if err := k.install(ctx, k.home()); err != nil {
 		return err
 	}
-	return os.WriteFile(k.receipt(), nil, 0o644)
+	return os.WriteFile(k.marker(), nil, 0o644)
 }
 
 func fromCondaForge(spec string) func(context.Context, string) error {
@@ -74,7 +76,7 @@ func fromCondaForge(spec string) func(context.Context, string) error {
 	}
 }
 
-// fromNPM links the Node.js that it finds, since the servers get a short PATH.
+// fromNPM installs a package and adds a link to Node.js, which may not be on the servers' PATH.
 func fromNPM(spec string) func(context.Context, string) error {
 	return func(ctx context.Context, dir string) error {
 		node, err := exec.LookPath("node")
@@ -96,8 +98,8 @@ func fromDebian(name string) func(context.Context, string) error {
 			return errors.New(name + " is installed with apt-get, which this system lacks")
 		}
 		state := filepath.Join(dir, "apt")
-		for _, folder := range []string{"lists/partial", "archives/partial"} {
-			if err := os.MkdirAll(filepath.Join(state, folder), 0o755); err != nil {
+		for _, subdir := range []string{"lists/partial", "archives/partial"} {
+			if err := os.MkdirAll(filepath.Join(state, subdir), 0o755); err != nil {
 				return err
 			}
 		}

@@ -2,19 +2,18 @@ package testserver
 
 import (
 	"context"
-	"net/url"
+	"fmt"
+	"io"
+	"net"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
-
-	"github.com/go-sql-driver/mysql"
 )
 
-// MySQL has a root without a password, and syncs as it would in production.
+// MySQL has a root account without a password, and syncs as it would in production.
 var MySQL = Kind{
 	Name: "MySQL", Variable: "COUCHFLOW_TEST_MYSQL_URL",
-	pin: "mysql-9.6.0", install: fromCondaForge("mysql-server=9.6.0"),
+	installName: "mysql-9.6.0", install: fromCondaForge("mysql-server=9.6.0"),
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(ctx context.Context, s *Server) error {
 		s.URL = mysqlURL(s.port)
@@ -22,15 +21,16 @@ var MySQL = Kind{
 			"--no-defaults", "--initialize-insecure", "--datadir="+filepath.Join(s.dir, "data"))))
 	},
 	command: func(s *Server) *exec.Cmd {
-		return exec.Command(filepath.Join(s.home, "bin", "mysqld"), append(mysqlArgs(s), "--mysqlx=OFF", "--skip-log-bin", "--performance-schema=OFF")...)
+		args := append(mysqlArgs(s), "--mysqlx=OFF", "--skip-log-bin", "--performance-schema=OFF")
+		return exec.Command(filepath.Join(s.home, "bin", "mysqld"), args...)
 	},
-	ready: acceptsMySQLLogin,
+	ready: sendsMySQLGreeting,
 }
 
 // MariaDB is set up as MySQL is.
 var MariaDB = Kind{
 	Name: "MariaDB", Variable: "COUCHFLOW_TEST_MARIADB_URL",
-	pin: "mariadb", install: fromDebian("mariadb-server"),
+	installName: "mariadb", install: fromDebian("mariadb-server"),
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(ctx context.Context, s *Server) error {
 		s.URL = mysqlURL(s.port)
@@ -39,42 +39,40 @@ var MariaDB = Kind{
 			"--auth-root-authentication-method=normal", "--skip-test-db", "--skip-name-resolve"))))
 	},
 	command: func(s *Server) *exec.Cmd {
-		return withDebianLibraries(s, exec.Command(filepath.Join(s.home, "usr/sbin/mariadbd"), append(mysqlArgs(s), "--basedir="+filepath.Join(s.home, "usr"))...))
+		args := append(mysqlArgs(s), "--basedir="+filepath.Join(s.home, "usr"))
+		return withDebianLibraries(s, exec.Command(filepath.Join(s.home, "usr/sbin/mariadbd"), args...))
 	},
-	ready: acceptsMySQLLogin,
+	ready: sendsMySQLGreeting,
 }
 
 func mysqlURL(port string) string { return "mysql://root@127.0.0.1:" + port }
 
 func mysqlArgs(s *Server) []string {
-	return []string{"--no-defaults", "--datadir=" + filepath.Join(s.dir, "data"), "--bind-address=127.0.0.1", "--port=" + s.port, "--socket=socket"}
+	return []string{
+		"--no-defaults", "--datadir=" + filepath.Join(s.dir, "data"),
+		"--bind-address=127.0.0.1", "--port=" + s.port, "--socket=socket", "--max-connections=500",
+	}
 }
 
-// MySQLConfig returns the driver's form of a mysql:// URL.
-func MySQLConfig(address string) (*mysql.Config, error) {
-	u, err := url.Parse(address)
-	if err != nil {
-		return nil, err
-	}
-	config := mysql.NewConfig()
-	config.Net, config.Addr, config.User, config.DBName = "tcp", u.Host, u.User.Username(), strings.TrimPrefix(u.Path, "/")
-	config.Passwd, _ = u.User.Password()
-	config.Logger = &mysql.NopLogger{}
-	return config, nil
-}
-
-func acceptsMySQLLogin(ctx context.Context, s *Server) error {
-	config, err := MySQLConfig(s.URL)
+// sendsMySQLGreeting waits for the server's first packet. The port opens before
+// the server has recovered its data, but the greeting comes only afterwards.
+func sendsMySQLGreeting(ctx context.Context, s *Server) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", "127.0.0.1:"+s.port)
 	if err != nil {
 		return err
 	}
-	connector, err := mysql.NewConnector(config)
-	if err != nil {
+	defer func() { _ = conn.Close() }()
+	deadline, _ := ctx.Deadline()
+	if err := conn.SetDeadline(deadline); err != nil {
 		return err
 	}
-	conn, err := connector.Connect(ctx)
-	if err != nil {
+	const headerSize, protocolVersion = 4, 10
+	var greeting [headerSize + 1]byte
+	if _, err := io.ReadFull(conn, greeting[:]); err != nil {
 		return err
 	}
-	return conn.Close()
+	if greeting[headerSize] != protocolVersion {
+		return fmt.Errorf("the server sent % x, which is not a greeting", greeting)
+	}
+	return nil
 }

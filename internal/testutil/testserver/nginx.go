@@ -28,12 +28,12 @@ http {
 }
 `
 
-// Nginx returns a proxy with the given directives in its only location. They name
-// its upstream as http://backend. That upstream is one or more hosts with their
-// ports, separated by spaces, which get requests in turn.
+// Nginx returns a proxy with the given directives in its only location. The directives
+// refer to the upstream as http://backend. The upstream that is passed to [Start] is one or
+// more host:port pairs, separated by spaces, which get requests in turn.
 func Nginx(directives string) Kind {
 	return Kind{
-		Name: "nginx", pin: "nginx", install: fromDebian("nginx"),
+		Name: "nginx", installName: "nginx", install: fromDebian("nginx"),
 		stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 		setUp: func(_ context.Context, s *Server) error {
 			s.URL = "http://127.0.0.1:" + s.port

@@ -19,7 +19,7 @@ const (
 // MinIO stands in for S3. It has a key to encrypt with, named "test".
 var MinIO = Kind{
 	Name: "MinIO", Variable: "COUCHFLOW_TEST_MINIO_URL",
-	pin: "minio-2025.01.20", install: fromCondaForge("minio-server=2025.01.20"),
+	installName: "minio-2025.01.20", install: fromCondaForge("minio-server=2025.01.20"),
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(_ context.Context, s *Server) error {
 		s.URL = "http://127.0.0.1:" + s.port
@@ -39,7 +39,7 @@ var MinIO = Kind{
 // Azurite stands in for Azure Blob Storage. Its URL is without the account.
 var Azurite = Kind{
 	Name: "Azurite", Variable: "COUCHFLOW_TEST_AZURITE_URL",
-	pin: "azurite-3.37.0", install: fromNPM("azurite@3.37.0"),
+	installName: "azurite-3.37.0", install: fromNPM("azurite@3.37.0"),
 	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: MinIO.setUp,
 	command: func(s *Server) *exec.Cmd {

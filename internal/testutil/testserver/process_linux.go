@@ -9,7 +9,7 @@ import (
 const nobody = 65534
 
 func processAttributes() *syscall.SysProcAttr {
-	// A test that panics runs no clean-up, so the kernel is asked to.
+	// A test that panics runs no clean-up, so the kernel ends the server when the test exits.
 	attributes := &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	if os.Geteuid() == 0 {
 		attributes.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
@@ -17,7 +17,8 @@ func processAttributes() *syscall.SysProcAttr {
 	return attributes
 }
 
-func giveToServer(path string) error {
+// chownToServer makes the servers' account the owner of path.
+func chownToServer(path string) error {
 	if os.Geteuid() != 0 {
 		return nil
 	}

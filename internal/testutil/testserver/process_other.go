@@ -9,7 +9,7 @@ import (
 
 func processAttributes() *syscall.SysProcAttr { return nil }
 
-func giveToServer(string) error { return nil }
+func chownToServer(string) error { return nil }
 
 // Freeze works only on Linux.
 func (*Server) Freeze() error { return errors.ErrUnsupported }

@@ -1,5 +1,5 @@
 // Package testserver installs real servers outside the source tree and runs
-// them on loopback ports, for the tests.
+// them on loopback ports, for the tests. It links no database driver.
 package testserver
 
 import (
@@ -15,62 +15,72 @@ import (
 	"time"
 )
 
-// A Kind is a server that the tests can use.
+// A Kind describes how to install and run one server product.
 type Kind struct {
 	Name string
-	// Variable is the environment variable that holds the URL of a running one.
+	// Variable is the environment variable that holds the URL of a running server.
 	Variable string
 
-	// programVariable, if set, names a program of the user's, in place of pin and install.
+	// programVariable, if set, is the environment variable that names a program which
+	// the user has built. Such a kind has no installName and no install.
 	programVariable string
-	pin             string // names the installation's folder
+	installName     string // the name of the installation's directory
 	install         func(ctx context.Context, dir string) error
-	setUp           func(ctx context.Context, s *Server) error // writes its files and sets URL
+	setUp           func(ctx context.Context, s *Server) error // writes the server's files and sets its URL
 	command         func(s *Server) *exec.Cmd
 	ready           func(ctx context.Context, s *Server) error
 	stopWith        os.Signal
-	// crashWith ends it without letting it write anything more.
+	// crashWith ends the server without letting it write anything more.
 	crashWith os.Signal
 }
 
-// A Server is one instance, with a port and a folder of its own.
+// Oracle has no installable package, so it is never started. Its variable must name a server.
+var Oracle = Kind{Name: "Oracle", Variable: "COUCHFLOW_TEST_ORACLE_URL"}
+
+// A Server is one running instance, with its own port and data directory.
 type Server struct {
 	URL string
-	// AdminURL is set for a server with a port of its own for that.
+	// AdminURL is set if the server has a separate port for its admin API.
 	AdminURL string
 
 	kind     Kind
-	home     string // the installation
-	dir      string
+	home     string // the installation's directory
+	dir      string // the directory for settings, data and the log
 	port     string
 	upstream string
 	process  *os.Process
 	exited   chan struct{}
 }
 
-// Start runs a new instance of an installed kind. A kind that stands in front of
-// another server is given that one's URL as upstream.
-func Start(ctx context.Context, kind Kind, upstream string) (_ *Server, err error) {
-	s := &Server{kind: kind, home: kind.home(), upstream: upstream}
-	if s.port, err = freePort(); err != nil {
+// Start runs a new instance of an installed kind. For a proxy, a pooler or a standby,
+// upstream is the URL of the server behind it. Other kinds ignore upstream.
+func Start(ctx context.Context, kind Kind, upstream string) (*Server, error) {
+	port, err := freePort()
+	if err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(CacheDir(), 0o755); err != nil {
 		return nil, err
 	}
-	if s.dir, err = os.MkdirTemp(CacheDir(), "run-"); err != nil {
+	dir, err := os.MkdirTemp(CacheDir(), "run-")
+	if err != nil {
 		return nil, err
 	}
-	if err = giveToServer(s.dir); err == nil {
-		err = kind.setUp(ctx, s)
-	}
-	if err == nil {
-		err = s.Resume(ctx)
-	}
-	if err != nil {
+	s := &Server{kind: kind, home: kind.home(), dir: dir, port: port, upstream: upstream}
+	if err := s.startFresh(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("start %s: %w", kind.Name, err), s.Close())
 	}
 	return s, nil
+}
+
+func (s *Server) startFresh(ctx context.Context) error {
+	if err := chownToServer(s.dir); err != nil {
+		return err
+	}
+	if err := s.kind.setUp(ctx, s); err != nil {
+		return err
+	}
+	return s.Resume(ctx)
 }
 
 // Resume starts a stopped or crashed server on its old port and data. It does nothing
@@ -85,12 +95,14 @@ func (s *Server) Resume(ctx context.Context) error {
 	}
 	defer func() { _ = log.Close() }()
 	cmd := s.prepare(s.kind.command(s))
-	cmd.Stdout, cmd.Stderr = log, log
+	cmd.Stdout = log
+	cmd.Stderr = log
 	if err := cmd.Start(); err != nil {
 		return err
 	}
 	exited := make(chan struct{})
-	s.process, s.exited = cmd.Process, exited
+	s.process = cmd.Process
+	s.exited = exited
 	go func() {
 		_ = cmd.Wait()
 		close(exited)
@@ -98,8 +110,10 @@ func (s *Server) Resume(ctx context.Context) error {
 
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	for poll := time.Tick(50 * time.Millisecond); ; {
-		if err = s.kind.ready(ctx, s); err == nil {
+	poll := time.Tick(50 * time.Millisecond)
+	for {
+		err := s.kind.ready(ctx, s)
+		if err == nil {
 			return nil
 		}
 		select {
@@ -113,7 +127,7 @@ func (s *Server) Resume(ctx context.Context) error {
 	}
 }
 
-// Stop shuts the server down in good order.
+// Stop shuts the server down cleanly.
 func (s *Server) Stop() { s.signal(s.kind.stopWith) }
 
 // Crash ends the server at once.
@@ -139,9 +153,10 @@ func (s *Server) signal(signal os.Signal) {
 	s.process = nil
 }
 
-// prepare makes cmd run in the server's folder, and never as root.
+// prepare makes cmd run in the server's directory, and never as root.
 func (s *Server) prepare(cmd *exec.Cmd) *exec.Cmd {
-	cmd.Dir, cmd.SysProcAttr = s.dir, processAttributes()
+	cmd.Dir = s.dir
+	cmd.SysProcAttr = processAttributes()
 	cmd.Env = append(cmd.Env, "HOME="+s.dir, "PATH="+filepath.Join(s.home, "bin")+":/usr/bin:/bin")
 	return cmd
 }
@@ -156,7 +171,7 @@ func (s *Server) writeFile(name, format string, args ...any) error {
 	if err := os.WriteFile(path, fmt.Appendf(nil, format, args...), 0o600); err != nil {
 		return err
 	}
-	return giveToServer(path)
+	return chownToServer(path)
 }
 
 func freePort() (string, error) {

@@ -1,10 +1,14 @@
-// Package testsql gives tests their SQL databases. It links every SQL driver.
+// Package testsql gives tests their SQL databases. It links the drivers of PostgreSQL,
+// MySQL and SQLite. A test that uses Oracle imports sink/oracle for its driver.
 package testsql
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
+	"net"
 	"net/url"
+	"strings"
 	"testing"
 
 	"github.com/go-sql-driver/mysql"
@@ -13,7 +17,6 @@ import (
 
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
-	"github.com/couchflow/couchflow/sink/oracle"
 )
 
 // Postgres returns the URL of an empty database on the shared server.
@@ -28,7 +31,7 @@ func PgBouncer(t testing.TB) string {
 	return EmptyDatabase(t, testenv.Shared(t, testserver.PgBouncer))
 }
 
-// PrivateBehind is [Private] for a kind of server that needs another, whose URL is upstream.
+// PrivateBehind is like [testenv.Private], for a pooler or a standby of the server at upstream.
 func PrivateBehind(t testing.TB, kind testserver.Kind, upstream string) *testserver.Server {
 	t.Helper()
 	testenv.RequireInstalled(t, kind)
@@ -38,26 +41,33 @@ func PrivateBehind(t testing.TB, kind testserver.Kind, upstream string) *testser
 	return server
 }
 
-// EmptyDatabase returns the URL of a new database on a server, or on Oracle that
-// of a new account. It is dropped when the test ends.
+// EmptyDatabase returns the URL of a new database on a server, or on Oracle the URL
+// of a new account. The database or account is dropped when the test ends.
 func EmptyDatabase(t testing.TB, server string) string {
 	t.Helper()
 	u, err := url.Parse(server)
 	require.NoError(t, err)
 	var admin *sql.DB
 	name := testenv.UniqueName()
-	create, drop := []string{"CREATE DATABASE " + name}, "DROP DATABASE "+name
+	create := []string{"CREATE DATABASE " + name}
+	drop := "DROP DATABASE " + name
 	switch u.Scheme {
 	case "mysql":
-		admin, u.Path = OpenMySQL(t, server, nil), "/"+name
+		admin = OpenMySQL(t, server, nil)
+		u.Path = "/" + name
 	case "oracle":
-		sink, err := oracle.New(oracle.Config{URL: server})
+		u.Host = net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "1521"))
+		admin, err = sql.Open("oracle", u.String())
 		require.NoError(t, err)
+		closeAtEnd(t, admin)
 		password := testenv.UniqueName()
-		admin, u.User, drop = closing(t, sink.DB()), url.UserPassword(name, password), "DROP USER "+name+" CASCADE"
+		u.User = url.UserPassword(name, password)
 		create = []string{"CREATE USER " + name + " IDENTIFIED BY " + password, "GRANT CREATE SESSION, CREATE TABLE, UNLIMITED TABLESPACE TO " + name}
+		drop = "DROP USER " + name + " CASCADE"
 	default:
-		admin, u.Path, drop = OpenPostgres(t, server), "/"+name, drop+" WITH (FORCE)"
+		admin = OpenPostgres(t, server)
+		u.Path = "/" + name
+		drop += " WITH (FORCE)"
 	}
 	admin.SetMaxIdleConns(0) // The test may restart the server.
 	Exec(t, admin, create...)
@@ -78,21 +88,27 @@ func OpenPostgres(t testing.TB, address string) *sql.DB {
 	u.RawQuery = query.Encode()
 	db, err := sql.Open("pgx", u.String())
 	require.NoError(t, err)
-	return closing(t, db)
+	return closeAtEnd(t, db)
 }
 
-// OpenMySQL returns a handle with the driver's defaults, apart from some variables.
+// OpenMySQL returns a handle with the driver's defaults and the given session variables.
 func OpenMySQL(t testing.TB, address string, variables map[string]string) *sql.DB {
 	t.Helper()
-	config, err := testserver.MySQLConfig(address)
+	u, err := url.Parse(address)
 	require.NoError(t, err)
+	config := mysql.NewConfig()
+	config.Addr = u.Host
+	config.User = u.User.Username()
+	config.Passwd, _ = u.User.Password()
+	config.DBName = strings.TrimPrefix(u.Path, "/")
+	config.Logger = &mysql.NopLogger{}
 	config.Params = variables
 	connector, err := mysql.NewConnector(config)
 	require.NoError(t, err)
-	return closing(t, sql.OpenDB(connector))
+	return closeAtEnd(t, sql.OpenDB(connector))
 }
 
-func closing(t testing.TB, db *sql.DB) *sql.DB {
+func closeAtEnd(t testing.TB, db *sql.DB) *sql.DB {
 	t.Cleanup(func() { require.NoError(t, db.Close()) })
 	return db
 }

@@ -23,8 +23,8 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-// Databases returns ways to get a handle on an empty database, as a user of the
-// SQL stores would get one.
+// Databases returns a function for each kind of state database, by its name. The function
+// opens an empty database through a sink, as a user of the SQL stores would.
 func Databases() map[string]func(*testing.T) *sql.DB {
 	viaSink := func(address func(testing.TB) string) func(*testing.T) *sql.DB {
 		return func(t *testing.T) *sql.DB {
@@ -71,7 +71,8 @@ func Table(t testing.TB, db *sql.DB, query string) (lines []string) {
 	for _, row := range rows {
 		values := make([]string, len(row))
 		for i, value := range row {
-			if values[i] = "~"; value.Valid {
+			values[i] = "~"
+			if value.Valid {
 				values[i] = (&coltype.Type{Kind: coltype.Decimal}).Comparable(value.String)
 			}
 		}
@@ -87,7 +88,8 @@ type SQLSink interface {
 	DB() *sql.DB
 }
 
-// Pipeline returns one from a CouchDB database to sink, with its state there too.
+// Pipeline returns a pipeline from a CouchDB database to sink, and its dead-letter queue.
+// The state is kept in the sink's database.
 func Pipeline(t testing.TB, source string, sink SQLSink, opts ...couchflow.Option) (*couchflow.Pipeline, couchflow.DLQ) {
 	t.Helper()
 	queue := dlq.NewSQL(sink.DB())
@@ -101,11 +103,14 @@ func MemoryPipeline(t testing.TB, source string, sink couchflow.Sink, opts ...co
 	return pipeline(t, source, sink, checkpoint.NewMemory(), queue, opts), queue
 }
 
-func pipeline(t testing.TB, source string, sink couchflow.Sink, store couchflow.CheckpointStore, queue couchflow.DLQ, opts []couchflow.Option) *couchflow.Pipeline {
+func pipeline(
+	t testing.TB, source string, sink couchflow.Sink, store couchflow.CheckpointStore, queue couchflow.DLQ, opts []couchflow.Option,
+) *couchflow.Pipeline {
 	t.Helper()
 	src, err := couch.New(couch.Config{URL: source})
 	require.NoError(t, err)
-	p, err := couchflow.New("test", append(opts, couchflow.WithSource(src), couchflow.WithSink(sink), couchflow.WithCheckpoints(store), couchflow.WithDLQ(queue))...)
+	opts = append(opts, couchflow.WithSource(src), couchflow.WithSink(sink), couchflow.WithCheckpoints(store), couchflow.WithDLQ(queue))
+	p, err := couchflow.New("test", opts...)
 	require.NoError(t, err)
 	return p
 }
@@ -118,12 +123,14 @@ func Mapping(t testing.TB, text string) *mapping.Set {
 	return set
 }
 
-// Batch makes upserts of documents, and deletes of those that are only an id.
+// Batch returns a batch with an upsert for each JSON document, and a delete for each bare ID.
 func Batch(docs ...string) (b couchflow.Batch) {
 	for _, doc := range docs {
 		c := couchflow.Change{ID: gjson.Get(doc, "_id").Str, Rev: "1-a", Origin: "db", Doc: []byte(doc)}
 		if !strings.HasPrefix(doc, "{") {
-			c.ID, c.Op, c.Doc = doc, couchflow.Delete, []byte(`{"_id":`+rawjson.Quote(doc)+`,"_rev":"1-a"}`)
+			c.ID = doc
+			c.Op = couchflow.Delete
+			c.Doc = []byte(`{"_id":` + rawjson.Quote(doc) + `,"_rev":"1-a"}`)
 		}
 		b.Changes = append(b.Changes, c)
 	}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/url"
 	"runtime"
 	"slices"
 	"strings"
@@ -15,8 +16,6 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	_ "github.com/jackc/pgx/v5/stdlib" // the "pgx" driver
 	"golang.org/x/sync/errgroup"
-
-	"github.com/couchflow/couchflow/internal/testutil/testserver"
 )
 
 // upserts has all its rows ready before the clock starts.
@@ -113,12 +112,18 @@ func (c *contest) openDB() (*sql.DB, error) {
 	if !c.isMySQL() {
 		return sql.Open("pgx", c.Destination)
 	}
-	config, err := testserver.MySQLConfig(c.Destination)
+	u, err := url.Parse(c.Destination)
 	if err != nil {
 		return nil, err
 	}
-	// These save a round trip for each statement, and the deadlocks of gap locks.
-	config.InterpolateParams, config.Params = true, map[string]string{"transaction_isolation": "'READ-COMMITTED'"}
+	config := mysql.NewConfig()
+	config.Addr = u.Host
+	config.User = u.User.Username()
+	config.Passwd, _ = u.User.Password()
+	config.DBName = strings.TrimPrefix(u.Path, "/")
+	// These settings save a round trip for each statement, and avoid the deadlocks of gap locks.
+	config.InterpolateParams = true
+	config.Params = map[string]string{"transaction_isolation": "'READ-COMMITTED'"}
 	connector, err := mysql.NewConnector(config)
 	if err != nil {
 		return nil, err

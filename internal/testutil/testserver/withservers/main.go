@@ -3,8 +3,8 @@
 //
 //	go run ./internal/testutil/testserver/withservers go test ./...
 //
-// A server whose variable is set already is used as it is. One that cannot be
-// had is reported and left out, which is a failure if CI is "true".
+// If a server's variable is set already, that server is used. A server that cannot be
+// installed or started is reported and its tests are skipped, which fails if CI is "true".
 package main
 
 import (
@@ -12,9 +12,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"os/exec"
 	"os/signal"
+	"sync"
 	"syscall"
 
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
@@ -30,39 +32,15 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, command []string, log io.Writer) (err error) {
+func run(ctx context.Context, command []string, output io.Writer) (err error) {
 	if len(command) == 0 {
 		return errors.New("no command to run")
 	}
-	leftOut := ""
-	kinds := []testserver.Kind{testserver.CouchDB, testserver.PostgreSQL, testserver.PgBouncer, testserver.MySQL, testserver.MariaDB, testserver.MinIO, testserver.Azurite}
-	if gateway := testserver.SyncGateway; gateway.Installed() || os.Getenv(gateway.Variable) != "" {
-		kinds = append(kinds, gateway)
-	} else {
-		_, _ = fmt.Fprintf(log, "%s: optional, and not named by %s; only its imitation is tested\n", gateway.Name, testserver.GatewayProgramVariable)
-	}
-	if oracle := testserver.Oracle; os.Getenv(oracle.Variable) == "" {
-		_, _ = fmt.Fprintf(log, "%s: optional, and not named by %s; only its statements are tested\n", oracle.Name, oracle.Variable)
-	}
-	for _, kind := range kinds {
-		if os.Getenv(kind.Variable) != "" {
-			_, _ = fmt.Fprintf(log, "%s: using %s\n", kind.Name, kind.Variable)
-			continue
-		}
-		server, startErr := provide(ctx, kind, log)
-		if startErr != nil {
-			leftOut += fmt.Sprintf("LEFT OUT: the tests that need %s. Set %s to a server of your own, or mend this: %v\n", kind.Name, kind.Variable, startErr)
-			continue
-		}
-		defer func() { err = errors.Join(err, server.Close()) }()
-	}
-	// Each test that needs nginx starts one with a configuration of its own.
-	if err := testserver.Nginx("").Install(ctx); err != nil {
-		leftOut += fmt.Sprintf("LEFT OUT: the tests that need nginx, which could not be installed: %v\n", err)
-	}
-	defer func() { _, _ = io.WriteString(log, leftOut) }() // Last, where it is seen.
-	if leftOut != "" && os.Getenv("CI") == "true" {
-		return errors.New("CI may leave no test out")
+	servers := &serverSet{log: log.New(output, "", 0)}
+	defer func() { err = errors.Join(err, servers.close()) }()
+	servers.startAll(ctx)
+	if len(servers.failures) > 0 && os.Getenv("CI") == "true" {
+		return errors.New("a server is missing, and CI must run every test")
 	}
 
 	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
@@ -71,20 +49,95 @@ func run(ctx context.Context, command []string, log io.Writer) (err error) {
 	return cmd.Run()
 }
 
-func provide(ctx context.Context, kind testserver.Kind, log io.Writer) (*testserver.Server, error) {
+// A serverSet holds the servers that this program has started.
+type serverSet struct {
+	log *log.Logger
+
+	mu       sync.Mutex
+	running  []*testserver.Server
+	failures []string
+}
+
+// startAll starts the servers in parallel, and returns when each is ready or has failed.
+func (s *serverSet) startAll(ctx context.Context) {
+	kinds := []testserver.Kind{testserver.CouchDB, testserver.MySQL, testserver.MariaDB, testserver.MinIO, testserver.Azurite}
+	if gateway := testserver.SyncGateway; gateway.Installed() || os.Getenv(gateway.Variable) != "" {
+		kinds = append(kinds, gateway)
+	} else {
+		s.log.Printf("%s: optional, and not named by %s; only its fake is tested", gateway.Name, testserver.GatewayProgramVariable)
+	}
+	if oracle := testserver.Oracle; os.Getenv(oracle.Variable) == "" {
+		s.log.Printf("%s: optional, and not named by %s; only its statements are tested", oracle.Name, oracle.Variable)
+	}
+
+	var starting sync.WaitGroup
+	for _, kind := range kinds {
+		starting.Go(func() { s.start(ctx, kind, "") })
+	}
+	starting.Go(func() {
+		s.start(ctx, testserver.PostgreSQL, "")
+		s.start(ctx, testserver.PgBouncer, os.Getenv(testserver.PostgreSQL.Variable))
+	})
+	starting.Go(func() {
+		// Each test that needs nginx starts its own, so nginx is only installed here.
+		if err := testserver.Nginx("").Install(ctx); err != nil {
+			s.addFailure("nginx, which could not be installed: %v", err)
+		}
+	})
+	starting.Wait()
+}
+
+func (s *serverSet) start(ctx context.Context, kind testserver.Kind, upstream string) {
+	if os.Getenv(kind.Variable) != "" {
+		s.log.Printf("%s: using %s", kind.Name, kind.Variable)
+		return
+	}
+	if err := s.installAndRun(ctx, kind, upstream); err != nil {
+		s.addFailure("%s. Set %s to a server of your own, or fix this: %v", kind.Name, kind.Variable, err)
+		return
+	}
+	s.log.Printf("%s: running", kind.Name)
+}
+
+// installAndRun starts a server, and puts its URLs in the environment.
+func (s *serverSet) installAndRun(ctx context.Context, kind testserver.Kind, upstream string) error {
 	if !kind.Installed() {
-		_, _ = fmt.Fprintf(log, "%s: installing into %s\n", kind.Name, testserver.CacheDir())
+		s.log.Printf("%s: installing into %s", kind.Name, testserver.CacheDir())
 	}
 	if err := kind.Install(ctx); err != nil {
-		return nil, err
+		return err
 	}
-	server, err := testserver.Start(ctx, kind, os.Getenv(testserver.PostgreSQL.Variable))
+	server, err := testserver.Start(ctx, kind, upstream)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	_, _ = fmt.Fprintf(log, "%s: running\n", kind.Name)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.running = append(s.running, server)
 	if server.AdminURL != "" {
-		err = os.Setenv(testserver.GatewayAdminVariable, server.AdminURL)
+		if err := os.Setenv(testserver.GatewayAdminVariable, server.AdminURL); err != nil {
+			return err
+		}
 	}
-	return server, errors.Join(err, os.Setenv(kind.Variable, server.URL))
+	return os.Setenv(kind.Variable, server.URL)
+}
+
+func (s *serverSet) addFailure(format string, args ...any) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failures = append(s.failures, fmt.Sprintf(format, args...))
+}
+
+// close stops the servers. It also reports the failures, at the end of the output where they are seen.
+func (s *serverSet) close() error {
+	errs := make([]error, len(s.running))
+	var stopping sync.WaitGroup
+	for i, server := range s.running {
+		stopping.Go(func() { errs[i] = server.Close() })
+	}
+	stopping.Wait()
+	for _, failure := range s.failures {
+		s.log.Print("LEFT OUT: the tests that need ", failure)
+	}
+	return errors.Join(errs...)
 }

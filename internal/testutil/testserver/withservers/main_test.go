@@ -10,7 +10,7 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
 )
 
-func TestServerThatCannotBeHadIsReportedAndFailsCI(t *testing.T) {
+func TestMissingServerIsReportedAndFailsCI(t *testing.T) {
 	t.Setenv("PATH", t.TempDir())
 	t.Setenv("COUCHFLOW_TEST_CACHE", t.TempDir())
 	t.Setenv(testserver.CouchDB.Variable, "")
