@@ -15,29 +15,53 @@ BENCH ?= .
 BENCHFLAGS ?=
 SOAKFLAGS ?= -for 10m
 
+# There are two modules: the library, and ./test with its browser driver and fake servers.
+LIBRARY_PACKAGES = $(filter-out ./test/%,$(PACKAGES))
+TEST_MODULE_PACKAGES = $(patsubst ./test/%,./%,$(filter ./... ./test/%,$(PACKAGES)))
+
+# Only the race detector needs cgo. Everything else shares one set of compiled packages.
+export CGO_ENABLED = 0
+
 WITH_SERVERS := go run ./internal/testutil/testserver/withservers
+TEST_BOTH_MODULES = $(WITH_SERVERS) $(MAKE) --no-print-directory --keep-going test-library test-module
+TWICE_THE_CORES = $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
-.PHONY: test bench soak lint lint-script format-script
+.PHONY: test test-full test-library test-module bench soak lint lint-script format-script
 
-# Runs every test with the race detector, against real servers.
+# Runs the unit tests, and the main paths on real servers. Tests mostly wait, so more of
+# them run at once than there are cores. "make lint" runs vet.
 test:
-	$(WITH_SERVERS) go test -race -count=1 -timeout=30m $(TESTFLAGS) $(PACKAGES)
+	$(TEST_BOTH_MODULES) TIER='-short -vet=off -p $(TWICE_THE_CORES) -parallel 8 -timeout=10m'
 
-# docs/performance.md describes these two.
+# Runs every test with the race detector: also the soak, mutation, cluster and large-load tests.
+test-full:
+	$(TEST_BOTH_MODULES) TIER='-race -vet=off -timeout=30m' CGO_ENABLED=1
+
+# These two targets are the steps of test and test-full. They start no servers.
+test-library:
+	$(if $(LIBRARY_PACKAGES),go test -count=1 $(TIER) $(LIBRARY_PACKAGES) $(TESTFLAGS),@true)
+
+test-module:
+	$(if $(TEST_MODULE_PACKAGES),go -C test test -count=1 $(TIER) $(TEST_MODULE_PACKAGES) $(TESTFLAGS),@true)
+
+# docs/performance.md describes bench and soak.
 bench:
-	$(WITH_SERVERS) go test ./test/bench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
+	$(WITH_SERVERS) go -C test test ./bench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
 
 soak:
-	$(WITH_SERVERS) go test ./test/soak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
+	$(WITH_SERVERS) go -C test test ./soak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
 
 # The import rules are in .golangci.yml, under depguard.
 lint: $(GOLANGCI_LINT) lint-script
 	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "needs gofmt: $$unformatted"; exit 1; }
 	@! git ls-files | grep -iE '(^|/)(con|prn|aux|nul|com[1-9]|lpt[1-9])([./]|$$)' || { echo "go get refuses these names, which Windows reserves"; exit 1; }
+	go build ./...
 	go vet ./...
-	CGO_ENABLED=0 go build ./...
+	go -C test vet ./...
 	go mod tidy -diff
+	go -C test mod tidy -diff
 	$(GOLANGCI_LINT) run
+	cd test && $(GOLANGCI_LINT) run
 
 lint-script: $(TSC)
 	$(TSC) --project jobs/dashboard
