@@ -11,14 +11,16 @@ import (
 
 var _ couchflow.Leaser = (*SQL)(nil)
 
-// Acquire implements [couchflow.Leaser], on PostgreSQL only: by its clock, in the table couchflow_leases.
-func (s *SQL) Acquire(ctx context.Context, l couchflow.Lease) (epoch int64, _ error) {
-	if s.leases.DB == nil || sqltable.IsSQLite(s.leases.DB) {
-		return 0, s.leases.Wrap(couchflow.Fatal(errors.New("a lease needs PostgreSQL")))
+// Acquire implements [couchflow.Leaser]. It needs PostgreSQL, whose clock decides when a lease ends.
+func (s *SQL) Acquire(ctx context.Context, l couchflow.Lease) (int64, error) {
+	if s.db == nil || sqltable.IsSQLite(s.db) {
+		return 0, s.store.Wrap(couchflow.Fatal(errors.New("a lease needs PostgreSQL")))
 	}
-	// The first condition spares the row a lock, and so the log a write, for each poll of a standby.
-	err := s.leases.Write(ctx, func() error {
-		return s.leases.DB.QueryRowContext(ctx, `
+	// Replicas poll while they wait for the lease. NOT EXISTS keeps each poll from locking
+	// the row, which would write to the WAL.
+	var epoch int64
+	err := s.store.Write(ctx, func() error {
+		return s.db.QueryRowContext(ctx, `
 			INSERT INTO couchflow_leases AS old (job_id, epoch, ends_at)
 			SELECT $1::text, $2::bigint, clock_timestamp() + make_interval(secs => $3)
 			WHERE NOT EXISTS (SELECT FROM couchflow_leases WHERE job_id = $1 AND ends_at > clock_timestamp())
@@ -34,12 +36,12 @@ func (s *SQL) Acquire(ctx context.Context, l couchflow.Lease) (epoch int64, _ er
 
 // Renew implements [couchflow.Leaser].
 func (s *SQL) Renew(ctx context.Context, l couchflow.Lease) error {
-	err := s.leases.DB.QueryRowContext(ctx, `
+	err := s.db.QueryRowContext(ctx, `
 		UPDATE couchflow_leases SET ends_at = clock_timestamp() + make_interval(secs => $3)
 		WHERE job_id = $1 AND epoch = $2 AND ends_at > clock_timestamp()
 		RETURNING epoch`, l.Job, l.Epoch, l.Duration.Seconds()).Scan(&l.Epoch)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = couchflow.ErrFenced
 	}
-	return s.leases.Wrap(err)
+	return s.store.Wrap(err)
 }

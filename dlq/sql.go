@@ -13,52 +13,45 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/state/sqltable"
-	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
-// SQL keeps dead letters in the table couchflow_dead_letters of a PostgreSQL or
-// SQLite database, and creates it if it is missing. They are as durable as the
-// handle's commits. For a job with a lease it also keeps the table
-// couchflow_dead_letter_epochs, by which it refuses the letters of an earlier run.
+// SQL keeps dead letters in the table couchflow_dead_letters of a PostgreSQL or SQLite
+// database. They are as durable as the handle's commits. The table
+// couchflow_dead_letter_epochs holds the epoch of each job's latest run under a lease, so
+// that the dead letters of an earlier run are refused. The queue creates and upgrades both
+// tables, and records their version in couchflow_dlq_migrations.
 type SQL struct {
-	table  sqltable.Table
-	epochs sqltable.Table // has the epoch of each job's latest run under a lease
+	db    *sql.DB
+	store *sqltable.Store
 }
 
 // NewSQL returns a queue in db, which stays the caller's to close. The sinks for
 // both databases offer their handle as DB.
 func NewSQL(db *sql.DB) *SQL {
-	return &SQL{
-		table: sqltable.Table{
-			DB: db, Owner: "dlq", Name: "couchflow_dead_letters",
-			// summary is letter without the bodies, for listing. epoch is that of a lease, or 0.
-			Columns: "job_id TEXT NOT NULL, doc_key TEXT NOT NULL, summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key)",
-		},
-		epochs: sqltable.Table{
-			DB: db, Owner: "dlq", Name: "couchflow_dead_letter_epochs",
-			Columns: "job_id TEXT NOT NULL PRIMARY KEY, epoch BIGINT NOT NULL",
-		},
-	}
+	// summary is letter without the bodies, for listing. epoch is the lease's, or 0 without one.
+	const tables = `
+		CREATE TABLE IF NOT EXISTS couchflow_dead_letters (job_id TEXT NOT NULL, doc_key TEXT NOT NULL,
+			summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key));
+		CREATE TABLE IF NOT EXISTS couchflow_dead_letter_epochs (job_id TEXT NOT NULL PRIMARY KEY, epoch BIGINT NOT NULL);`
+	schema := sqltable.Schema{Name: "dlq", MainTable: "couchflow_dead_letters", Migrations: []sqltable.Migration{{Postgres: tables}}}
+	return &SQL{db: db, store: sqltable.NewStore(db, schema)}
 }
 
-// rowKey is a hash because the queue must take the very ids that the database
-// refused: those with NUL, or too long for an index.
+// rowKey returns the doc_key of a document. It is a hash, because the queue must accept the
+// ids that the sink's database refused: those with NUL, or too long for an index.
 func rowKey(key couchflow.DocKey) string {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d:%s%s", len(key.Origin), key.Origin, key.ID))
 	return hex.EncodeToString(sum[:])
 }
 
-// Start creates the table, except in a dry run. Under a lease, it records the run's epoch.
+// Start creates or upgrades the tables, except in a dry run. Under a lease, it records the run's epoch.
 func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
-	if err := s.table.Ensure(ctx); err != nil {
-		return err
-	}
 	if env.Lease.Epoch == 0 {
-		return nil
+		return s.store.Migrate(ctx)
 	}
-	return s.epochs.Write(ctx, func() error {
-		_, err := s.epochs.DB.ExecContext(ctx, `
+	return s.store.Write(ctx, func() error {
+		_, err := s.db.ExecContext(ctx, `
 			INSERT INTO couchflow_dead_letter_epochs (job_id, epoch) VALUES ($1, $2)
 			ON CONFLICT (job_id) DO UPDATE SET epoch = excluded.epoch
 			WHERE couchflow_dead_letter_epochs.epoch < excluded.epoch`, env.Lease.Job, env.Lease.Epoch)
@@ -67,16 +60,17 @@ func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 }
 
 // Check tests the connection, and that the table can be read if it exists.
-func (s *SQL) Check(ctx context.Context) error { return s.table.Check(ctx) }
+func (s *SQL) Check(ctx context.Context) error { return s.store.Check(ctx) }
 
-// rowsAtOnce bounds a statement. There are no transactions, which a frozen process could hold open.
-const rowsAtOnce = 128
+// rowsPerStatement limits the size of a statement. The queue uses no transactions, since a
+// frozen process could hold one open.
+const rowsPerStatement = 128
 
 // Put implements [couchflow.DLQ]. Under a lease, it fails with [couchflow.ErrFenced] once
 // a later run has started, which may have stored a newer change of the document.
 func (s *SQL) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
-	for chunk := range slices.Chunk(letters, rowsAtOnce) {
-		if err := s.table.Write(ctx, func() error { return s.put(ctx, chunk) }); err != nil {
+	for chunk := range slices.Chunk(letters, rowsPerStatement) {
+		if err := s.store.Write(ctx, func() error { return s.put(ctx, chunk) }); err != nil {
 			return err
 		}
 	}
@@ -92,25 +86,29 @@ func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
 		condition = "NOT EXISTS (SELECT 1 FROM couchflow_dead_letter_epochs WHERE job_id = $2 AND epoch > $1)"
 	}
 
+	// An upsert cannot touch a row twice, so only the last dead letter of each document is stored.
 	var rows []string
 	seen := map[[2]string]bool{}
 	for _, l := range slices.Backward(letters) {
-		key := [2]string{l.Job, rowKey(l.Change.Key())}
-		if seen[key] {
+		docKey := rowKey(l.Change.Key())
+		if seen[[2]string{l.Job, docKey}] {
 			continue
 		}
-		seen[key] = true
-		summary, summaryErr := encode(withoutBodies(l))
-		letter, letterErr := encode(l)
-		if err := cmp.Or(summaryErr, letterErr); err != nil {
+		seen[[2]string{l.Job, docKey}] = true
+		summary, err := encode(withoutBodies(l))
+		if err != nil {
+			return err
+		}
+		letter, err := encode(l)
+		if err != nil {
 			return err
 		}
 		n := len(args)
-		args = append(args, key[0], key[1], string(summary), string(letter))
+		args = append(args, l.Job, docKey, string(summary), string(letter))
 		rows = append(rows, fmt.Sprintf("($%d, $%d, $%d, $%d)", n+1, n+2, n+3, n+4))
 	}
 
-	result, err := s.table.DB.ExecContext(ctx, `
+	result, err := s.db.ExecContext(ctx, `
 		INSERT INTO couchflow_dead_letters (epoch, job_id, doc_key, summary, letter)
 		SELECT CAST($1 AS BIGINT), letters.* FROM (VALUES `+strings.Join(rows, ", ")+`) AS letters WHERE `+condition+`
 		ON CONFLICT (job_id, doc_key) DO UPDATE SET epoch = excluded.epoch, summary = excluded.summary, letter = excluded.letter
@@ -126,9 +124,12 @@ func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
 }
 
 // List implements [couchflow.DLQ].
-func (s *SQL) List(ctx context.Context, q couchflow.DLQQuery) ([]couchflow.DeadLetter, error) {
-	letters, err := s.list(ctx, q)
-	return letters, s.wrapRead(err)
+func (s *SQL) List(ctx context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
+	err = s.store.Use(ctx, func() error {
+		letters, err = s.list(ctx, q)
+		return err
+	})
+	return letters, err
 }
 
 func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
@@ -136,22 +137,24 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchfl
 	if q.OmitBodies {
 		column = "summary"
 	}
-	query, args := "SELECT "+column+" FROM couchflow_dead_letters WHERE job_id = $1", []any{q.Job}
-	and := func(clause string, arg any) {
+	query := "SELECT " + column + " FROM couchflow_dead_letters WHERE job_id = $1"
+	args := []any{q.Job}
+	addClause := func(clause string, arg any) {
 		args = append(args, arg)
 		query += fmt.Sprintf(clause, len(args))
 	}
 	if q.Key.ID != "" {
-		and(" AND doc_key = $%d", rowKey(q.Key))
+		addClause(" AND doc_key = $%d", rowKey(q.Key))
 	}
 	if q.After.ID != "" {
-		and(" AND doc_key > $%d", rowKey(q.After))
+		addClause(" AND doc_key > $%d", rowKey(q.After))
 	}
-	if query += " ORDER BY doc_key"; q.Limit > 0 {
-		and(" LIMIT $%d", q.Limit)
+	query += " ORDER BY doc_key"
+	if q.Limit > 0 {
+		addClause(" LIMIT $%d", q.Limit)
 	}
 
-	rows, err := s.table.DB.QueryContext(ctx, query, args...)
+	rows, err := s.db.QueryContext(ctx, query, args...)
 	if err != nil {
 		return nil, err
 	}
@@ -172,19 +175,28 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchfl
 
 // Delete implements [couchflow.DLQ]. Under a lease, it leaves alone the entries of a later run.
 func (s *SQL) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
+	return s.store.Use(ctx, func() error { return s.delete(ctx, job, keys) })
+}
+
+func (s *SQL) delete(ctx context.Context, job string, keys []couchflow.DocKey) error {
 	// Most jobs have no entries, and one read is cheaper than a write for each chunk.
 	mayHaveEntries, err := s.mayHaveEntries(ctx, job)
 	if err != nil || !mayHaveEntries {
-		return s.wrapRead(err)
+		return err
 	}
-	for chunk := range slices.Chunk(keys, rowsAtOnce) {
-		args, marks := []any{job, cmp.Or(couchflow.EnvFrom(ctx).Lease.Epoch, math.MaxInt64)}, make([]string, len(chunk))
+	maxEpoch := cmp.Or(couchflow.EnvFrom(ctx).Lease.Epoch, math.MaxInt64)
+	for chunk := range slices.Chunk(keys, rowsPerStatement) {
+		args := []any{job, maxEpoch}
+		placeholders := make([]string, len(chunk))
 		for i, key := range chunk {
-			args, marks[i] = append(args, rowKey(key)), fmt.Sprintf("$%d", i+3)
+			args = append(args, rowKey(key))
+			placeholders[i] = fmt.Sprintf("$%d", len(args))
 		}
-		statement := "DELETE FROM couchflow_dead_letters WHERE job_id = $1 AND epoch <= $2 AND doc_key IN (" + strings.Join(marks, ", ") + ")"
-		if _, err := s.table.DB.ExecContext(ctx, statement, args...); err != nil {
-			return s.wrapRead(err)
+		_, err := s.db.ExecContext(ctx, `
+			DELETE FROM couchflow_dead_letters
+			WHERE job_id = $1 AND epoch <= $2 AND doc_key IN (`+strings.Join(placeholders, ", ")+`)`, args...)
+		if err != nil {
+			return err
 		}
 	}
 	return nil
@@ -192,34 +204,29 @@ func (s *SQL) Delete(ctx context.Context, job string, keys []couchflow.DocKey) e
 
 func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err error) {
 	query := `SELECT EXISTS (SELECT 1 FROM couchflow_dead_letters WHERE job_id = $1)`
-	if !sqltable.IsSQLite(s.table.DB) {
+	if !sqltable.IsSQLite(s.db) {
 		query += " OR pg_is_in_recovery()" // A standby may be behind.
 	}
-	err = s.table.DB.QueryRowContext(ctx, query, job).Scan(&may)
+	err = s.db.QueryRowContext(ctx, query, job).Scan(&may)
 	return may, err
 }
 
-// Erase implements [couchflow.Eraser], for what the database keeps of entries that were
-// deleted. On SQLite it rewrites the file.
+// Erase implements [couchflow.Eraser]. On SQLite it rewrites the file, so that no deleted
+// entry stays in it. On PostgreSQL it reports where deleted entries remain.
 func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasure, error) {
-	if sqltable.IsSQLite(s.table.DB) {
-		return couchflow.Erasure{}, s.table.Wrap(sqltable.DropDeletedText(ctx, s.table.DB))
+	if sqltable.IsSQLite(s.db) {
+		return couchflow.Erasure{}, s.store.Wrap(sqltable.DropDeletedText(ctx, s.db))
 	}
 	return couchflow.Erasure{Unreachable: []string{
-		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, and in its WAL and backups until those expire",
+		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +
+			"and in its WAL and backups until those expire",
 	}}, nil
 }
 
 // Count implements [couchflow.DLQ].
 func (s *SQL) Count(ctx context.Context, job string) (n int, err error) {
-	err = s.table.DB.QueryRowContext(ctx, `SELECT count(*) FROM couchflow_dead_letters WHERE job_id = $1`, job).Scan(&n)
-	return n, s.wrapRead(err)
-}
-
-// wrapRead takes a table that does not exist yet for an empty one.
-func (s *SQL) wrapRead(err error) error {
-	if sqlerr.MissingTable(err) {
-		return nil
-	}
-	return s.table.Wrap(err)
+	err = s.store.Use(ctx, func() error {
+		return s.db.QueryRowContext(ctx, `SELECT count(*) FROM couchflow_dead_letters WHERE job_id = $1`, job).Scan(&n)
+	})
+	return n, err
 }

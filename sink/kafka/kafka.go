@@ -22,6 +22,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
@@ -91,29 +92,30 @@ var _ interface {
 	couchflow.DestinationIdentifier
 } = (*Sink)(nil)
 
-// New returns a sink for cfg. It does not connect, and reports all the mistakes in cfg together.
+// New returns a sink for cfg. It does not connect, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Sink, error) {
-	topic, err := kafkakit.Connection{
+	var v driverutil.Validator
+	topic := kafkakit.Connection{
 		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
 		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
 		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
-		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Part: "Sink",
-	}.Resolve(deletedTopicAdvice)
-	if cfg.MaxRecordBytes != 0 && (cfg.MaxRecordBytes < 1<<10 || cfg.MaxRecordBytes > 100<<20) {
-		err = errors.Join(err, errors.New("MaxRecordBytes must be from 1 KiB to 100 MiB"))
-	}
+		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Component: "Sink",
+	}.Resolve(&v, deletedTopicAdvice)
+	maxRecordBytes := cmp.Or(cfg.MaxRecordBytes, 1_000_012)
+	v.Refuse(maxRecordBytes < 1<<10 || maxRecordBytes > 100<<20, "MaxRecordBytes", "must be from 1 KiB to 100 MiB")
 	compression := strings.ToLower(cfg.Compression)
 	codec, hasCodec := codecs[compression]
-	if compression != "" && !hasCodec {
-		err = errors.Join(err, errors.New("Compression must be none, gzip, snappy, lz4 or zstd"))
+	v.Refuse(compression != "" && !hasCodec, "Compression", "must be none, gzip, snappy, lz4 or zstd")
+	if err := v.Err("kafka"); err != nil {
+		return nil, err
 	}
-	if err != nil {
-		return nil, fmt.Errorf("kafka: %w", err)
-	}
-	// Left to itself, the client would retry for ever and in silence.
 	options := topic.ClientOptions(
-		kgo.RequiredAcks(kgo.AllISRAcks()), kgo.RecordPartitioner(kafkakit.Partitioner()), kgo.ProducerBatchMaxBytes(int32(cmp.Or(cfg.MaxRecordBytes, 1_000_012))),
-		kgo.RecordDeliveryTimeout(30*time.Second), kgo.AllowIdempotentProduceCancellation(),
+		kgo.RequiredAcks(kgo.AllISRAcks()),
+		kgo.RecordPartitioner(kafkakit.Partitioner()),
+		kgo.ProducerBatchMaxBytes(int32(maxRecordBytes)),
+		// Left to itself, the client would retry for ever and in silence.
+		kgo.RecordDeliveryTimeout(30*time.Second),
+		kgo.AllowIdempotentProduceCancellation(),
 	)
 	if hasCodec { // Otherwise the choice is that of ClientOptions, or the client's default.
 		options = append(options, kgo.ProducerBatchCompression(codec))
@@ -124,7 +126,8 @@ func New(cfg Config) (*Sink, error) {
 	}
 	if isOff, _ := producer.client().OptValue(kgo.DisableIdempotentWrite).(bool); isOff {
 		producer.close()
-		return nil, errors.New("kafka: ClientOptions must leave idempotent writes on, or a retry could reorder a document's changes")
+		v.Add("ClientOptions", errors.New("must leave idempotent writes on, or a retry could reorder a document's changes"))
+		return nil, v.Err("kafka")
 	}
 	return &Sink{producer: producer, topic: topic, topicName: cfg.Topic, compression: compression}, nil
 }

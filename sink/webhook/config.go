@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -14,6 +12,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpauth"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
@@ -79,36 +78,52 @@ func (c *Config) login() httpauth.Config {
 	return httpauth.Config{Username: c.Username, Password: c.Password, Token: c.Token, Credentials: c.Credentials}
 }
 
-// resolve checks c, fills in its defaults and returns its URL.
-func (c *Config) resolve() (*template, error) {
+// resolve validates c, fills in its defaults and returns its parsed URL.
+func (c *Config) resolve(v *driverutil.Validator) *template {
 	url, err := parseTemplate(c.URL)
-	var wrong driverutil.List
-	wrong.Add(err)
-	c.Username, c.Password = cmp.Or(c.Username, url.username), cmp.Or(c.Password, url.password)
-	c.Method, c.DeleteMethod = strings.ToUpper(c.Method), strings.ToUpper(c.DeleteMethod)
+	v.Add("URL", err)
+	c.resolveMethods(v, url)
+
+	v.Refuse(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"),
+		"Batch", "with batches, the %s can use only {job_id}", errs.Field("URL"))
+	v.Refuse(c.BatchFormat != "" && !c.Batch, "BatchFormat", "needs %s", errs.Field("Batch"))
+	v.Refuse(!slices.Contains([]BatchFormat{"", BatchLines, BatchArray}, c.BatchFormat),
+		"BatchFormat", "must be lines or array, not %q", c.BatchFormat)
+	if c.BatchFormat == "" && c.Secret != "" && c.Encode == nil {
+		c.BatchFormat = BatchArray
+	}
+
+	c.Username = cmp.Or(c.Username, url.username)
+	c.Password = cmp.Or(c.Password, url.password)
+	v.Join(c.login().Check(c.TLS, c.Client))
+	v.Refuse(c.Timeout < 0, "Timeout", "cannot be negative")
+	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
+	v.Refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
+	c.Header, err = httpx.CheckHeader(c.Header)
+	v.Add("Header", err)
+	return url
+}
+
+// resolveMethods validates Method and DeleteMethod, and fills in their defaults.
+func (c *Config) resolveMethods(v *driverutil.Validator, url *template) {
+	c.Method = strings.ToUpper(c.Method)
+	c.DeleteMethod = strings.ToUpper(c.DeleteMethod)
 	if url.uses("doc_id") {
-		c.Method, c.DeleteMethod = cmp.Or(c.Method, http.MethodPut), cmp.Or(c.DeleteMethod, http.MethodDelete)
+		c.Method = cmp.Or(c.Method, http.MethodPut)
+		c.DeleteMethod = cmp.Or(c.DeleteMethod, http.MethodDelete)
 	} else {
-		wrong.If(err == nil && !c.Batch && c.Method == http.MethodPut, "PUT needs {doc_id} in the URL, or each document would replace the last")
-		wrong.If(err == nil && c.DeleteMethod == http.MethodDelete && !c.SendDeleteBody, "DELETE needs {doc_id} in the URL, or SendDeleteBody")
-		wrong.If(c.Batch && (c.DeleteMethod != "" || c.SendDeleteBody), "a Batch holds its deletes, so it has no DeleteMethod or SendDeleteBody")
+		wasParsed := url.root != "" // A URL that could not be parsed may have {doc_id} after all.
+		v.Refuse(wasParsed && !c.Batch && c.Method == http.MethodPut,
+			"URL", "PUT needs {doc_id} in the URL, or each document would replace the last")
+		v.Refuse(wasParsed && c.DeleteMethod == http.MethodDelete && !c.SendDeleteBody,
+			"URL", "DELETE needs {doc_id} in the URL, or %s", errs.Field("SendDeleteBody"))
+		v.Refuse(c.Batch && (c.DeleteMethod != "" || c.SendDeleteBody),
+			"Batch", "a batch holds its deletes, so it has no %s or %s", errs.Field("DeleteMethod"), errs.Field("SendDeleteBody"))
 		c.Method = cmp.Or(c.Method, http.MethodPost)
 		c.DeleteMethod = cmp.Or(c.DeleteMethod, c.Method)
 	}
 	writes := []string{http.MethodPut, http.MethodPost, http.MethodPatch}
-	wrong.If(!slices.Contains(writes, c.Method), fmt.Sprintf("Method is %q, and must be PUT, POST or PATCH", c.Method))
-	wrong.If(c.DeleteMethod != c.Method && !slices.Contains(append(writes, http.MethodDelete), c.DeleteMethod), fmt.Sprintf("DeleteMethod is %q, and must be DELETE, PUT, POST or PATCH", c.DeleteMethod))
-	wrong.If(c.Batch && url.uses("doc_id", "rev", "origin", "database", "scope", "collection"), "with Batch, the URL can use only {job_id}")
-	wrong.If(c.BatchFormat != "" && !c.Batch, "BatchFormat needs Batch")
-	wrong.If(!slices.Contains([]BatchFormat{"", BatchLines, BatchArray}, c.BatchFormat), fmt.Sprintf("BatchFormat is %q, and must be lines or array", c.BatchFormat))
-	if c.BatchFormat == "" && c.Secret != "" && c.Encode == nil {
-		c.BatchFormat = BatchArray
-	}
-	wrong.Add(c.login().Check(c.TLS, c.Client))
-	wrong.If(c.Timeout < 0, "Timeout cannot be negative")
-	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
-
-	c.Header, err = httpx.CheckHeader(c.Header)
-	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
-	return url, errors.Join(append(wrong, err)...)
+	v.Refuse(!slices.Contains(writes, c.Method), "Method", "must be PUT, POST or PATCH, not %q", c.Method)
+	v.Refuse(c.DeleteMethod != c.Method && c.DeleteMethod != http.MethodDelete && !slices.Contains(writes, c.DeleteMethod),
+		"DeleteMethod", "must be DELETE, PUT, POST or PATCH, not %q", c.DeleteMethod)
 }

@@ -26,10 +26,10 @@ func newSigner(secret string) (*standardwebhooks.Webhook, error) {
 	}
 	key, err := base64.StdEncoding.DecodeString(strings.TrimPrefix(secret, "whsec_"))
 	if err != nil {
-		return nil, errors.New("Secret must be base64, with or without whsec_ in front")
+		return nil, errors.New("must be base64, with or without whsec_ in front")
 	}
 	if len(key) < minSecretBytes {
-		return nil, fmt.Errorf("Secret must decode to at least %d bytes; make one with openssl rand -base64 32", minSecretBytes)
+		return nil, fmt.Errorf("must decode to at least %d bytes; make one with openssl rand -base64 32", minSecretBytes)
 	}
 	return standardwebhooks.NewWebhookRaw(key)
 }

@@ -54,13 +54,15 @@ var _ interface {
 	couchflow.Eraser
 } = (*Sink)(nil)
 
-// New returns a sink for cfg. It does not connect, and reports all the mistakes
-// in cfg together.
+// New returns a sink for cfg. It does not connect, and reports all the invalid fields
+// of cfg together.
 func New(cfg Config) (*Sink, error) {
-	url, err := cfg.resolve()
-	signer, secretErr := newSigner(cfg.Secret)
-	if err := errors.Join(err, secretErr); err != nil {
-		return nil, fmt.Errorf("webhook: %w", err)
+	var v driverutil.Validator
+	url := cfg.resolve(&v)
+	signer, err := newSigner(cfg.Secret)
+	v.Add("Secret", err)
+	if err := v.Err("webhook"); err != nil {
+		return nil, err
 	}
 	s := &Sink{cfg: cfg, url: url, signer: signer}
 	base := cfg.Client

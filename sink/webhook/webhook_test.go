@@ -280,20 +280,20 @@ func TestSilenceTimesOutAndCheckWritesNothing(t *testing.T) {
 
 func TestBadConfigIsNamedWithoutItsSecrets(t *testing.T) {
 	for want, cfg := range map[string]webhook.Config{
-		"the URL is empty":                {},
-		"must start with http":            {URL: "host/hunter2"},
-		"only in its path and query":      {URL: "http://{origin}.host/hunter2"},
-		"the placeholder {id}; there are": {URL: "http://host/hunter2/{id}"},
-		"a stray brace":                   {URL: "http://host/hunter2/{doc_id"},
-		"PUT needs {doc_id}":              {URL: "http://host", Method: "PUT"},
-		"DELETE needs {doc_id}":           {URL: "http://host", DeleteMethod: "DELETE"},
-		`Method is "GET"`:                 {URL: "http://host", Method: "GET"},
-		"can use only {job_id}":           {URL: "http://host/{doc_id}", Batch: true},
-		"Secret must be base64":           {URL: "http://host", Secret: "hunter2!"},
-		"BatchFormat needs Batch":         {URL: "http://host", BatchFormat: webhook.BatchArray},
-		"must be lines or array":          {URL: "http://host", Batch: true, BatchFormat: "xml"},
-		"has a control character":         {URL: "http://host", Header: http.Header{"X-Key": {"hunter2\n"}}},
-		"a space or a colon":              {URL: "http://host", Header: http.Header{"X-Key: hunter2": {""}}},
+		"the URL is empty":                              {},
+		"must start with http":                          {URL: "host/hunter2"},
+		"only in its path and query":                    {URL: "http://{origin}.host/hunter2"},
+		"the placeholder {id}; there are":               {URL: "http://host/hunter2/{id}"},
+		"a stray brace":                                 {URL: "http://host/hunter2/{doc_id"},
+		"PUT needs {doc_id}":                            {URL: "http://host", Method: "PUT"},
+		"DELETE needs {doc_id}":                         {URL: "http://host", DeleteMethod: "DELETE"},
+		`Method: must be PUT, POST or PATCH, not "GET"`: {URL: "http://host", Method: "GET"},
+		"can use only {job_id}":                         {URL: "http://host/{doc_id}", Batch: true},
+		"Secret: must be base64":                        {URL: "http://host", Secret: "hunter2!"},
+		"BatchFormat: needs Batch":                      {URL: "http://host", BatchFormat: webhook.BatchArray},
+		"must be lines or array":                        {URL: "http://host", Batch: true, BatchFormat: "xml"},
+		"has a control character":                       {URL: "http://host", Header: http.Header{"X-Key": {"hunter2\n"}}},
+		"a space or a colon":                            {URL: "http://host", Header: http.Header{"X-Key: hunter2": {""}}},
 	} {
 		_, err := webhook.New(cfg)
 		require.ErrorContains(t, err, want)

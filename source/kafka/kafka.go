@@ -20,6 +20,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
@@ -78,19 +79,19 @@ var _ interface {
 const deletedTopicAdvice = "the changes that were still unread are gone, so reset the checkpoint of the job that publishes to it, " +
 	"and then restart this job (in Go, with a new Source), which reads the new topic from its beginning"
 
-// New returns a source for cfg. It does not connect, and reports all the mistakes in cfg together.
+// New returns a source for cfg. It does not connect, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Source, error) {
-	topic, err := kafkakit.Connection{
+	var v driverutil.Validator
+	topic := kafkakit.Connection{
 		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
 		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
 		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
-		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Part: "Source",
-	}.Resolve(deletedTopicAdvice)
-	if cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 15*time.Second); cfg.SessionTimeout < time.Second {
-		err = errors.Join(err, errors.New("SessionTimeout must be at least a second"))
-	}
-	if err != nil {
-		return nil, fmt.Errorf("kafka: %w", err)
+		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Component: "Source",
+	}.Resolve(&v, deletedTopicAdvice)
+	cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 15*time.Second)
+	v.Refuse(cfg.SessionTimeout < time.Second, "SessionTimeout", "must be at least a second")
+	if err := v.Err("kafka"); err != nil {
+		return nil, err
 	}
 	return &Source{cfg: cfg, topic: topic}, nil
 }

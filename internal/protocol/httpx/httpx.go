@@ -124,20 +124,21 @@ func RedirectTarget(resp *http.Response) string {
 	return (&url.URL{Scheme: target.Scheme, Host: target.Host, Path: target.Path}).String()
 }
 
-// CheckHeader returns a copy of a user's header with its names in canonical form,
-// and its mistakes.
+// CheckHeader returns a copy of a user's header with its names in canonical form, and
+// an error if a name or a value is invalid.
 func CheckHeader(given http.Header) (http.Header, error) {
 	header := http.Header{}
-	var mistakes []error
+	var problems []error
 	for name, values := range given {
 		if !httpguts.ValidHeaderFieldName(name) {
-			mistakes = append(mistakes, errors.New("the name of a header has a character such as a space or a colon"))
+			problems = append(problems, errors.New("the name of a header has a character such as a space or a colon"))
 		}
 		for _, value := range values {
-			if header.Add(name, value); !httpguts.ValidHeaderFieldValue(value) {
-				mistakes = append(mistakes, fmt.Errorf("the value of the header %s has a control character", name))
+			header.Add(name, value)
+			if !httpguts.ValidHeaderFieldValue(value) {
+				problems = append(problems, fmt.Errorf("the value of the header %s has a control character", name))
 			}
 		}
 	}
-	return header, errors.Join(mistakes...)
+	return header, errors.Join(problems...)
 }

@@ -106,6 +106,6 @@ func (t *Topic) checkAdvertised(ctx context.Context, brokers []kmsg.MetadataResp
 }
 
 func (t *Topic) refusedCleartext(ctx context.Context, refusal *cleartextError) error {
-	option := errs.SettingName(errs.WithinField(ctx, t.part), "AllowCleartextLogin")
+	option := errs.SettingName(errs.WithinField(ctx, t.component), "AllowCleartextLogin")
 	return couchflow.Fatal(fmt.Errorf("%w; turn on TLS, or set %s if you trust the network", refusal, option))
 }

@@ -1,9 +1,8 @@
-// Package kafkakit is what the Kafka sink and source share: connecting, errors and the record format.
+// Package kafkakit holds what the Kafka sink and source share: connecting, errors and the record format.
 package kafkakit
 
 import (
 	"crypto/tls"
-	"errors"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,7 +13,7 @@ import (
 	"github.com/couchflow/couchflow/internal/driverutil"
 )
 
-// A Connection has the fields that both Configs do.
+// A Connection holds the fields that the sink's Config and the source's have in common.
 type Connection struct {
 	Brokers                                 []string
 	Topic                                   string
@@ -25,29 +24,35 @@ type Connection struct {
 	ClientOptions                           []kgo.Opt
 	AllowCleartextLogin, AllowExpiringTopic bool
 
-	// Part is "Sink" or "Source". A job can have both, so messages need it to name a config key.
-	Part string
+	// Component is "Sink" or "Source". A job can have both, so messages need it to name a config key.
+	Component string
 }
 
 var topicName = regexp.MustCompile(`^[\w.-]{1,249}$`)
 
-// Resolve returns the topic, or all the mistakes in c. The advice ends the errors
-// about a topic that was deleted, and tells the user how to recover.
-func (c Connection) Resolve(advice string) (*Topic, error) {
-	var wrong driverutil.List
-	wrong.If(len(c.Brokers) == 0 || slices.ContainsFunc(c.Brokers, isMalformedBroker), "Brokers must be a list of one or more, each like host:9092")
-	wrong.If(!topicName.MatchString(c.Topic), "Topic is required, and may have only letters, digits, dots, dashes and underscores")
-	mechanism, err := c.saslMechanism()
-	wrong.Add(err)
-	if len(wrong) > 0 {
-		return nil, errors.Join(wrong...)
+// Resolve returns the topic. If c is invalid, it records the errors in v and returns nil.
+// deletedAdvice ends the errors about a topic that was deleted, and says how to recover.
+func (c Connection) Resolve(v *driverutil.Validator, deletedAdvice string) *Topic {
+	v.Refuse(len(c.Brokers) == 0 || slices.ContainsFunc(c.Brokers, isMalformedBroker),
+		"Brokers", "must be a list of one or more addresses such as host:9092")
+	v.Refuse(!topicName.MatchString(c.Topic), "Topic", "is required, and may have only letters, digits, dots, dashes and underscores")
+	mechanism := c.saslMechanism(v)
+	if v.Err("kafka") != nil {
+		return nil
 	}
 
 	options := []kgo.Opt{kgo.SeedBrokers(c.Brokers...), kgo.ClientID("couchflow"), kgo.DisableClientMetrics()}
 	if mechanism != nil {
 		options = append(options, kgo.SASL(mechanism))
 	}
-	topic := &Topic{name: c.Topic, advice: advice, part: c.Part, allowsExpiry: c.AllowExpiringTopic, mechanism: mechanism, loginOptions: slices.Clone(options)}
+	topic := &Topic{
+		name:          c.Topic,
+		deletedAdvice: deletedAdvice,
+		component:     c.Component,
+		allowsExpiry:  c.AllowExpiringTopic,
+		mechanism:     mechanism,
+		loginOptions:  slices.Clone(options),
+	}
 	if c.TLS != nil {
 		options = append(options, kgo.DialTLSConfig(c.TLS))
 	}
@@ -55,20 +60,19 @@ func (c Connection) Resolve(advice string) (*Topic, error) {
 
 	mayExposeLogin := c.TLS == nil && (mechanism != nil || len(c.ClientOptions) > 0)
 	if mayExposeLogin && !c.AllowCleartextLogin {
-		topic.guardedDial, err = guardedDialer(topic.options)
-		if err != nil {
-			return nil, err
+		dial, err := guardedDialer(topic.options)
+		v.Join(err)
+		if dial != nil {
+			topic.guardedDial = dial
+			topic.options = append(topic.options, kgo.Dialer(dial))
 		}
 	}
-	if topic.guardedDial != nil {
-		topic.options = append(topic.options, kgo.Dialer(topic.guardedDial))
-	}
-	return topic, nil
+	return topic
 }
 
 func isMalformedBroker(address string) bool {
 	return address == "" || strings.ContainsAny(address, "/@, ")
 }
 
-// Partitioner places a key as Kafka's own client does.
+// Partitioner returns a partitioner that assigns keys as Kafka's Java client does.
 func Partitioner() kgo.Partitioner { return kgo.StickyKeyPartitioner(nil) }

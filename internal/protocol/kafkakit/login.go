@@ -13,31 +13,36 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl/scram"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// saslMechanism returns the configured login, or nil if there is none.
-func (c Connection) saslMechanism() (sasl.Mechanism, error) {
+// saslMechanism returns the configured login, or nil if there is none. It records
+// invalid fields in v.
+func (c Connection) saslMechanism(v *driverutil.Validator) sasl.Mechanism {
 	name := strings.ToLower(c.SASLMechanism)
 	if name == "oauthbearer" || name == "" && c.Credentials != nil {
-		return c.oauthMechanism()
+		return c.oauthMechanism(v)
 	}
 	switch {
 	case c.Credentials != nil:
-		return nil, errors.New("SASLMechanism must be oauthbearer for a login by token")
+		v.Add("SASLMechanism", errors.New("must be oauthbearer for a login by token"))
 	case len(c.SASLExtensions) > 0:
-		return nil, errors.New("SASLExtensions can be used only if SASLMechanism is oauthbearer")
+		v.Add("SASLExtensions", errs.Errorf("can be used only if %s is oauthbearer", errs.Field("SASLMechanism")))
 	case name == "" && c.Username == "" && c.Password == "":
-		return nil, nil
+		// There is no login.
 	case c.Username == "" || c.Password == "":
-		return nil, errors.New("Username and Password are both needed to log in")
+		v.Add("Username", errs.Errorf("%s and %s are both needed to log in", errs.Field("Username"), errs.Field("Password")))
 	case name == "plain":
-		return plain.Auth{User: c.Username, Pass: c.Password}.AsMechanism(), nil
+		return plain.Auth{User: c.Username, Pass: c.Password}.AsMechanism()
 	case name == "scram-sha-256":
-		return scram.Auth{User: c.Username, Pass: c.Password}.AsSha256Mechanism(), nil
+		return scram.Auth{User: c.Username, Pass: c.Password}.AsSha256Mechanism()
 	case name == "scram-sha-512":
-		return scram.Auth{User: c.Username, Pass: c.Password}.AsSha512Mechanism(), nil
+		return scram.Auth{User: c.Username, Pass: c.Password}.AsSha512Mechanism()
+	default:
+		v.Add("SASLMechanism", errors.New("must be plain, scram-sha-256 or scram-sha-512 for a login with a password"))
 	}
-	return nil, errors.New("SASLMechanism must be plain, scram-sha-256 or scram-sha-512 for a login with a password")
+	return nil
 }
 
 // refusedLogin returns the error for a login that a broker has refused. It leaves

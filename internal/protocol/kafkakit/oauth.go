@@ -15,6 +15,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpauth"
 )
 
@@ -26,24 +27,21 @@ type oauthMechanism struct {
 
 var extensionName = regexp.MustCompile(`^[A-Za-z]+$`)
 
-func (c Connection) oauthMechanism() (sasl.Mechanism, error) {
-	var wrong driverutil.List
-	wrong.If(c.Credentials == nil, "SASLMechanism oauthbearer needs Credentials, as a source of tokens")
-	wrong.If(c.Username != "" || c.Password != "", "Username and Password cannot be combined with a login by token")
-	hasBadName, hasBadValue := false, false
+func (c Connection) oauthMechanism(v *driverutil.Validator) sasl.Mechanism {
+	v.Refuse(c.Credentials == nil, "SASLMechanism", "oauthbearer needs %s, as a source of tokens", errs.Field("Credentials"))
+	v.Refuse(c.Username != "" || c.Password != "",
+		"Username", "%s and %s cannot be combined with a login by token", errs.Field("Username"), errs.Field("Password"))
+	var hasBadName, hasBadValue bool
 	for name, value := range c.SASLExtensions {
 		hasBadName = hasBadName || name == "auth" || !extensionName.MatchString(name)
 		hasBadValue = hasBadValue || value == "" || strings.ContainsFunc(value, unicode.IsControl)
 	}
-	wrong.If(hasBadName, `SASLExtensions must have names of letters only, other than "auth"`)
-	wrong.If(hasBadValue, "SASLExtensions must have values that are not empty, and have no control characters")
-	if len(wrong) > 0 {
-		return nil, errors.Join(wrong...)
-	}
+	v.Refuse(hasBadName, "SASLExtensions", `must have names of letters only, other than "auth"`)
+	v.Refuse(hasBadValue, "SASLExtensions", "must have values that are not empty, and have no control characters")
 	tokens := httpauth.NewCache(func(ctx context.Context) (*httpauth.Credentials, error) {
 		return fetchToken(ctx, c.Credentials)
 	})
-	return &oauthMechanism{tokens: tokens, extensions: maps.Clone(c.SASLExtensions)}, nil
+	return &oauthMechanism{tokens: tokens, extensions: maps.Clone(c.SASLExtensions)}
 }
 
 // fetchToken guards against a panic, since it also runs on the client's goroutines.

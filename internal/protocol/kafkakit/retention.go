@@ -48,7 +48,7 @@ func (t *Topic) RetentionWarnings(ctx context.Context, client *kgo.Client) []str
 	if len(limits) == 0 {
 		return nil
 	}
-	option := errs.SettingName(errs.WithinField(ctx, t.part), "AllowExpiringTopic")
+	option := errs.SettingName(errs.WithinField(ctx, t.component), "AllowExpiringTopic")
 	return []string{fmt.Sprintf("the topic %s deletes even the latest record of a document (cleanup.policy=%s, %s), so a consumer that starts later misses documents; "+
 		"set cleanup.policy=compact, or set %s if you want that", t.name, settings["cleanup.policy"], strings.Join(limits, ", "), option)}
 }

@@ -36,15 +36,15 @@ const (
 // the id that the topic had when it was first seen, to notice if it is replaced.
 // It is safe for concurrent use.
 type Topic struct {
-	name      string
-	advice    string
-	mechanism sasl.Mechanism // nil unless the Config has a login
-	options   []kgo.Opt
+	name          string
+	deletedAdvice string
+	mechanism     sasl.Mechanism // nil unless the Config has a login
+	options       []kgo.Opt
 	// loginOptions are options without TLS and without the user's own.
 	loginOptions []kgo.Opt
 	// guardedDial is nil unless a connection without TLS would expose the login.
 	guardedDial  dialFunc
-	part         string // as in [Connection]
+	component    string // as in [Connection]
 	allowsExpiry bool
 
 	partitions atomic.Int64 // as of the last look-up
@@ -179,7 +179,7 @@ func (t *Topic) compareID(id [16]byte) error {
 		t.id = id
 	}
 	if id != none && id != t.id {
-		return couchflow.Fatal(fmt.Errorf("it was deleted and created again; %s", t.advice))
+		return couchflow.Fatal(fmt.Errorf("it was deleted and created again; %s", t.deletedAdvice))
 	}
 	return nil
 }
@@ -188,7 +188,7 @@ func (t *Topic) missingError() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.wasSeen {
-		return couchflow.Fatal(t.wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.advice)))
+		return couchflow.Fatal(t.wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.deletedAdvice)))
 	}
-	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. If it was deleted, %s", t.name, t.advice))
+	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. If it was deleted, %s", t.name, t.deletedAdvice))
 }

@@ -110,12 +110,12 @@ func TestAProviderThatCannotWorkIsFatal(t *testing.T) {
 func TestMistakesInALoginByToken(t *testing.T) {
 	tokens := auth.TokenFile("token")
 	for want, cfg := range map[string]kafka.Config{
-		"needs Credentials":                 {SASLMechanism: "oauthbearer"},
-		"SASLMechanism must be oauthbearer": {SASLMechanism: "plain", Credentials: tokens},
-		"cannot be combined":                {Credentials: tokens, Username: "app"},
-		"SASLExtensions can be used only":   {SASLExtensions: map[string]string{"name": "value"}},
-		"names of letters only":             {Credentials: tokens, SASLExtensions: map[string]string{"auth": "value"}},
-		"no control characters":             {Credentials: tokens, SASLExtensions: map[string]string{"name": "a\x01b"}},
+		"needs Credentials":                  {SASLMechanism: "oauthbearer"},
+		"SASLMechanism: must be oauthbearer": {SASLMechanism: "plain", Credentials: tokens},
+		"cannot be combined":                 {Credentials: tokens, Username: "app"},
+		"SASLExtensions: can be used only":   {SASLExtensions: map[string]string{"name": "value"}},
+		"names of letters only":              {Credentials: tokens, SASLExtensions: map[string]string{"auth": "value"}},
+		"no control characters":              {Credentials: tokens, SASLExtensions: map[string]string{"name": "a\x01b"}},
 	} {
 		cfg.Brokers, cfg.Topic = []string{"127.0.0.1:1"}, "orders"
 		_, err := kafka.New(cfg)
