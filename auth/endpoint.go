@@ -17,6 +17,7 @@ import (
 	"golang.org/x/oauth2/clientcredentials"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
@@ -35,11 +36,11 @@ type tokenEndpoint struct {
 
 func newTokenEndpoint(address string, tlsConfig *tls.Config) (tokenEndpoint, error) {
 	if address == "" {
-		return tokenEndpoint{}, errors.New("TokenURL is required")
+		return tokenEndpoint{}, driverutil.FieldErrorf("TokenURL", "is required")
 	}
 	parsed, err := httpx.ParseURL(address)
 	if err != nil {
-		return tokenEndpoint{}, errors.New("TokenURL must be a valid address that starts with https:// or http://, and has no # part")
+		return tokenEndpoint{}, driverutil.FieldErrorf("TokenURL", "must be a valid address that starts with https:// or http://, and has no # part")
 	}
 	return tokenEndpoint{url: parsed, tls: tlsConfig.Clone(), hasWorked: new(atomic.Bool)}, nil
 }
@@ -63,7 +64,7 @@ func (e tokenEndpoint) requestToken(ctx context.Context, grant clientcredentials
 	return Credentials{Token: token.AccessToken, Expires: token.Expiry}, nil
 }
 
-// classify takes every failure but a refusal for an outage, once the endpoint has worked.
+// classify gives err a class. Once the endpoint has worked, every failure except a refusal is transient.
 func (e tokenEndpoint) classify(ctx context.Context, err error) error {
 	err = classify(ctx, err)
 	_, isRefusal := errors.AsType[*refusalError](err)
@@ -122,7 +123,8 @@ func classifyReply(ctx context.Context, reply *oauth2.RetrieveError) error {
 	case code == "temporarily_unavailable" || code == "server_error":
 		return httpx.Transient(fmt.Errorf("%s (%s)", status, code), resp.Header)
 	case resp.StatusCode/100 == 3:
-		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set %s to the address that it points to", status, errs.SettingName(ctx, "TokenURL")))
+		return couchflow.Fatal(fmt.Errorf("%s: redirects are not followed; set %s to the address that it points to",
+			status, errs.SettingName(ctx, "TokenURL")))
 	case !isFromEndpoint:
 		return httpx.Transient(fmt.Errorf("%s, in a reply that is not JSON and may be a proxy's", status), resp.Header)
 	case resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusMethodNotAllowed:

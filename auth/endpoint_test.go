@@ -246,13 +246,13 @@ func TestPrivateCAIsTrustedOnlyIfGivenAndNoConnectionStays(t *testing.T) {
 	testenv.Eventually(t, "every connection is closed", func() bool { return open.Load() == 0 })
 }
 
-func TestMistakesNameTheirFields(t *testing.T) {
+func TestValidationErrorsNameTheirFields(t *testing.T) {
 	_, err := auth.OAuth2ClientCredentials(auth.OAuth2Config{EndpointParams: url.Values{"scope": {"a"}}})
-	require.EqualError(t, err, "auth: TokenURL is required\nClientID is required\nClientSecret is required\n"+
-		`EndpointParams cannot have "scope"; use Scopes`)
+	require.EqualError(t, err, "auth: TokenURL: is required\nClientID: is required\nClientSecret: is required\n"+
+		`EndpointParams: cannot have "scope"; use Scopes`)
 
 	_, err = auth.CloudantIAM(auth.IAMConfig{TokenURL: "user:hunter2@iam.test"})
-	require.ErrorContains(t, err, "TokenURL must be")
-	require.ErrorContains(t, err, "APIKey is required")
+	require.ErrorContains(t, err, "TokenURL: must be")
+	require.ErrorContains(t, err, "APIKey: is required")
 	require.NotContains(t, err.Error(), "hunter2")
 }

@@ -33,17 +33,17 @@ type IAMConfig struct {
 }
 
 // CloudantIAM returns a provider that exchanges an IBM Cloud API key for bearer
-// tokens. It does not connect, and reports all the mistakes in cfg together.
+// tokens. It does not connect, and reports all the invalid fields of cfg together.
 //
 // The provider is safe for concurrent use. Its error is fatal if IAM refuses the
 // key, and transient if IAM is unavailable.
 func CloudantIAM(cfg IAMConfig) (Provider, error) {
 	apiKey := strings.TrimSpace(cfg.APIKey)
 	endpoint, err := newTokenEndpoint(cmp.Or(cfg.TokenURL, iamAddress), cfg.TLS)
-	var wrong driverutil.List
-	wrong.Add(err)
-	wrong.If(apiKey == "", "APIKey is required")
-	if err := wrong.Err("auth"); err != nil {
+	var v driverutil.Validator
+	v.Join(err)
+	v.Refuse(apiKey == "", "APIKey", "is required")
+	if err := v.Err("auth"); err != nil {
 		return nil, err
 	}
 	if endpoint.url.Path == "" || endpoint.url.Path == "/" {

@@ -33,7 +33,7 @@ type OAuth2Config struct {
 
 // OAuth2ClientCredentials returns a provider that gets bearer tokens with the
 // client credentials grant of OAuth 2. It does not connect, and reports all the
-// mistakes in cfg together.
+// invalid fields of cfg together.
 //
 // The provider sends the client's id and secret with basic authentication. If that
 // is refused it tries them in the form, and then keeps to the way that worked.
@@ -42,12 +42,12 @@ type OAuth2Config struct {
 // the client, and transient if the server is unavailable.
 func OAuth2ClientCredentials(cfg OAuth2Config) (Provider, error) {
 	endpoint, err := newTokenEndpoint(cfg.TokenURL, cfg.TLS)
-	var wrong driverutil.List
-	wrong.Add(err)
-	wrong.If(cfg.ClientID == "", "ClientID is required")
-	wrong.If(cfg.ClientSecret == "", "ClientSecret is required")
-	wrong.If(cfg.EndpointParams.Has("scope"), `EndpointParams cannot have "scope"; use Scopes`)
-	if err := wrong.Err("auth"); err != nil {
+	var v driverutil.Validator
+	v.Join(err)
+	v.Refuse(cfg.ClientID == "", "ClientID", "is required")
+	v.Refuse(cfg.ClientSecret == "", "ClientSecret", "is required")
+	v.Refuse(cfg.EndpointParams.Has("scope"), "EndpointParams", `cannot have "scope"; use %s`, errs.Field("Scopes"))
+	if err := v.Err("auth"); err != nil {
 		return nil, err
 	}
 	params := url.Values{}
@@ -74,8 +74,8 @@ type oauth2Client struct {
 }
 
 // credentials tries the second way of sending the secret only after a refusal.
-// Package oauth2's own detection also tries it after an outage, which makes a
-// refusal of a 503 if the server accepts only the first way.
+// Package oauth2's own detection also tries it after an outage, so a 503 would
+// end as a refusal on a server that accepts only the first way.
 func (c *oauth2Client) credentials(ctx context.Context) (Credentials, error) {
 	styles := []oauth2.AuthStyle{oauth2.AuthStyleInHeader, oauth2.AuthStyleInParams}
 	if style := c.workingStyle.Load(); style != nil {

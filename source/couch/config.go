@@ -5,17 +5,18 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpauth"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
@@ -143,38 +144,52 @@ type Config struct {
 	FetchSize int
 }
 
-// resolve checks c, fills in its defaults and returns the server's address,
-// without credentials or a final slash.
-func (c *Config) resolve() (address string, err error) {
-	address, err = c.splitURL()
-	var wrong driverutil.List
-	wrong.Add(err)
-	wrong.If(c.Scope != "" && c.Collection == "", "there is a Scope but no Collection")
-	wrong.Add(c.login().Check(c.TLS, c.Client))
-	wrong.If(c.Session && c.Username == "" && c.Credentials == nil, "Session needs a username and password to log in for a session")
-	wrong.If(c.Token != nil && c.SessionCookie != "", "Token cannot be combined with SessionCookie")
-	wrong.If(c.SessionCookie != "" && c.Username != "" && !c.Session, "SessionCookie with a username needs Session, to log in when it expires")
-	wrong.If(c.SessionCookie != "" && c.Credentials != nil && !c.Session, "SessionCookie with Credentials needs Session, to log in when it expires")
-	wrong.If(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses must be from 400 to 599")
-	wrong.If(c.PageSize < 0 || c.FetchSize < 0, "PageSize and FetchSize cannot be negative")
-	wrong.If(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat must be at least a millisecond")
-	wrong.If(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval must be at least a millisecond")
-	wrong.If(c.Revocations && c.Feed == FeedWebSocket, "the websocket feed has no Revocations; longpoll, normal and continuous do")
-	wrong.If(c.Revocations && c.NoRevocations, "Revocations cannot be combined with NoRevocations")
-	wrong.If(c.LiveOnly && c.Since != "now", `LiveOnly needs Since to be "now"`)
+// resolve checks c, fills in its defaults and returns the server's address, without
+// credentials or a final slash. It records each invalid field in v.
+func (c *Config) resolve(v *driverutil.Validator) (address string) {
+	address, err := c.splitURL()
+	v.Join(err)
+	v.Refuse(c.Scope != "" && c.Collection == "", "Scope", "needs %s too", errs.Field("Collection"))
+	c.checkLogin(v)
+	c.checkFeed(v)
 
-	if c.Feed == "sse" { // Edge Server's name for it.
+	if c.Feed == "sse" { // Edge Server's name for the mode.
 		c.Feed = FeedEventSource
 	}
-	switch c.Feed = cmp.Or(c.Feed, FeedLongpoll); c.Feed {
+	c.Feed = cmp.Or(c.Feed, FeedLongpoll)
+	switch c.Feed {
 	case FeedLongpoll, FeedNormal, FeedContinuous, FeedWebSocket, FeedEventSource:
 	default:
-		wrong.If(true, fmt.Sprintf("there is no feed mode %q; there are longpoll, normal, continuous, websocket and eventsource", c.Feed))
+		v.Add("Feed", fmt.Errorf("there is no feed mode %q; use longpoll, normal, continuous, websocket or eventsource", c.Feed))
 	}
 	c.Origin = cmp.Or(c.Origin, c.keyspace().String())
-	c.PageSize, c.FetchSize = cmp.Or(c.PageSize, 5000), cmp.Or(c.FetchSize, 250)
-	c.Heartbeat, c.PollInterval = cmp.Or(c.Heartbeat, 10*time.Second), cmp.Or(c.PollInterval, 5*time.Second)
-	return address, errors.Join(wrong...)
+	c.PageSize = cmp.Or(c.PageSize, 5000)
+	c.FetchSize = cmp.Or(c.FetchSize, 250)
+	c.Heartbeat = cmp.Or(c.Heartbeat, 10*time.Second)
+	c.PollInterval = cmp.Or(c.PollInterval, 5*time.Second)
+	return address
+}
+
+func (c *Config) checkLogin(v *driverutil.Validator) {
+	v.Join(c.login().Check(c.TLS, c.Client))
+	v.Refuse(c.Session && c.Username == "" && c.Credentials == nil, "Session", "logging in for a session needs a username and password")
+	v.Refuse(c.Token != nil && c.SessionCookie != "", "Token", "cannot be combined with %s", errs.Field("SessionCookie"))
+	if c.SessionCookie != "" && !c.Session {
+		session := errs.Field("Session")
+		v.Refuse(c.Username != "", "SessionCookie", "with a username it needs %s, to log in when the cookie expires", session)
+		v.Refuse(c.Credentials != nil, "SessionCookie", "with %s it needs %s, to log in when the cookie expires", errs.Field("Credentials"), session)
+	}
+}
+
+func (c *Config) checkFeed(v *driverutil.Validator) {
+	v.Refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
+	v.Refuse(c.PageSize < 0, "PageSize", "cannot be negative")
+	v.Refuse(c.FetchSize < 0, "FetchSize", "cannot be negative")
+	v.Refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat", "must be at least a millisecond")
+	v.Refuse(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval", "must be at least a millisecond")
+	v.Refuse(c.Revocations && c.Feed == FeedWebSocket, "Revocations", "the websocket feed does not report them; use longpoll, normal or continuous")
+	v.Refuse(c.Revocations && c.NoRevocations, "Revocations", "cannot be combined with %s", errs.Field("NoRevocations"))
+	v.Refuse(c.LiveOnly && c.Since != "now", "LiveOnly", `needs %s to be "now"`, errs.Field("Since"))
 }
 
 // login returns the fields that say how to log in.
@@ -192,44 +207,52 @@ func (c *Config) keyspace() couchflow.Keyspace {
 	return k
 }
 
-// splitURL moves the credentials and the keyspace out of c.URL.
+// splitURL moves the credentials and the keyspace out of c.URL into their own fields, and
+// returns the address that is left.
 func (c *Config) splitURL() (address string, err error) {
 	u, err := httpx.ParseURL(c.URL)
-	if err != nil {
-		return "", err
-	}
-	if u.RawQuery != "" {
-		return "", errors.New("the URL cannot have a query; in a password, write ? as %3F")
-	}
-	if strings.Contains(u.EscapedPath(), "@") {
-		return "", errors.New("the URL has an @ in its path; in a password, write / as %2F")
+	switch {
+	case err != nil:
+		return "", &couchflow.FieldError{Field: "URL", Err: err}
+	case u.RawQuery != "":
+		return "", driverutil.FieldErrorf("URL", "cannot have a query; in a password, write ? as %%3F")
+	case strings.Contains(u.EscapedPath(), "@"):
+		return "", driverutil.FieldErrorf("URL", "has an @ in its path; in a password, write / as %%2F")
 	}
 	password, _ := u.User.Password()
-	c.Username, c.Password = cmp.Or(c.Username, u.User.Username()), cmp.Or(c.Password, password)
+	c.Username = cmp.Or(c.Username, u.User.Username())
+	c.Password = cmp.Or(c.Password, password)
 
 	prefix := strings.TrimRight(u.EscapedPath(), "/")
-	parent, last := path.Split(prefix)
-	if name, _ := url.PathUnescape(last); c.Database == "" || c.Database == name {
-		c.Database, prefix = name, strings.TrimRight(parent, "/")
+	parent, lastSegment := path.Split(prefix)
+	name, _ := url.PathUnescape(lastSegment)
+	databaseField := "Database"
+	if c.Database == "" || c.Database == name {
+		databaseField = "URL"
+		c.Database = name
+		prefix = strings.TrimRight(parent, "/")
 	}
-	return u.Scheme + "://" + u.Host + prefix, c.splitKeyspace()
+	return u.Scheme + "://" + u.Host + prefix, c.splitKeyspace(databaseField)
 }
 
-// splitKeyspace reads the dots in c.Database, which no server allows in a name.
-func (c *Config) splitKeyspace() error {
+// splitKeyspace splits c.Database at its dots, which no server allows in a name. Its errors
+// are reported at field, which is where the name came from.
+func (c *Config) splitKeyspace(field string) error {
 	parts := strings.Split(c.Database, ".")
 	switch {
 	case parts[0] == "":
-		return errors.New("no database: end the URL with its name, or set Database")
+		return driverutil.FieldErrorf(field, "names no database; end the URL with the database's name, or set %s", errs.Field("Database"))
 	case c.Database == "_changes" || c.Database == "_utils":
-		return errors.New("the URL must end with the name of the database, not " + c.Database)
+		return driverutil.FieldErrorf(field, "must end with the name of the database, not %s", c.Database)
 	case len(parts) == 1:
 		return nil
-	case len(parts) > 3 || parts[1] == "" || parts[len(parts)-1] == "" || c.Scope != "" || c.Collection != "":
-		return fmt.Errorf("%q must be database.collection or database.scope.collection, with Scope and Collection unset", c.Database)
+	case len(parts) > 3 || slices.Contains(parts, "") || c.Scope != "" || c.Collection != "":
+		return driverutil.FieldErrorf(field, "%q must be database.collection or database.scope.collection, with %s and %s unset",
+			c.Database, errs.Field("Scope"), errs.Field("Collection"))
 	case len(parts) == 3:
 		c.Scope = parts[1]
 	}
-	c.Database, c.Collection = parts[0], parts[len(parts)-1]
+	c.Database = parts[0]
+	c.Collection = parts[len(parts)-1]
 	return nil
 }

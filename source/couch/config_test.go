@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
 )
 
 func TestURLs(t *testing.T) {
@@ -48,7 +50,7 @@ func TestBadURLsAreNamedWithoutTheirPassword(t *testing.T) {
 	}
 }
 
-func TestNewReportsEveryMistake(t *testing.T) {
+func TestNewReportsEveryInvalidField(t *testing.T) {
 	_, err := New(Config{URL: "http://host", PageSize: -1, Heartbeat: 10, Password: "p"})
 	for _, want := range []string{"no database", "PageSize", "Heartbeat", "no username"} {
 		require.ErrorContains(t, err, want)
@@ -58,32 +60,33 @@ func TestNewReportsEveryMistake(t *testing.T) {
 func TestOptionsThatCannotWorkAreNamed(t *testing.T) {
 	token := func(context.Context) (string, error) { return "", nil }
 	for want, cfg := range map[string]Config{
-		"CouchDB has no websocket feed; it has continuous, eventsource, longpoll, normal":  {Server: CouchDB, Feed: FeedWebSocket},
-		"Sync Gateway has no eventsource feed; it has continuous, longpoll, normal, webso": {Server: SyncGateway, Feed: "sse"},
-		"Edge Server has no websocket feed":                                                {Server: EdgeServer, Feed: FeedWebSocket},
-		"CouchDB has no Channels; it has DocIDs, AllLeaves, Filter":                        {Server: CouchDB, Channels: []string{"a"}},
-		"CouchDB has no ActiveOnly":                                                        {Server: CouchDB, ActiveOnly: true},
-		"CouchDB has no Collection":                                                        {Server: CouchDB, Collection: "c"},
-		"App Services has no Selector; it has DocIDs, ActiveOnly":                          {Server: AppServices, Selector: []byte(`{}`)},
-		"Edge Server has no Session":                                                       {Server: EdgeServer, SessionCookie: "x"},
-		"the websocket feed has no Revocations":                                            {Feed: FeedWebSocket, Revocations: true},
-		`no server "mongo"; there are couchdb`:                                             {Server: "mongo"},
-		`no feed mode "push"; there are longpoll`:                                          {Feed: "push"},
-		"a Scope but no Collection":                                                        {Scope: "s"},
-		"must be database.collection":                                                      {Database: "a.b.c.d"},
-		`FilterParams must have "view"`:                                                    {Filter: "_view"},
-		"only one of":                                                                      {DocIDs: []string{"a"}, Filter: "a/b"},
-		"DocIDs is an empty list":                                                          {DocIDs: []string{}},
-		"cannot have a comma":                                                              {Channels: []string{"a,b"}},
-		"Selector is not a JSON object":                                                    {Selector: []byte(`[]`)},
-		"must have the form design/name":                                                   {Filter: "_design/app/f"},
-		`cannot set "since"`:                                                               {Filter: "a/b", FilterParams: map[string]string{"since": "0"}},
-		"Session needs a username":                                                         {Session: true},
-		"Token cannot be combined":                                                         {Token: token, Username: "u"},
+		"CouchDB has no websocket feed; it has continuous, eventsource, longpoll, normal":       {Server: CouchDB, Feed: FeedWebSocket},
+		"Sync Gateway has no eventsource feed; it has continuous, longpoll, normal, webso":      {Server: SyncGateway, Feed: "sse"},
+		"Edge Server has no websocket feed":                                                     {Server: EdgeServer, Feed: FeedWebSocket},
+		"Channels: CouchDB does not support this option; it supports DocIDs, AllLeaves, Filter": {Server: CouchDB, Channels: []string{"a"}},
+		"ActiveOnly: CouchDB does not support":                                                  {Server: CouchDB, ActiveOnly: true},
+		"Collection: CouchDB does not support":                                                  {Server: CouchDB, Collection: "c"},
+		"Selector: App Services does not support this option; it supports DocIDs, ActiveOnly":   {Server: AppServices, Selector: []byte(`{}`)},
+		"Session: Edge Server does not support":                                                 {Server: EdgeServer, SessionCookie: "x"},
+		"Revocations: the websocket feed does not report them":                                  {Feed: FeedWebSocket, Revocations: true},
+		`Server: there is no server "mongo"; use couchdb`:                                       {Server: "mongo"},
+		`Feed: there is no feed mode "push"; use longpoll`:                                      {Feed: "push"},
+		"Scope: needs Collection":                                                               {Scope: "s"},
+		"must be database.collection":                                                           {Database: "a.b.c.d"},
+		`FilterParams must have "view"`:                                                         {Filter: "_view"},
+		"DocIDs: cannot be combined with Filter":                                                {DocIDs: []string{"a"}, Filter: "a/b"},
+		"DocIDs: is an empty list":                                                              {DocIDs: []string{}},
+		"cannot have a comma":                                                                   {Channels: []string{"a,b"}},
+		"Selector: is not a JSON object":                                                        {Selector: []byte(`[]`)},
+		"must have the form design/name":                                                        {Filter: "_design/app/f"},
+		`cannot set "since"`:                                                                    {Filter: "a/b", FilterParams: map[string]string{"since": "0"}},
+		"Session: logging in for a session needs a username":                                    {Session: true},
+		"Token: cannot be combined":                                                             {Token: token, Username: "u"},
 	} {
 		cfg.URL = "http://host/db"
 		_, err := New(cfg)
 		require.ErrorContains(t, err, want)
+		require.ErrorAs(t, err, new(*couchflow.FieldError))
 	}
 }
 

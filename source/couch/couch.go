@@ -19,6 +19,7 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
@@ -49,15 +50,15 @@ var _ interface {
 // reports all the mistakes in cfg together. Options that the server lacks are
 // among them if cfg names the server, and are otherwise found on connecting.
 func New(cfg Config) (*Source, error) {
-	address, err := cfg.resolve()
-	s := &Source{cfg: cfg, keyspace: cfg.keyspace(), client: newClient(address, cfg)}
-	var filterErr, serverErr error
-	s.filter, filterErr = newFilter(cfg)
+	var v driverutil.Validator
+	address := cfg.resolve(&v)
+	s := &Source{cfg: cfg, keyspace: cfg.keyspace(), client: newClient(address, cfg), filter: newFilter(cfg, &v)}
 	if cfg.Server != "" {
-		_, serverErr = s.adopt(context.Background(), cfg.Server)
+		_, err := s.adopt(context.Background(), cfg.Server)
+		v.Join(err)
 	}
-	if err := errors.Join(err, filterErr, serverErr); err != nil {
-		return nil, fmt.Errorf("couch: %w", err)
+	if err := v.Err("couch"); err != nil {
+		return nil, err
 	}
 	return s, nil
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpauth"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
@@ -102,7 +103,7 @@ func dialectOf(server Server) (*dialect, error) {
 			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet, files: edgeQuirks(),
 		}, nil
 	}
-	return nil, fmt.Errorf("there is no server %q; there are %s, %s, %s and %s", server, CouchDB, SyncGateway, AppServices, EdgeServer)
+	return nil, driverutil.FieldErrorf("Server", "there is no server %q; use %s, %s, %s or %s", server, CouchDB, SyncGateway, AppServices, EdgeServer)
 }
 
 // optionsInUse tells, for each option that some server lacks, whether c sets it.
@@ -114,31 +115,32 @@ func optionsInUse(c Config) map[string]bool {
 	}
 }
 
-// check refuses what the server lacks, since servers tend to ignore it silently.
+// check returns a [*couchflow.FieldError] for each option of c that the server lacks, since
+// servers tend to ignore such options silently. When the server is detected while a job
+// runs, ctx gives the fields their config keys.
 func (d *dialect) check(ctx context.Context, c Config) error {
-	var mistakes []error
+	var unsupported []error
 	if d.modes[c.Feed] == "" {
 		var modes []string
 		for _, mode := range slices.Sorted(maps.Keys(d.modes)) {
 			modes = append(modes, string(mode))
 		}
-		mistakes = append(mistakes, fmt.Errorf("%s has no %s feed; it has %s, so change %s", d.name, c.Feed, strings.Join(modes, ", "), errs.SettingName(ctx, "Feed")))
+		err := driverutil.FieldErrorf(errs.SettingName(ctx, "Feed"), "%s has no %s feed; it has %s", d.name, c.Feed, strings.Join(modes, ", "))
+		unsupported = append(unsupported, err)
+	}
+
+	format := "%s does not support this option; it supports %s" + strings.Repeat(", %s", len(d.options))
+	args := []any{d.name, errs.Field(errs.SettingName(ctx, "DocIDs"))}
+	for _, option := range d.options {
+		args = append(args, errs.Field(errs.SettingName(ctx, option)))
 	}
 	inUse := optionsInUse(c)
 	for _, option := range slices.Sorted(maps.Keys(inUse)) {
 		if inUse[option] && !slices.Contains(d.options, option) {
-			mistakes = append(mistakes, fmt.Errorf("%s has no %s; it has %s", d.name, errs.SettingName(ctx, option), d.listOptions(ctx)))
+			unsupported = append(unsupported, driverutil.FieldErrorf(errs.SettingName(ctx, option), format, args...))
 		}
 	}
-	return errors.Join(mistakes...)
-}
-
-func (d *dialect) listOptions(ctx context.Context) string {
-	names := []string{errs.SettingName(ctx, "DocIDs")}
-	for _, option := range d.options {
-		names = append(names, errs.SettingName(ctx, option))
-	}
-	return strings.Join(names, ", ")
+	return errors.Join(unsupported...)
 }
 
 // detect asks the root page what the server is. One that wants a login first

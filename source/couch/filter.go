@@ -2,15 +2,14 @@ package couch
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"encoding/json"
-	"errors"
-	"fmt"
-	"maps"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
+
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A filter is the part of a keyspace that a source reads.
@@ -32,78 +31,86 @@ var feedParams = []string{
 	"seq_interval", "buffer_response", "attachments", "last-event-id",
 }
 
-func newFilter(c Config) (f filter, err error) {
-	var mistakes []error
+// newFilter returns the filter that c describes, and records each invalid field in v.
+func newFilter(c Config, v *driverutil.Validator) filter {
+	f := filter{designDocs: c.IncludeDesignDocs}
 	identity := url.Values{}
-	digest := func(value any) string {
-		text, _ := json.Marshal(value) // It sorts the members of objects.
-		return fmt.Sprintf("%.8x", sha256.Sum256(text))
-	}
-	sorted := func(option string, list []string) []string {
-		if len(list) == 0 || slices.Contains(list, "") {
-			mistakes = append(mistakes, fmt.Errorf("%s is an empty list or has an empty name; leave it nil to read everything", option))
-		}
-		return slices.Compact(slices.Sorted(slices.Values(list)))
-	}
-
-	if c.DocIDs != nil {
-		f.docIDs = sorted("DocIDs", c.DocIDs)
-		f.query, f.body = url.Values{"filter": {"_doc_ids"}}, map[string]any{"doc_ids": f.docIDs}
-		identity.Set("doc_ids", digest(f.docIDs))
-	}
+	var fieldsInUse []string
 	if c.Channels != nil {
-		channels := sorted("Channels", c.Channels)
-		if strings.Contains(strings.Join(channels, ""), ",") {
-			mistakes = append(mistakes, errors.New("the name of a channel cannot have a comma; give each its own element"))
-		}
-		f.channels, f.query = channels, channelQuery(channels)
-		identity.Set("channels", digest(channels))
+		f.channels = sortedNames(c.Channels, "Channels", v)
+		hasComma := strings.Contains(strings.Join(f.channels, ""), ",")
+		v.Refuse(hasComma, "Channels", "the name of a channel cannot have a comma; give each channel its own element")
+		f.query = channelQuery(f.channels)
+		identity.Set("channels", digestOfJSON(f.channels))
+		fieldsInUse = append(fieldsInUse, "Channels")
+	}
+	if c.DocIDs != nil {
+		f.docIDs = sortedNames(c.DocIDs, "DocIDs", v)
+		f.query = url.Values{"filter": {"_doc_ids"}}
+		f.body = map[string]any{"doc_ids": f.docIDs}
+		identity.Set("doc_ids", digestOfJSON(f.docIDs))
+		fieldsInUse = append(fieldsInUse, "DocIDs")
+	}
+	if c.Filter != "" || len(c.FilterParams) > 0 {
+		f.query = functionQuery(c, v)
+		identity.Set("filter", digestOfJSON(f.query))
+		fieldsInUse = append(fieldsInUse, "Filter")
 	}
 	// An empty selector matches everything, but inside $or it would match nothing.
 	if text := strings.Join(strings.Fields(string(c.Selector)), ""); text != "" && text != "{}" {
 		var members map[string]any
 		decoder := json.NewDecoder(bytes.NewReader(c.Selector))
 		decoder.UseNumber()
-		if !json.Valid(c.Selector) || decoder.Decode(&members) != nil || members == nil {
-			mistakes = append(mistakes, errors.New("Selector is not a JSON object"))
-		}
-		f.selector, f.query = bytes.Clone(c.Selector), url.Values{"filter": {"_selector"}}
+		err := decoder.Decode(&members)
+		v.Refuse(err != nil || members == nil || !json.Valid(c.Selector), "Selector", "is not a JSON object")
+		f.selector = bytes.Clone(c.Selector)
+		f.query = url.Values{"filter": {"_selector"}}
 		f.body = map[string]any{"selector": f.selector}
-		identity.Set("selector", digest(members))
+		identity.Set("selector", digestOfJSON(members))
+		fieldsInUse = append(fieldsInUse, "Selector")
 	}
-	if c.Filter != "" || len(c.FilterParams) > 0 {
-		switch {
-		case c.Filter == viewFilter && !isDesignName(c.FilterParams["view"]):
-			mistakes = append(mistakes, errors.New(`Filter is "_view", so FilterParams must have "view" in the form design/name`))
-		case c.Filter != viewFilter && !isDesignName(c.Filter):
-			mistakes = append(mistakes, fmt.Errorf(`Filter is %q, and must have the form design/name, or be "_view"`, c.Filter))
-		}
-		f.query = url.Values{"filter": {c.Filter}}
-		for name, value := range c.FilterParams {
-			if f.query.Set(name, value); slices.Contains(feedParams, strings.ToLower(name)) {
-				mistakes = append(mistakes, fmt.Errorf("FilterParams cannot set %q, which belongs to the feed", name))
-			}
-		}
-		identity.Set("filter", digest(f.query))
+	for i := 1; i < len(fieldsInUse); i++ {
+		v.Join(driverutil.FieldErrorf(fieldsInUse[0], "cannot be combined with %s; set only one filter", errs.Field(fieldsInUse[i])))
 	}
-	if len(identity) > 1 {
-		fields := map[string]string{"channels": "Channels", "doc_ids": "DocIDs", "filter": "Filter", "selector": "Selector"}
-		var inUse []string
-		for _, name := range slices.Sorted(maps.Keys(identity)) {
-			inUse = append(inUse, fields[name])
-		}
-		mistakes = append(mistakes, fmt.Errorf("only one of %s can be set", strings.Join(inUse, " and ")))
-	}
-	if f.designDocs = c.IncludeDesignDocs; f.designDocs {
+
+	if f.designDocs {
 		identity.Set("design_docs", "true")
 	}
-	if c.Origin != c.keyspace().String() { // Another origin makes every document another.
+	if c.Origin != c.keyspace().String() { // To a sink, documents of another origin are other documents.
 		identity.Set("origin", c.Origin)
 	}
 	if len(identity) > 0 {
 		f.identity = "?" + identity.Encode()
 	}
-	return f, errors.Join(mistakes...)
+	return f
+}
+
+// sortedNames returns the distinct names of a list, which is the value of the given field.
+func sortedNames(names []string, field string, v *driverutil.Validator) []string {
+	v.Refuse(len(names) == 0 || slices.Contains(names, ""), field, "is an empty list or has an empty name; leave it nil to read everything")
+	return slices.Compact(slices.Sorted(slices.Values(names)))
+}
+
+// functionQuery returns the query that applies the filter function or view of c.
+func functionQuery(c Config, v *driverutil.Validator) url.Values {
+	if c.Filter == viewFilter {
+		v.Refuse(!isDesignName(c.FilterParams["view"]), "Filter",
+			`is "_view", so %s must have "view" in the form design/name`, errs.Field("FilterParams"))
+	} else {
+		v.Refuse(!isDesignName(c.Filter), "Filter", `is %q, and must have the form design/name, or be "_view"`, c.Filter)
+	}
+	query := url.Values{"filter": {c.Filter}}
+	for name, value := range c.FilterParams {
+		v.Refuse(slices.Contains(feedParams, strings.ToLower(name)), "FilterParams", "cannot set %q, which belongs to the feed", name)
+		query.Set(name, value)
+	}
+	return query
+}
+
+// digestOfJSON returns a short hash of value. The order of an object's members does not matter.
+func digestOfJSON(value any) string {
+	text, _ := json.Marshal(value) // The values are strings or decoded JSON, which always encode.
+	return digestOf(string(text))
 }
 
 // viewFilter is CouchDB's filter that passes the documents for which a view emits a row.

@@ -105,9 +105,9 @@ func TestCredentialsThatCannotWorkAreRefused(t *testing.T) {
 	db := testenv.FakeCouch(t)
 	provider := testauth.NewIssuer(t, nil).IAM(t)
 	_, err := couch.New(couch.Config{URL: db.URL, Credentials: provider})
-	require.ErrorContains(t, err, "Credentials cannot be combined with a username")
+	require.ErrorContains(t, err, "Credentials: cannot be combined with a username")
 	_, err = couch.New(couch.Config{URL: withoutLogin(db.URL), Credentials: provider, SessionCookie: "c"})
-	require.ErrorContains(t, err, "SessionCookie with Credentials needs Session")
+	require.ErrorContains(t, err, "SessionCookie: with Credentials it needs Session")
 
 	err = newSource(t, couch.Config{URL: withoutLogin(db.URL), Credentials: provider, Session: true}).Check(t.Context())
 	require.ErrorContains(t, err, "Session needs a username and password, but Credentials returned a Token")

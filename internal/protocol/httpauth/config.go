@@ -10,6 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // Config holds the login fields that the drivers' Configs have in common.
@@ -19,15 +20,21 @@ type Config struct {
 	Credentials        auth.Provider
 }
 
-// Check reports fields that contradict each other, and TLS settings beside a ready client.
+// Check returns a [*couchflow.FieldError] for each field that contradicts another, and for
+// TLS settings beside the user's own client. It joins the errors with [errors.Join].
 func (c Config) Check(tlsConfig *tls.Config, client *http.Client) error {
-	var wrong driverutil.List
-	wrong.If(c.Password != "" && c.Username == "", "there is a password but no username")
-	wrong.If(c.Token != nil && c.Username != "", "Token cannot be combined with a username")
-	wrong.If(c.Credentials != nil && c.Username != "", "Credentials cannot be combined with a username")
-	wrong.If(c.Credentials != nil && c.Token != nil, "Credentials cannot be combined with Token")
-	wrong.If(tlsConfig != nil && client != nil, "TLS cannot be combined with Client; set it in the client's transport")
-	return errors.Join(wrong...)
+	var invalid []error
+	refuse := func(isInvalid bool, field, format string, args ...any) {
+		if isInvalid {
+			invalid = append(invalid, driverutil.FieldErrorf(field, format, args...))
+		}
+	}
+	refuse(c.Password != "" && c.Username == "", "Password", "there is a password but no username")
+	refuse(c.Token != nil && c.Username != "", "Token", "cannot be combined with a username")
+	refuse(c.Credentials != nil && c.Username != "", "Credentials", "cannot be combined with a username")
+	refuse(c.Credentials != nil && c.Token != nil, "Credentials", "cannot be combined with %s", errs.Field("Token"))
+	refuse(tlsConfig != nil && client != nil, "TLS", "cannot be combined with %s; set it in the client's transport", errs.Field("Client"))
+	return errors.Join(invalid...)
 }
 
 // Source returns the source of the configured credentials, or nil if there are none.
