@@ -130,6 +130,49 @@ func TestVersion1Opens(t *testing.T) {
 	})
 }
 
+func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
+	for name, open := range testsql.Databases() {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dump := "testdata/release1.postgres.sql"
+			if name == "SQLite" {
+				dump = "testdata/release1.sqlite.sql"
+			}
+			db := open(t)
+			testsql.Exec(t, db, readFile(t, dump))
+			store := checkpoint.NewSQL(db)
+			requireHolds(t, store, sample)
+
+			require.NoError(t, store.Start(t.Context(), couchflow.Env{}))
+			require.Equal(t, 1, testsql.Value[int](t, db, "SELECT max(version_id) FROM couchflow_checkpoint_migrations"))
+			requireHolds(t, store, sample)
+			requireHolds(t, store, couchflow.Checkpoint{Job: "restarted", FromBeginning: true, Epoch: 2, SavedAt: sample.SavedAt})
+			require.ErrorIs(t, store.Save(t.Context(), couchflow.Checkpoint{Job: "orders", Epoch: 1}), couchflow.ErrFenced)
+			if name == "SQLite" {
+				return
+			}
+			testsql.Exec(t, db, "UPDATE couchflow_leases SET ends_at = least(ends_at, now())") // This machine's clock may be earlier.
+			epoch, err := store.Acquire(t.Context(), couchflow.Lease{Job: "orders", Duration: time.Minute})
+			require.NoError(t, err)
+			require.Equal(t, sample.Epoch+1, epoch)
+		})
+	}
+}
+
+func TestAnAccountThatMayNotCreateTablesNeedsOnlyThoseItUses(t *testing.T) {
+	t.Parallel()
+	address := testsql.Postgres(t)
+	admin := testsql.OpenPostgres(t, address)
+	testsql.Exec(t, admin, readFile(t, "testdata/v1.sql"),
+		"REVOKE CREATE ON SCHEMA public FROM PUBLIC", "GRANT SELECT, INSERT, UPDATE ON couchflow_checkpoints TO pg_monitor")
+	store := checkpoint.NewSQL(testsql.OpenPostgres(t, address+"&role=pg_monitor"))
+	require.NoError(t, store.Start(t.Context(), couchflow.Env{}))
+	require.NoError(t, store.Save(t.Context(), sample))
+	_, err := store.Acquire(t.Context(), couchflow.Lease{Job: "orders", Duration: time.Minute})
+	require.ErrorContains(t, err, "CREATE TABLE IF NOT EXISTS couchflow_leases")
+	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+}
+
 func TestDamagedFileIsNamedAndLeftAlone(t *testing.T) {
 	whole := strings.TrimSpace(readFile(t, "testdata/v1.json"))
 	contents := []string{"null", "[]", `{"SGs_Seq":"1500"}`, `{"orders":null}`, `{"orders":{"version":1,"job_id":"orders"}}`, "\x00\x00\x00"}

@@ -155,6 +155,27 @@ func TestVersion1Opens(t *testing.T) {
 	}
 }
 
+func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
+	for name, open := range testsql.Databases() {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dump := "testdata/release1.postgres.sql"
+			if name == "SQLite" {
+				dump = "testdata/release1.sqlite.sql"
+			}
+			db := open(t)
+			testsql.Exec(t, db, readFile(t, dump))
+			queue := dlq.NewSQL(db)
+			requireHolds(t, queue, sample)
+
+			ctx := startUnderLease(t, queue, "orders", 7)
+			require.Equal(t, 1, testsql.Value[int](t, db, "SELECT max(version_id) FROM couchflow_dlq_migrations"))
+			require.NoError(t, queue.Put(ctx, []couchflow.DeadLetter{letter("after")}))
+			requireHolds(t, queue, sample, letter("after"))
+		})
+	}
+}
+
 func TestTornLastLineIsDropped(t *testing.T) {
 	whole := readFile(t, "testdata/v1.jsonl")
 	next, _, _ := strings.Cut(whole, "\n")
