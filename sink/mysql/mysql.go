@@ -21,6 +21,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -102,7 +104,7 @@ func New(cfg Config) (*Sink, error) {
 		return mysql.NewConnector(config)
 	})
 	if cfg.DB != nil && cfg.CAFile != "" {
-		dbErr = errors.Join(dbErr, errors.New("CAFile goes with URL; a DB has its own TLS settings"))
+		dbErr = errors.Join(dbErr, driverutil.FieldErrorf("CAFile", "goes with %s; a %s has its own TLS settings", errs.Field("URL"), errs.Field("DB")))
 	}
 	s := &Sink{db: db, ownsDB: db != nil && cfg.DB == nil, database: newDatabase(db, logsClearText)}
 	var err error

@@ -12,6 +12,9 @@ import (
 	"strings"
 
 	"github.com/go-sql-driver/mysql"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // An sslMode is a value of MySQL's ssl-mode. Each is stricter than the one before.
@@ -67,9 +70,9 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	if err != nil {
 		return err
 	}
-	caSetting := "CAFile"
-	if caFile == "" {
-		caFile, caSetting = options.caFile, "the URL's ssl-ca"
+	isCAFromURL := caFile == ""
+	if isCAFromURL {
+		caFile = options.caFile
 	}
 	if options.mode == modeUnset && caFile == "" {
 		if config.TLSConfig != "" || config.Net == "unix" {
@@ -88,13 +91,16 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	case mode == modeDisabled && caFile != "":
 		return errors.New("the URL turns TLS off, so a CA file cannot be used")
 	case mode == modeVerifyCA && caFile == "":
-		return errors.New("ssl-mode=VERIFY_CA needs CAFile, or ssl-ca in the URL")
+		return errs.Errorf("ssl-mode=VERIFY_CA needs %s, or ssl-ca in the URL", errs.Field("CAFile"))
 	case caFile != "":
 		mode = max(mode, modeVerifyCA)
 	}
 	roots, err := loadRoots(caFile)
+	if err != nil && isCAFromURL {
+		return fmt.Errorf("the URL's ssl-ca: %w", err)
+	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", caSetting, err)
+		return &couchflow.FieldError{Field: "CAFile", Err: err}
 	}
 	config.TLSConfig = ""
 	config.TLS = newTLSConfig(mode, roots)

@@ -127,7 +127,7 @@ func TestTLSSettingsThatCannotBeHonouredAreRefused(t *testing.T) {
 		"turns TLS off":                      {URL: address + "?ssl-mode=DISABLED", CAFile: "ca.pem"},
 		"no such file":                       {URL: address, CAFile: "missing.pem"},
 		"holds no PEM certificate":           {URL: address, CAFile: "tls_test.go"},
-		"CAFile goes with URL":               {DB: testsql.OpenMySQL(t, address, nil), CAFile: "ca.pem"},
+		"CAFile: goes with URL":              {DB: testsql.OpenMySQL(t, address, nil), CAFile: "ca.pem"},
 	} {
 		_, err := mysql.New(cfg)
 		require.ErrorContains(t, err, want)

@@ -10,6 +10,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -62,13 +65,13 @@ func (c Config) options() sqlsink.Options {
 // pool returns the pool to use.
 func (c Config) pool() (*pgxpool.Pool, error) {
 	if (c.URL == "") == (c.Pool == nil) {
-		return nil, errors.New("set either URL or Pool")
+		return nil, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("Pool"))
 	} else if c.URL == "" {
 		return c.Pool, nil
 	}
 	config, err := parseURL(c.URL)
 	if err != nil {
-		return nil, err
+		return nil, &couchflow.FieldError{Field: "URL", Err: err}
 	}
 	return pgxpool.NewWithConfig(context.Background(), config)
 }

@@ -18,6 +18,8 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -85,10 +87,10 @@ var _ interface {
 func New(cfg Config) (*Sink, error) {
 	var mistakes []error
 	if (cfg.Path == "") == (cfg.DB == nil) {
-		mistakes = append(mistakes, errors.New("set either Path or DB"))
+		mistakes = append(mistakes, driverutil.FieldErrorf("Path", "set either %s or %s", errs.Field("Path"), errs.Field("DB")))
 	}
 	if cfg.Path == ":memory:" || strings.HasPrefix(cfg.Path, "file:") {
-		mistakes = append(mistakes, errors.New("Path must be the name of a file; for anything else, open it yourself and set DB"))
+		mistakes = append(mistakes, driverutil.FieldErrorf("Path", "must be the name of a file; for anything else, open it yourself and set %s", errs.Field("DB")))
 	}
 	s := &Sink{db: cfg.DB}
 	if s.db == nil {

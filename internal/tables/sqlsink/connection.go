@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // ErrMalformedURL stands for a parser's error, which could show the password.
@@ -40,13 +42,16 @@ func ParseURL(address string) (*url.URL, error) {
 // of idle connections, which a firewall may drop in silence.
 func ChooseDB(address string, ready *sql.DB, newConnector func(address string) (driver.Connector, error)) (*sql.DB, error) {
 	if (address == "") == (ready == nil) {
-		return nil, errors.New("set either URL or DB")
+		return nil, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("DB"))
 	} else if ready != nil {
 		return ready, nil
 	}
 	connector, err := newConnector(address)
-	if err != nil {
+	if _, namesField := errors.AsType[*couchflow.FieldError](err); namesField {
 		return nil, err
+	}
+	if err != nil {
+		return nil, &couchflow.FieldError{Field: "URL", Err: err}
 	}
 	db := sql.OpenDB(connector)
 	db.SetMaxOpenConns(8)

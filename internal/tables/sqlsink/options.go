@@ -3,9 +3,9 @@ package sqlsink
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"strings"
 
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 	"github.com/couchflow/couchflow/process/mapping"
@@ -39,28 +39,29 @@ type schema struct {
 
 func newSchema(d *Dialect, opts Options) (*schema, error) {
 	s := &schema{Dialect: d, opts: opts, set: (*rowmap.Set)(opts.Mapping), tables: []*rowmap.Table{documentTable(opts)}}
-	var mistakes []error
+	var v driverutil.Validator
+	tablesField := "Table"
 	if s.set != nil {
-		if s.tables = s.set.Tables(); len(s.tables) == 0 {
-			mistakes = append(mistakes, errors.New("Mapping has no tables; one with JSON output is a transformer, for WithTransformers"))
-		}
-		if opts.Table != "" || opts.SoftDelete || opts.KeyByOrigin {
-			mistakes = append(mistakes, errors.New("Table, SoftDelete and KeyByOrigin are for the document table; with a Mapping, name its tables, set on_delete and map $._origin"))
-		}
+		tablesField = "Mapping"
+		s.tables = s.set.Tables()
+		v.Refuse(len(s.tables) == 0, "Mapping", "has no tables; a mapping with JSON output is a transformer, so pass it to WithTransformers")
+		const notWithMapping = "is only for the document table; with a mapping, %s"
+		v.Refuse(opts.Table != "", "Table", notWithMapping, "name the tables in the mapping")
+		v.Refuse(opts.SoftDelete, "SoftDelete", notWithMapping, "set on_delete")
+		v.Refuse(opts.KeyByOrigin, "KeyByOrigin", notWithMapping, "map $._origin to a column")
 	}
-	check := func(place, name string) {
-		if len(name) > d.MaxName || strings.ContainsRune(name, 0) {
-			mistakes = append(mistakes, fmt.Errorf("%sthe name %q is longer than %d bytes, or holds NUL", place, name, d.MaxName))
-		}
+	checkName := func(field, prefix, name string) {
+		isInvalid := len(name) > d.MaxName || strings.ContainsRune(name, 0)
+		v.Refuse(isInvalid, field, "%sthe name %q is longer than %d bytes, or holds NUL", prefix, name, d.MaxName)
 	}
-	check("", opts.Schema)
+	checkName("Schema", "", opts.Schema)
 	for _, t := range s.tables {
-		check("", t.Name)
+		checkName(tablesField, "", t.Name)
 		for _, c := range t.Columns {
-			check("table "+t.Name+": ", c.Name)
+			checkName(tablesField, "table "+t.Name+": ", c.Name)
 		}
 	}
-	return s, errors.Join(mistakes...)
+	return s, errors.Unwrap(v.Err(d.Name))
 }
 
 // documentTable has the columns of its key, then rev and doc.
