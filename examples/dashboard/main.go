@@ -3,7 +3,7 @@
 //	go run ./examples/dashboard
 //
 // Three jobs follow an embedded server, to which orders, inspections and visits are
-// written all the while. Some orders cannot be stored, and become dead letters.
+// written continuously. Some orders cannot be stored, and become dead letters.
 package main
 
 import (
@@ -34,14 +34,14 @@ import (
 
 func main() {
 	address := flag.String("listen", "127.0.0.1:0", "the `address` to serve at; by default any free port")
-	opens := flag.Bool("open", true, "open the page in the browser")
+	openBrowser := flag.Bool("open", true, "open the page in the browser")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
 	err := run(ctx, *address, func(page string) {
 		fmt.Printf("The dashboard is at %s until you press Ctrl-C.\n", page)
-		if *opens {
-			go func() { _ = browser.OpenURL(page) }() // Without a browser, the address will do.
+		if *openBrowser {
+			go func() { _ = browser.OpenURL(page) }() // If this fails, the user has the printed address.
 		}
 	})
 	if err != nil {
@@ -50,6 +50,7 @@ func main() {
 	}
 }
 
+// run serves the dashboard until ctx ends. It calls ready with the URL once the jobs exist.
 func run(ctx context.Context, address string, ready func(page string)) (err error) {
 	dir, err := os.MkdirTemp("", "couchflow-dashboard-")
 	if err != nil {
@@ -66,7 +67,8 @@ func run(ctx context.Context, address string, ready func(page string)) (err erro
 	}
 	defer func() { err = errors.Join(err, state.Close()) }()
 	manager, err := jobs.New(jobs.Config{
-		DB: state.DB(), Folder: outputs,
+		DB:      state.DB(),
+		Folder:  outputs,
 		Drivers: []driver.Driver{postgresdriver.New(), sqlitedriver.New(), filedriver.New(), httpdriver.New()},
 	})
 	if err != nil {
@@ -86,7 +88,10 @@ func run(ctx context.Context, address string, ready func(page string)) (err erro
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
 	group.Go(func() error {
-		if err := samples.setUp(ctx, handler); err != nil {
+		if err := samples.fillDatabases(); err != nil {
+			return err
+		}
+		if err := samples.createJobs(ctx, handler); err != nil {
 			return err
 		}
 		ready("http://" + listener.Addr().String() + "/")

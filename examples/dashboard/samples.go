@@ -5,7 +5,6 @@ import (
 	"context"
 	_ "embed" // For the requests.
 	"encoding/json"
-	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -17,29 +16,33 @@ import (
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
-// requests make the jobs, as the dashboard's own forms would.
+// requests are the API calls that create the jobs, as the dashboard's forms would.
 //
 //go:embed requests.json
 var requests string
 
 const (
-	keptOrders      = 5000
-	keptInspections = 400
-	visitBacklog    = 40_000
+	orderCount      = 5000
+	inspectionCount = 400
+	visitCount      = 40_000
 )
 
-// samples are a server with three databases, and a slow web service.
+// samples holds the embedded CouchDB server with its three databases, and a slow web service.
 type samples struct {
 	server  *couchtest.Server
 	service *httptest.Server
-	file    *bytes.Reader
+	file    *bytes.Reader // the content of every attachment
 }
 
 func newSamples() *samples {
-	service := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+	answerSlowly := func(http.ResponseWriter, *http.Request) {
 		time.Sleep(30*time.Millisecond + rand.N(60*time.Millisecond))
-	}))
-	return &samples{couchtest.NewServer(couchtest.Config{}), service, bytes.NewReader(make([]byte, 2<<20))}
+	}
+	return &samples{
+		server:  couchtest.NewServer(couchtest.Config{}),
+		service: httptest.NewServer(http.HandlerFunc(answerSlowly)),
+		file:    bytes.NewReader(make([]byte, 2<<20)),
+	}
 }
 
 func (s *samples) close() {
@@ -47,75 +50,104 @@ func (s *samples) close() {
 	s.service.Close()
 }
 
-func (s *samples) setUp(ctx context.Context, api http.Handler) (err error) {
-	for i := 0; i < visitBacklog && err == nil; i++ {
-		_, err = s.server.DB("visits").Put(fmt.Sprint("visit:", i), fmt.Sprintf(`{"type":"visit","clinic":%d,"minutes":%d}`, i%40, 5+i%50))
+// fillDatabases writes a backlog of visits, three invalid orders, a valid order and an inspection.
+func (s *samples) fillDatabases() error {
+	for i := range visitCount {
+		visit := fmt.Sprintf(`{"type":"visit","clinic":%d,"minutes":%d}`, i%40, 5+i%50)
+		if _, err := s.server.DB("visits").Put(fmt.Sprint("visit:", i), visit); err != nil {
+			return err
+		}
 	}
-	for i, total := range []string{`"n/a"`, `"12,50"`, `{"amount":80}`} {
-		_, putErr := s.server.DB("orders").Put(fmt.Sprint("order:", keptOrders+i), `{"type":"order","city":"Bergen","total":`+total+`}`)
-		err = errors.Join(err, putErr)
+	for i, invalidTotal := range []string{`"n/a"`, `"12,50"`, `{"amount":80}`} {
+		order := `{"type":"order","city":"Bergen","total":` + invalidTotal + `}`
+		if _, err := s.server.DB("orders").Put(fmt.Sprint("order:", orderCount+i), order); err != nil {
+			return err
+		}
 	}
+	if err := s.putOrder(); err != nil {
+		return err
+	}
+	return s.putInspection()
+}
+
+func (s *samples) createJobs(ctx context.Context, api http.Handler) error {
 	var calls []struct {
 		Request string
 		Body    json.RawMessage
 	}
-	filled := strings.NewReplacer("SERVER", s.server.URL(), "SERVICE", s.service.URL).Replace(requests)
-	if err = errors.Join(err, s.putOrder(), s.putInspection(), json.Unmarshal([]byte(filled), &calls)); err != nil {
+	addresses := strings.NewReplacer("SERVER", s.server.URL(), "SERVICE", s.service.URL)
+	if err := json.Unmarshal([]byte(addresses.Replace(requests)), &calls); err != nil {
 		return err
 	}
 	for _, c := range calls {
-		if err := call(ctx, api, c.Request, c.Body); err != nil {
+		if err := callAPI(ctx, api, c.Request, c.Body); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// call waits while the manager is starting.
-func call(ctx context.Context, api http.Handler, request string, body []byte) error {
+// callAPI sends a request such as "POST jobs". It retries while the manager is starting.
+func callAPI(ctx context.Context, api http.Handler, request string, body []byte) error {
 	method, path, _ := strings.Cut(request, " ")
-	for tick := time.Tick(10 * time.Millisecond); ctx.Err() == nil; <-tick {
-		r, reply := httptest.NewRequestWithContext(ctx, method, "http://localhost/api/"+path, bytes.NewReader(body)), httptest.NewRecorder()
+	for ctx.Err() == nil {
+		r := httptest.NewRequestWithContext(ctx, method, "http://localhost/api/"+path, bytes.NewReader(body))
 		r.RemoteAddr = "127.0.0.1:0"
-		if api.ServeHTTP(reply, r); reply.Code < http.StatusBadRequest {
-			break
-		} else if reply.Code != http.StatusServiceUnavailable {
+		reply := httptest.NewRecorder()
+		api.ServeHTTP(reply, r)
+		if reply.Code < http.StatusBadRequest {
+			return nil
+		}
+		if reply.Code != http.StatusServiceUnavailable {
 			return fmt.Errorf("%s: %s", request, reply.Body)
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return nil
+}
+
+// keepWriting writes orders and inspections until ctx ends. The rate rises and
+// falls, so that the charts have something to show.
+func (s *samples) keepWriting(ctx context.Context) error {
+	tick := time.Tick(100 * time.Millisecond)
+	for step := 0.0; ctx.Err() == nil; step++ {
+		<-tick
+		orders := int(9 + 4*math.Sin(step/90) + 2*math.Sin(step/23))
+		for range orders {
+			if err := s.putOrder(); err != nil {
+				return err
+			}
+		}
+		if rand.N(3) == 0 {
+			if err := s.putInspection(); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
 }
 
-// keepWriting does so in waves, until ctx ends.
-func (s *samples) keepWriting(ctx context.Context) (err error) {
-	for step, tick := 0.0, time.Tick(100*time.Millisecond); ctx.Err() == nil && err == nil; step++ {
-		<-tick
-		for range int(9 + 4*math.Sin(step/90) + 2*math.Sin(step/23)) {
-			err = errors.Join(err, s.putOrder())
-		}
-		if rand.N(3) == 0 {
-			err = errors.Join(err, s.putInspection())
-		}
-	}
+func (s *samples) putOrder() error {
+	id := fmt.Sprint("order:", rand.N(orderCount))
+	order := fmt.Sprintf(`{"type":"order","city":%q,"total":%d.95,"items":[{"sku":%q,"quantity":%d}]}`,
+		oneOf("Oslo", "Lagos", "Lima", "Pune"), rand.N(200), oneOf("kettle", "lamp", "rug"), 1+rand.N(4))
+	_, err := s.server.DB("orders").Put(id, order)
 	return err
 }
 
-func (s *samples) putOrder() error {
-	city, item := []string{"Oslo", "Lagos", "Lima", "Pune"}[rand.N(4)], []string{"kettle", "lamp", "rug"}[rand.N(3)]
-	_, err := s.server.DB("orders").Put(fmt.Sprint("order:", rand.N(keptOrders)),
-		fmt.Sprintf(`{"type":"order","city":%q,"total":%d.95,"items":[{"sku":%q,"quantity":%d}]}`, city, rand.N(200), item, 1+rand.N(4)))
-	return err
-}
+func oneOf(choices ...string) string { return choices[rand.N(len(choices))] }
 
 func (s *samples) putInspection() error {
-	db, id := s.server.DB("inspections"), fmt.Sprint("inspection:", rand.N(keptInspections))
-	name, kind, size := "photo.jpg", "image/jpeg", 20_000+rand.Int64N(200_000)
-	if rand.N(6) == 0 {
-		name, kind, size = "report.pdf", "application/pdf", 1+rand.Int64N(s.file.Size())
-	}
-	if _, err := db.Put(id, fmt.Sprintf(`{"type":"inspection","site":%d}`, rand.N(90))); err != nil {
+	db := s.server.DB("inspections")
+	id := fmt.Sprint("inspection:", rand.N(inspectionCount))
+	_, err := db.Put(id, fmt.Sprintf(`{"type":"inspection","site":%d}`, rand.N(90)))
+	if err != nil {
 		return err
 	}
-	_, err := db.Attach(id, name, kind, s.file, size)
+	if rand.N(6) == 0 {
+		_, err = db.Attach(id, "report.pdf", "application/pdf", s.file, 1+rand.Int64N(s.file.Size()))
+	} else {
+		_, err = db.Attach(id, "photo.jpg", "image/jpeg", s.file, 20_000+rand.Int64N(200_000))
+	}
 	return err
 }

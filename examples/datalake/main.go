@@ -1,9 +1,9 @@
 // Datalake writes every change of a database to an object store, as gzipped lines
-// of JSON in a folder for each day, which Athena, BigQuery, Spark and DuckDB read:
+// of JSON under a prefix for each day, which Athena, BigQuery, Spark and DuckDB read:
 //
 //	go run ./examples/datalake -source http://admin:secret@localhost:5984/orders -into ./lake
 //
-// In place of a folder, -into takes a bucket and a prefix. Credentials are found
+// Instead of a directory, -into takes a bucket and a prefix. Credentials are found
 // as each cloud's own tools find them.
 //
 //	s3://bucket/orders         for MinIO, also set AWS_ENDPOINT_URL
@@ -24,7 +24,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/examples/internal/place"
+	"github.com/couchflow/couchflow/examples/internal/location"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
@@ -32,15 +32,21 @@ func main() { load.Main(run) }
 
 func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("datalake", flag.ExitOnError)
-	job := load.Flags(flags)
-	into := flags.String("into", "", place.Usage)
+	job := load.AddFlags(flags)
+	into := flags.String("into", "", location.Usage)
 	printRules := flags.Bool("lifecycle", false, "print lifecycle rules for the bucket, and write nothing")
-	if _ = flags.Parse(args); flags.NArg() > 0 || *into == "" || job.Source == "" && !*printRules {
-		return errors.New("give -source and -into; -help says more")
+	_ = flags.Parse(args) // An error ends the program.
+	if flags.NArg() > 0 || *into == "" || (job.Source == "" && !*printRules) {
+		return errors.New("give -source and -into; see -help")
 	}
-	lake := place.Parse(*into)
+	lake := location.Parse(*into)
 	if *printRules {
-		return printLifecycle(lake, out)
+		rules, err := lifecycleRules(lake)
+		if err != nil {
+			return err
+		}
+		_, err = fmt.Fprintf(out, "%s\n", rules)
+		return err
 	}
 
 	store, err := lake.Open()
@@ -60,23 +66,19 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	return job.Into(ctx, sink, out)
+	return job.CopyTo(ctx, sink, out)
 }
 
-func printLifecycle(p place.Place, out io.Writer) (err error) {
-	var rules []byte
-	switch aging := (lifecycle.Rules{Prefix: p.Prefix, CoolAfter: 30, ArchiveAfter: 365}); p.Scheme {
+// lifecycleRules returns the rules in the format of the bucket's cloud.
+func lifecycleRules(lake location.Location) ([]byte, error) {
+	rules := lifecycle.Rules{Prefix: lake.Prefix, CoolAfter: 30, ArchiveAfter: 365}
+	switch lake.Scheme {
 	case "s3":
-		rules, err = aging.S3()
+		return rules.S3()
 	case "gs":
-		rules, err = aging.GCS()
+		return rules.GCS()
 	case "azure":
-		rules, err = aging.Azure(p.Bucket)
-	default:
-		err = errors.New("only s3, gs and azure have lifecycle rules")
+		return rules.Azure(lake.Bucket)
 	}
-	if err == nil {
-		_, err = fmt.Fprintf(out, "%s\n", rules)
-	}
-	return err
+	return nil, errors.New("only s3, gs and azure have lifecycle rules")
 }

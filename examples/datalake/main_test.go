@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/fsouza/fake-gcs-server/fakestorage"
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/internal/testutil/testblob"
@@ -21,10 +20,11 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+// The case for Google Cloud Storage is in test/examples/datalake.
 func TestWritesToEachStoreAndResumes(t *testing.T) {
 	// Each returns the address, and a function that lists what is there.
 	for name, prepare := range map[string]func(t *testing.T) (string, func() []string){
-		"folder": func(t *testing.T) (string, func() []string) {
+		"directory": func(t *testing.T) (string, func() []string) {
 			dir := t.TempDir()
 			return filepath.Join(dir, "orders"), func() []string {
 				files, _ := fs.Glob(os.DirFS(dir), "*/*/*")
@@ -37,20 +37,6 @@ func TestWritesToEachStoreAndResumes(t *testing.T) {
 			t.Setenv("AWS_ACCESS_KEY_ID", b.Config.AccessKeyID)
 			t.Setenv("AWS_SECRET_ACCESS_KEY", b.Config.SecretAccessKey)
 			return "s3://" + b.Config.Bucket + "/orders", func() []string { return b.Keys(t) }
-		},
-		"GCS": func(t *testing.T) (string, func() []string) {
-			server, err := fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1"})
-			require.NoError(t, err)
-			t.Cleanup(server.Stop)
-			server.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "lake"})
-			t.Setenv("STORAGE_EMULATOR_HOST", server.URL())
-			return "gs://lake/orders", func() (keys []string) {
-				page, _ := server.ListObjectsWithOptionsPaginated("lake", fakestorage.ListOptions{})
-				for _, o := range page.Objects {
-					keys = append(keys, o.Name)
-				}
-				return keys
-			}
 		},
 		"Azure": func(t *testing.T) (string, func() []string) {
 			c := azurite.NewContainer(t)
@@ -78,7 +64,7 @@ func TestWritesToEachStoreAndResumes(t *testing.T) {
 
 			var rules strings.Builder
 			err := run(t.Context(), []string{"-into", into, "-lifecycle"}, &rules)
-			require.Equal(t, name == "folder", err != nil, err)
+			require.Equal(t, name == "directory", err != nil, err)
 			require.Equal(t, err == nil, strings.Contains(rules.String(), `orders/"`))
 		})
 	}

@@ -32,6 +32,8 @@ import (
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
+const sampleOrder = `{"type":"order","items":[{"cents":1995,"quantity":2},{"cents":500,"quantity":1}]}`
+
 func main() {
 	source := flag.String("source", "", "`URL` of a database of orders (default: a sample)")
 	address := flag.String("listen", "localhost:8080", "`address` to serve on")
@@ -54,7 +56,7 @@ func run(ctx context.Context, url string, listener net.Listener) error {
 		sample := couchtest.NewServer(couchtest.Config{})
 		defer sample.Close()
 		url = sample.DB("orders").URL()
-		if _, err := sample.DB("orders").Put("order:1", `{"type":"order","items":[{"cents":1995,"quantity":2},{"cents":500,"quantity":1}]}`); err != nil {
+		if _, err := sample.DB("orders").Put("order:1", sampleOrder); err != nil {
 			return err
 		}
 	}
@@ -68,7 +70,7 @@ func run(ctx context.Context, url string, listener net.Listener) error {
 		return err
 	}
 
-	// There is no checkpoint store: what lives in memory is rebuilt at each start.
+	// There is no checkpoint store: the index is in memory, so it is rebuilt at each start.
 	orders := &index{}
 	pipeline, err := couchflow.New("orders",
 		couchflow.WithSource(source),
@@ -94,10 +96,11 @@ func run(ctx context.Context, url string, listener net.Listener) error {
 	})
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
 
-	// When either of the two fails, or the program is stopped, both end.
+	// The pipeline and the server both end if either fails, or if the program is interrupted.
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		return errors.Join(pipeline.Run(ctx), server.Shutdown(context.WithoutCancel(ctx)))
+		runErr := pipeline.Run(ctx)
+		return errors.Join(runErr, server.Shutdown(context.WithoutCancel(ctx)))
 	})
 	group.Go(func() error {
 		slog.Info("serving", "address", listener.Addr())

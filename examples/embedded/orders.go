@@ -30,13 +30,13 @@ func addTotal(_ context.Context, o *order) error {
 	return nil
 }
 
-// An index is a sink that the service can read.
+// An index is a sink that keeps documents in memory, and serves them over HTTP.
 type index struct{ docs sync.Map }
 
 func (x *index) Write(_ context.Context, b couchflow.Batch) error {
 	for _, c := range b.Changes {
 		if c.Op == couchflow.Upsert {
-			x.docs.Store(c.ID, bytes.Clone(c.Doc)) // The batch is not ours to keep.
+			x.docs.Store(c.ID, bytes.Clone(c.Doc)) // A sink must not keep the batch after Write returns.
 		} else {
 			x.docs.Delete(c.ID)
 		}

@@ -24,14 +24,15 @@ import (
 )
 
 func main() {
-	from, to := couch.Config{Revocations: true}, webhook.Config{Secret: os.Getenv("WEBHOOK_SECRET")}
+	from := couch.Config{Revocations: true}
+	to := webhook.Config{Secret: os.Getenv("WEBHOOK_SECRET")}
 	flag.StringVar(&from.URL, "source", "", "`URL` of the database or collection")
 	flag.Func("channels", "read only these channels, with commas between their `names`", func(names string) error {
 		from.Channels = strings.Split(names, ",")
 		return nil
 	})
 	flag.StringVar(&to.URL, "url", "", "`URL` to send to; with {doc_id} it gets PUT and DELETE, and otherwise POST")
-	state := flag.String("state", "couchflow-state", "`folder` for the checkpoint and the dead letters")
+	state := flag.String("state", "couchflow-state", "`directory` for the checkpoint and the dead letters")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -51,8 +52,11 @@ func run(ctx context.Context, from couch.Config, to webhook.Config, state string
 	if err != nil {
 		return err
 	}
-	checkpoints, deadLetters := checkpoint.NewFile(filepath.Join(state, "checkpoint.json")), dlq.NewFile(filepath.Join(state, "dead.jsonl"))
-	defer func() { _, _, _ = sink.Close(), checkpoints.Close(), deadLetters.Close() }()
+	defer func() { _ = sink.Close() }()
+	checkpoints := checkpoint.NewFile(filepath.Join(state, "checkpoint.json"))
+	defer func() { _ = checkpoints.Close() }()
+	deadLetters := dlq.NewFile(filepath.Join(state, "dead.jsonl"))
+	defer func() { _ = deadLetters.Close() }()
 
 	pipeline, err := couchflow.New("gateway-webhook",
 		couchflow.WithSource(source),

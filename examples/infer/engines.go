@@ -12,46 +12,70 @@ import (
 	"github.com/couchflow/couchflow/sink/sqlite"
 )
 
-type engine struct {
-	ddl  func(*mapping.Set) (string, error)
-	open load.Opener
-}
-
-// schemeOf takes an address without one for a SQLite file, unless it has a login.
-func schemeOf(address string) string {
+// engineOf returns the SQL engine of an -into address, which is its URL scheme. An address
+// without a scheme is a SQLite file, unless it looks like another driver's connection string.
+func engineOf(address string) string {
 	if scheme, _, isURL := strings.Cut(address, "://"); isURL {
 		return scheme
-	} else if strings.ContainsAny(address, "@=") {
+	}
+	if strings.ContainsAny(address, "@=") {
 		return ""
 	}
 	return "sqlite"
 }
 
-func engineFor(name string) (engine, error) {
-	switch name {
-	case "postgres", "postgresql":
-		return newEngine(postgres.DDL, postgres.New, func(address string, set *mapping.Set) postgres.Config {
-			return postgres.Config{URL: address, Mapping: set, CreateTables: true}
-		}), nil
-	case "mysql", "mariadb":
-		return newEngine(mysql.DDL, mysql.New, func(address string, set *mapping.Set) mysql.Config {
-			return mysql.Config{URL: address, Mapping: set, CreateTables: true}
-		}), nil
-	case "oracle":
-		return newEngine(oracle.DDL, oracle.New, func(address string, set *mapping.Set) oracle.Config {
-			return oracle.Config{URL: address, Mapping: set, CreateTables: true}
-		}), nil
-	case "sqlite":
-		return newEngine(sqlite.DDL, sqlite.New, func(address string, set *mapping.Set) sqlite.Config {
-			return sqlite.Config{Path: address, Mapping: set, CreateTables: true}
-		}), nil
-	}
-	return engine{}, fmt.Errorf("the engine %q is none of postgres, mysql, oracle and sqlite", name)
+// An engine is one kind of SQL database.
+type engine struct {
+	ddl  func(set *mapping.Set) (string, error)
+	open load.Opener
 }
 
-func newEngine[Config any, Sink load.Sink](ddl func(Config) (string, error), open func(Config) (Sink, error), config func(string, *mapping.Set) Config) engine {
-	return engine{
-		ddl:  func(set *mapping.Set) (string, error) { return ddl(config("", set)) },
-		open: func(address string, set *mapping.Set) (load.Sink, error) { return open(config(address, set)) },
+func findEngine(name string) (engine, error) {
+	switch name {
+	case "postgres", "postgresql":
+		return postgresEngine, nil
+	case "mysql", "mariadb":
+		return mysqlEngine, nil
+	case "oracle":
+		return oracleEngine, nil
+	case "sqlite":
+		return sqliteEngine, nil
 	}
+	return engine{}, fmt.Errorf("the engine %q is not supported; use postgres, mysql, oracle or sqlite", name)
+}
+
+var postgresEngine = engine{
+	ddl: func(set *mapping.Set) (string, error) {
+		return postgres.DDL(postgres.Config{Mapping: set, CreateTables: true})
+	},
+	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
+		return postgres.New(postgres.Config{URL: url, Mapping: set, CreateTables: true})
+	},
+}
+
+var mysqlEngine = engine{
+	ddl: func(set *mapping.Set) (string, error) {
+		return mysql.DDL(mysql.Config{Mapping: set, CreateTables: true})
+	},
+	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
+		return mysql.New(mysql.Config{URL: url, Mapping: set, CreateTables: true})
+	},
+}
+
+var oracleEngine = engine{
+	ddl: func(set *mapping.Set) (string, error) {
+		return oracle.DDL(oracle.Config{Mapping: set, CreateTables: true})
+	},
+	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
+		return oracle.New(oracle.Config{URL: url, Mapping: set, CreateTables: true})
+	},
+}
+
+var sqliteEngine = engine{
+	ddl: func(set *mapping.Set) (string, error) {
+		return sqlite.DDL(sqlite.Config{Mapping: set, CreateTables: true})
+	},
+	open: func(path string, set *mapping.Set) (load.SQLSink, error) {
+		return sqlite.New(sqlite.Config{Path: path, Mapping: set, CreateTables: true})
+	},
 }

@@ -1,10 +1,10 @@
-// Infer takes a database that you do not know to typed tables. It reads some
-// documents, prints a mapping for them and its DDL, and copies the whole database
-// into those tables, by default in a new SQLite file:
+// Infer copies a database of unknown shape into typed tables. It reads some documents,
+// prints a mapping for them and the DDL of its tables, and then copies the whole
+// database into those tables, by default in a new SQLite file:
 //
 //	go run ./examples/infer -source http://admin:secret@localhost:5984/orders
 //
-// With -into it creates them in a database of yours, and with -ddl it only prints:
+// With -into it creates the tables in a database of yours, and with -ddl it only prints:
 //
 //	go run ./examples/infer -source URL -into postgres://localhost/shop
 //	go run ./examples/infer -source URL -ddl mysql
@@ -33,26 +33,31 @@ import (
 
 func main() { load.Main(run) }
 
-func run(ctx context.Context, args []string, out io.Writer) (err error) {
+func run(ctx context.Context, args []string, out io.Writer) error {
 	flags := flag.NewFlagSet("infer", flag.ExitOnError)
 	source := flags.String("source", "", "`URL` of a CouchDB or Sync Gateway database")
 	into := flags.String("into", "", "postgres://, mysql:// or oracle:// `URL`, or a SQLite file (default: a new one)")
-	only := flags.String("ddl", "", "print the DDL for this `engine`, and copy nothing: postgres, mysql, oracle or sqlite")
-	size := flags.Int("sample", 10_000, "how many documents to infer from, oldest first")
+	ddlFor := flags.String("ddl", "", "print the DDL for this `engine`, and copy nothing: postgres, mysql, oracle or sqlite")
+	sampleSize := flags.Int("sample", 10_000, "how many documents to infer from, oldest first")
 	kindField := flags.String("kind-field", "", "the `field` that tells kinds of document apart (default: guessed)")
-	if _ = flags.Parse(args); flags.NArg() > 0 || *source == "" || *size < 1 || *into != "" && *only != "" {
-		return errors.New("give -source URL, and perhaps either -into or -ddl; -help says more")
+	_ = flags.Parse(args) // An error ends the program.
+	if flags.NArg() > 0 || *source == "" || *sampleSize < 1 || (*into != "" && *ddlFor != "") {
+		return errors.New("give -source URL, and at most one of -into and -ddl; see -help")
 	}
-	engine, err := engineFor(cmp.Or(*only, schemeOf(*into)))
+	engine, err := findEngine(cmp.Or(*ddlFor, engineOf(*into)))
 	if err != nil {
 		return err
 	}
 
-	docs, err := sample(ctx, *source, *size)
+	docs, err := sample(ctx, *source, *sampleSize)
 	if err != nil {
 		return err
 	}
-	set, path, err := inferFile(docs, mapping.InferOptions{KindField: *kindField}, out)
+	path, err := inferMapping(docs, mapping.InferOptions{KindField: *kindField}, out)
+	if err != nil {
+		return err
+	}
+	set, err := mapping.Load(path)
 	if err != nil {
 		return err
 	}
@@ -61,10 +66,10 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 	_, _ = fmt.Fprintf(out, "\n%s\nThe mapping is inferred from %d documents, and saved as %s\n", script, len(docs), path)
-	if len(docs) == *size {
+	if len(docs) == *sampleSize {
 		_, _ = fmt.Fprintln(out, "Fields that only later documents have get no column. To read more of them, raise -sample.")
 	}
-	if *only != "" {
+	if *ddlFor != "" {
 		return nil
 	}
 
@@ -76,19 +81,26 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, sink.Close()) }()
-	// A table of the same name may be about something else, and must not be extended.
-	if pending, err := sink.PendingDDL(ctx); err != nil {
+	err = copyIntoNewTables(ctx, *source, sink, set.Tables(), out)
+	return errors.Join(err, sink.Close())
+}
+
+func copyIntoNewTables(ctx context.Context, source string, sink load.SQLSink, tables []string, out io.Writer) error {
+	pending, err := sink.PendingDDL(ctx)
+	if err != nil {
 		return err
-	} else if strings.Count(pending, "CREATE TABLE") < len(set.Tables()) {
-		return errors.New("some of these tables exist already; name an empty database, or check the mapping and run it with a program of examples/tables")
 	}
-	_, _ = fmt.Fprintf(out, "Tables: %s\n", strings.Join(set.Tables(), ", "))
-	return load.Copy{Source: *source}.Into(ctx, sink, out)
+	// An existing table of the same name may hold other data, and must not be extended.
+	if strings.Count(pending, "CREATE TABLE") < len(tables) {
+		return errors.New("some of these tables exist already; name an empty database, " +
+			"or check the mapping and run it with a program of examples/tables")
+	}
+	_, _ = fmt.Fprintf(out, "Tables: %s\n", strings.Join(tables, ", "))
+	return load.Job{Source: source}.CopyTo(ctx, sink, out)
 }
 
 // sample returns the bodies of the first documents in a database's feed.
-func sample(ctx context.Context, url string, size int) (docs []json.RawMessage, _ error) {
+func sample(ctx context.Context, url string, size int) ([]json.RawMessage, error) {
 	source, err := couch.New(couch.Config{URL: url})
 	if err != nil {
 		return nil, err
@@ -96,25 +108,21 @@ func sample(ctx context.Context, url string, size int) (docs []json.RawMessage, 
 	return driverutil.SampleDocuments(ctx, source, size, math.MaxInt)
 }
 
-// inferFile prints a mapping for docs, and saves it in a new temporary folder.
-func inferFile(docs []json.RawMessage, opts mapping.InferOptions, out io.Writer) (_ *mapping.Set, path string, _ error) {
+// inferMapping prints a mapping for docs, saves it in a new temporary directory, and returns its path.
+func inferMapping(docs []json.RawMessage, opts mapping.InferOptions, out io.Writer) (string, error) {
 	mappings, err := mapping.Infer(docs, opts)
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
 	text, err := mapping.Marshal(mappings)
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
 	_, _ = out.Write(text)
 	dir, err := os.MkdirTemp("", "couchflow-infer-")
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
-	path = filepath.Join(dir, "mapping.json")
-	if err := os.WriteFile(path, text, 0o600); err != nil {
-		return nil, "", err
-	}
-	set, err := mapping.Load(path)
-	return set, path, err
+	path := filepath.Join(dir, "mapping.json")
+	return path, os.WriteFile(path, text, 0o600)
 }

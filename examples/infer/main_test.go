@@ -13,11 +13,11 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
-func infer(t *testing.T, args ...string) (out, dir string, _ error) {
+func infer(t *testing.T, args ...string) (out, dir string, err error) {
 	dir = t.TempDir()
 	t.Setenv("TMPDIR", dir)
 	var text strings.Builder
-	err := run(t.Context(), args, &text)
+	err = run(t.Context(), args, &text)
 	return text.String(), dir, err
 }
 
@@ -46,7 +46,7 @@ func TestUnknownDatabaseEndsInTypedTables(t *testing.T) {
 	}
 }
 
-func TestPrintsOnlyOnRequestAndNamesMistakes(t *testing.T) {
+func TestPrintsOnlyOnRequestAndReportsInvalidInput(t *testing.T) {
 	source := testenv.FakeCouch(t)
 	_, _, err := infer(t, "-source", source.URL)
 	require.ErrorContains(t, err, "no document to infer from")
@@ -63,5 +63,5 @@ func TestPrintsOnlyOnRequestAndNamesMistakes(t *testing.T) {
 	require.ErrorContains(t, err, "exist already")
 
 	_, _, err = infer(t, "-source", source.URL, "-into", "user:password@tcp(host)/db")
-	require.ErrorContains(t, err, "none of postgres, mysql")
+	require.ErrorContains(t, err, "not supported; use postgres, mysql")
 }

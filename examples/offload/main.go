@@ -7,11 +7,11 @@
 //
 //	go run ./examples/offload -source URL -into s3://bucket/inspections -types 'image/*'
 //
-// Then take them out of it, leaving a link for each:
+// Then remove the files from the database, leaving a link for each:
 //
 //	go run ./examples/offload -source URL -into s3://bucket/inspections -types 'image/*' -remove
 //
-// -into also takes a folder, or a gs://, azure:// or https:// address, as in the
+// -into also takes a directory, or a gs://, azure:// or https:// address, as in the
 // example datalake.
 package main
 
@@ -27,7 +27,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/examples/internal/place"
+	"github.com/couchflow/couchflow/examples/internal/location"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -36,45 +36,49 @@ func main() { load.Main(run) }
 
 func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("offload", flag.ExitOnError)
-	job := load.Flags(flags)
-	into := flags.String("into", "", place.Usage+" (default: only count the files)")
+	job := load.AddFlags(flags)
+	into := flags.String("into", "", location.Usage+" (default: only count the files)")
 	types := flags.String("types", "*", "the content `types` to take, with commas between them")
 	remove := flags.Bool("remove", false, "remove each file from the database once its copy is verified")
 	signFor := flags.Duration("sign-for", 0, "make links presigned URLs that last this `long`")
 	dryRun := flags.Bool("dry-run", false, "download and verify the files, but write nothing")
-	if _ = flags.Parse(args); flags.NArg() > 0 || job.Source == "" || *remove && *into == "" {
-		return errors.New("give -source, and with -remove also -into; -help says more")
+	_ = flags.Parse(args) // An error ends the program.
+	if flags.NArg() > 0 || job.Source == "" || (*remove && *into == "") {
+		return errors.New("give -source, and with -remove also -into; see -help")
 	}
 	source, err := couch.New(couch.Config{URL: job.Source})
 	if err != nil {
 		return err
 	}
-	bucket := place.Parse(*into)
+	bucket := location.Parse(*into)
 	cfg := attach.Config{
 		Source: source,
 		Prefix: path.Join(bucket.Prefix, "attachments"),
-		// With the digest in it from the start, -remove finds the files already stored.
+		// The key has the digest in every step, so that -remove finds the files already stored.
 		Key:     "{prefix}/{doc_id}/{digest_hex}/{attachment_name}",
 		Filter:  attach.Filter{Types: strings.Split(*types, ",")},
 		SignFor: *signFor,
 	}
-	// Each step has its own checkpoint, or it would pass over what the last has seen.
-	job.Job = fmt.Sprintf("offload types=%s remove=%t", *types, *remove)
+	// Each step has its own checkpoint, or it would skip the documents that the previous step has seen.
+	job.ID = fmt.Sprintf("offload types=%s remove=%t", *types, *remove)
 	if *remove {
 		cfg.WriteBack.Actions = []attach.Action{attach.DeleteAttachments}
 	}
 
 	var sink couchflow.Sink
 	if *into == "" {
-		sink, *dryRun = couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil }), true
+		*dryRun = true
+		sink = couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil })
 	} else {
-		if cfg.Store, err = bucket.Open(); err != nil {
+		cfg.Store, err = bucket.Open()
+		if err != nil {
 			return err
 		}
 		if closer, ok := cfg.Store.(io.Closer); ok {
 			defer func() { err = errors.Join(err, closer.Close()) }()
 		}
-		if sink, err = object.New(object.Config{Store: cfg.Store, Prefix: path.Join(bucket.Prefix, "documents")}); err != nil {
+		sink, err = object.New(object.Config{Store: cfg.Store, Prefix: path.Join(bucket.Prefix, "documents")})
+		if err != nil {
 			return err
 		}
 	}
@@ -82,12 +86,14 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	parts := []couchflow.Option{couchflow.WithSource(source), couchflow.WithAttachments(files), couchflow.WithSink(sink)}
+	options := []couchflow.Option{couchflow.WithSource(source), couchflow.WithAttachments(files), couchflow.WithSink(sink)}
 	summary := out
 	if *dryRun {
-		parts, summary, job.State = append(parts, couchflow.WithDryRun()), io.Discard, ""
+		options = append(options, couchflow.WithDryRun())
+		summary = io.Discard
+		job.StateDir = ""
 	}
-	err = job.Run(ctx, summary, parts...)
+	err = job.Run(ctx, summary, options...)
 	if report := files.Report(); err == nil || report.Documents > 0 {
 		_, _ = fmt.Fprint(out, report)
 	}

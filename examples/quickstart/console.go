@@ -7,10 +7,13 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"text/tabwriter"
 	"time"
+
+	"golang.org/x/term"
 
 	"github.com/couchflow/couchflow"
 )
@@ -18,34 +21,28 @@ import (
 // A console prints for the user, and ignores errors in doing so.
 type console struct{ out io.Writer }
 
-func (c *console) say(format string, args ...any) { _, _ = fmt.Fprintf(c.out, format+"\n", args...) }
+func (c *console) printLine(format string, args ...any) {
+	_, _ = fmt.Fprintf(c.out, format+"\n", args...)
+}
 
 func (c *console) isTerminal() bool {
 	file, ok := c.out.(*os.File)
-	if !ok {
-		return false
-	}
-	info, err := file.Stat()
-	return err == nil && info.Mode()&os.ModeCharDevice != 0
+	return ok && term.IsTerminal(int(file.Fd()))
 }
 
-// showProgress prints a line that a terminal overwrites, until stop is called.
+// showProgress prints the pipeline's progress until stop is called. On a terminal,
+// each line replaces the previous line.
 func (c *console) showProgress(p *couchflow.Pipeline) (stop func()) {
-	began, interval, format := time.Now(), 2*time.Second, "%s\n"
+	interval := 2 * time.Second
+	format := "%s\n"
 	if c.isTerminal() {
-		interval, format = 200*time.Millisecond, "\r%s\x1b[K"
+		interval = 200 * time.Millisecond
+		format = "\r%s\x1b[K"
 	}
+	began := time.Now()
 	shown := ""
 	show := func() {
-		s := p.Status()
-		line := fmt.Sprintf("%s: %d changes written", s.State, s.Counts.Written)
-		if left := s.Backlog + int64(s.Pending); s.BacklogKnown && left > 0 {
-			line += fmt.Sprintf(", %d to go", left)
-		}
-		if s.State == couchflow.StateStopped {
-			line += fmt.Sprintf(" in %.1f s", time.Since(began).Seconds())
-		}
-		if line != shown {
+		if line := progressLine(p.Status(), time.Since(began)); line != shown {
 			_, _ = fmt.Fprintf(c.out, format, line)
 			shown = line
 		}
@@ -54,9 +51,11 @@ func (c *console) showProgress(p *couchflow.Pipeline) (stop func()) {
 	done := make(chan struct{})
 	var printer sync.WaitGroup
 	printer.Go(func() {
-		for tick := time.Tick(interval); ; show() {
+		tick := time.Tick(interval)
+		for {
 			select {
 			case <-tick:
+				show()
 			case <-done:
 				return
 			}
@@ -65,10 +64,22 @@ func (c *console) showProgress(p *couchflow.Pipeline) (stop func()) {
 	return func() {
 		close(done)
 		printer.Wait()
-		if show(); c.isTerminal() {
-			c.say("")
+		show()
+		if c.isTerminal() {
+			c.printLine("")
 		}
 	}
+}
+
+func progressLine(s couchflow.Status, elapsed time.Duration) string {
+	line := fmt.Sprintf("%s: %d changes written", s.State, s.Counts.Written)
+	if left := s.Backlog + int64(s.Pending); s.BacklogKnown && left > 0 {
+		line += fmt.Sprintf(", %d to go", left)
+	}
+	if s.State == couchflow.StateStopped {
+		line += fmt.Sprintf(" in %.1f s", elapsed.Seconds())
+	}
+	return line
 }
 
 // showRows prints the size of the table and its first rows.
@@ -83,7 +94,7 @@ func (c *console) showRows(ctx context.Context, db *sql.DB) error {
 	}
 	defer func() { _ = rows.Close() }()
 
-	c.say("The table documents has %d rows:", total)
+	c.printLine("The table documents has %d rows:", total)
 	columns := tabwriter.NewWriter(c.out, 0, 0, 2, ' ', 0)
 	for rows.Next() {
 		var id, rev string
@@ -97,10 +108,12 @@ func (c *console) showRows(ctx context.Context, db *sql.DB) error {
 		}
 		delete(fields, "_id")
 		delete(fields, "_rev")
-		if doc, err = json.Marshal(fields); err != nil {
+		content, err := json.Marshal(fields)
+		if err != nil {
 			return err
 		}
-		_, _ = fmt.Fprintf(columns, "  %.40s\t%.8s\t%.70s\n", strings.Trim(fmt.Sprintf("%q", id), `"`), rev, doc)
+		escapedID := strings.Trim(strconv.Quote(id), `"`) // An ID may have control characters.
+		_, _ = fmt.Fprintf(columns, "  %.40s\t%.8s\t%.70s\n", escapedID, rev, content)
 	}
 	if err := rows.Err(); err != nil {
 		return err

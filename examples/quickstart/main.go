@@ -1,7 +1,7 @@
 // Quickstart copies a CouchDB database into a table.
 //
 // With no flags it needs only Go: it syncs sample orders from an embedded server
-// into a temporary SQLite file and their attachments into a folder, and then shows
+// into a temporary SQLite file and their attachments into a directory, and then shows
 // an update and a delete arriving.
 //
 //	go run ./examples/quickstart
@@ -46,7 +46,7 @@ func main() {
 	flag.StringVar(&opts.source, "source", "", "`URL` of a CouchDB database (default: embedded sample orders)")
 	flag.StringVar(&opts.postgres, "postgres", "", "write to the PostgreSQL database at this `URL`")
 	flag.StringVar(&opts.sqlite, "sqlite", "", "write to this SQLite `file` (default: a temporary one)")
-	flag.StringVar(&opts.files, "files", "", "copy attachments into this `folder`")
+	flag.StringVar(&opts.files, "files", "", "copy attachments into this `directory`")
 	flag.BoolVar(&opts.follow, "follow", false, "after catching up, follow the feed until interrupted")
 	flag.BoolVar(&opts.startOver, "start-over", false, "read from the beginning if the source was replaced since the last run")
 	flag.Parse()
@@ -62,12 +62,13 @@ func main() {
 func run(ctx context.Context, opts options, args []string, out *console) (err error) {
 	switch {
 	case len(args) > 0:
-		return errors.New("it takes only flags; give the database as -source URL")
+		return errors.New("there are no positional arguments; give the database as -source URL")
 	case opts.postgres != "" && opts.sqlite != "":
 		return errors.New("choose either -postgres or -sqlite")
 	case opts.source == "" && opts != options{}:
 		return errors.New("the other flags need -source; the sample orders go only to a temporary file")
-	case opts.postgres == "" && opts.sqlite == "":
+	}
+	if opts.postgres == "" && opts.sqlite == "" {
 		dir, err := os.MkdirTemp("", "couchflow-quickstart-")
 		if err != nil {
 			return err
@@ -77,7 +78,7 @@ func run(ctx context.Context, opts options, args []string, out *console) (err er
 		if opts.source == "" {
 			opts.files = filepath.Join(dir, "files")
 		} else {
-			out.say("Writing to a temporary file. To keep the copy, add -sqlite FILE or -postgres URL.")
+			out.printLine("Writing to a temporary file. To keep the copy, add -sqlite FILE or -postgres URL.")
 		}
 	}
 	sink, err := openSink(opts)
@@ -92,29 +93,37 @@ func run(ctx context.Context, opts options, args []string, out *console) (err er
 	return copyDatabase(ctx, opts, sink, out)
 }
 
-// A table is either SQL sink.
-type table interface {
+// A sqlSink is the PostgreSQL sink or the SQLite sink.
+type sqlSink interface {
 	couchflow.Sink
 	io.Closer
 	DB() *sql.DB
 }
 
-func openSink(opts options) (table, error) {
+func openSink(opts options) (sqlSink, error) {
 	if opts.postgres != "" {
 		return postgres.New(postgres.Config{URL: opts.postgres})
 	}
 	return sqlite.New(sqlite.Config{Path: opts.sqlite})
 }
 
-// newPipeline keeps the checkpoint and the dead letters beside the documents.
-// With a folder, it copies their attachments there.
-func newPipeline(url, folder string, sink table, extra ...couchflow.Option) (*couchflow.Pipeline, error) {
+// newPipeline returns a pipeline that keeps its checkpoint and dead letters in the sink's
+// database. If filesDir is not empty, the pipeline copies attachments into it.
+func newPipeline(url, filesDir string, sink sqlSink, extra ...couchflow.Option) (*couchflow.Pipeline, error) {
 	source, err := couch.New(couch.Config{URL: url})
 	if err != nil {
 		return nil, err
 	}
-	if folder != "" {
-		store, err := fileblob.New(fileblob.Config{Root: folder})
+	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	opts := []couchflow.Option{
+		couchflow.WithSource(source),
+		couchflow.WithSink(sink),
+		couchflow.WithCheckpoints(checkpoint.NewSQL(sink.DB())),
+		couchflow.WithDLQ(dlq.NewSQL(sink.DB())),
+		couchflow.WithLogger(logger),
+	}
+	if filesDir != "" {
+		store, err := fileblob.New(fileblob.Config{Root: filesDir})
 		if err != nil {
 			return nil, err
 		}
@@ -122,18 +131,12 @@ func newPipeline(url, folder string, sink table, extra ...couchflow.Option) (*co
 		if err != nil {
 			return nil, err
 		}
-		extra = append(extra, couchflow.WithAttachments(files))
+		opts = append(opts, couchflow.WithAttachments(files))
 	}
-	return couchflow.New("quickstart", append(extra,
-		couchflow.WithSource(source),
-		couchflow.WithSink(sink),
-		couchflow.WithCheckpoints(checkpoint.NewSQL(sink.DB())),
-		couchflow.WithDLQ(dlq.NewSQL(sink.DB())),
-		couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))),
-	)...)
+	return couchflow.New("quickstart", append(opts, extra...)...)
 }
 
-func copyDatabase(ctx context.Context, opts options, sink table, out *console) error {
+func copyDatabase(ctx context.Context, opts options, sink sqlSink, out *console) error {
 	var extra []couchflow.Option
 	if opts.startOver {
 		extra = append(extra, couchflow.WithStartOver())
@@ -142,22 +145,30 @@ func copyDatabase(ctx context.Context, opts options, sink table, out *console) e
 	if err != nil {
 		return err
 	}
-	work := pipeline.CatchUp
+	// Check fails at once on a mistyped address, which a run would keep retrying.
+	if err := pipeline.Check(ctx); err != nil {
+		return suggestStartOver(err)
+	}
+	stopProgress := out.showProgress(pipeline)
 	if opts.follow {
-		work = pipeline.Run
+		err = pipeline.Run(ctx)
+	} else {
+		err = pipeline.CatchUp(ctx)
 	}
-	if err = pipeline.Check(ctx); err == nil { // A run would keep retrying a mistyped address.
-		stopProgress := out.showProgress(pipeline)
-		err = work(ctx)
-		stopProgress()
-	}
-	if errors.Is(err, couchflow.ErrSourceReset) || errors.Is(err, couchflow.ErrSourceChanged) {
-		return fmt.Errorf("%w (with -start-over)", err)
-	} else if err != nil {
-		return err
+	stopProgress()
+	if err != nil {
+		return suggestStartOver(err)
 	}
 	if n := pipeline.Status().DeadLetters; n > 0 {
-		out.say("%d documents could not be stored; the table couchflow_dead_letters says why.", n)
+		out.printLine("%d documents could not be stored; the table couchflow_dead_letters says why.", n)
 	}
 	return out.showRows(context.WithoutCancel(ctx), sink.DB())
+}
+
+// suggestStartOver adds the name of the flag to the errors that starting over resolves.
+func suggestStartOver(err error) error {
+	if errors.Is(err, couchflow.ErrSourceReset) || errors.Is(err, couchflow.ErrSourceChanged) {
+		return fmt.Errorf("%w (with -start-over)", err)
+	}
+	return err
 }

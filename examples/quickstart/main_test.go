@@ -48,16 +48,17 @@ func TestResumesAndStartsOverOnRequest(t *testing.T) {
 }
 
 func TestCopiesAttachmentsOnRequest(t *testing.T) {
-	db, folder := testenv.RealCouch(t), t.TempDir()
+	db, directory := testenv.RealCouch(t), t.TempDir()
 	db.Put("doc", `"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`)
-	_, err := quickstart(t, options{source: db.URL, files: folder})
+	_, err := quickstart(t, options{source: db.URL, files: directory})
 	require.NoError(t, err)
-	content, err := os.ReadFile(filepath.Join(folder, "attachments", "doc", "a.txt"))
+	content, err := os.ReadFile(filepath.Join(directory, "attachments", "doc", "a.txt"))
 	require.NoError(t, err)
 	require.Equal(t, "hi", string(content))
 }
 
 func TestCopies100000DocumentsFromCouchDBToPostgreSQL(t *testing.T) {
+	testenv.FullOnly(t)
 	db, address := testenv.RealCouch(t), testsql.Postgres(t)
 	db.Bulk(testenv.Orders(100_000)...)
 	out, err := quickstart(t, options{source: db.URL, postgres: address})

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -13,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testworker"
 )
 
 // BenchmarkIdleJobs has 200 webhook jobs follow CouchDB through 20 polls and scrapes, and
@@ -23,16 +23,16 @@ func BenchmarkIdleJobs(b *testing.B) {
 	db.Fill("doc", 1)
 	hook := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	defer hook.Close()
-	program := filepath.Join(b.TempDir(), "worker") // This binary has the tests' packages too.
-	require.NoError(b, exec.CommandContext(b.Context(), "go", "build", "-o", program, ".").Run())
+	program := testenv.Build(b, ".") // The test binary is larger, since it also has the tests' packages.
 	for b.Loop() {
 		dir, pipelines := b.TempDir(), make([]string, count)
 		for i := range pipelines {
 			pipelines[i] = fmt.Sprintf(`{"name":"job%d"}`, i)
 		}
-		write(b, dir, fmt.Sprintf(`{"gateway":{"url":%q},"changes_feed":{"heartbeat_ms":1000},"output":{"target_url":%q},"pipelines":[%s]}`, db.URL, hook.URL, strings.Join(pipelines, ",")))
-		p := startCommand(b, dir, exec.CommandContext(b.Context(), program, "-config", "config.json", "-listen", "127.0.0.1:0"))
-		api := p.api()
+		testworker.WriteConfig(b, dir, fmt.Sprintf(`{"gateway":{"url":%q},"changes_feed":{"heartbeat_ms":1000},"output":{"target_url":%q},"pipelines":[%s]}`, db.URL, hook.URL, strings.Join(pipelines, ",")))
+		cmd := exec.CommandContext(b.Context(), program, "-config", "config.json", "-listen", "127.0.0.1:0")
+		p := testworker.Start(b, dir, cmd)
+		api := p.API()
 		for i := range count {
 			api.Await(fmt.Sprint("job", i), "counts.written", "1")
 		}
@@ -44,9 +44,9 @@ func BenchmarkIdleJobs(b *testing.B) {
 			})
 			api.OK("GET /_metrics")
 		}
-		peak = max(peak, testenv.PeakMiB(b, p.cmd.Process.Pid))
-		p.signal(syscall.SIGTERM)
-		require.Zero(b, p.wait())
+		peak = max(peak, testenv.PeakMiB(b, cmd.Process.Pid))
+		p.Signal(syscall.SIGTERM)
+		require.Zero(b, p.Wait())
 	}
 	b.ReportMetric(peak, "peak-MiB")
 	require.Less(b, peak, 150.0)

@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow/jobs"
 )
 
-// A console keeps a line of progress below the log, if it is a terminal.
+// A console is the writer of the log. On a terminal, it keeps a progress line below the log.
 type console struct {
 	out        io.Writer
 	isTerminal bool
@@ -20,10 +20,10 @@ type console struct {
 	mu   sync.Mutex
 	line string
 
-	// The count at the last measuring of the rate.
-	written    int64
-	measuredAt time.Time
-	rate       float64
+	// The rate is measured at most once a second. Only showProgress uses these fields.
+	rate        float64
+	measuredAt  time.Time
+	writtenThen int64
 }
 
 func newConsole(out *os.File) *console {
@@ -42,6 +42,7 @@ func (c *console) Write(text []byte) (int, error) {
 	return len(text), err
 }
 
+// show replaces the progress line. An empty line removes it.
 func (c *console) show(line string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -51,15 +52,21 @@ func (c *console) show(line string) {
 	}
 }
 
-func (c *console) showProgress(states []jobs.Status) {
+func (c *console) showProgress(statuses []jobs.Status) {
 	var written, backlog int64
-	count, letters := map[jobs.State]int{}, 0
-	for _, s := range states {
-		count[s.State]++
-		written, backlog, letters = written+s.Pipeline.Counts.Written, backlog+s.Pipeline.Backlog+int64(s.Pipeline.Pending), letters+s.Pipeline.DeadLetters
+	var deadLetters int
+	jobsIn := map[jobs.State]int{}
+	for _, s := range statuses {
+		jobsIn[s.State]++
+		written += s.Pipeline.Counts.Written
+		backlog += s.Pipeline.Backlog + int64(s.Pipeline.Pending)
+		deadLetters += s.Pipeline.DeadLetters
 	}
 	if elapsed := time.Since(c.measuredAt); elapsed >= time.Second {
-		c.rate, c.written, c.measuredAt = max(float64(written-c.written), 0)/elapsed.Seconds(), written, time.Now()
+		c.rate = max(float64(written-c.writtenThen), 0) / elapsed.Seconds()
+		c.measuredAt = time.Now()
+		c.writtenThen = written
 	}
-	c.show(fmt.Sprintf("%d running, %d failed | %d written, %.0f/s, %d to go | %d dead", count[jobs.StateRunning], count[jobs.StateError], written, c.rate, backlog, letters))
+	c.show(fmt.Sprintf("%d running, %d failed | %d written, %.0f/s, %d to go | %d dead",
+		jobsIn[jobs.StateRunning], jobsIn[jobs.StateError], written, c.rate, backlog, deadLetters))
 }

@@ -4,10 +4,11 @@ package main
 
 import "syscall"
 
-// diskPercent counts as df does, without the room that only root may use.
-func diskPercent(folder string) (percent float64, known bool) {
+// diskPercent returns how full the disk under dir is. Like df, it leaves out the space
+// that only root may use.
+func diskPercent(dir string) (percent float64, known bool) {
 	var disk syscall.Statfs_t
-	if syscall.Statfs(folder, &disk) != nil || disk.Blocks == 0 {
+	if syscall.Statfs(dir, &disk) != nil || disk.Blocks == 0 {
 		return 0, false
 	}
 	used := float64(disk.Blocks - disk.Bfree)

@@ -22,11 +22,12 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	"github.com/couchflow/couchflow/internal/testutil/testworker"
 )
 
-// A site is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
+// A fixture is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
 // attachments in S3.
-type site struct {
+type fixture struct {
 	t        *testing.T
 	api      *testapi.Client
 	source   *testenv.Couch
@@ -39,14 +40,17 @@ type site struct {
 	tables, lake, webhook string
 }
 
-func newSite(t *testing.T) *site {
-	s := &site{t: t, source: testenv.RealCouch(t), postgres: testsql.Postgres(t), bucket: minio.NewBucket(t)}
+func newFixture(t *testing.T) *fixture {
+	s := &fixture{t: t, source: testenv.RealCouch(t), postgres: testsql.Postgres(t), bucket: minio.NewBucket(t)}
 	s.hook = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if body, _ := io.ReadAll(r.Body); s.isBroken.Load() || r.Header.Get("Authorization") != "Bearer hunter2" && r.Method != http.MethodHead {
+		body, _ := io.ReadAll(r.Body)
+		isAuthorized := r.Header.Get("Authorization") == "Bearer hunter2" || r.Method == http.MethodHead
+		switch {
+		case s.isBroken.Load() || !isAuthorized:
 			w.WriteHeader(http.StatusUnprocessableEntity)
-		} else if r.Method == http.MethodPut {
+		case r.Method == http.MethodPut:
 			s.received.Store(r.URL.Path[1:], string(body))
-		} else if r.Method == http.MethodDelete {
+		case r.Method == http.MethodDelete:
 			s.received.Delete(r.URL.Path[1:])
 		}
 	}))
@@ -54,7 +58,7 @@ func newSite(t *testing.T) *site {
 	return s
 }
 
-func (s *site) createJobs() {
+func (s *fixture) createJobs() {
 	source, _ := url.Parse(s.source.URL)
 	password, _ := source.User.Password()
 	c := s.bucket.Config
@@ -83,14 +87,14 @@ func (s *site) createJobs() {
 	s.api.OK("DELETE /api/jobs/" + create("scratch", "stdout", ""))
 }
 
-func (s *site) write(prefix string, n int) {
+func (s *fixture) write(prefix string, n int) {
 	for i := range n {
 		s.source.Put(fmt.Sprint(prefix, i), fmt.Sprintf(`"n":%d,"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`, i))
 	}
 }
 
 // converge waits until the jobs have done all that the source has, and compares their copies with it.
-func (s *site) converge(ids ...string) {
+func (s *fixture) converge(ids ...string) {
 	want, rows := s.source.Docs(), testsql.OpenPostgres(s.t, s.postgres)
 	revOf := func(job, id string) string {
 		var doc []byte
@@ -117,11 +121,12 @@ func (s *site) converge(ids ...string) {
 }
 
 func TestEndToEnd(t *testing.T) {
-	s, dir := newSite(t), t.TempDir()
-	write(t, dir, `{"metrics":{"enabled":true,"port":0}}`)
+	t.Parallel()
+	s, dir := newFixture(t), t.TempDir()
+	testworker.WriteConfig(t, dir, `{"metrics":{"enabled":true,"port":0}}`)
 	args := []string{"-config", "config.json", "-listen", "127.0.0.1:0"}
 	p := start(t, dir, args...)
-	s.api = p.api()
+	s.api = p.API()
 	api := s.api
 	s.write("first", 20)
 	s.createJobs()
@@ -131,7 +136,7 @@ func TestEndToEnd(t *testing.T) {
 	s.write("second", 10)
 	s.converge(s.tables, s.lake)
 	api.Await(s.webhook, "dead_letters", "10")
-	requireMonitoredMetrics(t, p.address("metrics"))
+	requireMonitoredMetrics(t, p.Address("metrics"))
 
 	state, err := os.Stat(filepath.Join(dir, "couchflow.db"))
 	require.NoError(t, err)
@@ -142,25 +147,25 @@ func TestEndToEnd(t *testing.T) {
 	for _, id := range []string{s.tables, s.lake, s.webhook} {
 		api.Await(id, "checkpoint_age_seconds", "0")
 	}
-	p.signal(syscall.SIGKILL)
-	p.wait()
+	p.Signal(syscall.SIGKILL)
+	p.Wait()
 	s.isBroken.Store(false)
 	s.write("third", 5)
 	p = start(t, dir, args...)
-	api.Base = p.address("the API")
+	api.Base = p.Address("the API")
 	api.AwaitReady()
 	require.Equal(t, before, api.OK("GET /api/jobs").Get("jobs.#.[id,name,inputs,outputs,system]").Raw)
 	for _, id := range []string{s.tables, s.lake, s.webhook} {
 		require.EqualValues(t, 5, api.Await(id, "counts.written", "5").Get("counts.read").Int())
 	}
 
-	letters := api.OK("GET /api/dlq?job_id=" + s.webhook).Get("entries").Array()
-	require.Len(t, letters, 10)
-	require.Contains(t, api.OK("GET /api/dlq/"+letters[0].Get("id").Str).Get("cause").Str, "422")
-	require.EqualValues(t, 1, api.OK("POST /api/dlq/"+letters[0].Get("id").Str+"/retry").Get("resolved").Int())
-	api.OK("DELETE /api/dlq/" + letters[1].Get("id").Str)
+	deadLetters := api.OK("GET /api/dlq?job_id=" + s.webhook).Get("entries").Array()
+	require.Len(t, deadLetters, 10)
+	require.Contains(t, api.OK("GET /api/dlq/"+deadLetters[0].Get("id").Str).Get("cause").Str, "422")
+	require.EqualValues(t, 1, api.OK("POST /api/dlq/"+deadLetters[0].Get("id").Str+"/retry").Get("resolved").Int())
+	api.OK("DELETE /api/dlq/" + deadLetters[1].Get("id").Str)
 	require.Equal(t, `[8,0]`, api.OK("POST /api/dlq/replay").Get("[resolved,failed]").Raw)
-	s.source.Delete(letters[1].Get("doc_id").Str)
+	s.source.Delete(deadLetters[1].Get("doc_id").Str)
 	api.Await(s.tables, "counts.written", "6")
 	s.converge(s.tables, s.lake, s.webhook)
 
@@ -185,12 +190,12 @@ func TestEndToEnd(t *testing.T) {
 	require.EqualValues(t, 1, api.OK("POST "+tables+"/erase", `{"doc_ids":["third0"]}`).Get("rows").Int())
 	_, uncalled := api.Operations()
 	require.Empty(t, uncalled)
-	p.signal(syscall.SIGTERM)
-	require.Zero(t, p.wait())
-	require.NotRegexp(t, "hunter2|secret", p.logs.String())
+	p.Signal(syscall.SIGTERM)
+	require.Zero(t, p.Wait())
+	require.NotRegexp(t, "hunter2|secret", p.Logs.String())
 }
 
-// requireMonitoredMetrics holds the alert rules and the dashboard to what a worker exports.
+// requireMonitoredMetrics checks that the worker exports every metric that the alert rules and the Grafana dashboard use.
 func requireMonitoredMetrics(t *testing.T, address string) {
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address+"/_metrics", nil)
 	require.NoError(t, err)

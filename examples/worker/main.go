@@ -4,33 +4,36 @@
 //	go run ./examples/worker -listen localhost:8080
 //
 // SIGTERM drains the jobs, and SIGHUP reloads the file. The API's token comes from
-// COUCHFLOW_API_TOKEN; without one, it serves only this machine.
+// COUCHFLOW_API_TOKEN; without a token, the API serves only this machine.
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
 	"syscall"
+	"time"
 
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 )
 
+// A worker runs a [jobs.Manager] as a program.
 type worker struct {
-	config, listen string
-	once, test     bool
+	// These fields are the flags.
+	configPath    string
+	listenAddress string
+	once          bool
+	checkOnly     bool
 
 	drivers []driver.Driver
-	file    *jobs.File
+	config  *jobs.File // as it was at the start
 	console *console
 	level   slog.LevelVar
 	logger  *slog.Logger
@@ -39,22 +42,24 @@ type worker struct {
 
 func main() {
 	w := &worker{drivers: alldrivers.New(os.Stdout), console: newConsole(os.Stderr)}
-	flag.StringVar(&w.config, "config", "", "the config `file`")
-	flag.StringVar(&w.listen, "listen", "", "serve the API at this `address`, such as localhost:8080")
+	flag.StringVar(&w.configPath, "config", "", "the config `file`")
+	flag.StringVar(&w.listenAddress, "listen", "", "serve the API at this `address`, such as localhost:8080")
 	flag.BoolVar(&w.once, "once", false, "exit when every job has caught up")
-	flag.BoolVar(&w.test, "test", false, "check every source and destination, and exit")
+	flag.BoolVar(&w.checkOnly, "test", false, "check every source and destination, and exit")
 	version := flag.Bool("version", false, "print the version, and exit")
-	if flag.Parse(); *version {
+	flag.Parse()
+	if *version {
 		build, _ := debug.ReadBuildInfo()
 		fmt.Println("couchflow", build.Main.Version, build.GoVersion)
 		return
 	}
+
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the program at once.
 	reloads := make(chan os.Signal, 1)
 	signal.Notify(reloads, syscall.SIGHUP)
 	if err := w.run(ctx, flag.Args(), reloads); err != nil {
-		if w.file != nil && w.file.JSONLogs {
+		if w.config != nil && w.config.JSONLogs {
 			w.logger.Error("the worker has failed", "error", err)
 		} else {
 			_, _ = fmt.Fprintln(w.console, err)
@@ -64,67 +69,117 @@ func main() {
 }
 
 func (w *worker) run(ctx context.Context, args []string, reloads <-chan os.Signal) (err error) {
-	if len(args) > 0 || w.config+w.listen == "" {
-		return errors.New("give -config FILE, -listen ADDRESS or both; -help says more")
+	if len(args) > 0 || (w.configPath == "" && w.listenAddress == "") {
+		return errors.New("give -config FILE, -listen ADDRESS or both; see -help")
 	}
-	if w.file, err = w.load(); err != nil {
+	w.config, err = w.loadConfig()
+	if err != nil {
 		return err
 	}
-	options := &slog.HandlerOptions{Level: &w.level}
-	if w.logger = slog.New(slog.NewTextHandler(w.console, options)); w.file.JSONLogs {
-		w.logger = slog.New(slog.NewJSONHandler(w.console, options))
-	}
-	state, err := openState(ctx, w.file.StateURL, !w.test)
+	w.logger = w.newLogger()
+	state, err := openState(ctx, w.config.StateURL, !w.checkOnly)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, state.close()) }()
-	meters, scrape, err := newMetrics(w.file)
+	meters, metricsHandler, err := newMetrics(w.config)
 	if err != nil {
 		return err
 	}
 	w.manager, err = jobs.New(jobs.Config{
-		DB: state.db, LeaseDB: state.leases, Lease: w.file.Lease,
-		Drivers: w.drivers, Folder: w.file.Folder, MachineIdentity: w.file.MachineIdentity, Logger: w.logger, MeterProvider: meters,
+		DB:              state.db,
+		LeaseDB:         state.leaseDB,
+		Lease:           w.config.Lease,
+		Drivers:         w.drivers,
+		Folder:          w.config.Folder,
+		MachineIdentity: w.config.MachineIdentity,
+		Logger:          w.logger,
+		MeterProvider:   meters,
 	})
-	if err == nil {
-		err = w.apply(w.file)
-	}
 	if err != nil {
 		return err
 	}
-	if w.test {
-		if err = w.manager.Check(ctx); err == nil {
-			_, _ = io.WriteString(w.console, "Every source and destination of the enabled jobs answers.\n")
-		}
+	if err := w.applyConfig(w.config); err != nil {
 		return err
 	}
-	stopServing, err := w.serve(scrape)
+	if w.checkOnly {
+		return w.check(ctx)
+	}
+
+	stopServing, err := w.serve(metricsHandler)
 	if err != nil {
 		return err
 	}
 	defer stopServing()
-	return w.work(ctx, reloads)
+	return w.runJobs(ctx, reloads)
 }
 
-// api returns the address of the API, if it is served.
-func (w *worker) api(f *jobs.File) string { return cmp.Or(w.listen, f.AdminAddress) }
-
-func (w *worker) load() (*jobs.File, error) {
-	if w.config == "" {
-		return jobs.Parse("", []byte("{}"), w.drivers)
+func (w *worker) newLogger() *slog.Logger {
+	options := &slog.HandlerOptions{Level: &w.level}
+	if w.config.JSONLogs {
+		return slog.New(slog.NewJSONHandler(w.console, options))
 	}
-	f, err := jobs.Load(w.config, w.drivers)
-	if err == nil && len(f.Jobs) == 0 && w.api(f) == "" {
-		return nil, fmt.Errorf("%s has no job; add one, or use -listen to make them through the API", w.config)
-	}
-	return f, err
+	return slog.New(slog.NewTextHandler(w.console, options))
 }
 
-func (w *worker) apply(f *jobs.File) error {
-	w.level.Set(f.LogLevel)
-	for _, warning := range f.Warnings {
-		w.logger.Warn(warning, "file", w.config)
+func (w *worker) check(ctx context.Context) error {
+	if err := w.manager.Check(ctx); err != nil {
+		return err
 	}
-	return w.manager.Apply(f)
+	_, _ = fmt.Fprintln(w.console, "Every source and destination of the enabled jobs answers.")
+	return nil
+}
+
+// runJobs runs the jobs until ctx ends, or with -once until they have caught up. Without
+// an API, nobody could start a job again, so it also returns once no job can make progress.
+func (w *worker) runJobs(ctx context.Context, reloads <-chan os.Signal) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer w.console.show("")
+	ended := make(chan error)
+	go func() {
+		if w.once {
+			ended <- w.manager.CatchUp(ctx)
+		} else {
+			ended <- w.manager.Run(ctx)
+		}
+	}()
+
+	exitsWhenHalted := !w.once && w.apiAddress(w.config) == ""
+	var haltErr error
+	tick := time.Tick(250 * time.Millisecond)
+	for {
+		select {
+		case err := <-ended:
+			return errors.Join(haltErr, err)
+		case <-reloads:
+			w.reloadConfig()
+		case <-tick:
+			statuses := w.manager.Statuses()
+			w.console.showProgress(statuses)
+			if exitsWhenHalted && haltErr == nil {
+				haltErr = allHalted(statuses)
+			}
+			if haltErr != nil {
+				stop()
+			}
+		}
+	}
+}
+
+// allHalted returns nil if any job can still make progress. Otherwise it returns an
+// error, which includes the errors of the failed jobs.
+func allHalted(statuses []jobs.Status) error {
+	var failures error
+	for _, s := range statuses {
+		if s.State == jobs.StateError && s.RestartAt.IsZero() {
+			failures = errors.Join(failures, s.Err)
+		} else if s.Enabled && s.State != jobs.StateStopped {
+			return nil
+		}
+	}
+	if failures == nil {
+		return errors.New("every job is stopped or not enabled, and no API is served to change that")
+	}
+	return failures
 }

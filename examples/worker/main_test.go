@@ -14,10 +14,12 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testworker"
 	"github.com/couchflow/couchflow/jobs"
 )
 
 func TestExitCodes(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	db.Fill("doc", 2)
 	job := func(name, source string) string {
@@ -29,25 +31,26 @@ func TestExitCodes(t *testing.T) {
 		code, lines  int
 		says         string
 	}{
-		"it catches up":           {good, "-once", 0, 2, "pipeline stopped"},
-		"one of two fails":        {`{"pipelines":[` + good + "," + bad + `]}`, "-once", 1, 2, `job "bad": source`},
-		"a check passes":          {good, "-test", 0, 0, "Every source and destination of the enabled jobs answers"},
-		"a check fails":           {bad, "-test", 1, 0, "Database does not exist"},
-		"no job can go on":        {bad, "-once=false", 1, 0, "Database does not exist"},
-		"no job is enabled":       {`{"enabled":false,"pipelines":[` + good + `]}`, "-once=false", 1, 0, "every job is stopped or not enabled"},
-		"the config has mistakes": {`{"gatway":{}}`, "-once", 1, 0, "config.json:1: gatway: the key is unknown; the nearest is gateway"},
-		"it has no job":           {`{}`, "-once", 1, 0, "has no job"},
-		"the version":             {``, "-version", 0, 1, ""},
+		"it catches up":         {good, "-once", 0, 2, "pipeline stopped"},
+		"one of two fails":      {`{"pipelines":[` + good + "," + bad + `]}`, "-once", 1, 2, `job "bad": source`},
+		"a check passes":        {good, "-test", 0, 0, "Every source and destination of the enabled jobs answers"},
+		"a check fails":         {bad, "-test", 1, 0, "Database does not exist"},
+		"no job can go on":      {bad, "-once=false", 1, 0, "Database does not exist"},
+		"no job is enabled":     {`{"enabled":false,"pipelines":[` + good + `]}`, "-once=false", 1, 0, "every job is stopped or not enabled"},
+		"the config is invalid": {`{"gatway":{}}`, "-once", 1, 0, "config.json:1: gatway: the key is unknown; the nearest is gateway"},
+		"it has no job":         {`{}`, "-once", 1, 0, "has no job"},
+		"the version":           {``, "-version", 0, 1, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
-			write(t, dir, tt.config)
+			testworker.WriteConfig(t, dir, tt.config)
 			p := start(t, dir, "-config", "config.json", tt.flag)
-			require.Equal(t, tt.code, p.wait())
-			require.Equal(t, tt.lines, strings.Count(p.stdout.String(), "\n"))
-			require.Contains(t, p.logs.String(), tt.says)
-			require.NotContains(t, p.logs.String(), "secret")
-			if entries, _ := os.ReadDir(dir); tt.flag == "-test" {
+			require.Equal(t, tt.code, p.Wait())
+			require.Equal(t, tt.lines, strings.Count(p.Stdout.String(), "\n"))
+			require.Contains(t, p.Logs.String(), tt.says)
+			require.NotContains(t, p.Logs.String(), "secret")
+			if tt.flag == "-test" {
+				entries, _ := os.ReadDir(dir)
 				require.Len(t, entries, 1, "a check writes nothing")
 			}
 		})
@@ -55,31 +58,32 @@ func TestExitCodes(t *testing.T) {
 }
 
 func TestSIGHUPReloadsAndSIGTERMDrains(t *testing.T) {
+	t.Parallel()
 	db, dir := testenv.FakeCouch(t), t.TempDir()
 	entered, release := make(chan struct{}, 1), make(chan struct{})
 	slow := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { entered <- struct{}{}; <-release }))
 	defer slow.Close()
 	configure := func(second string) {
-		write(t, dir, fmt.Sprintf(`{"gateway":{"url":%q},"logging":{"console":{"format":"json"}},"pipelines":[{"name":"same","output":{"mode":"stdout"}},%s]}`, db.URL, second))
+		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"gateway":{"url":%q},"logging":{"console":{"format":"json"}},"pipelines":[{"name":"same","output":{"mode":"stdout"}},%s]}`, db.URL, second))
 	}
 	configure(`{"name":"other","output":{"mode":"stdout"}}`)
 	p := start(t, dir, "-config", "config.json")
-	p.logged(`feed opened","job_id":"other"`)
+	p.AwaitLog(`feed opened","job_id":"other"`)
 
 	configure(`{"name":"other","output":{"mode":"nope"}}`)
-	p.signal(syscall.SIGHUP)
-	p.logged(`the old one stays.*output.mode`)
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog(`the old one stays.*output.mode`)
 	configure(fmt.Sprintf(`{"name":"other","output":{"target_url":%q}}`, slow.URL))
-	p.signal(syscall.SIGHUP)
-	p.logged(`the config was reloaded`)
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog(`the config was reloaded`)
 	db.Fill("doc", 1)
 	<-entered
-	p.signal(syscall.SIGTERM)
-	p.logged(`pipeline stopped","job_id":"same"`)
+	p.Signal(syscall.SIGTERM)
+	p.AwaitLog(`pipeline stopped","job_id":"same"`)
 	close(release)
-	require.Zero(t, p.wait())
+	require.Zero(t, p.Wait())
 
-	logs := p.logs.String()
+	logs := p.Logs.String()
 	require.Equal(t, []int{1, 2}, []int{strings.Count(logs, `starting","job_id":"same"`), strings.Count(logs, `starting","job_id":"other"`)})
 	require.Contains(t, logs, `pipeline stopped","job_id":"other","pipeline":"other","written":1`)
 	for line := range strings.Lines(logs) {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -18,25 +17,42 @@ import (
 	"github.com/couchflow/couchflow/jobs"
 )
 
-// newMetrics adds those of the process, and of the disks that it writes to.
-func newMetrics(f *jobs.File) (metric.MeterProvider, http.Handler, error) {
+// newMetrics returns the provider for the jobs' metrics, and a handler that serves them to
+// Prometheus. The handler also serves metrics of the process and of the disks that it writes to.
+func newMetrics(config *jobs.File) (metric.MeterProvider, http.Handler, error) {
 	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector())
+	registerDisk(registry, "temp", os.TempDir())
+	registerDisk(registry, "api_folder", config.Folder)
+	if !strings.Contains(config.StateURL, "://") {
+		registerDisk(registry, "state", filepath.Dir(config.StateURL))
+	}
+
 	reader, err := exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo(), exporter.WithoutTargetInfo())
-	err = errors.Join(err, registry.Register(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{})), registry.Register(collectors.NewGoCollector()))
-	disks := map[string]string{"temp": os.TempDir(), "api_folder": f.Folder}
-	if !strings.Contains(f.StateURL, "://") {
-		disks["state"] = filepath.Dir(f.StateURL)
+	if err != nil {
+		return nil, nil, err
 	}
-	for name, folder := range disks {
-		if _, known := diskPercent(folder); known {
-			err = errors.Join(err, registry.Register(prometheus.NewGaugeFunc(
-				prometheus.GaugeOpts{Name: "changes_worker_system_disk_percent", Help: "How full a disk is.", ConstLabels: prometheus.Labels{"disk": name}},
-				func() float64 { percent, _ := diskPercent(folder); return percent },
-			)))
-		}
+	provider := sdk.NewMeterProvider(
+		sdk.WithReader(reader),
+		sdk.WithCardinalityLimit(0),                      // The default limit would merge the series of a few hundred jobs.
+		sdk.WithExemplarFilter(exemplar.AlwaysOffFilter), // Without traces, exemplars only take memory.
+	)
+	return provider, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), nil
+}
+
+// registerDisk adds a gauge of how full the disk under dir is, if that can be measured.
+func registerDisk(registry *prometheus.Registry, name, dir string) {
+	if _, known := diskPercent(dir); !known {
+		return
 	}
-	// The SDK's usual limit would merge the series of a few hundred jobs, and without
-	// traces its exemplars only take memory.
-	provider := sdk.NewMeterProvider(sdk.WithReader(reader), sdk.WithCardinalityLimit(0), sdk.WithExemplarFilter(exemplar.AlwaysOffFilter))
-	return provider, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), err
+	opts := prometheus.GaugeOpts{
+		Name:        "changes_worker_system_disk_percent",
+		Help:        "How full a disk is.",
+		ConstLabels: prometheus.Labels{"disk": name},
+	}
+	registry.MustRegister(prometheus.NewGaugeFunc(opts, func() float64 {
+		percent, _ := diskPercent(dir)
+		return percent
+	}))
 }

@@ -3,13 +3,8 @@
 package main
 
 import (
-	"context"
-	"database/sql"
 	"fmt"
-	"maps"
-	"math/rand/v2"
 	"slices"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -18,44 +13,16 @@ import (
 
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	"github.com/couchflow/couchflow/internal/testutil/testworker"
 )
 
-// keepWriting updates and deletes a few documents, so that each changes often, until stop is called.
-func keepWriting(t *testing.T, source *testenv.Couch) (stop func()) {
-	ctx, cancel := context.WithCancel(t.Context())
-	var writing sync.WaitGroup
-	writing.Go(func() {
-		random, live := rand.New(rand.NewPCG(1, 1)), map[string]bool{}
-		for n, tick := 0, time.Tick(10*time.Millisecond); ctx.Err() == nil; n++ {
-			id := fmt.Sprint("doc", random.IntN(60))
-			if <-tick; live[id] && random.IntN(8) == 0 {
-				source.Delete(id)
-				delete(live, id)
-			} else {
-				source.Put(id, fmt.Sprintf(`"n":%d`, n))
-				live[id] = true
-			}
-		}
-	})
-	stop = func() { cancel(); writing.Wait() }
-	t.Cleanup(stop)
-	return stop
-}
-
-// awaitEqual waits until the document table is as the source, which must be quiet.
-func awaitEqual(t *testing.T, source *testenv.Couch, db *sql.DB) {
-	t.Helper()
-	want := source.Docs()
-	defer func() { testenv.RequireSame(t, want, testenv.Rows(t, db)) }()
-	testenv.Eventually(t, "the table is equal to the source", func() bool { return maps.Equal(want, testenv.Rows(t, db)) })
-}
-
 func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) {
+	testenv.FullOnly(t)
 	const lease = 4 * time.Second
 	source, address := testenv.RealCouch(t), testsql.Postgres(t)
 	db := testsql.OpenPostgres(t, address)
 	type replica struct {
-		*process
+		*testworker.Process
 		id          string
 		state, sink *testenv.Link
 	}
@@ -63,10 +30,10 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		dir := t.TempDir()
 		state, stateURL := testenv.Through(t, address)
 		sink, sinkURL := testenv.Through(t, address)
-		write(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%q}}`,
+		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%q}}`,
 			stateURL, lease.Seconds(), source.URL, sinkURL))
 		p := start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
-		return replica{p, p.logged(`replica=(\S+)`), state, sink}
+		return replica{p, p.AwaitLog(`replica=(\S+)`), state, sink}
 	}
 	replicas := []replica{join(), join(), join()}
 	epoch := func() int64 { return testsql.Value[int64](t, db, "SELECT epoch FROM couchflow_checkpoints") }
@@ -75,7 +42,7 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		testenv.Eventually(t, "the replicas agree on an owner", func() bool {
 			seen := map[string]bool{}
 			for _, r := range replicas {
-				state := r.api().OK("GET /api/jobs/job/state")
+				state := r.API().OK("GET /api/jobs/job/state")
 				at = slices.IndexFunc(replicas, func(r replica) bool { return r.id == state.Get("replicas.0").Str })
 				seen[fmt.Sprint(at, state.Get("phase").Str == "following" && state.Get("counts.written").Int() > 0)] = true
 			}
@@ -85,15 +52,15 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 	}
 
 	for _, fault := range []struct {
-		name        string
-		begin, mend func(*replica)
+		name       string
+		begin, end func(*replica)
 	}{
-		{"killed", func(r *replica) { r.signal(syscall.SIGKILL) }, func(r *replica) { *r = join() }},
-		{"frozen", func(r *replica) { r.signal(syscall.SIGSTOP) }, func(r *replica) { r.signal(syscall.SIGCONT); r.logged("lost the lease") }},
+		{"killed", func(r *replica) { r.Signal(syscall.SIGKILL) }, func(r *replica) { *r = join() }},
+		{"frozen", func(r *replica) { r.Signal(syscall.SIGSTOP) }, func(r *replica) { r.Signal(syscall.SIGCONT); r.AwaitLog("lost the lease") }},
 		{"cut off", func(r *replica) { r.state.Flow.Lock(); r.sink.Flow.Lock() }, func(r *replica) { r.state.Flow.Unlock(); r.sink.Flow.Unlock() }},
 		{"cut off from the state alone", func(r *replica) { r.state.Flow.Lock() }, func(r *replica) { r.state.Flow.Unlock() }},
 	} {
-		stopWriting := keepWriting(t, source)
+		stopWriting := testworker.KeepWriting(t, source)
 		victim, before := &replicas[owner()], epoch()
 		// With the table locked, the fault finds the owner in a transaction.
 		lock, err := db.BeginTx(t.Context(), nil)
@@ -112,16 +79,16 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		t.Logf("%s: taken over in %v", fault.name, took)
 		require.Less(t, took, 2*lease)
 		stopWriting()
-		awaitEqual(t, source, db)
+		testworker.AwaitEqual(t, source, db)
 
 		// Nothing is written any more, so a late write of the old owner would stay.
-		fault.mend(victim)
-		victim.api().Await("job", "phase", "following")
+		fault.end(victim)
+		victim.API().Await("job", "phase", "following")
 		testenv.RequireSame(t, source.Docs(), testenv.Rows(t, db))
 	}
 	for _, r := range replicas {
-		r.signal(syscall.SIGTERM)
-		require.Zero(t, r.wait())
+		r.Signal(syscall.SIGTERM)
+		require.Zero(t, r.Wait())
 	}
 	testenv.RequireSame(t, source.Docs(), testenv.Rows(t, db))
 }

@@ -13,38 +13,54 @@ import (
 	"github.com/couchflow/couchflow/sink/sqlite"
 )
 
-// A state is the handles for a manager. leases is nil with SQLite.
+// A state is the database in which the manager keeps jobs, checkpoints and dead letters.
 type state struct {
-	db, leases *sql.DB
-	close      func() error
+	db *sql.DB
+	// leaseDB is a second pool, so that a busy db cannot delay the renewal of leases. It is nil for SQLite.
+	leaseDB *sql.DB
+	close   func() error
 }
 
-// openState opens a postgres:// URL, or else a SQLite file. A new file is for its owner
-// alone, since it will hold secrets.
+// openState opens a postgres:// URL, or else a SQLite file.
 func openState(ctx context.Context, url string, mayCreate bool) (state, error) {
 	if strings.Contains(url, "://") {
-		main, err := postgres.New(postgres.Config{URL: url})
-		if err != nil {
-			return state{}, err
-		}
-		leases, err := postgres.New(postgres.Config{URL: url})
-		if err != nil {
-			return state{}, errors.Join(err, main.Close())
-		}
-		return state{main.DB(), leases.DB(), func() error { return errors.Join(main.Close(), leases.Close()) }}, nil
+		return openPostgresState(url)
 	}
-	file, err := sqlite.New(sqlite.Config{Path: url})
+	return openSQLiteState(ctx, url, mayCreate)
+}
+
+func openPostgresState(url string) (state, error) {
+	pool, err := postgres.New(postgres.Config{URL: url})
 	if err != nil {
 		return state{}, err
 	}
-	if _, statErr := os.Stat(url); errors.Is(statErr, fs.ErrNotExist) && mayCreate {
-		// SQLite gives its other files the mode of this one.
-		if err = os.WriteFile(url, nil, 0o600); err == nil {
-			_, err = file.DB().ExecContext(ctx, "PRAGMA journal_mode = WAL")
+	leasePool, err := postgres.New(postgres.Config{URL: url})
+	if err != nil {
+		return state{}, errors.Join(err, pool.Close())
+	}
+	closeBoth := func() error { return errors.Join(pool.Close(), leasePool.Close()) }
+	return state{db: pool.DB(), leaseDB: leasePool.DB(), close: closeBoth}, nil
+}
+
+func openSQLiteState(ctx context.Context, path string, mayCreate bool) (state, error) {
+	file, err := sqlite.New(sqlite.Config{Path: path})
+	if err != nil {
+		return state{}, err
+	}
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && mayCreate {
+		if err := createStateFile(ctx, file.DB(), path); err != nil {
+			return state{}, errors.Join(fmt.Errorf("create the state: %w", err), file.Close())
 		}
 	}
-	if err != nil {
-		return state{}, errors.Join(fmt.Errorf("create the state: %w", err), file.Close())
-	}
 	return state{db: file.DB(), close: file.Close}, nil
+}
+
+// createStateFile creates a file that only its owner can read, since it will hold secrets.
+// SQLite gives its other files the same mode.
+func createStateFile(ctx context.Context, db *sql.DB, path string) error {
+	if err := os.WriteFile(path, nil, 0o600); err != nil {
+		return err
+	}
+	_, err := db.ExecContext(ctx, "PRAGMA journal_mode = WAL")
+	return err
 }

@@ -1,5 +1,5 @@
-// Package load is what several examples share: it copies a database into any
-// sink, and says how that went.
+// Package load holds the code that several examples share. It copies a database into
+// any sink, and prints a summary.
 package load
 
 import (
@@ -11,7 +11,9 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
@@ -19,70 +21,79 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-// A Sink is any of the SQL sinks.
-type Sink interface {
-	couchflow.Sink
-	io.Closer
-	PendingDDL(context.Context) (string, error)
+// Main calls run with the command line, and with a context that an interrupt cancels.
+// If run fails, Main prints the error and exits.
+func Main(run func(ctx context.Context, args []string, out io.Writer) error) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
+	if err := run(ctx, os.Args[1:], os.Stdout); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
 }
 
-// A Copy says what to copy.
-type Copy struct {
+// A Job describes one copy of a database.
+type Job struct {
+	// ID names the job's checkpoint. The default is "example".
+	ID string
+	// Source is the URL of the database.
 	Source string
-	// State is a folder for the checkpoint and the dead letters. Without one, each
+	// StateDir holds the checkpoint and the dead letters. If it is empty, each
 	// run starts from the beginning, which is safe but slower.
-	State  string
+	StateDir string
+	// Follow keeps the job running after it has caught up.
 	Follow bool
-	// Job names the checkpoint, by default "example".
-	Job string
 }
 
-// Flags adds those of a Copy to a program's.
-func Flags(flags *flag.FlagSet) *Copy {
-	var c Copy
-	flags.StringVar(&c.Source, "source", "", "`URL` of a CouchDB or Sync Gateway database")
-	flags.StringVar(&c.State, "state", "", "keep the checkpoint and dead letters in this `folder`, to resume from")
-	flags.BoolVar(&c.Follow, "follow", false, "after catching up, follow the feed until interrupted")
-	return &c
+// AddFlags defines -source, -state and -follow, and returns the job that they describe.
+func AddFlags(flags *flag.FlagSet) *Job {
+	var j Job
+	flags.StringVar(&j.Source, "source", "", "`URL` of a CouchDB or Sync Gateway database")
+	flags.StringVar(&j.StateDir, "state", "", "keep the checkpoint and dead letters in this `directory`, to resume from")
+	flags.BoolVar(&j.Follow, "follow", false, "after catching up, follow the feed until interrupted")
+	return &j
 }
 
-// Into runs the copy. It fails if a document was rejected, after storing all the others.
-func (c Copy) Into(ctx context.Context, sink couchflow.Sink, out io.Writer) error {
-	source, err := couch.New(couch.Config{URL: c.Source})
+// CopyTo copies the source into sink. If documents are rejected, it stores all the
+// others and then returns an error.
+func (j Job) CopyTo(ctx context.Context, sink couchflow.Sink, out io.Writer) error {
+	source, err := couch.New(couch.Config{URL: j.Source})
 	if err != nil {
 		return err
 	}
-	return c.Run(ctx, out, couchflow.WithSource(source), couchflow.WithSink(sink))
+	return j.Run(ctx, out, couchflow.WithSource(source), couchflow.WithSink(sink))
 }
 
-// Run is Into for a program that gives the source and the other parts itself.
-func (c Copy) Run(ctx context.Context, out io.Writer, options ...couchflow.Option) (err error) {
-	options = append(options, couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))))
-	if c.State == "" {
+// Run is like CopyTo, but takes the source, the sink and any other components as options.
+func (j Job) Run(ctx context.Context, out io.Writer, options ...couchflow.Option) (err error) {
+	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	options = append(options, couchflow.WithLogger(logger))
+	if j.StateDir == "" {
 		options = append(options, couchflow.WithDLQ(dlq.NewMemory()))
 	} else {
-		checkpoints, letters := checkpoint.NewFile(filepath.Join(c.State, "checkpoint.json")), dlq.NewFile(filepath.Join(c.State, "dead-letters.jsonl"))
-		defer func() { err = errors.Join(err, checkpoints.Close(), letters.Close()) }()
-		options = append(options, couchflow.WithCheckpoints(checkpoints), couchflow.WithDLQ(letters))
+		checkpoints := checkpoint.NewFile(filepath.Join(j.StateDir, "checkpoint.json"))
+		deadLetters := dlq.NewFile(filepath.Join(j.StateDir, "dead-letters.jsonl"))
+		defer func() { err = errors.Join(err, checkpoints.Close(), deadLetters.Close()) }()
+		options = append(options, couchflow.WithCheckpoints(checkpoints), couchflow.WithDLQ(deadLetters))
 	}
-	pipeline, err := couchflow.New(cmp.Or(c.Job, "example"), options...)
+	pipeline, err := couchflow.New(cmp.Or(j.ID, "example"), options...)
 	if err != nil {
 		return err
 	}
-	// A run would keep retrying a mistyped address.
+	// Check fails at once on a mistyped address, which a run would keep retrying.
 	if err := pipeline.Check(ctx); err != nil {
 		return err
 	}
-	work := pipeline.CatchUp
-	if c.Follow {
-		work = pipeline.Run
+	if j.Follow {
+		err = pipeline.Run(ctx)
+	} else {
+		err = pipeline.CatchUp(ctx)
 	}
-	err = work(ctx)
 
 	status := pipeline.Status()
 	_, _ = fmt.Fprintf(out, "%d changes written, %d skipped, %d rejected\n", status.Counts.Written, status.Counts.Skipped, status.DeadLetters)
 	if err == nil && status.DeadLetters > 0 {
-		err = errors.New("some documents were rejected, for the reasons logged; mend what they name, and run it again")
+		err = errors.New("some documents were rejected, and the log says why; fix the causes, and run the program again")
 	}
 	return err
 }

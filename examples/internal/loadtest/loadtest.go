@@ -15,10 +15,12 @@ import (
 
 // Run prints the DDL, copies orders into the empty database at address, and resumes.
 func Run(t *testing.T, open load.Opener, address string) {
-	source, state := testenv.FakeCouch(t), t.TempDir()
+	source := testenv.FakeCouch(t)
+	state := t.TempDir()
 	run := func(more ...string) (string, error) {
 		var out strings.Builder
-		err := open.Run(t.Context(), append(more, "-source", source.URL, "-mapping", "../orders.json", "-into", address, "-state", state), &out)
+		args := append(more, "-source", source.URL, "-mapping", "../orders.json", "-into", address, "-state", state)
+		err := load.Tables(t.Context(), open, args, &out)
 		return out.String(), err
 	}
 	out, err := run("-print-ddl")

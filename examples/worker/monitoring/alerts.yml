@@ -7,7 +7,7 @@ groups:
         expr: changes_worker_job_failed == 1
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.job_id }} has halted. Mend the cause that its state names, and start it."}
+        annotations: {summary: "{{ $labels.job_id }} has halted. Fix the cause that its status shows, and start it again."}
       - alert: CouchflowJobKeepsRestarting
         expr: increase(changes_worker_job_restarts_total[15m]) > 3
         labels: {severity: warning}
@@ -25,7 +25,7 @@ groups:
       - alert: CouchflowDeletesUnconfirmed
         expr: increase(changes_worker_http_unconfirmed_deletes_total[1h]) > 0
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.job_id }} believed a 404 to a delete that a proxy may have sent. The log names the documents."}
+        annotations: {summary: "{{ $labels.job_id }} counted a delete as done after a 404 that may have come from a proxy. The log names the documents."}
       - alert: CouchflowDestinationNeedsAttention
         expr: changes_worker_sink_warnings > 0
         for: 15m
@@ -39,7 +39,7 @@ groups:
       - alert: CouchflowDeadLettersGrowing
         expr: changes_worker_dlq_size > 100 and on (instance, job_id) changes_worker_job_failed
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.job_id }} has over 100 dead letters. Mend their cause, and replay them."}
+        annotations: {summary: "{{ $labels.job_id }} has over 100 dead letters. Fix their cause, and replay them."}
   - name: couchflow attachments
     rules:
       - alert: CouchflowSlowDownloads
@@ -51,7 +51,7 @@ groups:
         expr: rate(changes_worker_attachments_upload_errors_total[5m]) > 0.01
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "The store of {{ $labels.job_id }} refuses files. Look at it, and at the credentials."}
+        annotations: {summary: "The store of {{ $labels.job_id }} refuses files. Check the store and the credentials."}
       - alert: CouchflowDownloadsNotStored
         expr: increase(changes_worker_attachments_bytes_downloaded_total[1h]) - increase(changes_worker_attachments_bytes_uploaded_total[1h]) > 1073741824
         for: 15m

@@ -1,7 +1,6 @@
 package testenv
 
 import (
-	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
@@ -9,13 +8,28 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Build compiles a main package and returns the program's path. It builds without cgo, and
-// without the race detector, which would distort its speed and memory.
-func Build(t testing.TB, pkg string) (program string) {
+// Build compiles the main package in dir, and returns the program's path. It builds without cgo, and
+// without the race detector, which would distort the program's speed and memory.
+func Build(t testing.TB, dir string) string {
 	t.Helper()
-	program = filepath.Join(t.TempDir(), filepath.Base(pkg))
-	cmd := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-ldflags=-w", "-o", program, pkg)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	return build(t, dir, "CGO_ENABLED=0", "-race=false")
+}
+
+// BuildLikeTests is like Build, but uses the race detector if the tests do.
+func BuildLikeTests(t testing.TB, dir string) string {
+	t.Helper()
+	if raceEnabled {
+		return build(t, dir, "CGO_ENABLED=1", "-race")
+	}
+	return Build(t, dir)
+}
+
+func build(t testing.TB, dir, cgoSetting, raceFlag string) string {
+	t.Helper()
+	program := filepath.Join(t.TempDir(), "program")
+	cmd := exec.CommandContext(t.Context(), "go", "build", raceFlag, "-buildvcs=false", "-ldflags=-w", "-o", program, ".")
+	cmd.Dir = dir // The package is built in its own module, which may not be the test's.
+	cmd.Env = append(cmd.Environ(), cgoSetting)
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	return program

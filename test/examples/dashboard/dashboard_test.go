@@ -1,19 +1,22 @@
-package main
+package dashboard_test
 
 import (
-	"context"
+	"bufio"
 	"flag"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/test/testbrowser"
 )
 
-var screenshots = flag.String("screenshots", "", "let the charts fill for a minute, and save each page in this `folder`")
+var screenshots = flag.String("screenshots", "", "let the charts fill for a minute, and save each page in this `directory`")
 
 const (
 	unnamedControls = `[...document.querySelectorAll("input, select, textarea, button, a")]
@@ -21,18 +24,27 @@ const (
 	isTooWide = `document.documentElement.scrollWidth > document.documentElement.clientWidth`
 )
 
+// startExample runs examples/dashboard until the test ends, and returns the URL of its page.
+func startExample(t *testing.T) string {
+	cmd := exec.CommandContext(t.Context(), testenv.BuildLikeTests(t, "../../../examples/dashboard"), "-open=false")
+	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
+	cmd.Stderr = os.Stderr
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() {
+		_ = cmd.Wait() // It returns the context's error even after a clean exit.
+		require.Zero(t, cmd.ProcessState.ExitCode())
+	})
+	line, err := bufio.NewReader(stdout).ReadString('\n')
+	require.NoError(t, err)
+	return regexp.MustCompile(`http://\S+`).FindString(line)
+}
+
 func TestEveryPageSuitsBothThemesAndAPhone(t *testing.T) {
+	testenv.FullOnly(t)
 	b := testbrowser.New(t)
-	ctx, stop := context.WithCancel(t.Context())
-	ready, result := make(chan string), make(chan error, 1)
-	go func() { result <- run(ctx, "127.0.0.1:0", func(page string) { ready <- page }) }()
-	select {
-	case page := <-ready:
-		b.Open(page)
-	case err := <-result:
-		t.Fatal(err)
-	}
-	defer func() { stop(); require.NoError(t, <-result) }()
+	b.Open(startExample(t))
 	b.See("Dead letters 3 documents")
 	if *screenshots != "" {
 		b.Until(`document.querySelector(".sparkline .line").getAttribute("d").split("L").length >= 28`)
@@ -42,7 +54,8 @@ func TestEveryPageSuitsBothThemesAndAPhone(t *testing.T) {
 		name, click   string
 		width, height int64
 	}{{"light", "", 1280, 800}, {"dark", "Dark theme", 1280, 800}, {"phone", "Light theme", 375, 740}} {
-		if b.Resize(look.width, look.height); look.click != "" {
+		b.Resize(look.width, look.height)
+		if look.click != "" {
 			b.Click(look.click)
 		}
 		for _, page := range []struct{ name, hash, click, text string }{
@@ -59,7 +72,8 @@ func TestEveryPageSuitsBothThemesAndAPhone(t *testing.T) {
 			{"job-editor-attachments", "#/jobs/inspections/edit", "", "Mode: Attachments + Data"},
 			{"missing", "#/jobs/gone", "", "No such job"},
 		} {
-			if testbrowser.Eval[string](b, "location.hash = %s", page.hash); page.click != "" {
+			testbrowser.Eval[string](b, "location.hash = %s", page.hash)
+			if page.click != "" {
 				b.Until(`document.querySelector("main h1")?.textContent.match(/^(Edit|New|Dead)/) && !document.querySelector(".outcome > *")`)
 				b.Click(page.click)
 			}

@@ -1,6 +1,6 @@
 //go:build unix
 
-package main
+package worker_test
 
 import (
 	"fmt"
@@ -20,52 +20,65 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testutil/testblob"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	"github.com/couchflow/couchflow/internal/testutil/testworker"
 	"github.com/couchflow/couchflow/sink/kafka"
 	"github.com/couchflow/couchflow/test/testkafka"
 )
+
+const workerDir = "../../../examples/worker"
+
+func TestMain(m *testing.M) {
+	testblob.KeepOffClouds()
+	m.Run()
+}
 
 func kafkaKeys(topic *testkafka.Topic) string {
 	return fmt.Sprintf(`"brokers":%q,"topic":%q`, strings.Join(topic.Brokers, ","), topic.Name)
 }
 
 func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
+	testenv.FullOnly(t)
+	program := testenv.BuildLikeTests(t, workerDir)
 	source, address, topic, dir := testenv.RealCouch(t), testsql.Postgres(t), testkafka.New(t, 12), t.TempDir()
 	db := testsql.OpenPostgres(t, address)
 	// Every process has both jobs: one reads for all, and all write.
-	write(t, dir, fmt.Sprintf(`{"state":{"url":%[1]q,"lease_seconds":4},"pipelines":[
+	testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%[1]q,"lease_seconds":4},"pipelines":[
 		{"name":"reader","gateway":{"url":%[2]q},"output":{"mode":"kafka","kafka":{%[3]s}}},
 		{"name":"writer","gateway":{"src":"kafka","kafka":{%[3]s,"group":%[4]q,"session_timeout_seconds":%[5]v}},
 		 "output":{"mode":"postgres","url":%[1]q}},
 		{"name":"files","gateway":{"src":"kafka","url":%[2]q,"kafka":{%[3]s,"group":"%[4]s-files","session_timeout_seconds":%[5]v}},
 		 "output":{"mode":"filesystem","base_path":"out"},"attachments":{"enabled":true}}]}`,
 		address, source.URL, kafkaKeys(topic), topic.Name, topic.SessionTimeout.Seconds()))
-	join := func() *process { return start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0") }
-	// settled waits until the group has that size, and has then got further.
-	settled := func(members int) {
+	join := func() *testworker.Process {
+		return testworker.Start(t, dir, exec.CommandContext(t.Context(), program, "-config", "config.json", "-listen", "127.0.0.1:0"))
+	}
+	// awaitMembers waits until the group has that size, and has then got further.
+	awaitMembers := func(members int) {
 		testenv.Eventually(t, fmt.Sprint("the group has ", members), func() bool { return topic.Members(topic.Name) == members })
 		before := topic.Committed(topic.Name)
 		testenv.Eventually(t, "it goes on", func() bool { return topic.Committed(topic.Name) > before+20 })
 	}
-	stopWriting := keepWriting(t, source)
-	workers := []*process{join()}
-	settled(1)
+	stopWriting := testworker.KeepWriting(t, source)
+	workers := []*testworker.Process{join()}
+	awaitMembers(1)
 	workers = append(workers, join(), join())
-	settled(3)
-	workers[1].api().Await("writer", "replicas.#", "3")
-	workers[0].signal(syscall.SIGKILL)
-	settled(2)
+	awaitMembers(3)
+	workers[1].API().Await("writer", "replicas.#", "3")
+	workers[0].Signal(syscall.SIGKILL)
+	awaitMembers(2)
 	workers = append(workers, join())
-	settled(3)
-	workers[1].signal(syscall.SIGTERM)
-	require.Zero(t, workers[1].wait())
-	settled(2)
+	awaitMembers(3)
+	workers[1].Signal(syscall.SIGTERM)
+	require.Zero(t, workers[1].Wait())
+	awaitMembers(2)
 
-	workers[2].signal(syscall.SIGKILL)
+	workers[2].Signal(syscall.SIGKILL)
 	source.Put("photo", `"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`)
 	stopWriting()
-	awaitEqual(t, source, db)
+	testworker.AwaitEqual(t, source, db)
 	testenv.Eventually(t, "the attachment has come from the original server", func() bool {
 		content, _ := os.ReadFile(filepath.Join(dir, "out/attachments/photo/a.txt"))
 		return string(content) == "hi"
@@ -78,7 +91,7 @@ func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 // worker. It times from the first publishing, once the group has formed, to the last delivery.
 func BenchmarkKafkaWorkers(b *testing.B) {
 	const docs, rounds = 8000, 3
-	program := testenv.Build(b, "../worker")
+	program := testenv.Build(b, workerDir)
 	rate := func(workers int) float64 {
 		var mu sync.Mutex
 		seen, done := map[string]bool{}, make(chan struct{})
@@ -87,8 +100,9 @@ func BenchmarkKafkaWorkers(b *testing.B) {
 			<-time.After(50 * time.Millisecond)
 			mu.Lock()
 			defer mu.Unlock()
-			if isNew := !seen[r.URL.Path]; isNew {
-				if seen[r.URL.Path] = true; len(seen) == docs {
+			if !seen[r.URL.Path] {
+				seen[r.URL.Path] = true
+				if len(seen) == docs {
 					close(done)
 				}
 			}
@@ -97,10 +111,10 @@ func BenchmarkKafkaWorkers(b *testing.B) {
 		topic := testkafka.New(b, 12)
 		for range workers {
 			dir := b.TempDir()
-			write(b, dir, fmt.Sprintf(`{"name":%q,"gateway":{"src":"kafka","kafka":{%s}},"processing":{"max_concurrent":16},"output":{"mode":"http","target_url":%q}}`,
+			testworker.WriteConfig(b, dir, fmt.Sprintf(`{"name":%q,"gateway":{"src":"kafka","kafka":{%s}},"processing":{"max_concurrent":16},"output":{"mode":"http","target_url":%q}}`,
 				topic.Name, kafkaKeys(topic), service.URL))
-			p := startCommand(b, dir, exec.CommandContext(b.Context(), program, "-config", "config.json"))
-			defer func() { p.signal(syscall.SIGTERM); require.Zero(b, p.wait()) }()
+			p := testworker.Start(b, dir, exec.CommandContext(b.Context(), program, "-config", "config.json"))
+			defer func() { p.Signal(syscall.SIGTERM); require.Zero(b, p.Wait()) }()
 		}
 		testenv.Eventually(b, "the group has formed", func() bool { return topic.Members(topic.Name) == workers })
 		sink, err := kafka.New(kafka.Config{Brokers: topic.Brokers, Topic: topic.Name})
