@@ -26,7 +26,7 @@ WITH_SERVERS := go run ./internal/testutil/testserver/withservers
 TEST_BOTH_MODULES = $(WITH_SERVERS) $(MAKE) --no-print-directory --keep-going test-library test-module
 TWICE_THE_CORES = $(shell echo $$((2 * $$(getconf _NPROCESSORS_ONLN))))
 
-.PHONY: test test-full test-library test-module bench soak lint lint-script format-script
+.PHONY: test test-full test-library test-module download bench soak lint lint-script format-script
 
 # Runs the unit tests, and the main paths on real servers. Tests mostly wait, so more of
 # them run at once than there are cores. "make lint" runs vet.
@@ -41,14 +41,18 @@ test-full:
 test-library:
 	$(if $(LIBRARY_PACKAGES),go test -count=1 $(TIER) $(LIBRARY_PACKAGES) $(TESTFLAGS),@true)
 
-test-module:
+test-module: download
 	$(if $(TEST_MODULE_PACKAGES),go -C test test -count=1 $(TIER) $(TEST_MODULE_PACKAGES) $(TESTFLAGS),@true)
+
+# Some tests build the examples, and cannot reach the network while they run.
+download:
+	@go mod download
 
 # docs/performance.md describes bench and soak.
 bench:
 	$(WITH_SERVERS) go -C test test ./bench -run '^$$' -bench 'Workloads/($(BENCH))' -benchtime 1x -timeout 0 $(BENCHFLAGS)
 
-soak:
+soak: download
 	$(WITH_SERVERS) go -C test test ./soak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
 
 # The import rules are in .golangci.yml, under depguard.

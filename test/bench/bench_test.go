@@ -22,7 +22,7 @@ import (
 var (
 	orderCount = flag.Int("orders", 100_000, "the size of the workload; the files and the live writes scale with it")
 	rounds     = flag.Int("rounds", 3, "how often each contender runs")
-	profiles   = flag.String("profiles", "", "write each contender's CPU and heap profile into this `folder`")
+	profiles   = flag.String("profiles", "", "write each contender's CPU and heap profile into this `directory`")
 )
 
 func TestMain(m *testing.M) {
@@ -41,8 +41,9 @@ func BenchmarkWorkloads(b *testing.B) {
 	_, _ = fmt.Fprintf(os.Stdout, "\n%d orders, medians of %d, %d cores, %s\n\n%s", s.orders, s.rounds, runtime.NumCPU(), runtime.Version(), &s.report)
 }
 
-// TestWorkloads keeps every contender and check working. It looks at no figure.
+// TestWorkloads keeps every contender and check working. It ignores the measurements.
 func TestWorkloads(t *testing.T) {
+	testenv.FullOnly(t)
 	s := newSuite(t, 200, 1)
 	for _, w := range workloads() {
 		t.Run(w.name, func(t *testing.T) {
@@ -76,9 +77,9 @@ type contender struct {
 	run  func(testing.TB) testbench.Result
 }
 
-// race runs the contenders in turns, so that none has the machine's better moments
-// to itself, and returns the medians of each.
-func (s *suite) race(t testing.TB, workload string, contenders ...contender) []figures {
+// compare runs the contenders in turns, so that changes in the machine's load affect
+// them all, and returns the medians of each.
+func (s *suite) compare(t testing.TB, workload string, contenders ...contender) []figures {
 	results := make([][]testbench.Result, len(contenders))
 	for round := range s.rounds {
 		for turn := range contenders {
@@ -116,9 +117,10 @@ func (s *scope) end() {
 	}
 }
 
-// start returns a function that waits for the result, and one that asks for it.
+// start runs a contender. wait returns its result, and stop ends a contender that follows the feed.
 func (s *suite) start(t testing.TB, task testbench.Task) (wait func() testbench.Result, stop func() error) {
-	if task.State = t.TempDir(); *profiles != "" {
+	task.State = t.TempDir()
+	if *profiles != "" {
 		task.Profile = filepath.Join(*profiles, strings.NewReplacer("/", "-", " ", "-", "`", "").Replace(t.Name()))
 	}
 	argument, err := json.Marshal(task)

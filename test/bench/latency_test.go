@@ -30,16 +30,19 @@ func (s *suite) latency(t testing.TB) {
 	var bare, row, tail []float64
 	for range s.rounds {
 		toBare, toRow := s.delays(t)
-		bare, row, tail = append(bare, median(toBare)), append(row, median(toRow)), append(tail, slices.Sorted(slices.Values(toRow))[len(toRow)*99/100])
+		bare = append(bare, median(toBare))
+		row = append(row, median(toRow))
+		slices.Sort(toRow)
+		tail = append(tail, toRow[len(toRow)*99/100])
 	}
 	s.report.atMost(fmt.Sprintf("Write to row at %d a second (median %.1f ms, 99th percentile %.1f ms): ms after a bare longpoll", writesPerSecond, median(row), median(tail)),
 		median(row)-median(bare), 10)
 }
 
-// sightings has the time of each id.
-type sightings map[string]time.Time
+// timesByID holds a time for each document ID.
+type timesByID map[string]time.Time
 
-// delays returns the milliseconds from the start of each write to its sightings.
+// delays returns the milliseconds from the start of each write until a bare longpoll sees it, and until its row exists.
 func (s *suite) delays(t testing.TB) (toBare, toRow []float64) {
 	source := testenv.RealCouch(t)
 	address, db := newTables(t, testserver.PostgreSQL, nil)
@@ -63,7 +66,7 @@ func (s *suite) delays(t testing.TB) (toBare, toRow []float64) {
 
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 100}}
 	defer client.CloseIdleConnections()
-	written, polled, stored := sightings{}, sightings{}, sightings{}
+	written, polled, stored := timesByID{}, timesByID{}, timesByID{}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return longpoll(ctx, client, source.URL, len(orders), polled) })
 	group.Go(func() error {
@@ -92,7 +95,7 @@ func (s *suite) delays(t testing.TB) (toBare, toRow []float64) {
 	return toBare, toRow
 }
 
-func longpoll(ctx context.Context, client *http.Client, database string, docs int, seen sightings) error {
+func longpoll(ctx context.Context, client *http.Client, database string, docs int, seen timesByID) error {
 	for since := "0"; len(seen) < docs; {
 		var page struct {
 			LastSeq string `json:"last_seq"`

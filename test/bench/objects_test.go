@@ -28,7 +28,7 @@ func (s *suite) replayToObjects(t testing.TB) {
 	for _, doc := range f.docs {
 		want = append(want, objectLine(t, "documents/"+gjson.Get(doc, "_id").Str+".json", strings.NewReader(doc)))
 	}
-	got := s.race(t, name, s.toBucket(ours, "objects", f.url, want), s.toBucket("The bare SDK", "puts", f.url, want))
+	got := s.compare(t, name, s.toBucket(ours, "objects", f.url, want), s.toBucket("The bare SDK", "puts", f.url, want))
 	s.report.atLeast(name+": speed against the bare SDK", got[0].rate/got[1].rate, 0.9)
 }
 
@@ -59,7 +59,7 @@ func (s *suite) largeFile(t testing.TB) {
 // A repetition is content of any size that takes little memory.
 type repetition []byte
 
-func (r repetition) ReadAt(buffer []byte, offset int64) (n int, _ error) {
+func (r repetition) ReadAt(buffer []byte, offset int64) (n int, err error) {
 	for n < len(buffer) {
 		n += copy(buffer[n:], r[(offset+int64(n))%int64(len(r)):])
 	}
@@ -67,7 +67,7 @@ func (r repetition) ReadAt(buffer []byte, offset int64) (n int, _ error) {
 }
 
 func (s *suite) files(t testing.TB, name, source string, want []string) {
-	got := s.race(t, name, s.toBucket(ours, "attachments", source, want), s.toBucket("A bare pipe", "pipes", source, want))
+	got := s.compare(t, name, s.toBucket(ours, "attachments", source, want), s.toBucket("A bare pipe", "pipes", source, want))
 	s.report.atLeast(name+": speed against a bare pipe", got[0].rate/got[1].rate, 0.85)
 	s.report.atMost(name+": peak MiB", got[0].peakMiB, 128)
 }

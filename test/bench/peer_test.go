@@ -25,8 +25,8 @@ var (
 // A peer is another tool, which takes the workloads for the document table.
 type peer struct{ command, rows string }
 
-// beside adds the peer to the contenders, if there is one.
-func (p peer) beside(f feed, contenders ...contender) []contender {
+// addTo adds the peer to the contenders, if there is one.
+func (p peer) addTo(f feed, contenders ...contender) []contender {
 	if p.command == "" {
 		return contenders
 	}
@@ -34,6 +34,7 @@ func (p peer) beside(f feed, contenders ...contender) []contender {
 }
 
 func TestPeerIsTimedUntilItHasEveryRow(t *testing.T) {
+	testenv.FullOnly(t)
 	s := newSuite(t, 100, 1)
 	s.peer = peer{filepath.Join(t.TempDir(), "peer"), "SELECT id, doc FROM documents"}
 	task := `{\"Contender\":\"follow\",\"Source\":\"$1\",\"Destination\":\"$2\",\"State\":\"` + t.TempDir() + `\"}`
@@ -48,9 +49,9 @@ func TestPeerIsTimedUntilItHasEveryRow(t *testing.T) {
 func (p peer) run(t testing.TB, f feed) (result testbench.Result) {
 	address := testsql.Postgres(t)
 	db := testsql.OpenPostgres(t, address)
-	settle(t, db)
+	flushPostgres(t, db)
 	cmd := exec.CommandContext(t.Context(), p.command, f.url, address)
-	cmd.Env, cmd.Stderr = append(os.Environ(), "NO_PROXY=127.0.0.1,localhost"), os.Stderr // Go needs no telling.
+	cmd.Env, cmd.Stderr = append(os.Environ(), "NO_PROXY=127.0.0.1,localhost"), os.Stderr // Unlike Go, a peer may send loopback requests to a proxy.
 	_, err := cmd.StdinPipe()                                                             // Its end tells the peer that the benchmark is gone.
 	require.NoError(t, err)
 	machineBefore, err := testproc.MachineCPU()

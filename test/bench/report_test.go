@@ -22,8 +22,11 @@ func figuresOf(results []testbench.Result, docs int) figures {
 	var seconds, cpu, machineCPU, allocations, peak []float64
 	perDoc := func(d time.Duration) float64 { return float64(d.Microseconds()) / float64(docs) }
 	for _, r := range results {
-		seconds, cpu, machineCPU = append(seconds, r.Elapsed.Seconds()), append(cpu, perDoc(r.CPU)), append(machineCPU, perDoc(r.MachineCPU))
-		allocations, peak = append(allocations, float64(r.Allocations)/float64(docs)), append(peak, r.PeakMiB)
+		seconds = append(seconds, r.Elapsed.Seconds())
+		cpu = append(cpu, perDoc(r.CPU))
+		machineCPU = append(machineCPU, perDoc(r.MachineCPU))
+		allocations = append(allocations, float64(r.Allocations)/float64(docs))
+		peak = append(peak, r.PeakMiB)
 	}
 	return figures{
 		median(seconds), slices.Min(seconds), slices.Max(seconds), float64(docs) / median(seconds),
@@ -61,7 +64,7 @@ func (r *report) String() string {
 		"\n| Measure | Result | Goal | Reached |\n|---|---|---|---|\n" + strings.Join(r.goals, "")
 }
 
-func TestReportGivesMediansAndVerdicts(t *testing.T) {
+func TestReportGivesMediansAndMarksGoals(t *testing.T) {
 	var r report
 	r.addRun("w", "c", figuresOf([]testbench.Result{
 		{Elapsed: 9 * time.Second, CPU: time.Second, MachineCPU: 2 * time.Second, PeakMiB: 30},

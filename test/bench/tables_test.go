@@ -25,7 +25,7 @@ const mappingFile = "../../examples/tables/orders.json"
 
 // newTables returns a database with the tables that a sink makes, so that every
 // contender has the same ones.
-func newTables(t testing.TB, server testserver.Kind, set *mapping.Set) (address string, _ *sql.DB) {
+func newTables(t testing.TB, server testserver.Kind, set *mapping.Set) (address string, db *sql.DB) {
 	address = testsql.EmptyDatabase(t, testenv.Shared(t, server))
 	var sink interface {
 		couchflow.Starter
@@ -38,7 +38,7 @@ func newTables(t testing.TB, server testserver.Kind, set *mapping.Set) (address 
 		require.Equal(t, 1, testsql.Value[int](t, testsql.OpenMySQL(t, address, nil), "SELECT @@innodb_flush_log_at_trx_commit"), "commits must be durable")
 	} else {
 		sink, err = postgres.New(postgres.Config{URL: address, Mapping: set, CreateTables: true})
-		settle(t, testsql.OpenPostgres(t, address))
+		flushPostgres(t, testsql.OpenPostgres(t, address))
 	}
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, sink.Close()) })
@@ -46,8 +46,8 @@ func newTables(t testing.TB, server testserver.Kind, set *mapping.Set) (address 
 	return address, sink.DB()
 }
 
-// settle has PostgreSQL write out what earlier runs left.
-func settle(t testing.TB, db *sql.DB) {
+// flushPostgres has PostgreSQL write out what earlier runs left.
+func flushPostgres(t testing.TB, db *sql.DB) {
 	require.Equal(t, "on on", testsql.Value[string](t, db, "SELECT current_setting('fsync') || ' ' || current_setting('synchronous_commit')"), "commits must be durable")
 	testsql.Exec(t, db, "CHECKPOINT")
 }

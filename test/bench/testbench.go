@@ -1,5 +1,5 @@
 // Package testbench holds the benchmarks that make bench runs. Each contender is a
-// process of its own, built from the folder contender, so that its CPU time and
+// process of its own, built from the directory contender, so that its CPU time and
 // memory are not those of the servers or the checks.
 package testbench
 
@@ -11,23 +11,23 @@ import (
 // A Task is what a contender is to do.
 type Task struct {
 	Contender string
-	// Source is a database. Destination is one too, or the endpoint of Bucket.
+	// Source is the URL of a database. Destination is the URL of a SQL database, or the endpoint of Bucket.
 	Source, Destination, Bucket string
-	// Mapping is a file, and State an empty folder.
+	// Mapping is a file, and State an empty directory.
 	Mapping, State string
-	// Profile, if it is set, begins the names of a CPU and a heap profile.
+	// Profile, if it is set, is the path prefix of a CPU and a heap profile.
 	Profile string
 }
 
 // A Result is what a contender measured of itself, from its first connection on.
 type Result struct {
-	// MachineCPU is that of all processes, so it has the servers' too.
+	// MachineCPU is the CPU time of all processes, including the servers.
 	Elapsed, CPU, MachineCPU time.Duration
 	Allocations              uint64
 	PeakMiB                  float64
-	// Discarded counts the documents that were, and Sum adds up the Checksum of each.
+	// Discarded counts the documents that were read and not stored. Sum adds up their checksums.
 	Discarded, Sum uint64
 }
 
-// Checksum stands for a document that is not kept.
+// Checksum returns the checksum that proves that a discarded document was read.
 func Checksum(doc []byte) uint64 { return uint64(crc32.ChecksumIEEE(doc)) }

@@ -31,7 +31,7 @@ func (s *suite) wideRows(t testing.TB) {
 	require.NoError(t, err)
 
 	for _, server := range []testserver.Kind{testserver.PostgreSQL, testserver.MySQL} {
-		got := s.race(t, name, contender{server.Name, len(docs), func(t testing.TB) testbench.Result {
+		got := s.compare(t, name, contender{server.Name, len(docs), func(t testing.TB) testbench.Result {
 			address, db := newTables(t, server, set)
 			result := s.do(t, testbench.Task{Contender: "sql", Source: f.url, Destination: address, Mapping: file})
 			require.Equal(t, len(docs)*answers*preambleBytes, testsql.Value[int](t, db, "SELECT sum(length(preamble)) FROM answers"))

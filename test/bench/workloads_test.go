@@ -42,7 +42,7 @@ func (s *suite) replayToDiscard(t testing.TB) {
 	for _, doc := range f.docs {
 		sum += testbench.Checksum([]byte(doc))
 	}
-	got := s.race(t, name, s.discarding(ours, "discard", f, sum), s.discarding("`encoding/json`", "decode", f, sum))
+	got := s.compare(t, name, s.discarding(ours, "discard", f, sum), s.discarding("`encoding/json`", "decode", f, sum))
 	s.report.atLeast(name+": speed against `encoding/json`", got[0].rate/got[1].rate, 3)
 	s.report.atMost(name+": allocations a document", got[0].allocations, 5)
 }
@@ -58,7 +58,7 @@ func (s *suite) discarding(name, kind string, f feed, sum uint64) contender {
 func (s *suite) couchToTable(t testing.TB) {
 	const name = "CouchDB to the document table"
 	f := realFeed(t, testenv.Orders(s.orders))
-	got := s.race(t, name, s.peer.beside(f, s.toTable(ours, "sql", f), s.discarding("Paging alone", "page", f, 0))...)
+	got := s.compare(t, name, s.peer.addTo(f, s.toTable(ours, "sql", f), s.discarding("Paging alone", "page", f, 0))...)
 	s.report.atLeast(name+": speed against paging alone", got[0].rate/got[1].rate, 1)
 	if len(got) > 2 {
 		s.report.atLeast(name+": speed against the peer", got[0].rate/got[2].rate, 2.5)
@@ -68,7 +68,7 @@ func (s *suite) couchToTable(t testing.TB) {
 func (s *suite) replayToTable(t testing.TB) {
 	const name = "Replay to the document table"
 	f := replay(t, testenv.Orders(s.orders))
-	got := s.race(t, name, s.peer.beside(f, s.toTable(ours, "sql", f), s.toTable("Bare pgx", "upserts", f))...)
+	got := s.compare(t, name, s.peer.addTo(f, s.toTable(ours, "sql", f), s.toTable("Bare pgx", "upserts", f))...)
 	s.report.atLeast(name+": speed against bare pgx", got[0].rate/got[1].rate, 0.85)
 	s.report.atMost(name+": peak MiB", got[0].peakMiB, 96)
 	if len(got) > 2 {
@@ -80,13 +80,13 @@ func (s *suite) replayToTable(t testing.TB) {
 func (s *suite) replayWithSQLState(t testing.TB) {
 	const name = "Replay to the document table, by where the state is"
 	f := replay(t, testenv.Orders(s.orders))
-	got := s.race(t, name, s.toTable("In PostgreSQL", "sql-state", f), s.toTable("In files", "sql", f))
+	got := s.compare(t, name, s.toTable("In PostgreSQL", "sql-state", f), s.toTable("In files", "sql", f))
 	s.report.atLeast(name+": speed against files", got[0].rate/got[1].rate, 0.9)
 }
 
 func (s *suite) replayToMapped(t testing.TB, server testserver.Kind) {
 	name, f := "Replay to mapped tables, "+server.Name, replay(t, testenv.Orders(s.orders))
-	got := s.race(t, name, s.toMapped(ours, "sql", f, server), s.toMapped("A transaction each", "transactions", f, server))
+	got := s.compare(t, name, s.toMapped(ours, "sql", f, server), s.toMapped("A transaction each", "transactions", f, server))
 	s.report.atLeast(name+": speed against a transaction each", got[0].rate/got[1].rate, 5)
 }
 
@@ -102,7 +102,7 @@ func (s *suite) scale(t testing.TB) {
 		}
 		large[i] = strings.TrimSuffix(order, "}") + `,"history":"` + padding.String() + `"}`
 	}
-	got := s.race(t, "Replay to the document table, scaled", s.toTable("The usual run", "sql", replay(t, testenv.Orders(s.orders))),
+	got := s.compare(t, "Replay to the document table, scaled", s.toTable("The usual run", "sql", replay(t, testenv.Orders(s.orders))),
 		s.toTable("Ten times the documents", "sql", replay(t, testenv.Orders(10*s.orders))), s.toTable("Ten times their size", "sql", replay(t, large)))
 	for i, name := range []string{"Ten times the documents", "Ten times their size"} {
 		s.report.atMost(name+": time against the usual run", got[i+1].seconds/got[0].seconds, 11)

@@ -1,4 +1,4 @@
-package testdocs_test
+package docs_test
 
 import (
 	"encoding/json"
@@ -15,15 +15,15 @@ import (
 )
 
 // goCommand returns a go command that sees each text as a package of that name in this
-// folder. The packages have the same paths in every run, so the build cache serves them.
+// directory. The packages have the same paths in every run, so the build cache serves them.
 func goCommand(t *testing.T, packages map[string]string, verb string, args ...string) *exec.Cmd {
 	dir := t.TempDir()
 	overlay := map[string]string{}
 	for name, text := range packages {
-		place, err := filepath.Abs(filepath.Join(name, "snippet.go"))
+		path, err := filepath.Abs(filepath.Join(name, "snippet.go"))
 		require.NoError(t, err)
-		overlay[place] = filepath.Join(dir, name+".go")
-		require.NoError(t, os.WriteFile(overlay[place], []byte(text), 0o600))
+		overlay[path] = filepath.Join(dir, name+".go")
+		require.NoError(t, os.WriteFile(overlay[path], []byte(text), 0o600))
 	}
 	replacements, err := json.Marshal(map[string]any{"Replace": overlay})
 	require.NoError(t, err)
@@ -35,8 +35,8 @@ func goCommand(t *testing.T, packages map[string]string, verb string, args ...st
 	return cmd
 }
 
-// requireSnippetsCompile builds each snippet as a package. One that is no whole file follows
-// the preamble, whose names it may use, and may leave its variables unused.
+// requireSnippetsCompile builds each snippet as a package. A snippet that is not a whole file
+// follows the preamble, whose names it may use, and may leave its variables unused.
 func requireSnippetsCompile(t *testing.T, preamble string, snippets map[string]string) {
 	snippets = maps.Clone(snippets)
 	snippets["wrong"] = "unused, err := couch.New(couch.Config{Address: url})\n"
@@ -57,8 +57,8 @@ func requireSnippetsCompile(t *testing.T, preamble string, snippets map[string]s
 	}
 	output, _ := goCommand(t, packages, "build", args...).CombinedOutput() // Unused variables fail it too.
 
-	forgiven := regexp.MustCompile(`^(#|$|go: downloading)|part_.*(declared and not used|imported (as \w+ )?and not used)`)
-	complaints := slices.DeleteFunc(strings.Split(string(output), "\n"), forgiven.MatchString)
-	require.Len(t, complaints, 1, "only the snippet that is wrong on purpose may fail")
-	require.Contains(t, complaints[0], "unknown field Address")
+	ignored := regexp.MustCompile(`^(#|$|go: downloading)|part_.*(declared and not used|imported (as \w+ )?and not used)`)
+	failures := slices.DeleteFunc(strings.Split(string(output), "\n"), ignored.MatchString)
+	require.Len(t, failures, 1, "only the snippet that is wrong on purpose may fail")
+	require.Contains(t, failures[0], "unknown field Address")
 }

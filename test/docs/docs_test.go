@@ -1,5 +1,5 @@
-// These tests hold the manual to the code.
-package testdocs_test
+// These tests check the manual against the code.
+package docs_test
 
 import (
 	"fmt"
@@ -45,7 +45,7 @@ func pages(t *testing.T) []string {
 
 var fenced = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
 
-// blocks returns those of a language in all pages, by where they are.
+// blocks returns the code blocks of one language in all pages, by page name and position.
 func blocks(t *testing.T, language string) map[string]string {
 	found := map[string]string{}
 	for _, page := range pages(t) {
@@ -60,6 +60,7 @@ func blocks(t *testing.T, language string) map[string]string {
 }
 
 func TestGoSnippetsCompile(t *testing.T) {
+	t.Parallel()
 	requireSnippetsCompile(t, read(t, "testdata/context.go.txt"), blocks(t, "go"))
 }
 
@@ -72,7 +73,7 @@ func TestConfigsAndMappingsLoad(t *testing.T) {
 	}
 }
 
-// load parses a config file, or a mapping if the file's name starts so. A warning is an
+// load parses a config file, or a mapping if the file's name starts with "mapping". A warning is an
 // error too, since it means that a key is ignored.
 func load(t *testing.T, path, text string) error {
 	if strings.HasPrefix(filepath.Base(path), "mapping") {

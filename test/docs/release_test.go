@@ -1,4 +1,4 @@
-package testdocs_test
+package docs_test
 
 import (
 	"fmt"
@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// These tests hold the code to the manuals of past releases, as docs/compatibility.md
-// promises. Each testdata/release* folder has what one release's user docs showed:
+// These tests check the code against the manuals of past releases, as docs/compatibility.md
+// promises. Each testdata/release* directory has what one release's user docs showed:
 //
 //	snippets        the Go in its README and docs/
 //	context.go.txt  the names that those snippets take for granted
@@ -38,7 +38,7 @@ func glob(t *testing.T, pattern string) []string {
 	return paths
 }
 
-// goFiles returns the frozen Go files of a folder, by their names without extensions.
+// goFiles returns the frozen Go files of a directory, by their names without extensions.
 func goFiles(t *testing.T, dir string) map[string]string {
 	files := map[string]string{}
 	for _, path := range glob(t, dir+"/*.go.txt") {
@@ -48,6 +48,7 @@ func goFiles(t *testing.T, dir string) map[string]string {
 }
 
 func TestReleasedSnippetsAndNamesCompile(t *testing.T) {
+	t.Parallel()
 	eachRelease(t, func(t *testing.T, dir string) {
 		snippets := goFiles(t, dir+"/snippets")
 		snippets["names"] = read(t, dir+"/names.go.txt")
@@ -77,6 +78,7 @@ func Example() {
 `
 
 func TestReleasedExamplesPrintTheSame(t *testing.T) {
+	t.Parallel()
 	eachRelease(t, func(t *testing.T, dir string) {
 		packages := goFiles(t, dir+"/godoc")
 		packages["wrong"] = wrongExample

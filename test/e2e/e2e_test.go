@@ -54,9 +54,9 @@ func mustOpenSink(t *testing.T, destination string) closableSink {
 	return sink
 }
 
-// eager saves as often and writes as finely as it can, to give a kill the most
-// to go wrong with.
-func eager(source string, sink couchflow.Sink, store couchflow.CheckpointStore, opts ...couchflow.Option) (*couchflow.Pipeline, error) {
+// newEagerPipeline returns a pipeline that writes small batches and saves its checkpoint as often as
+// it can, which gives a kill the most chances to lose something.
+func newEagerPipeline(source string, sink couchflow.Sink, store couchflow.CheckpointStore, opts ...couchflow.Option) (*couchflow.Pipeline, error) {
 	src, err := couch.New(couch.Config{URL: source, PageSize: 100})
 	if err != nil {
 		return nil, err
@@ -73,7 +73,7 @@ func followForever(source, destination, state string) error {
 		return err
 	}
 	ready := sync.OnceFunc(testenv.ChildReady)
-	p, err := eager(source, sink, checkpoint.NewFile(state), couchflow.WithAfterWrite(func(context.Context, couchflow.Change) error {
+	p, err := newEagerPipeline(source, sink, checkpoint.NewFile(state), couchflow.WithAfterWrite(func(context.Context, couchflow.Change) error {
 		ready()
 		return nil
 	}))
@@ -84,7 +84,7 @@ func followForever(source, destination, state string) error {
 }
 
 // churn creates, updates and deletes documents until stop is called. Most are
-// written only once, so that a lost change is not mended by a later one.
+// written only once, so that a lost change is not fixed by a later one.
 func churn(t *testing.T, db *testenv.Couch) (stop func()) {
 	var stopped atomic.Bool
 	var writer sync.WaitGroup
@@ -113,7 +113,8 @@ func churn(t *testing.T, db *testenv.Couch) (stop func()) {
 			}
 			for _, result := range gjson.ParseBytes(reply).Array() {
 				id := result.Get("id").Str
-				if revs[id] = result.Get("rev").Str; strings.Contains(docs[id], "true") {
+				revs[id] = result.Get("rev").Str
+				if strings.Contains(docs[id], "true") {
 					delete(revs, id)
 				}
 			}
@@ -125,6 +126,7 @@ func churn(t *testing.T, db *testenv.Couch) (stop func()) {
 }
 
 func TestSIGKILLUnderLiveWritesLosesNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	for name, destination := range map[string]func(testing.TB) string{
 		"PostgreSQL": testsql.Postgres,
 		"SQLite":     func(t testing.TB) string { return filepath.Join(t.TempDir(), "copy.db") },
@@ -136,7 +138,7 @@ func TestSIGKILLUnderLiveWritesLosesNothing(t *testing.T) {
 			random, positions := rand.New(rand.NewPCG(1, 1)), map[string]bool{}
 			for range 25 {
 				kill := testenv.StartChild(t, db.URL, address, state)
-				<-time.After(time.Duration(random.IntN(250)) * time.Millisecond) // The moment is the point.
+				<-time.After(time.Duration(random.IntN(250)) * time.Millisecond) // The kill comes at a random moment.
 				kill()
 				saved, err := checkpoint.NewFile(state).Load(t.Context(), "test")
 				require.NoError(t, err)
@@ -146,7 +148,7 @@ func TestSIGKILLUnderLiveWritesLosesNothing(t *testing.T) {
 			require.Greater(t, len(positions), 5, "the children must get somewhere for this to prove anything")
 
 			sink, store := mustOpenSink(t, address), checkpoint.NewFile(state)
-			p, err := eager(db.URL, sink, store)
+			p, err := newEagerPipeline(db.URL, sink, store)
 			require.NoError(t, err)
 			require.NoError(t, errors.Join(p.CatchUp(t.Context()), store.Close()))
 			testenv.RequireSame(t, db.Docs(), testenv.Rows(t, sink.DB()))
@@ -155,6 +157,7 @@ func TestSIGKILLUnderLiveWritesLosesNothing(t *testing.T) {
 }
 
 func TestConnectionDiesInsideTheSecondOfThreeBatches(t *testing.T) {
+	t.Parallel()
 	db, sink, store := testenv.RealCouch(t), mustOpenSink(t, testsql.Postgres(t)), checkpoint.NewMemory()
 	db.Fill("doc", 30)
 	testsql.Exec(t, sink.DB(),
@@ -185,10 +188,11 @@ func TestConnectionDiesInsideTheSecondOfThreeBatches(t *testing.T) {
 }
 
 func TestCrashesOfPostgreSQLLoseNothingAndDeadLetterNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	db, server, queue := testenv.RealCouch(t), testenv.Private(t, testserver.PostgreSQL), dlq.NewMemory()
 	// A crash would take the last commits with it, if the sink left this as it is.
 	sink := mustOpenSink(t, server.URL+"&synchronous_commit=off")
-	p, err := eager(db.URL, sink, checkpoint.NewMemory(), couchflow.WithDLQ(queue),
+	p, err := newEagerPipeline(db.URL, sink, checkpoint.NewMemory(), couchflow.WithDLQ(queue),
 		couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MaxBackoff: 100 * time.Millisecond}))
 	require.NoError(t, err)
 	running, stopWriting := testenv.Run(t, p), churn(t, db)
@@ -209,15 +213,16 @@ func TestCrashesOfPostgreSQLLoseNothingAndDeadLetterNothing(t *testing.T) {
 	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, testsql.OpenPostgres(t, server.URL)))
 }
 
-func TestDeadLetterIsReplayedOnceTheTableIsMended(t *testing.T) {
+func TestDeadLetterIsReplayedOnceTheTableIsFixed(t *testing.T) {
+	t.Parallel()
 	db, sink := testenv.RealCouch(t), mustOpenSink(t, testsql.Postgres(t))
 	testsql.Exec(t, sink.DB(), "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb CONSTRAINT small CHECK ((doc->>'n')::numeric < 100), updated_at timestamptz)")
 	db.Put("big", `"n":9007199254740993`)
-	db.Put("mended", `"n":500`)
+	db.Put("fixed", `"n":500`)
 	p, _ := testsql.Pipeline(t, db.URL, sink)
 	testenv.Run(t, p)
 	testenv.Eventually(t, "both are dead letters", func() bool { return p.Status().DeadLetters == 2 })
-	db.Put("mended", `"n":5`)
+	db.Put("fixed", `"n":5`)
 	testenv.Eventually(t, "the later revision closes its entry", func() bool { return p.Status().DeadLetters == 1 })
 
 	testsql.Exec(t, sink.DB(), "ALTER TABLE documents DROP CONSTRAINT small")

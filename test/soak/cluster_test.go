@@ -40,6 +40,7 @@ const clusterConfig = `{
 }`
 
 func TestWorkerCopiesAClusterWhileItsNodesFail(t *testing.T) {
+	testenv.FullOnly(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("needs Linux, to freeze a node")
 	}
@@ -47,7 +48,7 @@ func TestWorkerCopiesAClusterWhileItsNodesFail(t *testing.T) {
 	source := cluster.NewDatabase(t)
 	postgres := testenv.Shared(t, testserver.PostgreSQL)
 	allURL, evenURL := testsql.EmptyDatabase(t, postgres), testsql.EmptyDatabase(t, postgres)
-	store := &site{t: t, bucket: minio.NewBucketAt(t, testenv.Shared(t, testserver.MinIO)), verified: map[string]string{}}
+	store := &fixture{t: t, bucket: minio.NewBucketAt(t, testenv.Shared(t, testserver.MinIO)), verified: map[string]string{}}
 	writes := newWriter(t, source, rand.New(rand.NewPCG(*seed, 2)))
 	writes.load(*clusterDocuments, *fileEvery)
 
@@ -94,20 +95,20 @@ func (w *writer) load(count, fileEvery int) {
 	w.db.Bulk(docs...)
 }
 
-// nodeFaults do not wait for a node that returns to catch up, so the next may find it behind.
+// nodeFaults do not wait for a node that returns to catch up, so the next fault may find that node behind.
 func (c *chaos) nodeFaults(cluster *testenv.Cluster) (faults []fault) {
 	for i, node := range cluster.Nodes {
 		away := func(leave func()) func() {
 			return func() {
 				leave()
-				c.lapse(1000, 3000)
+				c.pause(1000, 3000)
 				cluster.Resume(c.t, i)
-				c.lapse(500, 2000)
+				c.pause(500, 2000)
 			}
 		}
 		freeze := func() {
 			require.NoError(c.t, node.Freeze())
-			c.lapse(1000, 12_000) // Some outlast the time after which the other nodes give it up.
+			c.pause(1000, 12_000) // Some freezes are long enough for the other nodes to drop this node.
 			require.NoError(c.t, node.Thaw())
 		}
 		faults = append(faults, fault{"kill", away(node.Crash)}, fault{"stop", away(node.Stop)}, fault{"freeze", freeze})
@@ -138,6 +139,6 @@ func compareCopy(t *testing.T, feed []gjson.Result, table *sql.DB, objects snaps
 			files[id+"/"+name] = objects[linkedKey(doc, name)]
 		}
 	}
-	differences = append(differ("PostgreSQL", wantRows, rows), differ("S3", wantFiles, files)...)
+	differences = append(diff("PostgreSQL", wantRows, rows), diff("S3", wantFiles, files)...)
 	return fmt.Sprintf("%d documents and %d files are as in the source", len(wantRows), len(wantFiles)), differences
 }

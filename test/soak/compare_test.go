@@ -18,16 +18,18 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
-// awaitEqual waits until every destination equals the source, and says how much that is.
-func (s *site) awaitEqual(w *worker, writes *writer) string {
+// awaitEqual waits until every destination equals the source, and returns a summary of what was compared.
+func (s *fixture) awaitEqual(w *worker, writes *writer) string {
 	return w.awaitNoDifference(func() (string, []string) { return s.compare(writes) })
 }
 
 // awaitNoDifference compares whenever the jobs are idle, and returns the summary of the first
 // comparison that finds nothing. A job's longest wait for a restart is a minute.
 func (w *worker) awaitNoDifference(compare func() (summary string, differences []string)) string {
-	const patience = 30 // comparisons, while no job has anything to do
-	for tick, deadline, tries := time.Tick(time.Second), time.Now().Add(5*time.Minute), 0; ; <-tick {
+	const maxTries = 30 // comparisons, while no job has anything to do
+	deadline := time.Now().Add(5 * time.Minute)
+	tries := 0
+	for tick := time.Tick(time.Second); ; <-tick {
 		isBusy := false
 		for _, state := range w.requireNoHalt("while catching up") {
 			isBusy = isBusy || state.Get("phase").Str != "following" || state.Get("pending").Int() > 0
@@ -39,7 +41,9 @@ func (w *worker) awaitNoDifference(compare func() (summary string, differences [
 		summary, differences := compare()
 		if len(differences) == 0 {
 			return summary
-		} else if tries++; isLate || tries > patience {
+		}
+		tries++
+		if isLate || tries > maxTries {
 			w.t.Fatalf("%d differences, among them:\n%s", len(differences), strings.Join(differences[:min(len(differences), 10)], "\n"))
 		}
 	}
@@ -50,7 +54,7 @@ const linksField = "attachments_external"
 // A snapshot has the content of a source or a destination, by key.
 type snapshot = map[string]string
 
-func (s *site) compare(writes *writer) (summary string, differences []string) {
+func (s *fixture) compare(writes *writer) (summary string, differences []string) {
 	wantRows, wantObjects, wantOrders, wantFiles := snapshot{}, snapshot{}, snapshot{}, snapshot{}
 	sourceLinks, source := snapshot{}, snapshot{}
 	objects := s.objects()
@@ -60,7 +64,8 @@ func (s *site) compare(writes *writer) (summary string, differences []string) {
 		if row.Get("deleted").Bool() {
 			continue
 		}
-		wantRows[id], wantObjects["documents/"+id+".json"] = without(doc.Raw, linksField), fmt.Sprintf("%x", md5.Sum([]byte(doc.Raw)))
+		wantRows[id] = without(doc.Raw, linksField)
+		wantObjects["documents/"+id+".json"] = fmt.Sprintf("%x", md5.Sum([]byte(doc.Raw)))
 		if _, isKnown := writes.expected[id]; isKnown {
 			source[id] = without(doc.Raw, "_rev", "_attachments", linksField)
 		}
@@ -69,9 +74,15 @@ func (s *site) compare(writes *writer) (summary string, differences []string) {
 		}
 		for name, sum := range doc.Get("files").Map() {
 			// Only a document that has had conflicts may keep a file, in place of its link.
-			wantFiles[id+"/"+name], sourceLinks[id+"/"+name] = sum.Str, objects[linkedKey(doc, name)]
-			if doc.Get("_attachments").Map()[name].Exists() {
-				sourceLinks[id+"/"+name] = map[bool]string{true: sum.Str, false: "not moved out"}[writes.contested[id]]
+			file := id + "/" + name
+			wantFiles[file] = sum.Str
+			switch {
+			case !doc.Get("_attachments").Map()[name].Exists():
+				sourceLinks[file] = objects[linkedKey(doc, name)]
+			case writes.conflicted[id]:
+				sourceLinks[file] = sum.Str
+			default:
+				sourceLinks[file] = "not moved out"
 			}
 		}
 	}
@@ -79,7 +90,7 @@ func (s *site) compare(writes *writer) (summary string, differences []string) {
 	rows, sinkLinks, orders := snapshot{}, snapshot{}, snapshot{}
 	for id, row := range testenv.Rows(s.t, s.documents) {
 		doc := gjson.Parse(row.Body)
-		rows[id] = without(row.Body, linksField) // The sink has them even where the source gets none.
+		rows[id] = without(row.Body, linksField) // The sink has links even where the source gets none.
 		for name := range doc.Get("files").Map() {
 			sinkLinks[id+"/"+name] = objects[linkedKey(doc, name)]
 		}
@@ -89,8 +100,14 @@ func (s *site) compare(writes *writer) (summary string, differences []string) {
 		orders[parts[0]+"|"+parts[1]] = parts[2]
 	}
 	maps.DeleteFunc(objects, func(key, _ string) bool { return !strings.HasPrefix(key, "documents/") })
-	differences = slices.Concat(differ("the source itself", writes.expected, source), differ("PostgreSQL", wantRows, rows), differ("MySQL", wantOrders, orders), differ("S3", wantObjects, objects),
-		differ("files by the sink's links", wantFiles, sinkLinks), differ("files by the source's links", wantFiles, sourceLinks))
+	differences = slices.Concat(
+		diff("the source itself", writes.expected, source),
+		diff("PostgreSQL", wantRows, rows),
+		diff("MySQL", wantOrders, orders),
+		diff("S3", wantObjects, objects),
+		diff("files by the sink's links", wantFiles, sinkLinks),
+		diff("files by the source's links", wantFiles, sourceLinks),
+	)
 	if len(wantFiles) == 0 {
 		differences = append(differences, "no file has been written")
 	}
@@ -101,7 +118,7 @@ func linkedKey(doc gjson.Result, name string) string {
 	return doc.Get(linksField).Map()[name].Get("key").Str
 }
 
-// without returns a document less some members, with those of each object sorted.
+// without returns a document without the named members, and with the members of each object sorted.
 func without(doc string, names ...string) string {
 	var body document
 	decoder := json.NewDecoder(strings.NewReader(doc))
@@ -111,15 +128,16 @@ func without(doc string, names ...string) string {
 	return fmt.Sprint(body, err)
 }
 
-// objects returns the MD5 of what each holds. It reads each version once.
-func (s *site) objects() snapshot {
+// objects returns the MD5 of each object in the bucket, by key. It reads each version once.
+func (s *fixture) objects() snapshot {
 	sums := snapshot{}
 	for _, o := range s.bucket.Objects(s.t) {
 		version := *o.Key + *o.ETag
 		if s.verified[version] == "" {
 			content, err := s.bucket.Read(s.t.Context(), *o.Key)
 			sum := fmt.Sprintf("%x", md5.Sum(content))
-			if sums[*o.Key] = sum; err != nil || !strings.Contains(*o.ETag, sum) { // It has just changed, or is damaged.
+			sums[*o.Key] = sum
+			if err != nil || !strings.Contains(*o.ETag, sum) { // It has just changed, or is damaged.
 				continue
 			}
 			s.verified[version] = sum
@@ -129,7 +147,7 @@ func (s *site) objects() snapshot {
 	return sums
 }
 
-func differ(where string, want, got snapshot) (differences []string) {
+func diff(where string, want, got snapshot) (differences []string) {
 	all := maps.Clone(want)
 	maps.Copy(all, got)
 	for key := range all {
@@ -140,6 +158,6 @@ func differ(where string, want, got snapshot) (differences []string) {
 	return differences
 }
 
-func TestDifferSeesWhatIsLostStaleOrLeftOver(t *testing.T) {
-	require.Len(t, differ("", snapshot{"same": "1", "lost": "1", "stale": "2"}, snapshot{"same": "1", "stale": "1", "left": "1"}), 3)
+func TestDiffSeesWhatIsLostStaleOrLeftOver(t *testing.T) {
+	require.Len(t, diff("", snapshot{"same": "1", "lost": "1", "stale": "2"}, snapshot{"same": "1", "stale": "1", "left": "1"}), 3)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/internal/testutil/testblob"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
 var (
@@ -26,10 +27,11 @@ func TestMain(m *testing.M) {
 }
 
 func TestSoak(t *testing.T) {
+	testenv.FullOnly(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("needs Linux, to count descriptors")
 	}
-	s := newSite(t)
+	s := newFixture(t)
 	w := newWorker(t, s)
 	c := &chaos{t: t, worker: w, random: rand.New(rand.NewPCG(*seed, 1)), done: map[string]int{}}
 	writes := newWriter(t, s.source, rand.New(rand.NewPCG(*seed, 2)))
@@ -45,15 +47,15 @@ func TestSoak(t *testing.T) {
 
 	all := append(c.serverFaults(s), c.workerFaults(s)...)
 	phase(0.5, len(all), all)
-	// Growth shows only in a process that lives on.
+	// Growth shows only in a process that is not restarted.
 	phase(0.05, 2, c.serverFaults(s))
-	before := w.awaitRest(s, writes, nil)
+	before := w.awaitIdle(s, writes, nil)
 	phase(0.45, 6, c.serverFaults(s))
-	after := w.awaitRest(s, writes, &before)
+	after := w.awaitIdle(s, writes, &before)
 	writes.addFile() // Without a fault, no sweep should be needed.
 	s.awaitEqual(w, writes)
 	require.Zero(t, w.usage().SpoolFiles)
 	w.stop()
 	t.Logf("faults: %v", c.done)
-	t.Logf("at rest, from %+v to %+v", before, after)
+	t.Logf("when idle, from %+v to %+v", before, after)
 }

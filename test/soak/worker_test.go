@@ -52,7 +52,7 @@ type worker struct {
 	ended        chan error
 }
 
-func newWorker(t *testing.T, s *site) *worker {
+func newWorker(t *testing.T, s *fixture) *worker {
 	mapping, err := filepath.Abs("../../examples/tables/orders.json")
 	require.NoError(t, err)
 	s3 := s3Keys(s.bucket, s.s3.via(s.bucket.Config.Endpoint))
@@ -70,7 +70,8 @@ func startWorker(t *testing.T, config []byte, jobs int) *worker {
 	require.NoError(t, os.WriteFile(filepath.Join(w.dir, "config.json"), config, 0o600))
 	w.start()
 	t.Cleanup(func() {
-		if logs := w.logs.String(); t.Failed() {
+		if t.Failed() {
+			logs := w.logs.String()
 			t.Logf("the end of the worker's log:\n%s", logs[max(len(logs)-8000, 0):])
 		}
 	})
@@ -81,9 +82,14 @@ var serving = regexp.MustCompile(`serving the API\W+address\W+([\d.:]+)\n`)
 
 // start returns once the worker has read its state, which may be before its jobs have connected.
 func (w *worker) start() {
-	cmd, ended := exec.CommandContext(w.t.Context(), w.program, "-config", "config.json", "-listen", "127.0.0.1:0"), make(chan error, 1)
-	w.cmd, w.ended, w.logs, w.api = cmd, ended, &testenv.Buffer{}, ""
-	cmd.Dir, cmd.Stderr = w.dir, w.logs
+	w.logs = &testenv.Buffer{}
+	w.api = ""
+	cmd := exec.CommandContext(w.t.Context(), w.program, "-config", "config.json", "-listen", "127.0.0.1:0")
+	cmd.Dir = w.dir
+	cmd.Stderr = w.logs
+	w.cmd = cmd
+	ended := make(chan error, 1)
+	w.ended = ended
 	require.NoError(w.t, cmd.Start())
 	go func() { ended <- cmd.Wait() }()
 	testenv.Eventually(w.t, "the worker is up", func() bool {
@@ -118,7 +124,7 @@ func (w *worker) get(path string) string {
 	return string(body)
 }
 
-// requireNoHalt sees what the next kill would hide: a passing fault that was taken for a lasting one.
+// requireNoHalt catches what the next kill would hide: a transient fault that was treated as fatal.
 func (w *worker) requireNoHalt(when string) (states []gjson.Result) {
 	states = gjson.Get(w.get("/api/jobs"), "jobs.#.state").Array()
 	require.Len(w.t, states, w.jobs)
@@ -129,7 +135,7 @@ func (w *worker) requireNoHalt(when string) (states []gjson.Result) {
 	return states
 }
 
-// usage is what a leak would raise.
+// usage holds the figures that a leak would raise.
 type usage struct{ Goroutines, Descriptors, HeapMiB, SpoolFiles int }
 
 func (w *worker) usage() usage {
@@ -146,23 +152,27 @@ func (w *worker) usage() usage {
 	return usage{value("go_goroutines"), value("process_open_fds"), value("go_memstats_next_gc_bytes") / 2 >> 20, len(spooled)}
 }
 
-// awaitRest waits for an empty spool and, if there was an earlier rest, for no more in use than then.
-func (w *worker) awaitRest(s *site, writes *writer, before *usage) (now usage) {
+// awaitIdle waits for an empty spool and, unless before is nil, for the usage to fall back to about that level.
+func (w *worker) awaitIdle(s *fixture, writes *writer, before *usage) (now usage) {
 	for _, server := range s.servers() { // Pools keep as many idle connections as the last burst needed.
 		server.link.Cut()
 	}
-	for tick, deadline, calm := time.Tick(200*time.Millisecond), time.Now().Add(3*time.Minute), 0; ; <-tick {
+	deadline := time.Now().Add(3 * time.Minute)
+	idleChecks := 0
+	for tick := time.Tick(200 * time.Millisecond); ; <-tick {
 		require.True(w.t, time.Now().Before(deadline), "the worker uses %+v, and before it used %+v", now, before)
 		writes.touch() // Only a change sweeps the spool.
 		isFollowing := true
-		for _, state := range w.requireNoHalt("at rest") {
+		for _, state := range w.requireNoHalt("when idle") {
 			isFollowing = isFollowing && state.Get("status").Str == "running" && state.Get("phase").Str == "following"
 		}
-		if now, calm = w.usage(), calm+1; !isFollowing || now.SpoolFiles > 0 {
-			calm = 0
+		now = w.usage()
+		idleChecks++
+		if !isFollowing || now.SpoolFiles > 0 {
+			idleChecks = 0
 		}
 		// By then every job has written again, and has its connections back.
-		if calm > 5 && (before == nil || now.Goroutines <= before.Goroutines+6 && now.Descriptors <= before.Descriptors+8 && now.HeapMiB <= before.HeapMiB+8) {
+		if idleChecks > 5 && (before == nil || now.Goroutines <= before.Goroutines+6 && now.Descriptors <= before.Descriptors+8 && now.HeapMiB <= before.HeapMiB+8) {
 			return now
 		}
 	}

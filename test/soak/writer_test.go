@@ -27,16 +27,16 @@ type writer struct {
 	orders         []string
 	created, count int
 	// expected has the content of each document as it was last written, or "" once it is
-	// deleted. It lacks those whose last write had no answer, and those that are contested.
-	expected  snapshot
-	contested map[string]bool
-	t         *testing.T
+	// deleted. It lacks those whose last write had no answer, and those that are conflicted.
+	expected   snapshot
+	conflicted map[string]bool
+	t          *testing.T
 }
 
 type document = map[string]any
 
 func newWriter(t *testing.T, db *testenv.Couch, random *rand.Rand) *writer {
-	return &writer{t: t, db: db, random: random, orders: testenv.Orders(500), expected: snapshot{}, contested: map[string]bool{}}
+	return &writer{t: t, db: db, random: random, orders: testenv.Orders(500), expected: snapshot{}, conflicted: map[string]bool{}}
 }
 
 func (w *writer) start() (stop func()) {
@@ -58,7 +58,7 @@ func (w *writer) start() (stop func()) {
 }
 
 // write mostly makes new documents, whose loss no later change would hide, or changes
-// recent ones, which the worker may have in hand.
+// recent ones, which the worker may be processing.
 func (w *writer) write() {
 	choice := w.random.IntN(100)
 	if choice < 45 || w.created == 0 {
@@ -71,13 +71,14 @@ func (w *writer) write() {
 		id = idOf(1 + w.random.IntN(w.created))
 	}
 	status, text, err := w.db.Do(http.MethodGet, "/"+id, "")
-	switch rev := gjson.GetBytes(text, "_rev").Str; {
+	rev := gjson.GetBytes(text, "_rev").Str
+	switch {
 	case err != nil || status != http.StatusOK && status != http.StatusNotFound:
 	case status == http.StatusNotFound:
 		w.save(w.revised(document{"_id": id}), true)
 	case choice < 55: // With conflicts, this makes another revision the winner.
 		w.save(document{"_id": id, "_rev": rev, "_deleted": true}, true)
-	case choice < 63: // A rival of the same generation, as a phone would push it.
+	case choice < 63: // A conflicting revision of the same generation, as a phone would push it.
 		generation, _, _ := strings.Cut(rev, "-")
 		w.save(w.revised(document{"_id": id, "_rev": fmt.Sprintf("%s-%016x%016x", generation, w.random.Uint64(), w.random.Uint64())}), false)
 	default:
@@ -87,7 +88,7 @@ func (w *writer) write() {
 
 func idOf(n int) string { return fmt.Sprint("order-", n) }
 
-// members leaves their values as they are written.
+// members splits a JSON object into its members, whose values stay as raw text.
 func members(text []byte) document {
 	doc := document{}
 	for name, value := range gjson.ParseBytes(text).ForEach {
@@ -100,7 +101,8 @@ func members(text []byte) document {
 func (w *writer) revised(doc document) document {
 	content := members([]byte(w.orders[w.random.IntN(len(w.orders))]))
 	delete(content, "_id")
-	if maps.Copy(doc, content); w.random.IntN(4) > 0 {
+	maps.Copy(doc, content)
+	if w.random.IntN(4) > 0 {
 		return doc
 	}
 	return w.withFile(doc, w.random.IntN(60_000))
@@ -115,7 +117,8 @@ func (w *writer) withFile(doc document, size int) document {
 	for member, value := range map[string]any{"files": fmt.Sprintf("%x", md5.Sum(file)), "_attachments": document{"content_type": kind[1], "data": file}} {
 		old, _ := doc[member].(json.RawMessage)
 		byName := members(old)
-		byName[kind[0]], doc[member] = value, byName
+		byName[kind[0]] = value
+		doc[member] = byName
 	}
 	return doc
 }
@@ -123,13 +126,18 @@ func (w *writer) withFile(doc document, size int) document {
 func (w *writer) save(doc document, isNewEdit bool) {
 	body, _ := json.Marshal(document{"docs": []document{doc}, "new_edits": isNewEdit}) // It is made of JSON.
 	status, reply, _ := w.db.Do(http.MethodPost, "/_bulk_docs", string(body))
-	written, refusal := gjson.GetBytes(body, "docs.0"), gjson.GetBytes(reply, "0.error").Str
-	id, isDone := written.Get("_id").Str, status == http.StatusCreated && refusal == "" && gjson.ValidBytes(reply)
-	if w.contested[id] = w.contested[id] || !isNewEdit; isDone {
+	written := gjson.GetBytes(body, "docs.0")
+	id := written.Get("_id").Str
+	refusal := gjson.GetBytes(reply, "0.error").Str
+	isDone := status == http.StatusCreated && refusal == "" && gjson.ValidBytes(reply)
+	if !isNewEdit {
+		w.conflicted[id] = true
+	}
+	if isDone {
 		w.count++
 	}
 	switch {
-	case w.contested[id] || !isDone && refusal != "conflict":
+	case w.conflicted[id] || !isDone && refusal != "conflict":
 		delete(w.expected, id)
 	case isDone && written.Get("_deleted").Bool():
 		w.expected[id] = ""
@@ -138,7 +146,7 @@ func (w *writer) save(doc document, isNewEdit bool) {
 	}
 }
 
-// addFile makes a document with one that is large enough for the spool.
+// addFile makes a document with a file that is large enough for the spool.
 func (w *writer) addFile() { w.save(w.withFile(document{"_id": "last"}, 50_000), true) }
 
 // touch makes a change that has no file.

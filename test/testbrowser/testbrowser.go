@@ -26,7 +26,7 @@ type Browser struct {
 	ctx context.Context
 }
 
-// New starts one, or skips the test; in CI it then fails.
+// New starts a browser. If none is installed, it skips the test, or fails it in CI.
 func New(t *testing.T) *Browser {
 	t.Helper()
 	program, err := exec.LookPath(cmp.Or(os.Getenv(Variable), "chromium"))
@@ -37,7 +37,7 @@ func New(t *testing.T) *Browser {
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(program), chromedp.DisableGPU,
 		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true), chromedp.Flag("no-proxy-server", true),
 		chromedp.Flag("hide-scrollbars", true), chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
-	if os.Geteuid() == 0 { // It refuses to start otherwise.
+	if os.Geteuid() == 0 { // Chromium does not start as root with its sandbox.
 		options = append(options, chromedp.NoSandbox)
 	}
 	allocator, release := chromedp.NewExecAllocator(context.Background(), options...)
@@ -143,7 +143,7 @@ func (b *Browser) Fill(name, text string) {
 	}
 }
 
-// Value returns that of a visible control.
+// Value returns the value of the visible control with the given name.
 func (b *Browser) Value(name string) string {
 	b.t.Helper()
 	b.Until(control, name)

@@ -22,7 +22,7 @@ type row struct {
 	Doc     json.RawMessage
 }
 
-type ending struct {
+type pageEnd struct {
 	LastSeq string `json:"last_seq"`
 	Pending int
 }
@@ -47,9 +47,11 @@ func get(ctx context.Context, client *http.Client, url string, read func(*http.R
 }
 
 // eachPage reuses the memory of a page for the next.
-func (c *contest) eachPage(ctx context.Context, take func(page []byte) (ending, error)) error {
+func (c *runner) eachPage(ctx context.Context, take func(page []byte) (pageEnd, error)) error {
 	var page bytes.Buffer
-	for client, end := newClient(), (ending{"0", 1}); end.Pending > 0; {
+	client := newClient()
+	end := pageEnd{LastSeq: "0", Pending: 1}
+	for end.Pending > 0 {
 		url := fmt.Sprintf("%s/_changes?include_docs=true&limit=%d&seq_interval=%[2]d&since=%s", c.Source, pageRows, end.LastSeq)
 		err := get(ctx, client, url, func(resp *http.Response) (err error) {
 			page.Reset()
@@ -65,38 +67,40 @@ func (c *contest) eachPage(ctx context.Context, take func(page []byte) (ending, 
 	return nil
 }
 
-// page reads no more of a page than its end.
-func (c *contest) page(ctx context.Context) error {
-	return c.eachPage(ctx, func(page []byte) (end ending, _ error) {
+// page downloads the feed, and decodes only the end of each page.
+func (c *runner) page(ctx context.Context) error {
+	return c.eachPage(ctx, func(page []byte) (pageEnd, error) {
 		c.discarded.Add(uint64(bytes.Count(page, []byte("\n{"))))
 		tail := page[max(bytes.LastIndex(page, []byte(`"last_seq"`)), 0):]
-		return end, json.Unmarshal(append([]byte("{"), tail...), &end)
+		var end pageEnd
+		err := json.Unmarshal(append([]byte("{"), tail...), &end)
+		return end, err
 	})
 }
 
-func (c *contest) eachRow(ctx context.Context, take func(row)) error {
-	return c.eachPage(ctx, func(text []byte) (ending, error) {
+func (c *runner) eachRow(ctx context.Context, take func(row)) error {
+	return c.eachPage(ctx, func(text []byte) (pageEnd, error) {
 		var page struct {
-			ending
+			pageEnd
 			Results []row
 		}
 		err := json.Unmarshal(text, &page)
 		for _, r := range page.Results {
 			take(r)
 		}
-		return page.ending, err
+		return page.pageEnd, err
 	})
 }
 
-func (c *contest) decode(ctx context.Context) error {
+func (c *runner) decode(ctx context.Context) error {
 	return c.eachRow(ctx, func(r row) {
 		c.sum.Add(testbench.Checksum(r.Doc))
 		c.discarded.Add(1)
 	})
 }
 
-// rowsAtOnce works on n rows at a time.
-func (c *contest) rowsAtOnce(ctx context.Context, n int, work func(context.Context, row) error) error {
+// eachRowConcurrently works on n rows at a time.
+func (c *runner) eachRowConcurrently(ctx context.Context, n int, work func(context.Context, row) error) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(n)
 	err := c.eachRow(ctx, func(r row) { group.Go(func() error { return work(ctx, r) }) })

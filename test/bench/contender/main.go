@@ -17,11 +17,12 @@ import (
 	testbench "github.com/couchflow/couchflow/test/bench"
 )
 
-type contest struct {
+// A runner does one task, and measures it.
+type runner struct {
 	testbench.Task
 	discarded, sum atomic.Uint64
 	began          time.Time
-	used           testbench.Result // before the clock was started
+	baseline       testbench.Result // the usage when the clock was started
 }
 
 func main() {
@@ -37,12 +38,15 @@ func main() {
 }
 
 func run(ctx context.Context) error {
-	c := &contest{}
+	c := &runner{}
 	if err := json.Unmarshal([]byte(os.Args[len(os.Args)-1]), &c.Task); err != nil {
 		return err
 	}
 	work, ok := map[string]func(context.Context) error{
-		"discard": c.discard, "sql": c.catchUpSQL, "sql-state": c.catchUpWithSQLState, "follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
+		// These contenders use couchflow.
+		"discard": c.discard, "sql": c.catchUpSQL, "sql-state": c.catchUpWithSQLState,
+		"follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
+		// These contenders are the baselines, written without couchflow.
 		"decode": c.decode, "page": c.page, "upserts": c.upserts, "transactions": c.transactions, "puts": c.puts, "pipes": c.pipes,
 	}[c.Contender]
 	if !ok {
@@ -56,16 +60,18 @@ func run(ctx context.Context) error {
 		return err
 	}
 	result, err := usage()
-	result.Elapsed, result.Discarded, result.Sum = time.Since(c.began), c.discarded.Load(), c.sum.Load()
-	result.CPU -= c.used.CPU
-	result.MachineCPU -= c.used.MachineCPU
-	result.Allocations -= c.used.Allocations
+	result.Elapsed = time.Since(c.began)
+	result.Discarded = c.discarded.Load()
+	result.Sum = c.sum.Load()
+	result.CPU -= c.baseline.CPU
+	result.MachineCPU -= c.baseline.MachineCPU
+	result.Allocations -= c.baseline.Allocations
 	return errors.Join(err, endProfile(), json.NewEncoder(os.Stdout).Encode(result))
 }
 
 // startClock may be called again, to leave out a preparation.
-func (c *contest) startClock() (err error) {
-	c.used, err = usage()
+func (c *runner) startClock() (err error) {
+	c.baseline, err = usage()
 	c.began = time.Now()
 	return err
 }
@@ -79,7 +85,7 @@ func usage() (testbench.Result, error) {
 	return testbench.Result{CPU: cpu, MachineCPU: machine, Allocations: memory.Mallocs, PeakMiB: peak}, errors.Join(cpuErr, machineErr, peakErr)
 }
 
-func (c *contest) startProfile() (end func() error, _ error) {
+func (c *runner) startProfile() (end func() error, err error) {
 	if c.Profile == "" {
 		return func() error { return nil }, nil
 	}

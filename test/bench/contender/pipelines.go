@@ -21,16 +21,17 @@ import (
 )
 
 // pipeline has the default settings, and keeps its state on disk.
-func (c *contest) pipeline(sink couchflow.Sink, opts ...couchflow.Option) (*couchflow.Pipeline, error) {
+func (c *runner) pipeline(sink couchflow.Sink, opts ...couchflow.Option) (*couchflow.Pipeline, error) {
 	src, err := couch.New(couch.Config{URL: c.Source})
 	if err != nil {
 		return nil, err
 	}
 	return couchflow.New("bench", append(opts, couchflow.WithSource(src), couchflow.WithSink(sink),
-		couchflow.WithCheckpoints(checkpoint.NewFile(filepath.Join(c.State, "checkpoint"))), couchflow.WithDLQ(dlq.NewFile(filepath.Join(c.State, "letters"))))...)
+		couchflow.WithCheckpoints(checkpoint.NewFile(filepath.Join(c.State, "checkpoint"))),
+		couchflow.WithDLQ(dlq.NewFile(filepath.Join(c.State, "dead-letters"))))...)
 }
 
-func (c *contest) catchUp(ctx context.Context, sink couchflow.Sink, opts ...couchflow.Option) error {
+func (c *runner) catchUp(ctx context.Context, sink couchflow.Sink, opts ...couchflow.Option) error {
 	p, err := c.pipeline(sink, opts...)
 	if err != nil {
 		return err
@@ -39,7 +40,7 @@ func (c *contest) catchUp(ctx context.Context, sink couchflow.Sink, opts ...couc
 }
 
 // Write discards a batch.
-func (c *contest) Write(_ context.Context, b couchflow.Batch) error {
+func (c *runner) Write(_ context.Context, b couchflow.Batch) error {
 	var sum uint64
 	for i := range b.Changes {
 		sum += testbench.Checksum(b.Changes[i].Doc)
@@ -49,9 +50,9 @@ func (c *contest) Write(_ context.Context, b couchflow.Batch) error {
 	return nil
 }
 
-func (c *contest) discard(ctx context.Context) error { return c.catchUp(ctx, c) }
+func (c *runner) discard(ctx context.Context) error { return c.catchUp(ctx, c) }
 
-func (c *contest) sqlSink() (_ couchflow.Sink, err error) {
+func (c *runner) sqlSink() (sink couchflow.Sink, err error) {
 	var set *mapping.Set
 	if c.Mapping != "" {
 		if set, err = mapping.Load(c.Mapping); err != nil {
@@ -64,9 +65,9 @@ func (c *contest) sqlSink() (_ couchflow.Sink, err error) {
 	return postgres.New(postgres.Config{URL: c.Destination, Mapping: set})
 }
 
-func (c *contest) isMySQL() bool { return strings.HasPrefix(c.Destination, "mysql:") }
+func (c *runner) isMySQL() bool { return strings.HasPrefix(c.Destination, "mysql:") }
 
-func (c *contest) catchUpSQL(ctx context.Context) error {
+func (c *runner) catchUpSQL(ctx context.Context) error {
 	sink, err := c.sqlSink()
 	if err != nil {
 		return err
@@ -75,7 +76,7 @@ func (c *contest) catchUpSQL(ctx context.Context) error {
 }
 
 // catchUpWithSQLState keeps the checkpoint and the dead letters beside the documents.
-func (c *contest) catchUpWithSQLState(ctx context.Context) error {
+func (c *runner) catchUpWithSQLState(ctx context.Context) error {
 	src, srcErr := couch.New(couch.Config{URL: c.Source})
 	sink, sinkErr := postgres.New(postgres.Config{URL: c.Destination})
 	if err := errors.Join(srcErr, sinkErr); err != nil {
@@ -89,7 +90,7 @@ func (c *contest) catchUpWithSQLState(ctx context.Context) error {
 	return p.CatchUp(ctx)
 }
 
-func (c *contest) followSQL(ctx context.Context) error {
+func (c *runner) followSQL(ctx context.Context) error {
 	sink, err := c.sqlSink()
 	if err != nil {
 		return err
@@ -101,11 +102,13 @@ func (c *contest) followSQL(ctx context.Context) error {
 	return p.Run(ctx)
 }
 
-func (c *contest) store() (*s3blob.Store, error) {
-	return s3blob.New(s3blob.Config{Bucket: c.Bucket, Endpoint: c.Destination, AccessKeyID: testserver.MinIOKey, SecretAccessKey: testserver.MinIOSecret})
+func (c *runner) store() (*s3blob.Store, error) {
+	return s3blob.New(s3blob.Config{
+		Bucket: c.Bucket, Endpoint: c.Destination, AccessKeyID: testserver.MinIOKey, SecretAccessKey: testserver.MinIOSecret,
+	})
 }
 
-func (c *contest) objects(ctx context.Context) error {
+func (c *runner) objects(ctx context.Context) error {
 	store, err := c.store()
 	if err != nil {
 		return err
@@ -117,7 +120,7 @@ func (c *contest) objects(ctx context.Context) error {
 	return c.catchUp(ctx, sink)
 }
 
-func (c *contest) attachments(ctx context.Context) error {
+func (c *runner) attachments(ctx context.Context) error {
 	store, storeErr := c.store()
 	src, srcErr := couch.New(couch.Config{URL: c.Source})
 	if err := errors.Join(storeErr, srcErr); err != nil {

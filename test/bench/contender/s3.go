@@ -18,7 +18,7 @@ import (
 const objectsAtOnce, filesAtOnce = 32, 16
 
 // sdk neither hashes nor buffers a body, so a download can be piped into it.
-func (c *contest) sdk() *s3.Client {
+func (c *runner) sdk() *s3.Client {
 	return s3.New(s3.Options{
 		Region: "us-east-1", BaseEndpoint: &c.Destination, UsePathStyle: true, HTTPClient: newClient(),
 		Credentials:                credentials.NewStaticCredentialsProvider(testserver.MinIOKey, testserver.MinIOSecret, ""),
@@ -26,17 +26,17 @@ func (c *contest) sdk() *s3.Client {
 	}, s3.WithAPIOptions(v4.SwapComputePayloadSHA256ForUnsignedPayloadMiddleware))
 }
 
-func (c *contest) puts(ctx context.Context) error {
+func (c *runner) puts(ctx context.Context) error {
 	sdk := c.sdk()
-	return c.rowsAtOnce(ctx, objectsAtOnce, func(ctx context.Context, r row) error {
+	return c.eachRowConcurrently(ctx, objectsAtOnce, func(ctx context.Context, r row) error {
 		_, err := sdk.PutObject(ctx, &s3.PutObjectInput{Bucket: &c.Bucket, Key: new("documents/" + r.ID + ".json"), Body: bytes.NewReader(r.Doc)})
 		return err
 	})
 }
 
-func (c *contest) pipes(ctx context.Context) error {
+func (c *runner) pipes(ctx context.Context) error {
 	sdk, client := c.sdk(), newClient()
-	return c.rowsAtOnce(ctx, filesAtOnce, func(ctx context.Context, r row) error {
+	return c.eachRowConcurrently(ctx, filesAtOnce, func(ctx context.Context, r row) error {
 		var doc struct {
 			Attachments map[string]struct{ Length int64 } `json:"_attachments"`
 		}

@@ -19,7 +19,7 @@ import (
 )
 
 // upserts has all its rows ready before the clock starts.
-func (c *contest) upserts(ctx context.Context) error {
+func (c *runner) upserts(ctx context.Context) error {
 	const statement = `INSERT INTO documents (id, rev, doc, updated_at)
 		SELECT id, rev, doc::jsonb, now() FROM unnest($1::text[], $2::text[], $3::text[]) AS u (id, rev, doc)
 		ON CONFLICT (id) DO UPDATE SET rev = excluded.rev, doc = excluded.doc, updated_at = excluded.updated_at`
@@ -68,8 +68,8 @@ type order struct {
 	}
 }
 
-// transactions gives each order one, of three statements.
-func (c *contest) transactions(ctx context.Context) error {
+// transactions writes each order in its own transaction of three statements.
+func (c *runner) transactions(ctx context.Context) error {
 	const atOnce = 20
 	db, err := c.openDB()
 	if err != nil {
@@ -80,7 +80,7 @@ func (c *contest) transactions(ctx context.Context) error {
 	if c.isMySQL() {
 		update = "ON DUPLICATE KEY UPDATE placed_at = VALUES(placed_at), paid = VALUES(paid), email = VALUES(email), city = VALUES(city)"
 	}
-	return c.rowsAtOnce(ctx, atOnce, func(ctx context.Context, r row) error {
+	return c.eachRowConcurrently(ctx, atOnce, func(ctx context.Context, r row) error {
 		var o order
 		if err := json.Unmarshal(r.Doc, &o); err != nil {
 			return err
@@ -98,7 +98,8 @@ func (c *contest) transactions(ctx context.Context) error {
 				_, err = tx.ExecContext(ctx, statement, args...)
 			}
 		}
-		exec("INSERT INTO orders (doc_id, placed_at, paid, email, city) VALUES "+c.values(1, 5)+" "+update, r.ID, o.PlacedAt, o.Paid, o.Customer.Email, o.Customer.Address.City)
+		exec("INSERT INTO orders (doc_id, placed_at, paid, email, city) VALUES "+c.values(1, 5)+" "+update,
+			r.ID, o.PlacedAt, o.Paid, o.Customer.Email, o.Customer.Address.City)
 		exec("DELETE FROM order_items WHERE order_id = "+c.values(1, 1), r.ID)
 		exec("INSERT INTO order_items (order_id, line, sku, quantity, price) VALUES "+c.values(len(o.Items), 5), items...)
 		if err != nil {
@@ -108,7 +109,7 @@ func (c *contest) transactions(ctx context.Context) error {
 	})
 }
 
-func (c *contest) openDB() (*sql.DB, error) {
+func (c *runner) openDB() (*sql.DB, error) {
 	if !c.isMySQL() {
 		return sql.Open("pgx", c.Destination)
 	}
@@ -131,8 +132,8 @@ func (c *contest) openDB() (*sql.DB, error) {
 	return sql.OpenDB(connector), nil
 }
 
-// values spells the placeholders of some rows.
-func (c *contest) values(rows, columns int) string {
+// values returns the placeholders for a VALUES clause.
+func (c *runner) values(rows, columns int) string {
 	tuples := make([]string, rows)
 	for i := range tuples {
 		marks := slices.Repeat([]string{"?"}, columns)

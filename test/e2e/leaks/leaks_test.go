@@ -34,7 +34,7 @@ const (
 	// privateFile is attached, and oldFile was moved out of the source earlier.
 	privateFile = marker + ".png"
 	oldFile     = marker + "-old.png"
-	// privateContent is that of every private file.
+	// privateContent is the content of every private file.
 	privateContent = marker + marker + marker
 )
 
@@ -91,7 +91,7 @@ func newSteps(t *testing.T) []named[couchflow.Transformer] {
 	}
 }
 
-// privateMembers returns those of a private document. Not every one has every kind of file.
+// privateMembers returns the JSON members of a private document. Not every one has every kind of file.
 func privateMembers(random *rand.Rand, secret string) string {
 	data := encode([]byte(privateContent))
 	link := fmt.Sprintf(`{"url":"file:///%s","key":"%[1]s","content_type":"image/png","length":27,"digest":"md5-%s"}`, marker, encode(privateDigest()))
@@ -111,27 +111,27 @@ func privateMembers(random *rand.Rand, secret string) string {
 	return strings.Join(members, ",")
 }
 
-// plant fills a database. A document's id says where it is to fail.
-func plant(db *testenv.Couch, random *rand.Rand) {
+// fillDatabase fills a database. A document's id says where it is to fail.
+func fillDatabase(db *testenv.Couch, random *rand.Rand) {
 	const public = `"type":"public","_attachments":{"public.png":{"content_type":"image/png","data":"b2s="}}`
 	secret := `"` + marker + `"`
 	var docs []string
 	add := func(id, members string) { docs = append(docs, fmt.Sprintf(`{"_id":%q,%s}`, id, members)) }
-	for _, fate := range []string{"passes", "fails-at-transform", "fails-at-upload", "fails-at-sink", "fails-at-write-back", "fails-at-after-write"} {
-		add("public-"+fate, public)
-		add("private-"+fate, privateMembers(random, secret))
-		add("deleted-"+fate, `"_deleted":true,`+privateMembers(random, secret))
+	for _, outcome := range []string{"passes", "fails-at-transform", "fails-at-upload", "fails-at-sink", "fails-at-write-back", "fails-at-after-write"} {
+		add("public-"+outcome, public)
+		add("private-"+outcome, privateMembers(random, secret))
+		add("deleted-"+outcome, `"_deleted":true,`+privateMembers(random, secret))
 	}
-	add("private-misfit", privateMembers(random, `{`+secret+`:1}`))
+	add("private-wrong-type", privateMembers(random, `{`+secret+`:1}`))
 	add("private-not-base64", fmt.Sprintf(`"type":"patient","report":{"files":{%s:"%s!"}}`, secret, marker))
 	add("private-too-deep", privateMembers(random, strings.Repeat("[", 20_001)+secret+strings.Repeat("]", 20_001)))
 	random.Shuffle(len(docs), func(i, j int) { docs[i], docs[j] = docs[j], docs[i] })
 	db.Bulk(docs...)
 }
 
-// newFileQueue returns a queue with letters that have the whole body, as the first release stored them.
-func newFileQueue(t *testing.T, w *world, origin string) couchflow.DLQ {
-	queue := dlq.NewFile(filepath.Join(w.folder, "dead.jsonl"))
+// newFileQueue returns a queue with dead letters that have the whole body, as the first release stored them.
+func newFileQueue(t *testing.T, f *fixture, origin string) couchflow.DLQ {
+	queue := dlq.NewFile(filepath.Join(f.dir, "dead.jsonl"))
 	t.Cleanup(func() { require.NoError(t, queue.Close()) })
 	for _, id := range []string{"private-passes", "private-fails-at-transform", "private-too-deep"} {
 		c := couchflow.Change{ID: id, Origin: origin, Doc: []byte(`{"secret":"` + marker + `"}`), Attachments: []couchflow.Attachment{{Name: privateFile}}}
@@ -140,19 +140,19 @@ func newFileQueue(t *testing.T, w *world, origin string) couchflow.DLQ {
 	return queue
 }
 
-// A trial is one combination of parts.
+// A trial is one combination of components.
 type trial struct {
 	step         couchflow.Transformer
-	openSink     func(*testing.T, *world) couchflow.Sink
+	openSink     func(*testing.T, *fixture) couchflow.Sink
 	hasFileQueue bool
 	copiesFiles  bool
 }
 
-func (tr trial) newJob(t *testing.T, w *world, db *testenv.Couch, random *rand.Rand) jobs.Job {
+func (tr trial) newJob(t *testing.T, f *fixture, db *testenv.Couch, random *rand.Rand) jobs.Job {
 	source, err := couch.New(couch.Config{URL: db.URL, Origin: "clinic"})
 	require.NoError(t, err)
 	fails := couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
-		return c, w.fault("transform", c.ID)
+		return c, f.fault("transform", c.ID)
 	})
 	steps := []couchflow.Transformer{process.Set("seen", true), tr.step}
 	steps = slices.Insert(steps, random.IntN(len(steps)+1), couchflow.Transformer(fails))
@@ -160,18 +160,18 @@ func (tr trial) newJob(t *testing.T, w *world, db *testenv.Couch, random *rand.R
 	job := jobs.Job{ID: jobID, Options: []couchflow.Option{
 		couchflow.WithSource(source),
 		couchflow.WithTransformers(steps...),
-		couchflow.WithSink(faultySink{tr.openSink(t, w), w, w.newBuffer("the changes")}),
-		couchflow.WithAfterWrite(func(_ context.Context, c couchflow.Change) error { return w.fault("after-write", c.ID) }),
+		couchflow.WithSink(faultySink{tr.openSink(t, f), f, f.newBuffer("the changes")}),
+		couchflow.WithAfterWrite(func(_ context.Context, c couchflow.Change) error { return f.fault("after-write", c.ID) }),
 	}}
 	if tr.hasFileQueue {
-		job.DLQ = newFileQueue(t, w, "clinic")
+		job.DLQ = newFileQueue(t, f, "clinic")
 	}
 	if tr.copiesFiles {
 		files, err := attach.New(attach.Config{
-			Source:        faultyWriter{source, w},
-			Store:         faultyStore{w.newStore(t, "files"), w},
+			Source:        faultyWriter{source, f},
+			Store:         faultyStore{f.newStore(t, "files"), f},
 			EmbeddedField: "report.files",
-			Spool:         attach.Spool{Always: true, Threshold: 1, Dir: filepath.Join(w.folder, "spool")},
+			Spool:         attach.Spool{Always: true, Threshold: 1, Dir: filepath.Join(f.dir, "spool")},
 			WriteBack:     attach.WriteBack{Actions: []attach.Action{attach.DeleteAttachments}},
 		})
 		require.NoError(t, err)
@@ -182,41 +182,41 @@ func (tr trial) newJob(t *testing.T, w *world, db *testenv.Couch, random *rand.R
 
 func (tr trial) run(t *testing.T, random *rand.Rand) {
 	db := testenv.RealCouch(t)
-	plant(db, random)
-	w := newWorld(t)
-	require.NoError(t, w.manager.Add(tr.newJob(t, w, db, random)))
+	fillDatabase(db, random)
+	f := newFixture(t)
+	require.NoError(t, f.manager.Add(tr.newJob(t, f, db, random)))
 
 	wantStages := []string{"after_write", "sink", "source", "transform"}
 	if tr.copiesFiles {
 		wantStages = slices.Insert(wantStages, 1, "attachments")
 	}
-	require.NoError(t, w.manager.CatchUp(t.Context()))
-	requireNoTrace(t, w)
+	require.NoError(t, f.manager.CatchUp(t.Context()))
+	requireNoTrace(t, f)
 
 	var stages []string
-	for _, letter := range w.replay(t) {
-		stages = append(stages, letter.Get("stage").Str)
+	for _, deadLetter := range f.replay(t) {
+		stages = append(stages, deadLetter.Get("stage").Str)
 	}
-	requireNoTrace(t, w)
+	requireNoTrace(t, f)
 	slices.Sort(stages)
 	require.Equal(t, wantStages, slices.Compact(stages))
 
-	w.isHealed.Store(true)
-	letters := w.replay(t)
-	require.NoError(t, w.manager.CatchUp(t.Context()))
-	requireNoTrace(t, w)
-	for _, letter := range letters {
-		require.NotContains(t, letter.Get("doc_id").Str, "fails-at", letter.Raw)
+	f.isHealed.Store(true)
+	deadLetters := f.replay(t)
+	require.NoError(t, f.manager.CatchUp(t.Context()))
+	requireNoTrace(t, f)
+	for _, deadLetter := range deadLetters {
+		require.NotContains(t, deadLetter.Get("doc_id").Str, "fails-at", deadLetter.Raw)
 	}
 	if tr.copiesFiles {
-		require.Contains(t, w.places["the changes"](), "attachments/public-passes/", "a file that the step keeps is copied")
+		require.Contains(t, f.places["the changes"](), "attachments/public-passes/", "a file that the step keeps is copied")
 	}
 	require.Contains(t, string(db.Must(http.MethodGet, "/private-passes", "")), `"`+privateFile+`":{"content_type"`, "the source keeps a file that was not copied")
 }
 
-func requireNoTrace(t *testing.T, w *world) {
+func requireNoTrace(t *testing.T, f *fixture) {
 	t.Helper()
-	for place, content := range w.contents(t) {
+	for place, content := range f.contents(t) {
 		for _, trace := range traces() {
 			if at := strings.Index(content, trace); at >= 0 {
 				t.Fatalf("%s has what a step removed: %q", place, content[max(at-150, 0):at+len(trace)])
@@ -235,7 +235,10 @@ func TestWhatAStepRemovesIsStoredNowhere(t *testing.T) {
 			sink := sinks[sinkOrder[i%len(sinks)]]
 			tr := trial{step: step.value, openSink: sink.value, hasFileQueue: (round+i)%2 == 0, copiesFiles: round == 0 || random.IntN(2) == 0}
 			trialRandom := rand.New(rand.NewPCG(*seed, random.Uint64()))
-			t.Run(step.name+" to "+sink.name, func(t *testing.T) { tr.run(t, trialRandom) })
+			t.Run(step.name+" to "+sink.name, func(t *testing.T) {
+				t.Parallel()
+				tr.run(t, trialRandom)
+			})
 		}
 	}
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
-// A site has servers of its own. The worker reaches each through a link, and the test directly.
-type site struct {
+// A fixture has servers of its own. The worker reaches each through a link, and the test directly.
+type fixture struct {
 	t                          *testing.T
 	couch, postgres, mysql, s3 *server
 	source                     *testenv.Couch
@@ -31,14 +31,14 @@ type server struct {
 	link *testenv.Link
 }
 
-func newSite(t *testing.T) *site {
+func newFixture(t *testing.T) *fixture {
 	start := func(kind testserver.Kind) *server {
 		s := testenv.Private(t, kind)
 		u, err := url.Parse(s.URL)
 		require.NoError(t, err)
 		return &server{s, kind.Name, testenv.NewLink(t, u.Host)}
 	}
-	s := &site{t: t, couch: start(testserver.CouchDB), postgres: start(testserver.PostgreSQL), mysql: start(testserver.MySQL), s3: start(testserver.MinIO), verified: map[string]string{}}
+	s := &fixture{t: t, couch: start(testserver.CouchDB), postgres: start(testserver.PostgreSQL), mysql: start(testserver.MySQL), s3: start(testserver.MinIO), verified: map[string]string{}}
 	s.source, s.bucket = testenv.NewCouch(t, s.couch.URL), minio.NewBucketAt(t, s.s3.URL)
 	s.documentsURL, s.ordersURL = testsql.EmptyDatabase(t, s.postgres.URL), testsql.EmptyDatabase(t, s.mysql.URL)
 	s.documents, s.orders = testsql.OpenPostgres(t, s.documentsURL), testsql.OpenMySQL(t, s.ordersURL, nil)
@@ -47,11 +47,11 @@ func newSite(t *testing.T) *site {
 	return s
 }
 
-func (s *site) servers() []*server { return []*server{s.couch, s.postgres, s.mysql, s.s3} }
+func (s *fixture) servers() []*server { return []*server{s.couch, s.postgres, s.mysql, s.s3} }
 
-// via returns an address on the server, as the worker is to have it.
+// via returns address with the link as its host.
 func (s *server) via(address string) string {
-	u, _ := url.Parse(address) // It has been used.
+	u, _ := url.Parse(address) // The test has connected to this address, so it is valid.
 	u.Host = s.link.Address()
 	return u.String()
 }
