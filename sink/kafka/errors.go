@@ -16,18 +16,17 @@ const deletedTopicAdvice = "reset the checkpoint of each job that publishes to i
 
 // writeError classifies an error of the client about a write.
 func (s *Sink) writeError(ctx context.Context, err error) error {
-	withAdvice := func(advice string) error {
-		return fmt.Errorf("kafka: topic %s: %s: %w", s.topicName, advice, err)
-	}
+	withAdvice := func(advice string) error { return s.topic.Wrap(fmt.Errorf("%s: %w", advice, err)) }
 	switch {
 	case isTooLarge(err):
 		// A broker refuses the records of a partition together, so the pipeline must split the batch.
-		return couchflow.Reject(fmt.Errorf("kafka: topic %s: %w", s.topicName, err))
+		return couchflow.Reject(s.topic.Wrap(err))
 	case errors.Is(err, kerr.UnsupportedCompressionType), errors.Is(err, kerr.UnsupportedForMessageFormat):
 		return couchflow.Fatal(withAdvice(s.formatAdvice()))
 	case errors.Is(err, kerr.InvalidRecord):
 		// All our records have a key and the same form, so a broker that refuses one refuses them all.
-		return couchflow.Fatal(withAdvice("the records are plain JSON, so turn off the topic's schema validation, such as confluent.value.schema.validation"))
+		return couchflow.Fatal(withAdvice("the records are plain JSON, so turn off the topic's schema validation, " +
+			"such as confluent.value.schema.validation"))
 	case errors.Is(err, kerr.InvalidTimestamp):
 		return withAdvice("this machine's clock and the broker's are too far apart")
 	}

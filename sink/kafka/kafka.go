@@ -10,7 +10,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"slices"
@@ -28,7 +27,7 @@ import (
 
 // Config says where to publish. It needs Brokers and Topic.
 type Config struct {
-	// Brokers are such as "host:9092".
+	// Brokers are addresses such as "host:9092".
 	Brokers []string
 	// Topic must exist. Adding partitions to it later breaks the order of a document's changes.
 	Topic string
@@ -66,9 +65,8 @@ type Config struct {
 type Sink struct {
 	producer    *producer
 	topic       *kafkakit.Topic
-	topicName   string
 	compression string
-	warnings    atomic.Pointer[[]string] // those of the last Start
+	warnings    atomic.Pointer[[]string] // found by the last Start
 }
 
 // codecs are the choices for [Config.Compression].
@@ -117,7 +115,7 @@ func New(cfg Config) (*Sink, error) {
 		kgo.RecordDeliveryTimeout(30*time.Second),
 		kgo.AllowIdempotentProduceCancellation(),
 	)
-	if hasCodec { // Otherwise the choice is that of ClientOptions, or the client's default.
+	if hasCodec { // Otherwise ClientOptions or the client's default decides.
 		options = append(options, kgo.ProducerBatchCompression(codec))
 	}
 	producer, err := newProducer(options)
@@ -129,7 +127,7 @@ func New(cfg Config) (*Sink, error) {
 		v.Add("ClientOptions", errors.New("must leave idempotent writes on, or a retry could reorder a document's changes"))
 		return nil, v.Err("kafka")
 	}
-	return &Sink{producer: producer, topic: topic, topicName: cfg.Topic, compression: compression}, nil
+	return &Sink{producer: producer, topic: topic, compression: compression}, nil
 }
 
 // Limits suggests batches of 1,000 changes.
@@ -140,11 +138,12 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	var failed couchflow.BatchError
 	records := make([]*kgo.Record, 0, len(b.Changes))
 	for i, c := range b.Changes {
-		if record, err := kafkakit.Encode(s.topicName, c); err != nil {
+		record, err := kafkakit.Encode(s.topic.Name(), c)
+		if err != nil {
 			failed.Add(i, err)
-		} else {
-			records = append(records, record)
+			continue
 		}
+		records = append(records, record)
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -168,7 +167,7 @@ func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error {
 	return nil
 }
 
-// Warnings says so if Start has found that the topic deletes the latest records of documents.
+// Warnings returns a warning if Start has found that the topic deletes the latest records of documents.
 func (s *Sink) Warnings() []string {
 	if warnings := s.warnings.Load(); warnings != nil {
 		return slices.Clone(*warnings)
@@ -184,12 +183,9 @@ func (s *Sink) Check(ctx context.Context) error {
 
 // Destination names the topic, with its id if the brokers have topic ids.
 func (s *Sink) Destination() couchflow.Destination {
-	destination := couchflow.Destination{Name: "the Kafka topic " + s.topicName}
+	destination := couchflow.Destination{Name: "the Kafka topic " + s.topic.Name(), Instance: s.topic.ID()}
 	if partitions := s.topic.Partitions(); partitions > 0 {
 		destination.Layout = fmt.Sprint(partitions, " partitions")
-	}
-	if id := s.topic.ID(); id != [16]byte{} {
-		destination.Instance = base64.RawURLEncoding.EncodeToString(id[:]) // As Kafka's tools print it.
 	}
 	return destination
 }

@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -19,25 +18,23 @@ import (
 // on only to a sink that wants it.
 func (*Sink) Mirrors() bool { return true }
 
-// IsEmpty reports whether the topic has never had a record. One whose records have
+// IsEmpty reports whether the topic has never had a record. A topic whose records have
 // expired is not empty, since its consumers may still hold the documents.
 func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
 	client := s.producer.client()
-	ends, err := kadm.NewClient(client).ListEndOffsets(ctx, s.topicName)
-	err = cmp.Or(err, ends.Error())
+	ends, err := s.topic.Offsets(ctx, kadm.NewClient(client).ListEndOffsets)
 	if errors.Is(err, kerr.TopicAuthorizationFailed) {
 		return false, errors.ErrUnsupported
 	}
 	if err != nil {
 		return false, s.topic.Failure(ctx, client, err)
 	}
-	partitions := ends[s.topicName]
-	for _, end := range partitions {
+	for _, end := range ends {
 		if end.Offset != 0 {
 			return false, nil
 		}
 	}
-	return len(partitions) > 0, nil
+	return len(ends) > 0, nil
 }
 
 // Erase publishes a removal of each document, which every worker passes on. It reports the
@@ -50,8 +47,9 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	}
 	erasure := couchflow.Erasure{Unreachable: []string{
 		fmt.Sprintf("the Kafka topic %s keeps the earlier records of the documents until it is compacted or they expire; "+
-			"with cleanup.policy=compact, max.compaction.lag.ms limits that time", s.topicName),
-		fmt.Sprintf("the consumers of the Kafka topic %s were given the documents, and get only a removal; erase the documents in each of them too", s.topicName),
+			"with cleanup.policy=compact, max.compaction.lag.ms limits that time", s.topic.Name()),
+		fmt.Sprintf("the consumers of the Kafka topic %s were given the documents, and get only a removal; "+
+			"erase the documents in each of them too", s.topic.Name()),
 	}}
 	return erasure, s.Write(ctx, couchflow.Batch{Changes: removals})
 }

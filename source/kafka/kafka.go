@@ -2,9 +2,9 @@
 // processes that run a job share the topic's partitions, and so its documents.
 //
 // An offset is committed only once every change before it is done. When a process joins
-// or leaves, each finishes or gives up what it has read before any goes on, so a document's
-// changes stay in order. Nothing can fence a process that freezes: when it wakes, a write
-// that it had begun may still land.
+// or leaves, every process delivers or drops what it has read before any process continues,
+// so a document's changes stay in order. Nothing can fence a process that freezes: when it
+// wakes, a write that it had begun may still land.
 package kafka
 
 import (
@@ -26,11 +26,12 @@ import (
 
 // Config says what to read. It needs Brokers and Topic.
 type Config struct {
-	// Brokers are such as "host:9092".
+	// Brokers are addresses such as "host:9092".
 	Brokers []string
-	Topic   string
-	// Group is by default the job's id. A new one starts at the beginning of the topic, as
-	// does a dry run, which joins none.
+	// Topic must exist.
+	Topic string
+	// Group is the consumer group, by default the job's id. A new group starts at the
+	// beginning of the topic. So does a dry run, which joins no group.
 	Group string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
@@ -49,8 +50,8 @@ type Config struct {
 	// documents. By default such a topic fails Check, and is a warning in the status.
 	AllowExpiringTopic bool
 	// SessionTimeout is how long a silent process keeps its partitions. The default is 15
-	// seconds, and brokers usually want at least 6. A third of it is the time to finish what
-	// was read when they move.
+	// seconds, and brokers usually want at least 6. When partitions move, the pipeline
+	// gets a third of this time to deliver what it has read.
 	SessionTimeout time.Duration
 	// ClientOptions go to the client, for instance for another login. They must not change how the
 	// group is joined and its offsets are committed.
@@ -62,9 +63,9 @@ type Config struct {
 // If the topic is deleted, or deleted and created again, the source fails with a fatal error.
 // A new Source reads the new topic from its beginning.
 type Source struct {
-	cfg   Config
-	topic *kafkakit.Topic
-	open  atomic.Pointer[feed]
+	cfg    Config
+	topic  *kafkakit.Topic
+	member atomic.Pointer[member] // nil unless a feed is open
 }
 
 var _ interface {
@@ -107,8 +108,8 @@ func (s *Source) Check(ctx context.Context) error {
 	return s.topic.CheckWithRetention(ctx, client)
 }
 
-// checkAtOpen is Check, except that the topic's retention is only a warning.
-func (s *Source) checkAtOpen(ctx context.Context) (warnings []string, _ error) {
+// checkAtOpen is Check, except that it returns a problem with the topic's retention as a warning.
+func (s *Source) checkAtOpen(ctx context.Context) ([]string, error) {
 	client, err := s.newPlainClient()
 	if err != nil {
 		return nil, err
@@ -140,13 +141,26 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 	if err != nil {
 		return nil, err
 	}
-	f := newFeed(s, req)
-	f.warnings = warnings
-	if !s.open.CompareAndSwap(nil, f) {
+	env := couchflow.EnvFrom(ctx)
+	m := &member{
+		topic:          s.topic,
+		sessionTimeout: s.cfg.SessionTimeout,
+		logger:         env.Logger,
+		handOver:       req.HandOver,
+		wasAssigned:    make(chan struct{}, 1),
+	}
+	if !s.member.CompareAndSwap(nil, m) {
 		return nil, couchflow.Fatal(errors.New("kafka: the source is in use; give each pipeline its own"))
 	}
-	if err := f.connect(couchflow.EnvFrom(ctx)); err != nil {
-		s.open.Store(nil)
+	f := &feed{
+		member:    m,
+		topic:     s.topic,
+		pageBytes: cmp.Or(req.PageBytes, 4<<20),
+		warnings:  warnings,
+		onClose:   func() { s.member.Store(nil) },
+	}
+	if err := m.connect(f.clientOptions(), cmp.Or(s.cfg.Group, env.Job), env.DryRun); err != nil {
+		s.member.Store(nil)
 		return nil, couchflow.Fatal(fmt.Errorf("kafka: %w", err))
 	}
 	return f, nil
@@ -159,21 +173,21 @@ func (*Source) Load(context.Context, string) (couchflow.Checkpoint, error) {
 
 // Save commits the offsets of a position, unless its partitions have moved since.
 func (s *Source) Save(ctx context.Context, c couchflow.Checkpoint) error {
-	if f := s.open.Load(); f != nil && c.Position != "" {
-		return f.commit(ctx, c.Position)
+	if m := s.member.Load(); m != nil && c.Position != "" {
+		return m.commit(ctx, c.Position)
 	}
 	return nil
 }
 
 // Holds implements [couchflow.SharedSource].
 func (s *Source) Holds(key couchflow.DocKey) bool {
-	f := s.open.Load()
-	return f != nil && f.holds(key)
+	m := s.member.Load()
+	return m != nil && m.holds(key)
 }
 
 // CheckShare fails while the group's coordinator has not confirmed this member lately.
 func (s *Source) CheckShare() error {
-	if f := s.open.Load(); f == nil || !f.isConfirmed() {
+	if m := s.member.Load(); m == nil || !time.Now().Before(m.confirmedUntil()) {
 		return errors.New("kafka: the group's coordinator has not answered lately, so the partitions may have moved to another worker")
 	}
 	return nil

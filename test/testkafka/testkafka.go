@@ -31,7 +31,7 @@ type Topic struct {
 	t      testing.TB
 }
 
-// New returns one on the real cluster, if there is one.
+// New returns a topic on the real cluster if [Variable] is set, and otherwise on a fake.
 func New(t testing.TB, partitions int32) *Topic {
 	brokers := os.Getenv(Variable)
 	if brokers == "" {
@@ -48,7 +48,7 @@ func New(t testing.TB, partitions int32) *Topic {
 	return topic
 }
 
-// NewFake is for tests that need faults or logins.
+// NewFake returns a topic on a fake cluster, for tests that need faults or logins.
 func NewFake(t testing.TB, partitions int32, options ...kfake.Opt) *Topic {
 	name := testenv.BucketName()
 	cluster, err := kfake.NewCluster(append(options, kfake.GroupMinSessionTimeout(time.Second))...)
@@ -76,7 +76,7 @@ func (topic *Topic) Size() (count int) {
 	return count
 }
 
-// Records returns all that the topic has, in order within each partition.
+// Records returns all the records of the topic, in order within each partition.
 func (topic *Topic) Records() (records []*kgo.Record) {
 	t := topic.t
 	count := topic.Size()
@@ -98,7 +98,7 @@ func (topic *Topic) Committed(group string) (sum int) {
 	return sum
 }
 
-// Members returns how many a group has, or 0 while it is rebalancing.
+// Members returns how many members a group has, or 0 while it is rebalancing.
 func (topic *Topic) Members(group string) int {
 	groups, err := kadm.NewClient(topic.Client).DescribeGroups(topic.t.Context(), group)
 	if err != nil || groups[group].State != "Stable" {

@@ -34,7 +34,7 @@ var fatalCodes = map[*kerr.Error]string{
 	kerr.InvalidRequiredAcks:   "",
 	kerr.InvalidFetchSize:      "",
 
-	// The sink has its own advice for these, so this is the source's.
+	// The sink has its own advice for these two codes, so this advice is for the source.
 	kerr.UnsupportedCompressionType:  "set the topic's compression.type to one that the brokers can serve",
 	kerr.UnsupportedForMessageFormat: "set the topic's message.format.version to 0.11 or later",
 
@@ -69,27 +69,27 @@ func (t *Topic) classify(ctx context.Context, client *kgo.Client, err error) err
 		return nil
 	}
 	if tokenErr, ok := errors.AsType[*tokenError](err); ok {
-		return t.wrap(tokenErr.cause) // The provider has classified it.
+		return t.Wrap(tokenErr.cause) // The provider has classified it.
 	}
 	if refusal, ok := errors.AsType[*cleartextError](err); ok {
-		return t.wrap(t.refusedCleartext(ctx, refusal))
+		return t.Wrap(t.refusedCleartext(ctx, refusal))
 	}
 	if t.mechanism != nil && errors.Is(err, kerr.SaslAuthenticationFailed) {
-		return t.wrap(t.refusedLogin(ctx, client))
+		return t.Wrap(t.refusedLogin(ctx, client))
 	}
 	if _, isUntrusted := errors.AsType[*tls.CertificateVerificationError](err); isUntrusted {
-		return couchflow.Fatal(t.wrap(err))
+		return couchflow.Fatal(t.Wrap(err))
 	}
 	code, _ := errors.AsType[*kerr.Error](err)
 	advice, isFatal := fatalCodes[code]
 	switch {
 	case !isFatal:
-		return t.wrap(err)
+		return t.Wrap(err)
 	case advice == "":
-		return couchflow.Fatal(t.wrap(err))
+		return couchflow.Fatal(t.Wrap(err))
 	}
-	return couchflow.Fatal(t.wrap(fmt.Errorf("%s: %w", advice, err)))
+	return couchflow.Fatal(t.Wrap(fmt.Errorf("%s: %w", advice, err)))
 }
 
-// wrap names the topic in err, and keeps its class.
-func (t *Topic) wrap(err error) error { return fmt.Errorf("kafka: topic %s: %w", t.name, err) }
+// Wrap names the topic in err, and keeps its class.
+func (t *Topic) Wrap(err error) error { return fmt.Errorf("kafka: topic %s: %w", t.name, err) }

@@ -18,19 +18,21 @@ const (
 	headerName    = "couchflow"
 )
 
-// A header has all of a change but its key, and the body only if that is a tombstone's.
+// A header holds a change without its key. It holds the body only for a delete or a removal.
 type header struct {
 	Version int `json:"version"`
 	*wire.Change
 }
 
-// Key is a JSON array of the origin and the id. It is spelled out here, since a key that
-// is escaped otherwise would be another document's to Kafka.
+// Key returns a document's record key: a JSON array of the origin and the id. The escaping
+// is written out here and must never change, since Kafka compares keys byte for byte.
 func Key(doc couchflow.DocKey) []byte {
 	const digits = "0123456789abcdef"
 	key := make([]byte, 0, len(doc.Origin)+len(doc.ID)+7)
-	for i, text := range [...]string{doc.Origin, doc.ID} {
-		key = append(key, "[,"[i], '"')
+	separator := byte('[')
+	for _, text := range [...]string{doc.Origin, doc.ID} {
+		key = append(key, separator, '"')
+		separator = ','
 		for _, b := range []byte(text) {
 			switch {
 			case b == '"' || b == '\\':
@@ -46,43 +48,48 @@ func Key(doc couchflow.DocKey) []byte {
 	return append(key, ']')
 }
 
-// Encode returns a record that shares the change's body.
+// Encode returns the record for a change. The record's value shares memory with c.Doc.
 func Encode(topic string, c couchflow.Change) (*kgo.Record, error) {
 	record := &kgo.Record{Topic: topic, Key: Key(c.Key())}
 	if !utf8.Valid(record.Key) || c.Op == couchflow.Upsert && len(c.Doc) == 0 {
 		return nil, couchflow.Reject(errors.New("kafka: the change has no body, or an origin that is not UTF-8"))
-	} else if c.Op == couchflow.Upsert {
-		record.Value, c.Doc = c.Doc, nil
 	}
-	about, err := wire.EncodeRecord(header{formatVersion, wire.NewChange(&c)})
-	record.Headers = []kgo.RecordHeader{{Key: headerName, Value: about}}
+	if c.Op == couchflow.Upsert {
+		record.Value = c.Doc
+		c.Doc = nil
+	}
+	encoded, err := wire.EncodeRecord(header{formatVersion, wire.NewChange(&c)})
+	record.Headers = []kgo.RecordHeader{{Key: headerName, Value: encoded}}
 	return record, err
 }
 
-// Decode rejects a record that is not ours, and fails for good on one of a later version.
+var errForeignRecord = couchflow.Reject(errors.New("kafka: the record is not in couchflow's format"))
+
+// Decode returns the change in a record. It rejects a record that another program wrote,
+// and returns a fatal error for a later version of the format.
 func Decode(record *kgo.Record) (couchflow.Change, error) {
-	foreign := couchflow.Reject(errors.New("kafka: the record is not in couchflow's format"))
-	var names []string
-	var key couchflow.DocKey
-	if json.Unmarshal(record.Key, &names) == nil && len(names) == 2 && utf8.Valid(record.Key) {
-		key = couchflow.DocKey{Origin: names[0], ID: names[1]}
+	i := slices.IndexFunc(record.Headers, func(h kgo.RecordHeader) bool { return h.Key == headerName })
+	if i < 0 {
+		return couchflow.Change{}, errForeignRecord
 	}
-	at := slices.IndexFunc(record.Headers, func(h kgo.RecordHeader) bool { return h.Key == headerName })
-	if at < 0 {
-		return couchflow.Change{}, foreign
+	stored := header{Change: &wire.Change{}}
+	err := wire.DecodeRecord(record.Headers[i].Value, formatVersion, &stored)
+	if errors.Is(err, couchflow.ErrStateDamaged) {
+		return couchflow.Change{}, errForeignRecord
 	}
-	about := header{Change: &wire.Change{}}
-	if err := wire.DecodeRecord(record.Headers[at].Value, formatVersion, &about); errors.Is(err, couchflow.ErrStateDamaged) {
-		return couchflow.Change{}, foreign
-	} else if err != nil {
+	if err != nil {
 		return couchflow.Change{}, err
 	}
-	c, err := about.Load(key)
+	var key []string
+	if json.Unmarshal(record.Key, &key) != nil || len(key) != 2 || !utf8.Valid(record.Key) {
+		return couchflow.Change{}, errForeignRecord
+	}
+	c, err := stored.Load(couchflow.DocKey{Origin: key[0], ID: key[1]})
 	if c.Op == couchflow.Upsert {
 		c.Doc = record.Value
 	}
-	if err != nil || key.ID == "" || c.Op == couchflow.Upsert && len(c.Doc) == 0 {
-		return couchflow.Change{}, foreign
+	if err != nil || c.ID == "" || c.Op == couchflow.Upsert && len(c.Doc) == 0 {
+		return couchflow.Change{}, errForeignRecord
 	}
 	return c, nil
 }

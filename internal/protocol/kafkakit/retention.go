@@ -33,7 +33,7 @@ func (t *Topic) CheckWithRetention(ctx context.Context, client *kgo.Client) erro
 
 // RetentionWarnings returns a warning if the topic's retention deletes the latest records
 // of documents, unless the user allows that. If the brokers do not give the topic's
-// settings it only logs so, since an account needs no such right to do its work.
+// settings, it only logs a warning, since the sink and the source work without that right.
 func (t *Topic) RetentionWarnings(ctx context.Context, client *kgo.Client) []string {
 	if t.allowsExpiry {
 		return nil
@@ -49,8 +49,9 @@ func (t *Topic) RetentionWarnings(ctx context.Context, client *kgo.Client) []str
 		return nil
 	}
 	option := errs.SettingName(errs.WithinField(ctx, t.component), "AllowExpiringTopic")
-	return []string{fmt.Sprintf("the topic %s deletes even the latest record of a document (cleanup.policy=%s, %s), so a consumer that starts later misses documents; "+
-		"set cleanup.policy=compact, or set %s if you want that", t.name, settings["cleanup.policy"], strings.Join(limits, ", "), option)}
+	return []string{fmt.Sprintf("the topic %s deletes even the latest record of a document (cleanup.policy=%s, %s), "+
+		"so a consumer that starts later misses documents; set cleanup.policy=compact, or set %s if you want that",
+		t.name, settings["cleanup.policy"], strings.Join(limits, ", "), option)}
 }
 
 // retentionLimits returns the settings by which a topic deletes records, as name=value.
@@ -68,7 +69,7 @@ func retentionLimits(settings map[string]string) (limits []string) {
 	return limits
 }
 
-// retentionSettings returns the values that hold for the topic, be they its own or the brokers' defaults.
+// retentionSettings returns the topic's effective settings, including the brokers' defaults.
 func (t *Topic) retentionSettings(ctx context.Context, client *kgo.Client) (map[string]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, settingsTimeout)
 	defer cancel()

@@ -2,6 +2,7 @@ package kafkakit
 
 import (
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -58,21 +60,40 @@ type Topic struct {
 // ClientOptions returns the options for a client of the topic, followed by more.
 func (t *Topic) ClientOptions(more ...kgo.Opt) []kgo.Opt { return slices.Concat(t.options, more) }
 
-// Partitions returns how many the topic had when it was last checked, or zero.
+// Name returns the topic's name.
+func (t *Topic) Name() string { return t.name }
+
+// Partitions returns the number of partitions at the last check, or 0 before the first.
 func (t *Topic) Partitions() int64 { return t.partitions.Load() }
 
-// ID returns the id that the topic had when it was first seen, or zero.
-func (t *Topic) ID() [16]byte {
+// ID returns the id that the topic had when it was first seen, as Kafka's tools print it.
+// It returns "" if no id is known.
+func (t *Topic) ID() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.id
+	if t.id == [16]byte{} {
+		return ""
+	}
+	return base64.RawURLEncoding.EncodeToString(t.id[:])
+}
+
+// Offsets returns the offsets by partition that list gives for the topic, such as
+// [kadm.Client.ListEndOffsets]. It fails if list fails for any partition.
+func (t *Topic) Offsets(
+	ctx context.Context, list func(context.Context, ...string) (kadm.ListedOffsets, error),
+) (map[int32]kadm.ListedOffset, error) {
+	offsets, err := list(ctx, t.name)
+	if err != nil {
+		return nil, err
+	}
+	return offsets[t.name], offsets.Error()
 }
 
 // Check makes sure that the topic exists, and is the one that was first seen.
 // It never creates the topic.
 func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
 	if err := t.refreshToken(ctx); err != nil {
-		return t.wrap(err)
+		return t.Wrap(err)
 	}
 	brokers, err := t.lookUp(ctx, client, requestTimeout)
 	for replies := 1; isUnknownTopic(err); replies++ {
@@ -81,7 +102,7 @@ func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
 		}
 		select {
 		case <-ctx.Done():
-			return t.wrap(err)
+			return t.Wrap(err)
 		case <-time.After(lookUpDelay):
 		}
 		brokers, err = t.lookUp(ctx, client, requestTimeout)
@@ -121,7 +142,7 @@ func (t *Topic) claimCheck() bool {
 
 func (t *Topic) checkQuickly(ctx context.Context, client *kgo.Client) error {
 	if err := t.refreshToken(ctx); err != nil {
-		return t.wrap(err)
+		return t.Wrap(err)
 	}
 	_, err := t.lookUp(ctx, client, dueCheckTimeout)
 	if isUnknownTopic(err) || isCleartextRefusal(err) || couchflow.ClassOf(err) == couchflow.ClassFatal {
@@ -188,7 +209,8 @@ func (t *Topic) missingError() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.wasSeen {
-		return couchflow.Fatal(t.wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.deletedAdvice)))
+		return couchflow.Fatal(t.Wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.deletedAdvice)))
 	}
-	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. If it was deleted, %s", t.name, t.deletedAdvice))
+	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. "+
+		"If it was deleted, %s", t.name, t.deletedAdvice))
 }

@@ -29,7 +29,8 @@ import (
 )
 
 func newSink(t *testing.T, topic *testkafka.Topic, cfg kafka.Config) *kafka.Sink {
-	if cfg.Brokers = topic.Brokers; cfg.Topic == "" {
+	cfg.Brokers = topic.Brokers
+	if cfg.Topic == "" {
 		cfg.Topic = topic.Name
 	}
 	sink, err := kafka.New(cfg)

@@ -88,7 +88,8 @@ func (g *group) worker(before couchflow.SinkFunc, cfg kafka.Config, more ...couc
 			err = before(ctx, b)
 		}
 		each(b, func(c couchflow.Change) {
-			if g.writing[c.ID] = false; err == nil {
+			g.writing[c.ID] = false
+			if err == nil {
 				g.stored[c.ID] = c.Rev
 			}
 		})

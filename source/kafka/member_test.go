@@ -6,17 +6,13 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/couchflow/couchflow"
 )
 
 func TestShareIsInDoubtAfterAFreeze(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		source, err := New(Config{Brokers: []string{"127.0.0.1:1"}, Topic: "orders", SessionTimeout: 15 * time.Second})
 		require.NoError(t, err)
-		f := newFeed(source, couchflow.OpenRequest{})
-		f.heardAt = time.Now()
-		source.open.Store(f)
+		source.member.Store(&member{sessionTimeout: source.cfg.SessionTimeout, confirmedAt: time.Now()})
 
 		<-time.After(9 * time.Second)
 		require.NoError(t, source.CheckShare())
