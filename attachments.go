@@ -1,17 +1,15 @@
 package couchflow
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 
-	"github.com/couchflow/couchflow/internal/engine/filerefs"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An AttachmentHandler copies a document's files, after the transformers and
 // before the sink. It must be safe for concurrent use, but never has the same
-// document in two calls at once, write-backs included. Package attach has ours.
+// document in two calls at once, write-backs included. Package attach implements it.
 type AttachmentHandler interface {
 	// Handle is called for every change, with or without attachments. It must
 	// not alter the source; that is for [Handled.WriteBack]. In a dry run it
@@ -32,7 +30,7 @@ type AttachmentRequest struct {
 	// SourceDoc is the body as the source sent it. A write-back starts from the
 	// source's body, never from Change.Doc.
 	SourceDoc json.RawMessage
-	// SourceOp is the source's too, which a transformer may have changed.
+	// SourceOp is the op as the source sent it. A transformer may have changed Change.Op.
 	SourceOp Op
 	// Previous wraps the handler's last error for this change, if this is a retry.
 	Previous error
@@ -45,40 +43,6 @@ type Handled struct {
 	// WriteBack, if not nil, runs once the sink has stored Change, and never
 	// otherwise. It may be called again after a failure.
 	WriteBack func(ctx context.Context) error
-}
-
-// splitAttachments takes out of c.Attachments those whose stubs or blobs are in the source's
-// body and no longer in c's, and returns them.
-func splitAttachments(sourceDoc json.RawMessage, c Change) (_ Change, removed []Attachment) {
-	if len(c.Attachments) == 0 || bytes.Equal(sourceDoc, c.Doc) {
-		return c, nil
-	}
-	edit := filerefs.Compare(sourceDoc, c.Doc)
-	var kept []Attachment
-	for _, a := range c.Attachments {
-		if edit.KeepsAttachment(a.Name) {
-			kept = append(kept, a)
-		} else {
-			removed = append(removed, a)
-		}
-	}
-	c.Attachments = kept
-	return c, removed
-}
-
-// transformOnTrial is [AttachmentRequest.Transform]. Its errors have the class that they
-// would have in the transform stage.
-func (r *run) transformOnTrial(ctx context.Context, c Change) (Change, error) {
-	var result Change
-	err := r.policies[StageTransform].attempt(ctx, func(ctx context.Context) (err error) {
-		result, err = r.applyTransformers(ctx, c)
-		return err
-	})
-	if err != nil {
-		return c, err
-	}
-	result, _ = splitAttachments(c.Doc, result)
-	return result, nil
 }
 
 // A LinkRequirer is an [AttachmentHandler] whose write-backs can remove whole documents
@@ -113,15 +77,4 @@ func checkLinks(sink Sink, q LinkQuery) error {
 		return checker.CheckLinks(q)
 	}
 	return nil
-}
-
-// validateLinks refuses a write-back that would leave files which nothing names.
-func (c *config) validateLinks() {
-	requirer, ok := optional.As[LinkRequirer](c.attachments)
-	if !ok || requirer.RequiredLinks() == "" {
-		return
-	}
-	err := checkLinks(c.sink, LinkQuery{Field: requirer.RequiredLinks()})
-	c.require(err == nil, "WithAttachments",
-		"the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
 }

@@ -14,7 +14,7 @@ type Change struct {
 	// Rev is its revision. Revisions can go down, so do not compare them.
 	Rev string
 	// Seq is the source's sequence for this change. It is opaque, and may differ
-	// when the change is read again. Where the server sent none, it is the last one before.
+	// when the change is read again. Where the server sent none, it is the last sequence before the change.
 	Seq string
 	// Occurrence tells apart the changes of a document that have the same Rev and Op,
 	// as when a revision wins a conflict again, or access to it returns. It is opaque,
@@ -46,8 +46,8 @@ type Change struct {
 // Key returns the identity of the change's document.
 func (c Change) Key() DocKey { return DocKey{Origin: c.Origin, ID: c.ID} }
 
-// check refuses a change that no store could keep apart from others.
-func (c *Change) check() error {
+// validate refuses a change that no store could keep apart from others.
+func (c *Change) validate() error {
 	switch {
 	case c.ID == "" || !utf8.ValidString(c.ID):
 		return Fatal(fmt.Errorf("a change has the id %q, which is empty or not UTF-8", c.ID))
@@ -89,10 +89,10 @@ func (o Op) String() string {
 	return "Op(" + strconv.Itoa(int(o)) + ")"
 }
 
-// MarshalText returns what String does.
+// MarshalText returns the same text as String.
 func (o Op) MarshalText() ([]byte, error) { return []byte(o.String()), nil }
 
-// UnmarshalText takes only the three that MarshalText gives.
+// UnmarshalText accepts only "upsert", "delete" and "remove".
 func (o *Op) UnmarshalText(text []byte) error {
 	for op := Upsert; op <= Remove; op++ {
 		if op.String() == string(text) {
@@ -132,7 +132,7 @@ type Attachment struct {
 	Length int64
 	// RevPos is the generation of the revision that last uploaded the file.
 	RevPos int
-	// Key and URL locate the copy, once an [AttachmentHandler] has made one.
+	// Key and URL locate the copy, once an [AttachmentHandler] has made it.
 	Key string
 	URL string
 }

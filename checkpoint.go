@@ -26,6 +26,13 @@ type ServerIdentifier interface {
 	ServerInstance(ctx context.Context) (string, error)
 }
 
+// A VolatileStore is a [CheckpointStore] whose checkpoints may vanish in normal operation,
+// such as with the process or with the source's database. Any other store is taken to be durable.
+type VolatileStore interface {
+	// IsVolatile reports whether the checkpoints may vanish. It does no I/O.
+	IsVolatile() bool
+}
+
 // A Checkpoint says that a job is done with every change up to a position.
 type Checkpoint struct {
 	Job string
@@ -33,36 +40,36 @@ type Checkpoint struct {
 	Position string
 	// Fingerprint is the [Page.Fingerprint] that came with Position.
 	Fingerprint string
-	// Feed and Instance are those of the source's [Identity].
+	// Feed and Instance come from the source's [Identity].
 	Feed     string
 	Instance string
-	// Destination is that of a sink that is a [DestinationIdentifier].
+	// Destination is where the sink writes, if the sink is a [DestinationIdentifier].
 	Destination Destination
 	// FromBeginning is set while a job that started over has no Position yet.
 	FromBeginning bool
 	// Lineage names one reading of the feed from its start. It changes when the
 	// job starts over, or finds its checkpoint empty or gone.
-	Lineage int64
+	Lineage int64 `json:"Lineage"` // Stores that encode the whole struct have saved it under this name.
 	// ResetID is 0 until the checkpoint is first reset or the job starts over, and changes
 	// each time that happens. It is saved before the first change is delivered under it.
 	ResetID int64
-	// Epoch is that of the run that saved the checkpoint; see [Batch.Epoch].
+	// Epoch is the epoch of the run that saved the checkpoint; see [Batch.Epoch].
 	Epoch int64
-	// SavedAt is when it did so.
+	// SavedAt is when the checkpoint was saved.
 	SavedAt time.Time
 }
 
-// All of these but the first have the class fatal.
+// All of these errors except ErrNoCheckpoint have the class fatal.
 var (
 	// ErrNoCheckpoint reports a job that has never saved a checkpoint.
 	ErrNoCheckpoint = errors.New("no checkpoint")
 
-	// ErrFenced reports a save or a write from a run that a later one has replaced. It
-	// halts under every policy, except that a pipeline with a lease stands by again.
+	// ErrFenced reports a save or a write from a run that a later run has replaced. It
+	// halts under every policy, except that a pipeline with a lease waits for the lease again.
 	ErrFenced = Fatal(errors.New("a later run of this job has taken over"))
 
 	// ErrStateDamaged reports a stored checkpoint or dead letter that cannot be
-	// read. It is left as it is, and never taken for an empty one.
+	// read. It is left as it is, and never taken to be empty.
 	ErrStateDamaged = Fatal(errors.New("the stored state is damaged"))
 
 	// ErrStateLocked reports a file of checkpoints or dead letters that is in use.

@@ -13,22 +13,22 @@ import (
 	"github.com/couchflow/couchflow/metrics"
 )
 
-// A Starter is a part of a pipeline that has something to set up, since
+// A Starter is a component of a pipeline that has something to set up, since
 // constructors do no I/O.
 //
 // Like every optional interface, it is also found behind a wrapper that has an
-// Unwrap method returning the wrapped part: Unwrap() Sink, Unwrap() Source and
+// Unwrap method returning the wrapped component: Unwrap() Sink, Unwrap() Source and
 // so on.
 type Starter interface {
 	// Start runs before the first change of each run of each pipeline that uses
-	// the part, perhaps concurrently. If env.DryRun is set it must write
-	// nothing. A transient error is retried; any other halts the pipeline.
+	// the component, perhaps concurrently. If env.DryRun is set it must write
+	// nothing. A transient error is retried; any other error halts the pipeline.
 	Start(ctx context.Context, env Env) error
 }
 
-// A Checker is a part of a pipeline that can test its connection and settings.
+// A Checker is a component of a pipeline that can test its connection and settings.
 type Checker interface {
-	// Check never writes, and does not need Start to have run.
+	// Check returns the problems that it finds. It never writes, and does not need Start to have run.
 	Check(ctx context.Context) error
 }
 
@@ -37,9 +37,9 @@ type Checker interface {
 type Env struct {
 	// Job is the pipeline's job id.
 	Job string
-	// Origin is that of all the changes, if the source is a [SingleOrigin]. Otherwise it is empty.
+	// Origin is the origin of all the changes if the source is a [SingleOrigin], and otherwise empty.
 	Origin string
-	// SourceInstance is set only for an [Eraser], and is then as in a [Batch].
+	// SourceInstance is set only for an [Eraser], and then means the same as in a [Batch].
 	SourceInstance string
 	// Logger already has the job_id and pipeline attributes.
 	Logger *slog.Logger
@@ -49,15 +49,15 @@ type Env struct {
 	TracerProvider trace.TracerProvider
 	// DryRun is set when nothing may be written.
 	DryRun bool
-	// MemoryBudget is the pipeline's, in bytes. A driver that derives much from a document
-	// should size its work by it.
+	// MemoryBudget is the pipeline's memory budget, in bytes. A driver that derives much
+	// from a document should size its work by the budget.
 	MemoryBudget int
 	// Shared is set if the source is a [SharedSource], which may send a document's older changes again.
 	Shared bool
 	// Resumed is set once the run has loaded a checkpoint with a position, which shows that
 	// the job has worked before. It is not yet set in Start.
 	Resumed bool
-	// Lease is the one that the run holds, or zero. A driver that can should then refuse a
+	// Lease is the lease that the run holds, or zero. If possible, a driver should refuse a
 	// write with [ErrFenced] once it has seen a higher epoch for the job.
 	Lease Lease
 	// Unmatched is the action given to [WithUnmatched], or empty if each sink has its default.
@@ -67,7 +67,7 @@ type Env struct {
 type envKey struct{}
 
 // EnvFrom returns the Env of the calling pipeline. Outside a pipeline it
-// returns one that discards logs, metrics and traces.
+// returns an Env that discards logs, metrics and traces.
 func EnvFrom(ctx context.Context) Env {
 	if env, ok := ctx.Value(envKey{}).(Env); ok {
 		return env

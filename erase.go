@@ -11,20 +11,13 @@ import (
 )
 
 // An Eraser is a [Sink] or an [AttachmentHandler] that can take out all that it has stored
-// of a document, including what a delete leaves behind. A [DLQ] can be one too, and is
+// of a document, including what a delete leaves behind. A [DLQ] can be an Eraser too, and is
 // called once its entries are deleted.
 type Eraser interface {
-	// Erase is given a Remove for each document, without a revision. Its Keyspace is zero
-	// if the source does not tell. Erase succeeds for a document that it lacks, and does not
-	// need Start to have run. With an error it returns what it has done so far.
+	// Erase is given a Remove for each document, without a revision. The Keyspace is zero
+	// unless the source is a [SingleOrigin]. Erase succeeds for a document that it lacks, and
+	// does not need Start to have run. With an error it returns what it has done so far.
 	Erase(ctx context.Context, docs []Change) (Erasure, error)
-}
-
-// A SingleOrigin is a [Source] whose changes all have one origin and keyspace, so that
-// [Pipeline.Erase] can do with ids alone.
-type SingleOrigin interface {
-	// Origin does no I/O.
-	Origin() (origin string, keyspace Keyspace)
 }
 
 // An Erasure is the outcome of [Pipeline.Erase].
@@ -55,6 +48,10 @@ func (e *Erasure) Add(other Erasure) {
 	}
 }
 
+func unreachable(format string, args ...any) Erasure {
+	return Erasure{Unreachable: []string{fmt.Sprintf(format, args...)}}
+}
+
 // maxErasedAtOnce limits the keys of one call of Erase.
 const maxErasedAtOnce = 1000
 
@@ -66,76 +63,76 @@ const maxErasedAtOnce = 1000
 // files that a write-back has moved out of the source, which are the only copies.
 //
 // It works whether or not the pipeline is running, and first waits for the changes of those
-// documents that are under way. It tries every part once. After an error, call it again.
+// documents that are under way. It tries every component once. After an error, call it again.
 func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
-	docs, err := p.cfg.documentsToErase(keys)
+	docs, err := p.documentsToErase(keys)
 	if err != nil {
-		return Erasure{}, p.wrap(Fatal(err))
+		return Erasure{}, p.cfg.jobError(Fatal(err))
 	}
 	env := p.cfg.env
-	env.SourceInstance = p.cfg.sourceInstance(ContextWithEnv(ctx, env))
+	env.SourceInstance = p.sourceInstance(ContextWithEnv(ctx, env))
 	ctx = ContextWithEnv(ctx, env)
 	if r := p.currentRun(); r != nil {
-		if err := r.awaitDocuments(ctx, docs); err != nil {
-			return Erasure{}, p.wrap(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
+		if err := r.intake.awaitDocuments(ctx, docs, r.control.ended); err != nil {
+			return Erasure{}, p.cfg.jobError(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
 		}
 	}
 
 	var total Erasure
-	var errs []error
-	for _, part := range []struct {
+	var failures []error
+	for _, place := range []struct {
 		stage Stage
 		erase func(context.Context, []Change) (Erasure, error)
 	}{
-		{StageAttachments, p.cfg.eraseFiles},
-		{StageDLQ, p.cfg.eraseDeadLetters}, // Before the sink, which may wipe a file that the two share.
-		{StageSink, p.cfg.eraseFromSink},
-		{StageSource, p.cfg.findInSource},
+		{StageAttachments, p.eraseFiles},
+		{StageDLQ, p.eraseDeadLetters}, // Before the sink, which may wipe a file that the two share.
+		{StageSink, p.eraseFromSink},
+		{StageSource, p.findInSource},
 	} {
-		policy := p.cfg.policies[part.stage]
+		policy := p.cfg.policies[place.stage]
 		policy.Timeout = 0 // Searching a large store takes as long as it takes.
 		err := policy.attempt(ctx, func(ctx context.Context) error {
-			erasure, err := part.erase(ctx, docs)
+			erasure, err := place.erase(ctx, docs)
 			total.Add(erasure)
 			return err
 		})
 		if err != nil {
-			errs = append(errs, &Error{Job: p.cfg.env.Job, Stage: part.stage, Attempts: 1, Err: err})
+			failures = append(failures, p.cfg.stageError(place.stage, err))
 		}
 	}
 	if r := p.currentRun(); r != nil {
-		r.dlqChanged.raise()
+		r.dlq.changed.Raise()
 	}
 	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
-		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(errs))
-	return total, errors.Join(errs...)
+		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(failures))
+	return total, errors.Join(failures...)
 }
 
 // sourceInstance returns "" if the source cannot tell, or cannot be reached.
-func (c *config) sourceInstance(ctx context.Context) string {
-	identifier, ok := optional.As[Identifier](c.source)
+func (p *Pipeline) sourceInstance(ctx context.Context) string {
+	identifier, ok := optional.As[Identifier](p.cfg.source)
 	if !ok {
 		return ""
 	}
 	var identity Identity
-	_ = c.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
+	_ = p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
 		identity, err = identifier.Identify(ctx)
 		return err
 	})
 	return identity.Instance
 }
 
-// documentsToErase checks the keys, and returns a Remove for each distinct one.
-func (c *config) documentsToErase(keys []DocKey) ([]Change, error) {
+// documentsToErase checks the keys, and returns a Remove for each distinct key.
+func (p *Pipeline) documentsToErase(keys []DocKey) ([]Change, error) {
 	switch {
-	case c.env.DryRun:
+	case p.cfg.env.DryRun:
 		return nil, errors.New("a dry run cannot erase")
 	case len(keys) == 0 || len(keys) > maxErasedAtOnce:
 		return nil, fmt.Errorf("erasing takes from 1 to %d documents at once, not %d", maxErasedAtOnce, len(keys))
 	}
 	var ownOrigin string
 	var ownKeyspace Keyspace
-	if source, ok := optional.As[SingleOrigin](c.source); ok {
+	if source, ok := optional.As[SingleOrigin](p.cfg.source); ok {
 		ownOrigin, ownKeyspace = source.Origin()
 	}
 
@@ -149,10 +146,10 @@ func (c *config) documentsToErase(keys []DocKey) ([]Change, error) {
 			}
 			doc.Origin, doc.Keyspace = ownOrigin, ownKeyspace
 		}
-		if doc.Origin == "" && c.shared != nil {
+		if doc.Origin == "" && p.cfg.shared != nil {
 			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
 		}
-		if err := doc.check(); err != nil {
+		if err := doc.validate(); err != nil {
 			return nil, err
 		}
 		if !seen[doc.Key()] {
@@ -163,19 +160,19 @@ func (c *config) documentsToErase(keys []DocKey) ([]Change, error) {
 	return docs, nil
 }
 
-func (c *config) eraseFiles(ctx context.Context, docs []Change) (Erasure, error) {
-	if c.attachments == nil {
+func (p *Pipeline) eraseFiles(ctx context.Context, docs []Change) (Erasure, error) {
+	if p.cfg.attachments == nil {
 		return Erasure{}, nil
 	}
-	if eraser, ok := optional.As[Eraser](c.attachments); ok {
+	if eraser, ok := optional.As[Eraser](p.cfg.attachments); ok {
 		return eraser.Erase(ctx, docs)
 	}
-	return Erasure{Unreachable: []string{fmt.Sprintf("the attachment handler %T cannot erase, so remove its files yourself", c.attachments)}}, nil
+	return unreachable("the attachment handler %T cannot erase, so remove its files yourself", p.cfg.attachments), nil
 }
 
-func (c *config) eraseFromSink(ctx context.Context, docs []Change) (Erasure, error) {
-	erasure, err := eraseFrom(ctx, c.sink, docs)
-	if c.afterWrite != nil {
+func (p *Pipeline) eraseFromSink(ctx context.Context, docs []Change) (Erasure, error) {
+	erasure, err := eraseFrom(ctx, p.cfg.sink, docs)
+	if p.cfg.afterWrite != nil {
 		erasure.Unreachable = append(erasure.Unreachable, "the after-write hook was given the documents, so remove what it made of them")
 	}
 	return erasure, err
@@ -185,29 +182,29 @@ func eraseFrom(ctx context.Context, sink Sink, docs []Change) (Erasure, error) {
 	if eraser, ok := optional.As[Eraser](sink); ok {
 		return eraser.Erase(ctx, docs)
 	}
-	return Erasure{Unreachable: []string{fmt.Sprintf("the sink %T cannot erase, so remove the documents from its destination yourself", sink)}}, nil
+	return unreachable("the sink %T cannot erase, so remove the documents from its destination yourself", sink), nil
 }
 
-func (c *config) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, error) {
-	if c.dlq == nil {
+func (p *Pipeline) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, error) {
+	if p.cfg.dlq == nil {
 		return Erasure{}, nil
 	}
 	var keys []DocKey
 	for _, doc := range docs {
-		letters, err := c.dlq.List(ctx, DLQQuery{Job: c.env.Job, Key: doc.Key(), OmitBodies: true})
+		found, err := p.cfg.dlq.List(ctx, DLQQuery{Job: p.cfg.env.Job, Key: doc.Key(), OmitBodies: true})
 		if err != nil {
 			return Erasure{}, err
 		}
-		if len(letters) > 0 {
+		if len(found) > 0 {
 			keys = append(keys, doc.Key())
 		}
 	}
-	if err := c.dlq.Delete(ctx, c.env.Job, keys); err != nil {
+	if err := p.cfg.dlq.Delete(ctx, p.cfg.env.Job, keys); err != nil {
 		return Erasure{}, err
 	}
 	var erasure Erasure
 	var err error
-	if eraser, ok := optional.As[Eraser](c.dlq); ok {
+	if eraser, ok := optional.As[Eraser](p.cfg.dlq); ok {
 		erasure, err = eraser.Erase(ctx, docs)
 	}
 	erasure.DeadLetters += len(keys)
@@ -215,15 +212,16 @@ func (c *config) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure, 
 }
 
 // findInSource erases nothing. It reports the documents that could be delivered again.
-func (c *config) findInSource(ctx context.Context, docs []Change) (erasure Erasure, _ error) {
-	if c.rereader == nil {
-		return Erasure{Unreachable: []string{"the source cannot be asked for the documents, and delivers them again if it is read again while it has them"}}, nil
+func (p *Pipeline) findInSource(ctx context.Context, docs []Change) (Erasure, error) {
+	if p.cfg.rereader == nil {
+		return unreachable("the source cannot be asked for the documents, and delivers them again if it is read again while it has them"), nil
 	}
+	var erasure Erasure
 	var failure error
 	for _, doc := range docs {
 		var current Change
 		if failure == nil {
-			current, failure = c.rereader.Reread(ctx, doc)
+			current, failure = p.cfg.rereader.Reread(ctx, doc)
 		}
 		if failure != nil || current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
 			erasure.StillInSource = append(erasure.StillInSource, doc.Key())
@@ -235,7 +233,7 @@ func (c *config) findInSource(ctx context.Context, docs []Change) (erasure Erasu
 	return erasure, nil
 }
 
-// hasContent reports whether a tombstone has a member of the application's.
+// hasContent reports whether a tombstone has a member that the application put there.
 func hasContent(tombstone json.RawMessage) bool {
 	var members map[string]json.RawMessage
 	if json.Unmarshal(tombstone, &members) != nil {
@@ -247,47 +245,4 @@ func hasContent(tombstone json.RawMessage) bool {
 		}
 	}
 	return false
-}
-
-// A documentWait is closed once the scheduler holds no change of some documents.
-type documentWait struct {
-	keys []DocKey
-	done chan struct{}
-}
-
-// awaitDocuments returns once the changes of the documents that the run has read are done.
-func (r *run) awaitDocuments(ctx context.Context, docs []Change) error {
-	if !isClosed(r.sourceKnown) {
-		return nil // The run has read nothing, and may be standing by for long.
-	}
-	wait := &documentWait{done: make(chan struct{})}
-	for _, doc := range docs {
-		wait.keys = append(wait.keys, doc.Key())
-	}
-	for requests := r.documentWaits; ; requests = nil {
-		select {
-		case requests <- wait:
-		case <-wait.done:
-			return nil
-		case <-r.ended:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-}
-
-// releaseDocumentWaits ends the waits whose documents have each been idle at some moment.
-func (s *scheduler) releaseDocumentWaits() {
-	s.waits = slices.DeleteFunc(s.waits, func(wait *documentWait) bool {
-		wait.keys = slices.DeleteFunc(wait.keys, func(key DocKey) bool { return !s.holdsChangeOf(key) })
-		if len(wait.keys) == 0 {
-			close(wait.done)
-		}
-		return len(wait.keys) == 0
-	})
-}
-
-func (s *scheduler) holdsChangeOf(key DocKey) bool {
-	return s.lanes[key] != nil || slices.ContainsFunc(s.inbox, func(it *item) bool { return it.change.Key() == key })
 }

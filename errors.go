@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -18,61 +19,61 @@ const (
 	ClassFatal Class = "fatal"
 )
 
-// Transient marks err as worth retrying. Like the other markers it returns nil
+// Transient marks err as worth retrying. Like Reject, Constraint and Fatal, it returns nil
 // for nil, keeps the message and the cause, and overrides a class that err has.
-func Transient(err error) error { return mark(classified{error: err, class: ClassTransient}) }
+func Transient(err error) error { return withClass(classified{error: err, class: ClassTransient}) }
 
 // RetryAfter marks err as transient, and asks the stage to wait at least d.
 func RetryAfter(err error, d time.Duration) error {
-	return mark(classified{error: err, class: ClassTransient, wait: d})
+	return withClass(classified{error: err, class: ClassTransient, retryAfter: d})
 }
 
 // Reject marks err as the fault of one document.
-func Reject(err error) error { return mark(classified{error: err, class: ClassRejected}) }
+func Reject(err error) error { return withClass(classified{error: err, class: ClassRejected}) }
 
-// Constraint marks err as a rejection that another document may lift, such as a
-// taken unique value. The change is tried once more after earlier ones finish.
+// Constraint marks err as a rejection that another document may resolve, such as a
+// taken unique value. The change is tried once more after earlier changes finish.
 func Constraint(err error) error {
-	return mark(classified{error: err, class: ClassRejected, constraint: true})
+	return withClass(classified{error: err, class: ClassRejected, isConstraint: true})
 }
 
 // Fatal marks err as one that every document would meet.
-func Fatal(err error) error { return mark(classified{error: err, class: ClassFatal}) }
+func Fatal(err error) error { return withClass(classified{error: err, class: ClassFatal}) }
 
 // ClassOf returns the class of err, which is ClassTransient if it has none.
-func ClassOf(err error) Class { return marksOf(err, ClassTransient).class }
+func ClassOf(err error) Class { return cmp.Or(classificationOf(err).class, ClassTransient) }
 
 type classified struct {
 	error
-	class      Class
-	wait       time.Duration
-	constraint bool
+	class        Class
+	retryAfter   time.Duration
+	isConstraint bool
 }
 
 func (c *classified) Unwrap() error { return c.error }
 
-// BlamesDocument lets package outage read the class.
-func (c *classified) BlamesDocument() bool { return c.class == ClassRejected }
+// IsRejection lets package errs read the class.
+func (c *classified) IsRejection() bool { return c.class == ClassRejected }
 
-func mark(c classified) error {
+func withClass(c classified) error {
 	if c.error == nil {
 		return nil
 	}
-	return new(c) // Unlike &c, this costs nothing for nil, which it is for every change read.
+	return new(c) // Unlike &c, this does not allocate for a nil error, which every change that is read has.
 }
 
-// marksOf returns the outermost marks on err, or only the fallback class.
-func marksOf(err error, fallback Class) classified {
+// classificationOf returns the outermost classification of err, which is zero if err has no class.
+func classificationOf(err error) classified {
 	if c, ok := errors.AsType[*classified](err); ok {
 		return *c
 	}
-	return classified{error: err, class: fallback}
+	return classified{}
 }
 
-// sole returns err, or the error inside it, for which match is true, if that is
+// soleCause returns err, or the error inside it, for which match is true, if that is
 // all that err says. A skip or a BatchError lets changes pass, so it must not
 // hide another error that is joined to it, or a class that is put on it.
-func sole(err error, match func(error) bool) error {
+func soleCause(err error, match func(error) bool) error {
 	for err != nil && !match(err) {
 		switch wrapper := err.(type) { //nolint:errorlint // Each link is looked at.
 		case *classified:
@@ -90,10 +91,10 @@ func sole(err error, match func(error) bool) error {
 }
 
 func isSkip(err error) bool {
-	return sole(err, func(err error) bool { return err == ErrSkip }) != nil //nolint:errorlint // As in sole.
+	return soleCause(err, func(err error) bool { return err == ErrSkip }) != nil //nolint:errorlint // soleCause does the unwrapping.
 }
 
-// A Stage names a part of a pipeline, in policies, errors and metrics.
+// A Stage names a phase of a pipeline's work, in policies, errors and metrics.
 type Stage string
 
 // The stages. A write-back belongs to StageAttachments, and the re-reading of a
@@ -138,6 +139,34 @@ func (e *Error) Error() string {
 
 // Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
+
+// A FieldError reports an invalid option, or one invalid field of a Config or a mapping. A
+// constructor that finds several returns them joined with [errors.Join].
+//
+// In a job that comes from config, the error is reported at the key that set the field.
+type FieldError struct {
+	// Field is the Go name of the field, such as "URL", or "Batch.MaxDocs" for a nested one.
+	Field string
+	// Line is the line of the file that holds the field, or 0 if there is no file.
+	Line int
+	// Err says what is wrong with the field, without repeating its name.
+	Err error
+}
+
+// Error returns the line and the field, as far as they are known, and then the cause.
+func (e *FieldError) Error() string {
+	message := e.Err.Error()
+	if e.Field != "" {
+		message = e.Field + ": " + message
+	}
+	if e.Line > 0 {
+		message = fmt.Sprintf("line %d: %s", e.Line, message)
+	}
+	return message
+}
+
+// Unwrap returns Err.
+func (e *FieldError) Unwrap() error { return e.Err }
 
 var (
 	// ErrRunning reports a pipeline that was started while it was running.

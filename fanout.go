@@ -5,28 +5,31 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"iter"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
-// fanOutStride is the room that each batch number leaves for its parts.
+// fanOutStride is how many numbers each batch reserves for its sub-batches.
 const fanOutStride = 1 << 16
 
-// FanOut returns a sink that writes to all the given ones at once, and succeeds
+// FanOut returns a sink that writes to all the given sinks at once, and succeeds
 // only when they all do. When one fails, the others may be given the change again.
 //
-// Of several failures of one change it reports the gravest: fatal, then
+// Of several failures of one change it reports the most severe: fatal, then
 // transient, then rejected, so that a change is given up on only when no sink
 // is still waiting for it. A change is skipped only if every sink skips it.
 //
-// Each sink is held to its own [Limits], by cutting batches for it, so it sees
-// batch numbers that rise with gaps. Batches wait for the shortest MaxWait that
-// any of them sets. Start, Check and Erase reach them all. Only those that mirror get the removals
-// of unmatched documents, unless [WithUnmatched] says otherwise. The error is for no sink, or a nil one.
+// Batches are split to fit each sink's own [Limits], so a sink sees batch numbers that
+// rise with gaps. Batches wait for the shortest MaxWait that any sink sets. Start, Check
+// and Erase reach all the sinks. Only those that mirror get the removals of unmatched
+// documents, unless [WithUnmatched] says otherwise.
+//
+// FanOut returns an error if it is given no sink, or a nil sink.
 func FanOut(sinks ...Sink) (Sink, error) {
 	if len(sinks) == 0 || slices.ContainsFunc(sinks, func(s Sink) bool { return isNil(s) }) {
 		return nil, errors.New("couchflow: FanOut needs at least one sink, and none that is nil")
@@ -34,10 +37,10 @@ func FanOut(sinks ...Sink) (Sink, error) {
 	f := &fanOut{Group: slices.Clone(sinks)}
 	for i, sink := range sinks {
 		limits := suggestedLimits(sink)
-		if !limits.valid() {
+		if !limits.isValid() {
 			return nil, fmt.Errorf("couchflow: FanOut: sink %d suggests negative limits", i+1)
 		}
-		limits = limits.or(defaultLimits())
+		limits = limits.withFallback(defaultLimits())
 		f.members = append(f.members, member{sink, limits, make(chan struct{}, limits.Concurrency)})
 	}
 	return f, nil
@@ -48,103 +51,67 @@ type fanOut struct {
 	members []member
 }
 
+// A fan-out forwards these optional interfaces to its members.
+var _ interface {
+	Limiter
+	Mirror
+	EmptyChecker
+	Eraser
+	Warner
+	LinkChecker
+	DestinationIdentifier
+} = (*fanOut)(nil)
+
+// A member is one sink of a fan-out.
 type member struct {
 	sink   Sink
 	limits Limits
-	turns  chan struct{}
+	slots  chan struct{} // a semaphore for limits.Concurrency
 }
 
-// A share is a batch for one member, and what came of it.
-type share struct {
+func memberError(index int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("sink %d of the fan-out: %w", index+1, err)
+}
+
+// A subBatch is a batch for one member, and its result.
+type subBatch struct {
 	batch Batch
-	// indexes gives for each change its place in the whole batch, and those of the
-	// earlier changes that it stands for.
+	// indexes gives for each change its index in the whole batch, and the indexes of the
+	// earlier changes that it replaces.
 	indexes [][]int
 	failed  map[int]error
-	err     error
+	err     error // the failure of the sub-batch as a whole
 }
 
-// places yields each index in the share with each in the whole batch that it stands for.
-func (s *share) places() iter.Seq2[int, int] {
-	return func(yield func(int, int) bool) {
-		for j, indexes := range s.indexes {
-			for _, index := range indexes {
-				if !yield(j, index) {
-					return
-				}
-			}
-		}
+// resultOf returns the failure of the sub-batch's change i, or nil.
+func (s *subBatch) resultOf(i int) error {
+	if s.err != nil {
+		return s.err
 	}
-}
-
-// Limits are as wide as the narrowest member can work off in a few rounds, so
-// that a write does not run into its timeout.
-func (f *fanOut) Limits() Limits {
-	const rounds = 4
-	l, narrowest := Limits{Concurrency: math.MaxInt}, math.MaxInt
-	for _, m := range f.members {
-		l.MaxChanges, l.MaxBytes = max(l.MaxChanges, m.limits.MaxChanges), max(l.MaxBytes, m.limits.MaxBytes)
-		l.Concurrency, l.EveryChange = min(l.Concurrency, m.limits.Concurrency), l.EveryChange || m.limits.EveryChange
-		l.EverySeq = l.EverySeq || m.limits.EverySeq
-		l.Occurrences = l.Occurrences || m.limits.Occurrences
-		narrowest = min(narrowest, min(m.limits.MaxChanges, fanOutStride)*m.limits.Concurrency*rounds)
-		if wait := m.limits.MaxWait; wait > 0 {
-			l.MaxWait = min(cmp.Or(l.MaxWait, wait), wait)
-		}
-	}
-	l.MaxChanges = min(l.MaxChanges, narrowest)
-	return l
+	return s.failed[i]
 }
 
 func (f *fanOut) Write(ctx context.Context, b Batch) error {
 	env := EnvFrom(ctx)
 	byDocument := indexByDocument(b, func(*Change) bool { return true })
-	// Of a shared source no change may stand for another; see lane.mayGoBack.
+	// No change of a shared source may replace another; see docQueue.mayGetOlderChanges.
 	allGetEveryChange := env.Shared && len(byDocument) < len(b.Changes)
-	shares := make([][]*share, len(f.members))
-	var writing sync.WaitGroup
+	subBatches := make([][]*subBatch, len(f.members))
+	var writers sync.WaitGroup
 	for i, m := range f.members {
 		everyChange := m.limits.EveryChange || allGetEveryChange
 		wanted := byDocument
-		if !env.Unmatched.appliesTo(m.sink) && slices.ContainsFunc(b.Changes, func(c Change) bool { return c.Unmatched }) {
+		if !env.Unmatched.removesFrom(m.sink) && slices.ContainsFunc(b.Changes, func(c Change) bool { return c.Unmatched }) {
 			wanted = indexByDocument(b, func(c *Change) bool { return !c.Unmatched })
 		}
-		shares[i] = m.cut(b, wanted, everyChange)
-		writing.Go(func() { m.write(ctx, shares[i], everyChange) })
+		subBatches[i] = m.split(b, wanted, everyChange)
+		writers.Go(func() { m.writeAll(ctx, subBatches[i], everyChange) })
 	}
-	writing.Wait()
-
-	var whole error
-	var failed BatchError
-	stored, skipped := make([]bool, len(b.Changes)), make([]bool, len(b.Changes))
-	for i := range shares {
-		for _, s := range shares[i] {
-			// Repeating the whole batch for one of several shares would spend the
-			// member's time or quota on the others again, and might never end.
-			if s.err != nil && (len(shares[i]) == 1 || ClassOf(s.err) != ClassTransient) {
-				whole = graver(whole, memberError(i, s.err))
-			}
-			for j, index := range s.places() {
-				switch cause := cmp.Or(s.err, s.failed[j]); {
-				case cause == nil:
-					stored[index] = true
-				case isSkip(cause):
-					skipped[index] = true
-				default:
-					failed.Add(index, graver(failed.Failed[index], memberError(i, cause)))
-				}
-			}
-		}
-	}
-	for index := range b.Changes {
-		switch cause := failed.Failed[index]; {
-		case whole != nil && cause != nil && (ClassOf(cause) == ClassFatal || ClassOf(whole) == ClassTransient):
-			whole = graver(whole, cause)
-		case cause == nil && skipped[index] && !stored[index]:
-			failed.Add(index, ErrSkip)
-		}
-	}
-	return cmp.Or(whole, failed.Err())
+	writers.Wait()
+	return mergeResults(subBatches, len(b.Changes))
 }
 
 // indexByDocument returns, for each document, the indexes of its changes that are wanted.
@@ -158,95 +125,238 @@ func indexByDocument(b Batch, isWanted func(*Change) bool) map[DocKey][]int {
 	return indexes
 }
 
-// graver prefers, between equals, the one that asks for the longer wait.
-func graver(a, b error) error {
-	rank := func(err error) int {
+// mergeResults returns the result of a whole batch, given the sub-batches of each member.
+func mergeResults(byMember [][]*subBatch, batchSize int) error {
+	var wholeErr error
+	var failed BatchError
+	isStored, isSkipped := make([]bool, batchSize), make([]bool, batchSize)
+	for m, subBatches := range byMember {
+		for _, s := range subBatches {
+			// Repeating the whole batch for one of several sub-batches would spend the
+			// member's time or quota on the others again, and might never end.
+			if s.err != nil && (len(subBatches) == 1 || ClassOf(s.err) != ClassTransient) {
+				wholeErr = moreSevere(wholeErr, memberError(m, s.err))
+			}
+			for i, indexes := range s.indexes {
+				for _, index := range indexes {
+					switch cause := s.resultOf(i); {
+					case cause == nil:
+						isStored[index] = true
+					case isSkip(cause):
+						isSkipped[index] = true
+					default:
+						failed.Add(index, moreSevere(failed.Failed[index], memberError(m, cause)))
+					}
+				}
+			}
+		}
+	}
+	for index := range batchSize {
+		switch cause := failed.Failed[index]; {
+		case wholeErr != nil && cause != nil && (ClassOf(cause) == ClassFatal || ClassOf(wholeErr) == ClassTransient):
+			wholeErr = moreSevere(wholeErr, cause)
+		case cause == nil && isSkipped[index] && !isStored[index]:
+			failed.Add(index, ErrSkip)
+		}
+	}
+	if wholeErr != nil {
+		return wholeErr
+	}
+	return failed.Err()
+}
+
+// moreSevere returns the error with the more severe class, or else with the longer [RetryAfter].
+func moreSevere(a, b error) error {
+	severity := func(err error) int {
 		return slices.Index([]Class{ClassRejected, ClassTransient, ClassFatal}, ClassOf(err))
 	}
-	if a == nil || cmp.Or(cmp.Compare(rank(b), rank(a)), cmp.Compare(retryAfter(b), retryAfter(a))) > 0 {
+	if a == nil || severity(b) > severity(a) || severity(b) == severity(a) && retryAfter(b) > retryAfter(a) {
 		return b
 	}
 	return a
 }
 
-// cut takes every change in byDocument, or the last of each document. A share has a document
-// twice only if the member keeps history.
-func (m member) cut(b Batch, byDocument map[DocKey][]int, everyChange bool) (shares []*share) {
-	var s *share
+// split takes every change in byDocument, or the last change of each document. A sub-batch
+// has a document twice only if the member keeps history.
+func (m member) split(b Batch, byDocument map[DocKey][]int, everyChange bool) (subBatches []*subBatch) {
+	var s *subBatch
 	bytes := 0
 	for i, c := range b.Changes {
 		indexes := byDocument[c.Key()]
-		place, isWanted := slices.BinarySearch(indexes, i)
-		if !isWanted {
+		nth, isWanted := slices.BinarySearch(indexes, i)
+		if !isWanted || !everyChange && nth < len(indexes)-1 {
 			continue
 		}
-		isRepeat := everyChange && !m.limits.EveryChange && place > 0 && indexes[place-1] >= s.indexes[0][0]
+		isRepeat := everyChange && !m.limits.EveryChange && nth > 0 && indexes[nth-1] >= s.indexes[0][0]
 		if everyChange {
 			indexes = []int{i}
-		} else if indexes[len(indexes)-1] != i {
-			continue
 		}
-		if bytes += len(c.Doc); s == nil || isRepeat || len(s.indexes) == m.limits.MaxChanges || bytes > m.limits.MaxBytes {
-			s, bytes = &share{batch: Batch{Epoch: b.Epoch, Number: (b.Number-1)*fanOutStride + int64(len(shares)) + 1, SourceInstance: b.SourceInstance}}, len(c.Doc)
-			shares = append(shares, s)
+		if s == nil || isRepeat || len(s.indexes) == m.limits.MaxChanges || bytes+len(c.Doc) > m.limits.MaxBytes {
+			number := (b.Number-1)*fanOutStride + int64(len(subBatches)) + 1
+			s = &subBatch{batch: Batch{Epoch: b.Epoch, Number: number, SourceInstance: b.SourceInstance}}
+			subBatches = append(subBatches, s)
+			bytes = 0
 		}
-		s.batch.Changes, s.indexes = append(s.batch.Changes, c), append(s.indexes, indexes)
+		bytes += len(c.Doc)
+		s.batch.Changes = append(s.batch.Changes, c)
+		s.indexes = append(s.indexes, indexes)
 	}
-	return shares
+	return subBatches
 }
 
-// write starts no more shares once the member has asked for a pause, or the whole
+// writeAll starts no more sub-batches once the member has asked for a pause, or the whole
 // batch is bound to fail. With everyChange they go one at a time, and not past an
 // earlier change of a document that must be repeated.
-func (m member) write(ctx context.Context, shares []*share, everyChange bool) {
-	trouble, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	var writing sync.WaitGroup
-	defer writing.Wait()
+func (m member) writeAll(ctx context.Context, subBatches []*subBatch, everyChange bool) {
+	starting, stopStarting := context.WithCancelCause(ctx)
+	defer stopStarting(nil)
+	var writers sync.WaitGroup
+	defer writers.Wait()
 	unfinished := map[DocKey]error{}
-	for i, s := range shares {
+	for i, s := range subBatches {
 		if everyChange && i > 0 {
-			writing.Wait()
-			if s.err = s.overtakes(shares[i-1], unfinished); s.err != nil {
+			writers.Wait()
+			subBatches[i-1].addTransientFailures(unfinished)
+			if s.err = s.firstFailureIn(unfinished); s.err != nil {
 				continue
 			}
 		}
-		if trouble.Err() != nil || send(trouble, m.turns, struct{}{}) != nil {
-			s.err = context.Cause(trouble)
+		if starting.Err() != nil || flow.Send(starting, m.slots, struct{}{}) != nil {
+			s.err = context.Cause(starting)
 			continue
 		}
-		writing.Go(func() {
-			defer func() { <-m.turns }()
-			s.err = Fatal(errEndedGoroutine)
-			s.err = stagePolicy{stage: StageSink}.attempt(ctx, func(ctx context.Context) (err error) {
-				s.failed, err = interpret(m.sink.Write(ctx, s.batch), len(s.indexes))
-				return err
-			})
-			if s.err != nil && ClassOf(s.err) == ClassRejected && len(s.indexes) == 1 {
-				s.failed, s.err = map[int]error{0: s.err}, nil // There is nothing left to split.
-			}
+		writers.Go(func() {
+			defer func() { <-m.slots }()
+			m.write(ctx, s)
 			for _, err := range s.failed {
 				if retryAfter(err) > 0 {
-					stop(err)
+					stopStarting(err)
 				}
 			}
 			if s.err != nil && (ClassOf(s.err) != ClassTransient || retryAfter(s.err) > 0) {
-				stop(s.err)
+				stopStarting(s.err)
 			}
 		})
 	}
 }
 
-// overtakes adds the transient failures of the previous share to unfinished, and
-// returns one that is about a document of s, if any.
-func (s *share) overtakes(previous *share, unfinished map[DocKey]error) (err error) {
-	for j, c := range previous.batch.Changes {
-		if cause := cmp.Or(previous.err, previous.failed[j]); cause != nil && !isSkip(cause) && ClassOf(cause) == ClassTransient {
-			unfinished[c.Key()] = cause
+func (m member) write(ctx context.Context, s *subBatch) {
+	s.err = Fatal(errEndedGoroutine) // This stands if the sink never returns.
+	s.err = stagePolicy{stage: StageSink}.attempt(ctx, func(ctx context.Context) (err error) {
+		s.failed, err = splitWriteError(m.sink.Write(ctx, s.batch), len(s.indexes))
+		return err
+	})
+	if s.err != nil && ClassOf(s.err) == ClassRejected && len(s.indexes) == 1 { // There is nothing left to bisect.
+		s.failed = map[int]error{0: s.err}
+		s.err = nil
+	}
+}
+
+func (s *subBatch) addTransientFailures(failures map[DocKey]error) {
+	for i, c := range s.batch.Changes {
+		if cause := s.resultOf(i); cause != nil && !isSkip(cause) && ClassOf(cause) == ClassTransient {
+			failures[c.Key()] = cause
 		}
 	}
+}
+
+// firstFailureIn returns the first of the failures that is about a document of s, or nil.
+func (s *subBatch) firstFailureIn(failures map[DocKey]error) error {
 	for _, c := range s.batch.Changes {
-		err = cmp.Or(err, unfinished[c.Key()])
+		if err := failures[c.Key()]; err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
+}
+
+// Limits allows batches as large as the slowest member can write in a few rounds, so
+// that a write does not run into its timeout.
+func (f *fanOut) Limits() Limits {
+	const rounds = 4
+	l := Limits{Concurrency: math.MaxInt}
+	smallestCapacity := math.MaxInt
+	for _, m := range f.members {
+		l.MaxChanges = max(l.MaxChanges, m.limits.MaxChanges)
+		l.MaxBytes = max(l.MaxBytes, m.limits.MaxBytes)
+		l.Concurrency = min(l.Concurrency, m.limits.Concurrency)
+		l.EveryChange = l.EveryChange || m.limits.EveryChange
+		l.EverySeq = l.EverySeq || m.limits.EverySeq
+		l.Occurrences = l.Occurrences || m.limits.Occurrences
+		smallestCapacity = min(smallestCapacity, min(m.limits.MaxChanges, fanOutStride)*m.limits.Concurrency*rounds)
+		if wait := m.limits.MaxWait; wait > 0 {
+			l.MaxWait = min(cmp.Or(l.MaxWait, wait), wait)
+		}
+	}
+	l.MaxChanges = min(l.MaxChanges, smallestCapacity)
+	return l
+}
+
+// Mirrors reports whether any member mirrors.
+func (f *fanOut) Mirrors() bool {
+	var byDefault UnmatchedAction
+	return slices.ContainsFunc(f.members, func(m member) bool { return byDefault.removesFrom(m.sink) })
+}
+
+// IsEmpty reports whether every member that gets the removals of unmatched documents is empty.
+func (f *fanOut) IsEmpty(ctx context.Context) (bool, error) {
+	var unsupported error
+	for i, m := range f.members {
+		if !EnvFrom(ctx).Unmatched.removesFrom(m.sink) {
+			continue
+		}
+		empty, err := isEmpty(ctx, m.sink)
+		switch {
+		case errors.Is(err, errors.ErrUnsupported):
+			unsupported = err
+		case err != nil || !empty:
+			return false, memberError(i, err)
+		}
+	}
+	return unsupported == nil, unsupported
+}
+
+// Erase goes on to the other members after one has failed.
+func (f *fanOut) Erase(ctx context.Context, docs []Change) (Erasure, error) {
+	var total Erasure
+	var errs []error
+	for i, m := range f.members {
+		erasure, err := eraseFrom(ctx, m.sink, docs)
+		total.Add(erasure)
+		errs = append(errs, memberError(i, err))
+	}
+	return total, errors.Join(errs...)
+}
+
+// Warnings returns the warnings of all the members.
+func (f *fanOut) Warnings() (warnings []string) {
+	for _, m := range f.members {
+		warnings = append(warnings, warningsOf(m.sink)...)
+	}
+	return warnings
+}
+
+// Destination joins the destinations of the members that have an instance.
+func (f *fanOut) Destination() Destination {
+	var names, instances, layouts []string
+	for _, m := range f.members {
+		if d := destinationOf(m.sink); d.Instance != "" {
+			names = append(names, d.Name)
+			instances = append(instances, d.Instance)
+			layouts = append(layouts, d.Layout)
+		}
+	}
+	return Destination{Name: strings.Join(names, " or "), Instance: strings.Join(instances, " "), Layout: strings.Join(layouts, " and ")}
+}
+
+// CheckLinks passes if every member stores the links, or one member stores the links of all documents.
+func (f *fanOut) CheckLinks(q LinkQuery) error {
+	var errs []error
+	for i, m := range f.members {
+		if checkLinks(m.sink, LinkQuery{Field: q.Field, AllDocuments: true}) == nil {
+			return nil
+		}
+		errs = append(errs, memberError(i, checkLinks(m.sink, q)))
+	}
+	return errors.Join(errs...)
 }

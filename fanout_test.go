@@ -75,7 +75,8 @@ func TestFanOutGetsThroughARateLimitOrASlowSink(t *testing.T) {
 		"30 a second": func(context.Context, couchflow.Batch) error {
 			mu.Lock()
 			defer mu.Unlock()
-			if used[time.Now().Unix()]++; used[time.Now().Unix()] > 30 {
+			used[time.Now().Unix()]++
+			if used[time.Now().Unix()] > 30 {
 				return couchflow.RetryAfter(errInjected, time.Second)
 			}
 			return nil
@@ -97,7 +98,7 @@ func TestFanOutGetsThroughARateLimitOrASlowSink(t *testing.T) {
 	}
 }
 
-func TestFanOutReportsTheGravestFailure(t *testing.T) {
+func TestFanOutReportsTheMostSevereFailure(t *testing.T) {
 	rejected, fatal := couchflow.Reject(errInjected), couchflow.Fatal(errInjected)
 	panics := func(context.Context, couchflow.Batch) error { panic("boom") }
 	for _, tt := range []struct {
@@ -210,7 +211,8 @@ func TestFanOutHidesNoChangeOfASharedSource(t *testing.T) {
 				var failed couchflow.BatchError
 				var names string
 				for i, c := range b.Changes {
-					if names += c.ID + c.Rev; c.ID+c.Rev == tt.fails {
+					names += c.ID + c.Rev
+					if c.ID+c.Rev == tt.fails {
 						failed.Add(i, errInjected)
 					}
 				}

@@ -7,6 +7,8 @@ import (
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An Option configures a [Pipeline].
@@ -21,16 +23,37 @@ func WithSource(s Source) Option {
 func WithTransformers(ts ...Transformer) Option {
 	return func(c *config) {
 		for _, t := range ts {
-			c.transformers = append(c.transformers, nil)
-			setComponent(c, "WithTransformers", &c.transformers[len(c.transformers)-1], t)
+			c.require(!isNil(t), "WithTransformers", "the argument is nil")
 		}
+		c.transformers = append(c.transformers, ts...)
 	}
 }
 
+// An UnmatchedAction says what becomes of a document that stops matching the source's
+// filter or a transformer's.
+type UnmatchedAction string
+
+const (
+	// RemoveUnmatched sends the sink a Remove. That is the default for a [Mirror].
+	RemoveUnmatched UnmatchedAction = "remove"
+	// KeepUnmatched sends nothing, so the sink keeps what it last stored. That is the
+	// default for any other sink.
+	KeepUnmatched UnmatchedAction = "keep"
+)
+
+// removesFrom reports whether, under this action, a sink gets the removals of unmatched documents.
+func (a UnmatchedAction) removesFrom(sink Sink) bool {
+	if a != "" {
+		return a == RemoveUnmatched
+	}
+	mirror, ok := optional.As[Mirror](sink)
+	return ok && mirror.Mirrors()
+}
+
 // WithUnmatched sets what becomes of a document that stops matching a filter of the source
-// or of a transformer. By default it is removed from a sink that is a [Mirror], and other
-// sinks are not told. With [RemoveUnmatched] they are, also of documents that never matched,
-// and the document is removed even if another job writes to the same destination.
+// or of a transformer. By default the document is removed from a sink that is a [Mirror], and
+// other sinks are not told. With [RemoveUnmatched] every sink gets a Remove, also for documents
+// that never matched, and even if another job writes to the same destination.
 func WithUnmatched(action UnmatchedAction) Option {
 	return func(c *config) { c.env.Unmatched = action }
 }
@@ -48,9 +71,9 @@ func WithSink(s Sink) Option {
 
 // WithAfterWrite sets a function to call for each change that the sink has
 // stored. The document's next change and the checkpoint wait for it, so it runs
-// at least once; only with [Limits.EveryChange] may the next be in the same
-// batch. It is called concurrently for different documents, and an error without
-// a class is transient.
+// at least once. Only with [Limits.EveryChange] may the document's next change be in the
+// same batch. The function is called concurrently for different documents, and an error
+// without a class is transient.
 func WithAfterWrite(hook func(ctx context.Context, c Change) error) Option {
 	return func(c *config) { setComponent(c, "WithAfterWrite", &c.afterWrite, hook) }
 }
@@ -68,10 +91,11 @@ func WithCheckpointInterval(d time.Duration) Option {
 	return func(c *config) { c.checkpointInterval = d }
 }
 
-// WithLease lets only one process at a time run the job, while the others stand by. A
-// holder that cannot renew its lease stops writing, and stands by too. If it dies, another
-// takes over within the duration, which must be at least a second; 15 seconds suits most.
-// The processes must share their checkpoints and dead letters. A dry run takes no lease.
+// WithLease lets only one process at a time run the job, while the others wait for the lease.
+// A holder that cannot renew its lease stops writing, and waits too. If the holder dies, another
+// process takes over within the duration, which must be at least a second. 15 seconds suits
+// most jobs. The processes must share their checkpoints and dead letters.
+// A dry run takes no lease.
 func WithLease(l Leaser, duration time.Duration) Option {
 	return func(c *config) {
 		setComponent(c, "WithLease", &c.leaser, l)
@@ -100,10 +124,10 @@ func WithLimits(l Limits) Option {
 	return func(c *config) { c.limits = l }
 }
 
-// WithConcurrency sets how many documents may be at once in each of the stages
-// that take them singly: transformers, attachments and the after-write hook.
-// The default is 16. As many again may have over 8 MiB of attachments.
-// [Limits.Concurrency] is the sink's.
+// WithConcurrency sets how many documents the transformers, the attachment handler and the
+// after-write hook may each work on at once. The default is 16. The attachment handler may
+// also work on that many documents with over 8 MiB of attachments. For the sink, see
+// [Limits.Concurrency].
 func WithConcurrency(n int) Option {
 	return func(c *config) { c.concurrency = n }
 }
@@ -117,7 +141,7 @@ func WithSequential() Option {
 
 // WithMemoryBudget sets how many bytes of changes, with their bookkeeping, the
 // pipeline may hold. Reading ahead may use three quarters, and pauses there;
-// the rest is for the bodies that stages make. The default is 32 MiB.
+// the rest is for the bodies that stages produce. The default is 32 MiB.
 func WithMemoryBudget(bytes int) Option {
 	return func(c *config) { c.memoryBudget = bytes }
 }
@@ -144,7 +168,7 @@ func WithDryRun() Option {
 	return func(c *config) { c.env.DryRun = true }
 }
 
-// WithName sets the label of the job's logs and metrics, for an id that people cannot read.
+// WithName sets the label of the job's logs and metrics. The default is the job's id.
 func WithName(name string) Option {
 	return func(c *config) { c.name = name }
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
@@ -15,16 +16,15 @@ import (
 type Pipeline struct {
 	cfg     *config
 	monitor *monitor
+	epochs  epochClock
 
 	mu      sync.Mutex
 	current *run // nil between runs
-
-	lastEpoch int64 // owned by the current run
 }
 
-// New returns a pipeline for the job with the given id, which keys its
-// checkpoint and dead letters and labels its logs and metrics. It does no I/O,
-// and reports all the mistakes in its options together.
+// New returns a pipeline for the job with the given id, which keys its checkpoint and
+// dead letters and labels its logs and metrics. It does no I/O. It reports all invalid
+// options together, each as a [*FieldError].
 func New(job string, opts ...Option) (*Pipeline, error) {
 	cfg, err := newConfig(job, opts)
 	if err != nil {
@@ -37,7 +37,7 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 // has read, saves the checkpoint and returns nil, or [ErrDrainTimeout] if that
 // took too long. If the pipeline halts first, Run returns an [*Error].
 //
-// Nothing that the pipeline started is still running when Run returns. It
+// Nothing that the pipeline started is still running when Run returns. Run
 // closes no driver, and may be called again to resume.
 func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false) }
 
@@ -47,58 +47,60 @@ func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false)
 // long series of rejected documents.
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, true) }
 
+// execute performs one run, and further runs after a lost lease, a hand-over, or a restart
+// of the checkpoint store.
 func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 	ctx = ContextWithEnv(ctx, p.cfg.env)
-	r, running := p.follow(ctx, nil, untilCaughtUp)
+	r, runCtx := p.replaceRun(ctx, nil, untilCaughtUp)
 	if r == nil {
-		return p.wrap(ErrRunning)
+		return p.cfg.jobError(ErrRunning)
 	}
 	defer func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.current = nil
 	}()
-	finish := p.monitor.begin(ctx)
+	noteEnd := p.monitor.noteStart(ctx)
 	for {
-		complete, err := r.execute(running)
-		r.stop()
-		isFenced := r.tenure != nil && errors.Is(err, ErrFenced)
+		isComplete, err := r.execute(runCtx)
+		r.control.stop()
+		isFenced := r.lease != nil && r.lease.held.Epoch != 0 && errors.Is(err, ErrFenced)
 		isStoreRestarted := errors.Is(err, errStoreRestarted)
-		isDone := complete && err == nil
-		goesOn := isFenced || isStoreRestarted || r.hasYielded.Load()
-		if isDone || ctx.Err() != nil || !goesOn {
-			r.closeFeed(context.WithoutCancel(ctx))
-			if err == nil || ClassOf(err) != ClassTransient { // A caller that retries goes on with the same grace.
+		needsAnotherRun := isFenced || isStoreRestarted || r.control.mustRestart.Load()
+		if isComplete && err == nil || ctx.Err() != nil || !needsAnotherRun {
+			r.reader.closeFeed(context.WithoutCancel(ctx))
+			if err == nil || ClassOf(err) != ClassTransient { // A caller that retries goes on with the same grace period.
 				p.cfg.contact.renewGrace()
 			}
-			if finish(err); err == nil && untilCaughtUp && !complete {
-				return p.wrap(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
+			noteEnd(err)
+			if err == nil && untilCaughtUp && !isComplete {
+				return p.cfg.jobError(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
 			}
 			return err
 		}
 		if isStoreRestarted {
 			p.cfg.env.Logger.WarnContext(ctx, "resuming from the stored checkpoint", "cause", err)
 		} else {
-			p.monitor.handedOver(ctx, err, isFenced)
+			p.monitor.noteHandOver(ctx, err, isFenced)
 		}
 		if isFenced {
-			sleep(ctx, p.cfg.leaseDuration/10, nil)
+			flow.Sleep(ctx, p.cfg.leaseDuration/10, nil)
 		}
-		r, running = p.follow(ctx, r, untilCaughtUp)
+		r, runCtx = p.replaceRun(ctx, r, untilCaughtUp)
 	}
 }
 
-// follow begins the run after last, which is nil for the first. It returns none if
-// another is under way.
-func (p *Pipeline) follow(ctx context.Context, last *run, untilCaughtUp bool) (*run, context.Context) {
+// replaceRun makes a new run the current one in place of previous, which is nil for the
+// first run. It returns nil if some other run is under way.
+func (p *Pipeline) replaceRun(ctx context.Context, previous *run, untilCaughtUp bool) (*run, context.Context) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.current != last {
+	if p.current != previous {
 		return nil, nil
 	}
-	ctx, stop := context.WithCancel(ctx)
-	if p.current = newRun(p, untilCaughtUp, stop); last != nil {
-		p.current.feed = last.feed
+	p.current, ctx = newRun(ctx, p, untilCaughtUp)
+	if previous != nil {
+		p.current.reader.feed = previous.reader.feed
 	}
 	return p.current, ctx
 }
@@ -112,72 +114,66 @@ func (p *Pipeline) currentRun() *run {
 // handOver serves [OpenRequest.HandOver].
 func (p *Pipeline) handOver(grace time.Duration) {
 	if r := p.currentRun(); r != nil {
-		r.yield()
-		sleep(context.Background(), grace, r.ended)
-		r.skipDrain()
-		<-r.ended
+		r.control.restart()
+		flow.Sleep(context.Background(), grace, r.control.ended)
+		r.control.skipDrain()
+		<-r.control.ended
 	}
 }
 
-// nextEpoch goes by the clock, which keeps it rising when the stored one is lost.
-func (p *Pipeline) nextEpoch() int64 { return max(time.Now().UnixMicro(), p.lastEpoch+1) }
-
-// SkipDrain makes the present run, if there is one, give up what it has not delivered as
-// soon as its context has ended, in place of draining. The next run repeats that.
+// SkipDrain makes the present run, if there is one, give up its undelivered changes as soon
+// as its context has ended, instead of draining. The next run delivers those changes.
 func (p *Pipeline) SkipDrain() {
 	if r := p.currentRun(); r != nil {
-		r.skipDrain()
+		r.control.skipDrain()
 	}
 }
 
-// Check tests every part that is a [Checker], once, and returns all their
-// failures, or else that the checkpoint is another source's or destination's. It
-// writes nothing, and may be called while the pipeline runs.
+// Check tests every component that is a [Checker], once, and returns all their failures.
+// If there are none, it checks that the checkpoint belongs to this source and destination.
+// It writes nothing, and may be called while the pipeline runs.
 func (p *Pipeline) Check(ctx context.Context) error {
 	env := p.cfg.env
 	env.DryRun = true
 	ctx = ContextWithEnv(ctx, env)
 
-	var errs []error
-	for _, part := range p.cfg.parts() {
-		if part.checker == nil {
-			continue
-		}
-		if err := p.cfg.policies[part.stage].attempt(ctx, part.checker.Check); err != nil {
-			errs = append(errs, &Error{Job: env.Job, Stage: part.stage, Attempts: 1, Err: err})
+	var failures []error
+	for _, c := range p.cfg.components() {
+		if c.checker != nil {
+			failures = append(failures, p.attempt(ctx, c.stage, c.checker.Check))
 		}
 	}
-	if len(errs) == 0 {
-		if stage, err := p.checkResumable(ctx); err != nil {
-			return &Error{Job: env.Job, Stage: stage, Attempts: 1, Err: err}
-		}
+	if err := errors.Join(failures...); err != nil {
+		return err
 	}
-	return errors.Join(errs...)
+	return p.checkResumable(ctx)
 }
 
-func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
+// checkResumable returns an error if the checkpoint was made for another source or destination.
+func (p *Pipeline) checkResumable(ctx context.Context) error {
 	_, isIdentified := optional.As[Identifier](p.cfg.source)
 	checksSource := isIdentified && !p.cfg.startOver
 	destination := destinationOf(p.cfg.sink)
 	if !checksSource && destination.Instance == "" {
-		return "", nil
+		return nil
 	}
 	var saved Checkpoint
-	err := p.cfg.policies[StageCheckpoint].attempt(ctx, func(ctx context.Context) (err error) {
-		if saved, err = p.cfg.checkpoints.Load(ctx, p.cfg.env.Job); errors.Is(err, ErrNoCheckpoint) {
-			saved, err = Checkpoint{}, nil
-		}
+	err := p.attempt(ctx, StageCheckpoint, func(ctx context.Context) (err error) {
+		saved, err = p.cfg.loadCheckpoint(ctx)
 		return err
 	})
 	if err != nil || saved.Position == "" {
-		return StageCheckpoint, err
+		return err
 	}
 	if err := saved.checkDestination(destination); err != nil || !checksSource {
-		return StageSink, err
+		return p.cfg.stageError(StageSink, err)
 	}
-	return StageSource, p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) error {
-		return p.cfg.checkSource(ctx, saved)
-	})
+	return p.attempt(ctx, StageSource, func(ctx context.Context) error { return saved.checkSource(ctx, p.cfg.source) })
+}
+
+// attempt calls a driver once, outside any run, and returns its failure as an [*Error].
+func (p *Pipeline) attempt(ctx context.Context, stage Stage, call func(context.Context) error) error {
+	return p.cfg.stageError(stage, p.cfg.policies[stage].attempt(ctx, call))
 }
 
 // Replay delivers the dead letters with the given keys again, or all of the
@@ -188,18 +184,14 @@ func (p *Pipeline) checkResumable(ctx context.Context) (Stage, error) {
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {
 	if !p.cfg.usesDLQ() {
-		return ReplayResult{}, p.wrap(errors.New("replay needs a DLQ, and no dry run"))
+		return ReplayResult{}, p.cfg.jobError(errors.New("replay needs a DLQ, and no dry run"))
 	}
 	r := p.currentRun()
 	if r == nil || p.monitor.phase() == StateStandby {
-		return ReplayResult{}, p.wrap(ErrNotRunning)
+		return ReplayResult{}, p.cfg.jobError(ErrNotRunning)
 	}
-	return r.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)
+	return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)
 }
 
 // Status returns a snapshot of the pipeline.
 func (p *Pipeline) Status() Status { return p.monitor.snapshot() }
-
-func (p *Pipeline) wrap(err error) error {
-	return fmt.Errorf("couchflow: job %q: %w", p.cfg.env.Job, err)
-}

@@ -196,7 +196,8 @@ func TestOptionalInterfacesAreFoundThroughWrappers(t *testing.T) {
 		starts := 0
 		sink := lifeCycle{r, func(env couchflow.Env) error {
 			require.Equal(t, job, env.Job)
-			if starts++; starts < 3 {
+			starts++
+			if starts < 3 {
 				return errInjected
 			}
 			return nil

@@ -1,7 +1,9 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -73,7 +75,7 @@ func (e *BatchError) Err() error {
 	return e
 }
 
-// Error gives the number of failures and the first of them.
+// Error returns the number of failures and the first of them.
 func (e *BatchError) Error() string {
 	if len(e.Failed) == 0 {
 		return "no change failed"
@@ -99,7 +101,7 @@ func warningsOf(sink Sink) []string {
 // A Limiter is a [Sink] that suggests how to batch for it. [WithLimits] takes
 // precedence, so Write must still accept any batch.
 type Limiter interface {
-	// Limits is asked when a pipeline is made, and does no I/O.
+	// Limits is called when a pipeline is made, and does no I/O.
 	Limits() Limits
 }
 
@@ -118,12 +120,91 @@ type Limits struct {
 	// EveryChange is for sinks that keep history. By default a later change of
 	// a document replaces one that is still waiting. With EveryChange both are
 	// delivered, in order, and may share a batch. From a [SharedSource] both are
-	// delivered in any case, but without EveryChange in two batches.
+	// delivered in any case, but in two batches unless EveryChange is set.
 	EveryChange bool
 	// EverySeq is for sinks that name things by [Change.Seq]. It asks the source
-	// for each change's own, which can slow it down.
+	// for each change's own sequence, which can slow the source down.
 	EverySeq bool
 	// Occurrences is for sinks that tell changes apart by [Change.Occurrence]. It asks
 	// the source to set that even where it takes further requests.
 	Occurrences bool
+}
+
+func (l Limits) isValid() bool {
+	return l.MaxChanges >= 0 && l.MaxBytes >= 0 && l.MaxWait >= 0 && l.Concurrency >= 0
+}
+
+func suggestedLimits(sink Sink) Limits {
+	if limiter, ok := optional.As[Limiter](sink); ok {
+		return limiter.Limits()
+	}
+	return Limits{}
+}
+
+func defaultLimits() Limits { return Limits{MaxChanges: 500, MaxBytes: 4 << 20, Concurrency: 4} }
+
+// withFallback fills the zero fields of l from fallback.
+func (l Limits) withFallback(fallback Limits) Limits {
+	return Limits{
+		MaxChanges:  cmp.Or(l.MaxChanges, fallback.MaxChanges),
+		MaxBytes:    cmp.Or(l.MaxBytes, fallback.MaxBytes),
+		MaxWait:     cmp.Or(l.MaxWait, fallback.MaxWait),
+		Concurrency: cmp.Or(l.Concurrency, fallback.Concurrency),
+		EveryChange: l.EveryChange || fallback.EveryChange,
+		EverySeq:    l.EverySeq || fallback.EverySeq,
+		Occurrences: l.Occurrences || fallback.Occurrences,
+	}
+}
+
+// A Mirror is a [Sink] that may hold the present state of each document, as a table does.
+// Any other sink is taken to receive events.
+type Mirror interface {
+	// Mirrors reports whether a Remove takes a document out of the destination, and does
+	// no harm for a document that is not there. It is called when a pipeline is made.
+	Mirrors() bool
+}
+
+// An EmptyChecker is a [Mirror] that can tell whether it holds any document. A first load
+// into an empty sink is faster, since what does not match needs no removal.
+type EmptyChecker interface {
+	// IsEmpty is called after Start. It returns [errors.ErrUnsupported] if it cannot tell.
+	IsEmpty(ctx context.Context) (bool, error)
+}
+
+func isEmpty(ctx context.Context, sink Sink) (bool, error) {
+	if checker, ok := optional.As[EmptyChecker](sink); ok {
+		return checker.IsEmpty(ctx)
+	}
+	return false, errors.ErrUnsupported
+}
+
+// A DestinationIdentifier is a [Sink] that can tell when its destination was deleted and
+// created again. The pipeline keeps its answer in the checkpoint, and so notices this even
+// if it happened while the job was stopped.
+type DestinationIdentifier interface {
+	// Destination is called after Start or Check has succeeded, and does no I/O.
+	Destination() Destination
+}
+
+// A Destination is where a sink writes. It holds no address and no secret.
+type Destination struct {
+	// Name is for errors, such as "the Kafka topic orders".
+	Name string
+	// Instance changes when the destination of that name is created anew. It is empty
+	// where that cannot be known.
+	Instance string
+	// Layout describes what decides where a document goes, such as "3 partitions", or is
+	// empty. While it differs from the layout at the first load, the job has a warning.
+	Layout string
+}
+
+// ErrDestinationReset reports a destination that was created anew since the checkpoint,
+// and so lacks the documents before it. Its class is fatal.
+var ErrDestinationReset = Fatal(errors.New("the destination was reset since the checkpoint"))
+
+func destinationOf(sink Sink) Destination {
+	if identifier, ok := optional.As[DestinationIdentifier](sink); ok {
+		return identifier.Destination()
+	}
+	return Destination{}
 }

@@ -40,7 +40,7 @@ type OpenRequest struct {
 	// FirstLoad is set, with Unmatched and no Position, if the sink holds no document. Only
 	// the documents that change from now on then need such a Remove.
 	FirstLoad bool
-	// HandOver is for a [SharedSource].
+	// HandOver is what a [SharedSource] calls before its share changes.
 	HandOver func(grace time.Duration)
 }
 
@@ -56,13 +56,13 @@ type Feed interface {
 	Close() error
 }
 
-// A Page is a run of changes in feed order. It belongs to the pipeline once
+// A Page is a series of changes in feed order. It belongs to the pipeline once
 // returned, so the source must not reuse its memory.
 type Page struct {
 	// Changes may be empty, for instance when a filter matched nothing.
 	Changes []Change
-	// Rejected names, by index, the changes that the source could read but finds
-	// unfit to deliver. Each is dead-lettered, or halts the job if there is no DLQ.
+	// Rejected names, by index, the changes that the source could read but cannot
+	// deliver. Each is dead-lettered, or halts the job if there is no DLQ.
 	Rejected map[int]error
 	// Position is where to resume after these changes, as text that only the
 	// source understands. Empty means that the position has not moved.
@@ -87,7 +87,7 @@ type Page struct {
 // An Identifier is a [Source] that can say what it reads, so that a checkpoint
 // is never applied to another feed. The pipeline asks before each Open.
 type Identifier interface {
-	// Identify may ask the server. It fails as Open would.
+	// Identify returns the source's identity, and may ask the server. It fails as Open would.
 	Identify(ctx context.Context) (Identity, error)
 }
 
@@ -110,22 +110,39 @@ type Identity struct {
 // Before it believes that a document is gone, and in [Pipeline.Check], it opens and
 // closes a second feed, to see that the source was not reset.
 type Rereader interface {
-	// Reread returns the change that the feed would now give for the document
-	// of failed: a Remove if it is gone or the filter hides it. It is called
-	// concurrently, and failed may have no body.
+	// Reread returns the change that the feed would now give for the document of the
+	// failed change: a Remove if the document is gone or the filter hides it. Reread is called
+	// concurrently, and the failed change may have no body.
 	Reread(ctx context.Context, failed Change) (Change, error)
+}
+
+// A CheckpointDependent is a [Source] that may skip changes when it has no checkpoint, since
+// it then starts at the present moment. [New] refuses it without a durable checkpoint store.
+type CheckpointDependent interface {
+	// CheckWithoutCheckpoint returns nil if a start without a checkpoint loses nothing that
+	// the user wants. Otherwise its error names the setting to change. It does no I/O.
+	CheckWithoutCheckpoint() error
+}
+
+// A SingleOrigin is a [Source] whose changes all have one origin and keyspace, so that
+// [Pipeline.Erase] needs only ids.
+type SingleOrigin interface {
+	// Origin returns the origin and the keyspace. It does no I/O.
+	Origin() (origin string, keyspace Keyspace)
 }
 
 // A SharedSource divides its documents among all the processes that run a job, as a Kafka
 // consumer group does, and keeps their positions. They must share their dead letters.
 //
 // Its feed stays open until Run returns, also through transient errors. Before its share
-// changes, it calls [OpenRequest.HandOver], from any goroutine but that of Next. That returns
-// once the pipeline has delivered what it has read, or given that up after the grace, and has
-// saved its checkpoint. Next must then go on from the saved positions of the new share.
+// changes, it calls [OpenRequest.HandOver], from any goroutine except the one in Next.
+// HandOver returns once the pipeline has delivered what it has read, or given that up after
+// the grace period, and has saved its checkpoint. Next must then go on from the saved positions
+// of the new share.
 type SharedSource interface {
 	CheckpointStore
-	// Holds reports whether a document is in the share. Only those are replayed here.
+	// Holds reports whether a document is in the share. This process replays only
+	// those documents.
 	Holds(key DocKey) bool
 }
 
@@ -133,7 +150,8 @@ type SharedSource interface {
 // process, as after this one was frozen. The pipeline asks before each write to the sink
 // or the DLQ.
 type ShareChecker interface {
-	// CheckShare does no I/O. Its error is transient.
+	// CheckShare returns an error if the share may have moved. The error is treated as
+	// transient. CheckShare does no I/O.
 	CheckShare() error
 }
 

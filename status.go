@@ -6,23 +6,23 @@ import "time"
 type State string
 
 const (
-	// StateIdle is a pipeline that has not run yet.
+	// StateIdle means that the pipeline has not run yet.
 	StateIdle State = "idle"
-	// StateStandby is one that waits for its lease.
+	// StateStandby means that the pipeline waits for its lease.
 	StateStandby State = "standby"
-	// StateStarting is one that is setting up its drivers.
+	// StateStarting means that the pipeline is setting up its drivers.
 	StateStarting State = "starting"
-	// StateCatchingUp is one that is reading a backlog.
+	// StateCatchingUp means that the pipeline is reading a backlog.
 	StateCatchingUp State = "catching_up"
-	// StateFollowing is one that has read to the end of the feed.
+	// StateFollowing means that the pipeline has read to the end of the feed.
 	StateFollowing State = "following"
-	// StateRetrying is a running one with work that is failing; see LastError.
+	// StateRetrying means that the pipeline is running, but some work is failing; see LastError.
 	StateRetrying State = "retrying"
-	// StateDraining is one that was told to stop and is finishing its work.
+	// StateDraining means that the pipeline was told to stop and is finishing its work.
 	StateDraining State = "draining"
-	// StateStopped is one whose last run was stopped, or caught up.
+	// StateStopped means that the last run was stopped, or caught up.
 	StateStopped State = "stopped"
-	// StateHalted is one whose last run failed; see LastError.
+	// StateHalted means that the last run failed; see LastError.
 	StateHalted State = "halted"
 )
 
@@ -30,11 +30,11 @@ const (
 type Status struct {
 	Job   string
 	State State
-	// DryRun and Shared are as in its [Env].
+	// DryRun and Shared are the same as in the pipeline's [Env].
 	DryRun, Shared bool
-	// Epoch is that of the present run, from when it has loaded its checkpoint, or else 0.
+	// Epoch is the epoch of the present run once that has loaded its checkpoint, and otherwise 0.
 	Epoch int64
-	// Position is that of the saved checkpoint.
+	// Position is the position of the saved checkpoint.
 	Position string
 	// CheckpointAge is how long the saved checkpoint has stood still behind
 	// what was read. It is zero while the checkpoint covers everything.
@@ -57,8 +57,8 @@ type Status struct {
 	LastError   error
 	LastErrorAt time.Time
 	// Warnings are problems that do not stop the pipeline, but that a person should look
-	// at: those that the source reported with its latest page, those of a [Warner], and a
-	// stage that has rejected 100 documents or more in a row.
+	// at. They come from the source's latest page, from a [Warner], and from a stage that
+	// has rejected 100 documents or more in a row.
 	Warnings []string
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.
@@ -69,16 +69,16 @@ type Status struct {
 // read or replayed and then done counts as one of Written, Skipped, Superseded
 // and DeadLettered. A dry run counts what it would have done.
 type Counts struct {
-	// Read counts the changes from the feed, and Replayed those from the DLQ.
+	// Read counts the changes from the feed, and Replayed the changes from the DLQ.
 	Read     int64
 	Replayed int64
 	// Written counts the changes that the sink stored.
 	Written int64
-	// Skipped counts those dropped by ErrSkip or ActionSkip.
+	// Skipped counts the changes dropped by ErrSkip or ActionSkip.
 	Skipped int64
-	// Superseded counts those that a later change of the document replaced.
+	// Superseded counts the changes that a later change of the document replaced.
 	Superseded int64
-	// DeadLettered counts those put in the DLQ.
+	// DeadLettered counts the changes put in the DLQ.
 	DeadLettered int64
 	// Retries counts the failed attempts that were to be repeated, in all stages.
 	Retries int64
@@ -86,11 +86,11 @@ type Counts struct {
 
 // StageCounts are the totals of one stage, over all the runs of one Pipeline.
 type StageCounts struct {
-	// Calls counts the pages, batches or documents that it has worked on, and Time is
+	// Calls counts the pages, batches or documents that the stage has worked on, and Time is
 	// how long those took. The source's waits for new changes are left out.
 	Calls int64
 	Time  time.Duration
-	// Errors counts its failures, also those that a retry has cured.
+	// Errors counts the stage's failures, including those that a retry has cured.
 	Errors int64
 }
 
@@ -98,6 +98,6 @@ type StageCounts struct {
 type ReplayResult struct {
 	// Resolved is the number of entries that left the DLQ.
 	Resolved int
-	// Failed is the number that failed again, and are still there.
+	// Failed is the number of entries that failed again, and are still there.
 	Failed int
 }

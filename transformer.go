@@ -3,11 +3,18 @@ package couchflow
 import (
 	"context"
 	"errors"
+	"fmt"
 )
 
 // ErrSkip drops a change on purpose. A transformer or an attachment handler
 // returns it, and a sink names it in a [BatchError].
 var ErrSkip = errors.New("change skipped")
+
+// ErrUnmatched is what a transformer returns for a document that its filter does not
+// select. It is an [ErrSkip], but the document may have matched before, so the pipeline
+// also removes it from a sink that mirrors; see [WithUnmatched]. For a Delete or a
+// Remove it drops only the body.
+var ErrUnmatched = fmt.Errorf("the document does not match: %w", ErrSkip)
 
 // A Transformer filters or reshapes changes. It must be safe for concurrent
 // use, but never has the same document in two calls at once.

@@ -5,7 +5,7 @@
 // "changes_worker_" and every series the labels job_id and pipeline. Names are
 // written as Prometheus shows them, with their _total or _seconds.
 //
-// Label values must come from a small set. Never use a document id.
+// Label values must come from a small set. Never use a document id as a label.
 package metrics
 
 import (
@@ -35,14 +35,14 @@ type Counter struct {
 // A Gauge describes a value that rises and falls.
 type Gauge struct {
 	Name, Help string
-	// Unit is as in a [Counter].
+	// Unit is like [Counter.Unit].
 	Unit string
 }
 
 // A Histogram describes a distribution.
 type Histogram struct {
 	Name, Help string
-	// Unit is as in a [Counter].
+	// Unit is like [Counter.Unit].
 	Unit string
 	// Buckets are the upper bounds. The default suits seconds, from a
 	// millisecond to five minutes.
@@ -77,7 +77,7 @@ func (r *Recorder) Add(ctx context.Context, c Counter, n int64) {
 	}).Add(ctx, n, r.option)
 }
 
-// Set gives a gauge a value that stands until the next one.
+// Set gives a gauge a value that stands until Set is called again.
 func (r *Recorder) Set(ctx context.Context, g Gauge, value float64) {
 	instrument[metric.Float64Gauge](r, g.Name, noop.Float64Gauge{}, func() (metric.Float64Gauge, error) {
 		return r.meter.Float64Gauge(prefix+g.Name, metric.WithDescription(g.Help), withUnit(g.Name, g.Unit))
@@ -91,7 +91,8 @@ func (r *Recorder) Observe(ctx context.Context, h Histogram, value float64) {
 		if buckets == nil {
 			buckets = []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
 		}
-		return r.meter.Float64Histogram(prefix+h.Name, metric.WithDescription(h.Help), withUnit(h.Name, h.Unit), metric.WithExplicitBucketBoundaries(buckets...))
+		return r.meter.Float64Histogram(prefix+h.Name, metric.WithDescription(h.Help), withUnit(h.Name, h.Unit),
+			metric.WithExplicitBucketBoundaries(buckets...))
 	}).Record(ctx, value, r.option)
 }
 
@@ -128,9 +129,9 @@ func withUnit(name, unit string) metric.InstrumentOption {
 	return metric.WithUnit(unit)
 }
 
-// instrument returns the instrument of that name, creating it once. One that
-// the provider refuses becomes a no-op: metrics must never stop a pipeline.
-func instrument[T any](r *Recorder, name string, refused T, create func() (T, error)) T {
+// instrument returns the instrument of that name, creating it once. If the provider refuses
+// to create it, the no-op fallback takes its place: metrics must never stop a pipeline.
+func instrument[T any](r *Recorder, name string, fallback T, create func() (T, error)) T {
 	if cached, ok := r.instruments.Load(name); ok {
 		if typed, ok := cached.(T); ok {
 			return typed
@@ -138,7 +139,7 @@ func instrument[T any](r *Recorder, name string, refused T, create func() (T, er
 	}
 	created, err := create()
 	if err != nil {
-		created = refused
+		created = fallback
 	}
 	r.instruments.Store(name, created)
 	return created

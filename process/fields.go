@@ -1,10 +1,10 @@
 package process
 
 import (
-	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -14,16 +14,13 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// namesDocument reports whether a path is _id or _rev.
-func namesDocument(p rawjson.Path) bool {
+func isIDOrRev(p rawjson.Path) bool {
 	return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev")
 }
 
-func mustNotOverwriteName(paths ...rawjson.Path) error {
-	return mistakeIf(slices.ContainsFunc(paths, namesDocument), "_id and _rev cannot be overwritten, since the change still carries them")
+func checkNotIDOrRev(paths ...rawjson.Path) error {
+	return errorIf(slices.ContainsFunc(paths, isIDOrRev), "_id and _rev cannot be overwritten, since the change still carries them")
 }
-
-func dropAll(string) string { return "" }
 
 // Drop removes the fields at the paths, from tombstones too.
 func Drop(paths ...string) couchflow.Transformer {
@@ -45,15 +42,15 @@ func Keep(paths ...string) couchflow.Transformer {
 	}), err)
 }
 
-// prune drops either what the paths lead to, or all that is not on the way there.
+// prune drops what the paths lead to. With keep, it drops all that is not on the way there instead.
 func prune(text string, paths []rawjson.Path, keep bool) string {
-	arrived := slices.ContainsFunc(paths, func(p rawjson.Path) bool { return len(p) == 0 })
+	isAtPathEnd := slices.ContainsFunc(paths, func(p rawjson.Path) bool { return len(p) == 0 })
 	var c *rawjson.Container
-	if !arrived && len(paths) > 0 {
+	if !isAtPathEnd && len(paths) > 0 {
 		c = rawjson.Open(text)
 	}
 	if c == nil {
-		if arrived == keep {
+		if isAtPathEnd == keep {
 			return text
 		}
 		return ""
@@ -96,26 +93,26 @@ func Hash(key []byte, paths ...string) couchflow.Transformer {
 			body = p.Edit(body, hash)
 		}
 		return body, nil
-	}), err, mistakeIf(len(key) == 0, "the key is empty"), mustNotOverwriteName(parsed...))
+	}), err, errorIf(len(key) == 0, "the key is empty"), checkNotIDOrRev(parsed...))
 }
 
 // Set gives the field at path a value, in tombstones too, and creates the objects
-// that lead to it. It rejects a document that has something else in their place.
+// that lead to it. It rejects a document that has something other than an object in their place.
 func Set(path string, value any) couchflow.Transformer {
 	parsed, err := parsePaths(path)
 	text, valueErr := rawjson.Marshal(value)
 	return newStep("Set", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
 		return put(body, parsed[0], text, path)
-	}), err, valueErr, mustNotOverwriteName(parsed...))
+	}), err, valueErr, checkNotIDOrRev(parsed...))
 }
 
 // put sets value at p in text. A name is created where it is missing; an index
 // or a wildcard reaches only what is there.
-func put(text string, p rawjson.Path, value, spelled string) (_ string, err error) {
+func put(text string, p rawjson.Path, value, pathText string) (string, error) {
 	if len(p) == 0 {
 		return value, nil
 	}
-	if (text == "" || text == "null") && isPlain(p) {
+	if (text == "" || text == "null") && hasOnlyNames(p) {
 		text = "{}"
 	}
 	c := rawjson.Open(text)
@@ -126,24 +123,25 @@ func put(text string, p rawjson.Path, value, spelled string) (_ string, err erro
 	case c == nil && (text == "" || text == "null"):
 		return text, nil
 	case c == nil:
-		return "", couchflow.Reject(fmt.Errorf("process: cannot set %s, since a field on the way is no object", spelled))
+		return "", couchflow.Reject(fmt.Errorf("process: cannot set %s, since a field on the way is no object", pathText))
 	case p[0].Kind == rawjson.ByName && !c.IsArray && c.Find(p[0].Name) < 0:
-		created, err := put("", p[1:], value, spelled)
+		created, err := put("", p[1:], value, pathText)
 		c.Put(p[0].Name, created)
 		return c.String(), err
 	}
 	for i, child := range c.Children {
 		if rest, ok := p.Follow(c, i); ok {
-			if text, err = put(child.Value, rest, value, spelled); err != nil {
+			edited, err := put(child.Value, rest, value, pathText)
+			if err != nil {
 				return "", err
 			}
-			c.Set(i, text)
+			c.Set(i, edited)
 		}
 	}
 	return c.String(), nil
 }
 
-func isPlain(p rawjson.Path) bool {
+func hasOnlyNames(p rawjson.Path) bool {
 	return !slices.ContainsFunc(p, func(s rawjson.Step) bool { return s.Kind != rawjson.ByName })
 }
 
@@ -156,8 +154,17 @@ func Rename(from, to string) couchflow.Transformer {
 		return newStep("Rename", nil, err)
 	}
 	source, target := parsed[0], parsed[1]
-	parent, oldName, newName := source[:len(source)-1], source[len(source)-1], target[len(target)-1]
+	parent := source[:len(source)-1]
+	oldName, newName := source[len(source)-1], target[len(target)-1]
 	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == rawjson.ByName && newName.Kind == rawjson.ByName
+	switch {
+	case isIDOrRev(target):
+		err = checkNotIDOrRev(target)
+	case slices.Equal(source, target):
+		err = errors.New("the two paths are the same")
+	case !inPlace && (!hasOnlyNames(source) || !hasOnlyNames(target)):
+		err = errors.New("paths with an index or a wildcard may differ only in their last name")
+	}
 
 	return newStep("Rename", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
 		if inPlace {
@@ -167,16 +174,13 @@ func Rename(from, to string) couchflow.Transformer {
 		if len(values) == 0 {
 			return body, nil
 		}
-		moved, err := put(source.Edit(body, dropAll), target, values[0], to)
+		withoutSource := source.Edit(body, func(string) string { return "" })
+		moved, err := put(withoutSource, target, values[0], to)
 		if err == nil && (len(values) > 1 || len(target.Values(moved)) != 1) {
 			err = couchflow.Reject(fmt.Errorf("process: cannot move %s to %s, since an array is in the way", from, to))
 		}
 		return moved, err
-	}), cmp.Or(
-		mustNotOverwriteName(target),
-		mistakeIf(slices.Equal(source, target), "the two paths are the same"),
-		mistakeIf(!inPlace && (!isPlain(source) || !isPlain(target)), "paths with an index or a wildcard may differ only in their last name"),
-	))
+	}), err)
 }
 
 func renameIn(text, from, to string) string {

@@ -14,8 +14,8 @@ import (
 )
 
 // A Selection is a transformer that returns [couchflow.ErrUnmatched] for the documents
-// which do not match. One that is edited so that it no longer matches therefore leaves a
-// sink that mirrors; see [couchflow.WithUnmatched].
+// which do not match. A document that stops matching after an edit is therefore removed
+// from a sink that mirrors; see [couchflow.WithUnmatched].
 //
 // Every Delete and Remove passes, since an earlier revision may have matched. It keeps its
 // body only if that matches.
@@ -24,13 +24,15 @@ type Selection struct {
 	matches func(couchflow.Change) (bool, error)
 }
 
-func newSelection(name string, matches func(couchflow.Change) (bool, error), mistakes ...error) Selection {
+func newSelection(name string, matches func(couchflow.Change) (bool, error), argumentErrs ...error) Selection {
 	s := Selection{matches: matches}
-	s.step = newStep(name, s.otherwise(func(c couchflow.Change) (couchflow.Change, error) { return c, couchflow.ErrUnmatched }), mistakes...)
+	reportUnmatched := func(c couchflow.Change) (couchflow.Change, error) { return c, couchflow.ErrUnmatched }
+	s.step = newStep(name, s.otherwise(reportUnmatched), argumentErrs...)
 	return s
 }
 
-func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, error)) couchflow.TransformerFunc {
+// otherwise returns a transformer that passes the matching documents, and gives the rest to onUnmatched.
+func (s Selection) otherwise(onUnmatched func(couchflow.Change) (couchflow.Change, error)) couchflow.TransformerFunc {
 	return func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
 		matches, err := s.matches(c)
 		switch {
@@ -41,7 +43,7 @@ func (s Selection) otherwise(dispose func(couchflow.Change) (couchflow.Change, e
 		case err != nil:
 			return c, err
 		}
-		return dispose(c)
+		return onUnmatched(c)
 	}
 }
 
@@ -50,16 +52,16 @@ func (s Selection) Transform(ctx context.Context, c couchflow.Change) (couchflow
 	return s.step.Transform(ctx, c)
 }
 
-// Start fails if Check does.
+// Start returns the same error as Check.
 func (s Selection) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
 
-// Check returns the mistakes in the selection's arguments.
+// Check returns an error if the selection's arguments are invalid.
 func (s Selection) Check(ctx context.Context) error { return s.step.Check(ctx) }
 
-// OrRemove turns a document that does not match into a Remove for every sink, also one
-// that receives events. Those that never matched become one too.
+// OrRemove turns a document that does not match into a Remove for every sink, even a sink
+// that receives events. A document that never matched becomes a Remove too.
 func (s Selection) OrRemove() couchflow.Transformer {
-	return step{mistake: s.step.mistake, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
+	return step{argumentErr: s.step.argumentErr, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
 		c.Op = couchflow.Remove
 		return driverutil.BareTombstone(c), nil
 	})}
@@ -70,7 +72,7 @@ func (s Selection) OrRemove() couchflow.Transformer {
 func Filter(matches func(couchflow.Change) bool) Selection {
 	return newSelection("Filter", func(c couchflow.Change) (bool, error) {
 		return c.Op == couchflow.Upsert && matches(c), nil
-	}, mistakeIf(matches == nil, "the function is nil"))
+	}, errorIf(matches == nil, "the function is nil"))
 }
 
 // FilterIDPrefix selects the documents whose id starts with one of the prefixes.
@@ -78,20 +80,22 @@ func FilterIDPrefix(prefixes ...string) Selection {
 	prefixes = slices.Clone(prefixes)
 	return newSelection("FilterIDPrefix", func(c couchflow.Change) (bool, error) {
 		return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(c.ID, prefix) }), nil
-	}, mistakeIf(len(prefixes) == 0, "it was given no prefix"))
+	}, errorIf(len(prefixes) == 0, "it was given no prefix"))
 }
 
 // FilterField selects the documents in which the field at path is one of the
-// values, or is an array that holds one. Values are strings, numbers, booleans
+// values, or is an array that holds one of them. Values are strings, numbers, booleans
 // or nil. Numbers are compared exactly, and never equal a string.
 func FilterField(path string, values ...any) Selection {
 	paths, err := parsePaths(path)
-	mistakes := []error{err, mistakeIf(len(values) == 0, "it was given no value")}
+	argumentErrs := []error{err, errorIf(len(values) == 0, "it was given no value")}
 	var wanted []gjson.Result
 	for _, value := range values {
 		text, err := rawjson.Marshal(value)
-		if wanted = append(wanted, gjson.Parse(text)); err != nil || gjson.Parse(text).Type == gjson.JSON {
-			mistakes = append(mistakes, errors.New("a value is not a string, number, boolean or nil"))
+		parsed := gjson.Parse(text)
+		wanted = append(wanted, parsed)
+		if err != nil || parsed.Type == gjson.JSON {
+			argumentErrs = append(argumentErrs, errors.New("a value is not a string, number, boolean or nil"))
 		}
 	}
 	isWanted := func(v gjson.Result) bool {
@@ -103,7 +107,7 @@ func FilterField(path string, values ...any) Selection {
 			value := gjson.Parse(text)
 			return isWanted(value) || value.IsArray() && slices.ContainsFunc(value.Array(), isWanted)
 		}), err
-	}, mistakes...)
+	}, argumentErrs...)
 }
 
 // IgnoreDeletes skips each Delete, so that the sink keeps what it last stored.

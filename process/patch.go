@@ -9,13 +9,13 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// patch applies to original the difference between before and after, which are
-// how a Go value that was decoded from it encoded.
+// patch applies to original the difference between before and after, which are the
+// encodings of a Go value, decoded from original, before and after an edit.
 func patch(original, before, after string) (string, error) {
 	if before == after {
 		return original, nil
 	}
-	if before == "" { // It was left out for being zero.
+	if before == "" { // The encoder left out the zero value.
 		before = "{}"
 	}
 	doc, old, edited := rawjson.Open(original), rawjson.Open(before), rawjson.Open(after)
@@ -33,12 +33,13 @@ func patch(original, before, after string) (string, error) {
 		}
 	}
 	for _, child := range edited.Children {
-		was, members := valueOf(old, child.Name), membersFor(doc, old, child.Name)
-		if len(members) == 0 && was != child.Value {
+		oldValue := valueOf(old, child.Name)
+		members := membersFor(doc, old, child.Name)
+		if len(members) == 0 && oldValue != child.Value {
 			doc.Put(child.Name, child.Value)
 		}
 		for _, i := range members {
-			patched, err := patch(doc.Children[i].Value, was, child.Value)
+			patched, err := patch(doc.Children[i].Value, oldValue, child.Value)
 			if err != nil {
 				return "", err
 			}
@@ -70,7 +71,7 @@ func patchArray(doc, old, edited *rawjson.Container) (string, error) {
 	if len(doc.Children) != len(old.Children) { // T has a fixed-size array.
 		return edited.String(), nil
 	}
-	from := traceElements(old, edited)
+	from := matchElements(old, edited)
 	switch {
 	case from != nil, len(edited.Children) == 0:
 	case onlyAppended(old, edited):
@@ -78,7 +79,7 @@ func patchArray(doc, old, edited *rawjson.Container) (string, error) {
 			edited.Set(i, doc.Children[i].Value)
 		}
 		return edited.String(), nil
-	case hasMore(doc.String(), old.String()):
+	case hasUnknownMembers(doc.String(), old.String()):
 		return "", couchflow.Reject(errors.New("process: the edited elements of an array cannot be told apart, and have fields that the type lacks; " +
 			"give their type an identifying field, or all fields"))
 	default:
@@ -102,9 +103,9 @@ func patchArray(doc, old, edited *rawjson.Container) (string, error) {
 	return doc.String(), nil
 }
 
-// traceElements returns for each edited element the old one that it was, or -1
-// for a new one. It returns nil unless some member tells, and none says otherwise.
-func traceElements(old, edited *rawjson.Container) (from []int) {
+// matchElements returns for each edited element its index in the old array, or -1 for a new
+// element. It returns nil unless some member identifies the elements, and no other disagrees.
+func matchElements(old, edited *rawjson.Container) (from []int) {
 	if len(old.Children) == 0 {
 		return nil
 	}
@@ -113,7 +114,7 @@ func traceElements(old, edited *rawjson.Container) (from []int) {
 		return nil
 	}
 	for _, member := range first.Children {
-		switch by := traceBy(member.Name, old, edited); {
+		switch by := matchByMember(member.Name, old, edited); {
 		case by == nil:
 		case from != nil && !slices.Equal(from, by):
 			return nil
@@ -124,17 +125,23 @@ func traceElements(old, edited *rawjson.Container) (from []int) {
 	return from
 }
 
-// guessElements is for elements that T describes in full, so that a wrong guess
-// costs only the spelling of a value.
+// guessElements is like matchElements for elements that T describes in full. A wrong guess
+// changes only how a value is spelled.
 func guessElements(old, edited *rawjson.Container) []int {
-	places := map[string]int{}
+	oldIndexes := map[string]int{}
 	for i, child := range old.Children {
-		places[child.Value] = i + 1
+		oldIndexes[child.Value] = i
 	}
 	from := make([]int, len(edited.Children))
 	for i, child := range edited.Children {
-		if from[i] = places[child.Value] - 1; len(from) == len(old.Children) && (from[i] < 0 || old.Children[i].Value == child.Value) {
+		oldIndex, isUnchanged := oldIndexes[child.Value]
+		switch {
+		case len(from) == len(old.Children) && (!isUnchanged || old.Children[i].Value == child.Value):
 			from[i] = i
+		case isUnchanged:
+			from[i] = oldIndex
+		default:
+			from[i] = -1
 		}
 	}
 	return from
@@ -143,36 +150,43 @@ func guessElements(old, edited *rawjson.Container) []int {
 // onlyAppended reports whether edited starts with all of old.
 func onlyAppended(old, edited *rawjson.Container) bool {
 	n := len(old.Children)
-	return len(edited.Children) > n && slices.EqualFunc(old.Children, edited.Children[:n], func(a, b rawjson.Child) bool { return a.Value == b.Value })
+	isEqual := func(a, b rawjson.Child) bool { return a.Value == b.Value }
+	return len(edited.Children) > n && slices.EqualFunc(old.Children, edited.Children[:n], isEqual)
 }
 
-// traceBy traces elements by a member, if its values are distinct, and were only
-// added or only taken away.
-func traceBy(name string, old, edited *rawjson.Container) (from []int) {
+// matchByMember matches the elements by the named member. It returns nil unless the member's
+// values are distinct, and were only added or only taken away.
+func matchByMember(name string, old, edited *rawjson.Container) (from []int) {
 	key := func(element rawjson.Child) string {
 		if c := rawjson.Open(element.Value); c != nil {
 			return valueOf(c, name)
 		}
 		return ""
 	}
-	places, seen, found := map[string]int{}, map[string]bool{}, 0
+	oldIndexes := map[string]int{}
 	for i, element := range old.Children {
-		places[key(element)] = i + 1
+		oldIndexes[key(element)] = i
 	}
+	seen := map[string]bool{}
+	found := 0
 	for _, element := range edited.Children {
 		k := key(element)
-		if from, seen[k] = append(from, places[k]-1), true; places[k] > 0 {
+		seen[k] = true
+		if oldIndex, ok := oldIndexes[k]; ok {
+			from = append(from, oldIndex)
 			found++
+		} else {
+			from = append(from, -1)
 		}
 	}
-	if len(places) < len(old.Children) || len(seen) < len(from) || found < min(len(from), len(places)) {
+	if len(oldIndexes) < len(old.Children) || len(seen) < len(from) || found < min(len(from), len(oldIndexes)) {
 		return nil
 	}
 	return from
 }
 
-// hasMore reports whether original has a member, at any depth, that decoded lacks.
-func hasMore(original, decoded string) bool {
+// hasUnknownMembers reports whether original has a member, at any depth, that decoded lacks.
+func hasUnknownMembers(original, decoded string) bool {
 	doc, known := rawjson.Open(original), rawjson.Open(decoded)
 	if doc == nil || known == nil {
 		return false
@@ -184,7 +198,7 @@ func hasMore(original, decoded string) bool {
 		if i < 0 && slices.Contains([]string{`""`, "0", "false", "null", "[]", "{}"}, child.Value) {
 			continue // As T would leave it out with omitempty.
 		}
-		if i < 0 || i >= len(known.Children) || hasMore(child.Value, known.Children[i].Value) {
+		if i < 0 || i >= len(known.Children) || hasUnknownMembers(child.Value, known.Children[i].Value) {
 			return true
 		}
 	}

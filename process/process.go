@@ -2,14 +2,14 @@
 // a way to work on your own struct.
 //
 // They work on the JSON text, so bytes that a step does not touch stay as they
-// are. A mistake in a step's arguments halts the pipeline at its start, and
+// are. An invalid argument of a step halts the pipeline at its start, and
 // shows in Check.
 //
 // # Paths
 //
 // A path names fields: "password", "address.city", "items[*].price", "list[0]"
 // or "['odd.key']", with or without a leading "$.". A name that meets an array
-// applies to each element, and [*] takes an object for an array of one, so
+// applies to each element, and [*] treats an object as an array of one, so
 // "items.price" is the same as "items[*].price". "prices.*" is each member of an
 // object. A path that leads nowhere changes nothing.
 //
@@ -34,44 +34,49 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
-// A step is a transformer that may have been built wrongly.
+// A step is a transformer that reports its invalid arguments once it is used, since the
+// functions that make steps return no error.
 type step struct {
-	apply   couchflow.TransformerFunc
-	mistake error
+	apply       couchflow.TransformerFunc
+	argumentErr error
 }
 
-func newStep(name string, apply couchflow.TransformerFunc, mistakes ...error) step {
-	if err := errors.Join(mistakes...); err != nil {
-		return step{mistake: couchflow.Fatal(fmt.Errorf("process.%s: %w", name, err))}
+func newStep(name string, apply couchflow.TransformerFunc, argumentErrs ...error) step {
+	if err := errors.Join(argumentErrs...); err != nil {
+		return step{argumentErr: couchflow.Fatal(fmt.Errorf("process.%s: %w", name, err))}
 	}
 	return step{apply: apply}
 }
 
 func (s step) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
-	if s.mistake != nil {
-		return c, s.mistake
+	if s.argumentErr != nil {
+		return c, s.argumentErr
 	}
 	return s.apply(ctx, c)
 }
 
-func (s step) Start(context.Context, couchflow.Env) error { return s.mistake }
+func (s step) Start(context.Context, couchflow.Env) error { return s.argumentErr }
 
-func (s step) Check(context.Context) error { return s.mistake }
+func (s step) Check(context.Context) error { return s.argumentErr }
 
-func mistakeIf(wrong bool, text string) error {
-	if wrong {
-		return errors.New(text)
+func errorIf(isInvalid bool, message string) error {
+	if isInvalid {
+		return errors.New(message)
 	}
 	return nil
 }
 
-func parsePaths(texts ...string) (paths []rawjson.Path, _ error) {
-	mistakes := []error{mistakeIf(len(texts) == 0, "it was given no path")}
-	for _, text := range texts {
-		path, err := rawjson.Parse(text)
-		paths, mistakes = append(paths, path), append(mistakes, err)
+// parsePaths returns a path for each text, even with an error.
+func parsePaths(texts ...string) ([]rawjson.Path, error) {
+	if len(texts) == 0 {
+		return nil, errors.New("it was given no path")
 	}
-	return paths, errors.Join(mistakes...)
+	paths := make([]rawjson.Path, len(texts))
+	errs := make([]error, len(texts))
+	for i, text := range texts {
+		paths[i], errs[i] = rawjson.Parse(text)
+	}
+	return paths, errors.Join(errs...)
 }
 
 // bodyOf returns the text of a change's body, which later code may take as valid.
@@ -83,7 +88,7 @@ func bodyOf(c couchflow.Change) (string, error) {
 	return text, nil
 }
 
-// editing makes a transformer of a function from body to body.
+// editing returns a transformer that replaces each body with the result of edit.
 func editing(edit func(ctx context.Context, c couchflow.Change, body string) (string, error)) couchflow.TransformerFunc {
 	return func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 		body, err := bodyOf(c)
@@ -92,26 +97,26 @@ func editing(edit func(ctx context.Context, c couchflow.Change, body string) (st
 		}
 		edited, err := edit(ctx, c, body)
 		if err == nil && edited != body {
-			c.Doc = []byte(restoreName(c.Op, body, edited))
+			c.Doc = []byte(restoreIDAndRev(c.Op, body, edited))
 		}
 		return c, err
 	}
 }
 
-// restoreName undoes any change to _id and _rev, and their loss from a tombstone.
-func restoreName(op couchflow.Op, body, edited string) string {
+// restoreIDAndRev undoes any change to _id and _rev, and their loss from a tombstone.
+func restoreIDAndRev(op couchflow.Op, body, edited string) string {
 	for _, name := range []string{"_id", "_rev"} {
-		was, now := gjson.Get(body, name).Raw, gjson.Get(edited, name).Raw
-		if was != "" && was != now && (now != "" || op != couchflow.Upsert) {
+		before, after := gjson.Get(body, name).Raw, gjson.Get(edited, name).Raw
+		if before != "" && before != after && (after != "" || op != couchflow.Upsert) {
 			c := rawjson.Open(edited)
-			c.Put(name, was)
+			c.Put(name, before)
 			edited = c.String()
 		}
 	}
 	return edited
 }
 
-// Chain runs the transformers in order, as one.
+// Chain runs the transformers in order, as a single transformer.
 func Chain(transformers ...couchflow.Transformer) couchflow.Transformer {
 	if slices.Contains(transformers, nil) {
 		return newStep("Chain", nil, errors.New("a transformer is nil"))
@@ -123,11 +128,12 @@ type chain struct {
 	optional.Group[couchflow.Transformer, couchflow.Env]
 }
 
-func (ch chain) Transform(ctx context.Context, c couchflow.Change) (_ couchflow.Change, err error) {
+func (ch chain) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 	for _, t := range ch.Group {
+		var err error
 		if c, err = t.Transform(ctx, c); err != nil {
-			break
+			return c, err
 		}
 	}
-	return c, err
+	return c, nil
 }

@@ -29,21 +29,21 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 		decoder := json.NewDecoder(strings.NewReader(body))
 		decoder.UseNumber()
 		if err := decoder.Decode(&doc); err != nil {
-			return "", misfit(doc, err)
+			return "", decodeError(doc, err)
 		}
 		before, err := encodeTyped(&doc)
-		if err == nil {
-			err = edit(ctx, &doc)
-		}
 		if err != nil {
+			return "", err
+		}
+		if err := edit(ctx, &doc); err != nil {
 			return "", err
 		}
 		after, err := encodeTyped(&doc)
-		if err == nil && !strings.HasPrefix(after, "{") {
-			err = couchflow.Reject(fmt.Errorf("process: the edited %T is not a JSON object", doc))
-		}
 		if err != nil {
 			return "", err
+		}
+		if !strings.HasPrefix(after, "{") {
+			return "", couchflow.Reject(fmt.Errorf("process: the edited %T is not a JSON object", doc))
 		}
 		return patch(body, before, after)
 	})
@@ -52,7 +52,7 @@ func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transf
 			return driverutil.BareTombstone(c), nil
 		}
 		return apply(ctx, c)
-	}, mistakeIf(edit == nil, "the function is nil"))
+	}, errorIf(edit == nil, "the function is nil"))
 }
 
 // encodeTyped leaves out the encoder's message, which may quote a value.
@@ -67,11 +67,12 @@ func encodeTyped[T any](doc *T) (string, error) {
 	return "", couchflow.Reject(fmt.Errorf("process: %T cannot be encoded: a field failed with a %T", *doc, err))
 }
 
-// misfit leaves out the decoder's message, which may quote the value.
-func misfit(doc any, err error) error {
+// decodeError leaves out the decoder's message, which may quote the value.
+func decodeError(doc any, err error) error {
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		kind, _, _ := strings.Cut(wrong.Value, " ")
-		return couchflow.Reject(fmt.Errorf("process: the field %s of %T is a %s, which the document's %s does not fit", wrong.Field, doc, wrong.Type, kind))
+		return couchflow.Reject(fmt.Errorf("process: the field %s of %T is a %s, which the document's %s does not fit",
+			wrong.Field, doc, wrong.Type, kind))
 	}
 	return couchflow.Reject(fmt.Errorf("process: the document does not fit %T: a field failed with a %T", doc, err))
 }

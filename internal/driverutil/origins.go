@@ -8,7 +8,7 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// A OriginGuard admits one origin: the first that it sees. The zero value is ready.
+// An OriginGuard admits one origin: the first that it sees. The zero value is ready.
 type OriginGuard struct{ first atomic.Pointer[string] }
 
 // Admit returns a fatal error for any other origin. The caller adds the remedy.
@@ -22,14 +22,14 @@ func (g *OriginGuard) Admit(origin string) error {
 	return nil
 }
 
-// OriginGuards is a OriginGuard for each of several places. The zero value is ready.
+// OriginGuards has an OriginGuard for each of several destinations. The zero value is ready.
 type OriginGuards struct{ guards sync.Map }
 
-// Admit is [OriginGuard.Admit] for one place.
-func (b *OriginGuards) Admit(place, origin string) error {
-	guard, known := b.guards.Load(place)
+// Admit is [OriginGuard.Admit] for one destination.
+func (g *OriginGuards) Admit(destination, origin string) error {
+	guard, known := g.guards.Load(destination)
 	if !known {
-		guard, _ = b.guards.LoadOrStore(place, &OriginGuard{})
+		guard, _ = g.guards.LoadOrStore(destination, &OriginGuard{})
 	}
 	return guard.(*OriginGuard).Admit(origin)
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// CallRecovering makes a fatal error of a panic in work, and logs its stack. It always returns:
+// CallRecovering calls work, turns a panic into a fatal error, and logs the stack. It always returns:
 // work has a goroutine of its own, so that runtime.Goexit cannot pass for success.
 func CallRecovering(ctx context.Context, work func() error) error {
 	result := make(chan error, 1)
@@ -25,7 +25,8 @@ func CallRecovering(ctx context.Context, work func() error) error {
 			}
 			result <- err
 		}()
-		err, hasReturned = work(), true
+		err = work()
+		hasReturned = true
 	}()
 	return <-result
 }

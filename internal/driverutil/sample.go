@@ -9,28 +9,35 @@ import (
 )
 
 // SampleDocuments returns the bodies of the first live documents of a feed, up to a number and a
-// total size. It passes over a document that is larger than that by itself.
-func SampleDocuments(ctx context.Context, source couchflow.Source, maxDocs, maxBytes int) (docs []json.RawMessage, _ error) {
+// total size. It skips a document that is larger than maxBytes.
+func SampleDocuments(ctx context.Context, source couchflow.Source, maxDocs, maxBytes int) ([]json.RawMessage, error) {
 	feed, err := source.Open(ctx, couchflow.OpenRequest{FromBeginning: true, PageBytes: min(maxBytes, 4<<20)})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = feed.Close() }()
-	for page, room := (couchflow.Page{}), maxBytes; !page.CaughtUp; {
-		if page, err = feed.Next(ctx); err != nil {
+	var docs []json.RawMessage
+	totalBytes := 0
+	for {
+		page, err := feed.Next(ctx)
+		if err != nil {
 			return nil, err
 		}
 		for i, c := range page.Changes {
 			if c.Op != couchflow.Upsert || page.Rejected[i] != nil || len(c.Doc) > maxBytes {
 				continue
 			}
-			if room -= len(c.Doc); room < 0 {
+			totalBytes += len(c.Doc)
+			if totalBytes > maxBytes {
 				return docs, nil
 			}
-			if docs = append(docs, bytes.Clone(c.Doc)); len(docs) == maxDocs {
+			docs = append(docs, bytes.Clone(c.Doc))
+			if len(docs) == maxDocs {
 				return docs, nil
 			}
 		}
+		if page.CaughtUp {
+			return docs, nil
+		}
 	}
-	return docs, nil
 }

@@ -16,7 +16,7 @@ import (
 // A classifiedError has been given a class, by couchflow.Reject or its like.
 type classifiedError interface {
 	error
-	BlamesDocument() bool
+	IsRejection() bool
 }
 
 // A sqlStateError is the answer of a SQL server, as PostgreSQL's drivers give it.
@@ -29,7 +29,7 @@ type sqlStateError interface {
 // nothing about the document in hand. If err has a class, that decides.
 func IsOutage(err error) bool {
 	if classified, ok := errors.AsType[classifiedError](err); ok {
-		return !classified.BlamesDocument()
+		return !classified.IsRejection()
 	}
 	if withState, ok := errors.AsType[sqlStateError](err); ok {
 		// These two classes are about a value: a data exception, and a broken constraint.
@@ -76,7 +76,7 @@ func isFromNetwork(err error) bool {
 	return isOneOf(err, net.ErrClosed, syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE)
 }
 
-// driverPackages are those of the common SQL drivers. They are known by name, since a
+// driverPackages are the packages of the common SQL drivers. They are known by name, since a
 // program must not link a driver that it does not use.
 var driverPackages = []string{
 	"github.com/go-sql-driver/mysql",
@@ -87,7 +87,7 @@ var driverPackages = []string{
 	"modernc.org/sqlite",
 }
 
-// driverMessages are those of the connection errors that drivers make with errors.New.
+// driverMessages are the messages of the connection errors that drivers make with errors.New.
 var driverMessages = []string{"closed pool", "conn closed", "invalid connection", "sql: database is closed"}
 
 func isFromDatabase(err error) bool {

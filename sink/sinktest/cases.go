@@ -42,73 +42,73 @@ func cases() []testCase {
 }
 
 func readsBack(s *subject) {
-	a, b := put("a", "1-a", `"n":1`), put("b", "1-b", `"nested":{"list":[1,"two",null,true],"empty":{}}`)
-	s.lacks(a, b)
+	a, b := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"nested":{"list":[1,"two",null,true],"empty":{}}`)
+	s.expectAbsent(a, b)
 	s.write(a, b)
-	s.holds(a, b)
+	s.expectStored(a, b)
 }
 
 func laterWriteWins(s *subject) {
-	s.write(put("a", "5-aa", `"branch":"winner","only_here":1`))
-	promoted := put("a", "3-bb", `"branch":"loser"`)
+	s.write(upsert("a", "5-aa", `"branch":"winner","only_here":1`))
+	promoted := upsert("a", "3-bb", `"branch":"loser"`)
 	s.write(promoted)
-	s.holds(promoted)
+	s.expectStored(promoted)
 }
 
 func sameRevision(s *subject) {
-	s.write(put("a", "1-a", `"transformed":"once"`))
-	again := put("a", "1-a", `"transformed":"differently"`)
+	s.write(upsert("a", "1-a", `"transformed":"once"`))
+	again := upsert("a", "1-a", `"transformed":"differently"`)
 	s.write(again)
-	s.holds(again)
+	s.expectStored(again)
 }
 
 func deletes(s *subject) {
-	a, b, kept := put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`), put("c", "1-c", `"n":3`)
+	a, b, kept := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`), upsert("c", "1-c", `"n":3`)
 	s.write(a, b, kept)
-	added := put("d", "1-d", `"n":4`)
+	added := upsert("d", "1-d", `"n":4`)
 	s.write(tombstone("a", "2-a", couchflow.Delete), added, tombstone("b", "1-b", couchflow.Remove))
-	s.lacks(a, b)
-	s.holds(kept, added)
+	s.expectAbsent(a, b)
+	s.expectStored(kept, added)
 }
 
 func deletesUnknown(s *subject) {
 	gone := tombstone("never", "2-a", couchflow.Delete)
 	s.write(gone)
 	s.write(gone)
-	s.lacks(gone)
+	s.expectAbsent(gone)
 }
 
 func recreates(s *subject) {
-	a := put("a", "1-a", `"n":1`)
+	a := upsert("a", "1-a", `"n":1`)
 	s.write(a)
 	s.write(tombstone("a", "1-a", couchflow.Remove))
 	s.write(a)
-	s.holds(a)
+	s.expectStored(a)
 }
 
 func repeats(s *subject) {
-	a, gone := put("a", "1-a", `"n":1`), tombstone("b", "2-b", couchflow.Delete)
-	s.write(put("b", "1-b", `"n":2`))
+	a, gone := upsert("a", "1-a", `"n":1`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(upsert("b", "1-b", `"n":2`))
 	batch := s.batch(a, gone)
 	s.must("Write", s.Sink.Write(s.ctx, batch))
 	s.must("the same Write again", s.Sink.Write(s.ctx, batch))
 	s.write(a, gone)
-	s.holds(a)
-	s.lacks(gone)
+	s.expectStored(a)
+	s.expectAbsent(gone)
 }
 
 func lastInBatchWins(s *subject) {
-	last, gone := put("a", "3-a", `"n":3`), tombstone("b", "2-b", couchflow.Delete)
-	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":1`), tombstone("a", "2-a", couchflow.Delete), gone, last)
-	s.holds(last)
-	s.lacks(gone)
+	last, gone := upsert("a", "3-a", `"n":3`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":1`), tombstone("a", "2-a", couchflow.Delete), gone, last)
+	s.expectStored(last)
+	s.expectAbsent(gone)
 }
 
 func exactValues(s *subject) {
-	c := put("a", "1-a", `"int":9007199254740993,"huge":12345678901234567890123,"money":12345678901234567.89,"zero":1.10,`+
+	c := upsert("a", "1-a", `"int":9007199254740993,"huge":12345678901234567890123,"money":12345678901234567.89,"zero":1.10,`+
 		`"path":"C:\\u0000dir","quotes":"'\"; --","html":"<&>","text":"é😀\u2028\n\t","blank":""`)
 	s.write(c)
-	s.holds(c)
+	s.expectStored(c)
 }
 
 func similarIDs(s *subject) {
@@ -117,13 +117,13 @@ func similarIDs(s *subject) {
 		"sku-a", "SKU-A", "sku-á", "sku-a ", "sku-a.", "a:b", "a_b", "a/b", "a%2Fb", `a\b`, "a+b", "a b", "a?b", "a#b", "a'b", `a"b`,
 		"a", "a/../b", "b", "1", "01", "1.0", "😀", "😁", "NULL", "{a,b}",
 	} {
-		changes = append(changes, put(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
+		changes = append(changes, upsert(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
 	}
 	s.write(changes...)
-	s.holds(changes...)
+	s.expectStored(changes...)
 	s.write(tombstone(changes[0].ID, "2-a", couchflow.Delete))
-	s.lacks(changes[0])
-	s.holds(changes[1:]...)
+	s.expectAbsent(changes[0])
+	s.expectStored(changes[1:]...)
 }
 
 func extremeIDs(s *subject) {
@@ -131,52 +131,48 @@ func extremeIDs(s *subject) {
 	for i := range uint64(1000) {
 		fmt.Fprintf(&long, "%x", i*0x9e3779b97f4a7c15)
 	}
-	stored := []couchflow.Change{put("x", "1-a", `"n":-1`)}
+	stored := []couchflow.Change{upsert("x", "1-a", `"n":-1`)}
 	s.write(stored[0])
 	for i, id := range []string{"x\x00", "x\x00y", "x\ufffd", "x\n", ".", "..", long.String() + "a", long.String() + "b"} {
-		if c := put(id, "1-a", `"n":0`); s.writeOrReject(withoutID(c, i)) {
-			stored = append(stored, withoutID(c, i))
+		c := upsert(id, "1-a", `"n":0`)
+		c.Doc = fmt.Appendf(nil, `{"n":%d}`, i) // The id stays out of the body, where a sink may alter it.
+		if s.writeOrReject(c) {
+			stored = append(stored, c)
 		}
 	}
-	s.holds(stored...)
-}
-
-// withoutID keeps a strange id out of the body, where a sink may alter it.
-func withoutID(c couchflow.Change, n int) couchflow.Change {
-	c.Doc = fmt.Appendf(nil, `{"n":%d}`, n)
-	return c
+	s.expectStored(stored...)
 }
 
 func origins(s *subject) {
-	here, there := put("a", "1-a", `"from":"here"`), put("a", "1-a", `"from":"there"`)
+	here, there := upsert("a", "1-a", `"from":"here"`), upsert("a", "1-a", `"from":"there"`)
 	there.Origin = "elsewhere"
 	s.write(here)
 	if !s.SeparatesOrigins {
 		if err := s.tryWrite(s.ctx, there); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
 			s.t.Errorf("a second origin should be a fatal error, and gave %v", err)
 		}
-		s.holds(here)
+		s.expectStored(here)
 		return
 	}
 	s.write(there)
-	s.holds(here, there)
+	s.expectStored(here, there)
 	s.write(tombstone("a", "2-a", couchflow.Delete))
-	s.lacks(here)
-	s.holds(there)
+	s.expectAbsent(here)
+	s.expectStored(there)
 }
 
 func large(s *subject) {
-	big := put("big", "1-a", `"text":"`+strings.Repeat("0123456789", 500_000)+`"`)
+	big := upsert("big", "1-a", `"text":"`+strings.Repeat("0123456789", 500_000)+`"`)
 	s.write(big)
 	many := numbered("doc", 1200)
 	s.write(many...)
-	s.holds(big, many[0], many[600], many[1199])
+	s.expectStored(big, many[0], many[600], many[1199])
 }
 
 func numbered(prefix string, n int) []couchflow.Change {
 	changes := make([]couchflow.Change, n)
 	for i := range changes {
-		changes[i] = put(fmt.Sprintf("%s-%d", prefix, i), "1-a", fmt.Sprintf(`"n":%d`, i))
+		changes[i] = upsert(fmt.Sprintf("%s-%d", prefix, i), "1-a", fmt.Sprintf(`"n":%d`, i))
 	}
 	return changes
 }
@@ -192,12 +188,12 @@ func concurrent(s *subject) {
 		})
 	}
 	writers.Wait()
-	s.holds(changes...)
+	s.expectStored(changes...)
 }
 
 func ownership(s *subject) {
 	build := func() []couchflow.Change {
-		return []couchflow.Change{put("z", "1-a", `"n": 1`), put("nul", "1-a", `"s":"a\u0000b"`), put("a", "1-a", `"n":2`)}
+		return []couchflow.Change{upsert("z", "1-a", `"n": 1`), upsert("nul", "1-a", `"s":"a\u0000b"`), upsert("a", "1-a", `"n":2`)}
 	}
 	given, want := build(), build()
 	_ = s.Sink.Write(s.ctx, s.batch(given...)) // It may reject the NUL.
@@ -207,29 +203,29 @@ func ownership(s *subject) {
 	given = build()[:1]
 	s.write(given...)
 	copy(given[0].Doc, bytes.Repeat([]byte("!"), len(given[0].Doc)))
-	s.holds(want[0])
+	s.expectStored(want[0])
 }
 
 func cancelled(s *subject) {
 	ctx, cancel := context.WithCancel(s.ctx)
 	cancel()
-	c := put("a", "1-a", `"n":1`)
+	c := upsert("a", "1-a", `"n":1`)
 	if err := s.tryWrite(ctx, c); err == nil {
-		s.holds(c)
+		s.expectStored(c)
 	} else if class := couchflow.ClassOf(err); class != couchflow.ClassTransient {
 		s.t.Errorf("cancellation is %s, and should be transient: %v", class, err)
 	}
 	s.write(c)
-	s.holds(c)
+	s.expectStored(c)
 }
 
 func outlivesOutage(s *subject) {
 	if s.CutOff == nil {
 		s.t.Skip("the target has no CutOff")
 	}
-	old := put("old", "1-a", `"n":1`)
-	s.write(old, put("other", "1-a", `"n":2`))
-	changes := []couchflow.Change{tombstone("old", "2-a", couchflow.Delete), put("new", "1-a", `"n":3`)}
+	old := upsert("old", "1-a", `"n":1`)
+	s.write(old, upsert("other", "1-a", `"n":2`))
+	changes := []couchflow.Change{tombstone("old", "2-a", couchflow.Delete), upsert("new", "1-a", `"n":3`)}
 
 	restore := s.CutOff()
 	for _, c := range changes {
@@ -246,13 +242,13 @@ func outlivesOutage(s *subject) {
 	for _, c := range changes {
 		s.writeWithRetries(c)
 	}
-	s.lacks(old)
-	s.holds(changes[1])
+	s.expectAbsent(old)
+	s.expectStored(changes[1])
 }
 
 func restarts(s *subject) {
-	c := put("a", "1-a", `"n":1`)
+	c := upsert("a", "1-a", `"n":1`)
 	s.write(c)
 	s.start()
-	s.holds(c)
+	s.expectStored(c)
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
-// optionalCases are about the optional interfaces. Each is skipped for a sink that lacks its own.
+// optionalCases are about the optional interfaces. Each is skipped for a sink that lacks the interface.
 func optionalCases() []testCase {
 	return []testCase{
 		{"a mirror removes a document that stops matching", removesUnmatched},
@@ -47,31 +47,31 @@ func unmatched(id, rev string) couchflow.Change {
 
 func removesUnmatched(s *subject) {
 	s.skipUnlessMirror()
-	a, kept := put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`)
+	a, kept := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`)
 	s.write(a, kept)
 	s.write(unmatched("a", "2-a"))
-	s.lacks(a)
-	s.holds(kept)
+	s.expectAbsent(a)
+	s.expectStored(kept)
 
-	matchesAgain := put("a", "3-a", `"n":3`)
+	matchesAgain := upsert("a", "3-a", `"n":3`)
 	s.write(matchesAgain)
-	s.holds(matchesAgain)
+	s.expectStored(matchesAgain)
 }
 
 func removesUnknownUnmatched(s *subject) {
 	s.skipUnlessMirror()
-	never, kept := unmatched("never", "2-a"), put("b", "1-b", `"n":2`)
+	never, kept := unmatched("never", "2-a"), upsert("b", "1-b", `"n":2`)
 	s.write(never)
 	s.write(never, kept)
-	s.lacks(never)
-	s.holds(kept)
+	s.expectAbsent(never)
+	s.expectStored(kept)
 }
 
 func tellsIfEmpty(s *subject) {
 	s.skipUnlessMirror()
 	checker, ok := optional.As[couchflow.EmptyChecker](s.Sink)
 	if !ok {
-		s.t.Skip("the sink is no EmptyChecker")
+		s.t.Skip("the sink is not an EmptyChecker")
 	}
 	expect := func(want bool, when string) {
 		s.t.Helper()
@@ -85,7 +85,7 @@ func tellsIfEmpty(s *subject) {
 		}
 	}
 	expect(true, "before any write")
-	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`))
+	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`))
 	expect(false, "after a write")
 	s.write(tombstone("a", "2-a", couchflow.Delete))
 	expect(false, "with one document left")
@@ -95,7 +95,7 @@ func (s *subject) eraserOrSkip() couchflow.Eraser {
 	s.t.Helper()
 	eraser, ok := optional.As[couchflow.Eraser](s.Sink)
 	if !ok {
-		s.t.Skip("the sink is no Eraser")
+		s.t.Skip("the sink is not an Eraser")
 	}
 	return eraser
 }
@@ -111,29 +111,29 @@ func (s *subject) erase(eraser couchflow.Eraser, ids ...string) {
 	erasure, err := eraser.Erase(s.ctx, removals)
 	s.must(fmt.Sprintf("Erase of %q", ids), err)
 	if len(erasure.Unreachable) == 0 || s.mirrors() {
-		s.lacks(removals...)
+		s.expectAbsent(removals...)
 	}
 }
 
 func erases(s *subject) {
 	eraser := s.eraserOrSkip()
-	kept := []couchflow.Change{put("ab", "1-a", `"n":3`), put("a/b", "1-a", `"n":4`), put("A", "1-a", `"n":5`)}
-	s.write(put("a", "1-a", `"n":1`), put("b", "1-b", `"n":2`))
+	kept := []couchflow.Change{upsert("ab", "1-a", `"n":3`), upsert("a/b", "1-a", `"n":4`), upsert("A", "1-a", `"n":5`)}
+	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`))
 	s.write(kept...)
 	s.erase(eraser, "a", "never", "b")
-	s.holds(kept...)
+	s.expectStored(kept...)
 }
 
 func erasesAgain(s *subject) {
 	eraser := s.eraserOrSkip()
-	a := put("a", "1-a", `"n":1`)
+	a := upsert("a", "1-a", `"n":1`)
 	s.write(a)
 	s.erase(eraser, "a")
 	s.erase(eraser, "a")
 
-	returned := put("a", "2-a", `"n":2`)
+	returned := upsert("a", "2-a", `"n":2`)
 	s.write(returned)
-	s.holds(returned)
+	s.expectStored(returned)
 	s.erase(eraser, "a")
 }
 
@@ -142,12 +142,12 @@ func erasesOneOrigin(s *subject) {
 	if !s.SeparatesOrigins {
 		s.t.Skip("the sink takes one origin")
 	}
-	there := put("a", "1-a", `"from":"there"`)
+	there := upsert("a", "1-a", `"from":"there"`)
 	there.Origin = "elsewhere"
-	s.write(put("a", "1-a", `"from":"here"`))
+	s.write(upsert("a", "1-a", `"from":"here"`))
 	s.write(there)
 	s.erase(eraser, "a")
-	s.holds(there)
+	s.expectStored(there)
 }
 
 func erasesBeforeStart(s *subject) {

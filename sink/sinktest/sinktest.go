@@ -33,12 +33,12 @@ type Target struct {
 	Lookup func(ctx context.Context, key couchflow.DocKey) (json.RawMessage, error)
 	// SeparatesOrigins is set if the sink keeps equal ids of different origins apart.
 	SeparatesOrigins bool
-	// CutOff, if it is set, puts the destination out of reach until restore is called,
+	// CutOff, if it is set, makes the destination unreachable until restore is called,
 	// as a lost server or a proxy without its backend would.
 	CutOff func() (restore func())
 }
 
-// Run checks the contract of [couchflow.Sink], and those of [couchflow.Mirror],
+// Run checks the contract of [couchflow.Sink], and the contracts of [couchflow.Mirror],
 // [couchflow.EmptyChecker] and [couchflow.Eraser] if the sink has them. It calls newTarget
 // once for each case, and starts the sink itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
@@ -101,7 +101,8 @@ func (s *subject) tryWrite(ctx context.Context, c couchflow.Change) error {
 	s.t.Helper()
 	err := s.Sink.Write(ctx, s.batch(c))
 	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
-		if err = partial.Failed[0]; err == nil || len(partial.Failed) != 1 {
+		err = partial.Failed[0]
+		if err == nil || len(partial.Failed) != 1 {
 			s.t.Fatalf("a batch of one gave the BatchError %v", partial.Failed)
 		}
 	}
@@ -132,7 +133,7 @@ func (s *subject) writeWithRetries(c couchflow.Change) {
 	s.must("Write after an outage", err)
 }
 
-func (s *subject) holds(changes ...couchflow.Change) {
+func (s *subject) expectStored(changes ...couchflow.Change) {
 	s.t.Helper()
 	for _, c := range changes {
 		got, err := s.Lookup(s.ctx, c.Key())
@@ -143,7 +144,7 @@ func (s *subject) holds(changes ...couchflow.Change) {
 	}
 }
 
-func (s *subject) lacks(changes ...couchflow.Change) {
+func (s *subject) expectAbsent(changes ...couchflow.Change) {
 	s.t.Helper()
 	for _, c := range changes {
 		got, err := s.Lookup(s.ctx, c.Key())
@@ -162,8 +163,8 @@ func (s *subject) parse(doc []byte) (value any) {
 	return value
 }
 
-// put returns an upsert whose body has the given members, as JSON text.
-func put(id, rev, members string) couchflow.Change {
+// upsert returns an upsert whose body has the given members, as JSON text.
+func upsert(id, rev, members string) couchflow.Change {
 	quoted, _ := json.Marshal(id) // A string always encodes.
 	return couchflow.Change{
 		ID: id, Rev: rev, Seq: rev, Origin: origin, Keyspace: couchflow.Keyspace{Database: origin},
@@ -172,9 +173,10 @@ func put(id, rev, members string) couchflow.Change {
 }
 
 func tombstone(id, rev string, op couchflow.Op) couchflow.Change {
-	c := put(id, rev, `"_deleted":true`)
-	if c.Op = op; op == couchflow.Remove {
-		c.Doc = put(id, rev, `"_removed":true`).Doc
+	c := upsert(id, rev, `"_deleted":true`)
+	c.Op = op
+	if op == couchflow.Remove {
+		c.Doc = upsert(id, rev, `"_removed":true`).Doc
 	}
 	return c
 }

@@ -1,8 +1,8 @@
-// Package stream writes changes as JSON Lines to any writer, one for each:
+// Package stream writes changes to any writer as JSON Lines, one line for each change:
 //
 //	{"op":"upsert","origin":"shop","id":"order:1","rev":"2-b","seq":"7","doc":{...}}
 //
-// The op is upsert, delete or remove. It is a log, so it asks for every change
+// The op is upsert, delete or remove. The output is a log, so the sink asks for every change
 // that the feed gives. After a failure or a restart, lines can repeat.
 package stream
 
@@ -22,9 +22,9 @@ import (
 
 // Config says where and how to write.
 type Config struct {
-	// Writer gets one call for each batch, and stays the caller's to close. It is
-	// then flushed if it has a Flush method, and synced if it is a regular file.
-	// A write that blocks can be cancelled only if it has SetWriteDeadline.
+	// Writer gets one call for each batch, and is then flushed if it has a Flush method,
+	// and synced if it is a regular file. The caller closes it.
+	// A write that blocks can be cancelled only if Writer has SetWriteDeadline.
 	Writer io.Writer
 	// Encode, if set, makes the line for a change. An error without a class
 	// rejects the document, and [couchflow.ErrSkip] leaves it out.
@@ -34,10 +34,10 @@ type Config struct {
 // A Sink writes to one writer. It is safe for concurrent use, and several
 // pipelines may share it.
 type Sink struct {
-	cfg  Config
-	turn chan struct{}
-	used bool
-	torn bool // the last write, perhaps of an earlier process, ended inside a line
+	cfg            Config
+	lock           chan struct{} // unlike a mutex, waiting for it can be canceled
+	hasCheckedFile bool
+	endsInsideLine bool // the last write, perhaps of an earlier process, left a line incomplete
 }
 
 var _ interface {
@@ -51,7 +51,7 @@ func New(cfg Config) (*Sink, error) {
 	if cfg.Writer == nil {
 		return nil, fmt.Errorf("stream: %w", driverutil.FieldErrorf("Writer", "is required"))
 	}
-	return &Sink{cfg: cfg, turn: make(chan struct{}, 1)}, nil
+	return &Sink{cfg: cfg, lock: make(chan struct{}, 1)}, nil
 }
 
 // Limits asks for every change, one batch at a time.
@@ -61,8 +61,8 @@ func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{Concurrency: 
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	lines, failed := wire.EncodeLines(b.Changes, s.cfg.Encode)
 	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
+	case s.lock <- struct{}{}:
+		defer func() { <-s.lock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -79,23 +79,25 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	}
 }
 
-// Erase writes nothing, since a line cannot be taken back. It reports the stream.
+// Erase writes nothing, since a line cannot be taken back. It reports the stream as unreachable.
 func (*Sink) Erase(context.Context, []couchflow.Change) (couchflow.Erasure, error) {
 	const place = "the stream's lines cannot be taken back; erase the documents wherever its lines are stored or read"
 	return couchflow.Erasure{Unreachable: []string{place}}, nil
 }
 
 func (s *Sink) write(ctx context.Context, lines []byte) error {
-	defer s.interruptWith(ctx)()
-	if file, ok := s.cfg.Writer.(*os.File); ok && !s.used {
-		s.used, s.torn = true, mayEndInsideALine(file)
+	stop := s.interruptWith(ctx)
+	defer stop()
+	if file, ok := s.cfg.Writer.(*os.File); ok && !s.hasCheckedFile {
+		s.hasCheckedFile = true
+		s.endsInsideLine = mayEndInsideALine(file)
 	}
-	if s.torn { // The fragment gets a line of its own, and spoils no other.
+	if s.endsInsideLine { // The fragment gets a line of its own, so that it spoils no other line.
 		lines = append([]byte{'\n'}, lines...)
 	}
 	n, err := s.cfg.Writer.Write(lines)
 	if n > 0 {
-		s.torn = lines[n-1] != '\n'
+		s.endsInsideLine = lines[n-1] != '\n'
 	}
 	switch {
 	case err != nil:
@@ -118,7 +120,8 @@ func (s *Sink) write(ctx context.Context, lines []byte) error {
 	return nil
 }
 
-// mayEndInsideALine opens the file again, since it is usually open only to write.
+// mayEndInsideALine reports whether the file may lack a final newline. It opens the file
+// again, since the file is usually open only for writing.
 func mayEndInsideALine(file *os.File) bool {
 	info, err := file.Stat()
 	if err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
@@ -141,12 +144,12 @@ func (s *Sink) interruptWith(ctx context.Context) (stop func()) {
 		return func() {}
 	}
 	interrupted := make(chan struct{})
-	spare := context.AfterFunc(ctx, func() {
-		_ = w.SetWriteDeadline(time.Now()) // A file on disk has none, and does not block.
+	stopWatching := context.AfterFunc(ctx, func() {
+		_ = w.SetWriteDeadline(time.Now()) // A file on disk has no deadline, and does not block.
 		close(interrupted)
 	})
 	return func() {
-		if !spare() {
+		if !stopWatching() {
 			<-interrupted
 			_ = w.SetWriteDeadline(time.Time{})
 		}

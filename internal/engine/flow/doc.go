@@ -1,2 +1,3 @@
-// Package flow holds the parts of flow control that the engine shares with drivers and jobs.
+// Package flow holds the building blocks of the engine that need none of the root package's
+// types, such as waiting and backoff. Drivers and jobs use some of them too.
 package flow

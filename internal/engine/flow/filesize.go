@@ -1,4 +1,5 @@
 package flow
 
-// LargeFileBytes is the size above which attachments wait apart, so that they hold up no others.
+// LargeFileBytes is the size above which attachments wait in a separate queue, so that they
+// do not delay smaller attachments.
 const LargeFileBytes = 8 << 20

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 )
 
-// A IDSet is safe for concurrent use.
+// An IDSet is a Bloom filter of documents. It is safe for concurrent use.
 type IDSet struct {
 	seed  maphash.Seed
 	words []atomic.Uint64
@@ -23,7 +23,7 @@ func (s *IDSet) Add(origin, id string) {
 	word.Or(mask)
 }
 
-// MayContain is true for every document that was added, and for a few others.
+// MayContain returns true for every document that was added, and for a few others.
 func (s *IDSet) MayContain(origin, id string) bool {
 	word, mask := s.bitsOf(origin, id)
 	return word.Load()&mask == mask

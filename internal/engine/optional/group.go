@@ -5,16 +5,18 @@ import (
 	"errors"
 )
 
-// Group is a group of drivers of type T. Env is couchflow.Env, which this package
-// cannot name, since the root imports it.
+// A Group forwards Start and Check to drivers of type T. Env is couchflow.Env, which this
+// package cannot name, since the root package imports it.
 type Group[T, Env any] []T
+
+type starter[Env any] interface {
+	Start(context.Context, Env) error
+}
 
 // Start starts the members that can be started, in order.
 func (g Group[T, Env]) Start(ctx context.Context, env Env) error {
 	for _, member := range g {
-		if starter, ok := As[interface {
-			Start(context.Context, Env) error
-		}](member); ok {
+		if starter, ok := As[starter[Env]](member); ok {
 			if err := starter.Start(ctx, env); err != nil {
 				return err
 			}

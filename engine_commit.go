@@ -1,0 +1,391 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+)
+
+// errStoreRestarted ends a run. Another run follows, unless the pipeline is stopping.
+var errStoreRestarted = Transient(errors.New(
+	"the store's server has restarted or failed over, so the changes since the last checkpoint will be delivered again"))
+
+// An epochClock numbers the runs of a pipeline. Only the current run uses it.
+type epochClock struct{ last int64 }
+
+// next goes by the time, which keeps epochs rising even when the stored one is lost.
+func (c *epochClock) next() int64 { return max(time.Now().UnixMicro(), c.last+1) }
+
+// A committer saves the positions that the ledger releases. Nothing else
+// writes to the checkpoint store.
+type committer struct {
+	cfg     *config
+	monitor *monitor
+	retrier *retrier
+	epochs  *epochClock
+
+	moved     flow.Signal
+	isClaimed atomic.Bool
+	server    string // the instance of the store's server that the checkpoint was loaded from
+
+	saveLock chan struct{} // keeps saves in order; unlike a mutex, waiting for it can be canceled
+	saved    Checkpoint
+
+	mu   sync.Mutex
+	next Checkpoint // what the next save stores
+}
+
+func newCommitter(cfg *config, m *monitor, r *retrier, epochs *epochClock) *committer {
+	return &committer{cfg: cfg, monitor: m, retrier: r, epochs: epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
+}
+
+// load returns the stored checkpoint, and gives the run its epoch. That is leaseEpoch,
+// unless leaseEpoch is 0 because the run has no lease.
+func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoint, err error) {
+	cfg := c.cfg
+	err = c.retrier.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		if c.server, err = c.serverInstance(ctx); err != nil {
+			return err
+		}
+		saved, err = cfg.loadCheckpoint(ctx)
+		return err
+	})
+	if err != nil {
+		return saved, err
+	}
+	destination := destinationOf(cfg.sink)
+	if err := saved.checkDestination(destination); err != nil {
+		return saved, cfg.stageError(StageSink, err)
+	}
+	if saved.Position == "" && cfg.shared == nil {
+		cfg.env.Logger.InfoContext(ctx, "starting without a checkpoint",
+			"from_beginning", saved.FromBeginning, "has_checkpoint_store", cfg.hasCheckpointStore())
+	}
+	cfg.contact.noteCheckpoint(saved)
+
+	c.epochs.last = max(c.epochs.last, saved.Epoch)
+	epoch := cmp.Or(leaseEpoch, c.epochs.next())
+	if leaseEpoch != 0 && leaseEpoch <= saved.Epoch { // The next lease will be above the saved epoch.
+		return saved, cfg.stageError(StageCheckpoint, ErrFenced)
+	}
+	c.epochs.last = epoch
+	c.saved = saved
+	c.next = saved.forRun(cfg.env.Job, epoch, destination)
+	c.monitor.noteCheckpointLoaded(saved.Position, epoch)
+	if leaseEpoch != 0 {
+		return saved, c.claim(ctx)
+	}
+	return saved, nil
+}
+
+// claim saves the checkpoint under the run's epoch, which fences off any earlier run.
+// Without a lease nothing is saved before the source has answered, so that a run which is
+// given the wrong source leaves a healthy run alone.
+func (c *committer) claim(ctx context.Context) error {
+	c.isClaimed.Store(true)
+	return c.save(ctx)
+}
+
+// current returns the checkpoint as the next save would store it.
+func (c *committer) current() Checkpoint {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.next
+}
+
+// setSource ties the checkpoint to the source. If the job is resuming from a
+// position, that must be the source which the position came from.
+func (c *committer) setSource(ctx context.Context, id Identity, isResuming bool) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.next.checkIdentity(ctx, id); err != nil {
+		if isResuming {
+			return err
+		}
+		c.next.beginGeneration()
+	}
+	c.next.Feed = id.Feed
+	c.next.Instance = id.Instance
+	return nil
+}
+
+// advance notes that every change up to the point is done.
+func (c *committer) advance(point resumePoint) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if point.position == c.next.Position && point.fingerprint == c.next.Fingerprint {
+		return
+	}
+	c.next.Position = point.position
+	c.next.Fingerprint = point.fingerprint
+	c.next.FromBeginning = false
+	c.moved.Raise()
+}
+
+// rewind moves the checkpoint to the beginning of the feed.
+func (c *committer) rewind() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.next.Position, c.next.Fingerprint = "", ""
+	c.next.FromBeginning = true
+	c.next.Feed, c.next.Instance = "", "" // Otherwise setSource would begin another generation after this one was saved.
+	c.next.beginGeneration()
+}
+
+// keepSaving saves at most once an interval, and a last time when done is closed.
+func (c *committer) keepSaving(ctx context.Context, done <-chan struct{}) error {
+	for {
+		select {
+		case <-done:
+			return c.save(ctx)
+		case <-c.moved:
+		}
+		if err := c.save(ctx); err != nil {
+			return err
+		}
+		flow.Sleep(ctx, c.cfg.checkpointInterval, done)
+	}
+}
+
+// save stores the checkpoint if it has changed.
+func (c *committer) save(ctx context.Context) (err error) {
+	cfg := c.cfg
+	if err := flow.Send(ctx, c.saveLock, struct{}{}); err != nil {
+		return &Error{Job: cfg.env.Job, Stage: StageCheckpoint, Err: err}
+	}
+	defer func() { <-c.saveLock }()
+	if cfg.env.DryRun || !c.isClaimed.Load() || c.current() == c.saved {
+		return nil
+	}
+	ctx, span := c.monitor.startSpan(ctx, StageCheckpoint)
+	defer func() { endSpan(span, 0, err) }()
+
+	var server string
+	err = c.retrier.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		server, err = c.serverInstance(ctx)
+		if err != nil || server != c.server {
+			return err
+		}
+		next := c.current()
+		stamped := next
+		stamped.SavedAt = time.Now()
+		if err := cfg.checkpoints.Save(ctx, stamped); err != nil {
+			return err
+		}
+		c.saved = next
+		c.monitor.noteCheckpointSaved(ctx, next.Position, time.Since(stamped.SavedAt))
+		return nil
+	})
+	if err == nil && server != c.server {
+		return cfg.stageError(StageCheckpoint, errStoreRestarted)
+	}
+	return err
+}
+
+// serverInstance returns the instance of the store's server, or "" if the store cannot tell.
+func (c *committer) serverInstance(ctx context.Context) (string, error) {
+	if identifier, ok := optional.As[ServerIdentifier](c.cfg.checkpoints); ok {
+		return identifier.ServerInstance(ctx)
+	}
+	return "", nil
+}
+
+// forRun returns the checkpoint that a run begins with, given that it has loaded c.
+func (c Checkpoint) forRun(job string, epoch int64, destination Destination) Checkpoint {
+	next := c
+	next.Job = job
+	next.Epoch = epoch
+	if destination.Instance != "" || destination.Name != c.Destination.Name {
+		next.Destination = destination
+	}
+	if len(c.layoutWarnings(destination)) > 0 {
+		next.Destination.Layout = c.Destination.Layout // The warning must outlast this run.
+	}
+	if c.Position == "" {
+		next.Lineage = epoch
+	}
+	// A run that ends within its first page also saves no position, but leaves neither of these signs.
+	wasResetByHand := c.Position == "" && (c.Fingerprint != "" || c.FromBeginning && c.ResetID == 0)
+	if wasResetByHand {
+		next.ResetID = epoch
+		next.Fingerprint = ""
+	}
+	return next
+}
+
+// beginGeneration notes that the feed will be read from its start again.
+func (c *Checkpoint) beginGeneration() {
+	c.Lineage = max(time.Now().UnixMicro(), c.Lineage+1)
+	c.ResetID = c.Lineage
+}
+
+// checkIdentity returns an error if the checkpoint was made for a source with another identity.
+func (c Checkpoint) checkIdentity(ctx context.Context, id Identity) error {
+	remedy := "reset the checkpoint, or let the job start over with " + errs.SettingName(ctx, "WithStartOver")
+	switch {
+	case c.Feed != "" && c.Feed != id.Feed:
+		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)
+	case c.Instance != "" && id.Instance != "" && c.Instance != id.Instance:
+		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, cmp.Or(id.Database, id.Feed), remedy)
+	}
+	return nil
+}
+
+// checkSource returns an error if the checkpoint was made for another source. A [Rereader]
+// allows a second feed, so it is also asked whether it accepts the position.
+func (c Checkpoint) checkSource(ctx context.Context, source Source) error {
+	if identifier, ok := optional.As[Identifier](source); ok {
+		identity, err := identifier.Identify(ctx)
+		if err != nil {
+			return err
+		}
+		if err := c.checkIdentity(ctx, identity); err != nil {
+			return err
+		}
+	}
+	if _, ok := optional.As[Rereader](source); !ok || c.Position == "" {
+		return nil
+	}
+	feed, err := source.Open(ctx, OpenRequest{Position: c.Position, Fingerprint: c.Fingerprint, PageBytes: 1})
+	if err != nil {
+		return err
+	}
+	return feed.Close()
+}
+
+func isOtherSource(err error) bool {
+	return errors.Is(err, ErrSourceReset) || errors.Is(err, ErrSourceChanged)
+}
+
+// checkDestination returns an error if the checkpoint has passed documents that went to
+// an earlier instance of the destination.
+func (c Checkpoint) checkDestination(current Destination) error {
+	saved := c.Destination
+	isComparable := saved.Name == current.Name && saved.Instance != "" && current.Instance != ""
+	if c.Position == "" || !isComparable || saved.Instance == current.Instance {
+		return nil
+	}
+	return fmt.Errorf("%w: %s was deleted and created again, and lacks the earlier documents; reset the checkpoint to deliver them again",
+		ErrDestinationReset, current.Name)
+}
+
+// layoutWarnings returns a warning if the checkpoint has passed documents that were placed
+// by another layout of the destination.
+func (c Checkpoint) layoutWarnings(current Destination) []string {
+	saved := c.Destination
+	isComparable := saved.Name == current.Name && saved.Layout != "" && current.Layout != ""
+	if c.Position == "" || !isComparable || saved.Layout == current.Layout {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s had %s and now has %s, so a reader can get a document's older changes after its newer ones; "+
+		"create it anew, and reset the checkpoint", current.Name, saved.Layout, current.Layout)}
+}
+
+// defaultStore is the checkpoint store of a pipeline that was given none. Only the
+// committer of the current run uses it.
+type defaultStore struct{ saved Checkpoint }
+
+func (s *defaultStore) Load(context.Context, string) (Checkpoint, error) { return s.saved, nil }
+
+func (s *defaultStore) Save(_ context.Context, c Checkpoint) error {
+	s.saved = c
+	return nil
+}
+
+// A page is a series of changes in flight. Its memory is released as a whole,
+// because bodies usually share one buffer; see [ledger.compact].
+type page struct {
+	items     []*item
+	resume    resumePoint // may be saved once this page and all before it are done
+	size      pageSize
+	arrivedAt time.Time
+	history   pageHistory
+	replay    *replayOutcome // set on a page of replay requests
+
+	open       int // the number of items that are not done
+	firstOpen  int // no item before this index is open
+	prev, next *page
+}
+
+// A resumePoint is the position after a page, with its fingerprint. It is zero if the
+// page did not move the position.
+type resumePoint struct{ position, fingerprint string }
+
+func newPage(src Page) *page {
+	p := &page{items: make([]*item, len(src.Changes)), open: len(src.Changes), arrivedAt: time.Now()}
+	if src.Position != "" {
+		p.resume = resumePoint{src.Position, src.Fingerprint}
+	}
+	for i := range src.Changes {
+		c := &src.Changes[i]
+		p.items[i] = &item{change: c, source: c, page: p, sourceErr: Reject(src.Rejected[i])}
+		p.size.addChange(overheadOf(c) + len(c.Doc))
+	}
+	// A buffer with much room to spare was grown for the largest change.
+	spare := max(src.Bytes-bodyBytes(src.Changes), 0)
+	p.size.largest += spare
+	p.size.bytes += spare + len(src.Position) + len(src.Fingerprint)
+	return p
+}
+
+// A ledger lists the unfinished pages in feed order, and so knows how far the
+// checkpoint may move. Nothing else decides that.
+type ledger struct {
+	head, tail *page
+}
+
+func (l *ledger) isEmpty() bool { return l.head == nil }
+
+func (l *ledger) add(p *page) {
+	p.prev = l.tail
+	if p.prev == nil {
+		l.head = p
+	} else {
+		p.prev.next = p
+	}
+	l.tail = p
+}
+
+// remove takes out a finished page, and returns the position that has become safe
+// to save, if any. A page that finishes early leaves its position with the page
+// before it, so the ledger does not grow behind a slow document.
+func (l *ledger) remove(p *page) (safe resumePoint) {
+	if p.prev == nil {
+		l.head = p.next
+		safe = p.resume
+	} else {
+		p.prev.next = p.next
+		p.prev.resume = cmp.Or(p.resume, p.prev.resume)
+	}
+	if p.next == nil {
+		l.tail = p.prev
+	} else {
+		p.next.prev = p.prev
+	}
+	p.prev, p.next = nil, nil
+	p.items = nil
+	return safe
+}
+
+// oldest returns the first unfinished item for which match is true, or nil.
+func (l *ledger) oldest(match func(*item) bool) *item {
+	for p := l.head; p != nil; p = p.next {
+		for p.firstOpen < len(p.items) && p.items[p.firstOpen].isDone {
+			p.firstOpen++
+		}
+		for _, it := range p.items[p.firstOpen:] {
+			if !it.isDone && match(it) {
+				return it
+			}
+		}
+	}
+	return nil
+}

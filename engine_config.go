@@ -1,0 +1,288 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/metrics"
+)
+
+// config is what the options chose. Except for contact, it does not change after New.
+type config struct {
+	env  Env
+	name string
+
+	source       Source
+	rereader     Rereader     // nil if the source cannot re-read
+	shared       SharedSource // nil if the source is not shared
+	shareChecker ShareChecker // nil if the source cannot check its share
+	transformers []Transformer
+	attachments  AttachmentHandler
+	sink         Sink
+	afterWrite   func(context.Context, Change) error
+	checkpoints  CheckpointStore
+	dlq          DLQ
+	leaser       Leaser
+
+	dlqOptions         DLQOptions
+	chosenPolicies     map[Stage]Policy
+	policies           map[Stage]stagePolicy
+	contact            *sourceContact
+	limits             Limits
+	concurrency        int
+	removesUnmatched   bool
+	sequential         bool
+	startOver          bool
+	memoryBudget       int
+	checkpointInterval time.Duration
+	drainTimeout       time.Duration
+	leaseDuration      time.Duration
+
+	validationErrors []error
+}
+
+func newConfig(job string, opts []Option) (*config, error) {
+	c := &config{
+		env:                Env{Job: job},
+		chosenPolicies:     map[Stage]Policy{},
+		concurrency:        16,
+		memoryBudget:       defaultMemoryBudget,
+		checkpointInterval: time.Second,
+		drainTimeout:       20 * time.Second,
+	}
+	for _, opt := range opts {
+		c.require(opt != nil, "", "an option is nil")
+		if opt != nil {
+			opt(c)
+		}
+	}
+	c.rereader, _ = optional.As[Rereader](c.source)
+	c.shared, _ = optional.As[SharedSource](c.source)
+	c.shareChecker, _ = optional.As[ShareChecker](c.source)
+	c.env.Shared = c.shared != nil
+	if source, ok := optional.As[SingleOrigin](c.source); ok {
+		c.env.Origin, _ = source.Origin()
+	}
+	c.validate()
+	if len(c.validationErrors) > 0 {
+		return nil, c.jobError(errors.Join(c.validationErrors...))
+	}
+	c.fillDefaults()
+	return c, nil
+}
+
+// require records a [FieldError] for the named option, unless isValid is true.
+func (c *config) require(isValid bool, option, format string, args ...any) {
+	if !isValid {
+		c.validationErrors = append(c.validationErrors, &FieldError{Field: option, Err: errs.Errorf(format, args...)})
+	}
+}
+
+// setComponent stores the argument of an option in field. It refuses a nil argument, also
+// inside an interface, and a field that is already set.
+func setComponent[T any](c *config, option string, field *T, value T) {
+	c.require(!isNil(value), option, "the argument is nil")
+	if !isNil(value) {
+		c.require(isNil(*field), option, "the option was given twice")
+		*field = value
+	}
+}
+
+func isNil(value any) bool {
+	v := reflect.ValueOf(value)
+	return !v.IsValid() || (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
+}
+
+func (c *config) validate() {
+	job := c.env.Job
+	c.require(job != "", "", "the job id is empty")
+	c.require(utf8.ValidString(job) && !strings.ContainsFunc(job, unicode.IsControl), "", "the job id is not printable text")
+	c.require(c.source != nil, "WithSource", "the job has no source")
+	c.require(c.sink != nil, "WithSink", "the job has no sink")
+	c.require(c.concurrency > 0, "WithConcurrency", "must be at least 1, not %d", c.concurrency)
+	c.require(c.memoryBudget > 0, "WithMemoryBudget", "must be at least 1 byte, not %d", c.memoryBudget)
+	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval", "cannot be negative")
+	c.require(c.drainTimeout >= 0, "WithDrainTimeout", "cannot be negative")
+	c.require(c.leaser == nil || c.leaseDuration >= time.Second,
+		"WithLease", "the duration must be at least a second, not %v", c.leaseDuration)
+	c.require(c.shared == nil || c.checkpoints == nil && c.leaser == nil && !c.startOver, "WithSource",
+		"the source is shared among processes and keeps its own position, so it takes no checkpoint store, lease or starting over")
+	c.require(slices.Contains([]UnmatchedAction{"", RemoveUnmatched, KeepUnmatched}, c.env.Unmatched),
+		"WithUnmatched", "must be RemoveUnmatched or KeepUnmatched, not %q", c.env.Unmatched)
+	c.require(c.limits.isValid(), "WithLimits", "limits cannot be negative")
+	c.require(suggestedLimits(c.sink).isValid(), "WithSink", "the sink suggests negative limits")
+	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions", "needs %s", errs.Field("WithDLQ"))
+	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions", "%s cannot be negative", errs.Field("MaxReplays"))
+	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil, "WithDLQOptions",
+		"%s needs a source that can re-read documents, or nothing could be replayed", errs.Field("OmitBodies"))
+	c.validateLinks()
+	c.validateCheckpointStore()
+	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
+		c.validatePolicy(stage, c.chosenPolicies[stage])
+	}
+}
+
+func (c *config) validatePolicy(stage Stage, p Policy) {
+	const option = "WithPolicy"
+	if !slices.Contains(allStages(), stage) {
+		c.require(false, option, "unknown stage %q", stage)
+		return
+	}
+	c.require(p.MaxAttempts >= 0 && p.MinBackoff >= 0 && p.MaxBackoff >= 0 && p.Timeout >= 0,
+		option, "stage %s: attempts and durations cannot be negative", stage)
+	c.require(p.MaxBackoff <= 0 || p.MinBackoff <= p.MaxBackoff,
+		option, "stage %s: %s %v is above %s %v", stage, errs.Field("MinBackoff"), p.MinBackoff, errs.Field("MaxBackoff"), p.MaxBackoff)
+	c.require(p.OnFatal != ActionSkip,
+		option, "stage %s: %s cannot skip, since that would drop every document", stage, errs.Field("OnFatal"))
+	for _, action := range []Action{p.OnRejected, p.OnFatal} {
+		switch {
+		case action == "" || action == ActionHalt:
+		case action != ActionDeadLetter && action != ActionSkip:
+			c.require(false, option, "stage %s: unknown action %q", stage, action)
+		case stage == StageSource || stage == StageCheckpoint || stage == StageDLQ:
+			c.require(false, option, "stage %s can only halt, not %s", stage, action)
+		case action == ActionDeadLetter:
+			c.require(c.dlq != nil, option, "stage %s: %s needs %s", stage, action, errs.Field("WithDLQ"))
+		}
+	}
+}
+
+// validateLinks refuses a write-back that would leave files which nothing names.
+func (c *config) validateLinks() {
+	requirer, ok := optional.As[LinkRequirer](c.attachments)
+	if !ok || requirer.RequiredLinks() == "" {
+		return
+	}
+	err := checkLinks(c.sink, LinkQuery{Field: requirer.RequiredLinks()})
+	c.require(err == nil, "WithAttachments",
+		"the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
+}
+
+// validateCheckpointStore refuses a source that would skip changes once its checkpoint is gone.
+func (c *config) validateCheckpointStore() {
+	source, ok := optional.As[CheckpointDependent](c.source)
+	if !ok || c.env.DryRun || isDurable(c.chosenStore()) {
+		return
+	}
+	err := source.CheckWithoutCheckpoint()
+	c.require(err == nil, "WithCheckpoints", "no durable checkpoint store: use a file or a SQL database, since %w", err)
+}
+
+// chosenStore returns the store that an option has set, or else the source if it is a store, or else nil.
+func (c *config) chosenStore() CheckpointStore {
+	if c.checkpoints != nil {
+		return c.checkpoints
+	}
+	store, _ := optional.As[CheckpointStore](c.source)
+	return store
+}
+
+func isDurable(store CheckpointStore) bool {
+	volatile, ok := optional.As[VolatileStore](store)
+	return store != nil && (!ok || !volatile.IsVolatile())
+}
+
+func (c *config) fillDefaults() {
+	name := cmp.Or(c.name, c.env.Job)
+	c.env.MemoryBudget = c.memoryBudget
+	c.env = c.env.withDefaults()
+	c.env.Logger = c.env.Logger.With("job_id", name, "pipeline", name)
+	c.env.Metrics = metrics.NewRecorder(c.env.MeterProvider, name, name)
+
+	c.checkpoints = c.chosenStore()
+	if c.checkpoints == nil {
+		c.checkpoints = &defaultStore{}
+	}
+
+	c.removesUnmatched = c.env.Unmatched.removesFrom(c.sink)
+	c.limits = c.limits.withFallback(suggestedLimits(c.sink)).withFallback(defaultLimits())
+	if c.sequential {
+		c.limits.MaxChanges = 1
+	}
+
+	c.policies = map[Stage]stagePolicy{}
+	c.contact = &sourceContact{startOver: c.startOver}
+	for _, stage := range allStages() {
+		policy := newStagePolicy(stage, c.chosenPolicies[stage], c.dlq != nil)
+		policy.contact = c.contact
+		c.policies[stage] = policy
+	}
+	c.contact.grace = c.policies[StageSource].MaxBackoff
+}
+
+// A component is a driver of the pipeline, with the optional life-cycle methods that it has.
+type component struct {
+	stage   Stage
+	starter Starter
+	checker Checker
+}
+
+func componentOf[T any](stage Stage, driver T) component {
+	starter, _ := optional.As[Starter](driver)
+	checker, _ := optional.As[Checker](driver)
+	return component{stage, starter, checker}
+}
+
+// components lists the drivers in the order in which they start. The stores go
+// early, so that a second process is turned away before it touches the sink.
+func (c *config) components() []component {
+	all := []component{componentOf(StageSource, c.source), componentOf(StageCheckpoint, c.checkpoints), componentOf(StageDLQ, c.dlq)}
+	for _, t := range c.transformers {
+		all = append(all, componentOf(StageTransform, t))
+	}
+	return append(all, componentOf(StageAttachments, c.attachments), componentOf(StageSink, c.sink))
+}
+
+func (c *config) hasStage(stage Stage) bool {
+	switch stage {
+	case StageTransform:
+		return len(c.transformers) > 0
+	case StageAttachments:
+		return c.attachments != nil
+	case StageAfterWrite:
+		return c.afterWrite != nil
+	case StageDLQ:
+		return c.usesDLQ()
+	}
+	return true
+}
+
+// usesDLQ reports whether dead letters are really stored and replayed.
+func (c *config) usesDLQ() bool { return c.dlq != nil && !c.env.DryRun }
+
+func (c *config) hasCheckpointStore() bool {
+	_, isDefault := c.checkpoints.(*defaultStore)
+	return !isDefault
+}
+
+// loadCheckpoint returns the job's checkpoint, which is zero if the store has none.
+func (c *config) loadCheckpoint(ctx context.Context) (Checkpoint, error) {
+	saved, err := c.checkpoints.Load(ctx, c.env.Job)
+	if errors.Is(err, ErrNoCheckpoint) {
+		return Checkpoint{}, nil
+	}
+	return saved, err
+}
+
+func (c *config) jobError(err error) error {
+	return fmt.Errorf("couchflow: job %q: %w", c.env.Job, err)
+}
+
+// stageError returns err, unless it is nil, as the [*Error] of a single attempt.
+func (c *config) stageError(stage Stage, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &Error{Job: c.env.Job, Stage: stage, Attempts: 1, Err: err}
+}

@@ -1,0 +1,263 @@
+package couchflow
+
+import (
+	"cmp"
+	"container/heap"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/errs"
+)
+
+// When outageStreak tasks in a row fail at their first attempt, the trouble is not with single
+// documents. The step then pauses after each failure. Otherwise a backlog of documents with
+// a backoff each would hammer a server that is down.
+const (
+	outageStreak = 32
+	outagePause  = time.Second
+)
+
+// A failureHandler applies the policies to the failures of single documents. It runs on the
+// scheduler's goroutine.
+type failureHandler struct {
+	job      string
+	monitor  *monitor
+	control  *runControl
+	dlq      *dlqUpdater
+	steps    stepList
+	deferred *deferredDocs
+}
+
+// handle retries, parks, dead-letters or skips the item, or halts the run. It reports
+// whether the item's document can move on.
+func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err error, retries *taskRetries) (canMoveOn bool) {
+	policy := t.step.policy
+	failure := &Error{Job: h.job, Stage: policy.stage, Doc: it.doc.key, Attempts: it.attempts + 1, Err: err}
+	t.span.err = failure
+
+	// A postponed change uses up no attempt, and does not count towards pausing the step.
+	if delay, isPostponed := errs.PostponedFor(err); isPostponed && ClassOf(err) == ClassTransient {
+		h.monitor.noteError(ctx, failure, 1)
+		h.retryLater(it.doc, max(delay, retryAfter(err)))
+		return false
+	}
+	it.attempts++
+	if classificationOf(err).isConstraint && !it.wasParked {
+		h.deferred.park(it)
+		return false
+	}
+	action := policy.decide(err, it.attempts)
+	errs.NotifyRetry(err, action == actionRetry)
+	switch action {
+	case actionRetry:
+		h.retryLater(it.doc, retries.add(policy, failure))
+		return false
+	case ActionDeadLetter:
+		h.noteGivenUp(ctx, it, failure, action)
+		it.deadLetter = h.dlq.newDeadLetter(it, failure)
+		it.outcome = outcomeDeadLettered
+		it.step = stepUpdateDLQ
+		return true
+	case ActionSkip:
+		h.noteGivenUp(ctx, it, failure, action)
+		h.steps.skip(it)
+		return true
+	default:
+		h.control.halt(failure)
+		return false
+	}
+}
+
+func (h *failureHandler) retryLater(d *docQueue, delay time.Duration) {
+	d.setFailing(h.monitor, true)
+	d.retryAt = time.Now().Add(delay)
+	heap.Push(&h.deferred.retrying, d)
+}
+
+// noteGivenUp records that the item is dead-lettered or skipped for its failure.
+func (h *failureHandler) noteGivenUp(ctx context.Context, it *item, failure *Error, action Action) {
+	it.lastFailure = nil
+	h.steps[it.step].rejections.noteRejected(it, failure)
+	h.monitor.noteGivenUp(ctx, failure, action)
+}
+
+// finishTask reports the retries of a task, and pauses its step if they call for that.
+func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskRetries) {
+	st := t.step
+	if retries.count < len(t.docs) {
+		st.failureStreak = 0
+	} else if retries.hasFirstFailure {
+		st.failureStreak++
+	}
+	if retries.count == 0 {
+		return
+	}
+	h.monitor.noteRetry(ctx, retries.first, retries.count, retries.delays[retries.first.Attempts])
+	st.pause.extend(retries.longestRetryAfter)
+	if st.failureStreak >= outageStreak {
+		st.outageUntil = time.Now().Add(min(outagePause, st.policy.MaxBackoff))
+	}
+}
+
+// taskRetries gathers the items of one task that will be tried again. Items with the same
+// number of attempts share a delay, so that they stay in one batch.
+type taskRetries struct {
+	first             *Error
+	count             int
+	hasFirstFailure   bool // some item failed for the first time
+	longestRetryAfter time.Duration
+	delays            map[int]time.Duration // by the number of attempts
+}
+
+// add returns how long the failed item must wait.
+func (r *taskRetries) add(p stagePolicy, failure *Error) time.Duration {
+	if r.first == nil {
+		r.first = failure
+		r.delays = map[int]time.Duration{}
+	}
+	r.count++
+	r.hasFirstFailure = r.hasFirstFailure || failure.Attempts == 1
+	r.longestRetryAfter = max(r.longestRetryAfter, retryAfter(failure))
+	if _, ok := r.delays[failure.Attempts]; !ok {
+		r.delays[failure.Attempts] = p.backoff(failure, failure.Attempts)
+	}
+	return r.delays[failure.Attempts]
+}
+
+// deferredDocs holds the documents that wait after a failure, outside the queues of the steps.
+type deferredDocs struct {
+	retrying  retryHeap   // these wait for a time
+	parked    []*docQueue // these broke a constraint, and wait for earlier changes to finish
+	mayUnpark bool        // something has happened that may free a parked document
+}
+
+func (w *deferredDocs) park(it *item) {
+	it.wasParked = true
+	it.doc.parkedFor = it
+	w.parked = append(w.parked, it.doc)
+	w.mayUnpark = true
+}
+
+// takeDue removes and returns a document whose retry is due, or nil if there is none.
+func (w *deferredDocs) takeDue(now time.Time) *docQueue {
+	if len(w.retrying) == 0 || w.retrying[0].retryAt.After(now) {
+		return nil
+	}
+	return heap.Pop(&w.retrying).(*docQueue)
+}
+
+// unpark removes and returns the parked documents for which every earlier change is done or
+// parked itself. A document with a change from the feed does not wait for replays.
+func (w *deferredDocs) unpark(feedPages, replayPages *ledger) (freed []*docQueue) {
+	if !w.mayUnpark || len(w.parked) == 0 {
+		return nil
+	}
+	w.mayUnpark = false
+	isUnderWay := func(it *item) bool { return !it.isStarted || it.doc.parkedFor == nil }
+	oldestFromFeed := feedPages.oldest(isUnderWay)
+	oldestReplay := replayPages.oldest(isUnderWay)
+	w.parked = slices.DeleteFunc(w.parked, func(d *docQueue) bool {
+		waitsFor := func(other *item) bool { return other != nil && other.ordinal < d.parkedFor.ordinal && other.doc != d }
+		if waitsFor(oldestFromFeed) || d.isIdleReplay() && waitsFor(oldestReplay) {
+			return false
+		}
+		freed = append(freed, d)
+		return true
+	})
+	// They go in feed order, since one document may free the value that the next needs.
+	slices.SortFunc(freed, func(a, b *docQueue) int { return cmp.Compare(a.parkedFor.ordinal, b.parkedFor.ordinal) })
+	return freed
+}
+
+// remove takes out the documents for which match is true.
+func (w *deferredDocs) remove(match func(*docQueue) bool) {
+	w.parked = slices.DeleteFunc(w.parked, match)
+	w.retrying = slices.DeleteFunc(w.retrying, match)
+	heap.Init(&w.retrying)
+}
+
+// A retryHeap orders documents by retryAt, soonest first.
+type retryHeap []*docQueue
+
+func (h retryHeap) Len() int           { return len(h) }
+func (h retryHeap) Less(i, j int) bool { return h[i].retryAt.Before(h[j].retryAt) }
+func (h retryHeap) Swap(i, j int)      { h[i], h[j] = h[j], h[i] }
+func (h *retryHeap) Push(d any)        { *h = append(*h, d.(*docQueue)) }
+
+func (h *retryHeap) Pop() any {
+	last := len(*h) - 1
+	d := (*h)[last]
+	*h = slices.Delete(*h, last, last+1)
+	return d
+}
+
+// rejectionAlarm is how many documents in a row a stage must reject for the pipeline to
+// suspect a cause that they have in common, such as an outage that no error revealed.
+const rejectionAlarm = 100
+
+// A rejectionStreak counts the changes that a step has rejected after the latest document
+// that it accepted. It goes by the order of arrival, since rejecting is often quicker than accepting.
+type rejectionStreak struct {
+	fromFeed int
+	// latest has the ordinals of the last few rejected changes from the feed, to recount
+	// them when a document from their midst is accepted.
+	latest []uint64
+	// replayed counts only until the step accepts a document. Dead letters are expected to
+	// fail again, so beside documents that pass they show nothing.
+	replayed int
+
+	lastAccepted uint64 // an ordinal
+	lastFailure  *Error
+}
+
+// noteAccepted ignores tombstones, which often pass a step that can take no document.
+func (r *rejectionStreak) noteAccepted(it *item) {
+	if it.change.Op != Upsert || it.ordinal < r.lastAccepted {
+		return
+	}
+	r.lastAccepted = it.ordinal
+	r.replayed = 0
+	known := len(r.latest)
+	r.latest = slices.DeleteFunc(r.latest, func(ordinal uint64) bool { return ordinal < it.ordinal })
+	if len(r.latest) < known {
+		r.fromFeed = len(r.latest)
+	}
+}
+
+func (r *rejectionStreak) noteRejected(it *item, failure *Error) {
+	switch {
+	case it.isReplay() && r.lastAccepted == 0:
+		r.replayed++
+	case !it.isReplay() && it.ordinal > r.lastAccepted:
+		r.fromFeed++
+		r.latest = append(r.latest, it.ordinal)
+		if len(r.latest) > 2*rejectionAlarm {
+			r.latest = r.latest[1:]
+		}
+	default:
+		return
+	}
+	r.lastFailure = failure
+}
+
+func (r rejectionStreak) length() int { return r.fromFeed + r.replayed }
+
+func (r rejectionStreak) isAlarming() bool { return r.length() >= rejectionAlarm }
+
+// warning returns what the status says of an alarming streak.
+func (r rejectionStreak) warning() string {
+	return fmt.Sprintf("the stage %s has rejected %d documents in a row; the last cause: %v", r.lastFailure.Stage, r.length(), r.lastFailure.Err)
+}
+
+// err returns the result of a run that caught up with this streak, which is nil unless
+// the streak is alarming.
+func (r rejectionStreak) err() error {
+	if !r.isAlarming() {
+		return nil
+	}
+	last := r.lastFailure
+	err := fmt.Errorf("%w: %d documents in a row, up to the end of the feed; the last cause: %w", ErrAllRejected, r.length(), last.Err)
+	return &Error{Job: last.Job, Stage: last.Stage, Attempts: 1, Err: Reject(err)}
+}

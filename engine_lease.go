@@ -1,0 +1,136 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// A leaseKeeper acquires the lease of a run, renews it and releases it.
+type leaseKeeper struct {
+	cfg     *config
+	monitor *monitor
+	retrier *retrier
+	control *runControl
+	epochs  *epochClock
+
+	held Lease // zero until acquire succeeds
+
+	mu sync.Mutex
+	// expiresAt is early by a fifth, for clocks that differ in speed and calls that are slow to end.
+	expiresAt time.Time
+}
+
+// extend counts from when the request was sent, since the lease began no earlier.
+func (k *leaseKeeper) extend(sentAt time.Time) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.expiresAt = sentAt.Add(k.cfg.leaseDuration - k.cfg.leaseDuration/5)
+}
+
+func (k *leaseKeeper) timeLeft() time.Duration {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return time.Until(k.expiresAt)
+}
+
+// policy never gives up, since a process that waits for the lease has nothing else to do.
+func (k *leaseKeeper) policy() stagePolicy {
+	p := newStagePolicy(StageCheckpoint, Policy{MaxBackoff: k.cfg.leaseDuration / 5, Timeout: k.cfg.leaseDuration / 2}, false)
+	p.MaxAttempts = 0
+	return p
+}
+
+// acquire returns once the run has the lease.
+func (k *leaseKeeper) acquire(ctx context.Context) error {
+	env, duration := k.cfg.env, k.cfg.leaseDuration
+	k.monitor.noteStandby()
+	for isFirst := true; ; isFirst = false {
+		var epoch int64
+		err := k.retrier.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
+			k.extend(time.Now())
+			epoch, err = k.cfg.leaser.Acquire(ctx, Lease{Job: env.Job, Epoch: k.epochs.next(), Duration: duration})
+			if errors.Is(err, ErrLeaseHeld) {
+				epoch = 0
+				return nil
+			}
+			return err
+		})
+		switch {
+		case err != nil:
+			return err
+		case epoch != 0:
+			k.held = Lease{Job: env.Job, Epoch: epoch, Duration: duration}
+			k.monitor.setPhase(StateStarting)
+			env.Logger.InfoContext(ctx, "took the lease", "epoch", epoch)
+			return nil
+		case isFirst:
+			env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
+		}
+		if !flow.Sleep(ctx, duration/10, nil) {
+			return ctx.Err()
+		}
+	}
+}
+
+// keepRenewing renews the lease, also through the drain, until release is called. If the
+// lease is lost, it ends the run at once.
+func (k *leaseKeeper) keepRenewing(ctx context.Context) (release func()) {
+	ctx = context.WithoutCancel(ctx)
+	renewing, stopRenewing := context.WithCancel(ctx)
+	var renewer sync.WaitGroup
+	renewer.Go(func() {
+		if cause := k.renewUntilLost(renewing); cause != nil {
+			err := Transient(fmt.Errorf("the lease was not renewed in time: %w", cause))
+			k.monitor.noteLostLease(ctx, &Error{Job: k.held.Job, Stage: StageCheckpoint, Err: err})
+			k.control.restart()
+			k.control.skipDrain()
+		}
+	})
+	return func() {
+		stopRenewing()
+		renewer.Wait()
+		if err := k.renew(ctx, 0); err != nil && !errors.Is(err, ErrFenced) {
+			k.cfg.env.Logger.WarnContext(ctx, "could not give up the lease, so the next process waits for its end", "error", err)
+		}
+	}
+}
+
+// renewUntilLost returns why the lease was lost, or nil when ctx ends.
+func (k *leaseKeeper) renewUntilLost(ctx context.Context) error {
+	duration := k.held.Duration
+	var lastErr error
+	for delay := duration / 4; flow.Sleep(ctx, min(delay, k.timeLeft()), nil); {
+		if k.timeLeft() <= 0 || errors.Is(lastErr, ErrFenced) {
+			if lastErr == nil {
+				return errors.New("the process was held up")
+			}
+			return lastErr
+		}
+		sentAt := time.Now()
+		limited, cancel := context.WithTimeout(ctx, k.timeLeft())
+		lastErr = k.renew(limited, duration)
+		cancel()
+		switch {
+		case lastErr == nil:
+			k.extend(sentAt)
+			delay = duration / 4
+		case errors.Is(lastErr, ErrFenced):
+			delay = 0
+		default:
+			delay = duration / 20
+		}
+	}
+	return nil
+}
+
+// renew asks once for the lease to last the given duration. Zero releases the lease.
+func (k *leaseKeeper) renew(ctx context.Context, duration time.Duration) error {
+	return k.policy().attempt(ctx, func(ctx context.Context) error {
+		return k.cfg.leaser.Renew(ctx, Lease{Job: k.held.Job, Epoch: k.held.Epoch, Duration: duration})
+	})
+}

@@ -1,0 +1,512 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/metrics"
+)
+
+// A monitor turns the events of a pipeline's runs into its status, metrics and
+// logs, so that the three always agree.
+type monitor struct {
+	env           Env
+	stageMetrics  map[Stage]*metrics.Recorder
+	outputMetrics atomic.Pointer[metrics.Recorder] // has the source's labels
+
+	mu sync.Mutex
+	// status has the phase as its State, which is never StateRetrying, and only the source's Warnings.
+	status       Status
+	failing      int // the number of operations and documents that are being retried
+	sinkWarnings []string
+	rejections   rejectionStreak // the longest streak of the present run, or of the last run
+	readPosition string
+	behindSince  time.Time // zero while the checkpoint covers all that was read
+}
+
+// progress is what the scheduler has done since it last told the monitor.
+type progress struct {
+	counts                Counts
+	wasMade               bool
+	pending, pendingBytes int
+}
+
+func (p *progress) add(o outcome) {
+	p.wasMade = true
+	switch o {
+	case outcomeWritten:
+		p.counts.Written++
+	case outcomeSkipped:
+		p.counts.Skipped++
+	case outcomeSuperseded:
+		p.counts.Superseded++
+	case outcomeDeadLettered:
+		p.counts.DeadLettered++
+	}
+}
+
+func newMonitor(cfg *config) *monitor {
+	env := cfg.env
+	m := &monitor{env: env, stageMetrics: map[Stage]*metrics.Recorder{}}
+	m.status = Status{Job: env.Job, State: StateIdle, DryRun: env.DryRun, Shared: env.Shared, Stages: map[Stage]StageCounts{}}
+	for _, stage := range allStages() {
+		m.stageMetrics[stage] = env.Metrics.With("stage", string(stage))
+		if cfg.hasStage(stage) {
+			m.status.Stages[stage] = StageCounts{}
+		}
+	}
+	return m
+}
+
+func (m *monitor) snapshot() Status {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.snapshotLocked()
+}
+
+func (m *monitor) snapshotLocked() Status {
+	s := m.status
+	s.Stages = maps.Clone(s.Stages)
+	s.Warnings = slices.Concat(s.Warnings, m.sinkWarnings)
+	if m.rejections.isAlarming() {
+		s.Warnings = append(s.Warnings, m.rejections.warning())
+	}
+	if m.failing > 0 && slices.Contains([]State{StateStandby, StateStarting, StateCatchingUp, StateFollowing}, s.State) {
+		s.State = StateRetrying
+	}
+	if !m.behindSince.IsZero() && m.status.State != StateStandby {
+		s.CheckpointAge = time.Since(m.behindSince)
+	}
+	return s
+}
+
+// update calls change with the monitor locked.
+func (m *monitor) update(change func(*Status)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	change(&m.status)
+}
+
+func (m *monitor) setPhase(phase State) { m.update(func(s *Status) { s.State = phase }) }
+
+// phase returns the state, whether or not anything is being retried.
+func (m *monitor) phase() (phase State) {
+	m.update(func(s *Status) { phase = s.State })
+	return phase
+}
+
+func (m *monitor) addFailing(n int) { m.update(func(*Status) { m.failing += n }) }
+
+// noteStart notes a call of Run or CatchUp, and returns the function that notes its end.
+func (m *monitor) noteStart(ctx context.Context) (noteEnd func(error)) {
+	m.setPhase(StateStarting)
+	m.env.Logger.InfoContext(ctx, "pipeline starting", "dry_run", m.env.DryRun)
+	stopExporting := m.exportStatus(ctx)
+	return func(err error) {
+		stopExporting()
+		if err != nil {
+			m.noteError(ctx, err, 1)
+		}
+		counts := m.snapshot().Counts
+		log := m.env.Logger.With("written", counts.Written, "skipped", counts.Skipped, "dead_lettered", counts.DeadLettered)
+		_, hasHalted := errors.AsType[*Error](err)
+		switch {
+		case hasHalted:
+			m.setPhase(StateHalted)
+			log.ErrorContext(ctx, "pipeline halted", "class", ClassOf(err), "error", err)
+		case err != nil:
+			m.setPhase(StateStopped)
+			log.WarnContext(ctx, "pipeline stopped", "error", err)
+		default:
+			m.setPhase(StateStopped)
+			log.InfoContext(ctx, "pipeline stopped")
+		}
+	}
+}
+
+// noteStandby also clears the warnings, since only the process that runs the job knows them.
+func (m *monitor) noteStandby() {
+	m.update(func(s *Status) {
+		s.State = StateStandby
+		s.Warnings, m.sinkWarnings = nil, nil
+		m.rejections = rejectionStreak{}
+	})
+}
+
+func (m *monitor) noteLostLease(ctx context.Context, failure *Error) {
+	m.noteError(ctx, failure, 1)
+	m.env.Logger.ErrorContext(ctx, "lost the lease, and stopped writing", "error", failure.Err)
+}
+
+// noteHandOver notes the end of a run that another follows. The next run repeats what is left undone.
+func (m *monitor) noteHandOver(ctx context.Context, err error, isFenced bool) {
+	m.env.Metrics.Add(ctx, handOvers, 1)
+	if isFenced {
+		m.noteError(ctx, err, 1)
+	}
+	if err != nil {
+		m.env.Logger.WarnContext(ctx, "handed the job over unfinished", "error", err)
+	} else {
+		m.env.Logger.InfoContext(ctx, "handed the job over")
+	}
+}
+
+// noteError notes n failures, of which err is the first.
+func (m *monitor) noteError(ctx context.Context, err error, n int) {
+	m.update(func(s *Status) {
+		s.LastError = errs.Marshalable(err)
+		s.LastErrorAt = time.Now()
+	})
+	if failure, ok := errors.AsType[*Error](err); ok {
+		m.stageMetrics[failure.Stage].With("class", string(ClassOf(err))).Add(ctx, stageErrors, int64(n))
+		m.addToStage(failure.Stage, StageCounts{Errors: int64(n)})
+	}
+}
+
+// noteRetry notes n failures that will be retried, of which the given failure is the first.
+func (m *monitor) noteRetry(ctx context.Context, failure *Error, n int, delay time.Duration) {
+	m.noteError(ctx, failure, n)
+	m.update(func(s *Status) { s.Counts.Retries += int64(n) })
+	m.stageMetrics[failure.Stage].Add(ctx, stageRetries, int64(n))
+	attrs := []any{"stage", failure.Stage, "attempt", failure.Attempts, "delay", delay, "error", failure.Err}
+	if failure.Doc.ID != "" {
+		attrs = append(attrs, "doc_id", failure.Doc.ID, "documents", n)
+	}
+	m.env.Logger.WarnContext(ctx, "failed; will retry", attrs...)
+}
+
+func (m *monitor) noteGivenUp(ctx context.Context, failure *Error, action Action) {
+	m.noteError(ctx, failure, 1)
+	m.env.Logger.ErrorContext(ctx, "gave up on a document", "action", action, "stage", failure.Stage,
+		"doc_id", failure.Doc.ID, "class", ClassOf(failure), "attempt", failure.Attempts, "error", failure.Err)
+}
+
+// noteCall notes how long a stage took for one page, batch or document.
+func (m *monitor) noteCall(ctx context.Context, stage Stage, took time.Duration) {
+	m.stageMetrics[stage].Observe(ctx, stageDuration, took.Seconds())
+	m.addToStage(stage, StageCounts{Calls: 1, Time: took})
+}
+
+func (m *monitor) addToStage(stage Stage, more StageCounts) {
+	m.update(func(s *Status) {
+		if old, ok := s.Stages[stage]; ok {
+			s.Stages[stage] = StageCounts{Calls: old.Calls + more.Calls, Time: old.Time + more.Time, Errors: old.Errors + more.Errors}
+		}
+	})
+}
+
+func (m *monitor) noteFeedOpened(ctx context.Context, id Identity, position string) {
+	output := m.env.Metrics.With("src", id.Server).With("database", id.Database)
+	m.outputMetrics.Store(output)
+	for _, c := range []metrics.Counter{outputRequests, outputSuccess, outputErrors} {
+		output.Add(ctx, c, 0)
+	}
+	m.env.Metrics.Add(ctx, sourceOpens, 1)
+	m.env.Logger.InfoContext(ctx, "feed opened", "feed", id.Feed, "position", position)
+}
+
+// notePage notes a page that was read, and logs those of its warnings that are new.
+func (m *monitor) notePage(ctx context.Context, p Page) {
+	m.env.Metrics.Add(ctx, sourcePages, 1)
+	m.env.Metrics.Add(ctx, sourceBytes, int64(bodyBytes(p.Changes)))
+	var oldWarnings []string
+	m.update(func(s *Status) {
+		switch {
+		case s.State == StateDraining:
+		case p.CaughtUp:
+			s.State = StateFollowing
+		default:
+			s.State = StateCatchingUp
+		}
+		oldWarnings = s.Warnings
+		s.Warnings = p.Warnings
+		s.Backlog = p.Backlog
+		s.BacklogKnown = p.BacklogKnown || p.CaughtUp
+		m.readPosition = cmp.Or(p.Position, m.readPosition)
+		if m.behindSince.IsZero() && m.readPosition != s.Position {
+			m.behindSince = time.Now()
+		}
+	})
+	for _, warning := range p.Warnings {
+		if !slices.Contains(oldWarnings, warning) {
+			m.env.Logger.WarnContext(ctx, "the source needs attention", "warning", warning)
+		}
+	}
+}
+
+// setSinkWarnings replaces the sink's warnings, and logs them.
+func (m *monitor) setSinkWarnings(ctx context.Context, warnings []string) {
+	m.update(func(*Status) { m.sinkWarnings = warnings })
+	for _, warning := range warnings {
+		m.env.Logger.WarnContext(ctx, "the sink needs attention", "warning", warning)
+	}
+}
+
+// setRejections replaces the longest streak of rejections, and logs a streak that has just
+// become alarming.
+func (m *monitor) setRejections(ctx context.Context, streak rejectionStreak) {
+	m.mu.Lock()
+	wasAlarming := m.rejections.isAlarming()
+	m.rejections = streak
+	m.mu.Unlock()
+	if streak.isAlarming() && !wasAlarming {
+		m.env.Logger.ErrorContext(ctx, "every document is being rejected", "stage", streak.lastFailure.Stage,
+			"documents", streak.length(), "error", streak.lastFailure.Err)
+	}
+}
+
+// noteWrite notes one call of the sink, which failed as a whole if err is set.
+func (m *monitor) noteWrite(ctx context.Context, b Batch, failed map[int]error, err error) {
+	size := len(b.Changes)
+	m.env.Metrics.Observe(ctx, batchChanges, float64(size))
+	m.env.Metrics.Observe(ctx, batchBytes, float64(bodyBytes(b.Changes)))
+
+	var stored, failures int
+	switch {
+	case err == nil:
+		stored = size - len(failed)
+		for _, cause := range failed {
+			if !isSkip(cause) {
+				failures++
+			}
+		}
+	case ClassOf(err) == ClassRejected && size > 1:
+		return // The smaller batches of the bisection will be counted.
+	default:
+		failures = size
+	}
+	output := m.outputMetrics.Load()
+	output.Add(ctx, outputRequests, int64(size))
+	output.Add(ctx, outputSuccess, int64(stored))
+	output.Add(ctx, outputErrors, int64(failures))
+}
+
+func (m *monitor) noteProgress(ctx context.Context, p progress) {
+	added := p.counts.fields()
+	m.update(func(s *Status) {
+		s.Pending = p.pending
+		s.PendingBytes = p.pendingBytes
+		for i, total := range s.Counts.fields() {
+			*total.value += *added[i].value
+		}
+		if p.wasMade {
+			s.LastProgress = time.Now()
+		}
+	})
+	for _, field := range added {
+		if *field.value > 0 {
+			m.env.Metrics.Add(ctx, field.counter, *field.value)
+		}
+	}
+}
+
+func (m *monitor) noteCheckpointLoaded(position string, epoch int64) {
+	m.update(func(s *Status) {
+		s.Epoch = epoch
+		s.Position = position
+		m.readPosition = position
+		m.behindSince = time.Time{}
+	})
+}
+
+func (m *monitor) noteCheckpointSaved(ctx context.Context, position string, took time.Duration) {
+	m.env.Metrics.Add(ctx, checkpointSaves, 1)
+	m.noteCall(ctx, StageCheckpoint, took)
+	m.update(func(s *Status) {
+		s.Position = position
+		m.behindSince = time.Now()
+		if position == m.readPosition {
+			m.behindSince = time.Time{}
+		}
+	})
+}
+
+func (m *monitor) setDLQSize(ctx context.Context, deadLetters int) {
+	m.update(func(s *Status) { s.DeadLetters = deadLetters })
+	m.env.Metrics.Set(ctx, dlqSize, float64(deadLetters))
+}
+
+// The pipeline's own metrics. Their names are a promise; docs/metrics.md lists them.
+var (
+	up        = metrics.Gauge{Name: "pipeline_up", Unit: "{pipeline}", Help: "1 while the pipeline runs, else 0."}
+	retrying  = metrics.Gauge{Name: "pipeline_retrying", Unit: "{pipeline}", Help: "1 while some work is failing and being retried, else 0."}
+	standby   = metrics.Gauge{Name: "pipeline_standby", Unit: "{pipeline}", Help: "1 while the pipeline waits for its lease, else 0."}
+	handOvers = metrics.Counter{Name: "pipeline_handovers_total", Unit: "{handover}",
+		Help: "Times that it lost its lease, or its share of a source changed."}
+	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
+
+	sourceOpens    = metrics.Counter{Name: "source_opens_total", Unit: "{open}", Help: "Times the feed was opened."}
+	sourcePages    = metrics.Counter{Name: "source_pages_total", Unit: "{page}", Help: "Pages read from the feed."}
+	sourceChanges  = metrics.Counter{Name: "source_changes_total", Unit: "{change}", Help: "Changes read from the feed."}
+	sourceBytes    = metrics.Counter{Name: "source_bytes_total", Help: "Bytes of bodies read from the feed."}
+	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Unit: "{change}", Help: "Changes that the source has yet to send."}
+	sourceWarnings = metrics.Gauge{Name: "source_warnings", Unit: "{warning}",
+		Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
+
+	pendingChanges    = metrics.Gauge{Name: "pending_changes", Unit: "{change}", Help: "Changes that are read but not done."}
+	pendingBytes      = metrics.Gauge{Name: "pending_bytes", Help: "Bytes of the memory budget in use."}
+	changesWritten    = metrics.Counter{Name: "changes_written_total", Unit: "{change}", Help: "Changes that are stored and done."}
+	changesSkipped    = metrics.Counter{Name: "changes_skipped_total", Unit: "{change}", Help: "Changes dropped on purpose."}
+	changesSuperseded = metrics.Counter{Name: "changes_superseded_total", Unit: "{change}",
+		Help: "Changes replaced by a later one of the same document."}
+	rejectedInARow = metrics.Gauge{Name: "consecutive_rejections", Unit: "{document}",
+		Help: "Documents that one stage has rejected since it last accepted one."}
+
+	stageErrors   = metrics.Counter{Name: "stage_errors_total", Unit: "{error}", Help: "Failures, by stage and class."}
+	stageRetries  = metrics.Counter{Name: "stage_retries_total", Unit: "{retry}", Help: "Failures that were to be retried, by stage."}
+	stageDuration = metrics.Histogram{Name: "stage_duration_seconds", Help: "Time that a stage took for one page, batch or document."}
+
+	sinkWarnings = metrics.Gauge{Name: "sink_warnings", Unit: "{warning}",
+		Help: "Problems of the destination that do not stop the job, such as a topic that drops records."}
+	outputRequests = metrics.Counter{Name: "output_requests_total", Unit: "{change}", Help: "Changes sent to the sink, counting each attempt."}
+	outputSuccess  = metrics.Counter{Name: "output_success_total", Unit: "{change}", Help: "Changes that the sink stored."}
+	outputErrors   = metrics.Counter{Name: "output_errors_total", Unit: "{error}", Help: "Attempts to store a change that failed."}
+	batchChanges   = metrics.Histogram{Name: "batch_changes", Unit: "{change}", Help: "Changes in a batch.",
+		Buckets: []float64{1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10000}}
+	batchBytes = metrics.Histogram{Name: "batch_bytes", Help: "Bytes of bodies in a batch.",
+		Buckets: []float64{1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26}}
+
+	checkpointSaves = metrics.Counter{Name: "checkpoint_saves_total", Unit: "{checkpoint}", Help: "Checkpoints saved."}
+	checkpointAge   = metrics.Gauge{Name: "checkpoint_age_seconds", Help: "How long the checkpoint has stood still behind what was read."}
+
+	dlqWritten  = metrics.Counter{Name: "dlq_written_total", Unit: "{letter}", Help: "Changes put in the dead-letter queue."}
+	dlqReplayed = metrics.Counter{Name: "dlq_replayed_total", Unit: "{letter}", Help: "Dead letters queued for replay."}
+	dlqSize     = metrics.Gauge{Name: "dlq_size", Unit: "{letter}", Help: "Entries in the dead-letter queue."}
+)
+
+// A countField is a field of Counts with its metric.
+type countField struct {
+	counter metrics.Counter
+	value   *int64
+}
+
+// fields lists the fields that the scheduler counts.
+func (c *Counts) fields() [6]countField {
+	return [...]countField{
+		{sourceChanges, &c.Read}, {dlqReplayed, &c.Replayed}, {changesWritten, &c.Written},
+		{changesSkipped, &c.Skipped}, {changesSuperseded, &c.Superseded}, {dlqWritten, &c.DeadLettered},
+	}
+}
+
+// exportStatus exports the status as gauges until stop is called. It also makes every counter
+// appear at zero, so that a rate can see its first event.
+func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
+	recorder := m.env.Metrics
+	for _, field := range new(Counts).fields() {
+		recorder.Add(ctx, field.counter, 0)
+	}
+	for _, c := range []metrics.Counter{handOvers, sourceOpens, sourcePages, sourceBytes, checkpointSaves} {
+		recorder.Add(ctx, c, 0)
+	}
+	for _, stage := range m.stageMetrics {
+		stage.Add(ctx, stageRetries, 0)
+	}
+	recorder.Set(ctx, up, 1)
+
+	// These are called with the monitor locked.
+	readers := map[metrics.Gauge]func(Status) (value float64, isKnown bool){
+		sourceBacklog:  func(s Status) (float64, bool) { return float64(s.Backlog), s.BacklogKnown },
+		sourceWarnings: func(Status) (float64, bool) { return float64(len(m.status.Warnings)), true },
+		sinkWarnings:   func(Status) (float64, bool) { return float64(len(m.sinkWarnings)), true },
+		rejectedInARow: func(Status) (float64, bool) { return float64(m.rejections.length()), true },
+		pendingChanges: func(s Status) (float64, bool) { return float64(s.Pending), true },
+		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },
+		checkpointAge:  func(s Status) (float64, bool) { return s.CheckpointAge.Seconds(), true },
+		lastProgress:   func(s Status) (float64, bool) { return float64(s.LastProgress.Unix()), !s.LastProgress.IsZero() },
+		retrying:       func(s Status) (float64, bool) { return oneIf(s.State == StateRetrying), true },
+		standby:        func(Status) (float64, bool) { return oneIf(m.status.State == StateStandby), true },
+	}
+	var stops []func()
+	for gauge, read := range readers {
+		stops = append(stops, recorder.Watch(gauge, func() (float64, bool) {
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			return read(m.snapshotLocked())
+		}))
+	}
+	return func() {
+		for _, stop := range stops {
+			stop()
+		}
+		recorder.Set(ctx, up, 0)
+	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
+}
+
+const tracerName = "github.com/couchflow/couchflow"
+
+// The attributes of spans. The last is one of OpenTelemetry's semantic conventions, which
+// ask for a namespace in the others.
+const (
+	jobIDKey       = attribute.Key("couchflow.job.id")
+	stageKey       = attribute.Key("couchflow.stage.name")
+	changeCountKey = attribute.Key("couchflow.change.count")
+	errorTypeKey   = attribute.Key("error.type")
+)
+
+// startSpan begins the span of one batch at one stage. Each span is the root of its
+// own trace, since a run may last for months.
+func (m *monitor) startSpan(ctx context.Context, stage Stage) (context.Context, trace.Span) {
+	return m.env.TracerProvider.Tracer(tracerName).Start(ctx, "couchflow."+string(stage),
+		trace.WithNewRoot(), trace.WithLinks(trace.LinkFromContext(ctx)),
+		trace.WithAttributes(jobIDKey.String(m.env.Job), stageKey.String(string(stage))))
+}
+
+func endSpan(span trace.Span, changes int, err error) {
+	span.SetAttributes(changeCountKey.Int(changes))
+	if err != nil {
+		span.SetAttributes(errorTypeKey.String(string(ClassOf(err))))
+		span.SetStatus(codes.Error, err.Error())
+	}
+	span.End()
+}
+
+// A sharedSpan is the span of one or more tasks. A batch has a span of its own. In steps that
+// take one document at a time, overlapping tasks share a span, up to the size of a batch.
+type sharedSpan struct {
+	ctx          context.Context
+	span         trace.Span
+	changes      int
+	runningTasks int
+	err          error
+}
+
+func (t *task) joinSpan(ctx context.Context, m *monitor, batchSize int) {
+	st := t.step
+	takesBatches := st.id == stepSink || st.id == stepUpdateDLQ
+	if st.span == nil || takesBatches || st.span.changes >= batchSize {
+		st.span = &sharedSpan{}
+		st.span.ctx, st.span.span = m.startSpan(ctx, st.policy.stage)
+	}
+	t.span = st.span
+	t.span.changes += t.changes
+	t.span.runningTasks++
+}
+
+func (t *task) leaveSpan() {
+	t.span.runningTasks--
+	if t.span.runningTasks > 0 {
+		return
+	}
+	endSpan(t.span.span, t.span.changes, t.span.err)
+	if t.step.span == t.span {
+		t.step.span = nil
+	}
+}

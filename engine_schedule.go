@@ -1,0 +1,551 @@
+package couchflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// stallWarning is how long the oldest page may stay unfinished before the log
+// says so, and how often the log says so again.
+const stallWarning = time.Minute
+
+var errEndedGoroutine = errors.New("the call ended its goroutine")
+
+// A scheduler takes changes through the steps. One goroutine owns all its state. Calls into
+// drivers run as tasks, which report back on a channel.
+//
+// Replay requests have a ledger of their own, and only a few pages of them are admitted at a
+// time, so that a long DLQ delays neither the feed, nor the checkpoint, nor a stop.
+type scheduler struct {
+	cfg       *config
+	monitor   *monitor
+	control   *runControl
+	committer *committer
+	intake    *intake
+	unmatched *unmatchedRules
+	failures  *failureHandler
+
+	steps        stepList
+	results      chan *task
+	runningTasks int
+
+	feedPages     ledger
+	replayPages   ledger
+	unstarted     []*item // in sequential mode, the items that wait for their turn
+	docs          map[DocKey]*docQueue
+	deferred      *deferredDocs
+	idleWaits     []chan struct{}
+	documentWaits []*documentWait
+
+	lastOrdinal        uint64
+	pending            int  // the number of unfinished items
+	pendingReplays     int  // how many of those are replay requests
+	isFlushing         bool // no more changes will come, so batches need not wait
+	isStopping         bool // the run was told to stop
+	hasCanceledReplays bool // a stop has left a queued dead letter for the next run
+	warnAt             time.Time
+	progress           progress // not yet published
+}
+
+// schedule works until producersDone is closed and all changes are done, or until
+// the run halts or ctx ends and the running tasks have returned.
+func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan struct{}) {
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	halted, aborted := s.control.halted, ctx.Done()
+	for {
+		if s.isStopping {
+			s.cancelReplays()
+		}
+		var wakeAt time.Time
+		if !s.isHalted(ctx) {
+			wakeAt = s.startWork(ctx, time.Now())
+		}
+		s.publishProgress(ctx)
+		if s.runningTasks == 0 && (s.isHalted(ctx) || producersDone == nil && s.isIdle()) {
+			s.clearStatus(ctx)
+			return
+		}
+		timer.Stop()
+		if !wakeAt.IsZero() {
+			timer.Reset(time.Until(wakeAt))
+		}
+		var feedPages, replayPages <-chan *page
+		if producersDone != nil {
+			feedPages = s.intake.feedPages
+			if s.hasRoomForReplays() {
+				replayPages = s.intake.replayPages
+			}
+		}
+
+		select {
+		case p := <-feedPages:
+			s.admitFeedPage(p)
+		case p := <-replayPages:
+			s.admitReplayPage(p)
+		case t := <-s.results:
+			s.finishTask(ctx, t)
+			for range len(s.results) {
+				s.finishTask(ctx, <-s.results)
+			}
+		case done := <-s.intake.idleWaits:
+			s.idleWaits = append(s.idleWaits, done)
+		case wait := <-s.intake.documentWaits:
+			s.documentWaits = append(s.documentWaits, wait)
+		case <-producersDone:
+			producersDone = nil
+			s.isFlushing = true
+		case <-stopping:
+			stopping = nil
+			s.isStopping = true
+			s.isFlushing = true
+			s.monitor.setPhase(StateDraining)
+		case <-halted:
+			halted = nil
+		case <-aborted:
+			aborted = nil
+		case <-timer.C:
+		}
+	}
+}
+
+// isIdle reports whether every page that was submitted is done.
+func (s *scheduler) isIdle() bool { return s.feedPages.isEmpty() && s.replayPages.isEmpty() }
+
+// isHalted reports whether no more tasks may start.
+func (s *scheduler) isHalted(ctx context.Context) bool {
+	return flow.IsClosed(s.control.halted) || ctx.Err() != nil
+}
+
+// startWork starts all the work that can start. It returns when there may be more, or the
+// zero time if only an event can bring more.
+func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.Time) {
+	for d := s.deferred.takeDue(now); d != nil; d = s.deferred.takeDue(now) {
+		s.resume(d)
+	}
+	for len(s.unstarted) > 0 && len(s.docs) == 0 {
+		it := s.unstarted[0]
+		s.unstarted[0] = nil
+		s.unstarted = s.unstarted[1:]
+		s.addToDocument(it)
+	}
+	for _, d := range s.deferred.unpark(&s.feedPages, &s.replayPages) {
+		d.parkedFor = nil
+		s.resume(d)
+	}
+
+	// Later steps go first, since finishing changes is what frees memory.
+	for _, st := range slices.Backward(s.steps) {
+		if st.largeQueue != nil {
+			wakeAt = earliest(wakeAt, s.startTasks(ctx, st, st.largeQueue, now))
+		}
+		wakeAt = earliest(wakeAt, s.startTasks(ctx, st, &st.queue, now))
+	}
+	// Compacting is worth its copies only when the budget is all that stands in the way of more work.
+	if _, isFull := s.intake.budget.usage(); isFull && !slices.ContainsFunc(s.steps, (*step).hasQueuedDocs) {
+		s.feedPages.compact(s.intake.budget)
+		s.replayPages.compact(s.intake.budget)
+	}
+	s.releaseWaits()
+	if len(s.deferred.retrying) > 0 {
+		wakeAt = earliest(wakeAt, s.deferred.retrying[0].retryAt)
+	}
+	if !s.feedPages.isEmpty() {
+		s.warnIfStalled(ctx, now)
+		wakeAt = earliest(wakeAt, s.warnAt)
+	}
+	return wakeAt
+}
+
+// earliest returns the earlier of two times, where the zero time means never.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func (s *scheduler) admitFeedPage(p *page) {
+	if s.feedPages.isEmpty() {
+		s.postponeStallWarning()
+	}
+	s.feedPages.add(p)
+	if p.open == 0 {
+		s.finishPage(p)
+		return
+	}
+	s.progress.counts.Read += int64(p.open)
+	s.admitItems(p)
+}
+
+// hasRoomForReplays reports whether the scheduler takes another page of replay requests.
+// It takes enough to fill one batch while another is being written.
+func (s *scheduler) hasRoomForReplays() bool {
+	return s.pendingReplays < 2*max(s.cfg.limits.MaxChanges, replayPageSize) && len(s.idleWaits) == 0
+}
+
+func (s *scheduler) admitReplayPage(p *page) {
+	s.replayPages.add(p)
+	s.pendingReplays += p.open
+	s.progress.counts.Replayed += int64(p.open)
+	s.admitItems(p)
+}
+
+func (s *scheduler) admitItems(p *page) {
+	s.pending += p.open
+	for _, it := range p.items {
+		s.lastOrdinal++
+		it.ordinal = s.lastOrdinal
+		switch {
+		case it.isReplay(), it.sourceErr != nil: // Only these need the first step.
+		case s.unmatched.isNeedlessRemoval(it):
+			s.steps.skip(it)
+		default:
+			s.steps.accept(it)
+		}
+		if s.cfg.sequential {
+			s.unstarted = append(s.unstarted, it)
+		} else {
+			s.addToDocument(it)
+		}
+	}
+}
+
+// addToDocument puts the item behind the unfinished changes of its document, if there are any.
+func (s *scheduler) addToDocument(it *item) {
+	d := s.docs[it.change.Key()]
+	if d == nil {
+		d = newDocQueue(it, s.cfg.env.Shared)
+		it.doc = d
+		s.docs[d.key] = d
+		s.enqueue(d)
+		return
+	}
+	it.doc = d
+	d.waiting = append(d.waiting, it)
+	if d.parkedFor != nil {
+		s.deferred.mayUnpark = true
+	}
+	if d.queue != nil && d.step == it.step && d.step != stepUpdateDLQ {
+		d.queue.activateWaiting(d, s.cfg.limits)
+	}
+	s.dropSuperseded(d)
+}
+
+// enqueue queues a document for its next step, or finishes its changes if they need none.
+func (s *scheduler) enqueue(d *docQueue) {
+	d.updateStep()
+	if d.step == stepUpdateDLQ && !s.cfg.usesDLQ() {
+		s.finishDocument(d)
+		return
+	}
+	s.steps[d.step].queueFor(d).push(d)
+}
+
+// resume queues a document that has waited after a failure. A newer change of the
+// document may replace the failed change, unless the sink already has that.
+func (s *scheduler) resume(d *docQueue) {
+	d.updateStep()
+	if d.step <= stepSink {
+		d.activateWaiting(s.cfg.limits)
+		s.dropSuperseded(d)
+	}
+	s.enqueue(d)
+}
+
+// startTasks starts the tasks that the step can take from q. If the step is waiting for
+// a time, it returns that time.
+func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now time.Time) time.Time {
+	for !q.isEmpty() && q.running < q.limits.Concurrency && !s.mustWaitForMemory(st) {
+		for _, until := range [...]time.Time{st.pause.until(), st.outageUntil} {
+			if until.After(now) {
+				return until
+			}
+		}
+		if dueAt := q.dueAt(); dueAt.After(now) && !s.mustFlush() {
+			return dueAt
+		}
+		t := &task{step: st, queue: q}
+		t.docs, t.changes = q.takeBatch()
+		t.joinSpan(ctx, s.monitor, s.cfg.limits.MaxChanges)
+		q.running++
+		s.runningTasks++
+		go s.runTask(t)
+	}
+	return time.Time{}
+}
+
+// mustWaitForMemory reports whether a step that produces bodies has used up its budget.
+// The step need not wait if no other work would ever free any memory.
+func (s *scheduler) mustWaitForMemory(st *step) bool {
+	if !st.isOutputFull() {
+		return false
+	}
+	return s.runningTasks > 0 || len(s.deferred.retrying) > 0 || slices.ContainsFunc(s.steps[st.id+1:], (*step).hasQueuedDocs)
+}
+
+// mustFlush reports whether waiting would not fill a batch, or would hold up something else.
+func (s *scheduler) mustFlush() bool {
+	_, isFull := s.intake.budget.usage()
+	hasWaiters := len(s.idleWaits) > 0 || len(s.documentWaits) > 0
+	return isFull || s.isFlushing || hasWaiters || slices.ContainsFunc(s.steps, (*step).isOutputFull)
+}
+
+// runTask is the only method that runs outside the scheduler's goroutine.
+func (s *scheduler) runTask(t *task) {
+	stage := t.step.policy.stage
+	hasReturned := false
+	defer func() {
+		if !hasReturned {
+			s.control.halt(&Error{Job: s.cfg.env.Job, Stage: stage, Err: Fatal(errEndedGoroutine)})
+		}
+		s.results <- t
+	}()
+	began := time.Now()
+	t.step.work(t.span.ctx, t)
+	s.monitor.noteCall(t.span.ctx, stage, time.Since(began))
+	hasReturned = true
+}
+
+func (s *scheduler) finishTask(ctx context.Context, t *task) {
+	t.queue.running--
+	s.runningTasks--
+	var retries taskRetries
+	for _, d := range t.docs {
+		s.applyResults(ctx, t, d, &retries)
+	}
+	t.leaveSpan()
+	s.failures.finishTask(ctx, t, &retries)
+}
+
+// applyResults moves on the document's items that the task finished with, and sends
+// the document wherever it must go next.
+func (s *scheduler) applyResults(ctx context.Context, t *task, d *docQueue, retries *taskRetries) {
+	d.isInTask = false
+	canMoveOn := true
+	isFinished := false
+	for _, it := range d.active {
+		s.steps.chargeOutput(it, it.outputBytes)
+		wasTried, err := it.takeResult()
+
+		// Behind a change that must be repeated, later changes are repeated too,
+		// even if they succeeded, or the document would end at the older state.
+		switch {
+		case !wasTried || !canMoveOn:
+		case err == nil && t.step.id == stepUpdateDLQ:
+			isFinished = true
+		case err == nil:
+			s.steps.accept(it)
+		case isSkip(err):
+			s.steps.skip(it)
+		default:
+			// An error that says only that the drain has ended explains nothing.
+			if ctx.Err() == nil || it.lastFailure == nil && !errors.Is(err, ctx.Err()) {
+				it.lastFailure = err
+			}
+			canMoveOn = !s.isHalted(ctx) && s.failures.handle(ctx, t, it, err, retries)
+		}
+	}
+	switch {
+	case isFinished:
+		s.finishDocument(d)
+	case canMoveOn:
+		d.setFailing(s.monitor, false)
+		s.enqueue(d)
+	}
+}
+
+// finishDocument ends the document's active changes, and starts on the changes that waited.
+func (s *scheduler) finishDocument(d *docQueue) {
+	d.setFailing(s.monitor, false)
+	isDeadLettered := d.latest().outcome == outcomeDeadLettered
+	for _, it := range d.superseded {
+		s.finishItem(it, isDeadLettered)
+	}
+	for _, it := range d.active {
+		s.finishItem(it, isDeadLettered)
+	}
+	s.deferred.mayUnpark = true
+	if len(d.waiting) == 0 {
+		delete(s.docs, d.key)
+		return
+	}
+	d.clearFinished()
+	d.activateWaiting(s.cfg.limits)
+	s.enqueue(d)
+}
+
+// dropSuperseded finishes the replaced changes of a document except the oldest, which holds
+// back the checkpoint for them all. Replay requests stay, to learn the outcome.
+func (s *scheduler) dropSuperseded(d *docQueue) {
+	hasKeptOldest := false
+	d.superseded = slices.DeleteFunc(d.superseded, func(it *item) bool {
+		switch {
+		case it.isReplay():
+			return false
+		case !hasKeptOldest:
+			hasKeptOldest = true
+			return false
+		}
+		s.finishItem(it, false)
+		return true
+	})
+}
+
+// finishItem counts the item's outcome and releases the item. isDeadLettered is about
+// the latest change of its document.
+func (s *scheduler) finishItem(it *item, isDeadLettered bool) {
+	if it.isReplay() {
+		it.page.replay.add(it, isDeadLettered)
+	}
+	s.progress.add(it.outcome)
+	s.releaseItem(it)
+}
+
+// releaseItem frees what the item holds, and finishes its page if no other item is open.
+func (s *scheduler) releaseItem(it *item) {
+	p := it.page
+	s.steps.chargeOutput(it, [stepSink]int{})
+	s.pending--
+	if it.isReplay() {
+		s.pendingReplays--
+	}
+	*it = item{isDone: true} // The page may outlive the item, and must not keep its bodies.
+	p.open--
+	if p.open == 0 {
+		s.finishPage(p)
+	}
+}
+
+func (s *scheduler) finishPage(p *page) {
+	if p.replay != nil {
+		s.replayPages.remove(p)
+		s.intake.budget.release(p.size)
+		if !p.replay.isCanceled {
+			close(p.replay.done)
+		}
+		return
+	}
+	if p == s.feedPages.head {
+		s.postponeStallWarning()
+	}
+	if safe := s.feedPages.remove(p); safe.position != "" {
+		s.committer.advance(safe)
+	}
+	s.intake.budget.release(p.size)
+	s.progress.wasMade = s.progress.wasMade || s.isIdle()
+}
+
+// cancelReplays drops the replay requests that a stop need not wait for. Their dead letters
+// stay in the DLQ, for the next run.
+func (s *scheduler) cancelReplays() {
+	canCancel := func(request *item) bool { return request.doc == nil || request.doc.isIdleReplay() }
+	if s.replayPages.oldest(canCancel) == nil {
+		return
+	}
+	s.hasCanceledReplays = true
+	cancel := func(request *item) {
+		request.page.replay.isCanceled = true
+		s.releaseItem(request)
+	}
+
+	s.unstarted = slices.DeleteFunc(s.unstarted, func(it *item) bool {
+		if !it.isReplay() {
+			return false
+		}
+		cancel(it)
+		return true
+	})
+	for _, st := range s.steps {
+		st.queue.remove((*docQueue).isIdleReplay)
+		if st.largeQueue != nil {
+			st.largeQueue.remove((*docQueue).isIdleReplay)
+		}
+	}
+	s.deferred.remove((*docQueue).isIdleReplay)
+	for key, d := range s.docs {
+		if d.isIdleReplay() {
+			delete(s.docs, key)
+			d.setFailing(s.monitor, false)
+			for request := range d.items() {
+				cancel(request)
+			}
+		}
+	}
+}
+
+// releaseWaits ends the waits that are over. A documentWait is over once each of its
+// documents has had no unfinished change at some moment.
+func (s *scheduler) releaseWaits() {
+	isFinished := func(key DocKey) bool {
+		return s.docs[key] == nil && !slices.ContainsFunc(s.unstarted, func(it *item) bool { return it.change.Key() == key })
+	}
+	s.documentWaits = slices.DeleteFunc(s.documentWaits, func(wait *documentWait) bool {
+		wait.keys = slices.DeleteFunc(wait.keys, isFinished)
+		if len(wait.keys) > 0 {
+			return false
+		}
+		close(wait.done)
+		return true
+	})
+	if s.isIdle() {
+		for _, done := range s.idleWaits {
+			close(done)
+		}
+		s.idleWaits = nil
+	}
+}
+
+func (s *scheduler) postponeStallWarning() {
+	s.warnAt = time.Now().Add(stallWarning + s.cfg.limits.MaxWait)
+}
+
+// warnIfStalled names the change that holds back the checkpoint, since a call that
+// merely hangs gives no error to log.
+func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) {
+	if now.Before(s.warnAt) {
+		return
+	}
+	s.warnAt = now.Add(stallWarning)
+	if it := s.feedPages.oldest(func(it *item) bool { return it.doc != nil }); it != nil {
+		s.cfg.env.Logger.WarnContext(ctx, "a change is holding back the checkpoint", "stage", s.steps[it.doc.step].policy.stage,
+			"doc_id", it.doc.key.ID, "waited", now.Sub(it.page.arrivedAt).Round(time.Second))
+	}
+}
+
+func (s *scheduler) publishProgress(ctx context.Context) {
+	pageBytes, _ := s.intake.budget.usage()
+	s.progress.pending = s.pending
+	s.progress.pendingBytes = pageBytes + s.steps.outputBytes()
+	s.monitor.noteProgress(ctx, s.progress)
+	s.monitor.setRejections(ctx, s.steps.longestRejectionStreak())
+	s.progress = progress{}
+}
+
+// clearStatus takes the changes that the run leaves unfinished out of the status.
+func (s *scheduler) clearStatus(ctx context.Context) {
+	for _, d := range s.docs {
+		d.setFailing(s.monitor, false)
+	}
+	s.monitor.noteProgress(ctx, progress{})
+}
+
+// oldestFailure returns the latest failure of the oldest unfinished change that has failed, or nil.
+func (s *scheduler) oldestFailure() error {
+	hasFailed := func(it *item) bool { return it.lastFailure != nil }
+	it := cmp.Or(s.feedPages.oldest(hasFailed), s.replayPages.oldest(hasFailed))
+	if it == nil {
+		return nil
+	}
+	cause := it.lastFailure
+	if failure, ok := errors.AsType[*Error](cause); ok {
+		cause = failure.Err // To callers, an Error means that the pipeline has halted.
+	}
+	return fmt.Errorf("%s: document %q: %w", s.steps[it.step].policy.stage, it.change.ID, cause)
+}

@@ -1,0 +1,177 @@
+package couchflow
+
+import (
+	"context"
+	"iter"
+	"math"
+	"slices"
+	"time"
+)
+
+// A stepID orders the steps that a change passes through.
+type stepID uint8
+
+const (
+	stepReread stepID = iota // only for replay requests, and changes that the source rejected
+	stepTransform
+	stepAttachments
+	stepSink
+	stepWriteBack
+	stepAfterWrite
+	stepUpdateDLQ
+	stepCount
+)
+
+// A step is a queue of documents and the work to do on them.
+type step struct {
+	id     stepID
+	policy stagePolicy
+	work   stepWork // nil if the pipeline does not have this step
+	queue  stepQueue
+	// largeQueue, unless it is nil, takes the documents with large attachments, so that
+	// they cannot use up the concurrency of the others.
+	largeQueue *stepQueue
+	output     outputBudget
+	span       *sharedSpan // nil while no task is running
+
+	rejections    rejectionStreak
+	failureStreak int         // tasks in a row whose first attempt failed transiently
+	outageUntil   time.Time   // the end of the pause that a long failureStreak causes
+	pause         *stagePause // shared by everything that works for the step's stage
+}
+
+// A stepWork calls setResult on the items of the task that it attempts.
+type stepWork func(context.Context, *task)
+
+// eachItem makes the work of a step that takes one document at a time. The work stops
+// at a failure, so that the document's later changes do not overtake the failed one.
+func eachItem(call func(context.Context, *item) error) stepWork {
+	return func(ctx context.Context, t *task) {
+		for it := range t.items() {
+			err := t.step.policy.attempt(ctx, func(ctx context.Context) error { return call(ctx, it) })
+			it.setResult(err)
+			if err != nil && !isSkip(err) {
+				return
+			}
+		}
+	}
+}
+
+func (st *step) queueFor(d *docQueue) *stepQueue {
+	if st.largeQueue != nil && slices.ContainsFunc(d.active, (*item).hasLargeAttachments) {
+		return st.largeQueue
+	}
+	return &st.queue
+}
+
+// hasQueuedDocs leaves out largeQueue, whose documents may wait for long while others pass.
+func (st *step) hasQueuedDocs() bool { return !st.queue.isEmpty() }
+
+func (st *step) isOutputFull() bool { return st.output.isFull() }
+
+// A task is one batch of documents at one step. It runs on a goroutine of its own.
+type task struct {
+	step    *step
+	queue   *stepQueue // the queue that the documents were taken from
+	docs    []*docQueue
+	changes int
+	span    *sharedSpan
+}
+
+// items yields the items that need the task's step, in order within each document.
+func (t *task) items() iter.Seq[*item] {
+	return func(yield func(*item) bool) {
+		for _, d := range t.docs {
+			for _, it := range d.active {
+				if it.step == t.step.id && !yield(it) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// A stepList has all the steps, by id, and moves items from each to the next.
+type stepList []*step
+
+// newSteps gives their work to the steps that the pipeline has, and divides outputLimit
+// among those that produce bodies.
+func newSteps(cfg *config, pauses map[Stage]*stagePause, outputLimit int, work [stepCount]stepWork) stepList {
+	var steps stepList
+	add := func(id stepID, stage Stage, isPresent bool, limits Limits) {
+		st := &step{id: id, policy: cfg.policies[stage], queue: stepQueue{limits: limits}, pause: pauses[stage]}
+		if isPresent {
+			st.work = work[id]
+		}
+		steps = append(steps, st)
+	}
+	oneAtATime := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cfg.concurrency}
+	writes := !cfg.env.DryRun
+	add(stepReread, StageSource, true, oneAtATime)
+	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime)
+	add(stepAttachments, StageAttachments, cfg.hasStage(StageAttachments), oneAtATime)
+	add(stepSink, StageSink, writes, cfg.limits)
+	add(stepWriteBack, StageAttachments, writes, oneAtATime)
+	add(stepAfterWrite, StageAfterWrite, writes && cfg.hasStage(StageAfterWrite), oneAtATime)
+	add(stepUpdateDLQ, StageDLQ, cfg.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2})
+	steps[stepAttachments].largeQueue = &stepQueue{limits: oneAtATime}
+
+	producers := slices.DeleteFunc(slices.Clone(steps[:stepSink]), func(st *step) bool {
+		return st.work == nil || st.id == stepReread && !cfg.usesDLQ()
+	})
+	for _, st := range producers {
+		st.output.limit = max(outputLimit/len(producers), 1)
+	}
+	return steps
+}
+
+// accept moves on an item that its step has accepted.
+func (steps stepList) accept(it *item) {
+	steps[it.step].rejections.noteAccepted(it)
+	steps.moveOn(it)
+}
+
+// skip drops an item, or skips only its present step if the sink has stored it.
+func (steps stepList) skip(it *item) {
+	if it.step > stepSink {
+		steps.moveOn(it)
+		return
+	}
+	it.outcome = outcomeSkipped
+	it.step = stepUpdateDLQ
+}
+
+// moveOn points the item at the next step that it needs.
+func (steps stepList) moveOn(it *item) {
+	for it.step++; it.step < stepUpdateDLQ; it.step++ {
+		if steps[it.step].work != nil && (it.step != stepWriteBack || it.writeBack != nil) {
+			break
+		}
+	}
+	it.attempts = 0
+	it.lastFailure = nil
+}
+
+// chargeOutput makes the steps count the given sizes for the bodies that they produced for the item.
+func (steps stepList) chargeOutput(it *item, sizes [stepSink]int) {
+	for id, size := range sizes {
+		steps[id].output.resize(it.chargedBytes[id], size)
+	}
+	it.chargedBytes = sizes
+}
+
+func (steps stepList) outputBytes() (total int) {
+	for _, st := range steps {
+		total += st.output.held
+	}
+	return total
+}
+
+func (steps stepList) longestRejectionStreak() (longest rejectionStreak) {
+	for _, st := range steps {
+		if st.rejections.length() > longest.length() {
+			longest = st.rejections
+		}
+	}
+	return longest
+}

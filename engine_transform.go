@@ -1,0 +1,158 @@
+package couchflow
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+
+	"github.com/couchflow/couchflow/internal/engine/filerefs"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// A processor does the work of the transform and attachments steps.
+type processor struct {
+	cfg       *config
+	unmatched *unmatchedRules
+}
+
+func (p *processor) transform(ctx context.Context, it *item) error {
+	c, err := p.applyTransformers(ctx, *it.change)
+	hasStoppedMatching := isUnmatched(err) && it.change.Op == Upsert
+	if delivered := it.page.history.delivered; delivered != nil && !hasStoppedMatching && !it.change.Unmatched {
+		delivered.Add(it.change.Origin, it.change.ID) // Also after a failure, since a replay may deliver the document.
+	}
+	if hasStoppedMatching && p.unmatched.needsRemoval(it) {
+		// The removal passes every step, as if the source had sent it.
+		removal := removalOf(*it.change)
+		removal.Unmatched = true
+		c, err = p.applyTransformers(ctx, removal)
+		if err == nil {
+			it.source = &removal
+		}
+	}
+	if err != nil {
+		return err
+	}
+	c.Attachments, it.removedFiles = splitAttachments(it.change.Doc, c)
+	return it.replaceChange(c)
+}
+
+func (p *processor) applyTransformers(ctx context.Context, c Change) (Change, error) {
+	for _, t := range p.cfg.transformers {
+		result, err := t.Transform(ctx, c)
+		switch {
+		case err == nil:
+			c = result
+		case c.Op != Upsert && isUnmatched(err): // A tombstone has nothing to match, and must reach the sink.
+			c = withoutContent(c)
+		default:
+			return result, err
+		}
+	}
+	return c, nil
+}
+
+func (p *processor) handleAttachments(ctx context.Context, it *item) error {
+	handled, err := p.cfg.attachments.Handle(ctx, AttachmentRequest{
+		Change:    *it.change,
+		Removed:   it.removedFiles,
+		Transform: p.transformForHandler,
+		SourceDoc: it.source.Doc,
+		SourceOp:  it.source.Op,
+		Previous:  it.handlerErr,
+	})
+	it.handlerErr = err
+	if err != nil {
+		return err
+	}
+	it.writeBack = handled.WriteBack
+	return it.replaceChange(handled.Change)
+}
+
+// transformForHandler serves [AttachmentRequest.Transform]. Its errors have the class that
+// they would have in the transform stage.
+func (p *processor) transformForHandler(ctx context.Context, c Change) (Change, error) {
+	var result Change
+	err := p.cfg.policies[StageTransform].attempt(ctx, func(ctx context.Context) (err error) {
+		result, err = p.applyTransformers(ctx, c)
+		return err
+	})
+	if err != nil {
+		return c, err
+	}
+	result.Attachments, _ = splitAttachments(c.Doc, result)
+	return result, nil
+}
+
+// splitAttachments divides c.Attachments. An attachment is removed if its stub or blob is in
+// the source's body and not in c.Doc.
+func splitAttachments(sourceDoc json.RawMessage, c Change) (kept, removed []Attachment) {
+	if len(c.Attachments) == 0 || bytes.Equal(sourceDoc, c.Doc) {
+		return c.Attachments, nil
+	}
+	edit := filerefs.Compare(sourceDoc, c.Doc)
+	for _, a := range c.Attachments {
+		if edit.KeepsAttachment(a.Name) {
+			kept = append(kept, a)
+		} else {
+			removed = append(removed, a)
+		}
+	}
+	return kept, removed
+}
+
+func isUnmatched(err error) bool { return isSkip(err) && errors.Is(err, ErrUnmatched) }
+
+// removalOf returns a Remove for the change's document, which has nothing of its body.
+func removalOf(c Change) Change {
+	c.Op = Remove
+	return withoutContent(c)
+}
+
+// withoutContent leaves a Delete or a Remove only its id and revision.
+func withoutContent(c Change) Change {
+	c.Doc = flow.TombstoneBody(c.ID, c.Rev, c.Op == Remove)
+	c.Attachments = nil
+	return c
+}
+
+// A pageHistory is what the reader knows of the earlier revisions of a page's documents.
+type pageHistory struct {
+	// delivered is set during a first load, and has every document that the sink may hold.
+	delivered *flow.IDSet
+	// isLive is set once the run has caught up. Before that, the feed may be read again
+	// under a new filter, and even a document's first revision may be in the sink.
+	isLive bool
+}
+
+// unmatchedRules decide whether a document that a filter does not select is removed from the sink.
+type unmatchedRules struct {
+	cfg               *config
+	sharesDestination flow.SharingCheck // nil unless the caller knows of other jobs
+}
+
+// needsRemoval reports whether the sink must get a Remove for a document that a transformer did not select.
+func (u *unmatchedRules) needsRemoval(it *item) bool {
+	history := it.page.history
+	mayBeInSink := !history.isLive || !it.source.IsNew
+	if history.delivered != nil {
+		mayBeInSink = history.delivered.MayContain(it.change.Origin, it.change.ID)
+	}
+	return u.cfg.removesUnmatched && mayBeInSink && !u.keepsForOtherJobs()
+}
+
+// isNeedlessRemoval reports whether the source has sent the removal of an unmatched
+// document that the sink does not want, or cannot have.
+func (u *unmatchedRules) isNeedlessRemoval(it *item) bool {
+	if !it.change.Unmatched {
+		return false
+	}
+	wasNeverStored := it.page.history.isLive && it.change.IsNew
+	return !u.cfg.removesUnmatched || wasNeverStored || u.keepsForOtherJobs()
+}
+
+// keepsForOtherJobs reports whether unmatched documents stay, because another job may have stored them.
+func (u *unmatchedRules) keepsForOtherJobs() bool {
+	return u.cfg.env.Unmatched != RemoveUnmatched && u.sharesDestination != nil && u.sharesDestination()
+}

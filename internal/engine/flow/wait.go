@@ -1,0 +1,80 @@
+package flow
+
+import (
+	"context"
+	"time"
+)
+
+// A Signal wakes one waiter. Raising it again before the waiter wakes changes nothing.
+type Signal chan struct{}
+
+// NewSignal returns a Signal that has not been raised.
+func NewSignal() Signal { return make(Signal, 1) }
+
+// Raise wakes the waiter. It never blocks.
+func (s Signal) Raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// Send sends v on ch, or returns the error of ctx if ctx ends first.
+func Send[T any](ctx context.Context, ch chan<- T, v T) error {
+	select {
+	case ch <- v:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Await waits until ch is closed, or returns the error of ctx if ctx ends first.
+func Await(ctx context.Context, ch <-chan struct{}) error {
+	select {
+	case <-ch:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// IsClosed reports whether ch is closed. Nothing may ever be sent on ch.
+func IsClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
+
+// Sleep waits for d and returns true. It returns false as soon as ctx ends or interrupt,
+// which may be nil, is closed.
+func Sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+	case <-interrupt:
+	}
+	return false
+}
+
+// WithGrace returns a context that ends a grace period after ctx does. Closing skipGrace,
+// which may be nil, shortens that period to nothing.
+func WithGrace(ctx context.Context, grace time.Duration, skipGrace <-chan struct{}) (context.Context, context.CancelFunc) {
+	extended, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		if Await(extended, ctx.Done()) == nil {
+			Sleep(extended, grace, skipGrace)
+			cancel()
+		}
+	}()
+	return extended, func() {
+		cancel()
+		<-done
+	}
+}
