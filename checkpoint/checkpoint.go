@@ -2,7 +2,7 @@
 // [File], [SQL] and, in the source itself, [Local].
 //
 // Each can serve any number of jobs, and refuses a save from a run that a later
-// one has replaced. All keep the same versioned JSON record.
+// run has replaced. All keep the same versioned JSON record.
 package checkpoint
 
 import (
@@ -21,7 +21,7 @@ const formatVersion = 1
 type record struct {
 	Version             int       `json:"version"`
 	Job                 string    `json:"job_id"`
-	Position            *string   `json:"position"` // a pointer, to tell empty from lost
+	Position            *string   `json:"position"` // a pointer, to tell an empty position from a missing one
 	Fingerprint         string    `json:"fingerprint,omitempty"`
 	Feed                string    `json:"feed,omitempty"`
 	Instance            string    `json:"instance,omitempty"`
@@ -54,7 +54,7 @@ func encode(c couchflow.Checkpoint) ([]byte, error) {
 	return wire.EncodeRecord(r)
 }
 
-// decode reads the record of a job. No data means that there is none.
+// decode reads the record of a job. It returns [couchflow.ErrNoCheckpoint] if data is nil.
 func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	if data == nil {
 		return couchflow.Checkpoint{}, couchflow.ErrNoCheckpoint
@@ -73,14 +73,15 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	}, nil
 }
 
-// mayReplace returns nil if c may be saved over the stored record, or over none.
-func mayReplace(stored []byte, c couchflow.Checkpoint) error {
-	switch old, err := decode(c.Job, stored); {
-	case errors.Is(err, couchflow.ErrNoCheckpoint):
+// checkEpoch returns [couchflow.ErrFenced] if a later run than c's saved the stored record,
+// and an error if that record cannot be read. stored is nil if the job has no record.
+func checkEpoch(stored []byte, c couchflow.Checkpoint) error {
+	if stored == nil {
 		return nil
-	case err == nil && old.Epoch > c.Epoch:
-		return couchflow.ErrFenced
-	default:
-		return err
 	}
+	old, err := decode(c.Job, stored)
+	if err == nil && old.Epoch > c.Epoch {
+		return couchflow.ErrFenced
+	}
+	return err
 }

@@ -63,6 +63,7 @@ func requireHolds(t *testing.T, store couchflow.CheckpointStore, want couchflow.
 }
 
 func TestPositionsComeBackUnchanged(t *testing.T) {
+	t.Parallel()
 	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
 		_, err := store.Load(t.Context(), sample.Job)
 		require.ErrorIs(t, err, couchflow.ErrNoCheckpoint)
@@ -82,6 +83,7 @@ func TestPositionsComeBackUnchanged(t *testing.T) {
 }
 
 func TestJobsStayApart(t *testing.T) {
+	t.Parallel()
 	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
 		var saved []couchflow.Checkpoint
 		for _, job := range []string{"a", "A", "a/b", "a%2Fb", "a~2Fb", "a b", "a+b", "é?#"} {
@@ -97,6 +99,7 @@ func TestJobsStayApart(t *testing.T) {
 }
 
 func TestEarlierEpochIsRefused(t *testing.T) {
+	t.Parallel()
 	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
 		require.NoError(t, store.Save(t.Context(), sample))
 		late := couchflow.Checkpoint{Job: sample.Job, Position: "late", Epoch: sample.Epoch - 1}
@@ -112,6 +115,7 @@ func readFile(t *testing.T, path string) string {
 }
 
 func TestVersion1Opens(t *testing.T) {
+	t.Parallel()
 	t.Run("File", func(t *testing.T) {
 		store := checkpoint.NewFile("testdata/v1.json")
 		requireHolds(t, store, sample)
@@ -131,6 +135,7 @@ func TestVersion1Opens(t *testing.T) {
 }
 
 func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
+	t.Parallel()
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -174,6 +179,7 @@ func TestAnAccountThatMayNotCreateTablesNeedsOnlyThoseItUses(t *testing.T) {
 }
 
 func TestDamagedFileIsNamedAndLeftAlone(t *testing.T) {
+	t.Parallel()
 	whole := strings.TrimSpace(readFile(t, "testdata/v1.json"))
 	contents := []string{"null", "[]", `{"SGs_Seq":"1500"}`, `{"orders":null}`, `{"orders":{"version":1,"job_id":"orders"}}`, "\x00\x00\x00"}
 	for cut := range len(whole) {
@@ -198,6 +204,7 @@ func TestDamagedFileIsNamedAndLeftAlone(t *testing.T) {
 }
 
 func TestLocalTellsAMissingDatabaseFromAMissingCheckpoint(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.URL += "_missing"
 		_, err := newLocal(t, db).Load(t.Context(), "orders")
@@ -207,6 +214,7 @@ func TestLocalTellsAMissingDatabaseFromAMissingCheckpoint(t *testing.T) {
 }
 
 func TestDryRunAndCheckCreateNothing(t *testing.T) {
+	t.Parallel()
 	dir, dry := t.TempDir(), couchflow.Env{DryRun: true}
 	store := newFile(t, filepath.Join(dir, "state.json"))
 	require.NoError(t, store.Start(t.Context(), dry))
@@ -245,6 +253,7 @@ func saveForever(path string) {
 }
 
 func TestKilledWhileSaving(t *testing.T) {
+	testenv.FullOnly(t)
 	dir := t.TempDir()
 	path, alias := filepath.Join(dir, "state.json"), filepath.Join(dir, "alias.json")
 	require.NoError(t, os.Symlink(path, alias))

@@ -26,7 +26,7 @@ type File struct {
 	lock *statefile.Lock
 }
 
-// NewFile returns a store for path. The file and its folder are created when
+// NewFile returns a store for path. The file and its directory are created when
 // they are first needed, along with path + ".lock".
 func NewFile(path string) *File { return &File{path: path} }
 
@@ -71,10 +71,11 @@ func (f *File) save(c couchflow.Checkpoint) error {
 	if err != nil {
 		return err
 	}
-	if err := mayReplace(records[c.Job], c); err != nil {
+	if err := checkEpoch(records[c.Job], c); err != nil {
 		return err
 	}
-	if records[c.Job], err = encode(c); err != nil {
+	records[c.Job], err = encode(c)
+	if err != nil {
 		return err
 	}
 	return f.lock.Replace(func(w io.Writer) error {
@@ -88,9 +89,9 @@ func (f *File) save(c couchflow.Checkpoint) error {
 func (f *File) Close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	lock := f.lock
+	err := f.lock.Release()
 	f.lock = nil
-	return f.wrap(lock.Release())
+	return f.wrap(err)
 }
 
 func (f *File) acquire() (err error) {
@@ -102,13 +103,14 @@ func (f *File) acquire() (err error) {
 
 func (f *File) wrap(err error) error { return statefile.Wrap("checkpoint", f.path, err) }
 
-// readRecords returns the file's records by job. Each must be readable, so that
-// a file of something else is never taken for one without this job, and replaced.
+// readRecords returns the file's records by job. It fails if any record is unreadable,
+// so that a save never overwrites a file that holds something else.
 func readRecords(path string) (map[string]json.RawMessage, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return map[string]json.RawMessage{}, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, statefile.Classify(err)
 	}
 	var records map[string]json.RawMessage

@@ -17,6 +17,7 @@ import (
 )
 
 func TestALeaseHasOneHolderAtATime(t *testing.T) {
+	t.Parallel()
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			store, ctx, lease := checkpoint.NewSQL(open(t)), t.Context(), couchflow.Lease{Job: "job", Epoch: 100, Duration: time.Hour}

@@ -11,20 +11,21 @@ import (
 )
 
 // LocalDocs is a database with _local documents, which are neither replicated
-// nor shown in the feed. The source of package couch is one.
+// nor shown in the feed. The Source of package couch implements it.
 type LocalDocs interface {
 	// GetLocal returns the document, or nil if there is none.
 	GetLocal(ctx context.Context, name string) (json.RawMessage, error)
-	// PutLocal writes it. The document holds the _rev that GetLocal gave, if any.
+	// PutLocal writes the document, which holds the _rev that GetLocal returned, if any.
 	PutLocal(ctx context.Context, name string, doc json.RawMessage) error
 }
 
 // Local keeps each job's checkpoint in the source, as the document
-// _local/couchflow-JOB. It needs no other storage, but has two limits. The
-// checkpoint vanishes with its database, so a job that was stopped while that
-// was recreated starts over without an error. And CouchDB cannot compare and
-// set these documents, so an earlier run is turned away only almost always.
-// Sync Gateway drops one that has not been used for 90 days.
+// _local/couchflow-JOB. It needs no other storage, but has limits:
+//   - The checkpoint vanishes with its database. If the database is recreated while
+//     the job is stopped, the job starts over without an error.
+//   - CouchDB cannot compare and set these documents, so in a rare race a save from an
+//     earlier run is accepted.
+//   - Sync Gateway drops a _local document that has not been used for 90 days.
 type Local struct {
 	docs LocalDocs
 }
@@ -61,7 +62,7 @@ func (l *Local) save(ctx context.Context, c couchflow.Checkpoint) error {
 	if err != nil {
 		return err
 	}
-	if err := mayReplace(old, c); err != nil {
+	if err := checkEpoch(old, c); err != nil {
 		return err
 	}
 	var doc struct {
@@ -73,7 +74,8 @@ func (l *Local) save(ctx context.Context, c couchflow.Checkpoint) error {
 			return wire.Damaged(err)
 		}
 	}
-	if doc.record, err = newRecord(c); err != nil {
+	doc.record, err = newRecord(c)
+	if err != nil {
 		return err
 	}
 	encoded, err := wire.EncodeRecord(doc)

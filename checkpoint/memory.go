@@ -30,7 +30,7 @@ func (m *Memory) Load(_ context.Context, job string) (couchflow.Checkpoint, erro
 func (m *Memory) Save(_ context.Context, c couchflow.Checkpoint) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if err := mayReplace(m.records[c.Job], c); err != nil {
+	if err := checkEpoch(m.records[c.Job], c); err != nil {
 		return err
 	}
 	record, err := encode(c)

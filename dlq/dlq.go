@@ -14,8 +14,8 @@ import (
 
 const formatVersion = 1
 
-// A record is a dead letter as it is stored. A file may also have notes
-// that an entry is closed, which are read and erased but never written.
+// A record is a dead letter as it is stored. A file may also have removal records,
+// which set Removed to delete an entry. Those are read and erased, but never written.
 type record struct {
 	Version int    `json:"version"`
 	Job     string `json:"job_id"`
@@ -45,11 +45,15 @@ func encode(l couchflow.DeadLetter) ([]byte, error) {
 	})
 }
 
-func decodeRecord(data []byte) (r record, err error) {
-	if err = wire.DecodeRecord(data, formatVersion, &r); err == nil && (r.ID == "" || r.Change == nil && !r.Removed) {
-		err = wire.Damaged(errors.New("a record has no doc_id, or no change"))
+func decodeRecord(data []byte) (record, error) {
+	var r record
+	if err := wire.DecodeRecord(data, formatVersion, &r); err != nil {
+		return r, err
 	}
-	return r, err
+	if r.ID == "" || r.Change == nil && !r.Removed {
+		return r, wire.Damaged(errors.New("a record has no doc_id, or no change"))
+	}
+	return r, nil
 }
 
 func decode(data []byte, omitBodies bool) (l couchflow.DeadLetter, err error) {
@@ -64,7 +68,8 @@ func decode(data []byte, omitBodies bool) (l couchflow.DeadLetter, err error) {
 		Job: r.Job, Stage: r.Stage, Class: r.Class, Cause: r.Cause,
 		Attempts: r.Attempts, Replays: r.Replays, Lineage: r.Lineage, FailedAt: r.FailedAt,
 	}
-	if l.Change, err = r.Change.Load(r.key()); err != nil || omitBodies {
+	l.Change, err = r.Change.Load(r.key())
+	if err != nil || omitBodies {
 		return withoutBodies(l), err
 	}
 	if r.Original != nil {
@@ -75,6 +80,7 @@ func decode(data []byte, omitBodies bool) (l couchflow.DeadLetter, err error) {
 }
 
 func withoutBodies(l couchflow.DeadLetter) couchflow.DeadLetter {
-	l.Change.Doc, l.Original = nil, nil
+	l.Change.Doc = nil
+	l.Original = nil
 	return l
 }

@@ -66,6 +66,7 @@ func requireHolds(t *testing.T, queue couchflow.DLQ, want ...couchflow.DeadLette
 }
 
 func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
+	t.Parallel()
 	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
 		requireHolds(t, queue)
 		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key()}))
@@ -90,6 +91,7 @@ func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
 }
 
 func TestWhatASinkRefusedIsKeptExactly(t *testing.T) {
+	t.Parallel()
 	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
 		var letters []couchflow.DeadLetter
 		for i, doc := range []string{
@@ -106,6 +108,7 @@ func TestWhatASinkRefusedIsKeptExactly(t *testing.T) {
 }
 
 func TestPagingSurvivesDeletes(t *testing.T) {
+	t.Parallel()
 	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
 		letters := make([]couchflow.DeadLetter, 700)
 		for i := range letters {
@@ -119,7 +122,9 @@ func TestPagingSurvivesDeletes(t *testing.T) {
 			require.Len(t, page, size)
 			var keys []couchflow.DocKey
 			for i, l := range page {
-				if seen[l.Change.ID], query.After = true, l.Change.Key(); i%2 == 1 {
+				seen[l.Change.ID] = true
+				query.After = l.Change.Key()
+				if i%2 == 1 {
 					keys = append(keys, l.Change.Key())
 				}
 			}
@@ -143,6 +148,7 @@ func fileWith(t *testing.T, content string) string {
 }
 
 func TestVersion1Opens(t *testing.T) {
+	t.Parallel()
 	t.Run("File", func(t *testing.T) { requireHolds(t, newFile(t, fileWith(t, readFile(t, "testdata/v1.jsonl"))), sample) })
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
@@ -156,6 +162,7 @@ func TestVersion1Opens(t *testing.T) {
 }
 
 func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
+	t.Parallel()
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -177,6 +184,7 @@ func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
 }
 
 func TestTornLastLineIsDropped(t *testing.T) {
+	t.Parallel()
 	whole := readFile(t, "testdata/v1.jsonl")
 	next, _, _ := strings.Cut(whole, "\n")
 	contents := []string{whole + "\x00\x00", whole + next[:30] + "\x00\x00", strings.TrimSpace(whole), strings.ReplaceAll(whole, "\n", "\r\n\n")}
@@ -216,7 +224,8 @@ func TestFileDoesNotGrowForEver(t *testing.T) {
 	churn.Change.Doc = []byte(`"` + strings.Repeat("x", 10_000) + `"`)
 	put(t, queue, sample)
 	for i := range 100 {
-		if put(t, queue, churn); i%2 == 0 {
+		put(t, queue, churn)
+		if i%2 == 0 {
 			require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{churn.Change.Key()}))
 		}
 		require.Less(t, len(readFile(t, path)), 100_000)

@@ -1,8 +1,6 @@
 package dlq
 
-import (
-	"bytes"
-)
+import "bytes"
 
 // erasingMark replaces the first byte of a line that is about to be erased. A crash can cut
 // short the writing of a line, but not that of one byte, so a half-erased line is never
@@ -48,13 +46,14 @@ func (j *journal) setFirstBytes(lines []extent, b byte) error {
 	return nil
 }
 
-// eraseOutdated erases every line that no longer counts. The notes of closed entries go
-// last, or a crash could open such an entry again.
+// eraseOutdated erases every line that is not live. The removal records go last, or a
+// crash could bring back the entries that they deleted.
 func (j *journal) eraseOutdated() error {
-	outdated, notes := j.outdated, j.notes
-	j.outdated, j.notes = nil, nil
-	if err := j.erase(outdated); err != nil {
+	if err := j.erase(j.outdated); err != nil {
 		return err
 	}
-	return j.erase(notes)
+	j.outdated = nil
+	err := j.erase(j.removals)
+	j.removals = nil
+	return err
 }

@@ -26,7 +26,7 @@ type File struct {
 	journal *journal
 }
 
-// NewFile returns a queue for path. The file and its folder are created at
+// NewFile returns a queue for path. The file and its directory are created at
 // first use, along with path + ".lock".
 func NewFile(path string) *File { return &File{path: path} }
 
@@ -44,7 +44,7 @@ func (f *File) Check(context.Context) (err error) {
 	defer f.mu.Unlock()
 	// A line that another process erases while it is being read looks damaged, but only once.
 	for range 3 {
-		err = f.readThrough()
+		err = f.validate()
 		if !errors.Is(err, couchflow.ErrStateDamaged) {
 			break
 		}
@@ -52,14 +52,17 @@ func (f *File) Check(context.Context) (err error) {
 	return err
 }
 
-func (f *File) readThrough() error {
+func (f *File) validate() error {
 	file, err := os.Open(f.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return f.wrap(err)
 	}
-	return f.wrap(errors.Join((&journal{file: file}).load(), file.Close()))
+	j := journal{file: file}
+	err = j.load()
+	return f.wrap(errors.Join(err, file.Close()))
 }
 
 // Put implements [couchflow.DLQ].
@@ -113,33 +116,35 @@ func (f *File) Count(_ context.Context, job string) (n int, err error) {
 func (f *File) Close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	err := errors.Join(f.dropJournal(), f.lock.Release())
+	err := errors.Join(f.closeJournal(), f.lock.Release())
 	f.lock = nil
 	return f.wrap(err)
 }
 
-// use runs work on the open journal. After a failure the file is read anew,
-// which also mends a write that got halfway.
+// use runs work on the open journal. After a failure the file is read again,
+// which also repairs a partial write.
 func (f *File) use(work func(*journal) error) (err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.lock == nil {
-		if f.lock, err = statefile.Acquire(f.path); err != nil {
+		f.lock, err = statefile.Acquire(f.path)
+		if err != nil {
 			return f.wrap(err)
 		}
 	}
 	if f.journal == nil {
-		if f.journal, err = openJournal(f.lock); err != nil {
+		f.journal, err = openJournal(f.lock)
+		if err != nil {
 			return f.wrap(err)
 		}
 	}
-	if err = work(f.journal); err != nil {
-		err = errors.Join(err, f.dropJournal())
+	if err := work(f.journal); err != nil {
+		return f.wrap(errors.Join(err, f.closeJournal()))
 	}
-	return f.wrap(err)
+	return nil
 }
 
-// cleanUp erases the lines that no longer count, and shrinks the file if it is mostly blank.
+// cleanUp erases the outdated lines, and shrinks the file if it is mostly blank.
 func (f *File) cleanUp(ctx context.Context, j *journal) error {
 	if len(j.outdated) == 0 {
 		return nil
@@ -147,22 +152,23 @@ func (f *File) cleanUp(ctx context.Context, j *journal) error {
 	if err := j.eraseOutdated(); err != nil {
 		return err
 	}
-	if !j.wasteful() {
+	if !j.isMostlyBlank() {
 		return nil
 	}
 	// The entries are safe whatever happens now.
-	if err := errors.Join(f.lock.Replace(j.copyLive), f.dropJournal()); err != nil {
+	if err := errors.Join(f.lock.Replace(j.copyLive), f.closeJournal()); err != nil {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "could not shrink the dead-letter file", "error", f.wrap(err))
 	}
 	return nil
 }
 
-func (f *File) dropJournal() error {
-	j := f.journal
-	if f.journal = nil; j == nil {
+func (f *File) closeJournal() error {
+	if f.journal == nil {
 		return nil
 	}
-	return j.file.Close()
+	err := f.journal.file.Close()
+	f.journal = nil
+	return err
 }
 
 func (f *File) wrap(err error) error { return statefile.Wrap("dlq", f.path, statefile.Classify(err)) }

@@ -17,7 +17,7 @@ type index[V any] struct {
 
 type jobIndex[V any] struct {
 	entries map[couchflow.DocKey]V
-	// sorted is nil after a key is added. Keys that have left may linger in it,
+	// sorted is nil after a key is added. Removed keys may stay in it,
 	// so that a replay, which deletes as it pages, does not sort for each page.
 	sorted []couchflow.DocKey
 }
@@ -50,12 +50,13 @@ func (x *index[V]) put(job string, key couchflow.DocKey, entry V) {
 
 func (x *index[V]) remove(job string, key couchflow.DocKey) {
 	entries := x.entries(job)
-	if delete(entries, key); len(entries) == 0 {
+	delete(entries, key)
+	if len(entries) == 0 {
 		delete(x.jobs, job)
 	}
 }
 
-// list answers q, with read to turn an entry into its record.
+// list returns the dead letters that q selects. read returns the encoded record of an entry.
 func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (letters []couchflow.DeadLetter, err error) {
 	j := x.jobs[q.Job]
 	if j == nil {
@@ -85,7 +86,8 @@ func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (let
 		if err != nil {
 			return nil, err
 		}
-		if letters = append(letters, letter); len(letters) == q.Limit {
+		letters = append(letters, letter)
+		if len(letters) == q.Limit {
 			break
 		}
 	}

@@ -16,31 +16,32 @@ import (
 	"github.com/couchflow/couchflow/internal/state/statefile"
 )
 
-// minWaste is how many outdated bytes it takes to be worth rewriting a file.
-const minWaste = 64 << 10
+// minBlankBytes is how many blank bytes make it worth rewriting a file.
+const minBlankBytes = 64 << 10
 
-// A journal is an open file of records, in which the last line about a document
-// is the one that counts. The others are erased as soon as it is durable.
+// A journal is an open file of records. The last line about a document is its live line,
+// and the earlier lines are erased as soon as the live line is durable.
 type journal struct {
-	file  *os.File
-	index index[extent]
-	size  int64 // up to the end of the last whole record
-	live  int64 // the bytes of the lines that count
-	// unended is set if the last record lacks its newline, as after an editor.
-	unended bool
-	// outdated are the lines that wait to be erased, and notes likewise the records that
-	// only say that an entry is closed.
-	outdated, notes []extent
+	file      *os.File
+	index     index[extent]
+	size      int64 // up to the end of the last whole record
+	liveBytes int64 // the total length of the live lines
+	// lacksNewline is set if the last record has no newline, as an editor may leave it.
+	lacksNewline bool
+	// outdated holds the replaced and deleted lines that wait to be erased, and removals
+	// the removal records that do.
+	outdated, removals []extent
 }
 
-// An extent is the place of a record, without its newline.
+// An extent is the byte range of a record, without its newline.
 type extent struct{ offset, length int64 }
 
+// A line is an encoded record, with the fields that the index needs.
 type line struct {
-	job     string
-	key     couchflow.DocKey
-	removes bool
-	data    []byte
+	job       string
+	key       couchflow.DocKey
+	isRemoval bool
+	data      []byte
 }
 
 func openJournal(lock *statefile.Lock) (*journal, error) {
@@ -49,31 +50,37 @@ func openJournal(lock *statefile.Lock) (*journal, error) {
 		return nil, err
 	}
 	j := &journal{file: file}
-	if err = j.load(); err == nil {
-		// What a failed write left whole is believed from now on, so it is synced.
-		err = errors.Join(file.Truncate(j.size), file.Sync(), lock.SyncFolder())
-	}
-	if err == nil {
-		err = j.eraseOutdated()
-	}
-	if err == nil {
-		err = lock.RemoveLeftover()
-	}
-	if err != nil {
+	if err := j.repair(lock); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	return j, nil
 }
 
+// repair loads the file, and finishes or undoes what a crash or a failed write left.
+func (j *journal) repair(lock *statefile.Lock) error {
+	if err := j.load(); err != nil {
+		return err
+	}
+	// The whole records of a failed write count as stored from here on, so they are synced.
+	if err := errors.Join(j.file.Truncate(j.size), j.file.Sync(), lock.SyncDir()); err != nil {
+		return err
+	}
+	if err := j.eraseOutdated(); err != nil {
+		return err
+	}
+	return lock.RemoveLeftover()
+}
+
+// load builds the index. It does not change the file.
 func (j *journal) load() error {
 	lines := bufio.NewReaderSize(j.file, 64<<10)
 	for number := 1; ; number++ {
 		text, err := lines.ReadBytes('\n')
-		last := errors.Is(err, io.EOF)
-		if err != nil && !last {
+		isLast := errors.Is(err, io.EOF)
+		if err != nil && !isLast {
 			return err
 		}
-		if last && isTorn(text) {
+		if isLast && isTorn(text) {
 			return nil
 		}
 		switch data := bytes.TrimRight(text, " \t\r\n"); {
@@ -85,10 +92,11 @@ func (j *journal) load() error {
 			if err != nil {
 				return fmt.Errorf("line %d: %w", number, err)
 			}
-			j.note(line{job: r.Job, key: r.key(), removes: r.Removed, data: data})
+			j.addToIndex(line{job: r.Job, key: r.key(), isRemoval: r.Removed, data: data})
 		}
 		j.size += int64(len(text))
-		if j.unended = last; last {
+		if isLast {
+			j.lacksNewline = true
 			return nil
 		}
 	}
@@ -103,28 +111,28 @@ func isTorn(text []byte) bool {
 	return string(text[:n]) == opening[:n] && !json.Valid(text)
 }
 
-// note indexes a line that starts at j.size.
-func (j *journal) note(l line) {
-	place := extent{j.size, int64(len(l.data))}
-	if l.removes {
+// addToIndex records a line that starts at j.size.
+func (j *journal) addToIndex(l line) {
+	where := extent{j.size, int64(len(l.data))}
+	if l.isRemoval {
 		j.remove(l.job, l.key)
-		j.notes = append(j.notes, place)
+		j.removals = append(j.removals, where)
 		return
 	}
-	j.outdate(l.job, l.key)
-	j.live += place.length
-	j.index.put(l.job, l.key, place)
+	j.markOutdated(l.job, l.key)
+	j.liveBytes += where.length
+	j.index.put(l.job, l.key, where)
 }
 
-// remove closes an entry, if there is one. That is durable once its line is erased.
+// remove deletes an entry, if there is one. The deletion is durable once the entry's line is erased.
 func (j *journal) remove(job string, key couchflow.DocKey) {
-	j.outdate(job, key)
+	j.markOutdated(job, key)
 	j.index.remove(job, key)
 }
 
-func (j *journal) outdate(job string, key couchflow.DocKey) {
+func (j *journal) markOutdated(job string, key couchflow.DocKey) {
 	if old, exists := j.index.entries(job)[key]; exists {
-		j.live -= old.length
+		j.liveBytes -= old.length
 		j.outdated = append(j.outdated, old)
 	}
 }
@@ -132,14 +140,15 @@ func (j *journal) outdate(job string, key couchflow.DocKey) {
 // append writes lines durably. After an error the journal must not be used.
 func (j *journal) append(lines []line) error {
 	out := bufio.NewWriterSize(io.NewOffsetWriter(j.file, j.size), 64<<10)
-	if j.unended {
+	if j.lacksNewline {
 		_ = out.WriteByte('\n') // Flush reports the errors.
-		j.size, j.unended = j.size+1, false
+		j.size++
+		j.lacksNewline = false
 	}
 	for _, l := range lines {
 		_, _ = out.Write(l.data)
 		_ = out.WriteByte('\n')
-		j.note(l)
+		j.addToIndex(l)
 		j.size += int64(len(l.data)) + 1
 	}
 	if err := out.Flush(); err != nil {
@@ -154,9 +163,11 @@ func (j *journal) read(e extent) ([]byte, error) {
 	return data, err
 }
 
-func (j *journal) wasteful() bool { return j.live == 0 || j.size-j.live > max(j.live, minWaste) }
+func (j *journal) isMostlyBlank() bool {
+	return j.liveBytes == 0 || j.size-j.liveBytes > max(j.liveBytes, minBlankBytes)
+}
 
-// copyLive writes the lines that count, in the order of the file.
+// copyLive writes the live lines, in the order of the file.
 func (j *journal) copyLive(w io.Writer) error {
 	var extents []extent
 	for _, job := range j.index.jobs {

@@ -19,6 +19,7 @@ func startUnderLease(t *testing.T, queue *dlq.SQL, job string, epoch int64) cont
 }
 
 func TestAnEarlierLeaseLeavesALaterOnesLettersAlone(t *testing.T) {
+	t.Parallel()
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			queue, keys := dlq.NewSQL(open(t)), []couchflow.DocKey{{ID: "a"}}
@@ -47,6 +48,7 @@ func TestAnEarlierLeaseLeavesALaterOnesLettersAlone(t *testing.T) {
 }
 
 func TestAnEarlierLeaseCannotAddALetterOnceALaterOneHasStarted(t *testing.T) {
+	t.Parallel()
 	for name, open := range testsql.Databases() {
 		t.Run(name, func(t *testing.T) {
 			queue := dlq.NewSQL(open(t))

@@ -7,8 +7,8 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// Memory keeps dead letters for the life of the process. Beside a durable
-// checkpoint it loses documents at each exit, so it is for tests.
+// Memory keeps dead letters for the life of the process. With a durable
+// checkpoint store it loses documents at each exit, so it is for tests.
 type Memory struct {
 	mu    sync.Mutex
 	index index[[]byte]

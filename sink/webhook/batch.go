@@ -27,9 +27,11 @@ func (s *Sink) sendBatch(ctx context.Context, b couchflow.Batch) error {
 			return wire.AppendEnvelope(nil, c, fmt.Sprintf(`"idempotency_key":%q,`, IdempotencyKey(job, c)))
 		}
 	}
-	join, contentType := wire.EncodeLines, "application/x-ndjson"
+	join := wire.EncodeLines
+	contentType := "application/x-ndjson"
 	if s.cfg.BatchFormat == BatchArray {
-		join, contentType = wire.EncodeArray, "application/json"
+		join = wire.EncodeArray
+		contentType = "application/json"
 	}
 	body, failed := join(b.Changes, encode)
 	if len(body) == 0 {

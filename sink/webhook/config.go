@@ -29,11 +29,11 @@ type Config struct {
 	// DeleteMethod is for deletes and removals. The default is DELETE if URL has
 	// {doc_id}, else Method.
 	DeleteMethod string
-	// SendDeleteBody sends the tombstone with a DELETE. Other methods always have
-	// it. Without it, a signed DELETE has the tombstone too, but not through Encode.
+	// SendDeleteBody sends the tombstone as the body of a DELETE, as other methods always do.
+	// If it is false, a signed DELETE still has the tombstone, which does not go through Encode.
 	SendDeleteBody bool
-	// Batch sends each batch in one request. A change has the form of package stream
-	// there, with an added idempotency_key. URL may then use only {job_id}.
+	// Batch sends each batch in one request. Each change has the form that package stream
+	// writes, with an added idempotency_key. URL may then use only {job_id}.
 	Batch bool
 	// BatchFormat is by default BatchLines. With a Secret and no Encode it is
 	// BatchArray, since most verifiers take only a body that is one JSON value.
@@ -47,7 +47,7 @@ type Config struct {
 	Header http.Header
 
 	// Username and Password are sent with basic authentication. They take
-	// precedence over those in URL.
+	// precedence over a username and password in URL.
 	Username, Password string
 	// Token supplies a bearer token. It is called for each request, and once more
 	// after a 401.
@@ -64,8 +64,8 @@ type Config struct {
 	// Client makes the requests, and stays the caller's. Its redirect policy is
 	// not used.
 	Client *http.Client
-	// FollowRedirects follows a 307 or 308 within the URL's scheme and host. Any
-	// other could lose the body or leak the credentials, and is a fatal error.
+	// FollowRedirects follows a 307 or 308 within the URL's scheme and host. Any other
+	// redirect could lose the body or leak the credentials, and is a fatal error.
 	FollowRedirects bool
 	// Timeout limits each request. The default is 30 seconds.
 	Timeout time.Duration

@@ -22,8 +22,8 @@ const eraseRetries = 4
 // Mirrors reports whether the sink PUTs and DELETEs each document at an address of its own,
 // which stays the same from one revision to the next.
 func (s *Sink) Mirrors() bool {
-	hasLastingAddress := s.url.uses("doc_id") && !s.url.uses("rev")
-	return hasLastingAddress && s.cfg.Method == http.MethodPut && s.cfg.DeleteMethod == http.MethodDelete
+	hasStableAddress := s.url.uses("doc_id") && !s.url.uses("rev")
+	return hasStableAddress && s.cfg.Method == http.MethodPut && s.cfg.DeleteMethod == http.MethodDelete
 }
 
 // Erase sends a DELETE for each document if the sink [Sink.Mirrors], and otherwise sends
@@ -78,16 +78,16 @@ func (s *Sink) removalsToSend(ctx context.Context, docs []couchflow.Change) (rem
 	return removals
 }
 
-// deleteAll tries each removal once. It returns those whose 404 may be a proxy's, and those
-// that Encode skipped. A failure that is not about one document spares the rest.
-func (s *Sink) deleteAll(ctx context.Context, removals []couchflow.Change) (unconfirmed, skipped []couchflow.Change, _ error) {
+// deleteAll tries each removal once. It returns the removals whose 404 may be a proxy's, and
+// the removals that Encode skipped. A failure that is not about one document cancels the rest.
+func (s *Sink) deleteAll(ctx context.Context, removals []couchflow.Change) (unconfirmed, skipped []couchflow.Change, failure error) {
 	results := make([]error, len(removals))
 	sending, ctx := errgroup.WithContext(ctx)
 	sending.SetLimit(concurrency)
 	for i, c := range removals {
 		sending.Go(func() error {
 			// With receivers of its own, a request takes no part in the wait of the pipeline's
-			// deletes, at whose end a 404 is believed without proof.
+			// deletes, at whose end a 404 is trusted without proof.
 			err := s.sendOne(httpx.ContextWithReceivers(ctx, &httpx.Receivers{}), c)
 			results[i] = err
 			if errors.Is(err, httpx.ErrUnconfirmed) || errors.Is(err, couchflow.ErrSkip) || couchflow.ClassOf(err) == couchflow.ClassRejected {
@@ -96,7 +96,7 @@ func (s *Sink) deleteAll(ctx context.Context, removals []couchflow.Change) (unco
 			return err
 		})
 	}
-	failure := sending.Wait()
+	failure = sending.Wait()
 	for i, err := range results {
 		switch {
 		case errors.Is(err, httpx.ErrUnconfirmed):

@@ -50,6 +50,7 @@ func newPipeline(t *testing.T, from couch.Config, to webhook.Config, opts ...cou
 }
 
 func TestAChangeKeepsItsKeyHoweverItIsRead(t *testing.T) {
+	t.Parallel()
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 50)
 		db.Delete("doc7")
@@ -65,6 +66,7 @@ func TestAChangeKeepsItsKeyHoweverItIsRead(t *testing.T) {
 }
 
 func TestAReplayKeepsTheKey(t *testing.T) {
+	t.Parallel()
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("same", `"bad":true`)
 		db.Put("edited", `"bad":true`)
@@ -83,6 +85,7 @@ func TestAReplayKeepsTheKey(t *testing.T) {
 }
 
 func TestAWinnerThatReturnsHasANewKey(t *testing.T) {
+	t.Parallel()
 	for name, from := range map[string]couch.Config{
 		"all": {}, "ids only": {IDsOnly: true}, "all leaves": {AllLeaves: true},
 		"listed ids": {DocIDs: []string{"a"}}, "selector": {Selector: json.RawMessage(`{"kind":"order"}`)},

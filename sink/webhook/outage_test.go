@@ -126,6 +126,7 @@ func TestWritesAndDeletesOutliveAProxys404(t *testing.T) {
 }
 
 func TestTombstonesOfUnknownDocumentsDoNotBlockAFirstLoad(t *testing.T) {
+	testenv.FullOnly(t)
 	eachSink(t, func(t *testing.T, service *backend, sink couchflow.Sink) {
 		db := testenv.FakeCouch(t)
 		db.Replicate(tombstones(2000)...)
@@ -139,6 +140,7 @@ func TestTombstonesOfUnknownDocumentsDoNotBlockAFirstLoad(t *testing.T) {
 }
 
 func TestWaitingDeletesUseNoAttemptsAndLetAWriteConfirmThem(t *testing.T) {
+	t.Parallel()
 	// The service answers OPTIONS with its usual 404, so only the write can show that it is up.
 	for name, newTarget := range map[string]func(address string) couchflow.Sink{
 		"webhook": func(address string) couchflow.Sink { return newSink(t, webhook.Config{URL: address + "/{doc_id}"}) },

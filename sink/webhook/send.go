@@ -18,7 +18,7 @@ import (
 // maxDrainBytes is how much of a reply is worth reading to keep its connection.
 const maxDrainBytes = 256 << 10
 
-// A message is one request, to be made as often as it takes.
+// A message holds what is needed to make one request, any number of times.
 type message struct {
 	method, url string
 	baseURL     string // the same for all the documents of a keyspace
@@ -27,7 +27,7 @@ type message struct {
 	contentType string
 	body        []byte
 	key         string // empty for a probe, which is not signed either
-	mayBeGone   bool   // a 410 is success, and so is a 404 that is believed
+	mayBeGone   bool   // a 410 is success, and so is a 404 that is confirmed
 }
 
 func (s *Sink) send(ctx context.Context, m message) error {
@@ -38,33 +38,33 @@ func (s *Sink) send(ctx context.Context, m message) error {
 	case err != nil:
 		return fmt.Errorf("%s: %w", m.method, err)
 	}
-	return s.judge(m, reply)
+	return s.statusError(m, reply)
 }
 
-// deliver returns the reply to a message, unless that is a 404 which may be a proxy's.
+// deliver returns the reply to a message, or an error for a 404 that may have come from a proxy.
 func (s *Sink) deliver(ctx context.Context, m message) (httpx.Reply, error) {
 	receiver := s.receivers.For(ctx, m.baseURL)
-	request := func() (httpx.Reply, error) { return s.exchange(ctx, m) }
+	request := func() (httpx.Reply, error) { return s.roundTrip(ctx, m) }
 	if !m.mayBeGone {
 		return receiver.Write(ctx, m.docID, request)
 	}
 	probe := func() (httpx.Reply, error) {
-		return s.exchange(ctx, message{method: http.MethodOptions, url: m.url, header: http.Header{}})
+		return s.roundTrip(ctx, message{method: http.MethodOptions, url: m.url, header: http.Header{}})
 	}
 	return receiver.Delete(ctx, httpx.Deletion{Name: m.docID, LogAttrs: []any{"doc_id", m.docID}, Delete: request, Options: probe})
 }
 
-func (s *Sink) exchange(ctx context.Context, m message) (httpx.Reply, error) {
-	limited, cancel := context.WithTimeout(ctx, s.cfg.Timeout)
+func (s *Sink) roundTrip(ctx context.Context, m message) (httpx.Reply, error) {
+	requestCtx, cancel := context.WithTimeout(ctx, s.cfg.Timeout)
 	defer cancel()
-	req, err := s.newRequest(limited, m)
+	req, err := s.newRequest(requestCtx, m)
 	if err != nil {
 		return httpx.Reply{}, err
 	}
 	resp, err := s.client.Do(req)
 	if err != nil {
 		_, isLoginFailure := errors.AsType[*httpauth.Error](err)
-		if !isLoginFailure && limited.Err() != nil && ctx.Err() == nil {
+		if !isLoginFailure && requestCtx.Err() != nil && ctx.Err() == nil {
 			return httpx.Reply{}, fmt.Errorf("no reply within %v", s.cfg.Timeout)
 		}
 		return httpx.Reply{}, httpx.TransportError(err)
@@ -100,7 +100,8 @@ func (s *Sink) newRequest(ctx context.Context, m message) (*http.Request, error)
 	return req, nil
 }
 
-func (s *Sink) judge(m message, r httpx.Reply) error {
+// statusError returns nil if the reply means success, and otherwise a classified error.
+func (s *Sink) statusError(m message, r httpx.Reply) error {
 	status := r.Status
 	if status/100 == 2 || m.mayBeGone && (status == http.StatusNotFound || status == http.StatusGone) {
 		return nil
@@ -121,8 +122,10 @@ func (s *Sink) judge(m message, r httpx.Reply) error {
 	return couchflow.Fatal(err)
 }
 
+// followIfSafe follows a redirect only if it keeps the body, the scheme and the host.
 func followIfSafe(req *http.Request, via []*http.Request) error {
-	first, status := via[0].URL, req.Response.StatusCode
+	first := via[0].URL
+	status := req.Response.StatusCode
 	keepsBody := status == http.StatusTemporaryRedirect || status == http.StatusPermanentRedirect
 	if !keepsBody || req.URL.Scheme != first.Scheme || req.URL.Host != first.Host || len(via) > 5 {
 		return http.ErrUseLastResponse

@@ -48,7 +48,7 @@ func sign(signer *standardwebhooks.Webhook, header http.Header, m message) error
 }
 
 // tombstoneWithID returns the body of a delete or removal. If a transformer has taken the id
-// out of that, it returns a bare tombstone, since a signature does not cover the URL.
+// out of the body, it returns a bare tombstone, since a signature does not cover the URL.
 func tombstoneWithID(c couchflow.Change) []byte {
 	if gjson.GetBytes(c.Doc, "_id").Str == c.ID {
 		return c.Doc

@@ -28,8 +28,8 @@ func valuesOf(job string, c couchflow.Change) map[string]string {
 	}
 }
 
-// parseTemplate never returns nil. Its errors do not quote the URL, since the
-// path of a webhook is often its secret.
+// parseTemplate parses the URL of a Config. The template is never nil, even with an error.
+// Errors do not quote the URL, since the path of a webhook is often its secret.
 func parseTemplate(text string) (*template, error) {
 	text = strings.TrimSpace(text)
 	scheme, rest, _ := strings.Cut(text, "://")
@@ -47,20 +47,25 @@ func parseTemplate(text string) (*template, error) {
 
 	for _, name := range placeholder.FindAllString(rest, -1) {
 		if _, known := valuesOf("", couchflow.Change{})[name]; !known {
-			return t, fmt.Errorf("the URL has the placeholder %s; there are {doc_id}, {rev}, {origin}, {database}, {scope}, {collection} and {job_id}", name)
+			return t, fmt.Errorf("the URL has the placeholder %s; "+
+				"there are {doc_id}, {rev}, {origin}, {database}, {scope}, {collection} and {job_id}", name)
 		}
 	}
-	// Anything else would make net/url encode the path anew, and undo a %2F in an id.
-	if literal := placeholder.ReplaceAllString(rest[end:], ""); strings.ContainsFunc(literal, func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("\"<>\\^`{|}", r) }) {
+	// With such a character, net/url would encode the path again, and undo a %2F in an id.
+	if strings.ContainsFunc(placeholder.ReplaceAllString(rest[end:], ""), needsEscaping) {
 		return t, errors.New("the URL has a stray brace, a space or another character that must be percent-encoded")
 	}
 	return t, nil
 }
 
+func needsEscaping(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("\"<>\\^`{|}", r) }
+
+// uses reports whether the template has any of the named placeholders.
 func (t *template) uses(names ...string) bool {
 	return slices.ContainsFunc(names, func(name string) bool { return strings.Contains(t.path+"?"+t.query, "{"+name+"}") })
 }
 
+// expand returns the URL for a change.
 func (t *template) expand(job string, c couchflow.Change) (string, error) {
 	values := valuesOf(job, c)
 	fill := func(text string, escape func(string) string) string {
@@ -68,8 +73,9 @@ func (t *template) expand(job string, c couchflow.Change) (string, error) {
 	}
 	segments := strings.Split(t.path, "/")
 	for i, segment := range segments {
-		// Servers and proxies resolve these, even when they are escaped.
-		if segments[i] = fill(segment, httpx.Escape); segments[i] != segment && (segments[i] == "." || segments[i] == "..") {
+		segments[i] = fill(segment, httpx.Escape)
+		// Servers and proxies resolve "." and "..", even when they are escaped.
+		if segments[i] != segment && (segments[i] == "." || segments[i] == "..") {
 			return "", couchflow.Reject(fmt.Errorf("%s would make %q a segment of the URL, which names another resource", segment, segments[i]))
 		}
 	}

@@ -7,14 +7,13 @@
 // Couchflow-Rev, percent-encoded.
 //
 // A sink that PUTs and DELETEs by id mirrors the source, so it also sends a DELETE for a
-// document that a filter does not select. Any other sends events.
+// document that a filter does not select. Any other sink sends events.
 //
 // A 404 to a delete may come from a proxy whose backend is down. The sink checks it with an
 // OPTIONS request and a second delete, which a service avoids by answering 204 or 410.
 package webhook
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,7 +40,7 @@ type Sink struct {
 	signer    *standardwebhooks.Webhook // nil without a secret
 	client    *http.Client              // adds the credentials, and renews them
 	anonymous *http.Client              // adds no credentials
-	own       *http.Transport           // nil if the user brought a client
+	transport *http.Transport           // nil if Config.Client is set
 	origins   driverutil.OriginGuards
 	receivers httpx.Receivers
 }
@@ -67,8 +66,8 @@ func New(cfg Config) (*Sink, error) {
 	s := &Sink{cfg: cfg, url: url, signer: signer}
 	base := cfg.Client
 	if base == nil {
-		s.own = httpx.NewTransport(cfg.TLS, 256)
-		base = &http.Client{Transport: s.own}
+		s.transport = httpx.NewTransport(cfg.TLS, 256)
+		base = &http.Client{Transport: s.transport}
 	}
 	s.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
 	if cfg.FollowRedirects {
@@ -78,8 +77,8 @@ func New(cfg Config) (*Sink, error) {
 	return s, nil
 }
 
-// Limits asks for documents singly, so that a slow one holds up no other, unless
-// the sink sends batches.
+// Limits asks for one change at a time, so that a slow request holds up no other document,
+// unless the sink sends batches.
 func (s *Sink) Limits() couchflow.Limits {
 	if s.cfg.Batch {
 		return couchflow.Limits{MaxBytes: 1 << 20, Occurrences: true}
@@ -93,12 +92,19 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 		return s.sendBatch(ctx, b)
 	}
 	var failed couchflow.BatchError
-	var trouble error // It spares the rest, and keeps a document's later changes behind.
-	// A delete that is postponed holds back only its own document, since another's write may confirm it.
+	// After a failure that is not about one document, the remaining changes fail unsent.
+	// That also keeps a document's later changes from overtaking the failed one.
+	var batchErr error
+	// A postponed delete holds back only its own document, since another document's write may confirm it.
 	postponed := map[couchflow.DocKey]error{}
 	for i, c := range b.Changes {
-		err := cmp.Or(postponed[c.Key()], trouble)
-		if err == nil {
+		var err error
+		switch {
+		case postponed[c.Key()] != nil:
+			err = postponed[c.Key()]
+		case batchErr != nil:
+			err = batchErr
+		default:
 			err = s.wrap(s.sendOne(ctx, c))
 		}
 		if err == nil {
@@ -110,7 +116,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 		case isPostponed:
 			postponed[c.Key()] = err
 		case couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip):
-			trouble = err
+			batchErr = err
 		}
 	}
 	return failed.Err()
@@ -119,21 +125,25 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	job := couchflow.EnvFrom(ctx).Job
 	m := message{method: s.cfg.Method, contentType: "application/json", header: http.Header{}, key: IdempotencyKey(job, c)}
-	m.baseURL, _ = s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace}) // Its error comes again below.
+	// If this fails, so does the expansion for the change itself.
+	m.baseURL, _ = s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace})
 	if s.url.uses("doc_id") {
 		if err := s.origins.Admit(m.baseURL, c.Origin); err != nil {
 			return fmt.Errorf("%w; put {origin} in the %s", err, errs.SettingName(ctx, "URL"))
 		}
 		m.docID = c.ID
 	}
-	if m.url, err = s.url.expand(job, c); err != nil {
+	m.url, err = s.url.expand(job, c)
+	if err != nil {
 		return err
 	}
 	if c.Op != couchflow.Upsert {
+		m.method = s.cfg.DeleteMethod
 		// At an address that all documents share, a 404 is about the address.
-		m.method, m.mayBeGone = s.cfg.DeleteMethod, m.docID != ""
+		m.mayBeGone = m.docID != ""
 	}
-	if m.body, err = s.bodyOf(c, m.method); err != nil {
+	m.body, err = s.bodyOf(c, m.method)
+	if err != nil {
 		return err
 	}
 	for name, value := range map[string]string{"Op": c.Op.String(), "Origin": c.Origin, "Id": c.ID, "Rev": c.Rev} {
@@ -159,7 +169,7 @@ func (s *Sink) bodyOf(c couchflow.Change, method string) ([]byte, error) {
 }
 
 // Check tests that the host answers. It sends a HEAD for its root, with no
-// credentials, since a request for the real URL could set something off.
+// credentials, since a request for the real URL could have side effects.
 func (s *Sink) Check(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.Timeout)
 	defer cancel()
@@ -177,8 +187,8 @@ func (s *Sink) Check(ctx context.Context) error {
 
 // Close closes the idle connections, unless the client is the caller's.
 func (s *Sink) Close() error {
-	if s.own != nil {
-		s.own.CloseIdleConnections()
+	if s.transport != nil {
+		s.transport.CloseIdleConnections()
 	}
 	return nil
 }

@@ -100,6 +100,7 @@ func behindProxy(t *testing.T, service string) (address string, cutOff func() (r
 }
 
 func TestConformance(t *testing.T) {
+	t.Parallel()
 	for name, path := range map[string]string{"by id": "/sinktest/{doc_id}", "by origin and id": "/{origin}/{doc_id}"} {
 		t.Run(name, func(t *testing.T) {
 			sinktest.Run(t, func(t *testing.T) sinktest.Target {
@@ -302,6 +303,7 @@ func TestBadConfigIsNamedWithoutItsSecrets(t *testing.T) {
 }
 
 func TestOutageRetryAfterLostReplyAndOneBadDocument(t *testing.T) {
+	t.Parallel()
 	for _, batched := range []bool{false, true} {
 		db, queue := testenv.FakeCouch(t), dlq.NewMemory()
 		db.Fill("doc", 10)

@@ -9,7 +9,7 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// A Change is one without its origin and id.
+// A Change is the stored form of a [couchflow.Change], without the origin and id.
 type Change struct {
 	Op          string       `json:"op"`
 	Rev         string       `json:"rev,omitempty"`
@@ -20,8 +20,8 @@ type Change struct {
 	Scope       string       `json:"scope,omitempty"`
 	Collection  string       `json:"collection,omitempty"`
 	Attachments []attachment `json:"attachments,omitempty"`
-	// A body is in Doc if it can stand in a line of JSON unchanged. One that
-	// cannot, perhaps the very reason for a dead letter, is in DocBytes.
+	// A body is in Doc if it can be embedded in a line of JSON unchanged. Any other body,
+	// such as the invalid one that caused a dead letter, is in DocBytes.
 	Doc      json.RawMessage `json:"doc,omitempty"`
 	DocBytes []byte          `json:"doc_base64,omitempty"`
 }
@@ -36,7 +36,7 @@ type attachment struct {
 	URL         string `json:"url,omitempty"`
 }
 
-// NewChange returns nil for nil.
+// NewChange returns the stored form of c, or nil if c is nil.
 func NewChange(c *couchflow.Change) *Change {
 	if c == nil {
 		return nil
@@ -56,15 +56,15 @@ func NewChange(c *couchflow.Change) *Change {
 	return s
 }
 
-// survivesEmbedding tries doc at the depth that it would have in a record,
-// since the decoder limits nesting.
+// survivesEmbedding reports whether doc is valid, compact JSON. It tries doc at the depth
+// that it would have in a record, since the decoder limits nesting.
 func survivesEmbedding(doc []byte) bool {
 	embedded := slices.Concat([]byte("[["), doc, []byte("]]"))
 	var compact bytes.Buffer
 	return utf8.Valid(doc) && json.Valid(doc) && json.Compact(&compact, embedded) == nil && compact.Len() == len(embedded)
 }
 
-// Load is the reverse of NewChange.
+// Load returns the change of the document with the given key. It is the reverse of [NewChange].
 func (s *Change) Load(key couchflow.DocKey) (couchflow.Change, error) {
 	c := couchflow.Change{
 		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Unmatched: s.Unmatched, Doc: s.Doc,

@@ -33,7 +33,7 @@ func DecodeRecord(data []byte, newest int, record any) error {
 	return Damaged(json.Unmarshal(data, record))
 }
 
-// Damaged makes cause, unless nil, an instance of couchflow.ErrStateDamaged.
+// Damaged wraps cause in [couchflow.ErrStateDamaged]. It returns nil if cause is nil.
 func Damaged(cause error) error {
 	if cause == nil {
 		return nil

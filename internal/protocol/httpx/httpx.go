@@ -37,17 +37,17 @@ func ParseURL(raw string) (*url.URL, error) {
 	return u, nil
 }
 
-// NewTransport returns a transport that keeps up to idle connections to a host.
-func NewTransport(config *tls.Config, idle int) *http.Transport {
+// NewTransport returns a transport that keeps up to maxIdle idle connections to each host.
+func NewTransport(config *tls.Config, maxIdle int) *http.Transport {
 	return &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
 		TLSClientConfig:     config.Clone(),
 		TLSHandshakeTimeout: 15 * time.Second,
 		ForceAttemptHTTP2:   true,
-		// Requests share an HTTP/2 connection, so giving up on one does not replace it.
+		// Requests share an HTTP/2 connection, so a request that times out does not replace a dead one.
 		HTTP2:               &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
-		MaxIdleConnsPerHost: idle,
+		MaxIdleConnsPerHost: maxIdle,
 		IdleConnTimeout:     time.Minute,
 	}
 }
@@ -75,8 +75,8 @@ func TransportError(err error) error {
 	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
 	// The other side's alerts have no type of their own.
 	alert, _ := errors.AsType[*net.OpError](err)
-	unwelcome := alert != nil && alert.Op == "remote error" && strings.Contains(alert.Error(), "certificate")
-	if untrusted || notTLS || unwelcome || errors.Is(err, http.ErrSchemeMismatch) {
+	isClientCertRefused := alert != nil && alert.Op == "remote error" && strings.Contains(alert.Error(), "certificate")
+	if untrusted || notTLS || isClientCertRefused || errors.Is(err, http.ErrSchemeMismatch) {
 		return couchflow.Fatal(err)
 	}
 	return err
@@ -93,7 +93,7 @@ func Retryable(status int) bool {
 	return status >= 500
 }
 
-// AreFailures reports whether statuses are all such as could be retried.
+// AreFailures reports whether all the statuses are from 400 to 599.
 func AreFailures(statuses []int) bool {
 	return !slices.ContainsFunc(statuses, func(status int) bool { return status < 400 || status > 599 })
 }

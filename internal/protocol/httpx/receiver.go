@@ -10,7 +10,7 @@ import (
 	"github.com/couchflow/couchflow/metrics"
 )
 
-// The errors for a 404 that is not believed. Both are transient.
+// These errors report a 404 that may have come from a proxy. Both are transient.
 var (
 	ErrOutage      = errors.New("a proxy seems to be answering while the service is down")
 	ErrUnconfirmed = errors.New("nothing shows yet that this reply came from the service, and not from a proxy")
@@ -20,12 +20,12 @@ var unconfirmedDeletes = metrics.Counter{
 	Name: "http_unconfirmed_deletes_total", Unit: "{delete}", Help: "Deletes whose 404 was believed without a sign that the service was up.",
 }
 
-// showCounter makes the series appear before its first event, so that an alert can see that.
-func showCounter(ctx context.Context) { couchflow.EnvFrom(ctx).Metrics.Add(ctx, unconfirmedDeletes, 0) }
+// initCounter creates the series at 0, so that an alert can see its first increase.
+func initCounter(ctx context.Context) { couchflow.EnvFrom(ctx).Metrics.Add(ctx, unconfirmedDeletes, 0) }
 
 // A Receiver makes the writes and deletes for one HTTP service, and decides what a 404
-// means. The service sends one for a resource that it lacks, but a proxy in front of it may
-// send one for everything while the service is down. The zero value is ready, and is
+// means. The service answers 404 for a resource that it lacks, but a proxy in front of it may
+// answer 404 to everything while the service is down. The zero value is ready, and is
 // safe for concurrent use.
 type Receiver struct{ state serviceState }
 
@@ -33,7 +33,7 @@ type Receiver struct{ state serviceState }
 // all documents share. Write fails with [ErrOutage] for a 404 from a service that has
 // accepted a request before, or in a job that has worked before. Otherwise it returns what send does.
 func (r *Receiver) Write(ctx context.Context, name string, send func() (Reply, error)) (Reply, error) {
-	showCounter(ctx)
+	initCounter(ctx)
 	number := r.state.startRequest()
 	reply, err := send()
 	switch {
@@ -52,6 +52,7 @@ func (r *Receiver) Write(ctx context.Context, name string, send func() (Reply, e
 
 // A Deletion holds the requests that deleting one resource may take.
 type Deletion struct {
+	// Name identifies the resource within the service.
 	Name string
 	// LogAttrs say in a warning what was deleted. Name is not logged, since an object's key
 	// may hold values of a document.
@@ -62,11 +63,11 @@ type Deletion struct {
 	Head func(name string) (Reply, error)
 }
 
-// Delete returns the reply to d.Delete. It believes a 404 only if the service was seen to be
+// Delete returns the reply to d.Delete. It trusts a 404 only if the service was seen to be
 // up since an earlier 404 for that name, in this call or a previous one. Otherwise it fails
 // with a postponed [ErrUnconfirmed], until the time to wait has run out. It never sleeps.
 func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
-	showCounter(ctx)
+	initCounter(ctx)
 	reply, err := r.sendDelete(d)
 	if errors.Is(err, ErrUnconfirmed) {
 		r.probe(d, reply)
@@ -77,7 +78,8 @@ func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
 	if !errors.Is(err, ErrUnconfirmed) || ctx.Err() != nil {
 		return reply, err
 	}
-	if delay, isOver := r.state.nextDelay(); !isOver {
+	delay, isOver := r.state.nextDelay()
+	if !isOver {
 		return reply, errs.Postpone(err, delay)
 	}
 	r.state.forget(d.Name)
@@ -88,7 +90,7 @@ func (r *Receiver) Delete(ctx context.Context, d Deletion) (Reply, error) {
 	return reply, nil
 }
 
-// sendDelete makes one request, and fails with [ErrUnconfirmed] for a 404 that is not believed.
+// sendDelete makes one request, and fails with [ErrUnconfirmed] for a 404 that is not trusted.
 func (r *Receiver) sendDelete(d Deletion) (Reply, error) {
 	wasUp := r.state.wasUpSinceNotFound(d.Name)
 	number := r.state.startRequest()

@@ -6,7 +6,7 @@ import (
 )
 
 const (
-	// maxWait is how long deletes get 404, with no sign of the service, before that is believed.
+	// maxWait is how long deletes get 404, with no sign of the service, before the 404 is trusted.
 	// maxWaitAtStart takes its place until the first sign. docs/sinks.md states both.
 	maxWait        = 10 * time.Minute
 	maxWaitAtStart = time.Minute
@@ -21,10 +21,10 @@ const (
 // serviceState is what the replies of one service have shown so far.
 type serviceState struct {
 	mu sync.Mutex
-	// Requests are numbered from 1 as they start, since only one that starts after a 404
+	// Requests are numbered from 1 as they start, since only a request that starts after a 404
 	// has arrived can show that the service was up later.
 	lastNumber uint64
-	// lastUpNumber is that of the latest request that showed the service to be up.
+	// lastUpNumber is the number of the latest request that showed the service to be up.
 	lastUpNumber uint64
 	// notFoundAfter has, for each waiting delete, the lastNumber when its first 404 arrived.
 	notFoundAfter map[string]uint64
@@ -67,7 +67,7 @@ func (s *serviceState) noteStored(number uint64, name string) {
 	delete(s.notFoundAfter, name) // The write has replaced a waiting delete.
 }
 
-// noteWriteNotFound starts the wait anew, since a 404 to a write shows an outage. It
+// noteWriteNotFound restarts the wait, since a 404 to a write shows an outage. It
 // reports whether the service has ever accepted a request.
 func (s *serviceState) noteWriteNotFound() (hasAccepted bool) {
 	s.mu.Lock()
@@ -88,7 +88,7 @@ func (s *serviceState) noteDeleteNotFound(name string) {
 	}
 }
 
-// forget is for a delete that has ended.
+// forget drops what is known about the named resource, once its delete has ended.
 func (s *serviceState) forget(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,4 +1,4 @@
-// Package statefile keeps a file to one writer, and replaces it atomically.
+// Package statefile locks a file for one writer, and replaces the file atomically.
 package statefile
 
 import (
@@ -24,8 +24,8 @@ type Lock struct {
 	lock *flock.Flock
 }
 
-// Acquire locks path, by way of a file beside it, and creates its folder if
-// needed. It does not wait: a lock that is taken gives couchflow.ErrStateLocked.
+// Acquire locks path, by way of a file beside it, and creates its directory if
+// needed. It does not wait: if the lock is taken, it returns [couchflow.ErrStateLocked].
 func Acquire(path string) (*Lock, error) {
 	if path == "" {
 		return nil, couchflow.Fatal(errors.New("the path is empty"))
@@ -41,10 +41,11 @@ func Acquire(path string) (*Lock, error) {
 		return nil, err
 	}
 	lock := flock.New(path + ".lock")
-	switch locked, err := lock.TryLock(); {
-	case err != nil:
+	locked, err := lock.TryLock()
+	if err != nil {
 		return nil, Classify(err)
-	case !locked:
+	}
+	if !locked {
 		return nil, couchflow.ErrStateLocked
 	}
 	return &Lock{Path: path, lock: lock}, nil
@@ -72,50 +73,52 @@ func (l *Lock) RemoveLeftover() error {
 
 // Replace gives the file the content that write produces. After a crash at any
 // moment, the file has all of its old content or all of the new.
-func (l *Lock) Replace(write func(io.Writer) error) (err error) {
+func (l *Lock) Replace(write func(io.Writer) error) error {
 	temp, err := os.OpenFile(l.Path+tempSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return Classify(err)
 	}
-	if err = write(temp); err == nil {
+	err = write(temp)
+	if err == nil {
 		err = temp.Sync()
 	}
-	if err = errors.Join(err, temp.Close()); err == nil {
+	err = errors.Join(err, temp.Close())
+	if err == nil {
 		err = os.Rename(temp.Name(), l.Path)
 	}
 	if err != nil {
 		_ = os.Remove(temp.Name()) // The next attempt overwrites it anyway.
 		return Classify(err)
 	}
-	return l.SyncFolder()
+	return l.SyncDir()
 }
 
-// SyncFolder makes the file's name durable.
-func (l *Lock) SyncFolder() error { return SyncFolder(os.Open, filepath.Dir(l.Path)) }
+// SyncDir makes the file's name durable.
+func (l *Lock) SyncDir() error { return SyncFolder(os.Open, filepath.Dir(l.Path)) }
 
-// SyncFolder makes the names in a folder durable.
+// SyncFolder makes the names in a directory durable.
 func SyncFolder(open func(name string) (*os.File, error), name string) error {
 	if runtime.GOOS == "windows" {
-		return nil // A folder cannot be opened for syncing there.
+		return nil // A directory cannot be opened for syncing there.
 	}
-	folder, err := open(name)
+	dir, err := open(name)
 	if err != nil {
 		return err
 	}
-	return errors.Join(folder.Sync(), folder.Close())
+	return errors.Join(dir.Sync(), dir.Close())
 }
 
 // Classify marks as fatal the file errors that waiting will not cure.
 func Classify(err error) error {
-	for _, lasting := range []error{fs.ErrPermission, syscall.EISDIR, syscall.ENOTDIR, syscall.EROFS} {
-		if errors.Is(err, lasting) {
+	for _, permanent := range []error{fs.ErrPermission, syscall.EISDIR, syscall.ENOTDIR, syscall.EROFS} {
+		if errors.Is(err, permanent) {
 			return couchflow.Fatal(err)
 		}
 	}
 	return err
 }
 
-// Wrap names the store and the file in err, unless it is nil.
+// Wrap names the store and the file in err. It returns nil if err is nil.
 func Wrap(store, path string, err error) error {
 	if err == nil {
 		return nil

@@ -8,8 +8,8 @@ const readOnlyState = "25006"
 // ReadOnlyQuery gives a row if a PostgreSQL connection cannot write.
 const ReadOnlyQuery = `SELECT 1 WHERE current_setting('transaction_read_only') = 'on'`
 
-// EndReadOnlySession has PostgreSQL end the connection that runs it, if that cannot write.
-// Closing the connection would not do: behind a pooler, it leaves the pooler's own on the standby.
+// EndReadOnlySession has PostgreSQL end the connection that runs it, if it cannot write.
+// Closing the connection is not enough: a pooler would keep its own connection to the standby.
 const EndReadOnlySession = `SELECT pg_terminate_backend(pg_backend_pid()) WHERE current_setting('transaction_read_only') = 'on'`
 
 // ErrReadOnly says that a server takes no writes. It is transient, since a failover cures it.

@@ -33,7 +33,8 @@ func Classify(err error) error {
 	if lite, ok := errors.AsType[sqliteError](err); ok {
 		return classifySQLite(lite.Code(), err)
 	}
-	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted || mentions(err, "server refused TLS connection") {
+	_, isUntrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	if isUntrusted || messageContains(err, "server refused TLS connection") {
 		return couchflow.Fatal(err)
 	}
 	return err
@@ -50,7 +51,7 @@ func classifyPostgres(state string, err error) error {
 	case "54000":
 		return classifyLimit(err)
 	case "08P01": // PgBouncer's code for everything
-		if mentions(err, "no such database", "no such user", "does not exist", "authentication failed") {
+		if messageContains(err, "no such database", "no such user", "does not exist", "authentication failed") {
 			return couchflow.Fatal(err)
 		}
 	}
@@ -65,7 +66,7 @@ func classifyPostgres(state string, err error) error {
 	return err
 }
 
-// classifyLimit tells the limits of a server from those of one row, which have the same
+// classifyLimit tells a server's limits from a single row's, which have the same
 // code. The server's function that raised the error tells them apart in any language.
 func classifyLimit(err error) error {
 	switch routineOf(err) {
@@ -74,7 +75,7 @@ func classifyLimit(err error) error {
 	case "mdextend", "mdzeroextend", "ExtendBufferedRelShared": // The table has reached its greatest size.
 		return couchflow.Fatal(err)
 	}
-	if mentions(err, "database is not accepting commands") { // A proxy or driver may leave out the function.
+	if messageContains(err, "database is not accepting commands") { // A proxy or driver may leave out the function.
 		return err
 	}
 	return couchflow.Reject(err)
@@ -90,7 +91,7 @@ func routineOf(err error) string {
 	return fields.FieldByName("Routine").String()
 }
 
-func mentions(err error, phrases ...string) bool {
+func messageContains(err error, phrases ...string) bool {
 	return err != nil && slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(err.Error(), phrase) })
 }
 
@@ -99,7 +100,7 @@ func classifySQLite(code int, err error) error {
 	if code == foreignKey || code == primaryKey || code == unique {
 		return couchflow.Constraint(err)
 	}
-	if mentions(err, "malformed JSON", "integer overflow") { // A generated column, index or trigger failed on a value.
+	if messageContains(err, "malformed JSON", "integer overflow") { // A generated column, index or trigger failed on a value.
 		return couchflow.Reject(err)
 	}
 	switch code & 0xff { // A full disk, 13, is transient.
@@ -111,17 +112,18 @@ func classifySQLite(code int, err error) error {
 	return err
 }
 
-// withoutQuoted hides what a message quotes, which is a part of the document.
+// withoutQuoted hides the quoted text in err's message, since that text comes from the document.
 func withoutQuoted(err error) error {
 	text := err.Error()
-	first, last := strings.Index(text, `"`), strings.LastIndex(text, `"`)
+	first := strings.Index(text, `"`)
+	last := strings.LastIndex(text, `"`)
 	if first == last {
 		return err
 	}
 	return errs.WithMessage(err, text[:first]+`"..."`+text[last+1:])
 }
 
-// Disconnected reports whether a transient error means that PostgreSQL was lost.
+// Disconnected reports whether a transient error means that the connection to PostgreSQL was lost.
 func Disconnected(err error) bool {
 	pg, answered := errors.AsType[postgresError](err)
 	return !answered || strings.HasPrefix(pg.SQLState(), "08") || strings.HasPrefix(pg.SQLState(), "57P")
@@ -142,5 +144,5 @@ func MissingTable(err error) bool {
 	return errors.Is(err, ErrNoFile)
 }
 
-// ErrNoFile is how a dry run fails to open a SQLite file that it may not create.
+// ErrNoFile is returned when a dry run opens a SQLite file that does not exist, since it may not create the file.
 var ErrNoFile = errors.New("the database file does not exist yet")

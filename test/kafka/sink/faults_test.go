@@ -53,6 +53,7 @@ func requireFatal(t *testing.T, err error, phrases ...string) {
 }
 
 func TestARecreatedTopicIsFatal(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	for name, versions := range map[string]*kversion.Versions{
 		"on brokers that take records by the topic's id":   kversion.Stable(),
@@ -83,6 +84,7 @@ func TestATopicThatIsRecreatedBeforeTheFirstWriteIsFatal(t *testing.T) {
 
 // Such a broker may accept records for the new topic, and then no write fails.
 func TestARecreatedTopicIsNoticedWhileWritesSucceed(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	topic := testkafka.NewFake(t, 1, kfake.MaxVersions(kversion.V3_7_0()))
 	topic.Fake.ControlKey(kmsg.Produce.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
@@ -98,6 +100,7 @@ func TestARecreatedTopicIsNoticedWhileWritesSucceed(t *testing.T) {
 }
 
 func TestADeletedTopicIsFatalAndIsNotCreatedAgain(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	topic := testkafka.NewFake(t, 1, kfake.AllowAutoTopicCreation())
 	sink := newSink(t, topic, kafka.Config{ClientOptions: []kgo.Opt{kgo.UnknownTopicRetries(0)}})
@@ -110,6 +113,7 @@ func TestADeletedTopicIsFatalAndIsNotCreatedAgain(t *testing.T) {
 }
 
 func TestATopicThatTheBrokersCreateAgainIsFatal(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	topic := testkafka.NewFake(t, 1, kfake.AllowAutoTopicCreation())
 	sink := newSink(t, topic, kafka.Config{ClientOptions: []kgo.Opt{kgo.AllowAutoTopicCreation()}})
@@ -119,6 +123,7 @@ func TestATopicThatTheBrokersCreateAgainIsFatal(t *testing.T) {
 }
 
 func TestATopicThatIsBrieflyUnknownIsNotFatal(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	for _, code := range []*kerr.Error{kerr.UnknownTopicID, kerr.UnknownTopicOrPartition} {
 		t.Run(code.Message, func(t *testing.T) {
@@ -194,6 +199,7 @@ func TestWritesResumeAfterAProducerIDWasRefused(t *testing.T) {
 }
 
 func TestALoginThatIsRefusedOnlyLaterIsFatal(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	topic := testkafka.NewFake(t, 1, kfake.EnableSASL(), kfake.Superuser("PLAIN", "app", "hunter2"),
 		kfake.BrokerConfigs(map[string]string{"connections.max.reauth.ms": "1"}))

@@ -133,6 +133,7 @@ func TestAWriteThatIsNeverAnsweredEndsWithItsContext(t *testing.T) {
 }
 
 func TestLoginsAndTLS(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	certified := httptest.NewTLSServer(nil)
 	certified.Close()

@@ -17,6 +17,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/testutil/testauth"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink/kafka"
 	"github.com/couchflow/couchflow/test/testkafka"
 )
@@ -24,6 +25,7 @@ import (
 func acceptAll(string, []string) bool { return true }
 
 func TestARefusedTokenIsReplacedAndASecondRefusalIsFatal(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	certified := httptest.NewTLSServer(nil)
 	certified.Close()
@@ -58,6 +60,7 @@ func TestARefusedTokenIsReplacedAndASecondRefusalIsFatal(t *testing.T) {
 }
 
 func TestWritesOutliveAnOutageOfTheTokenEndpoint(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	closed := httptest.NewServer(nil)
 	closed.Close()

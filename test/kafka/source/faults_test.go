@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kversion"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/source/kafka"
 	"github.com/couchflow/couchflow/test/testkafka"
 )
@@ -36,6 +37,7 @@ func (g *group) haltAfter(worker *couchflow.Pipeline, fault func()) error {
 }
 
 func TestARecreatedTopicHaltsTheWorker(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	g := newGroup(t, testkafka.NewFake(t, 2))
 	worker := g.worker(nil, kafka.Config{})
@@ -50,6 +52,7 @@ func TestARecreatedTopicHaltsTheWorker(t *testing.T) {
 }
 
 func TestADeletedTopicHaltsTheWorkerAndIsNotCreatedAgain(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	g := newGroup(t, testkafka.NewFake(t, 2, kfake.AllowAutoTopicCreation()))
 	err := g.haltAfter(g.worker(nil, kafka.Config{}), g.Delete)
@@ -91,6 +94,7 @@ func TestAnOffsetWithoutATopicIDIsTrusted(t *testing.T) {
 }
 
 func TestATopicThatIsBrieflyUnknownHaltsNoWorker(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	g := newGroup(t, testkafka.NewFake(t, 1))
 	g.publish(10)

@@ -142,6 +142,7 @@ func TestCatchUpResumesFromTheGroupsOffsets(t *testing.T) {
 }
 
 func TestDocumentsEndAtTheirLatestWhileWorkersComeAndGo(t *testing.T) {
+	testenv.FullOnly(t)
 	g := newGroup(t, testkafka.New(t, 6))
 	slow := func(ctx context.Context, _ couchflow.Batch) error {
 		select {
@@ -192,6 +193,7 @@ func TestAWorkerWhoseSinkIsDownGivesUpItsChangesAndCommitsNone(t *testing.T) {
 }
 
 func TestAWorkerThatIsCutOffStopsWritingBeforeAnotherBegins(t *testing.T) {
+	testenv.FullOnly(t)
 	g, entered := newGroup(t, testkafka.NewFake(t, 4, kfake.NumBrokers(1))), make(chan struct{})
 	link, down := testenv.NewLink(t, g.Brokers[0]), hang(entered)
 	dial := kgo.Dialer(func(ctx context.Context, network, _ string) (net.Conn, error) {
@@ -291,6 +293,7 @@ func TestBrokersThatAreGoneShowInTheStatus(t *testing.T) {
 }
 
 func TestFetchesThatFailAreNeverTakenForTheEnd(t *testing.T) {
+	testenv.FullOnly(t)
 	g := newGroup(t, testkafka.NewFake(t, 1))
 	g.publish(10)
 	var isMended atomic.Bool
@@ -308,6 +311,7 @@ func TestFetchesThatFailAreNeverTakenForTheEnd(t *testing.T) {
 }
 
 func TestASilentPartitionShowsWhileAnotherFlows(t *testing.T) {
+	testenv.FullOnly(t)
 	g := newGroup(t, testkafka.NewFake(t, 2, kfake.NumBrokers(2)))
 	for n := range int32(2) {
 		require.NoError(t, g.Fake.MoveTopicPartition(g.Name, n, n))
@@ -327,6 +331,7 @@ func TestASilentPartitionShowsWhileAnotherFlows(t *testing.T) {
 }
 
 func TestOffsetsThatAreSlowToComeCauseNoRebalance(t *testing.T) {
+	testenv.FullOnly(t)
 	g := newGroup(t, testkafka.NewFake(t, 1))
 	var fetches, heartbeats atomic.Int32
 	g.Fake.ControlKey(kmsg.OffsetFetch.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
