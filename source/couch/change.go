@@ -1,9 +1,9 @@
 package couch
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
+	"path"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -15,184 +15,123 @@ import (
 // maxDepth is twice the nesting that Sync Gateway and Go's decoder allow.
 const maxDepth = 20_000
 
-// A pageBuilder turns rows into the changes of a page. A change whose body must
-// still be fetched has a nil Doc.
-type pageBuilder struct {
-	src          *Source
-	copies       bool // bodies are copied out of the window
-	page         couchflow.Page
-	lastSeq      string
-	load         load
-	isFiltered   bool // the server has left rows out
-	listsLeaves  bool // each row has every leaf of its document
-	rows, bytes  int
-	asked        int      // the changes before this index have had their bulk read
-	hasPrincipal bool     // a row was about the account
-	isRewound    bool     // the feed goes on from before these rows
-	firstSeq     string   // the position before the first row
-	sequenced    int      // lastSeq is after the changes before this index
-	skippedIDs   []string // of the documents that gave no change
+// A changeDecoder makes changes from the feed's rows and from documents' bodies. It does no I/O.
+type changeDecoder struct {
+	origin         string
+	keyspace       couchflow.Keyspace
+	filter         *filter
+	revocations    bool // [Config.Revocations]
+	hidesPasswords bool // the database holds CouchDB's accounts, and the user has not asked for their hashes
 }
 
-func (s *Source) newPageBuilder(since string, expectedRows int, copies bool) *pageBuilder {
-	return &pageBuilder{src: s, lastSeq: since, firstSeq: since, copies: copies, page: couchflow.Page{Changes: make([]couchflow.Change, 0, expectedRows)}}
-}
-
-func (b *pageBuilder) add(r *row) error {
-	if err := r.check(); err != nil {
-		return err
+func newChangeDecoder(cfg *Config, f *filter) *changeDecoder {
+	return &changeDecoder{
+		origin:         cfg.Origin,
+		keyspace:       cfg.keyspace(),
+		filter:         f,
+		revocations:    cfg.Revocations,
+		hidesPasswords: path.Base(cfg.Database) == "_users" && !cfg.IncludePasswordHashes,
 	}
-	b.rows++
-	b.bytes += r.size
-	seq := string(sequenceOf(r.seq))
-	b.lastSeq = cmp.Or(seq, b.lastSeq)
+}
+
+// newChange copies id, so that keeping the id does not keep a whole page in memory.
+func (d *changeDecoder) newChange(id string) couchflow.Change {
+	return couchflow.Change{ID: strings.Clone(id), Origin: d.origin, Keyspace: d.keyspace}
+}
+
+// newRemove returns a Remove for the given revision of a document.
+func (d *changeDecoder) newRemove(id, rev string) couchflow.Change {
+	c := d.newChange(id)
+	c.Rev = rev
+	return withStubBody(c, couchflow.Remove)
+}
+
+// fromRow returns the change of a row. It ignores the row's "removed", since the document
+// may still be readable through another channel, which only its body tells.
+func (d *changeDecoder) fromRow(r *row, copyBody bool) couchflow.Change {
+	c := d.newChange(r.id)
+	doc := r.doc
+	if copyBody {
+		doc = strings.Clone(doc)
+	}
+	hasBody := d.setBody(&c, doc)
+	if !hasBody {
+		c.Rev = r.rev()
+	}
 	switch {
-	case r.isPrincipal():
-		b.hasPrincipal = true
-	case !b.src.filter.admits(r.id):
-		b.skippedIDs = append(b.skippedIDs, r.id)
-	default:
-		c := b.src.changeOf(r, b.copies)
-		b.src.applyChannels(r, &c)
-		c.Seq = b.lastSeq
-		c.IsNew = b.listsLeaves && c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-") && !r.hasSeveralRevs()
-		c.Occurrence = b.src.dialect.Load().occurrenceOfRow(r, &c)
-		b.page.Changes = append(b.page.Changes, c)
-		b.vet(len(b.page.Changes) - 1)
+	case r.deleted && hasBody:
+		c.Op = couchflow.Delete
+	case r.deleted:
+		c = withStubBody(c, couchflow.Delete)
+	case r.revoked && !hasBody:
+		c = withStubBody(c, couchflow.Remove)
 	}
-	if seq != "" {
-		b.sequenced = len(b.page.Changes)
-	}
-	return nil
+	c.Unmatched = r.revoked && c.Op == couchflow.Remove && !d.revocations
+	return c
 }
 
-// step returns the way from the page's start to the sequence since. Unless the response has
-// ended, that is lastSeq, and the rows after it do not count.
-func (b *pageBuilder) step(since string, hasEnded bool) feedStep {
-	changes := b.page.Changes
-	if !hasEnded {
-		changes = changes[:b.sequenced]
+// fromBody returns the change of a body that came without a row, and whether doc is a body
+// at all. It copies doc.
+func (d *changeDecoder) fromBody(doc string) (couchflow.Change, bool) {
+	c := d.newChange(gjson.Get(doc, "_id").Str)
+	hasBody := d.setBody(&c, strings.Clone(doc))
+	if rareMember(doc, "_deleted").Type == gjson.True {
+		c.Op = couchflow.Delete
 	}
-	return feedStep{from: b.firstSeq, to: since, changes: changes, skippedIDs: b.skippedIDs, isFiltered: b.isFiltered}
+	return c, hasBody
 }
 
-// vet rejects change i if it is unfit to pass on.
-func (b *pageBuilder) vet(i int) {
-	if err := checkDepth(b.page.Changes[i].Doc); err != nil {
-		if b.page.Rejected == nil {
-			b.page.Rejected = map[int]error{}
-		}
-		b.page.Rejected[i] = err
-	}
-}
-
-// drop takes the marked changes off the page, and vets the others anew.
-func (b *pageBuilder) drop(isDropped []bool) {
-	changes := b.page.Changes
-	b.page.Changes, b.page.Rejected = nil, nil
-	for i, c := range changes {
-		if !isDropped[i] {
-			b.page.Changes = append(b.page.Changes, c)
-			b.vet(len(b.page.Changes) - 1)
-		}
-	}
-}
-
-// cut takes the first n changes off the page, as one without a position.
-func (b *pageBuilder) cut(n int) couchflow.Page {
-	// They are copied, or the rest of the page would keep their bodies alive.
-	part, rejected := couchflow.Page{Changes: append([]couchflow.Change(nil), b.page.Changes[:n]...)}, b.page.Rejected
-	clear(b.page.Changes[:n])
-	b.asked = max(b.asked-n, 0)
-	b.page.Changes, b.page.Rejected = b.page.Changes[n:], nil
-	if rejected != nil {
-		part.Rejected, b.page.Rejected = map[int]error{}, map[int]error{}
-	}
-	for i, err := range rejected {
-		if i < n {
-			part.Rejected[i] = err
-		} else {
-			b.page.Rejected[i-n] = err
-		}
-	}
-	return part
-}
-
-// newChange copies id, so that keeping it does not keep a whole page.
-func (s *Source) newChange(id string) couchflow.Change {
-	return couchflow.Change{ID: strings.Clone(id), Origin: s.cfg.Origin, Keyspace: s.keyspace}
-}
-
-// applyChannels keeps the body of a document that has left the filter's channels out of
-// its change. If the row does not tell, it leaves a Remove without a body, for
-// [Source.fillBodies] to settle.
-func (s *Source) applyChannels(r *row, c *couchflow.Change) {
-	if r.removed == "" || c.Op != couchflow.Upsert || !s.filter.limitsChannels() {
+// applyChannels makes c a Remove if its document has left the filter's channels. If the row
+// does not tell, the Remove has no body, and [documentReader.fillBodies] finds out.
+func (d *changeDecoder) applyChannels(r *row, c *couchflow.Change) {
+	if r.removed == "" || c.Op != couchflow.Upsert || !d.filter.limitsChannels() {
 		return
 	}
 	hasBody := c.Doc != nil
-	*c = unmatched(*c)
+	*c = asUnmatched(*c)
 	switch {
-	case len(withoutRemoved(s.filter.channels, r.removed)) > 0: // It may be in another channel.
-		c.Doc, c.Unmatched = nil, false
-	case !hasBody: // Only the body tells whether the account can still read it.
+	case len(withoutRemoved(d.filter.channels, r.removed)) > 0: // The document may be in another of the channels.
+		c.Doc = nil
+		c.Unmatched = false
+	case !hasBody: // Only the body tells whether the account can still read the document.
 		c.Doc = nil
 	}
 }
 
-// changeOf ignores the row's "removed": the document may still be readable
-// through another channel, which only its body tells.
-func (s *Source) changeOf(r *row, copyBody bool) couchflow.Change {
-	c, doc := s.newChange(r.id), r.doc
-	if copyBody {
-		doc = strings.Clone(doc)
-	}
-	if !s.setBody(&c, doc) {
-		c.Rev = r.rev()
-	}
-	switch {
-	case r.deleted && c.Doc != nil:
-		c.Op = couchflow.Delete
-	case r.deleted:
-		c = withStub(c, couchflow.Delete)
-	case r.revoked && c.Doc == nil:
-		c = withStub(c, couchflow.Remove)
-	}
-	c.Unmatched = r.revoked && c.Op == couchflow.Remove && !s.cfg.Revocations
-	return c
-}
-
-// setBody fills in c from doc, without copying that, and reports whether it is a
-// body at all. One without a revision is the server's excuse for not loading it.
-func (s *Source) setBody(c *couchflow.Change, doc string) bool {
+// setBody fills in c from doc, without copying doc, and reports whether doc is a body at all.
+// An object without a revision is the server's explanation of why it did not load the body.
+func (d *changeDecoder) setBody(c *couchflow.Change, doc string) bool {
 	rev := gjson.Get(doc, "_rev").Str
 	if rev == "" {
 		return false
 	}
-	if s.cfg.hidesPasswords() && !isDesignDoc(c.ID) {
+	if d.hidesPasswords && !isDesignDoc(c.ID) {
 		doc = withoutCredentials(doc)
 	}
-	c.Rev, c.Doc = strings.Clone(rev), rawjson.BytesOf(doc)
-	if member(doc, "_removed").Type == gjson.True {
+	c.Rev = strings.Clone(rev)
+	c.Doc = rawjson.BytesOf(doc)
+	if rareMember(doc, "_removed").Type == gjson.True {
 		c.Op = couchflow.Remove
 	}
-	if stubs := member(doc, "_attachments"); stubs.IsObject() {
+	if stubs := rareMember(doc, "_attachments"); stubs.IsObject() {
 		c.Attachments = attachmentsOf(stubs)
 	}
 	return true
 }
 
-// member is for those that most bodies lack, which a search shows much faster.
-func member(doc, name string) gjson.Result {
+// rareMember returns a member that most bodies lack. A text search rules it out much faster
+// than parsing does.
+func rareMember(doc, name string) gjson.Result {
 	if !strings.Contains(doc, name) {
 		return gjson.Result{}
 	}
 	return gjson.Get(doc, name)
 }
 
-// withStub makes c a Delete or Remove that the server sent no body for.
-func withStub(c couchflow.Change, op couchflow.Op) couchflow.Change {
-	c.Op, c.Attachments = op, nil
+// withStubBody returns c as a Delete or Remove, with a body that has only its id, revision and flag.
+func withStubBody(c couchflow.Change, op couchflow.Op) couchflow.Change {
+	c.Op = op
+	c.Attachments = nil
 	c.Doc, _ = json.Marshal(struct { // Strings and booleans always encode.
 		ID      string `json:"_id"`
 		Rev     string `json:"_rev"`
@@ -202,10 +141,10 @@ func withStub(c couchflow.Change, op couchflow.Op) couchflow.Change {
 	return c
 }
 
-// unmatched makes c the Remove of a document that exists, but that the filter hides.
-func unmatched(c couchflow.Change) couchflow.Change {
+// asUnmatched returns c as the Remove of a document that exists, but that the filter hides.
+func asUnmatched(c couchflow.Change) couchflow.Change {
 	c.Unmatched = true
-	return withStub(c, couchflow.Remove)
+	return withStubBody(c, couchflow.Remove)
 }
 
 func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
@@ -226,7 +165,7 @@ func attachmentsOf(stubs gjson.Result) (list []couchflow.Attachment) {
 	return list
 }
 
-// checkDepth protects the recursive parsers of later stages.
+// checkDepth rejects a body whose nesting would endanger the recursive parsers of later stages.
 func checkDepth(doc []byte) error {
 	if rawjson.DeeperThan(rawjson.TextOf(doc), maxDepth) {
 		return couchflow.Reject(fmt.Errorf("couch: the body is nested deeper than the limit of %d levels", maxDepth))

@@ -1,87 +1,95 @@
 package couch
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/url"
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 )
 
-// Sync Gateway sends a row when a document leaves a channel. The row has the document's new
-// body if the account can read that through any channel, even one outside the filter.
-// It lists the channels that were left, but not those that the document is still in.
-
 // allChannels is the channel that every document is in.
 const allChannels = "*"
 
-// limitsChannels reports whether the filter leaves any channel out.
-func (f filter) limitsChannels() bool {
-	return f.channels != nil && !slices.Contains(f.channels, allChannels)
+// A channelChecker asks Sync Gateway about the filter's channels.
+//
+// Sync Gateway sends a row when a document leaves a channel. The row has the document's new
+// body if the account can read the document through any channel, even one outside the filter.
+// The row lists the channels that were left, but not the channels that the document is still in.
+type channelChecker struct {
+	db     *database
+	search *searcher
+	names  []string // the filter's channels
+	// cachedEverywhere is a sequence that every node has had time to cache.
+	cachedEverywhere atomic.Uint64
+}
+
+func channelQuery(channels []string) url.Values {
+	return url.Values{"filter": {"sync_gateway/bychannel"}, "channels": {strings.Join(channels, ",")}}
 }
 
 // withoutRemoved returns the channels that are not in a row's list of removals.
 func withoutRemoved(channels []string, removed string) []string {
-	left := map[string]bool{}
+	isRemoved := map[string]bool{}
 	for _, name := range gjson.Parse(removed).Array() {
-		left[name.Str] = true
+		isRemoved[name.Str] = true
 	}
-	return slices.DeleteFunc(slices.Clone(channels), func(name string) bool { return left[name] })
+	return slices.DeleteFunc(slices.Clone(channels), func(name string) bool { return isRemoved[name] })
 }
 
 // isStillInChannels reports whether a revision, which the feed has just given as a removal, is
 // in another of the filter's channels. It may wrongly say no if the document has changed again,
-// or if the channel was granted after the revision was written. Then a later row brings it back.
-func (s *Source) isStillInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
-	seq, err := s.sequenceOfRevision(ctx, c)
+// or if the channel was granted after the revision was written. A later row then brings the
+// document back.
+func (k *channelChecker) isStillInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
+	seq, err := k.sequenceOfRevision(ctx, c)
 	if err != nil || seq == 0 {
 		return false, err
 	}
-	return s.isActiveAt(ctx, s.filter.channels, c, seq)
+	return k.isActiveAt(ctx, k.names, c, seq)
 }
 
 // isInChannels reports whether a revision is in one of the filter's channels. No later row
 // would correct its answer, so it fails if it cannot be sure.
-func (s *Source) isInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
-	errChanged := fmt.Errorf("couch: %q changed while its channels were being read", c.ID)
-	seq, err := s.sequenceOfRevision(ctx, c)
-	if err != nil || seq == 0 {
-		return false, cmp.Or(err, errChanged)
+func (k *channelChecker) isInChannels(ctx context.Context, c couchflow.Change) (bool, error) {
+	requireUnchanged := func() (uint64, error) {
+		seq, err := k.sequenceOfRevision(ctx, c)
+		if err == nil && seq == 0 {
+			err = fmt.Errorf("couch: %q changed while its channels were being read", c.ID)
+		}
+		return seq, err
 	}
-	isActive, err := s.isActiveAt(ctx, s.filter.channels, c, seq)
+	seq, err := requireUnchanged()
+	if err != nil {
+		return false, err
+	}
+	isActive, err := k.isActiveAt(ctx, k.names, c, seq)
 	if isActive || err != nil {
 		return isActive, err
 	}
 	// The rows of one channel may hide the backfill of another.
-	for channel := range slices.Chunk(s.filter.channels, 1) {
-		isActive, err := s.isActiveAt(ctx, channel, c, seq)
+	for _, name := range k.names {
+		isActive, err := k.isActiveAt(ctx, []string{name}, c, seq)
 		if isActive || err != nil {
 			return isActive, err
 		}
 	}
-	seq, err = s.sequenceOfRevision(ctx, c)
-	if err != nil || seq == 0 {
-		return false, cmp.Or(err, errChanged)
-	}
-	return false, nil
+	_, err = requireUnchanged()
+	return false, err
 }
 
-// sequenceOfRevision returns 0 if the document has another revision now. The server also
-// gives no row when it fails to load a document, so that is an error.
-func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (uint64, error) {
-	var current seenRow
-	_, err := s.eachRow(ctx, s.rowsOf(c.ID), func(r *row) error {
-		if r.id == c.ID {
-			current = r.seen()
-		}
-		return nil
-	})
+// sequenceOfRevision returns the sequence of c's revision, or 0 if the document has moved on to
+// another revision. A missing row is an error, since the server also gives no row when it fails
+// to load a document.
+func (k *channelChecker) sequenceOfRevision(ctx context.Context, c couchflow.Change) (uint64, error) {
+	current, _, err := k.db.currentRow(ctx, c.ID)
 	switch {
 	case err != nil:
 		return 0, err
@@ -93,19 +101,19 @@ func (s *Source) sequenceOfRevision(ctx context.Context, c couchflow.Change) (ui
 	return parseGatewaySequence(current.seq).seq, nil
 }
 
-// isActiveAt reports whether the feed of some channels has a revision at its sequence, as
-// more than a removal. It does not use active_only, which the server drops once it waits.
-func (s *Source) isActiveAt(ctx context.Context, channels []string, c couchflow.Change, seq uint64) (bool, error) {
+// isActiveAt reports whether the feed of the given channels has c's revision at the sequence seq,
+// and not just as a removal. It does not use active_only, which the server drops once it waits.
+func (k *channelChecker) isActiveAt(ctx context.Context, channels []string, c couchflow.Change, seq uint64) (bool, error) {
 	before := strconv.FormatUint(seq-1, 10)
-	first, err := s.firstRowAfter(ctx, channels, before, seq)
+	first, err := k.firstRowAfter(ctx, channels, before, seq)
 	// A channel that was granted later comes as a backfill, which has an order of its own.
 	if grant := parseGatewaySequence(first.seq).trigger; err == nil && first.id != c.ID && grant > 0 {
-		first, err = s.firstRowAfter(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
+		first, err = k.firstRowAfter(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
 	}
 	if err != nil || first.id != c.ID || first.rev != c.Rev {
 		return false, err
 	}
-	// One row stands for all the channels, so those that it names are left out of the next request.
+	// One row stands for all the channels, so the next request leaves out the channels that it names.
 	others := withoutRemoved(channels, first.removed)
 	switch len(others) {
 	case len(channels):
@@ -113,66 +121,137 @@ func (s *Source) isActiveAt(ctx context.Context, channels []string, c couchflow.
 	case 0:
 		return false, nil
 	}
-	return s.isActiveAt(ctx, others, c, seq)
+	return k.isActiveAt(ctx, others, c, seq)
 }
 
-// firstRowAfter returns the first row about a document after since, or the zero row. An
-// empty page is not believed at once. An error inside the server also gives one, and so
-// does a node whose cache has not reached seq.
-func (s *Source) firstRowAfter(ctx context.Context, channels []string, since string, seq uint64) (seenRow, error) {
+// firstRowAfter returns the first row about a document after since, or the zero row. It asks
+// again after an empty page. An error inside the server also gives an empty page, and so does
+// a node whose cache has not reached seq.
+func (k *channelChecker) firstRowAfter(ctx context.Context, channels []string, since string, seq uint64) (rowSummary, error) {
 	newRequest := func() request {
-		r := s.channelRows(channels)
+		r := k.firstRowsRequest(channels)
 		r.query.Set("since", since)
 		return r
 	}
-	first, err := s.firstDocumentRow(ctx, newRequest())
+	first, err := k.firstDocumentRow(ctx, newRequest())
 	if err != nil || first.id != "" {
 		return first, err
 	}
-	if seq <= s.cachedEverywhere.Load() {
-		return s.firstDocumentRow(ctx, newRequest())
+	if seq <= k.cachedEverywhere.Load() {
+		return k.firstDocumentRow(ctx, newRequest())
 	}
 
-	state, err := s.state(ctx)
+	state, err := k.db.state(ctx)
 	if err != nil {
 		return first, err
 	}
 	waiting := newRequest()
-	waiting.query.Set("limit", "1") // Its first row then ends the wait.
+	waiting.query.Set("limit", "1") // The first row then ends the wait.
 	isAboutUser := false
-	answered, err := s.eachRowOnceCached(ctx, waiting, cacheDelay, func(r *row) error {
-		first, isAboutUser = r.seen(), r.isPrincipal()
+	answered, err := k.db.eachRowOnceCached(ctx, waiting, cacheDelay, func(r *row) error {
+		first = r.summary()
+		isAboutUser = r.isPrincipal()
 		return nil
 	})
 	if err != nil || answered && !isAboutUser {
 		return first, err
 	}
 	if !answered {
-		s.cachedEverywhere.Store(max(seq, largestNumber(state.end)))
+		k.cachedEverywhere.Store(max(seq, largestNumber(state.end)))
 	}
-	return s.firstDocumentRow(ctx, newRequest())
+	return k.firstDocumentRow(ctx, newRequest())
 }
 
-// channelRows returns a request for the first rows of some channels.
-func (s *Source) channelRows(channels []string) request {
-	r := get(s.path("_changes"))
+// firstRowsRequest returns a request for the first rows of the given channels.
+func (k *channelChecker) firstRowsRequest(channels []string) request {
+	r := getRequest(k.db.path("_changes"))
 	r.query = channelQuery(channels)
-	r.query.Set("limit", "2") // One may be about the user.
-	r.isProbe = true
+	r.query.Set("limit", "2") // One row may be about the user.
+	r.noCache = true
 	return r
 }
 
 // firstDocumentRow returns the first row that is about a document, or the zero row.
-func (s *Source) firstDocumentRow(ctx context.Context, r request) (first seenRow, _ error) {
-	_, err := s.search(ctx, r, func(r *row) error {
+func (k *channelChecker) firstDocumentRow(ctx context.Context, r request) (first rowSummary, err error) {
+	_, err = k.search.eachRow(ctx, r, func(r *row) error {
 		if first.id == "" && !r.isPrincipal() {
-			first = r.seen()
+			first = r.summary()
 		}
 		return nil
 	})
 	return first, err
 }
 
-func channelQuery(channels []string) url.Values {
-	return url.Values{"filter": {"sync_gateway/bychannel"}, "channels": {strings.Join(channels, ",")}}
+// emptyChannels returns each of the given channels that is not granted by name, and has never
+// shown the account a document. The server accepts any name without an error.
+func (k *channelChecker) emptyChannels(ctx context.Context, channels []string) (empty []string, err error) {
+	if len(channels) == 0 {
+		return nil, nil
+	}
+	granted, err := k.grantedChannels(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range channels {
+		if _, isGranted := granted[name]; isGranted || name == allChannels {
+			continue
+		}
+		first, err := k.firstDocumentRow(ctx, k.firstRowsRequest([]string{name}))
+		if err != nil {
+			return nil, err
+		}
+		if first.id == "" {
+			empty = append(empty, name)
+		}
+	}
+	return empty, nil
+}
+
+// grantedChannels returns the channels that the server lists for the account. The list leaves
+// out the channels of the account's roles, and the channels of named collections.
+func (k *channelChecker) grantedChannels(ctx context.Context) (map[string]any, error) {
+	if k.db.keyspace.Collection != "" {
+		return nil, nil
+	}
+	var session struct {
+		UserCtx struct{ Channels map[string]any }
+	}
+	err := k.db.client.readJSON(ctx, getRequest(k.db.path("_session")), &session)
+	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient {
+		return nil, err
+	}
+	return session.UserCtx.Channels, nil // Other errors are ignored, since the admin port has no such list.
+}
+
+// channelRecheckInterval is how often a feed checks all of its channels, since a role can lose
+// a channel without a row in the feed.
+const channelRecheckInterval = 5 * time.Minute
+
+// A channelWatch keeps the warnings about one feed's channels up to date.
+type channelWatch struct {
+	checker      *channelChecker
+	empty        []string
+	allCheckedAt time.Time
+}
+
+// noteAccessChange makes the next refresh check every channel.
+func (w *channelWatch) noteAccessChange() { w.allCheckedAt = time.Time{} }
+
+// refresh checks the empty channels again, and the other channels if that is due.
+func (w *channelWatch) refresh(ctx context.Context) (err error) {
+	channels := w.empty
+	if time.Since(w.allCheckedAt) > channelRecheckInterval {
+		channels = w.checker.names
+		w.allCheckedAt = time.Now()
+	}
+	w.empty, err = w.checker.emptyChannels(ctx, channels)
+	return err
+}
+
+func (w *channelWatch) warnings() (warnings []string) {
+	const format = "the channel %q shows this account no document: its name is mistyped, it was revoked or never granted, or it is empty"
+	for _, name := range w.empty {
+		warnings = append(warnings, fmt.Sprintf(format, name))
+	}
+	return warnings
 }

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -19,31 +20,30 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
-// maxReplyBytes bounds the replies that hold no document.
+// maxReplyBytes limits the size of a reply that holds no document.
 const maxReplyBytes = 1 << 20
 
-// A client makes the requests to one server, and classifies their failures.
+// A client makes the HTTP requests to one server, and classifies their failures.
 type client struct {
-	address   string
-	session   *session        // nil unless cookies are used
-	http      *http.Client    // adds the credentials, and renews them
-	anonymous *http.Client    // adds no credentials
-	own       *http.Transport // nil if the user brought a client
-	patience  time.Duration   // how long the server may be silent
-	retried   []int
-	// sendsPassword is set if every request has the same password.
-	sendsPassword bool
+	address       string
+	session       *session        // nil unless cookies are used
+	authenticated *http.Client    // adds the credentials, and renews them
+	anonymous     *http.Client    // adds no credentials
+	ownTransport  *http.Transport // nil if the user supplied a client
+	idleTimeout   time.Duration   // how long the server may be silent
+	retryStatuses []int
+	sendsPassword bool // every request has the same password
 	lockout       lockout
-	users         atomic.Int32
+	users         atomic.Int32 // see keepConnections
 }
 
-func newClient(address string, cfg Config) *client {
-	c := &client{address: address, patience: 3 * cfg.Heartbeat, retried: slices.Clone(cfg.RetryStatuses)}
+func newClient(address string, cfg *Config) *client {
+	c := &client{address: address, idleTimeout: 3 * cfg.Heartbeat, retryStatuses: slices.Clone(cfg.RetryStatuses)}
 	base := cfg.Client
 	if base == nil {
-		c.own = httpx.NewTransport(cfg.TLS, 48)
-		c.own.ReadBufferSize = 16 << 10 // Its replies are large, unlike those to a sink.
-		base = &http.Client{Transport: c.own}
+		c.ownTransport = httpx.NewTransport(cfg.TLS, 48)
+		c.ownTransport.ReadBufferSize = 16 << 10 // A source's replies are large, unlike a sink's.
+		base = &http.Client{Transport: c.ownTransport}
 	}
 	credentials := cfg.login().Source()
 	if cfg.Session || cfg.SessionCookie != "" {
@@ -52,82 +52,88 @@ func newClient(address string, cfg Config) *client {
 	}
 	c.sendsPassword = cfg.Username != "" && c.session == nil
 	c.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
-	c.http = httpauth.Client(c.anonymous, credentials)
+	c.authenticated = httpauth.Client(c.anonymous, credentials)
 	return c
 }
 
-// keepAlive keeps the client's own connections until release is called. Each
-// request and each feed does, so none outlives a run, even one still dialling.
-func (c *client) keepAlive() (release func()) {
+// keepConnections keeps the client's own connections open until release is called. Each
+// request and each feed calls it, so no connection outlives a run, even one that is still dialling.
+func (c *client) keepConnections() (release func()) {
 	c.users.Add(1)
 	return sync.OnceFunc(func() {
-		if c.users.Add(-1) == 0 && c.own != nil {
-			c.own.CloseIdleConnections()
+		if c.users.Add(-1) == 0 && c.ownTransport != nil {
+			c.ownTransport.CloseIdleConnections()
 		}
 	})
 }
 
 type request struct {
-	method   string
-	path     string // escaped, from the server's root
-	query    url.Values
-	body     any           // sent as JSON unless nil
-	accept   string        // the default is JSON
-	encoding string        // an Accept-Encoding, with which the reply is not decompressed
-	patience time.Duration // the default is the client's
-	last     bool          // the connection is not to be used again
-	// isProbe is set if the same request is made again and again, to see whether its answer changes.
-	isProbe bool
-	// searchLimit, if set, is how long the response may go on without a row.
-	searchLimit time.Duration
-	// exchange, if set, makes the request in place of the HTTP client.
-	exchange func(*http.Request) (*http.Response, error)
+	method          string
+	path            string // escaped, from the server's root
+	query           url.Values
+	body            any           // sent as JSON unless nil
+	accept          string        // the default is JSON
+	acceptEncoding  string        // if set, the reply is not decompressed
+	idleTimeout     time.Duration // the default is the client's
+	searchTimeout   time.Duration // if set, how long the response may go on without a row
+	closeConnection bool          // the connection must not be used again
+	noCache         bool          // the request is repeated to see whether its answer changes
+	// roundTrip, if set, makes the request in place of the HTTP client.
+	roundTrip func(*http.Request) (*http.Response, error)
 }
 
+func getRequest(path string) request {
+	return request{method: http.MethodGet, path: path, query: url.Values{}}
+}
+
+func postRequest(path string, body any) request {
+	return request{method: http.MethodPost, path: path, query: url.Values{}, body: body}
+}
+
+// wrap adds the request's method and address to err.
 func (c *client) wrap(r request, err error) error {
 	return fmt.Errorf("couch: %s %s%s: %w", r.method, c.address, r.path, err)
 }
 
-// do returns a successful response, whose body fails if the server falls silent.
+// do returns a successful response. Reading its body fails if the server falls silent.
 func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
 	if err := c.lockout.check(); err != nil {
 		return nil, c.wrap(r, err)
 	}
 	resp, err := c.send(ctx, r)
 	if err != nil {
-		return nil, err
+		return nil, c.wrap(r, err)
 	}
 	c.lockout.end()
 	c.session.keepCookie(resp)
 	return resp, nil
 }
 
-func (c *client) send(ctx context.Context, r request) (sent *http.Response, err error) {
-	dog := newWatchdog(ctx, cmp.Or(r.patience, c.patience), c.keepAlive())
+// send is the part of do that a login needs too.
+func (c *client) send(ctx context.Context, r request) (success *http.Response, err error) {
+	watch := newWatchdog(ctx, cmp.Or(r.idleTimeout, c.idleTimeout), c.keepConnections())
 	defer func() {
-		if sent == nil { // Also after a panic in the user's Token, Credentials or Client.
-			dog.release()
-		}
-		if err != nil {
-			err = c.wrap(r, err)
+		if success == nil { // Also after a panic in the user's Token, Credentials or Client.
+			watch.release()
 		}
 	}()
-	dog.arm()
-	req, err := c.newRequest(dog.ctx, r)
+	watch.arm()
+	req, err := c.newRequest(watch.ctx, r)
 	if err != nil {
-		return nil, dog.disarm(err)
+		return nil, watch.disarm(err)
 	}
-	if r.exchange == nil {
-		r.exchange = c.http.Do
+	if r.roundTrip == nil {
+		r.roundTrip = c.authenticated.Do
 	}
-	resp, err := r.exchange(req)
-	if err = dog.disarm(transportError(err)); err != nil {
+	resp, err := r.roundTrip(req)
+	err = watch.disarm(transportError(err))
+	if err != nil {
 		return nil, err
 	}
-	resp.Body = &watchedBody{ReadCloser: resp.Body, dog: dog}
+	resp.Body = &watchedBody{ReadCloser: resp.Body, watchdog: watch}
 	if resp.StatusCode >= 300 {
 		defer func() { _ = resp.Body.Close() }()
-		return nil, c.refusal(resp)
+		return nil, c.classifyStatus(resp)
 	}
 	return resp, nil
 }
@@ -145,14 +151,15 @@ func (c *client) newRequest(ctx context.Context, r request) (*http.Request, erro
 	if err != nil {
 		return nil, couchflow.Fatal(err)
 	}
-	req.URL.RawQuery, req.Close = r.query.Encode(), r.last
+	req.URL.RawQuery = r.query.Encode()
+	req.Close = r.closeConnection
 	req.Header.Set("Accept", cmp.Or(r.accept, "application/json"))
 	req.Header.Set("User-Agent", "couchflow")
-	if r.isProbe {
+	if r.noCache {
 		req.Header.Set("Cache-Control", "no-cache")
 	}
-	if r.encoding != "" {
-		req.Header.Set("Accept-Encoding", r.encoding)
+	if r.acceptEncoding != "" {
+		req.Header.Set("Accept-Encoding", r.acceptEncoding)
 	}
 	if body != nil {
 		req.Header.Set("Content-Type", "application/json")
@@ -160,34 +167,30 @@ func (c *client) newRequest(ctx context.Context, r request) (*http.Request, erro
 	return req, nil
 }
 
-// read makes a request and returns the whole reply.
-func (c *client) read(ctx context.Context, r request, limit int) ([]byte, error) {
+// consume makes a request, and passes a successful response to read. It closes the body.
+func (c *client) consume(ctx context.Context, r request, read func(*http.Response) error) error {
 	resp, err := c.do(ctx, r)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { _ = resp.Body.Close() }()
-	reply, err := readAtMost(resp.Body, limit)
-	if err != nil {
-		return nil, c.wrap(r, err)
+	if err := read(resp); err != nil {
+		return c.wrap(r, err)
 	}
-	return reply, nil
+	return nil
 }
 
-func readAtMost(r io.Reader, limit int) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
-	if len(data) > limit {
-		return nil, tooLarge(limit)
-	}
-	return data, err
+// read makes a request and returns the whole reply, which may have up to limit bytes.
+func (c *client) read(ctx context.Context, r request, limit int) (reply []byte, err error) {
+	err = c.consume(ctx, r, func(resp *http.Response) error {
+		reply, err = readAtMost(resp.Body, limit)
+		return err
+	})
+	return reply, err
 }
 
-func tooLarge(limit int) error {
-	return couchflow.Fatal(fmt.Errorf("a row or reply is larger than the limit of %d MiB", limit>>20))
-}
-
-// call makes a request and decodes the reply into out.
-func (c *client) call(ctx context.Context, r request, out any) error {
+// readJSON makes a request and decodes the reply into out.
+func (c *client) readJSON(ctx context.Context, r request, out any) error {
 	reply, err := c.read(ctx, r, maxReplyBytes)
 	if err != nil {
 		return err
@@ -195,9 +198,73 @@ func (c *client) call(ctx context.Context, r request, out any) error {
 	if err := json.Unmarshal(reply, out); err != nil {
 		err = fmt.Errorf("the reply is not what a database would send: %w", err)
 		if !bytes.HasPrefix(bytes.TrimSpace(reply), []byte("{")) && len(reply) > 0 {
-			err = notFromServer(err) // Another service, not a reply that was cut.
+			err = notFromServer(err) // The reply is another service's, and was not just cut short.
 		}
 		return c.wrap(r, err)
 	}
 	return nil
+}
+
+// errStopRows is what the callback of [client.eachRow] returns to end the response early.
+var errStopRows = errors.New("enough rows")
+
+func ignoreRow(*row) error { return nil }
+
+// eachRow makes a request whose reply is a list of results, and calls yield for each result.
+// It returns the trailer after the results, which is zero if yield has ended the response early.
+func (c *client) eachRow(ctx context.Context, r request, yield func(*row) error) (trailer, error) {
+	checkAndYield := func(r *row) error {
+		if err := r.check(); err != nil {
+			return err
+		}
+		return yield(r)
+	}
+	var end *trailer
+	err := c.consume(ctx, r, func(resp *http.Response) (err error) {
+		results := newResponse(resp.Body, pollBytes, maxPollBytes)
+		results.searchTimeout = r.searchTimeout
+		for end == nil && err == nil {
+			end, err = results.read(checkAndYield)
+		}
+		return err
+	})
+	switch {
+	case errors.Is(err, errStopRows):
+		return trailer{}, nil
+	case err != nil:
+		return trailer{}, err
+	}
+	return *end, nil
+}
+
+// eachBody makes a request whose reply is multipart, and calls found as [eachPart] does.
+func (c *client) eachBody(ctx context.Context, r request, found func(doc string) bool) error {
+	r.accept = "multipart/mixed"
+	return c.consume(ctx, r, func(resp *http.Response) error {
+		return eachPart(resp.Header.Get("Content-Type"), resp.Body, found)
+	})
+}
+
+// readBody is eachBody for a reply that has one document.
+func (c *client) readBody(ctx context.Context, r request) (doc string, err error) {
+	err = c.eachBody(ctx, r, func(part string) bool {
+		doc = part
+		return true
+	})
+	return doc, err
+}
+
+func readAtMost(r io.Reader, limit int) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
+	if len(data) > limit {
+		return nil, tooLargeError(limit)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return data, nil
+}
+
+func tooLargeError(limit int) error {
+	return couchflow.Fatal(fmt.Errorf("a row or reply is larger than the limit of %d MiB", limit>>20))
 }

@@ -53,26 +53,27 @@ const (
 type Config struct {
 	// URL is the address of the database, such as "http://localhost:5984/orders"
 	// or ".../shop.sales.orders" for a collection. If Database is set, it may be
-	// that of the server. It may hold a username and password.
+	// the address of the server. It may hold a username and password.
 	URL string
 	// Database, Scope and Collection name the keyspace, unescaped. The defaults
 	// come from the last segment of the URL's path.
 	Database, Scope, Collection string
-	// Server is the kind of server. By default its root page is asked.
+	// Server is the kind of server. By default it is detected from the server's root page.
 	Server Server
-	// Origin is the name that changes carry. The default is the keyspace's. It is
+	// Origin is the name that changes carry. The default is the keyspace's name. It is
 	// part of the checkpoint's identity.
 	Origin string
 
 	// Username and Password are sent with basic authentication. They take
-	// precedence over those in URL.
+	// precedence over credentials in URL.
 	Username, Password string
-	// Session logs in with them instead, and again whenever the cookie expires.
+	// Session uses Username and Password to log in for a cookie instead, and logs in again
+	// whenever the cookie expires.
 	Session bool
 	// SessionCookie is the value of a cookie from a login made elsewhere.
 	SessionCookie string
 	// Token supplies a bearer token. It is called for each request, so it should
-	// keep a token until shortly before that expires.
+	// keep a token until shortly before the token expires.
 	Token func(ctx context.Context) (string, error)
 	// Credentials supplies a token or a password that expires, in place of Username,
 	// Password and Token. See package [auth]. With Session it must supply a
@@ -84,7 +85,7 @@ type Config struct {
 	// Timeout, since the source notices silence itself. By default the source
 	// has connections of its own, which last only while a feed is open.
 	Client *http.Client
-	// RetryStatuses are taken as transient, beside 408, 425, 429 and most of 5xx.
+	// RetryStatuses lists the HTTP statuses that are transient, in addition to 408, 425, 429 and most of 5xx.
 	RetryStatuses []int
 
 	// Since is where a job without a checkpoint starts: a sequence, or "now".
@@ -95,16 +96,17 @@ type Config struct {
 	// Since "now" needs no durable checkpoint store. A checkpoint is still used if there is one.
 	LiveOnly bool
 	// ActiveOnly leaves out of the first load the documents that were deleted or
-	// removed before it began. It suits an empty sink. Not for CouchDB.
+	// removed before it began. It suits an empty sink. CouchDB does not support it.
 	ActiveOnly bool
 	// Revocations delivers to every sink a Remove for each document of a channel that the
-	// user has lost. By default those are [couchflow.Change.Unmatched], so only a sink that
-	// mirrors gets them. For Sync Gateway and App Services, except with FeedWebSocket.
+	// user has lost. By default such changes are [couchflow.Change.Unmatched], so only a sink that
+	// mirrors gets them. Sync Gateway and App Services support it, except with FeedWebSocket.
 	Revocations bool
 	// NoRevocations keeps the documents of a lost channel, even in a sink that mirrors.
 	NoRevocations bool
 	// AllLeaves asks for style=all_docs, unless there is a Selector or a Filter, and has CouchDB
-	// add _conflicts to a body. The winning revision is still the one delivered. Not for Edge Server.
+	// add _conflicts to a body. The winning revision is still the one delivered. Edge Server
+	// does not support it.
 	AllLeaves bool
 	// IncludeDesignDocs also delivers CouchDB's _design/ documents.
 	IncludeDesignDocs bool
@@ -117,7 +119,7 @@ type Config struct {
 
 	// DocIDs limits the feed to these documents.
 	DocIDs []string
-	// Channels limits it to these channels of Sync Gateway or App Services. Every sink
+	// Channels limits the feed to these channels of Sync Gateway or App Services. Every sink
 	// gets a Remove for a document that leaves them and that the account can no longer read.
 	Channels []string
 	// Selector is a CouchDB selector. Every delete is delivered all the same.
@@ -132,14 +134,14 @@ type Config struct {
 	Feed FeedMode
 	// PollInterval is the pause of FeedNormal. The default is 5 seconds.
 	PollInterval time.Duration
-	// Heartbeat is how long a request waits for a change before it is made anew.
+	// Heartbeat is how long a request waits for a change before it is repeated.
 	// Three times as long without a byte is a failure. The default is 10 seconds.
 	Heartbeat time.Duration
-	// PageSize is the most rows to ask for at once. Within it, pages are sized
+	// PageSize is the most rows to ask for at once. Within that limit, pages are sized
 	// to the memory budget. The default is 5,000.
 	PageSize int
 	// IDsOnly reads the feed without bodies, and fetches them FetchSize at a
-	// time. That is slower. The default FetchSize is 250.
+	// time. This is slower. The default FetchSize is 250.
 	IDsOnly   bool
 	FetchSize int
 }
@@ -192,17 +194,20 @@ func (c *Config) checkFeed(v *driverutil.Validator) {
 	v.Refuse(c.LiveOnly && c.Since != "now", "LiveOnly", `needs %s to be "now"`, errs.Field("Since"))
 }
 
+// startsAtSequence reports whether Since is a sequence, and not the beginning or "now".
+func (c *Config) startsAtSequence() bool { return c.Since != "" && c.Since != "0" && c.Since != "now" }
+
 // login returns the fields that say how to log in.
 func (c *Config) login() httpauth.Config {
 	return httpauth.Config{Username: c.Username, Password: c.Password, Token: c.Token, Credentials: c.Credentials}
 }
 
-// keyspace gives each keyspace one spelling, so that a checkpoint fits them all.
+// keyspace returns the keyspace in one canonical form, so that a checkpoint fits all its spellings.
 func (c *Config) keyspace() couchflow.Keyspace {
 	const unnamed = "_default"
 	k := couchflow.Keyspace{Database: c.Database, Scope: cmp.Or(c.Scope, unnamed), Collection: cmp.Or(c.Collection, unnamed)}
 	if k.Scope == unnamed && k.Collection == unnamed {
-		k.Scope, k.Collection = "", ""
+		return couchflow.Keyspace{Database: c.Database}
 	}
 	return k
 }

@@ -7,11 +7,87 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strconv"
+	"sync/atomic"
+	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
-// databaseInfo is what any of the servers says of a database.
+// A database makes the requests that are about the keyspace as a whole. It detects the kind
+// of server on first use.
+type database struct {
+	cfg      *Config
+	client   *client
+	keyspace couchflow.Keyspace
+	detected atomic.Pointer[dialect] // nil until the server is known
+}
+
+// dialect returns the server's dialect. A call of connect or state must have succeeded first.
+func (db *database) dialect() *dialect { return db.detected.Load() }
+
+// connect returns the server's dialect. The first call asks the server what it is.
+func (db *database) connect(ctx context.Context) (*dialect, error) {
+	if d := db.dialect(); d != nil {
+		return d, nil
+	}
+	server, err := detectServer(ctx, db.client)
+	if err != nil {
+		return nil, err
+	}
+	if err := db.setServer(ctx, server); err != nil {
+		return nil, couchflow.Fatal(fmt.Errorf("couch: %w", err))
+	}
+	return db.dialect(), nil
+}
+
+// setServer chooses the server's dialect, unless the Config sets an option that the server lacks.
+func (db *database) setServer(ctx context.Context, server Server) error {
+	d, err := dialectOf(server)
+	if err != nil {
+		return err
+	}
+	if err := d.check(ctx, db.cfg); err != nil {
+		return err
+	}
+	db.client.session.setServer(d, db.keyspace.Database)
+	db.detected.Store(d)
+	return nil
+}
+
+// path returns the path of a resource in the keyspace. The resource must be escaped already.
+func (db *database) path(resource string) string {
+	return "/" + httpx.Escape(db.keyspace.String()) + "/" + resource
+}
+
+// changesRequest returns a request for at most limit rows of the feed, after the sequence since.
+func (db *database) changesRequest(since string, limit int) request {
+	r := getRequest(db.path("_changes"))
+	r.query = url.Values{"since": {since}, "limit": {strconv.Itoa(limit)}}
+	return r
+}
+
+// docIDsRequest returns a request for the feed's rows of the given documents.
+func (db *database) docIDsRequest(ids ...string) request {
+	r := postRequest(db.path("_changes"), map[string][]string{"doc_ids": ids})
+	r.query.Set("filter", "_doc_ids")
+	return r
+}
+
+// currentRow returns the feed's row for one document, or the zero row if there is none.
+func (db *database) currentRow(ctx context.Context, id string) (found rowSummary, end trailer, err error) {
+	end, err = db.client.eachRow(ctx, db.docIDsRequest(id), func(r *row) error {
+		if r.id == id {
+			found = r.summary()
+		}
+		return nil
+	})
+	return found, end, err
+}
+
+// databaseInfo is a server's description of a database. Each server sets some of the fields.
 type databaseInfo struct {
 	UpdateSeq sequence `json:"update_seq"`
 	PurgeSeq  sequence `json:"purge_seq"`
@@ -27,26 +103,27 @@ type databaseInfo struct {
 	} `json:"collections"`
 }
 
-// A databaseState is what a source needs of that.
+// A databaseState is the part of a [databaseInfo] that a source needs, in one form for all servers.
 type databaseState struct {
-	instance string // empty if nothing tells incarnations apart
-	end      string // empty if not known
-	accuracy accuracy
-	// copies and purges are CouchDB's: of each shard, and since the database was created.
-	copies        int
-	purges        uint64
+	instance string // changes when the database is created again; empty if the server has no such value
+	end      string // the last sequence; empty if not known
+	accuracy endAccuracy
+
+	// Only CouchDB has these.
+	copies        int    // of each shard
+	purges        uint64 // since the database was created
 	isPartitioned bool
 }
 
-// An accuracy says what a position beyond the end of a database proves.
-type accuracy int
+// An endAccuracy says what a position beyond the end of a database proves.
+type endAccuracy int
 
 const (
-	endIsExact accuracy = iota
-	// endMayLag holds where each node gives the last sequence that it handed out
-	// itself. The feed, which has those of all nodes, must confirm the end.
+	endIsExact endAccuracy = iota
+	// endMayLag applies where each node gives the last sequence that it handed out
+	// itself. The feed, which has the sequences of all nodes, must confirm the end.
 	endMayLag
-	// endIsAHint holds where each copy of a shard counts for itself. A position beyond
+	// endIsAHint applies where each copy of a shard has its own counter. A position beyond
 	// the end then proves nothing.
 	endIsAHint
 )
@@ -54,23 +131,26 @@ const (
 var errNoDatabase = notFromServer(errors.New("the reply has no update_seq, so this is no database"))
 
 func couchDBState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
-	state := databaseState{end: string(info.UpdateSeq), accuracy: endIsExact}
-	state.copies, state.isPartitioned = info.Cluster.Copies, info.Props.Partitioned
-	state.purges = leadingNumber(string(info.PurgeSeq))
-	// Before 3.3 the time is 0. CouchDB 1, with no "cluster", gives its last restart.
+	if info.UpdateSeq == "" {
+		return databaseState{}, errNoDatabase
+	}
+	state := databaseState{
+		end:           string(info.UpdateSeq),
+		copies:        info.Cluster.Copies,
+		purges:        leadingNumber(string(info.PurgeSeq)),
+		isPartitioned: info.Props.Partitioned,
+	}
+	// Before 3.3 the time is 0. CouchDB 1, with no "cluster", gives the time of its last restart.
 	if info.StartTime != "0" && info.Cluster.Copies > 0 {
 		state.instance = string(info.StartTime)
 	}
 	if info.Cluster.Copies > 1 {
 		state.accuracy = endIsAHint
 	}
-	if state.end == "" {
-		return state, errNoDatabase
-	}
 	return state, nil
 }
 
-// gatewayState has no instance: the start time changes with each reload.
+// gatewayState returns a state without an instance, since the start time changes with each reload.
 func gatewayState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error) {
 	switch {
 	case info.State != "" && info.State != "Online": // Its update_seq is then 0.
@@ -81,9 +161,10 @@ func gatewayState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error
 	return databaseState{end: string(info.UpdateSeq), accuracy: endMayLag}, nil
 }
 
-// edgeState finds the end in a collection's reply, or in a whole database's.
+// edgeState accepts the description of one collection, or of a whole database.
 func edgeState(info databaseInfo, k couchflow.Keyspace) (databaseState, error) {
-	scope, collection := cmp.Or(k.Scope, "_default"), cmp.Or(k.Collection, "_default")
+	scope := cmp.Or(k.Scope, "_default")
+	collection := cmp.Or(k.Collection, "_default")
 	end := cmp.Or(info.UpdateSeq, info.Collections[scope+"."+collection].UpdateSeq)
 	if scope == "_default" {
 		end = cmp.Or(end, info.Collections[collection].UpdateSeq)
@@ -91,47 +172,88 @@ func edgeState(info databaseInfo, k couchflow.Keyspace) (databaseState, error) {
 	return databaseState{instance: info.UUID, end: string(end)}, nil
 }
 
-func (s *Source) state(ctx context.Context) (databaseState, error) {
-	d, err := s.connect(ctx)
+// state asks the server for the present state of the database.
+func (db *database) state(ctx context.Context) (databaseState, error) {
+	d, err := db.connect(ctx)
 	if err != nil {
 		return databaseState{}, err
 	}
 	var info databaseInfo
-	r := get(d.infoPath(s.keyspace))
-	if err := s.client.call(ctx, r, &info); hasStatus(err, http.StatusUnauthorized) && d.unauthorized != "" {
-		return databaseState{}, fmt.Errorf("%w (%s)", err, d.unauthorized)
-	} else if err != nil {
+	r := getRequest(d.infoPath(db.keyspace))
+	err = db.client.readJSON(ctx, r, &info)
+	if hasStatus(err, http.StatusUnauthorized) && d.unauthorizedHint != "" {
+		err = fmt.Errorf("%w (%s)", err, d.unauthorizedHint)
+	}
+	if err != nil {
 		return databaseState{}, err
 	}
-	state, err := d.stateOf(info, s.keyspace)
+	state, err := d.parseState(info, db.keyspace)
 	if err != nil {
-		return state, s.client.wrap(r, err)
+		return state, db.client.wrap(r, err)
 	}
 	return state, nil
 }
 
-// checkPosition refuses a position beyond the end of the database. The server
-// would accept it, and withhold new writes until they had passed it.
-func (s *Source) checkPosition(ctx context.Context, state databaseState, at position) error {
-	updates := s.dialect.Load().updates
-	have, want := updates(state.end), updates(at.since)
-	if state.end == "" || have >= want || state.accuracy == endIsAHint {
+// tryOptional calls try, whose requests a deployment may not allow. A proxy may pass only GET
+// or only some paths, and a hosted server may refuse an API that it lacks. If try is refused
+// both before and after a request that works, that error is returned as blocked, and not as err.
+func (db *database) tryOptional(ctx context.Context, try func() error) (blocked, err error) {
+	isBlocked := func(err error) bool {
+		reply, ok := errors.AsType[*statusError](err)
+		return ok && couchflow.ClassOf(err) == couchflow.ClassFatal && reply.status/100 == 4 && !reply.isAboutDatabase()
+	}
+	if err := try(); !isBlocked(err) {
+		return nil, err
+	}
+	if _, err := db.state(ctx); err != nil {
+		return nil, err
+	}
+	err = try()
+	if isBlocked(err) {
+		return err, nil
+	}
+	return nil, err
+}
+
+// cacheDelay is how long Sync Gateway lets a missing sequence hold up its cache.
+const cacheDelay = 5 * time.Second
+
+// eachRowOnceCached is [client.eachRow] with request_plus. It reports whether the server has
+// answered within the timeout.
+//
+// Each node of Sync Gateway serves its feed from a cache, which gets a write a little after
+// the write is acknowledged. A request with request_plus waits for the cache. Only writes to
+// the request's own channels wake it, so under other writes it would never end.
+func (db *database) eachRowOnceCached(ctx context.Context, r request, timeout time.Duration, yield func(*row) error) (bool, error) {
+	waitCtx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	r.query.Set("request_plus", "true")
+	r.idleTimeout = 2 * timeout
+	_, err := db.client.eachRow(waitCtx, r, yield)
+	if err != nil && waitCtx.Err() != nil {
+		return false, ctx.Err()
+	}
+	return err == nil, err
+}
+
+// awaitCache gives the feed's cache time to get the writes up to a sequence.
+func (db *database) awaitCache(ctx context.Context, seq string) error {
+	if !db.dialect().hasCache {
 		return nil
 	}
-	if state.accuracy == endMayLag { // Without a row this can be a false alarm, which is better than a silent loss.
-		if err := s.awaitCache(ctx, state.end); err != nil {
-			return err
-		}
-		r := get(s.path("_changes"))
-		r.query = url.Values{"since": {state.end}, "limit": {"1"}}
-		hasLaterRow := false
-		_, err := s.eachRow(ctx, r, func(*row) error {
-			hasLaterRow = true
-			return nil
-		})
-		if err != nil || hasLaterRow {
-			return err
-		}
-	}
-	return s.resetError(ctx, "has had %d updates, and the position is at %d", have, want)
+	r := db.changesRequest(seq, 1)
+	r.noCache = true
+	_, err := db.eachRowOnceCached(ctx, r, min(db.cfg.Heartbeat/2, cacheDelay), ignoreRow)
+	return err
+}
+
+// resetError reports that the feed's position came from another database than this one.
+// The cause is worded to follow the name of the keyspace.
+func (db *database) resetError(ctx context.Context, cause string) error {
+	return fmt.Errorf("couch: %w: %s %s; reset the checkpoint, or let the job start over with %s",
+		couchflow.ErrSourceReset, db.keyspace, cause, errs.SettingName(ctx, "WithStartOver"))
+}
+
+func (db *database) restoredError(ctx context.Context) error {
+	return db.resetError(ctx, "has lost updates that the job has read, so it was restored from a backup")
 }

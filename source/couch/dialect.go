@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -16,109 +18,187 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
-// A dialect is all that differs between servers. No other code asks which
-// server it is talking to.
+// A dialect holds everything that differs between the kinds of server. No other code asks
+// which server it is talking to.
 type dialect struct {
 	server Server
 	name   string
-	// modes maps the modes that it has to their feed parameter.
+	// modes maps each supported mode to its value of the feed parameter.
 	modes map[FeedMode]string
-	// options are those of optionsInUse that it has.
+	// options lists the supported options, of the ones that [optionsInUse] knows.
 	options []string
+	// unauthorizedHint explains a 401 that may have another cause than the password.
+	unauthorizedHint string
+	sessionCookie    string
+	loginPath        func(database string) string
+	infoPath         func(couchflow.Keyspace) string
+	parseState       func(databaseInfo, couchflow.Keyspace) (databaseState, error)
+	// updateCount returns how many updates a database must have had to give a sequence.
+	updateCount func(seq string) uint64
 
+	// hasShards is set if a sequence has a counter for each shard, and not one for the database.
+	hasShards bool
 	// hasCache is set if the feed comes from a cache, which gets a write a little after the
-	// server has acknowledged it.
+	// server has acknowledged the write.
 	hasCache bool
 	// overshoots is set if the last_seq of a full, filtered page can lie past unsent matches.
 	overshoots bool
-	// tunable is set if it has seq_interval and buffer_response.
-	tunable bool
-	// filtersIDs is set if its _doc_ids filter can be trusted. Sync Gateway's
-	// reads the documents one by one, and so can move past a write to the first.
+	// hasTuningParams is set if the feed has the parameters seq_interval and buffer_response.
+	hasTuningParams bool
+	// filtersIDs is set if the _doc_ids filter can be trusted. Sync Gateway's filter reads
+	// the documents one by one, and so can move past a write to the first document.
 	filtersIDs bool
 	// waitIncludesQuery is set if the timeout of a waiting request also ends its query.
 	waitIncludesQuery bool
 	// hasStableSequences is set if a change has the same sequence whenever it is read.
 	hasStableSequences bool
 	// listsLeaves is set if the feed is asked for each document's leaves, unless a filter searches.
-	listsLeaves bool
-	// keepsLocalDocs is set if it has _local documents.
-	keepsLocalDocs bool
-	// unauthorized explains a 401 that may have another cause than the password.
-	unauthorized string
+	listsLeaves  bool
+	hasLocalDocs bool
 
-	cookie    string
-	loginPath func(database string) string
-	infoPath  func(couchflow.Keyspace) string
-	stateOf   func(databaseInfo, couchflow.Keyspace) (databaseState, error)
-	// updates returns how many updates a database must have had to give a sequence.
-	updates func(seq string) uint64
-	// hasPassed reports whether a feed at since is known to have given every row up to end.
-	hasPassed func(since, end string) bool
-	newKeeper func(*Source) historyKeeper
+	// fetch asks for the bodies of changes at their revisions. It passes the bodies that it
+	// gets to found, in order, for as long as found returns true.
+	fetch func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
+	// current is [documentReader.current] before the filter is applied.
+	current func(r *documentReader, ctx context.Context, seen couchflow.Change) (*couchflow.Change, error)
 
-	// fetch asks for the bodies of changes at their revisions, and passes on
-	// those that it gets, in order, for as long as found returns true.
-	fetch func(s *Source, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
-	// current returns the present state of a document; see [Source.current].
-	current func(s *Source, ctx context.Context, seen couchflow.Change) (*couchflow.Change, error)
+	// documentPath returns the escaped path of a document, or with a name of one of its attachments.
+	documentPath func(id string, name ...string) string
+	// storedEncoding is the Accept-Encoding that gives attachments as they are stored.
+	storedEncoding string
+	// newAttachmentReply returns a reader for a document that is followed by its attachments.
+	newAttachmentReply func(id, contentType string, body io.Reader) attachmentReply
+	// bulkGetIsComplete is set if _bulk_get gives every attachment that a revision has. On
+	// Sync Gateway, one missing attachment hides all the others.
+	bulkGetIsComplete bool
+	// blobsOnly and canExpire are BlobsOnly and Expiry in [attachsource.Features].
+	blobsOnly, canExpire bool
 
-	files fileQuirks
+	// readForWrite returns a document with its conflicts and expiry, or "" if there is none.
+	// seenRev is a revision that the caller has seen, or "".
+	readForWrite func(w *documentWriter, ctx context.Context, id, seenRev string) (string, error)
+	write        func(w *documentWriter, ctx context.Context, doc string, expires time.Time) error
+	// purgeNeeds names the access that a purge needs. It is empty if the server cannot purge.
+	purgeNeeds string
+	// purgesLeaves is set if a purge names revisions, and not a whole document.
+	purgesLeaves bool
 }
 
 func dialectOf(server Server) (*dialect, error) {
-	modes := map[FeedMode]string{FeedLongpoll: "longpoll", FeedNormal: "normal", FeedContinuous: "continuous"}
-	databasePath := func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.Database) + "/" }
-	numberedKeeper := func(s *Source) historyKeeper { return numberedHistory{s} }
 	switch server {
 	case CouchDB:
-		modes[FeedEventSource] = "eventsource"
-		return &dialect{
-			server: server, name: "CouchDB", modes: modes,
-			options: []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
-			tunable: true, overshoots: true, filtersIDs: true, keepsLocalDocs: true, listsLeaves: true,
-			cookie: "AuthSession", loginPath: func(string) string { return "/_session" },
-			infoPath: databasePath, stateOf: couchDBState, updates: leadingNumber,
-			hasPassed: func(string, string) bool { return false }, newKeeper: func(s *Source) historyKeeper { return shardHistory{s} },
-			fetch: (*Source).fetchAsJSON, current: (*Source).currentFromQuorum, files: couchDBQuirks(),
-		}, nil
-	case SyncGateway, AppServices:
-		modes[FeedWebSocket] = "websocket"
-		return &dialect{
-			server: server, name: map[Server]string{SyncGateway: "Sync Gateway", AppServices: "App Services"}[server], modes: modes,
-			options:  []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
-			hasCache: true, keepsLocalDocs: true, unauthorized: "this server also says so of a database that does not exist",
-			cookie: "SyncGatewaySession", loginPath: func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
-			infoPath: databasePath, stateOf: gatewayState, updates: largestNumber,
-			hasPassed: hasPassedNumber, newKeeper: numberedKeeper, waitIncludesQuery: true, hasStableSequences: true,
-			fetch: (*Source).fetchAsMultipart, current: (*Source).currentFromGateway, files: gatewayQuirks(),
-		}, nil
+		return couchDBDialect(), nil
+	case SyncGateway:
+		return gatewayDialect(server, "Sync Gateway"), nil
+	case AppServices:
+		return gatewayDialect(server, "App Services"), nil
 	case EdgeServer:
-		modes[FeedEventSource] = "sse"
-		return &dialect{
-			server: server, name: "Edge Server", modes: modes,
-			options:  []string{"ActiveOnly", "Collection"},
-			infoPath: func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
-			stateOf:  edgeState, updates: largestNumber, hasPassed: hasPassedNumber, newKeeper: numberedKeeper,
-			fetch: (*Source).fetchSingly, current: (*Source).currentFromGet, files: edgeQuirks(),
-		}, nil
+		return edgeDialect(), nil
 	}
 	return nil, driverutil.FieldErrorf("Server", "there is no server %q; use %s, %s, %s or %s", server, CouchDB, SyncGateway, AppServices, EdgeServer)
 }
 
+func couchDBDialect() *dialect {
+	return &dialect{
+		server:             CouchDB,
+		name:               "CouchDB",
+		modes:              commonModesAnd(FeedEventSource, "eventsource"),
+		options:            []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
+		sessionCookie:      "AuthSession",
+		loginPath:          func(string) string { return "/_session" },
+		infoPath:           databasePath,
+		parseState:         couchDBState,
+		updateCount:        leadingNumber,
+		hasShards:          true,
+		overshoots:         true,
+		hasTuningParams:    true,
+		filtersIDs:         true,
+		listsLeaves:        true,
+		hasLocalDocs:       true,
+		fetch:              (*documentReader).fetchAsJSON,
+		current:            (*documentReader).currentFromQuorum,
+		documentPath:       couchDBPath,
+		storedEncoding:     "gzip",
+		newAttachmentReply: newCouchDBReply,
+		bulkGetIsComplete:  true,
+		readForWrite:       (*documentWriter).readFromQuorum,
+		write:              (*documentWriter).writeInBulk,
+		purgeNeeds:         "a server admin",
+		purgesLeaves:       true,
+	}
+}
+
+func gatewayDialect(server Server, name string) *dialect {
+	return &dialect{
+		server:             server,
+		name:               name,
+		modes:              commonModesAnd(FeedWebSocket, "websocket"),
+		options:            []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
+		unauthorizedHint:   "this server also says so of a database that does not exist",
+		sessionCookie:      "SyncGatewaySession",
+		loginPath:          func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
+		infoPath:           databasePath,
+		parseState:         gatewayState,
+		updateCount:        largestNumber,
+		hasCache:           true,
+		waitIncludesQuery:  true,
+		hasStableSequences: true,
+		hasLocalDocs:       true,
+		fetch:              (*documentReader).fetchAsMultipart,
+		current:            (*documentReader).currentFromGateway,
+		documentPath:       gatewayPath,
+		storedEncoding:     "identity",
+		newAttachmentReply: newGatewayReply,
+		canExpire:          true,
+		readForWrite:       (*documentWriter).readFromGateway,
+		write:              (*documentWriter).writeInBulk,
+		purgeNeeds:         "its admin port",
+	}
+}
+
+func edgeDialect() *dialect {
+	return &dialect{
+		server:         EdgeServer,
+		name:           "Edge Server",
+		modes:          commonModesAnd(FeedEventSource, "sse"),
+		options:        []string{"ActiveOnly", "Collection"},
+		infoPath:       func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
+		parseState:     edgeState,
+		updateCount:    largestNumber,
+		fetch:          (*documentReader).fetchSingly,
+		current:        (*documentReader).currentFromGet,
+		documentPath:   edgePath,
+		storedEncoding: "identity",
+		blobsOnly:      true,
+		canExpire:      true,
+		readForWrite:   (*documentWriter).readWithGet,
+		write:          (*documentWriter).writeSingly,
+	}
+}
+
+func commonModesAnd(mode FeedMode, param string) map[FeedMode]string {
+	return map[FeedMode]string{FeedLongpoll: "longpoll", FeedNormal: "normal", FeedContinuous: "continuous", mode: param}
+}
+
 // optionsInUse tells, for each option that some server lacks, whether c sets it.
-func optionsInUse(c Config) map[string]bool {
+func optionsInUse(c *Config) map[string]bool {
 	return map[string]bool{
-		"ActiveOnly": c.ActiveOnly, "AllLeaves": c.AllLeaves, "Channels": len(c.Channels) > 0, "Collection": c.keyspace().Collection != "",
-		"Filter": c.Filter != "", "IncludeDesignDocs": c.IncludeDesignDocs, "Revocations": c.Revocations, "Selector": len(c.Selector) > 0,
-		"Session": c.Session || c.SessionCookie != "",
+		"ActiveOnly":        c.ActiveOnly,
+		"AllLeaves":         c.AllLeaves,
+		"Channels":          len(c.Channels) > 0,
+		"Collection":        c.keyspace().Collection != "",
+		"Filter":            c.Filter != "",
+		"IncludeDesignDocs": c.IncludeDesignDocs,
+		"Revocations":       c.Revocations,
+		"Selector":          len(c.Selector) > 0,
+		"Session":           c.Session || c.SessionCookie != "",
 	}
 }
 
 // check returns a [*couchflow.FieldError] for each option of c that the server lacks, since
 // servers tend to ignore such options silently. When the server is detected while a job
 // runs, ctx gives the fields their config keys.
-func (d *dialect) check(ctx context.Context, c Config) error {
+func (d *dialect) check(ctx context.Context, c *Config) error {
 	var unsupported []error
 	if d.modes[c.Feed] == "" {
 		var modes []string
@@ -143,22 +223,23 @@ func (d *dialect) check(ctx context.Context, c Config) error {
 	return errors.Join(unsupported...)
 }
 
-// detect asks the root page what the server is. One that wants a login first
+// detectServer asks the root page what the server is. A server that wants a login first
 // still names itself in a header.
-func detect(ctx context.Context, c *client) (Server, error) {
+func detectServer(ctx context.Context, c *client) (Server, error) {
 	var root struct {
 		CouchDB string
 		Vendor  struct{ Name string }
 	}
-	err := c.call(ctx, get("/"), &root)
-	name := root.Vendor.Name
-	if refused, ok := errors.AsType[*statusError](err); ok && couchflow.ClassOf(err) == couchflow.ClassFatal {
-		name = refused.server
-	}
+	err := c.readJSON(ctx, getRequest("/"), &root)
 	if hasStatus(err, http.StatusUnauthorized) && c.sendsPassword { // A second try would count towards a lockout.
 		return "", err
 	}
-	switch name = strings.ReplaceAll(name, " ", ""); {
+	name := root.Vendor.Name
+	if reply, ok := errors.AsType[*statusError](err); ok && couchflow.ClassOf(err) == couchflow.ClassFatal {
+		name = reply.server
+	}
+	name = strings.ReplaceAll(name, " ", "")
+	switch {
 	case strings.Contains(name, "SyncGateway") && strings.Contains(c.address, ".apps.cloud.couchbase.com"):
 		return AppServices, nil
 	case strings.Contains(name, "SyncGateway"):
@@ -168,7 +249,7 @@ func detect(ctx context.Context, c *client) (Server, error) {
 	case strings.HasPrefix(name, "CouchDB") || root.CouchDB != "":
 		return CouchDB, nil
 	case err == nil:
-		err = c.wrap(get("/"), notFromServer(errors.New("the reply is not that of a known server")))
+		err = c.wrap(getRequest("/"), notFromServer(errors.New("the reply is not that of a known server")))
 	}
 	_, isAboutLogin := errors.AsType[*httpauth.Error](err)
 	if couchflow.ClassOf(err) == couchflow.ClassFatal && !isAboutLogin && !hasStatus(err, http.StatusUnauthorized) {

@@ -11,71 +11,80 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// A feed makes one request after another. A response that is larger than a page
-// stays open, and is handed on in parts.
+// A feed implements [couchflow.Feed] by making one request after another. A response that is
+// larger than a page stays open, and is returned as several pages.
 type feed struct {
 	src     *Source
 	dialect *dialect
 	sizer   pageSizer
 	guard   *feedGuard
 	goal    catchUpGoal
-	release func()
-	// fetchesLeaves is set if the occurrences of each page take a request of their own.
+	// fetchesLeaves is set if the occurrences of each page need a request of their own.
 	fetchesLeaves bool
 	// wantsUnmatched is [couchflow.OpenRequest.Unmatched].
 	wantsUnmatched bool
-	// sieve is nil unless the feed must see the rows that CouchDB's filter hides.
-	sieve *sieve
-	// hasWaitedForPostponed is set once the feed has read on for rows that the sieve postponed.
+	// matcher is nil unless the feed must see the rows that CouchDB's filter hides.
+	matcher *matcher
+	// hasWaitedForPostponed is set once the feed has made an extra request for the documents
+	// that the matcher postponed.
 	hasWaitedForPostponed bool
 
-	// Requests outlive a call of Next, so they have a context of their own. ctx is
-	// lifetime with the span of the present call.
-	lifetime, ctx context.Context
-	cancel        context.CancelFunc
+	// A request outlives a call of Next, so requests have a context of their own, lifetime.
+	// ctx is lifetime with the trace span of the present call.
+	lifetime, ctx      context.Context
+	cancel             context.CancelFunc
+	releaseConnections func()
 
-	read       position // after the last row that was read
-	caughtUp   bool
-	askedAt    time.Time
-	returnedAt time.Time     // from the last call of Next
-	pause      time.Duration // from askedAt to the next request
-	request    request
-	limit      int          // the most rows that the request asks for; zero for a stream
-	response   *response    // nil between requests
-	held       *pageBuilder // rows that are read but not yet handed on
+	position    position // after the last row that was read
+	caughtUp    bool
+	requestedAt time.Time
+	returnedAt  time.Time     // when Next last returned
+	interval    time.Duration // the least time from requestedAt to the next request
+	request     request
+	limit       int          // the most rows that the request asks for; zero for a stream
+	response    *response    // nil between requests
+	buffered    *pageBuilder // rows that were read but not yet returned
+}
+
+// A catchUpGoal is where the database ended when the feed was opened. If the server does not
+// count pending rows, only the goal tells when a feed that is never empty has caught up.
+type catchUpGoal struct {
+	end string
+	// isConfirmed is set once end is known not to come from a node that lags.
+	isConfirmed bool
+	// hasAwaitedCache is set once the server's cache has had time to reach end.
+	hasAwaitedCache bool
 }
 
 func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, req couchflow.OpenRequest) *feed {
 	f := &feed{
-		src: src, dialect: src.dialect.Load(), guard: guard, read: from, returnedAt: time.Now(),
-		goal:    catchUpGoal{end: guard.state.end, isConfirmed: guard.state.accuracy == endIsExact},
-		sizer:   newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
-		release: src.client.keepAlive(),
+		src:                src,
+		dialect:            src.db.dialect(),
+		sizer:              newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
+		guard:              guard,
+		goal:               catchUpGoal{end: guard.state.end, isConfirmed: guard.state.accuracy == endIsExact},
+		fetchesLeaves:      req.Occurrences && src.filter.searches(),
+		wantsUnmatched:     req.Unmatched,
+		releaseConnections: src.db.client.keepConnections(),
+		position:           from,
+		returnedAt:         time.Now(),
 	}
 	f.sizer.everySeq = req.EverySeq
-	f.wantsUnmatched = req.Unmatched
-	f.fetchesLeaves = req.Occurrences && src.filter.searches()
 	f.lifetime, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return f
 }
 
-// announce makes the first page one that only gives the position.
-func (f *feed) announce() {
-	f.held = &pageBuilder{page: couchflow.Page{Position: f.read.String()}}
-}
-
-func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
-	defer context.AfterFunc(ctx, f.cancel)()
+func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
+	stop := context.AfterFunc(ctx, f.cancel)
+	defer stop()
 	f.ctx = trace.ContextWithSpan(f.lifetime, trace.SpanFromContext(ctx))
-	f.noteAbsence(time.Since(f.returnedAt))
-	if f.held == nil {
-		f.held, err = f.readRows()
-	}
-	if err == nil {
-		page, err = f.handOn()
-	}
+	f.notePause(time.Since(f.returnedAt))
+	page, err := f.nextPage()
 	if err != nil {
-		return couchflow.Page{}, cmp.Or(ctx.Err(), err)
+		if ctx.Err() != nil {
+			err = ctx.Err()
+		}
+		return couchflow.Page{}, err
 	}
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
 	page.Warnings = f.guard.warnings()
@@ -83,70 +92,85 @@ func (f *feed) Next(ctx context.Context) (page couchflow.Page, err error) {
 	return page, nil
 }
 
-// noteAbsence is told how long the feed has not been listening to the server.
-func (f *feed) noteAbsence(d time.Duration) {
-	f.guard.noteAbsence(d)
-	if f.sieve != nil {
-		f.sieve.noteAbsence(d)
+func (f *feed) Close() error {
+	f.cancel()
+	f.closeResponse()
+	f.releaseConnections()
+	return nil
+}
+
+// notePause records a time during which the feed was not listening to the server.
+func (f *feed) notePause(d time.Duration) {
+	f.guard.pausedFor += d
+	if f.matcher != nil {
+		f.matcher.notePause(d)
 	}
 }
 
-// sifts reports whether the feed now reads every id, and leaves the filter to its sieve.
-func (f *feed) sifts() bool { return f.sieve != nil && !f.read.isLoading() }
+// usesMatcher reports whether the feed reads every id at present, and leaves the filter to its matcher.
+func (f *feed) usesMatcher() bool { return f.matcher != nil && !f.position.isLoading() }
 
-// isFiltered reports whether the server now applies the filter to the feed's own requests.
-func (f *feed) isFiltered() bool { return f.src.filter.onServer(f.dialect) && !f.sifts() }
+// isFiltered reports whether the server applies the filter to the feed's own requests at present.
+func (f *feed) isFiltered() bool { return f.src.filter.runsOnServer(f.dialect) && !f.usesMatcher() }
 
-// handOn returns the held rows for which there are bodies, fetching a page's
-// worth if some have none.
-func (f *feed) handOn() (couchflow.Page, error) {
-	held := f.held
-	ready, err := f.src.fillBodies(f.ctx, held, f.sizer.pageBytes)
-	if err != nil || ready == len(held.page.Changes) {
-		f.held = nil
-		return held.page, err
+// nextPage returns the buffered rows that have bodies. It first reads rows if none are
+// buffered, and fetches up to a page of the missing bodies.
+func (f *feed) nextPage() (page couchflow.Page, err error) {
+	if f.buffered == nil {
+		f.buffered, err = f.readRows()
+		if err != nil {
+			return page, err
+		}
 	}
-	part := held.cut(ready)
-	if !held.isRewound { // Otherwise the sequences of its rows are not safe to resume from.
-		part.Position = position{since: part.Changes[ready-1].Seq, load: held.load}.String()
+	rows := f.buffered
+	ready, err := f.src.documents.fillBodies(f.ctx, rows, f.sizer.pageBytes)
+	if err != nil || ready == len(rows.page.Changes) {
+		f.buffered = nil
+		return rows.page, err
 	}
-	return part, nil
+	page = rows.takeFirst(ready)
+	if !rows.isRewound { // After a rewind, the sequences of the rows are not safe to resume from.
+		page.Position = position{since: page.Changes[ready-1].Seq, load: rows.load}.String()
+	}
+	return page, nil
 }
 
-// readRows reads the next part of the open response, or of a new one, and checks that
+// readRows reads the next part of the open response, or of a new response, and checks that
 // the database is still the same.
 func (f *feed) readRows() (*pageBuilder, error) {
-	before, wasCaughtUp := f.read, f.caughtUp
-	sifts := f.sifts()
+	progress := feedProgress{from: f.position}
+	wasCaughtUp := f.caughtUp
+	usesMatcher := f.usesMatcher()
 	rows, end, err := f.readPart()
 	if err != nil {
 		return nil, err
 	}
-	f.read.since = rows.lastSeq
-	rows.load = f.read.load
-	rows.page.CaughtUp = f.response.stream
-	progress := feedProgress{from: before, rows: rows, hasEnded: end != nil && end.LastSeq != "", isEmpty: end != nil && f.response.rows == 0}
+	f.position.since = rows.lastSeq
+	rows.load = f.position.load
+	rows.page.CaughtUp = f.response.isStream
 	if end != nil {
-		if err := f.finish(end, &rows.page); err != nil {
+		progress.hasEnded = end.LastSeq != ""
+		progress.isEmpty = f.response.rows == 0
+		if err := f.finishResponse(end, &rows.page); err != nil {
 			return nil, err
 		}
 	}
-	progress.to = f.read
-	progress.hasCaughtUp = f.caughtUp && !wasCaughtUp
+	progress.to = f.position
+	progress.hasJustCaughtUp = f.caughtUp && !wasCaughtUp
 
-	resumeAt, err := f.guard.follow(f.ctx, progress)
+	resumeAt, err := f.guard.checkProgress(f.ctx, progress, rows)
 	if err != nil {
 		return nil, err
 	}
-	if resumeAt != f.read {
+	if resumeAt != f.position {
 		f.closeResponse()
-		f.read = resumeAt
-		f.caughtUp, rows.page.CaughtUp = false, false
+		f.position = resumeAt
+		f.setCaughtUp(&rows.page, false)
 		rows.isRewound = true
 	}
-	rows.page.Position = f.read.String()
-	if sifts {
-		err = f.sift(rows)
+	rows.page.Position = f.position.String()
+	if usesMatcher {
+		err = f.applyMatcher(rows)
 	} else {
 		err = f.addOccurrences(rows.page.Changes)
 	}
@@ -156,139 +180,191 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	return rows, nil
 }
 
-// sift applies the filter to rows that the guard has seen.
-func (f *feed) sift(rows *pageBuilder) error {
+func (f *feed) setCaughtUp(page *couchflow.Page, caughtUp bool) {
+	f.caughtUp = caughtUp
+	page.CaughtUp = caughtUp
+}
+
+// applyMatcher applies the filter to rows that the guard has already seen.
+func (f *feed) applyMatcher(rows *pageBuilder) error {
 	if rows.isRewound { // A copy that was rolled back uses its sequences again.
-		f.sieve.forget()
-		defer f.sieve.forget()
+		f.matcher.reset()
+		defer f.matcher.reset()
 	}
-	outcome, err := f.sieve.sift(f.ctx, rows)
+	result, err := f.matcher.apply(f.ctx, rows)
 	if err != nil {
 		return err
 	}
-	rows.page.Bytes = 0 // No body is in the response's window.
-	f.sizer.observe(rows.rows, rows.bytes+outcome.bodyBytes)
-	// The later rows are worth one more request. A document that keeps changing gets no more.
-	if outcome.hasPostponed && rows.page.CaughtUp && f.response == nil && !f.hasWaitedForPostponed {
+	rows.page.Bytes = 0 // No body is in the response's buffer.
+	f.sizer.observe(rows.rows, rows.bytes+result.bodyBytes)
+	// The later rows of postponed documents are worth one more request. A document that keeps
+	// changing gets no more.
+	if result.hasPostponed && rows.page.CaughtUp && f.response == nil && !f.hasWaitedForPostponed {
 		f.hasWaitedForPostponed = true
-		f.caughtUp, rows.page.CaughtUp, f.pause = false, false, 0
+		f.setCaughtUp(&rows.page, false)
+		f.interval = 0
 	}
-	if outcome.hasLaterStates {
+	if result.hasLaterRevisions {
 		return f.addOccurrences(rows.page.Changes)
 	}
 	return nil
 }
 
-// readPart reads rows, and returns the ending too if the response has ended.
-func (f *feed) readPart() (*pageBuilder, *ending, error) {
-	isPage := !f.waits()
+// readPart reads rows. It also returns the response's trailer if the response has ended.
+func (f *feed) readPart() (*pageBuilder, *trailer, error) {
+	isPage := !f.waitsForChanges()
 	rows, end, err := f.tryReadPart()
-	tellsOfSearch := err != nil || !f.sifts() // A quick page of ids says nothing of the filter.
-	if isPage && tellsOfSearch && f.src.noteSearch(err, time.Since(f.askedAt)) {
-		f.closeResponse()
-		return f.readPart()
+	isSearchResult := err != nil || !f.usesMatcher() // A quick page of ids says nothing about the filter.
+	if isPage && isSearchResult {
+		shouldRetry := f.src.search.noteResult(err, time.Since(f.requestedAt))
+		if shouldRetry {
+			f.closeResponse()
+			return f.readPart()
+		}
 	}
 	return rows, end, err
 }
 
-func (f *feed) tryReadPart() (*pageBuilder, *ending, error) {
+func (f *feed) tryReadPart() (*pageBuilder, *trailer, error) {
 	if f.response == nil {
-		if err := f.rest(); err != nil {
+		if err := f.waitForInterval(); err != nil {
 			return nil, nil, err
 		}
-		if err := f.ask(); err != nil {
+		if err := f.openResponse(); err != nil {
 			return nil, nil, err
 		}
 	}
-	// The rows of a live feed are few, and would each keep a buffer alive.
-	rows := f.src.newPageBuilder(f.read.since, f.sizer.expectedRows(f.caughtUp), f.caughtUp)
-	rows.isFiltered, rows.listsLeaves = f.isFiltered(), f.asksForLeaves()
+	rows := &pageBuilder{
+		decoder:      f.src.decoder,
+		dialect:      f.dialect,
+		copiesBodies: f.caughtUp, // The rows of a live feed are few, and would each keep a buffer alive.
+		isFiltered:   f.isFiltered(),
+		listsLeaves:  f.asksForLeaves(),
+		page:         couchflow.Page{Changes: make([]couchflow.Change, 0, f.sizer.expectedRows(f.caughtUp))},
+		startSeq:     f.position.since,
+		lastSeq:      f.position.since,
+	}
 	end, err := f.response.read(rows.add)
 	if err != nil {
-		return nil, nil, f.src.client.wrap(f.request, err)
+		return nil, nil, f.src.db.client.wrap(f.request, err)
 	}
 	if !f.caughtUp {
-		rows.page.Bytes = f.response.window.size
+		rows.page.Bytes = f.response.buffer.size
 	}
 	f.sizer.observe(rows.rows, rows.bytes)
 	return rows, end, nil
 }
 
-// finish closes a response that has ended, and decides what to ask for next.
-func (f *feed) finish(end *ending, page *couchflow.Page) (err error) {
-	cfg := &f.src.cfg
-	answer := answerShape{
-		waited:  f.response.idleLimit > 0,
+// A responseSummary is what a finished response says about the rest of the feed.
+type responseSummary struct {
+	waited  bool // the request waited for changes
+	isEmpty bool
+	isFull  bool   // the response has as many rows as were asked for
+	pending *int64 // nil unless the server counts the rows that are left
+	// mayHaveOvershot is set if last_seq and pending cannot be trusted.
+	mayHaveOvershot bool
+}
+
+// finishResponse closes a response that has ended, and decides what to ask for next.
+func (f *feed) finishResponse(end *trailer, page *couchflow.Page) error {
+	cfg := f.src.cfg
+	summary := responseSummary{
+		waited:  f.response.waitTimeout > 0,
 		isEmpty: f.response.rows == 0,
 		isFull:  f.limit > 0 && f.response.rows >= f.limit,
 		pending: end.Pending,
 	}
 	f.closeResponse()
-	f.pause = 0
-	if answer.waited && answer.isEmpty { // In case something ends every such request at once.
-		f.pause = min(cfg.Heartbeat, time.Second) / 2
+	f.interval = 0
+	if summary.waited && summary.isEmpty { // This avoids a busy loop if every such request ends at once.
+		f.interval = min(cfg.Heartbeat, time.Second) / 2
 	}
 	if end.LastSeq == "" {
-		if !answer.waited {
-			return f.src.client.wrap(f.request, errors.New("the response has no last_seq"))
+		if !summary.waited {
+			return f.src.db.client.wrap(f.request, errors.New("the response has no last_seq"))
 		}
-		// A request that does not wait will say where the feed stands.
-		f.caughtUp, page.CaughtUp = false, true
+		f.caughtUp = false // A request that does not wait will give the feed's position.
+		page.CaughtUp = true
 		return nil
 	}
 
 	// After a full, filtered page, CouchDB's last_seq can lie past matches in other shards
 	// that it never sent, and its count of pending rows leaves them out. The sequence of
 	// the last row is safe.
-	answer.mayHaveOvershot = answer.isFull && f.dialect.overshoots && f.isFiltered()
-	if !answer.mayHaveOvershot {
-		f.read.since = string(end.LastSeq)
+	summary.mayHaveOvershot = summary.isFull && f.dialect.overshoots && f.isFiltered()
+	if !summary.mayHaveOvershot {
+		f.position.since = string(end.LastSeq)
 	}
-	page.CaughtUp, err = f.hasCaughtUp(answer)
-	if end.Pending != nil && !page.CaughtUp {
+	caughtUp, err := f.hasCaughtUp(summary)
+	if end.Pending != nil && !caughtUp {
 		page.Backlog = *end.Pending
 	}
 	page.BacklogKnown = end.Pending != nil
-	if f.read.isLoading() && (page.CaughtUp || f.dialect.hasPassed(f.read.since, f.read.load.until)) {
-		f.read = f.read.afterLoad()
-		page.CaughtUp = false
+	if f.position.isLoading() && (caughtUp || f.dialect.hasPassed(f.position.since, f.position.load.until)) {
+		f.position = f.position.afterLoad()
+		caughtUp = false
 	}
 
-	f.caughtUp = page.CaughtUp
-	if answer.waited && answer.isEmpty && f.dialect.waitIncludesQuery {
+	f.setCaughtUp(page, caughtUp)
+	if summary.waited && summary.isEmpty && f.dialect.waitIncludesQuery {
 		// The wait may have timed out inside a slow query. A normal request has no timeout.
 		f.caughtUp = false
 	}
 	if f.caughtUp && cfg.Feed == FeedNormal {
-		f.pause = cfg.PollInterval
+		f.interval = cfg.PollInterval
 	}
 	return err
 }
 
-// rest waits out the pause before the next request.
-func (f *feed) rest() error {
-	if wait := time.Until(f.askedAt.Add(f.pause)); wait > 0 {
+// hasCaughtUp reports whether the feed has no more rows after a finished response.
+func (f *feed) hasCaughtUp(last responseSummary) (bool, error) {
+	hasPassedGoal := f.dialect.hasPassed(f.position.since, f.goal.end)
+	switch {
+	case last.isEmpty && !hasPassedGoal && f.dialect.hasCache && !f.goal.hasAwaitedCache:
+		f.goal.hasAwaitedCache = true
+		return false, f.src.db.awaitCache(f.ctx, f.goal.end)
+	case last.isEmpty:
+		return true, nil
+	case last.mayHaveOvershot:
+		return false, nil
+	case last.pending != nil: // With a list of ids, the count can stay above zero at the end.
+		return *last.pending == 0 || !last.isFull, nil
+	case last.waited:
+		return true, nil
+	case !hasPassedGoal:
+		return false, nil // A short page proves nothing, since Sync Gateway also cuts a page short after an error.
+	case !last.isFull || f.goal.isConfirmed:
+		return true, nil
+	}
+
+	// The feed has passed its goal, and has more rows. A node of Sync Gateway gives the last
+	// sequence that it handed out itself as the end, which may be far behind the other nodes.
+	// An end that is not behind the feed can be trusted.
+	state, err := f.src.db.state(f.ctx)
+	if err != nil || f.dialect.updateCount(state.end) < f.dialect.updateCount(f.position.since) {
+		return false, err
+	}
+	f.goal = catchUpGoal{end: state.end, isConfirmed: true}
+	return f.dialect.hasPassed(f.position.since, f.goal.end), nil
+}
+
+// waitForInterval waits until the next request is due.
+func (f *feed) waitForInterval() error {
+	if wait := time.Until(f.requestedAt.Add(f.interval)); wait > 0 {
 		select {
 		case <-time.After(wait):
 		case <-f.ctx.Done():
 			return f.ctx.Err()
 		}
-		f.noteAbsence(wait)
+		f.notePause(wait)
 	}
-	f.askedAt = time.Now()
+	f.requestedAt = time.Now()
 	return nil
 }
 
 func (f *feed) closeResponse() {
 	if f.response != nil {
-		_ = f.response.body.Close() // Nothing more is wanted from it.
+		_ = f.response.body.Close() // The rest of the body is not needed.
 		f.response = nil
 	}
-}
-
-func (f *feed) Close() error {
-	f.cancel()
-	f.closeResponse()
-	f.release()
-	return nil
 }

@@ -3,6 +3,7 @@ package couch
 import (
 	"bytes"
 	"encoding/json"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -21,19 +22,19 @@ type filter struct {
 	docIDs     []string // sorted
 	channels   []string // sorted
 	selector   json.RawMessage
-	query      url.Values
-	body       any
+	query      url.Values // what the filter adds to a request for the feed; nil for no filter
+	body       any        // the body of such a request, or nil
 }
 
-// feedParams are the names that a filter function's own parameters must avoid.
+// feedParams lists the names that a filter function's own parameters must avoid.
 var feedParams = []string{
 	"feed", "since", "limit", "filter", "include_docs", "style", "conflicts", "descending", "timeout", "heartbeat",
 	"seq_interval", "buffer_response", "attachments", "last-event-id",
 }
 
 // newFilter returns the filter that c describes, and records each invalid field in v.
-func newFilter(c Config, v *driverutil.Validator) filter {
-	f := filter{designDocs: c.IncludeDesignDocs}
+func newFilter(c *Config, v *driverutil.Validator) *filter {
+	f := &filter{designDocs: c.IncludeDesignDocs}
 	identity := url.Values{}
 	var fieldsInUse []string
 	if c.Channels != nil {
@@ -92,7 +93,7 @@ func sortedNames(names []string, field string, v *driverutil.Validator) []string
 }
 
 // functionQuery returns the query that applies the filter function or view of c.
-func functionQuery(c Config, v *driverutil.Validator) url.Values {
+func functionQuery(c *Config, v *driverutil.Validator) url.Values {
 	if c.Filter == viewFilter {
 		v.Refuse(!isDesignName(c.FilterParams["view"]), "Filter",
 			`is "_view", so %s must have "view" in the form design/name`, errs.Field("FilterParams"))
@@ -123,36 +124,37 @@ func isDesignName(text string) bool {
 }
 
 // searches reports whether the server must look at each document to apply the filter.
-func (f filter) searches() bool { return f.query != nil && f.docIDs == nil && f.channels == nil }
+func (f *filter) searches() bool { return f.query != nil && f.docIDs == nil && f.channels == nil }
 
 // runsFunction reports whether the filter is a function or a view.
-func (f filter) runsFunction() bool { return f.searches() && f.selector == nil }
+func (f *filter) runsFunction() bool { return f.searches() && f.selector == nil }
 
-// onServer reports whether there is a filter for the server to apply.
-func (f filter) onServer(d *dialect) bool { return f.query != nil && (f.docIDs == nil || d.filtersIDs) }
+// runsOnServer reports whether there is a filter for the server to apply.
+func (f *filter) runsOnServer(d *dialect) bool {
+	return f.query != nil && (f.docIDs == nil || d.filtersIDs)
+}
 
-// apply adds the filter to a request for the feed.
-func (f filter) apply(r *request) {
-	for name, values := range f.query {
-		r.query[name] = values
-	}
-	if r.body = f.body; r.body != nil {
+// addTo adds the filter to a request for the feed.
+func (f *filter) addTo(r *request) {
+	maps.Copy(r.query, f.query)
+	r.body = f.body
+	if r.body != nil {
 		r.method = http.MethodPost
 	}
-	// When a function throws, CouchDB sends a second response that quotes our credentials.
-	// On a connection that is kept, net/http would print it.
+	// When a function throws, CouchDB sends a second response that quotes the credentials.
+	// On a connection that is kept, net/http would print that response.
 	if f.runsFunction() {
-		r.last = true
+		r.closeConnection = true
 	}
 }
 
-// selectorOr returns a request's body that passes what the selector or the other one matches.
-func (f filter) selectorOr(other any) any {
+// selectorOr returns a request body whose selector is the filter's selector, or else other.
+func (f *filter) selectorOr(other any) any {
 	return map[string]any{"selector": map[string]any{"$or": []any{f.selector, other}}}
 }
 
-// admits applies what can be told from an id alone.
-func (f filter) admits(id string) bool {
+// allowsID reports whether a document can pass the filter, as far as its id tells.
+func (f *filter) allowsID(id string) bool {
 	if f.docIDs != nil {
 		_, listed := slices.BinarySearch(f.docIDs, id)
 		return listed
@@ -161,3 +163,8 @@ func (f filter) admits(id string) bool {
 }
 
 func isDesignDoc(id string) bool { return strings.HasPrefix(id, "_design/") }
+
+// limitsChannels reports whether the filter leaves any channel out.
+func (f *filter) limitsChannels() bool {
+	return f.channels != nil && !slices.Contains(f.channels, allChannels)
+}

@@ -5,9 +5,10 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"slices"
+	"strconv"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
@@ -18,16 +19,16 @@ import (
 
 // A landmark is a row of the feed. It has no ID if there was no row at its sequence.
 type landmark struct {
-	// Copy is the file of a CouchDB shard that Seq belongs to. Other servers have none.
+	// Copy is the copy of a CouchDB shard that Seq belongs to. Other servers have none.
 	Copy couchseq.Copy `json:"copy,omitzero"`
 	Seq  uint64        `json:"seq"`
 	ID   string        `json:"id,omitempty"`
 	Rev  string        `json:"rev,omitempty"`
 }
 
-// takesPlaceOf reports whether l is another row at the very sequence of old. Only a server
+// replaces reports whether l is another row at the very sequence of old. Only a server
 // that has gone back uses a sequence twice.
-func (l landmark) takesPlaceOf(old landmark) bool {
+func (l landmark) replaces(old landmark) bool {
 	return l.Seq == old.Seq && l.ID != "" && l != old
 }
 
@@ -41,12 +42,14 @@ type history struct {
 // A storedHistory is the fingerprint of a checkpoint.
 type storedHistory struct {
 	history
-	// Position is a digest of the position. If that was set by hand, the history is ignored.
+	// Position is a digest of the position. If the position was set by hand, the history is ignored.
 	Position string `json:"position"`
 }
 
-func digestOf(position string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(position))) }
+// digestOf returns a short hash of text. Checkpoints store such hashes, so the format cannot change.
+func digestOf(text string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(text))) }
 
+// fingerprint returns the history in the form that a checkpoint stores.
 func (h *history) fingerprint(position string) string {
 	if len(h.Landmarks) == 0 {
 		return ""
@@ -68,40 +71,82 @@ func historyOf(req couchflow.OpenRequest, state databaseState) *history {
 // A feedStep is a move of the feed's position.
 type feedStep struct {
 	from, to string
-	// changes are those that were read on the way, in order.
+	// changes lists what was read on the way, in order.
 	changes []couchflow.Change
-	// skippedIDs are those of the rows that gave no change.
+	// skippedIDs lists the documents whose rows gave no change.
 	skippedIDs []string
 	// isFiltered is set if the server has left rows out.
 	isFiltered bool
 }
 
-// A historyKeeper keeps and checks landmarks for one kind of sequence.
-type historyKeeper interface {
+// A historyChecker keeps and checks landmarks for one kind of sequence.
+type historyChecker interface {
 	// record brings the landmarks up to the end of a step.
 	record(ctx context.Context, h *history, step feedStep, state databaseState) error
-	// hasLeft reports whether a position is in other files than the landmarks.
-	hasLeft(h *history, since string) bool
+	// hasChangedCopy reports whether the sequence since names other copies than the landmarks do.
+	hasChangedCopy(h *history, since string) bool
 	// verify checks the landmarks of a position. If the database was restored, its
 	// error wraps [couchflow.ErrSourceReset].
-	verify(ctx context.Context, h *history, since string, state databaseState) (historyVerdict, error)
+	verify(ctx context.Context, h *history, since string, state databaseState) (historyResult, error)
 }
 
-// A historyVerdict is the result of a check that found no restore.
-type historyVerdict struct {
-	// rolledBack are the copies that have lost updates which the cluster still has. Their
+// A historyResult is the result of a check that found no restore.
+type historyResult struct {
+	// rolledBack lists the copies that have lost updates which the cluster still has. Their
 	// shards must be read again.
 	rolledBack []couchseq.Copy
 	// incomplete is set if a copy did not answer.
 	incomplete bool
 }
 
-// resetError reports that the database is not the one that the position came from.
-func (s *Source) resetError(ctx context.Context, format string, args ...any) error {
-	return fmt.Errorf("couch: %w: %s %s; reset the checkpoint, or let the job start over with %s",
-		couchflow.ErrSourceReset, s.keyspace, fmt.Sprintf(format, args...), errs.SettingName(ctx, "WithStartOver"))
+// numberedLandmarks is how many landmarks a [numberedHistory] keeps. Several are needed, since the account
+// may not see the document that takes a sequence after a restore.
+const numberedLandmarks = 8
+
+// numberedHistory is the [historyChecker] of servers with one counter for a database.
+// They do not say what they have purged, so a landmark that is gone proves nothing.
+// Another document in its place does.
+type numberedHistory struct {
+	db     *database
+	filter *filter
+	search *searcher
 }
 
-func (s *Source) restoredError(ctx context.Context) error {
-	return s.resetError(ctx, "has lost updates that the job has read, so it was restored from a backup")
+func (numberedHistory) record(_ context.Context, h *history, step feedStep, _ databaseState) error {
+	for _, c := range step.changes[max(len(step.changes)-numberedLandmarks, 0):] {
+		if seq, err := strconv.ParseUint(c.Seq, 10, 64); err == nil {
+			h.Landmarks = slices.DeleteFunc(h.Landmarks, func(old landmark) bool { return old.Seq >= seq })
+			h.Landmarks = append(h.Landmarks, landmark{Seq: seq, ID: c.ID})
+		}
+	}
+	surplus := max(len(h.Landmarks)-numberedLandmarks, 0)
+	h.Landmarks = slices.Delete(h.Landmarks, 0, surplus)
+	return nil
+}
+
+func (numberedHistory) hasChangedCopy(*history, string) bool { return false }
+
+func (n numberedHistory) verify(ctx context.Context, h *history, _ string, _ databaseState) (historyResult, error) {
+	if len(h.Landmarks) == 0 {
+		return historyResult{}, nil
+	}
+	beforeFirst := max(h.Landmarks[0].Seq, 1) - 1
+	r := n.db.changesRequest(strconv.FormatUint(beforeFirst, 10), 2*numberedLandmarks)
+	r.noCache = true
+	if n.filter.channels != nil {
+		n.filter.addTo(&r)
+	}
+	isReused := false
+	_, err := n.search.eachRow(ctx, r, func(row *row) error {
+		seq, err := strconv.ParseUint(string(sequenceOf(row.seq)), 10, 64)
+		isReplaced := func(old landmark) bool { return old.Seq == seq && old.ID != row.id }
+		if err == nil && !row.isPrincipal() && slices.ContainsFunc(h.Landmarks, isReplaced) {
+			isReused = true
+		}
+		return nil
+	})
+	if err == nil && isReused {
+		err = n.db.restoredError(ctx)
+	}
+	return historyResult{}, err
 }

@@ -8,157 +8,162 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// Updates and purges also move a landmark of CouchDB. This file tells them from a restore.
+// Updates and purges also move a landmark of CouchDB. This file tells them apart from a restore.
 
 // evidence is what is known about a landmark that is no longer in its place.
 type evidence struct {
-	// rewritten is proof that the copy has gone back: it is shorter than it was, or has
+	// wentBack is proof that the copy has gone back: it is shorter than it was, or has
 	// another row at the landmark's sequence.
-	rewritten bool
-	// dropped is set if the copy has no later row of the document. An update leaves one.
-	dropped bool
-	// pushedBack is set if the document's later row is the very same revision.
-	pushedBack bool
-	// forgotten is set if no copy that answered knows the landmark's revision.
-	forgotten bool
+	wentBack bool
+	// noLaterRow is set if the copy has no later row of the document. An update would leave such a row.
+	noLaterRow bool
+	// sameRevLater is set if the document's later row is the very same revision.
+	sameRevLater bool
+	// revUnknown is set if no copy that answered contains the landmark's revision.
+	revUnknown bool
 }
 
-// A finding is what the evidence about one landmark means.
-type finding int
+// A diagnosis is what the evidence about one landmark means.
+type diagnosis int
 
 const (
-	movedOn finding = iota
+	// harmless means that an update or a purge has moved the landmark.
+	harmless diagnosis = iota
 	// rolledBack means that the shard must be read again.
 	rolledBack
+	// restored means that the whole database was restored from a backup.
 	restored
 )
 
-// findingForOneCopy is for a database that has one copy of each shard.
-func (e evidence) findingForOneCopy(purgesThen, purgesNow uint64) finding {
+// diagnoseSingleCopy returns the diagnosis in a database that has one copy of each shard.
+func (e evidence) diagnoseSingleCopy(purgesThen, purgesNow uint64) diagnosis {
 	switch {
-	case e.rewritten:
+	case e.wentBack:
 		return restored
 	case purgesNow > purgesThen:
-		return movedOn
-	case e.dropped, e.forgotten:
+		return harmless
+	case e.noLaterRow, e.revUnknown:
 		return restored
-	case e.pushedBack:
+	case e.sameRevLater:
 		return rolledBack
 	}
-	return movedOn
+	return harmless
 }
 
-// findingForCluster is more careful, since the count of purges may come from a copy that is behind.
-func (e evidence) findingForCluster(purgesThen, purgesNow uint64) finding {
+// diagnoseCluster is more careful than diagnoseSingleCopy, since the count of purges may come
+// from a copy that is behind.
+func (e evidence) diagnoseCluster(purgesThen, purgesNow uint64) diagnosis {
 	switch {
-	case e.rewritten && e.forgotten && purgesNow <= purgesThen:
+	case e.wentBack && e.revUnknown && purgesNow <= purgesThen:
 		return restored
-	case e.rewritten:
+	case e.wentBack:
 		return rolledBack
 	case purgesNow != purgesThen:
-		return movedOn
-	case e.dropped, e.forgotten, e.pushedBack:
+		return harmless
+	case e.noLaterRow, e.revUnknown, e.sameRevLater:
 		return rolledBack
 	}
-	return movedOn
+	return harmless
 }
 
-// judge returns the copies to read again, or an error if the whole database was restored.
-func (k shardHistory) judge(ctx context.Context, h *history, position couchseq.Vector, displaced []landmark, probe copyProbe) ([]couchseq.Copy, error) {
-	found, err := k.gatherEvidence(ctx, position, displaced, probe)
+// diagnose returns the copies to read again, or an error if the whole database was restored.
+func (k shardHistory) diagnose(
+	ctx context.Context, h *history, position couchseq.Vector, moved []landmark, probe copyProbe,
+) ([]couchseq.Copy, error) {
+	found, err := k.gatherEvidence(ctx, position, moved, probe)
 	if err != nil {
 		return nil, err
 	}
 	// The count must be read after the evidence, or a purge in between would be missed.
-	state, err := k.src.state(ctx)
+	state, err := k.db.state(ctx)
 	if err != nil {
 		return nil, err
 	}
 	var toReadAgain []couchseq.Copy
 	for i, e := range found {
-		result := e.findingForOneCopy(h.Purges, state.purges)
+		result := e.diagnoseSingleCopy(h.Purges, state.purges)
 		if state.copies > 1 {
-			result, err = k.confirmInCluster(ctx, displaced[i], e, h.Purges, state.purges)
+			result, err = k.confirmInCluster(ctx, moved[i], e, h.Purges, state.purges)
 		}
 		switch {
 		case err != nil:
 			return nil, err
 		case result == restored:
-			return nil, k.src.restoredError(ctx)
+			return nil, k.db.restoredError(ctx)
 		case result == rolledBack:
-			toReadAgain = append(toReadAgain, displaced[i].Copy)
+			toReadAgain = append(toReadAgain, moved[i].Copy)
 		}
 	}
 	return toReadAgain, nil
 }
 
-// confirmInCluster takes a revision for lost only on the word of every copy, and fails while
-// one is away. That copy may have the lost updates, and reading without it would undo them.
-func (k shardHistory) confirmInCluster(ctx context.Context, l landmark, e evidence, purgesThen, purgesNow uint64) (finding, error) {
-	result := e.findingForCluster(purgesThen, purgesNow)
-	if result == movedOn || !e.forgotten {
+// confirmInCluster treats a revision as lost only if every copy says so, and fails while a copy
+// is unavailable. That copy may have the lost updates, and reading without it would undo them.
+func (k shardHistory) confirmInCluster(ctx context.Context, l landmark, e evidence, purgesThen, purgesNow uint64) (diagnosis, error) {
+	result := e.diagnoseCluster(purgesThen, purgesNow)
+	if result == harmless || !e.revUnknown {
 		return result, nil
 	}
-	tree, err := k.src.readTreeAfter(ctx, l.ID, l.Rev)
+	tree, err := k.cluster.readTreeAfter(ctx, l.ID, l.Rev)
 	if err != nil {
-		return movedOn, err
+		return harmless, err
 	}
-	e.forgotten = !tree.knows(l.Rev)
-	return e.findingForCluster(purgesThen, purgesNow), nil
+	e.revUnknown = !tree.contains(l.Rev)
+	return e.diagnoseCluster(purgesThen, purgesNow), nil
 }
 
-// judgeNewFiles is for landmarks whose node has another file of their shard now. The server
-// then reads that from its beginning, so nothing is skipped. It is a restore if no copy has
-// the landmark's revision, and otherwise the node only has a new disk.
-func (k shardHistory) judgeNewFiles(ctx context.Context, h *history, replaced []landmark) error {
+// checkReplacedCopies checks the landmarks whose node has replaced its file of their shard. The
+// server reads the new file from its beginning, so nothing is skipped. The database was restored
+// if no copy has the landmark's revision. Otherwise the node only has a new disk.
+func (k shardHistory) checkReplacedCopies(ctx context.Context, h *history, replaced []landmark) error {
 	for _, l := range replaced {
 		if l.ID == "" {
 			continue
 		}
-		tree, err := k.src.readTreeAfter(ctx, l.ID, l.Rev)
+		tree, err := k.cluster.readTreeAfter(ctx, l.ID, l.Rev)
 		if err != nil {
 			return err
 		}
-		if tree.knows(l.Rev) {
+		if tree.contains(l.Rev) {
 			continue
 		}
-		state, err := k.src.state(ctx)
+		state, err := k.db.state(ctx)
 		if err != nil {
 			return err
 		}
 		if state.purges == h.Purges {
-			return k.src.restoredError(ctx)
+			return k.db.restoredError(ctx)
 		}
 	}
 	return nil
 }
 
-func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vector, displaced []landmark, probe copyProbe) ([]evidence, error) {
-	later, err := k.src.findLaterRows(ctx, position, displaced)
+func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vector, moved []landmark, probe copyProbe) ([]evidence, error) {
+	laterLeaves, ends, err := k.cluster.findLaterRows(ctx, position, moved)
 	if err != nil {
 		return nil, err
 	}
-	found := make([]evidence, len(displaced))
-	for i, l := range displaced {
+	found := make([]evidence, len(moved))
+	for i, l := range moved {
 		e := &found[i]
 		row := probe.rows[l.Copy]
-		end, answered := later.ends.Find(l.Copy)
+		end, answered := ends.Find(l.Copy)
 		if !answered {
-			return nil, fmt.Errorf("couch: check the position: %w: %s", errNodeIsAway, l.Copy.Node)
+			return nil, fmt.Errorf("couch: check the position: %w: %s", errNodeUnavailable, l.Copy.Node)
 		}
 		// Older servers give the requested sequence as the end, which is one below the landmark.
-		e.rewritten = row.takesPlaceOf(l) || end.Seq+1 < l.Seq
+		e.wentBack = row.replaces(l) || end.Seq+1 < l.Seq
 		if l.ID == "" {
 			continue
 		}
-		revs, hasRow := later.revs[l.ID]
-		e.dropped = !hasRow
-		e.pushedBack = slices.Equal(revs, []string{l.Rev})
-		tree, err := k.src.readTree(ctx, l.ID, fromEveryCopy)
+		revs, hasRow := laterLeaves[l.ID]
+		e.noLaterRow = !hasRow
+		e.sameRevLater = slices.Equal(revs, []string{l.Rev})
+		tree, err := k.cluster.readTree(ctx, l.ID, fromEveryCopy)
 		if err != nil {
 			return nil, err
 		}
-		e.forgotten = !tree.knows(l.Rev)
+		e.revUnknown = !tree.contains(l.Rev)
 	}
 	return found, nil
 }

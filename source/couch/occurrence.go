@@ -2,7 +2,7 @@ package couch
 
 import (
 	"context"
-	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strconv"
@@ -12,20 +12,21 @@ import (
 )
 
 // A revision can rightly come twice: when it wins a conflict again, or when access to it
-// returns. This file sets [couchflow.Change.Occurrence], which tells those times apart.
+// returns. This file sets [couchflow.Change.Occurrence], which tells those deliveries apart.
 
-// occurrenceOfLeaves is for CouchDB, whose sequences differ from one read to the next. A
-// revision wins again because its rival was deleted, which changes the document's other leaves.
+// occurrenceOfLeaves returns an occurrence for CouchDB, whose sequences differ from one read to
+// the next. A revision wins again because its rival was deleted, which changes the other leaves.
 func occurrenceOfLeaves(winner string, leaves []string) string {
 	others := slices.DeleteFunc(slices.Sorted(slices.Values(leaves)), func(rev string) bool { return rev == winner })
 	if len(others) == 0 {
 		return ""
 	}
-	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(strings.Join(others, " "))))
+	return digestOf(strings.Join(others, " "))
 }
 
-// occurrenceOfSequence is for Sync Gateway. It keeps the document's own sequence and that of
-// the grant or revocation, and drops the low sequence, which depends on the moment of reading.
+// occurrenceOfSequence returns an occurrence for Sync Gateway. It keeps the sequences of the
+// document and of the grant or revocation. It drops the low sequence, which depends on the
+// moment of reading.
 func occurrenceOfSequence(text string) string {
 	parsed := parseGatewaySequence(text)
 	own := strconv.FormatUint(parsed.seq, 10)
@@ -46,29 +47,85 @@ func (d *dialect) occurrenceOfRow(r *row, c *couchflow.Change) string {
 	return ""
 }
 
-// setOccurrence completes c, the present state of the document that the feed once gave as seen,
-// so that it matches the feed's own row for that state.
-func (s *Source) setOccurrence(ctx context.Context, c *couchflow.Change, seen couchflow.Change) error {
+// setOccurrence gives c the occurrence that the feed's own row for c would have. c is the
+// present state of the document of seen.
+func (r *documentReader) setOccurrence(ctx context.Context, c *couchflow.Change, seen couchflow.Change) error {
 	if c.Rev == seen.Rev || c.Op == couchflow.Remove {
 		c.Occurrence = seen.Occurrence
 		return nil
 	}
-	if !s.dialect.Load().hasStableSequences {
+	if !r.db.dialect().hasStableSequences {
 		return nil
 	}
-	c.Occurrence = seen.Occurrence // It stays if the document has changed yet again.
-	_, err := s.eachRow(ctx, s.rowsOf(c.ID), func(r *row) error {
-		if place := r.seen(); place.id == c.ID && place.rev == c.Rev {
-			c.Occurrence = occurrenceOfSequence(place.seq)
-		}
-		return nil
-	})
+	c.Occurrence = seen.Occurrence // This value stays if the document has changed yet again.
+	current, _, err := r.db.currentRow(ctx, c.ID)
+	if current.id == c.ID && current.rev == c.Rev {
+		c.Occurrence = occurrenceOfSequence(current.seq)
+	}
 	return err
 }
 
-// asksForLeaves reports whether the feed is read with style=all_docs, which would change
-// what a filter sees; see leaves.go.
-func (f *feed) asksForLeaves() bool {
-	searches := f.src.filter.searches() && f.isFiltered()
-	return !searches && (f.src.cfg.AllLeaves || f.dialect.listsLeaves)
+// addOccurrences sets the occurrences of a filtered feed's changes, if the sink has asked for them.
+//
+// With style=all_docs, CouchDB runs a selector, function or view on every leaf, tombstones
+// included, and shows the filter no _conflicts. So a filtered feed cannot list the leaves from
+// which occurrences are made, and they need a request of their own.
+func (f *feed) addOccurrences(changes []couchflow.Change) error {
+	if !f.fetchesLeaves {
+		return nil
+	}
+	blocked, err := f.src.db.tryOptional(f.ctx, func() error { return f.src.cluster.fetchOccurrences(f.ctx, changes) })
+	if blocked != nil {
+		f.fetchesLeaves = false
+		couchflow.EnvFrom(f.ctx).Logger.WarnContext(f.ctx, "the leaves of documents cannot be read, so a revision that "+
+			"wins a conflict again will look like a repeat", "error", blocked)
+	}
+	return err
+}
+
+func (c *cluster) fetchOccurrences(ctx context.Context, changes []couchflow.Change) error {
+	const documentsPerRequest = 1000
+	for chunk := range slices.Chunk(changes, documentsPerRequest) {
+		diffs, err := c.fetchLeaves(ctx, chunk)
+		if err != nil {
+			return err
+		}
+		for i, change := range chunk {
+			leaves := diffs[change.ID].Leaves
+			if !slices.Contains(leaves, change.Rev) { // The document has changed, or the copy that answered is behind.
+				tree, err := c.readTreeAfter(ctx, change.ID, change.Rev)
+				if err != nil {
+					return err
+				}
+				leaves = tree.revs()
+			}
+			chunk[i].Occurrence = occurrenceOfLeaves(change.Rev, leaves)
+		}
+	}
+	return nil
+}
+
+// A revsDiff is the answer of _revs_diff for one document.
+type revsDiff struct {
+	Leaves []string `json:"possible_ancestors"`
+}
+
+// fetchLeaves returns the revisions of each document's leaves, deleted leaves included, by id.
+func (c *cluster) fetchLeaves(ctx context.Context, changes []couchflow.Change) (map[string]revsDiff, error) {
+	// This is later than any real revision, so _revs_diff names every leaf as its possible ancestor.
+	const unknownRev = "9007199254740991-0"
+	revsByID := make(map[string][]string, len(changes))
+	for _, change := range changes {
+		revsByID[change.ID] = []string{unknownRev}
+	}
+	r := postRequest(c.db.path("_revs_diff"), revsByID)
+	reply, err := c.db.client.read(ctx, r, maxRowBytes)
+	if err != nil {
+		return nil, err
+	}
+	var diffs map[string]revsDiff
+	if err := json.Unmarshal(reply, &diffs); err != nil {
+		return nil, c.db.client.wrap(r, fmt.Errorf("the reply is not what a database would send: %w", err))
+	}
+	return diffs, nil
 }

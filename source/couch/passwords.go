@@ -1,7 +1,6 @@
 package couch
 
 import (
-	"path"
 	"regexp"
 	"strings"
 
@@ -14,12 +13,6 @@ var credentialName = regexp.MustCompile(`(?i)password|passwd|pbkdf2|derived_?key
 
 // maxCredentialDepth is how many levels of an account are searched for credentials.
 const maxCredentialDepth = 16
-
-// hidesPasswords reports whether the database holds CouchDB's accounts, and the user has
-// not asked for their hashes.
-func (c *Config) hidesPasswords() bool {
-	return path.Base(c.Database) == "_users" && !c.IncludePasswordHashes
-}
 
 // withoutCredentials returns an account's document without the members that match
 // credentialName. It keeps booleans, such as password_change_required.
@@ -48,7 +41,7 @@ func appendWithoutCredentials(out []byte, value gjson.Result, levels int) []byte
 			out = append(out, name.Raw...)
 			out = append(out, ':')
 		}
-		if name.Str == "_attachments" { // Its members are the names of files.
+		if name.Str == "_attachments" { // Its members are named after attachments.
 			out = append(out, child.Raw...)
 		} else {
 			out = appendWithoutCredentials(out, child, levels-1)

@@ -29,15 +29,15 @@ func (s *sequence) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// leadingNumber reads CouchDB's "12-g1AA". The number orders nothing, and serves
-// only to suspect a reset.
+// leadingNumber returns the number in CouchDB's "12-g1AA". The number orders nothing, and serves
+// only as a sign of a reset.
 func leadingNumber(seq string) uint64 {
 	digits, _, _ := strings.Cut(seq, "-")
 	n, _ := strconv.ParseUint(digits, 10, 64)
 	return n
 }
 
-// largestNumber reads Sync Gateway's "7", "11:2", "549::556" and "3:11:2".
+// largestNumber returns the largest number in Sync Gateway's "7", "11:2", "549::556" and "3:11:2".
 func largestNumber(seq string) (largest uint64) {
 	for part := range strings.SplitSeq(seq, ":") {
 		largest = max(largest, leadingNumber(part))
@@ -46,15 +46,15 @@ func largestNumber(seq string) (largest uint64) {
 }
 
 // A position is where a feed resumes. It is stored as the bare sequence, except
-// during a load: "KIND UNTIL SINCE".
+// during an initial load: "KIND UNTIL SINCE".
 type position struct {
 	since string
-	load  load
+	load  initialLoad
 }
 
-// A load is a first reading of the feed that leaves out what an empty sink does not need.
-// The feed then goes back, for what happened meanwhile. It is zero outside of one.
-type load struct {
+// An initialLoad is a first pass over the feed that leaves out what an empty sink does not need.
+// The feed then goes back, to read what happened meanwhile. The zero value means no load.
+type initialLoad struct {
 	kind loadKind
 	// until is where the database ended when the load began.
 	until string
@@ -73,7 +73,7 @@ func parsePosition(text string) position {
 	word, rest, _ := strings.Cut(text, " ")
 	if kind := loadKind(word); kind == activeOnlyLoad || kind == filteredLoad {
 		until, since, _ := strings.Cut(rest, " ")
-		return position{since: since, load: load{kind: kind, until: until}}
+		return position{since: since, load: initialLoad{kind: kind, until: until}}
 	}
 	return position{since: text}
 }
@@ -87,13 +87,13 @@ func (p position) String() string {
 
 func (p position) isLoading() bool { return p.load.kind != "" }
 
-// firstLoadUntil returns the start of a filtered load. In a cluster that reads the copies
-// which gave the end, since the end means nothing to the others.
-func firstLoadUntil(state databaseState) position {
+// filteredLoadStart returns the start of a filtered load. In a cluster the load reads the copies
+// which gave the end, since that sequence means nothing to the other copies.
+func filteredLoadStart(state databaseState) position {
 	if strings.Contains(state.end, " ") { // The stored position could not be split.
 		return position{since: "0"}
 	}
-	start := position{since: "0", load: load{kind: filteredLoad, until: state.end}}
+	start := position{since: "0", load: initialLoad{kind: filteredLoad, until: state.end}}
 	if copies, ok := couchseq.Parse(state.end); ok && state.copies > 1 {
 		for i := range copies {
 			copies[i].Seq = 0
@@ -120,9 +120,9 @@ func (p position) afterFilteredLoad() position {
 	return position{since: loaded.String()}
 }
 
-// afterLoad returns where to go on, with deletes, when the load runs dry. That
-// is where the database ended before it, or the deletes made meanwhile would be
-// lost; but never ahead of the load, which a server error can also end.
+// afterLoad returns where the full feed resumes when the load has no more rows. That is where
+// the database ended before the load, or the deletes made meanwhile would be lost. It is never
+// ahead of the load, since a server error can also end the load.
 func (p position) afterLoad() position {
 	if p.load.kind == filteredLoad {
 		return p.afterFilteredLoad()
@@ -138,7 +138,7 @@ func (p position) afterLoad() position {
 }
 
 // A gatewaySequence is Sync Gateway's "seq", "trigger:seq", "low::seq" or "low:trigger:seq".
-// A row with a trigger is that of an older document, which a change of access at the
+// A row with a trigger is about an older document, which a change of access at the
 // trigger has brought into the feed.
 type gatewaySequence struct{ trigger, seq uint64 }
 
@@ -151,11 +151,11 @@ func parseGatewaySequence(text string) gatewaySequence {
 	return parsed
 }
 
-// hasPassedNumber reports whether a feed at since has given every row up to end.
-func hasPassedNumber(since, end string) bool {
+// hasPassed reports whether a feed at since is known to have given every row up to end.
+func (d *dialect) hasPassed(since, end string) bool {
 	at := parseGatewaySequence(since)
 	switch {
-	case end == "":
+	case end == "" || d.hasShards:
 		return false
 	case at.trigger > 0: // The rows of the trigger itself may not be over.
 		return at.trigger > leadingNumber(end)

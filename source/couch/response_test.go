@@ -27,17 +27,18 @@ type scannedRow struct {
 	Deleted      bool
 }
 
-func readAll(r io.Reader, bufferSize int) ([]scannedRow, *ending, error) {
+func readAll(r io.Reader, bufferSize int) ([]scannedRow, *trailer, error) {
 	return drain(newResponse(io.NopCloser(r), bufferSize, bufferSize))
 }
 
-func readStream(r io.Reader, bufferSize int) ([]scannedRow, *ending, error) {
+func readStream(r io.Reader, bufferSize int) ([]scannedRow, *trailer, error) {
 	stream := newResponse(io.NopCloser(r), bufferSize, bufferSize)
-	stream.stream, stream.idleLimit = true, time.Hour
+	stream.isStream = true
+	stream.waitTimeout = time.Hour
 	return drain(stream)
 }
 
-func drain(response *response) (rows []scannedRow, end *ending, err error) {
+func drain(response *response) (rows []scannedRow, end *trailer, err error) {
 	for end == nil && err == nil {
 		end, err = response.read(func(r *row) error {
 			rows = append(rows, scannedRow{r.id, string(sequenceOf(r.seq)), r.doc, r.deleted})
@@ -57,7 +58,7 @@ func TestResponseSplitAtEveryByteGivesTheSameRows(t *testing.T) {
 		rows, end, err := readAll(iotest.OneByteReader(strings.NewReader(sampleResponse)), size)
 		require.NoError(t, err, "buffer of %d", size)
 		require.Equal(t, want, rows, "buffer of %d", size)
-		require.Equal(t, &ending{LastSeq: "18-g1", Pending: new(int64(4))}, end)
+		require.Equal(t, &trailer{LastSeq: "18-g1", Pending: new(int64(4))}, end)
 	}
 }
 
@@ -148,12 +149,13 @@ func FuzzBodies(f *testing.F) {
 	f.Add(`{"_id":"a","_rev":"1-a","_attachments":{"x":{"length":1}},"_deleted":true}`)
 	f.Add("--b\r\nContent-Type: multipart/related; boundary=c\r\n\r\n--c\r\n\r\n{}\r\n--c--\r\n--b--")
 	f.Add("active_only 7 3::9")
-	source := &Source{}
+	decoder := &changeDecoder{}
 	f.Fuzz(func(t *testing.T, text string) {
-		if c, ok := source.changeOfBody(text); ok {
+		if c, ok := decoder.fromBody(text); ok {
 			require.Equal(t, text, string(c.Doc))
 		}
-		if deep := checkDepth([]byte(strings.Repeat("[", maxDepth) + text)); json.Valid([]byte(text)) {
+		deep := checkDepth([]byte(strings.Repeat("[", maxDepth) + text))
+		if json.Valid([]byte(text)) {
 			require.Equal(t, strings.ContainsAny(strings.TrimSpace(text)[:1], "[{"), deep != nil)
 		}
 		_ = eachPart("multipart/mixed; boundary=b", strings.NewReader(text), func(doc string) bool {

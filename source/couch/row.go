@@ -8,11 +8,11 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// A row is one entry of a feed. Its strings point into the window's buffer.
+// A row is one entry of a feed. Its strings point into a [readBuffer].
 type row struct {
 	id      string
 	seq     gjson.Result
-	changes string
+	changes string // the revisions, as JSON
 	doc     string // empty unless it is an object
 	docs    string // in a reply of _bulk_get
 	deleted bool
@@ -20,13 +20,13 @@ type row struct {
 	removed string       // the channels that the document has left, as JSON
 	lastSeq gjson.Result // in the closing line of a stream
 	failure string       // why the server gave up on the feed, if this is no real row
-	size    int
+	size    int          // in bytes
 }
 
 var errMalformedRow = errors.New("the row is not a JSON object")
 
 // scan reads the object at the start of text, and reports whether all of it is
-// there. It makes one pass, and only finds the end of the body: checking that
+// there. It makes one pass, and only finds the end of the body: validating the body
 // would cost more than all the rest of the pipeline.
 func (r *row) scan(text string) (complete bool, err error) {
 	*r = row{}
@@ -34,7 +34,7 @@ func (r *row) scan(text string) (complete bool, err error) {
 		return false, errMalformedRow
 	}
 	// gjson neither stops at the end of the object nor minds a value that is cut
-	// short, so we look at what stands between the members ourselves.
+	// short, so this function checks the text between the members itself.
 	next := skipSpace(text, 1)
 	if next < len(text) && text[next] != '"' {
 		return false, errMalformedRow
@@ -55,7 +55,8 @@ func (r *row) scan(text string) (complete bool, err error) {
 			next = skipSpace(text, end+1)
 			return true
 		case '}':
-			complete, r.size = true, end+1
+			complete = true
+			r.size = end + 1
 		default:
 			err = errMalformedRow
 		}
@@ -93,7 +94,7 @@ func (r *row) set(key string, value gjson.Result) {
 	}
 }
 
-// check refuses what stands in the place of a row but is none.
+// check returns an error if the server has sent something else in place of a row.
 func (r *row) check() error {
 	switch {
 	case r.id != "":
@@ -104,12 +105,12 @@ func (r *row) check() error {
 	return errors.New("the row has no id")
 }
 
-// A seenRow is what identifies a row.
-type seenRow struct{ seq, id, rev, removed string }
+// A rowSummary identifies a row, and is safe to keep.
+type rowSummary struct{ seq, id, rev, removed string }
 
-// seen copies what identifies the row out of the window.
-func (r *row) seen() seenRow {
-	return seenRow{
+// summary copies what identifies the row out of the buffer.
+func (r *row) summary() rowSummary {
+	return rowSummary{
 		seq:     string(sequenceOf(r.seq)),
 		id:      strings.Clone(r.id),
 		rev:     r.rev(),
@@ -128,11 +129,11 @@ func (r *row) revs() (revs []string) {
 	return revs
 }
 
-// hasSeveralRevs is much faster than counting what revs returns.
+// hasSeveralRevs reports whether the row lists several revisions, much faster than revs could.
 func (r *row) hasSeveralRevs() bool { return strings.Count(r.changes, "{") > 1 }
 
 // isPrincipal reports whether the row is about a user or role of Sync Gateway.
-// It is no document, and only moves the position.
+// Such a row has no document, and only moves the position.
 func (r *row) isPrincipal() bool {
 	return (strings.HasPrefix(r.id, "_user/") || strings.HasPrefix(r.id, "_role/")) && !strings.Contains(r.changes, "{")
 }

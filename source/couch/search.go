@@ -3,72 +3,172 @@ package couch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
+	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// maxPatienceDoublings lets a slow page take 32 times the usual patience.
-const maxPatienceDoublings = 5
+// maxTimeoutDoublings lets a slow page take 32 times the usual idle timeout.
+const maxTimeoutDoublings = 5
 
 var errSearchTooLong = errors.New("the server has found no match for a long time")
 
-// searchHabits are what a source has learned about how long its server needs to find a page.
+// A searcher makes the requests for pages that the server may be slow to find, and adapts
+// later requests to how long the server needs.
 //
-// CouchDB sends nothing while a filter searches, so we or a proxy may give up on it. Only
-// as a longpoll does it show life meanwhile. But a longpoll without a match does not end
-// while the database is being written to. So each form is used until it takes too long.
-type searchHabits struct {
-	silences   atomic.Int32 // requests for a page, in a row, that took too long
-	asLongpoll atomic.Bool
+// CouchDB sends nothing while a filter searches, so the client or a proxy may time out. Only
+// a longpoll sends heartbeats meanwhile. But a longpoll without a match does not end while
+// the database is being written to. So each form is used until it takes too long.
+type searcher struct {
+	db     *database
+	filter *filter
+
+	timeouts    atomic.Int32 // how many requests for a page, in a row, took too long
+	useLongpoll atomic.Bool
 }
 
-// searchPatience is how long the server may be silent while it finds a page. It doubles
-// after each silence, since a server that is merely slow must get through in the end.
-func (s *Source) searchPatience() time.Duration {
-	return s.client.patience << min(s.habits.silences.Load(), maxPatienceDoublings)
+// idleTimeout returns how long the server may be silent while it finds a page. It doubles
+// after each timeout, since a server that is merely slow must get through in the end.
+func (s *searcher) idleTimeout() time.Duration {
+	return s.db.client.idleTimeout << min(s.timeouts.Load(), maxTimeoutDoublings)
 }
 
-// shapeFilteredSearch makes a request for a filtered page a longpoll, if that is needed.
-func (s *Source) shapeFilteredSearch(r *request) {
-	if !s.filter.searches() || !s.habits.asLongpoll.Load() {
+// addLongpollIfSlow makes a request for a filtered page a longpoll, if a normal request has timed out.
+func (s *searcher) addLongpollIfSlow(r *request) {
+	if !s.filter.searches() || !s.useLongpoll.Load() {
 		return
 	}
 	r.query.Set("feed", "longpoll")
 	r.query.Set("timeout", "100")
-	r.searchLimit = 4 * s.searchPatience()
+	r.searchTimeout = 4 * s.idleTimeout()
 }
 
-// noteSearch is given the outcome of each request for a page. It reports whether a
-// filtered page is worth asking for again at once, because it will now be a longpoll.
-func (s *Source) noteSearch(err error, took time.Duration) (hasSwitched bool) {
-	habits := &s.habits
-	wasSlow := took >= s.cfg.Heartbeat
-	refused, isRefusal := errors.AsType[*statusError](err)
-	proxyGaveUp := isRefusal && refused.status == http.StatusGatewayTimeout && wasSlow
+// noteResult records the outcome of a request for a page. It reports whether a filtered page
+// is worth asking for again at once, because the next request will be a longpoll.
+func (s *searcher) noteResult(err error, took time.Duration) (shouldRetry bool) {
+	wasSlow := took >= s.db.cfg.Heartbeat
+	reply, hasReply := errors.AsType[*statusError](err)
+	proxyTimedOut := hasReply && reply.status == http.StatusGatewayTimeout && wasSlow
 	switch {
 	case err == nil:
-		habits.silences.Store(0)
+		s.timeouts.Store(0)
 		if !wasSlow {
-			habits.asLongpoll.Store(false)
+			s.useLongpoll.Store(false)
 		}
 	case errors.Is(err, errSearchTooLong):
-		habits.silences.Add(1)
-		habits.asLongpoll.Store(false)
-	case errors.Is(err, errSilent), proxyGaveUp:
-		habits.silences.Add(1)
-		return s.filter.searches() && habits.asLongpoll.CompareAndSwap(false, true)
+		s.timeouts.Add(1)
+		s.useLongpoll.Store(false)
+	case errors.Is(err, errSilent), proxyTimedOut:
+		s.timeouts.Add(1)
+		return s.filter.searches() && s.useLongpoll.CompareAndSwap(false, true)
 	}
 	return false
 }
 
-// search is eachRow for a request that may need a slow query.
-func (s *Source) search(ctx context.Context, r request, yield func(*row) error) (ending, error) {
-	r.patience = s.searchPatience()
+// eachRow is [client.eachRow] for a request that may need a slow query.
+func (s *searcher) eachRow(ctx context.Context, r request, yield func(*row) error) (trailer, error) {
+	r.idleTimeout = s.idleTimeout()
 	began := time.Now()
-	end, err := s.eachRow(ctx, r, yield)
+	end, err := s.db.client.eachRow(ctx, r, yield)
 	if err != nil { // A success says little about the feed's own pages.
-		s.noteSearch(err, time.Since(began))
+		s.noteResult(err, time.Since(began))
 	}
 	return end, err
+}
+
+// explainMissingFilter adds a hint to a 404 that is about the filter function or view.
+func (s *searcher) explainMissingFilter(ctx context.Context, err error) error {
+	if s.db.cfg.Filter != "" && hasStatus(err, http.StatusNotFound) && !serverError(err).isAboutDatabase() {
+		return fmt.Errorf("%w; the database lacks the function or view that %s names", err, errs.SettingName(ctx, "Filter"))
+	}
+	return err
+}
+
+// matches reports whether c's revision passes CouchDB's selector, function or view. Only the
+// feed can run all three. So matches finds the document's row without the filter, and then
+// reads the filtered feed of the same copies from just before that row.
+func (s *searcher) matches(ctx context.Context, c couchflow.Change) (bool, error) {
+	current, end, err := s.db.currentRow(ctx, c.ID)
+	if err != nil {
+		return false, err
+	}
+	errOtherRev := fmt.Errorf("couch: the copy that ran the filter for %q is behind or ahead of its revision %s", c.ID, c.Rev)
+	if current.rev != c.Rev {
+		return false, errOtherRev
+	}
+
+	// The row's sequence does not say which shard the document is in. So each shard that the
+	// sequence shows as read gives its last row again.
+	rowPosition, _ := couchseq.Parse(current.seq)
+	start, isKnownFormat := couchseq.Parse(string(end.LastSeq))
+	for i, shard := range start {
+		if read, isRead := rowPosition.Find(shard.Copy); isRead && read.Seq > 0 {
+			start[i].Seq = read.Seq - 1
+		}
+	}
+	since := "0"
+	if isKnownFormat {
+		since = start.String()
+	}
+	for {
+		rev, page, err := s.findInPage(ctx, c.ID, since)
+		reached, _ := couchseq.Parse(page.resumeAt)
+		switch {
+		case err != nil:
+			return false, err
+		case rev == c.Rev:
+			return true, nil
+		case rev != "", !hasAllCopies(reached, start):
+			return false, errOtherRev
+		case !page.isFull, isKnownFormat && hasReached(reached, rowPosition):
+			return false, nil
+		}
+		since = page.resumeAt
+	}
+}
+
+// hasAllCopies reports whether position names every copy that other names.
+func hasAllCopies(position, other couchseq.Vector) bool {
+	return !slices.ContainsFunc(other, func(shard couchseq.Shard) bool { return !position.Has(shard.Copy) })
+}
+
+// hasReached reports whether position is at or past goal in every shard.
+func hasReached(position, goal couchseq.Vector) bool {
+	return !slices.ContainsFunc(goal, func(wanted couchseq.Shard) bool {
+		shard, _ := position.Find(wanted.Copy)
+		return shard.Seq < wanted.Seq
+	})
+}
+
+// findInPage reads one page of the filtered feed. It returns the revision that the page has
+// of the given document, or "".
+func (s *searcher) findInPage(ctx context.Context, id, since string) (rev string, page pageEnd, err error) {
+	const limit = 100
+	r := s.db.changesRequest(since, limit)
+	s.filter.addTo(&r)
+	if s.filter.selector != nil { // Every other document passes, so the server never searches far.
+		anyOther := map[string]any{"_id": map[string]string{"$ne": id}}
+		r.body = s.filter.selectorOr(anyOther)
+	}
+	s.addLongpollIfSlow(&r)
+	rows := 0
+	end, err := s.eachRow(ctx, r, func(r *row) error {
+		rows++
+		page.resumeAt = string(sequenceOf(r.seq))
+		if r.id == id {
+			rev = r.rev()
+		}
+		return nil
+	})
+	page.isFull = rows >= limit
+	if !page.isFull {
+		page.resumeAt = string(end.LastSeq)
+	}
+	return rev, page, err
 }

@@ -1,7 +1,7 @@
 // Package couchseq reads and writes the sequences of CouchDB 2 and later.
 //
 // Such a sequence is a number, a dash, and an Erlang term in base64. The term lists
-// the shards of the database. For each it names the copy that was read, and how far.
+// the shards of the database. For each shard it names the copy that was read, and how far.
 // The format is not part of CouchDB's API, so callers must work without it too.
 package couchseq
 
@@ -102,14 +102,15 @@ func (s *Shard) setCounter(counter any) bool {
 		}
 		s.Owner = string(owner)
 	}
-	file := parts[1]
-	if marked, _ := file.(tuple); len(marked) == 2 && marked[0] == atom("split") {
+	uuidTerm := parts[1]
+	if marked, _ := uuidTerm.(tuple); len(marked) == 2 && marked[0] == atom("split") {
 		s.Split = true
-		file = marked[1]
+		uuidTerm = marked[1]
 	}
 	seq, hasSeq := parts[0].(uint64)
-	uuid, hasUUID := file.(string)
-	s.Seq, s.UUID = seq, uuid
+	uuid, hasUUID := uuidTerm.(string)
+	s.Seq = seq
+	s.UUID = uuid
 	return hasSeq && hasUUID
 }
 
@@ -134,11 +135,17 @@ func (s Shard) counter() any {
 	return tuple{s.Seq, s.UUID, atom(s.Owner)}
 }
 
-// Find returns the shard that is read from the given copy.
-func (v Vector) Find(file Copy) (Shard, bool) {
-	i := slices.IndexFunc(v, func(shard Shard) bool { return shard.Copy == file })
+// Find returns the shard that is read from the given copy, and whether there is one.
+func (v Vector) Find(shardCopy Copy) (Shard, bool) {
+	i := slices.IndexFunc(v, func(shard Shard) bool { return shard.Copy == shardCopy })
 	if i < 0 {
 		return Shard{}, false
 	}
 	return v[i], true
+}
+
+// Has reports whether a shard is read from the given copy.
+func (v Vector) Has(shardCopy Copy) bool {
+	_, found := v.Find(shardCopy)
+	return found
 }

@@ -48,11 +48,11 @@ func decodeTerm(data []byte) any {
 	}
 	if len(d.rest) > 0 && d.rest[0] == tagCompressed {
 		d.take(5) // The tag, and the size after decompression.
-		unpacker, err := zlib.NewReader(bytes.NewReader(d.rest))
+		decompressor, err := zlib.NewReader(bytes.NewReader(d.rest))
 		if err != nil {
 			return nil
 		}
-		d.rest, err = io.ReadAll(io.LimitReader(unpacker, maxTermBytes))
+		d.rest, err = io.ReadAll(io.LimitReader(decompressor, maxTermBytes))
 		if err != nil {
 			return nil
 		}
@@ -94,7 +94,7 @@ func (d *decoder) term(depth int) any {
 		return d.number(1)
 	case tagInteger:
 		n := d.number(4)
-		d.failed = d.failed || n > math.MaxInt32 // It is negative.
+		d.failed = d.failed || n > math.MaxInt32 // Such a number is negative.
 		return n
 	case tagSmallBig:
 		return d.bigNumber()
@@ -108,7 +108,8 @@ func (d *decoder) term(depth int) any {
 		return tuple(d.terms(d.number(1), depth-1))
 	case tagList:
 		elements := d.terms(d.number(4), depth-1)
-		d.failed = d.number(1) != tagNil || d.failed
+		tail := d.number(1)
+		d.failed = d.failed || tail != tagNil
 		return list(elements)
 	}
 	d.failed = true
@@ -138,11 +139,11 @@ func encodeTerm(term any) []byte {
 	if len(plain) <= compressAbove {
 		return append([]byte{tagVersion}, plain...)
 	}
-	packed := bytes.NewBuffer(binary.BigEndian.AppendUint32([]byte{tagVersion, tagCompressed}, uint32(len(plain))))
-	packer := zlib.NewWriter(packed)
-	_, _ = packer.Write(plain) // Writing to a buffer cannot fail.
-	_ = packer.Close()
-	return packed.Bytes()
+	compressed := bytes.NewBuffer(binary.BigEndian.AppendUint32([]byte{tagVersion, tagCompressed}, uint32(len(plain))))
+	compressor := zlib.NewWriter(compressed)
+	_, _ = compressor.Write(plain) // Writing to a buffer cannot fail.
+	_ = compressor.Close()
+	return compressed.Bytes()
 }
 
 func appendTerm(data []byte, term any) []byte {

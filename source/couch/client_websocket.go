@@ -10,20 +10,20 @@ import (
 	"github.com/coder/websocket"
 )
 
-// overWebSocket returns an exchange that turns a request for the feed into a
+// overWebSocket returns a round trip that turns a request for the feed into a
 // WebSocket, and its messages back into a body, each ended by a newline. The
 // server ignores the query, and takes its options from the first message.
 func (c *client) overWebSocket(options map[string]any) func(*http.Request) (*http.Response, error) {
 	return func(req *http.Request) (*http.Response, error) {
 		ctx := req.Context()
-		conn, resp, err := websocket.Dial(ctx, req.URL.String(), &websocket.DialOptions{HTTPClient: c.http, HTTPHeader: req.Header})
+		conn, resp, err := websocket.Dial(ctx, req.URL.String(), &websocket.DialOptions{HTTPClient: c.authenticated, HTTPHeader: req.Header})
 		if err != nil {
 			if resp != nil && resp.StatusCode >= 300 {
 				return resp, nil
 			}
 			return nil, err
 		}
-		conn.SetReadLimit(-1) // The window limits each row.
+		conn.SetReadLimit(-1) // The read buffer limits each row.
 		message, err := json.Marshal(options)
 		if err == nil {
 			err = conn.Write(ctx, websocket.MessageText, message)
@@ -36,6 +36,7 @@ func (c *client) overWebSocket(options map[string]any) func(*http.Request) (*htt
 	}
 }
 
+// A messageStream reads the messages of a WebSocket as one body.
 type messageStream struct {
 	ctx     context.Context
 	conn    *websocket.Conn
@@ -45,29 +46,35 @@ type messageStream struct {
 
 func (m *messageStream) Read(p []byte) (n int, err error) {
 	if m.message == nil {
-		if _, m.message, err = m.conn.Reader(m.ctx); websocket.CloseStatus(err) == websocket.StatusNormalClosure {
+		_, m.message, err = m.conn.Reader(m.ctx)
+		if websocket.CloseStatus(err) == websocket.StatusNormalClosure {
 			return 0, io.EOF
-		} else if err != nil {
-			return 0, notEOF(err)
+		}
+		if err != nil {
+			return 0, unexpectedIfEOF(err)
 		}
 	}
 	if !m.ended {
 		n, err = m.message.Read(p)
-		if m.ended = err == io.EOF; !m.ended { //nolint:errorlint // A wrapped EOF is a cut connection.
-			return n, notEOF(err)
+		if err != io.EOF { //nolint:errorlint // A wrapped EOF means that the connection broke.
+			return n, unexpectedIfEOF(err)
 		}
+		m.ended = true
 	}
 	if n < len(p) {
-		p[n], m.message, m.ended = '\n', nil, false
+		p[n] = '\n'
 		n++
+		m.message = nil
+		m.ended = false
 	}
 	return n, nil
 }
 
 func (m *messageStream) Close() error { return m.conn.CloseNow() }
 
-// notEOF keeps a cut connection from passing for the end of the feed.
-func notEOF(err error) error {
+// unexpectedIfEOF turns io.EOF into io.ErrUnexpectedEOF, so that a broken connection is not
+// taken for the end of the feed.
+func unexpectedIfEOF(err error) error {
 	if errors.Is(err, io.EOF) {
 		return io.ErrUnexpectedEOF
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +16,7 @@ import (
 
 // In a CouchDB cluster, the feed and _find answer from one copy, which may be behind.
 // A read that decides something uses _bulk_get, which asks a quorum. Even that answers
-// from whatever copies are left, so its result is held against a revision that we have seen.
+// from whatever copies are left, so its result is checked against a revision that the caller has seen.
 
 // A readScope says how many copies a read waits for.
 type readScope int
@@ -33,7 +32,7 @@ type leaf struct {
 	doc     string
 	rev     string
 	deleted bool
-	// hashes are those of the revision and of the ancestors that the server keeps, newest first.
+	// hashes identifies the revision and the ancestors that the server keeps, newest first.
 	hashes []gjson.Result
 }
 
@@ -60,9 +59,9 @@ func winnerFirst(a, b leaf) int {
 	return cmp.Or(cmp.Compare(generationB, generationA), strings.Compare(hashB, hashA))
 }
 
-// knows reports whether rev is a leaf or an ancestor of one. It may be an ancestor if it is
+// contains reports whether rev is a leaf or the ancestor of a leaf. It assumes so if rev is
 // older than all that the database's revs_limit has kept of a branch.
-func (t revisionTree) knows(rev string) bool {
+func (t revisionTree) contains(rev string) bool {
 	generation, hash := splitRev(rev)
 	return slices.ContainsFunc(t, func(l leaf) bool {
 		leafGeneration, _ := splitRev(l.rev)
@@ -79,7 +78,7 @@ func (t revisionTree) revs() []string {
 	return revs
 }
 
-// winnerWith returns the winning revision. For each of the named members, "_conflicts" and
+// winnerWith returns the winning body. For each of the named members, "_conflicts" and
 // "_deleted_conflicts", it adds the other leaves as CouchDB would.
 func (t revisionTree) winnerWith(members ...string) string {
 	doc := withMember(t[0].doc, "_revisions", "")
@@ -100,25 +99,25 @@ func (t revisionTree) winnerWith(members ...string) string {
 	return doc
 }
 
-func (s *Source) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, _ error) {
-	err := s.eachTree(ctx, []string{id}, scope, func(_ string, found revisionTree) { tree = found })
+func (c *cluster) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, err error) {
+	err = c.eachTree(ctx, []string{id}, scope, func(_ string, found revisionTree) { tree = found })
 	return tree, err
 }
 
-// eachTree reads several documents in one request.
-func (s *Source) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
+// eachTree reads several documents in one request, and calls yield for each.
+func (c *cluster) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
 	wanted := make([]couchflow.Change, len(ids))
 	isUnanswered := map[string]bool{}
 	for i, id := range ids {
 		wanted[i].ID = id
 		isUnanswered[id] = true
 	}
-	r := s.bulkGet(wanted)
-	r.query = url.Values{"revs": {"true"}}
+	r := c.db.bulkGetRequest(wanted...)
+	r.query.Set("revs", "true")
 	if scope == fromEveryCopy {
 		r.query.Set("r", "1000")
 	}
-	_, err := s.eachRow(ctx, r, func(row *row) error {
+	_, err := c.db.client.eachRow(ctx, r, func(row *row) error {
 		if !isUnanswered[row.id] {
 			return nil
 		}
@@ -133,18 +132,25 @@ func (s *Source) eachTree(ctx context.Context, ids []string, scope readScope, yi
 		return err
 	}
 	for id := range isUnanswered {
-		return s.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
+		return c.db.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
 	}
 	return nil
 }
 
-// treeOf reads one result of _bulk_get.
-func treeOf(result *row) (tree revisionTree, _ error) {
+// treeOf returns the tree in one result of _bulk_get.
+func treeOf(result *row) (revisionTree, error) {
+	var tree revisionTree
 	for _, answer := range gjson.Parse(strings.Clone(result.docs)).Array() {
-		doc, code := answer.Get("ok"), answer.Get("error.error").Str
+		doc := answer.Get("ok")
+		code := answer.Get("error.error").Str
 		switch {
 		case doc.IsObject():
-			tree = append(tree, leaf{doc: doc.Raw, rev: doc.Get("_rev").Str, deleted: doc.Get("_deleted").Bool(), hashes: doc.Get("_revisions.ids").Array()})
+			tree = append(tree, leaf{
+				doc:     doc.Raw,
+				rev:     doc.Get("_rev").Str,
+				deleted: doc.Get("_deleted").Bool(),
+				hashes:  doc.Get("_revisions.ids").Array(),
+			})
 		case code != "not_found" && code != "illegal_docid":
 			return nil, fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", result.id, code, answer.Get("error.reason").Str)
 		}
@@ -153,50 +159,29 @@ func treeOf(result *row) (tree revisionTree, _ error) {
 	return tree, nil
 }
 
-// readTreeAfter reads a document that we have seen at the revision seenRev, unless that is
-// empty. It accepts an answer that lacks this revision only from all copies together.
-// The revision was then purged.
-func (s *Source) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
-	tree, err := s.readTree(ctx, id, fromQuorum)
-	if err != nil || seenRev == "" || tree.knows(seenRev) {
+// readTreeAfter reads a document that the caller has seen at the revision seenRev, which may be
+// empty. It accepts an answer that lacks this revision only from all copies together, which
+// means that the revision was purged.
+func (c *cluster) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
+	tree, err := c.readTree(ctx, id, fromQuorum)
+	if err != nil || seenRev == "" || tree.contains(seenRev) {
 		return tree, err
 	}
-	state, err := s.state(ctx)
+	state, err := c.db.state(ctx)
 	if err != nil || state.copies <= 1 {
 		return tree, err
 	}
 	// The copies are counted on both sides of the read, since a node may come or go.
-	errBefore := s.requireAllCopies(ctx)
-	tree, err = s.readTree(ctx, id, fromEveryCopy)
-	if err != nil || tree.knows(seenRev) {
+	missingCopyErr := c.requireAllCopies(ctx)
+	tree, err = c.readTree(ctx, id, fromEveryCopy)
+	if err != nil || tree.contains(seenRev) {
 		return tree, err
 	}
-	if err := cmp.Or(errBefore, s.requireAllCopies(ctx)); err != nil {
-		return nil, fmt.Errorf("couch: the cluster's answer for %q is behind its revision %s: %w", id, seenRev, err)
+	if missingCopyErr == nil {
+		missingCopyErr = c.requireAllCopies(ctx)
+	}
+	if missingCopyErr != nil {
+		return nil, fmt.Errorf("couch: the cluster's answer for %q is behind its revision %s: %w", id, seenRev, missingCopyErr)
 	}
 	return tree, nil
-}
-
-// currentFromQuorum is CouchDB's way to find the present state of a document.
-func (s *Source) currentFromQuorum(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	tree, err := s.readTreeAfter(ctx, seen.ID, seen.Rev)
-	if err != nil || len(tree) == 0 {
-		return nil, err
-	}
-	var members []string
-	if s.cfg.AllLeaves {
-		members = []string{"_conflicts"}
-	}
-	c, _ := s.changeOfBody(tree.winnerWith(members...))
-	c.Occurrence = occurrenceOfLeaves(c.Rev, tree.revs())
-	return &c, nil
-}
-
-// readFromQuorum is CouchDB's way to read a document for a write-back.
-func (s *Source) readFromQuorum(ctx context.Context, id, seenRev string) (string, error) {
-	tree, err := s.readTreeAfter(ctx, id, seenRev)
-	if err != nil || len(tree) == 0 {
-		return "", err
-	}
-	return tree.winnerWith("_conflicts", "_deleted_conflicts"), nil
 }

@@ -1,7 +1,6 @@
 package couch
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +8,8 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/errs"
@@ -22,9 +23,9 @@ type statusError struct {
 	server string
 	// code and reason are the server's name for the error, and its explanation.
 	code, reason string
-	// foreign is set if the reply is not the server's own, and so says nothing about
+	// isForeign is set if the reply is not the server's own, and so says nothing about
 	// the database.
-	foreign bool
+	isForeign bool
 }
 
 func newStatusError(resp *http.Response) *statusError {
@@ -34,13 +35,13 @@ func newStatusError(resp *http.Response) *statusError {
 	}
 	_ = json.NewDecoder(io.LimitReader(resp.Body, maxReplyBytes)).Decode(&body) // A proxy may answer with anything.
 	err := &statusError{status: resp.StatusCode, server: resp.Header.Get("Server"), code: body.Error}
-	_ = json.Unmarshal(body.Reason, &err.reason) // It is not always text.
+	_ = json.Unmarshal(body.Reason, &err.reason) // The reason is not always text.
 
 	// A proxy may replace the header, and other services also have a member "error".
 	namesProduct := strings.Contains(err.server, "Couch")
-	err.foreign = body.Error == "" || body.Reason == nil && !namesProduct
+	err.isForeign = body.Error == "" || body.Reason == nil && !namesProduct
 	if resp.StatusCode/100 == 3 {
-		err.foreign = true
+		err.isForeign = true
 		err.reason = "redirects are not followed; use the address that it points to, " + httpx.RedirectTarget(resp)
 	}
 	return err
@@ -51,7 +52,7 @@ func (e *statusError) Error() string {
 	switch {
 	case e.reason != "":
 		return fmt.Sprintf("%s: %.200s", text, e.reason)
-	case e.foreign:
+	case e.isForeign:
 		return text + ", from a proxy or another service, not from the database server"
 	}
 	return text
@@ -75,29 +76,29 @@ func (e *statusError) isAboutDatabase() bool {
 	return strings.Contains(e.reason, "Database does not exist") || strings.Contains(e.reason, "access this db")
 }
 
-// ownRefusal returns the server's own refusal in err, or nil.
-func ownRefusal(err error) *statusError {
-	refused, ok := errors.AsType[*statusError](err)
-	if !ok || refused.foreign {
+// serverError returns the reply in err if it came from the database server itself, or else nil.
+func serverError(err error) *statusError {
+	reply, ok := errors.AsType[*statusError](err)
+	if !ok || reply.isForeign {
 		return nil
 	}
-	return refused
+	return reply
 }
 
 // hasStatus reports whether the server itself refused a request with the status.
 func hasStatus(err error, status int) bool {
-	refused := ownRefusal(err)
-	return refused != nil && refused.status == status
+	reply := serverError(err)
+	return reply != nil && reply.status == status
 }
 
-// refusal classifies a reply that was not a success. Nothing that a source is
-// refused is the fault of one document.
-func (c *client) refusal(resp *http.Response) error {
+// classifyStatus returns the error for a reply that was not a success. The error is never a
+// rejection, since no refusal of a source's request is the fault of one document.
+func (c *client) classifyStatus(resp *http.Response) error {
 	err := newStatusError(resp)
 	switch {
-	case httpx.Retryable(err.status) || slices.Contains(c.retried, err.status) && !err.isLockout():
+	case httpx.Retryable(err.status) || slices.Contains(c.retryStatuses, err.status) && !err.isLockout():
 		return httpx.Transient(err, resp.Header)
-	case err.foreign:
+	case err.isForeign:
 		return notFromServer(err)
 	case err.isLockout():
 		return c.lockout.begin(err)
@@ -116,7 +117,7 @@ func notFromServer(err error) error { return withCause(err, couchflow.ErrNotSour
 func withCause(err, cause error) error { return errs.WithMessage(errors.Join(cause, err), err.Error()) }
 
 // transportError classifies a request that got no reply. A wrong certificate is like any
-// other reply that is not the server's own: a proxy shows one while it has no backend.
+// other reply that is not the server's own: a proxy shows such a certificate while it has no backend.
 func transportError(err error) error {
 	classified := httpx.TransportError(err)
 	if couchflow.ClassOf(classified) == couchflow.ClassFatal && couchflow.ClassOf(err) != couchflow.ClassFatal {
@@ -125,23 +126,52 @@ func transportError(err error) error {
 	return classified
 }
 
-// tryOptional makes requests that a deployment may not allow. A proxy may pass only GET or
-// only some paths, and a hosted server may refuse what it does not have. If they are refused
-// before and after a request that works, it returns that refusal as blocked.
-func (s *Source) tryOptional(ctx context.Context, try func() error) (blocked, err error) {
-	isRefused := func(err error) bool {
-		refused, ok := errors.AsType[*statusError](err)
-		return ok && couchflow.ClassOf(err) == couchflow.ClassFatal && refused.status/100 == 4 && !refused.isAboutDatabase()
+// The longest wait is above the five minutes for which CouchDB locks an account out.
+const (
+	firstLockoutWait   = 5 * time.Second
+	longestLockoutWait = 6 * time.Minute
+)
+
+// A lockout holds back all of a client's requests while the server has locked its account
+// out. The wait doubles with each refusal, so it outlasts even a lockout that every
+// request starts again.
+type lockout struct {
+	mu      sync.Mutex
+	refusal error
+	wait    time.Duration // zero unless the last answer was a refusal
+	until   time.Time
+}
+
+// begin records the server's refusal, and returns the error for it.
+func (l *lockout) begin(refusal error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !time.Now().Before(l.until) { // Otherwise the request was already on its way.
+		l.refusal = refusal
+		l.wait = min(max(2*l.wait, firstLockoutWait), longestLockoutWait)
+		l.until = time.Now().Add(l.wait)
 	}
-	if err := try(); !isRefused(err) {
-		return nil, err
+	return l.errorLocked()
+}
+
+// check returns an error if no request may be made yet.
+func (l *lockout) check() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if time.Now().Before(l.until) {
+		return l.errorLocked()
 	}
-	if _, err := s.state(ctx); err != nil {
-		return nil, err
-	}
-	err = try()
-	if isRefused(err) {
-		return err, nil
-	}
-	return nil, err
+	return nil
+}
+
+// end records that the server has accepted a request.
+func (l *lockout) end() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.wait = 0
+}
+
+func (l *lockout) errorLocked() error {
+	err := fmt.Errorf("%w; a client at this address has used a wrong password for the account, and the lockout will pass", l.refusal)
+	return couchflow.RetryAfter(err, time.Until(l.until))
 }

@@ -14,15 +14,15 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// errMalformed reports a reply with files that is not in the form that was asked for.
-var errMalformed = errors.New("the multipart reply cannot be read")
+// errMalformedMultipart reports a reply with files that is not in the form that was asked for.
+var errMalformedMultipart = errors.New("the multipart reply cannot be read")
 
-// A fileReply is a document that is followed by the content of its files.
-type fileReply interface {
-	// document returns the JSON at the start. That may be an error in place of a document.
+// A attachmentReply is a document that is followed by the content of its files.
+type attachmentReply interface {
+	// document returns the JSON at the start. The JSON may be an error in place of a document.
 	document() ([]byte, error)
 	// nextFile returns the next file, valid until the next call. The document lists the
-	// name and stub at this place, but not every server keeps that order.
+	// name and stub at this position, but not every server keeps that order.
 	nextFile(name string, stub gjson.Result) (realName string, content io.Reader, err error)
 }
 
@@ -33,14 +33,14 @@ type gatewayReply struct {
 	parts       *multipart.Reader
 }
 
-func newGatewayReply(_, contentType string, body io.Reader) fileReply {
+func newGatewayReply(_, contentType string, body io.Reader) attachmentReply {
 	return &gatewayReply{contentType: contentType, body: body}
 }
 
-// document is the first part of the first part, if the reply is that of a bulk read.
+// document returns the first part. In the reply to a bulk read, that part is nested in another.
 func (r *gatewayReply) document() ([]byte, error) {
 	for range 2 {
-		parts := partsOf(r.contentType, r.body)
+		parts := multipartReader(r.contentType, r.body)
 		if parts == nil {
 			break
 		}
@@ -49,7 +49,8 @@ func (r *gatewayReply) document() ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		r.contentType, r.body = part.Header.Get("Content-Type"), part
+		r.contentType = part.Header.Get("Content-Type")
+		r.body = part
 	}
 	return readAtMost(r.body, maxRowBytes)
 }
@@ -63,18 +64,18 @@ func (r *gatewayReply) nextFile(string, gjson.Result) (string, io.Reader, error)
 	_, quoted, _ := strings.Cut(part.Header.Get("Content-Disposition"), "filename=")
 	name, err := strconv.Unquote(quoted)
 	if err != nil {
-		return "", nil, fmt.Errorf("couch: %w: a part has no name", errMalformed)
+		return "", nil, fmt.Errorf("couch: %w: a part has no name", errMalformedMultipart)
 	}
 	return name, part, nil
 }
 
 func (r *gatewayReply) nextPart() (*multipart.Part, error) {
 	if r.parts == nil {
-		return nil, fmt.Errorf("couch: %w: it has no parts", errMalformed)
+		return nil, fmt.Errorf("couch: %w: it has no parts", errMalformedMultipart)
 	}
 	part, err := r.parts.NextRawPart()
 	if _, isBadHeader := errors.AsType[textproto.ProtocolError](err); isBadHeader {
-		return nil, fmt.Errorf("couch: %w: a part has a bad header", errMalformed)
+		return nil, fmt.Errorf("couch: %w: a part has a bad header", errMalformedMultipart)
 	}
 	if err != nil {
 		return nil, readFilesError(err)
@@ -83,10 +84,10 @@ func (r *gatewayReply) nextPart() (*multipart.Part, error) {
 }
 
 func readFilesError(err error) error {
-	return fmt.Errorf("couch: read the attachments: %w", notEOF(err))
+	return fmt.Errorf("couch: read the attachments: %w", unexpectedIfEOF(err))
 }
 
-// maxHeaderBytes bounds the headers of a part, beside the id, name and type in them.
+// maxHeaderBytes limits the headers of a part, beside the id, name and type in them.
 const maxHeaderBytes = 4 << 10
 
 // A couchDBReply only looks like multipart. CouchDB puts ids, names and types in its headers
@@ -96,10 +97,10 @@ type couchDBReply struct {
 	id          string
 	contentType string
 	reader      *bufio.Reader
-	file        io.Reader // the last one that was returned
+	file        io.Reader // the file that nextFile last returned
 }
 
-func newCouchDBReply(id, contentType string, body io.Reader) fileReply {
+func newCouchDBReply(id, contentType string, body io.Reader) attachmentReply {
 	return &couchDBReply{id: id, contentType: contentType, reader: bufio.NewReader(body), file: strings.NewReader("")}
 }
 
@@ -139,12 +140,12 @@ func (r *couchDBReply) nextFile(name string, stub gjson.Result) (string, io.Read
 	if _, err := io.Copy(io.Discard, r.file); err != nil {
 		return "", nil, readFilesError(err)
 	}
-	marks := []string{`filename="` + name + `"`}
+	markers := []string{`filename="` + name + `"`}
 	if contentType := stub.Get("content_type").Str; strings.Contains(contentType, "\n") {
-		marks = append(marks, "Content-Type: "+contentType)
+		markers = append(markers, "Content-Type: "+contentType)
 	}
-	for _, mark := range append(marks, "\r\n\r\n") {
-		if _, err := r.readThrough(mark, maxHeaderBytes); err != nil {
+	for _, marker := range append(markers, "\r\n\r\n") {
+		if _, err := r.readThrough(marker, maxHeaderBytes); err != nil {
 			return "", nil, err
 		}
 	}
@@ -156,15 +157,16 @@ func (r *couchDBReply) nextFile(name string, stub gjson.Result) (string, io.Read
 	return name, r.file, nil
 }
 
-// readThrough returns the bytes up to the end of mark, which must begin within limit bytes.
-func (r *couchDBReply) readThrough(mark string, limit int) (text []byte, _ error) {
-	for !bytes.HasSuffix(text, []byte(mark)) {
-		if len(text) > limit+len(mark) {
-			return nil, fmt.Errorf("couch: %w: a part is not where the document says", errMalformed)
+// readThrough returns the bytes up to the end of marker, which must begin within limit bytes.
+func (r *couchDBReply) readThrough(marker string, limit int) ([]byte, error) {
+	var text []byte
+	for !bytes.HasSuffix(text, []byte(marker)) {
+		if len(text) > limit+len(marker) {
+			return nil, fmt.Errorf("couch: %w: a part is not where the document says", errMalformedMultipart)
 		}
-		more, err := r.reader.ReadSlice(mark[len(mark)-1])
+		more, err := r.reader.ReadSlice(marker[len(marker)-1])
 		text = append(text, more...)
-		if err == io.EOF && mark == "\n" { // A wrapped EOF is a reply that was cut.
+		if err == io.EOF && marker == "\n" { // A wrapped EOF means that the reply was cut short.
 			break
 		}
 		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
@@ -189,5 +191,5 @@ func (r *exactReader) Read(p []byte) (int, error) {
 	if r.left == 0 {
 		return n, nil
 	}
-	return n, notEOF(err)
+	return n, unexpectedIfEOF(err)
 }

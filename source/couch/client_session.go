@@ -26,7 +26,7 @@ type session struct {
 
 type loginEndpoint struct{ path, cookieName string }
 
-func newSession(c *client, cfg Config) *session {
+func newSession(c *client, cfg *Config) *session {
 	s := &session{client: c, account: cfg.Credentials, givenCookie: cfg.SessionCookie}
 	if cfg.Username != "" {
 		s.account = func(context.Context) (auth.Credentials, error) {
@@ -37,15 +37,15 @@ func newSession(c *client, cfg Config) *session {
 	return s
 }
 
-// speak tells the session the kind of server. It does nothing on a nil session.
-func (s *session) speak(d *dialect, database string) {
+// setServer tells the session the kind of server. It does nothing on a nil session.
+func (s *session) setServer(d *dialect, database string) {
 	if s == nil {
 		return
 	}
 	if s.givenCookie != "" && s.cookies.Peek() == nil {
-		s.cookies.Set(&httpauth.Credentials{Cookie: &http.Cookie{Name: d.cookie, Value: s.givenCookie}})
+		s.cookies.Set(&httpauth.Credentials{Cookie: &http.Cookie{Name: d.sessionCookie, Value: s.givenCookie}})
 	}
-	s.endpoint.Store(&loginEndpoint{path: d.loginPath(database), cookieName: d.cookie})
+	s.endpoint.Store(&loginEndpoint{path: d.loginPath(database), cookieName: d.sessionCookie})
 }
 
 // Get returns the current cookie, and logs in if there is none.
@@ -73,15 +73,11 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 	if account.Username == "" {
 		return nil, couchflow.Fatal(fmt.Errorf("%s needs a username and password, but Credentials returned a Token", errs.SettingName(ctx, "Session")))
 	}
-	login := request{
-		method:   http.MethodPost,
-		path:     s.endpoint.Load().path,
-		body:     map[string]string{"name": account.Username, "password": account.Password},
-		exchange: s.client.anonymous.Do,
-	}
+	login := postRequest(s.endpoint.Load().path, map[string]string{"name": account.Username, "password": account.Password})
+	login.roundTrip = s.client.anonymous.Do
 	resp, err := s.client.send(ctx, login)
 	if err != nil {
-		return nil, err
+		return nil, s.client.wrap(login, err)
 	}
 	_ = resp.Body.Close() // Only its headers matter.
 	cookie := s.cookieIn(resp)

@@ -1,0 +1,209 @@
+package couch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/protocol/couchseq"
+)
+
+// A cluster reads from chosen copies of CouchDB's shards, or from a quorum of them. A single
+// server is a cluster with one copy of each shard.
+//
+// A sequence names one copy of each shard, and the server reads from the named copies while
+// they are available. So a made-up sequence can address particular copies.
+type cluster struct{ db *database }
+
+// beyondTheEnd is a sequence after which no copy has a row.
+const beyondTheEnd = 1 << 50
+
+var errNodeUnavailable = errors.New("a node does not answer")
+
+// startAt returns a sequence that reads each copy in first from the update that it maps to,
+// and reads nothing of the other shards.
+func startAt(position couchseq.Vector, first map[couchseq.Copy]uint64) couchseq.Vector {
+	since := slices.Clone(position)
+	for i, shard := range since {
+		since[i].Seq = beyondTheEnd
+		if seq, isWanted := first[shard.Copy]; isWanted {
+			since[i].Seq = seq - 1
+		}
+	}
+	return since
+}
+
+// readCopies calls yield for up to limit rows of the unfiltered feed. It returns the response's
+// last sequence, which names the copies that answered.
+func (c *cluster) readCopies(ctx context.Context, since couchseq.Vector, limit int, yield func(*row) error) (couchseq.Vector, error) {
+	r := c.db.changesRequest(since.String(), limit)
+	r.noCache = true
+	end, err := c.db.client.eachRow(ctx, r, yield)
+	answered, _ := couchseq.Parse(string(end.LastSeq))
+	return answered, err
+}
+
+// A copyProbe holds the rows that some copies have at or after given sequences.
+type copyProbe struct {
+	// rows has the first row of each copy that answered. A copy with no such row has a
+	// landmark without an ID.
+	rows map[couchseq.Copy]landmark
+	// answered names the copies that the server used.
+	answered couchseq.Vector
+}
+
+// isReplaced reports whether the node of a copy answered from another file of that shard.
+func (p copyProbe) isReplaced(old couchseq.Copy) bool {
+	return slices.ContainsFunc(p.answered, func(shard couchseq.Shard) bool {
+		return shard.Range == old.Range && shard.Node == old.Node && shard.UUID != "" && shard.UUID != old.UUID
+	})
+}
+
+// probeCopies reads the first row of each wanted copy, at or after the sequence that it maps to.
+func (c *cluster) probeCopies(ctx context.Context, position couchseq.Vector, wanted map[couchseq.Copy]uint64) (copyProbe, error) {
+	probe := copyProbe{rows: map[couchseq.Copy]landmark{}, answered: position}
+	wanted = maps.Clone(wanted)
+	// A copy that is quick to answer can fill the page, so the others are asked again.
+	for round := 0; len(wanted) > 0 && round < 2*len(position); round++ {
+		limit := 4 * len(wanted)
+		rows := 0
+		answered, err := c.readCopies(ctx, startAt(probe.answered, wanted), limit, func(r *row) error {
+			rows++
+			probe.addIfFirst(r, wanted)
+			return nil
+		})
+		if err != nil {
+			return probe, err
+		}
+		probe.answered = answered
+		for shardCopy, seq := range wanted {
+			if !answered.Has(shardCopy) {
+				delete(wanted, shardCopy)
+			} else if rows < limit {
+				probe.rows[shardCopy] = landmark{Copy: shardCopy, Seq: seq}
+				delete(wanted, shardCopy)
+			}
+		}
+	}
+	return probe, nil
+}
+
+// addIfFirst keeps a row if it is the first of a wanted copy, and removes that copy from wanted.
+// Without a filter, only a copy's own row moves its counter.
+func (p copyProbe) addIfFirst(r *row, wanted map[couchseq.Copy]uint64) {
+	if len(wanted) == 0 {
+		return
+	}
+	summary := r.summary()
+	after, _ := couchseq.Parse(summary.seq)
+	for _, shard := range after {
+		if first, isWanted := wanted[shard.Copy]; isWanted && shard.Seq >= first {
+			p.rows[shard.Copy] = landmark{Copy: shard.Copy, Seq: shard.Seq, ID: summary.id, Rev: summary.rev}
+			delete(wanted, shard.Copy)
+		}
+	}
+}
+
+// findLaterRows reads the row that each landmark's document has at or after the landmark. It
+// returns the leaves in those rows, by id, and where each copy ends.
+func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, landmarks []landmark) (map[string][]string, couchseq.Vector, error) {
+	first := map[couchseq.Copy]uint64{}
+	var ids []string
+	for _, l := range landmarks {
+		first[l.Copy] = l.Seq
+		ids = append(ids, l.ID)
+	}
+	r := c.db.docIDsRequest(ids...)
+	r.query.Set("since", startAt(position, first).String())
+	r.query.Set("style", "all_docs")
+	leavesByID := map[string][]string{}
+	end, err := c.db.client.eachRow(ctx, r, func(r *row) error {
+		leavesByID[strings.Clone(r.id)] = r.revs()
+		return nil
+	})
+	ends, _ := couchseq.Parse(string(end.LastSeq))
+	return leavesByID, ends, err
+}
+
+// listCopies returns sequences that have no rows, and together name every copy. The first names
+// the first copy of each shard, the second names the second copy, and so on. listCopies returns
+// none for a server that does not list its copies, as a hosted server may not.
+func (c *cluster) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
+	var listing struct {
+		NodesByRange map[string][]string `json:"shards"`
+	}
+	_, err := c.db.tryOptional(ctx, func() error { return c.db.client.readJSON(ctx, getRequest(c.db.path("_shards")), &listing) })
+	mostCopies := 0
+	for _, nodes := range listing.NodesByRange {
+		mostCopies = max(mostCopies, len(nodes))
+	}
+	sequences := make([]couchseq.Vector, mostCopies)
+	for _, text := range slices.Sorted(maps.Keys(listing.NodesByRange)) {
+		nodes := listing.NodesByRange[text]
+		var hashes couchseq.Range
+		if _, err := fmt.Sscanf(text, "%x-%x", &hashes[0], &hashes[1]); err != nil || len(nodes) == 0 {
+			continue
+		}
+		for i := range sequences {
+			shardCopy := couchseq.Copy{Range: hashes, Node: nodes[i%len(nodes)]}
+			sequences[i] = append(sequences[i], couchseq.Shard{Copy: shardCopy, Seq: beyondTheEnd})
+		}
+	}
+	return sequences, err
+}
+
+// requireAllCopies returns an error unless every copy that the server lists answers.
+func (c *cluster) requireAllCopies(ctx context.Context) error {
+	sequences, err := c.listCopies(ctx)
+	if err != nil {
+		return err
+	}
+	for _, since := range sequences {
+		answered, err := c.readCopies(ctx, since, 1, ignoreRow)
+		if err != nil {
+			return err
+		}
+		for _, asked := range since {
+			// While a shard is being split, another range can answer for it.
+			isOtherNode := func(shard couchseq.Shard) bool { return shard.Range == asked.Range && shard.Node != asked.Node }
+			if slices.ContainsFunc(answered, isOtherNode) {
+				return fmt.Errorf("%w: %s", errNodeUnavailable, asked.Node)
+			}
+		}
+	}
+	return nil
+}
+
+// rewind returns a sequence from which the shards of the given copies are read from their
+// beginning. It names other copies if it can, since a copy that was rolled back would give
+// old revisions until it has caught up.
+func (c *cluster) rewind(ctx context.Context, since string, rolledBack []couchseq.Copy) (string, error) {
+	position, ok := couchseq.Parse(since)
+	if !ok {
+		return "0", nil
+	}
+	sequences, err := c.listCopies(ctx)
+	if err != nil {
+		return "", err
+	}
+	hasRolledBackCopy := func(node string) bool {
+		return slices.ContainsFunc(rolledBack, func(bad couchseq.Copy) bool { return bad.Node == node })
+	}
+	for i, shard := range position {
+		// The feed may have gone on to another copy of the shard, from the same wrong place.
+		if !slices.ContainsFunc(rolledBack, func(bad couchseq.Copy) bool { return bad.Range == shard.Range }) {
+			continue
+		}
+		position[i].Seq = 0
+		for _, other := range slices.Concat(sequences...) {
+			if other.Range == shard.Range && !hasRolledBackCopy(other.Node) {
+				position[i] = couchseq.Shard{Copy: other.Copy}
+				break
+			}
+		}
+	}
+	return position.String(), nil
+}

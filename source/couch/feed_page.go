@@ -1,0 +1,167 @@
+package couch
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+)
+
+// A pageBuilder turns rows into the changes of a page. A change whose body must
+// still be fetched has a nil Doc.
+type pageBuilder struct {
+	decoder      *changeDecoder
+	dialect      *dialect
+	copiesBodies bool // bodies are copied out of the response's buffer
+	isFiltered   bool // the server has left rows out
+	listsLeaves  bool // each row has every leaf of its document
+
+	page         couchflow.Page
+	load         initialLoad
+	startSeq     string   // the position before the first row
+	lastSeq      string   // the last sequence that a row gave
+	sequenced    int      // lastSeq covers the changes before this index
+	bulkFetched  int      // a bulk read has been made for the changes before this index
+	rows, bytes  int      // how much was read, including rows that gave no change
+	skippedIDs   []string // the documents whose rows gave no change
+	hasPrincipal bool     // a row was about the account
+	isRewound    bool     // the feed resumes from before these rows
+}
+
+func (b *pageBuilder) add(r *row) error {
+	if err := r.check(); err != nil {
+		return err
+	}
+	b.rows++
+	b.bytes += r.size
+	seq := string(sequenceOf(r.seq))
+	b.lastSeq = cmp.Or(seq, b.lastSeq)
+	switch {
+	case r.isPrincipal():
+		b.hasPrincipal = true
+	case !b.decoder.filter.allowsID(r.id):
+		b.skippedIDs = append(b.skippedIDs, r.id)
+	default:
+		c := b.decoder.fromRow(r, b.copiesBodies)
+		b.decoder.applyChannels(r, &c)
+		c.Seq = b.lastSeq
+		c.IsNew = b.listsLeaves && c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-") && !r.hasSeveralRevs()
+		c.Occurrence = b.dialect.occurrenceOfRow(r, &c)
+		b.page.Changes = append(b.page.Changes, c)
+		b.rejectIfTooDeep(len(b.page.Changes) - 1)
+	}
+	if seq != "" {
+		b.sequenced = len(b.page.Changes)
+	}
+	return nil
+}
+
+// step returns the move from the page's start to the sequence since. If the response has not
+// ended, since is lastSeq, and the rows after that sequence are left out.
+func (b *pageBuilder) step(since string, hasEnded bool) feedStep {
+	changes := b.page.Changes
+	if !hasEnded {
+		changes = changes[:b.sequenced]
+	}
+	return feedStep{from: b.startSeq, to: since, changes: changes, skippedIDs: b.skippedIDs, isFiltered: b.isFiltered}
+}
+
+// rejectIfTooDeep marks the change at index i as rejected if [checkDepth] refuses its body.
+func (b *pageBuilder) rejectIfTooDeep(i int) {
+	if err := checkDepth(b.page.Changes[i].Doc); err != nil {
+		if b.page.Rejected == nil {
+			b.page.Rejected = map[int]error{}
+		}
+		b.page.Rejected[i] = err
+	}
+}
+
+// drop takes the marked changes off the page, and checks the depth of the others again.
+func (b *pageBuilder) drop(isDropped []bool) {
+	changes := b.page.Changes
+	b.page.Changes = nil
+	b.page.Rejected = nil
+	for i, c := range changes {
+		if !isDropped[i] {
+			b.page.Changes = append(b.page.Changes, c)
+			b.rejectIfTooDeep(len(b.page.Changes) - 1)
+		}
+	}
+}
+
+// takeFirst moves the first n changes to a new page, which has no position.
+func (b *pageBuilder) takeFirst(n int) couchflow.Page {
+	// The changes are copied, or the rest of the page would keep their bodies alive.
+	first := couchflow.Page{Changes: slices.Clone(b.page.Changes[:n])}
+	clear(b.page.Changes[:n])
+	b.page.Changes = b.page.Changes[n:]
+	b.bulkFetched = max(b.bulkFetched-n, 0)
+	if rejected := b.page.Rejected; rejected != nil {
+		first.Rejected = map[int]error{}
+		b.page.Rejected = map[int]error{}
+		for i, err := range rejected {
+			if i < n {
+				first.Rejected[i] = err
+			} else {
+				b.page.Rejected[i-n] = err
+			}
+		}
+	}
+	return first
+}
+
+const (
+	firstLimit  = 16 // small, since the documents might be megabytes each
+	limitGrowth = 8
+	// rowOverhead is about what a row costs in memory beside its text.
+	rowOverhead = 800
+	// pollBytes is the buffer size for the answer to a poll, which is usually a row or two.
+	pollBytes    = 4 << 10
+	maxPollBytes = 256 << 10
+)
+
+// A pageSizer chooses how many rows to ask for. It aims a little under the page
+// size, so that a response seldom has to be read in parts.
+type pageSizer struct {
+	pageBytes int
+	maxRows   int
+	limit     int  // how many rows to ask for next
+	rowBytes  int  // the average size of a row in the last page; zero before the first page
+	everySeq  bool // every row needs its sequence
+}
+
+func newPageSizer(pageBytes, maxRows int) pageSizer {
+	limit := min(firstLimit, maxRows, pageBytes/rowOverhead)
+	return pageSizer{pageBytes: pageBytes, maxRows: maxRows, limit: max(limit, 1)}
+}
+
+// observe adjusts the limit to the size of a page that was read.
+func (s *pageSizer) observe(rows, bytes int) {
+	if rows == 0 {
+		return
+	}
+	s.rowBytes = bytes / rows
+	fitting := s.pageBytes / 4 * 3 / (s.rowBytes + rowOverhead)
+	grown := max(s.limit, rows*limitGrowth) // A few rows say little about the rest, so the limit grows in steps.
+	s.limit = max(min(fitting, s.maxRows, grown), 1)
+}
+
+// seqInterval returns the value of CouchDB's seq_interval: one row in that many has a sequence.
+func (s *pageSizer) seqInterval() int {
+	if s.rowBytes == 0 || s.everySeq {
+		return 1
+	}
+	return max(s.limit/4, 1)
+}
+
+func (s *pageSizer) expectedRows(isPolling bool) int {
+	if isPolling {
+		return 0
+	}
+	return s.limit
+}
+
+func (s *pageSizer) expectedBytes(isPolling bool) int {
+	return pollBytes + s.expectedRows(isPolling)*s.rowBytes/8*9
+}

@@ -1,0 +1,283 @@
+package couch
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach/attachsource"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
+)
+
+// ReadDocument returns the winning revision, whatever the feed's filter says. An account in
+// _users keeps its password hash, since a write-back without the hash would remove the password.
+func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revision, error) {
+	return s.ReadDocumentAfter(ctx, id, "")
+}
+
+// ReadDocumentAfter is like ReadDocument, for a document that the caller has seen at the
+// revision seenRev. It fails transiently while a CouchDB cluster's answer is older than seenRev.
+func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
+	doc, err := s.writer.read(ctx, id, seenRev)
+	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !errs.IsOutage(err) {
+		// A transformer may look documents up, and there an error without a class is a rejection.
+		err = couchflow.Transient(err)
+	}
+	if doc == "" || err != nil {
+		return attachsource.Revision{}, err
+	}
+	current := attachsource.Revision{Conflicted: rareMember(doc, "_conflicts").Get("0").Exists()}
+	if expiry := rareMember(doc, "_exp"); expiry.Exists() {
+		current.Expires, err = time.Parse(time.RFC3339, expiry.Str)
+		if err != nil {
+			return current, couchflow.Reject(errors.New("couch: the document's _exp is not a time, so a write would clear it"))
+		}
+	}
+	body := rawjson.Open(doc)
+	for _, annotation := range []string{"_conflicts", "_deleted_conflicts", "_exp", "_cv"} {
+		body.Put(annotation, "")
+	}
+	current.Doc = json.RawMessage(body.String())
+	return current, nil
+}
+
+// WriteDocument replaces the revision that next.Doc names, or deletes it if next.Doc has
+// _deleted. If the revision is not a leaf, the error wraps [attachsource.ErrConflict].
+func (s *Source) WriteDocument(ctx context.Context, next attachsource.Revision) error {
+	d, err := s.db.connect(ctx)
+	if err != nil {
+		return err
+	}
+	doc := string(next.Doc)
+	if !gjson.Valid(doc) || doc[0] != '{' || gjson.Get(doc, "_id").Str == "" || gjson.Get(doc, "_rev").Str == "" {
+		return couchflow.Fatal(errors.New("couch: a write needs a JSON object with _id and _rev"))
+	}
+	if !next.Expires.IsZero() && !d.canExpire {
+		return couchflow.Fatal(fmt.Errorf("couch: %s cannot expire documents", d.name))
+	}
+	return classifyWriteError(d.write(s.writer, ctx, doc, next.Expires))
+}
+
+// CheckPurge tests that the account may purge, by purging nothing. It is for package attach,
+// which calls it before a job whose write-back purges documents starts.
+func (s *Source) CheckPurge(ctx context.Context) error {
+	d, err := s.db.connect(ctx)
+	if err != nil {
+		return err
+	}
+	if d.purgeNeeds == "" {
+		return couchflow.Fatal(fmt.Errorf("couch: %s cannot purge", d.name))
+	}
+	_, err = s.writer.purge(ctx, map[string][]string{})
+	if couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return fmt.Errorf("%w; to purge, %s needs %s", err, d.name, d.purgeNeeds)
+	}
+	return err
+}
+
+// Purge removes a document without a trace. If current is not its only live revision,
+// the error wraps [attachsource.ErrConflict]. Sync Gateway cannot check the revision as it
+// purges, so there a write that comes at that very moment is lost.
+func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error {
+	id := gjson.GetBytes(current.Doc, "_id").Str
+	rev := gjson.GetBytes(current.Doc, "_rev").Str
+	if id == "" || rev == "" {
+		return couchflow.Fatal(errors.New("couch: a purge needs a document with _id and _rev"))
+	}
+	doc, err := s.writer.read(ctx, id, rev)
+	if err != nil {
+		return err
+	}
+	if gjson.Get(doc, "_rev").Str != rev || rareMember(doc, "_conflicts").Exists() {
+		return errConflict
+	}
+	leaves := []string{"*"}
+	if s.db.dialect().purgesLeaves {
+		// A tombstone that was left would win, and come through the feed as a delete.
+		leaves = []string{rev}
+		for _, tombstone := range rareMember(doc, "_deleted_conflicts").Array() {
+			leaves = append(leaves, tombstone.Str)
+		}
+	}
+	reply, err := s.writer.purge(ctx, map[string][]string{id: leaves})
+	if err != nil {
+		return err
+	}
+	for _, purged := range gjson.GetBytes(reply, "purged.*").Array() {
+		if purged.Str == leaves[0] {
+			return nil
+		}
+	}
+	// Sync Gateway does not escape the id in its reply, so only a read can tell.
+	doc, err = s.writer.read(ctx, id, "")
+	if doc != "" {
+		return errConflict
+	}
+	return err
+}
+
+var errConflict = fmt.Errorf("couch: %w", attachsource.ErrConflict)
+
+// A documentWriter changes documents in the source, and reads them as a write needs them:
+// whole, with no filter applied.
+type documentWriter struct {
+	db      *database
+	cluster *cluster
+}
+
+// read returns a live document with its conflicts and expiry, or "" if there is none.
+func (w *documentWriter) read(ctx context.Context, id, seenRev string) (string, error) {
+	d, err := w.db.connect(ctx)
+	if err != nil {
+		return "", err
+	}
+	doc, err := d.readForWrite(w, ctx, id, seenRev)
+	if err != nil || doc == "" || rareMember(doc, "_deleted").Bool() || rareMember(doc, "_removed").Bool() {
+		return "", err
+	}
+	if err := checkDepth(rawjson.BytesOf(doc)); err != nil {
+		return "", err
+	}
+	if !gjson.Valid(doc) { // What is written back must be whole.
+		return "", fmt.Errorf("couch: the body of %q came damaged", id)
+	}
+	return doc, nil
+}
+
+// readFromQuorum reads a document from CouchDB.
+func (w *documentWriter) readFromQuorum(ctx context.Context, id, seenRev string) (string, error) {
+	tree, err := w.cluster.readTreeAfter(ctx, id, seenRev)
+	if err != nil || len(tree) == 0 {
+		return "", err
+	}
+	return tree.winnerWith("_conflicts", "_deleted_conflicts"), nil
+}
+
+// readWithGet reads a document from Edge Server.
+func (w *documentWriter) readWithGet(ctx context.Context, id, _ string) (string, error) {
+	doc, err := w.db.getDocument(ctx, id, nil)
+	if doc == "" && err == nil {
+		_, err = w.db.state(ctx) // A missing keyspace gives the same status as a missing document.
+	}
+	return doc, err
+}
+
+func (w *documentWriter) readFromGateway(ctx context.Context, id, _ string) (string, error) {
+	r := w.db.bulkGetRequest(couchflow.Change{ID: id})
+	r.query.Set("show_exp", "true")
+	doc, err := w.db.client.readBody(ctx, r)
+	if err != nil {
+		return "", err
+	}
+	if gjson.Get(doc, "_id").Str != id {
+		return "", errorUnlessGone(doc)
+	}
+	// Before version 4, Sync Gateway can keep conflicts, which only the feed lists.
+	r = w.db.docIDsRequest(id)
+	r.query.Set("style", "all_docs")
+	r.query.Set("active_only", "true")
+	_, err = w.db.client.eachRow(ctx, r, func(r *row) error {
+		if loser := gjson.Get(r.changes, "1.rev"); r.id == id && loser.Exists() {
+			doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
+		}
+		return nil
+	})
+	return doc, err
+}
+
+// withMember returns doc with a member set to the JSON value, or without the member if value is "".
+func withMember(doc, name, value string) string {
+	body := rawjson.Open(doc)
+	body.Put(name, value)
+	return body.String()
+}
+
+// writeInBulk writes with _bulk_docs, which needs no id in a path. It sends an expiry as a
+// date, since what a number means depends on its size.
+func (w *documentWriter) writeInBulk(ctx context.Context, doc string, expires time.Time) error {
+	if !expires.IsZero() {
+		doc = withMember(doc, "_exp", rawjson.Quote(expires.UTC().Format(time.RFC3339)))
+	}
+	var results []struct {
+		Rev, Error string
+		Reason     any
+		Status     int
+	}
+	r := postRequest(w.db.path("_bulk_docs"), json.RawMessage(`{"docs":[`+doc+`]}`))
+	if err := w.db.client.readJSON(ctx, r, &results); err != nil {
+		return err
+	}
+	if len(results) != 1 || results[0].Error == "" && results[0].Rev == "" {
+		return w.db.client.wrap(r, errors.New("the reply says nothing of the document"))
+	}
+	result := results[0]
+	if result.Error == "" {
+		return nil
+	}
+	statusByError := map[string]int{"conflict": http.StatusConflict, "forbidden": http.StatusForbidden, "unauthorized": http.StatusForbidden}
+	status := cmp.Or(result.Status, statusByError[result.Error])
+	err := fmt.Errorf("%.50s: %.200v", result.Error, result.Reason)
+	if status != 0 {
+		err = &statusError{status: status, reason: fmt.Sprint(result.Reason)}
+	}
+	// A validation function can throw anything, and would do so again.
+	isThrown := strings.Contains(err.Error(), "Exception in JS")
+	if httpx.Retryable(status) && !isThrown || status == 0 && transientClusterError.MatchString(err.Error()) {
+		return w.db.client.wrap(r, err)
+	}
+	return couchflow.Reject(w.db.client.wrap(r, err))
+}
+
+// transientClusterError matches the errors that an unhealthy CouchDB cluster gives for one document.
+var transientClusterError = regexp.MustCompile(`timeout|internal_server_error|nodedown|maintenance|all_dbs_active|rexi_`)
+
+// writeSingly writes to a server without _bulk_docs.
+func (w *documentWriter) writeSingly(ctx context.Context, doc string, expires time.Time) error {
+	path := w.db.path(httpx.Escape(gjson.Get(doc, "_id").Str))
+	r := request{method: http.MethodPut, path: path, query: url.Values{"rev": {gjson.Get(doc, "_rev").Str}}, body: json.RawMessage(doc)}
+	if rareMember(doc, "_deleted").Bool() {
+		r.method = http.MethodDelete
+		r.body = nil
+	} else if !expires.IsZero() {
+		r.query.Set("expires", strconv.FormatInt(expires.Unix(), 10))
+	}
+	err := w.db.client.readJSON(ctx, r, &struct{}{})
+	if hasStatus(err, http.StatusNotFound) {
+		return errConflict
+	}
+	return err
+}
+
+// purge purges the given leaves of each document, and returns the server's reply.
+func (w *documentWriter) purge(ctx context.Context, leavesByID map[string][]string) ([]byte, error) {
+	return w.db.client.read(ctx, postRequest(w.db.path("_purge"), leavesByID), maxReplyBytes)
+}
+
+// classifyWriteError tells conflicts and rejections from other failures of a write. A missing
+// attachment stub is a conflict too, since CouchDB says that of a document that was purged.
+func classifyWriteError(err error) error {
+	isMissingStub := hasStatus(err, http.StatusPreconditionFailed) && serverError(err).code != "nodedown"
+	// A proxy's limit on the size of a request is about this document too.
+	reply, hasReply := errors.AsType[*statusError](err)
+	isTooLarge := hasReply && reply.status == http.StatusRequestEntityTooLarge
+	switch {
+	case hasStatus(err, http.StatusConflict), isMissingStub:
+		return errConflict
+	case hasStatus(err, http.StatusBadRequest), isTooLarge:
+		return couchflow.Reject(err)
+	}
+	return err
+}
