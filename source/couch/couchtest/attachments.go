@@ -38,8 +38,8 @@ type attachment struct {
 }
 
 // Attach adds a file to a document, which it creates if need be, and returns the new
-// revision. The server keeps content and reads it on demand, so that can be larger
-// than memory, unless its type is one that CouchDB compresses.
+// revision. The server keeps content and reads it on demand, so content can be larger
+// than memory, unless CouchDB compresses its type.
 func (db *DB) Attach(id, name, contentType string, content io.ReaderAt, size int64) (rev string, err error) {
 	body, err := db.Get(id)
 	if err != nil {
@@ -49,14 +49,15 @@ func (db *DB) Attach(id, name, contentType string, content io.ReaderAt, size int
 	if err != nil {
 		return "", err
 	}
-	e.id, e.attachments[name] = id, attachment{ContentType: contentType, stored: io.NewSectionReader(content, 0, size)}
+	e.id = id
+	e.attachments[name] = attachment{ContentType: contentType, stored: io.NewSectionReader(content, 0, size)}
 	return db.apply(e)
 }
 
 var compressible = regexp.MustCompile(`^(text/|application/(javascript|json|xml))`)
 
-// store makes the stub of a new file.
-func (a attachment) store(kind Kind) (_ attachment, err error) {
+// store returns the stub of a new file, as the given kind of server would make it.
+func (a attachment) store(kind Kind) (attachment, error) {
 	if a.Data != nil {
 		a.stored = sectionOf(*a.Data)
 	} else if a.stored == nil {
@@ -64,21 +65,29 @@ func (a attachment) store(kind Kind) (_ attachment, err error) {
 	}
 	stub := attachment{ContentType: a.ContentType, Length: new(a.stored.Size()), Stub: true, stored: a.stored}
 	algorithm, sum := "sha1-", sha1.New()
-	switch {
-	case kind == CouchDB:
-		algorithm, sum, stub.ContentType = "md5-", md5.New(), cmp.Or(a.ContentType, "application/octet-stream")
-		if stub.gzipped = compressible.MatchString(a.ContentType); stub.gzipped {
-			var packed bytes.Buffer
-			packer := gzip.NewWriter(&packed)
-			_, err = io.Copy(packer, a.open())
-			err, stub.stored = cmp.Or(err, packer.Close()), sectionOf(packed.Bytes())
-		}
-	case a.Encoding != "":
-		stub.Length, stub.Encoding, stub.EncodedLength, stub.gzipped = nil, a.Encoding, a.stored.Size(), a.Encoding == "gzip"
+	if kind == CouchDB {
+		algorithm, sum = "md5-", md5.New()
+		stub.ContentType = cmp.Or(a.ContentType, "application/octet-stream")
 	}
-	_, hashErr := io.Copy(sum, stub.open())
+	switch {
+	case kind == CouchDB && compressible.MatchString(a.ContentType):
+		var compressed bytes.Buffer
+		compressor := gzip.NewWriter(&compressed)
+		if _, err := io.Copy(compressor, a.open()); err != nil {
+			return a, err
+		}
+		_ = compressor.Close() // Writing to a buffer cannot fail.
+		stub.stored = sectionOf(compressed.Bytes())
+		stub.gzipped = true
+	case kind != CouchDB && a.Encoding != "":
+		stub.Length = nil
+		stub.Encoding = a.Encoding
+		stub.EncodedLength = a.stored.Size()
+		stub.gzipped = a.Encoding == "gzip"
+	}
+	_, err := io.Copy(sum, stub.open())
 	stub.Digest = algorithm + base64.StdEncoding.EncodeToString(sum.Sum(nil))
-	return stub, cmp.Or(err, hashErr)
+	return stub, err
 }
 
 func sectionOf(data []byte) *io.SectionReader {
@@ -87,22 +96,23 @@ func sectionOf(data []byte) *io.SectionReader {
 
 func (a attachment) open() io.Reader { return io.NewSectionReader(a.stored, 0, a.stored.Size()) }
 
-// storeNew gives the edit's new files their stubs. It can take long, and needs no lock.
-func (e edit) storeNew(kind Kind) (err error) {
+// storeNewAttachments gives the edit's new files their stubs. It can take long, and needs no lock.
+func (e edit) storeNewAttachments(kind Kind) (err error) {
 	for name, a := range e.attachments {
 		if a.Stub {
 			continue
 		}
-		if e.attachments[name], err = a.store(kind); err != nil {
+		e.attachments[name], err = a.store(kind)
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// inherit fills in the stubs that the client sent. Only CouchDB minds one that the
-// parent lacks.
-func (e edit) inherit(parent *revision, kind Kind) error {
+// inheritAttachments fills in the stubs that the client sent. Only CouchDB refuses a stub that
+// the parent lacks.
+func (e edit) inheritAttachments(parent *revision, kind Kind) error {
 	for name, a := range e.attachments {
 		switch {
 		case a.stored != nil:
@@ -111,7 +121,7 @@ func (e edit) inherit(parent *revision, kind Kind) error {
 		case parent != nil && parent.attachments[name].Stub:
 			e.attachments[name] = parent.attachments[name]
 		case kind == CouchDB:
-			return &refusal{http.StatusPreconditionFailed, "missing_stub", "Invalid attachment stub in " + e.id + " for " + name}
+			return &apiError{http.StatusPreconditionFailed, "missing_stub", "Invalid attachment stub in " + e.id + " for " + name}
 		}
 	}
 	return nil
@@ -135,39 +145,47 @@ func serveAttachment(c *call) error {
 	content := a.open()
 	c.w.Header().Set("Content-Type", a.ContentType)
 	if a.gzipped && c.server.is(CouchDB) && !strings.Contains(c.Header.Get("Accept-Encoding"), "gzip") {
-		if content, err = gzip.NewReader(content); err != nil {
+		content, err = gzip.NewReader(content)
+		if err != nil {
 			return err
 		}
-	} else if c.w.Header().Set("Content-Length", strconv.FormatInt(a.stored.Size(), 10)); a.gzipped {
-		c.w.Header().Set("Content-Encoding", "gzip")
+	} else {
+		c.w.Header().Set("Content-Length", strconv.FormatInt(a.stored.Size(), 10))
+		if a.gzipped {
+			c.w.Header().Set("Content-Encoding", "gzip")
+		}
 	}
-	_, _ = io.Copy(c.w, content) // As in reply.
+	_, _ = io.Copy(c.w, content) // A client that has gone cannot be told of an error.
 	return nil
 }
 
-// withFiles returns the type of a multipart/related that has a revision and its
+// asMultipart returns the type of a multipart/related that has a revision and its
 // files, and a function that writes it.
-func (r *revision) withFiles(kind Kind) (contentType string, write func(io.Writer), _ error) {
+func (r *revision) asMultipart(kind Kind) (contentType string, write func(io.Writer), err error) {
 	const largestInline = 200
-	stubs, following := maps.Clone(r.attachments), []string(nil)
+	stubs := maps.Clone(r.attachments)
+	var following []string
 	for _, name := range slices.Sorted(maps.Keys(stubs)) {
 		a := stubs[name]
-		switch a.Stub = false; {
+		a.Stub = false
+		switch {
 		case a.stored == nil:
 			return "", nil, notFound("missing")
 		case kind != CouchDB && a.stored.Size() <= largestInline:
-			data, _ := io.ReadAll(a.open()) // It was read for its digest.
+			data, _ := io.ReadAll(a.open()) // Reading it for the digest succeeded.
 			a.Data = &data
 		default:
-			a.Follows, following = true, append(following, name)
+			a.Follows = true
+			following = append(following, name)
 		}
 		if a.gzipped {
-			a.Encoding, a.EncodedLength = "gzip", a.stored.Size()
+			a.Encoding = "gzip"
+			a.EncodedLength = a.stored.Size()
 		}
 		stubs[name] = a
 	}
 	if kind != CouchDB {
-		slices.Reverse(following) // It keeps no order.
+		slices.Reverse(following) // The real server keeps no order.
 	}
 	boundary := multipart.NewWriter(nil).Boundary()
 	return `multipart/related; boundary="` + boundary + `"`, func(w io.Writer) {
@@ -176,7 +194,7 @@ func (r *revision) withFiles(kind Kind) (contentType string, write func(io.Write
 		writePart(parts, textproto.MIMEHeader{"Content-Type": {"application/json"}}, bytes.NewReader(r.bodyWith(stubs)))
 		for _, name := range following {
 			header := textproto.MIMEHeader{"Content-Disposition": {fmt.Sprintf("attachment; filename=%q", name)}}
-			if kind == CouchDB { // It escapes nothing.
+			if kind == CouchDB { // CouchDB escapes nothing.
 				header = textproto.MIMEHeader{"Content-Disposition": {`attachment; filename="` + name + `"`}, "Content-Type": {stubs[name].ContentType}}
 			}
 			writePart(parts, header, stubs[name].open())
@@ -192,8 +210,9 @@ func writePart(parts *multipart.Writer, header textproto.MIMEHeader, content io.
 	}
 }
 
+// bodyWith returns the body with the given stubs as its _attachments.
 func (r *revision) bodyWith(stubs map[string]attachment) json.RawMessage {
-	body := slices.Clone(r.start)
+	body := slices.Clone(r.bodyPrefix)
 	if len(stubs) > 0 {
 		body = fmt.Appendf(body, `,"_attachments":%s`, encode(stubs))
 	}

@@ -42,7 +42,8 @@ func (db *DB) Lag(backup *Backup) (catchUp func()) {
 
 // copyFrom makes db hold what source holds. Nothing else may be using either.
 func (db *DB) copyFrom(source *DB) {
-	db.seq, db.purges = source.seq, source.purges
+	db.seq = source.seq
+	db.purges = source.purges
 	db.local = maps.Clone(source.local)
 	db.docs = map[string]*document{}
 	for shard, log := range source.logs {

@@ -11,7 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// An entry is a row of a feed. One without a revision is about a user.
+// An entry is a row of a feed. An entry without a revision is about a user.
 type entry struct {
 	position
 	id       string
@@ -54,7 +54,7 @@ func (db *DB) logEntries(q changesQuery) (entries []entry) {
 	log := db.logs[0]
 	for _, doc := range log[min(q.since.seq, len(log)):] {
 		if doc != nil && q.matches(doc) && len(entries) < q.limit {
-			entries = append(entries, entryOf(doc, position{place: place{seq: doc.seq}}))
+			entries = append(entries, entryOf(doc, positionAt(doc.seq)))
 		}
 	}
 	return entries
@@ -65,15 +65,18 @@ func entryOf(doc *document, at position) entry {
 	return entry{position: at, id: doc.id, revision: winner, losers: doc.leaves[1:], body: winner.body}
 }
 
-// follow passes on each scan, until emit returns false or the feed has been idle
-// for the timeout. It returns the last one.
+// follow calls emit for each scan, until emit returns false or the feed has been idle
+// for the timeout. It returns the last scan.
 func (c *call) follow(q changesQuery, emit func(scan) bool) scan {
-	for timeout := time.After(q.timeout); ; {
+	timeout := time.After(q.timeout)
+	for {
 		found := c.db.scan(q)
 		if q.feed != "normal" && c.server.has(SlowQuery) {
-			found.entries, found.last = nil, q.since
+			found.entries = nil
+			found.last = q.since
 		}
-		if q.since = found.last; !emit(found) {
+		q.since = found.last
+		if !emit(found) {
 			return found
 		}
 		if len(found.entries) > 0 {
@@ -120,14 +123,15 @@ func serveChanges(c *call) error {
 	}
 	end := c.follow(q, func(found scan) bool {
 		for _, e := range found.entries {
-			if row := c.db.appendRow(nil, e, q, true); q.feed == "continuous" {
+			row := c.db.appendRow(nil, e, q, true)
+			if q.feed == "continuous" {
 				_, _ = fmt.Fprintf(out, "%s\n", row)
 			} else {
 				_, _ = fmt.Fprintf(out, "data: %s\nid: %s\n\n", row, encode(c.db.formatSeq(e.position)))
 			}
 		}
 		if c.server.is(SyncGateway) {
-			_ = out.WriteByte('\n') // It is caught up.
+			_ = out.WriteByte('\n') // An empty line says that the feed has caught up.
 		}
 		return flush()
 	})
@@ -146,7 +150,8 @@ func (c *call) writeResults(out *bufio.Writer, q changesQuery, flush func() bool
 		}
 		_, _ = out.Write(c.db.appendRow(out.AvailableBuffer(), e, q, (q.limit-i)%q.seqInterval == 0))
 	}
-	switch last := c.db.formatSeq(found.last); c.server.cfg.Kind {
+	last := c.db.formatSeq(found.last)
+	switch c.server.cfg.Kind {
 	case CouchDB:
 		_, _ = fmt.Fprintf(out, "\n],\n\"last_seq\":%q,\"pending\":%d}\n", last, found.pending)
 	case SyncGateway:
@@ -216,7 +221,9 @@ func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte 
 		b = append(b, `,"revoked":true`...)
 	}
 	if q.includeDocs {
-		if b = append(append(b, `,"doc":`...), e.body...); conflicts != nil {
+		b = append(b, `,"doc":`...)
+		b = append(b, e.body...)
+		if conflicts != nil {
 			b = fmt.Appendf(b[:len(b)-1], `,"_conflicts":%s}`, encode(conflicts))
 		}
 	}

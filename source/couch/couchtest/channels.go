@@ -18,8 +18,8 @@ type removal struct {
 	revision *revision
 }
 
-// route puts a document that was just written in its channels.
-func (db *DB) route(doc *document) {
+// assignChannels puts a document that was just written in its channels.
+func (db *DB) assignChannels(doc *document) {
 	winner := doc.leaves[0]
 	if _, name, named := strings.Cut(db.collection, "."); named {
 		winner.channels = []string{name}
@@ -43,7 +43,7 @@ func (db *DB) route(doc *document) {
 	}
 }
 
-// grantedAt returns when a user was given a channel, and whether it has it.
+// grantedAt returns when a user was given a channel, and whether the user still has the channel.
 func (db *DB) grantedAt(name, channelName string) (seq int, granted bool) {
 	if name == "" {
 		return 0, true
@@ -68,7 +68,7 @@ func (db *DB) bodyFor(user, id string, r *revision) []byte {
 	return fmt.Appendf(nil, `{"_removed":true,"_id":%s,"_rev":%q}`, encode(id), r.rev)
 }
 
-// channelEntries returns a user's feed, or that of some of its channels.
+// channelEntries returns a user's feed, or the feed of some of the user's channels.
 func (db *DB) channelEntries(q changesQuery) (entries []entry) {
 	for _, doc := range db.docs {
 		if q.docIDs == nil || slices.Contains(q.docIDs, doc.id) {
@@ -76,7 +76,7 @@ func (db *DB) channelEntries(q changesQuery) (entries []entry) {
 		}
 	}
 	if u := db.users[q.user]; u != nil && q.docIDs == nil {
-		entries = append(entries, entry{position: position{place: place{seq: u.seq}}, id: "_user/" + q.user})
+		entries = append(entries, entry{position: positionAt(u.seq), id: "_user/" + q.user})
 	}
 	entries = slices.DeleteFunc(entries, func(e entry) bool { return e.compare(q.since.place) <= 0 })
 	slices.SortFunc(entries, func(a, b entry) int { return a.compare(b.place) })
@@ -85,14 +85,17 @@ func (db *DB) channelEntries(q changesQuery) (entries []entry) {
 
 func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 	winner := doc.leaves[0]
-	byPlace, stays := map[place]*entry{}, map[place]bool{}
+	byPlace := map[place]*entry{}
+	isActive := map[place]bool{}
 	for _, name := range append(slices.Sorted(maps.Keys(doc.channels)), "*") {
 		if q.channels != nil && !slices.Contains(q.channels, name) {
 			continue
 		}
-		e, left := entry{position: position{place: place{seq: doc.seq}}, id: doc.id, revision: winner}, doc.channels[name]
+		e := entry{position: positionAt(doc.seq), id: doc.id, revision: winner}
+		left := doc.channels[name]
 		if left != nil {
-			e.seq, e.revision = left.seq, left.revision
+			e.seq = left.seq
+			e.revision = left.revision
 		}
 		grant, granted := db.grantedAt(q.user, name)
 		_, seesAll := db.grantedAt(q.user, "*")
@@ -100,13 +103,14 @@ func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 		case q.channels == nil && seesAll && name != "*":
 			continue
 		case granted && grant > e.seq && (left != nil || winner.deleted):
-			continue // A backfill has only what is there now.
+			continue // A backfill has only what is in the channel at present.
 		case granted && grant > e.seq:
 			e.trigger = grant
 		case granted:
 		case q.revocations && left == nil && !db.canRead(q.user, winner) && db.users[q.user].lost[channel{db.collection, name}] > 0:
 			lost := db.users[q.user].lost[channel{db.collection, name}]
-			if e.revoked = true; lost > e.seq {
+			e.revoked = true
+			if lost > e.seq {
 				e.trigger = lost
 			}
 		default:
@@ -119,11 +123,11 @@ func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 		if left != nil {
 			byPlace[e.place].removed = append(byPlace[e.place].removed, name)
 		} else if !e.revoked && !winner.deleted {
-			stays[e.place] = true
+			isActive[e.place] = true
 		}
 	}
 	for at, e := range byPlace {
-		if !q.activeOnly || stays[at] {
+		if !q.activeOnly || isActive[at] {
 			entries = append(entries, *e)
 		}
 	}

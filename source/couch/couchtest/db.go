@@ -1,7 +1,6 @@
 package couchtest
 
 import (
-	"cmp"
 	"encoding/json"
 	"net/http"
 	"net/url"
@@ -34,15 +33,15 @@ type DB struct {
 	collection string // "scope.collection", or empty
 
 	docs map[string]*document
-	// logs has each shard's documents by sequence, from 1. It has nil where there is
-	// none, or it has moved on.
+	// logs has each shard's documents by sequence, from 1. It has nil for a sequence
+	// that no document has at present.
 	logs    [][]*document
 	local   map[string]*revision
 	purges  int
 	filters map[string]func(doc []byte) bool
 
-	stale    atomic.Pointer[DB] // answers reads in its place, while it lags
-	onlyNode string             // set in such a DB: no other node can be reached
+	stale    atomic.Pointer[DB] // answers reads in place of this DB, while this DB lags
+	onlyNode string             // set in a stale DB: the only node that can be reached
 }
 
 // A document keeps only the leaves of its revision tree, the winner first.
@@ -50,7 +49,7 @@ type document struct {
 	id     string
 	seq    int
 	leaves []*revision
-	// channels has nil for those that it is in, and a removal for those it has left.
+	// channels has nil for each channel that the document is in, and a removal for each that it has left.
 	channels map[string]*removal
 }
 
@@ -73,7 +72,7 @@ func (d *database) keyspace(collection string, create bool) *DB {
 	return d.keyspaces[collection]
 }
 
-// nextSeq wakes the feeds, which go on once the caller has let go of the lock.
+// nextSeq wakes the feeds, which go on once the caller has released the lock.
 func (d *database) nextSeq() int {
 	close(d.changed)
 	d.changed = make(chan struct{})
@@ -87,7 +86,7 @@ func (db *DB) URL() string {
 }
 
 // Put creates a document or replaces its current revision, and returns the new
-// one. The body is JSON text, as a string or bytes, or a value to encode.
+// revision. The body is JSON text, as a string or bytes, or a value to encode.
 func (db *DB) Put(id string, body any) (rev string, err error) {
 	var text []byte
 	switch body := body.(type) {
@@ -104,7 +103,8 @@ func (db *DB) Put(id string, body any) (rev string, err error) {
 	if err != nil {
 		return "", err
 	}
-	e.id, e.ofWinner = id, true
+	e.id = id
+	e.replacesWinner = true
 	return db.apply(e)
 }
 
@@ -113,7 +113,7 @@ func (db *DB) Delete(id string) (rev string, err error) {
 	if _, err := db.Get(id); err != nil {
 		return "", err
 	}
-	return db.apply(edit{id: id, deleted: true, ofWinner: true})
+	return db.apply(edit{id: id, deleted: true, replacesWinner: true})
 }
 
 // Get returns a document with its _id and _rev, or an error if it is missing or
@@ -134,7 +134,7 @@ func (db *DB) read(user, id, rev string) (json.RawMessage, error) {
 	return db.bodyFor(user, id, r), nil
 }
 
-// readable is like read, but refuses what that would show as removed.
+// readable is like read, but refuses a revision that read would show as removed.
 func (db *DB) readable(user, id, rev string) (*revision, error) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
@@ -159,7 +159,7 @@ func (db *DB) find(user, id, rev string) (*revision, error) {
 	}
 	switch winner := doc.leaves[0]; {
 	case !db.canRead(user, winner):
-		return nil, &refusal{http.StatusForbidden, "forbidden", "forbidden"}
+		return nil, &apiError{http.StatusForbidden, "forbidden", "forbidden"}
 	case winner.deleted:
 		return nil, notFound("deleted")
 	default:
@@ -167,11 +167,16 @@ func (db *DB) find(user, id, rev string) (*revision, error) {
 	}
 }
 
+// apply writes an edit, and returns the new revision.
 func (db *DB) apply(e edit) (rev string, err error) {
 	kind := db.server.cfg.Kind
-	if err := cmp.Or(checkID(e.id), e.storeNew(kind)); err != nil {
+	if err := checkID(e.id); err != nil {
 		return "", err
-	} else if kind == CouchDB && !e.expires.IsZero() {
+	}
+	if err := e.storeNewAttachments(kind); err != nil {
+		return "", err
+	}
+	if kind == CouchDB && !e.expires.IsZero() {
 		return "", badRequest("Bad special document member: _exp")
 	}
 	db.mu.Lock()
@@ -187,7 +192,7 @@ func (db *DB) apply(e edit) (rev string, err error) {
 	if !e.replicated {
 		e.rev = e.nextRev(parent)
 	}
-	if err := e.inherit(parent, kind); err != nil {
+	if err := e.inheritAttachments(parent, kind); err != nil {
 		return "", err
 	}
 	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool { return leaf == parent })
@@ -195,25 +200,25 @@ func (db *DB) apply(e edit) (rev string, err error) {
 	written.ancestry = newAncestry(e.rev, parent)
 	doc.leaves = append(doc.leaves, written)
 	slices.SortFunc(doc.leaves, winnerFirst)
-	db.announce(doc)
+	db.appendToFeed(doc)
 	return e.rev, nil
 }
 
-// announce moves a document to the end of the feed.
-func (db *DB) announce(doc *document) {
+// appendToFeed moves a document to the end of the feed.
+func (db *DB) appendToFeed(doc *document) {
 	log := &db.logs[db.shardOf(doc.id)]
 	if doc.seq > 0 {
 		(*log)[doc.seq-1] = nil
 	}
 	db.docs[doc.id] = doc
 	doc.seq = db.nextSeq()
-	if db.server.is(CouchDB) { // Each shard counts for itself.
+	if db.server.is(CouchDB) { // Each shard has its own counter.
 		doc.seq = len(*log) + 1
 	}
 	*log = append(*log, make([]*document, doc.seq-1-len(*log))...)
 	*log = append(*log, doc)
 	if db.server.is(SyncGateway) {
-		db.route(doc)
+		db.assignChannels(doc)
 	}
 }
 
@@ -221,11 +226,11 @@ func (db *DB) announce(doc *document) {
 func (d *document) parentOf(e edit) (*revision, error) {
 	named := slices.IndexFunc(d.leaves, func(leaf *revision) bool { return leaf.rev == e.rev })
 	switch {
-	case named >= 0 && !e.ofWinner:
+	case named >= 0 && !e.replacesWinner:
 		return d.leaves[named], nil
-	case e.replicated, len(d.leaves) == 0 && (e.ofWinner || e.rev == ""):
+	case e.replicated, len(d.leaves) == 0 && (e.replacesWinner || e.rev == ""):
 		return nil, nil
-	case e.ofWinner, e.rev == "" && d.leaves[0].deleted:
+	case e.replacesWinner, e.rev == "" && d.leaves[0].deleted:
 		return d.leaves[0], nil
 	}
 	return nil, conflict()

@@ -1,6 +1,7 @@
 package couchtest
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -25,7 +26,7 @@ func serveGet(c *call) error {
 }
 
 // document returns a revision in the form that the request asks for.
-func (c *call) document(id, rev string) (contentType string, write func(io.Writer), _ error) {
+func (c *call) document(id, rev string) (contentType string, write func(io.Writer), err error) {
 	doc, err := c.db.read(c.user, id, rev)
 	if err != nil {
 		return "", nil, err
@@ -36,7 +37,7 @@ func (c *call) document(id, rev string) (contentType string, write func(io.Write
 	}
 	if r, err := c.db.readable(c.user, id, gjson.GetBytes(doc, "_rev").Str); err == nil {
 		if asked("attachments") && len(r.attachments) > 0 {
-			return r.withFiles(c.server.cfg.Kind)
+			return r.asMultipart(c.server.cfg.Kind)
 		} else if asked("show_exp") && !r.expires.IsZero() {
 			annotate("_exp", r.expires)
 		}
@@ -52,6 +53,7 @@ func (c *call) document(id, rev string) (contentType string, write func(io.Write
 	return "application/json", func(w io.Writer) { _, _ = w.Write(doc) }, nil
 }
 
+// losers returns the deleted leaves, or the live leaves, that are not the winner.
 func (db *DB) losers(id string, deleted bool) (revs []string) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
@@ -78,7 +80,8 @@ func servePut(c *call) error {
 	if err != nil {
 		return err
 	}
-	e.id, e.rev = c.documentID(), cmp.Or(e.rev, c.URL.Query().Get("rev"))
+	e.id = c.documentID()
+	e.rev = cmp.Or(e.rev, c.URL.Query().Get("rev"))
 	return c.apply(http.StatusCreated, e)
 }
 
@@ -112,11 +115,13 @@ func serveBulkDocs(c *call) error {
 			return err
 		}
 		e.replicated = !request.NewEdits
-		if rev, err := c.db.apply(e); err != nil && refusalOf(err).Code == "missing_stub" {
+		rev, err := c.db.apply(e)
+		switch {
+		case err != nil && apiErrorOf(err).Code == "missing_stub":
 			return err
-		} else if err != nil {
-			results = append(results, object{"id": e.id, "error": refusalOf(err).Code, "reason": refusalOf(err).Reason})
-		} else if request.NewEdits {
+		case err != nil:
+			results = append(results, object{"id": e.id, "error": apiErrorOf(err).Code, "reason": apiErrorOf(err).Reason})
+		case request.NewEdits:
 			results = append(results, object{"ok": true, "id": e.id, "rev": rev})
 		}
 	}
@@ -128,46 +133,52 @@ func serveBulkGet(c *call) error {
 	if err := c.decode(&request); err != nil {
 		return err
 	}
-	answer := func(id, rev string) (contentType string, write func(io.Writer), ok bool) {
-		contentType, write, err := c.document(id, rev)
-		if err != nil {
-			refused := refusalOf(err)
-			doc := encode(object{"id": id, "error": refused.Code, "reason": refused.Reason, "status": refused.status})
-			return `application/json; error="true"`, func(w io.Writer) { _, _ = w.Write(doc) }, false
-		}
-		return contentType, write, true
-	}
 	if c.server.is(CouchDB) && !strings.Contains(c.Header.Get("Accept"), "multipart/") {
 		if c.URL.Query().Has("attachments") {
 			return badRequest("couchtest sends attachments only as multipart")
 		}
 		var results []string
 		for _, wanted := range request.Docs {
-			if leaves := c.allLeaves(wanted.ID); wanted.Rev == "" && leaves != nil {
-				results = append(results, `{"id":`+string(encode(wanted.ID))+`,"docs":[`+strings.Join(leaves, ",")+`]}`)
-				continue
-			}
-			var doc strings.Builder
-			_, write, ok := answer(wanted.ID, wanted.Rev)
-			write(&doc)
-			results = append(results, `{"id":`+string(encode(wanted.ID))+`,"docs":[{"`+map[bool]string{true: "ok", false: "error"}[ok]+`":`+doc.String()+`}]}`)
+			results = append(results, fmt.Sprintf(`{"id":%s,"docs":[%s]}`, encode(wanted.ID), c.jsonAnswers(wanted.ID, wanted.Rev)))
 		}
 		return c.reply(http.StatusOK, json.RawMessage(`{"results":[`+strings.Join(results, ",")+`]}`))
 	}
 
 	if accept := c.Header.Get("Accept"); accept != "" && !strings.Contains(accept, "multipart/") && !strings.Contains(accept, "*/*") {
-		return &refusal{http.StatusNotAcceptable, "Not Acceptable", "Response is multipart"}
+		return &apiError{http.StatusNotAcceptable, "Not Acceptable", "Response is multipart"}
 	}
 	parts := multipart.NewWriter(c.w)
 	c.w.Header().Set("Content-Type", `multipart/mixed; boundary="`+parts.Boundary()+`"`)
 	for _, wanted := range request.Docs {
-		contentType, write, _ := answer(wanted.ID, wanted.Rev)
-		if part, err := parts.CreatePart(textproto.MIMEHeader{"Content-Type": {contentType}}); err == nil {
+		contentType, write, err := c.document(wanted.ID, wanted.Rev)
+		if err != nil {
+			writePart(parts, textproto.MIMEHeader{"Content-Type": {`application/json; error="true"`}}, bytes.NewReader(bulkError(wanted.ID, err)))
+		} else if part, err := parts.CreatePart(textproto.MIMEHeader{"Content-Type": {contentType}}); err == nil {
 			write(part)
 		}
 	}
-	_ = parts.Close() // As in reply.
+	_ = parts.Close() // A client that has gone cannot be told of an error.
 	return nil
+}
+
+// bulkError returns what a bulk read sends in place of a document.
+func bulkError(id string, err error) json.RawMessage {
+	failure := apiErrorOf(err)
+	return encode(object{"id": id, "error": failure.Code, "reason": failure.Reason, "status": failure.status})
+}
+
+// jsonAnswers returns the elements of "docs" in CouchDB's answer to a bulk read.
+func (c *call) jsonAnswers(id, rev string) string {
+	if leaves := c.allLeaves(id); rev == "" && leaves != nil {
+		return strings.Join(leaves, ",")
+	}
+	_, write, err := c.document(id, rev)
+	if err != nil {
+		return `{"error":` + string(bulkError(id, err)) + `}`
+	}
+	var doc strings.Builder
+	write(&doc)
+	return `{"ok":` + doc.String() + `}`
 }
 
 // allLeaves is CouchDB's answer to a bulk read without a revision. The winner is not first.
@@ -219,4 +230,86 @@ func servePutLocal(c *call) error {
 	}
 	c.db.local[name] = e.revision("0-"+strconv.Itoa(writes+1), c.server.cfg.Kind)
 	return c.reply(http.StatusCreated, object{"ok": true, "id": e.id, "rev": c.db.local[name].rev})
+}
+
+// serveRevsDiff answers only for revisions that are later than all of a document's leaves.
+func serveRevsDiff(c *call) error {
+	var asked map[string][]string
+	if err := c.decode(&asked); err != nil {
+		return err
+	}
+	diffs := object{}
+	for id, revs := range asked {
+		leaves := c.db.leafRevs(id)
+		for _, rev := range revs {
+			for _, leaf := range leaves {
+				if generation(rev) <= generation(leaf) {
+					return badRequest("couchtest compares only revisions that are later than every leaf")
+				}
+			}
+		}
+		diff := object{"missing": revs}
+		if leaves != nil {
+			diff["possible_ancestors"] = leaves
+		}
+		diffs[id] = diff
+	}
+	return c.reply(http.StatusOK, diffs)
+}
+
+func (db *DB) leafRevs(id string) (revs []string) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if doc := db.docs[id]; doc != nil {
+		for _, leaf := range doc.leaves {
+			revs = append(revs, leaf.rev)
+		}
+	}
+	return revs
+}
+
+// servePurge removes the named leaves on CouchDB, and whole documents on Sync Gateway.
+func servePurge(c *call) error {
+	var request map[string][]string
+	if err := c.decode(&request); err != nil {
+		return err
+	}
+	purged := object{}
+	c.db.mu.Lock()
+	defer c.db.mu.Unlock()
+	for id, revs := range request {
+		switch all := slices.Equal(revs, []string{"*"}); {
+		case c.server.is(CouchDB) && all:
+			return badRequest("Invalid rev format")
+		case c.server.is(CouchDB):
+			purged[id] = c.db.purge(id, func(rev string) bool { return slices.Contains(revs, rev) })
+		case all && len(c.db.purge(id, func(string) bool { return true })) > 0:
+			purged[id] = revs
+		}
+	}
+	return c.reply(http.StatusCreated, object{"purged": purged})
+}
+
+func (db *DB) purge(id string, isChosen func(rev string) bool) (purged []string) {
+	doc := db.docs[id]
+	purged = []string{}
+	if doc == nil {
+		return purged
+	}
+	doc.leaves = slices.DeleteFunc(slices.Clone(doc.leaves), func(leaf *revision) bool {
+		if isChosen(leaf.rev) {
+			purged = append(purged, leaf.rev)
+		}
+		return isChosen(leaf.rev)
+	})
+	if len(purged) > 0 {
+		db.purges++
+	}
+	if len(doc.leaves) == 0 {
+		db.logs[db.shardOf(id)][doc.seq-1] = nil
+		delete(db.docs, id)
+	} else if len(purged) > 0 {
+		db.appendToFeed(doc)
+	}
+	return purged
 }

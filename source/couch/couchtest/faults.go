@@ -49,7 +49,7 @@ func (s *Server) has(fault Fault) bool {
 	return s.faults[fault]
 }
 
-// withFaults answers in place of next while a fault calls for that.
+// withFaults answers in place of next while a fault that replaces the reply is on.
 func (s *Server) withFaults(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if s.has(ProxyDecompresses) {
@@ -64,9 +64,9 @@ func (s *Server) withFaults(next http.Handler) http.Handler {
 		case s.has(ProxyRedirect):
 			http.Redirect(w, r, "/maintenance.html", http.StatusFound)
 		case s.has(NodeDown):
-			s.newCall(w, r).refuse(&refusal{http.StatusPreconditionFailed, "nodedown", "progress not possible"})
+			s.newCall(w, r).replyError(&apiError{http.StatusPreconditionFailed, "nodedown", "progress not possible"})
 		case s.has(Lockout):
-			s.newCall(w, r).refuse(&refusal{http.StatusForbidden, "forbidden", "Account is temporarily locked due to multiple authentication failures"})
+			s.newCall(w, r).replyError(&apiError{http.StatusForbidden, "forbidden", "Account is temporarily locked due to multiple authentication failures"})
 		default:
 			next.ServeHTTP(w, r)
 		}

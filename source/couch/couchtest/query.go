@@ -17,7 +17,7 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// A place is a point in a feed. One with a trigger is that of an old document
+// A place is a point in a feed. A place with a trigger belongs to an old document
 // which a change of access, at that sequence, has brought into the feed.
 type place struct{ trigger, seq int }
 
@@ -37,6 +37,8 @@ type position struct {
 	shards couchseq.Vector // nil at the beginning
 }
 
+func positionAt(seq int) position { return position{place: place{seq: seq}} }
+
 // formatSeq returns a string or a number, as the server would.
 func (d *database) formatSeq(p position) any {
 	switch {
@@ -53,7 +55,8 @@ func (db *DB) parseSeq(text string) (p position, err error) {
 	if !db.server.is(CouchDB) {
 		trigger, seq, compound := strings.Cut(cmp.Or(text, "0"), ":")
 		if !compound {
-			trigger, seq = "0", trigger
+			seq = trigger
+			trigger = "0"
 		}
 		if _, err := fmt.Sscanf(trigger+" "+seq+"\n", "%d %d\n", &p.trigger, &p.seq); err != nil {
 			return p, malformed
@@ -111,22 +114,30 @@ func (c *call) parseChangesQuery(params url.Values) (q changesQuery, err error) 
 		return n
 	}
 	flag := func(name string) bool { return params.Get(name) == "true" }
-	q = changesQuery{user: c.user, feed: cmp.Or(params.Get("feed"), "normal"), seqInterval: 1, includeDocs: flag("include_docs"), allLeaves: params.Get("style") == "all_docs"}
+	q = changesQuery{user: c.user, feed: cmp.Or(params.Get("feed"), "normal"), seqInterval: 1}
+	q.includeDocs = flag("include_docs")
+	q.allLeaves = params.Get("style") == "all_docs"
 	if params.Has("since") {
 		q.since, err = c.db.parseSeq(params.Get("since"))
 	}
-	q.limit, q.timeout = number("limit", math.MaxInt), time.Duration(number("timeout", 60_000))*time.Millisecond
+	q.limit = number("limit", math.MaxInt)
+	q.timeout = time.Duration(number("timeout", 60_000)) * time.Millisecond
 	if couchDB {
-		q.seqInterval, q.conflicts = max(number("seq_interval", 1), 1), flag("conflicts")
+		q.seqInterval = max(number("seq_interval", 1), 1)
+		q.conflicts = flag("conflicts")
 	} else {
-		q.activeOnly, q.revocations = flag("active_only"), flag("revocations") && c.Method == http.MethodGet && c.user != ""
+		q.activeOnly = flag("active_only")
+		q.revocations = flag("revocations") && c.Method == http.MethodGet && c.user != ""
 	}
 
 	stream := map[Kind]string{CouchDB: "eventsource", SyncGateway: "websocket", EdgeServer: "sse"}[c.server.cfg.Kind]
 	if !slices.Contains([]string{"normal", "longpoll", "continuous", stream}, q.feed) {
 		return q, badRequest("Unknown feed type")
 	}
-	return q, cmp.Or(err, c.parseFilter(params, &q))
+	if err == nil {
+		err = c.parseFilter(params, &q)
+	}
+	return q, err
 }
 
 func (c *call) parseFilter(params url.Values, q *changesQuery) (err error) {
@@ -139,7 +150,8 @@ func (c *call) parseFilter(params url.Values, q *changesQuery) (err error) {
 			return err
 		}
 	}
-	switch filter, couchDB := params.Get("filter"), c.server.is(CouchDB); {
+	couchDB := c.server.is(CouchDB)
+	switch filter := params.Get("filter"); {
 	case filter == "":
 	case filter == "_doc_ids" && body.DocIDs != nil && (couchDB || q.feed == "normal"):
 		q.docIDs = body.DocIDs

@@ -1,35 +1,38 @@
 package couchtest
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"net/http"
+	"net/url"
+	"strings"
 )
 
-// A refusal is an error as the server reports it.
-type refusal struct {
+// An apiError is an error as the server reports it.
+type apiError struct {
 	status int
 	Code   string `json:"error"`
 	Reason string `json:"reason"`
 }
 
-func (r *refusal) Error() string { return "couchtest: " + r.Code + ": " + r.Reason }
+func (e *apiError) Error() string { return "couchtest: " + e.Code + ": " + e.Reason }
 
-func badRequest(reason string) error { return &refusal{http.StatusBadRequest, "bad_request", reason} }
+func badRequest(reason string) error { return &apiError{http.StatusBadRequest, "bad_request", reason} }
 
-func notFound(reason string) error { return &refusal{http.StatusNotFound, "not_found", reason} }
+func notFound(reason string) error { return &apiError{http.StatusNotFound, "not_found", reason} }
 
-func conflict() error { return &refusal{http.StatusConflict, "conflict", "Document update conflict."} }
+func conflict() error { return &apiError{http.StatusConflict, "conflict", "Document update conflict."} }
 
 func unauthorized() error {
-	return &refusal{http.StatusUnauthorized, "unauthorized", "Name or password is incorrect."}
+	return &apiError{http.StatusUnauthorized, "unauthorized", "Name or password is incorrect."}
 }
 
-func refusalOf(err error) *refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
+func apiErrorOf(err error) *apiError {
+	if r, ok := errors.AsType[*apiError](err); ok {
 		return r
 	}
-	return &refusal{http.StatusBadRequest, "bad_request", err.Error()}
+	return &apiError{http.StatusBadRequest, "bad_request", err.Error()}
 }
 
 type object = map[string]any
@@ -42,7 +45,7 @@ type call struct {
 	admin    bool
 	database *database
 	db       *DB
-	user     string // empty for those who see everything
+	user     string // empty for an account that sees everything
 }
 
 func (s *Server) newCall(w http.ResponseWriter, r *http.Request) *call {
@@ -51,19 +54,19 @@ func (s *Server) newCall(w http.ResponseWriter, r *http.Request) *call {
 	return &call{w: w, Request: r, server: s}
 }
 
-func (c *call) refuse(err error) { _ = c.reply(refusalOf(err).status, refusalOf(err)) }
+func (c *call) replyError(err error) { _ = c.reply(apiErrorOf(err).status, apiErrorOf(err)) }
 
 func (c *call) decode(body any) error { return json.NewDecoder(c.Body).Decode(body) }
 
-// reply returns nil, for a handler to return: a client that has gone cannot be
-// told of an error.
+// reply sends a JSON reply. It always returns nil, for a handler to return, since a client that
+// has gone cannot be told of an error.
 func (c *call) reply(status int, body any) error {
 	c.w.WriteHeader(status)
 	_, _ = c.w.Write(append(encode(body), '\n'))
 	return nil
 }
 
-// encode is for values that are known to encode.
+// encode returns the JSON of a value. It panics if the value cannot be encoded.
 func encode(value any) json.RawMessage {
 	if raw, ok := value.(json.RawMessage); ok {
 		return raw[:len(raw):len(raw)]
@@ -73,4 +76,16 @@ func encode(value any) json.RawMessage {
 		panic(err)
 	}
 	return data
+}
+func (c *call) documentID() string {
+	return cmp.Or(c.pathValue("id"), "_design/"+c.pathValue("design"))
+}
+
+// pathValue decodes twice where Sync Gateway does.
+func (c *call) pathValue(name string) string {
+	value := c.PathValue(name)
+	if c.server.is(SyncGateway) && !strings.Contains(strings.ToUpper(c.URL.EscapedPath()), "%2F") {
+		value, _ = url.PathUnescape(value)
+	}
+	return value
 }

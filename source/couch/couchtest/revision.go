@@ -20,9 +20,9 @@ type revision struct {
 	rev         string
 	deleted     bool
 	body        json.RawMessage // as it is served
-	start       []byte          // of body, up to its stubs
+	bodyPrefix  []byte          // the part of body before its stubs
 	attachments map[string]attachment
-	expires     time.Time // only noted: no document does expire
+	expires     time.Time // stored, but no document ever expires
 	channels    []string
 	ancestry    *ancestry
 }
@@ -76,8 +76,8 @@ type edit struct {
 	attachments map[string]attachment
 	expires     time.Time
 
-	replicated bool // rev is the new revision, not its parent
-	ofWinner   bool // the parent is the current winner, whatever rev says
+	replicated     bool // rev is the new revision, not its parent
+	replacesWinner bool // the parent is the current winner, whatever rev says
 }
 
 func parseEdit(body []byte) (e edit, err error) {
@@ -100,7 +100,7 @@ func parseEdit(body []byte) (e edit, err error) {
 		case key.Str == "_attachments" && value.IsObject():
 			err = json.Unmarshal([]byte(value.Raw), &e.attachments)
 		case strings.HasPrefix(key.Str, "_"):
-			err = &refusal{http.StatusBadRequest, "doc_validation", "Bad special document member: " + key.Str}
+			err = &apiError{http.StatusBadRequest, "doc_validation", "Bad special document member: " + key.Str}
 		default:
 			e.fields = fmt.Appendf(e.fields, ",%s:%s", key.Raw, value.Raw)
 		}
@@ -111,7 +111,7 @@ func parseEdit(body []byte) (e edit, err error) {
 
 func checkID(id string) error {
 	if id == "" || id[0] == '_' && !strings.HasPrefix(id, "_design/") {
-		return &refusal{http.StatusBadRequest, "illegal_docid", "The id is empty, or starts with an underscore."}
+		return &apiError{http.StatusBadRequest, "illegal_docid", "The id is empty, or starts with an underscore."}
 	}
 	return nil
 }
@@ -133,8 +133,8 @@ func (e edit) revision(rev string, kind Kind) *revision {
 	if e.deleted {
 		start = append(start, `,"_deleted":true`...)
 	}
-	r.start = start
+	r.bodyPrefix = start
 	r.body = r.bodyWith(r.attachments)
-	r.start = r.body[:len(start)]
+	r.bodyPrefix = r.body[:len(start)]
 	return r
 }

@@ -3,16 +3,15 @@ package couchtest
 import (
 	"cmp"
 	"net/http"
-	"net/url"
 	"strconv"
 	"strings"
 )
 
-// A scope is what a route needs to exist.
-type scope int
+// A requirement says what must exist for a route to be served.
+type requirement int
 
 const (
-	anyone scope = iota
+	anyone requirement = iota
 	inServer
 	inDatabase
 	inKeyspace
@@ -20,7 +19,7 @@ const (
 
 func (s *Server) routes(admin bool) http.Handler {
 	mux := http.NewServeMux()
-	route := func(pattern string, needs scope, serve func(*call) error) {
+	route := func(pattern string, needs requirement, serve func(*call) error) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			c := s.newCall(w, r)
 			c.admin = admin
@@ -29,7 +28,7 @@ func (s *Server) routes(admin bool) http.Handler {
 				err = serve(c)
 			}
 			if err != nil {
-				c.refuse(err)
+				c.replyError(err)
 			}
 		})
 	}
@@ -75,17 +74,19 @@ func plusIsSpace(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if escaped := r.URL.EscapedPath(); strings.Contains(escaped, "+") {
 			if u, err := r.URL.Parse(strings.ReplaceAll(escaped, "+", "%20")); err == nil {
-				r.URL.Path, r.URL.RawPath = u.Path, u.RawPath
+				r.URL.Path = u.Path
+				r.URL.RawPath = u.RawPath
 			}
 		}
 		next.ServeHTTP(w, r)
 	})
 }
 
-// resolve finds the caller and what the path names.
-func (c *call) resolve(needs scope) error {
+// resolve authenticates the caller, and finds the database and keyspace that the path names.
+func (c *call) resolve(needs requirement) error {
 	name, collection := splitKeyspace(c.PathValue("db"))
-	if c.database = c.server.find(name); needs == anyone {
+	c.database = c.server.find(name)
+	if needs == anyone {
 		return nil
 	}
 	gateway := c.server.is(SyncGateway)
@@ -99,7 +100,8 @@ func (c *call) resolve(needs scope) error {
 	case needs == inDatabase && gateway && collection != "":
 		return badRequest("Invalid database name")
 	}
-	if c.db = c.database.keyspace(collection, false); c.db == nil && (needs == inKeyspace || collection != "") {
+	c.db = c.database.keyspace(collection, false)
+	if c.db == nil && (needs == inKeyspace || collection != "") {
 		return notFound("keyspace " + c.PathValue("db") + " not found")
 	}
 	if c.db != nil && c.isRead() {
@@ -120,11 +122,11 @@ func serveCreate(c *call) error {
 	var config struct {
 		Scopes map[string]struct{ Collections map[string]struct{} }
 	}
-	_ = c.decode(&config) // Only Sync Gateway is sent one.
+	_ = c.decode(&config) // Only a request to Sync Gateway has a body.
 	shards, _ := strconv.Atoi(c.URL.Query().Get("q"))
 	d, created := c.server.create(c.PathValue("db"), max(cmp.Or(shards, c.server.cfg.Shards), 1))
 	if !created {
-		return &refusal{http.StatusPreconditionFailed, "file_exists", "The database already exists."}
+		return &apiError{http.StatusPreconditionFailed, "file_exists", "The database already exists."}
 	}
 	for scope, content := range config.Scopes {
 		for collection := range content.Collections {
@@ -152,13 +154,15 @@ func serveInfo(c *call) error {
 	case CouchDB:
 		db := cmp.Or(c.db, d.keyspace("", true))
 		db.mu.Lock()
-		info["update_seq"], info["purge_seq"] = db.ends().String(), strconv.Itoa(db.purges)+"-g1AAAA"
+		info["update_seq"] = db.ends().String()
+		info["purge_seq"] = strconv.Itoa(db.purges) + "-g1AAAA"
 		db.mu.Unlock()
 		nodes := c.server.cfg.Nodes
 		info["cluster"] = object{"q": d.shardCount, "n": nodes, "w": nodes/2 + 1, "r": nodes/2 + 1}
 		info["instance_start_time"] = strconv.FormatInt(d.instance, 10)
 	case SyncGateway:
-		info["instance_start_time"], info["state"] = d.instance*1e6, "Online"
+		info["instance_start_time"] = d.instance * 1e6
+		info["state"] = "Online"
 	case EdgeServer:
 		info["db_uuid"] = strconv.FormatInt(d.instance, 16)
 		if c.db == nil || c.db.collection == "" {
@@ -167,17 +171,4 @@ func serveInfo(c *call) error {
 		}
 	}
 	return c.reply(http.StatusOK, info)
-}
-
-func (c *call) documentID() string {
-	return cmp.Or(c.pathValue("id"), "_design/"+c.pathValue("design"))
-}
-
-// pathValue decodes twice where Sync Gateway does.
-func (c *call) pathValue(name string) string {
-	value := c.PathValue(name)
-	if c.server.is(SyncGateway) && !strings.Contains(strings.ToUpper(c.URL.EscapedPath()), "%2F") {
-		value, _ = url.PathUnescape(value)
-	}
-	return value
 }

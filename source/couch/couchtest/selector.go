@@ -8,7 +8,7 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// compileSelector knows $and, $or, $ne, and equality with or without $eq.
+// compileSelector returns the test for a selector. It supports $and, $or, $ne, and equality with or without $eq.
 func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err error) {
 	if !selector.IsObject() {
 		return nil, badRequest("Selector must be a JSON object")
@@ -20,7 +20,8 @@ func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err 
 		}
 		wantEqual := true
 		if differs := operand.Get(`\$ne`); differs.Exists() {
-			operand, wantEqual = differs, false
+			operand = differs
+			wantEqual = false
 		}
 		switch {
 		case field == "$and" || field == "$or":
@@ -32,8 +33,11 @@ func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err 
 				}
 				terms = append(terms, term)
 			}
-			decisive := field == "$or"
-			all = append(all, func(doc []byte) bool { return anyIs(decisive, terms, doc) == decisive })
+			if field == "$and" {
+				all = append(all, terms...)
+			} else {
+				all = append(all, func(doc []byte) bool { return anyReturns(true, terms, doc) })
+			}
 		case strings.HasPrefix(field, "$") || operand.IsObject():
 			return nil, badRequest("couchtest has only $and, $or, $eq and $ne")
 		default:
@@ -43,10 +47,10 @@ func compileSelector(selector gjson.Result) (matches func(doc []byte) bool, err 
 			})
 		}
 	}
-	return func(doc []byte) bool { return !anyIs(false, all, doc) }, nil
+	return func(doc []byte) bool { return !anyReturns(false, all, doc) }, nil
 }
 
-func anyIs(result bool, terms []func([]byte) bool, doc []byte) bool {
+func anyReturns(result bool, terms []func([]byte) bool, doc []byte) bool {
 	return slices.ContainsFunc(terms, func(term func([]byte) bool) bool { return term(doc) == result })
 }
 

@@ -5,12 +5,12 @@
 // information, the changes feed in each of the server's modes, documents with
 // conflicts and attachments, bulk reads and writes, purges, sessions and _local
 // documents. Selectors are limited to $eq, $ne, $and and $or, filter functions are
-// written in Go, and an expiry is noted but never comes.
+// written in Go, and an expiry is stored but never takes effect.
 //
 // It also imitates what makes real deployments lose data or halt a job: see
 // [Config.Shards], [Server.Inject], [Server.ExpireLogins], [DB.Restore] and [DB.Lag].
 //
-// The tests of package couch run against both it and the real CouchDB and Sync
+// The tests of package couch run against both this imitation and the real CouchDB and Sync
 // Gateway. Its Edge Server follows that product's documentation alone.
 package couchtest
 
@@ -26,7 +26,7 @@ import (
 // A Kind is a server to imitate.
 type Kind string
 
-// The kinds. Their values are those of couch.Server.
+// The kinds. They have the same values as couch.Server.
 const (
 	CouchDB     Kind = "couchdb"
 	SyncGateway Kind = "sync_gateway"
@@ -37,8 +37,8 @@ const (
 type Config struct {
 	// Kind is CouchDB by default.
 	Kind Kind
-	// Username and Password are those of an account that sees everything. If they
-	// are not set, so does anyone who does not log in.
+	// Username and Password belong to an account that sees everything. If they
+	// are not set, anyone who does not log in sees everything.
 	Username string
 	Password string
 	// Shards is the number of shards in each database of CouchDB, by default 1. With
@@ -67,7 +67,8 @@ type Server struct {
 // panics if it cannot listen, and also on an unknown Kind.
 func NewServer(cfg Config) *Server {
 	cfg.Kind = cmp.Or(cfg.Kind, CouchDB)
-	cfg.Shards, cfg.Nodes = max(cfg.Shards, 1), max(cfg.Nodes, 1)
+	cfg.Shards = max(cfg.Shards, 1)
+	cfg.Nodes = max(cfg.Nodes, 1)
 	s := &Server{
 		cfg: cfg, closing: make(chan struct{}), instance: time.Now().Unix(),
 		databases: map[string]*database{}, logins: map[string]string{}, faults: map[Fault]bool{},
@@ -76,7 +77,8 @@ func NewServer(cfg Config) *Server {
 		panic("couchtest: unknown Kind " + string(cfg.Kind))
 	}
 	s.public = httptest.NewServer(s.withFaults(s.routes(false)))
-	if s.admin = s.public; s.is(SyncGateway) {
+	s.admin = s.public
+	if s.is(SyncGateway) {
 		s.admin = httptest.NewServer(s.routes(true))
 	}
 	s.close = sync.OnceFunc(func() {
@@ -124,7 +126,7 @@ func (s *Server) DB(keyspace string) *DB {
 	return d.keyspace(collection, true)
 }
 
-// splitKeyspace gives the collection as "scope.collection", or "" for the default.
+// splitKeyspace returns the collection as "scope.collection", or "" for the default.
 func splitKeyspace(keyspace string) (database, collection string) {
 	database, collection, named := strings.Cut(keyspace, ".")
 	if named && !strings.Contains(collection, ".") {
@@ -136,11 +138,11 @@ func splitKeyspace(keyspace string) (database, collection string) {
 	return database, collection
 }
 
-func (s *Server) create(name string, shards int) (_ *database, created bool) {
+func (s *Server) create(name string, shards int) (d *database, created bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if d := s.databases[name]; d != nil {
-		return d, false
+	if existing := s.databases[name]; existing != nil {
+		return existing, false
 	}
 	s.instance++
 	if !s.is(CouchDB) {

@@ -8,7 +8,7 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// The caller of each method of DB in this file holds the database's lock.
+// The caller of each method of DB in this shardCopy holds the database's lock.
 
 // readAhead is how many rows a shard of CouchDB sends before it waits to be asked for more.
 const readAhead = 5
@@ -27,10 +27,10 @@ func (d *database) rangeOf(index int) couchseq.Range {
 	return couchseq.Range{uint64(index) << 32 / count, uint64(index+1)<<32/count - 1}
 }
 
-// shardAt returns a place in one node's copy of a shard. All copies number alike.
+// shardAt returns a place in one node's copy of a shard. All copies have the same sequences.
 func (d *database) shardAt(index int, node string, seq int) couchseq.Shard {
-	file := couchseq.Copy{Range: d.rangeOf(index), Node: node, UUID: fmt.Sprintf("%x", d.instance)}
-	return couchseq.Shard{Copy: file, Seq: uint64(seq), Owner: node}
+	shardCopy := couchseq.Copy{Range: d.rangeOf(index), Node: node, UUID: fmt.Sprintf("%x", d.instance)}
+	return couchseq.Shard{Copy: shardCopy, Seq: uint64(seq), Owner: node}
 }
 
 // ends returns the place after the last update of each shard.
@@ -102,7 +102,7 @@ func (db *DB) scanShards(q changesQuery) scan {
 }
 
 // overshoot returns how far last_seq moves into the rows that follow a full page.
-// CouchDB drops the matches among them, but still counts those that a filter hides.
+// CouchDB drops the matches among them, but still counts the rows that a filter hides.
 func overshoot(rest []*document, q changesQuery) (distance uint64) {
 	for i, doc := range rest[:min(len(rest), readAhead)] {
 		if doc != nil && !q.matches(doc) {

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// A user of Sync Gateway. The maps give the sequence at which a channel was
+// A user is an account of Sync Gateway. The maps give the sequence at which a channel was
 // granted or lost.
 type user struct {
 	password      string
@@ -18,7 +18,7 @@ type user struct {
 type channel struct{ collection, name string }
 
 // SetUser creates or changes a user of Sync Gateway, and sets the channels that
-// it may read in this keyspace. A document is in the channels that its field
+// the user may read in this keyspace. A document is in the channels that its field
 // "channels" names; in a named collection it is in that collection's channel.
 func (db *DB) SetUser(name, password string, channels ...string) {
 	db.setUser(name, password, map[string][]string{db.collection: channels})
@@ -32,7 +32,8 @@ func (d *database) setUser(name, password string, byCollection map[string][]stri
 		u = &user{granted: map[channel]int{}, lost: map[channel]int{}}
 		d.users[name] = u
 	}
-	if u.seq = d.nextSeq(); password != "" {
+	u.seq = d.nextSeq()
+	if password != "" {
 		u.password = password
 	}
 	for collection, names := range byCollection {
@@ -80,7 +81,7 @@ func (s *Server) cookieName() string {
 	return "AuthSession"
 }
 
-func (c *call) authenticate() (err error) {
+func (c *call) authenticate() error {
 	s := c.server
 	if c.admin {
 		return nil
@@ -128,7 +129,7 @@ func serveLogin(c *call) error {
 	return c.reply(http.StatusOK, object{"ok": true})
 }
 
-// serveSession lists the user's channels. Like Sync Gateway, it knows only those of the
+// serveSession lists the user's channels. Like Sync Gateway, it knows only the channels of the
 // default collection.
 func serveSession(c *call) error {
 	c.database.mu.Lock()
