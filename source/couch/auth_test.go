@@ -68,6 +68,7 @@ func eachServerWithSessions(t *testing.T, test func(*testing.T, *testenv.Couch))
 }
 
 func TestCookieThatExpiresCostsOneLogin(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		for _, mode := range modesOf(db) {
 			proxy := newExpiring(t, db)
@@ -85,6 +86,7 @@ func TestCookieThatExpiresCostsOneLogin(t *testing.T) {
 }
 
 func TestManyRefusalsAtOnceShareALogin(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	proxy := newExpiring(t, db)
 	source := newSource(t, couch.Config{URL: proxy.address, Session: true})
@@ -103,6 +105,7 @@ func TestManyRefusalsAtOnceShareALogin(t *testing.T) {
 }
 
 func TestCookieFromElsewhereWorksUntilItExpires(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		proxy := newExpiring(t, db)
 		require.NoError(t, newSource(t, couch.Config{URL: proxy.address, Session: true}).Check(t.Context()))
@@ -119,6 +122,7 @@ func TestCookieFromElsewhereWorksUntilItExpires(t *testing.T) {
 }
 
 func TestCookieIsRenewedFromReplies(t *testing.T) {
+	t.Parallel()
 	var issued atomic.Int32
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if want := fmt.Sprint("AuthSession=v", issued.Load()); r.Header.Get("Cookie") != want {
@@ -133,6 +137,7 @@ func TestCookieIsRenewedFromReplies(t *testing.T) {
 }
 
 func TestWrongPasswordIsTriedOnce(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		for _, session := range []bool{false, true} {
 			var tries atomic.Int32
@@ -151,6 +156,7 @@ func TestWrongPasswordIsTriedOnce(t *testing.T) {
 }
 
 func TestTokenIsAskedForAgainAfterARefusal(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	rev := db.Put("a", `"n":1`)
 	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
@@ -179,6 +185,7 @@ func TestTokenIsAskedForAgainAfterARefusal(t *testing.T) {
 }
 
 func TestJWTOnSyncGateway(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	require.NoError(t, err)
 	encode := base64.RawURLEncoding.EncodeToString
@@ -199,6 +206,7 @@ func TestJWTOnSyncGateway(t *testing.T) {
 }
 
 func TestPrivateCAAndClientCertificate(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeGateway(t).NewDatabase(t, "")
 	address, err := url.Parse(db.URL)
 	require.NoError(t, err)
@@ -231,6 +239,7 @@ func TestPrivateCAAndClientCertificate(t *testing.T) {
 }
 
 func TestNoCredentialFollowsARedirect(t *testing.T) {
+	t.Parallel()
 	elsewhere := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { t.Errorf("%s was followed", r.URL) }))
 	defer elsewhere.Close()
 	db := testenv.FakeGateway(t).NewDatabase(t, "")

@@ -19,6 +19,7 @@ import (
 )
 
 func TestChannelFilterLeaksNothingOnAFirstLoadOrAReplay(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	// Each document is written with each list of channels in turn. The filter is a and c.
 	histories := map[string][][]string{
 		"left":           {{"a"}, {"b"}},
@@ -68,6 +69,7 @@ func TestChannelFilterLeaksNothingOnAFirstLoadOrAReplay(t *testing.T) {
 }
 
 func TestEmptyAnswerRemovesNoDocumentThatIsStillInAChannel(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	var failedLoads atomic.Int32
 	for name, isEmpty := range map[string]func(url.Values) bool{
 		"a failure to load it":   func(query url.Values) bool { return query.Get("filter") == "_doc_ids" && failedLoads.Add(1)%2 == 1 },
@@ -93,6 +95,7 @@ func TestEmptyAnswerRemovesNoDocumentThatIsStillInAChannel(t *testing.T) {
 }
 
 func TestRemovalIsLiveWithoutAChannelFilter(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a", "b")
 		db.Put("doc", inChannels("a"))
@@ -117,6 +120,7 @@ func writeBeforeEachPage(t *testing.T, db *testenv.Couch, writes int) string {
 }
 
 func TestBusyGatewayCatchesUp(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 20)
 		want := db.Docs()
@@ -129,6 +133,7 @@ func TestBusyGatewayCatchesUp(t *testing.T) {
 }
 
 func TestWritesToOtherChannelsHoldNothingUp(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	test := func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a")
 		db.Put("first", inChannels("a"))
@@ -156,6 +161,7 @@ func TestWritesToOtherChannelsHoldNothingUp(t *testing.T) {
 }
 
 func TestDocumentThatKeepsChangingOutsideTheFilterHoldsNothingUp(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("hot", inChannels("a"))
 		db.Put("hot", inChannels("b"))
@@ -173,6 +179,7 @@ func TestDocumentThatKeepsChangingOutsideTheFilterHoldsNothingUp(t *testing.T) {
 }
 
 func TestActiveOnlyHoldsNoDeleteBackOnABusyGateway(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		rev := db.Put("doc", `"n":1`)
 		f := follow(t, couch.Config{URL: writeBeforeEachPage(t, db, 1), ActiveOnly: true})
@@ -183,6 +190,7 @@ func TestActiveOnlyHoldsNoDeleteBackOnABusyGateway(t *testing.T) {
 }
 
 func TestChannelThatIsMistypedOrNotGrantedIsNamed(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		for _, channel := range []string{"north", "south"} {
 			db.Put(channel, inChannels(channel))
@@ -215,6 +223,7 @@ func TestChannelThatIsMistypedOrNotGrantedIsNamed(t *testing.T) {
 }
 
 func TestWaitThatTimesOutInsideASlowQueryIsFollowedByANormalRequest(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	t.Run("couchtest", func(t *testing.T) {
 		db, server := testenv.FakeCouchOf(t, couchtest.Config{Kind: couchtest.SyncGateway})
 		server.Inject(couchtest.SlowQuery)

@@ -47,6 +47,7 @@ func (f *follower) awaitSame(p *couchflow.Pipeline, want map[string]testenv.Doc)
 
 // TestCluster has subtests because a cluster is slow to start.
 func TestCluster(t *testing.T) {
+	testenv.FullOnly(t)
 	cluster := testenv.NewCluster(t)
 	for name, test := range map[string]func(*testing.T, *testenv.Cluster){
 		"no loss or return of a node halts a job":         testEachNodeLeavesAndReturns,
@@ -164,7 +165,8 @@ func testReplayWhileOnlyAStaleNodeAnswers(t *testing.T, cluster *testenv.Cluster
 		})
 }
 
-func TestReplayWaitsForALaggingImitation(t *testing.T) {
+func TestReplayWaitsForALaggingFakeServer(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 8, Nodes: 3})
 	db.Fill("old", 20)
 	fake := server.DB(db.Name)
@@ -182,6 +184,7 @@ func TestReplayWaitsForALaggingImitation(t *testing.T) {
 }
 
 func TestNodesThatReturnDuringTheCheckCauseNoReset(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Nodes: 3})
 	fake := server.DB(db.Name)
 	backup := fake.Backup()

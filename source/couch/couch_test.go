@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -16,11 +17,28 @@ import (
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// parallelUnlessRealGateway is t.Parallel for a test that has a case on real Sync Gateway. That
+// server can hang when two databases are created at once, so such tests then run in turn.
+func parallelUnlessRealGateway(t *testing.T) {
+	if os.Getenv(testserver.SyncGateway.Variable) == "" {
+		t.Parallel()
+	}
+}
+
+// fullOnlyOnRealCouch leaves a slow case on real CouchDB to the full run. The
+// case on couchtest always runs.
+func fullOnlyOnRealCouch(t *testing.T) {
+	if strings.Contains(t.Name(), "/CouchDB") {
+		testenv.FullOnly(t)
+	}
+}
 
 // A follower builds pipelines that share a sink and a checkpoint.
 type follower struct {
@@ -87,6 +105,7 @@ func (f *follower) await(id, rev string) couchflow.Change {
 }
 
 func TestCatchUpThenFollow(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 1500)
 		f := follow(t, couch.Config{URL: db.URL})
@@ -114,6 +133,7 @@ func TestCatchUpThenFollow(t *testing.T) {
 }
 
 func TestBodiesAndIDsArriveExactly(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	members := []string{
 		`"z":9007199254740993`, `"a":12345678901234567890123`, `"nul":"a\u0000b"`, `"tricky":"}],\"seq\":\\"`, `"doc":{"_removed":true,"deleted":true,"id":"inner"}`,
 	}
@@ -142,6 +162,7 @@ func TestBodiesAndIDsArriveExactly(t *testing.T) {
 }
 
 func TestDesignDocumentsAreLeftOutByDefault(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Bulk(`{"_id":"_design/app"}`)
 		f := follow(t, couch.Config{URL: db.URL})
@@ -159,6 +180,7 @@ func TestDesignDocumentsAreLeftOutByDefault(t *testing.T) {
 }
 
 func TestAttachmentStubs(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("photo", `"_attachments":{"a/b.bin":{"content_type":"image/png","data":"aGVsbG8="}}`)
 		db.Put("decoy", `"nested":{"_attachments":{"x":{}}}`)
@@ -170,6 +192,7 @@ func TestAttachmentStubs(t *testing.T) {
 }
 
 func TestDeletingTheConflictWinnerPromotesALowerRevision(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Replicate(`{"_id":"a","_rev":"5-aa","branch":"winner"}`, `{"_id":"a","_rev":"3-bb","branch":"loser"}`)
 		f := follow(t, couch.Config{URL: db.URL})
@@ -183,6 +206,7 @@ func TestDeletingTheConflictWinnerPromotesALowerRevision(t *testing.T) {
 }
 
 func TestSinceNowYieldsToTheSavedPosition(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("before", `"n":1`)
 		f := follow(t, couch.Config{URL: db.URL, Since: "now"})
@@ -197,7 +221,9 @@ func TestSinceNowYieldsToTheSavedPosition(t *testing.T) {
 }
 
 func TestSourceRebuiltWhileStopped(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
+		fullOnlyOnRealCouch(t)
 		db.Fill("old", 5000)
 		f := follow(t, couch.Config{URL: db.URL})
 		f.catchUp()
@@ -212,6 +238,7 @@ func TestSourceRebuiltWhileStopped(t *testing.T) {
 }
 
 func TestSourceRebuiltWhileFollowing(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("old", 50)
 		// The proxy hides the moment without a database, which is another error.
@@ -242,6 +269,7 @@ func TestSourceRebuiltWhileFollowing(t *testing.T) {
 }
 
 func TestDatabaseDeletedWhileFollowingHalts(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		_, running := follow(t, couch.Config{URL: db.URL, Heartbeat: time.Second}).live()
 		db.Must(http.MethodDelete, "", "")
@@ -250,6 +278,7 @@ func TestDatabaseDeletedWhileFollowingHalts(t *testing.T) {
 }
 
 func TestReplayRereadsTheDocument(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("gone", `"n":1`)
 		live, gone := db.Put("a+b/c", `"n":1`), []any{couchflow.Delete, db.Delete("gone")}
@@ -278,6 +307,7 @@ func TestReplayRereadsTheDocument(t *testing.T) {
 }
 
 func TestRefusalsAreFatalAndKeepTheSecret(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		require.NoError(t, newSource(t, couch.Config{URL: db.URL}).Check(t.Context()))
 		for want, cfg := range map[string]couch.Config{
@@ -297,6 +327,7 @@ func TestRefusalsAreFatalAndKeepTheSecret(t *testing.T) {
 }
 
 func TestCancelDuringAnIdlePoll(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		polling := make(chan struct{}, 1)
 		url := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {

@@ -25,20 +25,20 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-type spoiler func(w http.ResponseWriter, r *http.Request, server http.Handler)
+type corrupter func(w http.ResponseWriter, r *http.Request, server http.Handler)
 
 // isFeedRequest tells the feed's own requests from those that check its position.
 func isFeedRequest(r *http.Request) bool {
 	return r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, "/_changes") && r.Header.Get("Cache-Control") == ""
 }
 
-// spoilFeed lets spoil answer the nth GET of the feed, counting from 1.
-func spoilFeed(t *testing.T, db *testenv.Couch, nth int32, spoil spoiler) string {
+// corruptFeed lets corrupt answer the nth GET of the feed, counting from 1.
+func corruptFeed(t *testing.T, db *testenv.Couch, nth int32, corrupt corrupter) string {
 	var requests atomic.Int32
 	return testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		if isFeedRequest(r) && requests.Add(1) == nth {
 			r.Header.Del("Accept-Encoding")
-			spoil(w, r, server)
+			corrupt(w, r, server)
 			return
 		}
 		server.ServeHTTP(w, r)
@@ -49,10 +49,11 @@ func firstRows(answer []byte, n int) []byte {
 	return bytes.Join(bytes.SplitAfter(answer, []byte("\n"))[:n+1], nil)
 }
 
-func TestSpoiledResponseLosesNothing(t *testing.T) {
+func TestCorruptResponseLosesNothing(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	for name, tt := range map[string]struct {
-		spoil spoiler
-		want  string
+		corrupt corrupter
+		want    string
 	}{
 		"the body ends cleanly after 8 of 10 rows": {func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 			_, _ = w.Write(firstRows(testenv.Answer(server, r), 8))
@@ -85,7 +86,7 @@ func TestSpoiledResponseLosesNothing(t *testing.T) {
 			t.Parallel()
 			testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 				db.Fill("doc", 10)
-				f := follow(t, couch.Config{URL: spoilFeed(t, db, 1, tt.spoil), Heartbeat: time.Second})
+				f := follow(t, couch.Config{URL: corruptFeed(t, db, 1, tt.corrupt), Heartbeat: time.Second})
 				p := f.pipeline()
 				require.NoError(t, p.CatchUp(t.Context()))
 				testenv.RequireSame(t, db.Docs(), f.Docs(t))
@@ -96,6 +97,7 @@ func TestSpoiledResponseLosesNothing(t *testing.T) {
 }
 
 func TestFeedThatIsAlwaysCutStillGetsThrough(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		for i := range 20 {
 			db.Bulk(fmt.Sprintf(`{"_id":"large%d","text":%q}`, i, strings.Repeat("x", 50_000)))
@@ -110,9 +112,10 @@ func TestFeedThatIsAlwaysCutStillGetsThrough(t *testing.T) {
 }
 
 func TestDatabaseReplacedBetweenTwoPagesIsNoticedBeforeCatchingUp(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t) // Its time of creation differs even within a second.
 	db.Fill("old", 20)
-	f := follow(t, couch.Config{URL: spoilFeed(t, db, 2, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+	f := follow(t, couch.Config{URL: corruptFeed(t, db, 2, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		db.Recreate()
 		db.Fill("new", 40)
 		server.ServeHTTP(w, r)
@@ -136,12 +139,13 @@ func TestCancelDuringAHandshakeLeavesNoConnection(t *testing.T) {
 }
 
 func TestFeedThatRewindsDropsNothingForLookingOld(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 100)
 		f := follow(t, couch.Config{URL: db.URL, PageSize: 10})
 		f.catchUp()
 		db.Put("doc5", `"n":"new"`)
-		f.cfg.URL = spoilFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		f.cfg.URL = corruptFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 			query := r.URL.Query()
 			query.Set("since", "0")
 			r.URL.RawQuery = query.Encode()
@@ -173,6 +177,7 @@ func recordFeed(t *testing.T, db *testenv.Couch) (address string, queries func()
 }
 
 func TestCatchingUpIsTunedAndReadsAheadOfTheSink(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 3000)
 		address, queries := recordFeed(t, db)
@@ -194,6 +199,7 @@ func TestCatchingUpIsTunedAndReadsAheadOfTheSink(t *testing.T) {
 }
 
 func TestPagesFollowTheSizeOfDocuments(t *testing.T) {
+	t.Parallel()
 	const pageBytes = 256 << 10
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("small", 200)
@@ -263,6 +269,7 @@ func TestEndlessLargeDocumentsPauseAtTheBudgetAndThatIsNotSilence(t *testing.T) 
 }
 
 func TestPositionsGoBackUnchanged(t *testing.T) {
+	t.Parallel()
 	token := "12-" + strings.Repeat("g1AA+/=&", 750)
 	for lastSeq, want := range map[string]string{`7`: "7", `"7"`: "7", `"40::43"`: "40::43", `"90:15"`: "90:15", strconv.Quote(token): token, `[3,"g1"]`: `[3,"g1"]`} {
 		var since atomic.Value
@@ -277,6 +284,7 @@ func TestPositionsGoBackUnchanged(t *testing.T) {
 }
 
 func TestPositionPastTheEndIsAResetExceptInACluster(t *testing.T) {
+	t.Parallel()
 	for copies, want := range map[int]error{1: couchflow.ErrSourceReset, 3: nil} {
 		address := scripted(t, fmt.Sprintf(`{"update_seq":"3-x","cluster":{"n":%d}}`, copies), func(w http.ResponseWriter, _ *http.Request) {
 			_, _ = io.WriteString(w, `{"results":[],"last_seq":"5000-x"}`)
@@ -286,6 +294,7 @@ func TestPositionPastTheEndIsAResetExceptInACluster(t *testing.T) {
 }
 
 func TestOtherServicesAndRedirectsAreFatal(t *testing.T) {
+	t.Parallel()
 	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("the redirect was followed") }))
 	defer elsewhere.Close()
 	for want, address := range map[string]string{
@@ -301,6 +310,7 @@ func TestOtherServicesAndRedirectsAreFatal(t *testing.T) {
 }
 
 func TestRowPastTheSizeLimitIsAClearError(t *testing.T) {
+	testenv.FullOnly(t)
 	megabyte := bytes.Repeat([]byte("x"), 1<<20)
 	err := follow(t, couch.Config{URL: scripted(t, farAhead, func(w http.ResponseWriter, _ *http.Request) {
 		_, err := io.WriteString(w, `{"results":[{"id":"endless","doc":{"text":"`)
@@ -312,6 +322,7 @@ func TestRowPastTheSizeLimitIsAClearError(t *testing.T) {
 }
 
 func TestBodyPastTheNestingLimitIsRejectedAlone(t *testing.T) {
+	t.Parallel()
 	nested := func(depth int) string { return strings.Repeat("[", depth-1) + strings.Repeat("]", depth-1) }
 	f, queue := follow(t, couch.Config{URL: scripted(t, farAhead, func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = fmt.Fprintf(w, `{"results":[{"id":"fits","doc":{"_rev":"1-a","text":"\"%s","v":%s}},{"id":"deep","doc":{"_rev":"1-a","v":%s}}],"last_seq":1,"pending":0}`,

@@ -27,6 +27,7 @@ func reread(t *testing.T, cfg couch.Config, db *testenv.Couch, id string) couchf
 }
 
 func TestDocIDsWorkInEveryMode(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 30)
 		cfg := couch.Config{URL: db.URL, DocIDs: []string{"doc7", "doc3", "a,b"}}
@@ -43,6 +44,7 @@ func TestDocIDsWorkInEveryMode(t *testing.T) {
 }
 
 func TestSelectorLetsDeletesThrough(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		for id, kind := range map[string]string{"a": "order", "b": "order", "c": "note"} {
 			db.Put(id, fmt.Sprintf(`"kind":%q`, kind))
@@ -61,6 +63,8 @@ func TestSelectorLetsDeletesThrough(t *testing.T) {
 }
 
 func TestCheckpointAdvancesPastWhatTheServerFiltersOut(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 10_000)
 		pipelines := liveInEachMode(t, db, couch.Config{URL: db.URL, Selector: []byte(`{"kind":"none"}`), Heartbeat: time.Second})
@@ -73,6 +77,7 @@ func TestCheckpointAdvancesPastWhatTheServerFiltersOut(t *testing.T) {
 }
 
 func TestFilterFunction(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	db.Must(http.MethodPut, "/_design/app", `{"filters":{"kind":"function(doc, req) { return doc._deleted || doc.kind == req.query.kind }"}}`)
 	db.Bulk(`{"_id":"a","kind":"a&b"}`, `{"_id":"b","kind":"a&b"}`, `{"_id":"c","kind":"note"}`)
@@ -90,6 +95,7 @@ func TestFilterFunction(t *testing.T) {
 }
 
 func TestSlowFilterIsNotSilence(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	db.Must(http.MethodPut, "/_design/app", `{"filters":{"slow":"function(doc) { for (var t = Date.now(); Date.now() - t < 100;); return false }"}}`)
 	db.Fill("doc", 70)
@@ -99,6 +105,7 @@ func TestSlowFilterIsNotSilence(t *testing.T) {
 }
 
 func TestAllLeavesStillDeliversTheWinner(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Replicate(`{"_id":"a","_rev":"5-aa","kind":"x"}`, `{"_id":"a","_rev":"3-bb","kind":"x"}`, `{"_id":"a","_rev":"9-cc","_deleted":true}`)
 		hidden := follow(t, couch.Config{URL: db.URL, AllLeaves: true, Selector: []byte(`{"kind":"y"}`)})

@@ -39,6 +39,7 @@ func (f *follower) ops(ids ...string) string {
 }
 
 func TestDocumentThatLeftTheFilteredChannelIsRemovedThoughReadable(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a", "b")
 		ids := []string{"moved", "both", "gone", "back", "other"}
@@ -69,6 +70,7 @@ func TestDocumentThatLeftTheFilteredChannelIsRemovedThoughReadable(t *testing.T)
 }
 
 func TestChannelsWorkInEveryMode(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		pipelines := liveInEachMode(t, db, couch.Config{URL: db.URL, Channels: []string{"a", "c"}})
 		db.Put("b", inChannels("b"))
@@ -91,6 +93,7 @@ func stopAfter(f *follower, n int) couchflow.Sink {
 }
 
 func TestBackfillAndRevocationResumeFromCompoundSequences(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a")
 		for i := range 10 {
@@ -118,6 +121,7 @@ func TestBackfillAndRevocationResumeFromCompoundSequences(t *testing.T) {
 }
 
 func TestActiveOnlyMissesNoDeleteMadeDuringTheFirstLoad(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("old", `"n":1`)
 		db.Delete("old")
@@ -140,10 +144,11 @@ func TestActiveOnlyMissesNoDeleteMadeDuringTheFirstLoad(t *testing.T) {
 }
 
 func TestPageThatAServerErrorEndsEarlyLosesNothing(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 12)
 		for _, activeOnly := range []bool{false, true} {
-			f := follow(t, couch.Config{ActiveOnly: activeOnly, URL: spoilFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			f := follow(t, couch.Config{ActiveOnly: activeOnly, URL: corruptFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 				if activeOnly {
 					_, _ = io.WriteString(w, `{"results":[],"last_seq":"0"}`)
 					return
@@ -158,6 +163,7 @@ func TestPageThatAServerErrorEndsEarlyLosesNothing(t *testing.T) {
 }
 
 func TestCollectionsHaveTheirOwnFeeds(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	for name, gateway := range map[string]func(testing.TB) testenv.Gateway{"couchtest": testenv.FakeGateway, "Sync Gateway": testenv.RealGateway} {
 		t.Run(name, func(t *testing.T) {
 			db := gateway(t).NewDatabase(t, `,"scopes":{"s":{"collections":{"c1":{},"c2":{}}}}`)
@@ -182,6 +188,7 @@ func TestCollectionsHaveTheirOwnFeeds(t *testing.T) {
 }
 
 func TestPositionPastTheEndOfSyncGateway(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 3)
 		for _, position := range []string{"5000", "2::5000", "5000:2"} {
@@ -234,6 +241,7 @@ func playBack(t *testing.T, feed string) couch.Config {
 }
 
 func TestRecordingsOfSyncGateway(t *testing.T) {
+	t.Parallel()
 	_, normal := recording(t, "changes-normal")
 	f := follow(t, playBack(t, normal))
 	f.catchUp()
@@ -271,6 +279,7 @@ func outline(reply string) (rows []string) {
 
 // TestCouchtestMatchesTheRecordings repeats the writes that they were made from.
 func TestCouchtestMatchesTheRecordings(t *testing.T) {
+	t.Parallel()
 	gateway := testenv.FakeGateway(t)
 	db := gateway.NewEmptyDatabase(t, "")
 	db.Grant("a", "c")

@@ -41,6 +41,7 @@ func accountOf(t *testing.T, db *testenv.Couch) auth.Credentials {
 }
 
 func TestIAMTokenIsRenewedInEachFeedMode(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		account := accountOf(t, db)
 		for _, mode := range modesOf(db) {
@@ -70,6 +71,7 @@ func TestIAMTokenIsRenewedInEachFeedMode(t *testing.T) {
 }
 
 func TestRotatedPasswordIsFetchedAfterARefusal(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		account := accountOf(t, db)
 		calls := 0
@@ -86,6 +88,7 @@ func TestRotatedPasswordIsFetchedAfterARefusal(t *testing.T) {
 }
 
 func TestSessionAsksTheProviderForEachLogin(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	eachServerWithSessions(t, func(t *testing.T, db *testenv.Couch) {
 		proxy := newExpiring(t, db)
 		calls := 0
@@ -102,6 +105,7 @@ func TestSessionAsksTheProviderForEachLogin(t *testing.T) {
 }
 
 func TestCredentialsThatCannotWorkAreRefused(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	provider := testauth.NewIssuer(t, nil).IAM(t)
 	_, err := couch.New(couch.Config{URL: db.URL, Credentials: provider})
@@ -158,6 +162,8 @@ func gatewayWithJWT(t *testing.T, key *rsa.PrivateKey) *testenv.Couch {
 }
 
 func TestRealServersRefuseAnExpiredJWTAndAcceptItsRenewal(t *testing.T) {
+	testenv.FullOnly(t)
+	parallelUnlessRealGateway(t)
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	require.NoError(t, err)
 	for name, start := range map[string]func(*testing.T, *rsa.PrivateKey) *testenv.Couch{"CouchDB": couchWithJWT, "Sync Gateway": gatewayWithJWT} {

@@ -37,6 +37,7 @@ func liveInEachMode(t *testing.T, db *testenv.Couch, cfg couch.Config) map[*foll
 }
 
 func TestEachModeDeliversLiveChangesOverItsOwnRequest(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 20)
 		address, queries := recordFeed(t, db)
@@ -67,6 +68,7 @@ func TestEachModeDeliversLiveChangesOverItsOwnRequest(t *testing.T) {
 }
 
 func TestIdleFeedsAreRenewedWithoutErrors(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		t.Parallel()
 		db.Put("first", `"n":1`)
@@ -85,6 +87,7 @@ func TestIdleFeedsAreRenewedWithoutErrors(t *testing.T) {
 }
 
 func TestEachModeSurvivesACrashOfTheServer(t *testing.T) {
+	testenv.FullOnly(t)
 	for _, kind := range []testserver.Kind{testserver.CouchDB, testserver.SyncGateway} {
 		t.Run(kind.Name, func(t *testing.T) {
 			server := testenv.Private(t, kind)
@@ -113,7 +116,8 @@ func TestEachModeSurvivesACrashOfTheServer(t *testing.T) {
 	}
 }
 
-func TestFeedThatKeepsItsHeartbeatButGoesDeafIsReplaced(t *testing.T) {
+func TestFeedThatSendsOnlyHeartbeatsIsReplaced(t *testing.T) {
+	t.Parallel()
 	for mode, text := range map[couch.FeedMode][2]string{
 		couch.FeedLongpoll: {`{"results":[`, "\n"}, couch.FeedContinuous: {"", "\n"}, couch.FeedEventSource: {"", "event: heartbeat\ndata: \n\n"},
 	} {
@@ -138,7 +142,8 @@ func TestFeedThatKeepsItsHeartbeatButGoesDeafIsReplaced(t *testing.T) {
 	}
 }
 
-func TestFeedsSurviveWhatMakesSyncGatewayDeaf(t *testing.T) {
+func TestFeedsSurviveWhatStallsSyncGateway(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	db := testenv.RealGateway(t).NewDatabase(t, "")
 	pipelines := liveInEachMode(t, db, couch.Config{URL: db.URL, Heartbeat: time.Second})
 	for _, disturb := range [][]string{{"/_config"}, {"/_offline", "/_online"}} {
@@ -158,6 +163,7 @@ func TestFeedsSurviveWhatMakesSyncGatewayDeaf(t *testing.T) {
 }
 
 func TestSilentStreamIsAFailureAndIsReplaced(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		for _, mode := range []couch.FeedMode{couch.FeedContinuous, couch.FeedWebSocket} {
 			var spoiled atomic.Bool
@@ -178,6 +184,7 @@ func TestSilentStreamIsAFailureAndIsReplaced(t *testing.T) {
 }
 
 func TestServerIsDetectedAndAskedOnlyForWhatItHas(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		identity, err := newSource(t, couch.Config{URL: db.URL}).Identify(t.Context())
 		require.NoError(t, err)
@@ -193,6 +200,7 @@ func TestServerIsDetectedAndAskedOnlyForWhatItHas(t *testing.T) {
 }
 
 func TestNamedServerNeedsNoRootPage(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeGateway(t).NewDatabase(t, "")
 	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 		if r.URL.Path == "/" {

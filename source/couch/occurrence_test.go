@@ -49,6 +49,7 @@ func requireSameOccurrence(t *testing.T, source *couch.Source, delivered couchfl
 }
 
 func TestAFilterSeesTheWinnerWithItsConflicts(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	db.Must(http.MethodPut, "/_design/d", `{"filters": {
 		"conflicts": "function(doc) { return !!doc._conflicts }",
@@ -83,6 +84,7 @@ func TestAFilterSeesTheWinnerWithItsConflicts(t *testing.T) {
 }
 
 func TestAFilteredFeedAndARereadGiveOneOccurrence(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealShardedCouch(t)
 	db.Must(http.MethodPut, "/_design/d", `{
 		"filters": {"f": "function(doc) { return doc.k == 1 }"},
@@ -127,6 +129,7 @@ func testOccurrencesUnderAFilter(t *testing.T, cluster *testenv.Cluster) {
 }
 
 func TestLeavesFromACopyThatIsBehindAreReadAgain(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	older := db.Put("a", `"k":1`)
 	db.Put("a", `"k":1,"n":2`)
@@ -144,6 +147,7 @@ func TestLeavesFromACopyThatIsBehindAreReadAgain(t *testing.T) {
 }
 
 func TestAFilteredFeedNeedsNoPost(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	db.Must(http.MethodPut, "/_design/d", `{"filters": {"f": "function(doc) { return true }"}}`)
 	db.Fill("doc", 10)

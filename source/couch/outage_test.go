@@ -41,6 +41,7 @@ func foreignReplies() map[string]http.HandlerFunc {
 }
 
 func TestProxysOwnReplyIsAnOutageOnceTheServerWasReached(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		for name, reply := range foreignReplies() {
 			var isDown atomic.Bool
@@ -81,7 +82,8 @@ func TestProxysOwnReplyIsAnOutageOnceTheServerWasReached(t *testing.T) {
 	})
 }
 
-func TestJobOutlastsEachOutageOfTheImitation(t *testing.T) {
+func TestJobOutlastsEachOutageOfTheFakeServer(t *testing.T) {
+	t.Parallel()
 	for fault, text := range map[couchtest.Fault]string{
 		couchtest.NodeDown:      "412 Precondition Failed: progress not possible",
 		couchtest.ProxyNotFound: "404 Not Found",
@@ -98,7 +100,8 @@ func TestJobOutlastsEachOutageOfTheImitation(t *testing.T) {
 	}
 }
 
-func TestLoginsOfTheImitationExpireAndAreRenewedOnce(t *testing.T) {
+func TestLoginsOfTheFakeServerExpireAndAreRenewedOnce(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
 	var tokens atomic.Int32
 	source := newSource(t, couch.Config{URL: withoutLogin(db.URL), Credentials: func(context.Context) (auth.Credentials, error) {
@@ -145,7 +148,8 @@ func TestLockoutIsWaitedOutWithoutProlongingIt(t *testing.T) {
 	})
 }
 
-func TestLockoutOfTheImitationIsTransient(t *testing.T) {
+func TestLockoutOfTheFakeServerIsTransient(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
 	server.Inject(couchtest.Lockout)
 	for _, session := range []bool{false, true} {
@@ -156,6 +160,7 @@ func TestLockoutOfTheImitationIsTransient(t *testing.T) {
 }
 
 func TestWrongPasswordCostsOneFailedLogin(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	var attempts atomic.Int32
 	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
@@ -169,6 +174,8 @@ func TestWrongPasswordCostsOneFailedLogin(t *testing.T) {
 
 // Such a stream never ends, and nginx holds its rows back until they fill a buffer.
 func TestSlowStreamBehindABufferingNginxDelivers(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	address := testenv.Nginx(t, "proxy_pass http://backend; proxy_buffer_size 1m; proxy_buffers 4 1m;", db.URL)
 	f := follow(t, couch.Config{URL: address, Feed: couch.FeedContinuous, Heartbeat: 500 * time.Millisecond})
@@ -178,6 +185,8 @@ func TestSlowStreamBehindABufferingNginxDelivers(t *testing.T) {
 }
 
 func TestEachModeWorksBehindNginx(t *testing.T) {
+	testenv.FullOnly(t)
+	parallelUnlessRealGateway(t)
 	for name, directives := range testenv.NginxSetups() {
 		t.Run(name, func(t *testing.T) {
 			test := func(t *testing.T, db *testenv.Couch) {
@@ -200,6 +209,7 @@ func TestEachModeWorksBehindNginx(t *testing.T) {
 }
 
 func TestTransformerThatLooksUpADocumentRejectsNothingInAnOutage(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	db.Put("place", `"name":"Oslo"`)
 	var lookups atomic.Int32

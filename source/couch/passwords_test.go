@@ -35,6 +35,7 @@ func usersDatabase(t *testing.T) *testenv.Couch {
 }
 
 func TestAccountsLoseTheirPasswordHashes(t *testing.T) {
+	t.Parallel()
 	db := usersDatabase(t)
 	db.Put(accountID, accountMembers+","+hashMembers)
 	db.Bulk(`{"_id":"org.couchdb.user:gone","_deleted":true,"type":"user","name":"gone",` + hashMembers + "}")
@@ -50,13 +51,15 @@ func TestAccountsLoseTheirPasswordHashes(t *testing.T) {
 				require.Equal(t, cfg.IncludePasswordHashes, strings.Contains(string(c.Doc), "5ec4e7"), "%s", c.Doc)
 			}
 		}
-		if account := f.Last(accountID); !cfg.IncludePasswordHashes {
+		if !cfg.IncludePasswordHashes {
+			account := f.Last(accountID)
 			require.JSONEq(t, `{"_id":"`+accountID+`","_rev":"`+account.Rev+`",`+accountMembers+`,"local":[{"n":1.1}]}`, string(account.Doc))
 		}
 	}
 }
 
 func TestOtherDatabasesKeepMembersNamedLikeHashes(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	db.Put("recipe", `"salt":"a pinch"`)
 	f := follow(t, couch.Config{URL: db.URL})
@@ -65,6 +68,7 @@ func TestOtherDatabasesKeepMembersNamedLikeHashes(t *testing.T) {
 }
 
 func TestWriteBackKeepsAnAccountsPassword(t *testing.T) {
+	t.Parallel()
 	db := usersDatabase(t)
 	db.Put(accountID, accountMembers+`,"password":"hunter2","_attachments":{"password.txt":{"content_type":"image/png","data":"aGVsbG8="}}`)
 	const hash = "[derived_key,salt,iterations,password_scheme]"

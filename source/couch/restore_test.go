@@ -33,6 +33,7 @@ func eachRestorableCouch(t *testing.T, test func(*testing.T, *testenv.Couch, bac
 		test(t, db, backUpOfFake(server.DB(db.Name)))
 	})
 	t.Run("CouchDB", func(t *testing.T) {
+		testenv.FullOnly(t)
 		server := testenv.Private(t, testserver.CouchDB)
 		test(t, testenv.NewCouchWith(t, server.URL, "q=8"), func() func() {
 			require.NoError(t, server.BackUp())
@@ -110,6 +111,7 @@ func TestRestoreBetweenTwoPollsIsAReset(t *testing.T) {
 }
 
 func TestRestoreOfSyncGatewayThatLaterWritesHideIsAReset(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Kind: couchtest.SyncGateway})
 	restore := backUpOfFake(server.DB(db.Name))()
 	db.Fill("lost", 20)
@@ -122,6 +124,7 @@ func TestRestoreOfSyncGatewayThatLaterWritesHideIsAReset(t *testing.T) {
 
 // The built-in buckets cannot be restored, so another database of the same name stands in.
 func TestReusedSequencesOfRealSyncGatewayAreAReset(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	gateway := testenv.RealGateway(t)
 	before, after := gateway.NewDatabase(t, ""), gateway.NewDatabase(t, "")
 	before.Fill("lost", 20)
@@ -148,7 +151,9 @@ func purgeAll(db *testenv.Couch) {
 }
 
 func TestPurgesAndUpdatesAreNoRestore(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	test := func(t *testing.T, db *testenv.Couch) {
+		fullOnlyOnRealCouch(t)
 		f := follow(t, couch.Config{URL: db.URL})
 		for round, change := range []func(){
 			func() { purgeAll(db) },
@@ -175,9 +180,10 @@ func TestPurgesAndUpdatesAreNoRestore(t *testing.T) {
 }
 
 func TestPurgeOfARowOnItsWayIsNoRestore(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("purged", `"n":1`)
-		address := spoilFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		address := corruptFeed(t, db, 1, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
 			answer := testenv.Answer(server, r)
 			purgeAll(db)
 			<-time.After(400 * time.Millisecond) // The answer takes over a heartbeat, so a check is due.
@@ -191,6 +197,8 @@ func TestPurgeOfARowOnItsWayIsNoRestore(t *testing.T) {
 }
 
 func TestProxyThatPassesOnlyGetCostsTheCheckAndSaysSo(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	f := follow(t, couch.Config{URL: testenv.Nginx(t, "limit_except GET { deny all; } proxy_pass http://backend;", db.URL)})
 	db.Put("a", `"n":1`)
@@ -203,6 +211,7 @@ func TestProxyThatPassesOnlyGetCostsTheCheckAndSaysSo(t *testing.T) {
 }
 
 func TestProxysRefusalOfTheCheckHidesNoRestore(t *testing.T) {
+	t.Parallel()
 	for name, tt := range map[string]struct {
 		nodes int
 		// refuses is given the number of checks so far.
@@ -235,6 +244,8 @@ func TestProxysRefusalOfTheCheckHidesNoRestore(t *testing.T) {
 
 // Landmarks are placed by the hash of their ids, and a wrong place would look like a restore.
 func TestNoKindOfIDIsTakenForARestore(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
 	for _, options := range []string{"q=8", "q=3", "q=8&partitioned=true"} {
 		db := testenv.NewCouchWith(t, testenv.Shared(t, testserver.CouchDB), options)
 		f := follow(t, couch.Config{URL: db.URL})
@@ -253,6 +264,7 @@ func TestNoKindOfIDIsTakenForARestore(t *testing.T) {
 }
 
 func TestRevisionThatRevsLimitDroppedIsNoRestore(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	db.Must(http.MethodPut, "/_revs_limit", "1")
 	db.Put("hot", `"n":0`)
@@ -265,6 +277,7 @@ func TestRevisionThatRevsLimitDroppedIsNoRestore(t *testing.T) {
 }
 
 func TestPositionSetByHandIsNotHeldToTheOldFingerprint(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
 	restore := backUpOfFake(server.DB(db.Name))()
 	db.Fill("lost", 5)
@@ -283,6 +296,7 @@ func TestPositionSetByHandIsNotHeldToTheOldFingerprint(t *testing.T) {
 }
 
 func TestStartOverOutlastsADatabaseThatIsDeletedAndCreatedAgain(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("old", 50)
 		followers := map[*follower]*couchflow.Pipeline{}
@@ -305,6 +319,7 @@ func TestStartOverOutlastsADatabaseThatIsDeletedAndCreatedAgain(t *testing.T) {
 
 // A new database is open only to admins, and has no filter, until someone sets it up.
 func TestStartOverWaitsForTheMembersAndFilterOfANewDatabase(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	memberURL := db.AddMember()
 	db.Must(http.MethodPut, "/_design/app", evenDesign)

@@ -60,11 +60,13 @@ func eachEvenFilter(t *testing.T, evenIDs []string, test func(*testing.T, *teste
 }
 
 func TestFilteredFeedOnSeveralShardsDeliversEveryMatch(t *testing.T) {
+	t.Parallel()
 	var evenIDs []string
 	for i := 0; i < 600; i += 2 {
 		evenIDs = append(evenIDs, fmt.Sprint("old", i), fmt.Sprint("new", i))
 	}
 	eachEvenFilter(t, evenIDs, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		fullOnlyOnRealCouch(t)
 		oldIDs := fillHalfEven(db, "old", 600)
 		cfg.PageSize = 20
 		once := follow(t, cfg)
@@ -82,6 +84,7 @@ func TestFilteredFeedOnSeveralShardsDeliversEveryMatch(t *testing.T) {
 }
 
 func TestReplayAppliesEachFilterOnSeveralShards(t *testing.T) {
+	t.Parallel()
 	eachEvenFilter(t, []string{"doc0", "doc2", "doc4", "doc6", "doc8"}, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		fillHalfEven(db, "doc", 200)
 		for i := range 10 {
@@ -106,6 +109,7 @@ func keepWriting(t *testing.T, db *testenv.Couch, members string) {
 }
 
 func TestCatchUpEndsUnderWritesThatTheFilterHides(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		evenIDs := fillHalfEven(db, "doc", 32) // They make one full page.
 		for range 3 {
@@ -119,6 +123,7 @@ func TestCatchUpEndsUnderWritesThatTheFilterHides(t *testing.T) {
 }
 
 func TestOneSlowPageDoesNotKeepABusyFilteredFeedFromCatchingUp(t *testing.T) {
+	t.Parallel()
 	db := testenv.RealCouch(t)
 	for range 3 {
 		keepWriting(t, db, `"even":false`)

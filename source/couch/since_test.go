@@ -14,6 +14,7 @@ import (
 )
 
 func TestSinceNowNeedsADurableCheckpointStore(t *testing.T) {
+	t.Parallel()
 	build := func(cfg couch.Config, opts ...couchflow.Option) error {
 		cfg.URL = "http://127.0.0.1:1/db"
 		_, err := couchflow.New("test", append(opts, couchflow.WithSource(newSource(t, cfg)), couchflow.WithSink(&testenv.Recorder{}))...)
@@ -46,6 +47,7 @@ func (s *savedPositions) Save(ctx context.Context, c couchflow.Checkpoint) error
 }
 
 func TestSinceNowIsInTheFirstCheckpoint(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	db.Put("before", `"n":1`)
 	store := &savedPositions{Memory: checkpoint.NewMemory()}

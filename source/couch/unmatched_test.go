@@ -65,6 +65,7 @@ func requireBare(t *testing.T, c couchflow.Change, op couchflow.Op) {
 }
 
 func TestDocumentThatStopsMatchingIsRemovedInEveryMode(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		evenIDs := fillHalfEven(db, "doc", 20)
 		var followers []*follower
@@ -87,7 +88,9 @@ func TestDocumentThatStopsMatchingIsRemovedInEveryMode(t *testing.T) {
 }
 
 func TestBacklogOfFullPagesRemovesOnlyWhatDoesNotMatch(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		fullOnlyOnRealCouch(t)
 		cfg.PageSize = 30
 		f := follow(t, cfg)
 		f.catchUp(removeUnmatched)
@@ -100,6 +103,7 @@ func TestBacklogOfFullPagesRemovesOnlyWhatDoesNotMatch(t *testing.T) {
 }
 
 func TestFirstLoadMissesNothingThatChangesDuringIt(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		evenIDs := fillHalfEven(db, "doc", 60)
 		cfg.PageSize = 4
@@ -118,6 +122,7 @@ func TestFirstLoadMissesNothingThatChangesDuringIt(t *testing.T) {
 }
 
 func TestWriteBetweenTwoRequestsRemovesNoMatch(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		f := follow(t, cfg)
 		f.catchUp(removeUnmatched)
@@ -143,6 +148,7 @@ func TestWriteBetweenTwoRequestsRemovesNoMatch(t *testing.T) {
 }
 
 func TestFilterThatRunsOnACopyThatIsBehindRemovesNothing(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 2, Nodes: 3})
 	f := follow(t, couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`)})
 	db.Put("doc", `"even":false`)
@@ -164,6 +170,7 @@ func TestFilterThatRunsOnACopyThatIsBehindRemovesNothing(t *testing.T) {
 }
 
 func TestOldRevisionFromACopyThatIsBehindRemovesNothing(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 2, Nodes: 3})
 	f := follow(t, couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`)})
 	f.catchUp(removeUnmatched)
@@ -187,6 +194,7 @@ func TestOldRevisionFromACopyThatIsBehindRemovesNothing(t *testing.T) {
 }
 
 func TestRestoreIsNoticedWhileRemovingUnmatchedDocuments(t *testing.T) {
+	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 2})
 	backup := server.DB(db.Name).Backup()
 	for _, loadsBeforeTheWrites := range []bool{false, true} {
@@ -204,6 +212,7 @@ func TestRestoreIsNoticedWhileRemovingUnmatchedDocuments(t *testing.T) {
 }
 
 func TestLargeMatchesArriveWithinASmallBudget(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		f := follow(t, couch.Config{URL: db.URL, Selector: []byte(`{"even":true}`)})
 		f.catchUp(removeUnmatched)
@@ -216,6 +225,7 @@ func TestLargeMatchesArriveWithinASmallBudget(t *testing.T) {
 }
 
 func TestSequencesOfAnUnknownFormatStillGiveRemovals(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	const prefix = "-g"
 	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
@@ -235,6 +245,7 @@ func TestSequencesOfAnUnknownFormatStillGiveRemovals(t *testing.T) {
 }
 
 func TestEventSinkGetsEveryDeleteAndNoRemoval(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		fillHalfEven(db, "doc", 8)
 		db.Delete("doc6")
@@ -257,6 +268,7 @@ func TestEventSinkGetsEveryDeleteAndNoRemoval(t *testing.T) {
 }
 
 func TestMissingFunctionHaltsAnIdleJob(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		err := follow(t, couch.Config{URL: db.URL, Filter: "app/missing"}).pipeline().CatchUp(t.Context())
 		require.ErrorIs(t, err, couchflow.ErrSourceMissing)
@@ -265,6 +277,7 @@ func TestMissingFunctionHaltsAnIdleJob(t *testing.T) {
 }
 
 func TestEraseLearnsWhatAFilterHides(t *testing.T) {
+	t.Parallel()
 	eachSearchingFilter(t, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
 		fillHalfEven(db, "doc", 4)
 		db.Put("doc2", `"_deleted":true,"name":"secret"`)
@@ -284,6 +297,7 @@ func TestEraseLearnsWhatAFilterHides(t *testing.T) {
 }
 
 func TestRereadNeedsNoRevision(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("listed", `"n":1`)
 		db.Put("hidden", `"n":1`)
@@ -297,6 +311,7 @@ func TestRereadNeedsNoRevision(t *testing.T) {
 }
 
 func TestOnlyAFirstAndOnlyRevisionIsNew(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Put("new", `"n":1`)
 		db.Put("updated", `"n":1`)
@@ -311,6 +326,7 @@ func TestOnlyAFirstAndOnlyRevisionIsNew(t *testing.T) {
 }
 
 func TestGatewayMarksOnlyTheRemovalsThatAnEventSinkDoesNotGet(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		db.Grant("a", "b", "lost")
 		db.Put("readable", inChannels("a"))

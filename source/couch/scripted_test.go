@@ -59,6 +59,7 @@ func gatewayPage(seq, id string) string {
 }
 
 func TestSequencesThatGoBackwardsAreKeptWholeAndInFeedOrder(t *testing.T) {
+	t.Parallel()
 	s := &script{info: `{"update_seq":600}`, answers: []string{gatewayPage(`"549::559"`, "a"), gatewayPage(`"3:11:2"`, "b"), gatewayPage(`550`, "late")}}
 	f := s.follow(t, couch.Config{Server: couch.SyncGateway})
 	p := f.pipeline()
@@ -70,6 +71,7 @@ func TestSequencesThatGoBackwardsAreKeptWholeAndInFeedOrder(t *testing.T) {
 }
 
 func TestErrorLineInAContinuousFeedIsReportedAndNothingLost(t *testing.T) {
+	t.Parallel()
 	row, empty := gatewayRow("1", "a"), `{"results":[],"last_seq":"0"}`
 	s := &script{info: `{"update_seq":1}`, answers: []string{
 		empty, empty, row + "\n" + `{"error":"Internal Server Error","reason":"bucket is gone"}` + "\n", gatewayPage("1", "a"),
@@ -82,6 +84,7 @@ func TestErrorLineInAContinuousFeedIsReportedAndNothingLost(t *testing.T) {
 }
 
 func TestOfflineDatabaseIsAnOutageAndNoReset(t *testing.T) {
+	t.Parallel()
 	s := &script{info: `{"update_seq":0,"state":"Offline"}`}
 	_, err := newSource(t, s.follow(t, couch.Config{Server: couch.SyncGateway}).cfg).Open(t.Context(), couchflow.OpenRequest{Position: "5000"})
 	require.ErrorContains(t, err, "the database is Offline")
@@ -89,6 +92,7 @@ func TestOfflineDatabaseIsAnOutageAndNoReset(t *testing.T) {
 }
 
 func TestSingleReadThatGivesAnotherDocumentIsNotDelivered(t *testing.T) {
+	t.Parallel()
 	s := &script{info: `{"_id":"aA","_rev":"1-a","db_uuid":"x"}`, answers: []string{`{"results":[{"seq":1,"id":"a%41","changes":[{"rev":"1-a"}]}],"last_seq":1}`}}
 	f := s.follow(t, couch.Config{Server: couch.EdgeServer, IDsOnly: true})
 	err := f.pipeline(couchflow.WithPolicy(couchflow.StageSource, couchflow.Policy{MaxAttempts: 1})).CatchUp(t.Context())
@@ -97,6 +101,7 @@ func TestSingleReadThatGivesAnotherDocumentIsNotDelivered(t *testing.T) {
 }
 
 func TestEdgeServerIsKnownByItsUUID(t *testing.T) {
+	t.Parallel()
 	s := &script{info: `{"db_uuid":"first","collections":{"_default._default":{"update_seq":7}}}`}
 	f := s.follow(t, couch.Config{Server: couch.EdgeServer, Since: "now"})
 	p := f.pipeline()

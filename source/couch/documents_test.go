@@ -22,6 +22,7 @@ import (
 )
 
 func TestIDsOnlyFetchesInBulkAndKeepsPagesSmall(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	const pageBytes = 128 << 10
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("small", 300)
@@ -84,6 +85,7 @@ func rewriting(t *testing.T, db *testenv.Couch, editRequest, editReply func(r *h
 func unchanged(_ *http.Request, body []byte) []byte { return body }
 
 func TestBulkReadThatLacksADocumentIsRetriedAndReported(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	test := func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 3)
 		var mended atomic.Bool
@@ -107,6 +109,7 @@ func TestBulkReadThatLacksADocumentIsRetriedAndReported(t *testing.T) {
 }
 
 func TestRowWithoutABodyIsFetched(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	body := regexp.MustCompile(`,"doc":\{[^}]*"_id":"doc1"[^}]*\}`)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 3)
@@ -124,6 +127,7 @@ func TestRowWithoutABodyIsFetched(t *testing.T) {
 }
 
 func TestRevisionThatIsGoneGivesWayToTheCurrentOne(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	revision := regexp.MustCompile(`"rev":"1-[0-9a-f]+"`)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 3)
@@ -139,6 +143,7 @@ func TestRevisionThatIsGoneGivesWayToTheCurrentOne(t *testing.T) {
 }
 
 func TestBodiesAreNotFetchedFarAheadOfRevisionsThatAreGone(t *testing.T) {
+	t.Parallel()
 	db := testenv.FakeCouch(t)
 	for i := range 16 {
 		db.Bulk(fmt.Sprintf(`{"_id":"doc%x","text":%q}`, i, strings.Repeat("x", 60_000)))
@@ -163,6 +168,7 @@ func TestBodiesAreNotFetchedFarAheadOfRevisionsThatAreGone(t *testing.T) {
 }
 
 func TestPanicInATokenFunctionIsAnError(t *testing.T) {
+	t.Parallel()
 	server := couchtest.NewServer(couchtest.Config{Kind: couchtest.EdgeServer})
 	defer server.Close()
 	_, err := server.DB("db").Put("a", `{}`)
@@ -180,6 +186,7 @@ func TestPanicInATokenFunctionIsAnError(t *testing.T) {
 }
 
 func TestEveryChangeHasASequenceThatDiffersWhenARevisionReturns(t *testing.T) {
+	t.Parallel()
 	testenv.EachCouch(t, func(t *testing.T, db *testenv.Couch) {
 		f, seqs := follow(t, couch.Config{URL: db.URL}), map[string]bool{}
 		for i, write := range []func(){
@@ -197,6 +204,7 @@ func TestEveryChangeHasASequenceThatDiffersWhenARevisionReturns(t *testing.T) {
 }
 
 func TestLocalDocumentsAreComparedAndSetOnSyncGateway(t *testing.T) {
+	parallelUnlessRealGateway(t)
 	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
 		source := newSource(t, couch.Config{URL: db.URL})
 		require.NoError(t, source.PutLocal(t.Context(), "x", []byte(`{}`)))
@@ -209,6 +217,7 @@ func TestLocalDocumentsAreComparedAndSetOnSyncGateway(t *testing.T) {
 }
 
 func TestEdgeServerHasNoPlaceForCheckpoints(t *testing.T) {
+	t.Parallel()
 	source := newSource(t, couch.Config{URL: "http://127.0.0.1:1/db", Server: couch.EdgeServer})
 	_, err := checkpoint.NewLocal(source).Load(t.Context(), "test")
 	require.ErrorContains(t, err, "Edge Server has no _local documents")
