@@ -281,8 +281,8 @@ func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
 				require.NoError(t, r.run())
 				require.Empty(t, r.objects())
 				require.Empty(t, r.sink.Changes())
-				require.Contains(t, r.causes()["image"], `the file "a": it came damaged`)
-				require.Contains(t, r.causes()["text"], `it came damaged`)
+				require.Contains(t, r.causes()["image"], `the file "a": the download is damaged`)
+				require.Contains(t, r.causes()["text"], `the download is damaged`)
 				// Each of the three attempts at each document downloads its file twice.
 				r.counted(map[string]int{"download_errors": 12, "digest_mismatch": 6 + 6*tt.mismatches, "uploaded": 0, "upload_errors": 0})
 				require.Empty(t, spooled(t, spool.Dir))

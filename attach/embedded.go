@@ -22,23 +22,23 @@ func parseEmbeddedField(cfg Config) (rawjson.Path, error) {
 	case err != nil:
 		return nil, err
 	case slices.ContainsFunc(path, func(s rawjson.Step) bool { return s.Kind != rawjson.ByName }):
-		return nil, errors.New("the path must be of names alone; they lead through arrays too")
+		return nil, errors.New("the path can have only names, without indexes or wildcards; a name also applies to each element of an array")
 	case path[0].Name == cfg.Field || path[0].Name == failuresField || strings.HasPrefix(path[0].Name, "_"):
-		return nil, errors.New("the field is the server's or couchflow's own")
+		return nil, errors.New("the field is reserved for the server or for couchflow")
 	}
 	return path, nil
 }
 
-// editEmbedded replaces each file in the EmbeddedField with what edit returns. A
-// file is a string, or an object with one in "data", and is named by where it is.
-func (h *Handler) editEmbedded(body string, edit func(f *file, value string) string) string {
-	if h.embedded == nil {
+// editEmbedded replaces each file in the EmbeddedField with what edit returns. A file is a
+// base64 string, or an object with such a string in "data". Its path in the body is its name.
+func (df *documentFormat) editEmbedded(body string, edit func(f *file, value string) string) string {
+	if df.embeddedPath == nil {
 		return body
 	}
 	var walk func(value, name string, rest rawjson.Path) string
 	walk = func(value, name string, rest rawjson.Path) string {
 		if len(rest) == 0 {
-			f, isLeaf := h.embeddedFile(name[1:], gjson.Parse(value))
+			f, isLeaf := df.parseEmbedded(name[1:], gjson.Parse(value))
 			if f != nil {
 				return edit(f, value)
 			}
@@ -51,46 +51,52 @@ func (h *Handler) editEmbedded(body string, edit func(f *file, value string) str
 			return value
 		}
 		for i, child := range c.Children {
-			next, leads := rest, true
+			next, isOnPath := rest, true
 			if len(rest) > 0 {
-				next, leads = rest.Follow(c, i)
+				next, isOnPath = rest.Follow(c, i)
 			}
-			if leads {
+			if isOnPath {
 				c.Set(i, walk(child.Value, name+"/"+filerefs.Segment(c, i), next))
 			}
 		}
 		return c.String()
 	}
-	return walk(body, "", h.embedded)
+	return walk(body, "", df.embeddedPath)
 }
 
-// embeddedFile returns the file that a value is, if any, and whether there can be
-// none inside it.
-func (h *Handler) embeddedFile(name string, value gjson.Result) (_ *file, isLeaf bool) {
-	data, f := value, &file{place: inField, Attachment: couchflow.Attachment{Name: name, Length: -1}}
+// parseEmbedded returns the file that a value holds, or nil. isLeaf is false if the value may
+// have files nested in it.
+func (df *documentFormat) parseEmbedded(name string, value gjson.Result) (f *file, isLeaf bool) {
+	f = &file{location: inField, Attachment: couchflow.Attachment{Name: name, Length: -1}}
+	data := value
 	if value.IsObject() {
 		text := func(member string) string { return strings.Clone(value.Get(gjson.Escape(member)).Str) }
-		data, f.ContentType = value.Get("data"), text("content_type")
+		data = value.Get("data")
+		f.ContentType = text("content_type")
 		fileName := cmp.Or(text("filename"), text("name"))
 		if fileName != "" {
 			f.Name += "/" + fileName
-			f.texts = append(f.texts, fileName)
+			f.embeddedStrings = append(f.embeddedStrings, fileName)
 		}
 		if text("@type") == "blob" {
 			return nil, true
-		} else if data.Type != gjson.String { // A file that has no content yet, or was moved out.
-			return nil, data.Exists() || fileName != "" || f.ContentType != "" || value.Get(h.cfg.Field).Exists()
+		}
+		if data.Type != gjson.String { // It may be a file that has no content yet, or was moved out.
+			return nil, data.Exists() || fileName != "" || f.ContentType != "" || value.Get(df.linksField).Exists()
 		}
 	}
 	if data.Str == "" {
 		return nil, !data.IsArray()
 	}
-	f.texts = append(f.texts, data.Str)
+	f.embeddedStrings = append(f.embeddedStrings, data.Str)
 	encoded := data.Str
-	if header, rest, ok := strings.Cut(encoded, ";base64,"); ok && strings.HasPrefix(header, "data:") {
-		encoded, f.ContentType = rest, cmp.Or(f.ContentType, strings.Clone(header[len("data:"):]))
+	header, payload, hasHeader := strings.Cut(encoded, ";base64,")
+	isDataURL := hasHeader && strings.HasPrefix(header, "data:")
+	if isDataURL {
+		encoded = payload
+		f.ContentType = cmp.Or(f.ContentType, strings.Clone(strings.TrimPrefix(header, "data:")))
 	}
-	content, err := decode(encoded, value.IsObject() || encoded != data.Str)
+	content, err := decodeBase64(encoded, value.IsObject() || isDataURL)
 	if err != nil {
 		f.isMalformed = true
 		return f, true

@@ -16,7 +16,7 @@ import (
 )
 
 // Erase implements [couchflow.Eraser]. It deletes all the files that the documents have in the
-// store under the present Key, and in the spool. That includes the files which a write-back
+// store under the current Key, and in the spool. That includes the files which a write-back
 // has moved out of the source, and which have no other copy.
 func (h *Handler) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
 	spooled, spoolErr := eraseSpooled(h.cfg.Spool.Dir, docs)
@@ -27,7 +27,7 @@ func (h *Handler) Erase(ctx context.Context, docs []couchflow.Change) (couchflow
 	var storeErr error
 	if h.cfg.Store != nil {
 		var stored couchflow.Erasure
-		stored.Files, stored.Unreachable, storeErr = h.prefix.Erase(errs.WithinField(ctx, "Store"), docs)
+		stored.Files, stored.Unreachable, storeErr = h.store.prefix.Erase(errs.WithinField(ctx, "Store"), docs)
 		erasure.Add(stored)
 	}
 	if err := errors.Join(blobkit.Classify(storeErr), spoolErr); err != nil {
@@ -36,9 +36,9 @@ func (h *Handler) Erase(ctx context.Context, docs []couchflow.Change) (couchflow
 	return erasure, nil
 }
 
-// eraseSpooled deletes the documents' files from a spool's folder, and counts them. It also
+// eraseSpooled deletes the documents' files from a spool's directory, and counts them. It also
 // deletes the files whose names show no owner, since a spool can do without any file.
-func eraseSpooled(dir string, docs []couchflow.Change) (removed int, _ error) {
+func eraseSpooled(dir string, docs []couchflow.Change) (removed int, err error) {
 	owners := map[string]bool{}
 	for _, doc := range docs {
 		owners[blobprefix.OwnerOf(doc.Key())] = true
@@ -47,7 +47,7 @@ func eraseSpooled(dir string, docs []couchflow.Change) (removed int, _ error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, nil
 	}
-	errs := []error{err}
+	failures := []error{err}
 	for _, entry := range entries {
 		name, isSpooled := strings.CutSuffix(entry.Name(), spoolSuffix)
 		owner, _, hasOwner := strings.Cut(name, "-")
@@ -59,8 +59,8 @@ func eraseSpooled(dir string, docs []couchflow.Change) (removed int, _ error) {
 			removed++
 		}
 		if !errors.Is(err, fs.ErrNotExist) {
-			errs = append(errs, err)
+			failures = append(failures, err)
 		}
 	}
-	return removed, errors.Join(errs...)
+	return removed, errors.Join(failures...)
 }

@@ -1,84 +1,87 @@
 package attach
 
 import (
+	"context"
+	"errors"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // A file is one attachment of a change, and what has become of it.
 type file struct {
 	couchflow.Attachment
-	place place
-	// encodedLength is the size as it is stored compressed, or 0 if the stub does not say.
+	location location
+	// encodedLength is the compressed size on the server, or 0 if the stub does not say.
 	encodedLength int64
-	// inline, unless it is nil, is the content as the document has it.
+	// inline is the content if the document itself has it, and otherwise nil.
 	inline        []byte
 	inlineGzipped bool
-	// texts are the strings that make up an embedded file: its data, and its name if it has one.
-	texts []string
+	// embeddedStrings are the strings that make up an embedded file: its data, and its name if it has one.
+	embeddedStrings []string
 	// isMalformed is set for an embedded file that is not base64.
 	isMalformed bool
 
-	state state
-	err   error
-	// skippedFor is set with the state skipped.
-	skippedFor skipReason
+	state      state
+	err        error      // set with the state failed
+	skipReason skipReason // set with the state skipped
 	// link is never signed, so that a write-back cannot store a signature.
 	link   link
 	signed signedURL
-	// proved is set if the store is known to have verified bytes. Only then may the
-	// source lose its own.
-	proved bool
-	// wasAbsent is set if its key had no object before.
-	wasAbsent bool
-	// wasCopy is set if its key had an object that was marked as a copy.
-	wasCopy bool
+	// hasVerifiedCopy is set if the store is known to have the verified content. Only then
+	// may the file be removed from the source.
+	hasVerifiedCopy bool
+	// keyWasFree is set if the file's key had no object before this attempt.
+	keyWasFree bool
+	// keyHadCopy is set if the file's key had an object with metaCopy.
+	keyHadCopy bool
 }
 
-// A place is where a document lists a file.
-type place int
+// A location is where a document lists a file.
+type location int
 
 const (
-	inStub place = iota
-	// inBlob is a Couchbase Lite blob that has no stub.
-	inBlob
-	inField
+	inStub  location = iota // a member of _attachments
+	inBlob                  // a Couchbase Lite blob that has no stub
+	inField                 // base64 in Config.EmbeddedField
 )
 
+// A state says how far the copying of a file has come.
 type state int
 
 const (
 	pending state = iota
 	skipped
 	stored
-	// verified is all that a dry run does.
-	verified
+	verified // downloaded and checked by a dry run
 	missing
 	failed
 )
 
-// A skipReason is the value of a metric's label.
+// A skipReason is the label "reason" of attachments_skipped_total.
 type skipReason string
 
 const (
-	otherType    skipReason = "content_type"
-	rejectedType skipReason = "rejected_content_type"
-	tooSmall     skipReason = "too_small"
-	tooLarge     skipReason = "too_large"
-	otherName    skipReason = "name"
-	overTotal    skipReason = "doc_size_exceeded"
-	dropped      skipReason = "transformer"
-	onEdgeServer skipReason = "edge_server"
+	skipType         skipReason = "content_type"
+	skipRejectedType skipReason = "rejected_content_type"
+	skipTooSmall     skipReason = "too_small"
+	skipTooLarge     skipReason = "too_large"
+	skipName         skipReason = "name"
+	skipTotalSize    skipReason = "doc_size_exceeded"
+	skipTransformer  skipReason = "transformer"
+	skipEdgeServer   skipReason = "edge_server"
 )
 
-// An identity tells a file from a later one of the same name.
-type identity struct{ name, digest string }
+// A fileID tells a file from a later file of the same name.
+type fileID struct{ name, digest string }
 
-func (f *file) identity() identity { return identity{f.Name, f.Digest} }
+func (f *file) id() fileID { return fileID{f.Name, f.Digest} }
 
-// size is the one that the source states, or -1.
+// size returns the size that the source states, or -1.
 func (f *file) size() int64 {
 	if f.Length < 0 && f.encodedLength > 0 {
 		return f.encodedLength
@@ -88,26 +91,65 @@ func (f *file) size() int64 {
 
 func (f *file) isLarge() bool { return f.size() > flow.LargeFileBytes }
 
-func (f *file) skip(reason skipReason) { f.state, f.skippedFor = skipped, reason }
+func (f *file) isDamaged() bool { return errors.Is(f.err, errDamaged) }
 
 // isRemoved reports whether a transformer has taken the file out of its document.
-func (f *file) isRemoved() bool { return f.state == skipped && f.skippedFor == dropped }
+func (f *file) isRemoved() bool { return f.state == skipped && f.skipReason == skipTransformer }
 
-// fail does nothing if err is nil.
-func (f *file) fail(err error) {
+func (f *file) skip(reason skipReason) {
+	f.state = skipped
+	f.skipReason = reason
+}
+
+// failIf marks the file as failed, unless err is nil.
+func (f *file) failIf(err error) {
 	if err != nil {
-		f.state, f.err = failed, err
+		f.state = failed
+		f.err = err
 	}
 }
 
-func only(files []*file, states ...state) []*file {
+// failPending marks the pending files as failed, unless err is nil.
+func failPending(files []*file, err error) {
+	for _, f := range files {
+		if f.state == pending {
+			f.failIf(err)
+		}
+	}
+}
+
+// inState returns a new slice of the files that are in any of the states.
+func inState(files []*file, states ...state) []*file {
 	return slices.DeleteFunc(slices.Clone(files), func(f *file) bool { return !slices.Contains(states, f.state) })
 }
 
-func byIdentity(files []*file) map[identity]*file {
-	index := make(map[identity]*file, len(files))
+// hasState reports whether some file is in any of the states.
+func hasState(files []*file, states ...state) bool {
+	return slices.ContainsFunc(files, func(f *file) bool { return slices.Contains(states, f.state) })
+}
+
+func indexByID(files []*file) map[fileID]*file {
+	index := make(map[fileID]*file, len(files))
 	for _, f := range files {
-		index[f.identity()] = f
+		index[f.id()] = f
 	}
 	return index
+}
+
+// forEachFile works on up to limit files at once, and records each error in its file. A failure
+// does not stop the other files, so the next attempt finds them stored.
+func forEachFile(ctx context.Context, files []*file, limit int, work func(*file) error) {
+	if len(files) == 1 {
+		files[0].failIf(work(files[0]))
+		return
+	}
+	var group errgroup.Group
+	group.SetLimit(limit)
+	for _, f := range files {
+		group.Go(func() error {
+			f.failIf(driverutil.CallRecovering(ctx, func() error { return work(f) }))
+			return nil
+		})
+	}
+	_ = group.Wait()
 }

@@ -14,20 +14,21 @@ import (
 const unknownType = "application/octet-stream"
 
 // A Filter chooses files by what their stubs say. The others stay in the source,
-// and their documents are delivered all the same. The zero value takes every file.
+// and their documents are delivered all the same. The zero value chooses every file.
 type Filter struct {
-	// Types, if there are any, are the content types to take, such as "image/*".
-	// RejectTypes are left out even so.
+	// Types are the content types to copy, such as "image/*". The default is all types.
+	// RejectTypes are left out even if Types matches them.
 	Types, RejectTypes []string
 	// MinSize and MaxSize are in bytes. A MaxSize of 0 is no limit.
 	MinSize, MaxSize int64
-	// MaxTotal leaves out all the files of a document if the chosen ones add up to more.
+	// MaxTotal leaves out all the files of a document if its chosen files add up to more bytes.
 	MaxTotal int64
 	// Name is a regular expression that must match somewhere in the name. A file whose
-	// name RejectName matches is left out even so.
+	// name RejectName matches is left out even if Name matches too.
 	Name, RejectName string
 }
 
+// A filter is a Filter with its patterns compiled.
 type filter struct {
 	Filter
 	name       *regexp.Regexp
@@ -63,6 +64,7 @@ func typePatterns(v *driverutil.Validator, field string, types []string) (patter
 	return patterns
 }
 
+// mediaType returns a content type in lower case, without its parameters.
 func mediaType(contentType string) string {
 	name, _, _ := strings.Cut(contentType, ";")
 	return cmp.Or(strings.ToLower(strings.TrimSpace(name)), unknownType)
@@ -71,38 +73,39 @@ func mediaType(contentType string) string {
 // apply marks the files to leave out as skipped.
 func (f filter) apply(files []*file) {
 	var total int64
-	for _, file := range only(files, pending) {
-		if reason := f.objection(file); reason != "" {
+	for _, file := range inState(files, pending) {
+		if reason := f.reasonToSkip(file); reason != "" {
 			file.skip(reason)
 		} else {
 			total += max(file.size(), 0)
 		}
 	}
 	if f.MaxTotal > 0 && total > f.MaxTotal {
-		for _, file := range only(files, pending) {
-			file.skip(overTotal)
+		for _, file := range inState(files, pending) {
+			file.skip(skipTotalSize)
 		}
 	}
 }
 
-// objection returns the first rule that the file breaks, or "".
-func (f filter) objection(file *file) skipReason {
+// reasonToSkip returns the first rule that the file breaks, or "" if it passes.
+func (f filter) reasonToSkip(file *file) skipReason {
 	kind, subtype, _ := strings.Cut(mediaType(file.ContentType), "/")
 	matches := func(pattern string) bool {
 		ok, _ := path.Match(pattern, kind+"/"+strings.ReplaceAll(subtype, "/", "_")) // The pattern was checked.
 		return ok
 	}
-	switch size := file.size(); {
+	size := file.size()
+	switch {
 	case len(f.Types) > 0 && !slices.ContainsFunc(f.Types, matches):
-		return otherType
+		return skipType
 	case slices.ContainsFunc(f.RejectTypes, matches):
-		return rejectedType
+		return skipRejectedType
 	case size >= 0 && size < f.MinSize:
-		return tooSmall
+		return skipTooSmall
 	case f.MaxSize > 0 && size > f.MaxSize:
-		return tooLarge
+		return skipTooLarge
 	case !f.name.MatchString(file.Name), f.RejectName != "" && f.rejectName.MatchString(file.Name):
-		return otherName
+		return skipName
 	}
 	return ""
 }

@@ -54,7 +54,7 @@ func TestTwoFilesCannotShareAName(t *testing.T) {
 	r.cfg.EmbeddedField = "photo"
 	r.db.Put("doc", `"photo":"aGk=",`+with(files{"photo": "1"}))
 	r.settle()
-	require.Contains(t, r.causes()["doc"], `two of its files have the name "photo"`)
+	require.Contains(t, r.causes()["doc"], `two files of the document have the name "photo"`)
 	require.Empty(t, r.objects())
 }
 
@@ -149,7 +149,7 @@ func TestWrongLengthPassesOnlyIfItIsNotChecked(t *testing.T) {
 		_, _ = fmt.Fprint(w, strings.ReplaceAll(string(testenv.Answer(server, req)), `"length":2`, `"length":3`))
 	})
 	require.NoError(t, r.run())
-	require.Contains(t, r.causes()["doc"], "its length is not that of its stub")
+	require.Contains(t, r.causes()["doc"], "its length differs from the stub's")
 	r.cfg.Fetch.SkipLength = true
 	require.NoError(t, r.run())
 	require.Equal(t, files{"a": "12"}, r.linked(r.delivered("doc")))

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -14,11 +12,12 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// failuresField has no underscore in front, which servers keep for themselves.
+// failuresField records the files that the source lacks. It has no leading underscore, since
+// servers reserve such names.
 const failuresField = "attachments_failed"
 
-// A link says where a file is stored. Links stay in users' documents for good, so
-// this form can only grow.
+// A link says where a file is stored. Links stay in users' documents forever, so
+// members can be added but never changed.
 type link struct {
 	URL         string `json:"url"`
 	Key         string `json:"key"`
@@ -26,30 +25,23 @@ type link struct {
 	Length      int64  `json:"length"`
 	Digest      string `json:"digest"`
 	UploadedAt  string `json:"uploaded_at,omitempty"`
-	// LastingURL is set if URL is signed, and URLExpiresAt if it is known when that ends.
-	LastingURL   string `json:"lasting_url,omitempty"`
+	// LastingURL is the unsigned URL, and is set only if URL is signed.
+	LastingURL string `json:"lasting_url,omitempty"`
+	// URLExpiresAt is set if URL is signed, and its expiry is known.
 	URLExpiresAt string `json:"url_expires_at,omitempty"`
-	// Generation is that of the revision which our write made, or 0 in the sink's copy.
+	// Generation is the generation of the revision that our write-back made, or 0 in the sink's copy.
 	Generation int `json:"generation,omitempty"`
-	// SourceExpiresAt is set if that write let the document expire.
+	// SourceExpiresAt is set if that write-back gave the document an expiry.
 	SourceExpiresAt string `json:"source_expires_at,omitempty"`
 }
 
-func (l link) address() string { return cmp.Or(l.LastingURL, l.URL) }
+func (l link) permanentURL() string { return cmp.Or(l.LastingURL, l.URL) }
 
-// RequiredLinks implements [couchflow.LinkRequirer]. After any action but these three, the
-// source's document still has the links.
-func (h *Handler) RequiredLinks() (field string) {
-	if h.cfg.WriteBack.has(SetTTL, DeleteDoc, Purge) {
-		return h.cfg.Field
-	}
-	return ""
-}
-
-// lasting returns the link without a signature.
-func (l link) lasting() link {
-	l.URL = l.address()
-	l.LastingURL, l.URLExpiresAt = "", ""
+// unsigned returns the link without a signature.
+func (l link) unsigned() link {
+	l.URL = l.permanentURL()
+	l.LastingURL = ""
+	l.URLExpiresAt = ""
 	return l
 }
 
@@ -58,23 +50,13 @@ func (l link) signedWith(signed signedURL) link {
 	if signed.url == "" {
 		return l
 	}
-	l = l.lasting()
-	l.URL, l.LastingURL = signed.url, l.URL
+	l = l.unsigned()
+	l.LastingURL = l.URL
+	l.URL = signed.url
 	if !signed.expires.IsZero() {
 		l.URLExpiresAt = timestamp(signed.expires)
 	}
 	return l
-}
-
-// withoutSignatures returns, by name, the lasting form of each link that is signed.
-func withoutSignatures(links map[string]link) map[string]link {
-	lasting := map[string]link{}
-	for name, l := range links {
-		if l.LastingURL != "" {
-			lasting[name] = l.lasting()
-		}
-	}
-	return lasting
 }
 
 // A failure records a file that the source lacks.
@@ -86,105 +68,105 @@ type failure struct {
 
 func timestamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
-// records reads those members of a field that have the form of T. Anyone may have
-// written them, so they prove nothing.
-func records[T any](body, field string) map[string]T {
-	found := map[string]T{}
+// parseRecords returns the members of a field that decode as T. Anyone may have written
+// them, so they prove nothing.
+func parseRecords[T link | failure](body, field string) map[string]T {
+	records := map[string]T{}
 	if members := gjson.Get(body, field); members.IsObject() {
 		for name, member := range members.ForEach {
 			var record T
-			if json.Unmarshal([]byte(member.Raw), &record) == nil {
-				found[name.Str] = record
+			if err := json.Unmarshal([]byte(member.Raw), &record); err == nil {
+				records[name.Str] = record
 			}
 		}
 	}
-	return found
+	return records
 }
 
-// generationOf returns the number that a revision starts with, or -1 if it has none.
-func generationOf(rev string) int {
-	digits, _, _ := strings.Cut(rev, "-")
-	if n, err := strconv.Atoi(digits); err == nil {
-		return n
+// A recordEditor edits the links and failures of a document. Members that it does not edit
+// keep their bytes.
+type recordEditor struct {
+	doc             *document
+	linksField      string
+	links, failures *rawjson.Container
+}
+
+// editRecords rejects a document that uses either field for something else.
+func (df *documentFormat) editRecords(d *document) (recordEditor, error) {
+	links, err := openRecords(d, df.linksField)
+	if err != nil {
+		return recordEditor{}, err
 	}
-	return -1
+	failures, err := openRecords(d, failuresField)
+	return recordEditor{doc: d, linksField: df.linksField, links: links, failures: failures}, err
 }
 
-// ownWrite returns a link that the document's revision wrote, if that was one of
-// our write-backs. Where revisions have no number, every later one passes for ours.
-func (d *document) ownWrite() (_ link, isOwn bool) {
-	for _, l := range d.links {
-		if l.Generation == generationOf(d.rev) && l.Generation != 0 {
-			return l, true
+func openRecords(d *document, field string) (*rawjson.Container, error) {
+	value := gjson.Get(d.text, field)
+	if !rawjson.IsNull(value.Raw) && !value.IsObject() {
+		return nil, couchflow.Reject(fmt.Errorf("attach: the document's own %s is %s, and would be overwritten", field, rawjson.Describe(value.Raw)))
+	}
+	return openOrEmpty(value.Raw), nil
+}
+
+func (e recordEditor) setLinks(links map[string]link) {
+	for name, l := range links {
+		putRecord(e.links, name, l)
+	}
+}
+
+// unsignLinks removes the signatures from the document's own links.
+func (e recordEditor) unsignLinks() {
+	for name, l := range e.doc.links {
+		if l.LastingURL != "" {
+			putRecord(e.links, name, l.unsigned())
 		}
 	}
-	return link{}, false
 }
 
-// An entries is one of our two fields, being edited. What is not edited keeps its bytes.
-type entries struct {
-	field string
-	*rawjson.Container
-}
-
-func entriesOf(d *document, field string) (entries, error) {
-	value := gjson.Get(d.text, field)
-	if rawjson.IsNull(value.Raw) {
-		value.Raw = "{}"
-	} else if !value.IsObject() {
-		return entries{}, couchflow.Reject(fmt.Errorf("attach: the document's own %s is %s, and would be overwritten", field, rawjson.Describe(value.Raw)))
-	}
-	return entries{field, rawjson.Open(value.Raw)}, nil
-}
-
-func (e entries) set(name string, record any) {
-	text, _ := rawjson.Marshal(record) // Strings and numbers always encode.
-	e.Put(name, text)
-}
-
-func (e entries) putIn(body *rawjson.Container) {
-	if text := e.String(); text == "{}" {
-		body.Put(e.field, "")
-	} else {
-		body.Put(e.field, text)
-	}
-}
-
-// record returns body with the links and failures of d, brought up to date with
-// files, and whether the failures changed. The links in replaced take the place of
-// d's own, and linkOf gives the link of each stored file.
-func (h *Handler) record(body string, d *document, files []*file, replaced map[string]link, linkOf func(*file) link) (_ string, newFailures bool, _ error) {
-	links, err := entriesOf(d, h.cfg.Field)
-	if err != nil {
-		return "", false, err
-	}
-	failures, err := entriesOf(d, failuresField)
-	if err != nil {
-		return "", false, err
-	}
-	for name, l := range replaced {
-		links.set(name, l)
-	}
-	before, listed := failures.String(), byIdentity(d.files)
-	for name, old := range d.failures {
-		if old.Digest != "" && listed[identity{name, old.Digest}] == nil {
-			failures.Put(name, "")
+// update records linkOf each stored file and a failure for each missing file, and deletes the
+// failures that are out of date. It reports whether the failures changed.
+func (e recordEditor) update(files []*file, linkOf func(*file) link) (failuresChanged bool) {
+	failuresBefore := e.failures.String()
+	listed := indexByID(e.doc.files)
+	for name, old := range e.doc.failures {
+		if old.Digest != "" && listed[fileID{name, old.Digest}] == nil {
+			e.failures.Put(name, "")
 		}
 	}
 	for _, f := range files {
-		old, hasFailed := d.failures[f.Name]
-		switch hasFailed = hasFailed && old.Digest == f.Digest; {
+		failedBefore := e.doc.recordsFailureOf(f)
+		switch {
 		case f.state == stored:
-			links.set(f.Name, linkOf(f))
-			if hasFailed {
-				failures.Put(f.Name, "")
+			putRecord(e.links, f.Name, linkOf(f))
+			if failedBefore {
+				e.failures.Put(f.Name, "")
 			}
-		case f.state == missing && !hasFailed:
-			failures.set(f.Name, failure{Error: errMissing.Error(), Digest: f.Digest, Timestamp: timestamp(time.Now())})
+		case f.state == missing && !failedBefore:
+			putRecord(e.failures, f.Name, failure{Error: errMissing.Error(), Digest: f.Digest, Timestamp: timestamp(time.Now())})
 		}
 	}
+	return e.failures.String() != failuresBefore
+}
+
+// writeTo returns body with the edited links and failures.
+func (e recordEditor) writeTo(body string) string {
 	c := rawjson.Open(body)
-	links.putIn(c)
-	failures.putIn(c)
-	return c.String(), failures.String() != before, nil
+	putUnlessEmpty(c, e.linksField, e.links)
+	putUnlessEmpty(c, failuresField, e.failures)
+	return c.String()
+}
+
+func putRecord(records *rawjson.Container, name string, record any) {
+	text, _ := rawjson.Marshal(record) // Strings and numbers always encode.
+	records.Put(name, text)
+}
+
+// putUnlessEmpty sets a field of body to records, or deletes the field if there are none.
+func putUnlessEmpty(body *rawjson.Container, field string, records *rawjson.Container) {
+	text := records.String()
+	if text == "{}" {
+		text = ""
+	}
+	body.Put(field, text)
 }

@@ -1,13 +1,10 @@
 package attach
 
 import (
-	"crypto/sha256"
-	"fmt"
-	"strconv"
 	"strings"
-	"time"
 
-	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/blob"
+
 	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
@@ -23,32 +20,7 @@ const (
 	metaCopy = "couchflowcopy"
 )
 
-func hashOf(parts ...string) string {
-	var text []byte
-	for _, part := range parts {
-		text = fmt.Appendf(text, "%d:%s", len(part), part)
-	}
-	return fmt.Sprintf("%.20x", sha256.Sum256(text))
-}
-
-func (j *job) owner() string { return blobprefix.OwnerOf(j.change.Key()) }
-
-func (j *job) metadataOf(f *file, size int64, isVerified bool, at time.Time) map[string]string {
-	metadata := map[string]string{metaOwner: j.owner(), metaUploadedAt: timestamp(at)}
-	if size > 0 {
-		metadata[metaSize] = strconv.FormatInt(size, 10)
-	}
-	if digest := map[string]string{metaDigest: f.Digest}; f.Digest != "" && blobkit.CheckMetadata(digest, false) == nil {
-		metadata[metaDigest] = f.Digest
-	}
-	if j.marksAsCopy(f) {
-		metadata[metaCopy] = "true"
-	}
-	if !isVerified {
-		metadata[metaUnverified] = "true"
-	}
-	return metadata
-}
+func isMarkedAsCopy(info blob.Info) bool { return info.Metadata[metaCopy] != "" }
 
 // withCurrentNames returns an object's metadata under the names above. The first release
 // wrote them with underscores, such as couchflow_uploaded_at.

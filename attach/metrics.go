@@ -11,52 +11,56 @@ import (
 )
 
 var (
-	detected          = metrics.Counter{Name: "attachments_detected_total", Unit: "{change}", Help: "Changes that have attachments."}
-	skippedFiles      = metrics.Counter{Name: "attachments_skipped_total", Unit: "{file}", Help: "Files that were left in the source uncopied, by reason."}
-	alreadyStored     = metrics.Counter{Name: "attachments_already_stored_total", Unit: "{file}", Help: "Files that the store had already."}
-	missingFiles      = metrics.Counter{Name: "attachments_missing_total", Unit: "{file}", Help: "Files that a document lists but the source lacks."}
-	partialSuccesses  = metrics.Counter{Name: "attachments_partial_success_total", Unit: "{document}", Help: "Documents delivered with some files copied and some missing."}
-	downloads         = metrics.Counter{Name: "attachments_downloaded_total", Unit: "{file}", Help: "Files downloaded and verified."}
-	downloadErrors    = metrics.Counter{Name: "attachments_download_errors_total", Unit: "{error}", Help: "Downloads that failed."}
-	digestMismatches  = metrics.Counter{Name: "attachments_digest_mismatch_total", Unit: "{error}", Help: "Downloads whose digest was wrong."}
-	bytesDownloaded   = metrics.Counter{Name: "attachments_bytes_downloaded_total", Help: "Bytes of the files downloaded, as they came."}
-	uploads           = metrics.Counter{Name: "attachments_uploaded_total", Unit: "{file}", Help: "Files uploaded."}
-	uploadErrors      = metrics.Counter{Name: "attachments_upload_errors_total", Unit: "{error}", Help: "Uploads that the store failed."}
-	bytesUploaded     = metrics.Counter{Name: "attachments_bytes_uploaded_total", Help: "Bytes of the files uploaded."}
-	writeBacks        = metrics.Counter{Name: "attachments_post_process_total", Unit: "{write}", Help: "Write-backs that changed the source."}
-	writeBackErrors   = metrics.Counter{Name: "attachments_post_process_errors_total", Unit: "{error}", Help: "Write-backs that failed."}
-	writeBacksSkipped = metrics.Counter{Name: "attachments_post_process_skipped_total", Unit: "{write}", Help: "Write-backs that left the source as it was."}
-	conflictRetries   = metrics.Counter{Name: "attachments_conflict_retries_total", Unit: "{retry}", Help: "Write-backs made again after a conflict."}
-	staleFiles        = metrics.Counter{Name: "attachments_stale_total", Unit: "{file}", Help: "Files that were removed or replaced before their write-back."}
-	orphanedUploads   = metrics.Counter{Name: "attachments_orphaned_uploads_total", Unit: "{file}", Help: "Stored files whose attachment or document was gone at the write-back."}
-	copiesDeleted     = metrics.Counter{Name: "attachments_copies_deleted_total", Unit: "{file}", Help: "Copies deleted because their document was deleted, or their file was detached or replaced."}
-	tempFilesCleaned  = metrics.Counter{Name: "attachments_temp_files_cleaned_total", Unit: "{file}", Help: "Files swept from the spool."}
+	changesWithFiles = newCounter("attachments_detected_total", "{change}", "Changes that have attachments.")
+	skippedFiles     = newCounter("attachments_skipped_total", "{file}", "Files that were left in the source uncopied, by reason.")
+	alreadyStored    = newCounter("attachments_already_stored_total", "{file}", "Files that the store had already.")
+	missingFiles     = newCounter("attachments_missing_total", "{file}", "Files that a document lists but the source lacks.")
+	partialSuccesses = newCounter("attachments_partial_success_total", "{document}",
+		"Documents delivered with some files copied and some missing.")
+	downloads         = newCounter("attachments_downloaded_total", "{file}", "Files downloaded and verified.")
+	downloadErrors    = newCounter("attachments_download_errors_total", "{error}", "Downloads that failed.")
+	digestMismatches  = newCounter("attachments_digest_mismatch_total", "{error}", "Downloads whose digest was wrong.")
+	bytesDownloaded   = newCounter("attachments_bytes_downloaded_total", "", "Bytes of the files downloaded, as they came.")
+	uploads           = newCounter("attachments_uploaded_total", "{file}", "Files uploaded.")
+	uploadErrors      = newCounter("attachments_upload_errors_total", "{error}", "Uploads that the store failed.")
+	bytesUploaded     = newCounter("attachments_bytes_uploaded_total", "", "Bytes of the files uploaded.")
+	writeBacks        = newCounter("attachments_post_process_total", "{write}", "Write-backs that changed the source.")
+	writeBackErrors   = newCounter("attachments_post_process_errors_total", "{error}", "Write-backs that failed.")
+	writeBacksSkipped = newCounter("attachments_post_process_skipped_total", "{write}", "Write-backs that left the source as it was.")
+	conflictRetries   = newCounter("attachments_conflict_retries_total", "{retry}", "Write-backs made again after a conflict.")
+	staleFiles        = newCounter("attachments_stale_total", "{file}", "Files that were removed or replaced before their write-back.")
+	orphanedUploads   = newCounter("attachments_orphaned_uploads_total", "{file}",
+		"Stored files whose attachment or document was gone at the write-back.")
+	copiesDeleted = newCounter("attachments_copies_deleted_total", "{file}",
+		"Copies deleted because their document was deleted, or their file was detached or replaced.")
+	tempFilesCleaned = newCounter("attachments_temp_files_cleaned_total", "{file}", "Files swept from the spool.")
 
 	downloadTime = metrics.Histogram{Name: "attachments_download_time_seconds", Help: "Time to download one file."}
 	uploadTime   = metrics.Histogram{Name: "attachments_upload_time_seconds", Help: "Time to upload one file."}
 )
 
-// showCounters makes each series appear before its first event.
-func showCounters(ctx context.Context) {
+func newCounter(name, unit, help string) metrics.Counter {
+	return metrics.Counter{Name: name, Unit: unit, Help: help}
+}
+
+// initCounters makes each series appear before its first event.
+func initCounters(ctx context.Context) {
 	for _, c := range []metrics.Counter{
-		detected, alreadyStored, missingFiles, partialSuccesses, downloads, downloadErrors, digestMismatches, bytesDownloaded,
-		uploads, uploadErrors, bytesUploaded, writeBacks, writeBackErrors, writeBacksSkipped, conflictRetries, staleFiles, orphanedUploads, copiesDeleted, tempFilesCleaned,
+		changesWithFiles, alreadyStored, missingFiles, partialSuccesses, downloads, downloadErrors, digestMismatches,
+		bytesDownloaded, uploads, uploadErrors, bytesUploaded, writeBacks, writeBackErrors, writeBacksSkipped,
+		conflictRetries, staleFiles, orphanedUploads, copiesDeleted, tempFilesCleaned,
 	} {
 		couchflow.EnvFrom(ctx).Metrics.Add(ctx, c, 0)
 	}
-	for _, reason := range []skipReason{otherType, rejectedType, tooSmall, tooLarge, otherName, overTotal, dropped, onEdgeServer} {
-		reason.count(ctx, 0)
+	for _, reason := range []skipReason{
+		skipType, skipRejectedType, skipTooSmall, skipTooLarge, skipName, skipTotalSize, skipTransformer, skipEdgeServer,
+	} {
+		countSkipped(ctx, reason, 0)
 	}
 }
 
-func (r skipReason) count(ctx context.Context, n int64) {
-	couchflow.EnvFrom(ctx).Metrics.With("reason", string(r)).Add(ctx, skippedFiles, n)
-}
-
-func countSkipped(ctx context.Context, files []*file) {
-	for _, f := range only(files, skipped) {
-		f.skippedFor.count(ctx, 1)
-	}
+func countSkipped(ctx context.Context, reason skipReason, n int64) {
+	couchflow.EnvFrom(ctx).Metrics.With("reason", string(reason)).Add(ctx, skippedFiles, n)
 }
 
 func count[N int | int64](ctx context.Context, c metrics.Counter, n N) {
@@ -65,7 +69,7 @@ func count[N int | int64](ctx context.Context, c metrics.Counter, n N) {
 	}
 }
 
-// countFailure leaves out those that come of stopping.
+// countFailure counts a failure, unless the pipeline is stopping.
 func countFailure(ctx context.Context, c metrics.Counter) {
 	if !errors.Is(ctx.Err(), context.Canceled) {
 		count(ctx, c, 1)
@@ -73,8 +77,9 @@ func countFailure(ctx context.Context, c metrics.Counter) {
 }
 
 func countDownload(ctx context.Context, size int64, began time.Time, end error) {
-	if end != io.EOF { //nolint:errorlint // Only io.EOF itself is a good end.
-		if countFailure(ctx, downloadErrors); errors.Is(end, errDigest) {
+	if end != io.EOF { //nolint:errorlint // Only io.EOF itself means success.
+		countFailure(ctx, downloadErrors)
+		if errors.Is(end, errDigest) {
 			count(ctx, digestMismatches, 1)
 		}
 		return

@@ -2,7 +2,6 @@ package attach
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,41 +12,52 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/engine/filerefs"
-	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// This file decides which files and links the transformers have removed from a document.
+// removals finds the files and links that the transformers removed from one document, and keeps
+// them out of the sink's copy.
+type removals struct {
+	format *documentFormat
+	// doc is the source's document. req.Change is the transformed one.
+	doc        *document
+	req        couchflow.AttachmentRequest
+	copyAnyway bool // Config.CopyRemovedFiles
 
-// skipRemoved marks the files that the transformers removed, and withholds their links and
-// the links to moved-out files that they removed.
-func (j *job) skipRemoved(ctx context.Context, req couchflow.AttachmentRequest) error {
-	if j.cfg.CopyRemovedFiles {
-		j.change.Attachments = slices.Concat(j.change.Attachments, req.Removed)
-	}
-	listed := namesOf(j.change.Attachments)
-	for _, f := range j.doc.files {
-		if f.place == inStub && !listed[f.Name] {
-			f.skip(dropped)
-		}
-	}
+	// withheld has the names that the sink's copy must not link to.
+	withheld map[string]bool
+	// withholdsMovedOut is set if a withheld link is all that names a file which has left the source.
+	withholdsMovedOut bool
+}
 
-	if !j.cfg.CopyRemovedFiles && !bytes.Equal(req.SourceDoc, req.Change.Doc) {
-		edit := filerefs.Compare(req.SourceDoc, req.Change.Doc)
-		removedFromBody := j.skipRemovedFromBody(edit)
-		if err := j.withholdMovedOut(ctx, req, edit); err != nil {
-			return err
-		}
-		if removedFromBody || len(req.Removed) > 0 || j.withholdsMovedOut {
-			j.warnOfRemovedFiles(ctx)
+// find marks the removed files as skipped, and fills in withheld. It reports whether the
+// transformers removed a file or a link by editing the body.
+func (r *removals) find(ctx context.Context) (found bool, err error) {
+	r.withheld = map[string]bool{}
+	listed := namesOf(r.req.Change.Attachments)
+	for _, f := range r.doc.files {
+		if f.location == inStub && !listed[f.Name] {
+			r.skip(f)
 		}
 	}
+	if r.copyAnyway || bytes.Equal(r.req.SourceDoc, r.req.Change.Doc) {
+		return false, nil
+	}
+	edit := filerefs.Compare(r.req.SourceDoc, r.req.Change.Doc)
+	removedFromBody := r.skipRemovedFromBody(edit)
+	if err := r.withholdMovedOut(ctx, edit); err != nil {
+		return false, err
+	}
+	return removedFromBody || len(r.req.Removed) > 0 || r.withholdsMovedOut, nil
+}
 
-	for _, f := range j.doc.files {
-		if f.isRemoved() {
-			j.withheld[f.Name] = true
-		}
-	}
-	return nil
+func (r *removals) skip(f *file) {
+	f.skip(skipTransformer)
+	r.withheld[f.Name] = true
+}
+
+func (r *removals) withholdLink(name string) {
+	r.withheld[name] = true
+	r.withholdsMovedOut = true
 }
 
 func namesOf(attachments []couchflow.Attachment) map[string]bool {
@@ -58,13 +68,13 @@ func namesOf(attachments []couchflow.Attachment) map[string]bool {
 	return names
 }
 
-// skipRemovedFromBody marks the blobs and embedded files that the body has lost, and
-// reports whether there are any. The pipeline has judged the stubs.
-func (j *job) skipRemovedFromBody(edit filerefs.Edit) (found bool) {
-	inPlace := map[identity]bool{}
-	if body, err := rawjson.Body(j.change.Doc); err == nil {
-		j.editEmbedded(body, func(f *file, value string) string {
-			inPlace[f.identity()] = true
+// skipRemovedFromBody skips the blobs and embedded files that the body has lost, and reports
+// whether there are any. The pipeline has already checked the stubs.
+func (r *removals) skipRemovedFromBody(edit filerefs.Edit) (found bool) {
+	inPlace := map[fileID]bool{}
+	if body, err := rawjson.Body(r.req.Change.Doc); err == nil {
+		r.format.editEmbedded(body, func(f *file, value string) string {
+			inPlace[f.id()] = true
 			return value
 		})
 	}
@@ -72,25 +82,25 @@ func (j *job) skipRemovedFromBody(edit filerefs.Edit) (found bool) {
 		before, after := edit.CountText(text)
 		return after < before
 	}
-	for _, f := range j.doc.files {
-		lostBlob := f.place == inBlob && !edit.KeepsBlob(f.Name)
-		lostField := f.place == inField && !inPlace[f.identity()] && slices.ContainsFunc(f.texts, isLost)
+	for _, f := range r.doc.files {
+		lostBlob := f.location == inBlob && !edit.KeepsBlob(f.Name)
+		lostField := f.location == inField && !inPlace[f.id()] && slices.ContainsFunc(f.embeddedStrings, isLost)
 		if lostBlob || lostField {
-			f.skip(dropped)
+			r.skip(f)
 			found = true
 		}
 	}
 	return found
 }
 
-// withholdMovedOut judges the links to files that the source's document no longer has.
-func (j *job) withholdMovedOut(ctx context.Context, req couchflow.AttachmentRequest, edit filerefs.Edit) error {
-	movedOut := j.doc.movedOutLinks()
+// withholdMovedOut withholds the links to moved-out files that the transformers do not want.
+func (r *removals) withholdMovedOut(ctx context.Context, edit filerefs.Edit) error {
+	movedOut := r.doc.movedOutLinks()
 	if len(movedOut) == 0 {
 		return nil
 	}
-	keptLinks := records[link](string(req.Change.Doc), j.cfg.Field)
-	lostField := !gjson.GetBytes(req.Change.Doc, j.cfg.Field).Exists()
+	keptLinks := parseRecords[link](string(r.req.Change.Doc), r.format.linksField)
+	lostField := !gjson.GetBytes(r.req.Change.Doc, r.format.linksField).Exists()
 	formerStubs := map[string]link{}
 	for name, l := range movedOut {
 		_, keepsLink := keptLinks[name]
@@ -102,9 +112,9 @@ func (j *job) withholdMovedOut(ctx context.Context, req couchflow.AttachmentRequ
 		hadPlaceholder := keysBefore > 1
 		switch {
 		case !keepsLink && !lostField: // A transformer removed this very link.
-			j.withholdLink(name)
+			r.withholdLink(name)
 		case hadPlaceholder && keysAfter <= 0:
-			j.withholdLink(name)
+			r.withholdLink(name)
 		case !hadPlaceholder && lostField && keysAfter == 0:
 			formerStubs[name] = l
 		}
@@ -113,42 +123,38 @@ func (j *job) withholdMovedOut(ctx context.Context, req couchflow.AttachmentRequ
 		return nil
 	}
 
-	kept, err := j.keptIfPresent(ctx, req, formerStubs)
+	kept, err := r.keptIfPresent(ctx, formerStubs)
 	if err != nil {
 		return err
 	}
 	for name := range formerStubs {
 		if !kept[name] {
-			j.withholdLink(name)
+			r.withholdLink(name)
 		}
 	}
 	return nil
 }
 
-func (j *job) withholdLink(name string) {
-	j.withheld[name] = true
-	j.withholdsMovedOut = true
-}
-
-// keptIfPresent returns the names of those moved-out files that the transformers would keep
-// if the document still had their stubs. Nothing else tells a step that wants no files from
-// one that keeps the files, and merely does not know of the links' field.
-func (j *job) keptIfPresent(ctx context.Context, req couchflow.AttachmentRequest, movedOut map[string]link) (map[string]bool, error) {
-	if req.Transform == nil {
+// keptIfPresent returns the names of the moved-out files that the transformers would keep if the
+// document still had their stubs. Nothing else tells a transformer that wants no files from a
+// transformer that keeps the files, and merely does not know the field of the links.
+func (r *removals) keptIfPresent(ctx context.Context, movedOut map[string]link) (map[string]bool, error) {
+	if r.req.Transform == nil {
 		return nil, nil
 	}
-	c := req.Change
+	c := r.req.Change
 	c.Attachments = nil
-	stubs := cmp.Or(rawjson.Open(gjson.Get(j.doc.text, "_attachments").Raw), rawjson.Open("{}"))
+	stubs := openOrEmpty(gjson.Get(r.doc.text, "_attachments").Raw)
 	for name, l := range movedOut {
-		stubs.Put(name, fmt.Sprintf(`{"content_type":%s,"digest":%s,"length":%d,"stub":true}`, rawjson.Quote(l.ContentType), rawjson.Quote(l.Digest), l.Length))
+		stubs.Put(name, fmt.Sprintf(`{"content_type":%s,"digest":%s,"length":%d,"stub":true}`,
+			rawjson.Quote(l.ContentType), rawjson.Quote(l.Digest), l.Length))
 		c.Attachments = append(c.Attachments, couchflow.Attachment{Name: name, ContentType: l.ContentType, Digest: l.Digest, Length: l.Length})
 	}
-	body := rawjson.Open(j.doc.text)
+	body := rawjson.Open(r.doc.text)
 	body.Put("_attachments", stubs.String())
 	c.Doc = []byte(body.String())
 
-	c, err := req.Transform(ctx, c)
+	c, err := r.req.Transform(ctx, c)
 	switch {
 	case errors.Is(err, couchflow.ErrSkip):
 		return nil, nil
@@ -158,38 +164,31 @@ func (j *job) keptIfPresent(ctx context.Context, req couchflow.AttachmentRequest
 	return namesOf(c.Attachments), nil
 }
 
-func (j *job) warnOfRemovedFiles(ctx context.Context) {
-	j.removedOnce.Do(func() {
-		j.warn(ctx, fmt.Sprintf("files that a transformer or mapping removes from the body are not copied or linked; if it only reshapes the body, set %s",
-			errs.SettingName(ctx, "CopyRemovedFiles")))
-	})
-}
-
-// withoutWithheld takes out of the sink's copy the links and failures that it must not have:
-// those of removed files, and anything else that only the source's body had in those fields.
-func (j *job) withoutWithheld(body string) string {
+// stripWithheld takes out of the sink's copy the links and failures of removed files, and anything
+// else that only the source's body had in those two fields.
+func (r *removals) stripWithheld(body string) string {
 	names := map[string]bool{}
-	for _, f := range j.doc.files {
+	for _, f := range r.doc.files {
 		names[f.Name] = true
 	}
 	c := rawjson.Open(body)
-	for _, field := range []string{j.cfg.Field, failuresField} {
+	for _, field := range []string{r.format.linksField, failuresField} {
 		members := rawjson.Open(gjson.Get(body, field).Raw)
 		if members == nil {
 			continue
 		}
-		transformed := gjson.GetBytes(j.change.Doc, field).Map()
+		transformed := gjson.GetBytes(r.req.Change.Doc, field).Map()
 		for i, member := range members.Children {
-			_, isLink := j.doc.links[member.Name]
-			isKnown := names[member.Name] || isLink && field == j.cfg.Field
+			_, isLink := r.doc.links[member.Name]
+			isKnown := names[member.Name] || isLink && field == r.format.linksField
 			switch {
-			case j.withheld[member.Name]:
+			case r.withheld[member.Name]:
 				members.Set(i, "")
-			case !isKnown && !j.cfg.CopyRemovedFiles:
+			case !isKnown && !r.copyAnyway:
 				members.Set(i, transformed[member.Name].Raw)
 			}
 		}
-		entries{field, members}.putIn(c)
+		putUnlessEmpty(c, field, members)
 	}
 	return c.String()
 }

@@ -10,50 +10,56 @@ import (
 	"text/tabwriter"
 )
 
-// maxTypes bounds a report, since a type is whatever its writer says.
+// maxTypes bounds the size of a report, since writers can make up any number of content types.
 const maxTypes = 100
 
-// A Report is what a run has found and done. A document counts at each of its changes,
-// and sizes are those that the source states.
+// A Report says what a run has found and done. A document is counted at each of its changes,
+// and sizes are as the source states them.
 type Report struct {
 	// Documents counts the changes that have attachments.
 	Documents int64
-	// Chosen are the files that pass the filters, stored already or not, and Skipped the others.
+	// Chosen are the files that pass the filters, stored already or not. Skipped are the others.
 	Chosen, Skipped Amount
 	// ByType divides Chosen by content type. Past 100 types, the rest are "other".
 	ByType map[string]Amount
 	// BySize divides Chosen by size, from small to large.
 	BySize []SizeClass
-	// With a Store, each chosen file is one of these. Only a dry run has Verified ones.
+	// Stored, Verified, Missing and Failed divide Chosen by outcome, if there is a Store.
+	// Only a dry run has Verified files.
 	Stored, Verified, Missing, Failed Amount
 	// Rejected counts the documents that were rejected, or in a dry run would be.
 	Rejected int64
-	// WrittenBack counts those changed in the source, and Held those that kept files
-	// or stayed there, against an action.
+	// WrittenBack counts the documents that were changed in the source. Held counts the
+	// documents for which an action was left out, because it was not safe.
 	WrittenBack, Held int64
 }
 
 // An Amount is a number of files and their size.
 type Amount struct{ Files, Bytes int64 }
 
-// A SizeClass is the files of up to MaxBytes each that are in no earlier class.
+// A SizeClass counts the files of up to MaxBytes each that are in no earlier class.
 type SizeClass struct {
 	MaxBytes int64
 	Amount
 }
 
-func (a *Amount) add(f *file) { a.Files, a.Bytes = a.Files+1, a.Bytes+max(f.size(), 0) }
-
-// Report covers the time since a pipeline last started with this handler.
-func (h *Handler) Report() Report {
-	h.census.mu.Lock()
-	defer h.census.mu.Unlock()
-	r := h.census.report
-	r.ByType, r.BySize = maps.Clone(r.ByType), slices.Clone(r.BySize)
-	return r
+func (a *Amount) add(f *file) {
+	a.Files++
+	a.Bytes += max(f.size(), 0)
 }
 
-// String returns a table.
+// Report returns what the handler has found and done since a pipeline last started with it.
+func (h *Handler) Report() Report {
+	var snapshot Report
+	h.reporter.update(func(r *Report) {
+		snapshot = *r
+		snapshot.ByType = maps.Clone(r.ByType)
+		snapshot.BySize = slices.Clone(r.BySize)
+	})
+	return snapshot
+}
+
+// String formats the report as a table.
 func (r Report) String() string {
 	var text strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
@@ -86,16 +92,16 @@ func (r Report) String() string {
 	return text.String()
 }
 
-// A census gathers a Report.
-type census struct {
+// A reporter guards the Report that is being gathered.
+type reporter struct {
 	mu     sync.Mutex
 	report Report
 }
 
-func (c *census) update(change func(*Report)) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	change(&c.report)
+func (r *reporter) update(change func(*Report)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	change(&r.report)
 }
 
 // add counts the files of one document.
@@ -103,18 +109,22 @@ func (r *Report) add(files []*file) {
 	if len(files) == 0 {
 		return
 	}
-	if r.Documents++; r.ByType == nil {
-		r.ByType, r.BySize = map[string]Amount{}, []SizeClass{{MaxBytes: 1e5}, {MaxBytes: 1e6}, {MaxBytes: 1e7}, {MaxBytes: 1e8}, {MaxBytes: math.MaxInt64}}
+	r.Documents++
+	if r.ByType == nil {
+		r.ByType = map[string]Amount{}
+		r.BySize = []SizeClass{{MaxBytes: 1e5}, {MaxBytes: 1e6}, {MaxBytes: 1e7}, {MaxBytes: 1e8}, {MaxBytes: math.MaxInt64}}
 	}
+	byState := map[state]*Amount{skipped: &r.Skipped, stored: &r.Stored, verified: &r.Verified, missing: &r.Missing, failed: &r.Failed}
 	for _, f := range files {
-		if outcome := map[state]*Amount{skipped: &r.Skipped, stored: &r.Stored, verified: &r.Verified, missing: &r.Missing, failed: &r.Failed}[f.state]; outcome != nil {
-			outcome.add(f)
+		if amount := byState[f.state]; amount != nil {
+			amount.add(f)
 		}
 		if f.state == skipped {
 			continue
 		}
 		r.Chosen.add(f)
-		r.BySize[slices.IndexFunc(r.BySize, func(class SizeClass) bool { return f.size() <= class.MaxBytes })].add(f)
+		class := slices.IndexFunc(r.BySize, func(class SizeClass) bool { return f.size() <= class.MaxBytes })
+		r.BySize[class].add(f)
 		name := mediaType(f.ContentType)
 		if _, known := r.ByType[name]; !known && len(r.ByType) >= maxTypes {
 			name = "other"

@@ -22,29 +22,28 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// The spool touches no other files in its folder.
+// The spool touches only the files whose names end in spoolSuffix.
 const (
 	spoolSuffix  = ".couchflow-spool"
 	gzippedInfix = ".gz"
 )
 
-// A spool keeps files on disk. Whatever it gives back is verified again, so a file
-// need not be synced, and may be deleted at any time.
+// A spool keeps files on disk between their download and their upload. A spooled file is
+// verified again when it is read, so it need not be synced, and may be deleted at any time.
 type spool struct {
 	Spool
-	room      *semaphore.Weighted
-	nextSweep atomic.Int64 // in Unix nanoseconds
+	space     *semaphore.Weighted // in bytes
+	nextSweep atomic.Int64        // in Unix nanoseconds
 	create    func(path string) (*os.File, error)
 
 	mu       sync.Mutex
-	inUse    map[string]int // by name
+	inUse    map[string]int // the number of slots, by name
 	reserved int64
 }
 
 func newSpool(cfg Spool) *spool {
-	return &spool{Spool: cfg, room: semaphore.NewWeighted(cfg.MaxBytes), inUse: map[string]int{}, create: func(path string) (*os.File, error) {
-		return os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
-	}}
+	create := func(path string) (*os.File, error) { return os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600) }
+	return &spool{Spool: cfg, space: semaphore.NewWeighted(cfg.MaxBytes), create: create, inUse: map[string]int{}}
 }
 
 func (s *spool) path(name string, gzipped bool) string {
@@ -54,7 +53,7 @@ func (s *spool) path(name string, gzipped bool) string {
 	return filepath.Join(s.Dir, name+spoolSuffix)
 }
 
-// start makes sure that the folder can be written to, and sweeps it.
+// start makes sure that the directory can be written to, and sweeps it.
 func (s *spool) start(ctx context.Context) error {
 	var probe *os.File
 	err := os.MkdirAll(s.Dir, 0o700)
@@ -64,13 +63,15 @@ func (s *spool) start(ctx context.Context) error {
 	if err != nil {
 		return couchflow.Fatal(fmt.Errorf("attach: %s: %w", errs.SettingName(ctx, "Spool.Dir"), err))
 	}
-	_, _ = probe.Close(), os.Remove(probe.Name()) // A sweep would get it.
+	_ = probe.Close()
+	_ = os.Remove(probe.Name()) // A sweep removes it if this fails.
 	s.nextSweep.Store(0)
 	s.sweepIfDue(ctx)
 	return nil
 }
 
-// sweepIfDue is called for each change, since nothing may run once the pipeline has stopped.
+// sweepIfDue is called for each change. There is no timer, since nothing may run once the
+// pipeline has stopped.
 func (s *spool) sweepIfDue(ctx context.Context) {
 	now, due := time.Now(), s.nextSweep.Load()
 	if now.UnixNano() >= due && s.nextSweep.CompareAndSwap(due, now.Add(min(s.TTL, time.Minute)).UnixNano()) {
@@ -78,12 +79,12 @@ func (s *spool) sweepIfDue(ctx context.Context) {
 	}
 }
 
-// sweep deletes the idle files that are too old, and the oldest of those that do not fit.
+// sweep deletes the idle files that are older than TTL, and the oldest files beyond MaxBytes.
 func (s *spool) sweep(ctx context.Context) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var idle []fs.FileInfo
-	entries, _ := os.ReadDir(s.Dir) // Writing there will say what is wrong.
+	entries, _ := os.ReadDir(s.Dir) // The next write reports any problem.
 	for _, entry := range entries {
 		name, isOurs := strings.CutSuffix(entry.Name(), spoolSuffix)
 		if info, err := entry.Info(); err == nil && isOurs && s.inUse[strings.TrimSuffix(name, gzippedInfix)] == 0 {
@@ -108,20 +109,20 @@ func (s *spool) has(name string) bool {
 	})
 }
 
-// A slot is the room for one file.
+// A slot is the space that is reserved for one file.
 type slot struct {
 	spool   *spool
 	name    string
 	size    int64
 	file    *os.File
 	gzipped bool
-	// keep leaves the file for another attempt.
+	// keep makes release leave the file for another attempt.
 	keep bool
 }
 
-// take waits for room, which must not be more than MaxBytes.
-func (s *spool) take(ctx context.Context, name string, size int64) (*slot, error) {
-	if err := s.room.Acquire(ctx, size); err != nil {
+// reserve waits until size bytes are free. The size must not exceed MaxBytes.
+func (s *spool) reserve(ctx context.Context, name string, size int64) (*slot, error) {
+	if err := s.space.Acquire(ctx, size); err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
@@ -134,52 +135,58 @@ func (s *spool) take(ctx context.Context, name string, size int64) (*slot, error
 
 func (s *slot) release() {
 	if s.file != nil {
-		_ = s.file.Close() // It was read back.
+		_ = s.file.Close() // The content is verified whenever it is read.
 	}
 	if !s.keep {
 		s.remove()
 	}
 	s.spool.mu.Lock()
 	defer s.spool.mu.Unlock()
-	if s.spool.inUse[s.name]--; s.spool.inUse[s.name] == 0 {
+	s.spool.inUse[s.name]--
+	if s.spool.inUse[s.name] == 0 {
 		delete(s.spool.inUse, s.name)
 	}
 	s.spool.reserved -= s.size
-	s.spool.room.Release(s.size)
+	s.spool.space.Release(s.size)
 }
 
-// remove leaves to the sweep what it cannot delete.
+// remove deletes the slot's file. If that fails, a later sweep deletes it.
 func (s *slot) remove() {
-	_, _ = os.Remove(s.spool.path(s.name, false)), os.Remove(s.spool.path(s.name, true))
+	_ = os.Remove(s.spool.path(s.name, false))
+	_ = os.Remove(s.spool.path(s.name, true))
 }
 
-// fill saves a download, and returns the size of the user's file. A full disk is
-// transient, so the pipeline goes on once there is room.
+// fill saves a download, and returns its decompressed size. A full disk is a transient error,
+// so the pipeline goes on once there is space.
 func (s *slot) fill(ctx context.Context, download *verifier) (size int64, err error) {
 	s.remove()
 	s.gzipped = download.gzipped
-	if err = os.MkdirAll(s.spool.Dir, 0o700); err == nil {
+	err = os.MkdirAll(s.spool.Dir, 0o700)
+	if err == nil {
 		s.file, err = s.spool.create(s.spool.path(s.name, s.gzipped))
 	}
 	if err == nil {
 		size, err = download.saveTo(s.file, s.size)
 	}
-	if _, onDisk := errors.AsType[*fs.PathError](err); onDisk {
+	if _, isDiskError := errors.AsType[*fs.PathError](err); isDiskError {
 		err = fmt.Errorf("the spool in %s cannot take it; make room there, or set %s: %w", s.spool.Dir, errs.SettingName(ctx, "Spool.Dir"), err)
 	}
 	return size, err
 }
 
-// reopen reads through verify the file that an earlier attempt left, and returns its size.
-func (s *slot) reopen(verify func(attachsource.Content) io.Reader) (size int64, err error) {
-	for _, s.gzipped = range []bool{false, true} {
-		if s.file, err = os.Open(s.spool.path(s.name, s.gzipped)); err == nil {
-			return io.Copy(io.Discard, verify(s.content()))
+// reopen opens the file that an earlier attempt left, and reports whether that succeeded.
+func (s *slot) reopen() bool {
+	for _, gzipped := range []bool{false, true} {
+		if file, err := os.Open(s.spool.path(s.name, gzipped)); err == nil {
+			s.file = file
+			s.gzipped = gzipped
+			return true
 		}
 	}
-	return 0, err
+	return false
 }
 
+// content returns a reader from the start of the file.
 func (s *slot) content() attachsource.Content {
 	return attachsource.Content{Body: io.NewSectionReader(s.file, 0, math.MaxInt64), Gzipped: s.gzipped}
 }

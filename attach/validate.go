@@ -2,6 +2,9 @@ package attach
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -10,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -126,4 +130,53 @@ func resolveLimit[N ~int | ~int64](v *driverutil.Validator, field string, limit 
 func resolveChoice[T ~string](v *driverutil.Validator, field string, value *T, choices ...T) {
 	*value = cmp.Or(T(strings.ToLower(string(*value))), choices[0])
 	v.Refuse(!slices.Contains(choices, *value), field, "it must be one of %q, not %q", choices, *value)
+}
+
+// probeName is the document id and the object key that checks ask for.
+const probeName = "couchflow-check"
+
+// checkServers fails if a server does not answer, or cannot do what cfg asks of it.
+func checkServers(ctx context.Context, cfg *Config) error {
+	server, err := cfg.Source.Features(ctx)
+	if err != nil {
+		return err
+	}
+	var v driverutil.Validator
+	fetch, writeBack := cfg.Fetch, cfg.WriteBack
+	if writeBack.has(SetTTL) && !server.Expiry {
+		v.Join(fmt.Errorf("%s cannot expire documents, which set_ttl needs", server.Name))
+	}
+	if writeBack.removesDocument() && couchflow.EnvFrom(ctx).Shared {
+		v.Join(errors.New("delete_doc, set_ttl and purge cannot be used behind Kafka: " +
+			"an older change that comes again could replace the only copy that is left"))
+	}
+	if server.BlobsOnly && fetch.EdgeBlobs && fetch.Mode != attachsource.Individual {
+		v.Join(fmt.Errorf("%s does not support the fetch mode %s", server.Name, fetch.Mode))
+	}
+	if fetch.Upstream != nil {
+		name := errs.SettingName(ctx, "Fetch.Upstream")
+		if !server.BlobsOnly {
+			v.Join(fmt.Errorf("%s is for Edge Server, and this is %s", name, server.Name))
+		}
+		// No document has this id, so this tests only the keyspace and the login.
+		if _, err := fetch.Upstream.ReadDocument(errs.WithinField(ctx, "Fetch.Upstream"), probeName); err != nil {
+			return fmt.Errorf("attach: %s: %w", name, err)
+		}
+	}
+	if writeBack.has(Purge) {
+		name := errs.SettingName(ctx, "WriteBack.Admin")
+		adminCtx := errs.WithinField(ctx, "WriteBack.Admin")
+		if err := writeBack.Admin.CheckPurge(adminCtx); err != nil {
+			return fmt.Errorf("attach: %s: %w", name, err)
+		}
+		admin, err := writeBack.Admin.Features(adminCtx)
+		if err != nil {
+			return err
+		}
+		if admin.Keyspace != server.Keyspace || server.BlobsOnly {
+			v.Join(fmt.Errorf("%s would purge %s on %s, but the source is %s on %s",
+				name, admin.Keyspace, admin.Name, server.Keyspace, server.Name))
+		}
+	}
+	return couchflow.Fatal(v.Err("attach"))
 }

@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"cmp"
 	"compress/gzip"
 	"crypto/md5"
 	"crypto/sha1"
@@ -17,9 +16,9 @@ import (
 )
 
 var (
-	errDamaged = errors.New("it came damaged")
-	errDigest  = fmt.Errorf("%w: its digest is not that of its stub", errDamaged)
-	errLength  = fmt.Errorf("%w: its length is not that of its stub", errDamaged)
+	errDamaged = errors.New("the download is damaged")
+	errDigest  = fmt.Errorf("%w: its digest differs from the stub's", errDamaged)
+	errLength  = fmt.Errorf("%w: its length differs from the stub's", errDamaged)
 )
 
 func algorithmOf(digest string) string {
@@ -27,7 +26,7 @@ func algorithmOf(digest string) string {
 	return name
 }
 
-// newHash returns nil for a digest that we cannot compute.
+// newHash returns a hash of the digest's algorithm, or nil if the algorithm is unknown.
 func newHash(digest string) hash.Hash {
 	switch algorithmOf(digest) {
 	case "md5":
@@ -40,115 +39,134 @@ func newHash(digest string) hash.Hash {
 	return nil
 }
 
-// A meter measures what is read through it.
-type meter struct {
-	from io.Reader
-	n    int64
-	sum  hash.Hash // nil if none is wanted
-	err  error     // the first, unless that was io.EOF
+func matchesDigest(h hash.Hash, digest string) bool {
+	return digest == algorithmOf(digest)+"-"+base64.StdEncoding.EncodeToString(h.Sum(nil))
 }
 
-func (m *meter) Read(p []byte) (int, error) {
-	n, err := m.from.Read(p)
-	if m.n += int64(n); m.sum != nil {
-		m.sum.Write(p[:n])
+// A measuringReader counts and hashes the bytes that are read through it.
+type measuringReader struct {
+	source io.Reader
+	size   int64
+	hash   hash.Hash // nil if the digest is not checked
+	err    error     // the first error other than io.EOF
+}
+
+func (m *measuringReader) Read(p []byte) (int, error) {
+	n, err := m.source.Read(p)
+	m.size += int64(n)
+	if m.hash != nil {
+		m.hash.Write(p[:n])
 	}
-	if err != io.EOF { // A wrapped EOF is a body that was cut.
-		m.err = cmp.Or(m.err, err)
+	if m.err == nil && err != io.EOF { // A wrapped EOF means that the body was truncated.
+		m.err = err
 	}
 	return n, err
 }
 
-func (m *meter) gives(digest string) bool {
-	return digest == algorithmOf(digest)+"-"+base64.StdEncoding.EncodeToString(m.sum.Sum(nil))
-}
-
-// A verifier gives the user's bytes of a file, and ends in io.EOF only if they are
-// those of its stub.
+// A verifier reads the decompressed content of a file. It ends with io.EOF only if the content
+// has the digest and the length that the stub states.
 type verifier struct {
 	file                  *file
 	gzipped, checksLength bool
-	// stored measures the bytes as they come, and plain as they go. Without gzip they are one.
-	stored, plain *meter
-	err           error
-	// ended, unless it is nil, is told how reading ended.
-	ended func(error)
+	// received measures the bytes as the server sent them, and decoded measures them after
+	// decompression. Without gzip, both are the same reader.
+	received, decoded *measuringReader
+	// err is the error that reading ended with, or nil before the end.
+	err error
+	// onEnd, unless it is nil, is called with that error.
+	onEnd func(error)
 }
 
-func (j *job) verify(f *file, content attachsource.Content) *verifier {
-	newMeter := func(from io.Reader) *meter {
-		if j.cfg.Fetch.SkipDigest {
-			return &meter{from: from}
+func newVerifier(f *file, content attachsource.Content, fetch *Fetch) *verifier {
+	measure := func(source io.Reader) *measuringReader {
+		if fetch.SkipDigest {
+			return &measuringReader{source: source}
 		}
-		return &meter{from: from, sum: newHash(f.Digest)}
+		return &measuringReader{source: source, hash: newHash(f.Digest)}
 	}
-	v := &verifier{file: f, gzipped: content.Gzipped, checksLength: !j.cfg.Fetch.SkipLength, stored: newMeter(content.Body)}
-	if v.plain = v.stored; v.gzipped {
-		v.plain = newMeter(nil)
+	v := &verifier{file: f, gzipped: content.Gzipped, checksLength: !fetch.SkipLength, received: measure(content.Body)}
+	v.decoded = v.received
+	if v.gzipped {
+		v.decoded = measure(nil) // Read opens the gzip stream.
 	}
 	return v
 }
 
-func (v *verifier) checksDigest() bool { return v.stored.sum != nil }
+func (v *verifier) checksDigest() bool { return v.received.hash != nil }
 
-func (v *verifier) Read(p []byte) (n int, err error) {
+func (v *verifier) Read(p []byte) (int, error) {
 	if v.err != nil {
 		return 0, v.err
 	}
-	if v.plain.from == nil {
-		if v.plain.from, err = gzip.NewReader(v.stored); err != nil {
+	if v.decoded.source == nil {
+		decompressor, err := gzip.NewReader(v.received)
+		if err != nil {
 			return 0, v.end(errDigest)
 		}
+		v.decoded.source = decompressor
 	}
-	switch n, err = v.plain.Read(p); {
-	case v.checksLength && !v.gzipped && v.file.size() >= 0 && v.plain.n > v.file.size():
+	n, err := v.decoded.Read(p)
+	switch {
+	case v.checksLength && !v.gzipped && v.file.size() >= 0 && v.decoded.size > v.file.size():
 		return 0, v.end(errLength)
-	case err == io.EOF: //nolint:errorlint // Only io.EOF itself is a good end.
-		return n, v.end(cmp.Or(v.check(), io.EOF))
-	case err != nil: // Unless the download failed, it is not the gzip that it claims to be.
+	case err == io.EOF: //nolint:errorlint // Only io.EOF itself means success.
+		return n, v.end(v.checkAtEnd())
+	case err != nil: // Unless the download failed, the content is not valid gzip.
 		return 0, v.end(errDigest)
 	}
 	return n, nil
 }
 
-// check accepts a match before or after decompression: a digest is of the stored
-// bytes, a length may be of either, and a proxy may have compressed them.
-func (v *verifier) check() error {
-	size := v.file.size()
-	fits := size < 0 || v.plain.n == size || v.stored.n == size || v.file.encodedLength > 0 && v.stored.n == v.file.encodedLength
+// checkAtEnd returns io.EOF if the content matches its stub, either before or after decompression.
+// A digest covers the bytes on the server, a length may be of either form, and a proxy may have
+// compressed the content.
+func (v *verifier) checkAtEnd() error {
+	f := v.file
+	hasLength := f.size() < 0 || v.decoded.size == f.size() || v.received.size == f.size()
+	hasEncodedLength := f.encodedLength > 0 && v.received.size == f.encodedLength
 	switch {
-	case v.checksDigest() && !v.stored.gives(v.file.Digest) && !v.plain.gives(v.file.Digest):
+	case v.checksDigest() && !matchesDigest(v.received.hash, f.Digest) && !matchesDigest(v.decoded.hash, f.Digest):
 		return errDigest
-	case v.checksLength && !fits:
+	case v.checksLength && !hasLength && !hasEncodedLength:
 		return errLength
 	}
-	return nil
+	return io.EOF
 }
 
+// end records and returns the final error. A failure of the download takes the place of err.
 func (v *verifier) end(err error) error {
-	if cause := v.stored.err; cause != nil {
-		err = fmt.Errorf("read it: %w", cause)
+	if cause := v.received.err; cause != nil {
+		err = fmt.Errorf("read the content: %w", cause)
 	}
-	if v.err = err; v.ended != nil {
-		v.ended(err)
+	v.err = err
+	if v.onEnd != nil {
+		v.onEnd(err)
 	}
 	return err
 }
 
-// saveTo verifies the whole file and returns its size. w gets up to limit of the
-// stored bytes, which can be verified again.
-func (v *verifier) saveTo(w io.Writer, limit int64) (size int64, err error) {
+// saveTo verifies the whole file, and returns its decompressed size. It writes up to limit bytes
+// to w as they were received, so that they can be verified again.
+func (v *verifier) saveTo(w io.Writer, limit int64) (int64, error) {
 	var writeErr error
-	from := v.stored.from
-	v.stored.from = readerFunc(func(p []byte) (int, error) {
-		n, err := from.Read(p)
-		if v.stored.n+int64(n) > limit {
+	source := v.received.source
+	v.received.source = readerFunc(func(p []byte) (int, error) {
+		n, err := source.Read(p)
+		if v.received.size+int64(n) > limit {
 			return 0, errLength
-		} else if _, writeErr = w.Write(p[:n]); writeErr != nil {
+		}
+		if _, writeErr = w.Write(p[:n]); writeErr != nil {
 			return 0, writeErr
 		}
 		return n, err
 	})
-	size, err = io.Copy(io.Discard, v)
-	return size, cmp.Or(writeErr, err)
+	size, err := io.Copy(io.Discard, v)
+	if writeErr != nil {
+		return size, writeErr
+	}
+	return size, err
 }
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }

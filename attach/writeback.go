@@ -12,41 +12,31 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// A writeBack changes the source's document once the sink has revision rev. It
-// keeps no body, and starts each attempt from the source's present one.
+// A writeBack changes the source's document once the sink has revision rev. It keeps no
+// body, and starts each try from the source's current revision.
 type writeBack struct {
-	*job
-	rev   string
-	files []*file
-	// mayHaveDeleted is set if a delete or purge was sent, and its answer lost.
+	cfg      *Config
+	format   *documentFormat
+	store    *objectStore
+	reporter *reporter
+
+	docID, rev string
+	// files are the stored and the missing files of revision rev.
+	files             []*file
+	withholdsMovedOut bool // as in removals
+	// mayHaveDeleted is set if a delete or purge was sent, and its reply was lost.
 	mayHaveDeleted bool
 }
 
-// prepareWriteBack returns nil if the change itself shows that there is nothing to
-// do, as it does for our own writes.
-func (j *job) prepareWriteBack() (func(context.Context) error, error) {
-	light := *j
-	light.change, light.doc = couchflow.Change{ID: j.change.ID}, nil
-	w := &writeBack{job: &light, rev: j.doc.rev, files: only(j.doc.files, stored, missing)}
-	for _, f := range w.files {
-		f.inline = nil
-		f.texts = nil
-	}
-	p, err := w.plan(attachsource.Revision{}, j.doc)
-	if _, isOwn := j.doc.ownWrite(); err != nil || p.isEmpty() && (isOwn || p.held == "") {
-		return nil, err
-	}
-	return w.run, nil
-}
-
+// run makes the write-back, and repeats it after a conflict.
 func (w *writeBack) run(ctx context.Context) error {
-	err := w.attempt(ctx)
+	err := w.try(ctx)
 	for range w.cfg.WriteBack.ConflictRetries {
 		if !errors.Is(err, attachsource.ErrConflict) {
 			break
 		}
 		count(ctx, conflictRetries, 1)
-		err = w.attempt(ctx)
+		err = w.try(ctx)
 	}
 	if err != nil {
 		countFailure(ctx, writeBackErrors)
@@ -55,30 +45,28 @@ func (w *writeBack) run(ctx context.Context) error {
 	return nil
 }
 
-// attempt reads just before it writes, since CouchDB lets a write bring back a
+// try reads the document just before it writes, since CouchDB lets a write bring back a
 // document that was purged.
-func (w *writeBack) attempt(ctx context.Context) error {
-	current, err := readDocument(ctx, w.cfg.Source, w.change.ID, w.rev)
-	if err != nil {
-		return err
-	} else if current.Doc == nil {
-		return w.documentIsGone(ctx)
-	}
-	d, err := w.parse(current.Doc)
+func (w *writeBack) try(ctx context.Context) error {
+	current, err := readDocument(ctx, w.cfg.Source, w.docID, w.rev)
 	if err != nil {
 		return err
 	}
-	p, err := w.plan(current, d)
-	switch {
-	case err != nil:
-	case p.purge:
-		err = w.cfg.WriteBack.Admin.Purge(errs.WithinField(ctx, "WriteBack.Admin"), current)
-	case p.write.Doc != nil:
-		writer, _ := optional.As[Writer](w.cfg.Source) // New has checked.
-		err = writer.WriteDocument(ctx, p.write)
+	if current.Doc == nil {
+		return w.handleDocumentGone(ctx)
+	}
+	doc, err := w.format.parse(current.Doc)
+	if err != nil {
+		return err
+	}
+	p, err := w.plan(current, doc)
+	if err == nil {
+		err = w.apply(ctx, p, current)
 	}
 	if err != nil {
-		w.mayHaveDeleted = w.mayHaveDeleted || w.cfg.WriteBack.has(DeleteDoc, Purge) && !errors.Is(err, attachsource.ErrConflict)
+		if w.cfg.WriteBack.has(DeleteDoc, Purge) && !errors.Is(err, attachsource.ErrConflict) {
+			w.mayHaveDeleted = true
+		}
 		return err
 	}
 	if p.isEmpty() {
@@ -86,48 +74,63 @@ func (w *writeBack) attempt(ctx context.Context) error {
 	} else {
 		w.countDone(ctx)
 	}
-	if p.held != "" {
-		w.census.update(func(r *Report) { r.Held++ })
-		w.warn(ctx, "a document keeps its files", "reason", p.held)
+	if p.holdReason != "" {
+		w.reporter.update(func(r *Report) { r.Held++ })
+		warn(ctx, w.docID, "a document keeps its files", "reason", p.holdReason)
 	}
-	w.dropStale(ctx, d, p.stale)
+	w.handleStale(ctx, doc, p.stale)
+	return nil
+}
+
+func (w *writeBack) apply(ctx context.Context, p plan, current attachsource.Revision) error {
+	switch {
+	case p.purge:
+		return w.cfg.WriteBack.Admin.Purge(errs.WithinField(ctx, "WriteBack.Admin"), current)
+	case p.write.Doc != nil:
+		writer, _ := optional.As[Writer](w.cfg.Source) // New has checked.
+		return writer.WriteDocument(ctx, p.write)
+	}
 	return nil
 }
 
 func (w *writeBack) countDone(ctx context.Context) {
 	count(ctx, writeBacks, 1)
-	w.census.update(func(r *Report) { r.WrittenBack++ })
+	w.reporter.update(func(r *Report) { r.WrittenBack++ })
 }
 
-func (w *writeBack) documentIsGone(ctx context.Context) error {
+func (w *writeBack) handleDocumentGone(ctx context.Context) error {
 	if w.mayHaveDeleted {
 		w.countDone(ctx)
 		return nil
 	}
-	count(ctx, orphanedUploads, len(only(w.files, stored)))
+	orphans := inState(w.files, stored)
+	count(ctx, orphanedUploads, len(orphans))
 	if w.cfg.WriteBack.FailIfGone {
 		return couchflow.Reject(errors.New("the document is gone"))
 	}
 	count(ctx, writeBacksSkipped, 1)
-	for _, f := range only(w.files, stored) {
-		w.warn(ctx, "the document was gone before its write-back; its file stays in the store", "attachment", f.Name)
+	for _, f := range orphans {
+		warn(ctx, w.docID, "the document was gone before its write-back; its file stays in the store", "attachment", f.Name)
 	}
 	return nil
 }
 
-func (w *writeBack) dropStale(ctx context.Context, d *document, stale []*file) {
+// handleStale reports the stored files that doc has lost, and with CleanUp deletes their objects.
+func (w *writeBack) handleStale(ctx context.Context, doc *document, stale []*file) {
 	count(ctx, staleFiles, len(stale))
 	count(ctx, orphanedUploads, len(stale))
 	for _, f := range stale {
-		w.warn(ctx, "an attachment was removed or replaced before its write-back", "attachment", f.Name)
+		warn(ctx, w.docID, "an attachment was removed or replaced before its write-back", "attachment", f.Name)
 	}
 	if !w.cfg.WriteBack.CleanUp {
 		return
 	}
-	// A file that the document has now may be stored under the same key.
-	w.discard(ctx, d, slices.DeleteFunc(stale, func(f *file) bool {
-		return slices.ContainsFunc(d.files, func(now *file) bool {
-			return (now.Name == f.Name || !w.key.Has("attachment_name")) && (now.Digest == f.Digest || !hasDigest(w.key))
+	keyHasName := w.store.key.Has("attachment_name")
+	keyHasDigest := hasDigest(w.store.key)
+	mayShareKeyWithCurrentFile := func(f *file) bool {
+		return slices.ContainsFunc(doc.files, func(current *file) bool {
+			return (current.Name == f.Name || !keyHasName) && (current.Digest == f.Digest || !keyHasDigest)
 		})
-	}))
+	}
+	w.store.deleteCreated(ctx, w.docID, doc, slices.DeleteFunc(stale, mayShareKeyWithCurrentFile))
 }

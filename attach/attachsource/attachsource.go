@@ -1,5 +1,5 @@
-// Package attachsource is what package attach and a source say to each other. Only the
-// authors of sources need it, and its constants those who choose a way to fetch.
+// Package attachsource has the types that package attach and a source exchange. It is for the
+// authors of sources. Other programs need only its [Mode] constants.
 package attachsource
 
 import (
@@ -13,11 +13,11 @@ import (
 
 // Features says what a source reads, and what its server can do with attachments.
 type Features struct {
-	// Name is the product's, for messages.
+	// Name is the name of the server product, for messages.
 	Name     string
 	Origin   string
 	Keyspace couchflow.Keyspace
-	// BlobsOnly is set if it serves files only singly, as properties of a document.
+	// BlobsOnly is set if the server gives files only one at a time, as properties of a document.
 	BlobsOnly bool
 	// Expiry is set if documents can expire.
 	Expiry bool
@@ -30,9 +30,9 @@ type Mode string
 const (
 	// Individual makes a request for each file.
 	Individual Mode = "individual"
-	// Bulk gets them all from _bulk_get.
+	// Bulk gets all files from _bulk_get.
 	Bulk Mode = "bulk"
-	// Multipart gets them all with the document, as multipart/related.
+	// Multipart gets all files with the document, as multipart/related.
 	Multipart Mode = "multipart"
 )
 
@@ -41,22 +41,22 @@ type Query struct {
 	ID, Rev string
 	Names   []string
 	Mode    Mode
-	// Timeout is how long the server may be silent. The default is the source's.
+	// Timeout is how long the server may be silent. Zero means the source's own timeout.
 	Timeout time.Duration
 }
 
-// Content is a file as the server stores it, which is what its digest is of.
+// Content is a file as the server stores it. The file's digest covers these bytes.
 type Content struct {
 	Name string
 	Body io.Reader
-	// Gzipped is set if Body must be decompressed to give the user's file.
+	// Gzipped is set if Body must be decompressed to give the original file.
 	Gzipped bool
 }
 
 // A Revision is the winning revision of a document.
 type Revision struct {
 	// Doc has _id, _rev and the stubs of its attachments, and can be written back
-	// as it is. It is nil if the document is deleted, unknown or out of view.
+	// as it is. It is nil if the document is deleted, unknown or not visible to the account.
 	Doc json.RawMessage
 	// Conflicted is set if the document has other live revisions.
 	Conflicted bool
@@ -64,5 +64,5 @@ type Revision struct {
 	Expires time.Time
 }
 
-// ErrConflict reports a write to a revision that is no longer the winning one.
+// ErrConflict reports a write to a revision that is not the winning revision.
 var ErrConflict = errors.New("the document has changed")

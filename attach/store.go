@@ -1,0 +1,193 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
+)
+
+// An objectStore makes all calls to Config.Store. It limits their time, classifies their
+// errors, and learns whether the store's "not found" can be trusted.
+type objectStore struct {
+	cfg    *Config
+	key    *blobkey.Template
+	prefix *blobprefix.Prefix
+	// statTrust is one of the stat constants.
+	statTrust     atomic.Int32
+	logShortLived sync.Once
+}
+
+const (
+	statUntested int32 = iota
+	statReliable
+	// statUnreliable is for a store that denies having an object that it was just given, as
+	// many upload endpoints do. Its "not found" means nothing.
+	statUnreliable
+)
+
+func newObjectStore(cfg *Config, key *blobkey.Template) *objectStore {
+	return &objectStore{cfg: cfg, key: key, prefix: &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins}}
+}
+
+// check runs checkStore, and tests that the account may list and sign where the Config needs that.
+func (s *objectStore) check(ctx context.Context, checkStore func(context.Context, blob.Store) error) error {
+	if s.cfg.Store == nil {
+		return nil
+	}
+	storeCtx := errs.WithinField(ctx, "Store")
+	if err := checkStore(storeCtx, s.cfg.Store); err != nil {
+		return err
+	}
+	if s.cfg.DeleteCopies {
+		if err := s.prefix.TryListing(storeCtx); err != nil {
+			return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
+		}
+	}
+	_, _, err := s.urlsOf(ctx, probeName)
+	return err
+}
+
+var errStalled = errors.New("stalled")
+
+// call runs a request about a key, for at most UploadTimeout.
+func (s *objectStore) call(ctx context.Context, key string, request func(context.Context) error) error {
+	return s.callWithTimer(ctx, key, func(ctx context.Context, _ *time.Timer) error { return request(ctx) })
+}
+
+// callWithTimer is like call, but lets the request reset the timer that cancels it.
+func (s *objectStore) callWithTimer(ctx context.Context, key string, request func(context.Context, *time.Timer) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	timer := time.AfterFunc(s.cfg.UploadTimeout, func() { cancel(errStalled) })
+	defer timer.Stop()
+	err := request(errs.WithinField(ctx, "Store"), timer)
+	if err != nil && errors.Is(context.Cause(ctx), errStalled) {
+		return couchflow.Transient(fmt.Errorf("the store needed over %v for a request or a part; on a slow link, raise %s or lower %s",
+			s.cfg.UploadTimeout, errs.SettingName(ctx, "UploadTimeout"), errs.SettingName(ctx, "Fetch.Overall")))
+	}
+	failure, isStoreError := errors.AsType[*blob.Error](err)
+	if isStoreError && slices.Contains(s.cfg.RetryStatuses, failure.Status) && !httpx.Retryable(failure.Status) {
+		err = couchflow.Transient(err)
+	}
+	return blobkit.Classify(s.key.Hide(key, err))
+}
+
+// put uploads an object. Each read of the body restarts the timeout, and the time inside a
+// read does not count. A limit on the whole upload would never let a large file through.
+func (s *objectStore) put(ctx context.Context, object blob.Object) error {
+	body := object.Body
+	return s.callWithTimer(ctx, object.Key, func(ctx context.Context, timer *time.Timer) error {
+		object.Body = readerFunc(func(buffer []byte) (int, error) {
+			timer.Stop()
+			defer timer.Reset(s.cfg.UploadTimeout)
+			return body.Read(buffer)
+		})
+		return s.cfg.Store.Put(ctx, object)
+	})
+}
+
+func (s *objectStore) stat(ctx context.Context, key string) (blob.Info, error) {
+	var info blob.Info
+	err := s.call(ctx, key, func(ctx context.Context) (err error) {
+		info, err = s.cfg.Store.Stat(ctx, key)
+		return err
+	})
+	info.Metadata = withCurrentNames(info.Metadata)
+	return info, err
+}
+
+func (s *objectStore) delete(ctx context.Context, key string) error {
+	return s.call(ctx, key, func(ctx context.Context) error { return s.cfg.Store.Delete(ctx, key) })
+}
+
+// claimPrefix fails if another origin owns the keys of the change's files.
+func (s *objectStore) claimPrefix(ctx context.Context, c *couchflow.Change) error {
+	err := s.call(ctx, s.key.String(), func(ctx context.Context) error { return s.prefix.Claim(ctx, c) })
+	if err != nil {
+		return fmt.Errorf("attach: %w", err)
+	}
+	return nil
+}
+
+// testStat sets statTrust by asking for an object that was just stored, unless the answer is known.
+func (s *objectStore) testStat(ctx context.Context, key string) {
+	if s.statTrust.Load() != statUntested {
+		return
+	}
+	_, err := s.stat(ctx, key)
+	switch {
+	case err == nil:
+		s.statTrust.Store(statReliable)
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
+		s.statTrust.Store(statUnreliable)
+	}
+}
+
+// urlsOf returns the permanent URL of a key, and with SignFor a signed URL too.
+func (s *objectStore) urlsOf(ctx context.Context, key string) (string, signedURL, error) {
+	var permanent string
+	err := s.call(ctx, key, func(ctx context.Context) (err error) {
+		permanent, err = s.cfg.Store.URL(ctx, key)
+		return err
+	})
+	if err != nil {
+		return "", signedURL{}, err
+	}
+	signed, err := s.sign(ctx, key)
+	return permanent, signed, err
+}
+
+// isTargetOf reports whether a link points into this store.
+func (s *objectStore) isTargetOf(ctx context.Context, l link) bool {
+	url, err := s.cfg.Store.URL(ctx, l.Key)
+	return err == nil && url == l.permanentURL()
+}
+
+// markStored links f to the object at key, and sets its state to stored.
+func (s *objectStore) markStored(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) error {
+	url, signed, err := s.urlsOf(ctx, key)
+	if err != nil {
+		return err
+	}
+	f.link = link{
+		URL: url, Key: key, ContentType: cmp.Or(f.ContentType, unknownType),
+		Length: info.Size, Digest: f.Digest, UploadedAt: info.Metadata[metaUploadedAt],
+	}
+	if info.Size < 0 {
+		f.link.Length = f.Length
+	}
+	f.state = stored
+	f.signed = signed
+	f.hasVerifiedCopy = isVerified && info.Metadata[metaUnverified] == ""
+	return nil
+}
+
+// deleteCreated tries to delete the objects that this attempt created for files, unless doc links
+// to them. An object that existed before stays, since an earlier revision may link to it.
+func (s *objectStore) deleteCreated(ctx context.Context, docID string, doc *document, files []*file) {
+	linkedKeys := map[string]bool{}
+	for _, l := range doc.links {
+		linkedKeys[l.Key] = true
+	}
+	for _, f := range files {
+		if !f.keyWasFree || s.statTrust.Load() != statReliable || linkedKeys[f.Key] {
+			continue
+		}
+		if err := s.delete(ctx, f.Key); err != nil {
+			warn(ctx, docID, "an object that is not needed could not be deleted", "attachment", f.Name, "error", err)
+		}
+	}
+}
