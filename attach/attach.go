@@ -74,8 +74,8 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	initCounters(ctx)
-	blobkit.ShowCounters(ctx, h.cfg.Store)
-	h.store.prefix.Recheck()
+	blobkit.InitCounters(ctx, h.cfg.Store)
+	h.store.prefix.ForgetMarkers()
 	h.reporter.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
 		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", errs.SettingName(ctx, "Store")))

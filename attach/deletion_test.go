@@ -25,7 +25,7 @@ import (
 
 const digestKey = "{doc_id}/{digest_hex}/{attachment_name}"
 
-// A listingFolder is the rig's folder with the right to list.
+// A listingFolder is the rig's directory with the right to list.
 type listingFolder struct {
 	*folder
 	listErr, deleteErr error

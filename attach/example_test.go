@@ -18,11 +18,11 @@ func Example() {
 	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	_, attachErr := server.DB("sites").Attach("site:1", "roof.png", "image/png", strings.NewReader("pixels"), 6)
-	folder, folderErr := os.MkdirTemp("", "photos")
-	defer func() { _ = os.RemoveAll(folder) }()
+	dir, dirErr := os.MkdirTemp("", "photos")
+	defer func() { _ = os.RemoveAll(dir) }()
 
 	source, sourceErr := couch.New(couch.Config{URL: server.DB("sites").URL()})
-	store, storeErr := fileblob.New(fileblob.Config{Root: folder})
+	store, storeErr := fileblob.New(fileblob.Config{Root: dir})
 	files, filesErr := attach.New(attach.Config{Source: source, Store: store, Filter: attach.Filter{Types: []string{"image/*"}}})
 	pipeline, err := couchflow.New("photos",
 		couchflow.WithSource(source),
@@ -32,7 +32,7 @@ func Example() {
 			return nil
 		})),
 	)
-	if err = errors.Join(attachErr, folderErr, sourceErr, storeErr, filesErr, err); err == nil {
+	if err = errors.Join(attachErr, dirErr, sourceErr, storeErr, filesErr, err); err == nil {
 		err = pipeline.CatchUp(context.Background())
 	}
 	fmt.Println(err)

@@ -77,9 +77,9 @@ func (l *locator) countAlreadyStored(ctx context.Context) {
 // this store. The link may have a key other than f's only if the template gives a new key each time.
 func (l *locator) usableLink(ctx context.Context, f *file) (link, bool) {
 	old, isLinked := l.doc.links[f.Name]
-	_, keysChange := l.store.key.Uses(func(name string, p blobkey.Placeholder) bool {
+	_, keysChange := l.store.key.FindPlaceholder(func(name string, p blobkey.Placeholder) bool {
 		describesContent := slices.Contains([]string{"digest", "digest_hex", "length", "content_type"}, name)
-		return p.Moves && !blobkey.IsField(name) && !describesContent
+		return p.IsVolatile && !blobkey.IsField(name) && !describesContent
 	})
 	if !isLinked || old.Digest != f.Digest || old.Key != f.Key && !keysChange {
 		return old, false
@@ -97,7 +97,7 @@ func (l *locator) inspect(ctx context.Context, f *file, key string) (match, blob
 	switch {
 	case errors.Is(err, blob.ErrNotFound) && l.store.statTrust.Load() != statUnreliable:
 		return matchAbsent, info, nil
-	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsDeniedOrUnsupported(err):
 		return matchUnknown, info, nil
 	case err != nil:
 		return matchUnknown, info, err

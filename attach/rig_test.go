@@ -39,7 +39,7 @@ import (
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
-// A rig is a database, a folder and a sink, with the state of one job. Each of its
+// A rig is a database, a directory and a sink, with the state of one job. Each of its
 // runs has a new handler, as after a restart.
 type rig struct {
 	t           *testing.T
@@ -219,7 +219,7 @@ func (r *rig) linked(doc gjson.Result) map[string]string {
 	return contents
 }
 
-// objects returns the folder's contents by key.
+// objects returns the directory's contents by key.
 func (r *rig) objects() map[string]string {
 	objects := map[string]string{}
 	require.NoError(r.t, fs.WalkDir(os.DirFS(r.root), ".", func(name string, entry fs.DirEntry, err error) error {
@@ -269,7 +269,7 @@ func (r *rig) skipped(want map[string]int) {
 	require.Equal(r.t, want, got)
 }
 
-// A folder counts its uploads, and lets a test spoil them.
+// A directory counts its uploads, and lets a test spoil them.
 type folder struct {
 	blob.Store
 	puts atomic.Int64

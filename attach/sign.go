@@ -64,7 +64,7 @@ func (s *objectStore) warnIfShortLived(ctx context.Context, signed signedURL) {
 func (s *objectStore) signIfOwned(ctx context.Context, l link, owner string) (signedURL, error) {
 	info, err := s.stat(ctx, l.Key)
 	switch {
-	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsDeniedOrUnsupported(err):
 		return signedURL{}, nil
 	case err != nil:
 		return signedURL{}, err

@@ -93,7 +93,7 @@ func TestOnlyTheSinkGetsSignedLinks(t *testing.T) {
 
 func TestLinkIsSignedWhereTheStoreCannotBeAsked(t *testing.T) {
 	r := onFake(t).sign()
-	r.store.statErr = blobkit.Reply{Status: 403}.Error(nil)
+	r.store.statErr = blobkit.Reply{Status: 403}.Classify(nil)
 	r.act(attach.UpdateDoc)
 	r.db.Put("doc", with(files{"a": "1"}))
 	r.settle()

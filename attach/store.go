@@ -82,7 +82,7 @@ func (s *objectStore) callWithTimer(ctx context.Context, key string, request fun
 	if isStoreError && slices.Contains(s.cfg.RetryStatuses, failure.Status) && !httpx.Retryable(failure.Status) {
 		err = couchflow.Transient(err)
 	}
-	return blobkit.Classify(s.key.Hide(key, err))
+	return blobkit.Classify(s.key.RedactKey(key, err))
 }
 
 // put uploads an object. Each read of the body restarts the timeout, and the time inside a
@@ -131,7 +131,7 @@ func (s *objectStore) testStat(ctx context.Context, key string) {
 	switch {
 	case err == nil:
 		s.statTrust.Store(statReliable)
-	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsRefusal(err):
+	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsDeniedOrUnsupported(err):
 		s.statTrust.Store(statUnreliable)
 	}
 }

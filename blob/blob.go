@@ -11,25 +11,25 @@ import (
 )
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
-// retries to the pipeline, except those of one part of a large object. It may also be
+// retries to the pipeline, except for one part of a large object. It may also be
 // a [Lister], a [VersionLister], a [Signer], a [LimitedSigner], a [WholeBodyStore], a
 // [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
-// and do not end in a dot. Ours reject any other.
+// and do not end in a dot. The stores of this module reject any other key.
 type Store interface {
 	// Put creates or replaces an object, and returns nil once it is durable.
 	//
 	// The object appears whole or not at all, and only after its body has returned
-	// io.EOF itself, so a body can withdraw it by failing at its very end. Put then
+	// io.EOF itself, so a body can cancel the upload by failing at its very end. Put then
 	// returns that error, with the class that it has.
 	Put(ctx context.Context, o Object) error
-	// Stat returns an error that wraps [ErrNotFound] if there is no such object.
+	// Stat describes an object. If there is none, the error wraps [ErrNotFound].
 	Stat(ctx context.Context, key string) (Info, error)
-	// Delete succeeds if there is no such object.
+	// Delete removes an object. It also succeeds if there is no such object.
 	Delete(ctx context.Context, key string) error
-	// URL returns the lasting address of a key, which holds no credentials.
+	// URL returns the permanent address of a key, which holds no credentials.
 	URL(ctx context.Context, key string) (string, error)
 }
 
@@ -56,12 +56,12 @@ type Entry struct {
 
 // A Signer is a [Store] that can let anyone read an object for a while.
 type Signer interface {
-	// SignedURL does not look whether the object exists.
+	// SignedURL returns a URL that works for lifetime. It does not check that the object exists.
 	SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error)
 }
 
 // A LimitedSigner is a [Signer] whose URLs can stop working before their lifetime has
-// passed, because the credentials that signed them end.
+// passed, because the credentials that signed them expire.
 type LimitedSigner interface {
 	Signer
 	// SignedURLExpiry returns the time until which a URL is sure to work, if it is
@@ -69,14 +69,22 @@ type LimitedSigner interface {
 	SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error)
 }
 
-// A WholeBodyStore is a [Store] that may want each body verified, and its size
-// known, before Put. Attachments then wait in a spool.
+// A WholeBodyStore is a [Store] that may need each body to be verified, and its size to be known,
+// before Put. It is for the authors of stores: implement it if your server can keep a truncated
+// upload, or refuses a body of unknown length. Package attach then spools each file first.
 type WholeBodyStore interface {
-	// WantsWholeBodies is asked once.
+	// WantsWholeBodies reports whether the store needs that. The answer must not change.
 	WantsWholeBodies() bool
 }
 
-// An Object is what to put.
+// A NamedStore is a [Store] that names its kind. It is for the authors of stores: implement it
+// to set the label "provider" of the object sink's metrics, which is otherwise "custom".
+type NamedStore interface {
+	// Provider returns a short name, such as "s3".
+	Provider() string
+}
+
+// An Object is the argument of [Store.Put].
 type Object struct {
 	Key string
 	// Body is read as it is sent, and is not used after Put returns. Nil is empty.
@@ -91,17 +99,11 @@ type Object struct {
 	Metadata map[string]string
 }
 
-// Info describes a stored object, as far as its store keeps these.
+// Info describes a stored object. Not every store keeps the content type and the metadata.
 type Info struct {
 	// Size is -1 if the store does not say.
 	Size        int64
 	ContentType string
 	// Metadata has its names in lower case.
 	Metadata map[string]string
-}
-
-// A NamedStore is a [Store] that names its kind in metrics.
-type NamedStore interface {
-	// Provider is such as "s3".
-	Provider() string
 }

@@ -11,8 +11,8 @@ var ErrNotFound = errors.New("no such object")
 // A Reason says why a store failed. It is the class label of cloud_errors_total.
 type Reason string
 
-// The reasons. A rate limit, a server's error and a lost connection are transient. The others
-// are fatal, unless a store marks one that is about one object with couchflow.Reject.
+// The reasons. A rate limit, a server error and a lost connection are transient. The others
+// are fatal, unless the store marks the error with couchflow.Reject, as specific to one object.
 const (
 	ReasonAuth         Reason = "auth"
 	ReasonAccessDenied Reason = "access_denied"
@@ -26,13 +26,13 @@ const (
 // An Error is a failure of a store. Find it with [errors.As].
 type Error struct {
 	Reason Reason
-	// Status is that of the HTTP reply, and Code the provider's, if there are any.
+	// Status is the HTTP status, and Code is the provider's error code, if there are any.
 	Status int
 	Code   string
 	Err    error
 }
 
-// Error gives the reason and the cause.
+// Error returns the reason and the cause.
 func (e *Error) Error() string { return fmt.Sprintf("%s: %v", e.Reason, e.Err) }
 
 // Unwrap returns the cause, which may be the SDK's error.

@@ -12,13 +12,13 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
+	defer func() { _ = os.RemoveAll(dir) }()
 	var store blob.Store
-	if store, err = fileblob.New(fileblob.Config{Root: folder}); err != nil { // Or a cloud's.
+	if store, err = fileblob.New(fileblob.Config{Root: dir}); err != nil { // Or a cloud's.
 		panic(err)
 	}
 	ctx := context.Background()

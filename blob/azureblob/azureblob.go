@@ -26,12 +26,12 @@ import (
 
 // A Store is one container. It is safe for concurrent use.
 type Store struct {
-	cfg       Config
-	name      string
-	account   *service.Client
-	container *container.Client
-	own       *http.Client
-	delegated delegation
+	cfg        Config
+	name       string
+	account    *service.Client
+	container  *container.Client
+	httpClient *http.Client
+	delegated  delegation
 }
 
 var _ interface {
@@ -42,31 +42,34 @@ var _ interface {
 	couchflow.Checker
 } = (*Store)(nil)
 
-// New returns a store for cfg. It neither connects nor looks for credentials, and
-// reports all the mistakes in cfg together.
-func New(cfg Config) (_ *Store, err error) {
-	s := &Store{name: "azureblob: " + cfg.Container, own: blobkit.NewClient(cfg.TLS)}
-	if s.account, err = cfg.resolve(s.own); err != nil {
+// New returns a store for cfg, or all the validation errors of cfg. It neither connects
+// nor looks for credentials.
+func New(cfg Config) (*Store, error) {
+	httpClient := blobkit.NewHTTPClient(cfg.TLS)
+	account, err := cfg.resolve(httpClient)
+	if err != nil {
 		return nil, err
 	}
-	s.cfg, s.container = cfg, s.account.NewContainerClient(cfg.Container)
-	return s, nil
+	return &Store{
+		cfg: cfg, name: "azureblob: " + cfg.Container,
+		account: account, container: account.NewContainerClient(cfg.Container), httpClient: httpClient,
+	}, nil
 }
 
 // Provider returns "azure".
 func (s *Store) Provider() string { return "azure" }
 
-// once turns off the SDK's retries, also on a client of the caller's.
-func once(ctx context.Context) context.Context {
+// withoutRetries turns off the SDK's retries, also for a Config.Client.
+func withoutRetries(ctx context.Context) context.Context {
 	return policy.WithRetryOptions(ctx, policy.RetryOptions{MaxRetries: -1})
 }
 
-// Put sends a body of over 8 MiB in blocks, and sends a block again after a transient
-// failure. The blocks of a failed upload cannot be aborted; they stay invisible, and
-// Azure drops them after a week.
+// Put implements [blob.Store]. It sends a body of over 8 MiB in blocks, and sends a block again
+// after a transient failure. The blocks of a failed upload cannot be aborted; they stay invisible,
+// and Azure drops them after a week.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {
-		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, false)
+		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, blobkit.NoHyphens)
 		if err != nil {
 			return err
 		}
@@ -80,23 +83,23 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 		if s.cfg.EncryptionScope != "" {
 			options.CPKScopeInfo = &azblob.CPKScopeInfo{EncryptionScope: &s.cfg.EncryptionScope}
 		}
-		return s.parts(s.container.NewBlockBlobClient(o.Key), options).Upload(once(ctx), blobkit.NewBody(ctx, o))
+		return s.uploader(s.container.NewBlockBlobClient(o.Key), options).Upload(withoutRetries(ctx), blobkit.NewBody(ctx, o))
 	})
 }
 
-func (s *Store) parts(client *blockblob.Client, options blockblob.UploadOptions) blobkit.Parts {
-	upload := rand.Text() // Two uploads to one name must not mix their blocks.
+func (s *Store) uploader(client *blockblob.Client, options blockblob.UploadOptions) blobkit.Uploader {
+	uploadID := rand.Text() // Two uploads to one name must not mix their blocks.
 	id := func(number int) string {
-		return base64.StdEncoding.EncodeToString(fmt.Appendf(nil, "%.25s%05d", upload, number))
+		return base64.StdEncoding.EncodeToString(fmt.Appendf(nil, "%.25s%05d", uploadID, number))
 	}
 	digest := func(data []byte) azblob.TransferValidationTypeMD5 {
 		sum := md5.Sum(data)
 		return sum[:]
 	}
-	return blobkit.Parts{
+	return blobkit.Uploader{
 		Provider: s.Provider(),
-		Max:      blockblob.MaxBlocks,
-		Whole: func(ctx context.Context, data []byte) error {
+		MaxParts: blockblob.MaxBlocks,
+		PutWhole: func(ctx context.Context, data []byte) error {
 			options.TransactionalValidation = digest(data)
 			_, err := client.Upload(ctx, streaming.NopCloser(bytes.NewReader(data)), &options)
 			return classify(ctx, err)
@@ -122,10 +125,11 @@ func (s *Store) parts(client *blockblob.Client, options blockblob.UploadOptions)
 // Stat implements [blob.Store].
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	return blobkit.Get(s.name, "stat", key, func() (blob.Info, error) {
-		found, err := s.container.NewBlobClient(key).GetProperties(once(ctx), nil)
+		found, err := s.container.NewBlobClient(key).GetProperties(withoutRetries(ctx), nil)
 		if bloberror.HasCode(err, bloberror.BlobNotFound) {
 			return blob.Info{}, blob.ErrNotFound
-		} else if err != nil {
+		}
+		if err != nil {
 			return blob.Info{}, classify(ctx, err)
 		}
 		info := blob.Info{Size: valueOf(found.ContentLength), ContentType: valueOf(found.ContentType), Metadata: map[string]string{}}
@@ -143,10 +147,10 @@ func valueOf[T any](p *T) (value T) {
 	return *p
 }
 
-// Delete rejects a blob that has snapshots, and leaves both as they are.
+// Delete implements [blob.Store]. It rejects a blob that has snapshots, and deletes nothing then.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
-		_, err := s.container.NewBlobClient(key).Delete(once(ctx), nil)
+		_, err := s.container.NewBlobClient(key).Delete(withoutRetries(ctx), nil)
 		if bloberror.HasCode(err, bloberror.BlobNotFound) {
 			return nil
 		}
@@ -166,14 +170,15 @@ func (s *Store) address(key string) string {
 
 // Check lists one blob, which a SAS for the container can allow.
 func (s *Store) Check(ctx context.Context) error {
-	if _, err := s.container.NewListBlobsFlatPager(&container.ListBlobsFlatOptions{MaxResults: new(int32(1))}).NextPage(once(ctx)); err != nil {
+	pages := s.container.NewListBlobsFlatPager(&container.ListBlobsFlatOptions{MaxResults: new(int32(1))})
+	if _, err := pages.NextPage(withoutRetries(ctx)); err != nil {
 		return fmt.Errorf("%s: list: %w", s.name, classify(ctx, err))
 	}
 	return nil
 }
 
-// Close closes the idle connections, unless the client is the caller's.
+// Close closes the idle connections, unless Config.Client was given.
 func (s *Store) Close() error {
-	s.own.CloseIdleConnections()
+	s.httpClient.CloseIdleConnections()
 	return nil
 }

@@ -35,7 +35,7 @@ type Config struct {
 	// TLS holds a private CA or a client certificate.
 	TLS *tls.Config
 
-	// Client is a ready one for the account.
+	// Client is an SDK client for the account that the caller has configured.
 	Client           *service.Client
 	ConnectionString string
 	AccountKey       string
@@ -62,7 +62,7 @@ func (c *Config) resolve(transport *http.Client) (*service.Client, error) {
 		"it must be the name of a container, without a directory")
 	v.Refuse(c.Client != nil && c.TLS != nil, "Client", "it cannot be combined with %s, since it has its own", errs.Field("TLS"))
 	v.Refuse(tier < 0, "AccessTier", "it must be Hot, Cool, Cold or Archive")
-	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, false))
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, blobkit.NoHyphens))
 	v.Add("AccountURL", blobkit.CheckEndpoint(c.AccountURL))
 	v.Refuse(strings.ContainsAny(c.AccountName, "/.:@?# "), "AccountName",
 		"it is only the name; an address goes in %s", errs.Field("AccountURL"))
@@ -108,22 +108,23 @@ func (c *Config) newClient(options *service.ClientOptions) (*service.Client, err
 	return service.NewClient(address, &identity{given: c.Credential}, options)
 }
 
-// accountIn finds the name in a URL's host, or in the path as emulators have it.
+// accountIn returns the account's name from a URL's host, or for an emulator from the path.
 func accountIn(address string) string {
 	u, _ := url.Parse(strings.TrimSpace(address)) // It has been checked.
 	host, _, _ := strings.Cut(u.Hostname(), ".")
 	return cmp.Or(strings.Trim(u.Path, "/"), host)
 }
 
-// An identity looks for the default credential only once a token is needed.
+// An identity gets tokens from Config.Credential or else from the default credential, which it
+// looks for only once a token is needed.
 type identity struct {
 	given azcore.TokenCredential
 	lazy  blobkit.Lazy[azidentity.DefaultAzureCredential]
-	login blobkit.Login
+	login blobkit.LoginTracker
 }
 
 func (i *identity) GetToken(ctx context.Context, options policy.TokenRequestOptions) (token azcore.AccessToken, err error) {
-	credential, status := i.given, 0
+	credential := i.given
 	if credential == nil {
 		credential, err = i.lazy.Get(ctx, func(context.Context) (*azidentity.DefaultAzureCredential, error) {
 			return azidentity.NewDefaultAzureCredential(nil)
@@ -132,8 +133,9 @@ func (i *identity) GetToken(ctx context.Context, options policy.TokenRequestOpti
 	if err == nil {
 		token, err = credential.GetToken(ctx, options)
 	}
+	status := 0
 	if refusal, ok := errors.AsType[*azidentity.AuthenticationFailedError](err); ok && refusal.RawResponse != nil {
 		status = refusal.RawResponse.StatusCode
 	}
-	return token, i.login.Judge(ctx, err, status, i.given != nil || os.Getenv("AZURE_TENANT_ID") != "")
+	return token, i.login.Classify(ctx, err, status, i.given != nil || os.Getenv("AZURE_TENANT_ID") != "")
 }

@@ -11,13 +11,14 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
+// classify turns an error of the SDK into a classified [*blob.Error].
 func classify(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
 	refusal, ok := errors.AsType[*azcore.ResponseError](err)
-	if !ok || blobkit.IsLogin(err) {
-		return blobkit.NoReply(ctx, err)
+	if !ok || blobkit.IsLoginError(err) {
+		return blobkit.ClassifyNoReply(ctx, err)
 	}
 	reply := blobkit.Reply{Status: refusal.StatusCode, Code: refusal.ErrorCode}
 	if refusal.RawResponse != nil {
@@ -32,9 +33,10 @@ func classify(ctx context.Context, err error) error {
 		reply.Reason = blob.ReasonConnection
 	case bloberror.InvalidBlockList: // Another upload to the name has committed.
 		reply.UploadLost = true
-	case bloberror.BlobArchived, bloberror.BlobBeingRehydrated, bloberror.BlobImmutableDueToPolicy, bloberror.InvalidBlobOrBlock, bloberror.InvalidBlobType,
+	case bloberror.BlobArchived, bloberror.BlobBeingRehydrated, bloberror.BlobImmutableDueToPolicy,
+		bloberror.InvalidBlobOrBlock, bloberror.InvalidBlobType,
 		bloberror.LeaseIDMissing, bloberror.MetadataTooLarge, bloberror.SnapshotsPresent:
-		reply.OneObject = true
+		reply.IsObjectSpecific = true
 	}
-	return reply.Error(err)
+	return reply.Classify(err)
 }

@@ -11,12 +11,12 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// List implements [blob.Lister]. It leaves out the folders of a hierarchical namespace.
+// List implements [blob.Lister]. It leaves out the directories of a hierarchical namespace.
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.list(ctx, prefix, container.ListBlobsInclude{Metadata: true}, func(item *container.BlobItem) bool { return !isFolder(item) })
+	return s.list(ctx, prefix, container.ListBlobsInclude{Metadata: true}, func(item *container.BlobItem) bool { return !isDirectory(item) })
 }
 
-func isFolder(item *container.BlobItem) bool {
+func isDirectory(item *container.BlobItem) bool {
 	for name, value := range item.Metadata {
 		if strings.EqualFold(name, "hdi_isfolder") {
 			return valueOf(value) == "true"
@@ -27,17 +27,20 @@ func isFolder(item *container.BlobItem) bool {
 
 // ListOldVersions implements [blob.VersionLister], for versions, snapshots and soft-deleted blobs.
 func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.list(ctx, prefix, container.ListBlobsInclude{Versions: true, Snapshots: true, Deleted: true}, func(item *container.BlobItem) bool {
+	include := container.ListBlobsInclude{Versions: true, Snapshots: true, Deleted: true}
+	return s.list(ctx, prefix, include, func(item *container.BlobItem) bool {
 		isOldVersion := valueOf(item.VersionID) != "" && !valueOf(item.IsCurrentVersion)
 		return isOldVersion || valueOf(item.Snapshot) != "" || valueOf(item.Deleted)
 	})
 }
 
-func (s *Store) list(ctx context.Context, prefix string, include container.ListBlobsInclude, isWanted func(*container.BlobItem) bool) iter.Seq2[blob.Entry, error] {
+func (s *Store) list(
+	ctx context.Context, prefix string, include container.ListBlobsInclude, isWanted func(*container.BlobItem) bool,
+) iter.Seq2[blob.Entry, error] {
 	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
 		pages := s.container.NewListBlobsFlatPager(&container.ListBlobsFlatOptions{Prefix: &prefix, Include: include})
 		for pages.More() {
-			page, err := pages.NextPage(once(ctx))
+			page, err := pages.NextPage(withoutRetries(ctx))
 			if err != nil {
 				return classify(ctx, err)
 			}

@@ -15,14 +15,14 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// A delegation is the key with which an identity signs, kept while it can.
+// A delegation caches the key with which an identity signs URLs.
 type delegation struct {
 	mu    sync.Mutex
 	key   *service.UserDelegationCredential
 	until time.Time
 }
 
-// SignedURL returns a SAS of up to 7 days. An account key can sign one, and so
+// SignedURL returns a SAS of up to 7 days. An account key can sign a SAS, and so
 // can an identity with the role Storage Blob Delegator, but another SAS cannot.
 func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
 	return blobkit.Get(s.name, "sign", key, func() (string, error) {
@@ -45,12 +45,12 @@ func (s *Store) SignedURLExpiry(ctx context.Context, lifetime time.Duration) (ti
 }
 
 // sign returns a SAS that reads one blob, and the time when it stops working.
-func (s *Store) sign(ctx context.Context, key string, lifetime time.Duration) (query string, expiry time.Time, _ error) {
+func (s *Store) sign(ctx context.Context, key string, lifetime time.Duration) (query string, expiry time.Time, err error) {
 	if err := blobkit.CheckLifetime(lifetime); err != nil {
 		return "", time.Time{}, err
 	}
 	if strings.Contains(s.container.URL(), "?") {
-		return "", time.Time{}, blobkit.SetUpError(errors.New("a SAS cannot sign another; use an account key or an identity"))
+		return "", time.Time{}, blobkit.ConfigError(errors.New("a SAS cannot sign another; use an account key or an identity"))
 	}
 	expiry = time.Now().UTC().Add(lifetime).Truncate(time.Second)
 	read := sas.BlobPermissions{Read: true}
@@ -72,20 +72,25 @@ func (s *Store) sign(ctx context.Context, key string, lifetime time.Duration) (q
 	return parameters.Encode(), blobkit.Earlier(expiry, parameters.SignedExpiry()), nil
 }
 
+// delegationKey returns a key that is valid until about the needed time, and gets a new key if necessary.
 func (s *Store) delegationKey(ctx context.Context, needed time.Time) (*service.UserDelegationCredential, error) {
 	d := &s.delegated
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// A key lasts 7 days at most, so a SAS for that long may end some minutes early.
 	const slack = 10 * time.Minute
-	if d.until.Add(2*slack).Before(needed) || d.until.Before(needed) && time.Until(d.until) < 6*24*time.Hour {
+	endsFarTooEarly := d.until.Add(2 * slack).Before(needed)
+	isOverADayOld := time.Until(d.until) < 6*24*time.Hour
+	if endsFarTooEarly || d.until.Before(needed) && isOverADayOld {
 		start := time.Now().UTC().Add(-slack)
 		until := start.Add(7 * 24 * time.Hour)
-		key, err := s.account.GetUserDelegationCredential(once(ctx), service.KeyInfo{Start: new(start.Format(sas.TimeFormat)), Expiry: new(until.Format(sas.TimeFormat))}, nil)
+		validity := service.KeyInfo{Start: new(start.Format(sas.TimeFormat)), Expiry: new(until.Format(sas.TimeFormat))}
+		key, err := s.account.GetUserDelegationCredential(withoutRetries(ctx), validity, nil)
 		if err != nil {
 			return nil, err
 		}
-		d.key, d.until = key, until
+		d.key = key
+		d.until = until
 	}
 	return d.key, nil
 }

@@ -42,11 +42,13 @@ func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 			if checker, ok := optional.As[couchflow.Checker](s.Store); ok {
 				s.must("Check", checker.Check(s.ctx))
 			}
-			if c.check(s); s.Leftovers == nil {
+			c.check(s)
+			if s.Leftovers == nil {
 				return
 			}
 			left, err := s.Leftovers(s.ctx)
-			if s.must("Leftovers", err); len(left) > 0 {
+			s.must("Leftovers", err)
+			if len(left) > 0 {
 				t.Errorf("the store has left behind %q", left)
 			}
 		})
@@ -72,19 +74,21 @@ func (s *subject) put(key string, content []byte) {
 	s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: key, Body: bytes.NewReader(content), Size: int64(len(content))}))
 }
 
-func (s *subject) holds(key string, want []byte) {
+func (s *subject) requireContent(key string, want []byte) {
 	s.t.Helper()
 	got, err := s.Read(s.ctx, key)
-	if s.must("Read of "+key, err); !bytes.Equal(got, want) {
+	s.must("Read of "+key, err)
+	if !bytes.Equal(got, want) {
 		s.t.Errorf("%q has the %d bytes %.20q, and should have the %d bytes %.20q", key, len(got), got, len(want), want)
 	}
 	info, err := s.Store.Stat(s.ctx, key)
-	if s.must("Stat", err); info.Size != int64(len(want)) {
+	s.must("Stat", err)
+	if info.Size != int64(len(want)) {
 		s.t.Errorf("Stat gives %q a size of %d, which should be %d", key, info.Size, len(want))
 	}
 }
 
-func (s *subject) lacks(key string) {
+func (s *subject) requireAbsent(key string) {
 	s.t.Helper()
 	if _, err := s.Read(s.ctx, key); !errors.Is(err, blob.ErrNotFound) {
 		s.t.Errorf("%q should be absent, and Read gave %v", key, err)
@@ -94,8 +98,8 @@ func (s *subject) lacks(key string) {
 	}
 }
 
-// noise returns bytes in which a part that is lost or out of place would show.
-func noise(size int) []byte {
+// randomBytes returns bytes in which a part that is lost or out of place would show.
+func randomBytes(size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	return data

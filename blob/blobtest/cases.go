@@ -43,57 +43,58 @@ func cases() []testCase {
 	}
 }
 
-// large takes several parts in our stores.
+// large is a size that needs several parts in the cloud stores.
 const large = 2*blobkit.PartSize + 1
 
 func lifeCycle(s *subject) {
-	s.lacks("a/b")
+	s.requireAbsent("a/b")
 	s.must("Delete of a missing object", s.Store.Delete(s.ctx, "a/b"))
 	s.put("a/b", []byte("the first, which is longer"))
 	s.put("a/c", []byte("other"))
 	s.put("a/b", []byte("second"))
-	s.holds("a/b", []byte("second"))
-	s.lacks("a")
-	s.must("Delete of a folder", s.Store.Delete(s.ctx, "a"))
+	s.requireContent("a/b", []byte("second"))
+	s.requireAbsent("a")
+	s.must("Delete of a directory", s.Store.Delete(s.ctx, "a"))
 	s.must("Delete", s.Store.Delete(s.ctx, "a/b"))
-	s.lacks("a/b")
-	s.holds("a/c", []byte("other"))
+	s.requireAbsent("a/b")
+	s.requireContent("a/c", []byte("other"))
 }
 
 func sizes(s *subject) {
 	s.must("Put without a body", s.Store.Put(s.ctx, blob.Object{Key: "nil"}))
-	s.holds("nil", nil)
+	s.requireContent("nil", nil)
 	for _, size := range []int{0, 1, blobkit.PartSize, large} {
-		content := noise(size)
+		content := randomBytes(size)
 		s.put("known", content)
-		s.holds("known", content)
-		s.must("Put of unknown size", s.Store.Put(s.ctx, blob.Object{Key: "unknown", Body: iotest.DataErrReader(iotest.HalfReader(bytes.NewReader(content)))}))
-		s.holds("unknown", content)
+		s.requireContent("known", content)
+		body := iotest.DataErrReader(iotest.HalfReader(bytes.NewReader(content)))
+		s.must("Put of unknown size", s.Store.Put(s.ctx, blob.Object{Key: "unknown", Body: body}))
+		s.requireContent("unknown", content)
 	}
 }
 
 func failingBodies(s *subject) {
 	s.put("old", []byte("old"))
-	withdrawn := couchflow.Reject(errors.New("the digest is wrong"))
+	rejection := couchflow.Reject(errors.New("the digest is wrong"))
 	for _, size := range []int{10, large} {
-		for _, cause := range []error{withdrawn, io.ErrUnexpectedEOF, fmt.Errorf("cut: %w", io.EOF)} {
+		for _, cause := range []error{rejection, io.ErrUnexpectedEOF, fmt.Errorf("cut: %w", io.EOF)} {
 			// It has all the bytes that were stated, and fails only then.
-			o := blob.Object{Key: "old", Size: int64(size), Body: io.MultiReader(bytes.NewReader(noise(size)), iotest.ErrReader(cause))}
+			o := blob.Object{Key: "old", Size: int64(size), Body: io.MultiReader(bytes.NewReader(randomBytes(size)), iotest.ErrReader(cause))}
 			err := s.Store.Put(s.ctx, o)
 			if err == nil || !strings.Contains(err.Error(), cause.Error()) || couchflow.ClassOf(err) != couchflow.ClassOf(cause) {
 				s.t.Errorf("a body of %d bytes failed with %q, and Put gave the %s error %v", size, cause, couchflow.ClassOf(err), err)
 			}
-			s.holds("old", []byte("old"))
+			s.requireContent("old", []byte("old"))
 		}
 	}
 }
 
 func wrongSizes(s *subject) {
 	for _, sizes := range [][2]int{{10, 9}, {10, 11}, {0, 1}, {large, large - 1}, {large, large + 1}} {
-		if s.Store.Put(s.ctx, blob.Object{Key: "a", Body: bytes.NewReader(noise(sizes[0])), Size: int64(sizes[1])}) == nil {
+		if s.Store.Put(s.ctx, blob.Object{Key: "a", Body: bytes.NewReader(randomBytes(sizes[0])), Size: int64(sizes[1])}) == nil {
 			s.t.Errorf("Put took %d bytes for %d", sizes[0], sizes[1])
 		}
-		s.lacks("a")
+		s.requireAbsent("a")
 	}
 }
 
@@ -108,17 +109,20 @@ func cancelled(s *subject) {
 			cancel()
 			return 0, io.EOF
 		})
-		err := s.Store.Put(ctx, blob.Object{Key: "a", Body: io.MultiReader(bytes.NewReader(noise(size)), interrupt, bytes.NewReader(noise(1<<20)))})
-		if cancel(); !errors.Is(err, context.Canceled) || couchflow.ClassOf(err) != couchflow.ClassTransient {
+		body := io.MultiReader(bytes.NewReader(randomBytes(size)), interrupt, bytes.NewReader(randomBytes(1<<20)))
+		err := s.Store.Put(ctx, blob.Object{Key: "a", Body: body})
+		cancel()
+		if !errors.Is(err, context.Canceled) || couchflow.ClassOf(err) != couchflow.ClassTransient {
 			s.t.Errorf("cancellation after %d bytes gave the %s error %v", size, couchflow.ClassOf(err), err)
 		}
-		s.lacks("a")
+		s.requireAbsent("a")
 	}
 }
 
 func oddKeys() []string {
 	return []string{
-		"a:b", "a_b", "A:b", "a b", "a+b", "a%20b", "a%2Fb", "a%2fb", "d/b", "a?b=c", "a#b", "a&b", "a;b", "é", "e\u0301", "😀", ".a", "a..b", "a%~b", "!$'(),=@~",
+		"a:b", "a_b", "A:b", "a b", "a+b", "a%20b", "a%2Fb", "a%2fb", "d/b", "a?b=c", "a#b", "a&b", "a;b",
+		"é", "e\u0301", "😀", ".a", "a..b", "a%~b", "!$'(),=@~",
 		strings.Repeat("x", 255), strings.Repeat(strings.Repeat("y", 199)+"/", 4) + "z",
 	}
 }
@@ -128,29 +132,37 @@ func similarKeys(s *subject) {
 		s.put(key, []byte(key))
 	}
 	for _, key := range oddKeys() {
-		s.holds(key, []byte(key))
+		s.requireContent(key, []byte(key))
 		s.must("Delete", s.Store.Delete(s.ctx, key))
-		s.lacks(key)
+		s.requireAbsent(key)
 	}
 }
 
 func badKeys(s *subject) {
 	s.put("in/b", []byte("b"))
-	for _, key := range []string{"", "/in/b", "in//b", "in/./b", "in/a/../b", "in/b/", "in/b.", `in\b`, "../b", "in/b\x00", "in/b\n", "in/\xff", strings.Repeat("x", 2000)} {
-		if err := s.Store.Put(s.ctx, blob.Object{Key: key, Body: strings.NewReader("other")}); err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
+	for _, key := range []string{
+		"", "/in/b", "in//b", "in/./b", "in/a/../b", "in/b/", "in/b.", `in\b`,
+		"../b", "in/b\x00", "in/b\n", "in/\xff", strings.Repeat("x", 2000),
+	} {
+		err := s.Store.Put(s.ctx, blob.Object{Key: key, Body: strings.NewReader("other")})
+		if err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
 			s.t.Errorf("Put of %.20q should be rejected, and gave the %s error %v", key, couchflow.ClassOf(err), err)
 		}
-		s.holds("in/b", []byte("b"))
+		s.requireContent("in/b", []byte("b"))
 		_ = s.Store.Delete(s.ctx, key)
-		s.holds("in/b", []byte("b"))
+		s.requireContent("in/b", []byte("b"))
 	}
 }
 
 func metadata(s *subject) {
 	for _, size := range []int{1, large} {
-		s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: "a", Body: bytes.NewReader(noise(size)), ContentType: "image/png", Metadata: map[string]string{"SourceDigest": "md5-a+b/c=="}}))
+		s.must("Put", s.Store.Put(s.ctx, blob.Object{
+			Key: "a", Body: bytes.NewReader(randomBytes(size)),
+			ContentType: "image/png", Metadata: map[string]string{"SourceDigest": "md5-a+b/c=="},
+		}))
 		info, err := s.Store.Stat(s.ctx, "a")
-		if s.must("Stat", err); s.KeepsMetadata && (info.ContentType != "image/png" || info.Metadata["sourcedigest"] != "md5-a+b/c==") {
+		s.must("Stat", err)
+		if s.KeepsMetadata && (info.ContentType != "image/png" || info.Metadata["sourcedigest"] != "md5-a+b/c==") {
 			s.t.Errorf("Stat of %d bytes gave %+v", size, info)
 		}
 	}
@@ -161,17 +173,18 @@ func concurrent(s *subject) {
 	errs := make([]error, 8)
 	for i := range errs {
 		puts.Go(func() {
-			errs[i] = s.Store.Put(s.ctx, blob.Object{Key: "new/folder/a", Body: bytes.NewReader(bytes.Repeat([]byte{byte(i)}, 100_000))})
+			errs[i] = s.Store.Put(s.ctx, blob.Object{Key: "new/dir/a", Body: bytes.NewReader(bytes.Repeat([]byte{byte(i)}, 100_000))})
 		})
 	}
 	puts.Wait()
-	got, err := s.Read(s.ctx, "new/folder/a")
-	if s.must("Read", err); len(got) != 100_000 || bytes.Count(got, got[:1]) != len(got) {
+	got, err := s.Read(s.ctx, "new/dir/a")
+	s.must("Read", err)
+	if len(got) != 100_000 || bytes.Count(got, got[:1]) != len(got) {
 		s.t.Errorf("the object is a mixture of %d bytes", len(got))
 	}
 	for _, err := range errs {
 		if couchflow.ClassOf(err) != couchflow.ClassTransient {
-			s.t.Errorf("Put failed for good: %v", err)
+			s.t.Errorf("Put failed permanently: %v", err)
 		}
 	}
 }
@@ -190,7 +203,8 @@ func addresses(s *subject) {
 		if signs {
 			s.put(key, []byte(key))
 			signed, err := signer.SignedURL(s.ctx, key, time.Hour)
-			if s.must("SignedURL", err); s.download(signed) != key {
+			s.must("SignedURL", err)
+			if s.download(signed) != key {
 				s.t.Errorf("the signed URL of %q gives something else", key)
 			}
 		}

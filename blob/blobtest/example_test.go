@@ -15,17 +15,17 @@ import (
 
 // A test passes a function that returns such a target to Run.
 func ExampleTarget() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
-	store, err := fileblob.New(fileblob.Config{Root: folder})
+	defer func() { _ = os.RemoveAll(dir) }()
+	store, err := fileblob.New(fileblob.Config{Root: dir})
 	if err != nil {
 		panic(err)
 	}
 	target := blobtest.Target{Store: store, Read: func(_ context.Context, key string) ([]byte, error) {
-		content, err := os.ReadFile(filepath.Join(folder, key))
+		content, err := os.ReadFile(filepath.Join(dir, key))
 		if errors.Is(err, fs.ErrNotExist) {
 			err = blob.ErrNotFound
 		}

@@ -19,8 +19,8 @@ func (s *subject) lister() blob.Lister {
 	return lister
 }
 
-// lists requires a listing to have those of the stored keys that start with prefix.
-func (s *subject) lists(prefix string, stored []string) {
+// requireListing requires a listing to have exactly the stored keys that start with prefix.
+func (s *subject) requireListing(prefix string, stored []string) {
 	s.t.Helper()
 	var got []string
 	for entry, err := range s.lister().List(s.ctx, prefix) {
@@ -36,27 +36,27 @@ func (s *subject) lists(prefix string, stored []string) {
 }
 
 func listsByPrefix(s *subject) {
-	s.lists("", nil)
+	s.requireListing("", nil)
 	keys := []string{"a/b/c", "a/b/d", "a/b-1", "a/bc", "a-1/b", "ab", "b/a"}
 	for _, key := range keys {
 		s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: key, Metadata: map[string]string{"name": "value"}}))
 	}
 	for _, prefix := range []string{"", "a", "a/", "a/b", "a/b/", "a/b/c", "ab/", "c", "c/d/"} {
-		s.lists(prefix, keys)
+		s.requireListing(prefix, keys)
 	}
 	s.must("Delete", s.Store.Delete(s.ctx, keys[0]))
-	s.lists("a", keys[1:])
+	s.requireListing("a", keys[1:])
 }
 
 func listsOddKeys(s *subject) {
-	s.lists("", nil)
+	s.requireListing("", nil)
 	long := strings.Repeat("É", 100)
 	keys := append(oddKeys(), long+"/"+long, long+"x", "a^b/c")
 	for _, key := range keys {
 		s.put(key, nil)
 	}
 	for _, prefix := range append([]string{"", long, long + "/"}, keys...) {
-		s.lists(prefix, keys)
+		s.requireListing(prefix, keys)
 	}
 }
 

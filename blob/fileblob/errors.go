@@ -21,20 +21,21 @@ func rootError(err error) error {
 	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR):
 		return couchflow.Fatal(&blob.Error{Reason: blob.ReasonNoBucket, Err: err})
 	case errors.Is(err, syscall.EXDEV):
-		return blobkit.SetUpError(fmt.Errorf("the root must be all on one file system: %w", err))
+		return blobkit.ConfigError(fmt.Errorf("the root must be all on one file system: %w", err))
 	case !fromSystem || errors.Is(err, fs.ErrExist) || errors.Is(err, syscall.ELOOP) || errors.Is(err, syscall.ENAMETOOLONG):
-		return blobkit.SetUpError(err)
+		return blobkit.ConfigError(err)
 	}
 	return &blob.Error{Reason: blob.ReasonServerError, Err: err}
 }
 
-// fileError rejects a key whose place is taken by a folder, or that the file system refuses.
+// fileError classifies the failure of one file. It rejects a key whose place is taken by a directory,
+// or that the file system refuses.
 func fileError(err error) error {
 	if err == nil {
 		return nil
 	}
 	if errors.Is(err, fs.ErrExist) || errors.Is(err, syscall.EISDIR) || errors.Is(err, syscall.ENAMETOOLONG) || errors.Is(err, syscall.EILSEQ) {
-		return blobkit.Rejection(err)
+		return blobkit.RejectObject(err)
 	}
 	return rootError(err)
 }

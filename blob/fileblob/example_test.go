@@ -12,17 +12,17 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
-	store, err := fileblob.New(fileblob.Config{Root: folder})
+	defer func() { _ = os.RemoveAll(dir) }()
+	store, err := fileblob.New(fileblob.Config{Root: dir})
 	if err != nil {
 		panic(err)
 	}
 	err = store.Put(context.Background(), blob.Object{Key: "notes/1.txt", Body: strings.NewReader("hello")})
-	content, _ := os.ReadFile(filepath.Join(folder, "notes", "1.txt"))
+	content, _ := os.ReadFile(filepath.Join(dir, "notes", "1.txt"))
 	fmt.Println(string(content), err)
 	fmt.Println(store.Provider())
 	// Output:

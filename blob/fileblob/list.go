@@ -16,16 +16,16 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// List implements [blob.Lister]. A portable name that was cut short gives its key only through
+// List implements [blob.Lister]. A portable name that was truncated gives its key only through
 // the file's metadata. If that is missing, the listing has all other keys, and then ends with
 // an error that wraps [errors.ErrUnsupported].
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
 	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
-		folderKey, _ := path.Split(prefix)
+		dirKey, _ := path.Split(prefix)
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if folderKey != "" && blobkit.CheckKey(folderKey+"x") != nil {
+		if dirKey != "" && blobkit.CheckKey(dirKey+"x") != nil {
 			return nil // No key has such a prefix.
 		}
 		root, err := os.OpenRoot(s.cfg.Root)
@@ -38,17 +38,17 @@ func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, e
 		defer func() { _ = root.Close() }()
 
 		w := &walker{store: s, root: root, prefix: prefix, found: found}
-		if err := w.walk(ctx, path.Clean(s.fileName(folderKey)), folderKey); err != nil {
+		if err := w.walk(ctx, path.Clean(s.fileName(dirKey)), dirKey); err != nil {
 			return err
 		}
 		if w.unnamed > 0 {
-			return fmt.Errorf("the keys of %d files are unknown, since their names were cut short: %w", w.unnamed, errors.ErrUnsupported)
+			return fmt.Errorf("the keys of %d files are unknown, since their names were truncated: %w", w.unnamed, errors.ErrUnsupported)
 		}
 		return nil
 	})
 }
 
-// A walker is one listing.
+// A walker holds the state of one listing.
 type walker struct {
 	store   *Store
 	root    *os.Root
@@ -59,25 +59,25 @@ type walker struct {
 	unnamed int
 }
 
-// walk lists a folder. folderKey is what its keys start with, as far as its name tells.
-func (w *walker) walk(ctx context.Context, folder, folderKey string) error {
+// walk lists a directory. folderKey is what its keys start with, as far as its name tells.
+func (w *walker) walk(ctx context.Context, dir, dirKey string) error {
 	const entriesAtOnce = 1000
-	dir, err := w.root.Open(folder)
+	handle, err := w.root.Open(dir)
 	if err != nil {
-		return folderError(err)
+		return dirError(err)
 	}
-	defer func() { _ = dir.Close() }()
+	defer func() { _ = handle.Close() }()
 	for !w.stopped {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		// Names alone spare a call to the system for each entry that lacks the prefix.
-		names, err := dir.Readdirnames(entriesAtOnce)
+		// Reading only names saves a system call for each entry that lacks the prefix.
+		names, err := handle.Readdirnames(entriesAtOnce)
 		if err != nil {
-			return folderError(err)
+			return dirError(err)
 		}
 		for _, name := range names {
-			err := w.visit(ctx, path.Join(folder, name), folderKey+w.store.keyOfName(name))
+			err := w.visit(ctx, path.Join(dir, name), dirKey+w.store.keyOfName(name))
 			if err != nil || w.stopped {
 				return err
 			}
@@ -86,8 +86,8 @@ func (w *walker) walk(ctx context.Context, folder, folderKey string) error {
 	return nil
 }
 
-// folderError returns nil at the end of a folder, and for a folder that is not there.
-func folderError(err error) error {
+// dirError returns nil at the end of a directory, and for a directory that is not there.
+func dirError(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 		return nil
 	}
@@ -101,22 +101,22 @@ func (w *walker) visit(ctx context.Context, name, key string) error {
 	info, err := w.root.Lstat(name)
 	switch {
 	case err != nil:
-		return folderError(err)
+		return dirError(err)
 	case info.IsDir():
 		return w.walk(ctx, name, key+"/")
 	case !info.Mode().IsRegular():
 		return nil
 	}
 	if w.store.fileName(key) != name {
-		if !isCut(name) { // The file is not the store's, since no key leads to it.
+		if !isTruncated(name) { // The file is not the store's, since no key leads to it.
 			return nil
 		}
-		n, _ := loadNote(w.root, name)
-		if n.Key == "" {
+		meta, _ := loadSidecar(w.root, name)
+		if meta.Key == "" {
 			w.unnamed++
 			return nil
 		}
-		key = n.Key
+		key = meta.Key
 	}
 	if strings.HasPrefix(key, w.prefix) {
 		w.stopped = !w.found(key)
@@ -124,12 +124,12 @@ func (w *walker) visit(ctx context.Context, name, key string) error {
 	return nil
 }
 
-// mayHavePrefix goes by the start of a name that was cut short.
+// mayHavePrefix reports whether a key may have the prefix. Of a truncated name, only the start is known.
 func (w *walker) mayHavePrefix(key string) bool {
 	if strings.HasPrefix(key, w.prefix) {
 		return true
 	}
 	start, _, wasCut := strings.Cut(key, "^^")
-	const longestEscape = 3 // The cut may have gone through one.
+	const longestEscape = 3 // The cut may have gone through an escape.
 	return w.store.cfg.Portable && wasCut && strings.HasPrefix(w.prefix, start[:max(len(start)-longestEscape, 0)])
 }

@@ -10,9 +10,10 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// device matches the names that Windows keeps for itself.
-var device = regexp.MustCompile(`^(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|$)`)
+// windowsDevice matches the names that Windows reserves for devices.
+var windowsDevice = regexp.MustCompile(`^(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|$)`)
 
+// fileName returns the path of a key's file within the root.
 func (s *Store) fileName(key string) string {
 	if !s.cfg.Portable {
 		return key
@@ -24,15 +25,16 @@ func (s *Store) fileName(key string) string {
 	return strings.Join(segments, "/")
 }
 
-// portable returns lower-case ASCII, which no file system folds or normalises. A
-// tilde could spell the short name that Windows gives another file.
+// portable escapes a segment as lower-case ASCII, which no file system folds or normalises. It
+// escapes a tilde too, which could spell the short name that Windows gives another file.
 func portable(segment string) string {
 	var name []byte
 	for i, c := range []byte(segment) {
+		isTrailingSpace := c == ' ' && i == len(segment)-1
 		switch {
 		case c >= 'A' && c <= 'Z':
 			name = append(name, '!', c+'a'-'A')
-		case c > 'z' || strings.IndexByte(`!^<>:"|?*`, c) >= 0 || c == ' ' && i == len(segment)-1 || i == 0 && device.MatchString(segment):
+		case c > 'z' || strings.IndexByte(`!^<>:"|?*`, c) >= 0 || isTrailingSpace || i == 0 && windowsDevice.MatchString(segment):
 			name = fmt.Appendf(name, "^%02x", c)
 		default:
 			name = append(name, c)
@@ -44,12 +46,12 @@ func portable(segment string) string {
 	return string(name)
 }
 
-// isCut reports whether a portable name has a segment that was cut short.
-func isCut(name string) bool { return strings.Contains(name, "^^") }
+// isTruncated reports whether a portable name has a segment that was truncated.
+func isTruncated(name string) bool { return strings.Contains(name, "^^") }
 
 var portableEscape = regexp.MustCompile(`![a-z]|\^[0-9a-f]{2}`)
 
-// keyOfName undoes fileName, for a name that was not cut short.
+// keyOfName undoes fileName, for a name that was not truncated.
 func (s *Store) keyOfName(name string) string {
 	if !s.cfg.Portable {
 		return name

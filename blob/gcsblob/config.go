@@ -23,25 +23,25 @@ import (
 // Config says which bucket to use, and how. Only Bucket is required.
 type Config struct {
 	Bucket string
-	// Endpoint is a private one, or an emulator's such as "http://localhost:4443".
-	// The variable STORAGE_EMULATOR_HOST also names one, and implies Anonymous.
+	// Endpoint is a private endpoint, or an emulator's such as "http://localhost:4443".
+	// The variable STORAGE_EMULATOR_HOST also names an endpoint, and implies Anonymous.
 	Endpoint string
 	// TLS holds a private CA or a client certificate.
 	TLS *tls.Config
 
-	// CredentialsFile is a service account's key, and CredentialsJSON the content
-	// of one. Without either, Application Default Credentials are used: the file
+	// CredentialsFile is the path of a service account's key, and CredentialsJSON is the content
+	// of such a file. Without either, Application Default Credentials are used: the file
 	// in GOOGLE_APPLICATION_CREDENTIALS, gcloud's, or the workload's own identity.
 	CredentialsFile string
 	CredentialsJSON []byte
 	// Anonymous sends no credentials, as for an emulator.
 	Anonymous bool
 
-	// Client takes the place of the credentials, and stays the caller's to close.
-	// Endpoint then only goes into URLs.
+	// Client takes the place of the credentials, and the caller closes it.
+	// Endpoint is then used only in the URLs of objects.
 	Client *storage.Client
 
-	// Project is billed if RequesterPays is set. GCS needs none otherwise.
+	// Project is billed if RequesterPays is set. GCS needs no project otherwise.
 	Project       string
 	RequesterPays bool
 	// StorageClass is such as "NEARLINE". The default is the bucket's.
@@ -74,11 +74,11 @@ func (c *Config) resolve() error {
 		"it is a path; the key itself goes in %s", errs.Field("CredentialsJSON"))
 	v.Refuse(c.Client != nil && c.TLS != nil, "Client", "it cannot be combined with %s, since it has its own", errs.Field("TLS"))
 	v.Refuse(c.RequesterPays && c.Project == "", "RequesterPays", "it needs a %s", errs.Field("Project"))
-	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, blobkit.AllowHyphens))
 	return v.Err("gcsblob")
 }
 
-func emulator() string {
+func emulatorURL() string {
 	host := strings.TrimRight(os.Getenv("STORAGE_EMULATOR_HOST"), "/")
 	if host != "" && !strings.Contains(host, "://") {
 		return "http://" + host
@@ -86,66 +86,71 @@ func emulator() string {
 	return host
 }
 
-func (s *Store) anonymous() bool { return s.cfg.Anonymous || emulator() != "" }
+func (s *Store) isAnonymous() bool { return s.cfg.Anonymous || emulatorURL() != "" }
 
-func (s *Store) root() string {
-	return cmp.Or(s.cfg.Endpoint, emulator(), "https://storage.googleapis.com")
+func (s *Store) endpoint() string {
+	return cmp.Or(s.cfg.Endpoint, emulatorURL(), "https://storage.googleapis.com")
 }
 
-func (s *Store) bucket(ctx context.Context) (*storage.BucketHandle, error) {
-	return s.lazy.Get(ctx, func(ctx context.Context) (_ *storage.BucketHandle, err error) {
-		client := s.cfg.Client
-		if client == nil {
-			if client, err = s.newClient(context.WithoutCancel(ctx)); err != nil {
-				return nil, blobkit.LoginError(err)
-			}
+// connect returns a handle of the bucket, with the SDK's retries turned off.
+func (s *Store) connect(ctx context.Context) (*storage.BucketHandle, error) {
+	client := s.cfg.Client
+	if client == nil {
+		var err error
+		client, err = s.newClient(context.WithoutCancel(ctx))
+		if err != nil {
+			return nil, blobkit.LoginError(err)
 		}
-		bucket := client.Bucket(s.cfg.Bucket).Retryer(storage.WithPolicy(storage.RetryNever))
-		if s.cfg.RequesterPays {
-			bucket = bucket.UserProject(s.cfg.Project)
-		}
-		return bucket, nil
-	})
+	}
+	bucket := client.Bucket(s.cfg.Bucket).Retryer(storage.WithPolicy(storage.RetryNever))
+	if s.cfg.RequesterPays {
+		bucket = bucket.UserProject(s.cfg.Project)
+	}
+	return bucket, nil
 }
 
-// newClient always says how to log in, or the SDK would search by itself.
+// newClient always tells the SDK how to log in, or the SDK would search for credentials by itself.
 func (s *Store) newClient(ctx context.Context) (*storage.Client, error) {
-	client, login := *s.own, option.WithoutAuthentication()
+	client := *s.httpClient
 	client.Transport = headerRecorder{client.Transport}
-	if !s.anonymous() {
+	login := option.WithoutAuthentication()
+	if !s.isAnonymous() {
 		found, err := s.findCredentials()
 		if err != nil {
 			return nil, err
 		}
 		s.hasPrivateKey.Store(holdsPrivateKey(found))
-		found.TokenProvider, login = judged{found.TokenProvider, &s.login}, option.WithAuthCredentials(found)
+		found.TokenProvider = classifyingProvider{found.TokenProvider, &s.login}
+		login = option.WithAuthCredentials(found)
 		if err := httptransport.AddAuthorizationMiddleware(&client, found); err != nil {
 			return nil, err
 		}
 	}
-	return storage.NewClient(ctx, login, option.WithHTTPClient(&client), option.WithEndpoint(s.root()+"/storage/v1/"))
+	return storage.NewClient(ctx, login, option.WithHTTPClient(&client), option.WithEndpoint(s.endpoint()+"/storage/v1/"))
 }
 
 func (s *Store) findCredentials() (*auth.Credentials, error) {
-	options := &credentials.DetectOptions{Scopes: []string{"https://www.googleapis.com/auth/cloud-platform"}, Client: s.own}
+	options := &credentials.DetectOptions{Scopes: []string{"https://www.googleapis.com/auth/cloud-platform"}, Client: s.httpClient}
 	if s.cfg.CredentialsFile != "" {
 		return credentials.NewCredentialsFromFile(credentials.ServiceAccount, s.cfg.CredentialsFile, options)
-	} else if s.cfg.CredentialsJSON != nil {
+	}
+	if s.cfg.CredentialsJSON != nil {
 		return credentials.NewCredentialsFromJSON(credentials.ServiceAccount, s.cfg.CredentialsJSON, options)
 	}
 	return credentials.DetectDefault(options)
 }
 
-type judged struct {
+// A classifyingProvider classifies the errors of a token provider.
+type classifyingProvider struct {
 	provider auth.TokenProvider
-	login    *blobkit.Login
+	login    *blobkit.LoginTracker
 }
 
-func (j judged) Token(ctx context.Context) (*auth.Token, error) {
-	token, err := j.provider.Token(ctx)
+func (p classifyingProvider) Token(ctx context.Context) (*auth.Token, error) {
+	token, err := p.provider.Token(ctx)
 	status := 0
 	if refusal, ok := errors.AsType[*auth.Error](err); ok && refusal.Response != nil {
 		status = refusal.Response.StatusCode
 	}
-	return token, j.login.Judge(ctx, err, status, true) // The search has found what to ask.
+	return token, p.login.Classify(ctx, err, status, true) // findCredentials has chosen this provider.
 }

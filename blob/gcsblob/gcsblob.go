@@ -2,10 +2,8 @@
 package gcsblob
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -21,12 +19,11 @@ import (
 
 // A Store is one bucket. It is safe for concurrent use.
 type Store struct {
-	cfg    Config
-	name   string
-	lazy   blobkit.Lazy[storage.BucketHandle]
-	login  blobkit.Login
-	own    *http.Client
-	exists blobkit.Existence
+	cfg         Config
+	conn        blobkit.Connection[storage.BucketHandle]
+	login       blobkit.LoginTracker
+	httpClient  *http.Client
+	bucketCheck blobkit.BucketCheck
 	// hasPrivateKey is set once credentials are found that can sign without IAM.
 	hasPrivateKey atomic.Bool
 }
@@ -39,13 +36,15 @@ var _ interface {
 	couchflow.Checker
 } = (*Store)(nil)
 
-// New returns a store for cfg. It neither connects nor looks for credentials, and
-// reports all the mistakes in cfg together.
+// New returns a store for cfg, or all the validation errors of cfg. It neither connects
+// nor looks for credentials.
 func New(cfg Config) (*Store, error) {
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	return &Store{cfg: cfg, name: "gcsblob: " + cfg.Bucket, own: blobkit.NewClient(cfg.TLS)}, nil
+	s := &Store{cfg: cfg, httpClient: blobkit.NewHTTPClient(cfg.TLS)}
+	s.conn = blobkit.Connection[storage.BucketHandle]{Store: "gcsblob: " + cfg.Bucket, Connect: s.connect}
+	return s, nil
 }
 
 // Provider returns "gcs".
@@ -53,35 +52,41 @@ func (s *Store) Provider() string { return "gcs" }
 
 // Stat implements [blob.Store].
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
-	return with(ctx, s, "stat", key, func(bucket *storage.BucketHandle) (blob.Info, error) {
+	var info blob.Info
+	err := s.conn.Do(ctx, "stat", key, func(bucket *storage.BucketHandle) error {
 		attrs, err := bucket.Object(key).Attrs(ctx)
 		if errors.Is(err, storage.ErrObjectNotExist) {
-			return blob.Info{}, cmp.Or(s.confirm(ctx, bucket), blob.ErrNotFound)
-		} else if err != nil {
-			return blob.Info{}, classify(ctx, err)
+			if err := s.confirmBucket(ctx, bucket); err != nil {
+				return err
+			}
+			return blob.ErrNotFound
 		}
-		return blob.Info{Size: attrs.Size, ContentType: attrs.ContentType, Metadata: blobkit.Lowered(attrs.Metadata)}, nil
+		if err != nil {
+			return classify(ctx, err)
+		}
+		info = blob.Info{Size: attrs.Size, ContentType: attrs.ContentType, Metadata: blobkit.LowerNames(attrs.Metadata)}
+		return nil
 	})
+	return info, err
 }
 
 // Delete implements [blob.Store].
 func (s *Store) Delete(ctx context.Context, key string) error {
-	_, err := with(ctx, s, "delete", key, func(bucket *storage.BucketHandle) (any, error) {
+	return s.conn.Do(ctx, "delete", key, func(bucket *storage.BucketHandle) error {
 		err := bucket.Object(key).Delete(ctx)
 		if errors.Is(err, storage.ErrObjectNotExist) {
-			return nil, s.confirm(ctx, bucket)
+			return s.confirmBucket(ctx, bucket)
 		}
-		return nil, classify(ctx, err)
+		return classify(ctx, err)
 	})
-	return err
 }
 
-func (s *Store) confirm(ctx context.Context, bucket *storage.BucketHandle) error {
-	return s.exists.Confirm(func() error { return list(ctx, bucket) })
+func (s *Store) confirmBucket(ctx context.Context, bucket *storage.BucketHandle) error {
+	return s.bucketCheck.Confirm(func() error { return listOne(ctx, bucket) })
 }
 
-// list needs only the rights on objects, unlike reading the bucket's attributes.
-func list(ctx context.Context, bucket *storage.BucketHandle) error {
+// listOne asks for one key. Unlike reading the bucket's attributes, that needs only rights on objects.
+func listOne(ctx context.Context, bucket *storage.BucketHandle) error {
 	var page []*storage.ObjectAttrs
 	_, err := iterator.NewPager(bucket.Objects(ctx, nil), 1, "").NextPage(&page)
 	return classify(ctx, err)
@@ -89,56 +94,46 @@ func list(ctx context.Context, bucket *storage.BucketHandle) error {
 
 // URL returns the object's http or https address.
 func (s *Store) URL(_ context.Context, key string) (string, error) {
-	return blobkit.Get(s.name, "address", key, func() (string, error) { return s.root() + "/" + s.cfg.Bucket + "/" + blobkit.EscapeKey(key), nil })
+	return blobkit.Get(s.conn.Store, "address", key, func() (string, error) {
+		return s.endpoint() + "/" + s.cfg.Bucket + "/" + blobkit.EscapeKey(key), nil
+	})
 }
 
 // Check lists one object.
 func (s *Store) Check(ctx context.Context) error {
-	bucket, err := s.bucket(ctx)
-	if err == nil {
-		err = list(ctx, bucket)
-	}
-	if err != nil {
-		return fmt.Errorf("%s: list: %w", s.name, err)
-	}
-	return nil
+	return s.conn.Check(ctx, func(bucket *storage.BucketHandle) error { return listOne(ctx, bucket) })
 }
 
-// Close closes the idle connections, unless the client is the caller's.
+// Close closes the idle connections, unless Config.Client was given.
 func (s *Store) Close() error {
-	s.own.CloseIdleConnections()
+	s.httpClient.CloseIdleConnections()
 	return nil
 }
 
-func with[T any](ctx context.Context, s *Store, operation, key string, work func(*storage.BucketHandle) (T, error)) (T, error) {
-	return blobkit.Get(s.name, operation, key, func() (none T, _ error) {
-		bucket, err := s.bucket(ctx)
-		if err != nil {
-			return none, err
-		}
-		return work(bucket)
-	})
-}
-
+// statusOf returns the HTTP status in an error of the SDK, or 0.
 func statusOf(err error) int {
 	if refusal, ok := errors.AsType[*googleapi.Error](err); ok {
 		return refusal.Code
-	} else if errors.Is(err, storage.ErrBucketNotExist) {
+	}
+	if errors.Is(err, storage.ErrBucketNotExist) {
 		return http.StatusNotFound
 	}
 	return 0
 }
 
+// classify turns an error of the SDK into a classified [*blob.Error].
 func classify(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
 	reply := blobkit.Reply{Status: statusOf(err)}
-	if reply.Status == 0 || blobkit.IsLogin(err) {
-		return blobkit.NoReply(ctx, err)
+	if reply.Status == 0 || blobkit.IsLoginError(err) {
+		return blobkit.ClassifyNoReply(ctx, err)
 	}
 	if refusal, ok := errors.AsType[*googleapi.Error](err); ok {
-		if reply.Header, reply.Detail = refusal.Header, refusal.Message; len(refusal.Errors) > 0 {
+		reply.Header = refusal.Header
+		reply.Detail = refusal.Message
+		if len(refusal.Errors) > 0 {
 			reply.Code = refusal.Errors[0].Reason
 		}
 	}
@@ -153,7 +148,7 @@ func classify(ctx context.Context, err error) error {
 		reply.Reason = blob.ReasonConnection
 	case reply.Status == http.StatusBadRequest && strings.Contains(reply.Detail, "object name"),
 		reply.Code == "retentionPolicyNotMet" || reply.Code == "objectUnderActiveHold":
-		reply.OneObject = true
+		reply.IsObjectSpecific = true
 	}
-	return reply.Error(err)
+	return reply.Classify(err)
 }

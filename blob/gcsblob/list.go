@@ -10,19 +10,18 @@ import (
 	"google.golang.org/api/iterator"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // List implements [blob.Lister].
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
-		return s.walk(ctx, storage.Query{Prefix: prefix}, func(object *storage.ObjectAttrs) bool { return found(object.Name) })
+	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(string) bool) error {
+		return walk(ctx, bucket, storage.Query{Prefix: prefix}, func(object *storage.ObjectAttrs) bool { return found(object.Name) })
 	})
 }
 
 // ListOldVersions implements [blob.VersionLister], for noncurrent and soft-deleted objects.
 func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
+	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(string) bool) error {
 		wantsMore := true
 		visit := func(object *storage.ObjectAttrs) bool {
 			if !object.Deleted.IsZero() || !object.SoftDeleteTime.IsZero() {
@@ -30,11 +29,11 @@ func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[bl
 			}
 			return wantsMore
 		}
-		err := s.walk(ctx, storage.Query{Prefix: prefix, Versions: true}, visit)
+		err := walk(ctx, bucket, storage.Query{Prefix: prefix, Versions: true}, visit)
 		if err != nil || !wantsMore {
 			return err
 		}
-		err = s.walk(ctx, storage.Query{Prefix: prefix, SoftDeleted: true}, visit)
+		err = walk(ctx, bucket, storage.Query{Prefix: prefix, SoftDeleted: true}, visit)
 		if refusal, ok := errors.AsType[*blob.Error](err); ok && refusal.Status == http.StatusBadRequest {
 			return nil // The bucket has no soft delete policy.
 		}
@@ -43,11 +42,7 @@ func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[bl
 }
 
 // walk calls visit for each object of a query, until visit returns false.
-func (s *Store) walk(ctx context.Context, query storage.Query, visit func(*storage.ObjectAttrs) bool) error {
-	bucket, err := s.bucket(ctx)
-	if err != nil {
-		return err
-	}
+func walk(ctx context.Context, bucket *storage.BucketHandle, query storage.Query, visit func(*storage.ObjectAttrs) bool) error {
 	query.Projection = storage.ProjectionNoACL
 	objects := bucket.Objects(ctx, &query)
 	for {

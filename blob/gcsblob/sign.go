@@ -20,30 +20,34 @@ import (
 // may have replaced the key that made it.
 const iamSignatureLifetime = 12 * time.Hour
 
-// SignedURL lasts up to 7 days. Without a service account's key it asks IAM to
-// sign, for which the account needs the role Token Creator on itself.
+// SignedURL returns a URL that lasts up to 7 days. Without a service account's key it asks IAM
+// to sign, for which the account needs the role Token Creator on itself.
 func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duration) (string, error) {
-	return with(ctx, s, "sign", key, func(bucket *storage.BucketHandle) (string, error) {
+	var signed string
+	err := s.conn.Do(ctx, "sign", key, func(bucket *storage.BucketHandle) (err error) {
 		if err := blobkit.CheckLifetime(lifetime); err != nil {
-			return "", err
-		} else if s.anonymous() { // The SDK would look for a metadata server.
-			return "", blobkit.SetUpError(errors.New("there are no credentials to sign with"))
+			return err
 		}
-		signed, err := bucket.SignedURL(key, &storage.SignedURLOptions{
-			Method: http.MethodGet, Scheme: storage.SigningSchemeV4, Expires: time.Now().Add(lifetime), Insecure: strings.HasPrefix(s.root(), "http:"),
+		if s.isAnonymous() { // The SDK would look for a metadata server.
+			return blobkit.ConfigError(errors.New("there are no credentials to sign with"))
+		}
+		signed, err = bucket.SignedURL(key, &storage.SignedURLOptions{
+			Method: http.MethodGet, Scheme: storage.SigningSchemeV4,
+			Expires: time.Now().Add(lifetime), Insecure: strings.HasPrefix(s.endpoint(), "http:"),
 		})
-		if _, sent := errors.AsType[*url.Error](err); err != nil && !sent && statusOf(err) == 0 {
-			return "", blobkit.SetUpError(err)
+		if _, wasSent := errors.AsType[*url.Error](err); err != nil && !wasSent && statusOf(err) == 0 {
+			return blobkit.ConfigError(err)
 		}
-		return signed, classify(ctx, err)
+		return classify(ctx, err)
 	})
+	return signed, err
 }
 
 // SignedURLExpiry returns the end of lifetime, or at most 12 hours from now if IAM signs.
-// It takes that to be so for a caller's Client, which does not show its credentials.
+// It assumes that IAM signs for a Config.Client, which does not show its credentials.
 func (s *Store) SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error) {
-	if _, err := s.bucket(ctx); err != nil { // This finds the credentials.
-		return time.Time{}, fmt.Errorf("%s: sign: %w", s.name, err)
+	if _, err := s.conn.Client(ctx); err != nil { // This finds the credentials.
+		return time.Time{}, fmt.Errorf("%s: sign: %w", s.conn.Store, err)
 	}
 	if !s.hasPrivateKey.Load() {
 		lifetime = min(lifetime, iamSignatureLifetime)

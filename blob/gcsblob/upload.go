@@ -1,7 +1,6 @@
 package gcsblob
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"hash/crc32"
@@ -19,22 +18,19 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// Put sends a body of over 8 MiB in chunks, and sends a chunk again after a transient
-// failure. GCS forgets the chunks of a failed upload by itself.
+// Put implements [blob.Store]. It sends a body of over 8 MiB in chunks, and sends a chunk again
+// after a transient failure. GCS discards the chunks of a failed upload by itself.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
-	_, err := with(ctx, s, "put", o.Key, func(bucket *storage.BucketHandle) (any, error) {
-		return nil, s.upload(ctx, bucket, o)
-	})
-	return err
+	return s.conn.Do(ctx, "put", o.Key, func(bucket *storage.BucketHandle) error { return s.upload(ctx, bucket, o) })
 }
 
 func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob.Object) error {
-	contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, true)
+	contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, blobkit.AllowHyphens)
 	if err != nil {
 		return err
 	}
 	body := blobkit.NewBody(ctx, o)
-	first, isWhole, err := body.Next(nil, blobkit.PartSize)
+	first, isWhole, err := body.ReadPart(nil, blobkit.PartSize)
 	if err != nil {
 		return err
 	}
@@ -48,8 +44,10 @@ func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob
 	} else {
 		w = newChunkWriter(writing, bucket.Object(o.Key), &blobkit.Retrier{Provider: s.Provider()})
 	}
-	w.ContentType, w.Metadata = contentType, metadata
-	w.StorageClass, w.KMSKeyName = s.cfg.StorageClass, s.cfg.KMSKeyName
+	w.ContentType = contentType
+	w.Metadata = metadata
+	w.StorageClass = s.cfg.StorageClass
+	w.KMSKeyName = s.cfg.KMSKeyName
 
 	_, err = w.Write(first)
 	if err == nil && !isWhole {
@@ -58,7 +56,10 @@ func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob
 	if err != nil {
 		abort()
 	}
-	err = cmp.Or(err, w.Close())
+	closeErr := w.Close()
+	if err == nil {
+		err = closeErr
+	}
 	switch {
 	case body.Err() != nil:
 		return body.Err()
@@ -73,10 +74,10 @@ func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob
 // classifyNotFound tells a missing bucket from an upload that GCS has forgotten.
 // Both give 404, but only the first needs a person.
 func classifyNotFound(ctx context.Context, bucket *storage.BucketHandle, err error) error {
-	if listErr := list(ctx, bucket); blobkit.ReasonOf(listErr) == blob.ReasonNoBucket {
+	if listErr := listOne(ctx, bucket); blobkit.ReasonOf(listErr) == blob.ReasonNoBucket {
 		return listErr
 	}
-	return blobkit.Reply{Status: http.StatusNotFound, Detail: "the upload is no longer known", UploadLost: true}.Error(err)
+	return blobkit.Reply{Status: http.StatusNotFound, Detail: "the upload is no longer known", UploadLost: true}.Classify(err)
 }
 
 // newWholeWriter returns a writer that sends data in one request, with a checksum
@@ -116,7 +117,7 @@ func newChunkWriter(ctx context.Context, object *storage.ObjectHandle, retrier *
 type lastHeaderKey struct{}
 
 // A headerRecorder keeps the header of each reply for the request's chunk writer. The
-// SDK shows a writer only the status of a refusal, and not its Retry-After.
+// SDK shows a writer only the status of an error response, and not its Retry-After.
 type headerRecorder struct{ next http.RoundTripper }
 
 func (r headerRecorder) RoundTrip(req *http.Request) (*http.Response, error) {

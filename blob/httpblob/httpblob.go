@@ -1,8 +1,8 @@
 // Package httpblob keeps objects on an HTTP server, each at the address of its
 // key: PUT stores it, HEAD describes it and DELETE removes it.
 //
-// The server must store a body durably before it answers, and discard one that is
-// cut short. Metadata travels in X-Meta-* headers.
+// The server must store a body durably before it answers, and discard a body that is
+// truncated. Metadata travels in X-Meta-* headers.
 //
 // A 404 to a DELETE may come from a proxy whose backend is down. The store checks it with
 // OPTIONS, HEAD and a second DELETE, which a server avoids by answering 204 or 410.
@@ -31,9 +31,9 @@ import (
 )
 
 const (
-	metadataHeader = "X-Meta-"
-	// inMemory is the most of a body that is read ahead, to learn its length.
-	inMemory = 1 << 20
+	metadataPrefix = "X-Meta-"
+	// maxBuffered is how many bytes of a body are buffered, to learn its length.
+	maxBuffered = 1 << 20
 )
 
 // Config says where and how to send. Only URL is required.
@@ -41,9 +41,9 @@ type Config struct {
 	// URL is the address under which keys go, such as "https://example.com/files".
 	// It may have a username, a password and a query, which no error or address shows.
 	URL string
-	// PublicURL takes its place in the addresses of objects, as for a CDN.
+	// PublicURL replaces URL in the addresses of objects, as for a CDN.
 	PublicURL string
-	// Method is for uploads: PUT, the default, or POST.
+	// Method is the method of uploads: PUT, the default, or POST.
 	Method string
 	// Header is added to each request.
 	Header http.Header
@@ -59,17 +59,17 @@ type Config struct {
 
 	// TLS holds a private CA or a client certificate.
 	TLS *tls.Config
-	// Client makes the requests, and stays the caller's. No redirect is followed.
+	// Client makes the requests, and Close leaves it alone. No redirect is followed.
 	Client *http.Client
 }
 
-// A Store is safe for concurrent use.
+// A Store is one base URL. It is safe for concurrent use.
 type Store struct {
 	cfg         Config
 	name        string
 	root, query string
 	client      *http.Client
-	own         *http.Transport // nil if the user brought a client
+	transport   *http.Transport // nil if there is a Config.Client
 	receivers   httpx.Receivers
 }
 
@@ -102,12 +102,13 @@ func New(cfg Config) (*Store, error) {
 		return nil, err
 	}
 	origin := u.Scheme + "://" + u.Host
-	s := &Store{cfg: cfg, name: "httpblob: " + origin, root: origin + strings.TrimRight(u.EscapedPath(), "/") + "/", query: u.RawQuery}
+	root := origin + strings.TrimRight(u.EscapedPath(), "/") + "/"
+	s := &Store{cfg: cfg, name: "httpblob: " + origin, root: root, query: u.RawQuery}
 	base := cfg.Client
 	if base == nil {
-		s.own = httpx.NewTransport(cfg.TLS, 64)
-		s.own.ResponseHeaderTimeout = 2 * time.Minute
-		base = &http.Client{Transport: s.own}
+		s.transport = httpx.NewTransport(cfg.TLS, 64)
+		s.transport.ResponseHeaderTimeout = 2 * time.Minute
+		base = &http.Client{Transport: s.transport}
 	}
 	s.client = httpauth.Client(httpx.WithoutRedirects(httpx.WithTraceContext(base)), login.Source())
 	return s, nil
@@ -116,19 +117,19 @@ func New(cfg Config) (*Store, error) {
 // Provider returns "http".
 func (s *Store) Provider() string { return "http" }
 
-// WantsWholeBodies is true, since a server may keep a body that is cut short, or
-// refuse one of unknown length.
+// WantsWholeBodies returns true, since a server may keep a truncated body, or
+// refuse a body of unknown length.
 func (s *Store) WantsWholeBodies() bool { return true }
 
-// Put sends a body in chunks if it has over 1 MiB and its size is unknown.
+// Put implements [blob.Store]. It sends a body in chunks if it has over 1 MiB and its size is unknown.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	return blobkit.Do(s.name, "put", o.Key, func() error {
-		contentType, metadata, err := blobkit.Headers(o, nil, true)
+		contentType, metadata, err := blobkit.Headers(o, nil, blobkit.AllowHyphens)
 		if err != nil {
 			return err
 		}
 		body := blobkit.NewBody(ctx, o)
-		first, last, err := body.Next(nil, inMemory)
+		first, last, err := body.ReadPart(nil, maxBuffered)
 		if err != nil {
 			return err
 		}
@@ -138,7 +139,7 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 		}
 		req.Header.Set("Content-Type", contentType)
 		for name, value := range metadata {
-			req.Header.Set(metadataHeader+name, value)
+			req.Header.Set(metadataPrefix+name, value)
 		}
 		if last {
 			return s.upload(req, o.Key)
@@ -147,33 +148,43 @@ func (s *Store) Put(ctx context.Context, o blob.Object) error {
 	})
 }
 
-// stream reads the content on the caller's goroutine, since the transport may go
-// on reading a body after an early reply.
+// stream uploads a large body. It reads the content on the caller's goroutine, since
+// the transport may go on reading a body after an early reply.
 func (s *Store) stream(req *http.Request, o blob.Object, content io.Reader, body *blobkit.Body) error {
 	reader, writer := io.Pipe()
 	defer func() { _ = writer.CloseWithError(io.ErrUnexpectedEOF) }() // In case the body panics.
-	req.Body, req.GetBody, req.ContentLength = reader, nil, cmp.Or(max(o.Size, 0), -1)
+	req.Body = reader
+	req.GetBody = nil
+	req.ContentLength = o.Size
+	if o.Size <= 0 {
+		req.ContentLength = -1
+	}
 	replied := make(chan error, 1)
 	go func() {
 		err := driverutil.CallRecovering(req.Context(), func() error { return s.upload(req, o.Key) })
 		_ = reader.Close()
 		replied <- err
 	}()
-	_, err := io.Copy(writer, content)
-	if _ = writer.CloseWithError(err); err != nil {
-		err = blobkit.NoReply(req.Context(), errors.New("the server answered before it had the whole body"))
+	_, copyErr := io.Copy(writer, content)
+	_ = writer.CloseWithError(copyErr)
+	replyErr := <-replied
+	switch {
+	case body.Err() != nil:
+		return body.Err()
+	case replyErr == nil && copyErr != nil:
+		return blobkit.ClassifyNoReply(req.Context(), errors.New("the server answered before it had the whole body"))
 	}
-	return cmp.Or(body.Err(), <-replied, err)
+	return replyErr
 }
 
 // upload makes the request that stores an object.
 func (s *Store) upload(req *http.Request, key string) error {
 	receiver := s.receivers.For(req.Context(), s.root)
-	answer, err := receiver.Write(req.Context(), key, func() (httpx.Reply, error) {
-		answer, err := s.do(req)
-		return answer.Reply, err
+	resp, err := receiver.Write(req.Context(), key, func() (httpx.Reply, error) {
+		resp, err := s.do(req)
+		return resp.Reply, err
 	})
-	return failure(answer, err)
+	return classify(resp, err)
 }
 
 // Stat implements [blob.Store]. The size is -1 if the server does not state it.
@@ -185,7 +196,7 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		}
 		info := blob.Info{Size: head.length, ContentType: head.Header.Get("Content-Type"), Metadata: map[string]string{}}
 		for name, values := range head.Header {
-			if name, ok := strings.CutPrefix(name, metadataHeader); ok {
+			if name, ok := strings.CutPrefix(name, metadataPrefix); ok {
 				info.Metadata[strings.ToLower(name)] = values[0]
 			}
 		}
@@ -193,25 +204,25 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	})
 }
 
-// Delete takes a 410 for success, and a 404 once the server is seen to be up. While it
-// answers nothing but 404, Delete fails transiently, for 10 minutes at most.
+// Delete implements [blob.Store]. A 410 means success, and so does a 404 once the server is seen
+// to be up. While the server answers nothing but 404, Delete fails transiently, for 10 minutes at most.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
-		ask := func(method, key string) (httpx.Reply, error) {
-			answer, err := s.ask(ctx, method, key)
-			return answer.Reply, err
+		send := func(method, key string) (httpx.Reply, error) {
+			resp, err := s.sendWithoutBody(ctx, method, key)
+			return resp.Reply, err
 		}
-		answer, err := s.receivers.For(ctx, s.root).Delete(ctx, httpx.Deletion{
+		resp, err := s.receivers.For(ctx, s.root).Delete(ctx, httpx.Deletion{
 			Name:     key,
 			LogAttrs: []any{"store", s.name},
-			Delete:   func() (httpx.Reply, error) { return ask(http.MethodDelete, key) },
-			Options:  func() (httpx.Reply, error) { return ask(http.MethodOptions, key) },
-			Head:     func(other string) (httpx.Reply, error) { return ask(http.MethodHead, other) },
+			Delete:   func() (httpx.Reply, error) { return send(http.MethodDelete, key) },
+			Options:  func() (httpx.Reply, error) { return send(http.MethodOptions, key) },
+			Head:     func(other string) (httpx.Reply, error) { return send(http.MethodHead, other) },
 		})
-		if err == nil && isAbsent(answer) {
+		if err == nil && isAbsent(resp) {
 			return nil
 		}
-		return failure(answer, err)
+		return classify(resp, err)
 	})
 }
 
@@ -222,21 +233,21 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 	})
 }
 
-// Check sends a HEAD for the folder. Many servers refuse to list one, so any
-// answer will do that is not a failed login or a passing failure.
+// Check sends a HEAD for the base URL. Many servers refuse to list a directory, so it fails only
+// for a failed login or a transient failure.
 func (s *Store) Check(ctx context.Context) error {
 	_, err := s.head(ctx, "")
-	refusal, _ := errors.AsType[*blob.Error](err)
-	if err == nil || errors.Is(err, blob.ErrNotFound) || refusal != nil && (refusal.Reason == blob.ReasonAccessDenied || refusal.Reason == blob.ReasonClientError) {
+	reason := blobkit.ReasonOf(err)
+	if err == nil || errors.Is(err, blob.ErrNotFound) || reason == blob.ReasonAccessDenied || reason == blob.ReasonClientError {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", s.name, err)
 }
 
-// Close closes the idle connections, unless the client is the caller's.
+// Close closes the idle connections, unless Config.Client was given.
 func (s *Store) Close() error {
-	if s.own != nil {
-		s.own.CloseIdleConnections()
+	if s.transport != nil {
+		s.transport.CloseIdleConnections()
 	}
 	return nil
 }

@@ -18,9 +18,10 @@ import (
 func (s *Store) newRequest(ctx context.Context, method, key string, body io.Reader) (*http.Request, error) {
 	req, err := http.NewRequestWithContext(ctx, method, s.root+blobkit.EscapeKey(key), body)
 	if err != nil {
-		return nil, blobkit.SetUpError(errors.New("the URL is malformed"))
+		return nil, blobkit.ConfigError(errors.New("the URL is malformed"))
 	}
-	req.URL.RawQuery, req.Host = s.query, cmp.Or(s.cfg.Header.Get("Host"), req.Host)
+	req.URL.RawQuery = s.query
+	req.Host = cmp.Or(s.cfg.Header.Get("Host"), req.Host)
 	req.Header.Set("User-Agent", "couchflow")
 	maps.Copy(req.Header, s.cfg.Header)
 	return req, nil
@@ -33,15 +34,15 @@ type reply struct {
 
 // head describes an object, or fails with [blob.ErrNotFound].
 func (s *Store) head(ctx context.Context, key string) (reply, error) {
-	answer, err := s.ask(ctx, http.MethodHead, key)
-	if err == nil && isAbsent(answer.Reply) {
+	resp, err := s.sendWithoutBody(ctx, http.MethodHead, key)
+	if err == nil && isAbsent(resp.Reply) {
 		return reply{}, blob.ErrNotFound
 	}
-	return answer, failure(answer.Reply, err)
+	return resp, classify(resp.Reply, err)
 }
 
-// ask makes a request without a body.
-func (s *Store) ask(ctx context.Context, method, key string) (reply, error) {
+// sendWithoutBody makes a request without a body.
+func (s *Store) sendWithoutBody(ctx context.Context, method, key string) (reply, error) {
 	req, err := s.newRequest(ctx, method, key, nil)
 	if err != nil {
 		return reply{}, err
@@ -49,14 +50,14 @@ func (s *Store) ask(ctx context.Context, method, key string) (reply, error) {
 	return s.do(req)
 }
 
-// do fails only if there is no reply.
+// do sends a request. It fails only if there is no reply.
 func (s *Store) do(req *http.Request) (reply, error) {
 	resp, err := s.client.Do(req)
 	if loginErr, ok := errors.AsType[*httpauth.Error](err); ok && couchflow.ClassOf(loginErr) == couchflow.ClassFatal {
 		return reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
 	}
 	if err != nil {
-		return reply{}, blobkit.NoReply(req.Context(), err)
+		return reply{}, blobkit.ClassifyNoReply(req.Context(), err)
 	}
 	_, _ = io.CopyN(io.Discard, resp.Body, 64<<10) // Only to keep the connection.
 	_ = resp.Body.Close()
@@ -67,14 +68,14 @@ func isAbsent(r httpx.Reply) bool {
 	return r.Status == http.StatusNotFound || r.Status == http.StatusGone
 }
 
-// failure classifies the outcome of a request. It returns nil for a success.
-func failure(r httpx.Reply, err error) error {
+// classify classifies the outcome of a request. It returns nil for a success.
+func classify(r httpx.Reply, err error) error {
 	switch {
 	case errors.Is(err, httpx.ErrOutage), errors.Is(err, httpx.ErrUnconfirmed):
-		return blobkit.Reply{Status: r.Status, Header: r.Header, Detail: err.Error(), Reason: blob.ReasonServerError}.Error(err)
+		return blobkit.Reply{Status: r.Status, Header: r.Header, Detail: err.Error(), Reason: blob.ReasonServerError}.Classify(err)
 	case err != nil, r.Status/100 == 2:
 		return err
 	}
 	oneObject := r.Status == http.StatusBadRequest || r.Status == http.StatusUnsupportedMediaType || r.Status == http.StatusUnprocessableEntity
-	return blobkit.Reply{Status: r.Status, Header: r.Header, OneObject: oneObject}.Error(nil)
+	return blobkit.Reply{Status: r.Status, Header: r.Header, IsObjectSpecific: oneObject}.Classify(nil)
 }

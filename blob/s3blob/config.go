@@ -23,16 +23,16 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// renewalWindow is how long before their end temporary credentials are renewed. By default
+// renewalWindow is how long before their expiry temporary credentials are renewed. By default
 // the SDK uses most of them until the very moment that they expire.
 const renewalWindow = 5 * time.Minute
 
 // Config says which bucket to use, and how. Only Bucket is required.
 type Config struct {
 	Bucket string
-	// Region is by default that of the environment or profile, or else us-east-1.
+	// Region is by default taken from the environment or profile, or else us-east-1.
 	Region string
-	// Endpoint is that of a compatible store, such as "http://minio:9000". The
+	// Endpoint is the address of a compatible store, such as "http://minio:9000". The
 	// bucket then goes in the path, unless VirtualHost puts it in the host's name.
 	Endpoint    string
 	VirtualHost bool
@@ -43,8 +43,8 @@ type Config struct {
 	// environment, the shared files, or the role of the pod, task or instance.
 	AccessKeyID, SecretAccessKey, SessionToken string
 
-	// Client is a ready one, in place of the address, TLS and keys. The store uses a
-	// copy of it, which does not retry.
+	// Client is an SDK client that the caller has configured, in place of the address, TLS and
+	// keys. The store uses a copy of it, which does not retry.
 	Client *s3.Client
 
 	// StorageClass is such as "STANDARD_IA". The default is the bucket's.
@@ -80,51 +80,54 @@ func (c *Config) resolve() error {
 	v.Refuse(!slices.Contains([]string{"", "AES256", "aws:kms", "aws:kms:dsse"}, c.Encryption), "Encryption",
 		"it must be AES256, aws:kms or aws:kms:dsse")
 	v.Refuse(c.KMSKeyID != "" && c.Encryption == "AES256", "KMSKeyID", "it needs the %s aws:kms", errs.Field("Encryption"))
-	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, true))
+	v.Add("Metadata", blobkit.CheckMetadata(c.Metadata, blobkit.AllowHyphens))
 	return v.Err("s3blob")
 }
 
-func (s *Store) client(ctx context.Context) (*s3.Client, error) {
-	return s.lazy.Get(ctx, func(ctx context.Context) (*s3.Client, error) {
-		if s.cfg.Client != nil {
-			return s3.New(s.cfg.Client.Options(), s.tame), nil
-		}
-		options := []func(*config.LoadOptions) error{
-			config.WithRegion(s.cfg.Region), config.WithDefaultRegion("us-east-1"), config.WithLogger(logging.Nop{}),
-			config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = renewalWindow }),
-		}
-		if s.cfg.AccessKeyID != "" {
-			options = append(options, config.WithCredentialsProvider(credentials.NewStaticCredentialsProvider(s.cfg.AccessKeyID, s.cfg.SecretAccessKey, s.cfg.SessionToken)))
-		}
-		loaded, err := config.LoadDefaultConfig(ctx, options...)
-		if err != nil {
-			return nil, blobkit.LoginError(err)
-		}
-		trust := s.cfg.TLS
-		if sdks, ok := loaded.HTTPClient.(*awshttp.BuildableClient); ok && trust == nil {
-			trust = sdks.GetTransport().TLSClientConfig // It has AWS_CA_BUNDLE.
-		}
-		s.own.Store(blobkit.NewClient(trust))
-		return s3.NewFromConfig(loaded, s.tame, func(o *s3.Options) {
-			o.HTTPClient, o.BaseEndpoint = s.own.Load(), cmp.Or(optional(s.cfg.Endpoint), o.BaseEndpoint)
-			o.UsePathStyle = o.BaseEndpoint != nil && !s.cfg.VirtualHost
-		}), nil
-	})
+// connect creates the SDK's client.
+func (s *Store) connect(ctx context.Context) (*s3.Client, error) {
+	if s.cfg.Client != nil {
+		return s3.New(s.cfg.Client.Options(), s.adjustOptions), nil
+	}
+	options := []func(*config.LoadOptions) error{
+		config.WithRegion(s.cfg.Region), config.WithDefaultRegion("us-east-1"), config.WithLogger(logging.Nop{}),
+		config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = renewalWindow }),
+	}
+	if s.cfg.AccessKeyID != "" {
+		provider := credentials.NewStaticCredentialsProvider(s.cfg.AccessKeyID, s.cfg.SecretAccessKey, s.cfg.SessionToken)
+		options = append(options, config.WithCredentialsProvider(provider))
+	}
+	loaded, err := config.LoadDefaultConfig(ctx, options...)
+	if err != nil {
+		return nil, blobkit.LoginError(err)
+	}
+	tlsConfig := s.cfg.TLS
+	if sdkClient, ok := loaded.HTTPClient.(*awshttp.BuildableClient); ok && tlsConfig == nil {
+		tlsConfig = sdkClient.GetTransport().TLSClientConfig // It has AWS_CA_BUNDLE.
+	}
+	s.httpClient.Store(blobkit.NewHTTPClient(tlsConfig))
+	return s3.NewFromConfig(loaded, s.adjustOptions, func(o *s3.Options) {
+		o.HTTPClient = s.httpClient.Load()
+		o.BaseEndpoint = cmp.Or(nilIfEmpty(s.cfg.Endpoint), o.BaseEndpoint)
+		o.UsePathStyle = o.BaseEndpoint != nil && !s.cfg.VirtualHost
+	}), nil
 }
 
-// tame turns off retries, and what many compatible stores refuse: the SDK's checksums,
-// and a signature that covers Accept-Encoding.
-func (s *Store) tame(o *s3.Options) {
+// adjustOptions turns off retries, and what many compatible stores refuse: the SDK's checksums,
+// and a signature that covers Accept-Encoding. It also classifies the errors of getting credentials.
+func (s *Store) adjustOptions(o *s3.Options) {
 	o.APIOptions = append(o.APIOptions, leaveAcceptEncodingUnsigned)
-	o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
-	o.RequestChecksumCalculation, o.ResponseChecksumValidation = aws.RequestChecksumCalculationWhenRequired, aws.ResponseChecksumValidationWhenRequired
+	o.Retryer = aws.NopRetryer{}
+	o.RetryMaxAttempts = 0
+	o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
+	o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 	if provider := o.Credentials; provider != nil && !aws.IsCredentialsProvider(provider, aws.AnonymousCredentials{}) {
-		// The instance's role is where the default chain ends if it finds nothing.
-		isNamed := !aws.IsCredentialsProvider(provider, (*ec2rolecreds.Provider)(nil))
+		// The default chain ends at the instance's role if it finds nothing else.
+		isExplicit := !aws.IsCredentialsProvider(provider, (*ec2rolecreds.Provider)(nil))
 		o.Credentials = aws.CredentialsProviderFunc(func(ctx context.Context) (aws.Credentials, error) {
 			found, err := provider.Retrieve(ctx)
 			status, _ := response(err)
-			return found, s.login.Judge(ctx, err, status, isNamed)
+			return found, s.login.Classify(ctx, err, status, isExplicit)
 		})
 	}
 }

@@ -13,18 +13,20 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// classify goes by the code first, since S3 gives several of them odd statuses.
+// classify turns an error of the SDK into a classified [*blob.Error]. It looks at the error code
+// first, since S3 gives several codes misleading statuses.
 func classify(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
 	status, header := response(err)
-	if _, unanswered := errors.AsType[*smithyhttp.RequestSendError](err); unanswered || blobkit.IsLogin(err) || ctx.Err() != nil {
-		return blobkit.NoReply(ctx, err)
-	} else if status == 0 { // The SDK could make no request of the settings.
-		return blobkit.SetUpError(err)
+	if _, unanswered := errors.AsType[*smithyhttp.RequestSendError](err); unanswered || blobkit.IsLoginError(err) || ctx.Err() != nil {
+		return blobkit.ClassifyNoReply(ctx, err)
 	}
-	reply := blobkit.Reply{Status: status, Header: header, Code: code(err)}
+	if status == 0 { // The SDK could not build a request from the settings.
+		return blobkit.ConfigError(err)
+	}
+	reply := blobkit.Reply{Status: status, Header: header, Code: errorCode(err)}
 	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
 		reply.Detail = refusal.ErrorMessage()
 	}
@@ -43,16 +45,16 @@ func classify(ctx context.Context, err error) error {
 	case "NoSuchUpload", "InvalidPart":
 		reply.UploadLost = true
 	case "KeyTooLongError", "EntityTooLarge", "MetadataTooLarge", "InvalidObjectName", "XMinioInvalidObjectName", "XMinioObjectExistsAsDirectory":
-		reply.OneObject = true
+		reply.IsObjectSpecific = true
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
 		if region := header.Get("X-Amz-Bucket-Region"); region != "" {
 			reply.Detail = "set " + errs.SettingName(ctx, "Region") + " to " + region
 		}
 	}
-	return reply.Error(err)
+	return reply.Classify(err)
 }
 
-// response returns 0 if there was none.
+// response returns the HTTP status and header in an error of the SDK, or 0 if there was no response.
 func response(err error) (status int, header http.Header) {
 	if failed, ok := errors.AsType[*smithyhttp.ResponseError](err); ok && failed.Response != nil && failed.Response.Response != nil {
 		return failed.Response.StatusCode, failed.Response.Header
@@ -60,7 +62,7 @@ func response(err error) (status int, header http.Header) {
 	return 0, nil
 }
 
-func code(err error) string {
+func errorCode(err error) string {
 	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
 		return refusal.ErrorCode()
 	}

@@ -11,17 +11,13 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // List implements [blob.Lister]. It needs the right s3:ListBucket.
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
-		client, err := s.client(ctx)
-		if err != nil {
-			return err
-		}
-		pages := s3.NewListObjectsV2Paginator(client, &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, Prefix: &prefix, EncodingType: types.EncodingTypeUrl})
+	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(string) bool) error {
+		input := &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, Prefix: &prefix, EncodingType: types.EncodingTypeUrl}
+		pages := s3.NewListObjectsV2Paginator(client, input)
 		for pages.HasMorePages() {
 			page, err := pages.NextPage(ctx)
 			if err != nil {
@@ -49,11 +45,7 @@ func decodeKey(key *string, encoding types.EncodingType) string {
 
 // ListOldVersions implements [blob.VersionLister]. It needs the right s3:ListBucketVersions.
 func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
-		client, err := s.client(ctx)
-		if err != nil {
-			return err
-		}
+	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(string) bool) error {
 		pages := s3.NewListObjectVersionsPaginator(client, &s3.ListObjectVersionsInput{Bucket: &s.cfg.Bucket, Prefix: &prefix})
 		for pages.HasMorePages() {
 			page, err := pages.NextPage(ctx)

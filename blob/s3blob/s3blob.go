@@ -4,12 +4,10 @@ package s3blob
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/md5"
 	"encoding/base64"
 	"errors"
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -28,12 +26,11 @@ import (
 
 // A Store is one bucket. It is safe for concurrent use.
 type Store struct {
-	cfg    Config
-	name   string
-	lazy   blobkit.Lazy[s3.Client]
-	login  blobkit.Login
-	bucket blobkit.Existence
-	own    atomic.Pointer[http.Client]
+	cfg         Config
+	conn        blobkit.Connection[s3.Client]
+	login       blobkit.LoginTracker
+	bucketCheck blobkit.BucketCheck
+	httpClient  atomic.Pointer[http.Client]
 }
 
 var _ interface {
@@ -44,48 +41,49 @@ var _ interface {
 	couchflow.Checker
 } = (*Store)(nil)
 
-// New returns a store for cfg. It neither connects nor looks for credentials, and
-// reports all the mistakes in cfg together.
+// New returns a store for cfg, or all the validation errors of cfg. It neither connects
+// nor looks for credentials.
 func New(cfg Config) (*Store, error) {
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	return &Store{cfg: cfg, name: "s3blob: " + cfg.Bucket}, nil
+	s := &Store{cfg: cfg}
+	s.conn = blobkit.Connection[s3.Client]{Store: "s3blob: " + cfg.Bucket, Connect: s.connect}
+	return s, nil
 }
 
 // Provider returns "s3".
 func (s *Store) Provider() string { return "s3" }
 
-// Put sends a body of over 8 MiB in parts, and sends a part again after a transient
-// failure. It aborts an upload that fails.
+// Put implements [blob.Store]. It sends a body of over 8 MiB in parts, and sends a part again
+// after a transient failure. It aborts an upload that fails.
 func (s *Store) Put(ctx context.Context, o blob.Object) error {
-	return blobkit.Do(s.name, "put", o.Key, func() error {
-		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, true)
+	return s.conn.Do(ctx, "put", o.Key, func(client *s3.Client) error {
+		contentType, metadata, err := blobkit.Headers(o, s.cfg.Metadata, blobkit.AllowHyphens)
 		if err != nil {
 			return err
 		}
-		client, err := s.client(ctx)
-		if err != nil {
-			return err
+		input := s3.PutObjectInput{
+			Bucket: &s.cfg.Bucket, Key: &o.Key, ContentType: &contentType, Metadata: metadata,
+			StorageClass:         types.StorageClass(s.cfg.StorageClass),
+			ServerSideEncryption: types.ServerSideEncryption(s.cfg.Encryption), SSEKMSKeyId: nilIfEmpty(s.cfg.KMSKeyID),
 		}
-		return s.parts(client, s3.PutObjectInput{
-			Bucket: &s.cfg.Bucket, Key: &o.Key, ContentType: &contentType, Metadata: metadata, StorageClass: types.StorageClass(s.cfg.StorageClass),
-			ServerSideEncryption: types.ServerSideEncryption(s.cfg.Encryption), SSEKMSKeyId: optional(s.cfg.KMSKeyID),
-		}).Upload(ctx, blobkit.NewBody(ctx, o))
+		return s.uploader(client, input).Upload(ctx, blobkit.NewBody(ctx, o))
 	})
 }
 
-func (s *Store) parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
+func (s *Store) uploader(client *s3.Client, in s3.PutObjectInput) blobkit.Uploader {
 	var (
-		upload *string
-		mu     sync.Mutex
-		sent   []types.CompletedPart
+		uploadID *string
+		mu       sync.Mutex
+		sent     []types.CompletedPart
 	)
-	return blobkit.Parts{
+	return blobkit.Uploader{
 		Provider: s.Provider(),
-		Max:      10_000,
-		Whole: func(ctx context.Context, data []byte) error {
-			in.Body, in.ContentMD5 = bytes.NewReader(data), digest(data)
+		MaxParts: 10_000,
+		PutWhole: func(ctx context.Context, data []byte) error {
+			in.Body = bytes.NewReader(data)
+			in.ContentMD5 = digest(data)
 			_, err := client.PutObject(ctx, &in, unsignedPayload)
 			return classify(ctx, err)
 		},
@@ -95,13 +93,16 @@ func (s *Store) parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 				ServerSideEncryption: in.ServerSideEncryption, SSEKMSKeyId: in.SSEKMSKeyId,
 			})
 			if err == nil {
-				upload = out.UploadId
+				uploadID = out.UploadId
 			}
 			return classify(ctx, err)
 		},
 		Send: func(ctx context.Context, number int, data []byte) error {
 			part := new(int32(number))
-			out, err := client.UploadPart(ctx, &s3.UploadPartInput{Bucket: in.Bucket, Key: in.Key, UploadId: upload, PartNumber: part, Body: bytes.NewReader(data), ContentMD5: digest(data)}, unsignedPayload)
+			out, err := client.UploadPart(ctx, &s3.UploadPartInput{
+				Bucket: in.Bucket, Key: in.Key, UploadId: uploadID, PartNumber: part,
+				Body: bytes.NewReader(data), ContentMD5: digest(data),
+			}, unsignedPayload)
 			if err == nil {
 				mu.Lock()
 				defer mu.Unlock()
@@ -112,106 +113,101 @@ func (s *Store) parts(client *s3.Client, in s3.PutObjectInput) blobkit.Parts {
 		Commit: func(ctx context.Context, _ int) error {
 			slices.SortFunc(sent, func(a, b types.CompletedPart) int { return int(*a.PartNumber - *b.PartNumber) })
 			_, err := client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
-				Bucket: in.Bucket, Key: in.Key, UploadId: upload, MultipartUpload: &types.CompletedMultipartUpload{Parts: sent},
+				Bucket: in.Bucket, Key: in.Key, UploadId: uploadID, MultipartUpload: &types.CompletedMultipartUpload{Parts: sent},
 			})
 			return classify(ctx, err)
 		},
 		Abort: func(ctx context.Context) error {
-			_, err := client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: in.Bucket, Key: in.Key, UploadId: upload})
+			_, err := client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: in.Bucket, Key: in.Key, UploadId: uploadID})
 			return classify(ctx, err)
 		},
 	}
 }
 
-// digest is the one checksum that every compatible store verifies.
+// digest returns the only checksum that every compatible store verifies.
 func digest(data []byte) *string {
 	sum := md5.Sum(data)
 	return new(base64.StdEncoding.EncodeToString(sum[:]))
 }
 
-// unsignedPayload is what the SDK does over TLS. Without that it would hash each body
-// once more, though the signature already covers its digest.
+// unsignedPayload leaves the body out of the signature, as the SDK does over TLS. Otherwise the SDK
+// would hash each body once more, though the signature already covers its MD5.
 func unsignedPayload(o *s3.Options) {
 	o.APIOptions = append(o.APIOptions, v4.SwapComputePayloadSHA256ForUnsignedPayloadMiddleware)
 }
 
-func optional(text string) *string {
+func nilIfEmpty(text string) *string {
 	if text == "" {
 		return nil
 	}
 	return &text
 }
 
-// Stat needs the right to list the bucket, without which S3 answers for a missing
-// object with a denial.
+// Stat implements [blob.Store]. It needs the right to list the bucket, without which S3 answers
+// "access denied" for a missing object.
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
-	return with(ctx, s, "stat", key, func(client *s3.Client) (blob.Info, error) {
+	var info blob.Info
+	err := s.conn.Do(ctx, "stat", key, func(client *s3.Client) error {
 		out, err := client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &s.cfg.Bucket, Key: &key})
-		if _, missing := errors.AsType[*types.NotFound](err); missing {
-			return blob.Info{}, cmp.Or(s.bucket.Confirm(func() error { return s.Check(ctx) }), blob.ErrNotFound)
-		} else if err != nil {
-			return blob.Info{}, classify(ctx, err)
+		if _, isMissing := errors.AsType[*types.NotFound](err); isMissing {
+			if err := s.bucketCheck.Confirm(func() error { return s.Check(ctx) }); err != nil {
+				return err
+			}
+			return blob.ErrNotFound
 		}
-		info := blob.Info{Size: -1, ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}
+		if err != nil {
+			return classify(ctx, err)
+		}
+		info = blob.Info{Size: -1, ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}
 		if out.ContentLength != nil { // A proxy that compresses or unpacks replies leaves it out.
 			info.Size = *out.ContentLength
 		}
-		return info, nil
+		return nil
 	})
+	return info, err
 }
 
 // Delete implements [blob.Store].
 func (s *Store) Delete(ctx context.Context, key string) error {
-	_, err := with(ctx, s, "delete", key, func(client *s3.Client) (any, error) {
+	return s.conn.Do(ctx, "delete", key, func(client *s3.Client) error {
 		_, err := client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: &s.cfg.Bucket, Key: &key})
-		if code(err) == "NoSuchKey" { // Only some compatible stores say so.
-			err = nil
+		if errorCode(err) == "NoSuchKey" { // Only some compatible stores report it.
+			return nil
 		}
-		return nil, classify(ctx, err)
+		return classify(ctx, err)
 	})
-	return err
 }
 
 // URL returns the object's http or https address.
 func (s *Store) URL(ctx context.Context, key string) (string, error) {
-	return with(ctx, s, "address", key, func(client *s3.Client) (string, error) {
+	var address string
+	err := s.conn.Do(ctx, "address", key, func(client *s3.Client) error {
 		o := client.Options()
-		endpoint, err := o.EndpointResolverV2.ResolveEndpoint(ctx, s3.EndpointParameters{Bucket: &s.cfg.Bucket, Region: &o.Region, Endpoint: o.BaseEndpoint, ForcePathStyle: &o.UsePathStyle})
+		endpoint, err := o.EndpointResolverV2.ResolveEndpoint(ctx, s3.EndpointParameters{
+			Bucket: &s.cfg.Bucket, Region: &o.Region, Endpoint: o.BaseEndpoint, ForcePathStyle: &o.UsePathStyle,
+		})
 		if err != nil {
-			return "", blobkit.SetUpError(err)
+			return blobkit.ConfigError(err)
 		}
-		return strings.TrimSuffix(endpoint.URI.String(), "/") + "/" + blobkit.EscapeKey(key), nil
+		address = strings.TrimSuffix(endpoint.URI.String(), "/") + "/" + blobkit.EscapeKey(key)
+		return nil
+	})
+	return address, err
+}
+
+// Check lists one key. Unlike the reply to a HEAD, the reply to a listing tells a wrong secret
+// from a missing right.
+func (s *Store) Check(ctx context.Context) error {
+	return s.conn.Check(ctx, func(client *s3.Client) error {
+		_, err := client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, MaxKeys: new(int32(1))})
+		return classify(ctx, err)
 	})
 }
 
-// Check lists one key. Unlike the reply to a HEAD, that tells a wrong secret from
-// a missing right.
-func (s *Store) Check(ctx context.Context) error {
-	client, err := s.client(ctx)
-	if err == nil {
-		_, err = client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, MaxKeys: new(int32(1))})
-		err = classify(ctx, err)
-	}
-	if err != nil {
-		return fmt.Errorf("%s: list: %w", s.name, err)
-	}
-	return nil
-}
-
-// Close closes the idle connections, unless the client is the caller's.
+// Close closes the idle connections, unless Config.Client was given.
 func (s *Store) Close() error {
-	if own := s.own.Load(); own != nil {
+	if own := s.httpClient.Load(); own != nil {
 		own.CloseIdleConnections()
 	}
 	return nil
-}
-
-func with[T any](ctx context.Context, s *Store, operation, key string, work func(*s3.Client) (T, error)) (T, error) {
-	return blobkit.Get(s.name, operation, key, func() (none T, _ error) {
-		client, err := s.client(ctx)
-		if err != nil {
-			return none, err
-		}
-		return work(client)
-	})
 }

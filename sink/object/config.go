@@ -15,21 +15,21 @@ import (
 
 // Config says where and how to write. Only Store is required.
 type Config struct {
-	// Store stays the caller's to close.
+	// Store receives the objects. The caller closes it.
 	Store blob.Store
-	// Prefix is a folder for all keys. It goes in front of a Key without {prefix}.
+	// Prefix is a directory for all keys. It goes in front of a Key without {prefix}.
 	Prefix string
 	// Key is a template, by default "{prefix}/{doc_id}.json". It may use {doc_id},
 	// {rev}, {seq}, {origin}, {database}, {scope}, {collection}, {job_id}, the time
 	// of writing in UTC as {year}, {month}, {day}, {hour}, {timestamp} or
 	// {iso_date}, and fields such as {doc.tenant}. Values are escaped.
 	//
-	// With Batch it has {batch} in place of the first three, and is by default
+	// With Batch it has {batch} in place of {doc_id}, {rev} and {seq}, and is by default
 	// "{prefix}/{year}/{month}/{day}/{batch}.ndjson".
 	Key string
 	// AllowMixedOrigins lets several origins write the same keys, which is safe only if no
-	// id is in two of them. By default the first origin to write owns the prefix, and any
-	// other gets a fatal error, unless Key tells them apart.
+	// two have the same id. By default the first origin to write owns the prefix, and any
+	// other origin gets a fatal error, unless Key tells them apart.
 	AllowMixedOrigins bool
 	// Sanitize replaces each colon of an id with Replacement, by default "_". The
 	// ids a:b and a_b then overwrite each other.
@@ -49,7 +49,7 @@ type Config struct {
 type OnDelete string
 
 const (
-	// Delete deletes its object.
+	// Delete deletes the document's object.
 	Delete OnDelete = "delete"
 	// Tombstone writes an object with _id, _rev, _deleted and deleted_at, or with
 	// Batch a line.
@@ -58,7 +58,7 @@ const (
 	Ignore OnDelete = "ignore"
 )
 
-// Batch says when to cut an object: at whichever limit comes first.
+// Batch limits the changes in one object. The first limit that is reached ends the object.
 type Batch struct {
 	// MaxDocs is by default 100.
 	MaxDocs int
@@ -91,7 +91,7 @@ func (c *Config) resolve() (*blobkey.Template, error) {
 	}
 	v.Refuse(c.Batch == nil && !key.Has("doc_id"), "Key", "it needs {doc_id}, or each document would replace the last")
 	v.Refuse(c.Batch != nil && !key.Has("batch"), "Key", "it needs {batch}, or each batch would replace the last")
-	if name, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves }); moves {
+	if name, found := key.FindPlaceholder(func(_ string, p blobkey.Placeholder) bool { return p.IsVolatile }); found {
 		v.Refuse(c.OnDelete == Delete, "OnDelete",
 			"it cannot be delete, since a tombstone does not say which %s its objects were stored under; use tombstone or ignore", name)
 		c.OnDelete = cmp.Or(c.OnDelete, Tombstone)
@@ -103,11 +103,11 @@ func (c *Config) resolve() (*blobkey.Template, error) {
 func (c *Config) keyOptions() blobkey.Options {
 	options := blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerChange()}
 	if c.Sanitize {
-		options.Colon = cmp.Or(c.Replacement, "_")
+		options.ColonReplacement = cmp.Or(c.Replacement, "_")
 	}
 	if c.Batch != nil {
 		options.Placeholders = batchPlaceholders()
-		options.Visible = true
+		options.EscapeHidden = true
 	}
 	return options
 }

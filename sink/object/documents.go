@@ -1,7 +1,6 @@
 package object
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,28 +17,33 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
-// writeDocuments takes documents concurrently, and the changes of each in order.
+// writeDocuments writes different documents concurrently, and the changes of each document in order.
 func (s *Sink) writeDocuments(ctx context.Context, b couchflow.Batch) error {
 	byDocument := map[couchflow.DocKey][]int{}
 	for i, c := range b.Changes {
 		byDocument[c.Key()] = append(byDocument[c.Key()], i)
 	}
 	failed, err := eachGroup(ctx, slices.Collect(maps.Values(byDocument)), func(indexes []int, fail func(int, error)) {
-		var trouble error // It keeps the later changes behind.
+		var blocking error // The later changes of the document must not overtake a change that is retried.
 		for _, i := range indexes {
-			err := trouble
+			err := blocking
 			if err == nil {
 				err = s.writeDocument(ctx, &b.Changes[i])
 			}
-			if fail(i, err); couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip) {
-				trouble = err
+			fail(i, err)
+			if couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip) {
+				blocking = err
 			}
 		}
 	})
-	return cmp.Or(err, failed.Err())
+	if err != nil {
+		return err
+	}
+	return failed.Err()
 }
 
-// eachGroup works on groups concurrently, and gathers the errors that are not nil. Its own error is of work that did not return.
+// eachGroup works on groups of changes concurrently, and gathers the errors that work passes to
+// fail, which ignores nil. The second result is set if work panicked.
 func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail func(index int, err error))) (*couchflow.BatchError, error) {
 	var mu sync.Mutex
 	var failed couchflow.BatchError
@@ -57,7 +61,12 @@ func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail f
 	var working errgroup.Group
 	working.SetLimit(concurrency)
 	for _, group := range groups {
-		working.Go(func() error { return driverutil.CallRecovering(ctx, func() error { work(group, fail); return nil }) })
+		working.Go(func() error {
+			return driverutil.CallRecovering(ctx, func() error {
+				work(group, fail)
+				return nil
+			})
+		})
 	}
 	return &failed, working.Wait()
 }
@@ -68,13 +77,13 @@ func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err erro
 	}
 	v := &blobkey.Values{Change: c, Job: couchflow.EnvFrom(ctx).Job, Time: time.Now()}
 	if err := s.prefix.Claim(ctx, c); err != nil {
-		return s.failed(ctx, s.key.String(), fmt.Errorf("object: %w", err))
+		return s.reportFailure(ctx, s.key.String(), fmt.Errorf("object: %w", err))
 	}
-	if err := s.spareOtherJobs(ctx, c); err != nil {
+	if err := s.protectOtherJobs(ctx, c); err != nil {
 		return err
 	}
 	if s.key.Has("timestamp", "iso_date") && !s.key.Has("rev", "seq") {
-		if v.Time, err = s.seconds.claim(ctx, c.Key()); err != nil {
+		if v.Time, err = s.clock.now(ctx, c.Key()); err != nil {
 			return err
 		}
 	}
@@ -99,28 +108,31 @@ func tombstone(c *couchflow.Change, at time.Time) []byte {
 	if c.Op == couchflow.Remove {
 		removed = `"_removed":true,`
 	}
-	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_deleted":true,%s"deleted_at":%q}`, rawjson.Quote(c.ID), rawjson.Quote(c.Rev), removed, at.UTC().Format(time.RFC3339))
+	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"_deleted":true,%s"deleted_at":%q}`,
+		rawjson.Quote(c.ID), rawjson.Quote(c.Rev), removed, at.UTC().Format(time.RFC3339))
 }
 
-// seconds gives each change of a document a second of its own, where that is all
-// that tells their keys apart.
-type seconds struct {
+// A uniqueClock gives each change of a document a second of its own, for keys that differ in
+// nothing but the time.
+type uniqueClock struct {
 	mu      sync.Mutex
 	current int64
 	taken   map[couchflow.DocKey]bool
 }
 
-// claim returns the time, after waiting for the next second if need be.
-func (s *seconds) claim(ctx context.Context, document couchflow.DocKey) (time.Time, error) {
+// now returns the time. If the document has used the current second, it waits for the next.
+func (c *uniqueClock) now(ctx context.Context, document couchflow.DocKey) (time.Time, error) {
 	for {
-		s.mu.Lock()
+		c.mu.Lock()
 		now := time.Now()
-		if now.Unix() != s.current {
-			s.current, s.taken = now.Unix(), map[couchflow.DocKey]bool{}
+		if now.Unix() != c.current {
+			c.current = now.Unix()
+			c.taken = map[couchflow.DocKey]bool{}
 		}
-		isFree := !s.taken[document]
-		s.taken[document] = true
-		if s.mu.Unlock(); isFree {
+		isFree := !c.taken[document]
+		c.taken[document] = true
+		c.mu.Unlock()
+		if isFree {
 			return now, nil
 		}
 		select {

@@ -12,12 +12,12 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
-	store, err := fileblob.New(fileblob.Config{Root: folder}) // Or a cloud's.
+	defer func() { _ = os.RemoveAll(dir) }()
+	store, err := fileblob.New(fileblob.Config{Root: dir}) // Or a cloud's.
 	if err != nil {
 		panic(err)
 	}
@@ -26,7 +26,7 @@ func Example() {
 		panic(err)
 	}
 	err = sink.Write(context.Background(), couchflow.Batch{Changes: []couchflow.Change{{Origin: "shop", ID: "order-1", Rev: "1-a", Doc: []byte(`{"total":19.95}`)}}})
-	names, _ := fs.Glob(os.DirFS(folder), "*/*")
+	names, _ := fs.Glob(os.DirFS(dir), "*/*")
 	fmt.Println(names, err)
 	// Output: [shop/order-1.json] <nil>
 }

@@ -2,7 +2,6 @@ package object
 
 import (
 	"bytes"
-	"cmp"
 	"compress/gzip"
 	"context"
 	"crypto/sha256"
@@ -17,26 +16,32 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
-// batchName sorts by epoch and number. The hash keeps apart jobs and replicas
-// that have both in common, and lets a retry replace its own object.
+// batchName is the format of {batch}, which sorts by epoch and number. The hash of the content
+// keeps apart jobs and replicas that have both in common, and lets a retry replace its own object.
 const batchName = "%016d-%016d-%.12x"
 
 func batchPlaceholders() map[string]blobkey.Placeholder {
 	all := blobkey.Common()
-	all["batch"] = blobkey.Placeholder{Width: 16 + 1 + 16 + 1 + 24, Moves: true, Value: func(v *blobkey.Values) (string, error) { return v.Batch, nil }}
+	all["batch"] = blobkey.Placeholder{
+		Width: 16 + 1 + 16 + 1 + 24, IsVolatile: true,
+		Value: func(v *blobkey.Values) (string, error) { return v.Batch, nil },
+	}
 	return all
 }
 
-// A file is the lines of a batch whose keys differ in nothing.
-type file struct {
+// A batchFile has the lines of a batch that go into one object, and their indexes in the batch.
+type batchFile struct {
 	values  *blobkey.Values
 	lines   []byte
 	indexes []int
 }
 
+// writeLines writes one object for each key that the template gives the changes of a batch.
 func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 	var refused couchflow.BatchError
-	files, job, now := map[string]*file{}, couchflow.EnvFrom(ctx).Job, time.Now()
+	files := map[string]*batchFile{} // by their keys without {batch}
+	job := couchflow.EnvFrom(ctx).Job
+	now := time.Now()
 	for i := range b.Changes {
 		c := &b.Changes[i]
 		if c.Op != couchflow.Upsert && s.cfg.OnDelete == Ignore {
@@ -44,17 +49,20 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 			continue
 		}
 		values := &blobkey.Values{Change: c, Job: job, Time: now}
-		place, err := s.keyOf(values)
-		if err == nil {
-			files[place] = cmp.Or(files[place], &file{values: values})
-			err = files[place].add(b, i)
-		}
+		key, err := s.keyOf(values)
 		if err != nil {
+			refused.Add(i, err)
+			continue
+		}
+		if files[key] == nil {
+			files[key] = &batchFile{values: values}
+		}
+		if err := files[key].add(b, i); err != nil {
 			refused.Add(i, err)
 		}
 	}
-	filled := slices.DeleteFunc(slices.Collect(maps.Values(files)), func(f *file) bool { return len(f.indexes) == 0 })
-	failed, panicked := eachGroup(ctx, filled, func(f *file, fail func(int, error)) {
+	filled := slices.DeleteFunc(slices.Collect(maps.Values(files)), func(f *batchFile) bool { return len(f.indexes) == 0 })
+	failed, panicked := eachGroup(ctx, filled, func(f *batchFile, fail func(int, error)) {
 		err := s.putFile(ctx, b, f)
 		for _, i := range f.indexes {
 			fail(i, err)
@@ -64,7 +72,7 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 		return panicked
 	}
 	for i, err := range failed.Failed {
-		// As a whole, a batch is retried under its number, and split if it is rejected.
+		// After an error for the whole batch, the pipeline retries it under the same number, or splits it.
 		if len(filled) == 1 || couchflow.ClassOf(err) != couchflow.ClassTransient {
 			return err
 		}
@@ -73,28 +81,31 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 	return refused.Err()
 }
 
-func (f *file) add(b couchflow.Batch, i int) error {
-	lines, err := wire.AppendEnvelope(f.lines, b.Changes[i], fmt.Sprintf(`"job":%s,"epoch":%d,"batch":%d,"index":%d,`, rawjson.Quote(f.values.Job), b.Epoch, b.Number, i))
+func (f *batchFile) add(b couchflow.Batch, i int) error {
+	members := fmt.Sprintf(`"job":%s,"epoch":%d,"batch":%d,"index":%d,`, rawjson.Quote(f.values.Job), b.Epoch, b.Number, i)
+	lines, err := wire.AppendEnvelope(f.lines, b.Changes[i], members)
 	if err != nil {
 		return couchflow.Reject(fmt.Errorf("object: %w", err))
 	}
 	lines = append(lines, '\n')
-	f.lines, f.indexes = lines, append(f.indexes, i)
+	f.lines = lines
+	f.indexes = append(f.indexes, i)
 	return nil
 }
 
-func (s *Sink) putFile(ctx context.Context, b couchflow.Batch, f *file) error {
+func (s *Sink) putFile(ctx context.Context, b couchflow.Batch, f *batchFile) error {
 	f.values.Batch = fmt.Sprintf(batchName, b.Epoch, b.Number, sha256.Sum256(f.lines))
 	key, err := s.keyOf(f.values)
 	if err != nil {
 		return err
-	} else if s.cfg.Batch.Gzip {
+	}
+	if s.cfg.Batch.Gzip {
 		return s.put(ctx, key, s.compress(f.lines), nil)
 	}
 	return s.put(ctx, key, f.lines, nil)
 }
 
-// compress reuses writers, each of which takes about a megabyte.
+// compress returns data as gzip. It reuses writers, each of which takes about a megabyte.
 func (s *Sink) compress(data []byte) []byte {
 	var compressed bytes.Buffer
 	w, ok := s.compressors.Get().(*gzip.Writer)

@@ -38,24 +38,24 @@ var (
 	uploadTime = metrics.Histogram{Name: "cloud_upload_time_seconds", Help: "Time to upload one object."}
 )
 
-// A Sink is safe for concurrent use, and several pipelines may share it.
+// A Sink writes changes to a store. It is safe for concurrent use, and several pipelines may share it.
 type Sink struct {
 	cfg      Config
 	key      *blobkey.Template
+	prefix   *blobprefix.Prefix
 	provider string
 	// keepsHistory is set if a document's changes can have different keys.
 	keepsHistory bool
 	// hasStableKeys is set if a document always has the same key.
 	hasStableKeys bool
-	// namesOwners is set if each object's metadata says which document it is of.
+	// namesOwners is set if each object's metadata says which document it belongs to.
 	namesOwners bool
 
-	prefix           *blobprefix.Prefix
-	warnings         atomic.Pointer[[]string]
-	seconds          seconds
-	warnOnce         sync.Once
-	cannotRemoveOnce sync.Once
-	compressors      sync.Pool
+	warnings    atomic.Pointer[[]string]
+	clock       uniqueClock
+	compressors sync.Pool // of *gzip.Writer
+	// Each of these logs its message only once.
+	logSanitized, logCannotRemove sync.Once
 	// warnedOfOtherJobs has the ids of the jobs that have logged a skipped removal.
 	warnedOfOtherJobs sync.Map
 }
@@ -71,18 +71,18 @@ var _ interface {
 	couchflow.Warner
 } = (*Sink)(nil)
 
-// New returns a sink for cfg, or all the mistakes in it.
+// New returns a sink for cfg, or all the validation errors of cfg.
 func New(cfg Config) (*Sink, error) {
 	key, err := cfg.resolve()
 	if err != nil {
 		return nil, err
 	}
 	s := &Sink{cfg: cfg, key: key, provider: "custom"}
-	_, s.keepsHistory = key.Uses(func(name string, p blobkey.Placeholder) bool { return p.Moves && !blobkey.IsField(name) })
-	_, moves := key.Uses(func(_ string, p blobkey.Placeholder) bool { return p.Moves })
-	s.hasStableKeys = !moves
+	_, s.keepsHistory = key.FindPlaceholder(func(name string, p blobkey.Placeholder) bool { return p.IsVolatile && !blobkey.IsField(name) })
+	_, isVolatile := key.FindPlaceholder(func(_ string, p blobkey.Placeholder) bool { return p.IsVolatile })
+	s.hasStableKeys = !isVolatile
 	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
-	// The names of batches never collide, so those need no owner.
+	// The names of batches never collide, so their prefix needs no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
 	if named, ok := optional.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
@@ -90,8 +90,8 @@ func New(cfg Config) (*Sink, error) {
 	return s, nil
 }
 
-// Limits are those of Batch. Without it they ask for documents singly, so that a
-// slow one holds up no other.
+// Limits returns the limits of Config.Batch. Without a Batch it asks for one change at a time,
+// so that a slow document delays no other.
 func (s *Sink) Limits() couchflow.Limits {
 	if b := s.cfg.Batch; b != nil {
 		return couchflow.Limits{MaxChanges: b.MaxDocs, MaxBytes: b.MaxBytes, MaxWait: b.MaxWait, EveryChange: true}
@@ -99,7 +99,7 @@ func (s *Sink) Limits() couchflow.Limits {
 	return couchflow.Limits{MaxChanges: 1, Concurrency: concurrency, EveryChange: s.keepsHistory, EverySeq: s.key.Has("seq")}
 }
 
-// Start is Check, except that an account which may only write passes.
+// Start checks the store, but accepts an account that may only write.
 func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	logger := couchflow.EnvFrom(ctx).Logger
@@ -107,19 +107,20 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 		s.meter(ctx).Add(ctx, c, 0)
 	}
 	s.meter(ctx).With("class", string(blob.ReasonConnection)).Add(ctx, failures, 0)
-	blobkit.ShowCounters(ctx, s.cfg.Store)
+	blobkit.InitCounters(ctx, s.cfg.Store)
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
-		s.warnOnce.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
+		s.logSanitized.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}
 	if err := blobkit.CheckAtStart(ctx, s.cfg.Store); err != nil {
 		return err
 	}
-	s.prefix.Recheck()
-	s.warnings.Store(new(append(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx)...)))
+	s.prefix.ForgetMarkers()
+	warnings := append(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx)...)
+	s.warnings.Store(&warnings)
 	return nil
 }
 
-// Warnings implements [couchflow.Warner]. It says so if the account may not see who owns the
+// Warnings implements [couchflow.Warner]. It warns if the account may not see who owns the
 // prefix, or if unmatched documents stay because of another job.
 func (s *Sink) Warnings() []string {
 	if warnings := s.warnings.Load(); warnings != nil {
@@ -128,7 +129,7 @@ func (s *Sink) Warnings() []string {
 	return nil
 }
 
-// Check checks the store, if that can be checked.
+// Check runs the store's own check, if it has one, and fails if another origin owns the prefix.
 func (s *Sink) Check(ctx context.Context) error {
 	if err := blobkit.Check(ctx, s.cfg.Store); err != nil || s.cfg.Batch != nil {
 		return err
@@ -147,15 +148,16 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 func (s *Sink) keyOf(v *blobkey.Values) (string, error) {
 	key, err := s.key.Key(v)
 	if err != nil {
-		return "", couchflow.Reject(fmt.Errorf("object: the key: %w", err))
+		return "", couchflow.Reject(fmt.Errorf("object: build the key: %w", err))
 	}
 	return key, nil
 }
 
 func (s *Sink) put(ctx context.Context, key string, data []byte, metadata map[string]string) error {
 	began := time.Now()
-	if err := s.cfg.Store.Put(ctx, blob.Object{Key: key, Body: bytes.NewReader(data), Size: int64(len(data)), ContentType: s.cfg.ContentType, Metadata: metadata}); err != nil {
-		return s.failed(ctx, key, err)
+	object := blob.Object{Key: key, Body: bytes.NewReader(data), Size: int64(len(data)), ContentType: s.cfg.ContentType, Metadata: metadata}
+	if err := s.cfg.Store.Put(ctx, object); err != nil {
+		return s.reportFailure(ctx, key, err)
 	}
 	meter := s.meter(ctx)
 	meter.Observe(ctx, uploadTime, time.Since(began).Seconds())
@@ -167,16 +169,16 @@ func (s *Sink) put(ctx context.Context, key string, data []byte, metadata map[st
 // countDelete counts the outcome of a delete, and returns the error to report.
 func (s *Sink) countDelete(ctx context.Context, key string, err error) error {
 	if err != nil {
-		return s.failed(ctx, key, err)
+		return s.reportFailure(ctx, key, err)
 	}
 	s.meter(ctx).Add(ctx, deletes, 1)
 	return nil
 }
 
-// failed counts a failure of the store, and returns the error to report, in
-// which the template stands for a key that has values of the document.
-func (s *Sink) failed(ctx context.Context, key string, err error) error {
-	err = s.key.Hide(key, err)
+// reportFailure counts a failure of the store, and returns the error to report. That error shows
+// the template in place of a key that holds fields of the document.
+func (s *Sink) reportFailure(ctx context.Context, key string, err error) error {
+	err = s.key.RedactKey(key, err)
 	if failure, ok := errors.AsType[*blob.Error](err); ok && failure.Status == http.StatusUnsupportedMediaType {
 		err = couchflow.Fatal(err) // Every object here has the same type.
 	}

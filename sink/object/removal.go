@@ -24,7 +24,7 @@ func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
 }
 
 // Erase implements [couchflow.Eraser]. It deletes all the objects that the documents have under
-// the present Key, tombstones included. It cannot take lines out of batches.
+// the current Key, tombstones included. It cannot take lines out of batches.
 func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
 	if s.cfg.Batch != nil {
 		return couchflow.Erasure{Unreachable: []string{
@@ -45,18 +45,18 @@ func (s *Sink) removeUnmatched(ctx context.Context, key string, v *blobkey.Value
 	}
 	isStored, err := s.isStored(ctx, key, v.Change)
 	switch {
-	case blobprefix.IsRefusal(err) && s.hasStableKeys:
+	case blobprefix.IsDeniedOrUnsupported(err) && s.hasStableKeys:
 		return s.deleteUnmatched(ctx, key)
-	case blobprefix.IsRefusal(err): // Such a sink gets removals only on request.
+	case blobprefix.IsDeniedOrUnsupported(err): // Such a sink gets removals only on request.
 	case err != nil:
-		return s.failed(ctx, key, err)
+		return s.reportFailure(ctx, key, err)
 	case !isStored:
 		return nil
 	}
 	return s.put(ctx, key, tombstone(v.Change, v.Time), s.metadataOf(v.Change))
 }
 
-// isStored reports whether a document has an object. key is the one that its tombstone would get.
+// isStored reports whether a document has an object. key is the key that its tombstone would get.
 func (s *Sink) isStored(ctx context.Context, key string, c *couchflow.Change) (bool, error) {
 	if s.hasStableKeys {
 		_, err := s.cfg.Store.Stat(ctx, key)
@@ -78,25 +78,26 @@ func (s *Sink) isStored(ctx context.Context, key string, c *couchflow.Change) (b
 // unmatched documents have none, and an account that may only write must be able to go on.
 func (s *Sink) deleteUnmatched(ctx context.Context, key string) error {
 	deleteErr := s.cfg.Store.Delete(ctx, key)
-	if !blobprefix.IsRefusal(deleteErr) {
+	if !blobprefix.IsDeniedOrUnsupported(deleteErr) {
 		return s.countDelete(ctx, key, deleteErr)
 	}
 	_, err := s.cfg.Store.Stat(ctx, key)
 	switch {
 	case err == nil:
-		return s.failed(ctx, key, deleteErr)
+		return s.reportFailure(ctx, key, deleteErr)
 	case errors.Is(err, blob.ErrNotFound):
 		return nil
-	case !blobprefix.IsRefusal(err):
-		return s.failed(ctx, key, err)
+	case !blobprefix.IsDeniedOrUnsupported(err):
+		return s.reportFailure(ctx, key, err)
 	}
-	s.cannotRemoveOnce.Do(func() {
-		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the account may neither read nor delete objects, so a document that stops matching keeps its object", "error", deleteErr)
+	s.logCannotRemove.Do(func() {
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the account may neither read nor delete objects, "+
+			"so a document that stops matching keeps its object", "error", deleteErr)
 	})
 	return couchflow.ErrSkip
 }
 
-// metadataOf names the document where its key may not be enough for an erasure to tell.
+// metadataOf returns the owner metadata, if an erasure may not be able to tell the document from the key.
 func (s *Sink) metadataOf(c *couchflow.Change) map[string]string {
 	if !s.namesOwners {
 		return nil

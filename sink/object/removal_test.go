@@ -20,7 +20,7 @@ import (
 	"github.com/couchflow/couchflow/sink/object"
 )
 
-// A folder is a real store, with an account that may lack some rights.
+// A directory is a real store, with an account that may lack some rights.
 type folder struct {
 	*fileblob.Store
 	// denied has some of the words list, stat and delete.

@@ -12,15 +12,15 @@ const (
 	otherJobsRemedy  = "if those jobs are gone, delete their markers"
 )
 
-// spareOtherJobs records the calling job in the store. It returns [couchflow.ErrSkip] for the
+// protectOtherJobs records the calling job in the store. It returns [couchflow.ErrSkip] for the
 // removal of an unmatched document that another job may have stored.
-func (s *Sink) spareOtherJobs(ctx context.Context, c *couchflow.Change) error {
+func (s *Sink) protectOtherJobs(ctx context.Context, c *couchflow.Change) error {
 	if !s.hasStableKeys {
 		return nil
 	}
 	otherMarkers, err := s.prefix.RecordJob(ctx, c)
 	if err != nil {
-		return s.failed(ctx, s.key.String(), fmt.Errorf("object: record the job: %w", err))
+		return s.reportFailure(ctx, s.key.String(), fmt.Errorf("object: record the job: %w", err))
 	}
 	env := couchflow.EnvFrom(ctx)
 	if !c.Unmatched || len(otherMarkers) == 0 || env.Unmatched == couchflow.RemoveUnmatched {
@@ -32,7 +32,7 @@ func (s *Sink) spareOtherJobs(ctx context.Context, c *couchflow.Change) error {
 	return couchflow.ErrSkip
 }
 
-// otherJobsWarnings has a warning if the calling job's removals will be skipped.
+// otherJobsWarnings returns a warning if the calling job's removals will be skipped.
 func (s *Sink) otherJobsWarnings(ctx context.Context) []string {
 	if !s.Mirrors() || couchflow.EnvFrom(ctx).Unmatched != "" {
 		return nil

@@ -15,7 +15,7 @@ import (
 // blobRoot starts the name of every blob, as it does on Sync Gateway.
 const blobRoot = "blob_"
 
-// Segment spells child i of c as a JSON pointer does.
+// Segment returns the name or index of child i of c, escaped as in a JSON pointer.
 func Segment(c *rawjson.Container, i int) string {
 	if c.IsArray {
 		return strconv.Itoa(i)
@@ -75,7 +75,7 @@ type index struct {
 	objects map[string][]string
 }
 
-// newIndex finds nothing in a body that is not a JSON object.
+// newIndex indexes a body. The index is empty if the body is not a JSON object.
 func newIndex(body []byte) *index {
 	x := &index{stubs: map[string]string{}, blobs: map[string]string{}, blobNames: map[string][]string{}}
 	text, err := rawjson.Body(body)
@@ -124,11 +124,11 @@ func (x *index) scan() *index {
 // An Edit is a body before and after the transformers. It is not safe for concurrent use.
 type Edit struct{ before, after *index }
 
-// Compare returns the edit that made after of before.
+// Compare returns the edit that turned before into after.
 func Compare(before, after []byte) Edit { return Edit{newIndex(before), newIndex(after)} }
 
 // KeepsAttachment reports whether the named attachment still has its stub, and its blob if
-// it had one. It is true of a name that never had a stub.
+// it had one. It returns true for a name that never had a stub.
 func (e Edit) KeepsAttachment(name string) bool {
 	stub, hadStub := e.before.stubs[name]
 	if !hadStub {
@@ -137,7 +137,7 @@ func (e Edit) KeepsAttachment(name string) bool {
 	if !e.keepsStub(name, stub) {
 		return false
 	}
-	if _, hasNamesake := e.before.blobs[name]; hasNamesake {
+	if _, hadBlob := e.before.blobs[name]; hadBlob {
 		return e.KeepsBlob(name)
 	}
 	blobs := e.before.blobNames[contentOf(stub)]

@@ -50,9 +50,9 @@ func TestSpelling(t *testing.T) {
 	} {
 		require.Equal(t, want, key(t, parse(t, text, blobkey.Options{}), c), text)
 	}
-	require.Equal(t, "%5Fdefault/c=_default/%2Ea", key(t, parse(t, "{scope}/c={collection}/{doc_id}", blobkey.Options{Visible: true}), couchflow.Change{ID: ".a"}))
+	require.Equal(t, "%5Fdefault/c=_default/%2Ea", key(t, parse(t, "{scope}/c={collection}/{doc_id}", blobkey.Options{EscapeHidden: true}), couchflow.Change{ID: ".a"}))
 	require.Equal(t, "sales", key(t, parse(t, "{collection}", blobkey.Options{}), couchflow.Change{Keyspace: couchflow.Keyspace{Collection: "sales"}}))
-	require.Equal(t, "in/a--b", key(t, parse(t, "{doc_id}", blobkey.Options{Prefix: "in", Colon: "--"}), couchflow.Change{ID: "a:b"}))
+	require.Equal(t, "in/a--b", key(t, parse(t, "{doc_id}", blobkey.Options{Prefix: "in", ColonReplacement: "--"}), couchflow.Change{ID: "a:b"}))
 }
 
 func TestMistakes(t *testing.T) {

@@ -13,7 +13,7 @@ import (
 // This file reads keys, to find those of a document among all that a store has.
 
 // compile returns an expression that matches the template's keys, with a group for each
-// placeholder. The fences leave one way to match a key.
+// placeholder. The separators leave only one way to match a key.
 func (t *Template) compile() *regexp.Regexp {
 	var segments []string
 	for _, parts := range t.segments {
@@ -32,8 +32,8 @@ func (p part) expression() string {
 	switch {
 	case p.Placeholder == nil:
 		return regexp.QuoteMeta(p.text)
-	case p.varies():
-		return fmt.Sprintf(`([^/\x{%x}]+)`, p.fence)
+	case p.hasVariableWidth():
+		return fmt.Sprintf(`([^/\x{%x}]+)`, p.rules.separator)
 	case p.text == "batch":
 		return fmt.Sprintf("([^/]{%d})", p.Width)
 	}
@@ -41,20 +41,20 @@ func (p part) expression() string {
 	return "(" + digit.ReplaceAllLiteralString(regexp.QuoteMeta(sample), `\d`) + ")"
 }
 
-// Fits reports whether the template can give the key.
-func (t *Template) Fits(key string) bool { return t.pattern.MatchString(key) }
+// CanProduce reports whether the template can produce the key.
+func (t *Template) CanProduce(key string) bool { return t.pattern.MatchString(key) }
 
-// isPlace reports whether a part is the same in all keys that one job writes for one origin.
-func (p part) isPlace() bool {
-	return p.Placeholder == nil || !p.Moves && p.text != "doc_id" && p.text != "attachment_name"
+// isInNamespace reports whether a part is the same in all keys that one job writes for one origin.
+func (p part) isInNamespace() bool {
+	return p.Placeholder == nil || !p.IsVolatile && p.text != "doc_id" && p.text != "attachment_name"
 }
 
-// isKnown reports whether a part is the same in all keys of a document, and c tells what it is.
+// isKnown reports whether a part is the same in all keys of a document, and c has its value.
 func (p part) isKnown(c *couchflow.Change) bool {
 	if p.isKeyspace() {
 		return c.Keyspace != couchflow.Keyspace{}
 	}
-	return p.isPlace() || p.text == "doc_id"
+	return p.isInNamespace() || p.text == "doc_id"
 }
 
 func (p part) isKeyspace() bool {
@@ -64,18 +64,18 @@ func (p part) isKeyspace() bool {
 // HasKeyspace reports whether the template has a database, a scope or a collection.
 func (t *Template) HasKeyspace() bool { return slices.ContainsFunc(t.placeholders, part.isKeyspace) }
 
-// start spells a key up to the first part that fails the test, which must let no field pass.
+// start renders a key up to the first part that fails the test. No field may pass the test.
 func (t *Template) start(v *Values, test func(part) bool) (start string, isWhole bool) {
 	var key strings.Builder
 	for n, parts := range t.segments {
 		if n > 0 {
 			key.WriteByte('/')
 		}
-		for i, p := range parts {
+		for _, p := range parts {
 			if !test(p) {
 				return key.String(), false
 			}
-			text, _ := t.spell(parts, i, v) // Only a field can fail.
+			text, _ := t.render(p, v)
 			key.WriteString(text)
 		}
 	}
@@ -95,48 +95,45 @@ func (t *Template) DocumentPrefix(v *Values) (prefix string, isKey bool) {
 
 // GroupsByDocument reports whether a document's prefix has its id, and so is cheap to list.
 func (t *Template) GroupsByDocument() bool {
-	first := slices.IndexFunc(t.placeholders, func(p part) bool { return !p.isPlace() })
+	first := slices.IndexFunc(t.placeholders, func(p part) bool { return !p.isInNamespace() })
 	return first >= 0 && t.placeholders[first].text == "doc_id"
 }
 
-// Folder returns the deepest folder that has all keys of the change's job and origin. It is
+// Directory returns the deepest directory that has all keys of the change's job and origin. It is
 // empty, or ends in a slash.
-func (t *Template) Folder(v *Values) string {
-	start, _ := t.start(v, part.isPlace)
+func (t *Template) Directory(v *Values) string {
+	start, _ := t.start(v, part.isInNamespace)
 	return start[:strings.LastIndexByte(start, '/')+1]
 }
 
-// Place returns a text that is the same for two changes, also under two templates, if nothing
-// but their ids is sure to keep their keys apart. Stores have its hash, so it must not change.
-func (t *Template) Place(v *Values) string {
-	var place strings.Builder
+// Namespace returns the template with the job's and origin's values filled in, and a * for each other
+// value. If two changes have the same namespace, even under two templates, only their ids are sure
+// to keep their keys apart. Stores have its hash, so it must not change.
+func (t *Template) Namespace(v *Values) string {
+	var namespace strings.Builder
 	for _, parts := range t.segments {
-		for i, p := range parts {
+		for _, p := range parts {
 			text := "*"
-			if p.isPlace() {
-				text, _ = t.spell(parts, i, v) // Only a field can fail.
+			if p.isInNamespace() {
+				text, _ = t.render(p, v)
 			}
-			place.WriteString(text)
+			namespace.WriteString(text)
 		}
-		place.WriteByte('/')
+		namespace.WriteByte('/')
 	}
-	return place.String()
+	return namespace.String()
 }
 
-// read calls visit with each placeholder's text in a key. It reports whether the key fits the
-// template, and every call has returned true.
-func (t *Template) read(key string, visit func(parts []part, i int, text string) bool) bool {
+// Matches reports whether a key can belong to the document in v. If v has a file and the template
+// has {attachment_name}, the key must also have that file's name.
+func (t *Template) Matches(key string, v *Values) bool {
 	groups := t.pattern.FindStringSubmatch(key)
 	if groups == nil {
 		return false
 	}
-	for _, parts := range t.segments {
-		for i, p := range parts {
-			if p.Placeholder == nil {
-				continue
-			}
-			groups = groups[1:]
-			if !visit(parts, i, groups[0]) {
+	for i, p := range t.placeholders {
+		if p.isKnown(v.Change) || p.text == "attachment_name" && v.File != nil {
+			if want, _ := t.render(p, v); groups[i+1] != want {
 				return false
 			}
 		}
@@ -144,38 +141,24 @@ func (t *Template) read(key string, visit func(parts []part, i int, text string)
 	return true
 }
 
-// Matches reports whether a key can be one of the document in v. If v has a file, the key
-// must also have that file's name, where it has a name.
-func (t *Template) Matches(key string, v *Values) bool {
-	return t.read(key, func(parts []part, i int, text string) bool {
-		isName := parts[i].text == "attachment_name" && v.File != nil
-		if !isName && !parts[i].isKnown(v.Change) {
-			return true
-		}
-		want, _ := t.spell(parts, i, v) // Only a field can fail.
-		return text == want
-	})
+// idIndex returns the index of {doc_id} among the placeholders, or -1.
+func (t *Template) idIndex() int {
+	return slices.IndexFunc(t.placeholders, func(p part) bool { return p.text == "doc_id" })
 }
 
-// IDIn returns the id in a key as it is spelled there, or "" if the key does not fit.
-func (t *Template) IDIn(key string) (id string) {
-	t.read(key, func(parts []part, i int, text string) bool {
-		if parts[i].text == "doc_id" {
-			id = text
-		}
-		return id == ""
-	})
-	return id
+// EscapedIDInKey returns the id in a key, still escaped, or "" if the template cannot produce the key.
+func (t *Template) EscapedIDInKey(key string) string {
+	groups := t.pattern.FindStringSubmatch(key)
+	if i := t.idIndex(); i >= 0 && groups != nil {
+		return groups[i+1]
+	}
+	return ""
 }
 
-// IDOf returns what IDIn does for the keys of a document.
-func (t *Template) IDOf(v *Values) (id string) {
-	for _, parts := range t.segments {
-		i := slices.IndexFunc(parts, func(p part) bool { return p.Placeholder != nil && p.text == "doc_id" })
-		if i >= 0 {
-			id, _ = t.spell(parts, i, v) // Only a field can fail.
-			break
-		}
+// EscapedID returns a document's id as its keys have it.
+func (t *Template) EscapedID(v *Values) (id string) {
+	if i := t.idIndex(); i >= 0 {
+		id, _ = t.render(t.placeholders[i], v)
 	}
 	return id
 }
@@ -186,6 +169,3 @@ func (t *Template) IsAmbiguous(c *couchflow.Change) bool {
 	lacksKeyspace := c.Keyspace == couchflow.Keyspace{} && t.HasKeyspace() && !t.Has("origin")
 	return mergesID || lacksKeyspace
 }
-
-// Escape returns a value as the end of a segment, in at most room bytes.
-func Escape(value string, room int) string { return escape(value, 0, false, true, room) }

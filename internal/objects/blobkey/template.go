@@ -1,7 +1,7 @@
 // Package blobkey makes the keys of objects from templates. Two ids never give
 // one key, every store takes every key, and none leads out of its prefix.
 //
-// Keys name what users have stored, so the way that they are spelled must never change.
+// Keys name what users have stored, so their format must never change.
 package blobkey
 
 import (
@@ -16,42 +16,39 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// Options go with a template.
+// Options are the settings of [Parse].
 type Options struct {
 	// Prefix is put in front of a template that does not have {prefix}.
 	Prefix string
-	// Colon, unless it is empty, replaces the colons of an id, which can merge ids.
-	Colon string
-	// Visible escapes a _ or dot with which a value starts a segment, since the
-	// readers of data lakes pass over such files and folders.
-	Visible bool
-	// Placeholders are those that the template may have, beside {prefix} and {doc.path}.
+	// ColonReplacement, unless it is empty, replaces the colons of an id, which can merge ids.
+	ColonReplacement string
+	// EscapeHidden escapes an underscore or a dot with which a value starts a segment, since
+	// query engines skip such files and directories.
+	EscapeHidden bool
+	// Placeholders are the placeholders that the template may have, beside {prefix} and {doc.path}.
 	Placeholders map[string]Placeholder
 }
 
-// A Template is safe for concurrent use.
+// A Template builds and recognises keys. It is safe for concurrent use.
 type Template struct {
-	text         string
-	expanded     string
+	text         string // as it was given
+	expanded     string // with its prefix in place
 	pattern      *regexp.Regexp
-	segments     [][]part
+	segments     [][]part // the parts between slashes
 	placeholders []part
-	visible      bool
-	colon        string
+	colon        string // Options.ColonReplacement
 }
 
 // A part is a literal or a placeholder.
 type part struct {
-	// text is the literal, or the name.
+	// text is the literal, or the name of the placeholder.
 	text string
 	*Placeholder
-	// fence is escaped in its value, so that it cannot run into its neighbour's.
-	fence rune
-	// room is the bytes that a value may take before it is hashed.
-	room int
+	// rules apply to a value of variable width.
+	rules escapeRules
 }
 
-func (p part) varies() bool { return p.Placeholder != nil && p.Width == 0 }
+func (p part) hasVariableWidth() bool { return p.Placeholder != nil && p.Width == 0 }
 
 var placeholderSyntax = regexp.MustCompile(`\{[^{}]*\}`)
 
@@ -61,7 +58,7 @@ func Parse(text string, opts Options) (*Template, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Template{text: text, expanded: expanded, colon: opts.Colon, visible: opts.Visible, segments: [][]part{nil}}
+	t := &Template{text: text, expanded: expanded, colon: opts.ColonReplacement, segments: [][]part{nil}}
 
 	var invalid []error
 	literals := placeholderSyntax.Split(expanded, -1)
@@ -89,9 +86,11 @@ func Parse(text string, opts Options) (*Template, error) {
 	if err := errors.Join(invalid...); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(t.fence(), t.shareRoom()); err != nil {
+	if err := errors.Join(t.assignSeparators(), t.assignMaxBytes()); err != nil {
 		return nil, err
 	}
+	t.markSegmentEnds(opts.EscapeHidden)
+	t.placeholders = slices.DeleteFunc(slices.Concat(t.segments...), func(p part) bool { return p.Placeholder == nil })
 	t.pattern = t.compile()
 	return t, nil
 }
@@ -128,30 +127,28 @@ func expandPrefix(template, givenPrefix string) (string, error) {
 func (t *Template) add(p part) {
 	last := len(t.segments) - 1
 	t.segments[last] = append(t.segments[last], p)
-	if p.Placeholder != nil {
-		t.placeholders = append(t.placeholders, p)
-	}
 }
 
-// fence makes a segment with several values readable in one way only. The id, or
-// else the last value, is left free, and each other value is kept from having a
-// mark that stands between the two.
-func (t *Template) fence() error {
+// assignSeparators makes sure that a segment with several values can be parsed in only one way.
+// The id, or else the last value, may have any character. Every other value gets the separator
+// escaped that stands on its side towards that value.
+func (t *Template) assignSeparators() error {
 	for _, parts := range t.segments {
 		var values []int
 		for i, p := range parts {
-			if p.varies() {
+			if p.hasVariableWidth() {
 				values = append(values, i)
 			}
 		}
 		free := slices.IndexFunc(values, func(i int) bool { return parts[i].text == "doc_id" })
 		for n := 1; n < len(values); n++ {
 			left, right := values[n-1], values[n]
-			fenced := &parts[left]
+			escaped := &parts[left]
 			if free >= 0 && n > free {
-				fenced = &parts[right]
+				escaped = &parts[right]
 			}
-			if fenced.fence = firstMark(parts[left+1 : right]); fenced.fence == 0 {
+			escaped.rules.separator = firstSeparator(parts[left+1 : right])
+			if escaped.rules.separator == 0 {
 				return templateErrorf("{%s} and {%s} need a slash or a separator such as - or _ between them, or two documents could share a key",
 					parts[left].text, parts[right].text)
 			}
@@ -160,7 +157,7 @@ func (t *Template) fence() error {
 	return nil
 }
 
-func firstMark(between []part) rune {
+func firstSeparator(between []part) rune {
 	for _, p := range between {
 		if i := strings.IndexAny(p.text, "-_.=@,+:;!&$()' #"); p.Placeholder == nil && i >= 0 {
 			return rune(p.text[i])
@@ -169,13 +166,13 @@ func firstMark(between []part) rune {
 	return 0
 }
 
-// shareRoom divides evenly what the literals leave, so that where one value is
-// hashed does not depend on the others.
-func (t *Template) shareRoom() error {
+// assignMaxBytes divides the bytes that the literals leave evenly among the values, so that
+// the length at which one value is hashed does not depend on the other values.
+func (t *Template) assignMaxBytes() error {
 	measure := func(parts []part) (fixed, values int) {
 		for _, p := range parts {
 			switch {
-			case p.varies():
+			case p.hasVariableWidth():
 				values++
 			case p.Placeholder != nil:
 				fixed += p.Width
@@ -189,47 +186,58 @@ func (t *Template) shareRoom() error {
 	spare := blobkit.MaxKey - allFixed - len(t.segments) + 1
 	for _, parts := range t.segments {
 		fixed, values := measure(parts)
-		room := min((blobkit.MaxSegment-fixed)/max(values, 1), spare/max(allValues, 1))
-		if room < 0 || values > 0 && room < hashSize {
+		maxBytes := min((blobkit.MaxSegment-fixed)/max(values, 1), spare/max(allValues, 1))
+		if maxBytes < 0 || values > 0 && maxBytes < hashSize {
 			return templateErrorf("the template is too long to leave room for its values; a key has 1,024 bytes, and a segment 255")
 		}
 		for i := range parts {
-			parts[i].room = room
+			parts[i].rules.maxBytes = maxBytes
 		}
 	}
 	return nil
 }
 
-// Uses reports whether the template has a placeholder that passes a test, and names the first.
-func (t *Template) Uses(is func(name string, p Placeholder) bool) (name string, found bool) {
+// markSegmentEnds finds the values that start or end a segment. Literals and placeholders
+// alternate in a segment, and the first and last parts are literals, which may be empty.
+func (t *Template) markSegmentEnds(escapesHidden bool) {
+	for _, parts := range t.segments {
+		if last := len(parts) - 1; last > 0 {
+			parts[1].rules.escapesHiddenStart = escapesHidden && parts[0].text == ""
+			parts[last-1].rules.endsSegment = parts[last].text == ""
+		}
+	}
+}
+
+// FindPlaceholder returns the first placeholder that passes a test, with its braces.
+func (t *Template) FindPlaceholder(test func(name string, p Placeholder) bool) (name string, found bool) {
 	for _, p := range t.placeholders {
-		if is(p.text, *p.Placeholder) {
+		if test(p.text, *p.Placeholder) {
 			return "{" + p.text + "}", true
 		}
 	}
 	return "", false
 }
 
-// Has reports whether the template has one of the named placeholders.
+// Has reports whether the template has any of the named placeholders.
 func (t *Template) Has(names ...string) bool {
-	_, found := t.Uses(func(name string, _ Placeholder) bool { return slices.Contains(names, name) })
+	_, found := t.FindPlaceholder(func(name string, _ Placeholder) bool { return slices.Contains(names, name) })
 	return found
 }
 
-// Hide puts the template in place of a key in an error, if that has values of the document.
-func (t *Template) Hide(key string, err error) error {
-	if _, hasField := t.Uses(func(name string, _ Placeholder) bool { return IsField(name) }); !hasField || err == nil {
+// RedactKey replaces a key in an error's text with the template, if the key holds fields of the document.
+func (t *Template) RedactKey(key string, err error) error {
+	if _, hasField := t.FindPlaceholder(func(name string, _ Placeholder) bool { return IsField(name) }); !hasField || err == nil {
 		return err
 	}
 	return errs.WithMessage(err, strings.NewReplacer(fmt.Sprintf("%.200q", key), t.text, key, t.text).Replace(err.Error()))
 }
 
-// Key returns the key for some values. Its error is about the document.
+// Key returns the key for some values. An error is the fault of the document.
 func (t *Template) Key(v *Values) (string, error) {
 	key := make([]byte, 0, 128)
 	for _, parts := range t.segments {
-		for i := range parts {
-			text, err := t.spell(parts, i, v)
+		for _, p := range parts {
+			text, err := t.render(p, v)
 			if err != nil {
 				return "", err
 			}
@@ -240,9 +248,8 @@ func (t *Template) Key(v *Values) (string, error) {
 	return string(key[:len(key)-1]), nil
 }
 
-// spell returns part i of a segment as a key has it.
-func (t *Template) spell(parts []part, i int, v *Values) (string, error) {
-	p := parts[i]
+// render returns a part as a key has it. It fails only for a field of the document.
+func (t *Template) render(p part, v *Values) (string, error) {
 	if p.Placeholder == nil {
 		return p.text, nil
 	}
@@ -253,8 +260,8 @@ func (t *Template) spell(parts []part, i int, v *Values) (string, error) {
 	if p.text == "doc_id" && t.colon != "" {
 		value = strings.ReplaceAll(value, ":", t.colon)
 	}
-	if p.varies() {
-		value = escape(value, p.fence, t.visible && i == 1 && parts[0].text == "", i == len(parts)-2 && parts[i+1].text == "", p.room)
+	if p.hasVariableWidth() {
+		value = p.rules.escape(value)
 	}
 	return value, nil
 }

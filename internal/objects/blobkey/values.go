@@ -34,45 +34,53 @@ type Values struct {
 
 // A Placeholder is what a name in braces stands for.
 type Placeholder struct {
-	// Value is never empty.
+	// Value never returns an empty string.
 	Value func(*Values) (string, error)
-	// Width is that of a value which is always as long, and needs no escaping.
+	// Width is set for a value that always has this length, and needs no escaping.
 	Width int
-	// Moves is set if the value differs between the changes of one document.
-	Moves bool
+	// IsVolatile is set if the value differs between the changes of one document.
+	IsVolatile bool
 }
 
-// Text returns a placeholder for any text.
-func Text(moves bool, value func(*Values) string) Placeholder {
-	return Placeholder{Moves: moves, Value: func(v *Values) (string, error) { return cmp.Or(value(v), none), nil }}
+// stable returns a placeholder whose text is the same for all changes of a document.
+func stable(value func(*Values) string) Placeholder {
+	return Placeholder{Value: func(v *Values) (string, error) { return cmp.Or(value(v), none), nil }}
+}
+
+// volatile returns a placeholder whose text can differ between the changes of a document.
+func volatile(value func(*Values) string) Placeholder {
+	p := stable(value)
+	p.IsVolatile = true
+	return p
 }
 
 // Common returns the placeholders that are not about a single change.
 func Common() map[string]Placeholder {
 	clock := func(width int, format func(time.Time) string) Placeholder {
-		return Placeholder{Width: width, Moves: true, Value: func(v *Values) (string, error) { return format(v.Time.UTC()), nil }}
+		return Placeholder{Width: width, IsVolatile: true, Value: func(v *Values) (string, error) { return format(v.Time.UTC()), nil }}
 	}
 	layout := func(layout string) Placeholder {
 		return clock(len(layout), func(t time.Time) string { return t.Format(layout) })
 	}
 	return map[string]Placeholder{
-		"job_id":     Text(false, func(v *Values) string { return v.Job }),
-		"origin":     Text(false, func(v *Values) string { return v.Change.Origin }),
-		"database":   Text(false, func(v *Values) string { return v.Change.Keyspace.Database }),
-		"scope":      Text(false, func(v *Values) string { return cmp.Or(v.Change.Keyspace.Scope, "_default") }),
-		"collection": Text(false, func(v *Values) string { return cmp.Or(v.Change.Keyspace.Collection, "_default") }),
-		"year":       layout("2006"), "month": layout("01"), "day": layout("02"), "hour": layout("15"), "iso_date": layout("2006-01-02T15:04:05Z"),
+		"job_id":     stable(func(v *Values) string { return v.Job }),
+		"origin":     stable(func(v *Values) string { return v.Change.Origin }),
+		"database":   stable(func(v *Values) string { return v.Change.Keyspace.Database }),
+		"scope":      stable(func(v *Values) string { return cmp.Or(v.Change.Keyspace.Scope, "_default") }),
+		"collection": stable(func(v *Values) string { return cmp.Or(v.Change.Keyspace.Collection, "_default") }),
+		"year":       layout("2006"), "month": layout("01"), "day": layout("02"), "hour": layout("15"),
+		"iso_date":  layout("2006-01-02T15:04:05Z"),
 		"timestamp": clock(10, func(t time.Time) string { return fmt.Sprintf("%010d", t.Unix()) }),
 	}
 }
 
-// PerChange returns the common placeholders, and those of a single change.
+// PerChange returns the common placeholders, and the placeholders of a single change.
 func PerChange() map[string]Placeholder {
 	all := Common()
-	all["doc_id"] = Text(false, func(v *Values) string { return v.Change.ID })
-	all["seq"] = Text(true, func(v *Values) string { return v.Change.Seq })
-	all["rev"] = Text(true, func(v *Values) string {
-		if v.Change.Op == couchflow.Remove { // It can have the revision of a body that is stored.
+	all["doc_id"] = stable(func(v *Values) string { return v.Change.ID })
+	all["seq"] = volatile(func(v *Values) string { return v.Change.Seq })
+	all["rev"] = volatile(func(v *Values) string {
+		if v.Change.Op == couchflow.Remove { // A removal can have the same revision as a stored body.
 			return v.Change.Rev + "-removed"
 		}
 		return v.Change.Rev
@@ -80,15 +88,15 @@ func PerChange() map[string]Placeholder {
 	return all
 }
 
-// PerFile returns the placeholders of a single change, and those of an attachment.
+// PerFile returns the placeholders of a single change, and of an attachment.
 func PerFile() map[string]Placeholder {
 	all := PerChange()
-	all["attachment_name"] = Text(false, func(v *Values) string { return v.File.Name })
-	all["content_type"] = Text(true, func(v *Values) string { return v.File.ContentType })
-	all["revpos"] = Text(true, func(v *Values) string { return strconv.Itoa(v.File.RevPos) })
-	all["length"] = Text(true, func(v *Values) string { return strings.TrimPrefix(strconv.FormatInt(v.File.Length, 10), "-1") })
-	all["digest"] = Text(true, func(v *Values) string { return v.File.Digest })
-	all["digest_hex"] = Text(true, func(v *Values) string {
+	all["attachment_name"] = stable(func(v *Values) string { return v.File.Name })
+	all["content_type"] = volatile(func(v *Values) string { return v.File.ContentType })
+	all["revpos"] = volatile(func(v *Values) string { return strconv.Itoa(v.File.RevPos) })
+	all["length"] = volatile(func(v *Values) string { return strings.TrimPrefix(strconv.FormatInt(v.File.Length, 10), "-1") })
+	all["digest"] = volatile(func(v *Values) string { return v.File.Digest })
+	all["digest_hex"] = volatile(func(v *Values) string {
 		_, encoded, _ := strings.Cut(v.File.Digest, "-")
 		sum, err := base64.StdEncoding.DecodeString(encoded)
 		if err != nil || len(sum) == 0 {
@@ -99,7 +107,7 @@ func PerFile() map[string]Placeholder {
 	return all
 }
 
-// IsField reports whether a placeholder's name is that of a field of the document.
+// IsField reports whether a placeholder's name refers to a field of the document.
 func IsField(name string) bool {
 	return strings.HasPrefix(name, "doc.") || strings.HasPrefix(name, "doc[")
 }
@@ -107,15 +115,17 @@ func IsField(name string) bool {
 func find(name string, known map[string]Placeholder) (Placeholder, error) {
 	if IsField(name) {
 		return field("$" + strings.TrimPrefix(name, "doc"))
-	} else if placeholder, ok := known[name]; ok {
+	}
+	if placeholder, ok := known[name]; ok {
 		return placeholder, nil
 	}
-	return Placeholder{}, fmt.Errorf("the placeholder {%s} is unknown; there are {prefix}, {%s}, and fields such as {doc.tenant}", name, strings.Join(slices.Sorted(maps.Keys(known)), "}, {"))
+	names := strings.Join(slices.Sorted(maps.Keys(known)), "}, {")
+	return Placeholder{}, fmt.Errorf("the placeholder {%s} is unknown; there are {prefix}, {%s}, and fields such as {doc.tenant}", name, names)
 }
 
 func field(path string) (Placeholder, error) {
 	e, err := expr.Compile(path, "", 0, expr.Transforms{})
-	return Placeholder{Moves: true, Value: func(v *Values) (string, error) {
+	return Placeholder{IsVolatile: true, Value: func(v *Values) (string, error) {
 		if v.scope == nil {
 			body, err := rawjson.Body(v.Change.Doc)
 			if err != nil {
@@ -126,7 +136,8 @@ func field(path string) (Placeholder, error) {
 		value, _ := e.Eval(v.scope) // Only a transform can fail.
 		if rawjson.IsContainer(value) {
 			return "", errors.New("the value is " + rawjson.Describe(value) + ", and cannot be in a key")
-		} else if rawjson.IsNull(value) {
+		}
+		if rawjson.IsNull(value) {
 			return none, nil
 		}
 		text, err := rawjson.Text(value)

@@ -3,15 +3,14 @@ package blobkit
 
 import (
 	"cmp"
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"net/http"
 	"regexp"
 	"strings"
-	"sync"
 	"time"
 	"unicode"
 	"unicode/utf8"
@@ -26,14 +25,19 @@ const (
 	MaxSegment = 255
 )
 
-// CheckKey rejects a key that some store would refuse, or take for another.
+var errBadKey = errors.New("a key has up to 1,024 bytes of UTF-8 without control characters or backslashes, " +
+	"in segments of 1 to 255 bytes that do not end in a dot")
+
+// CheckKey rejects a key that some store would refuse, or would confuse with another key.
 func CheckKey(key string) error {
-	isBad := len(key) > MaxKey || !utf8.ValidString(key) || strings.ContainsFunc(key, func(r rune) bool { return r == '\\' || unicode.IsControl(r) })
-	for segment := range strings.SplitSeq(key, "/") {
-		isBad = isBad || segment == "" || len(segment) > MaxSegment || strings.HasSuffix(segment, ".")
+	isForbidden := func(r rune) bool { return r == '\\' || unicode.IsControl(r) }
+	if len(key) > MaxKey || !utf8.ValidString(key) || strings.ContainsFunc(key, isForbidden) {
+		return RejectObject(errBadKey)
 	}
-	if isBad {
-		return Rejection(errors.New("a key has up to 1,024 bytes of UTF-8 without control characters or backslashes, in segments of 1 to 255 bytes that do not end in a dot"))
+	for segment := range strings.SplitSeq(key, "/") {
+		if segment == "" || len(segment) > MaxSegment || strings.HasSuffix(segment, ".") {
+			return RejectObject(errBadKey)
+		}
 	}
 	return nil
 }
@@ -53,8 +57,9 @@ func Do(store, operation, key string, work func() error) error {
 	return nil
 }
 
-// Get is Do for an operation with a result.
-func Get[T any](store, operation, key string, work func() (T, error)) (result T, _ error) {
+// Get is like [Do], for an operation with a result.
+func Get[T any](store, operation, key string, work func() (T, error)) (T, error) {
+	var result T
 	err := Do(store, operation, key, func() (err error) {
 		result, err = work()
 		return err
@@ -62,13 +67,37 @@ func Get[T any](store, operation, key string, work func() (T, error)) (result T,
 	return result, err
 }
 
+// Listing turns a walk over keys into a listing, and names the store and the prefix in its
+// error. The walk must return once found has returned false.
+func Listing(store, prefix string, walk func(found func(key string) bool) error) iter.Seq2[blob.Entry, error] {
+	return func(yield func(blob.Entry, error) bool) {
+		wantsMore := true
+		err := walk(func(key string) bool {
+			wantsMore = wantsMore && yield(blob.Entry{Key: key}, nil)
+			return wantsMore
+		})
+		if err != nil && wantsMore {
+			yield(blob.Entry{}, fmt.Errorf("%s: list %.200q: %w", store, prefix, err))
+		}
+	}
+}
+
 var metadataName = regexp.MustCompile(`^[A-Za-z_][\w-]*$`)
 
-// CheckMetadata refuses what cannot travel in a header unchanged.
-func CheckMetadata(metadata map[string]string, hyphens bool) error {
+// A NameRule says whether a store accepts hyphens in the names of metadata.
+type NameRule bool
+
+// The rules. Only Azure needs NoHyphens.
+const (
+	AllowHyphens NameRule = true
+	NoHyphens    NameRule = false
+)
+
+// CheckMetadata refuses metadata that cannot travel in HTTP headers unchanged.
+func CheckMetadata(metadata map[string]string, rule NameRule) error {
 	for name, value := range metadata {
-		if !metadataName.MatchString(name) || !hyphens && strings.Contains(name, "-") {
-			return fmt.Errorf("the metadata name %q must be of letters, digits and underscores", name)
+		if !metadataName.MatchString(name) || rule == NoHyphens && strings.Contains(name, "-") {
+			return fmt.Errorf("the metadata name %q can have only letters, digits and underscores", name)
 		}
 		if !IsHeaderText(value) {
 			return fmt.Errorf("the metadata %s must be printable ASCII, with no space around it", name)
@@ -82,20 +111,21 @@ func IsHeaderText(text string) bool {
 	return text == strings.TrimSpace(text) && !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
 }
 
-// Headers returns an object's content type, and its metadata on top of the store's.
-func Headers(o blob.Object, stores map[string]string, hyphens bool) (contentType string, metadata map[string]string, _ error) {
-	if err := CheckMetadata(o.Metadata, hyphens); err != nil {
-		return "", nil, Rejection(err)
-	} else if !IsHeaderText(o.ContentType) {
-		return "", nil, Rejection(errors.New("the content type must be printable ASCII"))
+// Headers returns an object's content type, and its metadata merged over the store's defaults.
+func Headers(o blob.Object, defaults map[string]string, rule NameRule) (contentType string, metadata map[string]string, err error) {
+	if err := CheckMetadata(o.Metadata, rule); err != nil {
+		return "", nil, RejectObject(err)
 	}
-	metadata = Lowered(stores)
-	maps.Copy(metadata, Lowered(o.Metadata))
+	if !IsHeaderText(o.ContentType) {
+		return "", nil, RejectObject(errors.New("the content type must be printable ASCII"))
+	}
+	metadata = LowerNames(defaults)
+	maps.Copy(metadata, LowerNames(o.Metadata))
 	return cmp.Or(o.ContentType, "application/octet-stream"), metadata, nil
 }
 
-// Lowered returns a copy of metadata with its names in lower case.
-func Lowered(metadata map[string]string) map[string]string {
+// LowerNames returns a copy of metadata with its names in lower case.
+func LowerNames(metadata map[string]string) map[string]string {
 	lowered := make(map[string]string, len(metadata))
 	for name, value := range metadata {
 		lowered[strings.ToLower(name)] = value
@@ -103,10 +133,10 @@ func Lowered(metadata map[string]string) map[string]string {
 	return lowered
 }
 
-// CheckLifetime refuses that of a signed URL unless it is from a second to a week.
+// CheckLifetime requires a signed URL's lifetime to be from a second to a week.
 func CheckLifetime(lifetime time.Duration) error {
 	if lifetime < time.Second || lifetime > 7*24*time.Hour {
-		return SetUpError(errors.New("a signed URL lasts from 1 second to 7 days"))
+		return ConfigError(errors.New("a signed URL lasts from 1 second to 7 days"))
 	}
 	return nil
 }
@@ -119,30 +149,13 @@ func Earlier(a, b time.Time) time.Time {
 	return a
 }
 
-// NewClient returns one that keeps a connection for each of a sink's uploads. A
-// request to a cloud has one part at most, so a time limit can suit them all.
-func NewClient(config *tls.Config) *http.Client {
+// NewHTTPClient returns an HTTP client that keeps a connection for each of a sink's uploads. A
+// request to a cloud carries at most one part, so one timeout suits all requests.
+func NewHTTPClient(config *tls.Config) *http.Client {
 	return httpx.WithoutRedirects(&http.Client{Transport: httpx.NewTransport(config, 64), Timeout: 10 * time.Minute})
 }
 
-// Lazy makes a client when it is first needed, since that can take I/O. Unlike
-// sync.OnceValues, it tries again after a failure.
-type Lazy[T any] struct {
-	mu    sync.Mutex
-	value *T
-}
-
-// Get returns the value, which it makes unless that has succeeded before.
-func (l *Lazy[T]) Get(ctx context.Context, create func(context.Context) (*T, error)) (_ *T, err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.value == nil {
-		l.value, err = create(ctx)
-	}
-	return l.value, err
-}
-
-// CheckEndpoint refuses an address, unless it is empty, that is not plain http or https.
+// CheckEndpoint requires an address to be empty, or an http or https URL without a login or a query.
 func CheckEndpoint(address string) error {
 	if address == "" {
 		return nil

@@ -12,8 +12,8 @@ import (
 	"github.com/couchflow/couchflow/blob"
 )
 
-// A Body reads that of an object. It holds back the last byte until the source
-// has ended well, so that no receiver can take a failed body for a whole one.
+// A Body reads the body of an object. It holds back the last byte until the source has
+// returned io.EOF, so that no receiver can mistake a failed body for a complete body.
 type Body struct {
 	ctx        context.Context
 	source     *bufio.Reader
@@ -27,50 +27,59 @@ func NewBody(ctx context.Context, o blob.Object) *Body {
 		o.Body = strings.NewReader("")
 	}
 	const readSize = 64 << 10
-	return &Body{ctx: ctx, source: bufio.NewReaderSize(o.Body, int(min(cmp.Or(o.Size, readSize), readSize))), size: o.Size}
+	bufferSize := min(cmp.Or(o.Size, readSize), readSize)
+	return &Body{ctx: ctx, source: bufio.NewReaderSize(o.Body, int(bufferSize)), size: o.Size}
 }
 
-// Err returns the failure of the source, which is not the store's.
+// Err returns the error of the source, if any. Such an error is not the store's fault.
 func (b *Body) Err() error { return b.err }
 
-func (b *Body) Read(p []byte) (n int, err error) {
-	if b.err = cmp.Or(b.err, b.ctx.Err()); b.err != nil {
+func (b *Body) Read(p []byte) (int, error) {
+	if b.err == nil {
+		b.err = b.ctx.Err()
+	}
+	if b.err != nil {
 		return 0, b.err
 	}
-	if n, err = b.source.Read(p); err == nil {
+	n, err := b.source.Read(p)
+	if err == nil {
 		_, err = b.source.Peek(1)
 	}
-	switch b.read += int64(n); {
-	case err != nil && err != io.EOF: // Only io.EOF itself is a good end.
+	b.read += int64(n)
+	isAtEnd := err == io.EOF
+	switch {
+	case err != nil && !isAtEnd:
 		b.err = fmt.Errorf("read the body: %w", err)
-		if errors.Is(err, io.EOF) { // Some receivers would look inside.
+		if errors.Is(err, io.EOF) { // Some receivers would unwrap it, and take it for the end.
 			b.err = errors.New(b.err.Error())
 		}
-	case b.size > 0 && (b.read >= b.size) != (err != nil), b.size > 0 && b.read > b.size:
-		b.err = Rejection(fmt.Errorf("the body does not have the %d bytes that were stated", b.size))
-	default:
-		if err != nil { // The source is not asked again.
-			b.source.Reset(strings.NewReader(""))
-		}
-		return n, err
+		return 0, b.err
+	case b.size > 0 && (b.read > b.size || isAtEnd != (b.read == b.size)):
+		b.err = RejectObject(fmt.Errorf("the body does not have the %d bytes that were stated", b.size))
+		return 0, b.err
+	case isAtEnd: // The source must not be read again.
+		b.source.Reset(strings.NewReader(""))
 	}
-	return 0, b.err
+	return n, err
 }
 
-// Next fills a buffer with up to limit bytes, and reports whether they are the last.
-func (b *Body) Next(buffer []byte, limit int) (_ []byte, last bool, err error) {
-	for buffer = buffer[:0]; len(buffer) < limit; {
-		if len(buffer) == cap(buffer) {
-			wanted := max(2*len(buffer), 32<<10)
+// ReadPart reads up to limit bytes, and reports whether they are the last. It reuses buffer if that
+// is large enough.
+func (b *Body) ReadPart(buffer []byte, limit int) (data []byte, isLast bool, err error) {
+	data = buffer[:0]
+	for len(data) < limit {
+		if len(data) == cap(data) {
+			wanted := max(2*len(data), 32<<10)
 			if b.size > 0 {
-				wanted = len(buffer) + int(min(b.size-b.read, int64(limit)))
+				wanted = len(data) + int(min(b.size-b.read, int64(limit)))
 			}
-			buffer = append(make([]byte, 0, min(wanted, limit)), buffer...)
+			data = append(make([]byte, 0, min(wanted, limit)), data...)
 		}
-		n, err := b.Read(buffer[len(buffer):min(cap(buffer), limit)])
-		if buffer = buffer[:len(buffer)+n]; b.err != nil || err != nil {
-			return buffer, true, b.err
+		n, err := b.Read(data[len(data):min(cap(data), limit)])
+		data = data[:len(data)+n]
+		if err != nil {
+			return data, true, b.err // This is nil for io.EOF.
 		}
 	}
-	return buffer, false, nil
+	return data, false, nil
 }

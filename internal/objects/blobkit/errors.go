@@ -17,25 +17,25 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
-// A Reply is a store's refusal of a request.
+// A Reply is a store's error response to a request.
 type Reply struct {
 	Status int
 	Header http.Header
 	Code   string
-	// Detail is added to the error. The SDK's own text is not, since some of them
+	// Detail is added to the error. The SDK's own text is not, since some SDKs
 	// show the URL, with its signature.
 	Detail string
 	// Reason, if it is set, overrides the one that Status implies.
 	Reason blob.Reason
-	// OneObject is set if other objects would not be refused so.
-	OneObject bool
+	// IsObjectSpecific is set if the request would succeed for other objects.
+	IsObjectSpecific bool
 	// UploadLost is set if the store no longer has an upload or its parts. That is a
-	// server's error which only a new upload can cure.
+	// server error, and only a new upload can cure it.
 	UploadLost bool
 }
 
-// Error classifies a reply, of which cause is the SDK's error, or nil.
-func (r Reply) Error(cause error) error {
+// Classify returns the reply as a classified [*blob.Error]. cause is the SDK's error, or nil.
+func (r Reply) Classify(cause error) error {
 	text := strconv.Itoa(r.Status) + " " + cmp.Or(r.Code, http.StatusText(r.Status))
 	if detail, _, _ := strings.Cut(strings.TrimSpace(r.Detail), "\n"); detail != "" {
 		text += ": " + detail[:min(len(detail), 300)]
@@ -46,11 +46,12 @@ func (r Reply) Error(cause error) error {
 	if r.UploadLost {
 		r.Reason = blob.ReasonServerError
 	}
-	err := &blob.Error{Reason: cmp.Or(r.Reason, reasonOfStatus(r.Status)), Status: r.Status, Code: r.Code, Err: errs.WithMessage(cause, text)}
+	reason := cmp.Or(r.Reason, reasonOfStatus(r.Status))
+	err := &blob.Error{Reason: reason, Status: r.Status, Code: r.Code, Err: errs.WithMessage(cause, text)}
 	switch {
-	case mayPass(err.Reason):
+	case isTransient(err.Reason):
 		return httpx.Transient(&transientReply{error: err, header: r.Header, uploadLost: r.UploadLost}, r.Header)
-	case r.OneObject || r.Status == http.StatusRequestEntityTooLarge || r.Status == http.StatusRequestURITooLong:
+	case r.IsObjectSpecific || r.Status == http.StatusRequestEntityTooLarge || r.Status == http.StatusRequestURITooLong:
 		return couchflow.Reject(err)
 	}
 	return couchflow.Fatal(err)
@@ -74,25 +75,26 @@ func reasonOfStatus(status int) blob.Reason {
 	return blob.ReasonClientError
 }
 
-// NoReply classifies an error that is not a Reply. One that is classified
-// already, or comes of the caller's cancellation, stays as it is.
-func NoReply(ctx context.Context, err error) error {
-	if known, ok := errors.AsType[*classified](err); ok {
+// ClassifyNoReply classifies the error of a request that the store did not answer. A login error
+// keeps its class, and the caller's cancellation is returned as such.
+func ClassifyNoReply(ctx context.Context, err error) error {
+	if known, ok := errors.AsType[*loginFailure](err); ok {
 		return known.error
-	} else if errors.Is(ctx.Err(), context.Canceled) {
+	}
+	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
 	return &blob.Error{Reason: blob.ReasonConnection, Err: httpx.TransportError(err)}
 }
 
-func mayPass(r blob.Reason) bool {
+func isTransient(r blob.Reason) bool {
 	return r == blob.ReasonRateLimit || r == blob.ReasonServerError || r == blob.ReasonConnection
 }
 
-// Classify gives the class of its reason to a store's error that has none.
+// Classify marks a store's error as fatal if its reason is not transient, unless it has a class already.
 func Classify(err error) error {
 	failure, ok := errors.AsType[*blob.Error](err)
-	if !ok || mayPass(failure.Reason) {
+	if !ok || isTransient(failure.Reason) {
 		return err
 	}
 	// The first class that is found counts, so the second is only a fallback.
@@ -102,44 +104,43 @@ func Classify(err error) error {
 	return err
 }
 
-// Existence remembers that a bucket exists, for a store whose 404 does not say
-// whether it is about the object. The zero value is ready.
-type Existence struct{ known atomic.Bool }
+// A BucketCheck remembers that a bucket exists, for a store whose 404 does not say whether
+// the object or the bucket is missing. The zero value is ready.
+type BucketCheck struct{ known atomic.Bool }
 
-// Confirm fails if check does, unless that is denied: a missing bucket denies nothing.
-func (e *Existence) Confirm(check func() error) error {
+// Confirm calls check until it shows that the bucket exists. A denial of access shows that too.
+func (e *BucketCheck) Confirm(check func() error) error {
 	if e.known.Load() {
 		return nil
 	}
-	err := check()
-	if refusal, ok := errors.AsType[*blob.Error](err); err != nil && (!ok || refusal.Reason != blob.ReasonAccessDenied) {
+	if err := check(); err != nil && ReasonOf(err) != blob.ReasonAccessDenied {
 		return err
 	}
 	e.known.Store(true)
 	return nil
 }
 
-// Rejection is for an object that no request was made for.
-func Rejection(err error) error {
+// RejectObject returns an error that rejects one object, without a request having been made.
+func RejectObject(err error) error {
 	return couchflow.Reject(&blob.Error{Reason: blob.ReasonClientError, Err: err})
 }
 
-// SetUpError is for a request that no object could make.
-func SetUpError(err error) error {
+// ConfigError returns a fatal error for settings with which every object would fail.
+func ConfigError(err error) error {
 	return couchflow.Fatal(&blob.Error{Reason: blob.ReasonClientError, Err: err})
 }
 
-// classified carries a final error through an SDK, which wraps it.
-type classified struct{ error }
+// A loginFailure carries the result of [LoginTracker.Classify] through an SDK, which wraps it.
+type loginFailure struct{ error }
 
-// A Login judges the attempts to get credentials. Where there are none, a default
-// chain ends by failing to reach a metadata service, which passes for a failing
-// network only after a first success. The zero value is ready.
-type Login struct{ succeeded atomic.Bool }
+// A LoginTracker classifies the errors of getting credentials. If there are none, an SDK's default
+// chain ends by failing to reach a metadata service. That counts as a network failure only
+// after a first success. The zero value is ready.
+type LoginTracker struct{ succeeded atomic.Bool }
 
-// Judge returns nil for nil, and else an error for [NoReply] to find. isNamed is
-// set if the source of the credentials was chosen, and is not the end of a chain.
-func (l *Login) Judge(ctx context.Context, err error, status int, isNamed bool) error {
+// Classify returns nil for nil, and otherwise an error for [ClassifyNoReply] to find. status is the HTTP status
+// of the token service, or 0. isExplicit is false if the provider is only the end of a default chain.
+func (l *LoginTracker) Classify(ctx context.Context, err error, status int, isExplicit bool) error {
 	_, unanswered := errors.AsType[*url.Error](err)
 	switch {
 	case err == nil:
@@ -147,20 +148,20 @@ func (l *Login) Judge(ctx context.Context, err error, status int, isNamed bool) 
 		return nil
 	case ctx.Err() != nil:
 		return err
-	case httpx.Retryable(status) || status == 0 && (l.succeeded.Load() || isNamed && unanswered):
-		return &classified{&blob.Error{Reason: blob.ReasonConnection, Err: fmt.Errorf("get credentials: %w", err)}}
+	case httpx.Retryable(status) || status == 0 && (l.succeeded.Load() || isExplicit && unanswered):
+		return &loginFailure{&blob.Error{Reason: blob.ReasonConnection, Err: fmt.Errorf("get credentials: %w", err)}}
 	}
-	return &classified{LoginError(err)}
+	return &loginFailure{LoginError(err)}
 }
 
-// LoginError is for credentials that cannot be had.
+// LoginError returns a fatal error for credentials that cannot be obtained.
 func LoginError(err error) error {
 	return couchflow.Fatal(&blob.Error{Reason: blob.ReasonAuth, Err: fmt.Errorf("get credentials: %w", err)})
 }
 
-// IsLogin reports whether err came from [Login.Judge], and so any reply in it is
-// not the store's.
-func IsLogin(err error) bool {
-	_, ok := errors.AsType[*classified](err)
+// IsLoginError reports whether err came from getting credentials. Any HTTP response in it is
+// then not the store's.
+func IsLoginError(err error) bool {
+	_, ok := errors.AsType[*loginFailure](err)
 	return ok
 }

@@ -1,7 +1,6 @@
 package blobkit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,61 +14,63 @@ import (
 )
 
 const (
-	// PartSize is that of a large object's parts, unless it needs larger ones.
+	// PartSize is the size of a large object's parts, unless the object would have too many.
 	PartSize = 8 << 20
 	// buffers lets two parts be sent while the next is read.
 	buffers = 3
 )
 
-// Parts uploads bodies to a store that takes large ones in parts. The SDKs' own
+// An Uploader stores small bodies in one request, and large bodies in parts. The SDKs' own
 // uploaders need more memory, leave parts behind when they are cancelled, or take
 // some failures of a body for its end.
 //
-// Each function but Whole is called again after a transient failure, so it must be
+// Each function but PutWhole is called again after a transient failure, so it must be
 // safe to repeat.
-type Parts struct {
+type Uploader struct {
 	// Provider names the kind of store in logs and metrics.
 	Provider string
-	// Max is the most parts in an object.
-	Max int
-	// Whole stores a body that fits in one part.
-	Whole func(ctx context.Context, data []byte) error
-	// Begin may be nil.
+	// MaxParts is the store's limit on the parts of an object.
+	MaxParts int
+	// PutWhole stores a body that fits in one part.
+	PutWhole func(ctx context.Context, data []byte) error
+	// Begin, unless it is nil, starts an upload in parts.
 	Begin func(ctx context.Context) error
-	// Send is called concurrently, with numbers from 1.
-	Send   func(ctx context.Context, number int, data []byte) error
+	// Send uploads one part. It is called concurrently, with numbers from 1.
+	Send func(ctx context.Context, number int, data []byte) error
+	// Commit joins the parts into the object.
 	Commit func(ctx context.Context, parts int) error
 	// Abort, unless it is nil, drops the parts. Its context outlives the caller's.
 	Abort func(ctx context.Context) error
 }
 
 // Upload stores a body.
-func (p Parts) Upload(ctx context.Context, body *Body) error {
-	size := max(PartSize, int((body.size+int64(p.Max)-1)/int64(p.Max)))
-	first, last, err := body.Next(nil, size)
+func (u Uploader) Upload(ctx context.Context, body *Body) error {
+	size := max(PartSize, int((body.size+int64(u.MaxParts)-1)/int64(u.MaxParts)))
+	first, last, err := body.ReadPart(nil, size)
 	if err != nil {
 		return err
-	} else if last {
-		return p.Whole(ctx, first)
 	}
-	if p.Begin != nil {
-		// If it were cut short, there might be an upload that we cannot name to abort.
-		if err := p.retry(ctx, withGrace(p.Begin)); err != nil {
+	if last {
+		return u.PutWhole(ctx, first)
+	}
+	if u.Begin != nil {
+		// A cancelled Begin could leave an upload whose id we do not know, and so cannot abort.
+		if err := u.retry(ctx, withGrace(u.Begin)); err != nil {
 			return err
 		}
 	}
 	committed := false
 	defer func() { // Also if the body panics.
-		if committed || p.Abort == nil {
+		if committed || u.Abort == nil {
 			return
 		}
-		if err := p.retry(ctx, withGrace(p.Abort)); err != nil && !isUploadLost(err) {
+		if err := u.retry(ctx, withGrace(u.Abort)); err != nil && !isUploadLost(err) {
 			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the parts of a failed upload are left for the bucket's lifecycle rule", "error", err)
 		}
 	}()
-	count, err := p.sendAll(ctx, body, first, size)
+	count, err := u.sendAll(ctx, body, first, size)
 	if err == nil {
-		err = p.retry(ctx, func(ctx context.Context) error { return p.Commit(ctx, count) })
+		err = u.retry(ctx, func(ctx context.Context) error { return u.Commit(ctx, count) })
 	}
 	committed = err == nil
 	return err
@@ -79,8 +80,8 @@ func (p Parts) Upload(ctx context.Context, body *Body) error {
 type request = func(context.Context) error
 
 // retry makes the first attempt even if ctx has ended, but no other.
-func (p Parts) retry(ctx context.Context, attempt request) error {
-	retrier := Retrier{Provider: p.Provider}
+func (u Uploader) retry(ctx context.Context, attempt request) error {
+	retrier := Retrier{Provider: u.Provider}
 	for {
 		err := attempt(ctx)
 		if err == nil {
@@ -115,7 +116,7 @@ func withGrace(attempt request) request {
 
 // sendAll sends first and the rest of body as parts of the given size, and returns
 // their number.
-func (p Parts) sendAll(ctx context.Context, body *Body, first []byte, size int) (count int, _ error) {
+func (u Uploader) sendAll(ctx context.Context, body *Body, first []byte, size int) (int, error) {
 	ctx, stopRetries := context.WithCancel(ctx)
 	sending, ctx := errgroup.WithContext(ctx)
 	defer func() { // In case the body panics.
@@ -126,44 +127,50 @@ func (p Parts) sendAll(ctx context.Context, body *Body, first []byte, size int) 
 	for range buffers - 1 {
 		free <- nil
 	}
-	send := func(number int, data []byte) {
-		sending.Go(func() error { return p.sendPart(ctx, number, data, free) })
-	}
-	// The body is read here, where a panic in it reaches the pipeline.
-	readErr := func() (err error) {
-		for data, last := first, false; ; {
-			count++
-			if count > p.Max {
-				return Rejection(fmt.Errorf("a body of unknown size can have %d parts of %d bytes; state its Size", p.Max, size))
-			}
-			send(count, data)
-			if last {
-				return nil
-			}
-			select {
-			case data = <-free:
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-			data, last, err = body.Next(slices.Grow(data[:0], size), size)
-			if err != nil {
-				return err
-			}
-		}
-	}()
+	// The body is read on this goroutine, where a panic in it reaches the pipeline.
+	count, readErr := u.readParts(ctx, body, first, size, free, func(number int, data []byte) {
+		sending.Go(func() error { return u.sendPart(ctx, number, data, free) })
+	})
 	if body.Err() != nil {
 		return count, body.Err()
 	}
-	return count, cmp.Or(sending.Wait(), readErr)
+	if err := sending.Wait(); err != nil {
+		return count, err
+	}
+	return count, readErr
+}
+
+// readParts calls send with first and with each further part of body, which it reads into a buffer from free.
+func (u Uploader) readParts(ctx context.Context, body *Body, first []byte, size int, free <-chan []byte, send func(int, []byte)) (int, error) {
+	send(1, first)
+	for number := 2; ; number++ {
+		var buffer []byte
+		select {
+		case buffer = <-free:
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+		data, isLast, err := body.ReadPart(slices.Grow(buffer[:0], size), size)
+		if err != nil {
+			return 0, err
+		}
+		if number > u.MaxParts {
+			return 0, RejectObject(fmt.Errorf("a body of unknown size can have %d parts of %d bytes; state its Size", u.MaxParts, size))
+		}
+		send(number, data)
+		if isLast {
+			return number, nil
+		}
+	}
 }
 
 // sendPart sends one part, and then puts a buffer for another part in free.
-func (p Parts) sendPart(ctx context.Context, number int, data []byte, free chan<- []byte) error {
+func (u Uploader) sendPart(ctx context.Context, number int, data []byte, free chan<- []byte) error {
 	attempts := 0
-	// A part that is cut short may still be stored, after the abort.
-	err := p.retry(ctx, withGrace(func(ctx context.Context) error {
+	// A cancelled part could still be stored after the abort, so it gets time to finish.
+	err := u.retry(ctx, withGrace(func(ctx context.Context) error {
 		attempts++
-		return driverutil.CallRecovering(ctx, func() error { return p.Send(ctx, number, data) })
+		return driverutil.CallRecovering(ctx, func() error { return u.Send(ctx, number, data) })
 	}))
 	switch {
 	case err != nil:

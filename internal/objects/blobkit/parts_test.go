@@ -21,7 +21,7 @@ import (
 )
 
 func busy(retryAfter string) error {
-	return blobkit.Reply{Status: http.StatusServiceUnavailable, Header: http.Header{"Retry-After": {retryAfter}}}.Error(errors.New("busy"))
+	return blobkit.Reply{Status: http.StatusServiceUnavailable, Header: http.Header{"Retry-After": {retryAfter}}}.Classify(errors.New("busy"))
 }
 
 func TestWaitingPartStopsWithItsUpload(t *testing.T) {
@@ -41,10 +41,10 @@ func TestWaitingPartStopsWithItsUpload(t *testing.T) {
 				defer cancel()
 				time.AfterFunc(tt.cancelAfter, cancel)
 				aborts := 0
-				parts := blobkit.Parts{
-					Max:   10,
-					Send:  func(context.Context, int, []byte) error { return busy("60") },
-					Abort: func(context.Context) error { aborts++; return nil },
+				parts := blobkit.Uploader{
+					MaxParts: 10,
+					Send:     func(context.Context, int, []byte) error { return busy("60") },
+					Abort:    func(context.Context) error { aborts++; return nil },
 				}
 				body := io.MultiReader(bytes.NewReader(make([]byte, blobkit.PartSize+100)), tt.rest)
 				began := time.Now()
@@ -59,10 +59,10 @@ func TestWaitingPartStopsWithItsUpload(t *testing.T) {
 func TestWaitingPartsHoldUpTheBody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		aborts := 0
-		parts := blobkit.Parts{
-			Max:   10,
-			Send:  func(context.Context, int, []byte) error { return busy("") },
-			Abort: func(context.Context) error { aborts++; return busy("") },
+		parts := blobkit.Uploader{
+			MaxParts: 10,
+			Send:     func(context.Context, int, []byte) error { return busy("") },
+			Abort:    func(context.Context) error { aborts++; return busy("") },
 		}
 		source := bytes.NewReader(make([]byte, 5*blobkit.PartSize))
 		err := parts.Upload(t.Context(), blobkit.NewBody(t.Context(), blob.Object{Body: source}))
@@ -76,8 +76,8 @@ func TestWaitingPartsHoldUpTheBody(t *testing.T) {
 func TestAPartThatDoesNotReturnAbortsTheUpload(t *testing.T) {
 	for want, fault := range map[string]func(){"panic: boom": func() { panic("boom") }, "ended its goroutine": runtime.Goexit} {
 		var ending string
-		parts := blobkit.Parts{
-			Max: 10,
+		parts := blobkit.Uploader{
+			MaxParts: 10,
 			Send: func(_ context.Context, number int, _ []byte) error {
 				if number == 2 {
 					fault()

@@ -15,7 +15,7 @@ import (
 	"github.com/couchflow/couchflow/metrics"
 )
 
-// These limits let an upload outlast a passing fault. An outage is left to the
+// These limits let an upload outlast a brief fault. An outage is left to the
 // pipeline, which holds no parts in memory while it waits.
 const (
 	maxAttempts  = 5
@@ -25,8 +25,8 @@ const (
 
 var partRetries = metrics.Counter{Name: "cloud_part_retries_total", Unit: "{retry}", Help: "Requests of a large upload that were sent again."}
 
-// ShowCounters makes the series of a store appear before their first event.
-func ShowCounters(ctx context.Context, store blob.Store) {
+// InitCounters makes the series of a store appear before their first event.
+func InitCounters(ctx context.Context, store blob.Store) {
 	if named, ok := optional.As[blob.NamedStore](store); ok {
 		countRetries(ctx, named.Provider(), 0)
 	}
@@ -37,7 +37,7 @@ func countRetries(ctx context.Context, provider string, n int64) {
 }
 
 // A Retrier decides whether one request of an upload in parts is sent again. The
-// pipeline cannot do that, since it can only begin the whole upload anew.
+// pipeline cannot do that, since it can only restart the whole upload.
 type Retrier struct {
 	// Provider names the kind of store in logs and metrics.
 	Provider string
@@ -71,7 +71,7 @@ func (r *Retrier) Wait(ctx context.Context, err error) bool {
 	}
 }
 
-// A transientReply is a transient refusal, with what it says about another attempt.
+// A transientReply is a transient error response, with what it says about another attempt.
 type transientReply struct {
 	error
 	header     http.Header

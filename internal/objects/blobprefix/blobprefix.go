@@ -1,4 +1,4 @@
-// Package blobprefix looks after the part of a store that one template's keys are in: which
+// Package blobprefix manages the part of a store that one template's keys are in: which
 // origin owns it, which jobs write it, whether it is empty, and which of its objects are a
 // document's. The object sink and package attach share it.
 package blobprefix
@@ -20,21 +20,22 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
-// A Prefix is safe for concurrent use. The errors of its store come back unclassified.
+// A Prefix is the keys of one template in one store. It is safe for concurrent use. It returns
+// the store's errors unclassified.
 type Prefix struct {
 	Store blob.Store
 	Key   *blobkey.Template
 	// AllowMixedOrigins lets several origins write to the prefix.
 	AllowMixedOrigins bool
 
-	claims sync.Map // of *claim, by place and origin
+	claims sync.Map // of *claim, by namespace and origin
 	jobs   sync.Map // of *jobRecord, by jobMarker
 	// inMemory stands in for the markers where the store cannot have them.
 	inMemory driverutil.OriginGuards
 	warnOnce sync.Once
 }
 
-// MetaOwner names the metadata that says which document an object is of. Its value is [OwnerOf].
+// MetaOwner names the metadata that says which document an object belongs to. Its value is [OwnerOf].
 const MetaOwner = "couchflowowner"
 
 // OwnerOf returns a hash of a document's origin and id. Stores have it, so it must not change.
@@ -47,8 +48,8 @@ func ownerIn(info blob.Info) string {
 	return cmp.Or(info.Metadata[MetaOwner], info.Metadata["couchflow_owner"])
 }
 
-// IsRefusal reports whether the store lacks an operation, or the account may not use it.
-func IsRefusal(err error) bool {
+// IsDeniedOrUnsupported reports whether the store lacks an operation, or the account may not use it.
+func IsDeniedOrUnsupported(err error) bool {
 	reason := blobkit.ReasonOf(err)
 	return reason == blob.ReasonAccessDenied || reason == blob.ReasonClientError || errors.Is(err, errors.ErrUnsupported)
 }
@@ -70,7 +71,7 @@ func (p *Prefix) list(ctx context.Context, prefix string) iter.Seq2[blob.Entry, 
 
 // TryListing returns the error, if any, of a listing that is cheap however full the store is.
 func (p *Prefix) TryListing(ctx context.Context) error {
-	for _, err := range p.list(ctx, p.Key.Prefix()+markerFolder) {
+	for _, err := range p.list(ctx, p.Key.Prefix()+markerDir) {
 		return err
 	}
 	return nil
@@ -83,12 +84,12 @@ func (p *Prefix) IsEmpty(ctx context.Context) (bool, error) {
 	otherKeys := 0
 	for entry, err := range p.list(ctx, p.Key.Prefix()) {
 		switch {
-		case IsRefusal(err):
+		case IsDeniedOrUnsupported(err):
 			return false, errors.ErrUnsupported
 		case err != nil:
 			return false, err
 		case isMarker(entry.Key):
-		case p.Key.Fits(entry.Key) || otherKeys == maxOtherKeys:
+		case p.Key.CanProduce(entry.Key) || otherKeys == maxOtherKeys:
 			return false, nil
 		default:
 			otherKeys++

@@ -21,44 +21,45 @@ import (
 // concurrency is how many requests an erasure makes at once.
 const concurrency = 16
 
-// An eraser is one call of Erase.
+// An eraser holds the state of one call of Erase.
 type eraser struct {
 	*Prefix
-	// byID has the documents by their ids as keys spell them.
+	// byID has the documents by their escaped ids.
 	byID map[string][]*blobkey.Values
-	// folderDepth is how many folders lead to the template's own markers.
-	folderDepth int
+	// dirDepth is how many directories lead to the template's own markers.
+	dirDepth int
 
 	mu sync.Mutex
-	// keys may be those of the documents' objects.
+	// keys has the keys that may belong to the documents.
 	keys map[string]bool
-	// nested has the folders within ours that another job has marked as its own.
+	// nested has the directories within the prefix that have another job's markers.
 	nested []string
-	// removed, foreign and unproved count objects: those that were deleted, those of other
-	// documents, and those that do not show whose they are.
-	removed, foreign, unproved int
-	listingErr, versionsErr    error
-	oldVersions                int
+	// These count the objects that were deleted, that belong to other documents, that do not
+	// show their owner, and that the store keeps as old versions.
+	removed, foreign, unproved, oldVersions int
+	// These are set if the store cannot list objects or versions, or the account may not.
+	listingErr, versionsErr error
 }
 
 // Erase deletes every object of the documents. It returns how many it has deleted, also with
 // an error, and describes what it cannot reach.
-func (p *Prefix) Erase(ctx context.Context, docs []couchflow.Change) (removed int, unreachable []string, _ error) {
+func (p *Prefix) Erase(ctx context.Context, docs []couchflow.Change) (removed int, unreachable []string, err error) {
 	switch err := p.checkOwners(ctx, docs); {
 	case errors.Is(err, errOtherOwner):
-		return 0, []string{fmt.Sprintf("the objects at %s belong to another database and were left alone; if these documents were ever written there, delete their objects yourself", p.Key)}, nil
+		return 0, []string{fmt.Sprintf("the objects at %s belong to another database and were left alone; "+
+			"if these documents were ever written there, delete their objects yourself", p.Key)}, nil
 	case err != nil:
 		return 0, nil, err
 	}
 	e := &eraser{Prefix: p, byID: map[string][]*blobkey.Values{}, keys: map[string]bool{}}
-	var all, toList []string
+	var allPrefixes, toList []string
 	for i := range docs {
 		values := valuesOf(ctx, &docs[i])
-		id := p.Key.IDOf(values)
+		id := p.Key.EscapedID(values)
 		e.byID[id] = append(e.byID[id], values)
-		e.folderDepth = strings.Count(p.Key.Folder(values), "/")
+		e.dirDepth = strings.Count(p.Key.Directory(values), "/")
 		prefix, isKey := p.Key.DocumentPrefix(values)
-		all = append(all, prefix)
+		allPrefixes = append(allPrefixes, prefix)
 		if isKey {
 			e.keys[prefix] = true
 		} else {
@@ -68,7 +69,7 @@ func (p *Prefix) Erase(ctx context.Context, docs []couchflow.Change) (removed in
 	// A failure holds up neither the other documents nor the later steps.
 	searchErr := each(ctx, withoutOverlaps(toList), e.search)
 	removeErr := each(ctx, slices.Collect(maps.Keys(e.keys)), e.remove)
-	versionsErr := each(ctx, withoutOverlaps(all), e.countOldVersions)
+	versionsErr := each(ctx, withoutOverlaps(allPrefixes), e.countOldVersions)
 	return e.removed, e.unreachable(), errors.Join(searchErr, removeErr, versionsErr)
 }
 
@@ -83,7 +84,7 @@ func withoutOverlaps(prefixes []string) []string {
 	return kept
 }
 
-// each works on all the keys or prefixes, and returns the first error.
+// each works on all the keys or prefixes concurrently, and returns the first error.
 func each(ctx context.Context, names []string, work func(context.Context, string) error) error {
 	var group errgroup.Group
 	group.SetLimit(concurrency)
@@ -99,12 +100,12 @@ func (e *eraser) update(change func()) {
 	change()
 }
 
-// documentsOf returns those of the documents that a key matches.
+// documentsOf returns the documents to erase that a key matches.
 func (e *eraser) documentsOf(key string) (docs []*couchflow.Change) {
 	if isMarker(key) {
 		return nil
 	}
-	for _, values := range e.byID[e.Key.IDIn(key)] {
+	for _, values := range e.byID[e.Key.EscapedIDInKey(key)] {
 		if e.Key.Matches(key, values) {
 			docs = append(docs, values.Change)
 		}
@@ -112,16 +113,17 @@ func (e *eraser) documentsOf(key string) (docs []*couchflow.Change) {
 	return docs
 }
 
+// search adds the documents' keys under a prefix to e.keys.
 func (e *eraser) search(ctx context.Context, prefix string) error {
 	for entry, err := range e.list(ctx, prefix) {
-		folder, _, isMarker := strings.Cut(entry.Key, markerFolder)
+		dir, _, isMarker := strings.Cut(entry.Key, markerDir)
 		switch {
-		case IsRefusal(err):
+		case IsDeniedOrUnsupported(err):
 			e.update(func() { e.listingErr = err })
 		case err != nil:
 			return err
-		case isMarker && strings.Count(folder, "/") > e.folderDepth:
-			e.update(func() { e.nested = append(e.nested, folder) })
+		case isMarker && strings.Count(dir, "/") > e.dirDepth:
+			e.update(func() { e.nested = append(e.nested, dir) })
 		case len(e.documentsOf(entry.Key)) > 0:
 			e.update(func() { e.keys[entry.Key] = true })
 		}
@@ -133,12 +135,13 @@ func (e *eraser) search(ctx context.Context, prefix string) error {
 func (e *eraser) remove(ctx context.Context, key string) error {
 	info, err := e.Store.Stat(ctx, key)
 	isAbsent := errors.Is(err, blob.ErrNotFound)
-	if err != nil && !isAbsent && !IsRefusal(err) {
-		return e.Key.Hide(key, err)
+	if err != nil && !isAbsent && !IsDeniedOrUnsupported(err) {
+		return e.Key.RedactKey(key, err)
 	}
-	docs, owner := e.documentsOf(key), ownerIn(info)
+	docs := e.documentsOf(key)
+	owner := ownerIn(info)
 	isOwner := func(doc *couchflow.Change) bool { return OwnerOf(doc.Key()) == owner }
-	isInNested := slices.ContainsFunc(e.nested, func(folder string) bool { return strings.HasPrefix(key, folder) })
+	isInNested := slices.ContainsFunc(e.nested, func(dir string) bool { return strings.HasPrefix(key, dir) })
 	isUnproved := owner == "" && (isInNested || slices.ContainsFunc(docs, e.Key.IsAmbiguous))
 	switch {
 	case isAbsent && (e.CanList() || isUnproved): // Many HTTP servers deny having what they were given.
@@ -151,7 +154,7 @@ func (e *eraser) remove(ctx context.Context, key string) error {
 		return nil
 	}
 	if err := e.Store.Delete(ctx, key); err != nil {
-		return e.Key.Hide(key, err)
+		return e.Key.RedactKey(key, err)
 	}
 	if !isAbsent {
 		e.update(func() { e.removed++ })
@@ -166,7 +169,7 @@ func (e *eraser) countOldVersions(ctx context.Context, prefix string) error {
 	}
 	for entry, err := range lister.ListOldVersions(ctx, prefix) {
 		switch {
-		case IsRefusal(err):
+		case IsDeniedOrUnsupported(err):
 			e.update(func() { e.versionsErr = err })
 		case err != nil:
 			return err
@@ -183,11 +186,17 @@ func (e *eraser) unreachable() (places []string) {
 			places = append(places, fmt.Sprintf(format, args...))
 		}
 	}
-	report(e.listingErr != nil, "the objects at %s could not all be listed, so delete those of the documents yourself: %v", e.Key, e.listingErr)
-	report(e.foreign > 0, "%d objects at %s match the ids but were written for another origin or document, so they stay; delete them yourself if the source had another origin before", e.foreign, e.Key)
-	report(e.unproved > 0, "%d objects at %s match the ids but could be those of other documents, so they stay; look at their content, and delete them yourself", e.unproved, e.Key)
-	report(e.oldVersions > 0, "the store keeps %d old versions or soft-deleted copies of the documents' objects at %s, so delete them with its own tools or let them expire", e.oldVersions, e.Key)
-	report(e.versionsErr != nil, "the store could not be asked for old versions at %s, so look for them if it has versioning or soft deletes: %v", e.Key, e.versionsErr)
+	report(e.listingErr != nil, "the objects at %s could not all be listed, so delete those of the documents yourself: %v",
+		e.Key, e.listingErr)
+	report(e.foreign > 0, "%d objects at %s match the ids but were written for another origin or document, so they stay; "+
+		"delete them yourself if the source had another origin before", e.foreign, e.Key)
+	report(e.unproved > 0, "%d objects at %s match the ids but could be those of other documents, so they stay; "+
+		"look at their content, and delete them yourself", e.unproved, e.Key)
+	report(e.oldVersions > 0, "the store keeps %d old versions or soft-deleted copies of the documents' objects at %s, "+
+		"so delete them with its own tools or let them expire", e.oldVersions, e.Key)
+	report(e.versionsErr != nil, "the store could not be asked for old versions at %s, "+
+		"so look for them if it has versioning or soft deletes: %v", e.Key, e.versionsErr)
 	// Nothing records the templates and prefixes that a job has had.
-	return append(places, fmt.Sprintf("only the keys of %s were searched; if the job had an earlier key template or prefix, erase with that one too", e.Key))
+	return append(places, fmt.Sprintf("only the keys of %s were searched; "+
+		"if the job had an earlier key template or prefix, erase with that one too", e.Key))
 }

@@ -15,11 +15,11 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
-// Each job that writes an origin to a place has a marker too, so that the others know to
+// Each job that writes an origin to a namespace has a marker too, so that the others know to
 // leave its documents alone.
 const (
-	// jobRoom is how long a job's id can be in a marker's name before it is cut short.
-	jobRoom = 200
+	// maxJobBytes is how long a job's id can be in a marker's name before it is truncated.
+	maxJobBytes = 200
 	// maxAgeForRemoval is how old a listing of the jobs may be when a removal relies on it.
 	maxAgeForRemoval = time.Second
 	// joinDelay is how long a job that finds others waits before its first write. By then,
@@ -27,7 +27,7 @@ const (
 	joinDelay = 2 * maxAgeForRemoval
 )
 
-// A jobRecord is what one job knows of the others that write its origin to its place.
+// A jobRecord is what one job knows of the others that write its origin to its namespace.
 type jobRecord struct {
 	refreshing *semaphore.Weighted
 	// latest is nil until the job may write.
@@ -49,7 +49,7 @@ func (r *jobRecord) listedSince(oldest time.Time) *jobListing {
 
 // A jobMarker is the key of a job's marker, in two parts.
 type jobMarker struct {
-	// prefix is the same for all jobs of one place and origin.
+	// prefix is the same for all jobs of one namespace and origin.
 	prefix string
 	// job is escaped.
 	job string
@@ -58,14 +58,14 @@ type jobMarker struct {
 func (m jobMarker) key() string { return m.prefix + m.job }
 
 func (p *Prefix) jobMarkerOf(values *blobkey.Values) jobMarker {
-	hash := sha256.Sum256([]byte(p.Key.Place(values) + "\x00" + values.Change.Origin))
+	hash := sha256.Sum256([]byte(p.Key.Namespace(values) + "\x00" + values.Change.Origin))
 	return jobMarker{
-		prefix: fmt.Sprintf("%s%s_job-%.8x-", p.Key.Folder(values), markerFolder, hash),
-		job:    blobkey.Escape(values.Job, jobRoom),
+		prefix: fmt.Sprintf("%s%s_job-%.8x-", p.Key.Directory(values), markerDir, hash),
+		job:    blobkey.Escape(values.Job, maxJobBytes),
 	}
 }
 
-// RecordJob gives the calling job a marker for the change's place and origin, and returns
+// RecordJob gives the calling job a marker for the change's namespace and origin, and returns
 // the keys of the other jobs' markers. It returns none if the account may not list them.
 func (p *Prefix) RecordJob(ctx context.Context, c *couchflow.Change) (otherMarkers []string, err error) {
 	values := valuesOf(ctx, c)
@@ -96,7 +96,7 @@ func (p *Prefix) RecordJob(ctx context.Context, c *couchflow.Change) (otherMarke
 
 	began := time.Now()
 	otherMarkers, err = p.ensureJobMarker(ctx, own)
-	if err != nil && !IsRefusal(err) {
+	if err != nil && !IsDeniedOrUnsupported(err) {
 		return nil, err
 	}
 	if record.latest.Load() == nil && len(otherMarkers) > 0 {

@@ -18,15 +18,16 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
-// An origin owns a place through a marker: an empty object whose key names both. A job writes
-// its own marker and then lists them all, so of two that claim at once, at least one sees the
+// An origin owns a namespace (see [blobkey.Template.Namespace]) through a marker:
+// an empty object whose key names both. A job writes
+// its own marker and then lists them all, so if two jobs claim at once, at least one sees the
 // other. That needs no conditional write, which not every store has.
 const (
-	// markerFolder is in no document's key, since values have their ^ escaped. Query engines
-	// skip names that start with a dot or an underscore, as this folder and its markers do.
-	markerFolder = ".couchflow^owner/"
-	// originRoom is how long an origin can be in a marker's name before it is cut short.
-	originRoom = 200
+	// markerDir is in no document's key, since values have their ^ escaped. Query engines
+	// skip names that start with a dot or an underscore, as this directory and its markers do.
+	markerDir = ".couchflow^owner/"
+	// maxOriginBytes is how long an origin can be in a marker's name before it is truncated.
+	maxOriginBytes = 200
 	// recheckAfter is how soon a running job restores a marker that has expired, or finds
 	// that the prefix was handed over.
 	recheckAfter = time.Minute
@@ -34,9 +35,9 @@ const (
 
 var errOtherOwner = errors.New("the prefix is taken")
 
-func isMarker(key string) bool { return strings.Contains(key, markerFolder) }
+func isMarker(key string) bool { return strings.Contains(key, markerDir) }
 
-// A claim is what one process knows of one origin's right to a place.
+// A claim is what one process knows of one origin's right to a namespace.
 type claim struct {
 	checking *semaphore.Weighted
 	// checked is nil until a check has passed.
@@ -50,37 +51,38 @@ func (c *claim) isFresh() bool {
 
 func (p *Prefix) needsOwner() bool { return !p.AllowMixedOrigins && !p.Key.Has("origin") }
 
-// Recheck makes the next claims ask the store.
-func (p *Prefix) Recheck() {
+// ForgetMarkers forgets the cached markers, so that the next calls ask the store.
+func (p *Prefix) ForgetMarkers() {
 	p.claims.Clear()
 	p.jobs.Clear()
 }
 
-// Warnings says so if the store could have markers, but the account may not see them.
+// Warnings returns a warning if the store could have markers, but the account may not see them.
 func (p *Prefix) Warnings(ctx context.Context) []string {
-	if !p.needsOwner() || !p.CanList() || !IsRefusal(p.TryListing(ctx)) {
+	if !p.needsOwner() || !p.CanList() || !IsDeniedOrUnsupported(p.TryListing(ctx)) {
 		return nil
 	}
 	return []string{p.unguardedWarning(ctx)}
 }
 
 func (p *Prefix) unguardedWarning(ctx context.Context) string {
-	return fmt.Sprintf("the account may not list or write the owner marker of %s, so another database that writes there would not be noticed; grant those rights, or set %s",
+	return fmt.Sprintf("the account may not list or write the owner marker of %s, so another database that writes there would not be noticed; "+
+		"grant those rights, or set %s",
 		p.Key, errs.SettingName(ctx, "AllowMixedOrigins"))
 }
 
-// Claim makes the change's origin the owner of its keys' place, unless that has an owner. For
-// another owner, it returns a fatal error.
+// Claim makes the change's origin the owner of its keys' namespace, unless it has an owner.
+// If another origin is the owner, Claim returns a fatal error.
 func (p *Prefix) Claim(ctx context.Context, c *couchflow.Change) error {
 	if !p.needsOwner() {
 		return nil
 	}
 	values := valuesOf(ctx, c)
-	place := p.Key.Place(values)
+	namespace := p.Key.Namespace(values)
 	if !p.CanList() {
-		return p.claimInMemory(ctx, place, c.Origin)
+		return p.claimInMemory(ctx, namespace, c.Origin)
 	}
-	id := [2]string{place, c.Origin}
+	id := [2]string{namespace, c.Origin}
 	entry, isKnown := p.claims.Load(id)
 	if !isKnown {
 		entry, _ = p.claims.LoadOrStore(id, &claim{checking: semaphore.NewWeighted(1)})
@@ -98,9 +100,9 @@ func (p *Prefix) Claim(ctx context.Context, c *couchflow.Change) error {
 	}
 
 	err := p.claimInStore(ctx, p.markerOf(values))
-	if IsRefusal(err) {
+	if IsDeniedOrUnsupported(err) {
 		p.warnOnce.Do(func() { couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, p.unguardedWarning(ctx), "error", err) })
-		err = p.claimInMemory(ctx, place, c.Origin)
+		err = p.claimInMemory(ctx, namespace, c.Origin)
 	}
 	if err == nil {
 		state.checked.Store(new(time.Now()))
@@ -108,8 +110,8 @@ func (p *Prefix) Claim(ctx context.Context, c *couchflow.Change) error {
 	return err
 }
 
-func (p *Prefix) claimInMemory(ctx context.Context, place, origin string) error {
-	if err := p.inMemory.Admit(place, origin); err != nil {
+func (p *Prefix) claimInMemory(ctx context.Context, namespace, origin string) error {
+	if err := p.inMemory.Admit(namespace, origin); err != nil {
 		return fmt.Errorf("%w; %s", err, remedies(ctx))
 	}
 	return nil
@@ -120,9 +122,9 @@ func remedies(ctx context.Context) string {
 		errs.SettingName(ctx, "Prefix"), errs.SettingName(ctx, "Key"), errs.SettingName(ctx, "AllowMixedOrigins"))
 }
 
-// A marker is the key of one, in two parts.
+// A marker is the key of an owner marker, in two parts.
 type marker struct {
-	// prefix is the same for all markers of a place.
+	// prefix is the same for all markers of a namespace.
 	prefix string
 	// origin is escaped.
 	origin string
@@ -132,8 +134,8 @@ func (m marker) key() string { return m.prefix + m.origin }
 
 func (p *Prefix) markerOf(values *blobkey.Values) marker {
 	return marker{
-		prefix: fmt.Sprintf("%s%s_%.8x-", p.Key.Folder(values), markerFolder, sha256.Sum256([]byte(p.Key.Place(values)))),
-		origin: blobkey.Escape(values.Change.Origin, originRoom),
+		prefix: fmt.Sprintf("%s%s_%.8x-", p.Key.Directory(values), markerDir, sha256.Sum256([]byte(p.Key.Namespace(values)))),
+		origin: blobkey.Escape(values.Change.Origin, maxOriginBytes),
 	}
 }
 
@@ -161,7 +163,7 @@ func (p *Prefix) claimInStore(ctx context.Context, own marker) error {
 	return couchflow.Transient(fmt.Errorf("the origins %q and %q have claimed %s at the same moment", own.origin, owners[rival], p.Key))
 }
 
-// listOwners returns the origins that have a marker for the same place as own.
+// listOwners returns the origins that have a marker for the same namespace as own.
 func (p *Prefix) listOwners(ctx context.Context, own marker) ([]string, error) {
 	var owners []string
 	for entry, err := range p.list(ctx, own.prefix) {
@@ -173,7 +175,8 @@ func (p *Prefix) listOwners(ctx context.Context, own marker) ([]string, error) {
 	return owners, nil
 }
 
-// checkOwner takes the first of several owners by name, so that every job decides alike.
+// checkOwner fails if another origin is the owner. Of several owners it takes the first by name,
+// so that every job decides alike.
 func (p *Prefix) checkOwner(ctx context.Context, own marker, owners []string) error {
 	if len(owners) == 0 || slices.Min(owners) == own.origin {
 		return nil
@@ -184,17 +187,17 @@ func (p *Prefix) checkOwner(ctx context.Context, own marker, owners []string) er
 		errOtherOwner, p.Key, owner.origin, own.origin, remedies(ctx), errs.SettingName(ctx, "Origin"), owner.key()))
 }
 
-// Check fails if another origin owns the place of the calling job's keys. It passes where
-// that place depends on more than the job and its origin.
+// Check fails if another origin owns the namespace of the calling job's keys. It passes where
+// that namespace depends on more than the job and its origin.
 func (p *Prefix) Check(ctx context.Context) error {
 	origin := couchflow.EnvFrom(ctx).Origin
-	if origin == "" || !p.CanList() || p.Key.Has("database") || p.Key.Has("scope") || p.Key.Has("collection") {
+	if origin == "" || !p.CanList() || p.Key.HasKeyspace() {
 		return nil
 	}
 	return p.checkOwners(ctx, []couchflow.Change{{Origin: origin}})
 }
 
-// checkOwners fails if another origin owns the place of one of the documents. It writes nothing.
+// checkOwners fails if another origin owns the namespace of one of the documents. It writes nothing.
 func (p *Prefix) checkOwners(ctx context.Context, docs []couchflow.Change) error {
 	if !p.needsOwner() {
 		return nil
@@ -207,7 +210,7 @@ func (p *Prefix) checkOwners(ctx context.Context, docs []couchflow.Change) error
 		}
 		checked[own] = true
 		owners, err := p.listOwners(ctx, own)
-		if err != nil && !IsRefusal(err) {
+		if err != nil && !IsDeniedOrUnsupported(err) {
 			return err
 		}
 		if err := p.checkOwner(ctx, own, owners); err != nil {
