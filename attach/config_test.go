@@ -50,7 +50,7 @@ func TestValidationErrorsNameTheirFields(t *testing.T) {
 
 func TestDryRunReportsAndWritesNothing(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		r.cfg.Filter.RejectTypes, r.cfg.OnMissing = []string{"application/pdf"}, attach.FailMissing
 		r.cfg.Spool.Always, r.cfg.Spool.Threshold = true, 1
 		r.db.Put("one", with(files{"a.txt": "text", "b": noise(200_000), "c.pdf": "pdf"}))
@@ -93,6 +93,7 @@ documents: 1 rejected, 0 written back, 0 held
 }
 
 func TestActionsThatRemoveDocumentsAreRefusedBehindASharedSource(t *testing.T) {
+	t.Parallel()
 	source, err := couch.New(couch.Config{URL: testenv.FakeCouch(t).URL})
 	require.NoError(t, err)
 	store, err := fileblob.New(fileblob.Config{Root: t.TempDir()})

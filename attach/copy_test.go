@@ -53,7 +53,7 @@ func TestEachModeGivesTheBytesThatWereUploaded(t *testing.T) {
 				require.Equal(t, map[bool][]int64{true: {10, 0}, false: {0, 1}}[mode == attachsource.Individual], requests, mode)
 			}
 		}
-		r.counted(map[string]int{"downloaded": 60, "uploaded": 60, "download_errors": 0, "detected": 6, "download_time_seconds_count": 60, "upload_time_seconds_count": 60})
+		r.requireCounts(map[string]int{"downloaded": 60, "uploaded": 60, "download_errors": 0, "detected": 6, "download_time_seconds_count": 60, "upload_time_seconds_count": 60})
 		require.Equal(t, "1", r.generation("doc"))
 	})
 }
@@ -85,6 +85,7 @@ func TestFileThatItsWriterCompressedIsDecompressed(t *testing.T) {
 }
 
 func TestProxyMayCompressAFile(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"a": "content"}))
 	r.intercept(`/doc/a`, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
@@ -93,10 +94,11 @@ func TestProxyMayCompressAFile(t *testing.T) {
 	})
 	require.NoError(t, r.run())
 	require.Equal(t, files{"a": "content"}, r.linked(r.delivered("doc")))
-	r.counted(map[string]int{"bytes_downloaded": len(gzipped("content")), "bytes_uploaded": 7})
+	r.requireCounts(map[string]int{"bytes_downloaded": len(gzipped("content")), "bytes_uploaded": 7})
 }
 
-func TestOddIDsAndNamesStayApartAndInTheirFolder(t *testing.T) {
+func TestOddIDsAndNamesStayApartAndInTheirDirectory(t *testing.T) {
+	testenv.FullOnly(t)
 	odd := []string{"a b", "a+b", "a:b", "a_b", "a/b", "a/../b", "/a", "a%41", "aA", "100%", "a%2Fb", ".", "..", "a?b#c", "é😀", "a\nb", `a\b`}
 	onBoth(t, func(t *testing.T, r *rig) {
 		want := map[string]files{"plain": {}}
@@ -120,8 +122,8 @@ func TestOddIDsAndNamesStayApartAndInTheirFolder(t *testing.T) {
 			}
 		}
 		r.again()
-		r.act(attach.DeleteAttachments)
-		r.settle()
+		r.setActions(attach.DeleteAttachments)
+		r.runUntilIdle()
 		for id, contents := range want {
 			require.Equal(t, contents, r.linked(r.doc(id)), id)
 			require.False(t, r.doc(id).Get("_attachments").Exists())
@@ -146,12 +148,12 @@ func TestFileReplacedBeforeItsDownloadIsNeverStoredUnderTheOldDigest(t *testing.
 		r.before(`^GET .*/doc/`, func() { r.db.Put("doc", with(files{"a": "new", "same": kept})) })
 		require.NoError(t, r.run())
 		require.Equal(t, "same", r.linked(r.sinkCopy(0))["same"], "a later revision gives the bytes that it shares")
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, files{"a": "new", "same": "same"}, r.linked(r.delivered("doc")))
 		for key, content := range r.objects() {
 			require.Equal(t, content == "old", strings.Contains(key, strings.ReplaceAll(old, "/", "%2F")), key)
 		}
-		require.Empty(t, r.causes())
+		require.Empty(t, r.deadLetterCauses())
 	})
 }
 
@@ -159,28 +161,29 @@ func TestStoredDigestIsNotMovedAgain(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
 		downloads := r.countRequests(`^GET .*/doc/`)
 		r.db.Put("doc", with(files{"a.txt": "one", "b": "two"}))
-		r.settle()
+		r.runUntilIdle()
 		first := r.delivered("doc").Get("attachments_external").Raw
 		r.db.Put("doc", with(files{"a.txt": "one", "b": kept})) // It raises revpos.
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, []int64{2, 2}, []int64{downloads.Load(), r.store.puts.Load()})
 		require.Equal(t, first, r.delivered("doc").Get("attachments_external").Raw)
 
 		// The revision that replaces b never appears in the feed.
 		r.db.Put("doc", with(files{"a.txt": kept, "b": "owt"}))
 		r.db.Put("doc", with(files{"a.txt": kept, "b": kept}))
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, files{"attachments/doc/a.txt": "one", "attachments/doc/b": "owt"}, r.objects())
-		r.counted(map[string]int{"uploaded": 3, "already_stored": 3, "bytes_uploaded": 9})
+		r.requireCounts(map[string]int{"uploaded": 3, "already_stored": 3, "bytes_uploaded": 9})
 
 		r.cfg.Recopy = true
 		r.db.Put("doc", with(files{"a.txt": kept, "b": kept}))
-		r.settle()
-		r.counted(map[string]int{"uploaded": 5})
+		r.runUntilIdle()
+		r.requireCounts(map[string]int{"uploaded": 5})
 	})
 }
 
 func TestFilters(t *testing.T) {
+	t.Parallel()
 	all := files{"photo": noise(100), "scan.pdf": noise(1000), "note.txt": "hello"}
 	for name, tt := range map[string]struct {
 		filter  attach.Filter
@@ -205,34 +208,36 @@ func TestFilters(t *testing.T) {
 			require.Equal(t, tt.want, names(r.delivered("doc").Get("attachments_external")))
 			require.EqualValues(t, len(tt.want), downloads.Load(), "what is left out is not downloaded")
 			require.Len(t, r.sink.Changes(), 1)
-			r.counted(map[string]int{"detected": 1})
-			r.skipped(tt.skipped)
+			r.requireCounts(map[string]int{"detected": 1})
+			r.requireSkipped(tt.skipped)
 		})
 	}
 }
 
 func TestFilesThatTransformersKeepAlsoKeepTheirLinks(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	r.options = append(r.options, couchflow.WithTransformers(process.Drop("secret", "attachments_external"),
 		couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
 			c.Attachments = slices.DeleteFunc(slices.Clone(c.Attachments), func(a couchflow.Attachment) bool { return a.Name == "private" })
 			return c, nil
 		})))
 	r.db.Put("doc", `"secret":12345678901234567890123,"f":1.0,`+with(files{"a": "one", "private": "two"}))
-	r.settle()
+	r.runUntilIdle()
 	require.Equal(t, "2", r.delivered("doc").Get("_rev").Str[:1])
 	require.Equal(t, files{"a": "one"}, r.linked(r.delivered("doc")))
 	require.False(t, r.delivered("doc").Get("secret").Exists())
 	require.Equal(t, []string{"private"}, names(r.doc("doc").Get("_attachments")))
 	require.Contains(t, string(r.db.Must(http.MethodGet, "/doc", "")), `"secret":12345678901234567890123,"f":1.0`)
-	r.skipped(map[string]int{"transformer": 2}) // The write-back comes round as a change too.
+	r.requireSkipped(map[string]int{"transformer": 2}) // The write-back comes round as a change too.
 
 	copied := r.sink.Changes()[0].Attachments[0]
 	require.Equal(t, "file://"+filepath.Join(r.root, copied.Key), copied.URL)
 }
 
 func TestEveryPlaceholder(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.cfg.Prefix = "in"
 	r.cfg.Key = "{prefix}/{database}/{scope}/{collection}/{doc.tenant}/{doc_id}/{rev}/{revpos}/{content_type}/{length}/{digest}/{digest_hex}/{attachment_name}/{year}-{month}-{day}/{iso_date}/{timestamp}"
@@ -243,18 +248,20 @@ func TestEveryPlaceholder(t *testing.T) {
 }
 
 func TestOnlyLiveWinnersAreCopied(t *testing.T) {
+	t.Parallel()
 	onCouch(t, func(t *testing.T, r *rig) {
 		r.db.Replicate(`{"_id":"doc","_rev":"1-b",`+with(files{"winner": "w"})+`}`, `{"_id":"doc","_rev":"1-a",`+with(files{"loser": "l"})+`}`)
 		r.db.Put("gone", with(files{"a": "a"}))
-		r.settle()
+		r.runUntilIdle()
 		r.db.Delete("gone")
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, couchflow.Delete, r.sink.Last("gone").Op)
 		require.Equal(t, files{"attachments/doc/winner": "w", "attachments/gone/a": "a"}, r.objects())
 	})
 }
 
 func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
+	t.Parallel()
 	for name, tt := range map[string]struct {
 		spoil      func([]byte) []byte
 		mismatches int
@@ -268,7 +275,7 @@ func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
 				r := onFake(t)
 				spool.Dir = t.TempDir()
 				r.cfg.Spool = spool
-				r.act(attach.DeleteAttachments)
+				r.setActions(attach.DeleteAttachments)
 				r.db.Put("image", with(files{"a": noise(100_000)}))
 				r.db.Put("text", with(files{"a.txt": noise(100_000)}))
 				r.intercept(`^GET .*/a(\.txt)?\?`, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
@@ -281,15 +288,15 @@ func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
 				require.NoError(t, r.run())
 				require.Empty(t, r.objects())
 				require.Empty(t, r.sink.Changes())
-				require.Contains(t, r.causes()["image"], `the file "a": the download is damaged`)
-				require.Contains(t, r.causes()["text"], `the download is damaged`)
+				require.Contains(t, r.deadLetterCauses()["image"], `the file "a": the download is damaged`)
+				require.Contains(t, r.deadLetterCauses()["text"], `the download is damaged`)
 				// Each of the three attempts at each document downloads its file twice.
-				r.counted(map[string]int{"download_errors": 12, "digest_mismatch": 6 + 6*tt.mismatches, "uploaded": 0, "upload_errors": 0})
+				r.requireCounts(map[string]int{"download_errors": 12, "digest_mismatch": 6 + 6*tt.mismatches, "uploaded": 0, "upload_errors": 0})
 				require.Empty(t, spooled(t, spool.Dir))
 
 				r.url = r.db.URL
-				r.settle()
-				require.Empty(t, r.causes())
+				r.runUntilIdle()
+				require.Empty(t, r.deadLetterCauses())
 				require.Equal(t, files{"a.txt": noise(100_000)}, r.linked(r.doc("text")))
 			})
 		}
@@ -297,20 +304,22 @@ func TestDamagedDownloadNeverBecomesAnObject(t *testing.T) {
 }
 
 func TestUnverifiedCopyDoesNotLetTheSourceLoseItsOwn(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"a": "right"}))
 	r.intercept(`/doc/a`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { _, _ = fmt.Fprint(w, "wrong") })
 	r.cfg.Key, r.cfg.Fetch.SkipDigest = "{doc_id}/{digest_hex}", true
-	r.settle()
+	r.runUntilIdle()
 	require.Equal(t, files{"a": "wrong"}, r.linked(r.delivered("doc")))
 
 	r.url, r.cfg.Fetch.SkipDigest, r.checkpoints = r.db.URL, false, checkpoint.NewMemory()
-	r.act(attach.DeleteAttachments)
-	r.settle()
+	r.setActions(attach.DeleteAttachments)
+	r.runUntilIdle()
 	require.Equal(t, files{"a": "right"}, r.linked(r.doc("doc")))
 }
 
 func TestFailuresOfTheStoreFollowThePolicy(t *testing.T) {
+	t.Parallel()
 	unavailable, conflict := &blob.Error{Reason: blob.ReasonServerError, Status: 503, Err: errors.New("503")}, &blob.Error{Reason: blob.ReasonClientError, Status: 409, Err: errors.New("409")}
 	for name, tt := range map[string]struct {
 		err      error
@@ -326,7 +335,7 @@ func TestFailuresOfTheStoreFollowThePolicy(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := onFake(t)
 			r.cfg.RetryStatuses = tt.statuses
-			r.act(attach.DeleteAttachments)
+			r.setActions(attach.DeleteAttachments)
 			r.options = append(r.options, couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{MaxAttempts: 3, MinBackoff: time.Millisecond, OnFatal: tt.onFatal}))
 			r.db.Put("doc", with(files{"good": "1", "bad": "2"}))
 			r.store.refuse("bad", tt.err)
@@ -334,10 +343,10 @@ func TestFailuresOfTheStoreFollowThePolicy(t *testing.T) {
 			require.Equal(t, tt.onFatal == couchflow.ActionHalt, err != nil, err)
 			require.Empty(t, r.sink.Changes(), "continue forgives only files that are gone")
 			require.Equal(t, "1", r.generation("doc"))
-			r.counted(map[string]int{"upload_errors": tt.attempts, "already_stored": 0, "uploaded": 1})
+			r.requireCounts(map[string]int{"upload_errors": tt.attempts, "already_stored": 0, "uploaded": 1})
 
 			r.store.beforePut = nil
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, files{"good": "1", "bad": "2"}, r.linked(r.doc("doc")))
 		})
 	}
@@ -368,6 +377,7 @@ func TestSilenceTimesOut(t *testing.T) {
 }
 
 func TestPanicInTheStoreBecomesAnError(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"a": "1", "b": "2"}))
 	r.store.beforePut = func(context.Context, blob.Object) error { panic("oh") }
@@ -375,6 +385,7 @@ func TestPanicInTheStoreBecomesAnError(t *testing.T) {
 }
 
 func TestSecondDatabaseCannotOverwriteTheFirst(t *testing.T) {
+	t.Parallel()
 	first, second := onFake(t), onFake(t)
 	second.cfg.Store = first.store
 	first.db.Put("doc", with(files{"a": "first"}))

@@ -124,6 +124,7 @@ func (w worker) catchUp(ctx context.Context) (read int64, _ error) {
 }
 
 func TestSIGKILLAtEachStepLosesNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	crash := func(t *testing.T, db *testenv.Couch, actions ...attach.Action) {
 		bucket := minio.NewBucket(t)
 		w := worker{source: db.URL, admin: db.AdminURL, endpoint: bucket.Config.Endpoint, bucket: bucket.Config.Bucket, state: t.TempDir()}
@@ -146,7 +147,8 @@ func TestSIGKILLAtEachStepLosesNothing(t *testing.T) {
 				for runs := 0; ; runs++ {
 					read, err := w.catchUp(t.Context())
 					require.NoError(t, err)
-					if require.Less(t, runs, 4, "the feed never comes to rest"); read == 0 {
+					require.Less(t, runs, 4, "the feed never becomes idle")
+					if read == 0 {
 						break
 					}
 				}

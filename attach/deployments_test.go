@@ -39,7 +39,7 @@ func requireEveryFileInEveryMode(t *testing.T, r *rig) {
 	for _, r.cfg.Fetch.Mode = range modes {
 		r.again()
 		require.NoError(t, r.run())
-		require.Empty(t, r.causes(), r.cfg.Fetch.Mode)
+		require.Empty(t, r.deadLetterCauses(), r.cfg.Fetch.Mode)
 		for id, contents := range want {
 			linked := r.linked(r.delivered(id))
 			for name, content := range contents {
@@ -53,6 +53,7 @@ func requireEveryFileInEveryMode(t *testing.T, r *rig) {
 func TestAnyNameThatTheServerAcceptsIsCopied(t *testing.T) { onBoth(t, requireEveryFileInEveryMode) }
 
 func TestFilesArriveVerifiedBehindNginx(t *testing.T) {
+	testenv.FullOnly(t)
 	for name, directives := range testenv.NginxSetups() {
 		t.Run(name, func(t *testing.T) {
 			onBoth(t, func(t *testing.T, r *rig) {
@@ -67,9 +68,9 @@ func TestTextThatAProxyDecompressesIsVerifiedAndCanBeMovedOut(t *testing.T) {
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
 	server.Inject(couchtest.ProxyDecompresses)
 	r := newRig(t, db)
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	db.Put("doc", with(files{"notes.txt": "text"}))
-	r.settle()
+	r.runUntilIdle()
 	require.Equal(t, files{"notes.txt": "text"}, r.linked(r.doc("doc")))
 	require.False(t, r.doc("doc").Get("_attachments").Exists())
 }
@@ -95,7 +96,7 @@ func TestRestartDuringAnOutageOfTheProxyWaits(t *testing.T) {
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(r.run()), "at first set-up")
 	end()
 	db.Put("doc", with(files{"a": "1"}))
-	r.settle()
+	r.runUntilIdle()
 
 	server.Inject(couchtest.ProxyNotFound)
 	err := r.run()
@@ -106,7 +107,7 @@ func TestRestartDuringAnOutageOfTheProxyWaits(t *testing.T) {
 // requireWaitForCopy has the document read, and then lets only a copy that lacks it answer,
 // before its download or before its write-back.
 func requireWaitForCopy(t *testing.T, r *rig, id string, atWriteBack bool, lag, endLag func()) {
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	r.options = []couchflow.Option{couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{MaxBackoff: 100 * time.Millisecond})}
 	if atWriteBack {
 		r.once(lag)
@@ -132,6 +133,7 @@ func requireWaitForCopy(t *testing.T, r *rig, id string, atWriteBack bool, lag, 
 }
 
 func TestCopyThatIsBehindHidesNoFileAndCancelsNoWriteBack(t *testing.T) {
+	testenv.FullOnly(t)
 	for _, atWriteBack := range []bool{false, true} {
 		t.Run(fmt.Sprint("couchtest/at write-back ", atWriteBack), func(t *testing.T) {
 			db, server := testenv.FakeCouchOf(t, couchtest.Config{Nodes: 3})
@@ -163,21 +165,24 @@ func TestCopyThatIsBehindHidesNoFileAndCancelsNoWriteBack(t *testing.T) {
 }
 
 func TestWriteBackThatIsTooLargeForTheProxyRejectsItsDocument(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
 	r := newRig(t, testenv.RealCouch(t))
 	r.url = testenv.Nginx(t, "client_max_body_size 10k; proxy_pass http://backend;", r.url)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.db.Put("large", `"text":"`+strings.Repeat("x", 20_000)+`",`+with(files{"a": "1"}))
 	r.db.Put("small", with(files{"a": "1"}))
-	r.settle()
-	require.Len(t, r.causes(), 1)
-	require.Contains(t, r.causes()["large"], "413")
+	r.runUntilIdle()
+	require.Len(t, r.deadLetterCauses(), 1)
+	require.Contains(t, r.deadLetterCauses()["large"], "413")
 }
 
 // In a key, the empty name is spelled "~none".
 func TestTwoFilesThatWouldShareAKeyRejectTheirDocument(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"": "1", "~none": "2"}))
-	r.settle()
-	require.Contains(t, r.causes()["doc"], "would share a key")
+	r.runUntilIdle()
+	require.Contains(t, r.deadLetterCauses()["doc"], "would share a key")
 	require.Empty(t, r.objects())
 }

@@ -25,12 +25,13 @@ import (
 var errDenied = &blob.Error{Reason: blob.ReasonAccessDenied, Err: errors.New("403")}
 
 func TestChangeThatComesAgainAfterItsPurgeIsSkipped(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.Purge)
+	r.setActions(attach.Purge)
 	r.cfg.Recopy = true
 	r.db.Put("doc", with(files{"a": "1"}))
 	body := []byte(r.doc("doc").Raw)
-	r.settle()
+	r.runUntilIdle()
 	change := r.sink.Last("doc")
 	change.Doc = body
 	_, err := r.handler.Handle(t.Context(), couchflow.AttachmentRequest{Change: change, SourceDoc: body})
@@ -38,93 +39,101 @@ func TestChangeThatComesAgainAfterItsPurgeIsSkipped(t *testing.T) {
 }
 
 func TestNoRollbackWhereAnotherWorkerMayRemoveTheSourcesCopy(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	r.cfg.OnPartial = attach.RequireAll
 	r.db.Put("doc", with(files{"a": "1", "bad": "2"}))
 	r.store.refuse("bad", couchflow.Reject(errors.New("no")))
 	require.NoError(t, r.run())
 	require.Len(t, r.objects(), 1)
-	require.Len(t, r.causes(), 1)
+	require.Len(t, r.deadLetterCauses(), 1)
 }
 
 func TestTwoFilesCannotShareAName(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.cfg.EmbeddedField = "photo"
 	r.db.Put("doc", `"photo":"aGk=",`+with(files{"photo": "1"}))
-	r.settle()
-	require.Contains(t, r.causes()["doc"], `two files of the document have the name "photo"`)
+	r.runUntilIdle()
+	require.Contains(t, r.deadLetterCauses()["doc"], `two files of the document have the name "photo"`)
 	require.Empty(t, r.objects())
 }
 
 func TestInlineBytesCountForMoreThanTheirStatedDigest(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	for _, content := range []string{"old", "new"} {
 		r.db.Put("doc", `"icon":`+strings.Replace(blobOf("old"), "{", `{"data":"`+b64(content)+`",`, 1))
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, files{"blob_/icon": content}, r.linked(r.doc("doc")))
 	}
 }
 
 func TestLinkIsNotBelievedOnceOtherBytesHaveHadItsName(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.store.statErr = errDenied
 	r.db.Put("doc", with(files{"a": "right"}))
-	r.settle()
+	r.runUntilIdle()
 	r.edit("doc", "a", "wrong")
 	links := `"attachments_external":` + r.doc("doc").Get("attachments_external").Raw
 	r.once(func() { r.db.Put("doc", links+","+with(files{"a": "right"})) })
-	r.settle()
+	r.runUntilIdle()
 	require.Equal(t, files{"a": "right"}, r.linked(r.doc("doc")))
 }
 
 // halfKept is an HTTP server that kept the metadata of an upload that was cut short.
-type halfKept struct{ *folder }
+type halfKept struct{ *countingStore }
 
 func (h halfKept) Stat(ctx context.Context, key string) (blob.Info, error) {
-	info, err := h.folder.Stat(ctx, key)
+	info, err := h.countingStore.Stat(ctx, key)
 	info.Size /= 2
 	return info, err
 }
 
 func TestHalfAnObjectProvesNothing(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.cfg.Store = halfKept{r.store}
 	r.db.Put("doc", with(files{"a": "12"}))
-	r.settle()
+	r.runUntilIdle()
 	r.checkpoints = checkpoint.NewMemory()
-	r.settle()
+	r.runUntilIdle()
 	require.EqualValues(t, 2, r.store.puts.Load())
 }
 
 func TestOurDeleteIsIgnoredWhateverATransformerMakesOfIt(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.DeleteDoc)
+	r.setActions(attach.DeleteDoc)
 	r.options = append(r.options, couchflow.WithTransformers(couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
 		c.Op = couchflow.Upsert
 		return c, nil
 	})))
 	r.db.Put("doc", `"n":1,`+with(files{"a": "1"}))
-	r.settle()
+	r.runUntilIdle()
 	require.False(t, r.doc("doc").Exists())
 	require.Len(t, r.sink.Changes(), 1)
 }
 
 func TestDesignDocumentIsCopiedButLeftAlone(t *testing.T) {
+	t.Parallel()
 	onCouch(t, func(t *testing.T, r *rig) {
 		r.designDocs = true
-		r.act(attach.DeleteDoc)
+		r.setActions(attach.DeleteDoc)
 		r.db.Put("_design/app", with(files{"index": "1"}))
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, files{"index": "1"}, r.linked(r.delivered("_design/app")))
 		require.Contains(t, string(r.db.Must(http.MethodGet, "/_design/app", "")), `"_rev":"1-`)
 	})
 }
 
 func TestAnOutageDoesNotUseUpTheTries(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"a": "1"}))
 	var requests atomic.Int64
@@ -143,13 +152,14 @@ func TestAnOutageDoesNotUseUpTheTries(t *testing.T) {
 }
 
 func TestWrongLengthPassesOnlyIfItIsNotChecked(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"a": "12"}))
 	r.intercept(`_changes`, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
 		_, _ = fmt.Fprint(w, strings.ReplaceAll(string(testenv.Answer(server, req)), `"length":2`, `"length":3`))
 	})
 	require.NoError(t, r.run())
-	require.Contains(t, r.causes()["doc"], "its length differs from the stub's")
+	require.Contains(t, r.deadLetterCauses()["doc"], "its length differs from the stub's")
 	r.cfg.Fetch.SkipLength = true
 	require.NoError(t, r.run())
 	require.Equal(t, files{"a": "12"}, r.linked(r.delivered("doc")))
@@ -158,7 +168,7 @@ func TestWrongLengthPassesOnlyIfItIsNotChecked(t *testing.T) {
 func TestSpoolIsSweptWhileItRunsAndNothingRunsAfterwards(t *testing.T) {
 	r := onSpool(t)
 	r.cfg.Spool.TTL = time.Nanosecond
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	r.db.Put("doc", with(files{"a": "12", "b": "34"}))
 	p, left := r.pipeline(), filepath.Join(r.cfg.Spool.Dir, "left.couchflow-spool")

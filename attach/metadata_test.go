@@ -15,6 +15,7 @@ import (
 )
 
 func TestReleasedObjectThatProvesNothingIsReplaced(t *testing.T) {
+	t.Parallel()
 	for name, value := range map[string]string{"couchflow_unverified": "true", "couchflow_size": "9", "couchflow_digest": "md5-other"} {
 		t.Run(name, func(t *testing.T) {
 			store, _ := stores["directory"](t)
@@ -26,6 +27,7 @@ func TestReleasedObjectThatProvesNothingIsReplaced(t *testing.T) {
 
 // By default nginx drops each request header that has an underscore in its name.
 func TestStoreBehindNginx(t *testing.T) {
+	testenv.FullOnly(t)
 	for name, open := range map[string]func(*testing.T) (direct, proxied blob.Store){
 		"S3": func(t *testing.T) (direct, proxied blob.Store) {
 			cfg := minio.NewBucket(t).Config
@@ -34,7 +36,6 @@ func TestStoreBehindNginx(t *testing.T) {
 			return direct, testblob.Closing[*s3blob.Store](t)(s3blob.New(cfg))
 		},
 		"Azure": func(t *testing.T) (direct, proxied blob.Store) {
-			testenv.FullOnly(t)
 			cfg := azurite.NewContainer(t).Config
 			direct = testblob.Closing[*azureblob.Store](t)(azureblob.New(cfg))
 			cfg.AccountURL = testenv.Nginx(t, testblob.PlainNginx, cfg.AccountURL)

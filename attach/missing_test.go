@@ -15,20 +15,20 @@ func TestMissingFileIsRecordedAndKeepsItsDocument(t *testing.T) {
 		r.db.Put("some", with(files{"a": "1", "lost": "2"}))
 		r.db.Put("none", with(files{"lost": "2"}))
 		r.lose()
-		r.act(attach.DeleteAttachments, attach.DeleteDoc)
-		r.settle()
+		r.setActions(attach.DeleteAttachments, attach.DeleteDoc)
+		r.runUntilIdle()
 		for _, doc := range []string{r.doc("some").Raw, r.delivered("some").Raw, r.delivered("none").Raw} {
 			require.Regexp(t, `"attachments_failed":\{"lost":\{.*"error":"the source does not have the file"`, doc)
 		}
 		require.Equal(t, []string{"lost"}, names(r.doc("some").Get("_attachments")))
 		require.Equal(t, []string{"2", "1"}, []string{r.generation("some"), r.generation("none")})
-		r.counted(map[string]int{"partial_success": 1, "post_process": 1, "missing": 2, "download_errors": 0})
+		r.requireCounts(map[string]int{"partial_success": 1, "post_process": 1, "missing": 2, "download_errors": 0})
 		require.Contains(t, r.logs.String(), `msg="an attachment was not copied"`)
 
 		r.url = r.db.URL
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		r.touch("some")
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, files{"a": "1", "lost": "2"}, r.linked(r.doc("some")))
 		require.NotContains(t, r.doc("some").Raw+r.delivered("some").Raw, "attachments_failed")
 	})
@@ -51,6 +51,7 @@ func TestStubWithNothingBehindItDoesNotHideTheOthers(t *testing.T) {
 }
 
 func TestPoliciesForAMissingFile(t *testing.T) {
+	t.Parallel()
 	for name, tt := range map[string]struct {
 		onMissing         attach.OnMissing
 		onPartial         attach.OnPartial
@@ -72,35 +73,36 @@ func TestPoliciesForAMissingFile(t *testing.T) {
 			require.NoError(t, r.run())
 			require.EqualValues(t, tt.requests, requests.Load())
 			require.Len(t, r.objects(), tt.objects)
-			require.Equal(t, tt.rejected, r.causes()["doc"] == `attach: the file "lost": the source does not have the file`)
+			require.Equal(t, tt.rejected, r.deadLetterCauses()["doc"] == `attach: the file "lost": the source does not have the file`)
 			require.Equal(t, tt.rejected, len(r.sink.Changes()) == 0)
-			r.counted(map[string]int{"missing": 1})
+			r.requireCounts(map[string]int{"missing": 1})
 		})
 	}
 }
 
 func TestRollbackSparesWhatAnEarlierRevisionLinksTo(t *testing.T) {
+	t.Parallel()
 	for _, recopy := range []bool{false, true} {
 		r := onFake(t)
 		r.cfg.OnPartial, r.cfg.Recopy = attach.RequireAll, recopy
 		r.db.Put("doc", with(files{"old": "1", "replaced": "2"}))
-		r.settle()
+		r.runUntilIdle()
 		r.db.Put("doc", with(files{"old": kept, "replaced": "3", "new": "4", "bad": "5"}))
 		r.store.refuse("bad", couchflow.Reject(errors.New("no")))
 		require.NoError(t, r.run())
 		require.Equal(t, files{"attachments/doc/old": "1", "attachments/doc/replaced": "3"}, r.objects())
-		require.Len(t, r.causes(), 1)
+		require.Len(t, r.deadLetterCauses(), 1)
 	}
 }
 
 func TestDocumentThatWentBeforeTheDownloadIsNoFailure(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		r.db.Put("doc", with(files{"a": "1"}))
 		r.before(`/doc/a`, func() { r.db.Delete("doc") })
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, couchflow.Delete, r.sink.Last("doc").Op)
 		require.False(t, r.doc("doc").Exists())
-		require.Empty(t, r.causes())
+		require.Empty(t, r.deadLetterCauses())
 	})
 }

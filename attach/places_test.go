@@ -28,10 +28,10 @@ func fromPhone() (members string, contents files) {
 func TestRemovedBlobLeavesALinkInItsProperty(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
 		members, _ := fromPhone()
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		r.cfg.Filter.Types = []string{"image/*"}
 		r.db.Put("doc", members)
-		r.settle()
+		r.runUntilIdle()
 		doc := r.doc("doc")
 		require.Equal(t, "2", r.generation("doc"))
 		require.Equal(t, files{"blob_/photo": "1", "blob_/attached/0": "2"}, r.linked(doc))
@@ -45,9 +45,10 @@ func TestRemovedBlobLeavesALinkInItsProperty(t *testing.T) {
 }
 
 func TestFilesInBase64(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.cfg.EmbeddedField = "report.files"
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	for id, value := range map[string]string{
 		"string": `"aGk="`, "uri": `"data:image/png;base64,aGk"`, "map": `{"a.png":"aG\nk=","none":null}`, "bad": `"Kitchen"`,
 		"list": `[{"name":"a.png","content_type":"image/png","data":"aGk=","key":"mine"},{"data":null,"caption":"Kitchen"},"_-8="]`,
@@ -55,7 +56,7 @@ func TestFilesInBase64(t *testing.T) {
 		r.db.Put(id, `"other":"aGk=","report":{"files":`+value+`}`)
 	}
 	r.db.Put("inline blob", `"icon":{"@type":"blob","data":"aGk="}`)
-	r.settle()
+	r.runUntilIdle()
 	for id, want := range map[string]files{
 		"string": {"report/files": "hi"}, "uri": {"report/files": "hi"}, "map": {"report/files/a.png": "hi"},
 		"list": {"report/files/0/a.png": "hi", "report/files/2": "\xff\xef"}, "inline blob": {"blob_/icon": "hi"},
@@ -68,11 +69,12 @@ func TestFilesInBase64(t *testing.T) {
 	require.Equal(t, "image/png", r.doc("uri").Get("attachments_external.report/files.content_type").Str)
 	require.Equal(t, `["mine","Kitchen"]`, r.doc("list").Get("report.files.[0.key,1.caption]").Raw)
 	require.Equal(t, "aGk=", r.doc("map").Get("other").Str)
-	require.Equal(t, map[string]string{"bad": `attach: the embedded file "report/files" is not base64`}, r.causes())
+	require.Equal(t, map[string]string{"bad": `attach: the embedded file "report/files" is not base64`}, r.deadLetterCauses())
 }
 
 // CouchDB inlines text decompressed, so that it cannot be verified.
 func TestInlineDataIsDownloadedOnlyIfItCannotBeVerified(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, testenv.RealCouch(t))
 	want := files{"a.txt": "text", "b": "image"}
 	rev := r.db.Put("doc", with(want))
@@ -98,34 +100,34 @@ func TestEdgeServer(t *testing.T) {
 	t.Run("is skipped, and says so once", func(t *testing.T) {
 		r, _ := onEdge(t)
 		r.cfg.EmbeddedField = "file"
-		r.act(attach.DeleteDoc)
+		r.setActions(attach.DeleteDoc)
 		r.db.Put("more", `"file":"aGk=","photo":`+blobOf("x"))
 		require.NoError(t, r.run())
 		require.Len(t, r.sink.Changes(), 2)
 		require.Len(t, r.db.Docs(), 2)
 		require.Equal(t, files{"file": "hi"}, r.linked(r.delivered("more")))
 		require.Equal(t, 1, strings.Count(r.logs.String(), "Fetch.EdgeBlobs reads them"))
-		r.skipped(map[string]int{"edge_server": 4})
+		r.requireSkipped(map[string]int{"edge_server": 4})
 	})
 	t.Run("has an API for blobs", func(t *testing.T) {
 		r, want := onEdge(t)
 		r.db.Put("legacy", with(files{"a/b": "4"}))
 		r.cfg.Fetch.EdgeBlobs = true
-		r.act(attach.UpdateDoc, attach.SetTTL)
+		r.setActions(attach.UpdateDoc, attach.SetTTL)
 		expiring := r.countRequests(`^PUT .*\?expires=\d{10}&rev=1-`)
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, want, r.linked(r.doc("doc")))
 		require.Equal(t, files{"a/b": "4"}, r.linked(r.doc("legacy")))
 		require.Equal(t, "2 2", fmt.Sprint(r.generation("doc"), " ", expiring.Load()))
 
-		r.act(attach.DeleteDoc)
+		r.setActions(attach.DeleteDoc)
 		r.touch("doc")
-		r.settle()
+		r.runUntilIdle()
 		require.False(t, r.doc("doc").Exists())
 
 		r.cfg.Fetch.Mode = attachsource.Bulk
 		require.ErrorContains(t, r.run(), "Edge Server has no bulk fetch")
-		r.act(attach.Purge)
+		r.setActions(attach.Purge)
 		require.ErrorContains(t, r.run(), "Edge Server cannot purge")
 	})
 	t.Run("waits for its upstream", func(t *testing.T) {

@@ -29,7 +29,8 @@ func (r *rig) edit(id, name, content string) {
 		body.Put("_attachments", stubs.String())
 		body.Put("edits", fmt.Sprint(gjson.Get(body.String(), "edits").Int()+1))
 		status, reply, err := r.db.Do(http.MethodPut, "/"+id, body.String())
-		if require.NoError(r.t, err); status != http.StatusConflict && status != http.StatusPreconditionFailed {
+		require.NoError(r.t, err)
+		if status != http.StatusConflict && status != http.StatusPreconditionFailed {
 			require.Equal(r.t, http.StatusCreated, status, string(reply))
 			return
 		}
@@ -37,8 +38,9 @@ func (r *rig) edit(id, name, content string) {
 }
 
 func TestWriterThatRacesTheWriteBackLosesNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		r.cfg.WriteBack.CleanUp = true
 		r.options = append(r.options, couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{}))
 		want, edits := map[string]files{"a": {}, "b": {}, "c": {}}, map[string]int64{}
@@ -53,7 +55,7 @@ func TestWriterThatRacesTheWriteBackLosesNothing(t *testing.T) {
 			r.edit(id, name, want[id][name])
 		}
 		require.NoError(t, running.Stop())
-		r.settle()
+		r.runUntilIdle()
 		for id, contents := range want {
 			for _, doc := range []gjson.Result{r.doc(id), r.delivered(id)} {
 				require.Equal(t, edits[id], doc.Get("edits").Int())
@@ -61,6 +63,6 @@ func TestWriterThatRacesTheWriteBackLosesNothing(t *testing.T) {
 				require.False(t, doc.Get("_attachments").Exists())
 			}
 		}
-		require.Empty(t, r.causes())
+		require.Empty(t, r.deadLetterCauses())
 	})
 }

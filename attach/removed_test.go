@@ -21,6 +21,7 @@ func (r *rig) transform(steps ...couchflow.Transformer) {
 }
 
 func TestFileFollowsWhatTheStepsDoToItsReference(t *testing.T) {
+	t.Parallel()
 	reshape := testsql.Mapping(t, `{"output_format": "json", "mapping": {"id": "$._id"}}`)
 	const stub, blob, first, second = "a", "blob_/photo", "report/0/x.png", "report/1"
 	all := []string{stub, blob, first, second}
@@ -57,6 +58,7 @@ func TestFileFollowsWhatTheStepsDoToItsReference(t *testing.T) {
 }
 
 func TestRemovingABlobRemovesItsAttachment(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.db.Put("doc", with(files{"blob_/photo": "one", "blob_1": "two", "a": "three"}))
 	digest := r.doc("doc").Get("_attachments.blob_1.digest").Raw
@@ -69,14 +71,15 @@ func TestRemovingABlobRemovesItsAttachment(t *testing.T) {
 }
 
 func TestEarlierLinkToARemovedFileLeavesTheSinksCopy(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.db.Put("doc", with(files{"a": "one", "private": "two"}))
-	r.settle()
+	r.runUntilIdle()
 
 	r.transform(process.Drop("_attachments.private"))
 	r.db.Put("doc", with(files{"a": kept, "private": kept})+`,"attachments_external":`+r.doc("doc").Get("attachments_external").Raw)
-	r.settle()
+	r.runUntilIdle()
 	require.NotContains(t, r.delivered("doc").Raw, "private")
 	require.Equal(t, files{"a": "one", "private": "two"}, r.linked(r.doc("doc")))
 }
@@ -84,13 +87,14 @@ func TestEarlierLinkToARemovedFileLeavesTheSinksCopy(t *testing.T) {
 // moveOut leaves a document that has only links to the files a, private and blob_/photo.
 // It returns the document's members.
 func moveOut(r *rig) string {
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	r.db.Put("doc", with(files{"a": "one", "private": "two"})+`,"photo":{"@type":"blob","data":"`+b64("three")+`"}`)
-	r.settle()
+	r.runUntilIdle()
 	return `"photo":` + r.doc("doc").Get("photo").Raw + `,"attachments_external":` + r.doc("doc").Get("attachments_external").Raw
 }
 
 func TestLinkToAMovedOutFileStaysIfTheStepsWouldKeepTheFile(t *testing.T) {
+	t.Parallel()
 	for name, tt := range map[string]struct {
 		step couchflow.Transformer
 		want []string
@@ -105,7 +109,7 @@ func TestLinkToAMovedOutFileStaysIfTheStepsWouldKeepTheFile(t *testing.T) {
 			r := onFake(t)
 			r.db.Put("doc", moveOut(r))
 			r.transform(tt.step)
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, tt.want, slices.Sorted(maps.Keys(r.linked(r.delivered("doc")))))
 			require.Len(t, r.linked(r.doc("doc")), 3)
 		})
@@ -113,6 +117,7 @@ func TestLinkToAMovedOutFileStaysIfTheStepsWouldKeepTheFile(t *testing.T) {
 }
 
 func TestWriteBackRemovesNothingThatTheStepsKeptFromTheSink(t *testing.T) {
+	t.Parallel()
 	for _, action := range []attach.Action{attach.DeleteAttachments, attach.DeleteDoc, attach.Purge} {
 		t.Run(string(action), func(t *testing.T) {
 			r := onFake(t)
@@ -120,9 +125,9 @@ func TestWriteBackRemovesNothingThatTheStepsKeptFromTheSink(t *testing.T) {
 			r.db.Put("stub", with(files{"new": "one", "private": "two"}))
 			r.db.Put("field", with(files{"new": "one"})+`,"report":"`+b64("two")+`"`)
 			r.cfg.EmbeddedField = "report"
-			r.act(action)
+			r.setActions(action)
 			r.transform(process.Keep("_attachments.new"))
-			r.settle()
+			r.runUntilIdle()
 
 			require.Contains(t, r.linked(r.doc("doc")), "private")
 			require.Contains(t, names(r.doc("stub").Get("_attachments")), "private")

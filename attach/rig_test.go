@@ -51,12 +51,12 @@ type rig struct {
 	options []couchflow.Option
 
 	root  string
-	store *folder
+	store *countingStore
 	sink  testenv.Recorder
 	// beforeSink, if it is set, is called with each change, and its error is the sink's.
 	beforeSink  func(couchflow.Change) error
 	checkpoints couchflow.CheckpointStore
-	letters     couchflow.DLQ
+	deadLetters couchflow.DLQ
 	handler     *attach.Handler
 
 	logs   testenv.Buffer
@@ -65,10 +65,10 @@ type rig struct {
 }
 
 func newRig(t *testing.T, db *testenv.Couch) *rig {
-	r := &rig{t: t, db: db, url: db.URL, root: t.TempDir(), checkpoints: checkpoint.NewMemory(), letters: dlq.NewMemory()}
+	r := &rig{t: t, db: db, url: db.URL, root: t.TempDir(), checkpoints: checkpoint.NewMemory(), deadLetters: dlq.NewMemory()}
 	store, err := fileblob.New(fileblob.Config{Root: r.root})
 	require.NoError(t, err)
-	r.store = &folder{Store: store}
+	r.store = &countingStore{Store: store}
 	r.cfg.Store, r.cfg.Spool.Dir = r.store, t.TempDir()
 	r.meters, r.scrape = testmetrics.Prometheus(t)
 	return r
@@ -97,7 +97,7 @@ func (r *rig) source(url string) *couch.Source {
 	return source
 }
 
-func (r *rig) act(actions ...attach.Action) {
+func (r *rig) setActions(actions ...attach.Action) {
 	r.cfg.WriteBack.Actions, r.cfg.WriteBack.Deletes = actions, ""
 	for _, action := range actions {
 		switch action {
@@ -126,7 +126,7 @@ func (r *rig) pipeline() *couchflow.Pipeline {
 	})
 	p, err := couchflow.New("test", append([]couchflow.Option{
 		couchflow.WithSource(source), couchflow.WithAttachments(r.handler), couchflow.WithSink(sink), couchflow.WithLimits(couchflow.Limits{MaxChanges: 1}),
-		couchflow.WithCheckpoints(r.checkpoints), couchflow.WithDLQ(r.letters), couchflow.WithMeterProvider(r.meters),
+		couchflow.WithCheckpoints(r.checkpoints), couchflow.WithDLQ(r.deadLetters), couchflow.WithMeterProvider(r.meters),
 		couchflow.WithLogger(slog.New(slog.NewTextHandler(&r.logs, nil))),
 		couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{MaxAttempts: 5, MinBackoff: time.Millisecond}),
 	}, r.options...)...)
@@ -136,8 +136,8 @@ func (r *rig) pipeline() *couchflow.Pipeline {
 
 func (r *rig) run() error { return r.pipeline().CatchUp(r.t.Context()) }
 
-// settle runs until the feed has nothing more, which it never does if write-backs loop.
-func (r *rig) settle() {
+// runUntilIdle runs until the feed has nothing more, which it never does if write-backs loop.
+func (r *rig) runUntilIdle() {
 	r.t.Helper()
 	for range 6 {
 		p := r.pipeline()
@@ -146,7 +146,7 @@ func (r *rig) settle() {
 			return
 		}
 	}
-	r.t.Fatal("the feed never comes to rest")
+	r.t.Fatal("the feed never becomes idle")
 }
 
 // once does something just before the sink first gets a change: after its files are
@@ -233,8 +233,8 @@ func (r *rig) objects() map[string]string {
 	return objects
 }
 
-func (r *rig) causes() map[string]string {
-	letters, err := r.letters.List(r.t.Context(), couchflow.DLQQuery{Job: "test"})
+func (r *rig) deadLetterCauses() map[string]string {
+	letters, err := r.deadLetters.List(r.t.Context(), couchflow.DLQQuery{Job: "test"})
 	require.NoError(r.t, err)
 	causes := map[string]string{}
 	for _, letter := range letters {
@@ -243,8 +243,8 @@ func (r *rig) causes() map[string]string {
 	return causes
 }
 
-// counted requires some counters, named without attachments_ and _total.
-func (r *rig) counted(want map[string]int) {
+// requireCounts requires some counters, named without attachments_ and _total.
+func (r *rig) requireCounts(want map[string]int) {
 	r.t.Helper()
 	text, got := r.scrape(), map[string]int{}
 	for name := range want {
@@ -255,8 +255,8 @@ func (r *rig) counted(want map[string]int) {
 	require.Equal(r.t, want, got)
 }
 
-// skipped requires the reasons that were counted, and the others to be shown as 0.
-func (r *rig) skipped(want map[string]int) {
+// requireSkipped requires the reasons that were counted, and the others to be shown as 0.
+func (r *rig) requireSkipped(want map[string]int) {
 	r.t.Helper()
 	series := regexp.MustCompile(`(?m)^changes_worker_attachments_skipped_total\{.*reason="(\w+)".*\} (\d+)$`).FindAllStringSubmatch(r.scrape(), -1)
 	require.Len(r.t, series, 8)
@@ -269,8 +269,8 @@ func (r *rig) skipped(want map[string]int) {
 	require.Equal(r.t, want, got)
 }
 
-// A directory counts its uploads, and lets a test spoil them.
-type folder struct {
+// A countingStore counts its uploads, and lets a test spoil them.
+type countingStore struct {
 	blob.Store
 	puts atomic.Int64
 	// beforePut and statErr may be set between runs.
@@ -278,7 +278,7 @@ type folder struct {
 	statErr   error
 }
 
-func (f *folder) Put(ctx context.Context, o blob.Object) error {
+func (f *countingStore) Put(ctx context.Context, o blob.Object) error {
 	if f.beforePut != nil {
 		if err := f.beforePut(ctx, o); err != nil {
 			return err
@@ -288,7 +288,7 @@ func (f *folder) Put(ctx context.Context, o blob.Object) error {
 	return f.Store.Put(ctx, o)
 }
 
-func (f *folder) Stat(ctx context.Context, key string) (blob.Info, error) {
+func (f *countingStore) Stat(ctx context.Context, key string) (blob.Info, error) {
 	if f.statErr != nil {
 		return blob.Info{}, f.statErr
 	}
@@ -296,7 +296,7 @@ func (f *folder) Stat(ctx context.Context, key string) (blob.Info, error) {
 }
 
 // refuse fails the uploads whose key ends so.
-func (f *folder) refuse(suffix string, err error) {
+func (f *countingStore) refuse(suffix string, err error) {
 	f.beforePut = func(_ context.Context, o blob.Object) error {
 		if strings.HasSuffix(o.Key, suffix) {
 			return err
@@ -316,7 +316,8 @@ func with(contents files) string {
 	stubs := map[string]any{}
 	for name, content := range contents {
 		contentType := cmp.Or(map[string]string{".txt": "text/plain; charset=utf-8", ".pdf": "application/pdf"}[filepath.Ext(name)], "image/png")
-		if stubs[name] = map[string]any{"content_type": contentType, "data": b64(content)}; content == kept {
+		stubs[name] = map[string]any{"content_type": contentType, "data": b64(content)}
+		if content == kept {
 			stubs[name] = map[string]any{"stub": true}
 		}
 	}

@@ -47,6 +47,7 @@ func requireSigned(t *testing.T, link gjson.Result) {
 }
 
 func TestLinkStatesTheEndOfItsCredentials(t *testing.T) {
+	t.Parallel()
 	end := time.Now().Add(time.Hour)
 	for name, tt := range map[string]struct {
 		end  time.Time
@@ -72,10 +73,10 @@ func TestOnlyTheSinkGetsSignedLinks(t *testing.T) {
 	for _, action := range []attach.Action{attach.UpdateDoc, attach.DeleteAttachments} {
 		t.Run(string(action), func(t *testing.T) {
 			onBoth(t, func(t *testing.T, r *rig) {
-				r.sign().act(action)
+				r.sign().setActions(action)
 				r.cfg.EmbeddedField = "scan"
 				r.db.Put("doc", with(files{"a": "1"})+`,"scan":{"data":"`+b64("2")+`"}`)
-				r.settle()
+				r.runUntilIdle()
 
 				source := r.doc("doc")
 				require.Equal(t, files{"a": "1", "scan": "2"}, r.linked(source))
@@ -92,28 +93,31 @@ func TestOnlyTheSinkGetsSignedLinks(t *testing.T) {
 }
 
 func TestLinkIsSignedWhereTheStoreCannotBeAsked(t *testing.T) {
+	t.Parallel()
 	r := onFake(t).sign()
 	r.store.statErr = blobkit.Reply{Status: 403}.Classify(nil)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.db.Put("doc", with(files{"a": "1"}))
-	r.settle()
+	r.runUntilIdle()
 	require.EqualValues(t, 1, r.store.puts.Load())
 	require.NotContains(t, r.doc("doc").Raw, signature)
 	requireSigned(t, r.sinkCopy(1).Get("attachments_external.a"))
 }
 
 func TestWriteBackDropsTheSignatureOfAReleasedLink(t *testing.T) {
+	t.Parallel()
 	const lasting = `"key":"old","content_type":"image/png","length":1,"digest":"md5-x","generation":7`
 	r := onFake(t).sign()
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.db.Put("doc", with(files{"a": "1"})+`,"attachments_external":{"old":{`+lasting+
 		`,"url":"https://store.test/old`+signature+`","lasting_url":"https://store.test/old","url_expires_at":"2026-04-25T12:00:00Z"}}`)
-	r.settle()
+	r.runUntilIdle()
 	require.JSONEq(t, `{`+lasting+`,"url":"https://store.test/old"}`, r.doc("doc").Get("attachments_external.old").Raw)
 }
 
 // Whoever writes a document can write its links.
 func TestLinkToAnObjectOfOthersIsNotSigned(t *testing.T) {
+	t.Parallel()
 	const digestOfOne = "md5-xMpCOKC5I4INzFCab3WEmw=="
 	for name, tt := range map[string]struct {
 		action attach.Action
@@ -126,7 +130,7 @@ func TestLinkToAnObjectOfOthersIsNotSigned(t *testing.T) {
 			t.Run(name+", and the object has "+owner, func(t *testing.T) {
 				r := onFake(t).sign()
 				r.cfg.Key = "{doc_id}/{rev}/{digest_hex}"
-				r.act(tt.action)
+				r.setActions(tt.action)
 				require.NoError(t, r.store.Put(t.Context(), blob.Object{Key: "private", Body: strings.NewReader("1"), Metadata: metadata}))
 				address, err := r.store.URL(t.Context(), "private")
 				require.NoError(t, err)

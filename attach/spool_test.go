@@ -50,7 +50,7 @@ func TestReplayReusesTheSpoolIfItStillMatches(t *testing.T) {
 			downloads := r.countRequests(`/doc/a`)
 			r.store.refuse("", couchflow.Reject(errors.New("no")))
 			require.NoError(t, r.run())
-			require.Len(t, r.causes(), 1)
+			require.Len(t, r.deadLetterCauses(), 1)
 			left := spooled(t, r.cfg.Spool.Dir)
 			require.Len(t, left, 1)
 
@@ -61,11 +61,11 @@ func TestReplayReusesTheSpoolIfItStillMatches(t *testing.T) {
 				}
 				return nil
 			}
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, files{"a.txt": tt.want}, r.linked(r.delivered("doc")))
 			require.Equal(t, tt.downloads, downloads.Load())
 			require.Equal(t, name == "replaced", len(spooled(t, r.cfg.Spool.Dir)) > 0)
-			r.counted(map[string]int{"temp_files_cleaned": map[bool]int{true: 1}[name == "too old"]})
+			r.requireCounts(map[string]int{"temp_files_cleaned": map[bool]int{true: 1}[name == "too old"]})
 		})
 	}
 }
@@ -87,12 +87,12 @@ func TestSpoolStaysUnderItsCap(t *testing.T) {
 		return couchflow.Reject(errors.New("it stays in the spool"))
 	}
 	require.NoError(t, r.run())
-	require.Len(t, r.causes(), 13)
+	require.Len(t, r.deadLetterCauses(), 13)
 	require.FileExists(t, notOurs)
 
 	r.store.beforePut = nil
 	require.NoError(t, r.run())
-	require.Equal(t, map[string]string{"huge": `attach: the file "a": its 25001 bytes are more than Spool.MaxBytes`}, r.causes())
+	require.Equal(t, map[string]string{"huge": `attach: the file "a": its 25001 bytes are more than Spool.MaxBytes`}, r.deadLetterCauses())
 }
 
 func TestFullDiskIsNamedAndPasses(t *testing.T) {

@@ -84,43 +84,47 @@ var stores = map[string]func(*testing.T) (blob.Store, testblob.ReadFunc){
 }
 
 func TestEachStore(t *testing.T) {
+	t.Parallel()
 	for name, open := range stores {
 		t.Run(name, func(t *testing.T) { testblob.Attachments(t, open) })
 	}
 }
 
 func TestHTTPServerNeverSeesUnverifiedBytes(t *testing.T) {
+	t.Parallel()
 	r, server := onFake(t), &plainServer{}
 	r.cfg.Store, _ = server.open(t)
 	r.db.Put("doc", with(files{"a": noise(3 << 20)}))
 	r.intercept(`/doc/a`, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) { _, _ = w.Write(make([]byte, 3<<20)) })
 	r.denyBulkReads()
 	require.NoError(t, r.run())
-	require.Len(t, r.causes(), 1)
+	require.Len(t, r.deadLetterCauses(), 1)
 	require.Zero(t, server.puts.Load())
 }
 
 func TestEndpointThatDeniesItsUploadsIsNotBelieved(t *testing.T) {
+	t.Parallel()
 	r, server := onFake(t), &plainServer{uploadOnly: true}
 	r.cfg.Store, _ = server.open(t)
 	r.cfg.OnPartial = attach.RequireAll
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.lose()
 	r.db.Put("doc", with(files{"a": "1"}))
 	r.db.Put("partial", with(files{"a": "1", "lost": "2"}))
 	p := r.pipeline()
 	testenv.Run(t, p)
-	testenv.Eventually(t, "our write has come back", func() bool { return p.Status().Counts.Written == 2 && len(r.causes()) == 1 })
+	testenv.Eventually(t, "our write has come back", func() bool { return p.Status().Counts.Written == 2 && len(r.deadLetterCauses()) == 1 })
 	require.Equal(t, []int64{2, 0}, []int64{server.puts.Load(), server.deletes.Load()})
 }
 
 // Users' documents and buckets hold these for good.
 func TestStoredFormats(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
 	r.origin = "shop"
-	r.act(attach.DeleteAttachments)
+	r.setActions(attach.DeleteAttachments)
 	r.db.Put("p:1", with(files{"a.png": "hello"}))
-	r.settle()
+	r.runUntilIdle()
 	const key = "attachments/p:1/5d41402abc4b2a76b9719d911017c592/a.png"
 	info, err := r.store.Stat(t.Context(), key)
 	require.NoError(t, err)

@@ -19,6 +19,7 @@ type mirroringSink struct{ testenv.Recorder }
 func (*mirroringSink) Mirrors() bool { return true }
 
 func TestWriteBackThatUnmatchesItsDocumentLeavesItInTheSink(t *testing.T) {
+	t.Parallel()
 	hasFiles := process.Filter(func(c couchflow.Change) bool { return len(c.Attachments) > 0 })
 	for name, filter := range map[string]struct {
 		selector []byte

@@ -24,7 +24,7 @@ import (
 
 func TestOurOwnWriteCausesNoFurtherWriteOrUpload(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		for id, configure := range map[string]func(){
 			"by default":           func() {},
 			"with Recopy":          func() { r.cfg.Recopy = true },
@@ -34,7 +34,7 @@ func TestOurOwnWriteCausesNoFurtherWriteOrUpload(t *testing.T) {
 			r.cfg.Recopy, r.cfg.Key, r.store.statErr = false, "", nil
 			configure()
 			r.db.Put(id, with(files{"a.txt": "1", "b": "2"}))
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, "2", r.generation(id), id)
 			require.EqualValues(t, 2, r.store.puts.Swap(0), id)
 			require.Equal(t, files{"a.txt": "1", "b": "2"}, r.linked(r.doc(id)))
@@ -42,7 +42,7 @@ func TestOurOwnWriteCausesNoFurtherWriteOrUpload(t *testing.T) {
 			require.Len(t, r.doc(id).Get("_attachments").Map(), 2)
 
 			r.touch(id)
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, "3", r.generation(id), id)
 			require.Equal(t, r.cfg.Recopy, r.store.puts.Swap(0) > 0, id)
 		}
@@ -50,14 +50,15 @@ func TestOurOwnWriteCausesNoFurtherWriteOrUpload(t *testing.T) {
 }
 
 func TestTwoJobsDoNotTakeTurnsWriting(t *testing.T) {
+	t.Parallel()
 	first := onFake(t)
 	second := newRig(t, first.db)
-	first.act(attach.UpdateDoc)
-	second.act(attach.UpdateDoc)
+	first.setActions(attach.UpdateDoc)
+	second.setActions(attach.UpdateDoc)
 	first.db.Put("doc", with(files{"a": "1"}))
 	for range 3 {
-		first.settle()
-		second.settle()
+		first.runUntilIdle()
+		second.runUntilIdle()
 	}
 	require.Equal(t, "2", first.generation("doc"))
 	require.Equal(t, files{"a": "1"}, second.linked(second.delivered("doc")))
@@ -65,10 +66,10 @@ func TestTwoJobsDoNotTakeTurnsWriting(t *testing.T) {
 
 func TestOnlyCopiedFilesAreRemovedAndEachLeavesALink(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.UpdateDoc, attach.DeleteAttachments)
+		r.setActions(attach.UpdateDoc, attach.DeleteAttachments)
 		r.cfg.Filter.RejectTypes = []string{"application/pdf"}
 		r.db.Put("doc", `"big":9007199254740993,"html":"<&>",`+with(files{"a.txt": "1", "b": "2", "kept.pdf": "3"}))
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, "2", r.generation("doc"))
 		require.Equal(t, []string{"kept.pdf"}, names(r.doc("doc").Get("_attachments")))
 		require.Equal(t, "3", string(r.db.Must(http.MethodGet, "/doc/kept.pdf", "")))
@@ -77,7 +78,7 @@ func TestOnlyCopiedFilesAreRemovedAndEachLeavesALink(t *testing.T) {
 
 		links := `"attachments_external":` + r.doc("doc").Get("attachments_external").Raw
 		r.db.Put("doc", links+","+with(files{"b": "later", "c": "4"}))
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, "4", r.generation("doc"))
 		require.False(t, r.doc("doc").Get("_attachments").Exists())
 		for _, doc := range []gjson.Result{r.doc("doc"), r.delivered("doc"), r.sinkCopy(2)} {
@@ -88,21 +89,22 @@ func TestOnlyCopiedFilesAreRemovedAndEachLeavesALink(t *testing.T) {
 }
 
 func TestLinksProveNothing(t *testing.T) {
+	t.Parallel()
 	for name, statErr := range map[string]error{"to a store that can be asked": nil, "to one that cannot": &blob.Error{Reason: blob.ReasonClientError, Err: errors.New("405")}} {
 		t.Run(name, func(t *testing.T) {
 			r := onFake(t)
 			r.cfg.Key, r.store.statErr = "{doc_id}/{digest_hex}", statErr
-			r.act(attach.UpdateDoc)
+			r.setActions(attach.UpdateDoc)
 			r.db.Put("doc", with(files{"a": "1"}))
-			r.settle()
+			r.runUntilIdle()
 			require.NoError(t, os.RemoveAll(filepath.Join(r.root, "attachments")))
 
-			r.act(attach.DeleteAttachments)
+			r.setActions(attach.DeleteAttachments)
 			r.checkpoints = checkpoint.NewMemory()
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, len(r.objects()) == 0, r.doc("doc").Get("_attachments").Exists())
 			r.touch("doc")
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, files{"a": "1"}, r.linked(r.doc("doc")))
 			require.False(t, r.doc("doc").Get("_attachments").Exists())
 		})
@@ -110,11 +112,11 @@ func TestLinksProveNothing(t *testing.T) {
 	t.Run("about another document's object", func(t *testing.T) {
 		r := onFake(t)
 		r.cfg.Key = "{doc_id}/{rev}/{attachment_name}"
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		r.db.Put("theirs", with(files{"a": "1"}))
-		r.settle()
+		r.runUntilIdle()
 		r.db.Put("mine", `"attachments_external":`+r.doc("theirs").Get("attachments_external").Raw+","+with(files{"a": "1"}))
-		r.settle()
+		r.runUntilIdle()
 		require.Contains(t, r.doc("mine").Get("attachments_external.a.key").Str, "/mine/")
 	})
 }
@@ -136,11 +138,11 @@ func TestDocumentThatStillHoldsAFileStays(t *testing.T) {
 		r.cfg.Filter.RejectTypes = []string{"application/pdf"}
 		for _, action := range r.removingActions()[1:] {
 			r.cfg.WriteBack = attach.WriteBack{}
-			r.act(action)
+			r.setActions(action)
 			filtered, onPhone := "filtered-"+string(action), "on-phone-"+string(action)
 			r.db.Put(filtered, with(files{"a": "1", "b.pdf": "2"}))
 			r.db.Put(onPhone, `"video":{"@type":"blob","digest":"sha1-AAAA","length":30000000},`+with(files{"a": "1"}))
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, []string{"1", "1"}, []string{r.generation(filtered), r.generation(onPhone)}, action)
 			require.Equal(t, []string{"blob_/video"}, names(r.delivered(onPhone).Get("attachments_failed")))
 		}
@@ -152,7 +154,7 @@ func TestNothingIsRemovedUnlessTheSinkHasThatRevision(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
 		for _, action := range r.removingActions() {
 			r.cfg.WriteBack = attach.WriteBack{}
-			r.act(action)
+			r.setActions(action)
 			r.db.Put("skipped", `"skip":true,`+with(files{"a": "1"}))
 			r.db.Put("edited", with(files{"a": "1"}))
 			var edited string
@@ -164,25 +166,26 @@ func TestNothingIsRemovedUnlessTheSinkHasThatRevision(t *testing.T) {
 				return nil
 			}
 			before := r.db.Docs()["skipped"].Rev
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, []string{before, edited}, []string{r.db.Docs()["skipped"].Rev, r.db.Docs()["edited"].Rev}, action)
 		}
 	})
 }
 
 func TestConflictedDocumentLosesNothingUntilItIsResolved(t *testing.T) {
+	t.Parallel()
 	onCouch(t, func(t *testing.T, r *rig) {
 		for _, action := range r.removingActions() {
 			id := string(action)
 			r.cfg.WriteBack = attach.WriteBack{}
-			r.act(attach.UpdateDoc, action)
+			r.setActions(attach.UpdateDoc, action)
 			r.db.Replicate(`{"_id":"`+id+`","_rev":"1-b",`+with(files{"a": "1"})+`}`, `{"_id":"`+id+`","_rev":"1-a"}`)
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, "2", r.generation(id))
 			require.True(t, r.doc(id).Get("_attachments.a").Exists())
 
 			r.db.Bulk(`{"_id":"` + id + `","_rev":"1-a","_deleted":true}`)
-			r.settle()
+			r.runUntilIdle()
 			require.False(t, r.doc(id).Get("_attachments").Exists())
 			require.Equal(t, couchflow.Upsert, r.sink.Last(id).Op, "the loser's tombstone must not surface")
 			require.Equal(t, files{"a": "1"}, r.linked(r.delivered(id)))
@@ -198,7 +201,7 @@ func TestConcurrentEditSurvives(t *testing.T) {
 			}
 			id := string(action)
 			r.url, r.cfg.WriteBack = r.db.URL, attach.WriteBack{}
-			r.act(action)
+			r.setActions(action)
 			r.db.Put(id, with(files{"a": "old", "b": "same"}))
 			var armed atomic.Bool
 			r.once(func() { armed.Store(true) })
@@ -209,24 +212,26 @@ func TestConcurrentEditSurvives(t *testing.T) {
 				server.ServeHTTP(w, req)
 			})
 			r.cfg.WriteBack.Admin = nil
-			r.settle()
+			r.runUntilIdle()
 			require.True(t, r.delivered(id).Get("edit").Bool(), id)
 			require.Equal(t, files{"a": "new", "b": "same"}, r.linked(r.delivered(id)), id)
-			if doc := r.doc(id); action != attach.DeleteDoc && action != attach.Purge {
+			doc := r.doc(id)
+			if action != attach.DeleteDoc && action != attach.Purge {
 				require.True(t, doc.Get("edit").Bool(), id)
 				require.Equal(t, files{"a": "new", "b": "same"}, r.linked(doc), id)
 			} else {
 				require.False(t, doc.Exists(), id)
 			}
 		}
-		r.counted(map[string]int{"conflict_retries": 4, "stale": 4, "orphaned_uploads": 4, "post_process_errors": 0})
+		r.requireCounts(map[string]int{"conflict_retries": 4, "stale": 4, "orphaned_uploads": 4, "post_process_errors": 0})
 	})
 }
 
 func TestConflictRetriesRunOut(t *testing.T) {
+	t.Parallel()
 	for retries, writes := range map[int]int{0: 4, 1: 2, -1: 1} {
 		r := onFake(t)
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		r.cfg.WriteBack.ConflictRetries = retries
 		r.options = append(r.options, couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{MaxAttempts: 1}))
 		r.db.Put("doc", with(files{"a": "1"}))
@@ -235,44 +240,45 @@ func TestConflictRetriesRunOut(t *testing.T) {
 			server.ServeHTTP(w, req)
 		})
 		require.ErrorIs(t, r.run(), attachsource.ErrConflict)
-		r.counted(map[string]int{"conflict_retries": writes - 1, "post_process_errors": 1})
+		r.requireCounts(map[string]int{"conflict_retries": writes - 1, "post_process_errors": 1})
 	}
 }
 
 func TestCleanUpDeletesOnlyWhatNothingLinksTo(t *testing.T) {
+	t.Parallel()
 	for _, cleanUp := range []bool{false, true} {
 		r := onFake(t)
-		r.act(attach.UpdateDoc)
+		r.setActions(attach.UpdateDoc)
 		r.cfg.WriteBack.CleanUp = cleanUp
 		r.db.Put("doc", with(files{"earlier": "1"}))
-		r.settle()
+		r.runUntilIdle()
 		r.db.Put("doc", with(files{"earlier": kept, "removed": "2", "replaced": "3"}))
 		r.once(func() { r.db.Put("doc", with(files{"replaced": "4"})) })
 		require.NoError(t, r.run())
 		require.Contains(t, r.objects(), "attachments/doc/earlier")
 		require.Contains(t, r.objects(), "attachments/doc/replaced")
 		require.Len(t, r.objects(), map[bool]int{false: 3, true: 2}[cleanUp])
-		r.counted(map[string]int{"stale": 3, "post_process_skipped": 1})
+		r.requireCounts(map[string]int{"stale": 3, "post_process_skipped": 1})
 	}
 }
 
 func TestVanishedDocumentIsNotBroughtBack(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		r.cfg.WriteBack.CleanUp = true
 		r.db.Put("deleted", with(files{"a": "1"}))
 		r.once(func() { r.db.Delete("deleted") })
-		r.settle()
+		r.runUntilIdle()
 
 		r.db.Put("purged", with(files{"a": "2"}))
 		r.once(func() {
 			require.NoError(t, r.source(r.db.AdminURL).Purge(t.Context(), attachsource.Revision{Doc: []byte(r.doc("purged").Raw)}))
 		})
-		r.settle()
+		r.runUntilIdle()
 		require.Empty(t, r.db.Docs())
 		require.Len(t, r.objects(), 2, "deleting a document leaves its files")
-		require.Empty(t, r.causes())
-		r.counted(map[string]int{"post_process_skipped": 2, "orphaned_uploads": 2})
+		require.Empty(t, r.deadLetterCauses())
+		r.requireCounts(map[string]int{"post_process_skipped": 2, "orphaned_uploads": 2})
 
 		r.cfg.WriteBack.FailIfGone = true
 		r.options = append(r.options, couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{OnRejected: couchflow.ActionHalt}))
@@ -287,16 +293,16 @@ func TestWriteWhoseAnswerIsLostIsNotRepeatedOrUndone(t *testing.T) {
 		for _, action := range []attach.Action{attach.UpdateDoc, attach.DeleteAttachments, attach.DeleteDoc} {
 			id := string(action)
 			r.url, r.cfg.WriteBack = r.db.URL, attach.WriteBack{CleanUp: true, FailIfGone: true}
-			r.act(action)
+			r.setActions(action)
 			r.db.Put(id, with(files{"a": "1"}))
 			r.intercept(`_bulk_docs`, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
 				testenv.Answer(server, req)
 				w.WriteHeader(http.StatusBadGateway)
 			})
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, files{"a": "1"}, r.linked(r.delivered(id)))
 		}
-		r.counted(map[string]int{"post_process_errors": 3, "stale": 0, "orphaned_uploads": 0})
+		r.requireCounts(map[string]int{"post_process_errors": 3, "stale": 0, "orphaned_uploads": 0})
 	})
 }
 
@@ -307,7 +313,7 @@ func TestDeleteDocReachesTheSinkOnlyIfAsked(t *testing.T) {
 			id := string(deletes)
 			r.cfg.WriteBack = attach.WriteBack{Actions: []attach.Action{attach.UpdateDoc, attach.DeleteAttachments, attach.DeleteDoc}, Deletes: deletes}
 			r.db.Put(id, with(files{"a": "1"}))
-			r.settle()
+			r.runUntilIdle()
 			require.Equal(t, want, r.sink.Last(id).Op)
 			row := gjson.GetBytes(r.db.Must(http.MethodPost, "/_changes?filter=_doc_ids&include_docs=true", `{"doc_ids":[`+quote(id)+`]}`), "results.0")
 			require.Equal(t, "true 2", row.Get("deleted").Raw+" "+row.Get("changes.0.rev").Str[:1])
@@ -323,16 +329,16 @@ func TestDeleteDocReachesTheSinkOnlyIfAsked(t *testing.T) {
 func TestPurgeLeavesTheSinkItsCopy(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
 		const id = `a "quoted" id`
-		r.act(attach.UpdateDoc, attach.Purge)
+		r.setActions(attach.UpdateDoc, attach.Purge)
 		r.db.Put(id, with(files{"a": "1"}))
-		r.settle()
+		r.runUntilIdle()
 		require.NotContains(t, string(r.db.Must(http.MethodGet, "/_changes", "")), "quoted")
-		r.counted(map[string]int{"post_process": 1, "post_process_errors": 0})
+		r.requireCounts(map[string]int{"post_process": 1, "post_process_errors": 0})
 
 		// A crash can leave the document's dead letter behind, whose replay finds it gone.
-		require.NoError(t, r.letters.Put(t.Context(), []couchflow.DeadLetter{r.letterFor(id)}))
-		r.settle()
-		require.Empty(t, r.causes())
+		require.NoError(t, r.deadLetters.Put(t.Context(), []couchflow.DeadLetter{r.letterFor(id)}))
+		r.runUntilIdle()
+		require.Empty(t, r.deadLetterCauses())
 		require.Equal(t, files{"a": "1"}, r.linked(r.delivered(id)))
 	})
 }
@@ -350,20 +356,20 @@ func TestExpiryIsSetOnceAndCarriedOver(t *testing.T) {
 		put := func(id string, expires time.Time) {
 			r.db.Put(id, fmt.Sprintf(`"_exp":%q,`, expires.Format(time.RFC3339))+with(files{"a": "1"}))
 		}
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		put("carried", late)
-		r.settle()
+		r.runUntilIdle()
 		require.Equal(t, "2", r.generation("carried"))
 		require.WithinDuration(t, late, r.expiry("carried"), 0)
 
 		for _, chain := range [][]attach.Action{{attach.SetTTL, attach.UpdateDoc}, {attach.SetTTL, attach.DeleteAttachments}} {
-			r.act(chain...)
+			r.setActions(chain...)
 			r.cfg.WriteBack.TTL = sixtyDays
 			id := string(chain[1])
 			r.db.Put(id, with(files{"a": "1"}))
 			put(id+"-soon", soon)
 			put(id+"-late", late)
-			r.settle()
+			r.runUntilIdle()
 			for id, want := range map[string]time.Time{id: time.Now().Add(sixtyDays), id + "-soon": soon, id + "-late": time.Now().Add(sixtyDays)} {
 				require.Equal(t, "2", r.generation(id), id)
 				require.WithinDuration(t, want, r.expiry(id), 30*time.Minute, id)
@@ -375,7 +381,7 @@ func TestExpiryIsSetOnceAndCarriedOver(t *testing.T) {
 
 func TestActionThatTheServerLacksIsAnErrorAtStart(t *testing.T) {
 	onCouch(t, func(t *testing.T, r *rig) {
-		r.act(attach.SetTTL)
+		r.setActions(attach.SetTTL)
 		require.ErrorContains(t, r.run(), "CouchDB cannot expire documents")
 		r.cfg.WriteBack = attach.WriteBack{Actions: []attach.Action{attach.Purge}, Admin: r.source(testenv.FakeCouch(t).URL)}
 		require.ErrorContains(t, r.run(), "WriteBack.Admin would purge")
@@ -389,16 +395,16 @@ func TestActionThatTheServerLacksIsAnErrorAtStart(t *testing.T) {
 
 func TestWriteThatTheDatabaseForbidsRejectsOnlyItsDocument(t *testing.T) {
 	check := func(t *testing.T, r *rig) {
-		r.act(attach.DeleteAttachments)
+		r.setActions(attach.DeleteAttachments)
 		r.db.Put("open", with(files{"a": "1"}))
 		r.db.Put("locked", `"locked":true,`+with(files{"a": "1"}))
 		for _, fault := range []string{"bug", "text", "object"} {
 			r.db.Put(fault, `"`+fault+`":true,`+with(files{"a": "1"}))
 		}
 		require.NoError(t, r.run())
-		require.Len(t, r.causes(), 4)
+		require.Len(t, r.deadLetterCauses(), 4)
 		require.Equal(t, []string{"2", "1"}, []string{r.generation("open"), r.generation("locked")})
-		require.Contains(t, r.causes()["locked"], "403 Forbidden: it is locked")
+		require.Contains(t, r.deadLetterCauses()["locked"], "403 Forbidden: it is locked")
 	}
 	const rule = `function(doc, old) {
 		if (!old) return
@@ -416,15 +422,16 @@ func TestWriteThatTheDatabaseForbidsRejectsOnlyItsDocument(t *testing.T) {
 }
 
 func TestUsersOwnFieldIsNotOverwritten(t *testing.T) {
+	t.Parallel()
 	r := onFake(t)
-	r.act(attach.UpdateDoc)
+	r.setActions(attach.UpdateDoc)
 	r.db.Put("taken", `"attachments_external":["mine"],`+with(files{"a": "1"}))
 	r.db.Put("no files", `"attachments_external":["mine"]`)
 	require.NoError(t, r.run())
-	require.Equal(t, map[string]string{"taken": "attach: the document's own attachments_external is an array, and would be overwritten"}, r.causes())
+	require.Equal(t, map[string]string{"taken": "attach: the document's own attachments_external is an array, and would be overwritten"}, r.deadLetterCauses())
 
 	r.cfg.Field = "links"
-	r.settle()
+	r.runUntilIdle()
 	require.Equal(t, `["mine"]`, r.doc("taken").Get("attachments_external").Raw)
 	require.True(t, strings.HasSuffix(r.doc("taken").Get("links.a.url").Str, "/attachments/taken/a"))
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/couchflow/couchflow/blob/fileblob"
 )
 
-func TestDeleteRemovesEmptyFoldersWithoutFailingPuts(t *testing.T) {
+func TestDeleteRemovesEmptyDirectoriesWithoutFailingPuts(t *testing.T) {
 	root := t.TempDir()
 	store, err := fileblob.New(fileblob.Config{Root: root})
 	require.NoError(t, err)
@@ -35,7 +35,7 @@ func TestDeleteRemovesEmptyFoldersWithoutFailingPuts(t *testing.T) {
 	require.NoDirExists(t, filepath.Join(root, "jane"))
 }
 
-func TestListingSaysThatItLacksTheKeyOfACutName(t *testing.T) {
+func TestListingSaysThatItLacksTheKeyOfATruncatedName(t *testing.T) {
 	root := t.TempDir()
 	store, err := fileblob.New(fileblob.Config{Root: root, Portable: true})
 	require.NoError(t, err)

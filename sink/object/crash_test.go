@@ -47,13 +47,15 @@ func worker(args []string, run func(*couchflow.Pipeline) error) error {
 
 // Each worker dies with a batch that is not full, and so only in its memory.
 func TestSIGKILLDuringBatchingLosesNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	source, bucket := testenv.RealCouch(t), minio.NewBucket(t)
 	args := []string{source.URL, bucket.Config.Endpoint, bucket.Config.Bucket, filepath.Join(t.TempDir(), "checkpoint.json")}
 	for round := range 5 {
 		before := len(bucket.Keys(t))
 		kill := testenv.StartChild(t, args...)
 		for i := range 47 {
-			if id := fmt.Sprint("doc", (round*31+i)%90); i%9 == 8 {
+			id := fmt.Sprint("doc", (round*31+i)%90)
+			if i%9 == 8 {
 				source.Put(id, `"doomed":true`)
 				source.Delete(id)
 			} else {

@@ -51,7 +51,8 @@ func latest(t *testing.T, objects map[string]string) map[couchflow.DocKey]line {
 	docs := map[couchflow.DocKey]line{}
 	for _, l := range lines {
 		key := couchflow.DocKey{Origin: l.Origin, ID: l.ID}
-		if docs[key] = l; l.Op != "upsert" {
+		docs[key] = l
+		if l.Op != "upsert" {
 			delete(docs, key)
 		}
 	}

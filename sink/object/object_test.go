@@ -145,7 +145,8 @@ func TestDocumentsAreUploadedAtOnceAndFailAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store, docs := newMemory(), []string{`{"_id":"list","t":[]}`, `{"_id":"down"}`, "down"}
 		store.fault = func(key string) error {
-			if <-time.After(time.Second); strings.HasSuffix(key, "down") {
+			<-time.After(time.Second)
+			if strings.HasSuffix(key, "down") {
 				return io.ErrUnexpectedEOF
 			}
 			return nil

@@ -38,12 +38,14 @@ type Server struct {
 	LastUpload  atomic.Pointer[http.Request]
 }
 
-// NewServer starts one behind a gate.
+// NewServer starts a server behind a gate.
 func NewServer(t *testing.T, gate *testblob.Gate) *Server {
 	s, front := &Server{}, httptest.NewUnstartedServer(nil)
 	address := "http://" + front.Listener.Addr().String()
 	var err error
-	s.Server, err = fakestorage.NewServerWithOptions(fakestorage.Options{NoListener: true, ExternalURL: address, PublicHost: front.Listener.Addr().String()})
+	s.Server, err = fakestorage.NewServerWithOptions(fakestorage.Options{
+		NoListener: true, ExternalURL: address, PublicHost: front.Listener.Addr().String(),
+	})
 	require.NoError(t, err)
 	s.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "lake"})
 	server := &repeatedChunks{next: s.HTTPHandler()}
@@ -55,19 +57,23 @@ func NewServer(t *testing.T, gate *testblob.Gate) *Server {
 			w.WriteHeader(cmp.Or(int(s.TokenStatus.Load()), http.StatusOK))
 			_, _ = io.WriteString(w, `{"access_token": "granted", "token_type": "Bearer", "expires_in": 3600}`)
 			return
-		} else if r.URL.Query().Has("uploadType") && !r.URL.Query().Has("upload_id") {
+		}
+		if r.URL.Query().Has("uploadType") && !r.URL.Query().Has("upload_id") {
 			s.LastUpload.Store(r.Clone(t.Context()))
 		}
 		gate.Serve(w, r, server)
 	})
 	front.Start()
 	t.Cleanup(front.Close)
-	account, _ := json.Marshal(map[string]string{"type": "service_account", "client_email": "sync@example.test", "private_key": string(privateKey()), "token_uri": address + "/token"})
+	account, _ := json.Marshal(map[string]string{
+		"type": "service_account", "client_email": "sync@example.test",
+		"private_key": string(privateKey()), "token_uri": address + "/token",
+	})
 	s.Config = gcsblob.Config{Bucket: "lake", Endpoint: address, CredentialsJSON: account}
 	return s
 }
 
-// Read is for blobtest.
+// Read returns an object's content, for blobtest.
 func (s *Server) Read(_ context.Context, key string) ([]byte, error) {
 	o, err := s.GetObject("lake", key)
 	if err != nil {

@@ -13,7 +13,7 @@ import (
 )
 
 // A Body reads the body of an object. It holds back the last byte until the source has
-// returned io.EOF, so that no receiver can mistake a failed body for a complete body.
+// returned io.EOF, so that no receiver can take a failed body for a complete body.
 type Body struct {
 	ctx        context.Context
 	source     *bufio.Reader

@@ -21,7 +21,8 @@ func Check(ctx context.Context, store blob.Store) error {
 func CheckAtStart(ctx context.Context, store blob.Store) error {
 	err := Check(ctx, store)
 	if ReasonOf(err) == blob.ReasonAccessDenied {
-		couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "the store could not be checked, since access was denied; assuming that the account may write", "error", err)
+		couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "the store could not be checked, since access was denied; "+
+			"assuming that the account may write", "error", err)
 		return nil
 	}
 	return err

@@ -52,7 +52,7 @@ func (c *Connection[C]) Do(ctx context.Context, operation, key string, work func
 }
 
 // List is like [Listing], for a walk that needs the client.
-func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(client *C, found func(key string) bool) error) iter.Seq2[blob.Entry, error] {
+func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(*C, func(key string) bool) error) iter.Seq2[blob.Entry, error] {
 	return Listing(c.Store, prefix, func(found func(string) bool) error {
 		return c.withClient(ctx, func(client *C) error { return walk(client, found) })
 	})

@@ -28,8 +28,8 @@ type Prefix struct {
 	// AllowMixedOrigins lets several origins write to the prefix.
 	AllowMixedOrigins bool
 
-	claims sync.Map // of *claim, by namespace and origin
-	jobs   sync.Map // of *jobRecord, by jobMarker
+	claims markerCache[[2]string] // by namespace and origin
+	jobs   markerCache[marker]
 	// inMemory stands in for the markers where the store cannot have them.
 	inMemory driverutil.OriginGuards
 	warnOnce sync.Once
@@ -80,8 +80,8 @@ func (p *Prefix) TryListing(ctx context.Context) error {
 // IsEmpty implements [couchflow.EmptyChecker].
 func (p *Prefix) IsEmpty(ctx context.Context) (bool, error) {
 	// A bucket can be full of other things. A wrong "no" only makes a first load slower.
-	const maxOtherKeys = 10_000
-	otherKeys := 0
+	const maxUnrelatedKeys = 10_000
+	unrelatedKeys := 0
 	for entry, err := range p.list(ctx, p.Key.Prefix()) {
 		switch {
 		case IsDeniedOrUnsupported(err):
@@ -89,10 +89,10 @@ func (p *Prefix) IsEmpty(ctx context.Context) (bool, error) {
 		case err != nil:
 			return false, err
 		case isMarker(entry.Key):
-		case p.Key.CanProduce(entry.Key) || otherKeys == maxOtherKeys:
+		case p.Key.CanProduce(entry.Key) || unrelatedKeys == maxUnrelatedKeys:
 			return false, nil
 		default:
-			otherKeys++
+			unrelatedKeys++
 		}
 	}
 	return true, nil

@@ -5,10 +5,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
@@ -18,8 +15,6 @@ import (
 // Each job that writes an origin to a namespace has a marker too, so that the others know to
 // leave its documents alone.
 const (
-	// maxJobBytes is how long a job's id can be in a marker's name before it is truncated.
-	maxJobBytes = 200
 	// maxAgeForRemoval is how old a listing of the jobs may be when a removal relies on it.
 	maxAgeForRemoval = time.Second
 	// joinDelay is how long a job that finds others waits before its first write. By then,
@@ -27,41 +22,12 @@ const (
 	joinDelay = 2 * maxAgeForRemoval
 )
 
-// A jobRecord is what one job knows of the others that write its origin to its namespace.
-type jobRecord struct {
-	refreshing *semaphore.Weighted
-	// latest is nil until the job may write.
-	latest atomic.Pointer[jobListing]
-}
-
-type jobListing struct {
-	began        time.Time
-	otherMarkers []string
-}
-
-// listedSince returns the latest listing, or nil if that began before the given time.
-func (r *jobRecord) listedSince(oldest time.Time) *jobListing {
-	if listing := r.latest.Load(); listing != nil && listing.began.After(oldest) {
-		return listing
-	}
-	return nil
-}
-
-// A jobMarker is the key of a job's marker, in two parts.
-type jobMarker struct {
-	// prefix is the same for all jobs of one namespace and origin.
-	prefix string
-	// job is escaped.
-	job string
-}
-
-func (m jobMarker) key() string { return m.prefix + m.job }
-
-func (p *Prefix) jobMarkerOf(values *blobkey.Values) jobMarker {
+// jobMarkerOf returns the calling job's marker for the change's namespace and origin.
+func (p *Prefix) jobMarkerOf(values *blobkey.Values) marker {
 	hash := sha256.Sum256([]byte(p.Key.Namespace(values) + "\x00" + values.Change.Origin))
-	return jobMarker{
+	return marker{
 		prefix: fmt.Sprintf("%s%s_job-%.8x-", p.Key.Directory(values), markerDir, hash),
-		job:    blobkey.Escape(values.Job, maxJobBytes),
+		name:   blobkey.Escape(values.Job, maxNameBytes),
 	}
 }
 
@@ -73,71 +39,48 @@ func (p *Prefix) RecordJob(ctx context.Context, c *couchflow.Change) (otherMarke
 		return nil, nil
 	}
 	own := p.jobMarkerOf(values)
-	entry, isKnown := p.jobs.Load(own)
-	if !isKnown {
-		entry, _ = p.jobs.LoadOrStore(own, &jobRecord{refreshing: semaphore.NewWeighted(1)})
-	}
-	record := entry.(*jobRecord)
-
-	oldest := time.Now().Add(-recheckAfter)
+	maxAge := recheckAfter
 	if c.Unmatched {
-		oldest = time.Now().Add(-maxAgeForRemoval)
+		maxAge = maxAgeForRemoval
 	}
-	if listing := record.listedSince(oldest); listing != nil {
-		return listing.otherMarkers, nil
-	}
-	if err := record.refreshing.Acquire(ctx, 1); err != nil {
-		return nil, err
-	}
-	defer record.refreshing.Release(1)
-	if listing := record.listedSince(oldest); listing != nil {
-		return listing.otherMarkers, nil
-	}
-
-	began := time.Now()
-	otherMarkers, err = p.ensureJobMarker(ctx, own)
-	if err != nil && !IsDeniedOrUnsupported(err) {
-		return nil, err
-	}
-	if record.latest.Load() == nil && len(otherMarkers) > 0 {
-		select {
-		case <-time.After(joinDelay):
-		case <-ctx.Done():
-			return nil, ctx.Err()
+	return p.jobs.get(ctx, own, maxAge, func(isFirst bool) ([]string, error) {
+		otherMarkers, err := p.ensureJobMarker(ctx, own)
+		if err != nil && !IsDeniedOrUnsupported(err) {
+			return nil, err
 		}
-	}
-	record.latest.Store(&jobListing{began: began, otherMarkers: otherMarkers})
-	return otherMarkers, nil
+		if isFirst && len(otherMarkers) > 0 {
+			select {
+			case <-time.After(joinDelay):
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			}
+		}
+		return otherMarkers, nil
+	})
 }
 
 // ensureJobMarker writes the job's marker if it is missing. It returns the other jobs'
 // markers even if that write fails.
-func (p *Prefix) ensureJobMarker(ctx context.Context, own jobMarker) (otherMarkers []string, err error) {
-	otherMarkers, hasOwn, err := p.listJobMarkers(ctx, own)
-	if err != nil || hasOwn {
-		return otherMarkers, err
+func (p *Prefix) ensureJobMarker(ctx context.Context, own marker) (otherMarkers []string, err error) {
+	jobs, err := p.listMarkers(ctx, own)
+	if err != nil || slices.Contains(jobs, own.name) {
+		return otherKeys(own, jobs), err
 	}
 	if err := p.Store.Put(ctx, blob.Object{Key: own.key()}); err != nil {
-		return otherMarkers, err
+		return otherKeys(own, jobs), err
 	}
-	// Of two jobs that write their markers at once, at least one now sees the other.
-	otherMarkers, _, err = p.listJobMarkers(ctx, own)
-	return otherMarkers, err
+	jobs, err = p.listMarkers(ctx, own)
+	return otherKeys(own, jobs), err
 }
 
-func (p *Prefix) listJobMarkers(ctx context.Context, own jobMarker) (otherMarkers []string, hasOwn bool, err error) {
-	for entry, err := range p.list(ctx, own.prefix) {
-		switch {
-		case err != nil:
-			return nil, false, err
-		case entry.Key == own.key():
-			hasOwn = true
-		default:
-			otherMarkers = append(otherMarkers, entry.Key)
+// otherKeys returns the keys of the named markers, except own.
+func otherKeys(own marker, names []string) (keys []string) {
+	for _, name := range names {
+		if name != own.name {
+			keys = append(keys, own.prefix+name)
 		}
 	}
-	slices.Sort(otherMarkers)
-	return otherMarkers, hasOwn, nil
+	return keys
 }
 
 // PeekOtherJobs returns the keys of the other jobs' markers, as far as they can be found
@@ -148,6 +91,6 @@ func (p *Prefix) PeekOtherJobs(ctx context.Context) []string {
 		return nil
 	}
 	own := p.jobMarkerOf(valuesOf(ctx, &couchflow.Change{Origin: origin}))
-	otherMarkers, _, _ := p.listJobMarkers(ctx, own) // The first write lists them again, and reports a failure.
-	return otherMarkers
+	jobs, _ := p.listMarkers(ctx, own) // The first write lists them again, and reports a failure.
+	return otherKeys(own, jobs)
 }

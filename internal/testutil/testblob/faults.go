@@ -31,6 +31,7 @@ func Faults(t *testing.T, newTarget func(*testing.T, *Gate) blobtest.Target) {
 		"a pipeline gets through":                       getsThrough,
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			gate := &Gate{}
 			test(t, gate, newTarget(t, gate))
 		})
@@ -42,13 +43,21 @@ func classes(t *testing.T, gate *Gate, target blobtest.Target) {
 		reason blob.Reason
 		class  couchflow.Class
 	}{
-		401: {blob.ReasonAuth, couchflow.ClassFatal}, 403: {blob.ReasonAccessDenied, couchflow.ClassFatal}, 501: {blob.ReasonClientError, couchflow.ClassFatal},
-		413: {blob.ReasonClientError, couchflow.ClassRejected}, 429: {blob.ReasonRateLimit, couchflow.ClassTransient}, 408: {blob.ReasonConnection, couchflow.ClassTransient},
-		500: {blob.ReasonServerError, couchflow.ClassTransient}, 503: {blob.ReasonServerError, couchflow.ClassTransient}, cut: {blob.ReasonConnection, couchflow.ClassTransient},
+		401: {blob.ReasonAuth, couchflow.ClassFatal},
+		403: {blob.ReasonAccessDenied, couchflow.ClassFatal},
+		408: {blob.ReasonConnection, couchflow.ClassTransient},
+		413: {blob.ReasonClientError, couchflow.ClassRejected},
+		429: {blob.ReasonRateLimit, couchflow.ClassTransient},
+		500: {blob.ReasonServerError, couchflow.ClassTransient},
+		501: {blob.ReasonClientError, couchflow.ClassFatal},
+		503: {blob.ReasonServerError, couchflow.ClassTransient},
+		cut: {blob.ReasonConnection, couchflow.ClassTransient},
 	} {
 		gate.set(func(int64, *http.Request) int { return fault })
 		_, statErr := target.Store.Stat(t.Context(), "a")
-		for _, err := range []error{statErr, target.Store.Delete(t.Context(), "a"), target.Store.Put(t.Context(), blob.Object{Key: "a", Body: strings.NewReader("x")})} {
+		deleteErr := target.Store.Delete(t.Context(), "a")
+		putErr := target.Store.Put(t.Context(), blob.Object{Key: "a", Body: strings.NewReader("x")})
+		for _, err := range []error{statErr, deleteErr, putErr} {
 			Fails(t, err, want.reason, want.class)
 			require.NotContains(t, err.Error(), "sig=")
 		}
@@ -118,7 +127,8 @@ func getsThrough(t *testing.T, gate *Gate, target blobtest.Target) {
 	sink, err := object.New(object.Config{Store: target.Store})
 	require.NoError(t, err)
 	provider, scrape := testmetrics.Prometheus(t)
-	p, _ := testsql.MemoryPipeline(t, source.URL, sink, couchflow.WithMeterProvider(provider), couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MinBackoff: time.Millisecond, MaxBackoff: 10 * time.Millisecond}))
+	p, _ := testsql.MemoryPipeline(t, source.URL, sink, couchflow.WithMeterProvider(provider),
+		couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{MinBackoff: time.Millisecond, MaxBackoff: 10 * time.Millisecond}))
 	gate.set(func(n int64, _ *http.Request) int {
 		return []int{0, 0, 429, 0, 500, 0, cut, 0, 503, 0, lostReply}[n%11]
 	})

@@ -23,7 +23,7 @@ const (
 // fault, or 0 to let the request pass.
 type faultFunc func(number int64, r *http.Request) int
 
-// A Gate spoils the requests on their way to a server.
+// A Gate injects faults into the requests on their way to a server.
 type Gate struct {
 	fault    atomic.Pointer[faultFunc]
 	requests atomic.Int64
@@ -34,7 +34,7 @@ func (g *Gate) set(fault faultFunc) {
 	g.fault.Store(&fault)
 }
 
-// failRequest spoils only the request with the given number.
+// failRequest fails only the request with the given number.
 func (g *Gate) failRequest(failing int64, fault int) {
 	g.set(func(number int64, _ *http.Request) int {
 		if number == failing {

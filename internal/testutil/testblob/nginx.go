@@ -25,6 +25,7 @@ type ProxyFunc func(address string) string
 // BehindNginx runs each operation of a store through a real nginx, in each way that
 // people set it up. newTarget returns a store whose requests pass the proxy.
 func BehindNginx(t *testing.T, newTarget func(*testing.T, ProxyFunc) blobtest.Target) {
+	testenv.FullOnly(t)
 	behind := func(t *testing.T, directives string) blobtest.Target {
 		return newTarget(t, func(address string) string { return testenv.Nginx(t, directives, address) })
 	}

@@ -34,6 +34,7 @@ func PartRetries(t *testing.T, newTarget func(*testing.T, *Gate) blobtest.Target
 		"cancelling ends the wait":                    cancelledWait,
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			gate := &Gate{}
 			test(t, gate, newTarget(t, gate))
 		})
@@ -73,6 +74,7 @@ func requireStored(t *testing.T, target blobtest.Target, want []byte) {
 }
 
 func everyTenthPart(t *testing.T, gate *Gate, target blobtest.Target) {
+	testenv.FullOnly(t)
 	var logs testenv.Buffer
 	meters, scrape := testmetrics.Prometheus(t)
 	env := couchflow.Env{Job: "test", Logger: slog.New(slog.NewTextHandler(&logs, nil)), MeterProvider: meters}
@@ -106,6 +108,7 @@ func eachRequest(t *testing.T, gate *Gate, target blobtest.Target) {
 }
 
 func ownAttempts(t *testing.T, gate *Gate, target blobtest.Target) {
+	testenv.FullOnly(t)
 	var refused sync.Map
 	gate.set(func(_ int64, r *http.Request) int {
 		_, wasRefused := refused.LoadOrStore(r.URL.RawQuery+r.Header.Get("Content-Range"), true)

@@ -1,5 +1,5 @@
-// Package testblob runs on each store all that every store must pass, and gives
-// tests their buckets.
+// Package testblob has the test suites that every store must pass. Its subpackages create
+// buckets for tests.
 package testblob
 
 import (
@@ -76,14 +76,15 @@ func Conformance(t *testing.T, newTarget func(*testing.T) blobtest.Target, newGa
 				cfg.Store = target.Store
 				sink, err := object.New(cfg)
 				require.NoError(t, err)
-				return sinktest.Target{Sink: sink, SeparatesOrigins: key.Has("origin"), CutOff: cutOff, Lookup: func(ctx context.Context, doc couchflow.DocKey) (json.RawMessage, error) {
+				lookup := func(ctx context.Context, doc couchflow.DocKey) (json.RawMessage, error) {
 					name, _ := key.Key(&blobkey.Values{Change: &couchflow.Change{ID: doc.ID, Origin: doc.Origin}})
 					content, err := target.Read(ctx, name)
 					if errors.Is(err, blob.ErrNotFound) || cfg.OnDelete == object.Tombstone && strings.Contains(string(content), `"deleted_at"`) {
 						return nil, nil
 					}
 					return content, err
-				}}
+				}
+				return sinktest.Target{Sink: sink, SeparatesOrigins: key.Has("origin"), CutOff: cutOff, Lookup: lookup}
 			})
 		})
 	}

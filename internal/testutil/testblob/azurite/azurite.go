@@ -1,5 +1,5 @@
 // Package azurite gives tests containers on the shared Azurite. It is apart from
-// testblob so that only they compile the SDK.
+// testblob so that only those tests compile the SDK.
 package azurite
 
 import (
@@ -20,16 +20,17 @@ import (
 
 // A Container is empty at first, and is deleted when the test ends.
 type Container struct {
-	// Config is for a store on it.
+	// Config opens a store on the container.
 	Config  azureblob.Config
 	Account *service.Client
 	Admin   *container.Client
 }
 
-// NewContainer creates one, or skips the test.
+// NewContainer creates a container, or skips the test.
 func NewContainer(t testing.TB) *Container {
 	t.Helper()
-	cfg := azureblob.Config{Container: testenv.BucketName(), AccountURL: testenv.Shared(t, testserver.Azurite) + "/" + testserver.AzuriteAccount, AccountKey: testserver.AzuriteKey}
+	accountURL := testenv.Shared(t, testserver.Azurite) + "/" + testserver.AzuriteAccount
+	cfg := azureblob.Config{Container: testenv.BucketName(), AccountURL: accountURL, AccountKey: testserver.AzuriteKey}
 	key, err := service.NewSharedKeyCredential(testserver.AzuriteAccount, cfg.AccountKey)
 	require.NoError(t, err)
 	account, err := service.NewClientWithSharedKeyCredential(cfg.AccountURL, key, nil)
@@ -44,17 +45,18 @@ func NewContainer(t testing.TB) *Container {
 	return c
 }
 
-// ConnectionString returns one for the account.
+// ConnectionString returns a connection string for the account.
 func (c *Container) ConnectionString() string {
 	return "AccountName=" + testserver.AzuriteAccount + ";AccountKey=" + c.Config.AccountKey + ";BlobEndpoint=" + c.Config.AccountURL
 }
 
-// Read is for blobtest.
+// Read returns an object's content, for blobtest.
 func (c *Container) Read(ctx context.Context, key string) ([]byte, error) {
 	out, err := c.Admin.NewBlobClient(key).DownloadStream(ctx, nil)
 	if bloberror.HasCode(err, bloberror.BlobNotFound) {
 		return nil, blob.ErrNotFound
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = out.Body.Close() }()

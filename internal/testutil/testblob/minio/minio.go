@@ -1,5 +1,5 @@
 // Package minio gives tests buckets on the shared MinIO. It is apart from testblob
-// so that only they compile the SDK.
+// so that only those tests compile the SDK.
 package minio
 
 import (
@@ -24,39 +24,42 @@ import (
 
 // A Bucket is empty at first, and is deleted when the test ends.
 type Bucket struct {
-	// Config is for a store on it.
+	// Config opens a store on the bucket.
 	Config s3blob.Config
 	Admin  *s3.Client
 }
 
-// NewBucket creates one, or skips the test.
+// NewBucket creates a bucket, or skips the test.
 func NewBucket(t testing.TB) *Bucket {
 	t.Helper()
 	return NewBucketAt(t, testenv.Shared(t, testserver.MinIO))
 }
 
-// NewBucketAt creates one on any server.
+// NewBucketAt creates a bucket on any server.
 func NewBucketAt(t testing.TB, endpoint string) *Bucket {
 	t.Helper()
 	cfg := s3blob.Config{Bucket: testenv.BucketName(), Endpoint: endpoint, AccessKeyID: testserver.MinIOKey, SecretAccessKey: testserver.MinIOSecret}
 	b := &Bucket{cfg, s3.New(s3.Options{
-		Region: "us-east-1", BaseEndpoint: &cfg.Endpoint, UsePathStyle: true, Credentials: credentials.NewStaticCredentialsProvider(cfg.AccessKeyID, cfg.SecretAccessKey, ""),
+		Region: "us-east-1", BaseEndpoint: &cfg.Endpoint, UsePathStyle: true,
+		Credentials: credentials.NewStaticCredentialsProvider(cfg.AccessKeyID, cfg.SecretAccessKey, ""),
 	})}
 	_, err := b.Admin.CreateBucket(t.Context(), &s3.CreateBucketInput{Bucket: &cfg.Bucket})
 	require.NoError(t, err)
 	t.Cleanup(func() {
-		_, err := b.Admin.DeleteBucket(context.Background(), &s3.DeleteBucketInput{Bucket: &cfg.Bucket}, s3.WithAPIOptions(smithyhttp.SetHeaderValue("X-Minio-Force-Delete", "true")))
+		_, err := b.Admin.DeleteBucket(context.Background(), &s3.DeleteBucketInput{Bucket: &cfg.Bucket},
+			s3.WithAPIOptions(smithyhttp.SetHeaderValue("X-Minio-Force-Delete", "true")))
 		require.NoError(t, err)
 	})
 	return b
 }
 
-// Read is for blobtest.
+// Read returns an object's content, for blobtest.
 func (b *Bucket) Read(ctx context.Context, key string) ([]byte, error) {
 	out, err := b.Admin.GetObject(ctx, &s3.GetObjectInput{Bucket: &b.Config.Bucket, Key: &key})
 	if _, missing := errors.AsType[*types.NoSuchKey](err); missing {
 		return nil, blob.ErrNotFound
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = out.Body.Close() }()
@@ -81,9 +84,9 @@ func (b *Bucket) Objects(t testing.TB) (objects []types.Object) {
 	return slices.DeleteFunc(objects, func(o types.Object) bool { return testblob.IsMarker(*o.Key) })
 }
 
-// Leftovers is for blobtest. MinIO lists uploads only by their key, and these are
-// the keys of the large ones in the suites.
-func (b *Bucket) Leftovers(ctx context.Context) (left []string, _ error) {
+// Leftovers returns the unfinished uploads, for blobtest. MinIO lists uploads only by their
+// key, so this asks for the keys of the suites' large objects.
+func (b *Bucket) Leftovers(ctx context.Context) (left []string, err error) {
 	for _, key := range []string{"a", "old", "known", "unknown"} {
 		out, err := b.Admin.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: &b.Config.Bucket, Prefix: &key})
 		if err != nil {
