@@ -1,6 +1,6 @@
-// Package dashboard is the web page of package jobs. It is embedded in the program
-// that imports it, loads nothing from elsewhere, and works through the control API
-// alone, under any prefix.
+// Package dashboard is the web interface of package jobs. Its files are embedded in the
+// program that imports it. The page loads nothing from other sites, uses only the
+// control API, and works under any path prefix.
 package dashboard
 
 import (
@@ -13,11 +13,16 @@ import (
 //go:embed ui
 var files embed.FS
 
-// policy lets the page run its own files and nothing else, and make no markup of text.
-const policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
+// contentSecurityPolicy lets the page load only its own files, and forbids turning text into markup.
+const contentSecurityPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
 	"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 
-// New returns the value for the Dashboard of a jobs.HandlerConfig.
+// contentTypes is used instead of the system's MIME table, which may list scripts as
+// plain text. Browsers refuse to run such a script.
+var contentTypes = map[string]string{".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+// New returns a handler that serves the dashboard's files. Use it as the Dashboard
+// field of a jobs.HandlerConfig.
 func New() http.Handler { return http.HandlerFunc(serve) }
 
 func serve(w http.ResponseWriter, r *http.Request) {
@@ -25,18 +30,17 @@ func serve(w http.ResponseWriter, r *http.Request) {
 	if name == "" {
 		name = "ui/index.html"
 	}
-	// The system's own table of types may call a script text, which browsers then refuse.
-	kind := map[string]string{".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}[path.Ext(name)]
-	switch content, err := files.ReadFile(name); {
+	content, err := files.ReadFile(name)
+	switch {
 	case err != nil:
 		http.NotFound(w, r)
 	case r.Method != http.MethodGet && r.Method != http.MethodHead:
 		w.Header().Set("Allow", "GET, HEAD")
 		http.Error(w, "the dashboard's files can only be read", http.StatusMethodNotAllowed)
 	default:
-		w.Header().Set("Content-Type", kind+"; charset=utf-8")
-		w.Header().Set("Content-Security-Policy", policy)
+		w.Header().Set("Content-Type", contentTypes[path.Ext(name)]+"; charset=utf-8")
+		w.Header().Set("Content-Security-Policy", contentSecurityPolicy)
 		w.Header().Set("Referrer-Policy", "same-origin")
-		_, _ = w.Write(content) // A caller that has gone cannot be told.
+		_, _ = w.Write(content) // An error means that the client has disconnected.
 	}
 }

@@ -13,12 +13,12 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
-	state, err := sqlite.New(sqlite.Config{Path: filepath.Join(folder, "state.db")})
+	defer func() { _ = os.RemoveAll(dir) }()
+	state, err := sqlite.New(sqlite.Config{Path: filepath.Join(dir, "state.db")})
 	if err != nil {
 		panic(err)
 	}
@@ -27,8 +27,9 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
+	handler := manager.Handler(jobs.HandlerConfig{Token: "a long secret", Dashboard: dashboard.New()})
 	mux := http.NewServeMux()
-	mux.Handle("/admin/sync/", http.StripPrefix("/admin/sync", manager.Handler(jobs.HandlerConfig{Token: "a long secret", Dashboard: dashboard.New()})))
+	mux.Handle("/admin/sync/", http.StripPrefix("/admin/sync", handler))
 
 	page := httptest.NewRecorder()
 	mux.ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/admin/sync/", nil))

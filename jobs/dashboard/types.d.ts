@@ -1,4 +1,4 @@
-// The shapes of ../openapi.yaml, as far as the page reads them.
+// The types of ../openapi.yaml, limited to the fields that the dashboard reads.
 
 /** A block of config. */
 type Block = Record<string, unknown>;
@@ -85,7 +85,7 @@ interface Checkpoint {
   saved_at: string | null;
 }
 
-interface Letter {
+interface DeadLetter {
   id: string;
   job_id: string;
   name: string;
@@ -103,20 +103,20 @@ interface Letter {
   doc_base64?: string;
 }
 
-interface Letters {
-  entries: Letter[];
+interface DeadLetterList {
+  entries: DeadLetter[];
   total: number;
   next: string | null;
   unreadable: Record<string, string>;
 }
 
-interface Replayed {
+interface ReplayResult {
   resolved: number;
   failed: number;
   not_running: string[];
 }
 
-interface Tested {
+interface TestResult {
   failures: { stage: string; error: string }[];
   warnings: string[];
 }
@@ -151,7 +151,7 @@ interface Schema {
 }
 
 /** An input or an output, with the list that holds it. */
-interface Saved {
+interface SavedEntry {
   list: string;
   id: string;
   entry: Block;
@@ -159,12 +159,12 @@ interface Saved {
 
 type Child = Node | string | number | null | undefined | false | Child[];
 
-/** What a route shows. */
+/** A page of the dashboard. */
 interface Page {
   title: string;
   element: HTMLElement;
-  /** Is called after each poll. */
+  /** Redraws the page. It is called after each poll. */
   refresh?: () => void | Promise<void>;
-  /** Reports changes that leaving would lose. */
+  /** Reports whether the page has unsaved changes. */
   isDirty?: () => boolean;
 }

@@ -70,7 +70,7 @@ func (s *site) signIn(t *testing.T) *testbrowser.Browser {
 	return b
 }
 
-func TestAJobIsMadeWatchedAndMendedFromThePage(t *testing.T) {
+func TestJobIsCreatedWatchedAndFixedFromThePage(t *testing.T) {
 	const markup = `<img src=x onerror="window.ran=1"><script>window.ran=1</script>`
 	source, address := testenv.RealCouch(t), testsql.Postgres(t)
 	db, s := testsql.OpenPostgres(t, address), newSite(t)
@@ -112,9 +112,9 @@ func TestAJobIsMadeWatchedAndMendedFromThePage(t *testing.T) {
 	b.Click("Create tables")
 	b.Fill("data_error_action", "dlq")
 	b.Click("Save")
-	b.Until(`document.querySelector("[name=port][aria-invalid] ~ .mistake")`)
+	b.Until(`document.querySelector("[name=port][aria-invalid] ~ .field-error")`)
 	b.Fill("port", postgres.Port()+"\r")
-	b.See("Drivers in this build Folder HTTP PostgreSQL")
+	b.See("Drivers in this build Directory HTTP PostgreSQL")
 
 	b.Click("Jobs")
 	b.Click("New job")
@@ -174,7 +174,7 @@ func TestEditingKeepsSecretsAndAppliesAtOnce(t *testing.T) {
 	s.Call(http.StatusCreated, "POST /api/jobs", fmt.Sprintf(`{"name":"a/b c","inputs":[{"url":%q}],"output_id":"hook","output_type":"http"}`, source.URL))
 	b := s.signIn(t)
 	b.Click("Start a/b c")
-	b.See("Every job is flowing")
+	b.See("Every job is syncing")
 
 	b.Click("Outputs")
 	b.Click("hook")
@@ -200,7 +200,7 @@ func TestEditingKeepsSecretsAndAppliesAtOnce(t *testing.T) {
 	b.Click("Save")
 	b.See("Base path (required): it is required")
 	b.Fill("system.attachments.destination.filesystem.base_path", "files\r")
-	b.See("No document with attachments has come")
+	b.See("No document with attachments has arrived")
 	b.See("Mode: Attachments + Data")
 	source.Put("second", `"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`)
 	b.See("Attachments 1 stored 2 B")
@@ -220,9 +220,9 @@ func TestThePageSaysWhatIsWrong(t *testing.T) {
 	b.Fill("token", token+"\r")
 	b.See("This job has not been started")
 
-	// The keyboard keeps its place while the page changes under it.
+	// The keyboard focus stays on its button while the page is redrawn.
 	b.Type("\t\r")
-	b.See("Mend the cause or edit the job")
+	b.See("Fix the cause or edit the job")
 	assert.Equal(t, "Start lost", testbrowser.Eval[string](b, "document.activeElement.ariaLabel"))
 	assert.Equal(t, "Source", testbrowser.Eval[string](b, `document.querySelector(".diagram .failing").dataset.key`))
 	b.Click("Jobs")
@@ -238,7 +238,8 @@ func TestThePageSaysWhatIsWrong(t *testing.T) {
 	b.See("Halted")
 }
 
-func TestAJobThatDeliversNothingIsNotCalledFlowing(t *testing.T) {
+func TestJobThatDeliversNothingIsShownAsFailing(t *testing.T) {
+	testenv.FullOnly(t) // A job counts as stalled only after 12 seconds.
 	source, s := testenv.FakeCouch(t), newSite(t)
 	released := make(chan struct{})
 	hook := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -260,7 +261,7 @@ func TestAJobThatDeliversNothingIsNotCalledFlowing(t *testing.T) {
 	b.See("Rejecting")
 }
 
-func TestAFormLosesNothingThatItWasNotToldTo(t *testing.T) {
+func TestFormKeepsSettingsThatWereNotEdited(t *testing.T) {
 	source, s := testenv.FakeCouch(t), newSite(t)
 	const output = `{"id":"lake","description":"kept","mode":"filesystem","base_path":"out","key_prefix":"","key_template":"{doc_id}.txt"}`
 	s.OK("PUT /api/outputs_cloud/lake", output)

@@ -2,23 +2,23 @@
 
 import { parseExactly } from "./format.js";
 
-/** A failed call. Its status is 0 if nothing answered. */
+/** A failed API call. Its status is 0 if the server did not answer. */
 export class ApiError extends Error {
   /**
    * @param {number} status
    * @param {{error?: string, status?: string, mistakes?: {key: string, message: string}[]}} body
-   * @param {boolean} [wantsToken]
+   * @param {boolean} [needsToken]
    */
-  constructor(status, body, wantsToken = false) {
+  constructor(status, body, needsToken = false) {
     super(body.error ?? `the server answered with the status ${status}`);
     this.status = status;
     this.code = body.status ?? "";
-    this.mistakes = body.mistakes ?? [];
-    this.wantsToken = wantsToken;
+    this.fieldErrors = body.mistakes ?? [];
+    this.needsToken = needsToken;
   }
 }
 
-// It lasts as long as the tab, and is apart from that of another prefix.
+// The token lasts as long as the tab. Dashboards under different path prefixes keep separate tokens.
 const tokenKey = `couchflow token ${location.pathname}`;
 
 export const hasToken = () => sessionStorage.getItem(tokenKey) !== null;
@@ -26,7 +26,7 @@ export const hasToken = () => sessionStorage.getItem(tokenKey) !== null;
 /** @param {string | null} token */
 export const setToken = (token) => (token === null ? sessionStorage.removeItem(tokenKey) : sessionStorage.setItem(tokenKey, token));
 
-/** Escapes the values in a path. @type {(parts: TemplateStringsArray, ...values: string[]) => string} */
+/** A template tag that escapes the values in a URL path. @type {(parts: TemplateStringsArray, ...values: string[]) => string} */
 export const path = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 
 /** @type {(method: string, address: string, body?: unknown, signal?: AbortSignal) => Promise<string>} */
@@ -42,13 +42,13 @@ async function send(method, address, body, signal) {
   } catch {
     throw new ApiError(0, { error: "the server does not answer" });
   }
-  const isOurs = response.headers.get("Content-Type") === "application/json"; // A proxy may have answered.
-  if (response.ok && isOurs) return text;
-  throw new ApiError(response.status, isOurs ? JSON.parse(text) : {}, response.headers.get("WWW-Authenticate") === "Bearer");
+  const isFromAPI = response.headers.get("Content-Type") === "application/json"; // A proxy may have answered.
+  if (response.ok && isFromAPI) return text;
+  throw new ApiError(response.status, isFromAPI ? JSON.parse(text) : {}, response.headers.get("WWW-Authenticate") === "Bearer");
 }
 
 /**
- * Reads figures, and gives up on a server that hangs.
+ * Reads status data, and gives up after ten seconds. Numbers may be rounded.
  * @template T
  * @param {string} address
  * @returns {Promise<T>}
@@ -56,7 +56,7 @@ async function send(method, address, body, signal) {
 export const get = async (address) => JSON.parse(await send("GET", address, undefined, AbortSignal.timeout(10_000)));
 
 /**
- * Makes any other call. Its reply may hold documents or config, so numbers are kept exact.
+ * Calls the API without a timeout. The reply may hold documents or config, so numbers are kept exact.
  * @template T
  * @param {"GET" | "POST" | "PUT" | "DELETE"} method
  * @param {string} address
@@ -65,7 +65,7 @@ export const get = async (address) => JSON.parse(await send("GET", address, unde
  */
 export const call = async (method, address, body) => /** @type {T} */ (parseExactly(await send(method, address, body)));
 
-/** @param {unknown} error */
+/** Returns an error's message, capitalized if it starts with an ordinary word. @param {unknown} error */
 export function messageOf(error) {
   const text = error instanceof Error ? error.message : String(error);
   return /^[a-z]+ /.test(text) ? text.charAt(0).toUpperCase() + text.slice(1) : text;

@@ -1,18 +1,18 @@
-// What a job has done with attachments.
+// The card that shows what a job has done with attachments.
 
 import { h } from "./dom.js";
 import { bytes, count } from "./format.js";
 import { card, facts } from "./widgets.js";
 
 /** @type {(title: string, rows: [string, Amount][]) => HTMLElement} */
-function amounts(title, rows) {
-  const most = Math.max(...rows.map(([, amount]) => amount.files), 1);
+function amountsTable(title, rows) {
+  const maxFiles = Math.max(...rows.map(([, amount]) => amount.files), 1);
   const body = rows.map(([name, amount]) =>
     h(
       "tr",
       { class: amount.files > 0 && ["Failed", "Missing"].includes(name) && "alarm" },
       h("th", { scope: "row", title: name }, name),
-      h("td", {}, h("progress", { value: amount.files, max: most, "aria-hidden": "true" })),
+      h("td", {}, h("progress", { value: amount.files, max: maxFiles, "aria-hidden": "true" })),
       h("td", {}, count(amount.files)),
       h("td", {}, bytes(amount.bytes)),
     ),
@@ -24,21 +24,21 @@ function amounts(title, rows) {
 export function attachmentsCard({ state }) {
   const report = state.attachments;
   if (!report?.documents)
-    return card("Attachments", h("p", { class: "faint" }, "No document with attachments has come since the job started."));
+    return card("Attachments", h("p", { class: "faint" }, "No document with attachments has arrived since the job started."));
   const types = Object.entries(report.by_type).toSorted(([, a], [, b]) => b.files - a.files);
   return card(
     "Attachments",
     h(
       "div",
       { class: "columns" },
-      amounts("By outcome", [
+      amountsTable("By outcome", [
         state.dry_run ? ["Verified", report.verified] : ["Stored", report.stored],
         ["Filtered out", report.skipped],
         ["Missing", report.missing],
         ["Failed", report.failed],
       ]),
-      amounts("By type", types.slice(0, 6)),
-      amounts(
+      amountsTable("By type", types.slice(0, 6)),
+      amountsTable(
         "By size",
         report.by_size.map((amount) => [amount.max_bytes ? `Up to ${bytes(amount.max_bytes)}` : "Larger", amount]),
       ),
@@ -46,7 +46,7 @@ export function attachmentsCard({ state }) {
     facts([
       ["Documents with files", count(report.documents)],
       ["Written back", count(report.written_back)],
-      ["Held back from an action", count(report.held)],
+      ["Write-back withheld", count(report.held)],
       ["Rejected", count(report.rejected)],
     ]),
   );

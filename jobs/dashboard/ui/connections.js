@@ -1,13 +1,13 @@
-// Inputs and outputs: their lists in the API, and their forms.
+// Loads the saved inputs and outputs, and builds their forms.
 
 import { call } from "./api.js";
-import { byDriver, layOut, membersOf, named, switching } from "./forms.js";
+import { driverOptions, driverPicker, driverSwitcher, layOut, settingsOf } from "./forms.js";
 import { definition, drivers, outputLists, property } from "./schema.js";
 
 /** @typedef {import("./model.js").Slot} Slot */
 /** @typedef {"input" | "output"} Side */
 
-/** @type {(side: Side) => Promise<Saved[]>} */
+/** @type {(side: Side) => Promise<SavedEntry[]>} */
 export async function savedEntries(side) {
   const lists = await Promise.all(
     (side === "input" ? ["inputs_changes"] : outputLists()).map(async (list) => {
@@ -21,7 +21,7 @@ export async function savedEntries(side) {
 
 export const sourceKinds = () => property(definition("input"), "src").examples ?? [];
 
-/** Returns the driver of an entry, in whichever way it names it. @type {(side: Side, slot: Slot, outputType?: string) => string} */
+/** Returns the driver of an input or output. Config has several keys that can select it. @type {(side: Side, slot: Slot, outputType?: string) => string} */
 export function driverOf(side, slot, outputType = "") {
   if (side === "input") return slot.at("src", "source_type").text().toLowerCase();
   const mode = slot.at("mode").text().toLowerCase();
@@ -33,15 +33,22 @@ export function driverOf(side, slot, outputType = "") {
 /** @param {Slot} slot */
 export function inputForm(slot) {
   const src = slot.at("src", "source_type");
-  return byDriver(
-    { name: "Server", path: src.path, value: driverOf("input", slot), options: [["", "Detect it"], ...named(sourceKinds())] },
-    switching(slot, src),
+  return driverPicker(
+    {
+      name: "Server",
+      path: src.path,
+      value: driverOf("input", slot),
+      options: [["", "Detect automatically"], ...driverOptions(sourceKinds())],
+    },
+    driverSwitcher(slot, src),
     (driver) => {
-      const omitted = ["id", "name", "src", ...["host", "processing"].filter((key) => slot.at(key).get() == null)]; // The job has its own processing.
+      // These keys are shown only if they are set. The job's form has its own processing section.
+      const unset = ["host", "processing"].filter((key) => slot.at(key).get() == null);
+      const omitted = ["id", "name", "src", ...unset];
       const collections = driver === "couchdb" && !slot.at("scope").text() ? ["scope", "collection"] : [];
       return layOut([
-        ...membersOf(definition(`source.${driver}`), [slot.at(driver)]),
-        ...membersOf(definition("input"), [slot], [...omitted, ...collections]),
+        ...settingsOf(definition(`source.${driver}`), [slot.at(driver)]),
+        ...settingsOf(definition("input"), [slot], [...omitted, ...collections]),
       ]);
     },
   );
@@ -49,7 +56,7 @@ export function inputForm(slot) {
 
 /**
  * @param {Slot} slot
- * @param {string} outputType That of its list, if it is in one.
+ * @param {string} outputType The type of the list that holds the output, or "" for a new output.
  * @param {string[]} choices
  */
 export function outputForm(slot, outputType, choices) {
@@ -57,37 +64,40 @@ export function outputForm(slot, outputType, choices) {
   /** @param {boolean} areCommon */
   const keys = (areCommon) => Object.fromEntries(Object.entries(slot.block()).filter(([key]) => common.includes(key) === areCommon));
   /** @type {Map<string, Block>} */
-  const aside = new Map();
-  return byDriver(
-    { name: "Driver", path: slot.at("mode").path, value: driverOf("output", slot, outputType), options: named(choices) },
+  const settingsByDriver = new Map();
+  return driverPicker(
+    { name: "Driver", path: slot.at("mode").path, value: driverOf("output", slot, outputType), options: driverOptions(choices) },
     (mode, old) => {
-      aside.set(old, keys(false)); // One driver's address and secrets must not become another's.
-      slot.set({ ...keys(true), ...(aside.get(mode) ?? { mode }) });
+      settingsByDriver.set(old, keys(false)); // One driver's address and secrets must not become another's.
+      slot.set({ ...keys(true), ...(settingsByDriver.get(mode) ?? { mode }) });
     },
     (driver) => {
-      const places = [slot.at(driver), slot.at("db"), slot];
+      const blocks = [slot.at(driver), slot.at("db"), slot];
       const omitted = ["id", "name", "mode", "engine", "job_id", "output_format"];
       return layOut([
-        ...membersOf(definition(`output.${driver}`), places),
-        ...membersOf(definition("output"), places, omitted).map(inheriting),
+        ...settingsOf(definition(`output.${driver}`), blocks),
+        ...settingsOf(definition("output"), blocks, omitted).map(withJobRetryDefaults),
       ]);
     },
   );
 }
 
-/** An output's retries are by default those of its job. @type {(member: import("./forms.js").Member) => import("./forms.js").Member} */
-function inheriting(member) {
-  if (member.key !== "retry") return member;
-  const properties = Object.entries(member.schema.properties ?? {}).map(([key, schema]) => [key, { ...schema, default: "As the job" }]);
-  return { ...member, schema: { ...member.schema, properties: Object.fromEntries(properties) } };
+/** Shows that an output's retry settings default to the job's. @type {(setting: import("./forms.js").Setting) => import("./forms.js").Setting} */
+function withJobRetryDefaults(setting) {
+  if (setting.key !== "retry") return setting;
+  const properties = Object.entries(setting.schema.properties ?? {}).map(([key, schema]) => [
+    key,
+    { ...schema, default: "Same as the job" },
+  ]);
+  return { ...setting, schema: { ...setting.schema, properties: Object.fromEntries(properties) } };
 }
 
-/** Returns a new output, for the most usual driver that the program has. */
+/** Returns a new output, for PostgreSQL if the program has that driver. */
 export const newOutput = () => ({ mode: drivers("output").includes("postgres") ? "postgres" : drivers("output")[0] });
 
-/** Returns where an entry leads, without its secrets. @type {(side: Side, slot: Slot) => string} */
+/** Returns the address of an input or output, without secrets. @type {(side: Side, slot: Slot) => string} */
 export function addressOf(side, slot) {
-  const own = slot.at(driverOf(side, slot));
+  const driverBlock = slot.at(driverOf(side, slot));
   const keys = ["url", "target_url", "host", "database", "bucket", "container", "path", "base_path", "topic"];
-  return keys.flatMap((key) => own.at(key).text() || slot.at(key).text() || []).join(" / ");
+  return keys.flatMap((key) => driverBlock.at(key).text() || slot.at(key).text() || []).join(" / ");
 }

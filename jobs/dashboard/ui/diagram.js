@@ -1,4 +1,4 @@
-// The stages of a job, with what each has done.
+// The diagram of a job's stages, with the counts of each stage.
 
 import { h } from "./dom.js";
 import { bytes, compact, count, label, plural } from "./format.js";
@@ -6,7 +6,7 @@ import { causeOf } from "./status.js";
 import { rateOf } from "./store.js";
 import { badge } from "./widgets.js";
 
-/** @typedef {{name: string, stages: string[], about: string, figure: number, unit: string, detail: string}} Step */
+/** @typedef {{name: string, stages: string[], driver: string, figure: number, unit: string, detail: string}} Step */
 
 /** @type {(job: Job) => Step[]} */
 function stepsOf(job) {
@@ -16,7 +16,7 @@ function stepsOf(job) {
     {
       name: "Source",
       stages: ["source"],
-      about: source && label(source),
+      driver: source && label(source),
       figure: counts.read,
       unit: "read",
       detail: `${compact(rateOf(job, "read"))} a second`,
@@ -24,7 +24,7 @@ function stepsOf(job) {
     {
       name: "Process",
       stages: ["transform", "checkpoint", "dlq"],
-      about: "",
+      driver: "",
       figure: pending,
       unit: "in flight",
       detail: `${count(counts.skipped)} skipped · ${count(counts.superseded)} superseded`,
@@ -32,7 +32,7 @@ function stepsOf(job) {
     {
       name: "Attachments",
       stages: ["attachments"],
-      about: "",
+      driver: "",
       figure: files?.files ?? 0,
       unit: dry_run ? "found" : "stored",
       detail: bytes(files?.bytes ?? 0),
@@ -40,7 +40,7 @@ function stepsOf(job) {
     {
       name: "Output",
       stages: ["sink", "after_write"],
-      about: output && label(output),
+      driver: output && label(output),
       figure: counts.written,
       unit: dry_run ? "would be written" : "written",
       detail: `${compact(rateOf(job, "written"))} a second`,
@@ -58,7 +58,7 @@ export function diagram(job) {
     return h(
       "li",
       { "data-key": step.name, class: failedAt && step.stages.includes(failedAt) && "failing" },
-      h("h3", {}, step.name, " ", h("small", {}, step.about)),
+      h("h3", {}, step.name, " ", h("small", {}, step.driver)),
       h("p", {}, h("b", {}, count(step.figure)), " ", step.unit),
       h("small", {}, step.detail),
       h("small", { class: errors > 0 && "alarm" }, errors > 0 ? plural(errors, "error") : "No errors"),

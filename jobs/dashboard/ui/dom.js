@@ -8,10 +8,10 @@ const handlers = new WeakMap();
 /**
  * @template {Element} E
  * @param {E} element
- * @param {Attributes} attributes A function is the handler of that name, such as onclick.
+ * @param {Attributes} attributes A function value becomes an event handler, such as onclick.
  * @param {Child[]} children
  */
-function fill(element, attributes, children) {
+function populate(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") {
       handlers.set(element, { ...handlers.get(element), [name]: value });
@@ -31,34 +31,37 @@ function nodesOf(child) {
 }
 
 /**
+ * Creates an HTML element.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
  * @param {Attributes} [attributes]
  * @param {Child[]} children
  * @returns {HTMLElementTagNameMap[Tag]}
  */
-export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+export const h = (tag, attributes = {}, ...children) => populate(document.createElement(tag), attributes, children);
 
 /** @type {(tag: string, attributes: Attributes, ...children: Child[]) => Element} */
 export const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  populate(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /** @type {(parent: Element, ...children: Child[]) => void} */
 export const replace = (parent, ...children) => parent.replaceChildren(...nodesOf(children));
 
 /**
- * Makes parent's content like the children, but keeps the elements that are there, and with
- * them the focus and the selection. An element is never reused for another data-key.
+ * Changes parent's content to match the children. It reuses existing elements, which preserves
+ * the focus and the selection. An element is never reused for another data-key.
  * @type {(parent: Element, ...children: Child[]) => void}
  */
 export function update(parent, ...children) {
-  const spare = [...parent.childNodes];
-  const kept = nodesOf(children).map((wanted) => {
-    const i = spare.findIndex((old) => old.nodeName === wanted.nodeName && keyOf(old) === keyOf(wanted));
-    return i < 0 ? wanted : patch(spare.splice(i, 1)[0], wanted);
+  const unmatched = [...parent.childNodes];
+  const nodes = nodesOf(children).map((wanted) => {
+    const i = unmatched.findIndex((old) => old.nodeName === wanted.nodeName && keyOf(old) === keyOf(wanted));
+    if (i < 0) return wanted;
+    const [match] = unmatched.splice(i, 1);
+    return patch(match, wanted);
   });
-  for (const old of spare) old.remove();
-  kept.forEach((node, i) => {
+  for (const old of unmatched) old.remove();
+  nodes.forEach((node, i) => {
     if (parent.childNodes[i] !== node) parent.insertBefore(node, parent.childNodes[i] ?? null);
   });
 }
@@ -78,7 +81,8 @@ function patch(old, wanted) {
   for (const { name, value } of wanted.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  Object.assign(old, Object.fromEntries(Object.keys(handlers.get(old) ?? {}).map((name) => [name, null])), handlers.get(wanted));
+  for (const name of Object.keys(handlers.get(old) ?? {})) Object.assign(old, { [name]: null });
+  Object.assign(old, handlers.get(wanted));
   handlers.set(old, handlers.get(wanted) ?? {});
   update(old, ...wanted.childNodes);
   return old;

@@ -1,45 +1,46 @@
-// The saved inputs and outputs, which jobs are copied from.
+// The pages that list and edit saved inputs and outputs. A job holds a copy of one of each.
 
 import { call, messageOf, path } from "./api.js";
 import { addressOf, driverOf, inputForm, newOutput, outputForm, savedEntries, sourceKinds } from "./connections.js";
 import { h, update } from "./dom.js";
-import { editorPage, testOutcome } from "./editor.js";
+import { editorPage, testResultNotices } from "./editor.js";
 import { checkbox, field, labelled } from "./fields.js";
 import { label } from "./format.js";
 import { isSame, Slot } from "./model.js";
 import { definition, drivers, loadSchema, outputTypeOf, property } from "./schema.js";
 import { store } from "./store.js";
-import { badge, button, buttons, card, closer, confirmed, dialog, empty, heading, linkButton, table } from "./widgets.js";
+import { badge, button, buttons, card, closeButton, confirmed, dialog, emptyState, heading, linkButton, table } from "./widgets.js";
 
 /** @typedef {import("./connections.js").Side} Side */
 
 /** @param {string} list */
 const typeOfList = (list) => (list.startsWith("outputs_") ? list.replace("outputs_", "") : "");
 
-/** @type {(side: Side, saved: Saved) => Job[]} */
-const copiesOf = (side, { list, id }) =>
+/** @type {(side: Side, saved: SavedEntry) => Job[]} */
+const jobsCopiedFrom = (side, { list, id }) =>
   store.jobs.filter((job) => job[`${side}s`]?.[0]?.id === id && (side === "input" || job.output_type === typeOfList(list)));
 
 /** @type {(side: Side) => Promise<Page>} */
 export async function entriesPage(side) {
   await loadSchema();
   let entries = await savedEntries(side);
-  const [title, element] = [label(`${side}s`), h("div", { class: "stack" })];
+  const title = label(`${side}s`);
+  const element = h("div", { class: "stack" });
 
-  /** @param {Saved} saved */
+  /** @param {SavedEntry} saved */
   async function remove({ list, id }) {
-    if (!(await confirmed(`Delete ${id}?`, "The jobs that were made from it keep their copies.", "Delete"))) return;
+    if (!(await confirmed(`Delete ${id}?`, "Jobs that use it keep their own copies of its settings.", "Delete"))) return;
     await call("DELETE", path`api/${list}/${id}`);
     entries = await savedEntries(side);
   }
 
-  /** @param {Saved} saved */
+  /** @param {SavedEntry} saved */
   function row(saved) {
     const { list, id, entry } = saved;
     const slot = Slot.of("", entry);
     const test = async () =>
-      void dialog(id, testOutcome(await call("POST", `api/drafts/${list}/test`, entry)), buttons(closer("Close", "")));
-    const jobs = copiesOf(side, saved).map((job) => h("a", { href: path`#/jobs/${job.id}` }, job.name));
+      void dialog(id, testResultNotices(await call("POST", `api/drafts/${list}/test`, entry)), buttons(closeButton("Close", "")));
+    const jobs = jobsCopiedFrom(side, saved).map((job) => h("a", { href: path`#/jobs/${job.id}` }, job.name));
     return {
       key: `${list} ${id}`,
       cells: [
@@ -48,8 +49,8 @@ export async function entriesPage(side) {
         h("code", {}, addressOf(side, slot)),
         jobs.length > 0 ? h("div", { class: "links" }, jobs) : h("span", { class: "faint" }, "None"),
         buttons(
-          button("Test", test, { about: id }),
-          button("Delete", () => remove(saved), { about: id, kind: "danger" }),
+          button("Test", test, { subject: id }),
+          button("Delete", () => remove(saved), { subject: id, kind: "danger" }),
         ),
       ],
     };
@@ -67,12 +68,16 @@ export async function entriesPage(side) {
       element,
       heading(
         title,
-        side === "input" ? "Databases that jobs can follow." : "Places that jobs can deliver to.",
+        side === "input" ? "Databases that jobs can follow." : "Destinations that jobs can deliver to.",
         linkButton(`New ${side}`, `#/new-${side}`, "primary"),
       ),
       entries.length > 0
         ? table("entries", ["ID", "Kind", "Address", "Jobs", "Actions"], entries.map(row))
-        : empty(`No saved ${side}s`, `Save an ${side} to use it in several jobs.`, linkButton(`Create the first ${side}`, `#/new-${side}`)),
+        : emptyState(
+            `No saved ${side}s`,
+            `Save an ${side} to use it in several jobs.`,
+            linkButton(`Create the first ${side}`, `#/new-${side}`),
+          ),
       card("Drivers in this build", badges(side === "input" ? sourceKinds() : drivers("output"))),
       side === "output" && drivers("store").length > 0 && card("Stores for attachments in this build", badges(drivers("store"))),
     );
@@ -86,18 +91,18 @@ export async function entryEditor(side, list = "", id = "") {
   if (id && !old) throw new Error(`there is no ${side} with the id ${id}`);
   const slot = Slot.of("", old?.entry ?? (side === "output" ? newOutput() : {}));
   const listOf = () => old?.list ?? (side === "input" ? "inputs_changes" : `outputs_${outputTypeOf(driverOf(side, slot))}`);
-  const copies = old ? copiesOf(side, old) : [];
+  const copies = old ? jobsCopiedFrom(side, old) : [];
   /** @param {Job} job */
   const isUnchanged = (job) => isSame(job[`${side}s`]?.[0], old?.entry);
-  const updated = new Set(copies.filter(isUnchanged));
+  const jobsToUpdate = new Set(copies.filter(isUnchanged));
 
   async function save() {
     /** @type {{warnings: string[]}} */
     const { warnings } = await (old ? call("PUT", path`api/${list}/${id}`, slot.block()) : call("POST", `api/${listOf()}`, slot.block()));
-    for (const job of updated) {
+    for (const job of jobsToUpdate) {
       /** @type {{warnings: string[]}} */
       const saved = await call("PUT", path`api/jobs/${job.id}`, { [`${side}_id`]: id }).catch((error) => ({
-        warnings: [`it keeps its old ${side}: ${messageOf(error)}`],
+        warnings: [`the job keeps its old ${side}: ${messageOf(error)}`],
       }));
       warnings.push(...saved.warnings.map((warning) => `${job.name}: ${warning}`));
     }
@@ -106,9 +111,11 @@ export async function entryEditor(side, list = "", id = "") {
 
   const choices = drivers("output").filter((driver) => !old || outputTypeOf(driver) === typeOfList(list));
   const boxes = copies.map((job) => {
-    const box = checkbox(updated.has(job), (checked) => updated[checked ? "add" : "delete"](job));
-    const hint = isUnchanged(job) ? "It is restarted if it runs." : `Its ${side} differs from this one, and would be replaced whole.`;
-    return labelled(`Apply it to ${job.name}`, box, "", hint);
+    const box = checkbox(jobsToUpdate.has(job), (checked) => (checked ? jobsToUpdate.add(job) : jobsToUpdate.delete(job)));
+    const hint = isUnchanged(job)
+      ? "The job restarts if it is running."
+      : `The job's ${side} has other settings, and all of them would be replaced.`;
+    return labelled(`Apply the change to ${job.name}`, box, "", hint);
   });
   const content = [
     card(
@@ -116,14 +123,14 @@ export async function entryEditor(side, list = "", id = "") {
       h(
         "div",
         { class: "grid" },
-        !old && field("id", { type: "string", "x-required": true, description: "Jobs choose it by this." }, slot.at("id")),
+        !old && field("id", { type: "string", "x-required": true, description: "Jobs refer to it by this ID." }, slot.at("id")),
         field("name", property(definition(side), "name"), slot.at("name")),
       ),
     ),
     card("Connection", side === "input" ? inputForm(slot) : outputForm(slot, typeOfList(list), choices)),
-    copies.length > 0 && card("Jobs made from it", boxes),
+    copies.length > 0 && card("Jobs that use these settings", boxes),
   ];
   const test = () => call("POST", `api/drafts/${listOf()}/test`, slot.block());
-  const about = "Secrets are stored, and never shown again.";
-  return editorPage({ title: old ? `Edit ${id}` : `New ${side}`, about, content, back: `#/${side}s`, verb: "Save", test, save });
+  const description = "Secrets are stored, and never shown again.";
+  return editorPage({ title: old ? `Edit ${id}` : `New ${side}`, description, content, back: `#/${side}s`, saveLabel: "Save", test, save });
 }

@@ -1,4 +1,4 @@
-// A control for each kind of value that the schema has.
+// Form controls for each type of value in the config schema.
 
 import { h } from "./dom.js";
 import { json, label, parseExactly } from "./format.js";
@@ -7,11 +7,12 @@ import { choicesOf, itemsOf, typeOf } from "./schema.js";
 
 /** @typedef {import("./model.js").Slot} Slot */
 
-let fields = 0;
+let fieldCount = 0;
 
 /** Puts a label and a hint around a control. @type {(name: string, control: HTMLElement, path: string, hint?: string) => HTMLElement} */
 export function labelled(name, control, path, hint) {
-  const id = `field-${++fields}`;
+  fieldCount++;
+  const id = `field-${fieldCount}`;
   const input = control.matches("div.secret") ? /** @type {Element} */ (control.firstElementChild) : control;
   const isGroup = input.matches("div");
   const attributes = { id, "aria-describedby": `${id}-hint`, ...(isGroup ? { role: "group", "aria-label": name } : { name: path }) };
@@ -52,10 +53,11 @@ export const field = (key, schema, slot) =>
 
 /** @type {(schema: Schema, slot: Slot) => HTMLElement} */
 function controlFor(schema, slot) {
-  const [choices, items] = [choicesOf(schema), itemsOf(schema)];
-  if (items) return choicesOf(items) ? someOf(choicesOf(items) ?? [], slot) : lines(slot);
+  const choices = choicesOf(schema);
+  const items = itemsOf(schema);
+  if (items) return choicesOf(items) ? checkboxGroup(choicesOf(items) ?? [], slot) : listInput(slot);
   if (choices) {
-    const unset = ["", schema.default ? `Default (${schema.default})` : schema.examples ? "Detect it" : "Default"];
+    const unset = ["", schema.default ? `Default (${schema.default})` : schema.examples ? "Detect automatically" : "Default"];
     const options = choices.map((choice) => [choice, schema.examples ? label(choice) : choice]);
     return select([unset, ...options], slot.text().toLowerCase(), (value) => slot.set(value || undefined));
   }
@@ -63,72 +65,77 @@ function controlFor(schema, slot) {
     case "boolean":
       return checkbox(String(slot.get() ?? schema.default).toLowerCase() === "true", slot.set);
     case "object":
-      return pairs(slot, schema.writeOnly === true);
+      return keyValueInput(slot, schema.writeOnly === true);
     case undefined:
-      return anyJSON(slot);
+      return jsonInput(slot);
   }
-  return schema.writeOnly ? secret(slot) : line(schema, slot);
+  return schema.writeOnly ? secretInput(slot) : textInput(schema, slot);
 }
 
-const verbatim = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
+const noAutocorrect = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
 
-/** A number that is not one goes as text, for the API to name. @type {(schema: Schema, slot: Slot) => HTMLElement} */
-function line(schema, slot) {
-  const [isNumeric, canBeBlank] = [typeOf(schema) !== "string", schema["x-blank"]];
+/** Invalid input in a numeric field is sent as text, so that the API reports it. @type {(schema: Schema, slot: Slot) => HTMLElement} */
+function textInput(schema, slot) {
+  const isNumeric = typeOf(schema) !== "string";
+  const canBeBlank = schema["x-blank"];
   const oninput = () => {
     const text = input.value.trim();
-    slot.set(isNumeric && String(Number(text)) === text ? Number(text) : text || (canBeBlank ? "" : undefined));
+    if (isNumeric && String(Number(text)) === text) slot.set(Number(text));
+    else slot.set(text !== "" || canBeBlank ? text : undefined);
   };
   const fallback = String(schema.default ?? "");
-  const [value, placeholder] = canBeBlank ? [slot.get() == null ? fallback : slot.text(), "None"] : [slot.text(), fallback];
-  const input = h("input", { type: "text", value, placeholder, oninput, ...verbatim });
+  const value = canBeBlank && slot.get() == null ? fallback : slot.text();
+  const placeholder = canBeBlank ? "None" : fallback;
+  const input = h("input", { type: "text", value, placeholder, oninput, ...noAutocorrect });
   return input;
 }
 
 /** @param {Slot} slot */
-function secret(slot) {
-  let kept = slot.get() === mask ? mask : undefined;
-  const oninput = () => slot.set(input.value || kept);
-  const value = kept ? "" : slot.text();
+function secretInput(slot) {
+  let storedMask = slot.get() === mask ? mask : undefined;
+  const oninput = () => slot.set(input.value || storedMask);
+  const value = storedMask ? "" : slot.text();
   /** @type {HTMLInputElement} */
   const input = h("input", {
     type: "password",
     value,
-    placeholder: kept && "Stored; type to replace it",
+    placeholder: storedMask && "Stored; type to replace it",
     autocomplete: "new-password",
     oninput,
   });
   const onclick = () => {
-    [kept, input.placeholder] = [undefined, ""];
+    storedMask = undefined;
+    input.placeholder = "";
     input.dispatchEvent(new Event("input", { bubbles: true }));
     input.focus();
     forget.remove();
   };
   const forget = h("button", { type: "button", onclick }, "Forget");
-  return h("div", { class: "secret" }, input, kept && forget);
+  return h("div", { class: "secret" }, input, storedMask && forget);
 }
 
 /** @param {Slot} slot */
 const listOf = (slot) => [slot.get() ?? []].flat().map(String);
 
 /** @param {Slot} slot */
-function lines(slot) {
+function listInput(slot) {
   const oninput = () => {
     const values = input.value.split("\n").flatMap((value) => value.trim() || []);
     slot.set(values.length > 0 ? values : undefined);
   };
-  const input = h("textarea", { rows: 2, placeholder: "One on each line", oninput, ...verbatim }, listOf(slot).join("\n"));
+  const input = h("textarea", { rows: 2, placeholder: "One value per line", oninput, ...noAutocorrect }, listOf(slot).join("\n"));
   return input;
 }
 
 /** @type {(choices: string[], slot: Slot) => HTMLElement} */
-function someOf(choices, slot) {
+function checkboxGroup(choices, slot) {
   const chosen = new Set(listOf(slot).map((choice) => choice.toLowerCase()));
   const boxes = choices
     .filter((choice) => choice !== "none")
     .map((choice) => {
       const box = checkbox(chosen.has(choice), (checked) => {
-        chosen[checked ? "add" : "delete"](choice);
+        if (checked) chosen.add(choice);
+        else chosen.delete(choice);
         slot.set(choices.filter((other) => other !== "none" && chosen.has(other)));
       });
       return h("label", {}, box, choice);
@@ -137,7 +144,7 @@ function someOf(choices, slot) {
 }
 
 /** @type {(slot: Slot, areSecret: boolean) => HTMLElement} */
-function pairs(slot, areSecret) {
+function keyValueInput(slot, areSecret) {
   /** @type {Set<() => [string, string]>} */
   const rows = new Set();
   const oninput = () => {
@@ -146,18 +153,18 @@ function pairs(slot, areSecret) {
   };
   /** @type {(name: string, value: string) => HTMLElement} */
   function row(name, value) {
-    const kept = value === mask ? mask : "";
-    const key = h("input", { type: "text", value: name, placeholder: "Name", "aria-label": "Name", ...verbatim });
-    const type = areSecret || kept ? "password" : "text";
+    const storedMask = value === mask ? mask : "";
+    const key = h("input", { type: "text", value: name, placeholder: "Name", "aria-label": "Name", ...noAutocorrect });
+    const type = areSecret || storedMask ? "password" : "text";
     const text = h("input", {
       type,
-      value: kept ? "" : value,
-      placeholder: kept ? "Stored" : "Value",
+      value: storedMask ? "" : value,
+      placeholder: storedMask ? "Stored" : "Value",
       "aria-label": "Value",
       autocomplete: "new-password",
     });
     /** @type {() => [string, string]} */
-    const read = () => [key.value.trim(), text.value || kept];
+    const read = () => [key.value.trim(), text.value || storedMask];
     const onclick = () => {
       rows.delete(read);
       element.dispatchEvent(new Event("input", { bubbles: true }));
@@ -180,7 +187,7 @@ function pairs(slot, areSecret) {
 }
 
 /** @param {Slot} slot */
-function anyJSON(slot) {
+function jsonInput(slot) {
   const oninput = () => {
     try {
       slot.set(input.value.trim() === "" ? undefined : parseExactly(input.value));
@@ -189,6 +196,10 @@ function anyJSON(slot) {
       input.setCustomValidity("This must be JSON.");
     }
   };
-  const input = h("textarea", { rows: 3, placeholder: "JSON", oninput, ...verbatim }, isBlock(slot.get()) ? json(slot.get()) : slot.text());
+  const input = h(
+    "textarea",
+    { rows: 3, placeholder: "JSON", oninput, ...noAutocorrect },
+    isBlock(slot.get()) ? json(slot.get()) : slot.text(),
+  );
   return input;
 }

@@ -1,13 +1,13 @@
-// Numbers, times and keys in words.
+// Formats numbers, times and config keys for display.
 
-const whole = new Intl.NumberFormat("en");
-const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-
-/** @param {number} n */
-export const count = (n) => whole.format(n);
+const fullFormat = new Intl.NumberFormat("en");
+const compactFormat = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 /** @param {number} n */
-export const compact = (n) => short.format(n < 10 ? Math.round(n * 10) / 10 : n);
+export const count = (n) => fullFormat.format(n);
+
+/** @param {number} n */
+export const compact = (n) => compactFormat.format(n < 10 ? Math.round(n * 10) / 10 : n);
 
 /** @type {(n: number, noun: string) => string} */
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
@@ -39,7 +39,7 @@ const names = {
   sqlite: "SQLite",
   gcs: "Google Cloud Storage",
   azure: "Azure Blob Storage",
-  filesystem: "Folder",
+  filesystem: "Directory",
   stdout: "Standard output",
   src: "Server",
   auth: "Login",
@@ -51,7 +51,7 @@ const names = {
   transform: "Process",
 };
 
-/** Returns the label for a key of config, a driver or a stage. @param {string} key */
+/** Returns the label for a config key, a driver or a stage. @param {string} key */
 export function label(key) {
   const words = key
     .replaceAll("_", " ")

@@ -1,4 +1,4 @@
-// Lays out the fields of a block: the main ones at once, and the others folded.
+// Lays out the fields of a config block. The main fields are visible, and the others are collapsed.
 
 import { h, replace } from "./dom.js";
 import { field, labelled, select } from "./fields.js";
@@ -6,61 +6,62 @@ import { label } from "./format.js";
 import { definition, drivers, property } from "./schema.js";
 
 /** @typedef {import("./model.js").Slot} Slot */
-/** @typedef {{key: string, schema: Schema, slot: Slot}} Member */
+/** @typedef {{key: string, schema: Schema, slot: Slot}} Setting */
 
 /**
+ * Returns the settings of a schema that a form can edit, each with the slot of its value.
  * @param {Schema} schema
- * @param {Slot[]} places Blocks that may hold each member. A new one goes in the last.
+ * @param {Slot[]} blocks The blocks that may hold each setting. A new value goes in the last block.
  * @param {string[]} [omitted]
- * @returns {Member[]}
+ * @returns {Setting[]}
  */
-export const membersOf = (schema, places, omitted = []) =>
+export const settingsOf = (schema, blocks, omitted = []) =>
   (schema["x-order"] ?? [])
     .filter((key) => !omitted.includes(key) && !property(schema, key)["x-config-only"])
     .map((key) => {
-      const member = property(schema, key);
-      const slots = places.map((place) => place.at(key, ...(member["x-aliases"] ?? [])));
-      return { key, schema: member, slot: slots.find((slot) => slot.get() != null) ?? slots[slots.length - 1] };
+      const setting = property(schema, key);
+      const slots = blocks.map((block) => block.at(key, ...(setting["x-aliases"] ?? [])));
+      return { key, schema: setting, slot: slots.find((slot) => slot.get() != null) ?? slots[slots.length - 1] };
     });
 
-/** @param {Member} member */
+/** @param {Setting} setting */
 const isSection = ({ schema }) => schema["x-order"] !== undefined;
 
-/** @param {Member[]} members */
-export const grid = (members) =>
-  members.length > 0 &&
+/** @param {Setting[]} settings */
+export const grid = (settings) =>
+  settings.length > 0 &&
   h(
     "div",
     { class: "grid" },
-    members.map(({ key, schema, slot }) => field(key, schema, slot)),
+    settings.map(({ key, schema, slot }) => field(key, schema, slot)),
   );
 
 /** @type {(title: string, path: string, isOpen: boolean, content: Child) => HTMLElement} */
-const fold = (title, path, isOpen, content) =>
+const collapsible = (title, path, isOpen, content) =>
   h("details", { "data-path": path, open: isOpen }, h("summary", {}, title), h("div", { class: "stack" }, content));
 
-/** A member that has a value is never hidden. @type {(members: Member[], more?: string) => Child} */
-export function layOut(members, more = "More settings") {
-  const values = members.filter((member) => !isSection(member));
+/** Lays out settings. A setting that has a value is never collapsed. @type {(settings: Setting[], more?: string) => Child} */
+export function layOut(settings, more = "More settings") {
+  const values = settings.filter((setting) => !isSection(setting));
   const hasMain = values.some(({ schema }) => schema["x-main"]);
-  const isWorthFolding = hasMain && values.filter(({ schema }) => !schema["x-main"]).length > 2;
-  const shown = values.filter(({ schema, slot }) => !isWorthFolding || schema["x-main"] || slot.get() != null);
-  const rest = values.filter((member) => !shown.includes(member));
-  const sections = members.filter(isSection).map(({ key, schema, slot }) => {
+  const shouldCollapse = hasMain && values.filter(({ schema }) => !schema["x-main"]).length > 2;
+  const shown = values.filter(({ schema, slot }) => !shouldCollapse || schema["x-main"] || slot.get() != null);
+  const rest = values.filter((setting) => !shown.includes(setting));
+  const sections = settings.filter(isSection).map(({ key, schema, slot }) => {
     const content =
-      key === "destination" ? destinationForm(slot) : layOut(membersOf(schema, [slot]), `More about ${label(key).toLowerCase()}`);
-    return fold(label(key), slot.path, schema["x-main"] === true || slot.get() != null, content);
+      key === "destination" ? destinationForm(slot) : layOut(settingsOf(schema, [slot]), `More about ${label(key).toLowerCase()}`);
+    return collapsible(label(key), slot.path, schema["x-main"] === true || slot.get() != null, content);
   });
-  return [grid(shown), sections, rest.length > 0 && fold(more, "", false, grid(rest))];
+  return [grid(shown), sections, rest.length > 0 && collapsible(more, "", false, grid(rest))];
 }
 
 /**
- * Returns a choice of driver, above the fields of the one that is chosen.
+ * Returns a driver menu, followed by the fields of the selected driver.
  * @param {{name: string, path: string, value: string, options: string[][], hint?: string}} choice
  * @param {(driver: string, old: string) => void} change
  * @param {(driver: string) => Child} fieldsOf
  */
-export function byDriver({ name, path, value, options, hint }, change, fieldsOf) {
+export function driverPicker({ name, path, value, options, hint }, change, fieldsOf) {
   const fields = h("div", { class: "stack" }, fieldsOf(value));
   let old = value;
   const control = select(options, value, (driver) => {
@@ -71,29 +72,34 @@ export function byDriver({ name, path, value, options, hint }, change, fieldsOf)
   return [h("div", { class: "grid" }, labelled(name, control, path, hint)), fields];
 }
 
-/** Returns a change of driver that sets the old one's block aside, in case it is chosen again. @type {(slot: Slot, choice: Slot) => (driver: string, old: string) => void} */
-export function switching(slot, choice) {
-  const aside = new Map();
+/** Returns a handler that switches drivers. It remembers the old driver's settings, in case that driver is selected again. @type {(slot: Slot, choice: Slot) => (driver: string, old: string) => void} */
+export function driverSwitcher(slot, choice) {
+  const settingsByDriver = new Map();
   return (driver, old) => {
-    aside.set(old, slot.at(old).get());
+    settingsByDriver.set(old, slot.at(old).get());
     slot.at(old).set(undefined);
-    if (aside.has(driver)) slot.at(driver).set(aside.get(driver));
+    if (settingsByDriver.has(driver)) slot.at(driver).set(settingsByDriver.get(driver));
     choice.set(driver || undefined);
   };
 }
 
 /** @param {string[]} names */
-export const named = (names) => names.map((name) => [name, label(name)]);
+export const driverOptions = (names) => names.map((name) => [name, label(name)]);
 
 /** @param {Slot} slot */
 function destinationForm(slot) {
   const type = slot.at("type");
-  return byDriver(
-    { name: "Store", path: type.path, value: type.text().toLowerCase(), options: [["", "That of the output"], ...named(drivers("store"))] },
-    switching(slot, type),
+  return driverPicker(
+    {
+      name: "Store",
+      path: type.path,
+      value: type.text().toLowerCase(),
+      options: [["", "Same as the output"], ...driverOptions(drivers("store"))],
+    },
+    driverSwitcher(slot, type),
     (driver) =>
       layOut(
-        [...membersOf(definition(`store.${driver}`), [slot.at(driver)]), ...membersOf(definition("destination"), [slot], ["type"])],
+        [...settingsOf(definition(`store.${driver}`), [slot.at(driver)]), ...settingsOf(definition("destination"), [slot], ["type"])],
         "More about the destination",
       ),
   );

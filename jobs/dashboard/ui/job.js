@@ -1,11 +1,11 @@
-// One job, live.
+// The page of one job.
 
 import { call, get, messageOf, path } from "./api.js";
 import { attachmentsCard } from "./attachments.js";
 import { chart } from "./charts.js";
 import { diagram } from "./diagram.js";
 import { h, update } from "./dom.js";
-import { testOutcome } from "./editor.js";
+import { testResultNotices } from "./editor.js";
 import { compact, count, duration, latency, plural } from "./format.js";
 import {
   advice,
@@ -13,15 +13,29 @@ import {
   conditionBadge,
   conditionOf,
   controls,
+  deadLettersLink,
   describe,
   hasWarnings,
   isFailing,
-  lettersLink,
   progress,
   routeOf,
 } from "./status.js";
 import { samplesOf, store } from "./store.js";
-import { ago, button, buttons, card, closer, confirmed, dialog, empty, facts, heading, linkButton, notice, toast } from "./widgets.js";
+import {
+  ago,
+  button,
+  buttons,
+  card,
+  closeButton,
+  confirmed,
+  dialog,
+  emptyState,
+  facts,
+  heading,
+  linkButton,
+  notice,
+  toast,
+} from "./widgets.js";
 
 /** @type {(idOrName: string) => Page} */
 export function jobPage(idOrName) {
@@ -31,7 +45,7 @@ export function jobPage(idOrName) {
   let checkpoint = "Loading…";
   async function refresh() {
     const job = find();
-    if (!job) return update(element, empty("No such job", "It may have been deleted.", linkButton("Show all jobs", "#/")));
+    if (!job) return update(element, emptyState("No such job", "It may have been deleted.", linkButton("Show all jobs", "#/")));
     update(element, content(job, checkpoint));
     checkpoint = await get(path`api/jobs/${job.id}/checkpoint`).catch(messageOf);
     update(element, content(find() ?? job, checkpoint));
@@ -46,7 +60,7 @@ function content(job, checkpoint) {
   return [
     heading(
       [job.name, " ", conditionBadge(job)],
-      [routeOf(job), job.managed_by === "config" && " · from the config file, and changed there"],
+      [routeOf(job), job.managed_by === "config" && " · defined in the config file; edit it there"],
       controls(job),
       button("Test connection", () => test(job)),
       job.managed_by === "api" && [
@@ -56,7 +70,7 @@ function content(job, checkpoint) {
     ),
     isFailing(job) && notice(conditionOf(job)[0], advice(job), cause && h("pre", {}, describe(cause))),
     hasWarnings(job) && warningsNotice(job),
-    state.needs_restart && notice("busy", "Its settings have changed.", "Restart it to use them."),
+    state.needs_restart && notice("busy", "This job's settings have changed.", "Restart the job to apply them."),
     state.status === "idle" && job.enabled && notice("busy", "This job has not been started.", "Start it to deliver its documents."),
     diagram(job),
     h("div", { class: "columns", "data-key": "charts" }, charts(job)),
@@ -80,11 +94,11 @@ function charts(job) {
   ];
   /** @type {import("./charts.js").Series[]} */
   const latencies = [
-    { name: "Output, a batch", key: "sink_ms", color: 1 },
-    { name: "Source, a page", key: "source_ms", color: 2 },
+    { name: "Output, per batch", key: "sink_ms", color: 1 },
+    { name: "Source, per page", key: "source_ms", color: 2 },
   ];
-  if (job.state.stages.attachments) latencies.push({ name: "Attachments, a document", key: "attachments_ms", color: 3 });
-  const idle = job.state.status === "running" ? "No changes in the last minutes" : "The job is not running";
+  if (job.state.stages.attachments) latencies.push({ name: "Attachments, per document", key: "attachments_ms", color: 3 });
+  const idle = job.state.status === "running" ? "No changes in the last few minutes" : "The job is not running";
   return [
     card(
       "Throughput",
@@ -101,7 +115,7 @@ function deliveryCard(job) {
     "Delivery",
     facts([
       ["Backlog", progress(job)],
-      ["Dead letters", lettersLink(job)],
+      ["Dead letters", deadLettersLink(job)],
       ["Retries", count(state.counts.retries)],
       ["Last progress", ago(state.last_progress)],
     ]),
@@ -120,7 +134,7 @@ function checkpointCard(job, checkpoint) {
     facts([
       ["Feed", checkpoint.feed || "–"],
       ["Saved", ago(checkpoint.saved_at)],
-      ["Standing still", job.state.status === "running" && age > 5 ? `for ${duration(age)}` : "No"],
+      ["Stuck", job.state.status === "running" && age > 5 ? `for ${duration(age)}` : "No"],
     ]),
     h("pre", {}, checkpoint.position || (checkpoint.from_beginning ? "The beginning of the feed" : "No position yet")),
     buttons(button("Reset checkpoint", () => reset(job), { kind: "danger" })),
@@ -131,7 +145,8 @@ function checkpointCard(job, checkpoint) {
 async function reset({ id, state }) {
   const isActive = state.status === "running" || state.restart_at !== null;
   const consequence = "The job reads its feed from the beginning, and delivers every document again. Nothing is removed from the output.";
-  if (!(await confirmed("Reset the checkpoint?", consequence + (isActive ? " It is stopped and started for that." : ""), "Reset"))) return;
+  const restartNote = isActive ? " The job will be stopped and started again." : "";
+  if (!(await confirmed("Reset the checkpoint?", consequence + restartNote, "Reset"))) return;
   if (isActive) await call("POST", path`api/jobs/${id}/stop`);
   try {
     await call("DELETE", path`api/jobs/${id}/checkpoint`);
@@ -143,14 +158,14 @@ async function reset({ id, state }) {
 
 /** @param {Job} job */
 async function test({ id, name }) {
-  const outcome = testOutcome(await call("POST", path`api/jobs/${id}/test`));
-  void dialog(`Connections of ${name}`, outcome, buttons(closer("Close", "")));
+  const outcome = testResultNotices(await call("POST", path`api/jobs/${id}/test`));
+  void dialog(`Connections of ${name}`, outcome, buttons(closeButton("Close", "")));
 }
 
 /** @param {Job} job */
 async function remove({ id, name, state }) {
-  const letters = state.dead_letters > 0 ? ` Its ${plural(state.dead_letters, "dead letter")} will be discarded.` : "";
-  if (!(await confirmed(`Delete ${name}?`, `What it has delivered stays in the output.${letters}`, "Delete"))) return;
-  await call("DELETE", path`api/jobs/${id}?discard_dead_letters=${String(letters !== "")}`);
+  const discardNote = state.dead_letters > 0 ? ` Its ${plural(state.dead_letters, "dead letter")} will be discarded.` : "";
+  if (!(await confirmed(`Delete ${name}?`, `The documents that it has delivered stay in the output.${discardNote}`, "Delete"))) return;
+  await call("DELETE", path`api/jobs/${id}?discard_dead_letters=${String(discardNote !== "")}`);
   location.hash = "#/";
 }

@@ -1,17 +1,17 @@
-// Shows the page that the address's fragment names.
+// The router. It shows the page that the URL's fragment names.
 
 import { messageOf } from "./api.js";
+import { deadLettersPage } from "./dead-letters.js";
 import { byId, h, replace } from "./dom.js";
 import { entriesPage, entryEditor } from "./entries.js";
 import { jobPage } from "./job.js";
 import { jobEditor } from "./job-editor.js";
-import { lettersPage } from "./letters.js";
 import { overviewPage } from "./overview.js";
-import { showShell, signInPage, wantsToken } from "./shell.js";
+import { needsToken, showShell, signInPage } from "./shell.js";
 import { keepPolling, poll, store } from "./store.js";
-import { button, confirmed, empty, linkButton } from "./widgets.js";
+import { button, confirmed, emptyState, linkButton } from "./widgets.js";
 
-/** @type {(steps: string[]) => Page | Promise<Page>} */
+/** @type {(segments: string[]) => Page | Promise<Page>} */
 function pageAt([section, first, second]) {
   switch (section) {
     case "":
@@ -19,7 +19,7 @@ function pageAt([section, first, second]) {
     case "jobs":
       return second === "edit" ? jobEditor(first) : jobPage(first);
     case "dead-letters":
-      return lettersPage(first);
+      return deadLettersPage(first);
     case "new-job":
       return jobEditor();
     case "inputs":
@@ -37,60 +37,71 @@ function pageAt([section, first, second]) {
 
 /** @type {Page | undefined} */
 let page;
-/** An editor that signing in has interrupted. @type {Page | undefined} */
+/** An editor with unsaved changes, which is shown again after the user signs in. @type {Page | undefined} */
 let interrupted;
-let [shownHash, isSigningIn, opened] = [location.hash, false, 0];
+let shownHash = location.hash;
+let isSigningIn = false;
+/** Counts the calls of open, so that a slow page cannot replace a later one. */
+let openCount = 0;
 
-const steps = () => shownHash.replace(/^#\/?/, "").split("/");
+const routeSegments = () => shownHash.replace(/^#\/?/, "").split("/");
 
 /** @param {unknown} error */
 function failedPage(error) {
   const actions = [linkButton("Show all jobs", "#/"), button("Try again", open)];
-  return { title: "Error", element: empty("This page cannot be shown", `${messageOf(error)}.`, actions) };
+  return { title: "Error", element: emptyState("This page cannot be shown", `${messageOf(error)}.`, actions) };
 }
 
 async function open() {
-  const turn = ++opened;
+  openCount++;
+  const thisOpen = openCount;
   if (shownHash !== location.hash) interrupted = undefined;
-  else if (wantsToken() && page?.isDirty?.()) interrupted = page;
-  [page, shownHash, isSigningIn] = [undefined, location.hash, wantsToken()];
-  showShell(steps()[0]);
+  else if (needsToken() && page?.isDirty?.()) interrupted = page;
+  page = undefined;
+  shownHash = location.hash;
+  isSigningIn = needsToken();
+  showShell(routeSegments()[0]);
   replace(byId("main"), h("p", { class: "empty" }, "Loading…"));
   /** @type {Page} */
   let next;
   try {
-    next = isSigningIn ? signInPage() : (interrupted ?? (await pageAt(steps().map(decodeURIComponent))));
+    next = isSigningIn ? signInPage() : (interrupted ?? (await pageAt(routeSegments().map(decodeURIComponent))));
   } catch (error) {
     next = failedPage(error);
   }
-  if (turn !== opened) return;
+  if (thisOpen !== openCount) return;
   page = next;
   if (page === interrupted) interrupted = undefined;
   document.title = `${page.title} · couchflow`;
   replace(byId("main"), page.element);
   void page.refresh?.();
   if (isSigningIn) page.element.querySelector("input")?.focus();
-  else if (turn > 1) byId("main").focus({ preventScroll: true });
+  else if (thisOpen > 1) byId("main").focus({ preventScroll: true });
   scrollTo(0, 0);
 }
 
 store.onChange = () => {
-  showShell(steps()[0]);
-  const isReady = store.now > 0 || wantsToken();
+  showShell(routeSegments()[0]);
+  const isReady = store.now > 0 || needsToken();
+  const signInChanged = needsToken() !== isSigningIn && (store.failure === null || needsToken());
   if (!isReady) replace(byId("main"));
-  else if (opened === 0 || (wantsToken() !== isSigningIn && (store.failure === null || wantsToken()))) void open();
+  else if (openCount === 0 || signInChanged) void open();
   else if (store.failure === null) void page?.refresh?.();
 };
 
 addEventListener("hashchange", async () => {
-  if (location.hash === shownHash || opened === 0) return;
-  if (page?.isDirty?.() && !(await confirmed("Leave without saving?", "Your changes are lost.", "Leave"))) {
+  if (location.hash === shownHash || openCount === 0) return;
+  if (page?.isDirty?.() && !(await confirmed("Leave without saving?", "Your changes will be lost.", "Leave"))) {
     location.hash = shownHash;
     return;
   }
   for (const dialog of document.querySelectorAll("dialog")) dialog.close("");
   await open();
 });
-addEventListener("beforeunload", (event) => page?.isDirty?.() && event.preventDefault());
-document.addEventListener("visibilitychange", () => document.hidden || poll());
+addEventListener("beforeunload", (event) => {
+  if (page?.isDirty?.()) event.preventDefault();
+});
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden) void poll();
+});
 void keepPolling();

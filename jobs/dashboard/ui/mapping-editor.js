@@ -1,4 +1,4 @@
-// Edits a mapping beside the rows that it makes of a sample document.
+// The mapping editor, with a preview of the rows for a sample document.
 
 import { call, messageOf } from "./api.js";
 import { h, replace } from "./dom.js";
@@ -7,10 +7,10 @@ import { json, parseExactly, plural } from "./format.js";
 import { button, buttons, confirmed, notice } from "./widgets.js";
 
 /** @param {Preview} preview */
-function rowsOf({ tables, doc, rejected }) {
+function previewContent({ tables, doc, rejected }) {
   if (rejected) return notice("bad", "This document would fail.", h("pre", {}, rejected));
   if (doc !== undefined) return h("pre", { class: "document" }, json(doc));
-  if (tables.length === 0) return notice("warn", "No mapping matches this document.", "It would be left out.");
+  if (tables.length === 0) return notice("warn", "No mapping matches this document.", "The document would be skipped.");
   /** @param {unknown} value */
   const cell = (value) =>
     h("td", { class: value === null && "faint" }, typeof value === "string" ? value : (JSON.stringify(value ?? undefined) ?? "NULL"));
@@ -42,8 +42,8 @@ function rowsOf({ tables, doc, rejected }) {
 }
 
 /**
- * @param {unknown} mapping The job's, if it has one.
- * @param {() => Block} inputOf Returns the job, as far as its input goes.
+ * @param {unknown} mapping The job's mapping, if it has one.
+ * @param {() => Block} inputOf Returns a job document that has only the id and the input.
  * @returns {{element: Child, read: () => Promise<unknown>}}
  */
 export function mappingEditor(mapping, inputOf) {
@@ -53,9 +53,13 @@ export function mappingEditor(mapping, inputOf) {
   const preview = h("div", { class: "stack preview", role: "status" });
   /** @type {unknown[]} */
   let samples = [];
-  let [sampledFrom, shown, asked, typing] = ["", -1, 0, 0];
+  let sampledFrom = "";
+  let sampleIndex = -1;
+  /** Counts the previews, so that a slow reply cannot replace a later one. */
+  let previewCount = 0;
+  let debounceTimer = 0;
 
-  async function previewed() {
+  async function loadPreview() {
     if (text.value.trim() === "") return null;
     /** @type {unknown} */
     let sample;
@@ -66,13 +70,16 @@ export function mappingEditor(mapping, inputOf) {
     }
     /** @type {Preview} */
     const result = await call("POST", "api/mappings/preview", { text: text.value, doc: sample });
-    return sample === undefined ? notice("good", "The mapping is valid.", "Fetch or paste a document to see its rows.") : rowsOf(result);
+    return sample === undefined
+      ? notice("good", "The mapping is valid.", "Fetch or paste a document to see its rows.")
+      : previewContent(result);
   }
 
   async function showPreview() {
-    const turn = ++asked;
-    const content = await previewed().catch((error) => notice("bad", "There is no preview.", h("pre", {}, messageOf(error))));
-    if (turn === asked) replace(preview, content);
+    previewCount++;
+    const thisPreview = previewCount;
+    const content = await loadPreview().catch((error) => notice("bad", "There is no preview.", h("pre", {}, messageOf(error))));
+    if (thisPreview === previewCount) replace(preview, content);
   }
 
   async function fetchSamples() {
@@ -80,21 +87,24 @@ export function mappingEditor(mapping, inputOf) {
     if (sampledFrom !== json(input) || samples.length === 0) {
       /** @type {{docs: unknown[]}} */
       const { docs } = await call("POST", "api/drafts/jobs/sample", input);
-      [samples, sampledFrom, shown] = [docs, json(input), -1];
+      samples = docs;
+      sampledFrom = json(input);
+      sampleIndex = -1;
     }
     if (samples.length === 0) throw new Error("the input has no documents yet; paste one instead");
   }
 
   async function nextSample() {
     await fetchSamples();
-    shown = (shown + 1) % samples.length;
-    doc.value = json(samples[shown]);
+    sampleIndex = (sampleIndex + 1) % samples.length;
+    doc.value = json(samples[sampleIndex]);
     await showPreview();
   }
 
   async function infer() {
-    if (text.value.trim() !== "" && !(await confirmed("Replace the mapping?", "The one in the editor is lost.", "Replace"))) return;
-    const isPasted = doc.value.trim() !== "" && doc.value !== json(samples[shown]);
+    if (text.value.trim() !== "" && !(await confirmed("Replace the mapping?", "The mapping in the editor will be lost.", "Replace")))
+      return;
+    const isPasted = doc.value.trim() !== "" && doc.value !== json(samples[sampleIndex]);
     if (!isPasted) await fetchSamples();
     /** @type {{text: string}} */
     const inferred = await call("POST", "api/mappings/infer", { docs: isPasted ? [parseExactly(doc.value)] : samples });
@@ -104,21 +114,30 @@ export function mappingEditor(mapping, inputOf) {
   }
 
   const oninput = () => {
-    clearTimeout(typing);
-    typing = setTimeout(showPreview, 250);
+    clearTimeout(debounceTimer);
+    debounceTimer = setTimeout(showPreview, 250);
   };
   const element = [
     h(
       "div",
       { class: "columns", oninput },
-      labelled("Mapping", text, "mapping", "As in a mapping file. Its tables must exist, unless the output may create them."),
-      labelled("Sample document", doc, "sample", "Only for the preview."),
+      labelled(
+        "Mapping",
+        text,
+        "mapping",
+        "The format is that of a mapping file. The tables must exist, unless the output may create them.",
+      ),
+      labelled("Sample document", doc, "sample", "Used only for the preview."),
     ),
     buttons(button("Infer a mapping", infer), button("Fetch a sample", nextSample)),
     preview,
   ];
-  // The API reads the text, which may have comments.
-  const read = async () =>
-    text.value.trim() === "" ? null : /** @type {Preview} */ (await call("POST", "api/mappings/preview", { text: text.value })).mapping;
+  // The API parses the text, because it may have comments.
+  async function read() {
+    if (text.value.trim() === "") return null;
+    /** @type {Preview} */
+    const parsed = await call("POST", "api/mappings/preview", { text: text.value });
+    return parsed.mapping;
+  }
   return { element, read };
 }

@@ -1,6 +1,6 @@
-// Reads and writes the block of config that a form edits. What the form does not show is kept.
+// Reads and writes the block of config that a form edits. Keys that the form does not show are kept.
 
-/** The API shows this for a stored secret, and keeps the secret if it gets it back. */
+/** The API shows this for a stored secret, and keeps the secret if the mask is sent back. */
 export const mask = "********";
 
 /**
@@ -13,7 +13,7 @@ export const isBlock = (value) => typeof value === "object" && value !== null &&
 export const isSame = (a, b) =>
   isBlock(a) && isBlock(b) ? Object.keys({ ...a, ...b }).every((key) => isSame(a[key], b[key])) : JSON.stringify(a) === JSON.stringify(b);
 
-/** One place in a block. Its path is the key by which the API names a mistake there. */
+/** A reference to one value in a config block. Its path is the key that the API's validation errors use. */
 export class Slot {
   /**
    * @param {string} path
@@ -26,7 +26,7 @@ export class Slot {
     this.set = set;
   }
 
-  /** @type {(path: string, value: unknown) => Slot} */
+  /** Returns a slot that holds its own value. @type {(path: string, value: unknown) => Slot} */
   static of(path, value) {
     let held = value;
     return new Slot(
@@ -48,7 +48,7 @@ export class Slot {
     return typeof value === "string" ? value : JSON.stringify(value);
   }
 
-  /** Returns the slot of a member, under whichever of its spellings the block has. @param {string[]} keys */
+  /** Returns the slot of a nested key. Given several aliases, it uses the first that is set. @param {string[]} keys */
   at(...keys) {
     const key = keys.find((spelling) => this.block()[spelling] != null) ?? keys[0];
     return new Slot(

@@ -1,4 +1,4 @@
-// All jobs at a glance.
+// The page that lists all jobs.
 
 import { call, path } from "./api.js";
 import { sparkline } from "./charts.js";
@@ -10,16 +10,16 @@ import {
   conditionBadge,
   conditionOf,
   controls,
+  deadLettersLink,
   describe,
   failureOf,
   hasWarnings,
   isFailing,
-  lettersLink,
   progress,
   routeOf,
 } from "./status.js";
 import { rateOf, samplesOf, store } from "./store.js";
-import { ago, button, buttons, confirmed, empty, heading, linkButton, table } from "./widgets.js";
+import { ago, button, buttons, confirmed, emptyState, heading, linkButton, table } from "./widgets.js";
 
 /** @returns {Page} */
 export function overviewPage() {
@@ -27,9 +27,14 @@ export function overviewPage() {
   const refresh = () =>
     update(
       element,
-      heading("Jobs", verdict(), store.online && button("Take all offline", goOffline), linkButton("New job", "#/new-job", "primary")),
+      heading(
+        "Jobs",
+        healthSummary(),
+        store.online && button("Take all offline", goOffline),
+        linkButton("New job", "#/new-job", "primary"),
+      ),
       store.jobs.length === 0
-        ? empty(
+        ? emptyState(
             "No jobs yet",
             "A job follows one database, and delivers its documents to one output.",
             linkButton("Create the first job", "#/new-job"),
@@ -45,36 +50,36 @@ function namesOf(jobs) {
   return names.join(", ") + (jobs.length > 5 ? " and more" : "");
 }
 
-function verdict() {
+function healthSummary() {
   const total = store.jobs.length;
   const failing = store.jobs.filter(isFailing);
   const warned = store.jobs.filter(hasWarnings);
-  const flowing = store.jobs.filter((job) => ["Following", "Catching up"].includes(conditionOf(job)[1])).length;
+  const healthy = store.jobs.filter((job) => ["Following", "Catching up"].includes(conditionOf(job)[1])).length;
   if (failing.length > 0) return h("span", { class: "alarm" }, `Failing: ${namesOf(failing)}.`);
   if (warned.length > 0) return h("span", { class: "caution" }, `Needs attention: ${namesOf(warned)}.`);
   if (total === 0) return "";
-  return flowing === total ? "Every job is flowing." : `${flowing} of ${plural(total, "job")} flowing.`;
+  return healthy === total ? "Every job is syncing." : `${healthy} of ${plural(total, "job")} syncing.`;
 }
 
 async function goOffline() {
-  const consequence = "Each job delivers what it has read, and stops until you go online again, also if the process is restarted.";
+  const consequence = "Each job delivers what it has read, and stops until you go online again, even if the process is restarted.";
   if (await confirmed("Take all jobs offline?", consequence, "Take offline")) await call("POST", "api/_offline");
 }
 
 function totals() {
-  /** @param {(job: Job) => number} of */
-  const sum = (of) => store.jobs.reduce((total, job) => total + of(job), 0);
+  /** @param {(job: Job) => number} measure */
+  const sum = (measure) => store.jobs.reduce((total, job) => total + measure(job), 0);
   /** @type {(name: string, value: string, unit: string, isBad?: boolean) => HTMLElement} */
   const total = (name, value, unit, isBad) =>
     h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, h("b", { class: isBad && "alarm" }, value), " ", unit));
-  const letters = sum((job) => job.state.dead_letters);
+  const deadLetters = sum((job) => job.state.dead_letters);
   return h(
     "dl",
     { class: "totals" },
     total("Running", count(sum((job) => Number(job.state.status === "running"))), `of ${store.jobs.length}`, store.jobs.some(isFailing)),
     total("Written", compact(sum((job) => rateOf(job, "written"))), "a second"),
     total("Backlog", compact(sum(backlogOf)), "changes"),
-    total("Dead letters", count(letters), letters === 1 ? "document" : "documents", letters > 0),
+    total("Dead letters", count(deadLetters), deadLetters === 1 ? "document" : "documents", deadLetters > 0),
   );
 }
 
@@ -88,7 +93,7 @@ function row(job) {
       conditionBadge(job),
       h("div", { class: "rate" }, sparkline(samplesOf(job)), h("span", {}, `${compact(rateOf(job, "written"))}/s`)),
       progress(job),
-      lettersLink(job),
+      deadLettersLink(job),
       buttons(controls(job)),
     ],
     below: (hasWarnings(job) || failure) && [hasWarnings(job) && warningsLine(job), failure && failureLine(job, failure)],

@@ -25,13 +25,13 @@ export const drivers = (kind) =>
 /** @param {string} driver */
 export const outputTypeOf = (driver) => definition(`output.${driver}`)["x-output-type"] ?? "";
 
-/** Returns the API's lists of outputs. */
+/** Returns the names of the API's output lists, such as outputs_http. */
 export const outputLists = () => (choicesOf(property(definition("document"), "output_type")) ?? []).map((type) => `outputs_${type}`);
 
 /** @param {Schema} schema */
 export const choicesOf = (schema) => schema.anyOf?.[0]?.enum ?? schema.examples;
 
-/** Returns the schema of the items, if this is a list's. @param {Schema} schema */
+/** Returns the schema of the items, if the schema describes a list. @param {Schema} schema */
 export const itemsOf = (schema) => schema.anyOf?.[0]?.items;
 
 /** @param {Schema} schema */

@@ -1,4 +1,4 @@
-// What is around every page: the navigation, the theme, and news of the connection.
+// The frame around every page: navigation, theme, sign-in and connection notices.
 
 import { ApiError, call, hasToken, messageOf, setToken } from "./api.js";
 import { byId, h, update } from "./dom.js";
@@ -18,11 +18,11 @@ function switchTheme() {
   localStorage.setItem(themeKey, root.dataset.theme);
 }
 
-export const wantsToken = () => store.failure instanceof ApiError && store.failure.wantsToken;
+export const needsToken = () => store.failure instanceof ApiError && store.failure.needsToken;
 
-/** @param {string} section The first step of the route. */
+/** @param {string} section The first segment of the route. */
 export function showShell(section) {
-  const letters = store.jobs.reduce((sum, job) => sum + job.state.dead_letters, 0);
+  const deadLetters = store.jobs.reduce((sum, job) => sum + job.state.dead_letters, 0);
   /** @type {(href: string, sections: string[], ...text: Child[]) => HTMLElement} */
   const tab = (href, sections, ...text) => h("a", { href, "aria-current": sections.includes(section) && "page" }, text);
   const signOut = () => {
@@ -36,22 +36,22 @@ export function showShell(section) {
       "nav",
       { "aria-label": "Sections" },
       tab("#/", ["", "jobs", "new-job"], "Jobs"),
-      tab("#/dead-letters", ["dead-letters"], "Dead letters", letters > 0 && h("span", { class: "tally" }, count(letters))),
+      tab("#/dead-letters", ["dead-letters"], "Dead letters", deadLetters > 0 && h("span", { class: "counter" }, count(deadLetters))),
       tab("#/inputs", ["inputs", "new-input"], "Inputs"),
       tab("#/outputs", ["outputs", "new-output"], "Outputs"),
     ),
     buttons(
       button(isDark() ? "Light theme" : "Dark theme", switchTheme, { kind: "plain", key: "theme" }),
-      hasToken() && !wantsToken() && button("Sign out", signOut, { kind: "plain" }),
+      hasToken() && !needsToken() && button("Sign out", signOut, { kind: "plain" }),
     ),
   );
   update(byId("notices"), connectionNotice());
-  byId("main").classList.toggle("stale", store.failure !== null && !wantsToken());
+  byId("main").classList.toggle("stale", store.failure !== null && !needsToken());
 }
 
 function connectionNotice() {
   const { failure, now } = store;
-  if (wantsToken()) return null;
+  if (needsToken()) return null;
   if (failure instanceof ApiError && (failure.status === 401 || failure.status === 403)) {
     return notice(
       "bad",
@@ -61,7 +61,7 @@ function connectionNotice() {
   }
   if (failure !== null) {
     const age = now > 0 ? ` The figures are from ${new Date(now).toLocaleTimeString()}.` : "";
-    return notice("bad", "Disconnected.", `${messageOf(failure)}. Check that the process runs; this page keeps trying.${age}`);
+    return notice("bad", "Disconnected.", `${messageOf(failure)}. Check that the process is running; this page keeps trying.${age}`);
   }
   const goOnline = button("Go online", () => call("POST", "api/_online"), { kind: "primary" });
   return !store.online && notice("warn", "All jobs are offline.", "Nothing is read or delivered. ", goOnline);
@@ -70,7 +70,7 @@ function connectionNotice() {
 /** @returns {Page} */
 export function signInPage() {
   const token = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "current-password" });
-  const refusal = h("small", { class: "mistake", role: "alert" });
+  const refusal = h("small", { class: "field-error", role: "alert" });
   /** @param {Event} event */
   async function onsubmit(event) {
     event.preventDefault();
@@ -82,7 +82,7 @@ export function signInPage() {
     "form",
     { class: "card sign-in", onsubmit },
     h("h1", {}, "Sign in"),
-    labelled("API token", token, "token", "The worker takes it from COUCHFLOW_API_TOKEN. It is kept until this tab is closed."),
+    labelled("API token", token, "token", "This is the worker's COUCHFLOW_API_TOKEN. The browser keeps it until this tab is closed."),
     refusal,
     buttons(h("button", { type: "submit", class: "primary" }, "Sign in")),
   );

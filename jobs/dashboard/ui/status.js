@@ -1,4 +1,4 @@
-// Puts a job's state in words, and offers what can be done about it.
+// Describes a job's state, and builds the buttons that control the job.
 
 import { call, path } from "./api.js";
 import { h } from "./dom.js";
@@ -6,7 +6,7 @@ import { count, duration, label } from "./format.js";
 import { rateOf, samplesOf, secondsSince, store } from "./store.js";
 import { badge, button, confirmed } from "./widgets.js";
 
-/** A call that hangs gives no error. @param {Job} job */
+/** Detects a write that hangs, which reports no error. @param {Job} job */
 const isStalled = (job) => job.state.pending > 0 && job.state.checkpoint_age_seconds > 12 && rateOf(job, "done", 5) === 0;
 
 /** @param {Job} job */
@@ -25,7 +25,10 @@ export const hasWarnings = (job) => job.state.warnings.length > 0;
 export function conditionOf(job) {
   const { state, enabled } = job;
   if (state.status === "error") return state.restart_at ? ["warn", "Restarting"] : ["bad", "Halted"];
-  if (state.status !== "running") return ["quiet", !enabled ? "Disabled" : !store.online ? "Offline" : label(state.status)];
+  if (state.status !== "running") {
+    if (!enabled) return ["quiet", "Disabled"];
+    return ["quiet", store.online ? label(state.status) : "Offline"];
+  }
   if (state.phase === "retrying") return ["warn", "Retrying"];
   if (state.phase !== "draining" && isStalled(job)) return ["warn", "Stalled"];
   if (state.phase !== "draining" && !state.dry_run && isDeadLettering(job)) return ["warn", "Rejecting"];
@@ -44,10 +47,10 @@ export function isFailing(job) {
   return ["warn", "bad"].includes(tone) && condition !== WARNING;
 }
 
-/** Returns the failure that has halted a job, or else its latest. @param {Job} job */
+/** Returns the failure that has halted a job, or else its latest failure. @param {Job} job */
 export const failureOf = ({ state }) => (state.status === "error" ? state.error : null) ?? state.last_error;
 
-/** Returns the failure that is why a job is failing, if it has one. @param {Job} job */
+/** Returns the failure that explains why a job is failing, or null. @param {Job} job */
 export const causeOf = (job) => (isFailing(job) && conditionOf(job)[1] !== "Stalled" ? failureOf(job) : null);
 
 /** @param {Failure} failure */
@@ -56,12 +59,12 @@ export const describe = ({ stage, doc_id, message }) => [stage && label(stage), 
 /** Says what happens next to a job that is failing. @param {Job} job */
 export function advice(job) {
   const { state, managed_by } = job;
-  if (state.restart_at) return `It starts again in ${duration(-secondsSince(state.restart_at))}. Nothing is lost meanwhile.`;
-  if (conditionOf(job)[1] === "Stalled") return "Nothing has been delivered for a while. Look at the output; nothing is lost meanwhile.";
-  if (conditionOf(job)[1] === "Rejecting") return "Its latest changes became dead letters. Mend the cause, and retry them.";
-  if (state.status === "running") return "It keeps trying. Nothing is lost meanwhile.";
+  if (state.restart_at) return `The job restarts in ${duration(-secondsSince(state.restart_at))}. Nothing is lost meanwhile.`;
+  if (conditionOf(job)[1] === "Stalled") return "Nothing has been delivered for a while. Check the output; nothing is lost meanwhile.";
+  if (conditionOf(job)[1] === "Rejecting") return "The latest changes became dead letters. Fix the cause, and retry them.";
+  if (state.status === "running") return "The job keeps retrying. Nothing is lost meanwhile.";
   const remedy = managed_by === "api" ? "edit the job" : `change its ${managed_by}`;
-  return `Nothing is lost. Mend the cause or ${remedy}, and then start it.`;
+  return `Nothing is lost. Fix the cause or ${remedy}, and then start the job.`;
 }
 
 /** @param {Job} job */
@@ -79,11 +82,12 @@ export function progress(job) {
   const left = backlogOf(job);
   if (state.status !== "running") return h("span", { class: "faint" }, "Not reading");
   if (state.backlog === null) {
-    return h("span", { class: "faint" }, state.phase === "catching_up" ? "The server does not say" : "Not known yet");
+    return h("span", { class: "faint" }, state.phase === "catching_up" ? "Not reported by the server" : "Not known yet");
   }
   const rate = rateOf(job, "done", 8);
-  if (state.phase === "following" && state.backlog === 0 && left <= 2 * rate + (state.checkpoint_age_seconds < 3 ? 10 : 0))
-    return h("span", { class: "faint" }, "Caught up");
+  // A job that keeps up still has about two seconds of changes in flight, or a few if it is quiet.
+  const usualPending = 2 * rate + (state.checkpoint_age_seconds < 3 ? 10 : 0);
+  if (state.phase === "following" && state.backlog === 0 && left <= usualPending) return h("span", { class: "faint" }, "Caught up");
   const done = Math.max(state.counts.read - state.pending, 0);
   return h(
     "div",
@@ -97,18 +101,22 @@ export function progress(job) {
 /** @param {Job} job */
 export function controls({ id, name, state, enabled }) {
   /** @type {(verb: string, key: string) => HTMLElement} */
-  const control = (verb, key) => button(label(verb), () => call("POST", path`api/jobs/${id}/${verb}`), { about: name, key });
-  const kill = async () =>
-    (await confirmed(`Kill ${name}?`, "It stays stopped, and reads again what it has not delivered when it is started.", "Kill")) &&
-    call("POST", path`api/jobs/${id}/kill`);
+  const control = (verb, key) => button(label(verb), () => call("POST", path`api/jobs/${id}/${verb}`), { subject: name, key });
+  async function kill() {
+    const consequence = "The job stays stopped. When you start it, it reads the undelivered changes again.";
+    if (await confirmed(`Kill ${name}?`, consequence, "Kill")) await call("POST", path`api/jobs/${id}/kill`);
+  }
   if (state.status === "running" || state.restart_at) {
-    return [state.phase === "draining" ? button("Kill", kill, { about: name }) : control("restart", "restart"), control("stop", "switch")];
+    return [
+      state.phase === "draining" ? button("Kill", kill, { subject: name }) : control("restart", "restart"),
+      control("stop", "switch"),
+    ];
   }
   return enabled && store.online && control("start", "switch");
 }
 
 /** @param {Job} job */
-export function lettersLink({ id, state }) {
+export function deadLettersLink({ id, state }) {
   if (state.dead_letters === 0) return h("span", { class: "faint" }, "0");
-  return h("a", { class: "tally", href: path`#/dead-letters/${id}` }, count(state.dead_letters));
+  return h("a", { class: "counter", href: path`#/dead-letters/${id}` }, count(state.dead_letters));
 }

@@ -1,4 +1,4 @@
-// What every page shows of the jobs, kept fresh by polling.
+// The state of all jobs, which every page shares and polling keeps up to date.
 
 import { get } from "./api.js";
 
@@ -10,24 +10,24 @@ export const store = {
   /** @type {Map<string, Sample[]>} */
   history: new Map(),
   online: true,
-  /** The server's time at the last answer, or 0 before the first. */
+  /** The server's time at the last answer, or 0 before the first answer. */
   now: 0,
   /** Why the last poll failed, if it did. @type {unknown} */
   failure: null,
   onChange: () => {},
 };
 
-let lastSample = 0;
-let latest = Promise.resolve();
+let lastSampleTime = 0;
+let lastPoll = Promise.resolve();
 
 async function read() {
   try {
     /** @type {[{jobs: Job[]}, {now: number, jobs: Record<string, Sample[]>}]} */
-    const [{ jobs }, history] = await Promise.all([get("api/jobs"), get(`api/history?after=${lastSample}`)]);
+    const [{ jobs }, history] = await Promise.all([get("api/jobs"), get(`api/history?after=${lastSampleTime}`)]);
     /** @type {{online: boolean}} */
     const { online } = await get("_status");
     const fresh = new Map(Object.entries(history.jobs));
-    for (const samples of fresh.values()) lastSample = Math.max(lastSample, samples[samples.length - 1].at);
+    for (const samples of fresh.values()) lastSampleTime = Math.max(lastSampleTime, samples[samples.length - 1].at);
     /** @param {string} id */
     const recent = (id) => [...(store.history.get(id) ?? []), ...(fresh.get(id) ?? [])].filter((s) => s.at > history.now - windowMs);
     Object.assign(store, { jobs, online, now: history.now, failure: null, history: new Map(jobs.map(({ id }) => [id, recent(id)])) });
@@ -37,10 +37,10 @@ async function read() {
   store.onChange();
 }
 
-/** Resolves once the store shows the present. Polls never overtake each other. */
+/** Refreshes the store. Polls run one at a time, in order. */
 export function poll() {
-  latest = latest.then(read);
-  return latest;
+  lastPoll = lastPoll.then(read);
+  return lastPoll;
 }
 
 export async function keepPolling() {
@@ -57,5 +57,5 @@ export function rateOf(job, key, last = 3) {
   return samples.reduce((sum, sample) => sum + sample[key], 0) / Math.max(samples.length, 1);
 }
 
-/** Returns the seconds from a time to the server's present. @param {string} time */
+/** Returns the seconds since a time, by the server's clock. @param {string} time */
 export const secondsSince = (time) => (store.now - Date.parse(time)) / 1000;

@@ -1,4 +1,4 @@
-// The parts that pages are made of.
+// The components that pages are built from.
 
 import { messageOf } from "./api.js";
 import { byId, h } from "./dom.js";
@@ -7,9 +7,14 @@ import { poll, secondsSince } from "./store.js";
 
 /** @typedef {"good" | "busy" | "warn" | "bad" | "quiet"} Tone */
 
-/** @type {(title: Child, about: Child, ...actions: Child[]) => HTMLElement} */
-export const heading = (title, about, ...actions) =>
-  h("div", { class: "heading", "data-key": "heading" }, h("div", {}, h("h1", {}, title), about && h("p", {}, about)), buttons(actions));
+/** @type {(title: Child, description: Child, ...actions: Child[]) => HTMLElement} */
+export const heading = (title, description, ...actions) =>
+  h(
+    "div",
+    { class: "heading", "data-key": "heading" },
+    h("div", {}, h("h1", {}, title), description && h("p", {}, description)),
+    buttons(actions),
+  );
 
 /** @type {(...children: Child[]) => HTMLElement} */
 export const buttons = (...children) => h("div", { class: "buttons" }, children);
@@ -25,7 +30,7 @@ export const notice = (tone, title, ...children) =>
   h("div", { class: `notice ${tone}`, "data-key": title }, h("strong", {}, title), " ", children);
 
 /** @type {(title: string, advice: Child, ...actions: Child[]) => HTMLElement} */
-export const empty = (title, advice, ...actions) =>
+export const emptyState = (title, advice, ...actions) =>
   h("div", { class: "card empty", "data-key": title }, h("h2", {}, title), h("p", {}, advice), buttons(actions));
 
 /** @type {(text: string, href: string, kind?: string) => HTMLElement} */
@@ -52,7 +57,7 @@ export const ago = (time) =>
 export function table(kind, columns, rows) {
   /** @type {(child: Child, i: number) => HTMLElement} */
   const cell = (child, i) => h("td", { "data-label": columns[i] }, child);
-  const head = columns.map((name) => h("th", { scope: "col" }, name === "Actions" ? h("span", { class: "unseen" }, name) : name));
+  const head = columns.map((name) => h("th", { scope: "col" }, name === "Actions" ? h("span", { class: "visually-hidden" }, name) : name));
   const bodies = rows.map(({ key, cells, below }) =>
     h(
       "tbody",
@@ -68,7 +73,7 @@ export function table(kind, columns, rows) {
   );
 }
 
-/** Shows the outcome of an action. Bad news stays until it is dismissed. @type {(tone: Tone, text: string) => void} */
+/** Shows the outcome of an action. Warnings and errors stay until they are dismissed. @type {(tone: Tone, text: string) => void} */
 export function toast(tone, text) {
   const close = h("button", { type: "button", class: "plain", "aria-label": "Dismiss", onclick: () => element.remove() }, "×");
   /** @type {HTMLElement} */
@@ -80,12 +85,12 @@ export function toast(tone, text) {
 
 /**
  * Returns a button that is busy while its action runs, and reports a failure. It is not
- * disabled meanwhile, which would take the focus from it.
+ * disabled meanwhile, because a disabled button loses the focus.
  * @param {string} text
  * @param {() => unknown} action
- * @param {{kind?: string, about?: string, key?: string}} [options] about completes the text for a screen reader.
+ * @param {{kind?: string, subject?: string, key?: string}} [options] subject is appended to the text for a screen reader.
  */
-export function button(text, action, { kind, about, key = text } = {}) {
+export function button(text, action, { kind, subject, key = text } = {}) {
   /** @param {Event} event */
   async function onclick(event) {
     const element = /** @type {HTMLElement} */ (event.currentTarget);
@@ -99,7 +104,7 @@ export function button(text, action, { kind, about, key = text } = {}) {
     await poll();
     element.removeAttribute("aria-busy");
   }
-  return h("button", { type: "button", class: kind, "data-key": key, "aria-label": about && `${text} ${about}`, onclick }, text);
+  return h("button", { type: "button", class: kind, "data-key": key, "aria-label": subject && `${text} ${subject}`, onclick }, text);
 }
 
 /** Shows a dialog, and resolves with the value that it is closed with. @type {(title: string, ...children: Child[]) => Promise<string>} */
@@ -115,8 +120,8 @@ export function dialog(title, ...children) {
   });
 }
 
-/** @type {(text: string, value: string, kind?: string) => HTMLElement} */
-export function closer(text, value, kind) {
+/** Returns a button that closes its dialog with the given value. @type {(text: string, value: string, kind?: string) => HTMLElement} */
+export function closeButton(text, value, kind) {
   /** @type {HTMLElement} */
   const element = h(
     "button",
@@ -126,6 +131,6 @@ export function closer(text, value, kind) {
   return element;
 }
 
-/** Asks before something that cannot be undone. @type {(question: string, consequence: string, verb: string) => Promise<boolean>} */
+/** Asks the user to confirm an action that cannot be undone. @type {(question: string, consequence: string, verb: string) => Promise<boolean>} */
 export const confirmed = async (question, consequence, verb) =>
-  (await dialog(question, h("p", {}, consequence), buttons(closer("Cancel", ""), closer(verb, "yes", "danger")))) === "yes";
+  (await dialog(question, h("p", {}, consequence), buttons(closeButton("Cancel", ""), closeButton(verb, "yes", "danger")))) === "yes";

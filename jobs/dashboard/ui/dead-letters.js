@@ -1,30 +1,48 @@
-// Dead letters: the documents that could not be delivered.
+// The page of dead letters: the documents that could not be delivered.
 
 import { ApiError, call, messageOf, path } from "./api.js";
 import { h, update } from "./dom.js";
 import { count, json, label, plural } from "./format.js";
 import { store } from "./store.js";
-import { ago, badge, button, buttons, closer, confirmed, dialog, empty, facts, heading, notice, table, toast } from "./widgets.js";
+import {
+  ago,
+  badge,
+  button,
+  buttons,
+  closeButton,
+  confirmed,
+  dialog,
+  emptyState,
+  facts,
+  heading,
+  notice,
+  table,
+  toast,
+} from "./widgets.js";
 
 const pageSize = 50;
 
 /** @type {(idOrName?: string) => Page} */
-export function lettersPage(idOrName = "") {
-  const [top, list] = [h("div"), h("div", { class: "stack" }, h("p", { class: "empty" }, "Loading…"))];
+export function deadLettersPage(idOrName = "") {
+  const top = h("div");
+  const list = h("div", { class: "stack" }, h("p", { class: "empty" }, "Loading…"));
   const search = h("input", { type: "search", placeholder: "Document id or cause", "aria-label": "Search" });
-  const job = choice("Job", "All jobs", []);
-  const stage = choice(
+  const job = filterMenu("Job", "All jobs", []);
+  const stage = filterMenu(
     "Stage",
     "All stages",
     ["source", "transform", "attachments", "sink", "after_write"].map((s) => [s, label(s)]),
   );
   let jobId = (store.jobs.find(({ name }) => name === idOrName) ?? { id: idOrName }).id;
-  /** Where each page after the first begins, up to the one that is shown. @type {string[]} */
+  /** The cursor of each page from the second to the current page. @type {string[]} */
   let cursors = [];
-  let [awaited, shownFor] = ["", ""];
+  /** The query whose reply is awaited, or "". */
+  let pendingQuery = "";
+  /** The query and queue sizes that the list was last loaded for. */
+  let shownVersion = "";
 
   /** @type {(to: string[]) => Promise<void>} */
-  function turn(to) {
+  function goToPage(to) {
     cursors = to;
     return refresh();
   }
@@ -32,7 +50,7 @@ export function lettersPage(idOrName = "") {
   async function refresh() {
     const jobs = new Map([
       ["", "All jobs"],
-      [jobId, jobId ? "A job that is gone" : "All jobs"],
+      [jobId, jobId ? "A deleted job" : "All jobs"],
     ]);
     for (const { id, name } of store.jobs) jobs.set(id, name);
     update(
@@ -42,59 +60,59 @@ export function lettersPage(idOrName = "") {
     job.value = jobId;
     if (jobId && !store.jobs.some(({ id }) => id === jobId)) {
       update(top, heading("Dead letters", ""));
-      return update(list, empty("No such job", "It may have been deleted. Choose another."));
+      return update(list, emptyState("No such job", "It may have been deleted. Choose another."));
     }
     const filter = { job_id: jobId, stage: stage.value, search: search.value.trim() };
     const query = new URLSearchParams({ ...filter, limit: String(pageSize), after: cursors.at(-1) ?? "" });
-    const isNarrowed = filter.stage + filter.search !== "";
-    // A search reads the whole queue, so it is repeated only if that has changed.
-    const basis = [query, ...store.jobs.map(({ state }) => [state.dead_letters, state.counts.dead_lettered])].join();
-    if (awaited === String(query) || (isNarrowed && basis === shownFor && awaited === "")) return;
-    awaited = String(query);
-    /** @type {Letters | string} */
+    const isFiltered = filter.stage + filter.search !== "";
+    // A search reads the whole queue, so it is repeated only if the query or the queue has changed.
+    const version = [query, ...store.jobs.map(({ state }) => [state.dead_letters, state.counts.dead_lettered])].join();
+    if (pendingQuery === String(query) || (isFiltered && version === shownVersion && pendingQuery === "")) return;
+    pendingQuery = String(query);
+    /** @type {DeadLetterList | string} */
     const page = await call("GET", `api/dlq?${query}`).catch(messageOf);
-    if (awaited !== String(query)) return;
-    awaited = "";
-    shownFor = typeof page === "string" ? "" : basis;
+    if (pendingQuery !== String(query)) return;
+    pendingQuery = "";
+    shownVersion = typeof page === "string" ? "" : version;
     const entries = typeof page === "string" ? [] : page.entries;
-    const retry = isNarrowed
+    const retry = isFiltered
       ? button(`Retry the ${count(entries.length)} shown`, () => retryEach(entries), { kind: "primary" })
       : button("Retry all", () => retryAll(filter.job_id), { kind: "primary" });
     update(
       top,
       heading(
         "Dead letters",
-        "Documents that could not be delivered. A retry delivers the latest state of each.",
+        "Documents that could not be delivered. A retry delivers the latest state of each document.",
         entries.length > 0 && retry,
       ),
     );
     if (typeof page === "string") return update(list, notice("bad", "The dead letters cannot be read. The page keeps trying.", page));
-    if (entries.length === 0 && cursors.length > 0) return turn(cursors.slice(0, -1));
+    if (entries.length === 0 && cursors.length > 0) return goToPage(cursors.slice(0, -1));
     const { next } = page;
     const isEmpty = entries.length === 0 && Object.keys(page.unreadable).length === 0;
     update(
       list,
       Object.entries(page.unreadable).map(([id, error]) => notice("bad", `The queue of ${nameOf(id)} cannot be read.`, error)),
       entries.length > 0 && table("letters", ["Document", "Job", "Stage", "Cause", "Failed", "Actions"], entries.map(row)),
-      isEmpty && isNarrowed && empty("Nothing matches", "Clear the search, or choose another stage."),
-      isEmpty && !isNarrowed && empty("No dead letters", "A document that fails by itself shows here, with its cause."),
+      isEmpty && isFiltered && emptyState("Nothing matches", "Clear the search, or choose another stage."),
+      isEmpty && !isFiltered && emptyState("No dead letters", "A document that cannot be delivered appears here, with the cause."),
       h(
         "div",
         { class: "pager", "data-key": "pager" },
         page.total > 0 && h("span", { class: "faint" }, `${count(entries.length)} shown of ${plural(page.total, "dead letter")}`),
         buttons(
-          cursors.length > 0 && button("Previous", () => turn(cursors.slice(0, -1))),
-          next && button("Next", () => turn([...cursors, next])),
+          cursors.length > 0 && button("Previous", () => goToPage(cursors.slice(0, -1))),
+          next && button("Next", () => goToPage([...cursors, next])),
         ),
       ),
     );
   }
 
-  let typing = 0;
+  let debounceTimer = 0;
   const oninput = () => {
     jobId = job.value;
-    clearTimeout(typing);
-    typing = setTimeout(() => turn([]), 200);
+    clearTimeout(debounceTimer);
+    debounceTimer = setTimeout(() => goToPage([]), 200);
   };
   return {
     title: "Dead letters",
@@ -104,7 +122,7 @@ export function lettersPage(idOrName = "") {
 }
 
 /** @type {(name: string, all: string, options: string[][]) => HTMLSelectElement} */
-const choice = (name, all, options) =>
+const filterMenu = (name, all, options) =>
   h(
     "select",
     { "aria-label": name },
@@ -114,30 +132,31 @@ const choice = (name, all, options) =>
 /** @param {string} id */
 const nameOf = (id) => store.jobs.find((job) => job.id === id)?.name ?? id;
 
-/** @param {Letter} letter */
+/** @param {DeadLetter} letter */
 function row(letter) {
-  const about = letter.doc_id;
+  const subject = letter.doc_id;
   return {
     key: letter.id,
     cells: [
-      button(about, () => show(letter), { kind: "plain name" }),
+      button(subject, () => showDetails(letter), { kind: "plain name" }),
       h("a", { href: path`#/jobs/${letter.job_id}` }, letter.name),
       badge("quiet", label(letter.stage)),
       h("span", { class: "cause" }, letter.cause),
       ago(letter.failed_at),
       buttons(
-        button("Retry", () => retryEach([letter]), { about }),
-        button("Discard", () => discard(letter), { about, kind: "danger" }),
+        button("Retry", () => retryEach([letter]), { subject }),
+        button("Discard", () => discard(letter), { subject, kind: "danger" }),
       ),
     ],
   };
 }
 
-/** @param {Letter} listed */
-async function show(listed) {
-  /** @type {Letter} */
+/** @param {DeadLetter} listed */
+async function showDetails(listed) {
+  /** @type {DeadLetter} */
   const letter = await call("GET", path`api/dlq/${listed.id}`);
-  const asBytes = letter.doc_base64 === undefined ? "The queue keeps no body." : `Not JSON; in base64:\n${letter.doc_base64}`;
+  const fallback =
+    letter.doc_base64 === undefined ? "This dead letter has no body." : `The body is not JSON. In base64:\n${letter.doc_base64}`;
   const choice = await dialog(
     letter.doc_id,
     facts([
@@ -148,47 +167,47 @@ async function show(listed) {
     ]),
     h("h3", {}, "Cause"),
     h("pre", { class: "alarm" }, letter.cause),
-    h("h3", {}, "The document as the stage saw it"),
-    h("pre", { class: "document", tabindex: 0 }, letter.doc === undefined ? asBytes : json(letter.doc)),
-    buttons(closer("Close", ""), closer("Discard", "discard", "danger"), closer("Retry", "retry", "primary")),
+    h("h3", {}, "The document at that stage"),
+    h("pre", { class: "document", tabindex: 0 }, letter.doc === undefined ? fallback : json(letter.doc)),
+    buttons(closeButton("Close", ""), closeButton("Discard", "discard", "danger"), closeButton("Retry", "retry", "primary")),
   );
   if (choice === "retry") await retryEach([letter]);
   if (choice === "discard") await discard(letter);
 }
 
-/** @param {Replayed} outcome */
-function report({ resolved, failed, not_running }) {
+/** @param {ReplayResult} outcome */
+function showReplayResult({ resolved, failed, not_running }) {
   const delivered = `${plural(resolved, "document")} delivered.`;
   const waiting = not_running.length > 0 ? ` Start ${not_running.map(nameOf).join(", ")} to retry the rest.` : "";
-  const again = failed > 0 ? ` ${count(failed)} failed again; mend the document or the output first.` : "";
+  const again = failed > 0 ? ` ${count(failed)} failed again; fix the document or the output first.` : "";
   toast(again + waiting ? "warn" : "good", delivered + again + waiting);
 }
 
 /** @param {string} jobId */
-const retryAll = async (jobId) => report(await call("POST", path`api/dlq/replay?job_id=${jobId}`));
+const retryAll = async (jobId) => showReplayResult(await call("POST", path`api/dlq/replay?job_id=${jobId}`));
 
-/** @param {Letter[]} letters */
+/** @param {DeadLetter[]} letters */
 async function retryEach(letters) {
-  /** @type {Replayed} */
+  /** @type {ReplayResult} */
   const sum = { resolved: 0, failed: 0, not_running: [] };
   for (const letter of letters) {
     try {
-      /** @type {Replayed} */
+      /** @type {ReplayResult} */
       const { resolved, failed } = await call("POST", path`api/dlq/${letter.id}/retry`);
       sum.resolved += resolved;
       sum.failed += failed;
     } catch (error) {
       const code = error instanceof ApiError ? error.code : "";
       if (code === "not_running") sum.not_running = [...new Set([...sum.not_running, letter.job_id])];
-      else if (code !== "not_found") throw error; // Otherwise it has been delivered meanwhile.
+      else if (code !== "not_found") throw error; // not_found means that the document was delivered meanwhile.
     }
   }
-  report(sum);
+  showReplayResult(sum);
 }
 
-/** @param {Letter} letter */
+/** @param {DeadLetter} letter */
 async function discard({ id, doc_id }) {
   const consequence =
-    "The output will lack this change until the document changes again. If the source has lost it, this entry is its last copy.";
+    "The output will lack this change until the document changes again. If the source has lost the document, this dead letter is its last copy.";
   if (await confirmed(`Discard ${doc_id}?`, consequence, "Discard")) await call("DELETE", path`api/dlq/${id}`);
 }
