@@ -343,7 +343,7 @@ var (
 	retrying  = metrics.Gauge{Name: "pipeline_retrying", Unit: "{pipeline}", Help: "1 while some work is failing and being retried, else 0."}
 	standby   = metrics.Gauge{Name: "pipeline_standby", Unit: "{pipeline}", Help: "1 while the pipeline waits for its lease, else 0."}
 	handOvers = metrics.Counter{Name: "pipeline_handovers_total", Unit: "{handover}",
-		Help: "Times that it lost its lease, or its share of a source changed."}
+		Help: "Times that the pipeline lost its lease, or its share of a source changed."}
 	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
 
 	sourceOpens    = metrics.Counter{Name: "source_opens_total", Unit: "{open}", Help: "Times the feed was opened."}

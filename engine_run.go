@@ -85,10 +85,10 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 
 // unlessStopped returns err, or nil if ctx has ended.
 func unlessStopped(ctx context.Context, err error) error {
-	if ctx.Err() != nil {
-		return nil
+	if ctx.Err() == nil {
+		return err
 	}
-	return err
+	return nil
 }
 
 // setUp starts the drivers, loads the checkpoint, points the reader at it, and counts the dead letters.
