@@ -14,51 +14,52 @@ const (
 	maxPlaceholders = 65535
 	// maxKeyChars is the 3,072 bytes of an index in utf8mb4, less room for some numbers.
 	maxKeyChars = 750
-	// exact keeps apart case, accents and trailing spaces. Each server reads only
+	// exactCollation keeps apart case, accents and trailing spaces. Each server reads only
 	// the comment that is meant for it.
-	exact = " CHARACTER SET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */"
+	exactCollation = " CHARACTER SET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */"
 )
 
 func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
-		Name: "mysql", Quote: "`", MaxName: 64,
-		TypeName: typeName, Referring: referring, StampType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
-		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertTakesAnyKey: true, RowLock: " LOCK IN SHARE MODE",
-		SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
-		OldRowsNote: "MySQL keeps deleted rows in its data files until they are overwritten, and in its logs, backups and delayed replicas until those expire",
-		Stamps: sqlsink.StampSyntax{
-			NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", Layout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
-		},
+		Name: "mysql", Quote: "`", MaxNameBytes: 64,
+		TypeName: typeName, ForeignKeyType: foreignKeyType, TimeType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
+		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertMatchesAnyKey: true,
+		NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", StampLayout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
+		RowLock: " LOCK IN SHARE MODE", SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },
-		Classify: classify, Disconnected: disconnected,
+		Classify: classify, IsDisconnect: isDisconnect,
+		ErasureNote: "MySQL keeps deleted rows in its data files until they are overwritten, " +
+			"and in its logs, backups and delayed replicas until those expire",
 	}
 }
 
-func typeName(t coltype.Declared, indexed int) string {
-	name, known := map[coltype.Kind]string{
-		coltype.Integer: "BIGINT", coltype.Decimal: "DECIMAL(65,30)", coltype.Float: "DOUBLE", coltype.Boolean: "BOOLEAN",
-		coltype.Date: "DATE", coltype.Timestamp: "DATETIME(6)",
-	}[t.Kind]
+var typeNames = map[coltype.Kind]string{
+	coltype.Integer: "BIGINT", coltype.Decimal: "DECIMAL(65,30)", coltype.Float: "DOUBLE", coltype.Boolean: "BOOLEAN",
+	coltype.Date: "DATE", coltype.Timestamp: "DATETIME(6)",
+}
+
+func typeName(t coltype.Declared, indexWidth int) string {
 	switch {
 	case t.Kind == coltype.Decimal && t.Size > 0:
 		return fmt.Sprintf("DECIMAL(%d,%d)", t.Size, t.Scale)
-	case known:
-		return name
-	case indexed > 0:
-		return fmt.Sprintf("VARCHAR(%d)", cmp.Or(t.Size, maxKeyChars/indexed)) + exact
-	case t.Size > 0 && t.Size <= 500: // Longer ones soon outgrow a row.
+	case typeNames[t.Kind] != "":
+		return typeNames[t.Kind]
+	case indexWidth > 0:
+		return fmt.Sprintf("VARCHAR(%d)", cmp.Or(t.Size, maxKeyChars/indexWidth)) + exactCollation
+	case t.Size > 0 && t.Size <= 500: // Longer VARCHARs soon outgrow a row.
 		return fmt.Sprintf("VARCHAR(%d) CHARACTER SET utf8mb4", t.Size)
 	}
 	return "LONGTEXT CHARACTER SET utf8mb4" // Also for JSON, whose own type rounds long numbers.
 }
 
-// referring keeps the parent's collation, as it must, and shortens text to fit an index.
-func referring(parent *sqlsink.Column, indexed int) string {
+// foreignKeyType keeps the parent's collation, as it must, and shortens text to fit an index.
+func foreignKeyType(parent *sqlsink.Column, indexWidth int) string {
 	size := parent.Type.MaxChars
-	return strings.Replace(parent.Type.Name, fmt.Sprintf("(%d)", size), fmt.Sprintf("(%d)", min(size, maxKeyChars/indexed)), 1)
+	shortened := min(size, maxKeyChars/indexWidth)
+	return strings.Replace(parent.Type.Name, fmt.Sprintf("(%d)", size), fmt.Sprintf("(%d)", shortened), 1)
 }
 
-func spell(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
+func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 	// VALUES() is the form that both servers have.
 	syntax := sqlsink.Syntax{
 		Now: "UTC_TIMESTAMP(6)", Old: "%s", New: "VALUES(%s)",
@@ -66,34 +67,35 @@ func spell(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 			return "NOT (CAST(" + stored + " AS BINARY) <=> CAST(" + bound + " AS BINARY))"
 		},
 	}
-	text := spellMatching
+	renderVerb := renderWhere
 	if s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert {
-		text = spellInsert
+		renderVerb = renderInsert
 	}
-	return []sqlsink.Call{{SQL: text(syntax, s, len(rows)), Args: sqlsink.Flatten(s, rows, bind)}}
+	return []sqlsink.Call{{SQL: renderVerb(syntax, s, len(rows)), Args: sqlsink.Flatten(s, rows, bind)}}
 }
 
-func spellInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
-	names, stamps := syntax.Inserted(s)
-	insert := "INSERT INTO " + s.Table + " (" + names + ") VALUES " + sqlsink.Repeat("("+sqlsink.Repeat("?", len(s.Columns))+stamps+")", rows)
+func renderInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
+	names, times := syntax.InsertColumns(s)
+	tuple := "(" + sqlsink.Repeat("?", len(s.Columns)) + times + ")"
+	insert := "INSERT INTO " + s.Table + " (" + names + ") VALUES " + sqlsink.Repeat(tuple, rows)
 	if s.Verb == sqlsink.Insert {
 		return insert
 	}
 	var assignments []string
-	if s.UpdatedAt != nil { // First, since each assignment sees those before it.
-		assignments = append(assignments, fmt.Sprintf("%s = IF(%s, %s, %[1]s)", s.UpdatedAt.Quoted, syntax.Changes(s), "VALUES("+s.UpdatedAt.Quoted+")"))
+	if s.UpdatedAt != nil { // This goes first, since each assignment sees the results of earlier assignments.
+		assignments = append(assignments, fmt.Sprintf("%s = IF(%s, VALUES(%[1]s), %[1]s)", s.UpdatedAt.Quoted, syntax.ChangeCondition(s)))
 	}
 	// The writer upserts only rows that exist and that it has locked. If another
-	// unique index leads to a different row, giving that this key must fail.
+	// unique index leads to a different row, assigning the key to that row makes the statement fail.
 	for _, c := range s.Key {
 		assignments = append(assignments, c.Quoted+" = VALUES("+c.Quoted+")")
 	}
 	return insert + " ON DUPLICATE KEY UPDATE " + strings.Join(append(assignments, syntax.Assignments(s)...), ", ")
 }
 
-func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
+func renderWhere(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
 	placeholders := sqlsink.List(s.Columns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Kind == coltype.Decimal { // Text would be compared with it as a double.
+		if c.Type.Kind == coltype.Decimal { // The server would compare a decimal with text as doubles.
 			return fmt.Sprintf("CAST(? AS DECIMAL(%d,%d))", c.Type.Precision, c.Type.Scale)
 		}
 		return "?"
@@ -111,15 +113,18 @@ func spellMatching(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string
 	case sqlsink.Select:
 		condition += " FOR UPDATE"
 	}
-	return syntax.Matching(&hinted, condition, sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
-		switch c.Type.Kind {
-		case coltype.Text:
-			return c.Quoted
-		case coltype.Integer, coltype.Boolean:
-			return c.Quoted + " + 0" // A BIT would come as bytes.
-		}
-		return "CAST(" + c.Quoted + " AS CHAR)"
-	}))
+	return syntax.Where(&hinted, condition, sqlsink.List(s.Returns, asText))
+}
+
+// asText selects a column in a form that its type can convert again.
+func asText(_ int, c *sqlsink.Column) string {
+	switch c.Type.Kind {
+	case coltype.Text:
+		return c.Quoted
+	case coltype.Integer, coltype.Boolean:
+		return c.Quoted + " + 0" // A BIT would come as bytes.
+	}
+	return "CAST(" + c.Quoted + " AS CHAR)"
 }
 
 // deleteFrom forces the index in each server's way. MariaDB takes FORCE INDEX only in
@@ -135,7 +140,8 @@ func deleteFrom(s *sqlsink.Statement) string {
 func bind(c *sqlsink.Column, text string) any {
 	if c.Type.Kind != coltype.Integer && c.Type.Kind != coltype.Boolean {
 		return text
-	} else if n, err := strconv.ParseInt(text, 10, 64); err == nil {
+	}
+	if n, err := strconv.ParseInt(text, 10, 64); err == nil {
 		return n
 	}
 	n, _ := strconv.ParseUint(text, 10, 64) // Its range was checked when it was converted.

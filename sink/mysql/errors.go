@@ -15,10 +15,10 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
-// classify goes by the error's number, and else by its SQLSTATE.
+// classify gives an error its class by its number, or else by its SQLSTATE.
 func classify(err error) error {
-	server, answered := errors.AsType[*mysql.MySQLError](err)
-	if !answered {
+	server, isFromServer := errors.AsType[*mysql.MySQLError](err)
+	if !isFromServer {
 		return classifyDriver(err)
 	}
 	err = errs.WithMessage(err, quotedValue.ReplaceAllString(err.Error(), "$1 '...'$2"))
@@ -40,7 +40,7 @@ func classify(err error) error {
 		return couchflow.Fatal(fmt.Errorf("%w; add ssl-mode=VERIFY_IDENTITY to the URL", err))
 	case 1176, 1203, 1226, 1461: // an index that was just dropped, the limits of an account or server
 		return err
-	case 167, 1467, 4084: // a used-up AUTO_INCREMENT or sequence
+	case 167, 1467, 4084: // an exhausted AUTO_INCREMENT or sequence
 		return couchflow.Fatal(err)
 	case 1052, 1356, 1442, 1449, 3098: // a broken trigger or view, a table that Group Replication refuses
 		return couchflow.Fatal(err)
@@ -56,14 +56,19 @@ func classify(err error) error {
 	return err
 }
 
+// handshakeErrors are the ways in which the driver and the server cannot agree on a login.
+var handshakeErrors = []error{
+	mysql.ErrNoTLS, mysql.ErrCleartextPassword, mysql.ErrNativePassword, mysql.ErrOldPassword, mysql.ErrUnknownPlugin, mysql.ErrOldProtocol,
+}
+
 func classifyDriver(err error) error {
 	if _, isUntrusted := errors.AsType[x509.UnknownAuthorityError](err); isUntrusted {
 		err = fmt.Errorf("%w; give the certificate of the server's CA as the CA file (CAFile, or ca_file in config)", err)
 	}
-	refusals := []error{mysql.ErrNoTLS, mysql.ErrCleartextPassword, mysql.ErrNativePassword, mysql.ErrOldPassword, mysql.ErrUnknownPlugin, mysql.ErrOldProtocol}
 	if errors.Is(err, mysql.ErrPktTooLarge) {
 		return couchflow.Reject(err)
-	} else if slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }) {
+	}
+	if slices.ContainsFunc(handshakeErrors, func(target error) bool { return errors.Is(err, target) }) {
 		return couchflow.Fatal(err)
 	}
 	return sqlerr.Classify(err)
@@ -71,17 +76,17 @@ func classifyDriver(err error) error {
 
 // isReadOnly reports whether err says that the server takes no writes.
 func isReadOnly(err error) bool {
-	if server, answered := errors.AsType[*mysql.MySQLError](err); answered {
-		// By an option, for a transaction, or for InnoDB.
+	if server, isFromServer := errors.AsType[*mysql.MySQLError](err); isFromServer {
+		// The server, the transaction or InnoDB is read-only.
 		return slices.Contains([]uint16{1290, 1792, 1836, 1874}, server.Number)
 	}
 	return errors.Is(err, sqlerr.ErrReadOnly)
 }
 
-// quotedValue runs to the last mention of a key or column, or else to the end.
+// quotedValue matches a value in a message, up to the last mention of a key or column, or else to the end.
 var quotedValue = regexp.MustCompile(`(?s)(entry|value:?|string:?) (?:[^'\s]+$|'(?:.*'( for (?:key|column|function) | from )|.*))`)
 
-func disconnected(err error) bool {
-	server, answered := errors.AsType[*mysql.MySQLError](err)
-	return !answered || string(server.SQLState[:2]) == "08" || server.Number == 1927 // The connection was killed.
+func isDisconnect(err error) bool {
+	server, isFromServer := errors.AsType[*mysql.MySQLError](err)
+	return !isFromServer || string(server.SQLState[:2]) == "08" || server.Number == 1927 // The connection was killed.
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// An sslMode is a value of MySQL's ssl-mode. Each is stricter than the one before.
+// An sslMode is a value of MySQL's ssl-mode. The modes are in order of strictness.
 type sslMode int
 
 const (
@@ -28,6 +28,11 @@ const (
 	modeVerifyCA
 	modeVerifyIdentity
 )
+
+// driverModes has the mode for each value of the driver's own parameter, tls.
+var driverModes = map[string]sslMode{
+	"": modeUnset, "false": modeDisabled, "preferred": modePreferred, "skip-verify": modeRequired, "true": modeVerifyIdentity,
+}
 
 // sslOptions are the parameters of MySQL's own clients, which the driver does not know.
 type sslOptions struct {
@@ -80,9 +85,7 @@ func configureTLS(config *mysql.Config, caFile string) error {
 		}
 		options.mode = modePreferred
 	}
-	driverMode, known := map[string]sslMode{
-		"": modeUnset, "false": modeDisabled, "preferred": modePreferred, "skip-verify": modeRequired, "true": modeVerifyIdentity,
-	}[config.TLSConfig]
+	driverMode, known := driverModes[config.TLSConfig]
 	if !known {
 		return errors.New("the URL's tls names a registered configuration, which cannot be combined with ssl-mode or a CA file")
 	}
@@ -108,8 +111,8 @@ func configureTLS(config *mysql.Config, caFile string) error {
 	return nil
 }
 
-// isClearTextNotable reports whether a connection could be in clear text that leaves the machine.
-func isClearTextNotable(config *mysql.Config) bool {
+// mayLeaveHostUnencrypted reports whether a connection could go to another machine in clear text.
+func mayLeaveHostUnencrypted(config *mysql.Config) bool {
 	requiresTLS := config.TLS != nil && !config.AllowFallbackToPlaintext
 	if requiresTLS || config.Net == "unix" {
 		return false

@@ -46,6 +46,7 @@ func addCertificate(t *testing.T, server *testserver.Server, name string) (certF
 }
 
 func TestSSLModes(t *testing.T) {
+	testenv.FullOnly(t)
 	server := testenv.Private(t, testserver.MySQL)
 	address := testsql.EmptyDatabase(t, server.URL)
 	admin := testsql.OpenMySQL(t, address, nil)

@@ -1,6 +1,7 @@
 package oracle
 
 import (
+	"cmp"
 	"database/sql"
 	"fmt"
 	"slices"
@@ -32,25 +33,25 @@ func placeholders(columns []*sqlsink.Column, before int) string {
 	return sqlsink.List(columns, func(i int, c *sqlsink.Column) string { return placeholder(c, before+i+1) })
 }
 
-func placeholder(c *sqlsink.Column, n int) string {
-	format, converted := map[string]string{
-		"NUMBER": "TO_NUMBER(:%d)", "FLOAT": "TO_NUMBER(:%d)", "BOOLEAN": "TO_BOOLEAN(:%d)",
-		"BINARY_FLOAT": "TO_BINARY_FLOAT(:%d)", "BINARY_DOUBLE": "TO_BINARY_DOUBLE(:%d)",
-		"DATE":         "TO_DATE(:%d, 'YYYY-MM-DD HH24:MI:SS', 'NLS_CALENDAR=GREGORIAN')",
-		plainTimestamp: "TO_TIMESTAMP(:%d, 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN')",
-		zonedTimestamp: "FROM_TZ(TO_TIMESTAMP(:%d, 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN'), '+00:00')",
-		"CLOB":         "TO_CLOB(:%d)", "NCLOB": "TO_NCLOB(:%d)", "JSON": "JSON(TO_CLOB(:%d))",
-	}[c.Type.Variant]
-	if c.Type.Padded { // Or it would not equal the value that it was stored from.
-		format = "CAST(:%d AS " + c.Type.Name + ")"
-	} else if !converted {
-		format = ":%d"
-	}
-	return fmt.Sprintf(format, n)
+// conversions has, by variant, the format that converts a bound text.
+var conversions = map[string]string{
+	"NUMBER": "TO_NUMBER(:%d)", "FLOAT": "TO_NUMBER(:%d)", "BOOLEAN": "TO_BOOLEAN(:%d)",
+	"BINARY_FLOAT": "TO_BINARY_FLOAT(:%d)", "BINARY_DOUBLE": "TO_BINARY_DOUBLE(:%d)",
+	"DATE":         "TO_DATE(:%d, 'YYYY-MM-DD HH24:MI:SS', 'NLS_CALENDAR=GREGORIAN')",
+	plainTimestamp: "TO_TIMESTAMP(:%d, 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN')",
+	zonedTimestamp: "FROM_TZ(TO_TIMESTAMP(:%d, 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN'), '+00:00')",
+	"CLOB":         "TO_CLOB(:%d)", "NCLOB": "TO_NCLOB(:%d)", "JSON": "JSON(TO_CLOB(:%d))",
 }
 
-// asText selects a column in a form that its type can read back.
-func asText(c *sqlsink.Column) string {
+func placeholder(c *sqlsink.Column, n int) string {
+	if c.Type.Padded { // Without the cast, the stored value would not equal the bound text.
+		return fmt.Sprintf("CAST(:%d AS %s)", n, c.Type.Name)
+	}
+	return fmt.Sprintf(cmp.Or(conversions[c.Type.Variant], ":%d"), n)
+}
+
+// asText selects a column in a form that its type can convert again.
+func asText(_ int, c *sqlsink.Column) string {
 	switch c.Type.Variant {
 	case "DATE", plainTimestamp:
 		return "TO_CHAR(CAST(" + c.Quoted + " AS TIMESTAMP(9)), 'YYYY-MM-DD HH24:MI:SS.FF9', 'NLS_CALENDAR=GREGORIAN')"
@@ -62,7 +63,7 @@ func asText(c *sqlsink.Column) string {
 
 // bindText writes 19.95 as 1995E-2, since the decimal point depends on the session.
 func bindText(c *sqlsink.Column, text string) string {
-	if c.Type.Kind != coltype.Decimal && c.Type.Kind != coltype.Float || !strings.Contains(text, ".") {
+	if !c.Type.Kind.In(coltype.Decimal, coltype.Float) || !strings.Contains(text, ".") {
 		return text
 	}
 	d, _ := coltype.ParseNumber(text) // It was parsed when it was converted.
@@ -89,14 +90,14 @@ func bindArray(c *sqlsink.Column, i int, rows sqlsink.Rows) any {
 }
 
 // bindStamps puts the stamps of a statement before its columns, and their values before each
-// row: the new one, and then the old one of a Restamp. As literals, they would make the
+// row: the new stamp, and for a Restamp then the old stamp. As literals, they would make the
 // server parse and cache a new statement for each batch.
 func bindStamps(s *sqlsink.Statement, rows sqlsink.Rows) (*sqlsink.Statement, sqlsink.Rows) {
 	var stamps []string
 	switch {
 	case s.Verb == sqlsink.Restamp:
 		stamps = []string{s.Stamp, s.OldStamp}
-	case s.UpdatedAt != nil && (s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert || s.Verb == sqlsink.Mark):
+	case s.UpdatedAt != nil && (s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert || s.Verb == sqlsink.SoftDelete):
 		stamps = []string{s.Stamp}
 	default:
 		return s, rows

@@ -160,7 +160,7 @@ func (f *fake) QueryContext(_ context.Context, query string, named []driver.Name
 			if query == columnsQuery {
 				result.rows = append(result.rows, []any{c[0], c[1], c[2], c[3], c[4], c[5], "Y", nil, "NO", c[7], cmp.Or(f.charset, "AL32UTF8"), "0"})
 			} else if c[6] != nil {
-				result.rows = append(result.rows, []any{"key", c[0], "1", "1"})
+				result.rows = append(result.rows, []any{"key", c[0], "1", "0", "1"})
 			}
 		}
 	case nowQuery:

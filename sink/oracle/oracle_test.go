@@ -265,7 +265,7 @@ func TestErrorClasses(t *testing.T) {
 			require.Len(t, server.calls, 1, "there is no commit")
 		}
 	}
-	require.True(t, disconnected(io.EOF) && disconnected(network.NewOracleError(3113)) && !disconnected(network.NewOracleError(60)))
+	require.True(t, isDisconnect(io.EOF) && isDisconnect(network.NewOracleError(3113)) && !isDisconnect(network.NewOracleError(60)))
 }
 
 func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {

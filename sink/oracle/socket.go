@@ -17,7 +17,7 @@ import (
 // gracePeriod is how long a server has to answer a request to stop, or to log off.
 const gracePeriod = 2 * time.Second
 
-// A socket is the network connection under one of the driver's. A login may dial several times.
+// A socket is the network connection under a connection of the driver. A login may dial several times.
 type socket struct {
 	current atomic.Pointer[net.Conn]
 	closed  atomic.Bool
@@ -60,7 +60,7 @@ func (d dialer) DialContext(ctx context.Context, network, address string) (net.C
 	return conn, err
 }
 
-// A connector wraps one that uses a [dialer].
+// A connector wraps a driver's connector that uses a [dialer].
 type connector struct{ driver.Connector }
 
 func (c connector) Connect(ctx context.Context) (driver.Conn, error) {
@@ -92,7 +92,7 @@ type driverConn interface {
 	driver.SessionResetter
 }
 
-// A connection is the driver's, with its socket.
+// A connection is a connection of the driver, with its socket.
 type connection struct {
 	driverConn
 	socket *socket
@@ -108,7 +108,7 @@ func (c *connection) Close() error {
 	return c.driverConn.Close()
 }
 
-// watch implements [sqlsink.Handle.Watch]. It can do nothing for a handle of the caller's.
+// watch implements [sqlsink.Handle.Watch]. It can do nothing for a handle that the caller opened.
 func watch(ctx context.Context, conn *sql.Conn) (stop func()) {
 	stop = func() {}
 	_ = conn.Raw(func(raw any) error { // If conn is closed, its next call says so.

@@ -23,7 +23,7 @@ type Config struct {
 	// "postgres://user:password@host/database?pool_max_conns=8". Of several
 	// hosts, the sink takes the first that is not read-only.
 	URL string
-	// Pool is a ready pool, which stays the caller's to close.
+	// Pool is an open pool, which the caller must close.
 	Pool *pgxpool.Pool
 
 	// Schema must exist. By default the connection's search path decides.
@@ -33,7 +33,7 @@ type Config struct {
 	// counted. In an id or a key it is always rejected.
 	RejectNUL bool
 
-	// Mapping turns documents into rows of its tables. Without one, each document
+	// Mapping turns documents into rows of its tables. Without a mapping, each document
 	// is a row of the document table, which is created if it is missing.
 	Mapping *mapping.Set
 	// CreateTables lets Start create missing tables, keys and indexes, and add
@@ -46,27 +46,28 @@ type Config struct {
 
 	// Table names the document table. The default is "documents".
 	Table string
-	// SoftDelete keeps the row of a deleted document there, with the body that it
-	// last stored or else the tombstone, and sets a further column, deleted_at.
-	// A Remove only marks a row that is there.
+	// SoftDelete keeps a deleted document's row in the document table, with its last
+	// body or else the tombstone, and sets a further column, deleted_at.
+	// A [couchflow.Remove] sets deleted_at only on a row that exists.
 	SoftDelete bool
-	// KeyByOrigin adds the column origin to its key, so that several databases
-	// can share it.
+	// KeyByOrigin adds the column origin to the document table's key, so that several
+	// databases can share the table.
 	KeyByOrigin bool
 }
 
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
-		Schema: c.Schema, RejectNUL: c.RejectNUL, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
-		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin,
+		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
+		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin, RejectNUL: c.RejectNUL,
 	}
 }
 
-// pool returns the pool to use.
+// pool returns the caller's pool, or else a new pool for the URL.
 func (c Config) pool() (*pgxpool.Pool, error) {
 	if (c.URL == "") == (c.Pool == nil) {
 		return nil, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("Pool"))
-	} else if c.URL == "" {
+	}
+	if c.Pool != nil {
 		return c.Pool, nil
 	}
 	config, err := parseURL(c.URL)
@@ -77,8 +78,8 @@ func (c Config) pool() (*pgxpool.Pool, error) {
 }
 
 func parseURL(url string) (*pgxpool.Config, error) {
-	if err := sqlsink.CheckPassword(url); err != nil {
-		return nil, err
+	if sqlsink.HasAmbiguousPassword(url) {
+		return nil, sqlsink.ErrMalformedURL
 	}
 	config, err := pgxpool.ParseConfig(url)
 	if err != nil {
@@ -96,7 +97,7 @@ func parseURL(url string) (*pgxpool.Config, error) {
 	if conn.ValidateConnect == nil && !strings.Contains(url, "target_session_attrs") {
 		conn.ValidateConnect = refuseStandby
 	}
-	// The default names its prepared statements, which PgBouncer can lose. This
+	// The default mode names its prepared statements, which PgBouncer can lose. This
 	// matters only to users of Sink.DB.
 	if !strings.Contains(url, "default_query_exec_mode") {
 		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
@@ -104,8 +105,8 @@ func parseURL(url string) (*pgxpool.Config, error) {
 	return config, nil
 }
 
-// urlError leaves out the connection string. pgx hides the password in it, but
-// cannot always find that in a string which it failed to parse.
+// urlError returns pgx's error without the connection string. pgx hides the password, but
+// cannot always find the password in a string that it failed to parse.
 func urlError(err error) error {
 	parse, ok := errors.AsType[*pgconn.ParseConfigError](err)
 	if !ok {

@@ -11,32 +11,56 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
-// durableCommit leaves the stricter settings as they are.
+// durableCommit makes one commit synchronous. It leaves a stricter setting as it is.
 const durableCommit = `SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'`
 
-// lowerTimeout lowers the timeout $1 to $2 milliseconds for one transaction, if the server has it.
+// lowerTimeout lowers the timeout $1 to $2 milliseconds for one transaction, if the server has that setting.
 const lowerTimeout = `SELECT set_config($1, $2, true) WHERE current_setting($1, true)::interval NOT BETWEEN '1ms' AND ($2 || 'ms')::interval`
 
-// A database uses only unnamed statements, which suit any pooler whatever mode
-// the caller's pool is in.
+// A database implements [sqlsink.Database]. It uses only unnamed statements, which suit any
+// pooler whatever mode the caller's pool is in.
 type database struct {
-	pool *pgxpool.Pool
+	// pool is nil if the Config is invalid.
+	pool     *pgxpool.Pool
+	ownsPool bool
+	// handle opens a *sql.DB on the pool when it is first called.
+	handle func() *sql.DB
 	// buffers holds *[]byte, to encode rows in.
-	buffers *sync.Pool
+	buffers sync.Pool
 }
 
-func newDatabase(pool *pgxpool.Pool) database {
-	return database{pool, &sync.Pool{New: func() any { return new([]byte) }}}
+func newDatabase(pool *pgxpool.Pool, ownsPool bool) *database {
+	return &database{
+		pool: pool, ownsPool: ownsPool,
+		handle:  sync.OnceValue(func() *sql.DB { return stdlib.OpenDBFromPool(pool) }),
+		buffers: sync.Pool{New: func() any { return new([]byte) }},
+	}
 }
 
-// withConn runs use on one connection of the pool. If that is on a standby, it closes them all.
-func (d database) withConn(ctx context.Context, use func(*pgconn.PgConn) error) error {
+func (d *database) Limits() couchflow.Limits {
+	return sqlsink.PoolLimits(int(d.pool.Stat().MaxConns()))
+}
+
+func (d *database) Close() error {
+	if d.pool == nil {
+		return nil
+	}
+	err := d.handle().Close()
+	if d.ownsPool {
+		d.pool.Close()
+	}
+	return err
+}
+
+// withConn runs use on one connection of the pool. If the server is a standby, withConn closes all the pool's connections.
+func (d *database) withConn(ctx context.Context, use func(*pgconn.PgConn) error) error {
 	return d.pool.AcquireFunc(ctx, func(pooled *pgxpool.Conn) error {
 		conn := pooled.Conn().PgConn()
 		err := use(conn)
@@ -48,7 +72,7 @@ func (d database) withConn(ctx context.Context, use func(*pgconn.PgConn) error) 
 	})
 }
 
-func (d database) Vet(ctx context.Context) error {
+func (d *database) CheckConnection(ctx context.Context) error {
 	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
 		if encoding := conn.ParameterStatus("client_encoding"); encoding != "UTF8" {
 			return couchflow.Fatal(fmt.Errorf("the connection's client_encoding is %s, which would garble text; set it to UTF8", encoding))
@@ -57,11 +81,11 @@ func (d database) Vet(ctx context.Context) error {
 	})
 }
 
-func (d database) SelectText(ctx context.Context, text string) (sqlsink.Rows, error) {
+func (d *database) QuerySQL(ctx context.Context, text string) (sqlsink.Rows, error) {
 	return d.query(ctx, text)
 }
 
-func (d database) query(ctx context.Context, statement string, args ...[]byte) (rows sqlsink.Rows, err error) {
+func (d *database) query(ctx context.Context, statement string, args ...[]byte) (rows sqlsink.Rows, err error) {
 	err = d.withConn(ctx, func(conn *pgconn.PgConn) error {
 		result := conn.ExecParams(ctx, statement, args, nil, nil, nil).Read()
 		if result.Err == nil {
@@ -89,21 +113,21 @@ func rowsOf(result *pgconn.Result) sqlsink.Rows {
 	return rows
 }
 
-func (d database) Define(ctx context.Context, statement string) error {
+func (d *database) ExecDDL(ctx context.Context, statement string) error {
 	_, err := d.query(ctx, statement)
 	return err
 }
 
-func (d database) Probe(ctx context.Context, s *sqlsink.Statement) error {
-	_, err := d.query(ctx, "EXPLAIN "+spell(s), make([][]byte, len(s.Columns))...)
+func (d *database) Probe(ctx context.Context, s *sqlsink.Statement) error {
+	_, err := d.query(ctx, "EXPLAIN "+render(s), make([][]byte, len(s.Columns))...)
 	return err
 }
 
-func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) error {
+func (d *database) Transact(ctx context.Context, work func(sqlsink.Tx) error) error {
 	// The pool drops a connection whose rollback failed.
 	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
-		tx := &transaction{conn: conn, buffers: d.buffers}
-		// At a stricter level, a transaction would fail whenever another had taken its turn first.
+		tx := &transaction{conn: conn, buffers: &d.buffers}
+		// At a stricter level, a transaction would fail whenever another had updated couchflow_stamps first.
 		tx.queue("BEGIN ISOLATION LEVEL READ COMMITTED", nil, nil)
 		tx.queue(durableCommit, nil, nil)
 		queueTimeouts(ctx, tx)
@@ -115,26 +139,26 @@ func (d database) Transact(ctx context.Context, work func(sqlsink.Tx) error) err
 			_ = tx.conn.Exec(ctx, "ROLLBACK").Close()
 			return err
 		}
-		// COMMIT travels alone. Sent with the rest, it would let the write of a dead
-		// process wait out a lock and then land on top of newer rows.
+		// COMMIT is sent alone. If it were sent with the rest, the write of a dead process
+		// could wait for a lock, and then overwrite newer rows.
 		return tx.conn.Exec(ctx, "COMMIT").Close()
 	})
 }
 
-// queueTimeouts has the server end a transaction whose client is cut off without a word,
+// queueTimeouts has the server end a transaction whose client is silently cut off,
 // which would otherwise keep its locks for hours.
 func queueTimeouts(ctx context.Context, tx *transaction) {
 	lower := func(setting string, timeout time.Duration) {
 		milliseconds := strconv.FormatInt(min(timeout.Milliseconds(), math.MaxInt32), 10)
 		tx.queue(lowerTimeout, nil, toBytes([]string{setting, milliseconds}))
 	}
-	silence := sqlsink.MaxSilence
+	idleTimeout := sqlsink.IdleTimeout
 	if deadline, ok := ctx.Deadline(); ok {
 		// A second later, so that the error is the client's own.
 		timeLeft := max(time.Until(deadline), 0) + time.Second
-		silence = min(silence, timeLeft)
+		idleTimeout = min(idleTimeout, timeLeft)
 		// This setting also covers a message that is cut short. It came with PostgreSQL 17.
 		lower("transaction_timeout", timeLeft)
 	}
-	lower("idle_in_transaction_session_timeout", silence)
+	lower("idle_in_transaction_session_timeout", idleTimeout)
 }

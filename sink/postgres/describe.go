@@ -9,19 +9,21 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
-// columnsQuery looks through domains to their base types. Its last value is a query that finds
-// a sequence which has outgrown its column, as those made before PostgreSQL 10 can.
+// columnsQuery returns two values about the table, and then the values that columnOf reads. It resolves
+// domains to their base types. exhausted_query finds a sequence that has outgrown its column,
+// as a sequence from before PostgreSQL 10 can.
 const columnsQuery = `WITH RECURSIVE base (num, type, modifier, defaulted) AS (
-	SELECT attnum, atttypid, atttypmod, atthasdef OR attidentity <> '' FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+	SELECT attnum, atttypid, atttypmod, atthasdef OR attidentity <> '' FROM pg_attribute
+	WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
 	UNION ALL
 	SELECT num, typbasetype, typtypmod, defaulted OR typdefault IS NOT NULL FROM base JOIN pg_type ON oid = type AND typtype = 'd')
-SELECT attname, format_type(atttypid, atttypmod), format_type(t.oid, -1), t.typname,
+SELECT (SELECT nspname FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE r.oid = attrelid) AS table_schema,
+	(SELECT 1 FROM pg_trigger WHERE tgrelid = attrelid AND NOT tgisinternal LIMIT 1) AS has_triggers,
+	attname, format_type(atttypid, atttypmod), format_type(t.oid, -1), t.typname,
 	CASE e.typtype WHEN 'd' THEN 'domain' ELSE e.typname END, modifier,
 	attnotnull::int, defaulted::int, (attgenerated <> '' OR attidentity = 'a')::int, (NOT c.collisdeterministic OR t.typname = 'citext')::int,
-	(SELECT 1 FROM pg_trigger WHERE tgrelid = attrelid AND NOT tgisinternal LIMIT 1),
-	(SELECT nspname FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE r.oid = attrelid),
 	(SELECT format('SELECT 1 FROM %s WHERE last_value > %s', s, CASE t.typname WHEN 'int2' THEN 32767 ELSE 2147483647 END)
-		FROM pg_get_serial_sequence($1, attname) AS s WHERE s IS NOT NULL AND t.typname IN ('int2', 'int4'))
+		FROM pg_get_serial_sequence($1, attname) AS s WHERE s IS NOT NULL AND t.typname IN ('int2', 'int4')) AS exhausted_query
 FROM base JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = num JOIN pg_type t ON t.oid = type AND t.typtype <> 'd'
 LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A' LEFT JOIN pg_collation c ON c.oid = attcollation ORDER BY num`
 
@@ -30,42 +32,42 @@ FROM pg_index CROSS JOIN generate_series(0, indnkeyatts - 1) AS n
 LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[n] LEFT JOIN pg_collation c ON c.oid = indcollation[n]
 WHERE indrelid = to_regclass($1) AND indisvalid AND indpred IS NULL ORDER BY indexrelid, n`
 
-func (d database) Describe(ctx context.Context, schema, table string) (*sqlsink.Shape, error) {
-	name := dialect().Quoted(table)
-	if schema != "" {
-		name = dialect().Quoted(schema) + "." + name
-	}
-	columns, err := d.query(ctx, columnsQuery, []byte(name))
+func (d *database) Describe(ctx context.Context, schema, table string) (*sqlsink.TableInfo, error) {
+	name := []byte(dialect().Qualified(schema, table))
+	columns, err := d.query(ctx, columnsQuery, name)
 	if len(columns) == 0 {
 		return nil, err
 	}
-	shape := &sqlsink.Shape{
-		Schema: columns[0][11].String, Triggers: sqlsink.True(columns[0][10]),
-		MaxBytes: 512 << 20, // A message must stay under 1 GiB.
+	info := &sqlsink.TableInfo{MaxBytes: 512 << 20} // A message must stay under 1 GiB.
+	sqlsink.Scan(columns[0], &info.Schema, &info.HasTriggers)
+	for _, row := range columns {
+		info.Columns = append(info.Columns, columnOf(row[2:]))
 	}
-	for _, c := range columns {
-		t := typeOf(c[3].String, sqlsink.Number(c[5]))
-		if c[4].Valid {
-			t = arrayOf(c[4].String, sqlsink.Number(c[5]))
-		}
-		t.Name, t.Variant, t.NoNUL = c[1].String, c[2].String, c[3].String != "bytea"
-		shape.Columns = append(shape.Columns, sqlsink.Column{
-			Name: c[0].String, Type: t, NotNull: sqlsink.True(c[6]), HasDefault: sqlsink.True(c[7]), Generated: sqlsink.True(c[8]), Inexact: sqlsink.True(c[9]) || t.Padded,
-			UsedUpQuery: c[12].String,
-		})
-	}
-	indexed, err := d.query(ctx, indexesQuery, []byte(name))
-	for _, c := range indexed {
-		if shape.AddIndexed(c[0].String, c[1].String, sqlsink.True(c[2])); sqlsink.True(c[3]) {
-			shape.MarkInexact(c[1].String)
-		}
-	}
-	return shape, err
+	indexes, err := d.query(ctx, indexesQuery, name)
+	info.AddIndexes(indexes)
+	return info, err
 }
 
-// typeOf reads a type's name and its modifier, which is negative if it has none.
+func columnOf(row sqlsink.Row) (c sqlsink.Column) {
+	var fullType, castType, baseType, elementType string
+	var modifier int
+	sqlsink.Scan(row, &c.Name, &fullType, &castType, &baseType, &elementType, &modifier,
+		&c.NotNull, &c.HasDefault, &c.Generated, &c.Inexact, &c.ExhaustedQuery)
+	c.Type = typeOf(baseType, modifier)
+	if elementType != "" {
+		c.Type = arrayOf(elementType, modifier)
+	}
+	c.Type.Name = fullType
+	c.Type.Variant = castType
+	c.Type.NoNUL = baseType != "bytea"
+	c.Inexact = c.Inexact || c.Type.Padded
+	return c
+}
+
+// typeOf returns the type for a name and a type modifier, which is negative if the column has none.
 func typeOf(name string, modifier int) coltype.Type {
-	size, fraction := max(modifier-4, 0), 6
+	size := max(modifier-4, 0)
+	fraction := 6
 	if modifier >= 0 {
 		fraction = modifier
 	}
@@ -91,10 +93,10 @@ func typeOf(name string, modifier int) coltype.Type {
 	case "timestamp", "timestamptz":
 		return coltype.Type{Kind: coltype.Timestamp, Scale: fraction, Layout: time.RFC3339Nano}
 	case "json", "jsonb":
-		return coltype.Type{Kind: coltype.JSON, Parses: true}
+		return coltype.Type{Kind: coltype.JSON, ValidatesJSON: true}
 	case "uuid":
 		return coltype.Type{Kind: coltype.UUID}
-	case "money", "name", "char", "domain": // They could round, or cut short, in silence.
+	case "money", "name", "char", "domain": // These types could silently round or truncate a value.
 		return coltype.Type{}
 	case "interval", "timetz":
 		if modifier >= 0 {

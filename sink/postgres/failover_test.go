@@ -61,6 +61,7 @@ func openConnections(t *testing.T, db *sql.DB) {
 }
 
 func TestFailover(t *testing.T) {
+	testenv.FullOnly(t)
 	primary := testenv.Private(t, testserver.PostgreSQL)
 	setUp := startSink(t, postgres.Config{URL: primary.URL}).DB()
 	require.NoError(t, checkpoint.NewSQL(setUp).Start(t.Context(), couchflow.Env{}))
@@ -138,6 +139,7 @@ func TestFailover(t *testing.T) {
 }
 
 func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	primary := testenv.Private(t, testserver.PostgreSQL)
 	standby := testsql.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
 	sink := newSink(t, postgres.Config{URL: "postgres://postgres@" + hostOf(t, primary) + "," + hostOf(t, standby) + "/postgres?sslmode=disable"})

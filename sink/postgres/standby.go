@@ -18,7 +18,7 @@ func requireWritable(ctx context.Context, conn *pgconn.PgConn) error {
 	return result.Err
 }
 
-// refuseStandby validates a new connection. If it fails, pgx tries the next host.
+// refuseStandby validates a new connection. If the validation fails, pgx tries the next host.
 func refuseStandby(ctx context.Context, conn *pgconn.PgConn) error {
 	err := requireWritable(ctx, conn)
 	if sqlerr.ReadOnly(err) {
@@ -31,5 +31,5 @@ func refuseStandby(ctx context.Context, conn *pgconn.PgConn) error {
 // A pooler gives its clients a process id that is not the server's.
 func endPoolerSession(ctx context.Context, conn *pgconn.PgConn) {
 	statement := fmt.Sprintf("%s AND pg_backend_pid() <> %d", sqlerr.EndReadOnlySession, conn.PID())
-	_ = conn.Exec(ctx, statement).Close() // It succeeds by failing.
+	_ = conn.Exec(ctx, statement).Close() // The statement ends its own session, so an error is expected.
 }

@@ -18,15 +18,16 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
-// sendBytes is the most encoded rows that a transaction holds, unless one row is larger.
+// sendBytes is the most bytes of encoded rows that a transaction buffers, unless one row is larger.
 const sendBytes = 2 << 20
 
-// A transaction sends its statements together, in a round trip for each sendBytes.
+// A transaction implements [sqlsink.Tx]. It sends its statements together, in one round trip for each sendBytes.
 type transaction struct {
 	conn    *pgconn.PgConn
 	buffers *sync.Pool
 	batch   pgconn.Batch
-	queued  []*sqlsink.Statement // nil for those of its own
+	// queued has an element for each statement in batch, which is nil for plain SQL.
+	queued []*sqlsink.Statement
 	// queuedBytes is the size of the rows in batch.
 	queuedBytes int
 }
@@ -49,7 +50,7 @@ func (t *transaction) Exec(ctx context.Context, s *sqlsink.Statement, rows sqlsi
 	}
 	buffer := t.buffers.Get().(*[]byte)
 	*buffer = slices.Grow((*buffer)[:0], size)
-	t.queue(spell(s), s, arraysOf(*buffer, s, rows))
+	t.queue(render(s), s, encodeArrays(*buffer, s, rows))
 	t.queuedBytes += size
 	if size <= sendBytes {
 		t.buffers.Put(buffer) // The batch has a copy.
@@ -64,42 +65,43 @@ func (t *transaction) Select(ctx context.Context, s *sqlsink.Statement, rows sql
 	return t.flush(ctx)
 }
 
-func (t *transaction) ExecText(_ context.Context, text string, args ...string) error {
+func (t *transaction) ExecSQL(_ context.Context, text string, args ...string) error {
 	t.queue(text, nil, toBytes(args)) // The bytes of a text are its binary format.
 	return nil
 }
 
-func (t *transaction) SelectText(ctx context.Context, text string) (sqlsink.Rows, error) {
+func (t *transaction) QuerySQL(ctx context.Context, text string) (sqlsink.Rows, error) {
 	t.queue(text, nil, nil)
 	return t.flush(ctx)
 }
 
-// flush returns the rows of the last statement.
+// flush sends the queued statements, and returns the rows of the last statement.
 func (t *transaction) flush(ctx context.Context) (sqlsink.Rows, error) {
 	results, err := t.conn.ExecBatch(ctx, &t.batch).ReadAll()
 	queued := t.queued
-	t.batch, t.queued, t.queuedBytes = pgconn.Batch{}, nil, 0
+	*t = transaction{conn: t.conn, buffers: t.buffers}
 	if err == nil && len(results) > 0 {
 		return rowsOf(results[len(results)-1]), nil
 	}
 	done := len(slices.DeleteFunc(results, func(r *pgconn.Result) bool { return r.Err != nil }))
 	if done < len(queued) && queued[done] != nil {
-		err = queued[done].Wrap(blameValue(queued[done], err))
+		err = queued[done].Wrap(rejectUnparsedValue(queued[done], err))
 	}
 	return nil, err
 }
 
-// blameValue rejects the errors with which some types, such as tsvector, refuse
-// their input. The statement itself was tried at the start.
-func blameValue(s *sqlsink.Statement, err error) error {
+// rejectUnparsedValue rejects the errors with which some types, such as tsvector, refuse
+// their input. The statement itself is sound, since Start has probed it.
+func rejectUnparsedValue(s *sqlsink.Statement, err error) error {
 	isOpaque := func(c *sqlsink.Column) bool { return cmp.Or(c.Type.Element, &c.Type).Kind == coltype.Opaque }
-	if pg, ok := errors.AsType[*pgconn.PgError](err); ok && (pg.Code == "42601" || pg.Code == "XX000") && slices.ContainsFunc(s.Columns, isOpaque) {
+	pg, isFromServer := errors.AsType[*pgconn.PgError](err)
+	if isFromServer && (pg.Code == "42601" || pg.Code == "XX000") && slices.ContainsFunc(s.Columns, isOpaque) {
 		return couchflow.Reject(errs.WithMessage(err, "the server could not parse a value (SQLSTATE "+pg.Code+")"))
 	}
 	return err
 }
 
-// encodedSize returns the bytes that arraysOf needs for the rows.
+// encodedSize returns the bytes that encodeArrays needs for the rows.
 func encodedSize(rows sqlsink.Rows) int {
 	const headerSize, lengthSize = 20, 4
 	size := headerSize * len(rows[0])
@@ -111,11 +113,12 @@ func encodedSize(rows sqlsink.Rows) int {
 	return size
 }
 
-// arraysOf returns each column of the rows as an array in the binary format, all
+// encodeArrays returns each column of the rows as an array in the binary format, all
 // appended to buffer. pgx would encode them by reflection, a value at a time.
-func arraysOf(buffer []byte, s *sqlsink.Statement, rows sqlsink.Rows) (arrays [][]byte) {
+func encodeArrays(buffer []byte, s *sqlsink.Statement, rows sqlsink.Rows) (arrays [][]byte) {
 	for i := range rows[0] {
-		start, element := len(buffer), pgtype.TextOID
+		start := len(buffer)
+		element := pgtype.TextOID
 		if s.Columns[i].Type.Variant == "bytea" {
 			element = pgtype.ByteaOID
 		}
@@ -124,9 +127,10 @@ func arraysOf(buffer []byte, s *sqlsink.Statement, rows sqlsink.Rows) (arrays []
 		}
 		for _, row := range rows {
 			if value := row[i]; value.Valid {
-				buffer = append(binary.BigEndian.AppendUint32(buffer, uint32(len(value.String))), value.String...)
+				buffer = binary.BigEndian.AppendUint32(buffer, uint32(len(value.String)))
+				buffer = append(buffer, value.String...)
 			} else {
-				buffer = binary.BigEndian.AppendUint32(buffer, math.MaxUint32)
+				buffer = binary.BigEndian.AppendUint32(buffer, math.MaxUint32) // A length of -1 is NULL.
 			}
 		}
 		arrays = append(arrays, buffer[start:])

@@ -16,15 +16,17 @@ const maxVariables = 32766
 
 func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
-		Name: "sqlite", Quote: `"`, MaxName: math.MaxInt16,
-		TypeName: typeName, StampType: "TEXT", SerialKey: "INTEGER PRIMARY KEY",
+		Name: "sqlite", Quote: `"`, MaxNameBytes: math.MaxInt16,
+		TypeName: typeName, TimeType: "TEXT", SerialKey: "INTEGER PRIMARY KEY",
+		NowQuery: "SELECT strftime('%Y-%m-%d %H:%M:%f')", StampLayout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
 		MustWriteFirst: true, FirstRowOnly: " LIMIT 1", Placeholder: "?",
-		Stamps: sqlsink.StampSyntax{
-			NowQuery: "SELECT strftime('%Y-%m-%d %H:%M:%f')", Layout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
-		},
 		MaxRows:  func(s *sqlsink.Statement) int { return maxVariables / len(s.Columns) },
-		Classify: sqlerr.Classify, Disconnected: func(error) bool { return false },
+		Classify: sqlerr.Classify, IsDisconnect: func(error) bool { return false },
 	}
+}
+
+var typeNames = map[coltype.Kind]string{
+	coltype.Integer: "INTEGER", coltype.Float: "REAL", coltype.Boolean: "BOOLEAN", coltype.Date: "DATE", coltype.Timestamp: "TIMESTAMP",
 }
 
 func typeName(t coltype.Declared, _ int) string {
@@ -34,17 +36,15 @@ func typeName(t coltype.Declared, _ int) string {
 	case t.Kind == coltype.Decimal:
 		return "" // Any numeric type would round a number that has to be kept as text.
 	}
-	return cmp.Or(map[coltype.Kind]string{
-		coltype.Integer: "INTEGER", coltype.Float: "REAL", coltype.Boolean: "BOOLEAN", coltype.Date: "DATE", coltype.Timestamp: "TIMESTAMP",
-	}[t.Kind], "TEXT")
+	return cmp.Or(typeNames[t.Kind], "TEXT")
 }
 
-func spell(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
+func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 	syntax := sqlsink.Syntax{
 		Now: "strftime('%Y-%m-%dT%H:%M:%fZ')", Old: "d.%s", New: "excluded.%s",
 		Differs: func(_ *sqlsink.Column, stored, bound string) string { return stored + " IS NOT " + bound },
 	}
-	// The catalogue does not show the collation of a column that has no index.
+	// The comparison names its collation, since Describe cannot see the collation of a column without an index.
 	exact := sqlsink.List(s.Columns, func(i int, _ *sqlsink.Column) string { return fmt.Sprintf("column%d COLLATE BINARY", i+1) })
 	returns := sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
 		if c.Type.Kind == coltype.Dynamic {
@@ -66,14 +66,15 @@ func bind(c *sqlsink.Column, text string) any {
 	case coltype.Dynamic:
 		if text == "true" || text == "false" {
 			return text == "true"
-		} else if !rawjson.IsNumber(text) {
+		}
+		if !rawjson.IsNumber(text) {
 			text, _ = rawjson.Text(text)
 			return text
 		}
 	default:
 		return text
 	}
-	if number := coltype.Binary(text); number != nil {
+	if number := coltype.ExactNumber(text); number != nil {
 		return number
 	}
 	return text

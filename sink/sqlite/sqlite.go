@@ -13,27 +13,25 @@ package sqlite
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
-	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
 // Config says where and how to write. It needs either Path or DB.
 type Config struct {
-	// Path is the database file. A new one is put in WAL mode, so that other
+	// Path is the database file. A new file is put in WAL mode, so that other
 	// programs can read it meanwhile, and every commit is synced to disk.
 	Path string
-	// DB is a ready handle, which stays the caller's to close. Writes are as
+	// DB is an open handle, which the caller must close. Writes are as
 	// durable as its synchronous setting.
 	DB *sql.DB
 
-	// Mapping turns documents into rows of its tables. Without one, each document
+	// Mapping turns documents into rows of its tables. Without a mapping, each document
 	// is a row of the document table, which is created if it is missing.
 	Mapping *mapping.Set
 	// CreateTables lets Start create missing tables, keys and indexes, and add
@@ -46,12 +44,12 @@ type Config struct {
 
 	// Table names the document table. The default is "documents".
 	Table string
-	// SoftDelete keeps the row of a deleted document there, with the body that it
-	// last stored or else the tombstone, and sets a further column, deleted_at.
-	// A Remove only marks a row that is there.
+	// SoftDelete keeps a deleted document's row in the document table, with its last
+	// body or else the tombstone, and sets a further column, deleted_at.
+	// A [couchflow.Remove] sets deleted_at only on a row that exists.
 	SoftDelete bool
-	// KeyByOrigin adds the column origin to its key, so that several databases
-	// can share it.
+	// KeyByOrigin adds the column origin to the document table's key, so that several
+	// databases can share the table.
 	KeyByOrigin bool
 }
 
@@ -62,88 +60,56 @@ func (c Config) options() sqlsink.Options {
 	}
 }
 
-// A Sink writes to one database. It is safe for concurrent use, and several
-// pipelines may share it.
+// A Sink writes to one database. It is safe for concurrent use, and several pipelines may share it.
+// Besides the methods below, it has these, which every SQL sink has:
+//
+//   - Write ([couchflow.Sink]) stores a batch. Each document is written in one transaction.
+//   - Start ([couchflow.Starter]) creates the tables that it may, except in a dry run, and checks them.
+//   - Check ([couchflow.Checker]) makes the checks of Start, and changes nothing.
+//   - CheckLinks ([couchflow.LinkChecker]) fails unless every mapping has a column for attachment links.
+//   - Limits ([couchflow.Limiter]) asks for one write at a time, which is all that SQLite can do.
+//   - Mirrors ([couchflow.Mirror]) returns true, so documents that stop matching a filter are removed.
+//   - IsEmpty ([couchflow.EmptyChecker]) reports whether none of the sink's tables has a row.
+//   - Warnings ([couchflow.Warner]) reports an account that cannot record who owns the tables, and skipped removals.
+//   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
+//   - Close() error closes the file, unless the handle is the caller's.
 type Sink struct {
-	db     *sql.DB
-	ownsDB bool
-	writer *sqlsink.Writer
+	*sharedSink
+	db *sql.DB
 }
 
-var _ interface {
-	couchflow.Sink
-	couchflow.Starter
-	couchflow.Checker
-	couchflow.Limiter
-	couchflow.LinkChecker
-	couchflow.Mirror
-	couchflow.EmptyChecker
-	couchflow.Eraser
-	couchflow.Warner
-} = (*Sink)(nil)
+// The alias keeps the embedded field unexported.
+type sharedSink = sqlsink.Sink
 
-// New returns a sink for cfg. It does not touch the file, and reports all the
-// mistakes in cfg together.
+// New returns a sink for cfg. It does not touch the file, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Sink, error) {
-	var mistakes []error
-	if (cfg.Path == "") == (cfg.DB == nil) {
-		mistakes = append(mistakes, driverutil.FieldErrorf("Path", "set either %s or %s", errs.Field("Path"), errs.Field("DB")))
+	db, dbErr := openDatabase(cfg)
+	shared, err := sqlsink.New(dialect(), db, cfg.options(), dbErr)
+	if err != nil {
+		return nil, err
 	}
-	if cfg.Path == ":memory:" || strings.HasPrefix(cfg.Path, "file:") {
-		mistakes = append(mistakes, driverutil.FieldErrorf("Path", "must be the name of a file; for anything else, open it yourself and set %s", errs.Field("DB")))
-	}
-	s := &Sink{db: cfg.DB}
-	if s.db == nil {
-		s.db, s.ownsDB = open(cfg.Path), true
-	}
-	var err error
-	s.writer, err = sqlsink.New(dialect(), database{sqlsink.Handle{DB: s.db, Spell: spell}}, cfg.options())
-	if err = errors.Join(append(mistakes, err)...); err != nil {
-		return nil, errors.Join(fmt.Errorf("sqlite: %w", err), s.Close())
-	}
-	return s, nil
+	return &Sink{shared, db.DB}, nil
 }
 
 // DB returns the sink's handle, for instance to keep checkpoints and dead letters
-// beside the documents. One that the sink opened has a single connection, so an
-// open *sql.Rows holds up the pipeline.
+// beside the documents. A handle that the sink opened has a single connection, so an
+// open *sql.Rows blocks the pipeline.
 func (s *Sink) DB() *sql.DB { return s.db }
 
-// Limits asks for one write at a time, which is all that SQLite can do.
-func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{MaxChanges: 2000, Concurrency: 1} }
-
-// CheckLinks fails unless every mapping has a column for the links to attachments.
-func (s *Sink) CheckLinks(q couchflow.LinkQuery) error { return s.writer.CheckLinks(q) }
-
-// Write stores the batch. Each document is written in one transaction, and usually all are.
-func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.writer.Write(ctx, b) }
-
-// Start creates what it may, except in a dry run, and makes sure that the tables fit.
-func (s *Sink) Start(ctx context.Context, env couchflow.Env) error { return s.writer.Start(ctx, env) }
-
-// Check connects, and fails if Start would find a table unfit.
-func (s *Sink) Check(ctx context.Context) error { return s.writer.Check(ctx) }
-
-// Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
-func (s *Sink) Mirrors() bool { return true }
-
-// IsEmpty reports whether none of the sink's tables has a row.
-func (s *Sink) IsEmpty(ctx context.Context) (bool, error) { return s.writer.IsEmpty(ctx) }
-
-// Warnings reports an account that cannot record who owns the tables.
-func (s *Sink) Warnings() []string { return s.writer.Warnings() }
-
-// PendingDDL returns the statements that CreateTables would run now, as a script.
-func (s *Sink) PendingDDL(ctx context.Context) (string, error) { return s.writer.PendingDDL(ctx) }
+// Erase implements [couchflow.Eraser]. It deletes every row of the documents in one transaction,
+// whatever on_delete or SoftDelete say. It then rewrites the file and empties its WAL, so that
+// neither holds anything that was deleted from any table. Writes wait meanwhile.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	erasure, err := s.sharedSink.Erase(ctx, docs)
+	if err != nil {
+		return erasure, err
+	}
+	if err := sqltable.DropDeletedText(ctx, s.db); err != nil {
+		return erasure, fmt.Errorf("sqlite: the rows are deleted, but their text may still be in the file: %w", sqlerr.Classify(err))
+	}
+	return erasure, nil
+}
 
 // DDL returns a script that creates the tables of cfg in an empty database. It
 // ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }
-
-// Close closes the file, unless the handle is the caller's.
-func (s *Sink) Close() error {
-	if !s.ownsDB {
-		return nil
-	}
-	return s.db.Close()
-}

@@ -53,7 +53,7 @@ func TestUnusableFilesAreFatal(t *testing.T) {
 	dir := t.TempDir()
 	notes := filepath.Join(dir, "notes.txt")
 	require.NoError(t, os.WriteFile(notes, []byte("These are notes, and long enough to be taken for a header."), 0o600))
-	for path, want := range map[string]string{notes: "not a database", dir: "unable to open", filepath.Join(dir, "missing", "x.db"): "the folder of"} {
+	for path, want := range map[string]string{notes: "not a database", dir: "unable to open", filepath.Join(dir, "missing", "x.db"): "the directory of"} {
 		err := newSink(t, sqlite.Config{Path: path}).Start(t.Context(), couchflow.Env{})
 		require.ErrorContains(t, err, want)
 		require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))

@@ -26,9 +26,11 @@ func ParseDeclared(text string) (Declared, error) {
 		d := Declared{Kind: kinds[match[1]]}
 		d.Size, _ = strconv.Atoi(match[2]) // No digits give 0.
 		d.Scale, _ = strconv.Atoi(match[3])
-		if d.Kind != Unstated && match[2] == "" || d.Kind == Text && match[3] == "" || d.Kind == Decimal && d.Scale <= d.Size {
+		hasSize, hasScale := match[2] != "", match[3] != ""
+		if d.Kind != Unstated && !hasSize || d.Kind == Text && !hasScale || d.Kind == Decimal && d.Scale <= d.Size {
 			return d, nil
 		}
 	}
-	return Declared{}, fmt.Errorf("the type %q is unknown; use text, text(n), integer, decimal, decimal(p,s), float, boolean, date, timestamp or json", text)
+	return Declared{}, fmt.Errorf("the type %q is unknown; "+
+		"use text, text(n), integer, decimal, decimal(p,s), float, boolean, date, timestamp or json", text)
 }

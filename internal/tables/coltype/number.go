@@ -19,28 +19,30 @@ var errOutOfRange = errors.New("the number is out of the column's range")
 // ParseNumber reads a JSON number exactly.
 func ParseNumber(text string) (*apd.Decimal, error) {
 	if len(text) <= maxDigits {
-		if d, _, err := apd.NewFromString(text); err == nil && d.Form == apd.Finite && max(d.Exponent, -d.Exponent) <= maxDigits {
-			return PlainZero(d), nil
+		d, _, err := apd.NewFromString(text)
+		if err == nil && d.Form == apd.Finite && max(d.Exponent, -d.Exponent) <= maxDigits {
+			return NormalizeZero(d), nil
 		}
 	}
 	return nil, fmt.Errorf("the number has more than %d digits", maxDigits)
 }
 
-// PlainZero keeps a zero from being written -0 or 000.
-func PlainZero(d *apd.Decimal) *apd.Decimal {
+// NormalizeZero keeps a zero from being written -0 or 000.
+func NormalizeZero(d *apd.Decimal) *apd.Decimal {
 	if d.IsZero() {
-		d.Negative, d.Exponent = false, min(d.Exponent, 0)
+		d.Negative = false
+		d.Exponent = min(d.Exponent, 0)
 	}
 	return d
 }
 
-// number takes a string too if it is a number as JSON writes them, so not "007".
-func (t *Type) number(value, text string) (string, error) {
+// convertNumber also accepts a string that holds a JSON number, which "007" is not.
+func (t *Type) convertNumber(value, text string) (string, error) {
 	switch {
 	case value == "true" || value == "false":
-		return boolean(value, text)
+		return convertBoolean(value, text)
 	case !rawjson.IsNumber(text):
-		return "", mismatch(value, "a number")
+		return "", mismatchError(value, "a number")
 	case t.Kind == Integer && len(text) < 19 && !strings.ContainsAny(text, ".eE") && text != "-0":
 		return text, t.checkRange(text)
 	}
@@ -60,7 +62,7 @@ func (t *Type) number(value, text string) (string, error) {
 	if err := t.checkDigits(&reduced); err != nil {
 		return "", err
 	}
-	if t.Kind == Float && !fitsFloat(&reduced, t.Single) || t.BinaryNumbers && Binary(text) == nil {
+	if t.Kind == Float && !fitsFloat(&reduced, t.Single) || t.BinaryNumbers && ExactNumber(text) == nil {
 		return "", errors.New("the number has more digits than a floating-point value keeps")
 	}
 	if t.Kind == Float {
@@ -88,7 +90,7 @@ func (t *Type) checkDigits(reduced *apd.Decimal) error {
 		return fmt.Errorf("the number has %d digits, and the column keeps %d", digits, t.Significant)
 	case t.Significant > 0 && max(digits-decimals, decimals) > 125: // Oracle's range
 		return errOutOfRange
-	case t.Precision == 0:
+	case t.Precision == 0: // The column has no limit.
 	case decimals > t.Scale:
 		return fmt.Errorf("the number has %d decimal places, and the column keeps %d; use round() to drop them", decimals, t.Scale)
 	case digits-decimals > t.Precision-t.Scale:
@@ -112,8 +114,8 @@ func fitsFloat(reduced *apd.Decimal, single bool) bool {
 	return err == nil && back.Cmp(reduced) == 0
 }
 
-// Binary returns a JSON number as an int64 or a float64, or nil if that would change it.
-func Binary(text string) any {
+// ExactNumber returns a JSON number as an int64 or a float64, or nil if that would change it.
+func ExactNumber(text string) any {
 	if n, err := strconv.ParseInt(text, 10, 64); err == nil {
 		return n
 	}
@@ -121,9 +123,10 @@ func Binary(text string) any {
 	if err != nil {
 		return nil
 	}
-	if d.Reduce(d); !fitsFloat(d, false) {
+	d.Reduce(d)
+	if !fitsFloat(d, false) {
 		return nil
 	}
-	f, _ := d.Float64() // It fits.
+	f, _ := d.Float64() // fitsFloat has ruled out an error.
 	return f
 }

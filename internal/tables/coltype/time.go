@@ -1,6 +1,7 @@
 package coltype
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -9,42 +10,40 @@ import (
 )
 
 var (
-	momentSyntax = regexp.MustCompile(`^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d(?:\.\d{1,9})?)? ?(?:[Zz]|([+-]\d\d)(?::?(\d\d))?)?)?$`)
-	clockSyntax  = regexp.MustCompile(`^([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?$`)
+	timestampSyntax = regexp.MustCompile(`^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d(?:\.\d{1,9})?)? ?(?:[Zz]|([+-]\d\d)(?::?(\d\d))?)?)?$`)
+	timeOfDaySyntax = regexp.MustCompile(`^([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?$`)
 
 	errNotISO = errors.New("the text is not a date such as 2026-03-01 or 2026-03-01T10:15:00Z")
 )
 
 // ParseTime reads an ISO 8601 date, with or without a time. No zone means UTC.
 func ParseTime(text string) (time.Time, error) {
-	match := momentSyntax.FindStringSubmatch(text)
+	match := timestampSyntax.FindStringSubmatch(text)
 	if match == nil {
 		return time.Time{}, errNotISO
 	}
-	for i, absent := range []string{2: "00:00", ":00", "+00", "00"} {
-		if match[i] == "" {
-			match[i] = absent
-		}
-	}
-	moment, err := time.Parse(time.RFC3339Nano, match[1]+"T"+match[2]+match[3]+match[4]+":"+match[5])
+	date, clock, seconds, zoneHours, zoneMinutes := match[1], match[2], match[3], match[4], match[5]
+	full := date + "T" + cmp.Or(clock, "00:00") + cmp.Or(seconds, ":00") + cmp.Or(zoneHours, "+00") + ":" + cmp.Or(zoneMinutes, "00")
+	moment, err := time.Parse(time.RFC3339Nano, full)
 	if err != nil || !InRange(moment) {
 		return time.Time{}, errNotISO
 	}
 	return moment, nil
 }
 
-// InRange reports whether a time's year is one that every database has.
+// InRange reports whether every database can store a time's year.
 func InRange(moment time.Time) bool { return moment.UTC().Year() >= 1 && moment.UTC().Year() <= 9999 }
 
-func (t *Type) moment(value, text string) (string, error) {
+func (t *Type) convertTimestamp(value, text string) (string, error) {
 	if value[0] != '"' {
-		return "", fmt.Errorf("%w; from_epoch() makes one of a number", mismatch(value, "a date"))
+		return "", fmt.Errorf("%w; from_epoch() converts a number to a date", mismatchError(value, "a date"))
 	}
 	moment, err := ParseTime(text)
 	if err != nil {
 		return "", err
 	}
-	if moment = moment.UTC(); t.Kind == Timestamp {
+	moment = moment.UTC()
+	if t.Kind == Timestamp {
 		return moment.Format(t.Layout), t.checkFraction(moment)
 	}
 	if !moment.Truncate(24 * time.Hour).Equal(moment) {
@@ -53,8 +52,8 @@ func (t *Type) moment(value, text string) (string, error) {
 	return moment.Format(time.DateOnly), nil
 }
 
-func (t *Type) clock(text string) (string, error) {
-	if !clockSyntax.MatchString(text) {
+func (t *Type) convertTimeOfDay(text string) (string, error) {
+	if !timeOfDaySyntax.MatchString(text) {
 		return "", errors.New("the value is not a time such as 10:15:00")
 	}
 	moment, _ := ParseTime("2000-01-01T" + text) // Its syntax is checked.

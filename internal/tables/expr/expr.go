@@ -1,5 +1,5 @@
 // Package expr evaluates the paths and transforms of mappings on JSON text.
-// A value is JSON text too, and empty if it is missing. No error quotes one.
+// A value is JSON text too, and empty if it is missing. No error quotes a value.
 package expr
 
 import (
@@ -19,6 +19,7 @@ type Expr struct {
 	calls   []call
 }
 
+// A call is a transform with its arguments.
 type call struct {
 	name string // as the mapping wrote it
 	*transform
@@ -27,26 +28,25 @@ type call struct {
 }
 
 // Compile reads a path and a chain of transforms, for a scope that has depth
-// ancestors. Without a path, the first transform must name one.
+// ancestors. Without a path, the first transform must name a path.
 func Compile(path, chain string, depth int, transforms Transforms) (*Expr, error) {
-	e, p := &Expr{}, parser{rest: chain, depth: depth, transforms: transforms}
+	e := &Expr{}
+	p := parser{rest: chain, depth: depth, transforms: transforms}
 	if path != "" || strings.TrimSpace(chain) == "" {
-		var err error
-		if e.path, err = ParsePath(path, depth); err != nil {
-			e.path, p.mistakes = &Path{}, []error{err}
-		}
+		e.path = p.path(path)
 	}
 	if strings.TrimSpace(chain) != "" {
-		if err := p.whole(e); err != nil {
-			p.mistakes = append(p.mistakes, fmt.Errorf("the transform %q is malformed: %w", chain, err))
+		if err := p.wholeChain(e); err != nil {
+			p.errorf("the transform %q is malformed: %w", chain, err)
 		}
 	}
-	return e, errors.Join(p.mistakes...)
+	return e, errors.Join(p.errs...)
 }
 
 // Eval returns the expression's value in a scope.
 func (e *Expr) Eval(s *Scope) (value string, err error) {
-	if value = e.literal; e.path != nil {
+	value = e.literal
+	if e.path != nil {
 		value = e.path.value(s)
 	}
 	for _, c := range e.calls {
@@ -61,9 +61,9 @@ func (e *Expr) Eval(s *Scope) (value string, err error) {
 	return value, nil
 }
 
-// Keeps reports whether the value at the expression's path holds text, and still does after
-// the transforms. Those are called only in that case.
-func (e *Expr) Keeps(s *Scope, text string) bool {
+// Preserves reports whether the value at the expression's path holds text, and still does after
+// the transforms. It runs the transforms only if the path holds text.
+func (e *Expr) Preserves(s *Scope, text string) bool {
 	if e.path == nil || !strings.Contains(e.path.value(s), text) {
 		return false
 	}
@@ -71,7 +71,7 @@ func (e *Expr) Keeps(s *Scope, text string) bool {
 	return err == nil && strings.Contains(value, text)
 }
 
-func (c *call) eval(value string, s *Scope) (_ string, err error) {
+func (c *call) eval(value string, s *Scope) (string, error) {
 	if rawjson.IsNull(value) && !c.takesNull {
 		return "", nil
 	}
@@ -80,6 +80,7 @@ func (c *call) eval(value string, s *Scope) (_ string, err error) {
 		args = make([]string, len(c.args))
 		size := len(value)
 		for i, arg := range c.args {
+			var err error
 			if args[i], err = arg.Eval(s); err != nil {
 				return "", err
 			}

@@ -18,17 +18,35 @@ var (
 	pathToken   = regexp.MustCompile(`^\$(?:[.\[](?:'(?:[^'\\]|\\.)*'|[^,()])*|\s*[,)])`)
 	quotedToken = regexp.MustCompile(`^(?s)(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')`)
 	bareToken   = regexp.MustCompile(`^[^,()"']*`)
+	// unescaper leaves other escapes as they are, for regular expressions.
+	unescaper = strings.NewReplacer(`\\`, `\`, `\"`, `"`, `\'`, `'`, `\n`, "\n", `\r`, "\r", `\t`, "\t")
 )
 
-// A parser reads a chain of transforms. Its methods return an error of syntax,
-// after which it cannot go on, and note other mistakes.
+// A parser reads a chain of transforms. Its methods return a syntax error, after which
+// the parser cannot go on. They collect other errors in errs.
 type parser struct {
+	// rest is the text that has not been read.
 	rest       string
 	depth      int
 	transforms Transforms
-	mistakes   []error
+	errs       []error
 }
 
+func (p *parser) errorf(format string, args ...any) {
+	p.errs = append(p.errs, fmt.Errorf(format, args...))
+}
+
+// path parses a path. After an error it returns an empty path, so that parsing can go on.
+func (p *parser) path(text string) *Path {
+	path, err := parsePath(text, p.depth)
+	if err != nil {
+		p.errs = append(p.errs, err)
+		return &Path{}
+	}
+	return path
+}
+
+// take reads a token, or returns "" if the token does not come next.
 func (p *parser) take(token *regexp.Regexp) string {
 	p.rest = strings.TrimSpace(p.rest)
 	text := token.FindString(p.rest)
@@ -48,14 +66,15 @@ func (p *parser) expected(what string) error {
 	return fmt.Errorf("%s should be at %q", what, p.rest)
 }
 
-func (p *parser) whole(e *Expr) error {
+// wholeChain is chain, and fails if any text is left over.
+func (p *parser) wholeChain(e *Expr) error {
 	if err := p.chain(e); err != nil || p.rest == "" {
 		return err
 	}
 	return p.expected("a dot")
 }
 
-// chain adds calls to e.
+// chain reads calls that are joined by dots, and adds them to e.
 func (p *parser) chain(e *Expr) error {
 	for more := true; more; more = p.skip(".") {
 		name := p.take(nameToken)
@@ -67,8 +86,9 @@ func (p *parser) chain(e *Expr) error {
 			return err
 		}
 		t := p.transforms.find(name)
-		if at := placeOfValue(e, args); at > 0 && t != nil && t.canonical == "concat" {
-			t, args = concatTransform(at), slices.Concat(args[at:at+1], args[:at], args[at+1:])
+		if at := valuePosition(e, args); at > 0 && t != nil && t.canonical == "concat" {
+			t = concatTransform(at)
+			args = slices.Concat(args[at:at+1], args[:at], args[at+1:])
 		}
 		p.add(e, name, t, p.withoutValue(e, name, args))
 		for index := p.take(indexToken); index != ""; index = p.take(indexToken) {
@@ -80,13 +100,15 @@ func (p *parser) chain(e *Expr) error {
 
 // arguments reads what is in the brackets after a name, if there are any. An
 // argument that is left empty is nil.
-func (p *parser) arguments() (args []*Expr, _ error) {
+func (p *parser) arguments() ([]*Expr, error) {
 	if !p.skip("(") || p.skip(")") {
 		return nil, nil
 	}
+	var args []*Expr
 	for {
 		arg, err := p.argument()
-		if args = append(args, arg); err != nil || p.skip(")") {
+		args = append(args, arg)
+		if err != nil || p.skip(")") {
 			return args, err
 		}
 		if !p.skip(",") {
@@ -97,8 +119,7 @@ func (p *parser) arguments() (args []*Expr, _ error) {
 
 func (p *parser) argument() (*Expr, error) {
 	if quoted := p.take(quotedToken); quoted != "" {
-		// Other escapes stay as they are, for regular expressions.
-		text := strings.NewReplacer(`\\`, `\`, `\"`, `"`, `\'`, `'`, `\n`, "\n", `\r`, "\r", `\t`, "\t").Replace(quoted[1 : len(quoted)-1])
+		text := unescaper.Replace(quoted[1 : len(quoted)-1])
 		return &Expr{literal: rawjson.Quote(text)}, nil
 	}
 	if callStart.MatchString(p.rest) {
@@ -107,11 +128,7 @@ func (p *parser) argument() (*Expr, error) {
 	}
 	if text := strings.TrimRight(pathToken.FindString(p.rest), ",) \t"); text != "" {
 		p.rest = p.rest[len(text):]
-		path, err := ParsePath(text, p.depth)
-		if err != nil {
-			path, p.mistakes = &Path{}, append(p.mistakes, err)
-		}
-		return &Expr{path: path}, nil
+		return &Expr{path: p.path(text)}, nil
 	}
 	switch word := strings.TrimSpace(p.take(bareToken)); {
 	case word == "":
@@ -125,8 +142,9 @@ func (p *parser) argument() (*Expr, error) {
 	}
 }
 
-// placeOfValue finds the argument that stands for the value, if literals come before it.
-func placeOfValue(e *Expr, args []*Expr) int {
+// valuePosition returns the position of the first argument that is not a literal, if that
+// argument stands for the value. Otherwise it returns -1.
+func valuePosition(e *Expr, args []*Expr) int {
 	at := slices.IndexFunc(args, func(arg *Expr) bool { return arg == nil || !arg.isLiteral() })
 	if at < 0 || args[at] == nil || e.path != nil && args[at].path.text != e.path.text {
 		return -1
@@ -134,20 +152,21 @@ func placeOfValue(e *Expr, args []*Expr) int {
 	return at
 }
 
-// withoutValue drops a first argument that stands for the value, and makes it the
-// start of e if that has none. A literal there is taken as the first parameter.
+// withoutValue drops a first argument that stands for the value, and makes that argument
+// the start of e if e has no path. A literal first argument is a parameter, and stays.
 func (p *parser) withoutValue(e *Expr, name string, args []*Expr) []*Expr {
 	if len(args) > 0 && args[0] != nil && args[0].path != nil {
 		switch value := args[0]; {
 		case e.path == nil || e.IsPlain() && value.path.text == e.path.text:
 			*e = *value
 		case (value.path.text != e.path.text || !value.IsPlain()) && value.path.text != "" && e.path.text != "":
-			p.mistakes = append(p.mistakes, fmt.Errorf("the first argument of %s is the value, so leave it empty or repeat %s", name, e.path.text))
+			p.errorf("the first argument of %s is the value, so leave it empty or repeat %s", name, e.path.text)
 		}
 		return args[1:]
 	}
 	if e.path == nil {
-		e.path, p.mistakes = &Path{}, append(p.mistakes, errors.New("there is no path; give one, such as $.name"))
+		e.path = &Path{}
+		p.errorf("there is no path; give one, such as $.name")
 	}
 	if len(args) > 0 && args[0] == nil {
 		return args[1:]
@@ -157,17 +176,18 @@ func (p *parser) withoutValue(e *Expr, name string, args []*Expr) []*Expr {
 
 func (p *parser) add(e *Expr, name string, t *transform, args []*Expr) {
 	if t == nil {
-		p.mistakes = append(p.mistakes, fmt.Errorf("the transform %q is unknown", name))
+		p.errorf("the transform %q is unknown", name)
 		return
 	}
 	apply, err := t.bind(args)
 	if err != nil {
-		p.mistakes = append(p.mistakes, fmt.Errorf("%s: %w", name, err))
+		p.errorf("%s: %w", name, err)
 		return
 	}
 	e.calls = append(e.calls, call{name: name, transform: t, args: args, apply: apply})
 }
 
+// bind checks the arguments of a call, and returns the function that carries it out.
 func (t *transform) bind(args []*Expr) (applier, error) {
 	switch {
 	case slices.Contains(args, nil):
@@ -180,38 +200,39 @@ func (t *transform) bind(args []*Expr) (applier, error) {
 		if !arg.isLiteral() && !t.computedArgs {
 			return nil, errors.New("its arguments must be literals, and not paths")
 		}
-		given.literal = append(given.literal, arg.isLiteral())
-		text, _ := rawjson.Text(arg.literal) // The parser quoted it.
+		given.isLiteral = append(given.isLiteral, arg.isLiteral())
+		text, _ := rawjson.Text(arg.literal) // The parser has quoted the literal, so it is valid.
 		given.texts = append(given.texts, text)
 	}
 	apply := t.build(&given)
-	return apply, given.mistake
+	return apply, given.err
 }
 
-// params are the literal arguments of a call, after the value.
+// params are the arguments of a call, after the value. Its methods read an argument by
+// position, and set err if the argument is invalid.
 type params struct {
 	texts []string
-	// literal is false for those that are computed.
-	literal []bool
-	mistake error
+	// isLiteral is false for an argument that is computed for each value.
+	isLiteral []bool
+	err       error
 }
 
-func (p *params) text(i int, absent string) string {
+func (p *params) text(i int, fallback string) string {
 	if i < len(p.texts) {
 		return p.texts[i]
 	}
-	return absent
+	return fallback
 }
 
-func (p *params) integer(i, absent, least, most int) int {
-	n, err := strconv.Atoi(p.text(i, strconv.Itoa(absent)))
+func (p *params) integer(i, fallback, least, most int) int {
+	n, err := strconv.Atoi(p.text(i, strconv.Itoa(fallback)))
 	if err != nil || n < least || n > most {
-		p.mistake = fmt.Errorf("%q must be a whole number from %d to %d", p.text(i, ""), least, most)
+		p.err = fmt.Errorf("%q must be a whole number from %d to %d", p.text(i, ""), least, most)
 	}
 	return n
 }
 
 func (p *params) pattern(i int) (re *regexp.Regexp) {
-	re, p.mistake = regexp.Compile(p.text(i, ""))
+	re, p.err = regexp.Compile(p.text(i, ""))
 	return re
 }

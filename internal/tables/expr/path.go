@@ -22,8 +22,8 @@ var specialName = regexp.MustCompile(`^\.(_id|_rev|_origin|_key|_parent|_root)(?
 
 var bracketedName = regexp.MustCompile(`\['(?:[^'\\]|\\.)*'\]`)
 
-// ParsePath reads a path for a scope that has depth ancestors.
-func ParsePath(text string, depth int) (*Path, error) {
+// parsePath reads a path for a scope that has depth ancestors.
+func parsePath(text string, depth int) (*Path, error) {
 	rest, rooted := strings.CutPrefix(text, "$")
 	if !rooted || rest != "" && rest[0] != '.' && rest[0] != '[' {
 		return nil, fmt.Errorf("the path %q must start with $, as in $.address.city", text)
@@ -32,11 +32,17 @@ func ParsePath(text string, depth int) (*Path, error) {
 		return nil, err
 	}
 	if strings.ContainsAny(bracketedName.ReplaceAllString(text, ""), "()|") {
-		return nil, fmt.Errorf(`the path %q seems to hold a transform, which goes in "transform"; a member of such a name is written like $['a(b)']`, text)
+		return nil, fmt.Errorf(`the path %q seems to hold a transform, which goes in "transform"; `+
+			`a member of such a name is written like $['a(b)']`, text)
 	}
 	p := &Path{text: text}
-	for match := specialName.FindStringSubmatch(rest); match != nil && p.special == ""; match = specialName.FindStringSubmatch(rest) {
-		switch rest = rest[1+len(match[1]):]; match[1] {
+	for p.special == "" {
+		match := specialName.FindStringSubmatch(rest)
+		if match == nil {
+			break
+		}
+		rest = rest[1+len(match[1]):]
+		switch match[1] {
 		case "_parent":
 			p.up++
 		case "_root":
@@ -47,17 +53,19 @@ func ParsePath(text string, depth int) (*Path, error) {
 	}
 	switch {
 	case p.up > depth || p.special == "_key" && p.up == depth:
-		return nil, fmt.Errorf("the path %q looks for a parent or an index that the table does not have; a member of such a name is written like $['_key']", text)
+		return nil, fmt.Errorf("the path %q looks for a parent or an index that the table does not have; "+
+			"a member of such a name is written like $['_key']", text)
 	case p.special != "" && p.special != "_key" && strings.HasSuffix(text, "._parent."+p.special):
 		return nil, fmt.Errorf("the path %q is ambiguous; write $.%s for the document's, or $._parent['%[2]s'] for the element's", text, p.special)
 	case p.special != "" && rest != "":
 		return nil, fmt.Errorf("the path %q goes on after %s, which has no parts", text, p.special)
 	case rest != "":
-		p.steps, _ = rawjson.Parse("$" + rest) // It is the end of a valid path.
+		p.steps, _ = rawjson.Parse("$" + rest) // The end of a valid path is valid.
 	}
 	return p, nil
 }
 
+// start returns the ancestor of s from which the path is read.
 func (p *Path) start(s *Scope) *Scope {
 	for range p.up {
 		s = s.parent
@@ -65,10 +73,11 @@ func (p *Path) start(s *Scope) *Scope {
 	return s
 }
 
-// value returns JSON, or nothing for a missing value. A path that can lead to
+// value returns JSON, or "" for a missing value. A path that can lead to
 // several values gives an array.
 func (p *Path) value(s *Scope) string {
-	switch s = p.start(s); p.special {
+	s = p.start(s)
+	switch p.special {
 	case "_id":
 		return s.id
 	case "_rev":
@@ -78,24 +87,23 @@ func (p *Path) value(s *Scope) string {
 	case "_key":
 		return s.key
 	}
-	found, several := s.value.find(p.steps, make([]*node, 0, 8))
-	if !several && len(found) == 0 {
+	found, isMultiple := s.value.find(p.steps, make([]*node, 0, 8))
+	if !isMultiple && len(found) == 0 {
 		return ""
-	} else if !several {
+	}
+	if !isMultiple {
 		return found[0].text
 	}
 	texts := make([]string, len(found))
 	for i, n := range found {
 		texts[i] = n.text
 	}
-	return arrayOf(texts)
+	return "[" + strings.Join(texts, ",") + "]"
 }
-
-func arrayOf(values []string) string { return "[" + strings.Join(values, ",") + "]" }
 
 // ParseArrayPath reads the path of an array or object, with or without a final [*].
 func ParseArrayPath(text string, depth int) (*Path, error) {
-	p, err := ParsePath(strings.TrimSuffix(strings.TrimSuffix(text, "[*]"), ".*"), depth)
+	p, err := parsePath(strings.TrimSuffix(strings.TrimSuffix(text, "[*]"), ".*"), depth)
 	if err == nil && p.special != "" {
 		return nil, errors.New(text + " is not an array")
 	}
@@ -103,7 +111,8 @@ func ParseArrayPath(text string, depth int) (*Path, error) {
 }
 
 // Elements returns a scope for each child of the arrays and objects at the path.
-func (p *Path) Elements(s *Scope) (scopes []*Scope, _ error) {
+func (p *Path) Elements(s *Scope) ([]*Scope, error) {
+	var scopes []*Scope
 	found, _ := p.start(s).value.find(p.steps, make([]*node, 0, 8))
 	for _, container := range found {
 		if !rawjson.IsContainer(container.text) && !rawjson.IsNull(container.text) {

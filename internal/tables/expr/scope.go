@@ -11,7 +11,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// A Scope is where paths start: a document, or an element within one. It is not
+// A Scope is where paths start: a document, or an element within a document. It is not
 // safe for concurrent use.
 type Scope struct {
 	change *couchflow.Change
@@ -36,7 +36,7 @@ func (s *Scope) child(value *node, key string) *Scope {
 
 // appendElements adds a scope for each child of an array or object.
 func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
-	children := container.open()
+	children := container.parsedChildren()
 	var last map[string]int // Of members with one name, readers take the last.
 	if !container.isArray() {
 		last = make(map[string]int, len(children))
@@ -45,7 +45,8 @@ func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
 		}
 	}
 	for i := range children {
-		if child := &children[i]; container.isArray() {
+		child := &children[i]
+		if container.isArray() {
 			scopes = append(scopes, s.child(child, strconv.Itoa(i)))
 		} else if last[child.name] == i {
 			scopes = append(scopes, s.child(child, child.rawName))
@@ -54,7 +55,7 @@ func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
 	return scopes
 }
 
-// A node is a JSON value, which is taken apart once, when a path first enters it.
+// A node is a JSON value, which is parsed once, when a path first enters it.
 type node struct {
 	name, rawName, text string
 	children            []node
@@ -62,7 +63,7 @@ type node struct {
 
 func (n *node) isArray() bool { return strings.HasPrefix(n.text, "[") }
 
-func (n *node) open() []node {
+func (n *node) parsedChildren() []node {
 	if n.children == nil && rawjson.IsContainer(n.text) {
 		children := make([]node, 0, 24)
 		gjson.Parse(n.text).ForEach(func(key, value gjson.Result) bool {
@@ -74,11 +75,12 @@ func (n *node) open() []node {
 	return n.children
 }
 
-// find appends the values at a path, and reports whether it could have led to
-// several. As in package process, a name passes through an array to each element.
-func (n *node) find(path rawjson.Path, found []*node) (_ []*node, several bool) {
+// find appends the values at a path, and reports whether the path could have led to
+// several values. As in package process, a name passes through an array to each element.
+func (n *node) find(path rawjson.Path, found []*node) ([]*node, bool) {
 	for ; len(path) > 0; path = path[1:] {
-		step, children := path[0], n.open()
+		step := path[0]
+		children := n.parsedChildren()
 		switch {
 		case step.Kind == rawjson.ByIndex && n.isArray() && step.Index < len(children):
 			n = &children[step.Index]
@@ -88,7 +90,8 @@ func (n *node) find(path rawjson.Path, found []*node) (_ []*node, several bool) 
 			found, _ = n.find(path[1:], found)
 			return found, true
 		case step.Kind == rawjson.ByName && !n.isArray():
-			if n = lastNamed(children, step.Name); n == nil {
+			n = lastNamed(children, step.Name)
+			if n == nil {
 				return found, false
 			}
 		default:

@@ -16,46 +16,39 @@ import (
 )
 
 func textTransforms() []*transform {
-	plain := func(edit func(string) string, name string, aliases ...string) *transform {
-		return &transform{canonical: name, aliases: aliases, result: coltype.Text, build: always(editing(edit))}
+	edit := func(f func(string) string, name string, aliases ...string) *transform {
+		return &transform{canonical: name, aliases: aliases, result: coltype.Text, build: withoutParams(mapText(f))}
 	}
 	test := func(name, usage string, build func(*params) func(string) bool) *transform {
-		return &transform{canonical: name, usage: usage, minArgs: 1, maxArgs: 1, takesNull: true, result: coltype.Boolean, build: func(p *params) applier {
-			return asking(build(p))
-		}}
+		return &transform{
+			canonical: name, usage: usage, minArgs: 1, maxArgs: 1, takesNull: true, result: coltype.Boolean,
+			build: func(p *params) applier { return predicate(build(p)) },
+		}
 	}
 	affix := func(has func(text, affix string) bool) func(*params) func(string) bool {
 		return func(p *params) func(string) bool { return func(text string) bool { return has(text, p.text(0, "")) } }
 	}
 	return []*transform{
-		plain(strings.TrimSpace, "trim"),
-		plain(func(s string) string { return strings.TrimLeftFunc(s, unicode.IsSpace) }, "trimStart"),
-		plain(func(s string) string { return strings.TrimRightFunc(s, unicode.IsSpace) }, "trimEnd"),
-		plain(strings.ToLower, "lowercase", "toLowerCase", "lower"),
-		plain(strings.ToUpper, "uppercase", "toUpperCase", "upper"),
-		plain(func(s string) string { return cases.Title(language.Und).String(s) }, "propercase"),
+		edit(strings.TrimSpace, "trim"),
+		edit(func(s string) string { return strings.TrimLeftFunc(s, unicode.IsSpace) }, "trimStart"),
+		edit(func(s string) string { return strings.TrimRightFunc(s, unicode.IsSpace) }, "trimEnd"),
+		edit(strings.ToLower, "lowercase", "toLowerCase", "lower"),
+		edit(strings.ToUpper, "uppercase", "toUpperCase", "upper"),
+		edit(func(s string) string { return cases.Title(language.Und).String(s) }, "propercase"),
 		{canonical: "left", usage: ",count", maxArgs: 1, result: coltype.Text, build: func(p *params) applier {
-			return slicing(0, p.integer(0, 1, 0, math.MaxInt32))
+			return substring(0, p.integer(0, 1, 0, math.MaxInt32))
 		}},
 		{canonical: "right", usage: ",count", maxArgs: 1, result: coltype.Text, build: func(p *params) applier {
 			count := p.integer(0, 1, 0, math.MaxInt32)
-			return slicing(-count, count)
+			return substring(-count, count)
 		}},
 		{canonical: "substring", usage: ",start,length", minArgs: 1, maxArgs: 2, result: coltype.Text, build: func(p *params) applier {
-			return slicing(p.integer(0, 0, math.MinInt32, math.MaxInt32), p.integer(1, math.MaxInt32, 0, math.MaxInt32))
+			return substring(p.integer(0, 0, math.MinInt32, math.MaxInt32), p.integer(1, math.MaxInt32, 0, math.MaxInt32))
 		}},
 		{canonical: "replace", usage: `,"old","new"`, minArgs: 2, maxArgs: 2, result: coltype.Text, build: func(p *params) applier {
-			return editingOrFailing(func(s string) (string, error) { return replaceText(s, p.text(0, ""), p.text(1, "")) })
+			return mapTextOrFail(func(s string) (string, error) { return replaceText(s, p.text(0, ""), p.text(1, "")) })
 		}},
-		{canonical: "replace_regex", usage: `,"pattern","new"`, minArgs: 2, maxArgs: 2, result: coltype.Text, build: func(p *params) applier {
-			pattern, template := p.pattern(0), templateOf(p.text(1, ""))
-			for _, group := range numberedGroup.FindAllStringSubmatch(template, -1) {
-				if n, _ := strconv.Atoi(group[1]); pattern != nil && n > pattern.NumSubexp() {
-					p.mistake = fmt.Errorf("the pattern has no group %d; write $$ for a dollar sign", n)
-				}
-			}
-			return editingOrFailing(func(s string) (string, error) { return replacePattern(s, pattern, template) })
-		}},
+		{canonical: "replace_regex", usage: `,"pattern","new"`, minArgs: 2, maxArgs: 2, result: coltype.Text, build: buildReplaceRegex},
 		test("regex_match", `,"pattern"`, func(p *params) func(string) bool { return p.pattern(0).MatchString }),
 		test("startsWith", `,"text"`, affix(strings.HasPrefix)),
 		test("endsWith", `,"text"`, affix(strings.HasSuffix)),
@@ -65,32 +58,44 @@ func textTransforms() []*transform {
 	}
 }
 
-func editing(edit func(string) string) applier {
+func buildReplaceRegex(p *params) applier {
+	pattern := p.pattern(0)
+	template := templateOf(p.text(1, ""))
+	for _, group := range numberedGroup.FindAllStringSubmatch(template, -1) {
+		if n, _ := strconv.Atoi(group[1]); pattern != nil && n > pattern.NumSubexp() {
+			p.err = fmt.Errorf("the pattern has no group %d; write $$ for a dollar sign", n)
+		}
+	}
+	return mapTextOrFail(func(s string) (string, error) { return replacePattern(s, pattern, template) })
+}
+
+func mapText(edit func(string) string) applier {
 	return onText(func(text string) (string, error) { return rawjson.Quote(edit(text)), nil })
 }
 
-func editingOrFailing(edit func(string) (string, error)) applier {
+func mapTextOrFail(edit func(string) (string, error)) applier {
 	return onText(func(text string) (string, error) {
 		edited, err := edit(text)
 		return rawjson.Quote(edited), err
 	})
 }
 
-// asking makes a transform that is false for a missing value.
-func asking(question func(string) bool) applier {
-	answer := onText(func(text string) (string, error) { return strconv.FormatBool(question(text)), nil })
+// predicate returns an applier that tests text, and that gives false for a missing value.
+func predicate(test func(string) bool) applier {
+	apply := onText(func(text string) (string, error) { return strconv.FormatBool(test(text)), nil })
 	return func(value string, _ []string) (string, error) {
 		if rawjson.IsNull(value) {
 			return "false", nil
 		}
-		return answer(value, nil)
+		return apply(value, nil)
 	}
 }
 
-// slicing takes length characters from start, which counts from the end if negative.
-func slicing(start, length int) applier {
-	return editing(func(text string) string {
-		runes, from := []rune(text), start
+// substring takes length characters from start, which counts from the end if negative.
+func substring(start, length int) applier {
+	return mapText(func(text string) string {
+		runes := []rune(text)
+		from := start
 		if from < 0 {
 			from = max(len(runes)+from, 0)
 		}

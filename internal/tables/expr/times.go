@@ -21,7 +21,7 @@ func timeTransforms() []*transform {
 		}},
 		{canonical: "to_iso8601", usage: `,digits,"layout"`, maxArgs: 2, result: coltype.Timestamp, build: func(p *params) applier {
 			step := time.Duration(math.Pow10(9 - p.integer(0, 9, 0, 9)))
-			return onTime(p.layout(1), func(moment time.Time) string { return iso(moment.Truncate(step)) })
+			return onTime(p.layout(1), func(moment time.Time) string { return quoteISO(moment.Truncate(step)) })
 		}},
 		{canonical: "to_epoch", usage: `,"unit"`, maxArgs: 1, result: coltype.Integer, build: func(p *params) applier {
 			digits := p.unit()
@@ -38,27 +38,29 @@ func timeTransforms() []*transform {
 	}
 }
 
-// unit returns the digits by which the first argument divides a second.
+// unit reads the first argument as a unit of time, and returns its digits of a second: 3 for ms.
 func (p *params) unit() int {
 	digits, known := map[string]int{"s": 0, "ms": 3, "us": 6, "ns": 9}[p.text(0, "s")]
 	if !known {
-		p.mistake = fmt.Errorf("the unit %q is none of s, ms, us and ns", p.text(0, ""))
+		p.err = fmt.Errorf("the unit %q is none of s, ms, us and ns", p.text(0, ""))
 	}
 	return digits
 }
 
 // layout returns an argument that must be a Go layout with a whole date, if it is given.
 func (p *params) layout(i int) string {
-	layout, probe := p.text(i, ""), time.Date(2031, 11, 23, 0, 0, 0, 0, time.UTC)
-	if back, err := time.Parse(layout, probe.Format(layout)); layout != "" && (err != nil || !back.Equal(probe)) {
-		p.mistake = fmt.Errorf(`the layout %q must show how 2 January 2006 at 15:04:05 is written, such as "02/01/2006"`, layout)
+	layout := p.text(i, "")
+	sample := time.Date(2031, 11, 23, 0, 0, 0, 0, time.UTC)
+	parsed, err := time.Parse(layout, sample.Format(layout))
+	if layout != "" && (err != nil || !parsed.Equal(sample)) {
+		p.err = fmt.Errorf(`the layout %q must show how 2 January 2006 at 15:04:05 is written, such as "02/01/2006"`, layout)
 	}
 	return layout
 }
 
 // onTime adapts a function of a time, which is in a Go layout or else in ISO 8601.
 func onTime(layout string, f func(time.Time) string) applier {
-	return parsing(func(text string) (string, error) {
+	return onTrimmedText(func(text string) (string, error) {
 		if layout == "" {
 			moment, err := coltype.ParseTime(text)
 			return f(moment), err
@@ -75,7 +77,7 @@ func onTime(layout string, f func(time.Time) string) applier {
 	})
 }
 
-func iso(moment time.Time) string { return rawjson.Quote(moment.UTC().Format(time.RFC3339Nano)) }
+func quoteISO(moment time.Time) string { return rawjson.Quote(moment.UTC().Format(time.RFC3339Nano)) }
 
 func fromEpoch(d *apd.Decimal, digits int) (string, error) {
 	var whole, fraction apd.Decimal
@@ -84,9 +86,9 @@ func fromEpoch(d *apd.Decimal, digits int) (string, error) {
 	fraction.Exponent += 9
 	fraction.Modf(d, nil)
 	seconds, err := whole.Int64()
-	nanoseconds, _ := d.Int64() // It has nine digits at most.
+	nanoseconds, _ := d.Int64() // The fraction has nine digits at most.
 	if moment := time.Unix(seconds, nanoseconds); err == nil && max(seconds, -seconds) < 1e12 && coltype.InRange(moment) {
-		return iso(moment), nil
+		return quoteISO(moment), nil
 	}
 	return "", errors.New(`the time is not in the years 1 to 9999; for milliseconds, write from_epoch(,"ms")`)
 }

@@ -16,12 +16,14 @@ import (
 // An applier transforms a value. It is given args only if they are computed.
 type applier func(value string, args []string) (string, error)
 
+// A transform is a function that a mapping can call by name.
 type transform struct {
+	// canonical is the main name.
 	canonical string
 	aliases   []string
-	// variant tells apart those of one name.
+	// variant tells apart transforms of the same name.
 	variant int
-	// usage shows the arguments, and minArgs and maxArgs count those after the value.
+	// usage shows the arguments, and minArgs and maxArgs count the arguments after the value.
 	usage            string
 	minArgs, maxArgs int
 	// computedArgs allows paths as arguments.
@@ -31,10 +33,11 @@ type transform struct {
 	// oneToOne is set if different strings give different results.
 	oneToOne bool
 	result   coltype.Kind
-	build    func(*params) applier
+	// build returns the applier for one call, when the mapping is compiled.
+	build func(*params) applier
 }
 
-// Transforms are those that a mapping may name.
+// Transforms are the transforms that a mapping may name.
 type Transforms struct{ byName map[string]*transform }
 
 // Builtin returns the transforms that every mapping has.
@@ -50,7 +53,7 @@ func Builtin() Transforms {
 
 func (all Transforms) find(name string) *transform { return all.byName[strings.ToLower(name)] }
 
-// Add makes a transform of a Go function. It replaces one of the same name, so
+// Add makes a transform of a Go function. It replaces a transform of the same name, so
 // that a program survives a later release which has that name built in.
 func (all Transforms) Add(name string, f func(value any, args ...any) (any, error)) error {
 	if f == nil || name == "" || nameToken.FindString(name) != name {
@@ -58,7 +61,7 @@ func (all Transforms) Add(name string, f func(value any, args ...any) (any, erro
 	}
 	all.byName[strings.ToLower(name)] = &transform{
 		canonical: "func " + strings.ToLower(name), maxArgs: math.MaxInt, computedArgs: true, takesNull: true,
-		build: always(func(value string, args []string) (result string, err error) {
+		build: withoutParams(func(value string, args []string) (result string, err error) {
 			defer func() {
 				if cause := recover(); cause != nil {
 					err = fmt.Errorf("panic: %v", cause)
@@ -74,7 +77,8 @@ func callGo(f func(any, ...any) (any, error), texts []string) (string, error) {
 	values := make([]any, len(texts))
 	for i, text := range texts {
 		decoder := json.NewDecoder(strings.NewReader(cmp.Or(text, "null")))
-		if decoder.UseNumber(); decoder.Decode(&values[i]) != nil {
+		decoder.UseNumber()
+		if decoder.Decode(&values[i]) != nil {
 			return "", errors.New("the value cannot be decoded")
 		}
 	}
@@ -85,7 +89,10 @@ func callGo(f func(any, ...any) (any, error), texts []string) (string, error) {
 	return rawjson.Marshal(result)
 }
 
-func always(apply applier) func(*params) applier { return func(*params) applier { return apply } }
+// withoutParams returns the build function of a transform that has no literal parameters.
+func withoutParams(apply applier) func(*params) applier {
+	return func(*params) applier { return apply }
+}
 
 // scalarText returns the text of a string, number or boolean.
 func scalarText(value string) (string, error) {
@@ -106,11 +113,12 @@ func onText(f func(text string) (string, error)) applier {
 	}
 }
 
-// parsing is onText for a transform that reads the text. Forms send blank text
-// for a field that was not filled in, so that is missing.
-func parsing(f func(text string) (string, error)) applier {
+// onTrimmedText is onText for a transform that parses the text. Blank text counts as missing,
+// since forms send it for a field that was not filled in.
+func onTrimmedText(f func(text string) (string, error)) applier {
 	return onText(func(text string) (string, error) {
-		if text = strings.TrimSpace(text); text == "" {
+		text = strings.TrimSpace(text)
+		if text == "" {
 			return "", nil
 		}
 		return f(text)

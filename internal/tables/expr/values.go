@@ -16,39 +16,46 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
-// valueTransforms are those that take more than text.
+// valueTransforms returns the transforms that also take arrays and objects.
 func valueTransforms() []*transform {
 	return []*transform{
-		{canonical: "toString", oneToOne: true, result: coltype.Text, build: always(func(value string, _ []string) (string, error) {
-			return joinTexts([]string{value}, "")
-		})},
 		concatTransform(0),
+		{canonical: "toString", oneToOne: true, result: coltype.Text, build: withoutParams(toString)},
 		{canonical: "join", usage: `,"separator"`, maxArgs: 1, result: coltype.Text, build: func(p *params) applier {
 			return func(value string, _ []string) (string, error) { return joinTexts(elementsOf(value), p.text(0, ",")) }
 		}},
-		{canonical: "includes", usage: ",part", minArgs: 1, maxArgs: 1, computedArgs: true, takesNull: true, result: coltype.Boolean, build: always(includes)},
-		{canonical: "length", result: coltype.Integer, build: always(length)},
-		{canonical: "coalesce", usage: ",default,...", minArgs: 1, maxArgs: math.MaxInt, computedArgs: true, takesNull: true, build: always(coalesce)},
-		{canonical: "json_stringify", oneToOne: true, result: coltype.Text, build: always(func(value string, _ []string) (string, error) {
-			if !utf8.ValidString(value) {
-				return rawjson.Text(value)
-			}
-			return rawjson.Quote(gjson.Get(value, "@ugly").Raw), nil
-		})},
-		{canonical: "json_parse", result: coltype.JSON, build: always(parseJSON)},
-		{canonical: "sha256", oneToOne: true, result: coltype.Text, build: always(func(value string, _ []string) (string, error) {
-			text, err := rawjson.Text(value)
-			return fmt.Sprintf(`"%x"`, sha256.Sum256([]byte(text))), err
-		})},
+		{canonical: "includes", usage: ",part", minArgs: 1, maxArgs: 1,
+			computedArgs: true, takesNull: true, result: coltype.Boolean, build: withoutParams(includes)},
+		{canonical: "coalesce", usage: ",default,...", minArgs: 1, maxArgs: math.MaxInt,
+			computedArgs: true, takesNull: true, build: withoutParams(coalesce)},
+		{canonical: "length", result: coltype.Integer, build: withoutParams(length)},
+		{canonical: "json_stringify", oneToOne: true, result: coltype.Text, build: withoutParams(stringifyJSON)},
+		{canonical: "json_parse", result: coltype.JSON, build: withoutParams(parseJSON)},
+		{canonical: "sha256", oneToOne: true, result: coltype.Text, build: withoutParams(hash)},
 	}
 }
 
-// elementTransform is an index after a call, which counts from the end if negative.
+func toString(value string, _ []string) (string, error) { return joinTexts([]string{value}, "") }
+
+func stringifyJSON(value string, _ []string) (string, error) {
+	if !utf8.ValidString(value) {
+		return rawjson.Text(value)
+	}
+	return rawjson.Quote(gjson.Get(value, "@ugly").Raw), nil
+}
+
+func hash(value string, _ []string) (string, error) {
+	text, err := rawjson.Text(value)
+	return fmt.Sprintf(`"%x"`, sha256.Sum256([]byte(text))), err
+}
+
+// elementTransform returns the transform for an index after a call. The index counts from the end if negative.
 func elementTransform() *transform {
 	return &transform{canonical: "element", maxArgs: 1, build: func(p *params) applier {
 		index := p.integer(0, 0, math.MinInt32, math.MaxInt32)
 		return func(value string, _ []string) (string, error) {
-			elements, i := elementsOf(value), index
+			elements := elementsOf(value)
+			i := index
 			if i < 0 {
 				i += len(elements)
 			}
@@ -60,7 +67,7 @@ func elementTransform() *transform {
 	}}
 }
 
-// elementsOf takes any other value for an array of one.
+// elementsOf returns the elements of an array. Any other value counts as an array of one element.
 func elementsOf(value string) (elements []string) {
 	for _, element := range gjson.Parse(value).Array() {
 		elements = append(elements, element.Raw)
@@ -69,12 +76,13 @@ func elementsOf(value string) (elements []string) {
 }
 
 // joinTexts makes a string of values, in which null counts as no text.
-func joinTexts(values []string, separator string) (_ string, err error) {
+func joinTexts(values []string, separator string) (string, error) {
 	texts := make([]string, len(values))
 	for i, value := range values {
 		if rawjson.IsNull(value) {
 			continue
 		}
+		var err error
 		if texts[i], err = rawjson.Text(value); err != nil {
 			return "", err
 		}
@@ -82,14 +90,14 @@ func joinTexts(values []string, separator string) (_ string, err error) {
 	return rawjson.Quote(strings.Join(texts, separator)), nil
 }
 
-// concatTransform puts the value after that many of its arguments. The result is
-// missing if all that is not a literal is.
+// concatTransform returns a concat that puts the value at the given position among its arguments.
+// The result is missing if the value and all the computed arguments are missing.
 func concatTransform(at int) *transform {
 	build := func(p *params) applier {
 		return func(value string, args []string) (string, error) {
 			missing := rawjson.IsNull(value)
 			for i, arg := range args {
-				missing = missing && (p.literal[i] || rawjson.IsNull(arg))
+				missing = missing && (p.isLiteral[i] || rawjson.IsNull(arg))
 			}
 			if missing {
 				return "", nil
@@ -108,26 +116,29 @@ func includes(value string, args []string) (string, error) {
 		return "false", nil
 	}
 	if strings.HasPrefix(value, "[") {
-		return strconv.FormatBool(slices.ContainsFunc(elementsOf(value), func(element string) bool { return rawjson.Equal(element, args[0]) })), nil
+		isWanted := func(element string) bool { return rawjson.Equal(element, args[0]) }
+		return strconv.FormatBool(slices.ContainsFunc(elementsOf(value), isWanted)), nil
 	}
 	part, err := scalarText(args[0])
 	if err != nil {
 		return "", err
 	}
-	return asking(func(text string) bool { return strings.Contains(text, part) })(value, nil)
+	return predicate(func(text string) bool { return strings.Contains(text, part) })(value, nil)
 }
 
 func length(value string, _ []string) (string, error) {
 	if rawjson.IsContainer(value) {
-		return strconv.Itoa(len((&node{text: value}).open())), nil
+		return strconv.Itoa(len((&node{text: value}).parsedChildren())), nil
 	}
 	text, err := rawjson.Text(value)
 	return strconv.Itoa(utf8.RuneCountInString(text)), err
 }
 
 func coalesce(value string, args []string) (string, error) {
-	for ; rawjson.IsNull(value) && len(args) > 0; args = args[1:] {
-		value = args[0]
+	for _, arg := range args {
+		if rawjson.IsNull(value) {
+			value = arg
+		}
 	}
 	return value, nil
 }
@@ -136,7 +147,7 @@ func parseJSON(value string, _ []string) (string, error) {
 	if value[0] != '"' {
 		return value, nil
 	}
-	return parsing(func(text string) (string, error) {
+	return onTrimmedText(func(text string) (string, error) {
 		if rawjson.DeeperThan(text, rawjson.MaxDepth) || !gjson.Valid(text) {
 			return "", errors.New("the text is not JSON, or is nested too deeply")
 		}

@@ -23,7 +23,8 @@ func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 	var errs []error
 	for _, m := range s.mappings {
 		if !anyStoresAddress(m.Roots, sample, false) {
-			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; add one such as "files": {"path": "$.%s", "type": "json"}`, m.Place, q.Field))
+			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; `+
+				`add one such as "files": {"path": "$.%s", "type": "json"}`, m.Place, q.Field))
 		}
 	}
 	matchesAll := func(m *Mapping) bool { return m.IDPrefix == "" && m.Test == nil }
@@ -38,7 +39,7 @@ func anyStoresAddress(parts []*Part, outer *expr.Scope, hasParent bool) bool {
 	for _, p := range parts {
 		scopes, _ := p.scopes(outer, hasParent) // A part that fails has no rows.
 		for _, scope := range scopes {
-			hasAddress := func(c Cell) bool { return c.Expr != nil && c.Expr.Keeps(scope, sampleAddress) }
+			hasAddress := func(c Cell) bool { return c.Expr != nil && c.Expr.Preserves(scope, sampleAddress) }
 			if slices.ContainsFunc(p.Cells, hasAddress) || anyStoresAddress(p.Children, scope, true) {
 				return true
 			}

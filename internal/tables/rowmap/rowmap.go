@@ -1,5 +1,5 @@
-// Package rowmap holds compiled mappings, and turns documents into rows by them.
-// Package mapping builds them, and the SQL writer uses them.
+// Package rowmap holds compiled mappings, which turn documents into rows.
+// Package mapping compiles the mappings, and package sqlsink writes the rows.
 package rowmap
 
 import (
@@ -14,7 +14,8 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/expr"
 )
 
-// A Set is immutable. It has no exported field, since mapping.Set is defined as one.
+// A Set is an immutable list of mappings. It has no exported field, since the public
+// type mapping.Set is defined as a Set.
 type Set struct {
 	mappings []*Mapping
 	tables   []*Table
@@ -26,17 +27,20 @@ func NewSet(mappings []*Mapping, tables []*Table) *Set { return &Set{mappings, t
 // Tables returns each table once, with parents before their children.
 func (s *Set) Tables() []*Table { return s.tables }
 
-// A Mapping makes either rows or a new body of the documents that it matches.
+// A Mapping turns each document that it matches into either rows or a new body.
 type Mapping struct {
-	// Place says in errors where the mapping is written.
-	Place    string
+	// Place is the file and line of the mapping, for errors.
+	Place string
+	// IDPrefix starts the id of every document that matches.
 	IDPrefix string
-	// Test, unless it is nil, must give one of Values.
+	// Test, unless it is nil, must give one of Values for a document to match.
 	Test   *expr.Expr
 	Values []string
 
+	// Roots are the parts without a parent, and Tables the tables of all parts.
 	Roots  []*Part
 	Tables []*Table
+	// Fields make the new body of a mapping that has no tables.
 	Fields []Field
 }
 
@@ -46,24 +50,24 @@ type Field struct {
 	Expr *expr.Expr
 }
 
-// A Part is one mapping's use of a table.
+// A Part says how one mapping fills one table.
 type Part struct {
 	Table *Table
-	// Array gives a row for each element. Without it there is one row.
+	// Array gives a row for each element. Without an Array, the part has one row.
 	Array    *expr.Path
 	Cells    []Cell
 	Children []*Part
 }
 
-// A Cell fills a column: by Expr, or from the parent's row if Parent is not
-// negative. If both are given they must agree.
+// A Cell fills one column. The value comes from Expr, or from the column Parent of the
+// parent's row, unless Parent is negative. If a cell has both, the two values must agree.
 type Cell struct {
 	Column int
 	Expr   *expr.Expr
 	Parent int
 }
 
-// A Row has a JSON value, or nothing, for each column of its table.
+// A Row has a JSON value, or "" for a missing value, for each column of its table.
 type Row struct {
 	Table  *Table
 	Values []string
@@ -106,7 +110,7 @@ func (c Cell) value(scope *expr.Scope, parent []string) (string, error) {
 		return value, err
 	}
 	own, _ := rawjson.Text(value) // Bad text is refused when it is converted.
-	if parents, _ := rawjson.Text(parent[c.Parent]); own != parents {
+	if inherited, _ := rawjson.Text(parent[c.Parent]); own != inherited {
 		return "", errors.New("the value differs from that of the parent's row; leave a foreign key out of the columns to have it filled in")
 	}
 	return value, nil
@@ -122,6 +126,6 @@ func (m *Mapping) Body(document *expr.Scope) ([]byte, error) {
 		}
 		body = fmt.Appendf(body, "%s:%s,", rawjson.Quote(field.Name), cmp.Or(value, "null"))
 	}
-	body[len(body)-1] = '}' // There is always a field.
+	body[len(body)-1] = '}' // This replaces the last comma. There is always a field.
 	return body, nil
 }

@@ -17,7 +17,7 @@ func DocumentLimit(memoryBudget int, body []byte) int {
 
 // A TooLargeError reports a document whose rows outgrew a limit.
 type TooLargeError struct {
-	Table string // the one whose row passed the limit
+	Table string // the table whose row exceeded the limit
 	Limit int
 }
 
@@ -27,8 +27,8 @@ func (e *TooLargeError) Error() string {
 }
 
 // AppendRows adds the rows of a document, each before its children, and returns their
-// size in bytes. It stops with a [*TooLargeError] as soon as that passes limit.
-func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) (_ []Row, size int, _ error) {
+// size in bytes. It stops with a [*TooLargeError] as soon as the size exceeds limit.
+func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) ([]Row, int, error) {
 	b := rowBuilder{rows: rows, limit: limit}
 	for _, root := range m.Roots {
 		if err := b.addPart(root, document, nil); err != nil {

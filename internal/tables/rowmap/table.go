@@ -20,15 +20,15 @@ type Action int
 // The actions.
 const (
 	Delete Action = iota
-	Mark
+	Mark          // The rows stay, and get a DeletedAt.
 	Keep
 )
 
-// A Table is all that the mappings say about one table. Numbers are indexes
-// into its Columns.
+// A Table is all that the mappings say about one table. Each []int in it holds
+// indexes into Columns.
 type Table struct {
 	Name string
-	// Index is its place in [Set.Tables].
+	// Index is the table's position in [Set.Tables].
 	Index   int
 	Columns []Column
 	Key     []int
@@ -36,16 +36,16 @@ type Table struct {
 	Serial string
 	// InPlace is set if rows are updated by their key, and not replaced.
 	InPlace bool
-	// Owner holds the id's column and then the origin's, if there is one. They
-	// tell whose a row is.
+	// Owner has the column of the document's id, and then the column of its origin if
+	// that is mapped. They tell which document a row belongs to.
 	Owner []int
 	// Links are the columns that refer to one of Parents.
 	Links   []int
 	Parents []*Table
-	// ForeignKey is set if all its rows refer to the key of one parent, which outlives them.
+	// ForeignKey is set if all the table's rows refer to the key of one parent, which outlives them.
 	ForeignKey *ForeignKey
-	// OnTombstone is for deleted documents, and OnLeave for those that a mapping or a filter
-	// no longer matches.
+	// OnTombstone is for deleted documents, and OnLeave for documents that have stopped
+	// matching a mapping or a filter.
 	OnTombstone, OnLeave Action
 	IDs                  IDRule
 }
@@ -54,11 +54,11 @@ type Table struct {
 type Column struct {
 	Name string
 	Type coltype.Declared
-	// Stringified is set if its values are strings that hold JSON.
+	// Stringified is set if the column's values are strings that hold JSON.
 	Stringified bool
 }
 
-// A ForeignKey has its columns in the order of the parent's key.
+// A ForeignKey refers to a parent table. Its columns are in the order of the parent's key.
 type ForeignKey struct {
 	Columns []int
 	Parent  *Table
@@ -66,12 +66,12 @@ type ForeignKey struct {
 
 // An IDRule says which ids can be in a table, and how they are stored there.
 type IDRule struct {
-	// Prefixes are those of the mappings that write to the table.
+	// Prefixes are the id prefixes of the mappings that write to the table.
 	Prefixes []string
-	// Expr gives the stored value. If it is nil, that is the id.
+	// Expr gives the stored value. If Expr is nil, the id itself is stored.
 	Expr *expr.Expr
-	// Reversed is set if Expr could give two ids one value. An id then must be
-	// Stripped followed by its value, which no other id is.
+	// Reversed is set if Expr could give two ids one value. Each id must then be the
+	// stripped prefix followed by its value, so that the value gives back the id.
 	Reversed bool
 	Stripped string
 }
@@ -91,7 +91,8 @@ func (r *IDRule) Value(c *couchflow.Change) (string, error) {
 		return value, err
 	}
 	if text, _ := rawjson.Text(value); rawjson.IsNull(value) || r.Stripped+text != c.ID {
-		return "", fmt.Errorf("the id is not %q followed by the column's value, so another id could give that value too; map $._id itself to one more column", r.Stripped)
+		return "", fmt.Errorf("the id is not %q followed by the column's value, so another id could give that value too; "+
+			"map $._id itself to one more column", r.Stripped)
 	}
 	return value, nil
 }
@@ -104,10 +105,10 @@ func (t *Table) Names(columns []int) (names []string) {
 	return names
 }
 
-// Soft reports whether the table has the column [DeletedAt].
-func (t *Table) Soft() bool { return t.OnTombstone == Mark }
+// HasDeletedAt reports whether the table has the column [DeletedAt].
+func (t *Table) HasDeletedAt() bool { return t.OnTombstone == Mark }
 
-// ColumnError names the place of a bad value.
+// ColumnError adds the names of the table and a column to err.
 func (t *Table) ColumnError(column int, err error) error {
 	return fmt.Errorf("table %s: column %s: %w", t.Name, t.Columns[column].Name, err)
 }

@@ -33,7 +33,7 @@ func BenchmarkWrite(b *testing.B) {
 				require.NoError(b, err)
 				defer func() { require.NoError(b, sink.Close()) }()
 				require.NoError(b, sink.Start(b.Context(), couchflow.Env{}))
-				limits := sink.(couchflow.Limiter).Limits()
+				limits := sink.Limits()
 				for n := 0; b.Loop(); n++ {
 					for i := range changes {
 						changes[i].Rev = fmt.Sprint(n+1, "-a")

@@ -16,15 +16,14 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%s: %w", d.Name, err)
 	}
-	var all []string
+	var statements []string
 	for _, t := range s.tables {
-		all = append(all, s.create(t, nil)...)
+		statements = append(statements, s.createTable(t, nil)...)
 	}
-	if s.set == nil {
-		stamps := s.stampRowOf(&target{Table: s.tables[0]})
-		all = append(all, s.createCounterTable(stamps.counterTable))
+	if s.isDocumentTable() {
+		statements = append(statements, newStampRow(s, &target{Table: s.tables[0]}).createSQL())
 	}
-	return script(all), nil
+	return script(statements), nil
 }
 
 func script(statements []string) (text string) {
@@ -34,108 +33,114 @@ func script(statements []string) (text string) {
 	return text
 }
 
+// oneLine returns DDL in a form that suits an error or a log line.
 func oneLine(ddl string) string {
 	return strings.TrimSpace(strings.NewReplacer("(\n  ", "(", "\n)", ")", "\n  ", " ", "\n", " ").Replace(ddl))
 }
 
-func (s *schema) newName(name string) string { return s.Quoted(s.spellings(name)[0]) }
-
-func (s *schema) newNames(names []string) string {
-	quoted := make([]string, len(names))
-	for i, name := range names {
-		quoted[i] = s.newName(name)
-	}
-	return strings.Join(quoted, ", ")
-}
-
-// create returns the statements for a table and its indexes. parent is that of
-// its foreign key, if that exists already.
-func (s *schema) create(t *rowmap.Table, parent *target) []string {
+// createTable returns the statements that create a table and its indexes. parent is the
+// table that its foreign key refers to, or nil if that table does not exist yet.
+func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 	var lines []string
 	if t.Serial != "" {
-		lines = append(lines, s.newName(t.Serial)+" "+s.SerialKey)
+		lines = append(lines, s.quotedNew(t.Serial)+" "+s.SerialKey)
 	}
-	for i, c := range t.Columns {
-		typeName := s.typeName(t, i)
-		if parent != nil && slices.Contains(t.ForeignKey.Columns, i) {
-			referenced := parent.columns[parent.Key[slices.Index(t.ForeignKey.Columns, i)]]
-			if typeName = referenced.Type.Name; s.Referring != nil {
-				typeName = s.Referring(referenced, s.widestIndex(t, i))
-			}
-		}
-		if slices.Contains(t.Key, i) || slices.Contains(t.Owner, i) || s.set == nil && !s.EmptyIsNull {
-			typeName += " NOT NULL"
-		}
-		lines = append(lines, strings.TrimSpace(s.newName(c.Name)+" "+typeName))
+	for i := range t.Columns {
+		lines = append(lines, s.columnDefinition(t, i, parent))
 	}
-	for _, name := range s.stamps(t) {
-		if lines = append(lines, s.newName(name)+" "+s.StampType); name == updatedAt {
-			lines[len(lines)-1] += " NOT NULL"
+	for _, name := range s.timeColumns(t) {
+		line := s.quotedNew(name) + " " + s.TimeType
+		if name == updatedAt {
+			line += " NOT NULL"
 		}
+		lines = append(lines, line)
 	}
 	if len(t.Key) > 0 {
-		lines = append(lines, "PRIMARY KEY ("+s.newNames(t.Names(t.Key))+")")
+		lines = append(lines, "PRIMARY KEY ("+s.quotedNew(t.Names(t.Key)...)+")")
 	}
 	if key := t.ForeignKey; key != nil {
-		referenced := s.qualified(s.spellings(key.Parent.Name)[0]) + " (" + s.newNames(key.Parent.Names(key.Parent.Key)) + ")"
+		parentKey := s.quotedNew(key.Parent.Names(key.Parent.Key)...)
+		referenced := s.Qualified(s.name(), s.newName(key.Parent.Name)) + " (" + parentKey + ")"
 		if parent != nil {
-			referenced = parent.quoted + " (" + Names(parent.pick(parent.Key)) + ")"
+			referenced = parent.quoted + " (" + Names(parent.columnsAt(parent.Key)) + ")"
 		}
-		lines = append(lines, "FOREIGN KEY ("+s.newNames(t.Names(key.Columns))+") REFERENCES "+referenced)
+		lines = append(lines, "FOREIGN KEY ("+s.quotedNew(t.Names(key.Columns)...)+") REFERENCES "+referenced)
 	}
-	name := s.qualified(s.spellings(t.Name)[0])
-	statements := []string{"CREATE TABLE " + name + " (\n  " + strings.Join(lines, ",\n  ") + "\n)" + s.TableOptions}
-	for _, columns := range lookups(t) {
-		statements = append(statements, s.createIndex("", t, name, columns, s.newNames(t.Names(columns))))
+	table := s.Qualified(s.name(), s.newName(t.Name))
+	statements := []string{"CREATE TABLE " + table + " (\n  " + strings.Join(lines, ",\n  ") + "\n)" + s.TableOptions}
+	for _, columns := range secondaryIndexes(t) {
+		names := t.Names(columns)
+		statements = append(statements, "CREATE INDEX "+s.indexName("", t, columns)+" ON "+table+" ("+s.quotedNew(names...)+")")
 	}
 	return statements
 }
 
-// lookups returns the indexes that a table needs beside its key: to find the rows
-// of a document, and those that refer to a parent which is deleted.
-func lookups(t *rowmap.Table) (indexes [][]int) {
-	if !leadsWithID(t.Names(t.Key), t.Names(t.Owner)) {
+func (s *schema) columnDefinition(t *rowmap.Table, column int, parent *target) string {
+	typeName := s.typeName(t, column)
+	if parent != nil && slices.Contains(t.ForeignKey.Columns, column) {
+		referenced := parent.columns[parent.Key[slices.Index(t.ForeignKey.Columns, column)]]
+		typeName = referenced.Type.Name
+		if s.ForeignKeyType != nil {
+			typeName = s.ForeignKeyType(referenced, s.indexWidth(t, column))
+		}
+	}
+	if slices.Contains(t.Key, column) || slices.Contains(t.Owner, column) || s.isDocumentTable() && !s.EmptyIsNull {
+		typeName += " NOT NULL"
+	}
+	return strings.TrimSpace(s.quotedNew(t.Columns[column].Name) + " " + typeName)
+}
+
+// secondaryIndexes returns the indexes that a table needs beside its key: to find the rows
+// of a document, and to find the rows that refer to a parent row which is being deleted.
+func secondaryIndexes(t *rowmap.Table) (indexes [][]int) {
+	if !findsDocument(t.Names(t.Key), t.Names(t.Owner)) {
 		indexes = append(indexes, t.Owner)
 	}
-	if key := t.ForeignKey; key != nil && !slices.Contains(key.Columns, t.Owner[0]) && (len(t.Key) == 0 || !slices.Contains(key.Columns, t.Key[0])) {
-		indexes = append(indexes, key.Columns)
+	if key := t.ForeignKey; key != nil {
+		isIndexed := slices.Contains(key.Columns, t.Owner[0]) || len(t.Key) > 0 && slices.Contains(key.Columns, t.Key[0])
+		if !isIndexed {
+			indexes = append(indexes, key.Columns)
+		}
 	}
 	return indexes
 }
 
-// leadsWithID reports whether an index finds the rows of an owner: an id, and perhaps an origin.
-func leadsWithID(index, owner []string) bool {
-	at := slices.Index(index, owner[0])
-	return at == 0 || at == 1 && slices.Contains(owner, index[0])
+// findsDocument reports whether an index starts with the id's column, or with the origin's
+// and then the id's.
+func findsDocument(index, docKey []string) bool {
+	idPosition := slices.Index(index, docKey[0])
+	return idPosition == 0 || idPosition == 1 && slices.Contains(docKey, index[0])
 }
 
 func (s *schema) typeName(t *rowmap.Table, column int) string {
-	return s.TypeName(t.Columns[column].Type, s.widestIndex(t, column))
+	return s.TypeName(t.Columns[column].Type, s.indexWidth(t, column))
 }
 
-func (s *schema) widestIndex(t *rowmap.Table, column int) (widest int) {
-	isShort := func(i int) bool {
-		return !slices.Contains([]coltype.Kind{coltype.Unstated, coltype.Text, coltype.JSON}, t.Columns[i].Type.Kind)
+// indexWidth returns the argument of [Dialect.TypeName] for a column.
+func (s *schema) indexWidth(t *rowmap.Table, column int) (width int) {
+	if s.isDocumentTable() && t.Columns[column].Name == "rev" {
+		return 1 // A revision is short, and should not be a LOB.
 	}
+	isNotText := func(i int) bool { return !t.Columns[i].Type.Kind.In(coltype.Unstated, coltype.Text, coltype.JSON) }
 	indexes := [][]int{t.Key, t.Owner}
 	if t.ForeignKey != nil {
 		indexes = append(indexes, t.ForeignKey.Columns)
 	}
 	for _, index := range indexes {
 		if slices.Contains(index, column) {
-			widest = max(widest, len(slices.DeleteFunc(slices.Clone(index), isShort)), 1)
+			textColumns := slices.DeleteFunc(slices.Clone(index), isNotText)
+			width = max(width, len(textColumns), 1)
 		}
 	}
-	if s.set == nil && t.Columns[column].Name == "rev" {
-		widest = 1 // It is short, and should not be a LOB.
-	}
-	return widest
+	return width
 }
 
-func (s *schema) createIndex(unique string, t *rowmap.Table, table string, columns []int, list string) string {
-	// The sum keeps names apart that are cut short, or that join to the same text.
+// indexName returns the quoted name of a new index. kind is "UNIQUE " or "".
+func (s *schema) indexName(kind string, t *rowmap.Table, columns []int) string {
 	parts := append([]string{t.Name}, t.Names(columns)...)
-	name, sum := strings.Join(parts, "_"), crc32.ChecksumIEEE(fmt.Appendf(nil, "%s%q", unique, parts))
-	name = fmt.Sprintf("%s_%08x", strings.ToValidUTF8(name[:min(len(name), s.MaxName-9)], ""), sum)
-	return "CREATE " + unique + "INDEX " + s.newName(name) + " ON " + table + " (" + list + ")"
+	// The checksum keeps names apart that are truncated, or whose parts join to the same text.
+	suffix := fmt.Sprintf("_%08x", crc32.ChecksumIEEE(fmt.Appendf(nil, "%s%q", kind, parts)))
+	name := strings.Join(parts, "_")
+	name = name[:min(len(name), s.MaxNameBytes-len(suffix))]
+	return s.quotedNew(strings.ToValidUTF8(name, "") + suffix)
 }

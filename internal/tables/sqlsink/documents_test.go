@@ -25,6 +25,9 @@ func TestSinkContract(t *testing.T) {
 			"mapped": {Mapping: mapped, CreateTables: true},
 		} {
 			t.Run(name, func(t *testing.T) {
+				if d.name != "SQLite" && name != "default" && name != "mapped" {
+					testenv.FullOnly(t)
+				}
 				sinktest.Run(t, func(t *testing.T) sinktest.Target {
 					d.drop("documents")
 					byOrigin, soft := opts.KeyByOrigin || opts.Mapping != nil, opts.SoftDelete || opts.Mapping != nil
@@ -53,7 +56,7 @@ func (d *database) lookup(byOrigin, soft bool) func(context.Context, couchflow.D
 			query += " AND deleted_at IS NULL"
 		}
 		var doc []byte
-		if err := d.db.QueryRowContext(ctx, d.spell(query), args...).Scan(&doc); !errors.Is(err, sql.ErrNoRows) {
+		if err := d.db.QueryRowContext(ctx, d.expand(query), args...).Scan(&doc); !errors.Is(err, sql.ErrNoRows) {
 			return doc, err
 		}
 		return nil, nil

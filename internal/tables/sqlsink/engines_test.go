@@ -29,6 +29,12 @@ type sqlSink interface {
 	couchflow.Sink
 	couchflow.Starter
 	couchflow.Checker
+	couchflow.Limiter
+	couchflow.LinkChecker
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
 	PendingDDL(context.Context) (string, error)
 	DB() *sql.DB
 	Close() error
@@ -81,7 +87,9 @@ type database struct {
 	db      *sql.DB
 }
 
+// eachEngine runs test on an empty database of each engine, in parallel with other tests.
 func eachEngine(t *testing.T, test func(*testing.T, *database)) {
+	t.Parallel()
 	for _, e := range engines() {
 		t.Run(e.name, func(t *testing.T) {
 			t.Parallel()
@@ -96,7 +104,8 @@ func eachEngine(t *testing.T, test func(*testing.T, *database)) {
 
 func (e engine) at(t *testing.T, address string) *database {
 	d := &database{engine: e, t: t, address: address}
-	if d.db = d.sink(sqlsink.Options{}).DB(); strings.HasPrefix(address, "postgres") {
+	d.db = d.sink(sqlsink.Options{}).DB()
+	if strings.HasPrefix(address, "postgres") {
 		d.exec("CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
 	}
 	return d
@@ -135,14 +144,14 @@ func (d *database) started(sink sqlSink) sqlSink {
 	return sink
 }
 
-func (d *database) spell(statement string) string {
+func (d *database) expand(statement string) string {
 	return strings.NewReplacer(append(slices.Clone(d.words), "{long ago}", "'2001-01-01'")...).Replace(statement)
 }
 
 func (d *database) exec(statements ...string) {
 	d.t.Helper()
 	for _, statement := range statements {
-		testsql.Exec(d.t, d.db, d.spell(statement))
+		testsql.Exec(d.t, d.db, d.expand(statement))
 	}
 }
 
@@ -155,7 +164,7 @@ func (d *database) drop(tables ...string) {
 
 func (d *database) rows(query string) []string {
 	d.t.Helper()
-	return testsql.Table(d.t, d.db, d.spell(query))
+	return testsql.Table(d.t, d.db, d.expand(query))
 }
 
 func (d *database) holds(query string, want ...string) {

@@ -8,105 +8,108 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// Erase implements [couchflow.Eraser]. It takes no notice of leases, since any process may erase.
-func (w *Writer) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
-	targets, err := w.existingTargets(ctx)
+// An eraser deletes every row of some documents. It ignores leases, since any process may erase.
+type eraser struct {
+	db        client
+	catalog   *catalog
+	ownership *ownership
+}
+
+func (e eraser) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	targets, err := e.catalog.existingTargets(ctx)
 	if err != nil || len(targets) == 0 {
-		return couchflow.Erasure{}, w.failure(err)
+		return couchflow.Erasure{}, err
 	}
-	claims, unreachable, err := w.erasableClaims(ctx, targets, docs)
+	docKeys, unreachable, err := e.erasableKeys(ctx, targets, docs)
 	if err != nil {
-		return couchflow.Erasure{}, w.failure(err)
-	}
-	owners := map[*target]Rows{}
-	for _, c := range claims {
-		owners[c.target] = append(owners[c.target], c.ownersOf(docs)...)
+		return couchflow.Erasure{}, err
 	}
 	erasure := couchflow.Erasure{Unreachable: unreachable}
-	err = w.db.Transact(ctx, func(tx Tx) (err error) {
-		erasure.Rows, err = w.deleteAllRows(ctx, tx, targets, owners)
+	err = e.db.Transact(ctx, func(tx Tx) (err error) {
+		erasure.Rows, err = deleteAllRows(ctx, tx, targets, docKeys)
 		return err
 	})
 	if err != nil {
-		return couchflow.Erasure{}, w.failure(err)
+		return couchflow.Erasure{}, err
 	}
-	if w.OldRowsNote != "" {
-		erasure.Unreachable = append(erasure.Unreachable, w.OldRowsNote)
+	if note := e.db.dialect.ErasureNote; note != "" {
+		erasure.Unreachable = append(erasure.Unreachable, note)
 	}
 	return erasure, nil
 }
 
-// erasableClaims returns a claim for each origin of docs on each table, unless the table is
-// another origin's, whose documents may have the same ids. It describes those that it leaves out.
-func (w *Writer) erasableClaims(ctx context.Context, targets []*target, docs []couchflow.Change) (erasable []claim, unreachable []string, _ error) {
-	claims := w.newClaims(ctx, targets, originsOf(docs), couchflow.EnvFrom(ctx).SourceInstance)
-	current, err := w.peekOwners(ctx, w.ownerTableBeside(targets[0]), claims)
+// erasableKeys returns the documents' keys in each table. It leaves out a table that belongs to
+// another database, whose documents may have the same ids, and returns a note about each such table.
+func (e eraser) erasableKeys(ctx context.Context, targets []*target, docs []couchflow.Change) (map[*target]Rows, []string, error) {
+	claims := e.ownership.newClaims(ctx, targets, originsOf(docs), couchflow.EnvFrom(ctx).SourceInstance)
+	owners, err := newOwnerTable(e.catalog.schema, targets[0]).peek(ctx, e.db, claims)
 	if err != nil {
 		return nil, nil, err
 	}
+	docKeys := map[*target]Rows{}
+	var unreachable []string
 	for _, c := range claims {
-		if err := c.target.checkIdentifiesRows(); err != nil {
+		t := c.target
+		if err := t.checkIdentifiesRows(); err != nil {
 			return nil, nil, err
 		}
-		if !c.conflictsWith(current[c.key]) {
-			erasable = append(erasable, c)
+		if !c.conflictsWith(owners[c.key]) {
+			docKeys[t] = append(docKeys[t], t.docKeysOf(docs, c.origin)...)
 			continue
 		}
-		hasRows, err := w.tableHasRows(ctx, w.db, c.target)
+		hasRows, err := e.db.dialect.tableHasRows(ctx, e.db, t)
 		if err != nil {
 			return nil, nil, err
 		}
 		if hasRows {
-			unreachable = append(unreachable, fmt.Sprintf("the table %s belongs to another database, %q, and was left alone; if documents of %q were ever written there, delete their rows yourself",
-				c.target.Name, current[c.key].Origin, c.origin))
+			unreachable = append(unreachable, fmt.Sprintf("the table %s belongs to another database, %q, and was left alone; "+
+				"if documents of %q were ever written there, delete their rows yourself", t.Name, owners[c.key].Origin, c.origin))
 		}
 	}
-	return erasable, unreachable, nil
+	return docKeys, unreachable, nil
 }
 
-// checkIdentifiesRows fails unless the table tells the rows of one document from all others.
+// checkIdentifiesRows fails unless the table tells the rows of one document from all other rows.
 func (t *target) checkIdentifiesRows() error {
-	for _, c := range t.pick(t.Owner) {
-		if findColumn(t.shape, c.Name) < 0 || c.Inexact {
-			return couchflow.Fatal(tableError(t.Name, fmt.Errorf("nothing was erased, since the column %s is missing or could take two documents for one", c.Name)))
+	for _, c := range t.columnsAt(t.Owner) {
+		if t.info.columnIndex(c.Name) < 0 || c.Inexact {
+			err := fmt.Errorf("nothing was erased, since the column %s is missing or could take two documents for one", c.Name)
+			return couchflow.Fatal(tableError(t.Name, err))
 		}
 	}
 	return nil
 }
 
-// ownersOf returns the values that mark the rows of the claimed origin's documents.
-func (c claim) ownersOf(docs []couchflow.Change) (owners Rows) {
+// docKeysOf returns the keys that the documents of one origin have in the table.
+func (t *target) docKeysOf(docs []couchflow.Change, origin string) (keys Rows) {
 	for i := range docs {
-		if docs[i].Origin != c.origin {
+		if docs[i].Origin != origin {
 			continue
 		}
 		// An id that the table cannot hold has no rows there.
-		if owner, err := c.target.owner(&docs[i]); owner != nil && err == nil {
-			owners = append(owners, owner)
+		if key, err := t.docKey(&docs[i]); key != nil && err == nil {
+			keys = append(keys, key)
 		}
 	}
-	return owners
+	return keys
 }
 
-// deleteAllRows returns how many rows the owners had. It counts them all before it deletes
-// any, since a delete may cascade.
-func (w *Writer) deleteAllRows(ctx context.Context, tx Tx, targets []*target, owners map[*target]Rows) (count int, _ error) {
+// deleteAllRows deletes the documents' rows, and returns how many there were. It counts all
+// the rows before it deletes any, since a delete may cascade.
+func deleteAllRows(ctx context.Context, tx Tx, targets []*target, docKeys map[*target]Rows) (int, error) {
+	count := 0
 	for _, t := range targets {
-		lookUp := *t.lookUp
-		lookUp.Returns = lookUp.Columns // The table may lack the other columns.
-		for rows := range w.pieces(t, step{&lookUp, owners[t]}) {
-			found, err := tx.Select(ctx, &lookUp, rows)
-			if err != nil {
-				return 0, err
-			}
-			count += len(found)
+		selectKeys := *t.selectDocs
+		selectKeys.Returns = selectKeys.Columns // The table may lack the other columns.
+		found, err := selectKeys.query(ctx, tx, docKeys[t])
+		if err != nil {
+			return 0, err
 		}
+		count += len(found)
 	}
 	for _, t := range slices.Backward(targets) {
-		for rows := range w.pieces(t, step{t.deleteOwned, owners[t]}) {
-			if err := tx.Exec(ctx, t.deleteOwned, rows); err != nil {
-				return 0, err
-			}
+		if err := t.deleteDocs.exec(ctx, tx, docKeys[t]); err != nil {
+			return 0, err
 		}
 	}
 	return count, nil

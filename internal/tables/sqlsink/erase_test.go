@@ -15,7 +15,7 @@ import (
 func (d *database) erase(ctx context.Context, sink sqlSink, origin string, ids ...string) couchflow.Erasure {
 	d.t.Helper()
 	require.Implements(d.t, (*couchflow.Eraser)(nil), sink)
-	erasure, err := sink.(couchflow.Eraser).Erase(ctx, from(origin, removals(false, ids...)).Changes)
+	erasure, err := sink.Erase(ctx, from(origin, removals(false, ids...)).Changes)
 	require.NoError(d.t, err)
 	return erasure
 }
@@ -44,7 +44,7 @@ func TestEraseIsAllOrNothing(t *testing.T) {
 		d.write(sink, order("a", "x"))
 		d.exec("CREATE TABLE theirs (id {key}, FOREIGN KEY (id) REFERENCES plain (id))", "INSERT INTO theirs VALUES ('a')")
 		require.Implements(t, (*couchflow.Eraser)(nil), sink)
-		erasure, err := sink.(couchflow.Eraser).Erase(t.Context(), removals(false, "a").Changes)
+		erasure, err := sink.Erase(t.Context(), removals(false, "a").Changes)
 		require.ErrorContains(t, err, "table plain")
 		require.Zero(t, erasure.Rows)
 		d.holds("SELECT id FROM parts", "a")

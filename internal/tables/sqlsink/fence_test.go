@@ -52,6 +52,7 @@ func TestAnEarlierRunCannotWriteOnceALaterHasStarted(t *testing.T) {
 }
 
 func TestAFrozenTransactionIsEndedAndItsLateCommitComesToNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	eachEngine(t, func(t *testing.T, d *database) {
 		if d.name == "SQLite" || d.name == "Oracle" {
 			t.Skip("the server cannot be told to end a transaction")

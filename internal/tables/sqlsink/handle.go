@@ -7,51 +7,102 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
-	"strconv"
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/state/sqltable"
 )
+
+const defaultPoolSize = 8
 
 // A Handle is the part of a [Database] that all drivers of database/sql share.
 type Handle struct {
 	DB *sql.DB
-	// Spell returns the calls that carry out a statement: one for a Select.
-	Spell func(s *Statement, rows Rows) []Call
-	// Options are those of each transaction, and LastStatement is run at its end.
-	Options       *sql.TxOptions
-	LastStatement string
-	// EndIfSilent, if it is set, returns statements that make the server drop a connection
-	// that is silent for a time, and that undo this.
-	EndIfSilent func(time.Duration) (set, undo string)
-	// NeedsReconnect, if it is set, reports whether the connections are of no more use
-	// after an error, for instance since their server has become a replica.
+	// OwnsDB is set if Close is to close DB.
+	OwnsDB bool
+	// Render returns the calls that carry out a statement. A Select has exactly one.
+	Render    func(s *Statement, rows Rows) []Call
+	TxOptions *sql.TxOptions
+	// BeforeCommit, if set, is the last statement of each transaction.
+	BeforeCommit string
+	// IdleTimeoutSQL, if set, returns a statement that makes the server drop the connection
+	// once it has been idle for the given time, and a statement that undoes this.
+	IdleTimeoutSQL func(time.Duration) (set, undo string)
+	// NeedsReconnect, if set, reports whether the connections are of no more use after an
+	// error, for instance because their server has become a replica.
 	NeedsReconnect func(error) bool
-	// Watch, if it is set, interrupts the calls on conn when ctx ends, until stop is called.
+	// Watch, if set, interrupts the calls on conn when ctx ends, until stop is called.
 	// It is for a driver that does not do so itself.
 	Watch func(ctx context.Context, conn *sql.Conn) (stop func())
 }
 
-// A Call is a statement with its arguments.
+// A Call is SQL with its arguments.
 type Call struct {
 	SQL  string
 	Args []any
 }
 
-// Flatten returns the arguments of a statement that has a placeholder for each
-// value. bind is not called for NULL.
+// OpenHandle returns a Handle for the fields URL and DB of a Config, of which exactly one
+// must be set. An error of newConnector is reported as the URL's, unless it names a field.
+func OpenHandle(url string, db *sql.DB, newConnector func(url string) (driver.Connector, error)) (Handle, error) {
+	if (url == "") == (db == nil) {
+		return Handle{}, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("DB"))
+	}
+	if db != nil {
+		return Handle{DB: db}, nil
+	}
+	connector, err := newConnector(url)
+	if _, namesField := errors.AsType[*couchflow.FieldError](err); namesField {
+		return Handle{}, err
+	}
+	if err != nil {
+		return Handle{}, &couchflow.FieldError{Field: "URL", Err: err}
+	}
+	db = sql.OpenDB(connector)
+	db.SetMaxOpenConns(defaultPoolSize)
+	db.SetMaxIdleConns(defaultPoolSize)
+	db.SetConnMaxIdleTime(3 * time.Minute) // A firewall may silently drop an idle connection.
+	return Handle{DB: db, OwnsDB: true}, nil
+}
+
+// PoolLimits returns limits that leave one connection of a pool free for other work.
+// A size of 0 means that the pool has no limit.
+func PoolLimits(size int) couchflow.Limits {
+	usable := cmp.Or(size, defaultPoolSize) - 1
+	return couchflow.Limits{MaxChanges: 1000, Concurrency: min(max(usable, 1), 4)}
+}
+
+// Limits implements [Database].
+func (h Handle) Limits() couchflow.Limits { return PoolLimits(h.DB.Stats().MaxOpenConnections) }
+
+// Close implements [Database].
+func (h Handle) Close() error {
+	if !h.OwnsDB {
+		return nil
+	}
+	return h.DB.Close()
+}
+
+// Flatten returns the arguments of a statement that has a placeholder for each value.
+// It does not call bind for NULL.
 func Flatten(s *Statement, rows Rows, bind func(c *Column, text string) any) []any {
 	args := make([]any, 0, len(rows)*len(s.Columns))
 	for _, row := range rows {
 		for i, value := range row {
-			if args = append(args, nil); value.Valid {
-				args[len(args)-1] = bind(s.Columns[i], value.String)
+			var arg any
+			if value.Valid {
+				arg = bind(s.Columns[i], value.String)
 			}
+			args = append(args, arg)
 		}
 	}
 	return args
 }
+
+// ProbeCall returns the statement's call for one row of NULLs.
+func (h Handle) ProbeCall(s *Statement) Call { return h.Render(s, Rows{make(Row, len(s.Columns))})[0] }
 
 // withConn runs use on one connection of the pool.
 func (h Handle) withConn(ctx context.Context, use func(*sql.Conn) error) error {
@@ -92,23 +143,24 @@ func discard(conn *sql.Conn) {
 	_ = conn.Raw(func(any) error { return driver.ErrBadConn })
 }
 
-// Define implements [Database].
-func (h Handle) Define(ctx context.Context, statement string) error {
+// ExecDDL implements [Database].
+func (h Handle) ExecDDL(ctx context.Context, statement string) error {
 	return h.withConn(ctx, func(conn *sql.Conn) error {
 		_, err := conn.ExecContext(ctx, statement)
 		return err
 	})
 }
 
-// SelectText implements [Database].
-func (h Handle) SelectText(ctx context.Context, text string) (Rows, error) { return h.Query(ctx, text) }
+// QuerySQL implements [Database].
+func (h Handle) QuerySQL(ctx context.Context, text string) (Rows, error) { return h.Query(ctx, text) }
 
-// Query returns all that a query gives, as text.
+// Query returns all the rows of a query, as text.
 func (h Handle) Query(ctx context.Context, query string, args ...any) (Rows, error) {
 	return h.QueryAndCheck(ctx, func(Rows) error { return nil }, query, args...)
 }
 
-// QueryAndCheck is Query, and treats an error of check as one of the connection that gave the rows.
+// QueryAndCheck is Query, and passes the rows to check. It treats an error of check as an
+// error of the connection that gave the rows, which NeedsReconnect may then close.
 func (h Handle) QueryAndCheck(ctx context.Context, check func(Rows) error, query string, args ...any) (rows Rows, err error) {
 	err = h.withConn(ctx, func(conn *sql.Conn) error {
 		rows, err = readAll(conn.QueryContext(ctx, query, args...))
@@ -120,50 +172,60 @@ func (h Handle) QueryAndCheck(ctx context.Context, check func(Rows) error, query
 	return rows, err
 }
 
-func readAll(result *sql.Rows, err error) (rows Rows, _ error) {
+// readAll takes the results of QueryContext, and returns all the rows as text.
+func readAll(result *sql.Rows, err error) (Rows, error) {
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = result.Close() }()
 	names, err := result.Columns()
-	for err == nil && result.Next() {
-		row, targets := make(Row, len(names)), make([]any, len(names))
+	if err != nil {
+		return nil, err
+	}
+	var rows Rows
+	targets := make([]any, len(names))
+	for result.Next() {
+		row := make(Row, len(names))
 		for i := range row {
 			targets[i] = &row[i]
 		}
-		rows, err = append(rows, row), result.Scan(targets...)
+		if err := result.Scan(targets...); err != nil {
+			return nil, err
+		}
+		rows = append(rows, row)
 	}
-	return rows, cmp.Or(err, result.Err())
+	return rows, result.Err()
 }
 
 // Transact implements [Database].
 func (h Handle) Transact(ctx context.Context, work func(Tx) error) error {
 	return h.withConn(ctx, func(conn *sql.Conn) error {
-		if h.EndIfSilent != nil {
+		if h.IdleTimeoutSQL != nil {
 			lease := couchflow.EnvFrom(ctx).Lease.Duration
-			set, undo := h.EndIfSilent(min(cmp.Or(lease, MaxSilence), MaxSilence))
+			set, undo := h.IdleTimeoutSQL(min(cmp.Or(lease, IdleTimeout), IdleTimeout))
 			if _, err := conn.ExecContext(ctx, set); err != nil {
 				return err
 			}
 			defer func() { _, _ = conn.ExecContext(ctx, undo) }() // At worst, the connection ends early.
 		}
-		return sqltable.Transact(ctx, conn, h.Options, func(tx *sql.Tx) error {
-			err := work(handleTx{tx, h.Spell})
-			if err == nil && h.LastStatement != "" {
-				_, err = tx.ExecContext(ctx, h.LastStatement)
+		return sqltable.Transact(ctx, conn, h.TxOptions, func(tx *sql.Tx) error {
+			err := work(handleTx{tx, h.Render})
+			if err == nil && h.BeforeCommit != "" {
+				_, err = tx.ExecContext(ctx, h.BeforeCommit)
 			}
 			return err
 		})
 	})
 }
 
+// A handleTx is the [Tx] of a Handle.
 type handleTx struct {
-	tx    *sql.Tx
-	spell func(*Statement, Rows) []Call
+	tx     *sql.Tx
+	render func(*Statement, Rows) []Call
 }
 
 func (t handleTx) Exec(ctx context.Context, s *Statement, rows Rows) error {
-	for _, call := range t.spell(s, rows) {
+	for _, call := range t.render(s, rows) {
 		if _, err := t.tx.ExecContext(ctx, call.SQL, call.Args...); err != nil {
 			return s.Wrap(err)
 		}
@@ -172,12 +234,12 @@ func (t handleTx) Exec(ctx context.Context, s *Statement, rows Rows) error {
 }
 
 func (t handleTx) Select(ctx context.Context, s *Statement, rows Rows) (Rows, error) {
-	call := t.spell(s, rows)[0]
+	call := t.render(s, rows)[0]
 	found, err := readAll(t.tx.QueryContext(ctx, call.SQL, call.Args...))
 	return found, s.Wrap(err)
 }
 
-func (t handleTx) ExecText(ctx context.Context, text string, args ...string) error {
+func (t handleTx) ExecSQL(ctx context.Context, text string, args ...string) error {
 	values := make([]any, len(args))
 	for i, arg := range args {
 		values[i] = arg
@@ -186,15 +248,6 @@ func (t handleTx) ExecText(ctx context.Context, text string, args ...string) err
 	return err
 }
 
-func (t handleTx) SelectText(ctx context.Context, text string) (Rows, error) {
+func (t handleTx) QuerySQL(ctx context.Context, text string) (Rows, error) {
 	return readAll(t.tx.QueryContext(ctx, text))
 }
-
-// Number returns a value of a catalogue, or 0 for NULL.
-func Number(value sql.NullString) int {
-	n, _ := strconv.Atoi(value.String)
-	return n
-}
-
-// True reports whether a value of a catalogue is 1.
-func True(value sql.NullString) bool { return value.String == "1" }

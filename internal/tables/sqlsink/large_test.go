@@ -12,6 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -54,6 +55,7 @@ func TestBatchWithWideRowsIsStoredWhole(t *testing.T) {
 }
 
 func TestDocumentThatWouldMakeGigabytesIsRejected(t *testing.T) {
+	testenv.FullOnly(t)
 	eachEngine(t, func(t *testing.T, d *database) {
 		sink := d.started(d.mapped(surveys, true))
 		failed := failuresOf(t, sink.Write(t.Context(), testsql.Batch(survey("a", 1, 1), survey("huge", 100_000, 100_000), survey("b", 2, 1))))

@@ -62,9 +62,9 @@ func TestSinkIsEmptyUntilAnyTableHasARow(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		sink := d.started(d.mapped(shop, true))
 		require.Implements(t, (*couchflow.EmptyChecker)(nil), sink)
-		require.True(t, sink.(couchflow.Mirror).Mirrors())
+		require.True(t, sink.Mirrors())
 		isEmpty := func() bool {
-			empty, err := sink.(couchflow.EmptyChecker).IsEmpty(t.Context())
+			empty, err := sink.IsEmpty(t.Context())
 			require.NoError(t, err)
 			return empty
 		}

@@ -85,6 +85,7 @@ func TestDeleteArrivesThroughASelector(t *testing.T) {
 }
 
 func TestServerRestartsLoseNothingAndDeadLetterNothing(t *testing.T) {
+	testenv.FullOnly(t)
 	const docs = 3000
 	for _, e := range engines() {
 		if e.name != "PostgreSQL" && e.name != "MySQL" && e.name != "MariaDB" {

@@ -12,150 +12,155 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// A plan is what to do in one transaction, for the leading changes of a batch.
+// A plan is what one transaction does for the leading changes of a batch.
 type plan struct {
-	*schema
+	schema  *schema
 	targets []*target
-	// changes is how many the plan covers, and room how many more bytes of rows it can take.
-	changes, room int
-	// rounds has work for each table. A statement cannot change a row twice, so a
+	// changeCount is how many changes the plan covers, and bytesLeft how many more bytes of rows it takes.
+	changeCount, bytesLeft int
+	// rounds each have the work for every table. A statement cannot change a row twice, so a
 	// second change of a document goes into a second round.
-	rounds [][]work
-	// refused names the changes that are skipped or rejected.
-	refused couchflow.BatchError
+	rounds [][]tableWork
+	// failed has the changes that are skipped or rejected.
+	failed couchflow.BatchError
 	// tooNarrow has the tables whose columns refused a value.
 	tooNarrow map[*target]bool
 	counts    planCounts
 }
 
+// planCounts are added to the metrics once the plan is committed.
 type planCounts struct {
-	matched, unmatched, mapperErrors, operations int
-	// nulReplaced has the ids of documents in which U+0000 was replaced.
+	matched, unmatched, mapperErrors, operations, emptyAsNull int
+	// nulReplaced has the ids of the documents in which U+0000 was replaced.
 	nulReplaced []string
-	emptied     int
 }
 
-// work is what a round does to one table.
-type work struct {
-	// These are owners: whose rows go, are marked, and are looked up.
-	deleted, marked, current Rows
-	rows, tombstones         Rows
-	// documents has one for each of current.
-	documents []couchflow.DocKey
+// A tableWork is what one round does to one table.
+type tableWork struct {
+	// These hold the keys of the documents whose rows are deleted, soft-deleted, and read first.
+	toDelete, toSoftDelete, toRead Rows
+	// readDocuments has the document for each key in toRead.
+	readDocuments    []couchflow.DocKey
+	rows, tombstones Rows
 }
 
-func (p *plan) hasWork() bool { return len(p.rounds) > 0 }
-
-// A draft is what one change would add to the plan.
-type draft struct {
+// pendingRows are what one change adds to the plan, if all its values convert.
+type pendingRows struct {
 	*couchflow.Change
-	// mapping is nil for a tombstone, and for a document that nothing matches.
+	// mapping is nil for a tombstone, and for a document that no mapping matches.
 	mapping *rowmap.Mapping
-	mapped  []rowmap.Row
-	// mappedBytes is the size of mapped, if a mapping made that.
+	// mapped has the rows as JSON values. mappedBytes is their size, if a mapping made them.
+	mapped      []rowmap.Row
 	mappedBytes int
-	// owners has one for each table, which is nil if the document cannot be there.
-	owners Rows
-	// rows are the converted rows of each table.
-	rows                 []Rows
-	nulReplaced, emptied bool
+	// docKeys has the document's key in each table, or nil if the document cannot be in that table.
+	docKeys Rows
+	// rows has the converted rows of each table.
+	rows                     []Rows
+	nulReplaced, emptyAsNull bool
 }
 
 // A rowLimit bounds the bytes of rows that mappings make for one plan.
 type rowLimit struct {
 	bytes int
-	// rejects is set if a document that passes the limit is rejected. Otherwise the plan
-	// ends before it.
+	// rejects is set if a document that exceeds the limit is rejected. Otherwise the plan
+	// ends before that document.
 	rejects bool
 }
 
-// newPlan skips the changes for which skips returns true, unless that is nil.
-func (s *schema) newPlan(targets []*target, changes []couchflow.Change, limit rowLimit, skips func(*couchflow.Change) bool) *plan {
-	p := &plan{schema: s, targets: targets, room: limit.bytes, tooNarrow: map[*target]bool{}}
-	rounds := make(map[couchflow.DocKey]int, len(changes))
-	d := &draft{owners: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
+// newPlan plans as many changes as limit allows. It skips the removal of an unmatched
+// document that one of others may have stored.
+func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, others otherJobs) *plan {
+	p := &plan{schema: s, targets: targets, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
+	nextRound := make(map[couchflow.DocKey]int, len(changes))
+	pending := &pendingRows{docKeys: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
 	for i := range changes {
 		c := &changes[i]
-		if skips != nil && skips(c) {
-			p.changes++
-			p.refused.Add(i, couchflow.ErrSkip)
+		if others.mayHaveStored(c) {
+			p.changeCount++
+			p.failed.Add(i, couchflow.ErrSkip)
 			continue
 		}
 		countsBefore := p.counts
-		err := p.draft(d, c)
-		if _, tooLarge := errors.AsType[*rowmap.TooLargeError](err); tooLarge && !limit.rejects {
+		err := p.buildRows(pending, c)
+		if _, isTooLarge := errors.AsType[*rowmap.TooLargeError](err); isTooLarge && !limit.rejects {
 			p.counts = countsBefore
 			break
 		}
-		p.changes++
+		p.changeCount++
 		if err != nil {
-			p.refused.Add(i, driverutil.RejectUnlessOutage(fmt.Errorf("%s: document %.200q: %w", s.Name, c.ID, err)))
+			p.failed.Add(i, driverutil.RejectUnlessOutage(fmt.Errorf("%s: document %.200q: %w", s.Name, c.ID, err)))
 			continue
 		}
-		p.room -= d.mappedBytes
-		round := rounds[c.Key()]
-		if added := p.add(d, round); added {
-			rounds[c.Key()]++
+		p.bytesLeft -= pending.mappedBytes
+		isAdded := p.add(pending, nextRound[c.Key()])
+		if isAdded {
+			nextRound[c.Key()]++
 		} else if c.Op != couchflow.Upsert {
-			p.refused.Add(i, couchflow.ErrSkip)
+			p.failed.Add(i, couchflow.ErrSkip)
 		}
-		if c.Op == couchflow.Upsert && s.set != nil && d.mapping == nil {
+		if c.Op == couchflow.Upsert && !s.isDocumentTable() && pending.mapping == nil {
 			p.counts.unmatched++
-			p.refused.Add(i, couchflow.ErrSkip)
+			p.failed.Add(i, couchflow.ErrSkip)
 		}
 	}
 	return p
 }
 
-// draft fills d anew, reusing its memory.
-func (p *plan) draft(d *draft, c *couchflow.Change) error {
-	*d = draft{Change: c, mapped: d.mapped[:0], owners: d.owners, rows: d.rows}
-	if err := p.evaluate(d); err != nil {
+func (p *plan) hasWork() bool { return len(p.rounds) > 0 }
+
+// buildRows fills pending with the rows of a change. It reuses the memory of the previous change.
+func (p *plan) buildRows(pending *pendingRows, c *couchflow.Change) error {
+	*pending = pendingRows{Change: c, mapped: pending.mapped[:0], docKeys: pending.docKeys, rows: pending.rows}
+	if err := p.mapChange(pending); err != nil {
 		return err
 	}
 	for i, t := range p.targets {
 		var err error
-		d.rows[i] = d.rows[i][:0]
+		pending.rows[i] = pending.rows[i][:0]
+		pending.docKeys[i], err = t.docKey(c)
 		// An id that a table cannot hold has no rows there, which matters only if it is to get some.
-		if d.owners[i], err = t.owner(c); err != nil && d.writesTo(t) {
+		if err != nil && pending.writesTo(t) {
 			p.tooNarrow[t] = true
 			return err
 		}
 	}
-	for _, mapped := range d.mapped {
+	for _, mapped := range pending.mapped {
 		t := p.targets[mapped.Table.Index]
-		if d.owners[t.Index] == nil {
+		if pending.docKeys[t.Index] == nil {
 			continue
 		}
-		row, err := p.convert(d, t, mapped.Values)
+		row, err := p.convertRow(pending, t, mapped.Values)
 		if err != nil {
 			p.tooNarrow[t] = true
 			return err
 		}
-		d.rows[t.Index] = append(d.rows[t.Index], row)
+		pending.rows[t.Index] = append(pending.rows[t.Index], row)
 	}
 	for i, t := range p.targets {
-		if err := t.checkKeys(d.rows[i]); err != nil {
+		if err := t.checkUniqueKeys(pending.rows[i]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (d *draft) writesTo(t *target) bool {
-	return d.Op == couchflow.Upsert && slices.ContainsFunc(d.mapped, func(r rowmap.Row) bool { return r.Table == t.Table })
+func (r *pendingRows) writesTo(t *target) bool {
+	return r.Op == couchflow.Upsert && slices.ContainsFunc(r.mapped, func(row rowmap.Row) bool { return row.Table == t.Table })
 }
 
-func (p *plan) evaluate(d *draft) error {
-	if p.set == nil {
-		return p.evaluateDocument(d)
-	} else if d.Op != couchflow.Upsert {
+// mapChange makes the change's rows of JSON values.
+func (p *plan) mapChange(pending *pendingRows) error {
+	if p.schema.isDocumentTable() {
+		return pending.mapWholeDocument(p.targets[0])
+	}
+	if pending.Op != couchflow.Upsert {
 		return nil
 	}
-	m, scope, err := p.set.Match(d.Change)
-	if d.mapping = m; m != nil {
+	m, scope, err := p.schema.mappings.Match(pending.Change)
+	if m != nil {
 		p.counts.matched++
-		d.mapped, d.mappedBytes, err = m.AppendRows(d.mapped, scope, p.room)
+		pending.mapping = m
+		pending.mapped, pending.mappedBytes, err = m.AppendRows(pending.mapped, scope, p.bytesLeft)
 	}
 	if err != nil {
 		p.counts.mapperErrors++
@@ -163,73 +168,78 @@ func (p *plan) evaluate(d *draft) error {
 	return err
 }
 
-// evaluateDocument leaves the body to a column that parses it, which is faster.
-func (p *plan) evaluateDocument(d *draft) error {
-	t := p.targets[0]
+// mapWholeDocument makes the row of the document table. It does not validate a body that the
+// server validates, which is faster.
+func (r *pendingRows) mapWholeDocument(t *target) error {
+	rev, doc := len(t.columns)-2, len(t.columns)-1
 	switch {
-	case d.Op == couchflow.Remove: // It only deletes or marks a row that is there.
+	case r.Op == couchflow.Remove: // A Remove only deletes or soft-deletes a row that is there.
 		return nil
-	case d.Op == couchflow.Delete && !t.Soft():
+	case r.Op == couchflow.Delete && !t.HasDeletedAt():
 		return nil
-	case len(d.Doc) == 0:
+	case len(r.Doc) == 0:
 		return errors.New("the body is empty")
-	case !t.columns[len(t.columns)-1].Type.Parses && !json.Valid(d.Doc):
+	case !t.columns[doc].Type.ValidatesJSON && !json.Valid(r.Doc):
 		return errors.New("the body is not valid JSON")
 	}
-	values := make([]string, len(t.Columns))
-	values[len(values)-2], values[len(values)-1] = rawjson.Quote(d.Rev), rawjson.TextOf(d.Doc)
-	d.mapped = append(d.mapped, rowmap.Row{Table: t.Table, Values: values})
+	values := make([]string, len(t.columns))
+	values[rev] = rawjson.Quote(r.Rev)
+	values[doc] = rawjson.TextOf(r.Doc)
+	r.mapped = append(r.mapped, rowmap.Row{Table: t.Table, Values: values})
 	return nil
 }
 
-// actionOn returns what becomes of the rows that the document has in t.
-func (d *draft) actionOn(t *target) rowmap.Action {
+// actionOn returns what becomes of the rows that the document already has in t.
+func (r *pendingRows) actionOn(t *target) rowmap.Action {
 	switch {
-	case d.mapping != nil && slices.Contains(d.mapping.Tables, t.Table):
+	case r.mapping != nil && slices.Contains(r.mapping.Tables, t.Table):
 		return rowmap.Delete
-	case d.Op == couchflow.Upsert || d.Unmatched:
+	case r.Op == couchflow.Upsert || r.Unmatched:
 		return t.OnLeave
 	}
 	return t.OnTombstone
 }
 
-// add puts a draft into a round, and reports whether it had anything to do.
-func (p *plan) add(d *draft, round int) (added bool) {
+// add puts a change into a round, and reports whether the change has anything to do.
+func (p *plan) add(pending *pendingRows, round int) (isAdded bool) {
 	for i, t := range p.targets {
-		action := d.actionOn(t)
-		if d.owners[i] == nil || action == rowmap.Keep {
+		action := pending.actionOn(t)
+		if pending.docKeys[i] == nil || action == rowmap.Keep {
 			continue
 		}
-		if added = true; round == len(p.rounds) {
-			p.rounds = append(p.rounds, make([]work, len(p.targets)))
+		isAdded = true
+		if round == len(p.rounds) {
+			p.rounds = append(p.rounds, make([]tableWork, len(p.targets)))
 		}
-		p.rounds[round][i].add(t, d, action)
-		if p.counts.operations += len(d.rows[i]); d.Op != couchflow.Upsert {
+		p.rounds[round][i].add(t, pending, action)
+		p.counts.operations += len(pending.rows[i])
+		if pending.Op != couchflow.Upsert {
 			p.counts.operations++
 		}
 	}
-	if d.nulReplaced {
-		p.counts.nulReplaced = append(p.counts.nulReplaced, d.ID)
+	if pending.nulReplaced {
+		p.counts.nulReplaced = append(p.counts.nulReplaced, pending.ID)
 	}
-	if d.emptied {
-		p.counts.emptied++
+	if pending.emptyAsNull {
+		p.counts.emptyAsNull++
 	}
-	return added
+	return isAdded
 }
 
-// add takes action on the document's old rows, unless new ones update them.
-func (w *work) add(t *target, d *draft, action rowmap.Action) {
-	owner, rows := d.owners[t.Index], d.rows[t.Index]
+// add adds the document's new rows. It applies action to the old rows, unless the new rows update them.
+func (w *tableWork) add(t *target, pending *pendingRows, action rowmap.Action) {
+	docKey, rows := pending.docKeys[t.Index], pending.rows[t.Index]
 	switch {
 	case len(rows) > 0 && t.readsFirst:
-		w.current, w.documents = append(w.current, owner), append(w.documents, d.Key())
-	case len(rows) > 0 && t.InPlace:
+		w.toRead = append(w.toRead, docKey)
+		w.readDocuments = append(w.readDocuments, pending.Key())
+	case len(rows) > 0 && t.InPlace: // The upsert is all that is needed.
 	case action == rowmap.Mark:
-		w.marked = append(w.marked, owner)
+		w.toSoftDelete = append(w.toSoftDelete, docKey)
 	default:
-		w.deleted = append(w.deleted, owner)
+		w.toDelete = append(w.toDelete, docKey)
 	}
-	if d.Op == couchflow.Upsert {
+	if pending.Op == couchflow.Upsert {
 		w.rows = append(w.rows, rows...)
 	} else {
 		w.tombstones = append(w.tombstones, rows...)

@@ -44,11 +44,15 @@ func randomChange(random *rand.Rand) (id, doc string) {
 }
 
 func TestAnySeriesOfChangesEqualsAFreshLoad(t *testing.T) {
+	seeds := 40
+	if testing.Short() {
+		seeds = 6
+	}
 	eachEngine(t, func(t *testing.T, d *database) {
 		live := d.started(d.mapped(strings.ReplaceAll(everything, "PREFIX", "live"), true))
 		fresh := d.started(d.mapped(strings.ReplaceAll(everything, "PREFIX", "fresh"), true))
 		set, latest, compared := testsql.Mapping(t, everything), map[string]string{}, 0
-		for seed := range uint64(40) {
+		for seed := range uint64(seeds) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			var batches [][]string
 			for range 1 + random.IntN(4) {
@@ -76,7 +80,7 @@ func TestAnySeriesOfChangesEqualsAFreshLoad(t *testing.T) {
 				compared += len(rows)
 			}
 		}
-		require.Greater(t, compared, 500)
+		require.Greater(t, compared, 500*seeds/40)
 	})
 }
 

@@ -7,122 +7,129 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// A loss names the documents of which a table deletes rows that it could have
-// updated. The value is true if such a row comes back under its key.
-type loss map[couchflow.DocKey]bool
+// deletedRows has the documents that lose rows in a table which is otherwise updated in place.
+// The value is true if such a row is inserted again under the same key.
+type deletedRows map[couchflow.DocKey]bool
 
-// reconcile updates the stored rows that remain, deletes the others and inserts
-// the new ones. It adds the table's loss to those of its parents.
-func (t *target) reconcile(w *work, stored Rows, losses map[*rowmap.Table]loss) (removals, writes []step) {
-	known, replaced := t.readBack(stored)
-	for i, document := range w.documents {
-		if t.losesParent(document, losses) {
-			replaced[t.ownerPrint(w.current[i])] = true
+// reconcile returns the steps that update the stored rows which remain, delete the other stored
+// rows and insert the new rows. deleted has an entry for each parent, and gains one for this table.
+func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]deletedRows) (removals, writes []step) {
+	// replaced has the documents whose rows are all deleted and inserted again, by fingerprint.
+	oldRows, replaced := t.convertStored(stored)
+	for i, document := range w.readDocuments {
+		if t.losesParentRow(document, deleted) {
+			replaced[t.docKeyFingerprint(w.toRead[i])] = true
 		}
 	}
 	if len(replaced) > 0 {
-		known = slices.DeleteFunc(known, func(row Row) bool { return replaced[t.fingerprint(row, t.Owner)] })
+		oldRows = slices.DeleteFunc(oldRows, func(row Row) bool { return replaced[t.fingerprint(row, t.Owner)] })
 	}
 
-	remains := make(map[string]bool, len(known))
-	for _, row := range known {
+	remains := make(map[string]bool, len(oldRows))
+	for _, row := range oldRows {
 		remains[t.fingerprint(row, t.identity)] = false
 	}
-	buried, newlyBuried := t.sort(w.tombstones, remains)
-	updated, inserted := t.sort(w.rows, remains)
-	stale := slices.DeleteFunc(known, func(row Row) bool { return remains[t.fingerprint(row, t.identity)] })
+	updatedTombstones, insertedTombstones := t.partition(w.tombstones, remains)
+	updated, inserted := t.partition(w.rows, remains)
+	stale := slices.DeleteFunc(oldRows, func(row Row) bool { return remains[t.fingerprint(row, t.identity)] })
 
-	deleted, lost := w.deleted, t.lostByOwner(stale, inserted)
-	losses[t.Table] = loss{}
-	for i := 0; i < len(w.current) && len(lost)+len(replaced) > 0; i++ {
-		owner := t.ownerPrint(w.current[i])
-		if replaced[owner] {
-			deleted, lost[owner] = append(deleted, w.current[i]), true
-		}
-		if comesBack, loses := lost[owner]; loses {
-			losses[t.Table][w.documents[i]] = comesBack
+	toDelete := w.toDelete
+	deleted[t.Table] = deletedRows{}
+	if len(stale) > 0 || len(replaced) > 0 {
+		losers := t.documentsLosingRows(stale, inserted)
+		for i, docKey := range w.toRead {
+			fingerprint := t.docKeyFingerprint(docKey)
+			if replaced[fingerprint] {
+				toDelete = append(toDelete, docKey)
+				losers[fingerprint] = true
+			}
+			if isReinserted, losesRows := losers[fingerprint]; losesRows {
+				deleted[t.Table][w.readDocuments[i]] = isReinserted
+			}
 		}
 	}
 	for i, row := range stale {
-		stale[i] = valuesAt(row, t.address)
+		stale[i] = pick(row, t.rowKey)
 	}
-	return []step{{t.deleteOwned, deleted}, {t.deleteAt, stale}, {t.mark, w.marked}},
-		[]step{{t.bury, buried}, {t.insertBuried, newlyBuried}, {t.upsert, updated}, {t.insert, inserted}}
+	removals = []step{{t.deleteDocs, toDelete}, {t.deleteRows, stale}, {t.softDelete, w.toSoftDelete}}
+	writes = []step{{t.upsertTombstone, updatedTombstones}, {t.insertTombstone, insertedTombstones}, {t.upsert, updated}, {t.insert, inserted}}
+	return removals, writes
 }
 
-// readBack spreads looked-up rows over the table's columns. One that the writer
-// could not have written cannot be addressed either, so all the rows of its owner
-// are to be replaced.
-func (t *target) readBack(stored Rows) (rows Rows, replaced map[string]bool) {
+// convertStored turns the results of selectDocs into rows of the table's full width. A row that
+// the writer could not have written cannot be deleted by its key either, so its document is
+// returned in replaced.
+func (t *target) convertStored(stored Rows) (rows Rows, replaced map[string]bool) {
 	replaced = map[string]bool{}
 	for _, found := range stored {
-		row, readable := make(Row, len(t.columns)), true
+		row := make(Row, len(t.columns))
+		isAddressable := true
 		for n, i := range t.identity {
 			var err error
-			if row[i] = found[n]; row[i].Valid {
-				row[i].String, err = t.columns[i].Type.Reread(found[n].String)
+			row[i] = found[n]
+			if row[i].Valid {
+				row[i].String, err = t.columns[i].Type.ConvertStored(found[n].String)
 			}
-			readable = readable && err == nil && (row[i].Valid || n >= len(t.address))
+			if err != nil || !row[i].Valid && n < len(t.rowKey) {
+				isAddressable = false
+			}
 		}
-		if rows = append(rows, row); !readable {
+		rows = append(rows, row)
+		if !isAddressable {
 			replaced[t.fingerprint(row, t.Owner)] = true
 		}
 	}
 	return rows, replaced
 }
 
-// losesParent reports whether rows that remain could refer to one that is being
-// deleted. Those that refer to a key which is gone for good do not remain.
-func (t *target) losesParent(document couchflow.DocKey, losses map[*rowmap.Table]loss) bool {
+// losesParentRow reports whether rows of the document that remain could refer to a parent row that
+// is being deleted. Under a foreign key, rows that refer to a key which is gone for good do not remain.
+func (t *target) losesParentRow(document couchflow.DocKey, deleted map[*rowmap.Table]deletedRows) bool {
 	return slices.ContainsFunc(t.Parents, func(parent *rowmap.Table) bool {
-		comesBack, loses := losses[parent][document]
-		return comesBack || loses && t.ForeignKey == nil
+		isReinserted, losesRows := deleted[parent][document]
+		return isReinserted || losesRows && t.ForeignKey == nil
 	})
 }
 
-// sort tells the rows that are stored from the new ones, and notes that they remain.
-func (t *target) sort(rows Rows, remains map[string]bool) (stored, fresh Rows) {
+// partition separates the rows whose identity is in remains from the new rows. It sets
+// remains to true for the former.
+func (t *target) partition(rows Rows, remains map[string]bool) (existing, added Rows) {
 	if len(remains) == 0 {
 		return nil, rows
 	}
 	for _, row := range rows {
 		identity := t.fingerprint(row, t.identity)
 		if _, isStored := remains[identity]; isStored {
-			stored, remains[identity] = append(stored, row), true
+			existing = append(existing, row)
+			remains[identity] = true
 		} else {
-			fresh = append(fresh, row)
+			added = append(added, row)
 		}
 	}
-	return stored, fresh
+	return existing, added
 }
 
-// lostByOwner is a loss by the fingerprints of owners.
-func (t *target) lostByOwner(stale, inserted Rows) map[string]bool {
-	lost, addresses := map[string]bool{}, map[string]bool{}
+// documentsLosingRows returns the [deletedRows] for the stale rows, by the documents' fingerprints.
+func (t *target) documentsLosingRows(stale, inserted Rows) map[string]bool {
+	losers := map[string]bool{}
+	staleKeys := map[string]bool{}
 	for _, row := range stale {
-		lost[t.fingerprint(row, t.Owner)], addresses[t.fingerprint(row, t.address)] = false, true
+		losers[t.fingerprint(row, t.Owner)] = false
+		staleKeys[t.fingerprint(row, t.rowKey)] = true
 	}
-	for i := 0; i < len(inserted) && len(stale) > 0; i++ {
-		if addresses[t.fingerprint(inserted[i], t.address)] {
-			lost[t.fingerprint(inserted[i], t.Owner)] = true
+	for _, row := range inserted {
+		if len(stale) > 0 && staleKeys[t.fingerprint(row, t.rowKey)] {
+			losers[t.fingerprint(row, t.Owner)] = true
 		}
 	}
-	return lost
+	return losers
 }
 
-// ownerPrint returns the fingerprint that the rows of an owner have for Owner.
-func (t *target) ownerPrint(owner Row) string {
+// docKeyFingerprint returns the fingerprint that a document's rows have in the DocKey columns.
+func (t *target) docKeyFingerprint(docKey Row) string {
 	row := make(Row, len(t.columns))
 	for n, i := range t.Owner {
-		row[i] = owner[n]
+		row[i] = docKey[n]
 	}
 	return t.fingerprint(row, t.Owner)
-}
-
-func valuesAt(row Row, columns []int) Row {
-	values := make(Row, len(columns))
-	for n, i := range columns {
-		values[n] = row[i]
-	}
-	return values
 }

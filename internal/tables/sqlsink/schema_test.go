@@ -14,7 +14,7 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
-func TestEveryMisfitIsReportedWithItsRemedy(t *testing.T) {
+func TestEveryIncompatibilityIsReportedWithItsRemedy(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		d.exec("CREATE TABLE orders (doc_id {key}, city {key}, owner_name {key} NOT NULL)",
 			"CREATE TABLE items (order_id {loose}, line INTEGER, sku {key}, price INTEGER GENERATED ALWAYS AS (line + 1) "+d.generated()+", PRIMARY KEY (order_id, line))")
@@ -27,7 +27,7 @@ func TestEveryMisfitIsReportedWithItsRemedy(t *testing.T) {
 		d.refused(d.mapped(shop, true), "owner_name", "two documents one row")
 		require.Len(t, d.rows("SELECT count(*) FROM orders"), 1)
 		_, err := d.db.ExecContext(t.Context(), "SELECT total FROM orders")
-		require.Error(t, err, "a table with a fault is left as it is")
+		require.Error(t, err, "a table with a problem is left as it is")
 	})
 }
 

@@ -12,140 +12,117 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
-// Transactions commit in the order of their updated_at, so that a reader who asks for
-// the rows from the greatest value that it has seen misses none.
+// A stamp is a value of updated_at. Transactions commit in the order of their stamps, so that
+// a reader who asks for the rows from the greatest value that it has seen misses none.
 //
 // A transaction writes its rows with the server's time as their stamp, at the same time
 // as other transactions. It then takes its turn: it locks its table's row in stampsTable,
 // and raises the value there to its own stamp. If a later stamp has been committed
-// meanwhile, it raises that one by a microsecond instead, and gives the result to its rows.
+// meanwhile, it raises that stamp by a microsecond instead, and gives the result to its rows.
 //
 // The lock lasts until the commit, so every stamp is greater than all that were visible
 // before it, whatever the clock does. The holder changes only rows that it has locked
 // already, so it waits for no other writer, and turns cannot deadlock.
 
-// stampsTable has, for each document table, the latest updated_at in microseconds since 1970.
+// stampsTable has, for each document table, the latest stamp in microseconds since 1970.
 const stampsTable = "couchflow_stamps"
 
 // A stampRow is the row of one document table in stampsTable.
 type stampRow struct {
 	counterTable
-	id string
+	target *target
+	id     string
 }
 
-// stampRowOf returns the row of t.
-func (s *schema) stampRowOf(t *target) stampRow {
-	table := s.newCounterTable(s.schemaOf(t), stampsTable, "table_key", "last_stamp")
-	return stampRow{counterTable: table, id: counterKey(strings.ToLower(t.Name))}
+func newStampRow(s *schema, t *target) stampRow {
+	table := counterTable{s.newInternalTable(s.nameFor(t), stampsTable, "table_key", "last_stamp")}
+	return stampRow{counterTable: table, target: t, id: internalKey(strings.ToLower(t.Name))}
 }
 
-// selectLast reads the number as text, since a driver may make a float of it.
-func (r stampRow) selectLast() string {
+// selectSQL reads the number as text, since a driver may make a float of it.
+func (r stampRow) selectSQL() string {
 	return fmt.Sprintf("SELECT CAST(%s AS CHAR(20)) FROM %s WHERE %s = '%s'", r.value, r.table, r.key, r.id)
 }
 
-// ensureStampRow creates what the writes to t need in order to take turns. A dry run
-// only makes sure that an existing stampsTable can be read.
-func (w *Writer) ensureStampRow(ctx context.Context, t *target) error {
-	if t.updatedAt == nil {
-		return nil
-	}
-	err := w.createStampRow(ctx, t)
-	if err != nil {
-		return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", updatedAt, err))
-	}
-	return nil
-}
-
-func (w *Writer) createStampRow(ctx context.Context, t *target) error {
-	row := w.stampRowOf(t)
+// ensure creates the row and its table if they are missing, except in a dry run.
+func (r stampRow) ensure(ctx context.Context, db client) error {
 	if couchflow.EnvFrom(ctx).DryRun {
-		return w.checkStampsTable(ctx, row)
+		return r.checkReadable(ctx, db)
 	}
-	if err := w.ensureCounterTable(ctx, row.counterTable); err != nil {
+	if err := db.ensureTable(ctx, r.internalTable, r.createSQL()); err != nil {
 		return err
 	}
-	if exists, err := w.hasRows(ctx, row.selectLast()); exists || err != nil {
+	exists := func() (bool, error) { return hasRows(ctx, db, r.selectSQL()) }
+	if found, err := exists(); found || err != nil {
 		return err
 	}
-	seed, err := w.seedStamp(ctx, t)
+	seed, err := r.seed(ctx, db)
 	if err != nil {
 		return err
 	}
-	refusal := w.db.Transact(ctx, func(tx Tx) error { return tx.ExecText(ctx, row.insert(row.id, seed)) })
-	if refusal == nil {
-		return nil
-	}
-	// Another process may have inserted it at the same moment.
-	if exists, err := w.hasRows(ctx, row.selectLast()); exists || err != nil {
-		return err
-	}
-	return w.retryIfRejected(refusal)
+	err = db.Transact(ctx, func(tx Tx) error { return tx.ExecSQL(ctx, r.insertSQL(r.id, seed)) })
+	return ignoreIfExists(db.retryIfRejected(err), exists)
 }
 
-func (w *Writer) checkStampsTable(ctx context.Context, row stampRow) error {
-	exists, err := w.tableExists(ctx, row.internalTable)
+// checkReadable fails if stampsTable cannot be read. It only warns if the table is missing.
+func (r stampRow) checkReadable(ctx context.Context, db client) error {
+	exists, err := db.tableExists(ctx, r.internalTable)
 	if err != nil {
 		return err
 	}
 	if !exists {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the sink will create a table at start, so its account must be allowed to",
-			"table", stampsTable, "statement", w.createCounterTable(row.counterTable))
+			"table", stampsTable, "statement", r.createSQL())
 		return nil
 	}
-	_, err = w.hasRows(ctx, row.selectLast())
+	_, err = db.QuerySQL(ctx, r.selectSQL())
 	return err
 }
 
-// seedStamp returns the first value of a table's row in stampsTable, so that new stamps
-// are above those that the table has.
-func (w *Writer) seedStamp(ctx context.Context, t *target) (int64, error) {
-	if w.Stamps.SeedQuery == nil {
+// seed returns the row's first value, so that new stamps are above the stamps that the table has.
+func (r stampRow) seed(ctx context.Context, db client) (int64, error) {
+	if r.dialect.StampSeedQuery == nil {
 		return 0, nil
 	}
-	query := w.Stamps.SeedQuery(t.quoted, t.updatedAt)
+	query := r.dialect.StampSeedQuery(r.target.quoted, r.target.updatedAt)
 	if query == "" {
 		return 0, nil
 	}
-	found, err := w.db.SelectText(ctx, query)
+	found, err := db.QuerySQL(ctx, query)
 	if err != nil || !found[0][0].Valid {
 		return 0, err
 	}
 	return strconv.ParseInt(found[0][0].String, 10, 64)
 }
 
-func (w *Writer) hasRows(ctx context.Context, query string) (bool, error) {
-	rows, err := w.db.SelectText(ctx, query)
-	return len(rows) > 0, err
-}
-
-// A stamper gives one transaction's rows their updated_at.
+// A stamper gives one transaction's rows their stamp.
 type stamper struct {
-	w      *Writer
-	target *target
+	catalog *catalog
+	row     stampRow
 	// stamp is the time that the rows are first written with.
 	stamp time.Time
-	// owners has the keys of the rows that may have changed.
-	owners Rows
+	// docKeys has the keys of the rows that may have changed.
+	docKeys Rows
 }
 
 // newStamper returns nil if the plan writes no row that has an updated_at.
-func (w *Writer) newStamper(ctx context.Context, tx Tx, p *plan) (*stamper, error) {
-	i := slices.IndexFunc(p.targets, func(t *target) bool { return t.updatedAt != nil })
-	if i < 0 {
+func newStamper(ctx context.Context, tx Tx, c *catalog, p *plan) (*stamper, error) {
+	t := p.targets[0] // Only the document table has an updated_at.
+	if t.updatedAt == nil {
 		return nil, nil
 	}
-	s := &stamper{w: w, target: p.targets[i]}
+	s := &stamper{catalog: c, row: newStampRow(p.schema, t)}
 	for _, round := range p.rounds {
-		for _, row := range slices.Concat(round[i].rows, round[i].tombstones) {
-			s.owners = append(s.owners, valuesAt(row, s.target.Owner))
+		work := &round[t.Index]
+		for _, row := range slices.Concat(work.rows, work.tombstones) {
+			s.docKeys = append(s.docKeys, pick(row, t.Owner))
 		}
-		s.owners = append(s.owners, round[i].marked...)
+		s.docKeys = append(s.docKeys, work.toSoftDelete...)
 	}
-	if len(s.owners) == 0 {
+	if len(s.docKeys) == 0 {
 		return nil, nil
 	}
-	now, err := tx.SelectText(ctx, w.Stamps.NowQuery)
+	now, err := tx.QuerySQL(ctx, p.schema.NowQuery)
 	if err != nil {
 		return nil, err
 	}
@@ -156,8 +133,8 @@ func (w *Writer) newStamper(ctx context.Context, tx Tx, p *plan) (*stamper, erro
 	return s, nil
 }
 
-// withStamp returns a copy of statement that writes the transaction's stamp. Without a
-// stamper it returns statement.
+// withStamp returns a copy of statement that writes the transaction's stamp. A nil
+// stamper returns statement itself.
 func (s *stamper) withStamp(statement *Statement) *Statement {
 	if s == nil {
 		return statement
@@ -169,50 +146,46 @@ func (s *stamper) withStamp(statement *Statement) *Statement {
 
 // format drops the digits that the column does not keep, so that a stored stamp equals its text.
 func (s *stamper) format(stamp time.Time) string {
-	if column := s.target.updatedAt.Type; column.Kind == coltype.Timestamp {
+	if column := s.row.target.updatedAt.Type; column.Kind == coltype.Timestamp {
 		precision := time.Second
 		for range min(column.Scale, 6) {
 			precision /= 10
 		}
 		stamp = stamp.Truncate(precision)
 	}
-	return stamp.UTC().Format(s.w.Stamps.Layout)
+	return stamp.UTC().Format(s.row.dialect.StampLayout)
 }
 
 // takeTurn makes the transaction the next to commit, and makes its stamp the greatest.
 func (s *stamper) takeTurn(ctx context.Context, tx Tx) error {
 	final, err := s.raiseLastStamp(ctx, tx)
 	if err != nil {
-		return err // It may be that of an earlier statement, which tx had held back.
+		return err // The error may be from an earlier statement, which tx had delayed.
 	}
-	restamp := *s.target.restamp
-	restamp.OldStamp, restamp.Stamp = s.format(s.stamp), s.format(final)
+	restamp := *s.row.target.restamp
+	restamp.OldStamp = s.format(s.stamp)
+	restamp.Stamp = s.format(final)
 	if restamp.Stamp == restamp.OldStamp {
 		return nil
 	}
-	for rows := range s.w.pieces(s.target, step{&restamp, s.owners}) {
-		if err := tx.Exec(ctx, &restamp, rows); err != nil {
-			return err
-		}
-	}
-	return nil
+	return restamp.exec(ctx, tx, s.docKeys)
 }
 
-// raiseLastStamp locks the table's row in stampsTable, and returns its new value.
+// raiseLastStamp locks the table's row in stampsTable, and returns the row's new value.
 func (s *stamper) raiseLastStamp(ctx context.Context, tx Tx) (time.Time, error) {
-	row := s.w.stampRowOf(s.target)
-	raised := fmt.Sprintf(s.w.Stamps.Greatest, row.value+" + 1")
+	row := s.row
+	raised := fmt.Sprintf(row.dialect.Greatest, row.value+" + 1")
 	update := fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s = '%s'", row.table, row.value, raised, row.key, row.id)
-	if err := tx.ExecText(ctx, update, strconv.FormatInt(s.stamp.UnixMicro(), 10)); err != nil {
+	if err := tx.ExecSQL(ctx, update, strconv.FormatInt(s.stamp.UnixMicro(), 10)); err != nil {
 		return time.Time{}, err
 	}
-	found, err := tx.SelectText(ctx, row.selectLast())
+	found, err := tx.QuerySQL(ctx, row.selectSQL())
 	if err != nil {
 		return time.Time{}, err
 	}
 	if len(found) == 0 {
-		s.w.targets[s.target.Index].Store(nil) // The next write reads the table again, and inserts the row.
-		return time.Time{}, tableError(stampsTable, fmt.Errorf("the row for %s was deleted, and will be inserted again", s.target.Name))
+		s.catalog.forget(row.target) // Reading the table again inserts the row.
+		return time.Time{}, tableError(stampsTable, fmt.Errorf("the row for %s was deleted, and will be inserted again", row.target.Name))
 	}
 	microseconds, err := strconv.ParseInt(strings.TrimSpace(found[0][0].String), 10, 64)
 	return time.UnixMicro(microseconds), err

@@ -40,7 +40,7 @@ func (r *incrementalReader) read() {
 	if r.greatest != nil {
 		query, args = strings.Replace(query, "ORDER", "WHERE updated_at >= {1} ORDER", 1), []any{r.greatest}
 	}
-	rows, err := r.d.db.QueryContext(t.Context(), r.d.spell(query), args...)
+	rows, err := r.d.db.QueryContext(t.Context(), r.d.expand(query), args...)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, rows.Close()) }()
 	for rows.Next() {
@@ -64,9 +64,9 @@ func (r *incrementalReader) requireComplete(rows int) {
 	require.Zero(r.d.t, missed, "rows that the reader missed, of %d", rows)
 }
 
-// lent returns a sink on a pool of the caller's, whose default isolation is strict.
+// onCallersPool returns a sink on a pool of the caller's, whose default isolation is strict.
 // On other engines it returns one with its own connections.
-func (d *database) lent(o sqlsink.Options) sqlSink {
+func (d *database) onCallersPool(o sqlsink.Options) sqlSink {
 	var sink sqlSink
 	var err error
 	switch d.name {
@@ -102,7 +102,7 @@ func writeThreeRevisions(ctx context.Context, sink couchflow.Sink, docs []string
 func TestAnIncrementalReaderMissesNoRow(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		options := sqlsink.Options{SoftDelete: true}
-		sinks := []sqlSink{d.started(d.sink(options)), d.started(d.lent(options))}
+		sinks := []sqlSink{d.started(d.sink(options)), d.started(d.onCallersPool(options))}
 		var writers errgroup.Group
 		const rounds = 5
 		sizes := []int{400, 300, 40, 3} // Small batches overtake large ones.
@@ -177,10 +177,11 @@ func TestAnOvertakenWriteStampsOnlyTheRowsThatItChanged(t *testing.T) {
 }
 
 func TestAWriterThatFreezesInItsTurnHoldsUpOthersOnlyBriefly(t *testing.T) {
+	testenv.FullOnly(t)
 	eachEngine(t, func(t *testing.T, d *database) {
 		healthy := d.started(d.sink(sqlsink.Options{}))
 		d.write(healthy, "gone") // The first write also commits the table's owner.
-		frozen, stalled, resume := d.stallingAt(func(d *database) sqlSink { return d.lent(sqlsink.Options{}) }, "Q\x00\x00\x00\x0bCOMMIT", "\x03COMMIT")
+		frozen, stalled, resume := d.stallingAt(func(d *database) sqlSink { return d.onCallersPool(sqlsink.Options{}) }, "Q\x00\x00\x00\x0bCOMMIT", "\x03COMMIT")
 		result := make(chan error, 1)
 		go func() { result <- frozen.Write(t.Context(), testsql.Batch(`{"_id":"frozen"}`)) }() // It has no deadline.
 		<-stalled

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
@@ -192,6 +193,7 @@ func TestDatabasesAndMappingsShareTables(t *testing.T) {
 }
 
 func TestDocumentWith20000ItemsIsWrittenWholeOrNotAtAll(t *testing.T) {
+	testenv.FullOnly(t)
 	eachEngine(t, func(t *testing.T, d *database) {
 		sink, skus := d.started(d.mapped(shop, true)), numbered(20_000, "sku%d")
 		d.write(sink, order("big", skus...))

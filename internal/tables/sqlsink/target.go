@@ -1,87 +1,111 @@
 package sqlsink
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// A target is a wanted table together with the real one. It is immutable once it
-// is in use.
+// A target is a wanted table, matched to the real table and with the statements that write it.
+// It is immutable once it is in use.
 type target struct {
 	*rowmap.Table
+	// quoted is the real table's name.
 	quoted string
-	// shape is nil if the table does not exist.
-	shape *Shape
-	read  time.Time
-	// columns has the real column for each wanted one.
+	// info is nil if the table does not exist.
+	info   *TableInfo
+	readAt time.Time
+	// columns has the real column for each wanted column.
 	columns []*Column
 	// updatedAt is nil, and the quoted name deletedAt is empty, if the writer fills no such column.
-	updatedAt  *Column
-	deletedAt  string
-	ownerIndex string
+	updatedAt *Column
+	deletedAt string
+	// docKeyIndex is the quoted name of an index that finds a document's rows, or "".
+	docKeyIndex string
 
-	// readsFirst is set if an upsert could hit another document's row, or leave
-	// behind one of its own. The writer then looks up the rows that the documents
-	// have, updates only those, and lets the database refuse a key that is taken.
+	// readsFirst is set if an upsert could overwrite another document's row, or leave a stale
+	// row behind. The writer then looks up the rows that the documents have, updates only
+	// those rows, and lets the database refuse a key that is taken.
 	readsFirst bool
-	// address has the columns of Owner and Key, and identity those and then Links.
-	address, identity []int
+	// rowKey has the columns of DocKey and Key, by which one row is deleted.
+	rowKey []int
+	// identity has rowKey and then ParentColumns. A row whose identity changes is replaced.
+	identity []int
 
-	lookUp, deleteOwned, deleteAt, mark, restamp, insert, upsert *Statement
-	// bury and insertBuried store tombstones in the document table.
-	bury, insertBuried *Statement
+	// These statements are bound to document keys.
+	selectDocs, deleteDocs, softDelete, restamp *Statement
+	// deleteRows is bound to row keys.
+	deleteRows *Statement
+	// These statements are bound to whole rows. Only a document table with soft deletes stores tombstones.
+	insert, upsert, insertTombstone, upsertTombstone *Statement
 }
 
-func (t *target) pick(columns []int) (picked []*Column) {
-	for _, i := range columns {
-		picked = append(picked, t.columns[i])
+// columnsAt returns the real columns for some wanted columns.
+func (t *target) columnsAt(indexes []int) []*Column { return pick(t.columns, indexes) }
+
+func pick[T any](all []T, indexes []int) []T {
+	picked := make([]T, len(indexes))
+	for n, i := range indexes {
+		picked[n] = all[i]
 	}
 	return picked
 }
 
-func union(a, b []int) []int {
-	return slices.Concat(a, slices.DeleteFunc(slices.Clone(b), func(i int) bool { return slices.Contains(a, i) }))
+// without returns the elements of a that are not in b.
+func without[T comparable](a, b []T) []T {
+	return slices.DeleteFunc(slices.Clone(a), func(element T) bool { return slices.Contains(b, element) })
 }
 
-func (s *schema) addStatements(t *target) {
-	t.address = union(t.Owner, t.Key)
-	t.identity = union(t.address, t.Links)
-	keyIsOwner := len(t.address) == len(t.Owner) && len(t.address) == len(t.Key)
-	t.readsFirst = t.InPlace && (s.UpsertTakesAnyKey || !keyIsOwner || len(t.Links) > 0)
+// buildStatements completes a target whose columns have been matched.
+func (t *target) buildStatements(s *schema) {
+	t.rowKey = slices.Concat(t.Owner, without(t.Key, t.Owner))
+	t.identity = slices.Concat(t.rowKey, without(t.Links, t.rowKey))
+	keyIsDocKey := len(t.rowKey) == len(t.Owner) && len(t.rowKey) == len(t.Key)
+	t.readsFirst = t.InPlace && (s.UpsertMatchesAnyKey || !keyIsDocKey || len(t.Links) > 0)
 
-	statement := func(verb Verb, columns []*Column) *Statement {
-		return &Statement{
-			Verb: verb, Table: t.quoted, Columns: columns, Index: t.ownerIndex, name: t.Name,
-			UpdatedAt: t.updatedAt, DeletedAt: t.deletedAt,
+	newStatement := func(verb Verb, columns []*Column) *Statement {
+		statement := &Statement{
+			Verb: verb, Table: t.quoted, Columns: columns, Index: t.docKeyIndex, UpdatedAt: t.updatedAt, DeletedAt: t.deletedAt,
+			tableName: t.Name, maxBytes: cmp.Or(s.StatementBytes, t.info.MaxBytes),
 		}
+		if s.MaxRows != nil {
+			statement.maxRows = s.MaxRows(statement)
+		}
+		return statement
 	}
-	owner := t.pick(t.Owner)
-	t.lookUp, t.deleteOwned, t.mark = statement(Select, owner), statement(Delete, owner), statement(Mark, owner)
-	t.restamp = statement(Restamp, owner)
-	t.lookUp.Returns, t.deleteAt = t.pick(t.identity), statement(Delete, t.pick(t.address))
-	t.insert, t.upsert = statement(Insert, t.columns), statement(Upsert, t.columns)
-	t.upsert.Key = t.pick(t.Key)
-	t.upsert.Updates = slices.DeleteFunc(slices.Clone(t.columns), func(c *Column) bool { return slices.Contains(t.upsert.Key, c) })
-	if s.set == nil && t.Soft() {
-		t.bury, t.insertBuried = new(*t.upsert), new(*t.insert)
-		t.bury.Deleted, t.insertBuried.Deleted = true, true
-		t.bury.Updates = t.upsert.Updates[:1] // The revision, and not the body.
+	docKey := t.columnsAt(t.Owner)
+	t.selectDocs = newStatement(Select, docKey)
+	t.selectDocs.Returns = t.columnsAt(t.identity)
+	t.deleteDocs = newStatement(Delete, docKey)
+	t.softDelete = newStatement(SoftDelete, docKey)
+	t.restamp = newStatement(Restamp, docKey)
+	t.deleteRows = newStatement(Delete, t.columnsAt(t.rowKey))
+	t.insert = newStatement(Insert, t.columns)
+	t.upsert = newStatement(Upsert, t.columns)
+	t.upsert.Key = t.columnsAt(t.Key)
+	t.upsert.Updates = without(t.columns, t.upsert.Key)
+	if s.isDocumentTable() && t.HasDeletedAt() {
+		t.insertTombstone = new(*t.insert)
+		t.insertTombstone.IsTombstone = true
+		t.upsertTombstone = new(*t.upsert)
+		t.upsertTombstone.IsTombstone = true
+		t.upsertTombstone.Updates = t.upsert.Updates[:1] // The revision, and not the body.
 	}
 }
 
-// usual returns the statements that the account must be able to run.
-func (t *target) usual() []*Statement {
-	all := []*Statement{t.insert}
+// requiredStatements returns the statements that the account must be able to run.
+func (t *target) requiredStatements() []*Statement {
+	required := []*Statement{t.insert}
 	if t.InPlace {
-		all = append(all, t.upsert)
+		required = append(required, t.upsert)
 	}
-	if t.Soft() {
-		all = append(all, t.mark)
+	if t.HasDeletedAt() {
+		required = append(required, t.softDelete)
 	}
-	if !t.Soft() || !t.InPlace || len(t.address) > len(t.Owner) {
-		all = append(all, t.deleteOwned)
+	if !t.HasDeletedAt() || !t.InPlace || len(t.rowKey) > len(t.Owner) {
+		required = append(required, t.deleteDocs)
 	}
-	return all
+	return required
 }

@@ -106,7 +106,7 @@ func TestIDInANumericColumnMustBeWrittenOneWay(t *testing.T) {
 
 func TestOddNamesAreQuoted(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
-		quote, odd := d.spell(`"`), "Odd 'name'; -- ? $1 :1 %s "
+		quote, odd := d.expand(`"`), "Odd 'name'; -- ? $1 :1 %s "
 		if d.name != "Oracle" { // Its names cannot have a quote.
 			odd += quote
 		}

@@ -1,100 +1,194 @@
-// Package sqlsink is the one SQL writer. It checks and creates tables, converts
-// a batch into rows, and decides on the statements. Each sink gives it a
-// [Dialect], and a [Database] that spells and runs them.
 package sqlsink
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"reflect"
-	"sync"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// shapeLife is how long the description of a table is relied on.
-const shapeLife = time.Minute
-
-// A Writer is a sink without its connections. It is safe for concurrent use.
-type Writer struct {
-	*schema
-	db Database
-	// targets has one for each table, once that is known to fit.
-	targets []atomic.Pointer[target]
-	// owners is set once the account has tried to use ownersTable.
-	owners atomic.Pointer[ownerTable]
-	// unrecordedOrigin stands in for ownersTable where the account cannot use that.
-	unrecordedOrigin driverutil.OriginGuard
-	// warnedOfOtherJobs has the ids of the jobs that have logged that they share their tables.
-	warnedOfOtherJobs sync.Map
-	// otherJobsWarning is nil unless the latest start found that removals will be skipped.
-	otherJobsWarning atomic.Pointer[string]
-	disconnected     atomic.Bool
-	// largeTurn is held while a document with very many rows is in memory.
-	largeTurn chan struct{}
+// A writer writes batches.
+type writer struct {
+	db        client
+	schema    *schema
+	catalog   *catalog
+	ownership *ownership
+	// largeSlot is held while a document with very many rows is in memory.
+	largeSlot chan struct{}
+	// disconnected is set from the loss of the server until the next commit.
+	disconnected atomic.Bool
 }
 
-// New returns a writer, or all the mistakes in opts.
-func New(d *Dialect, db Database, opts Options) (*Writer, error) {
-	s, err := newSchema(d, opts)
+// write stores the batch in one transaction. If the rows are much larger than the bodies, it
+// uses several transactions, so that memory stays bounded. It never splits a document.
+func (w *writer) write(ctx context.Context, b couchflow.Batch) error {
+	meter := w.newMeter(ctx)
+	defer meter.observeSince(time.Now())
+
+	limit := transactionLimit(ctx, b)
+	var failed couchflow.BatchError
+	for done := 0; done < len(b.Changes); {
+		rest := b.Changes[done:]
+		p, err := w.writeLeading(ctx, rest, b.SourceInstance, limit)
+		if err == nil && p.changeCount == 0 {
+			p, err = w.writeLarge(ctx, rest[0], b.SourceInstance)
+		}
+		if err != nil {
+			err = meter.countFailure(len(rest), w.db.wrap(err))
+			if done == 0 || couchflow.ClassOf(err) != couchflow.ClassTransient {
+				return err
+			}
+			// Only the rest is retried, or a batch that outlasts its timeout would never end.
+			for i := range rest {
+				failed.Add(done+i, err)
+			}
+			break
+		}
+		meter.countCommit(p)
+		for i, cause := range p.failed.Failed {
+			failed.Add(done+i, cause)
+		}
+		done += p.changeCount
+	}
+	return failed.Err()
+}
+
+// transactionLimit returns the limit for a transaction that several documents share.
+func transactionLimit(ctx context.Context, b couchflow.Batch) rowLimit {
+	bodyBytes := 0
+	for i := range b.Changes {
+		bodyBytes += len(b.Changes[i].Doc)
+	}
+	budget := couchflow.EnvFrom(ctx).MemoryBudget
+	wanted := max(budget/4, 2*bodyBytes)
+	return rowLimit{bytes: min(wanted, rowmap.DocumentLimit(budget, nil))}
+}
+
+// writeLarge stores a document whose rows alone exceed the limit of a shared transaction.
+// Only one such document is written at a time.
+func (w *writer) writeLarge(ctx context.Context, c couchflow.Change, instance string) (*plan, error) {
+	select {
+	case w.largeSlot <- struct{}{}:
+		defer func() { <-w.largeSlot }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
+	return w.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
+}
+
+// writeLeading stores in one transaction as many of the changes as limit allows, which may be none.
+func (w *writer) writeLeading(ctx context.Context, changes []couchflow.Change, instance string, limit rowLimit) (*plan, error) {
+	p, err := w.plan(ctx, changes, limit)
+	if err != nil || !p.hasWork() {
+		return p, err
+	}
+	changes = changes[:p.changeCount]
+	claims := w.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
+	err = w.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx, others otherJobs) error {
+		if w.ownership.keepsUnmatched(ctx, changes, others) {
+			p = newPlan(w.schema, p.targets, changes, limit, others)
+		}
+		return w.apply(ctx, tx, p)
+	})
+	// Some servers report an exhausted serial column as a duplicate key or as a value out
+	// of range, which would pass for the fault of every new document.
+	if w.db.isRejection(err) {
+		if serialErr := w.catalog.checkSerials(ctx); serialErr != nil {
+			return nil, serialErr
+		}
+	}
+	return p, err
+}
+
+// plan converts changes to rows. If a value does not fit its column, plan reads that
+// table again, since someone may have widened the column to take the value.
+func (w *writer) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
+	targets, err := w.catalog.targets(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return &Writer{schema: s, db: db, targets: make([]atomic.Pointer[target], len(s.tables)), largeTurn: make(chan struct{}, 1)}, nil
-}
-
-// plan converts changes by the tables' shapes. If a value does not fit, it looks
-// at that table again, since someone may have widened it to take the value.
-func (w *Writer) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
-	targets := make([]*target, len(w.tables))
-	for i, t := range w.tables {
-		if targets[i] = w.targets[i].Load(); targets[i] == nil || time.Since(targets[i].read) > shapeLife {
-			var err error
-			if targets[i], err = w.reread(ctx, t); err != nil {
-				return nil, err
-			}
-		}
-	}
-	p, changed := w.newPlan(targets, changes, limit, nil), false
-	for old := range p.tooNarrow {
-		now, err := w.reread(ctx, old.Table)
+	p := newPlan(w.schema, targets, changes, limit, nil)
+	isStale := false
+	for cached := range p.tooNarrow {
+		reloaded, err := w.catalog.reload(ctx, cached.Table)
 		if err != nil {
 			return nil, err
 		}
-		if !reflect.DeepEqual(now.shape, old.shape) {
-			targets[old.Index], changed = now, true
+		if !reflect.DeepEqual(reloaded.info, cached.info) {
+			targets[cached.Index] = reloaded
+			isStale = true
 		}
 	}
-	if changed {
-		p = w.newPlan(targets, changes, limit, nil)
+	if isStale {
+		p = newPlan(w.schema, targets, changes, limit, nil)
 	}
 	return p, nil
 }
 
-// CheckLinks implements [couchflow.LinkChecker].
-func (w *Writer) CheckLinks(q couchflow.LinkQuery) error {
-	if w.set == nil {
-		return nil // The table holds whole documents.
-	}
-	return w.set.CheckLinks(q)
+// A step is a statement with its rows. A step without rows is not run.
+type step struct {
+	statement *Statement
+	rows      Rows
 }
 
-// classify leaves alone an error that has its class.
-func (w *Writer) classify(err error) error {
-	if couchflow.ClassOf(err) != couchflow.ClassTransient || errors.Is(err, context.Canceled) {
+// apply runs a plan's statements.
+func (w *writer) apply(ctx context.Context, tx Tx, p *plan) error {
+	stamper, err := newStamper(ctx, tx, w.catalog, p)
+	if err != nil {
 		return err
 	}
-	return w.Classify(err)
-}
-
-// failure classifies err, unless it is nil, and names the sink in it.
-func (w *Writer) failure(err error) error {
-	if err == nil {
+	for _, round := range p.rounds {
+		steps, err := stepsOf(ctx, tx, p.targets, round)
+		if err != nil {
+			return err
+		}
+		for _, s := range steps {
+			if len(s.rows) == 0 {
+				continue
+			}
+			if err := stamper.withStamp(s.statement).exec(ctx, tx, s.rows); err != nil {
+				return err
+			}
+		}
+	}
+	if stamper == nil {
 		return nil
 	}
-	return fmt.Errorf("%s: %w", w.Name, w.classify(err))
+	return stamper.takeTurn(ctx, tx)
+}
+
+// stepsOf returns the steps of one round, in order. Deletes go first, since they may free values
+// that the new rows need. Children are deleted before their parents, and written after them.
+func stepsOf(ctx context.Context, tx Tx, targets []*target, round []tableWork) ([]step, error) {
+	var removals, writes []step
+	deleted := map[*rowmap.Table]deletedRows{}
+	for i, t := range targets {
+		stored, err := t.selectDocs.query(ctx, tx, round[i].toRead)
+		if err != nil {
+			return nil, err
+		}
+		tableRemovals, tableWrites := t.steps(&round[i], stored, deleted)
+		removals = slices.Insert(removals, 0, tableRemovals...)
+		writes = append(writes, tableWrites...)
+	}
+	return append(removals, writes...), nil
+}
+
+// steps returns the steps for one table. stored is what selectDocs found.
+func (t *target) steps(w *tableWork, stored Rows, deleted map[*rowmap.Table]deletedRows) (removals, writes []step) {
+	if t.readsFirst {
+		return t.reconcile(w, stored, deleted)
+	}
+	write := t.insert
+	if t.InPlace {
+		write = t.upsert
+	}
+	removals = []step{{t.deleteDocs, w.toDelete}, {t.softDelete, w.toSoftDelete}}
+	writes = []step{{t.upsertTombstone, w.tombstones}, {write, w.rows}}
+	return removals, writes
 }

@@ -1,5 +1,5 @@
-// Package coltype converts JSON values to what a SQL column holds, exactly or
-// not at all. Its errors never quote a value.
+// Package coltype converts JSON values to what a SQL column holds, and fails
+// if the conversion would not be exact. Its errors never quote a value.
 package coltype
 
 import (
@@ -18,7 +18,8 @@ import (
 // A Kind is a family of column types.
 type Kind int
 
-// The kinds. The zero value is also that of a type which cannot be written.
+// The kinds. Unstated is the kind of a column that a mapping gives no type, and of a real
+// column that cannot be written exactly.
 const (
 	Unstated Kind = iota
 	Text
@@ -38,18 +39,22 @@ const (
 	Opaque
 )
 
+// In reports whether k is one of the given kinds.
+func (k Kind) In(kinds ...Kind) bool { return slices.Contains(kinds, k) }
+
 // A Type says what a column can hold. Limits that are zero do not apply.
 type Type struct {
 	Kind Kind
-	// Name is the type as the database spells it.
+	// Name is the type as it is written in SQL.
 	Name string
-	// Variant is for the dialect, to know how to bind a value.
+	// Variant tells the sink how to bind a value.
 	Variant string
 
 	MaxChars, MaxBytes int
 	MaxRune            rune
-	// Padded text loses its trailing spaces.
-	Padded  bool
+	// Padded is set if the column drops trailing spaces.
+	Padded bool
+	// Choices are the values of an enum.
 	Choices []string
 	// NoNUL is set if U+0000 cannot be stored, and EmptyIsNull if "" cannot.
 	NoNUL, EmptyIsNull bool
@@ -66,13 +71,14 @@ type Type struct {
 	Single bool
 	// BinaryNumbers is set where every number is kept as an int64 or a float64.
 	BinaryNumbers bool
-	// Parses is set for JSON that the server refuses unless it is valid.
-	Parses bool
+	// ValidatesJSON is set for JSON that the server refuses unless it is valid.
+	ValidatesJSON bool
 	// NumericAffinity is set for JSON that is kept as text, unless it is one number.
 	NumericAffinity bool
 
-	// Layout is the form in which a Timestamp, in UTC, is given.
-	Layout  string
+	// Layout is the time layout in which a Timestamp is bound, in UTC.
+	Layout string
+	// Element is the type of the elements of an Array.
 	Element *Type
 }
 
@@ -88,20 +94,20 @@ func (t *Type) Convert(value string) (string, error) {
 	}
 	switch t.Kind {
 	case Integer, Decimal, Float:
-		return t.number(value, text)
+		return t.convertNumber(value, text)
 	case Boolean:
-		return boolean(value, text)
+		return convertBoolean(value, text)
 	case Date, Timestamp:
-		return t.moment(value, text)
+		return t.convertTimestamp(value, text)
 	case Time:
-		return t.clock(text)
+		return t.convertTimeOfDay(text)
 	case UUID:
 		if !uuidSyntax.MatchString(text) {
 			return "", errors.New("the value is not a UUID")
 		}
 		return strings.ToLower(text), nil
 	case Array:
-		return t.array(value)
+		return t.convertArray(value)
 	case Dynamic:
 		return value, nil
 	}
@@ -110,8 +116,8 @@ func (t *Type) Convert(value string) (string, error) {
 
 var uuidSyntax = regexp.MustCompile(`^(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
 
-// Reread returns what Convert would give for a value that the column returned as text.
-func (t *Type) Reread(text string) (string, error) {
+// ConvertStored returns what Convert would give for a value that the column returned as text.
+func (t *Type) ConvertStored(text string) (string, error) {
 	if t.Padded {
 		text = strings.TrimRight(text, " ")
 	}
@@ -123,7 +129,7 @@ func (t *Type) Reread(text string) (string, error) {
 
 // Comparable returns one text for all the results of Convert that mean the same.
 func (t *Type) Comparable(text string) string {
-	if (t.Kind == Decimal || t.Kind == Dynamic) && rawjson.IsNumber(text) && strings.Contains(text, ".") && !strings.ContainsAny(text, "eE") {
+	if t.Kind.In(Decimal, Dynamic) && rawjson.IsNumber(text) && strings.Contains(text, ".") && !strings.ContainsAny(text, "eE") {
 		return strings.TrimSuffix(strings.TrimRight(text, "0"), ".")
 	}
 	return text
@@ -153,14 +159,14 @@ func (t *Type) checkJSON(value string) error {
 		return errors.New("the value is nested too deeply")
 	}
 	if (t.BinaryNumbers || t.NumericAffinity && rawjson.IsNumber(value)) && !numbersFitBinary(gjson.Parse(value)) {
-		return errors.New("a number in it would be rounded")
+		return errors.New("a number in the value would be rounded")
 	}
 	return t.checkText(value)
 }
 
 func numbersFitBinary(value gjson.Result) (fit bool) {
 	if value.Type != gjson.JSON {
-		return value.Type != gjson.Number || Binary(value.Raw) != nil
+		return value.Type != gjson.Number || ExactNumber(value.Raw) != nil
 	}
 	fit = true
 	value.ForEach(func(_, child gjson.Result) bool {
@@ -170,20 +176,20 @@ func numbersFitBinary(value gjson.Result) (fit bool) {
 	return fit
 }
 
-func boolean(value, text string) (string, error) {
+func convertBoolean(value, text string) (string, error) {
 	switch text {
 	case "true", "1":
 		return "1", nil
 	case "false", "0":
 		return "0", nil
 	}
-	return "", mismatch(value, "true, false, 1 or 0")
+	return "", mismatchError(value, "true, false, 1 or 0")
 }
 
-// array returns a PostgreSQL array literal.
-func (t *Type) array(value string) (string, error) {
+// convertArray returns a PostgreSQL array literal.
+func (t *Type) convertArray(value string) (string, error) {
 	if value[0] != '[' {
-		return "", mismatch(value, "an array")
+		return "", mismatchError(value, "an array")
 	}
 	var elements []string
 	for i, element := range gjson.Parse(value).Array() {
@@ -200,6 +206,6 @@ func (t *Type) array(value string) (string, error) {
 	return "{" + strings.Join(elements, ",") + "}", nil
 }
 
-func mismatch(value, wanted string) error {
+func mismatchError(value, wanted string) error {
 	return fmt.Errorf("the value is %s, and not %s", rawjson.Describe(value), wanted)
 }

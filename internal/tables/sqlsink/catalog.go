@@ -1,0 +1,232 @@
+package sqlsink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
+)
+
+// cacheTTL is how long the catalog relies on what it has read about a table.
+const cacheTTL = time.Minute
+
+// A catalog reads, checks and creates the user's tables.
+type catalog struct {
+	db     client
+	schema *schema
+	// cache has a target for each table of the schema, once that table is known to be compatible.
+	cache []atomic.Pointer[target]
+}
+
+func newCatalog(db client, s *schema) *catalog {
+	return &catalog{db: db, schema: s, cache: make([]atomic.Pointer[target], len(s.tables))}
+}
+
+// inspect reads a table, and compares it with the wanted table. parent is as for [schema.createTable].
+func (c *catalog) inspect(ctx context.Context, t *rowmap.Table, parent *target) (*tableDiff, error) {
+	s := c.schema
+	for _, name := range s.nameVariants(t.Name) {
+		info, err := c.db.Describe(ctx, s.name(), name)
+		if err != nil {
+			return nil, tableError(t.Name, err)
+		}
+		if info != nil {
+			return newTableDiff(s, &target{Table: t, quoted: s.Qualified(s.name(), name), info: info, readAt: time.Now()}), nil
+		}
+	}
+	return &tableDiff{target: &target{Table: t}, schema: s, missing: []string{"it does not exist"}, ddl: s.createTable(t, parent)}, nil
+}
+
+// inspectEach inspects the tables, parents first. If visit changes a table, it must update the diff.
+func (c *catalog) inspectEach(ctx context.Context, visit func(diff *tableDiff, parent *target) error) error {
+	parents := map[*rowmap.Table]*target{}
+	for _, t := range c.schema.tables {
+		var parent *target
+		if t.ForeignKey != nil {
+			parent = parents[t.ForeignKey.Parent]
+		}
+		diff, err := c.inspect(ctx, t, parent)
+		if err != nil {
+			return err
+		}
+		if err := visit(diff, parent); err != nil {
+			return err
+		}
+		// A foreign key copies the types of its parent's key, if that has them.
+		hasNoType := func(column *Column) bool { return column.Type.Name == "" }
+		if diff.info != nil && !slices.ContainsFunc(diff.columnsAt(t.Key), hasNoType) {
+			parents[t] = diff.target
+		}
+	}
+	return nil
+}
+
+// pendingDDL returns the statements that would create what is missing.
+func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err error) {
+	err = c.inspectEach(ctx, func(diff *tableDiff, _ *target) error {
+		statements = append(statements, diff.ddl...)
+		if !c.schema.isDocumentTable() {
+			return nil
+		}
+		stamps := newStampRow(c.schema, diff.target)
+		exists, err := c.db.tableExists(ctx, stamps.internalTable)
+		if !exists {
+			statements = append(statements, stamps.createSQL())
+		}
+		return err
+	})
+	return statements, err
+}
+
+// prepare creates what it may, and reports all the incompatible tables together. It returns
+// the tables that are ready, which is all of them except in a dry run.
+func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
+	env := couchflow.EnvFrom(ctx)
+	var ready []*target
+	var incompatible []error
+	err := c.inspectEach(ctx, func(diff *tableDiff, parent *target) error {
+		mayCreate := c.schema.opts.CreateTables || c.schema.isDocumentTable() && diff.info == nil
+		if mayCreate && !env.DryRun && len(incompatible) == 0 {
+			if err := c.createMissing(ctx, diff, parent); err != nil {
+				return err
+			}
+		}
+		if err := diff.err(ctx, mayCreate); err != nil {
+			incompatible = append(incompatible, err)
+			return nil
+		}
+		if len(diff.missing) > 0 {
+			return nil
+		}
+		if diff.lacksIndex && !mayCreate {
+			env.Logger.WarnContext(ctx, "every write will scan a whole table, since an index is missing", "table", diff.Name, "remedy", diff.ddl[0])
+		}
+		for _, statement := range diff.requiredStatements() {
+			if err := c.db.Probe(ctx, statement); err != nil {
+				return statement.Wrap(err)
+			}
+		}
+		ready = append(ready, diff.target)
+		return c.store(ctx, diff.target)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return ready, errors.Join(incompatible...)
+}
+
+// createMissing runs the diff's DDL and updates the diff, unless the table has problems. If another
+// process does the same at that moment, statements fail, so a failure counts only if nothing has changed.
+func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *target) error {
+	for len(diff.ddl) > 0 && len(diff.problems) == 0 {
+		statement := diff.ddl[0]
+		execErr := c.db.ExecDDL(ctx, statement)
+		after, err := c.inspect(ctx, diff.Table, parent)
+		if err != nil {
+			return err
+		}
+		if slices.Contains(after.ddl, statement) {
+			return tableError(diff.Name, fmt.Errorf("%w, in: %s", c.ddlError(execErr), oneLine(statement)))
+		}
+		if execErr == nil {
+			couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "changed the schema", "statement", oneLine(statement))
+		}
+		*diff = *after
+	}
+	return nil
+}
+
+// ddlError returns the error for DDL that changed nothing. The error is never a rejection.
+func (c *catalog) ddlError(execErr error) error {
+	switch {
+	case execErr == nil:
+		return couchflow.Fatal(errors.New("the statement had no effect"))
+	case c.db.isPermanent(execErr):
+		return couchflow.Fatal(c.db.classify(execErr))
+	}
+	return c.db.classify(execErr)
+}
+
+// store caches a compatible table, once the table can be written.
+func (c *catalog) store(ctx context.Context, t *target) error {
+	if t.updatedAt != nil {
+		if err := newStampRow(c.schema, t).ensure(ctx, c.db); err != nil {
+			return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", updatedAt, err))
+		}
+	}
+	c.cache[t.Index].Store(t)
+	return nil
+}
+
+// forget makes the next write read the table again.
+func (c *catalog) forget(t *target) { c.cache[t.Index].Store(nil) }
+
+// targets returns a target for each table, from the cache as long as that is fresh.
+func (c *catalog) targets(ctx context.Context) ([]*target, error) {
+	targets := make([]*target, len(c.schema.tables))
+	for i, table := range c.schema.tables {
+		t := c.cache[i].Load()
+		if t == nil || time.Since(t.readAt) > cacheTTL {
+			var err error
+			if t, err = c.reload(ctx, table); err != nil {
+				return nil, err
+			}
+		}
+		targets[i] = t
+	}
+	return targets, nil
+}
+
+// reload reads a table again, since someone may have altered it while the sink was running.
+func (c *catalog) reload(ctx context.Context, t *rowmap.Table) (*target, error) {
+	diff, err := c.inspect(ctx, t, nil)
+	if err != nil {
+		return nil, err
+	}
+	if err := diff.err(ctx, false); err != nil {
+		return nil, err
+	}
+	return diff.target, c.store(ctx, diff.target)
+}
+
+// existingTargets returns the tables that exist, parents first, whether or not they are compatible.
+func (c *catalog) existingTargets(ctx context.Context) (targets []*target, err error) {
+	err = c.inspectEach(sqltable.DryRun(ctx), func(diff *tableDiff, _ *target) error {
+		if diff.info != nil {
+			targets = append(targets, diff.target)
+		}
+		return nil
+	})
+	return targets, err
+}
+
+// checkSerials fails if a column that the database numbers has no numbers left. It also
+// fails, with a transient error, if it cannot find out yet.
+func (c *catalog) checkSerials(ctx context.Context) error {
+	for i := range c.cache {
+		t := c.cache[i].Load()
+		if t == nil {
+			continue
+		}
+		for _, column := range t.info.Columns {
+			if column.ExhaustedQuery == "" || hasColumn(t.columns, column.Name) {
+				continue
+			}
+			isExhausted, err := hasRows(ctx, c.db, column.ExhaustedQuery)
+			if err != nil && !c.db.isPermanent(err) {
+				return tableError(t.Name, err)
+			}
+			if isExhausted {
+				err := fmt.Errorf("the column %s, of type %s, has used up its numbers; give it a larger type", column.Name, column.Type.Name)
+				return couchflow.Fatal(tableError(t.Name, err))
+			}
+		}
+	}
+	return nil
+}

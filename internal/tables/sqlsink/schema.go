@@ -1,0 +1,104 @@
+package sqlsink
+
+import (
+	"cmp"
+	"errors"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
+	"github.com/couchflow/couchflow/process/mapping"
+)
+
+// Options are the settings that the sinks share. Each sink's Config documents them.
+type Options struct {
+	Schema, Table                                                       string
+	Mapping                                                             *mapping.Set
+	CreateTables, RejectNUL, AllowMixedOrigins, SoftDelete, KeyByOrigin bool
+}
+
+// updatedAt is the column of the document table that says when a row last changed.
+const updatedAt = "updated_at"
+
+// A schema is the tables that the options ask for, in one dialect. It is immutable.
+type schema struct {
+	*Dialect
+	opts Options
+	// mappings is nil if the sink writes the document table.
+	mappings *rowmap.Set
+	tables   []*rowmap.Table
+}
+
+// newSchema returns the schema for opts, and an error for each invalid field.
+func newSchema(d *Dialect, opts Options) (*schema, error) {
+	s := &schema{Dialect: d, opts: opts, mappings: (*rowmap.Set)(opts.Mapping), tables: []*rowmap.Table{documentTable(opts)}}
+	var v driverutil.Validator
+	tablesField := "Table"
+	if !s.isDocumentTable() {
+		tablesField = "Mapping"
+		s.tables = s.mappings.Tables()
+		v.Refuse(len(s.tables) == 0, "Mapping", "has no tables; a mapping with JSON output is a transformer, so pass it to WithTransformers")
+		const notWithMapping = "is only for the document table; with a mapping, %s"
+		v.Refuse(opts.Table != "", "Table", notWithMapping, "name the tables in the mapping")
+		v.Refuse(opts.SoftDelete, "SoftDelete", notWithMapping, "set on_delete")
+		v.Refuse(opts.KeyByOrigin, "KeyByOrigin", notWithMapping, "map $._origin to a column")
+	}
+	checkName := func(field, prefix, name string) {
+		isInvalid := len(name) > d.MaxNameBytes || strings.ContainsRune(name, 0)
+		v.Refuse(isInvalid, field, "%sthe name %q is longer than %d bytes, or holds NUL", prefix, name, d.MaxNameBytes)
+	}
+	checkName("Schema", "", opts.Schema)
+	for _, t := range s.tables {
+		checkName(tablesField, "", t.Name)
+		for _, c := range t.Columns {
+			checkName(tablesField, "table "+t.Name+": ", c.Name)
+		}
+	}
+	return s, errors.Unwrap(v.Err(d.Name)) // The caller adds the sink's name.
+}
+
+// documentTable returns the table for whole documents. It has the key's columns, then rev and doc.
+func documentTable(opts Options) *rowmap.Table {
+	text := coltype.Declared{Kind: coltype.Text}
+	t := &rowmap.Table{
+		Name:    cmp.Or(opts.Table, "documents"),
+		Columns: []rowmap.Column{{Name: "id", Type: text}, {Name: "rev", Type: text}, {Name: "doc", Type: coltype.Declared{Kind: coltype.JSON}}},
+		InPlace: true, Key: []int{0}, Owner: []int{0}, IDs: rowmap.IDRule{Prefixes: []string{""}},
+	}
+	if opts.KeyByOrigin {
+		t.Columns = append([]rowmap.Column{{Name: "origin", Type: text}}, t.Columns...)
+		t.Key = []int{0, 1}
+		t.Owner = []int{1, 0}
+	}
+	if opts.SoftDelete {
+		t.OnTombstone, t.OnLeave = rowmap.Mark, rowmap.Mark
+	}
+	return t
+}
+
+// isDocumentTable reports whether the sink stores whole documents, for want of a mapping.
+func (s *schema) isDocumentTable() bool { return s.mappings == nil }
+
+// timeColumns returns the columns of a table that the writer fills with the server's time.
+func (s *schema) timeColumns(t *rowmap.Table) (names []string) {
+	if s.isDocumentTable() {
+		names = append(names, updatedAt)
+	}
+	if t.HasDeletedAt() {
+		names = append(names, rowmap.DeletedAt)
+	}
+	return names
+}
+
+// name returns the configured SQL schema as the database writes it, or "" for the default.
+func (s *schema) name() string { return s.newName(s.opts.Schema) }
+
+// nameFor returns the SQL schema in which t was found. Writers with different search paths
+// find the same internal tables there.
+func (s *schema) nameFor(t *target) string {
+	if t.info != nil && t.info.Schema != "" {
+		return t.info.Schema
+	}
+	return s.name()
+}

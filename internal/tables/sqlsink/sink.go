@@ -1,0 +1,137 @@
+// Package sqlsink holds what the SQL sinks share. Each sink package supplies a [Dialect] and a
+// [Database] that renders and runs statements, and embeds the [Sink] that is built on them.
+//
+// A Sink hands its work to these components:
+//
+//   - The catalog compares the real tables with the wanted schema, and creates what is missing.
+//   - The writer converts a batch into a plan of rows, and runs the plan's statements.
+//   - The ownership keeps each table to the documents of one source database.
+//   - The fence keeps a run that has lost its lease from committing.
+//   - The eraser deletes every row of a document on request.
+package sqlsink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+)
+
+// A Sink is safe for concurrent use. The public sinks embed it, so each of its exported
+// methods is public API, and is listed in the godoc of each of those sinks.
+type Sink struct {
+	db        client
+	schema    *schema
+	catalog   *catalog
+	fence     fence
+	ownership *ownership
+	writer    *writer
+	eraser    eraser
+}
+
+var _ interface {
+	couchflow.Sink
+	couchflow.Starter
+	couchflow.Checker
+	couchflow.Limiter
+	couchflow.LinkChecker
+	couchflow.Mirror
+	couchflow.EmptyChecker
+	couchflow.Eraser
+	couchflow.Warner
+} = (*Sink)(nil)
+
+// New returns a sink that writes to database. configErr is what the caller found invalid in the
+// rest of its Config, or nil. If that or opts is invalid, New closes database and reports both.
+func New(dialect *Dialect, database Database, opts Options, configErr error) (*Sink, error) {
+	schema, schemaErr := newSchema(dialect, opts)
+	if configErr != nil || schemaErr != nil {
+		return nil, fmt.Errorf("%s: %w", dialect.Name, errors.Join(configErr, schemaErr, database.Close()))
+	}
+	s := &Sink{db: client{database, dialect}, schema: schema}
+	s.catalog = newCatalog(s.db, schema)
+	s.fence = fence{db: s.db, schema: schema}
+	s.ownership = &ownership{db: s.db, schema: schema, fence: s.fence}
+	s.writer = &writer{db: s.db, schema: schema, catalog: s.catalog, ownership: s.ownership, largeSlot: make(chan struct{}, 1)}
+	s.eraser = eraser{db: s.db, catalog: s.catalog, ownership: s.ownership}
+	return s, nil
+}
+
+// Write stores the batch. Each document is written in one transaction, and usually all are.
+func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.writer.write(ctx, b) }
+
+// Start creates the tables that it may, except in a dry run, and checks that the tables are
+// compatible and hold no other database's documents. Under a lease, it fences off earlier runs.
+func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
+	ctx = couchflow.ContextWithEnv(ctx, env)
+	s.writer.newMeter(ctx).declare()
+	err := s.prepare(ctx)
+	if err == nil && env.Lease.Epoch != 0 {
+		err = s.fence.raise(ctx, env.Lease)
+	}
+	return s.db.wrap(err)
+}
+
+// Check makes the checks of Start, and changes nothing.
+func (s *Sink) Check(ctx context.Context) error { return s.db.wrap(s.prepare(sqltable.DryRun(ctx))) }
+
+func (s *Sink) prepare(ctx context.Context) error {
+	if err := s.db.CheckConnection(ctx); err != nil {
+		return err
+	}
+	targets, err := s.catalog.prepare(ctx)
+	if err != nil {
+		return err
+	}
+	return s.ownership.prepare(ctx, targets)
+}
+
+// PendingDDL returns the statements that CreateTables would run now, as a script.
+func (s *Sink) PendingDDL(ctx context.Context) (string, error) {
+	statements, err := s.catalog.pendingDDL(sqltable.DryRun(ctx))
+	return script(statements), s.db.wrap(err)
+}
+
+// CheckLinks fails unless every mapping has a column for the links to attachments.
+func (s *Sink) CheckLinks(q couchflow.LinkQuery) error {
+	if s.schema.isDocumentTable() {
+		return nil
+	}
+	return s.schema.mappings.CheckLinks(q)
+}
+
+// Limits returns the batch size and the concurrency that suit the database.
+func (s *Sink) Limits() couchflow.Limits { return s.db.Limits() }
+
+// Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
+func (s *Sink) Mirrors() bool { return true }
+
+// IsEmpty reports whether none of the sink's tables has a row. A row of any origin counts,
+// since finding the rows of one origin could take a scan.
+func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
+	targets, err := s.catalog.existingTargets(ctx)
+	if err != nil {
+		return false, s.db.wrap(err)
+	}
+	for _, t := range targets {
+		if hasRows, err := s.schema.tableHasRows(ctx, s.db, t); hasRows || err != nil {
+			return false, s.db.wrap(err)
+		}
+	}
+	return true, nil
+}
+
+// Erase deletes every row of the documents in one transaction, whatever on_delete or SoftDelete say.
+func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	erasure, err := s.eraser.erase(ctx, docs)
+	return erasure, s.db.wrap(err)
+}
+
+// Warnings reports an account that cannot record who owns the tables, and documents that
+// stay in the tables because other jobs write there too.
+func (s *Sink) Warnings() []string { return s.ownership.warnings() }
+
+// Close closes the connections, unless they are the caller's.
+func (s *Sink) Close() error { return s.db.Close() }

@@ -1,0 +1,139 @@
+package sqlsink
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+)
+
+// List renders each column, and joins the results with commas.
+func List(columns []*Column, render func(i int, c *Column) string) string {
+	return strings.Join(renderEach(columns, render), ", ")
+}
+
+// And renders a condition for each column, and joins the conditions with AND.
+func And(columns []*Column, render func(i int, c *Column) string) string {
+	return strings.Join(renderEach(columns, render), " AND ")
+}
+
+func renderEach(columns []*Column, render func(i int, c *Column) string) []string {
+	texts := make([]string, len(columns))
+	for i, c := range columns {
+		texts[i] = render(i, c)
+	}
+	return texts
+}
+
+// Names returns the quoted names of the columns, with commas between them.
+func Names(columns []*Column) string {
+	return List(columns, func(_ int, c *Column) string { return c.Quoted })
+}
+
+// Repeat returns n copies of text, with commas between them.
+func Repeat(text string, n int) string { return text + strings.Repeat(", "+text, n-1) }
+
+// A Syntax renders the clauses that differ little between databases.
+type Syntax struct {
+	// Now is the expression for the server's time.
+	Now string
+	// Old and New are formats that refer to a column of the stored row and of the bound row.
+	Old, New string
+	// Stamp is the expression for [Statement.Stamp]. By default the stamp is a literal.
+	Stamp string
+	// Differs returns a condition that is true for any difference, and never NULL.
+	Differs func(c *Column, stored, bound string) string
+}
+
+func (x Syntax) stamp(s *Statement) string { return cmp.Or(x.Stamp, stampLiteral(s.Stamp)) }
+
+func stampLiteral(stamp string) string {
+	if stamp == "" {
+		return "NULL"
+	}
+	return "'" + stamp + "'"
+}
+
+// InsertColumns returns the names of the columns to insert, and the times that must
+// follow the bound values to fill those columns.
+func (x Syntax) InsertColumns(s *Statement) (names, times string) {
+	names = Names(s.Columns)
+	if s.UpdatedAt != nil {
+		names += ", " + s.UpdatedAt.Quoted
+		times += ", " + x.stamp(s)
+	}
+	if s.IsTombstone {
+		names += ", " + s.DeletedAt
+		times += ", " + x.Now
+	}
+	return names, times
+}
+
+// Assignments returns what an Upsert does to a stored row, apart from setting UpdatedAt.
+func (x Syntax) Assignments(s *Statement) []string {
+	assignments := renderEach(s.Updates, func(_ int, c *Column) string { return c.Quoted + " = " + fmt.Sprintf(x.New, c.Quoted) })
+	if s.IsTombstone {
+		assignments = append(assignments, s.DeletedAt+" = COALESCE("+fmt.Sprintf(x.Old, s.DeletedAt)+", "+x.Now+")")
+	} else if s.DeletedAt != "" {
+		assignments = append(assignments, s.DeletedAt+" = NULL")
+	}
+	return assignments
+}
+
+// ChangeCondition returns the condition under which the Assignments change a row.
+func (x Syntax) ChangeCondition(s *Statement) string {
+	conditions := renderEach(s.Updates, func(_ int, c *Column) string {
+		return x.Differs(c, fmt.Sprintf(x.Old, c.Quoted), fmt.Sprintf(x.New, c.Quoted))
+	})
+	if s.IsTombstone {
+		conditions = append(conditions, fmt.Sprintf(x.Old, s.DeletedAt)+" IS NULL")
+	} else if s.DeletedAt != "" {
+		conditions = append(conditions, fmt.Sprintf(x.Old, s.DeletedAt)+" IS NOT NULL")
+	}
+	return strings.Join(conditions, " OR ")
+}
+
+// UpdateClause returns the UPDATE clause of an Upsert, or "" if there is nothing to set.
+// The clause leaves a row with UpdatedAt alone when a change is repeated.
+func (x Syntax) UpdateClause(s *Statement) string {
+	assignments := strings.Join(x.Assignments(s), ", ")
+	switch {
+	case s.UpdatedAt != nil:
+		return "UPDATE SET " + assignments + ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s) + " WHERE " + x.ChangeCondition(s)
+	case assignments != "":
+		return "UPDATE SET " + assignments
+	}
+	return ""
+}
+
+// Standard renders any statement in the form that PostgreSQL and SQLite share. boundRows is a
+// query for the bound rows, and returns is the list of columns of a Select.
+func (x Syntax) Standard(s *Statement, boundRows, returns string) string {
+	if s.Verb != Insert && s.Verb != Upsert {
+		return x.Where(s, "("+Names(s.Columns)+") IN ("+boundRows+")", returns)
+	}
+	names, times := x.InsertColumns(s)
+	// SQLite needs the WHERE to tell ON CONFLICT from the ON of a join.
+	insert := "INSERT INTO " + s.Table + " AS d (" + names + ") SELECT *" + times + " FROM (" + boundRows + ") AS bound WHERE true"
+	if s.Verb == Insert {
+		return insert
+	}
+	return insert + " ON CONFLICT (" + Names(s.Key) + ") DO " + cmp.Or(x.UpdateClause(s), "NOTHING")
+}
+
+// Where renders a Select, Delete, SoftDelete or Restamp of the rows that meet a condition.
+func (x Syntax) Where(s *Statement, condition, returns string) string {
+	switch s.Verb {
+	case Select:
+		return "SELECT " + returns + " FROM " + s.Table + " WHERE " + condition
+	case Delete:
+		return "DELETE FROM " + s.Table + " WHERE " + condition
+	case Restamp:
+		equals := s.UpdatedAt.Quoted + " = "
+		return "UPDATE " + s.Table + " SET " + equals + x.stamp(s) + " WHERE " + equals + stampLiteral(s.OldStamp) + " AND " + condition
+	}
+	assignments := s.DeletedAt + " = " + x.Now
+	if s.UpdatedAt != nil {
+		assignments += ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s)
+	}
+	return "UPDATE " + s.Table + " SET " + assignments + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
+}
