@@ -22,6 +22,7 @@ import (
 // The conformance suite runs in internal/tables/sqlsink, once for all the SQL sinks.
 
 func eachServer(t *testing.T, test func(t *testing.T, address string)) {
+	t.Parallel()
 	for _, kind := range []testserver.Kind{testserver.MySQL, testserver.MariaDB} {
 		t.Run(kind.Name, func(t *testing.T) { test(t, testsql.EmptyDatabase(t, testenv.Shared(t, kind))) })
 	}
@@ -94,7 +95,7 @@ func TestUnsafeTablesAreRefused(t *testing.T) {
 	})
 }
 
-func TestHandleOfTheCallersMustBeStrict(t *testing.T) {
+func TestCallersHandleMustBeStrict(t *testing.T) {
 	eachServer(t, func(t *testing.T, address string) {
 		for reason, variables := range map[string]map[string]string{
 			"add sql_mode=STRICT_ALL_TABLES": {"sql_mode": "''"}, "add charset=utf8mb4": {"character_set_client": "latin1"}, "time_zone is not": {"time_zone": "'+09:00'"},
@@ -135,6 +136,7 @@ func TestStatementsAreSplitOnlyAtTheLimits(t *testing.T) {
 }
 
 func TestSettingsOfTheServer(t *testing.T) {
+	testenv.FullOnly(t)
 	address := testsql.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
 	admin := testsql.OpenMySQL(t, address, nil)
 	testsql.Exec(t, admin, "SET GLOBAL max_allowed_packet = 1048576", "SET GLOBAL innodb_flush_log_at_trx_commit = 2")
@@ -229,6 +231,7 @@ func TestAUsedUpAutoIncrementIsFatalWhileATakenValueIsRejected(t *testing.T) {
 }
 
 func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
+	testenv.FullOnly(t)
 	address := testsql.EmptyDatabase(t, testenv.Private(t, testserver.MySQL).URL)
 	admin := onTable(t, mysql.Config{URL: address}, withValue("TEXT")).DB()
 	testsql.Exec(t, admin, "CREATE USER writer", "GRANT SELECT, INSERT, UPDATE, DELETE ON t TO writer")

@@ -104,6 +104,7 @@ func requireWriteTimesOut(t *testing.T, sink *Sink) {
 }
 
 func TestAServerThatStopsAnsweringTimesOut(t *testing.T) {
+	t.Parallel()
 	open := func(t *testing.T, stallAt string) *Sink {
 		server := documentsServer()
 		server.t = t
@@ -126,6 +127,7 @@ func TestAServerThatStopsAnsweringTimesOut(t *testing.T) {
 }
 
 func TestTheRealDriverDialsThroughTheSocket(t *testing.T) {
+	t.Parallel()
 	opened, err := newConnector("oracle://u:p@" + silentServer(t) + "/service?TIMEOUT=1")
 	require.NoError(t, err)
 	s := &socket{}

@@ -21,6 +21,7 @@ func oneColumn(t *testing.T, address, typeName string) *postgres.Sink {
 }
 
 func TestTypesOfPostgreSQL(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t) + "&timezone=Asia/Tokyo&datestyle=SQL,DMY"
 	testsql.Exec(t, testsql.OpenPostgres(t, address), `CREATE TYPE "Mood" AS ENUM ('calm')`, "CREATE DOMAIN cents AS numeric(4,2)", "CREATE DOMAIN price AS cents")
 	for _, tt := range [][4]string{ // type, a value, how it is stored, a value that is refused
@@ -55,6 +56,7 @@ func TestTypesOfPostgreSQL(t *testing.T) {
 }
 
 func TestColumnThatIsNarrowedMeanwhileDoesNotCutText(t *testing.T) {
+	t.Parallel()
 	sink := oneColumn(t, testsql.Postgres(t), "varchar(10)")
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 	testsql.Exec(t, sink.DB(), "ALTER TABLE t ALTER v TYPE varchar(2)")
@@ -62,6 +64,7 @@ func TestColumnThatIsNarrowedMeanwhileDoesNotCutText(t *testing.T) {
 }
 
 func TestKeyTooLongForItsIndexIsRejected(t *testing.T) {
+	t.Parallel()
 	var id strings.Builder
 	for range 200 {
 		id.WriteString(rand.Text())
@@ -70,6 +73,7 @@ func TestKeyTooLongForItsIndexIsRejected(t *testing.T) {
 }
 
 func TestKeysThatAnUpsertCannotUseAreRefused(t *testing.T) {
+	t.Parallel()
 	sink := oneColumn(t, testsql.Postgres(t), "text")
 	testsql.Exec(t, sink.DB(), "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD UNIQUE (id) DEFERRABLE, ADD UNIQUE (id, v)",
 		"CREATE UNIQUE INDEX ON t (id) WHERE v IS NULL", "CREATE UNIQUE INDEX ON t (lower(id))")
@@ -77,6 +81,7 @@ func TestKeysThatAnUpsertCannotUseAreRefused(t *testing.T) {
 }
 
 func TestStatementsDoNotGrowWithTheBatch(t *testing.T) {
+	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t), CreateTables: true, Mapping: testsql.Mapping(t, `{"tables": [
 		{"name": "t", "primary_key": "id", "columns": {"id": "$._id"}},
 		{"name": "c", "parent": "t", "source_array": "$.list", "foreign_key": {"column": "id"}, "columns": {"v": "$"}}]}`)})

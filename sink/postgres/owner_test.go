@@ -12,6 +12,7 @@ import (
 )
 
 func TestAnAccountThatCannotRecordOwnersGoesOnWithAWarning(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t)
 	admin := testsql.OpenPostgres(t, address)
 	testsql.Exec(t, admin, "CREATE TABLE t (id text PRIMARY KEY)", "GRANT ALL ON t TO pg_monitor")

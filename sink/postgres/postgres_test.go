@@ -50,6 +50,7 @@ func batch(idsAndDocs ...string) (b couchflow.Batch) {
 }
 
 func TestNULIsReplacedCountedAndLogged(t *testing.T) {
+	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
 	var logs bytes.Buffer
 	provider, scrape := testmetrics.Prometheus(t)
@@ -63,6 +64,7 @@ func TestNULIsReplacedCountedAndLogged(t *testing.T) {
 }
 
 func TestNULCanBeRejectedAndAlwaysIsInAnID(t *testing.T) {
+	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t), RejectNUL: true})
 	b := batch("nul", `{"a":"\u0000"}`, "x", `{"p":"C:\\u0000dir"}`, "x\x00", `{}`, "x\x00\x00", `{}`)
 	b.Changes[3].Op = couchflow.Delete
@@ -76,6 +78,7 @@ func TestNULCanBeRejectedAndAlwaysIsInAnID(t *testing.T) {
 }
 
 func TestBadValuesAreRejectedWithoutBeingQuoted(t *testing.T) {
+	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
 	testsql.Exec(t, sink.DB(), "ALTER TABLE documents ADD age int GENERATED ALWAYS AS ((doc->>'age')::int) STORED")
 	for _, members := range []string{`"age":"pri\"vate"`, `"age":99999999999`, `"n":1e200000`, `"s":"\ud800"`, "\"s\":\"\xff\"", `"deep":` + strings.Repeat("[", 1e6)} {
@@ -86,6 +89,7 @@ func TestBadValuesAreRejectedWithoutBeingQuoted(t *testing.T) {
 }
 
 func TestDefaultPoolWorksBehindPgBouncer(t *testing.T) {
+	t.Parallel()
 	address := testsql.PgBouncer(t)
 	pool, err := pgxpool.New(t.Context(), address)
 	require.NoError(t, err)
@@ -108,6 +112,7 @@ func TestDefaultPoolWorksBehindPgBouncer(t *testing.T) {
 }
 
 func TestCommitsAreSynchronousWhateverTheDefault(t *testing.T) {
+	t.Parallel()
 	sink := newSink(t, postgres.Config{URL: testsql.Postgres(t) + "&synchronous_commit=off"})
 	testsql.Exec(t, sink.DB(), "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz, mode text DEFAULT current_setting('synchronous_commit'))")
 	require.NoError(t, sink.Write(t.Context(), batch("a", `{}`)))
@@ -115,6 +120,7 @@ func TestCommitsAreSynchronousWhateverTheDefault(t *testing.T) {
 }
 
 func TestAbandonedWriteNeverLandsLater(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t)
 	sink, admin := startSink(t, postgres.Config{URL: address}), testsql.OpenPostgres(t, address)
 	blocker, err := admin.BeginTx(t.Context(), nil)
@@ -137,6 +143,7 @@ func TestAbandonedWriteNeverLandsLater(t *testing.T) {
 }
 
 func TestManySinksCanCreateTheTableAtOnce(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t)
 	testsql.Exec(t, testsql.OpenPostgres(t, address), `CREATE SCHEMA "Other"`)
 	var starts sync.WaitGroup
@@ -153,6 +160,7 @@ func TestManySinksCanCreateTheTableAtOnce(t *testing.T) {
 }
 
 func TestSetUpErrorsAreFatal(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t)
 	noDatabase, _ := url.Parse(address)
 	noDatabase.Path = "/no_such_database"
@@ -202,6 +210,7 @@ func (c severed) Write(p []byte) (int, error) {
 func (severed) Close() error { return nil }
 
 func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
+	t.Parallel()
 	address, batch := testsql.Postgres(t), testsql.Batch(`{"_id":"a"}`)
 	healthy, err := postgres.New(postgres.Config{URL: address})
 	require.NoError(t, err)
@@ -233,6 +242,7 @@ func TestAWriteThatIsCutOffDoesNotKeepItsRowsLocked(t *testing.T) {
 }
 
 func TestAUsedUpSequenceIsFatalWhileAnIDTooLongForTheIndexIsRejected(t *testing.T) {
+	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t)})
 	longID := ""
 	for len(longID) < 6000 {
@@ -262,6 +272,7 @@ func (c measured) Write(p []byte) (int, error) {
 }
 
 func TestManyChildRowsAreSentInPiecesOfOneTransaction(t *testing.T) {
+	t.Parallel()
 	config, err := pgxpool.ParseConfig(testsql.Postgres(t))
 	require.NoError(t, err)
 	var largest atomic.Int64
@@ -287,6 +298,7 @@ func TestManyChildRowsAreSentInPiecesOfOneTransaction(t *testing.T) {
 }
 
 func TestAnAccountThatCannotCreateTablesIsToldWhatToRun(t *testing.T) {
+	t.Parallel()
 	address := testsql.Postgres(t)
 	admin := testsql.OpenPostgres(t, address)
 	testsql.Exec(t, admin, "CREATE TABLE documents (id text PRIMARY KEY, rev text, doc jsonb, updated_at timestamptz)")
