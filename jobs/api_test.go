@@ -120,7 +120,7 @@ func TestDeadLetters(t *testing.T) {
 	require.Equal(t, "has_dead_letters", r.api.Call(409, "DELETE /api/jobs/"+id).Get("status").Str)
 	r.api.OK("DELETE /api/jobs/" + id + "?discard_dead_letters=true")
 	var rows int
-	require.NoError(t, r.cfg.DB.QueryRowContext(t.Context(), `SELECT (SELECT count(*) FROM couchflow_dead_letters) + (SELECT count(*) FROM couchflow_records WHERE id LIKE $1)`, "%"+id+"%").Scan(&rows))
+	require.NoError(t, r.cfg.DB.QueryRowContext(t.Context(), `SELECT (SELECT count(*) FROM couchflow_dead_letters) + (SELECT count(*) FROM couchflow_records WHERE id LIKE $1) + (SELECT count(*) FROM couchflow_jobs)`, "%"+id+"%").Scan(&rows))
 	require.Zero(t, rows)
 }
 

@@ -2,183 +2,208 @@ package jobs
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/jobs/internal/records"
+	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
-// The kinds of records, beside the lists of entries. A stopped job has one under its id,
-// as has among replicas one that was never started. A manager that is offline has one under "all".
-const (
-	kindJob     = "job"
-	kindStopped = "stopped"
-	kindOffline = "offline"
-	kindNew     = "new"
-)
+// controlTimeout ends the wait for a job to start or stop. It is longer than any usual drain.
+const controlTimeout = 10 * time.Minute
 
-const recordTimeout = 10 * time.Second
-
-var errNotRunning = &refusal{http.StatusServiceUnavailable, "unavailable", fmt.Errorf("the manager: %w", couchflow.ErrNotRunning)}
-
-// restore reads the job documents, and what operators have stopped.
-func (m *Manager) restore(ctx context.Context) error {
-	m.editing.Lock()
-	defer m.editing.Unlock()
-	stored, err := m.records.List(ctx, kindJob, kindStopped, kindOffline)
+// Start starts a job, without waiting for it to connect. If the job is running already, the
+// error wraps [couchflow.ErrRunning].
+//
+// Like the other controls, Start needs Run. It saves the change in the state, and then waits
+// for the process that has the job. If ctx ends meanwhile, the change still takes effect.
+func (m *Manager) Start(ctx context.Context, id string) error {
+	r, job, err := m.findToControl(ctx, id)
 	if err != nil {
 		return err
 	}
-	m.takeMarks(stored)
-	for _, record := range stored {
-		if record.Kind == kindJob {
-			m.takeDocument(m.storedDefinition(record))
-		}
+	if job.isWanted() && r.overview(job).State == StateRunning {
+		return &refusal{codeAlreadyRunning, couchflow.ErrRunning}
 	}
-	for _, record := range stored {
-		if _, def, err := m.find(record.ID); err == nil && def.enabled && record.Kind == kindStopped {
-			m.logger(def).WarnContext(ctx, "the job was stopped through the API, and stays so until it is started there")
-		}
-	}
-	if _, isOffline := m.mode(); isOffline {
-		m.env.Logger.WarnContext(ctx, "all jobs were taken offline through the API, and stay so until /api/_online is posted to")
-	}
-	return nil
-}
-
-func (m *Manager) takeDocument(def *definition) {
-	if err := m.checkUnique(def, func(other *definition) bool { return other.id == def.id && other.owner == byAPI }); err != nil {
-		def.name, def.config, def.err = def.id, nil, couchflow.Fatal(fmt.Errorf("jobs: %w; rename one of them", err))
-	}
-	// A document that was copied into a config file, with its id, runs from there.
-	if _, other, err := m.find(def.id); err != nil || other.owner == byAPI {
-		m.define(def)
-	}
-}
-
-func (m *Manager) takeMarks(stored []records.Record) {
-	marks := map[string]map[string]bool{kindStopped: {}, kindNew: {}, kindOffline: {}}
-	for _, record := range stored {
-		if ids := marks[record.Kind]; ids != nil {
-			ids[record.ID] = true
-		}
-	}
-	m.update(func() {
-		m.stopped, m.fresh, m.offline = marks[kindStopped], marks[kindNew], len(marks[kindOffline]) > 0
-	})
-}
-
-// note records that something is so, or no longer. It goes on if ctx ends, since the
-// change has been made.
-func (m *Manager) note(ctx context.Context, kind, id string, isSo bool) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), recordTimeout)
-	defer cancel()
-	record := records.Record{ID: id}
-	if isSo {
-		record.Body = json.RawMessage("true")
-	}
-	if err := m.records.Write(ctx, kind, record); err != nil && m.replica != nil {
-		return fmt.Errorf("it could not be recorded, and so will be undone: %w", err)
-	} else if err != nil {
-		return fmt.Errorf("it is done, but would not outlast a restart of the process: %w", err)
-	}
-	return nil
-}
-
-// Start starts a job, without waiting for it to connect. If it is running already, the
-// error wraps [couchflow.ErrRunning]. Like the other controls, it needs Run.
-func (m *Manager) Start(ctx context.Context, id string) error {
-	return m.control(ctx, id, command{starts: true, onlyIfNotRunning: true})
+	return restart(ctx, r, job)
 }
 
 // Restart drains a job if it is running, and starts it with its present settings.
 func (m *Manager) Restart(ctx context.Context, id string) error {
-	return m.control(ctx, id, command{starts: true})
+	r, job, err := m.findToControl(ctx, id)
+	if err != nil {
+		return err
+	}
+	return restart(ctx, r, job)
+}
+
+func restart(ctx context.Context, r *reconciler, job target) error {
+	if !job.def.isEnabled {
+		return refuse(codeDisabled, "the job is not enabled")
+	}
+	if job.isOffline {
+		return errOffline
+	}
+	return r.control(ctx, job.def.id, func(ctx context.Context, tx *store.Tx) error {
+		if err := tx.SetMode(ctx, job.def.id, store.ModeStarted); err != nil {
+			return err
+		}
+		return tx.Restart(ctx, job.def.id)
+	})
 }
 
 // Stop returns once a job has delivered what it has read, or its drain has timed out.
 // The job stays stopped until it is started, also if the process is restarted.
-func (m *Manager) Stop(ctx context.Context, id string) error { return m.control(ctx, id, command{}) }
+func (m *Manager) Stop(ctx context.Context, id string) error {
+	return m.setMode(ctx, id, store.ModeStopped)
+}
 
-// Kill is Stop without the drain, and also cuts short one that is under way. What the
+// Kill is Stop without the drain, and also cuts short a drain that is under way. What the
 // job had not delivered, it reads again at its next start.
 func (m *Manager) Kill(ctx context.Context, id string) error {
-	return m.control(ctx, id, command{kills: true})
+	return m.setMode(ctx, id, store.ModeKilled)
 }
 
-type command struct{ starts, onlyIfNotRunning, kills bool }
-
-func (m *Manager) control(ctx context.Context, id string, c command) error {
-	unread := m.catchUpSoon(ctx)
-	j, _, err := m.find(id)
-	isRunning := err == nil && m.overview(j).State == StateRunning
-	var isChange bool
-	m.reading.RLock()
-	m.update(func() {
-		switch {
-		case !m.isRunning():
-			err = errNotRunning
-		case err != nil:
-		case c.starts && !j.def.enabled:
-			err = refuse(http.StatusConflict, "disabled", "the job is not enabled")
-		case c.starts && m.offline:
-			err = refuse(http.StatusConflict, "offline", "all jobs are offline")
-		case c.onlyIfNotRunning && isRunning && !m.stopped[id]:
-			err = &refusal{http.StatusConflict, "already_running", couchflow.ErrRunning}
-		default:
-			if isChange, m.stopped[id] = m.stopped[id] == c.starts, !c.starts; c.kills {
-				j.kill()
-			} else if !c.starts && j.isActive() {
-				j.run.stop()
-			}
-		}
-	})
+func (m *Manager) setMode(ctx context.Context, id string, mode store.Mode) error {
+	r, _, err := m.findToControl(ctx, id)
 	if err != nil {
-		m.reading.RUnlock()
 		return err
 	}
-	if isChange || !c.starts || unread != nil { // Before the drain, which the process may not survive.
-		err = m.noteStopped(ctx, j, id)
-	}
-	m.reading.RUnlock()
-	return errors.Join(err, m.settleEverywhere(ctx, order{Job: id, Restart: true, Kill: c.kills}))
-}
-
-// noteStopped records the latest of the commands that may be racing.
-func (m *Manager) noteStopped(ctx context.Context, j *job, id string) error {
-	j.noting.Lock()
-	defer j.noting.Unlock()
-	var isStopped bool
-	m.update(func() { isStopped = m.stopped[id] })
-	return m.note(ctx, kindStopped, id, isStopped)
+	return r.control(ctx, id, func(ctx context.Context, tx *store.Tx) error { return tx.SetMode(ctx, id, mode) })
 }
 
 // Offline drains all jobs, and keeps them stopped until [Manager.Online], also if the
 // process is restarted.
-func (m *Manager) Offline(ctx context.Context) error { return m.setOffline(ctx, true) }
-
-// Online starts every enabled job that was not stopped by itself.
-func (m *Manager) Online(ctx context.Context) error { return m.setOffline(ctx, false) }
-
-func (m *Manager) setOffline(ctx context.Context, offline bool) error {
-	m.switching.Lock()
-	defer m.switching.Unlock()
-	if isRunning, _ := m.mode(); !isRunning {
-		return errNotRunning
+func (m *Manager) Offline(ctx context.Context) error {
+	r, err := m.running(ctx)
+	if err != nil {
+		return err
 	}
-	m.reading.RLock()
-	m.update(func() { m.offline = offline })
-	err := m.note(ctx, kindOffline, "all", offline)
-	m.reading.RUnlock()
-	return errors.Join(err, m.settleEverywhere(ctx, order{}))
+	return r.control(ctx, allJobs, func(ctx context.Context, tx *store.Tx) error { return tx.SetOffline(ctx, true) })
 }
 
-func (m *Manager) mode() (isRunning, isOffline bool) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.isRunning(), m.offline
+// Online starts every enabled job that was not stopped by itself, including the new and the halted jobs.
+func (m *Manager) Online(ctx context.Context) error {
+	r, err := m.running(ctx)
+	if err != nil {
+		return err
+	}
+	statuses := m.Statuses()
+	return r.control(ctx, allJobs, func(ctx context.Context, tx *store.Tx) error {
+		for _, status := range statuses {
+			if status.State != StateError {
+				continue
+			}
+			if err := tx.Restart(ctx, status.ID); err != nil {
+				return err
+			}
+		}
+		if err := tx.StartNewJobs(ctx); err != nil {
+			return err
+		}
+		return tx.SetOffline(ctx, false)
+	})
+}
+
+// restartAll restarts every enabled job that was not stopped, and starts the new jobs.
+func (m *Manager) restartAll(ctx context.Context) error {
+	r, err := m.running(ctx)
+	if err != nil {
+		return err
+	}
+	if m.registry.current().desired.IsOffline {
+		return errOffline
+	}
+	return r.control(ctx, allJobs, func(ctx context.Context, tx *store.Tx) error {
+		if err := tx.StartNewJobs(ctx); err != nil {
+			return err
+		}
+		return tx.RestartAll(ctx)
+	})
+}
+
+// running returns the reconciler, with the plan brought up to date, or an error if the manager is not running.
+func (m *Manager) running(ctx context.Context) (*reconciler, error) {
+	r := m.reconciler.Load()
+	if !r.isRunning() {
+		return nil, errManagerNotRunning
+	}
+	r.cluster.tryRefresh(ctx)
+	return r, nil
+}
+
+func (m *Manager) findToControl(ctx context.Context, id string) (*reconciler, target, error) {
+	r, err := m.running(ctx)
+	if err != nil {
+		return nil, target{}, err
+	}
+	job, err := m.registry.current().find(id)
+	return r, job, err
+}
+
+// allJobs stands for every job where a job's ID is expected.
+const allJobs = ""
+
+// A controlRequest is a saved change of the desired state of a job, or of [allJobs].
+type controlRequest struct {
+	jobID       string
+	generation  int64
+	formerOwner string // the process on which the job was placed before the change
+}
+
+// control changes the desired state, and waits until the processes concerned have carried
+// the change out. If ctx ends, the change still takes effect.
+func (r *reconciler) control(ctx context.Context, id string, change func(context.Context, *store.Tx) error) error {
+	request, err := r.request(ctx, id, change)
+	if err != nil {
+		return err
+	}
+	return r.await(ctx, request)
+}
+
+// request is the first half of control.
+func (r *reconciler) request(ctx context.Context, id string, change func(context.Context, *store.Tx) error) (controlRequest, error) {
+	formerOwner := r.progress.Load().Owners[id]
+	generation, err := r.cluster.change(ctx, change)
+	return controlRequest{jobID: id, generation: generation, formerOwner: formerOwner}, err
+}
+
+// await is the second half of control.
+func (r *reconciler) await(ctx context.Context, request controlRequest) error {
+	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
+	defer cancel()
+	err := poll(ctx, func() (bool, error) {
+		hasEnded := r.hasEnded.Load()
+		progress := r.progress.Load()
+		isDoneHere := hasEnded || progress.summary().hasReached(request)
+		isDoneElsewhere := havePeersReached(r.cluster.peerReports(), progress, request)
+		switch {
+		case isDoneHere && isDoneElsewhere:
+			return true, nil
+		case hasEnded:
+			return false, couchflow.ErrNotRunning
+		case r.cluster.isCutOff():
+			return false, errCutOff
+		case !isDoneElsewhere:
+			r.cluster.tryRefresh(ctx)
+		}
+		return false, nil
+	})
+	if err != nil {
+		return refuse(codeUnavailable, "the change is saved and will take effect, but waiting for that failed: %w", err)
+	}
+	return nil
+}
+
+// havePeersReached reports whether each peer that runs the job, or is about to, has carried out a request.
+func havePeersReached(peers map[string]report, own *progress, request controlRequest) bool {
+	job, isKnown := own.plan.targets[request.jobID]
+	concernsAll := !isKnown || job.def.runsEverywhere()
+	for id, peer := range peers {
+		_, hasJob := peer.Jobs[request.jobID]
+		isConcerned := concernsAll || hasJob || id == request.formerOwner || id == own.Owners[request.jobID]
+		if isConcerned && !peer.hasReached(request) {
+			return false
+		}
+	}
+	return true
 }

@@ -1,135 +1,108 @@
 package jobs
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
-	"slices"
-	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/config"
-	"github.com/couchflow/couchflow/jobs/internal/records"
 )
 
-const checkTimeout = 30 * time.Second
-
-// An owner is where a job is defined, and so the only place where it can be changed.
-type owner string
+// A managedBy says where a job is defined, which is the only place where it can be changed.
+type managedBy string
 
 const (
-	byCode   owner = "code"
-	byConfig owner = "config"
-	byAPI    owner = "api"
+	byCode   managedBy = "code"
+	byConfig managedBy = "config"
+	byAPI    managedBy = "api"
 )
 
-// A definition is what a job is. It never changes; a job gets a new one.
+// A definition says what a job is. It never changes; an edited job gets a new definition.
 type definition struct {
-	id, name string
-	enabled  bool
-	owner    owner
-	// One of these three is set. err says why a stored document cannot be run.
+	id        string
+	name      string
+	isEnabled bool
+	managedBy managedBy
+
+	// Exactly one of these three is set. err says why a stored document cannot be run.
 	code   *Job
 	config *config.Job
 	err    error
-	// These are known before the job has run.
-	hasAttachments, isShared, isDryRun bool
-	// document is that of a job made through the API, with its secrets.
+
+	hasAttachments bool
+	isShared       bool // its source is a [couchflow.SharedSource]
+	isDryRun       bool
+
+	// A job made through the API has a document, with its secrets, and a record, which is the stored form.
 	document []byte
+	record   string
 }
 
-func fromConfig(j *config.Job, by owner) *definition {
-	return &definition{id: j.ID, name: j.Name, enabled: j.Enabled, owner: by, config: j, hasAttachments: j.HasAttachments(), isShared: j.Shared, isDryRun: j.DryRun}
+func defineInConfig(job *config.Job, by managedBy) *definition {
+	return &definition{
+		id: job.ID, name: job.Name, isEnabled: job.Enabled, managedBy: by, config: job,
+		hasAttachments: job.HasAttachments(), isShared: job.Shared, isDryRun: job.DryRun,
+	}
 }
 
-// runsEverywhere is true for a job that is not given to one replica.
+// defineInDocument returns the definition of a job document. If the document is invalid,
+// the definition has that as its err, so that the job still shows and can be fixed.
+func defineInDocument(loader *config.Loader, id string, document []byte) *definition {
+	doc, err := settings.Parse("", document)
+	if err != nil {
+		return &definition{id: id, name: id, isEnabled: true, managedBy: byAPI, err: invalid("%w", err)}
+	}
+	job, err := loader.Document(doc)
+	if err != nil {
+		isEnabled := job.Enabled || job.ID == "" // Without an ID, the loader did not get as far as the flag.
+		return &definition{id: id, name: cmp.Or(job.Name, id), isEnabled: isEnabled, managedBy: byAPI, err: err, document: document}
+	}
+	def := defineInConfig(job, byAPI)
+	def.id = id
+	def.document = document
+	return def
+}
+
+// withError returns a copy of the definition that cannot be run, for the given reason.
+func (d *definition) withError(err error) *definition {
+	broken := *d
+	broken.config = nil
+	broken.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", d.name, err))
+	return &broken
+}
+
+// runsEverywhere is true for a job that runs in every process that has it, without a lease.
 func (d *definition) runsEverywhere() bool { return d.isShared || d.isDryRun }
 
-func (d *definition) runsAs(other *definition) bool {
-	return d == other || d.config != nil && other.config != nil && d.config.Same(other.config)
-}
-
-func (d *definition) notYours() error {
-	return refuse(http.StatusConflict, "read_only", "the job is managed by %s, and can be changed only there", d.owner)
-}
-
-// checkUnique refuses an id or name that a job has which is not about to be replaced.
-func (m *Manager) checkUnique(def *definition, isReplaced func(*definition) bool) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, j := range m.jobs {
-		if other := j.def; !isReplaced(other) && (other.id == def.id || other.name == def.name) {
-			return refuse(http.StatusConflict, "name_taken", "a job that is managed by %s already has the name or id of %q", other.owner, def.name)
-		}
-	}
-	return nil
-}
-
-// storesOf returns no checkpoint store for a job that keeps none.
-func (m *Manager) storesOf(def *definition) (couchflow.CheckpointStore, couchflow.DLQ) {
-	if def.config != nil {
-		return m.stores.Of(def.config)
-	}
-	code := cmp.Or(def.code, &Job{})
-	if def.isShared {
-		return code.Checkpoints, cmp.Or(code.DLQ, m.stores.DLQ)
-	}
-	return cmp.Or(code.Checkpoints, m.stores.Checkpoints), cmp.Or(code.DLQ, m.stores.DLQ)
-}
-
-// hasPrivateLetters is true for a worker of a shared source whose dead letters the others cannot see.
-func (m *Manager) hasPrivateLetters(def *definition) bool {
-	return def.isShared && m.replica == nil && (def.code == nil || def.code.DLQ == nil)
-}
-
-// A built job is a pipeline, with the parts to close after it.
-type built struct {
-	*couchflow.Pipeline
-	parts *config.Parts
-}
-
-// open connects to nothing yet.
-func (m *Manager) open(def *definition) (b built, err error) {
+// runsLike reports whether two definitions give the same run.
+func (d *definition) runsLike(other *definition) bool {
 	switch {
-	case def.err != nil:
-		return built{}, def.err
-	case def.code != nil:
-		b.parts = &config.Parts{Options: def.code.Options}
-	default:
-		if b.parts, err = def.config.Open(); err != nil {
-			return built{}, fmt.Errorf("jobs: job %q: %w", def.name, err)
-		}
+	case d.config != nil && other.config != nil:
+		return d.config.Same(other.config)
+	case d.err != nil && other.err != nil:
+		return bytes.Equal(d.document, other.document)
 	}
-	checkpoints, letters := m.storesOf(def)
-	options := []couchflow.Option{
-		couchflow.WithName(def.name), couchflow.WithDLQ(letters),
-		couchflow.WithLogger(m.env.Logger), couchflow.WithMeterProvider(m.env.MeterProvider), couchflow.WithTracerProvider(m.env.TracerProvider),
-	}
-	if checkpoints != nil {
-		options = append(options, couchflow.WithCheckpoints(checkpoints))
-	}
-	if m.replica != nil && !def.isShared {
-		options = append(options, couchflow.WithLease(m.replica.leaser, m.replica.lease))
-	}
-	own := b.parts.Options
-	if m.hasPrivateLetters(def) && def.config != nil {
-		use := def.config.DLQOptions
-		use.NoReplayAtStart = true
-		own = append(slices.Clip(own), couchflow.WithDLQOptions(use))
-	} else if m.hasPrivateLetters(def) { // Code may know better.
-		options = append(options, couchflow.WithDLQOptions(couchflow.DLQOptions{NoReplayAtStart: true}))
-	}
-	if b.Pipeline, err = couchflow.New(def.id, append(options, own...)...); err != nil {
-		return built{}, errors.Join(err, b.parts.Close())
-	}
-	return b, nil
+	return d == other
 }
 
-// ofCheckpoint makes an error, unless it is nil, one that halts the job.
-func (d *definition) ofCheckpoint(err error) error {
+// checkpointName tells apart the checkpoints that jobs with one ID may have.
+func (d *definition) checkpointName() string {
+	if d.config != nil {
+		return d.config.Places.Checkpoint
+	}
+	return fmt.Sprintf(`%q state "" ""`, d.id) // As for a job from config with the default store.
+}
+
+func (d *definition) readOnlyError() error {
+	return refuse(codeReadOnly, "the job is managed by %s, and can be changed only there", d.managedBy)
+}
+
+// checkpointError returns err as a failure of the job's checkpoint stage, or nil if err is nil.
+func (d *definition) checkpointError(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -153,17 +126,17 @@ func (d *definition) hint(err error) string {
 	return d.config.Hint(err)
 }
 
-// addHints appends its hint to each of the pipeline's failures in err.
+// addHints appends the config's advice to each of the pipeline's failures in err.
 func (d *definition) addHints(err error) error {
 	hint := d.hint(err)
 	if hint == "" {
 		return err
 	}
-	switch err := err.(type) { //nolint:errorlint // It rebuilds the tree.
+	switch err := err.(type) { //nolint:errorlint // This rebuilds the tree.
 	case *couchflow.Error:
-		failure := *err
-		failure.Err = fmt.Errorf("%w; %s", failure.Err, hint)
-		return &failure
+		hinted := *err
+		hinted.Err = fmt.Errorf("%w; %s", hinted.Err, hint)
+		return &hinted
 	case interface{ Unwrap() []error }:
 		var all []error
 		for _, err := range err.Unwrap() {
@@ -172,27 +145,4 @@ func (d *definition) addHints(err error) error {
 		return errors.Join(all...)
 	}
 	return err
-}
-
-// storedDefinition gives one also for a document that cannot be run: it must still be there to be mended.
-func (m *Manager) storedDefinition(record records.Record) *definition {
-	def := m.definitionOf(record.ID, record.Body)
-	if def.err = cmp.Or(record.Err, def.err); def.err != nil {
-		def.err = couchflow.Fatal(fmt.Errorf("jobs: job %q: %w", def.name, def.err))
-	}
-	return def
-}
-
-// definitionOf has the document's mistakes as its err.
-func (m *Manager) definitionOf(id string, document []byte) *definition {
-	doc, err := settings.Parse("", document)
-	if err != nil {
-		return &definition{id: id, name: id, enabled: true, owner: byAPI, err: invalid("%w", err)}
-	}
-	j, err := m.loader.Document(doc)
-	def := &definition{id: id, name: cmp.Or(j.Name, id), enabled: j.Enabled || j.ID == "", owner: byAPI, err: err, document: document}
-	if err == nil {
-		def.config, def.hasAttachments, def.isShared, def.isDryRun = j, j.HasAttachments(), j.Shared, j.DryRun
-	}
-	return def
 }

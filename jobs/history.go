@@ -3,13 +3,13 @@ package jobs
 import (
 	"cmp"
 	"slices"
-	"strconv"
+	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow"
 )
 
-// These keep five minutes.
+// These keep five minutes of history.
 const (
 	sampleInterval = 2 * time.Second
 	keptSamples    = 150
@@ -27,77 +27,89 @@ type sample struct {
 	SinkMS        float32 `json:"sink_ms,omitempty"`
 }
 
-// A history is a job's recent samples, oldest first.
+// A history keeps the recent samples of every job.
 type history struct {
-	samples  []sample
-	last     couchflow.Status
-	lastAt   time.Time
-	replicas []string
+	mu   sync.Mutex
+	jobs map[string]*jobHistory
 }
 
-// add notes a job's totals, which another replica may have reported a while before now.
-func (h *history) add(now time.Time, s snapshot) {
-	before, totals := h.last, s.Pipeline
-	if totals.Counts.Read < before.Counts.Read || totals.Counts.Written < before.Counts.Written { // It was started anew.
+type jobHistory struct {
+	samples []sample // oldest first
+	last    snapshot
+}
+
+// record adds a sample for each snapshot, and forgets the other jobs. All the samples
+// get the same time, so that a caller who asks for what follows that time misses none.
+func (h *history) record(snapshots []snapshot) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	jobs := map[string]*jobHistory{}
+	for _, s := range snapshots {
+		job := cmp.Or(h.jobs[s.ID], &jobHistory{})
+		if len(job.samples) == keptSamples {
+			job.samples = slices.Delete(job.samples, 0, 1)
+		}
+		job.samples = append(job.samples, sampleBetween(job.last, s, now))
+		job.last = s
+		jobs[s.ID] = job
+	}
+	h.jobs = jobs
+}
+
+// after returns each job's samples from after a time in milliseconds.
+func (h *history) after(milliseconds int64) map[string][]sample {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	byJob := map[string][]sample{}
+	for id, job := range h.jobs {
+		if first := slices.IndexFunc(job.samples, func(s sample) bool { return s.At > milliseconds }); first >= 0 {
+			byJob[id] = slices.Clone(job.samples[first:])
+		}
+	}
+	return byJob
+}
+
+// sampleBetween returns the rates between two snapshots, which a peer may have reported a while before now.
+func sampleBetween(earlier, later snapshot, now time.Time) sample {
+	before, after := earlier.Pipeline, later.Pipeline
+	if after.Counts.Read < before.Counts.Read || after.Counts.Written < before.Counts.Written { // The job was started again.
 		before = couchflow.Status{}
 	}
-	if !slices.Equal(s.Replicas, h.replicas) {
-		before = totals // Those of other replicas cannot be compared.
+	if !slices.Equal(earlier.Replicas, later.Replicas) { // The totals of different replicas cannot be compared.
+		before = after
 	}
-	seconds := s.at.Sub(h.lastAt).Seconds()
+	seconds := later.at.Sub(earlier.at).Seconds()
 	if seconds < 0.2 || seconds > 60 {
 		seconds = sampleInterval.Seconds()
 	}
 	rate := func(count func(couchflow.Counts) int64) float32 {
-		return float32(float64(max(count(totals.Counts)-count(before.Counts), 0)) / seconds)
+		return float32(float64(max(count(after.Counts)-count(before.Counts), 0)) / seconds)
 	}
 	latency := func(stage couchflow.Stage) float32 {
-		now, then := totals.Stages[stage], before.Stages[stage]
-		if now.Calls <= then.Calls || now.Time < then.Time {
+		calls := after.Stages[stage].Calls - before.Stages[stage].Calls
+		elapsed := after.Stages[stage].Time - before.Stages[stage].Time
+		if calls <= 0 || elapsed < 0 {
 			return 0
 		}
-		return float32((now.Time - then.Time).Seconds() * 1000 / float64(now.Calls-then.Calls))
+		return float32(elapsed.Seconds() * 1000 / float64(calls))
 	}
-	if len(h.samples) == keptSamples {
-		h.samples = slices.Delete(h.samples, 0, 1)
+	return sample{
+		At:            now.UnixMilli(),
+		Read:          rate(func(c couchflow.Counts) int64 { return c.Read }),
+		Written:       rate(func(c couchflow.Counts) int64 { return c.Written }),
+		Done:          rate(func(c couchflow.Counts) int64 { return c.Written + c.Skipped + c.Superseded + c.DeadLettered }),
+		DeadLettered:  rate(func(c couchflow.Counts) int64 { return c.DeadLettered }),
+		SourceMS:      latency(couchflow.StageSource),
+		AttachmentsMS: latency(couchflow.StageAttachments),
+		SinkMS:        latency(couchflow.StageSink),
 	}
-	h.samples = append(h.samples, sample{
-		At:           now.UnixMilli(),
-		Read:         rate(func(c couchflow.Counts) int64 { return c.Read }),
-		Written:      rate(func(c couchflow.Counts) int64 { return c.Written }),
-		Done:         rate(func(c couchflow.Counts) int64 { return c.Written + c.Skipped + c.Superseded + c.DeadLettered }),
-		DeadLettered: rate(func(c couchflow.Counts) int64 { return c.DeadLettered }),
-		SourceMS:     latency(couchflow.StageSource), AttachmentsMS: latency(couchflow.StageAttachments), SinkMS: latency(couchflow.StageSink),
-	})
-	h.last, h.lastAt, h.replicas = totals, s.at, s.Replicas
 }
 
-func (m *Manager) takeSamples() {
-	jobs := m.all()
-	totals := make([]snapshot, len(jobs))
-	for i, j := range jobs {
-		totals[i] = m.overview(j)
+func (r *reconciler) sampleHistory() {
+	var snapshots []snapshot
+	for _, job := range r.registry.current().sorted() {
+		snapshots = append(snapshots, r.overview(job))
 	}
-	m.update(func() { // All at once, so that a caller who asks for what follows misses none.
-		now := time.Now()
-		for i, j := range jobs {
-			j.history.add(now, totals[i])
-		}
-	})
-}
-
-func (m *Manager) showHistory(c *call) (any, error) {
-	after, err := strconv.ParseInt(cmp.Or(c.URL.Query().Get("after"), "0"), 10, 64)
-	if err != nil {
-		return nil, invalid("after must be a time in milliseconds")
-	}
-	byJob := map[string][]sample{}
-	m.update(func() {
-		for id, j := range m.jobs {
-			if i := slices.IndexFunc(j.history.samples, func(s sample) bool { return s.At > after }); i >= 0 {
-				byJob[id] = slices.Clone(j.history.samples[i:])
-			}
-		}
-	})
-	return object{"now": time.Now().UnixMilli(), "jobs": byJob}, nil
+	r.history.record(snapshots)
 }

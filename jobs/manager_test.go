@@ -228,12 +228,12 @@ func TestRacingControlsLeaveOneRun(t *testing.T) {
 	require.Equal(t, 1, strings.Count(logs, "pipeline starting")-strings.Count(logs, "pipeline stopped"), logs)
 }
 
-func TestDocumentThatCannotRunAnyMoreFailsAloneAndCanBeMended(t *testing.T) {
+func TestDocumentThatCannotRunAnyMoreFailsAloneAndCanBeFixed(t *testing.T) {
 	r := newRig(t)
 	r.cfg.Folder = r.dir
 	r.open().run()
 	files, fine := r.create("files", `{"mode":"filesystem","base_path":"out"}`), r.create("fine", `{"mode":"stdout"}`)
-	_, err := r.cfg.DB.ExecContext(t.Context(), `INSERT INTO couchflow_records VALUES ('job', 'later', '{"version":2}')`)
+	_, err := r.cfg.DB.ExecContext(t.Context(), `INSERT INTO couchflow_jobs (id, record, mode) VALUES ('later', '{"version":99}', 'started')`)
 	require.NoError(t, err)
 	r.cfg.Folder = ""
 	r.restart()

@@ -212,6 +212,29 @@ paths:
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/operations:
+    get:
+      summary: List the latest 1,000 operations, newest first. Each is kept for seven days
+      parameters:
+        - {name: job_id, in: query, description: Only the operations of the job with this id or name., schema: {type: string}}
+      responses:
+        '200': {description: The operations, content: {application/json: {schema: {$ref: '#/components/schemas/Operations'}}}}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/operations/{id}:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    get:
+      summary: Read an operation
+      responses:
+        '200': {$ref: '#/components/responses/Operation'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      summary: Cancel an operation, unless it has ended. What it has done stays done
+      responses:
+        '200': {$ref: '#/components/responses/Operation'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/inputs_changes:
     get:
       summary: List the inputs
@@ -310,7 +333,7 @@ paths:
         default: {$ref: '#/components/responses/Error'}
   /api/outputs_cloud:
     get:
-      summary: List the outputs to object stores and folders
+      summary: List the outputs to object stores and directories
       responses:
         '200': {$ref: '#/components/responses/Entries'}
         default: {$ref: '#/components/responses/Error'}
@@ -533,6 +556,7 @@ components:
     RefreshedInput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedInput'}}}}
     RefreshedOutput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedOutput'}}}}
     Checkpoint: {description: The checkpoint, content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}}
+    Operation: {description: The operation, content: {application/json: {schema: {$ref: '#/components/schemas/Operation'}}}}
     Entries: {description: The list, content: {application/json: {schema: {$ref: '#/components/schemas/Entries'}}}}
     SavedEntries: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedEntries'}}}}
     SavedEntry: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedEntry'}}}}
@@ -550,7 +574,7 @@ components:
       additionalProperties: false
       required: [status, error]
       properties:
-        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
         error: {type: string}
         job_id: {type: string}
         mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}
@@ -561,6 +585,31 @@ components:
       properties:
         key: {type: string}
         message: {type: string}
+    Operation:
+      type: object
+      additionalProperties: false
+      required: [operation_id, kind, job_id, state, progress, error, result, created_at, updated_at]
+      properties:
+        operation_id: {type: string}
+        kind: {type: string, enum: [replay, checkpoint, erase]}
+        job_id: {type: string}
+        state: {type: string, enum: [queued, running, succeeded, failed, canceled]}
+        progress:
+          type: object
+          nullable: true
+          description: For a replay, the dead letters that have been queued for delivery.
+          required: [done, total]
+          properties: {done: {type: integer}, total: {type: integer}}
+        error: {$ref: '#/components/schemas/Failure'}
+        result: {type: object, nullable: true, description: The members that the route which started it replies with.}
+        created_at: {type: string, format: date-time}
+        updated_at: {type: string, format: date-time}
+    Operations:
+      type: object
+      additionalProperties: false
+      required: [operations]
+      properties:
+        operations: {type: array, items: {$ref: '#/components/schemas/Operation'}}
     Health:
       type: object
       additionalProperties: false

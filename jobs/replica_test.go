@@ -1,6 +1,7 @@
 package jobs_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"slices"
@@ -21,11 +22,18 @@ import (
 
 // newReplica shares a state, and the source of like if that is given.
 func newReplica(t *testing.T, state string, like ...*rig) *rig {
+	return newProcess(t, state, like...).run()
+}
+
+// newProcess is newReplica, without running the manager.
+func newProcess(t *testing.T, state string, like ...*rig) *rig {
 	r := newRig(t)
-	if r.state, r.cfg.Lease = state, 4*time.Second; len(like) > 0 {
+	r.state = state
+	r.cfg.Lease = 4 * time.Second
+	if len(like) > 0 {
 		r.db = like[0].db
 	}
-	return r.open().run()
+	return r.open()
 }
 
 // awaitSpread waits until each job follows its feed, and the replicas have these numbers of them.
@@ -110,7 +118,7 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 	other.api.Await(id, "phase", "following")
 	other.api.OK("DELETE " + path)
 	testenv.Eventually(t, "both have forgotten it", func() bool { return len(owner.Statuses())+len(other.Statuses()) == 0 })
-	assert.Equal(t, 0, testsql.Value[int](t, owner.cfg.DB, "SELECT count(*) FROM couchflow_records"))
+	assert.Equal(t, 0, testsql.Value[int](t, owner.cfg.DB, "SELECT (SELECT count(*) FROM couchflow_records) + (SELECT count(*) FROM couchflow_jobs)"))
 }
 
 func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
@@ -196,7 +204,7 @@ func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
 	assert.Contains(t, b.api.Await(id, "status", "error").Get("error.message").Str, "http")
 }
 
-func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
+func TestAReplicaIsControlledWhileItsPoolIsUsedUp(t *testing.T) {
 	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
@@ -214,52 +222,69 @@ func TestAReplicaTakesOrdersWhileItsPoolIsUsedUp(t *testing.T) {
 	assert.Equal(t, jobs.StateStopped, status.State)
 }
 
-func TestAReplicaThatCannotKeepUpGivesUpItsJobs(t *testing.T) {
+func TestAReplicaThatCannotPublishGivesUpItsJobs(t *testing.T) {
+	testenv.FullOnly(t)
 	state, h := testsql.Postgres(t), newHook(t)
-	a, b := newBusyReplica(t, state), newRig(t)
-	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
-	b.open().run()
+	a := newBusyReplica(t, state)
+	b := newReplica(t, state, a)
 	id := a.create("job", h.output())
 	a.api.OK("POST /api/jobs/job/start")
-	require.Contains(t, b.logs.String(), "replica="+b.api.Await(id, "phase", "following").Get("replicas.0").Str)
-	defer b.holdUpBeats()()
+	owner := b.api.Await(id, "phase", "following").Get("replicas.0").Str
+	require.Contains(t, b.logs.String(), "replica="+owner)
+
+	// The owner can still renew its lease, and so must let go of the job by itself.
+	testsql.Exec(t, a.cfg.DB, "ALTER TABLE couchflow_processes ADD CONSTRAINT silenced CHECK (id <> '"+owner+"') NOT VALID")
 	a.awaitSpread(2)
+	require.Contains(t, b.api.Await(id, "phase", "retrying").Get("last_error.message").Str, "cannot reach the state")
+	testsql.Exec(t, a.cfg.DB, "ALTER TABLE couchflow_processes DROP CONSTRAINT silenced")
+	b.awaitSpread(1, 1)
 }
 
-func TestAReplicaThatCannotKeepUpPausesWhatRunsEverywhere(t *testing.T) {
-	r := newRig(t)
-	r.state, r.cfg.Lease = testsql.Postgres(t), 2*time.Second
-	r.cfg.LeaseDB = testsql.OpenPostgres(t, r.state)
-	r.open().apply(`{"name":"dry",` + gateway + `"output":{"mode":"stdout"},"processing":{"dry_run":true}}`)
-	r.run().api.Await("dry", "phase", "following")
-	resume := r.holdUpBeats()
-	defer resume()
-	testenv.Eventually(t, "it has stopped", func() bool { return r.status("dry") == jobs.StateStopped })
-	resume()
-	r.api.Await("dry", "phase", "following")
-}
-
-func TestAfterAnOutageAReplicaWaitsForItsNextBeat(t *testing.T) {
-	r := newRig(t)
-	r.state, r.cfg.Lease = testsql.Postgres(t), time.Hour
-	r.open().apply(`{"name":"job",` + gateway + `"output":{"mode":"stdout"}}`)
-	r.run().api.Await("job", "phase", "following")
-	require.False(t, r.StayLate(t.Context(), 1))
-	require.False(t, r.StayLate(t.Context(), 1))
-	require.True(t, r.StayLate(t.Context(), 2))
-}
-
-// holdUpBeats makes them wait for an edit, which waits for a connection.
-func (r *rig) holdUpBeats() (resume func()) {
-	r.cfg.DB.SetMaxOpenConns(1)
-	last, err := r.cfg.DB.Conn(r.t.Context())
-	require.NoError(r.t, err)
-	var editing sync.WaitGroup
-	editing.Go(func() { r.api.OK("POST /api/inputs_changes", r.fill(`{"src":[{"id":"in","url":"SOURCE"}]}`)) })
-	return sync.OnceFunc(func() {
-		defer editing.Wait()
-		require.NoError(r.t, last.Close())
+func TestTwoReplicasAskedToCreateOneNameAnswer201And409(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		a := newReplica(t, state)
+		b := newReplica(t, state, a)
+		for round := range 20 {
+			body := a.fill(fmt.Sprintf(`{"name":"job%d","inputs":[{"url":"SOURCE"}],"outputs":[{"mode":"stdout"}]}`, round))
+			statuses := make([]int, 2)
+			var creating sync.WaitGroup
+			for i, r := range []*rig{a, b} {
+				creating.Go(func() { statuses[i] = r.serve(t.Context(), "POST /api/jobs", body).Code })
+			}
+			creating.Wait()
+			require.ElementsMatch(t, []int{http.StatusCreated, http.StatusConflict}, statuses)
+		}
+		require.Len(t, b.api.OK("GET /api/jobs").Get("jobs").Array(), 20)
 	})
+}
+
+func TestAJobThatIsDeletedAndCreatedAgainFailsOver(t *testing.T) {
+	state, h := testsql.Postgres(t), newHook(t)
+	a := newReplica(t, state)
+	b := newReplica(t, state, a)
+	a.create("job", h.output())
+	a.api.OK("POST /api/jobs/job/start")
+	b.api.Await("job", "phase", "following")
+	a.api.OK("DELETE /api/jobs/job")
+	id := a.create("job", h.output())
+	a.api.OK("POST /api/jobs/job/start")
+	a.api.Await(id, "phase", "following")
+
+	require.NoError(t, a.stop())
+	a.db.Put("after", `"n":1`)
+	require.Equal(t, "job", b.api.Await(id, "counts.written", "1").Get("name").Str)
+}
+
+func TestAChangeCompletesAfterItsCallerHasGone(t *testing.T) {
+	state, h := testsql.Postgres(t), newHook(t)
+	owner := newReplica(t, state)
+	id := owner.create("job", h.output())
+	owner.api.OK("POST /api/jobs/job/start")
+	other := newReplica(t, state, owner)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.ErrorContains(t, other.Stop(ctx, id), "the change is saved")
+	owner.api.Await(id, "status", "stopped")
 }
 
 func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {

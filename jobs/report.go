@@ -1,201 +1,115 @@
 package jobs
 
 import (
-	"cmp"
-	"errors"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
-	"github.com/couchflow/couchflow/jobs/internal/replicas"
+	"github.com/couchflow/couchflow/jobs/internal/reconcile"
 )
 
-// Replicas of two releases meet during an upgrade, so reports and orders may only grow.
+// Processes of two releases meet during an upgrade, so a report may only gain members within a version.
 const reportVersion = 1
 
-// A report is what a replica tells the others.
+// A report is what a process tells its peers, through the state.
 type report struct {
 	Version int `json:"version"`
-	// Known are the jobs that could be placed there. Another may have other code, or another file.
-	Known []string            `json:"known"`
-	Jobs  map[string]sighting `json:"jobs"`
+	// Generation is the generation of the desired state that the process has acted on.
+	Generation int64 `json:"generation"`
+	// Pending are the jobs that have yet to start or drain for that generation.
+	Pending []string `json:"pending"`
+	// CanRun are the jobs that may be placed on the process.
+	CanRun []string `json:"can_run"`
+	// Jobs has the jobs that the process holds or is draining.
+	Jobs map[string]jobReport `json:"jobs"`
+
+	text string // the stored form, so that an unchanged report is not decoded again
 }
 
-// A sighting is the state of a job that a replica has taken.
-type sighting struct {
+// A jobReport is the status of one job in one process.
+type jobReport struct {
 	At        time.Time `json:"at"`
+	IsHeld    bool      `json:"held"`
 	State     State     `json:"status"`
 	Since     time.Time `json:"since"`
 	Failure   *failure  `json:"failure,omitempty"`
 	RestartAt time.Time `json:"restart_at,omitzero"`
-	// Draining is set if the replica is giving it up.
-	Draining     bool             `json:"draining,omitempty"`
-	Restarts     int              `json:"restarts,omitempty"`
-	NeedsRestart bool             `json:"needs_restart,omitempty"`
-	Pipeline     couchflow.Status `json:"pipeline"`
-	LastFailure  *failure         `json:"last_failure,omitempty"`
-	Attachments  *attach.Report   `json:"attachments,omitempty"`
+	Restarts  int       `json:"restarts,omitempty"`
+	// NeedsRestart is true if the run has older settings than the job.
+	NeedsRestart bool `json:"needs_restart,omitempty"`
+	// Pipeline lacks its LastError, which is in LastFailure.
+	Pipeline    couchflow.Status `json:"pipeline"`
+	LastFailure *failure         `json:"last_failure,omitempty"`
+	Attachments *attach.Report   `json:"attachments,omitempty"`
 }
 
-// A failure is an error as the API shows it, and as replicas pass it on.
-type failure struct {
-	Message string          `json:"message"`
-	Class   couchflow.Class `json:"class"`
-	Stage   couchflow.Stage `json:"stage,omitempty"`
-	DocID   string          `json:"doc_id,omitempty"`
+// summary returns this process's report without the status of its jobs.
+func (p *progress) summary() report {
+	return report{
+		Version:    reportVersion,
+		Generation: p.plan.desired.Generation,
+		Pending:    slices.Collect(maps.Keys(p.Pending)),
+		CanRun:     slices.Collect(maps.Keys(p.Self.CanRun)),
+	}
 }
 
-func failureOf(err error) *failure {
-	if err == nil {
-		return nil
-	}
-	f := &failure{Message: err.Error(), Class: couchflow.ClassOf(err)}
-	if staged, ok := errors.AsType[*couchflow.Error](err); ok {
-		f.Message, f.Stage, f.DocID = staged.Err.Error(), staged.Stage, staged.Doc.ID
-	}
-	return f
-}
-
-func (f *failure) err(job string) error {
-	if f == nil {
-		return nil
-	}
-	err := errors.New(f.Message)
-	switch f.Class {
-	case couchflow.ClassFatal:
-		err = couchflow.Fatal(err)
-	case couchflow.ClassRejected:
-		err = couchflow.Reject(err)
-	}
-	if f.Stage == "" {
-		return err
-	}
-	return &couchflow.Error{Job: job, Stage: f.Stage, Doc: couchflow.DocKey{ID: f.DocID}, Err: err}
-}
-
-func (m *Manager) report() report {
-	r := report{Version: reportVersion, Jobs: map[string]sighting{}}
-	for _, j := range m.all() {
-		s := m.snapshot(j)
-		if s.canBePlaced {
-			r.Known = append(r.Known, s.ID)
-		}
-		if s.def.isDryRun || !s.isHere && s.State != StateRunning {
+// report returns this process's report.
+func (r *reconciler) report() report {
+	p := r.progress.Load()
+	own := p.summary()
+	own.Jobs = map[string]jobReport{}
+	for id, job := range p.plan.targets {
+		local := localSnapshot(job)
+		if job.def.isDryRun || !local.isPresent() {
 			continue
 		}
-		seen := sighting{
-			At: s.at, Draining: !s.isHere, State: s.State, Since: s.Since, Failure: failureOf(s.Err), RestartAt: s.RestartAt, Restarts: s.Restarts,
-			NeedsRestart: s.needsRestart, Pipeline: s.Pipeline, LastFailure: failureOf(s.Pipeline.LastError), Attachments: s.attachments(),
+		entry := jobReport{
+			At: local.at, IsHeld: local.isHeld, State: local.State, Since: local.Since, Failure: failureOf(local.Err),
+			RestartAt: local.RestartAt, Restarts: local.Restarts, NeedsRestart: local.needsRestart,
+			Pipeline: local.Pipeline, LastFailure: failureOf(local.Pipeline.LastError), Attachments: local.attachments,
 		}
-		seen.Pipeline.LastError = nil
-		r.Jobs[s.ID] = seen
+		entry.Pipeline.LastError = nil
+		own.Jobs[id] = entry
 	}
-	return r
+	return own
 }
 
-func (r report) member(id string) replicas.Member {
-	known, holds := map[string]bool{}, map[string]int64{}
-	for _, job := range r.Known {
-		known[job] = true
+// hasReached reports whether the process has carried out a request.
+func (r report) hasReached(request controlRequest) bool {
+	if r.Generation < request.generation {
+		return false
 	}
-	for job, seen := range r.Jobs {
-		if !seen.Draining {
-			holds[job] = seen.Pipeline.Epoch
-		}
+	if request.jobID == allJobs {
+		return len(r.Pending) == 0
 	}
-	return replicas.Member{ID: id, Holds: holds, Has: known}
+	return !slices.Contains(r.Pending, request.jobID)
 }
 
-// overview is a job's state wherever it runs.
-func (m *Manager) overview(j *job) snapshot {
-	s := m.snapshot(j)
-	if !m.hasPeers() || s.def.isDryRun {
-		return s
+// process returns what placement needs to know about the process that made the report.
+func (r report) process(id string) reconcile.Process {
+	process := reconcile.Process{ID: id, CanRun: map[string]bool{}, Holds: map[string]int64{}}
+	for _, job := range r.CanRun {
+		process.CanRun[job] = true
 	}
-	r, elsewhere := m.replica, map[string]sighting{}
-	var isWanted, isLost bool
-	m.update(func() {
-		for id, theirs := range r.others {
-			seen, ok := theirs.Jobs[s.ID]
-			counts := id == r.placed[s.ID] // Also if it is not enabled here.
-			if m.isWanted(j) {
-				counts = counts || s.def.isShared
-			} else {
-				counts = counts && !s.Enabled || seen.Draining
-			}
-			if ok && counts && time.Since(r.heardAt) < r.lease {
-				elsewhere[id] = seen
-			}
-		}
-		if isWanted = m.isWanted(j); !isWanted || s.isHere || len(elsewhere) > 0 {
-			j.unheldSince = time.Time{}
-		} else if j.unheldSince.IsZero() {
-			j.unheldSince = time.Now()
-		}
-		isLost = !j.unheldSince.IsZero() && time.Since(j.unheldSince) > r.lease
-	})
-	if s.isHere || !isWanted && s.State == StateRunning {
-		s.Replicas = []string{r.id}
-	}
-	for _, id := range slices.Sorted(maps.Keys(elsewhere)) {
-		if s.Replicas = append(s.Replicas, id); len(s.Replicas) == 1 {
-			s.take(elsewhere[id])
-		} else {
-			s.add(elsewhere[id])
+	for job, status := range r.Jobs {
+		if status.IsHeld {
+			process.Holds[job] = status.Pipeline.Epoch
 		}
 	}
-	if slices.Sort(s.Replicas); isWanted && (len(s.Replicas) == 0 || s.State == StateIdle || s.State == StateStopped) { // It is on its way to a replica.
-		s.State, s.Err, s.RestartAt, s.Pipeline.State = StateRunning, nil, time.Time{}, couchflow.StateStandby
-		s.Pipeline.Warnings = nil // They are from an earlier run.
-	}
-	if isLost {
-		s.Pipeline.State, s.Pipeline.LastErrorAt = couchflow.StateRetrying, time.Now()
-		s.Pipeline.LastError = errors.New("no replica is known to run the job; see whether all of them reach the state's database")
-	}
-	return s
+	return process
 }
 
-func (s *snapshot) take(seen sighting) {
-	s.at, s.State, s.Since, s.Err, s.RestartAt, s.Restarts = seen.At, seen.State, seen.Since, seen.Failure.err(s.ID), seen.RestartAt, seen.Restarts
-	s.needsRestart, s.Pipeline, s.attachments = seen.NeedsRestart, seen.Pipeline, func() *attach.Report { return seen.Attachments }
+// snapshot returns a peer's report of a job as that job's snapshot.
+func (j jobReport) snapshot(def *definition) snapshot {
+	s := snapshot{def: def, at: j.At, isHeld: j.IsHeld, needsRestart: j.NeedsRestart, attachments: j.Attachments}
+	s.Status = Status{
+		ID: def.id, Name: def.name, Enabled: def.isEnabled, State: j.State, Since: j.Since,
+		Err: j.Failure.asError(def.id), RestartAt: j.RestartAt, Restarts: j.Restarts, Pipeline: j.Pipeline,
+	}
 	s.Pipeline.Stages = maps.Clone(s.Pipeline.Stages)
 	s.Pipeline.Warnings = slices.Clone(s.Pipeline.Warnings)
-	s.Pipeline.LastError = seen.LastFailure.err(s.ID)
-}
-
-// add sums the figures of a job that runs on several replicas, and keeps the worst news.
-// The attachments' report stays that of one.
-func (s *snapshot) add(seen sighting) {
-	if seen.State == StateError && s.State != StateError {
-		s.State, s.Since, s.Err, s.RestartAt = seen.State, seen.Since, seen.Failure.err(s.ID), seen.RestartAt
-	}
-	p, q := &s.Pipeline, seen.Pipeline
-	order := []couchflow.State{couchflow.StateFollowing, couchflow.StateStarting, couchflow.StateCatchingUp, couchflow.StateRetrying}
-	if slices.Index(order, q.State) > slices.Index(order, p.State) {
-		p.State = q.State
-	}
-	if q.LastErrorAt.After(p.LastErrorAt) {
-		p.LastError, p.LastErrorAt = seen.LastFailure.err(s.ID), q.LastErrorAt
-	}
-	for _, warning := range q.Warnings {
-		if !slices.Contains(p.Warnings, warning) {
-			p.Warnings = append(p.Warnings, warning)
-		}
-	}
-	if q.LastProgress.After(p.LastProgress) {
-		p.LastProgress = q.LastProgress
-	}
-	s.Restarts, s.needsRestart = s.Restarts+seen.Restarts, cmp.Or(s.needsRestart, seen.NeedsRestart)
-	p.Backlog, p.Pending, p.PendingBytes, p.CheckpointAge = p.Backlog+q.Backlog, p.Pending+q.Pending, p.PendingBytes+q.PendingBytes, max(p.CheckpointAge, q.CheckpointAge)
-	a, b := p.Counts, q.Counts
-	p.Counts = couchflow.Counts{
-		Read: a.Read + b.Read, Replayed: a.Replayed + b.Replayed, Written: a.Written + b.Written, Skipped: a.Skipped + b.Skipped,
-		Superseded: a.Superseded + b.Superseded, DeadLettered: a.DeadLettered + b.DeadLettered, Retries: a.Retries + b.Retries,
-	}
-	for stage, ours := range p.Stages {
-		theirs := q.Stages[stage]
-		p.Stages[stage] = couchflow.StageCounts{Calls: ours.Calls + theirs.Calls, Time: ours.Time + theirs.Time, Errors: ours.Errors + theirs.Errors}
-	}
+	s.Pipeline.LastError = j.LastFailure.asError(def.id)
+	return s
 }

@@ -9,9 +9,8 @@ import (
 )
 
 func TestJobOnSeveralReplicasHasEachWarningOnce(t *testing.T) {
-	var s snapshot
-	s.take(sighting{Pipeline: couchflow.Status{Warnings: []string{"a", "b"}}})
-	s.add(sighting{})
-	s.add(sighting{Pipeline: couchflow.Status{Warnings: []string{"b", "c"}}})
-	require.Equal(t, []string{"a", "b", "c"}, s.Pipeline.Warnings)
+	sum := couchflow.Status{Warnings: []string{"a", "b"}}
+	addPipelineStatus(&sum, couchflow.Status{})
+	addPipelineStatus(&sum, couchflow.Status{Warnings: []string{"b", "c"}})
+	require.Equal(t, []string{"a", "b", "c"}, sum.Warnings)
 }

@@ -1,6 +1,7 @@
 package jobs_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -32,6 +33,24 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+const (
+	firstKey  = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAE="
+	secondKey = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAI="
+)
+
+// eachState runs a test on a new SQLite state and on a new PostgreSQL state.
+func eachState(t *testing.T, test func(t *testing.T, state string)) {
+	t.Parallel()
+	t.Run("SQLite", func(t *testing.T) {
+		t.Parallel()
+		test(t, filepath.Join(t.TempDir(), "state.db"))
+	})
+	t.Run("PostgreSQL", func(t *testing.T) {
+		t.Parallel()
+		test(t, testsql.Postgres(t))
+	})
+}
+
 // A rig is a manager with its state, which it keeps when it is restarted.
 type rig struct {
 	*jobs.Manager
@@ -43,6 +62,8 @@ type rig struct {
 	db           *testenv.Couch
 	api          *testapi.Client
 	stop         func() error
+	// lacksKey keeps a PostgreSQL state from getting an encryption key.
+	lacksKey bool
 }
 
 func newRig(t *testing.T, more ...driver.Driver) *rig {
@@ -64,6 +85,9 @@ func (r *rig) open() *rig {
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { require.NoError(r.t, state.(io.Closer).Close()) })
 	r.cfg.DB = state.DB()
+	if strings.Contains(r.state, "://") && !r.lacksKey {
+		r.cfg.StateKey = cmp.Or(r.cfg.StateKey, firstKey)
+	}
 	r.cfg.MeterProvider, r.scrape = testmetrics.Prometheus(r.t)
 	r.Manager, err = jobs.New(r.cfg)
 	require.NoError(r.t, err)
@@ -80,6 +104,15 @@ func (r *rig) run() *rig {
 	r.t.Cleanup(func() { require.NoError(r.t, stop()) })
 	r.stop, r.api = stop, testapi.New(r.t, server.URL+"/admin/sync", "token")
 	return r
+}
+
+// serve answers a request, given as "METHOD /path", whatever its status is.
+func (r *rig) serve(ctx context.Context, request, body string) *httptest.ResponseRecorder {
+	method, path, _ := strings.Cut(request, " ")
+	reply := httptest.NewRecorder()
+	admitAll := jobs.HandlerConfig{Authorize: func(*http.Request) error { return nil }}
+	r.Handler(admitAll).ServeHTTP(reply, httptest.NewRequestWithContext(ctx, method, path, strings.NewReader(body)))
+	return reply
 }
 
 func (r *rig) restart() {
@@ -144,7 +177,8 @@ func newHook(t *testing.T) *hook {
 		h.mu.Lock()
 		h.requests, h.bodies = append(h.requests, r), append(h.bodies, string(body))
 		answer := h.answer
-		if h.mu.Unlock(); answer != nil {
+		h.mu.Unlock()
+		if answer != nil {
 			w.WriteHeader(answer(r))
 		}
 	}))

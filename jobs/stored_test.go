@@ -25,7 +25,7 @@ func TestVersion1OfTheStateOpensWhole(t *testing.T) {
 	assert.Equal(t, `["shop"]`, api.OK("GET /api/inputs_changes").Get("src.#.id").Raw)
 	assert.Equal(t, `["log"]`, api.OK("GET /api/outputs_stdout").Get("src.#.id").Raw)
 	assert.Equal(t, "offline", api.OK("GET /_status").Get("status").Str)
-	assert.Empty(t, testsql.Table(t, db, "SELECT id FROM couchflow_records WHERE kind = 'new'"), "the first replica clears these")
+	assert.Empty(t, testsql.Table(t, db, "SELECT id FROM couchflow_jobs WHERE mode = 'new'"), "the first replica starts these")
 	api.OK("POST /api/_online")
 	api.Await("unstarted", "counts.written", "1")
 	assert.Equal(t, `["stopped",5]`, api.OK("GET /api/jobs/orders").Get("[state.status,system.retry.max_retries]").Raw)

@@ -1,0 +1,117 @@
+package jobs
+
+import (
+	"context"
+	"errors"
+
+	"github.com/google/uuid"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+)
+
+// A sample of documents fits in a request to infer a mapping.
+const (
+	sampledDocs  = 500
+	sampledBytes = maxBodyBytes / 2
+)
+
+func testJob(req *request, job target) (any, error) {
+	reply := testDefinition(req, job.def)
+	reply["job_id"] = job.def.id
+	return reply, nil
+}
+
+// testDefinition checks a job's source, destinations and stores, and returns the outcome as a reply.
+func testDefinition(req *request, def *definition) object {
+	failures := viewCheckFailures(req.manager.builder.check(req.Context(), def))
+	warnings := []string{}
+	if def.config != nil {
+		warnings = append(warnings, def.config.Warnings...)
+	}
+	if len(failures) > 0 {
+		return object{"status": "failed", "failures": failures, "warnings": warnings}
+	}
+	if def.config != nil && def.config.Output == "http" {
+		warnings = append(warnings, "the output's host answers, but its path and login were not tried, since a request could set something off")
+	}
+	return object{"status": "ok", "failures": []object{}, "warnings": warnings}
+}
+
+func viewCheckFailures(err error) []object {
+	if err == nil {
+		return nil
+	}
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		var failures []object
+		for _, err := range joined.Unwrap() {
+			failures = append(failures, viewCheckFailures(err)...)
+		}
+		return failures
+	}
+	if staged, ok := errors.AsType[*couchflow.Error](err); ok {
+		return []object{{"stage": staged.Stage, "error": staged.Err.Error()}}
+	}
+	return []object{{"stage": "config", "error": err.Error()}}
+}
+
+func testDraftJob(req *request) (any, error) {
+	body, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	editor := req.manager.editor
+	id, doc, err := editor.composeDraft(req.Context(), body, inputSide, outputSide)
+	if err != nil {
+		return nil, err
+	}
+	def := defineInDocument(editor.loader, id, doc.JSON())
+	if def.err != nil {
+		return nil, def.err
+	}
+	return testDefinition(req, def), nil
+}
+
+func (l entryList) testDraft(req *request) (any, error) {
+	entry, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	stored, err := req.manager.store.Entries(req.Context(), l.name())
+	if err != nil {
+		return nil, err
+	}
+	job, problems := req.manager.editor.readEntry(l, entry, stored)
+	if len(problems) > 0 {
+		return nil, problems
+	}
+	job.ID = uuid.NewString()
+	job.Name = "draft"
+	return testDefinition(req, defineInConfig(job, byAPI)), nil
+}
+
+func sampleDraftJob(req *request) (any, error) {
+	body, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	editor := req.manager.editor
+	_, doc, err := editor.composeDraft(req.Context(), body, inputSide)
+	if err != nil {
+		return nil, err
+	}
+	job, err := editor.loader.Entry("", inputSide.entryOf(doc))
+	if err != nil {
+		return nil, err
+	}
+	if job.Server() == nil {
+		return nil, invalid("samples are read only from a CouchDB or Couchbase server, and the input names none")
+	}
+	ctx, cancel := context.WithTimeout(req.manager.builder.dryRunContext(req.Context()), checkTimeout)
+	defer cancel()
+	docs, err := driverutil.SampleDocuments(job.WithKeys(ctx), job.Server(), sampledDocs, sampledBytes)
+	if err != nil {
+		return nil, refuse(codeSourceFailed, "%w", err)
+	}
+	return object{"docs": orEmpty(docs)}, nil
+}

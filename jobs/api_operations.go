@@ -1,0 +1,125 @@
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
+)
+
+const (
+	// maxErasedDocuments is the limit of [couchflow.Pipeline.Erase].
+	maxErasedDocuments = 1000
+	// maxListedOperations limits the list to the latest operations.
+	maxListedOperations = 1000
+)
+
+func getCheckpoint(req *request, job target) (any, error) {
+	saved, err := req.manager.builder.loadCheckpoint(req.Context(), job.def)
+	return viewCheckpoint(saved), err
+}
+
+func setCheckpoint(req *request, job target) (any, error) {
+	body, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	position := body.Get("position")
+	isTextOrNumber := position.Kind == '"' || position.Kind == '0'
+	if !isTextOrNumber || position.Text == "" || strings.EqualFold(position.Text, "now") {
+		return nil, invalid("position must be a sequence of the source; DELETE resets the checkpoint")
+	}
+	return req.reconciler.moveCheckpoint(req.Context(), job, position.Text)
+}
+
+func resetCheckpoint(req *request, job target) (any, error) {
+	return req.reconciler.moveCheckpoint(req.Context(), job, "")
+}
+
+func eraseDocuments(req *request, job target) (any, error) {
+	body, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	if unknown := body.Without("doc_ids", "origin").Children; len(unknown) > 0 {
+		return nil, invalid("the member %.100q is unknown; the body has doc_ids, and may have origin", unknown[0].Name)
+	}
+	ids := body.Get("doc_ids")
+	if ids.Kind != '[' || len(ids.Children) == 0 || len(ids.Children) > maxErasedDocuments {
+		return nil, invalid("doc_ids must be a list of 1 to %d document ids", maxErasedDocuments)
+	}
+	origin := body.Get("origin")
+	if origin.Given() && origin.Kind != '"' {
+		return nil, invalid("origin must be text")
+	}
+	var keys []couchflow.DocKey
+	for _, id := range ids.Children {
+		if id.Kind != '"' || id.Text == "" {
+			return nil, invalid("%s must be text that is not empty", id.Path)
+		}
+		keys = append(keys, couchflow.DocKey{Origin: origin.Text, ID: id.Text})
+	}
+	return req.reconciler.erase(req.Context(), job, keys)
+}
+
+func listOperations(req *request) (any, error) {
+	jobID := allJobs
+	if idOrName := req.URL.Query().Get("job_id"); idOrName != "" {
+		jobID = req.plan().idOf(idOrName)
+		if _, err := req.plan().find(jobID); err != nil {
+			return nil, err
+		}
+	}
+	operations, err := req.manager.store.Operations(req.Context(), jobID, maxListedOperations)
+	views := []object{}
+	for _, op := range operations {
+		views = append(views, viewOperation(op))
+	}
+	return object{"operations": views}, err
+}
+
+var errNoSuchOperation = refuse(codeNotFound, "there is no such operation")
+
+func getOperation(req *request) (any, error) {
+	id := req.PathValue("id")
+	if uuid.Validate(id) != nil {
+		return nil, errNoSuchOperation
+	}
+	op, exists, err := req.manager.store.Operation(req.Context(), id)
+	if err != nil {
+		return nil, err
+	}
+	if !exists {
+		return nil, errNoSuchOperation
+	}
+	return viewOperation(op), nil
+}
+
+// cancelOperation replies with the operation, whose state shows if it had ended already.
+func cancelOperation(req *request) (any, error) {
+	if _, err := getOperation(req); err != nil {
+		return nil, err
+	}
+	cancel := func(ctx context.Context, tx *store.Tx) error { return tx.Cancel(ctx, req.PathValue("id")) }
+	if _, err := req.reconciler.cluster.change(req.Context(), cancel); err != nil {
+		return nil, err
+	}
+	return getOperation(req)
+}
+
+func viewOperation(op store.Operation) object {
+	view := object{
+		"operation_id": op.ID, "kind": op.Kind, "job_id": op.JobID, "state": op.State,
+		"created_at": viewTime(op.CreatedAt), "updated_at": viewTime(op.UpdatedAt),
+		"progress": json.RawMessage(cmp.Or(op.Progress, "null")), "result": json.RawMessage(cmp.Or(op.Result, "null")), "error": nil,
+	}
+	if op.State == store.Failed {
+		view["error"] = failureOf(errorOf(op))
+	}
+	return view
+}

@@ -1,0 +1,22 @@
+// Package jobs runs many pipelines in one process: built in code, read from a config
+// file, or made through an HTTP API that a service can mount.
+//
+// Each job has its own checkpoint, dead letters, logs and metrics, and fails by itself.
+// A job that a transient failure has halted is started again, with backoff.
+//
+// # How it works
+//
+// The state database holds the desired state: the job documents, which jobs are stopped,
+// and a generation that rises with each change. It is the only channel between processes.
+//
+//   - A control request (control.go) or an edit (editor.go) changes that state in one
+//     transaction, and then waits until the job's owner reports the new generation.
+//   - The registry (registry.go) merges the state with the jobs from code and config.
+//   - The reconciler (reconciler.go) compares the result with what its process runs, and has
+//     the supervisor (supervisor.go) start and stop runs to match.
+//   - The cluster (cluster.go) polls the state, and publishes this process's report there.
+//   - Long work on one job is a stored operation (operations.go), which the executor
+//     (executor.go) of the process that holds the job carries out.
+//
+// The files named api*.go translate HTTP to and from all of that.
+package jobs

@@ -1,0 +1,72 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+
+	"github.com/couchflow/couchflow/internal/state/sqltable"
+)
+
+// An outdatedRecord has secrets that are stored in the clear, or under a key that is not the first.
+type outdatedRecord struct {
+	kind string
+	id   string
+	body []byte
+}
+
+// EncryptSecrets puts every stored secret that it can read under the first key, and returns
+// the number of records that it rewrote. It returns [ErrNoKey] if it needs a key and has none.
+func (s *Store) EncryptSecrets(ctx context.Context) (int, error) {
+	outdated, err := findOutdated(ctx, s.db, s.codec)
+	if err != nil || len(outdated) == 0 {
+		return 0, err
+	}
+	if _, err := s.Update(ctx, func(tx *Tx) error { return tx.encryptSecrets(ctx) }); err != nil {
+		return 0, err
+	}
+	if s.isSQLite {
+		err = s.db.wrap(sqltable.DropDeletedText(ctx, s.db.pool))
+	}
+	return len(outdated), err
+}
+
+func (tx *Tx) encryptSecrets(ctx context.Context) error {
+	outdated, err := findOutdated(ctx, tx.db, tx.codec)
+	if err != nil {
+		return err
+	}
+	for _, old := range outdated {
+		record, err := tx.codec.encode(old.kind, old.id, old.body)
+		if err != nil {
+			return err
+		}
+		if old.kind == jobKind {
+			err = tx.db.exec(ctx, `UPDATE couchflow_jobs SET record = $1 WHERE id = $2`, record, old.id)
+		} else {
+			err = putRecord(ctx, tx.db, old.kind, old.id, record)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func findOutdated(ctx context.Context, db database, codec *codec) ([]outdatedRecord, error) {
+	var outdated []outdatedRecord
+	scan := func(rows *sql.Rows) error {
+		var kind, id, text string
+		if err := rows.Scan(&kind, &id, &text); err != nil {
+			return err
+		}
+		// A record that cannot be read stays as it is. Whoever uses it gets the error.
+		if body, needsEncrypting, _ := codec.decodeAndCheck(kind, id, text); needsEncrypting {
+			outdated = append(outdated, outdatedRecord{kind: kind, id: id, body: body})
+		}
+		return nil
+	}
+	err := db.query(ctx, scan, `
+		SELECT '`+jobKind+`', id, record FROM couchflow_jobs WHERE record <> ''
+		UNION ALL SELECT kind, id, record FROM couchflow_records WHERE kind NOT IN ('`+locationsKind+`', `+version1Kinds+`)`)
+	return outdated, err
+}

@@ -1,0 +1,123 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+	"time"
+)
+
+// An OperationState says how far an operation has come.
+type OperationState string
+
+// The states of an operation. The last three are final.
+const (
+	Queued    OperationState = "queued"
+	Running   OperationState = "running"
+	Succeeded OperationState = "succeeded"
+	Failed    OperationState = "failed"
+	Canceled  OperationState = "canceled"
+)
+
+// IsFinal reports whether an operation in this state has ended.
+func (s OperationState) IsFinal() bool { return s != Queued && s != Running }
+
+// isUnfinished is the SQL condition for the states that are not final.
+const isUnfinished = `state IN ('queued', 'running')`
+
+// An Operation is long work on one job.
+type Operation struct {
+	ID    string
+	JobID string
+	Kind  string
+	State OperationState
+	// Process is the process that runs the operation, or is meant to. If it is
+	// empty, or that process has died, any process may claim the operation.
+	Process string
+	// Request, Progress, Result and Error are JSON, or empty. Request may name
+	// documents, so it is emptied when the operation ends.
+	Request, Progress, Result, Error string
+	CreatedAt, UpdatedAt             time.Time
+}
+
+// Enqueue adds an operation.
+func (tx *Tx) Enqueue(ctx context.Context, op Operation) error {
+	return tx.db.exec(ctx, `
+		INSERT INTO couchflow_operations (id, job_id, kind, state, process_id, request, created_at, updated_at)
+		VALUES ($1, $2, $3, 'queued', $4, $5, $6, $6)`, op.ID, op.JobID, op.Kind, op.Process, op.Request, time.Now().UnixMilli())
+}
+
+// Claim marks an operation as running in a process, unless it has ended or belongs to
+// another live process. It reports whether it did.
+func (s *Store) Claim(ctx context.Context, id, process string) (bool, error) {
+	return s.coordination.execAny(ctx, `
+		UPDATE couchflow_operations SET state = 'running', process_id = $1, updated_at = $2
+		WHERE id = $3 AND `+isUnfinished+` AND (process_id = $1 OR process_id NOT IN (
+			SELECT id FROM couchflow_processes WHERE expires_at > `+s.now()+`))`, process, time.Now().UnixMilli(), id)
+}
+
+// SaveProgress stores the progress of an operation that the process is running.
+func (s *Store) SaveProgress(ctx context.Context, id, process, progress string) error {
+	return s.db.exec(ctx, `
+		UPDATE couchflow_operations SET progress = $1, updated_at = $2
+		WHERE id = $3 AND process_id = $4 AND state = 'running'`, progress, time.Now().UnixMilli(), id, process)
+}
+
+// Requeue lets any process claim an operation that belongs to the given one.
+func (tx *Tx) Requeue(ctx context.Context, id, process string) error {
+	return tx.db.exec(ctx, `
+		UPDATE couchflow_operations SET state = 'queued', process_id = '', updated_at = $1
+		WHERE id = $2 AND process_id = $3 AND `+isUnfinished, time.Now().UnixMilli(), id, process)
+}
+
+// Finish stores the final state, progress, result and error of an operation,
+// unless it was canceled or another process has claimed it.
+func (tx *Tx) Finish(ctx context.Context, op Operation) error {
+	return tx.db.exec(ctx, `
+		UPDATE couchflow_operations SET state = $1, progress = $2, result = $3, error = $4, request = '', updated_at = $5
+		WHERE id = $6 AND process_id = $7 AND state = 'running'`,
+		op.State, op.Progress, op.Result, op.Error, time.Now().UnixMilli(), op.ID, op.Process)
+}
+
+// Cancel cancels an operation, unless it has ended.
+func (tx *Tx) Cancel(ctx context.Context, id string) error {
+	return tx.db.exec(ctx, `
+		UPDATE couchflow_operations SET state = 'canceled', request = '', updated_at = $1
+		WHERE id = $2 AND `+isUnfinished, time.Now().UnixMilli(), id)
+}
+
+// Operation returns the operation with the given ID, and whether there is one.
+func (s *Store) Operation(ctx context.Context, id string) (Operation, bool, error) {
+	operations, err := listOperations(ctx, s.db, `id = $1`, id)
+	if len(operations) == 0 {
+		return Operation{}, false, err
+	}
+	return operations[0], true, err
+}
+
+// Operations returns the latest operations of a job, or of all jobs if jobID is empty, newest first.
+func (s *Store) Operations(ctx context.Context, jobID string, limit int) ([]Operation, error) {
+	return listOperations(ctx, s.db, `$1 IN (job_id, '') ORDER BY created_at DESC, id LIMIT $2`, jobID, limit)
+}
+
+// DeleteOperationsBefore deletes the operations that were last updated before a time. That
+// includes a queued operation whose job no process has.
+func (s *Store) DeleteOperationsBefore(ctx context.Context, limit time.Time) error {
+	return s.db.exec(ctx, `DELETE FROM couchflow_operations WHERE updated_at < $1`, limit.UnixMilli())
+}
+
+func listOperations(ctx context.Context, db database, condition string, args ...any) ([]Operation, error) {
+	var operations []Operation
+	scan := func(rows *sql.Rows) error {
+		var op Operation
+		var createdAt, updatedAt int64
+		err := rows.Scan(&op.ID, &op.JobID, &op.Kind, &op.State, &op.Process, &op.Request, &op.Progress, &op.Result, &op.Error, &createdAt, &updatedAt)
+		op.CreatedAt = time.UnixMilli(createdAt)
+		op.UpdatedAt = time.UnixMilli(updatedAt)
+		operations = append(operations, op)
+		return err
+	}
+	err := db.query(ctx, scan, `
+		SELECT id, job_id, kind, state, process_id, request, progress, result, error, created_at, updated_at
+		FROM couchflow_operations WHERE `+condition, args...)
+	return operations, err
+}

@@ -1,0 +1,91 @@
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/config"
+)
+
+// saveLocations checks where a job reads and writes, and saves that for the check before its next run.
+func (b *builder) saveLocations(ctx context.Context, def *definition) error {
+	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	saved, warnings, err := b.checkLocations(ctx, def)
+	for _, warning := range warnings {
+		b.logger(def).WarnContext(ctx, warning)
+	}
+	if err != nil || def.config == nil || def.isDryRun || saved == def.config.Places {
+		return err
+	}
+	body, _ := json.Marshal(def.config.Places) // Strings always encode.
+	return b.state.SaveLocations(ctx, def.checkpointName(), body)
+}
+
+// checkLocations compares where a job reads and writes with where it did at its last start,
+// which it returns. It refuses a change that would leave documents undelivered.
+func (b *builder) checkLocations(ctx context.Context, def *definition) (saved config.Places, warnings []string, err error) {
+	if def.config == nil {
+		return saved, nil, nil
+	}
+	if !b.state.IsSQLite() && def.config.KeepsStateInFiles() {
+		return saved, nil, couchflow.Fatal(invalid("with a state in PostgreSQL the job may move to another replica, " +
+			"which would lack its files; leave out checkpoint.file and dead_letter_path"))
+	}
+	body, err := b.state.Locations(ctx, def.checkpointName())
+	if err != nil || body == nil {
+		return saved, nil, err
+	}
+	if err := json.Unmarshal(body, &saved); err != nil {
+		return saved, nil, couchflow.Fatal(err)
+	}
+	saved.Checkpoint = def.checkpointName()
+	if err := b.checkDLQMove(ctx, def, saved.Letters); err != nil {
+		return saved, nil, err
+	}
+	warnings, err = b.checkDestinationMove(ctx, def, saved)
+	return saved, warnings, err
+}
+
+// checkDLQMove refuses to leave dead letters behind at oldPath, which is empty for the state database.
+func (b *builder) checkDLQMove(ctx context.Context, def *definition, oldPath string) error {
+	if oldPath == def.config.Places.Letters {
+		return nil
+	}
+	if _, err := os.Stat(oldPath); oldPath != "" && errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	count, err := b.stores.LettersAt(oldPath).Count(ctx, def.id)
+	if err != nil || count == 0 {
+		return err
+	}
+	return couchflow.Fatal(refuse(codeHasDeadLetters,
+		"the job has %d dead letters in %s; replay or discard them before dead_letter_path changes", count, cmp.Or(oldPath, "the state")))
+}
+
+// checkDestinationMove refuses a checkpoint that a job in another config file made for another
+// destination. Otherwise it only warns of a new destination, which may be the old one at a new address.
+func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old config.Places) (warnings []string, err error) {
+	current := def.config.Places
+	checkpoints := b.checkpointsOf(def)
+	if old.Destination == current.Destination || checkpoints == nil {
+		return nil, nil
+	}
+	isOtherFile := old.File != current.File && old.File != "" && current.File != ""
+	checkpoint, err := checkpoints.Load(def.withKeys(ctx), def.id)
+	switch {
+	case errors.Is(err, couchflow.ErrNoCheckpoint), err == nil && checkpoint.Position == "":
+		return nil, nil
+	case !isOtherFile:
+		return []string{"the destination has changed, and gets the earlier documents only if the checkpoint is reset"}, nil
+	case err != nil:
+		return nil, err
+	}
+	return nil, couchflow.Fatal(refuse(codeNameTaken, "the checkpoint belongs to a job in %s, with the same id and another destination; "+
+		"give this job a name of its own, or if it is that job, run it once under the old file name", old.File))
+}

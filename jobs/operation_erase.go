@@ -1,0 +1,92 @@
+package jobs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/couchflow/couchflow"
+)
+
+// eraseTimeout ends an erasure that waits for a change which cannot be delivered.
+const eraseTimeout = 10 * time.Minute
+
+// An erasureView is the outcome of an erasure as the API shows it.
+type erasureView struct {
+	Status        string   `json:"status"`
+	JobID         string   `json:"job_id"`
+	Rows          int      `json:"rows"`
+	Objects       int      `json:"objects"`
+	Files         int      `json:"files"`
+	DeadLetters   int      `json:"dead_letters"`
+	Unreachable   []string `json:"unreachable"`
+	StillInSource []string `json:"still_in_source"`
+}
+
+// erase erases documents from all that a job has stored, and waits for the outcome.
+func (r *reconciler) erase(ctx context.Context, job target, keys []couchflow.DocKey) (erasureView, error) {
+	if job.def.isDryRun {
+		return erasureView{}, refuse(codeReadOnly, "the job is a dry run, which stores nothing and erases nothing")
+	}
+	results, err := operate[erasureView](ctx, r, job, kindErase, operationRequest{Keys: keys})
+	if err != nil {
+		return erasureView{}, err
+	}
+	sum := results[0]
+	for _, result := range results[1:] {
+		sum.Rows += result.Rows
+		sum.Objects += result.Objects
+		sum.Files += result.Files
+		sum.DeadLetters += result.DeadLetters
+		sum.Unreachable = union(sum.Unreachable, result.Unreachable)
+		sum.StillInSource = union(sum.StillInSource, result.StillInSource)
+	}
+	return sum, nil
+}
+
+// union appends to list the items of more that it lacks.
+func union(list, more []string) []string {
+	for _, item := range more {
+		if !slices.Contains(list, item) {
+			list = append(list, item)
+		}
+	}
+	return list
+}
+
+// runErase uses the running pipeline if there is one, since only that knows which changes are under way.
+func runErase(ctx context.Context, t *task) (any, error) {
+	ctx, cancel := context.WithTimeout(ctx, eraseTimeout)
+	defer cancel()
+	if t.pipeline != nil {
+		return eraseWith(ctx, t.pipeline, t)
+	}
+	built, err := t.builder.build(t.def)
+	if err != nil {
+		return nil, err
+	}
+	view, err := eraseWith(ctx, built, t)
+	return view, errors.Join(err, built.components.Close())
+}
+
+func eraseWith(ctx context.Context, built *pipeline, t *task) (erasureView, error) {
+	erasure, err := built.Erase(ctx, t.request.Keys...)
+	if _, hasBegun := errors.AsType[*couchflow.Error](err); hasBegun {
+		// With %v, the stored error keeps this whole message, and not only that of the first stage.
+		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; send the request again: %v", //nolint:errorlint // See above.
+			erasure.Rows, erasure.Objects, erasure.Files, erasure.DeadLetters, err)
+	}
+	if err != nil && couchflow.ClassOf(err) == couchflow.ClassFatal {
+		return erasureView{}, invalid("%w", err)
+	}
+	view := erasureView{
+		Status: "ok", JobID: t.def.id, Rows: erasure.Rows, Objects: erasure.Objects, Files: erasure.Files, DeadLetters: erasure.DeadLetters,
+		Unreachable: orEmpty(erasure.Unreachable), StillInSource: []string{},
+	}
+	for _, key := range erasure.StillInSource {
+		view.StillInSource = append(view.StillInSource, key.ID)
+	}
+	return view, err
+}

@@ -1,0 +1,53 @@
+package jobs
+
+import (
+	"context"
+	"time"
+
+	"github.com/couchflow/couchflow"
+)
+
+type replayResult struct {
+	Resolved int `json:"resolved"`
+	Failed   int `json:"failed"`
+}
+
+func (r *replayResult) add(other replayResult) {
+	r.Resolved += other.Resolved
+	r.Failed += other.Failed
+}
+
+// replay delivers a job's dead letters with the given keys again, or all of them, and waits for the outcome.
+func (r *reconciler) replay(ctx context.Context, job target, keys ...couchflow.DocKey) (replayResult, error) {
+	if job.def.isDryRun || r.overview(job).State != StateRunning {
+		return replayResult{}, errJobNotRunning
+	}
+	results, err := operate[replayResult](ctx, r, job, kindReplay, operationRequest{Keys: keys})
+	var sum replayResult
+	for _, result := range results {
+		sum.add(result)
+	}
+	return sum, err
+}
+
+// runReplay counts its progress in dead letters that have been queued for delivery.
+func runReplay(ctx context.Context, t *task) (any, error) {
+	if t.pipeline == nil {
+		return nil, errJobNotRunning
+	}
+	total := len(t.request.Keys)
+	if total == 0 {
+		total, _ = t.builder.dlqOf(t.def).Count(ctx, t.def.id) // The replay reports a queue that cannot be read.
+	}
+	before := t.pipeline.Status().Counts.Replayed
+	saveProgress := func(ctx context.Context) {
+		done := int(t.pipeline.Status().Counts.Replayed - before)
+		t.saveProgress(ctx, operationProgress{Done: min(done, total), Total: total})
+	}
+	defer saveProgress(ctx)
+	stopSaving := every(ctx, time.Second, saveProgress)
+	defer stopSaving()
+
+	result, err := t.pipeline.Replay(ctx, t.request.Keys...)
+	return replayResult{Resolved: result.Resolved, Failed: result.Failed}, err
+}

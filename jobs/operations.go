@@ -1,0 +1,150 @@
+package jobs
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/google/uuid"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
+)
+
+// An operationKind is one kind of long work on a job. To add a kind, list it in [operationKinds].
+type operationKind struct {
+	// run does the work, and returns a result that encodes as JSON. After a restart or a
+	// failover it is called again from the beginning, so it must be safe to repeat.
+	run func(context.Context, *task) (result any, err error)
+	// takesLease is true if run takes the job's lease itself, and so needs no pipeline.
+	takesLease bool
+}
+
+const (
+	kindReplay     = "replay"
+	kindCheckpoint = "checkpoint"
+	kindErase      = "erase"
+)
+
+var operationKinds = map[string]operationKind{
+	kindReplay:     {run: runReplay},
+	kindCheckpoint: {run: runCheckpointMove, takesLease: true},
+	kindErase:      {run: runErase},
+}
+
+// An operationRequest holds the arguments of any kind of operation. It is stored, so it may only gain members.
+type operationRequest struct {
+	Keys     []couchflow.DocKey `json:"keys,omitempty"`
+	Position string             `json:"position,omitempty"`
+}
+
+// An operationProgress says how much of an operation is done, in units of its kind.
+type operationProgress struct {
+	Done  int `json:"done"`
+	Total int `json:"total"`
+}
+
+// A task is an operation that this process is running.
+type task struct {
+	builder *builder
+	def     *definition
+	request operationRequest
+	// pipeline is the job's running pipeline, or nil if the job is not running.
+	pipeline *pipeline
+	// saveProgress may be called from any goroutine.
+	saveProgress func(context.Context, operationProgress)
+}
+
+// An operationError is the stored form of the error that ended an operation.
+type operationError struct {
+	*failure
+	Code code `json:"code,omitempty"`
+}
+
+var errJobNotRunning = refuse(codeNotRunning,
+	"the job is not running, is a dry run, or halted during the replay; it replays its dead letters when it starts")
+
+// enqueue stores an operation for the process that has a job, and returns its ID. A job with
+// a shared source gets one operation for each of its workers, since each has its own share.
+func (r *reconciler) enqueue(ctx context.Context, job target, kind string, request operationRequest) (ids []string, err error) {
+	processes := r.overview(job).processes
+	if len(processes) == 0 {
+		processes = []string{r.cluster.id}
+	}
+	text, err := json.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	_, err = r.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error {
+		for _, process := range processes {
+			op := store.Operation{ID: uuid.NewString(), JobID: job.def.id, Kind: kind, Process: process, Request: string(text)}
+			ids = append(ids, op.ID)
+			if err := tx.Enqueue(ctx, op); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	return ids, err
+}
+
+// operate enqueues an operation, waits for it, and returns the result of each process that ran it.
+// If ctx ends, the operation goes on.
+func operate[Result any](ctx context.Context, r *reconciler, job target, kind string, request operationRequest) ([]Result, error) {
+	ids, err := r.enqueue(ctx, job, kind, request)
+	if err != nil {
+		return nil, err
+	}
+	var results []Result
+	var failures []error
+	for _, id := range ids {
+		var result Result
+		err := r.awaitOperation(ctx, id, &result)
+		if err == nil {
+			results = append(results, result)
+		} else if codeOf(err) != codeNotRunning { // One worker that has halted does not fail the others' work.
+			failures = append(failures, err)
+		}
+	}
+	if len(results)+len(failures) == 0 {
+		return nil, errJobNotRunning
+	}
+	return results, errors.Join(failures...)
+}
+
+// awaitOperation waits for an operation to end. It then decodes its result, or returns its error.
+func (r *reconciler) awaitOperation(ctx context.Context, id string, result any) error {
+	var op store.Operation
+	err := poll(ctx, func() (isDone bool, err error) {
+		var exists bool
+		op, exists, err = r.cluster.store.Operation(ctx, id)
+		isDone = err == nil && (!exists || op.State.IsFinal())
+		if err == nil && !isDone && r.hasEnded.Load() {
+			err = couchflow.ErrNotRunning
+		}
+		return isDone, err
+	})
+	if err != nil {
+		return refuse(codeUnavailable, "the operation %s goes on, but waiting for it failed: %w", id, err)
+	}
+	switch op.State {
+	case store.Succeeded:
+		return json.Unmarshal([]byte(op.Result), result)
+	case store.Failed:
+		return errorOf(op)
+	}
+	return refuse(codeCanceled, "the operation %s was canceled", id)
+}
+
+// errorOf returns the error of an operation that has failed.
+func errorOf(op store.Operation) error {
+	stored := operationError{failure: &failure{}}
+	if err := json.Unmarshal([]byte(op.Error), &stored); err != nil {
+		return fmt.Errorf("the operation %s has failed, and its error cannot be read: %w", op.ID, err)
+	}
+	if stored.Code != "" {
+		return &refusal{stored.Code, stored.asError(op.JobID)}
+	}
+	return stored.asError(op.JobID)
+}

@@ -1,0 +1,180 @@
+package jobs
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/couchflow/couchflow/jobs/internal/reconcile"
+	"github.com/couchflow/couchflow/metrics"
+)
+
+var stateSizeGauge = metrics.Gauge{Name: "state_size_bytes", Help: "The size of the checkpoints, dead letters and job documents."}
+
+// A reconciler makes this process run what the plan says, for one call of Run or CatchUp.
+// Only its own goroutine starts and stops jobs, and that goroutine does no I/O.
+type reconciler struct {
+	ctx        context.Context // its end drains all jobs
+	registry   *registry
+	cluster    *cluster
+	supervisor *supervisor
+	executor   *executor
+	history    history
+
+	progress atomic.Pointer[progress]
+	hasEnded atomic.Bool
+}
+
+// A progress says how far the reconciler has come: it is its latest decision, with the plan behind it.
+type progress struct {
+	plan *plan
+	reconcile.Decision
+}
+
+func newReconciler(ctx context.Context, registry *registry, builder *builder, cluster *cluster, untilCaughtUp bool) *reconciler {
+	r := &reconciler{
+		ctx:        ctx,
+		registry:   registry,
+		cluster:    cluster,
+		supervisor: &supervisor{builder: builder, registry: registry, untilCaughtUp: untilCaughtUp},
+		executor:   newExecutor(ctx, builder, cluster),
+	}
+	r.progress.Store(&progress{plan: &plan{}})
+	return r
+}
+
+// isRunning is false from the moment when the reconciler begins to shut down. r may be nil.
+func (r *reconciler) isRunning() bool { return r != nil && r.ctx.Err() == nil && !r.hasEnded.Load() }
+
+// run reconciles until the context has ended and all jobs have drained, or until they have caught up.
+func (r *reconciler) run() {
+	r.logPausedJobs()
+	isIdle := r.step()
+	stopBackground := r.startBackground()
+	stopWaking := context.AfterFunc(r.ctx, r.registry.changed.send)
+	defer stopWaking()
+
+	for !isIdle || r.ctx.Err() == nil && !r.supervisor.untilCaughtUp {
+		<-r.registry.changed
+		isIdle = r.step()
+	}
+
+	r.hasEnded.Store(true)
+	r.supervisor.runs.Wait()
+	r.executor.stop()
+	stopBackground()
+	r.cluster.leave(r.ctx)
+	for _, job := range r.registry.current().targets {
+		job.runner.update(func(run *runStatus) { run.isHeld = false })
+		job.runner.replaceGauge(nil)
+	}
+}
+
+// startBackground starts the work beside the reconciler's loop. It goes on through the
+// shutdown, so that peers see the drain and can cut it short.
+func (r *reconciler) startBackground() (stop func()) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(r.ctx))
+	var syncing sync.WaitGroup
+	syncing.Go(func() { r.cluster.syncLoop(ctx, r.report) })
+	stopSampling := every(ctx, sampleInterval, func(context.Context) { r.sampleHistory() })
+	stopPruning := every(ctx, time.Hour, r.executor.deleteOldOperations)
+	stopGauge := r.supervisor.builder.env.Metrics.Watch(stateSizeGauge, func() (float64, bool) {
+		ctx, cancel := context.WithTimeout(ctx, readTimeout)
+		defer cancel()
+		size, err := r.cluster.store.Size(ctx)
+		return float64(size), err == nil
+	})
+	return func() {
+		stopGauge()
+		stopPruning()
+		stopSampling()
+		cancel()
+		syncing.Wait()
+	}
+}
+
+func (r *reconciler) logPausedJobs() {
+	p := r.registry.current()
+	for _, job := range p.sorted() {
+		if job.def.isEnabled && job.mode.IsStopped() {
+			r.supervisor.builder.logger(job.def).WarnContext(r.ctx, "the job was stopped through the API, and stays so until it is started there")
+		}
+	}
+	if p.desired.IsOffline {
+		r.cluster.log.WarnContext(r.ctx, "all jobs were taken offline through the API, and stay so until /api/_online is posted to")
+	}
+}
+
+// step makes one decision, and carries it out. It reports whether no job has a run.
+func (r *reconciler) step() (isIdle bool) {
+	p := r.registry.current()
+	input := reconcile.Input{
+		Self:           r.cluster.id,
+		IsStarted:      p.isStarted,
+		SharesJobs:     !r.cluster.store.IsSQLite() && !r.supervisor.untilCaughtUp,
+		IsCutOff:       r.cluster.isCutOff(),
+		IsShuttingDown: r.ctx.Err() != nil,
+	}
+	for id, peer := range r.cluster.peerReports() {
+		input.Peers = append(input.Peers, peer.process(id))
+	}
+	isIdle = true
+	for _, job := range p.targets {
+		facts := job.facts()
+		input.Jobs = append(input.Jobs, facts)
+		isIdle = isIdle && !facts.IsActive
+	}
+
+	decision := reconcile.Decide(input)
+	r.apply(p, decision)
+	next := &progress{plan: p, Decision: decision}
+	if next.differsFrom(r.progress.Swap(next)) {
+		r.cluster.reportChanged.send()
+	}
+	r.executor.step(p, r.isRunning(), r.overview)
+	return isIdle && len(decision.Pending) == 0
+}
+
+func (r *reconciler) apply(p *plan, decision reconcile.Decision) {
+	var drained []string
+	for id, action := range decision.Actions {
+		job := p.targets[id]
+		switch action {
+		case reconcile.Start:
+			r.supervisor.start(r.ctx, job)
+		case reconcile.Drain:
+			r.supervisor.stop(job, true)
+		case reconcile.Stop:
+			r.supervisor.stop(job, false)
+		case reconcile.Kill:
+			r.supervisor.kill(job)
+		case reconcile.Release:
+			r.supervisor.release(job)
+			if job.isRemoved {
+				drained = append(drained, id)
+			}
+		}
+	}
+	if len(drained) > 0 {
+		r.registry.forget(drained)
+	}
+}
+
+// differsFrom reports whether peers should hear of this progress before the next regular report.
+func (p *progress) differsFrom(old *progress) bool {
+	return p.plan.version != old.plan.version || !maps.Equal(p.Pending, old.Pending) ||
+		!maps.Equal(p.Self.CanRun, old.Self.CanRun) || !maps.Equal(p.Self.Holds, old.Self.Holds)
+}
+
+// awaitLocal waits until this process has started or stopped the given jobs as the present plan says.
+func (r *reconciler) awaitLocal(ids []string) {
+	version := r.registry.current().version
+	_ = poll(context.Background(), func() (bool, error) { // This poll cannot fail.
+		p := r.progress.Load()
+		isPending := slices.ContainsFunc(ids, func(id string) bool { return p.Pending[id] })
+		return r.hasEnded.Load() || p.plan.version >= version && !isPending, nil
+	})
+}

@@ -1,0 +1,169 @@
+package jobs
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/attach"
+)
+
+var errCutOff = errors.New("this replica cannot reach the state's database, so it does not know where the job runs")
+
+// A snapshot is a job's status, with the details that the API shows beside it.
+type snapshot struct {
+	Status
+	def *definition
+	at  time.Time
+	// processes are the IDs of the processes whose status this is.
+	processes    []string
+	isHeld       bool
+	needsRestart bool
+	attachments  *attach.Report // nil if the job has none
+}
+
+// localSnapshot returns what a job is doing in this process.
+func localSnapshot(job target) snapshot {
+	def := job.def
+	run := job.runner.snapshot()
+	s := snapshot{def: def, at: time.Now(), isHeld: run.isHeld, needsRestart: run.isActive() && !run.def.runsLike(def)}
+	s.Status = Status{
+		ID: def.id, Name: def.name, Enabled: def.isEnabled, State: run.state, Since: run.since,
+		Err: run.err, RestartAt: run.restartAt, Restarts: run.restarts, Pipeline: run.pipelineStatus(def.id),
+	}
+	if run.pipeline != nil && run.pipeline.components.Attachments != nil {
+		s.attachments = new(run.pipeline.components.Attachments.Report())
+	}
+	switch {
+	case s.State == StateIdle && job.isPaused():
+		s.State = StateStopped
+	case s.State == StateStopped && run.isHeld && run.isCanceled:
+		s.State = StateRunning // The job is between the two runs of a restart.
+	}
+	return s
+}
+
+// isActive is true until the job has drained, and while it waits to retry.
+func (s snapshot) isActive() bool { return s.State == StateRunning || !s.RestartAt.IsZero() }
+
+// isPresent is true if the process holds the job, or is still draining it.
+func (s snapshot) isPresent() bool { return s.isHeld || s.isActive() }
+
+// overview returns what a job is doing, in whichever processes have it.
+func (r *reconciler) overview(job target) snapshot {
+	local := localSnapshot(job)
+	present := r.presentSnapshots(local)
+	s := local
+	switch {
+	case len(present) > 0 && job.def.isShared:
+		s = present[0]
+		for _, other := range present[1:] {
+			s.add(other)
+		}
+	case len(present) > 0:
+		s = slices.MaxFunc(present, compareClaims)
+	case job.isWanted() && r.isRunning(): // The job is on its way to a process.
+		s.State = StateRunning
+		s.Err = nil
+		s.Pipeline.State = couchflow.StateStandby
+		s.Pipeline.Warnings = nil // They are from an earlier run.
+		if r.cluster.isCutOff() {
+			s.Pipeline.State = couchflow.StateRetrying
+			s.Pipeline.LastError = errCutOff
+			s.Pipeline.LastErrorAt = time.Now()
+		}
+	}
+	if !r.cluster.store.IsSQLite() {
+		s.Replicas = slices.Sorted(slices.Values(s.processes))
+	}
+	return s
+}
+
+// presentSnapshots returns a snapshot from each process that holds or is draining the job, this process first.
+func (r *reconciler) presentSnapshots(local snapshot) []snapshot {
+	var present []snapshot
+	if local.isPresent() {
+		local.processes = []string{r.cluster.id}
+		present = append(present, local)
+	}
+	if local.def.isDryRun || r.cluster.isCutOff() {
+		return present
+	}
+	peers := r.cluster.peerReports()
+	for _, id := range slices.Sorted(maps.Keys(peers)) {
+		if reported, ok := peers[id].Jobs[local.ID]; ok {
+			s := reported.snapshot(local.def)
+			s.processes = []string{id}
+			present = append(present, s)
+		}
+	}
+	return present
+}
+
+// compareClaims orders the processes that have one job by how much their status matters.
+func compareClaims(a, b snapshot) int {
+	return cmp.Or(cmp.Compare(a.claim(), b.claim()), cmp.Compare(a.Pipeline.Epoch, b.Pipeline.Epoch))
+}
+
+func (s snapshot) claim() int {
+	const draining, halted, waiting, delivering = 0, 1, 2, 3
+	switch {
+	case !s.isHeld:
+		return draining
+	case s.State != StateRunning:
+		return halted
+	case s.Pipeline.State == couchflow.StateStandby:
+		return waiting
+	}
+	return delivering
+}
+
+// add sums the figures of a job that runs in several processes, and keeps the worst news.
+// The report on attachments stays that of the first process.
+func (s *snapshot) add(other snapshot) {
+	s.processes = append(s.processes, other.processes...)
+	s.Restarts += other.Restarts
+	s.needsRestart = s.needsRestart || other.needsRestart
+	if other.State == StateError && s.State != StateError {
+		s.State = StateError
+		s.Since = other.Since
+		s.Err = other.Err
+		s.RestartAt = other.RestartAt
+	}
+	addPipelineStatus(&s.Pipeline, other.Pipeline)
+}
+
+func addPipelineStatus(sum *couchflow.Status, other couchflow.Status) {
+	bestToWorst := []couchflow.State{couchflow.StateFollowing, couchflow.StateStarting, couchflow.StateCatchingUp, couchflow.StateRetrying}
+	if slices.Index(bestToWorst, other.State) > slices.Index(bestToWorst, sum.State) {
+		sum.State = other.State
+	}
+	if other.LastErrorAt.After(sum.LastErrorAt) {
+		sum.LastError = other.LastError
+		sum.LastErrorAt = other.LastErrorAt
+	}
+	if other.LastProgress.After(sum.LastProgress) {
+		sum.LastProgress = other.LastProgress
+	}
+	sum.Warnings = union(sum.Warnings, other.Warnings)
+	sum.CheckpointAge = max(sum.CheckpointAge, other.CheckpointAge)
+	sum.Backlog += other.Backlog
+	sum.Pending += other.Pending
+	sum.PendingBytes += other.PendingBytes
+	sum.Counts.Read += other.Counts.Read
+	sum.Counts.Replayed += other.Counts.Replayed
+	sum.Counts.Written += other.Counts.Written
+	sum.Counts.Skipped += other.Counts.Skipped
+	sum.Counts.Superseded += other.Counts.Superseded
+	sum.Counts.DeadLettered += other.Counts.DeadLettered
+	sum.Counts.Retries += other.Counts.Retries
+	for stage, counts := range sum.Stages {
+		counts.Calls += other.Stages[stage].Calls
+		counts.Time += other.Stages[stage].Time
+		counts.Errors += other.Stages[stage].Errors
+		sum.Stages[stage] = counts
+	}
+}

@@ -1,0 +1,87 @@
+package jobs
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+const (
+	// writeTimeout limits one change of the state.
+	writeTimeout = 10 * time.Second
+	// readTimeout limits a read that a request can do without, so that the status of
+	// jobs stays in reach while the database is not.
+	readTimeout = 2 * time.Second
+)
+
+// withoutCaller returns the context for a change that must complete even if its caller goes away.
+func withoutCaller(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
+}
+
+// sleep waits for a time, and reports false if ctx ends first.
+func sleep(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-time.After(duration):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// poll calls isDone, at first often and then ten times a second, until it returns true or an error.
+func poll(ctx context.Context, isDone func() (bool, error)) error {
+	for attempt := 1; ; attempt++ {
+		if done, err := isDone(); done || err != nil {
+			return err
+		}
+		if !sleep(ctx, flow.Backoff(attempt, time.Millisecond, 100*time.Millisecond)) {
+			return ctx.Err()
+		}
+	}
+}
+
+// every calls work at once and then at each interval, until ctx ends or stop is called. Stop waits for work to return.
+func every(ctx context.Context, interval time.Duration, work func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var worker sync.WaitGroup
+	worker.Go(func() {
+		work(ctx)
+		for sleep(ctx, interval) {
+			work(ctx)
+		}
+	})
+	return func() {
+		cancel()
+		worker.Wait()
+	}
+}
+
+// A signal wakes one goroutine. Signals that it has not received yet count as one.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// receive waits for the signal for at most a time, and reports whether it came.
+func (s signal) receive(ctx context.Context, timeout time.Duration) bool {
+	if len(s) > 0 {
+		<-s
+		return true
+	}
+	select {
+	case <-s:
+		return true
+	case <-time.After(timeout):
+	case <-ctx.Done():
+	}
+	return false
+}
