@@ -164,8 +164,7 @@ func (m *Manager) run(ctx context.Context, untilCaughtUp bool) error {
 	if err := r.cluster.join(ctx); err != nil {
 		return err
 	}
-	m.reconciler.Store(r)
-	r.run()
+	r.run(func() { m.reconciler.Store(r) })
 	m.reconciler.Store(nil)
 
 	var err error

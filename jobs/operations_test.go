@@ -25,7 +25,13 @@ func startStuckReplay(ctx context.Context, r *rig, h *hook) (route string, reply
 	r.api.Await("job", "dead_letters", "2")
 	testenv.Eventually(r.t, "the checkpoint has passed them", func() bool { return r.api.OK("GET /api/jobs/job/checkpoint").Get("position").Str != "" })
 
-	h.answers(func(req *http.Request) int { <-req.Context().Done(); return http.StatusServiceUnavailable })
+	h.answers(func(req *http.Request) int {
+		select {
+		case <-req.Context().Done():
+		case <-r.t.Context().Done():
+		}
+		return http.StatusServiceUnavailable
+	})
 	replies := make(chan *httptest.ResponseRecorder, 1)
 	go func() { replies <- r.serve(ctx, "POST /api/dlq/replay?job_id=job", "") }()
 	var op gjson.Result

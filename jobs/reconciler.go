@@ -49,10 +49,13 @@ func newReconciler(ctx context.Context, registry *registry, builder *builder, cl
 // isRunning is false from the moment when the reconciler begins to shut down. r may be nil.
 func (r *reconciler) isRunning() bool { return r != nil && r.ctx.Err() == nil && !r.hasEnded.Load() }
 
-// run reconciles until the context has ended and all jobs have drained, or until they have caught up.
-func (r *reconciler) run() {
+// run reconciles until the context has ended and all jobs have drained, or until they have
+// caught up. It calls onReady once it has started the jobs and told its peers.
+func (r *reconciler) run(onReady func()) {
 	r.logPausedJobs()
 	isIdle := r.step()
+	_ = r.cluster.sync(r.ctx, true, r.report) // The sync loop tries again, and logs a failure.
+	onReady()
 	stopBackground := r.startBackground()
 	stopWaking := context.AfterFunc(r.ctx, r.registry.changed.send)
 	defer stopWaking()
