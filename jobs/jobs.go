@@ -164,7 +164,8 @@ func (m *Manager) run(ctx context.Context, untilCaughtUp bool) error {
 	if err := r.cluster.join(ctx); err != nil {
 		return err
 	}
-	r.run(func() { m.reconciler.Store(r) })
+	m.reconciler.Store(r)
+	r.run()
 	m.reconciler.Store(nil)
 
 	var err error

@@ -25,6 +25,7 @@ type reconciler struct {
 	history    history
 
 	progress atomic.Pointer[progress]
+	isReady  atomic.Bool // it has started the jobs, and published its first report
 	hasEnded atomic.Bool
 }
 
@@ -46,16 +47,18 @@ func newReconciler(ctx context.Context, registry *registry, builder *builder, cl
 	return r
 }
 
-// isRunning is false from the moment when the reconciler begins to shut down. r may be nil.
-func (r *reconciler) isRunning() bool { return r != nil && r.ctx.Err() == nil && !r.hasEnded.Load() }
+// isRunning is true from when the reconciler is ready until it begins to shut down. r may be nil.
+func (r *reconciler) isRunning() bool {
+	return r != nil && r.isReady.Load() && r.ctx.Err() == nil && !r.hasEnded.Load()
+}
 
-// run reconciles until the context has ended and all jobs have drained, or until they have
-// caught up. It calls onReady once it has started the jobs and told its peers.
-func (r *reconciler) run(onReady func()) {
+// run reconciles until the context has ended and all jobs have drained, or until they have caught up.
+func (r *reconciler) run() {
 	r.logPausedJobs()
 	isIdle := r.step()
 	_ = r.cluster.sync(r.ctx, true, r.report) // The sync loop tries again, and logs a failure.
-	onReady()
+	r.isReady.Store(true)
+	r.registry.changed.send()
 	stopBackground := r.startBackground()
 	stopWaking := context.AfterFunc(r.ctx, r.registry.changed.send)
 	defer stopWaking()

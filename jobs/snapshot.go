@@ -65,7 +65,7 @@ func (r *reconciler) overview(job target) snapshot {
 		}
 	case len(present) > 0:
 		s = slices.MaxFunc(present, compareClaims)
-	case job.isWanted() && r.isRunning(): // The job is on its way to a process.
+	case job.isWanted() && r.ctx.Err() == nil && !r.hasEnded.Load(): // The job is on its way to a process.
 		s.State = StateRunning
 		s.Err = nil
 		s.Pipeline.State = couchflow.StateStandby

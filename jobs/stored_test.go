@@ -3,10 +3,12 @@ package jobs_test
 import (
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
@@ -42,4 +44,116 @@ func TestVersion1OfThePlacesIsWrittenAlike(t *testing.T) {
 	r.run().api.Await("orders", "status", "error")
 	assert.Equal(t, []string{`"orders" state "" "eu" {"version":1,"body":{"file":"config.json","destination":"ceea8fc71c28832eecc6809cc3d68332","letters":""}}`},
 		testsql.Table(t, r.cfg.DB, "SELECT id || ' ' || record FROM couchflow_records WHERE kind = 'places'"))
+}
+
+// loadReleasedState fills a state from the dump that the first release wrote, and returns that release's replies by path.
+func loadReleasedState(r *rig) map[string]gjson.Result {
+	engine := "sqlite"
+	if strings.Contains(r.state, "://") {
+		engine = "postgres"
+	}
+	dump, err := os.ReadFile("testdata/release1/state." + engine + ".sql")
+	require.NoError(r.t, err)
+	testsql.Exec(r.t, r.cfg.DB, string(dump))
+	replies, err := os.ReadFile("testdata/release1/replies.json")
+	require.NoError(r.t, err)
+	return gjson.GetBytes(replies, engine).Map()
+}
+
+func TestAStateThatTheFirstReleaseWroteOpensWhole(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		first := newProcess(t, state)
+		replies := loadReleasedState(first)
+		require.Contains(t, first.storedRecords(), "secret-output-token")
+
+		// Replicas that start together migrate once.
+		processes := []*rig{first, newProcess(t, state), newProcess(t, state)}
+		var starting sync.WaitGroup
+		for _, r := range processes {
+			r.cfg.Folder = r.dir
+			starting.Go(func() { r.open().run() })
+		}
+		starting.Wait()
+
+		const stable = "{job_id,name,dead_letters,source,output,dry_run}"
+		for path, reply := range replies {
+			want := reply.Get("body")
+			got := first.api.OK("GET " + path)
+			switch {
+			case path == "/_status":
+				want, got = want.Get("[status,online]"), got.Get("[status,online]")
+			case strings.HasSuffix(path, "/state"):
+				want, got = want.Get(stable), got.Get(stable)
+			case path == "/api/jobs":
+				want, got = want.Get("jobs.#.id"), got.Get("jobs.#.id")
+			case want.Get("state").Exists():
+				const document = "{id,name,enabled,managed_by,inputs,outputs,output_type,mapping,system}"
+				want, got = want.Get(document), got.Get(document)
+			}
+			require.JSONEq(t, want.Raw, got.Raw, path)
+		}
+		require.Equal(t, []string{"stopped-hooks"}, testsql.Table(t, first.cfg.DB, "SELECT name FROM couchflow_jobs WHERE mode = 'stopped'"))
+		require.NotContains(t, first.storedText(), "secret-")
+	})
+}
+
+func (r *rig) storedRecords() string {
+	return strings.Join(testsql.Table(r.t, r.cfg.DB, "SELECT record FROM couchflow_records"), "\n")
+}
+
+// The job's secrets must open without a key, and again once a key has encrypted them.
+func TestSecretsThatTheFirstReleaseStoredStillLogIn(t *testing.T) {
+	r, h := newRig(t), newHook(t)
+	r.state = testsql.Postgres(t)
+	r.lacksKey = true
+	r.open()
+	document := r.fill(`{"type":"job","id":"j","name":"job","inputs":[{"url":"SOURCE"}],"outputs":[` + h.output(withToken) + `]}`)
+	testsql.Exec(t, r.cfg.DB, "CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))",
+		`INSERT INTO couchflow_records VALUES ('job', 'j', '{"version":1,"body":`+document+`}')`)
+	r.run().requireDeliveryWithToken(h, "clear")
+	require.Contains(t, r.logs.String(), "the state holds secrets in the clear")
+
+	r.lacksKey = false
+	r.restart()
+	r.requireDeliveryWithToken(h, "encrypted")
+	require.NotContains(t, r.storedText(), "hunter2")
+
+	_, err := r.cfg.DB.ExecContext(t.Context(), `INSERT INTO couchflow_records VALUES ('stopped', 'j', '{"version":1,"body":true}')`)
+	require.ErrorContains(t, err, "couchflow_was_upgraded", "a replica of that release must not store what nothing reads")
+}
+
+func TestCheckReadsAStateThatIsNotMigratedAndLeavesItSo(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		r := newProcess(t, state)
+		testsql.Exec(t, r.cfg.DB, "CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))",
+			`INSERT INTO couchflow_records VALUES ('job', 'j', '{"version":1,"body":{"id":"j","name":"lacks-an-output"}}')`)
+		require.ErrorContains(t, r.Check(t.Context()), `job "j": inputs`)
+		require.Contains(t, r.storedRecords(), "lacks-an-output")
+	})
+}
+
+func TestTwoStoredJobsOfOneNameBothSurviveTheMigration(t *testing.T) {
+	r := newRig(t)
+	testsql.Exec(t, r.cfg.DB, "CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))")
+	for _, id := range []string{"a", "b"} {
+		document := r.fill(`{"id":"` + id + `","name":"twin","inputs":[{"url":"SOURCE"}],"outputs":[{"mode":"stdout"}]}`)
+		testsql.Exec(t, r.cfg.DB, `INSERT INTO couchflow_records VALUES ('job', '`+id+`', '{"version":1,"body":`+document+`}')`)
+	}
+	r.run().api.Await("a", "phase", "following")
+	require.Contains(t, r.api.Await("b", "status", "error").Get("error.message").Str, "rename one of them")
+	r.api.OK("PUT /api/jobs/a", `{"system":{"retry":{"max_retries":2}}}`)
+	r.api.OK("PUT /api/jobs/b", `{"name":"other"}`)
+	r.api.Await("other", "phase", "following")
+}
+
+func TestAStateOfALaterReleaseIsRefusedUntouched(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		r := newReplica(t, state)
+		r.create("job", `{"mode":"stdout"}`)
+		require.NoError(t, r.stop())
+		testsql.Exec(t, r.cfg.DB, "INSERT INTO couchflow_jobs_migrations (version_id, is_applied) VALUES (99, TRUE)")
+		require.ErrorContains(t, r.open().Run(t.Context()), "upgrade couchflow")
+		require.ErrorContains(t, r.Check(t.Context()), "upgrade couchflow")
+		require.Equal(t, []string{"new"}, testsql.Table(t, r.cfg.DB, "SELECT mode FROM couchflow_jobs"))
+	})
 }

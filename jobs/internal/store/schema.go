@@ -4,6 +4,8 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
+	"maps"
+	"slices"
 
 	"github.com/couchflow/couchflow/internal/state/sqltable"
 )
@@ -95,7 +97,8 @@ func moveVersion1Jobs(ctx context.Context, tx *sql.Tx) error {
 		return err
 	}
 	isTaken := map[string]bool{}
-	for id, job := range desired.Jobs {
+	for _, id := range slices.Sorted(maps.Keys(desired.Jobs)) { // In this order, the manager chooses which of two jobs keeps a name.
+		job := desired.Jobs[id]
 		// A damaged record moves as it is, without a name. So does the second job of one name,
 		// which that release could create. The manager reports both, and they can be fixed.
 		var record struct{ Body struct{ Name string } }
