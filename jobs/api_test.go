@@ -12,6 +12,7 @@ import (
 )
 
 func TestOpenAPIHasTheHandlersRoutes(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	require.NoError(t, r.api.Spec.Validate(t.Context()))
 	documented, _ := r.api.Operations()
@@ -24,6 +25,7 @@ func TestOpenAPIHasTheHandlersRoutes(t *testing.T) {
 }
 
 func TestJobIsACopyUntilItIsRefreshed(t *testing.T) {
+	t.Parallel()
 	r, first, second := newRig(t).run(), newHook(t), newHook(t)
 	r.db.Fill("a", 1)
 	input := r.fill(`{"id":"in","url":"SOURCE","host":"127.0.0.1","src":"couchdb","source_type":"couchdb","threads":2}`)
@@ -67,6 +69,7 @@ func TestJobIsACopyUntilItIsRefreshed(t *testing.T) {
 }
 
 func TestListIsReplacedWholeOrNotAtAll(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	ids := func() string { return r.api.OK("GET /api/outputs_stdout").Get("src.#.id").Raw }
 	r.api.OK("POST /api/outputs_stdout", `{"src":[{"id":"a"},{"id":"b"}]}`)
@@ -79,6 +82,7 @@ func TestListIsReplacedWholeOrNotAtAll(t *testing.T) {
 }
 
 func TestDeadLetters(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t), newHook(t)
 	r.db.Fill("doc", 4)
 	r.db.Put("a/b \x00é", `"big":12345678901234567890123`)
@@ -125,6 +129,7 @@ func TestDeadLetters(t *testing.T) {
 }
 
 func TestDeadLettersLeaveByAgeOnlyIfAsked(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	r.db.Fill("doc", 1)
 	h.always(http.StatusBadRequest)
@@ -137,6 +142,7 @@ func TestDeadLettersLeaveByAgeOnlyIfAsked(t *testing.T) {
 }
 
 func TestCheckpointMovesOnlyWhileTheJobIsStopped(t *testing.T) {
+	t.Parallel()
 	for _, keys := range []string{`"store":"state"`, `"store":"source"`, `"file":"at.json","client_id":"blue"`} {
 		r := newRig(t)
 		r.db.Fill("old", 3)
@@ -165,6 +171,7 @@ func TestCheckpointMovesOnlyWhileTheJobIsStopped(t *testing.T) {
 }
 
 func TestCheckNamesEachFailureAndWritesNothing(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	id := r.create("job", `{"mode":"postgres","host":"127.0.0.1","port":"1","database":"d","user":"u","password":"hunter2"}`)
 	r.db.Must(http.MethodDelete, "", "")

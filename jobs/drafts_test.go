@@ -12,6 +12,7 @@ import (
 )
 
 func TestDraftsAreCheckedAndNotSaved(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	assert.Equal(t, "ok", r.api.OK("POST /api/drafts/inputs_changes/test", r.fill(`{"url":"SOURCE"}`)).Get("status").Str)
 	assert.Equal(t, `["source"]`, r.api.OK("POST /api/drafts/inputs_changes/test", r.fill(`{"url":"SOURCE_gone"}`)).Get("failures.#.stage").Raw)
@@ -25,6 +26,7 @@ func TestDraftsAreCheckedAndNotSaved(t *testing.T) {
 }
 
 func TestADraftTakesNoStoredSecretToAnotherAddress(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	const input = `{"id":"in","url":%q,"auth":{"username":"u","password":%q}}`
 	r.api.OK("PUT /api/inputs_changes/in", fmt.Sprintf(input, "http://127.0.0.1:1/db", "secret"))
@@ -37,6 +39,7 @@ func TestADraftTakesNoStoredSecretToAnotherAddress(t *testing.T) {
 }
 
 func TestAMappingIsInferredFromSamplesAndPreviewed(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	r.db.Put("huge", `"text":"`+strings.Repeat("x", 600_000)+`"`)
 	r.db.Put("a", `"type":"order","total":12345678901234567890.5,"items":["x","y"]`)
@@ -64,6 +67,7 @@ func TestAMappingIsInferredFromSamplesAndPreviewed(t *testing.T) {
 }
 
 func TestHistoryAndStagesFollowAJob(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	h.answers(func(r *http.Request) int {
 		return map[bool]int{false: http.StatusOK, true: http.StatusUnprocessableEntity}[strings.Contains(r.URL.Path, "bad")]

@@ -13,6 +13,7 @@ import (
 )
 
 func TestEraseTakesOutRowsFilesAndDeadLetters(t *testing.T) {
+	t.Parallel()
 	for _, state := range []string{"running", "stopped"} {
 		t.Run(state, func(t *testing.T) {
 			r := newRig(t)
@@ -47,6 +48,7 @@ func TestEraseTakesOutRowsFilesAndDeadLetters(t *testing.T) {
 }
 
 func TestEraseRefusesABadRequest(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	r.create("job", h.output())
 	for body, want := range map[string]string{
@@ -64,6 +66,7 @@ func TestEraseRefusesABadRequest(t *testing.T) {
 }
 
 func TestEraseThroughAnotherReplica(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	id := owner.create("job", h.output(`,"data_error_action":"dlq"`))
@@ -81,6 +84,7 @@ func TestEraseThroughAnotherReplica(t *testing.T) {
 }
 
 func TestOnUnmatchedChoosesWhoGetsRemovals(t *testing.T) {
+	t.Parallel()
 	for processing, want := range map[string]int{`{}`: 1, `{"on_unmatched":"keep"}`: 2, `{"ignore_remove":true}`: 2} {
 		r := newRig(t)
 		file := `{` + gateway + `"changes_feed":{"selector":{"open":true}},"processing":` + processing + `,
@@ -97,6 +101,7 @@ func TestOnUnmatchedChoosesWhoGetsRemovals(t *testing.T) {
 }
 
 func TestErasedDeadLetterIsGoneFromTheStateFile(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	id := r.create("job", h.output(`,"data_error_action":"dlq"`))
 	h.always(http.StatusUnprocessableEntity)

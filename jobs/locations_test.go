@@ -12,6 +12,7 @@ import (
 )
 
 func TestTwoFilesDoNotShareACheckpointByAccident(t *testing.T) {
+	t.Parallel()
 	r, hook := newRig(t), newHook(t)
 	r.db.Put("doc", `"n":1`)
 	run := func(file, path, more string) error {
@@ -36,6 +37,7 @@ func TestTwoFilesDoNotShareACheckpointByAccident(t *testing.T) {
 }
 
 func TestTheCheckSeesACheckpointOfAnotherFeed(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.db.Put("doc", `"n":1`)
 	const job = `{` + gateway + `"output":{"mode":"stdout"}`
@@ -47,6 +49,7 @@ func TestTheCheckSeesACheckpointOfAnotherFeed(t *testing.T) {
 }
 
 func TestDeadLettersAreNotLeftBehindByANewPath(t *testing.T) {
+	t.Parallel()
 	r, hook := newRig(t), newHook(t)
 	r.cfg.Folder = t.TempDir()
 	r.open().run().db.Put("doc", `"n":1`)

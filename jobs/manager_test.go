@@ -31,6 +31,7 @@ func (r *rig) add(id string, sink couchflow.SinkFunc, more ...couchflow.Option) 
 func discard(context.Context, couchflow.Batch) error { return nil }
 
 func TestOnlyATransientFailureRestartsAndNoneTouchesAnotherJob(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.db.Fill("doc", 3)
 	var isDown atomic.Bool
@@ -69,6 +70,7 @@ func TestOnlyATransientFailureRestartsAndNoneTouchesAnotherJob(t *testing.T) {
 }
 
 func TestStopDrainsAndKillDoesNot(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.db.Fill("doc", 1)
 	entered, release := make(chan struct{}, 8), make(chan struct{})
@@ -103,6 +105,7 @@ func TestStopDrainsAndKillDoesNot(t *testing.T) {
 }
 
 func TestWhatAnOperatorChoseOutlastsTheProcess(t *testing.T) {
+	t.Parallel()
 	for name, state := range map[string]func(*testing.T) string{"SQLite": nil, "PostgreSQL": func(t *testing.T) string { return testsql.Postgres(t) }} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -141,6 +144,7 @@ func TestWhatAnOperatorChoseOutlastsTheProcess(t *testing.T) {
 }
 
 func TestRenamingLosesNothing(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	h.always(http.StatusUnprocessableEntity)
 	r.db.Fill("doc", 2)
@@ -160,6 +164,7 @@ func TestRenamingLosesNothing(t *testing.T) {
 }
 
 func TestApplyDisturbsOnlyWhatChanged(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.write("map.json", `{"output_format":"json","mapping":{"n":"$.n"}}`)
 	file := func(pipelines string) string {
@@ -208,6 +213,7 @@ func TestCatchUpWaitsForAllAndReturnsTheirFailures(t *testing.T) {
 }
 
 func TestRacingControlsLeaveOneRun(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.add("job", discard)
 	r.run()
@@ -229,6 +235,7 @@ func TestRacingControlsLeaveOneRun(t *testing.T) {
 }
 
 func TestDocumentThatCannotRunAnyMoreFailsAloneAndCanBeFixed(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.cfg.Folder = r.dir
 	r.open().run()
@@ -248,6 +255,7 @@ func TestDocumentThatCannotRunAnyMoreFailsAloneAndCanBeFixed(t *testing.T) {
 
 // Every later release must open these rows.
 func TestStoredRecordsOfFormat1(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	_, err := r.cfg.DB.ExecContext(t.Context(), r.fill(`
 		CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id));
@@ -269,6 +277,7 @@ func TestStoredRecordsOfFormat1(t *testing.T) {
 }
 
 func TestDeleteCountsTheDeadLettersOfTheDrain(t *testing.T) {
+	t.Parallel()
 	r, hook := newRig(t).run(), newHook(t)
 	r.db.Put("doc", `"n":1`)
 	id := r.create("a", hook.output(`,"data_error_action":"dlq"`))
@@ -285,6 +294,7 @@ func TestDeleteCountsTheDeadLettersOfTheDrain(t *testing.T) {
 }
 
 func TestAnAutomaticRestartTakesARefreshedEntry(t *testing.T) {
+	t.Parallel()
 	r, old, moved := newRig(t).run(), newHook(t), newHook(t)
 	r.db.Put("doc", `"n":1`)
 	refreshed := make(chan struct{})
@@ -300,6 +310,7 @@ func TestAnAutomaticRestartTakesARefreshedEntry(t *testing.T) {
 }
 
 func TestAReloadRestartsAJobThatHasFailed(t *testing.T) {
+	t.Parallel()
 	r, hook := newRig(t), newHook(t)
 	r.db.Put("doc", `"n":1`)
 	hook.always(http.StatusUnauthorized)
@@ -317,6 +328,7 @@ func TestAReloadRestartsAJobThatHasFailed(t *testing.T) {
 }
 
 func TestFailuresAreInTheWordsOfTheConfig(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	err := r.catchUp(`{` + gateway + `"output":{"mode":"sqlite","path":"a.db"},"mapping":{"tables":[{"name":"t","primary_key":"id","columns":{"id":"$._id"}}]}}`)
 	require.ErrorContains(t, err, "set output.create_tables")
@@ -341,6 +353,7 @@ func (*panickingOutput) Open(env driver.Env) (couchflow.Sink, error) {
 }
 
 func TestAPanicInADriversCloseIsOnlyLogged(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, driver.Driver{Name: "odd", Output: func() driver.Output { return &panickingOutput{} }})
 	require.NoError(t, r.catchUp(`{`+gateway+`"output":{"mode":"odd"}}`))
 	require.Contains(t, r.logs.String(), "panic in a driver: closed")

@@ -74,9 +74,9 @@ func runErase(ctx context.Context, t *task) (any, error) {
 func eraseWith(ctx context.Context, built *pipeline, t *task) (erasureView, error) {
 	erasure, err := built.Erase(ctx, t.request.Keys...)
 	if _, hasBegun := errors.AsType[*couchflow.Error](err); hasBegun {
-		// With %v, the stored error keeps this whole message, and not only that of the first stage.
-		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; send the request again: %v", //nolint:errorlint // See above.
-			erasure.Rows, erasure.Objects, erasure.Files, erasure.DeadLetters, err)
+		// Without the wrapped error, the stored one keeps this whole message and not only that of one stage.
+		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; send the request again: %s",
+			erasure.Rows, erasure.Objects, erasure.Files, erasure.DeadLetters, err.Error())
 	}
 	if err != nil && couchflow.ClassOf(err) == couchflow.ClassFatal {
 		return erasureView{}, invalid("%w", err)

@@ -85,6 +85,7 @@ func TestAnOperationOfADeadProcessIsTakenOver(t *testing.T) {
 }
 
 func TestAnOperationFollowsItsJobToAnotherReplica(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	route, _ := startStuckReplay(t.Context(), owner, h)
@@ -107,6 +108,7 @@ func TestAnOperationCanBeCanceled(t *testing.T) {
 }
 
 func TestAReplayFailsWhenItsJobIsStopped(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	route, reply := startStuckReplay(t.Context(), r, newHook(t))
 	r.api.OK("POST /api/jobs/job/kill")
@@ -116,6 +118,7 @@ func TestAReplayFailsWhenItsJobIsStopped(t *testing.T) {
 }
 
 func TestOldOperationsAreDeleted(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	r.create("job", `{"mode":"stdout"}`)
 	r.api.OK("PUT /api/jobs/job/checkpoint", `{"position":"old"}`)

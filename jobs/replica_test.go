@@ -52,6 +52,7 @@ func (r *rig) awaitSpread(want ...int) {
 }
 
 func TestJobsSpreadOverReplicasAsTheyComeAndGo(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	a := newReplica(t, state)
 	for i := range 5 {
@@ -72,6 +73,7 @@ func TestJobsSpreadOverReplicasAsTheyComeAndGo(t *testing.T) {
 }
 
 func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	other := newReplica(t, state, owner)
@@ -122,6 +124,7 @@ func TestAnyReplicaShowsAndControlsEveryJob(t *testing.T) {
 }
 
 func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	job := func(name, more string) string {
 		return fmt.Sprintf(`{"name":%q,"gateway":{"url":"SOURCE"},"output":%s%s}`, name, h.output(), more)
@@ -145,6 +148,7 @@ func TestEachJobRunsWhateverJobsTheOtherReplicasHave(t *testing.T) {
 }
 
 func TestADrainIsSeenAndCanBeCutShortFromAnotherReplica(t *testing.T) {
+	t.Parallel()
 	for _, isShutdown := range []bool{false, true} {
 		state, h := testsql.Postgres(t), newHook(t)
 		h.answers(func(r *http.Request) int { <-r.Context().Done(); return http.StatusOK })
@@ -180,6 +184,7 @@ func newBusyReplica(t *testing.T, state string) *rig {
 }
 
 func TestADryRunThatIsMadeRealDelivers(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	a := newBusyReplica(t, state)
 	b := newReplica(t, state, a)
@@ -192,6 +197,7 @@ func TestADryRunThatIsMadeRealDelivers(t *testing.T) {
 }
 
 func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.db = state, a.cfg.Lease, a.db
@@ -205,6 +211,7 @@ func TestAJobStaysOffAReplicaThatCannotBuildIt(t *testing.T) {
 }
 
 func TestAReplicaIsControlledWhileItsPoolIsUsedUp(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	a, b := newBusyReplica(t, state), newRig(t)
 	b.state, b.cfg.Lease, b.cfg.LeaseDB, b.db = state, a.cfg.Lease, a.cfg.DB, a.db
@@ -223,6 +230,7 @@ func TestAReplicaIsControlledWhileItsPoolIsUsedUp(t *testing.T) {
 }
 
 func TestAReplicaThatCannotPublishGivesUpItsJobs(t *testing.T) {
+	t.Parallel()
 	testenv.FullOnly(t)
 	state, h := testsql.Postgres(t), newHook(t)
 	a := newBusyReplica(t, state)
@@ -259,6 +267,7 @@ func TestTwoReplicasAskedToCreateOneNameAnswer201And409(t *testing.T) {
 }
 
 func TestAJobThatIsDeletedAndCreatedAgainFailsOver(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	a := newReplica(t, state)
 	b := newReplica(t, state, a)
@@ -276,6 +285,7 @@ func TestAJobThatIsDeletedAndCreatedAgainFailsOver(t *testing.T) {
 }
 
 func TestAChangeCompletesAfterItsCallerHasGone(t *testing.T) {
+	t.Parallel()
 	state, h := testsql.Postgres(t), newHook(t)
 	owner := newReplica(t, state)
 	id := owner.create("job", h.output())
@@ -288,6 +298,7 @@ func TestAChangeCompletesAfterItsCallerHasGone(t *testing.T) {
 }
 
 func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {
+	t.Parallel()
 	state := testsql.Postgres(t)
 	a := newBusyReplica(t, state)
 	b := newReplica(t, state, a)

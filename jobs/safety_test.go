@@ -18,6 +18,7 @@ import (
 )
 
 func TestWhoIsServed(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	local, token := jobs.HandlerConfig{}, jobs.HandlerConfig{Token: "token"}
 	hooked := jobs.HandlerConfig{Authorize: func(r *http.Request) error {
@@ -68,6 +69,7 @@ func TestWhoIsServed(t *testing.T) {
 }
 
 func TestSecretsAreWriteOnly(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t).run(), newHook(t)
 	r.db.Fill("doc", 1)
 	for route, entry := range map[string]string{
@@ -99,6 +101,7 @@ func TestSecretsAreWriteOnly(t *testing.T) {
 }
 
 func TestStoredSecretIsNotSentToAChangedAddress(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	const sql = `"mode":"postgres","database":"d","username":"u","password":"********"`
 	r.api.OK("PUT /api/outputs_rdbms/a", `{`+strings.Replace(sql, "********", "hunter2", 1)+`,"host":"db.test","ssl":true}`)
@@ -157,7 +160,8 @@ func askForPassword(t *testing.T) (port int, received <-chan string) {
 	texts := make(chan string, 1)
 	go func() {
 		conn, err := listener.Accept()
-		if _ = listener.Close(); err != nil {
+		_ = listener.Close()
+		if err != nil {
 			return
 		}
 		defer func() { _ = conn.Close() }()
@@ -187,6 +191,7 @@ func TestPostgreSQLIsNotGivenTheProcesssPassword(t *testing.T) {
 }
 
 func TestJobFromTheAPIStaysInItsFolder(t *testing.T) {
+	t.Parallel()
 	r, outside := newRig(t), t.TempDir()
 	r.cfg.Folder = r.dir
 	r.open().run()
@@ -223,6 +228,7 @@ func TestJobFromTheAPIStaysInItsFolder(t *testing.T) {
 }
 
 func TestOddBodiesDoNotGetPastTheGuards(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	const stored = `"mode":"postgres","host":"127.0.0.1","user":"u","database":"d","ssl":true,"password":`
 	r.api.Call(200, "PUT /api/outputs_rdbms/out", `{`+stored+`"hunter2"}`)

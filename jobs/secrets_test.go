@@ -91,6 +91,7 @@ func TestALostKeyCostsOnlyTheSecrets(t *testing.T) {
 }
 
 func TestSQLiteGetsAPrivateKeyFileWithItsFirstSecret(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	r.api.OK("PUT /api/outputs_stdout/out", `{}`)
 	require.NoFileExists(t, r.state+".key")
@@ -101,6 +102,7 @@ func TestSQLiteGetsAPrivateKeyFileWithItsFirstSecret(t *testing.T) {
 }
 
 func TestPostgreSQLRefusesASecretWithoutAKey(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t), newHook(t)
 	r.state = testsql.Postgres(t)
 	r.lacksKey = true
@@ -116,6 +118,7 @@ func TestPostgreSQLRefusesASecretWithoutAKey(t *testing.T) {
 }
 
 func TestAnEncryptedRecordOpensOnlyUnderItsOwnID(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	r.api.OK("PUT /api/outputs_http/out", newHook(t).output(withToken))
 	testsql.Exec(t, r.cfg.DB, "UPDATE couchflow_records SET id = 'other'")
@@ -131,6 +134,7 @@ func TestAMalformedKeyIsRefusedWithoutBeingShown(t *testing.T) {
 }
 
 func TestAKeyFileThatIsDamagedIsNeverReplaced(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	keyFile := filepath.Join(r.state + ".key")
 	require.NoError(t, os.WriteFile(keyFile, []byte("damaged"), 0o600))

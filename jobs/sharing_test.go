@@ -12,6 +12,7 @@ import (
 )
 
 func TestJobKeepsUnmatchedDocumentsWhileAnotherSharesItsDestination(t *testing.T) {
+	t.Parallel()
 	const input = `{"url":"SOURCE","changes_feed":{"selector":{"kind":%q}}%s}`
 	for name, tt := range map[string]struct {
 		ownInput, otherInput, otherJob, path, otherPath string

@@ -16,6 +16,7 @@ import (
 const jobToStdout = `{"name":"job",` + gateway + `"output":{"mode":"stdout"},"checkpoint":{"interval":0}}`
 
 func TestCatchUpBesideARunningWorkerHaltsNothing(t *testing.T) {
+	t.Parallel()
 	worker := newRig(t)
 	worker.apply(jobToStdout)
 	worker.run()
@@ -37,6 +38,7 @@ func TestCatchUpBesideARunningWorkerHaltsNothing(t *testing.T) {
 }
 
 func TestASecondWorkerOnSQLiteWaitsAndTakesOver(t *testing.T) {
+	t.Parallel()
 	first := newRig(t)
 	first.apply(jobToStdout)
 	first.run().db.Put("one", `"n":1`)
@@ -55,6 +57,7 @@ func TestASecondWorkerOnSQLiteWaitsAndTakesOver(t *testing.T) {
 }
 
 func TestARestartAfterACrashOnSQLiteWaitsForNothing(t *testing.T) {
+	t.Parallel()
 	r := newRig(t).run()
 	r.create("job", `{"mode":"stdout"}`)
 	require.NoError(t, r.stop())
@@ -64,6 +67,7 @@ func TestARestartAfterACrashOnSQLiteWaitsForNothing(t *testing.T) {
 }
 
 func TestJobsResumeOnceAFullStateHasRoomAgain(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.cfg.DB.SetMaxOpenConns(1) // The limit on pages holds for one connection.
 	h := newHook(t)

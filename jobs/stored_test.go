@@ -15,6 +15,7 @@ import (
 
 // The sample is what a release has stored, and may never change.
 func TestVersion1OfTheStateOpensWhole(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.state = testsql.Postgres(t)
 	db := testsql.OpenPostgres(t, r.state)
@@ -38,6 +39,7 @@ func TestVersion1OfTheStateOpensWhole(t *testing.T) {
 
 // Under another id or digest, a later release would take a job or its destination for a new one.
 func TestVersion1OfThePlacesIsWrittenAlike(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.apply(`{"name":"orders",` + gateway + `"checkpoint":{"client_id":"eu"},"output":{"mode":"postgres","retry":{"max_retries":1},
 		"host":"127.0.0.1","port":1,"database":"shop","schema":"sales","table":"docs","username":"app","password":"secret","ssl":false,"pool_max":2}}`)
@@ -103,6 +105,7 @@ func (r *rig) storedRecords() string {
 
 // The job's secrets must open without a key, and again once a key has encrypted them.
 func TestSecretsThatTheFirstReleaseStoredStillLogIn(t *testing.T) {
+	t.Parallel()
 	r, h := newRig(t), newHook(t)
 	r.state = testsql.Postgres(t)
 	r.lacksKey = true
@@ -133,6 +136,7 @@ func TestCheckReadsAStateThatIsNotMigratedAndLeavesItSo(t *testing.T) {
 }
 
 func TestTwoStoredJobsOfOneNameBothSurviveTheMigration(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	testsql.Exec(t, r.cfg.DB, "CREATE TABLE couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))")
 	for _, id := range []string{"a", "b"} {

@@ -23,10 +23,13 @@ const (
 // lockRetryInterval is how often a job asks for a lock that another process holds.
 const lockRetryInterval = 250 * time.Millisecond
 
-var (
-	restartsCounter = metrics.Counter{Name: "job_restarts_total", Unit: "{restart}", Help: "Times that a job was started again after a transient failure."}
-	failedGauge     = metrics.Gauge{Name: "job_failed", Unit: "{job}", Help: "1 if a job is halted by a failure that no retry can cure, else 0."}
-)
+var restartsCounter = metrics.Counter{
+	Name: "job_restarts_total", Unit: "{restart}", Help: "Times that a job was started again after a transient failure.",
+}
+
+var failedGauge = metrics.Gauge{
+	Name: "job_failed", Unit: "{job}", Help: "1 if a job is halted by a failure that no retry can cure, else 0.",
+}
 
 // A supervisor starts and ends the runs of jobs, and restarts a pipeline after a transient failure.
 type supervisor struct {

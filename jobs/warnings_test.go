@@ -19,6 +19,7 @@ func newNorthOnlyGateway(t *testing.T) *testenv.Couch {
 }
 
 func TestChannelThatIsNotGrantedIsAWarningUntilItIsGranted(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.db = newNorthOnlyGateway(t)
 	r.apply(jobWithTwoChannels)
@@ -41,6 +42,7 @@ func TestChannelThatIsNotGrantedIsAWarningUntilItIsGranted(t *testing.T) {
 }
 
 func TestEveryReplicaShowsTheWarningsOfAJob(t *testing.T) {
+	t.Parallel()
 	state, db := testsql.Postgres(t), newNorthOnlyGateway(t)
 	var replicas []*rig
 	for range 2 {
