@@ -1,26 +1,28 @@
-// Package driver says how config reaches a source, a sink or a store. Ours are in its
-// sub-packages, so that a program links only those that it hands in, and alldrivers
-// has them all.
+// Package driver connects config to a source, a sink or a store. This module's drivers are
+// in its sub-packages, so that a program links only the drivers that it hands in. Package
+// alldrivers has them all.
 //
-// A driver's settings are a struct, whose tags name its keys. They drive the reading
-// of config, its errors, its JSON Schema and the hiding of secrets:
+// A driver's settings are a struct whose tags name its keys. The tags control how config is
+// decoded, its errors, its JSON Schema and the hiding of secrets:
 //
 //	json:"port"        the key
-//	alias:"a b"        its other spellings
-//	doc:"The port."    its description
-//	default:"5432"     its value if it is absent
-//	enum:"a,b"         its choices, in lower case
-//	min:"-1"           its least value, by default 0
-//	as:"Port"          what the errors of Open call it, by default the field's name
-//	is:"required,..."  any of these:
-//	    required   it must be given
-//	    main       the dashboard shows it at once, as it does those that are required
-//	    secret     the API never shows it
-//	    address    it decides where secrets are sent, so they must be given again with a new value
-//	    blank      "" is a value of it, and does not stand for the default
-//	    path       it is a file's path, which is resolved and, for a job made through the API, confined
-//	    folder     it is a folder's, likewise
-//	    file       it is a path that is read: it must exist, and a reload notices new content
+//	alias:"a b"        other spellings of the key
+//	doc:"The port."    the description
+//	default:"5432"     the value if the key is absent
+//	enum:"a,b"         the choices, in lower case
+//	min:"-1"           the lowest value, by default 0
+//	as:"Port"          the Field of a [couchflow.FieldError] about the key, by default the Go name
+//	is:"required,..."  any of these traits:
+//	    required     the key must be given
+//	    main         the dashboard shows the key at once, like the required keys
+//	    secret       the API never shows the value
+//	    address      the value decides where secrets are sent, so a new value needs them given again
+//	    destination  the value decides where an output writes, so jobs that differ in it share no documents
+//	    blank        "" is a value, and does not stand for the default
+//	    path         the path of a file; it is resolved and, in a job made through the API, confined
+//	    folder       the path of a directory, treated likewise
+//	    file         a path that is read: it must exist, and a reload notices new content
+//	    config_only  a job made through the API may not have the key
 //
 // A field may be a string, a bool, a number, a slice or a map of those, or a struct.
 // A time.Duration is in seconds, or in milliseconds if its key ends in _ms.
@@ -32,12 +34,14 @@ import (
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
-// A Driver makes some parts reachable under one name. Each of its functions that is
-// set returns a pointer to new, empty settings.
+// A Driver makes a source, an output, a store or a transform available under one name.
+// Source, Output and Store, where they are set, return a pointer to new, empty settings.
 type Driver struct {
-	// Name is in lower case, and is no key of an output; none will ever start with x_.
-	// Of two drivers with one name the later counts, so put your own after ours.
+	// Name is in lower case, and must not be a key of an output. No key will ever start with x_.
+	// If two drivers have one name, the later is used, so put your own last.
 	Name string
+	// Aliases are other values of output.mode that choose the driver.
+	Aliases []string
 	// Source serves gateway.src, with the settings in gateway.NAME.
 	Source func() Source
 	// Output serves output.mode, with the settings in output.NAME or beside the mode.
@@ -48,14 +52,39 @@ type Driver struct {
 	// Transform is a function that mappings can call.
 	Transform mapping.Func
 
-	// OutputType is the API's list for its outputs: "rdbms", "http", "stdout" or, by
-	// default, "cloud". Only those of "rdbms" are given a mapping's tables.
+	// OutputType names the API's list for the driver's outputs: "rdbms", "http", "stdout"
+	// or, by default, "cloud".
 	OutputType string
+	// Capabilities say what the output can do. If none is set, they follow from OutputType:
+	// TableMappings and SoftDeletes for "rdbms", RetryStatuses for "http", KeepsNoCopy for "stdout".
+	Capabilities Capabilities
+	// CheckCaveat says what a successful check of the output leaves untested, if anything.
+	// The API shows it as a warning.
+	CheckCaveat string
 }
 
-// These are settings that can open their part. Open does no I/O beyond reading the
-// files that they name, and returns all their mistakes, each on a line. It is also
-// called just to find those. What it returns is closed if it is an io.Closer.
+// Capabilities say which config an output accepts.
+//
+// Whatever depends on a driver's settings is declared by the component that Open returns, as
+// it is without config. A sink declares that it mirrors documents as a [couchflow.Mirror], and
+// which attachment links it keeps as a [couchflow.LinkChecker]. A source declares that its
+// changes have one origin as a [couchflow.SingleOrigin].
+type Capabilities struct {
+	// TableMappings allows a mapping with tables, which arrives in [Env.Mapping].
+	TableMappings bool
+	// SoftDeletes allows "on_delete": "soft", which sets [Env.SoftDelete].
+	SoftDeletes bool
+	// RetryStatuses means that the output uses [Env.RetryStatuses].
+	RetryStatuses bool
+	// KeepsNoCopy means that a delete erases nothing. A job whose write-back deletes documents
+	// then need not say whether the output is to get those deletes.
+	KeepsNoCopy bool
+}
+
+// These interfaces are settings that can open a component. Open does no I/O beyond reading the
+// files that the settings name, and is also called just to validate them. It returns all its
+// errors, joined. A [couchflow.FieldError] is reported at the key of its field, and any other
+// error at the driver's block. The component is closed if it is an io.Closer.
 type (
 	// A Source is the settings of a source.
 	Source interface {
@@ -71,33 +100,47 @@ type (
 	}
 )
 
-// A Layout is a [Store] whose settings can say where attachments go.
+// A Layout is a [Store] whose own keys can say where each attachment goes, such as a URL
+// with placeholders. Most stores leave that to the destination's key_template.
 type Layout interface {
-	// KeyTemplate replaces the destination's key_template, unless it is empty.
+	// KeyTemplate returns a template that replaces key_template, or "" to keep key_template.
+	// Errors in the template are reported at the field that is tagged as:"KeyTemplate".
 	KeyTemplate() string
 }
 
-// An Env is what the rest of a job says to a driver.
+// An Env holds what a driver needs to know about the rest of its job.
 type Env struct {
-	// Mapping has the tables for an output of the type "rdbms", or is nil.
+	// Mapping holds the tables for an output with [Capabilities.TableMappings], or is nil.
 	Mapping *mapping.Set
-	// SoftDelete is set for such an output by "on_delete": "soft".
+	// SoftDelete is set by "on_delete": "soft".
 	SoftDelete bool
-	// RetryStatuses are for an output of the type "http".
+	// RetryStatuses are the HTTP statuses that an output should retry, beside the usual ones.
 	RetryStatuses []int
-	// ForAttachments is set for a store that is their destination.
+	// ForAttachments is set for a store that is the destination of attachments.
 	ForAttachments bool
 
 	// Untrusted is set for a job made through the API. Its settings must not make the
 	// driver read the environment, or touch a file that no key tagged path or file names.
 	Untrusted bool
 	// MachineIdentity is set if the driver may log in as the process: with credentials
-	// from the environment, its files or its cloud role. If Untrusted is set too, they
-	// may go only to the provider's own address.
+	// from the environment, its files or its cloud role. If Untrusted is set too, those
+	// credentials may go only to the provider's own address.
 	MachineIdentity bool
 
-	// Trial is set if the part will be closed without being used.
+	// Trial is set if the component will be closed without being used.
 	Trial bool
-	// Ignore warns that keys have no effect, if they are given. The reason follows "since".
+	// Ignore warns that keys have no effect, if they are given. The reason completes the
+	// sentence "ignored, since ...".
 	Ignore func(reason string, keys ...string)
+}
+
+// Packages returns the import path of each of this module's drivers, by the driver's name.
+// With it, a program can tell a driver that it lacks from a misspelled key.
+func Packages() map[string]string {
+	const root = "github.com/couchflow/couchflow/jobs/driver/"
+	packages := map[string]string{"filesystem": root + "filedriver"}
+	for _, name := range []string{"azure", "gcs", "http", "kafka", "mysql", "oracle", "postgres", "s3", "sqlite", "stdout"} {
+		packages[name] = root + name + "driver"
+	}
+	return packages
 }

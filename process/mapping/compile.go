@@ -10,19 +10,20 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/internal/tables/expr"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// Compile checks mappings and prepares them for use. Its error has a line for
-// each mistake.
+// Compile checks mappings and prepares them for use. Its error joins a
+// couchflow.FieldError for each problem.
 func Compile(mappings []Mapping, opts ...Option) (*Set, error) {
 	return newCompiler(opts).compile(mappings)
 }
 
 type compiler struct {
 	transforms expr.Transforms
-	mistakes   []error
+	errors     []error
 	tables     []*sharedTable
 }
 
@@ -34,85 +35,88 @@ func newCompiler(opts []Option) *compiler {
 	return c
 }
 
-func (c *compiler) note(err error) {
+func (c *compiler) addError(err error) {
 	if err != nil {
-		c.mistakes = append(c.mistakes, err)
+		c.errors = append(c.errors, err)
 	}
 }
 
-// A place is where in the mappings a mistake is.
-type place struct {
-	c     *compiler
-	file  string
-	line  int
-	trail string
+// A location is a position in the mappings, at which errors are reported.
+type location struct {
+	compiler *compiler
+	file     string
+	line     int
+	// field is such as "table orders: column total".
+	field string
 }
 
-func (p place) at(line int) place {
-	p.line = cmp.Or(line, p.line)
-	return p
+// within returns the location of a part, such as a column. A line of 0 keeps the present line.
+func (l location) within(kind, name string, line int) location {
+	l.field = strings.TrimPrefix(l.field+": "+strings.TrimSpace(kind+" "+name), ": ")
+	l.line = cmp.Or(line, l.line)
+	return l
 }
 
-func (p place) within(what, name string, line int) place {
-	p.trail += ": " + strings.TrimSpace(what+" "+name)
-	return p.at(line)
-}
-
-func (p place) String() string {
-	if p.line > 0 {
-		return fmt.Sprintf("%s:%d%s", p.file, p.line, p.trail)
+func (l location) String() string {
+	if l.line > 0 {
+		l.file = fmt.Sprintf("%s:%d", l.file, l.line)
 	}
-	return p.file + p.trail
+	return strings.TrimSuffix(l.file+": "+l.field, ": ")
 }
 
-func (p place) mistake(format string, args ...any) {
-	p.c.note(fmt.Errorf("%s: "+format, append([]any{p}, args...)...))
-}
+func (l location) errorf(format string, args ...any) { l.addErrors(fmt.Errorf(format, args...)) }
 
-// check notes each of the errors that err joins.
-func (p place) check(err error) {
+// addErrors records err, or each of the errors that it joins. It ignores nil.
+func (l location) addErrors(err error) {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
-			p.check(err)
+			l.addErrors(err)
 		}
 	} else if err != nil {
-		p.mistake("%w", err)
+		l.compiler.addError(settings.LineError(l.file, l.line, l.field, err))
+	}
+}
+
+func (l location) checkName(name string) {
+	if strings.TrimSpace(name) != name || name == "" || strings.ContainsRune(name, 0) {
+		l.errorf("the name %q is empty, has space around it, or holds NUL", name)
 	}
 }
 
 func (c *compiler) compile(mappings []Mapping) (*Set, error) {
-	if len(mappings) == 0 && len(c.mistakes) == 0 {
-		c.note(errors.New(`there is no mapping, or all are turned off by "active": false`))
+	if len(mappings) == 0 && len(c.errors) == 0 {
+		c.addError(errors.New(`there is no mapping, or all are turned off by "active": false`))
 	}
 	var compiled []*rowmap.Mapping
-	var places []place
+	var locations []location
 	for i, spec := range mappings {
-		here := place{c: c, file: cmp.Or(spec.Name, fmt.Sprint("mapping ", i+1)), line: spec.line}
-		m := c.match(here.within("match", "", spec.Match.line), spec.Match)
+		here := location{compiler: c, file: cmp.Or(spec.Name, fmt.Sprint("mapping ", i+1)), line: spec.line}
+		m := c.compileMatch(here.within("match", "", spec.Match.line), spec.Match)
 		m.Place = here.String()
 		if j := slices.IndexFunc(compiled, func(earlier *rowmap.Mapping) bool { return shadows(earlier, m) }); j >= 0 {
-			here.mistake("no document can reach it, since %s matches them first; put the narrower mapping first, or join the two", places[j])
+			here.errorf("no document can reach this mapping, since %s matches them first; put the narrower mapping first, or join the two", locations[j])
 		}
 		switch {
 		case (len(spec.Tables) == 0) == (len(spec.Fields) == 0):
-			here.mistake(`it needs either "tables" or, for JSON output, "mapping"`)
+			here.errorf(`a mapping needs either "tables" or, for JSON output, "mapping"`)
 		case len(spec.Fields) > 0:
-			m.Fields = c.fields(here, spec.Fields)
+			m.Fields = c.compileFields(here, spec.Fields)
 		default:
-			c.parts(here, m, spec.Tables)
+			c.compileTables(here, m, spec.Tables)
 		}
-		compiled, places = append(compiled, m), append(places, here)
+		compiled = append(compiled, m)
+		locations = append(locations, here)
 	}
 	if i := slices.IndexFunc(compiled, func(m *rowmap.Mapping) bool { return m.Fields != nil }); i >= 0 && len(c.tables) > 0 {
-		places[i].mistake("JSON output cannot be in one set with tables; load it apart, as a transformer")
+		locations[i].errorf("JSON output cannot be in one set with tables; load it separately, as a transformer")
 	}
-	if len(c.mistakes) > 0 {
-		return nil, errors.Join(c.mistakes...)
+	if len(c.errors) > 0 {
+		return nil, errors.Join(c.errors...)
 	}
 	return (*Set)(rowmap.NewSet(compiled, c.orderedTables())), nil
 }
 
-func (c *compiler) match(here place, spec Match) *rowmap.Mapping {
+func (c *compiler) compileMatch(here location, spec Match) *rowmap.Mapping {
 	m := &rowmap.Mapping{IDPrefix: spec.IDPrefix}
 	if spec.Field == "" && spec.Expression == "" && spec.Value == nil {
 		return m
@@ -120,7 +124,7 @@ func (c *compiler) match(here place, spec Match) *rowmap.Mapping {
 	path, chain := spec.Field, spec.Expression
 	switch {
 	case (path == "") == (chain == "") || spec.Value == nil:
-		here.mistake("it needs a value, and either a field or an expression")
+		here.errorf("it needs a value, and either a field or an expression")
 		path, chain = "$", ""
 	case strings.HasPrefix(chain, "$"):
 		path, chain = chain, ""
@@ -130,19 +134,19 @@ func (c *compiler) match(here place, spec Match) *rowmap.Mapping {
 		path = "$." + path
 	}
 	test, err := expr.Compile(path, chain, 0, c.transforms)
-	here.check(err)
+	here.addErrors(err)
 	text, err := rawjson.Marshal(spec.Value)
 	for _, value := range gjson.Parse(text).Array() {
 		m.Values = append(m.Values, value.Raw)
 	}
 	if spec.Value != nil && (err != nil || len(m.Values) == 0 || slices.ContainsFunc(m.Values, rawjson.IsContainer)) {
-		here.mistake("the value must be a string, number or boolean, or a list of those")
+		here.errorf("the value must be a string, number or boolean, or a list of such values")
 	}
 	m.Test = test
 	return m
 }
 
-// shadows reports whether a matches all that b does.
+// shadows reports whether a matches every document that b matches.
 func shadows(a, b *rowmap.Mapping) bool {
 	if !strings.HasPrefix(b.IDPrefix, a.IDPrefix) {
 		return false
@@ -153,15 +157,16 @@ func shadows(a, b *rowmap.Mapping) bool {
 	return a.Test == nil || len(b.Values) > 0 && a.Test.String() == b.Test.String() && !slices.ContainsFunc(b.Values, isNew)
 }
 
-func (c *compiler) fields(here place, specs []Column) (fields []rowmap.Field) {
+func (c *compiler) compileFields(here location, specs []Column) (fields []rowmap.Field) {
 	for _, spec := range specs {
 		here := here.within("field", spec.Name, spec.line)
 		e, err := expr.Compile(spec.Path, spec.Transform, 0, c.transforms)
-		if here.check(err); spec.Type != "" {
-			here.mistake("only a column has a type; convert a field with a transform")
+		here.addErrors(err)
+		if spec.Type != "" {
+			here.errorf("only a column has a type; convert a field with a transform")
 		}
 		if slices.ContainsFunc(fields, func(f rowmap.Field) bool { return f.Name == spec.Name }) {
-			here.mistake("it is given twice")
+			here.errorf("it is given twice")
 		}
 		fields = append(fields, rowmap.Field{Name: spec.Name, Expr: e})
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// Limits on what Infer makes, which every database can take.
+// These limits keep Infer's tables within what every database accepts.
 const (
 	maxKinds   = 100
 	maxColumns = 150
@@ -23,10 +23,10 @@ const (
 	maxName    = 50
 )
 
-// InferOptions guide [Infer]. The zero value leaves everything to it.
+// InferOptions guide [Infer]. The zero value is valid.
 type InferOptions struct {
 	// KindField names the member whose text tells kinds of document apart. By default
-	// the usual ones are tried, such as type.
+	// the usual names are tried, such as type.
 	KindField string
 }
 
@@ -49,11 +49,12 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	}
 
 	const others = "other_documents"
-	tableNames := nameSet{others: true, "documents": true, "couchflow_checkpoints": true, "couchflow_dead_letters": true, "couchflow_dead_letter_epochs": true, "couchflow_epochs": true, "couchflow_leases": true, "couchflow_owners": true, "couchflow_stamps": true}
+	tableNames := nameSet{reservedTable, map[string]bool{others: true, "documents": true}}
 	field, kinds := findKinds(docs, opts.KindField)
 	if kinds == nil && opts.KindField != "" {
 		return nil, fmt.Errorf("mapping: the samples must have from 1 to %d different texts in %s", maxKinds, opts.KindField)
-	} else if kinds == nil {
+	}
+	if kinds == nil {
 		return []Mapping{{Tables: inferTables(tableNames, "docs", docs, "")}}, nil
 	}
 	var mappings []Mapping
@@ -72,34 +73,42 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 
 var idPrefix = regexp.MustCompile(`^[A-Za-z][A-Za-z_-]*(::|:|/)|^[A-Za-z]+_`)
 
-// findKinds groups documents by the field that sorts most of them, or else by id
-// prefix. It gives up unless that sorts at least half, or the field was chosen.
+// usualKindFields are the fields in which documents often state their kind.
+var usualKindFields = []string{"type", "_type", "$type", "@type", "doc_type", "docType", "doctype", "kind", "collection", "class", "_class"}
+
+// findKinds groups documents by the field that most of them have. If there is no such
+// field, it groups them by id prefix and returns an empty field. It returns no kinds unless
+// they cover at least half the documents, or the caller chose the field.
 func findKinds(docs []gjson.Result, chosen string) (field string, kinds map[string][]gjson.Result) {
-	most, candidates := (len(docs)-1)/2, []string{"type", "_type", "$type", "@type", "doc_type", "docType", "doctype", "kind", "collection", "class", "_class", ""}
+	candidates := usualKindFields
+	mostCovered := (len(docs) - 1) / 2
 	if chosen != "" {
-		most, candidates = 0, []string{chosen}
+		candidates = []string{chosen}
+		mostCovered = 0
+	}
+	try := func(candidate string, kindOf func(gjson.Result) string) {
+		groups := map[string][]gjson.Result{}
+		covered := 0
+		for _, doc := range docs {
+			if kind := kindOf(doc); kind != "" {
+				groups[kind] = append(groups[kind], doc)
+				covered++
+			}
+		}
+		if covered > mostCovered && len(groups) <= maxKinds {
+			field, kinds, mostCovered = candidate, groups, covered
+		}
 	}
 	for _, candidate := range candidates {
-		if candidate == "" && kinds != nil {
-			break
-		}
-		groups, sorted := map[string][]gjson.Result{}, 0
-		for _, doc := range docs {
-			kind := doc.Get(gjson.Escape(cmp.Or(candidate, "_id"))).Str
-			if candidate == "" {
-				kind = idPrefix.FindString(kind)
-			}
-			if kind != "" {
-				groups[kind], sorted = append(groups[kind], doc), sorted+1
-			}
-		}
-		if sorted > most && len(groups) <= maxKinds {
-			field, kinds, most = candidate, groups, sorted
-		}
+		try(candidate, func(doc gjson.Result) string { return doc.Get(gjson.Escape(candidate)).Str })
 	}
+	if kinds != nil || chosen != "" {
+		return field, kinds
+	}
+	try("", func(doc gjson.Result) string { return idPrefix.FindString(doc.Get("_id").Str) })
 	for short := range kinds { // Of the prefixes a: and a::, the first would match both.
 		for long := range kinds {
-			if field == "" && long != short && strings.HasPrefix(long, short) && kinds[short] != nil {
+			if long != short && strings.HasPrefix(long, short) && kinds[short] != nil {
 				kinds[short] = append(kinds[short], kinds[long]...)
 				delete(kinds, long)
 			}
@@ -109,67 +118,72 @@ func findKinds(docs []gjson.Result, chosen string) (field string, kinds map[stri
 }
 
 func inferTables(tableNames nameSet, kind string, docs []gjson.Result, kindField string) []Table {
-	seen := &sighting{}
+	stats := &fieldStats{}
 	for _, doc := range docs {
-		seen.add(doc, 0)
+		stats.add(doc, 0)
 	}
-	seen.names = slices.DeleteFunc(seen.names, func(name string) bool { return name == "_id" || name == "_rev" || name == kindField && name != "" })
-	root := newDraft(tableNames, kind)
+	stats.names = slices.DeleteFunc(stats.names, func(name string) bool { return name == "_id" || name == "_rev" || name == kindField && name != "" })
+	root := newInferredTable(tableNames, kind)
 	root.PrimaryKey = []string{root.add("doc_id", "$._id", "")}
 	root.add("doc_rev", "$._rev", "")
-	root.addMembers(seen, "$", "", 0)
+	root.addMembers(stats, "$", "", 0)
 	return root.tables()
 }
 
-// A draft is a table that is being inferred.
-type draft struct {
+// An inferredTable is a table that [Infer] is building.
+type inferredTable struct {
 	Table
 	tableNames, columnNames nameSet
-	children                []*draft
+	children                []*inferredTable
 	overflowed              bool
 }
 
-func newDraft(tableNames nameSet, name string) *draft {
-	return &draft{Table: Table{Name: tableNames.claim(name)}, tableNames: tableNames, columnNames: nameSet{}}
+func newInferredTable(tableNames nameSet, name string) *inferredTable {
+	columnNames := nameSet{reservedColumn, map[string]bool{}}
+	return &inferredTable{Table: Table{Name: tableNames.claim(name)}, tableNames: tableNames, columnNames: columnNames}
 }
 
-func (d *draft) tables() []Table {
-	tables := []Table{d.Table}
-	for _, child := range d.children {
+func (t *inferredTable) tables() []Table {
+	tables := []Table{t.Table}
+	for _, child := range t.children {
 		tables = append(tables, child.tables()...)
 	}
 	return tables
 }
 
-func (d *draft) add(name, path, typeName string) (claimed string) {
-	d.Columns = append(d.Columns, Column{Name: d.columnNames.claim(name), Path: path, Type: typeName})
-	return d.Columns[len(d.Columns)-1].Name
+// add adds a column, and returns the unique name that it got.
+func (t *inferredTable) add(name, path, typeName string) string {
+	t.Columns = append(t.Columns, Column{Name: t.columnNames.claim(name), Path: path, Type: typeName})
+	return t.Columns[len(t.Columns)-1].Name
 }
 
-func (d *draft) addMembers(object *sighting, path, prefix string, depth int) {
+func (t *inferredTable) addMembers(object *fieldStats, path, prefix string, depth int) {
 	for _, member := range object.names {
-		seen, path, name := object.members[member], memberPath(path, member), prefix+member
+		stats := object.members[member]
+		path := memberPath(path, member)
+		name := prefix + member
 		switch {
-		case seen.isRecord() && depth < maxNesting && member != "_attachments":
-			d.addMembers(seen, path, name+"_", depth+1)
-		case seen.isList() && len(d.PrimaryKey) <= maxNesting:
-			d.addChild(seen.element, path, name)
-		case len(d.Columns) < maxColumns:
-			d.add(name, path, seen.typeName())
-		case !d.overflowed: // The whole keeps what has no column.
-			d.overflowed = true
-			d.add("whole", "$", "json")
+		case stats.isRecord() && depth < maxNesting && member != "_attachments":
+			t.addMembers(stats, path, name+"_", depth+1)
+		case stats.isList() && len(t.PrimaryKey) <= maxNesting:
+			t.addChild(stats.element, path, name)
+		case len(t.Columns) < maxColumns:
+			t.add(name, path, stats.typeName())
+		case !t.overflowed: // A column with the whole value keeps the fields that get none.
+			t.overflowed = true
+			t.add("whole", "$", "json")
 		}
 	}
 }
 
-// addChild keys a table by the document and by its position in each array.
-func (d *draft) addChild(element *sighting, path, name string) {
-	child := newDraft(d.tableNames, d.Name+"_"+name)
-	child.Parent, child.SourceArray = d.Name, path
+// addChild adds a table for an array. Its key is the document's id and the position in each enclosing array.
+func (t *inferredTable) addChild(element *fieldStats, path, name string) {
+	child := newInferredTable(t.tableNames, t.Name+"_"+name)
+	child.Parent, child.SourceArray = t.Name, path
 	child.ForeignKey = []string{child.add("doc_id", "$._id", "")}
-	for up := len(d.PrimaryKey) - 1; up > 0; up-- {
-		child.ForeignKey = append(child.ForeignKey, child.add(strings.Repeat("parent_", up)+"position", "$"+strings.Repeat("._parent", up)+"._key", "integer"))
+	for up := len(t.PrimaryKey) - 1; up > 0; up-- {
+		position := child.add(strings.Repeat("parent_", up)+"position", "$"+strings.Repeat("._parent", up)+"._key", "integer")
+		child.ForeignKey = append(child.ForeignKey, position)
 	}
 	child.PrimaryKey = append(slices.Clone(child.ForeignKey), child.add("position", "$._key", "integer"))
 	if element.isRecord() {
@@ -177,7 +191,7 @@ func (d *draft) addChild(element *sighting, path, name string) {
 	} else {
 		child.add("value", "$", element.typeName())
 	}
-	d.children = append(d.children, child)
+	t.children = append(t.children, child)
 }
 
 var plainMember = regexp.MustCompile(`^[A-Za-z][\w-]*$`)
@@ -190,26 +204,31 @@ func memberPath(path, name string) string {
 }
 
 // A nameSet hands out names in snake case, each once.
-type nameSet map[string]bool
+type nameSet struct {
+	reserved *regexp.Regexp
+	taken    map[string]bool
+}
 
 var (
 	wordStart = regexp.MustCompile(`([\p{Ll}\d])(\p{Lu})`)
 	notWord   = regexp.MustCompile(`[^\pL\pM\pN]+|[\x{10000}-\x{10FFFF}]+`)
-	// reserved are the names that PostgreSQL or SQLite keep for themselves.
-	reserved = regexp.MustCompile(`^(xmin|xmax|cmin|cmax|ctid|tableoid|rowid|sqlite|sqlite_.*|pg_.*|.*_pkey)$`)
+	// reservedColumn matches the names that PostgreSQL or SQLite keep for themselves.
+	reservedColumn = regexp.MustCompile(`^(xmin|xmax|cmin|cmax|ctid|tableoid|rowid|sqlite|sqlite_.*|pg_.*|.*_pkey)$`)
+	// reservedTable also matches the prefix of couchflow's state tables.
+	reservedTable = regexp.MustCompile(reservedColumn.String() + `|^couchflow(_|$)`)
 )
 
-func (taken nameSet) claim(wanted string) string {
+func (names nameSet) claim(wanted string) string {
 	stem := strings.ToLower(notWord.ReplaceAllString(wordStart.ReplaceAllString(wanted, "${1}_$2"), "_"))
 	stem = cmp.Or(strings.Trim(strings.ToValidUTF8(stem[:min(len(stem), maxName-6)], ""), "_"), "field")
-	if reserved.MatchString(stem) {
+	if names.reserved.MatchString(stem) {
 		stem = "x_" + stem + "_"
 	}
 	name := stem
 	folded := func(name string) string { return strings.ToLower(strings.ToUpper(name)) }
-	for n := 2; taken[folded(name)]; n++ {
+	for n := 2; names.taken[folded(name)]; n++ {
 		name = fmt.Sprint(stem, "_", n)
 	}
-	taken[folded(name)] = true
+	names.taken[folded(name)] = true
 	return name
 }

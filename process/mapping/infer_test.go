@@ -75,3 +75,9 @@ func TestInferKeepsDictionariesAndVeryWideDocumentsWhole(t *testing.T) {
 	require.Len(t, mappings[0].Tables[0].Columns, 151)
 	require.Regexp(t, "^doc_id, doc_rev, votes json, .*, whole json$", columns(mappings[0].Tables[0]))
 }
+
+func TestInferAvoidsThePrefixOfTheStateTables(t *testing.T) {
+	mappings, set := inferred(t, `{"_id":"1","type":"couchflow_jobs","couchflow_id":1}`, `{"_id":"2","type":"couchflow","leases":[1]}`)
+	require.Equal(t, []string{"x_couchflow_", "x_couchflow_jobs_", "other_documents", "x_couchflow_leases"}, set.Tables())
+	require.Equal(t, "doc_id, doc_rev, couchflow_id integer", columns(mappings[1].Tables[0]), "columns may have the prefix")
+}

@@ -8,9 +8,9 @@ import (
 	"strings"
 )
 
-// Load reads and compiles a mapping file, or those of a folder in the order of
+// Load reads and compiles a mapping file, or the files of a directory in the order of
 // their names: each *.json and *.jsonc that is neither hidden nor *.meta.json.
-// Its error has a line for each mistake, with file, line, table and column.
+// Its error joins a couchflow.FieldError for each problem, with the file and the line.
 func Load(path string, opts ...Option) (*Set, error) {
 	files, err := mappingFiles(path)
 	if err != nil {
@@ -20,23 +20,26 @@ func Load(path string, opts ...Option) (*Set, error) {
 	var mappings []Mapping
 	for _, file := range files {
 		data, err := os.ReadFile(file)
-		if c.note(err); err == nil {
-			mappings = append(mappings, c.read(file, data)...)
+		if err != nil {
+			c.addError(err)
+			continue
 		}
+		mappings = append(mappings, c.decodeFile(file, data)...)
 	}
 	return c.compile(mappings)
 }
 
-// Parse is [Load] for the content of a file. The name is for errors.
+// Parse is [Load] for the content of a file. The name is shown in errors.
 func Parse(name string, data []byte, opts ...Option) (*Set, error) {
 	c := newCompiler(opts)
-	return c.compile(c.read(name, data))
+	return c.compile(c.decodeFile(name, data))
 }
 
-func mappingFiles(path string) (files []string, _ error) {
+func mappingFiles(path string) ([]string, error) {
 	if info, err := os.Stat(path); err != nil || !info.IsDir() {
 		return []string{path}, err
 	}
+	var files []string
 	entries, err := os.ReadDir(path)
 	for _, entry := range entries {
 		if isMappingFile(entry) {
@@ -44,7 +47,7 @@ func mappingFiles(path string) (files []string, _ error) {
 		}
 	}
 	if err == nil && len(files) == 0 {
-		err = fmt.Errorf("%s: the folder has no mapping file; their names end in .json or .jsonc", path)
+		err = fmt.Errorf("%s: the directory has no mapping file; their names end in .json or .jsonc", path)
 	}
 	return files, err
 }

@@ -3,16 +3,16 @@
 //
 // Mappings come from files ([Load]), from Go values ([Compile]) or from sample
 // documents ([Infer]). They are compiled once, into a [Set], and all their
-// mistakes are reported together. Give a Set of tables to a SQL sink, and use one
+// errors are reported together. Give a Set of tables to a SQL sink, and use a Set
 // with JSON output as a transformer.
 //
 // Values stay JSON text throughout, so numbers keep every digit. The paths and
 // transforms are listed in docs/mapping.md.
 package mapping
 
-// A Mapping says what becomes of some documents. It has either Tables or Fields.
+// A Mapping turns the documents that it matches into rows or JSON. It has either Tables or Fields.
 type Mapping struct {
-	// Name is for errors. [Load] sets it to the file's.
+	// Name identifies the mapping in errors. [Load] sets it to the name of the file.
 	Name  string
 	Match Match
 	// Tables may be in any order. Several mappings may write to one table.
@@ -24,13 +24,13 @@ type Mapping struct {
 }
 
 // A Match selects the documents that meet all its conditions, so the zero value
-// selects every one. A document gets the first mapping that matches.
+// selects every document. A document gets the first mapping that matches.
 type Match struct {
 	// Field is a path, with or without "$.", whose value must be Value.
 	Field string
 	// Expression takes the place of Field, as in `lowercase($.type)`.
 	Expression string
-	// Value is a string, number or boolean, or a slice of those to allow several.
+	// Value is a string, number or boolean, or a slice of allowed values.
 	Value any
 	// IDPrefix is what the document's id must start with.
 	IDPrefix string
@@ -41,11 +41,11 @@ type Match struct {
 // A Table has a row for each document, or for each element of an array in it.
 //
 // Some column must hold $._id, since a deleted document has nothing else by
-// which to find its rows. If one holds $._origin, rows are found by both.
+// which to find its rows. If a column holds $._origin, rows are found by both.
 type Table struct {
 	Name    string
 	Columns []Column
-	// PrimaryKey is needed unless the rows are a child's and DeleteInsert.
+	// PrimaryKey is required, except in a child table whose strategy is DeleteInsert.
 	PrimaryKey []string
 	// OnDelete is by default Delete, and for a child follows its parent.
 	OnDelete OnDelete
@@ -55,7 +55,7 @@ type Table struct {
 	// SourceArray is the path of an array or object, from the parent's element.
 	// The paths of the columns then start at each of its elements.
 	SourceArray string
-	// ForeignKey names the columns that refer to the parent. Those that are not
+	// ForeignKey names the columns that refer to the parent. Any that are not
 	// among Columns are added, with the parent's values.
 	ForeignKey []string
 	// References names the parent's columns. The default is its PrimaryKey.
@@ -66,7 +66,7 @@ type Table struct {
 	line int
 }
 
-// A Column is a value taken from a document. A missing one is NULL.
+// A Column is a value taken from a document. A missing value is NULL.
 type Column struct {
 	Name string
 	// Path is such as $.address.city, $.items[0].sku or $._parent.number.
@@ -85,38 +85,38 @@ type Column struct {
 type OnDelete string
 
 const (
-	// Delete removes them.
+	// Delete removes the rows.
 	Delete OnDelete = "delete"
-	// Ignore keeps them as they are.
+	// Ignore keeps the rows as they are.
 	Ignore OnDelete = "ignore"
-	// Soft keeps them, and sets a further column, deleted_at.
+	// Soft keeps the rows, and sets an extra column, deleted_at.
 	Soft OnDelete = "soft"
 )
 
 // A ReplaceStrategy says how the rows of a child table follow a changed document.
-// Under both they end the same as the document's elements.
+// With either strategy, the rows end up matching the document's elements.
 type ReplaceStrategy string
 
 const (
-	// DeleteInsert replaces them all.
+	// DeleteInsert replaces all the document's rows.
 	DeleteInsert ReplaceStrategy = "delete_insert"
-	// Merge updates by PrimaryKey those that remain, so that their unmapped
+	// Merge updates the remaining rows by PrimaryKey, so that their unmapped
 	// columns, and references to them, survive.
 	Merge ReplaceStrategy = "merge"
 )
 
 // A Func is a transform of your own. It is given values as encoding/json decodes
-// them, with json.Number for numbers and nil for a missing one, and its result is
-// encoded likewise. An error rejects the document, unless it is that of a network, a
-// timeout or a database, or has another class. It is called concurrently,
-// perhaps several times for a document, and must give the same result each time.
+// them, with json.Number for numbers and nil for a missing value, and its result is
+// encoded likewise. An error rejects the document, unless it comes from a network, a
+// timeout or a database, or has another class. A Func is called concurrently, perhaps
+// several times for a document, and must give the same result each time.
 type Func func(value any, args ...any) (any, error)
 
 // An Option changes how mappings are compiled.
 type Option func(*compiler)
 
-// WithFunc lets the mappings name f as a transform, in place of any built-in one
-// of that name.
+// WithFunc makes f available to the mappings as a transform. It replaces any built-in
+// transform of that name.
 func WithFunc(name string, f Func) Option {
-	return func(c *compiler) { c.note(c.transforms.Add(name, f)) }
+	return func(c *compiler) { c.addError(c.transforms.Add(name, f)) }
 }

@@ -51,25 +51,26 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 	}
 	for name, text := range map[string]string{
 		"plain": invoices, "list": "[" + invoices + "\n]", "BOM and CRLF": "\ufeff" + strings.ReplaceAll(invoices, "\n", "\r\n"), "CR": strings.ReplaceAll(invoices, "\n", "\r"),
-		"UTF-16": wide(binary.LittleEndian, "\ufeff"+invoices), "UTF-16BE": wide(binary.BigEndian, "\ufeff"+invoices), "bare UTF-16": wide(binary.LittleEndian, invoices),
+		"UTF-16": wide(binary.LittleEndian, "\ufeff"+invoices), "UTF-16BE": wide(binary.BigEndian, "\ufeff"+invoices),
 	} {
 		set, err := mapping.Parse(name, []byte(text))
 		require.NoError(t, err)
 		require.Equal(t, []string{`invoices ["i1" null "ann@example.com"]`, `invoice_lines ["i1" "x" 1.01]`, `invoice_lines ["i1" null null]`}, rows(t, set, invoice), name)
 	}
 	for text, want := range map[string]string{
-		"": "f: the file is empty", "{\n\"a\" 1}": "f:2:5: not valid JSON", "{\n\"caf\xe9\": 1}": "f:2: the text is not UTF-8", "[]": "f: the list has no mapping",
-		"[1]": "f:1: the value is a number, and must be an object", strings.Repeat("[", 1e5): "f:",
+		"": "f: the file is empty", "{\n\"a\" 1}": "f:2:5: not valid JSON", "{\n\"caf\xe9\": 1}": "f:2: the text is not UTF-8", "[]": "f:1: the list has no mapping",
+		wide(binary.LittleEndian, invoices[:30]): "f:1: the text is not UTF-8, or UTF-16 with a byte order mark",
+		"[1]":                                    "f:1: [0]: it is a number, and must be an object", strings.Repeat("[", 1e5): "f:",
 	} {
 		_, err := mapping.Parse("f", []byte(text))
 		require.ErrorContains(t, err, want)
 	}
 }
 
-func TestLoadReadsAFolderInOrder(t *testing.T) {
+func TestLoadReadsADirectoryInOrder(t *testing.T) {
 	dir := t.TempDir()
 	_, err := mapping.Load(dir)
-	require.ErrorContains(t, err, "the folder has no mapping file")
+	require.ErrorContains(t, err, "the directory has no mapping file")
 	_, err = mapping.Load(filepath.Join(dir, "absent.json"))
 	require.ErrorIs(t, err, os.ErrNotExist)
 
@@ -87,10 +88,10 @@ func TestLoadReadsAFolderInOrder(t *testing.T) {
 
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "d.json"), []byte(invoices), 0o600))
 	_, err = mapping.Load(dir)
-	require.ErrorContains(t, err, "d.json:2: no document can reach it, since "+filepath.Join(dir, "b.JSONC")+":2 matches them first")
+	require.ErrorContains(t, err, "d.json:2: no document can reach this mapping, since "+filepath.Join(dir, "b.JSONC")+":2 matches them first")
 }
 
-func TestAllMistakesAreReportedTogether(t *testing.T) {
+func TestAllErrorsAreReportedTogether(t *testing.T) {
 	_, err := mapping.Parse("shop.json", []byte(`{"source": {"match": {"field": "type"}}, "tables": [
 {"name": "a", "primary_key": "nope", "on_delete": "cascade", "colums": {}, "columns": {"id": "$._id",
   "x": "$.a[", "y": {"path": "$.y", "transform": "trimm().left(,x)", "type": "int"}, "X": "$.x", "z": 5}},
@@ -102,8 +103,8 @@ func TestAllMistakesAreReportedTogether(t *testing.T) {
 {"name": "g", "parent": "nowhere"}]}`))
 	lines := strings.Split(err.Error(), "\n")
 	want := []string{
-		`2: table a: the key "colums" is unknown; the keys here are columns, `,
-		`3: table a: column z: z is a number, and must be a path`,
+		`2: tables[0].colums: the key is unknown; the nearest is columns`,
+		`3: tables[0].columns.z: it must be a path`,
 		`1: match: it needs a value`,
 		`3: table a: column x: the path "$.a[" is malformed`,
 		`3: table a: column y: the transform "trimm" is unknown`,
@@ -124,10 +125,13 @@ func TestAllMistakesAreReportedTogether(t *testing.T) {
 	require.Len(t, lines, len(want), err)
 	for i, start := range want {
 		require.Contains(t, lines[i], "shop.json:"+start)
+		var invalid *couchflow.FieldError
+		require.ErrorAs(t, err.(interface{ Unwrap() []error }).Unwrap()[i], &invalid)
+		require.Contains(t, lines[i], fmt.Sprintf("shop.json:%d: %s: ", invalid.Line, invalid.Field))
 	}
 }
 
-func TestMistakesBetweenTables(t *testing.T) {
+func TestErrorsBetweenTables(t *testing.T) {
 	const root = `{"name": "r", "primary_key": ["o", "id"], "columns": {"id": "$._id", "o": "$._origin", "v": {"path": "$.v", "type": "date"}}}`
 	for more, want := range map[string]string{
 		`{"name": "c", "parent": "r", "columns": {"id": "$._id"}}`:                                                 "its parent maps $._origin, so it must too",
@@ -143,7 +147,7 @@ func TestMistakesBetweenTables(t *testing.T) {
 		`{"name": "c", "primary_key": "id", "columns": {"id": {"path": "$._id", "transform": "replace(,'a:','').left(,0)"}}}`:     "could give two ids one value",
 		`{"name": "c", "parent": "r", "source_array": "$.a", "primary_key": ["o", "id"], "foreign_key": {"column": ["o", "id"]}}`: "the same for every element",
 		`{"name": "c", "source_array": "$.a", "columns": {"id": "$._parent._id"}}`:                                                "is ambiguous",
-		`{"name": "c", "name": "d"}`: `the key "name" is given twice`,
+		`{"name": "c", "name": "d"}`: `tables[1].name: the key is given twice`,
 		`{"columns": {" ": "$"}}`:    `table without a name: the name "" is empty`,
 	} {
 		_, err := mapping.Parse("f", []byte(`{"tables": [`+root+`, `+more+`]}`))
@@ -205,7 +209,7 @@ func TestJSONOutputIsATransformer(t *testing.T) {
 	require.Equal(t, couchflow.Change{ID: "a", Rev: "2-b", Op: couchflow.Delete, Doc: []byte(`{"_id":"a","_rev":"2-b","_deleted":true}`)}, tombstone)
 
 	p, _ = testsql.MemoryPipeline(t, source.URL, sink, couchflow.WithTransformers(testsql.Mapping(t, invoices)))
-	require.ErrorContains(t, p.CatchUp(t.Context()), "give them to a SQL sink")
+	require.ErrorContains(t, p.CatchUp(t.Context()), "pass it as the SQL sink's Config.Mapping")
 }
 
 func FuzzParse(f *testing.F) {

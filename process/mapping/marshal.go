@@ -3,7 +3,6 @@ package mapping
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
@@ -51,7 +50,7 @@ func marshalColumns(columns []Column) string {
 	return block("{}", members...)
 }
 
-// These return nothing for what is empty, and leave out what they are given empty.
+// The functions below return "" for an empty value, and skip the items that are "".
 
 func member(name, value string) string {
 	if value == "" {
@@ -81,12 +80,15 @@ func names(name string, values []string) string {
 func inline(members ...string) string { return enclose("{", ", ", "}", members) }
 
 func block(brackets string, items ...string) string {
-	indented := strings.ReplaceAll(enclose(brackets[:1]+"\n", ",\n", "", items), "\n", "\n  ")
-	return enclose("", "", "\n"+brackets[1:], []string{indented})
+	for i, item := range items {
+		items[i] = strings.ReplaceAll(item, "\n", "\n  ")
+	}
+	return enclose(brackets[:1]+"\n  ", ",\n  ", "\n"+brackets[1:], items)
 }
 
 func enclose(before, between, after string, items []string) string {
-	if items = slices.DeleteFunc(items, func(item string) bool { return item == "" }); len(items) == 0 {
+	items = withoutEmpty(items)
+	if len(items) == 0 {
 		return ""
 	}
 	return before + strings.Join(items, between) + after

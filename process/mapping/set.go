@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// A Set is compiled mappings, all of tables or all with JSON output. It is safe
+// A Set holds compiled mappings, which all have tables or all have JSON output. It is safe
 // for concurrent use.
 type Set rowmap.Set
 
@@ -32,7 +32,7 @@ func (s *Set) Tables() (names []string) {
 	return names
 }
 
-// A Row is what a document gives a table, before conversion to its columns' types.
+// A Row is a row that a document maps to, before conversion to its columns' types.
 type Row struct {
 	Table   string
 	Columns []string
@@ -57,7 +57,8 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	for _, r := range mapped {
 		row := Row{Table: r.Table.Name}
 		for i, value := range r.Values {
-			row.Columns, row.Values = append(row.Columns, r.Table.Columns[i].Name), append(row.Values, json.RawMessage(cmp.Or(value, "null")))
+			row.Columns = append(row.Columns, r.Table.Columns[i].Name)
+			row.Values = append(row.Values, json.RawMessage(cmp.Or(value, "null")))
 		}
 		rows = append(rows, row)
 	}
@@ -75,8 +76,11 @@ func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 		return driverutil.BareTombstone(c), nil
 	}
 	m, scope, err := s.compiled().Match(&c)
+	if m == nil && err == nil {
+		return c, couchflow.ErrUnmatched
+	}
 	if m == nil {
-		return c, cmp.Or(rejection(err), couchflow.ErrUnmatched)
+		return c, rejection(err)
 	}
 	body, err := m.Body(scope)
 	if err == nil {
@@ -85,13 +89,13 @@ func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 	return c, rejection(err)
 }
 
-// Start fails if Check does.
+// Start returns the error of [Set.Check].
 func (s *Set) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
 
-// Check fails if the Set cannot serve as a transformer.
+// Check returns an error if the Set has tables, and so cannot be a transformer.
 func (s *Set) Check(context.Context) error {
 	if len(s.compiled().Tables()) > 0 {
-		return couchflow.Fatal(errors.New("mapping: mappings of tables are no transformer; give them to a SQL sink, as its Mapping"))
+		return couchflow.Fatal(errors.New("mapping: a table mapping cannot be used as a transformer; pass it as the SQL sink's Config.Mapping"))
 	}
 	return nil
 }

@@ -21,10 +21,10 @@ type Container struct {
 // A Child is a member or an element.
 type Child struct {
 	Name string
-	// Value is its text, or empty once it is dropped.
+	// Value is the child's JSON text, or empty once the child is dropped.
 	Value string
 
-	// The text around them: before, "key", colon, value, after.
+	// These hold the original text, in the order before, key, colon, Value, after.
 	before, key, colon, after string
 }
 
@@ -34,7 +34,8 @@ func Open(text string) *Container {
 	if text == "" || text[0] != '{' && text[0] != '[' {
 		return nil
 	}
-	c, from := &Container{IsArray: text[0] == '[', text: text}, 1
+	c := &Container{IsArray: text[0] == '[', text: text}
+	from := 1
 	gjson.Parse(text).ForEach(func(key, value gjson.Result) bool {
 		if c.IsArray {
 			key = gjson.Result{Index: value.Index}
@@ -45,8 +46,10 @@ func Open(text string) *Container {
 			Name: key.Str, Value: value.Raw,
 			before: text[from:key.Index], key: key.Raw, colon: text[key.Index+len(key.Raw) : value.Index], after: text[end:next],
 		}
-		if from = next + 1; text[next] != ',' {
-			c.tail, child.after = child.after, ""
+		from = next + 1
+		if text[next] != ',' {
+			c.tail = child.after
+			child.after = ""
 		}
 		c.Children = append(c.Children, child)
 		return text[next] == ','
@@ -54,8 +57,8 @@ func Open(text string) *Container {
 	return c
 }
 
-// Find returns the index of the last member of that name, which is the one that
-// readers take, or -1.
+// Find returns the index of the last member of that name, or -1. JSON decoders use
+// the last of several members with one name.
 func (c *Container) Find(name string) int {
 	for i := len(c.Children) - 1; i >= 0 && !c.IsArray; i-- {
 		if c.Children[i].Name == name && c.Children[i].Value != "" {
@@ -65,14 +68,15 @@ func (c *Container) Find(name string) int {
 	return -1
 }
 
-// Set replaces the value of child i. No text drops the child.
+// Set replaces the value of child i. An empty value drops the child.
 func (c *Container) Set(i int, value string) {
 	if c.Children[i].Value != value {
-		c.Children[i].Value, c.changed = value, true
+		c.Children[i].Value = value
+		c.changed = true
 	}
 }
 
-// Put sets every member of that name, or adds one. No text drops them.
+// Put sets every member of that name, or adds a member. An empty value drops them.
 func (c *Container) Put(name, value string) {
 	if c.Find(name) < 0 {
 		c.Children = append(c.Children, Child{Name: name, key: Quote(name), colon: ":"})
@@ -88,7 +92,9 @@ func (c *Container) Put(name, value string) {
 
 // Rename gives member i another name, in its place.
 func (c *Container) Rename(i int, name string) {
-	c.Children[i].Name, c.Children[i].key, c.changed = name, Quote(name), true
+	c.Children[i].Name = name
+	c.Children[i].key = Quote(name)
+	c.changed = true
 }
 
 // String puts the container together again.

@@ -7,7 +7,9 @@ func DeeperThan(text string, limit int) bool {
 	if len(text) <= limit || strings.Count(text, "[")+strings.Count(text, "{") <= limit {
 		return false
 	}
-	for i, depth, quoted := 0, 0, false; i < len(text); i++ {
+	depth := 0
+	quoted := false
+	for i := 0; i < len(text); i++ {
 		switch c := text[i]; {
 		case c == '\\':
 			i++
@@ -17,7 +19,8 @@ func DeeperThan(text string, limit int) bool {
 		case c == ']' || c == '}':
 			depth--
 		case c == '[' || c == '{':
-			if depth++; depth > limit {
+			depth++
+			if depth > limit {
 				return true
 			}
 		}

@@ -19,16 +19,16 @@ type Step struct {
 	Index int
 }
 
-// A Kind is the way in which a step chooses.
+// A Kind says how a step chooses children.
 type Kind int
 
-// The kinds.
+// These are the kinds of step.
 const (
 	ByName Kind = iota
 	ByIndex
-	// EachElement is [*]. It takes an object for an array of one.
+	// EachElement is [*]. It treats an object as an array with that one element.
 	EachElement
-	// EachChild is .*, for the members of an object as well.
+	// EachChild is .*, which chooses each element of an array or member of an object.
 	EachChild
 )
 
@@ -48,9 +48,11 @@ func Parse(text string) (path Path, err error) {
 	for rest != "" {
 		match := stepSyntax.FindStringSubmatch(rest)
 		if match == nil || match[1] != strings.TrimSpace(match[1]) {
-			return nil, fmt.Errorf("the path %q is malformed at %q; paths look like a.b, items[*].sku, list[0] and ['odd key']", text, strings.TrimPrefix(rest, "."))
+			return nil, fmt.Errorf("the path %q is malformed at %q; paths look like a.b, items[*].sku, list[0] and ['odd key']",
+				text, strings.TrimPrefix(rest, "."))
 		}
-		switch rest = rest[len(match[0]):]; {
+		rest = rest[len(match[0]):]
+		switch {
 		case match[1] == "*":
 			path = append(path, Step{Kind: EachChild})
 		case match[2] == "*":
@@ -73,8 +75,8 @@ func (p Path) Within(c *Container) Path {
 	return p
 }
 
-// Follow returns what is left of a path, which must not be empty, for child i of
-// c, and whether it leads there. A name passes through an array to each element,
+// Follow reports whether a path, which must not be empty, leads to child i of c, and returns
+// the rest of it. A name passes through an array to each element,
 // so that a field which is sometimes a list is not overlooked.
 func (p Path) Follow(c *Container, i int) (rest Path, ok bool) {
 	p = p.Within(c)
@@ -90,7 +92,7 @@ func (p Path) Follow(c *Container, i int) (rest Path, ok bool) {
 	}
 }
 
-// Edit replaces each value at the path with what edit returns. No text drops it.
+// Edit replaces each value at the path with what edit returns. An empty result drops the value.
 func (p Path) Edit(text string, edit func(value string) string) string {
 	if len(p) == 0 {
 		return edit(text)

@@ -15,7 +15,7 @@ import (
 // MaxDepth bounds the work on a body, which can be its size times its depth.
 const MaxDepth = 256
 
-// Body returns the text of a document, which later code may take as valid.
+// Body checks that a document is a JSON object within [MaxDepth], and returns its text.
 func Body(doc []byte) (string, error) {
 	text := strings.Trim(string(doc), " \t\r\n")
 	if DeeperThan(text, MaxDepth) {
@@ -70,7 +70,8 @@ func hasLoneSurrogate(text string) bool {
 			continue
 		}
 		if first := unitAt(i); utf16.IsSurrogate(first) {
-			if i += 6; utf16.DecodeRune(first, unitAt(i)) == utf8.RuneError {
+			i += 6
+			if utf16.DecodeRune(first, unitAt(i)) == utf8.RuneError {
 				return true
 			}
 		}

@@ -1,7 +1,6 @@
 package settings
 
 import (
-	"cmp"
 	"reflect"
 	"slices"
 	"strings"
@@ -14,44 +13,56 @@ var (
 	durationType = reflect.TypeFor[time.Duration]()
 )
 
-// A field is one key of a block.
-type field struct {
+// A Field is a struct field that a key sets.
+type Field struct {
 	reflect.StructField
+	Key string
+	// Aliases are the key's other spellings. The decoder does not accept them.
+	Aliases []string
+
 	value reflect.Value
-	// keys are its spellings, the main one first.
-	keys []string
 }
 
-func (f field) is(trait string) bool {
+// Is reports whether the field's "is" tag lists the given trait.
+func (f Field) Is(trait string) bool {
 	return slices.Contains(strings.Split(f.Tag.Get("is"), ","), trait)
 }
 
-// choices is nil if it may have any value.
-func (f field) choices() []string {
+// Nested returns a pointer to the field if it is a struct, and otherwise nil.
+func (f Field) Nested() any {
+	if f.Type.Kind() != reflect.Struct {
+		return nil
+	}
+	return f.value.Addr().Interface()
+}
+
+// choices returns the values that the field may have, or nil if it may have any.
+func (f Field) choices() []string {
 	if list, ok := f.Tag.Lookup("enum"); ok {
 		return strings.Split(list, ",")
 	}
 	return nil
 }
 
-// goName is what the errors of a driver call it.
-func (f field) goName() string { return cmp.Or(f.Tag.Get("as"), f.Name) }
+// Fields returns the fields of the structs that targets point to, including the fields
+// of embedded structs.
+func Fields(targets ...any) []Field {
+	fields, _ := fieldsAndBlocks(targets)
+	return fields
+}
 
-// fieldsOf returns the keys of some structs, given by pointer, and of those that
-// they embed, and their Blocks.
-func fieldsOf(targets ...any) (fields []field, blocks []reflect.Value) {
+func fieldsAndBlocks(targets []any) (fields []Field, blocks []reflect.Value) {
 	var visit func(reflect.Value)
-	visit = func(v reflect.Value) {
-		for i := range v.NumField() {
-			f := field{StructField: v.Type().Field(i), value: v.Field(i)}
-			switch key, _, _ := strings.Cut(f.Tag.Get("json"), ","); {
-			case f.Type == blockType:
-				blocks = append(blocks, f.value)
-			case f.Anonymous && f.Type.Kind() == reflect.Struct:
-				visit(f.value)
-			case f.IsExported() && key != "" && key != "-":
-				f.keys = append([]string{key}, strings.Fields(f.Tag.Get("alias"))...)
-				fields = append(fields, f)
+	visit = func(target reflect.Value) {
+		for field, value := range target.Fields() {
+			key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+			switch {
+			case field.Type == blockType:
+				blocks = append(blocks, value)
+			case field.Anonymous && field.Type.Kind() == reflect.Struct:
+				visit(value)
+			case field.IsExported() && key != "" && key != "-":
+				fields = append(fields, Field{field, key, strings.Fields(field.Tag.Get("alias")), value})
 			}
 		}
 	}
@@ -63,17 +74,22 @@ func fieldsOf(targets ...any) (fields []field, blocks []reflect.Value) {
 	return fields, blocks
 }
 
-// Keys returns all the spellings of the keys of some structs, and of those nested in
-// them. With a trait, such as "secret", it returns only the keys that have it.
-func Keys(trait string, targets ...any) (keys []string) {
-	fields, _ := fieldsOf(targets...)
-	for _, f := range fields {
-		if trait == "" || f.is(trait) {
-			keys = append(keys, f.keys...)
+// Keys returns the keys of the targets, with their aliases.
+func Keys(targets ...any) (keys []string) {
+	for _, f := range Fields(targets...) {
+		keys = append(append(keys, f.Key), f.Aliases...)
+	}
+	return keys
+}
+
+// KeysWith returns the keys and aliases, at any depth, that have the given trait.
+// The empty trait selects them all.
+func KeysWith(trait string, targets ...any) (keys []string) {
+	for _, f := range Fields(targets...) {
+		if trait == "" || f.Is(trait) {
+			keys = append(append(keys, f.Key), f.Aliases...)
 		}
-		if f.Type.Kind() == reflect.Struct {
-			keys = append(keys, Keys(trait, f.value.Addr().Interface())...)
-		}
+		keys = append(keys, KeysWith(trait, f.Nested())...)
 	}
 	return keys
 }

@@ -1,14 +1,16 @@
 package settings
 
-// Merge returns over, with whatever base has that it lacks, at any depth. A default
-// in over gives way to base. A mapping or a selector is one value: mixing two would
-// deliver what neither says.
+import "bytes"
+
+// Merge returns over with the members of base that it lacks, at any depth. A default in
+// over gives way to a value in base. A mapping or a selector is never merged with another,
+// because the mixture would deliver documents that neither describes.
 func Merge(base, over *Node) *Node {
-	switch {
-	case base.Kind == '{' && over.Kind == '{' && over.Name != "mapping" && over.Name != "selector":
-	case base.Kind != 0 && (over.Kind == 0 || over.IsDefault && !base.IsDefault):
-		return base
-	default:
+	isMergeable := base.Kind == '{' && over.Kind == '{' && over.Name != "mapping" && over.Name != "selector"
+	if !isMergeable {
+		if base.Kind != 0 && (over.Kind == 0 || over.IsDefault && !base.IsDefault) {
+			return base
+		}
 		return over
 	}
 	merged := over.Without()
@@ -22,19 +24,20 @@ func Merge(base, over *Node) *Node {
 	return merged
 }
 
-// Inherit returns own, with the defaults that it lacks.
+// Inherit returns own with the defaults that it lacks. Those have IsDefault set.
 func Inherit(defaults, own *Node) *Node { return Merge(asDefault(defaults), own) }
 
 func asDefault(n *Node) *Node {
 	marked := *n
-	marked.IsDefault, marked.Children = true, nil
+	marked.IsDefault = true
+	marked.Children = nil
 	for _, child := range n.Children {
 		marked.Children = append(marked.Children, asDefault(child))
 	}
 	return &marked
 }
 
-// Shadowed returns the values of base that Merge replaces with others.
+// Shadowed returns the values of base that [Merge] replaces with different values.
 func Shadowed(base, over *Node) (shadowed []*Node) {
 	for _, child := range base.Children {
 		i := over.index(child.Name)
@@ -42,7 +45,7 @@ func Shadowed(base, over *Node) (shadowed []*Node) {
 		case i < 0 || !child.Given():
 		case child.Kind == '{' && over.Children[i].Kind == '{':
 			shadowed = append(shadowed, Shadowed(child, over.Children[i])...)
-		case child.IsDefault == over.Children[i].IsDefault && string(child.JSON()) != string(over.Children[i].JSON()):
+		case child.IsDefault == over.Children[i].IsDefault && !bytes.Equal(child.JSON(), over.Children[i].JSON()):
 			shadowed = append(shadowed, child)
 		}
 	}

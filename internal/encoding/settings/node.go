@@ -1,78 +1,51 @@
-// Package settings reads blocks of JSON into tagged structs, and describes those
-// structs. Package driver lists the tags.
+// Package settings parses config and mapping files into a tree, decodes the tree into
+// tagged structs, and describes those structs as a JSON Schema. Package jobs/driver
+// documents the tags.
 package settings
 
 import (
 	"bytes"
-	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
-	"github.com/couchflow/couchflow/internal/encoding/jsonc"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-const maxDepth = 100
-
-// A Node is a value with the place where it was written, which it keeps when blocks are merged.
+// A Node is a JSON value with the place where the user wrote it. It keeps its Path and
+// Line when it is merged, moved or renamed, so errors point at the original text.
 type Node struct {
-	Name, Path string
-	Line       int
-	// Kind is the first character of its JSON, '0' for a number, and 0 if it is absent.
+	// Name is the node's key in its parent.
+	Name string
+	// Path is such as pipelines[0].output.mode.
+	Path string
+	Line int
+	// Kind is the first character of the JSON, '0' for any number, and 0 if the node is absent.
 	Kind byte
-	// Text is the content of a string, or another scalar as it is written.
+	// Text is the content of a string, or the JSON of another scalar.
 	Text     string
 	Children []*Node
-	// IsDefault is set if it is inherited, and so gives way to any rival.
+	// IsDefault is set if the node is inherited, so that any other value overrides it.
 	IsDefault bool
 }
 
-// A Block that is embedded in a struct is given the node that the struct was read from.
+// A Block, when embedded in a struct, receives the node that the struct was decoded from.
 type Block struct{ *Node }
 
-// Parse reads a file, or with no name the body of a request.
-func Parse(name string, data []byte) (*Node, error) {
-	if name == "" {
-		name = "body"
-	}
-	if rawjson.DeeperThan(string(data), maxDepth) {
-		return nil, fmt.Errorf("%s: it is nested deeper than %d levels", name, maxDepth)
-	}
-	root, err := jsonc.Parse(name, data)
-	if err != nil {
-		if start, _, quotes := strings.Cut(err.Error(), "invalid literal"); quotes { // It may be a password.
-			err = fmt.Errorf("%sa value is malformed, or text lacks its double quotes", start)
-		}
-		return nil, err
-	}
-	return nodeOf(root, ""), nil
-}
+// String returns a node for a string.
+func String(text string) *Node { return &Node{Kind: '"', Text: text} }
 
-func nodeOf(v jsonc.Value, path string) *Node {
-	n := &Node{Name: v.Name, Path: path, Line: v.Line, Kind: v.Kind, Text: v.Text}
-	for i, child := range v.Children {
-		if n.Kind == '[' {
-			n.Children = append(n.Children, nodeOf(child, path+"["+strconv.Itoa(i)+"]"))
-		} else {
-			n.Children = append(n.Children, nodeOf(child, n.pathOf(child.Name)))
-		}
-	}
-	return n
-}
-
-func (n *Node) pathOf(name string) string { return strings.TrimPrefix(n.Path+"."+name, ".") }
-
-// Get returns the first of the named members that is there. If none is, the node is
-// absent, and stands where the first would.
+// Get returns the first of the named members that exists and is not null. If there is
+// none, it returns an absent node with the path of the first name.
 func (n *Node) Get(names ...string) *Node {
 	for _, name := range names {
 		if i := n.index(name); i >= 0 && n.Children[i].Kind != 'n' {
 			return n.Children[i]
 		}
 	}
-	return &Node{Name: names[0], Path: n.pathOf(names[0]), Line: n.Line}
+	return &Node{Name: names[0], Path: n.memberPath(names[0]), Line: n.Line}
 }
+
+func (n *Node) memberPath(name string) string { return strings.TrimPrefix(n.Path+"."+name, ".") }
 
 func (n *Node) index(name string) int {
 	if n.Kind != '{' {
@@ -81,32 +54,17 @@ func (n *Node) index(name string) int {
 	return slices.IndexFunc(n.Children, func(child *Node) bool { return child.Name == name })
 }
 
-// Given reports whether the node says anything. Editors write null, "", {} and [] for nothing.
+// WrittenKey returns the last part of the node's path: its key as the user spelled it.
+func (n *Node) WrittenKey() string { return n.Path[strings.LastIndex(n.Path, ".")+1:] }
+
+// Given reports whether the node holds a value. Null, "", {} and [] count as no value,
+// because editors write them for an empty field.
 func (n *Node) Given() bool {
 	return n.Kind != 0 && n.Kind != 'n' && (n.Text != "" || slices.ContainsFunc(n.Children, (*Node).Given))
 }
 
-// Without returns an object less some members.
-func (n *Node) Without(names ...string) *Node {
-	return n.Where(func(child *Node) bool { return !slices.Contains(names, child.Name) })
-}
-
-// With returns an object with a member set. That keeps its path.
-func (n *Node) With(name string, value *Node) *Node {
-	with, member := n.Without(), *value
-	member.Name = name
-	if i := n.index(name); i >= 0 {
-		with.Children[i] = &member
-	} else {
-		with.Children = append(with.Children, &member)
-	}
-	return with
-}
-
-// String returns a node for a string.
-func String(text string) *Node { return &Node{Kind: '"', Text: text} }
-
-// Where returns an object with only some of its members.
+// Where returns a copy of an object with the members for which keep returns true.
+// Any other kind of node is copied unchanged.
 func (n *Node) Where(keep func(*Node) bool) *Node {
 	kept := *n
 	if n.Kind == '{' {
@@ -115,34 +73,78 @@ func (n *Node) Where(keep func(*Node) bool) *Node {
 	return &kept
 }
 
-// JSON returns the node as compact JSON.
-func (n *Node) JSON() []byte { return n.appendTo(nil, nil, nil) }
+// Only returns a copy of an object with only the named members.
+func (n *Node) Only(names ...string) *Node {
+	return n.Where(func(child *Node) bool { return slices.Contains(names, child.Name) })
+}
 
-// appendTo keeps each value on its line if it is told the present one, and passes
-// each string through edit unless that is nil.
-func (n *Node) appendTo(text []byte, line *int, edit func(*Node) string) []byte {
+// Without returns a copy of an object without the named members.
+func (n *Node) Without(names ...string) *Node {
+	return n.Where(func(child *Node) bool { return !slices.Contains(names, child.Name) })
+}
+
+// With returns a copy of an object in which the named member is value.
+func (n *Node) With(name string, value *Node) *Node {
+	object := n.Without()
+	member := *value
+	member.Name = name
+	if i := n.index(name); i >= 0 {
+		object.Children[i] = &member
+	} else if n.Kind == '{' {
+		object.Children = append(object.Children, &member)
+	}
+	return object
+}
+
+// JSON returns the node as compact JSON.
+func (n *Node) JSON() []byte {
+	var w jsonWriter
+	w.write(n)
+	return w.Bytes()
+}
+
+type jsonWriter struct {
+	bytes.Buffer
+	// line is the line being written. If it is not 0, each value goes on its original line.
+	line int
+	// expand, if set, returns the text to write for a string.
+	expand func(*Node) string
+}
+
+func (w *jsonWriter) write(n *Node) {
 	switch {
 	case n.Kind == 0:
-		return append(text, "null"...)
-	case n.Kind == '"' && edit != nil:
-		return append(text, rawjson.Quote(edit(n))...)
+		w.WriteString("null")
+	case n.Kind == '"' && w.expand != nil:
+		w.WriteString(rawjson.Quote(w.expand(n)))
 	case n.Kind == '"':
-		return append(text, rawjson.Quote(n.Text)...)
-	case n.Kind != '{' && n.Kind != '[':
-		return append(text, n.Text...)
+		w.WriteString(rawjson.Quote(n.Text))
+	case n.Kind == '{':
+		w.writeChildren(n, '}')
+	case n.Kind == '[':
+		w.writeChildren(n, ']')
+	default:
+		w.WriteString(n.Text)
 	}
-	text = append(text, n.Kind)
+}
+
+func (w *jsonWriter) writeChildren(n *Node, closing byte) {
+	w.WriteByte(n.Kind)
 	for i, child := range n.Children {
 		if i > 0 {
-			text = append(text, ',')
+			w.WriteByte(',')
 		}
-		if line != nil && child.Line > *line {
-			text, *line = append(text, bytes.Repeat([]byte("\n"), child.Line-*line)...), child.Line
-		}
+		w.moveTo(child.Line)
 		if n.Kind == '{' {
-			text = append(append(text, rawjson.Quote(child.Name)...), ':')
+			w.WriteString(rawjson.Quote(child.Name) + ":")
 		}
-		text = child.appendTo(text, line, edit)
+		w.write(child)
 	}
-	return append(text, map[byte]byte{'{': '}', '[': ']'}[n.Kind])
+	w.WriteByte(closing)
+}
+
+func (w *jsonWriter) moveTo(line int) {
+	for ; w.line > 0 && w.line < line; w.line++ {
+		w.WriteByte('\n')
+	}
 }

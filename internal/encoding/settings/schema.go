@@ -10,34 +10,39 @@ import (
 // A Schema is a JSON Schema.
 type Schema = map[string]any
 
-// Ref refers to a definition.
+// Ref returns a reference to the named definition.
 func Ref(name string) Schema { return Schema{"$ref": "#/$defs/" + name} }
 
-// Describe returns the schema of an object with the keys of some structs. x-order
-// lists them as they are declared, without their other spellings.
-func Describe(targets ...any) Schema {
+// Describe returns the schema of an object with the keys of the targets. It also allows
+// the ignored keys, at any depth. Its x-order lists the keys as declared, without aliases.
+func Describe(ignored []string, targets ...any) Schema {
 	properties, order := Schema{}, []string{}
-	fields, _ := fieldsOf(targets...)
-	for _, f := range fields {
-		order, properties[f.keys[0]] = append(order, f.keys[0]), describeField(f)
-		if len(f.keys) > 1 {
-			properties[f.keys[0]].(Schema)["x-aliases"] = f.keys[1:]
-		}
-		for _, alias := range f.keys[1:] {
-			other := describeField(f)
-			other["description"] = "Another spelling of " + f.keys[0] + "."
+	for _, f := range Fields(targets...) {
+		order = append(order, f.Key)
+		property := describeField(f, ignored)
+		properties[f.Key] = property
+		for _, alias := range f.Aliases {
+			property["x-aliases"] = f.Aliases
+			other := describeField(f, ignored)
+			other["description"] = "Another spelling of " + f.Key + "."
 			properties[alias] = other
 		}
 	}
 	return Schema{
 		"type": orNull("object"), "properties": properties, "x-order": order,
-		"patternProperties":    Schema{`^(\$schema|description|_comment.*|` + strings.Join(LegacyKeys(), "|") + `)$`: true},
+		"patternProperties":    Schema{`^(\$schema|description|_comment.*|` + strings.Join(ignored, "|") + `)$`: true},
 		"additionalProperties": false,
 	}
 }
 
-func describeField(f field) Schema {
-	s := describeType(f, f.Type)
+// traitKeywords maps each trait to the keyword that shows it. A required key is not marked
+// with JSON Schema's own keyword, because a default block or an alias may supply it.
+var traitKeywords = map[string]string{
+	"secret": "writeOnly", "required": "x-required", "config_only": "x-config-only", "blank": "x-blank", "main": "x-main",
+}
+
+func describeField(f Field, ignored []string) Schema {
+	s := describeType(f, f.Type, ignored)
 	if doc := f.Tag.Get("doc"); doc != "" {
 		s["description"] = doc
 	}
@@ -46,26 +51,16 @@ func describeField(f field) Schema {
 	} else if ok {
 		s["default"] = json.RawMessage(fallback)
 	}
-	if f.is("secret") {
-		s["writeOnly"] = true
-	}
-	if f.is("required") { // A default block or another spelling may have it.
-		s["x-required"] = true
-	}
-	if f.is("config_only") {
-		s["x-config-only"] = true
-	}
-	if f.is("blank") {
-		s["x-blank"] = true
-	}
-	if f.is("required") || f.is("main") {
-		s["x-main"] = true
+	for trait, keyword := range traitKeywords {
+		if f.Is(trait) || trait == "main" && f.Is("required") {
+			s[keyword] = true
+		}
 	}
 	return s
 }
 
-// describeType allows a string for any scalar, since it may be a variable.
-func describeType(f field, t reflect.Type) Schema {
+// describeType allows a string for any scalar, because the string may be a variable.
+func describeType(f Field, t reflect.Type, ignored []string) Schema {
 	switch {
 	case t == nodeType && f.Tag.Get("items") != "":
 		return Schema{"type": orNull("array"), "items": Ref(f.Tag.Get("items"))}
@@ -74,12 +69,12 @@ func describeType(f field, t reflect.Type) Schema {
 	case t == nodeType:
 		return Schema{}
 	case t.Kind() == reflect.Struct:
-		return Describe(reflect.New(t).Interface())
+		return Describe(ignored, reflect.New(t).Interface())
 	case t.Kind() == reflect.Slice:
-		item := describeType(f, t.Elem())
+		item := describeType(f, t.Elem(), ignored)
 		return Schema{"anyOf": []Schema{{"type": "array", "items": item}, item}}
 	case t.Kind() == reflect.Map:
-		return Schema{"type": orNull("object"), "additionalProperties": describeType(f, t.Elem())}
+		return Schema{"type": orNull("object"), "additionalProperties": describeType(f, t.Elem(), ignored)}
 	case f.choices() != nil:
 		return Choice(f.choices())
 	case t.Kind() == reflect.String:
@@ -94,10 +89,12 @@ func describeType(f field, t reflect.Type) Schema {
 
 func orNull(types ...string) []string { return append(types, "null") }
 
-var letter = regexp.MustCompile(`[a-z]`)
+var lowerCase = regexp.MustCompile(`[a-z]`)
 
-// Choice is one of some words in any case, or empty, or a variable.
+// Choice returns the schema of a value that is one of words in any case, empty, or a variable.
 func Choice(words []string) Schema {
-	anyCase := letter.ReplaceAllStringFunc(strings.Join(words, "|"), func(lower string) string { return "[" + lower + strings.ToUpper(lower) + "]" })
+	anyCase := lowerCase.ReplaceAllStringFunc(strings.Join(words, "|"), func(lower string) string {
+		return "[" + lower + strings.ToUpper(lower) + "]"
+	})
 	return Schema{"anyOf": []Schema{{"enum": words}, {"type": orNull("string"), "pattern": `^(` + anyCase + `)?$|\$\{`}}}
 }

@@ -1,4 +1,4 @@
-// Package alldrivers has every driver of ours, and so links every SDK.
+// Package alldrivers has every driver of this module, and so links every SDK.
 package alldrivers
 
 import (

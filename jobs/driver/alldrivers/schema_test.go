@@ -24,7 +24,7 @@ import (
 	"github.com/couchflow/couchflow/blob/gcsblob"
 	"github.com/couchflow/couchflow/blob/httpblob"
 	"github.com/couchflow/couchflow/blob/s3blob"
-	"github.com/couchflow/couchflow/internal/encoding/jsonc"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	kafkasink "github.com/couchflow/couchflow/sink/kafka"
@@ -111,7 +111,7 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 	schema, err := jsonschema.NewCompiler().Compile("../../../docs/config.schema.json")
 	require.NoError(t, err)
 	validate := func(text []byte) error {
-		root, err := jsonc.Parse("sample", text)
+		root, err := settings.Parse("sample", text)
 		require.NoError(t, err)
 		value, err := jsonschema.UnmarshalJSON(bytes.NewReader(root.JSON()))
 		require.NoError(t, err)
@@ -137,7 +137,7 @@ func TestSamplesLoadAndFitTheSchema(t *testing.T) {
 		require.Empty(t, f.Warnings, path)
 	}
 	for _, loose := range []string{
-		`{"logging":{"console":{"log_level":"INFO"}},"gateway":{"url":"http://h/db","scope":null},"auth":null,"output":{"mode":"http","write_method":"PUT","mssql":{"a":1}}}`,
+		`{"logging":{"console":{"log_level":"INFO"}},"gateway":{"url":"http://h/db","scope":null},"auth":null,"output":{"mode":"http","write_method":"PUT","db":{"a":1}}}`,
 		`{"name":"a","inputs":[{"url":"http://h/db"}],"outputs":[{"mode":"stdout"}],"metrics":{"enabled":true}}`,
 	} {
 		require.NoError(t, validate([]byte(loose)), loose)

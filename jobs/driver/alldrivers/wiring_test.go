@@ -22,10 +22,10 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/config"
 )
 
-// settings has each field of our structs that a value leads to, as "couch.Config.Since=now".
-type settings map[string]bool
+// fieldValues has each field of our structs that a value leads to, as "couch.Config.Since=now".
+type fieldValues map[string]bool
 
-func (s settings) walk(v reflect.Value, seen map[uintptr]bool) {
+func (s fieldValues) walk(v reflect.Value, seen map[uintptr]bool) {
 	switch v.Kind() {
 	case reflect.Pointer:
 		if !v.IsNil() && !seen[v.Pointer()] {
@@ -101,7 +101,7 @@ func TestEachKeyReachesItsOption(t *testing.T) {
 			defer func() { require.NoError(t, parts.Close()) }()
 			pipeline, err := couchflow.New("job", append(parts.Options, couchflow.WithDLQ(dlq.NewMemory()))...)
 			require.NoError(t, err)
-			got := settings{}
+			got := fieldValues{}
 			got.walk(reflect.ValueOf(pipeline), map[uintptr]bool{})
 
 			checked := 0
@@ -109,7 +109,8 @@ func TestEachKeyReachesItsOption(t *testing.T) {
 				if wants, ok := strings.CutPrefix(strings.TrimSpace(line), "// "); ok {
 					owner, fields, _ := strings.Cut(wants, ": ")
 					for field := range strings.SplitSeq(fields, ", ") {
-						if checked++; !got[owner+"."+field] {
+						checked++
+						if !got[owner+"."+field] {
 							t.Errorf("want %s.%s, got %v", owner, field, got.like(owner+"."+field))
 						}
 					}
@@ -120,7 +121,7 @@ func TestEachKeyReachesItsOption(t *testing.T) {
 	}
 }
 
-func (s settings) like(setting string) (values []string) {
+func (s fieldValues) like(setting string) (values []string) {
 	name, _, _ := strings.Cut(setting, "=")
 	for other := range s {
 		if value, ok := strings.CutPrefix(other, name+"="); ok {

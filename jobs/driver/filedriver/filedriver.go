@@ -1,4 +1,4 @@
-// Package filedriver makes folders reachable from config.
+// Package filedriver makes local directories reachable from config.
 package filedriver
 
 import (
@@ -16,9 +16,9 @@ func New() driver.Driver {
 }
 
 type settings struct {
-	Root             string `json:"base_path" is:"required,folder" doc:"The folder."`
+	Root             string `json:"base_path" is:"required,folder" doc:"The directory to write to."`
 	Portable         bool   `json:"portable" doc:"Spell names so that they suit Windows, and a file system that ignores case."`
-	DirTemplate      string `json:"dir_template" doc:"The folder of each attachment, such as {doc_id}. It replaces key_template."`
+	DirTemplate      string `json:"dir_template" as:"KeyTemplate" doc:"The directory of each attachment, such as {doc_id}. It replaces key_template."`
 	PreserveFilename bool   `json:"preserve_filename" default:"true" doc:"If false, an attachment is named by its digest."`
 }
 
@@ -29,12 +29,14 @@ func (s *settings) Open(env driver.Env) (blob.Store, error) {
 	return fileblob.New(fileblob.Config{Root: s.Root, Portable: s.Portable})
 }
 
+// KeyTemplate implements [driver.Layout].
 func (s *settings) KeyTemplate() string {
-	folder := cmp.Or(strings.Trim(s.DirTemplate, "/"), "{prefix}/{doc_id}")
-	if !s.PreserveFilename {
-		return folder + "/{digest_hex}"
-	} else if s.DirTemplate != "" {
-		return folder + "/{attachment_name}"
+	dir := cmp.Or(strings.Trim(s.DirTemplate, "/"), "{prefix}/{doc_id}")
+	switch {
+	case !s.PreserveFilename:
+		return dir + "/{digest_hex}"
+	case s.DirTemplate != "":
+		return dir + "/{attachment_name}"
 	}
 	return ""
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/gcsblob"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 )
@@ -30,15 +31,15 @@ type settings struct {
 }
 
 func (s *settings) Open(env driver.Env) (blob.Store, error) {
-	trust, err := s.Config()
+	tlsConfig, err := s.TLS.Config()
 	if s.CredentialsFile+s.CredentialsJSON == "" && !s.Anonymous {
-		err = errors.Join(err, blocks.CheckIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{}, "CredentialsJSON"))
+		err = errors.Join(err, blocks.CheckMachineIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{}, "%s", errs.Field("CredentialsJSON")))
 	}
 	if !s.RequesterPays {
 		env.Ignore("GCS needs a project only with requester_pays", "project")
 	}
 	cfg := gcsblob.Config{
-		Bucket: s.Bucket, Endpoint: s.Endpoint, TLS: trust, CredentialsFile: s.CredentialsFile, Anonymous: s.Anonymous,
+		Bucket: s.Bucket, Endpoint: s.Endpoint, TLS: tlsConfig, CredentialsFile: s.CredentialsFile, Anonymous: s.Anonymous,
 		Project: s.Project, RequesterPays: s.RequesterPays, StorageClass: s.StorageClass, KMSKeyName: s.KMSKeyName, Metadata: s.Metadata,
 	}
 	if s.CredentialsJSON != "" {

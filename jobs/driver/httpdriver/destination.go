@@ -6,13 +6,14 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 )
 
 type destination struct {
-	URL       string            `json:"url_template" is:"required,address" doc:"Where each file goes. Placeholders in its path replace key_template; without any, the key is added."`
+	URL       string            `json:"url_template" as:"URL KeyTemplate" is:"required,address" doc:"Where each file goes. Placeholders in its path replace key_template; without any, the key is added."`
 	PublicURL string            `json:"public_url" is:"main" doc:"Takes the place of the part before the placeholders in links, as for a CDN."`
 	Method    string            `json:"method" enum:"put,post" default:"put"`
 	Header    map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
@@ -22,7 +23,7 @@ type destination struct {
 	receivers httpx.Receivers
 }
 
-// split parts the address at the segment of its first placeholder.
+// split divides the URL into a base and a key template, at the segment of its first placeholder.
 func (d *destination) split() (base, key string) {
 	address, query, hasQuery := strings.Cut(d.URL, "?")
 	if brace := strings.IndexByte(address, '{'); brace >= 0 && strings.Count(address[:brace], "/") > 2 {
@@ -35,6 +36,7 @@ func (d *destination) split() (base, key string) {
 	return address, key
 }
 
+// KeyTemplate implements [driver.Layout].
 func (d *destination) KeyTemplate() string {
 	_, key := d.split()
 	return key
@@ -43,15 +45,15 @@ func (d *destination) KeyTemplate() string {
 func (d *destination) Open(env driver.Env) (blob.Store, error) {
 	base, _ := d.split()
 	if strings.Contains(base, "{") {
-		return nil, errors.New("URL can have placeholders only in its path")
+		return nil, driverutil.FieldErrorf("URL", "it can have placeholders only in its path")
 	}
-	trust, trustErr := d.Config()
-	auth, header, authErr := login(env, "auth", d.Auth, d.Header)
+	tlsConfig, tlsErr := d.TLS.Config()
+	auth, header, authErr := resolveLogin(env, "auth", d.Auth, d.Header)
 	store, err := httpblob.New(httpblob.Config{
-		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: trust,
+		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: tlsConfig,
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
 	})
-	if err := errors.Join(err, trustErr, authErr); err != nil {
+	if err := errors.Join(err, tlsErr, authErr); err != nil {
 		return nil, err
 	}
 	return jobStore{store, &d.receivers}, nil

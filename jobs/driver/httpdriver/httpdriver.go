@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
@@ -18,7 +19,13 @@ import (
 
 // New returns the driver of http, an output mode and a destination of attachments.
 func New() driver.Driver {
-	return driver.Driver{Name: "http", OutputType: "http", Output: func() driver.Output { return &output{} }, Store: func() driver.Store { return &destination{} }}
+	return driver.Driver{
+		Name: "http", OutputType: "http",
+		Output:       func() driver.Output { return &output{} },
+		Store:        func() driver.Store { return &destination{} },
+		Capabilities: driver.Capabilities{RetryStatuses: true},
+		CheckCaveat:  "the output's host answers, but its path and login were not tried, since a request could set something off",
+	}
 }
 
 type output struct {
@@ -43,22 +50,22 @@ type output struct {
 }
 
 func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
-	trust, trustErr := o.Config()
-	auth, header, authErr := login(env, "target_auth", o.Auth, o.Options.Header)
+	tlsConfig, tlsErr := o.TLS.Config()
+	auth, header, authErr := resolveLogin(env, "target_auth", o.Auth, o.Options.Header)
 	sink, err := webhook.New(webhook.Config{
 		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody,
 		Batch: o.Batch, BatchFormat: webhook.BatchFormat(o.BatchFormat),
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
-		Header: header, Secret: o.Secret, TLS: trust,
+		Header: header, Secret: o.Secret, TLS: tlsConfig,
 		FollowRedirects: o.FollowRedirects, Timeout: o.Timeout, RetryStatuses: env.RetryStatuses,
 	})
-	if err := errors.Join(err, trustErr, authErr); err != nil {
+	if err := errors.Join(err, tlsErr, authErr); err != nil {
 		return nil, err
 	}
 	return jobSink{sink, &o.receivers}, nil
 }
 
-// address keeps the target's query at the end, behind what the template adds to its path.
+// address returns the webhook's URL. The target's query goes after the path that the template adds.
 func (o *output) address(env driver.Env) string {
 	target, targetQuery, _ := strings.Cut(o.URL, "?")
 	template := cmp.Or(o.URLTemplate, "{target_url}/{doc_id}")
@@ -79,28 +86,32 @@ func (o *output) address(env driver.Env) string {
 	separator := "?"
 	for _, part := range []string{targetQuery, query, params.Encode()} {
 		if part != "" {
-			address, separator = address+separator+part, "&"
+			address += separator + part
+			separator = "&"
 		}
 	}
 	return address
 }
 
-// login sends a session as its cookie, since there is no knowing how to log in for one.
-func login(env driver.Env, block string, given blocks.Auth, headers map[string]string) (blocks.Login, http.Header, error) {
-	auth, err := given.Resolve(func(reason string, keys ...string) {
-		for _, key := range keys {
-			env.Ignore(reason, block+"."+key)
-		}
-	})
-	header := blocks.Header(headers)
-	if auth.Method != "session" {
-		return auth, header, err
+// resolveLogin returns the login and the headers for the auth block with the given key.
+// A session is sent as its cookie, because there is no standard way to log in for one.
+func resolveLogin(env driver.Env, key string, auth blocks.Auth, headers map[string]string) (blocks.Login, http.Header, error) {
+	ignore := blocks.IgnoreIn(env, key)
+	login, err := auth.Resolve(ignore)
+	header := http.Header{}
+	for name, value := range headers {
+		header.Set(name, value)
 	}
-	if env.Ignore("a session is sent as its cookie", block+".username", block+".password"); auth.SessionCookie == "" {
-		err = errors.New("SessionCookie is required for the method session")
-	} else if !strings.Contains(strings.TrimRight(auth.SessionCookie, "="), "=") {
-		auth.SessionCookie = "SyncGatewaySession=" + auth.SessionCookie
+	if login.Method != "session" {
+		return login, header, err
 	}
-	header.Add("Cookie", auth.SessionCookie)
+	ignore("a session is sent as its cookie", "username", "password")
+	cookie := login.SessionCookie
+	if cookie == "" {
+		err = driverutil.FieldErrorf("SessionCookie", "it is required for the method session")
+	} else if !strings.Contains(strings.TrimRight(cookie, "="), "=") {
+		cookie = "SyncGatewaySession=" + cookie
+	}
+	header.Add("Cookie", cookie)
 	return blocks.Login{}, header, err
 }

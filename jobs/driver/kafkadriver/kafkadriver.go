@@ -10,6 +10,8 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 	sink "github.com/couchflow/couchflow/sink/kafka"
@@ -18,12 +20,16 @@ import (
 
 // New returns the driver of kafka, an output mode and a source.
 func New() driver.Driver {
-	return driver.Driver{Name: "kafka", Output: func() driver.Output { return &output{} }, Source: func() driver.Source { return &input{} }}
+	return driver.Driver{
+		Name:   "kafka",
+		Output: func() driver.Output { return &output{} },
+		Source: func() driver.Source { return &input{} },
+	}
 }
 
 type connection struct {
-	Brokers       []string `json:"brokers" is:"required,address" doc:"Each as host:port."`
-	Topic         string   `json:"topic" is:"required" doc:"It must exist, and should be compacted."`
+	Brokers       []string `json:"brokers" is:"required,address" doc:"Each broker as host:port."`
+	Topic         string   `json:"topic" is:"required" doc:"The topic must exist, and should be compacted."`
 	SSL           bool     `json:"ssl" is:"main,address" doc:"Require TLS. Any key about certificates implies it."`
 	SASLMechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512,oauthbearer" doc:"A source of tokens in auth implies oauthbearer."`
 	// Auth comes before Username and Password, so that errors name those keys and not its own.
@@ -37,22 +43,18 @@ type connection struct {
 	AllowExpiringTopic  bool `json:"allow_expiring_topic" doc:"Raise no alarm for a topic whose retention deletes the latest records of documents."`
 }
 
-// resolve also takes brokers that are joined by commas, as one variable has them.
-func (c connection) resolve() (brokers []string, trust *tls.Config, err error) {
-	trust, err = c.Config()
-	if trust == nil && c.SSL {
-		trust = &tls.Config{}
+// tlsConfig returns the TLS configuration, or nil for a connection without TLS.
+func (c connection) tlsConfig() (*tls.Config, error) {
+	config, err := c.TLS.Config()
+	if config == nil && c.SSL {
+		config = &tls.Config{}
 	}
-	return strings.FieldsFunc(strings.Join(c.Brokers, ","), func(r rune) bool { return r == ',' || r == ' ' }), trust, err
+	return config, err
 }
 
 // tokenProvider returns the source of tokens that the auth block names, or nil.
 func (c connection) tokenProvider(env driver.Env) (auth.Provider, error) {
-	login, err := c.Auth.Resolve(func(reason string, keys ...string) {
-		for _, key := range keys {
-			env.Ignore(reason, "auth."+key)
-		}
-	})
+	login, err := c.Auth.Resolve(blocks.IgnoreIn(env, "auth"))
 	switch {
 	case err != nil:
 		return nil, err
@@ -64,9 +66,11 @@ func (c connection) tokenProvider(env driver.Env) (auth.Provider, error) {
 			return auth.Credentials{Token: token}, err
 		}, nil
 	case login.Username != "" || login.Password != "" || login.SessionCookie != "":
-		return nil, errors.New("auth takes only a source of tokens; for a login with a password, set Username and Password beside it")
+		return nil, driverutil.FieldErrorf("Username", "auth takes only a source of tokens; for a login with a password, set %s and %s beside it",
+			errs.Field("Username"), errs.Field("Password"))
 	case strings.EqualFold(c.SASLMechanism, "oauthbearer"):
-		return nil, errors.New("SASLMechanism oauthbearer needs a source of tokens in auth: token_url, client_id and client_secret, or token_file")
+		return nil, driverutil.FieldErrorf("SASLMechanism",
+			"oauthbearer needs a source of tokens in auth: token_url, client_id and client_secret, or token_file")
 	}
 	return nil, nil
 }
@@ -78,13 +82,13 @@ type output struct {
 }
 
 func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
-	brokers, trust, trustErr := o.resolve()
+	tlsConfig, tlsErr := o.tlsConfig()
 	tokens, tokensErr := o.tokenProvider(env)
-	if err := errors.Join(trustErr, tokensErr); err != nil {
+	if err := errors.Join(tlsErr, tokensErr); err != nil {
 		return nil, err
 	}
 	return sink.New(sink.Config{
-		Brokers: brokers, Topic: o.Topic, TLS: trust,
+		Brokers: blocks.SplitList(o.Brokers), Topic: o.Topic, TLS: tlsConfig,
 		SASLMechanism: o.SASLMechanism, Username: o.Username, Password: o.Password, Credentials: tokens, SASLExtensions: o.SASLExtensions,
 		AllowCleartextLogin: o.AllowCleartextLogin, AllowExpiringTopic: o.AllowExpiringTopic,
 		Compression: o.Compression, MaxRecordBytes: o.MaxRecordBytes,
@@ -98,16 +102,16 @@ type input struct {
 }
 
 func (i *input) Open(env driver.Env) (couchflow.Source, error) {
-	brokers, trust, trustErr := i.resolve()
+	tlsConfig, tlsErr := i.tlsConfig()
 	tokens, tokensErr := i.tokenProvider(env)
 	if tokensErr != nil {
-		return nil, errors.Join(trustErr, tokensErr)
+		return nil, errors.Join(tlsErr, tokensErr)
 	}
 	opened, err := source.New(source.Config{
-		Brokers: brokers, Topic: i.Topic, TLS: trust,
+		Brokers: blocks.SplitList(i.Brokers), Topic: i.Topic, TLS: tlsConfig,
 		SASLMechanism: i.SASLMechanism, Username: i.Username, Password: i.Password, Credentials: tokens, SASLExtensions: i.SASLExtensions,
 		AllowCleartextLogin: i.AllowCleartextLogin, AllowExpiringTopic: i.AllowExpiringTopic,
 		Group: i.Group, SessionTimeout: i.SessionTimeout,
 	})
-	return opened, errors.Join(trustErr, err)
+	return opened, errors.Join(tlsErr, err)
 }

@@ -12,7 +12,11 @@ import (
 
 // New returns the driver of the output mode mysql.
 func New() driver.Driver {
-	return driver.Driver{Name: "mysql", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+	return driver.Driver{
+		Name: "mysql", Aliases: []string{"mariadb"}, OutputType: "rdbms",
+		Output:       func() driver.Output { return &settings{} },
+		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
+	}
 }
 
 type settings struct {
@@ -28,7 +32,8 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if s.SSL {
 		params.Set("tls", "true")
 	}
-	address, err := s.Address(env, "mysql", []string{"tls", "ssl-mode", "timeout", "readTimeout", "writeTimeout", "compress"}, params)
+	safeParams := []string{"tls", "ssl-mode", "timeout", "readTimeout", "writeTimeout", "compress"}
+	address, err := s.Address(env, []string{"mysql", "mariadb"}, safeParams, params)
 	if err != nil {
 		return nil, err
 	}

@@ -12,7 +12,11 @@ import (
 
 // New returns the driver of the output mode oracle.
 func New() driver.Driver {
-	return driver.Driver{Name: "oracle", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+	return driver.Driver{
+		Name: "oracle", OutputType: "rdbms",
+		Output:       func() driver.Output { return &settings{} },
+		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
+	}
 }
 
 type settings struct {
@@ -26,7 +30,8 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if s.SSL {
 		params = url.Values{"SSL": {"true"}, "SSL VERIFY": {"true"}}
 	}
-	address, err := s.Address(env, "oracle", []string{"SSL", "SSL VERIFY", "SID", "TIMEOUT", "CONNECT TIMEOUT", "ENCRYPTION", "DATA INTEGRITY"}, params)
+	safeParams := []string{"SSL", "SSL VERIFY", "SID", "TIMEOUT", "CONNECT TIMEOUT", "ENCRYPTION", "DATA INTEGRITY"}
+	address, err := s.Address(env, []string{"oracle"}, safeParams, params)
 	if err != nil {
 		return nil, err
 	}

@@ -13,7 +13,11 @@ import (
 
 // New returns the driver of the output mode postgres.
 func New() driver.Driver {
-	return driver.Driver{Name: "postgres", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+	return driver.Driver{
+		Name: "postgres", Aliases: []string{"postgresql"}, OutputType: "rdbms",
+		Output:       func() driver.Output { return &settings{} },
+		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
+	}
 }
 
 type settings struct {
@@ -26,7 +30,7 @@ type settings struct {
 
 func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	params := url.Values{}
-	if env.Untrusted { // Otherwise these come from the environment and the home folder.
+	if env.Untrusted { // Otherwise these come from the environment and the home directory.
 		for _, name := range []string{"passfile", "sslcert", "sslkey", "sslpassword", "sslrootcert", "options"} {
 			params.Set(name, "")
 		}
@@ -45,13 +49,14 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if s.PoolMax > 0 {
 		params.Set("pool_max_conns", strconv.Itoa(int(s.PoolMax)))
 	}
-	if s.URL == "" { // Each job has a pool, and many idle ones must not use up the server's connections.
+	if s.URL == "" { // Each job has a pool, and many idle pools must not use up the server's connections.
 		params.Set("pool_max_conn_idle_time", "1m")
 	}
 	if s.PoolMin > 0 && !env.Trial { // The pool would connect at once.
 		params.Set("pool_min_conns", strconv.Itoa(int(s.PoolMin)))
 	}
-	address, err := s.Address(env, "postgres", []string{"sslmode", "connect_timeout", "target_session_attrs", "channel_binding", "search_path", "pool_max_conns"}, params)
+	safeParams := []string{"sslmode", "connect_timeout", "target_session_attrs", "channel_binding", "search_path", "pool_max_conns"}
+	address, err := s.Address(env, []string{"postgres", "postgresql"}, safeParams, params)
 	if err != nil {
 		return nil, err
 	}

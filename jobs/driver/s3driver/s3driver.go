@@ -7,6 +7,7 @@ import (
 
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/s3blob"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 )
@@ -32,12 +33,13 @@ type settings struct {
 }
 
 func (s *settings) Open(env driver.Env) (blob.Store, error) {
-	trust, err := s.Config()
-	if strings.TrimSpace(s.AccessKeyID) == "" { // As the store reads it.
-		err = errors.Join(err, blocks.CheckIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{}, "AccessKeyID and SecretAccessKey"))
+	tlsConfig, err := s.TLS.Config()
+	if strings.TrimSpace(s.AccessKeyID) == "" { // The store trims it too.
+		err = errors.Join(err, blocks.CheckMachineIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{},
+			"%s and %s", errs.Field("AccessKeyID"), errs.Field("SecretAccessKey")))
 	}
 	store, storeErr := s3blob.New(s3blob.Config{
-		Bucket: s.Bucket, Region: s.Region, Endpoint: s.Endpoint, VirtualHost: s.VirtualHost, TLS: trust,
+		Bucket: s.Bucket, Region: s.Region, Endpoint: s.Endpoint, VirtualHost: s.VirtualHost, TLS: tlsConfig,
 		AccessKeyID: s.AccessKeyID, SecretAccessKey: s.SecretAccessKey, SessionToken: s.SessionToken,
 		StorageClass: s.StorageClass, Encryption: s.Encryption, KMSKeyID: s.KMSKeyID, Metadata: s.Metadata,
 	})

@@ -10,7 +10,11 @@ import (
 
 // New returns the driver of the output mode sqlite.
 func New() driver.Driver {
-	return driver.Driver{Name: "sqlite", OutputType: "rdbms", Output: func() driver.Output { return &settings{} }}
+	return driver.Driver{
+		Name: "sqlite", OutputType: "rdbms",
+		Output:       func() driver.Output { return &settings{} },
+		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
+	}
 }
 
 type settings struct {

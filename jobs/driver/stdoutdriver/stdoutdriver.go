@@ -11,9 +11,13 @@ import (
 
 // New returns the driver of the output mode stdout, which writes to w.
 func New(w io.Writer) driver.Driver {
-	// One sink for all jobs keeps their lines apart.
+	// One sink for all jobs keeps their lines from interleaving.
 	sink, err := stream.New(stream.Config{Writer: w})
-	return driver.Driver{Name: "stdout", OutputType: "stdout", Output: func() driver.Output { return &settings{sink, err} }}
+	return driver.Driver{
+		Name: "stdout", OutputType: "stdout",
+		Output:       func() driver.Output { return &settings{sink, err} },
+		Capabilities: driver.Capabilities{KeepsNoCopy: true},
+	}
 }
 
 type settings struct {

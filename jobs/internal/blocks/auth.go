@@ -4,10 +4,10 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"net/url"
 
 	"github.com/couchflow/couchflow/auth"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/internal/errs"
 )
@@ -66,7 +66,7 @@ func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Login, error)
 		login.SessionCookie = a.SessionCookie
 	case "bearer":
 		if a.BearerToken == "" {
-			return login, errors.New("Token is required for the method bearer")
+			return login, driverutil.FieldErrorf("Token", "it is required for the method bearer")
 		}
 		login.Token = func(context.Context) (string, error) { return a.BearerToken, nil }
 	case "iam":
@@ -75,7 +75,7 @@ func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Login, error)
 		login.Credentials, err = a.oauth2Provider()
 	case "token_file":
 		if a.TokenFile == "" {
-			return login, errors.New("TokenFile is required for the method token_file")
+			return login, driverutil.FieldErrorf("TokenFile", "it is required for the method token_file")
 		}
 		login.Credentials = auth.TokenFile(a.TokenFile)
 	}
@@ -89,8 +89,8 @@ func (a Auth) Resolve(ignore func(reason string, keys ...string)) (Login, error)
 // have several logins, so the keys of the whole job would not do.
 func (a Auth) withKeys(provider auth.Provider) auth.Provider {
 	keys := map[string]string{}
-	names := settings.Names{}.Add(a.Node, &a)
-	for goName, key := range names {
+	fields := settings.FieldKeys{}.Add(a.Node, &a)
+	for goName, key := range fields {
 		keys[goName] = key.Path
 	}
 	return func(ctx context.Context) (auth.Credentials, error) {
@@ -124,7 +124,7 @@ func ignoreUnusedKeys(method string, ignore func(reason string, keys ...string))
 		reason = "no method of logging in that uses them is chosen"
 	}
 	if method != "" && method != "basic" && method != "session" {
-		ignore(reason, "username", "user", "password")
+		ignore(reason, "username", "password")
 	}
 	if method != "session" {
 		ignore(reason, "session_cookie")
@@ -147,9 +147,9 @@ func ignoreUnusedKeys(method string, ignore func(reason string, keys ...string))
 }
 
 func (a Auth) iamProvider() (auth.Provider, error) {
-	trust, trustErr := a.tokenTLS()
-	provider, err := auth.CloudantIAM(auth.IAMConfig{APIKey: a.APIKey, TokenURL: a.TokenURL, TLS: trust})
-	return provider, errors.Join(err, trustErr)
+	tlsConfig, tlsErr := a.tokenTLS()
+	provider, err := auth.CloudantIAM(auth.IAMConfig{APIKey: a.APIKey, TokenURL: a.TokenURL, TLS: tlsConfig})
+	return provider, errors.Join(err, tlsErr)
 }
 
 func (a Auth) oauth2Provider() (auth.Provider, error) {
@@ -157,16 +157,16 @@ func (a Auth) oauth2Provider() (auth.Provider, error) {
 	for name, value := range a.TokenParams {
 		params.Set(name, value)
 	}
-	trust, trustErr := a.tokenTLS()
+	tlsConfig, tlsErr := a.tokenTLS()
 	provider, err := auth.OAuth2ClientCredentials(auth.OAuth2Config{
 		TokenURL:       a.TokenURL,
 		ClientID:       a.ClientID,
 		ClientSecret:   a.ClientSecret,
 		Scopes:         a.Scopes,
 		EndpointParams: params,
-		TLS:            trust,
+		TLS:            tlsConfig,
 	})
-	return provider, errors.Join(err, trustErr)
+	return provider, errors.Join(err, tlsErr)
 }
 
 // tokenTLS returns the TLS settings for the token endpoint, or nil for the defaults.
@@ -177,7 +177,7 @@ func (a Auth) tokenTLS() (*tls.Config, error) {
 	}
 	roots, err := loadCertificates(a.TokenCAFile)
 	if err != nil {
-		return nil, fmt.Errorf("TokenCAFile: %w", err)
+		return nil, driverutil.FieldErrorf("TokenCAFile", "%w", err)
 	}
 	return &tls.Config{RootCAs: roots}, nil
 }

@@ -2,8 +2,7 @@ package blocks
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
+	"database/sql"
 	"maps"
 	"net"
 	"net/url"
@@ -11,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/jobs/driver"
 )
@@ -28,7 +29,7 @@ type Tables struct {
 type Server struct {
 	URL      string `json:"url" is:"address" doc:"The whole address. Any of the keys below replaces that part of it."`
 	Host     string `json:"host" is:"main,address" doc:"The server's name or address."`
-	Port     uint16 `json:"port" is:"main,address" doc:"By default the engine's usual one."`
+	Port     uint16 `json:"port" is:"main,address" doc:"By default the engine's usual port."`
 	Database string `json:"database" is:"main" doc:"The database; on Oracle, the service."`
 	Username string `json:"username" alias:"user" is:"main"`
 	Password string `json:"password" is:"main,secret"`
@@ -37,57 +38,45 @@ type Server struct {
 	PoolMax  uint16 `json:"pool_max" doc:"The most connections."`
 }
 
-// Address returns the server's URL, with params added to its query. An untrusted one
-// may have only the safe parameters, since others name files or other hosts.
-func (s Server) Address(env driver.Env, scheme string, safe []string, params url.Values) (string, error) {
-	u := &url.URL{Scheme: scheme}
+// Address returns the server's URL, with params added to its query. The URL must have one of
+// the schemes, of which the first is the usual one. In a job made through the API it may
+// have only the safe parameters, because others can name files or other hosts.
+func (s Server) Address(env driver.Env, schemes, safe []string, params url.Values) (string, error) {
+	u := &url.URL{Scheme: schemes[0]}
 	switch {
 	case s.PoolMax > 0 && s.PoolMin > s.PoolMax:
-		return "", errors.New("PoolMin is above PoolMax")
+		return "", driverutil.FieldErrorf("PoolMin", "it is above %s", errs.Field("PoolMax"))
 	case s.URL == "" && s.Host == "":
-		return "", errors.New("Host is required, unless there is a URL")
+		return "", driverutil.FieldErrorf("Host", "it is required, unless %s is set", errs.Field("URL"))
 	case s.URL != "" && !strings.Contains(s.URL, "://"):
 		if env.Untrusted || len(params) > 0 || s != (Server{URL: s.URL, PoolMin: s.PoolMin, PoolMax: s.PoolMax}) {
-			return "", fmt.Errorf("URL must start with %s:// here", scheme)
+			return "", driverutil.FieldErrorf("URL", "it must start with %s:// here", schemes[0])
 		}
-		return s.URL, nil // It is in the engine's own form.
+		return s.URL, nil // The address is in the engine's own form.
 	case s.URL != "":
 		var err error
 		if u, err = sqlsink.ParseURL(s.URL); err != nil {
 			return "", err
 		}
-		// With any other, the engine would read it in a form of its own.
-		if cmp.Or(map[string]string{"postgresql": "postgres", "mariadb": "mysql"}[u.Scheme], u.Scheme) != scheme || u.Opaque != "" {
-			return "", fmt.Errorf("URL must start with %s://", scheme)
+		// With any other scheme, the engine would parse the text as its own form of an address.
+		if !slices.Contains(schemes, u.Scheme) || u.Opaque != "" {
+			return "", driverutil.FieldErrorf("URL", "it must start with %s://", schemes[0])
 		}
 	}
 	if strings.ContainsAny(s.Host, "/@?#, ") || strings.Count(s.Host, ":") == 1 {
-		return "", errors.New("Host is only a name or an IP address; put the rest in Port or URL")
+		return "", driverutil.FieldErrorf("Host", "it must be only a name or an IP address; put the rest in %s or %s",
+			errs.Field("Port"), errs.Field("URL"))
 	}
-	if s.Host != "" || s.Port != 0 {
-		port := u.Port()
-		if s.Port != 0 {
-			port = strconv.Itoa(int(s.Port))
-		}
-		u.Host = strings.TrimSuffix(net.JoinHostPort(cmp.Or(strings.Trim(s.Host, "[]"), u.Hostname()), port), ":")
-	}
-	password, _ := u.User.Password()
-	if user := cmp.Or(s.Username, u.User.Username()); cmp.Or(s.Password, password) != "" {
-		u.User = url.UserPassword(user, cmp.Or(s.Password, password))
-	} else if user != "" {
-		u.User = url.User(user)
-	}
-	if s.Database != "" {
-		u.Path, u.RawPath = "/"+s.Database, ""
-	}
+	s.override(u)
 	query := u.Query()
 	if env.Untrusted {
 		if u.Hostname() == "" || strings.ContainsAny(u.Host, "/%,@") || u.User.Username() == "" || len(u.Path) < 2 {
-			return "", errors.New("a job made through the API needs one Host, a Username and a Database")
+			return "", driverutil.FieldErrorf("Host", "a job made through the API needs one %s, a %s and a %s",
+				errs.Field("Host"), errs.Field("Username"), errs.Field("Database"))
 		}
 		for name := range query {
 			if !slices.Contains(safe, name) {
-				return "", fmt.Errorf("URL may have only these parameters in a job made through the API: %s", strings.Join(safe, ", "))
+				return "", driverutil.FieldErrorf("URL", "in a job made through the API it may have only these parameters: %s", strings.Join(safe, ", "))
 			}
 		}
 	}
@@ -96,11 +85,29 @@ func (s Server) Address(env driver.Env, scheme string, safe []string, params url
 	return u.String(), nil
 }
 
-// SizePool applies the keys to a handle that has not been used.
-func (s Server) SizePool(db interface {
-	SetMaxOpenConns(int)
-	SetMaxIdleConns(int)
-}) {
+// override replaces each part of u that has a key of its own.
+func (s Server) override(u *url.URL) {
+	if s.Host != "" || s.Port != 0 {
+		host, port := cmp.Or(strings.Trim(s.Host, "[]"), u.Hostname()), u.Port()
+		if s.Port != 0 {
+			port = strconv.Itoa(int(s.Port))
+		}
+		u.Host = strings.TrimSuffix(net.JoinHostPort(host, port), ":")
+	}
+	urlPassword, _ := u.User.Password()
+	user, password := cmp.Or(s.Username, u.User.Username()), cmp.Or(s.Password, urlPassword)
+	if password != "" {
+		u.User = url.UserPassword(user, password)
+	} else if user != "" {
+		u.User = url.User(user)
+	}
+	if s.Database != "" {
+		u.Path, u.RawPath = "/"+s.Database, ""
+	}
+}
+
+// SizePool applies pool_min and pool_max to a handle that has not been used yet.
+func (s Server) SizePool(db *sql.DB) {
 	if s.PoolMax > 0 {
 		db.SetMaxOpenConns(int(s.PoolMax))
 	}

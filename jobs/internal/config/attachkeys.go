@@ -44,15 +44,15 @@ type fileFilterKeys struct {
 type fetchKeys struct {
 	settings.Block
 	UseBulkGet   bool          `json:"use_bulk_get" doc:"The same as the mode bulk."`
-	PerDocument  int           `json:"max_concurrent_downloads" default:"5" doc:"For one document."`
-	Overall      int           `json:"max_concurrent_downloads_global" default:"20"`
+	PerDocument  int           `json:"max_concurrent_downloads" default:"5" doc:"The most downloads at once for one document."`
+	Overall      int           `json:"max_concurrent_downloads_global" as:"Fetch.Overall" default:"20"`
 	Timeout      time.Duration `json:"request_timeout_seconds" default:"120" doc:"How long the server may be silent."`
 	VerifyDigest bool          `json:"verify_digest" as:"Fetch.SkipDigest" default:"true"`
 	VerifyLength bool          `json:"verify_length" default:"true"`
 	AlwaysSpool  bool          `json:"always_spool" doc:"Verify each file before its upload begins, as is always done for HTTP. Otherwise files stream through."`
-	Dir          string        `json:"temp_dir" is:"folder" doc:"Where they then wait."`
-	Threshold    int64         `json:"stream_to_disk_threshold_bytes" default:"10485760" doc:"Smaller ones wait in memory."`
-	MaxBytes     int64         `json:"temp_dir_max_bytes" default:"10737418240"`
+	Dir          string        `json:"temp_dir" as:"Spool.Dir" is:"folder" doc:"Where spooled files wait for their upload."`
+	Threshold    int64         `json:"stream_to_disk_threshold_bytes" default:"10485760" doc:"Smaller spooled files wait in memory."`
+	MaxBytes     int64         `json:"temp_dir_max_bytes" as:"Spool.MaxBytes" default:"10737418240"`
 	TTL          time.Duration `json:"temp_file_ttl_seconds" default:"3600"`
 }
 
@@ -60,11 +60,11 @@ type destinationKeys struct {
 	Type              string        `json:"type" is:"address" doc:"The driver, by default the output's. Its block here adds to the output's, unless it has an address or secret of its own."`
 	Prefix            string        `json:"key_prefix" is:"main,blank" default:"attachments"`
 	Key               string        `json:"key_template" doc:"By default {prefix}/{doc_id}/{attachment_name}, with {digest_hex} before the name if an action removes anything."`
-	UploadTimeout     time.Duration `json:"upload_timeout_seconds" default:"300" doc:"For each 8 MiB."`
+	UploadTimeout     time.Duration `json:"upload_timeout_seconds" default:"300" doc:"The time allowed for each 8 MiB."`
 	AllowMixedOrigins bool          `json:"allow_mixed_origins" doc:"Let several databases keep files under the same keys. Safe only if no id is in two of them."`
 	DeleteCopies      bool          `json:"delete_copies" doc:"Delete a file's copy when its document is deleted, or the file is detached or replaced. Files that an action moved out always stay."`
 	Presigned         struct {
-		Enabled bool          `json:"enabled" doc:"Signs the links that the output gets. Those written back to the source are never signed."`
+		Enabled bool          `json:"enabled" doc:"Signs the links that the output gets. Links written back to the source are never signed."`
 		SignFor time.Duration `json:"expiry_seconds" default:"604800" doc:"A link ends sooner if temporary credentials do."`
 	} `json:"presigned_urls"`
 }
@@ -75,7 +75,7 @@ type writeBackKeys struct {
 	Field             string        `json:"update_field" default:"attachments_external"`
 	RemoveAfterUpload bool          `json:"remove_attachments_after_upload" doc:"Adds delete_attachments to update_doc."`
 	TTL               time.Duration `json:"ttl_seconds" as:"WriteBack.TTL" default:"86400"`
-	AdminURL          string        `json:"admin_url" is:"address" doc:"For purge: Sync Gateway's admin port, or CouchDB's address."`
+	AdminURL          string        `json:"admin_url" as:"WriteBack.Admin" is:"address" doc:"For purge: Sync Gateway's admin port, or CouchDB's address."`
 	AdminAuth         blocks.Auth   `json:"admin_auth"`
 	OnDocMissing      string        `json:"on_doc_missing" enum:"skip,fail" default:"skip"`
 	ConflictRetries   int           `json:"max_conflict_retries" default:"3"`

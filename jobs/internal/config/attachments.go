@@ -20,178 +20,163 @@ import (
 
 const notEnabled = `their block does not have "enabled": true`
 
-// readAttachments returns nil unless they are enabled, and only then checks their block.
-func (d *draft) readAttachments() *attachmentKeys {
-	n, keys := d.system.Attachments, &attachmentKeys{}
-	if enabled := n.Get("enabled"); d.Word(enabled) == "false" {
-		return nil
-	} else if d.Object(n, nil, keys); !keys.Enabled {
-		d.Unused(notEnabled, n)
-		return nil
-	}
-	d.moreStatuses = keys.Retry.RetryStatuses
-	return keys
+// An attachmentsBuilder builds the attachment handler of the job that its parent builds.
+type attachmentsBuilder struct {
+	parent  *jobBuilder
+	decoder *settings.Reader
+	block   node
+	keys    attachmentKeys
+	cfg     attach.Config
+	fields  settings.FieldKeys
 }
 
-func (d *draft) buildAttachments(keys *attachmentKeys) {
-	if keys == nil {
-		return
+// newAttachmentsBuilder returns nil unless attachments are enabled. It does not check
+// a block that has "enabled": false.
+func newAttachmentsBuilder(parent *jobBuilder) *attachmentsBuilder {
+	a := &attachmentsBuilder{parent: parent, decoder: parent.decoder, block: parent.keys.Attachments}
+	if a.decoder.Keyword(a.block.Get("enabled")) == "false" {
+		return nil
 	}
-	n, fetch := d.system.Attachments, keys.Fetch
-	policy := d.policy(keys.Retry.backoffKeys, keys.Retry.Node)
-	d.with(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
-	cfg := attach.Config{
-		Source: d.job.couch, EmbeddedField: keys.EmbeddedField, Recopy: keys.Filter.Recopy, Field: keys.PostProcess.Field, CopyRemovedFiles: keys.CopyRemoved,
-		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial), MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
+	a.decoder.Decode(a.block, &a.keys)
+	if !a.keys.Enabled {
+		a.decoder.Ignore(notEnabled, a.block)
+		return nil
+	}
+	a.fields = settings.FieldKeys{}.Add(a.block, &a.keys)
+	return a
+}
+
+func (a *attachmentsBuilder) build() {
+	job, keys, filter, fetch := a.parent.job, a.keys, a.keys.Filter, a.keys.Fetch
+	policy := keys.Retry.policy(a.decoder)
+	job.addOptions(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
+	a.cfg = attach.Config{
+		Source: job.couch, EmbeddedField: keys.EmbeddedField, Field: keys.PostProcess.Field,
+		Recopy: filter.Recopy, CopyRemovedFiles: keys.CopyRemoved,
+		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial),
+		MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
 		Filter: attach.Filter{
-			Types: keys.Filter.Types, RejectTypes: keys.Filter.RejectTypes, Name: keys.Filter.Name, RejectName: keys.Filter.RejectName,
-			MinSize: keys.Filter.MinSize, MaxSize: keys.Filter.MaxSize, MaxTotal: keys.Filter.MaxTotal,
+			Types: filter.Types, RejectTypes: filter.RejectTypes, Name: filter.Name, RejectName: filter.RejectName,
+			MinSize: filter.MinSize, MaxSize: filter.MaxSize, MaxTotal: filter.MaxTotal,
 		},
 		Fetch: attach.Fetch{
 			Mode: attachsource.Mode(keys.Mode), PerDocument: fetch.PerDocument, Overall: fetch.Overall, Timeout: fetch.Timeout,
 			SkipDigest: !fetch.VerifyDigest, SkipLength: !fetch.VerifyLength, EdgeBlobs: !keys.SkipOnEdge && !keys.Upstream.Given(),
 		},
-		Spool:     attach.Spool{Always: fetch.AlwaysSpool, Dir: fetch.Dir, Threshold: max(fetch.Threshold, 1), MaxBytes: fetch.MaxBytes, TTL: fetch.TTL},
-		WriteBack: d.writeBack(keys.PostProcess),
+		Spool: attach.Spool{
+			Always: fetch.AlwaysSpool, Dir: fetch.Dir, Threshold: max(fetch.Threshold, 1), MaxBytes: fetch.MaxBytes, TTL: fetch.TTL,
+		},
+		WriteBack: a.writeBack(),
 	}
-	if d.untrusted && d.Folder != "" {
-		cfg.Spool.Dir = cmp.Or(cfg.Spool.Dir, filepath.Join(d.Folder, ".couchflow-spool"))
+	if apiDir := a.parent.loader.Folder; a.decoder.FromAPI && apiDir != "" {
+		a.cfg.Spool.Dir = cmp.Or(fetch.Dir, filepath.Join(apiDir, ".couchflow-spool"))
 	}
 	if fetch.UseBulkGet && keys.Mode == "multipart" {
-		d.Mistake(fetch.Get("use_bulk_get"), "it contradicts the mode multipart")
+		a.decoder.Errorf(fetch.Get("use_bulk_get"), "it contradicts the mode multipart")
 	} else if fetch.UseBulkGet {
-		cfg.Fetch.Mode = attachsource.Bulk
+		a.cfg.Fetch.Mode = attachsource.Bulk
 	}
-	if d.job.openSource != nil && d.sourceConfig.URL == "" {
-		d.Mistake(d.gatewayNode.Get("url"), "it is required, to read attachments from")
+	if job.openSource != nil && a.parent.gateway.URL == "" {
+		a.decoder.Errorf(a.parent.keys.Gateway.Get("url"), "it is required, to read attachments from")
 	}
 	if keys.Upstream.Given() {
-		cfg.Fetch.Upstream = d.upstream(keys.Upstream)
+		a.cfg.Fetch.Upstream = a.upstream()
 	}
-	names := settings.Names{}.Add(n, keys)
-	openStore, env := d.destination(keys, &cfg, names)
-	open := func(env driver.Env) (_ *attachments, err error) {
-		cfg, storeErr := cfg, error(nil)
-		if openStore != nil {
-			if cfg.Store, storeErr = openStore(env); storeErr != nil {
-				cfg.Store = standIn{}
-			}
+
+	store, env := a.destination()
+	job.attachments = &attachmentsConfig{cfg: a.cfg, store: store, env: runEnv(env)}
+	check := func(env driver.Env) (blob.Store, error) {
+		if store != nil {
+			a.cfg.Store, _ = openStore(store, env) // Its errors have been reported at its own block.
 		}
-		whole, ok := optional.As[blob.WholeBodyStore](cfg.Store)
-		if spools := fetch.AlwaysSpool || ok && whole.WantsWholeBodies(); env.Trial && spools && d.untrusted && d.Folder == "" {
-			d.Mistake(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
-		} else if env.Trial && !spools {
-			d.Unused("files stream straight to this destination, unless always_spool is set",
-				fetch.Get("temp_dir"), fetch.Get("stream_to_disk_threshold_bytes"), fetch.Get("temp_dir_max_bytes"), fetch.Get("temp_file_ttl_seconds"))
-		}
-		handler, err := attach.New(cfg)
-		if env.Trial {
-			storeErr = nil // It was blamed on its own block.
-		}
-		if err = errors.Join(storeErr, err); err != nil {
-			return nil, errors.Join(err, closeAll(cfg.Store))
-		}
-		return &attachments{handler, cfg.Store}, nil
+		a.checkSpool()
+		_, err := attach.New(a.cfg)
+		return nil, errors.Join(err, closeAll(a.cfg.Store))
 	}
-	d.Blame(try(open, env), n, names)
-	d.nameAttachmentKeys(keys, names)
-	d.nameKeys("", names, "SignFor")
-	d.job.openAttachments = func() (*attachments, error) { return open(forReal(env)) }
+	a.decoder.Report(tryOpen(check, env), a.block, a.fields)
+	job.keyNames.addAttachments(a.block, a.fields)
 }
 
-// attachments are a handler that closes its store.
-type attachments struct {
-	handler *attach.Handler
-	store   blob.Store
+// checkSpool checks the keys about temporary files, which only some stores need.
+func (a *attachmentsBuilder) checkSpool() {
+	fetch := a.keys.Fetch
+	whole, ok := optional.As[blob.WholeBodyStore](a.cfg.Store)
+	spools := fetch.AlwaysSpool || ok && whole.WantsWholeBodies()
+	if !spools {
+		ignoreIn(a.decoder, fetch.Node)("files stream straight to this destination, unless always_spool is set",
+			"temp_dir", "stream_to_disk_threshold_bytes", "temp_dir_max_bytes", "temp_file_ttl_seconds")
+	} else if a.decoder.FromAPI && a.parent.loader.Folder == "" {
+		a.decoder.Errorf(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
+	}
 }
 
-func (a *attachments) Close() error { return closeAll(a.store) }
-
-func (d *draft) upstream(n node) attach.Source {
+// upstream returns the server that holds the files of an Edge Server's documents.
+func (a *attachmentsBuilder) upstream() attach.Source {
 	var keys upstreamKeys
-	d.Object(n, nil, &keys)
-	cfg, err := d.serverConfig(n, keys.gatewayKeys, n.Get("auth"), keys.Auth)
-	if keys.Scope+keys.Collection == "" && !strings.Contains(keys.Database, ".") {
-		cfg.Scope, cfg.Collection = d.gateway.Scope, d.gateway.Collection
+	n := a.keys.Upstream
+	a.decoder.Decode(n, &keys)
+	cfg, cfgErr := keys.couchConfig(a.decoder, keys.Auth)
+	if keys.Scope == "" && keys.Collection == "" && !strings.Contains(keys.Database, ".") {
+		cfg.Scope, cfg.Collection = a.parent.gateway.Scope, a.parent.gateway.Collection
 	}
-	source, sourceErr := couch.New(cfg)
-	d.Blame(errors.Join(sourceErr, err), n, serverNames(n, n.Get("auth")))
+	source, err := couch.New(cfg)
+	a.decoder.Report(errors.Join(err, cfgErr), n, serverFields(n, keys.Auth))
 	return source
 }
 
-// destination fills in cfg's keys. It returns no function if there is no store.
-func (d *draft) destination(keys *attachmentKeys, cfg *attach.Config, names settings.Names) (func(driver.Env) (blob.Store, error), driver.Env) {
-	n, dest := keys.Destination, destinationKeys{}
-	name := d.Word(n.Get("type"))
-	if isDryRun := d.job.DryRun; name == "" && d.outputDriver.Output == nil && (!isDryRun || n.Given()) {
-		name = d.outputDriver.Name
-	} else if name == "" && !isDryRun {
-		d.Mistake(n.Get("type"), "it is required outside a dry run; this program has %s", strings.Join(d.names(isStore), ", "))
-	}
-	d.Object(n, func(other node) bool {
-		if d.isModeBlock(other.Name) && other.Name != name {
-			d.Unused(notInUse, other)
-		}
-		return d.isModeBlock(other.Name)
-	}, &dest)
-	names.Add(n, &dest)
-	cfg.Prefix, cfg.Key, cfg.UploadTimeout = cmp.Or(dest.Prefix, "/"), dest.Key, dest.UploadTimeout
-	cfg.AllowMixedOrigins, cfg.DeleteCopies = dest.AllowMixedOrigins, dest.DeleteCopies
-	if dest.Presigned.Enabled {
-		cfg.SignFor = max(dest.Presigned.SignFor, 1)
+// destination copies the destination's keys to a.cfg. It returns the settings of the
+// store, or nil if there is none.
+func (a *attachmentsBuilder) destination() (driver.Store, driver.Env) {
+	n, name, drivers := a.keys.Destination, a.parent.normal.storeName, a.parent.loader.drivers
+	var keys destinationKeys
+	a.decoder.Decode(n.Without(name), &keys)
+	a.fields.Add(n, &keys)
+	a.cfg.Prefix, a.cfg.Key = cmp.Or(keys.Prefix, "/"), keys.Key
+	a.cfg.UploadTimeout = keys.UploadTimeout
+	a.cfg.AllowMixedOrigins, a.cfg.DeleteCopies = keys.AllowMixedOrigins, keys.DeleteCopies
+	if keys.Presigned.Enabled {
+		a.cfg.SignFor = max(keys.Presigned.SignFor, 1)
 	} else if signing := n.Get("presigned_urls"); !signing.Get("enabled").Given() {
-		d.Unused(notEnabled, signing)
-	}
-	if !isStore(d.drivers[name]) {
-		if name != "" {
-			d.Mistake(n.Get("type"), "it is %.40q, and this program has %s", name, strings.Join(d.names(isStore), ", "))
-		}
-		return nil, d.env(n)
+		a.decoder.Ignore(notEnabled, signing)
 	}
 
-	own := d.drivers[name].Store()
-	block := d.storeBlock(name, n.Get(name), own)
-	d.Object(block, func(other node) bool {
-		isOutputs := slices.Contains(topKeys(&objectKeys{}), other.Name) || other.Name == "on_delete"
-		if isOutputs {
-			d.Unused("they are for documents, not attachments", other)
-		}
-		return isOutputs
-	}, own)
-	if layout, ok := own.(driver.Layout); ok && layout.KeyTemplate() != "" {
-		d.Unused("the block "+name+" says where files go", n.Get("key_template"))
-		templates := slices.DeleteFunc(topKeys(own), func(key string) bool { return !strings.HasSuffix(key, "_template") })
-		if names["Key"] = block; len(templates) == 1 {
-			names["Key"] = block.Get(templates[0])
-		}
-		if cfg.Key = layout.KeyTemplate(); !strings.Contains(cfg.Key, "{prefix}") {
-			cfg.Prefix = "/"
-			d.Unused("the block "+name+" says where files go", n.Get("key_prefix"))
+	switch isDryRun := a.parent.job.DryRun; {
+	case isDryRun && (name == "" || !n.Given()): // The job only counts the files.
+	case name == "" && a.parent.normal.output.driver.Name == "": // The output has an error, and might have been the store.
+	case name == "":
+		a.decoder.Errorf(n.Get("type"), "it is required outside a dry run; this program has %s", strings.Join(drivers.names(isStore), ", "))
+	case !isStore(drivers.byName[name]):
+		a.decoder.Errorf(n.Get("type"), "%s", drivers.unavailable(name, drivers.names(isStore)))
+	default:
+		return a.store(drivers.byName[name])
+	}
+	return nil, driver.Env{}
+}
+
+// store decodes and checks the settings of the destination's store.
+func (a *attachmentsBuilder) store(d driver.Driver) (driver.Store, driver.Env) {
+	keys, n := d.Store(), a.parent.normal.storeKeys
+	a.decoder.Decode(n, keys)
+	fields := settings.FieldKeys{}.Add(n, keys)
+	if layout, ok := keys.(driver.Layout); ok && layout.KeyTemplate() != "" {
+		a.cfg.Key = layout.KeyTemplate()
+		a.fields["Key"] = cmp.Or(fields["KeyTemplate"], n)
+		reason := "the block " + d.Name + " says where files go"
+		a.decoder.Ignore(reason, a.keys.Destination.Get("key_template"))
+		if !strings.Contains(a.cfg.Key, "{prefix}") {
+			a.cfg.Prefix = "/"
+			a.decoder.Ignore(reason, a.keys.Destination.Get("key_prefix"))
 		}
 	}
-	env := d.env(block)
+	env := a.parent.trialEnv(n)
 	env.ForAttachments = true
-	storeNames := settings.Names{}.Add(block, own)
-	d.Blame(try(own.Open, env), block, storeNames)
-	d.nameStoreKeys("Store.", storeNames)
-	return own.Open, env
+	a.decoder.Report(tryOpen(keys.Open, env), n, fields)
+	a.parent.job.keyNames.addDriver("Store.", fields)
+	return keys, env
 }
 
-// storeBlock adds the output's keys for the same driver to those of a destination. It
-// does not where that would bring one's secret to the other's address.
-func (d *draft) storeBlock(name string, block node, keys driver.Store) node {
-	guarded := append(settings.Keys("secret", keys), settings.Keys("address", keys)...)
-	output := d.outputNode
-	if name != d.outputDriver.Name {
-		output = output.Get(name)
-	}
-	if d.drivers[name].Output != nil || block.Where(func(n node) bool { return slices.Contains(guarded, n.Name) }).Given() {
-		return block
-	}
-	return settings.Merge(output.Where(func(n node) bool { return slices.Contains(topKeys(keys), n.Name) }), block.Where((*settings.Node).Given))
-}
-
-func (d *draft) writeBack(keys writeBackKeys) attach.WriteBack {
+func (a *attachmentsBuilder) writeBack() attach.WriteBack {
+	keys := a.keys.PostProcess
 	w := attach.WriteBack{FailIfGone: keys.OnDocMissing == "fail", ConflictRetries: cmp.Or(keys.ConflictRetries, -1)}
 	for _, action := range keys.Actions {
 		if action != "none" && action != "" {
@@ -199,61 +184,73 @@ func (d *draft) writeBack(keys writeBackKeys) attach.WriteBack {
 		}
 	}
 	has := func(action attach.Action) bool { return slices.Contains(w.Actions, action) }
-	needs := func(isThere bool, what string, names ...string) bool {
-		if !isThere {
-			d.ignorer(keys.Node)("post_process.action does not have "+what, names...)
-		}
-		return isThere
+	ignoreWithout := func(action string, ignored ...string) {
+		ignoreIn(a.decoder, keys.Node)("post_process.action does not have "+action, ignored...)
 	}
-	if keys.RemoveAfterUpload && needs(has(attach.UpdateDoc) || has(attach.DeleteAttachments), "update_doc", "remove_attachments_after_upload") {
+	if keys.RemoveAfterUpload && (has(attach.UpdateDoc) || has(attach.DeleteAttachments)) {
 		w.Actions = append(w.Actions, attach.DeleteAttachments)
+	} else if keys.RemoveAfterUpload {
+		ignoreWithout("update_doc", "remove_attachments_after_upload")
 	}
-	w.CleanUp = needs(len(w.Actions) > 0, "any action", "cleanup_orphaned_uploads", "on_doc_missing", "max_conflict_retries") && keys.CleanUp
-	if needs(has(attach.SetTTL), "set_ttl", "ttl_seconds") {
+	if len(w.Actions) > 0 {
+		w.CleanUp = keys.CleanUp
+	} else {
+		ignoreWithout("any action", "cleanup_orphaned_uploads", "on_doc_missing", "max_conflict_retries")
+	}
+	if has(attach.SetTTL) {
 		w.TTL = max(keys.TTL, 1)
+	} else {
+		ignoreWithout("set_ttl", "ttl_seconds")
 	}
-	if needs(has(attach.Purge), "purge", "admin_url", "admin_auth") {
-		w.Admin = d.admin(keys)
+	if has(attach.Purge) {
+		w.Admin = a.admin()
+	} else {
+		ignoreWithout("purge", "admin_url", "admin_auth")
 	}
 	if has(attach.DeleteDoc) || has(attach.SetTTL) {
-		w.Deletes = d.deletes(keys.Get("action"))
+		w.Deletes = a.deletes()
 	}
 	return w
 }
 
-// deletes makes the user say what becomes of the deletes that an action causes.
-func (d *draft) deletes(at node) attach.Deletes {
-	switch {
-	case d.processing.IgnoreDelete || d.output.OnDelete == "ignore":
+// deletes returns what to do with the deletes that a write-back causes. The user must
+// choose, unless the output has no copy to lose.
+func (a *attachmentsBuilder) deletes() attach.Deletes {
+	b := a.parent
+	if b.ignoresDeletes() {
 		return attach.IgnoreDeletes
-	case !d.processing.Get("ignore_delete").Given() && d.output.OnDelete == "" && d.outputDriver.OutputType != "stdout":
-		d.Mistake(at, "delete_doc and set_ttl come back through the feed as deletes, which would erase the output's copy too; state processing.ignore_delete, or the output's on_delete")
+	}
+	hasChosen := b.processing.Get("ignore_delete").Given() || b.output.OnDelete != ""
+	if !hasChosen && !b.normal.output.driver.Capabilities.KeepsNoCopy {
+		a.decoder.Errorf(a.keys.PostProcess.Get("action"), "delete_doc and set_ttl come back through the feed as deletes, "+
+			"which would erase the output's copy too; state processing.ignore_delete, or the output's on_delete")
 	}
 	return attach.DeliverDeletes
 }
 
-// admin never has the gateway's login at another address.
-func (d *draft) admin(keys writeBackKeys) attach.Admin {
-	auth, authNode := keys.AdminAuth, keys.Get("admin_auth")
-	if !d.untrusted {
-		auth.Username, auth.Password = cmp.Or(auth.Username, os.Getenv("ATTACHMENTS_ADMIN_USERNAME")), cmp.Or(auth.Password, os.Getenv("ATTACHMENTS_ADMIN_PASSWORD"))
+// admin returns the connection that purges documents. It never sends the gateway's login
+// to another address.
+func (a *attachmentsBuilder) admin() attach.Admin {
+	keys, source := a.keys.PostProcess, a.parent.job.couch
+	auth := keys.AdminAuth
+	if !a.decoder.FromAPI {
+		auth.Username = cmp.Or(auth.Username, os.Getenv("ATTACHMENTS_ADMIN_USERNAME"))
+		auth.Password = cmp.Or(auth.Password, os.Getenv("ATTACHMENTS_ADMIN_PASSWORD"))
 	}
-	hasLogin := auth.HasCredentials()
+	gateway := a.parent.gateway
 	switch {
-	case keys.AdminURL == "" && !hasLogin || d.job.couch == nil:
-		return d.job.couch
-	case keys.AdminURL == "" && d.untrusted:
-		d.Mistake(keys.Get("admin_url"), "it is required with admin_auth")
+	case source == nil || keys.AdminURL == "" && !auth.HasCredentials():
+		return source
+	case keys.AdminURL != "":
+		gateway.URL = keys.AdminURL
+		gateway.Database, gateway.Scope, gateway.Collection = source.Keyspace().String(), "", ""
+	case a.decoder.FromAPI:
+		a.decoder.Errorf(keys.Get("admin_url"), "it is required with admin_auth")
 	}
-	gateway, keyspace := d.gateway, d.job.couch.Keyspace()
-	gateway.URL, gateway.Host = cmp.Or(keys.AdminURL, d.sourceConfig.URL), ""
-	if keys.AdminURL != "" {
-		gateway.Database, gateway.Scope, gateway.Collection = keyspace.String(), "", ""
-	}
-	cfg, err := d.serverConfig(keys.Node, gateway, authNode, auth)
-	source, sourceErr := couch.New(cfg)
-	names := serverNames(&settings.Node{}, authNode)
-	names["URL"] = keys.Get("admin_url")
-	d.Blame(errors.Join(sourceErr, err), keys.Node, names)
-	return source
+	cfg, cfgErr := gateway.couchConfig(a.decoder, auth)
+	admin, err := couch.New(cfg)
+	fields := serverFields(a.parent.keys.Gateway, auth)
+	fields["URL"] = keys.Get("admin_url")
+	a.decoder.Report(errors.Join(err, cfgErr), keys.Node, fields)
+	return admin
 }

@@ -15,97 +15,115 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-// A Job can be opened any number of times. It never changes.
+// A Job is a job that was loaded from config. It is immutable, and can be opened any number of times.
 type Job struct {
 	ID, Name        string
 	Enabled, DryRun bool
-	// Shared is set if its source is a [couchflow.SharedSource].
+	// Shared is set if the source is a [couchflow.SharedSource].
 	Shared bool
-	// Source and Output name its drivers. Source is empty if the server will be asked.
+	// Source and Output name the drivers. Source is empty if the server will be asked what it is.
 	Source, Output string
-	// Retention is how long to keep a dead letter, or 0 for good.
+	// CheckCaveat is the [driver.Driver.CheckCaveat] of the output.
+	CheckCaveat string
+	// Retention is how long to keep a dead letter, or 0 to keep it forever.
 	Retention  time.Duration
 	DLQOptions couchflow.DLQOptions
-	// Warnings are those of a job document that came through the API.
+	// Warnings is set only for config that came through the API.
 	Warnings []string
 	Places   Places
 
-	nameAt      node
-	keyNames    map[string]string // config keys by Go name; see keynames.go
+	keyNames    keyNames
 	fingerprint [sha256.Size]byte
+	// origin is the origin of all the job's changes, or empty if they can have any.
+	origin string
 	// hasOwnKeys is set if the job's id is part of the keys or URLs that it writes.
 	hasOwnKeys bool
 
-	couch           *couch.Source
-	openSource      func() (couchflow.Source, error) // nil if that is couch
-	openSink        func() (couchflow.Sink, error)
-	openAttachments func() (*attachments, error) // nil if they are off
-	options         []couchflow.Option
+	couch       *couch.Source
+	openSource  func() (couchflow.Source, error) // nil if the source is couch
+	openSink    func() (couchflow.Sink, error)
+	attachments *attachmentsConfig // nil if attachments are off
+	options     []couchflow.Option
 
 	concurrency, batchSize int
 	checkpoint             checkpointKeys
 }
 
-// Same reports whether two jobs were read from the same settings and files.
+// attachmentsConfig has what is needed to open an attachment handler.
+type attachmentsConfig struct {
+	cfg   attach.Config // without its Store
+	store driver.Store  // nil in a dry run that only counts
+	env   driver.Env
+}
+
+// Same reports whether two jobs were loaded from the same keys and files.
 func (j *Job) Same(other *Job) bool { return j.fingerprint == other.fingerprint }
 
-// KeepsStateInFiles reports whether its checkpoint or its dead letters are in one.
+// KeepsStateInFiles reports whether the job keeps its checkpoint or its dead letters in a file.
 func (j *Job) KeepsStateInFiles() bool {
 	return j.checkpoint.Enabled && j.checkpoint.Store == "file" || j.Places.Letters != ""
 }
 
-// HasAttachments reports whether they are enabled.
-func (j *Job) HasAttachments() bool { return j.openAttachments != nil }
+// HasAttachments reports whether attachments are enabled.
+func (j *Job) HasAttachments() bool { return j.attachments != nil }
 
-// Server returns the one that the documents come from, or nil if the job names none.
+// Server returns the server that the documents come from, or nil if the job names none.
 func (j *Job) Server() *couch.Source { return j.couch }
 
-// Parts are all of a pipeline but its stores.
+// Parts are the components of a job's pipeline, except for its checkpoint store and dead letter queue.
 type Parts struct {
 	Options []couchflow.Option
-	// Attachments is nil if they are off.
+	// Attachments is nil if attachments are off.
 	Attachments *attach.Handler
 
 	opened []any
 }
 
-// Close closes what Open has opened.
+// Close closes the components.
 func (p *Parts) Close() error { return closeAll(p.opened...) }
 
-// Open connects to nothing yet.
-func (j *Job) Open() (_ *Parts, err error) {
-	p, source := &Parts{}, couchflow.Source(j.couch)
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, p.Close())
-		}
-	}()
-	defer catch(&err)
+// Open constructs the job's components. It makes no connections.
+func (j *Job) Open() (*Parts, error) {
+	p := &Parts{}
+	if err := p.open(j); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	return p, nil
+}
+
+func (p *Parts) open(j *Job) (err error) {
+	defer recoverInto(&err)
+	source := couchflow.Source(j.couch)
 	if j.openSource != nil {
 		if source, err = j.openSource(); err != nil {
-			return nil, err
+			return err
 		}
 		p.opened = append(p.opened, source)
 	}
 	sink, err := j.openSink()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	p.opened = append(p.opened, sink)
-	p.Options = append([]couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink), couchflow.WithLimits(j.limitsFor(sink))}, j.options...)
-	if j.openAttachments != nil {
-		files, err := j.openAttachments()
-		if err != nil {
-			return nil, err
-		}
-		p.opened, p.Attachments = append(p.opened, files), files.handler
-		p.Options = append(p.Options, couchflow.WithAttachments(files.handler))
+	p.Options = []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink), couchflow.WithLimits(j.limitsFor(sink))}
+	p.Options = append(p.Options, j.options...)
+	if j.attachments == nil {
+		return nil
 	}
-	return p, nil
+	cfg := j.attachments.cfg
+	if j.attachments.store != nil {
+		if cfg.Store, err = j.attachments.store.Open(j.attachments.env); err != nil {
+			return err
+		}
+		p.opened = append(p.opened, cfg.Store)
+	}
+	p.Attachments, err = attach.New(cfg)
+	p.Options = append(p.Options, couchflow.WithAttachments(p.Attachments))
+	return err
 }
 
-// limitsFor does not give a sink of batches more of them at once than it asks for,
-// since max_concurrent is usually a number of documents.
+// limitsFor returns the limits for a sink. A sink that takes batches gets no more at once
+// than it suggests, because max_concurrent is usually meant as a number of documents.
 func (j *Job) limitsFor(sink couchflow.Sink) couchflow.Limits {
 	suggested := couchflow.Limits{}
 	if limiter, ok := optional.As[couchflow.Limiter](sink); ok {
@@ -118,32 +136,33 @@ func (j *Job) limitsFor(sink couchflow.Sink) couchflow.Limits {
 	return limits
 }
 
-// try opens a part and closes it again.
-func try[T any](open func(driver.Env) (T, error), env driver.Env) (err error) {
-	defer catch(&err)
-	part, err := open(env)
+// tryOpen opens a component and closes it again.
+func tryOpen[T any](open func(driver.Env) (T, error), env driver.Env) (err error) {
+	defer recoverInto(&err)
+	component, err := open(env)
 	if err != nil {
 		return err
 	}
-	return closeAll(part)
+	return closeAll(component)
 }
 
-func closeAll(parts ...any) (err error) {
-	for _, part := range parts {
-		if closer, ok := part.(io.Closer); ok {
+// closeAll closes each component that is an [io.Closer].
+func closeAll(components ...any) (err error) {
+	for _, component := range components {
+		if closer, ok := component.(io.Closer); ok {
 			err = errors.Join(err, closeOne(closer))
 		}
 	}
 	return err
 }
 
-func closeOne(part io.Closer) (err error) {
-	defer catch(&err)
-	return part.Close()
+func closeOne(component io.Closer) (err error) {
+	defer recoverInto(&err)
+	return component.Close()
 }
 
-// catch is deferred around a driver's code.
-func catch(err *error) {
+// recoverInto turns a panic in a driver into an error. It must be deferred.
+func recoverInto(err *error) {
 	if cause := recover(); cause != nil {
 		*err = fmt.Errorf("panic in a driver: %v", cause)
 	}

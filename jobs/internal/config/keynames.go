@@ -9,11 +9,11 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// This file chooses the config key for each Go name that is passed to [errs.SettingName].
-// The names are listed, since blocks share many others, such as Filter and URL.
-// A login's keys are not here: blocks.Auth gives them to its own provider.
+// keyNames maps each Go name that a running job passes to [errs.SettingName] to the path of
+// its config key. A login's keys are not here: blocks.Auth gives them to its own provider.
+type keyNames map[string]string
 
-// WithKeys returns a context in which the job's drivers name its config keys.
+// WithKeys returns a context in which the job's errors name config keys instead of Go fields.
 func (j *Job) WithKeys(ctx context.Context) context.Context {
 	return errs.WithSettingKeys(ctx, j.keyNames)
 }
@@ -27,29 +27,54 @@ func (j *Job) Hint(err error) string {
 	return ""
 }
 
-// nameKeys records the key of each Go name that is among names. The prefix is empty,
-// or the field that is passed to [errs.WithinField] followed by a dot.
-func (d *draft) nameKeys(prefix string, names settings.Names, goNames ...string) {
+// add records the keys of the named fields. The prefix is empty, or the field that is
+// passed to [errs.WithinField] followed by a dot.
+func (names keyNames) add(prefix string, fields settings.FieldKeys, goNames ...string) {
 	for _, goName := range goNames {
-		if key := names[goName]; key != nil {
-			d.job.keyNames[prefix+goName] = key.Path
+		names[prefix+goName] = fields[goName].Path
+	}
+}
+
+// addDriver records the keys of all a driver's fields, except for the names that are taken.
+func (names keyNames) addDriver(prefix string, fields settings.FieldKeys) {
+	for goName := range fields {
+		if names[prefix+goName] == "" {
+			names.add(prefix, fields, goName)
 		}
 	}
 }
 
-// nameSourceKeys records the keys of the job's couch source.
-func (d *draft) nameSourceKeys(names settings.Names) {
-	d.nameKeys("", names, "ActiveOnly", "Channels", "Collection", "DocIDs", "Feed", "Filter", "IncludeDesignDocs", "Origin", "Revocations", "Selector", "Since")
-	d.job.keyNames["Source"] = d.gatewayNode.Path
-	d.job.keyNames["Server"] = d.gatewayNode.Get("src", "source_type").Path
-	d.job.keyNames["AllLeaves"] = d.feed.Get("style").Path + ` "all_docs"`
-	d.job.keyNames["Session"] = sessionKey(d.authNode)
+func (names keyNames) addCouchSource(keys *jobKeys, fields settings.FieldKeys) {
+	names.add("", fields, "ActiveOnly", "Channels", "Collection", "DocIDs", "Feed", "Filter",
+		"IncludeDesignDocs", "Origin", "Revocations", "Selector", "Server", "Since")
+	names["Source"] = keys.Gateway.Path
+	names["AllLeaves"] = keys.Feed.Get("style").Path + ` "all_docs"`
+	names["Session"] = sessionKey(keys.Auth.Node)
 }
 
-// nameKafkaKeys records the keys that a Kafka source and a Kafka sink both have. The prefix
-// is as for [draft.nameKeys].
-func (d *draft) nameKafkaKeys(prefix string, names settings.Names) {
-	d.nameKeys(prefix, names, "AllowCleartextLogin", "AllowExpiringTopic")
+func (names keyNames) addOutput(fields settings.FieldKeys) {
+	names.addDriver("", fields)
+	if template := fields["URLTemplate"]; template != nil {
+		names["URL"] = template.Path // The placeholders of a URL go in its template.
+	}
+}
+
+// addAttachments records the keys of the attachments block, and of the servers in it.
+func (names keyNames) addAttachments(block node, fields settings.FieldKeys) {
+	names.add("", fields, "Fetch.Upstream", "Store", "UploadTimeout", "DeleteCopies", "CopyRemovedFiles", "SignFor",
+		"Fetch.Overall", "Spool.Dir", "Spool.MaxBytes", "WriteBack.Admin")
+	names.add("Store.", fields, "AllowMixedOrigins", "Key", "Prefix")
+	names["Fetch.EdgeBlobs"] = block.Get("skip_on_edge_server").Path + " set to false"
+
+	// The admin's server and collection are the source's, so only its login has other keys.
+	names["WriteBack.Admin.Session"] = sessionKey(block.Get("post_process").Get("admin_auth"))
+
+	upstream := block.Get("edge_server_upstream")
+	names["Fetch.Upstream.Server"] = upstream.Get("src").Path
+	names["Fetch.Upstream.Session"] = sessionKey(upstream.Get("auth"))
+	if collection := upstream.Get("collection"); collection.Given() { // Otherwise it is the source's.
+		names["Fetch.Upstream.Collection"] = collection.Path
+	}
 }
 
 // sessionKey returns the key with which an auth block asks for a session.
@@ -59,43 +84,4 @@ func sessionKey(auth node) string {
 		return cookie.Path
 	}
 	return method.Path + ` "session"`
-}
-
-// nameOutputKeys records the keys of the job's sink, and of the store behind an object sink.
-func (d *draft) nameOutputKeys(names settings.Names) {
-	d.nameKeys("", names, "AllowMixedOrigins", "CreateTables", "Key", "KeyByOrigin")
-	d.nameStoreKeys("", names)
-	d.nameKafkaKeys("", names)
-	d.nameKeys("", names, "AllowMixedOrigins", "Prefix")
-	if template := names["URLTemplate"]; template != nil {
-		d.job.keyNames["URL"] = template.Path // A webhook's placeholders go there.
-	}
-}
-
-// nameStoreKeys records the keys of a store. The prefix is as for [draft.nameKeys].
-func (d *draft) nameStoreKeys(prefix string, names settings.Names) {
-	d.nameKeys(prefix, names, "Portable", "Region")
-}
-
-// nameAttachmentKeys records the keys of the attachments block, and of the servers in it.
-func (d *draft) nameAttachmentKeys(keys *attachmentKeys, names settings.Names) {
-	d.nameKeys("", names, "Fetch.Upstream", "Store", "UploadTimeout", "DeleteCopies", "CopyRemovedFiles")
-	d.nameKeys("Store.", names, "AllowMixedOrigins", "Key", "Prefix")
-
-	keyNames := d.job.keyNames
-	keyNames["Fetch.EdgeBlobs"] = d.system.Attachments.Get("skip_on_edge_server").Path + " set to false"
-	keyNames["Fetch.Overall"] = keys.Fetch.Get("max_concurrent_downloads_global").Path
-	keyNames["Spool.Dir"] = keys.Fetch.Get("temp_dir").Path
-	keyNames["Spool.MaxBytes"] = keys.Fetch.Get("temp_dir_max_bytes").Path
-
-	// The admin's server and collection are the source's, so only its login has other keys.
-	keyNames["WriteBack.Admin"] = keys.PostProcess.Get("admin_url").Path
-	keyNames["WriteBack.Admin.Session"] = sessionKey(keys.PostProcess.Get("admin_auth"))
-
-	upstream := keys.Upstream
-	keyNames["Fetch.Upstream.Server"] = upstream.Get("src", "source_type").Path
-	keyNames["Fetch.Upstream.Session"] = sessionKey(upstream.Get("auth"))
-	if collection := upstream.Get("collection"); collection.Given() { // Otherwise it is the source's.
-		keyNames["Fetch.Upstream.Collection"] = collection.Path
-	}
 }

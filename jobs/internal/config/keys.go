@@ -10,6 +10,7 @@ import (
 // A node is a block whose keys depend on its own values, or that is merged before it is read.
 type node = *settings.Node
 
+// jobKeys are the keys of a job with a gateway and an output. Every job is normalized to them.
 type jobKeys struct {
 	Name    string      `json:"name" doc:"The job's id. By default output.job_id, or else the engine or mode."`
 	Enabled bool        `json:"enabled" default:"true" doc:"A job that is not enabled never starts."`
@@ -31,19 +32,20 @@ type systemKeys struct {
 
 type documentKeys struct {
 	Type       string     `json:"type" enum:"job"`
-	ID         string     `json:"id" doc:"It keys the job's state. In a file it is by default the name."`
-	Name       string     `json:"name" doc:"The label on its metrics and logs."`
+	ID         string     `json:"id" doc:"The key of the job's state. In a file, the default is the name."`
+	Name       string     `json:"name" doc:"The label on the job's metrics and logs."`
 	Enabled    bool       `json:"enabled" default:"true" doc:"A job that is not enabled never starts."`
 	Inputs     node       `json:"inputs" items:"input" doc:"One input."`
 	Outputs    node       `json:"outputs" items:"output" doc:"One output."`
 	OutputType string     `json:"output_type" enum:"rdbms,http,cloud,stdout"`
 	Mapping    node       `json:"mapping" schema:"mapping"`
 	System     systemKeys `json:"system"`
-	State      node       `json:"state" doc:"What the job is doing. It is not read."`
+	State      node       `json:"state" doc:"The job's status, as the API shows it. It is ignored on input."`
 }
 
+// entryKeys label an input or an output in the API's lists.
 type entryKeys struct {
-	ID   string `json:"id" doc:"Its id in the API's list."`
+	ID   string `json:"id" doc:"The entry's id in the API's list."`
 	Name string `json:"name" doc:"A label for people."`
 }
 
@@ -54,13 +56,13 @@ type inputKeys struct {
 }
 
 type gatewayKeys struct {
-	Src        string `json:"src" alias:"source_type" is:"address" doc:"couchdb, sync_gateway, app_services, edge_server, or a driver of the program's. By default the server is asked."`
+	Src        string `json:"src" alias:"source_type" as:"Server" is:"address" doc:"couchdb, sync_gateway, app_services, edge_server, or a driver of the program's. By default the server is asked."`
 	URL        string `json:"url" is:"main,address" doc:"The server's address, which may end with the database."`
-	Host       string `json:"host" is:"address" doc:"Taken for url if that is absent."`
-	Database   string `json:"database" is:"main" doc:"Unless the address ends with it."`
-	Scope      string `json:"scope" is:"main" doc:"On Couchbase servers, with a collection."`
+	Host       string `json:"host" is:"address" doc:"Used as url if url is absent."`
+	Database   string `json:"database" is:"main" doc:"The database, unless url ends with its name."`
+	Scope      string `json:"scope" is:"main" doc:"The collection's scope, on Couchbase servers."`
 	Collection string `json:"collection" is:"main"`
-	Origin     string `json:"origin" doc:"The name that changes carry, by default the keyspace's."`
+	Origin     string `json:"origin" doc:"The origin that changes carry, by default the keyspace's name."`
 	blocks.TLS
 }
 
@@ -74,8 +76,8 @@ type feedKeys struct {
 	Style             string            `json:"style" as:"AllLeaves" enum:"main_only,all_docs" default:"main_only"`
 	PageSize          int               `json:"limit" doc:"The most rows in a request, by default 5,000."`
 	Heartbeat         time.Duration     `json:"heartbeat_ms" doc:"How long a request waits for a change, by default 10 seconds."`
-	Timeout           time.Duration     `json:"timeout_ms" doc:"The same; the shorter counts."`
-	Silence           time.Duration     `json:"http_timeout_seconds" doc:"How long the server may be silent: at most three times that wait, which is shortened to fit."`
+	Timeout           time.Duration     `json:"timeout_ms" doc:"Like heartbeat_ms. The shorter of the two applies."`
+	Silence           time.Duration     `json:"http_timeout_seconds" doc:"How long the server may be silent. heartbeat_ms is lowered to a third of this."`
 	PollInterval      time.Duration     `json:"poll_interval_seconds" doc:"The pause of the normal feed, by default 5."`
 	Channels          []string          `json:"channels" is:"main"`
 	DocIDs            []string          `json:"doc_ids"`
@@ -92,13 +94,13 @@ type processingKeys struct {
 	settings.Block
 	Sequential    bool   `json:"sequential" doc:"Deliver each change alone, in feed order. It is much slower."`
 	MaxConcurrent int    `json:"max_concurrent" doc:"Documents at once in each stage. It can only lower the number of batches at once."`
-	IgnoreDelete  bool   `json:"ignore_delete" doc:"Keep deletes from the output."`
-	IgnoreRemove  bool   `json:"ignore_remove" doc:"Keep from it the removals of documents that went out of view."`
+	IgnoreDelete  bool   `json:"ignore_delete" doc:"Send no deletes to the output."`
+	IgnoreRemove  bool   `json:"ignore_remove" doc:"Send the output no removals of documents that went out of view."`
 	OnUnmatched   string `json:"on_unmatched" enum:"remove,keep" doc:"For a document that stops matching a filter or a JSON mapping. By default an output that mirrors documents removes it, and any other is not told."`
 	DryRun        bool   `json:"dry_run" doc:"Read and count, but write nothing."`
 	FetchSize     int    `json:"get_batch_number" doc:"Ids in each bulk read, by default 250."`
 	BatchSize     int    `json:"batch_size" doc:"The most changes in a write, by default the output's choice."`
-	MemoryBudget  int    `json:"memory_budget_bytes" doc:"What the job may hold of changes, by default 32 MiB."`
+	MemoryBudget  int    `json:"memory_budget_bytes" doc:"The most bytes of changes that the job holds in memory, by default 32 MiB."`
 }
 
 type checkpointKeys struct {
@@ -106,8 +108,8 @@ type checkpointKeys struct {
 	Enabled   bool          `json:"enabled" default:"true" doc:"If false, each start reads from since."`
 	Store     string        `json:"store" enum:"state,file,source" doc:"By default file if one is named, else state."`
 	File      string        `json:"file" is:"path"`
-	ClientID  string        `json:"client_id" doc:"Part of the checkpoint's name, so a new one starts afresh."`
-	Interval  time.Duration `json:"interval" default:"1" doc:"The least seconds between two saves."`
+	ClientID  string        `json:"client_id" doc:"Part of the checkpoint's name, so a new value starts from the beginning."`
+	Interval  time.Duration `json:"interval" default:"1" doc:"The minimum seconds between two saves."`
 	StartOver bool          `json:"start_over" doc:"Read from the beginning if the source was reset or its filter changed, where the job would halt."`
 }
 
@@ -134,7 +136,7 @@ type outputKeys struct {
 	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" is:"main" doc:"If false, a rejected document is dead-lettered, and an outage is retried until it ends."`
 	DataError      string `json:"data_error_action" enum:"halt,dlq,skip" is:"main" doc:"For a document that is rejected. By default halt if halt_on_failure, else dlq."`
 	OnDelete       string `json:"on_delete" enum:"delete,ignore,tombstone,soft" is:"main" doc:"tombstone is for object stores, and soft for the document table."`
-	MappingFile    string `json:"mapping_file" is:"file" doc:"A mapping file, or a folder of them."`
+	MappingFile    string `json:"mapping_file" is:"file" doc:"A mapping file, or a directory of them."`
 	Format         string `json:"output_format" enum:"json"`
 	Retry          node   `json:"retry" schema:"retry"`
 	DeadLetterPath string `json:"dead_letter_path" is:"path" doc:"A JSON Lines file for dead letters, in place of the state."`
@@ -146,12 +148,12 @@ type outputKeys struct {
 	} `json:"dlq"`
 }
 
-// objectKeys are those of every output to a store.
+// objectKeys are the keys of every output to a store.
 type objectKeys struct {
 	Prefix            string `json:"key_prefix" is:"main,blank" default:"couchdb-changes"`
 	Key               string `json:"key_template" doc:"By default {prefix}/{doc_id}.json."`
 	Sanitize          bool   `json:"key_sanitize" doc:"Replace the colons of ids, so that a:b and a_b overwrite each other."`
-	Replacement       string `json:"key_replacement" doc:"What replaces them, by default _."`
+	Replacement       string `json:"key_replacement" doc:"What replaces the colons, by default _."`
 	ContentType       string `json:"content_type"`
 	AllowMixedOrigins bool   `json:"allow_mixed_origins" doc:"Let several databases write the same keys. Safe only if no id is in two of them."`
 	Batch             struct {
@@ -165,23 +167,23 @@ type objectKeys struct {
 	backoffKeys
 }
 
-// Process holds the keys that are about no single job.
+// Process holds the keys that belong to no single job.
 type Process struct {
 	State struct {
 		settings.Block
 		URL   string        `json:"url" default:"couchflow.db" doc:"A SQLite file, or a postgres:// URL."`
-		Lease time.Duration `json:"lease_seconds" default:"15" min:"1" doc:"With PostgreSQL, how long a replica that falls silent keeps its jobs."`
+		Lease time.Duration `json:"lease_seconds" default:"15" min:"1" doc:"With PostgreSQL, how long a replica that stops responding keeps its jobs."`
 	} `json:"state"`
 	Metrics Listener `json:"metrics"`
 	AdminUI Listener `json:"admin_ui"`
 	API     struct {
-		Folder          string `json:"folder" is:"folder" doc:"The only folder whose files jobs made through the API may use. By default there is none."`
-		MachineIdentity bool   `json:"machine_identity" doc:"Let such jobs log in to a cloud's own address as this process."`
+		Folder          string `json:"folder" is:"folder" doc:"The only directory whose files jobs made through the API may use. By default there is none."`
+		MachineIdentity bool   `json:"machine_identity" doc:"Let jobs made through the API log in to a cloud's own address as this process."`
 	} `json:"api"`
 	Logging node `json:"logging" schema:"logging"`
 }
 
-// A Listener is where to serve something.
+// A Listener is an address on which the process serves HTTP.
 type Listener struct {
 	settings.Block
 	Enabled bool   `json:"enabled"`
@@ -189,12 +191,13 @@ type Listener struct {
 	Port    uint16 `json:"port" doc:"By default 9090 for metrics, and 8080 for admin_ui."`
 }
 
-// Console is logging.console.
+// Console holds the keys of logging.console.
 type Console struct {
 	Level  string `json:"log_level" enum:"trace,debug,info,warn,warning,error,critical" default:"info"`
 	Format string `json:"format" enum:"text,json" default:"text"`
 }
 
+// listKeys hold the jobs of a file that has several.
 type listKeys struct {
 	Pipelines node `json:"pipelines" items:"job" doc:"Jobs, for which the blocks beside this list are defaults."`
 	Documents node `json:"jobs" items:"document" doc:"Job documents."`

@@ -1,14 +1,12 @@
 // Package config turns config files and job documents into jobs.
+//
+// It works in three steps. Package settings parses the text into a tree. A normalizer
+// rewrites each job in the tree into one form. A jobBuilder then decodes that form into the
+// structs in keys.go, and opens each component once to find the errors of its constructor.
 package config
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
-	"maps"
 	"path/filepath"
-	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow"
@@ -19,46 +17,23 @@ import (
 
 // A Loader reads config for a set of drivers.
 type Loader struct {
-	drivers map[string]driver.Driver
-	// Folder and MachineIdentity are what jobs made through the API may use.
-	Folder          string
+	drivers registry
+	// Folder is the only directory whose files a job made through the API may use.
+	Folder string
+	// MachineIdentity lets a job made through the API log in to a cloud as the process.
 	MachineIdentity bool
 }
 
-var driverName = regexp.MustCompile(`^[a-z][a-z0-9_]*$`)
-
-// NewLoader refuses drivers whose names are malformed, or taken by a key. Of two with one name, it keeps the later.
+// NewLoader returns a loader for the drivers. Of two drivers with one name, it keeps the
+// later. It returns an error for a driver whose name is malformed or is a key of an output.
 func NewLoader(drivers []driver.Driver) (*Loader, error) {
-	l := &Loader{drivers: map[string]driver.Driver{}}
-	taken := append(settings.Keys("", &outputKeys{}, &objectKeys{}, &entryKeys{}), append(servers(), "db")...)
-	var mistakes []error
-	for _, d := range drivers {
-		d.OutputType = cmp.Or(d.OutputType, "cloud")
-		if !driverName.MatchString(d.Name) || slices.Contains(taken, d.Name) {
-			mistakes = append(mistakes, fmt.Errorf("the driver's name %q is taken, or is not of lower-case letters, digits and underscores", d.Name))
-		} else if !slices.Contains(OutputTypes(), d.OutputType) {
-			mistakes = append(mistakes, fmt.Errorf("the OutputType of the driver %s must be one of %s", d.Name, strings.Join(OutputTypes(), ", ")))
-		}
-		l.drivers[d.Name] = d
-	}
-	return l, errors.Join(mistakes...)
+	registry, err := newRegistry(drivers)
+	return &Loader{drivers: registry}, err
 }
 
-// OutputTypes are those for which the API has a list.
-func OutputTypes() []string { return []string{"rdbms", "http", "cloud", "stdout"} }
-
-func isSource(d driver.Driver) bool { return d.Source != nil }
-func isOutput(d driver.Driver) bool { return d.Output != nil || d.Store != nil }
-func isStore(d driver.Driver) bool  { return d.Store != nil }
-
-// names returns those of the drivers of one kind, in order.
-func (l *Loader) names(is func(driver.Driver) bool) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(l.drivers)), func(name string) bool { return !is(l.drivers[name]) })
-}
-
-// MappingOptions add the drivers' transforms to a mapping.
+// MappingOptions returns the options that add the drivers' transforms to a mapping.
 func (l *Loader) MappingOptions() (options []mapping.Option) {
-	for name, d := range l.drivers {
+	for name, d := range l.drivers.byName {
 		if d.Transform != nil {
 			options = append(options, mapping.WithFunc(name, d.Transform))
 		}
@@ -66,14 +41,7 @@ func (l *Loader) MappingOptions() (options []mapping.Option) {
 	return options
 }
 
-// A reading is the work on one file or request.
-type reading struct {
-	*Loader
-	*settings.Reader
-	untrusted bool
-}
-
-// A File is a config file that has no mistakes.
+// A File is a valid config file.
 type File struct {
 	Process
 	Console  Console
@@ -81,150 +49,101 @@ type File struct {
 	Warnings []string
 }
 
-// File reads the content of a config file of any shape. Its paths are relative to its own folder.
+// File loads the content of a config file. Paths in it are relative to the file's directory.
 func (l *Loader) File(path string, data []byte) (*File, error) {
 	root, err := settings.Parse(path, data)
 	if err != nil {
 		return nil, err
 	}
-	r := reading{Loader: l, Reader: &settings.Reader{File: path, Expand: true, Locate: func(name string) (string, error) {
+	decoder := &settings.Reader{File: path, Expand: true, ResolvePath: func(name string) (string, error) {
 		if !filepath.IsAbs(name) {
 			name = filepath.Join(filepath.Dir(path), name)
 		}
 		return filepath.Abs(name)
-	}}}
+	}}
+	decoder.CheckKeys(root)
+	process, normalJobs := normalizer{decoder, l.drivers}.file(root)
+
 	f := &File{}
-	r.CheckKeys(root)
-	isProcessKey := func(n node) bool {
-		return slices.Contains([]string{"state", "metrics", "admin_ui", "api", "logging"}, n.Name)
-	}
-	if root.Kind == '[' {
-		r.process(root.Get(""), f)
-		f.Jobs = r.eachOf(root, r.document)
-	} else {
-		r.process(root.Where(isProcessKey), f)
-		f.Jobs = r.jobsOf(root.Where(func(n node) bool { return !isProcessKey(n) }))
-	}
-	r.checkUnique(f.Jobs)
-	if absolute, _ := filepath.Abs(path); path != "" && holds(f.API.Folder, absolute) {
-		r.Mistake(root.Get("api").Get("folder"), "it holds this file, which jobs made through the API could then overwrite")
-	}
-	f.Warnings = r.Warnings()
-	return f, r.Err()
-}
-
-func (r reading) process(n node, f *File) {
-	if state := n.Get("state"); state.Kind == '{' { // That of a job document may stand in the same place.
-		n = settings.Merge(&settings.Node{Kind: '{', Children: []node{state.Without("status", "last_updated")}}, n.Without("state"))
-	}
-	r.Object(n, nil, &f.Process)
-	switch url := f.State.URL; {
-	case strings.HasPrefix(url, "postgres://") || strings.HasPrefix(url, "postgresql://"):
-	case settings.IsNoPath(url) || strings.Contains(url, "=") && strings.Contains(url, " "):
-		r.Mistake(f.State.Get("url"), "it must be the path of a SQLite file, or a postgres:// URL")
-	default:
-		r.Unused("only a state in PostgreSQL has replicas", f.State.Get("lease_seconds"))
-		f.State.URL, _ = r.Locate(url) // It fails only without a working folder.
-		if holds(f.API.Folder, f.State.URL) {
-			r.Mistake(n.Get("api").Get("folder"), "it holds the state, which jobs made through the API could then overwrite")
-		}
-	}
-	for port, l := range map[uint16]*Listener{9090: &f.Metrics, 8080: &f.AdminUI} {
-		if !l.Get("port").Given() {
-			l.Port = port
-		}
-	}
-	for _, l := range []Listener{f.Metrics, f.AdminUI} {
-		if !l.Get("enabled").Given() {
-			r.Unused(notEnabled, l.Get("host"), l.Get("port"))
-		}
-	}
-	if f.Metrics.Enabled && f.AdminUI.Enabled && f.Metrics.Port == f.AdminUI.Port && f.Metrics.Port != 0 && f.Metrics.Host == f.AdminUI.Host {
-		r.Mistake(f.Metrics.Get("port"), "admin_ui has the same one, and serves /_metrics there too")
-	}
-	legacy := func(n node) bool { r.Unused(settings.Legacy, n); return true }
-	r.Object(f.Logging.Without("console"), legacy)
-	r.Object(f.Logging.Get("console"), legacy, &f.Console)
-}
-
-// jobsOf tells the shapes apart.
-func (r reading) jobsOf(root node) []*Job {
-	if root.Get("inputs", "outputs").Kind != 0 {
-		return []*Job{r.document(root)}
-	}
-	pipelines, documents, rest := root.Get("pipelines"), root.Get("jobs"), root.Without("pipelines", "jobs")
-	jobKeyNames := topKeys(&jobKeys{})
-	shared := rest.Where(func(n node) bool { return slices.Contains(jobKeyNames, n.Name) })
-	// These structs are only for their suggestions.
-	r.Object(rest.Without(jobKeyNames...), nil, &jobKeys{}, &listKeys{}, &Process{})
-	var jobs []*Job
-	switch {
-	case pipelines.Given():
-		jobs = r.eachOf(pipelines, func(n node) *Job { return r.job(settings.Inherit(shared, n)) })
-	case shared.Get("gateway", "output").Kind != 0:
-		jobs = []*Job{r.job(shared)}
-	default:
-		r.Unused("there is no job for them", shared.Children...)
-	}
-	return append(jobs, r.eachOf(documents, r.document)...)
-}
-
-func topKeys(targets ...any) []string {
-	return slices.Collect(maps.Keys(settings.Describe(targets...)["properties"].(settings.Schema)))
-}
-
-func (r reading) eachOf(list node, read func(node) *Job) (jobs []*Job) {
-	if list.Kind != '[' {
-		if list.Given() {
-			r.Mistake(list, "it must be a list")
-		}
-		return nil
-	}
-	for _, n := range list.Children {
-		jobs = append(jobs, read(n))
-	}
-	return jobs
-}
-
-func (r reading) checkUnique(jobs []*Job) {
+	f.decodeProcess(decoder, process)
 	taken := map[string]bool{}
-	for _, j := range jobs {
+	for _, normal := range normalJobs {
+		j := l.buildJob(decoder, normal)
 		if j.ID != "" && (taken[j.ID] || taken[j.Name]) {
-			r.Mistake(j.nameAt, "an earlier job is also called %q, or has its id; give each a name of its own", j.Name)
+			decoder.Errorf(normal.nameKey, "an earlier job is also called %q, or has its id; give each a name of its own", j.Name)
 		}
 		taken[j.ID], taken[j.Name] = true, true
+		f.Jobs = append(f.Jobs, j)
+	}
+	f.Warnings = decoder.Warnings()
+	return f, decoder.Err()
+}
+
+// decodeProcess decodes and checks the keys that belong to no job.
+func (f *File) decodeProcess(decoder *settings.Reader, n node) {
+	decoder.Decode(n, &f.Process)
+	decoder.Decode(f.Logging.Get("console"), &f.Console)
+	apiDir := n.Get("api").Get("folder")
+	switch url := f.State.URL; {
+	case strings.HasPrefix(url, "postgres://") || strings.HasPrefix(url, "postgresql://"):
+	case settings.IsURLOrMemory(url) || strings.Contains(url, "=") && strings.Contains(url, " "):
+		decoder.Errorf(f.State.Get("url"), "it must be the path of a SQLite file, or a postgres:// URL")
+	default:
+		decoder.Ignore("only a state in PostgreSQL has replicas", f.State.Get("lease_seconds"))
+		f.State.URL, _ = decoder.ResolvePath(url) // It fails only without a working directory.
+		if dirContains(f.API.Folder, f.State.URL) {
+			decoder.Errorf(apiDir, "it holds the state, which jobs made through the API could then overwrite")
+		}
+	}
+	if path, _ := filepath.Abs(decoder.File); decoder.File != "" && dirContains(f.API.Folder, path) {
+		decoder.Errorf(apiDir, "it holds this file, which jobs made through the API could then overwrite")
+	}
+
+	metrics, admin := &f.Metrics, &f.AdminUI
+	metrics.applyDefaults(decoder, 9090)
+	admin.applyDefaults(decoder, 8080)
+	if metrics.Enabled && admin.Enabled && metrics.Port == admin.Port && metrics.Port != 0 && metrics.Host == admin.Host {
+		decoder.Errorf(metrics.Get("port"), "admin_ui has the same port, and serves /_metrics there too")
 	}
 }
 
-// untrustedReading is for what came through the API.
-func (l *Loader) untrustedReading() reading {
-	return reading{Loader: l, untrusted: true, Reader: &settings.Reader{FromAPI: true, Locate: func(name string) (string, error) { return within(l.Folder, name) }}}
+func (l *Listener) applyDefaults(decoder *settings.Reader, port uint16) {
+	if !l.Get("port").Given() {
+		l.Port = port
+	}
+	if !l.Get("enabled").Given() {
+		decoder.Ignore(notEnabled, l.Get("host"), l.Get("port"))
+	}
 }
 
-// Document reads a job document that came through the API.
+// apiDecoder returns a decoder for config that came through the API, and so is not trusted.
+func (l *Loader) apiDecoder() *settings.Reader {
+	return &settings.Reader{FromAPI: true, ResolvePath: func(name string) (string, error) { return resolveWithin(l.Folder, name) }}
+}
+
+// Document loads a job document that came through the API. It returns a job even with an error.
 func (l *Loader) Document(n *settings.Node) (*Job, error) {
-	r := l.untrustedReading()
-	j := r.document(n)
-	j.Warnings = r.Warnings()
-	return j, r.Err()
+	decoder := l.apiDecoder()
+	j := l.buildJob(decoder, normalizer{decoder, l.drivers}.document(n))
+	j.Warnings = decoder.Warnings()
+	return j, decoder.Err()
 }
 
-// Entry reads an output of that type that came through the API, or with no type an input.
-// Its job can only be checked, since the other side is a stand-in.
+// Entry loads an output of the given type, or an input if the type is empty, that came through
+// the API. The job that it returns can only be checked, because its other end is a stub.
 func (l *Loader) Entry(outputType string, n *settings.Node) (*Job, error) {
-	r := l.untrustedReading()
-	d := r.newDraft()
+	decoder := l.apiDecoder()
+	z := normalizer{decoder, l.drivers}
+	var b *jobBuilder
 	if outputType == "" {
-		d.readInput(n, n.Get("processing"))
-		d.buildSource(true) // A job that is made of it may have some.
-		d.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
+		b = l.newJobBuilder(decoder, normalJob{keys: z.source(z.input(n)), output: normalOutput{keys: &settings.Node{}}})
+		b.buildSource(true) // A job that uses the input may have attachments.
+		b.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
 	} else {
-		d.outputType = outputType
-		d.readProcessing(n.Get(""))
-		d.readOutput(n)
-		d.buildOutput()
-		d.job.openSource = func() (couchflow.Source, error) { return struct{ couchflow.Source }{}, nil }
+		b = l.newJobBuilder(decoder, normalJob{keys: &settings.Node{}, output: z.output(n, outputType, "")})
+		b.buildOutput()
+		b.job.openSource = func() (couchflow.Source, error) { return struct{ couchflow.Source }{}, nil }
 	}
-	d.job.Warnings = r.Warnings()
-	return d.job, r.Err()
+	b.job.Warnings = decoder.Warnings()
+	return b.job, decoder.Err()
 }

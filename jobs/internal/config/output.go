@@ -12,189 +12,150 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
-const notInUse = "they are for a mode that is not in use"
-
-// An output to a store has these defaults in place of those of backoffKeys.
+// An output to a store has these defaults in place of the defaults in backoffKeys.
 const storeMinBackoff, storeMaxBackoff = 500 * time.Millisecond, 10 * time.Second
 
-// isModeBlock is also true for the drivers of ours that this program lacks.
-func (l *Loader) isModeBlock(name string) bool {
-	return isOutput(l.drivers[name]) || slices.Contains(ourModes(), name)
-}
-
-func ourModes() []string {
-	return []string{"db", "stdout", "http", "postgres", "mysql", "oracle", "mssql", "sqlite", "s3", "gcs", "azure", "filesystem", "kafka"}
-}
-
-// isKeyOf reports whether a mode has a key.
-func (l *Loader) isKeyOf(mode, key string) bool {
-	if !isOutput(l.drivers[mode]) {
-		return false
+func (b *jobBuilder) buildOutput() {
+	d, n := b.normal.output.driver, b.normal.output.keys
+	env := b.trialEnv(n)
+	env.Mapping = b.buildMapping()
+	if d.Name == "" {
+		return
 	}
-	_, targets := newOutputKeys(l.drivers[mode], &objectKeys{})
-	return slices.Contains(topKeys(targets...), key)
-}
-
-// newOutputKeys returns a driver's own settings, and all the structs that its keys go in.
-func newOutputKeys(d driver.Driver, object *objectKeys) (own any, all []any) {
-	if d.Output != nil {
-		own = d.Output()
-		return own, []any{own}
+	b.job.Output, b.job.CheckCaveat = d.Name, d.CheckCaveat
+	b.recordDestination(env.Mapping)
+	env.RetryStatuses = b.buildSinkPolicy()
+	env.SoftDelete = b.output.OnDelete == "soft"
+	if b.output.OnDelete != "" && !slices.Contains(deleteChoices(d), b.output.OnDelete) {
+		b.decoder.Errorf(n.Get("on_delete"), "the mode %s has no %s", d.Name, b.output.OnDelete)
 	}
-	own = d.Store()
-	return own, []any{own, object}
+
+	fields := settings.FieldKeys{"SoftDelete": n.Get("on_delete"), "OnDelete": n.Get("on_delete")}
+	for _, target := range b.outputTargets {
+		fields.Add(n, target)
+	}
+	var output driver.Output
+	if isObjectOutput(d) {
+		fields["Batch"] = n.Get("batch")
+		output = objectOutput{b.outputTargets[0].(driver.Store), b.objectConfig(b.outputTargets[1].(*objectKeys))}
+	} else {
+		output = b.outputTargets[0].(driver.Output)
+	}
+	b.decoder.Report(tryOpen(output.Open, env), n, fields)
+	b.job.keyNames.addOutput(fields)
+	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
 }
 
-// chooseOutput returns no driver if it has noted a mistake.
-func (d *draft) chooseOutput(n node) driver.Driver {
-	at, engineAt := n.Get("mode"), settings.Merge(n.Get("db"), n).Get("engine", "provider")
-	mode, engine := d.Word(at), d.Word(engineAt)
+// buildMapping returns the job's mapping if it has tables. A mapping with JSON output
+// becomes a transformer instead.
+func (b *jobBuilder) buildMapping() (set *mapping.Set) {
+	var err error
+	inline, key := b.keys.Mapping, b.normal.output.keys.Get("mapping_file")
 	switch {
-	case mode == "db" || mode == "" && engine != "":
-		at, mode = engineAt, engine
-	case mode == "" && (d.outputType == "http" || d.outputType == "stdout"):
-		mode = d.outputType
-	case mode == "" && n.Get("target_url").Given():
-		mode = "http"
+	case inline.Given() && key.Given() && inline.IsDefault == key.IsDefault:
+		b.decoder.Errorf(key, "the job has a mapping of its own too")
+		return nil
+	case inline.Given() && (!key.Given() || key.IsDefault):
+		key = inline
+		set, err = mapping.Parse("line", b.decoder.JSON(inline), b.loader.MappingOptions()...)
+		b.decoder.ReportAtLines(err, inline)
+	case b.output.MappingFile != "":
+		set, err = mapping.Load(b.output.MappingFile, b.loader.MappingOptions()...)
+		if err != nil {
+			b.decoder.Errorf(key, "%v", err)
+		}
 	}
-	canonical := func(name string) string {
-		return cmp.Or(map[string]string{"postgresql": "postgres", "mariadb": "mysql"}[name], name)
-	}
-	switch chosen, have := d.drivers[canonical(mode)], strings.Join(d.names(isOutput), ", "); {
-	case mode == "":
-		d.Mistake(at, "it is required; this program has %s", have)
-	case !isOutput(chosen):
-		d.Mistake(at, "it is %.40q, and this program has %s", mode, have)
-	case d.outputType != "" && d.outputType != chosen.OutputType:
-		d.Mistake(at, "%s is an output of the type %s, not %s", mode, chosen.OutputType, d.outputType)
+	switch d := b.normal.output.driver; {
+	case set == nil:
+	case len(set.Tables()) == 0:
+		b.job.addOptions(couchflow.WithTransformers(set))
+	case d.Name != "" && !d.Capabilities.TableMappings:
+		b.decoder.Errorf(key, `it has tables, which the mode %s cannot write; there, use "output_format": "json"`, d.Name)
 	default:
-		if engine != "" && canonical(engine) != chosen.Name {
-			d.Unused("the mode is "+mode, engineAt)
-		}
-		return chosen
+		return set
 	}
-	return driver.Driver{}
+	return nil
 }
 
-// readOutput takes a driver's keys from its own block, and from beside the mode.
-func (d *draft) readOutput(n node) {
-	d.outputDriver, d.outputNode = d.chooseOutput(n), n
-	name := d.outputDriver.Name
-	if name == "" {
-		d.Object(n, func(node) bool { return true }, &d.output)
-		return
-	}
-	flat := n.Without(name)
-	if d.Word(n.Get("mode")) == "db" {
-		flat = d.overlay(flat.Without("db"), n.Get("db"))
-	}
-	d.outputNode = d.overlay(flat, n.Get(name))
-	var targets []any
-	d.outputSettings, targets = newOutputKeys(d.outputDriver, &d.object)
-	d.Object(d.outputNode, func(other node) bool {
-		// The keys of HTTP have no block of their own in most files.
-		isOthers := d.isModeBlock(other.Name) || d.isKeyOf("http", other.Name) ||
-			other.IsDefault && slices.ContainsFunc(d.names(isOutput), func(mode string) bool { return d.isKeyOf(mode, other.Name) })
-		if isOthers && other.Name != d.Word(d.system.Attachments.Get("destination").Get("type")) {
-			d.Unused(notInUse, other)
-		}
-		return isOthers
-	}, append(targets, &d.output, &entryKeys{})...)
-}
-
-// overlay merges a driver's block over the keys beside the mode. Through the API the two
-// may not differ, or an empty value could turn a stored secret to another address.
-func (d *draft) overlay(beside, block node) node {
-	for _, n := range settings.Shadowed(beside, block) {
-		if d.untrusted {
-			d.Mistake(n, "the block %s has this key too, with another value", block.Name)
-		} else {
-			d.Unused("the block "+block.Name+" has them too", n)
-		}
-	}
-	return settings.Merge(beside, block)
-}
-
-func (d *draft) buildOutput() {
-	n, env := d.outputNode, d.env(d.outputNode)
-	env.Mapping = d.buildMapping()
-	if d.job.Output = d.outputDriver.Name; d.job.Output == "" {
-		return
-	}
-	env.RetryStatuses, env.SoftDelete = d.buildSinkPolicy(), d.output.OnDelete == "soft"
-	if d.output.OnDelete != "" && !slices.Contains(deleteChoices(d.outputDriver), d.output.OnDelete) {
-		d.Mistake(n.Get("on_delete"), "the mode %s has no %s", d.outputDriver.Name, d.output.OnDelete)
-	}
-	names := settings.Names{}.Add(n, d.outputSettings)
-	names["SoftDelete"], names["OnDelete"] = n.Get("on_delete"), n.Get("on_delete")
-	open := d.objectSink(names)
-	if d.outputDriver.Output != nil {
-		open = d.outputSettings.(driver.Output).Open
-	}
-	d.Blame(try(open, env), n, names)
-	d.nameOutputKeys(names)
-	d.job.openSink = func() (couchflow.Sink, error) { return open(forReal(env)) }
-}
-
-// deleteChoices are the values of on_delete that an output takes.
-func deleteChoices(d driver.Driver) []string {
-	choices := []string{"delete", "ignore"}
-	if d.Output == nil {
-		choices = append(choices, "tombstone")
-	}
-	if d.OutputType == "rdbms" {
-		choices = append(choices, "soft")
-	}
-	return choices
-}
-
-// buildSinkPolicy returns the statuses to retry. Those of the job are the output's defaults.
-func (d *draft) buildSinkPolicy() []int {
+// buildSinkPolicy adds the policy of the sink and the transformers, and returns the HTTP
+// statuses to retry. The job's retry block supplies the defaults of the output's.
+func (b *jobBuilder) buildSinkPolicy() []int {
+	d, own := b.normal.output.driver, b.output.Retry
 	var retry retryKeys
-	n := d.output.Retry
-	if d.outputDriver.Output == nil { // A store has them among its own keys.
-		n = d.overlay(n, d.outputNode.Where(func(key node) bool { return slices.Contains(topKeys(&backoffKeys{}), key.Name) }))
+	b.decoder.Decode(settings.Inherit(b.keys.Retry.Node, own), &retry)
+	if !d.Capabilities.RetryStatuses && slices.ContainsFunc(retry.RetryStatuses, func(status int) bool { return !httpx.Retryable(status) }) {
+		b.decoder.Ignore("only HTTP outputs take more statuses to retry", own.Get("retry_on_status"))
 	}
-	inherited := d.system.Retry.Node
-	if n.Get("backoff_base_seconds", "backoff").Given() { // Both may be defaults of a pipeline.
-		inherited = inherited.Without("backoff_base_seconds", "backoff")
-	}
-	d.Object(settings.Inherit(inherited, n), nil, &retry)
-	if d.outputDriver.OutputType != "http" && slices.ContainsFunc(retry.RetryStatuses, func(status int) bool { return !httpx.Retryable(status) }) {
-		d.Unused("only HTTP outputs take more statuses to retry", n.Get("retry_on_status"))
-	}
-	if d.outputDriver.Output == nil && !retry.Get("backoff_base_seconds", "backoff").Given() {
+	if isObjectOutput(d) && !retry.Get("backoff_base_seconds").Given() {
 		retry.MinBackoff = storeMinBackoff
 	}
-	if d.outputDriver.Output == nil && !retry.Get("backoff_max_seconds").Given() {
+	if isObjectOutput(d) && !retry.Get("backoff_max_seconds").Given() {
 		retry.MaxBackoff = storeMaxBackoff
 	}
-	policy := withHaltOnFailure(d.policy(retry.backoffKeys, retry.Node), d.output.HaltOnFailure)
-	if !d.output.HaltOnFailure {
-		d.Unused("with halt_on_failure off, a failure that may pass is retried until it does", n.Get("max_retries"))
+	policy := withHaltOnFailure(retry.policy(b.decoder), b.output.HaltOnFailure)
+	if !b.output.HaltOnFailure {
+		b.decoder.Ignore("with halt_on_failure off, a transient failure is retried until it ends", own.Get("max_retries"))
 	}
-	dataErrorActions := map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}
-	policy.OnRejected = cmp.Or(dataErrorActions[d.output.DataError], policy.OnRejected)
-	d.with(couchflow.WithPolicy(couchflow.StageSink, policy), couchflow.WithPolicy(couchflow.StageTransform, policy))
+	actions := map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}
+	policy.OnRejected = cmp.Or(actions[b.output.DataError], policy.OnRejected)
+	b.job.addOptions(couchflow.WithPolicy(couchflow.StageSink, policy), couchflow.WithPolicy(couchflow.StageTransform, policy))
 	return retry.RetryStatuses
 }
 
-// withHaltOnFailure applies the key halt_on_failure to a policy. Turning it off never gives
-// up on a document for an outage or a fatal failure, which are not the document's fault.
-func withHaltOnFailure(policy couchflow.Policy, halts bool) couchflow.Policy {
-	if halts {
-		policy.OnRejected = couchflow.ActionHalt
-		return policy
+// objectConfig returns the Config of an object sink, without its Store.
+func (b *jobBuilder) objectConfig(keys *objectKeys) object.Config {
+	n, batch := b.normal.output.keys, keys.Batch
+	cfg := object.Config{
+		Prefix: keys.Prefix, Key: keys.Key, Sanitize: keys.Sanitize, Replacement: keys.Replacement,
+		ContentType: keys.ContentType, AllowMixedOrigins: keys.AllowMixedOrigins,
 	}
-	policy.OnRejected = couchflow.ActionDeadLetter
-	policy.MaxAttempts = 0
-	return policy
+	if b.output.OnDelete != "soft" { // That value has an error already.
+		cfg.OnDelete = object.OnDelete(b.output.OnDelete)
+	}
+	if !batch.Enabled {
+		if !batch.Get("enabled").Given() {
+			b.decoder.Ignore(notEnabled, batch.Node)
+		}
+		return cfg
+	}
+	cfg.Batch = &object.Batch{MaxDocs: batch.MaxDocs, MaxBytes: batch.MaxBytes, MaxWait: batch.MaxWait, Gzip: batch.Gzip}
+	if b.processing.Sequential {
+		b.decoder.Ignore("the job is sequential, and so writes an object for each change", batch.Node)
+	} else if b.processing.BatchSize > 0 {
+		b.decoder.Ignore("processing.batch_size comes first", batch.Get("max_docs"))
+	}
+	if !strings.Contains(cfg.Key, "{batch}") {
+		cfg.Key, cfg.ContentType = "", ""
+		b.decoder.Ignore("they are for single documents, and a batch's key needs {batch}", n.Get("key_template"), n.Get("content_type"))
+	}
+	if cfg.OnDelete == object.Delete {
+		cfg.OnDelete = ""
+		b.decoder.Ignore("a batch has a line for each delete", n.Get("on_delete"))
+	}
+	return cfg
 }
 
-// An objectSink closes its store.
+// An objectOutput is the [driver.Output] of a driver that has only a store.
+type objectOutput struct {
+	store driver.Store
+	cfg   object.Config
+}
+
+func (o objectOutput) Open(env driver.Env) (couchflow.Sink, error) {
+	store, storeErr := openStore(o.store, env)
+	o.cfg.Store = store
+	sink, err := object.New(o.cfg)
+	if err != nil || storeErr != nil {
+		return nil, errors.Join(storeErr, err, closeAll(store))
+	}
+	return objectSink{sink, store}, nil
+}
+
+// An objectSink is an object sink that closes its store.
 type objectSink struct {
 	*object.Sink
 	store blob.Store
@@ -202,52 +163,17 @@ type objectSink struct {
 
 func (s objectSink) Close() error { return closeAll(s.store) }
 
-func (d *draft) objectSink(names settings.Names) func(driver.Env) (couchflow.Sink, error) {
-	if d.outputDriver.Output != nil {
-		return nil
+// openStore opens a store. With an error it returns a stub, so that the caller can go on
+// to find the errors in its other keys.
+func openStore(keys driver.Store, env driver.Env) (blob.Store, error) {
+	store, err := keys.Open(env)
+	if err != nil {
+		return stubStore{}, err
 	}
-	keys, n := d.object, d.outputNode
-	names.Add(n, &keys)
-	names["Batch"] = n.Get("batch")
-	cfg := object.Config{Prefix: keys.Prefix, Key: keys.Key, Sanitize: keys.Sanitize, Replacement: keys.Replacement, ContentType: keys.ContentType, AllowMixedOrigins: keys.AllowMixedOrigins}
-	if d.output.OnDelete != "soft" {
-		cfg.OnDelete = object.OnDelete(d.output.OnDelete)
-	}
-	if b := keys.Batch; b.Enabled {
-		cfg.Batch = &object.Batch{MaxDocs: b.MaxDocs, MaxBytes: b.MaxBytes, MaxWait: b.MaxWait, Gzip: b.Gzip}
-		if d.processing.Sequential {
-			d.Unused("the job is sequential, and so writes an object for each change", b.Node)
-		} else if d.processing.BatchSize > 0 {
-			d.Unused("processing.batch_size comes first", b.Get("max_docs"))
-		}
-		if !strings.Contains(cfg.Key, "{batch}") {
-			cfg.Key, cfg.ContentType = "", ""
-			d.Unused("they are for single documents, and a batch's key needs {batch}", n.Get("key_template"), n.Get("content_type"))
-		}
-		if cfg.OnDelete == object.Delete {
-			cfg.OnDelete = ""
-			d.Unused("a batch has a line for each delete", n.Get("on_delete"))
-		}
-	} else if !b.Get("enabled").Given() {
-		d.Unused(notEnabled, b.Node)
-	}
-	own := d.outputSettings.(driver.Store)
-	return func(env driver.Env) (couchflow.Sink, error) {
-		cfg := cfg
-		store, storeErr := own.Open(env)
-		if cfg.Store = store; storeErr != nil {
-			cfg.Store = standIn{}
-		}
-		sink, err := object.New(cfg)
-		if err = errors.Join(storeErr, err); err != nil {
-			return nil, errors.Join(err, closeAll(cfg.Store))
-		}
-		return objectSink{sink, store}, nil
-	}
+	return store, nil
 }
 
-// A standIn takes the place of a store that has mistakes, so that the others are found too.
-type standIn struct {
+type stubStore struct {
 	blob.Store
 	blob.Signer
 	blob.Lister

@@ -3,58 +3,64 @@ package config
 import (
 	"crypto/sha256"
 	"fmt"
-	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/process/mapping"
 )
 
-// Places say what a job's checkpoint stands for. They are stored, so neither their
-// names nor their values may change.
+// Places say where a job writes and where it keeps its state. They are stored with its
+// checkpoint, so neither the JSON names nor the way the values are computed may change.
 type Places struct {
-	// Checkpoint tells apart those that one id may have.
+	// Checkpoint identifies the checkpoint, among the several that one job id may have.
 	Checkpoint string `json:"-"`
 	// File is the name of the config file, if there is one.
 	File string `json:"file"`
-	// Destination is a digest of where the output is, without its secrets.
+	// Destination is a digest of the output's address, without its secrets.
 	Destination string `json:"destination"`
-	// Letters is the file of the dead letters, unless they are in the state.
+	// Letters is the file of the dead letters, or empty if they are in the state database.
 	Letters string `json:"letters"`
 }
 
 var (
-	placeKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|topic|container|account_name|connection_string|key_prefix|\w+_url|\w+_template)$`)
-	// placeSecret finds them in URLs, and in the engines' own forms of an address.
-	placeSecret = regexp.MustCompile(`(?i):[^:@/]*@|(password|key|signature|sig|token)=[^ ;&]*`)
+	// destinationKey matches the keys that say where an output writes, whether or not they are tagged so.
+	destinationKey = regexp.MustCompile(`^(url|host|port|path|base_path|database|schema|table|bucket|topic|container|` +
+		`account_name|connection_string|key_prefix|\w+_url|\w+_template)$`)
+	// addressSecret matches the secrets in URLs, and in each database's own form of an address.
+	addressSecret = regexp.MustCompile(`(?i):[^:@/]*@|(password|key|signature|sig|token)=[^ ;&]*`)
 )
 
-func (d *draft) buildPlaces() {
-	p, c := &d.job.Places, d.job.checkpoint
-	if p.Checkpoint = fmt.Sprintf("%q %s %q %q", d.job.ID, c.Store, c.File, c.ClientID); d.Reader.File != "" {
-		p.File = filepath.Base(d.Reader.File)
+// recordDestination sets the job's Destination. The mapping is nil if it has no tables.
+func (b *jobBuilder) recordDestination(set *mapping.Set) {
+	values := map[string]string{"mode": b.job.Output, "tables": ""}
+	if set != nil {
+		values["tables"] = strings.Join(slices.Sorted(slices.Values(set.Tables())), " ")
 	}
-	values := map[string]string{"mode": d.job.Output, "tables": strings.Join(d.tables, " ")}
-	for _, n := range d.outputNode.Children {
-		if placeKey.MatchString(n.Name) && n.Given() {
-			text, _ := d.Text(n)
-			values[n.Name] = placeSecret.ReplaceAllString(text, "")
-			isTemplate := strings.HasSuffix(n.Name, "_template") || strings.HasSuffix(n.Name, "_url")
-			if isTemplate && strings.Contains(text, "{job_id}") {
-				d.job.hasOwnKeys = true
-			}
+	tagged := settings.KeysWith("destination", b.outputTargets...)
+	for _, n := range b.normal.output.written.Children {
+		isTagged := slices.Contains(tagged, n.Name)
+		if !n.Given() || !isTagged && !destinationKey.MatchString(n.Name) {
+			continue
+		}
+		text := b.decoder.Text(n)
+		if isTagged && len(n.Children) > 0 {
+			text = string(n.JSON())
+		}
+		values[n.Name] = addressSecret.ReplaceAllString(text, "")
+		isTemplate := strings.HasSuffix(n.Name, "_template") || strings.HasSuffix(n.Name, "_url")
+		if isTemplate && strings.Contains(text, "{job_id}") {
+			b.job.hasOwnKeys = true
 		}
 	}
-	p.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
+	b.job.Places.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
 }
 
-// SharesDocumentsWith reports whether two jobs may write the same document to the same place.
+// SharesDocumentsWith reports whether two jobs may write the same document to the same destination.
 func (j *Job) SharesDocumentsWith(other *Job) bool {
 	if j.Places.Destination != other.Places.Destination || j.hasOwnKeys {
 		return false
 	}
-	if j.openSource != nil || other.openSource != nil {
-		return true // A source such as a topic can carry any origin.
-	}
-	origin, _ := j.couch.Origin()
-	otherOrigin, _ := other.couch.Origin()
-	return origin == otherOrigin
+	return j.origin == "" || other.origin == "" || j.origin == other.origin
 }

@@ -2,85 +2,89 @@ package config
 
 import (
 	"maps"
-	"time"
 
 	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/jobs/driver"
 )
 
 type schema = settings.Schema
 
-// Schema describes a config file. Its definitions also describe what the API takes:
-// document, input and output, and the keys of each driver as output.NAME, store.NAME
-// and source.NAME.
+// Schema returns the JSON Schema of a config file. Its definitions also describe what the
+// API accepts: document, input and output, and the keys of each driver as output.NAME,
+// store.NAME and source.NAME.
 func (l *Loader) Schema() settings.Schema {
+	gateway := describe(&gatewayKeys{})
+	input := describe(&entryKeys{}, &gatewayKeys{}, &inputKeys{})
+	output := describe(&entryKeys{}, &outputKeys{})
+	destination := describe(&destinationKeys{})
+	console := describe(&Console{})
+	console["additionalProperties"] = true
 	defs := schema{
-		"job":         settings.Describe(&jobKeys{}),
-		"document":    settings.Describe(&documentKeys{}),
-		"processing":  settings.Describe(&processingKeys{}),
-		"retry":       settings.Describe(&retryKeys{}),
-		"attachments": settings.Describe(&attachmentKeys{}),
-		"upstream":    settings.Describe(&upstreamKeys{}),
+		"gateway": gateway, "input": input, "output": output, "destination": destination,
+		"file":        describe(&Process{}, &listKeys{}, &jobKeys{}),
+		"job":         describe(&jobKeys{}),
+		"document":    describe(&documentKeys{}),
+		"processing":  describe(&processingKeys{}),
+		"retry":       describe(&retryKeys{}),
+		"attachments": describe(&attachmentKeys{}),
+		"upstream":    describe(&upstreamKeys{}),
 		"mapping":     schema{"type": []string{"object", "array", "null"}, "description": "A mapping or a list of them, as in a mapping file."},
-		"logging":     schema{"type": "object", "x-order": []string{"console"}, "properties": schema{"console": lenient(settings.Describe(&Console{}))}},
+		"logging":     schema{"type": "object", "x-order": []string{"console"}, "properties": schema{"console": console}},
 	}
-	gateway, input := settings.Describe(&gatewayKeys{}), settings.Describe(&entryKeys{}, &gatewayKeys{}, &inputKeys{})
-	output, destination := settings.Describe(&entryKeys{}, &outputKeys{}), settings.Describe(&destinationKeys{})
-	defs["gateway"], defs["input"], defs["output"], defs["destination"] = gateway, input, output, destination
-	refer := func(name, definition string, blocks ...schema) {
-		for _, block := range blocks {
-			properties(block)[name] = settings.Ref(definition)
+	// define adds the definition of a driver's block, and allows that block in its parents.
+	define := func(kind, name string, block schema, parents ...schema) {
+		defs[kind+"."+name] = block
+		for _, parent := range parents {
+			properties(parent)[name] = settings.Ref(kind + "." + name)
 		}
 	}
-	properties(input)["src"].(schema)["examples"] = append(servers(), l.names(isSource)...)
-	common := maps.Clone(properties(output))
-	for _, name := range l.names(isSource) {
-		defs["source."+name] = settings.Describe(l.drivers[name].Source())
-		refer(name, "source."+name, gateway, input)
+	properties(input)["src"].(schema)["examples"] = append(couchServers(), l.drivers.names(isSource)...)
+	for _, name := range l.drivers.names(isSource) {
+		define("source", name, describe(l.drivers.byName[name].Source()), gateway, input)
 	}
-	for _, name := range l.names(isStore) {
-		defs["store."+name] = settings.Describe(l.drivers[name].Store())
-		refer(name, "store."+name, destination)
+	for _, name := range l.drivers.names(isStore) {
+		define("store", name, describe(l.drivers.byName[name].Store()), destination)
 	}
-	for _, name := range l.names(isOutput) {
-		_, targets := newOutputKeys(l.drivers[name], &objectKeys{})
-		own := settings.Describe(targets...)
-		own["x-output-type"], defs["output."+name] = l.drivers[name].OutputType, own
-		for key := range properties(own) { // Beside the mode, what a key is depends on that.
+	for _, name := range l.drivers.names(isOutput) {
+		block := describeOutput(l.drivers.byName[name])
+		for key := range properties(block) {
 			if properties(output)[key] == nil {
-				properties(output)[key] = true
+				properties(output)[key] = true // Beside the mode, the key's type depends on the mode.
 			}
 		}
-		onDelete := maps.Clone(common["on_delete"].(schema))
-		maps.Copy(onDelete, settings.Choice(deleteChoices(l.drivers[name])))
-		properties(own)["on_delete"] = onDelete
-		if l.drivers[name].Output == nil {
-			for key, fallback := range map[string]time.Duration{"backoff_base_seconds": storeMinBackoff, "backoff": storeMinBackoff, "backoff_max_seconds": storeMaxBackoff} {
-				properties(own)[key].(schema)["default"] = fallback.Seconds()
-			}
-			delete(properties(own)["backoff_base_seconds"].(schema), "description") // These only name the exception.
-			delete(properties(own)["backoff_max_seconds"].(schema), "description")
-		}
-		refer(name, "output."+name, output)
+		define("output", name, block, output)
 	}
-	for _, name := range ourModes() {
+	anyObject := schema{"type": []string{"object", "null"}}
+	properties(output)[dbMode] = anyObject
+	for name := range driver.Packages() {
 		if properties(output)[name] == nil {
-			properties(output)[name] = schema{"type": []string{"object", "null"}}
+			properties(output)[name] = anyObject
 		}
 	}
-	alone := settings.Describe(&Process{}, &documentKeys{})
-
-	file := settings.Describe(&Process{}, &listKeys{}, &jobKeys{})
 	return schema{
-		"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "couchflow config", "$defs": with(defs, "file", file),
-		"anyOf": []schema{settings.Ref("file"), alone, {"type": "array", "items": settings.Ref("document")}},
+		"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "couchflow config", "$defs": defs,
+		"anyOf": []schema{settings.Ref("file"), describe(&Process{}, &documentKeys{}), {"type": "array", "items": settings.Ref("document")}},
 	}
 }
+
+// describeOutput returns the schema of an output driver's block.
+func describeOutput(d driver.Driver) schema {
+	block := describe(outputTargets(d)...)
+	block["x-output-type"] = d.OutputType
+	keys := properties(block)
+	onDelete := properties(describe(&outputKeys{}))["on_delete"].(schema)
+	maps.Copy(onDelete, settings.Choice(deleteChoices(d)))
+	keys["on_delete"] = onDelete
+	if isObjectOutput(d) {
+		base, limit := keys["backoff_base_seconds"].(schema), keys["backoff_max_seconds"].(schema)
+		base["default"], limit["default"] = storeMinBackoff.Seconds(), storeMaxBackoff.Seconds()
+		keys["backoff"].(schema)["default"] = base["default"]
+		delete(base, "description") // The descriptions only state these defaults.
+		delete(limit, "description")
+	}
+	return block
+}
+
+func describe(targets ...any) schema { return settings.Describe(pythonKeys, targets...) }
 
 func properties(object schema) schema { return object["properties"].(schema) }
-
-func with(s schema, key string, value any) schema {
-	s[key] = value
-	return s
-}
-
-func lenient(object schema) schema { return with(object, "additionalProperties", true) }

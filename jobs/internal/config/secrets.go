@@ -11,10 +11,11 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/blocks"
 )
 
-// Mask stands for a secret in the API's replies. Sent back, it keeps the stored one.
+// Mask stands for a secret in the API's replies. A request that sends it back keeps the stored secret.
 const Mask = "********"
 
-// Secrets finds them by their keys, and so also in blocks that are not in use.
+// Secrets hides and restores the secrets in config. It recognizes them by their keys, and so
+// also finds them in blocks that are not in use.
 type Secrets struct {
 	secret, address []string
 	// login are the keys of a login block. Their tags say which are secret, since
@@ -22,10 +23,10 @@ type Secrets struct {
 	login []string
 }
 
-// Secrets knows the keys of all the loader's drivers.
+// Secrets returns a [Secrets] that knows the keys of all the loader's drivers.
 func (l *Loader) Secrets() Secrets {
 	targets := []any{&gatewayKeys{}, &inputKeys{}, &outputKeys{}, &attachmentKeys{}, &destinationKeys{}}
-	for _, d := range l.drivers {
+	for _, d := range l.drivers.byName {
 		if d.Source != nil {
 			targets = append(targets, d.Source())
 		}
@@ -37,20 +38,20 @@ func (l *Loader) Secrets() Secrets {
 		}
 	}
 	return Secrets{
-		secret:  settings.Keys("secret", targets...),
-		address: settings.Keys("address", targets...),
-		login:   settings.Keys("", &blocks.Auth{}),
+		secret:  settings.KeysWith("secret", targets...),
+		address: settings.KeysWith("address", targets...),
+		login:   settings.KeysWith("", &blocks.Auth{}),
 	}
 }
 
-// These serve the drivers that the program lacks, or no longer has.
+// These recognize the keys of drivers that the program lacks.
 var (
 	secretName  = regexp.MustCompile(`(?i)passw|secret|token|cookie|account_key|connection_string|^headers$|^params$`)
 	addressName = regexp.MustCompile(`(?i)url`)
 )
 
-// each visits the values under n, except those of users' own data. A path is relative to n.
-func (s Secrets) each(n node, path string, isSecret bool, visit func(n node, path string, isSecret bool)) {
+// walk visits the scalars under n, except in a mapping or a selector. A path is relative to n.
+func (s Secrets) walk(n node, path string, isSecret bool, visit func(n node, path string, isSecret bool)) {
 	if len(n.Children) == 0 && n.Given() {
 		visit(n, path, isSecret)
 	}
@@ -62,7 +63,7 @@ func (s Secrets) each(n node, path string, isSecret bool, visit func(n node, pat
 		if n.Kind == '[' {
 			step = strconv.Itoa(i)
 		}
-		s.each(child, path+"/"+strconv.Quote(step), isSecret || s.isSecretKey(child.Name), visit)
+		s.walk(child, path+"/"+strconv.Quote(step), isSecret || s.isSecretKey(child.Name), visit)
 	}
 }
 
@@ -82,15 +83,16 @@ var (
 	login  = regexp.MustCompile(`^(\s*\w+://)([^:/?#]*:)?.*@`)
 )
 
-// masked returns what to show of a value. Of an address that is all but its password and query.
+// masked returns the text to show for a value. An address is shown without its password and query.
 func (s Secrets) masked(n node, isSecret bool) string {
+	isDSN := !strings.Contains(n.Text, "://") && strings.ContainsAny(n.Text, "@=") && !strings.HasPrefix(n.Text, "{")
 	switch {
-	case isSecret, s.isAddress(n) && !strings.Contains(n.Text, "://") && strings.ContainsAny(n.Text, "@=") && !strings.HasPrefix(n.Text, "{"):
+	case isSecret, s.isAddress(n) && isDSN:
 		return Mask
 	case !s.isAddress(n):
 		return n.Text
 	}
-	if _, query, _ := strings.Cut(n.Text, "?"); strings.Contains(query, "@") { // A password may have the one, or a query the other.
+	if _, query, _ := strings.Cut(n.Text, "?"); strings.Contains(query, "@") { // The ? may be in a password, or the @ in a query.
 		return scheme.FindString(n.Text) + Mask
 	}
 	text, _, hasQuery := strings.Cut(login.ReplaceAllString(n.Text, "${1}${2}"+Mask+"@"), "?")
@@ -102,7 +104,7 @@ func (s Secrets) masked(n node, isSecret bool) string {
 
 // Hide masks the secrets in an entry or a job document.
 func (s Secrets) Hide(n *settings.Node) {
-	s.each(n, "", false, func(n node, _ string, isSecret bool) {
+	s.walk(n, "", false, func(n node, _ string, isSecret bool) {
 		if text := s.masked(n, isSecret); text != n.Text {
 			n.Kind, n.Text = '"', text
 		}
@@ -110,33 +112,36 @@ func (s Secrets) Hide(n *settings.Node) {
 }
 
 // Restore replaces each mask in a block with the secret in the stored block, which may be
-// absent. It refuses if any address in the block differs, since the secret would go there.
+// absent. It returns errors if any address in the block differs, since the secret would go there.
 func (s Secrets) Restore(block, stored *settings.Node) settings.Mistakes {
 	old := map[string]node{}
-	s.each(stored, "", false, func(n node, path string, _ bool) { old[path] = n })
+	s.walk(stored, "", false, func(n node, path string, _ bool) { old[path] = n })
 	var restored []node
 	var r settings.Reader
-	s.each(block, "", false, func(n node, path string, isSecret bool) {
+	s.walk(block, "", false, func(n node, path string, isSecret bool) {
 		if !strings.Contains(n.Text, Mask) || !isSecret && !s.isAddress(n) {
 			return
-		} else if was := old[path]; was != nil && s.masked(was, isSecret) == n.Text {
-			n.Kind, n.Text, restored = was.Kind, was.Text, append(restored, n)
+		}
+		if was := old[path]; was != nil && s.masked(was, isSecret) == n.Text {
+			n.Kind, n.Text = was.Kind, was.Text
+			restored = append(restored, n)
 		} else {
-			r.Mistake(n, "it has %s in place of a secret that is not stored for it; give the secret", Mask)
+			r.Errorf(n, "it has %s in place of a secret that is not stored for it; give the secret", Mask)
 		}
 	})
 	if !maps.Equal(s.addresses(block), s.addresses(stored)) {
 		for _, n := range restored {
-			r.Mistake(n, "give this secret again: a stored one is not sent to an address that has changed")
+			r.Errorf(n, "give this secret again: a stored secret is not sent to an address that has changed")
 		}
 	}
 	return settings.MistakesOf(r.Err())
 }
 
-// addresses leaves out false, which forms send for a key that was absent.
+// addresses returns the addresses in a block by their paths. It leaves out false,
+// which forms send for a key that was absent.
 func (s Secrets) addresses(block node) map[string]string {
 	found := map[string]string{}
-	s.each(block, "", false, func(n node, path string, _ bool) {
+	s.walk(block, "", false, func(n node, path string, _ bool) {
 		if s.isAddress(n) && n.Kind != 'f' {
 			found[path] = n.Text
 		}

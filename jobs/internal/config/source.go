@@ -16,114 +16,121 @@ import (
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-func servers() []string {
+// couchServers returns the values of gateway.src that need no driver.
+func couchServers() []string {
 	return []string{string(couch.CouchDB), string(couch.SyncGateway), string(couch.AppServices), string(couch.EdgeServer)}
 }
 
-func (d *draft) readGateway(n node, more ...any) {
-	d.gatewayNode = n
-	d.Object(n, func(other node) bool {
-		isDriver := isSource(d.drivers[other.Name])
-		if isDriver && other.Name != d.Word(n.Get("src", "source_type")) {
-			d.Unused(notInUse, other)
-		}
-		return isDriver
-	}, append(more, &d.gateway)...)
-	d.gateway.Src = strings.ToLower(d.gateway.Src)
-}
-
-// buildSource also makes a couch source beside one of the program's, if there are
-// attachments and an address to read them from.
-func (d *draft) buildSource(hasAttachments bool) {
-	src, known := d.gateway.Src, append(servers(), d.names(isSource)...)
-	d.job.Source = src
-	if own := d.drivers[src]; isSource(own) {
-		keys, n := own.Source(), d.gatewayNode.Get(src)
-		d.Object(n, nil, keys)
-		env := d.env(n)
-		d.Blame(try(func(env driver.Env) (couchflow.Source, error) {
-			source, err := keys.Open(env)
-			_, d.job.Shared = optional.As[couchflow.SharedSource](source)
-			_, canReread := optional.As[couchflow.Rereader](source)
-			if err == nil && !canReread && d.output.DLQ.OmitBodies {
-				d.Mistake(d.outputNode.Get("dlq").Get("omit_bodies"), "the source %s cannot read a document again, so its dead letters need their bodies", src)
-			}
-			return source, err
-		}, env), n, settings.Names{}.Add(n, keys))
-		d.nameKafkaKeys("Source.", settings.Names{}.Add(n, keys))
-		d.job.openSource = func() (couchflow.Source, error) { return keys.Open(forReal(env)) }
-		d.Unused("the source is "+src, d.feed.Node)
-		if d.gateway.Src = ""; d.gateway.URL+d.gateway.Host == "" || !hasAttachments {
-			d.Unused("the source is "+src, d.authNode, d.gatewayNode.Get("url", "host"), d.gatewayNode.Get("database"), d.gatewayNode.Get("scope"), d.gatewayNode.Get("collection"), d.gatewayNode.Get("origin"))
+// buildSource builds the job's source. Beside a driver's source it also builds a couch
+// source, if the job has attachments and a URL to read them from.
+func (b *jobBuilder) buildSource(hasAttachments bool, moreRetryStatuses ...int) {
+	n, drivers := b.keys.Gateway, b.loader.drivers
+	src := b.decoder.Keyword(n.Get("src"))
+	b.job.Source, b.gateway.Src = src, src
+	if d := drivers.byName[src]; isSource(d) {
+		b.buildDriverSource(d)
+		b.gateway.Src = ""
+		b.decoder.Ignore("the source is "+src, b.keys.Feed.Node)
+		if b.gateway.URL == "" || !hasAttachments {
+			b.decoder.Ignore("the source is "+src, b.keys.Auth.Node)
+			ignoreIn(b.decoder, n)("the source is "+src, "url", "database", "scope", "collection", "origin")
 			return
 		}
-	} else if src != "" && !slices.Contains(known, src) {
-		d.Mistake(d.gatewayNode.Get("src", "source_type"), "it is %.40q, and this program has %s", src, strings.Join(known, ", "))
-		d.gateway.Src = ""
+	} else if src != "" && !slices.Contains(couchServers(), src) {
+		b.decoder.Errorf(n.Get("src"), "%s", drivers.unavailable(src, append(couchServers(), drivers.names(isSource)...)))
+		b.gateway.Src = ""
 	}
-	cfg, err := d.serverConfig(d.gatewayNode, d.gateway, d.authNode, d.auth)
-	d.addFeed(&cfg)
-	cfg.RetryStatuses, cfg.FetchSize = append(slices.Clone(d.system.Retry.RetryStatuses), d.moreStatuses...), d.processing.FetchSize
-	source, sourceErr := couch.New(cfg)
-	names := serverNames(d.gatewayNode, d.authNode).Add(d.feed.Node, &d.feed)
-	names["RetryStatuses"] = d.system.Retry.Get("retry_on_status")
-	d.Blame(errors.Join(sourceErr, err), d.gatewayNode, names)
-	d.nameSourceKeys(names)
-	d.job.couch, d.sourceConfig = source, cfg
+
+	cfg, cfgErr := b.gateway.couchConfig(b.decoder, b.keys.Auth)
+	b.keys.Feed.apply(b.decoder, &cfg)
+	cfg.RetryStatuses = slices.Concat(b.keys.Retry.RetryStatuses, moreRetryStatuses)
+	cfg.FetchSize = b.processing.FetchSize
+	source, err := couch.New(cfg)
+	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
+	fields["RetryStatuses"] = b.keys.Retry.Get("retry_on_status")
+	b.decoder.Report(errors.Join(err, cfgErr), n, fields)
+	b.job.keyNames.addCouchSource(&b.keys, fields)
+	b.job.couch = source
+	if err == nil && b.job.openSource == nil {
+		b.job.origin, _ = source.Origin()
+	}
 }
 
-func serverNames(gateway, auth node) settings.Names {
-	names := settings.Names{}.Add(gateway, &gatewayKeys{}).Add(auth, &blocks.Auth{})
-	if !gateway.Get("url").Given() {
-		names["URL"] = gateway.Get("url", "host")
+// buildDriverSource opens a driver's source once, to check it and to learn what it can do.
+func (b *jobBuilder) buildDriverSource(d driver.Driver) {
+	keys, n := d.Source(), b.keys.Gateway.Get(d.Name)
+	b.decoder.Decode(n, keys)
+	inspect := func(env driver.Env) (couchflow.Source, error) {
+		source, err := keys.Open(env)
+		_, b.job.Shared = optional.As[couchflow.SharedSource](source)
+		if err != nil {
+			return nil, err
+		}
+		if single, ok := optional.As[couchflow.SingleOrigin](source); ok {
+			b.job.origin, _ = single.Origin()
+		}
+		if _, canReread := optional.As[couchflow.Rereader](source); !canReread && b.output.DLQ.OmitBodies {
+			b.decoder.Errorf(b.normal.output.keys.Get("dlq").Get("omit_bodies"),
+				"the source %s cannot read a document again, so its dead letters need their bodies", d.Name)
+		}
+		return source, nil
 	}
-	return names
+	env := b.trialEnv(n)
+	fields := settings.FieldKeys{}.Add(n, keys)
+	b.decoder.Report(tryOpen(inspect, env), n, fields)
+	b.job.keyNames.addDriver("Source.", fields)
+	b.job.openSource = func() (couchflow.Source, error) { return keys.Open(runEnv(env)) }
 }
 
-// serverConfig has only what reaches a keyspace.
-func (d *draft) serverConfig(n node, gateway gatewayKeys, authNode node, given blocks.Auth) (couch.Config, error) {
-	trust, trustErr := gateway.Config()
-	auth, authErr := given.Resolve(d.ignorer(authNode))
-	if gateway.URL != "" && !strings.Contains(gateway.URL, gateway.Host) {
-		d.Unused("url comes first", n.Get("host"))
-	}
+// serverFields returns the keys behind the fields that [gatewayKeys.couchConfig] sets.
+func serverFields(gateway node, auth blocks.Auth) settings.FieldKeys {
+	return settings.FieldKeys{}.Add(gateway, &gatewayKeys{}).Add(auth.Node, &auth)
+}
+
+// couchConfig returns a Config with only the fields that are needed to reach a keyspace.
+func (keys gatewayKeys) couchConfig(decoder *settings.Reader, auth blocks.Auth) (couch.Config, error) {
+	tlsConfig, tlsErr := keys.TLS.Config()
+	login, loginErr := auth.Resolve(ignoreIn(decoder, auth.Node))
 	return couch.Config{
-		URL: cmp.Or(gateway.URL, gateway.Host), Server: couch.Server(strings.ToLower(gateway.Src)), Origin: gateway.Origin, TLS: trust,
-		Database: gateway.Database, Scope: gateway.Scope, Collection: gateway.Collection,
-		Username: auth.Username, Password: auth.Password, SessionCookie: auth.SessionCookie, Token: auth.Token, Credentials: auth.Credentials,
-		Session: auth.Method == "session" && (auth.Username != "" || auth.SessionCookie == ""),
-	}, errors.Join(trustErr, authErr)
+		URL: keys.URL, Server: couch.Server(strings.ToLower(keys.Src)), Origin: keys.Origin, TLS: tlsConfig,
+		Database: keys.Database, Scope: keys.Scope, Collection: keys.Collection,
+		Username: login.Username, Password: login.Password, Token: login.Token, Credentials: login.Credentials,
+		SessionCookie: login.SessionCookie, Session: login.Method == "session" && (login.Username != "" || login.SessionCookie == ""),
+	}, errors.Join(tlsErr, loginErr)
 }
 
-func (d *draft) addFeed(cfg *couch.Config) {
-	f := d.feed
-	cfg.Feed, cfg.Since, cfg.IDsOnly, cfg.AllLeaves, cfg.PageSize = couch.FeedMode(f.Mode), f.Since, !f.IncludeDocs, f.Style == "all_docs", f.PageSize
-	cfg.ActiveOnly, cfg.Revocations, cfg.IncludeDesignDocs, cfg.PollInterval = f.ActiveOnly, f.Revocations, f.IncludeDesignDocs, f.PollInterval
-	cfg.NoRevocations = f.Get("revocations").Given() && !f.Revocations
-	cfg.LiveOnly, cfg.IncludePasswordHashes = f.LiveOnly, f.IncludePasswordHashes
-	cfg.DocIDs, cfg.Filter, cfg.FilterParams = f.DocIDs, f.Filter, f.FilterParams
-	for _, channels := range f.Channels {
-		cfg.Channels = append(cfg.Channels, strings.FieldsFunc(channels, func(r rune) bool { return r == ',' || r == ' ' })...)
-	}
-	if f.Filter == "sync_gateway/bychannel" && len(cfg.Channels) > 0 { // They imply it.
+// apply copies the keys of changes_feed to cfg.
+func (keys feedKeys) apply(decoder *settings.Reader, cfg *couch.Config) {
+	cfg.Feed = couch.FeedMode(keys.Mode)
+	cfg.PageSize, cfg.PollInterval = keys.PageSize, keys.PollInterval
+	cfg.Since, cfg.LiveOnly = keys.Since, keys.LiveOnly
+	cfg.IDsOnly = !keys.IncludeDocs
+	cfg.AllLeaves = keys.Style == "all_docs"
+	cfg.ActiveOnly = keys.ActiveOnly
+	cfg.Revocations = keys.Revocations
+	cfg.NoRevocations = keys.Get("revocations").Given() && !keys.Revocations
+	cfg.IncludeDesignDocs, cfg.IncludePasswordHashes = keys.IncludeDesignDocs, keys.IncludePasswordHashes
+	cfg.DocIDs, cfg.Filter, cfg.FilterParams = keys.DocIDs, keys.Filter, keys.FilterParams
+	cfg.Channels = blocks.SplitList(keys.Channels)
+	if keys.Filter == "sync_gateway/bychannel" && len(cfg.Channels) > 0 { // Channels imply that filter.
 		cfg.Filter = ""
 	}
-	if len(f.Selector.Children) > 0 || f.Selector.Given() {
-		cfg.Selector = bytes.TrimSpace(d.JSON(f.Selector))
+	if len(keys.Selector.Children) > 0 || keys.Selector.Given() {
+		cfg.Selector = bytes.TrimSpace(decoder.JSON(keys.Selector))
 	}
-	if strings.EqualFold(f.Since, "now") {
+	if strings.EqualFold(keys.Since, "now") {
 		cfg.Since = "now"
 	}
-	for _, wait := range []time.Duration{f.Heartbeat, f.Timeout, f.Silence / 3} {
+	for _, wait := range []time.Duration{keys.Heartbeat, keys.Timeout, keys.Silence / 3} {
 		if wait > 0 {
 			cfg.Heartbeat = min(cmp.Or(cfg.Heartbeat, wait), wait)
 		}
 	}
 	if cfg.Feed != couch.FeedNormal {
-		d.Unused("only the normal feed pauses", f.Get("poll_interval_seconds"))
+		decoder.Ignore("only the normal feed pauses", keys.Get("poll_interval_seconds"))
 	}
-	if f.ActiveOnly && cfg.Server == couch.CouchDB {
+	if keys.ActiveOnly && cfg.Server == couch.CouchDB {
 		cfg.ActiveOnly = false
-		d.Unused("CouchDB always sends its deletes", f.Get("active_only"))
+		decoder.Ignore("CouchDB always sends its deletes", keys.Get("active_only"))
 	}
 }

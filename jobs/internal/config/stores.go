@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -13,73 +14,89 @@ import (
 	"github.com/couchflow/couchflow/dlq"
 )
 
-func (d *draft) buildStores() {
-	keys, letters := d.system.Checkpoint, d.output.DLQ
+// buildStores decides where the job keeps its checkpoint and its dead letters.
+func (b *jobBuilder) buildStores() {
+	j, keys := b.job, b.resolveCheckpoint()
+	j.checkpoint = keys
+	j.addOptions(couchflow.WithCheckpointInterval(keys.Interval))
+	if keys.StartOver {
+		j.addOptions(couchflow.WithStartOver())
+	}
+	j.keyNames["WithStartOver"] = keys.Get("start_over").Path
+
+	dlqKeys, dlqPath := b.output.DLQ, b.output.DeadLetterPath
+	j.DLQOptions = couchflow.DLQOptions{OmitBodies: dlqKeys.OmitBodies, NoReplayAtStart: !dlqKeys.ReplayAtStart, MaxReplays: dlqKeys.MaxReplays}
+	j.addOptions(couchflow.WithDLQOptions(j.DLQOptions))
+	if !j.DryRun {
+		j.Retention = dlqKeys.Retention
+	}
+	if j.Shared && dlqPath != "" {
+		b.decoder.Errorf(b.normal.output.keys.Get("dead_letter_path"), "the workers of %s must share their dead letters, "+
+			"or one could replay an old change over a newer; keep them in a state in PostgreSQL", j.Source)
+	}
+	if keys.File != "" && keys.File == dlqPath {
+		b.decoder.Errorf(keys.Get("file"), "it is the dead_letter_path too; give each a file of its own")
+	}
+
+	j.Places.Checkpoint = fmt.Sprintf("%q %s %q %q", j.ID, keys.Store, keys.File, keys.ClientID)
+	j.Places.Letters = dlqPath
+	if b.decoder.File != "" {
+		j.Places.File = filepath.Base(b.decoder.File)
+	}
+}
+
+// resolveCheckpoint checks the keys of the checkpoint block, and returns them with their defaults.
+func (b *jobBuilder) resolveCheckpoint() checkpointKeys {
+	j, keys := b.job, b.keys.Checkpoint
 	if keys.Store == "" && keys.File != "" {
 		keys.Store = "file"
 	}
-	switch keys.Store = cmp.Or(keys.Store, "state"); {
-	case d.job.Shared:
+	keys.Store = cmp.Or(keys.Store, "state")
+	ignore := ignoreIn(b.decoder, keys.Node)
+	switch {
+	case j.Shared:
 		keys.Enabled, keys.StartOver = false, false
-		d.ignorer(keys.Node)("the source "+d.job.Source+" keeps its own position", "enabled", "store", "file", "client_id", "start_over")
+		ignore("the source "+j.Source+" keeps its own position", "enabled", "store", "file", "client_id", "start_over")
 	case !keys.Enabled:
-		d.ignorer(keys.Node)("checkpoints are off", "store", "file", "client_id", "interval", "start_over")
+		ignore("checkpoints are off", "store", "file", "client_id", "interval", "start_over")
 	case keys.Store == "file" && !keys.Get("file").Given():
-		d.Mistake(keys.Get("file"), "it is required for the store file")
-	case keys.Store == "source" && d.job.openSource != nil:
-		d.Mistake(keys.Get("store"), "the source %s has no _local documents", d.job.Source)
+		b.decoder.Errorf(keys.Get("file"), "it is required for the store file")
+	case keys.Store == "source" && j.openSource != nil:
+		b.decoder.Errorf(keys.Get("store"), "the source %s has no _local documents", j.Source)
 	case keys.Store != "file":
-		d.Unused("checkpoints are kept in the "+keys.Store, keys.Get("file"))
+		ignore("checkpoints are kept in the "+keys.Store, "file")
 	}
-	d.requireDurableCheckpoint(keys)
-	if d.with(couchflow.WithCheckpointInterval(keys.Interval)); keys.StartOver {
-		d.with(couchflow.WithStartOver())
-	}
-	d.job.keyNames["WithStartOver"] = keys.Get("start_over").Path
-	d.job.DLQOptions = couchflow.DLQOptions{OmitBodies: letters.OmitBodies, NoReplayAtStart: !letters.ReplayAtStart, MaxReplays: letters.MaxReplays}
-	d.with(couchflow.WithDLQOptions(d.job.DLQOptions))
-	if d.job.Shared && d.output.DeadLetterPath != "" {
-		d.Mistake(d.outputNode.Get("dead_letter_path"), "the workers of %s must share their dead letters, or one could replay an old change over a newer; keep them in a state in PostgreSQL", d.job.Source)
-	}
-	if keys.File != "" && keys.File == d.output.DeadLetterPath {
-		d.Mistake(keys.Get("file"), "it is the dead_letter_path too; give each a file of its own")
-	}
-	d.job.checkpoint, d.job.Places.Letters = keys, d.output.DeadLetterPath
-	if !d.job.DryRun {
-		d.job.Retention = letters.Retention
-	}
-}
-
-// requireDurableCheckpoint says in the config's own keys what [couchflow.New] would refuse.
-func (d *draft) requireDurableCheckpoint(keys checkpointKeys) {
+	// couchflow.New would refuse this too, but could not name the keys.
 	isDurable := keys.Enabled && keys.Store != "source"
-	if isDurable || d.job.DryRun || d.job.openSource != nil || d.job.couch == nil || d.job.couch.CheckWithoutCheckpoint() == nil {
-		return
+	if !isDurable && !j.DryRun && j.openSource == nil && j.couch != nil && j.couch.CheckWithoutCheckpoint() != nil {
+		b.decoder.Errorf(b.keys.Feed.Get("since"), "with now, a job that has lost its checkpoint skips what was written meanwhile; "+
+			"enable %s with the store state or file, or set %s if only live changes matter", keys.Path, b.keys.Feed.Get("live_only").Path)
 	}
-	d.Mistake(d.feed.Get("since"), "with now, a job that has lost its checkpoint skips what was written meanwhile; enable %s with the store state or file, or set %s if only live changes matter",
-		keys.Path, d.feed.Get("live_only").Path)
+	return keys
 }
 
-// Stores are those of one process. Its jobs share the store of a file, since that is locked.
+// Stores holds the checkpoint stores and dead letter queues of a process. Jobs that name the
+// same file share one store, because the store locks the file.
 type Stores struct {
-	// Checkpoints and DLQ are in the state.
+	// Checkpoints and DLQ are in the state database.
 	Checkpoints couchflow.CheckpointStore
 	DLQ         couchflow.DLQ
 
-	checkpointFiles, letterFiles sync.Map // by path
+	checkpointFiles, dlqFiles sync.Map // by path
 }
 
-// NewStores keeps checkpoints and dead letters in db, unless a job says otherwise.
+// NewStores returns stores that keep checkpoints and dead letters in db, unless a job says otherwise.
 func NewStores(db *sql.DB) *Stores {
 	return &Stores{Checkpoints: checkpoint.NewSQL(db), DLQ: dlq.NewSQL(db)}
 }
 
-// Of returns a job's. The first is nil if it keeps no checkpoint.
-func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couchflow.DLQ) {
-	letters = s.LettersAt(j.Places.Letters)
-	switch checkpoints = s.Checkpoints; {
+// Of returns a job's checkpoint store, which is nil if checkpoints are off, and its dead letter queue.
+func (s *Stores) Of(j *Job) (couchflow.CheckpointStore, couchflow.DLQ) {
+	checkpoints := s.Checkpoints
+	queue := s.LettersAt(j.Places.Letters)
+	switch {
 	case !j.checkpoint.Enabled:
-		return nil, letters
+		return nil, queue
 	case j.checkpoint.Store == "source":
 		checkpoints = checkpoint.NewLocal(j.couch)
 	case j.checkpoint.Store == "file":
@@ -87,24 +104,24 @@ func (s *Stores) Of(j *Job) (checkpoints couchflow.CheckpointStore, letters couc
 		checkpoints = file.(*checkpoint.File)
 	}
 	if j.checkpoint.ClientID != "" {
-		checkpoints = ofClient{checkpoints, clientMark + j.checkpoint.ClientID}
+		checkpoints = clientStore{checkpoints, clientSeparator + j.checkpoint.ClientID}
 	}
-	return checkpoints, letters
+	return checkpoints, queue
 }
 
-// LettersAt returns the queue in a file, or with no path that in the state.
+// LettersAt returns the dead letter queue in a file or, if path is empty, in the state database.
 func (s *Stores) LettersAt(path string) couchflow.DLQ {
 	if path == "" {
 		return s.DLQ
 	}
-	file, _ := s.letterFiles.LoadOrStore(path, dlq.NewFile(path))
+	file, _ := s.dlqFiles.LoadOrStore(path, dlq.NewFile(path))
 	return file.(*dlq.File)
 }
 
 // Close unlocks the files, which can be used again afterwards.
 func (s *Stores) Close() error {
 	var files []any
-	for _, byPath := range []*sync.Map{&s.checkpointFiles, &s.letterFiles} {
+	for _, byPath := range []*sync.Map{&s.checkpointFiles, &s.dlqFiles} {
 		for _, file := range byPath.Range {
 			files = append(files, file)
 		}
@@ -112,32 +129,32 @@ func (s *Stores) Close() error {
 	return closeAll(files...)
 }
 
-// clientMark stands between a job's id and its client_id.
-const clientMark = "@"
+// clientSeparator stands between a job's id and its client_id.
+const clientSeparator = "@"
 
-// CheckID refuses an id under which a job could find the checkpoint of another.
+// CheckID returns an error for an id under which a job could find the checkpoint of another.
 func CheckID(id string) error {
-	if strings.Contains(id, clientMark) {
-		return fmt.Errorf("a job's id cannot have an %s, which in the name of a checkpoint goes before a client_id", clientMark)
+	if strings.Contains(id, clientSeparator) {
+		return fmt.Errorf("a job's id cannot have an %s, which in the name of a checkpoint goes before a client_id", clientSeparator)
 	}
 	return nil
 }
 
-// ofClient keeps a job's checkpoint under a longer name.
-type ofClient struct {
+// A clientStore keeps a job's checkpoint under a name that ends with its client_id.
+type clientStore struct {
 	store  couchflow.CheckpointStore
 	suffix string
 }
 
-func (c ofClient) Unwrap() couchflow.CheckpointStore { return c.store }
+func (c clientStore) Unwrap() couchflow.CheckpointStore { return c.store }
 
-func (c ofClient) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
+func (c clientStore) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
 	saved, err := c.store.Load(ctx, job+c.suffix)
 	saved.Job = job
 	return saved, err
 }
 
-func (c ofClient) Save(ctx context.Context, saved couchflow.Checkpoint) error {
+func (c clientStore) Save(ctx context.Context, saved couchflow.Checkpoint) error {
 	saved.Job += c.suffix
 	return c.store.Save(ctx, saved)
 }

@@ -12,25 +12,26 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
-// A sighting sums up the values that the samples have in one place. Null says nothing.
-type sighting struct {
+// fieldStats summarizes the values that the samples have at one path. It ignores nulls.
+type fieldStats struct {
 	values, objects, arrays, strings, numbers, booleans int
-	// unfit has the types that one of the values would not convert to.
-	unfit map[string]bool
+	// incompatible has the types that one of the values would not convert to.
+	incompatible map[string]bool
 
 	names   []string // of the members, as first seen
-	members map[string]*sighting
-	element *sighting
+	members map[string]*fieldStats
+	element *fieldStats
 }
 
 // zonedTime leaves out local times, which a timestamp would take for UTC.
 var zonedTime = regexp.MustCompile(`T.*(Z|[+-]\d\d:?\d\d)$`)
 
-func (s *sighting) add(value gjson.Result, depth int) {
+func (s *fieldStats) add(value gjson.Result, depth int) {
 	if value.Type == gjson.Null {
 		return
 	}
-	switch s.values++; {
+	s.values++
+	switch {
 	case depth > (maxNesting+2)*(maxNesting+2): // No column or table goes so deep.
 	case value.IsObject():
 		s.objects++
@@ -39,50 +40,52 @@ func (s *sighting) add(value gjson.Result, depth int) {
 			return true
 		})
 	case value.IsArray():
-		s.arrays, s.element = s.arrays+1, cmp.Or(s.element, &sighting{})
+		s.arrays++
+		s.element = cmp.Or(s.element, &fieldStats{})
 		for _, element := range value.Array() {
 			s.element.add(element, depth+1)
 		}
 	case value.Type == gjson.String:
 		s.strings++
-		s.try("date", len(value.Str) == len(time.DateOnly), coltype.Type{Kind: coltype.Date}, value)
-		s.try("timestamp", !s.unfit["timestamp"] && zonedTime.MatchString(value.Str), coltype.Type{Kind: coltype.Timestamp, Scale: 6}, value)
+		s.checkType("date", len(value.Str) == len(time.DateOnly), coltype.Type{Kind: coltype.Date}, value)
+		s.checkType("timestamp", !s.incompatible["timestamp"] && zonedTime.MatchString(value.Str), coltype.Type{Kind: coltype.Timestamp, Scale: 6}, value)
 	case value.Type == gjson.Number:
 		s.numbers++
-		s.try("integer", !strings.ContainsAny(value.Raw, ".eE"), coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}, value)
-		s.try("decimal", true, coltype.Type{Kind: coltype.Decimal, Precision: 65, Scale: 30, Significant: 38}, value)
-		s.try("float", true, coltype.Type{Kind: coltype.Float}, value)
+		s.checkType("integer", !strings.ContainsAny(value.Raw, ".eE"), coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}, value)
+		s.checkType("decimal", true, coltype.Type{Kind: coltype.Decimal, Precision: 65, Scale: 30, Significant: 38}, value)
+		s.checkType("float", true, coltype.Type{Kind: coltype.Float}, value)
 	default:
 		s.booleans++
 	}
 }
 
-// try notes whether a value suits a type, as the narrowest database has it.
-func (s *sighting) try(name string, looksRight bool, t coltype.Type, value gjson.Result) {
-	if s.unfit[name] {
+// checkType marks a type as incompatible unless the value fits it in every database.
+func (s *fieldStats) checkType(name string, looksRight bool, t coltype.Type, value gjson.Result) {
+	if s.incompatible[name] {
 		return
 	}
 	if _, err := t.Convert(value.Raw); err != nil || !looksRight {
-		if s.unfit == nil {
-			s.unfit = map[string]bool{}
+		if s.incompatible == nil {
+			s.incompatible = map[string]bool{}
 		}
-		s.unfit[name] = true
+		s.incompatible[name] = true
 	}
 }
 
-func (s *sighting) member(name string) *sighting {
+func (s *fieldStats) member(name string) *fieldStats {
 	if s.members == nil {
-		s.members = map[string]*sighting{}
+		s.members = map[string]*fieldStats{}
 	}
 	if s.members[name] == nil {
-		s.members[name], s.names = &sighting{}, append(s.names, name)
+		s.members[name] = &fieldStats{}
+		s.names = append(s.names, name)
 	}
 	return s.members[name]
 }
 
 // isRecord reports whether the values are objects whose names are fields. In a
-// dictionary they are data: many, and each in few of the objects.
-func (s *sighting) isRecord() bool {
+// dictionary the names are data: there are many, and each is in few of the objects.
+func (s *fieldStats) isRecord() bool {
 	present := 0
 	for _, member := range s.members {
 		present += member.values
@@ -92,12 +95,12 @@ func (s *sighting) isRecord() bool {
 }
 
 // isList reports whether the values are arrays of records, or of scalars.
-func (s *sighting) isList() bool {
+func (s *fieldStats) isList() bool {
 	return s.arrays == s.values && s.arrays > 0 && (s.element.isRecord() || s.element.typeName() != "json")
 }
 
-// typeName returns nothing for text, which is the default.
-func (s *sighting) typeName() string {
+// typeName returns the column type for the values. For text, the default, it returns "".
+func (s *fieldStats) typeName() string {
 	var candidates []string
 	switch s.values {
 	case 0:
@@ -112,7 +115,7 @@ func (s *sighting) typeName() string {
 		return "json"
 	}
 	for _, name := range candidates {
-		if !s.unfit[name] {
+		if !s.incompatible[name] {
 			return name
 		}
 	}

@@ -7,13 +7,13 @@ import (
 	"path/filepath"
 )
 
-// within returns the real path of a name in folder, and refuses one that leads out of
-// it, also through a link. Neither need exist yet.
-func within(folder, name string) (string, error) {
-	if folder == "" {
-		return "", errors.New("a job made through the API may use no files, unless this process names a folder for them in api.folder")
+// resolveWithin returns the real path of name, which may be relative to dir. It refuses a
+// path that leads out of dir, even through a symbolic link. Neither path needs to exist.
+func resolveWithin(dir, name string) (string, error) {
+	if dir == "" {
+		return "", errors.New("a job made through the API may use no files, unless this process names a directory for them in api.folder")
 	}
-	root, err := resolve(folder)
+	root, err := resolve(dir)
 	if err != nil {
 		return "", err
 	}
@@ -22,17 +22,17 @@ func within(folder, name string) (string, error) {
 	}
 	path, err := resolve(name)
 	if inside, relErr := filepath.Rel(root, path); err != nil || relErr != nil || !filepath.IsLocal(inside) {
-		return "", errors.New("it leads out of the folder that jobs made through the API may use")
+		return "", errors.New("it leads out of the directory that jobs made through the API may use")
 	}
 	return path, nil
 }
 
-func holds(folder, path string) bool {
-	_, err := within(folder, path)
+func dirContains(dir, path string) bool {
+	_, err := resolveWithin(dir, path)
 	return err == nil
 }
 
-// resolve follows the links in as much of a path as exists.
+// resolve follows the symbolic links in as much of a path as exists.
 func resolve(path string) (string, error) {
 	path, err := filepath.Abs(path)
 	if err != nil {

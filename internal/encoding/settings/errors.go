@@ -1,0 +1,192 @@
+package settings
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
+)
+
+// A Mistake says what is wrong with one key. It never shows a value that could be a secret.
+type Mistake struct {
+	File    string `json:"-"`
+	Line    int    `json:"-"`
+	Key     string `json:"key"`
+	Message string `json:"message"`
+}
+
+// Mistakes are all the validation errors of a file or a request.
+type Mistakes []Mistake
+
+func (list Mistakes) Error() string {
+	lines := make([]string, len(list))
+	for i, e := range list {
+		lines[i] = e.Message
+		if e.Key != "" {
+			lines[i] = e.Key + ": " + lines[i]
+		}
+		if e.File != "" {
+			lines[i] = fmt.Sprintf("%s:%d: %s", e.File, e.Line, lines[i])
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// MistakesOf returns the validation errors in err, or nil if it has none.
+func MistakesOf(err error) Mistakes {
+	list, _ := errors.AsType[Mistakes](err)
+	return list
+}
+
+// maxErrors keeps a request that consists of nothing but errors from taking minutes.
+const maxErrors = 1000
+
+// add skips duplicates, which arise when several jobs share a block.
+func (list *Mistakes) add(e Mistake) {
+	if len(*list) < maxErrors && !slices.Contains(*list, e) {
+		*list = append(*list, e)
+	}
+}
+
+// A report collects the errors and warnings of one file or request.
+type report struct {
+	errors, ignored, warnings Mistakes
+	// undecodable holds the paths of the values that could not be decoded.
+	undecodable []string
+}
+
+// Errorf records a validation error at the key n for each line of the message.
+func (r *Reader) Errorf(n *Node, format string, args ...any) {
+	for line := range strings.SplitSeq(strings.TrimSpace(fmt.Sprintf(format, args...)), "\n") {
+		r.errors.add(Mistake{r.File, n.Line, n.Path, strings.TrimSpace(line)})
+	}
+}
+
+// Ignore records a warning that the given keys have no effect. It skips those without a
+// value. The reason completes the sentence "ignored, since ...".
+func (r *report) Ignore(reason string, nodes ...*Node) {
+	for _, n := range nodes {
+		if n.Given() {
+			r.ignored.add(Mistake{Key: n.Path, Message: reason})
+		}
+	}
+}
+
+// Err returns the validation errors in the order of their lines, or nil if there are none.
+func (r *report) Err() error {
+	if len(r.errors) == 0 {
+		return nil
+	}
+	slices.SortStableFunc(r.errors, func(a, b Mistake) int { return cmp.Compare(a.Line, b.Line) })
+	return r.errors
+}
+
+// Warnings returns the warnings. Keys that are ignored for the same reason share one.
+func (r *report) Warnings() (warnings []string) {
+	var reasons []string
+	keys := map[string][]string{}
+	for _, ignored := range r.ignored {
+		if keys[ignored.Message] == nil {
+			reasons = append(reasons, ignored.Message)
+		}
+		keys[ignored.Message] = append(keys[ignored.Message], ignored.Key)
+	}
+	for _, reason := range reasons {
+		warnings = append(warnings, fmt.Sprintf("ignored, since %s: %s", reason, strings.Join(keys[reason], ", ")))
+	}
+	for _, warning := range r.warnings {
+		warnings = append(warnings, warning.Key+": "+warning.Message)
+	}
+	return warnings
+}
+
+// FieldKeys maps the Go name of a field to the key that sets the field.
+type FieldKeys map[string]*Node
+
+// Add adds the fields of the targets, which were decoded from n, and returns the map. If
+// several fields of a block have one Go name, the name maps to the first key with a value.
+func (keys FieldKeys) Add(n *Node, targets ...any) FieldKeys {
+	isGiven := map[string]bool{}
+	for _, f := range Fields(targets...) {
+		key := n.Get(f.Key)
+		if nested := f.Nested(); nested != nil {
+			keys.Add(key, nested)
+			continue
+		}
+		for goName := range strings.FieldsSeq(cmp.Or(f.Tag.Get("as"), f.Name)) {
+			if !isGiven[goName] {
+				keys[goName] = key
+				isGiven[goName] = key.Given()
+			}
+		}
+	}
+	return keys
+}
+
+// writtenKey returns the key that sets a field, or the field's Go name if no key does.
+func (keys FieldKeys) writtenKey(goName string) string {
+	if key := keys[goName]; key != nil {
+		return key.WrittenKey()
+	}
+	return goName
+}
+
+// Report records the error of a constructor whose settings were decoded from block. Each
+// [couchflow.FieldError] in err is reported at the key that set its field. Any other error
+// is reported at block, with its text unchanged.
+func (r *Reader) Report(err error, block *Node, keys FieldKeys) {
+	for _, err := range split(err) {
+		at := block
+		message := err.Error()
+		if invalid, ok := errors.AsType[*couchflow.FieldError](err); ok {
+			message = invalid.Err.Error()
+			if formatted, ok := invalid.Err.(*errs.FormattedError); ok { //nolint:errorlint // A wrapper adds text of its own.
+				message = formatted.Renamed(keys.writtenKey)
+			}
+			if key := keys[invalid.Field]; key != nil {
+				at = key
+			} else if invalid.Field != "" {
+				message = invalid.Field + ": " + message
+			}
+		}
+		if !slices.Contains(r.undecodable, at.Path) { // Otherwise this error only follows from an earlier one.
+			r.Errorf(at, "%s", message)
+		}
+	}
+}
+
+// ReportAtLines records the error of a parser that was given [Reader.JSON] of n.
+// Each [couchflow.FieldError] in err is reported at the key n, but on its own line.
+func (r *Reader) ReportAtLines(err error, n *Node) {
+	for _, err := range split(err) {
+		at := *n
+		if invalid, ok := errors.AsType[*couchflow.FieldError](err); ok {
+			at.Line = cmp.Or(invalid.Line, n.Line)
+			err = &couchflow.FieldError{Field: invalid.Field, Err: invalid.Err}
+		}
+		r.Errorf(&at, "%v", err)
+	}
+}
+
+// split returns the [couchflow.FieldError] values in the tree of err, and beside them,
+// whole, each branch of the tree that holds none.
+func split(err error) (parts []error) {
+	first, hasField := errors.AsType[*couchflow.FieldError](err)
+	joined, isJoined := err.(interface{ Unwrap() []error })
+	switch {
+	case err == nil:
+		return nil
+	case !hasField || err == error(first): //nolint:errorlint // This tests the root of the tree.
+		return []error{err}
+	case !isJoined:
+		return split(cmp.Or[error](errors.Unwrap(err), first))
+	}
+	for _, branch := range joined.Unwrap() {
+		parts = append(parts, split(branch)...)
+	}
+	return parts
+}

@@ -1,0 +1,223 @@
+package mapping
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/expr"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
+)
+
+// A tableUse is one Table of one mapping, while it is compiled. Several uses may
+// write to the same [sharedTable].
+type tableUse struct {
+	location
+	spec   Table
+	parent *tableUse
+	// depth is the number of scopes that enclose the scope of a row.
+	depth int
+	table rowmap.Table
+	// cells has an element for each of the table's columns.
+	cells    []rowmap.Cell
+	compiled *rowmap.Part
+	// references are the parent's columns, for each of the table's Links.
+	references []int
+}
+
+// compileTables compiles the tables of a mapping, parents first.
+func (c *compiler) compileTables(here location, m *rowmap.Mapping, specs []Table) {
+	uses := make([]*tableUse, len(specs))
+	var visit func(i int, trail []int) *tableUse
+	visit = func(i int, trail []int) *tableUse {
+		if uses[i] != nil {
+			return uses[i]
+		}
+		u := &tableUse{location: here.within("table", cmp.Or(specs[i].Name, "without a name"), specs[i].line), spec: specs[i]}
+		trail = append(trail, i)
+		if j := u.findParent(specs, trail); j >= 0 {
+			u.parent = visit(j, trail)
+		}
+		u.compile(m.IDPrefix)
+		c.share(u, m.Tables)
+		if u.parent == nil {
+			m.Roots = append(m.Roots, u.compiled)
+		} else {
+			u.parent.compiled.Children = append(u.parent.compiled.Children, u.compiled)
+		}
+		m.Tables = append(m.Tables, u.compiled.Table)
+		uses[i] = u
+		return u
+	}
+	for i := range specs {
+		visit(i, nil)
+	}
+}
+
+// findParent returns the index in specs of the parent table, or -1. The trail holds the
+// indexes of the tables being compiled, from a descendant up to u.
+func (u *tableUse) findParent(specs []Table, trail []int) int {
+	isParent := func(t Table) bool { return t.Name == u.spec.Parent }
+	i := slices.IndexFunc(specs, isParent)
+	switch {
+	case u.spec.Parent == "":
+	case i < 0:
+		u.errorf("its parent %s is not a table of this mapping", u.spec.Parent)
+	case slices.Contains(trail, i):
+		var names []string
+		for _, j := range trail[slices.Index(trail, i):] {
+			names = append(names, specs[j].Name)
+		}
+		u.errorf("its parents form a cycle: %s -> %s", strings.Join(names, " -> "), u.spec.Parent)
+	case slices.ContainsFunc(specs[i+1:], isParent):
+		u.errorf("its parent %s is in the mapping twice", u.spec.Parent)
+	default:
+		return i
+	}
+	return -1
+}
+
+func (u *tableUse) compile(idPrefix string) {
+	u.table.Name = u.spec.Name
+	u.compiled = &rowmap.Part{}
+	u.checkName(u.spec.Name)
+	if u.parent != nil {
+		u.depth = u.parent.depth
+	} else if u.isOrphan() {
+		u.depth = rawjson.MaxDepth // The depth is unknown, so allow any number of _parent steps.
+	}
+	if u.spec.SourceArray != "" {
+		array, err := expr.ParseArrayPath(u.spec.SourceArray, u.depth)
+		u.within("source_array", "", 0).addErrors(err)
+		u.compiled.Array = array
+	}
+	if u.isChild() {
+		u.depth++
+	}
+	errorsBefore := len(u.compiler.errors)
+	for _, column := range u.spec.Columns {
+		u.addColumn(column)
+	}
+	u.link()
+	hasValidColumns := len(u.compiler.errors) == errorsBefore && !u.isOrphan()
+	u.chooseKey()
+	u.chooseDeleteActions()
+	u.chooseOwner(idPrefix, hasValidColumns)
+}
+
+func (u *tableUse) isChild() bool { return u.spec.Parent != "" || u.spec.SourceArray != "" }
+
+// isOrphan reports whether the table names a parent that was not found.
+func (u *tableUse) isOrphan() bool { return u.spec.Parent != "" && u.parent == nil }
+
+func columnIndex(t *rowmap.Table, name string) int {
+	return slices.IndexFunc(t.Columns, func(c rowmap.Column) bool { return strings.EqualFold(c.Name, name) })
+}
+
+func (u *tableUse) addColumn(spec Column) {
+	here := u.within("column", spec.Name, spec.line)
+	here.checkName(spec.Name)
+	if columnIndex(&u.table, spec.Name) >= 0 {
+		here.errorf("it is given twice")
+	}
+	e, err := expr.Compile(spec.Path, spec.Transform, u.depth, u.compiler.transforms)
+	here.addErrors(err)
+	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies()}
+	if spec.Type != "" {
+		column.Type, err = coltype.ParseDeclared(spec.Type)
+		here.addErrors(err)
+	}
+	u.table.Columns = append(u.table.Columns, column)
+	u.cells = append(u.cells, rowmap.Cell{Expr: e, Parent: -1})
+}
+
+// link ties the foreign key to the parent's columns.
+func (u *tableUse) link() {
+	names, references := u.spec.ForeignKey, u.spec.References
+	if len(names)+len(references) == 0 || u.isOrphan() {
+		return
+	}
+	if u.parent == nil {
+		u.errorf("it has a foreign_key and no parent")
+		return
+	}
+	if len(references) == 0 {
+		references = u.parent.spec.PrimaryKey
+	}
+	if len(names) != len(references) {
+		u.errorf("its foreign_key has %d columns and references %d", len(names), len(references))
+		return
+	}
+	for n, name := range names {
+		from := columnIndex(&u.parent.table, references[n])
+		if from < 0 {
+			u.errorf("its foreign_key references %s, which is not a mapped column of %s", references[n], u.spec.Parent)
+			continue
+		}
+		i := columnIndex(&u.table, name)
+		if i < 0 {
+			u.checkName(name)
+			i = len(u.cells)
+			u.table.Columns = append(u.table.Columns, rowmap.Column{Name: name})
+			u.cells = append(u.cells, rowmap.Cell{})
+		}
+		if u.table.Columns[i].Type.Kind == coltype.Unstated {
+			u.table.Columns[i].Type = u.parent.table.Columns[from].Type
+		}
+		u.cells[i].Parent = from
+		u.table.Links = append(u.table.Links, i)
+		u.references = append(u.references, from)
+	}
+}
+
+func (u *tableUse) chooseKey() {
+	strategy := ReplaceStrategy(strings.ToLower(string(u.spec.ReplaceStrategy)))
+	u.table.InPlace = strategy == Merge || !u.isChild()
+	switch {
+	case strategy != "" && strategy != Merge && strategy != DeleteInsert:
+		u.errorf("the replace_strategy %q is neither delete_insert nor merge", u.spec.ReplaceStrategy)
+	case strategy == Merge && u.parent != nil && !u.parent.table.InPlace:
+		u.errorf("it cannot merge while the rows of its parent are replaced; give %s the replace_strategy merge too", u.spec.Parent)
+	case u.table.InPlace && len(u.spec.PrimaryKey) == 0:
+		u.errorf("it has no primary_key, by which to update its rows")
+	}
+	for _, name := range u.spec.PrimaryKey {
+		switch i := columnIndex(&u.table, name); {
+		case i < 0 && !u.table.InPlace && len(u.spec.PrimaryKey) == 1 && strings.EqualFold(name, "id"):
+			u.table.Serial = name
+		case i < 0 && !u.isOrphan():
+			u.errorf("its primary_key %s is not among its columns", name)
+		case i >= 0 && !slices.Contains(u.table.Key, i):
+			u.table.Key = append(u.table.Key, i)
+		}
+	}
+}
+
+func (u *tableUse) chooseDeleteActions() {
+	t := &u.table
+	if u.parent != nil { // The children of a soft-deleted row are kept.
+		follow := func(parents rowmap.Action) rowmap.Action {
+			if parents == rowmap.Mark {
+				return rowmap.Keep
+			}
+			return parents
+		}
+		t.OnTombstone, t.OnLeave = follow(u.parent.table.OnTombstone), follow(u.parent.table.OnLeave)
+	}
+	switch OnDelete(strings.ToLower(string(u.spec.OnDelete))) {
+	case "":
+	case Delete:
+		t.OnTombstone, t.OnLeave = rowmap.Delete, rowmap.Delete
+	case Ignore:
+		t.OnTombstone = rowmap.Keep
+	case Soft:
+		t.OnTombstone, t.OnLeave = rowmap.Mark, rowmap.Mark
+		if columnIndex(t, rowmap.DeletedAt) >= 0 {
+			u.errorf("a soft delete sets the column %s, so that column cannot be mapped", rowmap.DeletedAt)
+		}
+	default:
+		u.errorf("on_delete %q is none of delete, ignore and soft", u.spec.OnDelete)
+	}
+}
