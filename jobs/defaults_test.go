@@ -72,7 +72,7 @@ func TestKeysThatOthersOverrideDrawAWarning(t *testing.T) {
 	}
 }
 
-func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
+func TestErrorsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 	const job = gateway + `"output":{"mode":"stdout"},`
 	for text, want := range map[string]string{
 		job + `"name":"orders@eu"`:                                                               "name: a job's id cannot have an @",
@@ -82,12 +82,12 @@ func TestSlipsAreRefusedWhenTheFileIsLoaded(t *testing.T) {
 		job + `"state":{"url":":memory:"}`:                                                       "state.url: it must be the path of a SQLite file",
 		job + `"state":{"url":"mysql://h/db"}`:                                                   "state.url: it must be the path of a SQLite file",
 		job + `"state":{"url":"../state.db"},"api":{"folder":"."}`:                               "api.folder: it holds this file",
-		job + `"metrics":{"enabled":true,"port":8080},"admin_ui":{"enabled":true}`:               "admin_ui has the same one",
+		job + `"metrics":{"enabled":true,"port":8080},"admin_ui":{"enabled":true}`:               "admin_ui has the same port",
 		gateway + `"output":{"mode":"sqlite","url":"sqlite:///a.db"}`:                            "output.url: it must be a path",
 		gateway + `"output":{"mode":"stdout","dead_letter_path":"."}`:                            "it must name a file",
 		gateway + `"output":{"mode":"stdout","dead_letter_path":"a"},"checkpoint":{"file":"a"}`:  "give each a file of its own",
 		gateway + `"output":{"mode":"sqlite","sqlite":{"path":"a.db"},"sqlite":{"path":"b.db"}}`: "output.sqlite: the key is given twice",
-		job + `"attachments":{"enabled":true,"post_process":{"action":"delete_attachments"},"destination":{"type":"filesystem","filesystem":{"base_path":"f","dir_template":"{doc_id}"}}}`: "dir_template needs",
+		job + `"attachments":{"enabled":true,"post_process":{"action":"delete_attachments"},"destination":{"type":"filesystem","filesystem":{"base_path":"f","dir_template":"{doc_id}"}}}`: "filesystem.dir_template: it needs",
 	} {
 		_, err := newRig(t).load(`{` + text + `}`)
 		require.ErrorContains(t, err, want, text)

@@ -117,7 +117,8 @@ func TestCheckNamesTheKeyOfTheBlockAtFault(t *testing.T) {
 			"options that CouchDB lacks",
 			`{"gateway":{"url":"SOURCE","collection":"c"},"changes_feed":{"channels":["a"],"active_only":true,"revocations":true},STDOUT}`,
 			[]string{
-				"no changes_feed.channels;", "no changes_feed.active_only;", "no changes_feed.revocations;", "no gateway.collection;",
+				"changes_feed.channels: CouchDB does not", "changes_feed.active_only: CouchDB does not",
+				"changes_feed.revocations: CouchDB does not", "gateway.collection: CouchDB does not",
 				"changes_feed.doc_ids", "changes_feed.selector", "changes_feed.filter", "changes_feed.include_design_docs",
 				`changes_feed.style "all_docs"`, `auth.method "session"`,
 			},
@@ -125,7 +126,7 @@ func TestCheckNamesTheKeyOfTheBlockAtFault(t *testing.T) {
 		{
 			"a source's filter beside the filter of attachments",
 			`{"gateway":{"url":"GATEWAY"},"changes_feed":{"filter":"a/b"},STDOUT,"attachments":{"enabled":true,"filter":{"max_size_bytes":1},FOLDER}}`,
-			[]string{"no changes_feed.filter;"},
+			[]string{"changes_feed.filter: Sync Gateway does not"},
 		},
 		{
 			"a job in a list",

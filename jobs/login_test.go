@@ -88,20 +88,20 @@ func TestRefusedLoginsNameTheirConfigKeys(t *testing.T) {
 	require.NotContains(t, err.Error()+r.logs.String(), "hunter2")
 }
 
-func TestLoginMistakesNameTheirConfigKeys(t *testing.T) {
+func TestLoginErrorsNameTheirConfigKeys(t *testing.T) {
 	r := newRig(t)
 	r.write("empty.pem", "")
 	for login, want := range map[string]string{
-		`{"method":"iam"}`:                                  "auth.iam_api_key: iam_api_key is required",
-		`{"method":"token_file"}`:                           "auth.token_file: token_file is required",
-		`{"client_id":"a","client_secret":"b"}`:             "auth.token_url: token_url is required",
-		`{"token_url":"http://login.test"}`:                 "auth.client_id: client_id is required",
-		`{"token_url":"http://login.test","client_id":"a"}`: "auth.client_secret: client_secret is required",
-		`{"iam_api_key":"k","token_url":"login.test"}`:      "auth.token_url: token_url must be a valid address",
+		`{"method":"iam"}`:                                  "auth.iam_api_key: is required",
+		`{"method":"token_file"}`:                           "auth.token_file: it is required",
+		`{"client_id":"a","client_secret":"b"}`:             "auth.token_url: is required",
+		`{"token_url":"http://login.test"}`:                 "auth.client_id: is required",
+		`{"token_url":"http://login.test","client_id":"a"}`: "auth.client_secret: is required",
+		`{"iam_api_key":"k","token_url":"login.test"}`:      "auth.token_url: must be a valid address",
 		`{"iam_api_key":"k","token_ca_file":"empty.pem"}`:   "auth.token_ca_file: the file holds no PEM certificate",
-		`{"client_id":"a","token_params":{"scope":"s"}}`:    `auth.token_params: token_params cannot have "scope"; use scopes`,
-		`{"iam_api_key":"k"}`:                               "auth.iam_api_key: iam_api_key cannot be combined with a username",
-		`{"token_file":"token"}`:                            "auth.token_file: token_file cannot be combined with a username",
+		`{"client_id":"a","token_params":{"scope":"s"}}`:    `auth.token_params: cannot have "scope"; use scopes`,
+		`{"iam_api_key":"k"}`:                               "auth.iam_api_key: cannot be combined with a username",
+		`{"token_file":"token"}`:                            "auth.token_file: cannot be combined with a username",
 	} {
 		_, err := r.load(`{"gateway":{"url":"http://u:p@db.test/db"},"auth":` + login + `,"output":{"mode":"stdout"}}`)
 		require.ErrorContains(t, err, want)

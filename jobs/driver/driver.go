@@ -17,7 +17,7 @@
 //	    main         the dashboard shows the key at once, like the required keys
 //	    secret       the API never shows the value
 //	    address      the value decides where secrets are sent, so a new value needs them given again
-//	    destination  the value decides where an output writes, so jobs that differ in it share no documents
+//	    destination  a top-level key that says where an output writes; jobs that differ in it share no documents
 //	    blank        "" is a value, and does not stand for the default
 //	    path         the path of a file; it is resolved and, in a job made through the API, confined
 //	    folder       the path of a directory, treated likewise

@@ -3,6 +3,7 @@ package alldrivers_test
 import (
 	"io"
 	"os"
+	"path"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -45,6 +46,7 @@ func TestEachDriverLoadsAJobOnItsOwn(t *testing.T) {
 	}
 	drivers := alldrivers.New(io.Discard)
 	require.Len(t, drivers, len(keys))
+	require.Len(t, driver.Packages(), len(keys))
 	for _, d := range drivers {
 		t.Run(d.Name, func(t *testing.T) {
 			config := `{"name":"orders",` + gateway + `"output":{"mode":"` + d.Name + `"` + keys[d.Name] + `}}`
@@ -52,6 +54,10 @@ func TestEachDriverLoadsAJobOnItsOwn(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, []string{"orders"}, file.Jobs)
 			require.Empty(t, file.Warnings)
+
+			_, err = jobs.Parse("config.json", []byte(config), nil)
+			require.ErrorContains(t, err, "hand in the driver from "+driver.Packages()[d.Name])
+			require.DirExists(t, "../"+path.Base(driver.Packages()[d.Name]))
 		})
 	}
 }
@@ -77,20 +83,20 @@ func TestAllErrorsComeAtOnceWithFileLineAndKey(t *testing.T) {
 	lines := strings.Split(strings.ReplaceAll(err.Error(), "config.json:", ""), "\n")
 	for i, want := range []string{
 		"2: gateway.databse: the key is unknown; the nearest is database",
-		"2: gateway.host: the host must start with http://",
+		"2: gateway.host: the URL must start with http://",
 		"3: auth.user: it is another spelling of username, and differs",
 		"3: auth.password: the environment variable NOT_SET_ANYWHERE is not set",
 		`4: changes_feed.feed_type: it is "push", and must be one of longpoll,`,
 		"4: changes_feed.limit: it must be a number",
 		"6: pipelines[0].output.halt_on_failure: it must be true or false",
 		"7: pipelines[0].output.s3.access_key_id: access_key_id and secret_access_key go together",
-		"8: pipelines[0].output.s3.key_template: key_template needs {doc_id}",
+		"8: pipelines[0].output.s3.key_template: it needs {doc_id}",
 		"9: pipelines[0].attachments.filter.name_pattern: error parsing regexp",
 		"10: pipelines[0].attachments.post_process.action: delete_doc and set_ttl come back through the feed as deletes",
 		"11: pipelines[1].output.mode: the key is given twice",
 		"11: pipelines[1].output.path: it is required",
 		`11: pipelines[1].name: an earlier job is also called "s3"`,
-		`12: pipelines[1].mapping: table t: the key "colour" is unknown`,
+		`12: pipelines[1].mapping: tables[0].colour: the key is unknown`,
 		`13: pipelines[2].output.mode: it is "mongo", and this program has azure, filesystem,`,
 		"13: pipelines[2].output.mapping_file: stat ",
 		"15: metrics.port: it is too large",

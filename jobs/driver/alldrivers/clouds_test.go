@@ -102,5 +102,5 @@ func TestAJobFromTheAPILogsInAsTheProcessOnlyIfAllowed(t *testing.T) {
 func TestAJobFromTheAPIReadsNoCredentialsOutsideItsDirectory(t *testing.T) {
 	api := serveAPI(t, jobs.Config{Folder: t.TempDir()})
 	reply := api.Call(http.StatusBadRequest, "PUT /api/outputs_cloud/a", `{"mode":"gcs","bucket":"b","credentials_json":"../x"}`)
-	require.Contains(t, reply.Get("error").Str, "credentials_json: it leads out of the folder")
+	require.Contains(t, reply.Get("error").Str, "credentials_json: it leads out of the directory")
 }

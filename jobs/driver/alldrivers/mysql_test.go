@@ -16,7 +16,7 @@ func TestTLSKeysReachTheSink(t *testing.T) {
 		untrusted bool
 		want      string
 	}{
-		{`{"host": "127.0.0.1", "database": "d", "ca_file": "mysqldriver.go"}`, false, "holds no PEM certificate"},
+		{`{"host": "127.0.0.1", "database": "d", "ca_file": "mysql_test.go"}`, false, "holds no PEM certificate"},
 		{`{"url": "mysql://u@127.0.0.1/d?ssl-mode=VERIFY_CA"}`, true, "VERIFY_CA needs CAFile"},
 		{`{"url": "mysql://u@127.0.0.1/d?ssl-ca=ca.pem"}`, true, "may have only these parameters"},
 	} {

@@ -56,7 +56,7 @@ func (s Server) Address(env driver.Env, schemes, safe []string, params url.Value
 	case s.URL != "":
 		var err error
 		if u, err = sqlsink.ParseURL(s.URL); err != nil {
-			return "", err
+			return "", driverutil.FieldErrorf("URL", "%w", err)
 		}
 		// With any other scheme, the engine would parse the text as its own form of an address.
 		if !slices.Contains(schemes, u.Scheme) || u.Opaque != "" {

@@ -31,6 +31,8 @@ type jobBuilder struct {
 	output     outputKeys
 	// outputTargets has the decoded keys of the output's driver; see [outputTargets].
 	outputTargets []any
+	// tables are the sorted names of the mapping's tables.
+	tables []string
 }
 
 // newJobBuilder decodes the blocks that several steps of the build need.
@@ -71,6 +73,7 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 		attachments.build()
 	}
 	b.buildStores()
+	b.recordDestination()
 	j.fingerprint = fingerprint(normal.written, decoder.InputFiles[earlierFiles:])
 	return j
 }

@@ -266,11 +266,12 @@ func (z normalizer) source(n node) node {
 // server normalizes a block with gatewayKeys. There, host stands in for a missing url.
 func (z normalizer) server(n node, target any) node {
 	n = z.keys(n, target)
-	url, host := z.decoder.Text(n.Get("url")), n.Get("host")
-	if url == "" && host.Given() {
+	url, host := n.Get("url"), n.Get("host")
+	address := z.decoder.Text(url)
+	if address == "" && len(url.Children) == 0 && host.Kind != 0 {
 		return n.With("url", host)
 	}
-	if !strings.Contains(url, z.decoder.Text(host)) {
+	if !strings.Contains(address, z.decoder.Text(host)) {
 		z.decoder.Ignore("url comes first", host)
 	}
 	return n

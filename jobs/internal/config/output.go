@@ -27,7 +27,6 @@ func (b *jobBuilder) buildOutput() {
 		return
 	}
 	b.job.Output, b.job.CheckCaveat = d.Name, d.CheckCaveat
-	b.recordDestination(env.Mapping)
 	env.RetryStatuses = b.buildSinkPolicy()
 	env.SoftDelete = b.output.OnDelete == "soft"
 	if b.output.OnDelete != "" && !slices.Contains(deleteChoices(d), b.output.OnDelete) {
@@ -76,6 +75,7 @@ func (b *jobBuilder) buildMapping() (set *mapping.Set) {
 	case d.Name != "" && !d.Capabilities.TableMappings:
 		b.decoder.Errorf(key, `it has tables, which the mode %s cannot write; there, use "output_format": "json"`, d.Name)
 	default:
+		b.tables = slices.Sorted(slices.Values(set.Tables()))
 		return set
 	}
 	return nil

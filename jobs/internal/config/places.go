@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/encoding/settings"
-	"github.com/couchflow/couchflow/process/mapping"
 )
 
 // Places say where a job writes and where it keeps its state. They are stored with its
@@ -32,12 +31,9 @@ var (
 	addressSecret = regexp.MustCompile(`(?i):[^:@/]*@|(password|key|signature|sig|token)=[^ ;&]*`)
 )
 
-// recordDestination sets the job's Destination. The mapping is nil if it has no tables.
-func (b *jobBuilder) recordDestination(set *mapping.Set) {
-	values := map[string]string{"mode": b.job.Output, "tables": ""}
-	if set != nil {
-		values["tables"] = strings.Join(slices.Sorted(slices.Values(set.Tables())), " ")
-	}
+// recordDestination sets the job's Destination. It reads the keys as the user wrote them.
+func (b *jobBuilder) recordDestination() {
+	values := map[string]string{"mode": b.job.Output, "tables": strings.Join(b.tables, " ")}
 	tagged := settings.KeysWith("destination", b.outputTargets...)
 	for _, n := range b.normal.output.written.Children {
 		isTagged := slices.Contains(tagged, n.Name)

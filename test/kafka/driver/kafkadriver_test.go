@@ -102,15 +102,15 @@ func TestARefusedClientNamesItsKeys(t *testing.T) {
 	}
 }
 
-func TestLoginMistakesNameTheirKeys(t *testing.T) {
+func TestLoginErrorsNameTheirKeys(t *testing.T) {
 	for login, want := range map[string]string{
-		`"sasl_mechanism":"oauthbearer"`:                            "kafka.sasl_mechanism: sasl_mechanism oauthbearer needs a source of tokens in auth",
-		`"sasl_mechanism":"plain","auth":{"token_file":"t"}`:        "kafka.sasl_mechanism: sasl_mechanism must be oauthbearer",
+		`"sasl_mechanism":"oauthbearer"`:                            "kafka.sasl_mechanism: oauthbearer needs a source of tokens in auth",
+		`"sasl_mechanism":"plain","auth":{"token_file":"t"}`:        "kafka.sasl_mechanism: must be oauthbearer",
 		`"sasl_mechanism":"plain","username":"app"`:                 "kafka.username: username and password are both needed",
 		`"username":"app","auth":{"token_file":"t"}`:                "kafka.username: username and password cannot be combined",
-		`"auth":{"username":"app","password":"p"}`:                  "auth takes only a source of tokens",
-		`"auth":{"client_id":"id","client_secret":"s"}`:             "kafka.auth.token_url: token_url is required",
-		`"auth":{"token_file":"t"},"sasl_extensions":{"a-b":"one"}`: "kafka.sasl_extensions: sasl_extensions must have names of letters only",
+		`"auth":{"username":"app","password":"p"}`:                  "kafka.username: auth takes only a source of tokens",
+		`"auth":{"client_id":"id","client_secret":"s"}`:             "kafka.auth.token_url: is required",
+		`"auth":{"token_file":"t"},"sasl_extensions":{"a-b":"one"}`: "kafka.sasl_extensions: must have names of letters only",
 	} {
 		keys := `"brokers":"127.0.0.1:1","topic":"orders",` + login
 		for _, config := range []string{readerConfig("http://127.0.0.1:1/db", keys), workerConfig(keys)} {
