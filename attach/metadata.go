@@ -4,7 +4,6 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow/blob"
-
 	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 

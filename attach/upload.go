@@ -92,7 +92,7 @@ func (u *uploader) uploadViaSpool(ctx context.Context, f *file, download *verifi
 		}
 		size, err = io.Copy(io.Discard, newVerifier(f, slot.content(), &u.cfg.Fetch))
 		if err != nil {
-			return nil //nolint:nilerr // The file is downloaded again.
+			return nil // The file is downloaded again.
 		}
 	}
 	err = u.upload(ctx, f, newVerifier(f, slot.content(), &u.cfg.Fetch), size)

@@ -49,6 +49,7 @@ func sasOf(t *testing.T, c *azurite.Container, permissions sas.ContainerPermissi
 }
 
 func TestConformance(t *testing.T) {
+	testenv.FullOnly(t)
 	testblob.Conformance(t, func(t *testing.T) blobtest.Target {
 		c := azurite.NewContainer(t)
 		return blobtest.Target{Store: open(t, c.Config), Read: c.Read, KeepsMetadata: true}

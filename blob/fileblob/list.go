@@ -59,7 +59,7 @@ type walker struct {
 	unnamed int
 }
 
-// walk lists a directory. folderKey is what its keys start with, as far as its name tells.
+// walk lists a directory. dirKey is what its keys start with, as far as its name tells.
 func (w *walker) walk(ctx context.Context, dir, dirKey string) error {
 	const entriesAtOnce = 1000
 	handle, err := w.root.Open(dir)

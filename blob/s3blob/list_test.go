@@ -11,11 +11,13 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/testutil/testblob"
 	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/object"
 )
 
 func TestListingGoesPastItsFirstPage(t *testing.T) {
+	testenv.FullOnly(t)
 	store := open(t, minio.NewBucket(t).Config)
 	for i := range 1001 {
 		require.NoError(t, store.Put(t.Context(), blob.Object{Key: "a+b " + strconv.Itoa(i)}))

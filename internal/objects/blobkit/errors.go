@@ -138,8 +138,9 @@ type loginFailure struct{ error }
 // after a first success. The zero value is ready.
 type LoginTracker struct{ succeeded atomic.Bool }
 
-// Classify returns nil for nil, and otherwise an error for [ClassifyNoReply] to find. status is the HTTP status
-// of the token service, or 0. isExplicit is false if the provider is only the end of a default chain.
+// Classify returns nil for nil, and otherwise an error for [ClassifyNoReply] to find. status is the
+// HTTP status of the token service, or 0. isExplicit is false if the provider is only
+// the end of a default chain.
 func (l *LoginTracker) Classify(ctx context.Context, err error, status int, isExplicit bool) error {
 	_, unanswered := errors.AsType[*url.Error](err)
 	switch {

@@ -108,6 +108,7 @@ func requireNoLeftovers(t *testing.T, target blobtest.Target) {
 
 // failedParts uses the faults after which a request is not sent again.
 func failedParts(t *testing.T, gate *Gate, target blobtest.Target) {
+	testenv.FullOnly(t)
 	content := threeParts()
 	faults := map[int]couchflow.Class{http.StatusForbidden: couchflow.ClassFatal, busyForAnHour: couchflow.ClassTransient}
 	for step := range countRequests(t, gate, target, content) {

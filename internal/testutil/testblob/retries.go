@@ -23,6 +23,7 @@ import (
 
 // PartRetries is like [Faults], for a store that takes large objects in parts.
 func PartRetries(t *testing.T, newTarget func(*testing.T, *Gate) blobtest.Target) {
+	testenv.FullOnly(t)
 	for name, test := range map[string]func(*testing.T, *Gate, blobtest.Target){
 		"96 MiB arrive with every tenth part refused": everyTenthPart,
 		"each request of an upload is sent again":     eachRequest,
@@ -74,7 +75,6 @@ func requireStored(t *testing.T, target blobtest.Target, want []byte) {
 }
 
 func everyTenthPart(t *testing.T, gate *Gate, target blobtest.Target) {
-	testenv.FullOnly(t)
 	var logs testenv.Buffer
 	meters, scrape := testmetrics.Prometheus(t)
 	env := couchflow.Env{Job: "test", Logger: slog.New(slog.NewTextHandler(&logs, nil)), MeterProvider: meters}
@@ -108,7 +108,6 @@ func eachRequest(t *testing.T, gate *Gate, target blobtest.Target) {
 }
 
 func ownAttempts(t *testing.T, gate *Gate, target blobtest.Target) {
-	testenv.FullOnly(t)
 	var refused sync.Map
 	gate.set(func(_ int64, r *http.Request) int {
 		_, wasRefused := refused.LoadOrStore(r.URL.RawQuery+r.Header.Get("Content-Range"), true)

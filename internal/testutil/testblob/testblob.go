@@ -18,6 +18,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/sink/sinktest"
 )
@@ -61,6 +62,9 @@ func Conformance(t *testing.T, newTarget func(*testing.T) blobtest.Target, newGa
 	t.Run("owner and erasure", func(t *testing.T) { ownerAndErasure(t, newTarget(t)) })
 	for _, cfg := range []object.Config{{Key: "{doc_id}.json"}, {Key: "{origin}/{doc_id}", Prefix: "in", OnDelete: object.Tombstone}} {
 		t.Run("sink "+strings.ReplaceAll(cfg.Key, "/", " "), func(t *testing.T) {
+			if cfg.OnDelete == object.Tombstone {
+				testenv.FullOnly(t)
+			}
 			key, err := blobkey.Parse(cfg.Key, blobkey.Options{Prefix: cfg.Prefix, Placeholders: blobkey.PerChange()})
 			require.NoError(t, err)
 			sinktest.Run(t, func(t *testing.T) sinktest.Target {
