@@ -31,6 +31,13 @@ linters:
             - go.opentelemetry.io/otel/codes
             - go.opentelemetry.io/otel/metric
             - go.opentelemetry.io/otel/trace
+        fakes:
+          list-mode: lax
+          files: ["!${config-path}/test/**"]
+          deny:
+            - {pkg: github.com/chromedp/, desc: "only the module in test/ may require it"}
+            - {pkg: github.com/fsouza/fake-gcs-server, desc: "only the module in test/ may require it"}
+            - {pkg: github.com/twmb/franz-go/pkg/kfake, desc: "only the module in test/ may require it"}
         drivers:
           list-mode: lax
           files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**", "!**/jobs/**"]

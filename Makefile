@@ -55,7 +55,7 @@ bench:
 soak: download
 	$(WITH_SERVERS) go -C test test ./soak -run Soak -count=1 -v -timeout 0 $(SOAKFLAGS)
 
-# The import rules are in .golangci.yml, under depguard.
+# The import rules are in .golangci.yml, under depguard. test/lint has the rules that no linter checks.
 lint: $(GOLANGCI_LINT) lint-script
 	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "needs gofmt: $$unformatted"; exit 1; }
 	@! git ls-files | grep -iE '(^|/)(con|prn|aux|nul|com[1-9]|lpt[1-9])([./]|$$)' || { echo "go get refuses these names, which Windows reserves"; exit 1; }
@@ -66,6 +66,7 @@ lint: $(GOLANGCI_LINT) lint-script
 	go -C test mod tidy -diff
 	$(GOLANGCI_LINT) run
 	cd test && $(GOLANGCI_LINT) run
+	go -C test test -count=1 ./lint
 
 lint-script: $(TSC)
 	$(TSC) --project jobs/dashboard
