@@ -49,7 +49,7 @@ type Checkpoint struct {
 	FromBeginning bool
 	// Lineage names one reading of the feed from its start. It changes when the
 	// job starts over, or finds its checkpoint empty or gone.
-	Lineage int64 `json:"Lineage"` // Stores that encode the whole struct have saved it under this name.
+	Lineage int64
 	// ResetID is 0 until the checkpoint is first reset or the job starts over, and changes
 	// each time that happens. It is saved before the first change is delivered under it.
 	ResetID int64

@@ -55,7 +55,7 @@ type DeadLetter struct {
 	// Replays is how many replays in a row have failed.
 	Replays int
 	// Lineage is the feed generation of the [Checkpoint] under which the change was read.
-	Lineage int64 `json:"Lineage"` // Queues that encode the whole struct have saved it under this name.
+	Lineage int64
 	// FailedAt is when the pipeline gave up.
 	FailedAt time.Time
 }

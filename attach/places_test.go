@@ -126,7 +126,7 @@ func TestEdgeServer(t *testing.T) {
 		require.False(t, r.doc("doc").Exists())
 
 		r.cfg.Fetch.Mode = attachsource.Bulk
-		require.ErrorContains(t, r.run(), "Edge Server has no bulk fetch")
+		require.ErrorContains(t, r.run(), "Edge Server does not support the fetch mode bulk")
 		r.setActions(attach.Purge)
 		require.ErrorContains(t, r.run(), "Edge Server cannot purge")
 	})

@@ -36,7 +36,7 @@ func (c *Config) resolve(v *driverutil.Validator) *blobkey.Template {
 	resolveLimit(v, "MaxAttempts", &c.MaxAttempts, 3)
 	v.Refuse(!fieldName.MatchString(c.Field) || c.Field == failuresField, "Field",
 		"it must start with a letter, have only letters, digits, _ and -, and not be %s", failuresField)
-	v.Refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses", "each status must be from 400 to 599")
+	v.Refuse(!httpx.AreErrorStatuses(c.RetryStatuses), "RetryStatuses", "each status must be from 400 to 599")
 	resolveChoice(v, "OnMissing", &c.OnMissing, SkipMissing, RetryMissing, FailMissing)
 	resolveChoice(v, "OnPartial", &c.OnPartial, Continue, FailDoc, RequireAll)
 	if c.SignFor != 0 {

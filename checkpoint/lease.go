@@ -6,14 +6,14 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 var _ couchflow.Leaser = (*SQL)(nil)
 
 // Acquire implements [couchflow.Leaser]. It needs PostgreSQL, whose clock decides when a lease ends.
 func (s *SQL) Acquire(ctx context.Context, l couchflow.Lease) (int64, error) {
-	if s.db == nil || sqltable.IsSQLite(s.db) {
+	if s.db == nil || statedb.IsSQLite(s.db) {
 		return 0, s.store.Wrap(couchflow.Fatal(errors.New("a lease needs PostgreSQL")))
 	}
 	// Replicas poll while they wait for the lease. NOT EXISTS keeps each poll from locking

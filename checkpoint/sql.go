@@ -6,7 +6,7 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // SQL keeps checkpoints in the table couchflow_checkpoints of a PostgreSQL or SQLite
@@ -14,7 +14,7 @@ import (
 // tables, and records their version in couchflow_checkpoint_migrations.
 type SQL struct {
 	db    *sql.DB
-	store *sqltable.Store
+	store *statedb.Store
 }
 
 // NewSQL returns a store in db, which stays the caller's to close. The sinks for
@@ -24,12 +24,12 @@ func NewSQL(db *sql.DB) *SQL {
 		(job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, checkpoint TEXT NOT NULL);`
 	const leases = `CREATE TABLE IF NOT EXISTS couchflow_leases
 		(job_id TEXT PRIMARY KEY, epoch BIGINT NOT NULL, ends_at TIMESTAMPTZ NOT NULL);`
-	schema := sqltable.Schema{
+	schema := statedb.Schema{
 		Name:       "checkpoint",
 		MainTable:  "couchflow_checkpoints",
-		Migrations: []sqltable.Migration{{Postgres: checkpoints + "\n" + leases, SQLite: checkpoints}},
+		Migrations: []statedb.Migration{{Postgres: checkpoints + "\n" + leases, SQLite: checkpoints}},
 	}
-	return &SQL{db: db, store: sqltable.NewStore(db, schema)}
+	return &SQL{db: db, store: statedb.NewStore(db, schema)}
 }
 
 // Start creates or upgrades the tables, except in a dry run.
@@ -43,7 +43,7 @@ func (s *SQL) Check(ctx context.Context) error { return s.store.Check(ctx) }
 // ServerInstance implements [couchflow.ServerIdentifier]. It returns the time at which a
 // PostgreSQL server started, or "" for SQLite.
 func (s *SQL) ServerInstance(ctx context.Context) (string, error) {
-	if sqltable.IsSQLite(s.db) {
+	if statedb.IsSQLite(s.db) {
 		return "", nil
 	}
 	var startedAt string

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // SQL keeps dead letters in the table couchflow_dead_letters of a PostgreSQL or SQLite
@@ -22,7 +22,7 @@ import (
 // tables, and records their version in couchflow_dlq_migrations.
 type SQL struct {
 	db    *sql.DB
-	store *sqltable.Store
+	store *statedb.Store
 }
 
 // NewSQL returns a queue in db, which stays the caller's to close. The sinks for
@@ -33,8 +33,8 @@ func NewSQL(db *sql.DB) *SQL {
 		CREATE TABLE IF NOT EXISTS couchflow_dead_letters (job_id TEXT NOT NULL, doc_key TEXT NOT NULL,
 			summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key));
 		CREATE TABLE IF NOT EXISTS couchflow_dead_letter_epochs (job_id TEXT NOT NULL PRIMARY KEY, epoch BIGINT NOT NULL);`
-	schema := sqltable.Schema{Name: "dlq", MainTable: "couchflow_dead_letters", Migrations: []sqltable.Migration{{Postgres: tables}}}
-	return &SQL{db: db, store: sqltable.NewStore(db, schema)}
+	schema := statedb.Schema{Name: "dlq", MainTable: "couchflow_dead_letters", Migrations: []statedb.Migration{{Postgres: tables}}}
+	return &SQL{db: db, store: statedb.NewStore(db, schema)}
 }
 
 // rowKey returns the doc_key of a document. It is a hash, because the queue must accept the
@@ -204,7 +204,7 @@ func (s *SQL) delete(ctx context.Context, job string, keys []couchflow.DocKey) e
 
 func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err error) {
 	query := `SELECT EXISTS (SELECT 1 FROM couchflow_dead_letters WHERE job_id = $1)`
-	if !sqltable.IsSQLite(s.db) {
+	if !statedb.IsSQLite(s.db) {
 		query += " OR pg_is_in_recovery()" // A standby may be behind.
 	}
 	err = s.db.QueryRowContext(ctx, query, job).Scan(&may)
@@ -214,8 +214,8 @@ func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err err
 // Erase implements [couchflow.Eraser]. On SQLite it rewrites the file, so that no deleted
 // entry stays in it. On PostgreSQL it reports where deleted entries remain.
 func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasure, error) {
-	if sqltable.IsSQLite(s.db) {
-		return couchflow.Erasure{}, s.store.Wrap(sqltable.DropDeletedText(ctx, s.db))
+	if statedb.IsSQLite(s.db) {
+		return couchflow.Erasure{}, s.store.Wrap(statedb.DropDeletedText(ctx, s.db))
 	}
 	return couchflow.Erasure{Unreachable: []string{
 		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +

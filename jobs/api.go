@@ -164,7 +164,7 @@ func (h *handler) replyWithError(w http.ResponseWriter, r *http.Request, err err
 		body["job_id"] = id
 	}
 	code := codeOf(err)
-	if problems, ok := errors.AsType[settings.Mistakes](err); ok && code == "" {
+	if problems, ok := errors.AsType[settings.ValidationErrors](err); ok && code == "" {
 		code = codeInvalid
 		body["mistakes"] = problems
 	} else if errors.Is(err, ErrNotFound) {

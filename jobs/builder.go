@@ -39,7 +39,7 @@ func newBuilder(cfg Config, state *store.Store) *builder {
 // A pipeline is a built job, with the components that must be closed after it.
 type pipeline struct {
 	*couchflow.Pipeline
-	components *config.Parts
+	components *config.Components
 }
 
 // defineInCode returns the definition of a job from code, or what is wrong with its options.
@@ -91,12 +91,12 @@ func (b *builder) build(def *definition) (*pipeline, error) {
 	return &pipeline{Pipeline: built, components: components}, nil
 }
 
-func openComponents(def *definition) (*config.Parts, error) {
+func openComponents(def *definition) (*config.Components, error) {
 	if def.err != nil {
 		return nil, def.err
 	}
 	if def.code != nil {
-		return &config.Parts{Options: def.code.Options}, nil
+		return &config.Components{Options: def.code.Options}, nil
 	}
 	components, err := def.config.Open()
 	if err != nil {

@@ -92,7 +92,7 @@ func (d *definition) runsLike(other *definition) bool {
 // checkpointName tells apart the checkpoints that jobs with one ID may have.
 func (d *definition) checkpointName() string {
 	if d.config != nil {
-		return d.config.Places.Checkpoint
+		return d.config.Locations.Checkpoint
 	}
 	return fmt.Sprintf(`%q state "" ""`, d.id) // As for a job from config with the default store.
 }

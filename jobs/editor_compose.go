@@ -55,7 +55,7 @@ func maskSecrets(secrets config.Secrets, document []byte) (masked []byte, hasSec
 
 // requireSecrets refuses a job document that has masks in place of secrets, as one does that could not be decrypted.
 func (e *editor) requireSecrets(doc *settings.Node) error {
-	var problems settings.Mistakes
+	var problems settings.ValidationErrors
 	for _, block := range blocksWithSecrets(doc) {
 		problems = append(problems, e.secrets.Restore(block, &settings.Node{})...)
 	}
@@ -68,7 +68,7 @@ func (e *editor) requireSecrets(doc *settings.Node) error {
 // compose returns the document that a request's body makes of the stored one. A member that the body
 // lacks is kept, and a mask keeps the stored secret. Each of the given sides must be there in the end.
 func (e *editor) compose(ctx context.Context, id string, stored, body *settings.Node, sides ...side) (*settings.Node, error) {
-	var problems settings.Mistakes
+	var problems settings.ValidationErrors
 	storedBlocks := blocksWithSecrets(stored)
 	for i, block := range blocksWithSecrets(body) {
 		problems = append(problems, e.secrets.Restore(block, storedBlocks[i])...)

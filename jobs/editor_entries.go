@@ -90,7 +90,7 @@ func (e *editor) saveEntries(ctx context.Context, list entryList, entries []*set
 }
 
 func (e *editor) validateEntries(list entryList, entries []*settings.Node, stored []store.Record, mode saveMode) (warnings []string, err error) {
-	var problems settings.Mistakes
+	var problems settings.ValidationErrors
 	isSeen := map[string]bool{}
 	for _, entry := range entries {
 		id := entry.Get("id")
@@ -99,7 +99,7 @@ func (e *editor) validateEntries(list entryList, entries []*settings.Node, store
 		}
 		if id.Kind != '"' || !validEntryID.MatchString(id.Text) || isSeen[id.Text] {
 			const message = "each entry needs an id of its own, of up to 100 letters, digits and marks such as - and _"
-			problems = append(problems, settings.Mistake{Key: id.Path, Message: message})
+			problems = append(problems, settings.ValidationError{Key: id.Path, Message: message})
 		}
 		isSeen[id.Text] = true
 		job, more := e.readEntry(list, entry, stored)
@@ -113,11 +113,11 @@ func (e *editor) validateEntries(list entryList, entries []*settings.Node, store
 }
 
 // readEntry puts the stored secrets in place of an entry's masks, and validates the entry.
-func (e *editor) readEntry(list entryList, entry *settings.Node, stored []store.Record) (*config.Job, settings.Mistakes) {
+func (e *editor) readEntry(list entryList, entry *settings.Node, stored []store.Record) (*config.Job, settings.ValidationErrors) {
 	readable := slices.DeleteFunc(slices.Clone(stored), func(record store.Record) bool { return record.Err != nil })
 	problems := e.secrets.Restore(entry, findEntry(readable, entry.Get("id").Text))
 	job, err := e.loader.Entry(list.outputType, entry)
-	return job, append(problems, settings.MistakesOf(err)...)
+	return job, append(problems, settings.ValidationErrorsOf(err)...)
 }
 
 // deleteEntry deletes a saved entry. The jobs that have a copy of it stay as they are.

@@ -92,7 +92,7 @@ func New(cfg Config) (*Manager, error) {
 	if err := invalid.Err("jobs"); err != nil {
 		return nil, err
 	}
-	loader.Folder = cfg.Folder
+	loader.APIDir = cfg.Folder
 	loader.MachineIdentity = cfg.MachineIdentity
 	secrets := loader.Secrets()
 

@@ -20,16 +20,16 @@ func (b *builder) saveLocations(ctx context.Context, def *definition) error {
 	for _, warning := range warnings {
 		b.logger(def).WarnContext(ctx, warning)
 	}
-	if err != nil || def.config == nil || def.isDryRun || saved == def.config.Places {
+	if err != nil || def.config == nil || def.isDryRun || saved == def.config.Locations {
 		return err
 	}
-	body, _ := json.Marshal(def.config.Places) // Strings always encode.
+	body, _ := json.Marshal(def.config.Locations) // Strings always encode.
 	return b.state.SaveLocations(ctx, def.checkpointName(), body)
 }
 
 // checkLocations compares where a job reads and writes with where it did at its last start,
 // which it returns. It refuses a change that would leave documents undelivered.
-func (b *builder) checkLocations(ctx context.Context, def *definition) (saved config.Places, warnings []string, err error) {
+func (b *builder) checkLocations(ctx context.Context, def *definition) (saved config.Locations, warnings []string, err error) {
 	if def.config == nil {
 		return saved, nil, nil
 	}
@@ -54,7 +54,7 @@ func (b *builder) checkLocations(ctx context.Context, def *definition) (saved co
 
 // checkDLQMove refuses to leave dead letters behind at oldPath, which is empty for the state database.
 func (b *builder) checkDLQMove(ctx context.Context, def *definition, oldPath string) error {
-	if oldPath == def.config.Places.Letters {
+	if oldPath == def.config.Locations.Letters {
 		return nil
 	}
 	if _, err := os.Stat(oldPath); oldPath != "" && errors.Is(err, fs.ErrNotExist) {
@@ -70,8 +70,8 @@ func (b *builder) checkDLQMove(ctx context.Context, def *definition, oldPath str
 
 // checkDestinationMove refuses a checkpoint that a job in another config file made for another
 // destination. Otherwise it only warns of a new destination, which may be the old one at a new address.
-func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old config.Places) (warnings []string, err error) {
-	current := def.config.Places
+func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old config.Locations) (warnings []string, err error) {
+	current := def.config.Locations
 	checkpoints := b.checkpointsOf(def)
 	if old.Destination == current.Destination || checkpoints == nil {
 		return nil, nil

@@ -206,7 +206,7 @@ func TestJobFromTheAPIStaysInItsFolder(t *testing.T) {
 			`"outputs":[{"mode":"stdout"}],"system":{"attachments":{"enabled":true,"dry_run":true,"fetch":{"temp_dir":%q}}}`,
 		} {
 			reply := r.api.Call(400, "POST /api/jobs", r.fill(`{"inputs":[{"url":"SOURCE"}],`+fmt.Sprintf(members, path)+`}`))
-			require.Contains(t, reply.Get("error").Str, "it leads out of the folder", members)
+			require.Contains(t, reply.Get("error").Str, "it leads out of the directory", members)
 		}
 	}
 	for _, keys := range []string{

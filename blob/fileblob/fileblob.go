@@ -123,7 +123,7 @@ func putFile(ctx context.Context, root *os.Root, name string, o blob.Object) err
 	// Any parent directory may be new, and the call that created it may not have synced it yet.
 	for dir := name; err == nil && dir != "."; {
 		dir = path.Dir(dir)
-		err = statefile.SyncFolder(root.Open, dir)
+		err = statefile.SyncDir(root.Open, dir)
 	}
 	return fileError(err)
 }
@@ -164,7 +164,7 @@ func (s *Store) prepare(ctx context.Context) (*struct{}, error) {
 		if err := os.MkdirAll(dir, 0o777); err != nil {
 			return nil, err
 		}
-		if err := statefile.SyncFolder(os.Open, filepath.Dir(dir)); err != nil {
+		if err := statefile.SyncDir(os.Open, filepath.Dir(dir)); err != nil {
 			return nil, err
 		}
 	}
@@ -219,7 +219,7 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 				return err
 			}
 			_ = root.Remove(sidecarName(name)) // Most files have no sidecar.
-			return statefile.SyncFolder(root.Open, removeEmptyDirs(root, path.Dir(name)))
+			return statefile.SyncDir(root.Open, removeEmptyDirs(root, path.Dir(name)))
 		})
 		if errors.Is(err, blob.ErrNotFound) {
 			return nil

@@ -92,7 +92,7 @@ func (c *compiler) compile(mappings []Mapping) (*Set, error) {
 	for i, spec := range mappings {
 		here := location{compiler: c, file: cmp.Or(spec.Name, fmt.Sprint("mapping ", i+1)), line: spec.line}
 		m := c.compileMatch(here.within("match", "", spec.Match.line), spec.Match)
-		m.Place = here.String()
+		m.Location = here.String()
 		if j := slices.IndexFunc(compiled, func(earlier *rowmap.Mapping) bool { return shadows(earlier, m) }); j >= 0 {
 			here.errorf("no document can reach this mapping, since %s matches them first; put the narrower mapping first, or join the two", locations[j])
 		}
@@ -142,7 +142,7 @@ func (c *compiler) compileMatch(here location, spec Match) *rowmap.Mapping {
 	if spec.Value != nil && (err != nil || len(m.Values) == 0 || slices.ContainsFunc(m.Values, rawjson.IsContainer)) {
 		here.errorf("the value must be a string, number or boolean, or a list of such values")
 	}
-	m.Test = test
+	m.Condition = test
 	return m
 }
 
@@ -154,7 +154,7 @@ func shadows(a, b *rowmap.Mapping) bool {
 	isNew := func(value string) bool {
 		return !slices.ContainsFunc(a.Values, func(taken string) bool { return rawjson.Equal(value, taken) })
 	}
-	return a.Test == nil || len(b.Values) > 0 && a.Test.String() == b.Test.String() && !slices.ContainsFunc(b.Values, isNew)
+	return a.Condition == nil || len(b.Values) > 0 && a.Condition.String() == b.Condition.String() && !slices.ContainsFunc(b.Values, isNew)
 }
 
 func (c *compiler) compileFields(here location, specs []Column) (fields []rowmap.Field) {

@@ -72,7 +72,7 @@ func (c *compiler) decodeFile(name string, data []byte) (mappings []Mapping) {
 			mappings = append(mappings, m)
 		}
 	}
-	for _, invalid := range settings.MistakesOf(decoder.Err()) {
+	for _, invalid := range settings.ValidationErrorsOf(decoder.Err()) {
 		c.addError(settings.LineError(name, invalid.Line, invalid.Key, errors.New(invalid.Message)))
 	}
 	return mappings

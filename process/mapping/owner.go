@@ -24,16 +24,16 @@ func (u *tableUse) chooseOwner(idPrefix string, hasValidColumns bool) {
 	}
 	idColumn := u.table.Columns[id]
 	atID := u.within("column", idColumn.Name, 0)
-	u.table.Owner = []int{id}
+	u.table.DocKey = []int{id}
 	u.table.IDs = rowmap.IDRule{Prefixes: []string{idPrefix}}
 	if e := u.exprOf(id); !e.IsPlain() {
 		rule := &u.table.IDs
 		rule.Expr = e
-		rule.Reversed = !e.OneToOne()
-		if rule.Reversed {
-			rule.Stripped = cmp.Or(e.Removes(), idPrefix)
+		rule.MustRoundTrip = !e.OneToOne()
+		if rule.MustRoundTrip {
+			rule.StrippedPrefix = cmp.Or(e.RemovedText(), idPrefix)
 		}
-		if rule.Reversed && hasValidColumns && !stripsPrefix(rule) {
+		if rule.MustRoundTrip && hasValidColumns && !stripsPrefix(rule) {
 			atID.errorf("its transform could give two ids one value, and one document would then delete the other's rows; " +
 				"map $._id itself to one more column or, if the transform only strips a prefix, match on that id_prefix")
 		}
@@ -43,14 +43,14 @@ func (u *tableUse) chooseOwner(idPrefix string, hasValidColumns bool) {
 	}
 	usesOrigin := slices.ContainsFunc(u.cells, func(c rowmap.Cell) bool { return c.Expr != nil && c.Expr.Mentions("_origin") })
 	if origin := u.bestColumn("_origin"); origin >= 0 && u.exprOf(origin).IsPlain() {
-		u.table.Owner = append(u.table.Owner, origin)
+		u.table.DocKey = append(u.table.DocKey, origin)
 	} else if usesOrigin {
 		u.errorf("it transforms $._origin, so databases would delete each other's rows; map $._origin itself to one more column")
-	} else if u.parent != nil && len(u.parent.table.Owner) > 1 && hasValidColumns {
+	} else if u.parent != nil && len(u.parent.table.DocKey) > 1 && hasValidColumns {
 		u.errorf("its parent maps $._origin, so it must too, or databases would delete each other's rows")
 	}
 	variesByElement := func(column int) bool {
-		return !slices.Contains(u.table.Links, column) && !slices.Contains(u.table.Owner, column)
+		return !slices.Contains(u.table.ParentColumns, column) && !slices.Contains(u.table.DocKey, column)
 	}
 	if u.spec.SourceArray != "" && len(u.table.Key) > 0 && !slices.ContainsFunc(u.table.Key, variesByElement) {
 		u.errorf("its primary_key is the same for every element; add a column that tells them apart, such as $._key")
@@ -59,8 +59,8 @@ func (u *tableUse) chooseOwner(idPrefix string, hasValidColumns bool) {
 
 // stripsPrefix reports whether a rule accepts any id with its prefix, by trying some ids.
 func stripsPrefix(rule *rowmap.IDRule) bool {
-	for n := 1; n <= 64 && rule.Stripped != ""; n++ {
-		if _, err := rule.Value(&couchflow.Change{ID: rule.Stripped + strings.Repeat("1", n)}); err == nil {
+	for n := 1; n <= 64 && rule.StrippedPrefix != ""; n++ {
+		if _, err := rule.Value(&couchflow.Change{ID: rule.StrippedPrefix + strings.Repeat("1", n)}); err == nil {
 			return true
 		}
 	}
@@ -83,7 +83,7 @@ func (u *tableUse) bestColumn(special string) (best int) {
 		if e.OneToOne() {
 			score += 2
 		}
-		if slices.Contains(u.table.Key, i) || slices.Contains(u.table.Links, i) {
+		if slices.Contains(u.table.Key, i) || slices.Contains(u.table.ParentColumns, i) {
 			score++
 		}
 		if score > bestScore {

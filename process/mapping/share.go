@@ -23,7 +23,7 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 	if i < 0 {
 		table := u.table
 		table.Columns = slices.Clone(table.Columns)
-		table.Links, table.IDs.Prefixes = nil, nil
+		table.ParentColumns, table.IDs.Prefixes = nil, nil
 		i = len(c.tables)
 		c.tables = append(c.tables, &sharedTable{Table: table, first: u})
 	}
@@ -31,7 +31,7 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 	if !u.isChild() && slices.Contains(written, &t.Table) {
 		u.errorf("it is in the mapping twice")
 	}
-	if t.first.signature() != u.signature() && len(u.table.Owner) > 0 && len(t.Owner) > 0 {
+	if t.first.signature() != u.signature() && len(u.table.DocKey) > 0 && len(t.DocKey) > 0 {
 		u.errorf("it is also at %s, and both must have the same name, primary_key, on_delete, replace_strategy, "+
 			"and columns for $._id and $._origin", t.first.location)
 	}
@@ -43,13 +43,13 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 		cell.Column = t.column(u, u.table.Columns[n])
 		if cell.Parent >= 0 {
 			cell.Parent = u.parent.compiled.Cells[cell.Parent].Column
-			if !slices.Contains(t.Links, cell.Column) {
-				t.Links = append(t.Links, cell.Column)
+			if !slices.Contains(t.ParentColumns, cell.Column) {
+				t.ParentColumns = append(t.ParentColumns, cell.Column)
 			}
 		}
 		u.compiled.Cells = append(u.compiled.Cells, cell)
 	}
-	if len(u.table.Links) > 0 {
+	if len(u.table.ParentColumns) > 0 {
 		t.Parents = append(t.Parents, u.parent.compiled.Table)
 	}
 	key := u.foreignKey()
@@ -64,7 +64,7 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 func (u *tableUse) signature() string {
 	t := &u.table
 	return fmt.Sprintf("%q %q %q %q %v %v %v %v %q",
-		t.Name, t.Names(t.Key), t.Serial, t.Names(t.Owner), t.InPlace, t.OnTombstone, t.OnLeave, t.IDs.Expr, t.IDs.Stripped)
+		t.Name, t.Names(t.Key), t.Serial, t.Names(t.DocKey), t.InPlace, t.OnTombstone, t.OnUnmatched, t.IDs.Expr, t.IDs.StrippedPrefix)
 }
 
 // column returns the index of a use's column, and adds the column if it is new.
@@ -93,7 +93,7 @@ func (u *tableUse) foreignKey() *rowmap.ForeignKey {
 	}
 	own, parents := &u.table, &u.parent.table
 	outlivesParent := parents.OnTombstone == rowmap.Delete && own.OnTombstone != rowmap.Delete ||
-		parents.OnLeave == rowmap.Delete && own.OnLeave != rowmap.Delete
+		parents.OnUnmatched == rowmap.Delete && own.OnUnmatched != rowmap.Delete
 	if outlivesParent || len(parents.Key) == 0 || len(parents.Key) != len(u.references) {
 		return nil
 	}
@@ -103,7 +103,7 @@ func (u *tableUse) foreignKey() *rowmap.ForeignKey {
 		if n < 0 {
 			return nil
 		}
-		key.Columns = append(key.Columns, u.compiled.Cells[own.Links[n]].Column)
+		key.Columns = append(key.Columns, u.compiled.Cells[own.ParentColumns[n]].Column)
 	}
 	return key
 }
@@ -114,7 +114,7 @@ func (c *compiler) orderedTables() (tables []*rowmap.Table) {
 		t.Index = i
 		if t.ForeignKey != nil && !slices.Contains(tables, t.ForeignKey.Parent) {
 			t.ForeignKey = nil // Another mapping has put the parent deeper.
-		} else if t.ForeignKey != nil && t.OnLeave != rowmap.Delete && len(t.ForeignKey.Parent.IDs.Prefixes) > 1 {
+		} else if t.ForeignKey != nil && t.OnUnmatched != rowmap.Delete && len(t.ForeignKey.Parent.IDs.Prefixes) > 1 {
 			t.ForeignKey = nil // Its rows stay when another mapping gives the parent's row a new key.
 		}
 		tables = append(tables, &t.Table)

@@ -167,7 +167,7 @@ func (u *tableUse) link() {
 			u.table.Columns[i].Type = u.parent.table.Columns[from].Type
 		}
 		u.cells[i].Parent = from
-		u.table.Links = append(u.table.Links, i)
+		u.table.ParentColumns = append(u.table.ParentColumns, i)
 		u.references = append(u.references, from)
 	}
 }
@@ -199,21 +199,21 @@ func (u *tableUse) chooseDeleteActions() {
 	t := &u.table
 	if u.parent != nil { // The children of a soft-deleted row are kept.
 		follow := func(parents rowmap.Action) rowmap.Action {
-			if parents == rowmap.Mark {
+			if parents == rowmap.SoftDelete {
 				return rowmap.Keep
 			}
 			return parents
 		}
-		t.OnTombstone, t.OnLeave = follow(u.parent.table.OnTombstone), follow(u.parent.table.OnLeave)
+		t.OnTombstone, t.OnUnmatched = follow(u.parent.table.OnTombstone), follow(u.parent.table.OnUnmatched)
 	}
 	switch OnDelete(strings.ToLower(string(u.spec.OnDelete))) {
 	case "":
 	case Delete:
-		t.OnTombstone, t.OnLeave = rowmap.Delete, rowmap.Delete
+		t.OnTombstone, t.OnUnmatched = rowmap.Delete, rowmap.Delete
 	case Ignore:
 		t.OnTombstone = rowmap.Keep
 	case Soft:
-		t.OnTombstone, t.OnLeave = rowmap.Mark, rowmap.Mark
+		t.OnTombstone, t.OnUnmatched = rowmap.SoftDelete, rowmap.SoftDelete
 		if columnIndex(t, rowmap.DeletedAt) >= 0 {
 			u.errorf("a soft delete sets the column %s, so that column cannot be mapped", rowmap.DeletedAt)
 		}

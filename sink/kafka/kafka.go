@@ -3,7 +3,7 @@
 // A delete has no value, so a compacted topic keeps each document's latest state.
 //
 // A write returns once all replicas that are in sync have it. The format of the records
-// is versioned, and described in docs/scaling.md.
+// is versioned, and described in docs/compatibility.md.
 package kafka
 
 import (

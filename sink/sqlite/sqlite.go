@@ -16,7 +16,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
@@ -104,7 +104,7 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	if err != nil {
 		return erasure, err
 	}
-	if err := sqltable.DropDeletedText(ctx, s.db); err != nil {
+	if err := statedb.DropDeletedText(ctx, s.db); err != nil {
 		return erasure, fmt.Errorf("sqlite: the rows are deleted, but their text may still be in the file: %w", sqlerr.Classify(err))
 	}
 	return erasure, nil

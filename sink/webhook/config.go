@@ -98,7 +98,7 @@ func (c *Config) resolve(v *driverutil.Validator) *template {
 	v.Join(c.login().Check(c.TLS, c.Client))
 	v.Refuse(c.Timeout < 0, "Timeout", "cannot be negative")
 	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
-	v.Refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
+	v.Refuse(!httpx.AreErrorStatuses(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
 	c.Header, err = httpx.CheckHeader(c.Header)
 	v.Add("Header", err)
 	return url

@@ -184,7 +184,7 @@ func (c *Config) checkLogin(v *driverutil.Validator) {
 }
 
 func (c *Config) checkFeed(v *driverutil.Validator) {
-	v.Refuse(!httpx.AreFailures(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
+	v.Refuse(!httpx.AreErrorStatuses(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
 	v.Refuse(c.PageSize < 0, "PageSize", "cannot be negative")
 	v.Refuse(c.FetchSize < 0, "FetchSize", "cannot be negative")
 	v.Refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat", "must be at least a millisecond")

@@ -246,12 +246,12 @@ var variable = regexp.MustCompile(`\$?\$\{[A-Za-z_]\w*\}`)
 func (r *Reader) expand(n *Node) (string, bool) {
 	if !r.Expand {
 		if variable.MatchString(n.Text) {
-			r.warnings.add(Mistake{Key: n.Path, Message: "a job made through the API has no variables, so its ${...} is taken as text"})
+			r.warnings.add(ValidationError{Key: n.Path, Message: "a job made through the API has no variables, so its ${...} is taken as text"})
 		}
 		return n.Text, true
 	}
 	if strings.Contains(variable.ReplaceAllString(n.Text, ""), "${") {
-		r.warnings.add(Mistake{Key: n.Path, Message: "only ${NAME} is a variable, so its ${...} is taken as text"})
+		r.warnings.add(ValidationError{Key: n.Path, Message: "only ${NAME} is a variable, so its ${...} is taken as text"})
 	}
 	allAreSet := true
 	text := variable.ReplaceAllStringFunc(n.Text, func(match string) string {

@@ -11,18 +11,18 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// A Mistake says what is wrong with one key. It never shows a value that could be a secret.
-type Mistake struct {
+// A ValidationError says what is wrong with one key. It never shows a value that could be a secret.
+type ValidationError struct {
 	File    string `json:"-"`
 	Line    int    `json:"-"`
 	Key     string `json:"key"`
 	Message string `json:"message"`
 }
 
-// Mistakes are all the validation errors of a file or a request.
-type Mistakes []Mistake
+// ValidationErrors are all the validation errors of a file or a request.
+type ValidationErrors []ValidationError
 
-func (list Mistakes) Error() string {
+func (list ValidationErrors) Error() string {
 	lines := make([]string, len(list))
 	for i, e := range list {
 		lines[i] = e.Message
@@ -36,9 +36,9 @@ func (list Mistakes) Error() string {
 	return strings.Join(lines, "\n")
 }
 
-// MistakesOf returns the validation errors in err, or nil if it has none.
-func MistakesOf(err error) Mistakes {
-	list, _ := errors.AsType[Mistakes](err)
+// ValidationErrorsOf returns the validation errors in err, or nil if it has none.
+func ValidationErrorsOf(err error) ValidationErrors {
+	list, _ := errors.AsType[ValidationErrors](err)
 	return list
 }
 
@@ -46,7 +46,7 @@ func MistakesOf(err error) Mistakes {
 const maxErrors = 1000
 
 // add skips duplicates, which arise when several jobs share a block.
-func (list *Mistakes) add(e Mistake) {
+func (list *ValidationErrors) add(e ValidationError) {
 	if len(*list) < maxErrors && !slices.Contains(*list, e) {
 		*list = append(*list, e)
 	}
@@ -54,7 +54,7 @@ func (list *Mistakes) add(e Mistake) {
 
 // A report collects the errors and warnings of one file or request.
 type report struct {
-	errors, ignored, warnings Mistakes
+	errors, ignored, warnings ValidationErrors
 	// undecodable holds the paths of the values that could not be decoded.
 	undecodable []string
 }
@@ -62,7 +62,7 @@ type report struct {
 // Errorf records a validation error at the key n for each line of the message.
 func (r *Reader) Errorf(n *Node, format string, args ...any) {
 	for line := range strings.SplitSeq(strings.TrimSpace(fmt.Sprintf(format, args...)), "\n") {
-		r.errors.add(Mistake{r.File, n.Line, n.Path, strings.TrimSpace(line)})
+		r.errors.add(ValidationError{r.File, n.Line, n.Path, strings.TrimSpace(line)})
 	}
 }
 
@@ -71,7 +71,7 @@ func (r *Reader) Errorf(n *Node, format string, args ...any) {
 func (r *report) Ignore(reason string, nodes ...*Node) {
 	for _, n := range nodes {
 		if n.Given() {
-			r.ignored.add(Mistake{Key: n.Path, Message: reason})
+			r.ignored.add(ValidationError{Key: n.Path, Message: reason})
 		}
 	}
 }
@@ -81,7 +81,7 @@ func (r *report) Err() error {
 	if len(r.errors) == 0 {
 		return nil
 	}
-	slices.SortStableFunc(r.errors, func(a, b Mistake) int { return cmp.Compare(a.Line, b.Line) })
+	slices.SortStableFunc(r.errors, func(a, b ValidationError) int { return cmp.Compare(a.Line, b.Line) })
 	return r.errors
 }
 

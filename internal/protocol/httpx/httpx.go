@@ -93,8 +93,8 @@ func Retryable(status int) bool {
 	return status >= 500
 }
 
-// AreFailures reports whether all the statuses are from 400 to 599.
-func AreFailures(statuses []int) bool {
+// AreErrorStatuses reports whether all the statuses are from 400 to 599.
+func AreErrorStatuses(statuses []int) bool {
 	return !slices.ContainsFunc(statuses, func(status int) bool { return status < 400 || status > 599 })
 }
 

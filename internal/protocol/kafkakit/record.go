@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
-// docs/scaling.md describes this format.
+// docs/compatibility.md describes this format.
 const (
 	formatVersion = 1
 	headerName    = "couchflow"

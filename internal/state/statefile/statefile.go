@@ -94,10 +94,10 @@ func (l *Lock) Replace(write func(io.Writer) error) error {
 }
 
 // SyncDir makes the file's name durable.
-func (l *Lock) SyncDir() error { return SyncFolder(os.Open, filepath.Dir(l.Path)) }
+func (l *Lock) SyncDir() error { return SyncDir(os.Open, filepath.Dir(l.Path)) }
 
-// SyncFolder makes the names in a directory durable.
-func SyncFolder(open func(name string) (*os.File, error), name string) error {
+// SyncDir makes the names in a directory durable.
+func SyncDir(open func(name string) (*os.File, error), name string) error {
 	if runtime.GOOS == "windows" {
 		return nil // A directory cannot be opened for syncing there.
 	}

@@ -132,8 +132,8 @@ func (e *Expr) OneToOne() bool {
 	return !slices.ContainsFunc(e.calls, func(c call) bool { return !c.oneToOne })
 }
 
-// Removes returns the text that a leading replace(text, "") takes out.
-func (e *Expr) Removes() string {
+// RemovedText returns the text that a leading replace(text, "") takes out.
+func (e *Expr) RemovedText() string {
 	if e.IsPlain() || e.calls[0].canonical != "replace" || e.calls[0].args[1].literal != `""` {
 		return ""
 	}

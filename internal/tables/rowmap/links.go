@@ -24,10 +24,10 @@ func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 	for _, m := range s.mappings {
 		if !anyStoresAddress(m.Roots, sample, false) {
 			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; `+
-				`add one such as "files": {"path": "$.%s", "type": "json"}`, m.Place, q.Field))
+				`add one such as "files": {"path": "$.%s", "type": "json"}`, m.Location, q.Field))
 		}
 	}
-	matchesAll := func(m *Mapping) bool { return m.IDPrefix == "" && m.Test == nil }
+	matchesAll := func(m *Mapping) bool { return m.IDPrefix == "" && m.Condition == nil }
 	if q.AllDocuments && !slices.ContainsFunc(s.mappings, matchesAll) {
 		errs = append(errs, errors.New("the mappings do not match every document"))
 	}

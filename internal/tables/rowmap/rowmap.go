@@ -29,13 +29,13 @@ func (s *Set) Tables() []*Table { return s.tables }
 
 // A Mapping turns each document that it matches into either rows or a new body.
 type Mapping struct {
-	// Place is the file and line of the mapping, for errors.
-	Place string
+	// Location is the file and line of the mapping, for errors.
+	Location string
 	// IDPrefix starts the id of every document that matches.
 	IDPrefix string
-	// Test, unless it is nil, must give one of Values for a document to match.
-	Test   *expr.Expr
-	Values []string
+	// Condition, unless it is nil, must give one of Values for a document to match.
+	Condition *expr.Expr
+	Values    []string
 
 	// Roots are the parts without a parent, and Tables the tables of all parts.
 	Roots  []*Part
@@ -87,10 +87,10 @@ func (s *Set) Match(c *couchflow.Change) (*Mapping, *expr.Scope, error) {
 			}
 			scope = expr.NewScope(c, body)
 		}
-		if m.Test == nil {
+		if m.Condition == nil {
 			return m, scope, nil
 		}
-		value, err := m.Test.Eval(scope)
+		value, err := m.Condition.Eval(scope)
 		if err != nil {
 			return nil, nil, fmt.Errorf("match: %w", err)
 		}

@@ -19,8 +19,8 @@ type Action int
 
 // The actions.
 const (
-	Delete Action = iota
-	Mark          // The rows stay, and get a DeletedAt.
+	Delete     Action = iota
+	SoftDelete        // The rows stay, and get a DeletedAt.
 	Keep
 )
 
@@ -36,18 +36,18 @@ type Table struct {
 	Serial string
 	// InPlace is set if rows are updated by their key, and not replaced.
 	InPlace bool
-	// Owner has the column of the document's id, and then the column of its origin if
+	// DocKey has the column of the document's id, and then the column of its origin if
 	// that is mapped. They tell which document a row belongs to.
-	Owner []int
-	// Links are the columns that refer to one of Parents.
-	Links   []int
-	Parents []*Table
+	DocKey []int
+	// ParentColumns are the columns that refer to one of Parents.
+	ParentColumns []int
+	Parents       []*Table
 	// ForeignKey is set if all the table's rows refer to the key of one parent, which outlives them.
 	ForeignKey *ForeignKey
 	// OnTombstone is for deleted documents, and OnLeave for documents that have stopped
 	// matching a mapping or a filter.
-	OnTombstone, OnLeave Action
-	IDs                  IDRule
+	OnTombstone, OnUnmatched Action
+	IDs                      IDRule
 }
 
 // A Column is a mapped column.
@@ -70,10 +70,10 @@ type IDRule struct {
 	Prefixes []string
 	// Expr gives the stored value. If Expr is nil, the id itself is stored.
 	Expr *expr.Expr
-	// Reversed is set if Expr could give two ids one value. Each id must then be the
+	// MustRoundTrip is set if Expr could give two ids one value. Each id must then be the
 	// stripped prefix followed by its value, so that the value gives back the id.
-	Reversed bool
-	Stripped string
+	MustRoundTrip  bool
+	StrippedPrefix string
 }
 
 // Admits reports whether the id could be in the table.
@@ -87,12 +87,12 @@ func (r *IDRule) Value(c *couchflow.Change) (string, error) {
 		return rawjson.Quote(c.ID), nil
 	}
 	value, err := r.Expr.Eval(expr.NewScope(c, ""))
-	if err != nil || !r.Reversed {
+	if err != nil || !r.MustRoundTrip {
 		return value, err
 	}
-	if text, _ := rawjson.Text(value); rawjson.IsNull(value) || r.Stripped+text != c.ID {
+	if text, _ := rawjson.Text(value); rawjson.IsNull(value) || r.StrippedPrefix+text != c.ID {
 		return "", fmt.Errorf("the id is not %q followed by the column's value, so another id could give that value too; "+
-			"map $._id itself to one more column", r.Stripped)
+			"map $._id itself to one more column", r.StrippedPrefix)
 	}
 	return value, nil
 }
@@ -106,7 +106,7 @@ func (t *Table) Names(columns []int) (names []string) {
 }
 
 // HasDeletedAt reports whether the table has the column [DeletedAt].
-func (t *Table) HasDeletedAt() bool { return t.OnTombstone == Mark }
+func (t *Table) HasDeletedAt() bool { return t.OnTombstone == SoftDelete }
 
 // ColumnError adds the names of the table and a column to err.
 func (t *Table) ColumnError(column int, err error) error {

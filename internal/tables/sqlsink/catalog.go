@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
@@ -197,7 +197,7 @@ func (c *catalog) reload(ctx context.Context, t *rowmap.Table) (*target, error) 
 
 // existingTargets returns the tables that exist, parents first, whether or not they are compatible.
 func (c *catalog) existingTargets(ctx context.Context) (targets []*target, err error) {
-	err = c.inspectEach(sqltable.DryRun(ctx), func(diff *tableDiff, _ *target) error {
+	err = c.inspectEach(statedb.DryRun(ctx), func(diff *tableDiff, _ *target) error {
 		if diff.info != nil {
 			targets = append(targets, diff.target)
 		}

@@ -26,10 +26,10 @@ func (t *target) docKey(c *couchflow.Change) (Row, error) {
 	}
 	value, err := t.IDs.Value(c)
 	if err != nil {
-		return nil, t.ColumnError(t.Owner[0], err)
+		return nil, t.ColumnError(t.DocKey[0], err)
 	}
-	key := make(Row, len(t.Owner))
-	for n, column := range t.Owner {
+	key := make(Row, len(t.DocKey))
+	for n, column := range t.DocKey {
 		if n > 0 {
 			value = rawjson.Quote(c.Origin)
 		}
@@ -64,7 +64,7 @@ func (p *plan) convertRow(pending *pendingRows, t *target, values []string) (Row
 	row := make(Row, len(values))
 	for i, value := range values {
 		var err error
-		if n := slices.Index(t.Owner, i); n >= 0 {
+		if n := slices.Index(t.DocKey, i); n >= 0 {
 			row[i] = pending.docKeys[t.Index][n]
 		} else if row[i], err = p.convertValue(pending, t, i, value); err != nil {
 			return nil, t.ColumnError(i, err)

@@ -84,7 +84,7 @@ func (s *schema) columnDefinition(t *rowmap.Table, column int, parent *target) s
 			typeName = s.ForeignKeyType(referenced, s.indexWidth(t, column))
 		}
 	}
-	if slices.Contains(t.Key, column) || slices.Contains(t.Owner, column) || s.isDocumentTable() && !s.EmptyIsNull {
+	if slices.Contains(t.Key, column) || slices.Contains(t.DocKey, column) || s.isDocumentTable() && !s.EmptyIsNull {
 		typeName += " NOT NULL"
 	}
 	return strings.TrimSpace(s.quotedNew(t.Columns[column].Name) + " " + typeName)
@@ -93,11 +93,11 @@ func (s *schema) columnDefinition(t *rowmap.Table, column int, parent *target) s
 // secondaryIndexes returns the indexes that a table needs beside its key: to find the rows
 // of a document, and to find the rows that refer to a parent row which is being deleted.
 func secondaryIndexes(t *rowmap.Table) (indexes [][]int) {
-	if !findsDocument(t.Names(t.Key), t.Names(t.Owner)) {
-		indexes = append(indexes, t.Owner)
+	if !findsDocument(t.Names(t.Key), t.Names(t.DocKey)) {
+		indexes = append(indexes, t.DocKey)
 	}
 	if key := t.ForeignKey; key != nil {
-		isIndexed := slices.Contains(key.Columns, t.Owner[0]) || len(t.Key) > 0 && slices.Contains(key.Columns, t.Key[0])
+		isIndexed := slices.Contains(key.Columns, t.DocKey[0]) || len(t.Key) > 0 && slices.Contains(key.Columns, t.Key[0])
 		if !isIndexed {
 			indexes = append(indexes, key.Columns)
 		}
@@ -122,7 +122,7 @@ func (s *schema) indexWidth(t *rowmap.Table, column int) (width int) {
 		return 1 // A revision is short, and should not be a LOB.
 	}
 	isNotText := func(i int) bool { return !t.Columns[i].Type.Kind.In(coltype.Unstated, coltype.Text, coltype.JSON) }
-	indexes := [][]int{t.Key, t.Owner}
+	indexes := [][]int{t.Key, t.DocKey}
 	if t.ForeignKey != nil {
 		indexes = append(indexes, t.ForeignKey.Columns)
 	}

@@ -31,7 +31,7 @@ func newTableDiff(s *schema, t *target) *tableDiff {
 		d.problems = append(d.problems, t.info.Problem)
 	}
 	for i, wanted := range t.Columns {
-		identifiesRows := slices.Contains(t.Owner, i) || slices.Contains(t.Key, i)
+		identifiesRows := slices.Contains(t.DocKey, i) || slices.Contains(t.Key, i)
 		if identifiesRows && t.info.columnIndex(wanted.Name) < 0 {
 			d.addProblem("rows are found by the column %s, so existing rows would be stranded if it were added empty; "+
 				"add and fill it yourself, or drop the table", wanted.Name)
@@ -114,7 +114,7 @@ func (d *tableDiff) checkType(column int) {
 		refuse("is filled by the database; leave it out of the mapping")
 	case kind == coltype.Unstated:
 		refuse("cannot be written exactly; give it another type, or leave it out of the mapping")
-	case slices.Contains(d.Owner, column) && (c.Inexact || !canHoldIDs):
+	case slices.Contains(d.DocKey, column) && (c.Inexact || !canHoldIDs):
 		refuse("could give two documents one row, by its type or collation; make it " + d.schema.typeName(d.Table, column))
 	case d.InPlace && slices.Contains(d.Key, column) && kind.In(coltype.Float, coltype.JSON, coltype.Array):
 		refuse("cannot be in a key, since its values do not compare exactly; choose another primary_key")
@@ -147,10 +147,10 @@ func (d *tableDiff) checkIndexes() {
 		addIndex("UNIQUE ", d.Key)
 		indexes = append(indexes, Index{Columns: key})
 	}
-	i := slices.IndexFunc(indexes, func(index Index) bool { return findsDocument(index.Columns, realNames(d.Owner)) })
+	i := slices.IndexFunc(indexes, func(index Index) bool { return findsDocument(index.Columns, realNames(d.DocKey)) })
 	if i < 0 {
 		d.lacksIndex = true
-		addIndex("", d.Owner)
+		addIndex("", d.DocKey)
 	} else if indexes[i].Name != "" {
 		d.docKeyIndex = d.schema.Quoted(indexes[i].Name)
 	}

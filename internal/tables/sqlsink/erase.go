@@ -71,7 +71,7 @@ func (e eraser) erasableKeys(ctx context.Context, targets []*target, docs []couc
 
 // checkIdentifiesRows fails unless the table tells the rows of one document from all other rows.
 func (t *target) checkIdentifiesRows() error {
-	for _, c := range t.columnsAt(t.Owner) {
+	for _, c := range t.columnsAt(t.DocKey) {
 		if t.info.columnIndex(c.Name) < 0 || c.Inexact {
 			err := fmt.Errorf("nothing was erased, since the column %s is missing or could take two documents for one", c.Name)
 			return couchflow.Fatal(tableError(t.Name, err))

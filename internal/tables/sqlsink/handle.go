@@ -12,7 +12,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 const defaultPoolSize = 8
@@ -208,7 +208,7 @@ func (h Handle) Transact(ctx context.Context, work func(Tx) error) error {
 			}
 			defer func() { _, _ = conn.ExecContext(ctx, undo) }() // At worst, the connection ends early.
 		}
-		return sqltable.Transact(ctx, conn, h.TxOptions, func(tx *sql.Tx) error {
+		return statedb.Transact(ctx, conn, h.TxOptions, func(tx *sql.Tx) error {
 			err := work(handleTx{tx, h.Render})
 			if err == nil && h.BeforeCommit != "" {
 				_, err = tx.ExecContext(ctx, h.BeforeCommit)

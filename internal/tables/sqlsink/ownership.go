@@ -50,7 +50,7 @@ type ownedWork func(ctx context.Context, tx Tx, others otherJobs) error
 
 // takesOneOrigin reports whether a table must be kept to the documents of one origin.
 func (o *ownership) takesOneOrigin(t *target) bool {
-	return len(t.Owner) == 1 && !o.schema.opts.AllowMixedOrigins
+	return len(t.DocKey) == 1 && !o.schema.opts.AllowMixedOrigins
 }
 
 // newClaims returns the calling job's claims, in the order in which their rows are locked.

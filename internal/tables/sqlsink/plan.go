@@ -195,7 +195,7 @@ func (r *pendingRows) actionOn(t *target) rowmap.Action {
 	case r.mapping != nil && slices.Contains(r.mapping.Tables, t.Table):
 		return rowmap.Delete
 	case r.Op == couchflow.Upsert || r.Unmatched:
-		return t.OnLeave
+		return t.OnUnmatched
 	}
 	return t.OnTombstone
 }
@@ -234,7 +234,7 @@ func (w *tableWork) add(t *target, pending *pendingRows, action rowmap.Action) {
 		w.toRead = append(w.toRead, docKey)
 		w.readDocuments = append(w.readDocuments, pending.Key())
 	case len(rows) > 0 && t.InPlace: // The upsert is all that is needed.
-	case action == rowmap.Mark:
+	case action == rowmap.SoftDelete:
 		w.toSoftDelete = append(w.toSoftDelete, docKey)
 	default:
 		w.toDelete = append(w.toDelete, docKey)

@@ -22,7 +22,7 @@ func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]
 		}
 	}
 	if len(replaced) > 0 {
-		oldRows = slices.DeleteFunc(oldRows, func(row Row) bool { return replaced[t.fingerprint(row, t.Owner)] })
+		oldRows = slices.DeleteFunc(oldRows, func(row Row) bool { return replaced[t.fingerprint(row, t.DocKey)] })
 	}
 
 	remains := make(map[string]bool, len(oldRows))
@@ -76,7 +76,7 @@ func (t *target) convertStored(stored Rows) (rows Rows, replaced map[string]bool
 		}
 		rows = append(rows, row)
 		if !isAddressable {
-			replaced[t.fingerprint(row, t.Owner)] = true
+			replaced[t.fingerprint(row, t.DocKey)] = true
 		}
 	}
 	return rows, replaced
@@ -114,12 +114,12 @@ func (t *target) documentsLosingRows(stale, inserted Rows) map[string]bool {
 	losers := map[string]bool{}
 	staleKeys := map[string]bool{}
 	for _, row := range stale {
-		losers[t.fingerprint(row, t.Owner)] = false
+		losers[t.fingerprint(row, t.DocKey)] = false
 		staleKeys[t.fingerprint(row, t.rowKey)] = true
 	}
 	for _, row := range inserted {
 		if len(stale) > 0 && staleKeys[t.fingerprint(row, t.rowKey)] {
-			losers[t.fingerprint(row, t.Owner)] = true
+			losers[t.fingerprint(row, t.DocKey)] = true
 		}
 	}
 	return losers
@@ -128,8 +128,8 @@ func (t *target) documentsLosingRows(stale, inserted Rows) map[string]bool {
 // docKeyFingerprint returns the fingerprint that a document's rows have in the DocKey columns.
 func (t *target) docKeyFingerprint(docKey Row) string {
 	row := make(Row, len(t.columns))
-	for n, i := range t.Owner {
+	for n, i := range t.DocKey {
 		row[i] = docKey[n]
 	}
-	return t.fingerprint(row, t.Owner)
+	return t.fingerprint(row, t.DocKey)
 }

@@ -64,15 +64,15 @@ func documentTable(opts Options) *rowmap.Table {
 	t := &rowmap.Table{
 		Name:    cmp.Or(opts.Table, "documents"),
 		Columns: []rowmap.Column{{Name: "id", Type: text}, {Name: "rev", Type: text}, {Name: "doc", Type: coltype.Declared{Kind: coltype.JSON}}},
-		InPlace: true, Key: []int{0}, Owner: []int{0}, IDs: rowmap.IDRule{Prefixes: []string{""}},
+		InPlace: true, Key: []int{0}, DocKey: []int{0}, IDs: rowmap.IDRule{Prefixes: []string{""}},
 	}
 	if opts.KeyByOrigin {
 		t.Columns = append([]rowmap.Column{{Name: "origin", Type: text}}, t.Columns...)
 		t.Key = []int{0, 1}
-		t.Owner = []int{1, 0}
+		t.DocKey = []int{1, 0}
 	}
 	if opts.SoftDelete {
-		t.OnTombstone, t.OnLeave = rowmap.Mark, rowmap.Mark
+		t.OnTombstone, t.OnUnmatched = rowmap.SoftDelete, rowmap.SoftDelete
 	}
 	return t
 }

@@ -16,7 +16,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // A Sink is safe for concurrent use. The public sinks embed it, so each of its exported
@@ -75,7 +75,7 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 }
 
 // Check makes the checks of Start, and changes nothing.
-func (s *Sink) Check(ctx context.Context) error { return s.db.wrap(s.prepare(sqltable.DryRun(ctx))) }
+func (s *Sink) Check(ctx context.Context) error { return s.db.wrap(s.prepare(statedb.DryRun(ctx))) }
 
 func (s *Sink) prepare(ctx context.Context) error {
 	if err := s.db.CheckConnection(ctx); err != nil {
@@ -90,7 +90,7 @@ func (s *Sink) prepare(ctx context.Context) error {
 
 // PendingDDL returns the statements that CreateTables would run now, as a script.
 func (s *Sink) PendingDDL(ctx context.Context) (string, error) {
-	statements, err := s.catalog.pendingDDL(sqltable.DryRun(ctx))
+	statements, err := s.catalog.pendingDDL(statedb.DryRun(ctx))
 	return script(statements), s.db.wrap(err)
 }
 

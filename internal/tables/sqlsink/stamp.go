@@ -115,7 +115,7 @@ func newStamper(ctx context.Context, tx Tx, c *catalog, p *plan) (*stamper, erro
 	for _, round := range p.rounds {
 		work := &round[t.Index]
 		for _, row := range slices.Concat(work.rows, work.tombstones) {
-			s.docKeys = append(s.docKeys, pick(row, t.Owner))
+			s.docKeys = append(s.docKeys, pick(row, t.DocKey))
 		}
 		s.docKeys = append(s.docKeys, work.toSoftDelete...)
 	}

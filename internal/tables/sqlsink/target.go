@@ -60,10 +60,10 @@ func without[T comparable](a, b []T) []T {
 
 // buildStatements completes a target whose columns have been matched.
 func (t *target) buildStatements(s *schema) {
-	t.rowKey = slices.Concat(t.Owner, without(t.Key, t.Owner))
-	t.identity = slices.Concat(t.rowKey, without(t.Links, t.rowKey))
-	keyIsDocKey := len(t.rowKey) == len(t.Owner) && len(t.rowKey) == len(t.Key)
-	t.readsFirst = t.InPlace && (s.UpsertMatchesAnyKey || !keyIsDocKey || len(t.Links) > 0)
+	t.rowKey = slices.Concat(t.DocKey, without(t.Key, t.DocKey))
+	t.identity = slices.Concat(t.rowKey, without(t.ParentColumns, t.rowKey))
+	keyIsDocKey := len(t.rowKey) == len(t.DocKey) && len(t.rowKey) == len(t.Key)
+	t.readsFirst = t.InPlace && (s.UpsertMatchesAnyKey || !keyIsDocKey || len(t.ParentColumns) > 0)
 
 	newStatement := func(verb Verb, columns []*Column) *Statement {
 		statement := &Statement{
@@ -75,7 +75,7 @@ func (t *target) buildStatements(s *schema) {
 		}
 		return statement
 	}
-	docKey := t.columnsAt(t.Owner)
+	docKey := t.columnsAt(t.DocKey)
 	t.selectDocs = newStatement(Select, docKey)
 	t.selectDocs.Returns = t.columnsAt(t.identity)
 	t.deleteDocs = newStatement(Delete, docKey)
@@ -104,7 +104,7 @@ func (t *target) requiredStatements() []*Statement {
 	if t.HasDeletedAt() {
 		required = append(required, t.softDelete)
 	}
-	if !t.HasDeletedAt() || !t.InPlace || len(t.rowKey) > len(t.Owner) {
+	if !t.HasDeletedAt() || !t.InPlace || len(t.rowKey) > len(t.DocKey) {
 		required = append(required, t.deleteDocs)
 	}
 	return required

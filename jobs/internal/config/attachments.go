@@ -68,7 +68,7 @@ func (a *attachmentsBuilder) build() {
 		},
 		WriteBack: a.writeBack(),
 	}
-	if apiDir := a.parent.loader.Folder; a.decoder.FromAPI && apiDir != "" {
+	if apiDir := a.parent.loader.APIDir; a.decoder.FromAPI && apiDir != "" {
 		a.cfg.Spool.Dir = cmp.Or(fetch.Dir, filepath.Join(apiDir, ".couchflow-spool"))
 	}
 	if fetch.UseBulkGet && keys.Mode == "multipart" {
@@ -105,7 +105,7 @@ func (a *attachmentsBuilder) checkSpool() {
 	if !spools {
 		ignoreIn(a.decoder, fetch.Node)("files stream straight to this destination, unless always_spool is set",
 			"temp_dir", "stream_to_disk_threshold_bytes", "temp_dir_max_bytes", "temp_file_ttl_seconds")
-	} else if a.decoder.FromAPI && a.parent.loader.Folder == "" {
+	} else if a.decoder.FromAPI && a.parent.loader.APIDir == "" {
 		a.decoder.Errorf(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
 	}
 }

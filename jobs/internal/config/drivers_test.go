@@ -52,7 +52,7 @@ func load(t *testing.T, text string, drivers ...driver.Driver) (*config.File, er
 
 // errorLines returns each validation error as "line key: message".
 func errorLines(err error) (lines []string) {
-	for _, e := range settings.MistakesOf(err) {
+	for _, e := range settings.ValidationErrorsOf(err) {
 		lines = append(lines, fmt.Sprintf("%d %s: %s", e.Line, e.Key, e.Message))
 	}
 	return lines

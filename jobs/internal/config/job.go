@@ -29,8 +29,8 @@ type Job struct {
 	Retention  time.Duration
 	DLQOptions couchflow.DLQOptions
 	// Warnings is set only for config that came through the API.
-	Warnings []string
-	Places   Places
+	Warnings  []string
+	Locations Locations
 
 	keyNames    keyNames
 	fingerprint [sha256.Size]byte
@@ -61,7 +61,7 @@ func (j *Job) Same(other *Job) bool { return j.fingerprint == other.fingerprint 
 
 // KeepsStateInFiles reports whether the job keeps its checkpoint or its dead letters in a file.
 func (j *Job) KeepsStateInFiles() bool {
-	return j.checkpoint.Enabled && j.checkpoint.Store == "file" || j.Places.Letters != ""
+	return j.checkpoint.Enabled && j.checkpoint.Store == "file" || j.Locations.Letters != ""
 }
 
 // HasAttachments reports whether attachments are enabled.
@@ -70,8 +70,8 @@ func (j *Job) HasAttachments() bool { return j.attachments != nil }
 // Server returns the server that the documents come from, or nil if the job names none.
 func (j *Job) Server() *couch.Source { return j.couch }
 
-// Parts are the components of a job's pipeline, except for its checkpoint store and dead letter queue.
-type Parts struct {
+// Components are the components of a job's pipeline, except for its checkpoint store and dead letter queue.
+type Components struct {
 	Options []couchflow.Option
 	// Attachments is nil if attachments are off.
 	Attachments *attach.Handler
@@ -80,18 +80,18 @@ type Parts struct {
 }
 
 // Close closes the components.
-func (p *Parts) Close() error { return closeAll(p.opened...) }
+func (p *Components) Close() error { return closeAll(p.opened...) }
 
 // Open constructs the job's components. It makes no connections.
-func (j *Job) Open() (*Parts, error) {
-	p := &Parts{}
+func (j *Job) Open() (*Components, error) {
+	p := &Components{}
 	if err := p.open(j); err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
 	return p, nil
 }
 
-func (p *Parts) open(j *Job) (err error) {
+func (p *Components) open(j *Job) (err error) {
 	defer recoverInto(&err)
 	source := couchflow.Source(j.couch)
 	if j.openSource != nil {

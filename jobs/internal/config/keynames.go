@@ -20,7 +20,7 @@ func (j *Job) WithKeys(ctx context.Context) context.Context {
 
 // Hint returns advice about a failure that only the config can give, or "".
 func (j *Job) Hint(err error) string {
-	hasStateFile := j.checkpoint.File != "" || j.Places.Letters != ""
+	hasStateFile := j.checkpoint.File != "" || j.Locations.Letters != ""
 	if hasStateFile && errors.Is(err, couchflow.ErrStateDamaged) {
 		return "if the Python worker wrote that file, name a new one, since its formats cannot be read"
 	}

@@ -18,8 +18,8 @@ import (
 // A Loader reads config for a set of drivers.
 type Loader struct {
 	drivers registry
-	// Folder is the only directory whose files a job made through the API may use.
-	Folder string
+	// APIDir is the only directory whose files a job made through the API may use.
+	APIDir string
 	// MachineIdentity lets a job made through the API log in to a cloud as the process.
 	MachineIdentity bool
 }
@@ -118,7 +118,7 @@ func (l *Listener) applyDefaults(decoder *settings.Reader, port uint16) {
 
 // apiDecoder returns a decoder for config that came through the API, and so is not trusted.
 func (l *Loader) apiDecoder() *settings.Reader {
-	return &settings.Reader{FromAPI: true, ResolvePath: func(name string) (string, error) { return resolveWithin(l.Folder, name) }}
+	return &settings.Reader{FromAPI: true, ResolvePath: func(name string) (string, error) { return resolveWithin(l.APIDir, name) }}
 }
 
 // Document loads a job document that came through the API. It returns a job even with an error.

@@ -55,7 +55,7 @@ func TestTheDestinationOfAnAliasIsUnchanged(t *testing.T) {
 	f, err := load(t, `{`+gateway+`"output":{"engine":"file","database":"a.db"}}`,
 		driver.Driver{Name: "file", Output: func() driver.Output { return &fileKeys{} }})
 	require.NoError(t, err)
-	require.Equal(t, "01af041c16222d0778aacd70aaf43b5a", f.Jobs[0].Places.Destination)
+	require.Equal(t, "01af041c16222d0778aacd70aaf43b5a", f.Jobs[0].Locations.Destination)
 }
 
 type fileKeys struct {

@@ -113,7 +113,7 @@ func (s Secrets) Hide(n *settings.Node) {
 
 // Restore replaces each mask in a block with the secret in the stored block, which may be
 // absent. It returns errors if any address in the block differs, since the secret would go there.
-func (s Secrets) Restore(block, stored *settings.Node) settings.Mistakes {
+func (s Secrets) Restore(block, stored *settings.Node) settings.ValidationErrors {
 	old := map[string]node{}
 	s.walk(stored, "", false, func(n node, path string, _ bool) { old[path] = n })
 	var restored []node
@@ -134,7 +134,7 @@ func (s Secrets) Restore(block, stored *settings.Node) settings.Mistakes {
 			r.Errorf(n, "give this secret again: a stored secret is not sent to an address that has changed")
 		}
 	}
-	return settings.MistakesOf(r.Err())
+	return settings.ValidationErrorsOf(r.Err())
 }
 
 // addresses returns the addresses in a block by their paths. It leaves out false,

@@ -38,10 +38,10 @@ func (b *jobBuilder) buildStores() {
 		b.decoder.Errorf(keys.Get("file"), "it is the dead_letter_path too; give each a file of its own")
 	}
 
-	j.Places.Checkpoint = fmt.Sprintf("%q %s %q %q", j.ID, keys.Store, keys.File, keys.ClientID)
-	j.Places.Letters = dlqPath
+	j.Locations.Checkpoint = fmt.Sprintf("%q %s %q %q", j.ID, keys.Store, keys.File, keys.ClientID)
+	j.Locations.Letters = dlqPath
 	if b.decoder.File != "" {
-		j.Places.File = filepath.Base(b.decoder.File)
+		j.Locations.File = filepath.Base(b.decoder.File)
 	}
 }
 
@@ -93,7 +93,7 @@ func NewStores(db *sql.DB) *Stores {
 // Of returns a job's checkpoint store, which is nil if checkpoints are off, and its dead letter queue.
 func (s *Stores) Of(j *Job) (couchflow.CheckpointStore, couchflow.DLQ) {
 	checkpoints := s.Checkpoints
-	queue := s.LettersAt(j.Places.Letters)
+	queue := s.LettersAt(j.Locations.Letters)
 	switch {
 	case !j.checkpoint.Enabled:
 		return nil, queue

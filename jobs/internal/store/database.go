@@ -4,7 +4,7 @@ import (
 	"context"
 	"database/sql"
 
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
@@ -20,11 +20,11 @@ type database struct {
 	wrap    func(error) error
 	// These are nil in a transaction.
 	pool   *sql.DB
-	tables *sqltable.Store
+	tables *statedb.Store
 }
 
 func newDatabase(pool *sql.DB) database {
-	tables := sqltable.NewStore(pool, schema)
+	tables := statedb.NewStore(pool, schema)
 	return database{querier: pool, pool: pool, tables: tables, wrap: tables.Wrap}
 }
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"database/sql"
 
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // An outdatedRecord has secrets that are stored in the clear, or under a key that is not the first.
@@ -25,7 +25,7 @@ func (s *Store) EncryptSecrets(ctx context.Context) (int, error) {
 		return 0, err
 	}
 	if s.isSQLite {
-		err = s.db.wrap(sqltable.DropDeletedText(ctx, s.db.pool))
+		err = s.db.wrap(statedb.DropDeletedText(ctx, s.db.pool))
 	}
 	return len(outdated), err
 }

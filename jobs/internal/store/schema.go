@@ -7,11 +7,11 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // schema lists the migrations of the jobs tables. Append to it; never change a released migration.
-var schema = sqltable.Schema{Name: "jobs", MainTable: "couchflow_records", Migrations: []sqltable.Migration{
+var schema = statedb.Schema{Name: "jobs", MainTable: "couchflow_records", Migrations: []statedb.Migration{
 	{Postgres: `CREATE TABLE IF NOT EXISTS couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))`},
 	{
 		// Without their tables, running replicas of the first release keep their jobs until

@@ -8,7 +8,7 @@ import (
 	"context"
 	"database/sql"
 
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
 // Config says where a [Store] keeps its state.
@@ -41,7 +41,7 @@ func New(cfg Config) (*Store, error) {
 	return &Store{
 		db:           newDatabase(cfg.DB),
 		coordination: newDatabase(cmp.Or(cfg.CoordinationDB, cfg.DB)),
-		isSQLite:     sqltable.IsSQLite(cfg.DB),
+		isSQLite:     statedb.IsSQLite(cfg.DB),
 		codec:        codec,
 	}, nil
 }
@@ -97,7 +97,7 @@ func (s *Store) Update(ctx context.Context, change func(*Tx) error) (int64, erro
 		return err
 	}
 	tx := &Tx{codec: s.codec}
-	err := sqltable.Transact(ctx, s.db.pool, nil, func(sqlTx *sql.Tx) error {
+	err := statedb.Transact(ctx, s.db.pool, nil, func(sqlTx *sql.Tx) error {
 		tx.db = database{querier: sqlTx, wrap: keep}
 		// This statement also takes the lock that puts changes in order.
 		err := tx.db.query(ctx, into(&tx.generation), `UPDATE couchflow_desired SET generation = generation + 1 RETURNING generation`)

@@ -1,6 +1,6 @@
-// Package sqltable keeps couchflow's own tables in a PostgreSQL or SQLite database. It
+// Package statedb keeps couchflow's own tables in a PostgreSQL or SQLite database. It
 // creates and upgrades them with versioned migrations, and classifies their errors.
-package sqltable
+package statedb
 
 import (
 	"context"

@@ -10,9 +10,9 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
-// Places say where a job writes and where it keeps its state. They are stored with its
+// Locations say where a job writes and where it keeps its state. They are stored with its
 // checkpoint, so neither the JSON names nor the way the values are computed may change.
-type Places struct {
+type Locations struct {
 	// Checkpoint identifies the checkpoint, among the several that one job id may have.
 	Checkpoint string `json:"-"`
 	// File is the name of the config file, if there is one.
@@ -50,12 +50,12 @@ func (b *jobBuilder) recordDestination() {
 			b.job.hasOwnKeys = true
 		}
 	}
-	b.job.Places.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
+	b.job.Locations.Destination = fmt.Sprintf("%.16x", sha256.Sum256(fmt.Appendf(nil, "%q", values))) // A map is printed in order.
 }
 
 // SharesDocumentsWith reports whether two jobs may write the same document to the same destination.
 func (j *Job) SharesDocumentsWith(other *Job) bool {
-	if j.Places.Destination != other.Places.Destination || j.hasOwnKeys {
+	if j.Locations.Destination != other.Locations.Destination || j.hasOwnKeys {
 		return false
 	}
 	return j.origin == "" || other.origin == "" || j.origin == other.origin

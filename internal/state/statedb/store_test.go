@@ -1,4 +1,4 @@
-package sqltable_test
+package statedb_test
 
 import (
 	"context"
@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/state/sqltable"
+	"github.com/couchflow/couchflow/internal/state/statedb"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
@@ -30,14 +30,14 @@ func TestMain(m *testing.M) {
 
 const createNotes = "CREATE TABLE IF NOT EXISTS notes (id TEXT PRIMARY KEY)"
 
-func version1() sqltable.Schema {
-	return sqltable.Schema{Name: "test", MainTable: "notes", Migrations: []sqltable.Migration{{Postgres: createNotes}}}
+func version1() statedb.Schema {
+	return statedb.Schema{Name: "test", MainTable: "notes", Migrations: []statedb.Migration{{Postgres: createNotes}}}
 }
 
 // version2 has a second migration that fails if it is applied twice.
-func version2() sqltable.Schema {
+func version2() statedb.Schema {
 	schema := version1()
-	schema.Migrations = append(schema.Migrations, sqltable.Migration{
+	schema.Migrations = append(schema.Migrations, statedb.Migration{
 		Postgres: "ALTER TABLE notes ADD COLUMN body TEXT; CREATE TABLE tags (id TEXT, at TIMESTAMPTZ DEFAULT now())",
 		SQLite:   "ALTER TABLE notes ADD COLUMN body TEXT; CREATE TABLE tags (id TEXT, at TEXT)",
 		Func: func(ctx context.Context, tx *sql.Tx) error {
@@ -96,7 +96,7 @@ func requireNoTable(t *testing.T, db *sql.DB, table string) {
 	require.True(t, sqlerr.MissingTable(err), "table %s: %v", table, err)
 }
 
-func insertNote(t *testing.T, store *sqltable.Store, db *sql.DB, id string) error {
+func insertNote(t *testing.T, store *statedb.Store, db *sql.DB, id string) error {
 	return store.Write(t.Context(), func() error {
 		_, err := db.ExecContext(t.Context(), "INSERT INTO notes (id) VALUES ($1)", id)
 		return err
@@ -106,13 +106,13 @@ func insertNote(t *testing.T, store *sqltable.Store, db *sql.DB, id string) erro
 func TestReplicasThatStartTogetherApplyEachMigrationOnce(t *testing.T) {
 	eachDatabase(t, func(t *testing.T, address string) {
 		db := open(t, address)
-		if !sqltable.IsSQLite(db) {
+		if !statedb.IsSQLite(db) {
 			name := testsql.Value[string](t, db, "SELECT current_database()")
 			testsql.Exec(t, db, "ALTER DATABASE "+name+" SET default_transaction_isolation = 'repeatable read'")
 		}
 		var replicas sync.WaitGroup
 		for range 6 {
-			store := sqltable.NewStore(open(t, address), version2())
+			store := statedb.NewStore(open(t, address), version2())
 			replicas.Go(func() { assert.NoError(t, store.Migrate(t.Context())) })
 		}
 		replicas.Wait()
@@ -131,7 +131,7 @@ func hangInSecondMigration(address string) {
 		testenv.ChildReady()
 		select {}
 	}
-	testenv.ChildFailed(sqltable.NewStore(db, schema).Migrate(context.Background()))
+	testenv.ChildFailed(statedb.NewStore(db, schema).Migrate(context.Background()))
 }
 
 func TestAnotherProcessFinishesAfterOneIsKilledInAMigration(t *testing.T) {
@@ -139,7 +139,7 @@ func TestAnotherProcessFinishesAfterOneIsKilledInAMigration(t *testing.T) {
 		kill := testenv.StartChild(t, address)
 		db := open(t, address)
 		done := make(chan error, 1)
-		go func() { done <- sqltable.NewStore(db, version2()).Migrate(t.Context()) }()
+		go func() { done <- statedb.NewStore(db, version2()).Migrate(t.Context()) }()
 		kill()
 		require.NoError(t, <-done)
 		require.Equal(t, []string{"1", "2"}, appliedVersions(t, db))
@@ -153,7 +153,7 @@ func TestAFailedMigrationLeavesThePreviousVersion(t *testing.T) {
 		failure := errors.New("bad record")
 		schema := version2()
 		schema.Migrations[1].Func = func(context.Context, *sql.Tx) error { return failure }
-		err := sqltable.NewStore(db, schema).Migrate(t.Context())
+		err := statedb.NewStore(db, schema).Migrate(t.Context())
 		require.ErrorIs(t, err, failure)
 		require.ErrorContains(t, err, "migrate to version 2")
 		require.Equal(t, []string{"1"}, appliedVersions(t, db))
@@ -165,7 +165,7 @@ func TestUnversionedTablesAreAdopted(t *testing.T) {
 	eachDatabase(t, func(t *testing.T, address string) {
 		db := open(t, address)
 		testsql.Exec(t, db, createNotes, "INSERT INTO notes VALUES ('old')")
-		store := sqltable.NewStore(db, version2())
+		store := statedb.NewStore(db, version2())
 		require.NoError(t, store.Migrate(t.Context()))
 		require.Equal(t, []string{"old|~"}, testsql.Table(t, db, "SELECT id, body FROM notes"))
 
@@ -179,7 +179,7 @@ func TestTablesInALaterSchemaOfTheSearchPathAreAdopted(t *testing.T) {
 	address := testsql.Postgres(t)
 	testsql.Exec(t, open(t, address), "CREATE SCHEMA first", createNotes, "INSERT INTO notes VALUES ('old')")
 	db := open(t, address+"&search_path=first,public")
-	require.NoError(t, sqltable.NewStore(db, version2()).Migrate(t.Context()))
+	require.NoError(t, statedb.NewStore(db, version2()).Migrate(t.Context()))
 	require.Equal(t, []string{"old"}, testsql.Table(t, db, "SELECT id FROM notes"))
 	require.Empty(t, testsql.Table(t, db, "SELECT tablename FROM pg_tables WHERE schemaname = 'first'"))
 }
@@ -187,11 +187,11 @@ func TestTablesInALaterSchemaOfTheSearchPathAreAdopted(t *testing.T) {
 func TestALaterVersionIsRefusedUntouched(t *testing.T) {
 	eachDatabase(t, func(t *testing.T, address string) {
 		db := open(t, address)
-		require.NoError(t, sqltable.NewStore(db, version2()).Migrate(t.Context()))
-		older := sqltable.NewStore(db, version1())
+		require.NoError(t, statedb.NewStore(db, version2()).Migrate(t.Context()))
+		older := statedb.NewStore(db, version1())
 		for _, err := range []error{
 			older.Migrate(t.Context()),
-			older.Migrate(sqltable.DryRun(t.Context())),
+			older.Migrate(statedb.DryRun(t.Context())),
 			older.Check(t.Context()),
 			older.Use(t.Context(), func() error { return nil }),
 			insertNote(t, older, db, "a"),
@@ -207,8 +207,8 @@ func TestALaterVersionIsRefusedUntouched(t *testing.T) {
 func TestDryRunCheckAndUseWriteNothing(t *testing.T) {
 	eachDatabase(t, func(t *testing.T, address string) {
 		db := open(t, address)
-		store := sqltable.NewStore(db, version2())
-		require.NoError(t, store.Migrate(sqltable.DryRun(t.Context())))
+		store := statedb.NewStore(db, version2())
+		require.NoError(t, store.Migrate(statedb.DryRun(t.Context())))
 		require.NoError(t, store.Check(t.Context()))
 		require.NoError(t, store.Use(t.Context(), func() error {
 			_, err := db.ExecContext(t.Context(), "SELECT id FROM notes")
@@ -228,12 +228,12 @@ func TestDryRunCheckAndUseWriteNothing(t *testing.T) {
 func TestWriteRecreatesDroppedTables(t *testing.T) {
 	eachDatabase(t, func(t *testing.T, address string) {
 		db := open(t, address)
-		store := sqltable.NewStore(db, version1())
+		store := statedb.NewStore(db, version1())
 		require.NoError(t, insertNote(t, store, db, "a"))
 		testsql.Exec(t, db, "DROP TABLE notes")
 		require.NoError(t, insertNote(t, store, db, "b"))
 
-		store = sqltable.NewStore(db, version2())
+		store = statedb.NewStore(db, version2())
 		require.NoError(t, store.Migrate(t.Context()))
 		testsql.Exec(t, db, "DROP TABLE notes", "DROP TABLE tags", "DROP TABLE couchflow_test_migrations")
 		require.NoError(t, insertNote(t, store, db, "c"))
@@ -255,23 +255,23 @@ func TestAnAccountThatMayNotCreateTables(t *testing.T) {
 			db := open(t, address)
 			const grant = "GRANT CREATE ON SCHEMA public TO pg_monitor"
 
-			err := sqltable.NewStore(db, version1()).Migrate(t.Context())
+			err := statedb.NewStore(db, version1()).Migrate(t.Context())
 			require.ErrorContains(t, err, grant)
 			require.ErrorContains(t, err, createNotes)
 			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 
 			testsql.Exec(t, admin, createNotes)
-			require.ErrorContains(t, sqltable.NewStore(db, version1()).Check(t.Context()), "permission denied for table notes")
+			require.ErrorContains(t, statedb.NewStore(db, version1()).Check(t.Context()), "permission denied for table notes")
 			testsql.Exec(t, admin, "GRANT SELECT, INSERT, UPDATE, DELETE ON notes TO pg_monitor")
-			require.NoError(t, insertNote(t, sqltable.NewStore(db, version1()), db, "unversioned"))
-			require.ErrorContains(t, sqltable.NewStore(db, version2()).Migrate(t.Context()), grant)
+			require.NoError(t, insertNote(t, statedb.NewStore(db, version1()), db, "unversioned"))
+			require.ErrorContains(t, statedb.NewStore(db, version2()).Migrate(t.Context()), grant)
 
-			require.NoError(t, sqltable.NewStore(admin, version1()).Migrate(t.Context()))
-			require.NoError(t, insertNote(t, sqltable.NewStore(db, version1()), db, "version 1"))
-			require.ErrorContains(t, sqltable.NewStore(db, version2()).Migrate(t.Context()), grant)
+			require.NoError(t, statedb.NewStore(admin, version1()).Migrate(t.Context()))
+			require.NoError(t, insertNote(t, statedb.NewStore(db, version1()), db, "version 1"))
+			require.ErrorContains(t, statedb.NewStore(db, version2()).Migrate(t.Context()), grant)
 
-			require.NoError(t, sqltable.NewStore(admin, version2()).Migrate(t.Context()))
-			require.NoError(t, insertNote(t, sqltable.NewStore(db, version2()), db, "version 2"))
+			require.NoError(t, statedb.NewStore(admin, version2()).Migrate(t.Context()))
+			require.NoError(t, insertNote(t, statedb.NewStore(db, version2()), db, "version 2"))
 		})
 	}
 }
@@ -282,7 +282,7 @@ func hostOf(address string) string { return strings.Split(address, "/")[2] }
 func TestAReadOnlyServerIsWaitedFor(t *testing.T) {
 	t.Parallel()
 	db := open(t, testsql.Postgres(t)+"&default_transaction_read_only=on")
-	store := sqltable.NewStore(db, version1())
+	store := statedb.NewStore(db, version1())
 	for _, err := range []error{store.Check(t.Context()), store.Migrate(t.Context())} {
 		require.ErrorIs(t, err, sqlerr.ErrReadOnly)
 		require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err))
@@ -290,7 +290,7 @@ func TestAReadOnlyServerIsWaitedFor(t *testing.T) {
 }
 
 func TestANilHandleIsFatal(t *testing.T) {
-	err := sqltable.NewStore(nil, version1()).Migrate(t.Context())
+	err := statedb.NewStore(nil, version1()).Migrate(t.Context())
 	require.ErrorContains(t, err, "the database handle is nil")
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 }
