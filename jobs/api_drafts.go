@@ -32,8 +32,8 @@ func testDefinition(req *request, def *definition) object {
 	if len(failures) > 0 {
 		return object{"status": "failed", "failures": failures, "warnings": warnings}
 	}
-	if def.config != nil && def.config.Output == "http" {
-		warnings = append(warnings, "the output's host answers, but its path and login were not tried, since a request could set something off")
+	if def.config != nil && def.config.CheckCaveat != "" {
+		warnings = append(warnings, def.config.CheckCaveat)
 	}
 	return object{"status": "ok", "failures": []object{}, "warnings": warnings}
 }

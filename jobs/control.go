@@ -124,6 +124,10 @@ func (m *Manager) restartAll(ctx context.Context) error {
 // running returns the reconciler, with the plan brought up to date, or an error if the manager is not running.
 func (m *Manager) running(ctx context.Context) (*reconciler, error) {
 	r := m.reconciler.Load()
+	if r != nil {
+		// A job shows as running a moment before its process is ready. If ctx ends, the next check decides.
+		_ = poll(ctx, func() (bool, error) { return r.isReady.Load(), nil })
+	}
 	if !r.isRunning() {
 		return nil, errManagerNotRunning
 	}

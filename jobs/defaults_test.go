@@ -1,11 +1,8 @@
 package jobs_test
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -150,18 +147,4 @@ func TestFeedKeysBesideAnotherSourceDrawAWarning(t *testing.T) {
 	f, err := newRig(t).load(`{"gateway":{"src":"kafka","url":"SOURCE","kafka":{"brokers":"127.0.0.1:1","topic":"t"}},"changes_feed":{"doc_ids":["a"]},"output":{"mode":"stdout"}}`)
 	require.NoError(t, err)
 	require.Equal(t, []string{"ignored, since the source is kafka: changes_feed, gateway.url"}, f.Warnings)
-}
-
-func TestAStateThatOthersCanReadDrawsAWarning(t *testing.T) {
-	type modes struct{ folder, file os.FileMode }
-	for mode, warns := range map[modes]bool{{0o755, 0o600}: false, {0o700, 0o644}: false, {0o755, 0o644}: true} {
-		folder, err := os.MkdirTemp("/tmp", "couchflow") //nolint:usetesting // The way to the test's own folder is closed to others.
-		require.NoError(t, err)
-		t.Cleanup(func() { require.NoError(t, os.RemoveAll(folder)) })
-		r := newRig(t)
-		r.state = filepath.Join(folder, "state.db")
-		require.NoError(t, errors.Join(os.WriteFile(r.state, nil, 0o600), os.Chmod(r.state, mode.file), os.Chmod(folder, mode.folder)))
-		r.open().run().create("job", `{"mode":"stdout"}`)
-		require.Equal(t, warns, strings.Contains(r.logs.String(), "other users"), mode)
-	}
 }

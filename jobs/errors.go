@@ -53,7 +53,7 @@ func codeOf(err error) code {
 }
 
 var (
-	errManagerNotRunning = refuse(codeUnavailable, "the manager: %w", couchflow.ErrNotRunning)
+	errManagerNotRunning = refuse(codeUnavailable, "the job manager is starting, stopping or stopped: %w", couchflow.ErrNotRunning)
 	errOffline           = refuse(codeOffline, "all jobs are offline")
 )
 

@@ -188,6 +188,9 @@ func TestEndToEnd(t *testing.T) {
 		api.OK("GET " + route)
 	}
 	require.EqualValues(t, 1, api.OK("POST "+tables+"/erase", `{"doc_ids":["third0"]}`).Get("rows").Int())
+	operation := "/api/operations/" + api.OK("GET /api/operations?job_id="+s.tables).Get("operations.0.operation_id").Str
+	require.Equal(t, `["erase","succeeded"]`, api.OK("GET "+operation).Get("[kind,state]").Raw)
+	require.Equal(t, "succeeded", api.OK("DELETE "+operation).Get("state").Str, "an operation that has ended cannot be canceled")
 	_, uncalled := api.Operations()
 	require.Empty(t, uncalled)
 	p.Signal(syscall.SIGTERM)

@@ -1,6 +1,7 @@
 # Three replicas that share their jobs. Build the image from the Dockerfile beside this file, and
 # make a Secret named couchflow with STATE_URL (a postgres:// URL), COUCHFLOW_API_TOKEN,
-# COUCHDB_URL and SHOP_URL. For workers on Kafka, only the config differs.
+# COUCHFLOW_STATE_KEY (from "openssl rand -base64 32"), COUCHDB_URL and SHOP_URL.
+# For workers on Kafka, only the config differs.
 apiVersion: v1
 kind: ConfigMap
 metadata:

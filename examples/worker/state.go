@@ -55,7 +55,7 @@ func openSQLiteState(ctx context.Context, path string, mayCreate bool) (state, e
 	return state{db: file.DB(), close: file.Close}, nil
 }
 
-// createStateFile creates a file that only its owner can read, since it will hold secrets.
+// createStateFile creates a file that only its owner can read, since it will hold dead letters and job documents.
 // SQLite gives its other files the same mode.
 func createStateFile(ctx context.Context, db *sql.DB, path string) error {
 	if err := os.WriteFile(path, nil, 0o600); err != nil {
