@@ -27,10 +27,8 @@ func (c *epochClock) next() int64 { return max(time.Now().UnixMicro(), c.last+1)
 // A committer saves the positions that the ledger releases. Nothing else
 // writes to the checkpoint store.
 type committer struct {
-	cfg     *config
-	monitor *monitor
-	retrier *retrier
-	epochs  *epochClock
+	*runControl
+	epochs *epochClock
 
 	moved     flow.Signal
 	isClaimed atomic.Bool
@@ -43,15 +41,11 @@ type committer struct {
 	next Checkpoint // what the next save stores
 }
 
-func newCommitter(cfg *config, m *monitor, r *retrier, epochs *epochClock) *committer {
-	return &committer{cfg: cfg, monitor: m, retrier: r, epochs: epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
-}
-
 // load returns the stored checkpoint, and gives the run its epoch. That is leaseEpoch,
 // unless leaseEpoch is 0 because the run has no lease.
 func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoint, err error) {
 	cfg := c.cfg
-	err = c.retrier.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+	err = c.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
 		if c.server, err = c.serverInstance(ctx); err != nil {
 			return err
 		}
@@ -169,7 +163,7 @@ func (c *committer) save(ctx context.Context) (err error) {
 	defer func() { endSpan(span, 0, err) }()
 
 	var server string
-	err = c.retrier.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+	err = c.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
 		server, err = c.serverInstance(ctx)
 		if err != nil || server != c.server {
 			return err

@@ -27,6 +27,8 @@ type config struct {
 	rereader     Rereader     // nil if the source cannot re-read
 	shared       SharedSource // nil if the source is not shared
 	shareChecker ShareChecker // nil if the source cannot check its share
+	hasOneOrigin bool         // the source is a SingleOrigin
+	keyspace     Keyspace     // of a SingleOrigin
 	transformers []Transformer
 	attachments  AttachmentHandler
 	sink         Sink
@@ -44,7 +46,6 @@ type config struct {
 	removesUnmatched   bool
 	sequential         bool
 	startOver          bool
-	memoryBudget       int
 	checkpointInterval time.Duration
 	drainTimeout       time.Duration
 	leaseDuration      time.Duration
@@ -54,10 +55,9 @@ type config struct {
 
 func newConfig(job string, opts []Option) (*config, error) {
 	c := &config{
-		env:                Env{Job: job},
+		env:                Env{Job: job, MemoryBudget: defaultMemoryBudget},
 		chosenPolicies:     map[Stage]Policy{},
 		concurrency:        16,
-		memoryBudget:       defaultMemoryBudget,
 		checkpointInterval: time.Second,
 		drainTimeout:       20 * time.Second,
 	}
@@ -72,7 +72,8 @@ func newConfig(job string, opts []Option) (*config, error) {
 	c.shareChecker, _ = optional.As[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
 	if source, ok := optional.As[SingleOrigin](c.source); ok {
-		c.env.Origin, _ = source.Origin()
+		c.hasOneOrigin = true
+		c.env.Origin, c.keyspace = source.Origin()
 	}
 	c.validate()
 	if len(c.validationErrors) > 0 {
@@ -111,7 +112,7 @@ func (c *config) validate() {
 	c.require(c.source != nil, "WithSource", "the job has no source")
 	c.require(c.sink != nil, "WithSink", "the job has no sink")
 	c.require(c.concurrency > 0, "WithConcurrency", "must be at least 1, not %d", c.concurrency)
-	c.require(c.memoryBudget > 0, "WithMemoryBudget", "must be at least 1 byte, not %d", c.memoryBudget)
+	c.require(c.env.MemoryBudget > 0, "WithMemoryBudget", "must be at least 1 byte, not %d", c.env.MemoryBudget)
 	c.require(c.checkpointInterval >= 0, "WithCheckpointInterval", "cannot be negative")
 	c.require(c.drainTimeout >= 0, "WithDrainTimeout", "cannot be negative")
 	c.require(c.leaser == nil || c.leaseDuration >= time.Second,
@@ -195,7 +196,6 @@ func isDurable(store CheckpointStore) bool {
 
 func (c *config) fillDefaults() {
 	name := cmp.Or(c.name, c.env.Job)
-	c.env.MemoryBudget = c.memoryBudget
 	c.env = c.env.withDefaults()
 	c.env.Logger = c.env.Logger.With("job_id", name, "pipeline", name)
 	c.env.Metrics = metrics.NewRecorder(c.env.MeterProvider, name, name)

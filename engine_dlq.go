@@ -3,10 +3,10 @@ package couchflow
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
-	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 const (
@@ -16,13 +16,10 @@ const (
 
 // A dlqUpdater makes dead letters, stores and deletes them, and keeps count of them.
 type dlqUpdater struct {
-	cfg           *config
-	monitor       *monitor
-	retrier       *retrier
-	control       *runControl
-	committer     *committer
-	checkMayWrite func() error
-	changed       flow.Signal
+	*runControl
+	committer  *committer
+	changed    flow.Signal
+	hasEntries atomic.Bool // as of the last count
 }
 
 func (u *dlqUpdater) newDeadLetter(it *item, failure *Error) *DeadLetter {
@@ -57,15 +54,8 @@ func (u *dlqUpdater) newDeadLetter(it *item, failure *Error) *DeadLetter {
 // canReread reports whether a replay can get the item's document from the source. If
 // it cannot, the dead letter may be all that is left of the document.
 func (u *dlqUpdater) canReread(it *item, failure *Error) bool {
-	if u.cfg.rereader == nil || errors.Is(failure, errSourceReplaced) {
-		return false
-	}
-	source, hasOneOrigin := optional.As[SingleOrigin](u.cfg.source)
-	if !hasOneOrigin || it.source != nil {
-		return true
-	}
-	origin, _ := source.Origin()
-	return origin == it.change.Origin
+	isOfOtherOrigin := it.source == nil && u.cfg.hasOneOrigin && u.cfg.env.Origin != it.change.Origin
+	return u.cfg.rereader != nil && !isOfOtherOrigin && !errors.Is(failure, errSourceReplaced)
 }
 
 // update is the work of the last step. It makes the DLQ agree with how each document's latest
@@ -81,7 +71,7 @@ func (u *dlqUpdater) update(ctx context.Context, t *task) {
 			resolved = append(resolved, doc.key)
 		}
 	}
-	err := u.retrier.retry(ctx, t.step.policy, func(ctx context.Context) error {
+	err := u.retry(ctx, t.step.policy, func(ctx context.Context) error {
 		if err := u.checkMayWrite(); err != nil {
 			return err
 		}
@@ -97,28 +87,25 @@ func (u *dlqUpdater) update(ctx context.Context, t *task) {
 	})
 	u.changed.Raise()
 	if err != nil && ctx.Err() == nil {
-		u.control.halt(err)
+		u.halt(err)
 	}
 	for it := range t.items() {
 		it.setResult(err)
 	}
 }
 
-func (u *dlqUpdater) count(ctx context.Context) (int, error) {
+func (u *dlqUpdater) count(ctx context.Context) error {
 	n, err := u.cfg.dlq.Count(ctx, u.cfg.env.Job)
 	if err == nil {
+		u.hasEntries.Store(n > 0)
 		u.monitor.setDLQSize(ctx, n)
 	}
-	return n, err
+	return err
 }
 
 // recount refreshes the size of the DLQ. That is only a figure, so a failure is only logged.
 func (u *dlqUpdater) recount(ctx context.Context) {
-	err := u.cfg.policies[StageDLQ].attempt(ctx, func(ctx context.Context) error {
-		_, err := u.count(ctx)
-		return err
-	})
-	if err != nil && ctx.Err() == nil {
+	if err := u.cfg.policies[StageDLQ].attempt(ctx, u.count); err != nil && ctx.Err() == nil {
 		u.cfg.env.Logger.WarnContext(ctx, "could not count the dead letters", "error", err)
 	}
 }
@@ -127,7 +114,7 @@ func (u *dlqUpdater) recount(ctx context.Context) {
 func (u *dlqUpdater) keepCounting(ctx context.Context, done <-chan struct{}) {
 	for {
 		var poll <-chan time.Time
-		if u.monitor.snapshot().DeadLetters > 0 {
+		if u.hasEntries.Load() {
 			poll = time.After(maxCountInterval)
 		}
 		select {

@@ -19,22 +19,23 @@ const (
 	outagePause  = time.Second
 )
 
-// A failureHandler applies the policies to the failures of single documents. It runs on the
-// scheduler's goroutine.
+// A failureHandler applies the policies to the failures of single documents, and holds the
+// documents that wait after a failure. It runs on the scheduler's goroutine.
 type failureHandler struct {
-	job      string
-	monitor  *monitor
-	control  *runControl
-	dlq      *dlqUpdater
-	steps    stepList
-	deferred *deferredDocs
+	*runControl
+	dlq   *dlqUpdater
+	steps stepList
+
+	retrying  retryHeap   // these documents wait for a time
+	parked    []*docQueue // these broke a constraint, and wait for earlier changes to finish
+	mayUnpark bool        // something has happened that may free a parked document
 }
 
 // handle retries, parks, dead-letters or skips the item, or halts the run. It reports
 // whether the item's document can move on.
 func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err error, retries *taskRetries) (canMoveOn bool) {
 	policy := t.step.policy
-	failure := &Error{Job: h.job, Stage: policy.stage, Doc: it.doc.key, Attempts: it.attempts + 1, Err: err}
+	failure := &Error{Job: h.cfg.env.Job, Stage: policy.stage, Doc: it.doc.key, Attempts: it.attempts + 1, Err: err}
 	t.span.err = failure
 
 	// A postponed change uses up no attempt, and does not count towards pausing the step.
@@ -45,7 +46,7 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 	}
 	it.attempts++
 	if classificationOf(err).isConstraint && !it.wasParked {
-		h.deferred.park(it)
+		h.park(it)
 		return false
 	}
 	action := policy.decide(err, it.attempts)
@@ -65,7 +66,7 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 		h.steps.skip(it)
 		return true
 	default:
-		h.control.halt(failure)
+		h.halt(failure)
 		return false
 	}
 }
@@ -73,7 +74,7 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 func (h *failureHandler) retryLater(d *docQueue, delay time.Duration) {
 	d.setFailing(h.monitor, true)
 	d.retryAt = time.Now().Add(delay)
-	heap.Push(&h.deferred.retrying, d)
+	heap.Push(&h.retrying, d)
 }
 
 // noteGivenUp records that the item is dead-lettered or skipped for its failure.
@@ -95,7 +96,7 @@ func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskR
 		return
 	}
 	h.monitor.noteRetry(ctx, retries.first, retries.count, retries.delays[retries.first.Attempts])
-	st.pause.extend(retries.longestRetryAfter)
+	h.pauses.extend(st.policy.stage, retries.longestRetryAfter)
 	if st.failureStreak >= outageStreak {
 		st.outageUntil = time.Now().Add(min(outagePause, st.policy.MaxBackoff))
 	}
@@ -126,39 +127,32 @@ func (r *taskRetries) add(p stagePolicy, failure *Error) time.Duration {
 	return r.delays[failure.Attempts]
 }
 
-// deferredDocs holds the documents that wait after a failure, outside the queues of the steps.
-type deferredDocs struct {
-	retrying  retryHeap   // these wait for a time
-	parked    []*docQueue // these broke a constraint, and wait for earlier changes to finish
-	mayUnpark bool        // something has happened that may free a parked document
-}
-
-func (w *deferredDocs) park(it *item) {
+func (h *failureHandler) park(it *item) {
 	it.wasParked = true
 	it.doc.parkedFor = it
-	w.parked = append(w.parked, it.doc)
-	w.mayUnpark = true
+	h.parked = append(h.parked, it.doc)
+	h.mayUnpark = true
 }
 
 // takeDue removes and returns a document whose retry is due, or nil if there is none.
-func (w *deferredDocs) takeDue(now time.Time) *docQueue {
-	if len(w.retrying) == 0 || w.retrying[0].retryAt.After(now) {
+func (h *failureHandler) takeDue(now time.Time) *docQueue {
+	if len(h.retrying) == 0 || h.retrying[0].retryAt.After(now) {
 		return nil
 	}
-	return heap.Pop(&w.retrying).(*docQueue)
+	return heap.Pop(&h.retrying).(*docQueue)
 }
 
 // unpark removes and returns the parked documents for which every earlier change is done or
 // parked itself. A document with a change from the feed does not wait for replays.
-func (w *deferredDocs) unpark(feedPages, replayPages *ledger) (freed []*docQueue) {
-	if !w.mayUnpark || len(w.parked) == 0 {
+func (h *failureHandler) unpark(feedPages, replayPages *ledger) (freed []*docQueue) {
+	if !h.mayUnpark || len(h.parked) == 0 {
 		return nil
 	}
-	w.mayUnpark = false
+	h.mayUnpark = false
 	isUnderWay := func(it *item) bool { return !it.isStarted || it.doc.parkedFor == nil }
 	oldestFromFeed := feedPages.oldest(isUnderWay)
 	oldestReplay := replayPages.oldest(isUnderWay)
-	w.parked = slices.DeleteFunc(w.parked, func(d *docQueue) bool {
+	h.parked = slices.DeleteFunc(h.parked, func(d *docQueue) bool {
 		waitsFor := func(other *item) bool { return other != nil && other.ordinal < d.parkedFor.ordinal && other.doc != d }
 		if waitsFor(oldestFromFeed) || d.isIdleReplay() && waitsFor(oldestReplay) {
 			return false
@@ -172,10 +166,10 @@ func (w *deferredDocs) unpark(feedPages, replayPages *ledger) (freed []*docQueue
 }
 
 // remove takes out the documents for which match is true.
-func (w *deferredDocs) remove(match func(*docQueue) bool) {
-	w.parked = slices.DeleteFunc(w.parked, match)
-	w.retrying = slices.DeleteFunc(w.retrying, match)
-	heap.Init(&w.retrying)
+func (h *failureHandler) remove(match func(*docQueue) bool) {
+	h.parked = slices.DeleteFunc(h.parked, match)
+	h.retrying = slices.DeleteFunc(h.retrying, match)
+	heap.Init(&h.retrying)
 }
 
 // A retryHeap orders documents by retryAt, soonest first.

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,31 +13,18 @@ import (
 
 // A leaseKeeper acquires the lease of a run, renews it and releases it.
 type leaseKeeper struct {
-	cfg     *config
-	monitor *monitor
-	retrier *retrier
-	control *runControl
-	epochs  *epochClock
-
-	held Lease // zero until acquire succeeds
-
-	mu sync.Mutex
-	// expiresAt is early by a fifth, for clocks that differ in speed and calls that are slow to end.
-	expiresAt time.Time
+	*runControl
+	epochs *epochClock
+	held   Lease // zero until acquire succeeds
 }
 
-// extend counts from when the request was sent, since the lease began no earlier.
+// extend counts from when the request was sent, since the lease began no earlier. It takes
+// off a fifth, for clocks that differ in speed and calls that are slow to end.
 func (k *leaseKeeper) extend(sentAt time.Time) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.expiresAt = sentAt.Add(k.cfg.leaseDuration - k.cfg.leaseDuration/5)
+	k.leaseEnd.Store(new(sentAt.Add(k.cfg.leaseDuration - k.cfg.leaseDuration/5)))
 }
 
-func (k *leaseKeeper) timeLeft() time.Duration {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return time.Until(k.expiresAt)
-}
+func (k *leaseKeeper) timeLeft() time.Duration { return time.Until(*k.leaseEnd.Load()) }
 
 // policy never gives up, since a process that waits for the lease has nothing else to do.
 func (k *leaseKeeper) policy() stagePolicy {
@@ -51,7 +39,7 @@ func (k *leaseKeeper) acquire(ctx context.Context) error {
 	k.monitor.noteStandby()
 	for isFirst := true; ; isFirst = false {
 		var epoch int64
-		err := k.retrier.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
+		err := k.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
 			k.extend(time.Now())
 			epoch, err = k.cfg.leaser.Acquire(ctx, Lease{Job: env.Job, Epoch: k.epochs.next(), Duration: duration})
 			if errors.Is(err, ErrLeaseHeld) {
@@ -87,8 +75,8 @@ func (k *leaseKeeper) keepRenewing(ctx context.Context) (release func()) {
 		if cause := k.renewUntilLost(renewing); cause != nil {
 			err := Transient(fmt.Errorf("the lease was not renewed in time: %w", cause))
 			k.monitor.noteLostLease(ctx, &Error{Job: k.held.Job, Stage: StageCheckpoint, Err: err})
-			k.control.restart()
-			k.control.skipDrain()
+			k.restart()
+			k.skipDrain()
 		}
 	})
 	return func() {
@@ -105,11 +93,8 @@ func (k *leaseKeeper) renewUntilLost(ctx context.Context) error {
 	duration := k.held.Duration
 	var lastErr error
 	for delay := duration / 4; flow.Sleep(ctx, min(delay, k.timeLeft()), nil); {
-		if k.timeLeft() <= 0 || errors.Is(lastErr, ErrFenced) {
-			if lastErr == nil {
-				return errors.New("the process was held up")
-			}
-			return lastErr
+		if k.timeLeft() <= 0 {
+			return cmp.Or(lastErr, errors.New("the process was held up"))
 		}
 		sentAt := time.Now()
 		limited, cancel := context.WithTimeout(ctx, k.timeLeft())
@@ -120,7 +105,7 @@ func (k *leaseKeeper) renewUntilLost(ctx context.Context) error {
 			k.extend(sentAt)
 			delay = duration / 4
 		case errors.Is(lastErr, ErrFenced):
-			delay = 0
+			return lastErr
 		default:
 			delay = duration / 20
 		}

@@ -63,14 +63,6 @@ func (it *item) setResult(err error) {
 	it.err = err
 }
 
-// takeResult returns the result of the last attempt, and clears it.
-func (it *item) takeResult() (wasTried bool, err error) {
-	wasTried, err = it.wasTried, it.err
-	it.wasTried = false
-	it.err = nil
-	return wasTried, err
-}
-
 // replaceChange takes a step's result, which must be about the same document.
 func (it *item) replaceChange(c Change) error {
 	if c.Key() != it.change.Key() {

@@ -11,9 +11,7 @@ import (
 
 // A reader follows the source, as far ahead as the budget allows.
 type reader struct {
-	cfg           *config
-	monitor       *monitor
-	retrier       *retrier
+	*runControl
 	committer     *committer
 	intake        *intake
 	handOver      func(grace time.Duration)
@@ -35,7 +33,7 @@ func (r *reader) prepare(isFirstLoad bool) {
 		Unmatched: cfg.removesUnmatched, FirstLoad: isFirstLoad, HandOver: r.handOver,
 	}
 	if isFirstLoad && cfg.hasStage(StageTransform) {
-		r.history.delivered = flow.NewIDSet(cfg.memoryBudget / 16)
+		r.history.delivered = flow.NewIDSet(cfg.env.MemoryBudget / 16)
 	}
 }
 
@@ -67,7 +65,7 @@ func (r *reader) nextPage(ctx context.Context) (page Page, err error) {
 	policy := r.cfg.policies[StageSource]
 	withoutTimeout := policy
 	withoutTimeout.Timeout = 0
-	err = r.retrier.retry(ctx, withoutTimeout, func(ctx context.Context) error {
+	err = r.retry(ctx, withoutTimeout, func(ctx context.Context) error {
 		if r.isBroken && r.cfg.shared == nil {
 			r.closeFeed(ctx)
 		}
@@ -166,7 +164,7 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 // startOver reads the feed from its beginning, once nothing of the old feed is in flight.
 func (r *reader) startOver(ctx context.Context, cause error) error {
 	r.cfg.env.Logger.WarnContext(ctx, "starting over from the beginning of the feed", "cause", cause)
-	if err := r.intake.awaitIdle(ctx); err != nil {
+	if err := r.intake.await(ctx, &wait{untilIdle: true}); err != nil {
 		return err
 	}
 	if err := r.committer.save(ctx); err != nil {
@@ -186,15 +184,15 @@ type intake struct {
 	budget         *budget
 	feedPages      chan *page
 	replayPages    chan *page
-	idleWaits      chan chan struct{} // each is closed once all submitted pages are done
-	documentWaits  chan *documentWait
+	waits          chan *wait
 	sourceAnswered chan struct{} // closed once the source has answered from the checkpoint
 }
 
-// A documentWait asks the scheduler to close done once it has finished with some documents.
-type documentWait struct {
-	keys []DocKey
-	done chan struct{}
+// A wait asks the scheduler to close done once it has finished with some changes.
+type wait struct {
+	keys      []DocKey // each of these documents must have had no unfinished change at some moment
+	untilIdle bool     // all submitted pages must be done
+	done      chan struct{}
 }
 
 func newIntake(memoryBudget int) *intake {
@@ -202,8 +200,7 @@ func newIntake(memoryBudget int) *intake {
 		budget:         newBudget(memoryBudget),
 		feedPages:      make(chan *page),
 		replayPages:    make(chan *page),
-		idleWaits:      make(chan chan struct{}),
-		documentWaits:  make(chan *documentWait),
+		waits:          make(chan *wait),
 		sourceAnswered: make(chan struct{}),
 	}
 }
@@ -222,35 +219,11 @@ func (in *intake) submit(ctx context.Context, p *page) error {
 	return nil
 }
 
-// awaitIdle returns once every submitted page is done.
-func (in *intake) awaitIdle(ctx context.Context) error {
-	done := make(chan struct{})
-	if err := flow.Send(ctx, in.idleWaits, done); err != nil {
+// await returns once the wait is over.
+func (in *intake) await(ctx context.Context, w *wait) error {
+	w.done = make(chan struct{})
+	if err := flow.Send(ctx, in.waits, w); err != nil {
 		return err
 	}
-	return flow.Await(ctx, done)
-}
-
-// awaitDocuments returns once the submitted changes of the documents are done, or runEnded is closed.
-func (in *intake) awaitDocuments(ctx context.Context, docs []Change, runEnded <-chan struct{}) error {
-	if !flow.IsClosed(in.sourceAnswered) {
-		return nil // The run has read nothing, and may wait long for its lease.
-	}
-	wait := &documentWait{done: make(chan struct{})}
-	for _, doc := range docs {
-		wait.keys = append(wait.keys, doc.Key())
-	}
-	requests := in.documentWaits
-	for {
-		select {
-		case requests <- wait:
-			requests = nil
-		case <-wait.done:
-			return nil
-		case <-runEnded:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
+	return flow.Await(ctx, w.done)
 }

@@ -17,12 +17,10 @@ var errSourceReplaced = errors.New(
 // A replayer delivers dead letters again. For each it submits a replay request: an item that
 // has only the document's key, and that the reread step turns into a change.
 type replayer struct {
-	cfg       *config
-	retrier   *retrier
-	control   *runControl
+	*runControl
 	committer *committer
 	intake    *intake
-	unmatched *unmatchedRules
+	processor *processor
 	dlq       *dlqUpdater
 }
 
@@ -50,13 +48,8 @@ func (r *replayer) replayAtStart(ctx context.Context) error {
 
 // replayAndWait serves [Pipeline.Replay], on the caller's goroutine.
 func (r *replayer) replayAndWait(ctx context.Context, keys []DocKey) (total ReplayResult, err error) {
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := r.untilEnded(ctx)
 	defer cancel(nil)
-	go func() {
-		if flow.Await(ctx, r.control.ended) == nil {
-			cancel(ErrNotRunning)
-		}
-	}()
 
 	var outcomes []*replayOutcome
 	if len(keys) == 0 {
@@ -139,7 +132,7 @@ func (r *replayer) submitKeys(ctx context.Context, keys []DocKey) (outcomes []*r
 }
 
 func (r *replayer) list(ctx context.Context, q DLQQuery) (deadLetters []DeadLetter, err error) {
-	err = r.retrier.retry(ctx, r.cfg.policies[StageDLQ], func(ctx context.Context) (err error) {
+	err = r.retry(ctx, r.cfg.policies[StageDLQ], func(ctx context.Context) (err error) {
 		deadLetters, err = r.cfg.dlq.List(ctx, q)
 		return err
 	})
@@ -156,7 +149,7 @@ func (r *replayer) reread(ctx context.Context, it *item) error {
 	found, err := r.list(ctx, DLQQuery{Job: r.cfg.env.Job, Key: it.change.Key()})
 	if err != nil {
 		if ctx.Err() == nil {
-			r.control.halt(err)
+			r.halt(err)
 		}
 		return err
 	}
@@ -172,7 +165,7 @@ func (r *replayer) reread(ctx context.Context, it *item) error {
 	if err != nil {
 		return err
 	}
-	if current.Unmatched && r.unmatched.keepsForOtherJobs() {
+	if current.Unmatched && r.processor.keepsForOtherJobs() {
 		return ErrSkip
 	}
 	if err := it.replaceChange(current); err != nil {

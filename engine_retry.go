@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -118,58 +119,41 @@ func (p stagePolicy) backoff(err error, attempts int) time.Duration {
 
 func retryAfter(err error) time.Duration { return min(classificationOf(err).retryAfter, maxRetryAfter) }
 
-// A stagePause is how long a server has asked a whole stage to wait, with [RetryAfter].
-type stagePause struct {
-	mu  sync.Mutex
-	end time.Time
+// stagePauses remembers how long a server has asked a whole stage to wait, with [RetryAfter].
+type stagePauses struct {
+	mu   sync.Mutex
+	ends map[Stage]time.Time
 }
 
-func (p *stagePause) extend(d time.Duration) {
+func (p *stagePauses) extend(stage Stage, d time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if end := time.Now().Add(d); d > 0 && end.After(p.end) {
-		p.end = end
+	if end := time.Now().Add(d); d > 0 && end.After(p.ends[stage]) {
+		p.ends[stage] = end
 	}
 }
 
-func (p *stagePause) until() time.Time {
+func (p *stagePauses) until(stage Stage) time.Time {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.end
-}
-
-// A retrier repeats work that is about no single document. The failureHandler applies the
-// same policies to single documents, but lets other documents pass while one waits.
-type retrier struct {
-	job     string
-	monitor *monitor
-	halted  <-chan struct{}
-	pauses  map[Stage]*stagePause
-}
-
-func newRetrier(job string, m *monitor, halted <-chan struct{}) *retrier {
-	pauses := map[Stage]*stagePause{}
-	for _, stage := range allStages() {
-		pauses[stage] = &stagePause{}
-	}
-	return &retrier{job: job, monitor: m, halted: halted, pauses: pauses}
+	return p.ends[stage]
 }
 
 // retry repeats call until it succeeds, the policy gives up, the run halts or ctx ends. Its
 // error is an *Error: the last failure that the end of ctx did not cause, if there is one.
-func (r *retrier) retry(ctx context.Context, p stagePolicy, call func(context.Context) error) error {
+//
+// It is for work that is about no single document. The failureHandler applies the same
+// policies to single documents, but lets other documents pass while one waits.
+func (c *runControl) retry(ctx context.Context, p stagePolicy, call func(context.Context) error) error {
 	var previous *Error
 	for attempts := 1; ; attempts++ {
 		err := p.attempt(ctx, call)
 		if err == nil {
 			return nil
 		}
-		failure := &Error{Job: r.job, Stage: p.stage, Attempts: attempts, Err: err}
+		failure := &Error{Job: c.cfg.env.Job, Stage: p.stage, Attempts: attempts, Err: err}
 		if ctx.Err() != nil {
-			if previous != nil {
-				return previous
-			}
-			return failure
+			return cmp.Or(previous, failure)
 		}
 		previous = failure
 		willRetry := p.decide(err, attempts) == actionRetry
@@ -178,14 +162,13 @@ func (r *retrier) retry(ctx context.Context, p stagePolicy, call func(context.Co
 			return failure
 		}
 		if attempts == 1 {
-			r.monitor.addFailing(1)
-			defer r.monitor.addFailing(-1)
+			c.monitor.addFailing(1)
+			defer c.monitor.addFailing(-1)
 		}
-		pause := r.pauses[p.stage]
-		pause.extend(retryAfter(err))
-		delay := max(p.backoff(err, attempts), time.Until(pause.until()))
-		r.monitor.noteRetry(ctx, failure, 1, delay)
-		if !flow.Sleep(ctx, delay, r.halted) {
+		c.pauses.extend(p.stage, retryAfter(err))
+		delay := max(p.backoff(err, attempts), time.Until(c.pauses.until(p.stage)))
+		c.monitor.noteRetry(ctx, failure, 1, delay)
+		if !flow.Sleep(ctx, delay, c.halted) {
 			return failure
 		}
 	}
@@ -201,8 +184,9 @@ type sourceContact struct {
 	// cluster may not know the database yet.
 	grace time.Duration
 
+	established atomic.Bool
+
 	mu           sync.Mutex
-	established  bool
 	missingSince time.Time // zero unless the source has been missing since its last page
 }
 
@@ -212,18 +196,14 @@ func isSourceAbsent(err error) bool {
 
 // notePage records that the source has answered.
 func (c *sourceContact) notePage() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.established = true
-	c.missingSince = time.Time{}
+	c.renewGrace()
+	c.established.Store(true)
 }
 
 // noteCheckpoint records what a saved checkpoint says about earlier runs.
 func (c *sourceContact) noteCheckpoint(saved Checkpoint) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	if saved.Position != "" || saved.FromBeginning {
-		c.established = true
+		c.established.Store(true)
 	}
 }
 
@@ -236,17 +216,14 @@ func (c *sourceContact) renewGrace() {
 
 // isOutage reports whether err says that the source is absent, and should be retried.
 func (c *sourceContact) isOutage(err error) bool {
-	if !isSourceAbsent(err) {
-		return false
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.established {
+	if !isSourceAbsent(err) || !c.established.Load() {
 		return false
 	}
 	if c.startOver || errors.Is(err, ErrNotSource) {
 		return true
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if c.missingSince.IsZero() {
 		c.missingSince = time.Now()
 	}

@@ -18,15 +18,11 @@ const lastSaveTimeout = 5 * time.Second
 // A run is one call of Run or CatchUp, or the part of that call under one lease or with one
 // share of a source. It builds the pieces of the engine, and starts and stops them in order.
 type run struct {
-	cfg     *config
-	monitor *monitor
-
-	control   *runControl
-	retrier   *retrier
+	*runControl
 	lease     *leaseKeeper // nil if the run needs no lease
 	committer *committer
 	intake    *intake
-	unmatched *unmatchedRules
+	processor *processor
 	dlq       *dlqUpdater
 	replayer  *replayer
 	reader    *reader
@@ -35,34 +31,22 @@ type run struct {
 // newRun returns a run, and the context that its execute method must be given.
 func newRun(ctx context.Context, p *Pipeline, untilCaughtUp bool) (*run, context.Context) {
 	ctx, stop := context.WithCancel(ctx)
-	cfg := p.cfg
-	r := &run{cfg: cfg, monitor: p.monitor}
-	r.control = newRunControl(stop)
-	r.retrier = newRetrier(cfg.env.Job, r.monitor, r.control.halted)
-	if cfg.leaser != nil && !cfg.env.DryRun {
-		r.lease = &leaseKeeper{cfg: cfg, monitor: r.monitor, retrier: r.retrier, control: r.control, epochs: &p.epochs}
+	control := newRunControl(p.cfg, p.monitor, stop)
+	r := &run{runControl: control, intake: newIntake(p.cfg.env.MemoryBudget)}
+	if r.cfg.leaser != nil && !r.cfg.env.DryRun {
+		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs}
 	}
-	r.committer = newCommitter(cfg, r.monitor, r.retrier, &p.epochs)
-	r.intake = newIntake(cfg.memoryBudget)
-	r.unmatched = &unmatchedRules{cfg: cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
-	r.dlq = &dlqUpdater{
-		cfg: cfg, monitor: r.monitor, retrier: r.retrier, control: r.control, committer: r.committer,
-		checkMayWrite: r.checkMayWrite, changed: flow.NewSignal(),
-	}
-	r.replayer = &replayer{
-		cfg: cfg, retrier: r.retrier, control: r.control, committer: r.committer,
-		intake: r.intake, unmatched: r.unmatched, dlq: r.dlq,
-	}
-	r.reader = &reader{
-		cfg: cfg, monitor: r.monitor, retrier: r.retrier, committer: r.committer,
-		intake: r.intake, handOver: p.handOver, untilCaughtUp: untilCaughtUp,
-	}
+	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
+	r.processor = &processor{cfg: r.cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
+	r.dlq = &dlqUpdater{runControl: control, committer: r.committer, changed: flow.NewSignal()}
+	r.replayer = &replayer{runControl: control, committer: r.committer, intake: r.intake, processor: r.processor, dlq: r.dlq}
+	r.reader = &reader{runControl: control, committer: r.committer, intake: r.intake, handOver: p.handOver, untilCaughtUp: untilCaughtUp}
 	return r, ctx
 }
 
 // execute performs the run, and reports whether the feed was read to its end.
 func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
-	defer close(r.control.ended)
+	defer close(r.ended)
 	defer r.monitor.update(func(s *Status) { s.Epoch = 0 })
 	r.monitor.setPhase(StateStarting)
 	env := r.cfg.env
@@ -75,12 +59,11 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 		release := r.lease.keepRenewing(ctx)
 		defer release()
 	}
-	deadLetters, err := r.setUp(ctx)
-	if err != nil {
+	if err := r.setUp(ctx); err != nil {
 		return false, unlessStopped(ctx, err)
 	}
 	env.Resumed = r.committer.current().Position != ""
-	return r.moveChanges(ContextWithEnv(ctx, env), deadLetters)
+	return r.moveChanges(ContextWithEnv(ctx, env))
 }
 
 // unlessStopped returns err, or nil if ctx has ended.
@@ -91,35 +74,29 @@ func unlessStopped(ctx context.Context, err error) error {
 	return nil
 }
 
-// setUp starts the drivers, loads the checkpoint, points the reader at it, and counts the dead letters.
-func (r *run) setUp(ctx context.Context) (deadLetters int, err error) {
+// setUp starts the drivers, loads the checkpoint, counts the dead letters, and points the reader at the checkpoint.
+func (r *run) setUp(ctx context.Context) error {
 	cfg := r.cfg
 	for _, c := range cfg.components() {
 		if c.starter == nil || c.stage == StageDLQ && !cfg.usesDLQ() {
 			continue
 		}
 		start := func(ctx context.Context) error { return r.startComponent(ctx, c) }
-		if err := r.retrier.retry(ctx, cfg.policies[c.stage], start); err != nil {
-			return 0, err
+		if err := r.retry(ctx, cfg.policies[c.stage], start); err != nil {
+			return err
 		}
 	}
 	saved, err := r.committer.load(ctx, EnvFrom(ctx).Lease.Epoch)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	r.monitor.setSinkWarnings(ctx, slices.Concat(warningsOf(cfg.sink), saved.layoutWarnings(destinationOf(cfg.sink))))
 	isFirstLoad, err := r.checkFirstLoad(ctx, saved)
-	if err != nil {
-		return 0, err
+	if err == nil && cfg.usesDLQ() {
+		err = r.retry(ctx, cfg.policies[StageDLQ], r.dlq.count)
 	}
-	if cfg.usesDLQ() {
-		err = r.retrier.retry(ctx, cfg.policies[StageDLQ], func(ctx context.Context) (err error) {
-			deadLetters, err = r.dlq.count(ctx)
-			return err
-		})
-	}
-	r.reader.prepare(isFirstLoad && deadLetters == 0) // Replays deliver documents ahead of the feed.
-	return deadLetters, err
+	r.reader.prepare(isFirstLoad && !r.dlq.hasEntries.Load()) // Replays deliver documents ahead of the feed.
+	return err
 }
 
 // startComponent starts one component. A component that asks the source, as the attachment
@@ -146,7 +123,7 @@ func (r *run) checkFirstLoad(ctx context.Context, saved Checkpoint) (isFirst boo
 	case cfg.env.DryRun:
 		return true, nil
 	}
-	err = r.retrier.retry(ctx, cfg.policies[StageSink], func(ctx context.Context) (err error) {
+	err = r.retry(ctx, cfg.policies[StageSink], func(ctx context.Context) (err error) {
 		isFirst, err = isEmpty(ctx, cfg.sink)
 		if errors.Is(err, errors.ErrUnsupported) {
 			isFirst = saved == Checkpoint{} && cfg.hasCheckpointStore()
@@ -160,9 +137,9 @@ func (r *run) checkFirstLoad(ctx context.Context, saved Checkpoint) (isFirst boo
 // moveChanges works until the run stops, and reports whether the feed was read to its end.
 // Stopping has three phases, each with a longer-lived context: reading ends at once,
 // delivery after the drain, and saving a little later.
-func (r *run) moveChanges(reading context.Context, deadLetters int) (isComplete bool, err error) {
+func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) {
 	cfg := r.cfg
-	delivering, stopDelivering := flow.WithGrace(reading, cfg.drainTimeout, r.control.drainSkipped)
+	delivering, stopDelivering := flow.WithGrace(reading, cfg.drainTimeout, r.drainSkipped)
 	defer stopDelivering()
 	saving, stopSaving := flow.WithGrace(delivering, lastSaveTimeout, nil)
 	defer stopSaving()
@@ -170,7 +147,7 @@ func (r *run) moveChanges(reading context.Context, deadLetters int) (isComplete 
 	var producers, background sync.WaitGroup
 	producers.Go(func() { isComplete = r.produce(reading, r.reader.read) })
 	// Another process may make dead letters for this share until it has handed the share over.
-	mayHaveDeadLetters := deadLetters > 0 || cfg.shared != nil && cfg.usesDLQ()
+	mayHaveDeadLetters := r.dlq.hasEntries.Load() || cfg.shared != nil && cfg.usesDLQ()
 	hasReplayed := true
 	if mayHaveDeadLetters && !cfg.dlqOptions.NoReplayAtStart {
 		producers.Go(func() { hasReplayed = r.produce(reading, r.replayer.replayAtStart) })
@@ -183,7 +160,7 @@ func (r *run) moveChanges(reading context.Context, deadLetters int) (isComplete 
 	var saveErr error
 	background.Go(func() {
 		if saveErr = r.committer.keepSaving(saving, schedulerDone); saveErr != nil {
-			r.control.halt(saveErr)
+			r.halt(saveErr)
 		}
 	})
 	if cfg.usesDLQ() {
@@ -200,8 +177,8 @@ func (r *run) moveChanges(reading context.Context, deadLetters int) (isComplete 
 
 	isComplete = isComplete && hasReplayed && !s.hasCanceledReplays
 	switch {
-	case r.control.failure != nil:
-		err = r.control.failure
+	case r.failure != nil:
+		err = r.failure
 	case s.pending > 0:
 		err = r.drainTimeoutError(s.pending, s.oldestFailure())
 	case isComplete:
@@ -214,23 +191,11 @@ func (r *run) moveChanges(reading context.Context, deadLetters int) (isComplete 
 }
 
 func (r *run) newScheduler() *scheduler {
-	cfg := r.cfg
-	processor := &processor{cfg: cfg, unmatched: r.unmatched}
-	writer := &sinkWriter{cfg: cfg, monitor: r.monitor, retrier: r.retrier, committer: r.committer, checkMayWrite: r.checkMayWrite}
-	steps := newSteps(cfg, r.retrier.pauses, r.intake.budget.outputLimit, [stepCount]stepWork{
-		stepReread:      eachItem(r.replayer.reread),
-		stepTransform:   eachItem(processor.transform),
-		stepAttachments: eachItem(processor.handleAttachments),
-		stepSink:        writer.writeTask,
-		stepWriteBack:   eachItem(func(ctx context.Context, it *item) error { return it.writeBack(ctx) }),
-		stepAfterWrite:  eachItem(func(ctx context.Context, it *item) error { return cfg.afterWrite(ctx, *it.change) }),
-		stepUpdateDLQ:   r.dlq.update,
-	})
-	deferred := &deferredDocs{}
+	steps := r.newSteps()
 	return &scheduler{
-		cfg: cfg, monitor: r.monitor, control: r.control, committer: r.committer, intake: r.intake, unmatched: r.unmatched,
-		steps: steps, deferred: deferred, results: make(chan *task, 64), docs: map[DocKey]*docQueue{},
-		failures: &failureHandler{job: cfg.env.Job, monitor: r.monitor, control: r.control, dlq: r.dlq, steps: steps, deferred: deferred},
+		runControl: r.runControl, committer: r.committer, intake: r.intake, processor: r.processor,
+		failures: &failureHandler{runControl: r.runControl, dlq: r.dlq, steps: steps},
+		steps:    steps, results: make(chan *task, 64), docs: map[DocKey]*docQueue{},
 	}
 }
 
@@ -239,19 +204,24 @@ func (r *run) newScheduler() *scheduler {
 func (r *run) produce(ctx context.Context, producer func(context.Context) error) bool {
 	err := producer(ctx)
 	if err != nil && ctx.Err() == nil {
-		r.control.fail(err)
+		r.fail(err)
 	}
 	return err == nil
 }
 
-// checkMayWrite returns an error if another process may have taken over the job. It protects
-// a process that has just woken from a freeze, and whose timers have yet to fire.
-func (r *run) checkMayWrite() error {
-	if r.lease != nil && r.lease.timeLeft() <= 0 {
-		return fmt.Errorf("the lease has run out: %w", ErrFenced)
+// awaitDocuments returns once the changes of the documents that the run has read are done, or the run is over.
+func (r *run) awaitDocuments(ctx context.Context, docs []Change) error {
+	if !flow.IsClosed(r.intake.sourceAnswered) {
+		return nil // The run has read nothing, and may wait long for its lease.
 	}
-	if r.cfg.shareChecker != nil {
-		return Transient(r.cfg.shareChecker.CheckShare())
+	ctx, cancel := r.untilEnded(ctx)
+	defer cancel(nil)
+	w := &wait{}
+	for _, doc := range docs {
+		w.keys = append(w.keys, doc.Key())
+	}
+	if err := r.intake.await(ctx, w); !flow.IsClosed(r.ended) {
+		return err
 	}
 	return nil
 }
@@ -260,7 +230,7 @@ func (r *run) checkMayWrite() error {
 // them up, or nil if none had failed.
 func (r *run) drainTimeoutError(undelivered int, cause error) error {
 	waited := r.cfg.drainTimeout
-	if flow.IsClosed(r.control.drainSkipped) {
+	if flow.IsClosed(r.drainSkipped) {
 		waited = 0
 	}
 	err := fmt.Errorf("%w after %v, with %d changes left for the next run", ErrDrainTimeout, waited, undelivered)
@@ -270,8 +240,15 @@ func (r *run) drainTimeoutError(undelivered int, cause error) error {
 	return r.cfg.jobError(err)
 }
 
-// A runControl has the ways to end a run. It is safe for concurrent use.
+// A runControl is what all the pieces of a run share: the settings, the monitor, retrying,
+// and the ways to end the run. It is safe for concurrent use.
 type runControl struct {
+	cfg     *config
+	monitor *monitor
+	pauses  stagePauses
+	// leaseEnd is when the run must stop writing unless its lease is renewed. It is nil without a lease.
+	leaseEnd atomic.Pointer[time.Time]
+
 	stop         context.CancelFunc // ends reading, after which the run drains
 	halted       chan struct{}      // closed when no further work may begin
 	drainSkipped chan struct{}      // closed by skipDrain
@@ -282,8 +259,34 @@ type runControl struct {
 	failOnce, haltOnce, skipDrainOnce sync.Once
 }
 
-func newRunControl(stop context.CancelFunc) *runControl {
-	return &runControl{stop: stop, halted: make(chan struct{}), drainSkipped: make(chan struct{}), ended: make(chan struct{})}
+func newRunControl(cfg *config, m *monitor, stop context.CancelFunc) *runControl {
+	return &runControl{
+		cfg: cfg, monitor: m, pauses: stagePauses{ends: map[Stage]time.Time{}},
+		stop: stop, halted: make(chan struct{}), drainSkipped: make(chan struct{}), ended: make(chan struct{}),
+	}
+}
+
+// untilEnded returns a context that also ends with the run, for the cause [ErrNotRunning].
+func (c *runControl) untilEnded(ctx context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		if flow.Await(ctx, c.ended) == nil {
+			cancel(ErrNotRunning)
+		}
+	}()
+	return ctx, cancel
+}
+
+// checkMayWrite returns an error if another process may have taken over the job. It protects
+// a process that has just woken from a freeze, and whose timers have yet to fire.
+func (c *runControl) checkMayWrite() error {
+	if end := c.leaseEnd.Load(); end != nil && time.Until(*end) <= 0 {
+		return fmt.Errorf("the lease has run out: %w", ErrFenced)
+	}
+	if c.cfg.shareChecker != nil {
+		return Transient(c.cfg.shareChecker.CheckShare())
+	}
+	return nil
 }
 
 // restart stops the run, and asks the pipeline to follow it with another.

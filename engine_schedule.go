@@ -23,25 +23,21 @@ var errEndedGoroutine = errors.New("the call ended its goroutine")
 // Replay requests have a ledger of their own, and only a few pages of them are admitted at a
 // time, so that a long DLQ delays neither the feed, nor the checkpoint, nor a stop.
 type scheduler struct {
-	cfg       *config
-	monitor   *monitor
-	control   *runControl
+	*runControl
 	committer *committer
 	intake    *intake
-	unmatched *unmatchedRules
+	processor *processor
 	failures  *failureHandler
 
 	steps        stepList
 	results      chan *task
 	runningTasks int
 
-	feedPages     ledger
-	replayPages   ledger
-	unstarted     []*item // in sequential mode, the items that wait for their turn
-	docs          map[DocKey]*docQueue
-	deferred      *deferredDocs
-	idleWaits     []chan struct{}
-	documentWaits []*documentWait
+	feedPages   ledger
+	replayPages ledger
+	unstarted   []*item // in sequential mode, the items that wait for their turn
+	docs        map[DocKey]*docQueue
+	waits       []*wait
 
 	lastOrdinal        uint64
 	pending            int  // the number of unfinished items
@@ -58,7 +54,7 @@ type scheduler struct {
 func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan struct{}) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	halted, aborted := s.control.halted, ctx.Done()
+	halted, aborted := s.halted, ctx.Done()
 	for {
 		if s.isStopping {
 			s.cancelReplays()
@@ -94,10 +90,8 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 			for range len(s.results) {
 				s.finishTask(ctx, <-s.results)
 			}
-		case done := <-s.intake.idleWaits:
-			s.idleWaits = append(s.idleWaits, done)
-		case wait := <-s.intake.documentWaits:
-			s.documentWaits = append(s.documentWaits, wait)
+		case w := <-s.intake.waits:
+			s.waits = append(s.waits, w)
 		case <-producersDone:
 			producersDone = nil
 			s.isFlushing = true
@@ -120,13 +114,13 @@ func (s *scheduler) isIdle() bool { return s.feedPages.isEmpty() && s.replayPage
 
 // isHalted reports whether no more tasks may start.
 func (s *scheduler) isHalted(ctx context.Context) bool {
-	return flow.IsClosed(s.control.halted) || ctx.Err() != nil
+	return flow.IsClosed(s.halted) || ctx.Err() != nil
 }
 
 // startWork starts all the work that can start. It returns when there may be more, or the
 // zero time if only an event can bring more.
 func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.Time) {
-	for d := s.deferred.takeDue(now); d != nil; d = s.deferred.takeDue(now) {
+	for d := s.failures.takeDue(now); d != nil; d = s.failures.takeDue(now) {
 		s.resume(d)
 	}
 	for len(s.unstarted) > 0 && len(s.docs) == 0 {
@@ -135,16 +129,14 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 		s.unstarted = s.unstarted[1:]
 		s.addToDocument(it)
 	}
-	for _, d := range s.deferred.unpark(&s.feedPages, &s.replayPages) {
+	for _, d := range s.failures.unpark(&s.feedPages, &s.replayPages) {
 		d.parkedFor = nil
 		s.resume(d)
 	}
 
 	// Later steps go first, since finishing changes is what frees memory.
 	for _, st := range slices.Backward(s.steps) {
-		if st.largeQueue != nil {
-			wakeAt = earliest(wakeAt, s.startTasks(ctx, st, st.largeQueue, now))
-		}
+		wakeAt = earliest(wakeAt, s.startTasks(ctx, st, &st.largeQueue, now))
 		wakeAt = earliest(wakeAt, s.startTasks(ctx, st, &st.queue, now))
 	}
 	// Compacting is worth its copies only when the budget is all that stands in the way of more work.
@@ -153,8 +145,8 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 		s.replayPages.compact(s.intake.budget)
 	}
 	s.releaseWaits()
-	if len(s.deferred.retrying) > 0 {
-		wakeAt = earliest(wakeAt, s.deferred.retrying[0].retryAt)
+	if len(s.failures.retrying) > 0 {
+		wakeAt = earliest(wakeAt, s.failures.retrying[0].retryAt)
 	}
 	if !s.feedPages.isEmpty() {
 		s.warnIfStalled(ctx, now)
@@ -187,7 +179,8 @@ func (s *scheduler) admitFeedPage(p *page) {
 // hasRoomForReplays reports whether the scheduler takes another page of replay requests.
 // It takes enough to fill one batch while another is being written.
 func (s *scheduler) hasRoomForReplays() bool {
-	return s.pendingReplays < 2*max(s.cfg.limits.MaxChanges, replayPageSize) && len(s.idleWaits) == 0
+	mustBecomeIdle := slices.ContainsFunc(s.waits, func(w *wait) bool { return w.untilIdle })
+	return s.pendingReplays < 2*max(s.cfg.limits.MaxChanges, replayPageSize) && !mustBecomeIdle
 }
 
 func (s *scheduler) admitReplayPage(p *page) {
@@ -204,7 +197,7 @@ func (s *scheduler) admitItems(p *page) {
 		it.ordinal = s.lastOrdinal
 		switch {
 		case it.isReplay(), it.sourceErr != nil: // Only these need the first step.
-		case s.unmatched.isNeedlessRemoval(it):
+		case s.processor.isNeedlessRemoval(it):
 			s.steps.skip(it)
 		default:
 			s.steps.accept(it)
@@ -230,7 +223,7 @@ func (s *scheduler) addToDocument(it *item) {
 	it.doc = d
 	d.waiting = append(d.waiting, it)
 	if d.parkedFor != nil {
-		s.deferred.mayUnpark = true
+		s.failures.mayUnpark = true
 	}
 	if d.queue != nil && d.step == it.step && d.step != stepUpdateDLQ {
 		d.queue.activateWaiting(d, s.cfg.limits)
@@ -263,7 +256,7 @@ func (s *scheduler) resume(d *docQueue) {
 // a time, it returns that time.
 func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now time.Time) time.Time {
 	for !q.isEmpty() && q.running < q.limits.Concurrency && !s.mustWaitForMemory(st) {
-		for _, until := range [...]time.Time{st.pause.until(), st.outageUntil} {
+		for _, until := range [...]time.Time{s.pauses.until(st.policy.stage), st.outageUntil} {
 			if until.After(now) {
 				return until
 			}
@@ -287,14 +280,13 @@ func (s *scheduler) mustWaitForMemory(st *step) bool {
 	if !st.isOutputFull() {
 		return false
 	}
-	return s.runningTasks > 0 || len(s.deferred.retrying) > 0 || slices.ContainsFunc(s.steps[st.id+1:], (*step).hasQueuedDocs)
+	return s.runningTasks > 0 || len(s.failures.retrying) > 0 || slices.ContainsFunc(s.steps[st.id+1:], (*step).hasQueuedDocs)
 }
 
 // mustFlush reports whether waiting would not fill a batch, or would hold up something else.
 func (s *scheduler) mustFlush() bool {
 	_, isFull := s.intake.budget.usage()
-	hasWaiters := len(s.idleWaits) > 0 || len(s.documentWaits) > 0
-	return isFull || s.isFlushing || hasWaiters || slices.ContainsFunc(s.steps, (*step).isOutputFull)
+	return isFull || s.isFlushing || len(s.waits) > 0 || slices.ContainsFunc(s.steps, (*step).isOutputFull)
 }
 
 // runTask is the only method that runs outside the scheduler's goroutine.
@@ -303,7 +295,7 @@ func (s *scheduler) runTask(t *task) {
 	hasReturned := false
 	defer func() {
 		if !hasReturned {
-			s.control.halt(&Error{Job: s.cfg.env.Job, Stage: stage, Err: Fatal(errEndedGoroutine)})
+			s.halt(&Error{Job: s.cfg.env.Job, Stage: stage, Err: Fatal(errEndedGoroutine)})
 		}
 		s.results <- t
 	}()
@@ -332,7 +324,8 @@ func (s *scheduler) applyResults(ctx context.Context, t *task, d *docQueue, retr
 	isFinished := false
 	for _, it := range d.active {
 		s.steps.chargeOutput(it, it.outputBytes)
-		wasTried, err := it.takeResult()
+		wasTried, err := it.wasTried, it.err
+		it.wasTried, it.err = false, nil
 
 		// Behind a change that must be repeated, later changes are repeated too,
 		// even if they succeeded, or the document would end at the older state.
@@ -371,7 +364,7 @@ func (s *scheduler) finishDocument(d *docQueue) {
 	for _, it := range d.active {
 		s.finishItem(it, isDeadLettered)
 	}
-	s.deferred.mayUnpark = true
+	s.failures.mayUnpark = true
 	if len(d.waiting) == 0 {
 		delete(s.docs, d.key)
 		return
@@ -464,11 +457,9 @@ func (s *scheduler) cancelReplays() {
 	})
 	for _, st := range s.steps {
 		st.queue.remove((*docQueue).isIdleReplay)
-		if st.largeQueue != nil {
-			st.largeQueue.remove((*docQueue).isIdleReplay)
-		}
+		st.largeQueue.remove((*docQueue).isIdleReplay)
 	}
-	s.deferred.remove((*docQueue).isIdleReplay)
+	s.failures.remove((*docQueue).isIdleReplay)
 	for key, d := range s.docs {
 		if d.isIdleReplay() {
 			delete(s.docs, key)
@@ -480,26 +471,19 @@ func (s *scheduler) cancelReplays() {
 	}
 }
 
-// releaseWaits ends the waits that are over. A documentWait is over once each of its
-// documents has had no unfinished change at some moment.
+// releaseWaits ends the waits that are over.
 func (s *scheduler) releaseWaits() {
 	isFinished := func(key DocKey) bool {
 		return s.docs[key] == nil && !slices.ContainsFunc(s.unstarted, func(it *item) bool { return it.change.Key() == key })
 	}
-	s.documentWaits = slices.DeleteFunc(s.documentWaits, func(wait *documentWait) bool {
-		wait.keys = slices.DeleteFunc(wait.keys, isFinished)
-		if len(wait.keys) > 0 {
+	s.waits = slices.DeleteFunc(s.waits, func(w *wait) bool {
+		w.keys = slices.DeleteFunc(w.keys, isFinished)
+		if len(w.keys) > 0 || w.untilIdle && !s.isIdle() {
 			return false
 		}
-		close(wait.done)
+		close(w.done)
 		return true
 	})
-	if s.isIdle() {
-		for _, done := range s.idleWaits {
-			close(done)
-		}
-		s.idleWaits = nil
-	}
 }
 
 func (s *scheduler) postponeStallWarning() {

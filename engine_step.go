@@ -19,7 +19,6 @@ const (
 	stepWriteBack
 	stepAfterWrite
 	stepUpdateDLQ
-	stepCount
 )
 
 // A step is a queue of documents and the work to do on them.
@@ -28,16 +27,15 @@ type step struct {
 	policy stagePolicy
 	work   stepWork // nil if the pipeline does not have this step
 	queue  stepQueue
-	// largeQueue, unless it is nil, takes the documents with large attachments, so that
+	// In the attachments step, largeQueue takes the documents with large attachments, so that
 	// they cannot use up the concurrency of the others.
-	largeQueue *stepQueue
+	largeQueue stepQueue
 	output     outputBudget
 	span       *sharedSpan // nil while no task is running
 
 	rejections    rejectionStreak
-	failureStreak int         // tasks in a row whose first attempt failed transiently
-	outageUntil   time.Time   // the end of the pause that a long failureStreak causes
-	pause         *stagePause // shared by everything that works for the step's stage
+	failureStreak int       // tasks in a row whose first attempt failed transiently
+	outageUntil   time.Time // the end of the pause that a long failureStreak causes
 }
 
 // A stepWork calls setResult on the items of the task that it attempts.
@@ -58,8 +56,8 @@ func eachItem(call func(context.Context, *item) error) stepWork {
 }
 
 func (st *step) queueFor(d *docQueue) *stepQueue {
-	if st.largeQueue != nil && slices.ContainsFunc(d.active, (*item).hasLargeAttachments) {
-		return st.largeQueue
+	if st.id == stepAttachments && slices.ContainsFunc(d.active, (*item).hasLargeAttachments) {
+		return &st.largeQueue
 	}
 	return &st.queue
 }
@@ -94,33 +92,35 @@ func (t *task) items() iter.Seq[*item] {
 // A stepList has all the steps, by id, and moves items from each to the next.
 type stepList []*step
 
-// newSteps gives their work to the steps that the pipeline has, and divides outputLimit
-// among those that produce bodies.
-func newSteps(cfg *config, pauses map[Stage]*stagePause, outputLimit int, work [stepCount]stepWork) stepList {
-	var steps stepList
-	add := func(id stepID, stage Stage, isPresent bool, limits Limits) {
-		st := &step{id: id, policy: cfg.policies[stage], queue: stepQueue{limits: limits}, pause: pauses[stage]}
+// newSteps gives their work to the steps that the pipeline has, and divides the budget for
+// output among those that produce bodies.
+func (r *run) newSteps() (steps stepList) {
+	cfg := r.cfg
+	add := func(id stepID, stage Stage, isPresent bool, limits Limits, work stepWork) {
+		st := &step{id: id, policy: cfg.policies[stage], queue: stepQueue{limits: limits}, largeQueue: stepQueue{limits: limits}}
 		if isPresent {
-			st.work = work[id]
+			st.work = work
 		}
 		steps = append(steps, st)
 	}
+	writer := &sinkWriter{runControl: r.runControl, committer: r.committer}
+	writeBack := func(ctx context.Context, it *item) error { return it.writeBack(ctx) }
+	afterWrite := func(ctx context.Context, it *item) error { return cfg.afterWrite(ctx, *it.change) }
 	oneAtATime := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cfg.concurrency}
 	writes := !cfg.env.DryRun
-	add(stepReread, StageSource, true, oneAtATime)
-	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime)
-	add(stepAttachments, StageAttachments, cfg.hasStage(StageAttachments), oneAtATime)
-	add(stepSink, StageSink, writes, cfg.limits)
-	add(stepWriteBack, StageAttachments, writes, oneAtATime)
-	add(stepAfterWrite, StageAfterWrite, writes && cfg.hasStage(StageAfterWrite), oneAtATime)
-	add(stepUpdateDLQ, StageDLQ, cfg.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2})
-	steps[stepAttachments].largeQueue = &stepQueue{limits: oneAtATime}
+	add(stepReread, StageSource, true, oneAtATime, eachItem(r.replayer.reread))
+	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime, eachItem(r.processor.transform))
+	add(stepAttachments, StageAttachments, cfg.hasStage(StageAttachments), oneAtATime, eachItem(r.processor.handleAttachments))
+	add(stepSink, StageSink, writes, cfg.limits, writer.writeTask)
+	add(stepWriteBack, StageAttachments, writes, oneAtATime, eachItem(writeBack))
+	add(stepAfterWrite, StageAfterWrite, writes && cfg.hasStage(StageAfterWrite), oneAtATime, eachItem(afterWrite))
+	add(stepUpdateDLQ, StageDLQ, cfg.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2}, r.dlq.update)
 
 	producers := slices.DeleteFunc(slices.Clone(steps[:stepSink]), func(st *step) bool {
 		return st.work == nil || st.id == stepReread && !cfg.usesDLQ()
 	})
 	for _, st := range producers {
-		st.output.limit = max(outputLimit/len(producers), 1)
+		st.output.limit = max(r.intake.budget.outputLimit/len(producers), 1)
 	}
 	return steps
 }

@@ -10,10 +10,11 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
-// A processor does the work of the transform and attachments steps.
+// A processor does the work of the transform and attachments steps. It also decides whether
+// a document that a filter does not select is removed from the sink.
 type processor struct {
-	cfg       *config
-	unmatched *unmatchedRules
+	cfg               *config
+	sharesDestination flow.SharingCheck // nil unless the caller knows of other jobs
 }
 
 func (p *processor) transform(ctx context.Context, it *item) error {
@@ -22,7 +23,7 @@ func (p *processor) transform(ctx context.Context, it *item) error {
 	if delivered := it.page.history.delivered; delivered != nil && !hasStoppedMatching && !it.change.Unmatched {
 		delivered.Add(it.change.Origin, it.change.ID) // Also after a failure, since a replay may deliver the document.
 	}
-	if hasStoppedMatching && p.unmatched.needsRemoval(it) {
+	if hasStoppedMatching && p.needsRemoval(it) {
 		// The removal passes every step, as if the source had sent it.
 		removal := removalOf(*it.change)
 		removal.Unmatched = true
@@ -126,33 +127,27 @@ type pageHistory struct {
 	isLive bool
 }
 
-// unmatchedRules decide whether a document that a filter does not select is removed from the sink.
-type unmatchedRules struct {
-	cfg               *config
-	sharesDestination flow.SharingCheck // nil unless the caller knows of other jobs
-}
-
 // needsRemoval reports whether the sink must get a Remove for a document that a transformer did not select.
-func (u *unmatchedRules) needsRemoval(it *item) bool {
+func (p *processor) needsRemoval(it *item) bool {
 	history := it.page.history
 	mayBeInSink := !history.isLive || !it.source.IsNew
 	if history.delivered != nil {
 		mayBeInSink = history.delivered.MayContain(it.change.Origin, it.change.ID)
 	}
-	return u.cfg.removesUnmatched && mayBeInSink && !u.keepsForOtherJobs()
+	return p.cfg.removesUnmatched && mayBeInSink && !p.keepsForOtherJobs()
 }
 
 // isNeedlessRemoval reports whether the source has sent the removal of an unmatched
 // document that the sink does not want, or cannot have.
-func (u *unmatchedRules) isNeedlessRemoval(it *item) bool {
+func (p *processor) isNeedlessRemoval(it *item) bool {
 	if !it.change.Unmatched {
 		return false
 	}
 	wasNeverStored := it.page.history.isLive && it.change.IsNew
-	return !u.cfg.removesUnmatched || wasNeverStored || u.keepsForOtherJobs()
+	return !p.cfg.removesUnmatched || wasNeverStored || p.keepsForOtherJobs()
 }
 
 // keepsForOtherJobs reports whether unmatched documents stay, because another job may have stored them.
-func (u *unmatchedRules) keepsForOtherJobs() bool {
-	return u.cfg.env.Unmatched != RemoveUnmatched && u.sharesDestination != nil && u.sharesDestination()
+func (p *processor) keepsForOtherJobs() bool {
+	return p.cfg.env.Unmatched != RemoveUnmatched && p.sharesDestination != nil && p.sharesDestination()
 }

@@ -11,12 +11,9 @@ import (
 
 // A sinkWriter does the work of the sink step.
 type sinkWriter struct {
-	cfg           *config
-	monitor       *monitor
-	retrier       *retrier
-	committer     *committer
-	checkMayWrite func() error
-	batchNumber   atomic.Int64
+	*runControl
+	committer   *committer
+	batchNumber atomic.Int64
 }
 
 // writeTask stores the task's items as one batch. If the sink rejects that as a whole, it
@@ -59,7 +56,7 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 
 	policy := w.cfg.policies[StageSink]
 	var failed map[int]error
-	err := w.retrier.retry(ctx, policy, func(ctx context.Context) (err error) {
+	err := w.retry(ctx, policy, func(ctx context.Context) (err error) {
 		failed, err = w.writeOnce(ctx, batch)
 		return err
 	})

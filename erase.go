@@ -73,7 +73,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	env.SourceInstance = p.sourceInstance(ContextWithEnv(ctx, env))
 	ctx = ContextWithEnv(ctx, env)
 	if r := p.currentRun(); r != nil {
-		if err := r.intake.awaitDocuments(ctx, docs, r.control.ended); err != nil {
+		if err := r.awaitDocuments(ctx, docs); err != nil {
 			return Erasure{}, p.cfg.jobError(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
 		}
 	}
@@ -130,12 +130,7 @@ func (p *Pipeline) documentsToErase(keys []DocKey) ([]Change, error) {
 	case len(keys) == 0 || len(keys) > maxErasedAtOnce:
 		return nil, fmt.Errorf("erasing takes from 1 to %d documents at once, not %d", maxErasedAtOnce, len(keys))
 	}
-	var ownOrigin string
-	var ownKeyspace Keyspace
-	if source, ok := optional.As[SingleOrigin](p.cfg.source); ok {
-		ownOrigin, ownKeyspace = source.Origin()
-	}
-
+	ownOrigin := p.cfg.env.Origin
 	var docs []Change
 	seen := map[DocKey]bool{}
 	for _, key := range keys {
@@ -144,7 +139,7 @@ func (p *Pipeline) documentsToErase(keys []DocKey) ([]Change, error) {
 			if key.Origin != "" && key.Origin != ownOrigin {
 				return nil, fmt.Errorf("the document %.200q has the origin %.200q, but the source's is %q", key.ID, key.Origin, ownOrigin)
 			}
-			doc.Origin, doc.Keyspace = ownOrigin, ownKeyspace
+			doc.Origin, doc.Keyspace = ownOrigin, p.cfg.keyspace
 		}
 		if doc.Origin == "" && p.cfg.shared != nil {
 			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)

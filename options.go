@@ -143,7 +143,7 @@ func WithSequential() Option {
 // pipeline may hold. Reading ahead may use three quarters, and pauses there;
 // the rest is for the bodies that stages produce. The default is 32 MiB.
 func WithMemoryBudget(bytes int) Option {
-	return func(c *config) { c.memoryBudget = bytes }
+	return func(c *config) { c.env.MemoryBudget = bytes }
 }
 
 // WithDrainTimeout sets how long a run whose context has ended may go on

@@ -63,10 +63,10 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 	noteEnd := p.monitor.noteStart(ctx)
 	for {
 		isComplete, err := r.execute(runCtx)
-		r.control.stop()
+		r.stop()
 		isFenced := r.lease != nil && r.lease.held.Epoch != 0 && errors.Is(err, ErrFenced)
 		isStoreRestarted := errors.Is(err, errStoreRestarted)
-		needsAnotherRun := isFenced || isStoreRestarted || r.control.mustRestart.Load()
+		needsAnotherRun := isFenced || isStoreRestarted || r.mustRestart.Load()
 		if isComplete && err == nil || ctx.Err() != nil || !needsAnotherRun {
 			r.reader.closeFeed(context.WithoutCancel(ctx))
 			if err == nil || ClassOf(err) != ClassTransient { // A caller that retries goes on with the same grace period.
@@ -114,10 +114,10 @@ func (p *Pipeline) currentRun() *run {
 // handOver serves [OpenRequest.HandOver].
 func (p *Pipeline) handOver(grace time.Duration) {
 	if r := p.currentRun(); r != nil {
-		r.control.restart()
-		flow.Sleep(context.Background(), grace, r.control.ended)
-		r.control.skipDrain()
-		<-r.control.ended
+		r.restart()
+		flow.Sleep(context.Background(), grace, r.ended)
+		r.skipDrain()
+		<-r.ended
 	}
 }
 
@@ -125,7 +125,7 @@ func (p *Pipeline) handOver(grace time.Duration) {
 // as its context has ended, instead of draining. The next run delivers those changes.
 func (p *Pipeline) SkipDrain() {
 	if r := p.currentRun(); r != nil {
-		r.control.skipDrain()
+		r.skipDrain()
 	}
 }
 
