@@ -3,6 +3,7 @@ package couchflow
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strconv"
 	"unicode/utf8"
 )
@@ -76,17 +77,14 @@ const (
 	Remove
 )
 
+var opNames = []string{Upsert: "upsert", Delete: "delete", Remove: "remove"}
+
 // String returns "upsert", "delete" or "remove".
 func (o Op) String() string {
-	switch o {
-	case Upsert:
-		return "upsert"
-	case Delete:
-		return "delete"
-	case Remove:
-		return "remove"
+	if o > Remove {
+		return "Op(" + strconv.Itoa(int(o)) + ")"
 	}
-	return "Op(" + strconv.Itoa(int(o)) + ")"
+	return opNames[o]
 }
 
 // MarshalText returns the same text as String.
@@ -94,13 +92,12 @@ func (o Op) MarshalText() ([]byte, error) { return []byte(o.String()), nil }
 
 // UnmarshalText accepts only "upsert", "delete" and "remove".
 func (o *Op) UnmarshalText(text []byte) error {
-	for op := Upsert; op <= Remove; op++ {
-		if op.String() == string(text) {
-			*o = op
-			return nil
-		}
+	index := slices.Index(opNames, string(text))
+	if index < 0 {
+		return fmt.Errorf("the op %.40q is unknown", text)
 	}
-	return fmt.Errorf("the op %.40q is unknown", text)
+	*o = Op(index)
+	return nil
 }
 
 // A Keyspace is a database, or one collection in it.

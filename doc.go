@@ -27,6 +27,9 @@
 //
 // # A tour of the source
 //
+// Each of the six interfaces has a file of its own: source.go, transformer.go, attachments.go,
+// sink.go, checkpoint.go and dlq.go. pipeline.go and options.go put them together.
+//
 // The files named engine_*.go export nothing. A change passes through these, in order:
 //
 //	engine_read.go       reads pages from the source, and submits them to the scheduler
@@ -35,7 +38,7 @@
 //	engine_step.go       lists the steps, whose work is in the next three files
 //	engine_transform.go  calls the transformers and the attachment handler
 //	engine_write.go      writes to the sink, and bisects a rejected batch
-//	engine_dlq.go        stores and deletes dead letters
+//	engine_dlq.go        stores, deletes and replays dead letters
 //	engine_commit.go     tracks the unfinished pages, and moves the checkpoint
 //
 // The rest support them:
@@ -43,9 +46,7 @@
 //	engine_config.go     validates the options, and fills in defaults
 //	engine_run.go        builds the pieces of one run, and starts and stops them
 //	engine_lease.go      acquires and renews the job's lease
-//	engine_retry.go      applies a Policy, and retries work that is about no single document
-//	engine_failure.go    retries, dead-letters or skips a single document
-//	engine_replay.go     delivers dead letters again
+//	engine_failure.go    applies a Policy: retries, dead-letters, skips or halts
 //	engine_memory.go     enforces the memory budget
 //	engine_monitor.go    turns events into status, metrics, logs and traces
 package couchflow

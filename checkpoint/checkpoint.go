@@ -19,6 +19,7 @@ const formatVersion = 1
 
 // A record is a checkpoint as it is stored.
 type record struct {
+	Rev                 string    `json:"_rev,omitempty"` // only in a _local document
 	Version             int       `json:"version"`
 	Job                 string    `json:"job_id"`
 	Position            *string   `json:"position"` // a pointer, to tell an empty position from a missing one
@@ -35,23 +36,37 @@ type record struct {
 	SavedAt             time.Time `json:"saved_at"`
 }
 
-func newRecord(c couchflow.Checkpoint) (record, error) {
-	if !utf8.ValidString(c.Position) || !utf8.ValidString(c.Fingerprint) {
-		return record{}, couchflow.Fatal(errors.New("the position or its fingerprint is not UTF-8 text, so it could not be stored unchanged"))
+// read decodes the stored record of a job into r.
+func (r *record) read(job string, data []byte) error {
+	if err := wire.DecodeRecord(data, formatVersion, r); err != nil {
+		return err
 	}
-	return record{
-		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
-		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance, DestinationLayout: c.Destination.Layout,
-		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
-	}, nil
+	if r.Job != job || r.Position == nil {
+		return wire.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
+	}
+	return nil
 }
 
-func encode(c couchflow.Checkpoint) ([]byte, error) {
-	r, err := newRecord(c)
-	if err != nil {
-		return nil, err
+// encode returns the record of c, which is to replace stored unless that is nil. It fails if
+// stored cannot be read, and with [couchflow.ErrFenced] if a later run than c's saved it.
+func encode(c couchflow.Checkpoint, stored []byte) ([]byte, error) {
+	var old record
+	if stored != nil {
+		if err := old.read(c.Job, stored); err != nil {
+			return nil, err
+		}
+		if old.Epoch > c.Epoch {
+			return nil, couchflow.ErrFenced
+		}
 	}
-	return wire.EncodeRecord(r)
+	if !utf8.ValidString(c.Position) || !utf8.ValidString(c.Fingerprint) {
+		return nil, couchflow.Fatal(errors.New("the position or its fingerprint is not UTF-8 text, so it could not be stored unchanged"))
+	}
+	return wire.EncodeRecord(record{
+		Rev: old.Rev, Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
+		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance, DestinationLayout: c.Destination.Layout,
+		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
+	})
 }
 
 // decode reads the record of a job. It returns [couchflow.ErrNoCheckpoint] if data is nil.
@@ -60,28 +75,12 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 		return couchflow.Checkpoint{}, couchflow.ErrNoCheckpoint
 	}
 	var r record
-	if err := wire.DecodeRecord(data, formatVersion, &r); err != nil {
+	if err := r.read(job, data); err != nil {
 		return couchflow.Checkpoint{}, err
-	}
-	if r.Job != job || r.Position == nil {
-		return couchflow.Checkpoint{}, wire.Damaged(fmt.Errorf("the record of job %q has another job_id, or no position", job))
 	}
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
 		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance, Layout: r.DestinationLayout},
 		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
-}
-
-// checkEpoch returns [couchflow.ErrFenced] if a later run than c's saved the stored record,
-// and an error if that record cannot be read. stored is nil if the job has no record.
-func checkEpoch(stored []byte, c couchflow.Checkpoint) error {
-	if stored == nil {
-		return nil
-	}
-	old, err := decode(c.Job, stored)
-	if err == nil && old.Epoch > c.Epoch {
-		return couchflow.ErrFenced
-	}
-	return err
 }

@@ -71,10 +71,7 @@ func (f *File) save(c couchflow.Checkpoint) error {
 	if err != nil {
 		return err
 	}
-	if err := checkEpoch(records[c.Job], c); err != nil {
-		return err
-	}
-	records[c.Job], err = encode(c)
+	records[c.Job], err = encode(c, records[c.Job])
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/encoding/wire"
 )
 
 // LocalDocs is a database with _local documents, which are neither replicated
@@ -54,35 +53,15 @@ func (l *Local) Load(ctx context.Context, job string) (couchflow.Checkpoint, err
 
 // Save implements [couchflow.CheckpointStore].
 func (l *Local) Save(ctx context.Context, c couchflow.Checkpoint) error {
-	return wrapLocal(c.Job, l.save(ctx, c))
-}
-
-func (l *Local) save(ctx context.Context, c couchflow.Checkpoint) error {
 	old, err := l.docs.GetLocal(ctx, localName(c.Job))
 	if err != nil {
-		return err
+		return wrapLocal(c.Job, err)
 	}
-	if err := checkEpoch(old, c); err != nil {
-		return err
-	}
-	var doc struct {
-		Rev string `json:"_rev,omitempty"`
-		record
-	}
-	if old != nil {
-		if err := json.Unmarshal(old, &doc); err != nil {
-			return wire.Damaged(err)
-		}
-	}
-	doc.record, err = newRecord(c)
+	doc, err := encode(c, old)
 	if err != nil {
-		return err
+		return wrapLocal(c.Job, err)
 	}
-	encoded, err := wire.EncodeRecord(doc)
-	if err != nil {
-		return err
-	}
-	return l.docs.PutLocal(ctx, localName(c.Job), encoded)
+	return wrapLocal(c.Job, l.docs.PutLocal(ctx, localName(c.Job), doc))
 }
 
 func wrapLocal(job string, err error) error {

@@ -30,10 +30,7 @@ func (m *Memory) Load(_ context.Context, job string) (couchflow.Checkpoint, erro
 func (m *Memory) Save(_ context.Context, c couchflow.Checkpoint) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if err := checkEpoch(m.records[c.Job], c); err != nil {
-		return err
-	}
-	record, err := encode(c)
+	record, err := encode(c, m.records[c.Job])
 	if err == nil {
 		m.records[c.Job] = record
 	}

@@ -66,17 +66,9 @@ func (f *File) validate() error {
 }
 
 // Put implements [couchflow.DLQ].
-func (f *File) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
-	lines := make([]line, len(letters))
-	for i, l := range letters {
-		data, err := encode(l)
-		if err != nil {
-			return f.wrap(err)
-		}
-		lines[i] = line{job: l.Job, key: l.Change.Key(), data: data}
-	}
+func (f *File) Put(ctx context.Context, deadLetters []couchflow.DeadLetter) error {
 	return f.use(func(j *journal) error {
-		if err := j.append(lines); err != nil {
+		if err := j.append(deadLetters); err != nil {
 			return err
 		}
 		return f.cleanUp(ctx, j)
@@ -84,12 +76,12 @@ func (f *File) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
 }
 
 // List implements [couchflow.DLQ].
-func (f *File) List(_ context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
+func (f *File) List(_ context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
 	err = f.use(func(j *journal) error {
-		letters, err = j.index.list(q, j.read)
+		deadLetters, err = j.index.list(q, j.read)
 		return err
 	})
-	return letters, err
+	return deadLetters, err
 }
 
 // Delete implements [couchflow.DLQ].
@@ -157,7 +149,7 @@ func (f *File) cleanUp(ctx context.Context, j *journal) error {
 	}
 	// The entries are safe whatever happens now.
 	if err := errors.Join(f.lock.Replace(j.copyLive), f.closeJournal()); err != nil {
-		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "could not shrink the dead-letter file", "error", f.wrap(err))
+		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "could not shrink the dead-deadLetter file", "error", f.wrap(err))
 	}
 	return nil
 }

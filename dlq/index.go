@@ -57,7 +57,7 @@ func (x *index[V]) remove(job string, key couchflow.DocKey) {
 }
 
 // list returns the dead letters that q selects. read returns the encoded record of an entry.
-func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (letters []couchflow.DeadLetter, err error) {
+func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (deadLetters []couchflow.DeadLetter, err error) {
 	j := x.jobs[q.Job]
 	if j == nil {
 		return nil, nil
@@ -82,14 +82,14 @@ func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (let
 		if err != nil {
 			return nil, err
 		}
-		letter, err := decode(data, q.OmitBodies)
+		deadLetter, err := decode(data, q.OmitBodies)
 		if err != nil {
 			return nil, err
 		}
-		letters = append(letters, letter)
-		if len(letters) == q.Limit {
+		deadLetters = append(deadLetters, deadLetter)
+		if len(deadLetters) == q.Limit {
 			break
 		}
 	}
-	return letters, nil
+	return deadLetters, nil
 }

@@ -36,14 +36,6 @@ type journal struct {
 // An extent is the byte range of a record, without its newline.
 type extent struct{ offset, length int64 }
 
-// A line is an encoded record, with the fields that the index needs.
-type line struct {
-	job       string
-	key       couchflow.DocKey
-	isRemoval bool
-	data      []byte
-}
-
 func openJournal(lock *statefile.Lock) (*journal, error) {
 	file, err := os.OpenFile(lock.Path, os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
@@ -83,16 +75,23 @@ func (j *journal) load() error {
 		if isLast && isTorn(text) {
 			return nil
 		}
-		switch data := bytes.TrimRight(text, " \t\r\n"); {
+		data := bytes.TrimRight(text, " \t\r\n")
+		where := extent{j.size, int64(len(data))}
+		switch {
 		case len(data) == 0:
 		case data[0] == erasingMark:
-			j.outdated = append(j.outdated, extent{j.size, int64(len(data))})
+			j.outdated = append(j.outdated, where)
 		default:
 			r, err := decodeRecord(data)
 			if err != nil {
 				return fmt.Errorf("line %d: %w", number, err)
 			}
-			j.addToIndex(line{job: r.Job, key: r.key(), isRemoval: r.Removed, data: data})
+			if r.Removed {
+				j.remove(r.Job, r.key())
+				j.removals = append(j.removals, where)
+			} else {
+				j.put(r.Job, r.key(), where)
+			}
 		}
 		j.size += int64(len(text))
 		if isLast {
@@ -111,17 +110,11 @@ func isTorn(text []byte) bool {
 	return string(text[:n]) == opening[:n] && !json.Valid(text)
 }
 
-// addToIndex records a line that starts at j.size.
-func (j *journal) addToIndex(l line) {
-	where := extent{j.size, int64(len(l.data))}
-	if l.isRemoval {
-		j.remove(l.job, l.key)
-		j.removals = append(j.removals, where)
-		return
-	}
-	j.markOutdated(l.job, l.key)
-	j.liveBytes += where.length
-	j.index.put(l.job, l.key, where)
+// put makes a line the live line of its document.
+func (j *journal) put(job string, key couchflow.DocKey, line extent) {
+	j.markOutdated(job, key)
+	j.liveBytes += line.length
+	j.index.put(job, key, line)
 }
 
 // remove deletes an entry, if there is one. The deletion is durable once the entry's line is erased.
@@ -137,19 +130,23 @@ func (j *journal) markOutdated(job string, key couchflow.DocKey) {
 	}
 }
 
-// append writes lines durably. After an error the journal must not be used.
-func (j *journal) append(lines []line) error {
+// append stores dead letters durably. After an error the journal must not be used.
+func (j *journal) append(deadLetters []couchflow.DeadLetter) error {
 	out := bufio.NewWriterSize(io.NewOffsetWriter(j.file, j.size), 64<<10)
 	if j.lacksNewline {
 		_ = out.WriteByte('\n') // Flush reports the errors.
 		j.size++
 		j.lacksNewline = false
 	}
-	for _, l := range lines {
-		_, _ = out.Write(l.data)
+	for _, l := range deadLetters {
+		data, err := encode(l)
+		if err != nil {
+			return err
+		}
+		_, _ = out.Write(data)
 		_ = out.WriteByte('\n')
-		j.addToIndex(l)
-		j.size += int64(len(l.data)) + 1
+		j.put(l.Job, l.Change.Key(), extent{j.size, int64(len(data))})
+		j.size += int64(len(data)) + 1
 	}
 	if err := out.Flush(); err != nil {
 		return err
@@ -183,4 +180,60 @@ func (j *journal) copyLive(w io.Writer) error {
 		_, _ = out.Write(append(data, '\n')) // Flush reports the errors.
 	}
 	return out.Flush()
+}
+
+// erasingMark replaces the first byte of a line that is about to be erased. A crash can cut
+// short the writing of a line, but not that of one byte, so a half-erased line is never
+// taken for damage. It is ASCII's "cancel".
+const erasingMark = 0x18
+
+var spaces = bytes.Repeat([]byte{' '}, 32<<10)
+
+// erase durably overwrites lines with spaces, which makes them blank lines. After an error
+// the journal must not be used.
+func (j *journal) erase(lines []extent) error {
+	if len(lines) == 0 {
+		return nil
+	}
+	if err := j.setFirstBytes(lines, erasingMark); err != nil {
+		return err
+	}
+	if err := j.file.Sync(); err != nil {
+		return err
+	}
+	for _, line := range lines {
+		for done := int64(1); done < line.length; done += int64(len(spaces)) {
+			n := min(line.length-done, int64(len(spaces)))
+			if _, err := j.file.WriteAt(spaces[:n], line.offset+done); err != nil {
+				return err
+			}
+		}
+	}
+	if err := j.file.Sync(); err != nil {
+		return err
+	}
+	// This needs no sync: a mark that outlives a crash is erased at the next open.
+	return j.setFirstBytes(lines, ' ')
+}
+
+func (j *journal) setFirstBytes(lines []extent, b byte) error {
+	data := []byte{b}
+	for _, line := range lines {
+		if _, err := j.file.WriteAt(data, line.offset); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// eraseOutdated erases every line that is not live. The removal records go last, or a
+// crash could bring back the entries that they deleted.
+func (j *journal) eraseOutdated() error {
+	if err := j.erase(j.outdated); err != nil {
+		return err
+	}
+	j.outdated = nil
+	err := j.erase(j.removals)
+	j.removals = nil
+	return err
 }

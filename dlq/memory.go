@@ -18,10 +18,10 @@ type Memory struct {
 func NewMemory() *Memory { return &Memory{} }
 
 // Put implements [couchflow.DLQ].
-func (m *Memory) Put(_ context.Context, letters []couchflow.DeadLetter) error {
+func (m *Memory) Put(_ context.Context, deadLetters []couchflow.DeadLetter) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, l := range letters {
+	for _, l := range deadLetters {
 		data, err := encode(l)
 		if err != nil {
 			return err

@@ -28,7 +28,8 @@ type SQL struct {
 // NewSQL returns a queue in db, which stays the caller's to close. The sinks for
 // both databases offer their handle as DB.
 func NewSQL(db *sql.DB) *SQL {
-	// summary is letter without the bodies, for listing. epoch is the lease's, or 0 without one.
+	// The column letter has the record, and summary the same without bodies, for listing.
+	// epoch is the lease's, or 0 without one.
 	const tables = `
 		CREATE TABLE IF NOT EXISTS couchflow_dead_letters (job_id TEXT NOT NULL, doc_key TEXT NOT NULL,
 			summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key));
@@ -68,8 +69,8 @@ const rowsPerStatement = 128
 
 // Put implements [couchflow.DLQ]. Under a lease, it fails with [couchflow.ErrFenced] once
 // a later run has started, which may have stored a newer change of the document.
-func (s *SQL) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
-	for chunk := range slices.Chunk(letters, rowsPerStatement) {
+func (s *SQL) Put(ctx context.Context, deadLetters []couchflow.DeadLetter) error {
+	for chunk := range slices.Chunk(deadLetters, rowsPerStatement) {
 		if err := s.store.Write(ctx, func() error { return s.put(ctx, chunk) }); err != nil {
 			return err
 		}
@@ -77,7 +78,7 @@ func (s *SQL) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
 	return nil
 }
 
-func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
+func (s *SQL) put(ctx context.Context, deadLetters []couchflow.DeadLetter) error {
 	lease := couchflow.EnvFrom(ctx).Lease
 	args := []any{lease.Epoch}
 	condition := "TRUE"
@@ -89,7 +90,7 @@ func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
 	// An upsert cannot touch a row twice, so only the last dead letter of each document is stored.
 	var rows []string
 	seen := map[[2]string]bool{}
-	for _, l := range slices.Backward(letters) {
+	for _, l := range slices.Backward(deadLetters) {
 		docKey := rowKey(l.Change.Key())
 		if seen[[2]string{l.Job, docKey}] {
 			continue
@@ -99,12 +100,12 @@ func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
 		if err != nil {
 			return err
 		}
-		letter, err := encode(l)
+		whole, err := encode(l)
 		if err != nil {
 			return err
 		}
 		n := len(args)
-		args = append(args, l.Job, docKey, string(summary), string(letter))
+		args = append(args, l.Job, docKey, string(summary), string(whole))
 		rows = append(rows, fmt.Sprintf("($%d, $%d, $%d, $%d)", n+1, n+2, n+3, n+4))
 	}
 
@@ -118,21 +119,21 @@ func (s *SQL) put(ctx context.Context, letters []couchflow.DeadLetter) error {
 	}
 	stored, err := result.RowsAffected()
 	if err == nil && stored < int64(len(rows)) {
-		return couchflow.Fatal(couchflow.ErrFenced)
+		return couchflow.ErrFenced
 	}
 	return err
 }
 
 // List implements [couchflow.DLQ].
-func (s *SQL) List(ctx context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
+func (s *SQL) List(ctx context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
 	err = s.store.Use(ctx, func() error {
-		letters, err = s.list(ctx, q)
+		deadLetters, err = s.list(ctx, q)
 		return err
 	})
-	return letters, err
+	return deadLetters, err
 }
 
-func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchflow.DeadLetter, err error) {
+func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
 	column := "letter"
 	if q.OmitBodies {
 		column = "summary"
@@ -164,13 +165,13 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (letters []couchfl
 		if err := rows.Scan(&data); err != nil {
 			return nil, err
 		}
-		letter, err := decode(data, q.OmitBodies)
+		deadLetter, err := decode(data, q.OmitBodies)
 		if err != nil {
 			return nil, err
 		}
-		letters = append(letters, letter)
+		deadLetters = append(deadLetters, deadLetter)
 	}
-	return letters, rows.Err()
+	return deadLetters, rows.Err()
 }
 
 // Delete implements [couchflow.DLQ]. Under a lease, it leaves alone the entries of a later run.
@@ -218,7 +219,7 @@ func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasur
 		return couchflow.Erasure{}, s.store.Wrap(statedb.DropDeletedText(ctx, s.db))
 	}
 	return couchflow.Erasure{Unreachable: []string{
-		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +
+		"if the documents ever had dead deadLetters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +
 			"and in its WAL and backups until those expire",
 	}}, nil
 }

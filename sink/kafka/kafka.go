@@ -159,10 +159,10 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 
 // Start fails if Check does, except that the topic's retention is only a warning.
 func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error {
-	if err := s.topic.Check(ctx, s.producer.client()); err != nil {
+	warnings, err := s.topic.Inspect(ctx, s.producer.client())
+	if err != nil {
 		return err
 	}
-	warnings := s.topic.RetentionWarnings(ctx, s.producer.client())
 	s.warnings.Store(&warnings)
 	return nil
 }
@@ -178,7 +178,7 @@ func (s *Sink) Warnings() []string {
 // Check connects, and makes sure that the topic exists, has not been replaced, and keeps
 // the latest record of each document.
 func (s *Sink) Check(ctx context.Context) error {
-	return s.topic.CheckWithRetention(ctx, s.producer.client())
+	return kafkakit.FailOnWarnings(s.topic.Inspect(ctx, s.producer.client()))
 }
 
 // Destination names the topic, with its id if the brokers have topic ids.

@@ -38,6 +38,14 @@ func cases() []testCase {
 		{"a cancelled write fails as transient or is stored", cancelled},
 		{"an outage is transient and loses no write or delete", outlivesOutage},
 		{"starting again keeps what is stored", restarts},
+
+		// These are about the optional interfaces. Each is skipped for a sink that lacks the interface.
+		{"a mirror removes a document that stops matching", removesUnmatched},
+		{"a mirror takes the removal of a document that never matched", removesUnknownUnmatched},
+		{"a mirror is empty only while it holds nothing", tellsIfEmpty},
+		{"erasing takes those documents and no others", erases},
+		{"erasing can be repeated", erasesAgain},
+		{"erasing keeps the same id of another origin", erasesOneOrigin},
 	}
 }
 

@@ -8,25 +8,6 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
-// optionalCases are about the optional interfaces. Each is skipped for a sink that lacks the interface.
-func optionalCases() []testCase {
-	return []testCase{
-		{"a mirror removes a document that stops matching", removesUnmatched},
-		{"a mirror takes the removal of a document that never matched", removesUnknownUnmatched},
-		{"a mirror is empty only while it holds nothing", tellsIfEmpty},
-		{"erasing takes those documents and no others", erases},
-		{"erasing can be repeated", erasesAgain},
-		{"erasing keeps the same id of another origin", erasesOneOrigin},
-	}
-}
-
-// casesBeforeStart get a sink that has never been started.
-func casesBeforeStart() []testCase {
-	return []testCase{
-		{"erasing needs no start", erasesBeforeStart},
-	}
-}
-
 func (s *subject) mirrors() bool {
 	mirror, ok := optional.As[couchflow.Mirror](s.Sink)
 	return ok && mirror.Mirrors()

@@ -16,7 +16,6 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -43,7 +42,7 @@ type Target struct {
 // once for each case, and starts the sink itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	t.Helper()
-	for _, c := range slices.Concat(cases(), optionalCases()) {
+	for _, c := range cases() {
 		t.Run(c.claim, func(t *testing.T) {
 			s := newSubject(t, newTarget(t))
 			if checker, ok := optional.As[couchflow.Checker](s.Sink); ok {
@@ -53,9 +52,7 @@ func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 			c.check(s)
 		})
 	}
-	for _, c := range casesBeforeStart() {
-		t.Run(c.claim, func(t *testing.T) { c.check(newSubject(t, newTarget(t))) })
-	}
+	t.Run("erasing needs no start", func(t *testing.T) { erasesBeforeStart(newSubject(t, newTarget(t))) })
 }
 
 const origin = "sinktest"

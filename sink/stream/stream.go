@@ -18,6 +18,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // Config says where and how to write.
@@ -60,12 +61,10 @@ func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{Concurrency: 
 // Write appends the batch.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	lines, failed := wire.EncodeLines(b.Changes, s.cfg.Encode)
-	select {
-	case s.lock <- struct{}{}:
-		defer func() { <-s.lock }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := flow.Send(ctx, s.lock, struct{}{}); err != nil {
+		return err
 	}
+	defer func() { <-s.lock }()
 	if len(lines) == 0 {
 		return failed.Err()
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
@@ -50,10 +51,8 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 		report(fmt.Sprintf("was sent no DELETE for %d of the documents, since Encode skipped them; delete them there", len(skipped)))
 	}
 	for retry := 0; err == nil && len(unconfirmed) > 0 && retry < eraseRetries; retry++ {
-		select {
-		case <-ctx.Done():
-			err = ctx.Err()
-		case <-time.After(time.Second << retry):
+		flow.Sleep(ctx, time.Second<<retry, nil)
+		if err = ctx.Err(); err == nil {
 			unconfirmed, _, err = s.deleteAll(ctx, unconfirmed)
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/driverutil"
 )
 
 // minSecretBytes is the least that the Standard Webhooks specification allows.
@@ -53,9 +53,5 @@ func tombstoneWithID(c couchflow.Change) []byte {
 	if gjson.GetBytes(c.Doc, "_id").Str == c.ID {
 		return c.Doc
 	}
-	marker := "_deleted"
-	if c.Op == couchflow.Remove {
-		marker = "_removed"
-	}
-	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,%q:true}`, rawjson.Quote(c.ID), rawjson.Quote(c.Rev), marker)
+	return driverutil.BareTombstone(c).Doc
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
@@ -99,35 +100,16 @@ func New(cfg Config) (*Source, error) {
 
 // Check connects, and makes sure that the topic exists, has not been replaced, and keeps
 // the latest record of each document. It does not join the group.
-func (s *Source) Check(ctx context.Context) error {
-	client, err := s.newPlainClient()
-	if err != nil {
-		return err
-	}
-	defer client.Close()
-	return s.topic.CheckWithRetention(ctx, client)
-}
+func (s *Source) Check(ctx context.Context) error { return kafkakit.FailOnWarnings(s.inspect(ctx)) }
 
-// checkAtOpen is Check, except that it returns a problem with the topic's retention as a warning.
-func (s *Source) checkAtOpen(ctx context.Context) ([]string, error) {
-	client, err := s.newPlainClient()
-	if err != nil {
-		return nil, err
-	}
-	defer client.Close()
-	if err := s.topic.Check(ctx, client); err != nil {
-		return nil, err
-	}
-	return s.topic.RetentionWarnings(ctx, client), nil
-}
-
-// newPlainClient returns a client that is in no group.
-func (s *Source) newPlainClient() (*kgo.Client, error) {
+// inspect inspects the topic with a client that is in no group.
+func (s *Source) inspect(ctx context.Context) (warnings []string, err error) {
 	client, err := kgo.NewClient(s.topic.ClientOptions()...)
 	if err != nil {
 		return nil, couchflow.Fatal(fmt.Errorf("kafka: %w", err))
 	}
-	return client, nil
+	defer client.Close()
+	return s.topic.Inspect(ctx, client)
 }
 
 // Identify implements [couchflow.Identifier].
@@ -137,7 +119,7 @@ func (s *Source) Identify(context.Context) (couchflow.Identity, error) {
 
 // Open joins the group, whose offsets decide where the feed starts. Closing it leaves the group.
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
-	warnings, err := s.checkAtOpen(ctx)
+	warnings, err := s.inspect(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -147,7 +129,7 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		sessionTimeout: s.cfg.SessionTimeout,
 		logger:         env.Logger,
 		handOver:       req.HandOver,
-		wasAssigned:    make(chan struct{}, 1),
+		wasAssigned:    flow.NewSignal(),
 	}
 	if !s.member.CompareAndSwap(nil, m) {
 		return nil, couchflow.Fatal(errors.New("kafka: the source is in use; give each pipeline its own"))

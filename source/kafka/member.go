@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/protocol/kafkakit"
 )
 
@@ -24,7 +25,7 @@ type member struct {
 	sessionTimeout time.Duration
 	logger         *slog.Logger
 	handOver       func(grace time.Duration) // may be nil
-	wasAssigned    chan struct{}             // wakes waitForAssignment
+	wasAssigned    flow.Signal               // wakes waitForAssignment
 
 	// Both are set by connect.
 	client         *kgo.Client
@@ -154,10 +155,7 @@ func (m *member) accept(starts map[int32]int64, confirmedAt time.Time) {
 	m.confirmedAt = confirmedAt
 	m.joinErr = nil
 	m.logger.Info("was assigned partitions of the topic", "topic", m.topic.Name(), "partitions", m.assignment.partitions)
-	select {
-	case m.wasAssigned <- struct{}{}:
-	default:
-	}
+	m.wasAssigned.Raise()
 }
 
 // release ends the assignment, if there is one, once the pipeline has handed it over.
@@ -201,12 +199,8 @@ func (m *member) current() *assignment {
 // waitForAssignment waits for at most pollTime. It returns an error if joining the group
 // has failed, or has taken too long since the given time, so that the problem is seen.
 func (m *member) waitForAssignment(ctx context.Context, since time.Time) error {
-	select {
-	case <-m.wasAssigned:
+	if !flow.Sleep(ctx, pollTime, m.wasAssigned) {
 		return nil
-	case <-ctx.Done():
-		return nil
-	case <-time.After(pollTime):
 	}
 	m.mu.Lock()
 	err := m.joinErr

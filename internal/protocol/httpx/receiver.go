@@ -3,7 +3,9 @@ package httpx
 import (
 	"context"
 	"errors"
+	"mime"
 	"net/http"
+	"sync"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/errs"
@@ -125,4 +127,59 @@ func (r *Receiver) probe(d Deletion, notFound Reply) {
 	if err == nil && reply.isSuccess() && !isCached {
 		r.state.noteUp(number)
 	}
+}
+
+// Receivers has a [Receiver] for each base address, since a proxy may route each to
+// another service. The zero value is ready.
+type Receivers struct{ byAddress sync.Map }
+
+type receiversKey struct{}
+
+// ContextWithReceivers makes the sink or store that is called with the returned context use
+// r in place of its own Receivers. What is known of a service then survives the restart of a job.
+func ContextWithReceivers(ctx context.Context, r *Receivers) context.Context {
+	return context.WithValue(ctx, receiversKey{}, r)
+}
+
+// For returns the receiver for a base address, from the Receivers in ctx if it has any.
+func (r *Receivers) For(ctx context.Context, address string) *Receiver {
+	if shared, ok := ctx.Value(receiversKey{}).(*Receivers); ok {
+		r = shared
+	}
+	receiver, known := r.byAddress.Load(address)
+	if !known {
+		receiver, _ = r.byAddress.LoadOrStore(address, &Receiver{})
+	}
+	return receiver.(*Receiver)
+}
+
+// A Reply is a response without its body, which may echo a document and so never
+// goes into an error.
+type Reply struct {
+	Status int
+	Header http.Header
+}
+
+func (r Reply) isSuccess() bool { return r.Status/100 == 2 }
+
+func (r Reply) mediaType() string {
+	mediaType, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")) // It is empty for a bad header.
+	return mediaType
+}
+
+// showsService reports whether r, the reply to an OPTIONS, came from the service and
+// not from a proxy. notFound is the 404 that a DELETE for the same address got.
+func (r Reply) showsService(notFound Reply) bool {
+	switch {
+	case r.Status == http.StatusNotFound:
+		// A proxy without its backend gives the same page for every method.
+		return r.mediaType() != notFound.mediaType()
+	case r.Status/100 == 3, r.Status == http.StatusForbidden, Retryable(r.Status):
+		return false
+	case r.Header.Get("Allow") != "":
+		return true
+	}
+	// Proxies often answer CORS requests, and refuse methods with a page of their own.
+	isCORS := r.Header.Get("Access-Control-Allow-Origin") != "" || r.Header.Get("Access-Control-Allow-Methods") != ""
+	return !isCORS && r.mediaType() != "text/html"
 }

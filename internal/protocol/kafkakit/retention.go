@@ -20,21 +20,26 @@ import (
 // settingsTimeout is short, since a job can start without the topic's settings.
 const settingsTimeout = 5 * time.Second
 
-// CheckWithRetention is [Topic.Check], and also fails if there are [Topic.RetentionWarnings].
-func (t *Topic) CheckWithRetention(ctx context.Context, client *kgo.Client) error {
+// Inspect is [Topic.Check], and also returns the warnings about the topic's retention.
+func (t *Topic) Inspect(ctx context.Context, client *kgo.Client) (warnings []string, err error) {
 	if err := t.Check(ctx, client); err != nil {
-		return err
+		return nil, err
 	}
-	if warnings := t.RetentionWarnings(ctx, client); len(warnings) > 0 {
-		return couchflow.Fatal(errors.New("kafka: " + strings.Join(warnings, "; ")))
-	}
-	return nil
+	return t.retentionWarnings(ctx, client), nil
 }
 
-// RetentionWarnings returns a warning if the topic's retention deletes the latest records
+// FailOnWarnings returns the error of [Topic.Inspect], or else its warnings as a fatal error.
+func FailOnWarnings(warnings []string, err error) error {
+	if len(warnings) > 0 {
+		return couchflow.Fatal(errors.New("kafka: " + strings.Join(warnings, "; ")))
+	}
+	return err
+}
+
+// retentionWarnings returns a warning if the topic's retention deletes the latest records
 // of documents, unless the user allows that. If the brokers do not give the topic's
 // settings, it only logs a warning, since the sink and the source work without that right.
-func (t *Topic) RetentionWarnings(ctx context.Context, client *kgo.Client) []string {
+func (t *Topic) retentionWarnings(ctx context.Context, client *kgo.Client) []string {
 	if t.allowsExpiry {
 		return nil
 	}

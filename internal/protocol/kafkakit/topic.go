@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 const (
@@ -52,7 +53,6 @@ type Topic struct {
 	partitions atomic.Int64 // as of the last look-up
 
 	mu        sync.Mutex
-	wasSeen   bool
 	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
 	checkedAt time.Time
 }
@@ -100,10 +100,8 @@ func (t *Topic) Check(ctx context.Context, client *kgo.Client) error {
 		if replies == missingReplies {
 			return t.missingError()
 		}
-		select {
-		case <-ctx.Done():
+		if !flow.Sleep(ctx, lookUpDelay, nil) {
 			return t.Wrap(err)
-		case <-time.After(lookUpDelay):
 		}
 		brokers, err = t.lookUp(ctx, client, requestTimeout)
 	}
@@ -194,7 +192,6 @@ func (t *Topic) metadataRequest() *kmsg.MetadataRequest {
 func (t *Topic) compareID(id [16]byte) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.wasSeen = true
 	var none [16]byte
 	if t.id == none {
 		t.id = id
@@ -206,9 +203,7 @@ func (t *Topic) compareID(id [16]byte) error {
 }
 
 func (t *Topic) missingError() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.wasSeen {
+	if wasSeen := t.Partitions() > 0; wasSeen {
 		return couchflow.Fatal(t.Wrap(fmt.Errorf("it was deleted; create it again, with cleanup.policy=compact; %s", t.deletedAdvice)))
 	}
 	return couchflow.Fatal(fmt.Errorf("kafka: there is no topic %s; create it, with cleanup.policy=compact. "+

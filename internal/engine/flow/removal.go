@@ -1,9 +1,39 @@
 package flow
 
 import (
+	"context"
+	"fmt"
 	"hash/maphash"
 	"sync/atomic"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
+
+// TombstoneBody returns a body that has only _id, _rev, and _removed or else _deleted.
+func TombstoneBody(id, rev string, isRemoval bool) []byte {
+	flag := "_deleted"
+	if isRemoval {
+		flag = "_removed"
+	}
+	return fmt.Appendf(nil, `{"_id":%s,"_rev":%s,"%s":true}`, rawjson.Quote(id), rawjson.Quote(rev), flag)
+}
+
+// A SharingCheck reports whether the destination is shared at this moment. The pipeline calls it,
+// perhaps concurrently, before each removal of an unmatched document. It must not block.
+type SharingCheck func() bool
+
+type checkKey struct{}
+
+// WithSharingCheck returns a context for a run that keeps unmatched documents while check returns true.
+func WithSharingCheck(ctx context.Context, check SharingCheck) context.Context {
+	return context.WithValue(ctx, checkKey{}, check)
+}
+
+// SharingCheckFrom returns the context's check, or nil.
+func SharingCheckFrom(ctx context.Context) SharingCheck {
+	check, _ := ctx.Value(checkKey{}).(SharingCheck)
+	return check
+}
 
 // An IDSet is a Bloom filter of documents. It is safe for concurrent use.
 type IDSet struct {

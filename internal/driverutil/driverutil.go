@@ -1,3 +1,4 @@
+// Package driverutil holds helpers for sources, sinks, stores and transformers.
 package driverutil
 
 import (
@@ -7,7 +8,18 @@ import (
 	"runtime/debug"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/errs"
 )
+
+// RejectUnlessOutage marks err as a rejection, unless it tells of an outage or has another class.
+// The pipeline does the same with the errors of a transformer.
+func RejectUnlessOutage(err error) error {
+	if errs.IsOutage(err) {
+		return err
+	}
+	return couchflow.Reject(err)
+}
 
 // CallRecovering calls work, turns a panic into a fatal error, and logs the stack. It always returns:
 // work has a goroutine of its own, so that runtime.Goexit cannot pass for success.
@@ -29,4 +41,12 @@ func CallRecovering(ctx context.Context, work func() error) error {
 		hasReturned = true
 	}()
 	return <-result
+}
+
+// BareTombstone returns a Delete or Remove without attachments, whose body has only _id, _rev, and
+// _deleted or _removed.
+func BareTombstone(c couchflow.Change) couchflow.Change {
+	c.Doc = flow.TombstoneBody(c.ID, c.Rev, c.Op == couchflow.Remove)
+	c.Attachments = nil
+	return c
 }

@@ -1,9 +1,16 @@
+// Package flow holds the building blocks of the engine that need none of the root package's
+// types, such as waiting and backoff. Drivers and jobs use some of them too.
 package flow
 
 import (
 	"context"
+	"math/rand/v2"
 	"time"
 )
+
+// LargeFileBytes is the size above which attachments wait in a separate queue, so that they
+// do not delay smaller attachments.
+const LargeFileBytes = 8 << 20
 
 // A Signal wakes one waiter. Raising it again before the waiter wakes changes nothing.
 type Signal chan struct{}
@@ -50,7 +57,7 @@ func IsClosed(ch <-chan struct{}) bool {
 }
 
 // Sleep waits for d and returns true. It returns false as soon as ctx ends or interrupt,
-// which may be nil, is closed.
+// which may be nil, is closed or raised.
 func Sleep(ctx context.Context, d time.Duration, interrupt <-chan struct{}) bool {
 	select {
 	case <-time.After(d):
@@ -77,4 +84,14 @@ func WithGrace(ctx context.Context, grace time.Duration, skipGrace <-chan struct
 		cancel()
 		<-done
 	}
+}
+
+// Backoff returns the wait after a number of failures. It doubles from first up to
+// longest, and jitter takes off up to half.
+func Backoff(failures int, first, longest time.Duration) time.Duration {
+	d := first
+	for i := 1; i < failures && d < longest; i++ {
+		d += min(d, longest-d)
+	}
+	return d - rand.N(d/2+1)
 }

@@ -1,2 +1,0 @@
-// Package driverutil holds helpers for sources, sinks, stores and transformers.
-package driverutil
