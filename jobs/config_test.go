@@ -87,13 +87,13 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 }
 
 func TestDeletingActionsNeedAWordAboutDeletes(t *testing.T) {
-	const folder = `"mode":"filesystem","base_path":"out"`
+	const toDirectory = `"mode":"filesystem","base_path":"out"`
 	for members, staysInOutput := range map[string]bool{
-		`"output":{` + folder + `},"processing":{"ignore_delete":true}`:  true,
-		`"output":{` + folder + `,"on_delete":"ignore"}`:                 true,
-		`"output":{` + folder + `},"processing":{"ignore_delete":false}`: false,
-		`"output":{` + folder + `,"on_delete":"delete"}`:                 false,
-		`"output":{"mode":"stdout"}`:                                     false,
+		`"output":{` + toDirectory + `},"processing":{"ignore_delete":true}`:  true,
+		`"output":{` + toDirectory + `,"on_delete":"ignore"}`:                 true,
+		`"output":{` + toDirectory + `},"processing":{"ignore_delete":false}`: false,
+		`"output":{` + toDirectory + `,"on_delete":"delete"}`:                 false,
+		`"output":{"mode":"stdout"}`:                                          false,
 	} {
 		r := newRig(t)
 		r.db.Put("doc", `"_attachments":{"a":{"data":"aGk="}}`)
@@ -289,7 +289,7 @@ func TestProgramAddsItsOwnDriverAndHasNoOthers(t *testing.T) {
 	require.True(t, r.api.OK("GET /api/schema").Get(`$defs.output\.mine.properties.pin.writeOnly`).Bool())
 
 	_, err := jobs.New(jobs.Config{Drivers: []driver.Driver{{Name: "mode"}}})
-	require.Regexp(t, `(?s)"mode" is taken.*there is no DB`, err)
+	require.Regexp(t, `(?s)"mode" is taken.*DB: a SQLite or PostgreSQL handle is required`, err)
 }
 
 func TestOfTwoDriversWithOneNameTheLaterCounts(t *testing.T) {

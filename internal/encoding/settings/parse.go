@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 
@@ -17,7 +18,11 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
+// maxDepth is checked before parsing, because the parser recurses without a limit.
 const maxDepth = 100
+
+// stringOrComment matches the text in which brackets do not count, even if it is not closed.
+var stringOrComment = regexp.MustCompile(`(?s)"(?:[^"\\]|\\.)*"?|//[^\n]*|/\*.*?(?:\*/|$)`)
 
 // Parse parses the content of the named file or, if name is empty, the body of a request.
 // The JSON may have comments, trailing commas and any line endings. It must be UTF-8,
@@ -38,19 +43,15 @@ func Parse(name string, data []byte) (*Node, error) {
 			return nil, LineError(name, i+1, "", errors.New("the text is not UTF-8, or UTF-16 with a byte order mark; save the file as UTF-8"))
 		}
 	}
-	builder := treeBuilder{text: []byte(text), line: 1, isTooDeep: rawjson.DeeperThan(text, maxDepth)}
-	var root *Node
-	if !builder.isTooDeep {
-		value, err := hujson.Parse(builder.text)
-		if err != nil {
-			return nil, syntaxError(name, err)
-		}
-		root = builder.node(&value, "", 0)
-	}
-	if builder.isTooDeep {
+	if rawjson.DeeperThan(stringOrComment.ReplaceAllString(text, ""), maxDepth) {
 		return nil, fmt.Errorf("%s: the JSON is nested deeper than %d levels", name, maxDepth)
 	}
-	return root, nil
+	builder := treeBuilder{text: []byte(text), line: 1}
+	value, err := hujson.Parse(builder.text)
+	if err != nil {
+		return nil, syntaxError(name, err)
+	}
+	return builder.node(&value, ""), nil
 }
 
 // LineError returns a [couchflow.FieldError] that prints as "file:line: field: cause".
@@ -63,7 +64,8 @@ func LineError(file string, line int, field string, cause error) error {
 	return errs.WithMessage(&couchflow.FieldError{Field: field, Line: line, Err: cause}, file+": "+withoutLine.Error())
 }
 
-// syntaxError rewords an error of hujson, which gives the position only as text.
+// syntaxError rewords an error of hujson, which has no error types and gives the position
+// only as text. The tests fail if that text changes.
 func syntaxError(name string, err error) error {
 	var line, column int
 	_, _ = fmt.Sscanf(err.Error(), "hujson: line %d, column %d", &line, &column)
@@ -79,7 +81,6 @@ func syntaxError(name string, err error) error {
 type treeBuilder struct {
 	text         []byte
 	offset, line int
-	isTooDeep    bool
 }
 
 func (b *treeBuilder) lineOf(value *hujson.Value) int {
@@ -88,23 +89,19 @@ func (b *treeBuilder) lineOf(value *hujson.Value) int {
 	return b.line
 }
 
-func (b *treeBuilder) node(value *hujson.Value, path string, depth int) *Node {
+func (b *treeBuilder) node(value *hujson.Value, path string) *Node {
 	n := &Node{Path: path, Line: b.lineOf(value), Kind: byte(value.Value.Kind())}
-	if depth > maxDepth { // A quote in a comment can hide the depth from rawjson.DeeperThan.
-		b.isTooDeep = true
-		return n
-	}
 	switch content := value.Value.(type) {
 	case hujson.Literal:
 		n.Text = content.String()
 	case *hujson.Array:
 		for i := range content.Elements {
-			n.Children = append(n.Children, b.node(&content.Elements[i], fmt.Sprintf("%s[%d]", path, i), depth+1))
+			n.Children = append(n.Children, b.node(&content.Elements[i], fmt.Sprintf("%s[%d]", path, i)))
 		}
 	case *hujson.Object:
 		for i := range content.Members {
-			key := b.node(&content.Members[i].Name, path, depth)
-			member := b.node(&content.Members[i].Value, n.memberPath(key.Text), depth+1)
+			key := b.node(&content.Members[i].Name, path)
+			member := b.node(&content.Members[i].Value, n.memberPath(key.Text))
 			member.Name = key.Text
 			member.Line = key.Line
 			n.Children = append(n.Children, member)

@@ -53,8 +53,15 @@ func TestParseErrorsGiveTheLineAndTheCause(t *testing.T) {
 
 func TestParseLimitsTheDepth(t *testing.T) {
 	deep := strings.Repeat("[", 200) + strings.Repeat("]", 200)
-	for _, text := range []string{deep, `/* " */` + deep} {
+	overflowsTheStack := strings.Repeat("[", 1<<20)
+	for _, text := range []string{deep, `/* " */` + deep, `/* " */` + overflowsTheStack, "// \"\n" + deep, `["/*\"",` + deep + `]`} {
 		_, err := settings.Parse("", []byte(text))
 		require.EqualError(t, err, "body: the JSON is nested deeper than 100 levels")
 	}
+}
+
+func TestBracketsInStringsAndCommentsAreNotNesting(t *testing.T) {
+	brackets := strings.Repeat("[", 200)
+	_, err := settings.Parse("", []byte(`/* `+brackets+` */ "`+brackets+`" // `+brackets))
+	require.NoError(t, err)
 }
