@@ -19,17 +19,21 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
+	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
 // A Handler copies attachments for the pipelines of one source. It is safe for concurrent use.
-type Handler struct {
+type Handler struct{ *components }
+
+// components are what a handler shares with its attempts, write-backs and deletions.
+type components struct {
 	cfg       *Config
 	format    *documentFormat
 	filter    filter
 	store     *objectStore
 	spool     *spool // nil if files stream straight to the store
 	transfers transferLimiter
-	reporter  *reporter
+	reporter  reporter
 
 	// Each of these logs its message only once.
 	logEdgeSkip, logRemovedFiles, logUnmatchedWriteBack sync.Once
@@ -55,18 +59,18 @@ func New(cfg Config) (*Handler, error) {
 	if !key.Has("attachment_name") { // Two files with the same content then share a key.
 		cfg.Fetch.PerDocument = 1
 	}
-	h := &Handler{
+	prefix := &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins}
+	c := &components{
 		cfg:       &cfg,
 		format:    &documentFormat{linksField: cfg.Field, embeddedPath: embeddedPath},
 		filter:    filter,
-		store:     newObjectStore(&cfg, key),
+		store:     &objectStore{cfg: &cfg, key: key, prefix: prefix},
 		transfers: newTransferLimiter(cfg.Fetch.Overall),
-		reporter:  &reporter{},
 	}
 	if store, ok := optional.As[blob.WholeBodyStore](cfg.Store); cfg.Spool.Always || ok && store.WantsWholeBodies() {
-		h.spool = newSpool(cfg.Spool)
+		c.spool = newSpool(cfg.Spool)
 	}
-	return h, nil
+	return &Handler{c}, nil
 }
 
 // Start runs the checks of [Handler.Check], but accepts an account that may only write to
@@ -74,7 +78,6 @@ func New(cfg Config) (*Handler, error) {
 func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	initCounters(ctx)
-	blobkit.InitCounters(ctx, h.cfg.Store)
 	h.store.prefix.ForgetMarkers()
 	h.reporter.update(func(r *Report) { *r = Report{} })
 	if !env.DryRun && h.cfg.Store == nil {
@@ -83,7 +86,7 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	if err := checkServers(ctx, h.cfg); err != nil {
 		return err
 	}
-	if err := h.store.check(ctx, blobkit.CheckAtStart); err != nil {
+	if err := h.store.check(ctx, blobkit.Start); err != nil {
 		return err
 	}
 	if env.DryRun || h.spool == nil {
@@ -131,7 +134,10 @@ func (h *Handler) Handle(ctx context.Context, req couchflow.AttachmentRequest) (
 
 // handleUpsert makes one attempt at the files of a change, and reports its failure.
 func (h *Handler) handleUpsert(ctx context.Context, req couchflow.AttachmentRequest) (couchflow.Handled, error) {
-	counts := attemptCountsBefore(req)
+	var counts attemptCounts
+	if previous, ok := errors.AsType[*attemptError](req.Previous); ok {
+		counts = previous.counts
+	}
 	handled, err := h.runAttempt(ctx, req, &counts)
 	unchanged := couchflow.Handled{Change: req.Change}
 	switch {

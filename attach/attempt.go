@@ -14,6 +14,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
@@ -36,19 +37,12 @@ type attemptError struct {
 
 func (e *attemptError) Unwrap() error { return e.error }
 
-func attemptCountsBefore(req couchflow.AttachmentRequest) attemptCounts {
-	if previous, ok := errors.AsType[*attemptError](req.Previous); ok {
-		return previous.counts
-	}
-	return attemptCounts{}
-}
-
-// An attempt is one try at copying the files of one change. It leaves the steps to others:
-// [removals] finds the files that transformers removed, a [locator] finds the files that are
-// stored already, a [downloader] passes the rest to an [uploader], and a [writeBack] changes
-// the source afterwards.
+// An attempt is one try at copying the files of one change. It finds the files that are stored
+// already (locate.go), downloads the rest (download.go), and uploads them (upload.go). Before
+// that, [removals] finds the files that transformers removed, and a [writeBack] changes the
+// source afterwards.
 type attempt struct {
-	handler  *Handler
+	*components
 	change   couchflow.Change
 	doc      *document
 	owner    string // the value of metaOwner for the document
@@ -79,38 +73,37 @@ func (h *Handler) runAttempt(ctx context.Context, req couchflow.AttachmentReques
 		req.Change.Attachments = slices.Concat(req.Change.Attachments, req.Removed)
 	}
 	a := &attempt{
-		handler:  h,
-		change:   req.Change,
-		doc:      doc,
-		owner:    blobprefix.OwnerOf(req.Change.Key()),
-		server:   server,
-		removals: &removals{format: h.format, doc: doc, req: req, copyAnyway: h.cfg.CopyRemovedFiles},
-		counts:   counts,
-		isRetry:  req.Previous != nil,
-		dryRun:   couchflow.EnvFrom(ctx).DryRun,
+		components: h.components,
+		change:     req.Change,
+		doc:        doc,
+		owner:      blobprefix.OwnerOf(req.Change.Key()),
+		server:     server,
+		removals:   &removals{format: h.format, doc: doc, req: req, copyAnyway: h.cfg.CopyRemovedFiles},
+		counts:     counts,
+		isRetry:    req.Previous != nil,
+		dryRun:     couchflow.EnvFrom(ctx).DryRun,
 	}
 	if err := a.skipUnwanted(ctx); err != nil {
 		return unchanged, err
 	}
-	movedOutLinks, err := a.signMovedOut(ctx)
+	movedOut, err := a.signMovedOut(ctx)
 	if err != nil {
 		return unchanged, err
 	}
 	if err := a.copyFiles(ctx); err != nil || a.dryRun {
 		return unchanged, err
 	}
-	return a.result(movedOutLinks)
+	return a.result(movedOut)
 }
 
 // skipUnwanted marks the files that are not to be copied.
 func (a *attempt) skipUnwanted(ctx context.Context) error {
-	h := a.handler
 	foundRemoved, err := a.removals.find(ctx)
 	if err != nil {
 		return err
 	}
 	if foundRemoved {
-		h.logRemovedFiles.Do(func() {
+		a.logRemovedFiles.Do(func() {
 			warn(ctx, a.change.ID, "files that a transformer or mapping removes from the body are not copied or linked; "+
 				"if it only reshapes the body, set "+errs.SettingName(ctx, "CopyRemovedFiles"))
 		})
@@ -118,10 +111,10 @@ func (a *attempt) skipUnwanted(ctx context.Context) error {
 	if err := a.doc.checkFiles(); err != nil {
 		return err
 	}
-	if a.server.BlobsOnly && !h.cfg.Fetch.EdgeBlobs && h.cfg.Fetch.Upstream == nil {
+	if a.server.BlobsOnly && !a.cfg.Fetch.EdgeBlobs && a.cfg.Fetch.Upstream == nil {
 		a.skipOnEdgeServer(ctx)
 	}
-	h.filter.apply(a.doc.files)
+	a.filter.apply(a.doc.files)
 	if !a.isRetry && len(a.doc.files) > 0 {
 		count(ctx, changesWithFiles, 1)
 		for _, f := range inState(a.doc.files, skipped) {
@@ -138,7 +131,7 @@ func (a *attempt) skipOnEdgeServer(ctx context.Context) {
 			continue
 		}
 		f.skip(skipEdgeServer)
-		a.handler.logEdgeSkip.Do(func() {
+		a.logEdgeSkip.Do(func() {
 			message := fmt.Sprintf("attachments are skipped on this server; %s reads them with its API for blobs, and %s from Sync Gateway",
 				errs.SettingName(ctx, "Fetch.EdgeBlobs"), errs.SettingName(ctx, "Fetch.Upstream"))
 			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, message, "server", a.server.Name)
@@ -146,67 +139,57 @@ func (a *attempt) skipOnEdgeServer(ctx context.Context) {
 	}
 }
 
-// signMovedOut returns, by name, newly signed links to the files that an earlier write-back took
-// out of the document. Otherwise the sink would lose its signed links when that write comes
-// through the feed.
-func (a *attempt) signMovedOut(ctx context.Context) (map[string]link, error) {
-	cfg := a.handler.cfg
-	if cfg.SignFor == 0 || a.dryRun || !cfg.WriteBack.has(DeleteAttachments) {
+// signMovedOut returns the files that an earlier write-back took out of the document, as stored
+// files with newly signed links. Otherwise the sink would lose its signed links when that write
+// comes through the feed.
+func (a *attempt) signMovedOut(ctx context.Context) ([]*file, error) {
+	if a.cfg.SignFor == 0 || a.dryRun || !a.cfg.WriteBack.has(DeleteAttachments) {
 		return nil, nil
 	}
 	listed := indexByID(a.doc.files)
 	var movedOut []*file
 	for name, l := range a.doc.links {
 		if listed[fileID{name, l.Digest}] == nil && !a.removals.withheld[name] {
-			movedOut = append(movedOut, &file{Attachment: couchflow.Attachment{Name: name}, link: l})
+			movedOut = append(movedOut, &file{Attachment: couchflow.Attachment{Name: name, Digest: l.Digest}, link: l})
 		}
 	}
-	forEachFile(ctx, movedOut, cfg.Fetch.PerDocument, func(f *file) (err error) {
-		f.signed, err = a.handler.store.signIfOwned(ctx, f.link, a.owner)
-		return err
-	})
+	a.forEachFile(ctx, movedOut, func(f *file) error { return a.store.signIfOwned(ctx, f, a.owner) })
+	if failures := inState(movedOut, failed); len(failures) > 0 {
+		return nil, fmt.Errorf("attach: sign the link to %q: %w", failures[0].Name, failures[0].err)
+	}
+	return inState(movedOut, stored), nil
+}
 
-	signedLinks := map[string]link{}
-	for _, f := range movedOut {
-		if f.err != nil {
-			return nil, fmt.Errorf("attach: sign the link to %q: %w", f.Name, f.err)
-		}
-		if f.signed.url != "" {
-			signedLinks[f.Name] = f.link.signedWith(f.signed)
-		}
+// forEachFile works on several files at once, and records each error in its file. A failure
+// does not stop the other files, so the next attempt finds them stored.
+func (a *attempt) forEachFile(ctx context.Context, files []*file, work func(*file) error) {
+	for i, err := range blobkit.Each(ctx, files, a.cfg.Fetch.PerDocument, work) {
+		files[i].failIf(err)
 	}
-	return signedLinks, nil
 }
 
 // copyFiles returns nil if every file is stored or skipped, or may be missing.
 func (a *attempt) copyFiles(ctx context.Context) error {
-	h := a.handler
 	wanted := inState(a.doc.files, pending)
 	if err := a.assignKeys(ctx, wanted); err != nil {
 		return err
 	}
 	if !a.dryRun && len(wanted) > 0 {
-		if err := h.store.claimPrefix(ctx, &a.change); err != nil {
+		if err := a.store.claimPrefix(ctx, &a.change); err != nil {
 			return err
 		}
-		l := &locator{cfg: h.cfg, store: h.store, doc: a.doc, owner: a.owner, isRetry: a.isRetry}
-		forEachFile(ctx, wanted, h.cfg.Fetch.PerDocument, func(f *file) error { return l.locate(ctx, f) })
+		a.forEachFile(ctx, wanted, func(f *file) error { return a.locate(ctx, f) })
 	}
-	if h.cfg.Store != nil {
-		u := &uploader{cfg: h.cfg, store: h.store, spool: h.spool, owner: a.owner, dryRun: a.dryRun}
-		d := &downloader{
-			cfg: h.cfg, format: h.format, transfers: h.transfers, uploader: u,
-			docID: a.change.ID, doc: a.doc, blobsOnly: a.server.BlobsOnly,
-		}
-		d.copyPending(ctx)
+	if a.cfg.Store != nil {
+		a.copyPending(ctx)
 	}
 
 	err := a.worstFailure()
 	if err == nil || couchflow.ClassOf(err) == couchflow.ClassRejected {
 		a.reportOutcome(ctx, err == nil)
 	}
-	if err != nil && h.cfg.OnPartial == RequireAll && !h.cfg.WriteBack.removes() && ctx.Err() == nil {
-		h.store.deleteCreated(ctx, a.change.ID, a.doc, inState(a.doc.files, stored))
+	if err != nil && a.cfg.OnPartial == RequireAll && !a.cfg.WriteBack.removes() && ctx.Err() == nil {
+		a.store.deleteCreated(ctx, a.change.ID, a.doc, inState(a.doc.files, stored))
 	}
 	return err
 }
@@ -217,7 +200,7 @@ func (a *attempt) assignKeys(ctx context.Context, files []*file) error {
 	byKey := map[string]*file{}
 	for _, f := range files {
 		values.File = &f.Attachment
-		key, err := a.handler.store.key.Key(values)
+		key, err := a.store.key.Key(values)
 		if err != nil {
 			return couchflow.Reject(fmt.Errorf("attach: build the key: %w", err))
 		}
@@ -254,13 +237,12 @@ func (a *attempt) worstFailure() error {
 
 // errorOf returns the error of a file that was not copied, or nil if the Config tolerates that.
 func (a *attempt) errorOf(f *file) error {
-	cfg := a.handler.cfg
 	switch {
-	case f.state == missing && cfg.OnMissing == RetryMissing && a.counts.missing < cfg.MaxAttempts:
+	case f.state == missing && a.cfg.OnMissing == RetryMissing && a.counts.missing < a.cfg.MaxAttempts:
 		return couchflow.Transient(errMissing)
-	case f.state == missing && (cfg.OnMissing == FailMissing || cfg.OnPartial != Continue):
+	case f.state == missing && (a.cfg.OnMissing == FailMissing || a.cfg.OnPartial != Continue):
 		return couchflow.Reject(errMissing)
-	case f.isDamaged() && a.counts.damaged >= cfg.MaxAttempts:
+	case f.isDamaged() && a.counts.damaged >= a.cfg.MaxAttempts:
 		return couchflow.Reject(f.err)
 	}
 	return f.err
@@ -270,7 +252,7 @@ func (a *attempt) errorOf(f *file) error {
 func (a *attempt) reportOutcome(ctx context.Context, isDelivered bool) {
 	// The files of our own write-back were counted with the revision before it.
 	if a.dryRun || !a.doc.isOwnWrite() {
-		a.handler.reporter.update(func(r *Report) { r.add(a.doc.files) })
+		a.reporter.update(func(r *Report) { r.add(a.doc.files) })
 	}
 	newlyMissing := slices.DeleteFunc(inState(a.doc.files, missing), a.doc.recordsFailureOf)
 	count(ctx, missingFiles, len(newlyMissing))
@@ -286,8 +268,8 @@ func (a *attempt) reportOutcome(ctx context.Context, isDelivered bool) {
 }
 
 // result returns the change for the sink, with links to all files except those that a
-// transformer removed. movedOutLinks replace the document's own links of the same names.
-func (a *attempt) result(movedOutLinks map[string]link) (couchflow.Handled, error) {
+// transformer removed. The links of movedOut replace the document's own links to those files.
+func (a *attempt) result(movedOut []*file) (couchflow.Handled, error) {
 	c := a.change
 	mayWithholdFailure := len(a.doc.failures) > 0 && len(a.removals.withheld) > 0
 	if !hasState(a.doc.files, stored, missing) && len(a.doc.links) == 0 && !mayWithholdFailure {
@@ -297,19 +279,18 @@ func (a *attempt) result(movedOutLinks map[string]link) (couchflow.Handled, erro
 	if err != nil {
 		return couchflow.Handled{}, couchflow.Reject(fmt.Errorf("attach: the transformed document cannot take links: %w", err))
 	}
-	records, err := a.handler.format.editRecords(a.doc)
+	records, err := a.format.editRecords(a.doc)
 	if err != nil {
 		return couchflow.Handled{}, err
 	}
-	records.setLinks(movedOutLinks)
-	records.update(a.doc.files, func(f *file) link { return f.link.signedWith(f.signed) })
+	records.update(slices.Concat(movedOut, a.doc.files), func(f *file) link { return f.sinkLink })
 	c.Doc = []byte(a.removals.stripWithheld(records.writeTo(body)))
 
 	copies := inState(a.doc.files, stored)
 	c.Attachments = withStoredFiles(c.Attachments, copies)
 	handled := couchflow.Handled{Change: c}
 	// A design document is the database's own code, and stays as it is.
-	if len(copies) > 0 && len(a.handler.cfg.WriteBack.Actions) > 0 && !strings.HasPrefix(c.ID, "_design/") {
+	if len(copies) > 0 && len(a.cfg.WriteBack.Actions) > 0 && !strings.HasPrefix(c.ID, "_design/") {
 		handled.WriteBack, err = a.prepareWriteBack()
 	}
 	return handled, err
@@ -334,11 +315,9 @@ func withStoredFiles(attachments []couchflow.Attachment, copies []*file) []couch
 // prepareWriteBack returns the function that changes the source. It returns nil if the change
 // itself shows that there is nothing to do, as it does for our own writes.
 func (a *attempt) prepareWriteBack() (func(context.Context) error, error) {
-	h := a.handler
 	w := &writeBack{
-		cfg: h.cfg, format: h.format, store: h.store, reporter: h.reporter,
-		docID: a.change.ID, rev: a.doc.rev, files: inState(a.doc.files, stored, missing),
-		withholdsMovedOut: a.removals.withholdsMovedOut,
+		components: a.components, docID: a.change.ID, rev: a.doc.rev,
+		files: inState(a.doc.files, stored, missing), withholdsMovedOut: a.removals.withholdsMovedOut,
 	}
 	for _, f := range w.files { // A waiting write-back must not keep contents in memory.
 		f.inline = nil

@@ -22,9 +22,7 @@ import (
 // the source whose object has that mark. So an object that has lost its metadata, or is older
 // than the mark, stays.
 type copyDeletion struct {
-	cfg    *Config
-	format *documentFormat
-	store  *objectStore
+	*components
 	// change has no body.
 	change couchflow.Change
 	// files are the files of the change's revision, whether or not they were copied.
@@ -42,10 +40,8 @@ func (h *Handler) withCopyDeletion(ctx context.Context, req couchflow.Attachment
 	if !h.cfg.DeleteCopies || couchflow.EnvFrom(ctx).DryRun || !isDelete && !isUpdate {
 		return handled, nil
 	}
-	d := &copyDeletion{
-		cfg: h.cfg, format: h.format, store: h.store,
-		change: couchflow.Change{ID: c.ID, Rev: c.Rev, Op: req.SourceOp, Origin: c.Origin, Keyspace: c.Keyspace},
-	}
+	d := &copyDeletion{components: h.components}
+	d.change = couchflow.Change{ID: c.ID, Rev: c.Rev, Op: req.SourceOp, Origin: c.Origin, Keyspace: c.Keyspace}
 	if isUpdate && h.format.mayHaveFiles(req) {
 		files, err := d.filesIn(req.SourceDoc)
 		if err != nil {

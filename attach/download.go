@@ -2,6 +2,7 @@ package attach
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -37,86 +38,73 @@ func (l transferLimiter) run(ctx context.Context, files []*file, transfer func()
 	return transfer()
 }
 
-// A downloader gets the content of one document's files, and passes it to an uploader.
-type downloader struct {
-	cfg       *Config
-	format    *documentFormat
-	transfers transferLimiter
-	uploader  *uploader
-	docID     string
-	doc       *document
-	blobsOnly bool // as in the source's Features
-}
-
 // copyPending copies the document's pending files. Afterwards no file is pending.
-func (d *downloader) copyPending(ctx context.Context) {
-	forEachFile(ctx, inState(d.doc.files, pending), d.cfg.Fetch.PerDocument, func(f *file) error { return d.copyIfLocal(ctx, f) })
-	wanted := inState(d.doc.files, pending)
-	wantsAllStubs := !slices.ContainsFunc(d.doc.files, func(f *file) bool { return f.location == inStub && f.state != pending })
-	if d.cfg.Fetch.Mode != attachsource.Individual && len(wanted) > 0 && wantsAllStubs {
-		err := d.download(ctx, d.doc.rev, d.cfg.Fetch.Mode, wanted)
+func (a *attempt) copyPending(ctx context.Context) {
+	a.forEachFile(ctx, inState(a.doc.files, pending), func(f *file) error { return a.copyIfLocal(ctx, f) })
+	wanted := inState(a.doc.files, pending)
+	wantsAllStubs := !slices.ContainsFunc(a.doc.files, func(f *file) bool { return f.location == inStub && f.state != pending })
+	if a.cfg.Fetch.Mode != attachsource.Individual && len(wanted) > 0 && wantsAllStubs {
+		err := a.download(ctx, a.doc.rev, a.cfg.Fetch.Mode, wanted)
 		failPending(wanted, err)
 	} else {
-		d.downloadEach(ctx, d.doc.rev, wanted)
+		a.downloadEach(ctx, a.doc.rev, wanted)
 	}
 	if hasState(wanted, pending) {
-		err := d.tryCurrentRevision(ctx, wanted)
+		err := a.tryCurrentRevision(ctx, wanted)
 		failPending(wanted, err)
 	}
-	d.retryDamagedInBulk(ctx, wanted)
+	a.retryDamagedInBulk(ctx, wanted)
 }
 
 // copyIfLocal copies a file whose content is in the document or in the spool. It leaves a file
 // that needs a download pending.
-func (d *downloader) copyIfLocal(ctx context.Context, f *file) error {
+func (a *attempt) copyIfLocal(ctx context.Context, f *file) error {
 	if f.inline != nil {
 		newBody := func() *verifier {
-			return newVerifier(f, attachsource.Content{Body: bytes.NewReader(f.inline), Gzipped: f.inlineGzipped}, &d.cfg.Fetch)
+			return newVerifier(f, attachsource.Content{Body: bytes.NewReader(f.inline), Gzipped: f.inlineGzipped}, &a.cfg.Fetch)
 		}
 		size, err := io.Copy(io.Discard, newBody())
 		if err == nil {
-			return d.transfers.run(ctx, []*file{f}, func() error { return d.uploader.upload(ctx, f, newBody(), size) })
+			return a.transfers.run(ctx, []*file{f}, func() error { return a.upload(ctx, f, newBody(), size) })
 		}
 		// CouchDB can inline bytes that differ from those it computed the digest of, so try a download.
 	}
 	switch {
-	case f.location == inBlob && !d.blobsOnly: // The content never left the Couchbase Lite device.
+	case f.location == inBlob && !a.server.BlobsOnly: // The content never left the Couchbase Lite device.
 		f.state = missing
-	case d.uploader.isSpooled(f):
-		return d.transfers.run(ctx, []*file{f}, func() error { return d.uploader.uploadViaSpool(ctx, f, nil) })
+	case a.isSpooled(f):
+		return a.transfers.run(ctx, []*file{f}, func() error { return a.uploadViaSpool(ctx, f, nil) })
 	}
 	return nil
 }
 
-func (d *downloader) downloadEach(ctx context.Context, rev string, files []*file) {
-	forEachFile(ctx, files, d.cfg.Fetch.PerDocument, func(f *file) error {
-		return d.download(ctx, rev, attachsource.Individual, []*file{f})
-	})
+func (a *attempt) downloadEach(ctx context.Context, rev string, files []*file) {
+	a.forEachFile(ctx, files, func(f *file) error { return a.download(ctx, rev, attachsource.Individual, []*file{f}) })
 }
 
 // fileServer returns the source to download from, and the context to call it with.
-func (d *downloader) fileServer(ctx context.Context) (context.Context, Source) {
-	if d.cfg.Fetch.Upstream != nil {
-		return errs.WithinField(ctx, "Fetch.Upstream"), d.cfg.Fetch.Upstream
+func (a *attempt) fileServer(ctx context.Context) (context.Context, Source) {
+	if a.cfg.Fetch.Upstream != nil {
+		return errs.WithinField(ctx, "Fetch.Upstream"), a.cfg.Fetch.Upstream
 	}
-	return ctx, d.cfg.Source
+	return ctx, a.cfg.Source
 }
 
 // download copies the files that the revision has, and leaves the others pending.
-func (d *downloader) download(ctx context.Context, rev string, mode attachsource.Mode, files []*file) error {
-	query := attachsource.Query{ID: d.docID, Rev: rev, Mode: mode, Timeout: d.cfg.Fetch.Timeout}
+func (a *attempt) download(ctx context.Context, rev string, mode attachsource.Mode, files []*file) error {
+	query := attachsource.Query{ID: a.change.ID, Rev: rev, Mode: mode, Timeout: a.cfg.Fetch.Timeout}
 	for _, f := range files {
 		query.Names = append(query.Names, f.Name)
 	}
-	return d.transfers.run(ctx, files, func() error {
+	return a.transfers.run(ctx, files, func() error {
 		began := time.Now()
-		serverCtx, server := d.fileServer(ctx)
+		serverCtx, server := a.fileServer(ctx)
 		err := server.ReadAttachments(serverCtx, query, func(content attachsource.Content) error {
 			i := slices.Index(query.Names, content.Name)
 			if i < 0 {
 				return nil
 			}
-			err := d.uploader.receive(ctx, files[i], content, began)
+			err := a.receive(ctx, files[i], content, began)
 			files[i].failIf(err)
 			began = time.Now()
 			return ctx.Err()
@@ -130,30 +118,30 @@ func (d *downloader) download(ctx context.Context, rev string, mode attachsource
 
 // tryCurrentRevision handles the files that the change's revision did not give. A later revision
 // may have the same content, so a file is missing only if the current revision lacks it too.
-func (d *downloader) tryCurrentRevision(ctx context.Context, files []*file) error {
-	triedRev, listed, err := d.currentFiles(d.fileServer(ctx))
+func (a *attempt) tryCurrentRevision(ctx context.Context, files []*file) error {
+	triedRev, listed, err := a.currentFiles(a.fileServer(ctx))
 	if err != nil {
 		return err
 	}
-	if triedRev != d.doc.rev {
+	if triedRev != a.doc.rev {
 		stillListed := slices.DeleteFunc(inState(files, pending), func(f *file) bool { return listed[f.id()] == nil })
-		d.downloadEach(ctx, triedRev, stillListed)
+		a.downloadEach(ctx, triedRev, stillListed)
 		if !hasState(files, pending) {
 			return nil
 		}
 	}
 	// The document may have changed again, and with Upstream the first read did not ask the source.
-	latestRev, listed, err := d.currentFiles(ctx, d.cfg.Source)
+	latestRev, listed, err := a.currentFiles(ctx, a.cfg.Source)
 	if err != nil {
 		return err
 	}
 	for _, f := range inState(files, pending) {
 		switch {
-		case latestRev == "" && d.cfg.WriteBack.removesDocument():
+		case latestRev == "" && a.cfg.WriteBack.removesDocument():
 			f.failIf(errMovedOut)
 		case listed[f.id()] == nil:
 			f.state = missing
-		case d.cfg.Fetch.Upstream != nil:
+		case a.cfg.Fetch.Upstream != nil:
 			f.failIf(errors.New("it has not reached the upstream server yet"))
 		case latestRev != triedRev:
 			f.failIf(errors.New("its document changed during the download"))
@@ -166,12 +154,12 @@ func (d *downloader) tryCurrentRevision(ctx context.Context, files []*file) erro
 
 // currentFiles returns the document's winning revision and its files. The revision is empty if
 // the document is gone.
-func (d *downloader) currentFiles(ctx context.Context, source Source) (string, map[fileID]*file, error) {
-	current, err := readDocument(ctx, source, d.docID, d.doc.rev)
+func (a *attempt) currentFiles(ctx context.Context, source Source) (string, map[fileID]*file, error) {
+	current, err := readDocument(ctx, source, a.change.ID, a.doc.rev)
 	if err != nil || current.Doc == nil {
 		return "", nil, err
 	}
-	doc, err := d.format.parse(current.Doc)
+	doc, err := a.format.parse(current.Doc)
 	if err != nil {
 		return "", nil, err
 	}
@@ -181,25 +169,16 @@ func (d *downloader) currentFiles(ctx context.Context, source Source) (string, m
 // retryDamagedInBulk downloads by another route the files that failed verification. A proxy may
 // decompress a file that is requested by its path, or resolve that path to another file.
 // A bulk read names the document in its body, and gives the stored bytes.
-func (d *downloader) retryDamagedInBulk(ctx context.Context, files []*file) {
-	if d.blobsOnly && d.cfg.Fetch.Upstream == nil {
+func (a *attempt) retryDamagedInBulk(ctx context.Context, files []*file) {
+	damaged := slices.DeleteFunc(slices.Clone(files), func(f *file) bool { return !f.isDamaged() })
+	if len(damaged) == 0 || a.server.BlobsOnly && a.cfg.Fetch.Upstream == nil {
 		return
 	}
-	firstErrors := map[*file]error{}
-	for _, f := range inState(files, failed) {
-		if f.isDamaged() {
-			firstErrors[f] = f.err
-			f.state = pending
-			f.err = nil
-		}
+	for _, f := range damaged {
+		f.state = pending
 	}
-	if len(firstErrors) == 0 {
-		return
-	}
-	damaged := inState(files, pending)
-	err := d.download(ctx, d.doc.rev, attachsource.Bulk, damaged)
-	failPending(damaged, err)
+	err := a.download(ctx, a.doc.rev, attachsource.Bulk, damaged)
 	for _, f := range inState(damaged, pending) {
-		f.failIf(firstErrors[f])
+		f.failIf(cmp.Or(err, f.err)) // A file that the bulk read leaves out keeps its first error.
 	}
 }

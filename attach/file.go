@@ -1,14 +1,10 @@
 package attach
 
 import (
-	"context"
 	"errors"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
@@ -27,11 +23,11 @@ type file struct {
 	isMalformed bool
 
 	state      state
-	err        error      // set with the state failed
+	err        error      // the latest failure, which counts only with the state failed
 	skipReason skipReason // set with the state skipped
-	// link is never signed, so that a write-back cannot store a signature.
-	link   link
-	signed signedURL
+	// link is never signed, since in the source a signature would reach every replica, and
+	// expire there. sinkLink is for the sink's copy, and is signed with Config.SignFor.
+	link, sinkLink link
 	// hasVerifiedCopy is set if the store is known to have the verified content. Only then
 	// may the file be removed from the source.
 	hasVerifiedCopy bool
@@ -91,7 +87,7 @@ func (f *file) size() int64 {
 
 func (f *file) isLarge() bool { return f.size() > flow.LargeFileBytes }
 
-func (f *file) isDamaged() bool { return errors.Is(f.err, errDamaged) }
+func (f *file) isDamaged() bool { return f.state == failed && errors.Is(f.err, errDamaged) }
 
 // isRemoved reports whether a transformer has taken the file out of its document.
 func (f *file) isRemoved() bool { return f.state == skipped && f.skipReason == skipTransformer }
@@ -134,22 +130,4 @@ func indexByID(files []*file) map[fileID]*file {
 		index[f.id()] = f
 	}
 	return index
-}
-
-// forEachFile works on up to limit files at once, and records each error in its file. A failure
-// does not stop the other files, so the next attempt finds them stored.
-func forEachFile(ctx context.Context, files []*file, limit int, work func(*file) error) {
-	if len(files) == 1 {
-		files[0].failIf(work(files[0]))
-		return
-	}
-	var group errgroup.Group
-	group.SetLimit(limit)
-	for _, f := range files {
-		group.Go(func() error {
-			f.failIf(driverutil.CallRecovering(ctx, func() error { return work(f) }))
-			return nil
-		})
-	}
-	_ = group.Wait()
 }

@@ -45,20 +45,6 @@ func (l link) unsigned() link {
 	return l
 }
 
-// signedWith returns the link with a signed URL, or unchanged for the zero signedURL.
-func (l link) signedWith(signed signedURL) link {
-	if signed.url == "" {
-		return l
-	}
-	l = l.unsigned()
-	l.LastingURL = l.URL
-	l.URL = signed.url
-	if !signed.expires.IsZero() {
-		l.URLExpiresAt = timestamp(signed.expires)
-	}
-	return l
-}
-
 // A failure records a file that the source lacks.
 type failure struct {
 	Error     string `json:"error"`
@@ -107,12 +93,6 @@ func openRecords(d *document, field string) (*rawjson.Container, error) {
 		return nil, couchflow.Reject(fmt.Errorf("attach: the document's own %s is %s, and would be overwritten", field, rawjson.Describe(value.Raw)))
 	}
 	return openOrEmpty(value.Raw), nil
-}
-
-func (e recordEditor) setLinks(links map[string]link) {
-	for name, l := range links {
-		putRecord(e.links, name, l)
-	}
 }
 
 // unsignLinks removes the signatures from the document's own links.

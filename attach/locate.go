@@ -14,15 +14,6 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
-// A locator finds the files of one document that the store has already.
-type locator struct {
-	cfg     *Config
-	store   *objectStore
-	doc     *document
-	owner   string
-	isRetry bool
-}
-
 // A match says how the object at a key compares with a file.
 type match int
 
@@ -35,20 +26,20 @@ const (
 )
 
 // locate marks f as stored if the store has it, and otherwise leaves f pending.
-func (l *locator) locate(ctx context.Context, f *file) error {
-	isOwnWrite := l.doc.isOwnWrite()
-	mayReuse := !l.cfg.Recopy || isOwnWrite
-	oldLink, isLinked := l.usableLink(ctx, f)
+func (a *attempt) locate(ctx context.Context, f *file) error {
+	isOwnWrite := a.doc.isOwnWrite()
+	mayReuse := !a.cfg.Recopy || isOwnWrite
+	oldLink, isLinked := a.usableLink(ctx, f)
 	// Another file may have had the name since the link was written, and taken the key.
-	mayBeOverwritten := !hasDigest(l.store.key) && (f.RevPos == 0 || f.RevPos > oldLink.Generation)
+	mayBeOverwritten := !hasDigest(a.store.key) && (f.RevPos == 0 || f.RevPos > oldLink.Generation)
 	// An unconfirmed link is enough to save an upload, but not to remove anything from the source.
-	trustsLink := isLinked && (isOwnWrite || !l.cfg.WriteBack.removes() && !mayBeOverwritten)
+	trustsLink := isLinked && (isOwnWrite || !a.cfg.WriteBack.removes() && !mayBeOverwritten)
 	keys := []string{f.Key}
 	if isLinked && oldLink.Key != f.Key {
 		keys = []string{oldLink.Key, f.Key}
 	}
 	for _, key := range keys {
-		match, info, err := l.inspect(ctx, f, key)
+		match, info, err := a.inspect(ctx, f, key)
 		f.keyHadCopy = key == f.Key && isMarkedAsCopy(info)
 		f.keyWasFree = key == f.Key && match == matchAbsent
 		switch {
@@ -56,46 +47,45 @@ func (l *locator) locate(ctx context.Context, f *file) error {
 			countFailure(ctx, uploadErrors)
 			return err
 		case mayReuse && match == matchSame:
-			l.countAlreadyStored(ctx)
-			return l.store.markStored(ctx, f, key, info, newHash(f.Digest) != nil)
+			a.countAlreadyStored(ctx)
+			return a.store.markStored(ctx, f, key, info, newHash(f.Digest) != nil)
 		case mayReuse && match == matchUnknown && trustsLink && key == oldLink.Key:
-			l.countAlreadyStored(ctx)
-			return l.reuseLink(ctx, f, oldLink)
+			a.countAlreadyStored(ctx)
+			return a.reuseLink(ctx, f, oldLink)
 		}
 	}
 	return nil
 }
 
 // countAlreadyStored leaves out retries, which find the uploads of the previous attempt.
-func (l *locator) countAlreadyStored(ctx context.Context) {
-	if !l.isRetry {
+func (a *attempt) countAlreadyStored(ctx context.Context) {
+	if !a.isRetry {
 		count(ctx, alreadyStored, 1)
 	}
 }
 
 // usableLink returns the document's link under f's name, and whether it leads to f's content in
 // this store. The link may have a key other than f's only if the template gives a new key each time.
-func (l *locator) usableLink(ctx context.Context, f *file) (link, bool) {
-	old, isLinked := l.doc.links[f.Name]
-	_, keysChange := l.store.key.FindPlaceholder(func(name string, p blobkey.Placeholder) bool {
-		describesContent := slices.Contains([]string{"digest", "digest_hex", "length", "content_type"}, name)
-		return p.IsVolatile && !blobkey.IsField(name) && !describesContent
+func (a *attempt) usableLink(ctx context.Context, f *file) (link, bool) {
+	old, isLinked := a.doc.links[f.Name]
+	keysChange := slices.ContainsFunc(a.store.key.Volatile(), func(name string) bool {
+		return !blobkey.IsField(name) && !slices.Contains([]string{"digest", "digest_hex", "length", "content_type"}, name)
 	})
 	if !isLinked || old.Digest != f.Digest || old.Key != f.Key && !keysChange {
 		return old, false
 	}
-	return old, l.store.isTargetOf(ctx, old)
+	return old, a.store.isTargetOf(ctx, old)
 }
 
 // inspect compares f with the object at a key, which is either f's own or taken from a link.
 // Anyone can write a link, so a linked object must show that it belongs to this document.
-func (l *locator) inspect(ctx context.Context, f *file, key string) (match, blob.Info, error) {
-	info, err := l.store.stat(ctx, key)
+func (a *attempt) inspect(ctx context.Context, f *file, key string) (match, blob.Info, error) {
+	info, err := a.store.stat(ctx, key)
 	owner := info.Metadata[metaOwner]
 	isOwnKey := key == f.Key
-	keyHasDigest := hasDigest(l.store.key)
+	keyHasDigest := hasDigest(a.store.key)
 	switch {
-	case errors.Is(err, blob.ErrNotFound) && l.store.statTrust.Load() != statUnreliable:
+	case errors.Is(err, blob.ErrNotFound) && a.store.statTrust.Load() != statUnreliable:
 		return matchAbsent, info, nil
 	case errors.Is(err, blob.ErrNotFound) || blobprefix.IsDeniedOrUnsupported(err):
 		return matchUnknown, info, nil
@@ -105,43 +95,40 @@ func (l *locator) inspect(ctx context.Context, f *file, key string) (match, blob
 		return matchSame, info, nil
 	case owner == "":
 		return matchUnknown, info, nil
-	case owner != l.owner && isOwnKey && !keyHasDigest:
+	case owner != a.owner && isOwnKey && !keyHasDigest:
 		return matchUnknown, info, couchflow.Fatal(fmt.Errorf(
 			"its key holds a file from another origin; put {origin} in the %s, or if that was this database, give the source its old %s",
 			errs.SettingName(errs.WithinField(ctx, "Store"), "Key"), errs.SettingName(ctx, "Origin")))
-	case owner != l.owner && !isOwnKey, l.needsUpload(f, info):
+	case owner != a.owner && !isOwnKey, a.needsUpload(f, info):
 		return matchDifferent, info, nil
 	}
 	return matchSame, info, nil
 }
 
 // needsUpload reports whether an object's metadata rules it out as the copy of f.
-func (l *locator) needsUpload(f *file, info blob.Info) bool {
+func (a *attempt) needsUpload(f *file, info blob.Info) bool {
 	statedSize := info.Metadata[metaSize]
 	switch {
 	case f.Digest == "" || info.Metadata[metaDigest] != f.Digest:
 		return true
 	case info.Size >= 0 && statedSize != "" && statedSize != strconv.FormatInt(info.Size, 10):
 		return true // An HTTP server kept half an upload.
-	case info.Metadata[metaUnverified] != "" && !l.cfg.Fetch.SkipDigest && newHash(f.Digest) != nil:
+	case info.Metadata[metaUnverified] != "" && !a.cfg.Fetch.SkipDigest && newHash(f.Digest) != nil:
 		return true
 	case isMarkedAsCopy(info): // It must lose metaCopy before the source may lose the file.
-		return l.cfg.WriteBack.removes()
+		return a.cfg.WriteBack.removes()
 	}
-	return l.cfg.DeleteCopies && !hasDigest(l.store.key) // It must gain metaCopy.
+	return a.cfg.DeleteCopies && !hasDigest(a.store.key) // It must gain metaCopy.
 }
 
 // reuseLink marks f as stored on the word of a link that the store cannot confirm. Anyone can
 // write a link, so it is signed only if it names f's own key.
-func (l *locator) reuseLink(ctx context.Context, f *file, old link) error {
-	if old.Key == f.Key {
-		signed, err := l.store.sign(ctx, f.Key)
-		if err != nil {
-			return err
-		}
-		f.signed = signed
-	}
+func (a *attempt) reuseLink(ctx context.Context, f *file, old link) (err error) {
 	f.state = stored
 	f.link = old.unsigned()
-	return nil
+	f.sinkLink = f.link
+	if old.Key == f.Key {
+		f.sinkLink, err = a.store.sign(ctx, f.link)
+	}
+	return err
 }

@@ -88,9 +88,3 @@ func countDownload(ctx context.Context, size int64, began time.Time, end error) 
 	count(ctx, bytesDownloaded, size)
 	couchflow.EnvFrom(ctx).Metrics.Observe(ctx, downloadTime, time.Since(began).Seconds())
 }
-
-func countUpload(ctx context.Context, size int64, began time.Time) {
-	count(ctx, uploads, 1)
-	count(ctx, bytesUploaded, size)
-	couchflow.EnvFrom(ctx).Metrics.Observe(ctx, uploadTime, time.Since(began).Seconds())
-}

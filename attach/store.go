@@ -19,6 +19,20 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
+// The names in an object's metadata. They are read after upgrades, so they must not change.
+// They have only letters: nginx drops a header with an underscore, and Azure refuses a hyphen.
+const (
+	metaDigest     = "couchflowdigest"
+	metaSize       = "couchflowsize"
+	metaOwner      = blobprefix.MetaOwner
+	metaUploadedAt = "couchflowuploadedat"
+	metaUnverified = "couchflowunverified"
+	// metaCopy shows that no write-back has relied on the object, so DeleteCopies may delete it.
+	metaCopy = "couchflowcopy"
+)
+
+func isMarkedAsCopy(info blob.Info) bool { return info.Metadata[metaCopy] != "" }
+
 // An objectStore makes all calls to Config.Store. It limits their time, classifies their
 // errors, and learns whether the store's "not found" can be trusted.
 type objectStore struct {
@@ -38,10 +52,6 @@ const (
 	statUnreliable
 )
 
-func newObjectStore(cfg *Config, key *blobkey.Template) *objectStore {
-	return &objectStore{cfg: cfg, key: key, prefix: &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins}}
-}
-
 // check runs checkStore, and tests that the account may list and sign where the Config needs that.
 func (s *objectStore) check(ctx context.Context, checkStore func(context.Context, blob.Store) error) error {
 	if s.cfg.Store == nil {
@@ -56,7 +66,7 @@ func (s *objectStore) check(ctx context.Context, checkStore func(context.Context
 			return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
 		}
 	}
-	_, _, err := s.urlsOf(ctx, probeName)
+	_, _, err := s.linksTo(ctx, link{Key: probeName})
 	return err
 }
 
@@ -102,10 +112,9 @@ func (s *objectStore) put(ctx context.Context, object blob.Object) error {
 func (s *objectStore) stat(ctx context.Context, key string) (blob.Info, error) {
 	var info blob.Info
 	err := s.call(ctx, key, func(ctx context.Context) (err error) {
-		info, err = s.cfg.Store.Stat(ctx, key)
+		info, err = s.prefix.Stat(ctx, key)
 		return err
 	})
-	info.Metadata = withCurrentNames(info.Metadata)
 	return info, err
 }
 
@@ -136,18 +145,16 @@ func (s *objectStore) testStat(ctx context.Context, key string) {
 	}
 }
 
-// urlsOf returns the permanent URL of a key, and with SignFor a signed URL too.
-func (s *objectStore) urlsOf(ctx context.Context, key string) (string, signedURL, error) {
-	var permanent string
-	err := s.call(ctx, key, func(ctx context.Context) (err error) {
-		permanent, err = s.cfg.Store.URL(ctx, key)
+// linksTo returns l with the permanent URL of its key, and also as [objectStore.sign] returns it.
+func (s *objectStore) linksTo(ctx context.Context, l link) (permanent, signed link, err error) {
+	err = s.call(ctx, l.Key, func(ctx context.Context) (err error) {
+		l.URL, err = s.cfg.Store.URL(ctx, l.Key)
 		return err
 	})
-	if err != nil {
-		return "", signedURL{}, err
+	if err == nil {
+		signed, err = s.sign(ctx, l)
 	}
-	signed, err := s.sign(ctx, key)
-	return permanent, signed, err
+	return l, signed, err
 }
 
 // isTargetOf reports whether a link points into this store.
@@ -157,20 +164,19 @@ func (s *objectStore) isTargetOf(ctx context.Context, l link) bool {
 }
 
 // markStored links f to the object at key, and sets its state to stored.
-func (s *objectStore) markStored(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) error {
-	url, signed, err := s.urlsOf(ctx, key)
-	if err != nil {
-		return err
-	}
-	f.link = link{
-		URL: url, Key: key, ContentType: cmp.Or(f.ContentType, unknownType),
+func (s *objectStore) markStored(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) (err error) {
+	l := link{
+		Key: key, ContentType: cmp.Or(f.ContentType, unknownType),
 		Length: info.Size, Digest: f.Digest, UploadedAt: info.Metadata[metaUploadedAt],
 	}
 	if info.Size < 0 {
-		f.link.Length = f.Length
+		l.Length = f.Length
+	}
+	f.link, f.sinkLink, err = s.linksTo(ctx, l)
+	if err != nil {
+		return err
 	}
 	f.state = stored
-	f.signed = signed
 	f.hasVerifiedCopy = isVerified && info.Metadata[metaUnverified] == ""
 	return nil
 }

@@ -15,11 +15,7 @@ import (
 // A writeBack changes the source's document once the sink has revision rev. It keeps no
 // body, and starts each try from the source's current revision.
 type writeBack struct {
-	cfg      *Config
-	format   *documentFormat
-	store    *objectStore
-	reporter *reporter
-
+	*components
 	docID, rev string
 	// files are the stored and the missing files of revision rev.
 	files             []*file

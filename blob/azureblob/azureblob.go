@@ -19,7 +19,6 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/service"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
@@ -34,13 +33,7 @@ type Store struct {
 	delegated  delegation
 }
 
-var _ interface {
-	blob.Store
-	blob.Lister
-	blob.VersionLister
-	blob.LimitedSigner
-	couchflow.Checker
-} = (*Store)(nil)
+var _ blobkit.Cloud = (*Store)(nil)
 
 // New returns a store for cfg, or all the validation errors of cfg. It neither connects
 // nor looks for credentials.

@@ -69,7 +69,10 @@ func (s *Store) sign(ctx context.Context, key string, lifetime time.Duration) (q
 	if err != nil {
 		return "", time.Time{}, err
 	}
-	return parameters.Encode(), blobkit.Earlier(expiry, parameters.SignedExpiry()), nil
+	if parameters.SignedExpiry().Before(expiry) {
+		expiry = parameters.SignedExpiry()
+	}
+	return parameters.Encode(), expiry, nil
 }
 
 // delegationKey returns a key that is valid until about the needed time, and gets a new key if necessary.

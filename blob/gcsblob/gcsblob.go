@@ -2,6 +2,7 @@
 package gcsblob
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -12,29 +13,21 @@ import (
 	"google.golang.org/api/googleapi"
 	"google.golang.org/api/iterator"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // A Store is one bucket. It is safe for concurrent use.
 type Store struct {
-	cfg         Config
-	conn        blobkit.Connection[storage.BucketHandle]
-	login       blobkit.LoginTracker
-	httpClient  *http.Client
-	bucketCheck blobkit.BucketCheck
+	cfg        Config
+	conn       blobkit.Connection[storage.BucketHandle]
+	login      blobkit.LoginTracker
+	httpClient *http.Client
 	// hasPrivateKey is set once credentials are found that can sign without IAM.
 	hasPrivateKey atomic.Bool
 }
 
-var _ interface {
-	blob.Store
-	blob.Lister
-	blob.VersionLister
-	blob.LimitedSigner
-	couchflow.Checker
-} = (*Store)(nil)
+var _ blobkit.Cloud = (*Store)(nil)
 
 // New returns a store for cfg, or all the validation errors of cfg. It neither connects
 // nor looks for credentials.
@@ -43,7 +36,7 @@ func New(cfg Config) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{cfg: cfg, httpClient: blobkit.NewHTTPClient(cfg.TLS)}
-	s.conn = blobkit.Connection[storage.BucketHandle]{Store: "gcsblob: " + cfg.Bucket, Connect: s.connect}
+	s.conn = blobkit.Connection[storage.BucketHandle]{Store: "gcsblob: " + cfg.Bucket, Connect: s.connect, ListOne: listOne}
 	return s, nil
 }
 
@@ -56,10 +49,7 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	err := s.conn.Do(ctx, "stat", key, func(bucket *storage.BucketHandle) error {
 		attrs, err := bucket.Object(key).Attrs(ctx)
 		if errors.Is(err, storage.ErrObjectNotExist) {
-			if err := s.confirmBucket(ctx, bucket); err != nil {
-				return err
-			}
-			return blob.ErrNotFound
+			return cmp.Or(s.conn.ConfirmBucket(ctx), blob.ErrNotFound)
 		}
 		if err != nil {
 			return classify(ctx, err)
@@ -75,14 +65,10 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 	return s.conn.Do(ctx, "delete", key, func(bucket *storage.BucketHandle) error {
 		err := bucket.Object(key).Delete(ctx)
 		if errors.Is(err, storage.ErrObjectNotExist) {
-			return s.confirmBucket(ctx, bucket)
+			return s.conn.ConfirmBucket(ctx)
 		}
 		return classify(ctx, err)
 	})
-}
-
-func (s *Store) confirmBucket(ctx context.Context, bucket *storage.BucketHandle) error {
-	return s.bucketCheck.Confirm(func() error { return listOne(ctx, bucket) })
 }
 
 // listOne asks for one key. Unlike reading the bucket's attributes, that needs only rights on objects.
@@ -100,9 +86,7 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 }
 
 // Check lists one object.
-func (s *Store) Check(ctx context.Context) error {
-	return s.conn.Check(ctx, func(bucket *storage.BucketHandle) error { return listOne(ctx, bucket) })
-}
+func (s *Store) Check(ctx context.Context) error { return s.conn.Check(ctx) }
 
 // Close closes the idle connections, unless Config.Client was given.
 func (s *Store) Close() error {

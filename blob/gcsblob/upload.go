@@ -1,6 +1,7 @@
 package gcsblob
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"hash/crc32"
@@ -56,10 +57,7 @@ func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob
 	if err != nil {
 		abort()
 	}
-	closeErr := w.Close()
-	if err == nil {
-		err = closeErr
-	}
+	err = cmp.Or(err, w.Close())
 	switch {
 	case body.Err() != nil:
 		return body.Err()

@@ -18,6 +18,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strconv"
 	"strings"
 	"time"
 
@@ -180,22 +181,22 @@ func (s *Store) stream(req *http.Request, o blob.Object, content io.Reader, body
 // upload makes the request that stores an object.
 func (s *Store) upload(req *http.Request, key string) error {
 	receiver := s.receivers.For(req.Context(), s.root)
-	resp, err := receiver.Write(req.Context(), key, func() (httpx.Reply, error) {
-		resp, err := s.do(req)
-		return resp.Reply, err
-	})
+	resp, err := receiver.Write(req.Context(), key, func() (httpx.Reply, error) { return s.do(req) })
 	return classify(resp, err)
 }
 
 // Stat implements [blob.Store]. The size is -1 if the server does not state it.
 func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	return blobkit.Get(s.name, "stat", key, func() (blob.Info, error) {
-		head, err := s.head(ctx, key)
+		header, err := s.head(ctx, key)
 		if err != nil {
 			return blob.Info{}, err
 		}
-		info := blob.Info{Size: head.length, ContentType: head.Header.Get("Content-Type"), Metadata: map[string]string{}}
-		for name, values := range head.Header {
+		info := blob.Info{Size: -1, ContentType: header.Get("Content-Type"), Metadata: map[string]string{}}
+		if size, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64); err == nil {
+			info.Size = size
+		}
+		for name, values := range header {
 			if name, ok := strings.CutPrefix(name, metadataPrefix); ok {
 				info.Metadata[strings.ToLower(name)] = values[0]
 			}
@@ -208,10 +209,7 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 // to be up. While the server answers nothing but 404, Delete fails transiently, for 10 minutes at most.
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return blobkit.Do(s.name, "delete", key, func() error {
-		send := func(method, key string) (httpx.Reply, error) {
-			resp, err := s.sendWithoutBody(ctx, method, key)
-			return resp.Reply, err
-		}
+		send := func(method, key string) (httpx.Reply, error) { return s.sendWithoutBody(ctx, method, key) }
 		resp, err := s.receivers.For(ctx, s.root).Delete(ctx, httpx.Deletion{
 			Name:     key,
 			LogAttrs: []any{"store", s.name},

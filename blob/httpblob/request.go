@@ -27,41 +27,35 @@ func (s *Store) newRequest(ctx context.Context, method, key string, body io.Read
 	return req, nil
 }
 
-type reply struct {
-	httpx.Reply
-	length int64
-}
-
 // head describes an object, or fails with [blob.ErrNotFound].
-func (s *Store) head(ctx context.Context, key string) (reply, error) {
+func (s *Store) head(ctx context.Context, key string) (http.Header, error) {
 	resp, err := s.sendWithoutBody(ctx, http.MethodHead, key)
-	if err == nil && isAbsent(resp.Reply) {
-		return reply{}, blob.ErrNotFound
+	if err == nil && isAbsent(resp) {
+		return nil, blob.ErrNotFound
 	}
-	return resp, classify(resp.Reply, err)
+	return resp.Header, classify(resp, err)
 }
 
-// sendWithoutBody makes a request without a body.
-func (s *Store) sendWithoutBody(ctx context.Context, method, key string) (reply, error) {
+func (s *Store) sendWithoutBody(ctx context.Context, method, key string) (httpx.Reply, error) {
 	req, err := s.newRequest(ctx, method, key, nil)
 	if err != nil {
-		return reply{}, err
+		return httpx.Reply{}, err
 	}
 	return s.do(req)
 }
 
 // do sends a request. It fails only if there is no reply.
-func (s *Store) do(req *http.Request) (reply, error) {
+func (s *Store) do(req *http.Request) (httpx.Reply, error) {
 	resp, err := s.client.Do(req)
 	if loginErr, ok := errors.AsType[*httpauth.Error](err); ok && couchflow.ClassOf(loginErr) == couchflow.ClassFatal {
-		return reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
+		return httpx.Reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
 	}
 	if err != nil {
-		return reply{}, blobkit.ClassifyNoReply(req.Context(), err)
+		return httpx.Reply{}, blobkit.ClassifyNoReply(req.Context(), err)
 	}
 	_, _ = io.CopyN(io.Discard, resp.Body, 64<<10) // Only to keep the connection.
 	_ = resp.Body.Close()
-	return reply{httpx.Reply{Status: resp.StatusCode, Header: resp.Header}, resp.ContentLength}, nil
+	return httpx.Reply{Status: resp.StatusCode, Header: resp.Header}, nil
 }
 
 func isAbsent(r httpx.Reply) bool {

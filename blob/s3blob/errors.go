@@ -26,8 +26,9 @@ func classify(ctx context.Context, err error) error {
 	if status == 0 { // The SDK could not build a request from the settings.
 		return blobkit.ConfigError(err)
 	}
-	reply := blobkit.Reply{Status: status, Header: header, Code: errorCode(err)}
+	reply := blobkit.Reply{Status: status, Header: header}
 	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
+		reply.Code = refusal.ErrorCode()
 		reply.Detail = refusal.ErrorMessage()
 	}
 	switch reply.Code {
@@ -60,11 +61,4 @@ func response(err error) (status int, header http.Header) {
 		return failed.Response.StatusCode, failed.Response.Header
 	}
 	return 0, nil
-}
-
-func errorCode(err error) string {
-	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
-		return refusal.ErrorCode()
-	}
-	return ""
 }

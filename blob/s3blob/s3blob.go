@@ -4,6 +4,7 @@ package s3blob
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/md5"
 	"encoding/base64"
@@ -18,28 +19,21 @@ import (
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
+	"github.com/aws/smithy-go"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // A Store is one bucket. It is safe for concurrent use.
 type Store struct {
-	cfg         Config
-	conn        blobkit.Connection[s3.Client]
-	login       blobkit.LoginTracker
-	bucketCheck blobkit.BucketCheck
-	httpClient  atomic.Pointer[http.Client]
+	cfg        Config
+	conn       blobkit.Connection[s3.Client]
+	login      blobkit.LoginTracker
+	httpClient atomic.Pointer[http.Client]
 }
 
-var _ interface {
-	blob.Store
-	blob.Lister
-	blob.VersionLister
-	blob.LimitedSigner
-	couchflow.Checker
-} = (*Store)(nil)
+var _ blobkit.Cloud = (*Store)(nil)
 
 // New returns a store for cfg, or all the validation errors of cfg. It neither connects
 // nor looks for credentials.
@@ -48,7 +42,7 @@ func New(cfg Config) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{cfg: cfg}
-	s.conn = blobkit.Connection[s3.Client]{Store: "s3blob: " + cfg.Bucket, Connect: s.connect}
+	s.conn = blobkit.Connection[s3.Client]{Store: "s3blob: " + cfg.Bucket, Connect: s.connect, ListOne: s.listOne}
 	return s, nil
 }
 
@@ -150,10 +144,7 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 	err := s.conn.Do(ctx, "stat", key, func(client *s3.Client) error {
 		out, err := client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &s.cfg.Bucket, Key: &key})
 		if _, isMissing := errors.AsType[*types.NotFound](err); isMissing {
-			if err := s.bucketCheck.Confirm(func() error { return s.Check(ctx) }); err != nil {
-				return err
-			}
-			return blob.ErrNotFound
+			return cmp.Or(s.conn.ConfirmBucket(ctx), blob.ErrNotFound)
 		}
 		if err != nil {
 			return classify(ctx, err)
@@ -171,8 +162,8 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 func (s *Store) Delete(ctx context.Context, key string) error {
 	return s.conn.Do(ctx, "delete", key, func(client *s3.Client) error {
 		_, err := client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: &s.cfg.Bucket, Key: &key})
-		if errorCode(err) == "NoSuchKey" { // Only some compatible stores report it.
-			return nil
+		if refusal, ok := errors.AsType[smithy.APIError](err); ok && refusal.ErrorCode() == "NoSuchKey" {
+			return nil // Only some compatible stores report it.
 		}
 		return classify(ctx, err)
 	})
@@ -197,11 +188,11 @@ func (s *Store) URL(ctx context.Context, key string) (string, error) {
 
 // Check lists one key. Unlike the reply to a HEAD, the reply to a listing tells a wrong secret
 // from a missing right.
-func (s *Store) Check(ctx context.Context) error {
-	return s.conn.Check(ctx, func(client *s3.Client) error {
-		_, err := client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, MaxKeys: new(int32(1))})
-		return classify(ctx, err)
-	})
+func (s *Store) Check(ctx context.Context) error { return s.conn.Check(ctx) }
+
+func (s *Store) listOne(ctx context.Context, client *s3.Client) error {
+	_, err := client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, MaxKeys: new(int32(1))})
+	return classify(ctx, err)
 }
 
 // Close closes the idle connections, unless Config.Client was given.

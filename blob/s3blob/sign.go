@@ -36,12 +36,18 @@ func (s *Store) SignedURL(ctx context.Context, key string, lifetime time.Duratio
 func (s *Store) SignedURLExpiry(ctx context.Context, lifetime time.Duration) (time.Time, error) {
 	expiry := time.Now().Add(lifetime.Truncate(time.Second))
 	found, err := s.credentials(ctx)
-	switch {
-	case err != nil:
+	if err != nil {
 		return time.Time{}, fmt.Errorf("%s: sign: %w", s.conn.Store, err)
-	case found.CanExpire:
-		return blobkit.Earlier(expiry, s.expiryOf(found)), nil
-	case found.SessionToken != "":
+	}
+	// The SDK's cache states the time of renewal. The credentials last for renewalWindow after
+	// that, except for a Config.Client, and at times for an instance's role.
+	if s.cfg.Client == nil && found.Source != ec2rolecreds.ProviderName {
+		found.Expires = found.Expires.Add(renewalWindow)
+	}
+	switch {
+	case found.CanExpire && found.Expires.Before(expiry):
+		return found.Expires, nil
+	case !found.CanExpire && found.SessionToken != "":
 		return time.Time{}, nil
 	}
 	return expiry, nil
@@ -61,14 +67,4 @@ func (s *Store) credentials(ctx context.Context) (aws.Credentials, error) {
 		return aws.Credentials{}, blobkit.ClassifyNoReply(ctx, err)
 	}
 	return found, nil
-}
-
-// expiryOf returns the time until which temporary credentials are sure to last. The SDK's
-// cache states the time of their renewal instead. That is renewalWindow earlier, except
-// for a Config.Client, and at times for an instance's role.
-func (s *Store) expiryOf(found aws.Credentials) time.Time {
-	if s.cfg.Client != nil || found.Source == ec2rolecreds.ProviderName {
-		return found.Expires
-	}
-	return found.Expires.Add(renewalWindow)
 }

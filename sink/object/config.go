@@ -91,9 +91,9 @@ func (c *Config) resolve() (*blobkey.Template, error) {
 	}
 	v.Refuse(c.Batch == nil && !key.Has("doc_id"), "Key", "it needs {doc_id}, or each document would replace the last")
 	v.Refuse(c.Batch != nil && !key.Has("batch"), "Key", "it needs {batch}, or each batch would replace the last")
-	if name, found := key.FindPlaceholder(func(_ string, p blobkey.Placeholder) bool { return p.IsVolatile }); found {
+	if volatile := key.Volatile(); len(volatile) > 0 {
 		v.Refuse(c.OnDelete == Delete, "OnDelete",
-			"it cannot be delete, since a tombstone does not say which %s its objects were stored under; use tombstone or ignore", name)
+			"it cannot be delete, since a tombstone does not say which {%s} its objects were stored under; use tombstone or ignore", volatile[0])
 		c.OnDelete = cmp.Or(c.OnDelete, Tombstone)
 	}
 	c.OnDelete = cmp.Or(c.OnDelete, Delete)
@@ -106,7 +106,7 @@ func (c *Config) keyOptions() blobkey.Options {
 		options.ColonReplacement = cmp.Or(c.Replacement, "_")
 	}
 	if c.Batch != nil {
-		options.Placeholders = batchPlaceholders()
+		options.Placeholders = blobkey.PerBatch(batchNameWidth)
 		options.EscapeHidden = true
 	}
 	return options

@@ -1,6 +1,7 @@
 package object
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,12 +10,11 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // writeDocuments writes different documents concurrently, and the changes of each document in order.
@@ -23,52 +23,31 @@ func (s *Sink) writeDocuments(ctx context.Context, b couchflow.Batch) error {
 	for i, c := range b.Changes {
 		byDocument[c.Key()] = append(byDocument[c.Key()], i)
 	}
-	failed, err := eachGroup(ctx, slices.Collect(maps.Values(byDocument)), func(indexes []int, fail func(int, error)) {
+	results := make([]error, len(b.Changes))
+	panics := blobkit.Each(ctx, slices.Collect(maps.Values(byDocument)), concurrency, func(indexes []int) error {
 		var blocking error // The later changes of the document must not overtake a change that is retried.
 		for _, i := range indexes {
 			err := blocking
 			if err == nil {
 				err = s.writeDocument(ctx, &b.Changes[i])
 			}
-			fail(i, err)
+			results[i] = err
 			if couchflow.ClassOf(err) != couchflow.ClassRejected && !errors.Is(err, couchflow.ErrSkip) {
 				blocking = err
 			}
 		}
+		return nil
 	})
-	if err != nil {
+	if err := cmp.Or(panics...); err != nil {
 		return err
 	}
-	return failed.Err()
-}
-
-// eachGroup works on groups of changes concurrently, and gathers the errors that work passes to
-// fail, which ignores nil. The second result is set if work panicked.
-func eachGroup[G any](ctx context.Context, groups []G, work func(group G, fail func(index int, err error))) (*couchflow.BatchError, error) {
-	var mu sync.Mutex
 	var failed couchflow.BatchError
-	fail := func(index int, err error) {
-		mu.Lock()
-		defer mu.Unlock()
+	for i, err := range results {
 		if err != nil {
-			failed.Add(index, err)
+			failed.Add(i, err)
 		}
 	}
-	if len(groups) == 1 {
-		work(groups[0], fail)
-		return &failed, nil
-	}
-	var working errgroup.Group
-	working.SetLimit(concurrency)
-	for _, group := range groups {
-		working.Go(func() error {
-			return driverutil.CallRecovering(ctx, func() error {
-				work(group, fail)
-				return nil
-			})
-		})
-	}
-	return &failed, working.Wait()
+	return failed.Err()
 }
 
 func (s *Sink) writeDocument(ctx context.Context, c *couchflow.Change) (err error) {
@@ -135,9 +114,7 @@ func (c *uniqueClock) now(ctx context.Context, document couchflow.DocKey) (time.
 		if isFree {
 			return now, nil
 		}
-		select {
-		case <-time.After(time.Second - time.Duration(now.Nanosecond())):
-		case <-ctx.Done():
+		if waited := flow.Sleep(ctx, time.Second-time.Duration(now.Nanosecond()), nil); !waited {
 			return now, ctx.Err()
 		}
 	}

@@ -14,20 +14,14 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/encoding/wire"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // batchName is the format of {batch}, which sorts by epoch and number. The hash of the content
 // keeps apart jobs and replicas that have both in common, and lets a retry replace its own object.
 const batchName = "%016d-%016d-%.12x"
 
-func batchPlaceholders() map[string]blobkey.Placeholder {
-	all := blobkey.Common()
-	all["batch"] = blobkey.Placeholder{
-		Width: 16 + 1 + 16 + 1 + 24, IsVolatile: true,
-		Value: func(v *blobkey.Values) (string, error) { return v.Batch, nil },
-	}
-	return all
-}
+const batchNameWidth = 16 + 1 + 16 + 1 + 24
 
 // A batchFile has the lines of a batch that go into one object, and their indexes in the batch.
 type batchFile struct {
@@ -62,21 +56,18 @@ func (s *Sink) writeLines(ctx context.Context, b couchflow.Batch) error {
 		}
 	}
 	filled := slices.DeleteFunc(slices.Collect(maps.Values(files)), func(f *batchFile) bool { return len(f.indexes) == 0 })
-	failed, panicked := eachGroup(ctx, filled, func(f *batchFile, fail func(int, error)) {
-		err := s.putFile(ctx, b, f)
-		for _, i := range f.indexes {
-			fail(i, err)
+	results := blobkit.Each(ctx, filled, concurrency, func(f *batchFile) error { return s.putFile(ctx, b, f) })
+	for n, err := range results {
+		if err == nil {
+			continue
 		}
-	})
-	if panicked != nil {
-		return panicked
-	}
-	for i, err := range failed.Failed {
 		// After an error for the whole batch, the pipeline retries it under the same number, or splits it.
 		if len(filled) == 1 || couchflow.ClassOf(err) != couchflow.ClassTransient {
 			return err
 		}
-		refused.Add(i, err)
+		for _, i := range filled[n].indexes {
+			refused.Add(i, err)
+		}
 	}
 	return refused.Err()
 }

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,9 +79,8 @@ func New(cfg Config) (*Sink, error) {
 		return nil, err
 	}
 	s := &Sink{cfg: cfg, key: key, provider: "custom"}
-	_, s.keepsHistory = key.FindPlaceholder(func(name string, p blobkey.Placeholder) bool { return p.IsVolatile && !blobkey.IsField(name) })
-	_, isVolatile := key.FindPlaceholder(func(_ string, p blobkey.Placeholder) bool { return p.IsVolatile })
-	s.hasStableKeys = !isVolatile
+	s.keepsHistory = slices.ContainsFunc(key.Volatile(), func(name string) bool { return !blobkey.IsField(name) })
+	s.hasStableKeys = len(key.Volatile()) == 0
 	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
 	// The names of batches never collide, so their prefix needs no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
@@ -107,11 +107,10 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 		s.meter(ctx).Add(ctx, c, 0)
 	}
 	s.meter(ctx).With("class", string(blob.ReasonConnection)).Add(ctx, failures, 0)
-	blobkit.InitCounters(ctx, s.cfg.Store)
 	if s.cfg.Sanitize && s.cfg.Batch == nil {
 		s.logSanitized.Do(func() { logger.WarnContext(ctx, "keys are sanitized, so ids such as a:b and a_b overwrite each other") })
 	}
-	if err := blobkit.CheckAtStart(ctx, s.cfg.Store); err != nil {
+	if err := blobkit.Start(ctx, s.cfg.Store); err != nil {
 		return err
 	}
 	s.prefix.ForgetMarkers()

@@ -15,15 +15,11 @@ import (
 // compile returns an expression that matches the template's keys, with a group for each
 // placeholder. The separators leave only one way to match a key.
 func (t *Template) compile() *regexp.Regexp {
-	var segments []string
-	for _, parts := range t.segments {
-		var segment strings.Builder
-		for _, p := range parts {
-			segment.WriteString(p.expression())
-		}
-		segments = append(segments, segment.String())
+	var expression strings.Builder
+	for _, p := range t.parts {
+		expression.WriteString(p.expression())
 	}
-	return regexp.MustCompile("^" + strings.Join(segments, "/") + "$")
+	return regexp.MustCompile("^" + expression.String() + "$")
 }
 
 var digit = regexp.MustCompile(`\d`)
@@ -35,9 +31,9 @@ func (p part) expression() string {
 	case p.hasVariableWidth():
 		return fmt.Sprintf(`([^/\x{%x}]+)`, p.rules.separator)
 	case p.text == "batch":
-		return fmt.Sprintf("([^/]{%d})", p.Width)
+		return fmt.Sprintf("([^/]{%d})", p.width)
 	}
-	sample, _ := p.Value(&Values{Time: time.Unix(0, 0)}) // A time cannot fail.
+	sample, _ := p.value(&Values{Time: time.Unix(0, 0)}) // A time cannot fail.
 	return "(" + digit.ReplaceAllLiteralString(regexp.QuoteMeta(sample), `\d`) + ")"
 }
 
@@ -46,7 +42,7 @@ func (t *Template) CanProduce(key string) bool { return t.pattern.MatchString(ke
 
 // isInNamespace reports whether a part is the same in all keys that one job writes for one origin.
 func (p part) isInNamespace() bool {
-	return p.Placeholder == nil || !p.IsVolatile && p.text != "doc_id" && p.text != "attachment_name"
+	return p.Placeholder == nil || !p.isVolatile && p.text != "doc_id" && p.text != "attachment_name"
 }
 
 // isKnown reports whether a part is the same in all keys of a document, and c has its value.
@@ -67,17 +63,12 @@ func (t *Template) HasKeyspace() bool { return slices.ContainsFunc(t.placeholder
 // start renders a key up to the first part that fails the test. No field may pass the test.
 func (t *Template) start(v *Values, test func(part) bool) (start string, isWhole bool) {
 	var key strings.Builder
-	for n, parts := range t.segments {
-		if n > 0 {
-			key.WriteByte('/')
+	for _, p := range t.parts {
+		if !test(p) {
+			return key.String(), false
 		}
-		for _, p := range parts {
-			if !test(p) {
-				return key.String(), false
-			}
-			text, _ := t.render(p, v)
-			key.WriteString(text)
-		}
+		text, _ := t.render(p, v)
+		key.WriteString(text)
 	}
 	return key.String(), true
 }
@@ -111,16 +102,14 @@ func (t *Template) Directory(v *Values) string {
 // to keep their keys apart. Stores have its hash, so it must not change.
 func (t *Template) Namespace(v *Values) string {
 	var namespace strings.Builder
-	for _, parts := range t.segments {
-		for _, p := range parts {
-			text := "*"
-			if p.isInNamespace() {
-				text, _ = t.render(p, v)
-			}
-			namespace.WriteString(text)
+	for _, p := range t.parts {
+		text := "*"
+		if p.isInNamespace() {
+			text, _ = t.render(p, v)
 		}
-		namespace.WriteByte('/')
+		namespace.WriteString(text)
 	}
+	namespace.WriteByte('/')
 	return namespace.String()
 }
 
@@ -141,25 +130,22 @@ func (t *Template) Matches(key string, v *Values) bool {
 	return true
 }
 
-// idIndex returns the index of {doc_id} among the placeholders, or -1.
+// idIndex returns the index of {doc_id} among the placeholders. The template must have it.
 func (t *Template) idIndex() int {
 	return slices.IndexFunc(t.placeholders, func(p part) bool { return p.text == "doc_id" })
 }
 
 // EscapedIDInKey returns the id in a key, still escaped, or "" if the template cannot produce the key.
 func (t *Template) EscapedIDInKey(key string) string {
-	groups := t.pattern.FindStringSubmatch(key)
-	if i := t.idIndex(); i >= 0 && groups != nil {
-		return groups[i+1]
+	if groups := t.pattern.FindStringSubmatch(key); groups != nil {
+		return groups[t.idIndex()+1]
 	}
 	return ""
 }
 
 // EscapedID returns a document's id as its keys have it.
-func (t *Template) EscapedID(v *Values) (id string) {
-	if i := t.idIndex(); i >= 0 {
-		id, _ = t.render(t.placeholders[i], v)
-	}
+func (t *Template) EscapedID(v *Values) string {
+	id, _ := t.render(t.placeholders[t.idIndex()], v) // Only a field can fail.
 	return id
 }
 

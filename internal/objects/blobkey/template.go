@@ -34,7 +34,7 @@ type Template struct {
 	text         string // as it was given
 	expanded     string // with its prefix in place
 	pattern      *regexp.Regexp
-	segments     [][]part // the parts between slashes
+	parts        []part // with a literal for each slash
 	placeholders []part
 	colon        string // Options.ColonReplacement
 }
@@ -48,7 +48,7 @@ type part struct {
 	rules escapeRules
 }
 
-func (p part) hasVariableWidth() bool { return p.Placeholder != nil && p.Width == 0 }
+func (p part) hasVariableWidth() bool { return p.Placeholder != nil && p.width == 0 }
 
 var placeholderSyntax = regexp.MustCompile(`\{[^{}]*\}`)
 
@@ -58,41 +58,61 @@ func Parse(text string, opts Options) (*Template, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Template{text: text, expanded: expanded, colon: opts.ColonReplacement, segments: [][]part{nil}}
+	segments, err := parseSegments(expanded, opts.Placeholders)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(assignSeparators(segments), assignMaxBytes(segments)); err != nil {
+		return nil, err
+	}
+	t := &Template{text: text, expanded: expanded, colon: opts.ColonReplacement}
+	for n, parts := range segments {
+		// The first and last parts are literals, which are empty if a value starts or ends the segment.
+		if last := len(parts) - 1; last > 0 {
+			parts[1].rules.escapesHiddenStart = opts.EscapeHidden && parts[0].text == ""
+			parts[last-1].rules.endsSegment = parts[last].text == ""
+		}
+		if n > 0 {
+			t.parts = append(t.parts, part{text: "/"})
+		}
+		t.parts = append(t.parts, parts...)
+	}
+	t.placeholders = slices.DeleteFunc(slices.Clone(t.parts), func(p part) bool { return p.Placeholder == nil })
+	t.pattern = t.compile()
+	return t, nil
+}
 
+// parseSegments returns the parts between a template's slashes. Literals and placeholders alternate in each segment.
+func parseSegments(template string, known map[string]Placeholder) ([][]part, error) {
+	segments := [][]part{nil}
+	add := func(p part) {
+		last := len(segments) - 1
+		segments[last] = append(segments[last], p)
+	}
 	var invalid []error
-	literals := placeholderSyntax.Split(expanded, -1)
-	names := placeholderSyntax.FindAllString(expanded, -1)
+	literals := placeholderSyntax.Split(template, -1)
+	names := placeholderSyntax.FindAllString(template, -1)
 	for i, literal := range literals {
 		for n, text := range strings.Split(literal, "/") {
 			if n > 0 {
-				t.segments = append(t.segments, nil)
+				segments = append(segments, nil)
 			}
-			t.add(part{text: text})
+			add(part{text: text})
 		}
 		if i < len(names) {
 			name := strings.Trim(names[i], "{}")
-			placeholder, err := find(name, opts.Placeholders)
+			placeholder, err := find(name, known)
 			if err != nil {
 				invalid = append(invalid, templateErrorf("%w", err))
 			}
-			t.add(part{text: name, Placeholder: &placeholder})
+			add(part{text: name, Placeholder: &placeholder})
 		}
 	}
 	if sample := strings.Join(literals, "x"); !isPlainKey(sample) {
 		invalid = append(invalid, templateErrorf(
-			"the template %q has a stray brace, a backslash, or a segment that is empty, too long or ends in a dot", expanded))
+			"the template %q has a stray brace, a backslash, or a segment that is empty, too long or ends in a dot", template))
 	}
-	if err := errors.Join(invalid...); err != nil {
-		return nil, err
-	}
-	if err := errors.Join(t.assignSeparators(), t.assignMaxBytes()); err != nil {
-		return nil, err
-	}
-	t.markSegmentEnds(opts.EscapeHidden)
-	t.placeholders = slices.DeleteFunc(slices.Concat(t.segments...), func(p part) bool { return p.Placeholder == nil })
-	t.pattern = t.compile()
-	return t, nil
+	return segments, errors.Join(invalid...)
 }
 
 func templateErrorf(format string, args ...any) error {
@@ -123,17 +143,11 @@ func expandPrefix(template, givenPrefix string) (string, error) {
 	return strings.ReplaceAll(template, "{prefix}", prefix), nil
 }
 
-// add appends a part to the last segment.
-func (t *Template) add(p part) {
-	last := len(t.segments) - 1
-	t.segments[last] = append(t.segments[last], p)
-}
-
 // assignSeparators makes sure that a segment with several values can be parsed in only one way.
 // The id, or else the last value, may have any character. Every other value gets the separator
 // escaped that stands on its side towards that value.
-func (t *Template) assignSeparators() error {
-	for _, parts := range t.segments {
+func assignSeparators(segments [][]part) error {
+	for _, parts := range segments {
 		var values []int
 		for i, p := range parts {
 			if p.hasVariableWidth() {
@@ -168,23 +182,23 @@ func firstSeparator(between []part) rune {
 
 // assignMaxBytes divides the bytes that the literals leave evenly among the values, so that
 // the length at which one value is hashed does not depend on the other values.
-func (t *Template) assignMaxBytes() error {
+func assignMaxBytes(segments [][]part) error {
 	measure := func(parts []part) (fixed, values int) {
 		for _, p := range parts {
 			switch {
 			case p.hasVariableWidth():
 				values++
 			case p.Placeholder != nil:
-				fixed += p.Width
+				fixed += p.width
 			default:
 				fixed += len(p.text)
 			}
 		}
 		return fixed, values
 	}
-	allFixed, allValues := measure(slices.Concat(t.segments...))
-	spare := blobkit.MaxKey - allFixed - len(t.segments) + 1
-	for _, parts := range t.segments {
+	allFixed, allValues := measure(slices.Concat(segments...))
+	spare := blobkit.MaxKey - allFixed - len(segments) + 1
+	for _, parts := range segments {
 		fixed, values := measure(parts)
 		maxBytes := min((blobkit.MaxSegment-fixed)/max(values, 1), spare/max(allValues, 1))
 		if maxBytes < 0 || values > 0 && maxBytes < hashSize {
@@ -197,36 +211,24 @@ func (t *Template) assignMaxBytes() error {
 	return nil
 }
 
-// markSegmentEnds finds the values that start or end a segment. Literals and placeholders
-// alternate in a segment, and the first and last parts are literals, which may be empty.
-func (t *Template) markSegmentEnds(escapesHidden bool) {
-	for _, parts := range t.segments {
-		if last := len(parts) - 1; last > 0 {
-			parts[1].rules.escapesHiddenStart = escapesHidden && parts[0].text == ""
-			parts[last-1].rules.endsSegment = parts[last].text == ""
-		}
-	}
-}
-
-// FindPlaceholder returns the first placeholder that passes a test, with its braces.
-func (t *Template) FindPlaceholder(test func(name string, p Placeholder) bool) (name string, found bool) {
-	for _, p := range t.placeholders {
-		if test(p.text, *p.Placeholder) {
-			return "{" + p.text + "}", true
-		}
-	}
-	return "", false
-}
-
 // Has reports whether the template has any of the named placeholders.
 func (t *Template) Has(names ...string) bool {
-	_, found := t.FindPlaceholder(func(name string, _ Placeholder) bool { return slices.Contains(names, name) })
-	return found
+	return slices.ContainsFunc(t.placeholders, func(p part) bool { return slices.Contains(names, p.text) })
+}
+
+// Volatile returns the names of the placeholders whose values differ between the changes of one document.
+func (t *Template) Volatile() (names []string) {
+	for _, p := range t.placeholders {
+		if p.isVolatile {
+			names = append(names, p.text)
+		}
+	}
+	return names
 }
 
 // RedactKey replaces a key in an error's text with the template, if the key holds fields of the document.
 func (t *Template) RedactKey(key string, err error) error {
-	if _, hasField := t.FindPlaceholder(func(name string, _ Placeholder) bool { return IsField(name) }); !hasField || err == nil {
+	if err == nil || !slices.ContainsFunc(t.Volatile(), IsField) {
 		return err
 	}
 	return errs.WithMessage(err, strings.NewReplacer(fmt.Sprintf("%.200q", key), t.text, key, t.text).Replace(err.Error()))
@@ -235,17 +237,14 @@ func (t *Template) RedactKey(key string, err error) error {
 // Key returns the key for some values. An error is the fault of the document.
 func (t *Template) Key(v *Values) (string, error) {
 	key := make([]byte, 0, 128)
-	for _, parts := range t.segments {
-		for _, p := range parts {
-			text, err := t.render(p, v)
-			if err != nil {
-				return "", err
-			}
-			key = append(key, text...)
+	for _, p := range t.parts {
+		text, err := t.render(p, v)
+		if err != nil {
+			return "", err
 		}
-		key = append(key, '/')
+		key = append(key, text...)
 	}
-	return string(key[:len(key)-1]), nil
+	return string(key), nil
 }
 
 // render returns a part as a key has it. It fails only for a field of the document.
@@ -253,7 +252,7 @@ func (t *Template) render(p part, v *Values) (string, error) {
 	if p.Placeholder == nil {
 		return p.text, nil
 	}
-	value, err := p.Value(v)
+	value, err := p.value(v)
 	if err != nil {
 		return "", fmt.Errorf("{%s}: %w", p.text, err)
 	}

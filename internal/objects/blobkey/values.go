@@ -34,30 +34,30 @@ type Values struct {
 
 // A Placeholder is what a name in braces stands for.
 type Placeholder struct {
-	// Value never returns an empty string.
-	Value func(*Values) (string, error)
-	// Width is set for a value that always has this length, and needs no escaping.
-	Width int
-	// IsVolatile is set if the value differs between the changes of one document.
-	IsVolatile bool
+	// value never returns an empty string.
+	value func(*Values) (string, error)
+	// width is set for a value that always has this length, and needs no escaping.
+	width int
+	// isVolatile is set if the value differs between the changes of one document.
+	isVolatile bool
 }
 
 // stable returns a placeholder whose text is the same for all changes of a document.
 func stable(value func(*Values) string) Placeholder {
-	return Placeholder{Value: func(v *Values) (string, error) { return cmp.Or(value(v), none), nil }}
+	return Placeholder{value: func(v *Values) (string, error) { return cmp.Or(value(v), none), nil }}
 }
 
 // volatile returns a placeholder whose text can differ between the changes of a document.
 func volatile(value func(*Values) string) Placeholder {
 	p := stable(value)
-	p.IsVolatile = true
+	p.isVolatile = true
 	return p
 }
 
-// Common returns the placeholders that are not about a single change.
-func Common() map[string]Placeholder {
+// common returns the placeholders that are not about a single change.
+func common() map[string]Placeholder {
 	clock := func(width int, format func(time.Time) string) Placeholder {
-		return Placeholder{Width: width, IsVolatile: true, Value: func(v *Values) (string, error) { return format(v.Time.UTC()), nil }}
+		return Placeholder{width: width, isVolatile: true, value: func(v *Values) (string, error) { return format(v.Time.UTC()), nil }}
 	}
 	layout := func(layout string) Placeholder {
 		return clock(len(layout), func(t time.Time) string { return t.Format(layout) })
@@ -74,9 +74,16 @@ func Common() map[string]Placeholder {
 	}
 }
 
+// PerBatch returns the common placeholders and {batch}, whose values have the given width.
+func PerBatch(width int) map[string]Placeholder {
+	all := common()
+	all["batch"] = Placeholder{width: width, isVolatile: true, value: func(v *Values) (string, error) { return v.Batch, nil }}
+	return all
+}
+
 // PerChange returns the common placeholders, and the placeholders of a single change.
 func PerChange() map[string]Placeholder {
-	all := Common()
+	all := common()
 	all["doc_id"] = stable(func(v *Values) string { return v.Change.ID })
 	all["seq"] = volatile(func(v *Values) string { return v.Change.Seq })
 	all["rev"] = volatile(func(v *Values) string {
@@ -125,7 +132,7 @@ func find(name string, known map[string]Placeholder) (Placeholder, error) {
 
 func field(path string) (Placeholder, error) {
 	e, err := expr.Compile(path, "", 0, expr.Transforms{})
-	return Placeholder{IsVolatile: true, Value: func(v *Values) (string, error) {
+	return Placeholder{isVolatile: true, value: func(v *Values) (string, error) {
 		if v.scope == nil {
 			body, err := rawjson.Body(v.Change.Doc)
 			if err != nil {

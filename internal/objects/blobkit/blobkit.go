@@ -15,9 +15,19 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
+
+// A Cloud is what the store of each cloud implements.
+type Cloud interface {
+	blob.Store
+	blob.Lister
+	blob.VersionLister
+	blob.LimitedSigner
+	couchflow.Checker
+}
 
 // The limits on a key, in bytes, that suit every store.
 const (
@@ -139,14 +149,6 @@ func CheckLifetime(lifetime time.Duration) error {
 		return ConfigError(errors.New("a signed URL lasts from 1 second to 7 days"))
 	}
 	return nil
-}
-
-// Earlier returns the earlier of two times.
-func Earlier(a, b time.Time) time.Time {
-	if b.Before(a) {
-		return b
-	}
-	return a
 }
 
 // NewHTTPClient returns an HTTP client that keeps a connection for each of a sink's uploads. A

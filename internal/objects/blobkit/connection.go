@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"iter"
 	"sync"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow/blob"
 )
@@ -32,7 +33,11 @@ type Connection[C any] struct {
 	// Store names the store in errors.
 	Store   string
 	Connect func(context.Context) (*C, error)
-	client  Lazy[C]
+	// ListOne asks the store for one key.
+	ListOne func(context.Context, *C) error
+
+	client       Lazy[C]
+	bucketExists atomic.Bool
 }
 
 // Client returns the SDK's client.
@@ -58,10 +63,23 @@ func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(*C, f
 	})
 }
 
-// Check calls listOne, which asks the store for one key, and names the store in the error.
-func (c *Connection[C]) Check(ctx context.Context, listOne func(*C) error) error {
-	if err := c.withClient(ctx, listOne); err != nil {
+// Check calls ListOne, and names the store in the error.
+func (c *Connection[C]) Check(ctx context.Context) error {
+	if err := c.withClient(ctx, func(client *C) error { return c.ListOne(ctx, client) }); err != nil {
 		return fmt.Errorf("%s: list: %w", c.Store, err)
 	}
+	return nil
+}
+
+// ConfirmBucket is for a 404 that does not say whether the object or the bucket is missing. It
+// calls Check until that has shown the bucket to exist. A denial of access shows that too.
+func (c *Connection[C]) ConfirmBucket(ctx context.Context) error {
+	if c.bucketExists.Load() {
+		return nil
+	}
+	if err := c.Check(ctx); err != nil && ReasonOf(err) != blob.ReasonAccessDenied {
+		return err
+	}
+	c.bucketExists.Store(true)
 	return nil
 }

@@ -93,8 +93,7 @@ func isTransient(r blob.Reason) bool {
 
 // Classify marks a store's error as fatal if its reason is not transient, unless it has a class already.
 func Classify(err error) error {
-	failure, ok := errors.AsType[*blob.Error](err)
-	if !ok || isTransient(failure.Reason) {
+	if failure, ok := errors.AsType[*blob.Error](err); !ok || isTransient(failure.Reason) {
 		return err
 	}
 	// The first class that is found counts, so the second is only a fallback.
@@ -104,20 +103,12 @@ func Classify(err error) error {
 	return err
 }
 
-// A BucketCheck remembers that a bucket exists, for a store whose 404 does not say whether
-// the object or the bucket is missing. The zero value is ready.
-type BucketCheck struct{ known atomic.Bool }
-
-// Confirm calls check until it shows that the bucket exists. A denial of access shows that too.
-func (e *BucketCheck) Confirm(check func() error) error {
-	if e.known.Load() {
-		return nil
+// ReasonOf returns the reason of a store's error, or "" for any other error.
+func ReasonOf(err error) blob.Reason {
+	if failure, ok := errors.AsType[*blob.Error](err); ok {
+		return failure.Reason
 	}
-	if err := check(); err != nil && ReasonOf(err) != blob.ReasonAccessDenied {
-		return err
-	}
-	e.known.Store(true)
-	return nil
+	return ""
 }
 
 // RejectObject returns an error that rejects one object, without a request having been made.

@@ -10,7 +10,6 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/engine/flow"
-	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/metrics"
 )
@@ -24,13 +23,6 @@ const (
 )
 
 var partRetries = metrics.Counter{Name: "cloud_part_retries_total", Unit: "{retry}", Help: "Requests of a large upload that were sent again."}
-
-// InitCounters makes the series of a store appear before their first event.
-func InitCounters(ctx context.Context, store blob.Store) {
-	if named, ok := optional.As[blob.NamedStore](store); ok {
-		countRetries(ctx, named.Provider(), 0)
-	}
-}
 
 func countRetries(ctx context.Context, provider string, n int64) {
 	couchflow.EnvFrom(ctx).Metrics.With("provider", provider).Add(ctx, partRetries, n)
@@ -55,7 +47,10 @@ func (r *Retrier) Wait(ctx context.Context, err error) bool {
 		return false
 	}
 	failures := int(r.failures.Add(1))
-	wait := max(flow.Backoff(failures, firstBackoff, maxWait), requestedWait(err))
+	wait := flow.Backoff(failures, firstBackoff, maxWait)
+	if reply, ok := errors.AsType[*transientReply](err); ok {
+		wait = max(wait, httpx.RequestedWait(reply.header))
+	}
 	if failures >= maxAttempts || wait > maxWait {
 		return false
 	}
@@ -63,12 +58,7 @@ func (r *Retrier) Wait(ctx context.Context, err error) bool {
 	// The error's text is left out: it can quote the key, which can hold a document's values.
 	couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "a request of a large upload failed, and will be sent again",
 		"provider", r.Provider, "reason", failure.Reason, "status", failure.Status, "code", failure.Code, "attempt", failures, "wait", wait)
-	select {
-	case <-time.After(wait):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return flow.Sleep(ctx, wait, nil)
 }
 
 // A transientReply is a transient error response, with what it says about another attempt.
@@ -83,13 +73,4 @@ func (r *transientReply) Unwrap() error { return r.error }
 func isUploadLost(err error) bool {
 	reply, ok := errors.AsType[*transientReply](err)
 	return ok && reply.uploadLost
-}
-
-// requestedWait returns the wait that the reply's Retry-After asks for, or 0.
-func requestedWait(err error) time.Duration {
-	reply, ok := errors.AsType[*transientReply](err)
-	if !ok {
-		return 0
-	}
-	return httpx.RequestedWait(reply.header)
 }

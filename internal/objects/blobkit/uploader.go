@@ -1,6 +1,7 @@
 package blobkit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 const (
@@ -100,16 +102,8 @@ func (u Uploader) retry(ctx context.Context, attempt request) error {
 // withGrace returns a request that goes on for up to ten seconds after its context ends.
 func withGrace(attempt request) request {
 	return func(ctx context.Context) error {
-		lenient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		lenient, cancel := flow.WithGrace(ctx, 10*time.Second, nil)
 		defer cancel()
-		stop := context.AfterFunc(ctx, func() {
-			select {
-			case <-time.After(10 * time.Second):
-				cancel()
-			case <-lenient.Done():
-			}
-		})
-		defer stop()
 		return attempt(lenient)
 	}
 }
@@ -119,7 +113,7 @@ func withGrace(attempt request) request {
 func (u Uploader) sendAll(ctx context.Context, body *Body, first []byte, size int) (int, error) {
 	ctx, stopRetries := context.WithCancel(ctx)
 	sending, ctx := errgroup.WithContext(ctx)
-	defer func() { // In case the body panics.
+	defer func() { // In case the body fails or panics.
 		stopRetries()
 		_ = sending.Wait()
 	}()
@@ -127,41 +121,30 @@ func (u Uploader) sendAll(ctx context.Context, body *Body, first []byte, size in
 	for range buffers - 1 {
 		free <- nil
 	}
-	// The body is read on this goroutine, where a panic in it reaches the pipeline.
-	count, readErr := u.readParts(ctx, body, first, size, free, func(number int, data []byte) {
+	send := func(number int, data []byte) {
 		sending.Go(func() error { return u.sendPart(ctx, number, data, free) })
-	})
-	if body.Err() != nil {
-		return count, body.Err()
 	}
-	if err := sending.Wait(); err != nil {
-		return count, err
-	}
-	return count, readErr
-}
 
-// readParts calls send with first and with each further part of body, which it reads into a buffer from free.
-func (u Uploader) readParts(ctx context.Context, body *Body, first []byte, size int, free <-chan []byte, send func(int, []byte)) (int, error) {
 	send(1, first)
-	for number := 2; ; number++ {
+	for number := 2; number <= u.MaxParts; number++ {
 		var buffer []byte
 		select {
 		case buffer = <-free:
 		case <-ctx.Done():
-			return 0, ctx.Err()
+			return 0, cmp.Or(sending.Wait(), ctx.Err())
 		}
+		// The body is read on this goroutine, where a panic in it reaches the pipeline.
 		data, isLast, err := body.ReadPart(slices.Grow(buffer[:0], size), size)
 		if err != nil {
 			return 0, err
 		}
-		if number > u.MaxParts {
-			return 0, RejectObject(fmt.Errorf("a body of unknown size can have %d parts of %d bytes; state its Size", u.MaxParts, size))
-		}
 		send(number, data)
 		if isLast {
-			return number, nil
+			return number, sending.Wait()
 		}
 	}
+	tooLarge := fmt.Errorf("a body of unknown size can have %d parts of %d bytes; state its Size", u.MaxParts, size)
+	return 0, cmp.Or(sending.Wait(), RejectObject(tooLarge))
 }
 
 // sendPart sends one part, and then puts a buffer for another part in free.

@@ -4,12 +4,12 @@
 package blobprefix
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"iter"
+	"strings"
 	"sync"
 
 	"github.com/couchflow/couchflow"
@@ -43,9 +43,19 @@ func OwnerOf(doc couchflow.DocKey) string {
 	return fmt.Sprintf("%.20x", sha256.Sum256(fmt.Appendf(nil, "%d:%s%d:%s", len(doc.Origin), doc.Origin, len(doc.ID), doc.ID)))
 }
 
-// ownerIn also reads the name that the first release wrote.
-func ownerIn(info blob.Info) string {
-	return cmp.Or(info.Metadata[MetaOwner], info.Metadata["couchflow_owner"])
+// Stat describes an object, with its metadata under the current names. The first release wrote
+// them with underscores, such as couchflow_owner.
+func (p *Prefix) Stat(ctx context.Context, key string) (blob.Info, error) {
+	info, err := p.Store.Stat(ctx, key)
+	if info.Metadata[MetaOwner] != "" {
+		return info, err
+	}
+	renamed := make(map[string]string, len(info.Metadata))
+	for name, value := range info.Metadata {
+		renamed[strings.ReplaceAll(name, "_", "")] = value
+	}
+	info.Metadata = renamed
+	return info, err
 }
 
 // IsDeniedOrUnsupported reports whether the store lacks an operation, or the account may not use it.

@@ -1,6 +1,7 @@
 package blobprefix
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,13 +10,11 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
-	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // concurrency is how many requests an erasure makes at once.
@@ -86,12 +85,8 @@ func withoutOverlaps(prefixes []string) []string {
 
 // each works on all the keys or prefixes concurrently, and returns the first error.
 func each(ctx context.Context, names []string, work func(context.Context, string) error) error {
-	var group errgroup.Group
-	group.SetLimit(concurrency)
-	for _, name := range names {
-		group.Go(func() error { return driverutil.CallRecovering(ctx, func() error { return work(ctx, name) }) })
-	}
-	return group.Wait()
+	failures := blobkit.Each(ctx, names, concurrency, func(name string) error { return work(ctx, name) })
+	return cmp.Or(failures...)
 }
 
 func (e *eraser) update(change func()) {
@@ -133,13 +128,13 @@ func (e *eraser) search(ctx context.Context, prefix string) error {
 
 // remove deletes an object, unless it may be another document's.
 func (e *eraser) remove(ctx context.Context, key string) error {
-	info, err := e.Store.Stat(ctx, key)
+	info, err := e.Stat(ctx, key)
 	isAbsent := errors.Is(err, blob.ErrNotFound)
 	if err != nil && !isAbsent && !IsDeniedOrUnsupported(err) {
 		return e.Key.RedactKey(key, err)
 	}
 	docs := e.documentsOf(key)
-	owner := ownerIn(info)
+	owner := info.Metadata[MetaOwner]
 	isOwner := func(doc *couchflow.Change) bool { return OwnerOf(doc.Key()) == owner }
 	isInNested := slices.ContainsFunc(e.nested, func(dir string) bool { return strings.HasPrefix(key, dir) })
 	isUnproved := owner == "" && (isInNested || slices.ContainsFunc(docs, e.Key.IsAmbiguous))

@@ -4,11 +4,11 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 )
 
@@ -49,9 +49,7 @@ func (p *Prefix) RecordJob(ctx context.Context, c *couchflow.Change) (otherMarke
 			return nil, err
 		}
 		if isFirst && len(otherMarkers) > 0 {
-			select {
-			case <-time.After(joinDelay):
-			case <-ctx.Done():
+			if waited := flow.Sleep(ctx, joinDelay, nil); !waited {
 				return nil, ctx.Err()
 			}
 		}
@@ -62,25 +60,15 @@ func (p *Prefix) RecordJob(ctx context.Context, c *couchflow.Change) (otherMarke
 // ensureJobMarker writes the job's marker if it is missing. It returns the other jobs'
 // markers even if that write fails.
 func (p *Prefix) ensureJobMarker(ctx context.Context, own marker) (otherMarkers []string, err error) {
-	jobs, err := p.listMarkers(ctx, own)
-	if err != nil || slices.Contains(jobs, own.name) {
-		return otherKeys(own, jobs), err
+	otherMarkers, hasOwn, err := p.listMarkers(ctx, own)
+	if err != nil || hasOwn {
+		return otherMarkers, err
 	}
 	if err := p.Store.Put(ctx, blob.Object{Key: own.key()}); err != nil {
-		return otherKeys(own, jobs), err
+		return otherMarkers, err
 	}
-	jobs, err = p.listMarkers(ctx, own)
-	return otherKeys(own, jobs), err
-}
-
-// otherKeys returns the keys of the named markers, except own.
-func otherKeys(own marker, names []string) (keys []string) {
-	for _, name := range names {
-		if name != own.name {
-			keys = append(keys, own.prefix+name)
-		}
-	}
-	return keys
+	otherMarkers, _, err = p.listMarkers(ctx, own)
+	return otherMarkers, err
 }
 
 // PeekOtherJobs returns the keys of the other jobs' markers, as far as they can be found
@@ -91,6 +79,6 @@ func (p *Prefix) PeekOtherJobs(ctx context.Context) []string {
 		return nil
 	}
 	own := p.jobMarkerOf(valuesOf(ctx, &couchflow.Change{Origin: origin}))
-	jobs, _ := p.listMarkers(ctx, own) // The first write lists them again, and reports a failure.
-	return otherKeys(own, jobs)
+	otherMarkers, _, _ := p.listMarkers(ctx, own) // The first write lists them again, and reports a failure.
+	return otherMarkers
 }

@@ -37,17 +37,23 @@ func (m marker) key() string { return m.prefix + m.name }
 
 func isMarker(key string) bool { return strings.Contains(key, markerDir) }
 
-// listMarkers returns the sorted names of the markers that have the same prefix as own.
-func (p *Prefix) listMarkers(ctx context.Context, own marker) ([]string, error) {
-	var names []string
+// nameIn returns the name in the key of a marker that competes with m.
+func (m marker) nameIn(key string) string { return strings.TrimPrefix(key, m.prefix) }
+
+// listMarkers returns the sorted keys of the markers that compete with own, and whether own exists.
+func (p *Prefix) listMarkers(ctx context.Context, own marker) (others []string, hasOwn bool, err error) {
 	for entry, err := range p.list(ctx, own.prefix) {
-		if err != nil {
-			return nil, err
+		switch {
+		case err != nil:
+			return nil, false, err
+		case entry.Key == own.key():
+			hasOwn = true
+		default:
+			others = append(others, entry.Key)
 		}
-		names = append(names, strings.TrimPrefix(entry.Key, own.prefix))
 	}
-	slices.Sort(names)
-	return names, nil
+	slices.Sort(others)
+	return others, hasOwn, nil
 }
 
 // A markerCache remembers the successful checks of markers, so that few writes have to list them.

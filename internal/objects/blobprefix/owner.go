@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
@@ -75,39 +74,31 @@ func (p *Prefix) ownerMarker(values *blobkey.Values) marker {
 }
 
 func (p *Prefix) claimInStore(ctx context.Context, own marker) error {
-	owners, err := p.listMarkers(ctx, own)
-	if err != nil {
+	if isOwner, err := p.checkOwner(ctx, own); err != nil || isOwner {
 		return err
-	}
-	if len(owners) > 0 {
-		return p.checkOwner(ctx, own, owners)
 	}
 	if err := p.Store.Put(ctx, blob.Object{Key: own.key()}); err != nil {
 		return err
 	}
-	owners, err = p.listMarkers(ctx, own)
-	if err != nil {
+	rivals, _, err := p.listMarkers(ctx, own)
+	if err != nil || len(rivals) == 0 {
 		return err
-	}
-	rival := slices.IndexFunc(owners, func(origin string) bool { return origin != own.name })
-	if rival < 0 {
-		return nil
 	}
 	// The rival may have passed already. If this marker stays, checkOwner picks one of the two.
 	_ = p.Store.Delete(ctx, own.key())
-	return couchflow.Transient(fmt.Errorf("the origins %q and %q have claimed %s at the same moment", own.name, owners[rival], p.Key))
+	return couchflow.Transient(fmt.Errorf("the origins %q and %q have claimed %s at the same moment", own.name, own.nameIn(rivals[0]), p.Key))
 }
 
-// checkOwner fails if another origin is the owner. Of several owners it takes the first by name,
-// so that every job decides alike.
-func (p *Prefix) checkOwner(ctx context.Context, own marker, owners []string) error {
-	if len(owners) == 0 || owners[0] == own.name {
-		return nil
+// checkOwner reports whether own makes its origin the owner, and fails if another origin is the owner.
+// Of several markers it takes the first by name, so that every job decides alike.
+func (p *Prefix) checkOwner(ctx context.Context, own marker) (isOwner bool, err error) {
+	rivals, hasOwn, err := p.listMarkers(ctx, own)
+	if err != nil || len(rivals) == 0 || hasOwn && own.key() < rivals[0] {
+		return hasOwn, err
 	}
-	owner := marker{prefix: own.prefix, name: owners[0]}
-	return couchflow.Fatal(fmt.Errorf("%w: the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; "+
+	return false, couchflow.Fatal(fmt.Errorf("%w: the objects at %s belong to the origin %q, and those of %q would overwrite them; %s; "+
 		"if both are this database, give the source its old %s; to hand the prefix over, stop the job of the owner and delete the object %q",
-		errOtherOwner, p.Key, owner.name, own.name, remedies(ctx), errs.SettingName(ctx, "Origin"), owner.key()))
+		errOtherOwner, p.Key, own.nameIn(rivals[0]), own.name, remedies(ctx), errs.SettingName(ctx, "Origin"), rivals[0]))
 }
 
 // Check fails if another origin owns the namespace of the calling job's keys. It passes where
@@ -132,11 +123,7 @@ func (p *Prefix) checkOwners(ctx context.Context, docs []couchflow.Change) error
 			continue
 		}
 		checked[own] = true
-		owners, err := p.listMarkers(ctx, own)
-		if err != nil && !IsDeniedOrUnsupported(err) {
-			return err
-		}
-		if err := p.checkOwner(ctx, own, owners); err != nil {
+		if _, err := p.checkOwner(ctx, own); err != nil && !IsDeniedOrUnsupported(err) {
 			return err
 		}
 	}
