@@ -3,8 +3,6 @@ package couchflow
 import (
 	"context"
 	"encoding/json"
-
-	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An AttachmentHandler copies a document's files, after the transformers and
@@ -70,11 +68,4 @@ type LinkQuery struct {
 	// AllDocuments also requires that the sink skips no document. A fan-out sets it when
 	// another of its sinks stores documents without their links.
 	AllDocuments bool
-}
-
-func checkLinks(sink Sink, q LinkQuery) error {
-	if checker, ok := optional.As[LinkChecker](sink); ok {
-		return checker.CheckLinks(q)
-	}
-	return nil
 }

@@ -46,7 +46,8 @@ type committer struct {
 func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoint, err error) {
 	cfg := c.cfg
 	err = c.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
-		if c.server, err = c.serverInstance(ctx); err != nil {
+		c.server, err = as[ServerIdentifier](cfg.checkpoints).ServerInstance(ctx)
+		if err != nil {
 			return err
 		}
 		saved, err = cfg.loadCheckpoint(ctx)
@@ -55,7 +56,7 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	if err != nil {
 		return saved, err
 	}
-	destination := destinationOf(cfg.sink)
+	destination := as[DestinationIdentifier](cfg.sink).Destination()
 	if err := saved.checkDestination(destination); err != nil {
 		return saved, cfg.stageError(StageSink, err)
 	}
@@ -164,7 +165,7 @@ func (c *committer) save(ctx context.Context) (err error) {
 
 	var server string
 	err = c.retry(ctx, cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
-		server, err = c.serverInstance(ctx)
+		server, err = as[ServerIdentifier](cfg.checkpoints).ServerInstance(ctx)
 		if err != nil || server != c.server {
 			return err
 		}
@@ -182,14 +183,6 @@ func (c *committer) save(ctx context.Context) (err error) {
 		return cfg.stageError(StageCheckpoint, errStoreRestarted)
 	}
 	return err
-}
-
-// serverInstance returns the instance of the store's server, or "" if the store cannot tell.
-func (c *committer) serverInstance(ctx context.Context) (string, error) {
-	if identifier, ok := optional.As[ServerIdentifier](c.cfg.checkpoints); ok {
-		return identifier.ServerInstance(ctx)
-	}
-	return "", nil
 }
 
 // forRun returns the checkpoint that a run begins with, given that it has loaded c.

@@ -26,9 +26,9 @@ type config struct {
 	source       Source
 	rereader     Rereader     // nil if the source cannot re-read
 	shared       SharedSource // nil if the source is not shared
-	shareChecker ShareChecker // nil if the source cannot check its share
-	hasOneOrigin bool         // the source is a SingleOrigin
-	keyspace     Keyspace     // of a SingleOrigin
+	shareChecker ShareChecker
+	hasOneOrigin bool     // the source is a SingleOrigin
+	keyspace     Keyspace // of a SingleOrigin
 	transformers []Transformer
 	attachments  AttachmentHandler
 	sink         Sink
@@ -69,7 +69,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 	}
 	c.rereader, _ = optional.As[Rereader](c.source)
 	c.shared, _ = optional.As[SharedSource](c.source)
-	c.shareChecker, _ = optional.As[ShareChecker](c.source)
+	c.shareChecker = as[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
 	if source, ok := optional.As[SingleOrigin](c.source); ok {
 		c.hasOneOrigin = true
@@ -122,7 +122,7 @@ func (c *config) validate() {
 	c.require(slices.Contains([]UnmatchedAction{"", RemoveUnmatched, KeepUnmatched}, c.env.Unmatched),
 		"WithUnmatched", "must be RemoveUnmatched or KeepUnmatched, not %q", c.env.Unmatched)
 	c.require(c.limits.isValid(), "WithLimits", "limits cannot be negative")
-	c.require(suggestedLimits(c.sink).isValid(), "WithSink", "the sink suggests negative limits")
+	c.require(as[Limiter](c.sink).Limits().isValid(), "WithSink", "the sink suggests negative limits")
 	c.require(c.dlq != nil || c.dlqOptions == DLQOptions{}, "WithDLQOptions", "needs %s", errs.Field("WithDLQ"))
 	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions", "%s cannot be negative", errs.Field("MaxReplays"))
 	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil, "WithDLQOptions",
@@ -161,22 +161,23 @@ func (c *config) validatePolicy(stage Stage, p Policy) {
 
 // validateLinks refuses a write-back that would leave files which nothing names.
 func (c *config) validateLinks() {
-	requirer, ok := optional.As[LinkRequirer](c.attachments)
-	if !ok || requirer.RequiredLinks() == "" {
+	field := as[LinkRequirer](c.attachments).RequiredLinks()
+	if field == "" {
 		return
 	}
-	err := checkLinks(c.sink, LinkQuery{Field: requirer.RequiredLinks()})
+	err := as[LinkChecker](c.sink).CheckLinks(LinkQuery{Field: field})
 	c.require(err == nil, "WithAttachments",
 		"the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
 }
 
 // validateCheckpointStore refuses a source that would skip changes once its checkpoint is gone.
 func (c *config) validateCheckpointStore() {
-	source, ok := optional.As[CheckpointDependent](c.source)
-	if !ok || c.env.DryRun || isDurable(c.chosenStore()) {
+	store := c.chosenStore()
+	isDurable := store != nil && !as[VolatileStore](store).IsVolatile()
+	if isDurable || c.env.DryRun {
 		return
 	}
-	err := source.CheckWithoutCheckpoint()
+	err := as[CheckpointDependent](c.source).CheckWithoutCheckpoint()
 	c.require(err == nil, "WithCheckpoints", "no durable checkpoint store: use a file or a SQL database, since %w", err)
 }
 
@@ -187,11 +188,6 @@ func (c *config) chosenStore() CheckpointStore {
 	}
 	store, _ := optional.As[CheckpointStore](c.source)
 	return store
-}
-
-func isDurable(store CheckpointStore) bool {
-	volatile, ok := optional.As[VolatileStore](store)
-	return store != nil && (!ok || !volatile.IsVolatile())
 }
 
 func (c *config) fillDefaults() {
@@ -206,7 +202,7 @@ func (c *config) fillDefaults() {
 	}
 
 	c.removesUnmatched = c.env.Unmatched.removesFrom(c.sink)
-	c.limits = c.limits.withFallback(suggestedLimits(c.sink)).withFallback(defaultLimits())
+	c.limits = c.limits.withFallback(as[Limiter](c.sink).Limits()).withFallback(defaultLimits())
 	if c.sequential {
 		c.limits.MaxChanges = 1
 	}
@@ -221,7 +217,33 @@ func (c *config) fillDefaults() {
 	c.contact.grace = c.policies[StageSource].MaxBackoff
 }
 
-// A component is a driver of the pipeline, with the optional life-cycle methods that it has.
+// as returns the optional interface I of a driver, or else its default. [plainDriver] must implement I.
+func as[I, T any](driver T) I {
+	if found, ok := optional.As[I](driver); ok {
+		return found
+	}
+	return any(plainDriver{}).(I)
+}
+
+// A plainDriver answers for a driver that lacks an optional interface.
+type plainDriver struct{}
+
+func (plainDriver) Start(context.Context, Env) error               { return nil }
+func (plainDriver) Check(context.Context) error                    { return nil }
+func (plainDriver) Identify(context.Context) (Identity, error)     { return Identity{}, nil }
+func (plainDriver) CheckWithoutCheckpoint() error                  { return nil }
+func (plainDriver) CheckShare() error                              { return nil }
+func (plainDriver) RequiredLinks() string                          { return "" }
+func (plainDriver) CheckLinks(LinkQuery) error                     { return nil }
+func (plainDriver) Limits() Limits                                 { return Limits{} }
+func (plainDriver) Mirrors() bool                                  { return false }
+func (plainDriver) IsEmpty(context.Context) (bool, error)          { return false, errors.ErrUnsupported }
+func (plainDriver) Warnings() []string                             { return nil }
+func (plainDriver) Destination() Destination                       { return Destination{} }
+func (plainDriver) IsVolatile() bool                               { return false }
+func (plainDriver) ServerInstance(context.Context) (string, error) { return "", nil }
+
+// A component is a driver of the pipeline, as far as starting and checking go.
 type component struct {
 	stage   Stage
 	starter Starter
@@ -229,9 +251,7 @@ type component struct {
 }
 
 func componentOf[T any](stage Stage, driver T) component {
-	starter, _ := optional.As[Starter](driver)
-	checker, _ := optional.As[Checker](driver)
-	return component{stage, starter, checker}
+	return component{stage, as[Starter](driver), as[Checker](driver)}
 }
 
 // components lists the drivers in the order in which they start. The stores go

@@ -34,8 +34,8 @@ func TestFailedReplayTakesTheBodyOutOfADeadLetterUnlessItMayBeTheLastCopy(t *tes
 			if keepsBody {
 				want = old
 			}
-			require.Equal(t, want, r.letters()[0].Change)
-			require.Equal(t, 1, r.letters()[0].Replays)
+			require.Equal(t, want, r.deadLetters()[0].Change)
+			require.Equal(t, 1, r.deadLetters()[0].Replays)
 		})
 	}
 }
@@ -47,8 +47,8 @@ func TestDeadLetterOfATransformerHasTheBodyOnlyIfTheSourceCannotReadItAgain(t *t
 		require.NoError(t, r.build(rejects, couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
 
 		_, rereads := r.source.(couchflow.Rereader)
-		require.Equal(t, rereads, r.letters()[0].Change.Doc == nil)
-		require.Equal(t, rereads, r.letters()[0].Original == nil)
+		require.Equal(t, rereads, r.deadLetters()[0].Change.Doc == nil)
+		require.Equal(t, rereads, r.deadLetters()[0].Original == nil)
 	})
 }
 
@@ -84,13 +84,13 @@ func TestDeadLetterHoldsWhatTheStageSawAndReplaysFromTheStart(t *testing.T) {
 		if _, rereads := r.source.(couchflow.Rereader); !rereads {
 			want.Original = &r.log.all()[0]
 		}
-		require.Equal(t, []couchflow.DeadLetter{want}, r.letters())
+		require.Equal(t, []couchflow.DeadLetter{want}, r.deadLetters())
 
 		r.setFault(nil)
 		p := r.build(wrapInArray, couchflow.WithDLQ(r.queue))
 		require.NoError(t, p.CatchUp(t.Context()))
 		require.Equal(t, want.Change, r.stored.Last("a"))
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 		require.Equal(t, couchflow.Counts{Replayed: 1, Written: 1}, p.Status().Counts)
 		require.Zero(t, p.Status().DeadLetters)
 	})
@@ -101,7 +101,7 @@ func TestReplayNeverBringsBackAnOlderChange(t *testing.T) {
 		r.log.put("updated", "deleted")
 		r.setFault(rejectAll)
 		p, _ := r.start(couchflow.WithDLQ(r.queue))
-		require.Len(t, r.letters(), 2)
+		require.Len(t, r.deadLetters(), 2)
 
 		release := make(chan struct{})
 		r.setFault(blockUntil(release))
@@ -115,7 +115,7 @@ func TestReplayNeverBringsBackAnOlderChange(t *testing.T) {
 		require.Len(t, r.stored.Changes(), 2)
 		require.Equal(t, "3", r.stored.Last("updated").Rev)
 		require.Equal(t, couchflow.Delete, r.stored.Last("deleted").Op)
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 	})
 }
 
@@ -136,7 +136,7 @@ func TestReplayOnRequest(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, couchflow.ReplayResult{Resolved: 598, Failed: 1}, result)
 		require.Equal(t, 1, p.Status().DeadLetters)
-		require.Equal(t, 1, r.letters()[0].Replays)
+		require.Equal(t, 1, r.deadLetters()[0].Replays)
 
 		require.NoError(t, running.Stop())
 		_, err = p.Replay(t.Context())
@@ -152,7 +152,7 @@ func TestReplayEndsWithTheRun(t *testing.T) {
 		r.setFault(always(couchflow.Fatal(errInjected)))
 		_, err := p.Replay(t.Context())
 		require.ErrorIs(t, err, couchflow.ErrNotRunning)
-		require.Len(t, r.letters(), 1)
+		require.Len(t, r.deadLetters(), 1)
 	})
 }
 
@@ -172,7 +172,7 @@ func TestReplayAtStartCanBeLimited(t *testing.T) {
 				require.NoError(t, r.build(couchflow.WithDLQ(r.queue), couchflow.WithDLQOptions(tt.options)).CatchUp(t.Context()))
 			}
 			require.Len(t, r.writes(), tt.writes)
-			require.Len(t, r.letters(), 1)
+			require.Len(t, r.deadLetters(), 1)
 		})
 	}
 }
@@ -183,8 +183,8 @@ func TestBodiesCanBeKeptOutOfTheQueue(t *testing.T) {
 		r.log.put("a")
 		r.setFault(rejectAll)
 		require.NoError(t, r.build(couchflow.WithDLQ(r.queue), couchflow.WithDLQOptions(couchflow.DLQOptions{OmitBodies: true})).CatchUp(t.Context()))
-		require.Nil(t, r.letters()[0].Change.Doc)
-		require.Nil(t, r.letters()[0].Original)
+		require.Nil(t, r.deadLetters()[0].Change.Doc)
+		require.Nil(t, r.deadLetters()[0].Original)
 	})
 }
 
@@ -202,7 +202,7 @@ func TestLaterSkipClosesTheEntryBeforeTheCheckpointPasses(t *testing.T) {
 
 		close(gate)
 		pass(time.Second)
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 		require.Equal(t, "2", r.position())
 	})
 }
@@ -227,7 +227,7 @@ func TestNothingIsReplayedFromASourceThatWasReset(t *testing.T) {
 		r.source = rereadable{newFeedLog(10)}
 		require.ErrorIs(t, r.build(couchflow.WithDLQ(r.queue)).Run(t.Context()), couchflow.ErrSourceReset)
 		require.Empty(t, r.stored.Changes())
-		require.Len(t, r.letters(), 1)
+		require.Len(t, r.deadLetters(), 1)
 	})
 }
 
@@ -255,11 +255,11 @@ func TestDocumentThatIsGoneIsRemovedUnlessTheSourceMayHaveBeenReplaced(t *testin
 				}
 				if replace == nil {
 					require.Equal(t, couchflow.Remove, r.stored.Last("a").Op)
-					require.Empty(t, r.letters())
+					require.Empty(t, r.deadLetters())
 					return
 				}
 				require.Zero(t, r.stored.Last("a"))
-				require.JSONEq(t, `{"_id":"a"}`, string(r.letters()[0].Change.Doc))
+				require.JSONEq(t, `{"_id":"a"}`, string(r.deadLetters()[0].Change.Doc))
 			})
 		})
 	}
@@ -290,25 +290,25 @@ func TestDeadLetterOfAnotherProcessNeverRollsItsDocumentBack(t *testing.T) {
 		r.log.put("a")
 		synctest.Wait()
 		require.NoError(t, running.Stop())
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 
 		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
 		require.Equal(t, "2", r.stored.Last("a").Rev)
 	})
 }
 
-func (r *rig) putLetters(n int) {
-	letters := make([]couchflow.DeadLetter, n)
-	for i := range letters {
+func (r *rig) putDeadLetters(n int) {
+	deadLetters := make([]couchflow.DeadLetter, n)
+	for i := range deadLetters {
 		change := couchflow.Change{ID: "old" + strconv.Itoa(i), Origin: "db", Doc: []byte(`{}`)}
-		letters[i] = couchflow.DeadLetter{Job: job, Change: change, Original: &change, Stage: couchflow.StageSink}
+		deadLetters[i] = couchflow.DeadLetter{Job: job, Change: change, Original: &change, Stage: couchflow.StageSink}
 	}
-	require.NoError(r.t, r.queue.Put(r.t.Context(), letters))
+	require.NoError(r.t, r.queue.Put(r.t.Context(), deadLetters))
 }
 
 func TestManyDeadLettersHoldNeitherTheCheckpointNorAStop(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(50_000)
+		r.putDeadLetters(50_000)
 		slowLookup := couchflow.WithTransformers(couchflow.TransformerFunc(func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 			return c, waitFor(ctx, time.After(20*time.Millisecond))
 		}))
@@ -334,7 +334,7 @@ func TestManyDeadLettersHoldNeitherTheCheckpointNorAStop(t *testing.T) {
 
 func TestReplayThatKeepsFailingHoldsNeitherTheCheckpointNorAStop(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(1)
+		r.putDeadLetters(1)
 		r.setFault(failing("old0", errInjected))
 		p, running := r.start(couchflow.WithDLQ(r.queue))
 		r.log.put("live")
@@ -351,13 +351,13 @@ func TestReplayThatKeepsFailingHoldsNeitherTheCheckpointNorAStop(t *testing.T) {
 		require.NoError(t, running.Stop())
 		require.Zero(t, time.Since(began))
 		require.ErrorIs(t, <-replayed, couchflow.ErrNotRunning)
-		require.Len(t, r.letters(), 1)
+		require.Len(t, r.deadLetters(), 1)
 	})
 }
 
 func TestReplayFillsLargeBatchesWithoutWaiting(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(6000)
+		r.putDeadLetters(6000)
 		r.start(couchflow.WithDLQ(r.queue), couchflow.WithLimits(couchflow.Limits{MaxChanges: 2000, MaxWait: time.Hour}))
 		require.Len(t, r.stored.Changes(), 6000)
 	})
@@ -365,8 +365,8 @@ func TestReplayFillsLargeBatchesWithoutWaiting(t *testing.T) {
 
 func TestLiveChangeDoesNotWaitBehindAParkedReplay(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(2)
-		failsForEver, breaksConstraint := r.letters()[0].Change.ID, r.letters()[1].Change.ID
+		r.putDeadLetters(2)
+		failsForEver, breaksConstraint := r.deadLetters()[0].Change.ID, r.deadLetters()[1].Change.ID
 		r.setFault(func(_ context.Context, b couchflow.Batch) error {
 			var failed couchflow.BatchError
 			for i, c := range b.Changes {

@@ -61,7 +61,7 @@ func TestFailureTable(t *testing.T) {
 
 					s := p.Status()
 					require.Equal(t, tt.want == retried, s.State == couchflow.StateRetrying)
-					require.Equal(t, tt.want == deadLettered, len(r.letters()) == 1)
+					require.Equal(t, tt.want == deadLettered, len(r.deadLetters()) == 1)
 					require.Equal(t, tt.want == skipped, s.Counts.Skipped == 1)
 					require.Equal(t, tt.want == deadLettered || tt.want == skipped, r.position() == "1")
 					if tt.want != retried {
@@ -81,9 +81,9 @@ func TestFailureTable(t *testing.T) {
 
 func TestRejectedBatchIsSplitToFindTheBadChanges(t *testing.T) {
 	for _, tt := range []struct {
-		name           string
-		bad            func(n int) bool
-		letters, limit int
+		name               string
+		bad                func(n int) bool
+		deadLetters, limit int
 	}{
 		{"one", func(n int) bool { return n == 37 }, 1, 12},
 		{"one in a hundred", func(n int) bool { return n%100 == 37 }, 5, 60},
@@ -107,14 +107,14 @@ func TestRejectedBatchIsSplitToFindTheBadChanges(t *testing.T) {
 				})
 				p := r.build(couchflow.WithDLQ(r.queue))
 				err := p.CatchUp(t.Context())
-				if tt.letters == 500 {
+				if tt.deadLetters == 500 {
 					require.ErrorIs(t, err, couchflow.ErrAllRejected)
 				} else {
 					require.NoError(t, err)
 				}
-				require.Len(t, r.stored.Changes(), 500-tt.letters)
+				require.Len(t, r.stored.Changes(), 500-tt.deadLetters)
 				require.False(t, slices.ContainsFunc(r.stored.Changes(), isBad))
-				require.EqualValues(t, tt.letters, p.Status().DeadLetters)
+				require.EqualValues(t, tt.deadLetters, p.Status().DeadLetters)
 				require.LessOrEqual(t, len(r.writes()), tt.limit)
 			})
 		})
@@ -217,7 +217,7 @@ func TestSourceCanRejectSingleChanges(t *testing.T) {
 			require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
 		}
 		require.Zero(t, r.stored.Last("unfit"))
-		require.Equal(t, []any{couchflow.StageSource, "injected"}, []any{r.letters()[0].Stage, r.letters()[0].Cause})
+		require.Equal(t, []any{couchflow.StageSource, "injected"}, []any{r.deadLetters()[0].Stage, r.deadLetters()[0].Cause})
 		require.Equal(t, "3", r.position())
 	})
 }
@@ -269,13 +269,13 @@ func TestConstraintIsTriedAgainAfterEarlierChanges(t *testing.T) {
 		r.log.put("frees", "needs", "hopeless")
 		r.start(couchflow.WithDLQ(r.queue), couchflow.WithLimits(couchflow.Limits{MaxChanges: 1}))
 		require.Len(t, r.writes(), 3)
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 
 		close(release)
 		synctest.Wait()
 		require.Len(t, r.writes(), 5)
 		require.Equal(t, "frees@1 needs@2", describe(r.stored.Changes()))
-		require.Equal(t, "hopeless", r.letters()[0].Change.ID)
+		require.Equal(t, "hopeless", r.deadLetters()[0].Change.ID)
 	})
 }
 
@@ -303,7 +303,7 @@ func TestTransformerFailures(t *testing.T) {
 					require.Empty(t, r.position())
 				} else {
 					require.NoError(t, err)
-					require.Equal(t, tt.want, r.letters()[0].Cause)
+					require.Equal(t, tt.want, r.deadLetters()[0].Cause)
 				}
 			})
 		})
@@ -372,7 +372,7 @@ func TestTransformerWhoseLookupIsDownRejectsNothing(t *testing.T) {
 				r.log.fill(200)
 				p, _ := r.start(lookup, couchflow.WithDLQ(r.queue))
 				pass(time.Minute)
-				require.Empty(t, r.letters())
+				require.Empty(t, r.deadLetters())
 				require.Empty(t, r.position())
 				require.Equal(t, couchflow.StateRetrying, p.Status().State)
 
@@ -395,7 +395,7 @@ func TestTransformerStillRejectsWhatIsTheDocumentsFault(t *testing.T) {
 				r.log.put("a")
 				fail := transformer(func(c couchflow.Change) (couchflow.Change, error) { return c, cause })
 				require.NoError(t, r.build(fail, couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
-				require.Len(t, r.letters(), 1)
+				require.Len(t, r.deadLetters(), 1)
 			})
 		})
 	}

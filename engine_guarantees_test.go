@@ -387,10 +387,10 @@ func (w *world) beforeSave(ctx context.Context, saved couchflow.Checkpoint) erro
 }
 
 func (w *world) deadLetters() map[string]int {
-	letters, err := w.queue.List(w.t.Context(), couchflow.DLQQuery{Job: job, OmitBodies: true})
+	deadLetters, err := w.queue.List(w.t.Context(), couchflow.DLQQuery{Job: job, OmitBodies: true})
 	require.NoError(w.t, err)
 	places := map[string]int{}
-	for _, l := range letters {
+	for _, l := range deadLetters {
 		places[l.Change.ID] = place(l.Change)
 	}
 	return places
@@ -461,10 +461,10 @@ type worldQueue struct {
 	w *world
 }
 
-func (q worldQueue) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
-	err := q.hookedQueue.Put(ctx, letters)
+func (q worldQueue) Put(ctx context.Context, deadLetters []couchflow.DeadLetter) error {
+	err := q.hookedQueue.Put(ctx, deadLetters)
 	q.w.locked(func() {
-		for _, l := range letters {
+		for _, l := range deadLetters {
 			if err == nil {
 				c := l.Change
 				q.w.run.finished[c.ID] = max(q.w.run.finished[c.ID], place(c))

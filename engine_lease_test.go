@@ -102,7 +102,7 @@ func TestAHolderThatCannotRenewStopsWritingBeforeItsLeaseEnds(t *testing.T) {
 		client.isCutOff.Store(false)
 		pass(leaseTime)
 		require.Equal(t, "1", r.position())
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 	})
 }
 
@@ -117,7 +117,7 @@ func TestAFencedWriteIsNeverDeadLettered(t *testing.T) {
 		r.setFault(nil)
 		pass(leaseTime)
 		require.Equal(t, "1", r.position(), "under a lease it has stood by, and then tried again")
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 	})
 }
 
@@ -183,18 +183,18 @@ func TestHandOverWaitsForTheDrainOrTheGraceAndKeepsTheFeed(t *testing.T) {
 		pass(time.Minute)
 		require.Equal(t, []string{"a@1", "b@2", "b@2"}, r.writes())
 
-		letter := func(id string) couchflow.DeadLetter {
+		deadLetter := func(id string) couchflow.DeadLetter {
 			c := couchflow.Change{ID: id, Origin: "db", Rev: "0"}
 			return couchflow.DeadLetter{Job: job, Change: c, Original: &c}
 		}
-		require.NoError(t, r.queue.Put(t.Context(), []couchflow.DeadLetter{letter("another's"), letter("ours"), letter("c")}))
+		require.NoError(t, r.queue.Put(t.Context(), []couchflow.DeadLetter{deadLetter("another's"), deadLetter("ours"), deadLetter("c")}))
 		r.log.put("c")
 		pass(time.Minute)
-		require.Len(t, r.letters(), 2, "a delivery deletes a dead letter that another process has made")
+		require.Len(t, r.deadLetters(), 2, "a delivery deletes a dead letter that another process has made")
 		result, err := p.Replay(t.Context())
 		require.NoError(t, err)
 		require.Equal(t, couchflow.ReplayResult{Resolved: 1}, result)
-		require.Equal(t, "another's", r.letters()[0].Change.ID)
+		require.Equal(t, "another's", r.deadLetters()[0].Change.ID)
 
 		require.NoError(t, running.Stop())
 		require.Equal(t, [2]int{1, 0}, [2]int{len(r.log.opens), r.log.open})
@@ -226,11 +226,11 @@ func TestWorkerWhoseShareIsInDoubtWritesNothing(t *testing.T) {
 		testenv.Run(t, p)
 		pass(time.Minute)
 		require.Empty(t, r.stored.Changes())
-		require.Empty(t, r.letters(), "a late dead letter would roll its document back")
+		require.Empty(t, r.deadLetters(), "a late dead letter would roll its document back")
 
 		source.isInDoubt.Store(false)
 		pass(time.Minute)
 		require.Len(t, r.stored.Changes(), 1)
-		require.Len(t, r.letters(), 1)
+		require.Len(t, r.deadLetters(), 1)
 	})
 }

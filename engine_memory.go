@@ -123,8 +123,6 @@ func (b *outputBudget) resize(from, to int) {
 	b.used += b.cost(to) - b.cost(from)
 }
 
-func (b *outputBudget) isFull() bool { return b.limit > 0 && b.used >= b.limit }
-
 // compact frees the pages that a few slow changes keep alive, by copying those changes out.
 func (l *ledger) compact(b *budget) {
 	for p := l.head; p != nil; p = p.next {

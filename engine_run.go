@@ -78,7 +78,7 @@ func unlessStopped(ctx context.Context, err error) error {
 func (r *run) setUp(ctx context.Context) error {
 	cfg := r.cfg
 	for _, c := range cfg.components() {
-		if c.starter == nil || c.stage == StageDLQ && !cfg.usesDLQ() {
+		if c.stage == StageDLQ && !cfg.usesDLQ() {
 			continue
 		}
 		start := func(ctx context.Context) error { return r.startComponent(ctx, c) }
@@ -90,7 +90,8 @@ func (r *run) setUp(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.monitor.setSinkWarnings(ctx, slices.Concat(warningsOf(cfg.sink), saved.layoutWarnings(destinationOf(cfg.sink))))
+	layoutWarnings := saved.layoutWarnings(as[DestinationIdentifier](cfg.sink).Destination())
+	r.monitor.setSinkWarnings(ctx, slices.Concat(as[Warner](cfg.sink).Warnings(), layoutWarnings))
 	isFirstLoad, err := r.checkFirstLoad(ctx, saved)
 	if err == nil && cfg.usesDLQ() {
 		err = r.retry(ctx, cfg.policies[StageDLQ], r.dlq.count)
@@ -124,7 +125,7 @@ func (r *run) checkFirstLoad(ctx context.Context, saved Checkpoint) (isFirst boo
 		return true, nil
 	}
 	err = r.retry(ctx, cfg.policies[StageSink], func(ctx context.Context) (err error) {
-		isFirst, err = isEmpty(ctx, cfg.sink)
+		isFirst, err = as[EmptyChecker](cfg.sink).IsEmpty(ctx)
 		if errors.Is(err, errors.ErrUnsupported) {
 			isFirst = saved == Checkpoint{} && cfg.hasCheckpointStore()
 			return nil
@@ -283,10 +284,7 @@ func (c *runControl) checkMayWrite() error {
 	if end := c.leaseEnd.Load(); end != nil && time.Until(*end) <= 0 {
 		return fmt.Errorf("the lease has run out: %w", ErrFenced)
 	}
-	if c.cfg.shareChecker != nil {
-		return Transient(c.cfg.shareChecker.CheckShare())
-	}
-	return nil
+	return Transient(c.cfg.shareChecker.CheckShare())
 }
 
 // restart stops the run, and asks the pipeline to follow it with another.

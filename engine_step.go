@@ -65,7 +65,7 @@ func (st *step) queueFor(d *docQueue) *stepQueue {
 // hasQueuedDocs leaves out largeQueue, whose documents may wait for long while others pass.
 func (st *step) hasQueuedDocs() bool { return !st.queue.isEmpty() }
 
-func (st *step) isOutputFull() bool { return st.output.isFull() }
+func (st *step) isOutputFull() bool { return st.output.limit > 0 && st.output.used >= st.output.limit }
 
 // A task is one batch of documents at one step. It runs on a goroutine of its own.
 type task struct {

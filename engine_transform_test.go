@@ -239,7 +239,7 @@ func TestFilterThatRefusesTombstonesHidesNoDelete(t *testing.T) {
 
 func TestLoadWithDeadLettersIsNoFirstLoad(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(1)
+		r.putDeadLetters(1)
 		r.catchUpInto(&mirror{}, couchflow.WithDLQ(r.queue))
 		require.False(t, r.log.opens[0].FirstLoad)
 	})

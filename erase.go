@@ -110,13 +110,9 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 
 // sourceInstance returns "" if the source cannot tell, or cannot be reached.
 func (p *Pipeline) sourceInstance(ctx context.Context) string {
-	identifier, ok := optional.As[Identifier](p.cfg.source)
-	if !ok {
-		return ""
-	}
 	var identity Identity
 	_ = p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
-		identity, err = identifier.Identify(ctx)
+		identity, err = as[Identifier](p.cfg.source).Identify(ctx)
 		return err
 	})
 	return identity.Instance

@@ -37,7 +37,7 @@ func (singleOrigin) Origin() (string, couchflow.Keyspace) {
 func TestEraseReachesEveryPartAndNamesTheRest(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.source = singleOrigin{rereadable{r.log}}
-		r.putLetters(2)
+		r.putDeadLetters(2)
 		r.log.put("live")
 		r.log.add(couchflow.Change{ID: "old0", Op: couchflow.Delete, Doc: []byte(`{"_id":"old0","_deleted":true}`)})
 		r.log.add(couchflow.Change{ID: "with a body", Op: couchflow.Delete, Doc: []byte(`{"_deleted":true,"name":"Jane"}`)})
@@ -53,13 +53,13 @@ func TestEraseReachesEveryPartAndNamesTheRest(t *testing.T) {
 			StillInSource: []couchflow.DocKey{{Origin: "db", ID: "live"}, {Origin: "db", ID: "with a body"}},
 		}, erasure)
 		require.Equal(t, "shop", table.erased[0].Keyspace.Database)
-		require.Len(t, r.letters(), 1)
+		require.Len(t, r.deadLetters(), 1)
 	})
 }
 
 func TestEraseGoesOnAfterAFailureAndReportsIt(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.putLetters(1)
+		r.putDeadLetters(1)
 		p := r.buildFor(fanOut(t, &erasingSink{Sink: r, failure: errInjected}, &erasingSink{Sink: r}), couchflow.WithDLQ(r.queue))
 		erasure, err := p.Erase(t.Context(), couchflow.DocKey{Origin: "db", ID: "old0"})
 		require.ErrorIs(t, err, errInjected)

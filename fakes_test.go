@@ -202,10 +202,10 @@ func (r *rig) position() string {
 	return saved.Position
 }
 
-func (r *rig) letters() []couchflow.DeadLetter {
-	letters, err := r.queue.List(r.t.Context(), couchflow.DLQQuery{Job: job})
+func (r *rig) deadLetters() []couchflow.DeadLetter {
+	deadLetters, err := r.queue.List(r.t.Context(), couchflow.DLQQuery{Job: job})
 	require.NoError(r.t, err)
-	return letters
+	return deadLetters
 }
 
 // writes describes each call of the sink, as in "a@1 b@2".
@@ -293,11 +293,11 @@ type hookedQueue struct {
 	before func(context.Context) error
 }
 
-func (q hookedQueue) Put(ctx context.Context, letters []couchflow.DeadLetter) error {
+func (q hookedQueue) Put(ctx context.Context, deadLetters []couchflow.DeadLetter) error {
 	if err := q.before(ctx); err != nil {
 		return err
 	}
-	return q.DLQ.Put(ctx, letters)
+	return q.DLQ.Put(ctx, deadLetters)
 }
 
 func (q hookedQueue) Delete(ctx context.Context, job string, keys []couchflow.DocKey) error {

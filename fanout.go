@@ -36,7 +36,7 @@ func FanOut(sinks ...Sink) (Sink, error) {
 	}
 	f := &fanOut{Group: slices.Clone(sinks)}
 	for i, sink := range sinks {
-		limits := suggestedLimits(sink)
+		limits := as[Limiter](sink).Limits()
 		if !limits.isValid() {
 			return nil, fmt.Errorf("couchflow: FanOut: sink %d suggests negative limits", i+1)
 		}
@@ -305,7 +305,7 @@ func (f *fanOut) IsEmpty(ctx context.Context) (bool, error) {
 		if !EnvFrom(ctx).Unmatched.removesFrom(m.sink) {
 			continue
 		}
-		empty, err := isEmpty(ctx, m.sink)
+		empty, err := as[EmptyChecker](m.sink).IsEmpty(ctx)
 		switch {
 		case errors.Is(err, errors.ErrUnsupported):
 			unsupported = err
@@ -331,7 +331,7 @@ func (f *fanOut) Erase(ctx context.Context, docs []Change) (Erasure, error) {
 // Warnings returns the warnings of all the members.
 func (f *fanOut) Warnings() (warnings []string) {
 	for _, m := range f.members {
-		warnings = append(warnings, warningsOf(m.sink)...)
+		warnings = append(warnings, as[Warner](m.sink).Warnings()...)
 	}
 	return warnings
 }
@@ -340,7 +340,7 @@ func (f *fanOut) Warnings() (warnings []string) {
 func (f *fanOut) Destination() Destination {
 	var names, instances, layouts []string
 	for _, m := range f.members {
-		if d := destinationOf(m.sink); d.Instance != "" {
+		if d := as[DestinationIdentifier](m.sink).Destination(); d.Instance != "" {
 			names = append(names, d.Name)
 			instances = append(instances, d.Instance)
 			layouts = append(layouts, d.Layout)
@@ -353,10 +353,10 @@ func (f *fanOut) Destination() Destination {
 func (f *fanOut) CheckLinks(q LinkQuery) error {
 	var errs []error
 	for i, m := range f.members {
-		if checkLinks(m.sink, LinkQuery{Field: q.Field, AllDocuments: true}) == nil {
+		if as[LinkChecker](m.sink).CheckLinks(LinkQuery{Field: q.Field, AllDocuments: true}) == nil {
 			return nil
 		}
-		errs = append(errs, memberError(i, checkLinks(m.sink, q)))
+		errs = append(errs, memberError(i, as[LinkChecker](m.sink).CheckLinks(q)))
 	}
 	return errors.Join(errs...)
 }

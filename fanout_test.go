@@ -153,14 +153,14 @@ func TestFanOutHoldsTheCheckpointUntilEverySinkHasAChange(t *testing.T) {
 		synctest.Wait()
 		require.True(t, started)
 		require.Empty(t, r.position())
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 
 		r.setFault(nil)
 		pass(time.Minute)
 		require.Equal(t, "6", r.position())
 		require.Len(t, r.stored.Docs(t), 6)
 		require.Len(t, picky.stored.Docs(t), 5)
-		require.Equal(t, "sink 2 of the fan-out: injected", r.letters()[0].Cause)
+		require.Equal(t, "sink 2 of the fan-out: injected", r.deadLetters()[0].Cause)
 	})
 }
 

@@ -7,8 +7,6 @@ import (
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
-
-	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // An Option configures a [Pipeline].
@@ -46,8 +44,7 @@ func (a UnmatchedAction) removesFrom(sink Sink) bool {
 	if a != "" {
 		return a == RemoveUnmatched
 	}
-	mirror, ok := optional.As[Mirror](sink)
-	return ok && mirror.Mirrors()
+	return as[Mirror](sink).Mirrors()
 }
 
 // WithUnmatched sets what becomes of a document that stops matching a filter of the source

@@ -139,9 +139,7 @@ func (p *Pipeline) Check(ctx context.Context) error {
 
 	var failures []error
 	for _, c := range p.cfg.components() {
-		if c.checker != nil {
-			failures = append(failures, p.attempt(ctx, c.stage, c.checker.Check))
-		}
+		failures = append(failures, p.attempt(ctx, c.stage, c.checker.Check))
 	}
 	if err := errors.Join(failures...); err != nil {
 		return err
@@ -153,7 +151,7 @@ func (p *Pipeline) Check(ctx context.Context) error {
 func (p *Pipeline) checkResumable(ctx context.Context) error {
 	_, isIdentified := optional.As[Identifier](p.cfg.source)
 	checksSource := isIdentified && !p.cfg.startOver
-	destination := destinationOf(p.cfg.sink)
+	destination := as[DestinationIdentifier](p.cfg.sink).Destination()
 	if !checksSource && destination.Instance == "" {
 		return nil
 	}

@@ -135,7 +135,7 @@ func TestStopWhileTheSinkBlocksReturnsByTheDeadline(t *testing.T) {
 		require.ErrorIs(t, running.Stop(), couchflow.ErrDrainTimeout)
 		require.Equal(t, 3*time.Second, time.Since(began))
 		require.Equal(t, "1", r.position())
-		require.Empty(t, r.letters(), "cancellation is never dead-lettered")
+		require.Empty(t, r.deadLetters(), "cancellation is never dead-lettered")
 	})
 }
 
@@ -224,7 +224,7 @@ func TestSetUpErrorHaltsUnderEveryPolicy(t *testing.T) {
 			couchflow.WithPolicy(couchflow.StageSink, couchflow.Policy{OnFatal: couchflow.ActionDeadLetter}))
 		require.NoError(t, err)
 		require.ErrorIs(t, p.Run(t.Context()), errInjected)
-		require.Empty(t, r.letters())
+		require.Empty(t, r.deadLetters())
 		require.Equal(t, couchflow.StateHalted, p.Status().State)
 	})
 }

@@ -8,8 +8,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Sink stores changes. It must be safe for concurrent use, but one pipeline
@@ -91,13 +89,6 @@ type Warner interface {
 	Warnings() []string
 }
 
-func warningsOf(sink Sink) []string {
-	if warner, ok := optional.As[Warner](sink); ok {
-		return warner.Warnings()
-	}
-	return nil
-}
-
 // A Limiter is a [Sink] that suggests how to batch for it. [WithLimits] takes
 // precedence, so Write must still accept any batch.
 type Limiter interface {
@@ -134,13 +125,6 @@ func (l Limits) isValid() bool {
 	return l.MaxChanges >= 0 && l.MaxBytes >= 0 && l.MaxWait >= 0 && l.Concurrency >= 0
 }
 
-func suggestedLimits(sink Sink) Limits {
-	if limiter, ok := optional.As[Limiter](sink); ok {
-		return limiter.Limits()
-	}
-	return Limits{}
-}
-
 func defaultLimits() Limits { return Limits{MaxChanges: 500, MaxBytes: 4 << 20, Concurrency: 4} }
 
 // withFallback fills the zero fields of l from fallback.
@@ -171,13 +155,6 @@ type EmptyChecker interface {
 	IsEmpty(ctx context.Context) (bool, error)
 }
 
-func isEmpty(ctx context.Context, sink Sink) (bool, error) {
-	if checker, ok := optional.As[EmptyChecker](sink); ok {
-		return checker.IsEmpty(ctx)
-	}
-	return false, errors.ErrUnsupported
-}
-
 // A DestinationIdentifier is a [Sink] that can tell when its destination was deleted and
 // created again. The pipeline keeps its answer in the checkpoint, and so notices this even
 // if it happened while the job was stopped.
@@ -201,10 +178,3 @@ type Destination struct {
 // ErrDestinationReset reports a destination that was created anew since the checkpoint,
 // and so lacks the documents before it. Its class is fatal.
 var ErrDestinationReset = Fatal(errors.New("the destination was reset since the checkpoint"))
-
-func destinationOf(sink Sink) Destination {
-	if identifier, ok := optional.As[DestinationIdentifier](sink); ok {
-		return identifier.Destination()
-	}
-	return Destination{}
-}

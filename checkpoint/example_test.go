@@ -14,11 +14,11 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
+	defer func() { _ = os.RemoveAll(dir) }()
 	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	orders := server.DB("orders")
@@ -30,7 +30,7 @@ func Example() {
 
 	// Each pipeline stands for a new process, which goes on where the last one stopped.
 	for range 2 {
-		store := checkpoint.NewFile(filepath.Join(folder, "checkpoints.json"))
+		store := checkpoint.NewFile(filepath.Join(dir, "checkpoints.json"))
 		discard := couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil })
 		pipeline, err := couchflow.New("orders", couchflow.WithSource(source), couchflow.WithSink(discard), couchflow.WithCheckpoints(store))
 		if err != nil {

@@ -26,7 +26,7 @@ var sample = couchflow.DeadLetter{
 	Original: &couchflow.Change{ID: "order:1", Origin: "db", Rev: "2-b", Op: couchflow.Remove, Doc: []byte(`{ "n": 1 }`)},
 }
 
-func letter(id string) couchflow.DeadLetter {
+func deadLetter(id string) couchflow.DeadLetter {
 	return couchflow.DeadLetter{Job: "orders", Change: couchflow.Change{ID: id, Origin: "db"}}
 }
 
@@ -44,17 +44,17 @@ func eachQueue(t *testing.T, test func(*testing.T, couchflow.DLQ)) {
 	}
 }
 
-func put(t *testing.T, queue couchflow.DLQ, letters ...couchflow.DeadLetter) {
+func put(t *testing.T, queue couchflow.DLQ, deadLetters ...couchflow.DeadLetter) {
 	t.Helper()
-	require.NoError(t, queue.Put(t.Context(), letters))
+	require.NoError(t, queue.Put(t.Context(), deadLetters))
 }
 
 func list(t *testing.T, queue couchflow.DLQ, q couchflow.DLQQuery) []couchflow.DeadLetter {
 	t.Helper()
 	q.Job = "orders"
-	letters, err := queue.List(t.Context(), q)
+	deadLetters, err := queue.List(t.Context(), q)
 	require.NoError(t, err)
-	return letters
+	return deadLetters
 }
 
 func requireHolds(t *testing.T, queue couchflow.DLQ, want ...couchflow.DeadLetter) {
@@ -71,9 +71,9 @@ func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
 		requireHolds(t, queue)
 		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key()}))
 
-		otherJob, otherOrigin := sample, letter("order:1")
+		otherJob, otherOrigin := sample, deadLetter("order:1")
 		otherJob.Job, otherOrigin.Change.Origin = "other", "db2"
-		put(t, queue, letter("order:1"), otherJob, otherOrigin)
+		put(t, queue, deadLetter("order:1"), otherJob, otherOrigin)
 		put(t, queue, sample)
 		requireHolds(t, queue, sample, otherOrigin)
 
@@ -93,28 +93,28 @@ func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
 func TestWhatASinkRefusedIsKeptExactly(t *testing.T) {
 	t.Parallel()
 	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
-		var letters []couchflow.DeadLetter
+		var deadLetters []couchflow.DeadLetter
 		for i, doc := range []string{
 			`{"a":"\u0000<&>` + "\u2028" + `","n":12345678901234567.89}`, "{\n}", `{"cut":`, "\"\xff\"", `null`, `1],[2`,
 			strings.Repeat("[", 9999) + strings.Repeat("]", 9999), strings.Repeat("[", 9998) + strings.Repeat("]", 9998),
 		} {
-			l := letter("x" + strings.Repeat("\x00", i*1000))
+			l := deadLetter("x" + strings.Repeat("\x00", i*1000))
 			l.Change.Doc, l.Cause = []byte(doc), "nul\x00"
-			letters = append(letters, l)
+			deadLetters = append(deadLetters, l)
 		}
-		put(t, queue, letters...)
-		requireHolds(t, queue, letters...)
+		put(t, queue, deadLetters...)
+		requireHolds(t, queue, deadLetters...)
 	})
 }
 
 func TestPagingSurvivesDeletes(t *testing.T) {
 	t.Parallel()
 	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
-		letters := make([]couchflow.DeadLetter, 700)
-		for i := range letters {
-			letters[i] = letter(fmt.Sprint("doc", i))
+		deadLetters := make([]couchflow.DeadLetter, 700)
+		for i := range deadLetters {
+			deadLetters[i] = deadLetter(fmt.Sprint("doc", i))
 		}
-		put(t, queue, letters...)
+		put(t, queue, deadLetters...)
 
 		seen, query := map[string]bool{}, couchflow.DLQQuery{Limit: 300}
 		for _, size := range []int{300, 300, 100, 0} {
@@ -177,8 +177,8 @@ func TestTablesOfTheFirstReleaseOpen(t *testing.T) {
 
 			ctx := startUnderLease(t, queue, "orders", 7)
 			require.Equal(t, 1, testsql.Value[int](t, db, "SELECT max(version_id) FROM couchflow_dlq_migrations"))
-			require.NoError(t, queue.Put(ctx, []couchflow.DeadLetter{letter("after")}))
-			requireHolds(t, queue, sample, letter("after"))
+			require.NoError(t, queue.Put(ctx, []couchflow.DeadLetter{deadLetter("after")}))
+			requireHolds(t, queue, sample, deadLetter("after"))
 		})
 	}
 }
@@ -194,9 +194,9 @@ func TestTornLastLineIsDropped(t *testing.T) {
 	for _, content := range contents {
 		queue := newFile(t, fileWith(t, content))
 		require.NoError(t, queue.Check(t.Context()))
-		put(t, queue, letter("after"))
+		put(t, queue, deadLetter("after"))
 		require.NoError(t, queue.Close())
-		requireHolds(t, queue, sample, letter("after"))
+		requireHolds(t, queue, sample, deadLetter("after"))
 	}
 }
 
@@ -220,7 +220,7 @@ func TestDamagedFileIsNamedAndLeftAlone(t *testing.T) {
 
 func TestFileDoesNotGrowForEver(t *testing.T) {
 	path := fileWith(t, "")
-	queue, churn := newFile(t, path), letter("churn")
+	queue, churn := newFile(t, path), deadLetter("churn")
 	churn.Change.Doc = []byte(`"` + strings.Repeat("x", 10_000) + `"`)
 	put(t, queue, sample)
 	for i := range 100 {

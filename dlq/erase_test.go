@@ -14,8 +14,8 @@ import (
 	"github.com/couchflow/couchflow/dlq"
 )
 
-func letterWith(id, text string) couchflow.DeadLetter {
-	l := letter(id)
+func deadLetterWith(id, text string) couchflow.DeadLetter {
+	l := deadLetter(id)
 	l.Change.Doc = []byte(`"` + text + `"`)
 	return l
 }
@@ -23,17 +23,17 @@ func letterWith(id, text string) couchflow.DeadLetter {
 func TestFileErasesAnEntryBeforeDeleteOrPutReturns(t *testing.T) {
 	path := fileWith(t, "")
 	queue := newFile(t, path)
-	large := letterWith("large", strings.Repeat("x", 100_000)) // With it, the file is not worth rewriting.
-	put(t, queue, large, letterWith("closed", strings.Repeat("private", 10_000)), letterWith("replaced", "secret"))
+	large := deadLetterWith("large", strings.Repeat("x", 100_000)) // With it, the file is not worth rewriting.
+	put(t, queue, large, deadLetterWith("closed", strings.Repeat("private", 10_000)), deadLetterWith("replaced", "secret"))
 
-	require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{letter("closed").Change.Key()}))
+	require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{deadLetter("closed").Change.Key()}))
 	require.NotRegexp(t, "private|closed", readFile(t, path))
-	put(t, queue, letterWith("replaced", "secret"), letter("replaced"))
+	put(t, queue, deadLetterWith("replaced", "secret"), deadLetter("replaced"))
 	require.NotContains(t, readFile(t, path), "secret")
 
 	require.Len(t, strings.Fields(readFile(t, path)), 2, "erased lines are blank")
 	require.NoError(t, queue.Close())
-	requireHolds(t, queue, large, letter("replaced"))
+	requireHolds(t, queue, large, deadLetter("replaced"))
 }
 
 func TestOpeningAFileErasesWhatEarlierRunsLeft(t *testing.T) {
@@ -54,27 +54,27 @@ func TestOpeningAFileErasesWhatEarlierRunsLeft(t *testing.T) {
 
 		require.Equal(t, strings.Split(whole, "\n")[1], strings.TrimSpace(readFile(t, path)))
 		require.NoFileExists(t, path+".tmp")
-		put(t, queue, letter("after"))
+		put(t, queue, deadLetter("after"))
 		require.NoError(t, queue.Close())
-		requireHolds(t, queue, sample, letter("after"))
+		requireHolds(t, queue, sample, deadLetter("after"))
 	}
 }
 
 // BenchmarkFile works on a queue of 50,000 entries of 1 KB.
 func BenchmarkFile(b *testing.B) {
-	letters := make([]couchflow.DeadLetter, 50_000)
-	keys := make([]couchflow.DocKey, len(letters))
-	for i := range letters {
-		letters[i] = letterWith(fmt.Sprint("doc", i), strings.Repeat("x", 1000))
-		keys[i] = letters[i].Change.Key()
+	deadLetters := make([]couchflow.DeadLetter, 50_000)
+	keys := make([]couchflow.DocKey, len(deadLetters))
+	for i := range deadLetters {
+		deadLetters[i] = deadLetterWith(fmt.Sprint("doc", i), strings.Repeat("x", 1000))
+		keys[i] = deadLetters[i].Change.Key()
 	}
 	queue := dlq.NewFile(filepath.Join(b.TempDir(), "dead.jsonl"))
 	b.Cleanup(func() { require.NoError(b, queue.Close()) })
-	require.NoError(b, queue.Put(b.Context(), letters))
+	require.NoError(b, queue.Put(b.Context(), deadLetters))
 
 	b.Run("replace one", func(b *testing.B) {
 		for b.Loop() {
-			require.NoError(b, queue.Put(b.Context(), letters[:1]))
+			require.NoError(b, queue.Put(b.Context(), deadLetters[:1]))
 		}
 	})
 	b.Run("delete all by the thousand", func(b *testing.B) {
@@ -83,7 +83,7 @@ func BenchmarkFile(b *testing.B) {
 				require.NoError(b, queue.Delete(b.Context(), "orders", chunk))
 			}
 			b.StopTimer()
-			require.NoError(b, queue.Put(b.Context(), letters))
+			require.NoError(b, queue.Put(b.Context(), deadLetters))
 			b.StartTimer()
 		}
 	})

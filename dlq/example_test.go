@@ -31,7 +31,7 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	letters, err := queue.List(context.Background(), couchflow.DLQQuery{Job: "orders"})
-	fmt.Println(letters[0].Change.ID, letters[0].Cause, err)
+	deadLetters, err := queue.List(context.Background(), couchflow.DLQQuery{Job: "orders"})
+	fmt.Println(deadLetters[0].Change.ID, deadLetters[0].Cause, err)
 	// Output: order:1 the order has no customer <nil>
 }

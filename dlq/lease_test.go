@@ -30,9 +30,9 @@ func TestAnEarlierLeaseLeavesALaterOnesLettersAlone(t *testing.T) {
 				return queue.Put(under(epoch), []couchflow.DeadLetter{{Job: "job", Change: couchflow.Change{ID: "a"}, Cause: cause}})
 			}
 			causes := func() (all []string) {
-				letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "job"})
+				deadLetters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "job"})
 				require.NoError(t, err)
-				for _, l := range letters {
+				for _, l := range deadLetters {
 					all = append(all, l.Cause)
 				}
 				return all

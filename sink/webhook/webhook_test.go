@@ -342,9 +342,9 @@ func TestOutageRetryAfterLostReplyAndOneBadDocument(t *testing.T) {
 			require.Equal(t, unlucky[0].Header.Get("Idempotency-Key"), r.Header.Get("Idempotency-Key"))
 		}
 		require.GreaterOrEqual(t, unlucky[2].at.Sub(unlucky[1].at), time.Second)
-		letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+		deadLetters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
 		require.NoError(t, err)
-		require.Len(t, letters, 1)
-		require.Equal(t, "doc7", letters[0].Change.ID)
+		require.Len(t, deadLetters, 1)
+		require.Equal(t, "doc7", deadLetters[0].Change.ID)
 	}
 }

@@ -101,7 +101,7 @@ func TestLoginsThatMayGoToAnotherMachine(t *testing.T) {
 	})
 }
 
-func TestOptionsThatTheSinkOverridesAreNoMistake(t *testing.T) {
+func TestOptionsThatTheSinkOverridesAreAccepted(t *testing.T) {
 	options := []kgo.Opt{kgo.RequiredAcks(kgo.LeaderAck()), kgo.BrokerMaxWriteBytes(1 << 16)}
 	sink := newSink(t, testkafka.New(t, 1), kafka.Config{ClientOptions: options, MaxRecordBytes: 1 << 15})
 	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a"}`)))

@@ -99,9 +99,9 @@ func TestARecordThatIsTooLargeIsDeadLetteredAlone(t *testing.T) {
 	source.Fill("before", 20)
 	source.Put("huge", fmt.Sprintf(`"text":"%x"`, randomBytes(600_000)))
 	source.Fill("after", 20)
-	p, letters := testsql.MemoryPipeline(t, source.URL, newSink(t, topic, kafka.Config{}))
+	p, deadLetters := testsql.MemoryPipeline(t, source.URL, newSink(t, topic, kafka.Config{}))
 	require.NoError(t, p.CatchUp(t.Context()))
-	dead, err := letters.List(t.Context(), couchflow.DLQQuery{Job: p.Status().Job})
+	dead, err := deadLetters.List(t.Context(), couchflow.DLQQuery{Job: p.Status().Job})
 	require.NoError(t, err)
 	require.Len(t, dead, 1)
 	assert.Contains(t, dead[0].Change.ID+dead[0].Cause, "hugekafka: topic")
@@ -175,7 +175,7 @@ func TestCompression(t *testing.T) {
 	}
 }
 
-func TestMistakesAreReportedTogether(t *testing.T) {
+func TestInvalidFieldsAreReportedTogether(t *testing.T) {
 	_, err := kafka.New(kafka.Config{Brokers: []string{"kafka://host"}, Topic: "a b", Username: "u", Password: "p", MaxRecordBytes: 5, Compression: "brotli"})
 	for _, field := range []string{"Brokers", "Topic", "SASLMechanism", "MaxRecordBytes", "Compression"} {
 		assert.ErrorContains(t, err, field)

@@ -110,7 +110,7 @@ func TestAProviderThatCannotWorkIsFatal(t *testing.T) {
 	}
 }
 
-func TestMistakesInALoginByToken(t *testing.T) {
+func TestInvalidLoginByToken(t *testing.T) {
 	tokens := auth.TokenFile("token")
 	for want, cfg := range map[string]kafka.Config{
 		"needs Credentials":                  {SASLMechanism: "oauthbearer"},

@@ -36,10 +36,10 @@ import (
 // A group is workers with one destination, which notes if two ever have a document at once.
 type group struct {
 	*testkafka.Topic
-	t       *testing.T
-	letters *dlq.Memory
-	out     *sink.Sink
-	size    int
+	t           *testing.T
+	deadLetters *dlq.Memory
+	out         *sink.Sink
+	size        int
 
 	mu             sync.Mutex
 	latest, stored map[string]string
@@ -50,7 +50,7 @@ func newGroup(t *testing.T, topic *testkafka.Topic) *group {
 	out, err := sink.New(sink.Config{Brokers: topic.Brokers, Topic: topic.Name})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, out.Close()) })
-	return &group{Topic: topic, t: t, letters: dlq.NewMemory(), out: out, latest: map[string]string{}, stored: map[string]string{}, writing: map[string]bool{}}
+	return &group{Topic: topic, t: t, deadLetters: dlq.NewMemory(), out: out, latest: map[string]string{}, stored: map[string]string{}, writing: map[string]bool{}}
 }
 
 // publish gives n documents a new revision. Every fourth is new, and never comes again.
@@ -95,7 +95,7 @@ func (g *group) worker(before couchflow.SinkFunc, cfg kafka.Config, more ...couc
 		})
 		return err
 	})
-	p, err := couchflow.New(g.Name, append(more, couchflow.WithSource(source), couchflow.WithSink(write), couchflow.WithDLQ(g.letters),
+	p, err := couchflow.New(g.Name, append(more, couchflow.WithSource(source), couchflow.WithSink(write), couchflow.WithDLQ(g.deadLetters),
 		couchflow.WithCheckpointInterval(20*time.Millisecond), couchflow.WithDrainTimeout(time.Second))...)
 	require.NoError(g.t, err)
 	return p
@@ -260,10 +260,10 @@ func TestForeignRecordsAreDeadLetteredAndLaterVersionsHalt(t *testing.T) {
 	g.publish(1)
 	p := g.worker(nil, kafka.Config{})
 	require.NoError(t, p.CatchUp(t.Context()))
-	letters, err := g.letters.List(t.Context(), couchflow.DLQQuery{Job: g.Name})
+	deadLetters, err := g.deadLetters.List(t.Context(), couchflow.DLQQuery{Job: g.Name})
 	require.NoError(t, err)
-	require.Len(t, letters, 1)
-	assert.Equal(t, g.Name+"/0/0", letters[0].Change.ID)
+	require.Len(t, deadLetters, 1)
+	assert.Equal(t, g.Name+"/0/0", deadLetters[0].Change.ID)
 
 	produce(`{"version":2}`)
 	require.ErrorContains(t, p.CatchUp(t.Context()), "upgrade couchflow")
