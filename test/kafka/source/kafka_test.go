@@ -50,7 +50,10 @@ func newGroup(t *testing.T, topic *testkafka.Topic) *group {
 	out, err := sink.New(sink.Config{Brokers: topic.Brokers, Topic: topic.Name})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, out.Close()) })
-	return &group{Topic: topic, t: t, deadLetters: dlq.NewMemory(), out: out, latest: map[string]string{}, stored: map[string]string{}, writing: map[string]bool{}}
+	return &group{
+		Topic: topic, t: t, deadLetters: dlq.NewMemory(), out: out,
+		latest: map[string]string{}, stored: map[string]string{}, writing: map[string]bool{},
+	}
 }
 
 // publish gives n documents a new revision. Every fourth is new, and never comes again.
