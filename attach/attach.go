@@ -83,10 +83,7 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	if !env.DryRun && h.cfg.Store == nil {
 		return couchflow.Fatal(fmt.Errorf("attach: there is no %s, which only a dry run can do without", errs.SettingName(ctx, "Store")))
 	}
-	if err := checkServers(ctx, h.cfg); err != nil {
-		return err
-	}
-	if err := h.store.check(ctx, blobkit.Start); err != nil {
+	if err := h.check(ctx, blobkit.Start); err != nil {
 		return err
 	}
 	if env.DryRun || h.spool == nil {
@@ -97,11 +94,25 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 
 // Check makes sure that the store answers, and that the server supports all that the
 // Config asks for.
-func (h *Handler) Check(ctx context.Context) error {
-	if err := checkServers(ctx, h.cfg); err != nil {
+func (h *Handler) Check(ctx context.Context) error { return h.check(ctx, blobkit.Check) }
+
+// check tests the servers and runs checkStore. It also tests that the account may list and sign,
+// where the Config needs that.
+func (h *Handler) check(ctx context.Context, checkStore func(context.Context, blob.Store) error) error {
+	if err := checkServers(ctx, h.cfg); err != nil || h.cfg.Store == nil {
 		return err
 	}
-	return h.store.check(ctx, blobkit.Check)
+	storeCtx := errs.WithinField(ctx, "Store")
+	if err := checkStore(storeCtx, h.cfg.Store); err != nil {
+		return err
+	}
+	if h.cfg.DeleteCopies {
+		if err := h.store.prefix.TryListing(storeCtx); err != nil {
+			return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
+		}
+	}
+	_, _, err := h.store.linksTo(ctx, link{Key: probeName})
+	return err
 }
 
 // RequiredLinks implements [couchflow.LinkRequirer]. It returns the field of the links if an

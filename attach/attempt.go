@@ -37,10 +37,9 @@ type attemptError struct {
 
 func (e *attemptError) Unwrap() error { return e.error }
 
-// An attempt is one try at copying the files of one change. It finds the files that are stored
-// already (locate.go), downloads the rest (download.go), and uploads them (upload.go). Before
-// that, [removals] finds the files that transformers removed, and a [writeBack] changes the
-// source afterwards.
+// An attempt is one try at copying the files of one change. It skips the files that transformers
+// removed ([removals]), locates the files that are stored already, and downloads and uploads the
+// rest. Once the sink has the change, a [writeBack] changes the source.
 type attempt struct {
 	*components
 	change   couchflow.Change

@@ -234,11 +234,11 @@ func (r *rig) objects() map[string]string {
 }
 
 func (r *rig) deadLetterCauses() map[string]string {
-	letters, err := r.deadLetters.List(r.t.Context(), couchflow.DLQQuery{Job: "test"})
+	deadLetters, err := r.deadLetters.List(r.t.Context(), couchflow.DLQQuery{Job: "test"})
 	require.NoError(r.t, err)
 	causes := map[string]string{}
-	for _, letter := range letters {
-		causes[letter.Change.ID] = letter.Cause
+	for _, deadLetter := range deadLetters {
+		causes[deadLetter.Change.ID] = deadLetter.Cause
 	}
 	return causes
 }

@@ -52,24 +52,6 @@ const (
 	statUnreliable
 )
 
-// check runs checkStore, and tests that the account may list and sign where the Config needs that.
-func (s *objectStore) check(ctx context.Context, checkStore func(context.Context, blob.Store) error) error {
-	if s.cfg.Store == nil {
-		return nil
-	}
-	storeCtx := errs.WithinField(ctx, "Store")
-	if err := checkStore(storeCtx, s.cfg.Store); err != nil {
-		return err
-	}
-	if s.cfg.DeleteCopies {
-		if err := s.prefix.TryListing(storeCtx); err != nil {
-			return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
-		}
-	}
-	_, _, err := s.linksTo(ctx, link{Key: probeName})
-	return err
-}
-
 var errStalled = errors.New("stalled")
 
 // call runs a request about a key, for at most UploadTimeout.

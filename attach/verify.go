@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"compress/gzip"
 	"crypto/md5"
 	"crypto/sha1"
@@ -155,16 +156,11 @@ func (v *verifier) saveTo(w io.Writer, limit int64) (int64, error) {
 		if v.received.size+int64(n) > limit {
 			return 0, errLength
 		}
-		if _, writeErr = w.Write(p[:n]); writeErr != nil {
-			return 0, writeErr
-		}
-		return n, err
+		_, writeErr = w.Write(p[:n])
+		return n, cmp.Or(writeErr, err)
 	})
 	size, err := io.Copy(io.Discard, v)
-	if writeErr != nil {
-		return size, writeErr
-	}
-	return size, err
+	return size, cmp.Or(writeErr, err)
 }
 
 type readerFunc func([]byte) (int, error)

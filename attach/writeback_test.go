@@ -336,14 +336,14 @@ func TestPurgeLeavesTheSinkItsCopy(t *testing.T) {
 		r.requireCounts(map[string]int{"post_process": 1, "post_process_errors": 0})
 
 		// A crash can leave the document's dead letter behind, whose replay finds it gone.
-		require.NoError(t, r.deadLetters.Put(t.Context(), []couchflow.DeadLetter{r.letterFor(id)}))
+		require.NoError(t, r.deadLetters.Put(t.Context(), []couchflow.DeadLetter{r.deadLetterFor(id)}))
 		r.runUntilIdle()
 		require.Empty(t, r.deadLetterCauses())
 		require.Equal(t, files{"a": "1"}, r.linked(r.delivered(id)))
 	})
 }
 
-func (r *rig) letterFor(id string) couchflow.DeadLetter {
+func (r *rig) deadLetterFor(id string) couchflow.DeadLetter {
 	saved, err := r.checkpoints.Load(r.t.Context(), "test")
 	require.NoError(r.t, err)
 	return couchflow.DeadLetter{Job: "test", Change: r.sink.Last(id), Stage: couchflow.StageSink, Lineage: saved.Lineage, FailedAt: time.Now()}

@@ -5,6 +5,7 @@
 package fileblob
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -107,10 +108,7 @@ func putFile(ctx context.Context, root *os.Root, name string, o blob.Object) err
 	defer func() { _ = root.Remove(temp) }() // It is gone if all went well.
 	body := blobkit.NewBody(ctx, o)
 	if err := writeFile(root, temp, body); err != nil {
-		if body.Err() != nil {
-			return body.Err()
-		}
-		return rootError(err)
+		return cmp.Or(body.Err(), rootError(err))
 	}
 	err := publish(root, temp, name, o)
 	// A delete of another key can remove a parent directory while that is still empty.
@@ -228,7 +226,7 @@ func (s *Store) Delete(ctx context.Context, key string) error {
 	})
 }
 
-// removeEmptyDirs works upwards from directory, and returns the first directory that stays.
+// removeEmptyDirs works upwards from dir, and returns the first directory that stays.
 func removeEmptyDirs(root *os.Root, dir string) string {
 	for ; dir != "."; dir = path.Dir(dir) {
 		info, err := root.Lstat(dir)

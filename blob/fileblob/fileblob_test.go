@@ -59,10 +59,10 @@ func TestConformance(t *testing.T) {
 func TestLinksDoNotLeadOut(t *testing.T) {
 	root, outside := t.TempDir(), t.TempDir()
 	secret := filepath.Join(outside, "secret")
-	require.NoError(t, errors.Join(os.WriteFile(secret, []byte("kept"), 0o600), os.Symlink(outside, filepath.Join(root, "folder")),
+	require.NoError(t, errors.Join(os.WriteFile(secret, []byte("kept"), 0o600), os.Symlink(outside, filepath.Join(root, "dir")),
 		os.Symlink("../"+filepath.Base(outside), filepath.Join(root, "relative")), os.Symlink(secret, filepath.Join(root, "file"))))
 	store := open(t, fileblob.Config{Root: root})
-	for _, key := range []string{"folder/secret", "relative/secret", "folder/new/file"} {
+	for _, key := range []string{"dir/secret", "relative/secret", "dir/new/file"} {
 		_, statErr := store.Stat(t.Context(), key)
 		for _, err := range []error{put(t, store, key), store.Delete(t.Context(), key), statErr} {
 			testblob.Fails(t, err, blob.ReasonClientError, couchflow.ClassFatal)

@@ -57,7 +57,8 @@ func (s *Store) upload(ctx context.Context, bucket *storage.BucketHandle, o blob
 	if err != nil {
 		abort()
 	}
-	err = cmp.Or(err, w.Close())
+	closeErr := w.Close()
+	err = cmp.Or(err, closeErr)
 	switch {
 	case body.Err() != nil:
 		return body.Err()

@@ -18,7 +18,7 @@ import (
 const shopsMarker = "in/.couchflow^owner/_1fdb74d432ad0208-shop"
 
 func TestSecondOriginIsRefusedUntilThePrefixIsHandedOver(t *testing.T) {
-	store, cfg := newFolder(t), object.Config{Prefix: "in"}
+	store, cfg := newDirStore(t), object.Config{Prefix: "in"}
 	require.NoError(t, store.Put(t.Context(), blob.Object{Key: "in/earlier.json"}))
 	first, second := newSink(t, store, cfg), newSink(t, store, cfg)
 	require.NoError(t, write(t, first, upsert("shop", "a")))
@@ -47,7 +47,7 @@ func TestOriginsThatCannotCollideShareAPrefix(t *testing.T) {
 		{{Batch: &object.Batch{}}, {Batch: &object.Batch{}}},
 		{{}, {AllowMixedOrigins: true}},
 	} {
-		store := newFolder(t)
+		store := newDirStore(t)
 		require.NoError(t, write(t, newSink(t, store, configs[0]), upsert("one", "a")))
 		require.NoError(t, write(t, newSink(t, store, configs[1]), upsert("two", "b")))
 		require.Len(t, store.documents(t), 2)
@@ -57,7 +57,7 @@ func TestOriginsThatCannotCollideShareAPrefix(t *testing.T) {
 func TestJobsThatClaimAtOnceDoNotBothPass(t *testing.T) {
 	for _, denied := range []string{"", "delete"} {
 		synctest.Test(t, func(t *testing.T) {
-			store := newFolder(t)
+			store := newDirStore(t)
 			store.denied = denied
 			slow, fast := newSink(t, store, object.Config{}), newSink(t, store.Store, object.Config{})
 			store.beforePut = func(string) error { // The slow job has just seen no owner.
@@ -78,7 +78,7 @@ func TestJobsThatClaimAtOnceDoNotBothPass(t *testing.T) {
 
 func TestExpiredMarkerIsRestored(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		store := newFolder(t)
+		store := newDirStore(t)
 		sink := newSink(t, store, object.Config{Prefix: "in"})
 		require.NoError(t, write(t, sink, upsert("shop", "a")))
 		require.NoError(t, store.Delete(t.Context(), shopsMarker))
@@ -90,7 +90,7 @@ func TestExpiredMarkerIsRestored(t *testing.T) {
 
 func TestAccountWithoutRightsOnTheMarkerKeepsWorking(t *testing.T) {
 	for denied, warnings := range map[string]int{"list": 1, "": 0} {
-		store := newFolder(t)
+		store := newDirStore(t)
 		store.denied = denied
 		store.beforePut = func(key string) error {
 			if testblob.IsMarker(key) {

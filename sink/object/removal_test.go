@@ -21,7 +21,7 @@ import (
 )
 
 // A directory is a real store, with an account that may lack some rights.
-type folder struct {
+type dirStore struct {
 	*fileblob.Store
 	// denied has some of the words list, stat and delete.
 	denied    string
@@ -30,13 +30,13 @@ type folder struct {
 
 var errDenied = &blob.Error{Reason: blob.ReasonAccessDenied, Err: io.EOF}
 
-func newFolder(t *testing.T) *folder {
+func newDirStore(t *testing.T) *dirStore {
 	store, err := fileblob.New(fileblob.Config{Root: t.TempDir()})
 	require.NoError(t, err)
-	return &folder{Store: store}
+	return &dirStore{Store: store}
 }
 
-func (f *folder) Put(ctx context.Context, o blob.Object) error {
+func (f *dirStore) Put(ctx context.Context, o blob.Object) error {
 	if f.beforePut != nil {
 		if err := f.beforePut(o.Key); err != nil {
 			return err
@@ -45,21 +45,21 @@ func (f *folder) Put(ctx context.Context, o blob.Object) error {
 	return f.Store.Put(ctx, o)
 }
 
-func (f *folder) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+func (f *dirStore) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
 	if strings.Contains(f.denied, "list") {
 		return func(yield func(blob.Entry, error) bool) { yield(blob.Entry{}, errDenied) }
 	}
 	return f.Store.List(ctx, prefix)
 }
 
-func (f *folder) Stat(ctx context.Context, key string) (blob.Info, error) {
+func (f *dirStore) Stat(ctx context.Context, key string) (blob.Info, error) {
 	if strings.Contains(f.denied, "stat") {
 		return blob.Info{}, errDenied
 	}
 	return f.Store.Stat(ctx, key)
 }
 
-func (f *folder) Delete(ctx context.Context, key string) error {
+func (f *dirStore) Delete(ctx context.Context, key string) error {
 	if strings.Contains(f.denied, "delete") {
 		return errDenied
 	}
@@ -67,7 +67,7 @@ func (f *folder) Delete(ctx context.Context, key string) error {
 }
 
 // documents returns the sorted keys, without the markers.
-func (f *folder) documents(t *testing.T) []string {
+func (f *dirStore) documents(t *testing.T) []string {
 	return slices.Sorted(slices.Values(slices.DeleteFunc(testblob.Keys(t, f.Store), testblob.IsMarker)))
 }
 
@@ -107,7 +107,7 @@ func TestMirrors(t *testing.T) {
 }
 
 func TestIsEmptyIgnoresOtherObjectsAndNeedsAListing(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	require.NoError(t, store.Put(t.Context(), blob.Object{Key: "attachments/a/photo.json"}))
 	isEmpty, err := newSink(t, store, object.Config{}).IsEmpty(t.Context())
 	require.NoError(t, err)
@@ -131,7 +131,7 @@ func TestUnmatchedDocumentThatWasNeverStoredLeavesNoTrace(t *testing.T) {
 		{object.Config{OnDelete: object.Tombstone}, "stat list", nil},
 		{object.Config{Key: "{doc_id}/{rev}"}, "", []string{"stored/1-a", "stored/2-a-removed"}},
 	} {
-		store := newFolder(t)
+		store := newDirStore(t)
 		store.denied = tt.denied
 		sink := newSink(t, store, tt.cfg)
 		for _, c := range []couchflow.Change{upsert("db", "stored"), unmatched("stored"), unmatched("never")} {
@@ -147,7 +147,7 @@ func TestUnmatchedDocumentThatWasNeverStoredLeavesNoTrace(t *testing.T) {
 }
 
 func TestAccountThatMayNotDeleteHaltsOnlyForAStaleObject(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	sink := newSink(t, store, object.Config{})
 	require.NoError(t, write(t, sink, upsert("db", "stored")))
 	store.denied = "delete"
@@ -165,7 +165,7 @@ func TestEraseTakesAllObjectsOfADocumentAndNoOthers(t *testing.T) {
 		"{doc.t}-{doc_id}", "{doc_id}-{doc.t}", "{job_id}/{origin}/{doc.t}/{doc_id}/{rev}", "{database}/{doc_id}", "{doc_id}/{doc_id}_{rev}",
 	} {
 		t.Run(key, func(t *testing.T) {
-			store := newFolder(t)
+			store := newDirStore(t)
 			cfg := object.Config{Prefix: "in", Key: key, OnDelete: object.Tombstone}
 			sink := newSink(t, store, cfg)
 			keysByID := map[string][]string{}
@@ -192,7 +192,7 @@ func TestEraseTakesAllObjectsOfADocumentAndNoOthers(t *testing.T) {
 }
 
 func TestEraseTellsSanitizedIDsApart(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	sink := newSink(t, store, object.Config{Key: "{doc_id}/{rev}", Sanitize: true})
 	twin := upsert("db", "a_b")
 	twin.Rev = "1-b"
@@ -205,7 +205,7 @@ func TestEraseTellsSanitizedIDsApart(t *testing.T) {
 }
 
 func TestEraseWithoutAKeyspaceGoesByTheOwner(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	sink := newSink(t, store, object.Config{Key: "{database}/{doc_id}"})
 	require.NoError(t, sink.Write(t.Context(), couchflow.Batch{Changes: []couchflow.Change{upsert("one", "a"), upsert("two", "a"), upsert("one", "b")}}))
 	removed, _ := erase(t, sink, couchflow.Change{Origin: "one", ID: "a"}, couchflow.Change{Origin: "one", ID: "b"})
@@ -214,7 +214,7 @@ func TestEraseWithoutAKeyspaceGoesByTheOwner(t *testing.T) {
 }
 
 func TestEraseLeavesThePrefixOfAnotherJob(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	require.NoError(t, write(t, newSink(t, store, object.Config{Prefix: "orders"}), upsert("shop", "a")))
 	removed, _ := erase(t, newSink(t, store, object.Config{Key: "{doc_id}/{rev}"}), upsert("db", "orders"))
 	require.Zero(t, removed)
@@ -225,7 +225,7 @@ func TestEraseLeavesThePrefixOfAnotherJob(t *testing.T) {
 }
 
 func TestEraseReportsWhatItCannotReach(t *testing.T) {
-	store := newFolder(t)
+	store := newDirStore(t)
 	withoutListing := struct{ blob.Store }{store}
 	_, unreachable := erase(t, newSink(t, store, object.Config{Batch: &object.Batch{}}), upsert("db", "a"))
 	require.Contains(t, unreachable, "the batches at")

@@ -16,7 +16,7 @@ import (
 )
 
 // startJob starts a sink of its own for a job, as a process would. send stores one change.
-func startJob(t *testing.T, store *folder, cfg object.Config, env couchflow.Env) (sink *object.Sink, send func(couchflow.Change) error) {
+func startJob(t *testing.T, store *dirStore, cfg object.Config, env couchflow.Env) (sink *object.Sink, send func(couchflow.Change) error) {
 	sink = newSink(t, store, cfg)
 	require.NoError(t, sink.Start(t.Context(), env))
 	return sink, func(c couchflow.Change) error {
@@ -29,7 +29,7 @@ func TestJobsWithDifferentFiltersLeaveEachOthersObjects(t *testing.T) {
 	for _, cfg := range []object.Config{{}, {Key: "{origin}/{doc_id}"}, {AllowMixedOrigins: true}} {
 		synctest.Test(t, func(t *testing.T) {
 			var logs testenv.Buffer
-			store := newFolder(t)
+			store := newDirStore(t)
 			env := couchflow.Env{Job: "quotes", Origin: "db", Logger: slog.New(slog.NewTextHandler(&logs, nil))}
 			sink, quotes := startJob(t, store, cfg, env)
 			require.Empty(t, sink.Warnings())
@@ -66,7 +66,7 @@ func TestJobsWithDifferentFiltersLeaveEachOthersObjects(t *testing.T) {
 
 func TestJobOfAnotherPlaceOrOriginDoesNotKeepUnmatchedObjects(t *testing.T) {
 	for origin, cfg := range map[string]object.Config{"db": {Key: "{job_id}-{doc_id}"}, "other": {AllowMixedOrigins: true}} {
-		store := newFolder(t)
+		store := newDirStore(t)
 		_, orders := startJob(t, store, cfg, couchflow.Env{Job: "orders"})
 		_, quotes := startJob(t, store, cfg, couchflow.Env{Job: "quotes"})
 		require.NoError(t, orders(upsert(origin, "order")))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
@@ -85,7 +86,9 @@ func withoutOverlaps(prefixes []string) []string {
 
 // each works on all the keys or prefixes concurrently, and returns the first error.
 func each(ctx context.Context, names []string, work func(context.Context, string) error) error {
-	failures := blobkit.Each(ctx, names, concurrency, func(name string) error { return work(ctx, name) })
+	failures := blobkit.Each(ctx, names, concurrency, func(name string) error {
+		return driverutil.CallRecovering(ctx, func() error { return work(ctx, name) }) // Also for a single name.
+	})
 	return cmp.Or(failures...)
 }
 

@@ -57,15 +57,6 @@ func failParts(gate *Gate, fault func(part int64) int) *atomic.Int64 {
 	return &parts
 }
 
-func failFirstPart(gate *Gate, fault int) {
-	failParts(gate, func(part int64) int {
-		if part == 1 {
-			return fault
-		}
-		return 0
-	})
-}
-
 func requireStored(t *testing.T, target blobtest.Target, want []byte) {
 	t.Helper()
 	got, err := target.Read(t.Context(), "a")
@@ -123,7 +114,12 @@ func ownAttempts(t *testing.T, gate *Gate, target blobtest.Target) {
 
 func lostPartReply(t *testing.T, gate *Gate, target blobtest.Target) {
 	content := threeParts()
-	failFirstPart(gate, lostReply)
+	failParts(gate, func(part int64) int {
+		if part == 1 {
+			return lostReply
+		}
+		return 0
+	})
 	require.NoError(t, put(t.Context(), target, content))
 	requireStored(t, target, content)
 }
