@@ -81,13 +81,9 @@ func (d *database) CheckConnection(ctx context.Context) error {
 	})
 }
 
-func (d *database) QuerySQL(ctx context.Context, text string) (sqlsink.Rows, error) {
-	return d.query(ctx, text)
-}
-
-func (d *database) query(ctx context.Context, statement string, args ...[]byte) (rows sqlsink.Rows, err error) {
+func (d *database) Query(ctx context.Context, text string, args ...any) (rows sqlsink.Rows, err error) {
 	err = d.withConn(ctx, func(conn *pgconn.PgConn) error {
-		result := conn.ExecParams(ctx, statement, args, nil, nil, nil).Read()
+		result := conn.ExecParams(ctx, text, toBytes(args...), nil, nil, nil).Read()
 		if result.Err == nil {
 			rows = rowsOf(result)
 		}
@@ -96,9 +92,13 @@ func (d *database) query(ctx context.Context, statement string, args ...[]byte) 
 	return rows, err
 }
 
-func toBytes(texts []string) (values [][]byte) {
-	for _, text := range texts {
-		values = append(values, []byte(text))
+// toBytes converts arguments that are strings or nil.
+func toBytes(args ...any) [][]byte {
+	values := make([][]byte, len(args))
+	for i, arg := range args {
+		if arg != nil {
+			values[i] = []byte(arg.(string))
+		}
 	}
 	return values
 }
@@ -114,12 +114,12 @@ func rowsOf(result *pgconn.Result) sqlsink.Rows {
 }
 
 func (d *database) ExecDDL(ctx context.Context, statement string) error {
-	_, err := d.query(ctx, statement)
+	_, err := d.Query(ctx, statement)
 	return err
 }
 
 func (d *database) Probe(ctx context.Context, s *sqlsink.Statement) error {
-	_, err := d.query(ctx, "EXPLAIN "+render(s), make([][]byte, len(s.Columns))...)
+	_, err := d.Query(ctx, "EXPLAIN "+render(s), make([]any, len(s.Columns))...)
 	return err
 }
 
@@ -150,7 +150,7 @@ func (d *database) Transact(ctx context.Context, work func(sqlsink.Tx) error) er
 func queueTimeouts(ctx context.Context, tx *transaction) {
 	lower := func(setting string, timeout time.Duration) {
 		milliseconds := strconv.FormatInt(min(timeout.Milliseconds(), math.MaxInt32), 10)
-		tx.queue(lowerTimeout, nil, toBytes([]string{setting, milliseconds}))
+		tx.queue(lowerTimeout, nil, toBytes(setting, milliseconds))
 	}
 	idleTimeout := sqlsink.IdleTimeout
 	if deadline, ok := ctx.Deadline(); ok {

@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"time"
 
@@ -33,22 +34,22 @@ LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[n] LEFT JOIN p
 WHERE indrelid = to_regclass($1) AND indisvalid AND indpred IS NULL ORDER BY indexrelid, n`
 
 func (d *database) Describe(ctx context.Context, schema, table string) (*sqlsink.TableInfo, error) {
-	name := []byte(dialect().Qualified(schema, table))
-	columns, err := d.query(ctx, columnsQuery, name)
+	name := dialect().Qualified(schema, table)
+	columns, err := d.Query(ctx, columnsQuery, name)
 	if len(columns) == 0 {
 		return nil, err
 	}
 	info := &sqlsink.TableInfo{MaxBytes: 512 << 20} // A message must stay under 1 GiB.
 	sqlsink.Scan(columns[0], &info.Schema, &info.HasTriggers)
 	for _, row := range columns {
-		info.Columns = append(info.Columns, columnOf(row[2:]))
+		info.Columns = append(info.Columns, columnOf(row[2:], name))
 	}
-	indexes, err := d.query(ctx, indexesQuery, name)
+	indexes, err := d.Query(ctx, indexesQuery, name)
 	info.AddIndexes(indexes)
 	return info, err
 }
 
-func columnOf(row sqlsink.Row) (c sqlsink.Column) {
+func columnOf(row sqlsink.Row, quotedTable string) (c sqlsink.Column) {
 	var fullType, castType, baseType, elementType string
 	var modifier int
 	sqlsink.Scan(row, &c.Name, &fullType, &castType, &baseType, &elementType, &modifier,
@@ -61,6 +62,11 @@ func columnOf(row sqlsink.Row) (c sqlsink.Column) {
 	c.Type.Variant = castType
 	c.Type.NoNUL = baseType != "bytea"
 	c.Inexact = c.Inexact || c.Type.Padded
+	// A time without a zone may be the server's local time, which east of Greenwich is ahead of UTC.
+	if baseType == "timestamp" {
+		c.LatestTimeQuery = fmt.Sprintf("SELECT round(extract(epoch FROM max(%s)) * 1000000)::bigint FROM %s WHERE isfinite(%[1]s)",
+			dialect().Quoted(c.Name), quotedTable)
+	}
 	return c
 }
 

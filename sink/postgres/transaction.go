@@ -34,18 +34,18 @@ type transaction struct {
 
 func (t *transaction) queue(text string, s *sqlsink.Statement, arrays [][]byte) {
 	var formats []int16
-	if arrays != nil {
+	if len(arrays) > 0 {
 		formats = []int16{pgtype.BinaryFormatCode}
 	}
 	t.batch.ExecParams(text, arrays, nil, formats, nil)
 	t.queued = append(t.queued, s)
 }
 
-func (t *transaction) Exec(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) error {
+func (t *transaction) Run(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) (sqlsink.Rows, error) {
 	size := encodedSize(rows)
 	if t.queuedBytes > 0 && t.queuedBytes+size > sendBytes {
 		if _, err := t.flush(ctx); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	buffer := t.buffers.Get().(*[]byte)
@@ -55,23 +55,19 @@ func (t *transaction) Exec(ctx context.Context, s *sqlsink.Statement, rows sqlsi
 	if size <= sendBytes {
 		t.buffers.Put(buffer) // The batch has a copy.
 	}
-	return nil
-}
-
-func (t *transaction) Select(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows) (sqlsink.Rows, error) {
-	if err := t.Exec(ctx, s, rows); err != nil {
-		return nil, err
+	if s.Verb == sqlsink.Select {
+		return t.flush(ctx)
 	}
-	return t.flush(ctx)
+	return nil, nil
 }
 
-func (t *transaction) ExecSQL(_ context.Context, text string, args ...string) error {
-	t.queue(text, nil, toBytes(args)) // The bytes of a text are its binary format.
+func (t *transaction) Exec(_ context.Context, text string, args ...any) error {
+	t.queue(text, nil, toBytes(args...)) // The bytes of a text are its binary format.
 	return nil
 }
 
-func (t *transaction) QuerySQL(ctx context.Context, text string) (sqlsink.Rows, error) {
-	t.queue(text, nil, nil)
+func (t *transaction) Query(ctx context.Context, text string, args ...any) (sqlsink.Rows, error) {
+	t.queue(text, nil, toBytes(args...))
 	return t.flush(ctx)
 }
 

@@ -75,9 +75,9 @@ func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err erro
 			return nil
 		}
 		stamps := newStampRow(c.schema, diff.target)
-		exists, err := c.db.tableExists(ctx, stamps.internalTable)
+		exists, err := stamps.exists(ctx, c.db)
 		if !exists {
-			statements = append(statements, stamps.createSQL())
+			statements = append(statements, stamps.createSQL)
 		}
 		return err
 	})
@@ -156,7 +156,7 @@ func (c *catalog) ddlError(execErr error) error {
 // store caches a compatible table, once the table can be written.
 func (c *catalog) store(ctx context.Context, t *target) error {
 	if t.updatedAt != nil {
-		if err := newStampRow(c.schema, t).ensure(ctx, c.db); err != nil {
+		if err := t.stampRow.ensure(ctx, c.db, t.updatedAt); err != nil {
 			return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", updatedAt, err))
 		}
 	}

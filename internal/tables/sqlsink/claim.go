@@ -1,6 +1,7 @@
 package sqlsink
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -27,6 +28,9 @@ type claim struct {
 	job, origin, instance string
 	// allowsMixing is set if no other database is to be refused.
 	allowsMixing bool
+	// owner is what the row held when it was last read, and hasRow whether there was a row.
+	owner  owner
+	hasRow bool
 }
 
 // originsOf returns each origin of the changes once.
@@ -43,55 +47,44 @@ func originsOf(changes []couchflow.Change) []string {
 // tableName returns the table's name in lower case, since some servers ignore the case of a name.
 func (c claim) tableName() string { return strings.ToLower(c.target.Name) }
 
-// conflictsWith reports whether the table's owner is another database.
-func (c claim) conflictsWith(o owner) bool {
-	if len(o.Jobs) == 0 || c.allowsMixing {
+// conflicts reports whether the table's owner is another database.
+func (c claim) conflicts() bool {
+	if len(c.owner.Jobs) == 0 || c.allowsMixing {
 		return false
 	}
-	if o.Origin != c.origin {
+	if c.owner.Origin != c.origin {
 		return true
 	}
 	// Under a job that has written before, a new instance is the same database created again.
-	isOtherInstance := o.Instance != "" && c.instance != "" && o.Instance != c.instance
-	return isOtherInstance && !slices.Contains(o.Jobs, c.job)
+	isOtherInstance := c.owner.Instance != "" && c.instance != "" && c.owner.Instance != c.instance
+	return isOtherInstance && !c.isJobRecorded()
 }
 
-// isRecordedIn reports whether granting the claim would leave the owner as it is.
-func (c claim) isRecordedIn(o owner) bool {
-	knowsJob := slices.Contains(o.Jobs, c.job) || len(o.Jobs) >= maxRecordedJobs
-	knowsInstance := c.instance == "" || c.instance == o.Instance || c.allowsMixing
-	return o.Origin == c.origin && knowsJob && knowsInstance
+func (c claim) isJobRecorded() bool { return slices.Contains(c.owner.Jobs, c.job) }
+
+// changesOwner reports whether granting the claim would change the owner.
+func (c claim) changesOwner() bool {
+	addsJob := !c.isJobRecorded() && len(c.owner.Jobs) < maxRecordedJobs
+	changesInstance := c.instance != "" && c.instance != c.owner.Instance && !c.allowsMixing
+	return c.owner.Origin != c.origin || addsJob || changesInstance
 }
 
-// addedTo returns the owner after the claim is granted.
-func (c claim) addedTo(o owner) owner {
-	o.Origin = c.origin
-	if c.instance != "" {
-		o.Instance = c.instance
+// grant adds the claim to its owner.
+func (c *claim) grant() {
+	c.owner.Origin = c.origin
+	c.owner.Instance = cmp.Or(c.instance, c.owner.Instance)
+	if !c.isJobRecorded() && len(c.owner.Jobs) < maxRecordedJobs {
+		c.owner.Jobs = append(c.owner.Jobs, c.job)
 	}
-	if !slices.Contains(o.Jobs, c.job) && len(o.Jobs) < maxRecordedJobs {
-		o.Jobs = append(slices.Clone(o.Jobs), c.job)
-	}
-	return o
 }
 
 // otherJobs returns the owner's jobs apart from the job that claims.
-func (c claim) otherJobs(o owner) []string {
-	return slices.DeleteFunc(slices.Clone(o.Jobs), func(job string) bool { return job == c.job })
+func (c claim) otherJobs() []string {
+	return slices.DeleteFunc(slices.Clone(c.owner.Jobs), func(job string) bool { return job == c.job })
 }
 
 // otherJobs has, by origin, the other jobs that write that origin's documents to any of a job's tables.
 type otherJobs map[string][]string
-
-func newOtherJobs(claims []claim, owners map[string]owner) otherJobs {
-	others := otherJobs{}
-	for _, c := range claims {
-		if jobs := c.otherJobs(owners[c.key]); len(jobs) > 0 {
-			others[c.origin] = jobs
-		}
-	}
-	return others
-}
 
 // mayHaveStored reports whether the change removes a document that this job's filter refuses,
 // but that another job's filter may select.

@@ -36,18 +36,17 @@ type Database interface {
 // A Tx runs statements in order. Its errors name the table, by [Statement.Wrap].
 type Tx interface {
 	querier
-	// Exec may delay the statement until the next query, or until the commit.
-	Exec(ctx context.Context, s *Statement, rows Rows) error
-	// ExecSQL is Exec for SQL that the caller has written.
-	ExecSQL(ctx context.Context, text string, args ...string) error
-	// Select returns values as the text that [coltype.Type.ConvertStored] takes.
-	Select(ctx context.Context, s *Statement, rows Rows) (Rows, error)
+	// Run returns the values of a Select as the text that [coltype.Type.ConvertStored] takes.
+	// It may delay any other statement until the next query, or until the commit.
+	Run(ctx context.Context, s *Statement, rows Rows) (Rows, error)
+	// Exec runs SQL that the caller has written, and may delay it likewise.
+	Exec(ctx context.Context, text string, args ...any) error
 }
 
 // A querier is a [Database] or a [Tx].
 type querier interface {
-	// QuerySQL runs a query that the caller has written.
-	QuerySQL(ctx context.Context, text string) (Rows, error)
+	// Query returns all the rows of a query, as text. Here and in [Tx.Exec], each argument is a string or nil.
+	Query(ctx context.Context, text string, args ...any) (Rows, error)
 }
 
 // A Row holds results of [coltype.Type.Convert], or of a query.
@@ -101,6 +100,9 @@ type Column struct {
 	// ExhaustedQuery, if set, returns a row once the database has no number left to fill the
 	// column with. It is for servers whose error does not say so.
 	ExhaustedQuery string
+	// LatestTimeQuery, if set, returns the column's greatest value in microseconds since 1970.
+	// It is for a column whose times can be ahead of UTC.
+	LatestTimeQuery string
 }
 
 // An Index describes an index that covers every row of its table.

@@ -21,7 +21,7 @@ func DDL(d *Dialect, opts Options) (string, error) {
 		statements = append(statements, s.createTable(t, nil)...)
 	}
 	if s.isDocumentTable() {
-		statements = append(statements, newStampRow(s, &target{Table: s.tables[0]}).createSQL())
+		statements = append(statements, newStampRow(s, &target{Table: s.tables[0]}).createSQL)
 	}
 	return script(statements), nil
 }

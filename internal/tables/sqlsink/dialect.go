@@ -37,9 +37,6 @@ type Dialect struct {
 	StampLayout string
 	// Greatest is a format for the greater of an integer expression and the Placeholder.
 	Greatest string
-	// StampSeedQuery, if set, may return a query for the greatest value of a column in a
-	// quoted table, in microseconds since 1970. It is for columns that can be ahead of UTC.
-	StampSeedQuery func(table string, column *Column) string
 
 	// RowLock is appended to a query to keep its rows from changing until the commit.
 	RowLock string
@@ -47,7 +44,7 @@ type Dialect struct {
 	SharedRowLock string
 	// FirstRowOnly is appended to a query to limit it to one row.
 	FirstRowOnly string
-	// Placeholder stands for the first argument of [Tx.ExecSQL].
+	// Placeholder stands for the first argument of [Tx.Exec].
 	Placeholder string
 	// MustWriteFirst is set if a transaction that begins by reading fails, and does not
 	// wait, when another transaction writes.

@@ -89,6 +89,7 @@ func (d *tableDiff) matchTimeColumn(name string) *Column {
 	c := d.matchColumn(name, d.schema.TimeType)
 	if name == updatedAt {
 		d.updatedAt = c
+		d.stampRow = newStampRow(d.schema, d.target)
 	} else {
 		d.deletedAt = c.Quoted
 	}

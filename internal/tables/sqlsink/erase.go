@@ -8,31 +8,25 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// An eraser deletes every row of some documents. It ignores leases, since any process may erase.
-type eraser struct {
-	db        client
-	catalog   *catalog
-	ownership *ownership
-}
-
-func (e eraser) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
-	targets, err := e.catalog.existingTargets(ctx)
+// erase ignores leases, since any process may erase.
+func (s *Sink) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	targets, err := s.catalog.existingTargets(ctx)
 	if err != nil || len(targets) == 0 {
 		return couchflow.Erasure{}, err
 	}
-	docKeys, unreachable, err := e.erasableKeys(ctx, targets, docs)
+	docKeys, unreachable, err := s.erasableKeys(ctx, targets, docs)
 	if err != nil {
 		return couchflow.Erasure{}, err
 	}
 	erasure := couchflow.Erasure{Unreachable: unreachable}
-	err = e.db.Transact(ctx, func(tx Tx) (err error) {
+	err = s.db.Transact(ctx, func(tx Tx) (err error) {
 		erasure.Rows, err = deleteAllRows(ctx, tx, targets, docKeys)
 		return err
 	})
 	if err != nil {
 		return couchflow.Erasure{}, err
 	}
-	if note := e.db.dialect.ErasureNote; note != "" {
+	if note := s.schema.ErasureNote; note != "" {
 		erasure.Unreachable = append(erasure.Unreachable, note)
 	}
 	return erasure, nil
@@ -40,10 +34,9 @@ func (e eraser) erase(ctx context.Context, docs []couchflow.Change) (couchflow.E
 
 // erasableKeys returns the documents' keys in each table. It leaves out a table that belongs to
 // another database, whose documents may have the same ids, and returns a note about each such table.
-func (e eraser) erasableKeys(ctx context.Context, targets []*target, docs []couchflow.Change) (map[*target]Rows, []string, error) {
-	claims := e.ownership.newClaims(ctx, targets, originsOf(docs), couchflow.EnvFrom(ctx).SourceInstance)
-	owners, err := newOwnerTable(e.catalog.schema, targets[0]).peek(ctx, e.db, claims)
-	if err != nil {
+func (s *Sink) erasableKeys(ctx context.Context, targets []*target, docs []couchflow.Change) (map[*target]Rows, []string, error) {
+	claims := s.ownership.newClaims(ctx, targets, originsOf(docs), couchflow.EnvFrom(ctx).SourceInstance)
+	if err := newOwnerTable(s.db, s.schema, targets[0]).peek(ctx, claims); err != nil {
 		return nil, nil, err
 	}
 	docKeys := map[*target]Rows{}
@@ -53,17 +46,17 @@ func (e eraser) erasableKeys(ctx context.Context, targets []*target, docs []couc
 		if err := t.checkIdentifiesRows(); err != nil {
 			return nil, nil, err
 		}
-		if !c.conflictsWith(owners[c.key]) {
+		if !c.conflicts() {
 			docKeys[t] = append(docKeys[t], t.docKeysOf(docs, c.origin)...)
 			continue
 		}
-		hasRows, err := e.db.dialect.tableHasRows(ctx, e.db, t)
+		hasRows, err := s.schema.tableHasRows(ctx, s.db, t)
 		if err != nil {
 			return nil, nil, err
 		}
 		if hasRows {
 			unreachable = append(unreachable, fmt.Sprintf("the table %s belongs to another database, %q, and was left alone; "+
-				"if documents of %q were ever written there, delete their rows yourself", t.Name, owners[c.key].Origin, c.origin))
+				"if documents of %q were ever written there, delete their rows yourself", t.Name, c.owner.Origin, c.origin))
 		}
 	}
 	return docKeys, unreachable, nil
@@ -101,14 +94,14 @@ func deleteAllRows(ctx context.Context, tx Tx, targets []*target, docKeys map[*t
 	for _, t := range targets {
 		selectKeys := *t.selectDocs
 		selectKeys.Returns = selectKeys.Columns // The table may lack the other columns.
-		found, err := selectKeys.query(ctx, tx, docKeys[t])
+		found, err := selectKeys.run(ctx, tx, docKeys[t])
 		if err != nil {
 			return 0, err
 		}
 		count += len(found)
 	}
 	for _, t := range slices.Backward(targets) {
-		if err := t.deleteDocs.exec(ctx, tx, docKeys[t]); err != nil {
+		if _, err := t.deleteDocs.run(ctx, tx, docKeys[t]); err != nil {
 			return 0, err
 		}
 	}

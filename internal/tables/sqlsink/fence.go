@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
 // epochsTable has, for each job and table, the epoch of the latest run under a lease.
@@ -16,33 +17,30 @@ const epochsTable = "couchflow_epochs"
 type fence struct {
 	db     client
 	schema *schema
+	epochs internalTable
 }
 
-// epochRows are the rows of one job in epochsTable.
-type epochRows struct {
-	counterTable
-	keys []string
+func newFence(db client, s *schema) *fence {
+	return &fence{db, s, s.newInternalTable(s.name(), epochsTable, "job_table", newColumn("epoch", coltype.Integer, 0))}
 }
 
-func (f fence) rowsOf(job string) epochRows {
-	table := counterTable{f.schema.newInternalTable(f.schema.name(), epochsTable, "job_table", "epoch")}
-	var keys []string
+// rowsOf returns the keys of a job's rows in epochsTable, and the SQL condition that finds those rows.
+func (f *fence) rowsOf(job string) (keys []string, condition string) {
 	for _, t := range f.schema.tables {
 		keys = append(keys, internalKey(job+"\x00"+strings.ToLower(t.Name)))
 	}
 	slices.Sort(keys)
-	return epochRows{table, slices.Compact(keys)}
+	keys = slices.Compact(keys)
+	return keys, f.epochs.key + " IN ('" + strings.Join(keys, "', '") + "')"
 }
 
-func (r epochRows) condition() string { return r.key + " IN ('" + strings.Join(r.keys, "', '") + "')" }
-
-func (r epochRows) selectSQL() string {
-	return "SELECT " + r.key + " FROM " + r.table + " WHERE " + r.condition()
+func (f *fence) selectKeys(ctx context.Context, tx Tx, condition string) (Rows, error) {
+	return tx.Query(ctx, "SELECT "+f.epochs.key+" FROM "+f.epochs.table+" WHERE "+condition)
 }
 
 // transact runs work in a transaction. Under a lease, it commits only if no later run has
 // started, and keeps a later run from starting until it has committed.
-func (f fence) transact(ctx context.Context, work func(context.Context, Tx) error) error {
+func (f *fence) transact(ctx context.Context, work func(context.Context, Tx) error) error {
 	lease := couchflow.EnvFrom(ctx).Lease
 	if lease.Epoch == 0 {
 		return f.db.Transact(ctx, func(tx Tx) error { return work(ctx, tx) })
@@ -50,14 +48,14 @@ func (f fence) transact(ctx context.Context, work func(context.Context, Tx) erro
 	// The timeout limits how long the locks of a frozen process block the next run.
 	leaseCtx, cancel := context.WithTimeout(ctx, lease.Duration)
 	defer cancel()
-	rows := f.rowsOf(lease.Job)
+	keys, condition := f.rowsOf(lease.Job)
 	err := f.db.Transact(leaseCtx, func(tx Tx) error {
 		if err := work(leaseCtx, tx); err != nil {
 			return err
 		}
 		// This check comes last, since on some servers its lock makes the batches wait for each other.
-		held, err := tx.QuerySQL(leaseCtx, fmt.Sprintf("%s AND %s = %d%s", rows.selectSQL(), rows.value, lease.Epoch, f.schema.RowLock))
-		if err == nil && len(held) < len(rows.keys) {
+		held, err := f.selectKeys(leaseCtx, tx, fmt.Sprintf("%s AND %s = %d%s", condition, f.epochs.value, lease.Epoch, f.schema.RowLock))
+		if err == nil && len(held) < len(keys) {
 			return couchflow.ErrFenced
 		}
 		return err
@@ -70,25 +68,25 @@ func (f fence) transact(ctx context.Context, work func(context.Context, Tx) erro
 }
 
 // raise records the lease's epoch. Once it returns, no write of an earlier run can commit.
-func (f fence) raise(ctx context.Context, lease couchflow.Lease) error {
-	rows := f.rowsOf(lease.Job)
-	if err := f.db.ensureTable(ctx, rows.internalTable, rows.createSQL()); err != nil {
+func (f *fence) raise(ctx context.Context, lease couchflow.Lease) error {
+	keys, condition := f.rowsOf(lease.Job)
+	if err := f.epochs.ensureTable(ctx, f.db); err != nil {
 		return tableError(epochsTable, fmt.Errorf("a job under a lease needs this table: %w", err))
 	}
 	err := f.transact(ctx, func(ctx context.Context, tx Tx) error {
-		stored, err := tx.QuerySQL(ctx, rows.selectSQL())
+		stored, err := f.selectKeys(ctx, tx, condition)
 		if err != nil {
 			return err
 		}
-		for _, key := range rows.keys {
+		for _, key := range keys {
 			if slices.ContainsFunc(stored, func(row Row) bool { return row[0].String == key }) {
 				continue
 			}
-			if err := tx.ExecSQL(ctx, rows.insertSQL(key, 0)); err != nil {
+			if err := tx.Exec(ctx, f.epochs.insertSQL(key, "0")); err != nil {
 				return err
 			}
 		}
-		return tx.ExecSQL(ctx, fmt.Sprintf("UPDATE %s SET %s = %d WHERE %s AND %[2]s < %[3]d", rows.table, rows.value, lease.Epoch, rows.condition()))
+		return tx.Exec(ctx, fmt.Sprintf("UPDATE %s SET %s = %d WHERE %s AND %[2]s < %[3]d", f.epochs.table, f.epochs.value, lease.Epoch, condition))
 	})
 	return tableError(epochsTable, f.db.retryIfRejected(err))
 }

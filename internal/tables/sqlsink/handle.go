@@ -151,10 +151,7 @@ func (h Handle) ExecDDL(ctx context.Context, statement string) error {
 	})
 }
 
-// QuerySQL implements [Database].
-func (h Handle) QuerySQL(ctx context.Context, text string) (Rows, error) { return h.Query(ctx, text) }
-
-// Query returns all the rows of a query, as text.
+// Query implements [Database].
 func (h Handle) Query(ctx context.Context, query string, args ...any) (Rows, error) {
 	return h.QueryAndCheck(ctx, func(Rows) error { return nil }, query, args...)
 }
@@ -224,30 +221,24 @@ type handleTx struct {
 	render func(*Statement, Rows) []Call
 }
 
-func (t handleTx) Exec(ctx context.Context, s *Statement, rows Rows) error {
+func (t handleTx) Run(ctx context.Context, s *Statement, rows Rows) (Rows, error) {
 	for _, call := range t.render(s, rows) {
-		if _, err := t.tx.ExecContext(ctx, call.SQL, call.Args...); err != nil {
-			return s.Wrap(err)
+		if s.Verb == Select {
+			found, err := t.Query(ctx, call.SQL, call.Args...)
+			return found, s.Wrap(err)
+		}
+		if err := t.Exec(ctx, call.SQL, call.Args...); err != nil {
+			return nil, s.Wrap(err)
 		}
 	}
-	return nil
+	return nil, nil
 }
 
-func (t handleTx) Select(ctx context.Context, s *Statement, rows Rows) (Rows, error) {
-	call := t.render(s, rows)[0]
-	found, err := readAll(t.tx.QueryContext(ctx, call.SQL, call.Args...))
-	return found, s.Wrap(err)
-}
-
-func (t handleTx) ExecSQL(ctx context.Context, text string, args ...string) error {
-	values := make([]any, len(args))
-	for i, arg := range args {
-		values[i] = arg
-	}
-	_, err := t.tx.ExecContext(ctx, text, values...)
+func (t handleTx) Exec(ctx context.Context, text string, args ...any) error {
+	_, err := t.tx.ExecContext(ctx, text, args...)
 	return err
 }
 
-func (t handleTx) QuerySQL(ctx context.Context, text string) (Rows, error) {
-	return readAll(t.tx.QueryContext(ctx, text))
+func (t handleTx) Query(ctx context.Context, text string, args ...any) (Rows, error) {
+	return readAll(t.tx.QueryContext(ctx, text, args...))
 }

@@ -35,13 +35,13 @@ func counter(name, unit, help string) metrics.Counter {
 
 // A meter records the metrics of one call, for the pipeline that makes the call.
 type meter struct {
-	writer   *writer
+	sink     *Sink
 	ctx      context.Context
 	recorder *metrics.Recorder
 }
 
-func (w *writer) newMeter(ctx context.Context) meter {
-	return meter{w, ctx, couchflow.EnvFrom(ctx).Metrics.With("engine", w.schema.Name)}
+func (s *Sink) newMeter(ctx context.Context) meter {
+	return meter{s, ctx, couchflow.EnvFrom(ctx).Metrics.With("engine", s.schema.Name)}
 }
 
 func (m meter) add(c metrics.Counter, n int) {
@@ -77,8 +77,8 @@ func (m meter) countFailure(batchSize int, err error) error {
 		return err
 	}
 	m.add(transientErrors, 1)
-	if m.writer.schema.IsDisconnect(err) {
-		m.writer.disconnected.Store(true)
+	if m.sink.schema.IsDisconnect(err) {
+		m.sink.disconnected.Store(true)
 	}
 	return &errs.RetryObserver{Err: err, Retried: func() { m.add(retries, 1) }, Exhausted: func() { m.add(exhausted, 1) }}
 }
@@ -105,7 +105,7 @@ func (m meter) countCommit(p *plan) {
 	if !p.schema.isDocumentTable() {
 		m.add(operations, p.counts.operations)
 	}
-	if p.hasWork() && m.writer.disconnected.CompareAndSwap(true, false) {
+	if p.hasWork() && m.sink.disconnected.CompareAndSwap(true, false) {
 		m.add(reconnects, 1)
 	}
 	for _, id := range p.counts.nulReplaced {

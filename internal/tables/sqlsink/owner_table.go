@@ -3,6 +3,7 @@ package sqlsink
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,9 +18,21 @@ const ownersTable = "couchflow_owners"
 // maxKeysInQuery is the longest list that every server takes after IN.
 const maxKeysInQuery = 1000
 
+// errOwnerTable starts the error of a statement on ownersTable.
+var errOwnerTable = errors.New("table " + ownersTable)
+
+// ownerTableError wraps err in errOwnerTable. It returns nil for nil.
+func ownerTableError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", errOwnerTable, err)
+}
+
 // An ownerTable runs the statements on ownersTable.
 type ownerTable struct {
 	internalTable
+	db client
 	// tableName is the quoted column that names the owned table.
 	tableName string
 	// warning is set if the account cannot use ownersTable, and says what to do about that.
@@ -27,108 +40,88 @@ type ownerTable struct {
 }
 
 // newOwnerTable returns the ownersTable in the same SQL schema as t.
-func newOwnerTable(s *schema, t *target) ownerTable {
-	table := s.newInternalTable(s.nameFor(t), ownersTable, "owner_key", "owner")
-	return ownerTable{internalTable: table, tableName: s.quotedNew("table_name")}
+func newOwnerTable(db client, s *schema, t *target) *ownerTable {
+	table := s.newInternalTable(s.nameFor(t), ownersTable, "owner_key", newColumn("table_name", coltype.Text, 255), newColumn("owner", coltype.Text, 0))
+	return &ownerTable{internalTable: table, db: db, tableName: s.quotedNew("table_name")}
 }
 
 // ensure creates the table if it is missing, and fails unless the account may select, insert
 // and update its rows.
-func (o ownerTable) ensure(ctx context.Context, db client) error {
-	nameType := o.dialect.TypeName(coltype.Declared{Kind: coltype.Text, Size: 255}, 0)
-	ownerType := o.dialect.TypeName(coltype.Declared{Kind: coltype.Text}, 0)
-	create := o.createWith(fmt.Sprintf("%s %s NOT NULL, %s %s NOT NULL", o.tableName, nameType, o.value, ownerType))
-	if err := db.ensureTable(ctx, o.internalTable, create); err != nil {
+func (o *ownerTable) ensure(ctx context.Context) error {
+	if err := o.ensureTable(ctx, o.db); err != nil {
 		return err
 	}
-	insertNothing := fmt.Sprintf("INSERT INTO %s (%s) SELECT %[2]s FROM %[1]s WHERE 1 = 0", o.table, o.columns())
-	return db.Transact(ctx, func(tx Tx) error {
-		if err := tx.ExecSQL(ctx, insertNothing); err != nil {
+	insertNothing := fmt.Sprintf("INSERT INTO %s (%s) SELECT %[2]s FROM %[1]s WHERE 1 = 0", o.table, o.columns)
+	return o.db.Transact(ctx, func(tx Tx) error {
+		if err := tx.Exec(ctx, insertNothing); err != nil {
 			return err
 		}
 		return o.lock(ctx, tx, "1 = 0")
 	})
 }
 
-func (o ownerTable) columns() string { return o.key + ", " + o.tableName + ", " + o.value }
+func (o *ownerTable) hasKey(c claim) string { return o.key + " = '" + c.key + "'" }
 
-func (o ownerTable) hasKey(c claim) string { return o.key + " = '" + c.key + "'" }
+func (o *ownerTable) selectSQL(claims ...claim) string {
+	var keys []string
+	for _, c := range claims {
+		keys = append(keys, c.key)
+	}
+	return fmt.Sprintf("SELECT %s, %s FROM %s WHERE %[1]s IN ('%[4]s') ORDER BY %[1]s", o.key, o.value, o.table, strings.Join(keys, "', '"))
+}
 
 // releaseSQL returns a statement for a person to run. It leaves the claim's table without an owner.
-func (o ownerTable) releaseSQL(c claim) string {
+func (o *ownerTable) releaseSQL(c claim) string {
 	return fmt.Sprintf("DELETE FROM %s WHERE %s = '%s'", o.table, o.tableName, strings.ReplaceAll(c.tableName(), "'", "''"))
 }
 
 // lock locks the rows that meet the condition, by an update that changes nothing.
-func (o ownerTable) lock(ctx context.Context, tx Tx, condition string) error {
-	return tx.ExecSQL(ctx, fmt.Sprintf("UPDATE %s SET %s = %[2]s WHERE %s", o.table, o.tableName, condition))
+func (o *ownerTable) lock(ctx context.Context, tx Tx, condition string) error {
+	return tx.Exec(ctx, fmt.Sprintf("UPDATE %s SET %s = %[2]s WHERE %s", o.table, o.tableName, condition))
 }
 
-// ensureRows gives each claim a row that can be locked. A new row has no owner yet.
-func (o ownerTable) ensureRows(ctx context.Context, db client, claims []claim) error {
-	owners, err := o.read(ctx, db, claims, "")
-	if err != nil {
-		return err
-	}
-	for _, c := range claims {
-		if _, exists := owners[c.key]; exists {
-			continue
-		}
-		insert := fmt.Sprintf("INSERT INTO %s (%s) VALUES ('%s', %s, '{}')", o.table, o.columns(), c.key, o.dialect.Placeholder)
-		err := db.Transact(ctx, func(tx Tx) error { return tx.ExecSQL(ctx, insert, c.tableName()) })
-		err = ignoreIfExists(db.retryIfRejected(err), func() (bool, error) {
-			found, err := o.read(ctx, db, []claim{c}, "")
-			return len(found) > 0, err
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+// ensureRow gives a claim a row that can be locked. A new row has no owner yet.
+func (o *ownerTable) ensureRow(ctx context.Context, c claim) error {
+	insert := o.insertSQL(c.key, o.db.dialect.Placeholder+", '{}'")
+	return ensureRow(ctx, o.db, o.selectSQL(c), func(tx Tx) error { return tx.Exec(ctx, insert, c.tableName()) })
 }
 
-func (o ownerTable) update(ctx context.Context, tx Tx, c claim, value owner) error {
-	text, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return tx.ExecSQL(ctx, fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s", o.table, o.value, o.dialect.Placeholder, o.hasKey(c)), string(text))
+// update stores the claim's owner.
+func (o *ownerTable) update(ctx context.Context, tx Tx, c claim) error {
+	text, _ := json.Marshal(c.owner) // Strings always encode.
+	return tx.Exec(ctx, fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s", o.table, o.value, o.db.dialect.Placeholder, o.hasKey(c)), string(text))
 }
 
-// read returns the stored owners by the keys of their claims. lockClause is appended to the query.
-func (o ownerTable) read(ctx context.Context, db querier, claims []claim, lockClause string) (map[string]owner, error) {
+// read fills in the owner of each claim. lockClause is appended to the query.
+func (o *ownerTable) read(ctx context.Context, db querier, claims []claim, lockClause string) error {
 	owners := map[string]owner{}
 	for chunk := range slices.Chunk(claims, maxKeysInQuery) {
-		var keys []string
-		for _, c := range chunk {
-			keys = append(keys, c.key)
-		}
-		query := fmt.Sprintf("SELECT %s, %s FROM %s WHERE %[1]s IN ('%[4]s') ORDER BY %[1]s", o.key, o.value, o.table, strings.Join(keys, "', '"))
-		rows, err := db.QuerySQL(ctx, query+lockClause)
+		rows, err := db.Query(ctx, o.selectSQL(chunk...)+lockClause)
 		if err != nil {
-			return nil, err
+			return ownerTableError(err)
 		}
 		for _, row := range rows {
 			var value owner
 			if err := json.Unmarshal([]byte(row[1].String), &value); err != nil {
-				return nil, couchflow.Fatal(fmt.Errorf("the row %s has no valid owner, so delete it: %w", row[0].String, err))
+				return couchflow.Fatal(ownerTableError(fmt.Errorf("the row %s has no valid owner, so delete it: %w", row[0].String, err)))
 			}
 			owners[row[0].String] = value
 		}
 	}
-	return owners, nil
+	for i, c := range claims {
+		claims[i].owner, claims[i].hasRow = owners[c.key]
+	}
+	return nil
 }
 
-// peek reads owners without creating or locking anything. It finds none if the account
+// peek is read without creating or locking anything. It finds no owners if the account
 // cannot read ownersTable.
-func (o ownerTable) peek(ctx context.Context, db client, claims []claim) (map[string]owner, error) {
-	exists, err := db.tableExists(ctx, o.internalTable)
-	if !exists {
-		return nil, tableError(ownersTable, err)
+func (o *ownerTable) peek(ctx context.Context, claims []claim) error {
+	if exists, err := o.exists(ctx, o.db); !exists {
+		return ownerTableError(err)
 	}
-	owners, err := o.read(ctx, db, claims, "")
-	if db.isPermanent(err) {
-		return nil, nil
+	if err := o.read(ctx, o.db, claims, ""); !o.db.isPermanent(err) {
+		return err
 	}
-	return owners, tableError(ownersTable, err)
+	return nil
 }

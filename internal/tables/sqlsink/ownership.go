@@ -23,7 +23,7 @@ import (
 type ownership struct {
 	db     client
 	schema *schema
-	fence  fence
+	fence  *fence
 	// table is set once the account has tried to use ownersTable.
 	table atomic.Pointer[ownerTable]
 	// fallback remembers the origin in memory, where the account cannot use ownersTable.
@@ -38,15 +38,6 @@ const keptForOtherJobs = "documents that stop matching stay in the tables, since
 
 // errNotRecorded ends a transaction whose claims are not yet in ownersTable.
 var errNotRecorded = errors.New("the job is not recorded as an owner of its tables")
-
-// An ownerTableError is a failure of a statement on ownersTable.
-type ownerTableError struct{ cause error }
-
-func (e ownerTableError) Error() string { return tableError(ownersTable, e.cause).Error() }
-func (e ownerTableError) Unwrap() error { return e.cause }
-
-// ownedWork is the work of a transaction whose claims have been granted.
-type ownedWork func(ctx context.Context, tx Tx, others otherJobs) error
 
 // takesOneOrigin reports whether a table must be kept to the documents of one origin.
 func (o *ownership) takesOneOrigin(t *target) bool {
@@ -84,49 +75,53 @@ func (o *ownership) prepare(ctx context.Context, targets []*target) error {
 	if env.Origin == "" || len(targets) == 0 {
 		return nil
 	}
-	table := newOwnerTable(o.schema, targets[0])
+	table := newOwnerTable(o.db, o.schema, targets[0])
 	claims := o.newClaims(ctx, targets, []string{env.Origin}, "")
-	owners, err := table.peek(ctx, o.db, claims)
+	if err := table.peek(ctx, claims); err != nil {
+		return err
+	}
+	o.otherJobsWarning.Store(nil)
+	if !slices.ContainsFunc(claims, func(c claim) bool { return c.hasRow }) {
+		return nil
+	}
+	allEmpty, err := o.checkConflicts(ctx, o.db, table, claims)
 	if err != nil {
 		return err
 	}
-	if err := o.updateOtherJobsWarning(ctx, table, claims, owners); err != nil {
-		return err
+	i := slices.IndexFunc(claims, func(c claim) bool { return c.owner.Origin == c.origin && len(c.otherJobs()) > 0 })
+	if i < 0 || env.Unmatched != "" {
+		return nil
 	}
-	conflicting := slices.DeleteFunc(claims, func(c claim) bool { return !c.conflictsWith(owners[c.key]) })
-	nonEmpty, err := o.nonEmptyTables(ctx, o.db, conflicting)
-	if err != nil {
-		return err
-	}
-	for _, c := range conflicting {
-		if nonEmpty[c.target] {
-			return o.conflictError(ctx, table, c, owners[c.key])
-		}
+	// If the tables are empty, a write that changes their owner forgets the other jobs.
+	if shared := claims[i]; !allEmpty || !shared.changesOwner() {
+		warning := fmt.Sprintf("%s; if the jobs %q are gone, run: %s", keptForOtherJobs, shared.otherJobs(), table.releaseSQL(shared))
+		o.otherJobsWarning.Store(&warning)
 	}
 	return nil
 }
 
 // openTable creates ownersTable beside t if it is missing, and remembers it for the writes.
 // If the account cannot use the table, that is no error, and the result has a warning.
-func (o *ownership) openTable(ctx context.Context, t *target) (ownerTable, error) {
-	table := newOwnerTable(o.schema, t)
-	err := table.ensure(ctx, o.db)
+func (o *ownership) openTable(ctx context.Context, t *target) (*ownerTable, error) {
+	table := newOwnerTable(o.db, o.schema, t)
+	err := table.ensure(ctx)
 	if o.db.isPermanent(err) {
 		table.warning = fmt.Sprintf("%s: the sink cannot record who owns its tables, "+
 			"so it will not notice another job that overwrites or removes their rows; "+
 			"create %s, grant SELECT, INSERT and UPDATE on it, and restart the job: %v", o.schema.Name, ownersTable, o.db.classify(err))
 	} else if err != nil {
-		return ownerTable{}, tableError(ownersTable, err)
+		return nil, ownerTableError(err)
 	}
-	o.table.Store(&table)
+	o.table.Store(table)
 	return table, nil
 }
 
 // transact runs work in a fenced transaction, unless the tables belong to another database.
-func (o *ownership) transact(ctx context.Context, claims []claim, work ownedWork) error {
+// When work runs, each claim has its present owner.
+func (o *ownership) transact(ctx context.Context, claims []claim, work func(context.Context, Tx) error) error {
 	if opened := o.table.Load(); opened != nil {
-		err := o.transactWith(ctx, *opened, claims, work)
-		if _, isFromOwnerTable := errors.AsType[ownerTableError](err); !isFromOwnerTable || !o.db.isPermanent(err) {
+		err := o.transactWith(ctx, opened, claims, work)
+		if !errors.Is(err, errOwnerTable) || !o.db.isPermanent(err) {
 			return err
 		}
 	}
@@ -142,37 +137,12 @@ func (o *ownership) transact(ctx context.Context, claims []claim, work ownedWork
 	return o.transactWith(ctx, table, claims, work)
 }
 
-func (o *ownership) transactWith(ctx context.Context, table ownerTable, claims []claim, work ownedWork) error {
-	if table.warning != "" {
-		if err := o.admitOrigins(ctx, &o.fallback, claims); err != nil {
-			return err
-		}
-		return o.fence.transact(ctx, func(ctx context.Context, tx Tx) error { return work(ctx, tx, nil) })
-	}
+func (o *ownership) transactWith(ctx context.Context, table *ownerTable, claims []claim, work func(context.Context, Tx) error) error {
 	// The origins of one batch are compared here, since none of them may be recorded yet.
-	if err := o.admitOrigins(ctx, &driverutil.OriginGuard{}, claims); err != nil {
-		return err
+	guard := &driverutil.OriginGuard{}
+	if table.warning != "" {
+		guard = &o.fallback
 	}
-	transactAfter := func(lockOwners func(context.Context, Tx, ownerTable, []claim) (map[string]owner, error)) error {
-		return o.fence.transact(ctx, func(ctx context.Context, tx Tx) error {
-			owners, err := lockOwners(ctx, tx, table, claims)
-			if err != nil {
-				return err
-			}
-			return work(ctx, tx, newOtherJobs(claims, owners))
-		})
-	}
-	if err := transactAfter(o.confirmClaims); !errors.Is(err, errNotRecorded) {
-		return err
-	}
-	if err := table.ensureRows(ctx, o.db, claims); err != nil {
-		return ownerTableError{err}
-	}
-	return transactAfter(o.recordClaims)
-}
-
-// admitOrigins keeps the tables that take one origin to the first origin that guard has seen.
-func (o *ownership) admitOrigins(ctx context.Context, guard *driverutil.OriginGuard, claims []claim) error {
 	for _, c := range claims {
 		if !o.takesOneOrigin(c.target) {
 			continue
@@ -181,88 +151,101 @@ func (o *ownership) admitOrigins(ctx context.Context, guard *driverutil.OriginGu
 			return tableError(c.target.Name, fmt.Errorf("%w; %s", err, o.remedies(ctx)))
 		}
 	}
+	if table.warning != "" {
+		return o.fence.transact(ctx, work)
+	}
+	transactAfter := func(lockOwners func(context.Context, Tx, *ownerTable, []claim) error) error {
+		return o.fence.transact(ctx, func(ctx context.Context, tx Tx) error {
+			if err := lockOwners(ctx, tx, table, claims); err != nil {
+				return err
+			}
+			return work(ctx, tx)
+		})
+	}
+	if err := transactAfter(o.confirmClaims); !errors.Is(err, errNotRecorded) {
+		return err
+	}
+	for _, c := range claims {
+		if err := table.ensureRow(ctx, c); err != nil {
+			return ownerTableError(err)
+		}
+	}
+	return transactAfter(o.recordClaims)
+}
+
+// confirmClaims reads the owners, and returns errNotRecorded if a claim would change an owner.
+func (o *ownership) confirmClaims(ctx context.Context, tx Tx, table *ownerTable, claims []claim) error {
+	if o.schema.MustWriteFirst {
+		if err := table.lock(ctx, tx, "1 = 0"); err != nil {
+			return ownerTableError(err)
+		}
+	}
+	err := table.read(ctx, tx, claims, o.schema.SharedRowLock)
+	if err == nil && slices.ContainsFunc(claims, claim.changesOwner) {
+		return errNotRecorded
+	}
+	return err
+}
+
+// recordClaims locks the owners and grants the claims, unless a table holds another database's rows.
+func (o *ownership) recordClaims(ctx context.Context, tx Tx, table *ownerTable, claims []claim) error {
+	for _, c := range claims {
+		if err := table.lock(ctx, tx, table.hasKey(c)); err != nil {
+			return ownerTableError(err)
+		}
+	}
+	if err := table.read(ctx, tx, claims, ""); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(claims, func(c claim) bool { return !c.hasRow }) {
+		return ownerTableError(errors.New("a row was deleted, and will be inserted again"))
+	}
+	allEmpty, err := o.checkConflicts(ctx, tx, table, claims)
+	if err != nil {
+		return err
+	}
+	for i := range claims {
+		c := &claims[i]
+		// Jobs that share some tables stay recorded in an empty table, or each would evict the other.
+		if c.conflicts() || allEmpty {
+			c.owner = owner{}
+		}
+		c.grant()
+		if err := table.update(ctx, tx, *c); err != nil {
+			return ownerTableError(err)
+		}
+	}
 	return nil
 }
 
-// confirmClaims returns the owners, or errNotRecorded if a claim would change an owner.
-func (o *ownership) confirmClaims(ctx context.Context, tx Tx, table ownerTable, claims []claim) (map[string]owner, error) {
-	if o.schema.MustWriteFirst {
-		if err := table.lock(ctx, tx, "1 = 0"); err != nil {
-			return nil, ownerTableError{err}
-		}
-	}
-	owners, err := table.read(ctx, tx, claims, o.schema.SharedRowLock)
-	if err != nil {
-		return nil, ownerTableError{err}
-	}
-	if slices.ContainsFunc(claims, func(c claim) bool { return !c.isRecordedIn(owners[c.key]) }) {
-		return nil, errNotRecorded
-	}
-	return owners, nil
-}
-
-// recordClaims locks the owners, refuses a claim on another database's rows, and returns
-// the owners as it has changed them.
-func (o *ownership) recordClaims(ctx context.Context, tx Tx, table ownerTable, claims []claim) (map[string]owner, error) {
+// checkConflicts refuses a claim on a table that holds another database's rows. It reports
+// whether all the claimed tables are empty.
+func (o *ownership) checkConflicts(ctx context.Context, db querier, table *ownerTable, claims []claim) (bool, error) {
+	allEmpty := true
 	for _, c := range claims {
-		if err := table.lock(ctx, tx, table.hasKey(c)); err != nil {
-			return nil, ownerTableError{err}
-		}
-	}
-	owners, err := table.read(ctx, tx, claims, "")
-	if err != nil {
-		return nil, ownerTableError{err}
-	}
-	if len(owners) < len(claims) {
-		return nil, tableError(ownersTable, errors.New("a row was deleted, and will be inserted again"))
-	}
-	nonEmpty, err := o.nonEmptyTables(ctx, tx, claims)
-	if err != nil {
-		return nil, err
-	}
-	for _, c := range claims {
-		former := owners[c.key]
-		if c.conflictsWith(former) && nonEmpty[c.target] {
-			return nil, o.conflictError(ctx, table, c, former)
-		}
-		// Jobs that share some tables stay recorded in an empty table, or each would evict the other.
-		if c.conflictsWith(former) || len(nonEmpty) == 0 {
-			former = owner{}
-		}
-		owners[c.key] = c.addedTo(former)
-		if err := table.update(ctx, tx, c, owners[c.key]); err != nil {
-			return nil, ownerTableError{err}
-		}
-	}
-	return owners, nil
-}
-
-// nonEmptyTables returns the set of the claimed tables that have a row.
-func (o *ownership) nonEmptyTables(ctx context.Context, db querier, claims []claim) (map[*target]bool, error) {
-	nonEmpty := map[*target]bool{}
-	for _, c := range claims {
-		if nonEmpty[c.target] {
+		if !allEmpty && !c.conflicts() {
 			continue
 		}
 		hasRows, err := o.schema.tableHasRows(ctx, db, c.target)
 		if err != nil {
-			return nil, err
+			return false, err
 		}
-		if hasRows {
-			nonEmpty[c.target] = true
+		if hasRows && c.conflicts() {
+			return false, o.conflictError(ctx, table, c)
 		}
+		allEmpty = allEmpty && !hasRows
 	}
-	return nonEmpty, nil
+	return allEmpty, nil
 }
 
 // conflictError returns the error for a claim that conflicts with the table's owner.
-func (o *ownership) conflictError(ctx context.Context, table ownerTable, c claim, current owner) error {
+func (o *ownership) conflictError(ctx context.Context, table *ownerTable, c claim) error {
 	problem := fmt.Sprintf("it holds the documents of %q, from the jobs %q, and those of %q, from the job %q, are another database's",
-		current.Origin, current.Jobs, c.origin, c.job)
+		c.owner.Origin, c.owner.Jobs, c.origin, c.job)
 	remedies := o.remedies(ctx)
-	if current.Origin == c.origin {
+	if c.owner.Origin == c.origin {
 		problem = fmt.Sprintf("the jobs %q wrote it from a database named %q, and the job %q reads another database of that name",
-			current.Jobs, current.Origin, c.job)
+			c.owner.Jobs, c.owner.Origin, c.job)
 		remedies = "give each source an origin of its own, and then " + remedies
 	}
 	err := fmt.Errorf("%s, so equal ids would overwrite each other; %s; or, to hand the table over, stop its jobs and run: %s",
@@ -280,43 +263,25 @@ func (o *ownership) remedies(ctx context.Context) string {
 		keyByOrigin, errs.SettingName(ctx, "AllowMixedOrigins"))
 }
 
-// updateOtherJobsWarning sets the warning for a job that starts, if its removals will be skipped.
-func (o *ownership) updateOtherJobsWarning(ctx context.Context, table ownerTable, claims []claim, owners map[string]owner) error {
-	i := slices.IndexFunc(claims, func(c claim) bool {
-		return owners[c.key].Origin == c.origin && len(c.otherJobs(owners[c.key])) > 0
-	})
-	if i < 0 || couchflow.EnvFrom(ctx).Unmatched != "" {
-		o.otherJobsWarning.Store(nil)
-		return nil
+// jobsToSpare returns nil unless some of the changes must be skipped, because they would remove
+// documents that other jobs may have stored. It logs that once for each job.
+func (o *ownership) jobsToSpare(ctx context.Context, changes []couchflow.Change, claims []claim) otherJobs {
+	others := otherJobs{}
+	for _, c := range claims {
+		if jobs := c.otherJobs(); len(jobs) > 0 {
+			others[c.origin] = jobs
+		}
 	}
-	contested := claims[i]
-	recorded := owners[contested.key]
-	nonEmpty, err := o.nonEmptyTables(ctx, o.db, claims)
-	if err != nil {
-		return err
-	}
-	if len(nonEmpty) == 0 && !contested.isRecordedIn(recorded) { // The job's first write will forget the other jobs.
-		o.otherJobsWarning.Store(nil)
-		return nil
-	}
-	warning := fmt.Sprintf("%s; if the jobs %q are gone, run: %s", keptForOtherJobs, contested.otherJobs(recorded), table.releaseSQL(contested))
-	o.otherJobsWarning.Store(&warning)
-	return nil
-}
-
-// keepsUnmatched reports whether any of the changes must be skipped, because it would remove
-// a document that another job may have stored. It logs that once for each job.
-func (o *ownership) keepsUnmatched(ctx context.Context, changes []couchflow.Change, others otherJobs) bool {
 	i := slices.IndexFunc(changes, func(c couchflow.Change) bool { return others.mayHaveStored(&c) })
 	env := couchflow.EnvFrom(ctx)
 	if i < 0 || env.Unmatched == couchflow.RemoveUnmatched {
-		return false
+		return nil
 	}
 	if _, hasWarned := o.warnedJobs.LoadOrStore(env.Job, true); !hasWarned {
 		env.Logger.WarnContext(ctx, keptForOtherJobs,
 			"other_jobs", others[changes[i].Origin], "remedy", "if those jobs are gone, delete the tables' rows from "+ownersTable)
 	}
-	return true
+	return others
 }
 
 func (o *ownership) warnings() (warnings []string) {

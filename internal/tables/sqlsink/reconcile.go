@@ -12,7 +12,8 @@ import (
 type deletedRows map[couchflow.DocKey]bool
 
 // reconcile returns the steps that update the stored rows which remain, delete the other stored
-// rows and insert the new rows. deleted has an entry for each parent, and gains one for this table.
+// rows and insert the new rows. stored is what selectDocs found. deleted has the entries of the
+// table's parents, and may gain one for this table.
 func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]deletedRows) (removals, writes []step) {
 	// replaced has the documents whose rows are all deleted and inserted again, by fingerprint.
 	oldRows, replaced := t.convertStored(stored)
@@ -34,8 +35,8 @@ func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]
 	stale := slices.DeleteFunc(oldRows, func(row Row) bool { return remains[t.fingerprint(row, t.identity)] })
 
 	toDelete := w.toDelete
-	deleted[t.Table] = deletedRows{}
 	if len(stale) > 0 || len(replaced) > 0 {
+		deleted[t.Table] = deletedRows{}
 		losers := t.documentsLosingRows(stale, inserted)
 		for i, docKey := range w.toRead {
 			fingerprint := t.docKeyFingerprint(docKey)
@@ -94,6 +95,9 @@ func (t *target) losesParentRow(document couchflow.DocKey, deleted map[*rowmap.T
 // partition separates the rows whose identity is in remains from the new rows. It sets
 // remains to true for the former.
 func (t *target) partition(rows Rows, remains map[string]bool) (existing, added Rows) {
+	if t.InPlace && !t.readsFirst { // Any of the rows may be stored, and the upsert inserts the others.
+		return rows, nil
+	}
 	if len(remains) == 0 {
 		return nil, rows
 	}

@@ -3,6 +3,7 @@ package sqlsink
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -60,14 +61,13 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 
 // documentTable returns the table for whole documents. It has the key's columns, then rev and doc.
 func documentTable(opts Options) *rowmap.Table {
-	text := coltype.Declared{Kind: coltype.Text}
 	t := &rowmap.Table{
 		Name:    cmp.Or(opts.Table, "documents"),
-		Columns: []rowmap.Column{{Name: "id", Type: text}, {Name: "rev", Type: text}, {Name: "doc", Type: coltype.Declared{Kind: coltype.JSON}}},
+		Columns: []rowmap.Column{newColumn("id", coltype.Text, 0), newColumn("rev", coltype.Text, 0), newColumn("doc", coltype.JSON, 0)},
 		InPlace: true, Key: []int{0}, DocKey: []int{0}, IDs: rowmap.IDRule{Prefixes: []string{""}},
 	}
 	if opts.KeyByOrigin {
-		t.Columns = append([]rowmap.Column{{Name: "origin", Type: text}}, t.Columns...)
+		t.Columns = slices.Insert(t.Columns, 0, newColumn("origin", coltype.Text, 0))
 		t.Key = []int{0, 1}
 		t.DocKey = []int{1, 0}
 	}

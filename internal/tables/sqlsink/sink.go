@@ -1,19 +1,18 @@
 // Package sqlsink holds what the SQL sinks share. Each sink package supplies a [Dialect] and a
 // [Database] that renders and runs statements, and embeds the [Sink] that is built on them.
 //
-// A Sink hands its work to these components:
+// A Sink converts a batch into a plan of rows, and runs the plan's statements. It has these components:
 //
 //   - The catalog compares the real tables with the wanted schema, and creates what is missing.
-//   - The writer converts a batch into a plan of rows, and runs the plan's statements.
 //   - The ownership keeps each table to the documents of one source database.
 //   - The fence keeps a run that has lost its lease from committing.
-//   - The eraser deletes every row of a document on request.
 package sqlsink
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/state/statedb"
@@ -25,10 +24,12 @@ type Sink struct {
 	db        client
 	schema    *schema
 	catalog   *catalog
-	fence     fence
+	fence     *fence
 	ownership *ownership
-	writer    *writer
-	eraser    eraser
+	// largeSlot is held while a document with very many rows is in memory.
+	largeSlot chan struct{}
+	// disconnected is set from the loss of the server until the next commit.
+	disconnected atomic.Bool
 }
 
 var _ interface {
@@ -50,23 +51,18 @@ func New(dialect *Dialect, database Database, opts Options, configErr error) (*S
 	if configErr != nil || schemaErr != nil {
 		return nil, fmt.Errorf("%s: %w", dialect.Name, errors.Join(configErr, schemaErr, database.Close()))
 	}
-	s := &Sink{db: client{database, dialect}, schema: schema}
+	s := &Sink{db: client{database, dialect}, schema: schema, largeSlot: make(chan struct{}, 1)}
 	s.catalog = newCatalog(s.db, schema)
-	s.fence = fence{db: s.db, schema: schema}
+	s.fence = newFence(s.db, schema)
 	s.ownership = &ownership{db: s.db, schema: schema, fence: s.fence}
-	s.writer = &writer{db: s.db, schema: schema, catalog: s.catalog, ownership: s.ownership, largeSlot: make(chan struct{}, 1)}
-	s.eraser = eraser{db: s.db, catalog: s.catalog, ownership: s.ownership}
 	return s, nil
 }
-
-// Write stores the batch. Each document is written in one transaction, and usually all are.
-func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error { return s.writer.write(ctx, b) }
 
 // Start creates the tables that it may, except in a dry run, and checks that the tables are
 // compatible and hold no other database's documents. Under a lease, it fences off earlier runs.
 func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
-	s.writer.newMeter(ctx).declare()
+	s.newMeter(ctx).declare()
 	err := s.prepare(ctx)
 	if err == nil && env.Lease.Epoch != 0 {
 		err = s.fence.raise(ctx, env.Lease)
@@ -125,7 +121,7 @@ func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
 
 // Erase deletes every row of the documents in one transaction, whatever on_delete or SoftDelete say.
 func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
-	erasure, err := s.eraser.erase(ctx, docs)
+	erasure, err := s.erase(ctx, docs)
 	return erasure, s.db.wrap(err)
 }
 

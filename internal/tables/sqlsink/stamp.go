@@ -29,76 +29,51 @@ const stampsTable = "couchflow_stamps"
 
 // A stampRow is the row of one document table in stampsTable.
 type stampRow struct {
-	counterTable
-	target *target
-	id     string
+	internalTable
+	id, selectSQL string
 }
 
 func newStampRow(s *schema, t *target) stampRow {
-	table := counterTable{s.newInternalTable(s.nameFor(t), stampsTable, "table_key", "last_stamp")}
-	return stampRow{counterTable: table, target: t, id: internalKey(strings.ToLower(t.Name))}
+	r := stampRow{id: internalKey(strings.ToLower(t.Name))}
+	r.internalTable = s.newInternalTable(s.nameFor(t), stampsTable, "table_key", newColumn("last_stamp", coltype.Integer, 0))
+	// The number is read as text, since a driver may make a float of it.
+	r.selectSQL = fmt.Sprintf("SELECT CAST(%s AS CHAR(20)) FROM %s WHERE %s = '%s'", r.value, r.table, r.key, r.id)
+	return r
 }
 
-// selectSQL reads the number as text, since a driver may make a float of it.
-func (r stampRow) selectSQL() string {
-	return fmt.Sprintf("SELECT CAST(%s AS CHAR(20)) FROM %s WHERE %s = '%s'", r.value, r.table, r.key, r.id)
-}
-
-// ensure creates the row and its table if they are missing, except in a dry run.
-func (r stampRow) ensure(ctx context.Context, db client) error {
+// ensure creates the row and its table if they are missing, except in a dry run. The row's
+// first value puts new stamps above the times that updatedAt already holds.
+func (r stampRow) ensure(ctx context.Context, db client, updatedAt *Column) error {
 	if couchflow.EnvFrom(ctx).DryRun {
 		return r.checkReadable(ctx, db)
 	}
-	if err := db.ensureTable(ctx, r.internalTable, r.createSQL()); err != nil {
+	if err := r.ensureTable(ctx, db); err != nil {
 		return err
 	}
-	exists := func() (bool, error) { return hasRows(ctx, db, r.selectSQL()) }
-	if found, err := exists(); found || err != nil {
-		return err
-	}
-	seed, err := r.seed(ctx, db)
-	if err != nil {
-		return err
-	}
-	err = db.Transact(ctx, func(tx Tx) error { return tx.ExecSQL(ctx, r.insertSQL(r.id, seed)) })
-	return ignoreIfExists(db.retryIfRejected(err), exists)
+	return ensureRow(ctx, db, r.selectSQL, func(tx Tx) error {
+		if updatedAt.LatestTimeQuery == "" {
+			return tx.Exec(ctx, r.insertSQL(r.id, "0"))
+		}
+		return tx.Exec(ctx, r.insertSQL(r.id, "COALESCE(("+updatedAt.LatestTimeQuery+"), 0)"))
+	})
 }
 
 // checkReadable fails if stampsTable cannot be read. It only warns if the table is missing.
 func (r stampRow) checkReadable(ctx context.Context, db client) error {
-	exists, err := db.tableExists(ctx, r.internalTable)
-	if err != nil {
-		return err
-	}
-	if !exists {
+	exists, err := r.exists(ctx, db)
+	if exists {
+		_, err = db.Query(ctx, r.selectSQL)
+	} else if err == nil {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the sink will create a table at start, so its account must be allowed to",
-			"table", stampsTable, "statement", r.createSQL())
-		return nil
+			"table", stampsTable, "statement", r.createSQL)
 	}
-	_, err = db.QuerySQL(ctx, r.selectSQL())
 	return err
-}
-
-// seed returns the row's first value, so that new stamps are above the stamps that the table has.
-func (r stampRow) seed(ctx context.Context, db client) (int64, error) {
-	if r.dialect.StampSeedQuery == nil {
-		return 0, nil
-	}
-	query := r.dialect.StampSeedQuery(r.target.quoted, r.target.updatedAt)
-	if query == "" {
-		return 0, nil
-	}
-	found, err := db.QuerySQL(ctx, query)
-	if err != nil || !found[0][0].Valid {
-		return 0, err
-	}
-	return strconv.ParseInt(found[0][0].String, 10, 64)
 }
 
 // A stamper gives one transaction's rows their stamp.
 type stamper struct {
 	catalog *catalog
-	row     stampRow
+	target  *target
 	// stamp is the time that the rows are first written with.
 	stamp time.Time
 	// docKeys has the keys of the rows that may have changed.
@@ -111,7 +86,7 @@ func newStamper(ctx context.Context, tx Tx, c *catalog, p *plan) (*stamper, erro
 	if t.updatedAt == nil {
 		return nil, nil
 	}
-	s := &stamper{catalog: c, row: newStampRow(p.schema, t)}
+	s := &stamper{catalog: c, target: t}
 	for _, round := range p.rounds {
 		work := &round[t.Index]
 		for _, row := range slices.Concat(work.rows, work.tombstones) {
@@ -122,7 +97,7 @@ func newStamper(ctx context.Context, tx Tx, c *catalog, p *plan) (*stamper, erro
 	if len(s.docKeys) == 0 {
 		return nil, nil
 	}
-	now, err := tx.QuerySQL(ctx, p.schema.NowQuery)
+	now, err := tx.Query(ctx, p.schema.NowQuery)
 	if err != nil {
 		return nil, err
 	}
@@ -146,14 +121,14 @@ func (s *stamper) withStamp(statement *Statement) *Statement {
 
 // format drops the digits that the column does not keep, so that a stored stamp equals its text.
 func (s *stamper) format(stamp time.Time) string {
-	if column := s.row.target.updatedAt.Type; column.Kind == coltype.Timestamp {
+	if column := s.target.updatedAt.Type; column.Kind == coltype.Timestamp {
 		precision := time.Second
 		for range min(column.Scale, 6) {
 			precision /= 10
 		}
 		stamp = stamp.Truncate(precision)
 	}
-	return stamp.UTC().Format(s.row.dialect.StampLayout)
+	return stamp.UTC().Format(s.catalog.schema.StampLayout)
 }
 
 // takeTurn makes the transaction the next to commit, and makes its stamp the greatest.
@@ -162,30 +137,31 @@ func (s *stamper) takeTurn(ctx context.Context, tx Tx) error {
 	if err != nil {
 		return err // The error may be from an earlier statement, which tx had delayed.
 	}
-	restamp := *s.row.target.restamp
+	restamp := *s.target.restamp
 	restamp.OldStamp = s.format(s.stamp)
 	restamp.Stamp = s.format(final)
 	if restamp.Stamp == restamp.OldStamp {
 		return nil
 	}
-	return restamp.exec(ctx, tx, s.docKeys)
+	_, err = restamp.run(ctx, tx, s.docKeys)
+	return err
 }
 
 // raiseLastStamp locks the table's row in stampsTable, and returns the row's new value.
 func (s *stamper) raiseLastStamp(ctx context.Context, tx Tx) (time.Time, error) {
-	row := s.row
-	raised := fmt.Sprintf(row.dialect.Greatest, row.value+" + 1")
+	row := s.target.stampRow
+	raised := fmt.Sprintf(s.catalog.schema.Greatest, row.value+" + 1")
 	update := fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s = '%s'", row.table, row.value, raised, row.key, row.id)
-	if err := tx.ExecSQL(ctx, update, strconv.FormatInt(s.stamp.UnixMicro(), 10)); err != nil {
+	if err := tx.Exec(ctx, update, strconv.FormatInt(s.stamp.UnixMicro(), 10)); err != nil {
 		return time.Time{}, err
 	}
-	found, err := tx.QuerySQL(ctx, row.selectSQL())
+	found, err := tx.Query(ctx, row.selectSQL)
 	if err != nil {
 		return time.Time{}, err
 	}
 	if len(found) == 0 {
-		s.catalog.forget(row.target) // Reading the table again inserts the row.
-		return time.Time{}, tableError(stampsTable, fmt.Errorf("the row for %s was deleted, and will be inserted again", row.target.Name))
+		s.catalog.forget(s.target) // Reading the table again inserts the row.
+		return time.Time{}, tableError(stampsTable, fmt.Errorf("the row for %s was deleted, and will be inserted again", s.target.Name))
 	}
 	microseconds, err := strconv.ParseInt(strings.TrimSpace(found[0][0].String), 10, 64)
 	return time.UnixMicro(microseconds), err

@@ -2,7 +2,6 @@ package sqlsink
 
 import (
 	"context"
-	"iter"
 )
 
 // A Verb is what a statement does with each row that is bound to it.
@@ -50,40 +49,20 @@ type Statement struct {
 // Wrap names the statement's table in err. It returns nil for nil.
 func (s *Statement) Wrap(err error) error { return tableError(s.tableName, err) }
 
-// exec runs the statement for any number of rows.
-func (s *Statement) exec(ctx context.Context, tx Tx, rows Rows) error {
-	for chunk := range s.chunks(rows) {
-		if err := tx.Exec(ctx, s, chunk); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// query runs a Select for any number of rows.
-func (s *Statement) query(ctx context.Context, tx Tx, rows Rows) (Rows, error) {
+// run runs the statement for any number of rows, which it splits at the database's limits.
+// It returns what a Select finds.
+func (s *Statement) run(ctx context.Context, tx Tx, rows Rows) (Rows, error) {
 	var all Rows
-	for chunk := range s.chunks(rows) {
-		found, err := tx.Select(ctx, s, chunk)
+	for len(rows) > 0 {
+		count := s.chunkSize(rows)
+		found, err := tx.Run(ctx, s, rows[:count])
 		if err != nil {
 			return nil, err
 		}
 		all = append(all, found...)
+		rows = rows[count:]
 	}
 	return all, nil
-}
-
-// chunks splits rows at the database's limits.
-func (s *Statement) chunks(rows Rows) iter.Seq[Rows] {
-	return func(yield func(Rows) bool) {
-		for len(rows) > 0 {
-			count := s.chunkSize(rows)
-			if !yield(rows[:count]) {
-				return
-			}
-			rows = rows[count:]
-		}
-	}
 }
 
 // chunkSize returns how many of the leading rows one execution takes, which is at least one.

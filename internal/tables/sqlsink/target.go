@@ -22,6 +22,8 @@ type target struct {
 	// updatedAt is nil, and the quoted name deletedAt is empty, if the writer fills no such column.
 	updatedAt *Column
 	deletedAt string
+	// stampRow is set with updatedAt.
+	stampRow stampRow
 	// docKeyIndex is the quoted name of an index that finds a document's rows, or "".
 	docKeyIndex string
 

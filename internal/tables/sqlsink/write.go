@@ -4,41 +4,28 @@ import (
 	"context"
 	"reflect"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// A writer writes batches.
-type writer struct {
-	db        client
-	schema    *schema
-	catalog   *catalog
-	ownership *ownership
-	// largeSlot is held while a document with very many rows is in memory.
-	largeSlot chan struct{}
-	// disconnected is set from the loss of the server until the next commit.
-	disconnected atomic.Bool
-}
-
-// write stores the batch in one transaction. If the rows are much larger than the bodies, it
+// Write stores the batch in one transaction. If the rows are much larger than the bodies, it
 // uses several transactions, so that memory stays bounded. It never splits a document.
-func (w *writer) write(ctx context.Context, b couchflow.Batch) error {
-	meter := w.newMeter(ctx)
+func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
+	meter := s.newMeter(ctx)
 	defer meter.observeSince(time.Now())
 
 	limit := transactionLimit(ctx, b)
 	var failed couchflow.BatchError
 	for done := 0; done < len(b.Changes); {
 		rest := b.Changes[done:]
-		p, err := w.writeLeading(ctx, rest, b.SourceInstance, limit)
+		p, err := s.writeLeading(ctx, rest, b.SourceInstance, limit)
 		if err == nil && p.changeCount == 0 {
-			p, err = w.writeLarge(ctx, rest[0], b.SourceInstance)
+			p, err = s.writeLarge(ctx, rest[0], b.SourceInstance)
 		}
 		if err != nil {
-			err = meter.countFailure(len(rest), w.db.wrap(err))
+			err = meter.countFailure(len(rest), s.db.wrap(err))
 			if done == 0 || couchflow.ClassOf(err) != couchflow.ClassTransient {
 				return err
 			}
@@ -70,35 +57,35 @@ func transactionLimit(ctx context.Context, b couchflow.Batch) rowLimit {
 
 // writeLarge stores a document whose rows alone exceed the limit of a shared transaction.
 // Only one such document is written at a time.
-func (w *writer) writeLarge(ctx context.Context, c couchflow.Change, instance string) (*plan, error) {
+func (s *Sink) writeLarge(ctx context.Context, c couchflow.Change, instance string) (*plan, error) {
 	select {
-	case w.largeSlot <- struct{}{}:
-		defer func() { <-w.largeSlot }()
+	case s.largeSlot <- struct{}{}:
+		defer func() { <-s.largeSlot }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
-	return w.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
+	return s.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
 }
 
 // writeLeading stores in one transaction as many of the changes as limit allows, which may be none.
-func (w *writer) writeLeading(ctx context.Context, changes []couchflow.Change, instance string, limit rowLimit) (*plan, error) {
-	p, err := w.plan(ctx, changes, limit)
+func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, instance string, limit rowLimit) (*plan, error) {
+	p, err := s.plan(ctx, changes, limit)
 	if err != nil || !p.hasWork() {
 		return p, err
 	}
 	changes = changes[:p.changeCount]
-	claims := w.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
-	err = w.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx, others otherJobs) error {
-		if w.ownership.keepsUnmatched(ctx, changes, others) {
-			p = newPlan(w.schema, p.targets, changes, limit, others)
+	claims := s.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
+	err = s.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx) error {
+		if others := s.ownership.jobsToSpare(ctx, changes, claims); others != nil {
+			p = newPlan(s.schema, p.targets, changes, limit, others)
 		}
-		return w.apply(ctx, tx, p)
+		return s.apply(ctx, tx, p)
 	})
 	// Some servers report an exhausted serial column as a duplicate key or as a value out
 	// of range, which would pass for the fault of every new document.
-	if w.db.isRejection(err) {
-		if serialErr := w.catalog.checkSerials(ctx); serialErr != nil {
+	if s.db.isRejection(err) {
+		if serialErr := s.catalog.checkSerials(ctx); serialErr != nil {
 			return nil, serialErr
 		}
 	}
@@ -107,15 +94,15 @@ func (w *writer) writeLeading(ctx context.Context, changes []couchflow.Change, i
 
 // plan converts changes to rows. If a value does not fit its column, plan reads that
 // table again, since someone may have widened the column to take the value.
-func (w *writer) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
-	targets, err := w.catalog.targets(ctx)
+func (s *Sink) plan(ctx context.Context, changes []couchflow.Change, limit rowLimit) (*plan, error) {
+	targets, err := s.catalog.targets(ctx)
 	if err != nil {
 		return nil, err
 	}
-	p := newPlan(w.schema, targets, changes, limit, nil)
+	p := newPlan(s.schema, targets, changes, limit, nil)
 	isStale := false
 	for cached := range p.tooNarrow {
-		reloaded, err := w.catalog.reload(ctx, cached.Table)
+		reloaded, err := s.catalog.reload(ctx, cached.Table)
 		if err != nil {
 			return nil, err
 		}
@@ -125,7 +112,7 @@ func (w *writer) plan(ctx context.Context, changes []couchflow.Change, limit row
 		}
 	}
 	if isStale {
-		p = newPlan(w.schema, targets, changes, limit, nil)
+		p = newPlan(s.schema, targets, changes, limit, nil)
 	}
 	return p, nil
 }
@@ -137,8 +124,8 @@ type step struct {
 }
 
 // apply runs a plan's statements.
-func (w *writer) apply(ctx context.Context, tx Tx, p *plan) error {
-	stamper, err := newStamper(ctx, tx, w.catalog, p)
+func (s *Sink) apply(ctx context.Context, tx Tx, p *plan) error {
+	stamper, err := newStamper(ctx, tx, s.catalog, p)
 	if err != nil {
 		return err
 	}
@@ -147,11 +134,11 @@ func (w *writer) apply(ctx context.Context, tx Tx, p *plan) error {
 		if err != nil {
 			return err
 		}
-		for _, s := range steps {
-			if len(s.rows) == 0 {
+		for _, step := range steps {
+			if len(step.rows) == 0 {
 				continue
 			}
-			if err := stamper.withStamp(s.statement).exec(ctx, tx, s.rows); err != nil {
+			if _, err := stamper.withStamp(step.statement).run(ctx, tx, step.rows); err != nil {
 				return err
 			}
 		}
@@ -168,27 +155,13 @@ func stepsOf(ctx context.Context, tx Tx, targets []*target, round []tableWork) (
 	var removals, writes []step
 	deleted := map[*rowmap.Table]deletedRows{}
 	for i, t := range targets {
-		stored, err := t.selectDocs.query(ctx, tx, round[i].toRead)
+		stored, err := t.selectDocs.run(ctx, tx, round[i].toRead)
 		if err != nil {
 			return nil, err
 		}
-		tableRemovals, tableWrites := t.steps(&round[i], stored, deleted)
+		tableRemovals, tableWrites := t.reconcile(&round[i], stored, deleted)
 		removals = slices.Insert(removals, 0, tableRemovals...)
 		writes = append(writes, tableWrites...)
 	}
 	return append(removals, writes...), nil
-}
-
-// steps returns the steps for one table. stored is what selectDocs found.
-func (t *target) steps(w *tableWork, stored Rows, deleted map[*rowmap.Table]deletedRows) (removals, writes []step) {
-	if t.readsFirst {
-		return t.reconcile(w, stored, deleted)
-	}
-	write := t.insert
-	if t.InPlace {
-		write = t.upsert
-	}
-	removals = []step{{t.deleteDocs, w.toDelete}, {t.softDelete, w.toSoftDelete}}
-	writes = []step{{t.upsertTombstone, w.tombstones}, {write, w.rows}}
-	return removals, writes
 }
