@@ -1,10 +1,10 @@
 package process
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -14,18 +14,15 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-func isIDOrRev(p rawjson.Path) bool {
-	return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev")
-}
-
 func checkNotIDOrRev(paths ...rawjson.Path) error {
+	isIDOrRev := func(p rawjson.Path) bool { return len(p) == 1 && (p[0].Name == "_id" || p[0].Name == "_rev") }
 	return errorIf(slices.ContainsFunc(paths, isIDOrRev), "_id and _rev cannot be overwritten, since the change still carries them")
 }
 
 // Drop removes the fields at the paths, from tombstones too.
 func Drop(paths ...string) couchflow.Transformer {
 	parsed, err := parsePaths(paths...)
-	return newStep("Drop", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+	return newStep("Drop", editing(func(_ context.Context, body string) (string, error) {
 		return prune(body, parsed, false), nil
 	}), err)
 }
@@ -37,7 +34,7 @@ func Keep(paths ...string) couchflow.Transformer {
 	for _, name := range []string{"_id", "_rev", "_deleted", "_removed"} {
 		parsed = append(parsed, rawjson.Path{{Name: name}})
 	}
-	return newStep("Keep", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+	return newStep("Keep", editing(func(_ context.Context, body string) (string, error) {
 		return prune(body, parsed, true), nil
 	}), err)
 }
@@ -88,7 +85,7 @@ func Hash(key []byte, paths ...string) couchflow.Transformer {
 		mac.Write([]byte(text))
 		return fmt.Sprintf(`"%x"`, mac.Sum(nil))
 	}
-	return newStep("Hash", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+	return newStep("Hash", editing(func(_ context.Context, body string) (string, error) {
 		for _, p := range parsed {
 			body = p.Edit(body, hash)
 		}
@@ -101,7 +98,7 @@ func Hash(key []byte, paths ...string) couchflow.Transformer {
 func Set(path string, value any) couchflow.Transformer {
 	parsed, err := parsePaths(path)
 	text, valueErr := rawjson.Marshal(value)
-	return newStep("Set", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+	return newStep("Set", editing(func(_ context.Context, body string) (string, error) {
 		return put(body, parsed[0], text, path)
 	}), err, valueErr, checkNotIDOrRev(parsed...))
 }
@@ -112,19 +109,18 @@ func put(text string, p rawjson.Path, value, pathText string) (string, error) {
 	if len(p) == 0 {
 		return value, nil
 	}
-	if (text == "" || text == "null") && hasOnlyNames(p) {
+	if rawjson.IsNull(text) {
+		if !hasOnlyNames(p) {
+			return text, nil
+		}
 		text = "{}"
 	}
 	c := rawjson.Open(text)
-	if c != nil {
-		p = p.Within(c)
-	}
-	switch {
-	case c == nil && (text == "" || text == "null"):
-		return text, nil
-	case c == nil:
+	if c == nil {
 		return "", couchflow.Reject(fmt.Errorf("process: cannot set %s, since a field on the way is no object", pathText))
-	case p[0].Kind == rawjson.ByName && !c.IsArray && c.Find(p[0].Name) < 0:
+	}
+	p = p.Within(c)
+	if p[0].Kind == rawjson.ByName && !c.IsArray && c.Find(p[0].Name) < 0 {
 		created, err := put("", p[1:], value, pathText)
 		c.Put(p[0].Name, created)
 		return c.String(), err
@@ -157,16 +153,13 @@ func Rename(from, to string) couchflow.Transformer {
 	parent := source[:len(source)-1]
 	oldName, newName := source[len(source)-1], target[len(target)-1]
 	inPlace := slices.Equal(parent, target[:len(target)-1]) && oldName.Kind == rawjson.ByName && newName.Kind == rawjson.ByName
-	switch {
-	case isIDOrRev(target):
-		err = checkNotIDOrRev(target)
-	case slices.Equal(source, target):
-		err = errors.New("the two paths are the same")
-	case !inPlace && (!hasOnlyNames(source) || !hasOnlyNames(target)):
-		err = errors.New("paths with an index or a wildcard may differ only in their last name")
-	}
+	err = cmp.Or(
+		checkNotIDOrRev(target),
+		errorIf(slices.Equal(source, target), "the two paths are the same"),
+		errorIf(!inPlace && !hasOnlyNames(slices.Concat(source, target)), "paths with an index or a wildcard may differ only in their last name"),
+	)
 
-	return newStep("Rename", editing(func(_ context.Context, _ couchflow.Change, body string) (string, error) {
+	return newStep("Rename", editing(func(_ context.Context, body string) (string, error) {
 		if inPlace {
 			return parent.Edit(body, func(text string) string { return renameIn(text, oldName.Name, newName.Name) }), nil
 		}

@@ -2,7 +2,6 @@ package process
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strings"
 
@@ -20,7 +19,7 @@ import (
 // Every Delete and Remove passes, since an earlier revision may have matched. It keeps its
 // body only if that matches.
 type Selection struct {
-	step    step
+	step
 	matches func(couchflow.Change) (bool, error)
 }
 
@@ -47,21 +46,10 @@ func (s Selection) otherwise(onUnmatched func(couchflow.Change) (couchflow.Chang
 	}
 }
 
-// Transform implements [couchflow.Transformer].
-func (s Selection) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
-	return s.step.Transform(ctx, c)
-}
-
-// Start returns the same error as Check.
-func (s Selection) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }
-
-// Check returns an error if the selection's arguments are invalid.
-func (s Selection) Check(ctx context.Context) error { return s.step.Check(ctx) }
-
 // OrRemove turns a document that does not match into a Remove for every sink, even a sink
 // that receives events. A document that never matched becomes a Remove too.
 func (s Selection) OrRemove() couchflow.Transformer {
-	return step{argumentErr: s.step.argumentErr, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
+	return step{argumentErr: s.argumentErr, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
 		c.Op = couchflow.Remove
 		return driverutil.BareTombstone(c), nil
 	})}
@@ -89,17 +77,14 @@ func FilterIDPrefix(prefixes ...string) Selection {
 func FilterField(path string, values ...any) Selection {
 	paths, err := parsePaths(path)
 	argumentErrs := []error{err, errorIf(len(values) == 0, "it was given no value")}
-	var wanted []gjson.Result
+	var wanted []string
 	for _, value := range values {
 		text, err := rawjson.Marshal(value)
-		parsed := gjson.Parse(text)
-		wanted = append(wanted, parsed)
-		if err != nil || parsed.Type == gjson.JSON {
-			argumentErrs = append(argumentErrs, errors.New("a value is not a string, number, boolean or nil"))
-		}
+		wanted = append(wanted, text)
+		argumentErrs = append(argumentErrs, errorIf(err != nil || rawjson.IsContainer(text), "a value is not a string, number, boolean or nil"))
 	}
 	isWanted := func(v gjson.Result) bool {
-		return slices.ContainsFunc(wanted, func(w gjson.Result) bool { return rawjson.Equal(v.Raw, w.Raw) })
+		return slices.ContainsFunc(wanted, func(w string) bool { return rawjson.Equal(v.Raw, w) })
 	}
 	return newSelection("FilterField", func(c couchflow.Change) (bool, error) {
 		body, err := bodyOf(c)

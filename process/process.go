@@ -48,6 +48,7 @@ func newStep(name string, apply couchflow.TransformerFunc, argumentErrs ...error
 	return step{apply: apply}
 }
 
+// Transform implements [couchflow.Transformer].
 func (s step) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 	if s.argumentErr != nil {
 		return c, s.argumentErr
@@ -55,8 +56,10 @@ func (s step) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 	return s.apply(ctx, c)
 }
 
+// Start returns the same error as Check.
 func (s step) Start(context.Context, couchflow.Env) error { return s.argumentErr }
 
+// Check returns an error if the arguments are invalid.
 func (s step) Check(context.Context) error { return s.argumentErr }
 
 func errorIf(isInvalid bool, message string) error {
@@ -89,13 +92,13 @@ func bodyOf(c couchflow.Change) (string, error) {
 }
 
 // editing returns a transformer that replaces each body with the result of edit.
-func editing(edit func(ctx context.Context, c couchflow.Change, body string) (string, error)) couchflow.TransformerFunc {
+func editing(edit func(ctx context.Context, body string) (string, error)) couchflow.TransformerFunc {
 	return func(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 		body, err := bodyOf(c)
 		if err != nil {
 			return c, err
 		}
-		edited, err := edit(ctx, c, body)
+		edited, err := edit(ctx, body)
 		if err == nil && edited != body {
 			c.Doc = []byte(restoreIDAndRev(c.Op, body, edited))
 		}

@@ -144,7 +144,7 @@ func TestIgnoring(t *testing.T) {
 	}
 }
 
-func TestMistakesShowAtStartAlsoInsideAChain(t *testing.T) {
+func TestInvalidArgumentsShowAtStartAlsoInsideAChain(t *testing.T) {
 	for want, step := range map[string]couchflow.Transformer{
 		`process.Drop: the path "a..b" is malformed`:  process.Drop("a..b"),
 		`process.Drop: the path "a, b " is malformed`: process.Drop("a, b "),

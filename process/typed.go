@@ -24,7 +24,7 @@ import (
 // Numbers decode into an interface as [json.Number]. A document that does not
 // fit T is rejected.
 func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transformer {
-	apply := editing(func(ctx context.Context, _ couchflow.Change, body string) (string, error) {
+	apply := editing(func(ctx context.Context, body string) (string, error) {
 		var doc T
 		decoder := json.NewDecoder(strings.NewReader(body))
 		decoder.UseNumber()

@@ -23,6 +23,10 @@ type fieldStats struct {
 	element *fieldStats
 }
 
+func newFieldStats() *fieldStats {
+	return &fieldStats{incompatible: map[string]bool{}, members: map[string]*fieldStats{}}
+}
+
 // zonedTime leaves out local times, which a timestamp would take for UTC.
 var zonedTime = regexp.MustCompile(`T.*(Z|[+-]\d\d:?\d\d)$`)
 
@@ -35,13 +39,16 @@ func (s *fieldStats) add(value gjson.Result, depth int) {
 	case depth > (maxNesting+2)*(maxNesting+2): // No column or table goes so deep.
 	case value.IsObject():
 		s.objects++
-		value.ForEach(func(name, member gjson.Result) bool {
-			s.member(name.Str).add(member, depth+1)
-			return true
-		})
+		for name, member := range value.All() {
+			if s.members[name.Str] == nil {
+				s.members[name.Str] = newFieldStats()
+				s.names = append(s.names, name.Str)
+			}
+			s.members[name.Str].add(member, depth+1)
+		}
 	case value.IsArray():
 		s.arrays++
-		s.element = cmp.Or(s.element, &fieldStats{})
+		s.element = cmp.Or(s.element, newFieldStats())
 		for _, element := range value.Array() {
 			s.element.add(element, depth+1)
 		}
@@ -61,26 +68,10 @@ func (s *fieldStats) add(value gjson.Result, depth int) {
 
 // checkType marks a type as incompatible unless the value fits it in every database.
 func (s *fieldStats) checkType(name string, looksRight bool, t coltype.Type, value gjson.Result) {
-	if s.incompatible[name] {
-		return
+	if !s.incompatible[name] {
+		_, err := t.Convert(value.Raw)
+		s.incompatible[name] = err != nil || !looksRight
 	}
-	if _, err := t.Convert(value.Raw); err != nil || !looksRight {
-		if s.incompatible == nil {
-			s.incompatible = map[string]bool{}
-		}
-		s.incompatible[name] = true
-	}
-}
-
-func (s *fieldStats) member(name string) *fieldStats {
-	if s.members == nil {
-		s.members = map[string]*fieldStats{}
-	}
-	if s.members[name] == nil {
-		s.members[name] = &fieldStats{}
-		s.names = append(s.names, name)
-	}
-	return s.members[name]
 }
 
 // isRecord reports whether the values are objects whose names are fields. In a

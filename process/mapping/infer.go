@@ -118,7 +118,7 @@ func findKinds(docs []gjson.Result, chosen string) (field string, kinds map[stri
 }
 
 func inferTables(tableNames nameSet, kind string, docs []gjson.Result, kindField string) []Table {
-	stats := &fieldStats{}
+	stats := newFieldStats()
 	for _, doc := range docs {
 		stats.add(doc, 0)
 	}
@@ -127,28 +127,20 @@ func inferTables(tableNames nameSet, kind string, docs []gjson.Result, kindField
 	root.PrimaryKey = []string{root.add("doc_id", "$._id", "")}
 	root.add("doc_rev", "$._rev", "")
 	root.addMembers(stats, "$", "", 0)
-	return root.tables()
+	return slices.Insert(root.descendants, 0, root.Table)
 }
 
 // An inferredTable is a table that [Infer] is building.
 type inferredTable struct {
 	Table
 	tableNames, columnNames nameSet
-	children                []*inferredTable
+	descendants             []Table
 	overflowed              bool
 }
 
 func newInferredTable(tableNames nameSet, name string) *inferredTable {
 	columnNames := nameSet{reservedColumn, map[string]bool{}}
 	return &inferredTable{Table: Table{Name: tableNames.claim(name)}, tableNames: tableNames, columnNames: columnNames}
-}
-
-func (t *inferredTable) tables() []Table {
-	tables := []Table{t.Table}
-	for _, child := range t.children {
-		tables = append(tables, child.tables()...)
-	}
-	return tables
 }
 
 // add adds a column, and returns the unique name that it got.
@@ -191,7 +183,7 @@ func (t *inferredTable) addChild(element *fieldStats, path, name string) {
 	} else {
 		child.add("value", "$", element.typeName())
 	}
-	t.children = append(t.children, child)
+	t.descendants = slices.Concat(t.descendants, []Table{child.Table}, child.descendants)
 }
 
 var plainMember = regexp.MustCompile(`^[A-Za-z][\w-]*$`)

@@ -76,11 +76,8 @@ func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 		return driverutil.BareTombstone(c), nil
 	}
 	m, scope, err := s.compiled().Match(&c)
-	if m == nil && err == nil {
-		return c, couchflow.ErrUnmatched
-	}
 	if m == nil {
-		return c, rejection(err)
+		return c, cmp.Or(rejection(err), couchflow.ErrUnmatched)
 	}
 	body, err := m.Body(scope)
 	if err == nil {

@@ -23,7 +23,7 @@ type tableUse struct {
 	// cells has an element for each of the table's columns.
 	cells    []rowmap.Cell
 	compiled *rowmap.Part
-	// references are the parent's columns, for each of the table's Links.
+	// references are the parent's columns, for each of the table's ParentColumns.
 	references []int
 }
 
@@ -104,7 +104,7 @@ func (u *tableUse) compile(idPrefix string) {
 	hasValidColumns := len(u.compiler.errors) == errorsBefore && !u.isOrphan()
 	u.chooseKey()
 	u.chooseDeleteActions()
-	u.chooseOwner(idPrefix, hasValidColumns)
+	u.chooseDocKey(idPrefix, hasValidColumns)
 }
 
 func (u *tableUse) isChild() bool { return u.spec.Parent != "" || u.spec.SourceArray != "" }

@@ -130,8 +130,13 @@ func idleTimeoutSQL(timeout time.Duration) (set, undo string) {
 }
 
 func (d *database) CheckConnection(ctx context.Context) error {
-	if _, err := d.QueryAndCheck(ctx, requireWritable, readOnlyQuery); err != nil {
+	readOnly, err := d.Query(ctx, readOnlyQuery)
+	if err != nil {
 		return err
+	}
+	if len(readOnly) > 0 {
+		d.DiscardIdle(ctx)
+		return fmt.Errorf("%w: its %s is %s", sqlerr.ErrReadOnly, readOnly[0][0].String, readOnly[0][1].String)
 	}
 	rows, err := d.Query(ctx, sessionQuery)
 	if err != nil {
@@ -166,14 +171,6 @@ func (d *database) warnIfUnencrypted(ctx context.Context) error {
 			"since the server offers no TLS or the URL turns it off; ssl-mode=REQUIRED would refuse that")
 	}
 	return err
-}
-
-// requireWritable checks the result of readOnlyQuery.
-func requireWritable(settings sqlsink.Rows) error {
-	if len(settings) == 0 {
-		return nil
-	}
-	return fmt.Errorf("%w: its %s is %s", sqlerr.ErrReadOnly, settings[0][0].String, settings[0][1].String)
 }
 
 // Probe prepares the statement, for which the server checks names and privileges.

@@ -85,7 +85,7 @@ func renderInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string 
 	if s.UpdatedAt != nil { // This goes first, since each assignment sees the results of earlier assignments.
 		assignments = append(assignments, fmt.Sprintf("%s = IF(%s, VALUES(%[1]s), %[1]s)", s.UpdatedAt.Quoted, syntax.ChangeCondition(s)))
 	}
-	// The writer upserts only rows that exist and that it has locked. If another
+	// The sink upserts only rows that exist and that it has locked. If another
 	// unique index leads to a different row, assigning the key to that row makes the statement fail.
 	for _, c := range s.Key {
 		assignments = append(assignments, c.Quoted+" = VALUES("+c.Quoted+")")

@@ -74,13 +74,10 @@ func classifyDriver(err error) error {
 	return sqlerr.Classify(err)
 }
 
-// isReadOnly reports whether err says that the server takes no writes.
+// isReadOnly reports whether err says that the server, the transaction or InnoDB is read-only.
 func isReadOnly(err error) bool {
-	if server, isFromServer := errors.AsType[*mysql.MySQLError](err); isFromServer {
-		// The server, the transaction or InnoDB is read-only.
-		return slices.Contains([]uint16{1290, 1792, 1836, 1874}, server.Number)
-	}
-	return errors.Is(err, sqlerr.ErrReadOnly)
+	server, isFromServer := errors.AsType[*mysql.MySQLError](err)
+	return isFromServer && slices.Contains([]uint16{1290, 1792, 1836, 1874}, server.Number)
 }
 
 // quotedValue matches a value in a message, up to the last mention of a key or column, or else to the end.

@@ -34,16 +34,9 @@ var driverModes = map[string]sslMode{
 	"": modeUnset, "false": modeDisabled, "preferred": modePreferred, "skip-verify": modeRequired, "true": modeVerifyIdentity,
 }
 
-// sslOptions are the parameters of MySQL's own clients, which the driver does not know.
-type sslOptions struct {
-	mode   sslMode
-	caFile string
-}
-
-// takeSSLOptions removes the parameters for TLS from params. The driver would log in
-// without TLS, and then send them to the server as variables.
-func takeSSLOptions(params map[string]string) (sslOptions, error) {
-	var options sslOptions
+// takeSSLParams removes from params the ssl-mode and ssl-ca of MySQL's own clients. The driver
+// does not know them, so it would log in without TLS, and then send them to the server as variables.
+func takeSSLParams(params map[string]string) (mode sslMode, caFile string, err error) {
 	for name, value := range params {
 		// Clients write ssl-mode, ssl_mode or sslMode.
 		plainName := strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(name))
@@ -52,44 +45,44 @@ func takeSSLOptions(params map[string]string) (sslOptions, error) {
 			names := []string{"DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"}
 			i := slices.Index(names, strings.ToUpper(value))
 			if i < 0 {
-				return options, fmt.Errorf("the URL's %s must be one of %s", name, strings.Join(names, ", "))
+				return 0, "", fmt.Errorf("the URL's %s must be one of %s", name, strings.Join(names, ", "))
 			}
-			options.mode = max(options.mode, modeDisabled+sslMode(i))
+			mode = max(mode, modeDisabled+sslMode(i))
 		case plainName == "sslca":
-			options.caFile = value
+			caFile = value
 		case strings.HasPrefix(plainName, "ssl"), strings.HasSuffix(plainName, "ssl"), strings.HasPrefix(plainName, "tls"):
-			return options, fmt.Errorf("the URL's parameter %s is not supported; choose TLS with ssl-mode and ssl-ca", name)
+			return 0, "", fmt.Errorf("the URL's parameter %s is not supported; choose TLS with ssl-mode and ssl-ca", name)
 		default:
 			continue
 		}
 		delete(params, name)
 	}
-	return options, nil
+	return mode, caFile, nil
 }
 
 // configureTLS applies the URL's ssl-mode and ssl-ca, and the caFile of the Config.
 // If the URL also has the driver's parameter tls, the stricter of the two holds.
 // With none of these, a connection over TCP is PREFERRED.
 func configureTLS(config *mysql.Config, caFile string) error {
-	options, err := takeSSLOptions(config.Params)
+	urlMode, urlCAFile, err := takeSSLParams(config.Params)
 	if err != nil {
 		return err
 	}
 	isCAFromURL := caFile == ""
 	if isCAFromURL {
-		caFile = options.caFile
+		caFile = urlCAFile
 	}
-	if options.mode == modeUnset && caFile == "" {
+	if urlMode == modeUnset && caFile == "" {
 		if config.TLSConfig != "" || config.Net == "unix" {
 			return nil
 		}
-		options.mode = modePreferred
+		urlMode = modePreferred
 	}
 	driverMode, known := driverModes[config.TLSConfig]
 	if !known {
 		return errors.New("the URL's tls names a registered configuration, which cannot be combined with ssl-mode or a CA file")
 	}
-	mode := cmp.Or(max(options.mode, driverMode), modeVerifyIdentity)
+	mode := cmp.Or(max(urlMode, driverMode), modeVerifyIdentity)
 	switch {
 	case mode == modeDisabled && caFile != "":
 		return errors.New("the URL turns TLS off, so a CA file cannot be used")

@@ -1,7 +1,6 @@
 package postgres
 
 import (
-	"context"
 	"errors"
 	"strings"
 	"time"
@@ -10,9 +9,6 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
-	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -60,21 +56,6 @@ func (c Config) options() sqlsink.Options {
 		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
 		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin, RejectNUL: c.RejectNUL,
 	}
-}
-
-// pool returns the caller's pool, or else a new pool for the URL.
-func (c Config) pool() (*pgxpool.Pool, error) {
-	if (c.URL == "") == (c.Pool == nil) {
-		return nil, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("Pool"))
-	}
-	if c.Pool != nil {
-		return c.Pool, nil
-	}
-	config, err := parseURL(c.URL)
-	if err != nil {
-		return nil, &couchflow.FieldError{Field: "URL", Err: err}
-	}
-	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
 func parseURL(url string) (*pgxpool.Config, error) {

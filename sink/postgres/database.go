@@ -14,6 +14,8 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
@@ -27,7 +29,7 @@ const lowerTimeout = `SELECT set_config($1, $2, true) WHERE current_setting($1, 
 // A database implements [sqlsink.Database]. It uses only unnamed statements, which suit any
 // pooler whatever mode the caller's pool is in.
 type database struct {
-	// pool is nil if the Config is invalid.
+	// pool may be nil if the Config is invalid.
 	pool     *pgxpool.Pool
 	ownsPool bool
 	// handle opens a *sql.DB on the pool when it is first called.
@@ -36,12 +38,23 @@ type database struct {
 	buffers sync.Pool
 }
 
-func newDatabase(pool *pgxpool.Pool, ownsPool bool) *database {
-	return &database{
-		pool: pool, ownsPool: ownsPool,
-		handle:  sync.OnceValue(func() *sql.DB { return stdlib.OpenDBFromPool(pool) }),
-		buffers: sync.Pool{New: func() any { return new([]byte) }},
+// openDatabase returns a database that can be closed, even with an error.
+func openDatabase(cfg Config) (d *database, err error) {
+	d = &database{pool: cfg.Pool, ownsPool: cfg.Pool == nil}
+	d.handle = sync.OnceValue(func() *sql.DB { return stdlib.OpenDBFromPool(d.pool) })
+	d.buffers.New = func() any { return new([]byte) }
+	if (cfg.URL == "") == (cfg.Pool == nil) {
+		return d, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("Pool"))
 	}
+	if !d.ownsPool {
+		return d, nil
+	}
+	config, err := parseURL(cfg.URL)
+	if err != nil {
+		return d, &couchflow.FieldError{Field: "URL", Err: err}
+	}
+	d.pool, err = pgxpool.NewWithConfig(context.Background(), config)
+	return d, err
 }
 
 func (d *database) Limits() couchflow.Limits {

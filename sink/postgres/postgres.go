@@ -40,9 +40,8 @@ type sharedSink = sqlsink.Sink
 
 // New returns a sink for cfg. It does not connect, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Sink, error) {
-	pool, poolErr := cfg.pool()
-	db := newDatabase(pool, pool != cfg.Pool)
-	shared, err := sqlsink.New(dialect(), db, cfg.options(), poolErr)
+	db, dbErr := openDatabase(cfg)
+	shared, err := sqlsink.New(dialect(), db, cfg.options(), dbErr)
 	if err != nil {
 		return nil, err
 	}

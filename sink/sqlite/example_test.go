@@ -13,11 +13,11 @@ import (
 )
 
 func Example() {
-	folder, err := os.MkdirTemp("", "example")
+	dir, err := os.MkdirTemp("", "example")
 	if err != nil {
 		panic(err)
 	}
-	defer func() { _ = os.RemoveAll(folder) }()
+	defer func() { _ = os.RemoveAll(dir) }()
 	server := couchtest.NewServer(couchtest.Config{})
 	defer server.Close()
 	orders := server.DB("orders")
@@ -26,7 +26,7 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(folder, "shop.db")})
+	sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(dir, "shop.db")})
 	if err != nil {
 		panic(err)
 	}

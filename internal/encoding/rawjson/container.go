@@ -31,7 +31,7 @@ type Child struct {
 // Open takes apart text, which must be valid JSON with no space around it. It
 // returns nil for a value that has no children.
 func Open(text string) *Container {
-	if text == "" || text[0] != '{' && text[0] != '[' {
+	if !IsContainer(text) {
 		return nil
 	}
 	c := &Container{IsArray: text[0] == '[', text: text}

@@ -36,7 +36,11 @@ func Compile(path, chain string, depth int, transforms Transforms) (*Expr, error
 		e.path = p.path(path)
 	}
 	if strings.TrimSpace(chain) != "" {
-		if err := p.wholeChain(e); err != nil {
+		err := p.chain(e)
+		if err == nil && p.rest != "" {
+			err = p.expected("a dot")
+		}
+		if err != nil {
 			p.errorf("the transform %q is malformed: %w", chain, err)
 		}
 	}

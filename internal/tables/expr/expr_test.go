@@ -91,7 +91,7 @@ func TestBadValuesAreErrorsThatDoNotQuoteThem(t *testing.T) {
 	}
 }
 
-func TestMistakes(t *testing.T) {
+func TestCompileErrors(t *testing.T) {
 	for _, tt := range [][3]string{
 		{"a.b", "", "must start with $"}, {"", "", "must start with $"}, {"$.a[", "", "malformed"}, {"$..a", "", "malformed"}, {"$._id.x", "", "has no parts"},
 		{"$._key", "", "does not have"}, {"$._parent.a", "", "does not have"}, {"", "trim()", "there is no path"},

@@ -66,14 +66,6 @@ func (p *parser) expected(what string) error {
 	return fmt.Errorf("%s should be at %q", what, p.rest)
 }
 
-// wholeChain is chain, and fails if any text is left over.
-func (p *parser) wholeChain(e *Expr) error {
-	if err := p.chain(e); err != nil || p.rest == "" {
-		return err
-	}
-	return p.expected("a dot")
-}
-
 // chain reads calls that are joined by dots, and adds them to e.
 func (p *parser) chain(e *Expr) error {
 	for more := true; more; more = p.skip(".") {
@@ -85,7 +77,7 @@ func (p *parser) chain(e *Expr) error {
 		if err != nil {
 			return err
 		}
-		t := p.transforms.find(name)
+		t := p.transforms[strings.ToLower(name)]
 		if at := valuePosition(e, args); at > 0 && t != nil && t.canonical == "concat" {
 			t = concatTransform(at)
 			args = slices.Concat(args[at:at+1], args[:at], args[at+1:])

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"regexp"
 	"strings"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // maxGrowth is how many bytes transforms may add to a value.
@@ -19,12 +21,12 @@ func checkSize(bytes int, s *Scope) error {
 	return nil
 }
 
-// replaceText is [strings.ReplaceAll], except that it refuses a huge result before making it.
+// replaceText returns the result of [strings.ReplaceAll] as JSON. It refuses a huge result before making it.
 func replaceText(text, old, replacement string) (string, error) {
 	if strings.Count(text, old)*(len(replacement)-len(old)) > maxGrowth {
 		return "", errTooLarge
 	}
-	return strings.ReplaceAll(text, old, replacement), nil
+	return rawjson.Quote(strings.ReplaceAll(text, old, replacement)), nil
 }
 
 // replacePattern is like replaceText, for a pattern and a template with groups.
@@ -41,5 +43,5 @@ func replacePattern(text string, pattern *regexp.Regexp, template string) (strin
 			return "", errTooLarge
 		}
 	}
-	return pattern.ReplaceAllString(text, template), nil
+	return rawjson.Quote(pattern.ReplaceAllString(text, template)), nil
 }

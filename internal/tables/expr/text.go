@@ -46,7 +46,7 @@ func textTransforms() []*transform {
 			return substring(p.integer(0, 0, math.MinInt32, math.MaxInt32), p.integer(1, math.MaxInt32, 0, math.MaxInt32))
 		}},
 		{canonical: "replace", usage: `,"old","new"`, minArgs: 2, maxArgs: 2, result: coltype.Text, build: func(p *params) applier {
-			return mapTextOrFail(func(s string) (string, error) { return replaceText(s, p.text(0, ""), p.text(1, "")) })
+			return onText(func(s string) (string, error) { return replaceText(s, p.text(0, ""), p.text(1, "")) })
 		}},
 		{canonical: "replace_regex", usage: `,"pattern","new"`, minArgs: 2, maxArgs: 2, result: coltype.Text, build: buildReplaceRegex},
 		test("regex_match", `,"pattern"`, func(p *params) func(string) bool { return p.pattern(0).MatchString }),
@@ -66,18 +66,11 @@ func buildReplaceRegex(p *params) applier {
 			p.err = fmt.Errorf("the pattern has no group %d; write $$ for a dollar sign", n)
 		}
 	}
-	return mapTextOrFail(func(s string) (string, error) { return replacePattern(s, pattern, template) })
+	return onText(func(s string) (string, error) { return replacePattern(s, pattern, template) })
 }
 
 func mapText(edit func(string) string) applier {
 	return onText(func(text string) (string, error) { return rawjson.Quote(edit(text)), nil })
-}
-
-func mapTextOrFail(edit func(string) (string, error)) applier {
-	return onText(func(text string) (string, error) {
-		edited, err := edit(text)
-		return rawjson.Quote(edited), err
-	})
 }
 
 // predicate returns an applier that tests text, and that gives false for a missing value.

@@ -37,21 +37,19 @@ type transform struct {
 	build func(*params) applier
 }
 
-// Transforms are the transforms that a mapping may name.
-type Transforms struct{ byName map[string]*transform }
+// Transforms are the transforms that a mapping may name, by their names in lower case.
+type Transforms map[string]*transform
 
 // Builtin returns the transforms that every mapping has.
 func Builtin() Transforms {
-	all := Transforms{map[string]*transform{}}
+	all := Transforms{}
 	for _, t := range slices.Concat(textTransforms(), valueTransforms(), numberTransforms(), timeTransforms()) {
 		for _, name := range append(t.aliases, t.canonical) {
-			all.byName[strings.ToLower(name)] = t
+			all[strings.ToLower(name)] = t
 		}
 	}
 	return all
 }
-
-func (all Transforms) find(name string) *transform { return all.byName[strings.ToLower(name)] }
 
 // Add makes a transform of a Go function. It replaces a transform of the same name, so
 // that a program survives a later release which has that name built in.
@@ -59,7 +57,7 @@ func (all Transforms) Add(name string, f func(value any, args ...any) (any, erro
 	if f == nil || name == "" || nameToken.FindString(name) != name {
 		return fmt.Errorf("the transform %q needs a function, and a name of letters, digits and underscores", name)
 	}
-	all.byName[strings.ToLower(name)] = &transform{
+	all[strings.ToLower(name)] = &transform{
 		canonical: "func " + strings.ToLower(name), maxArgs: math.MaxInt, computedArgs: true, takesNull: true,
 		build: withoutParams(func(value string, args []string) (result string, err error) {
 			defer func() {

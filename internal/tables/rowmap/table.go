@@ -44,7 +44,7 @@ type Table struct {
 	Parents       []*Table
 	// ForeignKey is set if all the table's rows refer to the key of one parent, which outlives them.
 	ForeignKey *ForeignKey
-	// OnTombstone is for deleted documents, and OnLeave for documents that have stopped
+	// OnTombstone is for deleted documents, and OnUnmatched for documents that have stopped
 	// matching a mapping or a filter.
 	OnTombstone, OnUnmatched Action
 	IDs                      IDRule

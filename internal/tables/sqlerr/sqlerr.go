@@ -135,13 +135,10 @@ func PermissionDenied(err error) bool { return hasState(err, "42501") }
 // MissingTable reports whether err says that a table does not exist, or the
 // SQLite file that would hold it.
 func MissingTable(err error) bool {
-	if pg, ok := errors.AsType[postgresError](err); ok {
-		return pg.SQLState() == "42P01"
-	}
 	if lite, ok := errors.AsType[sqliteError](err); ok {
 		return strings.Contains(lite.Error(), "no such table")
 	}
-	return errors.Is(err, ErrNoFile)
+	return hasState(err, "42P01") || errors.Is(err, ErrNoFile)
 }
 
 // ErrNoFile is returned when a dry run opens a SQLite file that does not exist, since it may not create the file.

@@ -1,6 +1,7 @@
 package sqlsink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,16 +17,14 @@ import (
 // cacheTTL is how long the catalog relies on what it has read about a table.
 const cacheTTL = time.Minute
 
+var errNoEffect = couchflow.Fatal(errors.New("the statement had no effect"))
+
 // A catalog reads, checks and creates the user's tables.
 type catalog struct {
 	db     client
 	schema *schema
 	// cache has a target for each table of the schema, once that table is known to be compatible.
 	cache []atomic.Pointer[target]
-}
-
-func newCatalog(db client, s *schema) *catalog {
-	return &catalog{db: db, schema: s, cache: make([]atomic.Pointer[target], len(s.tables))}
 }
 
 // inspect reads a table, and compares it with the wanted table. parent is as for [schema.createTable].
@@ -104,7 +103,7 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 		if len(diff.missing) > 0 {
 			return nil
 		}
-		if diff.lacksIndex && !mayCreate {
+		if len(diff.ddl) > 0 && !mayCreate {
 			env.Logger.WarnContext(ctx, "every write will scan a whole table, since an index is missing", "table", diff.Name, "remedy", diff.ddl[0])
 		}
 		for _, statement := range diff.requiredStatements() {
@@ -132,7 +131,11 @@ func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *ta
 			return err
 		}
 		if slices.Contains(after.ddl, statement) {
-			return tableError(diff.Name, fmt.Errorf("%w, in: %s", c.ddlError(execErr), oneLine(statement)))
+			err := c.db.classify(cmp.Or(execErr, errNoEffect))
+			if c.db.isPermanent(err) {
+				err = couchflow.Fatal(err) // Even a rejection is no document's fault.
+			}
+			return tableError(diff.Name, fmt.Errorf("%w, in: %s", err, oneLine(statement)))
 		}
 		if execErr == nil {
 			couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "changed the schema", "statement", oneLine(statement))
@@ -140,17 +143,6 @@ func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *ta
 		*diff = *after
 	}
 	return nil
-}
-
-// ddlError returns the error for DDL that changed nothing. The error is never a rejection.
-func (c *catalog) ddlError(execErr error) error {
-	switch {
-	case execErr == nil:
-		return couchflow.Fatal(errors.New("the statement had no effect"))
-	case c.db.isPermanent(execErr):
-		return couchflow.Fatal(c.db.classify(execErr))
-	}
-	return c.db.classify(execErr)
 }
 
 // store caches a compatible table, once the table can be written.

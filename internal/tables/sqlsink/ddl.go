@@ -69,8 +69,8 @@ func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 	table := s.Qualified(s.name(), s.newName(t.Name))
 	statements := []string{"CREATE TABLE " + table + " (\n  " + strings.Join(lines, ",\n  ") + "\n)" + s.TableOptions}
 	for _, columns := range secondaryIndexes(t) {
-		names := t.Names(columns)
-		statements = append(statements, "CREATE INDEX "+s.indexName("", t, columns)+" ON "+table+" ("+s.quotedNew(names...)+")")
+		names := s.quotedNew(t.Names(columns)...)
+		statements = append(statements, "CREATE INDEX "+s.indexName("", t, columns)+" ON "+table+" ("+names+")")
 	}
 	return statements
 }

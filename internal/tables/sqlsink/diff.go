@@ -19,9 +19,8 @@ type tableDiff struct {
 	schema *schema
 	// missing describes what the statements of ddl would add, and problems what a person must fix.
 	missing, problems []string
-	ddl               []string
-	// lacksIndex is set if finding a document's rows takes a scan of the table.
-	lacksIndex bool
+	// ddl may also create an index that finds a document's rows, without which writes are only slow.
+	ddl []string
 }
 
 // newTableDiff compares a table that exists with the wanted table, and completes the target.
@@ -150,7 +149,6 @@ func (d *tableDiff) checkIndexes() {
 	}
 	i := slices.IndexFunc(indexes, func(index Index) bool { return findsDocument(index.Columns, realNames(d.DocKey)) })
 	if i < 0 {
-		d.lacksIndex = true
 		addIndex("", d.DocKey)
 	} else if indexes[i].Name != "" {
 		d.docKeyIndex = d.schema.Quoted(indexes[i].Name)

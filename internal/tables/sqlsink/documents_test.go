@@ -132,20 +132,20 @@ func TestBadBodiesAreIsolated(t *testing.T) {
 		p, queue := testsql.MemoryPipeline(t, source.URL, d.sink(sqlsink.Options{}), couchflow.WithTransformers(spoil))
 		require.NoError(t, p.CatchUp(t.Context()))
 		d.holds("SELECT id FROM documents", "doc0", "doc4")
-		letters := causes(t, queue)
-		require.Len(t, letters, 3)
-		for _, cause := range letters {
+		deadLetters := causes(t, queue)
+		require.Len(t, deadLetters, 3)
+		for _, cause := range deadLetters {
 			require.NotContains(t, cause, "private")
 		}
 	})
 }
 
-// causes returns those of the dead letters, by id.
+// causes returns those of the dead deadLetters, by id.
 func causes(t *testing.T, queue couchflow.DLQ) map[string]string {
-	letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test", Limit: 1000})
+	deadLetters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test", Limit: 1000})
 	require.NoError(t, err)
 	byID := map[string]string{}
-	for _, l := range letters {
+	for _, l := range deadLetters {
 		byID[l.Change.ID] = l.Cause
 	}
 	return byID

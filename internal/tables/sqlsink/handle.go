@@ -119,7 +119,7 @@ func (h Handle) withConn(ctx context.Context, use func(*sql.Conn) error) error {
 	stopWatching()
 	if err != nil && h.NeedsReconnect != nil && h.NeedsReconnect(err) {
 		discard(conn)
-		h.discardIdle(ctx)
+		h.DiscardIdle(ctx)
 	}
 	if err != nil && h.Watch != nil && ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
 		return fmt.Errorf("%w: %w", ctx.Err(), err) // The driver knows only that it was interrupted.
@@ -127,8 +127,8 @@ func (h Handle) withConn(ctx context.Context, use func(*sql.Conn) error) error {
 	return err
 }
 
-// discardIdle closes the connections that nobody is using.
-func (h Handle) discardIdle(ctx context.Context) {
+// DiscardIdle closes the connections that nobody is using.
+func (h Handle) DiscardIdle(ctx context.Context) {
 	for range h.DB.Stats().Idle {
 		conn, err := h.DB.Conn(ctx)
 		if err != nil {
@@ -152,19 +152,10 @@ func (h Handle) ExecDDL(ctx context.Context, statement string) error {
 }
 
 // Query implements [Database].
-func (h Handle) Query(ctx context.Context, query string, args ...any) (Rows, error) {
-	return h.QueryAndCheck(ctx, func(Rows) error { return nil }, query, args...)
-}
-
-// QueryAndCheck is Query, and passes the rows to check. It treats an error of check as an
-// error of the connection that gave the rows, which NeedsReconnect may then close.
-func (h Handle) QueryAndCheck(ctx context.Context, check func(Rows) error, query string, args ...any) (rows Rows, err error) {
+func (h Handle) Query(ctx context.Context, text string, args ...any) (rows Rows, err error) {
 	err = h.withConn(ctx, func(conn *sql.Conn) error {
-		rows, err = readAll(conn.QueryContext(ctx, query, args...))
-		if err != nil {
-			return err
-		}
-		return check(rows)
+		rows, err = readAll(conn.QueryContext(ctx, text, args...))
+		return err
 	})
 	return rows, err
 }

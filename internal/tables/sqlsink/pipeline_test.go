@@ -33,9 +33,9 @@ func TestRejectedDocumentsAreIsolated(t *testing.T) {
 			p, queue := testsql.MemoryPipeline(t, source.URL, d.mapped(quotes, false))
 			require.NoError(t, p.CatchUp(t.Context()))
 			d.holds("SELECT count(*) FROM quotes", fmt.Sprint(stored))
-			letters := causes(t, queue)
-			require.Len(t, letters, 100-stored)
-			for _, cause := range letters {
+			deadLetters := causes(t, queue)
+			require.Len(t, deadLetters, 100-stored)
+			for _, cause := range deadLetters {
 				require.Contains(t, cause, "table quotes")
 			}
 		}

@@ -58,7 +58,7 @@ func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]
 }
 
 // convertStored turns the results of selectDocs into rows of the table's full width. A row that
-// the writer could not have written cannot be deleted by its key either, so its document is
+// the sink could not have written cannot be deleted by its key either, so its document is
 // returned in replaced.
 func (t *target) convertStored(stored Rows) (rows Rows, replaced map[string]bool) {
 	replaced = map[string]bool{}

@@ -80,7 +80,7 @@ func documentTable(opts Options) *rowmap.Table {
 // isDocumentTable reports whether the sink stores whole documents, for want of a mapping.
 func (s *schema) isDocumentTable() bool { return s.mappings == nil }
 
-// timeColumns returns the columns of a table that the writer fills with the server's time.
+// timeColumns returns the columns of a table that the sink fills with the server's time.
 func (s *schema) timeColumns(t *rowmap.Table) (names []string) {
 	if s.isDocumentTable() {
 		names = append(names, updatedAt)

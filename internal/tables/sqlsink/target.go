@@ -19,7 +19,7 @@ type target struct {
 	readAt time.Time
 	// columns has the real column for each wanted column.
 	columns []*Column
-	// updatedAt is nil, and the quoted name deletedAt is empty, if the writer fills no such column.
+	// updatedAt is nil, and the quoted name deletedAt is empty, if the sink fills no such column.
 	updatedAt *Column
 	deletedAt string
 	// stampRow is set with updatedAt.
@@ -28,7 +28,7 @@ type target struct {
 	docKeyIndex string
 
 	// readsFirst is set if an upsert could overwrite another document's row, or leave a stale
-	// row behind. The writer then looks up the rows that the documents have, updates only
+	// row behind. The sink then looks up the rows that the documents have, updates only
 	// those rows, and lets the database refuse a key that is taken.
 	readsFirst bool
 	// rowKey has the columns of DocKey and Key, by which one row is deleted.

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"io"
 	"net"
 	"net/url"
 	"strings"
@@ -37,8 +38,7 @@ func PrivateBehind(t testing.TB, kind testserver.Kind, upstream string) *testser
 	testenv.RequireInstalled(t, kind)
 	server, err := testserver.Start(t.Context(), kind, upstream)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, server.Close()) })
-	return server
+	return closeAtEnd(t, server)
 }
 
 // EmptyDatabase returns the URL of a new database on a server, or on Oracle the URL
@@ -108,7 +108,7 @@ func OpenMySQL(t testing.TB, address string, variables map[string]string) *sql.D
 	return closeAtEnd(t, sql.OpenDB(connector))
 }
 
-func closeAtEnd(t testing.TB, db *sql.DB) *sql.DB {
-	t.Cleanup(func() { require.NoError(t, db.Close()) })
-	return db
+func closeAtEnd[T io.Closer](t testing.TB, resource T) T {
+	t.Cleanup(func() { require.NoError(t, resource.Close()) })
+	return resource
 }

@@ -30,8 +30,7 @@ func Databases() map[string]func(*testing.T) *sql.DB {
 		return func(t *testing.T) *sql.DB {
 			sink, err := postgres.New(postgres.Config{URL: address(t)})
 			require.NoError(t, err)
-			t.Cleanup(func() { require.NoError(t, sink.Close()) })
-			return sink.DB()
+			return closeAtEnd(t, sink).DB()
 		}
 	}
 	return map[string]func(*testing.T) *sql.DB{
@@ -40,8 +39,7 @@ func Databases() map[string]func(*testing.T) *sql.DB {
 		"SQLite": func(t *testing.T) *sql.DB {
 			sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "state.db")})
 			require.NoError(t, err)
-			t.Cleanup(func() { require.NoError(t, sink.Close()) })
-			return sink.DB()
+			return closeAtEnd(t, sink).DB()
 		},
 	}
 }

@@ -11,9 +11,9 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// chooseOwner finds the columns that identify the document which a row came from.
+// chooseDocKey finds the columns that identify the document which a row came from.
 // If some columns are invalid, it leaves out the errors that may only follow from theirs.
-func (u *tableUse) chooseOwner(idPrefix string, hasValidColumns bool) {
+func (u *tableUse) chooseDocKey(idPrefix string, hasValidColumns bool) {
 	id := u.bestColumn("_id")
 	if id < 0 {
 		if hasValidColumns {
@@ -38,7 +38,7 @@ func (u *tableUse) chooseOwner(idPrefix string, hasValidColumns bool) {
 				"map $._id itself to one more column or, if the transform only strips a prefix, match on that id_prefix")
 		}
 	}
-	if !slices.Contains([]coltype.Kind{coltype.Unstated, coltype.Text, coltype.Integer, coltype.Decimal}, idColumn.Type.Kind) {
+	if !idColumn.Type.Kind.In(coltype.Unstated, coltype.Text, coltype.Integer, coltype.Decimal) {
 		atID.errorf("rows are found by this column, so its type must be text, integer or decimal")
 	}
 	usesOrigin := slices.ContainsFunc(u.cells, func(c rowmap.Cell) bool { return c.Expr != nil && c.Expr.Mentions("_origin") })
