@@ -30,19 +30,22 @@ type Reader struct {
 	// InputFiles collects the paths in the keys that are tagged file.
 	InputFiles []string
 
-	report
+	errors, ignored, warnings ValidationErrors
+	// undecodable holds the paths of the values that could not be decoded.
+	undecodable []string
 }
 
 // Decode decodes the object n, which may be absent, into the structs that targets point
 // to. A key that none of them has is an error.
 func (r *Reader) Decode(n *Node, targets ...any) {
 	members := r.Members(n)
-	fields, blocks := fieldsAndBlocks(targets)
-	for _, block := range blocks {
-		block.Set(reflect.ValueOf(Block{n}))
+	for _, target := range targets {
+		if block, ok := target.(interface{ setNode(*Node) }); ok {
+			block.setNode(n)
+		}
 	}
 	var known []string
-	for _, f := range fields {
+	for _, f := range Fields(targets...) {
 		known = append(known, f.Key)
 		r.decodeField(n.Get(f.Key), f)
 	}

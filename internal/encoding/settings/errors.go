@@ -52,13 +52,6 @@ func (list *ValidationErrors) add(e ValidationError) {
 	}
 }
 
-// A report collects the errors and warnings of one file or request.
-type report struct {
-	errors, ignored, warnings ValidationErrors
-	// undecodable holds the paths of the values that could not be decoded.
-	undecodable []string
-}
-
 // Errorf records a validation error at the key n for each line of the message.
 func (r *Reader) Errorf(n *Node, format string, args ...any) {
 	for line := range strings.SplitSeq(strings.TrimSpace(fmt.Sprintf(format, args...)), "\n") {
@@ -68,7 +61,7 @@ func (r *Reader) Errorf(n *Node, format string, args ...any) {
 
 // Ignore records a warning that the given keys have no effect. It skips those without a
 // value. The reason completes the sentence "ignored, since ...".
-func (r *report) Ignore(reason string, nodes ...*Node) {
+func (r *Reader) Ignore(reason string, nodes ...*Node) {
 	for _, n := range nodes {
 		if n.Given() {
 			r.ignored.add(ValidationError{Key: n.Path, Message: reason})
@@ -77,7 +70,7 @@ func (r *report) Ignore(reason string, nodes ...*Node) {
 }
 
 // Err returns the validation errors in the order of their lines, or nil if there are none.
-func (r *report) Err() error {
+func (r *Reader) Err() error {
 	if len(r.errors) == 0 {
 		return nil
 	}
@@ -86,7 +79,7 @@ func (r *report) Err() error {
 }
 
 // Warnings returns the warnings. Keys that are ignored for the same reason share one.
-func (r *report) Warnings() (warnings []string) {
+func (r *Reader) Warnings() (warnings []string) {
 	var reasons []string
 	keys := map[string][]string{}
 	for _, ignored := range r.ignored {
@@ -127,10 +120,11 @@ func (keys FieldKeys) Add(n *Node, targets ...any) FieldKeys {
 	return keys
 }
 
-// writtenKey returns the key that sets a field, or the field's Go name if no key does.
+// writtenKey returns the key that sets a field as the user spelled it, which is the last
+// part of its path. If no key sets the field, it returns the Go name.
 func (keys FieldKeys) writtenKey(goName string) string {
 	if key := keys[goName]; key != nil {
-		return key.WrittenKey()
+		return key.Path[strings.LastIndex(key.Path, ".")+1:]
 	}
 	return goName
 }

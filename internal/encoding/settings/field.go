@@ -8,7 +8,6 @@ import (
 )
 
 var (
-	blockType    = reflect.TypeFor[Block]()
 	nodeType     = reflect.TypeFor[*Node]()
 	durationType = reflect.TypeFor[time.Duration]()
 )
@@ -46,32 +45,26 @@ func (f Field) choices() []string {
 
 // Fields returns the fields of the structs that targets point to, including the fields
 // of embedded structs.
-func Fields(targets ...any) []Field {
-	fields, _ := fieldsAndBlocks(targets)
+func Fields(targets ...any) (fields []Field) {
+	for _, target := range targets {
+		if v := reflect.Indirect(reflect.ValueOf(target)); v.Kind() == reflect.Struct && v.CanAddr() {
+			fields = append(fields, structFields(v)...)
+		}
+	}
 	return fields
 }
 
-func fieldsAndBlocks(targets []any) (fields []Field, blocks []reflect.Value) {
-	var visit func(reflect.Value)
-	visit = func(target reflect.Value) {
-		for field, value := range target.Fields() {
-			key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-			switch {
-			case field.Type == blockType:
-				blocks = append(blocks, value)
-			case field.Anonymous && field.Type.Kind() == reflect.Struct:
-				visit(value)
-			case field.IsExported() && key != "" && key != "-":
-				fields = append(fields, Field{field, key, strings.Fields(field.Tag.Get("alias")), value})
-			}
+func structFields(target reflect.Value) (fields []Field) {
+	for field, value := range target.Fields() {
+		key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		switch {
+		case field.Anonymous && field.Type.Kind() == reflect.Struct:
+			fields = append(fields, structFields(value)...)
+		case field.IsExported() && key != "" && key != "-":
+			fields = append(fields, Field{field, key, strings.Fields(field.Tag.Get("alias")), value})
 		}
 	}
-	for _, target := range targets {
-		if v := reflect.Indirect(reflect.ValueOf(target)); v.Kind() == reflect.Struct && v.CanAddr() {
-			visit(v)
-		}
-	}
-	return fields, blocks
+	return fields
 }
 
 // Keys returns the keys of the targets, with their aliases.

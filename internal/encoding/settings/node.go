@@ -31,6 +31,8 @@ type Node struct {
 // A Block, when embedded in a struct, receives the node that the struct was decoded from.
 type Block struct{ *Node }
 
+func (b *Block) setNode(n *Node) { b.Node = n }
+
 // String returns a node for a string.
 func String(text string) *Node { return &Node{Kind: '"', Text: text} }
 
@@ -53,9 +55,6 @@ func (n *Node) index(name string) int {
 	}
 	return slices.IndexFunc(n.Children, func(child *Node) bool { return child.Name == name })
 }
-
-// WrittenKey returns the last part of the node's path: its key as the user spelled it.
-func (n *Node) WrittenKey() string { return n.Path[strings.LastIndex(n.Path, ".")+1:] }
 
 // Given reports whether the node holds a value. Null, "", {} and [] count as no value,
 // because editors write them for an empty field.

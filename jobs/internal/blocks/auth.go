@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"net/url"
+	"slices"
 
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -118,31 +119,26 @@ func (a Auth) impliedMethod() string {
 	return ""
 }
 
+// methodKeys lists the keys that each method uses.
+var methodKeys = map[string][]string{
+	"":           {"username", "password"},
+	"basic":      {"username", "password"},
+	"session":    {"username", "password", "session_cookie"},
+	"bearer":     {"bearer_token"},
+	"iam":        {"iam_api_key", "token_url", "token_ca_file"},
+	"oauth2":     {"token_url", "token_ca_file", "client_id", "client_secret", "scopes", "token_params"},
+	"token_file": {"token_file"},
+}
+
 func ignoreUnusedKeys(method string, ignore func(reason string, keys ...string)) {
 	reason := "the method of logging in is " + method
 	if method == "" {
 		reason = "no method of logging in that uses them is chosen"
 	}
-	if method != "" && method != "basic" && method != "session" {
-		ignore(reason, "username", "password")
-	}
-	if method != "session" {
-		ignore(reason, "session_cookie")
-	}
-	if method != "bearer" {
-		ignore(reason, "bearer_token")
-	}
-	if method != "iam" {
-		ignore(reason, "iam_api_key")
-	}
-	if method != "iam" && method != "oauth2" {
-		ignore(reason, "token_url", "token_ca_file")
-	}
-	if method != "oauth2" {
-		ignore(reason, "client_id", "client_secret", "scopes", "token_params")
-	}
-	if method != "token_file" {
-		ignore(reason, "token_file")
+	for _, field := range settings.Fields(&Auth{}) {
+		if field.Key != "method" && !slices.Contains(methodKeys[method], field.Key) {
+			ignore(reason, field.Key)
+		}
 	}
 }
 

@@ -20,37 +20,12 @@ import (
 
 const notEnabled = `their block does not have "enabled": true`
 
-// An attachmentsBuilder builds the attachment handler of the job that its parent builds.
-type attachmentsBuilder struct {
-	parent  *jobBuilder
-	decoder *settings.Reader
-	block   node
-	keys    attachmentKeys
-	cfg     attach.Config
-	fields  settings.FieldKeys
-}
-
-// newAttachmentsBuilder returns nil unless attachments are enabled. It does not check
-// a block that has "enabled": false.
-func newAttachmentsBuilder(parent *jobBuilder) *attachmentsBuilder {
-	a := &attachmentsBuilder{parent: parent, decoder: parent.decoder, block: parent.keys.Attachments}
-	if a.decoder.Keyword(a.block.Get("enabled")) == "false" {
-		return nil
-	}
-	a.decoder.Decode(a.block, &a.keys)
-	if !a.keys.Enabled {
-		a.decoder.Ignore(notEnabled, a.block)
-		return nil
-	}
-	a.fields = settings.FieldKeys{}.Add(a.block, &a.keys)
-	return a
-}
-
-func (a *attachmentsBuilder) build() {
-	job, keys, filter, fetch := a.parent.job, a.keys, a.keys.Filter, a.keys.Fetch
-	policy := keys.Retry.policy(a.decoder)
+// buildAttachments checks the attachments block, and records how to open its handler.
+func (b *jobBuilder) buildAttachments() {
+	job, keys, filter, fetch := b.job, b.attachments, b.attachments.Filter, b.attachments.Fetch
+	policy := keys.Retry.policy(b.decoder)
 	job.addOptions(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
-	a.cfg = attach.Config{
+	cfg := attach.Config{
 		Source: job.couch, EmbeddedField: keys.EmbeddedField, Field: keys.PostProcess.Field,
 		Recopy: filter.Recopy, CopyRemovedFiles: keys.CopyRemoved,
 		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial),
@@ -66,117 +41,118 @@ func (a *attachmentsBuilder) build() {
 		Spool: attach.Spool{
 			Always: fetch.AlwaysSpool, Dir: fetch.Dir, Threshold: max(fetch.Threshold, 1), MaxBytes: fetch.MaxBytes, TTL: fetch.TTL,
 		},
-		WriteBack: a.writeBack(),
+		WriteBack: b.writeBack(),
 	}
-	if apiDir := a.parent.loader.APIDir; a.decoder.FromAPI && apiDir != "" {
-		a.cfg.Spool.Dir = cmp.Or(fetch.Dir, filepath.Join(apiDir, ".couchflow-spool"))
+	if apiDir := b.loader.APIDir; b.decoder.FromAPI && apiDir != "" {
+		cfg.Spool.Dir = cmp.Or(fetch.Dir, filepath.Join(apiDir, ".couchflow-spool"))
 	}
 	if fetch.UseBulkGet && keys.Mode == "multipart" {
-		a.decoder.Errorf(fetch.Get("use_bulk_get"), "it contradicts the mode multipart")
+		b.decoder.Errorf(fetch.Get("use_bulk_get"), "it contradicts the mode multipart")
 	} else if fetch.UseBulkGet {
-		a.cfg.Fetch.Mode = attachsource.Bulk
+		cfg.Fetch.Mode = attachsource.Bulk
 	}
-	if job.openSource != nil && a.parent.gateway.URL == "" {
-		a.decoder.Errorf(a.parent.keys.Gateway.Get("url"), "it is required, to read attachments from")
+	if job.openSource != nil && b.gateway.URL == "" {
+		b.decoder.Errorf(b.keys.Gateway.Get("url"), "it is required, to read attachments from")
 	}
 	if keys.Upstream.Given() {
-		a.cfg.Fetch.Upstream = a.upstream()
+		cfg.Fetch.Upstream = b.upstream()
 	}
 
-	store, env := a.destination()
-	job.attachments = &attachmentsConfig{cfg: a.cfg, store: store, env: runEnv(env)}
+	fields := settings.FieldKeys{}.Add(b.keys.Attachments, &keys)
+	store, env := b.destination(&cfg, fields)
+	job.attachments = &attachmentsConfig{cfg: cfg, store: store, env: runEnv(env)}
 	check := func(env driver.Env) (blob.Store, error) {
 		if store != nil {
-			a.cfg.Store, _ = openStore(store, env) // Its errors have been reported at its own block.
+			cfg.Store, _ = openStore(store, env) // Its errors have been reported at its own block.
 		}
-		a.checkSpool()
-		_, err := attach.New(a.cfg)
-		return nil, errors.Join(err, closeAll(a.cfg.Store))
+		b.checkSpool(cfg.Store)
+		_, err := attach.New(cfg)
+		return nil, errors.Join(err, closeAll(cfg.Store))
 	}
-	a.decoder.Report(tryOpen(check, env), a.block, a.fields)
-	job.keyNames.addAttachments(a.block, a.fields)
+	b.decoder.Report(tryOpen(check, env), b.keys.Attachments, fields)
+	job.keyNames.addAttachments(b.keys.Attachments, fields)
 }
 
 // checkSpool checks the keys about temporary files, which only some stores need.
-func (a *attachmentsBuilder) checkSpool() {
-	fetch := a.keys.Fetch
-	whole, ok := optional.As[blob.WholeBodyStore](a.cfg.Store)
+func (b *jobBuilder) checkSpool(store blob.Store) {
+	fetch := b.attachments.Fetch
+	whole, ok := optional.As[blob.WholeBodyStore](store)
 	spools := fetch.AlwaysSpool || ok && whole.WantsWholeBodies()
 	if !spools {
-		ignoreIn(a.decoder, fetch.Node)("files stream straight to this destination, unless always_spool is set",
+		ignoreIn(b.decoder, fetch.Node)("files stream straight to this destination, unless always_spool is set",
 			"temp_dir", "stream_to_disk_threshold_bytes", "temp_dir_max_bytes", "temp_file_ttl_seconds")
-	} else if a.decoder.FromAPI && a.parent.loader.APIDir == "" {
-		a.decoder.Errorf(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
+	} else if b.decoder.FromAPI && b.loader.APIDir == "" {
+		b.decoder.Errorf(fetch.Get("temp_dir"), "large files wait on disk for this destination, and this process names no api.folder for them")
 	}
 }
 
 // upstream returns the server that holds the files of an Edge Server's documents.
-func (a *attachmentsBuilder) upstream() attach.Source {
+func (b *jobBuilder) upstream() attach.Source {
 	var keys upstreamKeys
-	n := a.keys.Upstream
-	a.decoder.Decode(n, &keys)
-	cfg, cfgErr := keys.couchConfig(a.decoder, keys.Auth)
+	n := b.attachments.Upstream
+	b.decoder.Decode(n, &keys)
+	cfg, cfgErr := keys.couchConfig(b.decoder, keys.Auth)
 	if keys.Scope == "" && keys.Collection == "" && !strings.Contains(keys.Database, ".") {
-		cfg.Scope, cfg.Collection = a.parent.gateway.Scope, a.parent.gateway.Collection
+		cfg.Scope, cfg.Collection = b.gateway.Scope, b.gateway.Collection
 	}
 	source, err := couch.New(cfg)
-	a.decoder.Report(errors.Join(err, cfgErr), n, serverFields(n, keys.Auth))
+	b.decoder.Report(errors.Join(err, cfgErr), n, serverFields(n, keys.Auth))
 	return source
 }
 
-// destination copies the destination's keys to a.cfg. It returns the settings of the
-// store, or nil if there is none.
-func (a *attachmentsBuilder) destination() (driver.Store, driver.Env) {
-	n, name, drivers := a.keys.Destination, a.parent.normal.storeName, a.parent.loader.drivers
+// destination copies the destination's keys to cfg, and adds them to fields. It returns
+// the settings of the store, or nil if there is none.
+func (b *jobBuilder) destination(cfg *attach.Config, fields settings.FieldKeys) (driver.Store, driver.Env) {
+	n, name, drivers := b.attachments.Destination, b.normal.storeName, b.loader.drivers
 	var keys destinationKeys
-	a.decoder.Decode(n.Without(name), &keys)
-	a.fields.Add(n, &keys)
-	a.cfg.Prefix, a.cfg.Key = cmp.Or(keys.Prefix, "/"), keys.Key
-	a.cfg.UploadTimeout = keys.UploadTimeout
-	a.cfg.AllowMixedOrigins, a.cfg.DeleteCopies = keys.AllowMixedOrigins, keys.DeleteCopies
+	b.decoder.Decode(n.Without(name), &keys)
+	fields.Add(n, &keys)
+	cfg.Prefix, cfg.Key = cmp.Or(keys.Prefix, "/"), keys.Key
+	cfg.UploadTimeout = keys.UploadTimeout
+	cfg.AllowMixedOrigins, cfg.DeleteCopies = keys.AllowMixedOrigins, keys.DeleteCopies
 	if keys.Presigned.Enabled {
-		a.cfg.SignFor = max(keys.Presigned.SignFor, 1)
+		cfg.SignFor = max(keys.Presigned.SignFor, 1)
 	} else if signing := n.Get("presigned_urls"); !signing.Get("enabled").Given() {
-		a.decoder.Ignore(notEnabled, signing)
+		b.decoder.Ignore(notEnabled, signing)
 	}
 
-	switch isDryRun := a.parent.job.DryRun; {
+	switch isDryRun := b.job.DryRun; {
 	case isDryRun && (name == "" || !n.Given()): // The job only counts the files.
-	case name == "" && a.parent.normal.output.driver.Name == "": // The output has an error, and might have been the store.
+	case name == "" && b.normal.output.driver.Name == "": // The output has an error, and might have been the store.
 	case name == "":
-		a.decoder.Errorf(n.Get("type"), "it is required outside a dry run; this program has %s", strings.Join(drivers.names(isStore), ", "))
-	case !isStore(drivers.byName[name]):
-		a.decoder.Errorf(n.Get("type"), "%s", drivers.unavailable(name, drivers.names(isStore)))
+		b.decoder.Errorf(n.Get("type"), "it is required outside a dry run; this program has %s", strings.Join(drivers.names(isStore), ", "))
+	case !isStore(drivers[name]):
+		b.decoder.Errorf(n.Get("type"), "%s", drivers.unavailable(name, drivers.names(isStore)))
 	default:
-		return a.store(drivers.byName[name])
+		return b.destinationStore(drivers[name], cfg, fields)
 	}
 	return nil, driver.Env{}
 }
 
-// store decodes and checks the settings of the destination's store.
-func (a *attachmentsBuilder) store(d driver.Driver) (driver.Store, driver.Env) {
-	keys, n := d.Store(), a.parent.normal.storeKeys
-	a.decoder.Decode(n, keys)
-	fields := settings.FieldKeys{}.Add(n, keys)
+// destinationStore decodes and checks the settings of the destination's store.
+func (b *jobBuilder) destinationStore(d driver.Driver, cfg *attach.Config, fields settings.FieldKeys) (driver.Store, driver.Env) {
+	keys, n := d.Store(), b.normal.storeKeys
+	b.decoder.Decode(n, keys)
+	storeFields := settings.FieldKeys{}.Add(n, keys)
 	if layout, ok := keys.(driver.Layout); ok && layout.KeyTemplate() != "" {
-		a.cfg.Key = layout.KeyTemplate()
-		a.fields["Key"] = cmp.Or(fields["KeyTemplate"], n)
+		cfg.Key = layout.KeyTemplate()
+		fields["Key"] = cmp.Or(storeFields["KeyTemplate"], n)
 		reason := "the block " + d.Name + " says where files go"
-		a.decoder.Ignore(reason, a.keys.Destination.Get("key_template"))
-		if !strings.Contains(a.cfg.Key, "{prefix}") {
-			a.cfg.Prefix = "/"
-			a.decoder.Ignore(reason, a.keys.Destination.Get("key_prefix"))
+		b.decoder.Ignore(reason, b.attachments.Destination.Get("key_template"))
+		if !strings.Contains(cfg.Key, "{prefix}") {
+			cfg.Prefix = "/"
+			b.decoder.Ignore(reason, b.attachments.Destination.Get("key_prefix"))
 		}
 	}
-	env := a.parent.trialEnv(n)
+	env := b.trialEnv(n)
 	env.ForAttachments = true
-	a.decoder.Report(tryOpen(keys.Open, env), n, fields)
-	a.parent.job.keyNames.addDriver("Store.", fields)
+	b.decoder.Report(tryOpen(keys.Open, env), n, storeFields)
+	b.job.keyNames.addDriver("Store.", storeFields)
 	return keys, env
 }
 
-func (a *attachmentsBuilder) writeBack() attach.WriteBack {
-	keys := a.keys.PostProcess
+func (b *jobBuilder) writeBack() attach.WriteBack {
+	keys := b.attachments.PostProcess
 	w := attach.WriteBack{FailIfGone: keys.OnDocMissing == "fail", ConflictRetries: cmp.Or(keys.ConflictRetries, -1)}
 	for _, action := range keys.Actions {
 		if action != "none" && action != "" {
@@ -185,7 +161,7 @@ func (a *attachmentsBuilder) writeBack() attach.WriteBack {
 	}
 	has := func(action attach.Action) bool { return slices.Contains(w.Actions, action) }
 	ignoreWithout := func(action string, ignored ...string) {
-		ignoreIn(a.decoder, keys.Node)("post_process.action does not have "+action, ignored...)
+		ignoreIn(b.decoder, keys.Node)("post_process.action does not have "+action, ignored...)
 	}
 	if keys.RemoveAfterUpload && (has(attach.UpdateDoc) || has(attach.DeleteAttachments)) {
 		w.Actions = append(w.Actions, attach.DeleteAttachments)
@@ -203,26 +179,25 @@ func (a *attachmentsBuilder) writeBack() attach.WriteBack {
 		ignoreWithout("set_ttl", "ttl_seconds")
 	}
 	if has(attach.Purge) {
-		w.Admin = a.admin()
+		w.Admin = b.admin()
 	} else {
 		ignoreWithout("purge", "admin_url", "admin_auth")
 	}
 	if has(attach.DeleteDoc) || has(attach.SetTTL) {
-		w.Deletes = a.deletes()
+		w.Deletes = b.deletes()
 	}
 	return w
 }
 
 // deletes returns what to do with the deletes that a write-back causes. The user must
 // choose, unless the output has no copy to lose.
-func (a *attachmentsBuilder) deletes() attach.Deletes {
-	b := a.parent
+func (b *jobBuilder) deletes() attach.Deletes {
 	if b.ignoresDeletes() {
 		return attach.IgnoreDeletes
 	}
 	hasChosen := b.processing.Get("ignore_delete").Given() || b.output.OnDelete != ""
 	if !hasChosen && !b.normal.output.driver.Capabilities.KeepsNoCopy {
-		a.decoder.Errorf(a.keys.PostProcess.Get("action"), "delete_doc and set_ttl come back through the feed as deletes, "+
+		b.decoder.Errorf(b.attachments.PostProcess.Get("action"), "delete_doc and set_ttl come back through the feed as deletes, "+
 			"which would erase the output's copy too; state processing.ignore_delete, or the output's on_delete")
 	}
 	return attach.DeliverDeletes
@@ -230,27 +205,27 @@ func (a *attachmentsBuilder) deletes() attach.Deletes {
 
 // admin returns the connection that purges documents. It never sends the gateway's login
 // to another address.
-func (a *attachmentsBuilder) admin() attach.Admin {
-	keys, source := a.keys.PostProcess, a.parent.job.couch
+func (b *jobBuilder) admin() attach.Admin {
+	keys, source := b.attachments.PostProcess, b.job.couch
 	auth := keys.AdminAuth
-	if !a.decoder.FromAPI {
+	if !b.decoder.FromAPI {
 		auth.Username = cmp.Or(auth.Username, os.Getenv("ATTACHMENTS_ADMIN_USERNAME"))
 		auth.Password = cmp.Or(auth.Password, os.Getenv("ATTACHMENTS_ADMIN_PASSWORD"))
 	}
-	gateway := a.parent.gateway
+	gateway := b.gateway
 	switch {
 	case source == nil || keys.AdminURL == "" && !auth.HasCredentials():
 		return source
 	case keys.AdminURL != "":
 		gateway.URL = keys.AdminURL
 		gateway.Database, gateway.Scope, gateway.Collection = source.Keyspace().String(), "", ""
-	case a.decoder.FromAPI:
-		a.decoder.Errorf(keys.Get("admin_url"), "it is required with admin_auth")
+	case b.decoder.FromAPI:
+		b.decoder.Errorf(keys.Get("admin_url"), "it is required with admin_auth")
 	}
-	cfg, cfgErr := gateway.couchConfig(a.decoder, auth)
+	cfg, cfgErr := gateway.couchConfig(b.decoder, auth)
 	admin, err := couch.New(cfg)
-	fields := serverFields(a.parent.keys.Gateway, auth)
+	fields := serverFields(b.keys.Gateway, auth)
 	fields["URL"] = keys.Get("admin_url")
-	a.decoder.Report(errors.Join(err, cfgErr), keys.Node, fields)
+	b.decoder.Report(errors.Join(err, cfgErr), keys.Node, fields)
 	return admin
 }

@@ -29,6 +29,8 @@ type jobBuilder struct {
 	gateway    gatewayKeys
 	processing processingKeys
 	output     outputKeys
+	// attachments is the zero value unless attachments are enabled.
+	attachments attachmentKeys
 	// outputTargets has the decoded keys of the output's driver; see [outputTargets].
 	outputTargets []any
 	// tables are the sorted names of the mapping's tables.
@@ -43,6 +45,11 @@ func (l *Loader) newJobBuilder(decoder *settings.Reader, normal normalJob) *jobB
 	decoder.Decode(b.keys.Processing, &b.processing)
 	b.outputTargets = outputTargets(normal.output.driver)
 	decoder.Decode(normal.output.keys, append(b.outputTargets, &b.output, &entryKeys{})...)
+	decoder.Decode(b.keys.Attachments, &b.attachments)
+	if !b.attachments.Enabled {
+		decoder.Ignore(notEnabled, b.keys.Attachments)
+		b.attachments = attachmentKeys{}
+	}
 	return b
 }
 
@@ -59,18 +66,12 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 	} else if err := CheckID(j.ID); err != nil {
 		decoder.Errorf(normal.idKey, "%v", err)
 	}
-	attachments := newAttachmentsBuilder(b)
-	j.DryRun = b.processing.DryRun
-	if attachments != nil {
-		j.DryRun = j.DryRun || attachments.keys.DryRun
-		b.buildSource(true, attachments.keys.Retry.RetryStatuses...)
-	} else {
-		b.buildSource(false)
-	}
+	j.DryRun = b.processing.DryRun || b.attachments.DryRun
+	b.buildSource()
 	b.buildEngine()
 	b.buildOutput()
-	if attachments != nil {
-		attachments.build()
+	if b.attachments.Enabled {
+		b.buildAttachments()
 	}
 	b.buildStores()
 	b.recordDestination()

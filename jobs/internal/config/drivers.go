@@ -19,17 +19,13 @@ const typeRDBMS, typeHTTP, typeCloud, typeStdout = "rdbms", "http", "cloud", "st
 // OutputTypes returns the output types for which the API has a list.
 func OutputTypes() []string { return []string{typeRDBMS, typeHTTP, typeCloud, typeStdout} }
 
-// A registry holds the drivers that a program has handed in.
-type registry struct {
-	byName map[string]driver.Driver
-	// aliases maps each alias to the name of a driver.
-	aliases map[string]string
-}
+// A registry holds the drivers that a program has handed in, by name.
+type registry map[string]driver.Driver
 
 var driverName = regexp.MustCompile(`^[a-z][a-z0-9_]*$`)
 
 func newRegistry(drivers []driver.Driver) (registry, error) {
-	r := registry{byName: map[string]driver.Driver{}, aliases: map[string]string{}}
+	r := registry{}
 	taken := slices.Concat(settings.KeysWith("", &outputKeys{}, &objectKeys{}, &entryKeys{}), couchServers(), []string{dbMode})
 	var invalid []error
 	for _, d := range drivers {
@@ -42,10 +38,8 @@ func newRegistry(drivers []driver.Driver) (registry, error) {
 		case d.Capabilities.TableMappings && isObjectOutput(d):
 			invalid = append(invalid, fmt.Errorf("the driver %s needs an Output to take table mappings", d.Name))
 		}
-		r.byName[d.Name] = d
-		for _, alias := range d.Aliases {
-			r.aliases[alias] = d.Name
-		}
+		d.Aliases = slices.Concat(r[d.Name].Aliases, d.Aliases) // A driver that replaces another keeps its aliases.
+		r[d.Name] = d
 	}
 	return r, errors.Join(invalid...)
 }
@@ -72,15 +66,19 @@ func isObjectOutput(d driver.Driver) bool { return d.Output == nil && d.Store !=
 
 // names returns the sorted names of the drivers of one kind.
 func (r registry) names(isKind func(driver.Driver) bool) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(r.byName)), func(name string) bool { return !isKind(r.byName[name]) })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(name string) bool { return !isKind(r[name]) })
 }
 
 // find returns the driver with the given name or alias, or the zero Driver.
 func (r registry) find(name string) driver.Driver {
-	if d, ok := r.byName[name]; ok {
+	if d, ok := r[name]; ok {
 		return d
 	}
-	return r.byName[r.aliases[name]]
+	hasAlias := func(d driver.Driver) bool { return slices.Contains(d.Aliases, name) }
+	if names := r.names(hasAlias); len(names) > 0 {
+		return r[names[0]]
+	}
+	return driver.Driver{}
 }
 
 // unavailable returns the message for a key whose value is not among the available names.

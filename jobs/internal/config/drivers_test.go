@@ -162,8 +162,8 @@ func TestADriverThatTheProgramLacks(t *testing.T) {
 	require.Equal(t, []string{`1 output.mode: it is "s3", and this program has search; ` +
 		`to add it, hand in the driver from github.com/couchflow/couchflow/jobs/driver/s3driver`}, errorLines(err))
 
-	f, err := load(t, `{`+gateway+`"output":{"mode":"search","s3":{"bucket":"b"},"mssql":{"host":"h"},"s4":{"bucket":"b"}}}`, searchDriver(nil))
-	require.Equal(t, []string{"ignored, since they are for a mode that is not in use: output.s3, output.mssql"}, f.Warnings)
+	f, err := load(t, `{`+gateway+`"output":{"mode":"search","s3":{"bucket":"b"},"s4":{"bucket":"b"}}}`, searchDriver(nil))
+	require.Equal(t, []string{"ignored, since they are for a mode that is not in use: output.s3"}, f.Warnings)
 	require.Len(t, errorLines(err), 1)
 	require.ErrorContains(t, err, "output.s4: the key is unknown")
 }

@@ -33,7 +33,7 @@ func NewLoader(drivers []driver.Driver) (*Loader, error) {
 
 // MappingOptions returns the options that add the drivers' transforms to a mapping.
 func (l *Loader) MappingOptions() (options []mapping.Option) {
-	for name, d := range l.drivers.byName {
+	for name, d := range l.drivers {
 		if d.Transform != nil {
 			options = append(options, mapping.WithFunc(name, d.Transform))
 		}
@@ -137,7 +137,8 @@ func (l *Loader) Entry(outputType string, n *settings.Node) (*Job, error) {
 	var b *jobBuilder
 	if outputType == "" {
 		b = l.newJobBuilder(decoder, normalJob{keys: z.source(z.input(n)), output: normalOutput{keys: &settings.Node{}}})
-		b.buildSource(true) // A job that uses the input may have attachments.
+		b.attachments.Enabled = true // A job that uses the input may have attachments.
+		b.buildSource()
 		b.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
 	} else {
 		b = l.newJobBuilder(decoder, normalJob{keys: &settings.Node{}, output: z.output(n, outputType, "")})

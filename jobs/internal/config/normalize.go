@@ -205,7 +205,7 @@ func (z normalizer) document(n node) normalJob {
 }
 
 func (z normalizer) onlyElement(list node) node {
-	if list.Kind != '[' || len(list.Children) != 1 {
+	if list.Kind != '[' || len(list.Children) != 1 || list.Children[0].Kind == 'n' {
 		z.decoder.Errorf(list, "it must be a list of one; for more, make more jobs")
 		return nil
 	}
@@ -229,9 +229,10 @@ func (z normalizer) job(n node, outputType string) normalJob {
 	job := normalJob{keys: z.source(n)}
 	attachments := n.Get("attachments")
 	isEnabled := z.decoder.Keyword(attachments.Get("enabled"))
-	if isEnabled != "false" {
-		attachments = z.keys(attachments, &attachmentKeys{})
+	if isEnabled == "false" {
+		attachments = &settings.Node{} // The block is not checked.
 	}
+	attachments = z.keys(attachments, &attachmentKeys{})
 	if isEnabled == "true" {
 		job.storeName = z.decoder.Keyword(attachments.Get("destination").Get("type"))
 	}
@@ -256,8 +257,8 @@ func (z normalizer) source(n node) node {
 	n = z.keys(n, &jobKeys{})
 	gateway := z.server(n.Get("gateway"), &gatewayKeys{})
 	src := z.decoder.Keyword(gateway.Get("src"))
-	gateway = z.drop(gateway, notInUse, func(member node) bool { return isSource(z.drivers.byName[member.Name]) && member.Name != src })
-	if d := z.drivers.byName[src]; isSource(d) {
+	gateway = z.drop(gateway, notInUse, func(member node) bool { return isSource(z.drivers[member.Name]) && member.Name != src })
+	if d := z.drivers[src]; isSource(d) {
 		gateway = gateway.With(src, z.keys(gateway.Get(src), d.Source()))
 	}
 	return n.With("gateway", gateway).With("processing", z.keys(n.Get("processing"), &processingKeys{}))
@@ -293,7 +294,7 @@ func (z normalizer) output(n node, outputType, storeName string) normalOutput {
 	targets := append(outputTargets(d), &outputKeys{}, &entryKeys{})
 	known := settings.Keys(targets...)
 	keys := z.keys(written, targets...)
-	if isStore(z.drivers.byName[storeName]) && !slices.Contains(known, storeName) {
+	if isStore(z.drivers[storeName]) && !slices.Contains(known, storeName) {
 		keys = keys.Without(storeName)
 	}
 	keys = z.drop(keys, notInUse, func(member node) bool { return !slices.Contains(known, member.Name) && z.isForAnyMode(member) })
@@ -334,16 +335,16 @@ func (z normalizer) chooseOutput(n node, outputType string) driver.Driver {
 }
 
 // isModeBlock reports whether a key is the block of an output driver, even one that the
-// program lacks. The Python worker's files have a block for each of its modes, SQL Server included.
+// program lacks. The Python worker's files have a block for each of its modes.
 func (z normalizer) isModeBlock(key string) bool {
-	return isOutput(z.drivers.byName[key]) || driver.Packages()[key] != "" || key == dbMode || key == "mssql"
+	return isOutput(z.drivers[key]) || driver.Packages()[key] != "" || key == dbMode
 }
 
 // isForAnyMode reports whether a member of an output belongs to some driver. The Python
 // worker's files have the keys of HTTP beside any mode, and a default may be for another pipeline.
 func (z normalizer) isForAnyMode(member node) bool {
 	return z.isModeBlock(member.Name) || slices.ContainsFunc(z.drivers.names(isOutput), func(name string) bool {
-		return (member.IsDefault || name == typeHTTP) && slices.Contains(settings.Keys(outputTargets(z.drivers.byName[name])...), member.Name)
+		return (member.IsDefault || name == typeHTTP) && slices.Contains(settings.Keys(outputTargets(z.drivers[name])...), member.Name)
 	})
 }
 
@@ -364,7 +365,7 @@ func (z normalizer) overlay(beside, block node) node {
 // output's keys for the same driver. If the block has an address or a secret of its own, it
 // inherits nothing, so that the secret of one never goes to the address of the other.
 func (z normalizer) store(name string, block node, output normalOutput) node {
-	d := z.drivers.byName[name]
+	d := z.drivers[name]
 	if !isStore(d) {
 		return nil
 	}

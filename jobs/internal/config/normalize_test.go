@@ -62,3 +62,11 @@ type fileKeys struct {
 	searchKeys
 	Path string `json:"path" alias:"database"`
 }
+
+func TestANullInputOrOutputIsReportedAtItsList(t *testing.T) {
+	_, err := load(t, `{"jobs":[{"name":"job","inputs":[null],"outputs":[null]}]}`, searchDriver(nil))
+	require.Equal(t, []string{
+		"1 jobs[0].inputs: it must be a list of one; for more, make more jobs",
+		"1 jobs[0].outputs: it must be a list of one; for more, make more jobs",
+	}, errorLines(err))
+}

@@ -40,13 +40,13 @@ func (l *Loader) Schema() settings.Schema {
 	}
 	properties(input)["src"].(schema)["examples"] = append(couchServers(), l.drivers.names(isSource)...)
 	for _, name := range l.drivers.names(isSource) {
-		define("source", name, describe(l.drivers.byName[name].Source()), gateway, input)
+		define("source", name, describe(l.drivers[name].Source()), gateway, input)
 	}
 	for _, name := range l.drivers.names(isStore) {
-		define("store", name, describe(l.drivers.byName[name].Store()), destination)
+		define("store", name, describe(l.drivers[name].Store()), destination)
 	}
 	for _, name := range l.drivers.names(isOutput) {
-		block := describeOutput(l.drivers.byName[name])
+		block := describeOutput(l.drivers[name])
 		for key := range properties(block) {
 			if properties(output)[key] == nil {
 				properties(output)[key] = true // Beside the mode, the key's type depends on the mode.

@@ -26,7 +26,7 @@ type Secrets struct {
 // Secrets returns a [Secrets] that knows the keys of all the loader's drivers.
 func (l *Loader) Secrets() Secrets {
 	targets := []any{&gatewayKeys{}, &inputKeys{}, &outputKeys{}, &attachmentKeys{}, &destinationKeys{}}
-	for _, d := range l.drivers.byName {
+	for _, d := range l.drivers {
 		if d.Source != nil {
 			targets = append(targets, d.Source())
 		}

@@ -23,15 +23,15 @@ func couchServers() []string {
 
 // buildSource builds the job's source. Beside a driver's source it also builds a couch
 // source, if the job has attachments and a URL to read them from.
-func (b *jobBuilder) buildSource(hasAttachments bool, moreRetryStatuses ...int) {
+func (b *jobBuilder) buildSource() {
 	n, drivers := b.keys.Gateway, b.loader.drivers
 	src := b.decoder.Keyword(n.Get("src"))
 	b.job.Source, b.gateway.Src = src, src
-	if d := drivers.byName[src]; isSource(d) {
+	if d := drivers[src]; isSource(d) {
 		b.buildDriverSource(d)
 		b.gateway.Src = ""
 		b.decoder.Ignore("the source is "+src, b.keys.Feed.Node)
-		if b.gateway.URL == "" || !hasAttachments {
+		if b.gateway.URL == "" || !b.attachments.Enabled {
 			b.decoder.Ignore("the source is "+src, b.keys.Auth.Node)
 			ignoreIn(b.decoder, n)("the source is "+src, "url", "database", "scope", "collection", "origin")
 			return
@@ -43,7 +43,7 @@ func (b *jobBuilder) buildSource(hasAttachments bool, moreRetryStatuses ...int) 
 
 	cfg, cfgErr := b.gateway.couchConfig(b.decoder, b.keys.Auth)
 	b.keys.Feed.apply(b.decoder, &cfg)
-	cfg.RetryStatuses = slices.Concat(b.keys.Retry.RetryStatuses, moreRetryStatuses)
+	cfg.RetryStatuses = slices.Concat(b.keys.Retry.RetryStatuses, b.attachments.Retry.RetryStatuses)
 	cfg.FetchSize = b.processing.FetchSize
 	source, err := couch.New(cfg)
 	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
