@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"strings"
 
 	"github.com/couchflow/couchflow/examples/internal/load"
@@ -24,58 +23,30 @@ func engineOf(address string) string {
 	return "sqlite"
 }
 
-// An engine is one kind of SQL database.
-type engine struct {
-	ddl  func(set *mapping.Set) (string, error)
-	open load.Opener
-}
+var engines = []string{"postgres", "postgresql", "mysql", "mariadb", "oracle", "sqlite"}
 
-func findEngine(name string) (engine, error) {
-	switch name {
+// ddl returns the statements that create the tables of set.
+func ddl(engine string, set *mapping.Set) (string, error) {
+	switch engine {
 	case "postgres", "postgresql":
-		return postgresEngine, nil
-	case "mysql", "mariadb":
-		return mysqlEngine, nil
-	case "oracle":
-		return oracleEngine, nil
-	case "sqlite":
-		return sqliteEngine, nil
-	}
-	return engine{}, fmt.Errorf("the engine %q is not supported; use postgres, mysql, oracle or sqlite", name)
-}
-
-var postgresEngine = engine{
-	ddl: func(set *mapping.Set) (string, error) {
 		return postgres.DDL(postgres.Config{Mapping: set, CreateTables: true})
-	},
-	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
-		return postgres.New(postgres.Config{URL: url, Mapping: set, CreateTables: true})
-	},
-}
-
-var mysqlEngine = engine{
-	ddl: func(set *mapping.Set) (string, error) {
+	case "mysql", "mariadb":
 		return mysql.DDL(mysql.Config{Mapping: set, CreateTables: true})
-	},
-	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
-		return mysql.New(mysql.Config{URL: url, Mapping: set, CreateTables: true})
-	},
-}
-
-var oracleEngine = engine{
-	ddl: func(set *mapping.Set) (string, error) {
+	case "oracle":
 		return oracle.DDL(oracle.Config{Mapping: set, CreateTables: true})
-	},
-	open: func(url string, set *mapping.Set) (load.SQLSink, error) {
-		return oracle.New(oracle.Config{URL: url, Mapping: set, CreateTables: true})
-	},
+	}
+	return sqlite.DDL(sqlite.Config{Mapping: set, CreateTables: true})
 }
 
-var sqliteEngine = engine{
-	ddl: func(set *mapping.Set) (string, error) {
-		return sqlite.DDL(sqlite.Config{Mapping: set, CreateTables: true})
-	},
-	open: func(path string, set *mapping.Set) (load.SQLSink, error) {
-		return sqlite.New(sqlite.Config{Path: path, Mapping: set, CreateTables: true})
-	},
+// openSink returns a sink that creates and fills the tables of set.
+func openSink(engine, address string, set *mapping.Set) (load.SQLSink, error) {
+	switch engine {
+	case "postgres", "postgresql":
+		return postgres.New(postgres.Config{URL: address, Mapping: set, CreateTables: true})
+	case "mysql", "mariadb":
+		return mysql.New(mysql.Config{URL: address, Mapping: set, CreateTables: true})
+	case "oracle":
+		return oracle.New(oracle.Config{URL: address, Mapping: set, CreateTables: true})
+	}
+	return sqlite.New(sqlite.Config{Path: address, Mapping: set, CreateTables: true})
 }

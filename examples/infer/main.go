@@ -23,6 +23,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/examples/internal/load"
@@ -44,9 +45,9 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	if flags.NArg() > 0 || *source == "" || *sampleSize < 1 || (*into != "" && *ddlFor != "") {
 		return errors.New("give -source URL, and at most one of -into and -ddl; see -help")
 	}
-	engine, err := findEngine(cmp.Or(*ddlFor, engineOf(*into)))
-	if err != nil {
-		return err
+	engine := cmp.Or(*ddlFor, engineOf(*into))
+	if !slices.Contains(engines, engine) {
+		return fmt.Errorf("the engine %q is not supported; use postgres, mysql, oracle or sqlite", engine)
 	}
 
 	docs, err := sample(ctx, *source, *sampleSize)
@@ -61,7 +62,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	script, err := engine.ddl(set)
+	script, err := ddl(engine, set)
 	if err != nil {
 		return err
 	}
@@ -77,7 +78,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 		*into = filepath.Join(filepath.Dir(path), "tables.db")
 		_, _ = fmt.Fprintf(out, "Copying into the SQLite file %s\n", *into)
 	}
-	sink, err := engine.open(*into, set)
+	sink, err := openSink(engine, *into, set)
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,11 @@ type SQLSink interface {
 // An Opener returns a sink that writes the tables of set to the database at address.
 type Opener func(address string, set *mapping.Set) (SQLSink, error)
 
+// MainTables is [Main] for a program that only calls [Tables].
+func MainTables(open Opener) {
+	Main(func(ctx context.Context, args []string, out io.Writer) error { return Tables(ctx, open, args, out) })
+}
+
 // Tables copies a database into the tables of a mapping file, as the command line in args says.
 func Tables(ctx context.Context, open Opener, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("tables", flag.ExitOnError)

@@ -5,19 +5,12 @@
 package main
 
 import (
-	"context"
-	"io"
-
 	"github.com/couchflow/couchflow/examples/internal/load"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/mysql"
 )
 
-func main() { load.Main(run) }
-
-func run(ctx context.Context, args []string, out io.Writer) error {
-	return load.Tables(ctx, open, args, out)
-}
+func main() { load.MainTables(open) }
 
 func open(address string, set *mapping.Set) (load.SQLSink, error) {
 	return mysql.New(mysql.Config{URL: address, Mapping: set, CreateTables: true})
