@@ -38,11 +38,12 @@ func RealCouch(t testing.TB) *Couch {
 // FakeCouch returns an empty database on a couchtest server.
 func FakeCouch(t testing.TB) *Couch {
 	t.Helper()
-	return NewCouch(t, fakeServer(t, couchtest.CouchDB).URL())
+	return NewCouch(t, fakeServer(t, couchtest.Config{}).URL())
 }
 
-func fakeServer(t testing.TB, kind couchtest.Kind) *couchtest.Server {
-	server := couchtest.NewServer(couchtest.Config{Kind: kind, Username: "admin", Password: "secret"})
+func fakeServer(t testing.TB, cfg couchtest.Config) *couchtest.Server {
+	cfg.Username, cfg.Password = "admin", "secret"
+	server := couchtest.NewServer(cfg)
 	t.Cleanup(server.Close)
 	return server
 }
@@ -51,9 +52,7 @@ func fakeServer(t testing.TB, kind couchtest.Kind) *couchtest.Server {
 // that server.
 func FakeCouchOf(t testing.TB, cfg couchtest.Config) (*Couch, *couchtest.Server) {
 	t.Helper()
-	cfg.Username, cfg.Password = "admin", "secret"
-	server := couchtest.NewServer(cfg)
-	t.Cleanup(server.Close)
+	server := fakeServer(t, cfg)
 	if cfg.Kind == couchtest.SyncGateway {
 		return Gateway{server.URL(), server.AdminURL()}.NewDatabase(t, ""), server
 	}
@@ -70,7 +69,7 @@ func EachCouch(t *testing.T, test func(*testing.T, *Couch)) {
 // EachShardedCouch is like EachCouch, with a database of eight shards.
 func EachShardedCouch(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Helper()
-	t.Run("couchtest", func(t *testing.T) { test(t, NewCouchWith(t, fakeServer(t, couchtest.CouchDB).URL(), "q=8")) })
+	t.Run("couchtest", func(t *testing.T) { test(t, NewCouchWith(t, fakeServer(t, couchtest.Config{}).URL(), "q=8")) })
 	t.Run("CouchDB", func(t *testing.T) { test(t, RealShardedCouch(t)) })
 }
 

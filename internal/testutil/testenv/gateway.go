@@ -31,7 +31,7 @@ func RealGateway(t testing.TB) Gateway {
 
 // FakeGateway returns a couchtest server.
 func FakeGateway(t testing.TB) Gateway {
-	server := fakeServer(t, couchtest.SyncGateway)
+	server := fakeServer(t, couchtest.Config{Kind: couchtest.SyncGateway})
 	return Gateway{server.URL(), server.AdminURL()}
 }
 
@@ -53,7 +53,7 @@ func EachServer(t *testing.T, test func(*testing.T, *Couch)) {
 
 // FakeEdge returns an empty database on couchtest's Edge Server.
 func FakeEdge(t testing.TB) *Couch {
-	db := NewCouch(t, fakeServer(t, couchtest.EdgeServer).URL())
+	db, _ := FakeCouchOf(t, couchtest.Config{Kind: couchtest.EdgeServer})
 	db.Kind = couchtest.EdgeServer
 	return db
 }
@@ -70,8 +70,7 @@ func (g Gateway) NewDatabase(t testing.TB, config string) *Couch {
 // NewEmptyDatabase is like NewDatabase, but the user alice does not exist until Grant is called.
 func (g Gateway) NewEmptyDatabase(t testing.TB, config string) *Couch {
 	t.Helper()
-	u, err := url.Parse(g.Public)
-	require.NoError(t, err)
+	u := parseURL(t, g.Public)
 	c := &Couch{Name: UniqueName(), Kind: couchtest.SyncGateway, t: t}
 	u.User = url.UserPassword("alice", "secret")
 	u.Path = "/" + c.Name

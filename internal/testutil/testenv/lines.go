@@ -9,14 +9,12 @@ import (
 )
 
 // Lines collects JSON Lines, and looks documents up in them. It is safe for concurrent use.
-type Lines struct{ buffer Buffer }
-
-func (l *Lines) Write(p []byte) (int, error) { return l.buffer.Write(p) }
+type Lines struct{ Buffer }
 
 // Lookup returns the body in the last line about a document, or nil unless that line is an upsert.
 func (l *Lines) Lookup(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
 	var doc json.RawMessage
-	for text := range strings.Lines(l.buffer.String()) {
+	for text := range strings.Lines(l.String()) {
 		var line struct {
 			Op, Origin, ID string
 			Doc            json.RawMessage

@@ -2,7 +2,6 @@ package testenv
 
 import (
 	"net"
-	"net/url"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -103,8 +102,7 @@ func (l *Link) Address() string { return l.listener.Addr().String() }
 
 // Through returns a link to the server of a URL, and the URL that leads through it.
 func Through(t testing.TB, address string) (*Link, string) {
-	u, err := url.Parse(address)
-	require.NoError(t, err)
+	u := parseURL(t, address)
 	l := NewLink(t, u.Host)
 	u.Host = l.Address()
 	return l, u.String()

@@ -11,16 +11,13 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"testing"
-
-	"github.com/stretchr/testify/require"
 )
 
 // Proxy puts a handler in front of a server, to inspect or change its replies. It
 // returns address with the proxy as its host.
 func Proxy(t testing.TB, address string, handle func(w http.ResponseWriter, r *http.Request, server http.Handler)) string {
 	t.Helper()
-	u, err := url.Parse(address)
-	require.NoError(t, err)
+	u := parseURL(t, address)
 	transport := &http.Transport{DisableCompression: true, DisableKeepAlives: true}
 	reverse := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: u.Scheme, Host: u.Host})
 	reverse.Transport = transport

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 
 	"golang.org/x/sync/errgroup"
 )
@@ -21,8 +20,6 @@ type Cluster struct {
 // portMapper is Erlang's epmd, through which the nodes of one cluster find each other.
 var portMapper = Kind{
 	Name: "epmd", installName: CouchDB.installName,
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
-	setUp: func(context.Context, *Server) error { return nil },
 	command: func(s *Server) *exec.Cmd {
 		program := "epmd"
 		if found, _ := filepath.Glob(filepath.Join(s.home, "lib/couchdb/erts-*/bin/epmd")); len(found) > 0 {

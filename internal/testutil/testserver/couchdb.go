@@ -8,14 +8,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 )
 
 // CouchDB is a single node with an admin.
 var CouchDB = Kind{
 	Name: "CouchDB", Variable: "COUCHFLOW_TEST_COUCHDB_URL",
 	installName: "couchdb-3.3.1", install: fromCondaForge("couchdb=3.3.1"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(_ context.Context, s *Server) error {
 		// Without -name, Erlang opens no ports of its own.
 		return configureCouchDB(s, "", "[couchdb]\nsingle_node = true\n[admins]\nadmin = secret\n")

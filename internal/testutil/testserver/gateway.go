@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 )
 
 // Sync Gateway has two environment variables besides SyncGateway.Variable.
@@ -21,21 +20,13 @@ const (
 // installed: GatewayProgramVariable must name a build.
 var SyncGateway = Kind{
 	Name: "Sync Gateway", Variable: "COUCHFLOW_TEST_SYNC_GATEWAY_URL", programVariable: GatewayProgramVariable,
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(_ context.Context, s *Server) error {
-		adminPort, err := freePort()
-		if err != nil {
-			return err
-		}
-		metricsPort, err := freePort()
-		if err != nil {
-			return err
-		}
+		adminPort, adminErr := freePort()
+		metricsPort, metricsErr := freePort()
 		buckets := filepath.Join(s.dir, "buckets")
-		if err := errors.Join(os.Mkdir(buckets, 0o700), chownToServer(buckets)); err != nil {
+		if err := errors.Join(adminErr, metricsErr, os.Mkdir(buckets, 0o700), chownToServer(buckets)); err != nil {
 			return err
 		}
-		s.URL = "http://127.0.0.1:" + s.port
 		s.AdminURL = "http://127.0.0.1:" + adminPort
 		return s.writeFile("bootstrap.json", `{
 "bootstrap": {"server": "rosmar://%s", "username": "x", "password": "x", "use_tls_server": false},
@@ -45,9 +36,6 @@ var SyncGateway = Kind{
 	},
 	command: func(*Server) *exec.Cmd { return exec.Command(os.Getenv(GatewayProgramVariable), "bootstrap.json") },
 	ready: func(ctx context.Context, s *Server) error {
-		if err := answersOK(ctx, s.URL); err != nil {
-			return err
-		}
-		return answersOK(ctx, s.AdminURL)
+		return errors.Join(answersOK(ctx, s.URL), answersOK(ctx, s.AdminURL))
 	},
 }

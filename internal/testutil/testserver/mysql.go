@@ -7,14 +7,12 @@ import (
 	"net"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 )
 
 // MySQL has a root account without a password, and syncs as it would in production.
 var MySQL = Kind{
 	Name: "MySQL", Variable: "COUCHFLOW_TEST_MYSQL_URL",
 	installName: "mysql-9.6.0", install: fromCondaForge("mysql-server=9.6.0"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(ctx context.Context, s *Server) error {
 		s.URL = mysqlURL(s.port)
 		return runCommand(s.prepare(exec.CommandContext(ctx, filepath.Join(s.home, "bin", "mysqld"),
@@ -31,7 +29,6 @@ var MySQL = Kind{
 var MariaDB = Kind{
 	Name: "MariaDB", Variable: "COUCHFLOW_TEST_MARIADB_URL",
 	installName: "mariadb", install: fromDebian("mariadb-server"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(ctx context.Context, s *Server) error {
 		s.URL = mysqlURL(s.port)
 		return runCommand(s.prepare(withDebianLibraries(s, exec.CommandContext(ctx, filepath.Join(s.home, "usr/bin/mariadb-install-db"),

@@ -5,7 +5,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 )
 
 const nginxSettings = `daemon off;
@@ -34,9 +33,7 @@ http {
 func Nginx(directives string) Kind {
 	return Kind{
 		Name: "nginx", installName: "nginx", install: fromDebian("nginx"),
-		stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 		setUp: func(_ context.Context, s *Server) error {
-			s.URL = "http://127.0.0.1:" + s.port
 			var servers strings.Builder
 			for host := range strings.FieldsSeq(s.upstream) {
 				servers.WriteString("server " + host + " max_fails=0; ")

@@ -5,7 +5,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 )
 
 // The logins of the object stores, which a server of your own must have too.
@@ -20,11 +19,6 @@ const (
 var MinIO = Kind{
 	Name: "MinIO", Variable: "COUCHFLOW_TEST_MINIO_URL",
 	installName: "minio-2025.01.20", install: fromCondaForge("minio-server=2025.01.20"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
-	setUp: func(_ context.Context, s *Server) error {
-		s.URL = "http://127.0.0.1:" + s.port
-		return nil
-	},
 	command: func(s *Server) *exec.Cmd {
 		cmd := exec.Command(filepath.Join(s.home, "bin", "minio"), "server", "data", "--address", "127.0.0.1:"+s.port, "--certs-dir", "certs", "--quiet")
 		cmd.Env = []string{
@@ -40,8 +34,6 @@ var MinIO = Kind{
 var Azurite = Kind{
 	Name: "Azurite", Variable: "COUCHFLOW_TEST_AZURITE_URL",
 	installName: "azurite-3.37.0", install: fromNPM("azurite@3.37.0"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
-	setUp: MinIO.setUp,
 	command: func(s *Server) *exec.Cmd {
 		cmd := exec.Command(filepath.Join(s.home, "node"), filepath.Join(s.home, "node_modules", ".bin", "azurite-blob"),
 			"--blobHost", "127.0.0.1", "--blobPort", s.port, "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent")

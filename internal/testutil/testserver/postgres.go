@@ -46,7 +46,6 @@ var PostgreSQLStandby = func() Kind {
 var PgBouncer = Kind{
 	Name: "PgBouncer", Variable: "COUCHFLOW_TEST_PGBOUNCER_URL",
 	installName: "pgbouncer", install: fromDebian("pgbouncer"),
-	stopWith: syscall.SIGTERM, crashWith: syscall.SIGKILL,
 	setUp: func(_ context.Context, s *Server) error {
 		upstream, err := url.Parse(s.upstream)
 		if err != nil || upstream.Host == "" {

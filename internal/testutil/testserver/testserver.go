@@ -3,6 +3,7 @@
 package testserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,12 +27,11 @@ type Kind struct {
 	programVariable string
 	installName     string // the name of the installation's directory
 	install         func(ctx context.Context, dir string) error
-	setUp           func(ctx context.Context, s *Server) error // writes the server's files and sets its URL
+	setUp           func(ctx context.Context, s *Server) error // if set, writes the server's files, and may change its URL
 	command         func(s *Server) *exec.Cmd
 	ready           func(ctx context.Context, s *Server) error
-	stopWith        os.Signal
-	// crashWith ends the server without letting it write anything more.
-	crashWith os.Signal
+	// stopWith and crashWith, if set, replace SIGTERM and SIGKILL.
+	stopWith, crashWith syscall.Signal
 }
 
 // Oracle has no installable package, so it is never started. Its variable must name a server.
@@ -66,7 +66,7 @@ func Start(ctx context.Context, kind Kind, upstream string) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{kind: kind, home: kind.home(), dir: dir, port: port, upstream: upstream}
+	s := &Server{URL: "http://127.0.0.1:" + port, kind: kind, home: kind.home(), dir: dir, port: port, upstream: upstream}
 	if err := s.startFresh(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("start %s: %w", kind.Name, err), s.Close())
 	}
@@ -77,8 +77,10 @@ func (s *Server) startFresh(ctx context.Context) error {
 	if err := chownToServer(s.dir); err != nil {
 		return err
 	}
-	if err := s.kind.setUp(ctx, s); err != nil {
-		return err
+	if s.kind.setUp != nil {
+		if err := s.kind.setUp(ctx, s); err != nil {
+			return err
+		}
 	}
 	return s.Resume(ctx)
 }
@@ -128,10 +130,10 @@ func (s *Server) Resume(ctx context.Context) error {
 }
 
 // Stop shuts the server down cleanly.
-func (s *Server) Stop() { s.signal(s.kind.stopWith) }
+func (s *Server) Stop() { s.signal(cmp.Or(s.kind.stopWith, syscall.SIGTERM)) }
 
-// Crash ends the server at once.
-func (s *Server) Crash() { s.signal(s.kind.crashWith) }
+// Crash ends the server at once, without letting it write anything more.
+func (s *Server) Crash() { s.signal(cmp.Or(s.kind.crashWith, syscall.SIGKILL)) }
 
 // Close stops the server and deletes its data.
 func (s *Server) Close() error {

@@ -115,11 +115,9 @@ func (s *serverSet) installAndRun(ctx context.Context, kind testserver.Kind, ups
 	defer s.mu.Unlock()
 	s.running = append(s.running, server)
 	if server.AdminURL != "" {
-		if err := os.Setenv(testserver.GatewayAdminVariable, server.AdminURL); err != nil {
-			return err
-		}
+		err = os.Setenv(testserver.GatewayAdminVariable, server.AdminURL)
 	}
-	return os.Setenv(kind.Variable, server.URL)
+	return errors.Join(err, os.Setenv(kind.Variable, server.URL))
 }
 
 func (s *serverSet) addFailure(format string, args ...any) {
