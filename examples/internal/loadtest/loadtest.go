@@ -19,7 +19,7 @@ func Run(t *testing.T, open load.Opener, address string) {
 	state := t.TempDir()
 	run := func(more ...string) (string, error) {
 		var out strings.Builder
-		args := append(more, "-source", source.URL, "-mapping", "../orders.json", "-into", address, "-state", state)
+		args := append([]string{"-source", source.URL, "-mapping", "../orders.json", "-into", address, "-state", state}, more...)
 		err := load.Tables(t.Context(), open, args, &out)
 		return out.String(), err
 	}

@@ -28,7 +28,7 @@ type Node struct {
 	IsDefault bool
 }
 
-// A Block, when embedded in a struct, receives the node that the struct was decoded from.
+// A Block is embedded in a struct to receive the node that the struct was decoded from.
 type Block struct{ *Node }
 
 func (b *Block) setNode(n *Node) { b.Node = n }

@@ -45,7 +45,7 @@ func (s settings) Open(env driver.Env) (blob.Store, error) {
 	if !env.Untrusted {
 		s = s.withEnvironment()
 	}
-	tlsConfig, err := s.TLS.Config()
+	tlsConfig, err := s.TLSConfig()
 	switch {
 	case s.ConnectionString != "":
 		env.Ignore("connection_string comes first", "account_name", "account_url", "account_key", "sas_token")

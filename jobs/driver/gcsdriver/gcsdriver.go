@@ -31,7 +31,7 @@ type settings struct {
 }
 
 func (s *settings) Open(env driver.Env) (blob.Store, error) {
-	tlsConfig, err := s.TLS.Config()
+	tlsConfig, err := s.TLSConfig()
 	if s.CredentialsFile+s.CredentialsJSON == "" && !s.Anonymous {
 		err = errors.Join(err, blocks.CheckMachineIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{}, "%s", errs.Field("CredentialsJSON")))
 	}

@@ -47,7 +47,7 @@ func (d *destination) Open(env driver.Env) (blob.Store, error) {
 	if strings.Contains(base, "{") {
 		return nil, driverutil.FieldErrorf("URL", "it can have placeholders only in its path")
 	}
-	tlsConfig, tlsErr := d.TLS.Config()
+	tlsConfig, tlsErr := d.TLSConfig()
 	auth, header, authErr := resolveLogin(env, "auth", d.Auth, d.Header)
 	store, err := httpblob.New(httpblob.Config{
 		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: tlsConfig,

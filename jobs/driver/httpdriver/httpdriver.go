@@ -50,7 +50,7 @@ type output struct {
 }
 
 func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
-	tlsConfig, tlsErr := o.TLS.Config()
+	tlsConfig, tlsErr := o.TLSConfig()
 	auth, header, authErr := resolveLogin(env, "target_auth", o.Auth, o.Options.Header)
 	sink, err := webhook.New(webhook.Config{
 		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody,

@@ -45,7 +45,7 @@ type connection struct {
 
 // tlsConfig returns the TLS configuration, or nil for a connection without TLS.
 func (c connection) tlsConfig() (*tls.Config, error) {
-	config, err := c.TLS.Config()
+	config, err := c.TLSConfig()
 	if config == nil && c.SSL {
 		config = &tls.Config{}
 	}

@@ -33,7 +33,7 @@ type settings struct {
 }
 
 func (s *settings) Open(env driver.Env) (blob.Store, error) {
-	tlsConfig, err := s.TLS.Config()
+	tlsConfig, err := s.TLSConfig()
 	if strings.TrimSpace(s.AccessKeyID) == "" { // The store trims it too.
 		err = errors.Join(err, blocks.CheckMachineIdentity(env, s.Endpoint != "" || s.TLS != blocks.TLS{},
 			"%s and %s", errs.Field("AccessKeyID"), errs.Field("SecretAccessKey")))

@@ -23,8 +23,8 @@ type TLS struct {
 	KeyFile          string `json:"key_file" is:"file" doc:"The client certificate's private key, in PEM."`
 }
 
-// Config returns the TLS configuration, or nil if no key is set.
-func (t TLS) Config() (*tls.Config, error) {
+// TLSConfig returns the TLS configuration, or nil if no key is set.
+func (t TLS) TLSConfig() (*tls.Config, error) {
 	if t == (TLS{}) {
 		return nil, nil
 	}

@@ -89,7 +89,7 @@ func serverFields(gateway node, auth blocks.Auth) settings.FieldKeys {
 
 // couchConfig returns a Config with only the fields that are needed to reach a keyspace.
 func (keys gatewayKeys) couchConfig(decoder *settings.Reader, auth blocks.Auth) (couch.Config, error) {
-	tlsConfig, tlsErr := keys.TLS.Config()
+	tlsConfig, tlsErr := keys.TLSConfig()
 	login, loginErr := auth.Resolve(ignoreIn(decoder, auth.Node))
 	return couch.Config{
 		URL: keys.URL, Server: couch.Server(strings.ToLower(keys.Src)), Origin: keys.Origin, TLS: tlsConfig,
