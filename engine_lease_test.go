@@ -67,7 +67,8 @@ func TestAStandbyTakesOverAsSoonAsTheHolderHasDrained(t *testing.T) {
 		_, err := second.Replay(t.Context())
 		require.ErrorIs(t, err, couchflow.ErrNotRunning)
 
-		r.setFault(func(context.Context, couchflow.Batch) error { <-time.After(3 * leaseTime); return nil })
+		const writeTime = 3*leaseTime + leaseTime/20 // The drain ends between two of the standby's polls.
+		r.setFault(func(context.Context, couchflow.Batch) error { <-time.After(writeTime); return nil })
 		r.log.put("b")
 		synctest.Wait()
 		epoch := first.Status().Epoch

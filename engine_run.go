@@ -221,7 +221,7 @@ func (r *run) awaitDocuments(ctx context.Context, docs []Change) error {
 	for _, doc := range docs {
 		w.keys = append(w.keys, doc.Key())
 	}
-	if err := r.intake.await(ctx, w); !flow.IsClosed(r.ended) {
+	if err := r.intake.await(ctx, w); err != nil && !flow.IsClosed(r.ended) {
 		return err
 	}
 	return nil
