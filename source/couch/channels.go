@@ -3,6 +3,7 @@ package couch
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/url"
 	"slices"
 	"strconv"
@@ -70,13 +71,10 @@ func (k *channelChecker) isInChannels(ctx context.Context, c couchflow.Change) (
 	if err != nil {
 		return false, err
 	}
-	isActive, err := k.isActiveAt(ctx, k.names, c, seq)
-	if isActive || err != nil {
-		return isActive, err
-	}
-	// The rows of one channel may hide the backfill of another.
-	for _, name := range k.names {
-		isActive, err := k.isActiveAt(ctx, []string{name}, c, seq)
+	// The rows of one channel may hide the backfill of another, so each is also asked alone.
+	groups := slices.AppendSeq([][]string{k.names}, slices.Chunk(k.names, 1))
+	for _, channels := range groups {
+		isActive, err := k.isActiveAt(ctx, channels, c, seq)
 		if isActive || err != nil {
 			return isActive, err
 		}
@@ -95,10 +93,10 @@ func (k *channelChecker) sequenceOfRevision(ctx context.Context, c couchflow.Cha
 		return 0, err
 	case current.id == "":
 		return 0, fmt.Errorf("couch: the server has a body for %q, but does not give its sequence", c.ID)
-	case current.rev != c.Rev:
+	case current.rev() != c.Rev:
 		return 0, nil
 	}
-	return parseGatewaySequence(current.seq).seq, nil
+	return parseGatewaySequence(current.sequence()).seq, nil
 }
 
 // isActiveAt reports whether the feed of the given channels has c's revision at the sequence seq,
@@ -107,10 +105,10 @@ func (k *channelChecker) isActiveAt(ctx context.Context, channels []string, c co
 	before := strconv.FormatUint(seq-1, 10)
 	first, err := k.firstRowAfter(ctx, channels, before, seq)
 	// A channel that was granted later comes as a backfill, which has an order of its own.
-	if grant := parseGatewaySequence(first.seq).trigger; err == nil && first.id != c.ID && grant > 0 {
+	if grant := parseGatewaySequence(first.sequence()).trigger; err == nil && first.id != c.ID && grant > 0 {
 		first, err = k.firstRowAfter(ctx, channels, fmt.Sprintf("%d:%s", grant, before), seq)
 	}
-	if err != nil || first.id != c.ID || first.rev != c.Rev {
+	if err != nil || first.id != c.ID || first.rev() != c.Rev {
 		return false, err
 	}
 	// One row stands for all the channels, so the next request leaves out the channels that it names.
@@ -124,62 +122,50 @@ func (k *channelChecker) isActiveAt(ctx context.Context, channels []string, c co
 	return k.isActiveAt(ctx, others, c, seq)
 }
 
-// firstRowAfter returns the first row about a document after since, or the zero row. It asks
-// again after an empty page. An error inside the server also gives an empty page, and so does
-// a node whose cache has not reached seq.
-func (k *channelChecker) firstRowAfter(ctx context.Context, channels []string, since string, seq uint64) (rowSummary, error) {
-	newRequest := func() request {
-		r := k.firstRowsRequest(channels)
-		r.query.Set("since", since)
-		return r
-	}
-	first, err := k.firstDocumentRow(ctx, newRequest())
+// firstRowAfter is firstDocumentRow, but asks again after an empty page. An error inside the
+// server also gives an empty page, and so does a node whose cache has not reached seq.
+func (k *channelChecker) firstRowAfter(ctx context.Context, channels []string, since string, seq uint64) (row, error) {
+	first, err := k.firstDocumentRow(ctx, channels, since)
 	if err != nil || first.id != "" {
 		return first, err
 	}
 	if seq <= k.cachedEverywhere.Load() {
-		return k.firstDocumentRow(ctx, newRequest())
+		return k.firstDocumentRow(ctx, channels, since)
 	}
 
 	state, err := k.db.state(ctx)
 	if err != nil {
-		return first, err
+		return row{}, err
 	}
-	waiting := newRequest()
-	waiting.query.Set("limit", "1") // The first row then ends the wait.
-	isAboutUser := false
-	answered, err := k.db.eachRowOnceCached(ctx, waiting, cacheDelay, func(r *row) error {
-		first = r.summary()
-		isAboutUser = r.isPrincipal()
-		return nil
-	})
-	if err != nil || answered && !isAboutUser {
-		return first, err
+	// With a limit of 1, the first row ends the wait.
+	rows, answered, err := k.db.readOnceCached(ctx, k.request(channels, since, 1), cacheDelay)
+	switch {
+	case err != nil, answered && len(rows) == 0:
+		return row{}, err
+	case !answered:
+		k.cachedEverywhere.Store(max(seq, updateCount(state.end)))
+	case !rows[0].isPrincipal():
+		return rows[0], nil
 	}
-	if !answered {
-		k.cachedEverywhere.Store(max(seq, largestNumber(state.end)))
-	}
-	return k.firstDocumentRow(ctx, newRequest())
+	return k.firstDocumentRow(ctx, channels, since)
 }
 
-// firstRowsRequest returns a request for the first rows of the given channels.
-func (k *channelChecker) firstRowsRequest(channels []string) request {
-	r := getRequest(k.db.path("_changes"))
-	r.query = channelQuery(channels)
-	r.query.Set("limit", "2") // One row may be about the user.
-	r.noCache = true
+// request returns a request for the first rows of the given channels after since.
+func (k *channelChecker) request(channels []string, since string, limit int) request {
+	r := k.db.changesRequest(since, limit)
+	maps.Copy(r.query, channelQuery(channels))
 	return r
 }
 
-// firstDocumentRow returns the first row that is about a document, or the zero row.
-func (k *channelChecker) firstDocumentRow(ctx context.Context, r request) (first rowSummary, err error) {
-	_, err = k.search.eachRow(ctx, r, func(r *row) error {
-		if first.id == "" && !r.isPrincipal() {
-			first = r.summary()
+// firstDocumentRow returns the first row about a document after since, or the zero row.
+func (k *channelChecker) firstDocumentRow(ctx context.Context, channels []string, since string) (row, error) {
+	rows, _, err := k.search.readRows(ctx, k.request(channels, since, 2)) // One row may be about the user.
+	for _, r := range rows {
+		if !r.isPrincipal() {
+			return r, err
 		}
-		return nil
-	})
-	return first, err
+	}
+	return row{}, err
 }
 
 // emptyChannels returns each of the given channels that is not granted by name, and has never
@@ -196,7 +182,7 @@ func (k *channelChecker) emptyChannels(ctx context.Context, channels []string) (
 		if _, isGranted := granted[name]; isGranted || name == allChannels {
 			continue
 		}
-		first, err := k.firstDocumentRow(ctx, k.firstRowsRequest([]string{name}))
+		first, err := k.firstDocumentRow(ctx, []string{name}, "0")
 		if err != nil {
 			return nil, err
 		}

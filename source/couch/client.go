@@ -77,7 +77,7 @@ type request struct {
 	idleTimeout     time.Duration // the default is the client's
 	searchTimeout   time.Duration // if set, how long the response may go on without a row
 	closeConnection bool          // the connection must not be used again
-	noCache         bool          // the request is repeated to see whether its answer changes
+	noCache         bool          // a proxy must not answer from its cache
 	// roundTrip, if set, makes the request in place of the HTTP client.
 	roundTrip func(*http.Request) (*http.Response, error)
 }
@@ -208,8 +208,6 @@ func (c *client) readJSON(ctx context.Context, r request, out any) error {
 // errStopRows is what the callback of [client.eachRow] returns to end the response early.
 var errStopRows = errors.New("enough rows")
 
-func ignoreRow(*row) error { return nil }
-
 // eachRow makes a request whose reply is a list of results, and calls yield for each result.
 // It returns the trailer after the results, which is zero if yield has ended the response early.
 func (c *client) eachRow(ctx context.Context, r request, yield func(*row) error) (trailer, error) {
@@ -237,6 +235,15 @@ func (c *client) eachRow(ctx context.Context, r request, yield func(*row) error)
 	return *end, nil
 }
 
+// readRows is eachRow for a reply with few rows, and returns them all.
+func (c *client) readRows(ctx context.Context, r request) (rows []row, end trailer, err error) {
+	end, err = c.eachRow(ctx, r, func(next *row) error {
+		rows = append(rows, *next)
+		return nil
+	})
+	return rows, end, err
+}
+
 // eachBody makes a request whose reply is multipart, and calls found as [eachPart] does.
 func (c *client) eachBody(ctx context.Context, r request, found func(doc string) bool) error {
 	r.accept = "multipart/mixed"
@@ -259,10 +266,7 @@ func readAtMost(r io.Reader, limit int) ([]byte, error) {
 	if len(data) > limit {
 		return nil, tooLargeError(limit)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return data, nil
+	return data, err
 }
 
 func tooLargeError(limit int) error {

@@ -36,14 +36,12 @@ func startAt(position couchseq.Vector, first map[couchseq.Copy]uint64) couchseq.
 	return since
 }
 
-// readCopies calls yield for up to limit rows of the unfiltered feed. It returns the response's
-// last sequence, which names the copies that answered.
-func (c *cluster) readCopies(ctx context.Context, since couchseq.Vector, limit int, yield func(*row) error) (couchseq.Vector, error) {
-	r := c.db.changesRequest(since.String(), limit)
-	r.noCache = true
-	end, err := c.db.client.eachRow(ctx, r, yield)
+// readCopies returns up to limit rows of the unfiltered feed, and the response's last sequence,
+// which names the copies that answered.
+func (c *cluster) readCopies(ctx context.Context, since couchseq.Vector, limit int) ([]row, couchseq.Vector, error) {
+	rows, end, err := c.db.client.readRows(ctx, c.db.changesRequest(since.String(), limit))
 	answered, _ := couchseq.Parse(string(end.LastSeq))
-	return answered, err
+	return rows, answered, err
 }
 
 // A copyProbe holds the rows that some copies have at or after given sequences.
@@ -69,20 +67,18 @@ func (c *cluster) probeCopies(ctx context.Context, position couchseq.Vector, wan
 	// A copy that is quick to answer can fill the page, so the others are asked again.
 	for round := 0; len(wanted) > 0 && round < 2*len(position); round++ {
 		limit := 4 * len(wanted)
-		rows := 0
-		answered, err := c.readCopies(ctx, startAt(probe.answered, wanted), limit, func(r *row) error {
-			rows++
-			probe.addIfFirst(r, wanted)
-			return nil
-		})
+		rows, answered, err := c.readCopies(ctx, startAt(probe.answered, wanted), limit)
 		if err != nil {
 			return probe, err
 		}
 		probe.answered = answered
+		for i := 0; i < len(rows) && len(wanted) > 0; i++ {
+			probe.addIfFirst(&rows[i], wanted)
+		}
 		for shardCopy, seq := range wanted {
 			if !answered.Has(shardCopy) {
 				delete(wanted, shardCopy)
-			} else if rows < limit {
+			} else if len(rows) < limit {
 				probe.rows[shardCopy] = landmark{Copy: shardCopy, Seq: seq}
 				delete(wanted, shardCopy)
 			}
@@ -94,22 +90,18 @@ func (c *cluster) probeCopies(ctx context.Context, position couchseq.Vector, wan
 // addIfFirst keeps a row if it is the first of a wanted copy, and removes that copy from wanted.
 // Without a filter, only a copy's own row moves its counter.
 func (p copyProbe) addIfFirst(r *row, wanted map[couchseq.Copy]uint64) {
-	if len(wanted) == 0 {
-		return
-	}
-	summary := r.summary()
-	after, _ := couchseq.Parse(summary.seq)
+	after, _ := couchseq.Parse(r.sequence())
 	for _, shard := range after {
 		if first, isWanted := wanted[shard.Copy]; isWanted && shard.Seq >= first {
-			p.rows[shard.Copy] = landmark{Copy: shard.Copy, Seq: shard.Seq, ID: summary.id, Rev: summary.rev}
+			p.rows[shard.Copy] = landmark{Copy: shard.Copy, Seq: shard.Seq, ID: strings.Clone(r.id), Rev: r.rev()}
 			delete(wanted, shard.Copy)
 		}
 	}
 }
 
-// findLaterRows reads the row that each landmark's document has at or after the landmark. It
-// returns the leaves in those rows, by id, and where each copy ends.
-func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, landmarks []landmark) (map[string][]string, couchseq.Vector, error) {
+// findLaterRows returns the row that each landmark's document has at or after the landmark, with
+// all its leaves. It also returns where each copy ends.
+func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, landmarks []landmark) ([]row, couchseq.Vector, error) {
 	first := map[couchseq.Copy]uint64{}
 	var ids []string
 	for _, l := range landmarks {
@@ -119,13 +111,9 @@ func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, l
 	r := c.db.docIDsRequest(ids...)
 	r.query.Set("since", startAt(position, first).String())
 	r.query.Set("style", "all_docs")
-	leavesByID := map[string][]string{}
-	end, err := c.db.client.eachRow(ctx, r, func(r *row) error {
-		leavesByID[strings.Clone(r.id)] = r.revs()
-		return nil
-	})
+	rows, end, err := c.db.client.readRows(ctx, r)
 	ends, _ := couchseq.Parse(string(end.LastSeq))
-	return leavesByID, ends, err
+	return rows, ends, err
 }
 
 // listCopies returns sequences that have no rows, and together name every copy. The first names
@@ -162,7 +150,7 @@ func (c *cluster) requireAllCopies(ctx context.Context) error {
 		return err
 	}
 	for _, since := range sequences {
-		answered, err := c.readCopies(ctx, since, 1, ignoreRow)
+		_, answered, err := c.readCopies(ctx, since, 1)
 		if err != nil {
 			return err
 		}

@@ -63,9 +63,11 @@ func (db *database) path(resource string) string {
 }
 
 // changesRequest returns a request for at most limit rows of the feed, after the sequence since.
+// Such a request may be repeated to see whether its answer changes, so no cache may answer it.
 func (db *database) changesRequest(since string, limit int) request {
 	r := getRequest(db.path("_changes"))
 	r.query = url.Values{"since": {since}, "limit": {strconv.Itoa(limit)}}
+	r.noCache = true
 	return r
 }
 
@@ -76,15 +78,10 @@ func (db *database) docIDsRequest(ids ...string) request {
 	return r
 }
 
-// currentRow returns the feed's row for one document, or the zero row if there is none.
-func (db *database) currentRow(ctx context.Context, id string) (found rowSummary, end trailer, err error) {
-	end, err = db.client.eachRow(ctx, db.docIDsRequest(id), func(r *row) error {
-		if r.id == id {
-			found = r.summary()
-		}
-		return nil
-	})
-	return found, end, err
+// currentRow returns the feed's row for one document, or an empty row if there is none.
+func (db *database) currentRow(ctx context.Context, id string) (*row, trailer, error) {
+	rows, end, err := db.client.readRows(ctx, db.docIDsRequest(id))
+	return findRow(rows, id), end, err
 }
 
 // databaseInfo is a server's description of a database. Each server sets some of the fields.
@@ -107,26 +104,12 @@ type databaseInfo struct {
 type databaseState struct {
 	instance string // changes when the database is created again; empty if the server has no such value
 	end      string // the last sequence; empty if not known
-	accuracy endAccuracy
 
 	// Only CouchDB has these.
 	copies        int    // of each shard
 	purges        uint64 // since the database was created
 	isPartitioned bool
 }
-
-// An endAccuracy says what a position beyond the end of a database proves.
-type endAccuracy int
-
-const (
-	endIsExact endAccuracy = iota
-	// endMayLag applies where each node gives the last sequence that it handed out
-	// itself. The feed, which has the sequences of all nodes, must confirm the end.
-	endMayLag
-	// endIsAHint applies where each copy of a shard has its own counter. A position beyond
-	// the end then proves nothing.
-	endIsAHint
-)
 
 var errNoDatabase = notFromServer(errors.New("the reply has no update_seq, so this is no database"))
 
@@ -144,9 +127,6 @@ func couchDBState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error
 	if info.StartTime != "0" && info.Cluster.Copies > 0 {
 		state.instance = string(info.StartTime)
 	}
-	if info.Cluster.Copies > 1 {
-		state.accuracy = endIsAHint
-	}
 	return state, nil
 }
 
@@ -158,7 +138,7 @@ func gatewayState(info databaseInfo, _ couchflow.Keyspace) (databaseState, error
 	case info.UpdateSeq == "":
 		return databaseState{}, errNoDatabase
 	}
-	return databaseState{end: string(info.UpdateSeq), accuracy: endMayLag}, nil
+	return databaseState{end: string(info.UpdateSeq)}, nil
 }
 
 // edgeState accepts the description of one collection, or of a whole database.
@@ -218,22 +198,22 @@ func (db *database) tryOptional(ctx context.Context, try func() error) (blocked,
 // cacheDelay is how long Sync Gateway lets a missing sequence hold up its cache.
 const cacheDelay = 5 * time.Second
 
-// eachRowOnceCached is [client.eachRow] with request_plus. It reports whether the server has
+// readOnceCached is [client.readRows] with request_plus. It reports whether the server has
 // answered within the timeout.
 //
 // Each node of Sync Gateway serves its feed from a cache, which gets a write a little after
 // the write is acknowledged. A request with request_plus waits for the cache. Only writes to
 // the request's own channels wake it, so under other writes it would never end.
-func (db *database) eachRowOnceCached(ctx context.Context, r request, timeout time.Duration, yield func(*row) error) (bool, error) {
+func (db *database) readOnceCached(ctx context.Context, r request, timeout time.Duration) (rows []row, answered bool, err error) {
 	waitCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	r.query.Set("request_plus", "true")
 	r.idleTimeout = 2 * timeout
-	_, err := db.client.eachRow(waitCtx, r, yield)
+	rows, _, err = db.client.readRows(waitCtx, r)
 	if err != nil && waitCtx.Err() != nil {
-		return false, ctx.Err()
+		return nil, false, ctx.Err()
 	}
-	return err == nil, err
+	return rows, err == nil, err
 }
 
 // awaitCache gives the feed's cache time to get the writes up to a sequence.
@@ -241,9 +221,7 @@ func (db *database) awaitCache(ctx context.Context, seq string) error {
 	if !db.dialect().hasCache {
 		return nil
 	}
-	r := db.changesRequest(seq, 1)
-	r.noCache = true
-	_, err := db.eachRowOnceCached(ctx, r, min(db.cfg.Heartbeat/2, cacheDelay), ignoreRow)
+	_, _, err := db.readOnceCached(ctx, db.changesRequest(seq, 1), min(db.cfg.Heartbeat/2, cacheDelay))
 	return err
 }
 

@@ -33,11 +33,12 @@ type dialect struct {
 	loginPath        func(database string) string
 	infoPath         func(couchflow.Keyspace) string
 	parseState       func(databaseInfo, couchflow.Keyspace) (databaseState, error)
-	// updateCount returns how many updates a database must have had to give a sequence.
-	updateCount func(seq string) uint64
 
 	// hasShards is set if a sequence has a counter for each shard, and not one for the database.
 	hasShards bool
+	// endMayLag is set if each node gives the last sequence that it handed out itself as the end
+	// of the database. The feed, which has the sequences of all nodes, must then confirm the end.
+	endMayLag bool
 	// hasCache is set if the feed comes from a cache, which gets a write a little after the
 	// server has acknowledged the write.
 	hasCache bool
@@ -108,7 +109,6 @@ func couchDBDialect() *dialect {
 		loginPath:          func(string) string { return "/_session" },
 		infoPath:           databasePath,
 		parseState:         couchDBState,
-		updateCount:        leadingNumber,
 		hasShards:          true,
 		overshoots:         true,
 		hasTuningParams:    true,
@@ -139,7 +139,7 @@ func gatewayDialect(server Server, name string) *dialect {
 		loginPath:          func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
 		infoPath:           databasePath,
 		parseState:         gatewayState,
-		updateCount:        largestNumber,
+		endMayLag:          true,
 		hasCache:           true,
 		waitIncludesQuery:  true,
 		hasStableSequences: true,
@@ -164,7 +164,6 @@ func edgeDialect() *dialect {
 		options:        []string{"ActiveOnly", "Collection"},
 		infoPath:       func(k couchflow.Keyspace) string { return "/" + httpx.Escape(k.String()) },
 		parseState:     edgeState,
-		updateCount:    largestNumber,
 		fetch:          (*documentReader).fetchSingly,
 		current:        (*documentReader).currentFromGet,
 		documentPath:   edgePath,

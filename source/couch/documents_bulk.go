@@ -28,7 +28,6 @@ func (r *documentReader) fillBodies(ctx context.Context, b *pageBuilder, pageByt
 	replace := func(i int, c couchflow.Change) (wantsMore bool) {
 		c.Seq = changes[i].Seq
 		changes[i] = c
-		b.rejectIfTooDeep(i)
 		fetchedBytes += len(c.Doc)
 		return fetchedBytes < pageBytes
 	}

@@ -41,7 +41,6 @@ type feed struct {
 	returnedAt  time.Time     // when Next last returned
 	interval    time.Duration // the least time from requestedAt to the next request
 	request     request
-	limit       int          // the most rows that the request asks for; zero for a stream
 	response    *response    // nil between requests
 	buffered    *pageBuilder // rows that were read but not yet returned
 }
@@ -62,7 +61,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 		dialect:            src.db.dialect(),
 		sizer:              newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
 		guard:              guard,
-		goal:               catchUpGoal{end: guard.state.end, isConfirmed: guard.state.accuracy == endIsExact},
+		goal:               catchUpGoal{end: guard.state.end, isConfirmed: !src.db.dialect().endMayLag},
 		fetchesLeaves:      req.Occurrences && src.filter.searches(),
 		wantsUnmatched:     req.Unmatched,
 		releaseConnections: src.db.client.keepConnections(),
@@ -86,10 +85,23 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 		}
 		return couchflow.Page{}, err
 	}
+	rejectTooDeep(&page)
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
 	page.Warnings = f.guard.warnings()
 	f.returnedAt = time.Now()
 	return page, nil
+}
+
+// rejectTooDeep marks each change as rejected whose body [checkDepth] refuses.
+func rejectTooDeep(page *couchflow.Page) {
+	for i := range page.Changes {
+		if err := checkDepth(page.Changes[i].Doc); err != nil {
+			if page.Rejected == nil {
+				page.Rejected = map[int]error{}
+			}
+			page.Rejected[i] = err
+		}
+	}
 }
 
 func (f *feed) Close() error {
@@ -130,7 +142,7 @@ func (f *feed) nextPage() (page couchflow.Page, err error) {
 	}
 	page = rows.takeFirst(ready)
 	if !rows.isRewound { // After a rewind, the sequences of the rows are not safe to resume from.
-		page.Position = position{since: page.Changes[ready-1].Seq, load: rows.load}.String()
+		page.Position = position{since: page.Changes[ready-1].Seq, load: rows.from.load}.String()
 	}
 	return page, nil
 }
@@ -138,7 +150,6 @@ func (f *feed) nextPage() (page couchflow.Page, err error) {
 // readRows reads the next part of the open response, or of a new response, and checks that
 // the database is still the same.
 func (f *feed) readRows() (*pageBuilder, error) {
-	progress := feedProgress{from: f.position}
 	wasCaughtUp := f.caughtUp
 	usesMatcher := f.usesMatcher()
 	rows, end, err := f.readPart()
@@ -146,19 +157,16 @@ func (f *feed) readRows() (*pageBuilder, error) {
 		return nil, err
 	}
 	f.position.since = rows.lastSeq
-	rows.load = f.position.load
 	rows.page.CaughtUp = f.response.isStream
+	isEmpty := end != nil && f.response.rows == 0
 	if end != nil {
-		progress.hasEnded = end.LastSeq != ""
-		progress.isEmpty = f.response.rows == 0
-		if err := f.finishResponse(end, &rows.page); err != nil {
+		if err := f.finishResponse(end, rows); err != nil {
 			return nil, err
 		}
 	}
-	progress.to = f.position
-	progress.hasJustCaughtUp = f.caughtUp && !wasCaughtUp
 
-	resumeAt, err := f.guard.checkProgress(f.ctx, progress, rows)
+	hasJustCaughtUp := f.caughtUp && !wasCaughtUp
+	resumeAt, err := f.guard.checkProgress(f.ctx, rows, f.position, isEmpty || hasJustCaughtUp)
 	if err != nil {
 		return nil, err
 	}
@@ -241,7 +249,7 @@ func (f *feed) tryReadPart() (*pageBuilder, *trailer, error) {
 		isFiltered:   f.isFiltered(),
 		listsLeaves:  f.asksForLeaves(),
 		page:         couchflow.Page{Changes: make([]couchflow.Change, 0, f.sizer.expectedRows(f.caughtUp))},
-		startSeq:     f.position.since,
+		from:         f.position,
 		lastSeq:      f.position.since,
 	}
 	end, err := f.response.read(rows.add)
@@ -255,47 +263,35 @@ func (f *feed) tryReadPart() (*pageBuilder, *trailer, error) {
 	return rows, end, nil
 }
 
-// A responseSummary is what a finished response says about the rest of the feed.
-type responseSummary struct {
-	waited  bool // the request waited for changes
-	isEmpty bool
-	isFull  bool   // the response has as many rows as were asked for
-	pending *int64 // nil unless the server counts the rows that are left
-	// mayHaveOvershot is set if last_seq and pending cannot be trusted.
-	mayHaveOvershot bool
-}
-
 // finishResponse closes a response that has ended, and decides what to ask for next.
-func (f *feed) finishResponse(end *trailer, page *couchflow.Page) error {
-	cfg := f.src.cfg
-	summary := responseSummary{
-		waited:  f.response.waitTimeout > 0,
-		isEmpty: f.response.rows == 0,
-		isFull:  f.limit > 0 && f.response.rows >= f.limit,
-		pending: end.Pending,
-	}
+func (f *feed) finishResponse(end *trailer, rows *pageBuilder) (err error) {
+	cfg, page := f.src.cfg, &rows.page
+	last := f.response
 	f.closeResponse()
+	waitedInVain := last.waits() && last.rows == 0
 	f.interval = 0
-	if summary.waited && summary.isEmpty { // This avoids a busy loop if every such request ends at once.
+	if waitedInVain { // This avoids a busy loop if every such request ends at once.
 		f.interval = min(cfg.Heartbeat, time.Second) / 2
 	}
 	if end.LastSeq == "" {
-		if !summary.waited {
+		if !last.waits() {
 			return f.src.db.client.wrap(f.request, errors.New("the response has no last_seq"))
 		}
 		f.caughtUp = false // A request that does not wait will give the feed's position.
 		page.CaughtUp = true
 		return nil
 	}
+	rows.sequenced = len(page.Changes)
 
 	// After a full, filtered page, CouchDB's last_seq can lie past matches in other shards
 	// that it never sent, and its count of pending rows leaves them out. The sequence of
 	// the last row is safe.
-	summary.mayHaveOvershot = summary.isFull && f.dialect.overshoots && f.isFiltered()
-	if !summary.mayHaveOvershot {
+	mayHaveOvershot := last.isFull() && f.dialect.overshoots && f.isFiltered()
+	caughtUp := false
+	if !mayHaveOvershot {
 		f.position.since = string(end.LastSeq)
+		caughtUp, err = f.hasCaughtUp(last, end.Pending)
 	}
-	caughtUp, err := f.hasCaughtUp(summary)
 	if end.Pending != nil && !caughtUp {
 		page.Backlog = *end.Pending
 	}
@@ -306,7 +302,7 @@ func (f *feed) finishResponse(end *trailer, page *couchflow.Page) error {
 	}
 
 	f.setCaughtUp(page, caughtUp)
-	if summary.waited && summary.isEmpty && f.dialect.waitIncludesQuery {
+	if waitedInVain && f.dialect.waitIncludesQuery {
 		// The wait may have timed out inside a slow query. A normal request has no timeout.
 		f.caughtUp = false
 	}
@@ -316,24 +312,23 @@ func (f *feed) finishResponse(end *trailer, page *couchflow.Page) error {
 	return err
 }
 
-// hasCaughtUp reports whether the feed has no more rows after a finished response.
-func (f *feed) hasCaughtUp(last responseSummary) (bool, error) {
+// hasCaughtUp reports whether the feed has no more rows after a finished response. pending
+// is nil unless the server counts the rows that are left.
+func (f *feed) hasCaughtUp(last *response, pending *int64) (bool, error) {
 	hasPassedGoal := f.dialect.hasPassed(f.position.since, f.goal.end)
 	switch {
-	case last.isEmpty && !hasPassedGoal && f.dialect.hasCache && !f.goal.hasAwaitedCache:
+	case last.rows == 0 && !hasPassedGoal && f.dialect.hasCache && !f.goal.hasAwaitedCache:
 		f.goal.hasAwaitedCache = true
 		return false, f.src.db.awaitCache(f.ctx, f.goal.end)
-	case last.isEmpty:
+	case last.rows == 0:
 		return true, nil
-	case last.mayHaveOvershot:
-		return false, nil
-	case last.pending != nil: // With a list of ids, the count can stay above zero at the end.
-		return *last.pending == 0 || !last.isFull, nil
-	case last.waited:
+	case pending != nil: // With a list of ids, the count can stay above zero at the end.
+		return *pending == 0 || !last.isFull(), nil
+	case last.waits():
 		return true, nil
 	case !hasPassedGoal:
 		return false, nil // A short page proves nothing, since Sync Gateway also cuts a page short after an error.
-	case !last.isFull || f.goal.isConfirmed:
+	case !last.isFull() || f.goal.isConfirmed:
 		return true, nil
 	}
 
@@ -341,7 +336,7 @@ func (f *feed) hasCaughtUp(last responseSummary) (bool, error) {
 	// sequence that it handed out itself as the end, which may be far behind the other nodes.
 	// An end that is not behind the feed can be trusted.
 	state, err := f.src.db.state(f.ctx)
-	if err != nil || f.dialect.updateCount(state.end) < f.dialect.updateCount(f.position.since) {
+	if err != nil || updateCount(state.end) < updateCount(f.position.since) {
 		return false, err
 	}
 	f.goal = catchUpGoal{end: state.end, isConfirmed: true}

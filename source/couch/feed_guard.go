@@ -18,7 +18,7 @@ const minRestoreTime = time.Second
 type feedGuard struct {
 	db       *database
 	cluster  *cluster
-	checker  historyChecker
+	search   *searcher
 	history  *history
 	channels channelWatch
 	state    databaseState // as of the last check
@@ -41,13 +41,10 @@ func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *hist
 	g := &feedGuard{
 		db:                  src.db,
 		cluster:             src.cluster,
-		checker:             numberedHistory{db: src.db, filter: src.filter, search: src.search},
+		search:              src.search,
 		history:             h,
 		channels:            channelWatch{checker: src.channels},
 		purgesBeforeRequest: state.purges,
-	}
-	if src.db.dialect().hasShards {
-		g.checker = shardHistory{db: src.db, cluster: src.cluster}
 	}
 	if err := g.checkState(ctx, state, from); err != nil {
 		return nil, from, err
@@ -56,7 +53,7 @@ func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *hist
 	if err != nil {
 		return nil, from, err
 	}
-	return g, resumeAt, g.record(ctx, feedStep{to: resumeAt.since})
+	return g, resumeAt, g.record(ctx, &pageBuilder{}, resumeAt.since)
 }
 
 func (g *feedGuard) warnings() []string {
@@ -69,43 +66,35 @@ func (g *feedGuard) warnings() []string {
 
 func (g *feedGuard) noteRequest() { g.purgesBeforeRequest = g.state.purges }
 
-// feedProgress describes one read of the feed.
-type feedProgress struct {
-	from, to        position
-	hasEnded        bool // the response gave its last_seq
-	isEmpty         bool // the whole response had no rows
-	hasJustCaughtUp bool
-}
-
-// checkProgress is called after each read, before its rows are returned. It returns where the
-// feed must resume, which is earlier than progress.to if a copy was rolled back.
-func (g *feedGuard) checkProgress(ctx context.Context, progress feedProgress, rows *pageBuilder) (resumeAt position, err error) {
+// checkProgress is called after each read, before its rows are returned. The read has moved the
+// feed to the position to, and isIdle is set if it found no row or has just caught up. The result
+// is where the feed must resume, which is earlier than to if a copy was rolled back.
+func (g *feedGuard) checkProgress(ctx context.Context, rows *pageBuilder, to position, isIdle bool) (resumeAt position, err error) {
 	if rows.hasPrincipal {
 		g.channels.noteAccessChange()
 	}
-	resumeAt = progress.to
-	isHistoryDue := g.isHistoryDue(progress)
-	if isHistoryDue || progress.isEmpty || progress.hasJustCaughtUp {
-		err = g.checkDatabase(ctx, progress.from)
+	resumeAt = to
+	isHistoryDue := g.isHistoryDue(rows.from, to)
+	if isHistoryDue || isIdle {
+		err = g.checkDatabase(ctx, rows.from)
 	}
 	if err == nil && isHistoryDue {
-		resumeAt, err = g.verifyHistory(ctx, progress.from, progress.to)
+		resumeAt, err = g.verifyHistory(ctx, rows.from, to)
 	}
-	if err != nil || resumeAt == progress.from {
+	if err != nil || resumeAt == rows.from {
 		return resumeAt, err
 	}
-	return resumeAt, g.record(ctx, rows.step(resumeAt.since, progress.hasEnded))
+	return resumeAt, g.record(ctx, rows, resumeAt.since)
 }
 
 // isHistoryDue reports whether the landmarks must be verified before new ones replace them.
 // A restore during an open request fails that request, and a new feed always verifies them.
-func (g *feedGuard) isHistoryDue(progress feedProgress) bool {
+func (g *feedGuard) isHistoryDue(from, to position) bool {
 	if g.wasIncomplete || g.pausedFor > minRestoreTime || time.Since(g.verifiedAt) > g.db.cfg.Heartbeat {
 		return true
 	}
 	// A new database answers from its beginning, and from other copies.
-	updateCount := g.db.dialect().updateCount
-	return updateCount(progress.to.since) < updateCount(progress.from.since) || g.checker.hasChangedCopy(g.history, progress.to.since)
+	return updateCount(to.since) < updateCount(from.since) || g.history.hasChangedCopy(to.since)
 }
 
 // checkDatabase reads the database's state and checks it. It fails if the database was created again.
@@ -136,21 +125,18 @@ func (g *feedGuard) checkState(ctx context.Context, state databaseState, at posi
 // accept the position, and withhold new writes until they had passed it.
 func (g *feedGuard) checkNotBeyondEnd(ctx context.Context, at position) error {
 	end := g.state.end
-	updatesAtEnd := g.db.dialect().updateCount(end)
-	updatesRead := g.db.dialect().updateCount(at.since)
-	if end == "" || updatesAtEnd >= updatesRead || g.state.accuracy == endIsAHint {
+	updatesAtEnd := updateCount(end)
+	updatesRead := updateCount(at.since)
+	// In a cluster each copy of a shard has its own counter, so the end proves nothing.
+	if end == "" || updatesAtEnd >= updatesRead || g.state.copies > 1 {
 		return nil
 	}
-	if g.state.accuracy == endMayLag { // Without a later row this can be a false alarm, which is better than a silent loss.
+	if g.db.dialect().endMayLag { // Without a later row this can be a false alarm, which is better than a silent loss.
 		if err := g.db.awaitCache(ctx, end); err != nil {
 			return err
 		}
-		hasLaterRow := false
-		_, err := g.db.client.eachRow(ctx, g.db.changesRequest(end, 1), func(*row) error {
-			hasLaterRow = true
-			return nil
-		})
-		if err != nil || hasLaterRow {
+		laterRows, _, err := g.db.client.readRows(ctx, g.db.changesRequest(end, 1))
+		if err != nil || len(laterRows) > 0 {
 			return err
 		}
 	}
@@ -164,7 +150,10 @@ func (g *feedGuard) verifyHistory(ctx context.Context, from, to position) (posit
 	g.pausedFor = 0
 	var result historyResult
 	err := g.unlessBlocked(ctx, func() (err error) {
-		result, err = g.checker.verify(ctx, g.history, from.since, g.state)
+		if !g.db.dialect().hasShards {
+			return g.verifyNumbered(ctx)
+		}
+		result, err = g.verifyShards(ctx, from.since)
 		return err
 	})
 	g.wasIncomplete = result.incomplete && g.blocked == nil
@@ -187,13 +176,17 @@ func (g *feedGuard) verifyHistory(ctx context.Context, from, to position) (posit
 	return to, err
 }
 
-// record moves the landmarks to the end of step. It leaves the old landmarks in place while
-// they cannot be verified, so that a later check can still find a restore.
-func (g *feedGuard) record(ctx context.Context, step feedStep) error {
-	if g.blocked != nil {
+// record moves the landmarks past rows, to the sequence since. It leaves the old landmarks in
+// place while they cannot be verified, so that a later check can still find a restore.
+func (g *feedGuard) record(ctx context.Context, rows *pageBuilder, since string) error {
+	switch {
+	case g.blocked != nil:
+		return nil
+	case !g.db.dialect().hasShards:
+		g.history.recordNumbered(rows.page.Changes[:rows.sequenced])
 		return nil
 	}
-	return g.unlessBlocked(ctx, func() error { return g.checker.record(ctx, g.history, step, g.state) })
+	return g.unlessBlocked(ctx, func() error { return g.recordShards(ctx, rows, since) })
 }
 
 // unlessBlocked calls try. If its requests are not allowed, the feed goes on with a warning.

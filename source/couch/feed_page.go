@@ -18,10 +18,9 @@ type pageBuilder struct {
 	listsLeaves  bool // each row has every leaf of its document
 
 	page         couchflow.Page
-	load         initialLoad
-	startSeq     string   // the position before the first row
+	from         position // before the first row
 	lastSeq      string   // the last sequence that a row gave
-	sequenced    int      // lastSeq covers the changes before this index
+	sequenced    int      // the feed's position covers the changes before this index
 	bulkFetched  int      // a bulk read has been made for the changes before this index
 	rows, bytes  int      // how much was read, including rows that gave no change
 	skippedIDs   []string // the documents whose rows gave no change
@@ -35,7 +34,7 @@ func (b *pageBuilder) add(r *row) error {
 	}
 	b.rows++
 	b.bytes += r.size
-	seq := string(sequenceOf(r.seq))
+	seq := r.sequence()
 	b.lastSeq = cmp.Or(seq, b.lastSeq)
 	switch {
 	case r.isPrincipal():
@@ -49,45 +48,11 @@ func (b *pageBuilder) add(r *row) error {
 		c.IsNew = b.listsLeaves && c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-") && !r.hasSeveralRevs()
 		c.Occurrence = b.dialect.occurrenceOfRow(r, &c)
 		b.page.Changes = append(b.page.Changes, c)
-		b.rejectIfTooDeep(len(b.page.Changes) - 1)
 	}
 	if seq != "" {
 		b.sequenced = len(b.page.Changes)
 	}
 	return nil
-}
-
-// step returns the move from the page's start to the sequence since. If the response has not
-// ended, since is lastSeq, and the rows after that sequence are left out.
-func (b *pageBuilder) step(since string, hasEnded bool) feedStep {
-	changes := b.page.Changes
-	if !hasEnded {
-		changes = changes[:b.sequenced]
-	}
-	return feedStep{from: b.startSeq, to: since, changes: changes, skippedIDs: b.skippedIDs, isFiltered: b.isFiltered}
-}
-
-// rejectIfTooDeep marks the change at index i as rejected if [checkDepth] refuses its body.
-func (b *pageBuilder) rejectIfTooDeep(i int) {
-	if err := checkDepth(b.page.Changes[i].Doc); err != nil {
-		if b.page.Rejected == nil {
-			b.page.Rejected = map[int]error{}
-		}
-		b.page.Rejected[i] = err
-	}
-}
-
-// drop takes the marked changes off the page, and checks the depth of the others again.
-func (b *pageBuilder) drop(isDropped []bool) {
-	changes := b.page.Changes
-	b.page.Changes = nil
-	b.page.Rejected = nil
-	for i, c := range changes {
-		if !isDropped[i] {
-			b.page.Changes = append(b.page.Changes, c)
-			b.rejectIfTooDeep(len(b.page.Changes) - 1)
-		}
-	}
 }
 
 // takeFirst moves the first n changes to a new page, which has no position.
@@ -97,17 +62,6 @@ func (b *pageBuilder) takeFirst(n int) couchflow.Page {
 	clear(b.page.Changes[:n])
 	b.page.Changes = b.page.Changes[n:]
 	b.bulkFetched = max(b.bulkFetched-n, 0)
-	if rejected := b.page.Rejected; rejected != nil {
-		first.Rejected = map[int]error{}
-		b.page.Rejected = map[int]error{}
-		for i, err := range rejected {
-			if i < n {
-				first.Rejected[i] = err
-			} else {
-				b.page.Rejected[i-n] = err
-			}
-		}
-	}
 	return first
 }
 

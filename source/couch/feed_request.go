@@ -12,8 +12,11 @@ func (f *feed) waitsForChanges() bool { return f.caughtUp && f.src.cfg.Feed != F
 func (f *feed) openResponse() error {
 	cfg := f.src.cfg
 	f.request = f.baseRequest()
-	f.limit = 0
 	f.guard.noteRequest()
+	isStream := f.waitsForChanges() && cfg.Feed != FeedLongpoll
+	if !isStream {
+		f.request.query.Set("limit", strconv.Itoa(f.sizer.limit))
+	}
 	if f.waitsForChanges() {
 		f.addWaitOptions(&f.request)
 	} else {
@@ -24,10 +27,11 @@ func (f *feed) openResponse() error {
 		return f.src.search.explainMissingFilter(f.ctx, err)
 	}
 	f.response = newResponse(resp.Body, f.sizer.expectedBytes(f.caughtUp), f.sizer.pageBytes)
+	f.response.isStream = isStream
+	f.response.limit = f.sizer.limit
 	f.response.searchTimeout = f.request.searchTimeout
 	if f.waitsForChanges() {
 		f.response.waitTimeout = cfg.Heartbeat * 3 / 2
-		f.response.isStream = cfg.Feed != FeedLongpoll
 		f.response.buffer.maxSize = min(f.sizer.pageBytes, maxPollBytes)
 	}
 	return nil
@@ -80,7 +84,6 @@ func (r *request) setFlag(name string, isOn bool) {
 }
 
 func (f *feed) addPageOptions(r *request) {
-	f.addLimit(r)
 	r.idleTimeout = f.src.search.idleTimeout()
 	switch {
 	case !f.dialect.hasTuningParams:
@@ -98,11 +101,6 @@ func (f *feed) addPageOptions(r *request) {
 	}
 }
 
-func (f *feed) addLimit(r *request) {
-	f.limit = f.sizer.limit
-	r.query.Set("limit", strconv.Itoa(f.limit))
-}
-
 // addWaitOptions asks for a timeout and no heartbeat. The end of an idle request shows that
 // the server is alive as well as a heartbeat would. Unlike a heartbeat, it cannot come from
 // a Sync Gateway feed that has stopped getting changes.
@@ -111,8 +109,6 @@ func (f *feed) addWaitOptions(r *request) {
 	r.query.Set("feed", f.dialect.modes[cfg.Feed])
 	r.query.Set("timeout", strconv.FormatInt(cfg.Heartbeat.Milliseconds(), 10))
 	switch cfg.Feed {
-	case FeedLongpoll:
-		f.addLimit(r)
 	case FeedEventSource:
 		r.accept = "text/event-stream, application/json"
 		r.closeConnection = true // CouchDB ends this response twice, which spoils the connection.

@@ -68,52 +68,19 @@ func historyOf(req couchflow.OpenRequest, state databaseState) *history {
 	return &stored.history
 }
 
-// A feedStep is a move of the feed's position.
-type feedStep struct {
-	from, to string
-	// changes lists what was read on the way, in order.
-	changes []couchflow.Change
-	// skippedIDs lists the documents whose rows gave no change.
-	skippedIDs []string
-	// isFiltered is set if the server has left rows out.
-	isFiltered bool
+// hasChangedCopy reports whether the sequence since names other copies than the landmarks do.
+func (h *history) hasChangedCopy(since string) bool {
+	position, _ := couchseq.Parse(since)
+	return slices.ContainsFunc(h.Landmarks, func(l landmark) bool { return l.Copy != couchseq.Copy{} && !position.Has(l.Copy) })
 }
 
-// A historyChecker keeps and checks landmarks for one kind of sequence.
-type historyChecker interface {
-	// record brings the landmarks up to the end of a step.
-	record(ctx context.Context, h *history, step feedStep, state databaseState) error
-	// hasChangedCopy reports whether the sequence since names other copies than the landmarks do.
-	hasChangedCopy(h *history, since string) bool
-	// verify checks the landmarks of a position. If the database was restored, its
-	// error wraps [couchflow.ErrSourceReset].
-	verify(ctx context.Context, h *history, since string, state databaseState) (historyResult, error)
-}
-
-// A historyResult is the result of a check that found no restore.
-type historyResult struct {
-	// rolledBack lists the copies that have lost updates which the cluster still has. Their
-	// shards must be read again.
-	rolledBack []couchseq.Copy
-	// incomplete is set if a copy did not answer.
-	incomplete bool
-}
-
-// numberedLandmarks is how many landmarks a [numberedHistory] keeps. Several are needed, since the account
-// may not see the document that takes a sequence after a restore.
+// numberedLandmarks is how many landmarks are kept if the server has one counter for a database.
+// Several are needed, since the account may not see the document that takes a sequence after a restore.
 const numberedLandmarks = 8
 
-// numberedHistory is the [historyChecker] of servers with one counter for a database.
-// They do not say what they have purged, so a landmark that is gone proves nothing.
-// Another document in its place does.
-type numberedHistory struct {
-	db     *database
-	filter *filter
-	search *searcher
-}
-
-func (numberedHistory) record(_ context.Context, h *history, step feedStep, _ databaseState) error {
-	for _, c := range step.changes[max(len(step.changes)-numberedLandmarks, 0):] {
+// recordNumbered makes the last changes the landmarks, for a server with one counter.
+func (h *history) recordNumbered(changes []couchflow.Change) {
+	for _, c := range changes[max(len(changes)-numberedLandmarks, 0):] {
 		if seq, err := strconv.ParseUint(c.Seq, 10, 64); err == nil {
 			h.Landmarks = slices.DeleteFunc(h.Landmarks, func(old landmark) bool { return old.Seq >= seq })
 			h.Landmarks = append(h.Landmarks, landmark{Seq: seq, ID: c.ID})
@@ -121,32 +88,30 @@ func (numberedHistory) record(_ context.Context, h *history, step feedStep, _ da
 	}
 	surplus := max(len(h.Landmarks)-numberedLandmarks, 0)
 	h.Landmarks = slices.Delete(h.Landmarks, 0, surplus)
-	return nil
 }
 
-func (numberedHistory) hasChangedCopy(*history, string) bool { return false }
-
-func (n numberedHistory) verify(ctx context.Context, h *history, _ string, _ databaseState) (historyResult, error) {
-	if len(h.Landmarks) == 0 {
-		return historyResult{}, nil
-	}
-	beforeFirst := max(h.Landmarks[0].Seq, 1) - 1
-	r := n.db.changesRequest(strconv.FormatUint(beforeFirst, 10), 2*numberedLandmarks)
-	r.noCache = true
-	if n.filter.channels != nil {
-		n.filter.addTo(&r)
-	}
-	isReused := false
-	_, err := n.search.eachRow(ctx, r, func(row *row) error {
-		seq, err := strconv.ParseUint(string(sequenceOf(row.seq)), 10, 64)
-		isReplaced := func(old landmark) bool { return old.Seq == seq && old.ID != row.id }
-		if err == nil && !row.isPrincipal() && slices.ContainsFunc(h.Landmarks, isReplaced) {
-			isReused = true
-		}
+// verifyNumbered fails if a server with one counter was restored. Such a server does not say what
+// it has purged, so a landmark that is gone proves nothing. Another document in its place does.
+func (g *feedGuard) verifyNumbered(ctx context.Context) error {
+	landmarks := g.history.Landmarks
+	if len(landmarks) == 0 {
 		return nil
-	})
-	if err == nil && isReused {
-		err = n.db.restoredError(ctx)
 	}
-	return historyResult{}, err
+	beforeFirst := max(landmarks[0].Seq, 1) - 1
+	r := g.db.changesRequest(strconv.FormatUint(beforeFirst, 10), 2*numberedLandmarks)
+	if g.search.filter.channels != nil {
+		g.search.filter.addTo(&r)
+	}
+	rows, _, err := g.search.readRows(ctx, r)
+	if err != nil {
+		return err
+	}
+	for _, row := range rows {
+		seq, err := strconv.ParseUint(row.sequence(), 10, 64)
+		isReplaced := func(old landmark) bool { return old.Seq == seq && old.ID != row.id }
+		if err == nil && !row.isPrincipal() && slices.ContainsFunc(landmarks, isReplaced) {
+			return g.db.restoredError(ctx)
+		}
+	}
+	return nil
 }

@@ -67,29 +67,27 @@ func (e evidence) diagnoseCluster(purgesThen, purgesNow uint64) diagnosis {
 }
 
 // diagnose returns the copies to read again, or an error if the whole database was restored.
-func (k shardHistory) diagnose(
-	ctx context.Context, h *history, position couchseq.Vector, moved []landmark, probe copyProbe,
-) ([]couchseq.Copy, error) {
-	found, err := k.gatherEvidence(ctx, position, moved, probe)
+func (g *feedGuard) diagnose(ctx context.Context, position couchseq.Vector, moved []landmark, probe copyProbe) ([]couchseq.Copy, error) {
+	found, err := g.gatherEvidence(ctx, position, moved, probe)
 	if err != nil {
 		return nil, err
 	}
 	// The count must be read after the evidence, or a purge in between would be missed.
-	state, err := k.db.state(ctx)
+	state, err := g.db.state(ctx)
 	if err != nil {
 		return nil, err
 	}
 	var toReadAgain []couchseq.Copy
 	for i, e := range found {
-		result := e.diagnoseSingleCopy(h.Purges, state.purges)
+		result := e.diagnoseSingleCopy(g.history.Purges, state.purges)
 		if state.copies > 1 {
-			result, err = k.confirmInCluster(ctx, moved[i], e, h.Purges, state.purges)
+			result, err = g.confirmInCluster(ctx, moved[i], e, g.history.Purges, state.purges)
 		}
 		switch {
 		case err != nil:
 			return nil, err
 		case result == restored:
-			return nil, k.db.restoredError(ctx)
+			return nil, g.db.restoredError(ctx)
 		case result == rolledBack:
 			toReadAgain = append(toReadAgain, moved[i].Copy)
 		}
@@ -99,12 +97,12 @@ func (k shardHistory) diagnose(
 
 // confirmInCluster treats a revision as lost only if every copy says so, and fails while a copy
 // is unavailable. That copy may have the lost updates, and reading without it would undo them.
-func (k shardHistory) confirmInCluster(ctx context.Context, l landmark, e evidence, purgesThen, purgesNow uint64) (diagnosis, error) {
+func (g *feedGuard) confirmInCluster(ctx context.Context, l landmark, e evidence, purgesThen, purgesNow uint64) (diagnosis, error) {
 	result := e.diagnoseCluster(purgesThen, purgesNow)
 	if result == harmless || !e.revUnknown {
 		return result, nil
 	}
-	tree, err := k.cluster.readTreeAfter(ctx, l.ID, l.Rev)
+	tree, err := g.cluster.readTreeAfter(ctx, l.ID, l.Rev)
 	if err != nil {
 		return harmless, err
 	}
@@ -115,31 +113,31 @@ func (k shardHistory) confirmInCluster(ctx context.Context, l landmark, e eviden
 // checkReplacedCopies checks the landmarks whose node has replaced its file of their shard. The
 // server reads the new file from its beginning, so nothing is skipped. The database was restored
 // if no copy has the landmark's revision. Otherwise the node only has a new disk.
-func (k shardHistory) checkReplacedCopies(ctx context.Context, h *history, replaced []landmark) error {
+func (g *feedGuard) checkReplacedCopies(ctx context.Context, replaced []landmark) error {
 	for _, l := range replaced {
 		if l.ID == "" {
 			continue
 		}
-		tree, err := k.cluster.readTreeAfter(ctx, l.ID, l.Rev)
+		tree, err := g.cluster.readTreeAfter(ctx, l.ID, l.Rev)
 		if err != nil {
 			return err
 		}
 		if tree.contains(l.Rev) {
 			continue
 		}
-		state, err := k.db.state(ctx)
+		state, err := g.db.state(ctx)
 		if err != nil {
 			return err
 		}
-		if state.purges == h.Purges {
-			return k.db.restoredError(ctx)
+		if state.purges == g.history.Purges {
+			return g.db.restoredError(ctx)
 		}
 	}
 	return nil
 }
 
-func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vector, moved []landmark, probe copyProbe) ([]evidence, error) {
-	laterLeaves, ends, err := k.cluster.findLaterRows(ctx, position, moved)
+func (g *feedGuard) gatherEvidence(ctx context.Context, position couchseq.Vector, moved []landmark, probe copyProbe) ([]evidence, error) {
+	laterRows, ends, err := g.cluster.findLaterRows(ctx, position, moved)
 	if err != nil {
 		return nil, err
 	}
@@ -156,10 +154,10 @@ func (k shardHistory) gatherEvidence(ctx context.Context, position couchseq.Vect
 		if l.ID == "" {
 			continue
 		}
-		revs, hasRow := laterLeaves[l.ID]
-		e.noLaterRow = !hasRow
-		e.sameRevLater = slices.Equal(revs, []string{l.Rev})
-		tree, err := k.cluster.readTree(ctx, l.ID, fromEveryCopy)
+		later := findRow(laterRows, l.ID)
+		e.noLaterRow = later.id == ""
+		e.sameRevLater = slices.Equal(later.revs(), []string{l.Rev})
+		tree, err := g.cluster.readTree(ctx, l.ID, fromEveryCopy)
 		if err != nil {
 			return nil, err
 		}

@@ -8,16 +8,14 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// shardHistory is the [historyChecker] of CouchDB, where each copy of each shard has its
-// own counter. It keeps one landmark for each copy that the position names, at or after
-// the position. It does nothing for sequences of an unknown format.
-type shardHistory struct {
-	db      *database
-	cluster *cluster
-}
+// In CouchDB each copy of each shard has its own counter. The history has one landmark for each
+// copy that the position names, at or after the position, and none if the position has an
+// unknown format.
 
-func (k shardHistory) record(ctx context.Context, h *history, step feedStep, state databaseState) error {
-	position, _ := couchseq.Parse(step.to)
+// recordShards moves the landmarks past rows, to the sequence since.
+func (g *feedGuard) recordShards(ctx context.Context, rows *pageBuilder, since string) error {
+	h := g.history
+	position, _ := couchseq.Parse(since)
 	h.Landmarks = slices.DeleteFunc(h.Landmarks, func(old landmark) bool {
 		shard, isRead := position.Find(old.Copy)
 		return !isRead || old.Seq < shard.Seq
@@ -29,13 +27,13 @@ func (k shardHistory) record(ctx context.Context, h *history, step feedStep, sta
 			unmarked[shard.Copy] = shard.Seq
 		}
 	}
-	if !step.isFiltered {
-		for _, l := range landmarksAmong(step, unmarked, state.isPartitioned) {
+	if !rows.isFiltered {
+		for _, l := range landmarksAmong(rows, unmarked, g.state.isPartitioned) {
 			h.Landmarks = append(h.Landmarks, l)
 			delete(unmarked, l.Copy)
 		}
 	}
-	probe, err := k.cluster.probeCopies(ctx, position, unmarked)
+	probe, err := g.cluster.probeCopies(ctx, position, unmarked)
 	if err != nil {
 		return err
 	}
@@ -47,19 +45,19 @@ func (k shardHistory) record(ctx context.Context, h *history, step feedStep, sta
 	return nil
 }
 
-// landmarksAmong finds landmarks among the changes of an unfiltered step, which saves a request.
-// In such a step, the last row of a shard is at the sequence that the shard has reached.
+// landmarksAmong finds landmarks among the changes of an unfiltered page, which saves a request.
+// In such a page, the last row of a shard is at the sequence that the shard has reached.
 // reached has those sequences, by copy.
-func landmarksAmong(step feedStep, reached map[couchseq.Copy]uint64, isPartitioned bool) (landmarks []landmark) {
-	start, hasStart := couchseq.Parse(step.from)
+func landmarksAmong(rows *pageBuilder, reached map[couchseq.Copy]uint64, isPartitioned bool) (landmarks []landmark) {
+	start, hasStart := couchseq.Parse(rows.from.since)
 	unmarked := maps.Clone(reached)
 	maps.DeleteFunc(unmarked, func(shardCopy couchseq.Copy, _ uint64) bool {
 		isSkipped := func(id string) bool { return shardCopy.Range.Holds(id, isPartitioned) }
 		// The last row may have come from another copy, or may have given no change.
-		return hasStart && !start.Has(shardCopy) || slices.ContainsFunc(step.skippedIDs, isSkipped)
+		return hasStart && !start.Has(shardCopy) || slices.ContainsFunc(rows.skippedIDs, isSkipped)
 	})
-	for i := len(step.changes) - 1; i >= 0 && len(unmarked) > 0; i-- {
-		c := &step.changes[i]
+	for i := rows.sequenced - 1; i >= 0 && len(unmarked) > 0; i-- {
+		c := &rows.page.Changes[i]
 		for shardCopy, seq := range unmarked {
 			if shardCopy.Range.Holds(c.ID, isPartitioned) {
 				landmarks = append(landmarks, landmark{Copy: shardCopy, Seq: seq, ID: c.ID, Rev: c.Rev})
@@ -70,12 +68,19 @@ func landmarksAmong(step feedStep, reached map[couchseq.Copy]uint64, isPartition
 	return landmarks
 }
 
-func (shardHistory) hasChangedCopy(h *history, since string) bool {
-	position, _ := couchseq.Parse(since)
-	return slices.ContainsFunc(h.Landmarks, func(l landmark) bool { return !position.Has(l.Copy) })
+// A historyResult is the result of a check that found no restore.
+type historyResult struct {
+	// rolledBack lists the copies that have lost updates which the cluster still has. Their
+	// shards must be read again.
+	rolledBack []couchseq.Copy
+	// incomplete is set if a copy did not answer.
+	incomplete bool
 }
 
-func (k shardHistory) verify(ctx context.Context, h *history, since string, state databaseState) (result historyResult, err error) {
+// verifyShards checks the landmarks of the sequence since. If the database was restored, its
+// error wraps [couchflow.ErrSourceReset].
+func (g *feedGuard) verifyShards(ctx context.Context, since string) (result historyResult, err error) {
+	h, state := g.history, g.state
 	position, _ := couchseq.Parse(since)
 	wanted := map[couchseq.Copy]uint64{}
 	for _, l := range h.Landmarks {
@@ -83,7 +88,7 @@ func (k shardHistory) verify(ctx context.Context, h *history, since string, stat
 			wanted[l.Copy] = l.Seq
 		}
 	}
-	probe, err := k.cluster.probeCopies(ctx, position, wanted)
+	probe, err := g.cluster.probeCopies(ctx, position, wanted)
 	if err != nil {
 		return result, err
 	}
@@ -93,22 +98,22 @@ func (k shardHistory) verify(ctx context.Context, h *history, since string, stat
 		row, answered := probe.rows[l.Copy]
 		switch {
 		case !answered && state.copies == 1 && probe.isReplaced(l.Copy):
-			return result, k.db.resetError(ctx, "was created anew")
+			return result, g.db.resetError(ctx, "was created anew")
 		case !answered && state.copies > 1 && probe.isReplaced(l.Copy):
 			replaced = append(replaced, l)
 		case !answered:
 			result.incomplete = true
 		case state.copies <= 1 && row.replaces(l):
-			return result, k.db.restoredError(ctx)
+			return result, g.db.restoredError(ctx)
 		case row != l || l.ID == "":
 			moved = append(moved, l)
 		}
 	}
-	if err := k.checkReplacedCopies(ctx, h, replaced); err != nil {
+	if err := g.checkReplacedCopies(ctx, replaced); err != nil {
 		return result, err
 	}
 	if len(moved) > 0 {
-		result.rolledBack, err = k.diagnose(ctx, h, position, moved, probe)
+		result.rolledBack, err = g.diagnose(ctx, position, moved, probe)
 		if err != nil {
 			return result, err
 		}

@@ -123,7 +123,12 @@ func (m *matcher) apply(ctx context.Context, rows *pageBuilder) (result matchRes
 		isDropped[i] = !isCurrent[i]
 		result.hasPostponed = result.hasPostponed || isDropped[i]
 	}
-	rows.drop(isDropped)
+	rows.page.Changes = nil
+	for i, c := range changes {
+		if !isDropped[i] {
+			rows.page.Changes = append(rows.page.Changes, c)
+		}
+	}
 	return result, nil
 }
 

@@ -59,8 +59,8 @@ func (r *documentReader) setOccurrence(ctx context.Context, c *couchflow.Change,
 	}
 	c.Occurrence = seen.Occurrence // This value stays if the document has changed yet again.
 	current, _, err := r.db.currentRow(ctx, c.ID)
-	if current.id == c.ID && current.rev == c.Rev {
-		c.Occurrence = occurrenceOfSequence(current.seq)
+	if current.id == c.ID && current.rev() == c.Rev {
+		c.Occurrence = occurrenceOfSequence(current.sequence())
 	}
 	return err
 }

@@ -37,8 +37,9 @@ func leadingNumber(seq string) uint64 {
 	return n
 }
 
-// largestNumber returns the largest number in Sync Gateway's "7", "11:2", "549::556" and "3:11:2".
-func largestNumber(seq string) (largest uint64) {
+// updateCount returns how many updates a database must have had to give a sequence. That is
+// CouchDB's leading number, or the largest in Sync Gateway's "7", "11:2", "549::556" and "3:11:2".
+func updateCount(seq string) (largest uint64) {
 	for part := range strings.SplitSeq(seq, ":") {
 		largest = max(largest, leadingNumber(part))
 	}
@@ -129,7 +130,7 @@ func (p position) afterLoad() position {
 	}
 	until := leadingNumber(p.load.until)
 	switch parts := strings.Split(p.since, ":"); {
-	case largestNumber(p.since) <= until:
+	case updateCount(p.since) <= until:
 		return position{since: p.since}
 	case len(parts) == 3 && leadingNumber(parts[0]) < until: // There are gaps after the first number.
 		return position{since: parts[0]}

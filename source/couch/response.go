@@ -26,6 +26,7 @@ type response struct {
 	body     io.ReadCloser
 	buffer   readBuffer
 	isStream bool
+	limit    int // the most rows that were asked for; a stream has no limit
 	// waitTimeout is set if the server waits for changes. The client ends a response that gives
 	// nothing but heartbeats for that long. Its feed may have stopped getting changes, and only
 	// the end of a response can move the position past rows that a filter hid.
@@ -49,6 +50,10 @@ func newResponse(body io.ReadCloser, expectedBytes, pageBytes int) *response {
 	return &response{body: body, buffer: newReadBuffer(body, expectedBytes, pageBytes)}
 }
 
+func (r *response) waits() bool { return r.waitTimeout > 0 }
+
+func (r *response) isFull() bool { return !r.isStream && r.rows >= r.limit }
+
 // read calls yield for the rows of one full buffer, or for the rows of a stream that have
 // arrived. It yields at least one row unless the response ends. It returns the trailer once
 // the response has proved complete.
@@ -70,7 +75,7 @@ func (r *response) read(yield func(*row) error) (*trailer, error) {
 			}
 		}
 		// Scanning after every read would make a long row cost its length squared.
-		if !b.isFull() && !b.eof && (r.waitTimeout == 0 || bytes.IndexByte(fresh, '\n') < 0) {
+		if !b.isFull() && !b.eof && (!r.waits() || bytes.IndexByte(fresh, '\n') < 0) {
 			continue
 		}
 		resultsEnded, err := r.scan(yield)
@@ -86,7 +91,7 @@ func (r *response) read(yield func(*row) error) (*trailer, error) {
 		case b.eof: // The response was cut short, which the next read reports.
 		case hasRows && (r.isStream || b.isFull()):
 			return nil, nil
-		case !hasRows && r.waitTimeout > 0 && len(b.unread) == 0 && time.Since(began) > r.waitTimeout:
+		case !hasRows && r.waits() && len(b.unread) == 0 && time.Since(began) > r.waitTimeout:
 			return &trailer{}, nil
 		case isOutsideResults && len(b.unread) > maxEnvelopeBytes:
 			return nil, errNoFeed

@@ -3,12 +3,14 @@ package couch
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
 )
 
-// A row is one entry of a feed. Its strings point into a [readBuffer].
+// A row is one entry of a feed. Its strings point into a [readBuffer], so what is kept for
+// long must be copied.
 type row struct {
 	id      string
 	seq     gjson.Result
@@ -105,18 +107,18 @@ func (r *row) check() error {
 	return errors.New("the row has no id")
 }
 
-// A rowSummary identifies a row, and is safe to keep.
-type rowSummary struct{ seq, id, rev, removed string }
-
-// summary copies what identifies the row out of the buffer.
-func (r *row) summary() rowSummary {
-	return rowSummary{
-		seq:     string(sequenceOf(r.seq)),
-		id:      strings.Clone(r.id),
-		rev:     r.rev(),
-		removed: strings.Clone(r.removed),
+// findRow returns the last row of a document, or an empty row if there is none.
+func findRow(rows []row, id string) *row {
+	for i := range slices.Backward(rows) {
+		if rows[i].id == id {
+			return &rows[i]
+		}
 	}
+	return &row{}
 }
+
+// sequence returns a copy of the row's sequence, or "" if it has none.
+func (r *row) sequence() string { return string(sequenceOf(r.seq)) }
 
 // rev returns a copy of the first revision that the row lists.
 func (r *row) rev() string { return strings.Clone(gjson.Get(r.changes, "0.rev").Str) }

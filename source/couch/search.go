@@ -71,15 +71,15 @@ func (s *searcher) noteResult(err error, took time.Duration) (shouldRetry bool) 
 	return false
 }
 
-// eachRow is [client.eachRow] for a request that may need a slow query.
-func (s *searcher) eachRow(ctx context.Context, r request, yield func(*row) error) (trailer, error) {
+// readRows is [client.readRows] for a request that may need a slow query.
+func (s *searcher) readRows(ctx context.Context, r request) ([]row, trailer, error) {
 	r.idleTimeout = s.idleTimeout()
 	began := time.Now()
-	end, err := s.db.client.eachRow(ctx, r, yield)
+	rows, end, err := s.db.client.readRows(ctx, r)
 	if err != nil { // A success says little about the feed's own pages.
 		s.noteResult(err, time.Since(began))
 	}
-	return end, err
+	return rows, end, err
 }
 
 // explainMissingFilter adds a hint to a 404 that is about the filter function or view.
@@ -99,13 +99,13 @@ func (s *searcher) matches(ctx context.Context, c couchflow.Change) (bool, error
 		return false, err
 	}
 	errOtherRev := fmt.Errorf("couch: the copy that ran the filter for %q is behind or ahead of its revision %s", c.ID, c.Rev)
-	if current.rev != c.Rev {
+	if current.rev() != c.Rev {
 		return false, errOtherRev
 	}
 
 	// The row's sequence does not say which shard the document is in. So each shard that the
 	// sequence shows as read gives its last row again.
-	rowPosition, _ := couchseq.Parse(current.seq)
+	rowPosition, _ := couchseq.Parse(current.sequence())
 	start, isKnownFormat := couchseq.Parse(string(end.LastSeq))
 	for i, shard := range start {
 		if read, isRead := rowPosition.Find(shard.Copy); isRead && read.Seq > 0 {
@@ -157,18 +157,10 @@ func (s *searcher) findInPage(ctx context.Context, id, since string) (rev string
 		r.body = s.filter.selectorOr(anyOther)
 	}
 	s.addLongpollIfSlow(&r)
-	rows := 0
-	end, err := s.eachRow(ctx, r, func(r *row) error {
-		rows++
-		page.resumeAt = string(sequenceOf(r.seq))
-		if r.id == id {
-			rev = r.rev()
-		}
-		return nil
-	})
-	page.isFull = rows >= limit
-	if !page.isFull {
-		page.resumeAt = string(end.LastSeq)
+	rows, end, err := s.readRows(ctx, r)
+	page = pageEnd{resumeAt: string(end.LastSeq)}
+	if len(rows) >= limit {
+		page = pageEnd{resumeAt: rows[len(rows)-1].sequence(), isFull: true}
 	}
-	return rev, page, err
+	return findRow(rows, id).rev(), page, err
 }

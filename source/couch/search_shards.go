@@ -45,7 +45,7 @@ type feedSpan struct {
 
 func spanOf(rows *pageBuilder, isPartitioned bool) (feedSpan, error) {
 	changes := rows.page.Changes
-	span := feedSpan{since: rows.startSeq, updates: make([]shardUpdate, len(changes)), isPartitioned: isPartitioned}
+	span := feedSpan{since: rows.from.since, updates: make([]shardUpdate, len(changes)), isPartitioned: isPartitioned}
 	span.vector, _ = couchseq.Parse(changes[len(changes)-1].Seq)
 	for i, c := range changes {
 		update, isKnown := updateOfRow(c.ID, c.Seq, isPartitioned)
@@ -157,24 +157,23 @@ func (s *searcher) readPage(ctx context.Context, query pageQuery, yield func(*ro
 	r := s.pageRequest(query)
 	began := time.Now()
 	rows := 0
-	var lastRowSeq sequence
+	lastRowSeq := ""
 	end, err := s.db.client.eachRow(ctx, r, func(r *row) error {
 		rows++
-		lastRowSeq = sequenceOf(r.seq)
+		lastRowSeq = r.sequence()
 		yield(r)
 		return nil
 	})
-	shouldRetry := false
 	if query.isFiltered {
-		shouldRetry = s.noteResult(err, time.Since(began))
+		if shouldRetry := s.noteResult(err, time.Since(began)); shouldRetry {
+			return s.readPage(ctx, query, yield)
+		}
 	}
 	switch {
-	case shouldRetry:
-		return s.readPage(ctx, query, yield)
 	case err != nil:
 		return pageEnd{}, s.explainMissingFilter(ctx, err)
 	case rows >= query.limit:
-		return pageEnd{resumeAt: string(lastRowSeq), isFull: true}, nil
+		return pageEnd{resumeAt: lastRowSeq, isFull: true}, nil
 	case end.LastSeq == "":
 		return pageEnd{}, s.db.client.wrap(r, fmt.Errorf("the response has %d rows and no last_seq", rows))
 	}
@@ -183,7 +182,6 @@ func (s *searcher) readPage(ctx context.Context, query pageQuery, yield func(*ro
 
 func (s *searcher) pageRequest(query pageQuery) request {
 	r := s.db.changesRequest(query.since, query.limit)
-	r.noCache = true
 	r.idleTimeout = s.idleTimeout()
 	if !query.isFiltered {
 		r.query.Set("buffer_response", "true")

@@ -189,12 +189,10 @@ func (w *documentWriter) readFromGateway(ctx context.Context, id, _ string) (str
 	r = w.db.docIDsRequest(id)
 	r.query.Set("style", "all_docs")
 	r.query.Set("active_only", "true")
-	_, err = w.db.client.eachRow(ctx, r, func(r *row) error {
-		if loser := gjson.Get(r.changes, "1.rev"); r.id == id && loser.Exists() {
-			doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
-		}
-		return nil
-	})
+	rows, _, err := w.db.client.readRows(ctx, r)
+	if loser := gjson.Get(findRow(rows, id).changes, "1.rev"); loser.Exists() {
+		doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
+	}
 	return doc, err
 }
 
