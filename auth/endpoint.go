@@ -31,23 +31,23 @@ type tokenEndpoint struct {
 	url *url.URL
 	tls *tls.Config
 	// hasWorked is set once the endpoint has issued a token, which proves its address.
-	hasWorked *atomic.Bool
+	hasWorked atomic.Bool
 }
 
-func newTokenEndpoint(address string, tlsConfig *tls.Config) (tokenEndpoint, error) {
+func newTokenEndpoint(address string, tlsConfig *tls.Config) (*tokenEndpoint, error) {
 	if address == "" {
-		return tokenEndpoint{}, driverutil.FieldErrorf("TokenURL", "is required")
+		return nil, driverutil.FieldErrorf("TokenURL", "is required")
 	}
 	parsed, err := httpx.ParseURL(address)
 	if err != nil {
-		return tokenEndpoint{}, driverutil.FieldErrorf("TokenURL", "must be a valid address that starts with https:// or http://, and has no # part")
+		return nil, driverutil.FieldErrorf("TokenURL", "must be a valid address that starts with https:// or http://, and has no # part")
 	}
-	return tokenEndpoint{url: parsed, tls: tlsConfig.Clone(), hasWorked: new(atomic.Bool)}, nil
+	return &tokenEndpoint{url: parsed, tls: tlsConfig.Clone()}, nil
 }
 
 // requestToken makes one token request, on a connection that it then closes. Its
 // error is a [*refusalError] if the endpoint refused the request.
-func (e tokenEndpoint) requestToken(ctx context.Context, grant clientcredentials.Config) (Credentials, error) {
+func (e *tokenEndpoint) requestToken(ctx context.Context, grant clientcredentials.Config) (Credentials, error) {
 	transport := httpx.NewTransport(e.tls, 0)
 	transport.DisableKeepAlives = true
 	defer transport.CloseIdleConnections() // This also ends a dial that is still in progress.
@@ -57,21 +57,18 @@ func (e tokenEndpoint) requestToken(ctx context.Context, grant clientcredentials
 	defer cancel()
 	grant.TokenURL = e.url.String()
 	token, err := grant.Token(context.WithValue(ctx, oauth2.HTTPClient, client))
-	if err != nil {
-		return Credentials{}, fmt.Errorf("token endpoint %s: %w", e.url.Host, e.classify(ctx, err))
+	if err == nil {
+		e.hasWorked.Store(true)
+		return Credentials{Token: token.AccessToken, Expires: token.Expiry}, nil
 	}
-	e.hasWorked.Store(true)
-	return Credentials{Token: token.AccessToken, Expires: token.Expiry}, nil
-}
 
-// classify gives err a class. Once the endpoint has worked, every failure except a refusal is transient.
-func (e tokenEndpoint) classify(ctx context.Context, err error) error {
+	// Once the endpoint has worked, every failure except a refusal is transient.
 	err = classify(ctx, err)
 	_, isRefusal := errors.AsType[*refusalError](err)
 	if e.hasWorked.Load() && !isRefusal && couchflow.ClassOf(err) == couchflow.ClassFatal {
-		return couchflow.Transient(err)
+		err = couchflow.Transient(err)
 	}
-	return err
+	return Credentials{}, fmt.Errorf("token endpoint %s: %w", e.url.Host, err)
 }
 
 // acceptJSON adds the headers that package oauth2 leaves out.

@@ -67,7 +67,7 @@ func OAuth2ClientCredentials(cfg OAuth2Config) (Provider, error) {
 }
 
 type oauth2Client struct {
-	endpoint tokenEndpoint
+	endpoint *tokenEndpoint
 	grant    clientcredentials.Config
 	// workingStyle is the way of sending the secret that the server has accepted, or nil.
 	workingStyle atomic.Pointer[oauth2.AuthStyle]

@@ -17,7 +17,7 @@ import (
 // errMalformedMultipart reports a reply with files that is not in the form that was asked for.
 var errMalformedMultipart = errors.New("the multipart reply cannot be read")
 
-// A attachmentReply is a document that is followed by the content of its files.
+// An attachmentReply is a document that is followed by the content of its files.
 type attachmentReply interface {
 	// document returns the JSON at the start. The JSON may be an error in place of a document.
 	document() ([]byte, error)

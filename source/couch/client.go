@@ -37,7 +37,8 @@ type client struct {
 	users         atomic.Int32 // see keepConnections
 }
 
-func newClient(address string, cfg *Config) *client {
+func newClient(address string, db *database) *client {
+	cfg := db.cfg
 	c := &client{address: address, idleTimeout: 3 * cfg.Heartbeat, retryStatuses: slices.Clone(cfg.RetryStatuses)}
 	base := cfg.Client
 	if base == nil {
@@ -47,7 +48,7 @@ func newClient(address string, cfg *Config) *client {
 	}
 	credentials := cfg.login().Source()
 	if cfg.Session || cfg.SessionCookie != "" {
-		c.session = newSession(c, cfg)
+		c.session = newSession(db)
 		credentials = c.session
 	}
 	c.sendsPassword = cfg.Username != "" && c.session == nil

@@ -64,13 +64,6 @@ func (e *statusError) isLockout() bool {
 	return e.status == http.StatusForbidden && strings.Contains(strings.ToLower(e.reason), "temporarily locked")
 }
 
-// isMissingSource reports whether the database, or its filter, is not there for this
-// account. A CouchDB database that was just created has no members.
-func (e *statusError) isMissingSource() bool {
-	isNotMember := e.status == http.StatusForbidden && strings.Contains(e.reason, "access this db")
-	return e.status == http.StatusNotFound || isNotMember
-}
-
 // isAboutDatabase reports whether the reply denies the database itself, and not one of its paths.
 func (e *statusError) isAboutDatabase() bool {
 	return strings.Contains(e.reason, "Database does not exist") || strings.Contains(e.reason, "access this db")
@@ -95,6 +88,7 @@ func hasStatus(err error, status int) bool {
 // rejection, since no refusal of a source's request is the fault of one document.
 func (c *client) classifyStatus(resp *http.Response) error {
 	err := newStatusError(resp)
+	isNotMember := err.status == http.StatusForbidden && strings.Contains(err.reason, "access this db")
 	switch {
 	case httpx.Retryable(err.status) || slices.Contains(c.retryStatuses, err.status) && !err.isLockout():
 		return httpx.Transient(err, resp.Header)
@@ -104,7 +98,7 @@ func (c *client) classifyStatus(resp *http.Response) error {
 		return c.lockout.begin(err)
 	case err.status == http.StatusPreconditionFailed && err.code == "nodedown":
 		return couchflow.Transient(err)
-	case err.isMissingSource():
+	case err.status == http.StatusNotFound, isNotMember: // A CouchDB database that was just created has no members.
 		return withCause(err, couchflow.ErrSourceMissing)
 	}
 	return couchflow.Fatal(err)

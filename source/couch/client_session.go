@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
@@ -16,18 +15,16 @@ import (
 // A session is the [httpauth.Source] of a login cookie. It supplies no cookie until
 // the kind of server is known.
 type session struct {
-	client      *client
-	account     auth.Provider // nil if the session cannot log in
+	db      *database
+	account auth.Provider // nil if the session cannot log in
+	cookies *httpauth.Cache
+	// givenCookie is [Config.SessionCookie], until the cache has fetched it.
 	givenCookie string
-
-	endpoint atomic.Pointer[loginEndpoint]
-	cookies  *httpauth.Cache
 }
 
-type loginEndpoint struct{ path, cookieName string }
-
-func newSession(c *client, cfg *Config) *session {
-	s := &session{client: c, account: cfg.Credentials, givenCookie: cfg.SessionCookie}
+func newSession(db *database) *session {
+	cfg := db.cfg
+	s := &session{db: db, account: cfg.Credentials, givenCookie: cfg.SessionCookie}
 	if cfg.Username != "" {
 		s.account = func(context.Context) (auth.Credentials, error) {
 			return auth.Credentials{Username: cfg.Username, Password: cfg.Password}, nil
@@ -37,20 +34,9 @@ func newSession(c *client, cfg *Config) *session {
 	return s
 }
 
-// setServer tells the session the kind of server. It does nothing on a nil session.
-func (s *session) setServer(d *dialect, database string) {
-	if s == nil {
-		return
-	}
-	if s.givenCookie != "" && s.cookies.Peek() == nil {
-		s.cookies.Set(&httpauth.Credentials{Cookie: &http.Cookie{Name: d.sessionCookie, Value: s.givenCookie}})
-	}
-	s.endpoint.Store(&loginEndpoint{path: d.loginPath(database), cookieName: d.sessionCookie})
-}
-
 // Get returns the current cookie, and logs in if there is none.
 func (s *session) Get(ctx context.Context) (*httpauth.Credentials, error) {
-	if s.endpoint.Load() == nil {
+	if s.db.dialect() == nil {
 		return nil, nil
 	}
 	return s.cookies.Get(ctx)
@@ -64,8 +50,14 @@ func (s *session) Renew(ctx context.Context, refused *httpauth.Credentials) (*ht
 	return s.cookies.Renew(ctx, refused)
 }
 
-// logIn exchanges the account's current username and password for a cookie.
+// logIn exchanges the account's current username and password for a cookie. Its first call
+// returns the given cookie instead, if there is one.
 func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
+	client, d := s.db.client, s.db.dialect()
+	if given := s.givenCookie; given != "" {
+		s.givenCookie = ""
+		return &httpauth.Credentials{Cookie: &http.Cookie{Name: d.sessionCookie, Value: given}}, nil
+	}
 	account, err := httpauth.FromProvider(ctx, s.account)
 	if err != nil {
 		return nil, err
@@ -73,16 +65,16 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 	if account.Username == "" {
 		return nil, couchflow.Fatal(fmt.Errorf("%s needs a username and password, but Credentials returned a Token", errs.SettingName(ctx, "Session")))
 	}
-	login := postRequest(s.endpoint.Load().path, map[string]string{"name": account.Username, "password": account.Password})
-	login.roundTrip = s.client.anonymous.Do
-	resp, err := s.client.send(ctx, login)
+	login := postRequest(d.loginPath(s.db.keyspace), map[string]string{"name": account.Username, "password": account.Password})
+	login.roundTrip = client.anonymous.Do
+	resp, err := client.send(ctx, login)
 	if err != nil {
-		return nil, s.client.wrap(login, err)
+		return nil, client.wrap(login, err)
 	}
 	_ = resp.Body.Close() // Only its headers matter.
 	cookie := s.cookieIn(resp)
 	if cookie == nil {
-		return nil, s.client.wrap(login, notFromServer(errors.New("the login gave no cookie")))
+		return nil, client.wrap(login, notFromServer(errors.New("the login gave no cookie")))
 	}
 	return cookie, nil
 }
@@ -90,7 +82,7 @@ func (s *session) logIn(ctx context.Context) (*httpauth.Credentials, error) {
 // keepCookie stores the fresh cookie that a server may send with any reply. It does
 // nothing on a nil session.
 func (s *session) keepCookie(resp *http.Response) {
-	if s == nil || s.endpoint.Load() == nil {
+	if s == nil || s.db.dialect() == nil {
 		return
 	}
 	if cookie := s.cookieIn(resp); cookie != nil {
@@ -102,7 +94,7 @@ func (s *session) keepCookie(resp *http.Response) {
 func (s *session) cookieIn(resp *http.Response) *httpauth.Credentials {
 	var found *httpauth.Credentials
 	for _, cookie := range resp.Cookies() {
-		if cookie.Name == s.endpoint.Load().cookieName && cookie.Value != "" {
+		if cookie.Name == s.db.dialect().sessionCookie && cookie.Value != "" {
 			found = &httpauth.Credentials{Cookie: &http.Cookie{Name: cookie.Name, Value: cookie.Value}}
 		}
 	}

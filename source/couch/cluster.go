@@ -11,12 +11,11 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// A cluster reads from chosen copies of CouchDB's shards, or from a quorum of them. A single
-// server is a cluster with one copy of each shard.
+// This file reads from chosen copies of CouchDB's shards. A single server is a cluster with one
+// copy of each shard.
 //
 // A sequence names one copy of each shard, and the server reads from the named copies while
 // they are available. So a made-up sequence can address particular copies.
-type cluster struct{ db *database }
 
 // beyondTheEnd is a sequence after which no copy has a row.
 const beyondTheEnd = 1 << 50
@@ -38,8 +37,8 @@ func startAt(position couchseq.Vector, first map[couchseq.Copy]uint64) couchseq.
 
 // readCopies returns up to limit rows of the unfiltered feed, and the response's last sequence,
 // which names the copies that answered.
-func (c *cluster) readCopies(ctx context.Context, since couchseq.Vector, limit int) ([]row, couchseq.Vector, error) {
-	rows, end, err := c.db.client.readRows(ctx, c.db.changesRequest(since.String(), limit))
+func (db *database) readCopies(ctx context.Context, since couchseq.Vector, limit int) ([]row, couchseq.Vector, error) {
+	rows, end, err := db.client.readRows(ctx, db.changesRequest(since.String(), limit))
 	answered, _ := couchseq.Parse(string(end.LastSeq))
 	return rows, answered, err
 }
@@ -61,13 +60,13 @@ func (p copyProbe) isReplaced(old couchseq.Copy) bool {
 }
 
 // probeCopies reads the first row of each wanted copy, at or after the sequence that it maps to.
-func (c *cluster) probeCopies(ctx context.Context, position couchseq.Vector, wanted map[couchseq.Copy]uint64) (copyProbe, error) {
+func (db *database) probeCopies(ctx context.Context, position couchseq.Vector, wanted map[couchseq.Copy]uint64) (copyProbe, error) {
 	probe := copyProbe{rows: map[couchseq.Copy]landmark{}, answered: position}
 	wanted = maps.Clone(wanted)
 	// A copy that is quick to answer can fill the page, so the others are asked again.
 	for round := 0; len(wanted) > 0 && round < 2*len(position); round++ {
 		limit := 4 * len(wanted)
-		rows, answered, err := c.readCopies(ctx, startAt(probe.answered, wanted), limit)
+		rows, answered, err := db.readCopies(ctx, startAt(probe.answered, wanted), limit)
 		if err != nil {
 			return probe, err
 		}
@@ -101,17 +100,17 @@ func (p copyProbe) addIfFirst(r *row, wanted map[couchseq.Copy]uint64) {
 
 // findLaterRows returns the row that each landmark's document has at or after the landmark, with
 // all its leaves. It also returns where each copy ends.
-func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, landmarks []landmark) ([]row, couchseq.Vector, error) {
+func (db *database) findLaterRows(ctx context.Context, position couchseq.Vector, landmarks []landmark) ([]row, couchseq.Vector, error) {
 	first := map[couchseq.Copy]uint64{}
 	var ids []string
 	for _, l := range landmarks {
 		first[l.Copy] = l.Seq
 		ids = append(ids, l.ID)
 	}
-	r := c.db.docIDsRequest(ids...)
+	r := db.docIDsRequest(ids...)
 	r.query.Set("since", startAt(position, first).String())
 	r.query.Set("style", "all_docs")
-	rows, end, err := c.db.client.readRows(ctx, r)
+	rows, end, err := db.client.readRows(ctx, r)
 	ends, _ := couchseq.Parse(string(end.LastSeq))
 	return rows, ends, err
 }
@@ -119,11 +118,11 @@ func (c *cluster) findLaterRows(ctx context.Context, position couchseq.Vector, l
 // listCopies returns sequences that have no rows, and together name every copy. The first names
 // the first copy of each shard, the second names the second copy, and so on. listCopies returns
 // none for a server that does not list its copies, as a hosted server may not.
-func (c *cluster) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
+func (db *database) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
 	var listing struct {
 		NodesByRange map[string][]string `json:"shards"`
 	}
-	_, err := c.db.tryOptional(ctx, func() error { return c.db.client.readJSON(ctx, getRequest(c.db.path("_shards")), &listing) })
+	_, err := db.tryOptional(ctx, func() error { return db.client.readJSON(ctx, getRequest(db.path("_shards")), &listing) })
 	mostCopies := 0
 	for _, nodes := range listing.NodesByRange {
 		mostCopies = max(mostCopies, len(nodes))
@@ -144,13 +143,13 @@ func (c *cluster) listCopies(ctx context.Context) ([]couchseq.Vector, error) {
 }
 
 // requireAllCopies returns an error unless every copy that the server lists answers.
-func (c *cluster) requireAllCopies(ctx context.Context) error {
-	sequences, err := c.listCopies(ctx)
+func (db *database) requireAllCopies(ctx context.Context) error {
+	sequences, err := db.listCopies(ctx)
 	if err != nil {
 		return err
 	}
 	for _, since := range sequences {
-		_, answered, err := c.readCopies(ctx, since, 1)
+		_, answered, err := db.readCopies(ctx, since, 1)
 		if err != nil {
 			return err
 		}
@@ -168,12 +167,12 @@ func (c *cluster) requireAllCopies(ctx context.Context) error {
 // rewind returns a sequence from which the shards of the given copies are read from their
 // beginning. It names other copies if it can, since a copy that was rolled back would give
 // old revisions until it has caught up.
-func (c *cluster) rewind(ctx context.Context, since string, rolledBack []couchseq.Copy) (string, error) {
+func (db *database) rewind(ctx context.Context, since string, rolledBack []couchseq.Copy) (string, error) {
 	position, ok := couchseq.Parse(since)
 	if !ok {
 		return "0", nil
 	}
-	sequences, err := c.listCopies(ctx)
+	sequences, err := db.listCopies(ctx)
 	if err != nil {
 		return "", err
 	}

@@ -99,25 +99,25 @@ func (t revisionTree) winnerWith(members ...string) string {
 	return doc
 }
 
-func (c *cluster) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, err error) {
-	err = c.eachTree(ctx, []string{id}, scope, func(_ string, found revisionTree) { tree = found })
+func (db *database) readTree(ctx context.Context, id string, scope readScope) (tree revisionTree, err error) {
+	err = db.eachTree(ctx, []string{id}, scope, func(_ string, found revisionTree) { tree = found })
 	return tree, err
 }
 
 // eachTree reads several documents in one request, and calls yield for each.
-func (c *cluster) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
+func (db *database) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
 	wanted := make([]couchflow.Change, len(ids))
 	isUnanswered := map[string]bool{}
 	for i, id := range ids {
 		wanted[i].ID = id
 		isUnanswered[id] = true
 	}
-	r := c.db.bulkGetRequest(wanted...)
+	r := db.bulkGetRequest(wanted...)
 	r.query.Set("revs", "true")
 	if scope == fromEveryCopy {
 		r.query.Set("r", "1000")
 	}
-	_, err := c.db.client.eachRow(ctx, r, func(row *row) error {
+	_, err := db.client.eachRow(ctx, r, func(row *row) error {
 		if !isUnanswered[row.id] {
 			return nil
 		}
@@ -132,7 +132,7 @@ func (c *cluster) eachTree(ctx context.Context, ids []string, scope readScope, y
 		return err
 	}
 	for id := range isUnanswered {
-		return c.db.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
+		return db.client.wrap(r, fmt.Errorf("the reply says nothing of %q", id))
 	}
 	return nil
 }
@@ -162,23 +162,23 @@ func treeOf(result *row) (revisionTree, error) {
 // readTreeAfter reads a document that the caller has seen at the revision seenRev, which may be
 // empty. It accepts an answer that lacks this revision only from all copies together, which
 // means that the revision was purged.
-func (c *cluster) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
-	tree, err := c.readTree(ctx, id, fromQuorum)
+func (db *database) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
+	tree, err := db.readTree(ctx, id, fromQuorum)
 	if err != nil || seenRev == "" || tree.contains(seenRev) {
 		return tree, err
 	}
-	state, err := c.db.state(ctx)
+	state, err := db.state(ctx)
 	if err != nil || state.copies <= 1 {
 		return tree, err
 	}
 	// The copies are counted on both sides of the read, since a node may come or go.
-	missingCopyErr := c.requireAllCopies(ctx)
-	tree, err = c.readTree(ctx, id, fromEveryCopy)
+	missingCopyErr := db.requireAllCopies(ctx)
+	tree, err = db.readTree(ctx, id, fromEveryCopy)
 	if err != nil || tree.contains(seenRev) {
 		return tree, err
 	}
 	if missingCopyErr == nil {
-		missingCopyErr = c.requireAllCopies(ctx)
+		missingCopyErr = db.requireAllCopies(ctx)
 	}
 	if missingCopyErr != nil {
 		return nil, fmt.Errorf("couch: the cluster's answer for %q is behind its revision %s: %w", id, seenRev, missingCopyErr)

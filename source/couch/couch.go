@@ -27,13 +27,11 @@ type Source struct {
 	cfg    *Config
 	filter *filter
 
-	db        *database       // detects the server, and reads the database's state
-	cluster   *cluster        // reads chosen copies of CouchDB's shards, or a quorum
+	db        *database       // detects the server, and makes the requests that need no filter
 	search    *searcher       // reads pages that the server may be slow to find
 	channels  *channelChecker // asks about Sync Gateway's channels
 	decoder   *changeDecoder  // turns rows and bodies into changes
 	documents *documentReader // reads the documents that the feed gave no body for
-	writer    *documentWriter // writes documents back, and purges them
 }
 
 var _ interface {
@@ -52,19 +50,18 @@ func New(cfg Config) (*Source, error) {
 	var v driverutil.Validator
 	address := cfg.resolve(&v)
 	s := &Source{cfg: &cfg, filter: newFilter(&cfg, &v)}
-	s.db = &database{cfg: s.cfg, keyspace: cfg.keyspace(), client: newClient(address, s.cfg)}
+	s.db = &database{cfg: s.cfg, keyspace: cfg.keyspace()}
+	s.db.client = newClient(address, s.db)
 	if cfg.Server != "" {
 		v.Join(s.db.setServer(context.Background(), cfg.Server))
 	}
 	if err := v.Err("couch"); err != nil {
 		return nil, err
 	}
-	s.cluster = &cluster{db: s.db}
 	s.search = &searcher{db: s.db, filter: s.filter}
 	s.channels = &channelChecker{db: s.db, search: s.search, names: s.filter.channels}
 	s.decoder = newChangeDecoder(s.cfg, s.filter)
-	s.documents = &documentReader{db: s.db, filter: s.filter, cluster: s.cluster, search: s.search, channels: s.channels, decoder: s.decoder}
-	s.writer = &documentWriter{db: s.db, cluster: s.cluster}
+	s.documents = &documentReader{db: s.db, filter: s.filter, search: s.search, channels: s.channels, decoder: s.decoder}
 	return s, nil
 }
 

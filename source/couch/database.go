@@ -16,8 +16,8 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
-// A database makes the requests that are about the keyspace as a whole. It detects the kind
-// of server on first use.
+// A database makes the requests to a keyspace that do not depend on the filter. It detects the
+// kind of server on first use.
 type database struct {
 	cfg      *Config
 	client   *client
@@ -52,7 +52,6 @@ func (db *database) setServer(ctx context.Context, server Server) error {
 	if err := d.check(ctx, db.cfg); err != nil {
 		return err
 	}
-	db.client.session.setServer(d, db.keyspace.Database)
 	db.detected.Store(d)
 	return nil
 }

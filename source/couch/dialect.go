@@ -30,7 +30,7 @@ type dialect struct {
 	// unauthorizedHint explains a 401 that may have another cause than the password.
 	unauthorizedHint string
 	sessionCookie    string
-	loginPath        func(database string) string
+	loginPath        func(couchflow.Keyspace) string
 	infoPath         func(couchflow.Keyspace) string
 	parseState       func(databaseInfo, couchflow.Keyspace) (databaseState, error)
 
@@ -77,8 +77,8 @@ type dialect struct {
 
 	// readForWrite returns a document with its conflicts and expiry, or "" if there is none.
 	// seenRev is a revision that the caller has seen, or "".
-	readForWrite func(w *documentWriter, ctx context.Context, id, seenRev string) (string, error)
-	write        func(w *documentWriter, ctx context.Context, doc string, expires time.Time) error
+	readForWrite func(db *database, ctx context.Context, id, seenRev string) (string, error)
+	write        func(db *database, ctx context.Context, doc string, expires time.Time) error
 	// purgeNeeds names the access that a purge needs. It is empty if the server cannot purge.
 	purgeNeeds string
 	// purgesLeaves is set if a purge names revisions, and not a whole document.
@@ -106,7 +106,7 @@ func couchDBDialect() *dialect {
 		modes:              commonModesAnd(FeedEventSource, "eventsource"),
 		options:            []string{"AllLeaves", "Filter", "IncludeDesignDocs", "Selector", "Session"},
 		sessionCookie:      "AuthSession",
-		loginPath:          func(string) string { return "/_session" },
+		loginPath:          func(couchflow.Keyspace) string { return "/_session" },
 		infoPath:           databasePath,
 		parseState:         couchDBState,
 		hasShards:          true,
@@ -121,8 +121,8 @@ func couchDBDialect() *dialect {
 		storedEncoding:     "gzip",
 		newAttachmentReply: newCouchDBReply,
 		bulkGetIsComplete:  true,
-		readForWrite:       (*documentWriter).readFromQuorum,
-		write:              (*documentWriter).writeInBulk,
+		readForWrite:       (*database).readFromQuorum,
+		write:              (*database).writeInBulk,
 		purgeNeeds:         "a server admin",
 		purgesLeaves:       true,
 	}
@@ -136,7 +136,7 @@ func gatewayDialect(server Server, name string) *dialect {
 		options:            []string{"ActiveOnly", "AllLeaves", "Channels", "Collection", "Revocations", "Session"},
 		unauthorizedHint:   "this server also says so of a database that does not exist",
 		sessionCookie:      "SyncGatewaySession",
-		loginPath:          func(database string) string { return "/" + httpx.Escape(database) + "/_session" },
+		loginPath:          func(k couchflow.Keyspace) string { return databasePath(k) + "_session" },
 		infoPath:           databasePath,
 		parseState:         gatewayState,
 		endMayLag:          true,
@@ -150,8 +150,8 @@ func gatewayDialect(server Server, name string) *dialect {
 		storedEncoding:     "identity",
 		newAttachmentReply: newGatewayReply,
 		canExpire:          true,
-		readForWrite:       (*documentWriter).readFromGateway,
-		write:              (*documentWriter).writeInBulk,
+		readForWrite:       (*database).readFromGateway,
+		write:              (*database).writeInBulk,
 		purgeNeeds:         "its admin port",
 	}
 }
@@ -170,8 +170,8 @@ func edgeDialect() *dialect {
 		storedEncoding: "identity",
 		blobsOnly:      true,
 		canExpire:      true,
-		readForWrite:   (*documentWriter).readWithGet,
-		write:          (*documentWriter).writeSingly,
+		readForWrite:   (*database).readWithGet,
+		write:          (*database).writeSingly,
 	}
 }
 

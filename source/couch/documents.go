@@ -45,7 +45,6 @@ func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow
 type documentReader struct {
 	db       *database
 	filter   *filter
-	cluster  *cluster
 	search   *searcher
 	channels *channelChecker
 	decoder  *changeDecoder
@@ -127,7 +126,7 @@ func (r *documentReader) passesFilter(ctx context.Context, c couchflow.Change, p
 
 // currentFromQuorum finds the present state of a document on CouchDB.
 func (r *documentReader) currentFromQuorum(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	tree, err := r.cluster.readTreeAfter(ctx, seen.ID, seen.Rev)
+	tree, err := r.db.readTreeAfter(ctx, seen.ID, seen.Rev)
 	if err != nil || len(tree) == 0 {
 		return nil, err
 	}

@@ -17,7 +17,6 @@ const minRestoreTime = time.Second
 // a reset shows only if the feed asks.
 type feedGuard struct {
 	db       *database
-	cluster  *cluster
 	search   *searcher
 	history  *history
 	channels channelWatch
@@ -40,7 +39,6 @@ type feedGuard struct {
 func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *history, from position) (*feedGuard, position, error) {
 	g := &feedGuard{
 		db:                  src.db,
-		cluster:             src.cluster,
 		search:              src.search,
 		history:             h,
 		channels:            channelWatch{checker: src.channels},
@@ -172,7 +170,7 @@ func (g *feedGuard) verifyHistory(ctx context.Context, from, to position) (posit
 			"node", shardCopy.Node, "range", fmt.Sprintf("%08x-%08x", shardCopy.Range[0], shardCopy.Range[1]))
 	}
 	g.history.Landmarks = slices.DeleteFunc(g.history.Landmarks, func(l landmark) bool { return slices.Contains(result.rolledBack, l.Copy) })
-	to.since, err = g.cluster.rewind(ctx, to.since, result.rolledBack)
+	to.since, err = g.db.rewind(ctx, to.since, result.rolledBack)
 	return to, err
 }
 

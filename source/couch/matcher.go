@@ -299,7 +299,7 @@ func (m *matcher) confirmWithQuorum(ctx context.Context, changes []couchflow.Cha
 	ids := slices.Collect(maps.Keys(indexByID))
 	_, err := m.src.db.tryOptional(ctx, func() error {
 		for chunk := range slices.Chunk(ids, m.src.cfg.FetchSize) {
-			err := m.src.cluster.eachTree(ctx, chunk, fromQuorum, func(id string, tree revisionTree) {
+			err := m.src.db.eachTree(ctx, chunk, fromQuorum, func(id string, tree revisionTree) {
 				i := indexByID[id]
 				if rev := changes[i].Rev; tree.contains(rev) && tree[0].rev != rev {
 					delete(isCurrent, i)

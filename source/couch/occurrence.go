@@ -74,7 +74,7 @@ func (f *feed) addOccurrences(changes []couchflow.Change) error {
 	if !f.fetchesLeaves {
 		return nil
 	}
-	blocked, err := f.src.db.tryOptional(f.ctx, func() error { return f.src.cluster.fetchOccurrences(f.ctx, changes) })
+	blocked, err := f.src.db.tryOptional(f.ctx, func() error { return f.src.db.fetchOccurrences(f.ctx, changes) })
 	if blocked != nil {
 		f.fetchesLeaves = false
 		couchflow.EnvFrom(f.ctx).Logger.WarnContext(f.ctx, "the leaves of documents cannot be read, so a revision that "+
@@ -83,17 +83,17 @@ func (f *feed) addOccurrences(changes []couchflow.Change) error {
 	return err
 }
 
-func (c *cluster) fetchOccurrences(ctx context.Context, changes []couchflow.Change) error {
+func (db *database) fetchOccurrences(ctx context.Context, changes []couchflow.Change) error {
 	const documentsPerRequest = 1000
 	for chunk := range slices.Chunk(changes, documentsPerRequest) {
-		diffs, err := c.fetchLeaves(ctx, chunk)
+		diffs, err := db.fetchLeaves(ctx, chunk)
 		if err != nil {
 			return err
 		}
 		for i, change := range chunk {
 			leaves := diffs[change.ID].Leaves
 			if !slices.Contains(leaves, change.Rev) { // The document has changed, or the copy that answered is behind.
-				tree, err := c.readTreeAfter(ctx, change.ID, change.Rev)
+				tree, err := db.readTreeAfter(ctx, change.ID, change.Rev)
 				if err != nil {
 					return err
 				}
@@ -111,21 +111,21 @@ type revsDiff struct {
 }
 
 // fetchLeaves returns the revisions of each document's leaves, deleted leaves included, by id.
-func (c *cluster) fetchLeaves(ctx context.Context, changes []couchflow.Change) (map[string]revsDiff, error) {
+func (db *database) fetchLeaves(ctx context.Context, changes []couchflow.Change) (map[string]revsDiff, error) {
 	// This is later than any real revision, so _revs_diff names every leaf as its possible ancestor.
 	const unknownRev = "9007199254740991-0"
 	revsByID := make(map[string][]string, len(changes))
 	for _, change := range changes {
 		revsByID[change.ID] = []string{unknownRev}
 	}
-	r := postRequest(c.db.path("_revs_diff"), revsByID)
-	reply, err := c.db.client.read(ctx, r, maxRowBytes)
+	r := postRequest(db.path("_revs_diff"), revsByID)
+	reply, err := db.client.read(ctx, r, maxRowBytes)
 	if err != nil {
 		return nil, err
 	}
 	var diffs map[string]revsDiff
 	if err := json.Unmarshal(reply, &diffs); err != nil {
-		return nil, c.db.client.wrap(r, fmt.Errorf("the reply is not what a database would send: %w", err))
+		return nil, db.client.wrap(r, fmt.Errorf("the reply is not what a database would send: %w", err))
 	}
 	return diffs, nil
 }

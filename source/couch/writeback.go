@@ -31,7 +31,7 @@ func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revi
 // ReadDocumentAfter is like ReadDocument, for a document that the caller has seen at the
 // revision seenRev. It fails transiently while a CouchDB cluster's answer is older than seenRev.
 func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
-	doc, err := s.writer.read(ctx, id, seenRev)
+	doc, err := s.db.readForWrite(ctx, id, seenRev)
 	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !errs.IsOutage(err) {
 		// A transformer may look documents up, and there an error without a class is a rejection.
 		err = couchflow.Transient(err)
@@ -68,7 +68,7 @@ func (s *Source) WriteDocument(ctx context.Context, next attachsource.Revision) 
 	if !next.Expires.IsZero() && !d.canExpire {
 		return couchflow.Fatal(fmt.Errorf("couch: %s cannot expire documents", d.name))
 	}
-	return classifyWriteError(d.write(s.writer, ctx, doc, next.Expires))
+	return classifyWriteError(d.write(s.db, ctx, doc, next.Expires))
 }
 
 // CheckPurge tests that the account may purge, by purging nothing. It is for package attach,
@@ -81,7 +81,7 @@ func (s *Source) CheckPurge(ctx context.Context) error {
 	if d.purgeNeeds == "" {
 		return couchflow.Fatal(fmt.Errorf("couch: %s cannot purge", d.name))
 	}
-	_, err = s.writer.purge(ctx, map[string][]string{})
+	_, err = s.db.client.read(ctx, postRequest(s.db.path("_purge"), struct{}{}), maxReplyBytes)
 	if couchflow.ClassOf(err) == couchflow.ClassFatal {
 		return fmt.Errorf("%w; to purge, %s needs %s", err, d.name, d.purgeNeeds)
 	}
@@ -97,7 +97,7 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 	if id == "" || rev == "" {
 		return couchflow.Fatal(errors.New("couch: a purge needs a document with _id and _rev"))
 	}
-	doc, err := s.writer.read(ctx, id, rev)
+	doc, err := s.db.readForWrite(ctx, id, rev)
 	if err != nil {
 		return err
 	}
@@ -112,7 +112,7 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 			leaves = append(leaves, tombstone.Str)
 		}
 	}
-	reply, err := s.writer.purge(ctx, map[string][]string{id: leaves})
+	reply, err := s.db.client.read(ctx, postRequest(s.db.path("_purge"), map[string][]string{id: leaves}), maxReplyBytes)
 	if err != nil {
 		return err
 	}
@@ -122,7 +122,7 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 		}
 	}
 	// Sync Gateway does not escape the id in its reply, so only a read can tell.
-	doc, err = s.writer.read(ctx, id, "")
+	doc, err = s.db.readForWrite(ctx, id, "")
 	if doc != "" {
 		return errConflict
 	}
@@ -131,20 +131,14 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 
 var errConflict = fmt.Errorf("couch: %w", attachsource.ErrConflict)
 
-// A documentWriter changes documents in the source, and reads them as a write needs them:
-// whole, with no filter applied.
-type documentWriter struct {
-	db      *database
-	cluster *cluster
-}
-
-// read returns a live document with its conflicts and expiry, or "" if there is none.
-func (w *documentWriter) read(ctx context.Context, id, seenRev string) (string, error) {
-	d, err := w.db.connect(ctx)
+// readForWrite returns a live document with its conflicts and expiry, or "" if there is none.
+// It applies no filter.
+func (db *database) readForWrite(ctx context.Context, id, seenRev string) (string, error) {
+	d, err := db.connect(ctx)
 	if err != nil {
 		return "", err
 	}
-	doc, err := d.readForWrite(w, ctx, id, seenRev)
+	doc, err := d.readForWrite(db, ctx, id, seenRev)
 	if err != nil || doc == "" || rareMember(doc, "_deleted").Bool() || rareMember(doc, "_removed").Bool() {
 		return "", err
 	}
@@ -158,8 +152,8 @@ func (w *documentWriter) read(ctx context.Context, id, seenRev string) (string, 
 }
 
 // readFromQuorum reads a document from CouchDB.
-func (w *documentWriter) readFromQuorum(ctx context.Context, id, seenRev string) (string, error) {
-	tree, err := w.cluster.readTreeAfter(ctx, id, seenRev)
+func (db *database) readFromQuorum(ctx context.Context, id, seenRev string) (string, error) {
+	tree, err := db.readTreeAfter(ctx, id, seenRev)
 	if err != nil || len(tree) == 0 {
 		return "", err
 	}
@@ -167,18 +161,19 @@ func (w *documentWriter) readFromQuorum(ctx context.Context, id, seenRev string)
 }
 
 // readWithGet reads a document from Edge Server.
-func (w *documentWriter) readWithGet(ctx context.Context, id, _ string) (string, error) {
-	doc, err := w.db.getDocument(ctx, id, nil)
+func (db *database) readWithGet(ctx context.Context, id, _ string) (string, error) {
+	doc, err := db.getDocument(ctx, id, nil)
 	if doc == "" && err == nil {
-		_, err = w.db.state(ctx) // A missing keyspace gives the same status as a missing document.
+		_, err = db.state(ctx) // A missing keyspace gives the same status as a missing document.
 	}
 	return doc, err
 }
 
-func (w *documentWriter) readFromGateway(ctx context.Context, id, _ string) (string, error) {
-	r := w.db.bulkGetRequest(couchflow.Change{ID: id})
+// readFromGateway reads a document from Sync Gateway.
+func (db *database) readFromGateway(ctx context.Context, id, _ string) (string, error) {
+	r := db.bulkGetRequest(couchflow.Change{ID: id})
 	r.query.Set("show_exp", "true")
-	doc, err := w.db.client.readBody(ctx, r)
+	doc, err := db.client.readBody(ctx, r)
 	if err != nil {
 		return "", err
 	}
@@ -186,10 +181,10 @@ func (w *documentWriter) readFromGateway(ctx context.Context, id, _ string) (str
 		return "", errorUnlessGone(doc)
 	}
 	// Before version 4, Sync Gateway can keep conflicts, which only the feed lists.
-	r = w.db.docIDsRequest(id)
+	r = db.docIDsRequest(id)
 	r.query.Set("style", "all_docs")
 	r.query.Set("active_only", "true")
-	rows, _, err := w.db.client.readRows(ctx, r)
+	rows, _, err := db.client.readRows(ctx, r)
 	if loser := gjson.Get(findRow(rows, id).changes, "1.rev"); loser.Exists() {
 		doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
 	}
@@ -205,7 +200,7 @@ func withMember(doc, name, value string) string {
 
 // writeInBulk writes with _bulk_docs, which needs no id in a path. It sends an expiry as a
 // date, since what a number means depends on its size.
-func (w *documentWriter) writeInBulk(ctx context.Context, doc string, expires time.Time) error {
+func (db *database) writeInBulk(ctx context.Context, doc string, expires time.Time) error {
 	if !expires.IsZero() {
 		doc = withMember(doc, "_exp", rawjson.Quote(expires.UTC().Format(time.RFC3339)))
 	}
@@ -214,12 +209,12 @@ func (w *documentWriter) writeInBulk(ctx context.Context, doc string, expires ti
 		Reason     any
 		Status     int
 	}
-	r := postRequest(w.db.path("_bulk_docs"), json.RawMessage(`{"docs":[`+doc+`]}`))
-	if err := w.db.client.readJSON(ctx, r, &results); err != nil {
+	r := postRequest(db.path("_bulk_docs"), json.RawMessage(`{"docs":[`+doc+`]}`))
+	if err := db.client.readJSON(ctx, r, &results); err != nil {
 		return err
 	}
 	if len(results) != 1 || results[0].Error == "" && results[0].Rev == "" {
-		return w.db.client.wrap(r, errors.New("the reply says nothing of the document"))
+		return db.client.wrap(r, errors.New("the reply says nothing of the document"))
 	}
 	result := results[0]
 	if result.Error == "" {
@@ -234,17 +229,17 @@ func (w *documentWriter) writeInBulk(ctx context.Context, doc string, expires ti
 	// A validation function can throw anything, and would do so again.
 	isThrown := strings.Contains(err.Error(), "Exception in JS")
 	if httpx.Retryable(status) && !isThrown || status == 0 && transientClusterError.MatchString(err.Error()) {
-		return w.db.client.wrap(r, err)
+		return db.client.wrap(r, err)
 	}
-	return couchflow.Reject(w.db.client.wrap(r, err))
+	return couchflow.Reject(db.client.wrap(r, err))
 }
 
 // transientClusterError matches the errors that an unhealthy CouchDB cluster gives for one document.
 var transientClusterError = regexp.MustCompile(`timeout|internal_server_error|nodedown|maintenance|all_dbs_active|rexi_`)
 
 // writeSingly writes to a server without _bulk_docs.
-func (w *documentWriter) writeSingly(ctx context.Context, doc string, expires time.Time) error {
-	path := w.db.path(httpx.Escape(gjson.Get(doc, "_id").Str))
+func (db *database) writeSingly(ctx context.Context, doc string, expires time.Time) error {
+	path := db.path(httpx.Escape(gjson.Get(doc, "_id").Str))
 	r := request{method: http.MethodPut, path: path, query: url.Values{"rev": {gjson.Get(doc, "_rev").Str}}, body: json.RawMessage(doc)}
 	if rareMember(doc, "_deleted").Bool() {
 		r.method = http.MethodDelete
@@ -252,16 +247,11 @@ func (w *documentWriter) writeSingly(ctx context.Context, doc string, expires ti
 	} else if !expires.IsZero() {
 		r.query.Set("expires", strconv.FormatInt(expires.Unix(), 10))
 	}
-	err := w.db.client.readJSON(ctx, r, &struct{}{})
+	err := db.client.readJSON(ctx, r, &struct{}{})
 	if hasStatus(err, http.StatusNotFound) {
 		return errConflict
 	}
 	return err
-}
-
-// purge purges the given leaves of each document, and returns the server's reply.
-func (w *documentWriter) purge(ctx context.Context, leavesByID map[string][]string) ([]byte, error) {
-	return w.db.client.read(ctx, postRequest(w.db.path("_purge"), leavesByID), maxReplyBytes)
 }
 
 // classifyWriteError tells conflicts and rejections from other failures of a write. A missing

@@ -6,7 +6,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/couchflow/couchflow/auth"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -45,9 +47,16 @@ func (c Config) Source() Source {
 			return FromProvider(ctx, c.Credentials)
 		})
 	case c.Token != nil:
-		return tokenFunc(c.Token)
+		return uncached(func(ctx context.Context) (*Credentials, error) {
+			token, err := c.Token(ctx)
+			if err != nil {
+				return nil, fmt.Errorf("get a token: %w", err)
+			}
+			return bearer(token, time.Time{})
+		})
 	case c.Username != "":
-		return fixedPassword{&Credentials{Username: c.Username, Password: c.Password}}
+		password := &Credentials{Username: c.Username, Password: c.Password}
+		return uncached(func(context.Context) (*Credentials, error) { return password, nil })
 	}
 	return nil
 }

@@ -50,35 +50,12 @@ type Source interface {
 	Renew(ctx context.Context, refused *Credentials) (*Credentials, error)
 }
 
-// fixedPassword is the Source for a Config's Username and Password.
-type fixedPassword struct{ credentials *Credentials }
+// uncached is a Source that is called for each request, and again after a refusal.
+type uncached func(context.Context) (*Credentials, error)
 
-func (f fixedPassword) Get(context.Context) (*Credentials, error) {
-	return f.credentials, nil
-}
+func (f uncached) Get(ctx context.Context) (*Credentials, error) { return f(ctx) }
 
-func (fixedPassword) Renew(context.Context, *Credentials) (*Credentials, error) {
-	return nil, nil
-}
-
-// tokenFunc is the Source for a Config's Token, which is called for each request.
-type tokenFunc func(context.Context) (string, error)
-
-func (f tokenFunc) Get(ctx context.Context) (*Credentials, error) {
-	token, err := f(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("get a token: %w", err)
-	}
-	token, err = cleanToken(token)
-	if err != nil {
-		return nil, err
-	}
-	return &Credentials{Token: token}, nil
-}
-
-func (f tokenFunc) Renew(ctx context.Context, _ *Credentials) (*Credentials, error) {
-	return f.Get(ctx)
-}
+func (f uncached) Renew(ctx context.Context, _ *Credentials) (*Credentials, error) { return f(ctx) }
 
 // FromProvider calls provider and checks the credentials that it returns.
 func FromProvider(ctx context.Context, provider auth.Provider) (*Credentials, error) {
@@ -94,19 +71,15 @@ func FromProvider(ctx context.Context, provider auth.Provider) (*Credentials, er
 	case given.Username != "" || given.Password != "":
 		return nil, couchflow.Fatal(errors.New("Credentials returned a Token together with a Username or Password"))
 	}
-	token, err := cleanToken(given.Token)
-	if err != nil {
-		return nil, err
-	}
-	return &Credentials{Token: token, Expires: given.Expires}, nil
+	return bearer(given.Token, given.Expires)
 }
 
-// cleanToken trims the newline that a token from a file often has, and refuses a
-// token that cannot go in a header.
-func cleanToken(token string) (string, error) {
+// bearer returns the credentials of a token. It trims the newline that a token from a file
+// often has, and refuses a token that cannot go in a header.
+func bearer(token string, expires time.Time) (*Credentials, error) {
 	token = strings.TrimSpace(token)
 	if token == "" || strings.ContainsFunc(token, unicode.IsControl) {
-		return "", couchflow.Fatal(errors.New("the token is empty, or has control characters"))
+		return nil, couchflow.Fatal(errors.New("the token is empty, or has control characters"))
 	}
-	return token, nil
+	return &Credentials{Token: token, Expires: expires}, nil
 }

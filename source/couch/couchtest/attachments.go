@@ -128,9 +128,9 @@ func (e edit) inheritAttachments(parent *revision, kind Kind) error {
 }
 
 func serveAttachment(c *call) error {
-	r, err := c.db.readable(c.user, c.documentID(), c.URL.Query().Get("rev"))
-	if err != nil {
-		return err
+	r, isReadable, err := c.db.read(c.user, c.documentID(), c.URL.Query().Get("rev"))
+	if err != nil || !isReadable {
+		return cmp.Or(err, notFound("missing"))
 	}
 	name := c.pathValue("name")
 	if legacy, ok := strings.CutPrefix(name, "_attachments/"); c.server.is(EdgeServer) && ok {

@@ -16,7 +16,7 @@ type entry struct {
 	position
 	id       string
 	revision *revision
-	losers   []*revision
+	leaves   []*revision // nil on Sync Gateway
 	body     []byte
 	removed  []string
 	revoked  bool
@@ -62,7 +62,7 @@ func (db *DB) logEntries(q changesQuery) (entries []entry) {
 
 func entryOf(doc *document, at position) entry {
 	winner := doc.leaves[0]
-	return entry{position: at, id: doc.id, revision: winner, losers: doc.leaves[1:], body: winner.body}
+	return entry{position: at, id: doc.id, revision: winner, leaves: doc.leaves, body: winner.body}
 }
 
 // follow calls emit for each scan, until emit returns false or the feed has been idle
@@ -99,7 +99,7 @@ func serveChanges(c *call) error {
 	if err != nil {
 		return err
 	}
-	if c.URL.Query().Get("request_plus") == "true" && c.server.has(BusyChannel) {
+	if c.asks("request_plus") && c.server.has(BusyChannel) {
 		select {
 		case <-c.Context().Done():
 		case <-c.server.closing:
@@ -201,14 +201,8 @@ func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte 
 		return append(b, "]}"...)
 	}
 	b = fmt.Appendf(b, `{"rev":%q}`, e.revision.rev)
-	var conflicts []string
-	for _, loser := range e.losers {
-		if q.allLeaves {
-			b = fmt.Appendf(b, `,{"rev":%q}`, loser.rev)
-		}
-		if q.conflicts && !loser.deleted {
-			conflicts = append(conflicts, loser.rev)
-		}
+	for i := 1; i < len(e.leaves) && q.allLeaves; i++ {
+		b = fmt.Appendf(b, `,{"rev":%q}`, e.leaves[i].rev)
 	}
 	b = append(b, ']')
 	if e.revision.deleted {
@@ -223,7 +217,7 @@ func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte 
 	if q.includeDocs {
 		b = append(b, `,"doc":`...)
 		b = append(b, e.body...)
-		if conflicts != nil {
+		if conflicts := losers(e.leaves, false); conflicts != nil && q.conflicts {
 			b = fmt.Appendf(b[:len(b)-1], `,"_conflicts":%s}`, encode(conflicts))
 		}
 	}

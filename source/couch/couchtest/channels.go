@@ -10,7 +10,7 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// The caller of every method in this file holds the database's lock.
+// The caller of every method of DB in this file holds the database's lock.
 
 // A removal is the write that took a document out of a channel.
 type removal struct {
@@ -60,9 +60,9 @@ func (db *DB) canRead(user string, r *revision) bool {
 	})
 }
 
-// bodyFor returns a revision as a user may see it.
-func (db *DB) bodyFor(user, id string, r *revision) []byte {
-	if r.deleted || db.canRead(user, r) {
+// bodyFor returns the body that a user gets, which is a stub unless the user may read the revision.
+func (r *revision) bodyFor(id string, isReadable bool) []byte {
+	if r.deleted || isReadable {
 		return r.body
 	}
 	return fmt.Appendf(nil, `{"_removed":true,"_id":%s,"_rev":%q}`, encode(id), r.rev)
@@ -117,7 +117,7 @@ func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 			continue
 		}
 		if byPlace[e.place] == nil {
-			e.body = db.bodyFor(q.user, doc.id, e.revision)
+			e.body = e.revision.bodyFor(doc.id, db.canRead(q.user, e.revision))
 			byPlace[e.place] = &e
 		}
 		if left != nil {

@@ -119,52 +119,41 @@ func (db *DB) Delete(id string) (rev string, err error) {
 // Get returns a document with its _id and _rev, or an error if it is missing or
 // deleted.
 func (db *DB) Get(id string) (json.RawMessage, error) {
-	doc, err := db.read("", id, "")
-	return slices.Clone(doc), err
-}
-
-// read returns a revision as a user may see it, by default the winner.
-func (db *DB) read(user, id, rev string) (json.RawMessage, error) {
-	db.mu.Lock()
-	defer db.mu.Unlock()
-	r, err := db.find(user, id, rev)
+	r, _, err := db.read("", id, "")
 	if err != nil {
 		return nil, err
 	}
-	return db.bodyFor(user, id, r), nil
+	return slices.Clone(r.body), nil
 }
 
-// readable is like read, but refuses a revision that read would show as removed.
-func (db *DB) readable(user, id, rev string) (*revision, error) {
+// leaves returns the leaves of a document, the winner first. They are all that is kept of it, as
+// after a compaction. A write replaces the slice, and never changes it.
+func (db *DB) leaves(id string) []*revision {
 	db.mu.Lock()
 	defer db.mu.Unlock()
-	r, err := db.find(user, id, rev)
-	if err == nil && !db.canRead(user, r) {
-		return nil, notFound("missing")
+	if doc := db.docs[id]; doc != nil {
+		return doc.leaves
 	}
-	return r, err
+	return nil
 }
 
-// find looks among the leaves, which are all that is kept, as after a compaction.
-func (db *DB) find(user, id, rev string) (*revision, error) {
-	doc := db.docs[id]
-	if doc == nil {
-		return nil, notFound("missing")
+// read returns a revision, by default the winner, and whether the user may read it.
+func (db *DB) read(user, id, rev string) (r *revision, isReadable bool, err error) {
+	leaves := db.leaves(id)
+	i := slices.IndexFunc(leaves, func(leaf *revision) bool { return rev == "" || leaf.rev == rev })
+	if i < 0 {
+		return nil, false, notFound("missing")
 	}
-	if rev != "" {
-		if i := slices.IndexFunc(doc.leaves, func(r *revision) bool { return r.rev == rev }); i >= 0 {
-			return doc.leaves[i], nil
-		}
-		return nil, notFound("missing")
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	isReadable = db.canRead(user, leaves[i])
+	switch {
+	case rev == "" && !isReadable:
+		return nil, false, &apiError{http.StatusForbidden, "forbidden", "forbidden"}
+	case rev == "" && leaves[i].deleted:
+		return nil, false, notFound("deleted")
 	}
-	switch winner := doc.leaves[0]; {
-	case !db.canRead(user, winner):
-		return nil, &apiError{http.StatusForbidden, "forbidden", "forbidden"}
-	case winner.deleted:
-		return nil, notFound("deleted")
-	default:
-		return winner, nil
-	}
+	return leaves[i], isReadable, nil
 }
 
 // apply writes an edit, and returns the new revision.

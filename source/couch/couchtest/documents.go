@@ -12,8 +12,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/tidwall/gjson"
 )
 
 func serveGet(c *call) error {
@@ -27,44 +25,24 @@ func serveGet(c *call) error {
 
 // document returns a revision in the form that the request asks for.
 func (c *call) document(id, rev string) (contentType string, write func(io.Writer), err error) {
-	doc, err := c.db.read(c.user, id, rev)
+	r, isReadable, err := c.db.read(c.user, id, rev)
 	if err != nil {
 		return "", nil, err
 	}
-	asked := func(option string) bool { return c.URL.Query().Get(option) == "true" }
-	annotate := func(name string, value any) {
-		doc = fmt.Appendf(slices.Clone(doc[:len(doc)-1]), `,%q:%s}`, name, encode(value))
+	if isReadable && c.asks("attachments") && len(r.attachments) > 0 {
+		return r.asMultipart(c.server.cfg.Kind)
 	}
-	if r, err := c.db.readable(c.user, id, gjson.GetBytes(doc, "_rev").Str); err == nil {
-		if asked("attachments") && len(r.attachments) > 0 {
-			return r.asMultipart(c.server.cfg.Kind)
-		} else if asked("show_exp") && !r.expires.IsZero() {
-			annotate("_exp", r.expires)
-		}
+	doc := r.bodyFor(id, isReadable)
+	if isReadable && c.asks("show_exp") && !r.expires.IsZero() {
+		doc = withMember(doc, "_exp", r.expires)
 	}
+	leaves := c.db.leaves(id)
 	for option, deleted := range map[string]bool{"conflicts": false, "deleted_conflicts": true} {
-		if !asked(option) {
-			continue
-		}
-		if revs := c.db.losers(id, deleted); revs != nil {
-			annotate("_"+option, revs)
+		if revs := losers(leaves, deleted); revs != nil && c.asks(option) {
+			doc = withMember(doc, "_"+option, revs)
 		}
 	}
 	return "application/json", func(w io.Writer) { _, _ = w.Write(doc) }, nil
-}
-
-// losers returns the deleted leaves, or the live leaves, that are not the winner.
-func (db *DB) losers(id string, deleted bool) (revs []string) {
-	db.mu.Lock()
-	defer db.mu.Unlock()
-	if doc := db.docs[id]; doc != nil {
-		for _, leaf := range doc.leaves[1:] {
-			if leaf.deleted == deleted {
-				revs = append(revs, leaf.rev)
-			}
-		}
-	}
-	return revs
 }
 
 func (c *call) edit() (edit, error) {
@@ -167,36 +145,24 @@ func bulkError(id string, err error) json.RawMessage {
 	return encode(object{"id": id, "error": failure.Code, "reason": failure.Reason, "status": failure.status})
 }
 
-// jsonAnswers returns the elements of "docs" in CouchDB's answer to a bulk read.
+// jsonAnswers returns the elements of "docs" in CouchDB's answer to a bulk read. Without a
+// revision it has every leaf, and the winner is not first.
 func (c *call) jsonAnswers(id, rev string) string {
-	if leaves := c.allLeaves(id); rev == "" && leaves != nil {
-		return strings.Join(leaves, ",")
-	}
-	_, write, err := c.document(id, rev)
-	if err != nil {
-		return `{"error":` + string(bulkError(id, err)) + `}`
-	}
-	var doc strings.Builder
-	write(&doc)
-	return `{"ok":` + doc.String() + `}`
-}
-
-// allLeaves is CouchDB's answer to a bulk read without a revision. The winner is not first.
-func (c *call) allLeaves(id string) (answers []string) {
-	c.db.mu.Lock()
-	defer c.db.mu.Unlock()
-	doc := c.db.docs[id]
-	if doc == nil {
-		return nil
-	}
-	for _, leaf := range slices.Backward(doc.leaves) {
+	var answers []string
+	for _, leaf := range slices.Backward(c.db.leaves(id)) {
+		if rev != "" && rev != leaf.rev {
+			continue
+		}
 		body := leaf.body
-		if c.URL.Query().Get("revs") == "true" {
+		if c.asks("revs") {
 			body = leaf.withRevisions()
 		}
 		answers = append(answers, `{"ok":`+string(body)+`}`)
 	}
-	return answers
+	if answers == nil {
+		return `{"error":` + string(bulkError(id, notFound("missing"))) + `}`
+	}
+	return strings.Join(answers, ",")
 }
 
 func serveGetLocal(c *call) error {
@@ -240,13 +206,12 @@ func serveRevsDiff(c *call) error {
 	}
 	diffs := object{}
 	for id, revs := range asked {
-		leaves := c.db.leafRevs(id)
-		for _, rev := range revs {
-			for _, leaf := range leaves {
-				if generation(rev) <= generation(leaf) {
-					return badRequest("couchtest compares only revisions that are later than every leaf")
-				}
+		var leaves []string
+		for _, leaf := range c.db.leaves(id) {
+			if slices.ContainsFunc(revs, func(rev string) bool { return generation(rev) <= generation(leaf.rev) }) {
+				return badRequest("couchtest compares only revisions that are later than every leaf")
 			}
+			leaves = append(leaves, leaf.rev)
 		}
 		diff := object{"missing": revs}
 		if leaves != nil {
@@ -255,17 +220,6 @@ func serveRevsDiff(c *call) error {
 		diffs[id] = diff
 	}
 	return c.reply(http.StatusOK, diffs)
-}
-
-func (db *DB) leafRevs(id string) (revs []string) {
-	db.mu.Lock()
-	defer db.mu.Unlock()
-	if doc := db.docs[id]; doc != nil {
-		for _, leaf := range doc.leaves {
-			revs = append(revs, leaf.rev)
-		}
-	}
-	return revs
 }
 
 // servePurge removes the named leaves on CouchDB, and whole documents on Sync Gateway.

@@ -28,26 +28,18 @@ const (
 	// BusyChannel leaves each request with request_plus unanswered, as Sync Gateway does
 	// while there are constant writes to channels that the request does not read.
 	BusyChannel
+
+	faultCount
 )
 
 // Inject makes the server show a fault until end is called. It applies to new
 // requests, except those for Sync Gateway's admin API. The methods of [DB] still work.
 func (s *Server) Inject(fault Fault) (end func()) {
-	s.setFault(fault, true)
-	return func() { s.setFault(fault, false) }
+	s.faults[fault].Store(true)
+	return func() { s.faults[fault].Store(false) }
 }
 
-func (s *Server) setFault(fault Fault, isOn bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.faults[fault] = isOn
-}
-
-func (s *Server) has(fault Fault) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.faults[fault]
-}
+func (s *Server) has(fault Fault) bool { return s.faults[fault].Load() }
 
 // withFaults answers in place of next while a fault that replaces the reply is on.
 func (s *Server) withFaults(next http.Handler) http.Handler {

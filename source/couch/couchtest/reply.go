@@ -56,6 +56,9 @@ func (s *Server) newCall(w http.ResponseWriter, r *http.Request) *call {
 
 func (c *call) replyError(err error) { _ = c.reply(apiErrorOf(err).status, apiErrorOf(err)) }
 
+// asks reports whether a query parameter is "true".
+func (c *call) asks(option string) bool { return c.URL.Query().Get(option) == "true" }
+
 func (c *call) decode(body any) error { return json.NewDecoder(c.Body).Decode(body) }
 
 // reply sends a JSON reply. It always returns nil, for a handler to return, since a client that
@@ -77,6 +80,7 @@ func encode(value any) json.RawMessage {
 	}
 	return data
 }
+
 func (c *call) documentID() string {
 	return cmp.Or(c.pathValue("id"), "_design/"+c.pathValue("design"))
 }

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -48,8 +47,22 @@ func (r *revision) withRevisions() json.RawMessage {
 	for a := r.ancestry; a != nil && len(hashes) < revsLimit; a = a.parent {
 		hashes = append(hashes, a.hash)
 	}
-	body := slices.Clone(r.body[:len(r.body)-1])
-	return fmt.Appendf(body, `,"_revisions":%s}`, encode(object{"start": generation(r.rev), "ids": hashes}))
+	return withMember(r.body, "_revisions", object{"start": generation(r.rev), "ids": hashes})
+}
+
+// withMember returns a copy of a body that has one more member.
+func withMember(body []byte, name string, value any) []byte {
+	return fmt.Appendf(nil, `%s,%q:%s}`, body[:len(body)-1], name, encode(value))
+}
+
+// losers returns the deleted leaves, or the live leaves, that are not the winner.
+func losers(leaves []*revision, deleted bool) (revs []string) {
+	for i, leaf := range leaves {
+		if i > 0 && leaf.deleted == deleted {
+			revs = append(revs, leaf.rev)
+		}
+	}
+	return revs
 }
 
 func generation(rev string) int {

@@ -20,6 +20,7 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -55,11 +56,11 @@ type Server struct {
 	public, admin *httptest.Server
 	closing       chan struct{}
 	close         func()
+	faults        [faultCount]atomic.Bool
 
 	mu        sync.Mutex
 	databases map[string]*database
 	logins    map[string]string // the user of each cookie and token
-	faults    map[Fault]bool
 	instance  int64
 }
 
@@ -71,7 +72,7 @@ func NewServer(cfg Config) *Server {
 	cfg.Nodes = max(cfg.Nodes, 1)
 	s := &Server{
 		cfg: cfg, closing: make(chan struct{}), instance: time.Now().Unix(),
-		databases: map[string]*database{}, logins: map[string]string{}, faults: map[Fault]bool{},
+		databases: map[string]*database{}, logins: map[string]string{},
 	}
 	if s.product() == "" {
 		panic("couchtest: unknown Kind " + string(cfg.Kind))

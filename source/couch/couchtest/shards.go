@@ -1,6 +1,7 @@
 package couchtest
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -8,7 +9,7 @@ import (
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
 )
 
-// The caller of each method of DB in this shardCopy holds the database's lock.
+// The caller of each method of DB in this file holds the database's lock.
 
 // readAhead is how many rows a shard of CouchDB sends before it waits to be asked for more.
 const readAhead = 5
@@ -37,16 +38,9 @@ func (d *database) shardAt(index int, node string, seq int) couchseq.Shard {
 func (db *DB) ends() couchseq.Vector {
 	ends := make(couchseq.Vector, db.shardCount)
 	for i, log := range db.logs {
-		ends[i] = db.shardAt(i, db.liveNode(nodeName(0)), len(log))
+		ends[i] = db.shardAt(i, cmp.Or(db.onlyNode, nodeName(0)), len(log))
 	}
 	return ends
-}
-
-func (db *DB) liveNode(wanted string) string {
-	if db.onlyNode != "" {
-		return db.onlyNode
-	}
-	return wanted
 }
 
 // resumeAt returns where each shard resumes for a client's sequence. Like CouchDB, it
@@ -58,7 +52,7 @@ func (db *DB) resumeAt(since couchseq.Vector) couchseq.Vector {
 		if len(since) != len(start) || since[i].UUID != "" && since[i].UUID != end.UUID {
 			continue
 		}
-		node := db.liveNode(since[i].Node)
+		node := cmp.Or(db.onlyNode, since[i].Node)
 		start[i] = db.shardAt(i, node, int(since[i].Seq))
 		if node != since[i].Node {
 			start[i].Seq = min(start[i].Seq, end.Seq)
