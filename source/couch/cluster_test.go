@@ -110,13 +110,13 @@ func testEachNodeLeavesAndReturns(t *testing.T, cluster *testenv.Cluster) {
 
 // deadLetterAll runs a job whose sink rejects everything.
 func (f *follower) deadLetterAll() *dlq.Memory {
-	letters := dlq.NewMemory()
+	deadLetters := dlq.NewMemory()
 	reject := couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return couchflow.Reject(errors.New("not yet")) })
-	require.NoError(f.t, f.pipelineTo(reject, couchflow.WithDLQ(letters)).CatchUp(f.t.Context()))
-	return letters
+	require.NoError(f.t, f.pipelineTo(reject, couchflow.WithDLQ(deadLetters)).CatchUp(f.t.Context()))
+	return deadLetters
 }
 
-// replayThroughLag replays the letters of 20 updated and 20 new documents. At first only
+// replayThroughLag replays the dead letters of 20 updated and 20 new documents. At first only
 // a copy that lacks those writes can be reached, until endLag is called.
 func replayThroughLag(t *testing.T, db *testenv.Couch, cfg couch.Config, leaveOneCopyBehind, reachOnlyThatCopy, endLag func()) {
 	leaveOneCopyBehind()
@@ -125,21 +125,21 @@ func replayThroughLag(t *testing.T, db *testenv.Couch, cfg couch.Config, leaveOn
 		db.Put(fmt.Sprint("new", i), `"even":true`)
 	}
 	f, want := follow(t, cfg), db.Docs()
-	letters := f.deadLetterAll()
+	deadLetters := f.deadLetterAll()
 	reachOnlyThatCopy()
 
 	source := newSource(t, cfg)
-	stored, err := letters.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+	stored, err := deadLetters.List(t.Context(), couchflow.DLQQuery{Job: "test"})
 	require.NoError(t, err)
 	require.Len(t, stored, 40)
-	for _, letter := range stored {
-		_, err := source.Reread(t.Context(), letter.Change)
-		require.Error(t, err, "the answer for %s is older than its dead letter", letter.Change.ID)
+	for _, deadLetter := range stored {
+		_, err := source.Reread(t.Context(), deadLetter.Change)
+		require.Error(t, err, "the answer for %s is older than its dead letter", deadLetter.Change.ID)
 		require.Equal(t, couchflow.ClassTransient, couchflow.ClassOf(err), err)
 	}
 
 	endLag()
-	p := f.pipeline(couchflow.WithDLQ(letters))
+	p := f.pipeline(couchflow.WithDLQ(deadLetters))
 	require.NoError(t, p.CatchUp(t.Context()))
 	testenv.RequireSame(t, want, f.Docs(t))
 	require.Zero(t, p.Status().DeadLetters)

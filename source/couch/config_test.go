@@ -113,7 +113,7 @@ func TestIdentityOfAFilterIgnoresSpellingAndHidesValues(t *testing.T) {
 
 func TestWhereTheFeedGoesOnAfterAFirstLoad(t *testing.T) {
 	for since, want := range map[string]string{"120": "100", "100": "100", "40": "40", "0": "0", "90:15": "90:15", "110:15": "100", "95::120": "95", "105::120": "100"} {
-		stored := position{since: since, load: initialLoad{kind: activeOnlyLoad, until: "100"}}.String()
+		stored := position{since: since, load: activeOnlyLoad, until: "100"}.String()
 		require.Equal(t, position{since: want}, parsePosition(stored).afterLoad(), stored)
 	}
 }

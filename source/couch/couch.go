@@ -138,7 +138,7 @@ func (s *Source) startPosition(ctx context.Context, req couchflow.OpenRequest, s
 		return position{}, false, couchflow.Fatal(fmt.Errorf(`couch: the server does not say where %s ends, which %s and %s "now" need`,
 			s.db.keyspace, errs.SettingName(ctx, "ActiveOnly"), errs.SettingName(ctx, "Since")))
 	case sinceBeginning:
-		return position{since: "0", load: initialLoad{kind: activeOnlyLoad, until: state.end}}, true, nil
+		return position{since: "0", load: activeOnlyLoad, until: state.end}, true, nil
 	}
 	return position{since: state.end}, true, nil
 }

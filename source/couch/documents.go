@@ -181,15 +181,12 @@ func (r *documentReader) currentFromFeed(ctx context.Context, id string) (c *cou
 
 // currentFromGet finds the present state of a document on Edge Server.
 func (r *documentReader) currentFromGet(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	doc, err := r.db.getDocument(ctx, seen.ID, nil)
-	if err != nil {
+	doc, err := r.db.readWithGet(ctx, seen.ID, seen.Rev)
+	c, hasBody := r.decoder.fromBody(doc)
+	if err != nil || !hasBody {
 		return nil, err
 	}
-	if c, ok := r.decoder.fromBody(doc); ok {
-		return &c, nil
-	}
-	_, err = r.db.state(ctx) // A missing keyspace gives the same status as a missing document.
-	return nil, err
+	return &c, nil
 }
 
 // getDocument returns a document's body, or "" if there is no such document or revision.

@@ -330,7 +330,7 @@ func TestBodyPastTheNestingLimitIsRejectedAlone(t *testing.T) {
 	})}), dlq.NewMemory()
 	f.catchUp(couchflow.WithDLQ(queue))
 	require.Len(t, f.Changes(), 1)
-	letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+	deadLetters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
 	require.NoError(t, err)
-	require.Equal(t, []string{"deep", "couch: the body is nested deeper than the limit of 20000 levels"}, []string{letters[0].Change.ID, letters[0].Cause})
+	require.Equal(t, []string{"deep", "couch: the body is nested deeper than the limit of 20000 levels"}, []string{deadLetters[0].Change.ID, deadLetters[0].Cause})
 }

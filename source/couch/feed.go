@@ -142,7 +142,7 @@ func (f *feed) nextPage() (page couchflow.Page, err error) {
 	}
 	page = rows.takeFirst(ready)
 	if !rows.isRewound { // After a rewind, the sequences of the rows are not safe to resume from.
-		page.Position = position{since: page.Changes[ready-1].Seq, load: rows.from.load}.String()
+		page.Position = position{since: page.Changes[ready-1].Seq, load: rows.from.load, until: rows.from.until}.String()
 	}
 	return page, nil
 }
@@ -296,7 +296,7 @@ func (f *feed) finishResponse(end *trailer, rows *pageBuilder) (err error) {
 		page.Backlog = *end.Pending
 	}
 	page.BacklogKnown = end.Pending != nil
-	if f.position.isLoading() && (caughtUp || f.dialect.hasPassed(f.position.since, f.position.load.until)) {
+	if f.position.isLoading() && (caughtUp || f.dialect.hasPassed(f.position.since, f.position.until)) {
 		f.position = f.position.afterLoad()
 		caughtUp = false
 	}

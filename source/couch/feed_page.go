@@ -109,6 +109,7 @@ func (s *pageSizer) seqInterval() int {
 	return max(s.limit/4, 1)
 }
 
+// expectedRows returns how many rows to allocate for. The answer to a poll has hardly any.
 func (s *pageSizer) expectedRows(isPolling bool) int {
 	if isPolling {
 		return 0

@@ -63,7 +63,7 @@ func (f *feed) baseRequest() request {
 	r.setFlag("include_docs", !cfg.IDsOnly && !f.usesMatcher() && !picksIDs)
 	r.setFlag("conflicts", cfg.AllLeaves)
 	r.setFlag("revocations", f.asksForRevocations())
-	r.setFlag("active_only", f.position.load.kind == activeOnlyLoad)
+	r.setFlag("active_only", f.position.load == activeOnlyLoad)
 	if f.asksForLeaves() {
 		r.query.Set("style", "all_docs")
 	}

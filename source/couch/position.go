@@ -47,20 +47,15 @@ func updateCount(seq string) (largest uint64) {
 }
 
 // A position is where a feed resumes. It is stored as the bare sequence, except
-// during an initial load: "KIND UNTIL SINCE".
+// during an initial load: "LOAD UNTIL SINCE".
 type position struct {
 	since string
-	load  initialLoad
+	load  loadKind // empty unless the feed is in its initial load
+	until string   // where the database ended when the load began
 }
 
-// An initialLoad is a first pass over the feed that leaves out what an empty sink does not need.
-// The feed then goes back, to read what happened meanwhile. The zero value means no load.
-type initialLoad struct {
-	kind loadKind
-	// until is where the database ended when the load began.
-	until string
-}
-
+// A loadKind is a kind of initial load. That is a first pass over the feed, which leaves out what
+// an empty sink does not need. The feed then goes back, to read what happened meanwhile.
 type loadKind string
 
 const (
@@ -74,19 +69,19 @@ func parsePosition(text string) position {
 	word, rest, _ := strings.Cut(text, " ")
 	if kind := loadKind(word); kind == activeOnlyLoad || kind == filteredLoad {
 		until, since, _ := strings.Cut(rest, " ")
-		return position{since: since, load: initialLoad{kind: kind, until: until}}
+		return position{since: since, load: kind, until: until}
 	}
 	return position{since: text}
 }
 
 func (p position) String() string {
 	if p.isLoading() {
-		return string(p.load.kind) + " " + p.load.until + " " + p.since
+		return string(p.load) + " " + p.until + " " + p.since
 	}
 	return p.since
 }
 
-func (p position) isLoading() bool { return p.load.kind != "" }
+func (p position) isLoading() bool { return p.load != "" }
 
 // filteredLoadStart returns the start of a filtered load. In a cluster the load reads the copies
 // which gave the end, since that sequence means nothing to the other copies.
@@ -94,7 +89,7 @@ func filteredLoadStart(state databaseState) position {
 	if strings.Contains(state.end, " ") { // The stored position could not be split.
 		return position{since: "0"}
 	}
-	start := position{since: "0", load: initialLoad{kind: filteredLoad, until: state.end}}
+	start := position{since: "0", load: filteredLoad, until: state.end}
 	if copies, ok := couchseq.Parse(state.end); ok && state.copies > 1 {
 		for i := range copies {
 			copies[i].Seq = 0
@@ -107,10 +102,10 @@ func filteredLoadStart(state databaseState) position {
 // afterFilteredLoad goes back to where each shard ended before the load. A shard whose load
 // has moved to another copy is read again in full, since that copy may have been behind.
 func (p position) afterFilteredLoad() position {
-	until, hasUntil := couchseq.Parse(p.load.until)
+	until, hasUntil := couchseq.Parse(p.until)
 	loaded, hasLoaded := couchseq.Parse(p.since)
 	if !hasUntil || !hasLoaded {
-		return position{since: p.load.until}
+		return position{since: p.until}
 	}
 	for i, shard := range loaded {
 		end, _ := until.Find(shard.Copy)
@@ -125,17 +120,17 @@ func (p position) afterFilteredLoad() position {
 // the database ended before the load, or the deletes made meanwhile would be lost. It is never
 // ahead of the load, since a server error can also end the load.
 func (p position) afterLoad() position {
-	if p.load.kind == filteredLoad {
+	if p.load == filteredLoad {
 		return p.afterFilteredLoad()
 	}
-	until := leadingNumber(p.load.until)
+	until := leadingNumber(p.until)
 	switch parts := strings.Split(p.since, ":"); {
 	case updateCount(p.since) <= until:
 		return position{since: p.since}
 	case len(parts) == 3 && leadingNumber(parts[0]) < until: // There are gaps after the first number.
 		return position{since: parts[0]}
 	}
-	return position{since: p.load.until}
+	return position{since: p.until}
 }
 
 // A gatewaySequence is Sync Gateway's "seq", "trigger:seq", "low::seq" or "low:trigger:seq".

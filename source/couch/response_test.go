@@ -164,6 +164,6 @@ func FuzzBodies(f *testing.F) {
 		})
 		at := parsePosition(text)
 		require.Equal(t, at, parsePosition(at.String()))
-		require.Empty(t, at.afterLoad().load.until)
+		require.Empty(t, at.afterLoad().until)
 	})
 }

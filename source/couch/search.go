@@ -117,19 +117,24 @@ func (s *searcher) matches(ctx context.Context, c couchflow.Change) (bool, error
 		since = start.String()
 	}
 	for {
-		rev, page, err := s.findInPage(ctx, c.ID, since)
-		reached, _ := couchseq.Parse(page.resumeAt)
-		switch {
+		const limit = 100
+		rows, end, err := s.readRows(ctx, s.requestToFind(c.ID, since, limit))
+		isFull := len(rows) >= limit
+		since = string(end.LastSeq)
+		if isFull { // The last_seq can lie past unsent matches.
+			since = rows[len(rows)-1].sequence()
+		}
+		reached, _ := couchseq.Parse(since)
+		switch rev := findRow(rows, c.ID).rev(); {
 		case err != nil:
 			return false, err
 		case rev == c.Rev:
 			return true, nil
 		case rev != "", !hasAllCopies(reached, start):
 			return false, errOtherRev
-		case !page.isFull, isKnownFormat && hasReached(reached, rowPosition):
+		case !isFull, isKnownFormat && hasReached(reached, rowPosition):
 			return false, nil
 		}
-		since = page.resumeAt
 	}
 }
 
@@ -146,10 +151,8 @@ func hasReached(position, goal couchseq.Vector) bool {
 	})
 }
 
-// findInPage reads one page of the filtered feed. It returns the revision that the page has
-// of the given document, or "".
-func (s *searcher) findInPage(ctx context.Context, id, since string) (rev string, page pageEnd, err error) {
-	const limit = 100
+// requestToFind returns a request for a page of the filtered feed, in which only one document matters.
+func (s *searcher) requestToFind(id, since string, limit int) request {
 	r := s.db.changesRequest(since, limit)
 	s.filter.addTo(&r)
 	if s.filter.selector != nil { // Every other document passes, so the server never searches far.
@@ -157,10 +160,5 @@ func (s *searcher) findInPage(ctx context.Context, id, since string) (rev string
 		r.body = s.filter.selectorOr(anyOther)
 	}
 	s.addLongpollIfSlow(&r)
-	rows, end, err := s.readRows(ctx, r)
-	page = pageEnd{resumeAt: string(end.LastSeq)}
-	if len(rows) >= limit {
-		page = pageEnd{resumeAt: rows[len(rows)-1].sequence(), isFull: true}
-	}
-	return findRow(rows, id).rev(), page, err
+	return r
 }
