@@ -177,10 +177,10 @@ func (g *feedGuard) verifyHistory(ctx context.Context, from, to position) (posit
 // record moves the landmarks past rows, to the sequence since. It leaves the old landmarks in
 // place while they cannot be verified, so that a later check can still find a restore.
 func (g *feedGuard) record(ctx context.Context, rows *pageBuilder, since string) error {
-	switch {
-	case g.blocked != nil:
-		return nil
-	case !g.db.dialect().hasShards:
+	if g.blocked != nil {
+		return nil //nolint:nilerr // The feed goes on, and reports the refusal as a warning.
+	}
+	if !g.db.dialect().hasShards {
 		g.history.recordNumbered(rows.page.Changes[:rows.sequenced])
 		return nil
 	}
