@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/couchflow/couchflow/internal/encoding/wire"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
@@ -31,8 +32,8 @@ type cluster struct {
 
 	peers    atomic.Pointer[map[string]report] // by process ID
 	syncedAt atomic.Pointer[time.Time]
-	// reportChanged makes the next sync publish, and brings it forward if there are peers.
-	reportChanged signal
+	// reportChanged brings the next sync forward, if there are peers.
+	reportChanged flow.Signal
 
 	// refreshing keeps an older reading from replacing a newer one. It guards isCurrent.
 	refreshing *semaphore.Weighted
@@ -44,12 +45,12 @@ func newCluster(state *store.Store, registry *registry, log *slog.Logger, lease 
 	id := strings.TrimPrefix(host+"-", "-") + strings.ToLower(rand.Text()[:6])
 	return &cluster{
 		id: id, lease: lease, store: state, registry: registry, log: log,
-		reportChanged: newSignal(), refreshing: semaphore.NewWeighted(1),
+		reportChanged: flow.NewSignal(), refreshing: semaphore.NewWeighted(1),
 	}
 }
 
 // join migrates and reads the state. If it succeeds, the caller must call leave.
-func (c *cluster) join(ctx context.Context) error {
+func (c *cluster) join(ctx context.Context, isReplica bool) error {
 	if err := c.store.Open(ctx); err != nil {
 		return err
 	}
@@ -57,11 +58,14 @@ func (c *cluster) join(ctx context.Context) error {
 	if err := c.store.RemoveDeadProcesses(ctx, c.id); err != nil {
 		c.log.WarnContext(ctx, "the reports of dead processes could not be removed", "error", err)
 	}
-	c.encryptSecrets(ctx)
 	if err := c.refresh(ctx); err != nil {
 		return err
 	}
-	if len(c.peerReports()) == 0 {
+	isAlone := len(c.peerReports()) == 0
+	if isAlone || isReplica { // Any other process may have a key that its peers lack.
+		c.encryptSecrets(ctx)
+	}
+	if isAlone {
 		c.startNewJobs(ctx)
 	}
 
@@ -71,7 +75,7 @@ func (c *cluster) join(ctx context.Context) error {
 	}
 	c.unlock = unlock
 	c.syncedAt.Store(new(time.Now()))
-	if !c.store.IsSQLite() {
+	if isReplica {
 		c.log.InfoContext(ctx, "sharing the jobs with the other replicas", "replica", c.id, "lease", c.lease)
 	}
 	return nil
@@ -86,6 +90,10 @@ func (c *cluster) encryptSecrets(ctx context.Context) {
 		c.log.ErrorContext(ctx, "the stored secrets could not all be encrypted", "error", err)
 	case count > 0:
 		c.log.InfoContext(ctx, "encrypted stored secrets with the first key", "records", count)
+		c.tryRefresh(ctx)
+	}
+	if err := c.store.DropOldSecrets(ctx); err != nil {
+		c.log.ErrorContext(ctx, "the state file may still hold old copies of secrets; the next start tries again to remove them", "error", err)
 	}
 }
 
@@ -157,7 +165,7 @@ func (c *cluster) refresh(ctx context.Context) error {
 		c.registry.setDesired(desired)
 	}
 	c.isCurrent = true
-	c.registry.changed.send()
+	c.registry.changed.Raise()
 	return nil
 }
 
@@ -201,10 +209,9 @@ func (c *cluster) isCutOff() bool {
 func (c *cluster) syncLoop(ctx context.Context, makeReport func() report) {
 	var publishedAt time.Time
 	var lastErr error
-	hasChanged := false
 	for {
 		// A process that is alone needs to publish only often enough to stay live.
-		mustPublish := hasChanged || len(c.peerReports()) > 0 || time.Since(publishedAt) > c.lease/4
+		mustPublish := len(c.peerReports()) > 0 || time.Since(publishedAt) > c.lease/4
 		err := c.sync(ctx, mustPublish, makeReport)
 		switch {
 		case ctx.Err() != nil:
@@ -218,23 +225,22 @@ func (c *cluster) syncLoop(ctx context.Context, makeReport func() report) {
 			publishedAt = time.Now()
 		}
 		lastErr = err
-		hasChanged = c.awaitNextSync(ctx)
+		c.awaitNextSync(ctx)
 	}
 }
 
-// awaitNextSync returns when the next sync is due, and reports whether the report has changed.
-func (c *cluster) awaitNextSync(ctx context.Context) bool {
-	interval := min(c.lease/8, time.Second)
-	if len(c.peerReports()) == 0 {
-		sleep(ctx, interval)
-		return c.reportChanged.receive(ctx, 0)
+// awaitNextSync returns when the next sync is due. That is early if there are peers to tell of a change.
+func (c *cluster) awaitNextSync(ctx context.Context) {
+	var interrupt <-chan struct{}
+	if len(c.peerReports()) > 0 {
+		interrupt = c.reportChanged
 	}
-	sleep(ctx, minSyncGap)
-	return c.reportChanged.receive(ctx, interval-minSyncGap)
+	flow.Sleep(ctx, minSyncGap, nil)
+	flow.Sleep(ctx, min(c.lease/8, time.Second)-minSyncGap, interrupt)
 }
 
 func (c *cluster) sync(ctx context.Context, mustPublish bool, makeReport func() report) error {
-	defer c.registry.changed.send() // A failure matters to the reconciler too.
+	defer c.registry.changed.Raise() // A failure matters to the reconciler too.
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, c.lease/2)
 	defer cancel()

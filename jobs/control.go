@@ -164,22 +164,22 @@ func (r *reconciler) control(ctx context.Context, id string, change func(context
 	return r.await(ctx, request)
 }
 
-// request is the first half of control.
+// request saves a change of the desired state, and does not wait.
 func (r *reconciler) request(ctx context.Context, id string, change func(context.Context, *store.Tx) error) (controlRequest, error) {
-	formerOwner := r.progress.Load().Owners[id]
+	formerOwner := r.latest.Load().Owners[id]
 	generation, err := r.cluster.change(ctx, change)
 	return controlRequest{jobID: id, generation: generation, formerOwner: formerOwner}, err
 }
 
-// await is the second half of control.
+// await waits until every process concerned has carried out a request.
 func (r *reconciler) await(ctx context.Context, request controlRequest) error {
 	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
 	defer cancel()
 	err := poll(ctx, func() (bool, error) {
 		hasEnded := r.hasEnded.Load()
-		progress := r.progress.Load()
-		isDoneHere := hasEnded || progress.summary().hasReached(request)
-		isDoneElsewhere := havePeersReached(r.cluster.peerReports(), progress, request)
+		own := r.latest.Load()
+		isDoneHere := hasEnded || own.summary().hasReached(request)
+		isDoneElsewhere := havePeersReached(r.cluster.peerReports(), own, request)
 		switch {
 		case isDoneHere && isDoneElsewhere:
 			return true, nil
@@ -199,7 +199,7 @@ func (r *reconciler) await(ctx context.Context, request controlRequest) error {
 }
 
 // havePeersReached reports whether each peer that runs the job, or is about to, has carried out a request.
-func havePeersReached(peers map[string]report, own *progress, request controlRequest) bool {
+func havePeersReached(peers map[string]report, own *outcome, request controlRequest) bool {
 	job, isKnown := own.plan.targets[request.jobID]
 	concernsAll := !isKnown || job.def.runsEverywhere()
 	for id, peer := range peers {

@@ -18,5 +18,8 @@
 //   - Long work on one job is a stored operation (operations.go), which the executor
 //     (executor.go) of the process that holds the job carries out.
 //
+// A job is active in a process while it has a run there, which includes draining and waiting to
+// retry. It is held there from its start until the process gives it up, even if its run has halted.
+//
 // The files named api*.go translate HTTP to and from all of that.
 package jobs

@@ -27,6 +27,7 @@ const (
 	codeChanged        code = "changed"
 	codeHasDeadLetters code = "has_dead_letters"
 	codeNoCheckpoints  code = "no_checkpoints"
+	codeNoProcess      code = "no_process"
 	codeCanceled       code = "canceled"
 )
 

@@ -161,7 +161,7 @@ func (m *Manager) run(ctx context.Context, untilCaughtUp bool) error {
 	defer m.isBusy.Store(false)
 
 	r := newReconciler(ctx, m.registry, m.builder, newCluster(m.store, m.registry, m.builder.env.Logger, m.lease), untilCaughtUp)
-	if err := r.cluster.join(ctx); err != nil {
+	if err := r.cluster.join(ctx, r.isReplica()); err != nil {
 		return err
 	}
 	m.reconciler.Store(r)

@@ -87,5 +87,5 @@ func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old
 		return nil, err
 	}
 	return nil, couchflow.Fatal(refuse(codeNameTaken, "the checkpoint belongs to a job in %s, with the same id and another destination; "+
-		"give this job a name of its own, or if it is that job, run it once under the old file name", old.File))
+		"give this job a name of its own. If it is the same job and its file was renamed, start it once with the file under its old name", old.File))
 }

@@ -574,7 +574,7 @@ components:
       additionalProperties: false
       required: [status, error]
       properties:
-        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, no_process, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
         error: {type: string}
         job_id: {type: string}
         mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}

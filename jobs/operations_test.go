@@ -4,12 +4,16 @@ import (
 	"context"
 	"net/http"
 	"net/http/httptest"
+	"path"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
@@ -75,12 +79,17 @@ func TestAnOperationOfADeadProcessIsTakenOver(t *testing.T) {
 		route, reply := startStuckReplay(t.Context(), r, h)
 		require.NoError(t, r.stop())
 		<-reply
-		// A process that is killed leaves its claim and its report behind.
+		// A process that is killed leaves its claim behind, and a report that has yet to expire.
 		testsql.Exec(t, r.cfg.DB, "UPDATE couchflow_operations SET state = 'running', process_id = 'dead'",
-			`INSERT INTO couchflow_processes VALUES ('dead', 0, '{"version":1}')`)
+			`INSERT INTO couchflow_processes VALUES ('dead', 9e12, '{"version":1}')`)
 
 		h.always(http.StatusOK)
-		require.EqualValues(t, 2, r.open().run().awaitOperation(route, "succeeded").Get("result.resolved").Int())
+		r.open().run().api.Await("job", "phase", "following")
+		if strings.Contains(state, "://") { // On SQLite, the free lock shows at once that the process is dead.
+			require.Equal(t, "running", r.api.OK("GET"+route).Get("state").Str)
+			testsql.Exec(t, r.cfg.DB, "UPDATE couchflow_processes SET expires_at = 0 WHERE id = 'dead'")
+		}
+		require.EqualValues(t, 2, r.awaitOperation(route, "succeeded").Get("result.resolved").Int())
 	})
 }
 
@@ -128,5 +137,46 @@ func TestOldOperationsAreDeleted(t *testing.T) {
 	r.restart()
 	testenv.Eventually(t, "only the recent one is left", func() bool {
 		return r.api.OK("GET /api/operations").Get("operations.#.result.from_beginning").Raw == "[true]"
+	})
+}
+
+func TestAnOperationThatNoProcessCanRunFails(t *testing.T) {
+	t.Parallel()
+	r := newProcess(t, testsql.Postgres(t))
+	r.cfg.Lease = time.Second
+	_, err := checkpoint.NewSQL(r.cfg.DB).Acquire(t.Context(), couchflow.Lease{Job: "standby", Duration: time.Hour})
+	require.NoError(t, err)
+	r.open().add("standby", discard)
+	r.run().api.Await("standby", "phase", "standby")
+	r.enqueue("removed", "replay")
+
+	reply := r.api.Call(http.StatusConflict, "POST /api/jobs/standby/erase", `{"doc_ids":["a"]}`)
+	require.Contains(t, reply.Get("error").Str, "no process could run the operation")
+	r.awaitOperation(queuedOperation, "failed")
+}
+
+const queuedOperation = " /api/operations/3f0c0a52-6f0e-4f55-9d5e-0a1c6a1f7c11"
+
+// enqueue stores [queuedOperation] as a process would that died at once.
+func (r *rig) enqueue(jobID, kind string) {
+	_, err := r.cfg.DB.ExecContext(r.t.Context(), `
+		INSERT INTO couchflow_operations (id, job_id, kind, state, process_id, request, created_at, updated_at)
+		VALUES ($1, $2, $3, 'queued', 'dead', '{}', $4, $4)`, path.Base(queuedOperation), jobID, kind, time.Now().UnixMilli())
+	require.NoError(r.t, err)
+	testsql.Exec(r.t, r.cfg.DB, "UPDATE couchflow_desired SET generation = generation + 1")
+}
+
+func TestAQueuedResetComesBeforeTheStartOfItsJob(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		r := newReplica(t, state)
+		r.db.Fill("doc", 1)
+		id := r.create("job", `{"mode":"stdout"}`)
+		r.api.OK("POST /api/jobs/job/start")
+		r.api.Await("job", "counts.written", "1")
+		require.NoError(t, r.stop())
+
+		r.enqueue(id, "checkpoint")
+		r.open().run().awaitOperation(queuedOperation, "succeeded")
+		r.api.Await("job", "counts.written", "1")
 	})
 }

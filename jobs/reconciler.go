@@ -24,13 +24,13 @@ type reconciler struct {
 	executor   *executor
 	history    history
 
-	progress atomic.Pointer[progress]
+	latest   atomic.Pointer[outcome]
 	isReady  atomic.Bool // it has started the jobs, and published its first report
 	hasEnded atomic.Bool
 }
 
-// A progress says how far the reconciler has come: it is its latest decision, with the plan behind it.
-type progress struct {
+// An outcome is the result of one step of the reconciler: a decision, with the plan behind it.
+type outcome struct {
 	plan *plan
 	reconcile.Decision
 }
@@ -43,7 +43,7 @@ func newReconciler(ctx context.Context, registry *registry, builder *builder, cl
 		supervisor: &supervisor{builder: builder, registry: registry, untilCaughtUp: untilCaughtUp},
 		executor:   newExecutor(ctx, builder, cluster),
 	}
-	r.progress.Store(&progress{plan: &plan{}})
+	r.latest.Store(&outcome{plan: &plan{}})
 	return r
 }
 
@@ -52,15 +52,20 @@ func (r *reconciler) isRunning() bool {
 	return r != nil && r.isReady.Load() && r.ctx.Err() == nil && !r.hasEnded.Load()
 }
 
+// isReplica reports whether the jobs are spread over this process and its peers.
+func (r *reconciler) isReplica() bool {
+	return !r.cluster.store.IsSQLite() && !r.supervisor.untilCaughtUp
+}
+
 // run reconciles until the context has ended and all jobs have drained, or until they have caught up.
 func (r *reconciler) run() {
 	r.logPausedJobs()
 	isIdle := r.step()
 	_ = r.cluster.sync(r.ctx, true, r.report) // The sync loop tries again, and logs a failure.
 	r.isReady.Store(true)
-	r.registry.changed.send()
+	r.registry.changed.Raise()
 	stopBackground := r.startBackground()
-	stopWaking := context.AfterFunc(r.ctx, r.registry.changed.send)
+	stopWaking := context.AfterFunc(r.ctx, r.registry.changed.Raise)
 	defer stopWaking()
 
 	for !isIdle || r.ctx.Err() == nil && !r.supervisor.untilCaughtUp {
@@ -120,7 +125,7 @@ func (r *reconciler) step() (isIdle bool) {
 	input := reconcile.Input{
 		Self:           r.cluster.id,
 		IsStarted:      p.isStarted,
-		SharesJobs:     !r.cluster.store.IsSQLite() && !r.supervisor.untilCaughtUp,
+		SharesJobs:     r.isReplica(),
 		IsCutOff:       r.cluster.isCutOff(),
 		IsShuttingDown: r.ctx.Err() != nil,
 	}
@@ -136,9 +141,9 @@ func (r *reconciler) step() (isIdle bool) {
 
 	decision := reconcile.Decide(input)
 	r.apply(p, decision)
-	next := &progress{plan: p, Decision: decision}
-	if next.differsFrom(r.progress.Swap(next)) {
-		r.cluster.reportChanged.send()
+	next := &outcome{plan: p, Decision: decision}
+	if next.differsFrom(r.latest.Swap(next)) {
+		r.cluster.reportChanged.Raise()
 	}
 	r.executor.step(p, r.isRunning(), r.overview)
 	return isIdle && len(decision.Pending) == 0
@@ -169,18 +174,18 @@ func (r *reconciler) apply(p *plan, decision reconcile.Decision) {
 	}
 }
 
-// differsFrom reports whether peers should hear of this progress before the next regular report.
-func (p *progress) differsFrom(old *progress) bool {
-	return p.plan.version != old.plan.version || !maps.Equal(p.Pending, old.Pending) ||
-		!maps.Equal(p.Self.CanRun, old.Self.CanRun) || !maps.Equal(p.Self.Holds, old.Self.Holds)
+// differsFrom reports whether peers should hear of this outcome before the next regular report.
+func (o *outcome) differsFrom(old *outcome) bool {
+	return o.plan.version != old.plan.version || !maps.Equal(o.Pending, old.Pending) ||
+		!maps.Equal(o.Self.CanRun, old.Self.CanRun) || !maps.Equal(o.Self.Holds, old.Self.Holds)
 }
 
 // awaitLocal waits until this process has started or stopped the given jobs as the present plan says.
 func (r *reconciler) awaitLocal(ids []string) {
 	version := r.registry.current().version
 	_ = poll(context.Background(), func() (bool, error) { // This poll cannot fail.
-		p := r.progress.Load()
-		isPending := slices.ContainsFunc(ids, func(id string) bool { return p.Pending[id] })
-		return r.hasEnded.Load() || p.plan.version >= version && !isPending, nil
+		latest := r.latest.Load()
+		isPending := slices.ContainsFunc(ids, func(id string) bool { return latest.Pending[id] })
+		return r.hasEnded.Load() || latest.plan.version >= version && !isPending, nil
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
@@ -80,7 +81,11 @@ func (p *plan) isStarted(id string) bool {
 	if job, ok := p.targets[id]; ok {
 		mode = job.mode
 	}
-	return mode == store.ModeStarted && !p.desired.IsOffline
+	// An operation that needs the job's lease goes first.
+	awaitsOperation := slices.ContainsFunc(p.desired.Operations, func(op store.Operation) bool {
+		return op.JobID == id && operationKinds[op.Kind].takesLease
+	})
+	return mode == store.ModeStarted && !p.desired.IsOffline && !awaitsOperation
 }
 
 // checkUnique refuses a definition whose ID or name belongs to a job that it does not replace.
@@ -104,7 +109,7 @@ type registry struct {
 	store  *store.Store
 	plan   atomic.Pointer[plan]
 	// changed wakes the reconciler.
-	changed signal
+	changed flow.Signal
 
 	mu        sync.Mutex
 	local     map[string]localJob    // the jobs from code and config
@@ -117,7 +122,7 @@ type localJob struct {
 }
 
 func newRegistry(loader *config.Loader, state *store.Store) *registry {
-	r := &registry{loader: loader, store: state, changed: newSignal(), local: map[string]localJob{}}
+	r := &registry{loader: loader, store: state, changed: flow.NewSignal(), local: map[string]localJob{}}
 	r.plan.Store(&plan{})
 	return r
 }
@@ -294,5 +299,5 @@ func (r *registry) publish(desired store.Desired) {
 		next.targets[def.id] = job
 	}
 	r.plan.Store(next)
-	r.changed.send()
+	r.changed.Raise()
 }

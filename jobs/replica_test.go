@@ -7,9 +7,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -237,6 +240,7 @@ func TestAReplicaThatCannotPublishGivesUpItsJobs(t *testing.T) {
 	b := newReplica(t, state, a)
 	id := a.create("job", h.output())
 	a.api.OK("POST /api/jobs/job/start")
+	b.awaitSpread(1, 1)
 	owner := b.api.Await(id, "phase", "following").Get("replicas.0").Str
 	require.Contains(t, b.logs.String(), "replica="+owner)
 
@@ -311,4 +315,44 @@ func TestACheckpointIsNotMovedUnderAnotherProcess(t *testing.T) {
 	require.NoError(t, err)
 	b.api.OK("POST /api/jobs/busy/stop")
 	assert.Contains(t, b.api.Call(http.StatusConflict, "DELETE /api/jobs/busy/checkpoint").Raw, "lease")
+}
+
+// A freezer stops its process, once, in the middle of a change of the desired state.
+type freezer struct {
+	isArmed atomic.Bool
+	frozen  chan struct{}
+	thaw    <-chan struct{}
+}
+
+func (f *freezer) TraceQueryStart(ctx context.Context, _ *pgx.Conn, data pgx.TraceQueryStartData) context.Context {
+	if strings.Contains(data.SQL, "INSERT INTO couchflow_jobs") && f.isArmed.Swap(false) {
+		close(f.frozen)
+		<-f.thaw
+	}
+	return ctx
+}
+
+func (*freezer) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
+
+func TestAReplicaThatFreezesInAChangeBlocksNoOther(t *testing.T) {
+	t.Parallel()
+	state := testsql.Postgres(t)
+	healthy := newReplica(t, state)
+	healthy.create("job", `{"mode":"stdout"}`)
+
+	tracer := &freezer{frozen: make(chan struct{}), thaw: t.Context().Done()}
+	connection, err := pgx.ParseConfig(state)
+	require.NoError(t, err)
+	connection.Tracer = tracer
+	frozen := newProcess(t, state, healthy)
+	frozen.cfg.DB = stdlib.OpenDB(*connection)
+	t.Cleanup(func() { _ = frozen.cfg.DB.Close() })
+	frozen.Manager, err = jobs.New(frozen.cfg)
+	require.NoError(t, err)
+	frozen.run()
+
+	tracer.isArmed.Store(true)
+	go frozen.serve(t.Context(), "POST /api/jobs/job/start", "")
+	<-tracer.frozen
+	healthy.api.OK("POST /api/jobs/job/kill")
 }

@@ -46,21 +46,21 @@ type jobReport struct {
 }
 
 // summary returns this process's report without the status of its jobs.
-func (p *progress) summary() report {
+func (o *outcome) summary() report {
 	return report{
 		Version:    reportVersion,
-		Generation: p.plan.desired.Generation,
-		Pending:    slices.Collect(maps.Keys(p.Pending)),
-		CanRun:     slices.Collect(maps.Keys(p.Self.CanRun)),
+		Generation: o.plan.desired.Generation,
+		Pending:    slices.Collect(maps.Keys(o.Pending)),
+		CanRun:     slices.Collect(maps.Keys(o.Self.CanRun)),
 	}
 }
 
 // report returns this process's report.
 func (r *reconciler) report() report {
-	p := r.progress.Load()
-	own := p.summary()
+	latest := r.latest.Load()
+	own := latest.summary()
 	own.Jobs = map[string]jobReport{}
-	for id, job := range p.plan.targets {
+	for id, job := range latest.plan.targets {
 		local := localSnapshot(job)
 		if job.def.isDryRun || !local.isPresent() {
 			continue

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
@@ -143,4 +144,72 @@ func TestAKeyFileThatIsDamagedIsNeverReplaced(t *testing.T) {
 	text, err := os.ReadFile(keyFile)
 	require.NoError(t, err)
 	require.Equal(t, "damaged", string(text))
+}
+
+func TestCheckBeforeTheFirstRunKeepsTheKey(t *testing.T) {
+	t.Parallel()
+	r, h := newRig(t), newHook(t)
+	require.NoError(t, r.Check(t.Context()))
+	newJobWithToken(r.run(), h)
+	r.restart()
+	require.NoError(t, r.Check(t.Context()))
+	r.requireDeliveryWithToken(h, "doc")
+}
+
+func TestALostKeyCanBeAddedToANewKeyFile(t *testing.T) {
+	t.Parallel()
+	r, h := newRig(t).run(), newHook(t)
+	newJobWithToken(r, h)
+	oldKey, err := os.ReadFile(r.state + ".key")
+	require.NoError(t, err)
+	require.NoError(t, os.Remove(r.state+".key"))
+	r.restart()
+	r.create("later", h.output(withToken))
+	require.ErrorContains(t, r.Check(t.Context()), "as a line of the key file")
+
+	newKey, err := os.ReadFile(r.state + ".key")
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(r.state+".key", append(newKey, oldKey...), 0o600))
+	r.restart()
+	require.NoError(t, r.Check(t.Context()))
+}
+
+func TestASecondProcessWithItsOwnKeyLeavesTheSecretsAlone(t *testing.T) {
+	t.Parallel()
+	worker, h := newRig(t).run(), newHook(t)
+	newJobWithToken(worker, h)
+	worker.requireDeliveryWithToken(h, "first")
+	once := newProcess(t, worker.state, worker)
+	once.cfg.StateKey = secondKey
+	require.ErrorIs(t, once.open().CatchUp(t.Context()), couchflow.ErrLeaseHeld)
+	worker.api.OK("POST /api/jobs/job/restart")
+	require.NoError(t, worker.Check(t.Context()))
+}
+
+func TestSecretsThatWereDeletedBeforeTheUpgradeLeaveTheFile(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	loadReleasedState(r)
+	testsql.Exec(t, r.cfg.DB, "PRAGMA wal_checkpoint(TRUNCATE)", "DELETE FROM couchflow_records")
+	require.Contains(t, r.storedText(), "secret-")
+	r.open().run()
+	require.NotContains(t, r.storedText(), "secret-")
+}
+
+func TestOldSecretsLeaveTheFileAtTheNextStartIfAReaderHeldThem(t *testing.T) {
+	testenv.FullOnly(t) // The first start waits for the reader.
+	t.Parallel()
+	r := newRig(t)
+	r.cfg.Folder = r.dir
+	loadReleasedState(r)
+	reader, err := newProcess(t, r.state).cfg.DB.QueryContext(t.Context(), "SELECT id FROM couchflow_records")
+	require.NoError(t, err)
+	defer func() { _ = reader.Close() }()
+	require.True(t, reader.Next(), reader.Err())
+	r.open().run()
+	require.Contains(t, r.logs.String(), "may still hold old copies of secrets")
+
+	require.NoError(t, reader.Close())
+	r.restart()
+	require.NotContains(t, r.storedText(), "secret-")
 }

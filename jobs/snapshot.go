@@ -64,7 +64,7 @@ func (r *reconciler) overview(job target) snapshot {
 			s.add(other)
 		}
 	case len(present) > 0:
-		s = slices.MaxFunc(present, compareClaims)
+		s = slices.MaxFunc(present, compareRelevance)
 	case job.isWanted() && r.ctx.Err() == nil && !r.hasEnded.Load(): // The job is on its way to a process.
 		s.State = StateRunning
 		s.Err = nil
@@ -103,12 +103,12 @@ func (r *reconciler) presentSnapshots(local snapshot) []snapshot {
 	return present
 }
 
-// compareClaims orders the processes that have one job by how much their status matters.
-func compareClaims(a, b snapshot) int {
-	return cmp.Or(cmp.Compare(a.claim(), b.claim()), cmp.Compare(a.Pipeline.Epoch, b.Pipeline.Epoch))
+// compareRelevance orders the processes that have one job by how much their status matters.
+func compareRelevance(a, b snapshot) int {
+	return cmp.Or(cmp.Compare(a.relevance(), b.relevance()), cmp.Compare(a.Pipeline.Epoch, b.Pipeline.Epoch))
 }
 
-func (s snapshot) claim() int {
+func (s snapshot) relevance() int {
 	const draining, halted, waiting, delivering = 0, 1, 2, 3
 	switch {
 	case !s.isHeld:

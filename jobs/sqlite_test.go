@@ -85,3 +85,14 @@ func TestJobsResumeOnceAFullStateHasRoomAgain(t *testing.T) {
 	r.api.Await("job", "dead_letters", "2")
 	r.api.Await("job", "phase", "following")
 }
+
+func TestAJobWithoutACheckpointRunsInOneProcess(t *testing.T) {
+	t.Parallel()
+	first := newRig(t).run()
+	first.create("job", `{"mode":"stdout"}`, `,"system":{"checkpoint":{"enabled":false}}`)
+	first.api.OK("POST /api/jobs/job/start")
+	first.api.Await("job", "phase", "following")
+	second := newReplica(t, first.state, first)
+	testenv.Eventually(t, "the second process waits", func() bool { return strings.Contains(second.logs.String(), "another process on this state") })
+	require.NotContains(t, second.logs.String(), "pipeline starting")
+}

@@ -95,6 +95,7 @@ func TestAStateThatTheFirstReleaseWroteOpensWhole(t *testing.T) {
 			require.JSONEq(t, want.Raw, got.Raw, path)
 		}
 		require.Equal(t, []string{"stopped-hooks"}, testsql.Table(t, first.cfg.DB, "SELECT name FROM couchflow_jobs WHERE mode = 'stopped'"))
+		require.Len(t, testsql.Table(t, first.cfg.DB, "SELECT id FROM couchflow_records WHERE kind = 'stopped'"), 1, "old replicas still read the flag")
 		require.NotContains(t, first.storedText(), "secret-")
 	})
 }

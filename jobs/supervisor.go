@@ -87,7 +87,7 @@ func (s *supervisor) release(job target) {
 // update changes a job's status, and wakes the reconciler.
 func (s *supervisor) update(job target, change func(*runStatus)) {
 	job.runner.update(change)
-	s.registry.changed.send()
+	s.registry.changed.Raise()
 }
 
 // watch reports the job's gauge under its name. Unlike the pipeline's own series,
@@ -158,7 +158,7 @@ func (s *supervisor) runWithRestarts(ctx context.Context, job target, built *pip
 			run.setState(StateError, err)
 			run.restartAt = run.since.Add(delay)
 		})
-		if !sleep(ctx, delay) {
+		if !flow.Sleep(ctx, delay, nil) {
 			return StateStopped, err
 		}
 		s.builder.recorder(job.def).Add(ctx, restartsCounter, 1)
@@ -198,7 +198,7 @@ func (s *supervisor) runOnce(ctx context.Context, job target, built *pipeline) e
 // lock keeps other processes on a SQLite state from running the job. On PostgreSQL, the pipeline's lease does that.
 func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err error) {
 	state := s.builder.state
-	if !state.IsSQLite() || job.def.runsEverywhere() || s.builder.checkpointsOf(job.def) == nil {
+	if !state.IsSQLite() || job.def.runsEverywhere() {
 		return func() {}, nil
 	}
 	unlock, err = state.LockCheckpoint(job.def.checkpointName())
@@ -212,7 +212,7 @@ func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err e
 	s.builder.logger(job.def).InfoContext(ctx, "waiting, since another process on this state is running the job")
 	s.update(job, func(run *runStatus) { run.isWaitingForLock = true })
 	defer s.update(job, func(run *runStatus) { run.isWaitingForLock = false })
-	for errors.Is(err, couchflow.ErrLeaseHeld) && sleep(ctx, lockRetryInterval) {
+	for errors.Is(err, couchflow.ErrLeaseHeld) && flow.Sleep(ctx, lockRetryInterval, nil) {
 		unlock, err = state.LockCheckpoint(job.def.checkpointName())
 	}
 	return unlock, err

@@ -21,23 +21,13 @@ func withoutCaller(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 }
 
-// sleep waits for a time, and reports false if ctx ends first.
-func sleep(ctx context.Context, duration time.Duration) bool {
-	select {
-	case <-time.After(duration):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // poll calls isDone, at first often and then ten times a second, until it returns true or an error.
 func poll(ctx context.Context, isDone func() (bool, error)) error {
 	for attempt := 1; ; attempt++ {
 		if done, err := isDone(); done || err != nil {
 			return err
 		}
-		if !sleep(ctx, flow.Backoff(attempt, time.Millisecond, 100*time.Millisecond)) {
+		if !flow.Sleep(ctx, flow.Backoff(attempt, time.Millisecond, 100*time.Millisecond), nil) {
 			return ctx.Err()
 		}
 	}
@@ -49,7 +39,7 @@ func every(ctx context.Context, interval time.Duration, work func(context.Contex
 	var worker sync.WaitGroup
 	worker.Go(func() {
 		work(ctx)
-		for sleep(ctx, interval) {
+		for flow.Sleep(ctx, interval, nil) {
 			work(ctx)
 		}
 	})
@@ -57,31 +47,4 @@ func every(ctx context.Context, interval time.Duration, work func(context.Contex
 		cancel()
 		worker.Wait()
 	}
-}
-
-// A signal wakes one goroutine. Signals that it has not received yet count as one.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) send() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-// receive waits for the signal for at most a time, and reports whether it came.
-func (s signal) receive(ctx context.Context, timeout time.Duration) bool {
-	if len(s) > 0 {
-		<-s
-		return true
-	}
-	select {
-	case <-s:
-		return true
-	case <-time.After(timeout):
-	case <-ctx.Done():
-	}
-	return false
 }

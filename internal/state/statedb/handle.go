@@ -72,7 +72,7 @@ func DropDeletedText(ctx context.Context, db *sql.DB) error {
 		return err
 	}
 	if isBlocked {
-		return errors.New("another connection is using the WAL; erase again once its transaction has ended")
+		return errors.New("another connection is using the WAL; try again once its transaction has ended")
 	}
 	return nil
 }

@@ -23,7 +23,7 @@ var (
 		` to the output of "openssl rand -base64 32", the same on every replica, and restart them`)
 	// ErrCannotDecrypt reports secrets that were encrypted with a key which this process lacks.
 	ErrCannotDecrypt = errors.New("its secrets were encrypted with a key that this process does not have; add that key to " +
-		KeyVariable + " or restore the key file, and restart the process, or else save the secrets again")
+		KeyVariable + " or as a line of the key file, and restart the process, or else save the secrets again")
 )
 
 // A storedRecord is the stored form of a job document or of a saved input or output.

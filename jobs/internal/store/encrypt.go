@@ -21,13 +21,23 @@ func (s *Store) EncryptSecrets(ctx context.Context) (int, error) {
 	if err != nil || len(outdated) == 0 {
 		return 0, err
 	}
-	if _, err := s.Update(ctx, func(tx *Tx) error { return tx.encryptSecrets(ctx) }); err != nil {
-		return 0, err
-	}
-	if s.isSQLite {
-		err = s.db.wrap(statedb.DropDeletedText(ctx, s.db.pool))
-	}
+	_, err = s.Update(ctx, func(tx *Tx) error { return tx.encryptSecrets(ctx) })
 	return len(outdated), err
+}
+
+// DropOldSecrets rewrites a SQLite file whose free pages may hold secrets in the clear or under an old key.
+func (s *Store) DropOldSecrets(ctx context.Context) error {
+	var needsVacuum bool
+	if err := s.db.query(ctx, into(&needsVacuum), `SELECT needs_vacuum FROM couchflow_desired`); err != nil {
+		return err
+	}
+	if !needsVacuum || !s.isSQLite {
+		return nil
+	}
+	if err := statedb.DropDeletedText(ctx, s.db.pool); err != nil {
+		return s.db.wrap(err)
+	}
+	return s.db.exec(ctx, `UPDATE couchflow_desired SET needs_vacuum = FALSE`)
 }
 
 func (tx *Tx) encryptSecrets(ctx context.Context) error {
@@ -49,7 +59,7 @@ func (tx *Tx) encryptSecrets(ctx context.Context) error {
 			return err
 		}
 	}
-	return nil
+	return tx.db.exec(ctx, `UPDATE couchflow_desired SET needs_vacuum = TRUE`)
 }
 
 func findOutdated(ctx context.Context, db database, codec *codec) ([]outdatedRecord, error) {

@@ -10,7 +10,7 @@ const (
 	// jobKind stands for job documents where a record is encrypted or named in an error.
 	jobKind = "job"
 	// locationsKind holds, for each checkpoint, where its job last read and wrote.
-	// Every other kind in couchflow_records is a list of saved inputs or outputs.
+	// Except for the [version1Kinds], every other kind in couchflow_records is a list of saved inputs or outputs.
 	locationsKind = "places"
 )
 

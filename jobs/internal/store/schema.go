@@ -14,8 +14,7 @@ import (
 var schema = statedb.Schema{Name: "jobs", MainTable: "couchflow_records", Migrations: []statedb.Migration{
 	{Postgres: `CREATE TABLE IF NOT EXISTS couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))`},
 	{
-		// Without their tables, running replicas of the first release keep their jobs until
-		// they are stopped. The constraint makes their edits fail, since none would be read.
+		// The constraint makes edits fail on running replicas of the first release, since none would be read.
 		Postgres: desiredStateTables + `;
 			DROP TABLE IF EXISTS couchflow_calls, couchflow_replicas;
 			ALTER TABLE couchflow_records ADD CONSTRAINT couchflow_was_upgraded
@@ -30,9 +29,10 @@ const desiredStateTables = `
 		id INTEGER PRIMARY KEY CHECK (id = 1),
 		generation BIGINT NOT NULL,
 		restart_generation BIGINT NOT NULL,
-		is_offline BOOLEAN NOT NULL
+		is_offline BOOLEAN NOT NULL,
+		needs_vacuum BOOLEAN NOT NULL
 	);
-	INSERT INTO couchflow_desired VALUES (1, 1, 0, FALSE);
+	INSERT INTO couchflow_desired VALUES (1, 1, 0, FALSE, FALSE);
 	CREATE TABLE couchflow_jobs (
 		id TEXT PRIMARY KEY,
 		name TEXT UNIQUE,
@@ -110,9 +110,11 @@ func moveVersion1Jobs(ctx context.Context, tx *sql.Tx) error {
 			return err
 		}
 	}
-	if _, err := tx.ExecContext(ctx, `UPDATE couchflow_desired SET is_offline = $1`, desired.IsOffline); err != nil {
+	if _, err := tx.ExecContext(ctx, `UPDATE couchflow_desired SET is_offline = $1, needs_vacuum = TRUE`, desired.IsOffline); err != nil {
 		return err
 	}
-	_, err = tx.ExecContext(ctx, `DELETE FROM couchflow_records WHERE kind IN (`+version1Kinds+`)`)
+	// The job records go, since they hold secrets in the clear. The flags stay, so
+	// that a running replica of the first release does not start a stopped job.
+	_, err = tx.ExecContext(ctx, `DELETE FROM couchflow_records WHERE kind = 'job'`)
 	return err
 }

@@ -59,7 +59,10 @@ func (s *Store) Open(ctx context.Context) error {
 	}
 	var path string // It stays empty for a database in memory.
 	err := s.db.query(ctx, into(&path), `SELECT file FROM pragma_database_list WHERE name = 'main'`)
-	if err != nil && !isMissing(err) {
+	if isMissing(err) { // A dry run has not created the file.
+		return nil
+	}
+	if err != nil {
 		return err
 	}
 	s.codec.useKeyFileBeside(path)
@@ -99,6 +102,11 @@ func (s *Store) Update(ctx context.Context, change func(*Tx) error) (int64, erro
 	tx := &Tx{codec: s.codec}
 	err := statedb.Transact(ctx, s.db.pool, nil, func(sqlTx *sql.Tx) error {
 		tx.db = database{querier: sqlTx, wrap: keep}
+		if !s.isSQLite { // A process that freezes here must not keep the lock from the others.
+			if err := tx.db.exec(ctx, `SET LOCAL idle_in_transaction_session_timeout = '5s'`); err != nil {
+				return err
+			}
+		}
 		// This statement also takes the lock that puts changes in order.
 		err := tx.db.query(ctx, into(&tx.generation), `UPDATE couchflow_desired SET generation = generation + 1 RETURNING generation`)
 		if err != nil {
