@@ -240,7 +240,7 @@ func TestAReplicaThatCannotPublishGivesUpItsJobs(t *testing.T) {
 	b := newReplica(t, state, a)
 	id := a.create("job", h.output())
 	a.api.OK("POST /api/jobs/job/start")
-	b.awaitSpread(1, 1)
+	a.awaitSpread(1, 1)
 	owner := b.api.Await(id, "phase", "following").Get("replicas.0").Str
 	require.Contains(t, b.logs.String(), "replica="+owner)
 

@@ -82,12 +82,3 @@ func (c *claim) grant() {
 func (c claim) otherJobs() []string {
 	return slices.DeleteFunc(slices.Clone(c.owner.Jobs), func(job string) bool { return job == c.job })
 }
-
-// otherJobs has, by origin, the other jobs that write that origin's documents to any of a job's tables.
-type otherJobs map[string][]string
-
-// mayHaveStored reports whether the change removes a document that this job's filter refuses,
-// but that another job's filter may select.
-func (o otherJobs) mayHaveStored(c *couchflow.Change) bool {
-	return c.Unmatched && len(o[c.Origin]) > 0
-}

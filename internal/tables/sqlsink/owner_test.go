@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
@@ -159,6 +162,62 @@ func TestJobsWithDifferentFiltersLeaveEachOthersRows(t *testing.T) {
 			require.NoError(t, next.put("order"))
 			require.NoError(t, next.send(removals(true, "order")), "the other jobs had left no rows")
 			d.holds("SELECT id FROM " + opts.Table)
+		}
+	})
+}
+
+// mappedJob is a job whose mappings each send one type of document to one table.
+func (d *database) mappedJob(ctx context.Context, env couchflow.Env, typesAndTables ...string) func(docs ...string) {
+	var mappings []string
+	for pair := range slices.Chunk(typesAndTables, 2) {
+		mappings = append(mappings, fmt.Sprintf(`{"source":{"match":{"field":"type","value":%q}},
+			"tables":[{"name":%q,"primary_key":"id","columns":{"id":"$._id"}}]}`, pair[0], pair[1]))
+	}
+	j := job{sink: d.mapped("["+strings.Join(mappings, ",")+"]", true), ctx: couchflow.ContextWithEnv(ctx, env), origin: "db"}
+	require.NoError(d.t, j.sink.Start(j.ctx, env))
+	return func(docs ...string) {
+		if err := j.send(testsql.Batch(docs...)); err != nil {
+			for _, cause := range failuresOf(d.t, err) {
+				require.ErrorIs(d.t, cause, couchflow.ErrSkip)
+			}
+		}
+	}
+}
+
+func typed(id, kind string) string { return fmt.Sprintf(`{"_id":%q,"type":%q}`, id, kind) }
+
+func TestJobsWithDifferentMappingsLeaveEachOthersRows(t *testing.T) {
+	eachEngine(t, func(t *testing.T, d *database) {
+		orders := d.mappedJob(t.Context(), couchflow.Env{Job: "orders"}, "order", "sales", "note", "notes")
+		refunds := d.mappedJob(t.Context(), couchflow.Env{Job: "refunds"}, "refund", "sales")
+		docs := []string{typed("o", "order"), typed("r", "refund"), typed("n", "note")}
+		orders(docs...)
+		refunds(docs...)
+		orders(docs...)
+		d.holds("SELECT id FROM sales ORDER BY id", "o", "r")
+
+		refunds(typed("n", "refund"))
+		orders(typed("n", "refund"))
+		d.holds("SELECT id FROM sales ORDER BY id", "n", "o", "r")
+		d.holds("SELECT id FROM notes")
+
+		insisting := d.mappedJob(t.Context(), couchflow.Env{Job: "orders", Unmatched: couchflow.RemoveUnmatched}, "order", "sales")
+		insisting(typed("o", "other"))
+		d.holds("SELECT id FROM sales ORDER BY id", "n", "r")
+	})
+}
+
+func TestDocumentsThatNoMappingMatchesCanBeKept(t *testing.T) {
+	eachEngine(t, func(t *testing.T, d *database) {
+		shared := flow.WithSharingCheck(t.Context(), func() bool { return true })
+		for _, write := range []func(...string){
+			d.mappedJob(t.Context(), couchflow.Env{Job: "job", Unmatched: couchflow.KeepUnmatched}, "order", "sales", "note", "notes"),
+			d.mappedJob(shared, couchflow.Env{Job: "job"}, "order", "sales", "note", "notes"),
+		} {
+			write(typed("kept", "order"), typed("moved", "order"))
+			write(typed("kept", "other"), typed("moved", "note"))
+			d.holds("SELECT id FROM sales", "kept")
+			d.holds("SELECT id FROM notes", "moved")
 		}
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -263,25 +264,16 @@ func (o *ownership) remedies(ctx context.Context) string {
 		keyByOrigin, errs.SettingName(ctx, "AllowMixedOrigins"))
 }
 
-// jobsToSpare returns nil unless some of the changes must be skipped, because they would remove
-// documents that other jobs may have stored. It logs that once for each job.
-func (o *ownership) jobsToSpare(ctx context.Context, changes []couchflow.Change, claims []claim) otherJobs {
-	others := otherJobs{}
-	for _, c := range claims {
-		if jobs := c.otherJobs(); len(jobs) > 0 {
-			others[c.origin] = jobs
-		}
-	}
-	i := slices.IndexFunc(changes, func(c couchflow.Change) bool { return others.mayHaveStored(&c) })
+// logKeptRows says, once for each job, that rows stay for the sake of other jobs.
+func (o *ownership) logKeptRows(ctx context.Context, keep keepRule) {
 	env := couchflow.EnvFrom(ctx)
-	if i < 0 || env.Unmatched == couchflow.RemoveUnmatched {
-		return nil
+	if _, hasWarned := o.warnedJobs.LoadOrStore(env.Job, true); hasWarned {
+		return
 	}
-	if _, hasWarned := o.warnedJobs.LoadOrStore(env.Job, true); !hasWarned {
-		env.Logger.WarnContext(ctx, keptForOtherJobs,
-			"other_jobs", others[changes[i].Origin], "remedy", "if those jobs are gone, delete the tables' rows from "+ownersTable)
-	}
-	return others
+	others := slices.Concat(slices.Collect(maps.Values(keep.otherJobs))...)
+	slices.Sort(others)
+	env.Logger.WarnContext(ctx, keptForOtherJobs,
+		"other_jobs", slices.Compact(others), "remedy", "if those jobs are gone, delete the tables' rows from "+ownersTable)
 }
 
 func (o *ownership) warnings() (warnings []string) {

@@ -16,6 +16,9 @@ import (
 type plan struct {
 	schema  *schema
 	targets []*target
+	keep    keepRule
+	// removesUnmatched is set if the plan removes the rows of a document that is not deleted.
+	removesUnmatched bool
 	// changeCount is how many changes the plan covers, and bytesLeft how many more bytes of rows it takes.
 	changeCount, bytesLeft int
 	// rounds each have the work for every table. A statement cannot change a row twice, so a
@@ -67,19 +70,13 @@ type rowLimit struct {
 	rejects bool
 }
 
-// newPlan plans as many changes as limit allows. It skips the removal of an unmatched
-// document that one of others may have stored.
-func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, others otherJobs) *plan {
-	p := &plan{schema: s, targets: targets, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
+// newPlan plans as many changes as limit allows.
+func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, keep keepRule) *plan {
+	p := &plan{schema: s, targets: targets, keep: keep, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
 	nextRound := make(map[couchflow.DocKey]int, len(changes))
 	pending := &pendingRows{docKeys: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
 	for i := range changes {
 		c := &changes[i]
-		if others.mayHaveStored(c) {
-			p.changeCount++
-			p.failed.Add(i, couchflow.ErrSkip)
-			continue
-		}
 		countsBefore := p.counts
 		err := p.buildRows(pending, c)
 		if _, isTooLarge := errors.AsType[*rowmap.TooLargeError](err); isTooLarge && !limit.rejects {
@@ -190,20 +187,23 @@ func (r *pendingRows) mapWholeDocument(t *target) error {
 }
 
 // actionOn returns what becomes of the rows that the document already has in t.
-func (r *pendingRows) actionOn(t *target) rowmap.Action {
+func (p *plan) actionOn(t *target, doc *pendingRows) rowmap.Action {
 	switch {
-	case r.mapping != nil && slices.Contains(r.mapping.Tables, t.Table):
-		return rowmap.Delete
-	case r.Op == couchflow.Upsert || r.Unmatched:
-		return t.OnUnmatched
+	case doc.Op != couchflow.Upsert && !doc.Unmatched:
+		return t.OnTombstone
+	case doc.Op == couchflow.Upsert && p.schema.isDocumentTable(), doc.mapping != nil && slices.Contains(doc.mapping.Tables, t.Table):
+		return rowmap.Delete // The new rows replace the old ones.
+	case p.keep.keeps(doc, t):
+		return rowmap.Keep
 	}
-	return t.OnTombstone
+	p.removesUnmatched = true
+	return t.OnUnmatched
 }
 
 // add puts a change into a round, and reports whether the change has anything to do.
 func (p *plan) add(pending *pendingRows, round int) (isAdded bool) {
 	for i, t := range p.targets {
-		action := pending.actionOn(t)
+		action := p.actionOn(t, pending)
 		if pending.docKeys[i] == nil || action == rowmap.Keep {
 			continue
 		}

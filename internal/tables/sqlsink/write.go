@@ -77,8 +77,10 @@ func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, ins
 	changes = changes[:p.changeCount]
 	claims := s.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
 	err = s.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx) error {
-		if others := s.ownership.jobsToSpare(ctx, changes, claims); others != nil {
-			p = newPlan(s.schema, p.targets, changes, limit, others)
+		// Only now, under the lock on their owners, is it known which other jobs write the tables.
+		if keep := newKeepRule(ctx, claims); p.removesUnmatched && keep.otherJobs != nil {
+			s.ownership.logKeptRows(ctx, keep)
+			p = newPlan(s.schema, p.targets, changes, limit, keep)
 		}
 		return s.apply(ctx, tx, p)
 	})
@@ -99,7 +101,8 @@ func (s *Sink) plan(ctx context.Context, changes []couchflow.Change, limit rowLi
 	if err != nil {
 		return nil, err
 	}
-	p := newPlan(s.schema, targets, changes, limit, nil)
+	keep := newKeepRule(ctx, nil)
+	p := newPlan(s.schema, targets, changes, limit, keep)
 	isStale := false
 	for cached := range p.tooNarrow {
 		reloaded, err := s.catalog.reload(ctx, cached.Table)
@@ -112,7 +115,7 @@ func (s *Sink) plan(ctx context.Context, changes []couchflow.Change, limit rowLi
 		}
 	}
 	if isStale {
-		p = newPlan(s.schema, targets, changes, limit, nil)
+		p = newPlan(s.schema, targets, changes, limit, keep)
 	}
 	return p, nil
 }

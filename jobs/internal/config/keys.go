@@ -96,7 +96,7 @@ type processingKeys struct {
 	MaxConcurrent int    `json:"max_concurrent" doc:"Documents at once in each stage. It can only lower the number of batches at once."`
 	IgnoreDelete  bool   `json:"ignore_delete" doc:"Send no deletes to the output."`
 	IgnoreRemove  bool   `json:"ignore_remove" doc:"Send the output no removals of documents that went out of view."`
-	OnUnmatched   string `json:"on_unmatched" enum:"remove,keep" doc:"For a document that stops matching a filter or a JSON mapping. By default an output that mirrors documents removes it, and any other is not told."`
+	OnUnmatched   string `json:"on_unmatched" enum:"remove,keep" doc:"For a document that stops matching a filter or a mapping. By default an output that mirrors documents removes it, and any other is not told."`
 	DryRun        bool   `json:"dry_run" doc:"Read and count, but write nothing."`
 	FetchSize     int    `json:"get_batch_number" doc:"Ids in each bulk read, by default 250."`
 	BatchSize     int    `json:"batch_size" doc:"The most changes in a write, by default the output's choice."`
