@@ -61,6 +61,9 @@ func (c *cluster) join(ctx context.Context, isReplica bool) error {
 	if err := c.refresh(ctx); err != nil {
 		return err
 	}
+	if names, _ := c.store.Undecryptable(ctx); len(names) > 0 { // The sync loop logs a state that cannot be read.
+		c.log.ErrorContext(ctx, "some stored jobs, inputs or outputs cannot be used here", "records", names, "error", store.ErrCannotDecrypt)
+	}
 	isAlone := len(c.peerReports()) == 0
 	if isAlone || isReplica { // Any other process may have a key that its peers lack.
 		c.encryptSecrets(ctx)
@@ -217,7 +220,7 @@ func (c *cluster) syncLoop(ctx context.Context, makeReport func() report) {
 		case ctx.Err() != nil:
 			return
 		case err != nil && lastErr == nil:
-			c.log.ErrorContext(ctx, "cannot read or write the state; any other replicas will take over unless that passes", "error", err)
+			c.log.ErrorContext(ctx, "cannot read or write the state; trying again", "error", err)
 		case err == nil && lastErr != nil:
 			c.log.InfoContext(ctx, "reached the state again")
 		}

@@ -94,6 +94,9 @@ func (e *editor) editJob(
 		return nil, err
 	}
 	def, err := e.validate(ctx, id, doc)
+	if err != nil && errors.Is(job.def.err, store.ErrCannotDecrypt) {
+		return nil, errors.Join(job.def.err, err)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -25,7 +26,8 @@ func viewCheckpoint(c couchflow.Checkpoint) checkpointView {
 func (b *builder) loadCheckpoint(ctx context.Context, def *definition) (couchflow.Checkpoint, error) {
 	checkpoints := b.checkpointsOf(def)
 	if checkpoints == nil {
-		return couchflow.Checkpoint{}, refuse(codeNoCheckpoints, "the job keeps no checkpoint, leaves that to its source, or has an invalid document")
+		reason := cmp.Or(def.err, errors.New("the job keeps no checkpoint, or leaves that to its source"))
+		return couchflow.Checkpoint{}, &refusal{codeNoCheckpoints, reason}
 	}
 	saved, err := checkpoints.Load(def.withKeys(ctx), def.id)
 	if errors.Is(err, couchflow.ErrNoCheckpoint) {

@@ -75,6 +75,9 @@ func TestALostKeyCostsOnlyTheSecrets(t *testing.T) {
 		require.ErrorContains(t, r.open().Check(t.Context()), "COUCHFLOW_STATE_KEY")
 		r.run()
 		require.Contains(t, r.api.Await("job", "status", "error").Get("error.message").Str, "COUCHFLOW_STATE_KEY")
+		require.Contains(t, r.logs.String(), "outputs_http out")
+		require.Contains(t, r.api.Call(http.StatusBadRequest, "PUT /api/jobs/job", `{"enabled":true}`).Get("error").Str, "COUCHFLOW_STATE_KEY")
+		require.Contains(t, r.api.Call(http.StatusConflict, "GET /api/jobs/job/checkpoint").Get("error").Str, "COUCHFLOW_STATE_KEY")
 
 		// No request may save a mask as if it were the secret.
 		shown := r.api.OK("GET /api/outputs_http").Raw

@@ -121,9 +121,13 @@ func TestSecretsThatTheFirstReleaseStoredStillLogIn(t *testing.T) {
 	r.restart()
 	r.requireDeliveryWithToken(h, "encrypted")
 	require.NotContains(t, r.storedText(), "hunter2")
+}
 
-	_, err := r.cfg.DB.ExecContext(t.Context(), `INSERT INTO couchflow_records VALUES ('stopped', 'j', '{"version":1,"body":true}')`)
-	require.ErrorContains(t, err, "couchflow_was_upgraded", "a replica of that release must not store what nothing reads")
+func TestTheFirstReleaseCannotStoreWhatNothingReads(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		_, err := newReplica(t, state).cfg.DB.ExecContext(t.Context(), `INSERT INTO couchflow_records VALUES ('job', 'j', '{"version":1}')`)
+		require.ErrorContains(t, err, "couchflow_was_upgraded")
+	})
 }
 
 func TestCheckReadsAStateThatIsNotMigratedAndLeavesItSo(t *testing.T) {

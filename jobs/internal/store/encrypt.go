@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"database/sql"
+	"errors"
 
 	"github.com/couchflow/couchflow/internal/state/statedb"
 )
@@ -23,6 +24,17 @@ func (s *Store) EncryptSecrets(ctx context.Context) (int, error) {
 	}
 	_, err = s.Update(ctx, func(tx *Tx) error { return tx.encryptSecrets(ctx) })
 	return len(outdated), err
+}
+
+// Undecryptable returns the kind and ID of each record whose key this process lacks.
+func (s *Store) Undecryptable(ctx context.Context) ([]string, error) {
+	var names []string
+	err := forEachRecord(ctx, s.db, func(kind, id, text string) {
+		if errors.Is(s.codec.decode(kind, id, text).Err, ErrCannotDecrypt) {
+			names = append(names, kind+" "+id)
+		}
+	})
+	return names, err
 }
 
 // DropOldSecrets rewrites a SQLite file whose free pages may hold secrets in the clear or under an old key.
@@ -64,19 +76,26 @@ func (tx *Tx) encryptSecrets(ctx context.Context) error {
 
 func findOutdated(ctx context.Context, db database, codec *codec) ([]outdatedRecord, error) {
 	var outdated []outdatedRecord
+	err := forEachRecord(ctx, db, func(kind, id, text string) {
+		// A record that cannot be read stays as it is. Whoever uses it gets the error.
+		if body, needsEncrypting, _ := codec.decodeAndCheck(kind, id, text); needsEncrypting {
+			outdated = append(outdated, outdatedRecord{kind: kind, id: id, body: body})
+		}
+	})
+	return outdated, err
+}
+
+// forEachRecord visits every record that can hold secrets.
+func forEachRecord(ctx context.Context, db database, visit func(kind, id, text string)) error {
 	scan := func(rows *sql.Rows) error {
 		var kind, id, text string
 		if err := rows.Scan(&kind, &id, &text); err != nil {
 			return err
 		}
-		// A record that cannot be read stays as it is. Whoever uses it gets the error.
-		if body, needsEncrypting, _ := codec.decodeAndCheck(kind, id, text); needsEncrypting {
-			outdated = append(outdated, outdatedRecord{kind: kind, id: id, body: body})
-		}
+		visit(kind, id, text)
 		return nil
 	}
-	err := db.query(ctx, scan, `
+	return db.query(ctx, scan, `
 		SELECT '`+jobKind+`', id, record FROM couchflow_jobs WHERE record <> ''
 		UNION ALL SELECT kind, id, record FROM couchflow_records WHERE kind NOT IN ('`+locationsKind+`', `+version1Kinds+`)`)
-	return outdated, err
 }

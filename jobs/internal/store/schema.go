@@ -14,13 +14,15 @@ import (
 var schema = statedb.Schema{Name: "jobs", MainTable: "couchflow_records", Migrations: []statedb.Migration{
 	{Postgres: `CREATE TABLE IF NOT EXISTS couchflow_records (kind TEXT NOT NULL, id TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (kind, id))`},
 	{
-		// The constraint makes edits fail on running replicas of the first release, since none would be read.
+		// The constraint and the trigger make the first release's edits fail, since none would be read.
 		Postgres: desiredStateTables + `;
 			DROP TABLE IF EXISTS couchflow_calls, couchflow_replicas;
 			ALTER TABLE couchflow_records ADD CONSTRAINT couchflow_was_upgraded
 				CHECK (kind NOT IN (` + version1Kinds + `)) NOT VALID`,
-		SQLite: desiredStateTables,
-		Func:   moveVersion1Jobs,
+		SQLite: desiredStateTables + `;
+			CREATE TRIGGER couchflow_was_upgraded BEFORE INSERT ON couchflow_records WHEN NEW.kind IN (` + version1Kinds + `)
+			BEGIN SELECT RAISE(ABORT, 'couchflow_was_upgraded: this state needs a later release'); END`,
+		Func: moveVersion1Jobs,
 	},
 }}
 
