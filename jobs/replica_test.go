@@ -249,7 +249,7 @@ func TestAReplicaThatCannotPublishGivesUpItsJobs(t *testing.T) {
 	a.awaitSpread(2)
 	require.Contains(t, b.api.Await(id, "phase", "retrying").Get("last_error.message").Str, "cannot reach the state")
 	testsql.Exec(t, a.cfg.DB, "ALTER TABLE couchflow_processes DROP CONSTRAINT silenced")
-	b.awaitSpread(1, 1)
+	a.awaitSpread(1, 1)
 }
 
 func TestTwoReplicasAskedToCreateOneNameAnswer201And409(t *testing.T) {
