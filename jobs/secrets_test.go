@@ -3,7 +3,6 @@ package jobs_test
 import (
 	"net/http"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -140,7 +139,7 @@ func TestAMalformedKeyIsRefusedWithoutBeingShown(t *testing.T) {
 func TestAKeyFileThatIsDamagedIsNeverReplaced(t *testing.T) {
 	t.Parallel()
 	r := newRig(t).run()
-	keyFile := filepath.Join(r.state + ".key")
+	keyFile := r.state + ".key"
 	require.NoError(t, os.WriteFile(keyFile, []byte("damaged"), 0o600))
 	reply := r.serve(t.Context(), "PUT /api/outputs_http/out", newHook(t).output(withToken))
 	require.Contains(t, reply.Body.String(), "the key file")
