@@ -130,4 +130,4 @@ formatters:
   enable: [gci]
   settings:
     gci:
-      sections: [standard, default, localmodule]
+      sections: [standard, default, prefix(github.com/couchflow/couchflow)]

@@ -284,7 +284,10 @@ func (c *runControl) checkMayWrite() error {
 	if end := c.leaseEnd.Load(); end != nil && time.Until(*end) <= 0 {
 		return fmt.Errorf("the lease has run out: %w", ErrFenced)
 	}
-	return Transient(c.cfg.shareChecker.CheckShare())
+	if err := c.cfg.shareChecker.CheckShare(); err != nil {
+		return Transient(err)
+	}
+	return nil
 }
 
 // restart stops the run, and asks the pipeline to follow it with another.

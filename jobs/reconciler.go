@@ -157,9 +157,9 @@ func (r *reconciler) apply(p *plan, decision reconcile.Decision) {
 		case reconcile.Start:
 			r.supervisor.start(r.ctx, job)
 		case reconcile.Drain:
-			r.supervisor.stop(job, true)
+			r.supervisor.drain(job)
 		case reconcile.Stop:
-			r.supervisor.stop(job, false)
+			r.supervisor.stop(job)
 		case reconcile.Kill:
 			r.supervisor.kill(job)
 		case reconcile.Release:

@@ -77,6 +77,11 @@ func (s *runStatus) setState(state State, err error) {
 	s.restartAt = time.Time{}
 }
 
+func (s *runStatus) cancelRun() {
+	s.isCanceled = true
+	s.cancel()
+}
+
 // isActive is true until the run has drained, and while it waits to retry.
 func (s *runStatus) isActive() bool { return s.state == StateRunning || !s.restartAt.IsZero() }
 

@@ -54,18 +54,22 @@ func (s *supervisor) start(ctx context.Context, job target) {
 	})
 }
 
-// stop ends a job's run, and does not wait. If keepsHold is true, the job is started here again afterwards.
-func (s *supervisor) stop(job target, keepsHold bool) {
+// drain ends a job's run, and does not wait. The process keeps the job, and starts it again afterwards.
+func (s *supervisor) drain(job target) {
+	job.runner.update((*runStatus).cancelRun)
+}
+
+// stop is drain, but gives the job up.
+func (s *supervisor) stop(job target) {
 	job.runner.update(func(run *runStatus) {
-		run.isHeld = keepsHold
-		run.isCanceled = true
-		run.cancel()
+		run.isHeld = false
+		run.cancelRun()
 	})
 }
 
 // kill is stop without the drain.
 func (s *supervisor) kill(job target) {
-	s.stop(job, false)
+	s.stop(job)
 	if built := job.runner.snapshot().pipeline; built != nil {
 		built.SkipDrain()
 	}

@@ -76,8 +76,8 @@ type Capabilities struct {
 	SoftDeletes bool
 	// RetryStatuses means that the output uses [Env.RetryStatuses].
 	RetryStatuses bool
-	// KeepsNoCopy means that a delete erases nothing. A job whose write-back deletes documents
-	// then need not say whether the output is to get those deletes.
+	// KeepsNoCopy means that the output only passes changes on, so a delete erases nothing there. A
+	// job whose write-back deletes documents then need not say whether the output is to get those deletes.
 	KeepsNoCopy bool
 }
 

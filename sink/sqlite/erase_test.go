@@ -112,7 +112,7 @@ func TestEraseFailsWhileAReaderKeepsTheOldText(t *testing.T) {
 
 	docs := testsql.Batch("a").Changes
 	_, err = sink.Erase(t.Context(), docs)
-	require.ErrorContains(t, err, "erase again")
+	require.ErrorContains(t, err, "try again")
 	require.NoError(t, reader.Rollback())
 	_, err = sink.Erase(t.Context(), docs)
 	require.NoError(t, err)

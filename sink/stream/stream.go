@@ -49,8 +49,10 @@ var _ interface {
 
 // New returns a sink for cfg.
 func New(cfg Config) (*Sink, error) {
-	if cfg.Writer == nil {
-		return nil, fmt.Errorf("stream: %w", driverutil.FieldErrorf("Writer", "is required"))
+	var invalid driverutil.Validator
+	invalid.Refuse(cfg.Writer == nil, "Writer", "is required")
+	if err := invalid.Err("stream"); err != nil {
+		return nil, err
 	}
 	return &Sink{cfg: cfg, lock: make(chan struct{}, 1)}, nil
 }

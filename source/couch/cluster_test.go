@@ -72,7 +72,7 @@ func TestCluster(t *testing.T) {
 
 func testEachNodeLeavesAndReturns(t *testing.T, cluster *testenv.Cluster) {
 	db := cluster.NewDatabase(t)
-	memberURL := db.AddMember()
+	memberURL := cluster.AddMember(t, db)
 	db.Fill("first", 50)
 	var logs testenv.Buffer
 	pipelines := map[*follower]*couchflow.Pipeline{}

@@ -52,7 +52,7 @@ func TestWorkerCopiesAClusterWhileItsNodesFail(t *testing.T) {
 	writes := newWriter(t, source, rand.New(rand.NewPCG(*seed, 2)))
 	writes.load(*clusterDocuments, *fileEvery)
 
-	config := fmt.Appendf(nil, clusterConfig, source.AddMember(), allURL, evenURL, s3Keys(store.bucket, store.bucket.Config.Endpoint))
+	config := fmt.Appendf(nil, clusterConfig, cluster.AddMember(t, source), allURL, evenURL, s3Keys(store.bucket, store.bucket.Config.Endpoint))
 	w := startWorker(t, config, 2)
 	testenv.Eventually(t, "both jobs are reading", func() bool {
 		return gjson.Get(w.get("/api/jobs"), "jobs.#(state.counts.read>0)#|#").Int() == 2

@@ -117,6 +117,24 @@ func (c *Cluster) NewDatabase(t testing.TB) *Couch {
 	return db
 }
 
+// AddMember is [Couch.AddMember] for a database of the cluster, and waits until every node admits the member.
+func (c *Cluster) AddMember(t testing.TB, db *Couch) string {
+	t.Helper()
+	var memberURL string
+	for node := range c.Nodes {
+		// CouchDB answers once most copies of each shard have the security object, and may leave out the rest.
+		Eventually(t, "each node admits the member", func() bool {
+			memberURL = db.AddMember()
+			address := parseURL(t, c.At(db, node).URL)
+			address.User = parseURL(t, memberURL).User
+			member := Couch{AdminURL: address.String(), t: t}
+			status, _, _ := member.Do(http.MethodGet, "", "")
+			return status == http.StatusOK
+		})
+	}
+	return memberURL
+}
+
 // At returns the database as one node serves it, without the proxy.
 func (c *Cluster) At(db *Couch, node int) *Couch {
 	direct := *db

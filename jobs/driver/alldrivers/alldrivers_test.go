@@ -45,8 +45,8 @@ func TestEachDriverLoadsAJobOnItsOwn(t *testing.T) {
 		"stdout":     ``,
 	}
 	drivers := alldrivers.New(io.Discard)
-	require.Len(t, drivers, len(keys))
-	require.Len(t, driver.Packages(), len(keys))
+	require.Equal(t, len(drivers), len(keys), "give each driver's required keys above")
+	require.Equal(t, len(drivers), len(driver.Packages()), "list each driver in driver.Packages")
 	for _, d := range drivers {
 		t.Run(d.Name, func(t *testing.T) {
 			config := `{"name":"orders",` + gateway + `"output":{"mode":"` + d.Name + `"` + keys[d.Name] + `}}`
@@ -97,7 +97,7 @@ func TestAllErrorsComeAtOnceWithFileLineAndKey(t *testing.T) {
 		"11: pipelines[1].output.path: it is required",
 		`11: pipelines[1].name: an earlier job is also called "s3"`,
 		`12: pipelines[1].mapping: tables[0].colour: the key is unknown`,
-		`13: pipelines[2].output.mode: it is "mongo", and this program has azure, filesystem,`,
+		`13: pipelines[2].output.mode: it is "mongo", and this program has `,
 		"13: pipelines[2].output.mapping_file: stat ",
 		"15: metrics.port: it is too large",
 	} {

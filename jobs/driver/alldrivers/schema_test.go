@@ -88,19 +88,39 @@ func keysPage(defs gjson.Result) string {
 	has := func(def string) func(string) bool {
 		return func(key string) bool { return defs.Map()[def].Get("properties").Map()[key].Exists() }
 	}
-	none, isObjectKey := has("none"), func(key string) bool { return has("output.s3")(key) && !has("store.s3")(key) }
-	for _, section := range []struct {
+	none := has("none")
+	type section struct {
 		title, def string
 		skip       func(string) bool
-	}{
-		{"The process", "file", has("job")}, {"`logging`", "logging", none}, {"A job", "job", none}, {"A job document", "document", func(key string) bool { return key == "system" }},
-		{"`gateway`, and an input", "gateway", none}, {"`processing`", "processing", none}, {"`output`; its `retry` is like a job's", "output", none},
-		{"`output.postgres`", "output.postgres", none}, {"`output.mysql`", "output.mysql", none}, {"`output.oracle`", "output.oracle", none}, {"`output.sqlite`", "output.sqlite", none},
-		{"`output.http`", "output.http", none}, {"`output.kafka`", "output.kafka", none}, {"`gateway.kafka`", "source.kafka", none},
-		{"Outputs to the next four stores", "output.s3", func(key string) bool { return !isObjectKey(key) }},
-		{"`s3`", "store.s3", none}, {"`gcs`", "store.gcs", none}, {"`azure`", "store.azure", none}, {"`filesystem`", "store.filesystem", none},
-		{"`attachments`; its `edge_server_upstream` is a `gateway` with an `auth`", "attachments", none}, {"`attachments.destination`", "destination", none}, {"`attachments.destination.http`", "store.http", none},
-	} {
+	}
+	var outputs, sources, stores []section
+	for _, d := range alldrivers.New(io.Discard) {
+		switch {
+		case d.Output == nil && d.Store != nil:
+			stores = append(stores, section{"`" + d.Name + "`", "store." + d.Name, none})
+		case d.Output != nil && d.Name != "stdout": // That one has no keys.
+			outputs = append(outputs, section{"`output." + d.Name + "`", "output." + d.Name, none})
+		}
+		if d.Source != nil {
+			sources = append(sources, section{"`gateway." + d.Name + "`", "source." + d.Name, none})
+		}
+	}
+	general := []section{
+		{"The process", "file", has("job")},
+		{"`logging`", "logging", none},
+		{"A job", "job", none},
+		{"A job document", "document", func(key string) bool { return key == "system" }},
+		{"`gateway`, and an input", "gateway", none},
+		{"`processing`", "processing", none},
+		{"`output`; its `retry` is like a job's", "output", none},
+	}
+	objects := []section{{"Outputs to the stores below", "output.s3", func(key string) bool { return !has("output.s3")(key) || has("store.s3")(key) }}}
+	attachments := []section{
+		{"`attachments`; its `edge_server_upstream` is a `gateway` with an `auth`", "attachments", none},
+		{"`attachments.destination`", "destination", none},
+		{"`attachments.destination.http`", "store.http", none},
+	}
+	for _, section := range slices.Concat(general, outputs, sources, objects, stores, attachments) {
 		page += "\n## " + section.title + "\n\n| Key | Default | Meaning |\n|---|---|---|\n"
 		rows("", defs.Map()[section.def], section.skip)
 	}
