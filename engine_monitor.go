@@ -234,7 +234,9 @@ func (m *monitor) notePage(ctx context.Context, p Page) {
 		s.Backlog = p.Backlog
 		s.BacklogKnown = p.BacklogKnown || p.CaughtUp
 		m.readPosition = cmp.Or(p.Position, m.readPosition)
-		if m.behindSince.IsZero() && m.readPosition != s.Position {
+		if m.readPosition == s.Position { // A starting point is saved before its page is noted.
+			m.behindSince = time.Time{}
+		} else if m.behindSince.IsZero() {
 			m.behindSince = time.Now()
 		}
 	})

@@ -143,3 +143,12 @@ func TestLogsNameTheJobAndLeaveOutBodies(t *testing.T) {
 		require.NotContains(t, logs.String(), "private")
 	})
 }
+
+func TestCheckpointOfAnEmptyFeedDoesNotAge(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p, _ := r.start()
+		pass(time.Hour)
+		require.NotEmpty(t, p.Status().Position)
+		require.Zero(t, p.Status().CheckpointAge)
+	})
+}

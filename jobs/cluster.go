@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"maps"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -168,7 +169,6 @@ func (c *cluster) refresh(ctx context.Context) error {
 		c.registry.setDesired(desired)
 	}
 	c.isCurrent = true
-	c.registry.changed.Raise()
 	return nil
 }
 
@@ -191,6 +191,9 @@ func (c *cluster) readPeers(ctx context.Context) error {
 		}
 	}
 	c.peers.Store(&peers)
+	if !maps.EqualFunc(known, peers, func(a, b report) bool { return a.text == b.text }) {
+		c.registry.changed.Raise()
+	}
 	return nil
 }
 

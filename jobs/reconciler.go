@@ -124,6 +124,7 @@ func (r *reconciler) step() (isIdle bool) {
 	p := r.registry.current()
 	input := reconcile.Input{
 		Self:           r.cluster.id,
+		Jobs:           make([]reconcile.Job, 0, len(p.targets)),
 		IsStarted:      p.isStarted,
 		SharesJobs:     r.isReplica(),
 		IsCutOff:       r.cluster.isCutOff(),
@@ -134,7 +135,7 @@ func (r *reconciler) step() (isIdle bool) {
 	}
 	isIdle = true
 	for _, job := range p.targets {
-		facts := job.facts()
+		facts := job.facts(input.SharesJobs)
 		input.Jobs = append(input.Jobs, facts)
 		isIdle = isIdle && !facts.IsActive
 	}

@@ -124,7 +124,7 @@ func (s *runStatus) isOutdated(job target) bool {
 }
 
 // facts returns what the reconciler's decision needs to know about the job.
-func (t target) facts() reconcile.Job {
+func (t target) facts(needsEpoch bool) reconcile.Job {
 	run := t.runner.snapshot()
 	facts := reconcile.Job{
 		ID:             t.def.id,
@@ -137,7 +137,7 @@ func (t target) facts() reconcile.Job {
 		IsBuilding:     run.isActive() && run.pipeline == nil,
 		IsOutdated:     run.isOutdated(t),
 	}
-	if run.isHeld {
+	if run.isHeld && needsEpoch {
 		facts.Epoch = run.pipelineStatus(t.def.id).Epoch
 	}
 	return facts

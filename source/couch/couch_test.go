@@ -94,10 +94,7 @@ func (f *follower) live(opts ...couchflow.Option) (*couchflow.Pipeline, *testenv
 	f.t.Helper()
 	p := f.pipeline(opts...)
 	running := testenv.Run(f.t, p)
-	testenv.Eventually(f.t, "it follows, and has delivered what it has read", func() bool {
-		s := p.Status()
-		return s.State == couchflow.StateFollowing && s.Position != "" && s.CheckpointAge == 0
-	})
+	testenv.Eventually(f.t, "it follows", func() bool { s := p.Status(); return s.State == couchflow.StateFollowing && s.Position != "" })
 	return p, running
 }
 

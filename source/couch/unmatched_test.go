@@ -73,7 +73,8 @@ func TestDocumentThatStopsMatchingIsRemovedInEveryMode(t *testing.T) {
 			cfg.Feed, cfg.IDsOnly, cfg.PollInterval = mode, i%2 == 1, 20*time.Millisecond
 			f := follow(t, cfg)
 			f.live(removeUnmatched)
-			require.Len(t, f.Changes(), len(evenIDs), "a first load removes nothing")
+			testenv.Eventually(t, "the first load is delivered", func() bool { return len(f.Changes()) >= len(evenIDs) })
+			require.ElementsMatch(t, evenIDs, f.ids(), "a first load removes nothing")
 			followers = append(followers, f)
 		}
 		left := db.Put("doc0", `"even":false,"name":"secret"`)

@@ -80,7 +80,7 @@ type Decision struct {
 
 // Decide compares the desired state with what this process runs.
 func Decide(in Input) Decision {
-	decision := Decision{Actions: map[string]Action{}, Pending: map[string]bool{}, Self: in.self()}
+	decision := Decision{Actions: make(map[string]Action, len(in.Jobs)), Pending: map[string]bool{}, Self: in.self()}
 	if in.SharesJobs {
 		processes := append([]Process{decision.Self}, in.Peers...)
 		decision.Owners = place(processes, func(job string) bool { return !in.IsStarted(job) })
