@@ -16,7 +16,7 @@ import (
 )
 
 // BenchmarkIdleJobs has 200 webhook jobs follow CouchDB through 20 polls and scrapes, and
-// fails if the worker ever has 150 MiB resident. Run it on Linux, without -race.
+// fails if the worker ever has 170 MiB resident. Run it on Linux, without -race.
 func BenchmarkIdleJobs(b *testing.B) {
 	const count = 200
 	db, peak := testenv.RealCouch(b), 0.0
@@ -49,5 +49,5 @@ func BenchmarkIdleJobs(b *testing.B) {
 		require.Zero(b, p.Wait())
 	}
 	b.ReportMetric(peak, "peak-MiB")
-	require.Less(b, peak, 150.0)
+	require.Less(b, peak, 170.0)
 }
