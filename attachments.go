@@ -43,6 +43,24 @@ type Handled struct {
 	WriteBack func(ctx context.Context) error
 }
 
+// A FileVerifier is an [AttachmentHandler] that can check the copies that it has made, for [Pipeline.Verify].
+type FileVerifier interface {
+	// VerifyFiles is called in place of Handle, and writes nothing. It returns [ErrSkip] where Handle
+	// would. At [DepthRevisions] it need not look at any file, nor change the body.
+	VerifyFiles(ctx context.Context, req AttachmentRequest, depth Depth) (VerifiedFiles, error)
+}
+
+// VerifiedFiles is the result of a [FileVerifier].
+type VerifiedFiles struct {
+	// Change is what Handle would give the sink, with [AnyValue] for each value that it
+	// could not make again.
+	Change Change
+	// Missing counts the linked files whose copy is absent, or has another size or digest.
+	Missing int
+	// Unknown counts those about which the store cannot be asked.
+	Unknown int
+}
+
 // A LinkRequirer is an [AttachmentHandler] whose write-backs can remove whole documents
 // from the source. Only the sink's copy then says where their files are, so [New] refuses
 // a [LinkChecker] that would leave the links out.

@@ -17,12 +17,13 @@ type CheckpointStore interface {
 	Save(ctx context.Context, c Checkpoint) error
 }
 
-// A ServerIdentifier is a [CheckpointStore] that can tell when its server has restarted or
-// failed over. A standby may lack the last writes of a sink in the same database, so the
-// pipeline then saves nothing more, and reads on from the checkpoint that has survived.
+// A ServerIdentifier is a [CheckpointStore] or a [Sink] that can tell when its server has restarted
+// or failed over, and so may lack its last writes. For a store, the pipeline then saves nothing
+// more, and reads on from the checkpoint that has survived. For a sink, it has a [Doubt].
 type ServerIdentifier interface {
 	// ServerInstance returns a text that changes with each start of the server, and differs
-	// between servers. It is called before each Load and Save.
+	// between servers. A store is asked before each Load and Save. A sink is asked after Start,
+	// after a failed write, and every few minutes.
 	ServerInstance(ctx context.Context) (string, error)
 }
 
@@ -53,6 +54,9 @@ type Checkpoint struct {
 	// ResetID is 0 until the checkpoint is first reset or the job starts over, and changes
 	// each time that happens. It is saved before the first change is delivered under it.
 	ResetID int64
+	// Notes is text in which the pipeline records what it knows about the sink's copy, such as the
+	// last verification and a backfill that is due. See [Checkpoint.CopyStatus].
+	Notes string
 	// Epoch is the epoch of the run that saved the checkpoint; see [Batch.Epoch].
 	Epoch int64
 	// SavedAt is when the checkpoint was saved.

@@ -36,7 +36,10 @@ type config struct {
 	checkpoints  CheckpointStore
 	dlq          DLQ
 	leaser       Leaser
+	maintainer   Maintainer
 
+	version            string
+	verifySchedule     VerifySchedule
 	dlqOptions         DLQOptions
 	chosenPolicies     map[Stage]Policy
 	policies           map[Stage]stagePolicy

@@ -255,15 +255,19 @@ type Status struct {
 	// LastProgress is when a change was last done, or the source last answered
 	// a pipeline that had nothing to do.
 	LastProgress time.Time
+	// Copy says whether the sink's copy is known to be right. Its problems are also among the Warnings.
+	Copy CopyStatus
 }
 
 // Counts are the totals of all the runs of one Pipeline. Each change that is
-// read or replayed and then done counts as one of Written, Skipped, Superseded
+// read, replayed or backfilled and then done counts as one of Written, Skipped, Superseded
 // and DeadLettered. A dry run counts what it would have done.
 type Counts struct {
 	// Read counts the changes from the feed, and Replayed the changes from the DLQ.
 	Read     int64
 	Replayed int64
+	// Backfilled counts the documents that a backfill or a repair has read again.
+	Backfilled int64
 	// Written counts the changes that the sink stored.
 	Written int64
 	// Skipped counts the changes dropped by ErrSkip or ActionSkip.

@@ -7,8 +7,9 @@ import (
 )
 
 // A Source produces changes. It may also be a [Starter], a [Checker], an
-// [Identifier], a [Rereader], a [SingleOrigin] or a [SharedSource]. One that is also a
-// [CheckpointStore] keeps its own position, unless the pipeline is given another store.
+// [Identifier], a [Rereader], a [BulkRereader], a [Lister], a [FilterChanger], a [SingleOrigin] or
+// a [SharedSource]. One that is also a [CheckpointStore] keeps its own position, unless the
+// pipeline is given another store.
 type Source interface {
 	// Open starts reading after req.Position. The context covers only the call,
 	// not the life of the feed. If the source no longer knows the position,
@@ -73,6 +74,9 @@ type Page struct {
 	// Warnings describe problems that do not stop the feed, such as a filter that
 	// names nothing. They replace those of the previous page in [Status.Warnings].
 	Warnings []string
+	// Doubts are new reasons to suspect that the feed has left something out. The pipeline saves
+	// them no later than Position, and acts on them.
+	Doubts []Doubt
 	// Backlog is the number of changes that follow this page, if BacklogKnown.
 	Backlog      int64
 	BacklogKnown bool
@@ -103,6 +107,11 @@ type Identity struct {
 	// Server and Database are the src and database labels of the metrics.
 	Server   string
 	Database string
+	// SkipsHistory is set if the source is configured to start after the beginning of its feed. The
+	// first page of a feed that is opened without a position must then have only that starting position.
+	SkipsHistory bool
+	// TombstoneLifetime is how long the server keeps a tombstone, or 0 if it keeps them for ever.
+	TombstoneLifetime time.Duration
 }
 
 // A Rereader is a [Source] that can fetch the present state of a document. The

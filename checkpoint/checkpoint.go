@@ -32,6 +32,7 @@ type record struct {
 	FromBeginning       bool      `json:"from_beginning,omitempty"`
 	Lineage             int64     `json:"lineage,omitempty"`
 	ResetID             int64     `json:"reset_id,omitempty"`
+	Notes               string    `json:"notes,omitempty"`
 	Epoch               int64     `json:"epoch"`
 	SavedAt             time.Time `json:"saved_at"`
 }
@@ -65,7 +66,7 @@ func encode(c couchflow.Checkpoint, stored []byte) ([]byte, error) {
 	return wire.EncodeRecord(record{
 		Rev: old.Rev, Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
 		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance, DestinationLayout: c.Destination.Layout,
-		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
+		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Notes: c.Notes, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
 	})
 }
 
@@ -81,6 +82,6 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
 		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance, Layout: r.DestinationLayout},
-		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Epoch: r.Epoch, SavedAt: r.SavedAt,
+		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Notes: r.Notes, Epoch: r.Epoch, SavedAt: r.SavedAt,
 	}, nil
 }

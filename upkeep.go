@@ -1,0 +1,80 @@
+package couchflow
+
+import (
+	"context"
+	"time"
+)
+
+// A Versioner is a [Sink], a [Transformer] or an [AttachmentHandler] whose settings decide what is
+// stored, or where. When a version differs from that of the job's last run, the earlier documents
+// need a backfill.
+type Versioner interface {
+	// Version returns a text that changes with those settings, but not with logins, tuning, or a
+	// new release of the same code. It is called after Start, and does no I/O. Only its hash is stored.
+	Version() string
+}
+
+// A Doubt is a reason to suspect that the feed has not told the sink everything.
+type Doubt string
+
+// A source reports the first two in [Page.Doubts], and may report others. The pipeline finds the rest itself.
+const (
+	DoubtPurge         Doubt = "documents were purged from the source"
+	DoubtRollback      Doubt = "a node of the source was rolled back"
+	DoubtLongAbsence   Doubt = "the job was behind for longer than the source keeps tombstones"
+	DoubtServerRestart Doubt = "the destination has restarted, failed over or been replaced"
+)
+
+// A VerifySchedule says how a running pipeline verifies its sink without being asked.
+type VerifySchedule struct {
+	// Every is the time between verifications. Zero turns them off.
+	Every time.Duration
+	// Depth and Repair are as in [VerifyOptions].
+	Depth  Depth
+	Repair bool
+}
+
+// WithVerifySchedule replaces the default schedule, which compares revisions every 24 hours and only
+// reports. Whatever the schedule, a pipeline verifies and repairs when it has a [Doubt].
+func WithVerifySchedule(s VerifySchedule) Option {
+	return func(c *config) { c.verifySchedule = s }
+}
+
+// WithVersion names the version of the program's own transformers and sinks. Change it whenever
+// they would store something else for the same document. The pipeline then backfills a sink that
+// holds state, and otherwise sets [CopyStatus.NeedsBackfill].
+func WithVersion(version string) Option {
+	return func(c *config) { c.version = version }
+}
+
+// A Maintainer runs the verifications and backfills that a pipeline starts without being asked.
+// It must pass each call on to the pipeline, and may add callbacks to the options.
+//
+// If it returns [context.Canceled] while ctx has not ended, the work is dropped: a backfill then
+// waits to be asked for, and a doubt stays as a warning. After any other error the work is tried again.
+type Maintainer interface {
+	Verify(ctx context.Context, opts VerifyOptions) (Verification, error)
+	Backfill(ctx context.Context, opts BackfillOptions) (BackfillResult, error)
+}
+
+// WithMaintainer sets who runs the work that the pipeline starts without being asked. By default
+// the pipeline calls its own methods.
+func WithMaintainer(m Maintainer) Option {
+	return func(c *config) { setComponent(c, "WithMaintainer", &c.maintainer, m) }
+}
+
+// A CopyStatus is what a job knows about the rightness of its sink.
+type CopyStatus struct {
+	// LastVerification is nil until a verification has finished.
+	LastVerification *Verification
+	// NeedsBackfill says why the sink's earlier documents are out of date, if the pipeline will
+	// not backfill them unless it is asked. Otherwise it is empty.
+	NeedsBackfill string
+	// Doubts are the doubts that no verification or backfill has settled yet.
+	Doubts []Doubt
+	// Verifying and Backfilling are nil unless that work is under way.
+	Verifying, Backfilling *Progress
+}
+
+// CopyStatus returns what the checkpoint records about the sink. It is for a job that is not running.
+func (c Checkpoint) CopyStatus() CopyStatus { return CopyStatus{} }

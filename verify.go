@@ -1,0 +1,140 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// A Depth says how closely a verification compares.
+type Depth string
+
+const (
+	// DepthRevisions compares ids, and revisions where the sink stores them. It reads only the
+	// documents that seem to differ.
+	DepthRevisions Depth = "revisions"
+	// DepthContents reads and transforms every document, and compares every value that the sink
+	// would store. It also checks the copy of each attachment.
+	DepthContents Depth = "contents"
+)
+
+// VerifyOptions are the options of [Pipeline.Verify]. The zero value compares revisions, and changes nothing.
+type VerifyOptions struct {
+	// Depth is by default DepthRevisions.
+	Depth Depth
+	// Repair delivers the documents that are missing, are stale or lack a file.
+	Repair bool
+	// RemoveExtra also removes the documents that only the sink has, which may be their only copy.
+	// It needs Repair. It removes nothing after a reset of the source or the checkpoint, or if
+	// those documents are more than a tenth of the sink.
+	RemoveExtra bool
+	// Force lifts those limits. It also lets a source that has gone back to an earlier state
+	// overwrite the sink's newer documents. It needs Repair.
+	Force bool
+	// Reason is set if the pipeline verifies without being asked, and says why. Such a verification
+	// works at most a quarter of the time, to spare the servers.
+	Reason string
+	// Resume is the [Progress.Resume] of an interrupted verification with the same options.
+	Resume string
+	// OnProgress, if set, is called after each page of work.
+	OnProgress func(Progress)
+	// OnDifferences, if set, is given the differences in pages. Its error ends the verification.
+	// A document may come again, when it has been removed or after a resumption.
+	OnDifferences func(context.Context, []Difference) error
+}
+
+// A Difference is a document whose copy is not right.
+type Difference struct {
+	Key  DocKey
+	Kind DifferenceKind
+	// IsRepaired is set if the copy was found to be right after a repair.
+	IsRepaired bool
+}
+
+// A DifferenceKind names the count of a [Verification] that a document is in.
+type DifferenceKind string
+
+// The kinds of difference.
+const (
+	DifferenceMissing      DifferenceKind = "missing"
+	DifferenceStale        DifferenceKind = "stale"
+	DifferenceExtra        DifferenceKind = "extra"
+	DifferenceMissingFiles DifferenceKind = "missing_files"
+)
+
+// A Verification is the result of [Pipeline.Verify]. It counts documents.
+type Verification struct {
+	Depth Depth `json:"depth"`
+	// Reason is the [VerifyOptions.Reason].
+	Reason     string    `json:"reason,omitempty"`
+	StartedAt  time.Time `json:"started_at"`
+	FinishedAt time.Time `json:"finished_at"`
+	// Position is where the job was in the source's feed when the comparison began.
+	Position string `json:"position"`
+	// Checked counts the documents that the source selects, and those that only the sink has.
+	Checked int64 `json:"checked"`
+	// Missing counts the documents that the sink lacks.
+	Missing int64 `json:"missing"`
+	// Stale counts those that the sink has at another revision or with other contents, or
+	// still has although the job no longer selects them.
+	Stale int64 `json:"stale"`
+	// Extra counts those that only the sink has, because they are deleted, purged or out of the account's view.
+	Extra int64 `json:"extra"`
+	// MissingFiles counts those with an attachment whose copy is absent or differs. A document
+	// can be counted here and also be missing or stale.
+	MissingFiles int64 `json:"missing_files"`
+	// Repaired counts the documents with a difference that a repair has cured, and Unrepaired the others.
+	Repaired   int64 `json:"repaired"`
+	Unrepaired int64 `json:"unrepaired"`
+	// Changing counts the documents that were being changed or delivered whenever they were compared.
+	Changing int64    `json:"changing"`
+	Intended Intended `json:"intended"`
+	// Unchecked describes each part of the copy that could not be checked.
+	Unchecked []string `json:"unchecked"`
+	// Withheld says why repairs that were asked for were not made, or is empty.
+	Withheld string `json:"withheld,omitempty"`
+}
+
+// IsClean reports whether the whole copy was checked, and is right or has been repaired.
+func (v Verification) IsClean() bool { return v.Unrepaired == 0 && len(v.Unchecked) == 0 }
+
+// Intended counts the documents whose copy differs from the source on purpose.
+type Intended struct {
+	// Filtered counts the documents that a transformer skips or does not select, and those that the
+	// sink keeps although the source's filter hides them.
+	Filtered int64 `json:"filtered"`
+	// Unmapped counts those that no mapping of the sink matches.
+	Unmapped int64 `json:"unmapped"`
+	// DeadLettered counts those whose latest change is in the DLQ.
+	DeadLettered int64 `json:"dead_lettered"`
+	// SoftDeleted counts those that the sink has marked as deleted.
+	SoftDeleted int64 `json:"soft_deleted"`
+	// Kept counts those that the source has deleted or lost, and that the job is set to keep.
+	Kept int64 `json:"kept"`
+	// MovedOut counts those that a write-back may have removed from the source.
+	MovedOut int64 `json:"moved_out"`
+}
+
+// A Progress says how far a verification or a backfill has come.
+type Progress struct {
+	// Phase is "listing", "comparing" or "removing" in a verification, and "delivering" in a backfill.
+	Phase string `json:"phase"`
+	// Done and Total count the documents of the phase. Total is an estimate, and 0 if there is none.
+	Done  int64 `json:"done"`
+	Total int64 `json:"total"`
+	// Reason says why the pipeline does the work without being asked, or is empty.
+	Reason string `json:"reason,omitempty"`
+	// Resume is opaque text with which a later call goes on from here. It is empty in a [Status].
+	Resume string `json:"resume,omitempty"`
+}
+
+// Verify compares the sink with the source, and with opts.Repair cures the differences. It needs a
+// source that is a [Lister] and a sink that is a [Verifier]; otherwise its error wraps
+// [errors.ErrUnsupported]. Differences are no error.
+//
+// Verify works whether or not the pipeline is running. A running pipeline first catches up, and
+// documents that change meanwhile are never reported. Otherwise the changes that the next
+// run would deliver count as differences.
+func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification, error) {
+	return Verification{}, errors.ErrUnsupported
+}
