@@ -119,12 +119,16 @@ func exactValues(s *subject) {
 	s.expectStored(c)
 }
 
-func similarIDs(s *subject) {
-	var changes []couchflow.Change
-	for i, id := range []string{
+func similarIDList() []string {
+	return []string{
 		"sku-a", "SKU-A", "sku-á", "sku-a ", "sku-a.", "a:b", "a_b", "a/b", "a%2Fb", `a\b`, "a+b", "a b", "a?b", "a#b", "a'b", `a"b`,
 		"a", "a/../b", "b", "1", "01", "1.0", "😀", "😁", "NULL", "{a,b}",
-	} {
+	}
+}
+
+func similarIDs(s *subject) {
+	var changes []couchflow.Change
+	for i, id := range similarIDList() {
 		changes = append(changes, upsert(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
 	}
 	s.write(changes...)

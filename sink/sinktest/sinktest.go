@@ -38,8 +38,8 @@ type Target struct {
 }
 
 // Run checks the contract of [couchflow.Sink], and the contracts of [couchflow.Mirror],
-// [couchflow.EmptyChecker] and [couchflow.Eraser] if the sink has them. It calls newTarget
-// once for each case, and starts the sink itself.
+// [couchflow.EmptyChecker] and [couchflow.Eraser] if the sink has them, and then calls
+// [RunVerifier]. It calls newTarget once for each case, and starts the sink itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	t.Helper()
 	for _, c := range cases() {
@@ -53,6 +53,7 @@ func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 		})
 	}
 	t.Run("erasing needs no start", func(t *testing.T) { erasesBeforeStart(newSubject(t, newTarget(t))) })
+	RunVerifier(t, newTarget)
 }
 
 const origin = "sinktest"
@@ -62,12 +63,12 @@ type subject struct {
 	Target
 	t       *testing.T
 	ctx     context.Context
-	batches atomic.Int64
+	batches *atomic.Int64
 }
 
 func newSubject(t *testing.T, target Target) *subject {
 	env := couchflow.Env{Job: "sinktest"}
-	return &subject{Target: target, t: t, ctx: couchflow.ContextWithEnv(t.Context(), env)}
+	return &subject{Target: target, t: t, ctx: couchflow.ContextWithEnv(t.Context(), env), batches: new(atomic.Int64)}
 }
 
 func (s *subject) must(what string, err error) {

@@ -23,6 +23,7 @@ type mapSink struct {
 	flaw      string
 	isDown    bool
 	isStarted bool
+	starts    int
 	mu        sync.Mutex
 	docs      map[couchflow.DocKey]couchflow.Change
 }
@@ -65,6 +66,7 @@ func (s *mapSink) Write(_ context.Context, b couchflow.Batch) error {
 
 func (s *mapSink) Start(context.Context, couchflow.Env) error {
 	s.isStarted = true
+	s.starts++
 	return nil
 }
 
@@ -140,6 +142,22 @@ func TestSuiteFindsFlaws(t *testing.T) {
 		"cannot erase twice":                      "erasing_can_be_repeated",
 		"erases in every origin":                  "erasing_keeps_the_same_id",
 		"erases only once started":                "erasing_needs_no_start",
+
+		"lists only once started":         "verifying_needs_no_start",
+		"lists twice":                     "a_listing_has_each_stored_document_once",
+		"lists a wrong revision":          "a_listing_has_each_stored_document_once",
+		"pages by offset":                 "a_listing_survives_writes",
+		"stops listing in silence":        "a_listing_that_is_cut_short",
+		"ignores contents":                "an_upsert_is_missing",
+		"ignores revisions":               "an_upsert_is_missing",
+		"overlooks deleted documents":     "a_delete_or_removal_is_stale",
+		"compares bytes":                  "any_value_matches",
+		"lists escaped ids":               "odd_ids_are_listed",
+		"repairs while it compares":       "verifying_writes_nothing",
+		"lists every origin":              "another_origin's_document",
+		"compares across origins":         "another_origin's_document",
+		"counts starts in its version":    "the_version_is_stable",
+		"holds state only once it starts": "holding_state_does_not_depend",
 	} {
 		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestConformance$")
 		cmd.Env = append(os.Environ(), "SINKTEST_FLAW="+flaw)
