@@ -67,11 +67,16 @@ func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
 			return "NOT (CAST(" + stored + " AS BINARY) <=> CAST(" + bound + " AS BINARY))"
 		},
 	}
-	renderVerb := renderWhere
-	if s.Verb == sqlsink.Insert || s.Verb == sqlsink.Upsert {
-		renderVerb = renderInsert
+	var text string
+	switch s.Verb {
+	case sqlsink.Insert, sqlsink.Upsert:
+		text = renderInsert(syntax, s, len(rows))
+	case sqlsink.Page:
+		text = sqlsink.PageSyntax{Placeholder: placeholder, Return: asText}.Render(s)
+	default:
+		text = renderWhere(syntax, s, len(rows))
 	}
-	return []sqlsink.Call{{SQL: renderVerb(syntax, s, len(rows)), Args: sqlsink.Flatten(s, rows, bind)}}
+	return []sqlsink.Call{{SQL: text, Args: sqlsink.Flatten(s, rows, bind)}}
 }
 
 func renderInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
@@ -93,13 +98,16 @@ func renderInsert(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string 
 	return insert + " ON DUPLICATE KEY UPDATE " + strings.Join(append(assignments, syntax.Assignments(s)...), ", ")
 }
 
+// placeholder stands for a value that a column is compared with.
+func placeholder(_ int, c *sqlsink.Column) string {
+	if c.Type.Kind == coltype.Decimal { // The server would compare a decimal with text as doubles.
+		return fmt.Sprintf("CAST(? AS DECIMAL(%d,%d))", c.Type.Precision, c.Type.Scale)
+	}
+	return "?"
+}
+
 func renderWhere(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
-	placeholders := sqlsink.List(s.Columns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Kind == coltype.Decimal { // The server would compare a decimal with text as doubles.
-			return fmt.Sprintf("CAST(? AS DECIMAL(%d,%d))", c.Type.Precision, c.Type.Scale)
-		}
-		return "?"
-	})
+	placeholders := sqlsink.List(s.Columns, placeholder)
 	condition := "(" + sqlsink.Names(s.Columns) + ") IN (" + sqlsink.Repeat("("+placeholders+")", rows) + ")"
 	// The server would rather scan a small table, and so wait for the rows that
 	// other batches have locked, while they wait for ours.
@@ -123,6 +131,10 @@ func asText(_ int, c *sqlsink.Column) string {
 		return c.Quoted
 	case coltype.Integer, coltype.Boolean:
 		return c.Quoted + " + 0" // A BIT would come as bytes.
+	case coltype.Float:
+		if c.Type.Precision == 0 {
+			return "CAST(" + c.Quoted + " + 0e0 AS CHAR)" // A FLOAT would show only six digits.
+		}
 	}
 	return "CAST(" + c.Quoted + " AS CHAR)"
 }

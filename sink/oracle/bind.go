@@ -61,6 +61,22 @@ func asText(_ int, c *sqlsink.Column) string {
 	return c.Quoted
 }
 
+// asExactText is asText for a column of any type. The server writes numbers, since the driver may make floats of them.
+func asExactText(i int, c *sqlsink.Column) string {
+	switch c.Type.Variant {
+	case "NUMBER", "FLOAT":
+		return "TO_CHAR(" + c.Quoted + ", 'TM9', 'NLS_NUMERIC_CHARACTERS=''.,''')"
+	case "JSON":
+		return "JSON_SERIALIZE(" + c.Quoted + " RETURNING CLOB)"
+	}
+	return asText(i, c)
+}
+
+// bindEach returns the arguments of a query, which has a placeholder for each value.
+func bindEach(s *sqlsink.Statement, rows sqlsink.Rows) []any {
+	return sqlsink.Flatten(s, rows, func(c *sqlsink.Column, text string) any { return bindText(c, text) })
+}
+
 // bindText writes 19.95 as 1995E-2, since the decimal point depends on the session.
 func bindText(c *sqlsink.Column, text string) string {
 	if !c.Type.Kind.In(coltype.Decimal, coltype.Float) || !strings.Contains(text, ".") {

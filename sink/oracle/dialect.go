@@ -97,8 +97,11 @@ func syntax() sqlsink.Syntax {
 }
 
 func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
-	if s.Verb == sqlsink.Select {
+	switch s.Verb {
+	case sqlsink.Select, sqlsink.Lookup:
 		return []sqlsink.Call{renderSelect(s, rows)}
+	case sqlsink.Page:
+		return []sqlsink.Call{renderPage(s, rows)}
 	}
 	s, rows = bindStamps(s, rows)
 	// The server wants large binds last.
@@ -171,8 +174,20 @@ func renderSelect(s *sqlsink.Statement, rows sqlsink.Rows) sqlsink.Call {
 		tuples[i] = "(" + placeholders(s.Columns, i*len(s.Columns)) + ")"
 	}
 	condition := "(" + sqlsink.Names(s.Columns) + ") IN (" + strings.Join(tuples, ", ") + ")"
-	return sqlsink.Call{
-		SQL:  syntax().Where(s, condition, sqlsink.List(s.Returns, asText)),
-		Args: sqlsink.Flatten(s, rows, func(c *sqlsink.Column, text string) any { return bindText(c, text) }),
+	returns := asText
+	if s.Verb == sqlsink.Lookup {
+		returns = asExactText
 	}
+	return sqlsink.Call{SQL: syntax().Where(s, condition, sqlsink.List(s.Returns, returns)), Args: bindEach(s, rows)}
+}
+
+func renderPage(s *sqlsink.Statement, rows sqlsink.Rows) sqlsink.Call {
+	page := sqlsink.PageSyntax{
+		Placeholder: func(i int, c *sqlsink.Column) string { return placeholder(c, i+1) },
+		Return:      asExactText, Limit: "FETCH FIRST %d ROWS ONLY",
+	}
+	if s.OrderBy.Type.Kind == coltype.Text {
+		page.Order = "NLSSORT(%s, 'NLS_SORT=BINARY')" // ORDER BY follows the session's language, even where > does not.
+	}
+	return sqlsink.Call{SQL: page.Render(s), Args: bindEach(s, rows)}
 }

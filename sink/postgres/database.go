@@ -119,9 +119,7 @@ func toBytes(args ...any) [][]byte {
 func rowsOf(result *pgconn.Result) sqlsink.Rows {
 	rows := make(sqlsink.Rows, len(result.Rows))
 	for i, values := range result.Rows {
-		for _, value := range values {
-			rows[i] = append(rows[i], sql.NullString{String: string(value), Valid: value != nil})
-		}
+		rows[i] = rowOf(values)
 	}
 	return rows
 }

@@ -57,11 +57,17 @@ func render(s *sqlsink.Statement) string {
 	})
 	names := sqlsink.List(s.Columns, func(i int, _ *sqlsink.Column) string { return fmt.Sprint("c", i+1) })
 	values := sqlsink.List(s.Columns, func(i int, c *sqlsink.Column) string { return fmt.Sprintf("c%d::%s", i+1, c.Type.Variant) })
-	returns := sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Variant == "bytea" {
-			return "convert_from(" + c.Quoted + ", 'UTF8')"
-		}
-		return "to_json(" + c.Quoted + ") #>> '{}'" // Unlike a cast, this ignores DateStyle.
-	})
-	return syntax.Standard(s, "SELECT "+values+" FROM unnest("+arrays+") AS u ("+names+")", returns)
+	returns := asText
+	if s.Verb == sqlsink.Lookup {
+		returns = asBytes
+	}
+	return syntax.Standard(s, "SELECT "+values+" FROM unnest("+arrays+") AS u ("+names+")", sqlsink.List(s.Returns, returns))
+}
+
+// asText selects a column in a form that its type can convert again.
+func asText(_ int, c *sqlsink.Column) string {
+	if c.Type.Variant == "bytea" {
+		return "convert_from(" + c.Quoted + ", 'UTF8')"
+	}
+	return "to_json(" + c.Quoted + ") #>> '{}'" // Unlike a cast, this ignores DateStyle.
 }

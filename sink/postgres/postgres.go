@@ -28,6 +28,9 @@ import (
 //   - IsEmpty ([couchflow.EmptyChecker]) reports whether none of the sink's tables has a row.
 //   - Erase ([couchflow.Eraser]) deletes all rows of some documents in one transaction, even with soft deletes.
 //   - Warnings ([couchflow.Warner]) reports an account that cannot record who owns the tables, and skipped removals.
+//   - List ([couchflow.Verifier]) yields each document that has a row in any table. It holds no connection between pages.
+//   - Compare ([couchflow.Verifier]) says how the stored rows of documents differ from those that Write would leave.
+//   - CheckVerifiable ([couchflow.Verifier]) returns nil.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the connections, unless the pool is the caller's.
 type Sink struct {

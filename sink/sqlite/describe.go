@@ -52,6 +52,7 @@ func (d database) Describe(ctx context.Context, _, table string) (*sqlsink.Table
 		c.Type.Name = declared
 		if isStrict && strings.EqualFold(declared, "ANY") { // In other tables, ANY is numeric.
 			c.Type.Kind = coltype.Dynamic
+			c.Type.PrefersBinary = true
 		}
 		if isRowID {
 			c.NotNull, c.HasDefault = true, true
@@ -79,7 +80,7 @@ func typeOf(declared string) coltype.Type {
 	case has("CHAR", "CLOB", "TEXT"):
 		return coltype.Type{Kind: coltype.Text, MaxChars: size}
 	case has("BLOB") || declared == "":
-		return coltype.Type{Kind: coltype.Dynamic}
+		return coltype.Type{Kind: coltype.Dynamic, PrefersBinary: true}
 	case has("REAL", "FLOA", "DOUB"): //nolint:misspell // These are SQLite's own stems.
 		return coltype.Type{Kind: coltype.Float}
 	case has("BOOL"):

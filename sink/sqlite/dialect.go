@@ -40,20 +40,29 @@ func typeName(t coltype.Declared, _ int) string {
 }
 
 func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {
+	if s.Verb == sqlsink.Page {
+		placeholder := func(int, *sqlsink.Column) string { return "? COLLATE BINARY" }
+		page := sqlsink.PageSyntax{Placeholder: placeholder, Return: asText, Order: "%s COLLATE BINARY"}
+		return []sqlsink.Call{{SQL: page.Render(s), Args: sqlsink.Flatten(s, rows, bind)}}
+	}
 	syntax := sqlsink.Syntax{
 		Now: "strftime('%Y-%m-%dT%H:%M:%fZ')", Old: "d.%s", New: "excluded.%s",
-		Differs: func(_ *sqlsink.Column, stored, bound string) string { return stored + " IS NOT " + bound },
+		Differs: func(_ *sqlsink.Column, stored, bound string) string {
+			return stored + " IS NOT " + bound + " COLLATE BINARY"
+		},
 	}
 	// The comparison names its collation, since Describe cannot see the collation of a column without an index.
 	exact := sqlsink.List(s.Columns, func(i int, _ *sqlsink.Column) string { return fmt.Sprintf("column%d COLLATE BINARY", i+1) })
-	returns := sqlsink.List(s.Returns, func(_ int, c *sqlsink.Column) string {
-		if c.Type.Kind == coltype.Dynamic {
-			return fmt.Sprintf("iif(typeof(%s) = 'text', json_quote(%[1]s), %[1]s)", c.Quoted)
-		}
-		return "+" + c.Quoted // The driver would parse a bare column that is declared as a time.
-	})
 	values := "SELECT " + exact + " FROM (VALUES " + sqlsink.Repeat("("+sqlsink.Repeat("?", len(s.Columns))+")", len(rows)) + ")"
-	return []sqlsink.Call{{SQL: syntax.Standard(s, values, returns), Args: sqlsink.Flatten(s, rows, bind)}}
+	return []sqlsink.Call{{SQL: syntax.Standard(s, values, sqlsink.List(s.Returns, asText)), Args: sqlsink.Flatten(s, rows, bind)}}
+}
+
+// asText selects a column in a form that its type can convert again.
+func asText(_ int, c *sqlsink.Column) string {
+	if c.Type.Kind == coltype.Dynamic {
+		return fmt.Sprintf("iif(typeof(%s) = 'text', json_quote(%[1]s), %[1]s)", c.Quoted)
+	}
+	return "+" + c.Quoted // The driver would parse a bare column that is declared as a time.
 }
 
 // bind gives SQLite a number wherever that is exact.

@@ -71,6 +71,8 @@ type Type struct {
 	Single bool
 	// BinaryNumbers is set where every number is kept as an int64 or a float64.
 	BinaryNumbers bool
+	// PrefersBinary is set where a number is kept as an int64 or a float64 if that is exact, and otherwise as text.
+	PrefersBinary bool
 	// ValidatesJSON is set for JSON that the server refuses unless it is valid.
 	ValidatesJSON bool
 	// NumericAffinity is set for JSON that is kept as text, unless it is one number.

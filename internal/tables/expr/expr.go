@@ -79,6 +79,9 @@ func (c *call) eval(value string, s *Scope) (string, error) {
 	if rawjson.IsNull(value) && !c.takesNull {
 		return "", nil
 	}
+	if s.isUnknown(value) {
+		return anyValueJSON, nil
+	}
 	var args []string
 	if c.computedArgs {
 		args = make([]string, len(c.args))
@@ -93,6 +96,9 @@ func (c *call) eval(value string, s *Scope) (string, error) {
 				return "", err
 			}
 		}
+	}
+	if slices.ContainsFunc(args, s.isUnknown) {
+		return anyValueJSON, nil
 	}
 	return c.apply(value, args)
 }
@@ -145,7 +151,8 @@ func (e *Expr) RemovedText() string {
 	return text
 }
 
-// String returns one text for all the ways to write the expression.
+// String returns one text for all the ways to write the expression. The text is a part
+// of a mapping's version, so a change to its form makes jobs backfill.
 func (e *Expr) String() string {
 	text := e.literal
 	if e.path != nil {

@@ -19,6 +19,9 @@ type Scope struct {
 	parent *Scope
 	value  *node
 	key    string // as JSON
+	// HasAnyValue is set if the body may hold [couchflow.AnyValue] in place of a value.
+	// Whatever a transform makes of such a value is then AnyValue too.
+	HasAnyValue bool
 }
 
 // NewScope returns the scope of a document whose body is valid JSON, or empty
@@ -31,7 +34,7 @@ func NewScope(c *couchflow.Change, body string) *Scope {
 func (s *Scope) Nested() *Scope { return s.child(s.value, s.key) }
 
 func (s *Scope) child(value *node, key string) *Scope {
-	return &Scope{change: s.change, id: s.id, parent: s, value: value, key: key}
+	return &Scope{change: s.change, id: s.id, parent: s, value: value, key: key, HasAnyValue: s.HasAnyValue}
 }
 
 // appendElements adds a scope for each child of an array or object.

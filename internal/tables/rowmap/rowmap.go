@@ -22,7 +22,36 @@ type Set struct {
 }
 
 // NewSet returns a set of mappings, in the order in which they are tried.
-func NewSet(mappings []*Mapping, tables []*Table) *Set { return &Set{mappings, tables} }
+// It fills in the fields that follow from the mappings' parts.
+func NewSet(mappings []*Mapping, tables []*Table) *Set {
+	isSeen := map[*Table]bool{}
+	var visit func(m *Mapping, p *Part, isRequired bool)
+	visit = func(m *Mapping, p *Part, isRequired bool) {
+		if rev := p.revColumn(); !isSeen[p.Table] {
+			p.Table.Rev = rev
+		} else if !slices.Equal(rev, p.Table.Rev) {
+			p.Table.Rev = nil
+		}
+		isSeen[p.Table] = true
+		isRequired = isRequired && p.Array == nil
+		if isRequired {
+			m.Required = append(m.Required, p.Table)
+		}
+		for _, child := range p.Children {
+			visit(m, child, isRequired)
+		}
+	}
+	for _, m := range mappings {
+		for _, root := range m.Roots {
+			root.Table.IsRoot = true
+			visit(m, root, true)
+		}
+	}
+	return &Set{mappings, tables}
+}
+
+// Mappings returns the mappings, in the order in which they are tried.
+func (s *Set) Mappings() []*Mapping { return s.mappings }
 
 // Tables returns each table once, with parents before their children.
 func (s *Set) Tables() []*Table { return s.tables }
@@ -40,6 +69,8 @@ type Mapping struct {
 	// Roots are the parts without a parent, and Tables the tables of all parts.
 	Roots  []*Part
 	Tables []*Table
+	// Required are the tables in which every document of the mapping has a row.
+	Required []*Table
 	// Fields make the new body of a mapping that has no tables.
 	Fields []Field
 }
@@ -57,6 +88,16 @@ type Part struct {
 	Array    *expr.Path
 	Cells    []Cell
 	Children []*Part
+}
+
+// revColumn returns the column that the part fills with the document's revision, or nil.
+func (p *Part) revColumn() []int {
+	for _, c := range p.Cells {
+		if c.Expr != nil && c.Expr.IsPlain() && c.Expr.DependsOnlyOn("_rev") {
+			return []int{c.Column}
+		}
+	}
+	return nil
 }
 
 // A Cell fills one column. The value comes from Expr, or from the column Parent of the

@@ -39,6 +39,10 @@ type Table struct {
 	// DocKey has the column of the document's id, and then the column of its origin if
 	// that is mapped. They tell which document a row belongs to.
 	DocKey []int
+	// Rev has the column in which every mapping of the table stores the revision, if there is one.
+	Rev []int
+	// IsRoot is set if some mapping fills the table without a parent.
+	IsRoot bool
 	// ParentColumns are the columns that refer to one of Parents.
 	ParentColumns []int
 	Parents       []*Table
@@ -95,6 +99,22 @@ func (r *IDRule) Value(c *couchflow.Change) (string, error) {
 			"map $._id itself to one more column", r.StrippedPrefix)
 	}
 	return value, nil
+}
+
+// Inverse returns a function that gives the id for which text could be stored, or nil if the
+// stored value does not show the id, as a hash does not. The caller must check the id with Value.
+func (r *IDRule) Inverse() func(text string) string {
+	if r.Expr == nil || r.MustRoundTrip {
+		return func(text string) string { return r.StrippedPrefix + text }
+	}
+	const sampleID = "couchflow-sample-id"
+	value, _ := r.Value(&couchflow.Change{ID: sampleID}) // An error leaves the value empty.
+	sample, _ := rawjson.Text(value)
+	before, after, showsID := strings.Cut(sample, sampleID)
+	if !showsID {
+		return nil
+	}
+	return func(text string) string { return strings.TrimSuffix(strings.TrimPrefix(text, before), after) }
 }
 
 // Names returns the names of some columns.

@@ -198,6 +198,20 @@ func (c *catalog) existingTargets(ctx context.Context) (targets []*target, err e
 	return targets, err
 }
 
+// readableTargets returns a target for each table as it is now, and creates nothing. A table that
+// does not exist has a target without real columns. It fails if a person must fix a table.
+func (c *catalog) readableTargets(ctx context.Context) (targets []*target, err error) {
+	err = c.inspectEach(statedb.DryRun(ctx), func(diff *tableDiff, _ *target) error {
+		if diff.info == nil {
+			targets = append(targets, newTableDiff(c.schema, &target{Table: diff.Table, info: &TableInfo{}}).target)
+			return nil
+		}
+		targets = append(targets, diff.target)
+		return diff.err(ctx, true)
+	})
+	return targets, err
+}
+
 // checkSerials fails if a column that the database numbers has no numbers left. It also
 // fails, with a transient error, if it cannot find out yet.
 func (c *catalog) checkSerials(ctx context.Context) error {

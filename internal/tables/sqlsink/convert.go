@@ -11,6 +11,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/expr"
 )
 
 // valueOverhead is at least what any protocol spends on a value beside its bytes.
@@ -40,6 +41,12 @@ func (t *target) docKey(c *couchflow.Change) (Row, error) {
 		key[n] = sql.NullString{String: text, Valid: true}
 	}
 	return key, nil
+}
+
+// docKeyOrNil is docKey for finding rows. An id that the table cannot hold has no rows there.
+func (t *target) docKeyOrNil(c *couchflow.Change) Row {
+	key, _ := t.docKey(c) // After an error the key is nil.
+	return key
 }
 
 // convertIdentifier converts an id or an origin. It fails if another could give the same value.
@@ -86,7 +93,8 @@ func (p *plan) convertValue(pending *pendingRows, t *target, column int, value s
 		}
 		return null, nil
 	}
-	if t.Columns[column].Stringified && c.Type.Kind == coltype.JSON {
+	isUnknown := pending.hasAnyValue && expr.ContainsAnyValue(value)
+	if t.Columns[column].Stringified && c.Type.Kind == coltype.JSON && !isUnknown {
 		value, _ = rawjson.Text(value) // The transform has just quoted the value.
 	}
 	if c.Type.NoNUL {
@@ -97,6 +105,9 @@ func (p *plan) convertValue(pending *pendingRows, t *target, column int, value s
 			value = replaced
 			pending.nulReplaced = true
 		}
+	}
+	if isUnknown {
+		return sql.NullString{String: value, Valid: true}, nil
 	}
 	text, err := c.Type.Convert(value)
 	if text == "" && err == nil && c.Type.EmptyIsNull {
@@ -145,10 +156,15 @@ func (t *target) checkUniqueKeys(rows Rows) error {
 // fingerprint returns a text that two rows share only if the database, too, would find
 // them equal in the given columns.
 func (t *target) fingerprint(row Row, columns []int) string {
+	return t.joinValues(row, columns, (*coltype.Type).Comparable)
+}
+
+// joinValues returns a text that two rows share only if, in the given columns, their values have the same form.
+func (t *target) joinValues(row Row, columns []int, form func(*coltype.Type, string) string) string {
 	text := make([]byte, 0, 128)
 	for _, i := range columns {
 		if row[i].Valid {
-			value := t.columns[i].Type.Comparable(row[i].String)
+			value := form(&t.columns[i].Type, row[i].String)
 			text = strconv.AppendInt(text, int64(len(value)), 10)
 			text = append(text, ':')
 			text = append(text, value...)

@@ -21,6 +21,9 @@ type Database interface {
 	CheckConnection(ctx context.Context) error
 	// Describe reads a table's definition. It returns nil if there is no such table.
 	Describe(ctx context.Context, schema, table string) (*TableInfo, error)
+	// Read runs a Lookup or a Page outside any transaction, and gives visit each row as it arrives.
+	// The values are text that [coltype.Type.Normalize] takes. visit must not use the database.
+	Read(ctx context.Context, s *Statement, rows Rows, visit func(Row)) error
 	// ExecDDL runs a statement outside any transaction.
 	ExecDDL(ctx context.Context, statement string) error
 	// Probe fails if the statement would fail whatever its rows. It writes nothing.
@@ -31,6 +34,13 @@ type Database interface {
 	// Limits and Close implement the methods of [Sink] that have their names.
 	Limits() couchflow.Limits
 	Close() error
+}
+
+// A Normalizer is a [Database] with columns of the kinds Array and Opaque, whose values the server parses.
+type Normalizer interface {
+	// Normalize returns, for each value, the text that Read would give once the column has stored
+	// the value. It fails with a rejection if the server refuses one of them.
+	Normalize(ctx context.Context, c *Column, values []string) ([]string, error)
 }
 
 // A Tx runs statements in order. Its errors name the table, by [Statement.Wrap].

@@ -29,7 +29,7 @@ func TestSinkContract(t *testing.T) {
 					testenv.FullOnly(t)
 				}
 				sinktest.Run(t, func(t *testing.T) sinktest.Target {
-					d.drop("documents")
+					d.drop("documents", "couchflow_owners")
 					byOrigin, soft := opts.KeyByOrigin || opts.Mapping != nil, opts.SoftDelete || opts.Mapping != nil
 					target := sinktest.Target{Lookup: d.lookup(byOrigin, soft), SeparatesOrigins: byOrigin}
 					linked := d.in(t)

@@ -35,6 +35,7 @@ type sqlSink interface {
 	couchflow.EmptyChecker
 	couchflow.Eraser
 	couchflow.Warner
+	couchflow.Verifier
 	PendingDDL(context.Context) (string, error)
 	DB() *sql.DB
 	Close() error

@@ -65,7 +65,7 @@ func (s *Sink) erasableKeys(ctx context.Context, targets []*target, docs []couch
 // checkIdentifiesRows fails unless the table tells the rows of one document from all other rows.
 func (t *target) checkIdentifiesRows() error {
 	for _, c := range t.columnsAt(t.DocKey) {
-		if t.info.columnIndex(c.Name) < 0 || c.Inexact {
+		if !t.has(c.Name) || c.Inexact {
 			err := fmt.Errorf("nothing was erased, since the column %s is missing or could take two documents for one", c.Name)
 			return couchflow.Fatal(tableError(t.Name, err))
 		}
@@ -79,8 +79,7 @@ func (t *target) docKeysOf(docs []couchflow.Change, origin string) (keys Rows) {
 		if docs[i].Origin != origin {
 			continue
 		}
-		// An id that the table cannot hold has no rows there.
-		if key, err := t.docKey(&docs[i]); key != nil && err == nil {
+		if key := t.docKeyOrNil(&docs[i]); key != nil {
 			keys = append(keys, key)
 		}
 	}

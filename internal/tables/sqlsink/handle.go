@@ -22,7 +22,7 @@ type Handle struct {
 	DB *sql.DB
 	// OwnsDB is set if Close is to close DB.
 	OwnsDB bool
-	// Render returns the calls that carry out a statement. A Select has exactly one.
+	// Render returns the calls that carry out a statement. A Select, Lookup or Page has exactly one.
 	Render    func(s *Statement, rows Rows) []Call
 	TxOptions *sql.TxOptions
 	// BeforeCommit, if set, is the last statement of each transaction.
@@ -160,17 +160,35 @@ func (h Handle) Query(ctx context.Context, text string, args ...any) (rows Rows,
 	return rows, err
 }
 
+// Read implements [Database].
+func (h Handle) Read(ctx context.Context, s *Statement, rows Rows, visit func(Row)) error {
+	call := h.Render(s, rows)[0]
+	return h.withConn(ctx, func(conn *sql.Conn) error {
+		result, err := conn.QueryContext(ctx, call.SQL, call.Args...)
+		if err != nil {
+			return err
+		}
+		return readEach(result, visit)
+	})
+}
+
 // readAll takes the results of QueryContext, and returns all the rows as text.
 func readAll(result *sql.Rows, err error) (Rows, error) {
 	if err != nil {
 		return nil, err
 	}
+	var rows Rows
+	err = readEach(result, func(row Row) { rows = append(rows, row) })
+	return rows, err
+}
+
+// readEach gives visit each row as text, and closes result.
+func readEach(result *sql.Rows, visit func(Row)) error {
 	defer func() { _ = result.Close() }()
 	names, err := result.Columns()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	var rows Rows
 	targets := make([]any, len(names))
 	for result.Next() {
 		row := make(Row, len(names))
@@ -178,11 +196,11 @@ func readAll(result *sql.Rows, err error) (Rows, error) {
 			targets[i] = &row[i]
 		}
 		if err := result.Scan(targets...); err != nil {
-			return nil, err
+			return err
 		}
-		rows = append(rows, row)
+		visit(row)
 	}
-	return rows, result.Err()
+	return result.Err()
 }
 
 // Transact implements [Database].

@@ -114,6 +114,21 @@ func (o *ownerTable) read(ctx context.Context, db querier, claims []claim, lockC
 	return nil
 }
 
+// hasOtherOrigin reports whether a job has recorded that it writes another origin's documents to the
+// claim's table. Like peek, it finds none if the account cannot read ownersTable.
+func (o *ownerTable) hasOtherOrigin(ctx context.Context, c claim) (bool, error) {
+	query := fmt.Sprintf("SELECT %s FROM %s WHERE %s = %s", o.value, o.table, o.tableName, o.db.dialect.Placeholder)
+	rows, err := o.db.Query(ctx, query, c.tableName())
+	if err != nil && !o.db.isPermanent(err) {
+		return false, ownerTableError(err)
+	}
+	return slices.ContainsFunc(rows, func(row Row) bool {
+		var other owner
+		err := json.Unmarshal([]byte(row[0].String), &other)
+		return err != nil || len(other.Jobs) > 0 && other.Origin != c.origin
+	}), nil
+}
+
 // peek is read without creating or locking anything. It finds no owners if the account
 // cannot read ownersTable.
 func (o *ownerTable) peek(ctx context.Context, claims []claim) error {

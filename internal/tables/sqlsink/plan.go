@@ -9,6 +9,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/expr"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
@@ -17,6 +18,8 @@ type plan struct {
 	schema  *schema
 	targets []*target
 	keep    keepRule
+	// allowsAnyValue is set if the rows are for a comparison, in which a body may hold [couchflow.AnyValue].
+	allowsAnyValue bool
 	// removesUnmatched is set if the plan removes the rows of a document that is not deleted.
 	removesUnmatched bool
 	// changeCount is how many changes the plan covers, and bytesLeft how many more bytes of rows it takes.
@@ -60,6 +63,12 @@ type pendingRows struct {
 	// rows has the converted rows of each table.
 	rows                     []Rows
 	nulReplaced, emptyAsNull bool
+	// hasAnyValue is set if the rows may hold [couchflow.AnyValue]. Such a value stays JSON.
+	hasAnyValue bool
+}
+
+func newPendingRows(targets []*target) *pendingRows {
+	return &pendingRows{docKeys: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
 }
 
 // A rowLimit bounds the bytes of rows that mappings make for one plan.
@@ -74,7 +83,7 @@ type rowLimit struct {
 func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, keep keepRule) *plan {
 	p := &plan{schema: s, targets: targets, keep: keep, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
 	nextRound := make(map[couchflow.DocKey]int, len(changes))
-	pending := &pendingRows{docKeys: make(Rows, len(targets)), rows: make([]Rows, len(targets))}
+	pending := newPendingRows(targets)
 	for i := range changes {
 		c := &changes[i]
 		countsBefore := p.counts
@@ -108,6 +117,7 @@ func (p *plan) hasWork() bool { return len(p.rounds) > 0 }
 // buildRows fills pending with the rows of a change. It reuses the memory of the previous change.
 func (p *plan) buildRows(pending *pendingRows, c *couchflow.Change) error {
 	*pending = pendingRows{Change: c, mapped: pending.mapped[:0], docKeys: pending.docKeys, rows: pending.rows}
+	pending.hasAnyValue = p.allowsAnyValue && expr.ContainsAnyValue(rawjson.TextOf(c.Doc))
 	if err := p.mapChange(pending); err != nil {
 		return err
 	}
@@ -133,6 +143,9 @@ func (p *plan) buildRows(pending *pendingRows, c *couchflow.Change) error {
 		}
 		pending.rows[t.Index] = append(pending.rows[t.Index], row)
 	}
+	if pending.hasAnyValue {
+		return nil // Keys that are not known could differ.
+	}
 	for i, t := range p.targets {
 		if err := t.checkUniqueKeys(pending.rows[i]); err != nil {
 			return err
@@ -157,6 +170,7 @@ func (p *plan) mapChange(pending *pendingRows) error {
 	if m != nil {
 		p.counts.matched++
 		pending.mapping = m
+		scope.HasAnyValue = pending.hasAnyValue
 		pending.mapped, pending.mappedBytes, err = m.AppendRows(pending.mapped, scope, p.bytesLeft)
 	}
 	if err != nil {

@@ -64,12 +64,13 @@ func documentTable(opts Options) *rowmap.Table {
 	t := &rowmap.Table{
 		Name:    cmp.Or(opts.Table, "documents"),
 		Columns: []rowmap.Column{newColumn("id", coltype.Text, 0), newColumn("rev", coltype.Text, 0), newColumn("doc", coltype.JSON, 0)},
-		InPlace: true, Key: []int{0}, DocKey: []int{0}, IDs: rowmap.IDRule{Prefixes: []string{""}},
+		InPlace: true, Key: []int{0}, DocKey: []int{0}, Rev: []int{1}, IsRoot: true, IDs: rowmap.IDRule{Prefixes: []string{""}},
 	}
 	if opts.KeyByOrigin {
 		t.Columns = slices.Insert(t.Columns, 0, newColumn("origin", coltype.Text, 0))
 		t.Key = []int{0, 1}
 		t.DocKey = []int{1, 0}
+		t.Rev = []int{2}
 	}
 	if opts.SoftDelete {
 		t.OnTombstone, t.OnUnmatched = rowmap.SoftDelete, rowmap.SoftDelete
@@ -79,6 +80,14 @@ func documentTable(opts Options) *rowmap.Table {
 
 // isDocumentTable reports whether the sink stores whole documents, for want of a mapping.
 func (s *schema) isDocumentTable() bool { return s.mappings == nil }
+
+// allMappings returns the mappings. For the document table, it returns one that only names that table.
+func (s *schema) allMappings() []*rowmap.Mapping {
+	if s.isDocumentTable() {
+		return []*rowmap.Mapping{{Tables: s.tables, Required: s.tables}}
+	}
+	return s.mappings.Mappings()
+}
 
 // timeColumns returns the columns of a table that the sink fills with the server's time.
 func (s *schema) timeColumns(t *rowmap.Table) (names []string) {

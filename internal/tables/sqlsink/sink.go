@@ -6,6 +6,9 @@
 //   - The catalog compares the real tables with the wanted schema, and creates what is missing.
 //   - The ownership keeps each table to the documents of one source database.
 //   - The fence keeps a run that has lost its lease from committing.
+//
+// To verify the tables, a listing pages through their ids, and a comparison reads the rows of
+// some documents and matches them with the rows that a plan would write.
 package sqlsink
 
 import (
@@ -42,6 +45,7 @@ var _ interface {
 	couchflow.EmptyChecker
 	couchflow.Eraser
 	couchflow.Warner
+	couchflow.Verifier
 } = (*Sink)(nil)
 
 // New returns a sink that writes to database. configErr is what the caller found invalid in the

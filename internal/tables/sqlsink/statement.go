@@ -7,9 +7,11 @@ import (
 // A Verb is what a statement does with each row that is bound to it.
 type Verb int
 
-// The first four verbs act on the table's rows whose Columns equal a bound row.
+// The first five verbs act on the table's rows whose Columns equal a bound row.
 const (
 	Select Verb = iota
+	// Lookup is a Select for [Database.Read], which locks nothing.
+	Lookup
 	Delete
 	// SoftDelete sets DeletedAt, and UpdatedAt if the table has it, where DeletedAt is NULL.
 	SoftDelete
@@ -18,7 +20,13 @@ const (
 	Insert
 	// Upsert inserts a row, or updates the row that has the same Key.
 	Upsert
+	// Page is for [Database.Read]. It returns the first rows in the order of OrderBy, and is bound to one
+	// row. The value in the column OrderBy must be greater than the bound value, and any other equal.
+	Page
 )
+
+// pageSize is the most rows that a Page returns, and the most keys in one Lookup.
+const pageSize = 1000
 
 // A Statement describes SQL for a [Database] to render. The names in it are quoted.
 type Statement struct {
@@ -28,8 +36,12 @@ type Statement struct {
 	Columns []*Column
 	// Index, if set, is an index that finds rows by Columns.
 	Index string
-	// Returns are the columns that a Select returns.
+	// Returns are the columns that a Select, Lookup or Page returns. If DeletedAt is set, a
+	// Lookup or Page then returns 1 for a row that is soft-deleted, and 0 for any other.
 	Returns []*Column
+	// OrderBy is for a Page. If IsDistinct is set, the Page has one row for each value of OrderBy.
+	OrderBy    *Column
+	IsDistinct bool
 	// Key and Updates are for an Upsert. Both are among Columns.
 	Key, Updates []*Column
 	// UpdatedAt, if the table has it, is set to Stamp whenever a row is inserted or changes.
@@ -63,6 +75,18 @@ func (s *Statement) run(ctx context.Context, tx Tx, rows Rows) (Rows, error) {
 		rows = rows[count:]
 	}
 	return all, nil
+}
+
+// read is run for a Lookup. It passes on each row as the row arrives.
+func (s *Statement) read(ctx context.Context, db Database, rows Rows, visit func(Row)) error {
+	for len(rows) > 0 {
+		count := min(s.chunkSize(rows), pageSize)
+		if err := db.Read(ctx, s, rows[:count], visit); err != nil {
+			return s.Wrap(err)
+		}
+		rows = rows[count:]
+	}
+	return nil
 }
 
 // chunkSize returns how many of the leading rows one execution takes, which is at least one.

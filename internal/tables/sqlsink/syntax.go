@@ -105,8 +105,8 @@ func (x Syntax) UpdateClause(s *Statement) string {
 	return ""
 }
 
-// Standard renders any statement in the form that PostgreSQL and SQLite share. boundRows is a
-// query for the bound rows, and returns is the list of columns of a Select.
+// Standard renders any statement but a Page in the form that PostgreSQL and SQLite share. boundRows is a
+// query for the bound rows, and returns is the list of columns of a Select or Lookup.
 func (x Syntax) Standard(s *Statement, boundRows, returns string) string {
 	if s.Verb != Insert && s.Verb != Upsert {
 		return x.Where(s, "("+Names(s.Columns)+") IN ("+boundRows+")", returns)
@@ -120,11 +120,13 @@ func (x Syntax) Standard(s *Statement, boundRows, returns string) string {
 	return insert + " ON CONFLICT (" + Names(s.Key) + ") DO " + cmp.Or(x.UpdateClause(s), "NOTHING")
 }
 
-// Where renders a Select, Delete, SoftDelete or Restamp of the rows that meet a condition.
+// Where renders a Select, Lookup, Delete, SoftDelete or Restamp of the rows that meet a condition.
 func (x Syntax) Where(s *Statement, condition, returns string) string {
 	switch s.Verb {
 	case Select:
 		return "SELECT " + returns + " FROM " + s.Table + " WHERE " + condition
+	case Lookup:
+		return "SELECT " + returns + deletedFlag(s) + " FROM " + s.Table + " WHERE " + condition
 	case Delete:
 		return "DELETE FROM " + s.Table + " WHERE " + condition
 	case Restamp:
@@ -136,4 +138,40 @@ func (x Syntax) Where(s *Statement, condition, returns string) string {
 		assignments += ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s)
 	}
 	return "UPDATE " + s.Table + " SET " + assignments + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
+}
+
+// deletedFlag returns what follows the columns of a Lookup or Page.
+func deletedFlag(s *Statement) string {
+	if s.DeletedAt == "" {
+		return ""
+	}
+	return ", CASE WHEN " + s.DeletedAt + " IS NULL THEN '0' ELSE '1' END"
+}
+
+// A PageSyntax renders a Page. Each of its formats is optional.
+type PageSyntax struct {
+	// Placeholder renders a bound value, and Return a column of the result.
+	Placeholder, Return func(i int, c *Column) string
+	// Order is a format that makes a column sort in the order of the operator >.
+	Order string
+	// Limit is a format for the clause that limits the number of rows.
+	Limit string
+}
+
+// Render returns the query for a Page.
+func (x PageSyntax) Render(s *Statement) string {
+	conditions := renderEach(s.Columns, func(i int, c *Column) string {
+		if c == s.OrderBy {
+			return c.Quoted + " > " + x.Placeholder(i, c)
+		}
+		return c.Quoted + " = " + x.Placeholder(i, c)
+	})
+	// Without the table's name, ORDER BY could mean the result's column, which is text.
+	column := "d." + s.OrderBy.Quoted
+	conditions = append(conditions, column+" IS NOT NULL")
+	text := "SELECT " + List(s.Returns, x.Return) + deletedFlag(s) + " FROM " + s.Table + " d WHERE " + strings.Join(conditions, " AND ")
+	if s.IsDistinct {
+		text += " GROUP BY " + column
+	}
+	return text + " ORDER BY " + fmt.Sprintf(cmp.Or(x.Order, "%s"), column) + " " + fmt.Sprintf(cmp.Or(x.Limit, "LIMIT %d"), pageSize)
 }

@@ -44,6 +44,12 @@ type target struct {
 	insert, upsert, insertTombstone, upsertTombstone *Statement
 }
 
+// exists reports whether the table has been created.
+func (t *target) exists() bool { return t.info != nil && len(t.info.Columns) > 0 }
+
+// has reports whether the real table has a column.
+func (t *target) has(column string) bool { return t.info.columnIndex(column) >= 0 }
+
 // columnsAt returns the real columns for some wanted columns.
 func (t *target) columnsAt(indexes []int) []*Column { return pick(t.columns, indexes) }
 

@@ -58,14 +58,23 @@ func transactionLimit(ctx context.Context, b couchflow.Batch) rowLimit {
 // writeLarge stores a document whose rows alone exceed the limit of a shared transaction.
 // Only one such document is written at a time.
 func (s *Sink) writeLarge(ctx context.Context, c couchflow.Change, instance string) (*plan, error) {
+	limit, release, err := s.admitLarge(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	return s.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
+}
+
+// admitLarge waits until no other large document is in memory, and returns the limit for this one.
+func (s *Sink) admitLarge(ctx context.Context, c couchflow.Change) (limit rowLimit, release func(), err error) {
 	select {
 	case s.largeSlot <- struct{}{}:
-		defer func() { <-s.largeSlot }()
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return rowLimit{}, nil, ctx.Err()
 	}
-	limit := rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
-	return s.writeLeading(ctx, []couchflow.Change{c}, instance, limit)
+	limit = rowLimit{bytes: rowmap.DocumentLimit(couchflow.EnvFrom(ctx).MemoryBudget, c.Doc), rejects: true}
+	return limit, func() { <-s.largeSlot }, nil
 }
 
 // writeLeading stores in one transaction as many of the changes as limit allows, which may be none.

@@ -1,0 +1,18 @@
+package expr
+
+import (
+	"strings"
+
+	"github.com/couchflow/couchflow"
+)
+
+// anyValueJSON is [couchflow.AnyValue] as JSON.
+const anyValueJSON = `"` + couchflow.AnyValue + `"`
+
+// ContainsAnyValue reports whether a JSON text holds [couchflow.AnyValue], with or without escapes.
+func ContainsAnyValue(value string) bool {
+	return strings.Contains(value, couchflow.AnyValue) || strings.Contains(value, `\ufdd0any\ufdd0`) || strings.Contains(value, `\uFDD0any\uFDD0`)
+}
+
+// isUnknown reports whether a transform cannot be applied to a value, because a part of the value is not known.
+func (s *Scope) isUnknown(value string) bool { return s.HasAnyValue && ContainsAnyValue(value) }

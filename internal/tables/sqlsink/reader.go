@@ -1,0 +1,140 @@
+package sqlsink
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"slices"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
+)
+
+// A reader reads some columns of a table, by document or in pages.
+type reader struct {
+	*target
+	db client
+	// selected has the columns that are read. It begins with those of DocKey.
+	selected []int
+	lookup   *Statement
+	// revColumn is the column of the revision, or -1.
+	revColumn int
+}
+
+// A storedRow is a row that a reader has read.
+type storedRow struct {
+	// values has the table's full width. A column that was not read is NULL.
+	values Row
+	// rev is empty if the table stores no revision.
+	rev           string
+	isSoftDeleted bool
+}
+
+// newReader returns a reader of the columns that matter at a depth. It leaves out the
+// columns that the table lacks, which would be NULL if they were added.
+func newReader(db client, t *target, depth couchflow.Depth) *reader {
+	r := &reader{target: t, db: db, selected: slices.Clone(t.DocKey), revColumn: -1}
+	if len(t.Rev) > 0 && t.columns[t.Rev[0]].Type.Kind.In(coltype.Text, coltype.Dynamic) {
+		r.revColumn = t.Rev[0]
+	}
+	for i, c := range t.columns {
+		isNeeded := i == r.revColumn || depth == couchflow.DepthContents
+		if isNeeded && t.has(c.Name) && !slices.Contains(t.DocKey, i) {
+			r.selected = append(r.selected, i)
+		}
+	}
+	r.lookup = new(*t.selectDocs)
+	r.lookup.Verb = Lookup
+	r.lookup.Returns = t.columnsAt(r.selected)
+	if !t.has(rowmap.DeletedAt) {
+		r.lookup.DeletedAt = ""
+	}
+	return r
+}
+
+func (r *reader) parse(found Row) storedRow {
+	row := storedRow{values: make(Row, len(r.columns))}
+	for n, i := range r.selected {
+		row.values[i] = found[n]
+	}
+	if i := r.revColumn; i >= 0 {
+		row.rev = cmp.Or(r.columns[i].Type.StoredText(row.values[i].String), noRevision)
+	}
+	if r.lookup.DeletedAt != "" {
+		row.isSoftDeleted = found[len(r.selected)].String == "1"
+	}
+	return row
+}
+
+// readDocuments gives visit each row of the documents with the given keys, and the index of
+// its document's key. A key that is nil has no rows.
+func (r *reader) readDocuments(ctx context.Context, docKeys Rows, visit func(document int, row storedRow)) error {
+	if !r.exists() {
+		return nil
+	}
+	var bound Rows
+	documents := make(map[[2]string][]int, len(docKeys))
+	for i, docKey := range docKeys {
+		if docKey == nil {
+			continue
+		}
+		key := r.normalizeDocKey(docKey)
+		if documents[key] == nil {
+			bound = append(bound, docKey)
+		}
+		documents[key] = append(documents[key], i)
+	}
+	return r.lookup.read(ctx, r.db, bound, func(found Row) {
+		row := r.parse(found)
+		for _, document := range documents[r.normalizeDocKey(found)] {
+			visit(document, row)
+		}
+	})
+}
+
+// normalizeDocKey returns the id and the origin with which a row begins, whether the row is converted or stored.
+func (r *reader) normalizeDocKey(row Row) (key [2]string) {
+	for n, i := range r.DocKey {
+		key[n] = r.columns[i].Type.Normalize(row[n].String)
+	}
+	return key
+}
+
+// readPages gives visit the rows of an origin in the order of their ids. A page begins
+// after the last id of the page before it, so some rows of that id may be left out.
+func (r *reader) readPages(ctx context.Context, origin string, visit func([]storedRow) error) error {
+	idColumn, originColumns := r.DocKey[0], r.columnsAt(r.DocKey[1:])
+	var originKey Row
+	for _, c := range originColumns {
+		text, err := convertIdentifier(&c.Type, rawjson.Quote(origin))
+		if err != nil {
+			return nil //nolint:nilerr // An origin that the table cannot hold has no rows there.
+		}
+		originKey = append(originKey, sql.NullString{String: text, Valid: true})
+	}
+	page := *r.lookup
+	page.Verb = Page
+	page.Columns = originColumns
+	page.OrderBy = r.columns[idColumn]
+	page.IsDistinct = len(r.selected) == 1 && page.DeletedAt == "" && !slices.Equal(r.Key, r.DocKey)
+
+	bound := originKey
+	for {
+		rows := make([]storedRow, 0, pageSize)
+		if err := r.db.Read(ctx, &page, Rows{bound}, func(found Row) { rows = append(rows, r.parse(found)) }); err != nil {
+			return page.Wrap(err)
+		}
+		if err := visit(rows); err != nil || len(rows) < pageSize {
+			return err
+		}
+		next := slices.Concat(originKey, Row{rows[pageSize-1].values[idColumn]})
+		if slices.Equal(next, bound) {
+			return couchflow.Fatal(page.Wrap(errors.New("it cannot be listed, since its ids are not all of the column's type")))
+		}
+		bound = next
+		page.Columns = slices.Concat(originColumns, []*Column{page.OrderBy})
+	}
+}
