@@ -12,7 +12,7 @@ import (
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline, except for one part of a large object. It may also be
-// a [Lister], a [VersionLister], a [Signer], a [LimitedSigner], a [WholeBodyStore], a
+// a [Getter], a [Lister], a [VersionLister], a [Signer], a [LimitedSigner], a [WholeBodyStore], a
 // [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
@@ -31,6 +31,14 @@ type Store interface {
 	Delete(ctx context.Context, key string) error
 	// URL returns the permanent address of a key, which holds no credentials.
 	URL(ctx context.Context, key string) (string, error)
+}
+
+// A Getter is a [Store] that can read its objects, which a verification needs.
+type Getter interface {
+	// Get returns an object's content, which the caller closes, and what [Store.Stat] would
+	// return. If there is no such object, the error wraps [ErrNotFound]. Content that is cut
+	// short ends in an error other than io.EOF.
+	Get(ctx context.Context, key string) (io.ReadCloser, Info, error)
 }
 
 // A Lister is a [Store] that can tell which objects it has.

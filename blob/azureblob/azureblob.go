@@ -8,6 +8,7 @@ import (
 	"crypto/rand"
 	"encoding/base64"
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 
@@ -125,12 +126,36 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		if err != nil {
 			return blob.Info{}, classify(ctx, err)
 		}
-		info := blob.Info{Size: valueOf(found.ContentLength), ContentType: valueOf(found.ContentType), Metadata: map[string]string{}}
-		for name, value := range found.Metadata {
-			info.Metadata[strings.ToLower(name)] = valueOf(value)
-		}
-		return info, nil
+		return infoOf(found.ContentLength, found.ContentType, found.Metadata), nil
 	})
+}
+
+func infoOf(size *int64, contentType *string, metadata map[string]*string) blob.Info {
+	info := blob.Info{Size: -1, ContentType: valueOf(contentType), Metadata: map[string]string{}}
+	if size != nil {
+		info.Size = *size
+	}
+	for name, value := range metadata {
+		info.Metadata[strings.ToLower(name)] = valueOf(value)
+	}
+	return info
+}
+
+// Get implements [blob.Getter].
+func (s *Store) Get(ctx context.Context, key string) (content io.ReadCloser, info blob.Info, err error) {
+	err = blobkit.Do(s.name, "get", key, func() error {
+		found, err := s.container.NewBlobClient(key).DownloadStream(withoutRetries(ctx), nil)
+		if bloberror.HasCode(err, bloberror.BlobNotFound) {
+			return blob.ErrNotFound
+		}
+		if err != nil {
+			return classify(ctx, err)
+		}
+		content = found.Body
+		info = infoOf(found.ContentLength, found.ContentType, found.Metadata)
+		return nil
+	})
+	return content, info, err
 }
 
 func valueOf[T any](p *T) (value T) {

@@ -52,6 +52,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
+	blob.Getter
 	blob.Lister
 	couchflow.Checker
 } = (*Store)(nil)
@@ -206,6 +207,26 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		})
 		return info, err
 	})
+}
+
+// Get implements [blob.Getter].
+func (s *Store) Get(ctx context.Context, key string) (content io.ReadCloser, info blob.Info, err error) {
+	err = blobkit.Do(s.name, "get", key, func() error {
+		return s.onFile(ctx, key, func(root *os.Root, name string, _ fs.FileInfo) error {
+			file, err := root.Open(name)
+			if err != nil {
+				return err
+			}
+			opened, err := file.Stat() // The name may have got another file meanwhile.
+			if err != nil {
+				return errors.Join(err, file.Close())
+			}
+			content = file
+			info = describeFile(root, name, opened)
+			return nil
+		})
+	})
+	return content, info, err
 }
 
 // Delete implements [blob.Store]. It also removes the directories that it leaves empty, since

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -58,6 +59,23 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		return nil
 	})
 	return info, err
+}
+
+// Get implements [blob.Getter].
+func (s *Store) Get(ctx context.Context, key string) (content io.ReadCloser, info blob.Info, err error) {
+	err = s.conn.Do(ctx, "get", key, func(bucket *storage.BucketHandle) error {
+		reader, err := bucket.Object(key).NewReader(ctx)
+		if errors.Is(err, storage.ErrObjectNotExist) {
+			return cmp.Or(s.conn.ConfirmBucket(ctx), blob.ErrNotFound)
+		}
+		if err != nil {
+			return classify(ctx, err)
+		}
+		content = reader
+		info = blob.Info{Size: reader.Attrs.Size, ContentType: reader.Attrs.ContentType, Metadata: blobkit.LowerNames(reader.Metadata())}
+		return nil
+	})
+	return content, info, err
 }
 
 // Delete implements [blob.Store].

@@ -1,5 +1,5 @@
 // Package httpblob keeps objects on an HTTP server, each at the address of its
-// key: PUT stores it, HEAD describes it and DELETE removes it.
+// key: PUT stores it, HEAD describes it, GET reads it and DELETE removes it.
 //
 // The server must store a body durably before it answers, and discard a body that is
 // truncated. Metadata travels in X-Meta-* headers.
@@ -76,6 +76,7 @@ type Store struct {
 
 var _ interface {
 	blob.Store
+	blob.Getter
 	blob.WholeBodyStore
 	couchflow.Checker
 } = (*Store)(nil)
@@ -192,17 +193,46 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		if err != nil {
 			return blob.Info{}, err
 		}
-		info := blob.Info{Size: -1, ContentType: header.Get("Content-Type"), Metadata: map[string]string{}}
-		if size, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64); err == nil {
-			info.Size = size
-		}
-		for name, values := range header {
-			if name, ok := strings.CutPrefix(name, metadataPrefix); ok {
-				info.Metadata[strings.ToLower(name)] = values[0]
-			}
-		}
-		return info, nil
+		return infoOf(header), nil
 	})
+}
+
+func infoOf(header http.Header) blob.Info {
+	info := blob.Info{Size: -1, ContentType: header.Get("Content-Type"), Metadata: map[string]string{}}
+	if size, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64); err == nil {
+		info.Size = size
+	}
+	for name, values := range header {
+		if name, ok := strings.CutPrefix(name, metadataPrefix); ok {
+			info.Metadata[strings.ToLower(name)] = values[0]
+		}
+	}
+	return info
+}
+
+// Get implements [blob.Getter].
+func (s *Store) Get(ctx context.Context, key string) (content io.ReadCloser, info blob.Info, err error) {
+	err = blobkit.Do(s.name, "get", key, func() error {
+		req, err := s.newRequest(ctx, http.MethodGet, key, nil)
+		if err != nil {
+			return err
+		}
+		resp, err := s.open(req)
+		if err != nil {
+			return err
+		}
+		if resp.StatusCode/100 == 2 {
+			content = resp.Body
+			info = infoOf(resp.Header)
+			return nil
+		}
+		reply := discardBody(resp)
+		if isAbsent(reply) {
+			return blob.ErrNotFound
+		}
+		return classify(reply, nil)
+	})
+	return content, info, err
 }
 
 // Delete implements [blob.Store]. A 410 means success, and so does a 404 once the server is seen

@@ -47,6 +47,7 @@ func (f *files) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	default:
 		maps.Copy(w.Header(), found.(stored).header)
 		w.Header().Set("Content-Length", strconv.Itoa(len(found.(stored).content)))
+		_, _ = w.Write(found.(stored).content)
 	}
 }
 

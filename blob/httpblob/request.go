@@ -46,16 +46,29 @@ func (s *Store) sendWithoutBody(ctx context.Context, method, key string) (httpx.
 
 // do sends a request. It fails only if there is no reply.
 func (s *Store) do(req *http.Request) (httpx.Reply, error) {
+	resp, err := s.open(req)
+	if err != nil {
+		return httpx.Reply{}, err
+	}
+	return discardBody(resp), nil
+}
+
+// open is like do, but leaves the body of the reply for the caller to close.
+func (s *Store) open(req *http.Request) (*http.Response, error) {
 	resp, err := s.client.Do(req)
 	if loginErr, ok := errors.AsType[*httpauth.Error](err); ok && couchflow.ClassOf(loginErr) == couchflow.ClassFatal {
-		return httpx.Reply{}, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
+		return nil, &blob.Error{Reason: blob.ReasonAuth, Err: loginErr}
 	}
 	if err != nil {
-		return httpx.Reply{}, blobkit.ClassifyNoReply(req.Context(), err)
+		return nil, blobkit.ClassifyNoReply(req.Context(), err)
 	}
+	return resp, nil
+}
+
+func discardBody(resp *http.Response) httpx.Reply {
 	_, _ = io.CopyN(io.Discard, resp.Body, 64<<10) // Only to keep the connection.
 	_ = resp.Body.Close()
-	return httpx.Reply{Status: resp.StatusCode, Header: resp.Header}, nil
+	return httpx.Reply{Status: resp.StatusCode, Header: resp.Header}
 }
 
 func isAbsent(r httpx.Reply) bool {

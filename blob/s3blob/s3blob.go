@@ -9,6 +9,7 @@ import (
 	"crypto/md5"
 	"encoding/base64"
 	"errors"
+	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -149,13 +150,35 @@ func (s *Store) Stat(ctx context.Context, key string) (blob.Info, error) {
 		if err != nil {
 			return classify(ctx, err)
 		}
-		info = blob.Info{Size: -1, ContentType: aws.ToString(out.ContentType), Metadata: out.Metadata}
-		if out.ContentLength != nil { // A proxy that compresses or unpacks replies leaves it out.
-			info.Size = *out.ContentLength
-		}
+		info = infoOf(out.ContentLength, out.ContentType, out.Metadata)
 		return nil
 	})
 	return info, err
+}
+
+func infoOf(size *int64, contentType *string, metadata map[string]string) blob.Info {
+	info := blob.Info{Size: -1, ContentType: aws.ToString(contentType), Metadata: metadata}
+	if size != nil { // A proxy that compresses or unpacks replies leaves it out.
+		info.Size = *size
+	}
+	return info
+}
+
+// Get implements [blob.Getter]. It needs the same rights as Stat.
+func (s *Store) Get(ctx context.Context, key string) (content io.ReadCloser, info blob.Info, err error) {
+	err = s.conn.Do(ctx, "get", key, func(client *s3.Client) error {
+		out, err := client.GetObject(ctx, &s3.GetObjectInput{Bucket: &s.cfg.Bucket, Key: &key})
+		if _, isMissing := errors.AsType[*types.NoSuchKey](err); isMissing {
+			return blob.ErrNotFound
+		}
+		if err != nil {
+			return classify(ctx, err)
+		}
+		content = out.Body
+		info = infoOf(out.ContentLength, out.ContentType, out.Metadata)
+		return nil
+	})
+	return content, info, err
 }
 
 // Delete implements [blob.Store].

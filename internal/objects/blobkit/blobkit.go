@@ -23,6 +23,7 @@ import (
 // A Cloud is what the store of each cloud implements.
 type Cloud interface {
 	blob.Store
+	blob.Getter
 	blob.Lister
 	blob.VersionLister
 	blob.LimitedSigner

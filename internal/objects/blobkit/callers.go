@@ -36,6 +36,16 @@ func Start(ctx context.Context, store blob.Store) error {
 	return err
 }
 
+// Location returns a text that tells a store from others, for a version. It is the address of a
+// made-up key, which holds no credentials, or empty if the store gives no addresses.
+func Location(ctx context.Context, store blob.Store) string {
+	address, err := store.URL(ctx, "Couchflow") // The capital shows whether the store encodes names.
+	if err != nil {
+		return ""
+	}
+	return address
+}
+
 // Each calls work for up to limit items at once, and returns the error of each item. A failure
 // stops no other item. A single item needs no goroutine; otherwise a panic becomes a fatal error.
 func Each[T any](ctx context.Context, items []T, limit int, work func(T) error) []error {
