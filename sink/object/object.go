@@ -44,6 +44,7 @@ type Sink struct {
 	cfg      Config
 	key      *blobkey.Template
 	prefix   *blobprefix.Prefix
+	reader   *objectReader
 	provider string
 	// keepsHistory is set if a document's changes can have different keys.
 	keepsHistory bool
@@ -53,6 +54,7 @@ type Sink struct {
 	namesOwners bool
 
 	warnings    atomic.Pointer[[]string]
+	location    atomic.Value // the store's, as a string, once Start has run
 	clock       uniqueClock
 	compressors sync.Pool // of *gzip.Writer
 	// Each of these logs its message only once.
@@ -70,6 +72,9 @@ var _ interface {
 	couchflow.EmptyChecker
 	couchflow.Eraser
 	couchflow.Warner
+	couchflow.Verifier
+	couchflow.StateHolder
+	couchflow.Versioner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg, or all the validation errors of cfg.
@@ -84,6 +89,7 @@ func New(cfg Config) (*Sink, error) {
 	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
 	// The names of batches never collide, so their prefix needs no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
+	s.reader = &objectReader{prefix: s.prefix}
 	if named, ok := optional.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}
@@ -113,6 +119,7 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	if err := blobkit.Start(ctx, s.cfg.Store); err != nil {
 		return err
 	}
+	s.location.Store(blobkit.Location(ctx, s.cfg.Store))
 	s.prefix.ForgetMarkers()
 	warnings := append(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx)...)
 	s.warnings.Store(&warnings)
@@ -134,6 +141,18 @@ func (s *Sink) Check(ctx context.Context) error {
 		return err
 	}
 	return s.prefix.Check(ctx)
+}
+
+// HoldsState implements [couchflow.StateHolder]. It is false for batches, and for a Key with a
+// revision, a sequence or a time.
+func (s *Sink) HoldsState() bool { return s.cfg.Batch == nil && !s.keepsHistory }
+
+// Version implements [couchflow.Versioner]. It covers the store's address, the keys, the content
+// type, and whether objects name their owners.
+func (s *Sink) Version() string {
+	location, _ := s.location.Load().(string)
+	return fmt.Sprintf("object %q %q colon=%q type=%q owners=%t",
+		location, s.key, s.cfg.keyOptions().ColonReplacement, s.cfg.ContentType, s.namesOwners)
 }
 
 // Write stores the batch.

@@ -66,6 +66,8 @@ func (m *memory) Delete(_ context.Context, key string) error {
 	return nil
 }
 
+func (*memory) URL(_ context.Context, key string) (string, error) { return "memory:///" + key, nil }
+
 func (m *memory) all() map[string]string {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -23,7 +23,7 @@ import (
 // A directory is a real store, with an account that may lack some rights.
 type dirStore struct {
 	*fileblob.Store
-	// denied has some of the words list, stat and delete.
+	// denied has some of the words list, stat, get and delete.
 	denied    string
 	beforePut func(key string) error
 }
@@ -57,6 +57,13 @@ func (f *dirStore) Stat(ctx context.Context, key string) (blob.Info, error) {
 		return blob.Info{}, errDenied
 	}
 	return f.Store.Stat(ctx, key)
+}
+
+func (f *dirStore) Get(ctx context.Context, key string) (io.ReadCloser, blob.Info, error) {
+	if strings.Contains(f.denied, "get") {
+		return nil, blob.Info{}, errDenied
+	}
+	return f.Store.Get(ctx, key)
 }
 
 func (f *dirStore) Delete(ctx context.Context, key string) error {

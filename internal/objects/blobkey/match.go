@@ -2,10 +2,12 @@ package blobkey
 
 import (
 	"fmt"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/couchflow/couchflow"
 )
@@ -82,6 +84,41 @@ func (t *Template) Prefix() string {
 // DocumentPrefix returns what all keys of a document start with, and whether that is its only key.
 func (t *Template) DocumentPrefix(v *Values) (prefix string, isKey bool) {
 	return t.start(v, func(p part) bool { return p.isKnown(v.Change) })
+}
+
+// OriginPrefix returns what all keys of a job and an origin start with, whatever their keyspace.
+func (t *Template) OriginPrefix(job, origin string) string {
+	values := &Values{Job: job, Change: &couchflow.Change{Origin: origin}}
+	prefix, _ := t.start(values, func(p part) bool { return p.isInNamespace() && !p.isKeyspace() })
+	return prefix
+}
+
+// DocumentAt reports whether the job may have written a key for the origin, and returns the document
+// as far as the key names it. The ID is empty if the key has only a hash of it.
+func (t *Template) DocumentAt(key, job, origin string) (couchflow.Change, bool) {
+	doc := couchflow.Change{Origin: origin}
+	groups := t.pattern.FindStringSubmatch(key)
+	if groups == nil {
+		return doc, false
+	}
+	fields := map[string]*string{
+		"doc_id": &doc.ID, "database": &doc.Keyspace.Database, "scope": &doc.Keyspace.Scope, "collection": &doc.Keyspace.Collection,
+	}
+	for i, p := range t.placeholders {
+		escaped := groups[i+1]
+		field := fields[p.text]
+		if p.isVolatile || field != nil && strings.Contains(escaped, hashMark) {
+			continue
+		}
+		if field != nil {
+			*field, _ = url.PathUnescape(escaped) // What cannot be unescaped fails the comparison below.
+		}
+		rendered, _ := t.render(p, &Values{Job: job, Change: &doc})
+		if rendered != escaped {
+			return doc, false
+		}
+	}
+	return doc, utf8.ValidString(doc.ID)
 }
 
 // GroupsByDocument reports whether a document's prefix has its id, and so is cheap to list.

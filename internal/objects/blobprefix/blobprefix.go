@@ -8,6 +8,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"iter"
 	"strings"
 	"sync"
@@ -38,6 +39,9 @@ type Prefix struct {
 // MetaOwner names the metadata that says which document an object belongs to. Its value is [OwnerOf].
 const MetaOwner = "couchflowowner"
 
+// MetaUploadedAt names metadata that every copy of an attachment has, and no document's object.
+const MetaUploadedAt = "couchflowuploadedat"
+
 // OwnerOf returns a hash of a document's origin and id. Stores have it, so it must not change.
 func OwnerOf(doc couchflow.DocKey) string {
 	return fmt.Sprintf("%.20x", sha256.Sum256(fmt.Appendf(nil, "%d:%s%d:%s", len(doc.Origin), doc.Origin, len(doc.ID), doc.ID)))
@@ -47,15 +51,30 @@ func OwnerOf(doc couchflow.DocKey) string {
 // them with underscores, such as couchflow_owner.
 func (p *Prefix) Stat(ctx context.Context, key string) (blob.Info, error) {
 	info, err := p.Store.Stat(ctx, key)
+	return withCurrentNames(info), err
+}
+
+// Get opens an object, and describes it as Stat does. Its error wraps [errors.ErrUnsupported] if the
+// store is no [blob.Getter].
+func (p *Prefix) Get(ctx context.Context, key string) (io.ReadCloser, blob.Info, error) {
+	getter, ok := optional.As[blob.Getter](p.Store)
+	if !ok {
+		return nil, blob.Info{}, fmt.Errorf("the store cannot read its objects: %w", errors.ErrUnsupported)
+	}
+	content, info, err := getter.Get(ctx, key)
+	return content, withCurrentNames(info), err
+}
+
+func withCurrentNames(info blob.Info) blob.Info {
 	if info.Metadata[MetaOwner] != "" {
-		return info, err
+		return info
 	}
 	renamed := make(map[string]string, len(info.Metadata))
 	for name, value := range info.Metadata {
 		renamed[strings.ReplaceAll(name, "_", "")] = value
 	}
 	info.Metadata = renamed
-	return info, err
+	return info
 }
 
 // IsDeniedOrUnsupported reports whether the store lacks an operation, or the account may not use it.

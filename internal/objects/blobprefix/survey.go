@@ -1,0 +1,78 @@
+package blobprefix
+
+import (
+	"context"
+	"iter"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+)
+
+// A Candidate is a key that the calling job may have written.
+type Candidate struct {
+	Key string
+	// Doc is the document as far as the key names it.
+	Doc couchflow.Change
+}
+
+// Candidates lists the keys that the template can give the calling job and its origin.
+func (p *Prefix) Candidates(ctx context.Context) iter.Seq2[Candidate, error] {
+	return func(yield func(Candidate, error) bool) {
+		env := couchflow.EnvFrom(ctx)
+		for entry, err := range p.list(ctx, p.Key.OriginPrefix(env.Job, env.Origin)) {
+			doc, fits := p.Key.DocumentAt(entry.Key, env.Job, env.Origin)
+			isWanted := err != nil || fits && !isMarker(entry.Key)
+			if isWanted && !yield(Candidate{Key: entry.Key, Doc: doc}, err) {
+				return
+			}
+		}
+	}
+}
+
+// Writers is what the markers say about a namespace.
+type Writers struct {
+	// IsOwned is set if the origin owns the namespace, and IsForeign if another origin does.
+	IsOwned, IsForeign bool
+	// HasOtherJobs is set if other jobs write the same keys for the same origin.
+	HasOtherJobs bool
+	// HasNeighbors is set if the directory is also written with other templates, or by other origins.
+	HasNeighbors bool
+}
+
+// A Survey reads the markers of each namespace once, and writes none. It is not safe for concurrent use.
+type Survey struct {
+	prefix *Prefix
+	known  map[marker]Writers
+}
+
+// NewSurvey returns a survey that has read nothing yet.
+func (p *Prefix) NewSurvey() *Survey { return &Survey{prefix: p, known: map[marker]Writers{}} }
+
+// WritersOf returns who writes to the namespace of a document's keys.
+func (s *Survey) WritersOf(ctx context.Context, doc *couchflow.Change) (Writers, error) {
+	p := s.prefix
+	values := valuesOf(ctx, doc)
+	owner := p.ownerMarker(values)
+	if writers, ok := s.known[owner]; ok {
+		return writers, nil
+	}
+	job := p.jobMarkerOf(values)
+	others, _, err := p.listMarkers(ctx, marker{prefix: p.Key.Directory(values) + markerDir})
+	if err != nil {
+		return Writers{}, err
+	}
+	var writers Writers
+	for _, key := range others {
+		switch {
+		case strings.HasPrefix(key, job.prefix):
+			writers.HasOtherJobs = writers.HasOtherJobs || key != job.key()
+		case !strings.HasPrefix(key, owner.prefix):
+			writers.HasNeighbors = true
+		case p.needsOwner() && !writers.IsOwned && !writers.IsForeign: // The first by name counts, as in checkOwner.
+			writers.IsOwned = key == owner.key()
+			writers.IsForeign = !writers.IsOwned
+		}
+	}
+	s.known[owner] = writers
+	return writers, nil
+}
