@@ -88,6 +88,8 @@ var _ interface {
 	couchflow.Eraser
 	couchflow.Warner
 	couchflow.DestinationIdentifier
+	couchflow.StateHolder
+	couchflow.Versioner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the invalid fields of cfg together.
@@ -138,6 +140,7 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 	var failed couchflow.BatchError
 	records := make([]*kgo.Record, 0, len(b.Changes))
 	for i, c := range b.Changes {
+		c.Occurrence = occurrenceOf(c)
 		record, err := kafkakit.Encode(s.topic.Name(), c)
 		if err != nil {
 			failed.Add(i, err)
@@ -155,6 +158,16 @@ func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
 		return s.writeError(ctx, err)
 	}
 	return failed.Err()
+}
+
+// occurrenceOf returns an occurrence that is new after a reset and in a backfill, so that a
+// consumer does not take the record for a repeat.
+func occurrenceOf(c couchflow.Change) string {
+	// Without a revision or an occurrence, consumers tell changes apart by their sequences and bodies.
+	if c.ResetID == 0 || c.Rev == "" && c.Occurrence == "" {
+		return c.Occurrence
+	}
+	return fmt.Sprintf("%s@%d", c.Occurrence, c.ResetID)
 }
 
 // Start fails if Check does, except that the topic's retention is only a warning.
@@ -189,6 +202,10 @@ func (s *Sink) Destination() couchflow.Destination {
 	}
 	return destination
 }
+
+// Version implements [couchflow.Versioner]. It names the topic, and not the brokers, whose
+// addresses change while the topic stays.
+func (s *Sink) Version() string { return "kafka " + s.topic.Name() }
 
 // Close closes the connections.
 func (s *Sink) Close() error {

@@ -18,6 +18,10 @@ import (
 // on only to a sink that wants it.
 func (*Sink) Mirrors() bool { return true }
 
+// HoldsState implements [couchflow.StateHolder]. It is false, since the topic's consumers may act
+// on each record.
+func (*Sink) HoldsState() bool { return false }
+
 // IsEmpty reports whether the topic has never had a record. A topic whose records have
 // expired is not empty, since its consumers may still hold the documents.
 func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {

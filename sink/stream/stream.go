@@ -45,6 +45,7 @@ var _ interface {
 	couchflow.Sink
 	couchflow.Limiter
 	couchflow.Eraser
+	couchflow.Versioner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg.
@@ -59,6 +60,10 @@ func New(cfg Config) (*Sink, error) {
 
 // Limits asks for every change, one batch at a time.
 func (s *Sink) Limits() couchflow.Limits { return couchflow.Limits{Concurrency: 1, EveryChange: true} }
+
+// Version implements [couchflow.Versioner]. It says whether there is an Encode. It cannot tell one
+// Encode or writer from another; use [couchflow.WithVersion] for that.
+func (s *Sink) Version() string { return fmt.Sprintf("stream encode=%t", s.cfg.Encode != nil) }
 
 // Write appends the batch.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {

@@ -122,3 +122,10 @@ func TestAStreamIsNoMirrorAndOnlyReportsAnErasure(t *testing.T) {
 	require.Len(t, erasure.Unreachable, 1)
 	require.Empty(t, out.String())
 }
+
+func TestVersionFollowsTheFormOfTheLines(t *testing.T) {
+	plain := newSink(t, stream.Config{Writer: io.Discard}).Version()
+	encode := func(c couchflow.Change) ([]byte, error) { return c.Doc, nil }
+	require.NotEqual(t, plain, newSink(t, stream.Config{Writer: io.Discard, Encode: encode}).Version())
+	require.Equal(t, plain, newSink(t, stream.Config{Writer: new(strings.Builder)}).Version())
+}

@@ -51,6 +51,8 @@ var _ interface {
 	couchflow.Limiter
 	couchflow.Mirror
 	couchflow.Eraser
+	couchflow.StateHolder
+	couchflow.Versioner
 } = (*Sink)(nil)
 
 // New returns a sink for cfg. It does not connect, and reports all the invalid fields

@@ -183,3 +183,29 @@ func TestInvalidFieldsAreReportedTogether(t *testing.T) {
 	_, err = kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:1"}, Topic: "t", ClientOptions: []kgo.Opt{kgo.DisableIdempotentWrite()}})
 	assert.ErrorContains(t, err, "idempotent")
 }
+
+func TestAChangeThatIsSentAnewHasANewOccurrence(t *testing.T) {
+	topic := testkafka.New(t, 1)
+	sink := newSink(t, topic, kafka.Config{})
+	batch := testsql.Batch(`{"_id":"a"}`)
+	batch.Changes[0].Occurrence = "x"
+	for _, resetID := range []int64{0, 7, 7, 8} {
+		batch.Changes[0].ResetID = resetID
+		require.NoError(t, sink.Write(t.Context(), batch))
+	}
+	var occurrences []string
+	for _, record := range topic.Records() {
+		c, err := kafkakit.Decode(record)
+		require.NoError(t, err)
+		occurrences = append(occurrences, c.Occurrence)
+	}
+	require.Equal(t, []string{"x", "x@7", "x@7", "x@8"}, occurrences)
+}
+
+func TestVersionFollowsTheTopic(t *testing.T) {
+	topic := testkafka.New(t, 1)
+	sink := newSink(t, topic, kafka.Config{})
+	require.False(t, sink.HoldsState())
+	require.Equal(t, sink.Version(), newSink(t, topic, kafka.Config{Compression: "zstd", MaxRecordBytes: 2000}).Version())
+	require.NotEqual(t, sink.Version(), newSink(t, topic, kafka.Config{Topic: "other"}).Version())
+}

@@ -1,0 +1,33 @@
+package webhook
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// HoldsState implements [couchflow.StateHolder]. It is false even for a sink that mirrors, since
+// the service may act on each request. So a pipeline sends documents again only when it is asked to.
+func (*Sink) HoldsState() bool { return false }
+
+// Version implements [couchflow.Versioner]. It covers the address, the methods and the form of the
+// bodies. It cannot tell one Encode from another; use [couchflow.WithVersion] for that.
+func (s *Sink) Version() string {
+	c := &s.cfg
+	var batch BatchFormat
+	if c.Batch {
+		batch = cmp.Or(c.BatchFormat, BatchLines)
+	}
+	return fmt.Sprintf("webhook %q %s %s type=%q delete_body=%t batch=%q encode=%t",
+		s.url.withoutSecrets(), c.Method, c.DeleteMethod, c.Header.Get("Content-Type"), c.SendDeleteBody, batch, c.Encode != nil)
+}
+
+// withoutSecrets describes the address. It leaves out the fixed parameters of the query, which are
+// often tokens. The path may be a secret too, so it gives only enough of its hash to notice a change.
+func (t *template) withoutSecrets() string {
+	isFixed := func(parameter string) bool { return !placeholder.MatchString(parameter) }
+	parameters := slices.DeleteFunc(strings.Split(t.query, "&"), isFixed)
+	return fmt.Sprintf("%s/%.4x", t.root, sha256.Sum256([]byte(t.path+"?"+strings.Join(parameters, "&"))))
+}
