@@ -24,7 +24,7 @@ func Drop(paths ...string) couchflow.Transformer {
 	parsed, err := parsePaths(paths...)
 	return newStep("Drop", editing(func(_ context.Context, body string) (string, error) {
 		return prune(body, parsed, false), nil
-	}), err)
+	}), err).withSettings(asSet(paths)...)
 }
 
 // Keep removes all fields but those at the paths, from tombstones too. It always
@@ -36,7 +36,7 @@ func Keep(paths ...string) couchflow.Transformer {
 	}
 	return newStep("Keep", editing(func(_ context.Context, body string) (string, error) {
 		return prune(body, parsed, true), nil
-	}), err)
+	}), err).withSettings(asSet(paths)...)
 }
 
 // prune drops what the paths lead to. With keep, it drops all that is not on the way there instead.
@@ -85,12 +85,15 @@ func Hash(key []byte, paths ...string) couchflow.Transformer {
 		mac.Write([]byte(text))
 		return fmt.Sprintf(`"%x"`, mac.Sum(nil))
 	}
-	return newStep("Hash", editing(func(_ context.Context, body string) (string, error) {
+	s := newStep("Hash", editing(func(_ context.Context, body string) (string, error) {
 		for _, p := range parsed {
 			body = p.Edit(body, hash)
 		}
 		return body, nil
 	}), err, errorIf(len(key) == 0, "the key is empty"), checkNotIDOrRev(parsed...))
+	// A few digits of one hash are enough to notice a new key, and show less than any stored value does.
+	keyMark := hash(`"couchflow version"`)[1:9]
+	return s.withSettings(keyMark).withSettings(asSet(paths)...)
 }
 
 // Set gives the field at path a value, in tombstones too, and creates the objects
@@ -100,7 +103,7 @@ func Set(path string, value any) couchflow.Transformer {
 	text, valueErr := rawjson.Marshal(value)
 	return newStep("Set", editing(func(_ context.Context, body string) (string, error) {
 		return put(body, parsed[0], text, path)
-	}), err, valueErr, checkNotIDOrRev(parsed...))
+	}), err, valueErr, checkNotIDOrRev(parsed...)).withSettings(path, text)
 }
 
 // put sets value at p in text. A name is created where it is missing; an index
@@ -173,7 +176,7 @@ func Rename(from, to string) couchflow.Transformer {
 			err = couchflow.Reject(fmt.Errorf("process: cannot move %s to %s, since an array is in the way", from, to))
 		}
 		return moved, err
-	}), err)
+	}), err).withSettings(from, to)
 }
 
 func renameIn(text, from, to string) string {

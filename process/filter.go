@@ -49,7 +49,7 @@ func (s Selection) otherwise(onUnmatched func(couchflow.Change) (couchflow.Chang
 // OrRemove turns a document that does not match into a Remove for every sink, even a sink
 // that receives events. A document that never matched becomes a Remove too.
 func (s Selection) OrRemove() couchflow.Transformer {
-	return step{argumentErr: s.argumentErr, apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
+	return step{argumentErr: s.argumentErr, version: s.version + ".OrRemove", apply: s.otherwise(func(c couchflow.Change) (couchflow.Change, error) {
 		c.Op = couchflow.Remove
 		return driverutil.BareTombstone(c), nil
 	})}
@@ -66,9 +66,11 @@ func Filter(matches func(couchflow.Change) bool) Selection {
 // FilterIDPrefix selects the documents whose id starts with one of the prefixes.
 func FilterIDPrefix(prefixes ...string) Selection {
 	prefixes = slices.Clone(prefixes)
-	return newSelection("FilterIDPrefix", func(c couchflow.Change) (bool, error) {
+	s := newSelection("FilterIDPrefix", func(c couchflow.Change) (bool, error) {
 		return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(c.ID, prefix) }), nil
 	}, errorIf(len(prefixes) == 0, "it was given no prefix"))
+	s.step = s.withSettings(asSet(prefixes)...)
+	return s
 }
 
 // FilterField selects the documents in which the field at path is one of the
@@ -86,13 +88,15 @@ func FilterField(path string, values ...any) Selection {
 	isWanted := func(v gjson.Result) bool {
 		return slices.ContainsFunc(wanted, func(w string) bool { return rawjson.Equal(v.Raw, w) })
 	}
-	return newSelection("FilterField", func(c couchflow.Change) (bool, error) {
+	s := newSelection("FilterField", func(c couchflow.Change) (bool, error) {
 		body, err := bodyOf(c)
 		return slices.ContainsFunc(paths[0].Values(body), func(text string) bool {
 			value := gjson.Parse(text)
 			return isWanted(value) || value.IsArray() && slices.ContainsFunc(value.Array(), isWanted)
 		}), err
 	}, argumentErrs...)
+	s.step = s.withSettings(path).withSettings(asSet(wanted)...)
+	return s
 }
 
 // IgnoreDeletes skips each Delete, so that the sink keeps what it last stored.

@@ -15,6 +15,11 @@
 //
 // No step changes the value of _id or _rev, or takes them from a tombstone.
 //
+// # Versions
+//
+// A step's arguments make up its version, so a pipeline notices when they change, and backfills.
+// It cannot notice a change in the function of [Filter] or [Typed]; use [couchflow.WithVersion].
+//
 // # Files
 //
 // A step that removes an attachment's stub, a blob or an embedded file from the body
@@ -39,14 +44,27 @@ import (
 type step struct {
 	apply       couchflow.TransformerFunc
 	argumentErr error
+	version     string
 }
 
 func newStep(name string, apply couchflow.TransformerFunc, argumentErrs ...error) step {
 	if err := errors.Join(argumentErrs...); err != nil {
 		return step{argumentErr: couchflow.Fatal(fmt.Errorf("process.%s: %w", name, err))}
 	}
-	return step{apply: apply}
+	return step{apply: apply, version: name}
 }
+
+// withSettings returns the step with a version that also has the given settings.
+func (s step) withSettings(settings ...string) step {
+	s.version += fmt.Sprintf("%q", settings)
+	return s
+}
+
+// asSet returns texts whose order and repetition make no difference to a version.
+func asSet(texts []string) []string { return slices.Compact(slices.Sorted(slices.Values(texts))) }
+
+// Version implements [couchflow.Versioner].
+func (s step) Version() string { return s.version }
 
 // Transform implements [couchflow.Transformer].
 func (s step) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
@@ -139,4 +157,15 @@ func (ch chain) Transform(ctx context.Context, c couchflow.Change) (couchflow.Ch
 		}
 	}
 	return c, nil
+}
+
+// Version joins the versions of the transformers that have one.
+func (ch chain) Version() string {
+	var versions []string
+	for _, t := range ch.Group {
+		if versioner, ok := optional.As[couchflow.Versioner](t); ok {
+			versions = append(versions, versioner.Version())
+		}
+	}
+	return fmt.Sprintf("Chain%q", versions)
 }
