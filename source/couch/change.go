@@ -119,6 +119,11 @@ func (d *changeDecoder) setBody(c *couchflow.Change, doc string) bool {
 	return true
 }
 
+// isFirstRevision reports whether c is a live revision without a parent.
+func isFirstRevision(c *couchflow.Change) bool {
+	return c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-")
+}
+
 // rareMember returns a member that most bodies lack. A text search rules it out much faster
 // than parsing does.
 func rareMember(doc, name string) gjson.Result {

@@ -10,8 +10,6 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
-
-	"github.com/couchflow/couchflow"
 )
 
 // In a CouchDB cluster, the feed and _find answer from one copy, which may be behind.
@@ -70,6 +68,9 @@ func (t revisionTree) contains(rev string) bool {
 	})
 }
 
+// lacks reports whether the tree does not contain rev, which may be empty.
+func (t revisionTree) lacks(rev string) bool { return rev != "" && !t.contains(rev) }
+
 func (t revisionTree) revs() []string {
 	revs := make([]string, len(t))
 	for i, l := range t {
@@ -94,6 +95,9 @@ func (t revisionTree) winnerWith(members ...string) string {
 		if revs := losers[name]; revs != nil {
 			text, _ := json.Marshal(revs) // Strings always encode.
 			doc = withMember(doc, name, string(text))
+			if stubs := rareMember(doc, "_attachments"); stubs.Exists() { // CouchDB writes these last.
+				doc = withMember(withMember(doc, "_attachments", ""), "_attachments", stubs.Raw)
+			}
 		}
 	}
 	return doc
@@ -106,13 +110,11 @@ func (db *database) readTree(ctx context.Context, id string, scope readScope) (t
 
 // eachTree reads several documents in one request, and calls yield for each.
 func (db *database) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
-	wanted := make([]couchflow.Change, len(ids))
 	isUnanswered := map[string]bool{}
-	for i, id := range ids {
-		wanted[i].ID = id
+	for _, id := range ids {
 		isUnanswered[id] = true
 	}
-	r := db.bulkGetRequest(wanted...)
+	r := db.bulkGetRequest(changesWithIDs(ids)...)
 	r.query.Set("revs", "true")
 	if scope == fromEveryCopy {
 		r.query.Set("r", "1000")
@@ -162,26 +164,46 @@ func treeOf(result *row) (revisionTree, error) {
 // readTreeAfter reads a document that the caller has seen at the revision seenRev, which may be
 // empty. It accepts an answer that lacks this revision only from all copies together, which
 // means that the revision was purged.
-func (db *database) readTreeAfter(ctx context.Context, id, seenRev string) (revisionTree, error) {
-	tree, err := db.readTree(ctx, id, fromQuorum)
-	if err != nil || seenRev == "" || tree.contains(seenRev) {
-		return tree, err
+func (db *database) readTreeAfter(ctx context.Context, id, seenRev string) (tree revisionTree, err error) {
+	mayBeBehind := func(_ string, found revisionTree) bool { return found.lacks(seenRev) }
+	err = db.eachCurrentTree(ctx, []string{id}, mayBeBehind, func(_ string, found revisionTree) { tree = found })
+	return tree, err
+}
+
+// eachCurrentTree reads documents from a quorum, and calls yield for each. In a cluster it reads an
+// answer that may be behind again, from every copy, and calls yield a second time. It fails if
+// that answer may be behind too, unless every copy was available.
+func (db *database) eachCurrentTree(
+	ctx context.Context, ids []string, mayBeBehind func(id string, tree revisionTree) bool, yield func(id string, tree revisionTree),
+) error {
+	read := func(ids []string, scope readScope) (doubtful []string, err error) {
+		err = db.eachTree(ctx, ids, scope, func(id string, tree revisionTree) {
+			if mayBeBehind(id, tree) {
+				doubtful = append(doubtful, strings.Clone(id))
+			}
+			yield(id, tree)
+		})
+		return doubtful, err
+	}
+	doubtful, err := read(ids, fromQuorum)
+	if err != nil || len(doubtful) == 0 {
+		return err
 	}
 	state, err := db.state(ctx)
 	if err != nil || state.copies <= 1 {
-		return tree, err
+		return err
 	}
 	// The copies are counted on both sides of the read, since a node may come or go.
 	missingCopyErr := db.requireAllCopies(ctx)
-	tree, err = db.readTree(ctx, id, fromEveryCopy)
-	if err != nil || tree.contains(seenRev) {
-		return tree, err
+	doubtful, err = read(doubtful, fromEveryCopy)
+	if err != nil || len(doubtful) == 0 {
+		return err
 	}
 	if missingCopyErr == nil {
 		missingCopyErr = db.requireAllCopies(ctx)
 	}
 	if missingCopyErr != nil {
-		return nil, fmt.Errorf("couch: the cluster's answer for %q is behind its revision %s: %w", id, seenRev, missingCopyErr)
+		return fmt.Errorf("couch: the cluster's answer for %q may be behind: %w", doubtful[0], missingCopyErr)
 	}
-	return tree, nil
+	return nil
 }

@@ -50,15 +50,16 @@ func TestCluster(t *testing.T) {
 	testenv.FullOnly(t)
 	cluster := testenv.NewCluster(t)
 	for name, test := range map[string]func(*testing.T, *testenv.Cluster){
-		"no loss or return of a node halts a job":         testEachNodeLeavesAndReturns,
-		"replay waits for a copy that is not behind":      testReplayWhileOnlyAStaleNodeAnswers,
-		"a node from an old snapshot hides no write":      testNodeReturnsFromASnapshot,
-		"a restored node that is alone undoes nothing":    testOnlyARestoredNodeAnswers,
-		"a restore is a reset after a disk was replaced":  testRestoreAfterADiskWasReplaced,
-		"a restore of all nodes is a reset":               testAllNodesAreRestored,
-		"a purge and a split of a shard are no restore":   testPurgeAndSplit,
-		"a filtered feed has the occurrences of a reread": testOccurrencesUnderAFilter,
-		"only unmatched documents leave as a node fails":  testUnmatchedLeaveWhileANodeIsLost,
+		"no loss or return of a node halts a job":          testEachNodeLeavesAndReturns,
+		"replay waits for a copy that is not behind":       testReplayWhileOnlyAStaleNodeAnswers,
+		"a node from an old snapshot hides no write":       testNodeReturnsFromASnapshot,
+		"a restored node that is alone undoes nothing":     testOnlyARestoredNodeAnswers,
+		"a restore is a reset after a disk was replaced":   testRestoreAfterADiskWasReplaced,
+		"a restore of all nodes is a reset":                testAllNodesAreRestored,
+		"a purge and a split of a shard are no restore":    testPurgeAndSplit,
+		"a filtered feed has the occurrences of a reread":  testOccurrencesUnderAFilter,
+		"only unmatched documents leave as a node fails":   testUnmatchedLeaveWhileANodeIsLost,
+		"a listing is whole when a node is behind or lost": testListingOfACluster,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.

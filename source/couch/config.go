@@ -197,6 +197,12 @@ func (c *Config) checkFeed(v *driverutil.Validator) {
 // startsAtSequence reports whether Since is a sequence, and not the beginning or "now".
 func (c *Config) startsAtSequence() bool { return c.Since != "" && c.Since != "0" && c.Since != "now" }
 
+// feedHasBodies reports whether the feed is read with its bodies. A feed that picks documents
+// by id itself does not want the bodies of the others.
+func (c *Config) feedHasBodies(d *dialect) bool {
+	return !c.IDsOnly && (c.DocIDs == nil || d.filtersIDs)
+}
+
 // login returns the fields that say how to log in.
 func (c *Config) login() httpauth.Config {
 	return httpauth.Config{Username: c.Username, Password: c.Password, Token: c.Token, Credentials: c.Credentials}

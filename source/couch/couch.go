@@ -38,6 +38,8 @@ var _ interface {
 	couchflow.Source
 	couchflow.Identifier
 	couchflow.Rereader
+	couchflow.BulkRereader
+	couchflow.Lister
 	couchflow.Checker
 	couchflow.SingleOrigin
 	couchflow.CheckpointDependent
@@ -112,7 +114,7 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 	}
 	f := newFeed(ctx, s, guard, from, req)
 	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
-		f.matcher = newMatcher(s, guard, req, f.sizer.pageBytes)
+		f.matcher = newMatcher(s, &guard.state, matcherOptions{removesUnmatched: req.Unmatched, withBodies: !s.cfg.IDsOnly, pageBytes: f.sizer.pageBytes})
 		f.matcher.hasRunFilter = from.isLoading() // The initial load runs the filter.
 	}
 	if mustSave { // The first page then has only the position.

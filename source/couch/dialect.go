@@ -56,12 +56,14 @@ type dialect struct {
 	// listsLeaves is set if the feed is asked for each document's leaves, unless a filter searches.
 	listsLeaves  bool
 	hasLocalDocs bool
+	// hasAllDocs is set if _all_docs is cheap, and can be read in pages.
+	hasAllDocs bool
 
 	// fetch asks for the bodies of changes at their revisions. It passes the bodies that it
 	// gets to found, in order, for as long as found returns true.
 	fetch func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
-	// current is [documentReader.current] before the filter is applied.
-	current func(r *documentReader, ctx context.Context, seen couchflow.Change) (*couchflow.Change, error)
+	// current puts into the batch the present state of each of its documents that exists.
+	current func(r *documentReader, ctx context.Context, batch *documentBatch) error
 
 	// documentPath returns the escaped path of a document, or with a name of one of its attachments.
 	documentPath func(id string, name ...string) string
@@ -114,6 +116,7 @@ func couchDBDialect() *dialect {
 		hasTuningParams:    true,
 		filtersIDs:         true,
 		listsLeaves:        true,
+		hasAllDocs:         true,
 		hasLocalDocs:       true,
 		fetch:              (*documentReader).fetchAsJSON,
 		current:            (*documentReader).currentFromQuorum,

@@ -7,38 +7,13 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync/atomic"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
-
-// Reread returns the present state of a document, or a Remove if the database
-// no longer knows it, the user cannot see it, or the filter hides it. Only in the last
-// case is the Remove Unmatched. In a CouchDB cluster Reread reads from a quorum, and fails
-// transiently while the answer is older than failed.Rev, which may be empty.
-//
-// A tombstone that the filter does not pass loses its body, unless failed is a Remove without
-// a revision. [couchflow.Pipeline.Erase] passes such a change, to learn what the source still holds.
-func (s *Source) Reread(ctx context.Context, failed couchflow.Change) (couchflow.Change, error) {
-	if failed.Origin != s.cfg.Origin {
-		return failed, couchflow.Reject(fmt.Errorf("couch: the document came from %q, and this source is %q", failed.Origin, s.cfg.Origin))
-	}
-	if _, err := s.db.connect(ctx); err != nil {
-		return failed, err
-	}
-	c, err := s.documents.current(ctx, failed, forReplay)
-	if err != nil {
-		return failed, err
-	}
-	if c == nil {
-		c = new(s.decoder.newRemove(failed.ID, failed.Rev))
-		c.Occurrence = failed.Occurrence
-	}
-	c.Seq = failed.Seq
-	return *c, checkDepth(c.Doc)
-}
 
 // A documentReader reads documents outside of the feed: the bodies that rows lack, and the
 // present state of a document. Its results are changes, with the filter applied.
@@ -48,6 +23,8 @@ type documentReader struct {
 	search   *searcher
 	channels *channelChecker
 	decoder  *changeDecoder
+	// meanBytes is the mean size of the bodies in the last batch, or zero.
+	meanBytes atomic.Int64
 }
 
 // A readPurpose says why the present state of a document is read.
@@ -58,37 +35,63 @@ const (
 	forFeed readPurpose = iota
 	// forReplay is for a change of any age. No later row will correct a wrong answer.
 	forReplay
+	// forListing is like forReplay, for an entry that a listing has just given.
+	forListing
 )
 
 // current returns the change that the feed would give at present for the document of seen,
-// which is an earlier change. It returns nil if the server is sure that there is no such document.
-func (r *documentReader) current(ctx context.Context, seen couchflow.Change, purpose readPurpose) (*couchflow.Change, error) {
-	unfiltered, err := r.db.dialect().current(r, ctx, seen)
-	if unfiltered == nil || err != nil {
+// which is a row of the feed. It returns nil if the server is sure that there is no such document.
+func (r *documentReader) current(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
+	batch := newDocumentBatch(1)
+	batch.add(seen)
+	if err := r.readBatch(ctx, batch); err != nil || batch.docs[0].present == nil {
 		return nil, err
 	}
-	c, err := r.applyFilter(ctx, *unfiltered, seen, purpose)
+	c, err := r.asInFeed(ctx, *batch.docs[0].present, seen, forFeed)
+	return &c, err
+}
+
+// batchSize returns how many documents to ask for at once, for their bodies to add up to maxBytes.
+func (r *documentReader) batchSize(maxBytes int) int {
+	fitting := firstLimit
+	if mean := int(r.meanBytes.Load()); mean > 0 {
+		fitting = max(maxBytes/mean, 0) + 1
+	}
+	return min(fitting, r.db.cfg.FetchSize)
+}
+
+// readBatch reads the present state of the batch's documents.
+func (r *documentReader) readBatch(ctx context.Context, batch *documentBatch) error {
+	if err := r.db.dialect().current(r, ctx, batch); err != nil {
+		return err
+	}
+	r.meanBytes.Store(int64(batch.heldBytes/len(batch.docs) + 1))
+	return nil
+}
+
+// asInFeed returns the change that the feed would give for present, the state of the document of seen.
+func (r *documentReader) asInFeed(ctx context.Context, present, seen couchflow.Change, purpose readPurpose) (couchflow.Change, error) {
+	c, err := r.applyFilter(ctx, present, seen, purpose)
 	if err != nil {
-		return nil, err
+		return c, err
 	}
-	if err := r.setOccurrence(ctx, &c, seen); err != nil {
-		return nil, err
-	}
-	return &c, nil
+	err = r.setOccurrence(ctx, &c, seen)
+	return c, err
 }
 
 // applyFilter returns c, the present state of the document of seen, as the filtered feed would give it.
 func (r *documentReader) applyFilter(ctx context.Context, c, seen couchflow.Change, purpose readPurpose) (couchflow.Change, error) {
-	isErasure := seen.Op == couchflow.Remove && seen.Rev == ""
 	switch {
 	case c.Op == couchflow.Remove && c.Rev == "":
 		return r.decoder.newRemove(c.ID, seen.Rev), nil
-	case c.Op == couchflow.Delete && r.filter.searches() && !isErasure:
+	case c.Op == couchflow.Delete && r.filter.searches() && !isErasure(seen):
 		return r.filterTombstone(ctx, c)
 	case c.Op != couchflow.Upsert:
 		return c, nil
-	case purpose == forFeed && c.Rev == seen.Rev && seen.Op == couchflow.Upsert: // The revision has just passed the filter.
+	case purpose != forReplay && c.Rev == seen.Rev && seen.Op == couchflow.Upsert: // The revision has just passed the filter.
 		return c, nil
+	case purpose == forListing && c.Rev == seen.Rev && seen.Unmatched:
+		return asUnmatched(c), nil
 	}
 	passes, err := r.passesFilter(ctx, c, purpose)
 	if err != nil || passes {
@@ -124,11 +127,23 @@ func (r *documentReader) passesFilter(ctx context.Context, c couchflow.Change, p
 	return true, nil
 }
 
-// currentFromQuorum finds the present state of a document on CouchDB.
-func (r *documentReader) currentFromQuorum(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	tree, err := r.db.readTreeAfter(ctx, seen.ID, seen.Rev)
-	if err != nil || len(tree) == 0 {
-		return nil, err
+// currentFromQuorum finds the present state of documents on CouchDB.
+func (r *documentReader) currentFromQuorum(ctx context.Context, batch *documentBatch) error {
+	seenByID := make(map[string]couchflow.Change, len(batch.docs))
+	for _, doc := range batch.docs {
+		seenByID[doc.seen.ID] = doc.seen
+	}
+	mayBeBehind := func(id string, tree revisionTree) bool {
+		seen := seenByID[id]
+		return tree.lacks(seen.Rev) || len(tree) == 0 && !isErasure(seen)
+	}
+	return r.db.eachCurrentTree(ctx, batch.unread(), mayBeBehind, func(id string, tree revisionTree) { batch.put(id, r.changeOfTree(tree)) })
+}
+
+// changeOfTree returns the change of a document's winning revision, or nil if the tree is empty.
+func (r *documentReader) changeOfTree(tree revisionTree) *couchflow.Change {
+	if len(tree) == 0 {
+		return nil
 	}
 	var members []string
 	if r.db.cfg.AllLeaves {
@@ -136,27 +151,84 @@ func (r *documentReader) currentFromQuorum(ctx context.Context, seen couchflow.C
 	}
 	c, _ := r.decoder.fromBody(tree.winnerWith(members...))
 	c.Occurrence = occurrenceOfLeaves(c.Rev, tree.revs())
-	return &c, nil
+	c.IsNew = len(tree) == 1 && isFirstRevision(&c)
+	return &c
 }
 
-// currentFromGateway finds the present state of a document on Sync Gateway. It does not start
-// with the feed, which treats a document that fails to load as one that does not exist.
-func (r *documentReader) currentFromGateway(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	answer, err := r.db.client.readBody(ctx, r.db.bulkGetRequest(couchflow.Change{ID: seen.ID}))
+// currentFromGateway finds the present state of documents on Sync Gateway. That server writes a
+// body in one way in the feed, and in another in _bulk_get, so the first request is the one from
+// which the source's feed gets its bodies.
+func (r *documentReader) currentFromGateway(ctx context.Context, batch *documentBatch) error {
+	if r.db.cfg.feedHasBodies(r.db.dialect()) {
+		if err := r.liveFromFeed(ctx, batch); err != nil {
+			return err
+		}
+	}
+	// The feed treats a document that fails to load as one that does not exist, and _bulk_get does not.
+	failureByID, err := r.liveFromBulkGet(ctx, batch)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if c, ok := r.decoder.fromBody(answer); ok && c.ID == seen.ID {
-		return &c, nil
+	for _, id := range batch.unread() {
+		if !batch.has(id) {
+			break
+		}
+		c, err := r.currentAfterFailure(ctx, id, failureByID[id])
+		if err != nil {
+			return err
+		}
+		batch.put(id, c)
 	}
-	status := gjson.Get(answer, "status").Int()
-	if status != http.StatusForbidden && status != http.StatusNotFound {
-		return nil, fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", seen.ID, status, gjson.Get(answer, "reason").Str)
+	return nil
+}
+
+// liveFromFeed puts into the batch each document for which Sync Gateway's feed has a live body.
+func (r *documentReader) liveFromFeed(ctx context.Context, batch *documentBatch) error {
+	req := r.db.docIDsRequest(batch.unread()...)
+	req.query.Set("include_docs", "true")
+	_, err := r.db.client.eachRow(ctx, req, func(row *row) error {
+		if c, ok := r.decoder.fromBody(row.doc); ok && c.Op == couchflow.Upsert && c.ID == row.id {
+			c.Occurrence = occurrenceOfSequence(row.sequence())
+			batch.put(c.ID, &c)
+		}
+		return nil
+	})
+	return err
+}
+
+// liveFromBulkGet puts into the batch each of its unread documents for which Sync Gateway's
+// _bulk_get has a body. It returns the server's answers for the other documents, by id.
+func (r *documentReader) liveFromBulkGet(ctx context.Context, batch *documentBatch) (map[string]string, error) {
+	ids := batch.unread()
+	if len(ids) == 0 {
+		return nil, nil
+	}
+	failureByID := map[string]string{}
+	err := r.db.client.eachBody(ctx, r.db.bulkGetRequest(changesWithIDs(ids)...), func(answer string) bool {
+		if c, ok := r.decoder.fromBody(answer); ok {
+			batch.put(c.ID, &c)
+		} else {
+			failureByID[gjson.Get(answer, "id").Str] = answer
+		}
+		return true
+	})
+	return failureByID, err
+}
+
+// currentAfterFailure finds the state of a document for which Sync Gateway's _bulk_get gave failure, and no body.
+func (r *documentReader) currentAfterFailure(ctx context.Context, id, failure string) (*couchflow.Change, error) {
+	status := gjson.Get(failure, "status").Int()
+	reason := gjson.Get(failure, "reason").Str
+	switch {
+	case status == http.StatusBadRequest && strings.Contains(reason, "Invalid doc ID"): // No document can have this id.
+		return nil, nil
+	case status != http.StatusForbidden && status != http.StatusNotFound:
+		return nil, fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", id, status, reason)
 	}
 	// Both statuses can also mean that the document is deleted, which the feed can tell.
-	c, err := r.currentFromFeed(ctx, seen.ID)
+	c, err := r.currentFromFeed(ctx, id)
 	if c == nil && status == http.StatusForbidden {
-		c = new(r.decoder.newRemove(seen.ID, ""))
+		c = new(r.decoder.newRemove(id, ""))
 	}
 	return c, err
 }
@@ -179,14 +251,19 @@ func (r *documentReader) currentFromFeed(ctx context.Context, id string) (c *cou
 	return c, err
 }
 
-// currentFromGet finds the present state of a document on Edge Server.
-func (r *documentReader) currentFromGet(ctx context.Context, seen couchflow.Change) (*couchflow.Change, error) {
-	doc, err := r.db.readWithGet(ctx, seen.ID, seen.Rev)
-	c, hasBody := r.decoder.fromBody(doc)
-	if err != nil || !hasBody {
-		return nil, err
+// currentFromGet finds the present state of documents on Edge Server.
+func (r *documentReader) currentFromGet(ctx context.Context, batch *documentBatch) error {
+	for i := 0; i < len(batch.docs); i++ { // The batch can shrink.
+		seen := batch.docs[i].seen
+		doc, err := r.db.readWithGet(ctx, seen.ID, seen.Rev)
+		if err != nil {
+			return err
+		}
+		if c, hasBody := r.decoder.fromBody(doc); hasBody {
+			batch.put(seen.ID, &c)
+		}
 	}
-	return &c, nil
+	return nil
 }
 
 // getDocument returns a document's body, or "" if there is no such document or revision.

@@ -48,7 +48,7 @@ func (r *documentReader) fillBodies(ctx context.Context, b *pageBuilder, pageByt
 		if !lacksBody(changes[i]) {
 			continue
 		}
-		c, err := r.current(ctx, changes[i], forFeed)
+		c, err := r.current(ctx, changes[i])
 		if err != nil {
 			return 0, err
 		}
@@ -115,6 +115,15 @@ func (db *database) bulkGetRequest(wanted ...couchflow.Change) request {
 		entries[i] = entry{c.ID, c.Rev}
 	}
 	return postRequest(db.path("_bulk_get"), map[string]any{"docs": entries})
+}
+
+// changesWithIDs returns changes that ask [database.bulkGetRequest] for the present revisions.
+func changesWithIDs(ids []string) []couchflow.Change {
+	changes := make([]couchflow.Change, len(ids))
+	for i, id := range ids {
+		changes[i].ID = id
+	}
+	return changes
 }
 
 // fetchAsJSON fetches bodies from CouchDB.

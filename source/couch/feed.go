@@ -45,23 +45,13 @@ type feed struct {
 	buffered    *pageBuilder // rows that were read but not yet returned
 }
 
-// A catchUpGoal is where the database ended when the feed was opened. If the server does not
-// count pending rows, only the goal tells when a feed that is never empty has caught up.
-type catchUpGoal struct {
-	end string
-	// isConfirmed is set once end is known not to come from a node that lags.
-	isConfirmed bool
-	// hasAwaitedCache is set once the server's cache has had time to reach end.
-	hasAwaitedCache bool
-}
-
 func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, req couchflow.OpenRequest) *feed {
 	f := &feed{
 		src:                src,
 		dialect:            src.db.dialect(),
 		sizer:              newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
 		guard:              guard,
-		goal:               catchUpGoal{end: guard.state.end, isConfirmed: !src.db.dialect().endMayLag},
+		goal:               newCatchUpGoal(src.db.dialect(), guard.state),
 		fetchesLeaves:      req.Occurrences && src.filter.searches(),
 		wantsUnmatched:     req.Unmatched,
 		releaseConnections: src.db.client.keepConnections(),
@@ -315,32 +305,13 @@ func (f *feed) finishResponse(end *trailer, rows *pageBuilder) (err error) {
 // hasCaughtUp reports whether the feed has no more rows after a finished response. pending
 // is nil unless the server counts the rows that are left.
 func (f *feed) hasCaughtUp(last *response, pending *int64) (bool, error) {
-	hasPassedGoal := f.dialect.hasPassed(f.position.since, f.goal.end)
 	switch {
-	case last.rows == 0 && !hasPassedGoal && f.dialect.hasCache && !f.goal.hasAwaitedCache:
-		f.goal.hasAwaitedCache = true
-		return false, f.src.db.awaitCache(f.ctx, f.goal.end)
-	case last.rows == 0:
-		return true, nil
-	case pending != nil: // With a list of ids, the count can stay above zero at the end.
+	case last.rows > 0 && pending != nil: // With a list of ids, the count can stay above zero at the end.
 		return *pending == 0 || !last.isFull(), nil
-	case last.waits():
-		return true, nil
-	case !hasPassedGoal:
-		return false, nil // A short page proves nothing, since Sync Gateway also cuts a page short after an error.
-	case !last.isFull() || f.goal.isConfirmed:
+	case last.rows > 0 && last.waits():
 		return true, nil
 	}
-
-	// The feed has passed its goal, and has more rows. A node of Sync Gateway gives the last
-	// sequence that it handed out itself as the end, which may be far behind the other nodes.
-	// An end that is not behind the feed can be trusted.
-	state, err := f.src.db.state(f.ctx)
-	if err != nil || updateCount(state.end) < updateCount(f.position.since) {
-		return false, err
-	}
-	f.goal = catchUpGoal{end: state.end, isConfirmed: true}
-	return f.dialect.hasPassed(f.position.since, f.goal.end), nil
+	return f.goal.isReached(f.ctx, f.src.db, pageEnd{resumeAt: f.position.since, rows: last.rows, isFull: last.isFull()})
 }
 
 // waitForInterval waits until the next request is due.

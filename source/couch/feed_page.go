@@ -3,7 +3,6 @@ package couch
 import (
 	"cmp"
 	"slices"
-	"strings"
 
 	"github.com/couchflow/couchflow"
 )
@@ -45,7 +44,7 @@ func (b *pageBuilder) add(r *row) error {
 		c := b.decoder.fromRow(r, b.copiesBodies)
 		b.decoder.applyChannels(r, &c)
 		c.Seq = b.lastSeq
-		c.IsNew = b.listsLeaves && c.Op == couchflow.Upsert && strings.HasPrefix(c.Rev, "1-") && !r.hasSeveralRevs()
+		c.IsNew = b.listsLeaves && isFirstRevision(&c) && !r.hasSeveralRevs()
 		c.Occurrence = b.dialect.occurrenceOfRow(r, &c)
 		b.page.Changes = append(b.page.Changes, c)
 	}

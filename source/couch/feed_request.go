@@ -58,9 +58,7 @@ func (f *feed) baseRequest() request {
 	cfg, filter := f.src.cfg, f.src.filter
 	r := getRequest(f.src.db.path("_changes"))
 	r.query.Set("since", f.position.since)
-	// A feed that picks documents by id itself does not want the bodies of the others.
-	picksIDs := filter.docIDs != nil && !f.dialect.filtersIDs
-	r.setFlag("include_docs", !cfg.IDsOnly && !f.usesMatcher() && !picksIDs)
+	r.setFlag("include_docs", cfg.feedHasBodies(f.dialect) && !f.usesMatcher())
 	r.setFlag("conflicts", cfg.AllLeaves)
 	r.setFlag("revocations", f.asksForRevocations())
 	r.setFlag("active_only", f.position.load == activeOnlyLoad)

@@ -17,10 +17,9 @@ import (
 // then reads the filtered feed over the same updates of the same copies. That gives the matching
 // bodies. A row that the filtered feed lacks does not match, unless its document has changed meanwhile.
 type matcher struct {
+	matcherOptions
 	src   *Source
-	guard *feedGuard
-	// removesUnmatched is set if a document that does not match gives a Remove.
-	removesUnmatched bool
+	state *databaseState // the matcher's owner keeps it up to date
 	// sizer follows the size of the matching rows.
 	sizer pageSizer
 	// hasRunFilter is set once the server has been asked to run the filter.
@@ -31,6 +30,14 @@ type matcher struct {
 	scans     map[couchseq.Range]*shardScan
 	scanTime  time.Duration // how long the last scan took
 	heldBytes int           // the size of the bodies in scans
+}
+
+// matcherOptions say what a [matcher] delivers.
+type matcherOptions struct {
+	// removesUnmatched is set if a document that does not match gives a Remove.
+	removesUnmatched bool
+	withBodies       bool
+	pageBytes        int
 }
 
 // A shardScan has every match among the updates first to last of one copy, by id.
@@ -48,8 +55,8 @@ type match struct {
 	isDelivered bool
 }
 
-func newMatcher(src *Source, guard *feedGuard, req couchflow.OpenRequest, pageBytes int) *matcher {
-	m := &matcher{src: src, guard: guard, removesUnmatched: req.Unmatched, sizer: newPageSizer(pageBytes, src.cfg.PageSize)}
+func newMatcher(src *Source, state *databaseState, opts matcherOptions) *matcher {
+	m := &matcher{matcherOptions: opts, src: src, state: state, sizer: newPageSizer(opts.pageBytes, src.cfg.PageSize)}
 	m.reset()
 	return m
 }
@@ -85,7 +92,7 @@ func (m *matcher) apply(ctx context.Context, rows *pageBuilder) (result matchRes
 	if len(changes) == 0 {
 		return result, m.checkFilter(ctx)
 	}
-	span, err := spanOf(rows, m.guard.state.isPartitioned)
+	span, err := spanOf(rows, m.state.isPartitioned)
 	if err != nil {
 		return result, err
 	}
@@ -149,7 +156,7 @@ func (m *matcher) checkFilter(ctx context.Context) error {
 	if m.hasRunFilter {
 		return nil
 	}
-	_, err := m.src.search.readPage(ctx, pageQuery{since: m.guard.state.end, limit: 1, isFiltered: true}, func(*row) {})
+	_, err := m.src.search.readPage(ctx, pageQuery{since: m.state.end, limit: 1, isFiltered: true}, func(*row) {})
 	m.hasRunFilter = err == nil
 	return err
 }
@@ -176,7 +183,8 @@ func (m *matcher) findMatches(ctx context.Context, span feedSpan, changes []couc
 		m.sizer.observe(rows, bytes)
 		return min(m.sizer.limit, len(changes)+firstLimit) // The spare rows let a request near the end of the feed reach the end.
 	}
-	reached, err := m.src.search.readUpdates(ctx, span, wanted, pageQuery{isFiltered: true}, nextLimit, func(r *row, update shardUpdate) {
+	query := pageQuery{isFiltered: true, withBodies: m.withBodies}
+	reached, err := m.src.search.readUpdates(ctx, span, wanted, query, nextLimit, func(r *row, update shardUpdate) {
 		rows++
 		bytes += r.size
 		m.addMatch(m.scans[update.shardCopy.Range], r, update.seq)
@@ -203,7 +211,8 @@ func (m *matcher) findMatchesToEnd(ctx context.Context, span feedSpan, changes [
 	for _, c := range changes {
 		isWanted[c.ID] = true
 	}
-	return m.src.search.readToEnd(ctx, pageQuery{since: span.since, limit: m.src.cfg.PageSize, isFiltered: true}, func(r *row) {
+	query := pageQuery{since: span.since, limit: m.src.cfg.PageSize, isFiltered: true, withBodies: m.withBodies}
+	return m.src.search.readToEnd(ctx, query, func(r *row) {
 		if isWanted[r.id] {
 			m.addMatch(scan, r, 0)
 		}
@@ -228,7 +237,7 @@ func (m *matcher) addMatch(scan *shardScan, r *row, seq uint64) {
 	if !m.src.filter.allowsID(r.id) {
 		return
 	}
-	if m.heldBytes >= 2*m.sizer.pageBytes && !r.deleted {
+	if m.heldBytes >= 2*m.pageBytes && !r.deleted {
 		r.doc = ""
 	}
 	c := m.src.decoder.fromRow(r, true)
@@ -282,7 +291,7 @@ func (m *matcher) confirmUnmatched(ctx context.Context, span feedSpan, changes [
 	} else {
 		_, err = m.src.search.readUpdates(ctx, span, boundsOf(updates), pageQuery{}, func() int { return limit }, visit)
 	}
-	if err != nil || m.guard.state.copies <= 1 {
+	if err != nil || m.state.copies <= 1 {
 		return isCurrent, err
 	}
 	return isCurrent, m.confirmWithQuorum(ctx, changes, isCurrent)

@@ -50,11 +50,12 @@ func (d *dialect) occurrenceOfRow(r *row, c *couchflow.Change) string {
 // setOccurrence gives c the occurrence that the feed's own row for c would have. c is the
 // present state of the document of seen.
 func (r *documentReader) setOccurrence(ctx context.Context, c *couchflow.Change, seen couchflow.Change) error {
-	if c.Rev == seen.Rev || c.Op == couchflow.Remove {
+	isFromSource := seen.Seq != "" || seen.Occurrence != "" // A change that is made from a sink's copy has neither.
+	if c.Rev == seen.Rev && isFromSource || c.Op == couchflow.Remove {
 		c.Occurrence = seen.Occurrence
 		return nil
 	}
-	if !r.db.dialect().hasStableSequences {
+	if !r.db.dialect().hasStableSequences || c.Occurrence != "" {
 		return nil
 	}
 	c.Occurrence = seen.Occurrence // This value stays if the document has changed yet again.

@@ -17,7 +17,7 @@ import (
 const maxEnvelopeBytes = 1 << 20
 
 var (
-	resultsHeader = regexp.MustCompile(`^\{[^\[]*?"results"\s*:\s*\[`)
+	resultsHeader = regexp.MustCompile(`^\{[^\[]*?"(?:results|rows)"\s*:\s*\[`)
 	errNoFeed     = errors.New("the response is not a changes feed")
 )
 
@@ -46,6 +46,9 @@ type response struct {
 type trailer struct {
 	LastSeq sequence `json:"last_seq"`
 	Pending *int64   `json:"pending"`
+	// Only _all_docs has these. Offset counts the documents before the first row.
+	TotalRows *int64 `json:"total_rows"`
+	Offset    *int64 `json:"offset"`
 }
 
 func newResponse(body io.ReadCloser, expectedBytes, pageBytes int) *response {

@@ -17,6 +17,7 @@ type row struct {
 	changes string // the revisions, as JSON
 	doc     string // empty unless it is an object
 	docs    string // in a reply of _bulk_get
+	value   string // in a reply of _all_docs
 	deleted bool
 	revoked bool
 	removed string       // the channels that the document has left, as JSON
@@ -89,6 +90,8 @@ func (r *row) set(key string, value gjson.Result) {
 		}
 	case "docs":
 		r.docs = value.Raw
+	case "value":
+		r.value = value.Raw
 	case "last_seq":
 		r.lastSeq = value
 	case "error", "reason":

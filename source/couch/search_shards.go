@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strconv"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
@@ -83,14 +84,21 @@ func boundsOf(updates []shardUpdate) map[couchseq.Copy]seqBounds {
 type pageQuery struct {
 	since string
 	limit int
-	// isFiltered applies the source's filter, and asks for bodies.
+	// isFiltered applies the source's filter.
 	isFiltered bool
+	withBodies bool
+	// activeOnly leaves out deleted and removed documents, which CouchDB cannot do.
+	activeOnly bool
+	// omitsSequences spares CouchDB the work of giving each row a sequence. It suits no filtered page.
+	omitsSequences bool
 }
 
 // A pageEnd says where a page has stopped.
 type pageEnd struct {
 	resumeAt string
+	rows     int
 	isFull   bool
+	pending  *int64 // nil unless the server counts the rows that are left
 }
 
 // readUpdates calls yield for every row of the wanted updates, and may call it for later rows of
@@ -164,30 +172,36 @@ func (s *searcher) readPage(ctx context.Context, query pageQuery, yield func(*ro
 		yield(r)
 		return nil
 	})
-	if query.isFiltered {
+	if query.isFiltered || err != nil { // A quick page of ids says nothing about the filter.
 		if shouldRetry := s.noteResult(err, time.Since(began)); shouldRetry {
 			return s.readPage(ctx, query, yield)
 		}
 	}
+	page := pageEnd{resumeAt: string(end.LastSeq), rows: rows, isFull: rows >= query.limit, pending: end.Pending}
+	if page.isFull && !query.omitsSequences {
+		page.resumeAt = lastRowSeq
+	}
 	switch {
 	case err != nil:
 		return pageEnd{}, s.explainMissingFilter(ctx, err)
-	case rows >= query.limit:
-		return pageEnd{resumeAt: lastRowSeq, isFull: true}, nil
-	case end.LastSeq == "":
+	case page.resumeAt == "":
 		return pageEnd{}, s.db.client.wrap(r, fmt.Errorf("the response has %d rows and no last_seq", rows))
 	}
-	return pageEnd{resumeAt: string(end.LastSeq)}, nil
+	return page, nil
 }
 
 func (s *searcher) pageRequest(query pageQuery) request {
 	r := s.db.changesRequest(query.since, query.limit)
 	r.idleTimeout = s.idleTimeout()
+	r.setFlag("include_docs", query.withBodies)
+	r.setFlag("active_only", query.activeOnly)
+	if query.omitsSequences {
+		r.query.Set("seq_interval", strconv.Itoa(query.limit))
+	}
 	if !query.isFiltered {
-		r.query.Set("buffer_response", "true")
+		r.setFlag("buffer_response", s.db.dialect().hasTuningParams)
 		return r
 	}
-	r.setFlag("include_docs", !s.db.cfg.IDsOnly)
 	r.setFlag("conflicts", s.db.cfg.AllLeaves)
 	s.filter.addTo(&r)
 	s.addLongpollIfSlow(&r)

@@ -216,10 +216,20 @@ func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte 
 	}
 	if q.includeDocs {
 		b = append(b, `,"doc":`...)
-		b = append(b, e.body...)
+		body := e.body
 		if conflicts := losers(e.leaves, false); conflicts != nil && q.conflicts {
-			b = fmt.Appendf(b[:len(b)-1], `,"_conflicts":%s}`, encode(conflicts))
+			body = withConflicts(body, conflicts)
 		}
+		b = append(b, body...)
 	}
 	return append(b, '}')
+}
+
+// withConflicts adds _conflicts to a body where CouchDB does: last, but before _attachments.
+func withConflicts(body []byte, conflicts []string) []byte {
+	at := len(body) - len("}")
+	if stubs := gjson.GetBytes(body, "_attachments"); stubs.Exists() {
+		at = stubs.Index - len(`,"_attachments":`)
+	}
+	return fmt.Appendf(nil, `%s,"_conflicts":%s%s`, body[:at], encode(conflicts), body[at:])
 }

@@ -56,6 +56,7 @@ func (s *Server) routes(admin bool) http.Handler {
 	case s.is(CouchDB):
 		route("POST /_session", anyone, serveLogin)
 		route("POST /{db}/_revs_diff", inKeyspace, serveRevsDiff)
+		route("GET /{db}/_all_docs", inKeyspace, serveAllDocs)
 		route("GET /{db}/_shards", inKeyspace, serveShards)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 		return plusIsSpace(mux)
