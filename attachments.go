@@ -7,7 +7,8 @@ import (
 
 // An AttachmentHandler copies a document's files, after the transformers and
 // before the sink. It must be safe for concurrent use, but never has the same
-// document in two calls at once, write-backs included. Package attach implements it.
+// document in two calls at once, write-backs included. It may also be a [FileVerifier], a
+// [Versioner], a [LinkRequirer] or a [StateHolder]. Package attach implements it.
 type AttachmentHandler interface {
 	// Handle is called for every change, with or without attachments. It must
 	// not alter the source; that is for [Handled.WriteBack]. In a dry run it
@@ -32,6 +33,9 @@ type AttachmentRequest struct {
 	SourceOp Op
 	// Previous wraps the handler's last error for this change, if this is a retry.
 	Previous error
+	// IsRepair is set if a verification has found a difference in this document. The handler
+	// should then check the content of its copies, and not trust their metadata.
+	IsRepair bool
 }
 
 // Handled is the result of an [AttachmentHandler].

@@ -1,8 +1,8 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
-	"errors"
 )
 
 // BackfillOptions are the options of [Pipeline.Backfill]. The zero value delivers all documents.
@@ -20,11 +20,11 @@ type BackfillOptions struct {
 	OnProgress func(Progress)
 }
 
-// A BackfillResult is the outcome of [Pipeline.Backfill]. It counts each document once.
+// A BackfillResult is the outcome of [Pipeline.Backfill]. It counts documents.
 type BackfillResult struct {
 	// Delivered counts the documents that the sink was given, by the backfill or by a live change.
 	Delivered int64 `json:"delivered"`
-	// Skipped counts those that a transformer, the sink or a policy has skipped.
+	// Skipped counts those that a filter does not select, or that a transformer, the sink or a policy has skipped.
 	Skipped int64 `json:"skipped"`
 	// DeadLettered counts those that were put in the DLQ.
 	DeadLettered int64 `json:"dead_lettered"`
@@ -32,12 +32,37 @@ type BackfillResult struct {
 	NotFound int64 `json:"not_found"`
 }
 
+func (r *BackfillResult) add(other BackfillResult) {
+	r.Delivered += other.Delivered
+	r.Skipped += other.Skipped
+	r.DeadLettered += other.DeadLettered
+	r.NotFound += other.NotFound
+}
+
+func (r BackfillResult) total() int64 { return r.Delivered + r.Skipped + r.DeadLettered + r.NotFound }
+
 // Backfill reads documents from the source again, and delivers them like any other change. It
 // needs a source that is a [Rereader], and without opts.Keys a [Lister]; otherwise its error
 // wraps [errors.ErrUnsupported].
 //
 // Backfill works whether or not the pipeline is running. A running pipeline goes on following the
 // feed, and its live changes go first. A backfill never holds back the checkpoint.
+//
+// The changes have a new [Change.ResetID], so a receiver of events does not take them for repeats.
+// One backfill runs at a time, and another call waits for it. A backfill that the pipeline has
+// started by itself gives way. While another process holds the job's lease, Backfill returns [ErrLeaseHeld].
 func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (BackfillResult, error) {
-	return BackfillResult{}, errors.ErrUnsupported
+	docs, err := p.cfg.documentsOf(opts.Keys)
+	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), err); err != nil {
+		return BackfillResult{}, p.cfg.jobError(Fatal(err))
+	}
+	b := &backfill{docs: docs, reason: opts.Reason, progress: newProgressReporter(p.monitor, backfillingOf, opts.Reason, opts.OnProgress)}
+	if err := readResume(opts.Resume, &b.saved); err != nil {
+		return BackfillResult{}, p.cfg.jobError(err)
+	}
+	err = p.backfilling.take(ctx, opts.Reason != "", func(ctx context.Context) error {
+		defer b.progress.begin(phaseDelivering)()
+		return p.perform(ctx, modeWrite, b.perform)
+	})
+	return b.saved.Result, err
 }

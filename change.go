@@ -23,7 +23,8 @@ type Change struct {
 	// needs it sets [Limits.Occurrences].
 	Occurrence string
 	// ResetID is the [Checkpoint.ResetID] under which the change is delivered. It tells a
-	// repeat from a change that is sent anew after a reset. The pipeline sets it for the sink.
+	// repeat from a change that is sent anew after a reset. Each backfill has a ResetID of
+	// its own. The pipeline sets it for the sink.
 	ResetID int64
 	// Op says what happened to the document.
 	Op Op

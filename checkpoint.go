@@ -22,7 +22,8 @@ type CheckpointStore interface {
 // more, and reads on from the checkpoint that has survived. For a sink, it has a [Doubt].
 type ServerIdentifier interface {
 	// ServerInstance returns a text that changes with each start of the server, and differs
-	// between servers. A store is asked before each Load and Save. A sink is asked after Start,
+	// between servers. A sink's text need change only where the server may have lost
+	// acknowledged writes. A store is asked before each Load and Save. A sink is asked after Start,
 	// after a failed write, and every few minutes.
 	ServerInstance(ctx context.Context) (string, error)
 }

@@ -75,9 +75,6 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	c.saved = saved
 	c.next = saved.forRun(cfg.env.Job, epoch, destination)
 	c.monitor.noteCheckpointLoaded(saved.Position, epoch)
-	if leaseEpoch != 0 {
-		return saved, c.claim(ctx)
-	}
 	return saved, nil
 }
 
@@ -123,6 +120,23 @@ func (c *committer) advance(point resumePoint) {
 	c.next.Fingerprint = point.fingerprint
 	c.next.FromBeginning = false
 	c.moved.Raise()
+}
+
+// setFeed lets the position stand for a feed that differs only in its filter.
+func (c *committer) setFeed(feed string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.next.Feed = feed
+}
+
+// setNotes replaces the checkpoint's notes.
+func (c *committer) setNotes(text string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if text != c.next.Notes && c.isClaimed.Load() {
+		c.moved.Raise()
+	}
+	c.next.Notes = text
 }
 
 // rewind moves the checkpoint to the beginning of the feed.
@@ -228,17 +242,21 @@ func (c Checkpoint) checkIdentity(ctx context.Context, id Identity) error {
 
 // checkSource returns an error if the checkpoint was made for another source. A [Rereader]
 // allows a second feed, so it is also asked whether it accepts the position.
-func (c Checkpoint) checkSource(ctx context.Context, source Source) error {
+func (c Checkpoint) checkSource(ctx context.Context, cfg *config) error {
+	source := cfg.source
 	if identifier, ok := optional.As[Identifier](source); ok {
 		identity, err := identifier.Identify(ctx)
 		if err != nil {
 			return err
 		}
+		if cfg.isFilterChange(c.Feed, identity.Feed) {
+			c.Feed = identity.Feed
+		}
 		if err := c.checkIdentity(ctx, identity); err != nil {
 			return err
 		}
 	}
-	if _, ok := optional.As[Rereader](source); !ok || c.Position == "" {
+	if cfg.rereader == nil || c.Position == "" {
 		return nil
 	}
 	feed, err := source.Open(ctx, OpenRequest{Position: c.Position, Fingerprint: c.Fingerprint, PageBytes: 1})
@@ -284,95 +302,5 @@ func (s *defaultStore) Load(context.Context, string) (Checkpoint, error) { retur
 
 func (s *defaultStore) Save(_ context.Context, c Checkpoint) error {
 	s.saved = c
-	return nil
-}
-
-// A page is a series of changes in flight. Its memory is released as a whole,
-// because bodies usually share one buffer; see [ledger.compact].
-type page struct {
-	items     []*item
-	resume    resumePoint // may be saved once this page and all before it are done
-	size      pageSize
-	arrivedAt time.Time
-	history   pageHistory
-	replay    *replayOutcome // set on a page of replay requests
-
-	open       int // the number of items that are not done
-	firstOpen  int // no item before this index is open
-	prev, next *page
-}
-
-// A resumePoint is the position after a page, with its fingerprint. It is zero if the
-// page did not move the position.
-type resumePoint struct{ position, fingerprint string }
-
-func newPage(src Page) *page {
-	p := &page{items: make([]*item, len(src.Changes)), open: len(src.Changes), arrivedAt: time.Now()}
-	if src.Position != "" {
-		p.resume = resumePoint{src.Position, src.Fingerprint}
-	}
-	for i := range src.Changes {
-		c := &src.Changes[i]
-		p.items[i] = &item{change: c, source: c, page: p, sourceErr: Reject(src.Rejected[i])}
-		p.size.addChange(overheadOf(c) + len(c.Doc))
-	}
-	// A buffer with much room to spare was grown for the largest change.
-	spare := max(src.Bytes-bodyBytes(src.Changes), 0)
-	p.size.largest += spare
-	p.size.bytes += spare + len(src.Position) + len(src.Fingerprint)
-	return p
-}
-
-// A ledger lists the unfinished pages in feed order, and so knows how far the
-// checkpoint may move. Nothing else decides that.
-type ledger struct {
-	head, tail *page
-}
-
-func (l *ledger) isEmpty() bool { return l.head == nil }
-
-func (l *ledger) add(p *page) {
-	p.prev = l.tail
-	if p.prev == nil {
-		l.head = p
-	} else {
-		p.prev.next = p
-	}
-	l.tail = p
-}
-
-// remove takes out a finished page, and returns the position that has become safe
-// to save, if any. A page that finishes early leaves its position with the page
-// before it, so the ledger does not grow behind a slow document.
-func (l *ledger) remove(p *page) (safe resumePoint) {
-	if p.prev == nil {
-		l.head = p.next
-		safe = p.resume
-	} else {
-		p.prev.next = p.next
-		p.prev.resume = cmp.Or(p.resume, p.prev.resume)
-	}
-	if p.next == nil {
-		l.tail = p.prev
-	} else {
-		p.next.prev = p.prev
-	}
-	p.prev, p.next = nil, nil
-	p.items = nil
-	return safe
-}
-
-// oldest returns the first unfinished item for which match is true, or nil.
-func (l *ledger) oldest(match func(*item) bool) *item {
-	for p := l.head; p != nil; p = p.next {
-		for p.firstOpen < len(p.items) && p.items[p.firstOpen].isDone {
-			p.firstOpen++
-		}
-		for _, it := range p.items[p.firstOpen:] {
-			if !it.isDone && match(it) {
-				return it
-			}
-		}
-	}
 	return nil
 }

@@ -25,6 +25,8 @@ type config struct {
 
 	source       Source
 	rereader     Rereader     // nil if the source cannot re-read
+	bulkRereader BulkRereader // nil if the source cannot re-read in bulk
+	lister       Lister       // nil if the source cannot list
 	shared       SharedSource // nil if the source is not shared
 	shareChecker ShareChecker
 	hasOneOrigin bool     // the source is a SingleOrigin
@@ -47,11 +49,17 @@ type config struct {
 	limits             Limits
 	concurrency        int
 	removesUnmatched   bool
+	movesDocuments     bool // a write-back removes documents from the source
+	deletesFromSource  bool // a write-back removes documents or attachments
 	sequential         bool
 	startOver          bool
 	checkpointInterval time.Duration
 	drainTimeout       time.Duration
 	leaseDuration      time.Duration
+
+	targets      []target // the parts of the sink that can be verified
+	unverifiable []string // why the other parts cannot
+	mayRedeliver bool     // it is harmless to deliver a document again
 
 	validationErrors []error
 }
@@ -62,6 +70,7 @@ func newConfig(job string, opts []Option) (*config, error) {
 		chosenPolicies:     map[Stage]Policy{},
 		concurrency:        16,
 		checkpointInterval: time.Second,
+		verifySchedule:     VerifySchedule{Every: 24 * time.Hour},
 		drainTimeout:       20 * time.Second,
 	}
 	for _, opt := range opts {
@@ -71,6 +80,10 @@ func newConfig(job string, opts []Option) (*config, error) {
 		}
 	}
 	c.rereader, _ = optional.As[Rereader](c.source)
+	if c.rereader != nil {
+		c.bulkRereader, _ = optional.As[BulkRereader](c.source)
+		c.lister, _ = optional.As[Lister](c.source)
+	}
 	c.shared, _ = optional.As[SharedSource](c.source)
 	c.shareChecker = as[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
@@ -130,6 +143,9 @@ func (c *config) validate() {
 	c.require(c.dlqOptions.MaxReplays >= 0, "WithDLQOptions", "%s cannot be negative", errs.Field("MaxReplays"))
 	c.require(!c.dlqOptions.OmitBodies || c.source == nil || c.rereader != nil, "WithDLQOptions",
 		"%s needs a source that can re-read documents, or nothing could be replayed", errs.Field("OmitBodies"))
+	c.require(c.verifySchedule.Every >= 0, "WithVerifySchedule", "%s cannot be negative", errs.Field("Every"))
+	c.require(c.verifySchedule.Depth.isValid(), "WithVerifySchedule",
+		"%s must be %q or %q, not %q", errs.Field("Depth"), DepthRevisions, DepthContents, c.verifySchedule.Depth)
 	c.validateLinks()
 	c.validateCheckpointStore()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
@@ -205,6 +221,10 @@ func (c *config) fillDefaults() {
 	}
 
 	c.removesUnmatched = c.env.Unmatched.removesFrom(c.sink)
+	c.movesDocuments = as[LinkRequirer](c.attachments).RequiredLinks() != ""
+	c.targets, c.unverifiable = targetsOf(c.sink, "the sink")
+	c.deletesFromSource = c.movesDocuments || !as[StateHolder](c.attachments).HoldsState()
+	c.mayRedeliver = holdsState(c.sink) && !c.deletesFromSource && c.afterWrite == nil
 	c.limits = c.limits.withFallback(as[Limiter](c.sink).Limits()).withFallback(defaultLimits())
 	if c.sequential {
 		c.limits.MaxChanges = 1
@@ -235,6 +255,9 @@ func (plainDriver) Start(context.Context, Env) error               { return nil 
 func (plainDriver) Check(context.Context) error                    { return nil }
 func (plainDriver) Identify(context.Context) (Identity, error)     { return Identity{}, nil }
 func (plainDriver) CheckWithoutCheckpoint() error                  { return nil }
+func (plainDriver) DiffersOnlyInFilter(string) bool                { return false }
+func (plainDriver) HoldsState() bool                               { return true } // For sinks, see holdsState.
+func (plainDriver) Version() string                                { return "" }
 func (plainDriver) CheckShare() error                              { return nil }
 func (plainDriver) RequiredLinks() string                          { return "" }
 func (plainDriver) CheckLinks(LinkQuery) error                     { return nil }
@@ -287,6 +310,38 @@ func (c *config) usesDLQ() bool { return c.dlq != nil && !c.env.DryRun }
 func (c *config) hasCheckpointStore() bool {
 	_, isDefault := c.checkpoints.(*defaultStore)
 	return !isDefault
+}
+
+// isFilterChange reports whether the job reads on although the source's feed is not the checkpoint's.
+func (c *config) isFilterChange(savedFeed, feed string) bool {
+	return savedFeed != "" && savedFeed != feed && !c.startOver && as[FilterChanger](c.source).DiffersOnlyInFilter(savedFeed)
+}
+
+// documentsOf checks keys that a caller has given, and returns a change without a body for each distinct key.
+func (c *config) documentsOf(keys []DocKey) ([]Change, error) {
+	ownOrigin := c.env.Origin
+	var docs []Change
+	seen := map[DocKey]bool{}
+	for _, key := range keys {
+		doc := Change{ID: key.ID, Origin: key.Origin}
+		if ownOrigin != "" {
+			if key.Origin != "" && key.Origin != ownOrigin {
+				return nil, fmt.Errorf("the document %.200q has the origin %.200q, but the source's is %q", key.ID, key.Origin, ownOrigin)
+			}
+			doc.Origin, doc.Keyspace = ownOrigin, c.keyspace
+		}
+		if doc.Origin == "" && c.shared != nil {
+			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
+		}
+		if err := doc.validate(); err != nil {
+			return nil, err
+		}
+		if !seen[doc.Key()] {
+			seen[doc.Key()] = true
+			docs = append(docs, doc)
+		}
+	}
+	return docs, nil
 }
 
 // loadCheckpoint returns the job's checkpoint, which is zero if the store has none.

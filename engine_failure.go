@@ -364,18 +364,18 @@ func (h *failureHandler) takeDue(now time.Time) *docQueue {
 }
 
 // unpark removes and returns the parked documents for which every earlier change is done or
-// parked itself. A document with a change from the feed does not wait for replays.
-func (h *failureHandler) unpark(feedPages, replayPages *ledger) (freed []*docQueue) {
+// parked itself. A document with a change from the feed does not wait for requests.
+func (h *failureHandler) unpark(feedPages, requestPages *ledger) (freed []*docQueue) {
 	if !h.mayUnpark || len(h.parked) == 0 {
 		return nil
 	}
 	h.mayUnpark = false
 	isUnderWay := func(it *item) bool { return !it.isStarted || it.doc.parkedFor == nil }
 	oldestFromFeed := feedPages.oldest(isUnderWay)
-	oldestReplay := replayPages.oldest(isUnderWay)
+	oldestRequest := requestPages.oldest(isUnderWay)
 	h.parked = slices.DeleteFunc(h.parked, func(d *docQueue) bool {
 		waitsFor := func(other *item) bool { return other != nil && other.ordinal < d.parkedFor.ordinal && other.doc != d }
-		if waitsFor(oldestFromFeed) || d.isIdleReplay() && waitsFor(oldestReplay) {
+		if waitsFor(oldestFromFeed) || d.isIdleRequest() && waitsFor(oldestRequest) {
 			return false
 		}
 		freed = append(freed, d)

@@ -16,6 +16,8 @@ type leaseKeeper struct {
 	*runControl
 	epochs *epochClock
 	held   Lease // zero until acquire succeeds
+	// refused is closed once acquire has found that another process holds the lease.
+	refused chan struct{}
 }
 
 // extend counts from when the request was sent, since the lease began no earlier. It takes
@@ -33,10 +35,12 @@ func (k *leaseKeeper) policy() stagePolicy {
 	return p
 }
 
-// acquire returns once the run has the lease.
+// acquire returns once the run has the lease. A run that does not read the feed does not wait for it.
 func (k *leaseKeeper) acquire(ctx context.Context) error {
 	env, duration := k.cfg.env, k.cfg.leaseDuration
-	k.monitor.noteStandby()
+	if k.mode.readsFeed() {
+		k.monitor.noteStandby()
+	}
 	for isFirst := true; ; isFirst = false {
 		var epoch int64
 		err := k.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
@@ -53,10 +57,13 @@ func (k *leaseKeeper) acquire(ctx context.Context) error {
 			return err
 		case epoch != 0:
 			k.held = Lease{Job: env.Job, Epoch: epoch, Duration: duration}
-			k.monitor.setPhase(StateStarting)
+			k.setPhase(StateStarting)
 			env.Logger.InfoContext(ctx, "took the lease", "epoch", epoch)
 			return nil
+		case !k.mode.readsFeed():
+			return k.cfg.jobError(ErrLeaseHeld)
 		case isFirst:
+			close(k.refused)
 			env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
 		}
 		if !flow.Sleep(ctx, duration/10, nil) {

@@ -146,7 +146,7 @@ func (p *page) compactedSize() (size pageSize, canCompact bool) {
 			size.addChange(overheadOf(it.change))
 		case it.isStarted && it.doc.isInTask, it.writeBack != nil, it.deadLetter != nil:
 			return pageSize{}, false
-		case it.isReplay(): // Its body counts as the output of a step.
+		case it.isRequest(): // Its body counts as the output of a step.
 			size.addChange(overheadOf(it.change))
 		default:
 			size.addChange(overheadOf(it.source) + len(it.source.Doc))
@@ -170,7 +170,7 @@ func (p *page) compact() {
 			it.change = &Change{ID: it.change.ID, Origin: it.change.Origin}
 			it.source = nil
 			it.writeBack = nil
-		case it.isReplay():
+		case it.isRequest():
 			it.change = new(*it.change)
 		case isSameSlice(it.change.Doc, it.source.Doc):
 			it.source = withOwnBody(*it.source)

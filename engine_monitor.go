@@ -10,10 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
-	"go.opentelemetry.io/otel/trace"
-
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/metrics"
 )
@@ -31,6 +27,7 @@ type monitor struct {
 	failing      int // the number of operations and documents that are being retried
 	sinkWarnings []string
 	rejections   rejectionStreak // the longest streak of the present run, or of the last run
+	copy         copyReport
 	readPosition string
 	behindSince  time.Time // zero while the checkpoint covers all that was read
 }
@@ -82,6 +79,8 @@ func (m *monitor) snapshotLocked() Status {
 	if m.rejections.isAlarming() {
 		s.Warnings = append(s.Warnings, m.rejections.warning())
 	}
+	s.Copy = m.copy.status
+	s.Warnings = append(s.Warnings, m.copy.warnings()...)
 	if m.failing > 0 && slices.Contains([]State{StateStandby, StateStarting, StateCatchingUp, StateFollowing}, s.State) {
 		s.State = StateRetrying
 	}
@@ -141,6 +140,7 @@ func (m *monitor) noteStandby() {
 		s.State = StateStandby
 		s.Warnings, m.sinkWarnings = nil, nil
 		m.rejections = rejectionStreak{}
+		m.copy = copyReport{}
 	})
 }
 
@@ -206,12 +206,16 @@ func (m *monitor) addToStage(stage Stage, more StageCounts) {
 	})
 }
 
-func (m *monitor) noteFeedOpened(ctx context.Context, id Identity, position string) {
+// noteSource gives the sink's metrics the labels of the source.
+func (m *monitor) noteSource(ctx context.Context, id Identity) {
 	output := m.env.Metrics.With("src", id.Server).With("database", id.Database)
 	m.outputMetrics.Store(output)
 	for _, c := range []metrics.Counter{outputRequests, outputSuccess, outputErrors} {
 		output.Add(ctx, c, 0)
 	}
+}
+
+func (m *monitor) noteFeedOpened(ctx context.Context, id Identity, position string) {
 	m.env.Metrics.Add(ctx, sourceOpens, 1)
 	m.env.Logger.InfoContext(ctx, "feed opened", "feed", id.Feed, "position", position)
 }
@@ -339,176 +343,22 @@ func (m *monitor) setDLQSize(ctx context.Context, deadLetters int) {
 	m.env.Metrics.Set(ctx, dlqSize, float64(deadLetters))
 }
 
-// The pipeline's own metrics. Their names are a promise; docs/metrics.md lists them.
-var (
-	up        = metrics.Gauge{Name: "pipeline_up", Unit: "{pipeline}", Help: "1 while the pipeline runs, else 0."}
-	retrying  = metrics.Gauge{Name: "pipeline_retrying", Unit: "{pipeline}", Help: "1 while some work is failing and being retried, else 0."}
-	standby   = metrics.Gauge{Name: "pipeline_standby", Unit: "{pipeline}", Help: "1 while the pipeline waits for its lease, else 0."}
-	handOvers = metrics.Counter{Name: "pipeline_handovers_total", Unit: "{handover}",
-		Help: "Times that the pipeline lost its lease, or its share of a source changed."}
-	lastProgress = metrics.Gauge{Name: "last_progress_timestamp_seconds", Help: "When a change was last done, or an idle source last answered."}
-
-	sourceOpens    = metrics.Counter{Name: "source_opens_total", Unit: "{open}", Help: "Times the feed was opened."}
-	sourcePages    = metrics.Counter{Name: "source_pages_total", Unit: "{page}", Help: "Pages read from the feed."}
-	sourceChanges  = metrics.Counter{Name: "source_changes_total", Unit: "{change}", Help: "Changes read from the feed."}
-	sourceBytes    = metrics.Counter{Name: "source_bytes_total", Help: "Bytes of bodies read from the feed."}
-	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Unit: "{change}", Help: "Changes that the source has yet to send."}
-	sourceWarnings = metrics.Gauge{Name: "source_warnings", Unit: "{warning}",
-		Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
-
-	pendingChanges    = metrics.Gauge{Name: "pending_changes", Unit: "{change}", Help: "Changes that are read but not done."}
-	pendingBytes      = metrics.Gauge{Name: "pending_bytes", Help: "Bytes of the memory budget in use."}
-	changesWritten    = metrics.Counter{Name: "changes_written_total", Unit: "{change}", Help: "Changes that are stored and done."}
-	changesSkipped    = metrics.Counter{Name: "changes_skipped_total", Unit: "{change}", Help: "Changes dropped on purpose."}
-	changesSuperseded = metrics.Counter{Name: "changes_superseded_total", Unit: "{change}",
-		Help: "Changes replaced by a later one of the same document."}
-	rejectedInARow = metrics.Gauge{Name: "consecutive_rejections", Unit: "{document}",
-		Help: "Documents that one stage has rejected since it last accepted one."}
-
-	stageErrors   = metrics.Counter{Name: "stage_errors_total", Unit: "{error}", Help: "Failures, by stage and class."}
-	stageRetries  = metrics.Counter{Name: "stage_retries_total", Unit: "{retry}", Help: "Failures that were to be retried, by stage."}
-	stageDuration = metrics.Histogram{Name: "stage_duration_seconds", Help: "Time that a stage took for one page, batch or document."}
-
-	sinkWarnings = metrics.Gauge{Name: "sink_warnings", Unit: "{warning}",
-		Help: "Problems of the destination that do not stop the job, such as a topic that drops records."}
-	outputRequests = metrics.Counter{Name: "output_requests_total", Unit: "{change}", Help: "Changes sent to the sink, counting each attempt."}
-	outputSuccess  = metrics.Counter{Name: "output_success_total", Unit: "{change}", Help: "Changes that the sink stored."}
-	outputErrors   = metrics.Counter{Name: "output_errors_total", Unit: "{error}", Help: "Attempts to store a change that failed."}
-	batchChanges   = metrics.Histogram{Name: "batch_changes", Unit: "{change}", Help: "Changes in a batch.",
-		Buckets: []float64{1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10000}}
-	batchBytes = metrics.Histogram{Name: "batch_bytes", Help: "Bytes of bodies in a batch.",
-		Buckets: []float64{1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26}}
-
-	checkpointSaves = metrics.Counter{Name: "checkpoint_saves_total", Unit: "{checkpoint}", Help: "Checkpoints saved."}
-	checkpointAge   = metrics.Gauge{Name: "checkpoint_age_seconds", Help: "How long the checkpoint has stood still behind what was read."}
-
-	dlqWritten  = metrics.Counter{Name: "dlq_written_total", Unit: "{letter}", Help: "Changes put in the dead-letter queue."}
-	dlqReplayed = metrics.Counter{Name: "dlq_replayed_total", Unit: "{letter}", Help: "Dead letters queued for replay."}
-	dlqSize     = metrics.Gauge{Name: "dlq_size", Unit: "{letter}", Help: "Entries in the dead-letter queue."}
-)
-
-// A countField is a field of Counts with its metric.
-type countField struct {
-	counter metrics.Counter
-	value   *int64
+// updateCopy calls change with the monitor locked.
+func (m *monitor) updateCopy(change func(*copyReport)) {
+	m.update(func(*Status) { change(&m.copy) })
 }
 
-// fields lists the fields that the scheduler counts.
-func (c *Counts) fields() [6]countField {
-	return [...]countField{
-		{sourceChanges, &c.Read}, {dlqReplayed, &c.Replayed}, {changesWritten, &c.Written},
-		{changesSkipped, &c.Skipped}, {changesSuperseded, &c.Superseded}, {dlqWritten, &c.DeadLettered},
-	}
+// A copyReport is what the monitor shows about the sink's copy.
+type copyReport struct {
+	status          CopyStatus
+	verificationDue time.Time // zero if the job has no scheduled verifications
+	upkeepFailure   error     // of the latest work that the pipeline started by itself
 }
 
-// exportStatus exports the status as gauges until stop is called. It also makes every counter
-// appear at zero, so that a rate can see its first event.
-func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
-	recorder := m.env.Metrics
-	for _, field := range new(Counts).fields() {
-		recorder.Add(ctx, field.counter, 0)
+func (c copyReport) warnings() []string {
+	warnings := c.status.Warnings()
+	if c.upkeepFailure != nil {
+		warnings = append(warnings, c.upkeepFailure.Error())
 	}
-	for _, c := range []metrics.Counter{handOvers, sourceOpens, sourcePages, sourceBytes, checkpointSaves} {
-		recorder.Add(ctx, c, 0)
-	}
-	for _, stage := range m.stageMetrics {
-		stage.Add(ctx, stageRetries, 0)
-	}
-	recorder.Set(ctx, up, 1)
-
-	// These are called with the monitor locked.
-	readers := map[metrics.Gauge]func(Status) (value float64, isKnown bool){
-		sourceBacklog:  func(s Status) (float64, bool) { return float64(s.Backlog), s.BacklogKnown },
-		sourceWarnings: func(Status) (float64, bool) { return float64(len(m.status.Warnings)), true },
-		sinkWarnings:   func(Status) (float64, bool) { return float64(len(m.sinkWarnings)), true },
-		rejectedInARow: func(Status) (float64, bool) { return float64(m.rejections.length()), true },
-		pendingChanges: func(s Status) (float64, bool) { return float64(s.Pending), true },
-		pendingBytes:   func(s Status) (float64, bool) { return float64(s.PendingBytes), true },
-		checkpointAge:  func(s Status) (float64, bool) { return s.CheckpointAge.Seconds(), true },
-		lastProgress:   func(s Status) (float64, bool) { return float64(s.LastProgress.Unix()), !s.LastProgress.IsZero() },
-		retrying:       func(s Status) (float64, bool) { return oneIf(s.State == StateRetrying), true },
-		standby:        func(Status) (float64, bool) { return oneIf(m.status.State == StateStandby), true },
-	}
-	var stops []func()
-	for gauge, read := range readers {
-		stops = append(stops, recorder.Watch(gauge, func() (float64, bool) {
-			m.mu.Lock()
-			defer m.mu.Unlock()
-			return read(m.snapshotLocked())
-		}))
-	}
-	return func() {
-		for _, stop := range stops {
-			stop()
-		}
-		recorder.Set(ctx, up, 0)
-	}
-}
-
-func oneIf(condition bool) float64 {
-	if condition {
-		return 1
-	}
-	return 0
-}
-
-const tracerName = "github.com/couchflow/couchflow"
-
-// The attributes of spans. The last is one of OpenTelemetry's semantic conventions, which
-// ask for a namespace in the others.
-const (
-	jobIDKey       = attribute.Key("couchflow.job.id")
-	stageKey       = attribute.Key("couchflow.stage.name")
-	changeCountKey = attribute.Key("couchflow.change.count")
-	errorTypeKey   = attribute.Key("error.type")
-)
-
-// startSpan begins the span of one batch at one stage. Each span is the root of its
-// own trace, since a run may last for months.
-func (m *monitor) startSpan(ctx context.Context, stage Stage) (context.Context, trace.Span) {
-	return m.env.TracerProvider.Tracer(tracerName).Start(ctx, "couchflow."+string(stage),
-		trace.WithNewRoot(), trace.WithLinks(trace.LinkFromContext(ctx)),
-		trace.WithAttributes(jobIDKey.String(m.env.Job), stageKey.String(string(stage))))
-}
-
-func endSpan(span trace.Span, changes int, err error) {
-	span.SetAttributes(changeCountKey.Int(changes))
-	if err != nil {
-		span.SetAttributes(errorTypeKey.String(string(ClassOf(err))))
-		span.SetStatus(codes.Error, err.Error())
-	}
-	span.End()
-}
-
-// A sharedSpan is the span of one or more tasks. A batch has a span of its own. In steps that
-// take one document at a time, overlapping tasks share a span, up to the size of a batch.
-type sharedSpan struct {
-	ctx          context.Context
-	span         trace.Span
-	changes      int
-	runningTasks int
-	err          error
-}
-
-func (t *task) joinSpan(ctx context.Context, m *monitor, batchSize int) {
-	st := t.step
-	takesBatches := st.id == stepSink || st.id == stepUpdateDLQ
-	if st.span == nil || takesBatches || st.span.changes >= batchSize {
-		st.span = &sharedSpan{}
-		st.span.ctx, st.span.span = m.startSpan(ctx, st.policy.stage)
-	}
-	t.span = st.span
-	t.span.changes += t.changes
-	t.span.runningTasks++
-}
-
-func (t *task) leaveSpan() {
-	t.span.runningTasks--
-	if t.span.runningTasks > 0 {
-		return
-	}
-	endSpan(t.span.span, t.span.changes, t.span.err)
-	if t.step.span == t.span {
-		t.step.span = nil
-	}
+	return warnings
 }

@@ -14,7 +14,7 @@ import (
 // scheduler, except while a task has its docQueue.
 type item struct {
 	change    *Change // as the next step will see it
-	source    *Change // as the source sent it; nil for a replay request that is not yet re-read
+	source    *Change // as the source sent it; nil for a request that is not yet re-read
 	page      *page
 	sourceErr error // why the source rejected the change, if it did
 	doc       *docQueue
@@ -24,6 +24,8 @@ type item struct {
 	outcome   outcome
 	isStarted bool // the item has stopped waiting behind an earlier change of its document
 	isDone    bool
+	// isNotFound is set on a request that found nothing to deliver, and so leaves the DLQ alone.
+	isNotFound bool
 
 	// The result of the last attempt, which a task sets and the scheduler reads.
 	wasTried bool
@@ -33,7 +35,7 @@ type item struct {
 	lastFailure    error // the error of the latest failed attempt
 	wasParked      bool  // the item has had its second try after a constraint failure
 	replays        int   // failed replays, counting this one if the item is a replay request
-	feedGeneration int64 // of the dead letter that the item replays
+	feedGeneration int64 // for a request, the Lineage that its dead letter gets if the document cannot be read
 	// outputBytes is the size of the body that each step produced for the item, and
 	// chargedBytes is how much of that the scheduler has counted.
 	outputBytes, chargedBytes [stepSink]int
@@ -55,8 +57,11 @@ const (
 	outcomeDeadLettered
 )
 
-// isReplay reports whether the item replays a dead letter.
-func (it *item) isReplay() bool { return it.page.replay != nil }
+// isRequest reports whether the item asks for a document to be read again, and so is not from the feed.
+func (it *item) isRequest() bool { return it.page.request != nil }
+
+// isReplay reports whether the item is a request to replay a dead letter.
+func (it *item) isReplay() bool { return it.isRequest() && it.page.request.kind == requestReplay }
 
 func (it *item) setResult(err error) {
 	it.wasTried = true
@@ -90,7 +95,7 @@ func (it *item) hasLargeAttachments() bool {
 }
 
 // A docQueue holds the unfinished changes of one document, and keeps them in order:
-// it is in one stepQueue or one task at a time, and later changes wait in it.
+// it is in one stepQueue, one task or one [hold] at a time, and later changes wait in it.
 type docQueue struct {
 	key DocKey
 	// The active items pass the steps together. There is one, unless the sink keeps history.
@@ -104,8 +109,8 @@ type docQueue struct {
 	step           stepID
 	changes, bytes int        // of the active items that need the step
 	queue          *stepQueue // where the document waits for the step, if it does
-	isInTask       bool
-	isFailing      bool // the document counts towards StateRetrying
+	isInTask       bool       // also set during a hold
+	isFailing      bool       // the document counts towards StateRetrying
 	retryAt        time.Time
 	// mayGetOlderChanges is set if the source can send older changes again. No change may then
 	// replace another, here or in a fan-out: if the replacement were skipped, the sink could be
@@ -145,8 +150,10 @@ func (d *docQueue) activateWaiting(limits Limits) {
 		if len(d.active) > 0 {
 			latest := d.latest()
 			switch {
-			case it.isReplay():
-				// The active change will delete or replace the dead letter anyway.
+			case it.isRequest() && latest.isRequest() && (!it.isReplay() || !latest.isReplay()):
+				return // The active request may find nothing to deliver where this one would.
+			case it.isRequest():
+				// The active change delivers the document, and deletes or replaces its dead letter.
 				d.supersede(it)
 				continue
 			case d.mayGetOlderChanges && !limits.EveryChange && latest.source != nil:
@@ -210,18 +217,20 @@ func (d *docQueue) arrivedAt() time.Time {
 	return oldest.page.arrivedAt
 }
 
-// isIdleReplay reports whether the document has only replay requests, is in no task, and
-// has not passed the sink.
-func (d *docQueue) isIdleReplay() bool {
-	if d.isInTask || d.step > stepSink {
-		return false
-	}
+// hasOnlyRequests reports whether no change from the feed depends on the document.
+func (d *docQueue) hasOnlyRequests() bool {
 	for it := range d.items() {
-		if !it.isReplay() {
+		if !it.isRequest() {
 			return false
 		}
 	}
 	return true
+}
+
+// isIdleRequest reports whether the document has only requests, is in no task, and
+// has not passed the sink.
+func (d *docQueue) isIdleRequest() bool {
+	return !d.isInTask && d.step <= stepSink && d.hasOnlyRequests()
 }
 
 // setFailing tells the monitor when the document starts or stops being retried.
@@ -239,7 +248,8 @@ func (d *docQueue) setFailing(m *monitor, isFailing bool) {
 // Nothing else batches.
 type stepQueue struct {
 	limits         Limits
-	running        int // the number of unfinished tasks that were taken from the queue
+	isBackground   bool // the queue is for documents that have only requests
+	running        int  // the number of unfinished tasks that were taken from the queue
 	docs           []*docQueue
 	changes, bytes int
 	oldest         time.Time // the earliest arrival among docs; zero if not known

@@ -2,6 +2,7 @@ package couchflow
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -12,15 +13,21 @@ import (
 // A reader follows the source, as far ahead as the budget allows.
 type reader struct {
 	*runControl
-	committer     *committer
-	intake        *intake
-	handOver      func(grace time.Duration)
-	untilCaughtUp bool
+	committer *committer
+	notebook  *notebook
+	intake    *intake
+	handOver  func(grace time.Duration)
+	barrier   feedBarrier
 
 	feed     Feed // nil while closed; the feed of a shared source is passed on to the next run
 	isBroken bool // the feed has failed, and must be replaced
 	request  OpenRequest
 	history  pageHistory // of the next page
+	identity Identity
+
+	// isCaughtUp is set once the reader has reached the end of the feed, until the barrier sends it there again.
+	isCaughtUp bool
+	caughtUpAt time.Time
 }
 
 // prepare points the reader at the loaded checkpoint.
@@ -32,14 +39,17 @@ func (r *reader) prepare(isFirstLoad bool) {
 		PageBytes: r.intake.budget.pageBytes, EverySeq: cfg.limits.EverySeq, Occurrences: cfg.limits.Occurrences,
 		Unmatched: cfg.removesUnmatched, FirstLoad: isFirstLoad, HandOver: r.handOver,
 	}
+	r.caughtUpAt = r.notebook.read().CaughtUpAt
 	if isFirstLoad && cfg.hasStage(StageTransform) {
 		r.history.delivered = flow.NewIDSet(cfg.env.MemoryBudget / 16)
 	}
 }
 
-// read submits pages until ctx ends or the source fails. It returns nil only
-// when the run was to end on catching up, and has caught up.
-func (r *reader) read(ctx context.Context) error {
+// follow submits pages until ctx ends or the source fails.
+func (r *reader) follow(ctx context.Context) error { return r.read(ctx, false) }
+
+// read is like follow, but with untilCaughtUp returns nil at the end of the feed.
+func (r *reader) read(ctx context.Context, untilCaughtUp bool) error {
 	for {
 		if err := r.intake.budget.waitForRoom(ctx); err != nil {
 			return err
@@ -48,7 +58,7 @@ func (r *reader) read(ctx context.Context) error {
 		switch {
 		case err == nil:
 			err = r.submit(ctx, page)
-			if err == nil && page.CaughtUp && r.untilCaughtUp {
+			if err == nil && page.CaughtUp && untilCaughtUp {
 				return nil
 			}
 		case r.cfg.startOver && r.request.Position != "" && isOtherSource(err):
@@ -60,8 +70,30 @@ func (r *reader) read(ctx context.Context) error {
 	}
 }
 
-// nextPage reads one page, reconnecting for as long as the policy allows.
-func (r *reader) nextPage(ctx context.Context) (page Page, err error) {
+// nextPage returns the next page. Once caught up, it opens a new feed whenever the barrier asks for one.
+func (r *reader) nextPage(ctx context.Context) (Page, error) {
+	if !r.isCaughtUp {
+		return r.readPage(ctx)
+	}
+	untilAsked, cancel := r.barrier.untilAsked(ctx)
+	defer cancel()
+	if untilAsked.Err() == nil {
+		page, err := r.readPage(untilAsked)
+		if err == nil || untilAsked.Err() == nil || ctx.Err() != nil {
+			return page, err
+		}
+	}
+	if err := ctx.Err(); err != nil {
+		return Page{}, err
+	}
+	r.barrier.noteReopening()
+	r.isCaughtUp = false
+	r.isBroken = true
+	return r.readPage(ctx)
+}
+
+// readPage reads one page, reconnecting for as long as the policy allows.
+func (r *reader) readPage(ctx context.Context) (page Page, err error) {
 	policy := r.cfg.policies[StageSource]
 	withoutTimeout := policy
 	withoutTimeout.Timeout = 0
@@ -92,23 +124,70 @@ func (r *reader) callNext(ctx context.Context) (page Page, err error) {
 	if !page.CaughtUp { // Otherwise most of the time went on waiting for a change.
 		r.monitor.noteCall(ctx, StageSource, time.Since(began))
 	}
-	for i := range page.Changes {
-		if err := page.Changes[i].validate(); err != nil {
-			return Page{}, fmt.Errorf("at index %d of the page after the position %q: %w", i, r.request.Position, err)
-		}
+	if err := validatePage(page, r.request.Position); err != nil {
+		return Page{}, err
 	}
 	return page, nil
 }
 
-func (r *reader) openFeed(ctx context.Context) (err error) {
-	var identity Identity
-	if identifier, ok := optional.As[Identifier](r.cfg.source); ok {
-		if identity, err = identifier.Identify(ctx); err != nil {
-			return err
+func validatePage(page Page, previousPosition string) error {
+	for i := range page.Changes {
+		if err := page.Changes[i].validate(); err != nil {
+			return fmt.Errorf("at index %d of the page after the position %q: %w", i, previousPosition, err)
 		}
-		if err := r.committer.setSource(ctx, identity, r.request.Position != ""); err != nil {
-			return err
-		}
+	}
+	return nil
+}
+
+// identify asks the source who it is, and ties the checkpoint to the answer.
+func (r *reader) identify(ctx context.Context) error {
+	identifier, ok := optional.As[Identifier](r.cfg.source)
+	if !ok {
+		r.monitor.noteSource(ctx, Identity{})
+		return nil
+	}
+	identity, err := identifier.Identify(ctx)
+	if err != nil {
+		return err
+	}
+	r.identity = identity
+	r.monitor.noteSource(ctx, identity)
+	isResuming := r.request.Position != ""
+	if isResuming {
+		r.notebook.noteResuming(identity, r.request.Position)
+	}
+	if isResuming && r.cfg.isFilterChange(r.committer.current().Feed, identity.Feed) {
+		r.notebook.noteSettingsChanged("the source's filter")
+		r.committer.setFeed(identity.Feed)
+	}
+	return r.committer.setSource(ctx, identity, isResuming)
+}
+
+// greet takes the place of the first page in a run that does not read the feed. It allows a
+// source that was reset, since that is when a verification is needed most.
+func (r *reader) greet(ctx context.Context) error {
+	err := r.retry(ctx, r.cfg.policies[StageSource], r.identify)
+	if err != nil && !errors.Is(err, ErrSourceReset) {
+		return err
+	}
+	if r.identity.SkipsHistory && r.request.Position == "" && !r.request.FromBeginning {
+		return r.cfg.jobError(Fatal(errors.New("the job starts at a later position of the feed, and has not run yet; run it first")))
+	}
+	return r.acceptSource(ctx)
+}
+
+// acceptSource lets the run write, once the source has answered.
+func (r *reader) acceptSource(ctx context.Context) error {
+	if err := r.committer.claim(ctx); err != nil {
+		return err
+	}
+	close(r.intake.sourceAnswered)
+	return nil
+}
+
+func (r *reader) openFeed(ctx context.Context) error {
+	if err := r.identify(ctx); err != nil {
+		return err
 	}
 	feed, err := r.cfg.source.Open(ctx, r.request)
 	if err != nil {
@@ -116,7 +195,7 @@ func (r *reader) openFeed(ctx context.Context) (err error) {
 	}
 	r.feed = feed
 	r.isBroken = false
-	r.monitor.noteFeedOpened(ctx, identity, r.request.Position)
+	r.monitor.noteFeedOpened(ctx, r.identity, r.request.Position)
 	return nil
 }
 
@@ -137,13 +216,16 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 	if !flow.IsClosed(r.intake.sourceAnswered) {
 		// The source's starting point may be the present moment, which no later run could find.
 		if r.request.Position == "" && src.Position != "" && len(src.Changes) == 0 && r.cfg.shared == nil {
-			r.committer.advance(resumePoint{src.Position, src.Fingerprint})
+			if r.identity.SkipsHistory && !r.request.FromBeginning {
+				r.notebook.edit(func(n *notes) { n.Start = src.Position })
+			}
+			r.committer.advance(resumePoint{position: src.Position, fingerprint: src.Fingerprint})
 		}
-		if err := r.committer.claim(ctx); err != nil {
+		if err := r.acceptSource(ctx); err != nil {
 			return err
 		}
-		close(r.intake.sourceAnswered)
 	}
+	r.notebook.noteDoubts(ctx, src.Doubts...)
 	if src.Position != "" {
 		r.request.Position = src.Position
 		r.request.Fingerprint = src.Fingerprint
@@ -154,11 +236,38 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 	}
 	p := newPage(src)
 	p.history = r.history
+	if r.history.isLive && len(src.Changes) > 0 {
+		r.intake.lastLiveChange.Store(new(p.arrivedAt))
+	}
 	if src.CaughtUp {
 		r.history = pageHistory{isLive: true}
 	}
+	r.watchTombstones(ctx, p, src.CaughtUp)
 	r.monitor.notePage(ctx, src)
-	return r.intake.submit(ctx, p)
+	if err := r.intake.submit(ctx, p); err != nil {
+		return err
+	}
+	if src.CaughtUp && !r.isCaughtUp {
+		r.isCaughtUp = true
+		r.barrier.noteCaughtUp()
+	}
+	return nil
+}
+
+// watchTombstones raises a doubt if the source may have dropped a tombstone before the reader
+// got to it. It gives the page the time that the next run needs to tell the same.
+func (r *reader) watchTombstones(ctx context.Context, p *page, isLastPage bool) {
+	if r.identity.TombstoneLifetime <= 0 {
+		return
+	}
+	if isLastPage {
+		now := time.Now().Round(0) // The monotonic clock stands still while the machine sleeps.
+		if now.Sub(r.caughtUpAt) > r.identity.TombstoneLifetime {
+			r.notebook.noteDoubts(ctx, DoubtLongAbsence)
+		}
+		r.caughtUpAt = now
+	}
+	p.resume = resumePoint{r.request.Position, r.request.Fingerprint, r.caughtUpAt}
 }
 
 // startOver reads the feed from its beginning, once nothing of the old feed is in flight.
@@ -174,56 +283,8 @@ func (r *reader) startOver(ctx context.Context, cause error) error {
 	r.request.Position, r.request.Fingerprint = "", ""
 	r.request.FromBeginning = true
 	r.history = pageHistory{}
+	r.isCaughtUp = false
 	r.committer.rewind()
+	r.notebook.edit((*notes).restartFeed)
 	return r.committer.claim(ctx)
-}
-
-// An intake is how other goroutines reach the scheduler: they submit pages, and wait for
-// what was submitted to be done.
-type intake struct {
-	budget         *budget
-	feedPages      chan *page
-	replayPages    chan *page
-	waits          chan *wait
-	sourceAnswered chan struct{} // closed once the source has answered from the checkpoint
-}
-
-// A wait asks the scheduler to close done once it has finished with some changes.
-type wait struct {
-	keys      []DocKey // each of these documents must have had no unfinished change at some moment
-	untilIdle bool     // all submitted pages must be done
-	done      chan struct{}
-}
-
-func newIntake(memoryBudget int) *intake {
-	return &intake{
-		budget:         newBudget(memoryBudget),
-		feedPages:      make(chan *page),
-		replayPages:    make(chan *page),
-		waits:          make(chan *wait),
-		sourceAnswered: make(chan struct{}),
-	}
-}
-
-// submit hands a page to the scheduler, and charges it to the budget.
-func (in *intake) submit(ctx context.Context, p *page) error {
-	pages := in.feedPages
-	if p.replay != nil {
-		pages = in.replayPages
-	}
-	in.budget.charge(p.size)
-	if err := flow.Send(ctx, pages, p); err != nil {
-		in.budget.release(p.size)
-		return err
-	}
-	return nil
-}
-
-// await returns once the wait is over.
-func (in *intake) await(ctx context.Context, w *wait) error {
-	w.done = make(chan struct{})
-	if err := flow.Send(ctx, in.waits, w); err != nil {
-		return err
-	}
-	return flow.Await(ctx, w.done)
 }

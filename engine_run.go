@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -15,55 +14,82 @@ import (
 // lastSaveTimeout is the time that saving the last checkpoint gets beyond the drain timeout.
 const lastSaveTimeout = 5 * time.Second
 
+// A runMode says what a run is for.
+type runMode uint8
+
+const (
+	modeFollow  runMode = iota // Run
+	modeCatchUp                // CatchUp
+	modeWrite                  // a backfill or a repair while the pipeline is not running
+	modeInspect                // a verification that only reports; it is a dry run
+)
+
+func (m runMode) readsFeed() bool { return m == modeFollow || m == modeCatchUp }
+
 // A run is one call of Run or CatchUp, or the part of that call under one lease or with one
-// share of a source. It builds the pieces of the engine, and starts and stops them in order.
+// share of a source. A verification or a backfill gets a run of its own, without a feed, while
+// there is no other. A run builds the pieces of the engine, and starts and stops them in order.
 type run struct {
 	*runControl
 	lease     *leaseKeeper // nil if the run needs no lease
 	committer *committer
+	notebook  *notebook
 	intake    *intake
 	processor *processor
 	dlq       *dlqUpdater
 	replayer  *replayer
 	reader    *reader
+	upkeep    *upkeep
+	guests    *guestList
+
+	operation operation // what a run without a feed does
+	env       Env       // of the run's calls to drivers; set before the source has answered
+	result    error     // what Run or CatchUp returned, if this was its last run
 }
 
 // newRun returns a run, and the context that its execute method must be given.
-func newRun(ctx context.Context, p *Pipeline, untilCaughtUp bool) (*run, context.Context) {
-	ctx, stop := context.WithCancel(ctx)
-	control := newRunControl(p.cfg, p.monitor, stop)
-	r := &run{runControl: control, intake: newIntake(p.cfg.env.MemoryBudget)}
-	if r.cfg.leaser != nil && !r.cfg.env.DryRun {
-		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs}
+func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Context) {
+	cfg := p.cfg
+	if mode == modeInspect {
+		cfg = new(*cfg)
+		cfg.env.DryRun = true
+	}
+	ctx, stop := context.WithCancel(ContextWithEnv(ctx, cfg.env))
+	control := newRunControl(mode, cfg, p.monitor, stop)
+	r := &run{runControl: control, intake: newIntake(cfg.env.MemoryBudget), guests: newGuestList(ctx)}
+	if cfg.leaser != nil && !cfg.env.DryRun {
+		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, refused: make(chan struct{})}
 	}
 	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
-	r.processor = &processor{cfg: r.cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
+	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer, changed: flow.NewSignal()}
+	r.processor = &processor{cfg: cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
 	r.dlq = &dlqUpdater{runControl: control, committer: r.committer, changed: flow.NewSignal()}
-	r.replayer = &replayer{runControl: control, committer: r.committer, intake: r.intake, processor: r.processor, dlq: r.dlq}
-	r.reader = &reader{runControl: control, committer: r.committer, intake: r.intake, handOver: p.handOver, untilCaughtUp: untilCaughtUp}
+	r.replayer = &replayer{runControl: control, intake: r.intake, dlq: r.dlq}
+	r.reader = &reader{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, handOver: p.handOver}
+	r.upkeep = &upkeep{runControl: control, pipeline: p, notebook: r.notebook, writeFailed: flow.NewSignal()}
 	return r, ctx
 }
 
-// execute performs the run, and reports whether the feed was read to its end.
+// execute performs the run, and reports whether it has caught up, or finished its operation.
 func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 	defer close(r.ended)
 	defer r.monitor.update(func(s *Status) { s.Epoch = 0 })
-	r.monitor.setPhase(StateStarting)
-	env := r.cfg.env
+	r.setPhase(StateStarting)
+	r.env = r.cfg.env
 	if r.lease != nil {
 		if err := r.lease.acquire(ctx); err != nil {
 			return false, unlessStopped(ctx, err)
 		}
-		env.Lease = r.lease.held
-		ctx = ContextWithEnv(ctx, env)
+		r.env.Lease = r.lease.held
+		ctx = ContextWithEnv(ctx, r.env)
 		release := r.lease.keepRenewing(ctx)
 		defer release()
 	}
 	if err := r.setUp(ctx); err != nil {
 		return false, unlessStopped(ctx, err)
 	}
-	env.Resumed = r.committer.current().Position != ""
-	return r.moveChanges(ContextWithEnv(ctx, env))
+	r.env.Resumed = r.committer.current().Position != ""
+	return r.moveChanges(ContextWithEnv(ctx, r.env))
 }
 
 // unlessStopped returns err, or nil if ctx has ended.
@@ -88,6 +114,17 @@ func (r *run) setUp(ctx context.Context) error {
 	}
 	saved, err := r.committer.load(ctx, EnvFrom(ctx).Lease.Epoch)
 	if err != nil {
+		return err
+	}
+	if err := r.notebook.open(saved); err != nil {
+		return cfg.stageError(StageCheckpoint, err)
+	}
+	if r.lease != nil {
+		if err := r.committer.claim(ctx); err != nil {
+			return err
+		}
+	}
+	if err := r.retry(ctx, cfg.policies[StageSink], r.upkeep.checkSinkServer); err != nil {
 		return err
 	}
 	layoutWarnings := saved.layoutWarnings(as[DestinationIdentifier](cfg.sink).Destination())
@@ -135,7 +172,7 @@ func (r *run) checkFirstLoad(ctx context.Context, saved Checkpoint) (isFirst boo
 	return isFirst, err
 }
 
-// moveChanges works until the run stops, and reports whether the feed was read to its end.
+// moveChanges works until the run stops, and reports whether its main work is complete.
 // Stopping has three phases, each with a longer-lived context: reading ends at once,
 // delivery after the drain, and saving a little later.
 func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) {
@@ -146,16 +183,17 @@ func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) 
 	defer stopSaving()
 
 	var producers, background sync.WaitGroup
-	producers.Go(func() { isComplete = r.produce(reading, r.reader.read) })
+	producers.Go(func() { isComplete = r.produce(reading, r.mainWork) })
 	// Another process may make dead letters for this share until it has handed the share over.
 	mayHaveDeadLetters := r.dlq.hasEntries.Load() || cfg.shared != nil && cfg.usesDLQ()
 	hasReplayed := true
-	if mayHaveDeadLetters && !cfg.dlqOptions.NoReplayAtStart {
+	if mayHaveDeadLetters && r.mode.readsFeed() && !cfg.dlqOptions.NoReplayAtStart {
 		producers.Go(func() { hasReplayed = r.produce(reading, r.replayer.replayAtStart) })
 	}
 	producersDone, schedulerDone := make(chan struct{}), make(chan struct{})
 	background.Go(func() {
 		producers.Wait()
+		r.guests.dismiss()
 		close(producersDone)
 	})
 	var saveErr error
@@ -170,19 +208,20 @@ func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) 
 
 	s := r.newScheduler()
 	s.schedule(delivering, reading.Done(), producersDone)
+	<-producersDone
 	close(schedulerDone)
 	background.Wait()
 	if cfg.shared == nil {
 		r.reader.closeFeed(saving)
 	}
 
-	isComplete = isComplete && hasReplayed && !s.hasCanceledReplays
+	isComplete = isComplete && hasReplayed && !s.hasCanceledRequests
 	switch {
 	case r.failure != nil:
 		err = r.failure
 	case s.pending > 0:
 		err = r.drainTimeoutError(s.pending, s.oldestFailure())
-	case isComplete:
+	case isComplete && r.mode.readsFeed():
 		err = s.steps.longestRejectionStreak().err()
 	}
 	if saveErr != nil && !errors.Is(err, saveErr) {
@@ -191,10 +230,37 @@ func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) 
 	return isComplete, err
 }
 
+// mainWork reads the feed and keeps up the copy, or else performs the run's operation.
+func (r *run) mainWork(ctx context.Context) error {
+	if !r.mode.readsFeed() {
+		if err := r.reader.greet(ctx); err != nil {
+			return err
+		}
+		return r.operation(ctx, r)
+	}
+	if r.mode == modeCatchUp {
+		err := r.reader.read(ctx, true)
+		if err != nil || !r.upkeep.hasDueWork() {
+			return err
+		}
+	}
+
+	following, stopFollowing := context.WithCancel(ctx)
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	defer stopFollowing()
+	helpers.Go(func() { r.produce(following, r.reader.follow) })
+	if err := flow.Await(ctx, r.intake.sourceAnswered); err != nil {
+		return err
+	}
+	helpers.Go(func() { r.upkeep.watchSinkServer(following) })
+	return r.upkeep.work(ctx)
+}
+
 func (r *run) newScheduler() *scheduler {
 	steps := r.newSteps()
 	return &scheduler{
-		runControl: r.runControl, committer: r.committer, intake: r.intake, processor: r.processor,
+		runControl: r.runControl, committer: r.committer, notebook: r.notebook, intake: r.intake, processor: r.processor,
 		failures: &failureHandler{runControl: r.runControl, dlq: r.dlq, steps: steps},
 		steps:    steps, results: make(chan *task, 64), docs: map[DocKey]*docQueue{},
 	}
@@ -208,6 +274,15 @@ func (r *run) produce(ctx context.Context, producer func(context.Context) error)
 		r.fail(err)
 	}
 	return err == nil
+}
+
+// catchUp returns once the scheduler has every change that the source had at the time of
+// the call. It returns at once if the run has no feed.
+func (r *run) catchUp(ctx context.Context) error {
+	if !r.mode.readsFeed() {
+		return nil
+	}
+	return r.reader.barrier.await(ctx)
 }
 
 // awaitDocuments returns once the changes of the documents that the run has read are done, or the run is over.
@@ -239,74 +314,4 @@ func (r *run) drainTimeoutError(undelivered int, cause error) error {
 		err = Transient(fmt.Errorf("%w; the oldest failure: %w", err, cause))
 	}
 	return r.cfg.jobError(err)
-}
-
-// A runControl is what all the pieces of a run share: the settings, the monitor, retrying,
-// and the ways to end the run. It is safe for concurrent use.
-type runControl struct {
-	cfg     *config
-	monitor *monitor
-	pauses  stagePauses
-	// leaseEnd is when the run must stop writing unless its lease is renewed. It is nil without a lease.
-	leaseEnd atomic.Pointer[time.Time]
-
-	stop         context.CancelFunc // ends reading, after which the run drains
-	halted       chan struct{}      // closed when no further work may begin
-	drainSkipped chan struct{}      // closed by skipDrain
-	ended        chan struct{}      // closed when the run is over
-	mustRestart  atomic.Bool
-	failure      error // may be read once the run's goroutines have ended
-
-	failOnce, haltOnce, skipDrainOnce sync.Once
-}
-
-func newRunControl(cfg *config, m *monitor, stop context.CancelFunc) *runControl {
-	return &runControl{
-		cfg: cfg, monitor: m, pauses: stagePauses{ends: map[Stage]time.Time{}},
-		stop: stop, halted: make(chan struct{}), drainSkipped: make(chan struct{}), ended: make(chan struct{}),
-	}
-}
-
-// untilEnded returns a context that also ends with the run, for the cause [ErrNotRunning].
-func (c *runControl) untilEnded(ctx context.Context) (context.Context, context.CancelCauseFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	go func() {
-		if flow.Await(ctx, c.ended) == nil {
-			cancel(ErrNotRunning)
-		}
-	}()
-	return ctx, cancel
-}
-
-// checkMayWrite returns an error if another process may have taken over the job. It protects
-// a process that has just woken from a freeze, and whose timers have yet to fire.
-func (c *runControl) checkMayWrite() error {
-	if end := c.leaseEnd.Load(); end != nil && time.Until(*end) <= 0 {
-		return fmt.Errorf("the lease has run out: %w", ErrFenced)
-	}
-	if err := c.cfg.shareChecker.CheckShare(); err != nil {
-		return Transient(err)
-	}
-	return nil
-}
-
-// restart stops the run, and asks the pipeline to follow it with another.
-func (c *runControl) restart() {
-	c.mustRestart.Store(true)
-	c.stop()
-}
-
-// skipDrain makes the run give up its undelivered changes as soon as it is stopped.
-func (c *runControl) skipDrain() { c.skipDrainOnce.Do(func() { close(c.drainSkipped) }) }
-
-// fail stops the run, and makes err its result unless it has failed before.
-func (c *runControl) fail(err error) {
-	c.failOnce.Do(func() { c.failure = err })
-	c.stop()
-}
-
-// halt is like fail, but does not drain: only the calls that are under way finish.
-func (c *runControl) halt(err error) {
-	c.haltOnce.Do(func() { close(c.halted) })
-	c.fail(err)
 }

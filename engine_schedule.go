@@ -20,11 +20,12 @@ var errEndedGoroutine = errors.New("the call ended its goroutine")
 // A scheduler takes changes through the steps. One goroutine owns all its state. Calls into
 // drivers run as tasks, which report back on a channel.
 //
-// Replay requests have a ledger of their own, and only a few pages of them are admitted at a
-// time, so that a long DLQ delays neither the feed, nor the checkpoint, nor a stop.
+// Requests have a ledger and queues of their own, and only a few pages of them are admitted at a
+// time, so that a long DLQ or a backfill delays neither the feed, nor the checkpoint, nor a stop.
 type scheduler struct {
 	*runControl
 	committer *committer
+	notebook  *notebook
 	intake    *intake
 	processor *processor
 	failures  *failureHandler
@@ -32,21 +33,22 @@ type scheduler struct {
 	steps        stepList
 	results      chan *task
 	runningTasks int
+	holds        int // the number of holds that are granted and not released
 
-	feedPages   ledger
-	replayPages ledger
-	unstarted   []*item // in sequential mode, the items that wait for their turn
-	docs        map[DocKey]*docQueue
-	waits       []*wait
+	feedPages    ledger
+	requestPages ledger
+	unstarted    []*item // in sequential mode, the items that wait for their turn
+	docs         map[DocKey]*docQueue
+	waits        []*wait
 
-	lastOrdinal        uint64
-	pending            int  // the number of unfinished items
-	pendingReplays     int  // how many of those are replay requests
-	isFlushing         bool // no more changes will come, so batches need not wait
-	isStopping         bool // the run was told to stop
-	hasCanceledReplays bool // a stop has left a queued dead letter for the next run
-	warnAt             time.Time
-	progress           progress // not yet published
+	lastOrdinal         uint64
+	pending             int  // the number of unfinished items
+	pendingRequests     int  // how many of those are requests
+	isFlushing          bool // no more changes will come, so batches need not wait
+	isStopping          bool // the run was told to stop
+	hasCanceledRequests bool // a stop has dropped a request
+	warnAt              time.Time
+	progress            progress // not yet published
 }
 
 // schedule works until producersDone is closed and all changes are done, or until
@@ -57,14 +59,14 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 	halted, aborted := s.halted, ctx.Done()
 	for {
 		if s.isStopping {
-			s.cancelReplays()
+			s.cancelRequests()
 		}
 		var wakeAt time.Time
 		if !s.isHalted(ctx) {
 			wakeAt = s.startWork(ctx, time.Now())
 		}
 		s.publishProgress(ctx)
-		if s.runningTasks == 0 && (s.isHalted(ctx) || producersDone == nil && s.isIdle()) {
+		if s.runningTasks == 0 && s.holds == 0 && (s.isHalted(ctx) || producersDone == nil && s.isIdle()) {
 			s.clearStatus(ctx)
 			return
 		}
@@ -72,24 +74,30 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 		if !wakeAt.IsZero() {
 			timer.Reset(time.Until(wakeAt))
 		}
-		var feedPages, replayPages <-chan *page
+		var feedPages, requestPages <-chan *page
+		var holds <-chan *hold
 		if producersDone != nil {
 			feedPages = s.intake.feedPages
-			if s.hasRoomForReplays() {
-				replayPages = s.intake.replayPages
+			holds = s.intake.holds
+			if s.hasRoomForRequests() {
+				requestPages = s.intake.requestPages
 			}
 		}
 
 		select {
 		case p := <-feedPages:
 			s.admitFeedPage(p)
-		case p := <-replayPages:
-			s.admitReplayPage(p)
+		case p := <-requestPages:
+			s.admitRequestPage(p)
 		case t := <-s.results:
 			s.finishTask(ctx, t)
 			for range len(s.results) {
 				s.finishTask(ctx, <-s.results)
 			}
+		case h := <-holds:
+			s.grantHold(h)
+		case h := <-s.intake.releases:
+			s.releaseHold(h)
 		case w := <-s.intake.waits:
 			s.waits = append(s.waits, w)
 		case <-producersDone:
@@ -99,7 +107,7 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 			stopping = nil
 			s.isStopping = true
 			s.isFlushing = true
-			s.monitor.setPhase(StateDraining)
+			s.setPhase(StateDraining)
 		case <-halted:
 			halted = nil
 		case <-aborted:
@@ -110,7 +118,7 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 }
 
 // isIdle reports whether every page that was submitted is done.
-func (s *scheduler) isIdle() bool { return s.feedPages.isEmpty() && s.replayPages.isEmpty() }
+func (s *scheduler) isIdle() bool { return s.feedPages.isEmpty() && s.requestPages.isEmpty() }
 
 // isHalted reports whether no more tasks may start.
 func (s *scheduler) isHalted(ctx context.Context) bool {
@@ -123,26 +131,27 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 	for d := s.failures.takeDue(now); d != nil; d = s.failures.takeDue(now) {
 		s.resume(d)
 	}
-	for len(s.unstarted) > 0 && len(s.docs) == 0 {
+	for len(s.unstarted) > 0 && len(s.unstarted) == s.pending {
 		it := s.unstarted[0]
 		s.unstarted[0] = nil
 		s.unstarted = s.unstarted[1:]
 		s.addToDocument(it)
 	}
-	for _, d := range s.failures.unpark(&s.feedPages, &s.replayPages) {
+	for _, d := range s.failures.unpark(&s.feedPages, &s.requestPages) {
 		d.parkedFor = nil
 		s.resume(d)
 	}
 
 	// Later steps go first, since finishing changes is what frees memory.
 	for _, st := range slices.Backward(s.steps) {
-		wakeAt = earliest(wakeAt, s.startTasks(ctx, st, &st.largeQueue, now))
-		wakeAt = earliest(wakeAt, s.startTasks(ctx, st, &st.queue, now))
+		for _, q := range st.queues() {
+			wakeAt = earliest(wakeAt, s.startTasks(ctx, st, q, now))
+		}
 	}
 	// Compacting is worth its copies only when the budget is all that stands in the way of more work.
-	if _, isFull := s.intake.budget.usage(); isFull && !slices.ContainsFunc(s.steps, (*step).hasQueuedDocs) {
+	if _, isFull := s.intake.budget.usage(); isFull && !slices.ContainsFunc(s.steps, (*step).hasQueuedChanges) {
 		s.feedPages.compact(s.intake.budget)
-		s.replayPages.compact(s.intake.budget)
+		s.requestPages.compact(s.intake.budget)
 	}
 	s.releaseWaits()
 	if len(s.failures.retrying) > 0 {
@@ -176,17 +185,21 @@ func (s *scheduler) admitFeedPage(p *page) {
 	s.admitItems(p)
 }
 
-// hasRoomForReplays reports whether the scheduler takes another page of replay requests.
+// hasRoomForRequests reports whether the scheduler takes another page of requests.
 // It takes enough to fill one batch while another is being written.
-func (s *scheduler) hasRoomForReplays() bool {
+func (s *scheduler) hasRoomForRequests() bool {
 	mustBecomeIdle := slices.ContainsFunc(s.waits, func(w *wait) bool { return w.untilIdle })
-	return s.pendingReplays < 2*max(s.cfg.limits.MaxChanges, replayPageSize) && !mustBecomeIdle
+	return s.pendingRequests < 2*max(s.cfg.limits.MaxChanges, requestPageSize) && !mustBecomeIdle
 }
 
-func (s *scheduler) admitReplayPage(p *page) {
-	s.replayPages.add(p)
-	s.pendingReplays += p.open
-	s.progress.counts.Replayed += int64(p.open)
+func (s *scheduler) admitRequestPage(p *page) {
+	s.requestPages.add(p)
+	s.pendingRequests += p.open
+	if p.request.kind == requestReplay {
+		s.progress.counts.Replayed += int64(p.open)
+	} else {
+		s.progress.counts.Backfilled += int64(p.open)
+	}
 	s.admitItems(p)
 }
 
@@ -196,18 +209,27 @@ func (s *scheduler) admitItems(p *page) {
 		s.lastOrdinal++
 		it.ordinal = s.lastOrdinal
 		switch {
-		case it.isReplay(), it.sourceErr != nil: // Only these need the first step.
+		case it.isRequest(), it.sourceErr != nil: // Only these need the first step.
 		case s.processor.isNeedlessRemoval(it):
 			s.steps.skip(it)
 		default:
 			s.steps.accept(it)
 		}
 		if s.cfg.sequential {
-			s.unstarted = append(s.unstarted, it)
+			s.unstarted = inTurn(s.unstarted, it)
 		} else {
 			s.addToDocument(it)
 		}
 	}
+}
+
+// inTurn adds an item to those that wait in sequential mode, where requests come last.
+func inTurn(unstarted []*item, it *item) []*item {
+	place := len(unstarted)
+	for !it.isRequest() && place > 0 && unstarted[place-1].isRequest() {
+		place--
+	}
+	return slices.Insert(unstarted, place, it)
 }
 
 // addToDocument puts the item behind the unfinished changes of its document, if there are any.
@@ -225,7 +247,12 @@ func (s *scheduler) addToDocument(it *item) {
 	if d.parkedFor != nil {
 		s.failures.mayUnpark = true
 	}
-	if d.queue != nil && d.step == it.step && d.step != stepUpdateDLQ {
+	switch {
+	case d.queue == nil:
+	case d.queue.isBackground && !it.isRequest(): // A live change must not wait behind a backfill.
+		d.queue.remove(func(queued *docQueue) bool { return queued == d })
+		s.resume(d)
+	case d.step == it.step && d.step != stepUpdateDLQ:
 		d.queue.activateWaiting(d, s.cfg.limits)
 	}
 	s.dropSuperseded(d)
@@ -241,8 +268,8 @@ func (s *scheduler) enqueue(d *docQueue) {
 	s.steps[d.step].queueFor(d).push(d)
 }
 
-// resume queues a document that has waited after a failure. A newer change of the
-// document may replace the failed change, unless the sink already has that.
+// resume queues a document that has waited outside the queues, as after a failure. A newer
+// change of the document may replace the active change, unless the sink already has that.
 func (s *scheduler) resume(d *docQueue) {
 	d.updateStep()
 	if d.step <= stepSink {
@@ -255,13 +282,13 @@ func (s *scheduler) resume(d *docQueue) {
 // startTasks starts the tasks that the step can take from q. If the step is waiting for
 // a time, it returns that time.
 func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now time.Time) time.Time {
-	for !q.isEmpty() && q.running < q.limits.Concurrency && !s.mustWaitForMemory(st) {
+	for !q.isEmpty() && st.hasSlotFor(q) && !s.mustWaitForMemory(st, q) {
 		for _, until := range [...]time.Time{s.pauses.until(st.policy.stage), st.outageUntil} {
 			if until.After(now) {
 				return until
 			}
 		}
-		if dueAt := q.dueAt(); dueAt.After(now) && !s.mustFlush() {
+		if dueAt := q.dueAt(); dueAt.After(now) && !s.mustFlush(st, q) {
 			return dueAt
 		}
 		t := &task{step: st, queue: q}
@@ -276,15 +303,18 @@ func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now 
 
 // mustWaitForMemory reports whether a step that produces bodies has used up its budget.
 // The step need not wait if no other work would ever free any memory.
-func (s *scheduler) mustWaitForMemory(st *step) bool {
-	if !st.isOutputFull() {
+func (s *scheduler) mustWaitForMemory(st *step, q *stepQueue) bool {
+	if !st.isOutputFullFor(q) {
 		return false
 	}
 	return s.runningTasks > 0 || len(s.failures.retrying) > 0 || slices.ContainsFunc(s.steps[st.id+1:], (*step).hasQueuedDocs)
 }
 
 // mustFlush reports whether waiting would not fill a batch, or would hold up something else.
-func (s *scheduler) mustFlush() bool {
+func (s *scheduler) mustFlush(st *step, q *stepQueue) bool {
+	if q.isBackground && !slices.ContainsFunc(s.steps[:st.id], (*step).isPassingRequests) {
+		return true
+	}
 	_, isFull := s.intake.budget.usage()
 	return isFull || s.isFlushing || len(s.waits) > 0 || slices.ContainsFunc(s.steps, (*step).isOutputFull)
 }
@@ -365,6 +395,11 @@ func (s *scheduler) finishDocument(d *docQueue) {
 		s.finishItem(it, isDeadLettered)
 	}
 	s.failures.mayUnpark = true
+	s.startWaiting(d)
+}
+
+// startWaiting starts on the changes that waited for the document, or forgets it if there are none.
+func (s *scheduler) startWaiting(d *docQueue) {
 	if len(d.waiting) == 0 {
 		delete(s.docs, d.key)
 		return
@@ -375,12 +410,12 @@ func (s *scheduler) finishDocument(d *docQueue) {
 }
 
 // dropSuperseded finishes the replaced changes of a document except the oldest, which holds
-// back the checkpoint for them all. Replay requests stay, to learn the outcome.
+// back the checkpoint for them all. Requests stay, to learn the outcome.
 func (s *scheduler) dropSuperseded(d *docQueue) {
 	hasKeptOldest := false
 	d.superseded = slices.DeleteFunc(d.superseded, func(it *item) bool {
 		switch {
-		case it.isReplay():
+		case it.isRequest():
 			return false
 		case !hasKeptOldest:
 			hasKeptOldest = true
@@ -394,8 +429,8 @@ func (s *scheduler) dropSuperseded(d *docQueue) {
 // finishItem counts the item's outcome and releases the item. isDeadLettered is about
 // the latest change of its document.
 func (s *scheduler) finishItem(it *item, isDeadLettered bool) {
-	if it.isReplay() {
-		it.page.replay.add(it, isDeadLettered)
+	if it.isRequest() {
+		it.page.request.add(it, isDeadLettered)
 	}
 	s.progress.add(it.outcome)
 	s.releaseItem(it)
@@ -406,8 +441,8 @@ func (s *scheduler) releaseItem(it *item) {
 	p := it.page
 	s.steps.chargeOutput(it, [stepSink]int{})
 	s.pending--
-	if it.isReplay() {
-		s.pendingReplays--
+	if it.isRequest() {
+		s.pendingRequests--
 	}
 	*it = item{isDone: true} // The page may outlive the item, and must not keep its bodies.
 	p.open--
@@ -417,11 +452,11 @@ func (s *scheduler) releaseItem(it *item) {
 }
 
 func (s *scheduler) finishPage(p *page) {
-	if p.replay != nil {
-		s.replayPages.remove(p)
+	if p.request != nil {
+		s.requestPages.remove(p)
 		s.intake.budget.release(p.size)
-		if !p.replay.isCanceled {
-			close(p.replay.done)
+		if !p.request.isCanceled {
+			close(p.request.done)
 		}
 		return
 	}
@@ -430,38 +465,40 @@ func (s *scheduler) finishPage(p *page) {
 	}
 	if safe := s.feedPages.remove(p); safe.position != "" {
 		s.committer.advance(safe)
+		s.notebook.noteCaughtUp(safe.caughtUpAt)
 	}
 	s.intake.budget.release(p.size)
 	s.progress.wasMade = s.progress.wasMade || s.isIdle()
 }
 
-// cancelReplays drops the replay requests that a stop need not wait for. Their dead letters
-// stay in the DLQ, for the next run.
-func (s *scheduler) cancelReplays() {
-	canCancel := func(request *item) bool { return request.doc == nil || request.doc.isIdleReplay() }
-	if s.replayPages.oldest(canCancel) == nil {
+// cancelRequests drops the requests that a stop need not wait for. Dead letters stay in the DLQ
+// for the next run, and a backfill has not stored its progress past these documents.
+func (s *scheduler) cancelRequests() {
+	canCancel := func(request *item) bool { return request.doc == nil || request.doc.isIdleRequest() }
+	if s.requestPages.oldest(canCancel) == nil {
 		return
 	}
-	s.hasCanceledReplays = true
+	s.hasCanceledRequests = true
 	cancel := func(request *item) {
-		request.page.replay.isCanceled = true
+		request.page.request.isCanceled = true
 		s.releaseItem(request)
 	}
 
 	s.unstarted = slices.DeleteFunc(s.unstarted, func(it *item) bool {
-		if !it.isReplay() {
+		if !it.isRequest() {
 			return false
 		}
 		cancel(it)
 		return true
 	})
 	for _, st := range s.steps {
-		st.queue.remove((*docQueue).isIdleReplay)
-		st.largeQueue.remove((*docQueue).isIdleReplay)
+		for _, q := range st.queues() {
+			q.remove((*docQueue).isIdleRequest)
+		}
 	}
-	s.failures.remove((*docQueue).isIdleReplay)
+	s.failures.remove((*docQueue).isIdleRequest)
 	for key, d := range s.docs {
-		if d.isIdleReplay() {
+		if d.isIdleRequest() {
 			delete(s.docs, key)
 			d.setFailing(s.monitor, false)
 			for request := range d.items() {
@@ -523,7 +560,7 @@ func (s *scheduler) clearStatus(ctx context.Context) {
 // oldestFailure returns the latest failure of the oldest unfinished change that has failed, or nil.
 func (s *scheduler) oldestFailure() error {
 	hasFailed := func(it *item) bool { return it.lastFailure != nil }
-	it := cmp.Or(s.feedPages.oldest(hasFailed), s.replayPages.oldest(hasFailed))
+	it := cmp.Or(s.feedPages.oldest(hasFailed), s.requestPages.oldest(hasFailed))
 	if it == nil {
 		return nil
 	}

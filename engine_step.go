@@ -12,7 +12,7 @@ import (
 type stepID uint8
 
 const (
-	stepReread stepID = iota // only for replay requests, and changes that the source rejected
+	stepReread stepID = iota // only for requests, and changes that the source rejected
 	stepTransform
 	stepAttachments
 	stepSink
@@ -30,8 +30,11 @@ type step struct {
 	// In the attachments step, largeQueue takes the documents with large attachments, so that
 	// they cannot use up the concurrency of the others.
 	largeQueue stepQueue
-	output     outputBudget
-	span       *sharedSpan // nil while no task is running
+	// backgroundQueue takes the documents that have only requests. It gets the concurrency that
+	// queue leaves unused, and at most half of the concurrency and of the output budget.
+	backgroundQueue stepQueue
+	output          outputBudget
+	span            *sharedSpan // nil while no task is running
 
 	rejections    rejectionStreak
 	failureStreak int       // tasks in a row whose first attempt failed transiently
@@ -56,16 +59,49 @@ func eachItem(call func(context.Context, *item) error) stepWork {
 }
 
 func (st *step) queueFor(d *docQueue) *stepQueue {
-	if st.id == stepAttachments && slices.ContainsFunc(d.active, (*item).hasLargeAttachments) {
+	switch {
+	case st.id == stepReread && d.latest().isReplay(): // A replay is read alone, with its dead letter.
+		return &st.queue
+	case d.hasOnlyRequests():
+		return &st.backgroundQueue
+	case st.id == stepAttachments && slices.ContainsFunc(d.active, (*item).hasLargeAttachments):
 		return &st.largeQueue
 	}
 	return &st.queue
 }
 
-// hasQueuedDocs leaves out largeQueue, whose documents may wait for long while others pass.
-func (st *step) hasQueuedDocs() bool { return !st.queue.isEmpty() }
+// queues returns the step's queues, in the order in which they are served.
+func (st *step) queues() [3]*stepQueue {
+	return [...]*stepQueue{&st.largeQueue, &st.queue, &st.backgroundQueue}
+}
 
-func (st *step) isOutputFull() bool { return st.output.limit > 0 && st.output.used >= st.output.limit }
+// hasSlotFor reports whether the step's concurrency allows another task from q.
+func (st *step) hasSlotFor(q *stepQueue) bool {
+	hasSharedSlot := st.queue.running+st.backgroundQueue.running < st.queue.limits.Concurrency
+	return q.running < q.limits.Concurrency && (hasSharedSlot || q == &st.largeQueue)
+}
+
+// hasQueuedChanges leaves out largeQueue, whose documents may wait for long while others pass.
+func (st *step) hasQueuedChanges() bool { return !st.queue.isEmpty() }
+
+// hasQueuedDocs is like hasQueuedChanges, but also counts backgroundQueue.
+func (st *step) hasQueuedDocs() bool { return st.hasQueuedChanges() || !st.backgroundQueue.isEmpty() }
+
+func (st *step) isOutputFull() bool { return st.isOutputFullFor(&st.queue) }
+
+func (st *step) isOutputFullFor(q *stepQueue) bool {
+	limit := st.output.limit
+	if q.isBackground {
+		limit -= limit / 2
+	}
+	return limit > 0 && st.output.used >= limit
+}
+
+// isPassingRequests reports whether the step will soon pass on more requests.
+func (st *step) isPassingRequests() bool {
+	isBusy := func(q *stepQueue) bool { return q.running > 0 || !q.isEmpty() && !st.isOutputFullFor(q) }
+	return isBusy(&st.backgroundQueue) || st.id == stepReread && isBusy(&st.queue)
+}
 
 // A task is one batch of documents at one step. It runs on a goroutine of its own.
 type task struct {
@@ -98,17 +134,20 @@ func (r *run) newSteps() (steps stepList) {
 	cfg := r.cfg
 	add := func(id stepID, stage Stage, isPresent bool, limits Limits, work stepWork) {
 		st := &step{id: id, policy: cfg.policies[stage], queue: stepQueue{limits: limits}, largeQueue: stepQueue{limits: limits}}
+		limits.Concurrency = max(limits.Concurrency/2, 1)
+		st.backgroundQueue = stepQueue{limits: limits, isBackground: true}
 		if isPresent {
 			st.work = work
 		}
 		steps = append(steps, st)
 	}
-	writer := &sinkWriter{runControl: r.runControl, committer: r.committer}
+	rereader := &rereader{runControl: r.runControl, committer: r.committer, processor: r.processor}
+	writer := &sinkWriter{runControl: r.runControl, committer: r.committer, failed: r.upkeep.writeFailed}
 	writeBack := func(ctx context.Context, it *item) error { return it.writeBack(ctx) }
 	afterWrite := func(ctx context.Context, it *item) error { return cfg.afterWrite(ctx, *it.change) }
 	oneAtATime := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cfg.concurrency}
 	writes := !cfg.env.DryRun
-	add(stepReread, StageSource, true, oneAtATime, eachItem(r.replayer.reread))
+	add(stepReread, StageSource, true, oneAtATime, rereader.rereadTask)
 	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime, eachItem(r.processor.transform))
 	add(stepAttachments, StageAttachments, cfg.hasStage(StageAttachments), oneAtATime, eachItem(r.processor.handleAttachments))
 	add(stepSink, StageSink, writes, cfg.limits, writer.writeTask)
@@ -117,10 +156,16 @@ func (r *run) newSteps() (steps stepList) {
 	add(stepUpdateDLQ, StageDLQ, cfg.usesDLQ(), Limits{MaxChanges: 1000, MaxBytes: 4 << 20, Concurrency: 2}, r.dlq.update)
 
 	producers := slices.DeleteFunc(slices.Clone(steps[:stepSink]), func(st *step) bool {
-		return st.work == nil || st.id == stepReread && !cfg.usesDLQ()
+		return st.work == nil || st.id == stepReread && !cfg.usesDLQ() && cfg.rereader == nil
 	})
 	for _, st := range producers {
 		st.output.limit = max(r.intake.budget.outputLimit/len(producers), 1)
+	}
+	rereader.maxBytes = max(steps[stepReread].output.limit/bulkRereadTasks, 1)
+	if cfg.bulkRereader != nil {
+		limits := &steps[stepReread].backgroundQueue.limits
+		limits.MaxChanges = bulkRereadSize
+		limits.Concurrency = min(limits.Concurrency, bulkRereadTasks)
 	}
 	return steps
 }

@@ -55,20 +55,25 @@ func (p *processor) applyTransformers(ctx context.Context, c Change) (Change, er
 }
 
 func (p *processor) handleAttachments(ctx context.Context, it *item) error {
-	handled, err := p.cfg.attachments.Handle(ctx, AttachmentRequest{
-		Change:    *it.change,
-		Removed:   it.removedFiles,
-		Transform: p.transformForHandler,
-		SourceDoc: it.source.Doc,
-		SourceOp:  it.source.Op,
-		Previous:  it.handlerErr,
-	})
+	handled, err := p.cfg.attachments.Handle(ctx, p.attachmentRequest(it))
 	it.handlerErr = err
 	if err != nil {
 		return err
 	}
 	it.writeBack = handled.WriteBack
 	return it.replaceChange(handled.Change)
+}
+
+func (p *processor) attachmentRequest(it *item) AttachmentRequest {
+	return AttachmentRequest{
+		Change:    *it.change,
+		Removed:   it.removedFiles,
+		Transform: p.transformForHandler,
+		SourceDoc: it.source.Doc,
+		SourceOp:  it.source.Op,
+		Previous:  it.handlerErr,
+		IsRepair:  it.isRequest() && it.page.request.kind == requestRepair,
+	}
 }
 
 // transformForHandler serves [AttachmentRequest.Transform]. Its errors have the class that

@@ -7,12 +7,15 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // A sinkWriter does the work of the sink step.
 type sinkWriter struct {
 	*runControl
 	committer   *committer
+	failed      flow.Signal // raised when a whole write has failed
 	batchNumber atomic.Int64
 }
 
@@ -52,6 +55,9 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 	for i, it := range items {
 		batch.Changes[i] = *it.change
 		batch.Changes[i].ResetID = checkpoint.ResetID
+		if it.isRequest() && it.page.request.resetID != 0 {
+			batch.Changes[i].ResetID = it.page.request.resetID
+		}
 	}
 
 	policy := w.cfg.policies[StageSink]
@@ -88,6 +94,9 @@ func (w *sinkWriter) writeOnce(ctx context.Context, b Batch) (map[int]error, err
 	}
 	failed, err := splitWriteError(w.cfg.sink.Write(ctx, b), len(b.Changes))
 	w.monitor.noteWrite(ctx, b, failed, err)
+	if err != nil {
+		w.failed.Raise()
+	}
 	return failed, err
 }
 

@@ -29,8 +29,8 @@ type Erasure struct {
 	// person can do about it.
 	Unreachable []string
 	// StillInSource has the documents whose content the source still has, perhaps in a
-	// tombstone, and those about which it could not be asked. Their next change, or a reset
-	// of the checkpoint, delivers them again.
+	// tombstone, and those about which it could not be asked. Their next change, a repair,
+	// a backfill or a reset of the checkpoint delivers them again.
 	StillInSource []DocKey
 }
 
@@ -72,7 +72,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	env := p.cfg.env
 	env.SourceInstance = p.sourceInstance(ContextWithEnv(ctx, env))
 	ctx = ContextWithEnv(ctx, env)
-	if r := p.currentRun(); r != nil {
+	if r := p.slot.currentRun(); r != nil {
 		if err := r.awaitDocuments(ctx, docs); err != nil {
 			return Erasure{}, p.cfg.jobError(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
 		}
@@ -100,7 +100,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 			failures = append(failures, p.cfg.stageError(place.stage, err))
 		}
 	}
-	if r := p.currentRun(); r != nil {
+	if r := p.slot.currentRun(); r != nil {
 		r.dlq.changed.Raise()
 	}
 	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
@@ -126,29 +126,11 @@ func (p *Pipeline) documentsToErase(keys []DocKey) ([]Change, error) {
 	case len(keys) == 0 || len(keys) > maxErasedAtOnce:
 		return nil, fmt.Errorf("erasing takes from 1 to %d documents at once, not %d", maxErasedAtOnce, len(keys))
 	}
-	ownOrigin := p.cfg.env.Origin
-	var docs []Change
-	seen := map[DocKey]bool{}
-	for _, key := range keys {
-		doc := Change{ID: key.ID, Origin: key.Origin}
-		if ownOrigin != "" {
-			if key.Origin != "" && key.Origin != ownOrigin {
-				return nil, fmt.Errorf("the document %.200q has the origin %.200q, but the source's is %q", key.ID, key.Origin, ownOrigin)
-			}
-			doc.Origin, doc.Keyspace = ownOrigin, p.cfg.keyspace
-		}
-		if doc.Origin == "" && p.cfg.shared != nil {
-			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
-		}
-		if err := doc.validate(); err != nil {
-			return nil, err
-		}
-		if !seen[doc.Key()] {
-			seen[doc.Key()] = true
-			docs = append(docs, removalOf(doc))
-		}
+	docs, err := p.cfg.documentsOf(keys)
+	for i, doc := range docs {
+		docs[i] = removalOf(doc)
 	}
-	return docs, nil
+	return docs, err
 }
 
 func (p *Pipeline) eraseFiles(ctx context.Context, docs []Change) (Erasure, error) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -17,9 +16,9 @@ type Pipeline struct {
 	cfg     *config
 	monitor *monitor
 	epochs  epochClock
+	slot    runSlot
 
-	mu      sync.Mutex
-	current *run // nil between runs
+	verifying, backfilling turn
 }
 
 // New returns a pipeline for the job with the given id, which keys its checkpoint and
@@ -39,27 +38,26 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 //
 // Nothing that the pipeline started is still running when Run returns. Run
 // closes no driver, and may be called again to resume.
-func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, false) }
+func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, modeFollow) }
 
 // CatchUp is like [Pipeline.Run], but returns once the source has sent all that it
 // had at the start, and all of that is done. If ctx ends before that, it drains and
 // returns the context's error. It returns [ErrAllRejected] if the feed ended with a
 // long series of rejected documents.
-func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, true) }
+//
+// CatchUp also finishes a backfill or a verification that is due, and follows the feed meanwhile.
+func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, modeCatchUp) }
 
 // execute performs one run, and further runs after a lost lease, a hand-over, or a restart
 // of the checkpoint store.
-func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
+func (p *Pipeline) execute(ctx context.Context, mode runMode) error {
 	ctx = ContextWithEnv(ctx, p.cfg.env)
-	r, runCtx := p.replaceRun(ctx, nil, untilCaughtUp)
-	if r == nil {
+	if !p.slot.reserve() {
 		return p.cfg.jobError(ErrRunning)
 	}
-	defer func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.current = nil
-	}()
+	defer p.slot.vacate()
+	r, runCtx := newRun(ctx, p, mode)
+	p.slot.put(r)
 	noteEnd := p.monitor.noteStart(ctx)
 	for {
 		isComplete, err := r.execute(runCtx)
@@ -73,7 +71,8 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 				p.cfg.contact.renewGrace()
 			}
 			noteEnd(err)
-			if err == nil && untilCaughtUp && !isComplete {
+			r.result = err
+			if err == nil && mode == modeCatchUp && !isComplete {
 				return p.cfg.jobError(fmt.Errorf("stopped before catching up: %w", ctx.Err()))
 			}
 			return err
@@ -86,34 +85,16 @@ func (p *Pipeline) execute(ctx context.Context, untilCaughtUp bool) error {
 		if isFenced {
 			flow.Sleep(ctx, p.cfg.leaseDuration/10, nil)
 		}
-		r, runCtx = p.replaceRun(ctx, r, untilCaughtUp)
+		feed := r.reader.feed
+		r, runCtx = newRun(ctx, p, mode)
+		r.reader.feed = feed
+		p.slot.put(r)
 	}
-}
-
-// replaceRun makes a new run the current one in place of previous, which is nil for the
-// first run. It returns nil if some other run is under way.
-func (p *Pipeline) replaceRun(ctx context.Context, previous *run, untilCaughtUp bool) (*run, context.Context) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.current != previous {
-		return nil, nil
-	}
-	p.current, ctx = newRun(ctx, p, untilCaughtUp)
-	if previous != nil {
-		p.current.reader.feed = previous.reader.feed
-	}
-	return p.current, ctx
-}
-
-func (p *Pipeline) currentRun() *run {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.current
 }
 
 // handOver serves [OpenRequest.HandOver].
 func (p *Pipeline) handOver(grace time.Duration) {
-	if r := p.currentRun(); r != nil {
+	if r := p.slot.currentRun(); r != nil {
 		r.restart()
 		flow.Sleep(context.Background(), grace, r.ended)
 		r.skipDrain()
@@ -124,7 +105,7 @@ func (p *Pipeline) handOver(grace time.Duration) {
 // SkipDrain makes the present run, if there is one, give up its undelivered changes as soon
 // as its context has ended, instead of draining. The next run delivers those changes.
 func (p *Pipeline) SkipDrain() {
-	if r := p.currentRun(); r != nil {
+	if r := p.slot.currentRun(); r != nil {
 		r.skipDrain()
 	}
 }
@@ -166,7 +147,7 @@ func (p *Pipeline) checkResumable(ctx context.Context) error {
 	if err := saved.checkDestination(destination); err != nil || !checksSource {
 		return p.cfg.stageError(StageSink, err)
 	}
-	return p.attempt(ctx, StageSource, func(ctx context.Context) error { return saved.checkSource(ctx, p.cfg.source) })
+	return p.attempt(ctx, StageSource, func(ctx context.Context) error { return saved.checkSource(ctx, p.cfg) })
 }
 
 // attempt calls a driver once, outside any run, and returns its failure as an [*Error].
@@ -184,8 +165,8 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 	if !p.cfg.usesDLQ() {
 		return ReplayResult{}, p.cfg.jobError(errors.New("replay needs a DLQ, and no dry run"))
 	}
-	r := p.currentRun()
-	if r == nil || p.monitor.phase() == StateStandby {
+	r := p.slot.currentRun()
+	if r == nil || !r.mode.readsFeed() || p.monitor.phase() == StateStandby {
 		return ReplayResult{}, p.cfg.jobError(ErrNotRunning)
 	}
 	return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)

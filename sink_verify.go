@@ -5,6 +5,7 @@ import (
 	"iter"
 
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Verifier is a [Sink] that can show what it holds, for [Pipeline.Verify]. List and Compare write
@@ -65,9 +66,17 @@ func SameJSON(want, stored []byte) bool {
 }
 
 // A StateHolder is a [Sink] that says whether it holds the current state of each document, or
-// receives events. Any other sink is taken to hold state if it is a [Mirror].
+// receives events. Any other sink is taken to hold state if it is a [Mirror]. An [AttachmentHandler]
+// whose write-backs delete anything from the source is a StateHolder that reports false.
 type StateHolder interface {
 	// HoldsState reports whether it is harmless to write every document again. Only then does a
 	// pipeline backfill and repair without being asked. It is called when a pipeline is made.
 	HoldsState() bool
+}
+
+func holdsState(sink Sink) bool {
+	if holder, ok := optional.As[StateHolder](sink); ok {
+		return holder.HoldsState()
+	}
+	return as[Mirror](sink).Mirrors()
 }

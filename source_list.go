@@ -7,9 +7,10 @@ import "context"
 type Lister interface {
 	// List opens a feed that has an Upsert, with the ID, Origin, Keyspace and Rev, for each
 	// document that the source selects. It leaves out bodies and tombstones. The order is free.
-	// A document that changes during the listing may be left out, or listed twice.
+	// A document that changes during the listing may be left out. A listing should avoid repeats,
+	// which count twice in [Verification.Checked] and in a [BackfillResult].
 	//
-	// Each page's Position resumes the listing, and its Backlog counts what is left. Next never
+	// Each page's Position resumes the listing, and its Backlog estimates what is left. Next never
 	// waits for changes. Only the last page has CaughtUp set, so a listing that is cut short
 	// must end in an error. Several listings may be open at once, beside the source's own feed.
 	List(ctx context.Context, req ListRequest) (Feed, error)

@@ -2,6 +2,7 @@ package couchflow
 
 import (
 	"context"
+	"fmt"
 	"time"
 )
 
@@ -76,5 +77,24 @@ type CopyStatus struct {
 	Verifying, Backfilling *Progress
 }
 
+// Warnings describes the problems that a person should look at.
+func (s CopyStatus) Warnings() (warnings []string) {
+	if s.NeedsBackfill != "" {
+		warnings = append(warnings, "the sink's earlier documents need a backfill, since "+s.NeedsBackfill)
+	}
+	for _, doubt := range s.Doubts {
+		warnings = append(warnings, "the sink may differ from the source, since "+string(doubt))
+	}
+	if v := s.LastVerification; v != nil && v.Unrepaired > 0 {
+		warnings = append(warnings, fmt.Sprintf(
+			"the last verification left %d differences; it found %d missing, %d stale, %d only in the sink and %d with missing files",
+			v.Unrepaired, v.Missing, v.Stale, v.Extra, v.MissingFiles))
+	}
+	return warnings
+}
+
 // CopyStatus returns what the checkpoint records about the sink. It is for a job that is not running.
-func (c Checkpoint) CopyStatus() CopyStatus { return CopyStatus{} }
+func (c Checkpoint) CopyStatus() CopyStatus {
+	n, _ := parseNotes(c.Notes) // Damaged notes halt the job's next run, which says so.
+	return n.status()
+}

@@ -1,8 +1,10 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 )
 
@@ -18,6 +20,9 @@ const (
 	DepthContents Depth = "contents"
 )
 
+// isValid allows the empty depth, which stands for DepthRevisions.
+func (d Depth) isValid() bool { return d == "" || d == DepthRevisions || d == DepthContents }
+
 // VerifyOptions are the options of [Pipeline.Verify]. The zero value compares revisions, and changes nothing.
 type VerifyOptions struct {
 	// Depth is by default DepthRevisions.
@@ -28,8 +33,8 @@ type VerifyOptions struct {
 	// It needs Repair. It removes nothing after a reset of the source or the checkpoint, or if
 	// those documents are more than a tenth of the sink.
 	RemoveExtra bool
-	// Force lifts those limits. It also lets a source that has gone back to an earlier state
-	// overwrite the sink's newer documents. It needs Repair.
+	// Force lifts those limits. It also allows repairs from a source that was reset since the
+	// checkpoint, whose documents may be older than the sink's. It needs Repair.
 	Force bool
 	// Reason is set if the pipeline verifies without being asked, and says why. Such a verification
 	// works at most a quarter of the time, to spare the servers.
@@ -62,7 +67,8 @@ const (
 	DifferenceMissingFiles DifferenceKind = "missing_files"
 )
 
-// A Verification is the result of [Pipeline.Verify]. It counts documents.
+// A Verification is the result of [Pipeline.Verify]. It counts documents, and a document
+// that differs in several ways only under the first of them.
 type Verification struct {
 	Depth Depth `json:"depth"`
 	// Reason is the [VerifyOptions.Reason].
@@ -80,15 +86,17 @@ type Verification struct {
 	Stale int64 `json:"stale"`
 	// Extra counts those that only the sink has, because they are deleted, purged or out of the account's view.
 	Extra int64 `json:"extra"`
-	// MissingFiles counts those with an attachment whose copy is absent or differs. A document
-	// can be counted here and also be missing or stale.
+	// MissingFiles counts those with an attachment whose copy is absent or differs.
 	MissingFiles int64 `json:"missing_files"`
 	// Repaired counts the documents with a difference that a repair has cured, and Unrepaired the others.
 	Repaired   int64 `json:"repaired"`
 	Unrepaired int64 `json:"unrepaired"`
 	// Changing counts the documents that were being changed or delivered whenever they were compared.
-	Changing int64    `json:"changing"`
-	Intended Intended `json:"intended"`
+	Changing int64 `json:"changing"`
+	// WithoutRevision counts those whose revision the sink does not store. [DepthRevisions] checks
+	// only that they are there.
+	WithoutRevision int64    `json:"without_revision"`
+	Intended        Intended `json:"intended"`
 	// Unchecked describes each part of the copy that could not be checked.
 	Unchecked []string `json:"unchecked"`
 	// Withheld says why repairs that were asked for were not made, or is empty.
@@ -97,6 +105,18 @@ type Verification struct {
 
 // IsClean reports whether the whole copy was checked, and is right or has been repaired.
 func (v Verification) IsClean() bool { return v.Unrepaired == 0 && len(v.Unchecked) == 0 }
+
+func (v *Verification) countOf(kind DifferenceKind) *int64 {
+	switch kind {
+	case DifferenceMissing:
+		return &v.Missing
+	case DifferenceStale:
+		return &v.Stale
+	case DifferenceExtra:
+		return &v.Extra
+	}
+	return &v.MissingFiles
+}
 
 // Intended counts the documents whose copy differs from the source on purpose.
 type Intended struct {
@@ -135,6 +155,44 @@ type Progress struct {
 // Verify works whether or not the pipeline is running. A running pipeline first catches up, and
 // documents that change meanwhile are never reported. Otherwise the changes that the next
 // run would deliver count as differences.
+//
+// One verification runs at a time, and another call waits for it. A verification that the pipeline
+// has started by itself gives way. While another process holds the job's lease, a repair or a
+// pipeline on standby returns [ErrLeaseHeld].
 func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification, error) {
-	return Verification{}, errors.ErrUnsupported
+	opts.Depth = cmp.Or(opts.Depth, DepthRevisions)
+	if err := cmp.Or(p.cfg.checkVerifiable(), opts.validate(p.cfg.env.DryRun)); err != nil {
+		return Verification{}, p.cfg.jobError(Fatal(err))
+	}
+	v := &verification{opts: opts, progress: newProgressReporter(p.monitor, verifyingOf, opts.Reason, opts.OnProgress)}
+	if err := readResume(opts.Resume, &v.saved); err != nil {
+		return Verification{}, p.cfg.jobError(err)
+	}
+	mode := modeInspect
+	if opts.Repair {
+		mode = modeWrite
+	}
+	err := p.verifying.take(ctx, opts.Reason != "", func(ctx context.Context) error {
+		defer v.progress.begin(phaseListing)()
+		return p.perform(ctx, mode, v.perform)
+	})
+	if err != nil {
+		return Verification{}, err
+	}
+	if mode == modeInspect {
+		p.storeVerification(ctx, v)
+	}
+	return v.result, nil
+}
+
+func (o VerifyOptions) validate(isDryRun bool) error {
+	switch {
+	case !o.Depth.isValid():
+		return fmt.Errorf("the depth must be %q or %q, not %.40q", DepthRevisions, DepthContents, o.Depth)
+	case (o.RemoveExtra || o.Force) && !o.Repair:
+		return errors.New("RemoveExtra and Force need Repair")
+	case o.Repair && isDryRun:
+		return errors.New("a dry run cannot repair")
+	}
+	return nil
 }

@@ -1,0 +1,295 @@
+package couchflow
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// notes are what a job knows about its sink's copy. They are stored as JSON in [Checkpoint.Notes],
+// so later releases must be able to read each member.
+type notes struct {
+	Settings settingHashes `json:"settings"`
+	// SettingsChanges counts the changes of the settings and of the source's filter.
+	SettingsChanges int64 `json:"settings_changes,omitempty"`
+	// Backfill is nil unless the sink has documents that were delivered with other settings.
+	Backfill *backfillNote `json:"backfill,omitempty"`
+
+	// Start is where the job began, if that was not the beginning of the feed.
+	Start string `json:"start,omitempty"`
+	// IsStartUnknown is set if the checkpoint is older than its notes. Start is then either
+	// empty or the position at which the notes began.
+	IsStartUnknown bool `json:"start_unknown,omitempty"`
+
+	Doubts     []doubtNote `json:"doubts,omitempty"`
+	SinkServer string      `json:"sink_server,omitempty"` // a hash of the sink's ServerInstance
+	// CaughtUpAt is a time at which the source had no change beyond the checkpoint, or else when the job began.
+	CaughtUpAt time.Time `json:"caught_up_at,omitzero"`
+
+	LastVerification *Verification `json:"last_verification,omitempty"`
+	// ScheduledAt is when the last scheduled verification ended, or else when the notes began.
+	ScheduledAt time.Time `json:"scheduled_at,omitzero"`
+	// VerifyResume resumes a verification that the pipeline has started by itself.
+	VerifyResume string `json:"verify_resume,omitempty"`
+	// After a reset or a rollback, the sink may have documents that the source has lost. A verification
+	// that leaves no extra documents sets SettledResetID to the checkpoint's, and clears WasRolledBack.
+	SettledResetID int64 `json:"settled_reset_id,omitempty"`
+	WasRolledBack  bool  `json:"rolled_back,omitempty"`
+}
+
+type backfillNote struct {
+	Reason string `json:"reason"`
+	IsDue  bool   `json:"due,omitempty"` // the pipeline backfills by itself, and does not wait to be asked
+	Resume string `json:"resume,omitempty"`
+}
+
+type doubtNote struct {
+	Doubt    Doubt     `json:"doubt"`
+	RaisedAt time.Time `json:"raised_at"`
+	IsDue    bool      `json:"due,omitempty"` // the pipeline has yet to verify and repair by itself
+}
+
+func parseNotes(text string) (n notes, err error) {
+	if text == "" {
+		return notes{}, nil
+	}
+	if err := json.Unmarshal([]byte(text), &n); err != nil {
+		return notes{}, fmt.Errorf("%w: the checkpoint's notes: %w", ErrStateDamaged, err)
+	}
+	return n, nil
+}
+
+// toJSON is for values that have nothing which could fail to be marshaled.
+func toJSON(value any) string {
+	text, _ := json.Marshal(value)
+	return string(text)
+}
+
+func (n notes) status() CopyStatus {
+	s := CopyStatus{LastVerification: n.LastVerification}
+	if n.Backfill != nil && !n.Backfill.IsDue {
+		s.NeedsBackfill = n.Backfill.Reason
+	}
+	for _, note := range n.Doubts {
+		s.Doubts = append(s.Doubts, note.Doubt)
+	}
+	return s
+}
+
+// dropDoubts leaves the old slice alone, since copies of the notes share it.
+func (n *notes) dropDoubts(match func(doubtNote) bool) {
+	n.Doubts = slices.DeleteFunc(slices.Clone(n.Doubts), match)
+}
+
+// leaveDoubts makes warnings of the doubts that were raised up to a time.
+func (n *notes) leaveDoubts(until time.Time) {
+	n.Doubts = slices.Clone(n.Doubts)
+	for i, note := range n.Doubts {
+		n.Doubts[i].IsDue = note.IsDue && note.RaisedAt.After(until)
+	}
+}
+
+// restartFeed notes that the feed is read from its start, which delivers every document with the present settings.
+func (n *notes) restartFeed() {
+	n.Backfill = nil
+	n.Start = ""
+	n.IsStartUnknown = false
+}
+
+// addVerification records a verification that has finished under the given [Checkpoint.ResetID].
+func (n *notes) addVerification(v Verification, hasExtrasLeft bool, resetID int64, wasRepairing bool) {
+	n.LastVerification = &v
+	hasSeenAll := len(v.Unchecked) == 0 && (v.Depth == DepthContents || v.WithoutRevision == 0)
+	if hasSeenAll && (wasRepairing || v.Unrepaired == 0) { // Any differences that are left have a warning of their own.
+		n.dropDoubts(func(note doubtNote) bool { return !note.RaisedAt.After(v.StartedAt) })
+	}
+	isRolledBackSince := slices.ContainsFunc(n.Doubts, func(note doubtNote) bool {
+		return note.Doubt == DoubtRollback && note.RaisedAt.After(v.StartedAt)
+	})
+	if !hasExtrasLeft && !isRolledBackSince {
+		n.SettledResetID = resetID
+		n.WasRolledBack = false
+	}
+}
+
+// settingHashes has a hash of each group of settings that decides what the sink stores.
+type settingHashes struct {
+	Sink         string `json:"sink"`
+	Transformers string `json:"transformers"`
+	Attachments  string `json:"attachments"`
+	Unmatched    string `json:"unmatched"`
+	Program      string `json:"program"`
+}
+
+func shortHash(parts ...string) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
+	return fmt.Sprintf("%x", sum[:8])
+}
+
+// hashSettings must be called after the drivers have started.
+func (c *config) hashSettings() settingHashes {
+	var transformers, attachments []string
+	for _, t := range c.transformers {
+		transformers = append(transformers, as[Versioner](t).Version())
+	}
+	if c.attachments != nil {
+		attachments = append(attachments, as[Versioner](c.attachments).Version())
+	}
+	return settingHashes{
+		Sink:         shortHash(as[Versioner](c.sink).Version()),
+		Transformers: shortHash(transformers...),
+		Attachments:  shortHash(attachments...),
+		Unmatched:    shortHash(fmt.Sprint(c.removesUnmatched)),
+		Program:      shortHash(c.version),
+	}
+}
+
+// changesSince names the groups of settings that differ.
+func (h settingHashes) changesSince(old settingHashes) (names []string) {
+	for _, group := range []struct{ name, old, now string }{
+		{"the sink's destination or mapping", old.Sink, h.Sink},
+		{"a transformer", old.Transformers, h.Transformers},
+		{"an attachment setting", old.Attachments, h.Attachments},
+		{"the handling of unmatched documents", old.Unmatched, h.Unmatched},
+		{"the program's version", old.Program, h.Program},
+	} {
+		if group.old != "" && group.old != group.now {
+			names = append(names, group.name)
+		}
+	}
+	return names
+}
+
+// A notebook has the notes of one run, and passes each edit on to the checkpoint and the status.
+// It is safe for concurrent use.
+type notebook struct {
+	cfg       *config
+	monitor   *monitor
+	committer *committer
+	changed   flow.Signal
+
+	mu    sync.Mutex
+	notes notes
+}
+
+// open takes the notes of the loaded checkpoint, and compares their settings with the pipeline's.
+// A checkpoint without notes is taken to have been made with the pipeline's settings.
+func (b *notebook) open(saved Checkpoint) error {
+	stored, err := parseNotes(saved.Notes)
+	if err != nil && saved.Position != "" {
+		return err
+	}
+	now := time.Now().UTC()
+	settings := b.cfg.hashSettings()
+	b.edit(func(n *notes) {
+		*n = stored
+		n.Settings = settings
+		if n.ScheduledAt.IsZero() {
+			n.ScheduledAt = now
+		}
+		n.CaughtUpAt = earliest(earliest(n.CaughtUpAt, saved.SavedAt), now)
+		if saved.Position == "" {
+			n.restartFeed()
+			return
+		}
+		n.IsStartUnknown = n.IsStartUnknown || stored.Settings == settingHashes{}
+		if changes := settings.changesSince(stored.Settings); len(changes) > 0 {
+			b.requireBackfill(n, strings.Join(changes, " and "))
+		}
+		// An earlier run may have had other drivers.
+		if n.Backfill != nil && !b.cfg.backfillsUnasked() {
+			n.Backfill = &backfillNote{Reason: n.Backfill.Reason}
+		}
+		if !b.cfg.repairsUnasked() {
+			n.leaveDoubts(now)
+		}
+	})
+	return nil
+}
+
+func (b *notebook) read() notes {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.notes
+}
+
+// edit changes the notes. The change must replace a pointer or a slice, and not write through it.
+func (b *notebook) edit(change func(*notes)) {
+	if b.cfg.shared != nil {
+		return // The processes that share a source have no checkpoint in common.
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	change(&b.notes)
+	b.committer.setNotes(toJSON(b.notes))
+	b.monitor.updateCopy(func(c *copyReport) {
+		status := b.notes.status()
+		status.Verifying, status.Backfilling = c.status.Verifying, c.status.Backfilling
+		c.status = status
+		c.verificationDue = b.cfg.nextScheduledVerification(b.notes)
+	})
+	b.changed.Raise()
+}
+
+// noteResuming settles where a job began whose checkpoint is older than its notes.
+func (b *notebook) noteResuming(id Identity, position string) {
+	if n := b.read(); !n.IsStartUnknown || n.Start != "" {
+		return
+	}
+	b.edit(func(n *notes) {
+		n.IsStartUnknown = id.SkipsHistory
+		if id.SkipsHistory {
+			n.Start = position
+		}
+	})
+}
+
+func (b *notebook) noteSettingsChanged(what string) {
+	b.edit(func(n *notes) { b.requireBackfill(n, what) })
+}
+
+func (b *notebook) requireBackfill(n *notes, what string) {
+	n.SettingsChanges++
+	// A job that skipped some history, but does not know how much, cannot tell which documents are its own.
+	knowsItsDocuments := !n.IsStartUnknown || n.Start == ""
+	n.Backfill = &backfillNote{Reason: what + " changed", IsDue: b.cfg.backfillsUnasked() && knowsItsDocuments}
+	b.cfg.env.Logger.Warn("the sink's earlier documents are out of date", "reason", n.Backfill.Reason, "will_backfill", n.Backfill.IsDue)
+}
+
+func (b *notebook) noteDoubts(ctx context.Context, doubts ...Doubt) {
+	for _, doubt := range doubts {
+		if doubt == DoubtPurge && b.cfg.movesDocuments {
+			continue // The job's own write-backs may purge.
+		}
+		isDue := b.cfg.repairsUnasked()
+		b.cfg.env.Logger.WarnContext(ctx, "the sink may differ from the source", "reason", doubt, "will_verify", isDue)
+		b.edit(func(n *notes) {
+			n.dropDoubts(func(note doubtNote) bool { return note.Doubt == doubt })
+			n.Doubts = append(n.Doubts, doubtNote{Doubt: doubt, RaisedAt: time.Now().UTC(), IsDue: isDue})
+			n.WasRolledBack = n.WasRolledBack || doubt == DoubtRollback
+		})
+	}
+}
+
+// caughtUpPrecision keeps an idle job from saving its checkpoint more often than that.
+const caughtUpPrecision = 10 * time.Minute
+
+// noteCaughtUp notes that the checkpoint has passed all that the source had at the given time, which may be zero.
+func (b *notebook) noteCaughtUp(at time.Time) {
+	if !at.IsZero() && at.Sub(b.read().CaughtUpAt) >= caughtUpPrecision {
+		b.edit(func(n *notes) { n.CaughtUpAt = at.UTC() })
+	}
+}
+
+// basis returns a text that changes whenever the progress of an operation stops being valid.
+func (b *notebook) basis() string {
+	n := b.read()
+	return shortHash(toJSON(n.Settings), fmt.Sprint(n.SettingsChanges), n.Start, fmt.Sprint(b.committer.current().Lineage))
+}

@@ -1,0 +1,204 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// A runSlot has the pipeline's present run, of which there is at most one. Its zero value is empty.
+type runSlot struct {
+	mu         sync.Mutex
+	current    *run
+	isReserved bool          // a call of Run or CatchUp is under way
+	changed    chan struct{} // nil unless someone waits for a change
+}
+
+func (s *runSlot) currentRun() *run {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.current
+}
+
+// setLocked replaces the present run, and wakes those who wait for that.
+func (s *runSlot) setLocked(r *run) {
+	s.current = r
+	if s.changed != nil {
+		close(s.changed)
+		s.changed = nil
+	}
+}
+
+// reserve keeps the slot for the runs of one call of Run or CatchUp, or returns false if another
+// call has it. It stops a run that has no feed, whose operation then moves to the new run.
+func (s *runSlot) reserve() bool {
+	s.mu.Lock()
+	wasReserved, previous := s.isReserved, s.current
+	s.isReserved = true
+	s.mu.Unlock()
+	if !wasReserved && previous != nil {
+		previous.restart()
+		<-previous.ended
+	}
+	return !wasReserved
+}
+
+// put makes r the present run of the caller that has reserved the slot.
+func (s *runSlot) put(r *run) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLocked(r)
+}
+
+// vacate ends a reservation.
+func (s *runSlot) vacate() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.isReserved = false
+	s.setLocked(nil)
+}
+
+// offer makes r the present run if the slot is free. It returns the present run, which may be
+// nil, and a channel that is closed when that changes.
+func (s *runSlot) offer(r *run) (current *run, changed <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current == nil && !s.isReserved {
+		s.current = r
+	}
+	if s.changed == nil {
+		s.changed = make(chan struct{})
+	}
+	return s.current, s.changed
+}
+
+// withdraw takes out a run that was offered, unless another has replaced it.
+func (s *runSlot) withdraw(r *run) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current == r {
+		s.setLocked(nil)
+	}
+}
+
+// whileEmpty calls work unless there is a run, and lets no run begin meanwhile.
+func (s *runSlot) whileEmpty(work func() error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current != nil || s.isReserved {
+		return nil
+	}
+	return work()
+}
+
+// An operation is a verification or a backfill. If its run stops, it is called again with
+// another, and goes on from where it was.
+type operation func(context.Context, *run) error
+
+// perform does the operation in the run that follows the feed, or else in a run of the given mode.
+func (p *Pipeline) perform(ctx context.Context, mode runMode, op operation) error {
+	for ctx.Err() == nil {
+		isOver, err := p.performInOneRun(ctx, mode, op)
+		if isOver && (err == nil || ctx.Err() == nil) {
+			return err
+		}
+	}
+	return p.cfg.jobError(context.Cause(ctx))
+}
+
+// performInOneRun reports whether the operation is over, or should be tried in another run.
+func (p *Pipeline) performInOneRun(ctx context.Context, mode runMode, op operation) (isOver bool, err error) {
+	own, ownCtx := newRun(ctx, p, mode)
+	defer own.stop()
+	own.operation = op
+	current, changed := p.slot.offer(own)
+	if current == own {
+		defer p.slot.withdraw(own)
+		isComplete, err := own.execute(ownCtx)
+		return isComplete || err != nil && !own.mustRestart.Load(), err
+	}
+
+	hasBegun := false
+	if current != nil && current.mode.readsFeed() {
+		hasBegun, err = current.host(ctx, op)
+		if !errors.Is(err, errRunStopped) {
+			return true, err
+		}
+	}
+	if err := flow.Await(ctx, changed); err != nil || !hasBegun {
+		return false, err
+	}
+	_, hasHalted := errors.AsType[*Error](current.result)
+	return hasHalted, current.result
+}
+
+var errRunStopped = errors.New("the run has stopped")
+
+// host does the operation on the caller's goroutine, once the run can take it.
+func (r *run) host(ctx context.Context, op operation) (hasBegun bool, err error) {
+	var leaseRefused <-chan struct{}
+	if r.lease != nil {
+		leaseRefused = r.lease.refused
+	}
+	for !flow.IsClosed(r.intake.sourceAnswered) {
+		select {
+		case <-r.intake.sourceAnswered:
+		case <-leaseRefused:
+			if r.monitor.phase() == StateStandby {
+				return false, r.cfg.jobError(ErrLeaseHeld)
+			}
+			leaseRefused = nil
+		case <-r.ended:
+			return false, errRunStopped
+		case <-ctx.Done():
+			return false, ctx.Err()
+		}
+	}
+	ctx = flow.WithSharingCheck(ContextWithEnv(ctx, r.env), r.processor.sharesDestination)
+	err = r.guests.admit(ctx, func(ctx context.Context) error {
+		hasBegun = true
+		return op(ctx, r)
+	})
+	return hasBegun, err
+}
+
+// A guestList tracks the operations that work in a run on their callers' goroutines, so that
+// the run can end them and wait for them.
+type guestList struct {
+	open   context.Context
+	close  context.CancelFunc
+	inside sync.RWMutex // each guest has a read lock
+}
+
+// newGuestList returns a list that admits guests until ctx ends.
+func newGuestList(ctx context.Context) *guestList {
+	g := &guestList{}
+	g.open, g.close = context.WithCancel(ctx)
+	return g
+}
+
+// admit calls work, and returns errRunStopped if the run stops first.
+func (g *guestList) admit(ctx context.Context, work func(context.Context) error) error {
+	g.inside.RLock()
+	defer g.inside.RUnlock()
+	if g.open.Err() != nil {
+		return errRunStopped
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(g.open, cancel)()
+	err := work(ctx)
+	if err != nil && g.open.Err() != nil {
+		return errRunStopped
+	}
+	return err
+}
+
+// dismiss ends the work of all guests, and returns once they have left.
+func (g *guestList) dismiss() {
+	g.close()
+	g.inside.Lock()
+	defer g.inside.Unlock()
+}

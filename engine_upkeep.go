@@ -1,0 +1,318 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"strings"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/engine/optional"
+)
+
+const (
+	// doubtLifetime is how long a doubt that the pipeline cannot settle stays a warning.
+	doubtLifetime = 7 * 24 * time.Hour
+	// resumeInterval is how often the progress of unasked work is stored.
+	resumeInterval = 2 * time.Second
+	// sinkServerInterval is how often a sink is asked whether its server has restarted.
+	sinkServerInterval = 5 * time.Minute
+
+	reasonScheduled = "the schedule called for it"
+)
+
+// hasUpkeep reports whether the pipeline does any work without being asked.
+func (c *config) hasUpkeep() bool { return !c.env.DryRun && c.shared == nil }
+
+func (c *config) backfillsUnasked() bool { return c.mayRedeliver && c.lister != nil }
+
+func (c *config) repairsUnasked() bool { return c.mayRedeliver && c.checkVerifiable() == nil }
+
+// nextScheduledVerification returns the zero time if the job has no such verifications. Each job
+// is up to a twenty-fourth of the interval early, so that jobs which began together drift apart.
+func (c *config) nextScheduledVerification(n notes) time.Time {
+	every := c.verifySchedule.Every
+	if every == 0 || c.deletesFromSource || c.checkVerifiable() != nil {
+		return time.Time{}
+	}
+	hash := fnv.New64a()
+	_, _ = hash.Write([]byte(c.env.Job))
+	lead := time.Duration(hash.Sum64() % uint64(every/24+1))
+	return n.ScheduledAt.Add(every - lead)
+}
+
+// An upkeep does the backfills and verifications that the notes call for, one at a time.
+type upkeep struct {
+	*runControl
+	pipeline    *Pipeline
+	notebook    *notebook
+	writeFailed flow.Signal
+}
+
+// A chore is a piece of unasked work.
+type chore struct {
+	dueAt time.Time
+	do    func(context.Context) error
+	// isVital is set if a CatchUp that cannot do the chore must fail.
+	isVital bool
+}
+
+// nextChore returns the chore that is due first, or nil.
+func (u *upkeep) nextChore() *chore {
+	if !u.cfg.hasUpkeep() {
+		return nil
+	}
+	n := u.notebook.read()
+	if n.Backfill != nil && n.Backfill.IsDue {
+		return &chore{do: u.backfill, isVital: true}
+	}
+	var next *chore
+	consider := func(dueAt time.Time, do func(context.Context) error) {
+		if next == nil || dueAt.Before(next.dueAt) {
+			next = &chore{dueAt: dueAt, do: do}
+		}
+	}
+	for _, note := range n.Doubts {
+		if note.IsDue {
+			consider(nextDoubtVerification(n.LastVerification), u.verifyDoubts)
+		} else {
+			consider(note.RaisedAt.Add(doubtLifetime), u.forgetOldDoubts)
+		}
+	}
+	if dueAt := u.cfg.nextScheduledVerification(n); !dueAt.IsZero() {
+		consider(dueAt, u.verifyOnSchedule)
+	}
+	return next
+}
+
+// nextDoubtVerification keeps a source that is purged all day from being verified all day.
+func nextDoubtVerification(last *Verification) time.Time {
+	if last == nil || last.Reason == "" || last.Reason == reasonScheduled {
+		return time.Time{}
+	}
+	took := last.FinishedAt.Sub(last.StartedAt)
+	return last.FinishedAt.Add(min(4*took, 6*time.Hour))
+}
+
+func (u *upkeep) hasDueWork() bool {
+	next := u.nextChore()
+	return next != nil && !next.dueAt.After(time.Now())
+}
+
+// work does the chores as they fall due, until ctx ends. In CatchUp it returns once none is due.
+func (u *upkeep) work(ctx context.Context) error {
+	for failures := 0; ; {
+		next, err := u.awaitChore(ctx)
+		if next == nil {
+			return err
+		}
+		err = next.do(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case errors.Is(err, errGaveWay):
+			continue
+		}
+		u.monitor.updateCopy(func(c *copyReport) { c.upkeepFailure = err })
+		if err == nil {
+			failures = 0
+			continue
+		}
+		failures++
+		u.cfg.env.Logger.ErrorContext(ctx, "could not keep up the sink's copy", "error", err)
+		switch {
+		case u.mode != modeCatchUp:
+			flow.Sleep(ctx, flow.Backoff(failures, 10*time.Second, time.Hour), nil)
+		case next.isVital:
+			return err
+		default:
+			return nil
+		}
+	}
+}
+
+// awaitChore returns a chore once it is due and no asked work is under way, or else nil.
+func (u *upkeep) awaitChore(ctx context.Context) (*chore, error) {
+	for {
+		if u.hasDueWork() {
+			if err := errors.Join(u.pipeline.backfilling.awaitFree(ctx), u.pipeline.verifying.awaitFree(ctx)); err != nil {
+				return nil, err
+			}
+		}
+		var due <-chan time.Time
+		switch next := u.nextChore(); {
+		case next != nil && !next.dueAt.After(time.Now()):
+			return next, nil
+		case u.mode == modeCatchUp:
+			return nil, nil
+		case next != nil:
+			due = time.After(time.Until(next.dueAt))
+		}
+		u.monitor.updateCopy(func(c *copyReport) { c.upkeepFailure = nil })
+		select {
+		case <-due:
+		case <-u.notebook.changed:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (u *upkeep) maintainer() Maintainer {
+	if u.cfg.maintainer != nil {
+		return u.cfg.maintainer
+	}
+	return u.pipeline
+}
+
+// isDropped reports whether the [Maintainer] has canceled the work.
+func isDropped(ctx context.Context, err error) bool {
+	return errors.Is(err, context.Canceled) && ctx.Err() == nil
+}
+
+// keepResume returns a function for OnProgress, which stores the progress now and then, and a
+// function that stores the last progress.
+func (u *upkeep) keepResume(store func(n *notes, resume string)) (onProgress func(Progress), flush func()) {
+	var resume string
+	storedAt := time.Now()
+	flush = func() {
+		if resume != "" {
+			u.notebook.edit(func(n *notes) { store(n, resume) })
+		}
+		storedAt = time.Now()
+	}
+	onProgress = func(p Progress) {
+		resume = p.Resume
+		if time.Since(storedAt) >= resumeInterval {
+			flush()
+		}
+	}
+	return onProgress, flush
+}
+
+func (u *upkeep) backfill(ctx context.Context) error {
+	due := u.notebook.read().Backfill
+	if due == nil {
+		return nil
+	}
+	onProgress, flush := u.keepResume(func(n *notes, resume string) {
+		if n.Backfill != nil {
+			n.Backfill = &backfillNote{Reason: n.Backfill.Reason, IsDue: n.Backfill.IsDue, Resume: resume}
+		}
+	})
+	_, err := u.maintainer().Backfill(ctx, BackfillOptions{Reason: due.Reason, Resume: due.Resume, OnProgress: onProgress})
+	switch {
+	case isDropped(ctx, err):
+		u.notebook.edit(func(n *notes) { n.Backfill = &backfillNote{Reason: due.Reason} })
+	case err != nil:
+		flush()
+		return fmt.Errorf("the backfill has failed, and will be tried again: %w", err)
+	}
+	return nil
+}
+
+// verify returns nil, and no error, if the verification was dropped, or a driver has turned out not to support it.
+func (u *upkeep) verify(ctx context.Context, opts VerifyOptions) (*Verification, error) {
+	onProgress, flush := u.keepResume(func(n *notes, resume string) { n.VerifyResume = resume })
+	opts.OnProgress = onProgress
+	opts.Resume = u.notebook.read().VerifyResume
+	result, err := u.maintainer().Verify(ctx, opts)
+	if errors.Is(err, errors.ErrUnsupported) {
+		u.cfg.env.Logger.WarnContext(ctx, "the sink cannot be verified", "error", err)
+	} else if err != nil && !isDropped(ctx, err) {
+		flush()
+		return nil, fmt.Errorf("the verification has failed, and will be tried again: %w", err)
+	}
+	u.notebook.edit(func(n *notes) { n.VerifyResume = "" })
+	if err != nil {
+		return nil, nil //nolint:nilerr // The error only says that the work was dropped.
+	}
+	return &result, nil
+}
+
+func (u *upkeep) verifyOnSchedule(ctx context.Context) error {
+	schedule := u.cfg.verifySchedule
+	_, err := u.verify(ctx, VerifyOptions{Depth: schedule.Depth, Repair: schedule.Repair, Reason: reasonScheduled})
+	if err == nil {
+		u.notebook.edit(func(n *notes) { n.ScheduledAt = time.Now().UTC() })
+	}
+	return err
+}
+
+// verifyDoubts compares revisions, unless the sink lacks them.
+func (u *upkeep) verifyDoubts(ctx context.Context) error {
+	n := u.notebook.read()
+	var reasons []string
+	for _, note := range n.Doubts {
+		reasons = append(reasons, string(note.Doubt))
+	}
+	opts := VerifyOptions{Depth: DepthRevisions, Repair: true, Reason: strings.Join(reasons, ", and ")}
+	if n.LastVerification != nil && n.LastVerification.WithoutRevision > 0 {
+		opts.Depth = DepthContents
+	}
+	result, err := u.verify(ctx, opts)
+	if result != nil && result.Depth == DepthRevisions && result.WithoutRevision > 0 {
+		opts.Depth = DepthContents
+		result, err = u.verify(ctx, opts)
+	}
+	if err != nil {
+		return err
+	}
+	triedAt := time.Now()
+	if result != nil {
+		triedAt = result.StartedAt
+	}
+	u.notebook.edit(func(n *notes) { n.leaveDoubts(triedAt) })
+	return nil
+}
+
+func (u *upkeep) forgetOldDoubts(context.Context) error {
+	u.notebook.edit(func(n *notes) {
+		n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && time.Since(note.RaisedAt) >= doubtLifetime })
+	})
+	return nil
+}
+
+// checkSinkServer raises a doubt if the sink's server is not the one that the notes know.
+func (u *upkeep) checkSinkServer(ctx context.Context) error {
+	if !u.cfg.hasUpkeep() {
+		return nil
+	}
+	instance, err := as[ServerIdentifier](u.cfg.sink).ServerInstance(ctx)
+	if err != nil {
+		return err
+	}
+	if instance != "" {
+		instance = shortHash(instance)
+	}
+	known := u.notebook.read().SinkServer
+	if instance == known {
+		return nil
+	}
+	if known != "" {
+		u.notebook.noteDoubts(ctx, DoubtServerRestart)
+	}
+	u.notebook.edit(func(n *notes) { n.SinkServer = instance })
+	return nil
+}
+
+// watchSinkServer calls checkSinkServer now and then, and soon after a failed write, until ctx ends.
+func (u *upkeep) watchSinkServer(ctx context.Context) {
+	if _, ok := optional.As[ServerIdentifier](u.cfg.sink); !ok {
+		return
+	}
+	for failures := 0; ; {
+		if failures == 0 {
+			flow.Sleep(ctx, sinkServerInterval, u.writeFailed)
+		}
+		if !flow.Sleep(ctx, flow.Backoff(failures+1, time.Second, 30*time.Second), nil) {
+			return
+		}
+		failures++
+		if u.cfg.policies[StageSink].attempt(ctx, u.checkSinkServer) == nil { // Writes report an outage.
+			failures = 0
+		}
+	}
+}
