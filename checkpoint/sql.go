@@ -47,7 +47,7 @@ func (s *SQL) ServerInstance(ctx context.Context) (string, error) {
 		return "", nil
 	}
 	var startedAt string
-	err := s.db.QueryRowContext(ctx, `SELECT extract(epoch FROM pg_postmaster_start_time())::text`).Scan(&startedAt)
+	err := s.db.QueryRowContext(ctx, statedb.StartTimeQuery).Scan(&startedAt)
 	return startedAt, s.store.Wrap(err)
 }
 

@@ -116,7 +116,7 @@ type Func func(value any, args ...any) (any, error)
 type Option func(*compiler)
 
 // WithFunc makes f available to the mappings as a transform. It replaces any built-in
-// transform of that name.
+// transform of that name. When f changes, change the pipeline's couchflow.WithVersion.
 func WithFunc(name string, f Func) Option {
 	return func(c *compiler) { c.addError(c.transforms.Add(name, f)) }
 }

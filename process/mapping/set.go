@@ -20,6 +20,7 @@ var _ interface {
 	couchflow.Transformer
 	couchflow.Starter
 	couchflow.Checker
+	couchflow.Versioner
 } = (*Set)(nil)
 
 func (s *Set) compiled() *rowmap.Set { return (*rowmap.Set)(s) }
@@ -85,6 +86,10 @@ func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Chan
 	}
 	return c, rejection(err)
 }
+
+// Version implements [couchflow.Versioner]. It changes with what the mappings match and make, but not
+// with the names, formatting or comments of their files. It knows a [Func] only by its name.
+func (s *Set) Version() string { return s.compiled().Version() }
 
 // Start returns the error of [Set.Check].
 func (s *Set) Start(ctx context.Context, _ couchflow.Env) error { return s.Check(ctx) }

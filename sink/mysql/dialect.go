@@ -19,11 +19,18 @@ const (
 	exactCollation = " CHARACTER SET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */"
 )
 
+// instanceQuery names the server. It adds the time of the server's start if a crash can lose commits.
+// Uptime and UNIX_TIMESTAMP are both taken at the start of the statement, so their difference is constant.
+const instanceQuery = `SELECT CONCAT_WS(' ', /*!80000 @@server_uuid, */ /*M! @@hostname, @@port, */ @@server_id,
+	IF(@@innodb_flush_log_at_trx_commit IN (0, 2), UNIX_TIMESTAMP() - CAST(VARIABLE_VALUE AS SIGNED), NULL))
+FROM /*!80000 performance_schema.global_status */ /*M! information_schema.GLOBAL_STATUS */ WHERE VARIABLE_NAME = 'Uptime'`
+
 func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
 		Name: "mysql", Quote: "`", MaxNameBytes: 64,
 		TypeName: typeName, ForeignKeyType: foreignKeyType, TimeType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
 		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertMatchesAnyKey: true,
+		LocationQuery: "SELECT DATABASE(), NULL", InstanceQuery: instanceQuery,
 		NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", StampLayout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
 		RowLock: " LOCK IN SHARE MODE", SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },

@@ -75,6 +75,8 @@ func (c Config) options() sqlsink.Options {
 //   - List ([couchflow.Verifier]) yields each document that has a row in any table. It holds no connection between pages.
 //   - Compare ([couchflow.Verifier]) says how the stored rows of documents differ from those that Write would leave.
 //   - CheckVerifiable ([couchflow.Verifier]) returns nil.
+//   - Version ([couchflow.Versioner]) changes with the database, the mapping and the options that decide what is stored.
+//   - ServerInstance ([couchflow.ServerIdentifier]) changes at a failover, and at a restart of a server that does not flush.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the connections, unless the handle is the caller's.
 type Sink struct {

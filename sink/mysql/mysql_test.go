@@ -75,8 +75,55 @@ func TestTypesOfMySQL(t *testing.T) {
 			require.NotContains(t, testsql.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "priv")
 			utc := testsql.OpenMySQL(t, address, map[string]string{"time_zone": "'+00:00'"})
 			require.Equal(t, []string{tt[2]}, testsql.Table(t, utc, "SELECT v FROM t"), tt)
+			testsql.RequireTellsApart(t, sink, tt[1], tt[3])
 		}
 	})
+}
+
+func TestValuesThatTheServerRewritesAreComparedExactly(t *testing.T) {
+	eachServer(t, func(t *testing.T, address string) {
+		for _, tt := range [][3]string{ // type, a value, another value
+			{"FLOAT", "1.2345678", "1.2345679"},
+			{"DOUBLE(12,3)", "1234.567", "1234.568"},
+			{"INT(6) ZEROFILL", "42", "43"},
+			{"DECIMAL(6,2) ZEROFILL", "4.2", "4.3"},
+			{"BIT(64)", "18446744073709551615", "18446744073709551614"},
+			{"TIME(3)", `"10:15"`, `"10:15:00.001"`},
+			{"BLOB", `"é\u0000"`, `"é"`},
+			{"JSON", `{"b":0.10000000000000001,"a":[1e2,"0.10000000000000001"]}`, `{"b":0.10000000000000001,"a":[1e2,"0.1"]}`},
+		} {
+			testsql.RequireTellsApart(t, onTable(t, mysql.Config{URL: address}, withValue(tt[0])), tt[1], tt[2])
+		}
+	})
+}
+
+func TestARestartShowsOnlyIfTheServerDoesNotFlush(t *testing.T) {
+	testenv.FullOnly(t)
+	t.Parallel()
+	for _, kind := range []testserver.Kind{testserver.MySQL, testserver.MariaDB} {
+		t.Run(kind.Name, func(t *testing.T) {
+			server := testenv.Private(t, kind)
+			address := testsql.EmptyDatabase(t, server.URL)
+			instanceWith := func(flush string) string {
+				sink := newSink(t, mysql.Config{URL: address})
+				testsql.Exec(t, sink.DB(), "SET GLOBAL innodb_flush_log_at_trx_commit = "+flush)
+				instance, err := sink.ServerInstance(t.Context())
+				require.NoError(t, err)
+				return instance
+			}
+			flushing, unflushed := instanceWith("1"), instanceWith("2")
+			admin := testsql.OpenMySQL(t, address, nil)
+			uptime := func() string { return testsql.Table(t, admin, "SHOW GLOBAL STATUS LIKE 'Uptime'")[0] }
+			before := uptime()
+			testenv.Eventually(t, "a second has passed", func() bool { return uptime() != before })
+			require.Equal(t, unflushed, instanceWith("2"))
+
+			server.Crash()
+			require.NoError(t, server.Resume(t.Context()))
+			require.Equal(t, flushing, instanceWith("1"))
+			require.NotEqual(t, unflushed, instanceWith("2"))
+		})
+	}
 }
 
 func TestUnsafeTablesAreRefused(t *testing.T) {

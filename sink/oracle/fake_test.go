@@ -163,6 +163,8 @@ func (f *fake) QueryContext(_ context.Context, query string, named []driver.Name
 				result.rows = append(result.rows, []any{"key", c[0], "1", "0", "1"})
 			}
 		}
+	case locationQuery:
+		result.rows = [][]any{{"SHOP", "APP"}}
 	case nowQuery:
 		result.rows = [][]any{{"2026-03-01 10:15:00.000001"}}
 	default:

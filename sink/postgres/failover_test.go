@@ -125,6 +125,8 @@ func TestFailover(t *testing.T) {
 	t.Run("of several hosts it follows the primary through a promotion", func(t *testing.T) {
 		sink := startSink(t, postgres.Config{URL: "postgres://postgres@" + hostOf(t, standby) + "," + hostOf(t, primary) + "/postgres?sslmode=disable"})
 		require.NoError(t, sink.Write(t.Context(), batch("before", `{}`)))
+		oldInstance, err := sink.ServerInstance(t.Context())
+		require.NoError(t, err)
 		primary.Stop()
 		testenv.Eventually(t, "the standby is all that is left", func() bool {
 			err := write(sink)
@@ -135,6 +137,9 @@ func TestFailover(t *testing.T) {
 		testsql.Exec(t, testsql.OpenPostgres(t, standby.URL), "SELECT pg_promote()")
 		require.NoError(t, sink.Write(t.Context(), batch("after", `{}`)))
 		require.Equal(t, []string{"after", "before"}, testsql.Table(t, sink.DB(), "SELECT id FROM documents WHERE id <> 'a'"))
+		newInstance, err := sink.ServerInstance(t.Context())
+		require.NoError(t, err)
+		require.NotEqual(t, oldInstance, newInstance)
 	})
 }
 

@@ -49,10 +49,38 @@ func TestTypesOfPostgreSQL(t *testing.T) {
 		require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","v":`+tt[1]+`}`)), tt)
 		require.NotContains(t, testsql.Rejection(t, sink, `{"_id":"a","v":`+tt[3]+`}`), "private")
 		require.Equal(t, []string{tt[2]}, testsql.Table(t, sink.DB(), "SELECT v::text FROM t"), tt)
+		testsql.RequireTellsApart(t, sink, tt[1], tt[3])
 	}
 	for _, name := range []string{"money", "cents[]", "interval(0)"} {
 		require.ErrorContains(t, oneColumn(t, address, name).Start(t.Context(), couchflow.Env{}), "of type "+name+", cannot be written exactly")
 	}
+}
+
+func TestValuesThatTheServerRewritesAreComparedExactly(t *testing.T) {
+	t.Parallel()
+	address := testsql.Postgres(t) + "&timezone=Asia/Tokyo&extra_float_digits=0"
+	for _, tt := range [][3]string{ // type, a value, another value
+		{"float8", "0.30000000000000004", "0.3"},
+		{"real", "1.0000001", "1"},
+		{"float8[]", "[0.30000000000000004]", "[0.3]"},
+		{"numeric(5,2)[]", "[1,null]", "[1.01,null]"},
+		{"char(3)[]", `["a"]`, `["b"]`},
+		{"boolean[]", "[true]", "[false]"},
+		{"jsonb[]", `[{"b":1,"a":2}]`, `[{"b":1}]`},
+		{"timestamptz[]", `["2026-03-01T10:15:00Z"]`, `["2026-03-01T10:15:01Z"]`},
+		{"timestamptz", `"0001-01-01T00:00:00Z"`, `"0001-01-01T00:00:01Z"`},
+		{"interval", `"P1DT90M"`, `"P1D"`},
+		{"int4range", `"[1,5]"`, `"[1,5)"`},
+	} {
+		testsql.RequireTellsApart(t, oneColumn(t, address, tt[0]), tt[1], tt[2])
+	}
+
+	sink := oneColumn(t, address, "inet")
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"a","v":"192.0.2.1"}`, `{"_id":"c","v":"2001:DB8::0:1"}`)))
+	b := testsql.Batch(`{"_id":"a","v":"192.0.2.1"}`, `{"_id":"b","v":"no address"}`, `{"_id":"c","v":"2001:DB8::0:1"}`)
+	verdicts, err := sink.Compare(t.Context(), b.Changes, couchflow.DepthContents)
+	require.NoError(t, err)
+	require.Equal(t, []couchflow.Verdict{couchflow.VerdictSame, couchflow.VerdictMissing, couchflow.VerdictSame}, verdicts)
 }
 
 func TestColumnThatIsNarrowedMeanwhileDoesNotCutText(t *testing.T) {

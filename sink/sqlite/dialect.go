@@ -18,7 +18,8 @@ func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
 		Name: "sqlite", Quote: `"`, MaxNameBytes: math.MaxInt16,
 		TypeName: typeName, TimeType: "TEXT", SerialKey: "INTEGER PRIMARY KEY",
-		NowQuery: "SELECT strftime('%Y-%m-%d %H:%M:%f')", StampLayout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
+		LocationQuery: "SELECT file, NULL FROM pragma_database_list WHERE name = 'main'",
+		NowQuery:      "SELECT strftime('%Y-%m-%d %H:%M:%f')", StampLayout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
 		MustWriteFirst: true, FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxVariables / len(s.Columns) },
 		Classify: sqlerr.Classify, IsDisconnect: func(error) bool { return false },

@@ -74,6 +74,8 @@ func (c Config) options() sqlsink.Options {
 //   - List ([couchflow.Verifier]) yields each document that has a row in any table. It holds no connection between pages.
 //   - Compare ([couchflow.Verifier]) says how the stored rows of documents differ from those that Write would leave.
 //   - CheckVerifiable ([couchflow.Verifier]) returns nil.
+//   - Version ([couchflow.Versioner]) changes with the file's path, the mapping and the options that decide what is stored.
+//   - ServerInstance ([couchflow.ServerIdentifier]) returns "", since there is no server.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the file, unless the handle is the caller's.
 type Sink struct {

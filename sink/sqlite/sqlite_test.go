@@ -72,6 +72,22 @@ func TestCallersHandleStaysOpen(t *testing.T) {
 	require.ErrorContains(t, err, "the name of a file")
 }
 
+func TestValuesThatAffinityRewritesAreComparedExactly(t *testing.T) {
+	set := testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)
+	sink := newSink(t, sqlite.Config{Path: filepath.Join(t.TempDir(), "a.db"), Mapping: set})
+	for typeName, cases := range map[string][][]string{ // Each has a value, and then values that differ from it.
+		"":        {{"1.0", `"1"`}, {"true", `"true"`}, {`"<\u2028\n"`, `"<"`}, {`{"a": 1}`, `{"a": 2}`}, {"123456789012345678901234567890", "123456789012345678901234567891"}},
+		"NUMERIC": {{"1234567890123456800.0", "1234567890123456769"}, {"2.50", "2.51"}},
+		"JSON":    {{"0.10000000000000001", "0.2"}, {"[0.10000000000000001]", "[0.1]"}},
+	} {
+		testsql.Exec(t, sink.DB(), "DROP TABLE IF EXISTS t", "CREATE TABLE t (id PRIMARY KEY, v "+typeName+")")
+		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+		for _, values := range cases {
+			testsql.RequireTellsApart(t, sink, values[0], values[1:]...)
+		}
+	}
+}
+
 func TestColumnsAreHeldToWhatTheyDeclare(t *testing.T) {
 	sink := func(typeName string) *sqlite.Sink {
 		sink := newSink(t, sqlite.Config{Path: filepath.Join(t.TempDir(), "t.db"),

@@ -11,6 +11,9 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
+// StartTimeQuery selects the time at which a PostgreSQL server started.
+const StartTimeQuery = `SELECT extract(epoch FROM pg_postmaster_start_time())::text`
+
 // driverType returns the Go type of db's driver in lower case, such as "*sqlite.driver".
 // database/sql offers no other way to tell the engine without a query.
 func driverType(db *sql.DB) string { return strings.ToLower(fmt.Sprintf("%T", db.Driver())) }

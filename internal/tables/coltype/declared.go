@@ -17,13 +17,24 @@ type Declared struct {
 
 var declaredSyntax = regexp.MustCompile(`^(\w+) *(?:\( *([1-9]\d{0,8}) *(?:, *(\d{1,4}) *)?\))?$`)
 
+var kindsByName = map[string]Kind{
+	"text": Text, "integer": Integer, "decimal": Decimal, "float": Float, "boolean": Boolean, "date": Date, "timestamp": Timestamp, "json": JSON,
+}
+
+// String returns one text for all the ways to write the type, or "" for a type that is not stated.
+func (d Declared) String() string {
+	for name, kind := range kindsByName {
+		if kind == d.Kind {
+			return fmt.Sprintf("%s(%d,%d)", name, d.Size, d.Scale)
+		}
+	}
+	return ""
+}
+
 // ParseDeclared reads a type such as integer, text(80) or decimal(12,2).
 func ParseDeclared(text string) (Declared, error) {
-	kinds := map[string]Kind{
-		"text": Text, "integer": Integer, "decimal": Decimal, "float": Float, "boolean": Boolean, "date": Date, "timestamp": Timestamp, "json": JSON,
-	}
 	if match := declaredSyntax.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text))); match != nil {
-		d := Declared{Kind: kinds[match[1]]}
+		d := Declared{Kind: kindsByName[match[1]]}
 		d.Size, _ = strconv.Atoi(match[2]) // No digits give 0.
 		d.Scale, _ = strconv.Atoi(match[3])
 		hasSize, hasScale := match[2] != "", match[3] != ""

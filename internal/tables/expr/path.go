@@ -65,6 +65,9 @@ func parsePath(text string, depth int) (*Path, error) {
 	return p, nil
 }
 
+// String returns the path as it was written.
+func (p *Path) String() string { return p.text }
+
 // start returns the ancestor of s from which the path is read.
 func (p *Path) start(s *Scope) *Scope {
 	for range p.up {

@@ -25,26 +25,25 @@ type Set struct {
 // It fills in the fields that follow from the mappings' parts.
 func NewSet(mappings []*Mapping, tables []*Table) *Set {
 	isSeen := map[*Table]bool{}
-	var visit func(m *Mapping, p *Part, isRequired bool)
-	visit = func(m *Mapping, p *Part, isRequired bool) {
+	var visit func(p *Part)
+	visit = func(p *Part) {
 		if rev := p.revColumn(); !isSeen[p.Table] {
 			p.Table.Rev = rev
 		} else if !slices.Equal(rev, p.Table.Rev) {
 			p.Table.Rev = nil
 		}
 		isSeen[p.Table] = true
-		isRequired = isRequired && p.Array == nil
-		if isRequired {
-			m.Required = append(m.Required, p.Table)
-		}
 		for _, child := range p.Children {
-			visit(m, child, isRequired)
+			visit(child)
 		}
 	}
 	for _, m := range mappings {
 		for _, root := range m.Roots {
 			root.Table.IsRoot = true
-			visit(m, root, true)
+			if root.Array == nil {
+				m.Required = append(m.Required, root.Table)
+			}
+			visit(root)
 		}
 	}
 	return &Set{mappings, tables}
@@ -69,7 +68,7 @@ type Mapping struct {
 	// Roots are the parts without a parent, and Tables the tables of all parts.
 	Roots  []*Part
 	Tables []*Table
-	// Required are the tables in which every document of the mapping has a row.
+	// Required are the tables without a parent in which every document of the mapping has a row.
 	Required []*Table
 	// Fields make the new body of a mapping that has no tables.
 	Fields []Field

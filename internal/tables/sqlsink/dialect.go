@@ -31,6 +31,11 @@ type Dialect struct {
 	// TableOptions is appended to CREATE TABLE.
 	TableOptions string
 
+	// LocationQuery selects the name of the database, and that of the connection's default schema or NULL.
+	LocationQuery string
+	// InstanceQuery, if set, selects the result of [Sink.ServerInstance].
+	InstanceQuery string
+
 	// NowQuery selects the server's time in UTC, as [time.DateTime] with a fraction. It takes no lock.
 	NowQuery string
 	// StampLayout is the time layout of [Statement.Stamp].

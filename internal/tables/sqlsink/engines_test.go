@@ -36,6 +36,8 @@ type sqlSink interface {
 	couchflow.Eraser
 	couchflow.Warner
 	couchflow.Verifier
+	couchflow.Versioner
+	couchflow.ServerIdentifier
 	PendingDDL(context.Context) (string, error)
 	DB() *sql.DB
 	Close() error

@@ -168,8 +168,7 @@ func (l *listing) relativesFirst(r *reader, tables []*reader) []*reader {
 // isOptionalChild reports whether a document that is live in r is listed the same with and without rows in child.
 func (l *listing) isOptionalChild(child, r *reader) bool {
 	return !child.IsRoot && child.revColumn < 0 && !slices.ContainsFunc(l.mappings, func(m *rowmap.Mapping) bool {
-		isOptional := slices.Contains(m.Tables, child.Table) && !slices.Contains(m.Required, child.Table)
-		return slices.Contains(m.Tables, r.Table) && !isOptional
+		return slices.Contains(m.Tables, r.Table) && !slices.Contains(m.Tables, child.Table)
 	})
 }
 

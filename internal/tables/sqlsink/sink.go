@@ -31,6 +31,8 @@ type Sink struct {
 	ownership *ownership
 	// largeSlot is held while a document with very many rows is in memory.
 	largeSlot chan struct{}
+	// location says where the tables are. It is nil before Start.
+	location atomic.Pointer[string]
 	// disconnected is set from the loss of the server until the next commit.
 	disconnected atomic.Bool
 }
@@ -46,6 +48,8 @@ var _ interface {
 	couchflow.Eraser
 	couchflow.Warner
 	couchflow.Verifier
+	couchflow.Versioner
+	couchflow.ServerIdentifier
 } = (*Sink)(nil)
 
 // New returns a sink that writes to database. configErr is what the caller found invalid in the
@@ -83,6 +87,9 @@ func (s *Sink) prepare(ctx context.Context) error {
 	}
 	targets, err := s.catalog.prepare(ctx)
 	if err != nil {
+		return err
+	}
+	if err := s.locate(ctx, targets); err != nil {
 		return err
 	}
 	return s.ownership.prepare(ctx, targets)

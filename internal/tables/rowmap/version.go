@@ -1,0 +1,60 @@
+package rowmap
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Version returns a text that describes what the mappings store. It is the same for files that differ
+// only in their names, formatting, comments, or order of tables and columns.
+//
+// Jobs backfill when the text changes, so a new release must give the same text for the same mappings.
+func (s *Set) Version() string {
+	var text strings.Builder
+	for _, m := range s.mappings {
+		fmt.Fprintf(&text, "match %q", m.IDPrefix)
+		if m.Condition != nil {
+			fmt.Fprintf(&text, " %q %q", m.Condition, slices.Sorted(slices.Values(m.Values)))
+		}
+		for _, field := range m.Fields {
+			fmt.Fprintf(&text, " field %q %q", field.Name, field.Expr)
+		}
+		text.WriteString(describeParts(m.Roots, nil) + "\n")
+	}
+	return text.String()
+}
+
+var actionNames = map[Action]string{Delete: "delete", SoftDelete: "soft", Keep: "keep"}
+
+// describeParts describes the parts that have one parent, or none, with all their children.
+func describeParts(parts []*Part, parent *Table) string {
+	var texts []string
+	for _, p := range parts {
+		t := p.Table
+		text := fmt.Sprintf(" table %q key %q %s %s", t.Name, t.Names(t.Key), actionNames[t.OnTombstone], actionNames[t.OnUnmatched])
+		if p.Array != nil {
+			text += fmt.Sprintf(" each %q", p.Array)
+		}
+		texts = append(texts, text+" {"+describeCells(p, parent)+describeParts(p.Children, t)+" }")
+	}
+	slices.Sort(texts)
+	return strings.Join(texts, "")
+}
+
+func describeCells(p *Part, parent *Table) string {
+	var texts []string
+	for _, cell := range p.Cells {
+		column := p.Table.Columns[cell.Column]
+		text := fmt.Sprintf(" column %q %q", column.Name, column.Type)
+		if cell.Expr != nil {
+			text += fmt.Sprintf(" %q", cell.Expr)
+		}
+		if cell.Parent >= 0 {
+			text += fmt.Sprintf(" from %q", parent.Columns[cell.Parent].Name)
+		}
+		texts = append(texts, text)
+	}
+	slices.Sort(texts)
+	return strings.Join(texts, "")
+}
