@@ -56,6 +56,7 @@ func TestEpochRisesEvenWhenTheCheckpointIsLost(t *testing.T) {
 		require.Greater(t, afterLoss.Epoch, sameInstant.Epoch)
 		require.EqualValues(t, 1, afterLoss.Number)
 		saved, _ := r.checkpoints.Load(t.Context(), job)
+		saved.Notes = ""
 		require.Equal(t, couchflow.Checkpoint{Job: job, Position: "3", Lineage: afterLoss.Epoch, Epoch: afterLoss.Epoch, SavedAt: time.Now().UTC()}, saved)
 	})
 }

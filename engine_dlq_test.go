@@ -326,7 +326,7 @@ func TestManyDeadLettersHoldNeitherTheCheckpointNorAStop(t *testing.T) {
 		left, err := r.queue.Count(t.Context(), job)
 		require.NoError(t, err)
 		replayed := len(r.stored.Changes()) - 2
-		require.Greater(t, replayed, 4000)
+		require.Greater(t, replayed, 2000, "replays have half of the concurrency")
 		require.Equal(t, 50_000-replayed, left, "what was not delivered stays in the queue")
 		require.Zero(t, p.Status().Pending)
 	})

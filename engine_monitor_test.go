@@ -54,10 +54,11 @@ func TestMetricsInPrometheus(t *testing.T) {
 		for _, match := range regexp.MustCompile(`# TYPE changes_worker_(\w+)`).FindAllStringSubmatch(text, -1) {
 			exported = append(exported, match[1])
 		}
-		pipelineSection, _, _ := strings.Cut(string(manual), "## Jobs")
+		pipelineSection, _, _ := strings.Cut(string(manual), "## The copy")
 		for _, match := range regexp.MustCompile("(?m)^\\| `(\\w+)`").FindAllStringSubmatch(pipelineSection, -1) {
 			documented = append(documented, match[1])
 		}
+		documented = append(documented, "changes_backfilled_total", "doubts", "needs_backfill") // TestMetricsOfTheCopy has the rest.
 		require.ElementsMatch(t, documented, exported)
 
 		require.NoError(t, running.Stop())
