@@ -19,6 +19,13 @@
 // Memory is bounded by [WithMemoryBudget] plus one page of the feed, however
 // long the backlog and however slow the sink.
 //
+// # The copy
+//
+// A feed cannot show a purge, a restore or a hand in the table. [Pipeline.Verify]
+// compares the sink with the source and repairs it, and [Pipeline.Backfill] delivers
+// documents again. A running pipeline does both by itself where that is harmless: after a
+// change of its settings ([Versioner]), when it has a [Doubt], and once a day.
+//
 // # Failures
 //
 // A driver only says what kind of failure it met, with [Transient], [Reject],
@@ -28,25 +35,45 @@
 // # A tour of the source
 //
 // Each of the six interfaces has a file of its own: source.go, transformer.go, attachments.go,
-// sink.go, checkpoint.go and dlq.go. pipeline.go and options.go put them together.
+// sink.go, checkpoint.go and dlq.go. pipeline.go and options.go put them together. verify.go,
+// backfill.go and upkeep.go are about the copy, with source_list.go and sink_verify.go for drivers.
 //
 // The files named engine_*.go export nothing. A change passes through these, in order:
 //
-//	engine_read.go       reads pages from the source, and submits them to the scheduler
+//	engine_read.go       reads pages from the source
+//	engine_intake.go     hands pages to the scheduler
 //	engine_schedule.go   moves each change from step to step, on one goroutine
 //	engine_queue.go      keeps each document's changes in order, and cuts batches
-//	engine_step.go       lists the steps, whose work is in the next three files
+//	engine_step.go       lists the steps, whose work is in the next four files
+//	engine_request.go    reads documents again, for a replay, a repair or a backfill
 //	engine_transform.go  calls the transformers and the attachment handler
 //	engine_write.go      writes to the sink, and bisects a rejected batch
 //	engine_dlq.go        stores, deletes and replays dead letters
-//	engine_commit.go     tracks the unfinished pages, and moves the checkpoint
+//	engine_ledger.go     tracks the unfinished pages
+//	engine_commit.go     moves the checkpoint
+//
+// These look after the copy:
+//
+//	engine_notes.go      keeps what the job knows about its copy, in the checkpoint
+//	engine_upkeep.go     starts the backfills and verifications that the notes call for
+//	engine_backfill.go   lists the source, and submits requests
+//	engine_verify.go     performs a verification, and counts its findings
+//	engine_compare.go    lists both sides, and picks the documents that may differ
+//	engine_check.go      compares documents with their copies
+//	engine_hold.go       keeps live changes out of such a comparison
+//	engine_confirm.go    looks again at what seems to differ
+//	engine_repair.go     decides which differences may be repaired
+//	engine_list.go       has the listing, pacing and progress that they share
 //
 // The rest support them:
 //
 //	engine_config.go     validates the options, and fills in defaults
 //	engine_run.go        builds the pieces of one run, and starts and stops them
+//	engine_control.go    has what all those pieces share
+//	engine_slot.go       finds or makes a run for a verification or a backfill
+//	engine_turn.go       lets one of each work at a time
 //	engine_lease.go      acquires and renews the job's lease
 //	engine_failure.go    applies a Policy: retries, dead-letters, skips or halts
 //	engine_memory.go     enforces the memory budget
-//	engine_monitor.go    turns events into status, metrics, logs and traces
+//	engine_monitor.go    turns events into status and logs, beside engine_metrics.go and engine_trace.go
 package couchflow

@@ -10,65 +10,71 @@ import (
 
 var errGaveWay = Transient(errors.New("gave way to the same kind of work, which someone has asked for"))
 
-// A turn lets one operation of a kind work at a time. Its zero value is free.
+// A turn lets one operation of a kind work at a time.
 type turn struct {
+	working chan struct{} // a semaphore of one
+
 	mu      sync.Mutex
-	freed   chan struct{} // nil while the turn is free
-	giveWay func()        // nil unless an unasked operation has the turn
+	callers int           // the operations that work or wait
+	free    chan struct{} // closed while there are no callers
+	giveWay func()        // nil unless an unasked operation is among the callers
 }
 
-// take calls work once the turn is free. Unasked work does not wait, and gives way to asked work.
+func newTurn() *turn {
+	t := &turn{working: make(chan struct{}, 1), free: make(chan struct{})}
+	close(t.free)
+	return t
+}
+
+// take calls work in its turn. Unasked work does not wait, and gives way to asked work.
 func (t *turn) take(ctx context.Context, isUnasked bool, work func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	var giveWay func()
-	if isUnasked {
-		giveWay = func() { cancel(errGaveWay) }
+	if !t.enter(isUnasked, func() { cancel(errGaveWay) }) {
+		return errGaveWay
 	}
-	for {
-		freed := t.tryTake(giveWay)
-		switch {
-		case freed == nil:
-			defer t.release()
-			return work(ctx)
-		case isUnasked:
-			return errGaveWay
-		}
-		if err := flow.Await(ctx, freed); err != nil {
-			return err
-		}
+	defer t.leave(isUnasked)
+	if flow.Send(ctx, t.working, struct{}{}) != nil {
+		return context.Cause(ctx)
 	}
+	defer func() { <-t.working }()
+	return work(ctx)
 }
 
-// tryTake takes the turn and returns nil, or returns a channel that is closed when the turn is free.
-func (t *turn) tryTake(giveWay func()) (freed <-chan struct{}) {
+func (t *turn) enter(isUnasked bool, giveWay func()) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.freed == nil {
-		t.freed = make(chan struct{})
+	switch {
+	case isUnasked && t.callers > 0:
+		return false
+	case isUnasked:
 		t.giveWay = giveWay
-		return nil
-	}
-	if giveWay == nil && t.giveWay != nil {
+	case t.giveWay != nil:
 		t.giveWay()
 	}
-	return t.freed
+	if t.callers == 0 {
+		t.free = make(chan struct{})
+	}
+	t.callers++
+	return true
 }
 
-func (t *turn) release() {
+func (t *turn) leave(isUnasked bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	close(t.freed)
-	t.freed, t.giveWay = nil, nil
+	if isUnasked {
+		t.giveWay = nil
+	}
+	t.callers--
+	if t.callers == 0 {
+		close(t.free)
+	}
 }
 
-// awaitFree returns once the operation that has the turn, if any, has ended.
+// awaitFree returns once no operation works or waits.
 func (t *turn) awaitFree(ctx context.Context) error {
 	t.mu.Lock()
-	freed := t.freed
+	free := t.free
 	t.mu.Unlock()
-	if freed == nil {
-		return ctx.Err()
-	}
-	return flow.Await(ctx, freed)
+	return flow.Await(ctx, free)
 }

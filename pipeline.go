@@ -18,7 +18,7 @@ type Pipeline struct {
 	epochs  epochClock
 	slot    runSlot
 
-	verifying, backfilling turn
+	verifying, backfilling *turn
 }
 
 // New returns a pipeline for the job with the given id, which keys its checkpoint and
@@ -29,7 +29,7 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Pipeline{cfg: cfg, monitor: newMonitor(cfg)}, nil
+	return &Pipeline{cfg: cfg, monitor: newMonitor(cfg), verifying: newTurn(), backfilling: newTurn()}, nil
 }
 
 // Run follows the feed until ctx ends. It then stops reading, delivers what it

@@ -98,7 +98,7 @@ func TestUnaskedBackfillResumesAfterARestart(t *testing.T) {
 		r.table.version = "2"
 		r.table.fault = delayed(10 * time.Second)
 		p, running := r.start()
-		for len(r.table.all()) < 110 {
+		for len(r.table.all()) < 100 {
 			pass(time.Second)
 		}
 		require.Equal(t, "the sink's destination or mapping changed", p.Status().Copy.Backfilling.Reason)
