@@ -141,4 +141,3 @@ func (t *tally) count(kind findingKind) {
 		t.Unchecked[kind]++
 	}
 }
-

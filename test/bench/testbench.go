@@ -27,6 +27,8 @@ type Result struct {
 	PeakMiB                  float64
 	// Discarded counts the documents that were read and not stored. Sum adds up their checksums.
 	Discarded, Sum uint64
+	// Checked and Differences are those of a verification.
+	Checked, Differences int64
 }
 
 // Checksum returns the checksum that proves that a discarded document was read.

@@ -32,6 +32,9 @@ func workloads() []workload {
 		{"gibibyte", (*suite).largeFile},
 		{"latency", (*suite).latency},
 		{"scale", (*suite).scale},
+		{"verify-speed", (*suite).verifySpeed},
+		{"verify-memory", (*suite).verifyMemory},
+		{"backfill", (*suite).latencyInBackfill},
 	}
 }
 

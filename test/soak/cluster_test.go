@@ -76,6 +76,7 @@ func TestWorkerCopiesAClusterWhileItsNodesFail(t *testing.T) {
 	})
 	require.NotRegexp(t, "was reset|rolled back|was not copied", w.logs.String())
 	t.Logf("after the faults %v and %d live writes: %s", c.done, writes.count, summary)
+	w.requireCleanVerifications()
 	w.stop()
 }
 

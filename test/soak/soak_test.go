@@ -55,6 +55,7 @@ func TestSoak(t *testing.T) {
 	writes.addFile() // Without a fault, no sweep should be needed.
 	s.awaitEqual(w, writes)
 	require.Zero(t, w.usage().SpoolFiles)
+	w.requireCleanVerifications()
 	w.stop()
 	t.Logf("faults: %v", c.done)
 	t.Logf("when idle, from %+v to %+v", before, after)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -112,9 +113,12 @@ func (w *worker) stop() {
 	require.NoError(w.t, <-w.ended)
 }
 
-func (w *worker) get(path string) string {
-	req, err := http.NewRequestWithContext(w.t.Context(), http.MethodGet, w.api+path, nil)
+func (w *worker) get(path string) string { return w.call(http.MethodGet, path, "") }
+
+func (w *worker) call(method, path, jsonBody string) string {
+	req, err := http.NewRequestWithContext(w.t.Context(), method, w.api+path, strings.NewReader(jsonBody))
 	require.NoError(w.t, err)
+	req.Header.Set("Content-Type", "application/json")
 	req.Close = true
 	resp, err := http.DefaultClient.Do(req)
 	require.NoError(w.t, err, "the worker does not answer")
@@ -133,6 +137,29 @@ func (w *worker) requireNoHalt(when string) (states []gjson.Result) {
 		require.Zero(w.t, state.Get("dead_letters").Int(), "%s: %s", when, state)
 	}
 	return states
+}
+
+// requireCleanVerifications has each job compare the contents of its sink with the source.
+func (w *worker) requireCleanVerifications() {
+	for _, job := range gjson.Get(w.get("/api/jobs"), "jobs").Array() {
+		reply := w.call(http.MethodPost, "/api/jobs/"+url.PathEscape(job.Get("id").Str)+"/verify", `{"depth": "contents"}`)
+		id := gjson.Get(reply, "operation_id").Str
+		require.NotEmpty(w.t, id, reply)
+
+		var operation gjson.Result
+		deadline := time.Now().Add(10 * time.Minute)
+		for tick := time.Tick(200 * time.Millisecond); ; <-tick {
+			operation = gjson.Parse(w.get("/api/operations/" + id))
+			if state := operation.Get("state").Str; state != "queued" && state != "running" {
+				break
+			}
+			require.True(w.t, time.Now().Before(deadline), "the verification does not end: %s", operation)
+		}
+		result := operation.Get("result")
+		require.Positive(w.t, result.Get("checked").Int(), "%s", operation)
+		require.Equal(w.t, `[0,0,[]]`, result.Get("[unrepaired,changing,unchecked]").Raw, "%s", operation)
+		w.t.Logf("the job %s has verified %d documents; intended differences: %s", job.Get("name"), result.Get("checked").Int(), result.Get("intended"))
+	}
 }
 
 // usage holds the figures that a leak would raise.

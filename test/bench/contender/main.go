@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testproc"
 	testbench "github.com/couchflow/couchflow/test/bench"
 )
@@ -21,6 +22,7 @@ import (
 type runner struct {
 	testbench.Task
 	discarded, sum atomic.Uint64
+	verification   couchflow.Verification
 	began          time.Time
 	baseline       testbench.Result // the usage when the clock was started
 }
@@ -46,6 +48,7 @@ func run(ctx context.Context) error {
 		// These contenders use couchflow.
 		"discard": c.discard, "sql": c.catchUpSQL, "sql-state": c.catchUpWithSQLState,
 		"follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
+		"backfill": c.followAndBackfill, "revisions": c.verify, "contents": c.verify,
 		// These contenders are the baselines, written without couchflow.
 		"decode": c.decode, "page": c.page, "upserts": c.upserts, "transactions": c.transactions, "puts": c.puts, "pipes": c.pipes,
 	}[c.Contender]
@@ -63,6 +66,8 @@ func run(ctx context.Context) error {
 	result.Elapsed = time.Since(c.began)
 	result.Discarded = c.discarded.Load()
 	result.Sum = c.sum.Load()
+	result.Checked = c.verification.Checked
+	result.Differences = c.verification.Unrepaired
 	result.CPU -= c.baseline.CPU
 	result.MachineCPU -= c.baseline.MachineCPU
 	result.Allocations -= c.baseline.Allocations

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob/s3blob"
@@ -68,11 +70,11 @@ func (c *runner) sqlSink() (sink couchflow.Sink, err error) {
 func (c *runner) isMySQL() bool { return strings.HasPrefix(c.Destination, "mysql:") }
 
 func (c *runner) catchUpSQL(ctx context.Context) error {
-	sink, err := c.sqlSink()
+	p, err := c.sqlPipeline()
 	if err != nil {
 		return err
 	}
-	return c.catchUp(ctx, sink)
+	return p.CatchUp(ctx)
 }
 
 // catchUpWithSQLState keeps the checkpoint and the dead letters beside the documents.
@@ -90,16 +92,56 @@ func (c *runner) catchUpWithSQLState(ctx context.Context) error {
 	return p.CatchUp(ctx)
 }
 
-func (c *runner) followSQL(ctx context.Context) error {
+func (c *runner) sqlPipeline() (*couchflow.Pipeline, error) {
 	sink, err := c.sqlSink()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	p, err := c.pipeline(sink)
+	return c.pipeline(sink)
+}
+
+func (c *runner) followSQL(ctx context.Context) error {
+	p, err := c.sqlPipeline()
 	if err != nil {
 		return err
 	}
 	return p.Run(ctx)
+}
+
+// followAndBackfill follows the feed, and does one backfill after another until ctx ends.
+func (c *runner) followAndBackfill(ctx context.Context) error {
+	p, err := c.sqlPipeline()
+	if err != nil {
+		return err
+	}
+	if err := p.CatchUp(ctx); err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return p.Run(ctx) })
+	group.Go(func() (err error) {
+		for err == nil {
+			_, err = p.Backfill(ctx, couchflow.BackfillOptions{})
+		}
+		return err
+	})
+	if err := group.Wait(); !errors.Is(err, context.Canceled) {
+		return err
+	}
+	if p.Status().Counts.Backfilled == 0 {
+		return errors.New("no document was backfilled")
+	}
+	return nil
+}
+
+// verify takes its depth from the contender's name.
+func (c *runner) verify(ctx context.Context) error {
+	p, err := c.sqlPipeline()
+	if err != nil {
+		return err
+	}
+	c.verification, err = p.Verify(ctx, couchflow.VerifyOptions{Depth: couchflow.Depth(c.Contender)})
+	return err
 }
 
 func (c *runner) store() (*s3blob.Store, error) {

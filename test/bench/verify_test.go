@@ -1,0 +1,52 @@
+package testbench_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testserver"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	testbench "github.com/couchflow/couchflow/test/bench"
+)
+
+func (s *suite) verifySpeed(t testing.TB) {
+	const name = "Verifying the document table against CouchDB"
+	f := realFeed(t, testenv.Orders(s.orders))
+	address, _ := newTables(t, testserver.PostgreSQL, nil)
+	s.do(t, testbench.Task{Contender: "sql", Source: f.url, Destination: address})
+	got := s.compare(t, name, s.toTable("Loading", "sql", f),
+		s.verifying("Revisions", "revisions", f, address, 0), s.verifying("Contents", "contents", f, address, 0))
+	s.report.atLeast(name+": speed of revisions against loading", got[1].rate/got[0].rate, 4)
+}
+
+// verifyMemory damages the copies, so that each verification lists both sides again and checks candidates.
+func (s *suite) verifyMemory(t testing.TB) {
+	const name, renamed = "Verifying a damaged table of small documents", 50
+	damaged := func(name string, count int) contender {
+		docs := make([]string, count)
+		for i := range docs {
+			docs[i] = fmt.Sprintf(`{"_id":"reading:%09d","value":%d}`, i, i%1000)
+		}
+		f := realFeed(t, docs)
+		address, db := newTables(t, testserver.PostgreSQL, nil)
+		s.do(t, testbench.Task{Contender: "sql", Source: f.url, Destination: address})
+		testsql.Exec(t, db, fmt.Sprintf("UPDATE documents SET id = id || 'x' WHERE id < 'reading:%09d'", renamed))
+		return s.verifying(name, "revisions", f, address, renamed)
+	}
+	got := s.compare(t, name, damaged("The usual number", s.orders), damaged("Ten times the documents", 10*s.orders))
+	s.report.atMost(name+": peak MiB with ten times the documents", got[1].peakMiB, 128)
+	s.report.atMost(name+": memory with ten times the documents, against the usual number", got[1].peakMiB/got[0].peakMiB, 1.1)
+}
+
+// verifying returns a contender that verifies a table. Each renamed row is one missing and one extra document.
+func (s *suite) verifying(name, depth string, f feed, address string, renamed int) contender {
+	return contender{name, len(f.docs), func(t testing.TB) testbench.Result {
+		result := s.do(t, testbench.Task{Contender: depth, Source: f.url, Destination: address})
+		require.EqualValues(t, len(f.docs)+renamed, result.Checked)
+		require.EqualValues(t, 2*renamed, result.Differences)
+		return result
+	}}
+}
