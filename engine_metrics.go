@@ -63,6 +63,8 @@ var (
 		Help: "Parts of the copy that the last verification could not check."}
 	openDoubts = metrics.Gauge{Name: "doubts", Unit: "{doubt}", Help: "Unsettled reasons to suspect that the feed has left something out."}
 
+	upkeepFailing = metrics.Gauge{Name: "upkeep_failing", Unit: "{pipeline}",
+		Help: "1 while a backfill or a verification that the pipeline started by itself has failed, else 0."}
 	needsBackfill     = metrics.Gauge{Name: "needs_backfill", Unit: "{pipeline}", Help: "1 while the sink waits for someone to ask for a backfill, else 0."}
 	backfillDone      = metrics.Gauge{Name: "backfill_done", Unit: "{document}", Help: "Documents that the running backfill has done."}
 	backfillTotal     = metrics.Gauge{Name: "backfill_total", Unit: "{document}", Help: "Documents that the running backfill expects to do in all."}
@@ -119,6 +121,7 @@ func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
 			return float64(m.copy.verificationDue.Unix()), !m.copy.verificationDue.IsZero()
 		},
 		openDoubts:    func(s Status) (float64, bool) { return float64(len(s.Copy.Doubts)), true },
+		upkeepFailing: func(Status) (float64, bool) { return oneIf(m.copy.upkeepFailure != nil), true },
 		needsBackfill: func(s Status) (float64, bool) { return oneIf(s.Copy.NeedsBackfill != ""), true },
 		backfillDone:  ofBackfill(func(p *Progress) int64 { return p.Done }),
 		backfillTotal: ofBackfill(func(p *Progress) int64 { return p.Total }),

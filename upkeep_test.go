@@ -329,7 +329,7 @@ func TestMetricsOfTheCopy(t *testing.T) {
 			require.Contains(t, text, "changes_worker_"+want+"\n")
 		}
 		documented := regexp.MustCompile("(?m)^\\| `(\\w+)`").FindAllStringSubmatch(section, -1)
-		require.Len(t, documented, 10)
+		require.Len(t, documented, 11)
 		for _, match := range documented {
 			require.Contains(t, text, "# TYPE changes_worker_"+match[1]+" ")
 		}
