@@ -16,9 +16,8 @@ import (
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
-// BenchmarkWrite writes 20,000 orders in batches as the sink suggests them: the
-// first time as new documents, and then as changes. Any deadlock fails it.
-func BenchmarkWrite(b *testing.B) {
+// benchmarkEachSink runs a benchmark with 20,000 orders on a started sink of each engine, with and without a mapping.
+func benchmarkEachSink(b *testing.B, benchmark func(b *testing.B, sink sqlSink, changes []couchflow.Change)) {
 	set, err := mapping.Load("../../../examples/tables/orders.json")
 	require.NoError(b, err)
 	changes := testsql.Batch(testenv.Orders(20_000)...).Changes
@@ -33,20 +32,54 @@ func BenchmarkWrite(b *testing.B) {
 				require.NoError(b, err)
 				defer func() { require.NoError(b, sink.Close()) }()
 				require.NoError(b, sink.Start(b.Context(), couchflow.Env{}))
-				limits := sink.Limits()
-				for n := 0; b.Loop(); n++ {
-					for i := range changes {
-						changes[i].Rev = fmt.Sprint(n+1, "-a")
-					}
-					var writes errgroup.Group
-					writes.SetLimit(limits.Concurrency)
-					for batch := range slices.Chunk(changes, limits.MaxChanges) {
-						writes.Go(func() error { return sink.Write(b.Context(), couchflow.Batch{Changes: batch}) })
-					}
-					require.NoError(b, writes.Wait())
-				}
+				benchmark(b, sink, changes)
 				b.ReportMetric(float64(b.N*len(changes))/b.Elapsed().Seconds(), "docs/s")
 			})
 		}
 	}
+}
+
+// writeAll writes the changes in batches as the sink suggests them.
+func writeAll(b *testing.B, sink sqlSink, changes []couchflow.Change) {
+	limits := sink.Limits()
+	var writes errgroup.Group
+	writes.SetLimit(limits.Concurrency)
+	for batch := range slices.Chunk(changes, limits.MaxChanges) {
+		writes.Go(func() error { return sink.Write(b.Context(), couchflow.Batch{Changes: batch}) })
+	}
+	require.NoError(b, writes.Wait())
+}
+
+// BenchmarkWrite writes the orders the first time as new documents, and then as changes. Any deadlock fails it.
+func BenchmarkWrite(b *testing.B) {
+	benchmarkEachSink(b, func(b *testing.B, sink sqlSink, changes []couchflow.Change) {
+		for n := 0; b.Loop(); n++ {
+			for i := range changes {
+				changes[i].Rev = fmt.Sprint(n+1, "-a")
+			}
+			writeAll(b, sink, changes)
+		}
+	})
+}
+
+func BenchmarkList(b *testing.B) {
+	benchmarkEachSink(b, func(b *testing.B, sink sqlSink, changes []couchflow.Change) {
+		writeAll(b, sink, changes)
+		for b.Loop() {
+			require.Len(b, listed(b.Context(), b, sink, "db"), len(changes))
+		}
+	})
+}
+
+func BenchmarkCompareContents(b *testing.B) {
+	benchmarkEachSink(b, func(b *testing.B, sink sqlSink, changes []couchflow.Change) {
+		writeAll(b, sink, changes)
+		for b.Loop() {
+			for page := range slices.Chunk(changes, 1000) {
+				verdicts, err := sink.Compare(b.Context(), page, contents)
+				require.NoError(b, err)
+				require.Equal(b, []couchflow.Verdict{same}, slices.Compact(verdicts))
+			}
+		}
+	})
 }

@@ -210,11 +210,14 @@ func (c *comparison) verdictOn(doc *comparedDoc) couchflow.Verdict {
 	return couchflow.VerdictSame
 }
 
-// verdictOnUpsert takes a document for missing if it has only child rows, or only rows that are soft-deleted.
+// verdictOnUpsert takes a document for missing if it has only child rows.
 func (c *comparison) verdictOnUpsert(doc *comparedDoc, losesRows bool) couchflow.Verdict {
 	needsRows := doc.isRejected || slices.ContainsFunc(doc.rows, func(rows Rows) bool { return len(rows) > 0 })
+	lacksRoot := needsRows && !doc.stored.hasRootIn(c.schema.tables)
 	switch {
-	case needsRows && !doc.stored.hasRootIn(c.schema.tables):
+	case lacksRoot && doc.stored.hasSoftDeleted():
+		return couchflow.VerdictSoftDeleted
+	case lacksRoot:
 		return couchflow.VerdictMissing
 	case losesRows || doc.isRejected || doc.hasOtherContents:
 		return couchflow.VerdictStale

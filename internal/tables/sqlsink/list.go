@@ -195,9 +195,8 @@ func (l *listing) describe(doc listedDoc) couchflow.StoredDoc {
 			return couchflow.StoredDoc{Key: key, Rev: rev}
 		}
 	}
-	isMarked := slices.ContainsFunc(doc.stored, func(p presence) bool { return p.hasSoftDeleted })
 	isLeftOver := func(t *rowmap.Table) bool { return doc.stored[t.Index].hasLive && t.OnTombstone != rowmap.Keep }
-	if isMarked && !slices.ContainsFunc(l.tables, isLeftOver) {
+	if doc.stored.hasSoftDeleted() && !slices.ContainsFunc(l.tables, isLeftOver) {
 		return couchflow.StoredDoc{Key: key, IsSoftDeleted: true}
 	}
 	return couchflow.StoredDoc{Key: key, Rev: noRevision}

@@ -55,3 +55,8 @@ func (p presences) revisionUnder(m *rowmap.Mapping) (rev string) {
 func (p presences) hasRootIn(tables []*rowmap.Table) bool {
 	return slices.ContainsFunc(tables, func(t *rowmap.Table) bool { return t.IsRoot && p[t.Index].hasLive })
 }
+
+// hasSoftDeleted reports whether any row of a document is soft-deleted.
+func (p presences) hasSoftDeleted() bool {
+	return slices.ContainsFunc(p, func(in presence) bool { return in.hasSoftDeleted })
+}

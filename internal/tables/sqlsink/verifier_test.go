@@ -21,12 +21,14 @@ const (
 )
 
 // listed returns a line for each listed document of an origin: its id, and then its revision or "deleted".
-func listed(ctx context.Context, t *testing.T, sink sqlSink, origin string) (lines []string) {
+func listed(ctx context.Context, t testing.TB, sink sqlSink, origin string) (lines []string) {
 	t.Helper()
 	env := couchflow.EnvFrom(ctx)
 	env.Origin = origin
 	for doc, err := range sink.List(couchflow.ContextWithEnv(ctx, env), revisions) {
-		require.NoError(t, err)
+		if err != nil {
+			t.Fatal(err)
+		}
 		if doc.IsSoftDeleted {
 			doc.Rev = "deleted"
 		}
@@ -50,9 +52,10 @@ func (d *database) finds(sink sqlSink, doc string, atRevisions, atContents couch
 }
 
 const (
-	same    = couchflow.VerdictSame
-	stale   = couchflow.VerdictStale
-	missing = couchflow.VerdictMissing
+	same        = couchflow.VerdictSame
+	stale       = couchflow.VerdictStale
+	missing     = couchflow.VerdictMissing
+	softDeleted = couchflow.VerdictSoftDeleted
 )
 
 // store has revisions in only one of its mappings, and no foreign key that would prevent orphans.
@@ -112,7 +115,7 @@ func TestTheSameRevisionRepairsTheDocumentTable(t *testing.T) {
 		sink := d.started(d.sink(sqlsink.Options{SoftDelete: true}))
 		d.write(sink, doc)
 		for assignment, verdicts := range map[string][2]couchflow.Verdict{
-			`doc = '[9007199254740992]'`: {same, stale}, "rev = '1-A'": {stale, stale}, "deleted_at = {long ago}": {missing, missing},
+			`doc = '[9007199254740992]'`: {same, stale}, "rev = '1-A'": {stale, stale}, "deleted_at = {long ago}": {softDeleted, softDeleted},
 		} {
 			d.exec("UPDATE documents SET " + assignment)
 			d.finds(sink, doc, verdicts[0], verdicts[1])
@@ -152,7 +155,7 @@ func TestRowsThatStayOnPurposeAreNotStale(t *testing.T) {
 		d.write(sink, order("a", "x"), order("b", "x"))
 		d.write(sink, "a")
 		d.lists(sink, "a|deleted", "b|")
-		d.finds(sink, "a", couchflow.VerdictSoftDeleted, couchflow.VerdictSoftDeleted)
+		d.finds(sink, "a", softDeleted, softDeleted)
 		d.finds(sink, "b", stale, stale)
 
 		verdicts, err := sink.Compare(t.Context(), removals(true, "a").Changes, revisions)
