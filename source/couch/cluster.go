@@ -43,6 +43,31 @@ func (db *database) readCopies(ctx context.Context, since couchseq.Vector, limit
 	return rows, answered, err
 }
 
+// countRows returns how many rows follow since. The count is not known if the server does not give
+// it, or if another node answers in place of one that since names.
+func (db *database) countRows(ctx context.Context, since couchseq.Vector) (count int64, isKnown bool, err error) {
+	rows, end, err := db.client.readRows(ctx, db.changesRequest(since.String(), 1))
+	if err != nil || end.Pending == nil {
+		return 0, false, err
+	}
+	answered, _ := couchseq.Parse(string(end.LastSeq))
+	for _, asked := range since {
+		if _, hasAnswered := shardOnSameNode(answered, asked); !hasAnswered {
+			return 0, false, nil
+		}
+	}
+	return int64(len(rows)) + *end.Pending, true, nil
+}
+
+// shardOnSameNode finds in position the shard that has the range and the node of other, whatever its file.
+func shardOnSameNode(position couchseq.Vector, other couchseq.Shard) (couchseq.Shard, bool) {
+	i := slices.IndexFunc(position, func(shard couchseq.Shard) bool { return shard.Range == other.Range && shard.Node == other.Node })
+	if i < 0 {
+		return couchseq.Shard{}, false
+	}
+	return position[i], true
+}
+
 // A copyProbe holds the rows that some copies have at or after given sequences.
 type copyProbe struct {
 	// rows has the first row of each copy that answered. A copy with no such row has a

@@ -113,9 +113,13 @@ type Config struct {
 	// IncludePasswordHashes leaves password hashes, salts and the like in the documents of
 	// a database named _users or PREFIX/_users. By default they are removed.
 	IncludePasswordHashes bool
+	// TombstoneLifetime is how long the server keeps a tombstone. A job that was behind for
+	// longer may have missed deletes, and verifies its sink. The default is 3 days on Sync Gateway
+	// and App Services, whose bucket has that purge interval by default, and otherwise for ever.
+	TombstoneLifetime time.Duration
 
-	// At most one filter may be set. It is part of the checkpoint's identity. A document
-	// that stops matching leaves a sink that mirrors; see [couchflow.WithUnmatched].
+	// At most one filter may be set. After a change of filter the job reads on, and needs a
+	// backfill. A document that stops matching leaves a sink that mirrors; see [couchflow.WithUnmatched].
 
 	// DocIDs limits the feed to these documents.
 	DocIDs []string
@@ -186,6 +190,7 @@ func (c *Config) checkLogin(v *driverutil.Validator) {
 func (c *Config) checkFeed(v *driverutil.Validator) {
 	v.Refuse(!httpx.AreErrorStatuses(c.RetryStatuses), "RetryStatuses", "must be from 400 to 599")
 	v.Refuse(c.PageSize < 0, "PageSize", "cannot be negative")
+	v.Refuse(c.TombstoneLifetime < 0, "TombstoneLifetime", "cannot be negative")
 	v.Refuse(c.FetchSize < 0, "FetchSize", "cannot be negative")
 	v.Refuse(c.Heartbeat != 0 && c.Heartbeat < time.Millisecond, "Heartbeat", "must be at least a millisecond")
 	v.Refuse(c.PollInterval != 0 && c.PollInterval < time.Millisecond, "PollInterval", "must be at least a millisecond")
@@ -194,8 +199,11 @@ func (c *Config) checkFeed(v *driverutil.Validator) {
 	v.Refuse(c.LiveOnly && c.Since != "now", "LiveOnly", `needs %s to be "now"`, errs.Field("Since"))
 }
 
+// skipsHistory reports whether Since is anything but the beginning.
+func (c *Config) skipsHistory() bool { return c.Since != "" && c.Since != "0" }
+
 // startsAtSequence reports whether Since is a sequence, and not the beginning or "now".
-func (c *Config) startsAtSequence() bool { return c.Since != "" && c.Since != "0" && c.Since != "now" }
+func (c *Config) startsAtSequence() bool { return c.skipsHistory() && c.Since != "now" }
 
 // feedHasBodies reports whether the feed is read with its bodies. A feed that picks documents
 // by id itself does not want the bodies of the others.

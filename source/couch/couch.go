@@ -7,7 +7,7 @@
 // their password hashes.
 //
 // The feed gives the latest state of each document, not every revision, and a
-// purge never appears in it.
+// purge never appears in it. [couchflow.Pipeline.Verify] finds what the feed cannot show.
 package couch
 
 import (
@@ -40,6 +40,7 @@ var _ interface {
 	couchflow.Rereader
 	couchflow.BulkRereader
 	couchflow.Lister
+	couchflow.FilterChanger
 	couchflow.Checker
 	couchflow.SingleOrigin
 	couchflow.CheckpointDependent
@@ -81,21 +82,6 @@ func (s *Source) CheckWithoutCheckpoint() error {
 	return errors.New(`with Since "now", a job that has lost its checkpoint skips what was written meanwhile; if only live changes matter, set LiveOnly`)
 }
 
-// Identify asks the server which instance of the database it has. A database that is
-// deleted and created again is another instance.
-func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
-	state, err := s.db.state(ctx)
-	if err != nil {
-		return couchflow.Identity{}, err
-	}
-	return couchflow.Identity{
-		Feed:     s.db.keyspace.String() + s.filter.identity,
-		Instance: state.instance,
-		Server:   string(s.db.dialect().server),
-		Database: s.db.keyspace.Database,
-	}, nil
-}
-
 // Open starts a feed at the position in req, or else at [Config.Since].
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
 	release := s.db.client.keepConnections()
@@ -117,16 +103,17 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		f.matcher = newMatcher(s, &guard.state, matcherOptions{removesUnmatched: req.Unmatched, withBodies: !s.cfg.IDsOnly, pageBytes: f.sizer.pageBytes})
 		f.matcher.hasRunFilter = from.isLoading() // The initial load runs the filter.
 	}
-	if mustSave { // The first page then has only the position.
+	// The first page then has only the position.
+	if mustSave || req.Position == "" && s.cfg.skipsHistory() {
 		f.buffered = &pageBuilder{page: couchflow.Page{Position: from.String()}}
 	}
 	return f, nil
 }
 
 // startPosition returns where a feed starts. It sets mustSave if the position depends on
-// the present moment, and so must be saved before any change is delivered.
+// Since or on the present moment, and so must be saved before any change is delivered.
 func (s *Source) startPosition(ctx context.Context, req couchflow.OpenRequest, state databaseState) (from position, mustSave bool, err error) {
-	sinceBeginning := s.cfg.Since == "" || s.cfg.Since == "0"
+	sinceBeginning := !s.cfg.skipsHistory()
 	switch {
 	case req.Position != "":
 		return parsePosition(req.Position), false, nil
@@ -135,7 +122,9 @@ func (s *Source) startPosition(ctx context.Context, req couchflow.OpenRequest, s
 	case req.FromBeginning, sinceBeginning && !s.cfg.ActiveOnly:
 		return position{since: "0"}, false, nil
 	case s.cfg.startsAtSequence():
-		return position{since: s.cfg.Since}, false, nil
+		// A sequence that the server refuses must not be saved, or correcting Since would not help.
+		_, _, err := s.search.readRows(ctx, s.db.changesRequest(s.cfg.Since, 1))
+		return position{since: s.cfg.Since}, true, err
 	case state.end == "":
 		return position{}, false, couchflow.Fatal(fmt.Errorf(`couch: the server does not say where %s ends, which %s and %s "now" need`,
 			s.db.keyspace, errs.SettingName(ctx, "ActiveOnly"), errs.SettingName(ctx, "Since")))

@@ -173,8 +173,11 @@ func TestDesignDocumentsAreLeftOutByDefault(t *testing.T) {
 		require.True(t, strings.HasPrefix(saved.Position, "1-"), "the checkpoint passes it")
 
 		f.cfg.IncludeDesignDocs = true
-		require.ErrorIs(t, f.pipeline().CatchUp(t.Context()), couchflow.ErrSourceChanged)
-		f.catchUp(couchflow.WithStartOver())
+		p := f.pipeline()
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.NotEmpty(t, p.Status().Copy.NeedsBackfill)
+		_, err = p.Backfill(t.Context(), couchflow.BackfillOptions{})
+		require.NoError(t, err)
 		require.Contains(t, f.Docs(t), "_design/app")
 	})
 }

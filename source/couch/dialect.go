@@ -58,6 +58,10 @@ type dialect struct {
 	hasLocalDocs bool
 	// hasAllDocs is set if _all_docs is cheap, and can be read in pages.
 	hasAllDocs bool
+	// countsPurges is set if the database's description has a purge_seq that moves with each purge.
+	countsPurges bool
+	// tombstoneLifetime is the default of [Config.TombstoneLifetime].
+	tombstoneLifetime time.Duration
 
 	// fetch asks for the bodies of changes at their revisions. It passes the bodies that it
 	// gets to found, in order, for as long as found returns true.
@@ -117,6 +121,7 @@ func couchDBDialect() *dialect {
 		filtersIDs:         true,
 		listsLeaves:        true,
 		hasAllDocs:         true,
+		countsPurges:       true,
 		hasLocalDocs:       true,
 		fetch:              (*documentReader).fetchAsJSON,
 		current:            (*documentReader).currentFromQuorum,
@@ -146,6 +151,7 @@ func gatewayDialect(server Server, name string) *dialect {
 		hasCache:           true,
 		waitIncludesQuery:  true,
 		hasStableSequences: true,
+		tombstoneLifetime:  3 * 24 * time.Hour,
 		hasLocalDocs:       true,
 		fetch:              (*documentReader).fetchAsMultipart,
 		current:            (*documentReader).currentFromGateway,

@@ -78,6 +78,7 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	rejectTooDeep(&page)
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
 	page.Warnings = f.guard.warnings()
+	page.Doubts = f.guard.takeDoubts()
 	f.returnedAt = time.Now()
 	return page, nil
 }

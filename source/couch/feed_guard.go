@@ -32,6 +32,9 @@ type feedGuard struct {
 	purgesBeforeRequest uint64
 	// blocked is the error with which the server, or a proxy, has refused a request for landmarks.
 	blocked error
+	// doubts have not been given to the pipeline yet.
+	doubts         []couchflow.Doubt
+	censusSchedule censusSchedule
 }
 
 // newFeedGuard checks the position at which a feed is to start. It returns where the feed
@@ -43,6 +46,7 @@ func newFeedGuard(ctx context.Context, src *Source, state databaseState, h *hist
 		history:             h,
 		channels:            channelWatch{checker: src.channels},
 		purgesBeforeRequest: state.purges,
+		censusSchedule:      censusSchedule{takenAt: time.Now()},
 	}
 	if err := g.checkState(ctx, state, from); err != nil {
 		return nil, from, err
@@ -62,6 +66,20 @@ func (g *feedGuard) warnings() []string {
 	return warnings
 }
 
+func (g *feedGuard) addDoubt(doubt couchflow.Doubt) {
+	if !slices.Contains(g.doubts, doubt) {
+		g.doubts = append(g.doubts, doubt)
+	}
+}
+
+// takeDoubts returns the doubts that have arisen since the last call. They belong on the same
+// page as the next fingerprint, from which they would not arise again.
+func (g *feedGuard) takeDoubts() []couchflow.Doubt {
+	doubts := g.doubts
+	g.doubts = nil
+	return doubts
+}
+
 func (g *feedGuard) noteRequest() { g.purgesBeforeRequest = g.state.purges }
 
 // checkProgress is called after each read, before its rows are returned. The read has moved the
@@ -79,10 +97,28 @@ func (g *feedGuard) checkProgress(ctx context.Context, rows *pageBuilder, to pos
 	if err == nil && isHistoryDue {
 		resumeAt, err = g.verifyHistory(ctx, rows.from, to)
 	}
-	if err != nil || resumeAt == rows.from {
+	if err == nil && resumeAt != rows.from {
+		err = g.record(ctx, rows, resumeAt.since)
+	}
+	if err != nil {
 		return resumeAt, err
 	}
-	return resumeAt, g.record(ctx, rows, resumeAt.since)
+	return resumeAt, g.renewCensus(ctx, resumeAt.since, isIdle)
+}
+
+// renewCensus takes a census at the sequence since, if one is due. Like the landmarks, the old
+// census stays while it cannot be verified.
+func (g *feedGuard) renewCensus(ctx context.Context, since string, isIdle bool) error {
+	if g.state.copies <= 1 || g.blocked != nil || !g.censusSchedule.isDue(g.history.Census, since, isIdle) {
+		return nil
+	}
+	taken, err := g.db.takeCensus(ctx, since)
+	if err != nil {
+		return err
+	}
+	g.history.Census = taken
+	g.censusSchedule.takenAt = time.Now()
+	return nil
 }
 
 // isHistoryDue reports whether the landmarks must be verified before new ones replace them.
@@ -109,10 +145,13 @@ func (g *feedGuard) checkDatabase(ctx context.Context, from position) error {
 	return g.db.resetError(ctx, "was created anew")
 }
 
-// checkState keeps state as the latest, checks the position against it, and refreshes the
-// warnings about channels.
+// checkState keeps state as the latest, checks the position and the count of purges against it,
+// and refreshes the warnings about channels.
 func (g *feedGuard) checkState(ctx context.Context, state databaseState, at position) error {
 	g.state = state
+	if g.db.dialect().countsPurges && g.history.notePurges(state.purges) {
+		g.addDoubt(couchflow.DoubtPurge)
+	}
 	if err := g.checkNotBeyondEnd(ctx, at); err != nil {
 		return err
 	}
@@ -165,6 +204,8 @@ func (g *feedGuard) verifyHistory(ctx context.Context, from, to position) (posit
 	if len(result.rolledBack) == 0 {
 		return to, nil
 	}
+	g.addDoubt(couchflow.DoubtRollback)
+	g.history.Census = census{}
 	for _, shardCopy := range result.rolledBack {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "a copy of a shard was rolled back; reading that shard again from its beginning",
 			"node", shardCopy.Node, "range", fmt.Sprintf("%08x-%08x", shardCopy.Range[0], shardCopy.Range[1]))

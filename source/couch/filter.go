@@ -26,6 +26,9 @@ type filter struct {
 	body       any        // the body of such a request, or nil
 }
 
+// originSetting is the only part of a filter's identity that is not about the filter.
+const originSetting = "origin"
+
 // feedParams lists the names that a filter function's own parameters must avoid.
 var feedParams = []string{
 	"feed", "since", "limit", "filter", "include_docs", "style", "conflicts", "descending", "timeout", "heartbeat",
@@ -78,7 +81,7 @@ func newFilter(c *Config, v *driverutil.Validator) *filter {
 		identity.Set("design_docs", "true")
 	}
 	if c.Origin != c.keyspace().String() { // To a sink, documents of another origin are other documents.
-		identity.Set("origin", c.Origin)
+		identity.Set(originSetting, c.Origin)
 	}
 	if len(identity) > 0 {
 		f.identity = "?" + identity.Encode()

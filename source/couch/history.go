@@ -37,6 +37,11 @@ type history struct {
 	Landmarks []landmark `json:"landmarks"`
 	// Purges is how many purges the database had, at some time before each landmark was last seen.
 	Purges uint64 `json:"purges,omitempty"`
+	// KnownPurges is the highest count of purges that needs no further doubt. It is nil until a
+	// server that counts purges has been asked.
+	KnownPurges *uint64 `json:"known_purges,omitempty"`
+	// Census is taken only in a cluster.
+	Census census `json:"census,omitzero"`
 }
 
 // A storedHistory is the fingerprint of a checkpoint.
@@ -51,7 +56,7 @@ func digestOf(text string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]b
 
 // fingerprint returns the history in the form that a checkpoint stores.
 func (h *history) fingerprint(position string) string {
-	if len(h.Landmarks) == 0 {
+	if len(h.Landmarks) == 0 && h.KnownPurges == nil {
 		return ""
 	}
 	text, _ := json.Marshal(storedHistory{*h, digestOf(position)}) // Strings and numbers always encode.
@@ -66,6 +71,16 @@ func historyOf(req couchflow.OpenRequest, state databaseState) *history {
 		return &history{Purges: state.purges}
 	}
 	return &stored.history
+}
+
+// notePurges takes the server's count of purges, and reports whether there are new ones. A lower
+// count means nothing, since it may come from a copy that is behind.
+func (h *history) notePurges(count uint64) (hasNew bool) {
+	hasNew = h.KnownPurges != nil && count > *h.KnownPurges
+	if hasNew || h.KnownPurges == nil {
+		h.KnownPurges = &count
+	}
+	return hasNew
 }
 
 // hasChangedCopy reports whether the sequence since names other copies than the landmarks do.

@@ -211,7 +211,34 @@ func (g *feedGuard) diagnose(ctx context.Context, position couchseq.Vector, move
 			toReadAgain = append(toReadAgain, moved[i].Copy)
 		}
 	}
-	return toReadAgain, nil
+	if state.copies <= 1 {
+		return toReadAgain, nil
+	}
+	return g.copiesOfRolledBackNodes(ctx, moved, toReadAgain, probe)
+}
+
+// copiesOfRolledBackNodes returns the copy of each moved landmark whose node was rolled back. That
+// is a node which has one of the known copies, or whose copies contradict the census.
+func (g *feedGuard) copiesOfRolledBackNodes(ctx context.Context, moved []landmark, known []couchseq.Copy, probe copyProbe) ([]couchseq.Copy, error) {
+	isRolledBack := map[string]bool{}
+	for _, shardCopy := range known {
+		isRolledBack[shardCopy.Node] = true
+	}
+	var copies []couchseq.Copy
+	for _, l := range moved {
+		node := l.Copy.Node
+		if _, isDecided := isRolledBack[node]; !isDecided {
+			hasGained, err := g.db.hasGainedRows(ctx, g.history.Census, node, probe.answered)
+			if err != nil {
+				return nil, err
+			}
+			isRolledBack[node] = hasGained
+		}
+		if isRolledBack[node] {
+			copies = append(copies, l.Copy)
+		}
+	}
+	return copies, nil
 }
 
 // confirmInCluster treats a revision as lost only if every copy says so, and fails while a copy

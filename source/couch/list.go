@@ -11,9 +11,9 @@ import (
 
 // List implements [couchflow.Lister]. On Sync Gateway it lists what the account can read.
 //
-// Where it must read the feed, its Backlog also counts tombstones and the documents that the
-// filter hides. It can then repeat a document that has not changed: after the loss of a node, or
-// if the account was granted two of the document's channels at different times.
+// Where it must read the feed, its Backlog also counts tombstones and the documents that the filter
+// hides. A listing that is resumed, or has over 100,000 documents, can then repeat a document that has
+// not changed: after the loss of a node, or if two of its channels were granted at different times.
 func (s *Source) List(ctx context.Context, req couchflow.ListRequest) (couchflow.Feed, error) {
 	release := s.db.client.keepConnections()
 	defer release()

@@ -17,7 +17,7 @@ func (db *database) startOfFullestCopies(ctx context.Context) (couchseq.Vector, 
 		return nil, err
 	}
 	var start couchseq.Vector
-	// counts has the number of documents in each copy that answers, by shard and node.
+	// counts has the number of documents and tombstones in each copy that answers, by shard and node.
 	counts := map[couchseq.Range]map[string]int64{}
 	for _, since := range sequences {
 		_, answered, err := db.readCopies(ctx, since, 1)
@@ -31,7 +31,8 @@ func (db *database) startOfFullestCopies(ctx context.Context) (couchseq.Vector, 
 			if counts[shard.Range] == nil {
 				counts[shard.Range] = map[string]int64{}
 			}
-			counts[shard.Range][shard.Node], err = db.countDocuments(ctx, answered, shard.Copy)
+			fromBeginning := startAt(answered, map[couchseq.Copy]uint64{shard.Copy: 1})
+			counts[shard.Range][shard.Node], _, err = db.countRows(ctx, fromBeginning)
 			if err != nil {
 				return nil, err
 			}
@@ -54,16 +55,6 @@ func (db *database) startOfFullestCopies(ctx context.Context) (couchseq.Vector, 
 	return start, nil
 }
 
-// countDocuments returns how many documents and tombstones one of the position's copies has.
-func (db *database) countDocuments(ctx context.Context, position couchseq.Vector, shardCopy couchseq.Copy) (int64, error) {
-	since := startAt(position, map[couchseq.Copy]uint64{shardCopy: 1})
-	rows, end, err := db.client.readRows(ctx, db.changesRequest(since.String(), 1))
-	if err != nil || end.Pending == nil {
-		return 0, err
-	}
-	return int64(len(rows)) + *end.Pending, nil
-}
-
 // endOfCopies returns the last sequence of the copies that since names, or "" if the server does
 // not tell. A feed that is filtered by id looks its ids up, and then gives the end of each copy.
 func (db *database) endOfCopies(ctx context.Context, since string) (string, error) {
@@ -73,7 +64,8 @@ func (db *database) endOfCopies(ctx context.Context, since string) (string, erro
 	start, _ := couchseq.Parse(since)
 	ends, _ := couchseq.Parse(string(end.LastSeq))
 	isPastStart := func(end couchseq.Shard) bool {
-		return slices.ContainsFunc(start, func(s couchseq.Shard) bool { return s.Range == end.Range && s.Node == end.Node && s.Seq < end.Seq })
+		first, isNamed := shardOnSameNode(start, end)
+		return isNamed && first.Seq < end.Seq
 	}
 	if !slices.ContainsFunc(ends, isPastStart) { // Older servers give the requested sequence as the end.
 		return "", err

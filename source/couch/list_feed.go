@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"hash/maphash"
+	"slices"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/protocol/couchseq"
@@ -22,13 +24,14 @@ type feedListing struct {
 	goal    catchUpGoal
 	// matcher is nil unless the listing must see the rows that CouchDB's filter hides.
 	matcher *matcher
+	repeats repeatFilter
 }
 
 // openFeedListing starts after the sequence since, or at the beginning if since is empty.
 func openFeedListing(ctx context.Context, rules listRules, since string, state databaseState) (*feedListing, error) {
 	src := rules.src
 	d := src.db.dialect()
-	l := &feedListing{rules: rules, dialect: d, state: state, goal: newCatchUpGoal(d, state)}
+	l := &feedListing{rules: rules, dialect: d, state: state, goal: newCatchUpGoal(d, state), repeats: newRepeatFilter()}
 	l.query = pageQuery{
 		since:      cmp.Or(since, "0"),
 		limit:      src.cfg.PageSize,
@@ -87,6 +90,7 @@ func (l *feedListing) Next(ctx context.Context) (couchflow.Page, error) {
 	for _, c := range rows.page.Changes {
 		page.Changes = l.rules.appendListed(page.Changes, c)
 	}
+	page.Changes = slices.DeleteFunc(page.Changes, l.repeats.isRepeat)
 	if end.pending != nil {
 		page.Backlog = *end.pending
 		page.BacklogKnown = true
@@ -136,4 +140,28 @@ func (l *feedListing) endsAt(ctx context.Context, end pageEnd) (bool, error) {
 		return false, fmt.Errorf("couch: %w", cutShortError(end.rows, *end.pending))
 	}
 	return true, nil
+}
+
+// maxRememberedIDs limits the memory of a [repeatFilter] to a few megabytes.
+const maxRememberedIDs = 100_000
+
+// A repeatFilter remembers the first documents of a listing. The feed gives a document again after
+// the loss of a node, and for each further grant of one of its channels.
+type repeatFilter struct {
+	seed   maphash.Seed
+	hashes map[uint64]struct{}
+}
+
+func newRepeatFilter() repeatFilter {
+	return repeatFilter{seed: maphash.MakeSeed(), hashes: map[uint64]struct{}{}}
+}
+
+// isRepeat reports whether it remembers a call for the same document.
+func (f repeatFilter) isRepeat(c couchflow.Change) bool {
+	hash := maphash.String(f.seed, c.ID)
+	_, isKnown := f.hashes[hash]
+	if len(f.hashes) < maxRememberedIDs {
+		f.hashes[hash] = struct{}{}
+	}
+	return isKnown
 }

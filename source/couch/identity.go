@@ -1,0 +1,35 @@
+package couch
+
+import (
+	"cmp"
+	"context"
+	"net/url"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+)
+
+// Identify asks the server which instance of the database it has. A database that is
+// deleted and created again is another instance.
+func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
+	state, err := s.db.state(ctx)
+	if err != nil {
+		return couchflow.Identity{}, err
+	}
+	return couchflow.Identity{
+		Feed:              s.db.keyspace.String() + s.filter.identity,
+		Instance:          state.instance,
+		Server:            string(s.db.dialect().server),
+		Database:          s.db.keyspace.Database,
+		SkipsHistory:      s.cfg.skipsHistory(),
+		TombstoneLifetime: cmp.Or(s.cfg.TombstoneLifetime, s.db.dialect().tombstoneLifetime),
+	}, nil
+}
+
+// DiffersOnlyInFilter implements [couchflow.FilterChanger]. [Config.IncludeDesignDocs] counts as a filter.
+func (s *Source) DiffersOnlyInFilter(feed string) bool {
+	keyspace, query, _ := strings.Cut(feed, "?")
+	settings, err := url.ParseQuery(query)
+	origin := cmp.Or(settings.Get(originSetting), keyspace)
+	return err == nil && keyspace == s.db.keyspace.String() && origin == s.cfg.Origin
+}
