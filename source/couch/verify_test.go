@@ -23,19 +23,18 @@ import (
 type mirror struct {
 	*follower
 	table *sql.DB
-	path  string
 }
 
 func newMirror(t *testing.T, cfg couch.Config) *mirror {
 	path := filepath.Join(t.TempDir(), "copy.db")
-	table, err := sql.Open("sqlite", path+"?_pragma=busy_timeout(30000)")
+	table, err := sql.Open("sqlite", path+"?_txlock=immediate&_pragma=busy_timeout(30000)&_pragma=journal_mode(wal)")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, table.Close()) })
-	return &mirror{follower: follow(t, cfg), table: table, path: path}
+	return &mirror{follower: follow(t, cfg), table: table}
 }
 
 func (m *mirror) pipeline() *couchflow.Pipeline {
-	sink, err := sqlite.New(sqlite.Config{Path: m.path})
+	sink, err := sqlite.New(sqlite.Config{DB: m.table})
 	require.NoError(m.t, err)
 	return m.pipelineTo(sink)
 }
@@ -96,6 +95,7 @@ func requireDamageIsFoundAndRepaired(t *testing.T, db *testenv.Couch, m *mirror)
 }
 
 func TestVerifyFindsAndRepairsDamage(t *testing.T) {
+	testenv.FullOnly(t)
 	parallelUnlessRealGateway(t)
 	test := func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 101)
@@ -110,9 +110,9 @@ func TestVerifyFindsAndRepairsDamage(t *testing.T) {
 }
 
 func TestDocumentThatAFilterHidesIsNotMissing(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	eachEvenFilter(t, []string{"doc0", "doc2", "doc4", "doc6", "doc8"}, func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
-		fullOnlyOnRealCouch(t)
 		fillHalfEven(db, "doc", 10)
 		m := newMirror(t, cfg)
 		m.catchUp()
@@ -157,6 +157,7 @@ func TestDocumentInChannelsThatWereGrantedApartCountsOnce(t *testing.T) {
 }
 
 func TestDocumentBeforeSinceIsNotMissing(t *testing.T) {
+	testenv.FullOnly(t)
 	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("old", 10)
@@ -197,6 +198,7 @@ func TestChangeOfFilterIsBackfilled(t *testing.T) {
 }
 
 func TestPurgeLeadsToAVerification(t *testing.T) {
+	testenv.FullOnly(t)
 	t.Parallel()
 	testenv.EachShardedCouch(t, func(t *testing.T, db *testenv.Couch) {
 		db.Fill("doc", 20)
