@@ -191,7 +191,7 @@ func renderSelect(s *sqlsink.Statement, rows sqlsink.Rows) sqlsink.Call {
 func renderPage(s *sqlsink.Statement, rows sqlsink.Rows) sqlsink.Call {
 	page := sqlsink.PageSyntax{
 		Placeholder: func(i int, c *sqlsink.Column) string { return placeholder(c, i+1) },
-		Return:      asExactText, Limit: "FETCH FIRST %d ROWS ONLY",
+		Return:      asExactText, Limit: "FETCH FIRST %d ROWS ONLY", NeverGroups: true,
 	}
 	if s.OrderBy.Type.Kind == coltype.Text {
 		page.Order = "NLSSORT(%s, 'NLS_SORT=BINARY')" // ORDER BY follows the session's language, even where > does not.

@@ -15,17 +15,21 @@ import (
 // exactFloats makes the server write every digit of a float, until the end of the batch.
 const exactFloats = `SELECT set_config('extra_float_digits', '3', true)`
 
+// inIndexOrder makes a page follow an index. With the statistics of a table that is being loaded, the server
+// would sort all the remaining rows for each page. A sort that cannot be avoided must not set off the compiler.
+const inIndexOrder = exactFloats + `, set_config('enable_sort', 'off', true), set_config('enable_hashagg', 'off', true), set_config('jit', 'off', true)`
+
 var _ sqlsink.Normalizer = (*database)(nil)
 
 func (d *database) Read(ctx context.Context, s *sqlsink.Statement, rows sqlsink.Rows, visit func(sqlsink.Row)) error {
 	if s.Verb == sqlsink.Lookup {
-		return d.stream(ctx, render(s), encodeArrays(nil, s, rows), visit)
+		return d.stream(ctx, exactFloats, render(s), encodeArrays(nil, s, rows), visit)
 	}
 	var args [][]byte
 	for _, value := range rows[0] {
 		args = append(args, []byte(value.String))
 	}
-	return d.stream(ctx, sqlsink.PageSyntax{Placeholder: placeholder, Return: asBytes}.Render(s), args, visit)
+	return d.stream(ctx, inIndexOrder, sqlsink.PageSyntax{Placeholder: placeholder, Return: asBytes}.Render(s), args, visit)
 }
 
 func (d *database) Normalize(ctx context.Context, c *sqlsink.Column, values []string) (normalized []string, err error) {
@@ -36,15 +40,15 @@ func (d *database) Normalize(ctx context.Context, c *sqlsink.Column, values []st
 	}
 	// Unlike the casts of a write, this cast has the column's length and scale, which pad a stored value.
 	query := "SELECT v::" + c.Type.Name + "::text FROM unnest($1::text[]) WITH ORDINALITY AS u (v, n) ORDER BY n"
-	err = d.stream(ctx, query, encodeArrays(nil, s, rows), func(row sqlsink.Row) { normalized = append(normalized, row[0].String) })
+	err = d.stream(ctx, exactFloats, query, encodeArrays(nil, s, rows), func(row sqlsink.Row) { normalized = append(normalized, row[0].String) })
 	return normalized, rejectUnparsedValue(s, err)
 }
 
-// stream runs a query whose arguments and results are in the binary format, and gives visit each row as it arrives.
-func (d *database) stream(ctx context.Context, query string, args [][]byte, visit func(sqlsink.Row)) error {
+// stream runs settings and then a query, and gives visit each row as it arrives. Arguments and results are in the binary format.
+func (d *database) stream(ctx context.Context, settings, query string, args [][]byte, visit func(sqlsink.Row)) error {
 	binary := []int16{pgtype.BinaryFormatCode}
 	var batch pgconn.Batch
-	batch.ExecParams(exactFloats, nil, nil, nil, nil)
+	batch.ExecParams(settings, nil, nil, nil, nil)
 	batch.ExecParams(query, args, nil, binary, binary)
 	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
 		results := conn.ExecBatch(ctx, &batch)

@@ -75,6 +75,7 @@ func (l *listing) listTable(ctx context.Context, r *reader) error {
 	}
 	// An id that the mappings rule out is another job's, or else was stored by an earlier mapping.
 	skipsUnknownIDs := inverse != nil && len(l.snapshot.claimOn(r.target, l.origin).otherJobs()) > 0
+	windows := l.windowsFor(r)
 
 	err := r.readPages(ctx, l.origin, func(rows []storedRow) error {
 		docs := make([]listedDoc, 0, len(rows))
@@ -87,7 +88,7 @@ func (l *listing) listTable(ctx context.Context, r *reader) error {
 				return errStopped
 			}
 		}
-		return l.yieldPage(ctx, r, docs)
+		return l.yieldPage(ctx, r, windows, docs)
 	})
 	if inverse != nil {
 		l.listed = append(l.listed, r)
@@ -131,8 +132,14 @@ func (l *listing) idOf(r *reader, storedID string, inverse func(string) string) 
 }
 
 // yieldPage yields the documents from a page of r, unless an earlier table has them.
-func (l *listing) yieldPage(ctx context.Context, r *reader, docs []listedDoc) error {
-	for _, earlier := range l.relativesFirst(r, l.listed) {
+func (l *listing) yieldPage(ctx context.Context, r *reader, windows []*idWindow, docs []listedDoc) error {
+	for _, window := range windows {
+		var err error
+		if docs, err = window.dropStored(ctx, docs); err != nil {
+			return err
+		}
+	}
+	for _, earlier := range l.listed {
 		if err := l.lookUp(ctx, earlier, docs); err != nil {
 			return err
 		}
@@ -155,14 +162,18 @@ func (l *listing) yieldPage(ctx context.Context, r *reader, docs []listedDoc) er
 	return nil
 }
 
-// relativesFirst puts first the tables that share a mapping with r, since those have most of r's documents.
-func (l *listing) relativesFirst(r *reader, tables []*reader) []*reader {
-	relatives := slices.DeleteFunc(slices.Clone(tables), func(other *reader) bool {
-		return !slices.ContainsFunc(l.mappings, func(m *rowmap.Mapping) bool {
+// windowsFor returns a window on each listed table that has no parent and shares a mapping with r.
+// Those tables have most of r's documents.
+func (l *listing) windowsFor(r *reader) (windows []*idWindow) {
+	for _, other := range l.listed {
+		hasBoth := func(m *rowmap.Mapping) bool {
 			return slices.Contains(m.Tables, r.Table) && slices.Contains(m.Tables, other.Table)
-		})
-	})
-	return append(relatives, without(tables, relatives)...)
+		}
+		if other.IsRoot && slices.ContainsFunc(l.mappings, hasBoth) {
+			windows = append(windows, &idWindow{reader: other, origin: l.origin})
+		}
+	}
+	return windows
 }
 
 // isOptionalChild reports whether a document that is live in r is listed the same with and without rows in child.

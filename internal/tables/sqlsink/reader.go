@@ -106,35 +106,43 @@ func (r *reader) normalizeDocKey(row Row) (key [2]string) {
 // readPages gives visit the rows of an origin in the order of their ids. A page begins
 // after the last id of the page before it, so some rows of that id may be left out.
 func (r *reader) readPages(ctx context.Context, origin string, visit func([]storedRow) error) error {
-	idColumn, originColumns := r.DocKey[0], r.columnsAt(r.DocKey[1:])
-	var originKey Row
-	for _, c := range originColumns {
-		text, err := convertIdentifier(&c.Type, rawjson.Quote(origin))
-		if err != nil {
-			return nil //nolint:nilerr // An origin that the table cannot hold has no rows there.
-		}
-		originKey = append(originKey, sql.NullString{String: text, Valid: true})
-	}
-	page := *r.lookup
-	page.Verb = Page
-	page.Columns = originColumns
-	page.OrderBy = r.columns[idColumn]
-	page.IsDistinct = len(r.selected) == 1 && page.DeletedAt == "" && !slices.Equal(r.Key, r.DocKey)
-
-	bound := originKey
+	var after sql.NullString
 	for {
-		rows := make([]storedRow, 0, pageSize)
-		if err := r.db.Read(ctx, &page, Rows{bound}, func(found Row) { rows = append(rows, r.parse(found)) }); err != nil {
-			return page.Wrap(err)
+		rows, err := r.readPage(ctx, origin, after)
+		if err != nil {
+			return err
 		}
 		if err := visit(rows); err != nil || len(rows) < pageSize {
 			return err
 		}
-		next := slices.Concat(originKey, Row{rows[pageSize-1].values[idColumn]})
-		if slices.Equal(next, bound) {
-			return couchflow.Fatal(page.Wrap(errors.New("it cannot be listed, since its ids are not all of the column's type")))
+		last := rows[pageSize-1].values[r.DocKey[0]]
+		if last == after {
+			return couchflow.Fatal(tableError(r.Name, errors.New("it cannot be listed, since its ids are not all of the column's type")))
 		}
-		bound = next
-		page.Columns = slices.Concat(originColumns, []*Column{page.OrderBy})
+		after = last
 	}
+}
+
+// readPage returns the first rows of an origin whose stored ids are greater than after, unless that is NULL.
+func (r *reader) readPage(ctx context.Context, origin string, after sql.NullString) ([]storedRow, error) {
+	page := *r.lookup
+	page.Verb = Page
+	page.Columns = r.columnsAt(r.DocKey[1:])
+	page.OrderBy = r.columns[r.DocKey[0]]
+	page.MayGroup = len(r.selected) == 1 && page.DeletedAt == "" && !slices.Equal(r.Key, r.DocKey)
+	var bound Row
+	if len(page.Columns) > 0 {
+		text, err := convertIdentifier(&page.Columns[0].Type, rawjson.Quote(origin))
+		if err != nil {
+			return nil, nil //nolint:nilerr // An origin that the table cannot hold has no rows there.
+		}
+		bound = append(bound, sql.NullString{String: text, Valid: true})
+	}
+	if after.Valid {
+		page.Columns = append(page.Columns, page.OrderBy)
+		bound = append(bound, after)
+	}
+	rows := make([]storedRow, 0, pageSize)
+	err := r.db.Read(ctx, &page, Rows{bound}, func(found Row) { rows = append(rows, r.parse(found)) })
+	return rows, page.Wrap(err)
 }

@@ -39,9 +39,9 @@ type Statement struct {
 	// Returns are the columns that a Select, Lookup or Page returns. If DeletedAt is set, a
 	// Lookup or Page then returns 1 for a row that is soft-deleted, and 0 for any other.
 	Returns []*Column
-	// OrderBy is for a Page. If IsDistinct is set, the Page has one row for each value of OrderBy.
-	OrderBy    *Column
-	IsDistinct bool
+	// OrderBy is for a Page. If MayGroup is set, one row for each value of OrderBy is enough.
+	OrderBy  *Column
+	MayGroup bool
 	// Key and Updates are for an Upsert. Both are among Columns.
 	Key, Updates []*Column
 	// UpdatedAt, if the table has it, is set to Stamp whenever a row is inserted or changes.

@@ -156,6 +156,8 @@ type PageSyntax struct {
 	Order string
 	// Limit is a format for the clause that limits the number of rows.
 	Limit string
+	// NeverGroups is set if the server could group all the remaining rows for each page.
+	NeverGroups bool
 }
 
 // Render returns the query for a Page.
@@ -170,8 +172,9 @@ func (x PageSyntax) Render(s *Statement) string {
 	column := "d." + s.OrderBy.Quoted
 	conditions = append(conditions, column+" IS NOT NULL")
 	text := "SELECT " + List(s.Returns, x.Return) + deletedFlag(s) + " FROM " + s.Table + " d WHERE " + strings.Join(conditions, " AND ")
-	if s.IsDistinct {
-		text += " GROUP BY " + column
+	order := fmt.Sprintf(cmp.Or(x.Order, "%s"), column)
+	if s.MayGroup && !x.NeverGroups {
+		text += " GROUP BY " + order
 	}
-	return text + " ORDER BY " + fmt.Sprintf(cmp.Or(x.Order, "%s"), column) + " " + fmt.Sprintf(cmp.Or(x.Limit, "LIMIT %d"), pageSize)
+	return text + " ORDER BY " + order + " " + fmt.Sprintf(cmp.Or(x.Limit, "LIMIT %d"), pageSize)
 }
