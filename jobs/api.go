@@ -1,6 +1,7 @@
 package jobs
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"io"
@@ -214,6 +215,22 @@ func (req *request) readObject() (*settings.Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	return parseObject(data)
+}
+
+// readOptionalObject is readObject for a route whose body may be empty.
+func (req *request) readOptionalObject() (*settings.Node, error) {
+	data, err := req.readBody()
+	if err != nil {
+		return nil, err
+	}
+	if len(bytes.TrimSpace(data)) == 0 {
+		return emptyObject(), nil
+	}
+	return parseObject(data)
+}
+
+func parseObject(data []byte) (*settings.Node, error) {
 	body, err := settings.Parse("", data)
 	switch {
 	case err != nil:

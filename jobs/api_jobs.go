@@ -4,16 +4,25 @@ import (
 	"context"
 	"net/http"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 func listJobs(req *request) (any, error) {
 	ctx, cancel := context.WithTimeout(req.Context(), readTimeout)
 	defer cancel()
-	views := []object{}
-	for _, job := range req.plan().sorted() {
-		views = append(views, viewJob(ctx, req.manager, job))
+	jobs := req.plan().sorted()
+	views := make([]object, len(jobs))
+	var readers errgroup.Group // A store that does not answer must not use up the time of the other jobs.
+	readers.SetLimit(16)
+	for i, job := range jobs {
+		readers.Go(func() error {
+			views[i] = viewJob(ctx, req.manager, job)
+			return nil
+		})
 	}
+	_ = readers.Wait() // A view cannot fail.
 	return object{"jobs": views}, nil
 }
 

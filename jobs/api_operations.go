@@ -9,12 +9,13 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
 const (
-	// maxErasedDocuments is the limit of [couchflow.Pipeline.Erase].
-	maxErasedDocuments = 1000
+	// maxDocIDs limits the documents that a request names. It is the limit of [couchflow.Pipeline.Erase].
+	maxDocIDs = 1000
 	// maxListedOperations limits the list to the latest operations.
 	maxListedOperations = 1000
 )
@@ -46,12 +47,21 @@ func eraseDocuments(req *request, job target) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	keys, err := parseDocKeys(body)
+	if err != nil {
+		return nil, err
+	}
+	return req.reconciler.erase(req.Context(), job, keys)
+}
+
+// parseDocKeys returns the documents that a body names.
+func parseDocKeys(body *settings.Node) ([]couchflow.DocKey, error) {
 	if unknown := body.Without("doc_ids", "origin").Children; len(unknown) > 0 {
 		return nil, invalid("the member %.100q is unknown; the body has doc_ids, and may have origin", unknown[0].Name)
 	}
 	ids := body.Get("doc_ids")
-	if ids.Kind != '[' || len(ids.Children) == 0 || len(ids.Children) > maxErasedDocuments {
-		return nil, invalid("doc_ids must be a list of 1 to %d document ids", maxErasedDocuments)
+	if ids.Kind != '[' || len(ids.Children) == 0 || len(ids.Children) > maxDocIDs {
+		return nil, invalid("doc_ids must be a list of 1 to %d document ids", maxDocIDs)
 	}
 	origin := body.Get("origin")
 	if origin.Given() && origin.Kind != '"' {
@@ -64,7 +74,7 @@ func eraseDocuments(req *request, job target) (any, error) {
 		}
 		keys = append(keys, couchflow.DocKey{Origin: origin.Text, ID: id.Text})
 	}
-	return req.reconciler.erase(req.Context(), job, keys)
+	return keys, nil
 }
 
 func listOperations(req *request) (any, error) {
@@ -85,24 +95,27 @@ func listOperations(req *request) (any, error) {
 
 var errNoSuchOperation = refuse(codeNotFound, "there is no such operation")
 
-func getOperation(req *request) (any, error) {
+// findOperation returns the operation in the request's path.
+func findOperation(req *request) (store.Operation, error) {
 	id := req.PathValue("id")
 	if uuid.Validate(id) != nil {
-		return nil, errNoSuchOperation
+		return store.Operation{}, errNoSuchOperation
 	}
 	op, exists, err := req.manager.store.Operation(req.Context(), id)
-	if err != nil {
-		return nil, err
+	if err == nil && !exists {
+		return op, errNoSuchOperation
 	}
-	if !exists {
-		return nil, errNoSuchOperation
-	}
-	return viewOperation(op), nil
+	return op, err
+}
+
+func getOperation(req *request) (any, error) {
+	op, err := findOperation(req)
+	return viewOperation(op), err
 }
 
 // cancelOperation replies with the operation, whose state shows if it had ended already.
 func cancelOperation(req *request) (any, error) {
-	if _, err := getOperation(req); err != nil {
+	if _, err := findOperation(req); err != nil {
 		return nil, err
 	}
 	cancel := func(ctx context.Context, tx *store.Tx) error { return tx.Cancel(ctx, req.PathValue("id")) }

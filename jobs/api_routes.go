@@ -47,9 +47,12 @@ func (h *handler) addRoutes() {
 	h.route("PUT /api/jobs/{job_id}/checkpoint", withJob(setCheckpoint))
 	h.route("DELETE /api/jobs/{job_id}/checkpoint", withJob(resetCheckpoint))
 	h.route("POST /api/jobs/{job_id}/erase", withJob(eraseDocuments))
+	h.route("POST /api/jobs/{job_id}/verify", withJob(verifyJob))
+	h.route("POST /api/jobs/{job_id}/backfill", withJob(backfillJob))
 	h.route("GET /api/operations", listOperations)
 	h.route("GET /api/operations/{id}", getOperation)
 	h.route("DELETE /api/operations/{id}", cancelOperation)
+	h.route("GET /api/operations/{id}/differences", listDifferences)
 
 	h.route("GET /api/dlq", listDeadLetters)
 	h.route("POST /api/dlq/replay", replayDeadLetters)

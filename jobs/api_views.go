@@ -56,6 +56,8 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	if count, err := m.builder.dlqOf(job.def).Count(ctx, s.ID); err == nil {
 		view["dead_letters"] = count
 	}
+	copyStatus, _ := m.copyStatus(ctx, job, s) // Without the state, it is what this process last knew.
+	maps.Copy(view, viewCopyStatus(copyStatus))
 	if job.def.config != nil {
 		view["source"] = job.def.config.Source
 		view["output"] = job.def.config.Output
@@ -72,9 +74,30 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	return view
 }
 
+func viewCopyStatus(c couchflow.CopyStatus) object {
+	view := object{
+		"last_verification": nil, "needs_backfill": nil, "doubts": orEmpty(c.Doubts), "verifying": c.Verifying, "backfilling": c.Backfilling,
+	}
+	if c.LastVerification != nil {
+		view["last_verification"] = viewVerification(*c.LastVerification)
+	}
+	if c.NeedsBackfill != "" {
+		view["needs_backfill"] = c.NeedsBackfill
+	}
+	return view
+}
+
+// viewVerification gives the times in UTC, and an empty list in place of null.
+func viewVerification(v couchflow.Verification) couchflow.Verification {
+	v.StartedAt = v.StartedAt.UTC()
+	v.FinishedAt = v.FinishedAt.UTC()
+	v.Unchecked = orEmpty(v.Unchecked)
+	return v
+}
+
 func viewCounts(c couchflow.Counts) object {
 	return object{
-		"read": c.Read, "replayed": c.Replayed, "written": c.Written, "skipped": c.Skipped,
+		"read": c.Read, "replayed": c.Replayed, "backfilled": c.Backfilled, "written": c.Written, "skipped": c.Skipped,
 		"superseded": c.Superseded, "dead_lettered": c.DeadLettered, "retries": c.Retries,
 	}
 }

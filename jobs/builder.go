@@ -52,12 +52,12 @@ func (b *builder) defineInCode(job *Job) (*definition, error) {
 		def.isShared = status.Shared
 		def.isDryRun = status.DryRun
 	}
-	_, err := b.build(def)
+	_, err := b.build(def, couchflow.WithMaintainer(&maintainer{})) // As in a run, so that a second one is refused now.
 	return def, err
 }
 
 // build returns a job's pipeline, which has not connected to anything yet.
-func (b *builder) build(def *definition) (*pipeline, error) {
+func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, error) {
 	components, err := openComponents(def)
 	if err != nil {
 		return nil, err
@@ -78,7 +78,7 @@ func (b *builder) build(def *definition) (*pipeline, error) {
 	if b.hasPrivateDLQ(def) && def.code != nil { // Before the job's own options, which may override it.
 		options = append(options, couchflow.WithDLQOptions(couchflow.DLQOptions{NoReplayAtStart: true}))
 	}
-	options = append(options, components.Options...)
+	options = slices.Concat(options, more, components.Options)
 	if b.hasPrivateDLQ(def) && def.config != nil {
 		dlqOptions := def.config.DLQOptions
 		dlqOptions.NoReplayAtStart = true
@@ -146,7 +146,7 @@ func (b *builder) check(ctx context.Context, def *definition) error {
 	defer cancel()
 	err = built.Check(ctx)
 	if err == nil {
-		_, _, err = b.checkLocations(b.dryRunContext(ctx), def)
+		_, err = b.checkLocations(b.dryRunContext(ctx), def)
 		err = def.checkpointError(err)
 	}
 	return errors.Join(def.addHints(err), built.components.Close())

@@ -144,8 +144,7 @@ func (e *editor) validate(ctx context.Context, id string, doc *settings.Node) (*
 	}
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
-	_, warnings, err := e.builder.checkLocations(ctx, def)
-	def.config.Warnings = append(def.config.Warnings, warnings...)
+	_, err := e.builder.checkLocations(ctx, def)
 	return def, err
 }
 

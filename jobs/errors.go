@@ -28,6 +28,7 @@ const (
 	codeHasDeadLetters code = "has_dead_letters"
 	codeNoCheckpoints  code = "no_checkpoints"
 	codeNoProcess      code = "no_process"
+	codeUnsupported    code = "unsupported"
 	codeCanceled       code = "canceled"
 )
 

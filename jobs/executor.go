@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -36,13 +33,22 @@ type executor struct {
 
 	// Both maps are by operation ID.
 	mu           sync.Mutex
-	active       map[string]context.CancelFunc
+	active       map[string]*attempt
 	waitingSince map[string]time.Time
+}
+
+// An attempt is this process's work on one operation.
+type attempt struct {
+	cancel context.CancelFunc
+	// venue is zero unless the attempt must be interrupted when the operation's venue changes.
+	venue venue
+	// generation is a generation of the desired state that has the operation. Earlier ones may lack it.
+	generation int64
 }
 
 func newExecutor(ctx context.Context, builder *builder, cluster *cluster) *executor {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	return &executor{builder: builder, cluster: cluster, ctx: ctx, cancel: cancel, active: map[string]context.CancelFunc{}}
+	return &executor{builder: builder, cluster: cluster, ctx: ctx, cancel: cancel, active: map[string]*attempt{}}
 }
 
 // stop interrupts the running operations, and hands them back for another process or the next run.
@@ -51,13 +57,15 @@ func (e *executor) stop() {
 	e.workers.Wait()
 }
 
-// step interrupts the operations that were canceled, and begins those that this process can run. It does no I/O.
+// step interrupts the operations that were canceled or must move, and begins those that this
+// process can run. It does no I/O.
 func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for id, cancel := range e.active {
-		if !slices.ContainsFunc(p.desired.Operations, func(op store.Operation) bool { return op.ID == id }) {
-			cancel()
+	queue := operationQueue{plan: p, self: e.cluster.id, peers: e.cluster.peerReports(), overview: overview}
+	for id, attempt := range e.active {
+		if queue.mustInterrupt(id, attempt) {
+			attempt.cancel()
 		}
 	}
 	if !mayBegin {
@@ -65,109 +73,115 @@ func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) 
 	}
 	waitingSince := map[string]time.Time{}
 	for _, op := range p.desired.Operations {
-		_, belongsToPeer := e.cluster.peerReports()[op.Process]
-		_, isKnownKind := operationKinds[op.Kind]
-		if e.active[op.ID] != nil || belongsToPeer || !isKnownKind {
+		kind, isKnownKind := operationKinds[op.Kind]
+		if e.active[op.ID] != nil || queue.belongsToPeer(op) || !isKnownKind {
 			continue
 		}
 		since := cmp.Or(e.waitingSince[op.ID], time.Now())
-		if work := e.workFor(op, p, overview); work != nil {
-			e.begin(op, work)
-		} else if time.Since(since) > maxQueuedLeases*e.cluster.lease {
-			e.begin(op, func(ctx context.Context) error { return e.abandon(ctx, op) })
-		} else {
+		at, canRun := queue.venueOf(op)
+		switch {
+		case isUnasked(op): // Its process has died.
+			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errInterrupted) })
+		case canRun:
+			e.begin(op, at, func(ctx context.Context) error { return e.execute(ctx, op, at) })
+		case queue.mustHandOn(op):
+			e.begin(op, venue{}, func(ctx context.Context) error { return e.requeue(ctx, op) })
+		case kind.isResumable && queue.hasJob(op.JobID): // Its turn will come.
+		case time.Since(since) > maxQueuedLeases*e.cluster.lease:
+			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errNoProcess) })
+		default:
 			waitingSince[op.ID] = since
 		}
 	}
 	e.waitingSince = waitingSince
 }
 
-// workFor returns what this process can do about an operation, or nil if the operation has to wait.
-func (e *executor) workFor(op store.Operation, p *plan, overview func(target) snapshot) func(context.Context) error {
-	job, err := p.find(op.JobID)
-	if err != nil {
-		return nil
-	}
-	run := job.runner.snapshot()
-	delivering := run.deliveringPipeline()
-	status := overview(job)
-	switch {
-	case operationKinds[op.Kind].takesLease || delivering == nil && status.State != StateRunning:
-		return func(ctx context.Context) error { return e.execute(ctx, op, job, job.def, nil) }
-	case delivering != nil:
-		return func(ctx context.Context) error { return e.execute(ctx, op, job, run.def, delivering) }
-	case op.Process == e.cluster.id && !slices.Contains(status.processes, e.cluster.id): // The job has moved.
-		return func(ctx context.Context) error { return e.requeue(ctx, op) }
-	}
-	return nil
-}
-
 // begin runs work for an operation in the background. The caller holds the lock.
-func (e *executor) begin(op store.Operation, work func(context.Context) error) {
+func (e *executor) begin(op store.Operation, at venue, work func(context.Context) error) {
 	ctx, cancel := context.WithCancel(e.ctx)
-	e.active[op.ID] = cancel
+	e.active[op.ID] = &attempt{cancel: cancel, venue: at}
 	e.workers.Go(func() {
 		defer cancel()
 		if err := work(ctx); err != nil {
 			flow.Sleep(ctx, operationRetryDelay, nil) // The sync loop logs a state that cannot be reached.
 		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		delete(e.active, op.ID)
+		e.forget(op.ID)
 	})
 }
 
-// claim marks an operation as running in this process.
-func (e *executor) claim(ctx context.Context, op store.Operation) error {
-	isClaimed, err := e.cluster.store.Claim(ctx, op.ID, e.cluster.id)
-	if err == nil && !isClaimed {
-		return errors.New("the operation has ended, or another process runs it")
-	}
-	return err
+// track records an attempt that runs on a goroutine of its own.
+func (e *executor) track(id string, a *attempt) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.active[id] = a
 }
 
-// abandon fails an operation that has waited too long.
-func (e *executor) abandon(ctx context.Context, op store.Operation) error {
-	if err := e.claim(ctx, op); err != nil {
-		return err
-	}
-	const message = "no process could run the operation, since its job was removed or is waiting for a lease that another program holds"
-	return e.finish(ctx, op, nil, refuse(codeNoProcess, message))
+func (e *executor) forget(id string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.active, id)
 }
 
-// execute claims an operation, runs it, and stores the outcome. built is nil if the job is not running.
-func (e *executor) execute(ctx context.Context, op store.Operation, job target, def *definition, built *pipeline) error {
-	if err := e.claim(ctx, op); err != nil {
-		return err
-	}
-
-	var lastProgress atomic.Value
-	work := &task{builder: e.builder, def: def, pipeline: built, saveProgress: func(ctx context.Context, progress operationProgress) {
-		text := mustEncode(progress)
-		lastProgress.Store(text)
-		_ = e.cluster.store.SaveProgress(ctx, op.ID, e.cluster.id, text) // The outcome has the final progress.
-	}}
-	var result any
-	err := driverutil.CallRecovering(couchflow.ContextWithEnv(ctx, e.builder.env), func() (err error) {
-		if err := json.Unmarshal([]byte(op.Request), &work.request); err != nil {
-			return fmt.Errorf("read the operation's request: %w", err)
-		}
-		result, err = operationKinds[op.Kind].run(def.withKeys(ctx), work)
+// claim marks an operation as running in this process, and returns it with its latest progress.
+func (e *executor) claim(ctx context.Context, op store.Operation) (store.Operation, error) {
+	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) (err error) {
+		op, err = tx.Claim(ctx, op, e.cluster.id)
 		return err
 	})
+	return op, err
+}
 
-	run := job.runner.snapshot()
-	hasLostPipeline := built != nil && (errors.Is(err, couchflow.ErrNotRunning) || run.deliveringPipeline() != built)
-	if err != nil && (ctx.Err() != nil || hasLostPipeline) {
+var errNoProcess = refuse(codeNoProcess,
+	"no process could run the operation, since its job was removed or is waiting for a lease that another program holds")
+
+// abandon fails an operation that nothing will run.
+func (e *executor) abandon(ctx context.Context, op store.Operation, reason error) error {
+	op, err := e.claim(ctx, op)
+	if err != nil {
+		return err
+	}
+	return e.finish(ctx, op, nil, reason)
+}
+
+// execute claims an operation, runs it, and stores the outcome.
+func (e *executor) execute(ctx context.Context, op store.Operation, at venue) error {
+	op, err := e.claim(ctx, op)
+	if err != nil {
+		return err
+	}
+	work := &task{builder: e.builder, op: op, def: at.def, pipeline: at.pipeline}
+	result, err := e.perform(ctx, work, at)
+	if err != nil && (ctx.Err() != nil || at.hasLostPipeline(err)) {
 		return e.requeue(ctx, op)
 	}
-	op.Progress, _ = lastProgress.Load().(string)
-	return e.finish(ctx, op, result, err)
+	return e.finish(ctx, work.op, result, err)
+}
+
+// perform runs a task with the context values that the job's run has.
+func (e *executor) perform(ctx context.Context, work *task, at venue) (result any, err error) {
+	kind := operationKinds[work.op.Kind]
+	if kind.isResumable && at.scope != nil {
+		var leave func()
+		ctx, leave = at.scope.enter(ctx)
+		defer leave()
+	}
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	if err := json.Unmarshal([]byte(work.op.Request), &work.request); err != nil {
+		return nil, fmt.Errorf("read the operation's request: %w", err)
+	}
+	ctx = couchflow.ContextWithEnv(ctx, e.builder.env)
+	ctx = e.builder.withSharingCheck(at.def.withKeys(ctx), e.cluster.registry, at.def)
+	err = driverutil.CallRecovering(ctx, func() (err error) {
+		result, err = kind.run(ctx, work)
+		return err
+	})
+	return result, err
 }
 
 // finish stores an operation's outcome. It keeps trying, since the alternative is to repeat the work.
 func (e *executor) finish(ctx context.Context, op store.Operation, result any, failure error) error {
-	op.Process = e.cluster.id
 	if failure == nil {
 		op.State = store.Succeeded
 		op.Result = mustEncode(result)

@@ -59,8 +59,8 @@ type Config struct {
 type Job struct {
 	// ID keys the job's state, and labels its logs and metrics. It cannot have an @.
 	ID string
-	// Options give the job's source, its sink and whatever else it needs, except its stores
-	// and a lease. The manager closes none of those components. A job with a
+	// Options give the job's source, its sink and whatever else it needs, except its stores,
+	// a lease and a maintainer. The manager closes none of those components. A job with a
 	// [couchflow.SharedSource], or in a dry run, runs on every replica.
 	Options []couchflow.Option
 	// Checkpoints and DLQ are by default in the manager's DB.

@@ -16,10 +16,7 @@ import (
 func (b *builder) saveLocations(ctx context.Context, def *definition) error {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
-	saved, warnings, err := b.checkLocations(ctx, def)
-	for _, warning := range warnings {
-		b.logger(def).WarnContext(ctx, warning)
-	}
+	saved, err := b.checkLocations(ctx, def)
 	if err != nil || def.config == nil || def.isDryRun || saved == def.config.Locations {
 		return err
 	}
@@ -29,27 +26,26 @@ func (b *builder) saveLocations(ctx context.Context, def *definition) error {
 
 // checkLocations compares where a job reads and writes with where it did at its last start,
 // which it returns. It refuses a change that would leave documents undelivered.
-func (b *builder) checkLocations(ctx context.Context, def *definition) (saved config.Locations, warnings []string, err error) {
+func (b *builder) checkLocations(ctx context.Context, def *definition) (saved config.Locations, err error) {
 	if def.config == nil {
-		return saved, nil, nil
+		return saved, nil
 	}
 	if !b.state.IsSQLite() && def.config.KeepsStateInFiles() {
-		return saved, nil, couchflow.Fatal(invalid("with a state in PostgreSQL the job may move to another replica, " +
+		return saved, couchflow.Fatal(invalid("with a state in PostgreSQL the job may move to another replica, " +
 			"which would lack its files; leave out checkpoint.file and dead_letter_path"))
 	}
 	body, err := b.state.Locations(ctx, def.checkpointName())
 	if err != nil || body == nil {
-		return saved, nil, err
+		return saved, err
 	}
 	if err := json.Unmarshal(body, &saved); err != nil {
-		return saved, nil, couchflow.Fatal(err)
+		return saved, couchflow.Fatal(err)
 	}
 	saved.Checkpoint = def.checkpointName()
 	if err := b.checkDLQMove(ctx, def, saved.Letters); err != nil {
-		return saved, nil, err
+		return saved, err
 	}
-	warnings, err = b.checkDestinationMove(ctx, def, saved)
-	return saved, warnings, err
+	return saved, b.checkDestinationMove(ctx, def, saved)
 }
 
 // checkDLQMove refuses to leave dead letters behind at oldPath, which is empty for the state database.
@@ -69,23 +65,21 @@ func (b *builder) checkDLQMove(ctx context.Context, def *definition, oldPath str
 }
 
 // checkDestinationMove refuses a checkpoint that a job in another config file made for another
-// destination. Otherwise it only warns of a new destination, which may be the old one at a new address.
-func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old config.Locations) (warnings []string, err error) {
+// destination. Within one file, a new destination is an edit, which the pipeline backfills.
+func (b *builder) checkDestinationMove(ctx context.Context, def *definition, old config.Locations) error {
 	current := def.config.Locations
 	checkpoints := b.checkpointsOf(def)
-	if old.Destination == current.Destination || checkpoints == nil {
-		return nil, nil
-	}
 	isOtherFile := old.File != current.File && old.File != "" && current.File != ""
+	if !isOtherFile || old.Destination == current.Destination || checkpoints == nil {
+		return nil
+	}
 	checkpoint, err := checkpoints.Load(def.withKeys(ctx), def.id)
 	switch {
 	case errors.Is(err, couchflow.ErrNoCheckpoint), err == nil && checkpoint.Position == "":
-		return nil, nil
-	case !isOtherFile:
-		return []string{"the destination has changed, and gets the earlier documents only if the checkpoint is reset"}, nil
+		return nil
 	case err != nil:
-		return nil, err
+		return err
 	}
-	return nil, couchflow.Fatal(refuse(codeNameTaken, "the checkpoint belongs to a job in %s, with the same id and another destination; "+
+	return couchflow.Fatal(refuse(codeNameTaken, "the checkpoint belongs to a job in %s, with the same id and another destination; "+
 		"give this job a name of its own. If it is the same job and its file was renamed, start it once with the file under its old name", old.File))
 }

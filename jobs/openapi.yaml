@@ -166,6 +166,32 @@ paths:
         '409': {$ref: '#/components/responses/Error'}
         '413': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/verify:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Begin to compare the job's output with its source
+      description: The job need not run. The operation's result is a Verification.
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/VerifyOptions'}}}}
+      responses:
+        '202': {$ref: '#/components/responses/Accepted'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/backfill:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Begin to deliver all documents again, or the given ones
+      description: The job need not run. The operation's result is a Backfilled.
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/BackfillOptions'}}}}
+      responses:
+        '202': {$ref: '#/components/responses/Accepted'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/jobs/{job_id}/refresh-input:
     parameters: [{$ref: '#/components/parameters/job_id'}]
     post:
@@ -233,6 +259,18 @@ paths:
       summary: Cancel an operation, unless it has ended. What it has done stays done
       responses:
         '200': {$ref: '#/components/responses/Operation'}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/operations/{id}/differences:
+    parameters: [{$ref: '#/components/parameters/id'}]
+    get:
+      summary: List the differences that a verification has found so far. It keeps the first 100,000
+      parameters:
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
+        - {name: after, in: query, description: The next of the previous page., schema: {type: string}}
+      responses:
+        '200': {description: A page, content: {application/json: {schema: {$ref: '#/components/schemas/Differences'}}}}
+        '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
   /api/inputs_changes:
@@ -556,6 +594,7 @@ components:
     RefreshedInput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedInput'}}}}
     RefreshedOutput: {description: Copied, content: {application/json: {schema: {$ref: '#/components/schemas/RefreshedOutput'}}}}
     Checkpoint: {description: The checkpoint, content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}}
+    Accepted: {description: The operation is queued, content: {application/json: {schema: {$ref: '#/components/schemas/Accepted'}}}}
     Operation: {description: The operation, content: {application/json: {schema: {$ref: '#/components/schemas/Operation'}}}}
     Entries: {description: The list, content: {application/json: {schema: {$ref: '#/components/schemas/Entries'}}}}
     SavedEntries: {description: Saved, content: {application/json: {schema: {$ref: '#/components/schemas/SavedEntries'}}}}
@@ -574,7 +613,7 @@ components:
       additionalProperties: false
       required: [status, error]
       properties:
-        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, no_process, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, no_process, unsupported, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
         error: {type: string}
         job_id: {type: string}
         mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}
@@ -591,17 +630,12 @@ components:
       required: [operation_id, kind, job_id, state, progress, error, result, created_at, updated_at]
       properties:
         operation_id: {type: string}
-        kind: {type: string, enum: [replay, checkpoint, erase]}
+        kind: {type: string, enum: [replay, checkpoint, erase, verify, backfill]}
         job_id: {type: string}
         state: {type: string, enum: [queued, running, succeeded, failed, canceled]}
-        progress:
-          type: object
-          nullable: true
-          description: For a replay, the dead letters that have been queued for delivery.
-          required: [done, total]
-          properties: {done: {type: integer}, total: {type: integer}}
+        progress: {$ref: '#/components/schemas/Progress'}
         error: {$ref: '#/components/schemas/Failure'}
-        result: {type: object, nullable: true, description: The members that the route which started it replies with.}
+        result: {type: object, nullable: true, description: 'A Verification, a Backfilled, or the members that the route which started it replies with.'}
         created_at: {type: string, format: date-time}
         updated_at: {type: string, format: date-time}
     Operations:
@@ -610,6 +644,93 @@ components:
       required: [operations]
       properties:
         operations: {type: array, items: {$ref: '#/components/schemas/Operation'}}
+    Accepted:
+      type: object
+      additionalProperties: false
+      required: [status, job_id, operation_id]
+      properties:
+        status: {type: string, enum: [queued]}
+        job_id: {type: string}
+        operation_id: {type: string}
+    Progress:
+      type: object
+      nullable: true
+      additionalProperties: false
+      description: The documents of the present phase. For a replay, the dead letters that have been queued for delivery.
+      required: [done, total]
+      properties:
+        phase: {type: string, description: 'listing, comparing or removing in a verification, and delivering in a backfill.'}
+        done: {type: integer}
+        total: {type: integer, description: 'An estimate, or 0 if there is none.'}
+        reason: {type: string, description: Why the job does this without being asked.}
+    VerifyOptions:
+      type: object
+      additionalProperties: false
+      properties:
+        depth: {type: string, enum: [revisions, contents], default: revisions}
+        repair: {type: boolean, description: 'Deliver the documents that are missing, are stale or lack a file.'}
+        remove_extra: {type: boolean, description: 'Also remove those that only the output has, unless they are over a tenth of it or the source was reset. It needs repair.'}
+        force: {type: boolean, description: 'Lift those limits, and let a source that has gone back overwrite newer documents. It needs repair.'}
+    BackfillOptions:
+      type: object
+      additionalProperties: false
+      properties:
+        doc_ids: {type: array, minItems: 1, maxItems: 1000, items: {type: string}}
+        origin: {type: string, description: Needed with doc_ids only if the source has several origins.}
+    Verification:
+      type: object
+      nullable: true
+      additionalProperties: false
+      required: [depth, started_at, finished_at, position, checked, missing, stale, extra, missing_files, repaired, unrepaired, changing, intended, unchecked]
+      properties:
+        depth: {type: string, enum: [revisions, contents]}
+        reason: {type: string, description: Why the job verified without being asked.}
+        started_at: {type: string, format: date-time}
+        finished_at: {type: string, format: date-time}
+        position: {type: string}
+        checked: {type: integer}
+        missing: {type: integer, description: Documents that the output lacks.}
+        stale: {type: integer, description: Those that it has at another revision or with other contents.}
+        extra: {type: integer, description: Those that only the output has.}
+        missing_files: {type: integer, description: Those with an attachment whose copy is absent or differs.}
+        repaired: {type: integer}
+        unrepaired: {type: integer}
+        changing: {type: integer, description: Those that were being changed whenever they were compared.}
+        intended:
+          type: object
+          description: The documents that differ on purpose, by reason.
+          required: [filtered, unmapped, dead_lettered, soft_deleted, kept, moved_out]
+          additionalProperties: {type: integer}
+        unchecked: {type: array, description: Each part of the copy that could not be checked., items: {type: string}}
+        withheld: {type: string, description: Why repairs that were asked for were not made.}
+    Backfilled:
+      type: object
+      additionalProperties: false
+      required: [delivered, skipped, dead_lettered, not_found]
+      properties:
+        delivered: {type: integer}
+        skipped: {type: integer}
+        dead_lettered: {type: integer}
+        not_found: {type: integer}
+    Differences:
+      type: object
+      additionalProperties: false
+      required: [differences, total, truncated, next]
+      properties:
+        differences:
+          type: array
+          items:
+            type: object
+            additionalProperties: false
+            required: [doc_id, origin, kind, repaired]
+            properties:
+              doc_id: {type: string}
+              origin: {type: string}
+              kind: {type: string, enum: [missing, stale, extra, missing_files]}
+              repaired: {type: boolean}
+        total: {type: integer, description: The differences that are kept.}
+        truncated: {type: boolean, description: 'The limit was reached, so there may be more.'}
+        next: {type: string, nullable: true}
     Health:
       type: object
       additionalProperties: false
@@ -676,7 +797,7 @@ components:
     State:
       type: object
       additionalProperties: false
-      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, warnings, last_progress, counts, stages, source, output, dry_run, replicas]
+      required: [job_id, name, status, last_updated, phase, error, restart_at, restarts, needs_restart, position, checkpoint_age_seconds, backlog, pending, dead_letters, last_error, last_error_at, warnings, last_progress, counts, stages, source, output, dry_run, replicas, last_verification, needs_backfill, doubts, verifying, backfilling]
       properties:
         job_id: {type: string}
         name: {type: string}
@@ -696,6 +817,11 @@ components:
         last_error_at: {type: string, format: date-time, nullable: true}
         warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted or a stage that rejects every document. Empty unless the job is running.', items: {type: string}}
         last_progress: {type: string, format: date-time, nullable: true}
+        last_verification: {$ref: '#/components/schemas/Verification'}
+        needs_backfill: {type: string, nullable: true, description: 'Why earlier documents are out of date, if the job waits to be asked for a backfill.'}
+        doubts: {type: array, description: Reasons to doubt the copy that no verification or backfill has settled., items: {type: string}}
+        verifying: {$ref: '#/components/schemas/Progress'}
+        backfilling: {$ref: '#/components/schemas/Progress'}
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}
         stages:
@@ -723,10 +849,11 @@ components:
     Counts:
       type: object
       additionalProperties: false
-      required: [read, replayed, written, skipped, superseded, dead_lettered, retries]
+      required: [read, replayed, backfilled, written, skipped, superseded, dead_lettered, retries]
       properties:
         read: {type: integer}
         replayed: {type: integer}
+        backfilled: {type: integer}
         written: {type: integer}
         skipped: {type: integer}
         superseded: {type: integer}

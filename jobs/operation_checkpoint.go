@@ -72,7 +72,7 @@ func runCheckpointMove(ctx context.Context, t *task) (any, error) {
 	feedGeneration := max(now.UnixMicro(), old.Lineage+1)
 	moved := couchflow.Checkpoint{
 		Job: t.def.id, Position: t.request.Position, FromBeginning: t.request.Position == "",
-		Lineage: feedGeneration, ResetID: feedGeneration, Epoch: old.Epoch + 1, SavedAt: now,
+		Lineage: feedGeneration, ResetID: feedGeneration, Notes: old.Notes, Epoch: old.Epoch + 1, SavedAt: now,
 	}
 	if err := t.builder.checkpointsOf(t.def).Save(ctx, moved); err != nil {
 		return nil, err

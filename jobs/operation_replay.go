@@ -2,7 +2,6 @@ package jobs
 
 import (
 	"context"
-	"time"
 
 	"github.com/couchflow/couchflow"
 )
@@ -40,12 +39,10 @@ func runReplay(ctx context.Context, t *task) (any, error) {
 		total, _ = t.builder.dlqOf(t.def).Count(ctx, t.def.id) // The replay reports a queue that cannot be read.
 	}
 	before := t.pipeline.Status().Counts.Replayed
-	saveProgress := func(ctx context.Context) {
-		done := int(t.pipeline.Status().Counts.Replayed - before)
-		t.saveProgress(ctx, operationProgress{Done: min(done, total), Total: total})
-	}
-	defer saveProgress(ctx)
-	stopSaving := every(ctx, time.Second, saveProgress)
+	stopSaving := t.keepSavingProgress(ctx, func() (operationProgress, bool) {
+		done := t.pipeline.Status().Counts.Replayed - before
+		return operationProgress{Done: min(done, int64(total)), Total: int64(total)}, true
+	})
 	defer stopSaving()
 
 	result, err := t.pipeline.Replay(ctx, t.request.Keys...)

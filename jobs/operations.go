@@ -15,46 +15,45 @@ import (
 // An operationKind is one kind of long work on a job. To add a kind, list it in [operationKinds].
 type operationKind struct {
 	// run does the work, and returns a result that encodes as JSON. After a restart or a
-	// failover it is called again from the beginning, so it must be safe to repeat.
+	// failover it is called again, so it must be safe to repeat.
 	run func(context.Context, *task) (result any, err error)
 	// takesLease is true if run takes the job's lease itself, and so needs no pipeline.
 	takesLease bool
+	// isResumable is true if run goes on from the progress that it has saved. Such an operation
+	// is interrupted whenever its job starts, stops or moves.
+	isResumable bool
 }
 
 const (
 	kindReplay     = "replay"
 	kindCheckpoint = "checkpoint"
 	kindErase      = "erase"
+	kindVerify     = "verify"
+	kindBackfill   = "backfill"
 )
 
 var operationKinds = map[string]operationKind{
 	kindReplay:     {run: runReplay},
 	kindCheckpoint: {run: runCheckpointMove, takesLease: true},
 	kindErase:      {run: runErase},
+	kindVerify:     {run: runVerify, isResumable: true},
+	kindBackfill:   {run: runBackfill, isResumable: true},
 }
 
 // An operationRequest holds the arguments of any kind of operation. It is stored, so it may only gain members.
 type operationRequest struct {
 	Keys     []couchflow.DocKey `json:"keys,omitempty"`
 	Position string             `json:"position,omitempty"`
+
+	Depth       couchflow.Depth `json:"depth,omitempty"`
+	Repair      bool            `json:"repair,omitempty"`
+	RemoveExtra bool            `json:"remove_extra,omitempty"`
+	Force       bool            `json:"force,omitempty"`
 }
 
-// An operationProgress says how much of an operation is done, in units of its kind.
-type operationProgress struct {
-	Done  int `json:"done"`
-	Total int `json:"total"`
-}
-
-// A task is an operation that this process is running.
-type task struct {
-	builder *builder
-	def     *definition
-	request operationRequest
-	// pipeline is the job's running pipeline, or nil if the job is not running.
-	pipeline *pipeline
-	// saveProgress may be called from any goroutine.
-	saveProgress func(context.Context, operationProgress)
-}
+// isUnasked reports whether an unfinished operation is one that a pipeline began by itself.
+// Such an operation has no request, since only that pipeline can run it.
+func isUnasked(op store.Operation) bool { return op.Request == "" }
 
 // An operationError is the stored form of the error that ended an operation.
 type operationError struct {
@@ -72,13 +71,17 @@ func (r *reconciler) enqueue(ctx context.Context, job target, kind string, reque
 	if len(processes) == 0 {
 		processes = []string{r.cluster.id}
 	}
-	text, err := json.Marshal(request)
-	if err != nil {
-		return nil, err
-	}
+	return r.enqueueFor(ctx, processes, job, kind, request)
+}
+
+// anyProcess stands for whichever process can run an operation.
+const anyProcess = ""
+
+// enqueueFor stores an operation for each of the processes, and returns their IDs.
+func (r *reconciler) enqueueFor(ctx context.Context, processes []string, job target, kind string, request operationRequest) (ids []string, err error) {
 	_, err = r.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error {
 		for _, process := range processes {
-			op := store.Operation{ID: uuid.NewString(), JobID: job.def.id, Kind: kind, Process: process, Request: string(text)}
+			op := store.Operation{ID: uuid.NewString(), JobID: job.def.id, Kind: kind, Process: process, Request: mustEncode(request)}
 			ids = append(ids, op.ID)
 			if err := tx.Enqueue(ctx, op); err != nil {
 				return err
@@ -87,6 +90,38 @@ func (r *reconciler) enqueue(ctx context.Context, job target, kind string, reque
 		return nil
 	})
 	return ids, err
+}
+
+// startResumable queues a verification or a backfill, unless it cannot work, and returns its ID.
+// To find that out it calls try with a context that has ended, in which a pipeline only checks the request.
+func (r *reconciler) startResumable(
+	ctx context.Context, job target, kind string, request operationRequest, try func(context.Context, *pipeline) error,
+) (string, error) {
+	switch {
+	case job.def.isDryRun:
+		return "", refuse(codeReadOnly, "the job is a dry run, which has no copy to verify or backfill")
+	case job.isOffline:
+		return "", errOffline
+	}
+	built, err := r.supervisor.builder.build(job.def)
+	if err != nil {
+		return "", invalid("%w", err)
+	}
+	ended, cancel := context.WithCancel(job.def.withKeys(ctx))
+	cancel()
+	err = try(ended, built)
+	_ = built.components.Close() // Nothing has connected.
+	switch {
+	case errors.Is(err, errors.ErrUnsupported):
+		return "", &refusal{codeUnsupported, err}
+	case err != nil && !errors.Is(err, context.Canceled):
+		return "", &refusal{codeInvalid, err}
+	}
+	ids, err := r.enqueueFor(ctx, []string{anyProcess}, job, kind, request)
+	if err != nil {
+		return "", err
+	}
+	return ids[0], nil
 }
 
 // operate enqueues an operation, waits for it, and returns the result of each process that ran it.

@@ -36,12 +36,13 @@ type outcome struct {
 }
 
 func newReconciler(ctx context.Context, registry *registry, builder *builder, cluster *cluster, untilCaughtUp bool) *reconciler {
+	executor := newExecutor(ctx, builder, cluster)
 	r := &reconciler{
 		ctx:        ctx,
 		registry:   registry,
 		cluster:    cluster,
-		supervisor: &supervisor{builder: builder, registry: registry, untilCaughtUp: untilCaughtUp},
-		executor:   newExecutor(ctx, builder, cluster),
+		supervisor: &supervisor{builder: builder, registry: registry, executor: executor, untilCaughtUp: untilCaughtUp},
+		executor:   executor,
 	}
 	r.latest.Store(&outcome{plan: &plan{}})
 	return r

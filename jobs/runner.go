@@ -37,6 +37,8 @@ type runStatus struct {
 	cancel  context.CancelFunc
 	// pipeline is nil until the run has built it, and stays nil if that fails.
 	pipeline *pipeline
+	// scope is that of the pipeline's latest call of Run, or nil before the first.
+	scope *runScope
 	// unbuildable is the definition that the last attempt failed to build, or nil.
 	unbuildable *definition
 
@@ -99,7 +101,7 @@ func (s *runStatus) pipelineStatus(id string) couchflow.Status {
 
 // deliveringPipeline returns the run's pipeline if that has the job's lease and is not ending, or else nil.
 func (s *runStatus) deliveringPipeline() *pipeline {
-	if s.state != StateRunning || s.isCanceled || s.pipeline == nil {
+	if s.state != StateRunning || s.isCanceled || s.scope == nil {
 		return nil
 	}
 	switch s.pipeline.Status().State {

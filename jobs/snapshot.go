@@ -155,6 +155,7 @@ func addPipelineStatus(sum *couchflow.Status, other couchflow.Status) {
 	sum.PendingBytes += other.PendingBytes
 	sum.Counts.Read += other.Counts.Read
 	sum.Counts.Replayed += other.Counts.Replayed
+	sum.Counts.Backfilled += other.Counts.Backfilled
 	sum.Counts.Written += other.Counts.Written
 	sum.Counts.Skipped += other.Counts.Skipped
 	sum.Counts.Superseded += other.Counts.Superseded

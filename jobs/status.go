@@ -38,6 +38,7 @@ type Status struct {
 	// the job's source is shared. What another replica reports is a second or two old.
 	Replicas []string
 	// Pipeline is the status of the job's pipeline, whose counts begin at each start that is asked for.
+	// Its Copy is current only while the job runs; see [Manager.CopyStatus].
 	Pipeline couchflow.Status
 }
 

@@ -35,6 +35,7 @@ var failedGauge = metrics.Gauge{
 type supervisor struct {
 	builder       *builder
 	registry      *registry
+	executor      *executor
 	untilCaughtUp bool
 	runs          sync.WaitGroup
 }
@@ -112,7 +113,7 @@ func (s *supervisor) watch(ctx context.Context, job target) {
 // run builds the job's pipeline, runs it to its end, and returns the job's final state.
 func (s *supervisor) run(ctx context.Context, job target) (State, error) {
 	log := s.builder.logger(job.def)
-	built, err := s.builder.build(job.def)
+	built, err := s.build(job.def)
 	if err != nil {
 		log.ErrorContext(ctx, "the job cannot be started", "error", err)
 		s.update(job, func(run *runStatus) { run.unbuildable = job.def })
@@ -136,7 +137,19 @@ func (s *supervisor) run(ctx context.Context, job target) (State, error) {
 	}
 	stopExpiring := s.builder.expireDeadLetters(ctx, job.def)
 	defer stopExpiring()
-	return s.runWithRestarts(s.withSharingCheck(ctx, job.def), job, built)
+	return s.runWithRestarts(s.builder.withSharingCheck(ctx, s.registry, job.def), job, built)
+}
+
+// build returns the pipeline for a run. Unless the run only catches up, the work that the
+// pipeline begins unasked shows as operations.
+func (s *supervisor) build(def *definition) (*pipeline, error) {
+	if s.untilCaughtUp {
+		return s.builder.build(def)
+	}
+	m := &maintainer{executor: s.executor, def: def}
+	built, err := s.builder.build(def, couchflow.WithMaintainer(m))
+	m.pipeline = built
+	return built, err
 }
 
 // runWithRestarts runs the pipeline until it is stopped, has caught up or fails for good.
@@ -188,6 +201,9 @@ func (s *supervisor) runOnce(ctx context.Context, job target, built *pipeline) e
 		return def.checkpointError(err)
 	}
 
+	scope := newRunScope(ctx)
+	defer scope.close()
+	job.runner.update(func(run *runStatus) { run.scope = scope })
 	if s.untilCaughtUp {
 		err = built.CatchUp(def.withKeys(ctx))
 	} else {
@@ -213,7 +229,7 @@ func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err e
 		return nil, couchflow.Fatal(fmt.Errorf("%w, and goes on delivering it; stop that process to run the job here", err))
 	}
 
-	s.builder.logger(job.def).InfoContext(ctx, "waiting, since another process on this state is running the job")
+	s.builder.logger(job.def).InfoContext(ctx, "waiting, since another process on this state is running the job, or an operation on it")
 	s.update(job, func(run *runStatus) { run.isWaitingForLock = true })
 	defer s.update(job, func(run *runStatus) { run.isWaitingForLock = false })
 	for errors.Is(err, couchflow.ErrLeaseHeld) && flow.Sleep(ctx, lockRetryInterval, nil) {
@@ -222,20 +238,20 @@ func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err e
 	return unlock, err
 }
 
-// withSharingCheck returns the context for a run, under which the job keeps its unmatched
+// withSharingCheck returns the context for a run or an operation, under which the job keeps its unmatched
 // documents whenever another job may have stored them.
-func (s *supervisor) withSharingCheck(ctx context.Context, def *definition) context.Context {
+func (b *builder) withSharingCheck(ctx context.Context, registry *registry, def *definition) context.Context {
 	if def.config == nil {
 		return ctx
 	}
 	var logOnce sync.Once
 	return flow.WithSharingCheck(ctx, func() bool {
-		others := jobsSharingWith(s.registry.current(), def)
+		others := jobsSharingWith(registry.current(), def)
 		if len(others) == 0 {
 			return false
 		}
 		logOnce.Do(func() {
-			s.builder.logger(def).WarnContext(ctx, "documents that stop matching stay in the destination, since other jobs write the same database there",
+			b.logger(def).WarnContext(ctx, "documents that stop matching stay in the destination, since other jobs write the same database there",
 				"other_jobs", others, "remedy", "give each job its own destination, or set processing.on_unmatched")
 		})
 		return true

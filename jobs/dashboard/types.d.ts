@@ -52,6 +52,31 @@ interface JobState {
   dry_run: boolean;
   replicas: string[];
   attachments?: Attachments;
+  last_verification: Verification | null;
+  needs_backfill: string | null;
+  doubts: string[];
+}
+
+interface Verification {
+  depth: string;
+  finished_at: string;
+  checked: number;
+  missing: number;
+  stale: number;
+  extra: number;
+  missing_files: number;
+  repaired: number;
+  unrepaired: number;
+  unchecked: string[];
+  withheld?: string;
+}
+
+interface Operation {
+  operation_id: string;
+  kind: string;
+  state: "queued" | "running" | "succeeded" | "failed" | "canceled";
+  progress: { phase?: string; done: number; total: number; reason?: string } | null;
+  error: Failure | null;
 }
 
 interface Job {

@@ -25,7 +25,7 @@
 //	    config_only  a job made through the API may not have the key
 //
 // A field may be a string, a bool, a number, a slice or a map of those, or a struct.
-// A time.Duration is in seconds, or in milliseconds if its key ends in _ms.
+// A time.Duration is in seconds, unless its key ends in _ms or _hours.
 package driver
 
 import (

@@ -37,7 +37,7 @@ func TestJobWithWarningsDoesNotLookHealthy(t *testing.T) {
 
 	b.Click("orders")
 	b.See("orders Warning")
-	b.See("The source needs attention.")
+	b.See("The job needs attention.")
 	b.See(`the channel "` + markupChannel + `"`)
 	b.See(`the channel "west"`)
 	assert.False(t, hasMarkup())

@@ -40,6 +40,33 @@ groups:
         expr: changes_worker_dlq_size > 100 and on (instance, job_id) changes_worker_job_failed
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.job_id }} has over 100 dead letters. Fix their cause, and replay them."}
+  - name: couchflow copies
+    rules:
+      - alert: CouchflowVerificationOverdue
+        expr: time() - changes_worker_verification_due_timestamp_seconds > 6 * 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The verification of {{ $labels.job_id }} is over six hours late. Its operations show whether it is slow or failing."}
+      - alert: CouchflowCopyDiffers
+        expr: changes_worker_verification_unrepaired > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} documents of {{ $labels.job_id }} differ from the source. Read the last verification's differences, and verify with repair."}
+      - alert: CouchflowCopyInDoubt
+        expr: changes_worker_doubts > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "The feed may have hidden changes from {{ $labels.job_id }}, and nothing has settled that. Its state names the doubts."}
+      - alert: CouchflowBackfillNeeded
+        expr: changes_worker_needs_backfill > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The earlier documents of {{ $labels.job_id }} are out of date, and it waits to be asked for a backfill."}
+      - alert: CouchflowBackfillStuck
+        expr: changes_worker_backfill_total > 0 and changes(changes_worker_backfill_done[15m]) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The backfill of {{ $labels.job_id }} makes no progress. Live changes go first, so look at the job's backlog and last error."}
   - name: couchflow attachments
     rules:
       - alert: CouchflowSlowDownloads

@@ -191,6 +191,8 @@ func (r *Reader) decodeNumber(n *Node, text string, f Field, target reflect.Valu
 		unit := time.Second
 		if strings.HasSuffix(f.Key, "_ms") {
 			unit = time.Millisecond
+		} else if strings.HasSuffix(f.Key, "_hours") {
+			unit = time.Hour
 		}
 		number = math.Ceil(written * float64(unit))
 	}

@@ -56,7 +56,7 @@ export function label(key) {
   const words = key
     .replaceAll("_", " ")
     .replace(/\b(url|id|iam|api|ssl|tls|ca|kms|sas|sasl|ttl|http|json|nul|s3)\b/g, (word) => word.toUpperCase());
-  const text = words.replace(/ (seconds|ms|bytes)$/, " ($1)");
+  const text = words.replace(/ (seconds|ms|hours|bytes)$/, " ($1)");
   return Object.hasOwn(names, key) ? String(names[key]) : text.charAt(0).toUpperCase() + text.slice(1);
 }
 

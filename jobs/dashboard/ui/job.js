@@ -3,6 +3,7 @@
 import { call, get, messageOf, path } from "./api.js";
 import { attachmentsCard } from "./attachments.js";
 import { chart } from "./charts.js";
+import { copyCard } from "./copy.js";
 import { diagram } from "./diagram.js";
 import { h, update } from "./dom.js";
 import { testResultNotices } from "./editor.js";
@@ -43,18 +44,23 @@ export function jobPage(idOrName) {
   const find = () => store.jobs.find((job) => job.id === idOrName) ?? store.jobs.find((job) => job.name === idOrName);
   /** The checkpoint, or why there is none to show. @type {Checkpoint | string} */
   let checkpoint = "Loading…";
+  /** @type {Operation[]} */
+  let operations = [];
   async function refresh() {
     const job = find();
     if (!job) return update(element, emptyState("No such job", "It may have been deleted.", linkButton("Show all jobs", "#/")));
-    update(element, content(job, checkpoint));
-    checkpoint = await get(path`api/jobs/${job.id}/checkpoint`).catch(messageOf);
-    update(element, content(find() ?? job, checkpoint));
+    update(element, content(job, checkpoint, operations));
+    [checkpoint, { operations }] = await Promise.all([
+      get(path`api/jobs/${job.id}/checkpoint`).catch(messageOf),
+      get(path`api/operations?job_id=${job.id}`).catch(() => ({ operations: [] })),
+    ]);
+    update(element, content(find() ?? job, checkpoint, operations));
   }
   return { title: find()?.name ?? "Job", element, refresh };
 }
 
-/** @type {(job: Job, checkpoint: Checkpoint | string) => Child} */
-function content(job, checkpoint) {
+/** @type {(job: Job, checkpoint: Checkpoint | string, operations: Operation[]) => Child} */
+function content(job, checkpoint, operations) {
   const { state } = job;
   const cause = causeOf(job);
   return [
@@ -76,13 +82,14 @@ function content(job, checkpoint) {
     h("div", { class: "columns", "data-key": "charts" }, charts(job)),
     state.stages.attachments && attachmentsCard(job),
     h("div", { class: "columns", "data-key": "facts" }, deliveryCard(job), checkpointCard(job, checkpoint)),
+    !state.dry_run && copyCard(job, operations),
   ];
 }
 
 /** @param {Job} job */
 function warningsNotice({ state }) {
   const items = state.warnings.map((warning) => h("li", {}, warning));
-  return notice("warn", "The source needs attention.", "The job keeps running, but may be missing documents.", h("ul", {}, items));
+  return notice("warn", "The job needs attention.", "It keeps running, but its output may be incomplete or wrong.", h("ul", {}, items));
 }
 
 /** @param {Job} job */

@@ -54,7 +54,7 @@ func TestShippedSchemaAndKeysAreCurrent(t *testing.T) {
 }
 
 func keysPage(defs gjson.Result) string {
-	page := "# Config keys\n\nEvery key of [a config file](config.md), made from the same source as [the JSON Schema](config.schema.json). Durations are in seconds, unless a key ends in `_ms`.\n"
+	page := "# Config keys\n\nEvery key of [a config file](config.md), made from the same source as [the JSON Schema](config.schema.json). Durations are in seconds, unless a key ends in `_ms` or `_hours`.\n"
 	var rows func(prefix string, block gjson.Result, skip func(string) bool)
 	rows = func(prefix string, block gjson.Result, skip func(string) bool) {
 		for _, key := range block.Get("x-order").Array() {

@@ -111,6 +111,7 @@ func (b *jobBuilder) buildEngine() {
 		couchflow.WithDrainTimeout(b.keys.Shutdown.DrainTimeout),
 		couchflow.WithPolicy(couchflow.StageSource, b.keys.Retry.policy(b.decoder)),
 	)
+	j.addOptions(couchflow.WithVerifySchedule(b.keys.Verify.schedule(b.decoder)))
 	if keys.Sequential {
 		j.addOptions(couchflow.WithSequential())
 		b.decoder.Ignore("the job is sequential", keys.Get("max_concurrent"), keys.Get("batch_size"))
@@ -125,6 +126,14 @@ func (b *jobBuilder) buildEngine() {
 		j.addOptions(couchflow.WithMemoryBudget(keys.MemoryBudget))
 	}
 	j.concurrency, j.batchSize = keys.MaxConcurrent, keys.BatchSize
+}
+
+// schedule returns the schedule of a verify block.
+func (keys verifyKeys) schedule(decoder *settings.Reader) couchflow.VerifySchedule {
+	if keys.Every == 0 {
+		decoder.Ignore("every_hours is 0", keys.Get("depth"), keys.Get("repair"))
+	}
+	return couchflow.VerifySchedule{Every: keys.Every, Depth: couchflow.Depth(keys.Depth), Repair: keys.Repair}
 }
 
 // policy returns the policy of a retry block. A max_retries of 0 means one attempt,

@@ -107,6 +107,9 @@ func (p *Components) open(j *Job) (err error) {
 	p.opened = append(p.opened, sink)
 	p.Options = []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink), couchflow.WithLimits(j.limitsFor(sink))}
 	p.Options = append(p.Options, j.options...)
+	if _, hasVersion := optional.As[couchflow.Versioner](sink); !hasVersion { // A new destination needs a backfill all the same.
+		p.Options = append(p.Options, couchflow.WithVersion(j.Locations.Destination))
+	}
 	if j.attachments == nil {
 		return nil
 	}

@@ -26,6 +26,7 @@ type systemKeys struct {
 	Processing  node           `json:"processing" schema:"processing"`
 	Checkpoint  checkpointKeys `json:"checkpoint"`
 	Retry       retryKeys      `json:"retry"`
+	Verify      verifyKeys     `json:"verify"`
 	Shutdown    shutdownKeys   `json:"shutdown"`
 	Attachments node           `json:"attachments" schema:"attachments"`
 }
@@ -110,7 +111,7 @@ type checkpointKeys struct {
 	File      string        `json:"file" is:"path"`
 	ClientID  string        `json:"client_id" doc:"Part of the checkpoint's name, so a new value starts from the beginning."`
 	Interval  time.Duration `json:"interval" default:"1" doc:"The minimum seconds between two saves."`
-	StartOver bool          `json:"start_over" doc:"Read from the beginning if the source was reset or its filter changed, where the job would halt."`
+	StartOver bool          `json:"start_over" doc:"Read from the beginning if the source was reset or is another database, where the job would halt."`
 }
 
 type backoffKeys struct {
@@ -123,6 +124,13 @@ type retryKeys struct {
 	settings.Block
 	backoffKeys
 	RetryStatuses []int `json:"retry_on_status" doc:"HTTP statuses to retry, beside 408, 425, 429 and most of 5xx."`
+}
+
+type verifyKeys struct {
+	settings.Block
+	Every  time.Duration `json:"every_hours" default:"24" doc:"How often the job compares its output with its source unasked, or 0 for never."`
+	Depth  string        `json:"depth" enum:"revisions,contents" default:"revisions" doc:"contents also reads every document, and compares every value."`
+	Repair bool          `json:"repair" doc:"Deliver the documents that it finds missing or stale. It never removes those that only the output has."`
 }
 
 type shutdownKeys struct {

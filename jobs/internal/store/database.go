@@ -35,12 +35,18 @@ func (d database) exec(ctx context.Context, statement string, args ...any) error
 
 // execAny runs a statement, and reports whether it changed any row.
 func (d database) execAny(ctx context.Context, statement string, args ...any) (bool, error) {
+	changed, err := d.execCounting(ctx, statement, args...)
+	return changed > 0, err
+}
+
+// execCounting runs a statement, and returns the number of rows that it changed.
+func (d database) execCounting(ctx context.Context, statement string, args ...any) (int, error) {
 	result, err := d.querier.ExecContext(ctx, statement, args...)
 	if err != nil {
-		return false, d.wrap(err)
+		return 0, d.wrap(err)
 	}
 	changed, err := result.RowsAffected()
-	return changed > 0, d.wrap(err)
+	return int(changed), d.wrap(err)
 }
 
 // query calls scan for each row of a query.

@@ -165,6 +165,10 @@ func (tx *Tx) DeleteJob(ctx context.Context, id string) error {
 	if err := tx.changeJob(ctx, `DELETE FROM couchflow_jobs WHERE id = $1 AND mode IN ('stopped', 'killed')`, id); err != nil {
 		return err
 	}
+	err := tx.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id IN (SELECT id FROM couchflow_operations WHERE job_id = $1)`, id)
+	if err != nil {
+		return err
+	}
 	return tx.db.exec(ctx, `DELETE FROM couchflow_operations WHERE job_id = $1`, id)
 }
 

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"time"
 )
 
@@ -36,30 +37,42 @@ type Operation struct {
 	// Request, Progress, Result and Error are JSON, or empty. Request may name
 	// documents, so it is emptied when the operation ends.
 	Request, Progress, Result, Error string
-	CreatedAt, UpdatedAt             time.Time
+	// Resume says where an interrupted operation goes on. Only [Tx.Claim] reads it, since it can be long.
+	Resume               string
+	CreatedAt, UpdatedAt time.Time
 }
 
 // Enqueue adds an operation.
 func (tx *Tx) Enqueue(ctx context.Context, op Operation) error {
 	return tx.db.exec(ctx, `
-		INSERT INTO couchflow_operations (id, job_id, kind, state, process_id, request, created_at, updated_at)
-		VALUES ($1, $2, $3, 'queued', $4, $5, $6, $6)`, op.ID, op.JobID, op.Kind, op.Process, op.Request, time.Now().UnixMilli())
+		INSERT INTO couchflow_operations (id, job_id, kind, state, process_id, request, progress, created_at, updated_at)
+		VALUES ($1, $2, $3, 'queued', $4, $5, $6, $7, $7)`, op.ID, op.JobID, op.Kind, op.Process, op.Request, op.Progress, time.Now().UnixMilli())
 }
 
-// Claim marks an operation as running in a process, unless it has ended or belongs to
-// another live process. It reports whether it did.
-func (s *Store) Claim(ctx context.Context, id, process string) (bool, error) {
-	return s.coordination.execAny(ctx, `
+// ErrNotClaimed reports an operation that has ended, or that belongs to another live process.
+var ErrNotClaimed = errors.New("the operation has ended, or another process runs it")
+
+// Claim marks an operation as running in a process, and returns it with its latest Progress
+// and Resume. It may return [ErrNotClaimed].
+func (tx *Tx) Claim(ctx context.Context, op Operation, process string) (Operation, error) {
+	op.Process = process
+	op.State = ""
+	err := tx.db.query(ctx, into(&op.State, &op.Progress, &op.Resume), `
 		UPDATE couchflow_operations SET state = 'running', process_id = $1, updated_at = $2
 		WHERE id = $3 AND `+isUnfinished+` AND (process_id = $1 OR process_id NOT IN (
-			SELECT id FROM couchflow_processes WHERE expires_at > `+s.now()+`))`, process, time.Now().UnixMilli(), id)
+			SELECT id FROM couchflow_processes WHERE expires_at > `+tx.now+`))
+		RETURNING state, progress, resume`, process, time.Now().UnixMilli(), op.ID)
+	if err == nil && op.State != Running {
+		return op, ErrNotClaimed
+	}
+	return op, err
 }
 
-// SaveProgress stores the progress of an operation that the process is running.
-func (s *Store) SaveProgress(ctx context.Context, id, process, progress string) error {
+// SaveProgress stores the Progress and Resume of an operation, if its Process is still running it.
+func (s *Store) SaveProgress(ctx context.Context, op Operation) error {
 	return s.db.exec(ctx, `
-		UPDATE couchflow_operations SET progress = $1, updated_at = $2
-		WHERE id = $3 AND process_id = $4 AND state = 'running'`, progress, time.Now().UnixMilli(), id, process)
+		UPDATE couchflow_operations SET progress = $1, resume = $2, updated_at = $3
+		WHERE id = $4 AND process_id = $5 AND state = 'running'`, op.Progress, op.Resume, time.Now().UnixMilli(), op.ID, op.Process)
 }
 
 // Requeue lets any process claim an operation that belongs to the given one.
@@ -73,7 +86,7 @@ func (tx *Tx) Requeue(ctx context.Context, id, process string) error {
 // unless it was canceled or another process has claimed it.
 func (tx *Tx) Finish(ctx context.Context, op Operation) error {
 	return tx.db.exec(ctx, `
-		UPDATE couchflow_operations SET state = $1, progress = $2, result = $3, error = $4, request = '', updated_at = $5
+		UPDATE couchflow_operations SET state = $1, progress = $2, result = $3, error = $4, request = '', resume = '', updated_at = $5
 		WHERE id = $6 AND process_id = $7 AND state = 'running'`,
 		op.State, op.Progress, op.Result, op.Error, time.Now().UnixMilli(), op.ID, op.Process)
 }
@@ -81,7 +94,7 @@ func (tx *Tx) Finish(ctx context.Context, op Operation) error {
 // Cancel cancels an operation, unless it has ended.
 func (tx *Tx) Cancel(ctx context.Context, id string) error {
 	return tx.db.exec(ctx, `
-		UPDATE couchflow_operations SET state = 'canceled', request = '', updated_at = $1
+		UPDATE couchflow_operations SET state = 'canceled', request = '', resume = '', updated_at = $1
 		WHERE id = $2 AND `+isUnfinished, time.Now().UnixMilli(), id)
 }
 
@@ -99,10 +112,13 @@ func (s *Store) Operations(ctx context.Context, jobID string, limit int) ([]Oper
 	return listOperations(ctx, s.db, `$1 IN (job_id, '') ORDER BY created_at DESC, id LIMIT $2`, jobID, limit)
 }
 
-// DeleteOperationsBefore deletes the operations that were last updated before a time. That
-// includes a queued operation whose job no process has.
+// DeleteOperationsBefore deletes the operations that were last updated before a time, and their
+// differences. That includes a queued operation whose job no process has.
 func (s *Store) DeleteOperationsBefore(ctx context.Context, limit time.Time) error {
-	return s.db.exec(ctx, `DELETE FROM couchflow_operations WHERE updated_at < $1`, limit.UnixMilli())
+	if err := s.db.exec(ctx, `DELETE FROM couchflow_operations WHERE updated_at < $1`, limit.UnixMilli()); err != nil {
+		return err
+	}
+	return s.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id NOT IN (SELECT id FROM couchflow_operations)`)
 }
 
 func listOperations(ctx context.Context, db database, condition string, args ...any) ([]Operation, error) {

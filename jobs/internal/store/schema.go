@@ -24,6 +24,17 @@ var schema = statedb.Schema{Name: "jobs", MainTable: "couchflow_records", Migrat
 			BEGIN SELECT RAISE(ABORT, 'couchflow_was_upgraded: this state needs a later release'); END`,
 		Func: moveVersion1Jobs,
 	},
+	{Postgres: `
+		ALTER TABLE couchflow_operations ADD COLUMN resume TEXT NOT NULL DEFAULT '';
+		CREATE TABLE couchflow_differences (
+			operation_id TEXT NOT NULL,
+			difference_key TEXT NOT NULL,
+			document TEXT NOT NULL,
+			kind TEXT NOT NULL,
+			is_repaired BOOLEAN NOT NULL,
+			PRIMARY KEY (operation_id, difference_key)
+		)`,
+	},
 }}
 
 const desiredStateTables = `

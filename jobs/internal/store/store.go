@@ -74,7 +74,7 @@ func (s *Store) Open(ctx context.Context) error {
 func (s *Store) Size(ctx context.Context) (int64, error) {
 	query := `
 		SELECT coalesce(sum(pg_total_relation_size(to_regclass('couchflow_' || name))), 0)::bigint
-		FROM unnest(ARRAY['jobs', 'records', 'operations', 'checkpoints', 'dead_letters']) AS name`
+		FROM unnest(ARRAY['jobs', 'records', 'operations', 'differences', 'checkpoints', 'dead_letters']) AS name`
 	if s.isSQLite {
 		query = `SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()`
 	}
@@ -88,6 +88,7 @@ type Tx struct {
 	db         database
 	codec      *codec
 	generation int64
+	now        string // see [Store.now]
 }
 
 // Update runs change in a transaction, and returns the generation that the change created.
@@ -99,7 +100,7 @@ func (s *Store) Update(ctx context.Context, change func(*Tx) error) (int64, erro
 		sqlErr = cmp.Or(sqlErr, err)
 		return err
 	}
-	tx := &Tx{codec: s.codec}
+	tx := &Tx{codec: s.codec, now: s.now()}
 	err := statedb.Transact(ctx, s.db.pool, nil, func(sqlTx *sql.Tx) error {
 		tx.db = database{querier: sqlTx, wrap: keep}
 		if !s.isSQLite { // A process that freezes here must not keep the lock from the others.

@@ -1,0 +1,60 @@
+package jobs
+
+import (
+	"context"
+	"encoding/json"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
+)
+
+// CopyStatus returns what is known about the rightness of a job's sink, or [ErrNotFound]. For a
+// job that is not running, it reads the checkpoint and the job's operations.
+func (m *Manager) CopyStatus(ctx context.Context, id string) (couchflow.CopyStatus, error) {
+	job, err := m.registry.current().find(id)
+	if err != nil {
+		return couchflow.CopyStatus{}, err
+	}
+	return m.copyStatus(ctx, job, m.overview(job))
+}
+
+// copyStatus returns the status in the snapshot along with an error.
+func (m *Manager) copyStatus(ctx context.Context, job target, s snapshot) (couchflow.CopyStatus, error) {
+	status := s.Pipeline.Copy
+	if hasLoadedCheckpoint := s.State == StateRunning && s.Pipeline.Epoch != 0; hasLoadedCheckpoint {
+		return status, nil
+	}
+	if m.builder.checkpointsOf(job.def) != nil {
+		saved, err := m.builder.loadCheckpoint(ctx, job.def)
+		if err != nil {
+			return status, err
+		}
+		status = saved.CopyStatus()
+	}
+	var err error
+	status.Verifying, err = m.progressOf(ctx, job, kindVerify)
+	if err != nil {
+		return status, err
+	}
+	status.Backfilling, err = m.progressOf(ctx, job, kindBackfill)
+	return status, err
+}
+
+// progressOf returns the stored progress of a job's running operation of a kind, or nil if there is none.
+func (m *Manager) progressOf(ctx context.Context, job target, kind string) (*couchflow.Progress, error) {
+	for _, op := range m.registry.current().desired.Operations {
+		if op.JobID != job.def.id || op.Kind != kind || op.State != store.Running {
+			continue
+		}
+		latest, _, err := m.store.Operation(ctx, op.ID)
+		if err != nil || latest.State != store.Running {
+			return nil, err
+		}
+		progress := &couchflow.Progress{}
+		if latest.Progress != "" {
+			err = json.Unmarshal([]byte(latest.Progress), progress)
+		}
+		return progress, err
+	}
+	return nil, nil
+}

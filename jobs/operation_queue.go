@@ -1,0 +1,133 @@
+package jobs
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
+)
+
+// A venue is where an operation runs in this process.
+type venue struct {
+	runner *runner
+	def    *definition
+	// pipeline and scope are those of the job's run. They are nil if the operation runs without one.
+	pipeline *pipeline
+	scope    *runScope
+}
+
+// hasLostPipeline reports whether the run on which an operation has failed is over, or has lost the job's lease.
+func (v venue) hasLostPipeline(err error) bool {
+	if v.pipeline == nil {
+		return false
+	}
+	run := v.runner.snapshot()
+	return errors.Is(err, couchflow.ErrNotRunning) || errors.Is(err, couchflow.ErrLeaseHeld) ||
+		v.scope.hasEnded() || run.deliveringPipeline() != v.pipeline
+}
+
+// An operationQueue decides which of a plan's operations this process runs, and where. It does no I/O.
+type operationQueue struct {
+	plan     *plan
+	self     string
+	peers    map[string]report
+	overview func(target) snapshot
+}
+
+// venueOf returns where this process can run an operation now, if it can.
+func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
+	job, err := q.plan.find(op.JobID)
+	if err != nil {
+		return venue{}, false
+	}
+	kind := operationKinds[op.Kind]
+	run := job.runner.snapshot()
+	if delivering := run.deliveringPipeline(); delivering != nil && !kind.takesLease {
+		at = venue{runner: job.runner, def: run.def, pipeline: delivering, scope: run.scope}
+		return at, !kind.isResumable || !q.followsItsKind(op)
+	}
+
+	at = venue{runner: job.runner, def: job.def}
+	status := q.overview(job)
+	if kind.isResumable {
+		return at, !status.isActive() && !job.isOffline && q.isNextWithoutRun(op)
+	}
+	return at, (kind.takesLease || status.State != StateRunning) && !q.hasResumableUnderWay(op.JobID)
+}
+
+// followsItsKind reports whether the job was asked for another operation of the same kind first.
+func (q operationQueue) followsItsKind(op store.Operation) bool {
+	first := slices.IndexFunc(q.plan.desired.Operations, func(other store.Operation) bool {
+		return other.JobID == op.JobID && other.Kind == op.Kind && !isUnasked(other)
+	})
+	return first >= 0 && q.plan.desired.Operations[first].ID != op.ID
+}
+
+// isNextWithoutRun reports whether it is a resumable operation's turn on a job that is not running.
+// Such operations go one at a time, and give way to the other kinds, whose callers are waiting.
+func (q operationQueue) isNextWithoutRun(op store.Operation) bool {
+	next := ""
+	for _, other := range q.plan.desired.Operations {
+		switch {
+		case other.JobID != op.JobID || isUnasked(other):
+		case !operationKinds[other.Kind].isResumable:
+			return false
+		case next == "":
+			next = other.ID
+		}
+	}
+	return next == op.ID
+}
+
+// hasResumableUnderWay reports whether a live process is running a resumable operation on a job.
+func (q operationQueue) hasResumableUnderWay(jobID string) bool {
+	return slices.ContainsFunc(q.plan.desired.Operations, func(op store.Operation) bool {
+		isLive := op.Process == q.self || q.belongsToPeer(op)
+		return op.JobID == jobID && operationKinds[op.Kind].isResumable && op.State == store.Running && isLive
+	})
+}
+
+func (q operationQueue) belongsToPeer(op store.Operation) bool {
+	_, isPeer := q.peers[op.Process]
+	return isPeer
+}
+
+// hasJob reports whether this process or a peer has a job.
+func (q operationQueue) hasJob(id string) bool {
+	for _, peer := range q.peers {
+		if _, isHeld := peer.Jobs[id]; isHeld || slices.Contains(peer.CanRun, id) {
+			return true
+		}
+	}
+	_, err := q.plan.find(id)
+	return err == nil
+}
+
+// mustHandOn reports whether an operation that this process cannot run now should be left to any process.
+func (q operationQueue) mustHandOn(op store.Operation) bool {
+	job, err := q.plan.find(op.JobID)
+	if err != nil || op.Process != q.self {
+		return false
+	}
+	status := q.overview(job)
+	hasJobMoved := status.State == StateRunning && !slices.Contains(status.processes, q.self)
+	return hasJobMoved || operationKinds[op.Kind].isResumable
+}
+
+// mustInterrupt reports whether the operation of an attempt has ended, was taken over, or must go on elsewhere.
+func (q operationQueue) mustInterrupt(id string, a *attempt) bool {
+	if q.plan.desired.Generation < a.generation {
+		return false
+	}
+	index := slices.IndexFunc(q.plan.desired.Operations, func(op store.Operation) bool { return op.ID == id })
+	if index < 0 {
+		return true
+	}
+	op := q.plan.desired.Operations[index]
+	if !operationKinds[op.Kind].isResumable || a.venue.def == nil {
+		return false
+	}
+	at, canRun := q.venueOf(op)
+	return !canRun || q.belongsToPeer(op) || at.scope != a.venue.scope || !at.def.runsLike(a.venue.def)
+}
