@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/jobs"
 )
 
@@ -30,10 +31,11 @@ func TestTwoFilesDoNotShareACheckpointByAccident(t *testing.T) {
 	require.NoError(t, run("third.json", "/third", `"checkpoint":{"file":"own.json"},`))
 	require.NoError(t, run("renamed.json", "/staging", ""))
 	require.Equal(t, []string{"PUT /staging/doc", "PUT /live/doc", "PUT /third/doc"}, slices.DeleteFunc(hook.seen(), func(line string) bool { return line == "HEAD /" }))
-	require.NotContains(t, r.logs.String(), "the destination has changed")
+	require.NotContains(t, r.logs.String(), "backfill")
 
 	require.NoError(t, run("renamed.json", "/moved", ""))
-	require.Contains(t, r.logs.String(), "the destination has changed")
+	require.Contains(t, r.logs.String(), "backfill", "within one file, a new destination is an edit")
+	require.Zero(t, testsql.Value[int](t, r.cfg.DB, "SELECT count(*) FROM couchflow_operations"), "catching up makes no operations")
 }
 
 func TestTheCheckSeesACheckpointOfAnotherFeed(t *testing.T) {
@@ -64,6 +66,4 @@ func TestDeadLettersAreNotLeftBehindByANewPath(t *testing.T) {
 	r.api.Call(400, "POST /api/dlq/replay", `{"job_id":"a"}`)
 	r.api.Call(200, "POST /api/dlq/replay?job_id=a", "")
 	require.Empty(t, r.api.Call(200, "PUT /api/jobs/a", moved).Get("warnings").Array())
-	r.api.Call(200, "POST /api/jobs/a/stop", "")
-	require.Contains(t, r.api.Call(200, "PUT /api/jobs/a", `{"outputs":[{"mode":"stdout"}]}`).Get("warnings.0").Str, "the destination has changed")
 }

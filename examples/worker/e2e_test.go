@@ -191,11 +191,22 @@ func TestEndToEnd(t *testing.T) {
 	operation := "/api/operations/" + api.OK("GET /api/operations?job_id="+s.tables).Get("operations.0.operation_id").Str
 	require.Equal(t, `["erase","succeeded"]`, api.OK("GET "+operation).Get("[kind,state]").Raw)
 	require.Equal(t, "succeeded", api.OK("DELETE "+operation).Get("state").Str, "an operation that has ended cannot be canceled")
+	verification := awaitOperation(t, api, tables+"/verify", "")
+	require.Equal(t, `[["third0","missing"]]`, api.OK("GET "+verification+"/differences").Get("differences.#.[doc_id,kind]").Raw)
+	awaitOperation(t, api, tables+"/backfill", `{"doc_ids":["third0"]}`)
+	s.converge(s.tables)
 	_, uncalled := api.Operations()
 	require.Empty(t, uncalled)
 	p.Signal(syscall.SIGTERM)
 	require.Zero(t, p.Wait())
 	require.NotRegexp(t, "hunter2|secret", p.Logs.String())
+}
+
+// awaitOperation begins an operation, waits until it has succeeded, and returns its path.
+func awaitOperation(t *testing.T, api *testapi.Client, route, body string) string {
+	path := "/api/operations/" + api.Call(http.StatusAccepted, "POST "+route, body).Get("operation_id").Str
+	testenv.Eventually(t, route+" has succeeded", func() bool { return api.OK("GET "+path).Get("state").Str == "succeeded" })
+	return path
 }
 
 // requireMonitoredMetrics checks that the worker exports every metric that the alert rules and the Grafana dashboard use.

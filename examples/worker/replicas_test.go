@@ -4,7 +4,10 @@ package main
 
 import (
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -91,4 +94,42 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		require.Zero(t, r.Wait())
 	}
 	testenv.RequireSame(t, source.Docs(), testenv.Rows(t, db))
+}
+
+func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
+	testenv.FullOnly(t)
+	const docs, beforeKill = 2500, 1500
+	source, state := testenv.RealCouch(t), testsql.Postgres(t)
+	source.Fill("doc", docs)
+	var received atomic.Int64
+	killed := make(chan struct{})
+	hook := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPut && received.Add(1) > docs+beforeKill {
+			select {
+			case <-killed:
+			case <-t.Context().Done():
+			}
+		}
+	}))
+	t.Cleanup(hook.Close)
+	join := func() *testworker.Process {
+		dir := t.TempDir()
+		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":4},"name":"job","gateway":{"url":%q},
+			"changes_feed":{"limit":500},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
+		return start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
+	}
+	owner := join()
+	owner.API().Await("job", "counts.written", fmt.Sprint(docs))
+	owner.API().Await("job", "checkpoint_age_seconds", "0")
+	api := join().API()
+
+	operation := "GET /api/operations/" + api.Call(http.StatusAccepted, "POST /api/jobs/job/backfill").Get("operation_id").Str
+	testenv.Eventually(t, "the backfill has stored its progress", func() bool { return api.OK(operation).Get("progress.done").Int() > 0 })
+	owner.Signal(syscall.SIGKILL)
+	owner.Wait()
+	before := received.Load()
+	close(killed)
+	testenv.Eventually(t, "the backfill has succeeded", func() bool { return api.OK(operation).Get("state").Str == "succeeded" })
+	require.EqualValues(t, docs, api.OK(operation).Get("result.delivered").Int())
+	require.Less(t, received.Load()-before, int64(docs), "it did not begin again")
 }
