@@ -681,7 +681,7 @@ components:
       type: object
       nullable: true
       additionalProperties: false
-      required: [depth, started_at, finished_at, position, checked, missing, stale, extra, missing_files, repaired, unrepaired, changing, intended, unchecked]
+      required: [depth, started_at, finished_at, position, checked, missing, stale, extra, missing_files, repaired, unrepaired, changing, without_revision, intended, unchecked]
       properties:
         depth: {type: string, enum: [revisions, contents]}
         reason: {type: string, description: Why the job verified without being asked.}
@@ -696,6 +696,7 @@ components:
         repaired: {type: integer}
         unrepaired: {type: integer}
         changing: {type: integer, description: Those that were being changed whenever they were compared.}
+        without_revision: {type: integer, description: Those whose revision the output does not store. The depth revisions checks only that they are there.}
         intended:
           type: object
           description: The documents that differ on purpose, by reason.

@@ -206,6 +206,7 @@ func TestAnOutputOfEventsWaitsToBeAskedForABackfill(t *testing.T) {
 	r.api.OK("POST /api/jobs/job/start")
 	r.api.Await("job", "counts.written", "2")
 	r.api.OK("PUT /api/jobs/job", `{"mapping":{"output_format":"json","mapping":{"renamed":"$.n"}}}`)
+	r.api.Await("job", "phase", "following")
 	reason := r.api.Await("job", "warnings.#", "1").Get("needs_backfill").Str
 	require.NotEmpty(t, reason)
 	r.api.OK("POST /api/jobs/job/stop")
@@ -261,7 +262,7 @@ func TestAnUpgradeStartsNoBackfill(t *testing.T) {
 }
 
 // gatedDocs spans several pages of a listing, and gateOpening is more than one page.
-const gatedDocs, gateOpening = 2500, 1500
+const gatedDocs, gateOpening = 100, 50
 
 // A gatedJob is a job in code whose transformer can be made to hang after some documents.
 type gatedJob struct {
@@ -304,7 +305,7 @@ func (g *gatedJob) open() {
 
 // run adds the job to a process, and runs that.
 func (g *gatedJob) run(r *rig) *rig {
-	source, err := couch.New(couch.Config{URL: r.db.URL, PageSize: 500})
+	source, err := couch.New(couch.Config{URL: r.db.URL, PageSize: 20})
 	require.NoError(r.t, err)
 	sink, err := postgres.New(postgres.Config{URL: g.address})
 	require.NoError(r.t, err)
@@ -360,21 +361,21 @@ func TestLongOperationsResume(t *testing.T) {
 			}
 			eachState(t, func(t *testing.T, state string) {
 				r, g := startGatedJob(t, state)
-				for _, tt := range []struct{ kind, body, count, member string }{
-					{"verify", `{"depth":"contents"}`, "stale", "verifying"},
-					{"backfill", ``, "delivered", "backfilling"},
+				testsql.Exec(t, g.rows, `UPDATE documents SET doc = '{}' WHERE id LIKE 'doc9_'`)
+				for _, tt := range []struct{ kind, body, member, counts, want string }{
+					{"verify", `{"depth":"contents"}`, "verifying", "[checked,stale]", "[100,10]"},
+					{"backfill", ``, "backfilling", "delivered", "100"},
 				} {
-					testsql.Exec(t, g.rows, `UPDATE documents SET doc = '{}'`)
 					g.left.Store(gateOpening)
 					route := r.begin(tt.kind, tt.body)
 					g.awaitGate(r, route)
 					r.api.Await("job", tt.member+".total", fmt.Sprint(gatedDocs))
 					r = interrupt(r, g)
 					g.open()
-					require.EqualValues(t, gatedDocs, r.awaitOperation(route, "succeeded").Get("result."+tt.count).Int(), tt.kind)
+					require.Equal(t, tt.want, r.awaitOperation(route, "succeeded").Get("result."+tt.counts).Raw)
 					require.Less(t, g.passed.Load(), int64(gatedDocs), "the %s did not begin again", tt.kind)
 				}
-				require.Equal(t, gatedDocs, testsql.Value[int](t, r.cfg.DB, "SELECT count(*) FROM couchflow_differences"))
+				require.Equal(t, 10, testsql.Value[int](t, r.cfg.DB, "SELECT count(*) FROM couchflow_differences"))
 				testenv.RequireSame(t, r.db.Docs(), testenv.Rows(t, g.rows))
 			})
 		})

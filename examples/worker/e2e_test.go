@@ -136,6 +136,7 @@ func TestEndToEnd(t *testing.T) {
 	s.write("second", 10)
 	s.converge(s.tables, s.lake)
 	api.Await(s.webhook, "dead_letters", "10")
+	awaitOperation(t, api, "/api/jobs/"+s.tables+"/verify", "")
 	requireMonitoredMetrics(t, p.Address("metrics"))
 
 	state, err := os.Stat(filepath.Join(dir, "couchflow.db"))
@@ -209,8 +210,7 @@ func awaitOperation(t *testing.T, api *testapi.Client, route, body string) strin
 	return path
 }
 
-// requireMonitoredMetrics checks that the worker exports every metric that the alert rules and the Grafana dashboard use.
-func requireMonitoredMetrics(t *testing.T, address string) {
+func scrape(t *testing.T, address string) string {
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address+"/_metrics", nil)
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
@@ -218,13 +218,22 @@ func requireMonitoredMetrics(t *testing.T, address string) {
 	defer func() { _ = resp.Body.Close() }()
 	exported, err := io.ReadAll(resp.Body)
 	require.NoError(t, err)
+	return string(exported)
+}
+
+// requireMonitoredMetrics checks that the worker exports every metric that the alert rules and the Grafana dashboard use.
+func requireMonitoredMetrics(t *testing.T, address string) {
+	exported := scrape(t, address)
 	for _, path := range []string{"monitoring/alerts.yml", "monitoring/grafana.json"} {
 		text, err := os.ReadFile(path)
 		require.NoError(t, err)
 		names := regexp.MustCompile(`\b(changes_worker|process|go)_\w+`).FindAllString(string(text), -1)
 		require.Greater(t, len(names), 8)
 		for _, name := range names {
-			require.True(t, regexp.MustCompile(`(?m)^`+name+`[{ ]`).Match(exported), "%s names %s", path, name)
+			if name == "changes_worker_backfill_done" { // It exists only during a backfill, so the test of that checks it.
+				continue
+			}
+			require.True(t, regexp.MustCompile(`(?m)^`+name+`[{ ]`).MatchString(exported), "%s names %s", path, name)
 		}
 		require.True(t, !strings.HasSuffix(path, ".json") || gjson.ValidBytes(text))
 	}

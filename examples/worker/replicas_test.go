@@ -98,7 +98,7 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 
 func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 	testenv.FullOnly(t)
-	const docs, beforeKill = 2500, 1500
+	const docs, beforeKill = 100, 50
 	source, state := testenv.RealCouch(t), testsql.Postgres(t)
 	source.Fill("doc", docs)
 	var received atomic.Int64
@@ -115,7 +115,7 @@ func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 	join := func() *testworker.Process {
 		dir := t.TempDir()
 		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":4},"name":"job","gateway":{"url":%q},
-			"changes_feed":{"limit":500},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
+			"changes_feed":{"limit":20},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
 		return start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
 	}
 	owner := join()
@@ -125,6 +125,7 @@ func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 
 	operation := "GET /api/operations/" + api.Call(http.StatusAccepted, "POST /api/jobs/job/backfill").Get("operation_id").Str
 	testenv.Eventually(t, "the backfill has stored its progress", func() bool { return api.OK(operation).Get("progress.done").Int() > 0 })
+	require.Contains(t, scrape(t, owner.API().Base), "\nchanges_worker_backfill_done{")
 	owner.Signal(syscall.SIGKILL)
 	owner.Wait()
 	before := received.Load()

@@ -67,6 +67,7 @@ interface Verification {
   missing_files: number;
   repaired: number;
   unrepaired: number;
+  without_revision: number;
   unchecked: string[];
   withheld?: string;
 }

@@ -63,7 +63,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The earlier documents of {{ $labels.job_id }} are out of date, and it waits to be asked for a backfill."}
       - alert: CouchflowBackfillStuck
-        expr: changes_worker_backfill_total > 0 and changes(changes_worker_backfill_done[15m]) == 0
+        expr: changes(changes_worker_backfill_done[15m]) == 0
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "The backfill of {{ $labels.job_id }} makes no progress. Live changes go first, so look at the job's backlog and last error."}
