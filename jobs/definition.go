@@ -97,6 +97,14 @@ func (d *definition) checkpointName() string {
 	return fmt.Sprintf(`%q state "" ""`, d.id) // As for a job from config with the default store.
 }
 
+// destination returns a digest of where a job from config writes, or "" for any other job.
+func (d *definition) destination() string {
+	if d.config == nil {
+		return ""
+	}
+	return d.config.Locations.Destination
+}
+
 func (d *definition) readOnlyError() error {
 	return refuse(codeReadOnly, "the job is managed by %s, and can be changed only there", d.managedBy)
 }

@@ -34,7 +34,9 @@ func (m *Manager) Verify(ctx context.Context, id string, opts VerifyOptions) (re
 
 // startVerification queues a verification, and returns the operation's ID.
 func (r *reconciler) startVerification(ctx context.Context, job target, opts VerifyOptions) (string, error) {
-	request := operationRequest{Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force}
+	request := operationRequest{
+		Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force, Destination: job.def.destination(),
+	}
 	return r.startResumable(ctx, job, kindVerify, request, func(ctx context.Context, built *pipeline) error {
 		_, err := built.Verify(ctx, request.verifyOptions())
 		return err
@@ -46,6 +48,10 @@ func (r operationRequest) verifyOptions() couchflow.VerifyOptions {
 }
 
 func runVerify(ctx context.Context, t *task) (any, error) {
+	mayDestroy := t.request.RemoveExtra || t.request.Force
+	if mayDestroy && t.def.err == nil && t.request.Destination != t.def.destination() {
+		return nil, refuse(codeChanged, "the job's destination has changed, and removing or forcing was not asked for this one; verify again")
+	}
 	return withPipeline(ctx, t, func(built *pipeline) (couchflow.Verification, error) {
 		opts := t.request.verifyOptions()
 		opts.Resume = t.op.Resume

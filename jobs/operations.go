@@ -49,6 +49,8 @@ type operationRequest struct {
 	Repair      bool            `json:"repair,omitempty"`
 	RemoveExtra bool            `json:"remove_extra,omitempty"`
 	Force       bool            `json:"force,omitempty"`
+	// Destination is the [definition.destination] for which the operation was asked.
+	Destination string `json:"destination,omitempty"`
 }
 
 // isUnasked reports whether an unfinished operation is one that a pipeline began by itself.

@@ -348,7 +348,6 @@ func TestLongOperationsResume(t *testing.T) {
 			testenv.Eventually(r.t, "the work goes on without the job", func() bool {
 				return r.api.OK("GET /api/jobs/job/state").Get("[verifying.done,backfilling.done].0").Int() > 0
 			})
-			r.api.OK("PUT /api/jobs/job/checkpoint", r.api.OK("GET /api/jobs/job/checkpoint").Raw)
 			r.api.OK("POST /api/jobs/job/start")
 			r.api.Await("job", "phase", "following")
 			return r
@@ -380,6 +379,39 @@ func TestLongOperationsResume(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestABackfillOfAStoppedJobGivesWayToACheckpointChange(t *testing.T) {
+	eachState(t, func(t *testing.T, state string) {
+		r, g := startGatedJob(t, state)
+		r.api.OK("POST /api/jobs/job/stop")
+		route := r.begin("backfill")
+		g.awaitGate(r, route)
+		r.api.OK("PUT /api/jobs/job/checkpoint", r.api.OK("GET /api/jobs/job/checkpoint").Raw)
+
+		r.api.OK("POST /api/_offline")
+		r.awaitOperation(route, "queued")
+		g.open()
+		r.api.OK("POST /api/_online")
+		require.EqualValues(t, gatedDocs, r.awaitOperation(route, "succeeded").Get("result.delivered").Int())
+		require.Equal(t, jobs.StateStopped, r.status("job"))
+	})
+}
+
+func TestARemovalIsNotCarriedOverToAnotherDestination(t *testing.T) {
+	t.Parallel()
+	r := newRig(t).run()
+	rows := r.startCopy()
+	lock, err := rows.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	_, err = lock.ExecContext(t.Context(), "LOCK TABLE documents")
+	require.NoError(t, err)
+
+	route := r.begin("verify", `{"repair":true,"remove_extra":true,"force":true}`)
+	r.awaitOperation(route, "running")
+	r.api.OK("PUT /api/jobs/job", `{"outputs":[`+postgresOutput(testsql.Postgres(t))+`]}`)
+	require.Contains(t, r.awaitOperation(route, "failed").Get("error.message").Str, "destination has changed")
+	require.NoError(t, lock.Rollback())
 }
 
 func TestABackfillCanBeCanceledAndTheNextWaitsItsTurn(t *testing.T) {

@@ -39,8 +39,13 @@ function lastVerification(last) {
       ...counts,
     ]),
     last.unchecked.map((part) => h("p", { class: "caution" }, `Not checked: ${part}`)),
-    last.depth === "revisions" && last.without_revision > 0 &&
-      h("p", { class: "faint" }, `The output has no revision of ${plural(last.without_revision, "document")}, so only their presence was checked.`),
+    last.depth === "revisions" &&
+      last.without_revision > 0 &&
+      h(
+        "p",
+        { class: "faint" },
+        `The output has no revision of ${plural(last.without_revision, "document")}, so only their presence was checked.`,
+      ),
     last.withheld && h("p", { class: "caution" }, `Not repaired: ${last.withheld}`),
   ];
 }
