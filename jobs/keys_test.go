@@ -166,13 +166,14 @@ func TestCheckNamesTheKeyOfTheBlockAtFault(t *testing.T) {
 	}
 }
 
-func TestChangedFilterNamesStartOver(t *testing.T) {
+func TestChangedDatabaseNamesStartOver(t *testing.T) {
 	r := newRig(t)
 	r.db.Put("a", `"n":1`)
 	const job = `{` + gateway + `"output":{"mode":"stdout"}`
 	require.NoError(t, r.catchUp(job+`}`))
 	const remedy = "let the job start over with checkpoint.start_over"
-	require.ErrorContains(t, r.catchUp(job+`,"changes_feed":{"doc_ids":["a"]}}`), remedy)
+	r.db = testenv.FakeCouch(t)
+	require.ErrorContains(t, r.catchUp(job+`}`), remedy)
 	require.ErrorContains(t, r.Check(t.Context()), remedy)
 	require.Equal(t, 1, strings.Count(r.logs.String(), "level=ERROR"), "the failure is logged once")
 }

@@ -45,8 +45,11 @@ func TestTheCheckSeesACheckpointOfAnotherFeed(t *testing.T) {
 	const job = `{` + gateway + `"output":{"mode":"stdout"}`
 	require.NoError(t, r.catchUp(job+`}`))
 	r.apply(job + `,"changes_feed":{"doc_ids":["a"]}}`)
+	require.NoError(t, r.Check(t.Context()), "a new filter needs only a backfill")
+	r.db = testenv.FakeCouch(t)
+	r.apply(job + `}`)
 	require.ErrorContains(t, r.Check(t.Context()), "reset the checkpoint")
-	r.apply(job + `,"changes_feed":{"doc_ids":["a"]},"checkpoint":{"start_over":true}}`)
+	r.apply(job + `,"checkpoint":{"start_over":true}}`)
 	require.NoError(t, r.Check(t.Context()))
 }
 

@@ -233,6 +233,21 @@ func TestTheScheduleVerifiesAsTheKeysSay(t *testing.T) {
 	require.Equal(t, []string{"doc1 stale true"}, r.differences(" /api/operations/"+op.Get("operation_id").Str))
 }
 
+func TestAnAbsenceBeyondTheTombstoneLifetimeIsADoubt(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.db.Put("doc", `"n":1`)
+	doubtsWith := func(hours string) []couchflow.Doubt {
+		require.NoError(t, r.catchUp(`{"name":"job",`+gateway+`"output":{"mode":"stdout"},"changes_feed":{"tombstone_lifetime_hours":`+hours+`}}`))
+		status, err := r.CopyStatus(t.Context(), "job")
+		require.NoError(t, err)
+		return status.Doubts
+	}
+	require.Empty(t, doubtsWith("1"))
+	require.Empty(t, doubtsWith("0.1"))
+	require.Equal(t, []couchflow.Doubt{couchflow.DoubtLongAbsence}, doubtsWith("1e-9"))
+}
+
 // The first release stored a checkpoint without notes, and the job's document as a record.
 func TestAnUpgradeStartsNoBackfill(t *testing.T) {
 	eachState(t, func(t *testing.T, state string) {

@@ -57,6 +57,11 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations: {summary: "The feed may have hidden changes from {{ $labels.job_id }}, and nothing has settled that. Its state names the doubts."}
+      - alert: CouchflowUpkeepFailing
+        expr: changes_worker_upkeep_failing > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "A verification or backfill that {{ $labels.job_id }} began by itself keeps failing. Its warnings say why."}
       - alert: CouchflowBackfillNeeded
         expr: changes_worker_needs_backfill > 0
         for: 15m

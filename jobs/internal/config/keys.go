@@ -89,6 +89,8 @@ type feedKeys struct {
 	IncludeDesignDocs bool              `json:"include_design_docs"`
 
 	IncludePasswordHashes bool `json:"include_password_hashes" doc:"Leave password hashes and salts in the documents of _users."`
+
+	TombstoneLifetime time.Duration `json:"tombstone_lifetime_hours" doc:"How long the server keeps tombstones. A job that was behind for longer verifies its output. By default 72 on Sync Gateway and App Services, and otherwise for ever."`
 }
 
 type processingKeys struct {

@@ -104,6 +104,7 @@ func (keys feedKeys) apply(decoder *settings.Reader, cfg *couch.Config) {
 	cfg.Feed = couch.FeedMode(keys.Mode)
 	cfg.PageSize, cfg.PollInterval = keys.PageSize, keys.PollInterval
 	cfg.Since, cfg.LiveOnly = keys.Since, keys.LiveOnly
+	cfg.TombstoneLifetime = keys.TombstoneLifetime
 	cfg.IDsOnly = !keys.IncludeDocs
 	cfg.AllLeaves = keys.Style == "all_docs"
 	cfg.ActiveOnly = keys.ActiveOnly
