@@ -115,7 +115,7 @@ func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 	join := func() *testworker.Process {
 		dir := t.TempDir()
 		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":4},"name":"job","gateway":{"url":%q},
-			"changes_feed":{"limit":20},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
+			"metrics":{"enabled":true,"port":0},"changes_feed":{"limit":20},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
 		return start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
 	}
 	owner := join()
@@ -125,7 +125,7 @@ func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 
 	operation := "GET /api/operations/" + api.Call(http.StatusAccepted, "POST /api/jobs/job/backfill").Get("operation_id").Str
 	testenv.Eventually(t, "the backfill has stored its progress", func() bool { return api.OK(operation).Get("progress.done").Int() > 0 })
-	require.Contains(t, scrape(t, owner.API().Base), "\nchanges_worker_backfill_done{")
+	require.Contains(t, scrape(t, owner.Address("metrics")), "\nchanges_worker_backfill_done{")
 	owner.Signal(syscall.SIGKILL)
 	owner.Wait()
 	before := received.Load()
