@@ -145,11 +145,27 @@ func TestFailover(t *testing.T) {
 
 func TestFailoverToAStandbyThatIsBehindLosesNothing(t *testing.T) {
 	testenv.FullOnly(t)
+	t.Run("a checkpoint in the same server goes back", func(t *testing.T) {
+		failOverToAStandbyThatIsBehind(t, func(source string, sink *postgres.Sink) *couchflow.Pipeline {
+			p, _ := testsql.Pipeline(t, source, sink, couchflow.WithCheckpointInterval(0))
+			return p
+		})
+	})
+	t.Run("with a checkpoint elsewhere the job verifies and repairs", func(t *testing.T) {
+		failOverToAStandbyThatIsBehind(t, func(source string, sink *postgres.Sink) *couchflow.Pipeline {
+			p, _ := testsql.MemoryPipeline(t, source, sink, couchflow.WithCheckpointInterval(0))
+			return p
+		})
+	})
+}
+
+// failOverToAStandbyThatIsBehind requires the promoted standby to get the documents that it lacked.
+func failOverToAStandbyThatIsBehind(t *testing.T, newPipeline func(source string, sink *postgres.Sink) *couchflow.Pipeline) {
 	primary := testenv.Private(t, testserver.PostgreSQL)
 	standby := testsql.PrivateBehind(t, testserver.PostgreSQLStandby, primary.URL)
 	sink := newSink(t, postgres.Config{URL: "postgres://postgres@" + hostOf(t, primary) + "," + hostOf(t, standby) + "/postgres?sslmode=disable"})
 	source := testenv.FakeCouch(t)
-	p, _ := testsql.Pipeline(t, source.URL, sink, couchflow.WithCheckpointInterval(0))
+	p := newPipeline(source.URL, sink)
 	testenv.Run(t, p)
 	onStandby := testsql.OpenPostgres(t, standby.URL)
 	awaitOnStandby := func(documents int) {
