@@ -56,7 +56,7 @@ func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (Backfill
 	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), err); err != nil {
 		return BackfillResult{}, p.cfg.jobError(Fatal(err))
 	}
-	b := &backfill{docs: docs, reason: opts.Reason, progress: newProgressReporter(p.monitor, backfillingOf, opts.Reason, opts.OnProgress)}
+	b := &backfill{docs: docs, reason: opts.Reason, progress: &progressReporter{p.monitor, backfillingOf, opts.Reason, opts.OnProgress}}
 	if err := readResume(opts.Resume, &b.saved); err != nil {
 		return BackfillResult{}, p.cfg.jobError(err)
 	}

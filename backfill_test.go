@@ -3,6 +3,7 @@ package couchflow_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -174,5 +175,30 @@ func TestOnlyTheHolderOfTheLeaseBackfills(t *testing.T) {
 		synctest.Wait()
 		require.ErrorIs(t, (<-startBackfill(t.Context(), p)).err, couchflow.ErrLeaseHeld)
 		require.Equal(t, 200, r.table.writes())
+	})
+}
+
+func TestReplayOfABackfilledDocumentIsNoRepeat(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		p, _ := r.start(couchflow.WithDLQ(r.queue))
+		var mu sync.Mutex
+		var ids []int64
+		r.table.edit(func() {
+			r.table.fault = func(_ context.Context, b couchflow.Batch) error {
+				mu.Lock()
+				defer mu.Unlock()
+				ids = append(ids, b.Changes[0].ResetID)
+				if len(ids) == 1 {
+					return couchflow.Reject(errors.New("no"))
+				}
+				return nil
+			}
+		})
+		res, err := p.Backfill(t.Context(), couchflow.BackfillOptions{Keys: []couchflow.DocKey{{ID: "doc1"}}})
+		require.NoError(t, err)
+		require.EqualValues(t, 1, res.DeadLettered)
+		_, err = p.Replay(t.Context())
+		require.NoError(t, err)
+		require.NotZero(t, ids[1], "the key of the first delivery")
 	})
 }

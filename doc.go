@@ -55,12 +55,13 @@
 // These look after the copy:
 //
 //	engine_notes.go      keeps what the job knows about its copy, in the checkpoint
-//	engine_upkeep.go     starts the backfills and verifications that the notes call for
+//	engine_upkeep.go     starts the backfills and verifications that the notes call for, beside engine_upkeep_sink.go
 //	engine_backfill.go   lists the source, and submits requests
 //	engine_verify.go     performs a verification, and counts its findings
 //	engine_compare.go    lists both sides, and picks the documents that may differ
 //	engine_check.go      compares documents with their copies
-//	engine_hold.go       keeps live changes out of such a comparison
+//	engine_finding.go    says what such a comparison has found
+//	engine_hold.go       keeps writes out of it
 //	engine_confirm.go    looks again at what seems to differ
 //	engine_repair.go     decides which differences may be repaired
 //	engine_list.go       has the listing, pacing and progress that they share

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // How many documents a backfill delivers before it reports progress, and looks for live changes.
@@ -13,6 +15,10 @@ const (
 	backfillRound      = 4096
 	pacedBackfillRound = bulkRereadSize
 )
+
+// maxRoundWait is how long a backfill waits for the documents of a round before it begins the
+// next. A document that keeps failing then holds back only the stored progress.
+const maxRoundWait = 30 * time.Second
 
 func (c *config) checkBackfillable(isOfAll bool) error {
 	switch {
@@ -32,6 +38,10 @@ type backfill struct {
 	reason   string
 	progress *progressReporter
 	saved    backfillState
+
+	// These are about the present run.
+	result     BackfillResult
+	unfinished []*request
 }
 
 // A backfillState is the progress from which a backfill can go on. Its JSON is a [Progress.Resume].
@@ -52,10 +62,14 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 	if err != nil {
 		return err
 	}
-	basis := shortHash(r.notebook.basis(), fmt.Sprint(b.reason != "", len(b.docs)))
+	basis := shortHash(r.notebook.basis(), r.notebook.read().Start, fmt.Sprint(b.reason != "", len(b.docs)))
 	if b.saved.Basis != basis {
 		b.saved = backfillState{Basis: basis, ResetID: time.Now().UnixMicro()}
 	}
+	b.result, b.unfinished = b.saved.Result, nil
+	r.notebook.edit(func(n *notes) { n.BackfillID = b.saved.ResetID })
+	r.notebook.noteRewrites()
+	defer r.notebook.noteRewrites()
 	log := r.cfg.env.Logger
 	log.InfoContext(ctx, "backfill starting", "reason", b.reason, "done", b.saved.Result.total())
 
@@ -75,33 +89,40 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 
 func (b *backfill) deliverNamed(ctx context.Context, r *run) error {
 	total := int64(len(b.docs))
-	for docs := range slices.Chunk(b.docs[min(b.saved.Result.total(), total):], backfillRound) {
-		if err := b.deliverPage(ctx, r, Page{Changes: docs}, total); err != nil {
+	for docs := b.docs[min(b.saved.Result.total(), total):]; len(docs) > 0; {
+		n := min(backfillRound, len(docs))
+		if err := b.deliverPage(ctx, r, Page{Changes: docs[:n], CaughtUp: n == len(docs)}, total); err != nil {
 			return err
 		}
+		docs = docs[n:]
 	}
 	return nil
 }
 
 func (b *backfill) deliverAll(ctx context.Context, r *run) error {
 	isAsked := b.reason == ""
+	before := r.notebook.read()
 	req := ListRequest{Position: b.saved.Position, Unmatched: r.cfg.removesUnmatched}
 	if !isAsked {
-		req.Since = r.notebook.read().Start
+		req.Since = before.Start
 	}
+	listed := b.saved.Result.total()
 	err := r.listSource(ctx, r.cfg.policies[StageSource], req, func(page Page) error {
-		listed := b.saved.Result.total() + int64(len(page.Changes))
+		listed += int64(len(page.Changes))
 		return b.deliverPage(ctx, r, page, estimateTotal(listed, page))
 	})
 	if err != nil {
 		return err
 	}
 	r.notebook.edit(func(n *notes) {
-		n.Backfill = nil
-		if isAsked {
+		switch {
+		case n.SettingsChanges != before.SettingsChanges: // The filter has changed meanwhile.
+		case isAsked:
 			startedAt := time.UnixMicro(b.saved.ResetID + 1)
-			n.restartFeed()
+			n.coverWholeFeed()
 			n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && note.RaisedAt.Before(startedAt) })
+		default:
+			n.Backfill = nil
 		}
 	})
 	return nil
@@ -110,7 +131,6 @@ func (b *backfill) deliverAll(ctx context.Context, r *run) error {
 // deliverPage slows down while the job gets live changes, which share the servers with it.
 func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int64) error {
 	opts := requestOptions{kind: requestBackfill, isListed: len(b.docs) == 0, resetID: b.saved.ResetID}
-	result := b.saved.Result
 	pacer := newPacer()
 	for docs := page.Changes; len(docs) > 0; {
 		isPaced := r.intake.expectsLiveChanges()
@@ -118,21 +138,45 @@ func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int
 		if isPaced {
 			n = min(pacedBackfillRound, n)
 		}
-		delivered, err := r.intake.deliver(ctx, opts, docs[:n])
+		round, err := r.intake.submitRequests(ctx, opts, docs[:n])
 		if err != nil {
 			return err
 		}
 		docs = docs[n:]
-		result.add(delivered)
+		b.awaitRound(ctx, round)
 		if len(docs) > 0 {
-			b.progress.report(phaseDelivering, result.total(), total, b.saved)
+			b.progress.report(phaseDelivering, b.result.total(), total, b.saved)
 		}
 		if err := pacer.restIf(ctx, isPaced); err != nil {
 			return err
 		}
 	}
-	b.saved.Position = page.Position
-	b.saved.Result = result
-	b.progress.report(phaseDelivering, result.total(), total, b.saved)
+	if page.CaughtUp {
+		last, err := awaitRequests(ctx, b.unfinished)
+		if err != nil {
+			return err
+		}
+		b.result.add(last)
+		b.unfinished = nil
+	}
+	if len(b.unfinished) == 0 {
+		b.saved.Position = page.Position
+		b.saved.Result = b.result
+	}
+	b.progress.report(phaseDelivering, b.result.total(), total, b.saved)
 	return nil
+}
+
+// awaitRound waits for the requests for a limited time, and then counts all requests that are done.
+func (b *backfill) awaitRound(ctx context.Context, round []*request) {
+	ctx, cancel := context.WithTimeout(ctx, maxRoundWait)
+	defer cancel()
+	_, _ = awaitRequests(ctx, round)
+	b.unfinished = slices.DeleteFunc(append(b.unfinished, round...), func(r *request) bool {
+		isDone := flow.IsClosed(r.done)
+		if isDone {
+			b.result.add(r.result)
+		}
+		return isDone
+	})
 }

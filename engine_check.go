@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"slices"
 	"strings"
 	"sync"
 
@@ -50,54 +49,6 @@ func (c *config) checkVerifiable() error {
 	return nil
 }
 
-// A findingKind is what a look at a document's copy has shown. A difference has the text of its
-// [DifferenceKind]. What could not be checked has a text that completes "n documents were not checked, since".
-type findingKind string
-
-const (
-	foundChanging findingKind = "" // a change of the document was under way
-	foundSame     findingKind = "same"
-
-	foundMissing      = findingKind(DifferenceMissing)
-	foundStale        = findingKind(DifferenceStale)
-	foundExtra        = findingKind(DifferenceExtra)
-	foundMissingFiles = findingKind(DifferenceMissingFiles)
-
-	foundFiltered     findingKind = "filtered"
-	foundUnmapped     findingKind = "unmapped"
-	foundDeadLettered findingKind = "dead-lettered"
-	foundSoftDeleted  findingKind = "soft-deleted"
-	foundKept         findingKind = "kept"
-	foundMovedOut     findingKind = "moved out"
-
-	foundUnreadable     findingKind = "the source refuses to give them; the log has the first cause"
-	foundFailing        findingKind = "a stage fails on them; the log has the first cause"
-	foundUnknown        findingKind = "the sink cannot tell whether its copies are this job's"
-	foundUnknownFiles   findingKind = "the store cannot be asked about their files"
-	foundIrreproducible findingKind = "the transformers give another result each time"
-)
-
-func (k findingKind) isDifference() bool {
-	return k == foundMissing || k == foundStale || k == foundExtra || k == foundMissingFiles
-}
-
-func (k findingKind) isFailure() bool { return k == foundUnreadable || k == foundFailing }
-
-// A finding is the outcome of one look at one document.
-type finding struct {
-	doc  Change // as the source has it, without a body
-	kind findingKind
-	// verdict is the gravest of the targets' verdicts, and target the index of the first that gave it.
-	verdict Verdict
-	target  int
-	bodySum uint32 // a checksum of the body that the sink would be given
-}
-
-// seen names the document for another read.
-func (f finding) seen() Change {
-	return Change{ID: f.doc.ID, Origin: f.doc.Origin, Keyspace: f.doc.Keyspace, Rev: f.doc.Rev}
-}
-
 // A checker compares the copies of documents with the source, as a delivery would make them.
 // It writes nothing, and is safe for concurrent use.
 type checker struct {
@@ -130,7 +81,7 @@ func newChecker(r *run, depth Depth, isPaced bool) *checker {
 	return c
 }
 
-// Checks give up where deliveries would go on, since live changes may be waiting for them.
+// Checks give up where deliveries would go on, so that a verification ends.
 const (
 	checkAttempts    = 12 // of a call about many documents, which takes about a minute by default
 	documentAttempts = 3  // of a call about one
@@ -164,14 +115,32 @@ func (c *checker) check(ctx context.Context, docs []Reread) ([]finding, error) {
 	return findings, context.Cause(ctx)
 }
 
-// checkChunk fills in the findings while it holds the documents.
+// checkChunk fills in the findings. If a live change will wait no longer, it goes on with
+// smaller holds, so that the others are not checked in vain again.
 func (c *checker) checkChunk(ctx context.Context, docs []Reread, findings []finding) error {
+	holding, interrupt := context.WithCancel(ctx)
+	defer interrupt()
+	err := c.checkWhileHolding(holding, interrupt, docs, findings)
+	switch half := len(docs) / 2; {
+	case err == nil || holding.Err() == nil || ctx.Err() != nil:
+		return err
+	case half == 0:
+		return nil // The document is changing.
+	default:
+		if err := c.checkChunk(ctx, docs[:half], findings[:half]); err != nil {
+			return err
+		}
+		return c.checkChunk(ctx, docs[half:], findings[half:])
+	}
+}
+
+func (c *checker) checkWhileHolding(ctx context.Context, interrupt func(), docs []Reread, findings []finding) error {
 	keys := make([]DocKey, len(docs))
 	for i, doc := range docs {
 		keys[i] = doc.Seen.Key()
-		findings[i].doc = doc.Seen
+		findings[i] = finding{doc: doc.Seen}
 	}
-	h, err := c.intake.hold(ctx, keys)
+	h, err := c.intake.hold(ctx, keys, interrupt)
 	if err != nil {
 		return err
 	}
@@ -240,14 +209,6 @@ func (c *checker) noteFailure(ctx context.Context, f *finding, kind findingKind,
 		c.cfg.env.Logger.WarnContext(ctx, "a document fails on its way to being compared", "doc_id", f.doc.ID, "error", err)
 	})
 	return nil
-}
-
-// A probe is a document that is ready to be compared.
-type probe struct {
-	*finding
-	change    Change // as the sink would be given it
-	skippedBy Stage  // the stage that would keep the change from the sink, or empty
-	files     VerifiedFiles
 }
 
 // prepare takes a change through the stages before the sink. It returns nil if that has settled the finding.
@@ -350,55 +311,4 @@ func (c *checker) verdictsOf(ctx context.Context, t target, changes []Change) (v
 		}
 	}
 	return verdicts, nil
-}
-
-// gravity orders the verdicts of several targets on one document.
-func gravity(v Verdict) int {
-	return slices.Index([]Verdict{VerdictUnmapped, VerdictSame, VerdictKept, VerdictSoftDeleted, VerdictUnknown, VerdictStale, VerdictMissing}, v)
-}
-
-// classify says what the verdict means.
-func (p *probe) classify(movesDocuments bool) findingKind {
-	isGone := p.doc.Op != Upsert && !p.doc.Unmatched
-	switch {
-	case isGone:
-		return p.classifyGone(movesDocuments)
-	case p.skippedBy == StageTransform:
-		return foundFiltered
-	case p.verdict == VerdictMissing:
-		return foundMissing
-	case p.skippedBy == StageAttachments:
-		return foundMovedOut
-	case p.verdict == VerdictUnknown:
-		return foundUnknown
-	case p.verdict == VerdictUnmapped:
-		return foundUnmapped
-	case p.verdict != VerdictStale && p.change.Op != Upsert:
-		return foundFiltered
-	case p.verdict != VerdictSame:
-		return foundStale
-	case p.files.Missing > 0:
-		return foundMissingFiles
-	case p.files.Unknown > 0:
-		return foundUnknownFiles
-	}
-	return foundSame
-}
-
-// classifyGone is for a document that the source has deleted, or does not have.
-func (p *probe) classifyGone(movesDocuments bool) findingKind {
-	isSame := p.verdict == VerdictSame
-	switch {
-	case isSame && p.change.Op != Upsert, p.verdict == VerdictMissing, p.verdict == VerdictUnmapped:
-		return foundSame
-	case p.verdict == VerdictSoftDeleted:
-		return foundSoftDeleted
-	case movesDocuments || p.skippedBy == StageAttachments:
-		return foundMovedOut
-	case isSame || p.verdict == VerdictKept || p.skippedBy == StageTransform:
-		return foundKept
-	case p.verdict == VerdictUnknown:
-		return foundUnknown
-	}
-	return foundExtra
 }

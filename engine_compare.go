@@ -244,7 +244,9 @@ func (c *comparison) examineSinks(ctx context.Context, phase string, isWanted fu
 			continue
 		}
 		confirmer := &confirmer{run: c.run, checker: c.checker}
-		confirmer.isWanted = func(f finding) bool { return isWanted(f) && (f.target == index || f.kind == foundChanging) }
+		confirmer.isWanted = func(f finding) bool {
+			return isWanted(f) && (f.target == index || f.kind == foundChanging || f.kind.isFailure())
+		}
 		confirmer.record = func(ctx context.Context, findings []finding) error { return record(ctx, confirmer, findings) }
 
 		var candidates []Reread
@@ -306,6 +308,10 @@ func (c *comparison) finalResult() Verification {
 	result.Unrepaired = result.Missing + result.Stale + result.Extra + result.MissingFiles - result.Repaired
 
 	result.Unchecked = append([]string{}, cfg.unverifiable...)
+	if c.start != "" && c.run.notebook.read().IsStartUnknown {
+		result.Unchecked = append(result.Unchecked,
+			"the job began at a later position of the feed that was not recorded, so older documents may be missing; a backfill delivers them all")
+	}
 	if c.checker.depth != c.opts.Depth {
 		result.Unchecked = append(result.Unchecked, "the attachment handler cannot check its files, so only revisions were compared")
 	}
@@ -315,7 +321,7 @@ func (c *comparison) finalResult() Verification {
 		}
 	}
 	for _, kind := range slices.Sorted(maps.Keys(c.tally.Unchecked)) {
-		result.Unchecked = append(result.Unchecked, fmt.Sprintf("%d documents were not checked, since %s", c.tally.Unchecked[kind], kind))
+		result.Unchecked = append(result.Unchecked, fmt.Sprintf("%d documents were not checked, since %s", c.tally.Unchecked[kind], kind.whyUnchecked()))
 	}
 	return result
 }

@@ -167,7 +167,7 @@ func (c *confirmer) cure(ctx context.Context, kind requestKind, differences []fi
 	}
 	isCured = map[DocKey]bool{}
 	for _, f := range after {
-		isCured[f.doc.Key()] = !f.kind.isDifference() && !f.kind.isFailure() && f.kind != foundDeadLettered
+		isCured[f.doc.Key()] = !f.kind.isDifference() && f.kind.whyUnchecked() == "" && f.kind != foundDeadLettered
 	}
 	return isCured, err
 }

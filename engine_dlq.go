@@ -135,8 +135,10 @@ func (u *dlqUpdater) keepCounting(ctx context.Context, done <-chan struct{}) {
 // A replayer delivers dead letters again, by submitting a request for each.
 type replayer struct {
 	*runControl
-	intake *intake
-	dlq    *dlqUpdater
+	committer *committer
+	notebook  *notebook
+	intake    *intake
+	dlq       *dlqUpdater
 }
 
 func (r *replayer) replayAtStart(ctx context.Context) error {
@@ -204,7 +206,9 @@ func (r *replayer) submitKeys(ctx context.Context, keys []DocKey) ([]*request, e
 			docs = append(docs, Change{ID: key.ID, Origin: key.Origin})
 		}
 	}
-	return r.intake.submitRequests(ctx, requestOptions{kind: requestReplay}, docs)
+	// The dead letter may be a backfill's, which a receiver must not take for a repeat of the first delivery.
+	resetID := max(r.notebook.read().BackfillID, r.committer.current().ResetID)
+	return r.intake.submitRequests(ctx, requestOptions{kind: requestReplay, resetID: resetID}, docs)
 }
 
 func (c *runControl) listDeadLetters(ctx context.Context, q DLQQuery) (deadLetters []DeadLetter, err error) {

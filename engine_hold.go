@@ -3,6 +3,7 @@ package couchflow
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
@@ -15,11 +16,24 @@ type hold struct {
 	// release it is also set for a document that got a change meanwhile.
 	isBusy   []bool
 	answered chan struct{}
+	// interrupt asks the holder to release the hold, once a change has waited for maxHoldUp.
+	interrupt func()
+	deadline  *time.Timer // nil until a change waits
+}
+
+// maxHoldUp is how long a hold may keep a change waiting.
+const maxHoldUp = time.Second
+
+// noteWaiting is called by the scheduler when a change arrives for a document of the hold.
+func (h *hold) noteWaiting() {
+	if h.deadline == nil {
+		h.deadline = time.AfterFunc(maxHoldUp, h.interrupt)
+	}
 }
 
 // hold returns a hold, which the caller must release.
-func (in *intake) hold(ctx context.Context, keys []DocKey) (*hold, error) {
-	h := &hold{keys: keys, isBusy: make([]bool, len(keys)), answered: make(chan struct{}, 1)}
+func (in *intake) hold(ctx context.Context, keys []DocKey, interrupt func()) (*hold, error) {
+	h := &hold{keys: keys, interrupt: interrupt, isBusy: make([]bool, len(keys)), answered: make(chan struct{}, 1)}
 	if err := flow.Send(ctx, in.holds, h); err != nil {
 		return nil, err
 	}
@@ -42,7 +56,7 @@ func (s *scheduler) grantHold(h *hold) {
 	for i, key := range h.keys {
 		h.isBusy[i] = s.docs[key] != nil || unstarted[key]
 		if !h.isBusy[i] {
-			s.docs[key] = &docQueue{key: key, isInTask: true}
+			s.docs[key] = &docQueue{key: key, isInTask: true, hold: h}
 		}
 	}
 	h.answered <- struct{}{}
@@ -50,12 +64,16 @@ func (s *scheduler) grantHold(h *hold) {
 
 func (s *scheduler) releaseHold(h *hold) {
 	s.holds--
+	if h.deadline != nil {
+		h.deadline.Stop()
+	}
 	for i, key := range h.keys {
 		if h.isBusy[i] {
 			continue
 		}
 		d := s.docs[key]
 		d.isInTask = false
+		d.hold = nil
 		h.isBusy[i] = len(d.waiting) > 0
 		s.startWaiting(d)
 	}

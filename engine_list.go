@@ -87,10 +87,6 @@ type progressReporter struct {
 func verifyingOf(s *CopyStatus) **Progress   { return &s.Verifying }
 func backfillingOf(s *CopyStatus) **Progress { return &s.Backfilling }
 
-func newProgressReporter(m *monitor, fieldOf func(*CopyStatus) **Progress, reason string, onProgress func(Progress)) *progressReporter {
-	return &progressReporter{monitor: m, fieldOf: fieldOf, reason: reason, onProgress: onProgress}
-}
-
 func (r *progressReporter) show(p *Progress) {
 	r.monitor.updateCopy(func(c *copyReport) { *r.fieldOf(&c.status) = p })
 }

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/couchflow/couchflow/metrics"
@@ -115,13 +116,13 @@ func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
 		standby:        func(Status) (float64, bool) { return oneIf(m.status.State == StateStandby), true },
 
 		verifiedAt:             ofLastVerification(func(v *Verification) int64 { return v.FinishedAt.Unix() }),
-		verificationUnrepaired: ofLastVerification(func(v *Verification) int64 { return v.Unrepaired }),
+		verificationUnrepaired: ofLastVerification(func(v *Verification) int64 { return max(v.Unrepaired, m.copy.status.UnrepairedContents) }),
 		verificationUnchecked:  ofLastVerification(func(v *Verification) int64 { return int64(len(v.Unchecked)) }),
 		verificationDue: func(Status) (float64, bool) {
 			return float64(m.copy.verificationDue.Unix()), !m.copy.verificationDue.IsZero()
 		},
 		openDoubts:    func(s Status) (float64, bool) { return float64(len(s.Copy.Doubts)), true },
-		upkeepFailing: func(Status) (float64, bool) { return oneIf(m.copy.upkeepFailure != nil), true },
+		upkeepFailing: func(Status) (float64, bool) { return oneIf(cmp.Or(m.copy.choreFailures[:]...) != nil), true },
 		needsBackfill: func(s Status) (float64, bool) { return oneIf(s.Copy.NeedsBackfill != ""), true },
 		backfillDone:  ofBackfill(func(p *Progress) int64 { return p.Done }),
 		backfillTotal: ofBackfill(func(p *Progress) int64 { return p.Total }),

@@ -351,14 +351,16 @@ func (m *monitor) updateCopy(change func(*copyReport)) {
 // A copyReport is what the monitor shows about the sink's copy.
 type copyReport struct {
 	status          CopyStatus
-	verificationDue time.Time // zero if the job has no scheduled verifications
-	upkeepFailure   error     // of the latest work that the pipeline started by itself
+	verificationDue time.Time         // zero if the job has no scheduled verifications
+	choreFailures   [choreKinds]error // of the latest work that the pipeline started by itself
 }
 
 func (c copyReport) warnings() []string {
 	warnings := c.status.Warnings()
-	if c.upkeepFailure != nil {
-		warnings = append(warnings, c.upkeepFailure.Error())
+	for _, err := range c.choreFailures {
+		if err != nil {
+			warnings = append(warnings, err.Error())
+		}
 	}
 	return warnings
 }

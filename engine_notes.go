@@ -21,6 +21,11 @@ type notes struct {
 	SettingsChanges int64 `json:"settings_changes,omitempty"`
 	// Backfill is nil unless the sink has documents that were delivered with other settings.
 	Backfill *backfillNote `json:"backfill,omitempty"`
+	// BackfillID is the [Change.ResetID] of the latest backfill.
+	BackfillID int64 `json:"backfill_id,omitempty"`
+	// HasRewrites is set once a backfill or a repair has written documents at the revisions that they
+	// had. Only their contents show whether a failover of the destination has undone that.
+	HasRewrites bool `json:"rewrites,omitempty"`
 
 	// Start is where the job began, if that was not the beginning of the feed.
 	Start string `json:"start,omitempty"`
@@ -38,9 +43,12 @@ type notes struct {
 	ScheduledAt time.Time `json:"scheduled_at,omitzero"`
 	// VerifyResume resumes a verification that the pipeline has started by itself.
 	VerifyResume string `json:"verify_resume,omitempty"`
-	// After a reset or a rollback, the sink may have documents that the source has lost. A verification
-	// that leaves no extra documents sets SettledResetID to the checkpoint's, and clears WasRolledBack.
-	SettledResetID int64 `json:"settled_reset_id,omitempty"`
+	// UnrepairedContents is as in [CopyStatus].
+	UnrepairedContents int64 `json:"unrepaired_contents,omitempty"`
+	// After a reset or a rollback, the sink may have documents that the source has lost. An empty sink,
+	// or a verification that leaves no extra documents, sets SettledLineage to the checkpoint's
+	// Lineage. The verification also clears WasRolledBack.
+	SettledLineage int64 `json:"settled_lineage,omitempty"`
 	WasRolledBack  bool  `json:"rolled_back,omitempty"`
 }
 
@@ -73,7 +81,7 @@ func toJSON(value any) string {
 }
 
 func (n notes) status() CopyStatus {
-	s := CopyStatus{LastVerification: n.LastVerification}
+	s := CopyStatus{LastVerification: n.LastVerification, UnrepairedContents: n.UnrepairedContents}
 	if n.Backfill != nil && !n.Backfill.IsDue {
 		s.NeedsBackfill = n.Backfill.Reason
 	}
@@ -96,16 +104,26 @@ func (n *notes) leaveDoubts(until time.Time) {
 	}
 }
 
-// restartFeed notes that the feed is read from its start, which delivers every document with the present settings.
-func (n *notes) restartFeed() {
+// coverWholeFeed notes that every document is delivered with the present settings, by the feed or by a backfill.
+func (n *notes) coverWholeFeed() {
 	n.Backfill = nil
 	n.Start = ""
 	n.IsStartUnknown = false
 }
 
-// addVerification records a verification that has finished under the given [Checkpoint.ResetID].
-func (n *notes) addVerification(v Verification, hasExtrasLeft bool, resetID int64, wasRepairing bool) {
+// leaveBackfill makes a backfill that is due wait to be asked for.
+func (n *notes) leaveBackfill() {
+	if n.Backfill != nil {
+		n.Backfill = &backfillNote{Reason: n.Backfill.Reason}
+	}
+}
+
+// addVerification records a verification that has finished under the given [Checkpoint.Lineage].
+func (n *notes) addVerification(v Verification, mayHaveExtras bool, lineage int64, wasRepairing bool) {
 	n.LastVerification = &v
+	if v.Depth == DepthContents {
+		n.UnrepairedContents = min(v.Unrepaired, v.Stale+v.MissingFiles)
+	}
 	hasSeenAll := len(v.Unchecked) == 0 && (v.Depth == DepthContents || v.WithoutRevision == 0)
 	if hasSeenAll && (wasRepairing || v.Unrepaired == 0) { // Any differences that are left have a warning of their own.
 		n.dropDoubts(func(note doubtNote) bool { return !note.RaisedAt.After(v.StartedAt) })
@@ -113,8 +131,8 @@ func (n *notes) addVerification(v Verification, hasExtrasLeft bool, resetID int6
 	isRolledBackSince := slices.ContainsFunc(n.Doubts, func(note doubtNote) bool {
 		return note.Doubt == DoubtRollback && note.RaisedAt.After(v.StartedAt)
 	})
-	if !hasExtrasLeft && !isRolledBackSince {
-		n.SettledResetID = resetID
+	if !mayHaveExtras && !isRolledBackSince {
+		n.SettledLineage = lineage
 		n.WasRolledBack = false
 	}
 }
@@ -173,7 +191,7 @@ type notebook struct {
 	cfg       *config
 	monitor   *monitor
 	committer *committer
-	changed   flow.Signal
+	changed   [choreKinds]flow.Signal // one for each loop of the upkeep
 
 	mu    sync.Mutex
 	notes notes
@@ -195,17 +213,13 @@ func (b *notebook) open(saved Checkpoint) error {
 			n.ScheduledAt = now
 		}
 		n.CaughtUpAt = earliest(earliest(n.CaughtUpAt, saved.SavedAt), now)
-		if saved.Position == "" {
-			n.restartFeed()
-			return
-		}
-		n.IsStartUnknown = n.IsStartUnknown || stored.Settings == settingHashes{}
+		n.IsStartUnknown = n.IsStartUnknown || saved.Position != "" && stored.Settings == settingHashes{}
 		if changes := settings.changesSince(stored.Settings); len(changes) > 0 {
 			b.requireBackfill(n, strings.Join(changes, " and "))
 		}
 		// An earlier run may have had other drivers.
-		if n.Backfill != nil && !b.cfg.backfillsUnasked() {
-			n.Backfill = &backfillNote{Reason: n.Backfill.Reason}
+		if !b.cfg.backfillsUnasked() {
+			n.leaveBackfill()
 		}
 		if !b.cfg.repairsUnasked() {
 			n.leaveDoubts(now)
@@ -229,13 +243,25 @@ func (b *notebook) edit(change func(*notes)) {
 	defer b.mu.Unlock()
 	change(&b.notes)
 	b.committer.setNotes(toJSON(b.notes))
+	status := b.notes.status()
 	b.monitor.updateCopy(func(c *copyReport) {
-		status := b.notes.status()
 		status.Verifying, status.Backfilling = c.status.Verifying, c.status.Backfilling
 		c.status = status
 		c.verificationDue = b.cfg.nextScheduledVerification(b.notes)
 	})
-	b.changed.Raise()
+	for _, changed := range b.changed {
+		changed.Raise()
+	}
+}
+
+// noteStart notes that the job begins at a later position of the feed. A backfill from there would
+// not reach what an earlier reading of the feed has delivered.
+func (b *notebook) noteStart(position string) {
+	b.edit(func(n *notes) {
+		n.Start = position
+		n.IsStartUnknown = false
+		n.leaveBackfill()
+	})
 }
 
 // noteResuming settles where a job began whose checkpoint is older than its notes.
@@ -260,7 +286,6 @@ func (b *notebook) requireBackfill(n *notes, what string) {
 	// A job that skipped some history, but does not know how much, cannot tell which documents are its own.
 	knowsItsDocuments := !n.IsStartUnknown || n.Start == ""
 	n.Backfill = &backfillNote{Reason: what + " changed", IsDue: b.cfg.backfillsUnasked() && knowsItsDocuments}
-	b.cfg.env.Logger.Warn("the sink's earlier documents are out of date", "reason", n.Backfill.Reason, "will_backfill", n.Backfill.IsDue)
 }
 
 func (b *notebook) noteDoubts(ctx context.Context, doubts ...Doubt) {
@@ -288,8 +313,12 @@ func (b *notebook) noteCaughtUp(at time.Time) {
 	}
 }
 
-// basis returns a text that changes whenever the progress of an operation stops being valid.
+// noteRewrites notes that documents are being delivered again.
+func (b *notebook) noteRewrites() { b.edit(func(n *notes) { n.HasRewrites = true }) }
+
+// basis returns a text that changes with the settings, and when the job starts over. The progress
+// of an operation is valid only under one basis.
 func (b *notebook) basis() string {
 	n := b.read()
-	return shortHash(toJSON(n.Settings), fmt.Sprint(n.SettingsChanges), n.Start, fmt.Sprint(b.committer.current().Lineage))
+	return shortHash(toJSON(n.Settings), fmt.Sprint(n.SettingsChanges), fmt.Sprint(b.committer.current().Lineage))
 }

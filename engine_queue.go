@@ -110,6 +110,7 @@ type docQueue struct {
 	changes, bytes int        // of the active items that need the step
 	queue          *stepQueue // where the document waits for the step, if it does
 	isInTask       bool       // also set during a hold
+	hold           *hold      // nil unless the document is held
 	isFailing      bool       // the document counts towards StateRetrying
 	retryAt        time.Time
 	// mayGetOlderChanges is set if the source can send older changes again. No change may then

@@ -141,12 +141,7 @@ func validatePage(page Page, previousPosition string) error {
 
 // identify asks the source who it is, and ties the checkpoint to the answer.
 func (r *reader) identify(ctx context.Context) error {
-	identifier, ok := optional.As[Identifier](r.cfg.source)
-	if !ok {
-		r.monitor.noteSource(ctx, Identity{})
-		return nil
-	}
-	identity, err := identifier.Identify(ctx)
+	identity, err := as[Identifier](r.cfg.source).Identify(ctx)
 	if err != nil {
 		return err
 	}
@@ -155,6 +150,11 @@ func (r *reader) identify(ctx context.Context) error {
 	isResuming := r.request.Position != ""
 	if isResuming {
 		r.notebook.noteResuming(identity, r.request.Position)
+	} else if !r.skipsHistory() {
+		r.notebook.edit((*notes).coverWholeFeed)
+	}
+	if _, ok := optional.As[Identifier](r.cfg.source); !ok {
+		return nil
 	}
 	if isResuming && r.cfg.isFilterChange(r.committer.current().Feed, identity.Feed) {
 		r.notebook.noteSettingsChanged("the source's filter")
@@ -163,23 +163,42 @@ func (r *reader) identify(ctx context.Context) error {
 	return r.committer.setSource(ctx, identity, isResuming)
 }
 
+// skipsHistory reports whether the next feed would begin at the source's configured starting point.
+func (r *reader) skipsHistory() bool {
+	return r.identity.SkipsHistory && r.request.Position == "" && !r.request.FromBeginning
+}
+
 // greet takes the place of the first page in a run that does not read the feed. It allows a
 // source that was reset, since that is when a verification is needed most.
 func (r *reader) greet(ctx context.Context) error {
 	err := r.retry(ctx, r.cfg.policies[StageSource], r.identify)
+	if err == nil && r.mode == modeWrite && r.request.Position != "" {
+		err = r.peekAtDoubts(ctx)
+	}
 	if err != nil && !errors.Is(err, ErrSourceReset) {
 		return err
 	}
-	if r.identity.SkipsHistory && r.request.Position == "" && !r.request.FromBeginning {
+	if r.skipsHistory() {
 		return r.cfg.jobError(Fatal(errors.New("the job starts at a later position of the feed, and has not run yet; run it first")))
 	}
 	return r.acceptSource(ctx)
+}
+
+// peekAtDoubts reads one page for its doubts, since a rollback limits what a repair may remove.
+func (r *reader) peekAtDoubts(ctx context.Context) error {
+	defer r.closeFeed(ctx)
+	page, err := r.readPage(ctx)
+	r.notebook.noteDoubts(ctx, page.Doubts...)
+	return err
 }
 
 // acceptSource lets the run write, once the source has answered.
 func (r *reader) acceptSource(ctx context.Context) error {
 	if err := r.committer.claim(ctx); err != nil {
 		return err
+	}
+	if reason := r.notebook.read().status().NeedsBackfill; reason != "" && r.mode.readsFeed() {
+		r.cfg.env.Logger.WarnContext(ctx, "the sink's earlier documents need a backfill, which someone must ask for", "reason", reason)
 	}
 	close(r.intake.sourceAnswered)
 	return nil
@@ -216,8 +235,8 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 	if !flow.IsClosed(r.intake.sourceAnswered) {
 		// The source's starting point may be the present moment, which no later run could find.
 		if r.request.Position == "" && src.Position != "" && len(src.Changes) == 0 && r.cfg.shared == nil {
-			if r.identity.SkipsHistory && !r.request.FromBeginning {
-				r.notebook.edit(func(n *notes) { n.Start = src.Position })
+			if r.skipsHistory() {
+				r.notebook.noteStart(src.Position)
 			}
 			r.committer.advance(resumePoint{position: src.Position, fingerprint: src.Fingerprint})
 		}
@@ -285,6 +304,5 @@ func (r *reader) startOver(ctx context.Context, cause error) error {
 	r.history = pageHistory{}
 	r.isCaughtUp = false
 	r.committer.rewind()
-	r.notebook.edit((*notes).restartFeed)
 	return r.committer.claim(ctx)
 }

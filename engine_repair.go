@@ -48,6 +48,7 @@ func (c *comparison) repair(ctx context.Context, confirmer *confirmer, kind requ
 			return nil, err
 		}
 	}
+	c.run.notebook.noteRewrites()
 	if isCured, err = confirmer.cure(ctx, kind, differences); err != nil {
 		return nil, err
 	}
@@ -107,8 +108,8 @@ func (c *comparison) objectionToRemoval() string {
 	switch {
 	case n.WasRolledBack:
 		return fmt.Sprintf("%d documents are only in the sink after a node of the source was rolled back", extras)
-	case n.SettledResetID != c.run.committer.current().ResetID:
-		return fmt.Sprintf("%d documents are only in the sink after a reset of the source or the checkpoint", extras)
+	case n.SettledLineage != c.run.committer.current().Lineage:
+		return fmt.Sprintf("%d documents are only in the sink, which may be from before a reset of the source or the checkpoint", extras)
 	case extras*10 > stored:
 		return fmt.Sprintf("%d of the sink's %d documents are only there, which is more than a tenth", extras, stored)
 	}

@@ -61,10 +61,10 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, refused: make(chan struct{})}
 	}
 	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
-	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer, changed: flow.NewSignal()}
+	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer, changed: [...]flow.Signal{flow.NewSignal(), flow.NewSignal()}}
 	r.processor = &processor{cfg: cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
 	r.dlq = &dlqUpdater{runControl: control, committer: r.committer, changed: flow.NewSignal()}
-	r.replayer = &replayer{runControl: control, intake: r.intake, dlq: r.dlq}
+	r.replayer = &replayer{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, dlq: r.dlq}
 	r.reader = &reader{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, handOver: p.handOver}
 	r.upkeep = &upkeep{runControl: control, pipeline: p, notebook: r.notebook, writeFailed: flow.NewSignal()}
 	return r, ctx
@@ -126,6 +126,9 @@ func (r *run) setUp(ctx context.Context) error {
 	}
 	if err := r.retry(ctx, cfg.policies[StageSink], r.upkeep.checkSinkServer); err != nil {
 		return err
+	}
+	if saved.Position == "" && r.upkeep.beginsAfresh(ctx) {
+		r.notebook.edit(func(n *notes) { n.SettledLineage = r.committer.current().Lineage })
 	}
 	layoutWarnings := saved.layoutWarnings(as[DestinationIdentifier](cfg.sink).Destination())
 	r.monitor.setSinkWarnings(ctx, slices.Concat(as[Warner](cfg.sink).Warnings(), layoutWarnings))

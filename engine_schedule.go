@@ -248,6 +248,8 @@ func (s *scheduler) addToDocument(it *item) {
 		s.failures.mayUnpark = true
 	}
 	switch {
+	case d.hold != nil:
+		d.hold.noteWaiting()
 	case d.queue == nil:
 	case d.queue.isBackground && !it.isRequest(): // A live change must not wait behind a backfill.
 		d.queue.remove(func(queued *docQueue) bool { return queued == d })

@@ -5,11 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
-	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 const (
@@ -17,8 +18,6 @@ const (
 	doubtLifetime = 7 * 24 * time.Hour
 	// resumeInterval is how often the progress of unasked work is stored.
 	resumeInterval = 2 * time.Second
-	// sinkServerInterval is how often a sink is asked whether its server has restarted.
-	sinkServerInterval = 5 * time.Minute
 
 	reasonScheduled = "the schedule called for it"
 )
@@ -43,13 +42,23 @@ func (c *config) nextScheduledVerification(n notes) time.Time {
 	return n.ScheduledAt.Add(every - lead)
 }
 
-// An upkeep does the backfills and verifications that the notes call for, one at a time.
+// An upkeep does the backfills and verifications that the notes call for.
 type upkeep struct {
 	*runControl
 	pipeline    *Pipeline
 	notebook    *notebook
 	writeFailed flow.Signal
 }
+
+// A choreKind is a kind of unasked work. Each has a loop of its own, so that a backfill which is
+// stuck on a document does not keep a doubt from being acted on.
+type choreKind uint8
+
+const (
+	choreBackfill choreKind = iota
+	choreVerify
+	choreKinds
+)
 
 // A chore is a piece of unasked work.
 type chore struct {
@@ -59,52 +68,70 @@ type chore struct {
 	isVital bool
 }
 
-// nextChore returns the chore that is due first, or nil.
-func (u *upkeep) nextChore() *chore {
-	if !u.cfg.hasUpkeep() {
-		return nil
-	}
+func (c *chore) isDue() bool { return c != nil && !c.dueAt.After(time.Now()) }
+
+// nextChore returns the chore of a kind that is due first, or nil.
+func (u *upkeep) nextChore(kind choreKind) (next *chore) {
 	n := u.notebook.read()
-	if n.Backfill != nil && n.Backfill.IsDue {
+	isBackfillDue := n.Backfill != nil && n.Backfill.IsDue
+	switch {
+	case !u.cfg.hasUpkeep(), kind == choreBackfill && !isBackfillDue:
+		return nil
+	case kind == choreBackfill:
 		return &chore{do: u.backfill, isVital: true}
 	}
-	var next *chore
-	consider := func(dueAt time.Time, do func(context.Context) error) {
-		if next == nil || dueAt.Before(next.dueAt) {
-			next = &chore{dueAt: dueAt, do: do}
+	// A verification would find what the backfill has yet to deliver, so it waits for a while.
+	consider := func(c chore, waitForBackfill time.Duration) {
+		if isBackfillDue {
+			c.dueAt = c.dueAt.Add(waitForBackfill)
+		}
+		if next == nil || c.dueAt.Before(next.dueAt) {
+			next = &c
 		}
 	}
 	for _, note := range n.Doubts {
 		if note.IsDue {
-			consider(nextDoubtVerification(n.LastVerification), u.verifyDoubts)
+			consider(chore{dueAt: nextDoubtVerification(note, n.LastVerification), do: u.verifyDoubts, isVital: true}, time.Hour)
 		} else {
-			consider(note.RaisedAt.Add(doubtLifetime), u.forgetOldDoubts)
+			consider(chore{dueAt: note.RaisedAt.Add(doubtLifetime), do: u.forgetOldDoubts}, 0)
 		}
 	}
 	if dueAt := u.cfg.nextScheduledVerification(n); !dueAt.IsZero() {
-		consider(dueAt, u.verifyOnSchedule)
+		consider(chore{dueAt: dueAt, do: u.verifyOnSchedule}, u.cfg.verifySchedule.Every)
 	}
 	return next
 }
 
 // nextDoubtVerification keeps a source that is purged all day from being verified all day.
-func nextDoubtVerification(last *Verification) time.Time {
+func nextDoubtVerification(note doubtNote, last *Verification) time.Time {
 	if last == nil || last.Reason == "" || last.Reason == reasonScheduled {
-		return time.Time{}
+		return note.RaisedAt
 	}
 	took := last.FinishedAt.Sub(last.StartedAt)
-	return last.FinishedAt.Add(min(4*took, 6*time.Hour))
+	return slices.MaxFunc([]time.Time{note.RaisedAt, last.FinishedAt.Add(min(4*took, 6*time.Hour))}, time.Time.Compare)
 }
 
 func (u *upkeep) hasDueWork() bool {
-	next := u.nextChore()
-	return next != nil && !next.dueAt.After(time.Now())
+	return u.nextChore(choreBackfill).isDue() || u.nextChore(choreVerify).isDue()
 }
 
 // work does the chores as they fall due, until ctx ends. In CatchUp it returns once none is due.
 func (u *upkeep) work(ctx context.Context) error {
+	if u.mode == modeCatchUp {
+		if err := u.doChores(ctx, choreBackfill); err != nil {
+			return err
+		}
+		return u.doChores(ctx, choreVerify)
+	}
+	var backfills sync.WaitGroup
+	defer backfills.Wait()
+	backfills.Go(func() { _ = u.doChores(ctx, choreBackfill) }) // Outside CatchUp, both loops end only with ctx.
+	return u.doChores(ctx, choreVerify)
+}
+
+func (u *upkeep) doChores(ctx context.Context, kind choreKind) error {
 	for failures := 0; ; {
-		next, err := u.awaitChore(ctx)
+		next, err := u.awaitChore(ctx, kind)
 		if next == nil {
 			return err
 		}
@@ -115,7 +142,7 @@ func (u *upkeep) work(ctx context.Context) error {
 		case errors.Is(err, errGaveWay):
 			continue
 		}
-		u.monitor.updateCopy(func(c *copyReport) { c.upkeepFailure = err })
+		u.monitor.updateCopy(func(c *copyReport) { c.choreFailures[kind] = err })
 		if err == nil {
 			failures = 0
 			continue
@@ -133,38 +160,32 @@ func (u *upkeep) work(ctx context.Context) error {
 	}
 }
 
-// awaitChore returns a chore once it is due and no asked work is under way, or else nil.
-func (u *upkeep) awaitChore(ctx context.Context) (*chore, error) {
+// awaitChore returns a chore once it is due and no asked work of its kind is under way, or else nil.
+func (u *upkeep) awaitChore(ctx context.Context, kind choreKind) (*chore, error) {
+	turns := [...]*turn{choreBackfill: u.pipeline.backfilling, choreVerify: u.pipeline.verifying}
 	for {
-		if u.hasDueWork() {
-			if err := errors.Join(u.pipeline.backfilling.awaitFree(ctx), u.pipeline.verifying.awaitFree(ctx)); err != nil {
+		if u.nextChore(kind).isDue() {
+			if err := turns[kind].awaitFree(ctx); err != nil {
 				return nil, err
 			}
 		}
 		var due <-chan time.Time
-		switch next := u.nextChore(); {
-		case next != nil && !next.dueAt.After(time.Now()):
+		switch next := u.nextChore(kind); {
+		case next.isDue():
 			return next, nil
 		case u.mode == modeCatchUp:
 			return nil, nil
 		case next != nil:
 			due = time.After(time.Until(next.dueAt))
 		}
-		u.monitor.updateCopy(func(c *copyReport) { c.upkeepFailure = nil })
+		u.monitor.updateCopy(func(c *copyReport) { c.choreFailures[kind] = nil })
 		select {
 		case <-due:
-		case <-u.notebook.changed:
+		case <-u.notebook.changed[kind]:
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
 	}
-}
-
-func (u *upkeep) maintainer() Maintainer {
-	if u.cfg.maintainer != nil {
-		return u.cfg.maintainer
-	}
-	return u.pipeline
 }
 
 // isDropped reports whether the [Maintainer] has canceled the work.
@@ -202,10 +223,10 @@ func (u *upkeep) backfill(ctx context.Context) error {
 			n.Backfill = &backfillNote{Reason: n.Backfill.Reason, IsDue: n.Backfill.IsDue, Resume: resume}
 		}
 	})
-	_, err := u.maintainer().Backfill(ctx, BackfillOptions{Reason: due.Reason, Resume: due.Resume, OnProgress: onProgress})
+	_, err := u.cfg.maintainer.Backfill(ctx, BackfillOptions{Reason: due.Reason, Resume: due.Resume, OnProgress: onProgress})
 	switch {
 	case isDropped(ctx, err):
-		u.notebook.edit(func(n *notes) { n.Backfill = &backfillNote{Reason: due.Reason} })
+		u.notebook.edit((*notes).leaveBackfill)
 	case err != nil:
 		flush()
 		return fmt.Errorf("the backfill has failed, and will be tried again: %w", err)
@@ -218,7 +239,7 @@ func (u *upkeep) verify(ctx context.Context, opts VerifyOptions) (*Verification,
 	onProgress, flush := u.keepResume(func(n *notes, resume string) { n.VerifyResume = resume })
 	opts.OnProgress = onProgress
 	opts.Resume = u.notebook.read().VerifyResume
-	result, err := u.maintainer().Verify(ctx, opts)
+	result, err := u.cfg.maintainer.Verify(ctx, opts)
 	if errors.Is(err, errors.ErrUnsupported) {
 		u.cfg.env.Logger.WarnContext(ctx, "the sink cannot be verified", "error", err)
 	} else if err != nil && !isDropped(ctx, err) {
@@ -241,15 +262,17 @@ func (u *upkeep) verifyOnSchedule(ctx context.Context) error {
 	return err
 }
 
-// verifyDoubts compares revisions, unless the sink lacks them.
+// verifyDoubts compares revisions, unless the sink lacks them or they could not show what was lost.
 func (u *upkeep) verifyDoubts(ctx context.Context) error {
 	n := u.notebook.read()
 	var reasons []string
+	mayHaveLostRewrites := false
 	for _, note := range n.Doubts {
 		reasons = append(reasons, string(note.Doubt))
+		mayHaveLostRewrites = mayHaveLostRewrites || note.Doubt == DoubtServerRestart && n.HasRewrites
 	}
 	opts := VerifyOptions{Depth: DepthRevisions, Repair: true, Reason: strings.Join(reasons, ", and ")}
-	if n.LastVerification != nil && n.LastVerification.WithoutRevision > 0 {
+	if mayHaveLostRewrites || n.LastVerification != nil && n.LastVerification.WithoutRevision > 0 {
 		opts.Depth = DepthContents
 	}
 	result, err := u.verify(ctx, opts)
@@ -264,7 +287,12 @@ func (u *upkeep) verifyDoubts(ctx context.Context) error {
 	if result != nil {
 		triedAt = result.StartedAt
 	}
-	u.notebook.edit(func(n *notes) { n.leaveDoubts(triedAt) })
+	u.notebook.edit(func(n *notes) {
+		n.leaveDoubts(triedAt)
+		if mayHaveLostRewrites && result != nil && result.Repaired == 0 && len(n.Doubts) == 0 {
+			n.HasRewrites = false
+		}
+	})
 	return nil
 }
 
@@ -273,46 +301,4 @@ func (u *upkeep) forgetOldDoubts(context.Context) error {
 		n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && time.Since(note.RaisedAt) >= doubtLifetime })
 	})
 	return nil
-}
-
-// checkSinkServer raises a doubt if the sink's server is not the one that the notes know.
-func (u *upkeep) checkSinkServer(ctx context.Context) error {
-	if !u.cfg.hasUpkeep() {
-		return nil
-	}
-	instance, err := as[ServerIdentifier](u.cfg.sink).ServerInstance(ctx)
-	if err != nil {
-		return err
-	}
-	if instance != "" {
-		instance = shortHash(instance)
-	}
-	known := u.notebook.read().SinkServer
-	if instance == known {
-		return nil
-	}
-	if known != "" {
-		u.notebook.noteDoubts(ctx, DoubtServerRestart)
-	}
-	u.notebook.edit(func(n *notes) { n.SinkServer = instance })
-	return nil
-}
-
-// watchSinkServer calls checkSinkServer now and then, and soon after a failed write, until ctx ends.
-func (u *upkeep) watchSinkServer(ctx context.Context) {
-	if _, ok := optional.As[ServerIdentifier](u.cfg.sink); !ok {
-		return
-	}
-	for failures := 0; ; {
-		if failures == 0 {
-			flow.Sleep(ctx, sinkServerInterval, u.writeFailed)
-		}
-		if !flow.Sleep(ctx, flow.Backoff(failures+1, time.Second, 30*time.Second), nil) {
-			return
-		}
-		failures++
-		if u.cfg.policies[StageSink].attempt(ctx, u.checkSinkServer) == nil { // Writes report an outage.
-			failures = 0
-		}
-	}
 }

@@ -36,7 +36,7 @@ func (v *verification) perform(ctx context.Context, r *run) error {
 	}
 	opts := v.opts
 	jobBasis := r.notebook.basis()
-	basis := shortHash(jobBasis, fmt.Sprint(opts.Depth, opts.Repair, opts.RemoveExtra, opts.Force), opts.Reason)
+	basis := shortHash(jobBasis, fmt.Sprint(opts.Depth, opts.Repair, opts.RemoveExtra, opts.Force), opts.Reason, r.notebook.read().Start)
 	checkpoint := r.committer.current()
 	if v.saved.Basis != basis {
 		started := Verification{Depth: opts.Depth, Reason: opts.Reason, StartedAt: time.Now().UTC(), Position: checkpoint.Position}
@@ -52,7 +52,7 @@ func (v *verification) perform(ctx context.Context, r *run) error {
 		}
 	}
 	if r.notebook.basis() != jobBasis {
-		return r.cfg.jobError(errors.New("the job started over during the verification; verify again"))
+		return r.cfg.jobError(errors.New("the job started over, or its filter changed, during the verification; verify again"))
 	}
 	result := c.finalResult()
 	v.result = result
@@ -63,9 +63,9 @@ func (v *verification) perform(ctx context.Context, r *run) error {
 	logResult(ctx, "verification finished", "checked", result.Checked, "missing", result.Missing, "stale", result.Stale, "extra", result.Extra,
 		"missing_files", result.MissingFiles, "repaired", result.Repaired, "unchecked", result.Unchecked, "withheld", result.Withheld)
 
-	hasExtrasLeft := result.Extra > c.removed
+	mayHaveExtras := result.Extra > c.removed || len(c.tally.Unchecked) > 0
 	wasRepairing := opts.Repair && !c.tally.HasWithheldRepairs
-	edit := func(n *notes) { n.addVerification(result, hasExtrasLeft, checkpoint.ResetID, wasRepairing) }
+	edit := func(n *notes) { n.addVerification(result, mayHaveExtras, checkpoint.Lineage, wasRepairing) }
 	r.notebook.edit(edit)
 	if r.mode == modeInspect {
 		v.loaded, v.owedEdit = r.committer.saved, edit

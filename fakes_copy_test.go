@@ -2,6 +2,7 @@ package couchflow_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 	"maps"
@@ -442,4 +443,30 @@ const noDifferences = "0 missing, 0 stale, 0 extra, 0 repaired"
 
 func delayed(d time.Duration) func(context.Context, couchflow.Batch) error {
 	return func(ctx context.Context, _ couchflow.Batch) error { return waitFor(ctx, time.After(d)) }
+}
+
+// stamp returns the options of a program whose transformer stores nothing but its version.
+func stamp(v string) []couchflow.Option {
+	return []couchflow.Option{couchflow.WithVersion(v), transformer(func(c couchflow.Change) (couchflow.Change, error) {
+		c.Doc = fmt.Appendf(nil, `{"v":%q}`, v)
+		return c, nil
+	})}
+}
+
+// A refusingDB rejects each attempt to read one document again.
+type refusingDB struct {
+	*database
+	id string
+}
+
+func (d refusingDB) Reread(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
+	if c.ID == d.id {
+		return couchflow.Change{}, couchflow.Reject(errors.New("refused"))
+	}
+	return d.database.Reread(ctx, c)
+}
+
+func (d refusingDB) RereadAll(ctx context.Context, asked []couchflow.Reread, _ int) ([]couchflow.Change, error) {
+	c, err := d.Reread(ctx, asked[0].Seen)
+	return []couchflow.Change{c}, err
 }

@@ -29,7 +29,11 @@ func New(job string, opts ...Option) (*Pipeline, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Pipeline{cfg: cfg, monitor: newMonitor(cfg), verifying: newTurn(), backfilling: newTurn()}, nil
+	p := &Pipeline{cfg: cfg, monitor: newMonitor(cfg), verifying: newTurn(), backfilling: newTurn()}
+	if cfg.maintainer == nil {
+		cfg.maintainer = p
+	}
+	return p, nil
 }
 
 // Run follows the feed until ctx ends. It then stops reading, delivers what it

@@ -68,6 +68,9 @@ func WithMaintainer(m Maintainer) Option {
 type CopyStatus struct {
 	// LastVerification is nil until a verification has finished.
 	LastVerification *Verification
+	// UnrepairedContents counts the documents that the last verification of contents left stale or
+	// without a file. A verification of revisions may not see them, and does not clear the count.
+	UnrepairedContents int64
 	// NeedsBackfill says why the sink's earlier documents are out of date, if the pipeline will
 	// not backfill them unless it is asked. Otherwise it is empty.
 	NeedsBackfill string
@@ -89,6 +92,9 @@ func (s CopyStatus) Warnings() (warnings []string) {
 		warnings = append(warnings, fmt.Sprintf(
 			"the last verification left %d differences; it found %d missing, %d stale, %d only in the sink and %d with missing files",
 			v.Unrepaired, v.Missing, v.Stale, v.Extra, v.MissingFiles))
+	} else if s.UnrepairedContents > 0 {
+		warnings = append(warnings, fmt.Sprintf(
+			"the last verification of contents left %d differences; verify the contents again to clear this warning", s.UnrepairedContents))
 	}
 	return warnings
 }

@@ -2,6 +2,7 @@ package couchflow_test
 
 import (
 	"context"
+	"errors"
 	"os"
 	"regexp"
 	"strings"
@@ -334,5 +335,97 @@ func TestMetricsOfTheCopy(t *testing.T) {
 			require.Contains(t, text, "# TYPE changes_worker_"+match[1]+" ")
 		}
 		require.NoError(t, (<-outcome).err)
+	})
+}
+
+func TestBackfillThatAFailoverHasUndoneIsRepaired(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load(stamp("1")...)
+		old := r.table.all()
+		p, _ := r.start(stamp("2")...)
+		pass(time.Second)
+		require.Equal(t, `{"v":"2"}`, r.table.all()["doc199"].body)
+		r.table.edit(func() { r.table.rows["doc199"], r.table.server = old["doc199"], "second" })
+		pass(3 * day)
+		require.Equal(t, `{"v":"2"}`, r.table.all()["doc199"].body, "warnings: %q", p.Status().Warnings)
+	})
+}
+
+func TestDailyVerificationKeepsTheWarningAboutContents(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		p, _ := r.start()
+		r.table.edit(func() { r.table.rows["doc1"] = row{r.table.rows["doc1"].rev, "{}"} })
+		require.EqualValues(t, 1, r.verify(p, couchflow.VerifyOptions{Depth: couchflow.DepthContents}).Unrepaired)
+		require.NotEmpty(t, p.Status().Warnings)
+		pass(day)
+		require.NotEmpty(t, p.Status().Warnings)
+	})
+}
+
+func TestFilterChangeDuringABackfillBringsAnother(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load()
+		r.table.version = "2"
+		r.table.fault = delayed(10 * time.Second)
+		p, _ := r.start()
+		pass(15 * time.Second)
+		r.db.edit(func() { r.db.hidden = "doc1" })
+		_, _ = p.Verify(t.Context(), couchflow.VerifyOptions{}) // reopens the feed
+		pass(time.Hour)
+		require.Equal(t, len(r.db.selected()), len(r.table.all()))
+	})
+}
+
+func TestCatchUpFailsIfItCannotActOnADoubt(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load()
+		r.table.drop("doc1")
+		r.table.listFault = couchflow.Fatal(errors.New("no SELECT grant"))
+		r.db.doubts = []couchflow.Doubt{couchflow.DoubtRollback}
+		require.Error(t, r.build().CatchUp(t.Context()))
+	})
+}
+
+func TestJobThatBeginsLaterAgainStillNeedsItsBackfill(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.db.startsAtEnd = true
+		r.load(stamp("1")...)
+		saved := r.saved()
+		saved.Position = ""
+		require.NoError(t, r.checkpoints.Save(t.Context(), saved))
+		require.NotEmpty(t, r.load(stamp("2")...).Status().Copy.NeedsBackfill)
+	})
+}
+
+func TestReadingFromTheBeginningNeedsNoBackfill(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load(stamp("1")...)
+		saved := r.saved()
+		saved.Position, saved.FromBeginning = "", true
+		require.NoError(t, r.checkpoints.Save(t.Context(), saved))
+		status := r.load(stamp("2")...).Status()
+		require.Zero(t, status.Counts.Backfilled)
+		require.Empty(t, status.Warnings)
+	})
+}
+
+func TestDocumentThatKeepsFailingHoldsUpNeitherABackfillNorADoubt(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load(stamp("1")...)
+		r.table.fault = failing("doc1", errInjected)
+		p, running := r.start(stamp("2")...)
+		pass(5 * time.Minute)
+		require.JSONEq(t, `{"v":"2"}`, r.table.all()["doc199"].body)
+
+		r.table.drop("doc150")
+		r.db.edit(func() { r.db.doubts = []couchflow.Doubt{couchflow.DoubtRollback} })
+		pass(2 * time.Hour)
+		require.Contains(t, r.table.all(), "doc150")
+		require.NotNil(t, p.Status().Copy.Backfilling)
+		require.NoError(t, running.Stop())
+
+		r.table.fault = nil
+		r.load(stamp("2")...)
+		require.JSONEq(t, `{"v":"2"}`, r.table.all()["doc1"].body)
 	})
 }

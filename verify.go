@@ -52,7 +52,7 @@ type VerifyOptions struct {
 type Difference struct {
 	Key  DocKey
 	Kind DifferenceKind
-	// IsRepaired is set if the copy was found to be right after a repair.
+	// IsRepaired is set if the copy was found to be right after a repair, or a live change has replaced it.
 	IsRepaired bool
 }
 
@@ -164,7 +164,7 @@ func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification
 	if err := cmp.Or(p.cfg.checkVerifiable(), opts.validate(p.cfg.env.DryRun)); err != nil {
 		return Verification{}, p.cfg.jobError(Fatal(err))
 	}
-	v := &verification{opts: opts, progress: newProgressReporter(p.monitor, verifyingOf, opts.Reason, opts.OnProgress)}
+	v := &verification{opts: opts, progress: &progressReporter{p.monitor, verifyingOf, opts.Reason, opts.OnProgress}}
 	if err := readResume(opts.Resume, &v.saved); err != nil {
 		return Verification{}, p.cfg.jobError(err)
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 )
 
@@ -162,10 +164,20 @@ func TestRepairNeverDestroysTheOnlyCopy(t *testing.T) {
 			r.db.put("doc2") // To the sink, an older revision is like a newer one.
 			r.db.instance = "second"
 		}},
-		{"the job has started over", "after a reset", func(r *copyRig) {
+		{"the job has started over", "before a reset", func(r *copyRig) {
 			r.db.purge("doc1")
 			r.db.instance = "second"
 			r.load(couchflow.WithStartOver())
+		}},
+		{"the checkpoint was lost with the database", "before a reset", func(r *copyRig) {
+			r.db.purge("doc1")
+			r.db.instance = "second"
+			r.checkpoints = checkpoint.NewMemory()
+			r.load()
+		}},
+		{"a node was rolled back while the job was stopped", "rolled back", func(r *copyRig) {
+			r.db.purge("doc1")
+			r.db.doubts = []couchflow.Doubt{couchflow.DoubtRollback}
 		}},
 		{"a node was rolled back", "rolled back", func(r *copyRig) {
 			r.db.purge("doc1")
@@ -175,9 +187,10 @@ func TestRepairNeverDestroysTheOnlyCopy(t *testing.T) {
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			withCopy(t, func(t *testing.T, r *copyRig) {
-				p := r.load()
+				r.load()
 				before := r.table.all()
 				tt.lose(r)
+				p := r.build()
 				for range 2 {
 					result := r.verify(p, repairAll)
 					require.Contains(t, result.Withheld, tt.withheld)
@@ -402,4 +415,131 @@ func TestBadOptionsAreRefusedAtOnce(t *testing.T) {
 		require.ErrorContains(t, err, "empty or not UTF-8")
 		require.Zero(t, r.table.writes())
 	})
+}
+
+func TestUnreadableExtraDoesNotSettleARollback(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load()
+		r.db.purge("doc1")
+		r.db.doubts = []couchflow.Doubt{couchflow.DoubtRollback}
+		p, err := couchflow.New(job, couchflow.WithSource(refusingDB{r.db, "doc1"}), couchflow.WithSink(r.table), couchflow.WithCheckpoints(r.checkpoints))
+		require.NoError(t, err)
+		require.NoError(t, p.CatchUp(t.Context()))
+		require.NotEmpty(t, p.Status().Copy.LastVerification.Unchecked)
+		v := r.verify(r.build(), repairAll)
+		require.Equal(t, 200, len(r.table.all()), differences(v))
+	})
+}
+
+func TestUnreadableExtraIsUncheckedInAnyMemberOfAFanOut(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		second := newTable(t)
+		fan, err := couchflow.FanOut(r.table, second)
+		require.NoError(t, err)
+		p, err := couchflow.New(job, couchflow.WithSource(refusingDB{r.db, "ghost"}), couchflow.WithSink(fan))
+		require.NoError(t, err)
+		require.NoError(t, p.CatchUp(t.Context()))
+		r.table.rows["ghost"] = row{rev: "1"}
+		require.False(t, r.verify(p, couchflow.VerifyOptions{}).IsClean(), "first member")
+		r.table.drop("ghost")
+		second.rows["ghost"] = row{rev: "1"}
+		require.False(t, r.verify(p, couchflow.VerifyOptions{}).IsClean(), "second member")
+	})
+}
+
+func TestJobThatDoesNotKnowWhereItBeganIsNeverClean(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.db.startsAtEnd = true
+		r.load()
+		r.db.put(docs(200, 300)...)
+		r.load()
+		saved := r.saved()
+		saved.Notes = ""
+		require.NoError(t, r.checkpoints.Save(t.Context(), saved))
+		p := r.load()
+		r.table.drop(docs(200, 300)...)
+		v := r.verify(p, couchflow.VerifyOptions{Depth: couchflow.DepthContents})
+		require.False(t, v.IsClean(), "checked %d", v.Checked)
+	})
+}
+
+type slowCompare struct {
+	*table
+	isSlow *atomic.Bool
+}
+
+func (s slowCompare) Compare(ctx context.Context, changes []couchflow.Change, depth couchflow.Depth) ([]couchflow.Verdict, error) {
+	if s.isSlow.Load() {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return s.table.Compare(ctx, changes, depth)
+}
+
+func TestHangingComparisonDoesNotHoldUpALiveChange(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		var isSlow atomic.Bool
+		r.sink = slowCompare{r.table, &isSlow}
+		r.start()
+		r.table.drop("doc1")
+		isSlow.Store(true)
+		r.db.edit(func() { r.db.doubts = []couchflow.Doubt{couchflow.DoubtPurge} })
+		pass(time.Second)
+		before, began := r.saved().Position, time.Now()
+		r.db.put("doc1")
+		for r.saved().Position == before && time.Since(began) < day {
+			pass(time.Second)
+		}
+		require.Less(t, time.Since(began), 10*time.Second)
+	})
+}
+
+func TestBackfillDoesNotDisturbAVerification(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.db.startsAtEnd = true
+		p, _ := r.start()
+		r.db.put("new")
+		pass(time.Second)
+		r.table.drop("new")
+		done := make(chan error)
+		go func() { _, err := p.Verify(t.Context(), couchflow.VerifyOptions{}); done <- err }()
+		pass(time.Millisecond)
+		_, err := p.Backfill(t.Context(), couchflow.BackfillOptions{})
+		require.NoError(t, err)
+		require.NoError(t, <-done)
+	})
+}
+
+func TestAllCallsCanOverlap(t *testing.T) {
+	for seed := range uint64(3) {
+		withCopy(t, func(t *testing.T, r *copyRig) {
+			r.table.fault = delayed(50 * time.Millisecond)
+			p := r.load(couchflow.WithDLQ(r.queue), couchflow.WithVerifySchedule(couchflow.VerifySchedule{Every: 5 * time.Second, Repair: true}))
+			var wg sync.WaitGroup
+			for i, act := range []func(context.Context, *rand.Rand){
+				func(ctx context.Context, _ *rand.Rand) { _ = p.Run(ctx) },
+				func(ctx context.Context, _ *rand.Rand) { _ = p.CatchUp(ctx) },
+				func(ctx context.Context, _ *rand.Rand) {
+					_, _ = p.Verify(ctx, couchflow.VerifyOptions{Depth: couchflow.DepthContents})
+				},
+				func(ctx context.Context, _ *rand.Rand) { _, _ = p.Verify(ctx, repairAll) },
+				func(ctx context.Context, _ *rand.Rand) { _, _ = p.Backfill(ctx, couchflow.BackfillOptions{}) },
+				func(_ context.Context, n *rand.Rand) { r.db.put(docs(n.IntN(100), 100)...); p.Status() },
+				func(_ context.Context, n *rand.Rand) { r.db.write(couchflow.Delete, docs(n.IntN(100), 100)...) },
+			} {
+				wg.Go(func() {
+					n := rand.New(rand.NewPCG(seed, uint64(i)))
+					for range 12 {
+						ctx, cancel := context.WithTimeout(t.Context(), time.Duration(n.IntN(30))*100*time.Millisecond)
+						act(ctx, n)
+						cancel()
+						<-time.After(time.Duration(n.IntN(20)) * 100 * time.Millisecond)
+					}
+				})
+			}
+			wg.Wait()
+			require.NoError(t, p.CatchUp(t.Context()))
+			r.requireRightCopy()
+		})
+	}
 }
