@@ -94,6 +94,8 @@ func (c *comparison) ofUpsert(stored storedObject) couchflow.Verdict {
 		return couchflow.VerdictMissing
 	case c.isAnothers(stored): // A repair would destroy it.
 		return couchflow.VerdictUnknown
+	case stored.isTombstone && !isTombstone(c.change.Doc):
+		return couchflow.VerdictMissing
 	case stored.hasWantedBody, c.depth != couchflow.DepthContents && c.hasSameRevision(stored):
 		return couchflow.VerdictSame
 	}
@@ -102,9 +104,6 @@ func (c *comparison) ofUpsert(stored storedObject) couchflow.Verdict {
 
 // hasSameRevision allows for a transformer that takes the revision out of the body.
 func (c *comparison) hasSameRevision(stored storedObject) bool {
-	if stored.isTombstone && !isTombstone(c.change.Doc) { // A removal can have the revision of a body.
-		return false
-	}
 	revInBody := gjson.GetBytes(c.change.Doc, "_rev").Str
 	return stored.rev == revInBody || stored.rev == c.change.Rev
 }
