@@ -39,6 +39,9 @@ type Writers struct {
 	HasNeighbors bool
 }
 
+// maxKnownNamespaces bounds a survey's memory, since any directory of a bucket can look like a keyspace.
+const maxKnownNamespaces = 1000
+
 // A Survey reads the markers of each namespace once, and writes none. It is not safe for concurrent use.
 type Survey struct {
 	prefix *Prefix
@@ -72,6 +75,9 @@ func (s *Survey) WritersOf(ctx context.Context, doc *couchflow.Change) (Writers,
 			writers.IsOwned = key == owner.key()
 			writers.IsForeign = !writers.IsOwned
 		}
+	}
+	if len(s.known) == maxKnownNamespaces {
+		clear(s.known)
 	}
 	s.known[owner] = writers
 	return writers, nil
