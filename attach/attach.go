@@ -44,6 +44,9 @@ var _ interface {
 	couchflow.Starter
 	couchflow.Checker
 	couchflow.Eraser
+	couchflow.FileVerifier
+	couchflow.StateHolder
+	couchflow.Versioner
 } = (*Handler)(nil)
 
 // New returns a handler for cfg, or all the validation errors of cfg. It does no I/O.
@@ -86,6 +89,9 @@ func (h *Handler) Start(ctx context.Context, env couchflow.Env) error {
 	if err := h.check(ctx, blobkit.Start); err != nil {
 		return err
 	}
+	if h.cfg.Store != nil {
+		h.store.location.Store(blobkit.Location(ctx, h.cfg.Store))
+	}
 	if env.DryRun || h.spool == nil {
 		return nil
 	}
@@ -111,7 +117,11 @@ func (h *Handler) check(ctx context.Context, checkStore func(context.Context, bl
 			return fmt.Errorf("attach: %s needs to list the store: %w", errs.SettingName(ctx, "DeleteCopies"), blobkit.Classify(err))
 		}
 	}
-	_, _, err := h.store.linksTo(ctx, link{Key: probeName})
+	probe, err := h.store.withURL(ctx, link{Key: probeName})
+	if err != nil {
+		return err
+	}
+	_, err = h.store.sign(ctx, probe)
 	return err
 }
 

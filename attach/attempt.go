@@ -49,23 +49,23 @@ type attempt struct {
 	removals *removals
 	counts   *attemptCounts
 	isRetry  bool
+	isRepair bool
 	dryRun   bool
 }
 
-// runAttempt copies the files of a change, and returns the change with their links.
-func (h *Handler) runAttempt(ctx context.Context, req couchflow.AttachmentRequest, counts *attemptCounts) (couchflow.Handled, error) {
-	unchanged := couchflow.Handled{Change: req.Change}
+// newAttempt returns an attempt whose unwanted files are marked, or nil if the document has neither files nor links.
+func (h *Handler) newAttempt(ctx context.Context, req couchflow.AttachmentRequest, counts *attemptCounts) (*attempt, error) {
 	doc, err := h.format.parse(req.SourceDoc)
 	if err != nil || len(doc.files) == 0 && len(doc.links) == 0 {
-		return unchanged, err
+		return nil, err
 	}
 	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
 	server, err := h.cfg.Source.Features(ctx)
 	if err != nil {
-		return unchanged, err
+		return nil, err
 	}
 	if server.Origin != req.Change.Origin {
-		return unchanged, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but %s is %q",
+		return nil, couchflow.Fatal(fmt.Errorf("attach: the document is from %q, but %s is %q",
 			req.Change.Origin, errs.SettingName(ctx, "Source"), server.Origin))
 	}
 	if h.cfg.CopyRemovedFiles {
@@ -80,11 +80,23 @@ func (h *Handler) runAttempt(ctx context.Context, req couchflow.AttachmentReques
 		removals:   &removals{format: h.format, doc: doc, req: req, copyAnyway: h.cfg.CopyRemovedFiles},
 		counts:     counts,
 		isRetry:    req.Previous != nil,
+		isRepair:   req.IsRepair,
 		dryRun:     couchflow.EnvFrom(ctx).DryRun,
 	}
 	if err := a.skipUnwanted(ctx); err != nil {
+		return nil, err
+	}
+	return a, nil
+}
+
+// runAttempt copies the files of a change, and returns the change with their links.
+func (h *Handler) runAttempt(ctx context.Context, req couchflow.AttachmentRequest, counts *attemptCounts) (couchflow.Handled, error) {
+	unchanged := couchflow.Handled{Change: req.Change}
+	a, err := h.newAttempt(ctx, req, counts)
+	if a == nil {
 		return unchanged, err
 	}
+	a.countSkips(ctx)
 	movedOut, err := a.signMovedOut(ctx)
 	if err != nil {
 		return unchanged, err
@@ -114,13 +126,18 @@ func (a *attempt) skipUnwanted(ctx context.Context) error {
 		a.skipOnEdgeServer(ctx)
 	}
 	a.filter.apply(a.doc.files)
-	if !a.isRetry && len(a.doc.files) > 0 {
-		count(ctx, changesWithFiles, 1)
-		for _, f := range inState(a.doc.files, skipped) {
-			countSkipped(ctx, f.skipReason, 1)
-		}
-	}
 	return nil
+}
+
+// countSkips counts the change and its skipped files, unless an earlier attempt has.
+func (a *attempt) countSkips(ctx context.Context) {
+	if a.isRetry || len(a.doc.files) == 0 {
+		return
+	}
+	count(ctx, changesWithFiles, 1)
+	for _, f := range inState(a.doc.files, skipped) {
+		countSkipped(ctx, f.skipReason, 1)
+	}
 }
 
 // skipOnEdgeServer marks the files that would need a download.

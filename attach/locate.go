@@ -34,12 +34,11 @@ func (a *attempt) locate(ctx context.Context, f *file) error {
 	mayBeOverwritten := !hasDigest(a.store.key) && (f.RevPos == 0 || f.RevPos > oldLink.Generation)
 	// An unconfirmed link is enough to save an upload, but not to remove anything from the source.
 	trustsLink := isLinked && (isOwnWrite || !a.cfg.WriteBack.removes() && !mayBeOverwritten)
-	keys := []string{f.Key}
-	if isLinked && oldLink.Key != f.Key {
-		keys = []string{oldLink.Key, f.Key}
-	}
-	for _, key := range keys {
+	for _, key := range keysToTry(f, oldLink, isLinked) {
 		match, info, err := a.inspect(ctx, f, key)
+		if err == nil && a.isRepair {
+			match, err = a.recheck(ctx, f, key, match, info)
+		}
 		f.keyHadCopy = key == f.Key && isMarkedAsCopy(info)
 		f.keyWasFree = key == f.Key && match == matchAbsent
 		switch {
@@ -52,9 +51,38 @@ func (a *attempt) locate(ctx context.Context, f *file) error {
 		case mayReuse && match == matchUnknown && trustsLink && key == oldLink.Key:
 			a.countAlreadyStored(ctx)
 			return a.reuseLink(ctx, f, oldLink)
+		case key == f.Key: // A repair may have given f the link's key.
+			return nil
 		}
 	}
 	return nil
+}
+
+// keysToTry returns the keys at which the store may have f, the likeliest first.
+func keysToTry(f *file, old link, isLinked bool) []string {
+	if isLinked && old.Key != f.Key {
+		return []string{old.Key, f.Key}
+	}
+	return []string{f.Key}
+}
+
+// recheck corrects a match by the object's content, for a repair. If a link leads to a copy that is
+// lost, it gives f the link's key, since the source and the sink's history keep that link.
+func (a *attempt) recheck(ctx context.Context, f *file, key string, byMetadata match, info blob.Info) (match, error) {
+	found, err := newCopyCheck(a, f).run(ctx, key)
+	if err != nil || !found.isLost() {
+		return byMetadata, err
+	}
+	values := &blobkey.Values{Change: &a.change, Job: couchflow.EnvFrom(ctx).Job, File: &f.Attachment}
+	// Anyone can write a link, so its key must be this file's, and must not hold an older file that was moved out.
+	holdsNoOtherFile := found == copyAbsent || !hasDigest(a.store.key) || info.Metadata[metaDigest] == f.Digest
+	if holdsNoOtherFile && a.store.key.Matches(key, values) {
+		f.Key = key
+	}
+	if found == copyAbsent {
+		return matchAbsent, nil
+	}
+	return matchDifferent, nil
 }
 
 // countAlreadyStored leaves out retries, which find the uploads of the previous attempt.

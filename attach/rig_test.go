@@ -8,6 +8,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
+	"io"
 	"io/fs"
 	"log/slog"
 	"math/rand/v2"
@@ -293,6 +294,10 @@ func (f *countingStore) Stat(ctx context.Context, key string) (blob.Info, error)
 		return blob.Info{}, f.statErr
 	}
 	return f.Store.Stat(ctx, key)
+}
+
+func (f *countingStore) Get(ctx context.Context, key string) (io.ReadCloser, blob.Info, error) {
+	return f.Store.(blob.Getter).Get(ctx, key)
 }
 
 // refuse fails the uploads whose key ends so.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/objects/blobkey"
 	"github.com/couchflow/couchflow/internal/objects/blobkit"
@@ -25,7 +27,7 @@ const (
 	metaDigest     = "couchflowdigest"
 	metaSize       = "couchflowsize"
 	metaOwner      = blobprefix.MetaOwner
-	metaUploadedAt = "couchflowuploadedat"
+	metaUploadedAt = blobprefix.MetaUploadedAt
 	metaUnverified = "couchflowunverified"
 	// metaCopy shows that no write-back has relied on the object, so DeleteCopies may delete it.
 	metaCopy = "couchflowcopy"
@@ -42,6 +44,7 @@ type objectStore struct {
 	// statTrust is one of the stat constants.
 	statTrust     atomic.Int32
 	logShortLived sync.Once
+	location      atomic.Value // the store's, as a string, once Start has run
 }
 
 const (
@@ -100,6 +103,35 @@ func (s *objectStore) stat(ctx context.Context, key string) (blob.Info, error) {
 	return info, err
 }
 
+// get passes an object's content to consume. Each read restarts the timeout, as in put.
+func (s *objectStore) get(ctx context.Context, key string, consume func(io.Reader) error) error {
+	return s.callWithTimer(ctx, key, func(ctx context.Context, timer *time.Timer) error {
+		content, _, err := s.prefix.Get(ctx, key)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = content.Close() }()
+		err = consume(readerFunc(func(buffer []byte) (int, error) {
+			timer.Reset(s.cfg.UploadTimeout)
+			return content.Read(buffer)
+		}))
+		if err != nil {
+			return blobkit.ClassifyNoReply(ctx, err)
+		}
+		return nil
+	})
+}
+
+// isAbsenceCertain reports whether the store's "not found" is enough to report a file as missing.
+// A store that wants whole bodies may be an upload endpoint, so it must first have shown an object.
+func (s *objectStore) isAbsenceCertain() bool {
+	if trust := s.statTrust.Load(); trust != statUntested {
+		return trust == statReliable
+	}
+	store, ok := optional.As[blob.WholeBodyStore](s.cfg.Store)
+	return !ok || !store.WantsWholeBodies()
+}
+
 func (s *objectStore) delete(ctx context.Context, key string) error {
 	return s.call(ctx, key, func(ctx context.Context) error { return s.cfg.Store.Delete(ctx, key) })
 }
@@ -127,16 +159,13 @@ func (s *objectStore) testStat(ctx context.Context, key string) {
 	}
 }
 
-// linksTo returns l with the permanent URL of its key, and also as [objectStore.sign] returns it.
-func (s *objectStore) linksTo(ctx context.Context, l link) (permanent, signed link, err error) {
-	err = s.call(ctx, l.Key, func(ctx context.Context) (err error) {
+// withURL returns l with the permanent URL of its key.
+func (s *objectStore) withURL(ctx context.Context, l link) (link, error) {
+	err := s.call(ctx, l.Key, func(ctx context.Context) (err error) {
 		l.URL, err = s.cfg.Store.URL(ctx, l.Key)
 		return err
 	})
-	if err == nil {
-		signed, err = s.sign(ctx, l)
-	}
-	return l, signed, err
+	return l, err
 }
 
 // isTargetOf reports whether a link points into this store.
@@ -147,6 +176,21 @@ func (s *objectStore) isTargetOf(ctx context.Context, l link) bool {
 
 // markStored links f to the object at key, and sets its state to stored.
 func (s *objectStore) markStored(ctx context.Context, f *file, key string, info blob.Info, isVerified bool) (err error) {
+	f.link, err = s.linkTo(ctx, f, key, info)
+	if err != nil {
+		return err
+	}
+	f.sinkLink, err = s.sign(ctx, f.link)
+	if err != nil {
+		return err
+	}
+	f.state = stored
+	f.hasVerifiedCopy = isVerified && info.Metadata[metaUnverified] == ""
+	return nil
+}
+
+// linkTo returns the unsigned link from f to the object at key.
+func (s *objectStore) linkTo(ctx context.Context, f *file, key string, info blob.Info) (link, error) {
 	l := link{
 		Key: key, ContentType: cmp.Or(f.ContentType, unknownType),
 		Length: info.Size, Digest: f.Digest, UploadedAt: info.Metadata[metaUploadedAt],
@@ -154,13 +198,7 @@ func (s *objectStore) markStored(ctx context.Context, f *file, key string, info 
 	if info.Size < 0 {
 		l.Length = f.Length
 	}
-	f.link, f.sinkLink, err = s.linksTo(ctx, l)
-	if err != nil {
-		return err
-	}
-	f.state = stored
-	f.hasVerifiedCopy = isVerified && info.Metadata[metaUnverified] == ""
-	return nil
+	return s.withURL(ctx, l)
 }
 
 // deleteCreated tries to delete the objects that this attempt created for files, unless doc links

@@ -40,9 +40,9 @@ func (s *plainServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case r.Method == http.MethodDelete:
 		s.deletes.Add(1)
-	case r.Method != http.MethodHead && r.ContentLength < 0:
+	case r.Method == http.MethodPut && r.ContentLength < 0:
 		w.WriteHeader(http.StatusLengthRequired)
-	case r.Method != http.MethodHead:
+	case r.Method == http.MethodPut:
 		content, _ := io.ReadAll(r.Body)
 		s.bodies.Store(r.URL.Path, content)
 		s.puts.Add(1)
@@ -50,6 +50,7 @@ func (s *plainServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusNotFound)
 	default:
 		w.Header().Set("Content-Length", strconv.Itoa(len(body.([]byte))))
+		_, _ = w.Write(body.([]byte))
 	}
 }
 
@@ -87,6 +88,13 @@ func TestEachStore(t *testing.T) {
 	t.Parallel()
 	for name, open := range stores {
 		t.Run(name, func(t *testing.T) { testblob.Attachments(t, open) })
+	}
+}
+
+func TestVerificationOnEachStoreThatLists(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"S3", "Azure", "directory"} {
+		t.Run(name, func(t *testing.T) { testblob.Verification(t, stores[name]) })
 	}
 }
 

@@ -56,12 +56,14 @@ func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
-func TestAttachments(t *testing.T) {
-	testblob.Attachments(t, func(t *testing.T) (blob.Store, testblob.ReadFunc) {
-		s := fakegcs.NewServer(t, &testblob.Gate{})
-		return open(t, s.Config), s.Read
-	})
+func newStore(t *testing.T) (blob.Store, testblob.ReadFunc) {
+	s := fakegcs.NewServer(t, &testblob.Gate{})
+	return open(t, s.Config), s.Read
 }
+
+func TestAttachments(t *testing.T) { testblob.Attachments(t, newStore) }
+
+func TestVerification(t *testing.T) { testblob.Verification(t, newStore) }
 
 func TestBehindNginx(t *testing.T) {
 	testblob.BehindNginx(t, func(t *testing.T, proxy testblob.ProxyFunc) blobtest.Target {

@@ -49,6 +49,7 @@ func Attachments(t *testing.T, newStore func(*testing.T) (blob.Store, ReadFunc))
 type attachmentJob struct {
 	t       *testing.T
 	cfg     attach.Config
+	sink    couchflow.Sink
 	options []couchflow.Option
 	logs    testenv.Buffer
 	scrape  func() string
@@ -58,10 +59,9 @@ func newAttachmentJob(t *testing.T, from couch.Config, store blob.Store, sink co
 	source, err := couch.New(from)
 	require.NoError(t, err)
 	meters, scrape := testmetrics.Prometheus(t)
-	j := &attachmentJob{t: t, scrape: scrape, cfg: attach.Config{Source: source, Store: store, Spool: attach.Spool{Dir: t.TempDir()}}}
+	j := &attachmentJob{t: t, sink: sink, scrape: scrape, cfg: attach.Config{Source: source, Store: store, Spool: attach.Spool{Dir: t.TempDir()}}}
 	j.options = []couchflow.Option{
-		couchflow.WithSource(source), couchflow.WithSink(sink),
-		couchflow.WithCheckpoints(checkpoint.NewMemory()), couchflow.WithDLQ(dlq.NewMemory()),
+		couchflow.WithSource(source), couchflow.WithCheckpoints(checkpoint.NewMemory()), couchflow.WithDLQ(dlq.NewMemory()),
 		couchflow.WithMeterProvider(meters), couchflow.WithLogger(slog.New(slog.NewTextHandler(&j.logs, nil))),
 	}
 	return j
@@ -70,7 +70,7 @@ func newAttachmentJob(t *testing.T, from couch.Config, store blob.Store, sink co
 func (j *attachmentJob) pipeline() *couchflow.Pipeline {
 	handler, err := attach.New(j.cfg)
 	require.NoError(j.t, err)
-	p, err := couchflow.New("test", append([]couchflow.Option{couchflow.WithAttachments(handler)}, j.options...)...)
+	p, err := couchflow.New("test", append([]couchflow.Option{couchflow.WithAttachments(handler), couchflow.WithSink(j.sink)}, j.options...)...)
 	require.NoError(j.t, err)
 	return p
 }
