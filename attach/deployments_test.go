@@ -124,7 +124,7 @@ func requireWaitForCopy(t *testing.T, r *rig, id string, atWriteBack bool, lag, 
 	testenv.Eventually(t, "the stale answer is refused", func() bool {
 		require.NotContains(t, r.logs.String(), "was not copied")
 		require.NotContains(t, r.logs.String(), "was gone")
-		return strings.Contains(r.logs.String(), "is behind")
+		return strings.Contains(r.logs.String(), "may be behind")
 	})
 	endLag()
 	testenv.Eventually(t, "the file is moved out", func() bool { return r.handler.Report().WrittenBack > 0 })
