@@ -669,7 +669,7 @@ components:
       properties:
         depth: {type: string, enum: [revisions, contents], default: revisions}
         repair: {type: boolean, description: 'Deliver the documents that are missing, are stale or lack a file.'}
-        remove_extra: {type: boolean, description: 'Also remove those that only the output has, unless they are over a tenth of it or the source was reset. It needs repair.'}
+        remove_extra: {type: boolean, description: 'Also remove those that only the output has, unless they are over a tenth of it, the source was reset, or the job began with documents in its output. It needs repair.'}
         force: {type: boolean, description: 'Lift those limits, and let a source that has gone back overwrite newer documents. It needs repair.'}
     BackfillOptions:
       type: object

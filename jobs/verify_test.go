@@ -198,6 +198,18 @@ func TestAnEditWhileTheJobIsStoppedLeadsToABackfill(t *testing.T) {
 	})
 }
 
+func TestNewAttachmentSettingsReachEarlierDocumentsInAStore(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.db.Put("doc", oneAttachment)
+	const job = `{"name":"job",` + gateway + `"output":{"mode":"filesystem","base_path":"out"}`
+	require.NoError(t, r.catchUp(job+`}`))
+	r.apply(job + `,"attachments":{"enabled":true}}`)
+	r.run().awaitUnasked("backfill", "succeeded")
+	require.Equal(t, "[1,0,[]]", r.complete("verify", `{"depth":"contents"}`).Get("[checked,unrepaired,unchecked]").Raw)
+	require.EqualValues(t, 1, r.api.OK("GET /api/jobs/job/state").Get("attachments.stored.files").Int())
+}
+
 func TestAnOutputOfEventsWaitsToBeAskedForABackfill(t *testing.T) {
 	t.Parallel()
 	r := newRig(t).run()
