@@ -196,7 +196,8 @@ func listsUntilCancelled(s *subject) {
 	v := s.startVerifiable()
 	changes := numbered("doc", 5)
 	v.write(changes...)
-	for range v.verifier.List(v.ctx, couchflow.DepthRevisions) {
+	for _, err := range v.verifier.List(v.ctx, couchflow.DepthRevisions) {
+		v.must("List", err)
 		break // The caller may stop at any point.
 	}
 
