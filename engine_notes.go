@@ -139,6 +139,7 @@ func (n *notes) addVerification(v Verification, mayHaveExtras bool, lineage int6
 
 // settingHashes has a hash of each group of settings that decides what the sink stores.
 type settingHashes struct {
+	Source       string `json:"source"`
 	Sink         string `json:"sink"`
 	Transformers string `json:"transformers"`
 	Attachments  string `json:"attachments"`
@@ -161,6 +162,7 @@ func (c *config) hashSettings() settingHashes {
 		attachments = append(attachments, as[Versioner](c.attachments).Version())
 	}
 	return settingHashes{
+		Source:       shortHash(as[Versioner](c.source).Version()),
 		Sink:         shortHash(as[Versioner](c.sink).Version()),
 		Transformers: shortHash(transformers...),
 		Attachments:  shortHash(attachments...),
@@ -172,6 +174,7 @@ func (c *config) hashSettings() settingHashes {
 // changesSince names the groups of settings that differ.
 func (h settingHashes) changesSince(old settingHashes) (names []string) {
 	for _, group := range []struct{ name, old, now string }{
+		{"a setting of the source", old.Source, h.Source},
 		{"the sink's destination or mapping", old.Sink, h.Sink},
 		{"a transformer", old.Transformers, h.Transformers},
 		{"an attachment setting", old.Attachments, h.Attachments},

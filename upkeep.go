@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// A Versioner is a [Sink], a [Transformer] or an [AttachmentHandler] whose settings decide what is
-// stored, or where. When a version differs from that of the job's last run, the earlier documents
+// A Versioner is a [Source], a [Transformer], an [AttachmentHandler] or a [Sink] whose settings decide
+// what is stored, or where. When a version differs from that of the job's last run, the earlier documents
 // need a backfill.
 type Versioner interface {
 	// Version returns a text that changes with those settings, but not with logins, tuning, or a
