@@ -30,8 +30,12 @@ func newChangeDecoder(cfg *Config, f *filter) *changeDecoder {
 		keyspace:       cfg.keyspace(),
 		filter:         f,
 		revocations:    cfg.Revocations,
-		hidesPasswords: path.Base(cfg.Database) == "_users" && !cfg.IncludePasswordHashes,
+		hidesPasswords: cfg.hidesPasswords(),
 	}
+}
+
+func (c *Config) hidesPasswords() bool {
+	return path.Base(c.Database) == "_users" && !c.IncludePasswordHashes
 }
 
 // newChange copies id, so that keeping the id does not keep a whole page in memory.

@@ -41,6 +41,7 @@ var _ interface {
 	couchflow.BulkRereader
 	couchflow.Lister
 	couchflow.FilterChanger
+	couchflow.Versioner
 	couchflow.Checker
 	couchflow.SingleOrigin
 	couchflow.CheckpointDependent

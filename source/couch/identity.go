@@ -3,6 +3,7 @@ package couch
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/url"
 	"strings"
 
@@ -32,4 +33,9 @@ func (s *Source) DiffersOnlyInFilter(feed string) bool {
 	settings, err := url.ParseQuery(query)
 	origin := cmp.Or(settings.Get(originSetting), keyspace)
 	return err == nil && keyspace == s.db.keyspace.String() && origin == s.cfg.Origin
+}
+
+// Version implements [couchflow.Versioner]. It covers the settings that change a document's body.
+func (s *Source) Version() string {
+	return fmt.Sprintf("conflicts=%t hides_passwords=%t", s.cfg.AllLeaves, s.cfg.hidesPasswords())
 }

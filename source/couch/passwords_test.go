@@ -91,3 +91,13 @@ func TestWriteBackKeepsAnAccountsPassword(t *testing.T) {
 		require.NotContains(t, string(c.Doc), "derived_key")
 	}
 }
+
+func TestHidingPasswordHashesChangesTheVersion(t *testing.T) {
+	version := func(database string, includesHashes bool) string {
+		source, err := couch.New(couch.Config{URL: "http://localhost:5984/" + database, IncludePasswordHashes: includesHashes})
+		require.NoError(t, err)
+		return source.Version()
+	}
+	require.NotEqual(t, version("_users", true), version("_users", false))
+	require.Equal(t, version("orders", true), version("orders", false))
+}
