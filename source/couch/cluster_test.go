@@ -60,10 +60,9 @@ func TestCluster(t *testing.T) {
 		"a filtered feed has the occurrences of a reread":  testOccurrencesUnderAFilter,
 		"only unmatched documents leave as a node fails":   testUnmatchedLeaveWhileANodeIsLost,
 		"a listing is whole when a node is behind or lost": testListingOfACluster,
-		"updates of every landmark hide no rollback":       testRollbackThatUpdatesHide,
+		"a rollback that updates hide leads to a repair":   testRollbackThatUpdatesHide,
 		"failovers raise no doubt":                         testFailoversRaiseNoDoubt,
 		"a verification is exact":                          testVerifyOnACluster,
-		"a rollback leads to a repair":                     testRollbackLeadsToARepair,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.

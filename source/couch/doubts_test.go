@@ -2,8 +2,10 @@ package couch_test
 
 import (
 	"fmt"
+	"maps"
 	"net/http"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
@@ -188,19 +190,27 @@ func busyDatabase(t *testing.T, cluster *testenv.Cluster) *testenv.Couch {
 
 func testRollbackThatUpdatesHide(t *testing.T, cluster *testenv.Cluster) {
 	db := busyDatabase(t, cluster)
-	stopped, running := newFeedReader(t, db.URL), newFeedReader(t, db.URL)
-	require.Empty(t, stopped.catchUp())
-	stopped.stop()
-	running.saved = stopped.saved
-	require.NoError(t, running.Write(t.Context(), couchflow.Batch{Changes: stopped.Changes()}))
+	stopped := newMirror(t, couch.Config{URL: db.URL})
+	stopped.catchUp()
+	saved, err := stopped.store.Load(t.Context(), "test")
+	require.NoError(t, err)
+	stopped.exec(`DELETE FROM documents WHERE id LIKE 'first%'`) // The feed reads only some of their shards again.
+	running := newFeedReader(t, db.URL)
+	running.saved = couchflow.OpenRequest{Position: saved.Position, Fingerprint: saved.Fingerprint}
 	require.Empty(t, running.catchUp())
+	rollBackUnnoticeably(t, cluster, db, nodeOfFirstShard(t, saved.Position))
 
-	rollBackUnnoticeably(t, cluster, db, nodeOfFirstShard(t, stopped.saved.Position))
-	for _, r := range []*feedReader{stopped, running} {
-		require.Equal(t, []couchflow.Doubt{couchflow.DoubtRollback}, r.catchUp())
-		testenv.RequireSame(t, db.Docs(), r.Docs(t))
-		require.Empty(t, r.restart())
-	}
+	doubts := running.catchUp()
+	delivered := running.Docs(t)
+	maps.DeleteFunc(delivered, func(id string, _ testenv.Doc) bool { return !strings.HasPrefix(id, "new") })
+	require.Equal(t, 100, len(delivered), "the feed skips no new document")
+	require.Equal(t, []couchflow.Doubt{couchflow.DoubtRollback}, doubts)
+	require.Empty(t, running.restart())
+
+	p := stopped.pipeline()
+	testenv.Run(t, p)
+	require.True(t, awaitVerification(t, p, couchflow.DoubtRollback).IsClean())
+	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, stopped.table))
 }
 
 func testFailoversRaiseNoDoubt(t *testing.T, cluster *testenv.Cluster) {

@@ -110,7 +110,7 @@ func (g *feedGuard) checkProgress(ctx context.Context, rows *pageBuilder, to pos
 // census stays while it cannot be verified.
 func (g *feedGuard) renewCensus(ctx context.Context, since string, isIdle bool) error {
 	if g.state.copies <= 1 || g.blocked != nil || !g.censusSchedule.isDue(g.history.Census, since, isIdle) {
-		return nil
+		return nil //nolint:nilerr // The feed goes on, and reports the refusal as a warning.
 	}
 	taken, err := g.db.takeCensus(ctx, since)
 	if err != nil {

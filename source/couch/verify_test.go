@@ -3,14 +3,18 @@ package couch_test
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"github.com/tidwall/gjson"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
@@ -223,19 +227,48 @@ func testVerifyOnACluster(t *testing.T, cluster *testenv.Cluster) {
 	requireDamageIsFoundAndRepaired(t, db, m)
 }
 
-func testRollbackLeadsToARepair(t *testing.T, cluster *testenv.Cluster) {
-	db := busyDatabase(t, cluster)
-	m := newMirror(t, couch.Config{URL: db.URL})
-	m.catchUp()
-	saved, err := m.store.Load(t.Context(), "test")
-	require.NoError(t, err)
-	m.exec(`DELETE FROM documents WHERE id LIKE 'first%'`) // The feed reads only some of their shards again.
-	rollBackUnnoticeably(t, cluster, db, nodeOfFirstShard(t, saved.Position))
+func TestHotDocumentsUnderAFilterGiveNoFalseReport(t *testing.T) {
+	testenv.FullOnly(t)
+	parallelUnlessRealGateway(t)
+	test := func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		db.Bulk(fmt.Sprintf(`{"_id":"cold",%s}`, inChannels("a")))
+		m := newMirror(t, cfg)
+		m.catchUp()
+		p := m.pipeline()
+		testenv.Run(t, p)
+		ctx, stopWriting := context.WithCancel(t.Context())
+		var writer errgroup.Group
+		defer func() {
+			stopWriting()
+			require.NoError(t, writer.Wait())
+		}()
+		writer.Go(func() error { return moveBetweenChannels(ctx, db) })
+		testenv.Eventually(t, "the documents are changing", func() bool { return len(testenv.Rows(t, m.table)) > 1 })
+		for _, depth := range []couchflow.Depth{couchflow.DepthRevisions, couchflow.DepthContents} {
+			v, err := p.Verify(t.Context(), couchflow.VerifyOptions{Depth: depth})
+			require.NoError(t, err)
+			require.True(t, v.IsClean(), "%+v", v)
+		}
+	}
+	testenv.EachShardedCouch(t, func(t *testing.T, db *testenv.Couch) {
+		test(t, db, couch.Config{URL: db.URL, Selector: []byte(`{"channels":["a"]}`)})
+	})
+	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) { test(t, db, couch.Config{URL: db.URL, Channels: []string{"a"}}) })
+}
 
-	p := m.pipeline()
-	testenv.Run(t, p)
-	require.True(t, awaitVerification(t, p, couchflow.DoubtRollback).IsClean())
-	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, m.table))
+// moveBetweenChannels keeps moving a few documents between the channels a and b, until ctx ends.
+func moveBetweenChannels(ctx context.Context, db *testenv.Couch) error {
+	var revMembers [5]string
+	for n := 0; ctx.Err() == nil; n++ {
+		i := n % len(revMembers)
+		body := "{" + revMembers[i] + inChannels([]string{"a", "a", "b"}[n%3]) + "}"
+		status, reply, err := db.Do(http.MethodPut, fmt.Sprint("/hot", i), body)
+		if err != nil || status != http.StatusCreated {
+			return errors.Join(err, fmt.Errorf("write: %d %s", status, reply))
+		}
+		revMembers[i] = fmt.Sprintf(`"_rev":%q,`, gjson.GetBytes(reply, "rev").Str)
+	}
+	return nil
 }
 
 // BenchmarkListing compares the listings of 1 KB documents with the feed that has their bodies.
