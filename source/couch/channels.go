@@ -63,7 +63,7 @@ func (k *channelChecker) isInChannels(ctx context.Context, c couchflow.Change) (
 	requireUnchanged := func() (uint64, error) {
 		seq, err := k.sequenceOfRevision(ctx, c)
 		if err == nil && seq == 0 {
-			err = fmt.Errorf("couch: %q changed while its channels were being read", c.ID)
+			err = fmt.Errorf("couch: %q changed while its channels were being read: %w", c.ID, errOtherRevision)
 		}
 		return seq, err
 	}

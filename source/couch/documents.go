@@ -1,6 +1,7 @@
 package couch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -94,6 +95,13 @@ func (r *documentReader) applyFilter(ctx context.Context, c, seen couchflow.Chan
 		return asUnmatched(c), nil
 	}
 	passes, err := r.passesFilter(ctx, c, purpose)
+	if purpose != forFeed && errors.Is(err, errOtherRevision) {
+		later, laterErr := r.filterLaterRevision(ctx, c)
+		if later != nil {
+			return *later, nil
+		}
+		return c, cmp.Or(laterErr, err)
+	}
 	if err != nil || passes {
 		return c, err
 	}

@@ -212,11 +212,12 @@ func (m *matcher) findMatchesToEnd(ctx context.Context, span feedSpan, changes [
 		isWanted[c.ID] = true
 	}
 	query := pageQuery{since: span.since, limit: m.src.cfg.PageSize, isFiltered: true, withBodies: m.withBodies}
-	return m.src.search.readToEnd(ctx, query, func(r *row) {
+	_, err := m.src.search.readToEnd(ctx, query, func(r *row) {
 		if isWanted[r.id] {
 			m.addMatch(scan, r, 0)
 		}
 	})
+	return err
 }
 
 // startScan replaces the scan of a shard with an empty scan that starts at the update first.
@@ -287,7 +288,7 @@ func (m *matcher) confirmUnmatched(ctx context.Context, span feedSpan, changes [
 	limit := len(changes) + firstLimit
 	var err error
 	if span.vector == nil {
-		err = m.src.search.readToEnd(ctx, pageQuery{since: span.since, limit: limit}, func(r *row) { visit(r, shardUpdate{}) })
+		_, err = m.src.search.readToEnd(ctx, pageQuery{since: span.since, limit: limit}, func(r *row) { visit(r, shardUpdate{}) })
 	} else {
 		_, err = m.src.search.readUpdates(ctx, span, boundsOf(updates), pageQuery{}, func() int { return limit }, visit)
 	}

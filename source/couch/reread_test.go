@@ -163,6 +163,27 @@ func TestRereadAllAsksTheFilterOnlyAboutDocumentsThatHaveChangedSinceTheListing(
 	})
 }
 
+func TestRereadAnswersForADocumentThatChangesBeforeEveryRequest(t *testing.T) {
+	parallelUnlessRealGateway(t)
+	test := func(t *testing.T, db *testenv.Couch, cfg couch.Config) {
+		for channel, want := range map[string]couchflow.Op{"a": couchflow.Upsert, "b": couchflow.Remove} {
+			first := db.Put("hot", inChannels(channel))
+			cfg.URL = testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+				db.Put("hot", inChannels(channel))
+				server.ServeHTTP(w, r)
+			})
+			c := rereadAll(t, newSource(t, cfg), byID(db, "hot"))[0]
+			require.Equal(t, []any{want, want == couchflow.Remove}, []any{c.Op, c.Unmatched})
+			require.NotEqual(t, first, c.Rev)
+			require.Contains(t, string(c.Doc), c.Rev)
+		}
+	}
+	testenv.EachShardedCouch(t, func(t *testing.T, db *testenv.Couch) {
+		test(t, db, couch.Config{Selector: []byte(`{"channels":["a"]}`)})
+	})
+	testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) { test(t, db, couch.Config{Channels: []string{"a"}}) })
+}
+
 func TestClusterIsNeitherListedNorTakenForEmptyWhileOnlyAStaleNodeAnswers(t *testing.T) {
 	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{Shards: 2, Nodes: 3})

@@ -98,20 +98,13 @@ func (s *searcher) matches(ctx context.Context, c couchflow.Change) (bool, error
 	if err != nil {
 		return false, err
 	}
-	errOtherRev := fmt.Errorf("couch: the copy that ran the filter for %q is behind or ahead of its revision %s", c.ID, c.Rev)
+	errOtherRev := fmt.Errorf("couch: the copy that ran the filter for %q is behind or ahead of its revision %s: %w", c.ID, c.Rev, errOtherRevision)
 	if current.rev() != c.Rev {
 		return false, errOtherRev
 	}
 
-	// The row's sequence does not say which shard the document is in. So each shard that the
-	// sequence shows as read gives its last row again.
 	rowPosition, _ := couchseq.Parse(current.sequence())
-	start, isKnownFormat := couchseq.Parse(string(end.LastSeq))
-	for i, shard := range start {
-		if read, isRead := rowPosition.Find(shard.Copy); isRead && read.Seq > 0 {
-			start[i].Seq = read.Seq - 1
-		}
-	}
+	start, isKnownFormat := startBeforeRow(current, end)
 	since := "0"
 	if isKnownFormat {
 		since = start.String()
@@ -136,6 +129,20 @@ func (s *searcher) matches(ctx context.Context, c couchflow.Change) (bool, error
 			return false, nil
 		}
 	}
+}
+
+// startBeforeRow returns a sequence from which the same copies give a row again. The row is the only
+// one of a response that has ended with end. The row's sequence does not say which shard the document
+// is in, so each shard that the sequence shows as read gives its last row again.
+func startBeforeRow(only *row, end trailer) (start couchseq.Vector, isKnownFormat bool) {
+	rowPosition, _ := couchseq.Parse(only.sequence())
+	start, isKnownFormat = couchseq.Parse(string(end.LastSeq))
+	for i, shard := range start {
+		if read, isRead := rowPosition.Find(shard.Copy); isRead && read.Seq > 0 {
+			start[i].Seq = read.Seq - 1
+		}
+	}
+	return start, isKnownFormat
 }
 
 // hasAllCopies reports whether position names every copy that other names.

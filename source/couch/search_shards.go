@@ -148,12 +148,12 @@ func (s *searcher) readUpdates(
 	return reached, nil
 }
 
-// readToEnd calls yield for every row from query.since to the end of the feed.
-func (s *searcher) readToEnd(ctx context.Context, query pageQuery, yield func(*row)) error {
+// readToEnd calls yield for every row from query.since to the end of the feed, and returns that end.
+func (s *searcher) readToEnd(ctx context.Context, query pageQuery, yield func(*row)) (lastSeq string, err error) {
 	for {
 		end, err := s.readPage(ctx, query, yield)
 		if err != nil || !end.isFull {
-			return err
+			return end.resumeAt, err
 		}
 		query.since = end.resumeAt
 	}
