@@ -149,7 +149,14 @@ func (c *Couch) AddMember() string {
 func (c *Couch) Recreate() {
 	c.t.Helper()
 	c.Must(http.MethodDelete, "", "")
-	c.Must(http.MethodPut, "", "")
+	Eventually(c.t, "the database is created again", func() bool {
+		status, _, err := c.Do(http.MethodPut, "", "")
+		require.NoError(c.t, err)
+		if status == http.StatusPreconditionFailed { // A busy CouchDB can find a file of the old database.
+			_, _, _ = c.Do(http.MethodDelete, "", "")
+		}
+		return status/100 == 2
+	})
 }
 
 // Put writes a document with the given members, as JSON text, over its current
