@@ -131,7 +131,7 @@ func viewOperation(op store.Operation) object {
 		"created_at": viewTime(op.CreatedAt), "updated_at": viewTime(op.UpdatedAt),
 		"progress": json.RawMessage(cmp.Or(op.Progress, "null")), "result": json.RawMessage(cmp.Or(op.Result, "null")), "error": nil,
 	}
-	if op.State == store.Failed {
+	if op.Error != "" {
 		view["error"] = failureOf(errorOf(op))
 	}
 	return view

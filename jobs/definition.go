@@ -97,12 +97,12 @@ func (d *definition) checkpointName() string {
 	return fmt.Sprintf(`%q state "" ""`, d.id) // As for a job from config with the default store.
 }
 
-// destination returns a digest of where a job from config writes, or "" for any other job.
-func (d *definition) destination() string {
+// endpoints returns a digest of the source and the output of a job from config, or "" for any other job.
+func (d *definition) endpoints() string {
 	if d.config == nil {
 		return ""
 	}
-	return d.config.Locations.Destination
+	return d.config.Endpoints
 }
 
 func (d *definition) readOnlyError() error {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -17,7 +18,7 @@ import (
 const (
 	// operationRetention is how long an operation is kept after its last change.
 	operationRetention = 7 * 24 * time.Hour
-	// operationRetryDelay is the wait after an operation could not be claimed or finished.
+	// operationRetryDelay is the wait after an operation could not be claimed, or its outcome stored.
 	operationRetryDelay = time.Second
 	// maxQueuedLeases is how many lease periods an operation waits for a process that can run it.
 	maxQueuedLeases = 4
@@ -134,7 +135,7 @@ func (e *executor) claim(ctx context.Context, op store.Operation) (store.Operati
 var errNoProcess = refuse(codeNoProcess,
 	"no process could run the operation, since its job was removed or is waiting for a lease that another program holds")
 
-// abandon fails an operation that nothing will run.
+// abandon ends an operation that nothing will run.
 func (e *executor) abandon(ctx context.Context, op store.Operation, reason error) error {
 	op, err := e.claim(ctx, op)
 	if err != nil {
@@ -189,12 +190,13 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 		op.State = store.Failed
 		op.Error = mustEncode(operationError{failure: failureOf(failure), Code: codeOf(failure)})
 	}
-	for {
-		_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Finish(ctx, op) })
-		if err == nil || !flow.Sleep(ctx, operationRetryDelay, nil) {
-			return err
-		}
+	if errors.Is(failure, errInterrupted) {
+		op.State = store.Canceled
 	}
+	return keepTrying(ctx, func() error {
+		_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Finish(ctx, op) })
+		return err
+	})
 }
 
 func (e *executor) requeue(ctx context.Context, op store.Operation) error {

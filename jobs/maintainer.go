@@ -11,7 +11,8 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
-var errInterrupted = errors.New("the work was interrupted; the job goes on with it in another operation, if it is still needed")
+// errInterrupted is no failure: its operation ends as canceled, with this as the reason.
+var errInterrupted = errors.New("the work was interrupted, as by a stop of the job; the job goes on with it in another operation, if it is still needed")
 
 // A maintainer shows the work that a pipeline begins unasked as operations. The pipeline itself
 // remembers that work, so an operation that is interrupted ends, and the next call makes a new one.
@@ -60,7 +61,7 @@ func runUnasked[Result any](
 	t := &task{builder: e.builder, op: op, def: m.def, pipeline: m.pipeline}
 	result, err = work(workCtx, t)
 	outcome := err
-	if err != nil && workCtx.Err() != nil {
+	if err != nil && workCtx.Err() != nil || errors.Is(err, couchflow.ErrNotRunning) {
 		outcome = errInterrupted
 	}
 	_ = e.finish(workCtx, t.op, result, outcome) // If this fails, the executor ends the operation later.
@@ -73,9 +74,10 @@ func runUnasked[Result any](
 	return result, errInterrupted // A peer took this process for dead, which is no reason to drop the work.
 }
 
+// isCanceled reports whether someone has canceled an operation. One that was interrupted has an error.
 func (m *maintainer) isCanceled(ctx context.Context, operationID string) bool {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
 	op, _, err := m.executor.cluster.store.Operation(ctx, operationID)
-	return err == nil && op.State == store.Canceled
+	return err == nil && op.State == store.Canceled && op.Error == ""
 }

@@ -3,8 +3,10 @@ package jobs
 import (
 	"context"
 	"fmt"
+	"log/slog"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
 // VerifyOptions are the options of [Manager.Verify]. They mean the same as in [couchflow.VerifyOptions].
@@ -35,7 +37,7 @@ func (m *Manager) Verify(ctx context.Context, id string, opts VerifyOptions) (re
 // startVerification queues a verification, and returns the operation's ID.
 func (r *reconciler) startVerification(ctx context.Context, job target, opts VerifyOptions) (string, error) {
 	request := operationRequest{
-		Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force, Destination: job.def.destination(),
+		Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force, Endpoints: job.def.endpoints(),
 	}
 	return r.startResumable(ctx, job, kindVerify, request, func(ctx context.Context, built *pipeline) error {
 		_, err := built.Verify(ctx, request.verifyOptions())
@@ -49,8 +51,8 @@ func (r operationRequest) verifyOptions() couchflow.VerifyOptions {
 
 func runVerify(ctx context.Context, t *task) (any, error) {
 	mayDestroy := t.request.RemoveExtra || t.request.Force
-	if mayDestroy && t.def.err == nil && t.request.Destination != t.def.destination() {
-		return nil, refuse(codeChanged, "the job's destination has changed, and removing or forcing was not asked for this one; verify again")
+	if mayDestroy && t.def.err == nil && t.request.Endpoints != t.def.endpoints() {
+		return nil, refuse(codeChanged, "the job's source or destination has changed since removing or forcing was asked for; verify again")
 	}
 	return withPipeline(ctx, t, func(built *pipeline) (couchflow.Verification, error) {
 		opts := t.request.verifyOptions()
@@ -61,23 +63,71 @@ func runVerify(ctx context.Context, t *task) (any, error) {
 
 // verify runs a verification, and stores its progress and its differences with the operation.
 func (t *task) verify(ctx context.Context, built *pipeline, opts couchflow.VerifyOptions) (couchflow.Verification, error) {
-	writer, err := t.builder.state.DifferenceWriter(ctx, t.op.ID)
-	if err != nil {
-		return couchflow.Verification{}, err
-	}
+	differences := &differenceLog{state: t.builder.state, log: t.builder.env.Logger, operationID: t.op.ID}
 	next := opts.OnDifferences
-	opts.OnDifferences = func(ctx context.Context, differences []couchflow.Difference) error {
-		if err := writer.Write(ctx, differences); err != nil {
-			return fmt.Errorf("store the differences: %w", err)
+	opts.OnDifferences = func(ctx context.Context, found []couchflow.Difference) error {
+		if err := differences.add(ctx, found); err != nil || next == nil {
+			return err
 		}
-		if next == nil {
-			return nil
-		}
-		return next(ctx, differences)
+		return next(ctx, found)
 	}
 	onProgress, stopSaving := t.followProgress(ctx, opts.OnProgress)
 	defer stopSaving()
-	opts.OnProgress = onProgress
+	isFirstProgress := true
+	opts.OnProgress = func(progress couchflow.Progress) {
+		// The earlier differences go before the new progress is stored, or a crash could leave them.
+		hasStartedOver := isFirstProgress && progress.Resume != opts.Resume
+		if hasStartedOver && differences.clear(ctx) != nil {
+			return // ctx has ended.
+		}
+		isFirstProgress = false
+		onProgress(progress)
+	}
 	result, err := built.Verify(ctx, opts)
 	return viewVerification(result), err
+}
+
+// A differenceLog stores the differences of one operation. It keeps trying until ctx ends,
+// since the alternative is to lose the verification.
+type differenceLog struct {
+	state       *store.Store
+	log         *slog.Logger
+	operationID string
+	// writer is nil until the stored differences have been counted.
+	writer *store.DifferenceWriter
+}
+
+func (l *differenceLog) add(ctx context.Context, differences []couchflow.Difference) error {
+	return l.keepTrying(ctx, func() error {
+		if l.writer == nil {
+			writer, err := l.state.DifferenceWriter(ctx, l.operationID)
+			if err != nil {
+				return err
+			}
+			l.writer = writer
+		}
+		return l.writer.Write(ctx, differences)
+	})
+}
+
+func (l *differenceLog) clear(ctx context.Context) error {
+	return l.keepTrying(ctx, func() error { return l.state.DeleteDifferences(ctx, l.operationID) })
+}
+
+// keepTrying logs the first failure. After any failure the differences are counted again, since a
+// write can take effect and still fail.
+func (l *differenceLog) keepTrying(ctx context.Context, write func() error) error {
+	hasLogged := false
+	return keepTrying(ctx, func() error {
+		err := write()
+		if err == nil {
+			return nil
+		}
+		l.writer = nil
+		if !hasLogged && ctx.Err() == nil {
+			l.log.WarnContext(ctx, "the verification waits until its differences can be stored", "operation", l.operationID, "error", err)
+			hasLogged = true
+		}
+		return fmt.Errorf("store the differences: %w", err)
+	})
 }

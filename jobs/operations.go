@@ -49,8 +49,8 @@ type operationRequest struct {
 	Repair      bool            `json:"repair,omitempty"`
 	RemoveExtra bool            `json:"remove_extra,omitempty"`
 	Force       bool            `json:"force,omitempty"`
-	// Destination is the [definition.destination] for which the operation was asked.
-	Destination string `json:"destination,omitempty"`
+	// Endpoints is the [definition.endpoints] for which the operation was asked.
+	Endpoints string `json:"endpoints,omitempty"`
 }
 
 // isUnasked reports whether an unfinished operation is one that a pipeline began by itself.
@@ -174,7 +174,7 @@ func (r *reconciler) awaitOperation(ctx context.Context, id string, result any) 
 	return refuse(codeCanceled, "the operation %s was canceled", id)
 }
 
-// errorOf returns the error of an operation that has failed.
+// errorOf returns the error of an operation that has failed or was interrupted.
 func errorOf(op store.Operation) error {
 	stored := operationError{failure: &failure{}}
 	if err := json.Unmarshal([]byte(op.Error), &stored); err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"path"
 	"slices"
 	"strings"
@@ -425,20 +426,90 @@ func TestABackfillOfAStoppedJobGivesWayToACheckpointChange(t *testing.T) {
 	})
 }
 
-func TestARemovalIsNotCarriedOverToAnotherDestination(t *testing.T) {
-	t.Parallel()
-	r := newRig(t).run()
-	rows := r.startCopy()
-	lock, err := rows.BeginTx(t.Context(), nil)
-	require.NoError(t, err)
-	_, err = lock.ExecContext(t.Context(), "LOCK TABLE documents")
-	require.NoError(t, err)
+func TestARemovalIsNotCarriedOverToAnotherSourceOrDestination(t *testing.T) {
+	for name, edit := range map[string]func(*testing.T, *rig) string{
+		"destination": func(t *testing.T, _ *rig) string { return `{"outputs":[` + postgresOutput(testsql.Postgres(t)) + `]}` },
+		"source": func(t *testing.T, r *rig) string { // Another server has an empty database of the same name.
+			empty := testenv.RealCouch(t)
+			other := testenv.Proxy(t, r.db.URL, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
+				req.URL.Path = strings.Replace(req.URL.Path, r.db.Name, empty.Name, 1)
+				server.ServeHTTP(w, req)
+			})
+			return `{"inputs":[{"url":"` + other + `"}]}`
+		},
+		"filter": func(_ *testing.T, r *rig) string {
+			return r.fill(`{"inputs":[{"url":"SOURCE","changes_feed":{"selector":{"n":1}}}]}`)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t).run()
+			rows := r.startCopy()
+			r.api.OK("POST /api/jobs/job/stop")
+			lock, err := rows.BeginTx(t.Context(), nil)
+			require.NoError(t, err)
+			_, err = lock.ExecContext(t.Context(), "LOCK TABLE documents")
+			require.NoError(t, err)
 
-	route := r.begin("verify", `{"repair":true,"remove_extra":true,"force":true}`)
-	r.awaitOperation(route, "running")
-	r.api.OK("PUT /api/jobs/job", `{"outputs":[`+postgresOutput(testsql.Postgres(t))+`]}`)
-	require.Contains(t, r.awaitOperation(route, "failed").Get("error.message").Str, "destination has changed")
-	require.NoError(t, lock.Rollback())
+			route := r.begin("verify", `{"repair":true,"remove_extra":true,"force":true}`)
+			r.awaitOperation(route, "running")
+			r.api.OK("PUT /api/jobs/job", edit(t, r))
+			require.Contains(t, r.awaitOperation(route, "failed").Get("error.message").Str, "source or destination has changed")
+			require.NoError(t, lock.Rollback())
+			require.Equal(t, 30, testsql.Value[int](t, rows, "SELECT count(*) FROM documents"))
+		})
+	}
+}
+
+func TestAVerificationThatStartsOverForgetsItsDifferences(t *testing.T) {
+	t.Parallel()
+	r, g := startGatedJob(t, testsql.Postgres(t))
+	route := r.begin("verify", `{"depth":"contents"}`)
+	g.awaitGate(r, route)
+	plant := `INSERT INTO couchflow_differences (operation_id, difference_key, document, kind, is_repaired)
+		VALUES ('` + path.Base(route) + `', '00', '["db","earlier"]', 'stale', FALSE)`
+	testsql.Exec(t, r.cfg.DB, plant)
+
+	require.NoError(t, r.stop())
+	g.left.Store(20)
+	g.run(r.open())
+	testenv.Eventually(t, "the verification has resumed", func() bool { return g.left.Load() < 0 })
+	require.Equal(t, []string{"earlier stale false"}, r.differences(route))
+
+	require.NoError(t, r.stop())
+	g.version = "2"
+	g.open()
+	g.run(r.open()).awaitOperation(route, "succeeded")
+	require.Empty(t, r.differences(route))
+}
+
+func TestAVerificationOutlastsAFailureToStoreItsDifferences(t *testing.T) {
+	t.Parallel()
+	r := newReplica(t, testsql.Postgres(t))
+	testsql.Exec(t, r.startCopy(), "DELETE FROM documents WHERE id = 'doc1'")
+	// A sequence is not rolled back, so only the first insert fails.
+	testsql.Exec(t, r.cfg.DB, "CREATE SEQUENCE inserts", "ALTER TABLE couchflow_differences ADD CHECK (nextval('inserts') > 1)")
+	route := r.begin("verify")
+	r.awaitOperation(route, "succeeded")
+	require.Equal(t, []string{"doc1 missing false"}, r.differences(route))
+	require.Equal(t, 2, testsql.Value[int](t, r.cfg.DB, "SELECT last_value FROM inserts"))
+}
+
+func TestANewWebhookQueryNeedsABackfillButANewSecretDoesNot(t *testing.T) {
+	t.Parallel()
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer server.Close()
+	r := newRig(t)
+	r.db.Put("doc", `"n":1`)
+	reasonWith := func(query string) string {
+		require.NoError(t, r.catchUp(`{"name":"job",`+gateway+`"output":{"mode":"http","target_url":"`+server.URL+`/ingest?`+query+`"}}`))
+		status, err := r.CopyStatus(t.Context(), "job")
+		require.NoError(t, err)
+		return status.NeedsBackfill
+	}
+	require.Empty(t, reasonWith("index=old&secret=a"))
+	require.Empty(t, reasonWith("index=old&secret=b"))
+	require.NotEmpty(t, reasonWith("index=new&secret=b"))
 }
 
 func TestABackfillCanBeCanceledAndTheNextWaitsItsTurn(t *testing.T) {
@@ -466,11 +537,12 @@ func TestAnUnaskedBackfillSurvivesARestartButNotACancel(t *testing.T) {
 		first := r.awaitUnasked("backfill", "running")
 		g.awaitGate(r, first)
 		require.NoError(t, r.stop())
+		require.Equal(t, "canceled", testsql.Value[string](t, r.cfg.DB, "SELECT state FROM couchflow_operations WHERE id = '"+path.Base(first)+"'"))
 		// A process that is killed leaves its operation behind.
 		testsql.Exec(t, r.cfg.DB, "UPDATE couchflow_operations SET state = 'running', process_id = 'dead' WHERE id = '"+path.Base(first)+"'")
 
 		g.run(r.open())
-		require.Contains(t, r.awaitOperation(first, "failed").Get("error.message").Str, "interrupted")
+		require.Contains(t, r.awaitOperation(first, "canceled").Get("error.message").Str, "interrupted")
 		r.api.OK("DELETE" + r.awaitUnasked("backfill", "running"))
 		testenv.Eventually(t, "the backfill waits to be asked for", func() bool {
 			return r.api.OK("GET /api/jobs/job/state").Get("needs_backfill").Str != ""

@@ -33,6 +33,16 @@ func poll(ctx context.Context, isDone func() (bool, error)) error {
 	}
 }
 
+// keepTrying calls write until it succeeds or ctx ends, and returns its last error.
+func keepTrying(ctx context.Context, write func() error) error {
+	for {
+		err := write()
+		if err == nil || !flow.Sleep(ctx, operationRetryDelay, nil) {
+			return err
+		}
+	}
+}
+
 // every calls work at once and then at each interval, until ctx ends or stop is called. Stop waits for work to return.
 func every(ctx context.Context, interval time.Duration, work func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)

@@ -261,6 +261,12 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 	})
 }
 
+// Version tells the object sink and package attach where the objects are, so that a pipeline
+// notices a move. It covers PublicURL, and URL without its login and query.
+func (s *Store) Version() string {
+	return fmt.Sprintf("httpblob %q %q", s.root, strings.TrimRight(s.cfg.PublicURL, "/"))
+}
+
 // Check sends a HEAD for the base URL. Many servers refuse to list a directory, so it fails only
 // for a failed login or a transient failure.
 func (s *Store) Check(ctx context.Context) error {

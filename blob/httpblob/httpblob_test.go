@@ -20,6 +20,7 @@ import (
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/blob/blobtest"
 	"github.com/couchflow/couchflow/blob/httpblob"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 	"github.com/couchflow/couchflow/internal/testutil/testblob"
 )
 
@@ -137,4 +138,17 @@ func TestPanicInTheTransportOfAStreamedBodyIsAnError(t *testing.T) {
 	err := store.Put(t.Context(), blob.Object{Key: "a", Body: bytes.NewReader(make([]byte, size)), Size: size})
 	require.ErrorContains(t, err, "panic: boom")
 	require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+}
+
+func TestTheLocationFollowsBothAddressesButNoLogin(t *testing.T) {
+	locationOf := func(url, publicURL string) string {
+		store, err := httpblob.New(httpblob.Config{URL: url, PublicURL: publicURL})
+		require.NoError(t, err)
+		return blobkit.Location(t.Context(), store)
+	}
+	const url, publicURL = "http://127.0.0.1:1/files", "http://127.0.0.1:2"
+	first := locationOf(url, publicURL)
+	require.NotEqual(t, first, locationOf("http://127.0.0.1:3/files", publicURL))
+	require.NotEqual(t, first, locationOf(url, "http://127.0.0.1:3"))
+	require.Equal(t, first, locationOf("http://user:password@127.0.0.1:1/files/?sig=abc", publicURL))
 }

@@ -203,9 +203,11 @@ func (s *Sink) Destination() couchflow.Destination {
 	return destination
 }
 
-// Version implements [couchflow.Versioner]. It names the topic, and not the brokers, whose
-// addresses change while the topic stays.
-func (s *Sink) Version() string { return "kafka " + s.topic.Name() }
+// Version implements [couchflow.Versioner]. It names the topic and the id of its cluster, and not
+// the brokers, whose addresses change while the topic stays.
+func (s *Sink) Version() string {
+	return fmt.Sprintf("kafka %q %q", s.topic.ClusterID(), s.topic.Name())
+}
 
 // Close closes the connections.
 func (s *Sink) Close() error {

@@ -104,6 +104,9 @@ func (c *comparison) ofUpsert(stored storedObject) couchflow.Verdict {
 
 // hasSameRevision allows for a transformer that takes the revision out of the body.
 func (c *comparison) hasSameRevision(stored storedObject) bool {
+	if stored.isMalformed && !c.sink.reader.isMalformed(c.change.Doc) {
+		return false
+	}
 	revInBody := gjson.GetBytes(c.change.Doc, "_rev").Str
 	return stored.rev == revInBody || stored.rev == c.change.Rev
 }
@@ -126,15 +129,11 @@ func (c *comparison) ofRemoval(stored storedObject, unmatched couchflow.Unmatche
 
 // isProvenOurs reports whether an object that is not known to be another's may be removed as the document's.
 func (c *comparison) isProvenOurs(stored storedObject) bool {
-	switch {
-	case stored.owner != "":
-		return true
-	case c.sink.cfg.AllowMixedOrigins && !c.sink.key.Has("origin"):
-		return false
-	case stored.id == c.change.ID:
+	if stored.owner != "" {
 		return true
 	}
-	return !c.writers.HasNeighbors && !c.sink.key.IsAmbiguous(c.change)
+	mayBeOtherOrigins := c.sink.cfg.AllowMixedOrigins && !c.sink.key.Has("origin")
+	return stored.id == c.change.ID && !mayBeOtherOrigins
 }
 
 // A wantedBody is the body that an object should have.

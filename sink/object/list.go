@@ -19,6 +19,10 @@ import (
 // listPageSize is how many objects a listing reads before it yields their documents.
 const listPageSize = 256
 
+// noRevision stands for the revision of a malformed object. It equals no revision of the source,
+// so a document that is listed with it is compared.
+const noRevision = "malformed"
+
 // CheckVerifiable implements [couchflow.Verifier]. It needs a Key that always gives a document the
 // same key, and a store that is a [blob.Lister] and a [blob.Getter].
 func (s *Sink) CheckVerifiable() error {
@@ -159,6 +163,9 @@ func (l *listing) documentOf(ctx context.Context, listed *listedKey) (couchflow.
 		return couchflow.StoredDoc{}, false
 	case !isCertain || !listed.isInOwnNamespace || stored.isUnreadable:
 		return couchflow.StoredDoc{}, true
+	}
+	if stored.isMalformed {
+		return couchflow.StoredDoc{Key: doc.Key(), Rev: noRevision}, true
 	}
 	return couchflow.StoredDoc{Key: doc.Key(), Rev: stored.rev, IsSoftDeleted: stored.isTombstone}, true
 }

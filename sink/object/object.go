@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -89,7 +90,7 @@ func New(cfg Config) (*Sink, error) {
 	s.namesOwners = cfg.Sanitize || !key.Has("origin") && (cfg.AllowMixedOrigins || key.HasKeyspace())
 	// The names of batches never collide, so their prefix needs no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
-	s.reader = &objectReader{prefix: s.prefix}
+	s.reader = &objectReader{prefix: s.prefix, expectsJSON: strings.Contains(s.cfg.ContentType, "json")}
 	if named, ok := optional.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}

@@ -1,10 +1,13 @@
 package object
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -35,6 +38,8 @@ type storedObject struct {
 	// id and rev are the body's _id and _rev. They are empty if the body lacks them.
 	id, rev     string
 	isTombstone bool
+	// isMalformed is set if the whole content was read, and cannot be a body.
+	isMalformed bool
 	// hasWantedBody is set if the content is the body that the reader was asked to compare it with.
 	hasWantedBody bool
 }
@@ -42,6 +47,8 @@ type storedObject struct {
 // An objectReader reads objects for a verification. It is safe for concurrent use.
 type objectReader struct {
 	prefix *blobprefix.Prefix
+	// expectsJSON is set if the sink's content type is JSON.
+	expectsJSON bool
 	// searching lets one object at a time be held whole, to find its revision.
 	searching sync.Mutex
 }
@@ -86,14 +93,25 @@ func (r *objectReader) readContent(stored *storedObject, content io.Reader, want
 		stored.hasWantedBody = isWhole && want.matches(head)
 		return nil
 	}
+	stored.isMalformed = isWhole && r.isMalformed(head)
 	if isWhole || stored.id != "" && stored.rev != "" {
 		return nil
 	}
 	r.searching.Lock()
 	defer r.searching.Unlock()
 	rest, err := io.ReadAll(io.LimitReader(content, maxBodyBytes))
-	stored.describe(append(head, rest...))
+	body := slices.Concat(head, rest)
+	stored.describe(body)
+	stored.isMalformed = len(rest) < maxBodyBytes && r.isMalformed(body)
 	return err
+}
+
+// isMalformed reports whether a body is empty, or should be a JSON object and is not.
+func (r *objectReader) isMalformed(body []byte) bool {
+	if !r.expectsJSON {
+		return len(body) == 0
+	}
+	return !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) || !json.Valid(body)
 }
 
 // describe sets the fields that come from the body, which may be cut short or damaged.

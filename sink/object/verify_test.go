@@ -116,7 +116,7 @@ func TestListingLeavesOutWhatIsNoDocumentOfTheJob(t *testing.T) {
 
 	store.plant(t, "in/copy.json", bodyOf("a"), nil)
 	require.Equal(t, []string{"a@1-a", "copy@1-a"}, job.listed())
-	require.Equal(t, couchflow.VerdictStale, job.onRemoval("copy"))
+	require.Equal(t, couchflow.VerdictUnknown, job.onRemoval("copy"))
 }
 
 func TestEachJobListsItsOwnDocuments(t *testing.T) {
@@ -141,14 +141,15 @@ func TestAnObjectThatMayBeAnothersIsNeverStale(t *testing.T) {
 		store.plant(t, "a.json", bodyOf("a"), nil)
 		require.Equal(t, couchflow.VerdictUnknown, newVerifiedJob(t, store, "job", "db", object.Config{AllowMixedOrigins: true}).onRemoval("a"))
 	})
-	t.Run("a body without an id beside another template", func(t *testing.T) {
+	t.Run("a file that the sink never wrote", func(t *testing.T) {
 		store := newDirStore(t)
 		job := newVerifiedJob(t, store, "job", "db", object.Config{})
-		job.upsert("a")
-		store.plant(t, "b.v2.json", "{}", nil)
-		require.Equal(t, couchflow.VerdictStale, job.onRemoval("b.v2"))
-		newVerifiedJob(t, store, "second", "db", object.Config{Key: "{doc_id}.v2.json"}).upsert("c")
-		require.Equal(t, couchflow.VerdictUnknown, job.onRemoval("b.v2"))
+		store.plant(t, "manifest.json", `{"owner":"the data team"}`, nil)
+		require.Equal(t, couchflow.VerdictUnknown, job.onRemoval("manifest"))
+		require.Equal(t, couchflow.VerdictUnknown, job.verdict(couchflow.DepthRevisions, job.change(couchflow.Delete, "manifest")))
+
+		store.plant(t, "a.json", bodyOf("a"), nil) // The first release stored no metadata.
+		require.Equal(t, couchflow.VerdictSame, job.verdict(couchflow.DepthContents, job.change(couchflow.Upsert, "a")))
 		require.Equal(t, couchflow.VerdictStale, job.onRemoval("a"))
 	})
 	t.Run("a removal without its keyspace", func(t *testing.T) {
@@ -210,6 +211,22 @@ func TestWriteRepairsADamagedObjectOfTheSameRevision(t *testing.T) {
 	}
 	job.write(job.change(couchflow.Remove, "a"))
 	require.Equal(t, couchflow.VerdictMissing, job.verdict(couchflow.DepthRevisions, a), "the tombstone has the same revision")
+}
+
+func TestAMalformedObjectMatchesNoRevision(t *testing.T) {
+	store := newDirStore(t)
+	job := newVerifiedJob(t, store, "job", "db", object.Config{})
+	whole, bare := job.change(couchflow.Upsert, "a"), job.change(couchflow.Upsert, "a")
+	bare.Doc = []byte(`{"n":1}`)
+	for _, malformed := range []string{"", "null", "<html>", strings.TrimSuffix(bodyOf("a"), "}"), strings.Repeat("\x00", 100_000)} {
+		store.plant(t, "a.json", malformed, nil)
+		require.Equal(t, []string{"a@malformed"}, job.listed())
+		require.Equal(t, couchflow.VerdictStale, job.verdict(couchflow.DepthRevisions, whole))
+		require.Equal(t, couchflow.VerdictStale, job.verdict(couchflow.DepthRevisions, bare))
+	}
+
+	store.plant(t, "a.json", "<a/>", nil)
+	require.Equal(t, []string{"a@"}, newVerifiedJob(t, store, "job", "db", object.Config{ContentType: "text/xml"}).listed())
 }
 
 func TestAnAccountWithFewRightsNeverPassesAsClean(t *testing.T) {

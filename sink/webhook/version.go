@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -24,10 +25,18 @@ func (s *Sink) Version() string {
 		s.url.withoutSecrets(), c.Method, c.DeleteMethod, c.Header.Get("Content-Type"), c.SendDeleteBody, batch, c.Encode != nil)
 }
 
-// withoutSecrets describes the address. It leaves out the fixed parameters of the query, which are
-// often tokens. The path may be a secret too, so it gives only enough of its hash to notice a change.
+// secretParameter matches a query parameter that is, by its name, a login or part of a signature.
+var secretParameter = regexp.MustCompile(`(?i)^(` +
+	`[^=]*(pass(word|wd|phrase)?|pwd|secret|token|signature|auth|authorization|credentials?|jwt|hmac)|` +
+	`[^=]*(api|app|access|auth|secret|private|subscription|license|functions)[-_.]?key(_?id)?|` +
+	`key|code|sig|expires|s[et]|x-(amz|goog)-[^=]*)=`)
+
+// withoutSecrets describes the address. It leaves out the secret parameters of the query. The rest
+// and the path may hold a secret too, so it gives only enough of their hash to notice a change.
 func (t *template) withoutSecrets() string {
-	isFixed := func(parameter string) bool { return !placeholder.MatchString(parameter) }
-	parameters := slices.DeleteFunc(strings.Split(t.query, "&"), isFixed)
+	parameters := slices.DeleteFunc(strings.Split(t.query, "&"), func(parameter string) bool {
+		return parameter == "" || secretParameter.MatchString(parameter) && !placeholder.MatchString(parameter)
+	})
+	slices.Sort(parameters)
 	return fmt.Sprintf("%s/%.4x", t.root, sha256.Sum256([]byte(t.path+"?"+strings.Join(parameters, "&"))))
 }

@@ -37,8 +37,12 @@ func Start(ctx context.Context, store blob.Store) error {
 }
 
 // Location returns a text that tells a store from others, for a version. It is the address of a
-// made-up key, which holds no credentials, or empty if the store gives no addresses.
+// made-up key, which holds no credentials, or empty if the store gives no addresses. A store whose
+// addresses do not show where it uploads to gives its own text, as a [couchflow.Versioner].
 func Location(ctx context.Context, store blob.Store) string {
+	if versioner, ok := optional.As[couchflow.Versioner](store); ok {
+		return versioner.Version()
+	}
 	address, err := store.URL(ctx, "Couchflow") // The capital shows whether the store encodes names.
 	if err != nil {
 		return ""

@@ -35,8 +35,6 @@ type Writers struct {
 	IsOwned, IsForeign bool
 	// HasOtherJobs is set if other jobs write the same keys for the same origin.
 	HasOtherJobs bool
-	// HasNeighbors is set if the directory is also written with other templates, or by other origins.
-	HasNeighbors bool
 }
 
 // maxKnownNamespaces bounds a survey's memory, since any directory of a bucket can look like a keyspace.
@@ -69,8 +67,7 @@ func (s *Survey) WritersOf(ctx context.Context, doc *couchflow.Change) (Writers,
 		switch {
 		case strings.HasPrefix(key, job.prefix):
 			writers.HasOtherJobs = writers.HasOtherJobs || key != job.key()
-		case !strings.HasPrefix(key, owner.prefix):
-			writers.HasNeighbors = true
+		case !strings.HasPrefix(key, owner.prefix): // It is the marker of another template or origin.
 		case p.needsOwner() && !writers.IsOwned && !writers.IsForeign: // The first by name counts, as in checkOwner.
 			writers.IsOwned = key == owner.key()
 			writers.IsForeign = !writers.IsOwned

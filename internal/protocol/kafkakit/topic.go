@@ -50,7 +50,9 @@ type Topic struct {
 	component    string // as in [Connection]
 	allowsExpiry bool
 
-	partitions atomic.Int64 // as of the last look-up
+	// These are as of the last look-up.
+	partitions atomic.Int64
+	clusterID  atomic.Pointer[string]
 
 	mu        sync.Mutex
 	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
@@ -65,6 +67,14 @@ func (t *Topic) Name() string { return t.name }
 
 // Partitions returns the number of partitions at the last check, or 0 before the first.
 func (t *Topic) Partitions() int64 { return t.partitions.Load() }
+
+// ClusterID returns the id of the brokers' cluster at the last check, or "" if none is known.
+func (t *Topic) ClusterID() string {
+	if id := t.clusterID.Load(); id != nil {
+		return *id
+	}
+	return ""
+}
 
 // ID returns the id that the topic had when it was first seen, as Kafka's tools print it.
 // It returns "" if no id is known.
@@ -175,6 +185,7 @@ func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Dur
 	if err := kerr.ErrorForCode(reply.Topics[0].ErrorCode); err != nil {
 		return nil, err
 	}
+	t.clusterID.Store(reply.ClusterID)
 	t.partitions.Store(int64(len(reply.Topics[0].Partitions)))
 	return reply.Brokers, t.compareID(reply.Topics[0].TopicID)
 }

@@ -188,7 +188,7 @@ func (c *comparison) verdictOn(doc *comparedDoc) couchflow.Verdict {
 			isSoftDeleted = true
 		case doc.actions[t.Index] == rowmap.Keep:
 			isKept = true
-		case isGone(*doc.Change) && c.mixed[tableAndOrigin{t, doc.Origin}]:
+		case c.mayBeAnothers(doc, t):
 			return couchflow.VerdictUnknown
 		default:
 			losesRows = true
@@ -208,6 +208,15 @@ func (c *comparison) verdictOn(doc *comparedDoc) couchflow.Verdict {
 		return couchflow.VerdictKept
 	}
 	return couchflow.VerdictSame
+}
+
+// mayBeAnothers reports whether the rows in t of a document that is gone could be another writer's.
+// A job with other rights may see a document that this job does not, but not one that is deleted.
+func (c *comparison) mayBeAnothers(doc *comparedDoc, t *target) bool {
+	if !isGone(*doc.Change) {
+		return false
+	}
+	return c.mixed[tableAndOrigin{t, doc.Origin}] || doc.Op == couchflow.Remove && c.keep.hasOtherJobs(t, doc.Origin)
 }
 
 // verdictOnUpsert takes a document for missing if it has only child rows.

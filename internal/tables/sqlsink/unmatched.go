@@ -12,6 +12,8 @@ import (
 type keepRule struct {
 	// keepsUnmapped keeps all the rows of a document that no mapping matches.
 	keepsUnmapped bool
+	// isShared is set if the program knows of another job with the same destination, recorded or not.
+	isShared bool
 	// otherJobs has the other jobs that write an origin's documents to a table. Any row there may be theirs.
 	otherJobs map[tableAndOrigin][]string
 }
@@ -27,8 +29,9 @@ func newKeepRule(ctx context.Context, claims []claim) keepRule {
 	if action == couchflow.RemoveUnmatched {
 		return keepRule{}
 	}
-	isShared := flow.SharingCheckFrom(ctx)
-	rule := keepRule{keepsUnmapped: action == couchflow.KeepUnmatched || isShared != nil && isShared()}
+	checkSharing := flow.SharingCheckFrom(ctx)
+	isShared := checkSharing != nil && checkSharing()
+	rule := keepRule{keepsUnmapped: action == couchflow.KeepUnmatched || isShared, isShared: isShared}
 	for _, c := range claims {
 		jobs := c.otherJobs()
 		if len(jobs) == 0 {
@@ -46,4 +49,9 @@ func newKeepRule(ctx context.Context, claims []claim) keepRule {
 func (k keepRule) keeps(doc *pendingRows, t *target) bool {
 	isUnmapped := doc.Op == couchflow.Upsert && doc.mapping == nil
 	return k.keepsUnmapped && isUnmapped || len(k.otherJobs[tableAndOrigin{t, doc.Origin}]) > 0
+}
+
+// hasOtherJobs reports whether another job may write an origin's documents to t.
+func (k keepRule) hasOtherJobs(t *target, origin string) bool {
+	return k.isShared || len(k.otherJobs[tableAndOrigin{t, origin}]) > 0
 }

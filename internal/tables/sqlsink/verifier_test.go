@@ -10,9 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	"github.com/couchflow/couchflow/sink/postgres"
 	"github.com/couchflow/couchflow/sink/sinktest"
+	"github.com/couchflow/couchflow/source/couch"
 )
 
 const (
@@ -182,9 +187,18 @@ func TestRowsOfOtherWritersAreNeverStale(t *testing.T) {
 		require.Empty(t, listed(stranger.ctx, t, stranger.sink, "west"))
 		require.Equal(t, couchflow.VerdictUnknown, verdictFor(stranger, testsql.Batch(`{"_id":"a"}`)))
 
+		unrecorded := owner
+		unrecorded.ctx = flow.WithSharingCheck(owner.ctx, func() bool { return true })
+		require.Equal(t, couchflow.VerdictUnknown, verdictFor(unrecorded, removals(false, "a")))
+
 		sibling := d.job("sibling", "east", "", sqlsink.Options{})
 		require.NoError(t, sibling.send(testsql.Batch(`{"_id":"b"}`)))
 		require.Equal(t, couchflow.VerdictKept, verdictFor(owner, removals(true, "b")))
+		require.Equal(t, couchflow.VerdictUnknown, verdictFor(owner, removals(false, "b")))
+		require.Equal(t, stale, verdictFor(owner, testsql.Batch("b")), "a deleted document is gone for every job")
+		alone := owner
+		alone.ctx = couchflow.ContextWithEnv(t.Context(), couchflow.Env{Job: "owner", Unmatched: couchflow.RemoveUnmatched})
+		require.Equal(t, stale, verdictFor(alone, removals(false, "b")), "the other job is only a former id")
 
 		mixer := d.job("mixer", "west", "", sqlsink.Options{AllowMixedOrigins: true})
 		require.NoError(t, mixer.send(testsql.Batch(`{"_id":"c"}`)))
@@ -292,4 +306,36 @@ func TestComparisonOfWideRowsGoesInParts(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []couchflow.Verdict{same, stale, same, stale, missing, stale}, verdicts)
 	})
+}
+
+// Two jobs read one Sync Gateway database with different rights, into one table.
+func TestRemoveExtraLeavesTheRowsOfAJobWithOtherRights(t *testing.T) {
+	db := testenv.FakeGateway(t).NewEmptyDatabase(t, "")
+	address := testsql.Postgres(t)
+	for i := range 30 {
+		db.Put(fmt.Sprint("a", i), `"channels":["a"]`)
+	}
+	db.Put("b", `"channels":["b"]`)
+	job := func(name string) *couchflow.Pipeline {
+		src, err := couch.New(couch.Config{URL: db.URL})
+		require.NoError(t, err)
+		sink, err := postgres.New(postgres.Config{URL: address, CreateTables: true})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = sink.Close() })
+		p, err := couchflow.New(name, couchflow.WithSource(src), couchflow.WithSink(sink), couchflow.WithCheckpoints(checkpoint.NewMemory()))
+		require.NoError(t, err)
+		return p
+	}
+	a, b := job("a"), job("b")
+	db.Grant("a")
+	require.NoError(t, a.CatchUp(t.Context()))
+	db.Grant("b")
+	require.NoError(t, b.CatchUp(t.Context()))
+	db.Grant("a")
+	rows := testsql.OpenPostgres(t, address)
+	require.Equal(t, 31, testsql.Value[int](t, rows, "SELECT count(*) FROM documents"))
+	v, err := a.Verify(t.Context(), couchflow.VerifyOptions{Repair: true, RemoveExtra: true})
+	require.NoError(t, err)
+	require.Equal(t, 31, testsql.Value[int](t, rows, "SELECT count(*) FROM documents"), "%+v", v)
+	require.Len(t, v.Unchecked, 1)
 }

@@ -64,7 +64,12 @@ function verdict({ unrepaired, unchecked, repaired }) {
  */
 function latestOperation(name, operations) {
   const active = operations.find(({ state }) => state === "running") ?? operations.findLast(({ state }) => state === "queued");
-  if (!active) return operations[0]?.error && notice("bad", `The last ${name.toLowerCase()} failed:`, operations[0].error.message);
+  if (!active) {
+    const last = operations[0];
+    if (!last?.error) return undefined;
+    if (last.state === "canceled") return notice("warn", `The last ${name.toLowerCase()} did not finish:`, last.error.message);
+    return notice("bad", `The last ${name.toLowerCase()} failed:`, last.error.message);
+  }
   const { phase, done = 0, total = 0, reason } = active.progress ?? {};
   const amount = total > 0 ? `${count(done)} of about ${count(total)}` : count(done);
   const stage = phase ? `${phase}, ${amount}` : "starting";

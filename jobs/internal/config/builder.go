@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -75,7 +76,8 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 	}
 	b.buildStores()
 	b.recordDestination()
-	j.fingerprint = fingerprint(normal.written, decoder.InputFiles[earlierFiles:])
+	j.fingerprint = fingerprint(normal.written.JSON(), decoder.InputFiles[earlierFiles:])
+	j.Endpoints = b.digestEndpoints()
 	return j
 }
 
@@ -192,11 +194,24 @@ func ignoreIn(decoder *settings.Reader, block node) func(reason string, keys ...
 	}
 }
 
+// digestEndpoints returns the job's Endpoints. Logins count, since they decide which documents
+// the job sees. The digest is stored, so it is only long enough to notice a change.
+func (b *jobBuilder) digestEndpoints() string {
+	expander := settings.Reader{Expand: b.decoder.Expand} // Its errors do not count, since an ignored key may name an unset variable.
+	sum := sha256.New()
+	sum.Write([]byte(b.job.Locations.Destination))
+	for _, block := range []node{b.keys.Gateway, b.keys.Auth.Node, b.keys.Feed.Node, b.normal.output.written} {
+		keys := fingerprint(expander.JSON(block), nil)
+		sum.Write(keys[:])
+	}
+	return hex.EncodeToString(sum.Sum(nil)[:4])
+}
+
 // fingerprint returns a digest of a job's keys and of the files that they name. It does
 // not change when keys are reordered or comments are edited.
-func fingerprint(n node, inputFiles []string) [sha256.Size]byte {
+func fingerprint(keys []byte, inputFiles []string) [sha256.Size]byte {
 	var value any
-	decoder := json.NewDecoder(bytes.NewReader(n.JSON()))
+	decoder := json.NewDecoder(bytes.NewReader(keys))
 	decoder.UseNumber()
 	_ = decoder.Decode(&value) // The JSON is valid, since it was parsed before.
 	sum := sha256.New()

@@ -31,6 +31,8 @@ type Job struct {
 	// Warnings is set only for config that came through the API.
 	Warnings  []string
 	Locations Locations
+	// Endpoints is a digest of the keys of the source and of the output, with their variables replaced.
+	Endpoints string
 
 	keyNames    keyNames
 	fingerprint [sha256.Size]byte

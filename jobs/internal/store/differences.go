@@ -95,6 +95,11 @@ func encodeDocKey(key couchflow.DocKey) string {
 	return string(text)
 }
 
+// DeleteDifferences deletes the differences of an operation.
+func (s *Store) DeleteDifferences(ctx context.Context, operationID string) error {
+	return s.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id = $1`, operationID)
+}
+
 // CountDifferences returns the number of differences that an operation keeps.
 func (s *Store) CountDifferences(ctx context.Context, operationID string) (count int, err error) {
 	err = s.db.query(ctx, into(&count), `SELECT count(*) FROM couchflow_differences WHERE operation_id = $1`, operationID)

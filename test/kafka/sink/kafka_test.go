@@ -209,3 +209,17 @@ func TestVersionFollowsTheTopic(t *testing.T) {
 	require.Equal(t, sink.Version(), newSink(t, topic, kafka.Config{Compression: "zstd", MaxRecordBytes: 2000}).Version())
 	require.NotEqual(t, sink.Version(), newSink(t, topic, kafka.Config{Topic: "other"}).Version())
 }
+
+func TestVersionFollowsTheClusterAndNotItsAddress(t *testing.T) {
+	versionIn := func(clusterID string) string {
+		cluster, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.ClusterID(clusterID), kfake.SeedTopics(1, "changes"))
+		require.NoError(t, err)
+		t.Cleanup(cluster.Close)
+		sink := newSink(t, &testkafka.Topic{Brokers: cluster.ListenAddrs(), Name: "changes"}, kafka.Config{})
+		require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
+		return sink.Version()
+	}
+	east := versionIn("east")
+	require.Equal(t, east, versionIn("east"))
+	require.NotEqual(t, east, versionIn("west"))
+}
