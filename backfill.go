@@ -24,7 +24,10 @@ type BackfillOptions struct {
 type BackfillResult struct {
 	// Delivered counts the documents that the sink was given, by the backfill or by a live change.
 	Delivered int64 `json:"delivered"`
-	// Skipped counts those that a filter does not select, or that a transformer, the sink or a policy has skipped.
+	// Removed counts those that a filter does not select, and of which the sink was given a removal.
+	// The sink may never have had them.
+	Removed int64 `json:"removed"`
+	// Skipped counts those that a transformer, the sink or a policy has skipped.
 	Skipped int64 `json:"skipped"`
 	// DeadLettered counts those that were put in the DLQ.
 	DeadLettered int64 `json:"dead_lettered"`
@@ -34,12 +37,15 @@ type BackfillResult struct {
 
 func (r *BackfillResult) add(other BackfillResult) {
 	r.Delivered += other.Delivered
+	r.Removed += other.Removed
 	r.Skipped += other.Skipped
 	r.DeadLettered += other.DeadLettered
 	r.NotFound += other.NotFound
 }
 
-func (r BackfillResult) total() int64 { return r.Delivered + r.Skipped + r.DeadLettered + r.NotFound }
+func (r BackfillResult) total() int64 {
+	return r.Delivered + r.Removed + r.Skipped + r.DeadLettered + r.NotFound
+}
 
 // Backfill reads documents from the source again, and delivers them like any other change. It
 // needs a source that is a [Rereader], and without opts.Keys a [Lister]; otherwise its error
@@ -62,7 +68,7 @@ func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (Backfill
 	}
 	err = p.backfilling.take(ctx, opts.Reason != "", func(ctx context.Context) error {
 		defer b.progress.begin(phaseDelivering)()
-		return p.perform(ctx, modeWrite, b.perform)
+		return p.perform(ctx, "backfill", modeWrite, b.perform)
 	})
 	return b.saved.Result, err
 }

@@ -47,7 +47,7 @@ func TestBackfillDeliversAllDocumentsOrTheGivenOnes(t *testing.T) {
 
 		result, err := p.Backfill(t.Context(), couchflow.BackfillOptions{Keys: keysOf("doc1", "doc1", "doc3", "doc19", "doc150")})
 		require.NoError(t, err)
-		require.Equal(t, couchflow.BackfillResult{Delivered: 1, Skipped: 1, NotFound: 2}, result)
+		require.Equal(t, couchflow.BackfillResult{Delivered: 1, Removed: 1, NotFound: 2}, result)
 		require.Contains(t, r.table.all(), "doc150", "the sink may have the only copy")
 		left, err := r.queue.Count(t.Context(), job)
 		require.NoError(t, err)
@@ -57,7 +57,7 @@ func TestBackfillDeliversAllDocumentsOrTheGivenOnes(t *testing.T) {
 		var last couchflow.Progress
 		result, err = p.Backfill(t.Context(), couchflow.BackfillOptions{OnProgress: func(p couchflow.Progress) { last = p }})
 		require.NoError(t, err)
-		require.Equal(t, couchflow.BackfillResult{Delivered: 186, Skipped: 11, DeadLettered: 1}, result)
+		require.Equal(t, couchflow.BackfillResult{Delivered: 186, Removed: 11, DeadLettered: 1}, result)
 		require.Equal(t, couchflow.Progress{Phase: "delivering", Done: 198, Total: 198, Resume: last.Resume}, last)
 		require.Len(t, r.table.all(), 187)
 		require.EqualValues(t, 202, p.Status().Counts.Backfilled)

@@ -10,15 +10,13 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
-// How many documents a backfill delivers before it reports progress, and looks for live changes.
 const (
-	backfillRound      = 4096
-	pacedBackfillRound = bulkRereadSize
+	// namedPageSize is how many of the documents that a caller has named are delivered between two points of resumption.
+	namedPageSize = 5000
+	// maxRequestWait is how long a backfill waits for its latest requests before it submits more.
+	// A document that keeps failing then holds back only the stored progress.
+	maxRequestWait = 30 * time.Second
 )
-
-// maxRoundWait is how long a backfill waits for the documents of a round before it begins the
-// next. A document that keeps failing then holds back only the stored progress.
-const maxRoundWait = 30 * time.Second
 
 func (c *config) checkBackfillable(isOfAll bool) error {
 	switch {
@@ -82,7 +80,7 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 		return err
 	}
 	result := b.saved.Result
-	log.InfoContext(ctx, "backfill finished", "delivered", result.Delivered, "skipped", result.Skipped,
+	log.InfoContext(ctx, "backfill finished", "delivered", result.Delivered, "removed", result.Removed, "skipped", result.Skipped,
 		"dead_lettered", result.DeadLettered, "not_found", result.NotFound)
 	return r.committer.save(ctx)
 }
@@ -90,7 +88,7 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 func (b *backfill) deliverNamed(ctx context.Context, r *run) error {
 	total := int64(len(b.docs))
 	for docs := b.docs[min(b.saved.Result.total(), total):]; len(docs) > 0; {
-		n := min(backfillRound, len(docs))
+		n := min(namedPageSize, len(docs))
 		if err := b.deliverPage(ctx, r, Page{Changes: docs[:n], CaughtUp: n == len(docs)}, total); err != nil {
 			return err
 		}
@@ -132,21 +130,26 @@ func (b *backfill) deliverAll(ctx context.Context, r *run) error {
 func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int64) error {
 	opts := requestOptions{kind: requestBackfill, isListed: len(b.docs) == 0, resetID: b.saved.ResetID}
 	pacer := newPacer()
+	var latest []*request
 	for docs := page.Changes; len(docs) > 0; {
+		b.progress.report(phaseDelivering, b.result.total(), total, b.saved)
 		isPaced := r.intake.expectsLiveChanges()
-		n := min(backfillRound, len(docs))
+		n := min(requestPageSize, len(docs))
 		if isPaced {
-			n = min(pacedBackfillRound, n)
+			n = min(bulkRereadSize, n)
 		}
-		round, err := r.intake.submitRequests(ctx, opts, docs[:n])
+		submitted, err := r.intake.submitRequests(ctx, opts, docs[:n])
 		if err != nil {
 			return err
 		}
 		docs = docs[n:]
-		b.awaitRound(ctx, round)
-		if len(docs) > 0 {
-			b.progress.report(phaseDelivering, b.result.total(), total, b.saved)
+		b.unfinished = append(b.unfinished, submitted...)
+		latest = append(latest, submitted...)
+		if isPaced || len(docs) == 0 {
+			awaitBriefly(ctx, latest)
+			latest = nil
 		}
+		b.countFinished()
 		if err := pacer.restIf(ctx, isPaced); err != nil {
 			return err
 		}
@@ -167,12 +170,15 @@ func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int
 	return nil
 }
 
-// awaitRound waits for the requests for a limited time, and then counts all requests that are done.
-func (b *backfill) awaitRound(ctx context.Context, round []*request) {
-	ctx, cancel := context.WithTimeout(ctx, maxRoundWait)
+func awaitBriefly(ctx context.Context, requests []*request) {
+	ctx, cancel := context.WithTimeout(ctx, maxRequestWait)
 	defer cancel()
-	_, _ = awaitRequests(ctx, round)
-	b.unfinished = slices.DeleteFunc(append(b.unfinished, round...), func(r *request) bool {
+	_, _ = awaitRequests(ctx, requests) // The unfinished requests are counted later.
+}
+
+// countFinished adds the requests that are done to the result.
+func (b *backfill) countFinished() {
+	b.unfinished = slices.DeleteFunc(b.unfinished, func(r *request) bool {
 		isDone := flow.IsClosed(r.done)
 		if isDone {
 			b.result.add(r.result)

@@ -215,6 +215,7 @@ func (c *checker) noteFailure(ctx context.Context, f *finding, kind findingKind,
 func (c *checker) prepare(ctx context.Context, current *Change, f *finding) (*probe, error) {
 	f.doc.Rev = strings.Clone(current.Rev)
 	f.doc.Op, f.doc.Unmatched = current.Op, current.Unmatched
+	f.doc.Occurrence = strings.Clone(current.Occurrence)
 	p := &probe{finding: f}
 	it := &item{change: current, source: current, page: &page{}}
 	attempt := func(step stepID, stage Stage, call func(context.Context) error) error {

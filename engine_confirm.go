@@ -121,7 +121,7 @@ func (c *confirmer) confirm(ctx context.Context, findings []finding) (final []fi
 func (c *confirmer) recheck(ctx context.Context, findings []finding) ([]finding, error) {
 	docs := make([]Reread, len(findings))
 	for i, f := range findings {
-		docs[i] = Reread{Seen: f.seen()}
+		docs[i] = f.reread()
 	}
 	return c.checker.check(ctx, docs)
 }
@@ -156,9 +156,9 @@ func (c *confirmer) markDeadLetters(ctx context.Context, findings []finding) err
 func (c *confirmer) cure(ctx context.Context, kind requestKind, differences []finding) (isCured map[DocKey]bool, err error) {
 	docs := make([]Change, len(differences))
 	for i, f := range differences {
-		docs[i] = f.seen()
+		docs[i] = f.reread().Seen
 	}
-	if _, err := c.run.intake.deliver(ctx, requestOptions{kind: kind}, docs); err != nil {
+	if _, err := c.run.intake.deliver(ctx, requestOptions{kind: kind, isListed: kind == requestRepair}, docs); err != nil {
 		return nil, err
 	}
 	after, err := c.recheck(ctx, differences)

@@ -164,7 +164,7 @@ func (r *replayer) replayAndWait(ctx context.Context, keys []DocKey) (_ ReplayRe
 	case ctx.Err() != nil:
 		err = r.cfg.jobError(context.Cause(ctx))
 	}
-	return ReplayResult{Resolved: int(total.Delivered + total.Skipped), Failed: int(total.DeadLettered)}, err
+	return ReplayResult{Resolved: int(total.Delivered + total.Removed + total.Skipped), Failed: int(total.DeadLettered)}, err
 }
 
 // submitAll submits a request for each of the job's dead letters. Unless maxReplays is 0,

@@ -62,9 +62,14 @@ type finding struct {
 	bodySum uint32 // a checksum of the body that the sink would be given
 }
 
-// seen names the document for another read.
-func (f finding) seen() Change {
-	return Change{ID: f.doc.ID, Origin: f.doc.Origin, Keyspace: f.doc.Keyspace, Rev: f.doc.Rev}
+// reread names the document for another read. What the source has just said of its filter still holds
+// for that revision, and asking the filter again can take a request for each document.
+func (f finding) reread() Reread {
+	wasRead := f.kind != foundChanging && f.kind != foundUnreadable
+	if wasRead && (f.doc.Op == Upsert || f.doc.Unmatched) {
+		return Reread{Seen: f.doc, IsListed: true}
+	}
+	return Reread{Seen: Change{ID: f.doc.ID, Origin: f.doc.Origin, Keyspace: f.doc.Keyspace, Rev: f.doc.Rev}}
 }
 
 // A probe is a document that is ready to be compared.

@@ -49,8 +49,10 @@ func (r *request) add(it *item, isDeadLettered bool) {
 		r.result.DeadLettered++
 	case it.isNotFound:
 		r.result.NotFound++
-	case it.outcome == outcomeSkipped || it.change.Unmatched:
+	case it.outcome == outcomeSkipped:
 		r.result.Skipped++
+	case it.change.Unmatched:
+		r.result.Removed++
 	default:
 		r.result.Delivered++
 	}

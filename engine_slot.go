@@ -98,14 +98,23 @@ func (s *runSlot) whileEmpty(work func() error) error {
 type operation func(context.Context, *run) error
 
 // perform does the operation in the run that follows the feed, or else in a run of the given mode.
-func (p *Pipeline) perform(ctx context.Context, mode runMode, op operation) error {
-	for ctx.Err() == nil {
+func (p *Pipeline) perform(ctx context.Context, name string, mode runMode, op operation) error {
+	if ctx.Err() != nil {
+		return p.cfg.jobError(context.Cause(ctx))
+	}
+	for {
 		isOver, err := p.performInOneRun(ctx, mode, op)
-		if isOver && (err == nil || ctx.Err() == nil) {
+		switch {
+		case isOver && err == nil:
+			return nil
+		case ctx.Err() != nil:
+			p.cfg.env.Logger.InfoContext(ctx, name+" interrupted", "cause", context.Cause(ctx))
+			return p.cfg.jobError(context.Cause(ctx))
+		case isOver:
+			p.cfg.env.Logger.WarnContext(ctx, name+" failed", "error", err)
 			return err
 		}
 	}
-	return p.cfg.jobError(context.Cause(ctx))
 }
 
 // performInOneRun reports whether the operation is over, or should be tried in another run.

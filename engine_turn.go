@@ -2,13 +2,10 @@ package couchflow
 
 import (
 	"context"
-	"errors"
 	"sync"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
-
-var errGaveWay = Transient(errors.New("gave way to the same kind of work, which someone has asked for"))
 
 // A turn lets one operation of a kind work at a time.
 type turn struct {
@@ -30,8 +27,8 @@ func newTurn() *turn {
 func (t *turn) take(ctx context.Context, isUnasked bool, work func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	if !t.enter(isUnasked, func() { cancel(errGaveWay) }) {
-		return errGaveWay
+	if !t.enter(isUnasked, func() { cancel(ErrGaveWay) }) {
+		return ErrGaveWay
 	}
 	defer t.leave(isUnasked)
 	if flow.Send(ctx, t.working, struct{}{}) != nil {

@@ -16,8 +16,6 @@ import (
 const (
 	// doubtLifetime is how long a doubt that the pipeline cannot settle stays a warning.
 	doubtLifetime = 7 * 24 * time.Hour
-	// resumeInterval is how often the progress of unasked work is stored.
-	resumeInterval = 2 * time.Second
 
 	reasonScheduled = "the schedule called for it"
 )
@@ -139,7 +137,7 @@ func (u *upkeep) doChores(ctx context.Context, kind choreKind) error {
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()
-		case errors.Is(err, errGaveWay):
+		case errors.Is(err, ErrGaveWay):
 			continue
 		}
 		u.monitor.updateCopy(func(c *copyReport) { c.choreFailures[kind] = err })
@@ -193,42 +191,23 @@ func isDropped(ctx context.Context, err error) bool {
 	return errors.Is(err, context.Canceled) && ctx.Err() == nil
 }
 
-// keepResume returns a function for OnProgress, which stores the progress now and then, and a
-// function that stores the last progress.
-func (u *upkeep) keepResume(store func(n *notes, resume string)) (onProgress func(Progress), flush func()) {
-	var resume string
-	storedAt := time.Now()
-	flush = func() {
-		if resume != "" {
-			u.notebook.edit(func(n *notes) { store(n, resume) })
-		}
-		storedAt = time.Now()
-	}
-	onProgress = func(p Progress) {
-		resume = p.Resume
-		if time.Since(storedAt) >= resumeInterval {
-			flush()
-		}
-	}
-	return onProgress, flush
-}
-
 func (u *upkeep) backfill(ctx context.Context) error {
 	due := u.notebook.read().Backfill
 	if due == nil {
 		return nil
 	}
-	onProgress, flush := u.keepResume(func(n *notes, resume string) {
-		if n.Backfill != nil {
-			n.Backfill = &backfillNote{Reason: n.Backfill.Reason, IsDue: n.Backfill.IsDue, Resume: resume}
-		}
-	})
+	onProgress := func(p Progress) {
+		u.notebook.edit(func(n *notes) {
+			if n.Backfill != nil {
+				n.Backfill = &backfillNote{Reason: n.Backfill.Reason, IsDue: n.Backfill.IsDue, Resume: p.Resume}
+			}
+		})
+	}
 	_, err := u.cfg.maintainer.Backfill(ctx, BackfillOptions{Reason: due.Reason, Resume: due.Resume, OnProgress: onProgress})
 	switch {
 	case isDropped(ctx, err):
 		u.notebook.edit((*notes).leaveBackfill)
 	case err != nil:
-		flush()
 		return fmt.Errorf("the backfill has failed, and will be tried again: %w", err)
 	}
 	return nil
@@ -236,14 +215,14 @@ func (u *upkeep) backfill(ctx context.Context) error {
 
 // verify returns nil, and no error, if the verification was dropped, or a driver has turned out not to support it.
 func (u *upkeep) verify(ctx context.Context, opts VerifyOptions) (*Verification, error) {
-	onProgress, flush := u.keepResume(func(n *notes, resume string) { n.VerifyResume = resume })
-	opts.OnProgress = onProgress
+	opts.OnProgress = func(p Progress) {
+		u.notebook.edit(func(n *notes) { n.VerifyResume = p.Resume })
+	}
 	opts.Resume = u.notebook.read().VerifyResume
 	result, err := u.cfg.maintainer.Verify(ctx, opts)
 	if errors.Is(err, errors.ErrUnsupported) {
 		u.cfg.env.Logger.WarnContext(ctx, "the sink cannot be verified", "error", err)
 	} else if err != nil && !isDropped(ctx, err) {
-		flush()
 		return nil, fmt.Errorf("the verification has failed, and will be tried again: %w", err)
 	}
 	u.notebook.edit(func(n *notes) { n.VerifyResume = "" })

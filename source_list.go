@@ -40,7 +40,7 @@ type BulkRereader interface {
 type Reread struct {
 	// Seen has no body. Its Rev is a revision that the document once had, or empty.
 	Seen Change
-	// IsListed is set if Seen has just come from [Lister.List]. While the document is
+	// IsListed is set if Seen has just come from [Lister.List], or from another read. While the document is
 	// still at Seen.Rev, the filter need not be asked again.
 	IsListed bool
 }

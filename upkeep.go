@@ -2,6 +2,7 @@ package couchflow
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 )
@@ -58,6 +59,10 @@ type Maintainer interface {
 	Backfill(ctx context.Context, opts BackfillOptions) (BackfillResult, error)
 }
 
+// ErrGaveWay ends work that a pipeline has started by itself, when someone has asked for work of
+// the same kind. The pipeline starts it again afterwards, if it is still due.
+var ErrGaveWay = Transient(errors.New("gave way to the same kind of work, which someone has asked for"))
+
 // WithMaintainer sets who runs the work that the pipeline starts without being asked. By default
 // the pipeline calls its own methods.
 func WithMaintainer(m Maintainer) Option {
@@ -90,7 +95,7 @@ func (s CopyStatus) Warnings() (warnings []string) {
 	}
 	if v := s.LastVerification; v != nil && v.Unrepaired > 0 {
 		warnings = append(warnings, fmt.Sprintf(
-			"the last verification left %d differences; it found %d missing, %d stale, %d only in the sink and %d with missing files",
+			"the last verification left %d differences; it found %d missing, %d stale, %d only in the sink and %d with missing files. Verify again once they are dealt with",
 			v.Unrepaired, v.Missing, v.Stale, v.Extra, v.MissingFiles))
 	} else if s.UnrepairedContents > 0 {
 		warnings = append(warnings, fmt.Sprintf(

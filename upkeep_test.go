@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
 )
@@ -92,7 +93,7 @@ func TestDamagedNotesHaltTheJob(t *testing.T) {
 	})
 }
 
-func TestUnaskedBackfillResumesAfterARestart(t *testing.T) {
+func TestUnaskedBackfillResumesAfterACrash(t *testing.T) {
 	withCopy(t, func(t *testing.T, r *copyRig) {
 		r.load()
 		r.table.drop(docs(0, 200)...)
@@ -103,7 +104,11 @@ func TestUnaskedBackfillResumesAfterARestart(t *testing.T) {
 			pass(time.Second)
 		}
 		require.Equal(t, "the sink's destination or mapping changed", p.Status().Copy.Backfilling.Reason)
+		pass(2 * time.Second)
+		atCrash := r.saved()
 		require.NoError(t, running.Stop())
+		r.checkpoints = checkpoint.NewMemory()
+		require.NoError(t, r.checkpoints.Save(t.Context(), atCrash))
 
 		require.EqualValues(t, 100, r.load().Status().Counts.Backfilled)
 		r.requireRightCopy()

@@ -104,7 +104,10 @@ type Verification struct {
 }
 
 // IsClean reports whether the whole copy was checked, and is right or has been repaired.
-func (v Verification) IsClean() bool { return v.Unrepaired == 0 && len(v.Unchecked) == 0 }
+// Intended differences do not count, so a clean copy may still lack what is in the DLQ.
+func (v Verification) IsClean() bool {
+	return !v.FinishedAt.IsZero() && v.Unrepaired == 0 && len(v.Unchecked) == 0
+}
 
 func (v *Verification) countOf(kind DifferenceKind) *int64 {
 	switch kind {
@@ -145,6 +148,7 @@ type Progress struct {
 	// Reason says why the pipeline does the work without being asked, or is empty.
 	Reason string `json:"reason,omitempty"`
 	// Resume is opaque text with which a later call goes on from here. It is empty in a [Status].
+	// A call first reports the Resume that it was given, unless it has had to start over.
 	Resume string `json:"resume,omitempty"`
 }
 
@@ -174,7 +178,7 @@ func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification
 	}
 	err := p.verifying.take(ctx, opts.Reason != "", func(ctx context.Context) error {
 		defer v.progress.begin(phaseListing)()
-		return p.perform(ctx, mode, v.perform)
+		return p.perform(ctx, "verification", mode, v.perform)
 	})
 	if err != nil {
 		return Verification{}, err

@@ -343,8 +343,9 @@ func TestListingThatEndsEarlyFailsTheVerification(t *testing.T) {
 		require.True(t, result.IsClean(), "the listing goes on after one failure")
 		require.EqualValues(t, 200, result.Checked)
 
-		_, err := p.Verify(t.Context(), repairAll)
+		result, err := p.Verify(t.Context(), repairAll)
 		require.ErrorContains(t, err, "the listing ended early")
+		require.False(t, result.IsClean())
 
 		r.db.listFault = nil
 		r.table.listFault = errInjected

@@ -112,8 +112,10 @@ func putFile(ctx context.Context, root *os.Root, name string, o blob.Object) err
 		return cmp.Or(body.Err(), rootError(err))
 	}
 	err := publish(root, temp, name, o)
-	// A delete of another key can remove a parent directory while that is still empty.
-	for attempt := 1; attempt < maxPublishAttempts && errors.Is(err, fs.ErrNotExist); attempt++ {
+	// A delete of another key can remove a parent directory while that is still empty. If that
+	// happens just after MkdirAll has found the directory, it reports that the directory exists.
+	mayBeRace := func(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrExist) }
+	for attempt := 1; attempt < maxPublishAttempts && mayBeRace(err); attempt++ {
 		err = publish(root, temp, name, o)
 	}
 	if err != nil {

@@ -131,7 +131,8 @@ func (v verifiable) compare(depth couchflow.Depth, changes ...couchflow.Change) 
 func (v verifiable) expectVerdicts(depth couchflow.Depth, changes []couchflow.Change, allowed ...couchflow.Verdict) {
 	v.t.Helper()
 	for i, verdict := range v.compare(depth, changes...) {
-		if c := changes[i]; !slices.Contains(allowed, verdict) {
+		if !slices.Contains(allowed, verdict) {
+			c := changes[i]
 			v.t.Errorf("at the depth of %s, the %s of %.40q to %.100s is %s, and should be %s",
 				depth, c.Op, c.ID, c.Doc, verdictNames[verdict], verdictNames[allowed[0]])
 		}

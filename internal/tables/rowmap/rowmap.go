@@ -27,7 +27,8 @@ func NewSet(mappings []*Mapping, tables []*Table) *Set {
 	isSeen := map[*Table]bool{}
 	var visit func(p *Part)
 	visit = func(p *Part) {
-		if rev := p.revColumn(); !isSeen[p.Table] {
+		rev := p.revColumn()
+		if !isSeen[p.Table] {
 			p.Table.Rev = rev
 		} else if !slices.Equal(rev, p.Table.Rev) {
 			p.Table.Rev = nil
