@@ -19,6 +19,9 @@ const checkTimeout = 30 * time.Second
 
 // A builder turns definitions into pipelines, and knows which stores each job uses.
 type builder struct {
+	// maxStall is how long a resumable operation may keep failing without progress.
+	maxStall time.Duration
+
 	env    couchflow.Env
 	state  *store.Store
 	stores *config.Stores
@@ -29,7 +32,7 @@ type builder struct {
 func newBuilder(cfg Config, state *store.Store) *builder {
 	given := couchflow.Env{Logger: cfg.Logger, MeterProvider: cfg.MeterProvider, TracerProvider: cfg.TracerProvider}
 	withDefaults := couchflow.EnvFrom(couchflow.ContextWithEnv(context.Background(), given))
-	b := &builder{env: withDefaults, state: state, stores: config.NewStores(cfg.DB), lease: cfg.Lease}
+	b := &builder{env: withDefaults, state: state, stores: config.NewStores(cfg.DB), lease: cfg.Lease, maxStall: defaultMaxStall}
 	if !state.IsSQLite() {
 		b.leaser = state.Leaser()
 	}

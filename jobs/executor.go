@@ -31,6 +31,7 @@ type executor struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+	stalls  stallTracker
 
 	// Both maps are by operation ID.
 	mu           sync.Mutex
@@ -69,6 +70,7 @@ func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) 
 			attempt.cancel()
 		}
 	}
+	e.stalls.prune(p)
 	if !mayBegin {
 		return
 	}
@@ -80,11 +82,14 @@ func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) 
 		}
 		since := cmp.Or(e.waitingSince[op.ID], time.Now())
 		at, canRun := queue.venueOf(op)
+		jobFailure := queue.failureHoldingBack(op)
 		switch {
 		case isUnasked(op): // Its process has died.
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errInterrupted) })
 		case canRun:
 			e.begin(op, at, func(ctx context.Context) error { return e.execute(ctx, op, at) })
+		case jobFailure != nil:
+			e.begin(op, venue{}, func(ctx context.Context) error { return e.postponeForJob(ctx, op, jobFailure) })
 		case queue.mustHandOn(op):
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.requeue(ctx, op) })
 		case kind.isResumable && queue.hasJob(op.JobID): // Its turn will come.
@@ -155,6 +160,9 @@ func (e *executor) execute(ctx context.Context, op store.Operation, at venue) er
 	if err != nil && (ctx.Err() != nil || at.hasLostPipeline(err)) {
 		return e.requeue(ctx, op)
 	}
+	if err != nil && operationKinds[op.Kind].isResumable && isWorthRetrying(err) {
+		return e.postpone(ctx, work.op, err)
+	}
 	return e.finish(ctx, work.op, result, err)
 }
 
@@ -170,7 +178,7 @@ func (e *executor) perform(ctx context.Context, work *task, at venue) (result an
 		return nil, ctx.Err()
 	}
 	if err := json.Unmarshal([]byte(work.op.Request), &work.request); err != nil {
-		return nil, fmt.Errorf("read the operation's request: %w", err)
+		return nil, couchflow.Fatal(fmt.Errorf("read the operation's request: %w", err))
 	}
 	ctx = couchflow.ContextWithEnv(ctx, e.builder.env)
 	ctx = e.builder.withSharingCheck(at.def.withKeys(ctx), e.cluster.registry, at.def)
@@ -186,6 +194,7 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 	if failure == nil {
 		op.State = store.Succeeded
 		op.Result = mustEncode(result)
+		op.Error = ""
 	} else {
 		op.State = store.Failed
 		op.Error = mustEncode(operationError{failure: failureOf(failure), Code: codeOf(failure)})

@@ -12,7 +12,8 @@ import (
 )
 
 // errInterrupted is no failure: its operation ends as canceled, with this as the reason.
-var errInterrupted = errors.New("the work was interrupted, as by a stop of the job; the job goes on with it in another operation, if it is still needed")
+var errInterrupted = errors.New("the work was interrupted, since the job has halted, stopped or moved; after a halt, the job's error names the cause; " +
+	"when the job runs again, it goes on with the work in another operation, if that is still needed")
 
 // A maintainer shows the work that a pipeline begins unasked as operations. The pipeline itself
 // remembers that work, so an operation that is interrupted ends, and the next call makes a new one.

@@ -707,9 +707,10 @@ components:
     Backfilled:
       type: object
       additionalProperties: false
-      required: [delivered, skipped, dead_lettered, not_found]
+      required: [delivered, removed, skipped, dead_lettered, not_found]
       properties:
         delivered: {type: integer}
+        removed: {type: integer, description: Removals sent for documents that a filter does not select. The output may never have had them.}
         skipped: {type: integer}
         dead_lettered: {type: integer}
         not_found: {type: integer}

@@ -56,6 +56,20 @@ func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
 	return at, (kind.takesLease || status.State != StateRunning) && !q.hasResumableUnderWay(op.JobID)
 }
 
+// failureHoldingBack returns the transient failure after which this process waits to restart a
+// resumable operation's job, if it would otherwise be the operation's turn.
+func (q operationQueue) failureHoldingBack(op store.Operation) error {
+	job, err := q.plan.find(op.JobID)
+	if err != nil || !operationKinds[op.Kind].isResumable || q.followsItsKind(op) {
+		return nil //nolint:nilerr // A job that is not here has no failure here.
+	}
+	run := job.runner.snapshot()
+	if run.restartAt.IsZero() {
+		return nil
+	}
+	return run.err
+}
+
 // followsItsKind reports whether the job was asked for another operation of the same kind first.
 func (q operationQueue) followsItsKind(op store.Operation) bool {
 	first := slices.IndexFunc(q.plan.desired.Operations, func(other store.Operation) bool {

@@ -20,7 +20,7 @@ type operationKind struct {
 	// takesLease is true if run takes the job's lease itself, and so needs no pipeline.
 	takesLease bool
 	// isResumable is true if run goes on from the progress that it has saved. Such an operation
-	// is interrupted whenever its job starts, stops or moves.
+	// is interrupted whenever its job starts, stops or moves, and is tried again after a transient failure.
 	isResumable bool
 }
 
@@ -57,7 +57,7 @@ type operationRequest struct {
 // Such an operation has no request, since only that pipeline can run it.
 func isUnasked(op store.Operation) bool { return op.Request == "" }
 
-// An operationError is the stored form of the error that ended an operation.
+// An operationError is the stored form of the error that ended or postponed an operation.
 type operationError struct {
 	*failure
 	Code code `json:"code,omitempty"`
@@ -174,7 +174,7 @@ func (r *reconciler) awaitOperation(ctx context.Context, id string, result any) 
 	return refuse(codeCanceled, "the operation %s was canceled", id)
 }
 
-// errorOf returns the error of an operation that has failed or was interrupted.
+// errorOf returns the error of an operation that has failed, or was interrupted or postponed.
 func errorOf(op store.Operation) error {
 	stored := operationError{failure: &failure{}}
 	if err := json.Unmarshal([]byte(op.Error), &stored); err != nil {

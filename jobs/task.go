@@ -85,7 +85,7 @@ func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline)
 	}
 	built, err := t.builder.build(t.def)
 	if err != nil {
-		return result, err
+		return result, couchflow.Fatal(err)
 	}
 	defer func() { err = errors.Join(err, built.components.Close()) }()
 

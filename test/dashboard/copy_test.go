@@ -3,10 +3,14 @@ package dashboard_test
 import (
 	"fmt"
 	"net/http"
+	"sync"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
+	"github.com/couchflow/couchflow/test/testbrowser"
 )
 
 func TestCopyIsVerifiedAndBackfilledFromThePage(t *testing.T) {
@@ -20,7 +24,16 @@ func TestCopyIsVerifiedAndBackfilledFromThePage(t *testing.T) {
 	testsql.Exec(t, db, "DELETE FROM documents WHERE id IN ('order1', 'order2')")
 
 	b := s.signIn(t)
+	s.checkpoints.Lock()
+	sendCheckpoint := sync.OnceFunc(s.checkpoints.Unlock)
+	defer sendCheckpoint()
 	b.Click("orders")
+	b.See("Last progress")
+	const verifyTop = `document.querySelector("[data-key=Verify]")?.offsetTop ?? 0`
+	firstTop := testbrowser.Eval[int](b, verifyTop)
+	sendCheckpoint()
+	b.See("Reset checkpoint")
+	require.Contains(t, []int{0, testbrowser.Eval[int](b, verifyTop)}, firstTop, "the button must not move from under the pointer")
 	b.See("No verification has finished yet.")
 	b.Click("Verify")
 	b.See("2 documents wrong")

@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -35,6 +36,8 @@ type site struct {
 	*testapi.Client
 	manager *jobs.Manager
 	isDown  atomic.Bool
+	// checkpoints delays the replies about checkpoints while it is locked.
+	checkpoints sync.RWMutex
 }
 
 func newSite(t *testing.T) *site {
@@ -50,6 +53,10 @@ func newSite(t *testing.T) *site {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if s.isDown.Load() {
 			panic(http.ErrAbortHandler)
+		}
+		if strings.HasSuffix(r.URL.Path, "/checkpoint") {
+			s.checkpoints.RLock()
+			defer s.checkpoints.RUnlock()
 		}
 		handler.ServeHTTP(w, r)
 	}))

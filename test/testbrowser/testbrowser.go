@@ -106,22 +106,33 @@ func (b *Browser) See(text string) {
 	b.Until(`document.body?.innerText.replace(/\s+/g, " ").includes(%s)`, text)
 }
 
-// Click waits for a button, link or label with a name, and clicks it with the mouse.
+// Click waits for a button, link or label with a name, and clicks it with the mouse. If the page
+// moves between the aim and the click, the click does nothing, and Click aims again.
 func (b *Browser) Click(name string) {
 	b.t.Helper()
-	var at []float64
 	testenv.Eventually(b.t, "the page has "+name+" to click", func() bool {
-		at = Eval[[]float64](b, `(() => {
+		at := Eval[[]float64](b, `(() => {
 			const found = [...(document.querySelector("dialog[open]") ?? document).querySelectorAll("button, a, summary, label")]
 				.find(e => (e.ariaLabel ?? e.innerText.trim()) === %s && e.checkVisibility() && !e.ariaBusy);
 			if (!found) return [];
 			found.scrollIntoView({block: "center"});
 			const box = found.getBoundingClientRect(), at = [box.x + Math.min(box.width / 2, 20), box.y + box.height / 2];
-			return found.contains(document.elementFromPoint(...at)) ? at : [];
+			if (!found.contains(document.elementFromPoint(...at))) return [];
+			window.hasMissedClick = false;
+			addEventListener("click", event => {
+				if (found.contains(event.target)) return;
+				window.hasMissedClick = true;
+				event.preventDefault();
+				event.stopPropagation();
+			}, {capture: true, once: true});
+			return at;
 		})()`, name)
-		return len(at) == 2
+		if len(at) != 2 {
+			return false
+		}
+		b.do(chromedp.MouseClickXY(at[0], at[1]))
+		return !Eval[bool](b, "Boolean(window.hasMissedClick)")
 	})
-	b.do(chromedp.MouseClickXY(at[0], at[1]))
 }
 
 const control = `[...document.querySelectorAll("[name], [aria-label]")].find(e => (e.name || e.ariaLabel) === %s && e.checkVisibility())`

@@ -74,13 +74,14 @@ function latestOperation(name, operations) {
   const amount = total > 0 ? `${count(done)} of about ${count(total)}` : count(done);
   const stage = phase ? `${phase}, ${amount}` : "starting";
   const cancel = () => call("DELETE", path`api/operations/${active.operation_id}`);
-  return h(
+  const row = h(
     "div",
     { class: "progress", "data-key": name },
     h("span", {}, `${name}: ${active.state === "queued" ? "queued" : stage}`, reason && h("span", { class: "faint" }, ` · ${reason}`)),
     button("Cancel", cancel, { subject: name.toLowerCase() }),
     total > 0 && h("progress", { value: done, max: total, "aria-label": `${name} progress` }),
   );
+  return [row, active.error && notice("warn", `The ${name.toLowerCase()} is being tried again after an error:`, active.error.message)];
 }
 
 /** @param {Job} job */

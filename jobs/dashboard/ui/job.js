@@ -42,8 +42,8 @@ import {
 export function jobPage(idOrName) {
   const element = h("div", { class: "stack" });
   const find = () => store.jobs.find((job) => job.id === idOrName) ?? store.jobs.find((job) => job.name === idOrName);
-  /** The checkpoint, or why there is none to show. @type {Checkpoint | string} */
-  let checkpoint = "Loading…";
+  /** The checkpoint, or why there is none to show, or null before the first answer. @type {Checkpoint | string | null} */
+  let checkpoint = null;
   /** @type {Operation[]} */
   let operations = [];
   async function refresh() {
@@ -59,7 +59,7 @@ export function jobPage(idOrName) {
   return { title: find()?.name ?? "Job", element, refresh };
 }
 
-/** @type {(job: Job, checkpoint: Checkpoint | string, operations: Operation[]) => Child} */
+/** @type {(job: Job, checkpoint: Checkpoint | string | null, operations: Operation[]) => Child} */
 function content(job, checkpoint, operations) {
   const { state } = job;
   const cause = causeOf(job);
@@ -81,8 +81,9 @@ function content(job, checkpoint, operations) {
     diagram(job),
     h("div", { class: "columns", "data-key": "charts" }, charts(job)),
     state.stages.attachments && attachmentsCard(job),
-    h("div", { class: "columns", "data-key": "facts" }, deliveryCard(job), checkpointCard(job, checkpoint)),
-    !state.dry_run && copyCard(job, operations),
+    h("div", { class: "columns", "data-key": "facts" }, deliveryCard(job), checkpointCard(job, checkpoint ?? "Loading…")),
+    // The first answer makes the cards taller, which would move this card's buttons from under the pointer.
+    checkpoint !== null && !state.dry_run && copyCard(job, operations),
   ];
 }
 

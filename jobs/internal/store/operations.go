@@ -69,9 +69,10 @@ func (tx *Tx) Claim(ctx context.Context, op Operation, process string) (Operatio
 }
 
 // SaveProgress stores the Progress and Resume of an operation, if its Process is still running it.
+// A new Resume clears the Error of an earlier attempt.
 func (s *Store) SaveProgress(ctx context.Context, op Operation) error {
 	return s.db.exec(ctx, `
-		UPDATE couchflow_operations SET progress = $1, resume = $2, updated_at = $3
+		UPDATE couchflow_operations SET progress = $1, resume = $2, updated_at = $3, error = CASE WHEN resume = $2 THEN error ELSE '' END
 		WHERE id = $4 AND process_id = $5 AND state = 'running'`, op.Progress, op.Resume, time.Now().UnixMilli(), op.ID, op.Process)
 }
 
@@ -80,6 +81,13 @@ func (tx *Tx) Requeue(ctx context.Context, id, process string) error {
 	return tx.db.exec(ctx, `
 		UPDATE couchflow_operations SET state = 'queued', process_id = '', updated_at = $1
 		WHERE id = $2 AND process_id = $3 AND `+isUnfinished, time.Now().UnixMilli(), id, process)
+}
+
+// Postpone is Requeue for a running operation that has failed for now. It stores the operation's Error.
+func (tx *Tx) Postpone(ctx context.Context, op Operation) error {
+	return tx.db.exec(ctx, `
+		UPDATE couchflow_operations SET state = 'queued', process_id = '', error = $1, updated_at = $2
+		WHERE id = $3 AND process_id = $4 AND state = 'running'`, op.Error, time.Now().UnixMilli(), op.ID, op.Process)
 }
 
 // Finish stores the final state, progress, result and error of an operation,
@@ -94,7 +102,7 @@ func (tx *Tx) Finish(ctx context.Context, op Operation) error {
 // Cancel cancels an operation, unless it has ended.
 func (tx *Tx) Cancel(ctx context.Context, id string) error {
 	return tx.db.exec(ctx, `
-		UPDATE couchflow_operations SET state = 'canceled', request = '', resume = '', updated_at = $1
+		UPDATE couchflow_operations SET state = 'canceled', error = '', request = '', resume = '', updated_at = $1
 		WHERE id = $2 AND `+isUnfinished, time.Now().UnixMilli(), id)
 }
 
