@@ -1,6 +1,10 @@
 package jobs_test
 
 import (
+	"math"
+	"net/http"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -85,4 +89,34 @@ func TestARejectedDocumentIsNamedByTheBackfillThatItEnds(t *testing.T) {
 
 	asked := r.awaitOperation(r.begin("backfill"), "failed")
 	require.Equal(t, "doc1", asked.Get("error.doc_id").Str, asked.Raw)
+}
+
+func TestABackfillGoesOnFromItsProgressAfterAnOutage(t *testing.T) {
+	t.Parallel()
+	r := newRig(t).run()
+	r.db = testenv.RealCouch(t)
+	r.db.Fill("doc", 30)
+	var readsLeft atomic.Int64
+	readsLeft.Store(math.MaxInt32)
+	source := testenv.Proxy(t, r.db.URL, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
+		if strings.HasSuffix(req.URL.Path, "/_bulk_get") && readsLeft.Add(-1) < 0 {
+			panic(http.ErrAbortHandler)
+		}
+		server.ServeHTTP(w, req)
+	})
+	r.api.Call(http.StatusCreated, "POST /api/jobs",
+		`{"name":"job","inputs":[{"url":"`+source+`","changes_feed":{"limit":10}}],"outputs":[{"mode":"stdout"}]}`)
+	r.api.OK("POST /api/jobs/job/start")
+	r.api.Await("job", "counts.written", "30")
+	r.api.OK("POST /api/jobs/job/stop")
+
+	readsLeft.Store(2)
+	route := r.begin("backfill")
+	testenv.Eventually(t, "the backfill has failed part of the way", func() bool {
+		op := r.api.OK("GET" + route)
+		return op.Get("error.class").Str == "transient" && op.Get("progress.done").Int() > 0
+	})
+	readsLeft.Store(math.MaxInt32)
+	require.EqualValues(t, 30, r.awaitOperation(route, "succeeded").Get("result.delivered").Int())
+	require.Equal(t, 60, strings.Count(r.stdout.String(), "\n"), "the feed and the backfill each deliver a document once")
 }
