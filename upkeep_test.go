@@ -434,3 +434,21 @@ func TestDocumentThatKeepsFailingHoldsUpNeitherABackfillNorADoubt(t *testing.T) 
 		require.JSONEq(t, `{"v":"2"}`, r.table.all()["doc1"].body)
 	})
 }
+
+// The hashes in the sample are those of the rig's settings.
+func TestStoredNotesKeepTheirMeaning(t *testing.T) {
+	sample, err := os.ReadFile("testdata/notes.json")
+	require.NoError(t, err)
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.load(stamp("1")...)
+		saved := r.saved()
+		saved.Notes = string(sample)
+		require.NoError(t, r.checkpoints.Save(t.Context(), saved))
+
+		status := r.load(stamp("1")...).Status()
+		require.Zero(t, status.Counts.Backfilled)
+		require.Equal(t, "a transformer changed", status.Copy.NeedsBackfill)
+		require.Equal(t, []couchflow.Doubt{couchflow.DoubtRollback}, status.Copy.Doubts)
+		require.JSONEq(t, string(sample), r.saved().Notes)
+	})
+}

@@ -199,7 +199,7 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 		op.State = store.Failed
 		op.Error = mustEncode(operationError{failure: failureOf(failure), Code: codeOf(failure)})
 	}
-	if errors.Is(failure, errInterrupted) {
+	if errors.Is(failure, errInterrupted) || errors.Is(failure, couchflow.ErrGaveWay) {
 		op.State = store.Canceled
 	}
 	return keepTrying(ctx, func() error {
