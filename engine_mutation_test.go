@@ -25,7 +25,7 @@ func TestGuaranteesCanFail(t *testing.T) {
 			"s.feedPages.add(p)", `s.feedPages.add(p); if p.resume.position != "" { s.committer.advance(p.resume) }`, lost,
 		},
 		{
-			"the checkpoint passes an unfinished page", "engine_commit.go",
+			"the checkpoint passes an unfinished page", "engine_ledger.go",
 			"p.prev.next = p.next", "p.prev.next = p.next; safe = p.resume", lost,
 		},
 		{

@@ -24,12 +24,17 @@ import (
 func (s *suite) replayToObjects(t testing.TB) {
 	const name = "Replay to S3, an object each"
 	f := replay(t, testenv.Orders(s.orders))
-	var want []string
-	for _, doc := range f.docs {
-		want = append(want, objectLine(t, "documents/"+gjson.Get(doc, "_id").Str+".json", strings.NewReader(doc)))
-	}
+	want := linesOfFeed(t, f)
 	got := s.compare(t, name, s.toBucket(ours, "objects", f.url, want), s.toBucket("The bare SDK", "puts", f.url, want))
 	s.report.atLeast(name+": speed against the bare SDK", got[0].rate/got[1].rate, 0.9)
+}
+
+// linesOfFeed describes the objects that the object sink makes of a feed.
+func linesOfFeed(t testing.TB, f feed) (lines []string) {
+	for _, doc := range f.docs {
+		lines = append(lines, objectLine(t, "documents/"+gjson.Get(doc, "_id").Str+".json", strings.NewReader(doc)))
+	}
+	return lines
 }
 
 func (s *suite) smallFiles(t testing.TB) {

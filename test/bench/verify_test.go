@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/couchflow/couchflow/internal/testutil/testblob/minio"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testserver"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
@@ -16,9 +17,20 @@ func (s *suite) verifySpeed(t testing.TB) {
 	const name = "Verifying the document table against CouchDB"
 	f := realFeed(t, testenv.Orders(s.orders))
 	address, _ := newTables(t, testserver.PostgreSQL, nil)
-	s.do(t, testbench.Task{Contender: "sql", Source: f.url, Destination: address})
+	load := testbench.Task{Contender: "sql", Source: f.url, Destination: address}
+	s.do(t, load)
 	got := s.compare(t, name, s.toTable("Loading", "sql", f),
-		s.verifying("Revisions", "revisions", f, address, 0), s.verifying("Contents", "contents", f, address, 0))
+		s.verifying("Revisions", "revisions", f, load, 0), s.verifying("Contents", "contents", f, load, 0))
+	s.report.atLeast(name+": speed of revisions against loading", got[1].rate/got[0].rate, 4)
+}
+
+func (s *suite) verifyObjects(t testing.TB) {
+	const name = "Verifying objects against CouchDB"
+	f := realFeed(t, testenv.Orders(s.orders/10))
+	bucket := minio.NewBucketAt(t, testenv.Shared(t, testserver.MinIO))
+	load := testbench.Task{Contender: "objects", Source: f.url, Destination: bucket.Config.Endpoint, Bucket: bucket.Config.Bucket}
+	s.do(t, load)
+	got := s.compare(t, name, s.toBucket("Loading", "objects", f.url, linesOfFeed(t, f)), s.verifying("Revisions", "revisions", f, load, 0))
 	s.report.atLeast(name+": speed of revisions against loading", got[1].rate/got[0].rate, 4)
 }
 
@@ -32,19 +44,21 @@ func (s *suite) verifyMemory(t testing.TB) {
 		}
 		f := realFeed(t, docs)
 		address, db := newTables(t, testserver.PostgreSQL, nil)
-		s.do(t, testbench.Task{Contender: "sql", Source: f.url, Destination: address})
+		load := testbench.Task{Contender: "sql", Source: f.url, Destination: address}
+		s.do(t, load)
 		testsql.Exec(t, db, fmt.Sprintf("UPDATE documents SET id = id || 'x' WHERE id < 'reading:%09d'", renamed))
-		return s.verifying(name, "revisions", f, address, renamed)
+		return s.verifying(name, "revisions", f, load, renamed)
 	}
 	got := s.compare(t, name, damaged("The usual number", s.orders), damaged("Ten times the documents", 10*s.orders))
 	s.report.atMost(name+": peak MiB with ten times the documents", got[1].peakMiB, 128)
 	s.report.atMost(name+": memory with ten times the documents, against the usual number", got[1].peakMiB/got[0].peakMiB, 1.1)
 }
 
-// verifying returns a contender that verifies a table. Each renamed row is one missing and one extra document.
-func (s *suite) verifying(name, depth string, f feed, address string, renamed int) contender {
+// verifying returns a contender that verifies what a task has loaded. Each renamed row is one missing and one extra document.
+func (s *suite) verifying(name, depth string, f feed, task testbench.Task, renamed int) contender {
+	task.Contender = depth
 	return contender{name, len(f.docs), func(t testing.TB) testbench.Result {
-		result := s.do(t, testbench.Task{Contender: depth, Source: f.url, Destination: address})
+		result := s.do(t, task)
 		require.EqualValues(t, len(f.docs)+renamed, result.Checked)
 		require.EqualValues(t, 2*renamed, result.Differences)
 		return result

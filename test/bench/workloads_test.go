@@ -33,6 +33,7 @@ func workloads() []workload {
 		{"latency", (*suite).latency},
 		{"scale", (*suite).scale},
 		{"verify-speed", (*suite).verifySpeed},
+		{"verify-objects", (*suite).verifyObjects},
 		{"verify-memory", (*suite).verifyMemory},
 		{"backfill", (*suite).latencyInBackfill},
 	}

@@ -134,9 +134,13 @@ func (c *runner) followAndBackfill(ctx context.Context) error {
 	return nil
 }
 
-// verify takes its depth from the contender's name.
+// verify takes its depth from the contender's name. It verifies objects if the task has a bucket.
 func (c *runner) verify(ctx context.Context) error {
-	p, err := c.sqlPipeline()
+	newPipeline := c.sqlPipeline
+	if c.Bucket != "" {
+		newPipeline = c.objectPipeline
+	}
+	p, err := newPipeline()
 	if err != nil {
 		return err
 	}
@@ -150,16 +154,24 @@ func (c *runner) store() (*s3blob.Store, error) {
 	})
 }
 
-func (c *runner) objects(ctx context.Context) error {
+func (c *runner) objectPipeline() (*couchflow.Pipeline, error) {
 	store, err := c.store()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	sink, err := object.New(object.Config{Store: store, Prefix: "documents"})
 	if err != nil {
+		return nil, err
+	}
+	return c.pipeline(sink)
+}
+
+func (c *runner) objects(ctx context.Context) error {
+	p, err := c.objectPipeline()
+	if err != nil {
 		return err
 	}
-	return c.catchUp(ctx, sink)
+	return p.CatchUp(ctx)
 }
 
 func (c *runner) attachments(ctx context.Context) error {
