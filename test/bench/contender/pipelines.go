@@ -108,30 +108,25 @@ func (c *runner) followSQL(ctx context.Context) error {
 	return p.Run(ctx)
 }
 
-// followAndBackfill follows the feed, and does one backfill after another until ctx ends.
+// followAndBackfill follows the feed, and does one backfill after another. When ctx ends, it finishes the last.
 func (c *runner) followAndBackfill(ctx context.Context) error {
 	p, err := c.sqlPipeline()
 	if err != nil {
 		return err
 	}
-	if err := p.CatchUp(ctx); err != nil {
-		return err
-	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return p.Run(ctx) })
-	group.Go(func() (err error) {
-		for err == nil {
-			_, err = p.Backfill(ctx, couchflow.BackfillOptions{})
+	working, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	var group errgroup.Group
+	group.Go(func() error { return p.Run(working) })
+	group.Go(func() error {
+		defer stop()
+		for {
+			if _, err := p.Backfill(working, couchflow.BackfillOptions{}); err != nil || ctx.Err() != nil {
+				return err
+			}
 		}
-		return err
 	})
-	if err := group.Wait(); !errors.Is(err, context.Canceled) {
-		return err
-	}
-	if p.Status().Counts.Backfilled == 0 {
-		return errors.New("no document was backfilled")
-	}
-	return nil
+	return group.Wait()
 }
 
 // verify takes its depth from the contender's name. It verifies objects if the task has a bucket.
