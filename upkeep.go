@@ -61,7 +61,7 @@ type Maintainer interface {
 
 // ErrGaveWay ends work that a pipeline has started by itself, when someone has asked for work of
 // the same kind. The pipeline starts it again afterwards, if it is still due.
-var ErrGaveWay = Transient(errors.New("gave way to the same kind of work, which someone has asked for"))
+var ErrGaveWay = Transient(errors.New("the automatic verification or backfill was interrupted by one that someone has asked for"))
 
 // WithMaintainer sets who runs the work that the pipeline starts without being asked. By default
 // the pipeline calls its own methods.
