@@ -16,6 +16,9 @@ type Change struct {
 	Rev string
 	// Seq is the source's sequence for this change. It is opaque, and may differ
 	// when the change is read again. Where the server sent none, it is the last sequence before the change.
+	//
+	// Never resume from Seq. Batches finish out of feed order, so a feed that is opened at a stored
+	// Seq skips the changes that were still on their way. Only a [Checkpoint] is safe to resume from.
 	Seq string
 	// Occurrence tells apart the changes of a document that have the same Rev and Op,
 	// as when a revision wins a conflict again, or access to it returns. It is opaque,
@@ -33,6 +36,9 @@ type Change struct {
 	Unmatched bool
 	// IsNew is set if the source knows that this is the document's first and only revision.
 	IsNew bool
+	// Conflicts are the document's other revisions that are not deleted, and that lost to Rev.
+	// It is empty if there are none, or if the source does not report them.
+	Conflicts []string
 	// Doc is the body as raw JSON. For Delete and Remove it holds at least _id
 	// and _rev. It is read-only: a stage that edits it returns new bytes. It
 	// may share memory with a whole page of changes, so copy it to keep it.
