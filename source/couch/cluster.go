@@ -189,6 +189,33 @@ func (db *database) requireAllCopies(ctx context.Context) error {
 	return nil
 }
 
+// requireMostCopies returns an error unless at least half of each shard's copies answer. They then
+// include a copy of each write that a quorum has acknowledged.
+func (db *database) requireMostCopies(ctx context.Context) error {
+	sequences, err := db.listCopies(ctx)
+	if err != nil {
+		return err
+	}
+	nodesByRange := map[couchseq.Range][]string{}
+	for _, since := range sequences {
+		_, answered, err := db.readCopies(ctx, since, 1)
+		if err != nil {
+			return err
+		}
+		for _, shard := range answered {
+			if !slices.Contains(nodesByRange[shard.Range], shard.Node) {
+				nodesByRange[shard.Range] = append(nodesByRange[shard.Range], shard.Node)
+			}
+		}
+	}
+	for _, nodes := range nodesByRange {
+		if 2*len(nodes) < len(sequences) {
+			return fmt.Errorf("%w: only %d of a shard's %d copies can be read", errNodeUnavailable, len(nodes), len(sequences))
+		}
+	}
+	return nil
+}
+
 // rewind returns a sequence from which the shards of the given copies are read from their
 // beginning. It names other copies if it can, since a copy that was rolled back would give
 // old revisions until it has caught up.

@@ -110,14 +110,25 @@ func (db *database) readTree(ctx context.Context, id string, scope readScope) (t
 
 // eachTree reads several documents in one request, and calls yield for each.
 func (db *database) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
+	r := db.leavesRequest(ids, scope)
+	r.query.Set("revs", "true")
+	return db.eachTreeInReply(ctx, r, ids, yield)
+}
+
+// leavesRequest returns a request for every leaf of the documents, without the leaves' ancestors.
+func (db *database) leavesRequest(ids []string, scope readScope) request {
+	r := db.bulkGetRequest(changesWithIDs(ids)...)
+	if scope == fromEveryCopy {
+		r.query.Set("r", "1000")
+	}
+	return r
+}
+
+// eachTreeInReply makes a request of _bulk_get, and calls yield for each of the documents that it asks for.
+func (db *database) eachTreeInReply(ctx context.Context, r request, ids []string, yield func(id string, tree revisionTree)) error {
 	isUnanswered := map[string]bool{}
 	for _, id := range ids {
 		isUnanswered[id] = true
-	}
-	r := db.bulkGetRequest(changesWithIDs(ids)...)
-	r.query.Set("revs", "true")
-	if scope == fromEveryCopy {
-		r.query.Set("r", "1000")
 	}
 	_, err := db.client.eachRow(ctx, r, func(row *row) error {
 		if !isUnanswered[row.id] {
@@ -141,8 +152,12 @@ func (db *database) eachTree(ctx context.Context, ids []string, scope readScope,
 
 // treeOf returns the tree in one result of _bulk_get.
 func treeOf(result *row) (revisionTree, error) {
+	answers := gjson.Parse(strings.Clone(result.docs)).Array()
+	if len(answers) == 0 {
+		return nil, fmt.Errorf("the reply has neither a body nor an error for %q", result.id)
+	}
 	var tree revisionTree
-	for _, answer := range gjson.Parse(strings.Clone(result.docs)).Array() {
+	for _, answer := range answers {
 		doc := answer.Get("ok")
 		code := answer.Get("error.error").Str
 		switch {
@@ -153,7 +168,7 @@ func treeOf(result *row) (revisionTree, error) {
 				deleted: doc.Get("_deleted").Bool(),
 				hashes:  doc.Get("_revisions.ids").Array(),
 			})
-		case code != "not_found" && code != "illegal_docid":
+		case code != "not_found" && code != "illegal_docid" && code != "illegal_partition":
 			return nil, fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", result.id, code, answer.Get("error.reason").Str)
 		}
 	}

@@ -68,6 +68,9 @@ type dialect struct {
 	fetch func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
 	// current puts into the batch the present state of each of its documents that exists.
 	current func(r *documentReader, ctx context.Context, batch *documentBatch) error
+	// lookUp calls found with the winning revision of each of the documents that exists. It may
+	// leave out a document that is deleted.
+	lookUp func(r *documentReader, ctx context.Context, ids []string, found func(couchflow.Change)) error
 
 	// documentPath returns the escaped path of a document, or with a name of one of its attachments.
 	documentPath func(id string, name ...string) string
@@ -125,6 +128,7 @@ func couchDBDialect() *dialect {
 		hasLocalDocs:       true,
 		fetch:              (*documentReader).fetchAsJSON,
 		current:            (*documentReader).currentFromQuorum,
+		lookUp:             (*documentReader).lookUpInQuorum,
 		documentPath:       couchDBPath,
 		storedEncoding:     "gzip",
 		newAttachmentReply: newCouchDBReply,
@@ -155,6 +159,7 @@ func gatewayDialect(server Server, name string) *dialect {
 		hasLocalDocs:       true,
 		fetch:              (*documentReader).fetchAsMultipart,
 		current:            (*documentReader).currentFromGateway,
+		lookUp:             (*documentReader).lookUpInGateway,
 		documentPath:       gatewayPath,
 		storedEncoding:     "identity",
 		newAttachmentReply: newGatewayReply,
@@ -175,6 +180,7 @@ func edgeDialect() *dialect {
 		parseState:     edgeState,
 		fetch:          (*documentReader).fetchSingly,
 		current:        (*documentReader).currentFromGet,
+		lookUp:         (*documentReader).lookUpSingly,
 		documentPath:   edgePath,
 		storedEncoding: "identity",
 		blobsOnly:      true,

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"net/url"
 	"strings"
 	"sync/atomic"
 
@@ -211,10 +210,16 @@ func (r *documentReader) liveFromBulkGet(ctx context.Context, batch *documentBat
 	if len(ids) == 0 {
 		return nil, nil
 	}
+	return r.readFromBulkGet(ctx, changesWithIDs(ids), func(c couchflow.Change) { batch.put(c.ID, &c) })
+}
+
+// readFromBulkGet calls found for each body that Sync Gateway's _bulk_get gives. It returns the
+// server's answers for the other documents, by id.
+func (r *documentReader) readFromBulkGet(ctx context.Context, wanted []couchflow.Change, found func(couchflow.Change)) (map[string]string, error) {
 	failureByID := map[string]string{}
-	err := r.db.client.eachBody(ctx, r.db.bulkGetRequest(changesWithIDs(ids)...), func(answer string) bool {
+	err := r.fetchAsMultipart(ctx, wanted, func(answer string) bool {
 		if c, ok := r.decoder.fromBody(answer); ok {
-			batch.put(c.ID, &c)
+			found(c)
 		} else {
 			failureByID[gjson.Get(answer, "id").Str] = answer
 		}
@@ -223,19 +228,32 @@ func (r *documentReader) liveFromBulkGet(ctx context.Context, batch *documentBat
 	return failureByID, err
 }
 
+// isAboutInvalidID reports whether a failure in Sync Gateway's _bulk_get says that no document can have the id.
+func isAboutInvalidID(failure string) bool {
+	return gjson.Get(failure, "status").Int() == http.StatusBadRequest && strings.Contains(gjson.Get(failure, "reason").Str, "Invalid doc ID")
+}
+
+// loadError returns nil if a failure in Sync Gateway's _bulk_get says that the document is missing,
+// deleted or hidden from the account. failure is empty if the reply has left the document out.
+func loadError(id, failure string) error {
+	status := gjson.Get(failure, "status").Int()
+	switch {
+	case failure == "":
+		return fmt.Errorf("couch: the server's reply says nothing of %q", id)
+	case status == http.StatusForbidden, status == http.StatusNotFound, isAboutInvalidID(failure):
+		return nil
+	}
+	return fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", id, status, gjson.Get(failure, "reason").Str)
+}
+
 // currentAfterFailure finds the state of a document for which Sync Gateway's _bulk_get gave failure, and no body.
 func (r *documentReader) currentAfterFailure(ctx context.Context, id, failure string) (*couchflow.Change, error) {
-	status := gjson.Get(failure, "status").Int()
-	reason := gjson.Get(failure, "reason").Str
-	switch {
-	case status == http.StatusBadRequest && strings.Contains(reason, "Invalid doc ID"): // No document can have this id.
-		return nil, nil
-	case status != http.StatusForbidden && status != http.StatusNotFound:
-		return nil, fmt.Errorf("couch: the server could not load the body of %q: status %d: %.200s", id, status, reason)
+	if err := loadError(id, failure); err != nil || isAboutInvalidID(failure) {
+		return nil, err
 	}
-	// Both statuses can also mean that the document is deleted, which the feed can tell.
+	// The statuses 403 and 404 can also mean that the document is deleted, which the feed can tell.
 	c, err := r.currentFromFeed(ctx, id)
-	if c == nil && status == http.StatusForbidden {
+	if c == nil && gjson.Get(failure, "status").Int() == http.StatusForbidden {
 		c = new(r.decoder.newRemove(id, ""))
 	}
 	return c, err
@@ -274,10 +292,13 @@ func (r *documentReader) currentFromGet(ctx context.Context, batch *documentBatc
 	return nil
 }
 
-// getDocument returns a document's body, or "" if there is no such document or revision.
-func (db *database) getDocument(ctx context.Context, id string, query url.Values) (string, error) {
+// getDocument returns a document's body, or "" if there is no such document or revision. An empty
+// rev asks for the present revision.
+func (db *database) getDocument(ctx context.Context, id, rev string) (string, error) {
 	r := getRequest(db.path(db.dialect().documentPath(id)))
-	r.query = query
+	if rev != "" {
+		r.query.Set("rev", rev)
+	}
 	reply, err := db.client.read(ctx, r, maxRowBytes)
 	doc := strings.TrimSpace(rawjson.TextOf(reply))
 	switch {

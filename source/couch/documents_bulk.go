@@ -6,7 +6,6 @@ import (
 	"io"
 	"mime"
 	"mime/multipart"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -152,7 +151,7 @@ func (r *documentReader) fetchSingly(ctx context.Context, wanted []couchflow.Cha
 		for i, c := range chunk {
 			group.Go(func() error {
 				return driverutil.CallRecovering(ctx, func() (err error) {
-					docs[i], err = r.db.getDocument(ctx, c.ID, url.Values{"rev": {c.Rev}})
+					docs[i], err = r.db.getDocument(ctx, c.ID, c.Rev)
 					return err
 				})
 			})

@@ -18,7 +18,6 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach/attachsource"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
-	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
@@ -32,12 +31,8 @@ func (s *Source) ReadDocument(ctx context.Context, id string) (attachsource.Revi
 // revision seenRev. It fails transiently while a CouchDB cluster's answer is older than seenRev.
 func (s *Source) ReadDocumentAfter(ctx context.Context, id, seenRev string) (attachsource.Revision, error) {
 	doc, err := s.db.readForWrite(ctx, id, seenRev)
-	if err != nil && couchflow.ClassOf(err) == couchflow.ClassTransient && !errs.IsOutage(err) {
-		// A transformer may look documents up, and there an error without a class is a rejection.
-		err = couchflow.Transient(err)
-	}
 	if doc == "" || err != nil {
-		return attachsource.Revision{}, err
+		return attachsource.Revision{}, forTransformer(err)
 	}
 	current := attachsource.Revision{Conflicted: rareMember(doc, "_conflicts").Get("0").Exists()}
 	if expiry := rareMember(doc, "_exp"); expiry.Exists() {
@@ -162,7 +157,7 @@ func (db *database) readFromQuorum(ctx context.Context, id, seenRev string) (str
 
 // readWithGet reads a document from Edge Server.
 func (db *database) readWithGet(ctx context.Context, id, _ string) (string, error) {
-	doc, err := db.getDocument(ctx, id, nil)
+	doc, err := db.getDocument(ctx, id, "")
 	if doc == "" && err == nil {
 		_, err = db.state(ctx) // A missing keyspace gives the same status as a missing document.
 	}
