@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A sinkWriter does the work of the sink step.
@@ -102,7 +103,7 @@ func (w *sinkWriter) writeOnce(ctx context.Context, b Batch) (map[int]error, err
 
 // splitWriteError tells the failures of single changes from the failure of a whole batch.
 func splitWriteError(err error, batchSize int) (failed map[int]error, wholeErr error) {
-	if partial, ok := errors.AsType[*BatchError](soleCause(err, isBatchError)); ok {
+	if partial, ok := errors.AsType[*BatchError](errs.SoleCause(err, isBatchError)); ok {
 		return partial.Failed, validateBatchError(partial, batchSize)
 	}
 	if !isSkip(err) {
@@ -116,7 +117,7 @@ func splitWriteError(err error, batchSize int) (failed map[int]error, wholeErr e
 }
 
 func isBatchError(err error) bool {
-	_, ok := err.(*BatchError) //nolint:errorlint // soleCause does the unwrapping.
+	_, ok := err.(*BatchError) //nolint:errorlint // SoleCause does the unwrapping.
 	return ok
 }
 

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A Class says whom a failure concerns, and whether trying again can help.
@@ -70,28 +72,8 @@ func classificationOf(err error) classified {
 	return classified{}
 }
 
-// soleCause returns err, or the error inside it, for which match is true, if that is
-// all that err says. A skip or a BatchError lets changes pass, so it must not
-// hide another error that is joined to it, or a class that is put on it.
-func soleCause(err error, match func(error) bool) error {
-	for err != nil && !match(err) {
-		switch wrapper := err.(type) { //nolint:errorlint // Each link is looked at.
-		case *classified:
-			return nil
-		case interface{ Unwrap() []error }:
-			if len(wrapper.Unwrap()) != 1 {
-				return nil
-			}
-			err = wrapper.Unwrap()[0]
-		default:
-			err = errors.Unwrap(err)
-		}
-	}
-	return err
-}
-
 func isSkip(err error) bool {
-	return soleCause(err, func(err error) bool { return err == ErrSkip }) != nil //nolint:errorlint // soleCause does the unwrapping.
+	return errs.SoleCause(err, func(err error) bool { return err == ErrSkip }) != nil //nolint:errorlint // SoleCause does the unwrapping.
 }
 
 // A Stage names a phase of a pipeline's work, in policies, errors and metrics.

@@ -25,25 +25,23 @@ import (
 // fit T is rejected.
 func Typed[T any](edit func(ctx context.Context, doc *T) error) couchflow.Transformer {
 	apply := editing(func(ctx context.Context, body string) (string, error) {
-		var doc T
-		decoder := json.NewDecoder(strings.NewReader(body))
-		decoder.UseNumber()
-		if err := decoder.Decode(&doc); err != nil {
-			return "", decodeError(doc, err)
+		doc, err := driverutil.Decode[T](body)
+		if err != nil {
+			return "", fmt.Errorf("process: %w", err)
 		}
-		before, err := encodeTyped(&doc)
+		before, err := encodeTyped(doc)
 		if err != nil {
 			return "", err
 		}
-		if err := edit(ctx, &doc); err != nil {
+		if err := edit(ctx, doc); err != nil {
 			return "", err
 		}
-		after, err := encodeTyped(&doc)
+		after, err := encodeTyped(doc)
 		if err != nil {
 			return "", err
 		}
 		if !strings.HasPrefix(after, "{") {
-			return "", couchflow.Reject(fmt.Errorf("process: the edited %T is not a JSON object", doc))
+			return "", couchflow.Reject(fmt.Errorf("process: the edited %T is not a JSON object", *doc))
 		}
 		return patch(body, before, after)
 	})
@@ -65,14 +63,4 @@ func encodeTyped[T any](doc *T) (string, error) {
 		return "", couchflow.Reject(fmt.Errorf("process: %T cannot be encoded: %w", *doc, unsupported))
 	}
 	return "", couchflow.Reject(fmt.Errorf("process: %T cannot be encoded: a field failed with a %T", *doc, err))
-}
-
-// decodeError leaves out the decoder's message, which may quote the value.
-func decodeError(doc any, err error) error {
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		kind, _, _ := strings.Cut(wrong.Value, " ")
-		return couchflow.Reject(fmt.Errorf("process: the field %s of %T is a %s, which the document's %s does not fit",
-			wrong.Field, doc, wrong.Type, kind))
-	}
-	return couchflow.Reject(fmt.Errorf("process: the document does not fit %T: a field failed with a %T", doc, err))
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -48,5 +49,13 @@ func CallRecovering(ctx context.Context, work func() error) error {
 func BareTombstone(c couchflow.Change) couchflow.Change {
 	c.Doc = flow.TombstoneBody(c.ID, c.Rev, c.Op == couchflow.Remove)
 	c.Attachments = nil
+	return c
+}
+
+// CloneChange returns a copy of c that shares no slice with it.
+func CloneChange(c couchflow.Change) couchflow.Change {
+	c.Doc = slices.Clone(c.Doc)
+	c.Conflicts = slices.Clone(c.Conflicts)
+	c.Attachments = slices.Clone(c.Attachments)
 	return c
 }
