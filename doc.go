@@ -51,6 +51,7 @@
 //	engine_dlq.go        stores, deletes and replays dead letters
 //	engine_ledger.go     tracks the unfinished pages
 //	engine_commit.go     moves the checkpoint
+//	engine_progress.go   copies its position to a sink that records progress
 //
 // These look after the copy:
 //

@@ -36,6 +36,7 @@ type committer struct {
 
 	saveLock chan struct{} // keeps saves in order; unlike a mutex, waiting for it can be canceled
 	saved    Checkpoint
+	progress *progressWriter // nil unless the sink is to be told of each position
 
 	mu   sync.Mutex
 	next Checkpoint // what the next save stores
@@ -60,7 +61,11 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	if err := saved.checkDestination(destination); err != nil {
 		return saved, cfg.stageError(StageSink, err)
 	}
-	if saved.Position == "" && cfg.shared == nil {
+	position, err := c.startPosition(ctx, saved)
+	if err != nil {
+		return saved, err
+	}
+	if position == "" && cfg.shared == nil {
 		cfg.env.Logger.InfoContext(ctx, "starting without a checkpoint",
 			"from_beginning", saved.FromBeginning, "has_checkpoint_store", cfg.hasCheckpointStore())
 	}
@@ -74,8 +79,26 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	c.epochs.last = epoch
 	c.saved = saved
 	c.next = saved.forRun(cfg.env.Job, epoch, destination)
-	c.monitor.noteCheckpointLoaded(saved.Position, epoch)
+	c.next.Position = position
+	c.monitor.noteCheckpointLoaded(position, epoch)
 	return saved, nil
+}
+
+// startPosition returns the checkpoint's position or, for a job that has never saved a
+// checkpoint, the sequence up to which another program has filled the sink.
+func (c *committer) startPosition(ctx context.Context, saved Checkpoint) (position string, err error) {
+	cfg := c.cfg
+	if cfg.progress == nil || saved != (Checkpoint{}) {
+		return saved.Position, nil
+	}
+	err = c.retry(ctx, cfg.policies[StageSink], func(ctx context.Context) (err error) {
+		position, err = cfg.progress.LoadProgress(ctx)
+		return err
+	})
+	if err == nil && position != "" {
+		cfg.env.Logger.InfoContext(ctx, "taking over from the progress that the sink has recorded", "position", position)
+	}
+	return position, err
 }
 
 // claim saves the checkpoint under the run's epoch, which fences off any earlier run.
@@ -149,8 +172,27 @@ func (c *committer) rewind() {
 	c.next.beginGeneration()
 }
 
-// keepSaving saves at most once an interval, and a last time when done is closed.
+// keepSaving keeps the checkpoint current, and the sink's record of progress behind it, until done is closed.
 func (c *committer) keepSaving(ctx context.Context, done <-chan struct{}) error {
+	if c.progress == nil {
+		return c.saveEachMove(ctx, done)
+	}
+	lastSaved := make(chan struct{})
+	var progressErr error
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		if progressErr = c.progress.keepWriting(ctx, lastSaved); progressErr != nil {
+			c.halt(progressErr)
+		}
+	})
+	err := c.saveEachMove(ctx, done)
+	close(lastSaved)
+	writer.Wait()
+	return cmp.Or(err, progressErr)
+}
+
+// saveEachMove saves at most once an interval, and a last time when done is closed.
+func (c *committer) saveEachMove(ctx context.Context, done <-chan struct{}) error {
 	for {
 		select {
 		case <-done:
@@ -190,6 +232,9 @@ func (c *committer) save(ctx context.Context) (err error) {
 			return err
 		}
 		c.saved = next
+		if c.progress != nil {
+			c.progress.noteSaved(next.Position)
+		}
 		c.monitor.noteCheckpointSaved(ctx, next.Position, time.Since(stamped.SavedAt))
 		return nil
 	})

@@ -34,6 +34,8 @@ type config struct {
 	transformers []Transformer
 	attachments  AttachmentHandler
 	sink         Sink
+	sequencer    Sequencer      // nil if the source is none
+	progress     ProgressKeeper // nil unless the sink keeps progress and the source is a Sequencer
 	afterWrite   func(context.Context, Change) error
 	checkpoints  CheckpointStore
 	dlq          DLQ
@@ -91,6 +93,11 @@ func newConfig(job string, opts []Option) (*config, error) {
 		c.hasOneOrigin = true
 		c.env.Origin, c.keyspace = source.Origin()
 	}
+	if source, ok := optional.As[Sequencer](c.source); ok {
+		c.sequencer = source
+		c.env.SourceAddress = source.Address()
+		c.progress = progressKeeperOf(c.sink)
+	}
 	c.validate()
 	if len(c.validationErrors) > 0 {
 		return nil, c.jobError(errors.Join(c.validationErrors...))
@@ -147,6 +154,7 @@ func (c *config) validate() {
 	c.require(c.verifySchedule.Depth.isValid(), "WithVerifySchedule",
 		"%s must be %q or %q, not %q", errs.Field("Depth"), DepthRevisions, DepthContents, c.verifySchedule.Depth)
 	c.validateLinks()
+	c.validateProgress()
 	c.validateCheckpointStore()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		c.validatePolicy(stage, c.chosenPolicies[stage])
@@ -187,6 +195,15 @@ func (c *config) validateLinks() {
 	err := as[LinkChecker](c.sink).CheckLinks(LinkQuery{Field: field})
 	c.require(err == nil, "WithAttachments",
 		"the write-back removes documents from the source, so the sink must store the links to their files: %w", err)
+}
+
+// validateProgress refuses a source that would deliver less than the sink's record of progress claims.
+func (c *config) validateProgress() {
+	if c.progress == nil {
+		return
+	}
+	err := c.sequencer.CheckComplete()
+	c.require(err == nil, "WithSource", "the sink takes the place of a program that stores every document: %w", err)
 }
 
 // validateCheckpointStore refuses a source that would skip changes once its checkpoint is gone.

@@ -61,6 +61,7 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, refused: make(chan struct{})}
 	}
 	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
+	r.committer.progress = newProgressWriter(control, r.intake.sourceAnswered)
 	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer, changed: [...]flow.Signal{flow.NewSignal(), flow.NewSignal()}}
 	r.processor = &processor{cfg: cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
 	r.dlq = &dlqUpdater{runControl: control, committer: r.committer, changed: flow.NewSignal()}

@@ -39,6 +39,8 @@ type Env struct {
 	Job string
 	// Origin is the origin of all the changes if the source is a [SingleOrigin], and otherwise empty.
 	Origin string
+	// SourceAddress is the source's [Sequencer.Address], or empty if the source is no Sequencer.
+	SourceAddress string
 	// SourceInstance is set only for an [Eraser], and then means the same as in a [Batch].
 	SourceInstance string
 	// Logger already has the job_id and pipeline attributes.

@@ -22,6 +22,7 @@ var _ interface {
 	StateHolder
 	Versioner
 	ServerIdentifier
+	ProgressKeeper
 } = (*fanOut)(nil)
 
 // Limits allows batches as large as the slowest member can write in a few rounds, so
@@ -144,4 +145,42 @@ func (f *fanOut) ServerInstance(ctx context.Context) (string, error) {
 	}
 	slices.Sort(instances)
 	return strings.Join(instances, " "), nil
+}
+
+// KeepsProgress reports whether any member does.
+func (f *fanOut) KeepsProgress() bool {
+	return slices.ContainsFunc(f.members, func(m member) bool { return progressKeeperOf(m.sink) != nil })
+}
+
+// LoadProgress returns a sequence only if every member has recorded that one. Any other
+// member would lack the documents before it.
+func (f *fanOut) LoadProgress(ctx context.Context) (string, error) {
+	sequences := map[string]bool{}
+	var sequence string
+	for i, m := range f.members {
+		sequence = ""
+		if keeper := progressKeeperOf(m.sink); keeper != nil {
+			var err error
+			if sequence, err = keeper.LoadProgress(ctx); err != nil {
+				return "", memberError(i, err)
+			}
+		}
+		sequences[sequence] = true
+	}
+	if len(sequences) > 1 {
+		EnvFrom(ctx).Logger.WarnContext(ctx, "the job does not take over from a sink's recorded progress, since the other sinks of the fan-out need the earlier documents")
+		return "", nil
+	}
+	return sequence, nil
+}
+
+// SaveProgress goes on to the other members after one has failed.
+func (f *fanOut) SaveProgress(ctx context.Context, p FeedProgress) error {
+	var errs []error
+	for i, m := range f.members {
+		if keeper := progressKeeperOf(m.sink); keeper != nil {
+			errs = append(errs, memberError(i, keeper.SaveProgress(ctx, p)))
+		}
+	}
+	return errors.Join(errs...)
 }
