@@ -35,8 +35,9 @@
 // # A tour of the source
 //
 // Each of the six interfaces has a file of its own: source.go, transformer.go, attachments.go,
-// sink.go, checkpoint.go and dlq.go. pipeline.go and options.go put them together. verify.go,
-// backfill.go and upkeep.go are about the copy, with source_list.go and sink_verify.go for drivers.
+// sink.go, checkpoint.go and dlq.go. pipeline.go and options.go put them together. status.go,
+// sync.go and reset.go are for the program around a pipeline. verify.go, backfill.go and upkeep.go
+// are about the copy, with source_list.go and sink_verify.go for drivers.
 //
 // The files named engine_*.go export nothing. A change passes through these, in order:
 //
@@ -46,7 +47,7 @@
 //	engine_queue.go      keeps each document's changes in order, and cuts batches
 //	engine_step.go       lists the steps, whose work is in the next four files
 //	engine_request.go    reads documents again, for a replay, a repair or a backfill
-//	engine_transform.go  calls the transformers and the attachment handler
+//	engine_transform.go  calls the transformers, through engine_chain.go, and the attachment handler
 //	engine_write.go      writes to the sink, and bisects a rejected batch
 //	engine_dlq.go        stores, deletes and replays dead letters
 //	engine_ledger.go     tracks the unfinished pages
@@ -74,8 +75,10 @@
 //	engine_control.go    has what all those pieces share
 //	engine_slot.go       finds or makes a run for a verification or a backfill
 //	engine_turn.go       lets one of each work at a time
+//	engine_progress.go   keeps a sink's own record of the position current
 //	engine_lease.go      acquires and renews the job's lease
 //	engine_failure.go    applies a Policy: retries, dead-letters, skips or halts
 //	engine_memory.go     enforces the memory budget
+//	engine_readiness.go  tells a pipeline that is stuck from one that retries some documents
 //	engine_monitor.go    turns events into status and logs, beside engine_metrics.go and engine_trace.go
 package couchflow

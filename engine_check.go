@@ -184,8 +184,8 @@ func (c *checker) checkLeading(ctx context.Context, docs []Reread, findings []*f
 	}
 
 	var probes []*probe
-	for i := range changes {
-		p, err := c.prepare(ctx, &changes[i], findings[i])
+	for i, it := range c.transformOnce(ctx, changes) {
+		p, err := c.prepare(ctx, &changes[i], it, findings[i])
 		if err != nil {
 			return 0, err
 		}
@@ -211,13 +211,28 @@ func (c *checker) noteFailure(ctx context.Context, f *finding, kind findingKind,
 	return nil
 }
 
-// prepare takes a change through the stages before the sink. It returns nil if that has settled the finding.
-func (c *checker) prepare(ctx context.Context, current *Change, f *finding) (*probe, error) {
+// transformOnce returns an item for each change, with the result of a first attempt at transforming them together.
+func (c *checker) transformOnce(ctx context.Context, changes []Change) (items []*item) {
+	var wanted []*item
+	for i := range changes {
+		it := &item{change: &changes[i], source: &changes[i], page: &page{}, step: stepTransform}
+		items = append(items, it)
+		if c.processor.isNeedlessRemoval(it) {
+			it.setResult(ErrSkip)
+		} else {
+			wanted = append(wanted, it)
+		}
+	}
+	c.processor.transform(ctx, wanted)
+	return items
+}
+
+// prepare takes the item of a change through the stages before the sink. It returns nil if that has settled the finding.
+func (c *checker) prepare(ctx context.Context, current *Change, it *item, f *finding) (*probe, error) {
 	f.doc.Rev = strings.Clone(current.Rev)
 	f.doc.Op, f.doc.Unmatched = current.Op, current.Unmatched
 	f.doc.Occurrence = strings.Clone(current.Occurrence)
 	p := &probe{finding: f}
-	it := &item{change: current, source: current, page: &page{}}
 	attempt := func(step stepID, stage Stage, call func(context.Context) error) error {
 		it.step = step
 		return c.retry(ctx, c.policy(stage, documentAttempts), func(ctx context.Context) error {
@@ -231,10 +246,11 @@ func (c *checker) prepare(ctx context.Context, current *Change, f *finding) (*pr
 	}
 
 	err := attempt(stepTransform, StageTransform, func(ctx context.Context) error {
-		if c.processor.isNeedlessRemoval(it) {
-			return ErrSkip
+		if !it.wasTried {
+			c.processor.transform(ctx, []*item{it})
 		}
-		return c.processor.transform(ctx, it)
+		it.wasTried = false
+		return it.err
 	})
 	if err == nil && p.skippedBy == "" && c.files != nil {
 		err = attempt(stepAttachments, StageAttachments, func(ctx context.Context) (err error) {

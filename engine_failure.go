@@ -310,7 +310,7 @@ func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskR
 	st := t.step
 	if retries.count < len(t.docs) {
 		st.failureStreak = 0
-	} else if retries.hasFirstFailure {
+	} else if retries.firstFailures > 0 {
 		st.failureStreak++
 	}
 	if retries.count == 0 {
@@ -328,7 +328,7 @@ func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskR
 type taskRetries struct {
 	first             *Error
 	count             int
-	hasFirstFailure   bool // some item failed for the first time
+	firstFailures     int // the items that failed for the first time
 	longestRetryAfter time.Duration
 	delays            map[int]time.Duration // by the number of attempts
 }
@@ -340,7 +340,9 @@ func (r *taskRetries) add(p stagePolicy, failure *Error) time.Duration {
 		r.delays = map[int]time.Duration{}
 	}
 	r.count++
-	r.hasFirstFailure = r.hasFirstFailure || failure.Attempts == 1
+	if failure.Attempts == 1 {
+		r.firstFailures++
+	}
 	r.longestRetryAfter = max(r.longestRetryAfter, retryAfter(failure))
 	if _, ok := r.delays[failure.Attempts]; !ok {
 		r.delays[failure.Attempts] = p.backoff(failure, failure.Attempts)

@@ -26,7 +26,10 @@ type intake struct {
 type wait struct {
 	keys      []DocKey // each of these documents must have had no unfinished change at some moment
 	untilIdle bool     // all submitted pages must be done
-	done      chan struct{}
+	// untilDelivered asks for the changes that the feed has submitted before the wait to be done.
+	untilDelivered bool
+	lastOrdinal    uint64 // of those changes; the scheduler sets it
+	done           chan struct{}
 }
 
 func newIntake(memoryBudget int) *intake {

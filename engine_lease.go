@@ -16,8 +16,8 @@ type leaseKeeper struct {
 	*runControl
 	epochs *epochClock
 	held   Lease // zero until acquire succeeds
-	// refused is closed once acquire has found that another process holds the lease.
-	refused chan struct{}
+	// answered is closed once acquire has taken the lease, or found that another process holds it.
+	answered chan struct{}
 }
 
 // extend counts from when the request was sent, since the lease began no earlier. It takes
@@ -59,11 +59,14 @@ func (k *leaseKeeper) acquire(ctx context.Context) error {
 			k.held = Lease{Job: env.Job, Epoch: epoch, Duration: duration}
 			k.setPhase(StateStarting)
 			env.Logger.InfoContext(ctx, "took the lease", "epoch", epoch)
+			if isFirst {
+				close(k.answered)
+			}
 			return nil
 		case !k.mode.readsFeed():
 			return k.cfg.jobError(ErrLeaseHeld)
 		case isFirst:
-			close(k.refused)
+			close(k.answered)
 			env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
 		}
 		if !flow.Sleep(ctx, duration/10, nil) {

@@ -13,6 +13,7 @@ type page struct {
 	size      pageSize
 	arrivedAt time.Time
 	history   pageHistory
+	isLast    bool     // the source had nothing more to send
 	request   *request // set on a page of requests
 
 	open       int // the number of items that are not done
@@ -30,7 +31,7 @@ type resumePoint struct {
 }
 
 func newPage(src Page) *page {
-	p := &page{items: make([]*item, len(src.Changes)), open: len(src.Changes), arrivedAt: time.Now()}
+	p := &page{items: make([]*item, len(src.Changes)), open: len(src.Changes), arrivedAt: time.Now(), isLast: src.CaughtUp}
 	if src.Position != "" {
 		p.resume = resumePoint{position: src.Position, fingerprint: src.Fingerprint}
 	}

@@ -30,6 +30,8 @@ type monitor struct {
 	copy         copyReport
 	readPosition string
 	behindSince  time.Time // zero while the checkpoint covers all that was read
+	// These are zero unless a step is stalled, or the source is failing.
+	stalledSince, sourceFailingSince time.Time
 }
 
 // progress is what the scheduler has done since it last told the monitor.
@@ -37,6 +39,8 @@ type progress struct {
 	counts                Counts
 	wasMade               bool
 	pending, pendingBytes int
+	hasCaughtUp           bool
+	stalledSince          time.Time
 }
 
 func (p *progress) add(o outcome) {
@@ -86,6 +90,9 @@ func (m *monitor) snapshotLocked() Status {
 	}
 	if !m.behindSince.IsZero() && m.status.State != StateStandby {
 		s.CheckpointAge = time.Since(m.behindSince)
+	}
+	if since := earliest(m.stalledSince, m.sourceFailingSince); !since.IsZero() {
+		s.StalledFor = time.Since(since)
 	}
 	return s
 }
@@ -215,6 +222,17 @@ func (m *monitor) noteSource(ctx context.Context, id Identity) {
 	}
 }
 
+// setSourceFailing notes whether the reader's latest attempt has failed.
+func (m *monitor) setSourceFailing(isFailing bool) {
+	m.update(func(*Status) {
+		if isFailing {
+			m.sourceFailingSince = earliest(m.sourceFailingSince, time.Now())
+		} else {
+			m.sourceFailingSince = time.Time{}
+		}
+	})
+}
+
 func (m *monitor) noteFeedOpened(ctx context.Context, id Identity, position string) {
 	m.env.Metrics.Add(ctx, sourceOpens, 1)
 	m.env.Logger.InfoContext(ctx, "feed opened", "feed", id.Feed, "position", position)
@@ -301,6 +319,8 @@ func (m *monitor) noteWrite(ctx context.Context, b Batch, failed map[int]error, 
 func (m *monitor) noteProgress(ctx context.Context, p progress) {
 	added := p.counts.fields()
 	m.update(func(s *Status) {
+		s.CaughtUp = p.hasCaughtUp
+		m.stalledSince = p.stalledSince
 		s.Pending = p.pending
 		s.PendingBytes = p.pendingBytes
 		for i, total := range s.Counts.fields() {

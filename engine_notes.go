@@ -194,10 +194,10 @@ type notebook struct {
 	cfg       *config
 	monitor   *monitor
 	committer *committer
-	changed   [choreKinds]flow.Signal // one for each loop of the upkeep
 
-	mu    sync.Mutex
-	notes notes
+	mu     sync.Mutex
+	notes  notes
+	edited flow.Broadcast
 }
 
 // open takes the notes of the loaded checkpoint, and compares their settings with the pipeline's.
@@ -252,9 +252,14 @@ func (b *notebook) edit(change func(*notes)) {
 		c.status = status
 		c.verificationDue = b.cfg.nextScheduledVerification(b.notes)
 	})
-	for _, changed := range b.changed {
-		changed.Raise()
-	}
+	b.edited.Raise()
+}
+
+// nextEdit returns a channel that is closed by the next edit.
+func (b *notebook) nextEdit() <-chan struct{} {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.edited.Next()
 }
 
 // noteStart notes that the job begins at a later position of the feed. A backfill from there would

@@ -130,6 +130,21 @@ func newDocQueue(first *item, mayGetOlderChanges bool) *docQueue {
 // latest returns the newest active item.
 func (d *docQueue) latest() *item { return d.active[len(d.active)-1] }
 
+// nextToTry returns the first active item that the step has yet to try, or nil if there is none, or if
+// an earlier item has failed.
+func (d *docQueue) nextToTry(step stepID) *item {
+	for _, it := range d.active {
+		switch {
+		case it.step != step:
+		case !it.wasTried:
+			return it
+		case it.err != nil && !isSkip(it.err):
+			return nil
+		}
+	}
+	return nil
+}
+
 func (d *docQueue) activate(it *item) {
 	it.isStarted = true
 	d.active = append(d.active, it)

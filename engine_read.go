@@ -21,9 +21,11 @@ type reader struct {
 
 	feed     Feed // nil while closed; the feed of a shared source is passed on to the next run
 	isBroken bool // the feed has failed, and must be replaced
-	request  OpenRequest
-	history  pageHistory // of the next page
-	identity Identity
+	// isRenewing is set while the feed is replaced for the barrier, which is too common to log or count.
+	isRenewing bool
+	request    OpenRequest
+	history    pageHistory // of the next page
+	identity   Identity
 
 	// isCaughtUp is set once the reader has reached the end of the feed, until the barrier sends it there again.
 	isCaughtUp bool
@@ -88,6 +90,7 @@ func (r *reader) nextPage(ctx context.Context) (Page, error) {
 	}
 	r.barrier.noteReopening()
 	r.isCaughtUp = false
+	r.isRenewing = true
 	r.isBroken = true
 	return r.readPage(ctx)
 }
@@ -97,7 +100,11 @@ func (r *reader) readPage(ctx context.Context) (page Page, err error) {
 	policy := r.cfg.policies[StageSource]
 	withoutTimeout := policy
 	withoutTimeout.Timeout = 0
+	defer r.monitor.setSourceFailing(false)
+	isRetry := false
 	err = r.retry(ctx, withoutTimeout, func(ctx context.Context) error {
+		r.monitor.setSourceFailing(isRetry)
+		isRetry = true
 		if r.isBroken && r.cfg.shared == nil {
 			r.closeFeed(ctx)
 		}
@@ -214,7 +221,10 @@ func (r *reader) openFeed(ctx context.Context) error {
 	}
 	r.feed = feed
 	r.isBroken = false
-	r.monitor.noteFeedOpened(ctx, r.identity, r.request.Position)
+	if !r.isRenewing {
+		r.monitor.noteFeedOpened(ctx, r.identity, r.request.Position)
+	}
+	r.isRenewing = false
 	return nil
 }
 

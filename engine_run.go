@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -22,6 +23,7 @@ const (
 	modeCatchUp                // CatchUp
 	modeWrite                  // a backfill or a repair while the pipeline is not running
 	modeInspect                // a verification that only reports; it is a dry run
+	modeReset                  // a reset while the pipeline is not running; it has only its lastWork
 )
 
 func (m runMode) readsFeed() bool { return m == modeFollow || m == modeCatchUp }
@@ -44,7 +46,9 @@ type run struct {
 
 	operation operation // what a run without a feed does
 	env       Env       // of the run's calls to drivers; set before the source has answered
-	result    error     // what Run or CatchUp returned, if this was its last run
+	// lastWork, if it is set in time, is called after the last checkpoint, while the run still has its lease.
+	lastWork atomic.Pointer[func(*run)]
+	result   error // what Run or CatchUp returned, if this was its last run
 }
 
 // newRun returns a run, and the context that its execute method must be given.
@@ -58,12 +62,12 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 	control := newRunControl(mode, cfg, p.monitor, stop)
 	r := &run{runControl: control, intake: newIntake(cfg.env.MemoryBudget), guests: newGuestList(ctx)}
 	if cfg.leaser != nil && !cfg.env.DryRun {
-		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, refused: make(chan struct{})}
+		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, answered: make(chan struct{})}
 	}
 	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
 	r.committer.progress = newProgressWriter(control, r.intake.sourceAnswered)
-	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer, changed: [...]flow.Signal{flow.NewSignal(), flow.NewSignal()}}
-	r.processor = &processor{cfg: cfg, sharesDestination: flow.SharingCheckFrom(ctx)}
+	r.notebook = &notebook{cfg: cfg, monitor: p.monitor, committer: r.committer}
+	r.processor = &processor{cfg: cfg, chain: newTransformerChain(cfg), sharesDestination: flow.SharingCheckFrom(ctx)}
 	r.dlq = &dlqUpdater{runControl: control, committer: r.committer, changed: flow.NewSignal()}
 	r.replayer = &replayer{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, dlq: r.dlq}
 	r.reader = &reader{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, handOver: p.handOver}
@@ -86,11 +90,21 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 		release := r.lease.keepRenewing(ctx)
 		defer release()
 	}
+	defer r.doLastWork()
+	if r.mode == modeReset {
+		return true, nil
+	}
 	if err := r.setUp(ctx); err != nil {
 		return false, unlessStopped(ctx, err)
 	}
 	r.env.Resumed = r.committer.current().Position != ""
 	return r.moveChanges(ContextWithEnv(ctx, r.env))
+}
+
+func (r *run) doLastWork() {
+	if work := r.lastWork.Load(); work != nil {
+		(*work)(r)
+	}
 }
 
 // unlessStopped returns err, or nil if ctx has ended.

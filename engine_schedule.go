@@ -15,7 +15,7 @@ import (
 // says so, and how often the log says so again.
 const stallWarning = time.Minute
 
-var errEndedGoroutine = errors.New("the call ended its goroutine")
+var errEndedGoroutine = Fatal(errors.New("the call ended its goroutine"))
 
 // A scheduler takes changes through the steps. One goroutine owns all its state. Calls into
 // drivers run as tasks, which report back on a channel.
@@ -48,6 +48,7 @@ type scheduler struct {
 	isStopping          bool // the run was told to stop
 	hasCanceledRequests bool // a stop has dropped a request
 	warnAt              time.Time
+	readiness           readiness
 	progress            progress // not yet published
 }
 
@@ -99,6 +100,7 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 		case h := <-s.intake.releases:
 			s.releaseHold(h)
 		case w := <-s.intake.waits:
+			w.lastOrdinal = s.lastOrdinal
 			s.waits = append(s.waits, w)
 		case <-producersDone:
 			producersDone = nil
@@ -179,10 +181,13 @@ func (s *scheduler) admitFeedPage(p *page) {
 	s.feedPages.add(p)
 	if p.open == 0 {
 		s.finishPage(p)
-		return
+	} else {
+		s.progress.counts.Read += int64(p.open)
+		s.admitItems(p)
 	}
-	s.progress.counts.Read += int64(p.open)
-	s.admitItems(p)
+	if p.isLast {
+		s.readiness.noteEndOfFeed(s.lastOrdinal)
+	}
 }
 
 // hasRoomForRequests reports whether the scheduler takes another page of requests.
@@ -296,6 +301,7 @@ func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now 
 		t := &task{step: st, queue: q}
 		t.docs, t.changes = q.takeBatch()
 		t.joinSpan(ctx, s.monitor, s.cfg.limits.MaxChanges)
+		st.health.noteStarted(t, now)
 		q.running++
 		s.runningTasks++
 		go s.runTask(t)
@@ -327,7 +333,7 @@ func (s *scheduler) runTask(t *task) {
 	hasReturned := false
 	defer func() {
 		if !hasReturned {
-			s.halt(&Error{Job: s.cfg.env.Job, Stage: stage, Err: Fatal(errEndedGoroutine)})
+			s.halt(&Error{Job: s.cfg.env.Job, Stage: stage, Err: errEndedGoroutine})
 		}
 		s.results <- t
 	}()
@@ -345,6 +351,7 @@ func (s *scheduler) finishTask(ctx context.Context, t *task) {
 		s.applyResults(ctx, t, d, &retries)
 	}
 	t.leaveSpan()
+	t.step.health.noteFinished(t, &retries)
 	s.failures.finishTask(ctx, t, &retries)
 }
 
@@ -517,12 +524,17 @@ func (s *scheduler) releaseWaits() {
 	}
 	s.waits = slices.DeleteFunc(s.waits, func(w *wait) bool {
 		w.keys = slices.DeleteFunc(w.keys, isFinished)
-		if len(w.keys) > 0 || w.untilIdle && !s.isIdle() {
+		if len(w.keys) > 0 || w.untilIdle && !s.isIdle() || w.untilDelivered && !s.hasFinishedFeedUpTo(w.lastOrdinal) {
 			return false
 		}
 		close(w.done)
 		return true
 	})
+}
+
+func (s *scheduler) hasFinishedFeedUpTo(ordinal uint64) bool {
+	oldest := s.feedPages.oldest(func(*item) bool { return true })
+	return oldest == nil || oldest.ordinal > ordinal
 }
 
 func (s *scheduler) postponeStallWarning() {
@@ -543,7 +555,8 @@ func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) {
 }
 
 func (s *scheduler) publishProgress(ctx context.Context) {
-	pageBytes, _ := s.intake.budget.usage()
+	pageBytes, isFull := s.intake.budget.usage()
+	s.updateReadiness(isFull)
 	s.progress.pending = s.pending
 	s.progress.pendingBytes = pageBytes + s.steps.outputBytes()
 	s.monitor.noteProgress(ctx, s.progress)

@@ -10,10 +10,24 @@ import (
 
 // A runSlot has the pipeline's present run, of which there is at most one. Its zero value is empty.
 type runSlot struct {
-	mu         sync.Mutex
-	current    *run
-	isReserved bool          // a call of Run or CatchUp is under way
-	changed    chan struct{} // nil unless someone waits for a change
+	mu          sync.Mutex
+	current     *run
+	isReserved  bool // a call of Run or CatchUp is under way
+	wasReserved bool // such a call has ended
+	changed     flow.Broadcast
+}
+
+// A slotView is the state of a runSlot at one moment.
+type slotView struct {
+	current                 *run
+	isReserved, wasReserved bool
+	changed                 <-chan struct{} // closed once there is another run, or none
+}
+
+func (s *runSlot) watch() slotView {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slotView{current: s.current, isReserved: s.isReserved, wasReserved: s.wasReserved, changed: s.changed.Next()}
 }
 
 func (s *runSlot) currentRun() *run {
@@ -25,10 +39,7 @@ func (s *runSlot) currentRun() *run {
 // setLocked replaces the present run, and wakes those who wait for that.
 func (s *runSlot) setLocked(r *run) {
 	s.current = r
-	if s.changed != nil {
-		close(s.changed)
-		s.changed = nil
-	}
+	s.changed.Raise()
 }
 
 // reserve keeps the slot for the runs of one call of Run or CatchUp, or returns false if another
@@ -57,6 +68,7 @@ func (s *runSlot) vacate() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.isReserved = false
+	s.wasReserved = true
 	s.setLocked(nil)
 }
 
@@ -68,10 +80,7 @@ func (s *runSlot) offer(r *run) (current *run, changed <-chan struct{}) {
 	if s.current == nil && !s.isReserved {
 		s.current = r
 	}
-	if s.changed == nil {
-		s.changed = make(chan struct{})
-	}
-	return s.current, s.changed
+	return s.current, s.changed.Next()
 }
 
 // withdraw takes out a run that was offered, unless another has replaced it.
@@ -147,23 +156,11 @@ var errRunStopped = errors.New("the run has stopped")
 
 // host does the operation on the caller's goroutine, once the run can take it.
 func (r *run) host(ctx context.Context, op operation) (hasBegun bool, err error) {
-	var leaseRefused <-chan struct{}
-	if r.lease != nil {
-		leaseRefused = r.lease.refused
+	if err := r.awaitLease(ctx); err != nil {
+		return false, err
 	}
-	for !flow.IsClosed(r.intake.sourceAnswered) {
-		select {
-		case <-r.intake.sourceAnswered:
-		case <-leaseRefused:
-			if r.monitor.phase() == StateStandby {
-				return false, r.cfg.jobError(ErrLeaseHeld)
-			}
-			leaseRefused = nil
-		case <-r.ended:
-			return false, errRunStopped
-		case <-ctx.Done():
-			return false, ctx.Err()
-		}
+	if err := r.await(ctx, r.intake.sourceAnswered); err != nil {
+		return false, err
 	}
 	ctx = flow.WithSharingCheck(ContextWithEnv(ctx, r.env), r.processor.sharesDestination)
 	err = r.guests.admit(ctx, func(ctx context.Context) error {
@@ -171,6 +168,32 @@ func (r *run) host(ctx context.Context, op operation) (hasBegun bool, err error)
 		return op(ctx, r)
 	})
 	return hasBegun, err
+}
+
+// awaitLease returns nil once the run has its lease, if it needs one, or [ErrLeaseHeld] if it is a standby.
+func (r *run) awaitLease(ctx context.Context) error {
+	if r.lease == nil {
+		return nil
+	}
+	if err := r.await(ctx, r.lease.answered); err != nil {
+		return err
+	}
+	if r.monitor.phase() == StateStandby {
+		return r.cfg.jobError(ErrLeaseHeld)
+	}
+	return nil
+}
+
+// await returns nil once event is closed, or errRunStopped if the run ends first.
+func (r *run) await(ctx context.Context, event <-chan struct{}) error {
+	select {
+	case <-event:
+		return nil
+	case <-r.ended:
+		return errRunStopped
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // A guestList tracks the operations that work in a run on their callers' goroutines, so that

@@ -36,6 +36,7 @@ type step struct {
 	output          outputBudget
 	span            *sharedSpan // nil while no task is running
 
+	health        stepHealth
 	rejections    rejectionStreak
 	failureStreak int       // tasks in a row whose first attempt failed transiently
 	outageUntil   time.Time // the end of the pause that a long failureStreak causes
@@ -56,6 +57,13 @@ func eachItem(call func(context.Context, *item) error) stepWork {
 			}
 		}
 	}
+}
+
+func (st *step) setLimits(limits Limits) {
+	st.queue = stepQueue{limits: limits}
+	st.largeQueue = stepQueue{limits: limits}
+	limits.Concurrency = max(limits.Concurrency/2, 1)
+	st.backgroundQueue = stepQueue{limits: limits, isBackground: true}
 }
 
 func (st *step) queueFor(d *docQueue) *stepQueue {
@@ -133,9 +141,8 @@ type stepList []*step
 func (r *run) newSteps() (steps stepList) {
 	cfg := r.cfg
 	add := func(id stepID, stage Stage, isPresent bool, limits Limits, work stepWork) {
-		st := &step{id: id, policy: cfg.policies[stage], queue: stepQueue{limits: limits}, largeQueue: stepQueue{limits: limits}}
-		limits.Concurrency = max(limits.Concurrency/2, 1)
-		st.backgroundQueue = stepQueue{limits: limits, isBackground: true}
+		st := &step{id: id, policy: cfg.policies[stage]}
+		st.setLimits(limits)
 		if isPresent {
 			st.work = work
 		}
@@ -148,7 +155,7 @@ func (r *run) newSteps() (steps stepList) {
 	oneAtATime := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cfg.concurrency}
 	writes := !cfg.env.DryRun
 	add(stepReread, StageSource, true, oneAtATime, rereader.rereadTask)
-	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime, eachItem(r.processor.transform))
+	add(stepTransform, StageTransform, cfg.hasStage(StageTransform), oneAtATime, r.processor.transformTask)
 	add(stepAttachments, StageAttachments, cfg.hasStage(StageAttachments), oneAtATime, eachItem(r.processor.handleAttachments))
 	add(stepSink, StageSink, writes, cfg.limits, writer.writeTask)
 	add(stepWriteBack, StageAttachments, writes, oneAtATime, eachItem(writeBack))
@@ -161,6 +168,7 @@ func (r *run) newSteps() (steps stepList) {
 	for _, st := range producers {
 		st.output.limit = max(r.intake.budget.outputLimit/len(producers), 1)
 	}
+	steps[stepTransform].setLimits(r.processor.chain.limits(steps[stepTransform].output.limit))
 	rereader.maxBytes = max(steps[stepReread].output.limit/bulkRereadTasks, 1)
 	if cfg.bulkRereader != nil {
 		limits := &steps[stepReread].backgroundQueue.limits

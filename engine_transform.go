@@ -14,44 +14,75 @@ import (
 // a document that a filter does not select is removed from the sink.
 type processor struct {
 	cfg               *config
+	chain             *transformerChain
 	sharesDestination flow.SharingCheck // nil unless the caller knows of other jobs
 }
 
-func (p *processor) transform(ctx context.Context, it *item) error {
-	c, err := p.applyTransformers(ctx, *it.change)
-	hasStoppedMatching := isUnmatched(err) && it.change.Op == Upsert
-	if delivered := it.page.history.delivered; delivered != nil && !hasStoppedMatching && !it.change.Unmatched {
-		delivered.Add(it.change.Origin, it.change.ID) // Also after a failure, since a replay may deliver the document.
-	}
-	if hasStoppedMatching && p.needsRemoval(it) {
-		// The removal passes every step, as if the source had sent it.
-		removal := removalOf(*it.change)
-		removal.Unmatched = true
-		c, err = p.applyTransformers(ctx, removal)
-		if err == nil {
-			it.source = &removal
+// transformTask works in rounds, each with the next change of every document. A document drops
+// out at a failure, so that its later changes do not overtake the failed one.
+func (p *processor) transformTask(ctx context.Context, t *task) {
+	round := make([]*item, 0, len(t.docs))
+	for {
+		round = round[:0]
+		for _, d := range t.docs {
+			if it := d.nextToTry(stepTransform); it != nil {
+				round = append(round, it)
+			}
 		}
+		if len(round) == 0 {
+			return
+		}
+		p.transform(ctx, round)
 	}
-	if err != nil {
-		return err
-	}
-	c.Attachments, it.removedFiles = splitAttachments(it.change.Doc, c)
-	return it.replaceChange(c)
 }
 
-func (p *processor) applyTransformers(ctx context.Context, c Change) (Change, error) {
-	for _, t := range p.cfg.transformers {
-		result, err := t.Transform(ctx, c)
-		switch {
-		case err == nil:
-			c = result
-		case c.Op != Upsert && isUnmatched(err): // A tombstone has nothing to match, and must reach the sink.
-			c = withoutContent(c)
-		default:
-			return result, err
+// transform sets the result of each item. The items must be of different documents.
+func (p *processor) transform(ctx context.Context, items []*item) {
+	results := make([]transformation, len(items))
+	for i, it := range items {
+		results[i].change = *it.change
+	}
+	p.chain.apply(ctx, results)
+
+	var unmatched []*item
+	for i, it := range items {
+		hasStoppedMatching := isUnmatched(results[i].err) && it.change.Op == Upsert
+		if delivered := it.page.history.delivered; delivered != nil && !hasStoppedMatching && !it.change.Unmatched {
+			delivered.Add(it.change.Origin, it.change.ID) // Also after a failure, since a replay may deliver the document.
+		}
+		if hasStoppedMatching && p.needsRemoval(it) {
+			unmatched = append(unmatched, it)
+		} else {
+			it.takeTransformation(results[i])
 		}
 	}
-	return c, nil
+	if len(unmatched) > 0 {
+		p.transformRemovals(ctx, unmatched)
+	}
+}
+
+// transformRemovals replaces each item's change with a removal, which passes every step as if the source had sent it.
+func (p *processor) transformRemovals(ctx context.Context, items []*item) {
+	results := make([]transformation, len(items))
+	for i, it := range items {
+		results[i].change = unmatchedRemovalOf(*it.change)
+	}
+	p.chain.apply(ctx, results)
+	for i, it := range items {
+		if results[i].err == nil {
+			it.source = new(unmatchedRemovalOf(*it.change))
+		}
+		it.takeTransformation(results[i])
+	}
+}
+
+func (it *item) takeTransformation(t transformation) {
+	if t.err != nil {
+		it.setResult(t.err)
+		return
+	}
+	t.change.Attachments, it.removedFiles = splitAttachments(it.change.Doc, t.change)
+	it.setResult(it.replaceChange(t.change))
 }
 
 func (p *processor) handleAttachments(ctx context.Context, it *item) error {
@@ -79,14 +110,12 @@ func (p *processor) attachmentRequest(it *item) AttachmentRequest {
 // transformForHandler serves [AttachmentRequest.Transform]. Its errors have the class that
 // they would have in the transform stage.
 func (p *processor) transformForHandler(ctx context.Context, c Change) (Change, error) {
-	var result Change
-	err := p.cfg.policies[StageTransform].attempt(ctx, func(ctx context.Context) (err error) {
-		result, err = p.applyTransformers(ctx, c)
-		return err
-	})
-	if err != nil {
+	results := []transformation{{change: c}}
+	p.chain.apply(ctx, results)
+	if err := results[0].err; err != nil {
 		return c, err
 	}
+	result := results[0].change
 	result.Attachments, _ = splitAttachments(c.Doc, result)
 	return result, nil
 }
@@ -114,6 +143,11 @@ func isUnmatched(err error) bool { return isSkip(err) && errors.Is(err, ErrUnmat
 func removalOf(c Change) Change {
 	c.Op = Remove
 	return withoutContent(c)
+}
+
+func unmatchedRemovalOf(c Change) Change {
+	c.Unmatched = true
+	return removalOf(c)
 }
 
 // withoutContent leaves a Delete or a Remove only its id and revision.

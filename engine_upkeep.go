@@ -167,6 +167,7 @@ func (u *upkeep) awaitChore(ctx context.Context, kind choreKind) (*chore, error)
 				return nil, err
 			}
 		}
+		edited := u.notebook.nextEdit()
 		var due <-chan time.Time
 		switch next := u.nextChore(kind); {
 		case next.isDue():
@@ -179,7 +180,7 @@ func (u *upkeep) awaitChore(ctx context.Context, kind choreKind) (*chore, error)
 		u.monitor.updateCopy(func(c *copyReport) { c.choreFailures[kind] = nil })
 		select {
 		case <-due:
-		case <-u.notebook.changed[kind]:
+		case <-edited:
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}

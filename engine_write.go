@@ -93,7 +93,7 @@ func (w *sinkWriter) writeOnce(ctx context.Context, b Batch) (map[int]error, err
 	if err := w.checkMayWrite(); err != nil {
 		return nil, err
 	}
-	failed, err := splitWriteError(w.cfg.sink.Write(ctx, b), len(b.Changes))
+	failed, err := splitBatchError(w.cfg.sink.Write(ctx, b), len(b.Changes))
 	w.monitor.noteWrite(ctx, b, failed, err)
 	if err != nil {
 		w.failed.Raise()
@@ -101,8 +101,8 @@ func (w *sinkWriter) writeOnce(ctx context.Context, b Batch) (map[int]error, err
 	return failed, err
 }
 
-// splitWriteError tells the failures of single changes from the failure of a whole batch.
-func splitWriteError(err error, batchSize int) (failed map[int]error, wholeErr error) {
+// splitBatchError tells the failures of single changes from the failure of a whole batch.
+func splitBatchError(err error, batchSize int) (failed map[int]error, wholeErr error) {
 	if partial, ok := errors.AsType[*BatchError](errs.SoleCause(err, isBatchError)); ok {
 		return partial.Failed, validateBatchError(partial, batchSize)
 	}
@@ -111,7 +111,7 @@ func splitWriteError(err error, batchSize int) (failed map[int]error, wholeErr e
 	}
 	failed = map[int]error{}
 	for i := range batchSize {
-		failed[i] = ErrSkip
+		failed[i] = err
 	}
 	return failed, nil
 }
@@ -125,11 +125,11 @@ func isBatchError(err error) bool {
 // changes it does not name are durable.
 func validateBatchError(e *BatchError, batchSize int) error {
 	if len(e.Failed) == 0 {
-		return Fatal(errors.New("the sink returned a BatchError that names no change"))
+		return Fatal(errors.New("the call returned a BatchError that names no change"))
 	}
 	for i, cause := range e.Failed {
 		if i < 0 || i >= batchSize || cause == nil {
-			return Fatal(fmt.Errorf("the sink returned a BatchError for index %d of %d changes, with cause: %w", i, batchSize, cause))
+			return Fatal(fmt.Errorf("the call returned a BatchError for index %d of %d changes, with cause: %w", i, batchSize, cause))
 		}
 		_ = cause.Error() // A nil pointer in an error panics here, and not in the scheduler.
 	}

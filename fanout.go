@@ -230,7 +230,7 @@ func (m member) writeAll(ctx context.Context, subBatches []*subBatch, everyChang
 func (m member) write(ctx context.Context, s *subBatch) {
 	s.err = Fatal(errEndedGoroutine) // This stands if the sink never returns.
 	s.err = stagePolicy{stage: StageSink}.attempt(ctx, func(ctx context.Context) (err error) {
-		s.failed, err = splitWriteError(m.sink.Write(ctx, s.batch), len(s.indexes))
+		s.failed, err = splitBatchError(m.sink.Write(ctx, s.batch), len(s.indexes))
 		return err
 	})
 	if s.err != nil && ClassOf(s.err) == ClassRejected && len(s.indexes) == 1 { // There is nothing left to bisect.

@@ -52,8 +52,8 @@ func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, modeFo
 // CatchUp also finishes a backfill or a verification that is due, and follows the feed meanwhile.
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, modeCatchUp) }
 
-// execute performs one run, and further runs after a lost lease, a hand-over, or a restart
-// of the checkpoint store.
+// execute performs one run, and further runs after a lost lease, a hand-over, a reset, or a
+// restart of the checkpoint store.
 func (p *Pipeline) execute(ctx context.Context, mode runMode) error {
 	ctx = ContextWithEnv(ctx, p.cfg.env)
 	if !p.slot.reserve() {
@@ -81,9 +81,11 @@ func (p *Pipeline) execute(ctx context.Context, mode runMode) error {
 			}
 			return err
 		}
-		if isStoreRestarted {
+		switch {
+		case isStoreRestarted:
 			p.cfg.env.Logger.WarnContext(ctx, "resuming from the stored checkpoint", "cause", err)
-		} else {
+		case r.lastWork.Load() != nil && err == nil: // A reset has ended the run, and says so itself.
+		default:
 			p.monitor.noteHandOver(ctx, err, isFenced)
 		}
 		if isFenced {
@@ -178,102 +180,6 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 
 // Status returns a snapshot of the pipeline.
 func (p *Pipeline) Status() Status { return p.monitor.snapshot() }
-
-// A State is what a pipeline is doing.
-type State string
-
-const (
-	// StateIdle means that the pipeline has not run yet.
-	StateIdle State = "idle"
-	// StateStandby means that the pipeline waits for its lease.
-	StateStandby State = "standby"
-	// StateStarting means that the pipeline is setting up its drivers.
-	StateStarting State = "starting"
-	// StateCatchingUp means that the pipeline is reading a backlog.
-	StateCatchingUp State = "catching_up"
-	// StateFollowing means that the pipeline has read to the end of the feed.
-	StateFollowing State = "following"
-	// StateRetrying means that the pipeline is running, but some work is failing; see LastError.
-	StateRetrying State = "retrying"
-	// StateDraining means that the pipeline was told to stop and is finishing its work.
-	StateDraining State = "draining"
-	// StateStopped means that the last run was stopped, or caught up.
-	StateStopped State = "stopped"
-	// StateHalted means that the last run failed; see LastError.
-	StateHalted State = "halted"
-)
-
-// A Status is a snapshot of a pipeline.
-type Status struct {
-	Job   string
-	State State
-	// DryRun and Shared are the same as in the pipeline's [Env].
-	DryRun, Shared bool
-	// Epoch is the epoch of the present run once that has loaded its checkpoint, and otherwise 0.
-	Epoch int64
-	// Position is the position of the saved checkpoint.
-	Position string
-	// CheckpointAge is how long the saved checkpoint has stood still behind
-	// what was read. It is zero while the checkpoint covers everything.
-	CheckpointAge time.Duration
-	// Backlog is the number of changes left at the source, if BacklogKnown.
-	Backlog      int64
-	BacklogKnown bool
-	// Pending is the number of changes that are read but not done, and
-	// PendingBytes what they use of the memory budget.
-	Pending      int
-	PendingBytes int
-	// DeadLetters is the size of the job's DLQ, counted within a second or so.
-	DeadLetters int
-	Counts      Counts
-	// Stages has an entry for each stage that the pipeline has.
-	Stages map[Stage]StageCounts
-	// LastError is the latest failure, even one that has passed, and
-	// LastErrorAt its time. The error is wrapped so that in JSON it is its
-	// message; inspect it with [errors.Is], [errors.As] or [ClassOf].
-	LastError   error
-	LastErrorAt time.Time
-	// Warnings are problems that do not stop the pipeline, but that a person should look
-	// at. They come from the source's latest page, from a [Warner], and from a stage that
-	// has rejected 100 documents or more in a row.
-	Warnings []string
-	// LastProgress is when a change was last done, or the source last answered
-	// a pipeline that had nothing to do.
-	LastProgress time.Time
-	// Copy says whether the sink's copy is known to be right. Its problems are also among the Warnings.
-	Copy CopyStatus
-}
-
-// Counts are the totals of all the runs of one Pipeline. Each change that is
-// read, replayed or backfilled and then done counts as one of Written, Skipped, Superseded
-// and DeadLettered. A dry run counts what it would have done.
-type Counts struct {
-	// Read counts the changes from the feed, and Replayed the changes from the DLQ.
-	Read     int64
-	Replayed int64
-	// Backfilled counts the documents that a backfill or a repair has read again.
-	Backfilled int64
-	// Written counts the changes that the sink stored.
-	Written int64
-	// Skipped counts the changes dropped by ErrSkip or ActionSkip.
-	Skipped int64
-	// Superseded counts the changes that a later change of the document replaced.
-	Superseded int64
-	// DeadLettered counts the changes put in the DLQ.
-	DeadLettered int64
-	// Retries counts the failed attempts that were to be repeated, in all stages.
-	Retries int64
-}
-
-// StageCounts are the totals of one stage, over all the runs of one Pipeline.
-type StageCounts struct {
-	// Calls counts the pages, batches or documents that the stage has worked on, and Time is
-	// how long those took. The source's waits for new changes are left out.
-	Calls int64
-	Time  time.Duration
-	// Errors counts the stage's failures, including those that a retry has cured.
-	Errors int64
-}
 
 // A ReplayResult is the outcome of [Pipeline.Replay].
 type ReplayResult struct {

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,3 +34,29 @@ type TransformerFunc func(ctx context.Context, c Change) (Change, error)
 
 // Transform calls f.
 func (f TransformerFunc) Transform(ctx context.Context, c Change) (Change, error) { return f(ctx, c) }
+
+// A BatchTransformerFunc is a [Transformer] that gets up to 500 changes at a time, so that one
+// lookup can serve them all. It edits the elements of changes, under the rules of Transform, and
+// must keep their order. A batch holds a document once, and also has deletes and removals.
+//
+// The function names the changes that it fails, skips or does not select in a [*BatchError], with the
+// errors that Transform would return. Any other error is about the whole batch. Without a class it
+// is transient, so a lookup that is down loses nothing. If it is a rejection, the pipeline splits
+// the batch to find the changes at fault.
+type BatchTransformerFunc func(ctx context.Context, changes []Change) error
+
+// Transform calls f with a batch of one. The pipeline uses it only if f is inside a transformer of your own.
+func (f BatchTransformerFunc) Transform(ctx context.Context, c Change) (Change, error) {
+	changes := []Change{c}
+	failed, err := f.call(ctx, changes)
+	return changes[0], cmp.Or(err, failed[0])
+}
+
+// call tells the failures of single changes from the failure of the whole batch, which it gives a class.
+func (f BatchTransformerFunc) call(ctx context.Context, changes []Change) (failed map[int]error, err error) {
+	failed, err = splitBatchError(f(ctx, changes), len(changes))
+	if classificationOf(err).class == "" {
+		err = Transient(err)
+	}
+	return failed, err
+}

@@ -159,6 +159,9 @@ func (ch chain) Transform(ctx context.Context, c couchflow.Change) (couchflow.Ch
 	return c, nil
 }
 
+// ChainedTransformers lets a pipeline call the transformers itself, and so give batches to those that take them.
+func (ch chain) ChainedTransformers() []couchflow.Transformer { return ch.Group }
+
 // Version joins the versions of the transformers that have one.
 func (ch chain) Version() string {
 	var versions []string

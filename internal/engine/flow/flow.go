@@ -26,6 +26,26 @@ func (s Signal) Raise() {
 	}
 }
 
+// A Broadcast wakes all who wait for an event that can recur. Its zero value is ready for use, and
+// its owner's lock must guard it.
+type Broadcast struct{ next chan struct{} }
+
+// Next returns a channel that the next call of Raise closes.
+func (b *Broadcast) Next() <-chan struct{} {
+	if b.next == nil {
+		b.next = make(chan struct{})
+	}
+	return b.next
+}
+
+// Raise wakes the waiters. It never blocks.
+func (b *Broadcast) Raise() {
+	if b.next != nil {
+		close(b.next)
+		b.next = nil
+	}
+}
+
 // Send sends v on ch, or returns the error of ctx if ctx ends first.
 func Send[T any](ctx context.Context, ch chan<- T, v T) error {
 	select {

@@ -1,0 +1,103 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// Reset makes the job read its whole feed again, from the very beginning, even if the source is
+// configured to start later. It returns once that is saved in the checkpoint. A running pipeline
+// first delivers what it has read, and then starts again without Run returning.
+//
+// Reset needs only the checkpoint store, and so also cures [ErrSourceReset], [ErrSourceChanged] and
+// [ErrDestinationReset]. It empties neither the sink nor the DLQ. The changes get a new [Change.ResetID].
+// To deliver only the present documents again, [Pipeline.Backfill] is enough.
+//
+// While another process holds the job's lease, Reset returns [ErrLeaseHeld]. For a [SharedSource] its
+// error wraps [errors.ErrUnsupported].
+func (p *Pipeline) Reset(ctx context.Context) error {
+	switch {
+	case p.cfg.env.DryRun:
+		return p.cfg.jobError(Fatal(errors.New("a dry run cannot reset the checkpoint")))
+	case p.cfg.shared != nil:
+		return p.cfg.jobError(Fatal(fmt.Errorf("%w: the source keeps its own positions, so move them there", errors.ErrUnsupported)))
+	}
+	for ctx.Err() == nil {
+		if err := p.resetInOneRun(ctx); !errors.Is(err, errRunStopped) {
+			return err
+		}
+	}
+	return p.cfg.jobError(fmt.Errorf("stopped waiting for the reset: %w", context.Cause(ctx)))
+}
+
+// resetInOneRun returns errRunStopped if the reset is not over, and should be tried in another run.
+func (p *Pipeline) resetInOneRun(ctx context.Context) error {
+	result := make(chan error, 1)
+	own, ownCtx := newRun(ctx, p, modeReset)
+	defer own.stop()
+	current, changed := p.slot.offer(own)
+	reset := func(r *run) { result <- r.resetCheckpoint(ctx) }
+
+	switch {
+	case current == own:
+		own.lastWork.Store(&reset)
+		_, err := own.execute(ownCtx)
+		p.slot.withdraw(own)
+		if err != nil {
+			return err
+		}
+	case current == nil || !current.mode.readsFeed():
+		_ = flow.Await(ctx, changed) // The caller checks ctx.
+	default:
+		if err := current.awaitLease(ctx); errors.Is(err, ErrLeaseHeld) {
+			return err
+		}
+		if ctx.Err() == nil && current.lastWork.CompareAndSwap(nil, &reset) {
+			current.restart()
+		}
+		_ = flow.Await(ctx, changed) // The caller checks ctx.
+	}
+	select {
+	case err := <-result:
+		return err
+	default:
+		return errRunStopped
+	}
+}
+
+// resetCheckpoint replaces the stored checkpoint. The run must have saved its own for the last time.
+func (r *run) resetCheckpoint(ctx context.Context) error {
+	cfg := r.cfg
+	ctx = ContextWithEnv(ctx, r.env)
+	err := cfg.policies[StageCheckpoint].attempt(ctx, func(ctx context.Context) error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := as[Starter](cfg.checkpoints).Start(ctx, r.env); err != nil {
+			return err
+		}
+		old, err := cfg.loadCheckpoint(ctx)
+		if err != nil {
+			return err
+		}
+		if err := r.checkMayWrite(); err != nil {
+			return err
+		}
+		next := Checkpoint{Job: cfg.env.Job, FromBeginning: true, Lineage: old.Lineage, Notes: old.Notes, Epoch: r.env.Lease.Epoch, SavedAt: time.Now()}
+		next.beginGeneration()
+		if r.lease == nil {
+			next.Epoch = max(r.committer.epochs.next(), old.Epoch+1) // This fences off any other process.
+		}
+		return cfg.checkpoints.Save(ctx, next)
+	})
+	if err != nil {
+		return cfg.stageError(StageCheckpoint, err)
+	}
+	r.monitor.noteCheckpointLoaded("", 0)
+	cfg.env.Logger.WarnContext(ctx, "the checkpoint was reset, so the job will read its feed from the beginning")
+	return nil
+}

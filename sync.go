@@ -1,0 +1,81 @@
+package couchflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// firstRunGrace is how long Sync waits for the goroutine that is to make the first call of Run.
+const firstRunGrace = 5 * time.Second
+
+// Sync returns once everything that the source had at the time of the call is in the sink,
+// dead-lettered, or skipped on purpose, while [Pipeline.Run] goes on. So a service can write to the
+// source, call Sync, and read its write from the sink. Sync asks the source anew, and concurrent
+// calls share that work.
+//
+// Sync waits through failures that are being retried, and for a backfill that the pipeline has
+// begun by itself, so ctx should have a deadline. A driver or hook of the same pipeline must not call it.
+//
+// Sync returns [ErrNotRunning] if Run has ended, or is not called for the first time within 5 seconds.
+// It returns [ErrLeaseHeld] on a standby. For a [SharedSource] its error wraps [errors.ErrUnsupported].
+func (p *Pipeline) Sync(ctx context.Context) error {
+	if p.cfg.shared != nil {
+		return p.cfg.jobError(Fatal(fmt.Errorf("%w: Sync cannot wait for the other processes that share the source", errors.ErrUnsupported)))
+	}
+	graceEnded := time.After(firstRunGrace)
+	for {
+		slot := p.slot.watch()
+		if slot.current != nil && slot.current.mode.readsFeed() {
+			_, err := slot.current.host(ctx, awaitDelivery)
+			if !errors.Is(err, errRunStopped) && (err == nil || ctx.Err() == nil) {
+				return err
+			}
+		}
+		var gaveUp <-chan time.Time
+		switch {
+		case slot.isReserved:
+		case slot.wasReserved:
+			return p.notRunningError()
+		default:
+			gaveUp = graceEnded
+		}
+		select {
+		case <-slot.changed:
+		case <-gaveUp:
+			return p.notRunningError()
+		case <-ctx.Done():
+			return p.cfg.jobError(fmt.Errorf("stopped waiting for the sink to catch up: %w", context.Cause(ctx)))
+		}
+	}
+}
+
+// awaitDelivery is the operation of [Pipeline.Sync].
+func awaitDelivery(ctx context.Context, r *run) error {
+	if err := r.catchUp(ctx); err != nil {
+		return err
+	}
+	if err := r.intake.await(ctx, &wait{untilDelivered: true}); err != nil {
+		return err
+	}
+	for {
+		edited := r.notebook.nextEdit()
+		if r.upkeep.nextChore(choreBackfill) == nil {
+			return nil
+		}
+		if err := flow.Await(ctx, edited); err != nil {
+			return err
+		}
+	}
+}
+
+// notRunningError also gives the cause, if the pipeline has halted.
+func (p *Pipeline) notRunningError() error {
+	if status := p.Status(); status.State == StateHalted {
+		return fmt.Errorf("%w: %w", p.cfg.jobError(ErrNotRunning), status.LastError)
+	}
+	return p.cfg.jobError(ErrNotRunning)
+}
