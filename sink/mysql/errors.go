@@ -15,8 +15,16 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 )
 
-// classify gives an error its class by its number, or else by its SQLSTATE.
-func classify(err error) error {
+// Classify gives an error of the MySQL driver the class that the sink would give it, for use in a
+// [couchflow.Sink] of your own. A bad value or a violated constraint is rejected, a missing table
+// or a wrong login is fatal, and any other failure is transient.
+//
+// The message loses the values that the server quoted, and [errors.As] still finds the
+// driver's error. Classify returns nil, and an error that has a class, unchanged.
+func Classify(err error) error {
+	if !sqlerr.NeedsClass(err) {
+		return err
+	}
 	server, isFromServer := errors.AsType[*mysql.MySQLError](err)
 	if !isFromServer {
 		return classifyDriver(err)

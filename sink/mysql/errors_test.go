@@ -33,11 +33,11 @@ func TestClassify(t *testing.T) {
 		},
 	} {
 		for _, err := range errs {
-			classified := classify(fmt.Errorf("write: %w", err))
+			classified := Classify(fmt.Errorf("write: %w", err))
 			require.Equal(t, want, couchflow.ClassOf(classified), err)
 			require.ErrorIs(t, classified, err)
 			require.NotContains(t, classified.Error(), "private")
 		}
 	}
-	require.ErrorContains(t, classify(server(1062, "23000", "Duplicate entry 'a' for key 't.email'")), "entry '...' for key 't.email'")
+	require.ErrorContains(t, Classify(server(1062, "23000", "Duplicate entry 'a' for key 't.email'")), "entry '...' for key 't.email'")
 }

@@ -16,9 +16,16 @@ import (
 // readOnlyCode is the error code for a write to a standby.
 const readOnlyCode = 16000
 
-// classify gives an error its class by its code. An unknown code stays transient,
-// as does 12514, since a listener forgets a service while its database restarts.
-func classify(err error) error {
+// Classify gives an error of go-ora the class that the sink would give it, for use in a
+// [couchflow.Sink] of your own. A bad value or a violated constraint is rejected, a missing table
+// or a wrong login is fatal, and any other failure is transient.
+//
+// The message loses the values that the server quoted, and [errors.As] still finds the
+// driver's error. Classify returns nil, and an error that has a class, unchanged.
+func Classify(err error) error {
+	if !sqlerr.NeedsClass(err) {
+		return err
+	}
 	server, isFromServer := errors.AsType[*network.OracleError](err)
 	if !isFromServer {
 		return sqlerr.Classify(err)
@@ -26,6 +33,7 @@ func classify(err error) error {
 	// Later lines, as of 23ai, show the values.
 	firstLine, _, _ := strings.Cut(err.Error(), "\n")
 	err = errs.WithMessage(err, firstLine)
+	// An unknown code stays transient, as does 12514, since a listener forgets a service while its database restarts.
 	code := server.ErrCode
 	switch code {
 	case readOnlyCode:

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 	"github.com/couchflow/couchflow/process/mapping"
 )
@@ -40,6 +42,21 @@ type Config struct {
 	// for databases whose ids differ, or of which one replaces the other.
 	AllowMixedOrigins bool
 
+	// InTx, if set, is called in the sink's transaction with the changes that altered the stored
+	// rows, in their order. What it writes through tx, such as an outbox or an audit trail, is
+	// committed together with those rows, and so happens once through crashes and repeats.
+	// A change that leaves the rows as they were, even in a backfill, is left out.
+	//
+	// A transaction can be rolled back and tried again, so InTx must have no effect outside tx.
+	// It may be called concurrently, for different documents. It must not end tx, change the
+	// columns that the sink writes, or keep tx or the changes.
+	//
+	// An error rolls the transaction back, and is given to [Classify]. After a rejection, the
+	// pipeline splits the batch to find the changes at fault.
+	//
+	// The sink keeps the table couchflow_effects for InTx, with a row for each document.
+	InTx func(ctx context.Context, tx pgx.Tx, changes []couchflow.Change) error
+
 	// Table names the document table. The default is "documents".
 	Table string
 	// SoftDelete keeps a deleted document's row in the document table, with its last
@@ -54,7 +71,7 @@ type Config struct {
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
 		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
-		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin, RejectNUL: c.RejectNUL,
+		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin, RejectNUL: c.RejectNUL, Hook: c.hook(),
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
@@ -73,12 +74,11 @@ func (d *database) Close() error {
 }
 
 // withConn runs use on one connection of the pool. If the server is a standby, withConn closes all the pool's connections.
-func (d *database) withConn(ctx context.Context, use func(*pgconn.PgConn) error) error {
+func (d *database) withConn(ctx context.Context, use func(context.Context, *pgx.Conn) error) error {
 	return d.pool.AcquireFunc(ctx, func(pooled *pgxpool.Conn) error {
-		conn := pooled.Conn().PgConn()
-		err := use(conn)
+		err := use(ctx, pooled.Conn())
 		if sqlerr.ReadOnly(err) {
-			endPoolerSession(ctx, conn)
+			endPoolerSession(ctx, pooled.Conn().PgConn())
 			d.pool.Reset()
 		}
 		return err
@@ -86,17 +86,17 @@ func (d *database) withConn(ctx context.Context, use func(*pgconn.PgConn) error)
 }
 
 func (d *database) CheckConnection(ctx context.Context) error {
-	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
-		if encoding := conn.ParameterStatus("client_encoding"); encoding != "UTF8" {
+	return d.withConn(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		if encoding := conn.PgConn().ParameterStatus("client_encoding"); encoding != "UTF8" {
 			return couchflow.Fatal(fmt.Errorf("the connection's client_encoding is %s, which would garble text; set it to UTF8", encoding))
 		}
-		return requireWritable(ctx, conn)
+		return requireWritable(ctx, conn.PgConn())
 	})
 }
 
 func (d *database) Query(ctx context.Context, text string, args ...any) (rows sqlsink.Rows, err error) {
-	err = d.withConn(ctx, func(conn *pgconn.PgConn) error {
-		result := conn.ExecParams(ctx, text, toBytes(args...), nil, nil, nil).Read()
+	err = d.withConn(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		result := conn.PgConn().ExecParams(ctx, text, toBytes(args...), nil, nil, nil).Read()
 		if result.Err == nil {
 			rows = rowsOf(result)
 		}
@@ -136,23 +136,23 @@ func (d *database) Probe(ctx context.Context, s *sqlsink.Statement) error {
 
 func (d *database) Transact(ctx context.Context, work func(sqlsink.Tx) error) error {
 	// The pool drops a connection whose rollback failed.
-	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
+	return d.withConn(ctx, func(ctx context.Context, conn *pgx.Conn) error {
 		tx := &transaction{conn: conn, buffers: &d.buffers}
 		// At a stricter level, a transaction would fail whenever another had updated couchflow_stamps first.
 		tx.queue("BEGIN ISOLATION LEVEL READ COMMITTED", nil, nil)
 		tx.queue(durableCommit, nil, nil)
 		queueTimeouts(ctx, tx)
 		err := work(tx)
-		if err == nil && len(tx.queued) > 0 {
-			_, err = tx.flush(ctx)
+		if err == nil {
+			err = tx.flushQueued(ctx)
 		}
 		if err != nil {
-			_ = tx.conn.Exec(ctx, "ROLLBACK").Close()
+			_ = conn.PgConn().Exec(ctx, "ROLLBACK").Close()
 			return err
 		}
 		// COMMIT is sent alone. If it were sent with the rest, the write of a dead process
 		// could wait for a lock, and then overwrite newer rows.
-		return tx.conn.Exec(ctx, "COMMIT").Close()
+		return conn.PgConn().Exec(ctx, "COMMIT").Close()
 	})
 }
 

@@ -8,7 +8,6 @@ import (
 
 	"github.com/couchflow/couchflow/internal/state/statedb"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
-	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
@@ -23,7 +22,7 @@ func dialect() *sqlsink.Dialect {
 		NowQuery:      "SELECT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US')",
 		StampLayout:   "2006-01-02 15:04:05.000000-07", Greatest: "GREATEST(%s, $1::text::bigint)",
 		RowLock: " FOR SHARE", SharedRowLock: " FOR SHARE", FirstRowOnly: " LIMIT 1", Placeholder: "$1::text",
-		StatementBytes: sendBytes, Classify: sqlerr.Classify, IsDisconnect: sqlerr.Disconnected,
+		StatementBytes: sendBytes, Classify: Classify, IsDisconnect: isDisconnect,
 		ErasureNote: "PostgreSQL keeps deleted rows in its data files until they are vacuumed and overwritten, " +
 			"and in its WAL, backups and delayed replicas until those expire",
 	}
@@ -60,6 +59,9 @@ func render(s *sqlsink.Statement) string {
 		return fmt.Sprintf("$%d::text[]", i+1)
 	})
 	names := sqlsink.List(s.Columns, func(i int, _ *sqlsink.Column) string { return fmt.Sprint("c", i+1) })
+	if s.Verb == sqlsink.Digest {
+		return renderDigest(s, "unnest("+arrays+")", names)
+	}
 	values := sqlsink.List(s.Columns, func(i int, c *sqlsink.Column) string { return fmt.Sprintf("c%d::%s", i+1, c.Type.Variant) })
 	returns := asText
 	if s.Verb == sqlsink.Lookup {

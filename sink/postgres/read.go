@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"fmt"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -50,8 +51,8 @@ func (d *database) stream(ctx context.Context, settings, query string, args [][]
 	var batch pgconn.Batch
 	batch.ExecParams(settings, nil, nil, nil, nil)
 	batch.ExecParams(query, args, nil, binary, binary)
-	return d.withConn(ctx, func(conn *pgconn.PgConn) error {
-		results := conn.ExecBatch(ctx, &batch)
+	return d.withConn(ctx, func(ctx context.Context, conn *pgx.Conn) error {
+		results := conn.PgConn().ExecBatch(ctx, &batch)
 		for i := 0; results.NextResult(); i++ {
 			result := results.ResultReader()
 			for i > 0 && result.NextRow() {

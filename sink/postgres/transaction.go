@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -23,7 +24,7 @@ const sendBytes = 2 << 20
 
 // A transaction implements [sqlsink.Tx]. It sends its statements together, in one round trip for each sendBytes.
 type transaction struct {
-	conn    *pgconn.PgConn
+	conn    *pgx.Conn
 	buffers *sync.Pool
 	batch   pgconn.Batch
 	// queued has an element for each statement in batch, which is nil for plain SQL.
@@ -55,7 +56,7 @@ func (t *transaction) Run(ctx context.Context, s *sqlsink.Statement, rows sqlsin
 	if size <= sendBytes {
 		t.buffers.Put(buffer) // The batch has a copy.
 	}
-	if s.Verb == sqlsink.Select {
+	if s.Verb == sqlsink.Select || s.Verb == sqlsink.Digest {
 		return t.flush(ctx)
 	}
 	return nil, nil
@@ -71,9 +72,18 @@ func (t *transaction) Query(ctx context.Context, text string, args ...any) (sqls
 	return t.flush(ctx)
 }
 
+// flushQueued sends the queued statements, if there are any.
+func (t *transaction) flushQueued(ctx context.Context) error {
+	if len(t.queued) == 0 {
+		return nil
+	}
+	_, err := t.flush(ctx)
+	return err
+}
+
 // flush sends the queued statements, and returns the rows of the last statement.
 func (t *transaction) flush(ctx context.Context) (sqlsink.Rows, error) {
-	results, err := t.conn.ExecBatch(ctx, &t.batch).ReadAll()
+	results, err := t.conn.PgConn().ExecBatch(ctx, &t.batch).ReadAll()
 	queued := t.queued
 	*t = transaction{conn: t.conn, buffers: t.buffers}
 	if err == nil && len(results) > 0 {

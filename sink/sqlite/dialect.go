@@ -8,7 +8,6 @@ import (
 
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
-	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
@@ -22,7 +21,7 @@ func dialect() *sqlsink.Dialect {
 		NowQuery:      "SELECT strftime('%Y-%m-%d %H:%M:%f')", StampLayout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",
 		MustWriteFirst: true, FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxVariables / len(s.Columns) },
-		Classify: sqlerr.Classify, IsDisconnect: func(error) bool { return false },
+		Classify: Classify, IsDisconnect: func(error) bool { return false },
 	}
 }
 

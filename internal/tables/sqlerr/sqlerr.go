@@ -3,16 +3,24 @@
 package sqlerr
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/errs"
 )
+
+// A classifiedError is the result of [couchflow.Transient], or of a function like it.
+type classifiedError interface {
+	error
+	IsRejection() bool
+}
 
 type postgresError interface {
 	error
@@ -24,14 +32,26 @@ type sqliteError interface {
 	Code() int
 }
 
-// Classify marks err by its PostgreSQL or SQLite code. Without a known code the
-// outcome is unknown, which leaves it transient.
+// NeedsClass reports whether err is a failure that nobody has given a class yet.
+func NeedsClass(err error) bool {
+	_, hasClass := errors.AsType[classifiedError](err)
+	return err != nil && !hasClass && !errors.Is(err, context.Canceled)
+}
+
+// Classify marks err by its PostgreSQL or SQLite code, unless it has a class. Without a
+// known code the outcome is unknown, which leaves it transient.
 func Classify(err error) error {
+	if !NeedsClass(err) {
+		return err
+	}
 	if pg, ok := errors.AsType[postgresError](err); ok {
 		return classifyPostgres(pg.SQLState(), err)
 	}
 	if lite, ok := errors.AsType[sqliteError](err); ok {
 		return classifySQLite(lite.Code(), err)
+	}
+	if argument := unencodedArgument.FindStringIndex(err.Error()); argument != nil {
+		return couchflow.Reject(errs.WithMessage(err, err.Error()[:argument[1]]+": the value does not fit the parameter's type"))
 	}
 	_, isUntrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	if isUntrusted || messageContains(err, "server refused TLS connection") {
@@ -39,6 +59,10 @@ func Classify(err error) error {
 	}
 	return err
 }
+
+// unencodedArgument matches the start of pgx's error for an argument that it cannot send. That
+// error has no type, and goes on with the value.
+var unencodedArgument = regexp.MustCompile(`failed to encode args\[\d+\]`)
 
 func classifyPostgres(state string, err error) error {
 	switch state {
@@ -48,6 +72,10 @@ func classifyPostgres(state string, err error) error {
 		return fmt.Errorf("%w: %w", ErrReadOnly, err)
 	case "2200H", "54011", "54023": // a used-up sequence, too many columns or arguments
 		return couchflow.Fatal(err)
+	case "42601": // Text search has the code of bad SQL for a bad value.
+		if messageContains(err, " in tsvector: ", " in tsquery: ") {
+			return couchflow.Reject(withoutQuoted(err))
+		}
 	case "54000":
 		return classifyLimit(err)
 	case "08P01": // PgBouncer's code for everything

@@ -70,6 +70,16 @@ func (c *catalog) inspectEach(ctx context.Context, visit func(diff *tableDiff, p
 func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err error) {
 	err = c.inspectEach(ctx, func(diff *tableDiff, _ *target) error {
 		statements = append(statements, diff.ddl...)
+		if c.schema.opts.Hook != nil && diff.Index == 0 {
+			effects := newEffectTable(c.schema, diff.target)
+			exists, err := effects.exists(ctx, c.db)
+			if err != nil {
+				return err
+			}
+			if !exists {
+				statements = append(statements, effects.createSQL)
+			}
+		}
 		if !c.schema.isDocumentTable() {
 			return nil
 		}

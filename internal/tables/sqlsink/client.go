@@ -2,7 +2,6 @@ package sqlsink
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/couchflow/couchflow"
@@ -14,13 +13,7 @@ type client struct {
 	dialect *Dialect
 }
 
-// classify gives err its class, unless err has one already.
-func (c client) classify(err error) error {
-	if couchflow.ClassOf(err) != couchflow.ClassTransient || errors.Is(err, context.Canceled) {
-		return err
-	}
-	return c.dialect.Classify(err)
-}
+func (c client) classify(err error) error { return c.dialect.Classify(err) }
 
 // wrap classifies err and names the sink in it. It returns nil for nil.
 func (c client) wrap(err error) error {

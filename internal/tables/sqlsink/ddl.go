@@ -23,6 +23,9 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	if s.isDocumentTable() {
 		statements = append(statements, newStampRow(s, &target{Table: s.tables[0]}).createSQL)
 	}
+	if opts.Hook != nil {
+		statements = append(statements, newEffectTable(s, &target{}).createSQL)
+	}
 	return script(statements), nil
 }
 

@@ -66,7 +66,7 @@ type Dialect struct {
 
 	// ErasureNote, if set, tells the caller of Erase where deleted rows live on.
 	ErasureNote string
-	// Classify gives an error of the driver its class, and removes values from its text.
+	// Classify gives an error of the driver its class, unless it has one, and removes values from its text.
 	Classify func(error) error
 	// IsDisconnect reports whether a transient error means that the server was lost.
 	IsDisconnect func(error) bool

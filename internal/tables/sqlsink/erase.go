@@ -18,8 +18,18 @@ func (s *Sink) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	if err != nil {
 		return couchflow.Erasure{}, err
 	}
+	effects, err := s.effectTable(ctx, targets)
+	if err != nil {
+		return couchflow.Erasure{}, err
+	}
+	if effects != nil {
+		unreachable = append(unreachable, "whatever InTx wrote about the documents stays, since an erasure does not call it")
+	}
 	erasure := couchflow.Erasure{Unreachable: unreachable}
 	err = s.db.Transact(ctx, func(tx Tx) (err error) {
+		if err := effects.forget(ctx, tx, docs); err != nil {
+			return err
+		}
 		erasure.Rows, err = deleteAllRows(ctx, tx, targets, docKeys)
 		return err
 	})

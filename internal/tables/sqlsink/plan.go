@@ -27,6 +27,10 @@ type plan struct {
 	// rounds each have the work for every table. A statement cannot change a row twice, so a
 	// second change of a document goes into a second round.
 	rounds [][]tableWork
+	// changes begin with those that the plan covers. roundChanges has the indexes of
+	// each round's changes, but only if the sink has a hook.
+	changes      []couchflow.Change
+	roundChanges [][]int
 	// failed has the changes that are skipped or rejected.
 	failed couchflow.BatchError
 	// tooNarrow has the tables whose columns refused a value.
@@ -81,7 +85,7 @@ type rowLimit struct {
 
 // newPlan plans as many changes as limit allows.
 func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, keep keepRule) *plan {
-	p := &plan{schema: s, targets: targets, keep: keep, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
+	p := &plan{schema: s, targets: targets, changes: changes, keep: keep, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
 	nextRound := make(map[couchflow.DocKey]int, len(changes))
 	pending := newPendingRows(targets)
 	for i := range changes {
@@ -224,12 +228,16 @@ func (p *plan) add(pending *pendingRows, round int) (isAdded bool) {
 		isAdded = true
 		if round == len(p.rounds) {
 			p.rounds = append(p.rounds, make([]tableWork, len(p.targets)))
+			p.roundChanges = append(p.roundChanges, nil)
 		}
 		p.rounds[round][i].add(t, pending, action)
 		p.counts.operations += len(pending.rows[i])
 		if pending.Op != couchflow.Upsert {
 			p.counts.operations++
 		}
+	}
+	if isAdded && p.schema.opts.Hook != nil {
+		p.roundChanges[round] = append(p.roundChanges[round], p.changeCount-1)
 	}
 	if pending.nulReplaced {
 		p.counts.nulReplaced = append(p.counts.nulReplaced, pending.ID)

@@ -17,6 +17,8 @@ type Options struct {
 	Schema, Table                                                       string
 	Mapping                                                             *mapping.Set
 	CreateTables, RejectNUL, AllowMixedOrigins, SoftDelete, KeyByOrigin bool
+	// Hook is nil unless the database can run a [Digest].
+	Hook Hook
 }
 
 // updatedAt is the column of the document table that says when a row last changed.

@@ -29,6 +29,8 @@ type Sink struct {
 	catalog   *catalog
 	fence     *fence
 	ownership *ownership
+	// effects is nil until a sink with a hook has opened effectsTable.
+	effects atomic.Pointer[effectTable]
 	// largeSlot is held while a document with very many rows is in memory.
 	largeSlot chan struct{}
 	// location says where the tables are. It is nil before Start.
@@ -90,6 +92,9 @@ func (s *Sink) prepare(ctx context.Context) error {
 		return err
 	}
 	if err := s.locate(ctx, targets); err != nil {
+		return err
+	}
+	if _, err := s.prepareEffects(ctx, targets); err != nil {
 		return err
 	}
 	return s.ownership.prepare(ctx, targets)

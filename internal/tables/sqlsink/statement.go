@@ -23,6 +23,10 @@ const (
 	// Page is for [Database.Read]. It returns the first rows in the order of OrderBy, and is bound to one
 	// row. The value in the column OrderBy must be greater than the bound value, and any other equal.
 	Page
+	// Digest returns one value for each bound row, in their order. It is a digest of Returns, and of whether
+	// DeletedAt is NULL, in all the rows whose Columns equal the bound row. It is NULL if there are none.
+	// Only a sink with a [Hook] needs it.
+	Digest
 )
 
 // pageSize is the most rows that a Page returns, and the most keys in one Lookup.

@@ -83,6 +83,10 @@ func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, ins
 	if err != nil || !p.hasWork() {
 		return p, err
 	}
+	effects, err := s.effectTable(ctx, p.targets)
+	if err != nil {
+		return nil, err
+	}
 	changes = changes[:p.changeCount]
 	claims := s.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
 	err = s.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx) error {
@@ -91,7 +95,7 @@ func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, ins
 			s.ownership.logKeptRows(ctx, keep)
 			p = newPlan(s.schema, p.targets, changes, limit, keep)
 		}
-		return s.apply(ctx, tx, p)
+		return s.apply(ctx, tx, p, effects)
 	})
 	// Some servers report an exhausted serial column as a duplicate key or as a value out
 	// of range, which would pass for the fault of every new document.
@@ -135,13 +139,17 @@ type step struct {
 	rows      Rows
 }
 
-// apply runs a plan's statements.
-func (s *Sink) apply(ctx context.Context, tx Tx, p *plan) error {
+// apply runs a plan's statements, and then the hook unless effects is nil.
+func (s *Sink) apply(ctx context.Context, tx Tx, p *plan, effects *effectTable) error {
+	hook, err := beginHookCall(ctx, tx, effects, p)
+	if err != nil {
+		return err
+	}
 	stamper, err := newStamper(ctx, tx, s.catalog, p)
 	if err != nil {
 		return err
 	}
-	for _, round := range p.rounds {
+	for n, round := range p.rounds {
 		steps, err := stepsOf(ctx, tx, p.targets, round)
 		if err != nil {
 			return err
@@ -154,6 +162,13 @@ func (s *Sink) apply(ctx context.Context, tx Tx, p *plan) error {
 				return err
 			}
 		}
+		if err := hook.afterRound(ctx, tx, n); err != nil {
+			return err
+		}
+	}
+	// The hook comes before the turn, in which a transaction must wait for no other.
+	if err := hook.finish(ctx, tx); err != nil {
+		return err
 	}
 	if stamper == nil {
 		return nil

@@ -181,7 +181,7 @@ func TestEachModeTakesTheDeletesThatItsSchemaOffers(t *testing.T) {
 
 // It looks at the source, so that a new option cannot be forgotten.
 func TestEveryOptionIsReachable(t *testing.T) {
-	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode", "ClientOptions"}
+	onlyInCode := []string{"Client", "Pool", "DB", "Credential", "Encode", "InTx", "ClientOptions"}
 	for files, configs := range map[string][]any{
 		"internal/config/source.go": {couch.Config{}}, "internal/config/output.go": {object.Config{}, object.Batch{}},
 		"internal/config/attachments.go": {attach.Config{}, attach.Filter{}, attach.Fetch{}, attach.Spool{}, attach.WriteBack{}},

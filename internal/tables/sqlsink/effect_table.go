@@ -1,0 +1,201 @@
+package sqlsink
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/tables/coltype"
+)
+
+// effectsTable has a row for each document that a sink with a [Hook] has stored. The row has two uses:
+//
+//   - It is the document's lock, even before the document has rows. A write that is tried again
+//     thus waits for a commit whose outcome is not known yet.
+//   - It names the latest changes, which keeps a repeat from the hook even if the repeat alters
+//     the rows, as it does with a signed link or an older revision.
+const effectsTable = "couchflow_effects"
+
+// These limit the deliveries of a document that are remembered.
+const (
+	maxDeliveries       = 4
+	maxSharedDeliveries = 1000
+)
+
+// An effectRecord is a row of effectsTable.
+type effectRecord struct {
+	// rowsDigest is the digest of the rows that the latest change left.
+	rowsDigest string
+	// deliveries are the latest changes, oldest first. Each is a digest of the change, and then its ResetID.
+	deliveries []string
+}
+
+// remember adds a change to the record, and reports whether it was new there.
+//
+// A shared source repeats a document's changes in order, each with the Seq that it had. Any other
+// source repeats only the latest. If it goes back to an earlier revision, the hook must follow.
+func (r *effectRecord) remember(c *couchflow.Change, isShared bool) (isNew bool) {
+	const digestLength = 16
+	identity := fmt.Sprintf("%v %q %q %q", c.Op, c.Rev, c.Occurrence, c.Conflicts)
+	limit := maxDeliveries
+	if isShared {
+		identity += " " + c.Seq
+		limit = maxSharedDeliveries
+	}
+	digest := internalKey(identity)[:digestLength]
+	delivery := digest + strconv.FormatInt(c.ResetID, 36)
+	if slices.Contains(r.deliveries, delivery) {
+		return false
+	}
+	if !isShared {
+		r.deliveries = slices.DeleteFunc(r.deliveries, func(earlier string) bool { return !strings.HasPrefix(earlier, digest) })
+	}
+	r.deliveries = append(r.deliveries, delivery)
+	r.deliveries = r.deliveries[max(len(r.deliveries)-limit, 0):]
+	return true
+}
+
+// An effectTable runs the statements on effectsTable.
+type effectTable struct {
+	internalTable
+	// firstTable stands for the sink's tables in each key, since other sinks share effectsTable.
+	firstTable                               string
+	lockRows, selectRows, upsert, deleteRows *Statement
+}
+
+// newEffectTable returns the effectsTable in the same SQL schema as t.
+func newEffectTable(s *schema, t *target) *effectTable {
+	const keyName, digestName, deliveriesName = "document_key", "rows_digest", "deliveries"
+	e := &effectTable{firstTable: strings.ToLower(s.tables[0].Name)}
+	e.internalTable = s.newInternalTable(s.nameFor(t), effectsTable, keyName, newColumn(digestName, coltype.Text, 0), newColumn(deliveriesName, coltype.Text, 0))
+	var columns []*Column
+	for _, name := range []string{keyName, digestName, deliveriesName} {
+		columns = append(columns, &Column{Name: name, Quoted: s.quotedNew(name), Type: coltype.Type{Kind: coltype.Text, Variant: "text"}})
+	}
+	key := columns[:1]
+	newStatement := func(verb Verb, bound, updates []*Column) *Statement {
+		return &Statement{
+			Verb: verb, Table: e.table, Columns: bound, Returns: columns, Key: key, Updates: updates,
+			tableName: effectsTable, maxBytes: s.StatementBytes,
+		}
+	}
+	e.lockRows = newStatement(Upsert, columns, key) // Setting the key to itself changes nothing.
+	e.selectRows = newStatement(Select, key, nil)
+	e.upsert = newStatement(Upsert, columns, columns[1:])
+	e.deleteRows = newStatement(Delete, key, nil)
+	return e
+}
+
+// openEffectTable returns nil for a sink without a hook. Otherwise it creates the table if it is
+// missing, except in a dry run, and checks that the account may use it.
+func openEffectTable(ctx context.Context, db client, s *schema, targets []*target) (*effectTable, error) {
+	if s.opts.Hook == nil || len(targets) == 0 {
+		return nil, nil
+	}
+	e := newEffectTable(s, targets[0])
+	if err := e.ensure(ctx, db); err != nil {
+		return nil, tableError(effectsTable, fmt.Errorf("to call InTx once for each change, the sink selects, inserts, updates and deletes rows of this table: %w", err))
+	}
+	return e, nil
+}
+
+func (e *effectTable) ensure(ctx context.Context, db client) error {
+	if couchflow.EnvFrom(ctx).DryRun {
+		if exists, err := e.exists(ctx, db); !exists {
+			return err
+		}
+	} else if err := e.ensureTable(ctx, db); err != nil {
+		return err
+	}
+	for _, statement := range []*Statement{e.upsert, e.deleteRows} {
+		if err := db.Probe(ctx, statement); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *effectTable) keyOf(document couchflow.DocKey) string {
+	return internalKey(fmt.Sprintf("%q %q %q", e.firstTable, document.Origin, document.ID))
+}
+
+func textRow(values ...string) Row {
+	row := make(Row, len(values))
+	for i, value := range values {
+		row[i] = sql.NullString{String: value, Valid: true}
+	}
+	return row
+}
+
+// lock locks the documents until the commit, and returns a record for each key.
+func (e *effectTable) lock(ctx context.Context, tx Tx, keys []string) (map[string]*effectRecord, error) {
+	records := make(map[string]*effectRecord, len(keys))
+	var emptyRows, keyRows Rows
+	slices.Sort(keys) // Writers that lock in one order cannot deadlock.
+	for _, key := range slices.Compact(keys) {
+		records[key] = &effectRecord{}
+		emptyRows = append(emptyRows, textRow(key, "", ""))
+		keyRows = append(keyRows, textRow(key))
+	}
+	if _, err := e.lockRows.run(ctx, tx, emptyRows); err != nil {
+		return nil, err
+	}
+	found, err := e.selectRows.run(ctx, tx, keyRows)
+	for _, row := range found {
+		records[row[0].String] = &effectRecord{rowsDigest: row[1].String, deliveries: strings.Fields(row[2].String)}
+	}
+	return records, err
+}
+
+// save stores the records. It forgets a document without rows, unless a shared source could
+// repeat the changes from before its deletion.
+func (e *effectTable) save(ctx context.Context, tx Tx, records map[string]*effectRecord) error {
+	isShared := couchflow.EnvFrom(ctx).Shared
+	var kept, forgotten Rows
+	for key, record := range records {
+		if record.rowsDigest == "" && !isShared {
+			forgotten = append(forgotten, textRow(key))
+		} else {
+			kept = append(kept, textRow(key, record.rowsDigest, strings.Join(record.deliveries, " ")))
+		}
+	}
+	if _, err := e.deleteRows.run(ctx, tx, forgotten); err != nil {
+		return err
+	}
+	_, err := e.upsert.run(ctx, tx, kept)
+	return err
+}
+
+// forget deletes the records of erased documents. A nil effectTable does nothing.
+func (e *effectTable) forget(ctx context.Context, tx Tx, docs []couchflow.Change) error {
+	if e == nil {
+		return nil
+	}
+	var keys Rows
+	for i := range docs {
+		keys = append(keys, textRow(e.keyOf(docs[i].Key())))
+	}
+	_, err := e.deleteRows.run(ctx, tx, keys)
+	return err
+}
+
+// effectTable returns the table that Start has opened, or opens it. It returns nil for a sink without a hook.
+func (s *Sink) effectTable(ctx context.Context, targets []*target) (*effectTable, error) {
+	if opened := s.effects.Load(); opened != nil {
+		return opened, nil
+	}
+	return s.prepareEffects(ctx, targets)
+}
+
+// prepareEffects opens effectsTable, and remembers it for the writes unless this is a dry run.
+func (s *Sink) prepareEffects(ctx context.Context, targets []*target) (*effectTable, error) {
+	opened, err := openEffectTable(ctx, s.db, s.schema, targets)
+	if opened != nil && !couchflow.EnvFrom(ctx).DryRun {
+		s.effects.Store(opened)
+	}
+	return opened, err
+}
