@@ -12,8 +12,8 @@ import (
 
 // A Store keeps objects under keys. It must be safe for concurrent use, and leave
 // retries to the pipeline, except for one part of a large object. It may also be
-// a [Getter], a [Lister], a [VersionLister], a [Signer], a [LimitedSigner], a [WholeBodyStore], a
-// [NamedStore] or a couchflow.Checker.
+// a [Getter], a [Lister], a [MetadataLister], a [VersionLister], a [Signer], a [LimitedSigner], a
+// [WholeBodyStore], a [NamedStore] or a couchflow.Checker.
 //
 // Every store takes a key of up to 1,024 bytes of UTF-8 without control
 // characters or backslashes, whose segments between slashes have 1 to 255 bytes
@@ -50,6 +50,14 @@ type Lister interface {
 	List(ctx context.Context, prefix string) iter.Seq2[Entry, error]
 }
 
+// A MetadataLister is a [Lister] whose listings can describe objects at no further request. The
+// object sink then verifies revisions without reading each object.
+type MetadataLister interface {
+	// ListWithMetadata is like [Lister.List], but also sets each entry's Size, MD5 and Metadata,
+	// all from one version of its object. It leaves MD5 or Metadata empty where the server does.
+	ListWithMetadata(ctx context.Context, prefix string) iter.Seq2[Entry, error]
+}
+
 // A VersionLister is a [Store] that may keep the content of an object after the object is
 // replaced or deleted, as a bucket with versioning or soft deletes does.
 type VersionLister interface {
@@ -57,9 +65,15 @@ type VersionLister interface {
 	ListOldVersions(ctx context.Context, prefix string) iter.Seq2[Entry, error]
 }
 
-// An Entry is an object in a listing.
+// An Entry is an object in a listing. Only a [MetadataLister] need set more than the Key.
 type Entry struct {
-	Key string
+	Key  string
+	Size int64
+	// MD5 is the server's digest of the content, so it changes whenever the content does. For
+	// some objects, such as encrypted ones on S3, the server gives another value that does so.
+	MD5 []byte
+	// Metadata is empty, or else what [Store.Stat] would return.
+	Metadata map[string]string
 }
 
 // A Signer is a [Store] that can let anyone read an object for a while.

@@ -67,6 +67,8 @@ func gatedTarget(t *testing.T, gate *testblob.Gate) blobtest.Target {
 
 func TestFaults(t *testing.T) { testblob.Faults(t, gatedTarget) }
 
+func TestSummaries(t *testing.T) { testblob.Summaries(t, gatedTarget) }
+
 func TestPartRetries(t *testing.T) { testblob.PartRetries(t, gatedTarget) }
 
 func TestBehindNginx(t *testing.T) {

@@ -16,6 +16,17 @@ func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, e
 	return s.list(ctx, prefix, container.ListBlobsInclude{Metadata: true}, func(item *container.BlobItem) bool { return !isDirectory(item) })
 }
 
+// ListWithMetadata implements [blob.MetadataLister]. It is the same as List.
+func (s *Store) ListWithMetadata(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+	return s.List(ctx, prefix)
+}
+
+func entryOf(item *container.BlobItem) blob.Entry {
+	properties := valueOf(item.Properties)
+	info := infoOf(properties.ContentLength, properties.ContentType, item.Metadata)
+	return blob.Entry{Key: valueOf(item.Name), Size: info.Size, MD5: properties.ContentMD5, Metadata: info.Metadata}
+}
+
 func isDirectory(item *container.BlobItem) bool {
 	for name, value := range item.Metadata {
 		if strings.EqualFold(name, "hdi_isfolder") {
@@ -37,7 +48,7 @@ func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[bl
 func (s *Store) list(
 	ctx context.Context, prefix string, include container.ListBlobsInclude, isWanted func(*container.BlobItem) bool,
 ) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
+	return blobkit.Listing(s.name, prefix, func(found func(blob.Entry) bool) error {
 		pages := s.container.NewListBlobsFlatPager(&container.ListBlobsFlatOptions{Prefix: &prefix, Include: include})
 		for pages.More() {
 			page, err := pages.NextPage(withoutRetries(ctx))
@@ -45,7 +56,7 @@ func (s *Store) list(
 				return classify(ctx, err)
 			}
 			for _, item := range valueOf(page.Segment).BlobItems {
-				if isWanted(item) && !found(valueOf(item.Name)) {
+				if isWanted(item) && !found(entryOf(item)) {
 					return nil
 				}
 			}

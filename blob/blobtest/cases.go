@@ -43,6 +43,7 @@ func cases() []testCase {
 		{"a listing has the keys with its prefix", listsByPrefix},
 		{"a listing spells keys as they were put", listsOddKeys},
 		{"a listing can be left or cancelled", leavesListing},
+		{"listed metadata describes the current version", listsMetadata},
 	}
 }
 

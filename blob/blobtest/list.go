@@ -1,8 +1,11 @@
 package blobtest
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -77,5 +80,54 @@ func leavesListing(s *subject) {
 	}
 	if !errors.Is(last, context.Canceled) {
 		s.t.Errorf("a cancelled listing ended with %v", last)
+	}
+}
+
+// listsMetadata replaces objects, so that an entry that describes an earlier version would show.
+func listsMetadata(s *subject) {
+	lister, ok := optional.As[blob.MetadataLister](s.Store)
+	if !ok {
+		s.t.Skip("the store cannot list metadata")
+	}
+	list := func() map[string]blob.Entry {
+		entries := map[string]blob.Entry{}
+		for entry, err := range lister.ListWithMetadata(s.ctx, "in/") {
+			s.must("ListWithMetadata", err)
+			entries[entry.Key] = entry
+		}
+		return entries
+	}
+	s.put("out", nil)
+	keys := []string{"in/a", "in/a b+é%20&", "in/b/c"}
+	var earlier map[string]blob.Entry
+	for _, version := range []string{"1", "2"} {
+		for _, key := range keys {
+			metadata := map[string]string{"name": fmt.Sprintf("<%x>&v=%s", key, version), "only" + version: "x"}
+			s.must("Put", s.Store.Put(s.ctx, blob.Object{Key: key, Body: strings.NewReader(key + version), Metadata: metadata}))
+		}
+		entries := list()
+		if got := slices.Sorted(maps.Keys(entries)); !slices.Equal(got, keys) {
+			s.t.Fatalf("the listing is %q, and should be %q", got, keys)
+		}
+		for key, entry := range entries {
+			s.requireCurrent(entry, earlier[key])
+		}
+		earlier = entries
+	}
+}
+
+// requireCurrent requires an entry to describe its object as it is now, which is not as it was earlier.
+func (s *subject) requireCurrent(entry, earlier blob.Entry) {
+	s.t.Helper()
+	info, err := s.Store.Stat(s.ctx, entry.Key)
+	s.must("Stat", err)
+	if entry.Size != info.Size {
+		s.t.Errorf("the listing gives %q a size of %d, which should be %d", entry.Key, entry.Size, info.Size)
+	}
+	if len(entry.Metadata) > 0 && !maps.Equal(entry.Metadata, info.Metadata) {
+		s.t.Errorf("the listing gives %q the metadata %q, which should be %q", entry.Key, entry.Metadata, info.Metadata)
+	}
+	if len(entry.MD5) > 0 && bytes.Equal(entry.MD5, earlier.MD5) {
+		s.t.Errorf("the listing gives %q the MD5 of the content that was replaced", entry.Key)
 	}
 }

@@ -20,7 +20,7 @@ import (
 // the file's metadata. If that is missing, the listing has all other keys, and then ends with
 // an error that wraps [errors.ErrUnsupported].
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return blobkit.Listing(s.name, prefix, func(found func(string) bool) error {
+	return blobkit.Listing(s.name, prefix, func(found func(blob.Entry) bool) error {
 		dirKey, _ := path.Split(prefix)
 		if err := ctx.Err(); err != nil {
 			return err
@@ -53,7 +53,7 @@ type walker struct {
 	store   *Store
 	root    *os.Root
 	prefix  string
-	found   func(key string) bool
+	found   func(blob.Entry) bool
 	stopped bool
 	// unnamed counts the files that may have the prefix, but whose keys are unknown.
 	unnamed int
@@ -119,7 +119,7 @@ func (w *walker) visit(ctx context.Context, name, key string) error {
 		key = meta.Key
 	}
 	if strings.HasPrefix(key, w.prefix) {
-		w.stopped = !w.found(key)
+		w.stopped = !w.found(blob.Entry{Key: key})
 	}
 	return nil
 }

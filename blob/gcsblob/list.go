@@ -10,22 +10,32 @@ import (
 	"google.golang.org/api/iterator"
 
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/objects/blobkit"
 )
 
 // List implements [blob.Lister].
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(string) bool) error {
-		return walk(ctx, bucket, storage.Query{Prefix: prefix}, func(object *storage.ObjectAttrs) bool { return found(object.Name) })
+	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(blob.Entry) bool) error {
+		return walk(ctx, bucket, storage.Query{Prefix: prefix}, func(object *storage.ObjectAttrs) bool { return found(entryOf(object)) })
 	})
+}
+
+// ListWithMetadata implements [blob.MetadataLister]. It is the same as List.
+func (s *Store) ListWithMetadata(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
+	return s.List(ctx, prefix)
+}
+
+func entryOf(object *storage.ObjectAttrs) blob.Entry {
+	return blob.Entry{Key: object.Name, Size: object.Size, MD5: object.MD5, Metadata: blobkit.LowerNames(object.Metadata)}
 }
 
 // ListOldVersions implements [blob.VersionLister], for noncurrent and soft-deleted objects.
 func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(string) bool) error {
+	return s.conn.List(ctx, prefix, func(bucket *storage.BucketHandle, found func(blob.Entry) bool) error {
 		wantsMore := true
 		visit := func(object *storage.ObjectAttrs) bool {
 			if !object.Deleted.IsZero() || !object.SoftDeleteTime.IsZero() {
-				wantsMore = found(object.Name)
+				wantsMore = found(entryOf(object))
 			}
 			return wantsMore
 		}

@@ -2,9 +2,11 @@ package s3blob
 
 import (
 	"context"
+	"encoding/hex"
 	"iter"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
@@ -15,22 +17,50 @@ import (
 
 // List implements [blob.Lister]. It needs the right s3:ListBucket.
 func (s *Store) List(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(string) bool) error {
+	return s.list(ctx, prefix, nextPage)
+}
+
+// A pageReader returns the entries of a listing's next page.
+type pageReader func(context.Context, *s3.ListObjectsV2Paginator) ([]blob.Entry, error)
+
+func (s *Store) list(ctx context.Context, prefix string, readPage pageReader) iter.Seq2[blob.Entry, error] {
+	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(blob.Entry) bool) error {
 		input := &s3.ListObjectsV2Input{Bucket: &s.cfg.Bucket, Prefix: &prefix, EncodingType: types.EncodingTypeUrl}
 		pages := s3.NewListObjectsV2Paginator(client, input)
 		for pages.HasMorePages() {
-			page, err := pages.NextPage(ctx)
+			entries, err := readPage(ctx, pages)
 			if err != nil {
-				return classify(ctx, err)
+				return err
 			}
-			for _, object := range page.Contents {
-				if !found(decodeKey(object.Key, page.EncodingType)) {
+			for _, entry := range entries {
+				if !found(entry) {
 					return nil
 				}
 			}
 		}
 		return nil
 	})
+}
+
+func nextPage(ctx context.Context, pages *s3.ListObjectsV2Paginator) ([]blob.Entry, error) {
+	page, err := pages.NextPage(ctx)
+	if err != nil {
+		return nil, classify(ctx, err)
+	}
+	entries := make([]blob.Entry, len(page.Contents))
+	for i, object := range page.Contents {
+		entries[i] = entryOf(object, page.EncodingType)
+	}
+	return entries, nil
+}
+
+func entryOf(object types.Object, encoding types.EncodingType) blob.Entry {
+	entry := blob.Entry{Key: decodeKey(object.Key, encoding), Size: aws.ToInt64(object.Size)}
+	// The tag of an object that came in parts ends in their number, and is no digest of the content.
+	if tag, err := hex.DecodeString(strings.Trim(aws.ToString(object.ETag), `"`)); err == nil {
+		entry.MD5 = tag
+	}
+	return entry
 }
 
 // decodeKey undoes the encoding that lets a reply in XML have any key. Not every
@@ -45,7 +75,7 @@ func decodeKey(key *string, encoding types.EncodingType) string {
 
 // ListOldVersions implements [blob.VersionLister]. It needs the right s3:ListBucketVersions.
 func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[blob.Entry, error] {
-	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(string) bool) error {
+	return s.conn.List(ctx, prefix, func(client *s3.Client, found func(blob.Entry) bool) error {
 		pages := s3.NewListObjectVersionsPaginator(client, &s3.ListObjectVersionsInput{Bucket: &s.cfg.Bucket, Prefix: &prefix})
 		for pages.HasMorePages() {
 			page, err := pages.NextPage(ctx)
@@ -56,7 +86,7 @@ func (s *Store) ListOldVersions(ctx context.Context, prefix string) iter.Seq2[bl
 				return classify(ctx, err)
 			}
 			for _, version := range page.Versions {
-				if !aws.ToBool(version.IsLatest) && !found(aws.ToString(version.Key)) {
+				if !aws.ToBool(version.IsLatest) && !found(blob.Entry{Key: aws.ToString(version.Key)}) {
 					return nil
 				}
 			}

@@ -16,7 +16,7 @@ import (
 	"github.com/couchflow/couchflow/internal/objects/blobprefix"
 )
 
-// listPageSize is how many objects a listing reads before it yields their documents.
+// listPageSize is how many objects a listing collects before it yields their documents.
 const listPageSize = 256
 
 // noRevision stands for the revision of a malformed object. It equals no revision of the source,
@@ -40,7 +40,8 @@ func (s *Sink) CheckVerifiable() error {
 	return nil
 }
 
-// List implements [couchflow.Verifier]. It reads the start of each object, which has the revision.
+// List implements [couchflow.Verifier]. It takes an object's revision from the metadata in the
+// listing of a [blob.MetadataLister], and otherwise reads the start of the object.
 // Its error wraps [errors.ErrUnsupported] if the account may not list.
 func (s *Sink) List(ctx context.Context, _ couchflow.Depth) iter.Seq2[couchflow.StoredDoc, error] {
 	return func(yield func(couchflow.StoredDoc, error) bool) {
@@ -115,11 +116,19 @@ func (l *listing) add(ctx context.Context, candidate blobprefix.Candidate) error
 	return l.flush(ctx)
 }
 
-// flush reads the objects of the page, and yields their documents.
+// flush reads the objects of the page that the listing does not describe, and yields their documents.
 func (l *listing) flush(ctx context.Context) error {
 	page := l.page
 	l.page = nil
-	failures := blobkit.Each(ctx, page, concurrency, func(listed *listedKey) (err error) {
+	var unknown []*listedKey
+	for _, listed := range page {
+		stored, isKnown := fromEntry(listed.Entry)
+		listed.stored = stored
+		if !isKnown {
+			unknown = append(unknown, listed)
+		}
+	}
+	failures := blobkit.Each(ctx, unknown, concurrency, func(listed *listedKey) (err error) {
 		listed.stored, err = l.sink.reader.read(ctx, listed.Key, nil)
 		return err
 	})

@@ -6,7 +6,6 @@
 package object
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -46,6 +45,7 @@ type Sink struct {
 	key      *blobkey.Template
 	prefix   *blobprefix.Prefix
 	reader   *objectReader
+	writer   *objectWriter
 	provider string
 	// keepsHistory is set if a document's changes can have different keys.
 	keepsHistory bool
@@ -91,6 +91,9 @@ func New(cfg Config) (*Sink, error) {
 	// The names of batches never collide, so their prefix needs no owner.
 	s.prefix = &blobprefix.Prefix{Store: cfg.Store, Key: key, AllowMixedOrigins: cfg.AllowMixedOrigins || cfg.Batch != nil}
 	s.reader = &objectReader{prefix: s.prefix, expectsJSON: strings.Contains(s.cfg.ContentType, "json")}
+	s.writer = &objectWriter{store: cfg.Store, contentType: cfg.ContentType}
+	_, listsMetadata := optional.As[blob.MetadataLister](cfg.Store)
+	s.writer.addsSummaries.Store(listsMetadata && s.CheckVerifiable() == nil)
 	if named, ok := optional.As[blob.NamedStore](cfg.Store); ok {
 		s.provider = named.Provider()
 	}
@@ -174,8 +177,7 @@ func (s *Sink) keyOf(v *blobkey.Values) (string, error) {
 
 func (s *Sink) put(ctx context.Context, key string, data []byte, metadata map[string]string) error {
 	began := time.Now()
-	object := blob.Object{Key: key, Body: bytes.NewReader(data), Size: int64(len(data)), ContentType: s.cfg.ContentType, Metadata: metadata}
-	if err := s.cfg.Store.Put(ctx, object); err != nil {
+	if err := s.writer.put(ctx, key, data, metadata); err != nil {
 		return s.reportFailure(ctx, key, err)
 	}
 	meter := s.meter(ctx)

@@ -44,6 +44,11 @@ type storedObject struct {
 	hasWantedBody bool
 }
 
+// fromMetadata returns what an object's metadata tells, whatever its content is.
+func fromMetadata(metadata map[string]string) storedObject {
+	return storedObject{owner: metadata[blobprefix.MetaOwner], isAttachment: metadata[blobprefix.MetaUploadedAt] != ""}
+}
+
 // An objectReader reads objects for a verification. It is safe for concurrent use.
 type objectReader struct {
 	prefix *blobprefix.Prefix
@@ -68,7 +73,7 @@ func (r *objectReader) read(ctx context.Context, key string, want *wantedBody) (
 	}
 	defer func() { _ = content.Close() }()
 
-	stored := storedObject{owner: info.Metadata[blobprefix.MetaOwner], isAttachment: info.Metadata[blobprefix.MetaUploadedAt] != ""}
+	stored := fromMetadata(info.Metadata)
 	if stored.isAttachment {
 		return stored, nil
 	}
@@ -111,7 +116,11 @@ func (r *objectReader) isMalformed(body []byte) bool {
 	if !r.expectsJSON {
 		return len(body) == 0
 	}
-	return !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) || !json.Valid(body)
+	return !isJSONObject(body)
+}
+
+func isJSONObject(body []byte) bool {
+	return bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) && json.Valid(body)
 }
 
 // describe sets the fields that come from the body, which may be cut short or damaged.

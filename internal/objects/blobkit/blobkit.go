@@ -25,6 +25,7 @@ type Cloud interface {
 	blob.Store
 	blob.Getter
 	blob.Lister
+	blob.MetadataLister
 	blob.VersionLister
 	blob.LimitedSigner
 	couchflow.Checker
@@ -78,13 +79,13 @@ func Get[T any](store, operation, key string, work func() (T, error)) (T, error)
 	return result, err
 }
 
-// Listing turns a walk over keys into a listing, and names the store and the prefix in its
+// Listing turns a walk over objects into a listing, and names the store and the prefix in its
 // error. The walk must return once found has returned false.
-func Listing(store, prefix string, walk func(found func(key string) bool) error) iter.Seq2[blob.Entry, error] {
+func Listing(store, prefix string, walk func(found func(blob.Entry) bool) error) iter.Seq2[blob.Entry, error] {
 	return func(yield func(blob.Entry, error) bool) {
 		wantsMore := true
-		err := walk(func(key string) bool {
-			wantsMore = wantsMore && yield(blob.Entry{Key: key}, nil)
+		err := walk(func(entry blob.Entry) bool {
+			wantsMore = wantsMore && yield(entry, nil)
 			return wantsMore
 		})
 		if err != nil && wantsMore {

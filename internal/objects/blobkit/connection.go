@@ -57,8 +57,8 @@ func (c *Connection[C]) Do(ctx context.Context, operation, key string, work func
 }
 
 // List is like [Listing], for a walk that needs the client.
-func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(*C, func(key string) bool) error) iter.Seq2[blob.Entry, error] {
-	return Listing(c.Store, prefix, func(found func(string) bool) error {
+func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(*C, func(blob.Entry) bool) error) iter.Seq2[blob.Entry, error] {
+	return Listing(c.Store, prefix, func(found func(blob.Entry) bool) error {
 		return c.withClient(ctx, func(client *C) error { return walk(client, found) })
 	})
 }

@@ -51,7 +51,8 @@ func OwnerOf(doc couchflow.DocKey) string {
 // them with underscores, such as couchflow_owner.
 func (p *Prefix) Stat(ctx context.Context, key string) (blob.Info, error) {
 	info, err := p.Store.Stat(ctx, key)
-	return withCurrentNames(info), err
+	info.Metadata = withCurrentNames(info.Metadata)
+	return info, err
 }
 
 // Get opens an object, and describes it as Stat does. Its error wraps [errors.ErrUnsupported] if the
@@ -62,19 +63,19 @@ func (p *Prefix) Get(ctx context.Context, key string) (io.ReadCloser, blob.Info,
 		return nil, blob.Info{}, fmt.Errorf("the store cannot read its objects: %w", errors.ErrUnsupported)
 	}
 	content, info, err := getter.Get(ctx, key)
-	return content, withCurrentNames(info), err
+	info.Metadata = withCurrentNames(info.Metadata)
+	return content, info, err
 }
 
-func withCurrentNames(info blob.Info) blob.Info {
-	if info.Metadata[MetaOwner] != "" {
-		return info
+func withCurrentNames(metadata map[string]string) map[string]string {
+	if metadata[MetaOwner] != "" {
+		return metadata
 	}
-	renamed := make(map[string]string, len(info.Metadata))
-	for name, value := range info.Metadata {
+	renamed := make(map[string]string, len(metadata))
+	for name, value := range metadata {
 		renamed[strings.ReplaceAll(name, "_", "")] = value
 	}
-	info.Metadata = renamed
-	return info
+	return renamed
 }
 
 // IsDeniedOrUnsupported reports whether the store lacks an operation, or the account may not use it.

@@ -6,23 +6,32 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A Candidate is a key that the calling job may have written.
 type Candidate struct {
-	Key string
+	// Entry has its metadata under the current names.
+	blob.Entry
 	// Doc is the document as far as the key names it.
 	Doc couchflow.Change
 }
 
-// Candidates lists the keys that the template can give the calling job and its origin.
+// Candidates lists the keys that the template can give the calling job and its origin, with their
+// metadata if the store can list that.
 func (p *Prefix) Candidates(ctx context.Context) iter.Seq2[Candidate, error] {
 	return func(yield func(Candidate, error) bool) {
 		env := couchflow.EnvFrom(ctx)
-		for entry, err := range p.list(ctx, p.Key.OriginPrefix(env.Job, env.Origin)) {
+		list := p.list
+		if lister, ok := optional.As[blob.MetadataLister](p.Store); ok {
+			list = lister.ListWithMetadata
+		}
+		for entry, err := range list(ctx, p.Key.OriginPrefix(env.Job, env.Origin)) {
+			entry.Metadata = withCurrentNames(entry.Metadata)
 			doc, fits := p.Key.DocumentAt(entry.Key, env.Job, env.Origin)
 			isWanted := err != nil || fits && !isMarker(entry.Key)
-			if isWanted && !yield(Candidate{Key: entry.Key, Doc: doc}, err) {
+			if isWanted && !yield(Candidate{Entry: entry, Doc: doc}, err) {
 				return
 			}
 		}
