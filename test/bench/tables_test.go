@@ -107,7 +107,7 @@ func TestFingerprintSeesValuesAndNotLayout(t *testing.T) {
 	}
 }
 
-func (s *suite) toMapped(name, kind string, f feed, server testserver.Kind) contender {
+func (s *suite) toMapped(name, kind string, f feed, server testserver.Kind, file string) contender {
 	var want []string
 	for _, doc := range f.docs {
 		order := gjson.GetMany(doc, "_id", "placed_at", "paid", "customer.email", "customer.address.city", "items")
@@ -122,14 +122,18 @@ func (s *suite) toMapped(name, kind string, f feed, server testserver.Kind) cont
 		placedAt = "LEFT(placed_at, 19)"
 	}
 	return contender{name, len(f.docs), func(t testing.TB) testbench.Result {
-		set, err := mapping.Load(mappingFile)
-		require.NoError(t, err)
-		address, db := newTables(t, server, set)
-		result := s.do(t, testbench.Task{Contender: kind, Source: f.url, Destination: address, Mapping: mappingFile})
+		address, db := newTables(t, server, loadMapping(t, file))
+		result := s.do(t, testbench.Task{Contender: kind, Source: f.url, Destination: address, Mapping: file})
 		requireLines(t, want, testsql.Table(t, db, "SELECT doc_id, "+placedAt+", CASE WHEN paid THEN 'true' ELSE 'false' END, email, city, line, sku, quantity, price "+
 			"FROM orders LEFT JOIN order_items ON order_id = doc_id"))
 		return result
 	}}
+}
+
+func loadMapping(t testing.TB, file string) *mapping.Set {
+	set, err := mapping.Load(file)
+	require.NoError(t, err)
+	return set
 }
 
 // requireLines shows only the first difference of two sorted lists.

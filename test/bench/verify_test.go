@@ -2,6 +2,9 @@ package testbench_test
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,6 +25,31 @@ func (s *suite) verifySpeed(t testing.TB) {
 	got := s.compare(t, name, s.toTable("Loading", "sql", f),
 		s.verifying("Revisions", "revisions", f, load, 0), s.verifying("Contents", "contents", f, load, 0))
 	s.report.atLeast(name+": speed of revisions against loading", got[1].rate/got[0].rate, 4)
+}
+
+func (s *suite) verifyMapped(t testing.TB, server testserver.Kind) {
+	name := "Verifying mapped tables against CouchDB, " + server.Name
+	f := realFeed(t, testenv.Orders(s.orders))
+	file := mappingWithRevisions(t)
+	address, _ := newTables(t, server, loadMapping(t, file))
+	load := testbench.Task{Contender: "sql", Source: f.url, Destination: address, Mapping: file}
+	s.do(t, load)
+	got := s.compare(t, name, s.toMapped("Loading", "sql", f, server, file),
+		s.verifying("Revisions", "revisions", f, load, 0), s.verifying("Contents", "contents", f, load, 0))
+	s.report.atLeast(name+": speed of revisions against loading", got[1].rate/got[0].rate, 4)
+}
+
+// mappingWithRevisions returns a copy of mappingFile with a column for the revision. Without
+// one, a verification compares only ids.
+func mappingWithRevisions(t testing.TB) string {
+	const idColumn = `"doc_id": "$._id",`
+	text, err := os.ReadFile(mappingFile)
+	require.NoError(t, err)
+	require.Contains(t, string(text), idColumn)
+	withRevisions := strings.Replace(string(text), idColumn, idColumn+` "rev": {"path": "$._rev", "type": "text(64)"},`, 1)
+	file := filepath.Join(t.TempDir(), "orders.json")
+	require.NoError(t, os.WriteFile(file, []byte(withRevisions), 0o600))
+	return file
 }
 
 func (s *suite) verifyObjects(t testing.TB) {

@@ -33,6 +33,8 @@ func workloads() []workload {
 		{"latency", (*suite).latency},
 		{"scale", (*suite).scale},
 		{"verify-speed", (*suite).verifySpeed},
+		{"verify-mapped-postgres", func(s *suite, t testing.TB) { s.verifyMapped(t, testserver.PostgreSQL) }},
+		{"verify-mapped-mysql", func(s *suite, t testing.TB) { s.verifyMapped(t, testserver.MySQL) }},
 		{"verify-objects", (*suite).verifyObjects},
 		{"verify-memory", (*suite).verifyMemory},
 		{"backfill", (*suite).latencyInBackfill},
@@ -90,7 +92,7 @@ func (s *suite) replayWithSQLState(t testing.TB) {
 
 func (s *suite) replayToMapped(t testing.TB, server testserver.Kind) {
 	name, f := "Replay to mapped tables, "+server.Name, replay(t, testenv.Orders(s.orders))
-	got := s.compare(t, name, s.toMapped(ours, "sql", f, server), s.toMapped("A transaction each", "transactions", f, server))
+	got := s.compare(t, name, s.toMapped(ours, "sql", f, server, mappingFile), s.toMapped("A transaction each", "transactions", f, server, mappingFile))
 	s.report.atLeast(name+": speed against a transaction each", got[0].rate/got[1].rate, 5)
 }
 
