@@ -15,11 +15,16 @@ const (
 	// item and docQueue, and the docQueue's entries in a map and a stepQueue.
 	changeOverhead     = 640
 	attachmentOverhead = 256
+	stringOverhead     = 16
 )
 
 // overheadOf returns the memory that a change holds beside its body.
 func overheadOf(c *Change) int {
-	return changeOverhead + len(c.ID) + len(c.Rev) + len(c.Seq) + len(c.Attachments)*attachmentOverhead
+	total := changeOverhead + len(c.ID) + len(c.Rev) + len(c.Seq) + len(c.Attachments)*attachmentOverhead
+	for _, rev := range c.Conflicts {
+		total += stringOverhead + len(rev)
+	}
+	return total
 }
 
 func bodyBytes(changes []Change) (total int) {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -33,6 +34,23 @@ func TestReadingPausesAtTheBudget(t *testing.T) {
 		close(release)
 		pass(time.Second)
 		require.Equal(t, "200", r.position())
+	})
+}
+
+func TestConflictsCountAgainstTheBudget(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.log.pageSize = 1
+		conflicted := sized("", 100)
+		conflicted.Conflicts = slices.Repeat([]string{strings.Repeat("r", 48)}, 1<<10) // 64 KiB
+		for i := range 200 {
+			conflicted.ID = strconv.Itoa(i)
+			r.log.add(conflicted)
+		}
+		release := make(chan struct{})
+		defer close(release)
+		r.setFault(blockUntil(release))
+		r.start(couchflow.WithMemoryBudget(1 << 20))
+		require.Equal(t, 12, r.log.served)
 	})
 }
 

@@ -20,12 +20,16 @@ type changeDecoder struct {
 	origin         string
 	keyspace       couchflow.Keyspace
 	filter         *filter
+	dialect        func() *dialect
+	keepsConflicts bool // [Config.AllLeaves]
 	revocations    bool // [Config.Revocations]
 	hidesPasswords bool // the database holds CouchDB's accounts, and the user has not asked for their hashes
 }
 
-func newChangeDecoder(cfg *Config, f *filter) *changeDecoder {
+func newChangeDecoder(cfg *Config, f *filter, dialect func() *dialect) *changeDecoder {
 	return &changeDecoder{
+		dialect:        dialect,
+		keepsConflicts: cfg.AllLeaves,
 		origin:         cfg.Origin,
 		keyspace:       cfg.keyspace(),
 		filter:         f,
@@ -112,6 +116,7 @@ func (d *changeDecoder) setBody(c *couchflow.Change, doc string) bool {
 	if d.hidesPasswords && !isDesignDoc(c.ID) {
 		doc = withoutCredentials(doc)
 	}
+	doc, c.Conflicts = d.splitConflicts(doc)
 	c.Rev = strings.Clone(rev)
 	c.Doc = rawjson.BytesOf(doc)
 	if rareMember(doc, "_removed").Type == gjson.True {
@@ -141,6 +146,7 @@ func rareMember(doc, name string) gjson.Result {
 func withStubBody(c couchflow.Change, op couchflow.Op) couchflow.Change {
 	c.Op = op
 	c.Attachments = nil
+	c.Conflicts = nil
 	c.Doc, _ = json.Marshal(struct { // Strings and booleans always encode.
 		ID      string `json:"_id"`
 		Rev     string `json:"_rev"`

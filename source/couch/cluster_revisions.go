@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/couchflow/couchflow"
 )
 
 // In a CouchDB cluster, the feed and _find answer from one copy, which may be behind.
@@ -82,7 +84,10 @@ func (t revisionTree) revs() []string {
 // winnerWith returns the winning body. For each of the named members, "_conflicts" and
 // "_deleted_conflicts", it adds the other leaves as CouchDB would.
 func (t revisionTree) winnerWith(members ...string) string {
-	doc := withMember(t[0].doc, "_revisions", "")
+	doc := t[0].doc
+	if len(t[0].hashes) > 0 {
+		doc = withMember(doc, "_revisions", "")
+	}
 	losers := map[string][]string{}
 	for _, l := range t[1:] {
 		name := "_conflicts"
@@ -110,14 +115,16 @@ func (db *database) readTree(ctx context.Context, id string, scope readScope) (t
 
 // eachTree reads several documents in one request, and calls yield for each.
 func (db *database) eachTree(ctx context.Context, ids []string, scope readScope, yield func(id string, tree revisionTree)) error {
-	r := db.leavesRequest(ids, scope)
+	wanted := changesWithIDs(ids)
+	r := db.leavesRequest(wanted, scope)
 	r.query.Set("revs", "true")
-	return db.eachTreeInReply(ctx, r, ids, yield)
+	return db.eachTreeInReply(ctx, r, wanted, yield)
 }
 
-// leavesRequest returns a request for every leaf of the documents, without the leaves' ancestors.
-func (db *database) leavesRequest(ids []string, scope readScope) request {
-	r := db.bulkGetRequest(changesWithIDs(ids)...)
+// leavesRequest returns a request for the Rev of each change, or for every leaf if Rev is empty.
+// It does not ask for the ancestors.
+func (db *database) leavesRequest(wanted []couchflow.Change, scope readScope) request {
+	r := db.bulkGetRequest(wanted...)
 	if scope == fromEveryCopy {
 		r.query.Set("r", "1000")
 	}
@@ -125,10 +132,10 @@ func (db *database) leavesRequest(ids []string, scope readScope) request {
 }
 
 // eachTreeInReply makes a request of _bulk_get, and calls yield for each of the documents that it asks for.
-func (db *database) eachTreeInReply(ctx context.Context, r request, ids []string, yield func(id string, tree revisionTree)) error {
+func (db *database) eachTreeInReply(ctx context.Context, r request, wanted []couchflow.Change, yield func(id string, tree revisionTree)) error {
 	isUnanswered := map[string]bool{}
-	for _, id := range ids {
-		isUnanswered[id] = true
+	for _, c := range wanted {
+		isUnanswered[c.ID] = true
 	}
 	_, err := db.client.eachRow(ctx, r, func(row *row) error {
 		if !isUnanswered[row.id] {
@@ -160,6 +167,7 @@ func treeOf(result *row) (revisionTree, error) {
 	for _, answer := range answers {
 		doc := answer.Get("ok")
 		code := answer.Get("error.error").Str
+		reason := answer.Get("error.reason").Str
 		switch {
 		case doc.IsObject():
 			tree = append(tree, leaf{
@@ -168,8 +176,9 @@ func treeOf(result *row) (revisionTree, error) {
 				deleted: doc.Get("_deleted").Bool(),
 				hashes:  doc.Get("_revisions.ids").Array(),
 			})
-		case code != "not_found" && code != "illegal_docid" && code != "illegal_partition":
-			return nil, fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", result.id, code, answer.Get("error.reason").Str)
+		case code == "not_found", code == "illegal_docid", code == "illegal_partition", reason == "Invalid rev format":
+		default:
+			return nil, fmt.Errorf("the server could not load the body of %q: %.50s: %.200s", result.id, code, reason)
 		}
 	}
 	slices.SortFunc(tree, winnerFirst)

@@ -104,9 +104,9 @@ type Config struct {
 	Revocations bool
 	// NoRevocations keeps the documents of a lost channel, even in a sink that mirrors.
 	NoRevocations bool
-	// AllLeaves asks for style=all_docs, unless there is a Selector or a Filter, and has CouchDB
-	// add _conflicts to a body. The winning revision is still the one delivered. Edge Server
-	// does not support it.
+	// AllLeaves leaves CouchDB's member _conflicts in a body; [couchflow.Change.Conflicts] is set either
+	// way. Sync Gateway, which can keep conflicts only before version 4, reports them only with
+	// AllLeaves. The winning revision is still the one delivered. Edge Server does not support it.
 	AllLeaves bool
 	// IncludeDesignDocs also delivers CouchDB's _design/ documents.
 	IncludeDesignDocs bool

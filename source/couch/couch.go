@@ -64,7 +64,7 @@ func New(cfg Config) (*Source, error) {
 	}
 	s.search = &searcher{db: s.db, filter: s.filter}
 	s.channels = &channelChecker{db: s.db, search: s.search, names: s.filter.channels}
-	s.decoder = newChangeDecoder(s.cfg, s.filter)
+	s.decoder = newChangeDecoder(s.cfg, s.filter, s.db.dialect)
 	s.documents = &documentReader{db: s.db, filter: s.filter, search: s.search, channels: s.channels, decoder: s.decoder}
 	return s, nil
 }

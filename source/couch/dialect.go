@@ -54,8 +54,11 @@ type dialect struct {
 	// hasStableSequences is set if a change has the same sequence whenever it is read.
 	hasStableSequences bool
 	// listsLeaves is set if the feed is asked for each document's leaves, unless a filter searches.
-	listsLeaves  bool
-	hasLocalDocs bool
+	listsLeaves bool
+	// addsConflicts is set if the feed can add the member _conflicts to a body, at no cost that
+	// could be measured. On other servers such a member would be the document's own.
+	addsConflicts bool
+	hasLocalDocs  bool
 	// hasAllDocs is set if _all_docs is cheap, and can be read in pages.
 	hasAllDocs bool
 	// countsPurges is set if the database's description has a purge_seq that moves with each purge.
@@ -68,9 +71,9 @@ type dialect struct {
 	fetch func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
 	// current puts into the batch the present state of each of its documents that exists.
 	current func(r *documentReader, ctx context.Context, batch *documentBatch) error
-	// lookUp calls found with the winning revision of each of the documents that exists. It may
-	// leave out a document that is deleted.
-	lookUp func(r *documentReader, ctx context.Context, ids []string, found func(couchflow.Change)) error
+	// lookUp calls found for the Rev of each wanted document that the server has. An empty Rev asks for
+	// the winning revision, which may be left out if it is deleted. The documents are distinct.
+	lookUp func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(couchflow.Change)) error
 
 	// documentPath returns the escaped path of a document, or with a name of one of its attachments.
 	documentPath func(id string, name ...string) string
@@ -123,6 +126,7 @@ func couchDBDialect() *dialect {
 		hasTuningParams:    true,
 		filtersIDs:         true,
 		listsLeaves:        true,
+		addsConflicts:      true,
 		hasAllDocs:         true,
 		countsPurges:       true,
 		hasLocalDocs:       true,

@@ -152,11 +152,7 @@ func (r *documentReader) changeOfTree(tree revisionTree) *couchflow.Change {
 	if len(tree) == 0 {
 		return nil
 	}
-	var members []string
-	if r.db.cfg.AllLeaves {
-		members = []string{"_conflicts"}
-	}
-	c, _ := r.decoder.fromBody(tree.winnerWith(members...))
+	c, _ := r.decoder.fromBody(tree.winnerWith("_conflicts"))
 	c.Occurrence = occurrenceOfLeaves(c.Rev, tree.revs())
 	c.IsNew = len(tree) == 1 && isFirstRevision(&c)
 	return &c
@@ -186,7 +182,7 @@ func (r *documentReader) currentFromGateway(ctx context.Context, batch *document
 		}
 		batch.put(id, c)
 	}
-	return nil
+	return r.addGatewayConflicts(ctx, batch)
 }
 
 // liveFromFeed puts into the batch each document for which Sync Gateway's feed has a live body.

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tidwall/gjson"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
@@ -125,13 +124,27 @@ func changesWithIDs(ids []string) []couchflow.Change {
 	return changes
 }
 
-// fetchAsJSON fetches bodies from CouchDB.
+// fetchAsJSON fetches bodies from CouchDB, with _conflicts. _bulk_get does not add that member,
+// so the request asks for every leaf of a document that may have several.
 func (r *documentReader) fetchAsJSON(ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error {
-	_, err := r.db.client.eachRow(ctx, r.db.bulkGetRequest(wanted...), func(result *row) error {
-		if doc := gjson.Get(result.docs, "0.ok"); doc.IsObject() && !found(doc.Raw) {
+	asked := slices.Clone(wanted)
+	revByID := make(map[string]string, len(wanted))
+	for i, c := range wanted {
+		revByID[c.ID] = c.Rev
+		if c.Occurrence != "" || r.filter.searches() { // A filtered feed lists no leaves.
+			asked[i].Rev = ""
+		}
+	}
+	_, err := r.db.client.eachRow(ctx, r.db.bulkGetRequest(asked...), func(result *row) error {
+		tree, loadErr := treeOf(result)
+		if loadErr != nil || len(tree) == 0 {
+			return nil //nolint:nilerr // The caller reads the present state of a document that got no body.
+		}
+		doc, err := r.db.bodyWithConflicts(ctx, result.id, revByID[result.id], tree)
+		if err == nil && !found(doc) {
 			return errStopRows
 		}
-		return nil
+		return err
 	})
 	return err
 }

@@ -2,6 +2,8 @@ package couch_test
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 
 	"github.com/couchflow/couchflow"
@@ -33,4 +35,66 @@ func Example() {
 		panic(err)
 	}
 	// Output: shop order:1
+}
+
+// A transformer can call GetMany with its own context, and return the error as it is.
+func ExampleSource_GetMany() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	db := server.DB("clinic")
+	_, _ = db.Put("place:1", `{"type":"place","name":"Kisumu"}`)
+
+	// The filter selects people, and does not limit what GetMany reads.
+	source, err := couch.New(couch.Config{URL: db.URL(), Selector: []byte(`{"type":"person"}`)})
+	if err != nil {
+		panic(err)
+	}
+	bodies, err := source.GetMany(context.Background(), []string{"place:1", "place:2", "place:1", ""})
+	if err != nil {
+		panic(err)
+	}
+	for id, body := range bodies {
+		var place struct{ Name string }
+		if err := json.Unmarshal(body, &place); err != nil {
+			panic(err)
+		}
+		fmt.Println(id, place.Name)
+	}
+	// Output: place:1 Kisumu
+}
+
+func ExampleSource_GetRevision() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	db := server.DB("clinic")
+	_ = db.Replicate(`{"_id":"person:1","_rev":"2-b","phone":"555-0100"}`)
+	_ = db.Replicate(`{"_id":"person:1","_rev":"2-a","phone":"555-0199"}`)
+
+	source, err := couch.New(couch.Config{URL: db.URL()})
+	if err != nil {
+		panic(err)
+	}
+	showLosers := couchflow.SinkFunc(func(ctx context.Context, b couchflow.Batch) error {
+		for _, c := range b.Changes {
+			for _, rev := range c.Conflicts {
+				body, err := source.GetRevision(ctx, c.ID, rev)
+				if errors.Is(err, couch.ErrRevisionNotFound) {
+					continue // The conflict has changed, so the document will come again.
+				}
+				if err != nil {
+					return err
+				}
+				fmt.Printf("%s wins over %s\n", c.Rev, body)
+			}
+		}
+		return nil
+	})
+	pipeline, err := couchflow.New("conflicts", couchflow.WithSource(source), couchflow.WithSink(showLosers))
+	if err == nil {
+		err = pipeline.CatchUp(context.Background())
+	}
+	if err != nil {
+		panic(err)
+	}
+	// Output: 2-b wins over {"_id":"person:1","_rev":"2-a","phone":"555-0199"}
 }

@@ -46,6 +46,9 @@ func (b *pageBuilder) add(r *row) error {
 		c.Seq = b.lastSeq
 		c.IsNew = b.listsLeaves && isFirstRevision(&c) && !r.hasSeveralRevs()
 		c.Occurrence = b.dialect.occurrenceOfRow(r, &c)
+		if !b.dialect.addsConflicts && c.Op == couchflow.Upsert && r.hasSeveralRevs() {
+			c.Doc = nil // The row does not say which leaves are deleted. The document's present state does.
+		}
 		b.page.Changes = append(b.page.Changes, c)
 	}
 	if seq != "" {

@@ -59,7 +59,7 @@ func (f *feed) baseRequest() request {
 	r := getRequest(f.src.db.path("_changes"))
 	r.query.Set("since", f.position.since)
 	r.setFlag("include_docs", cfg.feedHasBodies(f.dialect) && !f.usesMatcher())
-	r.setFlag("conflicts", cfg.AllLeaves)
+	r.setFlag("conflicts", f.dialect.addsConflicts)
 	r.setFlag("revocations", f.asksForRevocations())
 	r.setFlag("active_only", f.position.load == activeOnlyLoad)
 	if f.asksForLeaves() {

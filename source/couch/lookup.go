@@ -3,6 +3,7 @@ package couch
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -52,7 +53,7 @@ func (s *Source) GetMany(ctx context.Context, ids []string) (map[string]json.Raw
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(lookupConcurrency)
-	for chunk := range slices.Chunk(ids, s.cfg.FetchSize) {
+	for chunk := range slices.Chunk(changesWithIDs(ids), s.cfg.FetchSize) {
 		group.Go(func() error {
 			return driverutil.CallRecovering(ctx, func() error { return d.lookUp(s.documents, ctx, chunk, keepLive) })
 		})
@@ -61,6 +62,40 @@ func (s *Source) GetMany(ctx context.Context, ids []string) (map[string]json.Raw
 		return nil, forTransformer(err)
 	}
 	return bodies, nil
+}
+
+// ErrRevisionNotFound reports a revision that the server does not have, or hides from the account.
+// A server drops the body of a revision some time after the revision is replaced, as when its
+// conflict is resolved. The error rejects the document.
+var ErrRevisionNotFound = couchflow.Reject(errors.New("the server does not have the revision"))
+
+// GetRevision returns the body of one revision, such as one of [couchflow.Change.Conflicts], or an
+// error that wraps [ErrRevisionNotFound]. The body of a deleted revision has _deleted. In all
+// else GetRevision is like [Source.GetMany].
+func (s *Source) GetRevision(ctx context.Context, id, rev string) (json.RawMessage, error) {
+	notFound := fmt.Errorf("couch: revision %.100q of %q: %w", rev, id, ErrRevisionNotFound)
+	if generation, hash := splitRev(rev); isImpossibleID(id) || generation < 1 || hash == "" {
+		return nil, notFound
+	}
+	release := s.db.client.keepConnections()
+	defer release()
+	d, err := s.db.connect(ctx)
+	if err != nil {
+		return nil, forTransformer(err)
+	}
+	var body json.RawMessage
+	err = d.lookUp(s.documents, ctx, []couchflow.Change{{ID: id, Rev: rev}}, func(c couchflow.Change) {
+		if c.Rev == rev && c.Op != couchflow.Remove {
+			body = c.Doc
+		}
+	})
+	switch {
+	case err != nil:
+		return nil, forTransformer(err)
+	case body == nil:
+		return nil, notFound
+	}
+	return body, nil
 }
 
 // isImpossibleID reports whether no server allows a document with the id. Such an id must not be
@@ -79,18 +114,19 @@ func forTransformer(err error) error {
 }
 
 // lookUpInQuorum looks documents up on CouchDB.
-func (r *documentReader) lookUpInQuorum(ctx context.Context, ids []string, found func(couchflow.Change)) error {
-	read := func(ids []string, scope readScope) (missing []string, err error) {
-		err = r.db.eachTreeInReply(ctx, r.db.leavesRequest(ids, scope), ids, func(id string, tree revisionTree) {
-			if len(tree) == 0 {
-				missing = append(missing, strings.Clone(id))
-			} else if c, ok := r.decoder.fromBody(tree[0].doc); ok {
+func (r *documentReader) lookUpInQuorum(ctx context.Context, wanted []couchflow.Change, found func(couchflow.Change)) error {
+	read := func(wanted []couchflow.Change, scope readScope) (missing []couchflow.Change, err error) {
+		exists := make(map[string]bool, len(wanted))
+		err = r.db.eachTreeInReply(ctx, r.db.leavesRequest(wanted, scope), wanted, func(_ string, tree revisionTree) {
+			if len(tree) > 0 {
+				c, _ := r.decoder.fromBody(tree[0].doc)
+				exists[c.ID] = true
 				found(c)
 			}
 		})
-		return missing, err
+		return slices.DeleteFunc(slices.Clone(wanted), func(c couchflow.Change) bool { return exists[c.ID] }), err
 	}
-	missing, err := read(ids, fromQuorum)
+	missing, err := read(wanted, fromQuorum)
 	if err != nil || len(missing) == 0 {
 		return err
 	}
@@ -109,26 +145,26 @@ func (r *documentReader) lookUpInQuorum(ctx context.Context, ids []string, found
 		tooFewCopiesErr = r.db.requireMostCopies(ctx)
 	}
 	if tooFewCopiesErr != nil {
-		return fmt.Errorf("couch: the cluster cannot tell whether %q exists: %w", missing[0], tooFewCopiesErr)
+		return fmt.Errorf("couch: the cluster cannot tell whether %q exists: %w", missing[0].ID, tooFewCopiesErr)
 	}
 	return nil
 }
 
 // lookUpInGateway looks documents up on Sync Gateway.
-func (r *documentReader) lookUpInGateway(ctx context.Context, ids []string, found func(couchflow.Change)) error {
+func (r *documentReader) lookUpInGateway(ctx context.Context, wanted []couchflow.Change, found func(couchflow.Change)) error {
 	hasBody := map[string]bool{}
-	failureByID, err := r.readFromBulkGet(ctx, changesWithIDs(ids), func(c couchflow.Change) {
+	failureByID, err := r.readFromBulkGet(ctx, wanted, func(c couchflow.Change) {
 		hasBody[c.ID] = true
 		found(c)
 	})
 	if err != nil {
 		return err
 	}
-	for _, id := range ids {
-		if hasBody[id] {
+	for _, c := range wanted {
+		if hasBody[c.ID] {
 			continue
 		}
-		if err := loadError(id, failureByID[id]); err != nil {
+		if err := loadError(c.ID, failureByID[c.ID]); err != nil {
 			return err
 		}
 	}
@@ -139,10 +175,10 @@ func (r *documentReader) lookUpInGateway(ctx context.Context, ids []string, foun
 const maxEdgeIDBytes = 1000
 
 // lookUpSingly looks documents up on Edge Server.
-func (r *documentReader) lookUpSingly(ctx context.Context, ids []string, found func(couchflow.Change)) error {
-	ids = slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return len(id) > maxEdgeIDBytes || isDesignDoc(id) })
+func (r *documentReader) lookUpSingly(ctx context.Context, wanted []couchflow.Change, found func(couchflow.Change)) error {
+	wanted = slices.DeleteFunc(slices.Clone(wanted), func(c couchflow.Change) bool { return len(c.ID) > maxEdgeIDBytes || isDesignDoc(c.ID) })
 	isAnyMissing := false
-	err := r.fetchSingly(ctx, changesWithIDs(ids), func(doc string) bool {
+	err := r.fetchSingly(ctx, wanted, func(doc string) bool {
 		if c, ok := r.decoder.fromBody(doc); ok {
 			found(c)
 		} else {

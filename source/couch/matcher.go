@@ -146,7 +146,7 @@ func (m *match) changeFor(row couchflow.Change) couchflow.Change {
 	c.Seq = row.Seq
 	if c.Rev == row.Rev {
 		c.Occurrence = row.Occurrence
-		c.IsNew = row.IsNew
+		c.IsNew = row.IsNew && len(c.Conflicts) == 0
 	}
 	return c
 }

@@ -149,7 +149,7 @@ func FuzzBodies(f *testing.F) {
 	f.Add(`{"_id":"a","_rev":"1-a","_attachments":{"x":{"length":1}},"_deleted":true}`)
 	f.Add("--b\r\nContent-Type: multipart/related; boundary=c\r\n\r\n--c\r\n\r\n{}\r\n--c--\r\n--b--")
 	f.Add("active_only 7 3::9")
-	decoder := &changeDecoder{}
+	decoder := &changeDecoder{dialect: edgeDialect}
 	f.Fuzz(func(t *testing.T, text string) {
 		if c, ok := decoder.fromBody(text); ok {
 			require.Equal(t, text, string(c.Doc))

@@ -202,7 +202,7 @@ func (s *searcher) pageRequest(query pageQuery) request {
 		r.setFlag("buffer_response", s.db.dialect().hasTuningParams)
 		return r
 	}
-	r.setFlag("conflicts", s.db.cfg.AllLeaves)
+	r.setFlag("conflicts", s.db.dialect().addsConflicts)
 	s.filter.addTo(&r)
 	s.addLongpollIfSlow(&r)
 	return r

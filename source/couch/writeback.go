@@ -175,13 +175,9 @@ func (db *database) readFromGateway(ctx context.Context, id, _ string) (string, 
 	if gjson.Get(doc, "_id").Str != id {
 		return "", errorUnlessGone(doc)
 	}
-	// Before version 4, Sync Gateway can keep conflicts, which only the feed lists.
-	r = db.docIDsRequest(id)
-	r.query.Set("style", "all_docs")
-	r.query.Set("active_only", "true")
-	rows, _, err := db.client.readRows(ctx, r)
-	if loser := gjson.Get(findRow(rows, id).changes, "1.rev"); loser.Exists() {
-		doc = withMember(doc, "_conflicts", "["+loser.Raw+"]")
+	leavesByID, err := db.liveGatewayLeaves(ctx, []string{id})
+	if leaves := leavesByID[id]; len(leaves) > 1 {
+		doc = withMember(doc, "_conflicts", "["+rawjson.Quote(leaves[1])+"]")
 	}
 	return doc, err
 }

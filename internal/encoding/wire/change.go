@@ -16,6 +16,7 @@ type Change struct {
 	Seq         string       `json:"seq,omitempty"`
 	Occurrence  string       `json:"occurrence,omitempty"`
 	Unmatched   bool         `json:"unmatched,omitempty"`
+	Conflicts   []string     `json:"conflicts,omitempty"`
 	Database    string       `json:"database,omitempty"`
 	Scope       string       `json:"scope,omitempty"`
 	Collection  string       `json:"collection,omitempty"`
@@ -42,7 +43,7 @@ func NewChange(c *couchflow.Change) *Change {
 		return nil
 	}
 	s := &Change{
-		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq, Occurrence: c.Occurrence, Unmatched: c.Unmatched,
+		Op: c.Op.String(), Rev: c.Rev, Seq: c.Seq, Occurrence: c.Occurrence, Unmatched: c.Unmatched, Conflicts: c.Conflicts,
 		Database: c.Keyspace.Database, Scope: c.Keyspace.Scope, Collection: c.Keyspace.Collection,
 	}
 	for _, a := range c.Attachments {
@@ -67,7 +68,7 @@ func survivesEmbedding(doc []byte) bool {
 // Load returns the change of the document with the given key. It is the reverse of [NewChange].
 func (s *Change) Load(key couchflow.DocKey) (couchflow.Change, error) {
 	c := couchflow.Change{
-		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Unmatched: s.Unmatched, Doc: s.Doc,
+		ID: key.ID, Origin: key.Origin, Rev: s.Rev, Seq: s.Seq, Occurrence: s.Occurrence, Unmatched: s.Unmatched, Conflicts: s.Conflicts, Doc: s.Doc,
 		Keyspace: couchflow.Keyspace{Database: s.Database, Scope: s.Scope, Collection: s.Collection},
 	}
 	if s.DocBytes != nil {

@@ -77,6 +77,10 @@ func AppendEnvelope(to []byte, c couchflow.Change, extraMembers string) ([]byte,
 	if !json.Valid(c.Doc) || !utf8.Valid(c.Doc) {
 		return nil, errors.New("the body is not valid JSON")
 	}
+	if len(c.Conflicts) > 0 {
+		revs, _ := rawjson.Marshal(c.Conflicts) // Strings always encode.
+		extraMembers = `"conflicts":` + revs + "," + extraMembers
+	}
 	line := bytes.NewBuffer(to)
 	line.Grow(len(c.Doc) + len(c.ID) + len(c.Seq) + len(extraMembers) + 160)
 	fmt.Fprintf(line, `{"op":"%s","origin":%s,"id":%s,"rev":%s,"seq":%s,%s"doc":`,

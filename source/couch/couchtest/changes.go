@@ -16,7 +16,7 @@ type entry struct {
 	position
 	id       string
 	revision *revision
-	leaves   []*revision // nil on Sync Gateway
+	leaves   []*revision // nil for a channel that the document has left
 	body     []byte
 	removed  []string
 	revoked  bool
@@ -202,7 +202,9 @@ func (db *DB) appendRow(b []byte, e entry, q changesQuery, withSeq bool) []byte 
 	}
 	b = fmt.Appendf(b, `{"rev":%q}`, e.revision.rev)
 	for i := 1; i < len(e.leaves) && q.allLeaves; i++ {
-		b = fmt.Appendf(b, `,{"rev":%q}`, e.leaves[i].rev)
+		if !q.activeOnly || !e.leaves[i].deleted {
+			b = fmt.Appendf(b, `,{"rev":%q}`, e.leaves[i].rev)
+		}
 	}
 	b = append(b, ']')
 	if e.revision.deleted {

@@ -96,6 +96,8 @@ func (db *DB) entriesOf(doc *document, q changesQuery) (entries []entry) {
 		if left != nil {
 			e.seq = left.seq
 			e.revision = left.revision
+		} else {
+			e.leaves = doc.leaves
 		}
 		grant, granted := db.grantedAt(q.user, name)
 		_, seesAll := db.grantedAt(q.user, "*")

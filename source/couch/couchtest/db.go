@@ -108,6 +108,21 @@ func (db *DB) Put(id string, body any) (rev string, err error) {
 	return db.apply(e)
 }
 
+// Replicate adds a revision as replication does, under the _id and _rev of its JSON body. The
+// revision starts a branch, so it makes a conflict if the document exists.
+func (db *DB) Replicate(body string) error {
+	e, err := parseEdit([]byte(body))
+	if err != nil {
+		return err
+	}
+	if generation(e.rev) < 1 {
+		return badRequest("Invalid rev format")
+	}
+	e.replicated = true
+	_, err = db.apply(e)
+	return err
+}
+
 // Delete deletes a document, and returns the revision of its tombstone.
 func (db *DB) Delete(id string) (rev string, err error) {
 	if _, err := db.Get(id); err != nil {
