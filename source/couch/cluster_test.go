@@ -63,6 +63,7 @@ func TestCluster(t *testing.T) {
 		"a rollback that updates hide leads to a repair":   testRollbackThatUpdatesHide,
 		"failovers raise no doubt":                         testFailoversRaiseNoDoubt,
 		"a verification is exact":                          testVerifyOnACluster,
+		"a write is in the sink after Sync":                testSyncOnACluster,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.
