@@ -8,6 +8,12 @@ import (
 	"time"
 )
 
+// The contender "lookups" copies the document that a body names in ParentIDMember into its ParentMember.
+const (
+	ParentIDMember = "shop_id"
+	ParentMember   = "shop"
+)
+
 // A Task is what a contender is to do.
 type Task struct {
 	Contender string

@@ -26,6 +26,8 @@ func workloads() []workload {
 		{"mapped-postgres", func(s *suite, t testing.TB) { s.replayToMapped(t, testserver.PostgreSQL) }},
 		{"mapped-mysql", func(s *suite, t testing.TB) { s.replayToMapped(t, testserver.MySQL) }},
 		{"sql-state", (*suite).replayWithSQLState},
+		{"lookups-shared", func(s *suite, t testing.TB) { s.lookups(t, 10) }},
+		{"lookups-own", func(s *suite, t testing.TB) { s.lookups(t, 1) }},
 		{"wide", (*suite).wideRows},
 		{"objects", (*suite).replayToObjects},
 		{"attachments", (*suite).smallFiles},

@@ -48,7 +48,7 @@ func run(ctx context.Context) error {
 		// These contenders use couchflow.
 		"discard": c.discard, "sql": c.catchUpSQL, "sql-state": c.catchUpWithSQLState,
 		"follow": c.followSQL, "objects": c.objects, "attachments": c.attachments,
-		"backfill": c.followAndBackfill, "revisions": c.verify, "contents": c.verify,
+		"backfill": c.followAndBackfill, "revisions": c.verify, "contents": c.verify, "lookups": c.lookups,
 		// These contenders are the baselines, written without couchflow.
 		"decode": c.decode, "page": c.page, "upserts": c.upserts, "transactions": c.transactions, "puts": c.puts, "pipes": c.pipes,
 	}[c.Contender]

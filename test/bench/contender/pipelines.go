@@ -28,6 +28,10 @@ func (c *runner) pipeline(sink couchflow.Sink, opts ...couchflow.Option) (*couch
 	if err != nil {
 		return nil, err
 	}
+	return c.pipelineFrom(src, sink, opts...)
+}
+
+func (c *runner) pipelineFrom(src *couch.Source, sink couchflow.Sink, opts ...couchflow.Option) (*couchflow.Pipeline, error) {
 	return couchflow.New("bench", append(opts, couchflow.WithSource(src), couchflow.WithSink(sink),
 		couchflow.WithCheckpoints(checkpoint.NewFile(filepath.Join(c.State, "checkpoint"))),
 		couchflow.WithDLQ(dlq.NewFile(filepath.Join(c.State, "dead-letters"))))...)
