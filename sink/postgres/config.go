@@ -66,12 +66,21 @@ type Config struct {
 	// KeyByOrigin adds the column origin to the document table's key, so that several
 	// databases can share the table.
 	KeyByOrigin bool
+
+	// Layout is the form of the document table. The default is [LayoutDocuments].
+	// [LayoutCouch2pg] has other defaults for Schema and Table, and creates the schema.
+	Layout Layout
+	// SourceName is the value of the column source in [LayoutCouch2pg]. The default is
+	// [couchflow.Sequencer.Address], such as "couchdb/medic". Set it if couch2pg
+	// reached the database under another host name.
+	SourceName string
 }
 
 func (c Config) options() sqlsink.Options {
 	return sqlsink.Options{
 		Schema: c.Schema, Mapping: c.Mapping, CreateTables: c.CreateTables, AllowMixedOrigins: c.AllowMixedOrigins,
 		Table: c.Table, SoftDelete: c.SoftDelete, KeyByOrigin: c.KeyByOrigin, RejectNUL: c.RejectNUL, Hook: c.hook(),
+		Couch2pg: c.Layout == LayoutCouch2pg, SourceName: c.SourceName,
 	}
 }
 

@@ -8,10 +8,14 @@
 // behind PgBouncer in transaction mode. Batches commit in the order of updated_at,
 // for which the sink keeps the table couchflow_stamps. In couchflow_owners it records
 // whose documents each table holds, and it refuses the documents of another database.
+//
+// With [LayoutCouch2pg], the sink takes the place of couch2pg instead.
 package postgres
 
 import (
 	"database/sql"
+	"errors"
+	"fmt"
 
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
@@ -46,7 +50,7 @@ type sharedSink = sqlsink.Sink
 // New returns a sink for cfg. It does not connect, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Sink, error) {
 	db, dbErr := openDatabase(cfg)
-	shared, err := sqlsink.New(dialect(), db, cfg.options(), dbErr)
+	shared, err := sqlsink.New(dialect(), db, cfg.options(), errors.Join(dbErr, cfg.Layout.check()))
 	if err != nil {
 		return nil, err
 	}
@@ -60,4 +64,9 @@ func (s *Sink) DB() *sql.DB { return s.db.handle() }
 
 // DDL returns a script that creates the tables of cfg in an empty database. It
 // ignores where cfg says to connect.
-func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }
+func DDL(cfg Config) (string, error) {
+	if err := cfg.Layout.check(); err != nil {
+		return "", fmt.Errorf("postgres: %w", err)
+	}
+	return sqlsink.DDL(dialect(), cfg.options())
+}

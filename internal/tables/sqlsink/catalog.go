@@ -30,13 +30,14 @@ type catalog struct {
 // inspect reads a table, and compares it with the wanted table. parent is as for [schema.createTable].
 func (c *catalog) inspect(ctx context.Context, t *rowmap.Table, parent *target) (*tableDiff, error) {
 	s := c.schema
+	source := s.sourceOf(ctx)
 	for _, name := range s.nameVariants(t.Name) {
 		info, err := c.db.Describe(ctx, s.name(), name)
 		if err != nil {
 			return nil, tableError(t.Name, err)
 		}
 		if info != nil {
-			return newTableDiff(s, &target{Table: t, quoted: s.Qualified(s.name(), name), info: info, readAt: time.Now()}), nil
+			return newTableDiff(s, &target{Table: t, quoted: s.Qualified(s.name(), name), info: info, readAt: time.Now(), source: source}), nil
 		}
 	}
 	return &tableDiff{target: &target{Table: t}, schema: s, missing: []string{"it does not exist"}, ddl: s.createTable(t, parent)}, nil
@@ -90,6 +91,9 @@ func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err erro
 		}
 		return err
 	})
+	if err == nil && c.schema.opts.Couch2pg {
+		return c.pendingCouch2pgDDL(ctx, statements)
+	}
 	return statements, err
 }
 
@@ -158,8 +162,12 @@ func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *ta
 // store caches a compatible table, once the table can be written.
 func (c *catalog) store(ctx context.Context, t *target) error {
 	if t.updatedAt != nil {
-		if err := t.stampRow.ensure(ctx, c.db, t.updatedAt); err != nil {
-			return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", updatedAt, err))
+		err := t.stampRow.ensure(ctx, c.db, t.updatedAt)
+		if err == nil && c.schema.opts.Couch2pg {
+			err = t.raiseStampAboveRows(ctx, c.db)
+		}
+		if err != nil {
+			return tableError(stampsTable, fmt.Errorf("to keep %s in order, the sink selects, inserts and updates rows of this table: %w", t.updatedAt.Name, err))
 		}
 	}
 	c.cache[t.Index].Store(t)
@@ -180,7 +188,7 @@ func (c *catalog) targets(ctx context.Context) ([]*target, error) {
 				return nil, err
 			}
 		}
-		targets[i] = t
+		targets[i] = t.withSource(c.schema.sourceOf(ctx))
 	}
 	return targets, nil
 }
@@ -213,7 +221,7 @@ func (c *catalog) existingTargets(ctx context.Context) (targets []*target, err e
 func (c *catalog) readableTargets(ctx context.Context) (targets []*target, err error) {
 	err = c.inspectEach(statedb.DryRun(ctx), func(diff *tableDiff, _ *target) error {
 		if diff.info == nil {
-			targets = append(targets, newTableDiff(c.schema, &target{Table: diff.Table, info: &TableInfo{}}).target)
+			targets = append(targets, newTableDiff(c.schema, &target{Table: diff.Table, info: &TableInfo{}, source: c.schema.sourceOf(ctx)}).target)
 			return nil
 		}
 		targets = append(targets, diff.target)

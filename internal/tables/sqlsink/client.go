@@ -39,6 +39,9 @@ func hasRows(ctx context.Context, db querier, query string) (bool, error) {
 }
 
 func (d *Dialect) tableHasRows(ctx context.Context, db querier, t *target) (bool, error) {
+	if t.source != "" {
+		return t.hasRowsOfSource(ctx, db)
+	}
 	found, err := hasRows(ctx, db, "SELECT 1 FROM "+t.quoted+d.FirstRowOnly)
 	return found, tableError(t.Name, err)
 }

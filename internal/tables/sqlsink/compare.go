@@ -102,6 +102,9 @@ func (c *comparison) compareLeading(ctx context.Context, changes []couchflow.Cha
 	for i, doc := range docs {
 		verdicts[i] = c.verdictOn(doc)
 	}
+	if c.schema.opts.Couch2pg {
+		return verdicts, c.spareOtherSources(ctx, docs, verdicts)
+	}
 	return verdicts, nil
 }
 

@@ -1,6 +1,7 @@
 package sqlsink
 
 import (
+	"cmp"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -32,7 +33,7 @@ func (t *target) docKey(c *couchflow.Change) (Row, error) {
 	key := make(Row, len(t.DocKey))
 	for n, column := range t.DocKey {
 		if n > 0 {
-			value = rawjson.Quote(c.Origin)
+			value = rawjson.Quote(cmp.Or(t.source, c.Origin))
 		}
 		text, err := convertIdentifier(&t.columns[column].Type, value)
 		if err != nil {

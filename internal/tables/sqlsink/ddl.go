@@ -26,6 +26,9 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	if opts.Hook != nil {
 		statements = append(statements, newEffectTable(s, &target{}).createSQL)
 	}
+	if s.opts.Couch2pg {
+		statements = s.couch2pgDDL(statements)
+	}
 	return script(statements), nil
 }
 
@@ -44,6 +47,9 @@ func oneLine(ddl string) string {
 // createTable returns the statements that create a table and its indexes. parent is the
 // table that its foreign key refers to, or nil if that table does not exist yet.
 func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
+	if s.opts.Couch2pg {
+		return []string{s.createCouch2pgTable()}
+	}
 	var lines []string
 	if t.Serial != "" {
 		lines = append(lines, s.quotedNew(t.Serial)+" "+s.SerialKey)

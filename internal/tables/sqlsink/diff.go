@@ -86,7 +86,7 @@ func (d *tableDiff) matchColumn(name, typeName string) *Column {
 // matchTimeColumn is matchColumn for updated_at and deleted_at.
 func (d *tableDiff) matchTimeColumn(name string) *Column {
 	c := d.matchColumn(name, d.schema.TimeType)
-	if name == updatedAt {
+	if name == updatedAt || name == savedTimestamp {
 		d.updatedAt = c
 		d.stampRow = newStampRow(d.schema, d.target)
 	} else {

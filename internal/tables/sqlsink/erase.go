@@ -10,6 +10,11 @@ import (
 
 // erase ignores leases, since any process may erase.
 func (s *Sink) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Erasure, error) {
+	if s.progress != nil {
+		if err := s.progress.checkSource(ctx); err != nil {
+			return couchflow.Erasure{}, err
+		}
+	}
 	targets, err := s.catalog.existingTargets(ctx)
 	if err != nil || len(targets) == 0 {
 		return couchflow.Erasure{}, err
@@ -24,6 +29,10 @@ func (s *Sink) erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	}
 	if effects != nil {
 		unreachable = append(unreachable, "whatever InTx wrote about the documents stays, since an erasure does not call it")
+	}
+	if s.schema.opts.Couch2pg {
+		t := targets[0]
+		docKeys[t] = t.includeRowsWithoutSource(docKeys[t])
 	}
 	erasure := couchflow.Erasure{Unreachable: unreachable}
 	err = s.db.Transact(ctx, func(tx Tx) (err error) {

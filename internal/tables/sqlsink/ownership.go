@@ -1,6 +1,7 @@
 package sqlsink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,7 +55,7 @@ func (o *ownership) newClaims(ctx context.Context, targets []*target, origins []
 			c := claim{target: t, job: job, origin: origin, instance: instance, allowsMixing: o.schema.opts.AllowMixedOrigins}
 			name := c.tableName()
 			if !o.takesOneOrigin(t) {
-				name += "\x00" + origin
+				name += "\x00" + cmp.Or(t.source, origin)
 			}
 			c.key = internalKey(name)
 			claims = append(claims, c)
@@ -247,7 +248,9 @@ func (o *ownership) conflictError(ctx context.Context, table *ownerTable, c clai
 	if c.owner.Origin == c.origin {
 		problem = fmt.Sprintf("the jobs %q wrote it from a database named %q, and the job %q reads another database of that name",
 			c.owner.Jobs, c.owner.Origin, c.job)
-		remedies = "give each source an origin of its own, and then " + remedies
+		if !o.schema.opts.Couch2pg {
+			remedies = "give each source an origin of its own, and then " + remedies
+		}
 	}
 	err := fmt.Errorf("%s, so equal ids would overwrite each other; %s; or, to hand the table over, stop its jobs and run: %s",
 		problem, remedies, table.releaseSQL(c))
@@ -256,6 +259,9 @@ func (o *ownership) conflictError(ctx context.Context, table *ownerTable, c clai
 
 // remedies says how several databases can be written without a conflict.
 func (o *ownership) remedies(ctx context.Context) string {
+	if o.schema.opts.Couch2pg {
+		return "give each database its own " + errs.SettingName(ctx, "SourceName")
+	}
 	keyByOrigin := "map $._origin in every table"
 	if o.schema.isDocumentTable() {
 		keyByOrigin = "set " + errs.SettingName(ctx, "KeyByOrigin")

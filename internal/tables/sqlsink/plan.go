@@ -164,6 +164,9 @@ func (r *pendingRows) writesTo(t *target) bool {
 
 // mapChange makes the change's rows of JSON values.
 func (p *plan) mapChange(pending *pendingRows) error {
+	if p.schema.opts.Couch2pg {
+		return pending.mapCouch2pgRow(p.targets[0])
+	}
 	if p.schema.isDocumentTable() {
 		return pending.mapWholeDocument(p.targets[0])
 	}

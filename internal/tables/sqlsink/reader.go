@@ -52,6 +52,9 @@ func newReader(db client, t *target, depth couchflow.Depth) *reader {
 	if !t.has(rowmap.DeletedAt) {
 		r.lookup.DeletedAt = ""
 	}
+	if t.source != "" && depth != couchflow.DepthContents {
+		r.readRevisionFromDoc()
+	}
 	return r
 }
 
@@ -63,7 +66,7 @@ func (r *reader) parse(found Row) storedRow {
 	if i := r.revColumn; i >= 0 {
 		row.rev = cmp.Or(r.columns[i].Type.StoredText(row.values[i].String), noRevision)
 	}
-	if r.lookup.DeletedAt != "" {
+	if r.lookup.DeletedAt != "" || r.lookup.mark != nil {
 		row.isSoftDeleted = found[len(r.selected)].String == "1"
 	}
 	return row
@@ -132,7 +135,7 @@ func (r *reader) readPage(ctx context.Context, origin string, after sql.NullStri
 	page.MayGroup = len(r.selected) == 1 && page.DeletedAt == "" && !slices.Equal(r.Key, r.DocKey)
 	var bound Row
 	if len(page.Columns) > 0 {
-		text, err := convertIdentifier(&page.Columns[0].Type, rawjson.Quote(origin))
+		text, err := convertIdentifier(&page.Columns[0].Type, rawjson.Quote(cmp.Or(r.source, origin)))
 		if err != nil {
 			return nil, nil //nolint:nilerr // An origin that the table cannot hold has no rows there.
 		}

@@ -17,6 +17,9 @@ type Options struct {
 	Schema, Table                                                       string
 	Mapping                                                             *mapping.Set
 	CreateTables, RejectNUL, AllowMixedOrigins, SoftDelete, KeyByOrigin bool
+	// Couch2pg chooses the couch2pg layout, which SourceName is for.
+	Couch2pg   bool
+	SourceName string
 	// Hook is nil unless the database can run a [Digest].
 	Hook Hook
 }
@@ -35,10 +38,12 @@ type schema struct {
 
 // newSchema returns the schema for opts, and an error for each invalid field.
 func newSchema(d *Dialect, opts Options) (*schema, error) {
+	opts = opts.withCouch2pgNames()
 	s := &schema{Dialect: d, opts: opts, mappings: (*rowmap.Set)(opts.Mapping), tables: []*rowmap.Table{documentTable(opts)}}
 	var v driverutil.Validator
 	tablesField := "Table"
-	if !s.isDocumentTable() {
+	opts.checkCouch2pg(&v)
+	if !s.isDocumentTable() && !opts.Couch2pg {
 		tablesField = "Mapping"
 		s.tables = s.mappings.Tables()
 		v.Refuse(len(s.tables) == 0, "Mapping", "has no tables; a mapping with JSON output is a transformer, so pass it to WithTransformers")
@@ -63,6 +68,9 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 
 // documentTable returns the table for whole documents. It has the key's columns, then rev and doc.
 func documentTable(opts Options) *rowmap.Table {
+	if opts.Couch2pg {
+		return couch2pgTable(opts.Table)
+	}
 	t := &rowmap.Table{
 		Name:    cmp.Or(opts.Table, "documents"),
 		Columns: []rowmap.Column{newColumn("id", coltype.Text, 0), newColumn("rev", coltype.Text, 0), newColumn("doc", coltype.JSON, 0)},
@@ -93,6 +101,9 @@ func (s *schema) allMappings() []*rowmap.Mapping {
 
 // timeColumns returns the columns of a table that the sink fills with the server's time.
 func (s *schema) timeColumns(t *rowmap.Table) (names []string) {
+	if s.opts.Couch2pg {
+		return []string{savedTimestamp}
+	}
 	if s.isDocumentTable() {
 		names = append(names, updatedAt)
 	}

@@ -29,6 +29,8 @@ type Sink struct {
 	catalog   *catalog
 	fence     *fence
 	ownership *ownership
+	// progress is nil except in the couch2pg layout.
+	progress *Couch2pgProgress
 	// effects is nil until a sink with a hook has opened effectsTable.
 	effects atomic.Pointer[effectTable]
 	// largeSlot is held while a document with very many rows is in memory.
@@ -65,6 +67,7 @@ func New(dialect *Dialect, database Database, opts Options, configErr error) (*S
 	s.catalog = &catalog{db: s.db, schema: schema, cache: make([]atomic.Pointer[target], len(schema.tables))}
 	s.fence = newFence(s.db, schema)
 	s.ownership = &ownership{db: s.db, schema: schema, fence: s.fence}
+	s.progress = newCouch2pgProgress(s)
 	return s, nil
 }
 
@@ -87,7 +90,11 @@ func (s *Sink) prepare(ctx context.Context) error {
 	if err := s.db.CheckConnection(ctx); err != nil {
 		return err
 	}
-	targets, err := s.catalog.prepare(ctx)
+	prepareTables := s.catalog.prepare
+	if s.progress != nil {
+		prepareTables = s.progress.prepareTables
+	}
+	targets, err := prepareTables(ctx)
 	if err != nil {
 		return err
 	}
@@ -121,7 +128,7 @@ func (s *Sink) Limits() couchflow.Limits { return s.db.Limits() }
 func (s *Sink) Mirrors() bool { return true }
 
 // IsEmpty reports whether none of the sink's tables has a row. A row of any origin counts,
-// since finding the rows of one origin could take a scan.
+// since finding the rows of one origin could take a scan. In the couch2pg layout, those of other sources do not.
 func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
 	targets, err := s.catalog.existingTargets(ctx)
 	if err != nil {

@@ -56,6 +56,8 @@ type Statement struct {
 	// is given the time instead, unless it has a value.
 	DeletedAt   string
 	IsTombstone bool
+	// mark, if set, takes the place of DeletedAt in a SoftDelete, a Lookup and a Page.
+	mark *deletedMark
 
 	// tableName is for errors. maxRows and maxBytes limit one execution, unless they are 0.
 	tableName         string

@@ -133,15 +133,21 @@ func (x Syntax) Where(s *Statement, condition, returns string) string {
 		equals := s.UpdatedAt.Quoted + " = "
 		return "UPDATE " + s.Table + " SET " + equals + x.stamp(s) + " WHERE " + equals + stampLiteral(s.OldStamp) + " AND " + condition
 	}
-	assignments := s.DeletedAt + " = " + x.Now
+	assignments, isLive := s.DeletedAt+" = "+x.Now, s.DeletedAt+" IS NULL"
+	if s.mark != nil {
+		assignments, isLive = s.mark.assignments, "NOT ("+s.mark.condition+")"
+	}
 	if s.UpdatedAt != nil {
 		assignments += ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s)
 	}
-	return "UPDATE " + s.Table + " SET " + assignments + " WHERE " + s.DeletedAt + " IS NULL AND " + condition
+	return "UPDATE " + s.Table + " SET " + assignments + " WHERE " + isLive + " AND " + condition
 }
 
 // deletedFlag returns what follows the columns of a Lookup or Page.
 func deletedFlag(s *Statement) string {
+	if s.mark != nil {
+		return ", CASE WHEN " + s.mark.condition + " THEN '1' ELSE '0' END"
+	}
 	if s.DeletedAt == "" {
 		return ""
 	}

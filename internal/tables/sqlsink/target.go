@@ -26,6 +26,8 @@ type target struct {
 	stampRow stampRow
 	// docKeyIndex is the quoted name of an index that finds a document's rows, or "".
 	docKeyIndex string
+	// source stands for the origin of every change. It is empty except in the couch2pg layout.
+	source string
 
 	// readsFirst is set if an upsert could overwrite another document's row, or leave a stale
 	// row behind. The sink then looks up the rows that the documents have, updates only
@@ -100,6 +102,9 @@ func (t *target) buildStatements(s *schema) {
 		t.upsertTombstone = new(*t.upsert)
 		t.upsertTombstone.IsTombstone = true
 		t.upsertTombstone.Updates = t.upsert.Updates[:1] // The revision, and not the body.
+	}
+	if s.opts.Couch2pg {
+		t.adaptToCouch2pg()
 	}
 }
 

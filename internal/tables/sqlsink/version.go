@@ -21,6 +21,9 @@ func (s *Sink) Version() string {
 	if opts.RejectNUL {
 		text += "reject NUL\n"
 	}
+	if opts.Couch2pg { // A job that must name its source, since the host has another name now, needs no backfill.
+		return text + fmt.Sprintf("table %q, layout couch2pg\n", opts.Table)
+	}
 	if s.schema.isDocumentTable() {
 		return text + fmt.Sprintf("table %q, soft delete %t, by origin %t\n", s.schema.tables[0].Name, opts.SoftDelete, opts.KeyByOrigin)
 	}

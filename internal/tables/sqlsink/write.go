@@ -79,6 +79,11 @@ func (s *Sink) admitLarge(ctx context.Context, c couchflow.Change) (limit rowLim
 
 // writeLeading stores in one transaction as many of the changes as limit allows, which may be none.
 func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, instance string, limit rowLimit) (*plan, error) {
+	if s.progress != nil {
+		if err := s.progress.checkStopped(ctx, s.db); err != nil {
+			return nil, err
+		}
+	}
 	p, err := s.plan(ctx, changes, limit)
 	if err != nil || !p.hasWork() {
 		return p, err

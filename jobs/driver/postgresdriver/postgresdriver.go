@@ -4,6 +4,7 @@ package postgresdriver
 import (
 	"net/url"
 	"strconv"
+	"strings"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/driver"
@@ -26,6 +27,9 @@ type settings struct {
 	Schema string `json:"schema" doc:"By default the connection's search path decides."`
 	blocks.Tables
 	RejectNUL bool `json:"reject_nul" doc:"Reject a document with U+0000 in a value, which otherwise becomes U+FFFD."`
+
+	Layout     string `json:"layout" enum:"documents,couch2pg" doc:"The form of the table for whole documents. With couch2pg, the job takes over from that program, and the default schema and table are v1 and couchdb."`
+	SourceName string `json:"source_name" doc:"For the layout couch2pg, the value of the column source. The default is the host name and path of the database's URL."`
 }
 
 func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
@@ -63,6 +67,6 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	return postgres.New(postgres.Config{
 		URL: address, Schema: s.Schema, RejectNUL: s.RejectNUL,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
-		AllowMixedOrigins: s.AllowMixedOrigins,
+		AllowMixedOrigins: s.AllowMixedOrigins, Layout: postgres.Layout(strings.ToLower(s.Layout)), SourceName: s.SourceName,
 	})
 }

@@ -36,6 +36,8 @@ type jobBuilder struct {
 	outputTargets []any
 	// tables are the sorted names of the mapping's tables.
 	tables []string
+	// sinkKeepsProgress is set if the output is a [couchflow.ProgressKeeper] that keeps progress.
+	sinkKeepsProgress bool
 }
 
 // newJobBuilder decodes the blocks that several steps of the build need.
@@ -68,9 +70,9 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 		decoder.Errorf(normal.idKey, "%v", err)
 	}
 	j.DryRun = b.processing.DryRun || b.attachments.DryRun
-	b.buildSource()
 	b.buildEngine()
 	b.buildOutput()
+	b.buildSource()
 	if b.attachments.Enabled {
 		b.buildAttachments()
 	}

@@ -86,7 +86,7 @@ type feedKeys struct {
 	Filter            string            `json:"filter" doc:"A CouchDB filter function, as design/name. Or _view, with the view's design/name in filter_params.view."`
 	FilterParams      map[string]string `json:"filter_params"`
 	Revocations       bool              `json:"revocations" doc:"The documents of channels that the user loses are removed from an output that mirrors. If true, every output is told; if false, none is."`
-	IncludeDesignDocs bool              `json:"include_design_docs"`
+	IncludeDesignDocs bool              `json:"include_design_docs" doc:"Also deliver design documents. It is on by default with the layout couch2pg."`
 
 	IncludePasswordHashes bool `json:"include_password_hashes" doc:"Leave password hashes and salts in the documents of _users."`
 

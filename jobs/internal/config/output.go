@@ -10,6 +10,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
 	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/process/mapping"
@@ -44,7 +45,16 @@ func (b *jobBuilder) buildOutput() {
 	} else {
 		output = b.outputTargets[0].(driver.Output)
 	}
-	b.decoder.Report(tryOpen(output.Open, env), n, fields)
+	inspect := func(env driver.Env) (couchflow.Sink, error) {
+		sink, err := output.Open(env)
+		if err != nil {
+			return nil, err
+		}
+		keeper, ok := optional.As[couchflow.ProgressKeeper](sink)
+		b.sinkKeepsProgress = ok && keeper.KeepsProgress()
+		return sink, nil
+	}
+	b.decoder.Report(tryOpen(inspect, env), n, fields)
 	b.job.keyNames.addOutput(fields)
 	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
 }

@@ -22,7 +22,8 @@ func couchServers() []string {
 }
 
 // buildSource builds the job's source. Beside a driver's source it also builds a couch
-// source, if the job has attachments and a URL to read them from.
+// source, if the job has attachments and a URL to read them from. It follows buildOutput,
+// since the sink decides a default.
 func (b *jobBuilder) buildSource() {
 	n, drivers := b.keys.Gateway, b.loader.drivers
 	src := b.decoder.Keyword(n.Get("src"))
@@ -45,7 +46,13 @@ func (b *jobBuilder) buildSource() {
 	b.keys.Feed.apply(b.decoder, &cfg)
 	cfg.RetryStatuses = slices.Concat(b.keys.Retry.RetryStatuses, b.attachments.Retry.RetryStatuses)
 	cfg.FetchSize = b.processing.FetchSize
+	if b.sinkKeepsProgress && !b.keys.Feed.Get("include_design_docs").Given() {
+		cfg.IncludeDesignDocs = true
+	}
 	source, err := couch.New(cfg)
+	if err == nil && b.sinkKeepsProgress && b.job.openSource == nil {
+		cfgErr = errors.Join(cfgErr, source.CheckComplete())
+	}
 	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
 	fields["RetryStatuses"] = b.keys.Retry.Get("retry_on_status")
 	b.decoder.Report(errors.Join(err, cfgErr), n, fields)
