@@ -17,6 +17,8 @@ import (
 // so later releases must be able to read each member.
 type notes struct {
 	Settings settingHashes `json:"settings"`
+	// FilterVersion is the last [Identity.FilterVersion] that was not empty.
+	FilterVersion string `json:"filter_version,omitempty"`
 	// SettingsChanges counts the changes of the settings and of the source's filter.
 	SettingsChanges int64 `json:"settings_changes,omitempty"`
 	// Backfill is nil unless the sink has documents that were delivered with other settings.
@@ -287,6 +289,20 @@ func (b *notebook) noteResuming(id Identity, position string) {
 
 func (b *notebook) noteSettingsChanged(what string) {
 	b.edit(func(n *notes) { b.requireBackfill(n, what) })
+}
+
+// noteFilterVersion asks for a backfill if the source's filter was edited. The first version that
+// a job learns is taken for the one that it has always had.
+func (b *notebook) noteFilterVersion(version string) {
+	if version == "" || version == b.read().FilterVersion {
+		return
+	}
+	b.edit(func(n *notes) {
+		if n.FilterVersion != "" {
+			b.requireBackfill(n, "the source's filter")
+		}
+		n.FilterVersion = version
+	})
 }
 
 func (b *notebook) requireBackfill(n *notes, what string) {

@@ -154,6 +154,7 @@ func (r *reader) identify(ctx context.Context) error {
 	}
 	r.identity = identity
 	r.monitor.noteSource(ctx, identity)
+	r.notebook.noteFilterVersion(identity.FilterVersion)
 	isResuming := r.request.Position != ""
 	if isResuming {
 		r.notebook.noteResuming(identity, r.request.Position)
@@ -276,6 +277,8 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 	if err := r.intake.submit(ctx, p); err != nil {
 		return err
 	}
+	// The page may have passed the old filter, so a backfill must not get ahead of it.
+	r.notebook.noteFilterVersion(src.FilterVersion)
 	if src.CaughtUp && !r.isCaughtUp {
 		r.isCaughtUp = true
 		r.barrier.noteCaughtUp()

@@ -154,6 +154,7 @@ func unmatchedRemovalOf(c Change) Change {
 func withoutContent(c Change) Change {
 	c.Doc = flow.TombstoneBody(c.ID, c.Rev, c.Op == Remove)
 	c.Attachments = nil
+	c.Conflicts = nil
 	return c
 }
 

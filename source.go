@@ -77,6 +77,8 @@ type Page struct {
 	// Doubts are new reasons to suspect that the feed has left something out. The pipeline saves
 	// them no later than Position, and acts on them.
 	Doubts []Doubt
+	// FilterVersion, if it is not empty, is the [Identity.FilterVersion] of the pages after this one.
+	FilterVersion string
 	// Backlog is the number of changes that follow this page, if BacklogKnown.
 	Backlog      int64
 	BacklogKnown bool
@@ -100,6 +102,9 @@ type Identity struct {
 	// Feed names the keyspace and the filter. A checkpoint made for another
 	// value stops the job with [ErrSourceChanged].
 	Feed string
+	// FilterVersion is for a filter that is defined on the server, and changes when someone edits it
+	// there. The job then needs a backfill. It is empty if there is no such filter, or it cannot be read.
+	FilterVersion string
 	// Instance changes when the database is created anew, and is empty where
 	// that cannot be known. A checkpoint made for another value stops the job
 	// with [ErrSourceReset].

@@ -130,6 +130,7 @@ type Config struct {
 	Selector json.RawMessage
 	// Filter names a CouchDB filter function as "design/name", and FilterParams
 	// are its query. Every delete is delivered, without its body unless the function passes it.
+	// An edit of the function counts as a change of filter.
 	// To filter by a view, set Filter to "_view" and the parameter "view" to "design/name".
 	Filter       string
 	FilterParams map[string]string

@@ -30,6 +30,7 @@ type Source struct {
 	db        *database       // detects the server, and makes the requests that need no filter
 	search    *searcher       // reads pages that the server may be slow to find
 	channels  *channelChecker // asks about Sync Gateway's channels
+	design    *designReader   // notices edits of a filter function or view
 	decoder   *changeDecoder  // turns rows and bodies into changes
 	documents *documentReader // reads the documents that the feed gave no body for
 }
@@ -64,6 +65,7 @@ func New(cfg Config) (*Source, error) {
 	}
 	s.search = &searcher{db: s.db, filter: s.filter}
 	s.channels = &channelChecker{db: s.db, search: s.search, names: s.filter.channels}
+	s.design = &designReader{db: s.db, function: s.filter.function}
 	s.decoder = newChangeDecoder(s.cfg, s.filter, s.db.dialect)
 	s.documents = &documentReader{db: s.db, filter: s.filter, search: s.search, channels: s.channels, decoder: s.decoder}
 	return s, nil

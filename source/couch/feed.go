@@ -19,6 +19,7 @@ type feed struct {
 	sizer   pageSizer
 	guard   *feedGuard
 	goal    catchUpGoal
+	edits   filterWatch
 	// fetchesLeaves is set if the occurrences of each page need a request of their own.
 	fetchesLeaves bool
 	// wantsUnmatched is [couchflow.OpenRequest.Unmatched].
@@ -52,6 +53,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 		sizer:              newPageSizer(cmp.Or(req.PageBytes, 4<<20), src.cfg.PageSize),
 		guard:              guard,
 		goal:               newCatchUpGoal(src.db.dialect(), guard.state),
+		edits:              filterWatch{design: src.design, checkedAt: time.Now()},
 		fetchesLeaves:      req.Occurrences && src.filter.searches(),
 		wantsUnmatched:     req.Unmatched,
 		releaseConnections: src.db.client.keepConnections(),
@@ -69,6 +71,9 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	f.ctx = trace.ContextWithSpan(f.lifetime, trace.SpanFromContext(ctx))
 	f.notePause(time.Since(f.returnedAt))
 	page, err := f.nextPage()
+	if err == nil {
+		page.FilterVersion, err = f.checkFilterVersion()
+	}
 	if err != nil {
 		if ctx.Err() != nil {
 			err = ctx.Err()
@@ -77,10 +82,27 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	}
 	rejectTooDeep(&page)
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
-	page.Warnings = f.guard.warnings()
+	page.Warnings = append(f.guard.warnings(), f.src.design.warnings()...)
 	page.Doubts = f.guard.takeDoubts()
 	f.returnedAt = time.Now()
 	return page, nil
+}
+
+// checkFilterVersion returns the version of the filter function or view if it is new to the feed, and
+// otherwise "". It then drops all that an earlier version may have selected for later pages.
+func (f *feed) checkFilterVersion() (string, error) {
+	if f.buffered != nil { // These rows have passed the filter already.
+		return "", nil
+	}
+	version, err := f.edits.check(f.ctx)
+	if version == "" {
+		return "", err
+	}
+	f.matcher.reset()
+	if f.isFiltered() {
+		f.closeResponse()
+	}
+	return version, nil
 }
 
 // rejectTooDeep marks each change as rejected whose body [checkDepth] refuses.
@@ -147,6 +169,7 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	if err != nil {
 		return nil, err
 	}
+	f.edits.hasSeenRow = f.edits.hasSeenRow || rows.hasFilterRow
 	f.position.since = rows.lastSeq
 	rows.page.CaughtUp = f.response.isStream
 	isEmpty := end != nil && f.response.rows == 0

@@ -24,6 +24,7 @@ type pageBuilder struct {
 	rows, bytes  int      // how much was read, including rows that gave no change
 	skippedIDs   []string // the documents whose rows gave no change
 	hasPrincipal bool     // a row was about the account
+	hasFilterRow bool     // a row was about the design document of the filter
 	isRewound    bool     // the feed resumes from before these rows
 }
 
@@ -35,6 +36,7 @@ func (b *pageBuilder) add(r *row) error {
 	b.bytes += r.size
 	seq := r.sequence()
 	b.lastSeq = cmp.Or(seq, b.lastSeq)
+	b.hasFilterRow = b.hasFilterRow || r.id == b.decoder.filter.function.docID
 	switch {
 	case r.isPrincipal():
 		b.hasPrincipal = true

@@ -22,8 +22,9 @@ type filter struct {
 	docIDs     []string // sorted
 	channels   []string // sorted
 	selector   json.RawMessage
-	query      url.Values // what the filter adds to a request for the feed; nil for no filter
-	body       any        // the body of such a request, or nil
+	function   designFunction // zero unless the filter is a function or a view
+	query      url.Values     // what the filter adds to a request for the feed; nil for no filter
+	body       any            // the body of such a request, or nil
 }
 
 // originSetting is the only part of a filter's identity that is not about the filter.
@@ -57,6 +58,7 @@ func newFilter(c *Config, v *driverutil.Validator) *filter {
 	}
 	if c.Filter != "" || len(c.FilterParams) > 0 {
 		f.query = functionQuery(c, v)
+		f.function = designFunctionOf(c)
 		identity.Set("filter", digestOfJSON(f.query))
 		fieldsInUse = append(fieldsInUse, "Filter")
 	}

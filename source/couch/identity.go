@@ -11,13 +11,18 @@ import (
 )
 
 // Identify asks the server which instance of the database it has. A database that is
-// deleted and created again is another instance.
+// deleted and created again is another instance. It also reads the filter function or view, if there is one.
 func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
 	state, err := s.db.state(ctx)
 	if err != nil {
 		return couchflow.Identity{}, err
 	}
+	filterVersion, err := s.design.readVersion(ctx)
+	if err != nil {
+		return couchflow.Identity{}, err
+	}
 	return couchflow.Identity{
+		FilterVersion:     filterVersion,
 		Feed:              s.db.keyspace.String() + s.filter.identity,
 		Instance:          state.instance,
 		Server:            string(s.db.dialect().server),

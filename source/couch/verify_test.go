@@ -218,6 +218,69 @@ func TestPurgeLeadsToAVerification(t *testing.T) {
 	})
 }
 
+// catchUpAfter catches up as if the job had been stopped for the given time.
+func (m *mirror) catchUpAfter(absence time.Duration) *couchflow.Pipeline {
+	m.t.Helper()
+	saved, err := m.store.Load(m.t.Context(), "test")
+	require.NoError(m.t, err)
+	saved.SavedAt = saved.SavedAt.Add(-absence)
+	require.NoError(m.t, m.store.Save(m.t.Context(), saved))
+	p := m.pipeline()
+	require.NoError(m.t, p.CatchUp(m.t.Context()))
+	return p
+}
+
+// Sync Gateway's compaction drops a tombstone by purging it, and only Couchbase Server can
+// shorten the time for that. So the test purges the tombstones itself.
+func TestLongAbsenceFromAGatewayThatDroppedATombstoneLeadsToAVerification(t *testing.T) {
+	testenv.FullOnly(t)
+	parallelUnlessRealGateway(t)
+	test := func(t *testing.T, db *testenv.Couch, channels []string) {
+		for _, id := range []string{"kept", "missing", "stale", "recreated", "deleted", "dropped"} {
+			db.Put(id, inChannels("a"))
+		}
+		m := newMirror(t, couch.Config{URL: db.URL, Channels: channels, TombstoneLifetime: time.Hour})
+		m.catchUp()
+		m.exec(`DELETE FROM documents WHERE id = 'missing'`)
+		m.exec(`UPDATE documents SET rev = '7-wrong' WHERE id = 'stale'`)
+		db.Delete("deleted")
+		for _, id := range []string{"recreated", "dropped"} {
+			db.Delete(id)
+			purge(db, id)
+		}
+		db.Put("recreated", inChannels("a")+`,"again":true`)
+		require.NotContains(t, string(db.Must(http.MethodGet, "/_changes?request_plus=true", "")), "dropped")
+		want := db.Docs()
+		want["dropped"] = testenv.Rows(t, m.table)["dropped"] // It may be the only copy.
+
+		p := m.catchUpAfter(2 * time.Hour)
+		v := p.Status().Copy.LastVerification
+		require.NotNil(t, v)
+		require.Equal(t, string(couchflow.DoubtLongAbsence), v.Reason)
+		require.Equal(t, []int64{1, 1, 1, 2}, []int64{v.Missing, v.Stale, v.Extra, v.Repaired})
+		testenv.RequireSame(t, want, testenv.Rows(t, m.table))
+		require.Empty(t, p.Status().Copy.Doubts)
+		require.Contains(t, fmt.Sprint(p.Status().Warnings), "1 only in the sink")
+
+		p = m.catchUpAfter(30 * time.Minute)
+		require.True(t, v.StartedAt.Equal(p.Status().Copy.LastVerification.StartedAt), "a short absence starts none")
+		require.Contains(t, fmt.Sprint(p.Status().Warnings), "1 only in the sink", "the alarm outlasts a restart")
+		require.Equal(t, tally{checked: 5, extra: 1}, m.verify(couchflow.VerifyOptions{Repair: true, RemoveExtra: true, Force: true}))
+		testenv.RequireSame(t, db.Docs(), testenv.Rows(t, m.table))
+	}
+	t.Run("every channel", func(t *testing.T) {
+		parallelUnlessRealGateway(t)
+		testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) { test(t, db, nil) })
+	})
+	t.Run("one channel", func(t *testing.T) {
+		parallelUnlessRealGateway(t)
+		testenv.EachGateway(t, func(t *testing.T, db *testenv.Couch) {
+			db.Grant("a")
+			test(t, db, []string{"a"})
+		})
+	})
+}
+
 func testVerifyOnACluster(t *testing.T, cluster *testenv.Cluster) {
 	db := cluster.NewDatabase(t)
 	db.Fill("doc", 100)

@@ -55,7 +55,7 @@ func anyReturns(result bool, terms []func([]byte) bool, doc []byte) bool {
 }
 
 // SetFilter adds a filter function to CouchDB, under a name such as "app/orders". A feed
-// can also ask for it as a view.
+// can also ask for it as a view. It writes no design document, so a source does not see it as an edit.
 func (db *DB) SetFilter(name string, passes func(doc []byte) bool) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
