@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -124,6 +125,22 @@ func TestFilterThatIsEditedWhileTheJobRunsIsBackfilled(t *testing.T) {
 			testenv.Eventually(t, "the copy has only "+selected, func() bool { return slices.Equal([]string{selected}, m.storedIDs()) })
 		}
 		require.NoError(t, p.Status().LastError)
+	})
+}
+
+func TestFilterThatIsEditedDuringTheFirstLoadIsBackfilled(t *testing.T) {
+	eachEditableFilter(t, func(t *testing.T, _ *testenv.Couch, m *mirror, design func(selected, unrelated string)) {
+		design("a", "first")
+		edit := sync.OnceFunc(func() { design("b", "first") })
+		m.cfg.URL = testenv.Proxy(t, m.cfg.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			answer := testenv.Answer(server, r)
+			if r.URL.Query().Has("include_docs") {
+				edit()
+			}
+			_, _ = w.Write(answer)
+		})
+		m.catchUp()
+		require.Equal(t, []string{"b"}, m.storedIDs())
 	})
 }
 

@@ -194,6 +194,30 @@ func TestGetManyBelievesOnlyMostOfAClusterThatADocumentIsMissing(t *testing.T) {
 	require.Len(t, getMany(t, newSource(t, couch.Config{URL: withoutThirdNode}), "parent", "unknown"), 1)
 }
 
+func testLookupOnACluster(t *testing.T, cluster *testenv.Cluster) {
+	db := cluster.NewDatabase(t)
+	source := newSource(t, couch.Config{URL: cluster.AddMember(t, db)})
+	cluster.Nodes[2].Crash()
+	cluster.At(db, 0).Put("parent", `"n":1`)
+	lookUp := func() (map[string]json.RawMessage, error) {
+		return source.GetMany(t.Context(), []string{"parent", "unknown"})
+	}
+	testenv.Eventually(t, "two nodes answer", func() bool {
+		bodies, err := lookUp()
+		require.True(t, err != nil || len(bodies) == 1, "the parent was taken for missing")
+		return err == nil
+	})
+
+	cluster.Nodes[0].Crash()
+	cluster.Nodes[1].Crash()
+	cluster.Resume(t, 2)
+	testenv.Eventually(t, "the node that is behind answers alone", func() bool {
+		_, err := lookUp()
+		require.Error(t, err, "the parent was taken for missing")
+		return strings.Contains(err.Error(), "only 1 of a shard's 3 copies")
+	})
+}
+
 func TestGetManyReusesConnectionsWhileAFeedIsOpen(t *testing.T) {
 	parallelUnlessRealGateway(t)
 	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
