@@ -21,22 +21,56 @@ import (
 // that the dead letters of an earlier run are refused. The queue creates and upgrades both
 // tables, and records their version in couchflow_dlq_migrations.
 type SQL struct {
-	db    *sql.DB
-	store *statedb.Store
+	db        *sql.DB
+	store     *statedb.Store
+	namespace statedb.Namespace
+	// These are the tables as they go into a statement.
+	letters, epochs string
+}
+
+// An SQLOption is a setting of [NewSQL].
+type SQLOption func(*SQL)
+
+// InSchema keeps the tables in a PostgreSQL schema, which must exist, whatever the connection's
+// search path says. The name is taken as it is, with its case. If a job still has dead letters
+// in the search path's table, it halts with the statement that moves them.
+func InSchema(name string) SQLOption {
+	return func(s *SQL) { s.namespace = statedb.Namespace(name) }
 }
 
 // NewSQL returns a queue in db, which stays the caller's to close. The sinks for
 // both databases offer their handle as DB.
-func NewSQL(db *sql.DB) *SQL {
+func NewSQL(db *sql.DB, opts ...SQLOption) *SQL {
+	const mainTable = "couchflow_dead_letters"
+	s := &SQL{db: db}
+	for _, opt := range opts {
+		opt(s)
+	}
+	s.letters = s.namespace.Table(mainTable)
+	s.epochs = s.namespace.Table("couchflow_dead_letter_epochs")
 	// The column letter has the record, and summary the same without bodies, for listing.
 	// epoch is the lease's, or 0 without one.
-	const tables = `
-		CREATE TABLE IF NOT EXISTS couchflow_dead_letters (job_id TEXT NOT NULL, doc_key TEXT NOT NULL,
-			summary TEXT NOT NULL, letter TEXT NOT NULL, epoch BIGINT NOT NULL, PRIMARY KEY (job_id, doc_key));
-		CREATE TABLE IF NOT EXISTS couchflow_dead_letter_epochs (job_id TEXT NOT NULL PRIMARY KEY, epoch BIGINT NOT NULL);`
-	schema := statedb.Schema{Name: "dlq", MainTable: "couchflow_dead_letters", Migrations: []statedb.Migration{{Postgres: tables}}}
-	return &SQL{db: db, store: statedb.NewStore(db, schema)}
+	tables := `CREATE TABLE IF NOT EXISTS ` + s.letters + ` (
+  job_id TEXT NOT NULL,
+  doc_key TEXT NOT NULL,
+  summary TEXT NOT NULL,
+  letter TEXT NOT NULL,
+  epoch BIGINT NOT NULL,
+  PRIMARY KEY (job_id, doc_key)
+);
+CREATE TABLE IF NOT EXISTS ` + s.epochs + ` (
+  job_id TEXT NOT NULL PRIMARY KEY,
+  epoch BIGINT NOT NULL
+);`
+	s.store = statedb.NewStore(db, statedb.Schema{
+		Name: "dlq", Namespace: s.namespace, MainTable: mainTable, Migrations: []statedb.Migration{{Postgres: tables}},
+	})
+	return s
 }
+
+// DDL returns a script that creates the tables and records their version, for use in your own
+// migrations. It is safe to run twice. It needs no connection, and is for PostgreSQL if the handle is nil.
+func (s *SQL) DDL() (string, error) { return s.store.DDL() }
 
 // rowKey returns the doc_key of a document. It is a hash, because the queue must accept the
 // ids that the sink's database refused: those with NUL, or too long for an index.
@@ -46,22 +80,32 @@ func rowKey(key couchflow.DocKey) string {
 }
 
 // Start creates or upgrades the tables, except in a dry run. Under a lease, it records the run's epoch.
+// It fails if [InSchema] would hide dead letters of the job.
 func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
-	if env.Lease.Epoch == 0 {
-		return s.store.Migrate(ctx)
+	if err := s.store.Migrate(ctx); err != nil {
+		return err
+	}
+	if _, err := s.store.CheckLeftBehind(ctx); err != nil || env.Lease.Epoch == 0 {
+		return err
 	}
 	return s.store.Write(ctx, func() error {
-		_, err := s.db.ExecContext(ctx, `
-			INSERT INTO couchflow_dead_letter_epochs (job_id, epoch) VALUES ($1, $2)
+		_, err := s.store.Exec(ctx, `
+			INSERT INTO `+s.epochs+` (job_id, epoch) VALUES ($1, $2)
 			ON CONFLICT (job_id) DO UPDATE SET epoch = excluded.epoch
 			WHERE couchflow_dead_letter_epochs.epoch < excluded.epoch`, env.Lease.Job, env.Lease.Epoch)
 		return err
 	})
 }
 
-// Check tests the connection, and that the table can be read if it exists.
-func (s *SQL) Check(ctx context.Context) error { return s.store.Check(ctx) }
+// Check tests the connection, and that the table can be read or created. Like Start, it fails for hidden dead letters.
+func (s *SQL) Check(ctx context.Context) error {
+	if err := s.store.Check(ctx); err != nil {
+		return err
+	}
+	_, err := s.store.CheckLeftBehind(ctx)
+	return err
+}
 
 // rowsPerStatement limits the size of a statement. The queue uses no transactions, since a
 // frozen process could hold one open.
@@ -84,7 +128,7 @@ func (s *SQL) put(ctx context.Context, deadLetters []couchflow.DeadLetter) error
 	condition := "TRUE"
 	if lease.Epoch != 0 {
 		args = append(args, lease.Job)
-		condition = "NOT EXISTS (SELECT 1 FROM couchflow_dead_letter_epochs WHERE job_id = $2 AND epoch > $1)"
+		condition = "NOT EXISTS (SELECT 1 FROM " + s.epochs + " WHERE job_id = $2 AND epoch > $1)"
 	}
 
 	// An upsert cannot touch a row twice, so only the last dead letter of each document is stored.
@@ -109,8 +153,8 @@ func (s *SQL) put(ctx context.Context, deadLetters []couchflow.DeadLetter) error
 		rows = append(rows, fmt.Sprintf("($%d, $%d, $%d, $%d)", n+1, n+2, n+3, n+4))
 	}
 
-	result, err := s.db.ExecContext(ctx, `
-		INSERT INTO couchflow_dead_letters (epoch, job_id, doc_key, summary, letter)
+	result, err := s.store.Exec(ctx, `
+		INSERT INTO `+s.letters+` (epoch, job_id, doc_key, summary, letter)
 		SELECT CAST($1 AS BIGINT), letters.* FROM (VALUES `+strings.Join(rows, ", ")+`) AS letters WHERE `+condition+`
 		ON CONFLICT (job_id, doc_key) DO UPDATE SET epoch = excluded.epoch, summary = excluded.summary, letter = excluded.letter
 		WHERE excluded.epoch = 0 OR couchflow_dead_letters.epoch <= excluded.epoch`, args...)
@@ -138,7 +182,7 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []cou
 	if q.OmitBodies {
 		column = "summary"
 	}
-	query := "SELECT " + column + " FROM couchflow_dead_letters WHERE job_id = $1"
+	query := "SELECT " + column + " FROM " + s.letters + " WHERE job_id = $1"
 	args := []any{q.Job}
 	addClause := func(clause string, arg any) {
 		args = append(args, arg)
@@ -155,7 +199,7 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []cou
 		addClause(" LIMIT $%d", q.Limit)
 	}
 
-	rows, err := s.db.QueryContext(ctx, query, args...)
+	rows, err := s.store.Query(ctx, query, args...)
 	if err != nil {
 		return nil, err
 	}
@@ -193,8 +237,8 @@ func (s *SQL) delete(ctx context.Context, job string, keys []couchflow.DocKey) e
 			args = append(args, rowKey(key))
 			placeholders[i] = fmt.Sprintf("$%d", len(args))
 		}
-		_, err := s.db.ExecContext(ctx, `
-			DELETE FROM couchflow_dead_letters
+		_, err := s.store.Exec(ctx, `
+			DELETE FROM `+s.letters+`
 			WHERE job_id = $1 AND epoch <= $2 AND doc_key IN (`+strings.Join(placeholders, ", ")+`)`, args...)
 		if err != nil {
 			return err
@@ -204,11 +248,11 @@ func (s *SQL) delete(ctx context.Context, job string, keys []couchflow.DocKey) e
 }
 
 func (s *SQL) mayHaveEntries(ctx context.Context, job string) (may bool, err error) {
-	query := `SELECT EXISTS (SELECT 1 FROM couchflow_dead_letters WHERE job_id = $1)`
+	query := `SELECT EXISTS (SELECT 1 FROM ` + s.letters + ` WHERE job_id = $1)`
 	if !statedb.IsSQLite(s.db) {
 		query += " OR pg_is_in_recovery()" // A standby may be behind.
 	}
-	err = s.db.QueryRowContext(ctx, query, job).Scan(&may)
+	err = s.store.QueryRow(ctx, query, job).Scan(&may)
 	return may, err
 }
 
@@ -218,8 +262,11 @@ func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasur
 	if statedb.IsSQLite(s.db) {
 		return couchflow.Erasure{}, s.store.Wrap(statedb.DropDeletedText(ctx, s.db))
 	}
+	if _, err := s.store.CheckLeftBehind(ctx); err != nil {
+		return couchflow.Erasure{}, err
+	}
 	return couchflow.Erasure{Unreachable: []string{
-		"if the documents ever had dead deadLetters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +
+		"if the documents ever had dead letters, PostgreSQL keeps those in its data files until they are vacuumed and overwritten, " +
 			"and in its WAL and backups until those expire",
 	}}, nil
 }
@@ -227,7 +274,7 @@ func (s *SQL) Erase(ctx context.Context, _ []couchflow.Change) (couchflow.Erasur
 // Count implements [couchflow.DLQ].
 func (s *SQL) Count(ctx context.Context, job string) (n int, err error) {
 	err = s.store.Use(ctx, func() error {
-		return s.db.QueryRowContext(ctx, `SELECT count(*) FROM couchflow_dead_letters WHERE job_id = $1`, job).Scan(&n)
+		return s.store.QueryRow(ctx, `SELECT count(*) FROM `+s.letters+` WHERE job_id = $1`, job).Scan(&n)
 	})
 	return n, err
 }

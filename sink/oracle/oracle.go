@@ -68,7 +68,7 @@ func (c Config) options() sqlsink.Options {
 //   - Start ([couchflow.Starter]) creates the tables that it may, except in a dry run, and checks them.
 //   - Check ([couchflow.Checker]) makes the checks of Start, and changes nothing.
 //   - CheckLinks ([couchflow.LinkChecker]) fails unless every mapping has a column for attachment links.
-//   - Limits ([couchflow.Limiter]) leaves one connection of the pool free for other work.
+//   - Limits ([couchflow.Limiter]) asks for as many writes at once as the sink's part of the pool allows, up to four.
 //   - Mirrors ([couchflow.Mirror]) returns true, so documents that stop matching a filter are removed.
 //   - IsEmpty ([couchflow.EmptyChecker]) reports whether none of the sink's tables has a row.
 //   - Erase ([couchflow.Eraser]) deletes all rows of some documents in one transaction, even with soft deletes.

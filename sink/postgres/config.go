@@ -21,7 +21,8 @@ type Config struct {
 	// "postgres://user:password@host/database?pool_max_conns=8". Of several
 	// hosts, the sink takes the first that is not read-only.
 	URL string
-	// Pool is an open pool, which the caller must close.
+	// Pool is an open pool, which the caller must close. The sink and the stores on [Sink.DB]
+	// together hold at most half of its connections, though one each if it has fewer than four.
 	Pool *pgxpool.Pool
 
 	// Schema must exist. By default the connection's search path decides.

@@ -12,7 +12,6 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -33,6 +32,7 @@ type database struct {
 	// pool may be nil if the Config is invalid.
 	pool     *pgxpool.Pool
 	ownsPool bool
+	share    share
 	// handle opens a *sql.DB on the pool when it is first called.
 	handle func() *sql.DB
 	// buffers holds *[]byte, to encode rows in.
@@ -42,25 +42,25 @@ type database struct {
 // openDatabase returns a database that can be closed, even with an error.
 func openDatabase(cfg Config) (d *database, err error) {
 	d = &database{pool: cfg.Pool, ownsPool: cfg.Pool == nil}
-	d.handle = sync.OnceValue(func() *sql.DB { return stdlib.OpenDBFromPool(d.pool) })
+	d.handle = sync.OnceValue(func() *sql.DB { return d.share.openHandle(d.pool) })
 	d.buffers.New = func() any { return new([]byte) }
 	if (cfg.URL == "") == (cfg.Pool == nil) {
 		return d, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("Pool"))
 	}
 	if !d.ownsPool {
+		d.share = borrowedShare(int(d.pool.Stat().MaxConns()))
 		return d, nil
 	}
 	config, err := parseURL(cfg.URL)
 	if err != nil {
 		return d, &couchflow.FieldError{Field: "URL", Err: err}
 	}
+	d.share = ownShare(int(config.MaxConns))
 	d.pool, err = pgxpool.NewWithConfig(context.Background(), config)
 	return d, err
 }
 
-func (d *database) Limits() couchflow.Limits {
-	return sqlsink.PoolLimits(int(d.pool.Stat().MaxConns()))
-}
+func (d *database) Limits() couchflow.Limits { return d.share.tables.Limits() }
 
 func (d *database) Close() error {
 	if d.pool == nil {
@@ -75,13 +75,15 @@ func (d *database) Close() error {
 
 // withConn runs use on one connection of the pool. If the server is a standby, withConn closes all the pool's connections.
 func (d *database) withConn(ctx context.Context, use func(context.Context, *pgx.Conn) error) error {
-	return d.pool.AcquireFunc(ctx, func(pooled *pgxpool.Conn) error {
-		err := use(ctx, pooled.Conn())
-		if sqlerr.ReadOnly(err) {
-			endPoolerSession(ctx, pooled.Conn().PgConn())
-			d.pool.Reset()
-		}
-		return err
+	return d.share.useTables(ctx, func(ctx context.Context) error {
+		return d.pool.AcquireFunc(ctx, func(pooled *pgxpool.Conn) error {
+			err := use(ctx, pooled.Conn())
+			if sqlerr.ReadOnly(err) {
+				endPoolerSession(ctx, pooled.Conn().PgConn())
+				d.pool.Reset()
+			}
+			return err
+		})
 	})
 }
 

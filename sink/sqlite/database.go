@@ -28,13 +28,16 @@ func openDatabase(cfg Config) (database, error) {
 	v.Refuse((cfg.Path == "") == (cfg.DB == nil), "Path", "set either %s or %s", errs.Field("Path"), errs.Field("DB"))
 	v.Refuse(cfg.Path == ":memory:" || strings.HasPrefix(cfg.Path, "file:"),
 		"Path", "must be the name of a file; for anything else, open it yourself and set %s", errs.Field("DB"))
-	handle := sqlsink.Handle{DB: cfg.DB, OwnsDB: cfg.DB == nil, Render: render}
-	if handle.OwnsDB {
-		handle.DB = sql.OpenDB(connector{cfg.Path})
+	var handle sqlsink.Handle
+	if cfg.DB != nil {
+		handle = sqlsink.BorrowHandle(cfg.DB)
+	} else {
+		handle = sqlsink.Handle{DB: sql.OpenDB(connector{cfg.Path}), OwnsDB: true}
 		// The users of one connection queue fairly. SQLite's own busy handler could starve
 		// a checkpoint behind the sink.
 		handle.DB.SetMaxOpenConns(1)
 	}
+	handle.Render = render
 	return database{handle}, errors.Unwrap(v.Err("sqlite")) // sqlsink.New adds the sink's name.
 }
 

@@ -17,7 +17,12 @@ import (
 // errAlreadyApplied rolls back a migration that another process applied first.
 var errAlreadyApplied = errors.New("another process has applied the migration")
 
-func (s *Store) versionTable() string { return "couchflow_" + s.schema.Name + "_migrations" }
+func (s *Store) versionTable() string {
+	return s.schema.Namespace.Table("couchflow_" + s.schema.Name + "_migrations")
+}
+
+// grantVersionSQL lets every account that shares the store's tables read their version.
+func (s *Store) grantVersionSQL() string { return "GRANT SELECT ON " + s.versionTable() + " TO PUBLIC" }
 
 // versionQuery is used instead of goose's GetDBVersion, which creates the version table.
 func (s *Store) versionQuery() string {
@@ -28,6 +33,9 @@ func (s *Store) versionQuery() string {
 // fails for a handle or a version that the store cannot use.
 func (s *Store) version(ctx context.Context) (int, error) {
 	if err := checkHandle(s.db); err != nil {
+		return 0, err
+	}
+	if err := s.schema.Namespace.check(s.db); err != nil {
 		return 0, err
 	}
 	var version int
@@ -100,8 +108,7 @@ func (s *Store) createVersionTable(ctx context.Context, versions database.Store)
 			return err
 		}
 		if !IsSQLite(s.db) {
-			// Every account that shares the store's tables has to read their version.
-			if _, err := tx.ExecContext(ctx, "GRANT SELECT ON "+s.versionTable()+" TO PUBLIC"); err != nil {
+			if _, err := tx.ExecContext(ctx, s.grantVersionSQL()); err != nil {
 				return err
 			}
 		}
@@ -137,7 +144,7 @@ func (s *Store) lock(ctx context.Context, tx *sql.Tx) error {
 	_, err = tx.ExecContext(ctx, `
 		SELECT set_config('search_path', relnamespace::regnamespace || ',' || current_setting('search_path'), true)
 		FROM pg_class WHERE oid = coalesce(to_regclass($1), to_regclass(nullif($2, '')))`,
-		s.versionTable(), s.schema.MainTable)
+		s.versionTable(), s.mainTable())
 	return err
 }
 
@@ -157,11 +164,7 @@ func (s *Store) applyOnce(ctx context.Context, tx *sql.Tx, version int) error {
 }
 
 func (s *Store) run(ctx context.Context, tx *sql.Tx, m Migration) error {
-	statements := m.Postgres
-	if IsSQLite(s.db) && m.SQLite != "" {
-		statements = m.SQLite
-	}
-	if statements != "" {
+	if statements := m.statements(IsSQLite(s.db)); statements != "" {
 		if _, err := tx.ExecContext(ctx, statements); err != nil {
 			return err
 		}
@@ -204,15 +207,22 @@ func (s *Store) withGrantHint(ctx context.Context, err error) error {
 	if !sqlerr.PermissionDenied(err) {
 		return err
 	}
+	return fmt.Errorf("%w; %s", err, s.grantHint(ctx))
+}
+
+// grantHint says how an account that may not create the tables can get them.
+func (s *Store) grantHint(ctx context.Context) string {
 	schema := "<schema>"
 	account := "<account>"
 	// If this query fails, the placeholders stay.
-	_ = s.db.QueryRowContext(ctx, `SELECT quote_ident(current_schema()), quote_ident(current_user)`).Scan(&schema, &account)
+	_ = s.db.QueryRowContext(ctx, `SELECT quote_ident(coalesce(nullif($1, ''), current_schema())), quote_ident(current_user)`,
+		string(s.schema.Namespace)).Scan(&schema, &account)
 
 	alternative := "start once with an account that has those rights"
 	if first := s.schema.Migrations[0]; len(s.schema.Migrations) == 1 && first.Func == nil {
-		alternative = "have another account run `" + strings.Join(strings.Fields(first.Postgres), " ") + "`"
+		oneLine := strings.NewReplacer("(\n  ", "(", "\n)", ")", "\n  ", " ", "\n", " ").Replace(first.Postgres)
+		alternative = "have another account run `" + oneLine + "`"
 	}
-	return fmt.Errorf("%w; run `GRANT CREATE ON SCHEMA %s TO %s` and make that account the owner of the couchflow_ tables, "+
-		"or %s and then grant SELECT, INSERT, UPDATE and DELETE on the new tables", err, schema, account, alternative)
+	return fmt.Sprintf("run `GRANT CREATE ON SCHEMA %s TO %s` and make that account the owner of the couchflow_ tables, "+
+		"or %s and then grant SELECT, INSERT, UPDATE and DELETE on the new tables", schema, account, alternative)
 }

@@ -24,11 +24,20 @@ type Migration struct {
 	Func func(ctx context.Context, tx *sql.Tx) error
 }
 
+func (m Migration) statements(isSQLite bool) string {
+	if isSQLite && m.SQLite != "" {
+		return m.SQLite
+	}
+	return m.Postgres
+}
+
 // A Schema describes the tables of one store.
 type Schema struct {
 	// Name starts the store's error messages. The applied versions are recorded in the
 	// table couchflow_<Name>_migrations.
 	Name string
+	// Namespace is where the tables are. The migrations must name their tables by it.
+	Namespace Namespace
 	// Migrations[i] produces version i+1. Never change or remove a released migration.
 	// The first must use IF NOT EXISTS, because it also adopts the tables of a database
 	// that has no version table.
@@ -57,6 +66,7 @@ func (s *Store) Migrate(ctx context.Context) error {
 	if s.isCurrent.Load() {
 		return nil
 	}
+	ctx = WithPurpose(ctx, ForState)
 	version, err := s.version(ctx)
 	if err != nil {
 		return s.Wrap(err)
@@ -74,15 +84,18 @@ func (s *Store) Migrate(ctx context.Context) error {
 	return nil
 }
 
-// Check tests the connection and the version, and that the main table can be read if it
-// exists. It fails on a PostgreSQL standby, and writes nothing.
+// Check tests the connection and the version, and that the main table can be read, or created
+// if it is missing. It fails on a PostgreSQL standby, and writes nothing.
 func (s *Store) Check(ctx context.Context) error {
-	ctx = DryRun(ctx)
+	ctx = WithPurpose(DryRun(ctx), ForState)
 	if _, err := s.version(ctx); err != nil {
 		return s.Wrap(err)
 	}
+	isMissing := false
 	if s.schema.MainTable != "" {
-		if err := s.probeMainTable(ctx); err != nil && !sqlerr.MissingTable(err) {
+		err := s.probeMainTable(ctx)
+		isMissing = sqlerr.MissingTable(err)
+		if err != nil && !isMissing {
 			return s.Wrap(err)
 		}
 	}
@@ -90,17 +103,27 @@ func (s *Store) Check(ctx context.Context) error {
 		return nil
 	}
 	err := s.db.QueryRowContext(ctx, sqlerr.ReadOnlyQuery).Scan(new(int))
-	if errors.Is(err, sql.ErrNoRows) {
-		return nil
+	switch {
+	case err == nil:
+		return s.Wrap(sqlerr.ErrReadOnly)
+	case !errors.Is(err, sql.ErrNoRows):
+		return s.Wrap(err)
+	case isMissing:
+		return s.Wrap(s.checkMayCreate(ctx))
 	}
-	if err == nil {
-		err = sqlerr.ErrReadOnly
+	return nil
+}
+
+// mainTable returns the main table as it goes into a statement, or "" if the schema names none.
+func (s *Store) mainTable() string {
+	if s.schema.MainTable == "" {
+		return ""
 	}
-	return s.Wrap(err)
+	return s.schema.Namespace.Table(s.schema.MainTable)
 }
 
 func (s *Store) probeMainTable(ctx context.Context) error {
-	_, err := s.db.ExecContext(ctx, "SELECT 1 FROM "+s.schema.MainTable+" WHERE 1 = 0")
+	_, err := s.db.ExecContext(ctx, "SELECT 1 FROM "+s.mainTable()+" WHERE 1 = 0")
 	return err
 }
 
@@ -128,6 +151,7 @@ func (s *Store) Write(ctx context.Context, write func() error) error {
 	if !sqlerr.MissingTable(err) || couchflow.EnvFrom(ctx).DryRun {
 		return s.Wrap(err)
 	}
+	ctx = WithPurpose(ctx, ForState)
 	if err := s.recreateTables(ctx); err != nil {
 		return s.Wrap(s.withGrantHint(ctx, err))
 	}

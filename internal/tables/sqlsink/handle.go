@@ -22,6 +22,7 @@ type Handle struct {
 	DB *sql.DB
 	// OwnsDB is set if Close is to close DB.
 	OwnsDB bool
+	slots  Slots
 	// Render returns the calls that carry out a statement. A Select, Lookup or Page has exactly one.
 	Render    func(s *Statement, rows Rows) []Call
 	TxOptions *sql.TxOptions
@@ -51,7 +52,7 @@ func OpenHandle(url string, db *sql.DB, newConnector func(url string) (driver.Co
 		return Handle{}, driverutil.FieldErrorf("URL", "set either %s or %s", errs.Field("URL"), errs.Field("DB"))
 	}
 	if db != nil {
-		return Handle{DB: db}, nil
+		return BorrowHandle(db), nil
 	}
 	connector, err := newConnector(url)
 	if _, namesField := errors.AsType[*couchflow.FieldError](err); namesField {
@@ -67,15 +68,17 @@ func OpenHandle(url string, db *sql.DB, newConnector func(url string) (driver.Co
 	return Handle{DB: db, OwnsDB: true}, nil
 }
 
-// PoolLimits returns limits that leave one connection of a pool free for other work.
-// A size of 0 means that the pool has no limit.
-func PoolLimits(size int) couchflow.Limits {
-	usable := cmp.Or(size, defaultPoolSize) - 1
-	return couchflow.Limits{MaxChanges: 1000, Concurrency: min(max(usable, 1), 4)}
+// BorrowHandle returns a Handle that uses at most half of the caller's connections.
+func BorrowHandle(db *sql.DB) Handle {
+	h := Handle{DB: db}
+	if size := db.Stats().MaxOpenConnections; size > 0 {
+		h.slots = NewSlots(size / 2)
+	}
+	return h
 }
 
 // Limits implements [Database].
-func (h Handle) Limits() couchflow.Limits { return PoolLimits(h.DB.Stats().MaxOpenConnections) }
+func (h Handle) Limits() couchflow.Limits { return h.slots.Limits() }
 
 // Close implements [Database].
 func (h Handle) Close() error {
@@ -106,6 +109,11 @@ func (h Handle) ProbeCall(s *Statement) Call { return h.Render(s, Rows{make(Row,
 
 // withConn runs use on one connection of the pool.
 func (h Handle) withConn(ctx context.Context, use func(*sql.Conn) error) error {
+	release, err := h.slots.Take(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
 	conn, err := h.DB.Conn(ctx)
 	if err != nil {
 		return err

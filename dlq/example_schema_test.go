@@ -1,0 +1,26 @@
+package dlq_test
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/couchflow/couchflow/dlq"
+)
+
+// The script is for a migration of your own, so that the service's account needs no right to create tables.
+func ExampleInSchema() {
+	// For couchflow.WithDLQ, pass a handle such as the sink's DB instead of nil.
+	script, err := dlq.NewSQL(nil, dlq.InSchema("sync")).DDL()
+	if err != nil {
+		panic(err)
+	}
+	for line := range strings.Lines(script) {
+		if table, ok := strings.CutPrefix(line, "CREATE TABLE IF NOT EXISTS "); ok {
+			fmt.Println(strings.Fields(table)[0])
+		}
+	}
+	// Output:
+	// "sync".couchflow_dlq_migrations
+	// "sync".couchflow_dead_letters
+	// "sync".couchflow_dead_letter_epochs
+}
