@@ -24,6 +24,7 @@ func TestHalfOfABorrowedPoolStaysFreeWhileTheTableIsLocked(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, sink.Start(t.Context(), couchflow.Env{}))
 	require.Equal(t, 2, sink.Limits().Concurrency)
+	require.NoError(t, sink.Write(t.Context(), testsql.Batch(`{"_id":"first"}`)))
 
 	admin := testsql.OpenMySQL(t, address, nil)
 	admin.SetMaxOpenConns(1)

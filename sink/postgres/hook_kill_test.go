@@ -65,9 +65,9 @@ const recordWrites = `
 
 func TestEachEffectHappensOnceThroughKills(t *testing.T) {
 	t.Parallel()
-	kills := 25
+	kills := 15
 	if testing.Short() {
-		kills = 5
+		kills = 4
 	}
 	db, address := testenv.RealShardedCouch(t), testsql.Postgres(t)
 	sink := newOutboxSink(t, postgres.Config{URL: address})

@@ -26,8 +26,8 @@ type hookCall struct {
 	keys map[int]string
 	// records has what is known of each document, by that key.
 	records map[string]*effectRecord
-	// isAltered has the indexes of the changes for the hook.
-	isAltered map[int]bool
+	// altered has the indexes of the changes for the hook.
+	altered []int
 }
 
 // beginHookCall locks the plan's documents, and reads the state of their rows. It returns nil if effects is nil.
@@ -35,7 +35,7 @@ func beginHookCall(ctx context.Context, tx Tx, effects *effectTable, p *plan) (*
 	if effects == nil {
 		return nil, nil
 	}
-	h := &hookCall{hook: p.schema.opts.Hook, effects: effects, plan: p, keys: map[int]string{}, isAltered: map[int]bool{}}
+	h := &hookCall{hook: p.schema.opts.Hook, effects: effects, plan: p, keys: map[int]string{}}
 	for _, i := range slices.Concat(p.roundChanges...) {
 		h.keys[i] = effects.keyOf(p.changes[i].Key())
 	}
@@ -76,18 +76,11 @@ func (h *hookCall) afterRound(ctx context.Context, tx Tx, round int) error {
 		record := h.records[h.keys[i]]
 		isNew := record.remember(&h.plan.changes[i], isShared)
 		if isNew && digests[i] != record.rowsDigest {
-			h.markAltered(i)
+			h.altered = append(h.altered, i)
 		}
 		record.rowsDigest = digests[i]
 	}
 	return nil
-}
-
-// markAltered gives the hook the change that has an index in the plan.
-func (h *hookCall) markAltered(change int) {
-	if h != nil {
-		h.isAltered[change] = true
-	}
 }
 
 // digestRows returns a digest of all the rows of each change's document, by the change's
@@ -132,10 +125,11 @@ func (h *hookCall) finish(ctx context.Context, tx Tx) error {
 	if err := h.effects.save(ctx, tx, h.records); err != nil {
 		return err
 	}
-	if len(h.isAltered) == 0 {
+	if len(h.altered) == 0 {
 		return nil
 	}
-	return h.hook(ctx, tx, pick(h.plan.changes, slices.Sorted(maps.Keys(h.isAltered))))
+	slices.Sort(h.altered)
+	return h.hook(ctx, tx, pick(h.plan.changes, h.altered))
 }
 
 // WholeBatchError turns the error of a user's hook into the failure of the whole batch. A
