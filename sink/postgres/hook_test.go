@@ -410,9 +410,20 @@ func TestInTxInAPipeline(t *testing.T) {
 	require.Len(t, deadLetters, 1)
 
 	isFixed.Store(true)
-	_, err = p.Backfill(t.Context(), couchflow.BackfillOptions{})
+	_, err = p.Replay(t.Context())
 	require.NoError(t, err)
 	require.Equal(t, []string{"40|40|40"}, counts())
+
+	_, err = p.Backfill(t.Context(), couchflow.BackfillOptions{})
+	require.NoError(t, err)
+	require.NoError(t, p.Reset(t.Context()))
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, []string{"40|40|40"}, counts())
+
+	testsql.Exec(t, sink.DB(), "DELETE FROM documents WHERE id = 'doc3'")
+	_, err = p.Verify(t.Context(), couchflow.VerifyOptions{Repair: true})
+	require.NoError(t, err)
+	require.Equal(t, []string{"41|40|40"}, counts())
 }
 
 func TestEraseCallsNoInTxAndForgetsTheDocument(t *testing.T) {
@@ -442,4 +453,15 @@ func TestTheTableForInTxIsInTheDDLAndIsNotMadeByACheck(t *testing.T) {
 	whole, err := postgres.DDL(cfg)
 	require.NoError(t, err)
 	require.Equal(t, withoutHook+strings.Replace(pending, `"public".`, "", 1), whole)
+}
+
+func TestInTxInTheCouch2pgLayout(t *testing.T) {
+	t.Parallel()
+	sink := newOutboxSink(t, postgres.Config{Layout: postgres.LayoutCouch2pg, SourceName: "couchdb/db"})
+	a, b := upsert("a", "1", `{"_id":"a","_rev":"1"}`), upsert("b", "1", `{"_id":"b","_rev":"1"}`)
+	assert.Equal(t, "upsert a 1, upsert b 1", sink.effectsOf(a, b))
+	assert.Empty(t, sink.effectsOf(a, backfilled(b)))
+	ends := []couchflow.Change{gone(couchflow.Delete, "a", "2"), gone(couchflow.Remove, "b", "1"), gone(couchflow.Remove, "never stored", "1")}
+	assert.Equal(t, "delete a 2, remove b 1", sink.effectsOf(ends...))
+	assert.Empty(t, sink.effectsOf(backfilled(ends[0]), backfilled(ends[1])))
 }
