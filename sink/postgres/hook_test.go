@@ -410,8 +410,11 @@ func TestInTxInAPipeline(t *testing.T) {
 	require.Len(t, deadLetters, 1)
 
 	isFixed.Store(true)
+	running := testenv.Run(t, p)
+	testenv.Eventually(t, "the job follows", func() bool { return p.Status().State == couchflow.StateFollowing })
 	_, err = p.Replay(t.Context())
 	require.NoError(t, err)
+	require.NoError(t, running.Stop())
 	require.Equal(t, []string{"40|40|40"}, counts())
 
 	_, err = p.Backfill(t.Context(), couchflow.BackfillOptions{})
