@@ -8,72 +8,76 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/suite"
 )
 
-type testCase struct {
-	claim string
-	check func(*subject)
-}
-
-func cases() []testCase {
-	return []testCase{
-		{"a written document can be read back", readsBack},
-		{"the later write wins even with a lower revision", laterWriteWins},
-		{"a new body under the same revision is stored", sameRevision},
-		{"deletes and removals take the document away", deletes},
-		{"deleting an unknown document succeeds", deletesUnknown},
-		{"a deleted document can return", recreates},
-		{"a batch can be repeated", repeats},
-		{"the last change of a document in a batch wins", lastInBatchWins},
-		{"numbers and text are exact", exactValues},
-		{"similar ids stay apart", similarIDs},
-		{"an id that cannot be stored is rejected and never merged", extremeIDs},
-		{"origins stay apart or are refused", origins},
-		{"a large document and a large batch are stored whole", large},
-		{"writes may run concurrently", concurrent},
-		{"the batch is neither modified nor kept", ownership},
-		{"a cancelled write fails as transient or is stored", cancelled},
-		{"an outage is transient and loses no write or delete", outlivesOutage},
-		{"starting again keeps what is stored", restarts},
+func cases() []suite.Case[*subject] {
+	return []suite.Case[*subject]{
+		{Claim: "a written document can be read back", Check: readsBack},
+		{Claim: "the later write wins even with a lower revision", Check: laterWriteWins},
+		{Claim: "a write leaves nothing of the earlier body", Check: replacesWhole},
+		{Claim: "a new body under the same revision is stored", Check: sameRevision},
+		{Claim: "deletes and removals take the document away", Check: deletes},
+		{Claim: "deleting an unknown document succeeds", Check: deletesUnknown},
+		{Claim: "a deleted document can return", Check: recreates},
+		{Claim: "a batch can be repeated", Check: repeats},
+		{Claim: "the last change of a document in a batch wins", Check: lastInBatchWins},
+		{Claim: "numbers and text are exact", Check: exactValues},
+		{Claim: "similar ids stay apart", Check: similarIDs},
+		{Claim: "an id that cannot be stored is rejected and never merged", Check: extremeIDs},
+		{Claim: "origins stay apart or are refused", Check: origins},
+		{Claim: "a large document and a large batch are stored whole", Check: large},
+		{Claim: "writes may run concurrently", Check: concurrent},
+		{Claim: "the batch is neither modified nor kept", Check: ownership},
+		{Claim: "a cancelled write fails as transient or is stored", Check: cancelled},
+		{Claim: "an outage is transient and loses no write or delete", Check: outlivesOutage},
+		{Claim: "starting again keeps what is stored", Check: restarts},
 
 		// These are about the optional interfaces. Each is skipped for a sink that lacks the interface.
-		{"a mirror removes a document that stops matching", removesUnmatched},
-		{"a mirror takes the removal of a document that never matched", removesUnknownUnmatched},
-		{"a mirror is empty only while it holds nothing", tellsIfEmpty},
-		{"erasing takes those documents and no others", erases},
-		{"erasing can be repeated", erasesAgain},
-		{"erasing keeps the same id of another origin", erasesOneOrigin},
+		{Claim: "a mirror removes a document that stops matching", Check: removesUnmatched},
+		{Claim: "a mirror takes the removal of a document that never matched", Check: removesUnknownUnmatched},
+		{Claim: "a mirror is empty only while it holds nothing", Check: tellsIfEmpty},
+		{Claim: "erasing takes those documents and no others", Check: erases},
+		{Claim: "erasing can be repeated", Check: erasesAgain},
+		{Claim: "erasing keeps the same id of another origin", Check: erasesOneOrigin},
 	}
 }
 
 func readsBack(s *subject) {
-	a, b := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"nested":{"list":[1,"two",null,true],"empty":{}}`)
+	a, b := s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"nested":{"list":[1,"two",null,true],"empty":{}}`)
 	s.expectAbsent(a, b)
 	s.write(a, b)
 	s.expectStored(a, b)
 }
 
 func laterWriteWins(s *subject) {
-	s.write(upsert("a", "5-aa", `"branch":"winner","only_here":1`))
-	promoted := upsert("a", "3-bb", `"branch":"loser"`)
+	s.write(s.upsert("a", "5-aa", `"branch":"winner"`))
+	promoted := s.upsert("a", "3-bb", `"branch":"loser"`)
 	s.write(promoted)
 	s.expectStored(promoted)
 }
 
+func replacesWhole(s *subject) {
+	for i := range 6 { // Enough for a field that NewDoc leaves out now and then.
+		c := s.upsert("a", fmt.Sprintf("%d-a", i+1), fmt.Sprintf(`"only_in_%d":true`, i))
+		s.write(c)
+		s.expectStored(c)
+	}
+}
+
 func sameRevision(s *subject) {
-	s.write(upsert("a", "1-a", `"transformed":"once"`))
-	again := upsert("a", "1-a", `"transformed":"differently"`)
+	s.write(s.upsert("a", "1-a", `"transformed":"once"`))
+	again := s.upsert("a", "1-a", `"transformed":"differently"`)
 	s.write(again)
 	s.expectStored(again)
 }
 
 func deletes(s *subject) {
-	a, b, kept := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`), upsert("c", "1-c", `"n":3`)
+	a, b, kept := s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"n":2`), s.upsert("c", "1-c", `"n":3`)
 	s.write(a, b, kept)
-	added := upsert("d", "1-d", `"n":4`)
+	added := s.upsert("d", "1-d", `"n":4`)
 	s.write(tombstone("a", "2-a", couchflow.Delete), added, tombstone("b", "1-b", couchflow.Remove))
 	s.expectAbsent(a, b)
 	s.expectStored(kept, added)
@@ -87,7 +91,7 @@ func deletesUnknown(s *subject) {
 }
 
 func recreates(s *subject) {
-	a := upsert("a", "1-a", `"n":1`)
+	a := s.upsert("a", "1-a", `"n":1`)
 	s.write(a)
 	s.write(tombstone("a", "1-a", couchflow.Remove))
 	s.write(a)
@@ -95,25 +99,25 @@ func recreates(s *subject) {
 }
 
 func repeats(s *subject) {
-	a, gone := upsert("a", "1-a", `"n":1`), tombstone("b", "2-b", couchflow.Delete)
-	s.write(upsert("b", "1-b", `"n":2`))
+	a, gone := s.upsert("a", "1-a", `"n":1`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(s.upsert("b", "1-b", `"n":2`))
 	batch := s.batch(a, gone)
-	s.must("Write", s.Sink.Write(s.ctx, batch))
-	s.must("the same Write again", s.Sink.Write(s.ctx, batch))
+	s.Must("Write", s.Sink.Write(s.Ctx, batch))
+	s.Must("the same Write again", s.Sink.Write(s.Ctx, batch))
 	s.write(a, gone)
 	s.expectStored(a)
 	s.expectAbsent(gone)
 }
 
 func lastInBatchWins(s *subject) {
-	last, gone := upsert("a", "3-a", `"n":3`), tombstone("b", "2-b", couchflow.Delete)
-	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":1`), tombstone("a", "2-a", couchflow.Delete), gone, last)
+	last, gone := s.upsert("a", "3-a", `"n":3`), tombstone("b", "2-b", couchflow.Delete)
+	s.write(s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"n":1`), tombstone("a", "2-a", couchflow.Delete), gone, last)
 	s.expectStored(last)
 	s.expectAbsent(gone)
 }
 
 func exactValues(s *subject) {
-	c := upsert("a", "1-a", `"int":9007199254740993,"huge":12345678901234567890123,"money":12345678901234567.89,"zero":1.10,`+
+	c := s.upsert("a", "1-a", `"int":9007199254740993,"huge":12345678901234567890123,"money":12345678901234567.89,"zero":1.10,`+
 		`"path":"C:\\u0000dir","quotes":"'\"; --","html":"<&>","text":"é😀\u2028\n\t","blank":""`)
 	s.write(c)
 	s.expectStored(c)
@@ -129,7 +133,7 @@ func similarIDList() []string {
 func similarIDs(s *subject) {
 	var changes []couchflow.Change
 	for i, id := range similarIDList() {
-		changes = append(changes, upsert(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
+		changes = append(changes, s.upsert(id, "1-a", fmt.Sprintf(`"n":%d`, i)))
 	}
 	s.write(changes...)
 	s.expectStored(changes...)
@@ -143,11 +147,13 @@ func extremeIDs(s *subject) {
 	for i := range uint64(1000) {
 		fmt.Fprintf(&long, "%x", i*0x9e3779b97f4a7c15)
 	}
-	stored := []couchflow.Change{upsert("x", "1-a", `"n":-1`)}
+	stored := []couchflow.Change{s.upsert("x", "1-a", `"n":-1`)}
 	s.write(stored[0])
 	for i, id := range []string{"x\x00", "x\x00y", "x\ufffd", "x\n", ".", "..", long.String() + "a", long.String() + "b"} {
-		c := upsert(id, "1-a", `"n":0`)
-		c.Doc = fmt.Appendf(nil, `{"n":%d}`, i) // The id stays out of the body, where a sink may alter it.
+		c := s.upsert(id, "1-a", `"n":0`)
+		if s.NewDoc == nil {
+			c.Doc = fmt.Appendf(nil, `{"n":%d}`, i) // The id stays out of the body, where a sink may alter it.
+		}
 		if s.writeOrReject(c) {
 			stored = append(stored, c)
 		}
@@ -156,12 +162,12 @@ func extremeIDs(s *subject) {
 }
 
 func origins(s *subject) {
-	here, there := upsert("a", "1-a", `"from":"here"`), upsert("a", "1-a", `"from":"there"`)
+	here, there := s.upsert("a", "1-a", `"from":"here"`), s.upsert("a", "1-a", `"from":"there"`)
 	there.Origin = "elsewhere"
 	s.write(here)
 	if !s.SeparatesOrigins {
-		if err := s.tryWrite(s.ctx, there); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
-			s.t.Errorf("a second origin should be a fatal error, and gave %v", err)
+		if err := s.tryWrite(s.Ctx, there); err == nil || couchflow.ClassOf(err) != couchflow.ClassFatal {
+			s.T.Errorf("a second origin should be a fatal error, unless the target has SeparatesOrigins, and gave %v", err)
 		}
 		s.expectStored(here)
 		return
@@ -174,28 +180,28 @@ func origins(s *subject) {
 }
 
 func large(s *subject) {
-	big := upsert("big", "1-a", `"text":"`+strings.Repeat("0123456789", 500_000)+`"`)
+	big := s.upsert("big", "1-a", `"text":"`+strings.Repeat("0123456789", 500_000)+`"`)
 	s.write(big)
-	many := numbered("doc", 1200)
+	many := s.numbered("doc", 1200)
 	s.write(many...)
 	s.expectStored(big, many[0], many[600], many[1199])
 }
 
-func numbered(prefix string, n int) []couchflow.Change {
+func (s *subject) numbered(prefix string, n int) []couchflow.Change {
 	changes := make([]couchflow.Change, n)
 	for i := range changes {
-		changes[i] = upsert(fmt.Sprintf("%s-%d", prefix, i), "1-a", fmt.Sprintf(`"n":%d`, i))
+		changes[i] = s.upsert(fmt.Sprintf("%s-%d", prefix, i), "1-a", fmt.Sprintf(`"n":%d`, i))
 	}
 	return changes
 }
 
 func concurrent(s *subject) {
-	changes := numbered("doc", 160)
+	changes := s.numbered("doc", 160)
 	var writers sync.WaitGroup
 	for chunk := range slices.Chunk(changes, 20) {
 		writers.Go(func() {
-			if err := s.Sink.Write(s.ctx, s.batch(chunk...)); err != nil {
-				s.t.Errorf("Write: %v", err)
+			if err := s.Sink.Write(s.Ctx, s.batch(chunk...)); err != nil {
+				s.T.Errorf("Write: %v", err)
 			}
 		})
 	}
@@ -205,12 +211,12 @@ func concurrent(s *subject) {
 
 func ownership(s *subject) {
 	build := func() []couchflow.Change {
-		return []couchflow.Change{upsert("z", "1-a", `"n": 1`), upsert("nul", "1-a", `"s":"a\u0000b"`), upsert("a", "1-a", `"n":2`)}
+		return []couchflow.Change{s.upsert("z", "1-a", `"n": 1`), s.upsert("nul", "1-a", `"s":"a\u0000b"`), s.upsert("a", "1-a", `"n":2`)}
 	}
 	given, want := build(), build()
-	_ = s.Sink.Write(s.ctx, s.batch(given...)) // It may reject the NUL.
+	_ = s.Sink.Write(s.Ctx, s.batch(given...)) // It may reject the NUL.
 	if !reflect.DeepEqual(given, want) {
-		s.t.Error("Write modified its batch")
+		s.T.Error("Write modified its batch")
 	}
 	given = build()[:1]
 	s.write(given...)
@@ -219,47 +225,36 @@ func ownership(s *subject) {
 }
 
 func cancelled(s *subject) {
-	ctx, cancel := context.WithCancel(s.ctx)
-	cancel()
-	c := upsert("a", "1-a", `"n":1`)
-	if err := s.tryWrite(ctx, c); err == nil {
+	c := s.upsert("a", "1-a", `"n":1`)
+	if err := s.tryWrite(s.Cancelled(), c); err == nil {
 		s.expectStored(c)
-	} else if class := couchflow.ClassOf(err); class != couchflow.ClassTransient {
-		s.t.Errorf("cancellation is %s, and should be transient: %v", class, err)
+	} else {
+		s.ExpectTransient("a cancelled Write", err)
 	}
 	s.write(c)
 	s.expectStored(c)
 }
 
 func outlivesOutage(s *subject) {
-	if s.CutOff == nil {
-		s.t.Skip("the target has no CutOff")
-	}
-	old := upsert("old", "1-a", `"n":1`)
-	s.write(old, upsert("other", "1-a", `"n":2`))
-	changes := []couchflow.Change{tombstone("old", "2-a", couchflow.Delete), upsert("new", "1-a", `"n":3`)}
+	old := s.upsert("old", "1-a", `"n":1`)
+	s.write(old, s.upsert("other", "1-a", `"n":2`))
+	changes := []couchflow.Change{tombstone("old", "2-a", couchflow.Delete), s.upsert("new", "1-a", `"n":3`)}
 
-	restore := s.CutOff()
+	restore := s.BeginOutage(s.CutOff)
 	for _, c := range changes {
-		// A sink may wait for the destination, so the pipeline's timeout must end the write.
-		ctx, cancel := context.WithTimeout(s.ctx, time.Second)
-		err := s.tryWrite(ctx, c)
-		cancel()
-		if err == nil || couchflow.ClassOf(err) != couchflow.ClassTransient {
-			s.t.Errorf("the %s of %q in an outage should fail as transient, and gave %v", c.Op, c.ID, err)
-		}
+		s.ExpectOutage(fmt.Sprintf("the %s of %q", c.Op, c.ID), func(ctx context.Context) error { return s.tryWrite(ctx, c) })
 	}
 	restore()
 
 	for _, c := range changes {
-		s.writeWithRetries(c)
+		s.MustRecover("Write", func(ctx context.Context) error { return s.tryWrite(ctx, c) })
 	}
 	s.expectAbsent(old)
 	s.expectStored(changes[1])
 }
 
 func restarts(s *subject) {
-	c := upsert("a", "1-a", `"n":1`)
+	c := s.upsert("a", "1-a", `"n":1`)
 	s.write(c)
 	s.start()
 	s.expectStored(c)

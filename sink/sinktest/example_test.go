@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/sink"
 	"github.com/couchflow/couchflow/sink/sinktest"
 )
 
@@ -36,4 +37,39 @@ func ExampleTarget() {
 	doc, _ := target.Lookup(context.Background(), couchflow.DocKey{Origin: "shop", ID: "order:1"})
 	fmt.Println(string(doc), err)
 	// Output: {"total":19.95} <nil>
+}
+
+// The suite writes only patients to this target.
+func ExampleTarget_newDoc() {
+	type Patient struct {
+		Name string `json:"name"`
+		Age  int    `json:"age"`
+	}
+	var patients sync.Map
+	target := sinktest.Target{
+		Sink: sink.Typed(func(_ context.Context, events []sink.Event[Patient]) error {
+			for _, e := range events {
+				if e.Doc == nil {
+					patients.Delete(e.Key())
+				} else {
+					patients.Store(e.Key(), *e.Doc)
+				}
+			}
+			return nil
+		}),
+		Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
+			patient, ok := patients.Load(key)
+			if !ok {
+				return nil, nil
+			}
+			return json.Marshal(patient)
+		},
+		NewDoc:           func(n int) any { return Patient{Name: fmt.Sprint("Patient ", n), Age: n % 100} },
+		SeparatesOrigins: true,
+	}
+	body, _ := json.Marshal(target.NewDoc(7))
+	err := target.Sink.Write(context.Background(), couchflow.Batch{Changes: []couchflow.Change{{ID: "p7", Doc: body}}})
+	doc, _ := target.Lookup(context.Background(), couchflow.DocKey{ID: "p7"})
+	fmt.Println(string(doc), err)
+	// Output: {"name":"Patient 7","age":7} <nil>
 }

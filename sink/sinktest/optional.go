@@ -6,6 +6,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/suite"
 )
 
 func (s *subject) mirrors() bool {
@@ -14,9 +15,9 @@ func (s *subject) mirrors() bool {
 }
 
 func (s *subject) skipUnlessMirror() {
-	s.t.Helper()
+	s.T.Helper()
 	if !s.mirrors() {
-		s.t.Skip("the sink does not mirror")
+		s.T.Skip("the sink does not mirror")
 	}
 }
 
@@ -28,20 +29,20 @@ func unmatched(id, rev string) couchflow.Change {
 
 func removesUnmatched(s *subject) {
 	s.skipUnlessMirror()
-	a, kept := upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`)
+	a, kept := s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"n":2`)
 	s.write(a, kept)
 	s.write(unmatched("a", "2-a"))
 	s.expectAbsent(a)
 	s.expectStored(kept)
 
-	matchesAgain := upsert("a", "3-a", `"n":3`)
+	matchesAgain := s.upsert("a", "3-a", `"n":3`)
 	s.write(matchesAgain)
 	s.expectStored(matchesAgain)
 }
 
 func removesUnknownUnmatched(s *subject) {
 	s.skipUnlessMirror()
-	never, kept := unmatched("never", "2-a"), upsert("b", "1-b", `"n":2`)
+	never, kept := unmatched("never", "2-a"), s.upsert("b", "1-b", `"n":2`)
 	s.write(never)
 	s.write(never, kept)
 	s.expectAbsent(never)
@@ -50,47 +51,40 @@ func removesUnknownUnmatched(s *subject) {
 
 func tellsIfEmpty(s *subject) {
 	s.skipUnlessMirror()
-	checker, ok := optional.As[couchflow.EmptyChecker](s.Sink)
-	if !ok {
-		s.t.Skip("the sink is not an EmptyChecker")
-	}
+	checker := suite.AsOrSkip[couchflow.EmptyChecker](s.Harness, s.Sink)
 	expect := func(want bool, when string) {
-		s.t.Helper()
-		isEmpty, err := checker.IsEmpty(s.ctx)
+		s.T.Helper()
+		isEmpty, err := checker.IsEmpty(s.Ctx)
 		if errors.Is(err, errors.ErrUnsupported) {
-			s.t.Skip("the sink cannot tell whether it is empty")
+			s.T.Skip("the sink cannot tell whether it is empty")
 		}
-		s.must("IsEmpty "+when, err)
+		s.Must("IsEmpty "+when, err)
 		if isEmpty != want {
-			s.t.Errorf("IsEmpty is %t %s", isEmpty, when)
+			s.T.Errorf("IsEmpty is %t %s", isEmpty, when)
 		}
 	}
 	expect(true, "before any write")
-	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`))
+	s.write(s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"n":2`))
 	expect(false, "after a write")
 	s.write(tombstone("a", "2-a", couchflow.Delete))
 	expect(false, "with one document left")
 }
 
 func (s *subject) eraserOrSkip() couchflow.Eraser {
-	s.t.Helper()
-	eraser, ok := optional.As[couchflow.Eraser](s.Sink)
-	if !ok {
-		s.t.Skip("the sink is not an Eraser")
-	}
-	return eraser
+	s.T.Helper()
+	return suite.AsOrSkip[couchflow.Eraser](s.Harness, s.Sink)
 }
 
 // erase erases documents as a pipeline would. It checks that they are gone, unless the sink
 // holds events and says that it cannot reach them.
 func (s *subject) erase(eraser couchflow.Eraser, ids ...string) {
-	s.t.Helper()
+	s.T.Helper()
 	var removals []couchflow.Change
 	for _, id := range ids {
 		removals = append(removals, tombstone(id, "", couchflow.Remove))
 	}
-	erasure, err := eraser.Erase(s.ctx, removals)
-	s.must(fmt.Sprintf("Erase of %q", ids), err)
+	erasure, err := eraser.Erase(s.Ctx, removals)
+	s.Must(fmt.Sprintf("Erase of %q", ids), err)
 	if len(erasure.Unreachable) == 0 || s.mirrors() {
 		s.expectAbsent(removals...)
 	}
@@ -98,8 +92,8 @@ func (s *subject) erase(eraser couchflow.Eraser, ids ...string) {
 
 func erases(s *subject) {
 	eraser := s.eraserOrSkip()
-	kept := []couchflow.Change{upsert("ab", "1-a", `"n":3`), upsert("a/b", "1-a", `"n":4`), upsert("A", "1-a", `"n":5`)}
-	s.write(upsert("a", "1-a", `"n":1`), upsert("b", "1-b", `"n":2`))
+	kept := []couchflow.Change{s.upsert("ab", "1-a", `"n":3`), s.upsert("a/b", "1-a", `"n":4`), s.upsert("A", "1-a", `"n":5`)}
+	s.write(s.upsert("a", "1-a", `"n":1`), s.upsert("b", "1-b", `"n":2`))
 	s.write(kept...)
 	s.erase(eraser, "a", "never", "b")
 	s.expectStored(kept...)
@@ -107,12 +101,12 @@ func erases(s *subject) {
 
 func erasesAgain(s *subject) {
 	eraser := s.eraserOrSkip()
-	a := upsert("a", "1-a", `"n":1`)
+	a := s.upsert("a", "1-a", `"n":1`)
 	s.write(a)
 	s.erase(eraser, "a")
 	s.erase(eraser, "a")
 
-	returned := upsert("a", "2-a", `"n":2`)
+	returned := s.upsert("a", "2-a", `"n":2`)
 	s.write(returned)
 	s.expectStored(returned)
 	s.erase(eraser, "a")
@@ -121,11 +115,11 @@ func erasesAgain(s *subject) {
 func erasesOneOrigin(s *subject) {
 	eraser := s.eraserOrSkip()
 	if !s.SeparatesOrigins {
-		s.t.Skip("the sink takes one origin")
+		s.T.Skip("the sink takes one origin")
 	}
-	there := upsert("a", "1-a", `"from":"there"`)
+	there := s.upsert("a", "1-a", `"from":"there"`)
 	there.Origin = "elsewhere"
-	s.write(upsert("a", "1-a", `"from":"here"`))
+	s.write(s.upsert("a", "1-a", `"from":"here"`))
 	s.write(there)
 	s.erase(eraser, "a")
 	s.expectStored(there)
@@ -133,6 +127,6 @@ func erasesOneOrigin(s *subject) {
 
 func erasesBeforeStart(s *subject) {
 	// Lookup may need what Start creates, so this case does not call it.
-	_, err := s.eraserOrSkip().Erase(s.ctx, []couchflow.Change{tombstone("never", "", couchflow.Remove)})
-	s.must("Erase before Start", err)
+	_, err := s.eraserOrSkip().Erase(s.Ctx, []couchflow.Change{tombstone("never", "", couchflow.Remove)})
+	s.Must("Erase before Start", err)
 }

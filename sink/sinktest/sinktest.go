@@ -7,20 +7,20 @@
 //			return sinktest.Target{Sink: sink, Lookup: sink.lookup}
 //		})
 //	}
+//
+// The suite writes arbitrary JSON. For a sink that accepts only its own struct, or stores only
+// some fields, set [Target.NewDoc].
 package sinktest
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"reflect"
 	"sync/atomic"
 	"testing"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/engine/optional"
+	"github.com/couchflow/couchflow/internal/suite"
 )
 
 // A Target is a sink with nothing in it, and a way to see what it stores.
@@ -30,7 +30,15 @@ type Target struct {
 	// document's current one, or nil if it is absent or deleted. Members may be
 	// reordered, but numbers must keep their digits.
 	Lookup func(ctx context.Context, key couchflow.DocKey) (json.RawMessage, error)
+	// NewDoc, if it is set, makes the documents that the suite writes. It returns a value that
+	// encoding/json encodes as an object, to which the suite adds _id and _rev. Each n, from 1 to a few
+	// thousand, must give another document. Lookup must return the same members, apart from those two.
+	//
+	// Values are compared exactly, so give the documents the numbers and text that you care about,
+	// and leave an optional field out of some of them.
+	NewDoc func(n int) any
 	// SeparatesOrigins is set if the sink keeps equal ids of different origins apart.
+	// Any other sink must refuse a second origin with a fatal error.
 	SeparatesOrigins bool
 	// CutOff, if it is set, makes the destination unreachable until restore is called,
 	// as a lost server or a proxy without its backend would.
@@ -42,16 +50,11 @@ type Target struct {
 // [RunVerifier]. It calls newTarget once for each case, and starts the sink itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	t.Helper()
-	for _, c := range cases() {
-		t.Run(c.claim, func(t *testing.T) {
-			s := newSubject(t, newTarget(t))
-			if checker, ok := optional.As[couchflow.Checker](s.Sink); ok {
-				s.must("Check before Start", checker.Check(s.ctx))
-			}
-			s.start()
-			c.check(s)
-		})
-	}
+	suite.Run(t, cases(), func(t *testing.T) *subject {
+		s := newSubject(t, newTarget(t))
+		suite.CheckAndStart(s.Harness, s.Sink)
+		return s
+	})
 	t.Run("erasing needs no start", func(t *testing.T) { erasesBeforeStart(newSubject(t, newTarget(t))) })
 	RunVerifier(t, newTarget)
 }
@@ -61,28 +64,23 @@ const origin = "sinktest"
 // A subject is a target under test.
 type subject struct {
 	Target
-	t       *testing.T
-	ctx     context.Context
+	suite.Harness
 	batches *atomic.Int64
+	// docNumbers has the argument of NewDoc for each document that a case has asked for.
+	docNumbers map[docSpec]int
 }
 
 func newSubject(t *testing.T, target Target) *subject {
-	env := couchflow.Env{Job: "sinktest"}
-	return &subject{Target: target, t: t, ctx: couchflow.ContextWithEnv(t.Context(), env), batches: new(atomic.Int64)}
-}
-
-func (s *subject) must(what string, err error) {
-	s.t.Helper()
-	if err != nil {
-		s.t.Fatalf("%s: %v", what, err)
+	s := &subject{Target: target, Harness: suite.NewHarness(t, "sinktest"), batches: new(atomic.Int64), docNumbers: map[docSpec]int{}}
+	if s.NewDoc != nil && s.sameBody(s.ownDoc("a", "1-a", 1), s.ownDoc("a", "1-a", 2)) {
+		t.Fatal("NewDoc gives the same document for 1 and 2, so the suite could not tell one write from another")
 	}
+	return s
 }
 
 func (s *subject) start() {
-	s.t.Helper()
-	if starter, ok := optional.As[couchflow.Starter](s.Sink); ok {
-		s.must("Start", starter.Start(s.ctx, couchflow.EnvFrom(s.ctx)))
-	}
+	s.T.Helper()
+	suite.Start(s.Harness, s.Sink)
 }
 
 func (s *subject) batch(changes ...couchflow.Change) couchflow.Batch {
@@ -90,18 +88,18 @@ func (s *subject) batch(changes ...couchflow.Change) couchflow.Batch {
 }
 
 func (s *subject) write(changes ...couchflow.Change) {
-	s.t.Helper()
-	s.must("Write", s.Sink.Write(s.ctx, s.batch(changes...)))
+	s.T.Helper()
+	s.Must("Write", s.Sink.Write(s.Ctx, s.batch(changes...)))
 }
 
 // tryWrite returns the failure of one change, in whichever form the sink gives it.
 func (s *subject) tryWrite(ctx context.Context, c couchflow.Change) error {
-	s.t.Helper()
+	s.T.Helper()
 	err := s.Sink.Write(ctx, s.batch(c))
 	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
 		err = partial.Failed[0]
 		if err == nil || len(partial.Failed) != 1 {
-			s.t.Fatalf("a batch of one gave the BatchError %v", partial.Failed)
+			s.T.Fatalf("a batch of one gave the BatchError %v", partial.Failed)
 		}
 	}
 	return err
@@ -109,72 +107,32 @@ func (s *subject) tryWrite(ctx context.Context, c couchflow.Change) error {
 
 // writeOrReject writes one change, and reports whether the sink took it.
 func (s *subject) writeOrReject(c couchflow.Change) bool {
-	s.t.Helper()
-	err := s.tryWrite(s.ctx, c)
+	s.T.Helper()
+	err := s.tryWrite(s.Ctx, c)
 	if err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
-		s.t.Fatalf("Write of %.40q: the failure is %s, and should be a rejection: %v", c.ID, couchflow.ClassOf(err), err)
+		s.T.Fatalf("Write of %.40q: the failure is %s, and should be a rejection: %v", c.ID, couchflow.ClassOf(err), err)
 	}
 	return err == nil
 }
 
-// writeWithRetries writes one change, and allows for connections that an outage has broken.
-func (s *subject) writeWithRetries(c couchflow.Change) {
-	s.t.Helper()
-	const attempts = 20
-	var err error
-	for range attempts {
-		err = s.tryWrite(s.ctx, c)
-		if err == nil || couchflow.ClassOf(err) != couchflow.ClassTransient {
-			break
-		}
-	}
-	s.must("Write after an outage", err)
-}
-
 func (s *subject) expectStored(changes ...couchflow.Change) {
-	s.t.Helper()
+	s.T.Helper()
 	for _, c := range changes {
-		got, err := s.Lookup(s.ctx, c.Key())
-		s.must("Lookup", err)
-		if got == nil || !reflect.DeepEqual(s.parse(got), s.parse(c.Doc)) {
-			s.t.Errorf("document %.40q is\n%.300s\nand should be\n%.300s", c.ID, got, c.Doc)
+		got, err := s.Lookup(s.Ctx, c.Key())
+		s.Must("Lookup", err)
+		if got == nil || !s.sameBody(c.Doc, got) {
+			s.T.Errorf("document %.40q is\n%.300s\nand should be\n%.300s", c.ID, got, c.Doc)
 		}
 	}
 }
 
 func (s *subject) expectAbsent(changes ...couchflow.Change) {
-	s.t.Helper()
+	s.T.Helper()
 	for _, c := range changes {
-		got, err := s.Lookup(s.ctx, c.Key())
-		s.must("Lookup", err)
+		got, err := s.Lookup(s.Ctx, c.Key())
+		s.Must("Lookup", err)
 		if got != nil {
-			s.t.Errorf("document %.40q should be absent, and is %.300s", c.ID, got)
+			s.T.Errorf("document %.40q should be absent, and is %.300s", c.ID, got)
 		}
 	}
-}
-
-func (s *subject) parse(doc []byte) (value any) {
-	s.t.Helper()
-	decoder := json.NewDecoder(bytes.NewReader(doc))
-	decoder.UseNumber()
-	s.must("parse a stored body", decoder.Decode(&value))
-	return value
-}
-
-// upsert returns an upsert whose body has the given members, as JSON text.
-func upsert(id, rev, members string) couchflow.Change {
-	quoted, _ := json.Marshal(id) // A string always encodes.
-	return couchflow.Change{
-		ID: id, Rev: rev, Seq: rev, Origin: origin, Keyspace: couchflow.Keyspace{Database: origin},
-		Doc: fmt.Appendf(nil, `{"_id":%s,"_rev":%q,%s}`, quoted, rev, members),
-	}
-}
-
-func tombstone(id, rev string, op couchflow.Op) couchflow.Change {
-	c := upsert(id, rev, `"_deleted":true`)
-	c.Op = op
-	if op == couchflow.Remove {
-		c.Doc = upsert(id, rev, `"_removed":true`).Doc
-	}
-	return c
 }

@@ -6,15 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
-	"os"
-	"os/exec"
 	"strings"
 	"sync"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink/sinktest"
 )
 
@@ -118,50 +115,45 @@ func (s *mapSink) cutOff() (restore func()) {
 
 func TestConformance(t *testing.T) {
 	sinktest.Run(t, func(*testing.T) sinktest.Target {
-		sink := &mapSink{flaw: os.Getenv("SINKTEST_FLAW"), docs: map[couchflow.DocKey]couchflow.Change{}}
+		sink := &mapSink{flaw: testenv.Flaw(), docs: map[couchflow.DocKey]couchflow.Change{}}
 		return sinktest.Target{Sink: sink, Lookup: sink.lookup, SeparatesOrigins: true, CutOff: sink.cutOff}
 	})
 }
 
 func TestSuiteFindsFlaws(t *testing.T) {
-	for flaw, claim := range map[string]string{
-		"folds case":         "similar_ids_stay_apart",
-		"keeps the batch":    "the_batch_is_neither_modified_nor_kept",
-		"compares revisions": "the_later_write_wins",
-		"blames documents":   "an_outage_is_transient",
-		"believes a 404":     "an_outage_is_transient",
-		"ignores removals":   "deletes_and_removals",
+	testenv.RequireSuiteFindsFlaws(t, "TestConformance", map[string]string{
+		"folds case":         "similar ids stay apart",
+		"keeps the batch":    "the batch is neither modified nor kept",
+		"compares revisions": "the later write wins",
+		"blames documents":   "an outage is transient",
+		"believes a 404":     "an outage is transient",
+		"ignores removals":   "deletes and removals",
 
-		"keeps what stops matching":               "a_mirror_removes_a_document_that_stops_matching",
-		"refuses unknown removals":                "a_mirror_takes_the_removal",
-		"is always empty":                         "a_mirror_is_empty_only",
-		"is never empty":                          "a_mirror_is_empty_only",
-		"is a log that erases nothing in silence": "erasing_takes_those_documents",
-		"is a mirror that only reports":           "erasing_takes_those_documents",
-		"erases by prefix":                        "erasing_takes_those_documents",
-		"cannot erase twice":                      "erasing_can_be_repeated",
-		"erases in every origin":                  "erasing_keeps_the_same_id",
-		"erases only once started":                "erasing_needs_no_start",
+		"keeps what stops matching":               "a mirror removes a document that stops matching",
+		"refuses unknown removals":                "a mirror takes the removal",
+		"is always empty":                         "a mirror is empty only",
+		"is never empty":                          "a mirror is empty only",
+		"is a log that erases nothing in silence": "erasing takes those documents",
+		"is a mirror that only reports":           "erasing takes those documents",
+		"erases by prefix":                        "erasing takes those documents",
+		"cannot erase twice":                      "erasing can be repeated",
+		"erases in every origin":                  "erasing keeps the same id",
+		"erases only once started":                "erasing needs no start",
 
-		"lists only once started":         "verifying_needs_no_start",
-		"lists twice":                     "a_listing_has_each_stored_document_once",
-		"lists a wrong revision":          "a_listing_has_each_stored_document_once",
-		"pages by offset":                 "a_listing_survives_writes",
-		"stops listing in silence":        "a_listing_that_is_cut_short",
-		"ignores contents":                "an_upsert_is_missing",
-		"ignores revisions":               "an_upsert_is_missing",
-		"overlooks deleted documents":     "a_delete_or_removal_is_stale",
-		"compares bytes":                  "any_value_matches",
-		"lists escaped ids":               "odd_ids_are_listed",
-		"repairs while it compares":       "verifying_writes_nothing",
-		"lists every origin":              "another_origin's_document",
-		"compares across origins":         "another_origin's_document",
-		"counts starts in its version":    "the_version_is_stable",
-		"holds state only once it starts": "holding_state_does_not_depend",
-	} {
-		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestConformance$")
-		cmd.Env = append(os.Environ(), "SINKTEST_FLAW="+flaw)
-		output, _ := cmd.CombinedOutput()
-		require.Contains(t, string(output), "FAIL: TestConformance/"+claim, flaw)
-	}
+		"lists only once started":         "verifying needs no start",
+		"lists twice":                     "a listing has each stored document once",
+		"lists a wrong revision":          "a listing has each stored document once",
+		"pages by offset":                 "a listing survives writes",
+		"stops listing in silence":        "a listing that is cut short",
+		"ignores contents":                "an upsert is missing",
+		"ignores revisions":               "an upsert is missing",
+		"overlooks deleted documents":     "a delete or removal is stale",
+		"compares bytes":                  "any value matches",
+		"lists escaped ids":               "odd ids are listed",
+		"repairs while it compares":       "verifying writes nothing",
+		"lists every origin":              "another origin's document",
+		"compares across origins":         "another origin's document",
+		"counts starts in its version":    "the version is stable",
+		"holds state only once it starts": "holding state does not depend",
+	})
 }
