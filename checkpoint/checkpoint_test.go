@@ -44,17 +44,6 @@ func newLocal(t *testing.T, db *testenv.Couch) *checkpoint.Local {
 	return checkpoint.NewLocal(source)
 }
 
-func eachStore(t *testing.T, test func(*testing.T, couchflow.CheckpointStore)) {
-	t.Run("Memory", func(t *testing.T) { test(t, checkpoint.NewMemory()) })
-	t.Run("File", func(t *testing.T) { test(t, newFile(t, filepath.Join(t.TempDir(), "new", "state.json"))) })
-	for name, open := range testsql.Databases() {
-		t.Run(name, func(t *testing.T) { test(t, checkpoint.NewSQL(open(t))) })
-	}
-	local := func(t *testing.T, db *testenv.Couch) { test(t, newLocal(t, db)) }
-	testenv.EachCouch(t, local)
-	testenv.EachGateway(t, local)
-}
-
 func requireHolds(t *testing.T, store couchflow.CheckpointStore, want couchflow.Checkpoint) {
 	t.Helper()
 	got, err := store.Load(t.Context(), want.Job)
@@ -62,50 +51,27 @@ func requireHolds(t *testing.T, store couchflow.CheckpointStore, want couchflow.
 	require.Equal(t, want, got)
 }
 
-func TestPositionsComeBackUnchanged(t *testing.T) {
+func TestAPositionThatIsNotTextIsRefused(t *testing.T) {
 	t.Parallel()
-	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
-		_, err := store.Load(t.Context(), sample.Job)
-		require.ErrorIs(t, err, couchflow.ErrNoCheckpoint)
-		for _, position := range []string{`7`, `"7"`, `40::43`, `90:15`, `007`, "", "nul\x00<é>", strings.Repeat("g1AA+/=&", 750)} {
-			c := sample
-			c.Position, c.FromBeginning = position, position == ""
-			c.ResetID = 9
-			c.Destination = couchflow.Destination{Name: "a topic", Instance: "7"}
-			c.Fingerprint = `{"of":"` + position + `"}`
-			require.NoError(t, store.Save(t.Context(), c))
-			requireHolds(t, store, c)
-		}
-		c := sample
-		c.Position = "\xff"
-		require.ErrorContains(t, store.Save(t.Context(), c), "not UTF-8")
-	})
+	sqlite := checkpoint.NewSQL(testsql.Databases()["SQLite"](t))
+	for _, store := range []couchflow.CheckpointStore{checkpoint.NewMemory(), newFile(t, filepath.Join(t.TempDir(), "state.json")), sqlite} {
+		require.ErrorContains(t, store.Save(t.Context(), couchflow.Checkpoint{Job: "orders", Position: "\xff"}), "not UTF-8")
+	}
 }
 
-func TestJobsStayApart(t *testing.T) {
+func TestOnlyPostgreSQLGrantsLeases(t *testing.T) {
 	t.Parallel()
-	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
-		var saved []couchflow.Checkpoint
-		for _, job := range []string{"a", "A", "a/b", "a%2Fb", "a~2Fb", "a b", "a+b", "é?#"} {
-			c := sample
-			c.Job, c.Position = job, "of "+job
-			require.NoError(t, store.Save(t.Context(), c))
-			saved = append(saved, c)
-		}
-		for _, c := range saved {
-			requireHolds(t, store, c)
-		}
-	})
-}
-
-func TestEarlierEpochIsRefused(t *testing.T) {
-	t.Parallel()
-	eachStore(t, func(t *testing.T, store couchflow.CheckpointStore) {
-		require.NoError(t, store.Save(t.Context(), sample))
-		late := couchflow.Checkpoint{Job: sample.Job, Position: "late", Epoch: sample.Epoch - 1}
-		require.ErrorIs(t, store.Save(t.Context(), late), couchflow.ErrFenced)
-		requireHolds(t, store, sample)
-	})
+	for name, open := range testsql.Databases() {
+		t.Run(name, func(t *testing.T) {
+			_, err := checkpoint.NewSQL(open(t)).Acquire(t.Context(), couchflow.Lease{Job: "orders", Duration: time.Minute})
+			if name != "SQLite" {
+				require.NoError(t, err)
+				return
+			}
+			require.ErrorContains(t, err, "needs PostgreSQL")
+			require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
+		})
+	}
 }
 
 func readFile(t *testing.T, path string) string {

@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
@@ -139,9 +140,10 @@ func (s *SQL) Save(ctx context.Context, c couchflow.Checkpoint) error {
 var _ couchflow.Leaser = (*SQL)(nil)
 
 // Acquire implements [couchflow.Leaser]. It needs PostgreSQL, whose clock decides when a lease ends.
+// On SQLite its error wraps [errors.ErrUnsupported].
 func (s *SQL) Acquire(ctx context.Context, l couchflow.Lease) (int64, error) {
 	if s.db == nil || statedb.IsSQLite(s.db) {
-		return 0, s.store.Wrap(couchflow.Fatal(errors.New("a lease needs PostgreSQL")))
+		return 0, s.store.Wrap(couchflow.Fatal(errs.WithMessage(errors.ErrUnsupported, "a lease needs PostgreSQL")))
 	}
 	// Replicas poll while they wait for the lease. NOT EXISTS keeps each poll from locking
 	// the row, which would write to the WAL.

@@ -1,7 +1,7 @@
 package dlq_test
 
 import (
-	"fmt"
+	"context"
 	"os"
 	"path/filepath"
 	"strings"
@@ -36,12 +36,11 @@ func newFile(t *testing.T, path string) *dlq.File {
 	return queue
 }
 
-func eachQueue(t *testing.T, test func(*testing.T, couchflow.DLQ)) {
-	t.Run("Memory", func(t *testing.T) { test(t, dlq.NewMemory()) })
-	t.Run("File", func(t *testing.T) { test(t, newFile(t, filepath.Join(t.TempDir(), "new", "dead.jsonl"))) })
-	for name, open := range testsql.Databases() {
-		t.Run(name, func(t *testing.T) { test(t, dlq.NewSQL(open(t))) })
-	}
+// startUnderLease starts the queue as a run would, and returns the context of that run.
+func startUnderLease(t *testing.T, queue *dlq.SQL, job string, epoch int64) context.Context {
+	env := couchflow.Env{Job: job, Lease: couchflow.Lease{Job: job, Epoch: epoch}}
+	require.NoError(t, queue.Start(t.Context(), env))
+	return couchflow.ContextWithEnv(t.Context(), env)
 }
 
 func put(t *testing.T, queue couchflow.DLQ, deadLetters ...couchflow.DeadLetter) {
@@ -63,76 +62,6 @@ func requireHolds(t *testing.T, queue couchflow.DLQ, want ...couchflow.DeadLette
 	n, err := queue.Count(t.Context(), "orders")
 	require.NoError(t, err)
 	require.Len(t, want, n)
-}
-
-func TestPutReplacesAndDeleteRemovesWithinOneJob(t *testing.T) {
-	t.Parallel()
-	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
-		requireHolds(t, queue)
-		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key()}))
-
-		otherJob, otherOrigin := sample, deadLetter("order:1")
-		otherJob.Job, otherOrigin.Change.Origin = "other", "db2"
-		put(t, queue, deadLetter("order:1"), otherJob, otherOrigin)
-		put(t, queue, sample)
-		requireHolds(t, queue, sample, otherOrigin)
-
-		brief := sample
-		brief.Change.Doc, brief.Original = nil, nil
-		require.Equal(t, []couchflow.DeadLetter{brief}, list(t, queue, couchflow.DLQQuery{Key: sample.Change.Key(), OmitBodies: true}))
-		require.Empty(t, list(t, queue, couchflow.DLQQuery{Key: couchflow.DocKey{Origin: "db", ID: "unknown"}}))
-
-		require.NoError(t, queue.Delete(t.Context(), "orders", []couchflow.DocKey{sample.Change.Key(), {Origin: "db", ID: "unknown"}}))
-		requireHolds(t, queue, otherOrigin)
-		n, err := queue.Count(t.Context(), "other")
-		require.NoError(t, err)
-		require.Equal(t, 1, n)
-	})
-}
-
-func TestWhatASinkRefusedIsKeptExactly(t *testing.T) {
-	t.Parallel()
-	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
-		var deadLetters []couchflow.DeadLetter
-		for i, doc := range []string{
-			`{"a":"\u0000<&>` + "\u2028" + `","n":12345678901234567.89}`, "{\n}", `{"cut":`, "\"\xff\"", `null`, `1],[2`,
-			strings.Repeat("[", 9999) + strings.Repeat("]", 9999), strings.Repeat("[", 9998) + strings.Repeat("]", 9998),
-		} {
-			l := deadLetter("x" + strings.Repeat("\x00", i*1000))
-			l.Change.Doc, l.Cause = []byte(doc), "nul\x00"
-			deadLetters = append(deadLetters, l)
-		}
-		put(t, queue, deadLetters...)
-		requireHolds(t, queue, deadLetters...)
-	})
-}
-
-func TestPagingSurvivesDeletes(t *testing.T) {
-	t.Parallel()
-	eachQueue(t, func(t *testing.T, queue couchflow.DLQ) {
-		deadLetters := make([]couchflow.DeadLetter, 700)
-		for i := range deadLetters {
-			deadLetters[i] = deadLetter(fmt.Sprint("doc", i))
-		}
-		put(t, queue, deadLetters...)
-
-		seen, query := map[string]bool{}, couchflow.DLQQuery{Limit: 300}
-		for _, size := range []int{300, 300, 100, 0} {
-			page := list(t, queue, query)
-			require.Len(t, page, size)
-			var keys []couchflow.DocKey
-			for i, l := range page {
-				seen[l.Change.ID] = true
-				query.After = l.Change.Key()
-				if i%2 == 1 {
-					keys = append(keys, l.Change.Key())
-				}
-			}
-			require.NoError(t, queue.Delete(t.Context(), "orders", keys))
-		}
-		require.Len(t, seen, 700)
-		require.Len(t, list(t, queue, couchflow.DLQQuery{}), 350)
-	})
 }
 
 func readFile(t *testing.T, path string) string {

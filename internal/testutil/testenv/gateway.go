@@ -43,14 +43,6 @@ func EachGateway(t *testing.T, test func(*testing.T, *Couch)) {
 	t.Run("Sync Gateway", func(t *testing.T) { test(t, RealGateway(t).NewDatabase(t, "")) })
 }
 
-// EachServer runs a test against every server, real and fake.
-func EachServer(t *testing.T, test func(*testing.T, *Couch)) {
-	t.Helper()
-	EachCouch(t, test)
-	EachGateway(t, test)
-	t.Run("couchtest as Edge Server", func(t *testing.T) { test(t, FakeEdge(t)) })
-}
-
 // FakeEdge returns an empty database on couchtest's Edge Server.
 func FakeEdge(t testing.TB) *Couch {
 	db, _ := FakeCouchOf(t, couchtest.Config{Kind: couchtest.EdgeServer})

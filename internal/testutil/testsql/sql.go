@@ -17,6 +17,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/postgres"
 	"github.com/couchflow/couchflow/sink/sqlite"
@@ -27,21 +28,37 @@ import (
 // opens an empty database through a sink, as a user of the SQL stores would.
 func Databases() map[string]func(*testing.T) *sql.DB {
 	viaSink := func(address func(testing.TB) string) func(*testing.T) *sql.DB {
-		return func(t *testing.T) *sql.DB {
-			sink, err := postgres.New(postgres.Config{URL: address(t)})
-			require.NoError(t, err)
-			return closeAtEnd(t, sink).DB()
+		return func(t *testing.T) *sql.DB { return openViaSink(t, address(t)) }
+	}
+	return map[string]func(*testing.T) *sql.DB{"PostgreSQL": viaSink(Postgres), "PgBouncer": viaSink(PgBouncer), "SQLite": openSQLite}
+}
+
+// LinkedDatabases is like [Databases], but each function also returns one that cuts the
+// database off. That one is nil for SQLite.
+func LinkedDatabases() map[string]func(*testing.T) (*sql.DB, func() (restore func())) {
+	viaLink := func(address func(testing.TB) string) func(*testing.T) (*sql.DB, func() func()) {
+		return func(t *testing.T) (*sql.DB, func() func()) {
+			link, linked := testenv.Through(t, address(t))
+			return openViaSink(t, linked), link.CutOff
 		}
 	}
-	return map[string]func(*testing.T) *sql.DB{
-		"PostgreSQL": viaSink(Postgres),
-		"PgBouncer":  viaSink(PgBouncer),
-		"SQLite": func(t *testing.T) *sql.DB {
-			sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "state.db")})
-			require.NoError(t, err)
-			return closeAtEnd(t, sink).DB()
-		},
+	return map[string]func(*testing.T) (*sql.DB, func() func()){
+		"PostgreSQL": viaLink(Postgres),
+		"PgBouncer":  viaLink(PgBouncer),
+		"SQLite":     func(t *testing.T) (*sql.DB, func() func()) { return openSQLite(t), nil },
 	}
+}
+
+func openViaSink(t *testing.T, address string) *sql.DB {
+	sink, err := postgres.New(postgres.Config{URL: address})
+	require.NoError(t, err)
+	return closeAtEnd(t, sink).DB()
+}
+
+func openSQLite(t *testing.T) *sql.DB {
+	sink, err := sqlite.New(sqlite.Config{Path: filepath.Join(t.TempDir(), "state.db")})
+	require.NoError(t, err)
+	return closeAtEnd(t, sink).DB()
 }
 
 // Exec runs statements that have to succeed.
