@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -13,8 +14,10 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/sink"
 	"github.com/couchflow/couchflow/source"
+	"github.com/couchflow/couchflow/source/sourcetest"
 )
 
 func newPipeline(t *testing.T, from couchflow.Source, to couchflow.Sink, opts ...couchflow.Option) *couchflow.Pipeline {
@@ -37,6 +40,20 @@ func numbered(n int) []string {
 		docs[i] = fmt.Sprintf(`{"_id":"doc-%d"}`, i)
 	}
 	return docs
+}
+
+func TestConformance(t *testing.T) {
+	sourcetest.Run(t, func(*testing.T) sourcetest.Target {
+		s := source.FromSlice([]string{})
+		write := func(_ context.Context, changes []couchflow.Change) error {
+			var documents []any
+			for _, c := range changes {
+				documents = append(documents, c.Doc)
+			}
+			return s.Add(documents...)
+		}
+		return sourcetest.Target{Source: s, Write: write, Recreate: func() couchflow.Source { return source.FromSlice([]string{}) }}
+	})
 }
 
 func TestEachKindOfItemGivesTheSameChange(t *testing.T) {
@@ -122,22 +139,30 @@ func TestACheckpointFitsOnlyASliceThatBeginsTheSame(t *testing.T) {
 	require.ErrorIs(t, catchUp(numbered(1400)[1:]), couchflow.ErrSourceReset)
 }
 
-func TestADeadLetterIsReplayedFromTheSlice(t *testing.T) {
-	isBroken := true
-	memory := sink.NewMemory()
-	p := newPipeline(t, source.FromSlice([]string{`{"_id":"a","n":1}`}), memory, couchflow.WithDLQ(dlq.NewMemory()),
-		couchflow.WithTransformers(couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
-			if isBroken {
-				return c, errors.New("broken")
-			}
-			return c, nil
-		})))
-	require.NoError(t, p.CatchUp(t.Context()))
-	require.Empty(t, memory.Docs())
+func TestARunningPipelineFollowsTheSliceAndReplaysFromIt(t *testing.T) {
+	var isFixed atomic.Bool
+	rejectB := couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
+		if c.ID == "b" && !isFixed.Load() {
+			return c, errors.New("broken")
+		}
+		return c, nil
+	})
+	s, memory := source.FromSlice([]string{}), sink.NewMemory()
+	p := newPipeline(t, s, memory, couchflow.WithDLQ(dlq.NewMemory()), couchflow.WithTransformers(rejectB))
+	testenv.Run(t, p)
+	testenv.Eventually(t, "it follows", func() bool { return p.Status().State == couchflow.StateFollowing })
+	for n := range 50 {
+		doc := fmt.Sprintf(`{"_id":"a","n":%d}`, n)
+		require.NoError(t, s.Add(doc, `{"_id":"b"}`))
+		require.NoError(t, p.Sync(t.Context()))
+		require.Equal(t, doc, string(memory.Doc("a")))
+	}
+	require.Nil(t, memory.Doc("b"))
 
-	isBroken = false
-	require.NoError(t, p.CatchUp(t.Context())) // Each run begins with a replay.
-	require.JSONEq(t, `{"_id":"a","n":1}`, string(memory.Doc("a")))
+	isFixed.Store(true)
+	_, err := p.Replay(t.Context())
+	require.NoError(t, err)
+	require.NotNil(t, memory.Doc("b"))
 }
 
 func TestTheCopyOfASliceCanBeVerifiedAndBackfilled(t *testing.T) {

@@ -132,33 +132,22 @@ func TestCatchUpThenFollow(t *testing.T) {
 	})
 }
 
-func TestBodiesAndIDsArriveExactly(t *testing.T) {
+func TestBodiesArriveByteForByteUnderIDsThatNoPathCanHold(t *testing.T) {
 	parallelUnlessRealGateway(t)
-	members := []string{
-		`"z":9007199254740993`, `"a":12345678901234567890123`, `"nul":"a\u0000b"`, `"tricky":"}],\"seq\":\\"`, `"doc":{"_removed":true,"deleted":true,"id":"inner"}`,
-	}
-	ids := []string{"a+b", "a b", "a/b", "/a", "a%41", "aA", "100%", "a?b#c", "é😀", "line\nbreak", `q"uote\`}
-	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
-		if db.Kind != couchtest.EdgeServer { // There they would have to go in a path.
-			for _, id := range []string{".", ".."} {
-				db.Put(id, `"n":0`)
-			}
-		}
-		for _, id := range ids {
-			db.Put(id, strings.Join(members, ","))
-		}
+	const member = `"tricky":"}],\"seq\":\\"`
+	test := func(t *testing.T, db *testenv.Couch) {
+		db.Put(".", member)
+		db.Put("..", member)
 		for _, idsOnly := range []bool{false, true} {
 			f := follow(t, couch.Config{URL: db.URL, Origin: "clinic", IDsOnly: idsOnly})
 			f.catchUp()
 			testenv.RequireSame(t, db.Docs(), f.Docs(t))
-			for _, id := range ids {
-				require.Equal(t, "clinic", f.Last(id).Origin)
-				for _, member := range members {
-					require.Contains(t, string(f.Last(id).Doc), member)
-				}
-			}
+			require.Equal(t, "clinic", f.Last("..").Origin)
+			require.Contains(t, string(f.Last("..").Doc), member)
 		}
-	})
+	}
+	testenv.EachCouch(t, test)
+	testenv.EachGateway(t, test)
 }
 
 func TestDesignDocumentsAreLeftOutByDefault(t *testing.T) {

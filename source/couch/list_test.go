@@ -129,33 +129,6 @@ func TestListingHasEachLiveDocumentOnceAndResumesFromAnyPage(t *testing.T) {
 	})
 }
 
-func TestListingEndsWhenWritesOutpaceIt(t *testing.T) {
-	parallelUnlessRealGateway(t)
-	eachListing(t, func(t *testing.T, db *testenv.Couch, req couchflow.ListRequest) {
-		db.Fill("doc", 40)
-		before := slices.Collect(maps.Keys(db.Docs()))
-		round := 100
-		entries, err := readListing(t, newSource(t, couch.Config{URL: db.URL, PageSize: 10}), req, func(couchflow.Page) {
-			round++
-			require.Less(t, round, 200)
-			db.Fill(fmt.Sprint("new", round, "-"), 20)
-		})
-		require.NoError(t, err)
-		require.Subset(t, idsWith(couchflow.Upsert, entries), before)
-	})
-}
-
-func TestListingSinceAPositionHasOnlyLaterChanges(t *testing.T) {
-	parallelUnlessRealGateway(t)
-	testenv.EachServer(t, func(t *testing.T, db *testenv.Couch) {
-		db.Fill("old", 10)
-		since := positionNow(t, db)
-		db.Delete("old1")
-		want := map[string]testenv.Doc{"old2": {Rev: db.Put("old2", `"n":"updated"`)}, "new": {Rev: db.Put("new", `"n":1`)}}
-		requireListed(t, want, list(t, couch.Config{URL: db.URL}, couchflow.ListRequest{Since: since}))
-	})
-}
-
 func TestListingAppliesCouchDBsFilters(t *testing.T) {
 	t.Parallel()
 	var evenIDs, oddIDs []string
