@@ -25,6 +25,11 @@ func TestConformance(t *testing.T) {
 				return newFile(t, path)
 			}}
 		},
+		"PostgreSQL in a schema": func(t *testing.T) checkpointtest.Target {
+			db := testsql.OpenPostgres(t, testsql.Postgres(t))
+			testsql.Exec(t, db, "CREATE SCHEMA sync")
+			return checkpointtest.Target{Store: checkpoint.NewSQL(db, checkpoint.InSchema("sync"))}
+		},
 	}
 	for name, open := range testsql.LinkedDatabases() {
 		targets[name] = func(t *testing.T) checkpointtest.Target {
@@ -48,7 +53,7 @@ func TestConformance(t *testing.T) {
 	for name, newTarget := range targets {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			if name == "PgBouncer" {
+			if name == "PgBouncer" || name == "PostgreSQL in a schema" {
 				testenv.FullOnly(t)
 			}
 			checkpointtest.Run(t, newTarget)

@@ -25,6 +25,11 @@ func TestConformance(t *testing.T) {
 				return newFile(t, path)
 			}}
 		},
+		"PostgreSQL in a schema": func(t *testing.T) dlqtest.Target {
+			db := testsql.OpenPostgres(t, testsql.Postgres(t))
+			testsql.Exec(t, db, "CREATE SCHEMA sync")
+			return dlqtest.Target{DLQ: dlq.NewSQL(db, dlq.InSchema("sync")), Fences: true}
+		},
 	}
 	for name, open := range testsql.LinkedDatabases() {
 		targets[name] = func(t *testing.T) dlqtest.Target {
@@ -36,7 +41,7 @@ func TestConformance(t *testing.T) {
 	for name, newTarget := range targets {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			if name == "PgBouncer" {
+			if name == "PgBouncer" || name == "PostgreSQL in a schema" {
 				testenv.FullOnly(t)
 			}
 			dlqtest.Run(t, newTarget)

@@ -17,6 +17,7 @@ func optionalCases() []suite.Case[*subject] {
 		{Claim: "the version is stable", Check: keepsVersion},
 		{Claim: "another keyspace is not taken for another filter", Check: tellsFiltersFromKeyspaces},
 		{Claim: "a source that starts at the beginning needs no checkpoint", Check: needsNoCheckpoint},
+		{Claim: "a feed that is opened at a sequence misses nothing", Check: resumesAtSequence},
 		{Claim: "rereading gives the present state", Check: rereadsPresentState},
 		{Claim: "rereading a document that is gone gives a tombstone", Check: rereadsTombstones},
 		{Claim: "rereading in an outage is transient and gives no tombstone", Check: rereadsInOutage},
@@ -65,6 +66,19 @@ func tellsFiltersFromKeyspaces(s *subject) {
 
 func needsNoCheckpoint(s *subject) {
 	s.Must("CheckWithoutCheckpoint", suite.AsOrSkip[couchflow.CheckpointDependent](s.Harness, s.Source).CheckWithoutCheckpoint())
+}
+
+func resumesAtSequence(s *subject) {
+	sequencer := suite.AsOrSkip[couchflow.Sequencer](s.Harness, s.Source)
+	readAfter := func(position string) []couchflow.Change {
+		return s.newReader(couchflow.OpenRequest{Position: sequencer.Sequence(position)}).catchUp()
+	}
+	s.write(numbered("doc", 10)...)
+	earlier, r := s.readAll()
+	r.close()
+	s.write(upsert("doc1", `"n":"updated"`), deletion("doc2"), upsert("new", `"n":1`))
+	s.expectAllWritten(append(earlier, readAfter(r.request.Position)...))
+	s.expectAllWritten(readAfter(""))
 }
 
 // asFailed returns a change as the DLQ may keep it, without a body.

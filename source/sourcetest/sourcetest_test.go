@@ -61,6 +61,17 @@ func (s *flawedSource) CheckWithoutCheckpoint() error {
 	return nil
 }
 
+func (*flawedSource) Address() string { return "memory/slice" }
+
+func (*flawedSource) CheckComplete() error { return nil }
+
+func (s *flawedSource) Sequence(position string) string {
+	if s.flaw == "gives a later sequence" {
+		return "11"
+	}
+	return position
+}
+
 func (s *flawedSource) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
 	switch s.flaw {
 	case "ignores the position":
@@ -278,6 +289,7 @@ func TestSuiteFindsFlaws(t *testing.T) {
 		"counts writes in its version":      "the version is stable",
 		"accepts any feed":                  "another keyspace",
 		"always wants a checkpoint":         "a source that starts at the beginning",
+		"gives a later sequence":            "a feed that is opened at a sequence",
 		"rereads the old revision":          "rereading gives the present state",
 		"fails for an unknown document":     "rereading a document that is gone",
 		"takes an outage for a removal":     "rereading in an outage",

@@ -14,13 +14,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// goCommand returns a go command that sees each text as a package of that name in this
-// directory. The packages have the same paths in every run, so the build cache serves them.
-func goCommand(t *testing.T, packages map[string]string, verb string, args ...string) *exec.Cmd {
+// goCommand returns a go command that sees each text as the only file of a package of that name in
+// this directory. The packages have the same paths in every run, so the build cache serves them.
+func goCommand(t *testing.T, fileName string, packages map[string]string, verb string, args ...string) *exec.Cmd {
 	dir := t.TempDir()
 	overlay := map[string]string{}
 	for name, text := range packages {
-		path, err := filepath.Abs(filepath.Join(name, "snippet.go"))
+		path, err := filepath.Abs(filepath.Join(name, fileName))
 		require.NoError(t, err)
 		overlay[path] = filepath.Join(dir, name+".go")
 		require.NoError(t, os.WriteFile(overlay[path], []byte(text), 0o600))
@@ -55,7 +55,7 @@ func requireSnippetsCompile(t *testing.T, preamble string, snippets map[string]s
 	for name := range packages {
 		args = append(args, "./"+name)
 	}
-	output, _ := goCommand(t, packages, "build", args...).CombinedOutput() // Unused variables fail it too.
+	output, _ := goCommand(t, "snippet.go", packages, "build", args...).CombinedOutput() // Unused variables fail it too.
 
 	ignored := regexp.MustCompile(`^(#|$|go: downloading)|part_.*(declared and not used|imported (as \w+ )?and not used)`)
 	failures := slices.DeleteFunc(strings.Split(string(output), "\n"), ignored.MatchString)

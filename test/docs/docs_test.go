@@ -4,6 +4,7 @@ package docs_test
 import (
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -61,7 +62,9 @@ func blocks(t *testing.T, language string) map[string]string {
 
 func TestGoSnippetsCompile(t *testing.T) {
 	t.Parallel()
-	requireSnippetsCompile(t, read(t, "testdata/context.go.txt"), blocks(t, "go"))
+	snippets := blocks(t, "go")
+	maps.DeleteFunc(snippets, func(name, _ string) bool { return strings.HasPrefix(name, testingPage) })
+	requireSnippetsCompile(t, read(t, "testdata/context.go.txt"), snippets)
 }
 
 func TestConfigsAndMappingsLoad(t *testing.T) {

@@ -130,7 +130,7 @@ func runExamples(t *testing.T, packages map[string]string, functions []string) m
 	packages = maps.Clone(packages)
 	packages["runexamples"] = program.String()
 	var stderr strings.Builder
-	cmd := goCommand(t, packages, "run", "./runexamples")
+	cmd := goCommand(t, "snippet.go", packages, "run", "./runexamples")
 	cmd.Stderr = &stderr
 	stdout, err := cmd.Output()
 	require.NoError(t, err, stderr.String())
