@@ -223,7 +223,7 @@ func (c *checker) transformOnce(ctx context.Context, changes []Change) (items []
 			wanted = append(wanted, it)
 		}
 	}
-	c.processor.transform(ctx, wanted)
+	c.processor.transform(flow.Verifying(ctx), wanted)
 	return items
 }
 
@@ -247,7 +247,7 @@ func (c *checker) prepare(ctx context.Context, current *Change, it *item, f *fin
 
 	err := attempt(stepTransform, StageTransform, func(ctx context.Context) error {
 		if !it.wasTried {
-			c.processor.transform(ctx, []*item{it})
+			c.processor.transform(flow.Verifying(ctx), []*item{it})
 		}
 		it.wasTried = false
 		return it.err

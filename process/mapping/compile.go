@@ -135,6 +135,11 @@ func (c *compiler) compileMatch(here location, spec Match) *rowmap.Mapping {
 	}
 	test, err := expr.Compile(path, chain, 0, c.transforms)
 	here.addErrors(err)
+	for _, special := range []string{"_op", "_written_at"} {
+		if test.Mentions(special) {
+			here.errorf("$.%s is not a part of the document, so it cannot be matched; a field of that name is written like $['%[1]s']", special)
+		}
+	}
 	text, err := rawjson.Marshal(spec.Value)
 	for _, value := range gjson.Parse(text).Array() {
 		m.Values = append(m.Values, value.Raw)

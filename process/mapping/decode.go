@@ -34,6 +34,7 @@ type (
 	tableKeys struct {
 		Name            string          `json:"name"`
 		PrimaryKey      []string        `json:"primary_key"`
+		History         bool            `json:"history"`
 		OnDelete        OnDelete        `json:"on_delete"`
 		Parent          string          `json:"parent"`
 		SourceArray     string          `json:"source_array"`
@@ -112,7 +113,7 @@ func decodeTable(decoder *settings.Reader, n *settings.Node) Table {
 	var keys tableKeys
 	decoder.Decode(n, &keys)
 	return Table{
-		Name: keys.Name, PrimaryKey: withoutEmpty(keys.PrimaryKey), Columns: decodeColumns(decoder, keys.Columns),
+		Name: keys.Name, PrimaryKey: withoutEmpty(keys.PrimaryKey), History: keys.History, Columns: decodeColumns(decoder, keys.Columns),
 		Parent: keys.Parent, SourceArray: keys.SourceArray, OnDelete: keys.OnDelete, ReplaceStrategy: keys.ReplaceStrategy,
 		ForeignKey: withoutEmpty(keys.ForeignKey.Columns), References: withoutEmpty(keys.ForeignKey.References),
 		line: n.Line,

@@ -55,3 +55,19 @@ func ExampleSet_Transform() {
 	fmt.Println(string(c.Doc), err)
 	// Output: {"id":"c1","name":"Ann Lee"} <nil>
 }
+
+func ExampleTable_history() {
+	set, err := mapping.Compile([]mapping.Mapping{{Tables: []mapping.Table{{
+		Name: "order_history", History: true, Columns: []mapping.Column{{Name: "status", Path: "$.status"}},
+	}}}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	// A SQL sink also fills in written_at, change_number and change_id.
+	rows, err := set.Rows(couchflow.Change{ID: "order:1", Rev: "2-b", Doc: []byte(`{"status":"paid"}`)})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%s %s\n", rows[0].Columns, rows[0].Values)
+	// Output: [status doc_id doc_rev op] ["paid" "order:1" "2-b" "upsert"]
+}

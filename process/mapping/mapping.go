@@ -45,8 +45,15 @@ type Match struct {
 type Table struct {
 	Name    string
 	Columns []Column
-	// PrimaryKey is required, except in a child table whose strategy is DeleteInsert.
+	// PrimaryKey is required, except in a history table and in a child table whose strategy is DeleteInsert.
 	PrimaryKey []string
+	// History makes the table keep a row for each change that the sink is given, deletes included.
+	// A change that is read again adds no row. The table's children keep history too.
+	//
+	// The table gets the columns doc_id, doc_rev, op and written_at, unless Columns has their
+	// paths, and also change_number and change_id. Its key is the id and change_number, which
+	// counts the changes of a document from 1.
+	History bool
 	// OnDelete is by default Delete, and for a child follows its parent.
 	OnDelete OnDelete
 
@@ -69,7 +76,8 @@ type Table struct {
 // A Column is a value taken from a document. A missing value is NULL.
 type Column struct {
 	Name string
-	// Path is such as $.address.city, $.items[0].sku or $._parent.number.
+	// Path is such as $.address.city, $.items[0].sku or $._parent.number. $._op is the operation
+	// of the change, and $._written_at the time at which the row last changed.
 	Path string
 	// Transform is such as trim().lowercase() or to_decimal(,2).
 	Transform string

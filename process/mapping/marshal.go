@@ -33,7 +33,8 @@ func Marshal(mappings []Mapping) ([]byte, error) {
 }
 
 func marshalTable(t Table) string {
-	return block("{}", text("name", t.Name), text("parent", t.Parent), text("source_array", t.SourceArray), names("primary_key", t.PrimaryKey),
+	return block("{}", text("name", t.Name), flag("history", t.History),
+		text("parent", t.Parent), text("source_array", t.SourceArray), names("primary_key", t.PrimaryKey),
 		member("foreign_key", inline(names("column", t.ForeignKey), names("references", t.References))),
 		text("replace_strategy", string(t.ReplaceStrategy)), text("on_delete", string(t.OnDelete)), member("columns", marshalColumns(t.Columns)))
 }
@@ -64,6 +65,13 @@ func text(name, value string) string {
 		return ""
 	}
 	return member(name, rawjson.Quote(value))
+}
+
+func flag(name string, isSet bool) string {
+	if !isSet {
+		return ""
+	}
+	return member(name, "true")
 }
 
 func names(name string, values []string) string {

@@ -6,9 +6,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
@@ -44,7 +46,8 @@ type Row struct {
 // Rows returns the rows of a change, to preview or test mappings. There are none
 // for a tombstone, or a document that nothing matches. A sink may still reject
 // them, for their ids, keys or values. A document that would make more than 64 MiB of
-// rows, and more than twice its own size, is rejected.
+// rows, and more than twice its own size, is rejected. The columns that only a sink can
+// fill are left out: $._written_at, and those that number the rows of a history table.
 func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if c.Op != couchflow.Upsert {
 		return nil, nil
@@ -58,6 +61,9 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	for _, r := range mapped {
 		row := Row{Table: r.Table.Name}
 		for i, value := range r.Values {
+			if r.Table.History != nil && r.Table.History.IsSinkColumn(i) {
+				continue
+			}
 			row.Columns = append(row.Columns, r.Table.Columns[i].Name)
 			row.Values = append(row.Values, json.RawMessage(cmp.Or(value, "null")))
 		}
@@ -68,23 +74,39 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 
 // Transform replaces a document's body with the JSON output of its mapping. It
 // returns [couchflow.ErrUnmatched] for a document that nothing matches. A tombstone
-// keeps only _id, _rev, and _deleted or _removed.
+// keeps only _id, _rev, and _deleted or _removed, and gains the fields for $._op and $._written_at.
 func (s *Set) Transform(ctx context.Context, c couchflow.Change) (couchflow.Change, error) {
 	if err := s.Check(ctx); err != nil {
 		return c, err
 	}
 	if c.Op != couchflow.Upsert {
-		return driverutil.BareTombstone(c), nil
+		c = driverutil.BareTombstone(c)
+		body, err := s.compiled().TombstoneBody(&c, writtenAt(ctx))
+		if err == nil {
+			c.Doc = body
+		}
+		return c, rejection(err)
 	}
 	m, scope, err := s.compiled().Match(&c)
 	if m == nil {
 		return c, cmp.Or(rejection(err), couchflow.ErrUnmatched)
 	}
+	scope.WrittenAt = writtenAt(ctx)
+	scope.HasAnyValue = scope.WrittenAt == couchflow.AnyValue
 	body, err := m.Body(scope)
 	if err == nil {
 		c.Doc = body
 	}
 	return c, rejection(err)
+}
+
+// writtenAt returns the value of $._written_at in JSON output. A verification cannot know the
+// time that was stored, so there the value equals any.
+func writtenAt(ctx context.Context) string {
+	if flow.IsVerifying(ctx) {
+		return couchflow.AnyValue
+	}
+	return time.Now().UTC().Format("2006-01-02T15:04:05.000Z")
 }
 
 // Version implements [couchflow.Versioner]. It changes with what the mappings match and make, but not

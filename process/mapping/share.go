@@ -32,8 +32,8 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 		u.errorf("it is in the mapping twice")
 	}
 	if t.first.signature() != u.signature() && len(u.table.DocKey) > 0 && len(t.DocKey) > 0 {
-		u.errorf("it is also at %s, and both must have the same name, primary_key, on_delete, replace_strategy, "+
-			"and columns for $._id and $._origin", t.first.location)
+		u.errorf("it is also at %s, and both must have the same name, primary_key, history, on_delete, replace_strategy, "+
+			"and columns for $._id, $._origin and $._written_at%s", t.first.location, u.furtherAgreement())
 	}
 	t.depth = max(t.depth, u.depth)
 	t.IDs.Prefixes = append(t.IDs.Prefixes, u.table.IDs.Prefixes...)
@@ -49,6 +49,7 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 		}
 		u.compiled.Cells = append(u.compiled.Cells, cell)
 	}
+	u.shareHistory()
 	if len(u.table.ParentColumns) > 0 {
 		t.Parents = append(t.Parents, u.parent.compiled.Table)
 	}
@@ -63,8 +64,25 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 // signature returns the settings on which all the uses of a table must agree.
 func (u *tableUse) signature() string {
 	t := &u.table
-	return fmt.Sprintf("%q %q %q %q %v %v %v %v %q",
-		t.Name, t.Names(t.Key), t.Serial, t.Names(t.DocKey), t.InPlace, t.OnTombstone, t.OnUnmatched, t.IDs.Expr, t.IDs.StrippedPrefix)
+	text := fmt.Sprintf("%q %q %q %q %v %v %v %v %q %q %q", t.Name, t.Names(t.Key), t.Serial, t.Names(t.DocKey), t.InPlace,
+		t.OnTombstone, t.OnUnmatched, t.IDs.Expr, t.IDs.StrippedPrefix, t.Stamp, t.Names(t.Op))
+	if t.History != nil {
+		text += fmt.Sprintf(" %q %q", u.historyHead().spec.Name, t.Names(t.Rev))
+	}
+	return text
+}
+
+// furtherAgreement names the parts of the signature that only some tables have.
+func (u *tableUse) furtherAgreement() string {
+	switch {
+	case u.hasHistoryParent():
+		return ", and be under the same history table"
+	case u.table.History != nil:
+		return ", and for $._rev and $._op"
+	case u.table.HasDeletedAt():
+		return ", and for $._op"
+	}
+	return ""
 }
 
 // column returns the index of a use's column, and adds the column if it is new.
@@ -88,7 +106,7 @@ func (t *sharedTable) column(u *tableUse, column rowmap.Column) int {
 
 // foreignKey returns the constraint that the use's rows always meet, or nil.
 func (u *tableUse) foreignKey() *rowmap.ForeignKey {
-	if u.parent == nil {
+	if u.parent == nil || u.table.History != nil {
 		return nil
 	}
 	own, parents := &u.table, &u.parent.table

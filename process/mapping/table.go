@@ -102,9 +102,16 @@ func (u *tableUse) compile(idPrefix string) {
 	}
 	u.link()
 	hasValidColumns := len(u.compiler.errors) == errorsBefore && !u.isOrphan()
-	u.chooseKey()
-	u.chooseDeleteActions()
-	u.chooseDocKey(idPrefix, hasValidColumns)
+	if u.spec.History || u.hasHistoryParent() {
+		u.compileHistory(idPrefix, hasValidColumns)
+	} else {
+		u.chooseKey()
+		u.refuseKeyOfChange()
+		u.chooseDeleteActions()
+		u.chooseDocKey(idPrefix, hasValidColumns)
+		u.chooseSoftDeleteOp()
+	}
+	u.checkStampName()
 }
 
 func (u *tableUse) isChild() bool { return u.spec.Parent != "" || u.spec.SourceArray != "" }
@@ -124,13 +131,65 @@ func (u *tableUse) addColumn(spec Column) {
 	}
 	e, err := expr.Compile(spec.Path, spec.Transform, u.depth, u.compiler.transforms)
 	here.addErrors(err)
+	if e.Mentions("_written_at") {
+		u.setStamp(here, spec, e)
+		return
+	}
 	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies()}
 	if spec.Type != "" {
 		column.Type, err = coltype.ParseDeclared(spec.Type)
 		here.addErrors(err)
 	}
+	u.appendColumn(column, e)
+}
+
+// appendColumn adds a column that an expression fills, and returns its index.
+func (u *tableUse) appendColumn(column rowmap.Column, e *expr.Expr) int {
 	u.table.Columns = append(u.table.Columns, column)
 	u.cells = append(u.cells, rowmap.Cell{Expr: e, Parent: -1})
+	return len(u.cells) - 1
+}
+
+// setStamp takes a column for $._written_at. The sink fills that column when it commits, so
+// the mapping never has the value.
+func (u *tableUse) setStamp(here location, spec Column, e *expr.Expr) {
+	declared, _ := coltype.ParseDeclared(spec.Type) // An invalid type is no timestamp.
+	switch {
+	case !e.IsPlain():
+		here.errorf("$._written_at cannot go through a transform, since the sink sets it when it commits")
+	case spec.Type != "" && declared.Kind != coltype.Timestamp:
+		here.errorf("the type of $._written_at is timestamp")
+	case u.table.Stamp != "":
+		here.errorf("the column %s already holds $._written_at", u.table.Stamp)
+	}
+	u.table.Stamp = cmp.Or(u.table.Stamp, spec.Name)
+}
+
+func (u *tableUse) isStamp(column string) bool {
+	return u.table.Stamp != "" && strings.EqualFold(column, u.table.Stamp)
+}
+
+func (u *tableUse) checkStampName() {
+	t := &u.table
+	if t.Stamp != "" && columnIndex(t, t.Stamp) >= 0 || t.HasDeletedAt() && u.isStamp(rowmap.DeletedAt) {
+		u.errorf("the column %s cannot hold both $._written_at and another value; rename one of the two", t.Stamp)
+	}
+}
+
+// chooseSoftDeleteOp finds the column that a soft delete must set to its operation.
+func (u *tableUse) chooseSoftDeleteOp() {
+	if !u.table.HasDeletedAt() {
+		return
+	}
+	for i, cell := range u.cells {
+		if cell.Expr == nil || !cell.Expr.Mentions("_op") {
+			continue
+		}
+		if !cell.Expr.IsPlain() {
+			u.within("column", u.table.Columns[i].Name, 0).errorf("a soft delete sets $._op as it is, so it cannot go through a transform")
+		}
+		u.table.Op = append(u.table.Op, i)
+	}
 }
 
 // link ties the foreign key to the parent's columns.
@@ -145,6 +204,9 @@ func (u *tableUse) link() {
 	}
 	if len(references) == 0 {
 		references = u.parent.spec.PrimaryKey
+	}
+	if len(references) == 0 && u.hasHistoryParent() {
+		references = u.parent.table.Names(u.parent.table.DocKey)
 	}
 	if len(names) != len(references) {
 		u.errorf("its foreign_key has %d columns and references %d", len(names), len(references))
@@ -181,10 +243,11 @@ func (u *tableUse) chooseKey() {
 	case strategy == Merge && u.parent != nil && !u.parent.table.InPlace:
 		u.errorf("it cannot merge while the rows of its parent are replaced; give %s the replace_strategy merge too", u.spec.Parent)
 	case u.table.InPlace && len(u.spec.PrimaryKey) == 0:
-		u.errorf("it has no primary_key, by which to update its rows")
+		u.errorf(`it has no primary_key, by which to update its rows; add one or, to keep a row for each change, set "history": true`)
 	}
 	for _, name := range u.spec.PrimaryKey {
 		switch i := columnIndex(&u.table, name); {
+		case u.isStamp(name): // See refuseKeyOfChange.
 		case i < 0 && !u.table.InPlace && len(u.spec.PrimaryKey) == 1 && strings.EqualFold(name, "id"):
 			u.table.Serial = name
 		case i < 0 && !u.isOrphan():

@@ -122,10 +122,10 @@ func renderWhere(syntax sqlsink.Syntax, s *sqlsink.Statement, rows int) string {
 	if s.Index != "" {
 		hinted.Table += " FORCE INDEX (" + s.Index + ")"
 	}
-	switch s.Verb {
-	case sqlsink.Delete:
+	switch {
+	case s.Verb == sqlsink.Delete:
 		return deleteFrom(s) + " WHERE " + condition
-	case sqlsink.Select:
+	case s.Verb == sqlsink.Select && !s.IsGrouped:
 		condition += " FOR UPDATE"
 	}
 	return syntax.Where(&hinted, condition, sqlsink.List(s.Returns, asText))

@@ -93,14 +93,22 @@ func syntax() sqlsink.Syntax {
 		Now: "(SYSTIMESTAMP AT TIME ZONE 'UTC')", Old: "d.%s", New: "s.%s",
 		Differs: func(c *sqlsink.Column, stored, bound string) string {
 			if c.Type.Variant == "JSON" {
-				return "LNNVL(JSON_EQUAL(" + stored + ", " + bound + "))"
+				return unlessBothNull(c, stored, bound, "LNNVL(JSON_EQUAL("+stored+", "+bound+"))")
 			}
 			if isLOB(c) {
-				return "NVL(DBMS_LOB.COMPARE(" + stored + ", " + bound + "), 1) <> 0"
+				return unlessBothNull(c, stored, bound, "NVL(DBMS_LOB.COMPARE("+stored+", "+bound+"), 1) <> 0")
 			}
 			return "DECODE(" + stored + ", " + bound + ", 0, 1) = 1"
 		},
 	}
+}
+
+// unlessBothNull corrects a condition that takes NULL to differ from NULL.
+func unlessBothNull(c *sqlsink.Column, stored, bound, differs string) string {
+	if c.NotNull {
+		return differs
+	}
+	return "((" + stored + " IS NOT NULL OR " + bound + " IS NOT NULL) AND " + differs + ")"
 }
 
 func render(s *sqlsink.Statement, rows sqlsink.Rows) []sqlsink.Call {

@@ -29,6 +29,8 @@ type fake struct {
 	charset    string
 	linguistic bool
 	stored     [][]any
+	// answers, while there are any, take the place of stored for one query each.
+	answers [][][]any
 	// lastStamp is what couchflow_stamps holds; by default, the time of nowQuery.
 	lastStamp string
 	failure   error
@@ -183,6 +185,9 @@ func (f *fake) QueryContext(_ context.Context, query string, named []driver.Name
 			break
 		}
 		f.calls, result.rows = append(f.calls, call{query, args}), f.stored
+		if len(f.answers) > 0 {
+			result.rows, f.answers = f.answers[0], f.answers[1:]
+		}
 	}
 	return result, nil
 }

@@ -70,6 +70,7 @@ func (c Config) options() sqlsink.Options {
 //   - CheckLinks ([couchflow.LinkChecker]) fails unless every mapping has a column for attachment links.
 //   - Limits ([couchflow.Limiter]) asks for as many writes at once as the sink's part of the pool allows, up to four.
 //   - Mirrors ([couchflow.Mirror]) returns true, so documents that stop matching a filter are removed.
+//   - HoldsState ([couchflow.StateHolder]) returns true, unless the mapping has a history table.
 //   - IsEmpty ([couchflow.EmptyChecker]) reports whether none of the sink's tables has a row.
 //   - Erase ([couchflow.Eraser]) deletes all rows of some documents in one transaction, even with soft deletes.
 //   - Warnings ([couchflow.Warner]) reports an account that cannot record who owns the tables, and skipped removals.

@@ -61,11 +61,12 @@ func TestDocumentTable(t *testing.T) {
 		` ON (d."ID" = s."ID") WHEN MATCHED THEN UPDATE SET "REV" = s."REV", `
 	stamp := []string{"2026-03-01 10:15:00.000001000"}
 	require.Equal(t, []call{
-		{merge + `"DELETED_AT" = COALESCE(d."DELETED_AT", ` + now + `), "UPDATED_AT" = s."UPDATED_AT" WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR d."DELETED_AT" IS NULL` +
+		{merge + `"DELETED_AT" = COALESCE(d."DELETED_AT", ` + now + `), "UPDATED_AT" = s."UPDATED_AT" WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR d."DELETED_AT" IS NULL OR d."UPDATED_AT" IS NULL` +
 			` WHEN NOT MATCHED THEN INSERT ("UPDATED_AT", "ID", "REV", "DOC", "DELETED_AT") VALUES (s."UPDATED_AT", s."ID", s."REV", s."DOC", ` + now + `)`,
 			[]any{stamp, []string{"b"}, []string{"2-a"}, []string{"{}"}}},
 		{merge + `"DOC" = s."DOC", "DELETED_AT" = NULL, "UPDATED_AT" = s."UPDATED_AT"` +
-			` WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR NVL(DBMS_LOB.COMPARE(d."DOC", s."DOC"), 1) <> 0 OR d."DELETED_AT" IS NOT NULL` +
+			` WHERE DECODE(d."REV", s."REV", 0, 1) = 1 OR ((d."DOC" IS NOT NULL OR s."DOC" IS NOT NULL) AND NVL(DBMS_LOB.COMPARE(d."DOC", s."DOC"), 1) <> 0)` +
+			` OR d."DELETED_AT" IS NOT NULL OR d."UPDATED_AT" IS NULL` +
 			` WHEN NOT MATCHED THEN INSERT ("UPDATED_AT", "ID", "REV", "DOC") VALUES (s."UPDATED_AT", s."ID", s."REV", s."DOC")`,
 			[]any{stamp, []string{"a"}, []string{"1-a"}, []string{`{"n":1}`}}},
 		{fmt.Sprintf(`UPDATE "APP"."COUCHFLOW_STAMPS" SET "LAST_STAMP" = GREATEST("LAST_STAMP" + 1, TO_NUMBER(:1)) WHERE "TABLE_KEY" = '%x'`, sha256.Sum256([]byte("documents"))),

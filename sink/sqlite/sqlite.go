@@ -69,6 +69,7 @@ func (c Config) options() sqlsink.Options {
 //   - CheckLinks ([couchflow.LinkChecker]) fails unless every mapping has a column for attachment links.
 //   - Limits ([couchflow.Limiter]) asks for one write at a time, which is all that SQLite can do.
 //   - Mirrors ([couchflow.Mirror]) returns true, so documents that stop matching a filter are removed.
+//   - HoldsState ([couchflow.StateHolder]) returns true, unless the mapping has a history table.
 //   - IsEmpty ([couchflow.EmptyChecker]) reports whether none of the sink's tables has a row.
 //   - Warnings ([couchflow.Warner]) reports an account that cannot record who owns the tables, and skipped removals.
 //   - List ([couchflow.Verifier]) yields each document that has a row in any table. It holds no connection between pages.

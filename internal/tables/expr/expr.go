@@ -75,6 +75,9 @@ func (e *Expr) Preserves(s *Scope, text string) bool {
 	return err == nil && strings.Contains(value, text)
 }
 
+// LacksInput reports whether the expression's path leads to no value, whatever its transforms make of that.
+func (e *Expr) LacksInput(s *Scope) bool { return e.path != nil && rawjson.IsNull(e.path.value(s)) }
+
 func (c *call) eval(value string, s *Scope) (string, error) {
 	if rawjson.IsNull(value) && !c.takesNull {
 		return "", nil

@@ -12,13 +12,13 @@ import (
 // A Path reads a value from a scope.
 type Path struct {
 	text string
-	// special is _id, _rev, _origin or _key, which are not read from the body.
+	// special is _id, _rev, _origin, _op, _written_at or _key, which are not read from the body.
 	special string
 	up      int // how many ancestors to climb
 	steps   rawjson.Path
 }
 
-var specialName = regexp.MustCompile(`^\.(_id|_rev|_origin|_key|_parent|_root)(?:$|[.\[])`)
+var specialName = regexp.MustCompile(`^\.(_id|_rev|_origin|_op|_written_at|_key|_parent|_root)(?:$|[.\[])`)
 
 var bracketedName = regexp.MustCompile(`\['(?:[^'\\]|\\.)*'\]`)
 
@@ -61,6 +61,8 @@ func parsePath(text string, depth int) (*Path, error) {
 		return nil, fmt.Errorf("the path %q goes on after %s, which has no parts", text, p.special)
 	case rest != "":
 		p.steps, _ = rawjson.Parse("$" + rest) // The end of a valid path is valid.
+	case p.special != "" && p.special != "_key":
+		p.up = 0 // The value is the same in every scope.
 	}
 	return p, nil
 }
@@ -87,6 +89,10 @@ func (p *Path) value(s *Scope) string {
 		return rawjson.Quote(s.change.Rev)
 	case "_origin":
 		return rawjson.Quote(s.change.Origin)
+	case "_op":
+		return rawjson.Quote(s.change.Op.String())
+	case "_written_at":
+		return rawjson.Quote(s.WrittenAt)
 	case "_key":
 		return s.key
 	}

@@ -22,6 +22,8 @@ type Scope struct {
 	// HasAnyValue is set if the body may hold [couchflow.AnyValue] in place of a value.
 	// Whatever a transform makes of such a value is then AnyValue too.
 	HasAnyValue bool
+	// WrittenAt is the value of $._written_at in JSON output. In a table, the sink fills in that column.
+	WrittenAt string
 }
 
 // NewScope returns the scope of a document whose body is valid JSON, or empty

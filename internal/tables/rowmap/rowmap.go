@@ -28,9 +28,11 @@ func NewSet(mappings []*Mapping, tables []*Table) *Set {
 	var visit func(p *Part)
 	visit = func(p *Part) {
 		rev := p.revColumn()
-		if !isSeen[p.Table] {
+		switch {
+		case p.Table.History != nil: // Its mappings have agreed on the column.
+		case !isSeen[p.Table]:
 			p.Table.Rev = rev
-		} else if !slices.Equal(rev, p.Table.Rev) {
+		case !slices.Equal(rev, p.Table.Rev):
 			p.Table.Rev = nil
 		}
 		isSeen[p.Table] = true
@@ -135,11 +137,42 @@ func (s *Set) Match(c *couchflow.Change) (*Mapping, *expr.Scope, error) {
 		if err != nil {
 			return nil, nil, fmt.Errorf("match: %w", err)
 		}
-		if slices.ContainsFunc(m.Values, func(wanted string) bool { return value == wanted || rawjson.Equal(value, wanted) }) {
+		if m.accepts(value) {
 			return m, scope, nil
 		}
 	}
 	return nil, nil, nil
+}
+
+// accepts reports whether a value of the mapping's Condition is one of its Values.
+func (m *Mapping) accepts(value string) bool {
+	return slices.ContainsFunc(m.Values, func(wanted string) bool { return value == wanted || rawjson.Equal(value, wanted) })
+}
+
+// MatchTombstone returns the mapping that a deleted document belonged to, or nil if the tombstone
+// does not show it. Most tombstones lack the field that a Condition tests.
+func (s *Set) MatchTombstone(c *couchflow.Change) *Mapping {
+	body, _ := rawjson.Body(c.Doc) // An invalid body has no fields.
+	scope := expr.NewScope(c, body)
+	for _, m := range s.mappings {
+		if !strings.HasPrefix(c.ID, m.IDPrefix) {
+			continue
+		}
+		if m.Condition == nil {
+			return m
+		}
+		if m.Condition.LacksInput(scope) {
+			return nil
+		}
+		value, err := m.Condition.Eval(scope)
+		if err != nil {
+			return nil
+		}
+		if m.accepts(value) {
+			return m
+		}
+	}
+	return nil
 }
 
 func (c Cell) value(scope *expr.Scope, parent []string) (string, error) {
@@ -169,4 +202,31 @@ func (m *Mapping) Body(document *expr.Scope) ([]byte, error) {
 	}
 	body[len(body)-1] = '}' // This replaces the last comma. There is always a field.
 	return body, nil
+}
+
+// TombstoneBody returns the body of a Delete or Remove, with the fields that describe a change added.
+// Those are the fields for $._op and $._written_at, of any mapping that admits the id.
+func (s *Set) TombstoneBody(c *couchflow.Change, writtenAt string) ([]byte, error) {
+	var described Mapping
+	names := []string{"_id", "_rev", "_deleted", "_removed"}
+	for _, m := range s.mappings {
+		for _, field := range m.Fields {
+			describesChange := field.Expr.DependsOnlyOn("_op") || field.Expr.DependsOnlyOn("_written_at")
+			if describesChange && strings.HasPrefix(c.ID, m.IDPrefix) && !slices.Contains(names, field.Name) {
+				names = append(names, field.Name)
+				described.Fields = append(described.Fields, field)
+			}
+		}
+	}
+	if len(described.Fields) == 0 {
+		return c.Doc, nil
+	}
+	scope := expr.NewScope(c, "")
+	scope.WrittenAt = writtenAt
+	scope.HasAnyValue = writtenAt == couchflow.AnyValue
+	added, err := described.Body(scope)
+	if err != nil {
+		return nil, err
+	}
+	return fmt.Appendf(nil, "%s,%s", c.Doc[:len(c.Doc)-1], added[1:]), nil
 }

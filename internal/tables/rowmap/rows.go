@@ -2,6 +2,7 @@ package rowmap
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/couchflow/couchflow/internal/tables/expr"
 )
@@ -33,6 +34,16 @@ func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) ([]Row
 	for _, root := range m.Roots {
 		if err := b.addPart(root, document, nil); err != nil {
 			return nil, 0, err
+		}
+	}
+	for _, t := range m.Tables {
+		// A history table records even a change that has no elements for it.
+		if t.RecordsChanges() && !slices.ContainsFunc(b.rows[len(rows):], func(r Row) bool { return r.Table == t }) {
+			row, err := t.BareRow(document)
+			if err != nil {
+				return nil, 0, err
+			}
+			b.rows = append(b.rows, row)
 		}
 	}
 	return b.rows, b.size, nil

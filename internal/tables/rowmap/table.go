@@ -41,6 +41,13 @@ type Table struct {
 	DocKey []int
 	// Rev has the column in which every mapping of the table stores the revision, if there is one.
 	Rev []int
+	// Op has the column that holds the operation, if the sink needs it: for history, or for soft deletes.
+	Op []int
+	// Stamp names the column that the sink sets to the time at which a row last changed, or is
+	// empty. That column is not among Columns.
+	Stamp string
+	// History is set if the table gains rows for each change, and loses none.
+	History *History
 	// IsRoot is set if some mapping fills the table without a parent.
 	IsRoot bool
 	// ParentColumns are the columns that refer to one of Parents.
@@ -49,7 +56,7 @@ type Table struct {
 	// ForeignKey is set if all the table's rows refer to the key of one parent, which outlives them.
 	ForeignKey *ForeignKey
 	// OnTombstone is for deleted documents, and OnUnmatched for documents that have stopped
-	// matching a mapping or a filter.
+	// matching a mapping or a filter. In a history table, Delete adds a row that records the change.
 	OnTombstone, OnUnmatched Action
 	IDs                      IDRule
 }

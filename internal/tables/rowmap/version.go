@@ -33,6 +33,12 @@ func describeParts(parts []*Part, parent *Table) string {
 	for _, p := range parts {
 		t := p.Table
 		text := fmt.Sprintf(" table %q key %q %s %s", t.Name, t.Names(t.Key), actionNames[t.OnTombstone], actionNames[t.OnUnmatched])
+		if t.History != nil {
+			text += " history"
+		}
+		if t.Stamp != "" {
+			text += fmt.Sprintf(" stamp %q", t.Stamp)
+		}
 		if p.Array != nil {
 			text += fmt.Sprintf(" each %q", p.Array)
 		}

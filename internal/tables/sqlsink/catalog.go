@@ -81,12 +81,12 @@ func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err erro
 				statements = append(statements, effects.createSQL)
 			}
 		}
-		if !c.schema.isDocumentTable() {
+		if diff.Stamp == "" {
 			return nil
 		}
 		stamps := newStampRow(c.schema, diff.target)
 		exists, err := stamps.exists(ctx, c.db)
-		if !exists {
+		if !exists && !slices.Contains(statements, stamps.createSQL) {
 			statements = append(statements, stamps.createSQL)
 		}
 		return err

@@ -162,7 +162,7 @@ func (c *comparison) readTable(ctx context.Context, t *target, docs []*comparedD
 		}
 	}
 
-	err := newReader(c.db, t, c.depth).readDocuments(ctx, docKeys, func(i int, row storedRow) {
+	err := newReader(c.db, c.snapshot.targets, t, c.depth).readDocuments(ctx, docKeys, func(i int, row storedRow) {
 		doc := docs[i]
 		doc.stored[t.Index].add(row)
 		if wanted[i] != nil && !doc.hasOtherContents {

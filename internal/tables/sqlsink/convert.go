@@ -71,6 +71,9 @@ func convertIdentifier(to *coltype.Type, value string) (string, error) {
 func (p *plan) convertRow(pending *pendingRows, t *target, values []string) (Row, error) {
 	row := make(Row, len(values))
 	for i, value := range values {
+		if t.History != nil && t.History.IsSinkColumn(i) {
+			continue
+		}
 		var err error
 		if n := slices.Index(t.DocKey, i); n >= 0 {
 			row[i] = pending.docKeys[t.Index][n]

@@ -73,7 +73,7 @@ func couch2pgTable(name string) *rowmap.Table {
 			couch2pgID: newColumn("_id", coltype.Text, 0), couch2pgDeleted: newColumn("_deleted", coltype.Boolean, 0),
 			couch2pgSource: newColumn("source", coltype.Text, 0), couch2pgDoc: newColumn("doc", coltype.JSON, 0),
 		},
-		InPlace: true, Key: []int{couch2pgID}, DocKey: []int{couch2pgID, couch2pgSource}, IsRoot: true,
+		InPlace: true, Key: []int{couch2pgID}, DocKey: []int{couch2pgID, couch2pgSource}, Stamp: savedTimestamp, IsRoot: true,
 		OnTombstone: rowmap.SoftDelete, OnUnmatched: rowmap.SoftDelete, IDs: rowmap.IDRule{Prefixes: []string{""}},
 	}
 }

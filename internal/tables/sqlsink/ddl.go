@@ -20,8 +20,8 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	for _, t := range s.tables {
 		statements = append(statements, s.createTable(t, nil)...)
 	}
-	if s.isDocumentTable() {
-		statements = append(statements, newStampRow(s, &target{Table: s.tables[0]}).createSQL)
+	if i := slices.IndexFunc(s.tables, func(t *rowmap.Table) bool { return t.Stamp != "" }); i >= 0 {
+		statements = append(statements, newStampRow(s, &target{Table: s.tables[i]}).createSQL)
 	}
 	if opts.Hook != nil {
 		statements = append(statements, newEffectTable(s, &target{}).createSQL)
@@ -59,7 +59,7 @@ func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 	}
 	for _, name := range s.timeColumns(t) {
 		line := s.quotedNew(name) + " " + s.TimeType
-		if name == updatedAt {
+		if name == t.Stamp {
 			line += " NOT NULL"
 		}
 		lines = append(lines, line)
@@ -100,10 +100,13 @@ func (s *schema) columnDefinition(t *rowmap.Table, column int, parent *target) s
 }
 
 // secondaryIndexes returns the indexes that a table needs beside its key: to find the rows
-// of a document, and to find the rows that refer to a parent row which is being deleted.
+// of a document or of a change, and to find the rows that refer to a parent row which is being deleted.
 func secondaryIndexes(t *rowmap.Table) (indexes [][]int) {
 	if !findsDocument(t.Names(t.Key), t.Names(t.DocKey)) {
 		indexes = append(indexes, t.DocKey)
+	}
+	if t.RecordsChanges() {
+		indexes = append(indexes, changeKey(t))
 	}
 	if key := t.ForeignKey; key != nil {
 		isIndexed := slices.Contains(key.Columns, t.DocKey[0]) || len(t.Key) > 0 && slices.Contains(key.Columns, t.Key[0])
@@ -134,6 +137,9 @@ func (s *schema) indexWidth(t *rowmap.Table, column int) (width int) {
 	indexes := [][]int{t.Key, t.DocKey}
 	if t.ForeignKey != nil {
 		indexes = append(indexes, t.ForeignKey.Columns)
+	}
+	if t.RecordsChanges() {
+		indexes = append(indexes, changeKey(t))
 	}
 	for _, index := range indexes {
 		if slices.Contains(index, column) {

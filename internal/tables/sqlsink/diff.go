@@ -48,6 +48,9 @@ func newTableDiff(s *schema, t *target) *tableDiff {
 		}
 	}
 	d.checkIndexes()
+	if t.History != nil {
+		d.checkHistory()
+	}
 	t.buildStatements(s)
 	return d
 }
@@ -83,16 +86,16 @@ func (d *tableDiff) matchColumn(name, typeName string) *Column {
 	return &c
 }
 
-// matchTimeColumn is matchColumn for updated_at and deleted_at.
+// matchTimeColumn is matchColumn for the stamp and deleted_at.
 func (d *tableDiff) matchTimeColumn(name string) *Column {
 	c := d.matchColumn(name, d.schema.TimeType)
-	if name == updatedAt || name == savedTimestamp {
+	if name == d.Stamp {
 		d.updatedAt = c
 		d.stampRow = newStampRow(d.schema, d.target)
 	} else {
 		d.deletedAt = c.Quoted
 	}
-	if name == rowmap.DeletedAt && c.NotNull {
+	if name != d.Stamp && c.NotNull {
 		d.addProblem("the column %s is NULL for a live document, so drop its NOT NULL", c.Name)
 	} else if !c.Type.Kind.In(coltype.Timestamp, coltype.Text, coltype.Dynamic) {
 		d.addProblem("the column %s is given the time; make it %s", c.Name, d.schema.TimeType)
@@ -130,28 +133,69 @@ func (d *tableDiff) checkType(column int) {
 
 // checkIndexes looks for a unique key to upsert by, and for an index that finds a document's rows.
 func (d *tableDiff) checkIndexes() {
-	realNames := func(columns []int) []string {
-		return renderEach(d.columnsAt(columns), func(_ int, c *Column) string { return c.Name })
-	}
-	addIndex := func(kind string, columns []int) {
-		name := d.schema.indexName(kind, d.Table, columns)
-		d.ddl = append(d.ddl, "CREATE "+kind+"INDEX "+name+" ON "+d.quoted+" ("+Names(d.columnsAt(columns))+")")
-	}
-	key := realNames(d.Key)
+	key := d.realNames(d.Key)
 	isKey := func(index Index) bool {
 		return index.Unique && slices.Equal(slices.Sorted(slices.Values(index.Columns)), slices.Sorted(slices.Values(key)))
 	}
 	indexes := slices.Clone(d.info.Indexes)
-	if d.InPlace && !slices.ContainsFunc(indexes, isKey) {
-		d.missing = append(d.missing, "it has no unique key on exactly ("+strings.Join(key, ", ")+"), by which to update its rows")
-		addIndex("UNIQUE ", d.Key)
+	if (d.InPlace || d.History != nil) && !slices.ContainsFunc(indexes, isKey) {
+		purpose := "by which to update its rows"
+		if d.History != nil {
+			purpose = "which keeps two writers from recording one change"
+		}
+		d.missing = append(d.missing, "it has no unique key on exactly ("+strings.Join(key, ", ")+"), "+purpose)
+		d.addIndex("UNIQUE ", d.Key)
 		indexes = append(indexes, Index{Columns: key})
 	}
-	i := slices.IndexFunc(indexes, func(index Index) bool { return findsDocument(index.Columns, realNames(d.DocKey)) })
+	wanted := d.DocKey
+	if d.History != nil {
+		wanted = numberKey(d.Table)
+		number := d.realNames(d.History.Number)[0]
+		indexes = slices.DeleteFunc(indexes, func(index Index) bool { return !slices.Contains(index.Columns, number) })
+	}
+	i := slices.IndexFunc(indexes, func(index Index) bool { return findsDocument(index.Columns, d.realNames(d.DocKey)) })
 	if i < 0 {
-		addIndex("", d.DocKey)
+		d.addIndex("", wanted)
 	} else if indexes[i].Name != "" {
 		d.docKeyIndex = d.schema.Quoted(indexes[i].Name)
+	}
+}
+
+func (d *tableDiff) realNames(columns []int) []string {
+	return renderEach(d.columnsAt(columns), func(_ int, c *Column) string { return c.Name })
+}
+
+// addIndex adds the statement that creates an index. kind is "UNIQUE " or "".
+func (d *tableDiff) addIndex(kind string, columns []int) {
+	name := d.schema.indexName(kind, d.Table, columns)
+	d.ddl = append(d.ddl, "CREATE "+kind+"INDEX "+name+" ON "+d.quoted+" ("+Names(d.columnsAt(columns))+")")
+}
+
+// checkHistory checks the columns by which a history table knows a change, and those that the row of a delete leaves NULL.
+func (d *tableDiff) checkHistory() {
+	h := d.History
+	for i, c := range d.columns {
+		isText := slices.Contains(slices.Concat(d.Rev, d.Op, h.ChangeID), i)
+		isNumber := slices.Contains(slices.Concat(h.Number, h.Position), i)
+		isAlwaysFilled := isText || isNumber || slices.ContainsFunc(h.BareCells, func(cell rowmap.Cell) bool { return cell.Column == i })
+		isTooShort := slices.Contains(h.ChangeID, i) && c.Type.MaxChars > 0 && c.Type.MaxChars < d.Columns[i].Type.Size
+		switch {
+		case !d.has(c.Name):
+		case isTooShort, isText && !c.Type.Kind.In(coltype.Text, coltype.Dynamic), isNumber && !c.Type.Kind.In(coltype.Integer, coltype.Decimal):
+			d.addProblem("the column %s, of type %s, cannot hold the history's values; make it %s", c.Name, c.Type.Name, d.schema.typeName(d.Table, i))
+		case c.NotNull && !isAlwaysFilled && d.RecordsChanges():
+			d.addProblem("the column %s is NULL in the row of a delete, so drop its NOT NULL", c.Name)
+		}
+	}
+	if !d.RecordsChanges() {
+		return
+	}
+	wanted := slices.Sorted(slices.Values(d.realNames(changeKey(d.Table))))
+	i := slices.IndexFunc(d.info.Indexes, func(index Index) bool { return slices.Equal(slices.Sorted(slices.Values(index.Columns)), wanted) })
+	if i < 0 {
+		d.addIndex("", changeKey(d.Table))
+	} else if name := d.info.Indexes[i].Name; name != "" {
+		d.changeIndex = d.schema.Quoted(name)
 	}
 }
 

@@ -26,7 +26,7 @@ type hookCall struct {
 	keys map[int]string
 	// records has what is known of each document, by that key.
 	records map[string]*effectRecord
-	// altered has the indexes of the changes for the hook.
+	// altered has the indexes of the changes for the hook, perhaps with repeats.
 	altered []int
 }
 
@@ -83,11 +83,21 @@ func (h *hookCall) afterRound(ctx context.Context, tx Tx, round int) error {
 	return nil
 }
 
-// digestRows returns a digest of all the rows of each change's document, by the change's
-// index. The digest of a document without rows is empty.
+// markAltered gives the hook the change that has an index in the plan.
+func (h *hookCall) markAltered(change int) {
+	if h != nil {
+		h.altered = append(h.altered, change)
+	}
+}
+
+// digestRows returns a digest of the rows of each change's document outside history tables, by the
+// change's index. The digest of a document without rows is empty.
 func (h *hookCall) digestRows(ctx context.Context, tx Tx, changes []int) (map[int]string, error) {
 	digests := make(map[int]string, len(changes))
 	for _, t := range h.plan.targets {
+		if t.History != nil {
+			continue // A history may be long, and [plan.resolveHistory] knows which changes it takes.
+		}
 		var docKeys Rows
 		var owners []int
 		for _, i := range changes {
@@ -129,7 +139,7 @@ func (h *hookCall) finish(ctx context.Context, tx Tx) error {
 		return nil
 	}
 	slices.Sort(h.altered)
-	return h.hook(ctx, tx, pick(h.plan.changes, h.altered))
+	return h.hook(ctx, tx, pick(h.plan.changes, slices.Compact(h.altered)))
 }
 
 // WholeBatchError turns the error of a user's hook into the failure of the whole batch. A

@@ -38,7 +38,7 @@ func (s *Sink) list(ctx context.Context, yield func(couchflow.StoredDoc) bool) e
 	l := &listing{tables: s.schema.tables, mappings: s.schema.allMappings(), snapshot: snapshot, origin: origin, yield: yield}
 	for _, t := range snapshot.targets {
 		if t.exists() && !snapshot.claimOn(t, origin).conflicts() {
-			l.unlisted = append(l.unlisted, newReader(s.db, t, couchflow.DepthRevisions))
+			l.unlisted = append(l.unlisted, newReader(s.db, snapshot.targets, t, couchflow.DepthRevisions))
 		}
 	}
 	for _, r := range slices.Clone(l.unlisted) {
@@ -69,6 +69,9 @@ type listedDoc struct {
 }
 
 func (l *listing) listTable(ctx context.Context, r *reader) error {
+	if r.History != nil && !r.RecordsChanges() {
+		return nil // Its rows count only as a part of their head's.
+	}
 	inverse := r.IDs.Inverse()
 	if inverse == nil && r.ForeignKey != nil {
 		return nil // Its rows do not show their documents, but their parents are listed.
@@ -133,6 +136,15 @@ func (l *listing) idOf(r *reader, storedID string, inverse func(string) string) 
 
 // yieldPage yields the documents from a page of r, unless an earlier table has them.
 func (l *listing) yieldPage(ctx context.Context, r *reader, windows []*idWindow, docs []listedDoc) error {
+	if r.History != nil { // The page shows who has a history, but not who is still there.
+		for _, doc := range docs {
+			doc.stored[r.Index] = presence{}
+		}
+		if err := l.lookUp(ctx, r, docs); err != nil {
+			return err
+		}
+		docs = slices.DeleteFunc(docs, func(doc listedDoc) bool { return !doc.stored[r.Index].hasLive })
+	}
 	for _, window := range windows {
 		var err error
 		if docs, err = window.dropStored(ctx, docs); err != nil {
@@ -169,7 +181,7 @@ func (l *listing) windowsFor(r *reader) (windows []*idWindow) {
 		hasBoth := func(m *rowmap.Mapping) bool {
 			return slices.Contains(m.Tables, r.Table) && slices.Contains(m.Tables, other.Table)
 		}
-		if other.IsRoot && slices.ContainsFunc(l.mappings, hasBoth) {
+		if other.IsRoot && other.History == nil && slices.ContainsFunc(l.mappings, hasBoth) {
 			windows = append(windows, &idWindow{reader: other, origin: l.origin})
 		}
 	}

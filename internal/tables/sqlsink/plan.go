@@ -36,6 +36,8 @@ type plan struct {
 	// tooNarrow has the tables whose columns refused a value.
 	tooNarrow map[*target]bool
 	counts    planCounts
+	// unchanged has the documents whose stored rows in a table equal those of their [replacement] in the first round.
+	unchanged map[tableAndDocument]bool
 }
 
 // planCounts are added to the metrics once the plan is committed.
@@ -47,11 +49,17 @@ type planCounts struct {
 
 // A tableWork is what one round does to one table.
 type tableWork struct {
-	// These hold the keys of the documents whose rows are deleted, soft-deleted, and read first.
-	toDelete, toSoftDelete, toRead Rows
+	// These hold the keys of the documents whose rows are deleted, and read first.
+	toDelete, toRead Rows
+	// toSoftDelete holds the keys of the documents that are soft-deleted, by their operation.
+	toSoftDelete [couchflow.Remove + 1]Rows
 	// readDocuments has the document for each key in toRead.
 	readDocuments    []couchflow.DocKey
 	rows, tombstones Rows
+	// replacements join toDelete and rows, unless they would change nothing.
+	replacements []replacement
+	// history has the changes of a history table. Those that are new give the table and its children their rows.
+	history []*historyEntry
 }
 
 // pendingRows are what one change adds to the plan, if all its values convert.
@@ -92,6 +100,9 @@ func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit row
 		c := &changes[i]
 		countsBefore := p.counts
 		err := p.buildRows(pending, c)
+		if err == nil {
+			err = p.buildTombstoneRows(pending)
+		}
 		if _, isTooLarge := errors.AsType[*rowmap.TooLargeError](err); isTooLarge && !limit.rejects {
 			p.counts = countsBefore
 			break
@@ -160,6 +171,14 @@ func (p *plan) buildRows(pending *pendingRows, c *couchflow.Change) error {
 
 func (r *pendingRows) writesTo(t *target) bool {
 	return r.Op == couchflow.Upsert && slices.ContainsFunc(r.mapped, func(row rowmap.Row) bool { return row.Table == t.Table })
+}
+
+// leavingOp returns the operation by which the document leaves a table that it has no rows for.
+func (r *pendingRows) leavingOp() couchflow.Op {
+	if r.Op == couchflow.Upsert {
+		return couchflow.Remove
+	}
+	return r.Op
 }
 
 // mapChange makes the change's rows of JSON values.
@@ -233,7 +252,15 @@ func (p *plan) add(pending *pendingRows, round int) (isAdded bool) {
 			p.rounds = append(p.rounds, make([]tableWork, len(p.targets)))
 			p.roundChanges = append(p.roundChanges, nil)
 		}
-		p.rounds[round][i].add(t, pending, action)
+		switch work := &p.rounds[round][i]; {
+		case t.RecordsChanges():
+			work.history = append(work.history, p.newHistoryEntry(t, pending))
+		case t.History != nil: // Its rows are in the entry of its head.
+		case p.schema.stampsReplacedRows && !t.InPlace && len(pending.rows[i]) > 0:
+			work.replacements = append(work.replacements, replacement{pending.Key(), pending.docKeys[i], slices.Clone(pending.rows[i])})
+		default:
+			work.add(t, pending, action)
+		}
 		p.counts.operations += len(pending.rows[i])
 		if pending.Op != couchflow.Upsert {
 			p.counts.operations++
@@ -260,7 +287,8 @@ func (w *tableWork) add(t *target, pending *pendingRows, action rowmap.Action) {
 		w.readDocuments = append(w.readDocuments, pending.Key())
 	case len(rows) > 0 && t.InPlace: // The upsert is all that is needed.
 	case action == rowmap.SoftDelete:
-		w.toSoftDelete = append(w.toSoftDelete, docKey)
+		op := pending.leavingOp()
+		w.toSoftDelete[op] = append(w.toSoftDelete[op], docKey)
 	default:
 		w.toDelete = append(w.toDelete, docKey)
 	}

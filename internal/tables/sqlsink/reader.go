@@ -22,6 +22,8 @@ type reader struct {
 	lookup   *Statement
 	// revColumn is the column of the revision, or -1.
 	revColumn int
+	// head is the target of the table's [rowmap.History.Head], or nil.
+	head *target
 }
 
 // A storedRow is a row that a reader has read.
@@ -31,17 +33,23 @@ type storedRow struct {
 	// rev is empty if the table stores no revision.
 	rev           string
 	isSoftDeleted bool
+	// lacksStamp is set if the stamp was read, and is NULL.
+	lacksStamp bool
 }
 
-// newReader returns a reader of the columns that matter at a depth. It leaves out the
-// columns that the table lacks, which would be NULL if they were added.
-func newReader(db client, t *target, depth couchflow.Depth) *reader {
+// newReader returns a reader of the columns of t that matter at a depth. It leaves out the columns
+// that the table lacks, which would be NULL if they were added. t is one of targets.
+func newReader(db client, targets []*target, t *target, depth couchflow.Depth) *reader {
 	r := &reader{target: t, db: db, selected: slices.Clone(t.DocKey), revColumn: -1}
+	if t.History != nil {
+		r.head = targets[t.History.Head.Index]
+	}
 	if len(t.Rev) > 0 && t.columns[t.Rev[0]].Type.Kind.In(coltype.Text, coltype.Dynamic) {
 		r.revColumn = t.Rev[0]
 	}
 	for i, c := range t.columns {
-		isNeeded := i == r.revColumn || depth == couchflow.DepthContents
+		isMapped := t.History == nil || !t.History.IsSinkColumn(i)
+		isNeeded := i == r.revColumn || depth == couchflow.DepthContents && isMapped
 		if isNeeded && t.has(c.Name) && !slices.Contains(t.DocKey, i) {
 			r.selected = append(r.selected, i)
 		}
@@ -58,6 +66,9 @@ func newReader(db client, t *target, depth couchflow.Depth) *reader {
 	return r
 }
 
+// addStamp makes the reader read the stamp too.
+func (r *reader) addStamp() { r.lookup.Returns = append(r.lookup.Returns, r.updatedAt) }
+
 func (r *reader) parse(found Row) storedRow {
 	row := storedRow{values: make(Row, len(r.columns))}
 	for n, i := range r.selected {
@@ -67,13 +78,17 @@ func (r *reader) parse(found Row) storedRow {
 		row.rev = cmp.Or(r.columns[i].Type.StoredText(row.values[i].String), noRevision)
 	}
 	if r.lookup.DeletedAt != "" || r.lookup.mark != nil {
-		row.isSoftDeleted = found[len(r.selected)].String == "1"
+		row.isSoftDeleted = found[len(r.lookup.Returns)].String == "1"
+	}
+	if len(r.lookup.Returns) > len(r.selected) {
+		row.lacksStamp = !found[len(r.selected)].Valid
 	}
 	return row
 }
 
 // readDocuments gives visit each row of the documents with the given keys, and the index of
-// its document's key. A key that is nil has no rows.
+// its document's key. A key that is nil has no rows. Of a history table it reads the present
+// state: the rows of a document's latest change, unless that is a delete or a removal.
 func (r *reader) readDocuments(ctx context.Context, docKeys Rows, visit func(document int, row storedRow)) error {
 	if !r.exists() {
 		return nil
@@ -90,7 +105,16 @@ func (r *reader) readDocuments(ctx context.Context, docKeys Rows, visit func(doc
 		}
 		documents[key] = append(documents[key], i)
 	}
-	return r.lookup.read(ctx, r.db, bound, func(found Row) {
+	lookup := r.lookup
+	if r.head != nil {
+		var err error
+		if bound, err = r.keysOfLatestUpserts(ctx, bound); err != nil {
+			return err
+		}
+		lookup = new(*lookup)
+		lookup.Columns = r.columnsAt(numberKey(r.Table))
+	}
+	return lookup.read(ctx, r.db, bound, func(found Row) {
 		row := r.parse(found)
 		for _, document := range documents[r.normalizeDocKey(found)] {
 			visit(document, row)
@@ -99,9 +123,9 @@ func (r *reader) readDocuments(ctx context.Context, docKeys Rows, visit func(doc
 }
 
 // normalizeDocKey returns the id and the origin with which a row begins, whether the row is converted or stored.
-func (r *reader) normalizeDocKey(row Row) (key [2]string) {
-	for n, i := range r.DocKey {
-		key[n] = r.columns[i].Type.Normalize(row[n].String)
+func (t *target) normalizeDocKey(row Row) (key [2]string) {
+	for n, i := range t.DocKey {
+		key[n] = t.columns[i].Type.Normalize(row[n].String)
 	}
 	return key
 }

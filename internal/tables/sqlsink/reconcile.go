@@ -52,7 +52,14 @@ func (t *target) reconcile(w *tableWork, stored Rows, deleted map[*rowmap.Table]
 	for i, row := range stale {
 		stale[i] = pick(row, t.rowKey)
 	}
-	removals = []step{{t.deleteDocs, toDelete}, {t.deleteRows, stale}, {t.softDelete, w.toSoftDelete}}
+	removals = []step{{t.deleteDocs, toDelete}, {t.deleteRows, stale}}
+	for op, docKeys := range w.toSoftDelete {
+		if len(docKeys) > 0 {
+			softDelete := *t.softDelete
+			softDelete.Op = couchflow.Op(op)
+			removals = append(removals, step{&softDelete, docKeys})
+		}
+	}
 	writes = []step{{t.upsertTombstone, updatedTombstones}, {t.insertTombstone, insertedTombstones}, {t.upsert, updated}, {t.insert, inserted}}
 	return removals, writes
 }

@@ -34,6 +34,8 @@ type schema struct {
 	// mappings is nil if the sink writes the document table.
 	mappings *rowmap.Set
 	tables   []*rowmap.Table
+	// stampsReplacedRows is set if a table has a stamp although its rows are replaced. See [replacement].
+	stampsReplacedRows bool
 }
 
 // newSchema returns the schema for opts, and an error for each invalid field.
@@ -46,6 +48,7 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 	if !s.isDocumentTable() && !opts.Couch2pg {
 		tablesField = "Mapping"
 		s.tables = s.mappings.Tables()
+		s.stampsReplacedRows = slices.ContainsFunc(s.tables, func(t *rowmap.Table) bool { return t.Stamp != "" && !t.InPlace && t.History == nil })
 		v.Refuse(len(s.tables) == 0, "Mapping", "has no tables; a mapping with JSON output is a transformer, so pass it to WithTransformers")
 		const notWithMapping = "is only for the document table; with a mapping, %s"
 		v.Refuse(opts.Table != "", "Table", notWithMapping, "name the tables in the mapping")
@@ -62,6 +65,7 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 		for _, c := range t.Columns {
 			checkName(tablesField, "table "+t.Name+": ", c.Name)
 		}
+		checkName(tablesField, "table "+t.Name+": ", t.Stamp)
 	}
 	return s, errors.Unwrap(v.Err(d.Name)) // The caller adds the sink's name.
 }
@@ -74,7 +78,7 @@ func documentTable(opts Options) *rowmap.Table {
 	t := &rowmap.Table{
 		Name:    cmp.Or(opts.Table, "documents"),
 		Columns: []rowmap.Column{newColumn("id", coltype.Text, 0), newColumn("rev", coltype.Text, 0), newColumn("doc", coltype.JSON, 0)},
-		InPlace: true, Key: []int{0}, DocKey: []int{0}, Rev: []int{1}, IsRoot: true, IDs: rowmap.IDRule{Prefixes: []string{""}},
+		InPlace: true, Key: []int{0}, DocKey: []int{0}, Rev: []int{1}, Stamp: updatedAt, IsRoot: true, IDs: rowmap.IDRule{Prefixes: []string{""}},
 	}
 	if opts.KeyByOrigin {
 		t.Columns = slices.Insert(t.Columns, 0, newColumn("origin", coltype.Text, 0))
@@ -91,6 +95,11 @@ func documentTable(opts Options) *rowmap.Table {
 // isDocumentTable reports whether the sink stores whole documents, for want of a mapping.
 func (s *schema) isDocumentTable() bool { return s.mappings == nil }
 
+// keepsHistory reports whether any table is a history table.
+func (s *schema) keepsHistory() bool {
+	return slices.ContainsFunc(s.tables, (*rowmap.Table).RecordsChanges)
+}
+
 // allMappings returns the mappings. For the document table, it returns one that only names that table.
 func (s *schema) allMappings() []*rowmap.Mapping {
 	if s.isDocumentTable() {
@@ -101,13 +110,10 @@ func (s *schema) allMappings() []*rowmap.Mapping {
 
 // timeColumns returns the columns of a table that the sink fills with the server's time.
 func (s *schema) timeColumns(t *rowmap.Table) (names []string) {
-	if s.opts.Couch2pg {
-		return []string{savedTimestamp}
+	if t.Stamp != "" {
+		names = append(names, t.Stamp)
 	}
-	if s.isDocumentTable() {
-		names = append(names, updatedAt)
-	}
-	if t.HasDeletedAt() {
+	if t.HasDeletedAt() && !s.opts.Couch2pg {
 		names = append(names, rowmap.DeletedAt)
 	}
 	return names

@@ -48,6 +48,7 @@ var _ interface {
 	couchflow.Limiter
 	couchflow.LinkChecker
 	couchflow.Mirror
+	couchflow.StateHolder
 	couchflow.EmptyChecker
 	couchflow.Eraser
 	couchflow.Warner
@@ -121,8 +122,18 @@ func (s *Sink) CheckLinks(q couchflow.LinkQuery) error {
 	return s.schema.mappings.CheckLinks(q)
 }
 
-// Limits returns the batch size and the concurrency that suit the database.
-func (s *Sink) Limits() couchflow.Limits { return s.db.Limits() }
+// Limits returns the batch size and the concurrency that suit the database. With a history
+// table it also asks for every change, and for occurrences.
+func (s *Sink) Limits() couchflow.Limits {
+	limits := s.db.Limits()
+	limits.EveryChange = s.schema.keepsHistory()
+	limits.Occurrences = s.schema.keepsHistory()
+	return limits
+}
+
+// HoldsState returns false if there is a history table, whose rows are events. A pipeline then
+// backfills and repairs only when it is asked to.
+func (s *Sink) HoldsState() bool { return !s.schema.keepsHistory() }
 
 // Mirrors returns true, so a pipeline removes the documents that stop matching its filters.
 func (s *Sink) Mirrors() bool { return true }

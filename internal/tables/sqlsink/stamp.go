@@ -12,7 +12,8 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
-// A stamp is a value of updated_at. Transactions commit in the order of their stamps, so that
+// A stamp is a value of updated_at, or of a mapping's column for $._written_at.
+// Transactions commit in the order of their stamps, so that
 // a reader who asks for the rows from the greatest value that it has seen misses none.
 //
 // A transaction writes its rows with the server's time as their stamp, at the same time
@@ -22,12 +23,12 @@ import (
 //
 // The lock lasts until the commit, so every stamp is greater than all that were visible
 // before it, whatever the clock does. The holder changes only rows that it has locked
-// already, so it waits for no other writer, and turns cannot deadlock.
+// already, and takes the turns of several tables in one order, so turns cannot deadlock.
 
-// stampsTable has, for each document table, the latest stamp in microseconds since 1970.
+// stampsTable has, for each table with a stamp, the latest stamp in microseconds since 1970.
 const stampsTable = "couchflow_stamps"
 
-// A stampRow is the row of one document table in stampsTable.
+// A stampRow is the row of one table in stampsTable.
 type stampRow struct {
 	internalTable
 	id, selectSQL string
@@ -70,53 +71,90 @@ func (r stampRow) checkReadable(ctx context.Context, db client) error {
 	return err
 }
 
-// A stamper gives one transaction's rows their stamp.
+// A stamper gives one transaction's rows in one table their stamp.
 type stamper struct {
 	catalog *catalog
 	target  *target
 	// stamp is the time that the rows are first written with.
 	stamp time.Time
-	// docKeys has the keys of the rows that may have changed.
-	docKeys Rows
+	// keys find the rows that may have changed. See [target.stampKey].
+	keys Rows
 }
 
-// newStamper returns nil if the plan writes no row that has an updated_at.
-func newStamper(ctx context.Context, tx Tx, c *catalog, p *plan) (*stamper, error) {
-	t := p.targets[0] // Only the document table has an updated_at.
-	if t.updatedAt == nil {
-		return nil, nil
-	}
-	s := &stamper{catalog: c, target: t}
-	for _, round := range p.rounds {
-		work := &round[t.Index]
-		for _, row := range slices.Concat(work.rows, work.tombstones) {
-			s.docKeys = append(s.docKeys, pick(row, t.DocKey))
+// stampers has a stamper for each table in which a transaction may set stamps, in the order of their turns.
+type stampers []*stamper
+
+func newStampers(ctx context.Context, tx Tx, c *catalog, p *plan) (stampers, error) {
+	var all stampers
+	for _, t := range p.targets {
+		if t.updatedAt == nil {
+			continue
 		}
-		s.docKeys = append(s.docKeys, work.toSoftDelete...)
+		if keys := p.stampedKeys(t); len(keys) > 0 {
+			all = append(all, &stamper{catalog: c, target: t, keys: keys})
+		}
 	}
-	if len(s.docKeys) == 0 {
+	if len(all) == 0 {
 		return nil, nil
 	}
-	now, err := tx.Query(ctx, p.schema.NowQuery)
+	found, err := tx.Query(ctx, p.schema.NowQuery)
 	if err != nil {
 		return nil, err
 	}
-	s.stamp, err = time.Parse(time.DateTime, now[0][0].String)
+	now, err := time.Parse(time.DateTime, found[0][0].String)
 	if err != nil {
 		return nil, fmt.Errorf("read the server's time: %w", err)
 	}
-	return s, nil
+	for _, s := range all {
+		s.stamp = now
+	}
+	slices.SortFunc(all, func(a, b *stamper) int { return strings.Compare(a.target.stampRow.id, b.target.stampRow.id) })
+	return all, nil
 }
 
-// withStamp returns a copy of statement that writes the transaction's stamp. A nil
-// stamper returns statement itself.
-func (s *stamper) withStamp(statement *Statement) *Statement {
-	if s == nil {
+// stampKey returns the columns that find the rows which one change may have stamped.
+func (t *target) stampKey() []int {
+	if t.History != nil {
+		return numberKey(t.Table)
+	}
+	return t.DocKey
+}
+
+// stampedKeys returns the keys of the rows in t that the plan may give a stamp.
+func (p *plan) stampedKeys(t *target) (keys Rows) {
+	columns := t.stampKey()
+	for _, round := range p.rounds {
+		work := &round[t.Index]
+		for _, row := range slices.Concat(work.rows, work.tombstones) {
+			keys = append(keys, pick(row, columns))
+		}
+		for _, r := range work.replacements {
+			keys = append(keys, r.docKey)
+		}
+		keys = append(keys, slices.Concat(work.toSoftDelete[:]...)...)
+	}
+	return slices.CompactFunc(keys, slices.Equal) // The rows of one document are neighbors.
+}
+
+// withStamp returns a copy of statement that writes the transaction's stamp, or statement
+// itself if its table needs no stamp.
+func (all stampers) withStamp(statement *Statement) *Statement {
+	i := slices.IndexFunc(all, func(s *stamper) bool { return s.target.quoted == statement.Table })
+	if i < 0 {
 		return statement
 	}
 	stamped := *statement
-	stamped.Stamp = s.format(s.stamp)
+	stamped.Stamp = all[i].format(all[i].stamp)
 	return &stamped
+}
+
+func (all stampers) takeTurns(ctx context.Context, tx Tx) error {
+	for _, s := range all {
+		if err := s.takeTurn(ctx, tx); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // format drops the digits that the column does not keep, so that a stored stamp equals its text.
@@ -143,7 +181,7 @@ func (s *stamper) takeTurn(ctx context.Context, tx Tx) error {
 	if restamp.Stamp == restamp.OldStamp {
 		return nil
 	}
-	_, err = restamp.run(ctx, tx, s.docKeys)
+	_, err = restamp.run(ctx, tx, s.keys)
 	return err
 }
 

@@ -2,6 +2,8 @@ package sqlsink
 
 import (
 	"context"
+
+	"github.com/couchflow/couchflow"
 )
 
 // A Verb is what a statement does with each row that is bound to it.
@@ -46,6 +48,12 @@ type Statement struct {
 	// OrderBy is for a Page. If MayGroup is set, one row for each value of OrderBy is enough.
 	OrderBy  *Column
 	MayGroup bool
+	// IsGrouped is set if a Select or Lookup returns one row for each bound row that it finds. Its
+	// Returns are then Columns and aggregates, and it locks nothing.
+	IsGrouped bool
+	// OpColumns are set to Op by a SoftDelete.
+	OpColumns []*Column
+	Op        couchflow.Op
 	// Key and Updates are for an Upsert. Both are among Columns.
 	Key, Updates []*Column
 	// UpdatedAt, if the table has it, is set to Stamp whenever a row is inserted or changes.

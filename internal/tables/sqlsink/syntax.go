@@ -79,7 +79,7 @@ func (x Syntax) Assignments(s *Statement) []string {
 	return assignments
 }
 
-// ChangeCondition returns the condition under which the Assignments change a row.
+// ChangeCondition returns the condition under which an Upsert sets UpdatedAt, which is when it changes a row.
 func (x Syntax) ChangeCondition(s *Statement) string {
 	conditions := renderEach(s.Updates, func(_ int, c *Column) string {
 		return x.Differs(c, fmt.Sprintf(x.Old, c.Quoted), fmt.Sprintf(x.New, c.Quoted))
@@ -89,18 +89,22 @@ func (x Syntax) ChangeCondition(s *Statement) string {
 	} else if s.DeletedAt != "" {
 		conditions = append(conditions, fmt.Sprintf(x.Old, s.DeletedAt)+" IS NOT NULL")
 	}
-	return strings.Join(conditions, " OR ")
+	if !s.UpdatedAt.NotNull { // The column may have been added to a table that had rows.
+		conditions = append(conditions, fmt.Sprintf(x.Old, s.UpdatedAt.Quoted)+" IS NULL")
+	}
+	return cmp.Or(strings.Join(conditions, " OR "), "1 = 0")
 }
 
 // UpdateClause returns the UPDATE clause of an Upsert, or "" if there is nothing to set.
 // The clause leaves a row with UpdatedAt alone when a change is repeated.
 func (x Syntax) UpdateClause(s *Statement) string {
-	assignments := strings.Join(x.Assignments(s), ", ")
+	assignments := x.Assignments(s)
 	switch {
 	case s.UpdatedAt != nil:
-		return "UPDATE SET " + assignments + ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s) + " WHERE " + x.ChangeCondition(s)
-	case assignments != "":
-		return "UPDATE SET " + assignments
+		assignments = append(assignments, s.UpdatedAt.Quoted+" = "+x.stamp(s))
+		return "UPDATE SET " + strings.Join(assignments, ", ") + " WHERE " + x.ChangeCondition(s)
+	case len(assignments) > 0:
+		return "UPDATE SET " + strings.Join(assignments, ", ")
 	}
 	return ""
 }
@@ -122,6 +126,9 @@ func (x Syntax) Standard(s *Statement, boundRows, returns string) string {
 
 // Where renders a Select, Lookup, Delete, SoftDelete or Restamp of the rows that meet a condition.
 func (x Syntax) Where(s *Statement, condition, returns string) string {
+	if s.IsGrouped {
+		condition += " GROUP BY " + Names(s.Columns)
+	}
 	switch s.Verb {
 	case Select:
 		return "SELECT " + returns + " FROM " + s.Table + " WHERE " + condition
@@ -136,6 +143,9 @@ func (x Syntax) Where(s *Statement, condition, returns string) string {
 	assignments, isLive := s.DeletedAt+" = "+x.Now, s.DeletedAt+" IS NULL"
 	if s.mark != nil {
 		assignments, isLive = s.mark.assignments, "NOT ("+s.mark.condition+")"
+	}
+	for _, c := range s.OpColumns {
+		assignments += ", " + c.Quoted + " = '" + s.Op.String() + "'"
 	}
 	if s.UpdatedAt != nil {
 		assignments += ", " + s.UpdatedAt.Quoted + " = " + x.stamp(s)

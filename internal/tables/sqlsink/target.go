@@ -26,6 +26,8 @@ type target struct {
 	stampRow stampRow
 	// docKeyIndex is the quoted name of an index that finds a document's rows, or "".
 	docKeyIndex string
+	// changeIndex is likewise for the rows of one change in a history table.
+	changeIndex string
 	// source stands for the origin of every change. It is empty except in the couch2pg layout.
 	source string
 
@@ -39,7 +41,11 @@ type target struct {
 	identity []int
 
 	// These statements are bound to document keys.
-	selectDocs, deleteDocs, softDelete, restamp *Statement
+	selectDocs, deleteDocs, softDelete *Statement
+	// restamp is bound to the columns of [target.stampKey].
+	restamp *Statement
+	// history is nil unless the table records changes.
+	history *historyStatements
 	// deleteRows is bound to row keys.
 	deleteRows *Statement
 	// These statements are bound to whole rows. Only a document table with soft deletes stores tombstones.
@@ -90,7 +96,11 @@ func (t *target) buildStatements(s *schema) {
 	t.selectDocs.Returns = t.columnsAt(t.identity)
 	t.deleteDocs = newStatement(Delete, docKey)
 	t.softDelete = newStatement(SoftDelete, docKey)
-	t.restamp = newStatement(Restamp, docKey)
+	t.softDelete.OpColumns = t.columnsAt(t.Op)
+	t.restamp = newStatement(Restamp, t.columnsAt(t.stampKey()))
+	if t.RecordsChanges() {
+		t.history = newHistoryStatements(t)
+	}
 	t.deleteRows = newStatement(Delete, t.columnsAt(t.rowKey))
 	t.insert = newStatement(Insert, t.columns)
 	t.upsert = newStatement(Upsert, t.columns)
@@ -111,6 +121,12 @@ func (t *target) buildStatements(s *schema) {
 // requiredStatements returns the statements that the account must be able to run.
 func (t *target) requiredStatements() []*Statement {
 	required := []*Statement{t.insert}
+	if t.Stamp != "" && !t.InPlace { // An upsert shows that the account may update.
+		required = append(required, t.restamp)
+	}
+	if t.History != nil {
+		return required
+	}
 	if t.InPlace {
 		required = append(required, t.upsert)
 	}

@@ -93,15 +93,25 @@ func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, ins
 		return nil, err
 	}
 	changes = changes[:p.changeCount]
+	unchanged, err := s.findUnchanged(ctx, p)
+	if err != nil {
+		return nil, err
+	}
 	claims := s.ownership.newClaims(ctx, p.targets, originsOf(changes), instance)
-	err = s.ownership.transact(ctx, claims, func(ctx context.Context, tx Tx) error {
+	write := func(ctx context.Context, tx Tx) error {
 		// Only now, under the lock on their owners, is it known which other jobs write the tables.
 		if keep := newKeepRule(ctx, claims); p.removesUnmatched && keep.otherJobs != nil {
 			s.ownership.logKeptRows(ctx, keep)
 			p = newPlan(s.schema, p.targets, changes, limit, keep)
 		}
+		p.unchanged = unchanged
 		return s.apply(ctx, tx, p, effects)
-	})
+	}
+	err = s.ownership.transact(ctx, claims, write)
+	if s.db.isRejection(err) && s.schema.keepsHistory() {
+		// Another writer may have just recorded a change of one of the documents, and taken its number.
+		err = s.ownership.transact(ctx, claims, write)
+	}
 	// Some servers report an exhausted serial column as a duplicate key or as a value out
 	// of range, which would pass for the fault of every new document.
 	if s.db.isRejection(err) {
@@ -150,12 +160,15 @@ func (s *Sink) apply(ctx context.Context, tx Tx, p *plan, effects *effectTable) 
 	if err != nil {
 		return err
 	}
-	stamper, err := newStamper(ctx, tx, s.catalog, p)
+	if err := p.resolveHistory(ctx, tx, hook); err != nil {
+		return err
+	}
+	stampers, err := newStampers(ctx, tx, s.catalog, p)
 	if err != nil {
 		return err
 	}
-	for n, round := range p.rounds {
-		steps, err := stepsOf(ctx, tx, p.targets, round)
+	for n := range p.rounds {
+		steps, err := p.stepsOf(ctx, tx, n)
 		if err != nil {
 			return err
 		}
@@ -163,7 +176,7 @@ func (s *Sink) apply(ctx context.Context, tx Tx, p *plan, effects *effectTable) 
 			if len(step.rows) == 0 {
 				continue
 			}
-			if _, err := stamper.withStamp(step.statement).run(ctx, tx, step.rows); err != nil {
+			if _, err := stampers.withStamp(step.statement).run(ctx, tx, step.rows); err != nil {
 				return err
 			}
 		}
@@ -175,23 +188,21 @@ func (s *Sink) apply(ctx context.Context, tx Tx, p *plan, effects *effectTable) 
 	if err := hook.finish(ctx, tx); err != nil {
 		return err
 	}
-	if stamper == nil {
-		return nil
-	}
-	return stamper.takeTurn(ctx, tx)
+	return stampers.takeTurns(ctx, tx)
 }
 
 // stepsOf returns the steps of one round, in order. Deletes go first, since they may free values
 // that the new rows need. Children are deleted before their parents, and written after them.
-func stepsOf(ctx context.Context, tx Tx, targets []*target, round []tableWork) ([]step, error) {
+func (p *plan) stepsOf(ctx context.Context, tx Tx, round int) ([]step, error) {
 	var removals, writes []step
 	deleted := map[*rowmap.Table]deletedRows{}
-	for i, t := range targets {
-		stored, err := t.selectDocs.run(ctx, tx, round[i].toRead)
+	for _, t := range p.targets {
+		work := p.workWithReplacements(t, round, deleted)
+		stored, err := t.selectDocs.run(ctx, tx, work.toRead)
 		if err != nil {
 			return nil, err
 		}
-		tableRemovals, tableWrites := t.reconcile(&round[i], stored, deleted)
+		tableRemovals, tableWrites := t.reconcile(&work, stored, deleted)
 		removals = slices.Insert(removals, 0, tableRemovals...)
 		writes = append(writes, tableWrites...)
 	}
