@@ -136,6 +136,8 @@ func (p *plan) resolveEntries(ctx context.Context, tx Tx, head *target, hook *ho
 			if history.record(e, mayRepeatOldChanges) {
 				p.addEntryRows(round, e, history.latest.number)
 				hook.markAltered(e.change)
+			} else if history.repeatsUntil != nil {
+				hook.markOutdated(e.change)
 			}
 		}
 	}

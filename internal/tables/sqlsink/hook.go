@@ -28,6 +28,8 @@ type hookCall struct {
 	records map[string]*effectRecord
 	// altered has the indexes of the changes for the hook, perhaps with repeats.
 	altered []int
+	// outdated has the indexes of the repeats that a later repeat in the plan undoes.
+	outdated map[int]bool
 }
 
 // beginHookCall locks the plan's documents, and reads the state of their rows. It returns nil if effects is nil.
@@ -35,7 +37,7 @@ func beginHookCall(ctx context.Context, tx Tx, effects *effectTable, p *plan) (*
 	if effects == nil {
 		return nil, nil
 	}
-	h := &hookCall{hook: p.schema.opts.Hook, effects: effects, plan: p, keys: map[int]string{}}
+	h := &hookCall{hook: p.schema.opts.Hook, effects: effects, plan: p, keys: map[int]string{}, outdated: map[int]bool{}}
 	for _, i := range slices.Concat(p.roundChanges...) {
 		h.keys[i] = effects.keyOf(p.changes[i].Key())
 	}
@@ -73,6 +75,9 @@ func (h *hookCall) afterRound(ctx context.Context, tx Tx, round int) error {
 	}
 	isShared := couchflow.EnvFrom(ctx).Shared
 	for _, i := range changes {
+		if h.outdated[i] {
+			continue
+		}
 		record := h.records[h.keys[i]]
 		isNew := record.remember(&h.plan.changes[i], isShared)
 		if isNew && digests[i] != record.rowsDigest {
@@ -87,6 +92,13 @@ func (h *hookCall) afterRound(ctx context.Context, tx Tx, round int) error {
 func (h *hookCall) markAltered(change int) {
 	if h != nil {
 		h.altered = append(h.altered, change)
+	}
+}
+
+// markOutdated makes the call ignore what a change does to its rows, since a later change puts them back.
+func (h *hookCall) markOutdated(change int) {
+	if h != nil {
+		h.outdated[change] = true
 	}
 }
 
