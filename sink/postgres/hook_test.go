@@ -24,8 +24,6 @@ import (
 	"github.com/couchflow/couchflow/sink/postgres"
 )
 
-type hookFunc = func(context.Context, pgx.Tx, []couchflow.Change) error
-
 // createOutbox has no unique key, which would hide a second call.
 const createOutbox = "CREATE TABLE outbox (n serial, id text, rev text, op text)"
 

@@ -10,6 +10,8 @@
 // whose documents each table holds, and it refuses the documents of another database.
 //
 // With [LayoutCouch2pg], the sink takes the place of couch2pg instead.
+//
+// [Config.InTx] adds writes of your own to the sink's transactions, such as an outbox.
 package postgres
 
 import (
