@@ -120,18 +120,21 @@ func resumesAnywhere(s *subject) {
 
 func limitsPages(s *subject) {
 	const pageBytes = 20_000
-	s.write(padded(100, 2000)...)
+	small := padded(150, 2000)
+	s.write(small[:100]...)
 	s.write(upsert("large", `"text":"`+strings.Repeat("x", 3*pageBytes)+`"`))
+	s.write(small[100:]...)
 	r := s.newReader(couchflow.OpenRequest{PageBytes: pageBytes})
 	s.expectAllWritten(r.catchUp())
 	for _, page := range r.pages {
-		// A source may learn a change's size only by reading it, so the last one may cross the limit.
-		size := 0
-		for _, c := range page.Changes[:max(len(page.Changes)-1, 0)] {
+		var size, largest int
+		for _, c := range page.Changes {
 			size += len(c.Doc)
+			largest = max(largest, len(c.Doc))
 		}
-		if size > pageBytes {
-			s.T.Fatalf("a page has %d bytes before its last change, and PageBytes is %d", size, pageBytes)
+		// A source learns a change's size by reading it, into a buffer that may have had to double.
+		if size > pageBytes+2*largest {
+			s.T.Fatalf("a page has %d bytes in changes of at most %d, and PageBytes is %d", size, largest, pageBytes)
 		}
 	}
 }
