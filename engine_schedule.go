@@ -67,6 +67,7 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 			wakeAt = s.startWork(ctx, time.Now())
 		}
 		s.publishProgress(ctx)
+		s.releaseWaits() // Those who wait may look at the status next.
 		if s.runningTasks == 0 && s.holds == 0 && (s.isHalted(ctx) || producersDone == nil && s.isIdle()) {
 			s.clearStatus(ctx)
 			return
@@ -155,7 +156,6 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 		s.feedPages.compact(s.intake.budget)
 		s.requestPages.compact(s.intake.budget)
 	}
-	s.releaseWaits()
 	if len(s.failures.retrying) > 0 {
 		wakeAt = earliest(wakeAt, s.failures.retrying[0].retryAt)
 	}

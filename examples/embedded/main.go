@@ -1,17 +1,20 @@
-// Embedded is an HTTP service with a pipeline inside. A transformer and a sink of
-// its own keep the totals of orders in memory.
+// Embedded is an HTTP service for orders, with pipelines inside. It keeps each order in memory,
+// with its total and its customer's name, and lets a client read its own write at once.
 //
 //	go run ./examples/embedded
 //	curl localhost:8080/orders/order:1 localhost:8080/healthz localhost:8080/metrics
+//	curl localhost:8080/orders -d '{"customer_id":"customer:1","items":[{"cents":250,"quantity":4}]}'
+//	curl localhost:8080/orders/order:1/conflicts
+//	curl -X POST localhost:8080/reset
 //
-// With -source URL it reads a real database, and otherwise a sample.
+// With -source URL it reads a real database, and otherwise a sample. With -postgres URL it also
+// keeps the orders in PostgreSQL, and adds each change to an outbox exactly once.
 package main
 
 import (
 	"context"
 	"errors"
 	"flag"
-	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -20,6 +23,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	exporter "go.opentelemetry.io/otel/exporters/prometheus"
@@ -27,15 +31,24 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/process"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
 
-const sampleOrder = `{"type":"order","items":[{"cents":1995,"quantity":2},{"cents":500,"quantity":1}]}`
+const (
+	sampleCustomer = `{"type":"customer","name":"Corner Shop"}`
+	sampleOrder    = `{"type":"order","customer_id":"customer:1","items":[{"cents":1995,"quantity":2},{"cents":500,"quantity":1}]}`
+)
+
+type settings struct {
+	sourceURL   string // empty for the sample
+	postgresURL string // empty for no outbox
+}
 
 func main() {
-	source := flag.String("source", "", "`URL` of a database of orders (default: a sample)")
+	var s settings
+	flag.StringVar(&s.sourceURL, "source", "", "`URL` of a database of orders (default: a sample)")
+	flag.StringVar(&s.postgresURL, "postgres", "", "`URL` of a PostgreSQL database for the outbox (default: none)")
 	address := flag.String("listen", "localhost:8080", "`address` to serve on")
 	flag.Parse()
 
@@ -43,7 +56,7 @@ func main() {
 	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
 	listener, err := net.Listen("tcp", *address)
 	if err == nil {
-		err = run(ctx, *source, listener)
+		err = run(ctx, s, listener)
 	}
 	if err != nil {
 		slog.Error(err.Error())
@@ -51,16 +64,19 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, url string, listener net.Listener) error {
-	if url == "" {
+func run(ctx context.Context, s settings, listener net.Listener) error {
+	if s.sourceURL == "" {
 		sample := couchtest.NewServer(couchtest.Config{})
 		defer sample.Close()
-		url = sample.DB("orders").URL()
-		if _, err := sample.DB("orders").Put("order:1", sampleOrder); err != nil {
+		db := sample.DB("orders")
+		s.sourceURL = db.URL()
+		_, customerErr := db.Put("customer:1", sampleCustomer)
+		_, orderErr := db.Put("order:1", sampleOrder)
+		if err := errors.Join(customerErr, orderErr); err != nil {
 			return err
 		}
 	}
-	source, err := couch.New(couch.Config{URL: url})
+	source, err := couch.New(couch.Config{URL: s.sourceURL})
 	if err != nil {
 		return err
 	}
@@ -69,39 +85,42 @@ func run(ctx context.Context, url string, listener net.Listener) error {
 	if err != nil {
 		return err
 	}
-
-	// There is no checkpoint store: the index is in memory, so it is rebuilt at each start.
-	orders := &index{}
-	pipeline, err := couchflow.New("orders",
+	common := []couchflow.Option{
 		couchflow.WithSource(source),
-		couchflow.WithTransformers(process.FilterField("type", "order").OrRemove(), process.Typed(addTotal)),
-		couchflow.WithPolicy(couchflow.StageTransform, couchflow.Policy{OnRejected: couchflow.ActionSkip}),
-		couchflow.WithSink(orders),
 		couchflow.WithMeterProvider(metric.NewMeterProvider(metric.WithReader(reader))),
 		couchflow.WithLogger(slog.Default()),
-	)
+	}
+
+	book, err := newOrderBook(source.GetMany, common)
 	if err != nil {
 		return err
 	}
-
-	mux := http.NewServeMux()
-	mux.Handle("GET /orders/{id}", orders)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		state := pipeline.Status().State
-		if state != couchflow.StateFollowing {
-			w.WriteHeader(http.StatusServiceUnavailable)
+	pipelines := []*couchflow.Pipeline{book.orders, book.customers}
+	if s.postgresURL != "" {
+		pool, err := pgxpool.New(ctx, s.postgresURL)
+		if err != nil {
+			return err
 		}
-		_, _ = fmt.Fprintln(w, state)
-	})
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
+		defer pool.Close()
+		outbox, err := newOutbox(ctx, pool, common)
+		if err != nil {
+			return err
+		}
+		pipelines = append(pipelines, outbox)
+	}
 
-	// The pipeline and the server both end if either fails, or if the program is interrupted.
+	routes := (&api{book: book, source: source, sourceURL: s.sourceURL, pipelines: pipelines}).routes()
+	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	return serve(ctx, listener, http.NewCrossOriginProtection().Handler(routes), pipelines)
+}
+
+// serve runs the server and the pipelines. They all end if one fails, or if ctx ends.
+func serve(ctx context.Context, listener net.Listener, handler http.Handler, pipelines []*couchflow.Pipeline) error {
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second}
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error {
-		runErr := pipeline.Run(ctx)
-		return errors.Join(runErr, server.Shutdown(context.WithoutCancel(ctx)))
-	})
+	for _, pipeline := range pipelines {
+		group.Go(func() error { return runPipeline(ctx, pipeline) })
+	}
 	group.Go(func() error {
 		slog.Info("serving", "address", listener.Addr())
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
@@ -109,5 +128,17 @@ func run(ctx context.Context, url string, listener net.Listener) error {
 		}
 		return nil
 	})
+	group.Go(func() error {
+		<-ctx.Done()
+		return server.Shutdown(context.WithoutCancel(ctx))
+	})
 	return group.Wait()
+}
+
+// runPipeline accepts a stop that leaves changes undelivered, since the next start delivers them.
+func runPipeline(ctx context.Context, pipeline *couchflow.Pipeline) error {
+	if err := pipeline.Run(ctx); !errors.Is(err, couchflow.ErrDrainTimeout) {
+		return err
+	}
+	return nil
 }
