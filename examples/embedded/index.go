@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -14,6 +15,7 @@ import (
 // An index has the current state of each order. Its zero value is empty.
 type index struct {
 	mu         sync.Mutex
+	origin     string // of all the orders, since they are kept by id alone
 	orders     map[string]indexedOrder
 	byCustomer map[string]map[couchflow.DocKey]bool
 }
@@ -29,10 +31,14 @@ func (x *index) write(_ context.Context, events []sink.Event[order]) error {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.orders == nil {
+		x.origin = events[0].Origin
 		x.orders = map[string]indexedOrder{}
 		x.byCustomer = map[string]map[couchflow.DocKey]bool{}
 	}
 	for _, e := range events {
+		if e.Origin != x.origin {
+			return couchflow.Fatal(fmt.Errorf("the index has the orders of %q, and cannot take those of %q", x.origin, e.Origin))
+		}
 		delete(x.byCustomer[x.orders[e.ID].customerID], e.Key())
 		delete(x.orders, e.ID)
 		if e.Op != couchflow.Upsert {

@@ -126,7 +126,7 @@ func TestTheIndexIsASink(t *testing.T) {
 		x := &index{}
 		return sinktest.Target{
 			Sink:   sink.Mirror(sink.Typed(x.write)),
-			NewDoc: func(_ string, n int) any { return order{CustomerID: fmt.Sprint("customer:", n)} },
+			NewDoc: func(n int) any { return order{CustomerID: fmt.Sprint("customer:", n)} },
 			Lookup: func(_ context.Context, key couchflow.DocKey) (json.RawMessage, error) {
 				o, _ := x.get(key.ID)
 				return o.body, nil
