@@ -200,7 +200,7 @@ func (l *flawedListing) Next(ctx context.Context) (couchflow.Page, error) {
 	page, err := l.Feed.Next(ctx)
 	switch flaw := l.source.flaw; {
 	case flaw == "ends a cancelled listing" && err != nil:
-		return couchflow.Page{CaughtUp: true}, nil
+		return couchflow.Page{CaughtUp: true}, nil //nolint:nilerr // That is the flaw.
 	case flaw == "lists twice":
 		page.Changes = append(page.Changes, page.Changes...)
 	case flaw == "lists a wrong revision" && len(page.Changes) > 0:
