@@ -54,6 +54,10 @@ func TestAMappingIsInferredFromSamplesAndPreviewed(t *testing.T) {
 	assert.Equal(t, "12345678901234567890.5", preview.Get("tables.0.rows.0.2").Raw)
 	assert.Equal(t, `[["a",0,"x"],["a",1,"y"]]`, preview.Get("tables.1.rows").Raw)
 
+	history := r.api.OK("POST /api/mappings/preview", `{"text":"{\"tables\":[{\"name\":\"log\",\"history\":true}]}","doc":{"_id":"a","_rev":"1-a"}}`)
+	assert.True(t, history.Get("mapping.tables.0.history").Bool())
+	assert.Equal(t, `[["a","1-a","upsert"]]`, history.Get("tables.0.rows").Raw)
+
 	const reshape = `{"text":"// A comment.\n{\"output_format\":\"json\",\"mapping\":{\"n\":{\"path\":\"$.n\",\"transform\":\"%s\"}}}","doc":{"_id":"a","n":%q}}`
 	assert.Equal(t, `{"n":7}`, r.api.OK("POST /api/mappings/preview", fmt.Sprintf(reshape, "parseInt()", "7")).Get("doc").Raw)
 	assert.Contains(t, r.api.OK("POST /api/mappings/preview", fmt.Sprintf(reshape, "parseInt()", "x")).Get("rejected").Str, "field n")

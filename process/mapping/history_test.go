@@ -27,7 +27,7 @@ func TestHistoryAndWrittenAtAreChecked(t *testing.T) {
 		`{"name": "t", "columns": {"id": "$._id", "rev": "$._rev"}}`:                                                      remedy,
 
 		`{"name": "t", "history": true, "on_delete": "soft"}`:                                     "leave out on_delete",
-		`{"name": "t", "history": "often", ` + keyed + `"n": "$.n"}}`:                                                       "history",
+		`{"name": "t", "history": "often", ` + keyed + `"n": "$.n"}}`:                             "history",
 		parent + `{"name": "t", "parent": "p", "replace_strategy": "merge"}`:                      "a child of the history table p, which never replaces",
 		`{"name": "t", "history": true, "columns": {"op": "$.operator"}}`:                         "the name op is taken; map $._op itself",
 		`{"name": "t", "history": true, "columns": {"Change_ID": "$.n"}}`:                         "the sink fills the column change_id",
@@ -55,6 +55,13 @@ func TestTheRemedyForAKeyWithTheRevisionWorks(t *testing.T) {
 	set := testsql.Mapping(t, `{"tables": [{"name": "t", "history": true, "primary_key": ["id", "rev"], "on_delete": "ignore",
 		"columns": {"id": "$._id", "rev": "$._rev", "at": "$._written_at"}}]}`)
 	require.Equal(t, []string{`t ["a" "1-a" "upsert"]`}, rows(t, set, `{"_id":"a"}`))
+}
+
+// The row of a delete is made without the scopes of the table's parents.
+func TestAChildsRowWithoutAnElementReadsTheRootsID(t *testing.T) {
+	set := testsql.Mapping(t, `{"tables": [{"name": "t", "history": true, "source_array": "$.items",
+		"columns": {"id": {"path": "$._root._id", "transform": "concat(,'!')"}, "sku": "$.sku"}}]}`)
+	require.Equal(t, []string{`t ["a!" null "1-a" "upsert"]`}, rows(t, set, `{"_id":"a","sku":"not an element's"}`))
 }
 
 func TestHistorySurvivesMarshalAndCountsInTheVersion(t *testing.T) {

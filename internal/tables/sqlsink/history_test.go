@@ -99,7 +99,7 @@ func TestHistoryHasOneRowForEachChange(t *testing.T) {
 		"draft|1|2-a|upsert|Oslo", "draft|2|3-a|remove|~", "draft|3|5-a|upsert|Rome",
 		"late|1|3-a|upsert|Oslo", "full|1|2-x|delete|~",
 	}
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		for _, batchSize := range []int{len(changes), 1} {
 			d.drop("order_log")
 			sink := d.started(d.mapped(orderLog, true))
@@ -131,7 +131,7 @@ func TestChangeIDKeepsItsValue(t *testing.T) {
 }
 
 func TestHistoryFollowsAFilterThatChanges(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		sink := d.started(d.mapped(orderLog, true))
 		var want []string
 		for n := 1; n < 5; n += 2 {
@@ -151,7 +151,7 @@ func TestHistoryFollowsAFilterThatChanges(t *testing.T) {
 }
 
 func TestADeleteWithoutHistoryIsRecordedOnlyWhereItSurelyBelongs(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		sink := d.started(d.mapped(`[
 			{"source": {"match": {"id_prefix": "a:"}}, "tables": [{"name": "a_log", "history": true}]},
 			{"source": {"match": {"field": "type", "value": "order"}}, "tables": [{"name": "order_log", "history": true}]},
@@ -228,7 +228,7 @@ func TestHistoryKeepsOriginsApartAndIDsHashed(t *testing.T) {
 }
 
 func TestAHistoryTableThatCannotHoldADeleteIsRefused(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		d.exec("CREATE TABLE order_log (doc_id {key}, change_number INTEGER, change_id VARCHAR(8), doc_rev {key}, op INTEGER, written_at {time}, city {key} NOT NULL)")
 		d.refused(d.mapped(orderLog, false), "no unique key on exactly (doc_id, change_number)", "change_id, of type", "op, of type", "city is NULL in the row of a delete")
 	})
@@ -251,7 +251,7 @@ func TestTwoWritersRecordAChangeOnce(t *testing.T) {
 }
 
 func TestALongHistoryIsListedByItsLatestChange(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		sink := d.started(d.mapped(orderLog, true))
 		var want []string
 		for _, rev := range []string{"1-a", "2-a", "3-a"} {

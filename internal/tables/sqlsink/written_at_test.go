@@ -63,7 +63,7 @@ func TestWrittenAtMovesOnlyWithItsRow(t *testing.T) {
 }
 
 func TestABackfillFillsANewWrittenAt(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		d.write(d.started(d.mapped(strings.ReplaceAll(stamped, `, "seen": "$._written_at"`, ""), true)), stampedOrder)
 		d.write(d.started(d.mapped(stamped, true)), stampedOrder)
 		for _, table := range []string{"orders", "ids", "tags", "items"} {
@@ -73,7 +73,7 @@ func TestABackfillFillsANewWrittenAt(t *testing.T) {
 }
 
 func TestASoftDeleteSetsTheOperationAndTheTime(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		sink := d.started(d.mapped(`{"source": {"match": {"field": "type", "value": "order"}}, "tables": [
 			{"name": "orders", "primary_key": "id", "on_delete": "soft", "columns": {"id": "$._id", "op": "$._op", "seen": "$._written_at"}}]}`, true))
 		d.deliver(sink, orderAt("kept", "1-a", ""), orderAt("deleted", "1-a", ""), orderAt("moved", "1-a", ""))
