@@ -82,9 +82,9 @@ func (w *progressWriter) write(ctx context.Context) error {
 	wasFailing := w.isFailing
 	w.isFailing = err != nil
 	switch {
-	case err == nil || ctx.Err() != nil:
+	case err == nil:
 		return nil
-	case ClassOf(err) != ClassTransient:
+	case ClassOf(err) != ClassTransient && ctx.Err() == nil:
 		return cfg.stageError(StageSink, err)
 	case !wasFailing:
 		cfg.env.Logger.WarnContext(ctx, "could not record the progress in the sink; will retry", "error", err)

@@ -53,9 +53,10 @@ func TestWorkerTakesOverFromCouch2pg(t *testing.T) {
 		"output": {"mode": "postgres", "postgres": {"url": %q, "layout": "couch2pg", "schema": "cht", "table": "docs", "source_name": "couchdb/%s"}}}`,
 		first.URL, address, first.Name))
 	first.Delete("a")
+	first.Bulk(`{"_id":"nul\u0000id"}`) // It is dead-lettered.
 	p := start(t, dir, "-config", "config.json")
 	testenv.Eventually(t, "the progress has the delete", func() bool {
-		return testsql.Value[bool](t, db, "SELECT seq LIKE '3-%' AND pending = 0 FROM cht.couchdb_progress WHERE source = $1", "couchdb/"+first.Name)
+		return testsql.Value[bool](t, db, "SELECT seq LIKE '4-%' AND pending = 0 FROM cht.couchdb_progress WHERE source = $1", "couchdb/"+first.Name)
 	})
 	require.Equal(t, []string{"a|true", "b|false"}, testsql.Table(t, db, "SELECT _id, _deleted::text FROM cht.docs"), "it did not read from the beginning")
 	p.Signal(syscall.SIGTERM)

@@ -44,6 +44,7 @@ func TestEveryGoNameInAMessageHasAKey(t *testing.T) {
 	require.NoError(t, err)
 	file, err := loader.File(filepath.Join(t.TempDir(), "config.json"), []byte(`{"gateway":{"url":"http://db.test/db"},"pipelines":[
 		{"output":{"mode":"sqlite","path":"a.db"}},
+		{"output":{"mode":"postgres","host":"127.0.0.1","database":"d"}},
 		{"output":{"mode":"http","target_url":"http://hook.test"}},
 		{"output":{"mode":"kafka","brokers":"127.0.0.1:1","topic":"t"}},
 		{"output":{"mode":"s3","bucket":"b"}},

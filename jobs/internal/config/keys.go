@@ -143,7 +143,7 @@ type outputKeys struct {
 	Mode           string `json:"mode" is:"address" doc:"The driver, or db with an engine."`
 	Engine         string `json:"engine" alias:"provider" is:"address" doc:"The driver, if mode does not name it."`
 	JobID          string `json:"job_id" doc:"The job's id, if it has no name."`
-	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" is:"main" doc:"If false, a rejected document is dead-lettered, and an outage is retried until it ends."`
+	HaltOnFailure  bool   `json:"halt_on_failure" default:"true" is:"main" doc:"If false, a rejected document is dead-lettered, and an outage is retried until it ends. It is false by default with the layout couch2pg."`
 	DataError      string `json:"data_error_action" enum:"halt,dlq,skip" is:"main" doc:"For a document that is rejected. By default halt if halt_on_failure, else dlq."`
 	OnDelete       string `json:"on_delete" enum:"delete,ignore,tombstone,soft" is:"main" doc:"tombstone is for object stores, and soft for the document table."`
 	MappingFile    string `json:"mapping_file" is:"file" doc:"A mapping file, or a directory of them."`

@@ -28,7 +28,8 @@ func (b *jobBuilder) buildOutput() {
 		return
 	}
 	b.job.Output, b.job.CheckCaveat = d.Name, d.CheckCaveat
-	env.RetryStatuses = b.buildSinkPolicy()
+	retry := b.decodeSinkRetry()
+	env.RetryStatuses = retry.RetryStatuses
 	env.SoftDelete = b.output.OnDelete == "soft"
 	if b.output.OnDelete != "" && !slices.Contains(deleteChoices(d), b.output.OnDelete) {
 		b.decoder.Errorf(n.Get("on_delete"), "the mode %s has no %s", d.Name, b.output.OnDelete)
@@ -55,6 +56,7 @@ func (b *jobBuilder) buildOutput() {
 		return sink, nil
 	}
 	b.decoder.Report(tryOpen(inspect, env), n, fields)
+	b.addSinkPolicy(retry)
 	b.job.keyNames.addOutput(fields)
 	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
 }
@@ -91,9 +93,8 @@ func (b *jobBuilder) buildMapping() (set *mapping.Set) {
 	return nil
 }
 
-// buildSinkPolicy adds the policy of the sink and the transformers, and returns the HTTP
-// statuses to retry. The job's retry block supplies the defaults of the output's.
-func (b *jobBuilder) buildSinkPolicy() []int {
+// decodeSinkRetry returns the output's retry block, whose defaults come from the job's.
+func (b *jobBuilder) decodeSinkRetry() retryKeys {
 	d, own := b.normal.output.driver, b.output.Retry
 	var retry retryKeys
 	b.decoder.Decode(settings.Inherit(b.keys.Retry.Node, own), &retry)
@@ -106,14 +107,23 @@ func (b *jobBuilder) buildSinkPolicy() []int {
 	if isObjectOutput(d) && !retry.Get("backoff_max_seconds").Given() {
 		retry.MaxBackoff = storeMaxBackoff
 	}
-	policy := withHaltOnFailure(retry.policy(b.decoder), b.output.HaltOnFailure)
-	if !b.output.HaltOnFailure {
-		b.decoder.Ignore("with halt_on_failure off, a transient failure is retried until it ends", own.Get("max_retries"))
+	return retry
+}
+
+// addSinkPolicy adds the policy of the sink and the transformers. A job that takes over from
+// another program does not halt by default, since it must wait for that program to stop.
+func (b *jobBuilder) addSinkPolicy(retry retryKeys) {
+	halts := b.output.HaltOnFailure
+	if b.sinkKeepsProgress && !b.normal.output.keys.Get("halt_on_failure").Given() {
+		halts = false
+	}
+	policy := withHaltOnFailure(retry.policy(b.decoder), halts)
+	if !halts {
+		b.decoder.Ignore("with halt_on_failure off, a transient failure is retried until it ends", b.output.Retry.Get("max_retries"))
 	}
 	actions := map[string]couchflow.Action{"halt": couchflow.ActionHalt, "dlq": couchflow.ActionDeadLetter, "skip": couchflow.ActionSkip}
 	policy.OnRejected = cmp.Or(actions[b.output.DataError], policy.OnRejected)
 	b.job.addOptions(couchflow.WithPolicy(couchflow.StageSink, policy), couchflow.WithPolicy(couchflow.StageTransform, policy))
-	return retry.RetryStatuses
 }
 
 // objectConfig returns the Config of an object sink, without its Store.
