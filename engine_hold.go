@@ -81,51 +81,64 @@ func (s *scheduler) releaseHold(h *hold) {
 }
 
 // A feedBarrier lets other goroutines wait until the reader has submitted all that the source has
-// now. A feed shows only that it has sent what the source had when the feed was opened, so the
-// reader opens a new feed for them.
+// now. The reader serves them in rounds. Each round asks the source anew, for those who came
+// before it began.
 type feedBarrier struct {
 	mu        sync.Mutex
-	asked     chan struct{}      // for those who wait for a new feed; nil if nobody does
-	reopened  chan struct{}      // for those who wait for the end of the present feed
-	interrupt context.CancelFunc // ends the reader's wait for a change
+	nextRound chan struct{} // closed at the end of the next round; nil if nobody waits for it
+	round     chan struct{} // closed at the end of the present round; nil between rounds
+	interrupt func()        // ends the reader's wait for a change; nil unless it may be waiting
 }
 
-func (b *feedBarrier) await(ctx context.Context) error {
-	b.mu.Lock()
-	if b.asked == nil {
-		b.asked = make(chan struct{})
-	}
-	passed := b.asked
-	if b.interrupt != nil {
-		b.interrupt()
-	}
-	b.mu.Unlock()
-	return flow.Await(ctx, passed)
-}
+func (b *feedBarrier) await(ctx context.Context) error { return flow.Await(ctx, b.ask()) }
 
-// untilAsked returns a context that ends once someone waits for a new feed.
-func (b *feedBarrier) untilAsked(ctx context.Context) (context.Context, context.CancelFunc) {
+func (b *feedBarrier) ask() <-chan struct{} {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	ctx, b.interrupt = context.WithCancel(ctx)
-	if b.asked != nil {
-		b.interrupt()
+	if b.nextRound == nil {
+		b.nextRound = make(chan struct{})
+		if b.interrupt != nil {
+			b.interrupt()
+		}
 	}
-	return ctx, b.interrupt
+	return b.nextRound
 }
 
-func (b *feedBarrier) noteReopening() {
+// onAsk calls interrupt once someone waits for the next round. No call follows that of stop.
+func (b *feedBarrier) onAsk(interrupt func()) (stop func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.reopened = b.asked
-	b.asked = nil
+	if b.nextRound != nil {
+		interrupt()
+	}
+	b.interrupt = interrupt
+	return func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.interrupt = nil
+	}
 }
 
-func (b *feedBarrier) noteCaughtUp() {
+// beginRound begins a round if someone waits for one, and reports whether it did.
+func (b *feedBarrier) beginRound() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.reopened != nil {
-		close(b.reopened)
-		b.reopened = nil
+	b.round = b.nextRound
+	b.nextRound = nil
+	return b.round != nil
+}
+
+func (b *feedBarrier) isInRound() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.round != nil
+}
+
+func (b *feedBarrier) endRound() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.round != nil {
+		close(b.round)
+		b.round = nil
 	}
 }

@@ -23,9 +23,11 @@ type reader struct {
 	isBroken bool // the feed has failed, and must be replaced
 	// isRenewing is set while the feed is replaced for the barrier, which is too common to log or count.
 	isRenewing bool
-	request    OpenRequest
-	history    pageHistory // of the next page
-	identity   Identity
+	// needsRefresh is set until the feed has been told of the barrier's present round.
+	needsRefresh bool
+	request      OpenRequest
+	history      pageHistory // of the next page
+	identity     Identity
 
 	// isCaughtUp is set once the reader has reached the end of the feed, until the barrier sends it there again.
 	isCaughtUp bool
@@ -72,27 +74,30 @@ func (r *reader) read(ctx context.Context, untilCaughtUp bool) error {
 	}
 }
 
-// nextPage returns the next page. Once caught up, it opens a new feed whenever the barrier asks for one.
+// nextPage returns the next page. Once caught up, it begins a round whenever the barrier asks for
+// one: it refreshes the feed, or else replaces it.
 func (r *reader) nextPage(ctx context.Context) (Page, error) {
-	if !r.isCaughtUp {
-		return r.readPage(ctx)
-	}
-	untilAsked, cancel := r.barrier.untilAsked(ctx)
-	defer cancel()
-	if untilAsked.Err() == nil {
-		page, err := r.readPage(untilAsked)
-		if err == nil || untilAsked.Err() == nil || ctx.Err() != nil {
-			return page, err
+	_, canRefresh := optional.As[Refresher](r.feed)
+	if r.isCaughtUp && r.barrier.beginRound() {
+		r.isCaughtUp = false
+		r.needsRefresh = true
+		if !canRefresh {
+			r.isRenewing = true
+			r.isBroken = true
 		}
 	}
-	if err := ctx.Err(); err != nil {
-		return Page{}, err
+	if !r.isCaughtUp || canRefresh {
+		return r.readPage(ctx)
 	}
-	r.barrier.noteReopening()
-	r.isCaughtUp = false
-	r.isRenewing = true
-	r.isBroken = true
-	return r.readPage(ctx)
+	untilAsked, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stop := r.barrier.onAsk(cancel)
+	page, err := r.readPage(untilAsked)
+	stop()
+	if err != nil && untilAsked.Err() != nil && ctx.Err() == nil {
+		return r.nextPage(ctx)
+	}
+	return page, err
 }
 
 // readPage reads one page, reconnecting for as long as the policy allows.
@@ -125,6 +130,16 @@ func (r *reader) callNext(ctx context.Context) (page Page, err error) {
 	began := time.Now()
 	ctx, span := r.monitor.startSpan(ctx, StageSource)
 	defer func() { endSpan(span, len(page.Changes), err) }()
+	if refresher, ok := optional.As[Refresher](r.feed); ok {
+		if r.needsRefresh {
+			refresher.Refresh()
+			r.needsRefresh = false
+		}
+		if r.isCaughtUp { // This call began before the next round, so its page does not end that round.
+			stop := r.barrier.onAsk(refresher.Refresh)
+			defer stop()
+		}
+	}
 	if page, err = r.feed.Next(ctx); err != nil {
 		return Page{}, err
 	}
@@ -222,6 +237,7 @@ func (r *reader) openFeed(ctx context.Context) error {
 	}
 	r.feed = feed
 	r.isBroken = false
+	r.needsRefresh = r.barrier.isInRound()
 	if !r.isRenewing {
 		r.monitor.noteFeedOpened(ctx, r.identity, r.request.Position)
 	}
@@ -281,7 +297,7 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 	r.notebook.noteFilterVersion(src.FilterVersion)
 	if src.CaughtUp && !r.isCaughtUp {
 		r.isCaughtUp = true
-		r.barrier.noteCaughtUp()
+		r.barrier.endRound()
 	}
 	return nil
 }

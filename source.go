@@ -45,7 +45,8 @@ type OpenRequest struct {
 	HandOver func(grace time.Duration)
 }
 
-// A Feed is an open changes feed. The pipeline never calls it concurrently.
+// A Feed is an open changes feed. The pipeline never calls its methods concurrently. It may also
+// be a [Refresher].
 type Feed interface {
 	// Next returns the next page. It may wait for new changes only after it has
 	// returned a page with CaughtUp set.
@@ -55,6 +56,17 @@ type Feed interface {
 	Next(ctx context.Context) (Page, error)
 	// Close releases the feed. At the end of a run it follows the last checkpoint.
 	Close() error
+}
+
+// A Refresher is a [Feed] that can catch up with the present moment while it stays open.
+// For [Pipeline.Sync], the pipeline closes any other feed and opens a new one.
+type Refresher interface {
+	// Refresh makes a call of Next that waits for changes return a page, which may be empty.
+	// Later calls of Next do not wait for changes, and do not set CaughtUp, until the feed
+	// has sent all that the source had when Refresh was called.
+	//
+	// Refresh is called concurrently with Next, and must not block.
+	Refresh()
 }
 
 // A Page is a series of changes in feed order. It belongs to the pipeline once

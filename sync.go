@@ -14,8 +14,13 @@ const firstRunGrace = 5 * time.Second
 
 // Sync returns once everything that the source had at the time of the call is in the sink,
 // dead-lettered, or skipped on purpose, while [Pipeline.Run] goes on. So a service can write to the
-// source, call Sync, and read its write from the sink. Sync asks the source anew, and concurrent
-// calls share that work.
+// source, call Sync, and read its write from the sink. Sync asks the source anew, which takes about
+// two requests with package couch. Calls that come meanwhile share the next such round.
+//
+// On a CouchDB cluster, Sync covers the writes that most copies have acknowledged. It compares the
+// copy that the feed reads with the latest 256 updates of other copies, and with earlier updates if
+// the feed's copy lacks one of those. It waits while fewer than half of a shard's copies answer.
+// On Sync Gateway it covers the writes to every node that reach the feed within 5 seconds.
 //
 // Sync waits through failures that are being retried, and for a backfill that the pipeline has
 // begun by itself, so ctx should have a deadline. A driver or hook of the same pipeline must not call it.

@@ -85,6 +85,7 @@ func TestConcurrentSyncsShareOneFeed(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.log.beforeNext = func(ctx context.Context) error { return waitFor(ctx, time.After(time.Second)) }
 		p, _ := r.start()
+		pass(time.Minute) // The feed catches up.
 		var results []<-chan error
 		for range 100 {
 			results = append(results, inBackground(t, p.Sync))

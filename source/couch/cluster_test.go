@@ -65,6 +65,8 @@ func TestCluster(t *testing.T) {
 		"a lookup needs two of three nodes":                testLookupOnACluster,
 		"a verification is exact":                          testVerifyOnACluster,
 		"a write is in the sink after Sync":                testSyncOnACluster,
+		"Sync waits for a copy that is behind":             testSyncWhileTheFeedsCopyIsBehind,
+		"Sync does not wait for one node that is down":     testSyncWhileOtherNodesAreDown,
 	} {
 		t.Run(name, func(t *testing.T) {
 			for node := range cluster.Nodes { // An earlier subtest may have failed with one down.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -29,6 +30,7 @@ type feed struct {
 	// hasWaitedForPostponed is set once the feed has made an extra request for the documents
 	// that the matcher postponed.
 	hasWaitedForPostponed bool
+	refresher
 
 	// A request outlives a call of Next, so requests have a context of their own, lifetime.
 	// ctx is lifetime with the trace span of the present call.
@@ -62,6 +64,7 @@ func newFeed(ctx context.Context, src *Source, guard *feedGuard, from position, 
 	}
 	f.sizer.everySeq = req.EverySeq
 	f.lifetime, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	f.untilRefresh, f.signalRefresh = context.WithCancel(f.lifetime)
 	return f
 }
 
@@ -70,7 +73,11 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	defer stop()
 	f.ctx = trace.ContextWithSpan(f.lifetime, trace.SpanFromContext(ctx))
 	f.notePause(time.Since(f.returnedAt))
+	f.beginRefreshIfAsked()
 	page, err := f.nextPage()
+	if errors.Is(err, errWaitEnded) {
+		page, err = couchflow.Page{CaughtUp: f.refresh == nil}, nil
+	}
 	if err == nil {
 		page.FilterVersion, err = f.checkFilterVersion()
 	}
@@ -82,7 +89,7 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	}
 	rejectTooDeep(&page)
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
-	page.Warnings = append(f.guard.warnings(), f.src.design.warnings()...)
+	page.Warnings = slices.Concat(f.guard.warnings(), f.src.design.warnings(), f.copies.warnings())
 	page.Doubts = f.guard.takeDoubts()
 	f.returnedAt = time.Now()
 	return page, nil
@@ -163,6 +170,9 @@ func (f *feed) nextPage() (page couchflow.Page, err error) {
 // readRows reads the next part of the open response, or of a new response, and checks that
 // the database is still the same.
 func (f *feed) readRows() (*pageBuilder, error) {
+	if err := f.prepareRefreshRequest(); err != nil {
+		return nil, err
+	}
 	wasCaughtUp := f.caughtUp
 	usesMatcher := f.usesMatcher()
 	rows, end, err := f.readPart()
@@ -173,6 +183,7 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	f.position.since = rows.lastSeq
 	rows.page.CaughtUp = f.response.isStream
 	isEmpty := end != nil && f.response.rows == 0
+	isShort := end != nil && !f.response.isFull()
 	if end != nil {
 		if err := f.finishResponse(end, rows); err != nil {
 			return nil, err
@@ -180,7 +191,8 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	}
 
 	hasJustCaughtUp := f.caughtUp && !wasCaughtUp
-	resumeAt, err := f.guard.checkProgress(f.ctx, rows, f.position, isEmpty || hasJustCaughtUp)
+	isIdle := (isEmpty || hasJustCaughtUp) && f.refresh == nil // A refresh checks the database at its start.
+	resumeAt, err := f.guard.checkProgress(f.ctx, rows, f.position, isIdle)
 	if err != nil {
 		return nil, err
 	}
@@ -189,6 +201,7 @@ func (f *feed) readRows() (*pageBuilder, error) {
 		f.position = resumeAt
 		f.setCaughtUp(&rows.page, false)
 		rows.isRewound = true
+		f.copies = copyComparer{}
 	}
 	rows.page.Position = f.position.String()
 	if usesMatcher {
@@ -198,6 +211,9 @@ func (f *feed) readRows() (*pageBuilder, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if f.refresh != nil {
+		f.advanceRefresh(&rows.page, isShort)
 	}
 	return rows, nil
 }
@@ -213,6 +229,7 @@ func (f *feed) applyMatcher(rows *pageBuilder) error {
 		f.matcher.reset()
 		defer f.matcher.reset()
 	}
+	read := rows.page.Changes
 	result, err := f.matcher.apply(f.ctx, rows)
 	if err != nil {
 		return err
@@ -220,8 +237,10 @@ func (f *feed) applyMatcher(rows *pageBuilder) error {
 	rows.page.Bytes = 0 // No body is in the response's buffer.
 	f.sizer.observe(rows.rows, rows.bytes+result.bodyBytes)
 	// The later rows of postponed documents are worth one more request. A document that keeps
-	// changing gets no more.
-	if result.hasPostponed && rows.page.CaughtUp && f.response == nil && !f.hasWaitedForPostponed {
+	// changing gets no more, except in a refresh.
+	if f.refresh != nil {
+		f.refresh.notePostponed(read, result.postponed)
+	} else if len(result.postponed) > 0 && rows.page.CaughtUp && f.response == nil && !f.hasWaitedForPostponed {
 		f.hasWaitedForPostponed = true
 		f.setCaughtUp(&rows.page, false)
 		f.interval = 0
@@ -237,7 +256,7 @@ func (f *feed) readPart() (*pageBuilder, *trailer, error) {
 	isPage := !f.waitsForChanges()
 	rows, end, err := f.tryReadPart()
 	isSearchResult := err != nil || !f.usesMatcher() // A quick page of ids says nothing about the filter.
-	if isPage && isSearchResult {
+	if isPage && isSearchResult && !errors.Is(err, errWaitEnded) {
 		shouldRetry := f.src.search.noteResult(err, time.Since(f.requestedAt))
 		if shouldRetry {
 			f.closeResponse()
@@ -252,8 +271,11 @@ func (f *feed) tryReadPart() (*pageBuilder, *trailer, error) {
 		if err := f.waitForInterval(); err != nil {
 			return nil, nil, err
 		}
+	}
+	began := time.Now()
+	if f.response == nil {
 		if err := f.openResponse(); err != nil {
-			return nil, nil, err
+			return nil, nil, f.unlessWaitEnded(err, began)
 		}
 	}
 	rows := &pageBuilder{
@@ -268,7 +290,7 @@ func (f *feed) tryReadPart() (*pageBuilder, *trailer, error) {
 	}
 	end, err := f.response.read(rows.add)
 	if err != nil {
-		return nil, nil, f.src.db.client.wrap(f.request, err)
+		return nil, nil, f.unlessWaitEnded(f.src.db.client.wrap(f.request, err), began)
 	}
 	if !f.caughtUp {
 		rows.page.Bytes = f.response.buffer.size
@@ -341,12 +363,15 @@ func (f *feed) hasCaughtUp(last *response, pending *int64) (bool, error) {
 // waitForInterval waits until the next request is due.
 func (f *feed) waitForInterval() error {
 	if wait := time.Until(f.requestedAt.Add(f.interval)); wait > 0 {
+		began := time.Now()
 		select {
 		case <-time.After(wait):
-		case <-f.ctx.Done():
-			return f.ctx.Err()
+		case <-f.untilRefresh.Done():
 		}
-		f.notePause(wait)
+		f.notePause(time.Since(began))
+		if f.untilRefresh.Err() != nil {
+			return cmp.Or(f.ctx.Err(), errWaitEnded)
+		}
 	}
 	f.requestedAt = time.Now()
 	return nil

@@ -21,8 +21,9 @@ func (f *feed) openResponse() error {
 		f.addWaitOptions(&f.request)
 	} else {
 		f.addPageOptions(&f.request)
+		f.addRefreshOptions(&f.request)
 	}
-	resp, err := f.src.db.client.do(f.ctx, f.request) //nolint:bodyclose // closeResponse closes it.
+	resp, err := f.src.db.client.do(f.requestContext(), f.request) //nolint:bodyclose // closeResponse closes it.
 	if err != nil {
 		return f.src.search.explainMissingFilter(f.ctx, err)
 	}

@@ -82,8 +82,8 @@ type matchResult struct {
 	bodyBytes int
 	// hasLaterRevisions is set if a change has a later revision than its row.
 	hasLaterRevisions bool
-	// hasPostponed is set if a row was dropped because its document has a later row.
-	hasPostponed bool
+	// postponed has the ids of the rows that were dropped because their documents have later rows.
+	postponed []string
 }
 
 // apply replaces the changes of an unfiltered page with the changes that the filter gives.
@@ -128,7 +128,9 @@ func (m *matcher) apply(ctx context.Context, rows *pageBuilder) (result matchRes
 	for _, i := range unmatched {
 		changes[i] = asUnmatched(changes[i])
 		isDropped[i] = !isCurrent[i]
-		result.hasPostponed = result.hasPostponed || isDropped[i]
+		if isDropped[i] {
+			result.postponed = append(result.postponed, changes[i].ID)
+		}
 	}
 	rows.page.Changes = nil
 	for i, c := range changes {
