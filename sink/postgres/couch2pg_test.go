@@ -162,6 +162,60 @@ func TestCouch2pgKeepsLongIntegersAndSetsAsideWhatCannotBeStored(t *testing.T) {
 	require.Equal(t, 2, letters)
 }
 
+func TestCouch2pgAccountsKeepTheirRowsAndLeakNoHash(t *testing.T) {
+	t.Parallel()
+	k := newTakeover(t)
+	users := *k.couch
+	users.URL += "%2F_users"
+	users.AdminURL += "%2F_users"
+	users.Must(http.MethodPut, "", "")
+	t.Cleanup(func() { users.Must(http.MethodDelete, "", "") })
+	const account = `"type":"user","roles":[],"password_scheme":"pbkdf2","pbkdf2_prf":"sha256","iterations":10,"derived_key":"5ec4e7","salt":"5ec4e7"`
+	users.Replicate(`{"_id":"org.couchdb.user:ada","_rev":"1-a","name":"ada",`+account+`}`, `{"_id":"org.couchdb.user:bad","_rev":"1-a","name":"bad",`+account+`}`)
+	k.sourceCfg.URL = users.URL
+	k.sourceCfg.IncludeHashSettings = true
+	startSink(t, postgres.Config{URL: k.sinkCfg.URL, Layout: postgres.LayoutCouch2pg, SourceName: "host/other"})
+	testsql.Exec(t, k.db, "ALTER TABLE v1.couchdb ADD CHECK (_id NOT LIKE '%:bad')")
+
+	queue := dlq.NewMemory()
+	k.catchUp(couchflow.WithDLQ(queue))
+	require.Equal(t, `{"_id": "org.couchdb.user:ada", "_rev": "1-a", "name": "ada", "type": "user", "roles": [], "iterations": 10, "pbkdf2_prf": "sha256"}`,
+		k.text("SELECT doc::text FROM v1.couchdb WHERE _id LIKE 'org%'"))
+	letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: k.couch.Name})
+	require.NoError(t, err)
+	require.Len(t, letters, 1)
+	require.Contains(t, string(letters[0].Change.Doc), `"name":"bad"`)
+	require.NotContains(t, string(letters[0].Change.Doc)+letters[0].Cause, "5ec4e7")
+}
+
+func TestCouch2pgUnderARoleThatOwnsOnlyItsSchema(t *testing.T) {
+	t.Parallel()
+	for name, takesOver := range map[string]bool{"an empty schema": false, "couch2pg's tables": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			k := newTakeover(t)
+			var role string
+			role, k.sinkCfg.URL = newRole(t, k.sinkCfg.URL)
+			k.couch.Fill("old", 3)
+			if takesOver {
+				k.leaveAsCouch2pg(k.source)
+				testsql.Exec(t, k.db, "ALTER SCHEMA v1 OWNER TO "+role, "ALTER TABLE v1.couchdb OWNER TO "+role, "ALTER TABLE v1.couchdb_progress OWNER TO "+role)
+			} else {
+				testsql.Exec(t, k.db, "CREATE SCHEMA v1 AUTHORIZATION "+role)
+			}
+			k.couch.Put("new", `"n":1`)
+			store := checkpoint.NewSQL(newSink(t, k.sinkCfg).DB(), checkpoint.InSchema("v1"))
+			k.checkpoints = store
+			require.NoError(t, k.pipeline().Check(t.Context()))
+			k.catchUp(couchflow.WithLease(store, time.Minute))
+			require.Equal(t, "new old0 old1 old2", k.ids("true"))
+			require.Equal(t, "4 0", k.progress())
+			require.Equal(t, "4", k.text("SELECT count(*)::text FROM pg_indexes WHERE tablename = 'couchdb'"))
+			require.Zero(t, k.verify(couchflow.VerifyOptions{Depth: couchflow.DepthContents}).Unrepaired)
+		})
+	}
+}
+
 func TestCouch2pgTablesAreCreatedAsTheDDLSays(t *testing.T) {
 	t.Parallel()
 	const shape = `SELECT indexdef FROM pg_indexes WHERE tablename LIKE 'docs' OR tablename = 'couchdb_progress' UNION ALL
@@ -446,8 +500,8 @@ func TestCouch2pgRefusesWhatWouldGiveOtherRows(t *testing.T) {
 	}
 	sink := newSink(t, postgres.Config{URL: address, Layout: postgres.LayoutCouch2pg})
 	for want, cfg := range map[string]couch.Config{
-		"IncludeDesignDocs":     {URL: "http://127.0.0.1/medic"},
-		"IncludePasswordHashes": {URL: "http://127.0.0.1/_users", IncludeDesignDocs: true},
+		"IncludeDesignDocs":   {URL: "http://127.0.0.1/medic"},
+		"IncludeHashSettings": {URL: "http://127.0.0.1/_users", IncludeDesignDocs: true},
 	} {
 		source, err := couch.New(cfg)
 		require.NoError(t, err)

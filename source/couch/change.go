@@ -24,6 +24,8 @@ type changeDecoder struct {
 	keepsConflicts bool // [Config.AllLeaves]
 	revocations    bool // [Config.Revocations]
 	hidesPasswords bool // the database holds CouchDB's accounts, and the user has not asked for their hashes
+
+	keepsHashSettings bool // [Config.IncludeHashSettings]
 }
 
 func newChangeDecoder(cfg *Config, f *filter, dialect func() *dialect) *changeDecoder {
@@ -35,6 +37,8 @@ func newChangeDecoder(cfg *Config, f *filter, dialect func() *dialect) *changeDe
 		filter:         f,
 		revocations:    cfg.Revocations,
 		hidesPasswords: cfg.hidesPasswords(),
+
+		keepsHashSettings: cfg.IncludeHashSettings,
 	}
 }
 
@@ -114,7 +118,7 @@ func (d *changeDecoder) setBody(c *couchflow.Change, doc string) bool {
 		return false
 	}
 	if d.hidesPasswords && !isDesignDoc(c.ID) {
-		doc = withoutCredentials(doc)
+		doc = withoutCredentials(doc, d.keepsHashSettings)
 	}
 	doc, c.Conflicts = d.splitConflicts(doc)
 	c.Rev = strings.Clone(rev)

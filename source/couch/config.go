@@ -113,6 +113,9 @@ type Config struct {
 	// IncludePasswordHashes leaves password hashes, salts and the like in the documents of
 	// a database named _users or PREFIX/_users. By default they are removed.
 	IncludePasswordHashes bool
+	// IncludeHashSettings leaves in an account the members that say how its password was hashed, and
+	// are no secret: iterations, pbkdf2_prf and password_scheme. The couch2pg layout needs it on _users.
+	IncludeHashSettings bool
 	// TombstoneLifetime is how long the server keeps a tombstone. A job that was behind for
 	// longer may have missed deletes, and verifies its sink. The default is 3 days on Sync Gateway
 	// and App Services, whose bucket has that purge interval by default, and otherwise for ever.

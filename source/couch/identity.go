@@ -42,5 +42,9 @@ func (s *Source) DiffersOnlyInFilter(feed string) bool {
 
 // Version implements [couchflow.Versioner]. It covers the settings that change a document's body.
 func (s *Source) Version() string {
-	return fmt.Sprintf("conflicts=%t hides_passwords=%t", s.cfg.AllLeaves, s.cfg.hidesPasswords())
+	version := fmt.Sprintf("conflicts=%t hides_passwords=%t", s.cfg.AllLeaves, s.cfg.hidesPasswords())
+	if s.cfg.hidesPasswords() && s.cfg.IncludeHashSettings {
+		version += " hash_settings"
+	}
+	return version
 }

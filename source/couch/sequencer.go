@@ -29,14 +29,13 @@ func (s *Source) Sequence(position string) string {
 }
 
 // CheckComplete implements [couchflow.Sequencer]. It asks for [Config.IncludeDesignDocs] unless there
-// is a filter, and on a database of accounts for [Config.IncludePasswordHashes].
+// is a filter, and on a database of accounts for [Config.IncludeHashSettings].
 func (s *Source) CheckComplete() error {
 	switch {
 	case !s.filter.designDocs && s.filter.query == nil:
 		return driverutil.FieldErrorf("IncludeDesignDocs", "must be true, or the source leaves out design documents")
-	case s.cfg.hidesPasswords():
-		return driverutil.FieldErrorf("IncludePasswordHashes", "must be true, or the source removes more than the hashes from each account; "+
-			"the hashes then reach the transformers, the sinks and the dead letters")
+	case s.cfg.hidesPasswords() && !s.cfg.IncludeHashSettings:
+		return driverutil.FieldErrorf("IncludeHashSettings", "must be true, or the source removes more than the secrets from each account")
 	}
 	return nil
 }

@@ -49,6 +49,7 @@ func (b *jobBuilder) buildSource() {
 	if b.sinkKeepsProgress && !b.keys.Feed.Get("include_design_docs").Given() {
 		cfg.IncludeDesignDocs = true
 	}
+	cfg.IncludeHashSettings = b.sinkKeepsProgress
 	source, err := couch.New(cfg)
 	if err == nil && b.sinkKeepsProgress && b.job.openSource == nil {
 		cfgErr = errors.Join(cfgErr, source.CheckComplete())
