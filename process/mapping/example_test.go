@@ -63,7 +63,7 @@ func ExampleTable_history() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	// A SQL sink also fills in written_at, change_number and change_id.
+	// A SQL sink also fills in written_at, change_number, change_id and mapping_id.
 	rows, err := set.Rows(couchflow.Change{ID: "order:1", Rev: "2-b", Doc: []byte(`{"status":"paid"}`)})
 	if err != nil {
 		log.Fatal(err)

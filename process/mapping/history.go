@@ -35,6 +35,7 @@ func (u *tableUse) compileHistory(idPrefix string, hasValidColumns bool) {
 		t.Rev = u.requirePlainColumn("_rev", "doc_rev", coltype.Declared{Kind: coltype.Text, Size: 255})
 		t.Op = u.requirePlainColumn("_op", "op", coltype.Declared{Kind: coltype.Text, Size: len("upsert")})
 		t.History.ChangeID = u.addSinkColumn("change_id", coltype.Declared{Kind: coltype.Text, Size: changeIDSize})
+		t.History.MappingID = u.addSinkColumn("mapping_id", coltype.Declared{Kind: coltype.Text, Size: rowmap.IDSize})
 		if t.Stamp == "" {
 			t.Stamp = "written_at"
 		}

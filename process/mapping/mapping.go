@@ -51,8 +51,8 @@ type Table struct {
 	// A change that is read again adds no row. The table's children keep history too.
 	//
 	// The table gets the columns doc_id, doc_rev, op and written_at, unless Columns has their
-	// paths, and also change_number and change_id. Its key is the id and change_number, which
-	// counts the changes of a document from 1.
+	// paths, and also change_number, change_id and mapping_id. Its key is the id and change_number,
+	// which counts the changes of a document from 1.
 	History bool
 	// OnDelete is by default Delete, and for a child follows its parent.
 	OnDelete OnDelete

@@ -18,13 +18,16 @@ type History struct {
 	Position []int
 	// ChangeID holds a digest by which a change is known when it comes again. Only a Head has it.
 	ChangeID []int
+	// MappingID holds the [Set.ID] of the mappings that made a change's rows. Only a Head has it.
+	MappingID []int
 	// BareCells fill the columns that need no field of the document, such as the id.
 	BareCells []Cell
 }
 
 // IsSinkColumn reports whether the sink fills a column, so that a mapping leaves it missing.
 func (h *History) IsSinkColumn(column int) bool {
-	return slices.Contains(h.Number, column) || slices.Contains(h.Position, column) || slices.Contains(h.ChangeID, column)
+	return slices.Contains(h.Number, column) || slices.Contains(h.Position, column) ||
+		slices.Contains(h.ChangeID, column) || slices.Contains(h.MappingID, column)
 }
 
 // RecordsChanges reports whether the table is the [History.Head] of a history.

@@ -1,6 +1,7 @@
 package rowmap
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"slices"
 	"strings"
@@ -24,6 +25,12 @@ func (s *Set) Version() string {
 	}
 	return text.String()
 }
+
+// IDSize is the length of a [Set.ID].
+const IDSize = 16
+
+// ID returns a digest of the [Set.Version].
+func (s *Set) ID() string { return fmt.Sprintf("%x", sha256.Sum256([]byte(s.Version())))[:IDSize] }
 
 var actionNames = map[Action]string{Delete: "delete", SoftDelete: "soft", Keep: "keep"}
 

@@ -1,6 +1,7 @@
 package sqlsink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -80,6 +81,9 @@ type comparedDoc struct {
 	stored     presences
 	// hasOtherContents is set if, in a table of its mapping, the stored rows are not the planned rows.
 	hasOtherContents bool
+	// earlierHistories has the head of each history in which other mappings have recorded the change. Write
+	// would leave those rows as they are, so only their revision is compared.
+	earlierHistories []*rowmap.Table
 }
 
 // isMappedTo reports whether Write would replace the document's rows in t by its planned rows.
@@ -156,7 +160,8 @@ func (c *comparison) readTable(ctx context.Context, t *target, docs []*comparedD
 			return err
 		}
 		for i, doc := range docs {
-			if doc.isMappedTo(t) {
+			isEarlierHistory := t.History != nil && slices.Contains(doc.earlierHistories, t.History.Head)
+			if doc.isMappedTo(t) && !isEarlierHistory {
 				wanted[i] = newRowSet(t, planned[i], doc.hasAnyValue)
 			}
 		}
@@ -165,6 +170,12 @@ func (c *comparison) readTable(ctx context.Context, t *target, docs []*comparedD
 	err := newReader(c.db, c.snapshot.targets, t, c.depth).readDocuments(ctx, docKeys, func(i int, row storedRow) {
 		doc := docs[i]
 		doc.stored[t.Index].add(row)
+		if wanted[i] != nil && t.RecordsChanges() {
+			if mappingID := t.takeMappingID(row.values); mappingID != c.schema.mappingID && row.rev == cmp.Or(doc.Rev, noRevision) {
+				doc.earlierHistories = append(doc.earlierHistories, t.Table)
+				wanted[i] = nil
+			}
+		}
 		if wanted[i] != nil && !doc.hasOtherContents {
 			doc.hasOtherContents = row.isSoftDeleted || !wanted[i].remove(row.values)
 		}

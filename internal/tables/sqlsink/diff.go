@@ -175,10 +175,11 @@ func (d *tableDiff) addIndex(kind string, columns []int) {
 func (d *tableDiff) checkHistory() {
 	h := d.History
 	for i, c := range d.columns {
-		isText := slices.Contains(slices.Concat(d.Rev, d.Op, h.ChangeID), i)
+		isDigest := slices.Contains(slices.Concat(h.ChangeID, h.MappingID), i)
+		isText := isDigest || slices.Contains(slices.Concat(d.Rev, d.Op), i)
 		isNumber := slices.Contains(slices.Concat(h.Number, h.Position), i)
 		isAlwaysFilled := isText || isNumber || slices.ContainsFunc(h.BareCells, func(cell rowmap.Cell) bool { return cell.Column == i })
-		isTooShort := slices.Contains(h.ChangeID, i) && c.Type.MaxChars > 0 && c.Type.MaxChars < d.Columns[i].Type.Size
+		isTooShort := isDigest && c.Type.MaxChars > 0 && c.Type.MaxChars < d.Columns[i].Type.Size
 		switch {
 		case !d.has(c.Name):
 		case isTooShort, isText && !c.Type.Kind.In(coltype.Text, coltype.Dynamic), isNumber && !c.Type.Kind.In(coltype.Integer, coltype.Decimal):

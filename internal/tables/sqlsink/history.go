@@ -152,6 +152,7 @@ func (p *plan) addEntryRows(round []tableWork, e *historyEntry, number int64) {
 			setColumns(row, columns.Number, strconv.FormatInt(number, 10))
 			setColumns(row, columns.Position, strconv.Itoa(i+1))
 			setColumns(row, columns.ChangeID, e.id)
+			setColumns(row, columns.MappingID, p.schema.mappingID)
 		}
 		round[index].rows = append(round[index].rows, rows...)
 	}

@@ -90,6 +90,14 @@ func (t *target) parseRecordedChange(values Row) (recordedChange, error) {
 	return change, nil
 }
 
+// takeMappingID returns the mapping_id of a stored row, and makes it NULL, as it is in a planned row.
+func (t *target) takeMappingID(row Row) string {
+	column := t.History.MappingID[0]
+	id := t.columns[column].Type.StoredText(row[column].String)
+	row[column] = sql.NullString{}
+	return id
+}
+
 func withValue(docKey Row, value string) Row {
 	return append(slices.Clip(docKey), sql.NullString{String: value, Valid: true})
 }

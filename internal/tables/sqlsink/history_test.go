@@ -1,6 +1,7 @@
 package sqlsink_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/dlq"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/source"
@@ -338,6 +340,66 @@ func TestAPipelineDeliversEveryChangeToAHistory(t *testing.T) {
 			require.NoError(t, p.CatchUp(t.Context()))
 			d.holds("SELECT count(*), max(change_number) FROM order_log", "30|30")
 			d.holds("SELECT rev FROM orders", "30-a")
+		}
+	})
+}
+
+func TestHistoryOfAnEarlierMappingIsComparedByRevision(t *testing.T) {
+	const changed = `{"source": {"match": {"field": "type", "value": "order"}}, "tables": [
+		{"name": "order_log", "history": true, "columns": {"city": {"path": "$.city", "transform": "uppercase()", "type": "text(20)"}, "n": "$.n"}},
+		{"name": "item_log", "parent": "order_log", "source_array": "$.items", "columns": {"sku": "$"}}]}`
+	order := func(id string) string { return `{"_id":"` + id + `","type":"order","city":"Oslo","n":1,"items":["x"]}` }
+	eachEngine(t, func(_ *testing.T, d *database) {
+		earlier := d.started(d.mapped(orderLog, true))
+		d.write(earlier, order("old"))
+		d.deliver(earlier, orderAt("behind", "1-0", "Oslo"))
+		sink := d.started(d.mapped(changed, true))
+		d.write(sink, order("old"), order("new"))
+		d.finds(sink, order("old"), same, same)
+		d.finds(sink, order("behind"), stale, stale)
+		d.finds(sink, order("new"), same, same)
+		d.exec("UPDATE order_log SET city = 'Rome' WHERE doc_id = 'new'")
+		d.finds(sink, order("new"), same, stale)
+	})
+}
+
+func TestHistoryThroughReplays(t *testing.T) {
+	eachEngine(t, func(t *testing.T, d *database) {
+		d.fullOnlyExcept("SQLite")
+		db, store, queue := testenv.RealCouch(t), checkpoint.NewMemory(), dlq.NewMemory()
+		newPipeline := func(opts ...couchflow.Option) *couchflow.Pipeline {
+			feed, err := couch.New(couch.Config{URL: db.URL})
+			require.NoError(t, err)
+			p, err := couchflow.New("test", append(opts, couchflow.WithSource(feed), couchflow.WithSink(d.mapped(ordersWithLogs, true)),
+				couchflow.WithCheckpoints(store), couchflow.WithDLQ(queue))...)
+			require.NoError(t, err)
+			return p
+		}
+		db.Put("gone", `"type":"order","city":"Oslo"`)
+		require.NoError(t, newPipeline().CatchUp(t.Context()))
+		db.Delete("gone")
+		db.Put("moved", `"type":"order","city":"Oslo"`)
+		db.Replicate(`{"_id":"rival","_rev":"1-a","type":"order","city":"Oslo"}`, `{"_id":"rival","_rev":"1-b","type":"order","city":"Rome"}`)
+		rejectAll := couchflow.TransformerFunc(func(_ context.Context, c couchflow.Change) (couchflow.Change, error) {
+			return c, couchflow.Reject(errors.New("not yet"))
+		})
+		require.NoError(t, newPipeline(couchflow.WithTransformers(rejectAll)).CatchUp(t.Context()))
+		letters, err := queue.List(t.Context(), couchflow.DLQQuery{Job: "test"})
+		require.NoError(t, err)
+		require.Len(t, letters, 3)
+		db.Put("moved", `"type":"order","city":"Rome"`)
+
+		// The second round is a replay that was cut short before it could delete its dead letters.
+		for range 2 {
+			require.NoError(t, queue.Put(t.Context(), letters))
+			p := newPipeline()
+			require.NoError(t, p.CatchUp(t.Context()))
+			left, err := queue.Count(t.Context(), "test")
+			require.NoError(t, err)
+			require.Zero(t, left)
+			require.NoError(t, p.Reset(t.Context()))
+			require.NoError(t, p.CatchUp(t.Context()))
+			d.holds("SELECT doc_id, change_number, op, city FROM order_log", "gone|1|upsert|Oslo", "gone|2|delete|~", "moved|1|upsert|Rome", "rival|1|upsert|Rome")
 		}
 	})
 }

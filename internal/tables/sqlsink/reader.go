@@ -48,8 +48,8 @@ func newReader(db client, targets []*target, t *target, depth couchflow.Depth) *
 		r.revColumn = t.Rev[0]
 	}
 	for i, c := range t.columns {
-		isMapped := t.History == nil || !t.History.IsSinkColumn(i)
-		isNeeded := i == r.revColumn || depth == couchflow.DepthContents && isMapped
+		isCompared := t.History == nil || !t.History.IsSinkColumn(i) || slices.Contains(t.History.MappingID, i)
+		isNeeded := i == r.revColumn || depth == couchflow.DepthContents && isCompared
 		if isNeeded && t.has(c.Name) && !slices.Contains(t.DocKey, i) {
 			r.selected = append(r.selected, i)
 		}

@@ -34,6 +34,8 @@ type schema struct {
 	// mappings is nil if the sink writes the document table.
 	mappings *rowmap.Set
 	tables   []*rowmap.Table
+	// mappingID is the [rowmap.Set.ID] of mappings.
+	mappingID string
 	// stampsReplacedRows is set if a table has a stamp although its rows are replaced. See [replacement].
 	stampsReplacedRows bool
 }
@@ -48,6 +50,7 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 	if !s.isDocumentTable() && !opts.Couch2pg {
 		tablesField = "Mapping"
 		s.tables = s.mappings.Tables()
+		s.mappingID = s.mappings.ID()
 		s.stampsReplacedRows = slices.ContainsFunc(s.tables, func(t *rowmap.Table) bool { return t.Stamp != "" && !t.InPlace && t.History == nil })
 		v.Refuse(len(s.tables) == 0, "Mapping", "has no tables; a mapping with JSON output is a transformer, so pass it to WithTransformers")
 		const notWithMapping = "is only for the document table; with a mapping, %s"
