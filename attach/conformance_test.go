@@ -40,7 +40,9 @@ func (r *rig) target() attachtest.Target {
 			for name, content := range contents {
 				texts[name] = string(content)
 			}
-			r.db.Put(id, with(texts))
+			// A purged document that returns with the same members gets the same revision, and Sync
+			// Gateway then answers with the earlier attachments. So each case writes its own members.
+			r.db.Put(id, `"case":`+quote(r.t.Name())+","+with(texts))
 			return nil
 		},
 		Get: func(ctx context.Context, id string) (couchflow.Change, error) {
@@ -77,14 +79,17 @@ func TestConformance(t *testing.T) {
 				continue
 			}
 			t.Run(setting+" on "+name, func(t *testing.T) {
-				if setting != "deleting attachments" && (setting != "defaults" || name != "couchtest") {
+				if setting != "deleting attachments" && name != "couchtest" {
 					testenv.FullOnly(t)
 				}
 				if name != "Sync Gateway" { // It can hang when two databases are created at once.
 					t.Parallel()
 				}
+				// The cases share a database, since each writes its documents anew, and Sync Gateway
+				// can hang after many databases.
+				db := create(t)
 				attachtest.Run(t, func(t *testing.T) attachtest.Target {
-					r := newRig(t, create(t))
+					r := newRig(t, db.For(t))
 					configure(r)
 					return r.target()
 				})

@@ -64,6 +64,9 @@ func TestConformance(t *testing.T) {
 		"continuous": {Feed: couch.FeedContinuous},
 	} {
 		for name, create := range servers {
+			if name == "Sync Gateway" && setting != "defaults" { // It can hang after many databases, and each case needs one.
+				continue
+			}
 			t.Run(setting+" on "+name, func(t *testing.T) {
 				if setting != "defaults" && name != "couchtest" || name == "CouchDB with eight shards" {
 					testenv.FullOnly(t)

@@ -29,3 +29,10 @@ func EachServer(t *testing.T, test func(*testing.T, *Couch)) {
 		t.Run(name, func(t *testing.T) { test(t, servers[name](t)) })
 	}
 }
+
+// For returns the same database for a subtest, which its failures then end.
+func (c *Couch) For(t testing.TB) *Couch {
+	shared := *c
+	shared.t = t
+	return &shared
+}
