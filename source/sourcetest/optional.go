@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/suite"
@@ -18,6 +19,8 @@ func optionalCases() []suite.Case[*subject] {
 		{Claim: "another keyspace is not taken for another filter", Check: tellsFiltersFromKeyspaces},
 		{Claim: "a source that starts at the beginning needs no checkpoint", Check: needsNoCheckpoint},
 		{Claim: "a feed that is opened at a sequence misses nothing", Check: resumesAtSequence},
+		{Claim: "a refreshed feed has the earlier writes by the time it has caught up", Check: refreshes},
+		{Claim: "a refresh ends a wait", Check: refreshesWhileWaiting},
 		{Claim: "rereading gives the present state", Check: rereadsPresentState},
 		{Claim: "rereading a document that is gone gives a tombstone", Check: rereadsTombstones},
 		{Claim: "rereading in an outage is transient and gives no tombstone", Check: rereadsInOutage},
@@ -79,6 +82,27 @@ func resumesAtSequence(s *subject) {
 	s.write(upsert("doc1", `"n":"updated"`), deletion("doc2"), upsert("new", `"n":1`))
 	s.expectAllWritten(append(earlier, readAfter(r.request.Position)...))
 	s.expectAllWritten(readAfter(""))
+}
+
+func refreshes(s *subject) {
+	_, r := s.readAll()
+	refresher := suite.AsOrSkip[couchflow.Refresher](s.Harness, r.feed)
+	for round, docs := range []int{1, 0, manyDocs, 1} {
+		if docs > 0 {
+			s.write(numbered(fmt.Sprintf("round%d-", round), docs)...)
+		}
+		refresher.Refresh()
+		r.catchUp()
+		s.expectAllWritten(r.changes())
+	}
+}
+
+func refreshesWhileWaiting(s *subject) {
+	_, r := s.readAll()
+	refresher := suite.AsOrSkip[couchflow.Refresher](s.Harness, r.feed)
+	timer := time.AfterFunc(50*time.Millisecond, refresher.Refresh) // By then, Next is usually waiting.
+	defer timer.Stop()
+	r.next()
 }
 
 // asFailed returns a change as the DLQ may keep it, without a body.

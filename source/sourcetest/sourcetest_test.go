@@ -87,7 +87,26 @@ func (s *flawedSource) Open(ctx context.Context, req couchflow.OpenRequest) (cou
 	if err != nil && s.flaw == "starts over in silence" {
 		feed, err = s.Slice.Open(ctx, couchflow.OpenRequest{})
 	}
-	return &flawedFeed{Feed: feed, source: s, openCtx: ctx}, err
+	flawed := &flawedFeed{Feed: feed, source: s, openCtx: ctx}
+	if s.flaw == "refreshes without catching up" {
+		return &staleFeed{Feed: flawed}, err
+	}
+	return flawed, err
+}
+
+// A staleFeed answers a refresh with an empty page.
+type staleFeed struct {
+	couchflow.Feed
+	isRefreshed bool
+}
+
+func (f *staleFeed) Refresh() { f.isRefreshed = true }
+
+func (f *staleFeed) Next(ctx context.Context) (couchflow.Page, error) {
+	if f.isRefreshed {
+		return couchflow.Page{CaughtUp: true}, nil
+	}
+	return f.Feed.Next(ctx)
 }
 
 type flawedFeed struct {
@@ -290,6 +309,7 @@ func TestSuiteFindsFlaws(t *testing.T) {
 		"accepts any feed":                  "another keyspace",
 		"always wants a checkpoint":         "a source that starts at the beginning",
 		"gives a later sequence":            "a feed that is opened at a sequence",
+		"refreshes without catching up":     "a refreshed feed",
 		"rereads the old revision":          "rereading gives the present state",
 		"fails for an unknown document":     "rereading a document that is gone",
 		"takes an outage for a removal":     "rereading in an outage",
