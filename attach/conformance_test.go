@@ -40,9 +40,8 @@ func (r *rig) target() attachtest.Target {
 			for name, content := range contents {
 				texts[name] = string(content)
 			}
-			// A purged document that returns with the same members gets the same revision, and Sync
-			// Gateway then answers with the earlier attachments. So each case writes its own members.
-			r.db.Put(id, `"case":`+quote(r.t.Name())+","+with(texts))
+			// Sync Gateway serves the earlier files of a purged document that returns with the same members.
+			r.db.Put(id, `"nonce":`+quote(testenv.UniqueName())+","+with(texts))
 			return nil
 		},
 		Get: func(ctx context.Context, id string) (couchflow.Change, error) {

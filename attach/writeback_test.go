@@ -343,6 +343,33 @@ func TestPurgeLeavesTheSinkItsCopy(t *testing.T) {
 	})
 }
 
+func TestPurgeSparesAFileThatTheGatewaysCacheHides(t *testing.T) {
+	onGateway(t, func(t *testing.T, r *rig) {
+		r.setActions(attach.Purge)
+		firstRev := r.db.Put("doc", with(files{"photo": "before"}))
+		r.runUntilIdle()
+		if r.db.Put("doc", with(files{"photo": "after!"})) != firstRev || r.doc("doc").Get("_attachments.photo.digest").Str != r.sink.Last("doc").Attachments[0].Digest {
+			// This server has no such cache, so a proxy makes it store another file than it serves.
+			r.cfg.WriteBack.Admin = r.source(testenv.Proxy(t, r.db.AdminURL, func(w http.ResponseWriter, req *http.Request, server http.Handler) {
+				if !strings.HasSuffix(req.URL.Path, "/_all_docs") {
+					server.ServeHTTP(w, req)
+					return
+				}
+				_, _ = w.Write([]byte(strings.ReplaceAll(string(testenv.Answer(server, req)), "sha1-", "sha1-other")))
+			}))
+		}
+		r.runUntilIdle()
+		require.Contains(t, r.db.Docs(), "doc")
+		require.Contains(t, r.deadLetterCauses()["doc"], "its cache still has a purged revision")
+
+		r.setActions(attach.Purge)
+		r.db.Put("doc", `"edited":true,`+with(files{"photo": "after!"}))
+		r.runUntilIdle()
+		require.Empty(t, r.db.Docs())
+		require.Equal(t, files{"photo": "after!"}, r.linked(r.delivered("doc")))
+	})
+}
+
 func (r *rig) deadLetterFor(id string) couchflow.DeadLetter {
 	saved, err := r.checkpoints.Load(r.t.Context(), "test")
 	require.NoError(r.t, err)

@@ -106,6 +106,8 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 		for _, tombstone := range rareMember(doc, "_deleted_conflicts").Array() {
 			leaves = append(leaves, tombstone.Str)
 		}
+	} else if err := s.db.checkStoredOnGateway(ctx, id, string(current.Doc)); err != nil {
+		return err
 	}
 	reply, err := s.db.client.read(ctx, postRequest(s.db.path("_purge"), map[string][]string{id: leaves}), maxReplyBytes)
 	if err != nil {
@@ -122,6 +124,32 @@ func (s *Source) Purge(ctx context.Context, current attachsource.Revision) error
 		return errConflict
 	}
 	return err
+}
+
+// checkStoredOnGateway makes sure that Sync Gateway stores no attachment that the given body lacks.
+//
+// Its revision ids do not cover attachments, and a purge leaves the revision in its cache. So when a
+// purged document returns with the same members and other files, the feed and every read by id
+// give the earlier files. Only _all_docs reads past that cache.
+func (db *database) checkStoredOnGateway(ctx context.Context, id, doc string) error {
+	r := postRequest(db.path("_all_docs"), map[string][]string{"keys": {id}})
+	r.query.Set("include_docs", "true")
+	reply, err := db.client.read(ctx, r, maxRowBytes)
+	if err != nil {
+		return err
+	}
+	stored := gjson.GetBytes(reply, "rows.0.doc")
+	if stored.Get("_rev").Str != gjson.Get(doc, "_rev").Str {
+		return errConflict
+	}
+	known := gjson.Get(doc, "_attachments").Map()
+	for name, stub := range stored.Get("_attachments").Map() {
+		if stub.Get("digest").Str != known[name].Get("digest").Str {
+			return couchflow.Reject(errors.New("couch: the document was not purged, since it has a file that Sync Gateway does not serve: " +
+				"its cache still has a purged revision with the same id; edit the document, or restart Sync Gateway and replay it"))
+		}
+	}
+	return nil
 }
 
 var errConflict = fmt.Errorf("couch: %w", attachsource.ErrConflict)

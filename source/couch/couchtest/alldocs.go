@@ -38,6 +38,23 @@ func serveAllDocs(c *call) error {
 	return c.reply(http.StatusOK, object{"total_rows": total, "offset": offset, "rows": rows})
 }
 
+// serveDocsByKey gives the documents that a request to Sync Gateway's _all_docs names, with their bodies.
+func serveDocsByKey(c *call) error {
+	var request struct{ Keys []string }
+	if err := c.decode(&request); err != nil {
+		return err
+	}
+	rows := []object{}
+	for _, id := range request.Keys {
+		row := object{"key": id, "error": "not_found", "status": http.StatusNotFound}
+		if r, _, err := c.db.read(c.user, id, ""); err == nil {
+			row = object{"key": id, "id": id, "value": object{"rev": r.rev}, "doc": json.RawMessage(r.body)}
+		}
+		rows = append(rows, row)
+	}
+	return c.reply(http.StatusOK, object{"rows": rows})
+}
+
 // liveRows returns a row for each document that is not deleted, in the order of their ids.
 func (db *DB) liveRows() []allDocsRow {
 	db.mu.Lock()

@@ -62,6 +62,7 @@ func (s *Server) routes(admin bool) http.Handler {
 		return plusIsSpace(mux)
 	case admin:
 		route("PUT /{db}/_user/{name}", inDatabase, servePutUser)
+		route("POST /{db}/_all_docs", inKeyspace, serveDocsByKey)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 	case s.is(SyncGateway):
 		route("POST /{db}/_session", anyone, serveLogin)
