@@ -30,6 +30,7 @@ type Config struct {
 	CAFile string
 	// DB is an open handle, which the caller must close. Its connections
 	// must be in a strict sql_mode and utf8mb4, and in UTC for TIMESTAMP columns.
+	// The sink holds at most half of the connections that SetMaxOpenConns allows when [New] is called.
 	DB *sql.DB
 
 	// Mapping turns documents into rows of its tables. Without a mapping, each document

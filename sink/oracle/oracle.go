@@ -27,6 +27,7 @@ type Config struct {
 	URL string
 	// DB is an open handle of go-ora's, which the caller must close. Give it the
 	// option TIMEOUT, without which go-ora waits for ever on a server that stops answering.
+	// The sink holds at most half of the connections that SetMaxOpenConns allows when [New] is called.
 	DB *sql.DB
 
 	// Schema owns the tables. The default is the connection's.

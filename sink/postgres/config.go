@@ -23,6 +23,7 @@ type Config struct {
 	URL string
 	// Pool is an open pool, which the caller must close. The sink and the stores on [Sink.DB]
 	// together hold at most half of its connections, though one each if it has fewer than four.
+	// The renewal of a lease takes one more, for one statement.
 	Pool *pgxpool.Pool
 
 	// Schema must exist. By default the connection's search path decides.

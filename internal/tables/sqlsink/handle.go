@@ -77,8 +77,13 @@ func BorrowHandle(db *sql.DB) Handle {
 	return h
 }
 
-// Limits implements [Database].
-func (h Handle) Limits() couchflow.Limits { return h.slots.Limits() }
+// Limits implements [Database]. Of its own pool, which may have been resized, the sink leaves one connection for other work.
+func (h Handle) Limits() couchflow.Limits {
+	if size := h.DB.Stats().MaxOpenConnections; h.OwnsDB && size > 0 {
+		return NewSlots(size - 1).Limits()
+	}
+	return h.slots.Limits()
+}
 
 // Close implements [Database].
 func (h Handle) Close() error {
