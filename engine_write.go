@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,13 +54,17 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		Changes: make([]Change, len(items)), Epoch: checkpoint.Epoch,
 		Number: w.batchNumber.Add(1), SourceInstance: checkpoint.Instance,
 	}
+	rereads := map[flow.Revision]bool{}
 	for i, it := range items {
-		batch.Changes[i] = *it.change
-		batch.Changes[i].ResetID = checkpoint.ResetID
-		if it.isRequest() && it.page.request.resetID != 0 {
-			batch.Changes[i].ResetID = it.page.request.resetID
+		c := &batch.Changes[i]
+		*c = *it.change
+		c.ResetID = checkpoint.ResetID
+		if it.isRequest() {
+			c.ResetID = cmp.Or(it.page.request.resetID, c.ResetID)
+			rereads[flow.Revision{Origin: c.Origin, ID: c.ID, Rev: c.Rev}] = true
 		}
 	}
+	ctx = flow.WithRereads(ctx, rereads)
 
 	policy := w.cfg.policies[StageSink]
 	var failed map[int]error

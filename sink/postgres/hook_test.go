@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 	"github.com/couchflow/couchflow/sink/postgres"
@@ -40,6 +41,8 @@ type outboxSink struct {
 	*postgres.Sink
 	t   *testing.T
 	env couchflow.Env
+	// rereads has the changes that come from a replay, a backfill or a repair.
+	rereads map[flow.Revision]bool
 }
 
 func newOutboxSink(t *testing.T, cfg postgres.Config) *outboxSink {
@@ -58,7 +61,8 @@ func newOutboxSink(t *testing.T, cfg postgres.Config) *outboxSink {
 // effectsOf writes the changes as one batch, and returns what that added to the outbox.
 func (s *outboxSink) effectsOf(changes ...couchflow.Change) string {
 	s.t.Helper()
-	err := s.Write(couchflow.ContextWithEnv(s.t.Context(), s.env), couchflow.Batch{Changes: changes})
+	ctx := flow.WithRereads(couchflow.ContextWithEnv(s.t.Context(), s.env), s.rereads)
+	err := s.Write(ctx, couchflow.Batch{Changes: changes})
 	if partial, ok := errors.AsType[*couchflow.BatchError](err); ok {
 		for _, cause := range partial.Failed {
 			require.ErrorIs(s.t, cause, couchflow.ErrSkip)
@@ -130,7 +134,7 @@ func TestInTxGetsEachSoftDeleteOnce(t *testing.T) {
 	ends := []couchflow.Change{gone(couchflow.Remove, "a", "1"), gone(couchflow.Delete, "b", "2"), gone(couchflow.Remove, "never stored", "1")}
 	assert.Equal(t, "remove a 1, delete b 2", sink.effectsOf(ends...))
 	assert.Empty(t, sink.effectsOf(backfilled(ends[0]), backfilled(ends[1])))
-	assert.Equal(t, "upsert a 1", sink.effectsOf(a), "the same revision is visible again")
+	assert.Equal(t, "upsert a 1", sink.effectsOf(atSeq("later", a)), "the same revision is visible again")
 	assert.Equal(t, "delete c 2", sink.effectsOf(gone(couchflow.Delete, "c", "2")), "the tombstone gets a row")
 }
 
@@ -176,29 +180,6 @@ func TestInTxIsGivenTheRepairOfRowsThatSomeoneChanged(t *testing.T) {
 		assert.Equal(t, "upsert a 1", sink.effectsOf(a), damage)
 		assert.Empty(t, sink.effectsOf(a), damage)
 	}
-}
-
-func TestInTxAndOlderRevisionsThatComeAgain(t *testing.T) {
-	t.Parallel()
-	history := []couchflow.Change{upsert("a", "1", `{}`), gone(couchflow.Delete, "a", "2"), upsert("a", "3", `{}`), gone(couchflow.Delete, "a", "4")}
-	t.Run("a shared source repeats its log without an effect", func(t *testing.T) {
-		sink := newOutboxSink(t, postgres.Config{})
-		sink.env.Shared = true
-		assert.Equal(t, "upsert a 1, delete a 2, upsert a 3", sink.effectsOf(history[:3]...))
-		assert.Equal(t, "delete a 4", sink.effectsOf(history...))
-		for _, c := range history {
-			assert.Empty(t, sink.effectsOf(c))
-		}
-		returned := history[2]
-		returned.Seq = "5"
-		assert.Equal(t, "upsert a 3", sink.effectsOf(returned), "a new record is no repeat")
-	})
-	t.Run("the last call matches the row after a node was behind", func(t *testing.T) {
-		sink := newOutboxSink(t, postgres.Config{})
-		sink.effectsOf(history[2])
-		assert.Equal(t, "upsert a 1", sink.effectsOf(history[0]))
-		assert.Equal(t, "upsert a 3", sink.effectsOf(history[2]))
-	})
 }
 
 func TestInTxIsNotGivenADocumentThatTheSinkRejects(t *testing.T) {

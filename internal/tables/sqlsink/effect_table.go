@@ -3,9 +3,9 @@ package sqlsink
 import (
 	"context"
 	"database/sql"
+	"encoding/json"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/couchflow/couchflow"
@@ -20,45 +20,6 @@ import (
 //     the rows, as it does with a signed link or an older revision.
 const effectsTable = "couchflow_effects"
 
-// These limit the deliveries of a document that are remembered.
-const (
-	maxDeliveries       = 4
-	maxSharedDeliveries = 1000
-)
-
-// An effectRecord is a row of effectsTable.
-type effectRecord struct {
-	// rowsDigest is the digest of the rows that the latest change left.
-	rowsDigest string
-	// deliveries are the latest changes, oldest first. Each is a digest of the change, and then its ResetID.
-	deliveries []string
-}
-
-// remember adds a change to the record, and reports whether it was new there.
-//
-// A shared source repeats a document's changes in order, each with the Seq that it had. Any other
-// source repeats only the latest. If it goes back to an earlier revision, the hook must follow.
-func (r *effectRecord) remember(c *couchflow.Change, isShared bool) (isNew bool) {
-	const digestLength = 16
-	identity := fmt.Sprintf("%v %q %q %q", c.Op, c.Rev, c.Occurrence, c.Conflicts)
-	limit := maxDeliveries
-	if isShared {
-		identity += " " + c.Seq
-		limit = maxSharedDeliveries
-	}
-	digest := internalKey(identity)[:digestLength]
-	delivery := digest + strconv.FormatInt(c.ResetID, 36)
-	if slices.Contains(r.deliveries, delivery) {
-		return false
-	}
-	if !isShared {
-		r.deliveries = slices.DeleteFunc(r.deliveries, func(earlier string) bool { return !strings.HasPrefix(earlier, digest) })
-	}
-	r.deliveries = append(r.deliveries, delivery)
-	r.deliveries = r.deliveries[max(len(r.deliveries)-limit, 0):]
-	return true
-}
-
 // An effectTable runs the statements on effectsTable.
 type effectTable struct {
 	internalTable
@@ -69,11 +30,12 @@ type effectTable struct {
 
 // newEffectTable returns the effectsTable in the same SQL schema as t.
 func newEffectTable(s *schema, t *target) *effectTable {
-	const keyName, digestName, deliveriesName = "document_key", "rows_digest", "deliveries"
+	const keyName, rowsName, latestName, deliveriesName = "document_key", "rows_digest", "latest_digest", "deliveries"
 	e := &effectTable{firstTable: strings.ToLower(s.tables[0].Name)}
-	e.internalTable = s.newInternalTable(s.nameFor(t), effectsTable, keyName, newColumn(digestName, coltype.Text, 0), newColumn(deliveriesName, coltype.Text, 0))
+	e.internalTable = s.newInternalTable(s.nameFor(t), effectsTable, keyName,
+		newColumn(rowsName, coltype.Text, 0), newColumn(latestName, coltype.Text, 0), newColumn(deliveriesName, coltype.Text, 0))
 	var columns []*Column
-	for _, name := range []string{keyName, digestName, deliveriesName} {
+	for _, name := range []string{keyName, rowsName, latestName, deliveriesName} {
 		columns = append(columns, &Column{Name: name, Quoted: s.quotedNew(name), Type: coltype.Type{Kind: coltype.Text, Variant: "text"}})
 	}
 	key := columns[:1]
@@ -138,30 +100,36 @@ func (e *effectTable) lock(ctx context.Context, tx Tx, keys []string) (map[strin
 	slices.Sort(keys) // Writers that lock in one order cannot deadlock.
 	for _, key := range slices.Compact(keys) {
 		records[key] = &effectRecord{}
-		emptyRows = append(emptyRows, textRow(key, "", ""))
+		emptyRows = append(emptyRows, textRow(key, "", "", "[]"))
 		keyRows = append(keyRows, textRow(key))
 	}
 	if _, err := e.lockRows.run(ctx, tx, emptyRows); err != nil {
 		return nil, err
 	}
 	found, err := e.selectRows.run(ctx, tx, keyRows)
-	for _, row := range found {
-		records[row[0].String] = &effectRecord{rowsDigest: row[1].String, deliveries: strings.Fields(row[2].String)}
+	if err != nil {
+		return nil, err
 	}
-	return records, err
+	for _, row := range found {
+		record := &effectRecord{rowsDigest: row[1].String, latestDigest: row[2].String}
+		if err := json.Unmarshal([]byte(row[3].String), &record.deliveries); err != nil {
+			return nil, couchflow.Fatal(tableError(effectsTable, fmt.Errorf("the row %s is damaged; delete it: %w", row[0].String, err)))
+		}
+		records[row[0].String] = record
+	}
+	return records, nil
 }
 
-// save stores the records. It forgets a document without rows, unless a shared source could
-// repeat the changes from before its deletion.
-func (e *effectTable) save(ctx context.Context, tx Tx, records map[string]*effectRecord) error {
-	isShared := couchflow.EnvFrom(ctx).Shared
+// save stores the records that mustKeep names or that are needed, and deletes the others.
+func (e *effectTable) save(ctx context.Context, tx Tx, records map[string]*effectRecord, mustKeep map[string]bool) error {
 	var kept, forgotten Rows
 	for key, record := range records {
-		if record.rowsDigest == "" && !isShared {
+		if !mustKeep[key] && !record.isNeeded() {
 			forgotten = append(forgotten, textRow(key))
-		} else {
-			kept = append(kept, textRow(key, record.rowsDigest, strings.Join(record.deliveries, " ")))
+			continue
 		}
+		deliveries, _ := json.Marshal(record.deliveries) // Its types always encode.
+		kept = append(kept, textRow(key, record.rowsDigest, record.latestDigest, string(deliveries)))
 	}
 	if _, err := e.deleteRows.run(ctx, tx, forgotten); err != nil {
 		return err

@@ -217,12 +217,14 @@ func (h *docHistory) needsRows(e *historyEntry, mayRepeatOldChanges bool) bool {
 
 // isEarlierRevision reports whether both revisions start with a generation, and a's is lower.
 func isEarlierRevision(a, b string) bool {
-	generation := func(rev string) uint64 {
-		text, _, _ := strings.Cut(rev, "-")
-		n, _ := strconv.ParseUint(text, 10, 64) // Any other form gives 0.
-		return n
-	}
-	return generation(a) > 0 && generation(a) < generation(b)
+	return generationOf(a) > 0 && generationOf(a) < generationOf(b)
+}
+
+// generationOf returns the number that a revision starts with, or 0 if it has any other form.
+func generationOf(rev string) uint64 {
+	text, _, _ := strings.Cut(rev, "-")
+	n, _ := strconv.ParseUint(text, 10, 64)
+	return n
 }
 
 // numberKey returns the columns that find the rows of one change in a history table.

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 // A Hook runs in a transaction, after the writes. It is given the changes that altered their rows.
@@ -26,6 +27,8 @@ type hookCall struct {
 	keys map[int]string
 	// records has what is known of each document, by that key.
 	records map[string]*effectRecord
+	// mayRepeatEarlier has the keys of the documents whose earlier changes may come again, even after a delete.
+	mayRepeatEarlier map[string]bool
 	// altered has the indexes of the changes for the hook, perhaps with repeats.
 	altered []int
 	// outdated has the indexes of the repeats that a later repeat in the plan undoes.
@@ -37,7 +40,10 @@ func beginHookCall(ctx context.Context, tx Tx, effects *effectTable, p *plan) (*
 	if effects == nil {
 		return nil, nil
 	}
-	h := &hookCall{hook: p.schema.opts.Hook, effects: effects, plan: p, keys: map[int]string{}, outdated: map[int]bool{}}
+	h := &hookCall{
+		hook: p.schema.opts.Hook, effects: effects, plan: p,
+		keys: map[int]string{}, mayRepeatEarlier: map[string]bool{}, outdated: map[int]bool{},
+	}
 	for _, i := range slices.Concat(p.roundChanges...) {
 		h.keys[i] = effects.keyOf(p.changes[i].Key())
 	}
@@ -57,7 +63,7 @@ func beginHookCall(ctx context.Context, tx Tx, effects *effectTable, p *plan) (*
 	for _, i := range firstChanges {
 		if record := h.records[h.keys[i]]; record.rowsDigest != digests[i] {
 			// Someone else has changed the rows, so even a repeat has something to set right.
-			*record = effectRecord{rowsDigest: digests[i]}
+			*record = effectRecord{rowsDigest: digests[i], latestDigest: digests[i]}
 		}
 	}
 	return h, nil
@@ -74,16 +80,28 @@ func (h *hookCall) afterRound(ctx context.Context, tx Tx, round int) error {
 		return err
 	}
 	isShared := couchflow.EnvFrom(ctx).Shared
+	rereads := flow.Rereads(ctx)
 	for _, i := range changes {
-		if h.outdated[i] {
-			continue
-		}
+		h.mayRepeatEarlier[h.keys[i]] = isShared || round > 0 // A retry repeats the earlier rounds.
 		record := h.records[h.keys[i]]
-		isNew := record.remember(&h.plan.changes[i], isShared)
-		if isNew && digests[i] != record.rowsDigest {
+		record.rowsDigest = digests[i]
+		c := &h.plan.changes[i]
+		var kind novelty
+		switch {
+		case h.outdated[i]:
+			kind = outdatedChange
+		case isShared:
+			kind = record.rememberShared(c)
+		default:
+			isReread := rereads[flow.Revision{Origin: c.Origin, ID: c.ID, Rev: c.Rev}]
+			kind = record.remember(newDelivery(c, isReread), maxDeliveries+round)
+		}
+		if kind == newChange && digests[i] != record.latestDigest {
 			h.altered = append(h.altered, i)
 		}
-		record.rowsDigest = digests[i]
+		if kind != outdatedChange {
+			record.latestDigest = digests[i]
+		}
 	}
 	return nil
 }
@@ -144,7 +162,7 @@ func (h *hookCall) finish(ctx context.Context, tx Tx) error {
 	if h == nil {
 		return nil
 	}
-	if err := h.effects.save(ctx, tx, h.records); err != nil {
+	if err := h.effects.save(ctx, tx, h.records, h.mayRepeatEarlier); err != nil {
 		return err
 	}
 	if len(h.altered) == 0 {

@@ -123,11 +123,11 @@ func (s *Sink) CheckLinks(q couchflow.LinkQuery) error {
 }
 
 // Limits returns the batch size and the concurrency that suit the database. With a history
-// table it also asks for every change, and for occurrences.
+// table it also asks for every change. With that or a hook, it asks for occurrences.
 func (s *Sink) Limits() couchflow.Limits {
 	limits := s.db.Limits()
 	limits.EveryChange = s.schema.keepsHistory()
-	limits.Occurrences = s.schema.keepsHistory()
+	limits.Occurrences = s.schema.keepsHistory() || s.schema.opts.Hook != nil
 	return limits
 }
 
