@@ -426,6 +426,33 @@ func TestCouch2pgSourceUnderAnotherHostNameMustBeNamed(t *testing.T) {
 	require.Equal(t, "new old0 old1 old2", k.ids("source = $1", oldName))
 }
 
+func TestCouch2pgProgressIsNotTakenForThatOfAnotherTable(t *testing.T) {
+	t.Parallel()
+	k := newTakeover(t)
+	k.couch.Fill("old", 3)
+	k.leaveAsCouch2pg(k.source)
+	k.couch.Put("new", `"n":1`)
+	k.sinkCfg.Table = "other"
+	requireRefusal := func() {
+		const remedy = "set Table to the table that couch2pg wrote"
+		require.ErrorContains(t, k.pipeline().Check(t.Context()), remedy)
+		require.ErrorContains(t, k.pipeline().CatchUp(t.Context()), remedy)
+		require.Equal(t, "3 0", k.progress())
+	}
+	requireRefusal()
+	testsql.Exec(t, k.db, "CREATE TABLE v1.other (LIKE v1.couchdb, PRIMARY KEY (_id))", "CREATE INDEX source ON v1.couchdb (source)")
+	requireRefusal()
+
+	testsql.Exec(t, k.db, "DELETE FROM v1.couchdb_progress")
+	require.Equal(t, 4, k.catchUp())
+	require.Equal(t, "4", k.text("SELECT count(*)::text FROM pg_indexes WHERE tablename = 'other'"), "although an index's name was taken")
+
+	testsql.Exec(t, k.db, "TRUNCATE v1.other")
+	require.Zero(t, k.catchUp(), "the job's own progress is not refused")
+	k.checkpoints = checkpoint.NewMemory()
+	require.Equal(t, 4, k.catchUp(), "a new job fills an empty table")
+}
+
 func TestCouch2pgSourceIsKeptToOneDatabase(t *testing.T) {
 	t.Parallel()
 	sink := startSink(t, postgres.Config{URL: testsql.Postgres(t), Layout: postgres.LayoutCouch2pg, SourceName: "couchdb/medic"})

@@ -10,7 +10,8 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// couch2pgIndexes has the columns that couch2pg indexes. Each index has the name of its column.
+// couch2pgIndexes has the columns that couch2pg indexes. Each index has the name of its column,
+// unless another table's index has that name.
 var couch2pgIndexes = []string{"_deleted", savedTimestamp, "source"}
 
 func (s *schema) createCouch2pgTable() string {
@@ -22,8 +23,8 @@ func (s *schema) createCouch2pgSchema() string {
 	return "CREATE SCHEMA IF NOT EXISTS " + s.Quoted(s.name())
 }
 
-func (s *schema) createCouch2pgIndex(column string) string {
-	return fmt.Sprintf("CREATE INDEX IF NOT EXISTS %s ON %s (%[1]s)", column, s.Qualified(s.name(), s.opts.Table))
+func (s *schema) createCouch2pgIndex(name, column string) string {
+	return fmt.Sprintf("CREATE INDEX IF NOT EXISTS %s ON %s (%s)", name, s.Qualified(s.name(), s.opts.Table), column)
 }
 
 // newProgressTable returns couchdb_progress.
@@ -37,7 +38,7 @@ func (s *schema) newProgressTable() internalTable {
 func (s *schema) couch2pgDDL(tables []string) []string {
 	statements := slices.Concat([]string{s.createCouch2pgSchema()}, tables, []string{s.newProgressTable().createSQL})
 	for _, column := range couch2pgIndexes {
-		statements = append(statements, s.createCouch2pgIndex(column))
+		statements = append(statements, s.createCouch2pgIndex(column, column))
 	}
 	return statements
 }
@@ -86,9 +87,19 @@ func (c *catalog) missingCouch2pgIndexes(ctx context.Context) (statements []stri
 		return nil, err
 	}
 	for _, column := range couch2pgIndexes {
-		if info == nil || !slices.ContainsFunc(info.Indexes, func(index Index) bool { return index.Columns[0] == column }) {
-			statements = append(statements, c.schema.createCouch2pgIndex(column))
+		if info != nil && slices.ContainsFunc(info.Indexes, func(index Index) bool { return index.Columns[0] == column }) {
+			continue
 		}
+		const selectName = "SELECT 1 FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1::text AND relname = $2::text"
+		namesakes, err := c.db.Query(ctx, selectName, c.schema.name(), column)
+		if err != nil {
+			return nil, err
+		}
+		name := column
+		if len(namesakes) > 0 {
+			name = c.schema.Quoted(column + "_" + c.schema.opts.Table)
+		}
+		statements = append(statements, c.schema.createCouch2pgIndex(name, column))
 	}
 	return statements, nil
 }

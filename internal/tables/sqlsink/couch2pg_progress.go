@@ -7,6 +7,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -56,10 +57,70 @@ func (p *Couch2pgProgress) Load(ctx context.Context) (string, error) {
 		return "", p.db.wrap(err)
 	}
 	sequences, err := p.readSequences(ctx)
-	if sequences[source] == "0" {
-		return "", nil
+	if err != nil || isAtBeginning(sequences[source]) {
+		return "", p.db.wrap(err)
 	}
-	return sequences[source], p.db.wrap(err)
+	if hasRows, err := p.hasRowsOfSource(ctx); !hasRows {
+		return "", p.db.wrap(err) // The table may have been emptied, and reading the feed again is harmless.
+	}
+	return sequences[source], nil
+}
+
+// isAtBeginning reports whether a sequence has passed no change.
+func isAtBeginning(sequence string) bool {
+	number, _, _ := strings.Cut(sequence, "-")
+	return number == "" || number == "0"
+}
+
+// hasRowsOfSource reports whether the table of documents exists, and has a row that may be the job's.
+func (p *Couch2pgProgress) hasRowsOfSource(ctx context.Context) (bool, error) {
+	targets, err := p.catalog.readableTargets(ctx)
+	if err != nil {
+		return false, err
+	}
+	t := targets[0]
+	if !t.exists() {
+		return false, nil
+	}
+	if !t.has("source") {
+		return hasRows(ctx, p.db, "SELECT 1 FROM "+t.quoted+" LIMIT 1")
+	}
+	return t.hasRowsOfSource(ctx, p.db)
+}
+
+// checkTable refuses a row of progressTable that was recorded for another table of documents. The row
+// does not name its table. The job would move the row on, past changes that the other table never gets.
+func (p *Couch2pgProgress) checkTable(ctx context.Context) error {
+	source := p.schema.sourceOf(ctx)
+	sequences, err := p.readSequences(ctx)
+	if err != nil {
+		return err
+	}
+	if isAtBeginning(sequences[source]) {
+		if env := couchflow.EnvFrom(ctx); env.DryRun {
+			env.Logger.WarnContext(ctx, "there is no progress to take over from", "table", p.table.table, "source", source)
+		}
+		return nil
+	}
+	if hasSaved, err := p.hasSaved(ctx, source); hasSaved || err != nil {
+		return err
+	}
+	if hasRows, err := p.hasRowsOfSource(ctx); hasRows || err != nil {
+		return err
+	}
+	return couchflow.Fatal(tableError(progressTable, fmt.Errorf(
+		"it has progress for %q, but the table %q has no row of that source; set %s to the table that couch2pg wrote; "+
+			"or, to load the whole database into this table, delete that row of progress or use another schema",
+		source, p.schema.opts.Table, errs.SettingName(ctx, "Table"))))
+}
+
+// hasSaved reports whether a sink with this table of documents has ever updated the source's row.
+func (p *Couch2pgProgress) hasSaved(ctx context.Context, source string) (bool, error) {
+	if exists, err := p.stamps.exists(ctx, p.db); !exists {
+		return false, tableError(stampsTable, err)
+	}
+	found, err := hasRows(ctx, p.db, fmt.Sprintf("SELECT 1 FROM %s WHERE %s = '%s'", p.stamps.table, p.stamps.key, p.stampKey(source)))
+	return found, tableError(stampsTable, err)
 }
 
 // readSequences returns the sequence of each source. A missing table has none.
@@ -124,7 +185,9 @@ WHERE NOT EXISTS (SELECT FROM updated)`, p.table.table)
 }
 
 // stampKey returns the key of the row in stampsTable that has the time of the sink's last update.
-func stampKey(source string) string { return internalKey(progressTable + "\x00" + source) }
+func (p *Couch2pgProgress) stampKey(source string) string {
+	return internalKey(progressTable + "\x00" + p.schema.opts.Table + "\x00" + source)
+}
 
 // Save implements [couchflow.ProgressKeeper.SaveProgress].
 func (p *Couch2pgProgress) Save(ctx context.Context, progress couchflow.FeedProgress) error {
@@ -136,7 +199,7 @@ func (p *Couch2pgProgress) Save(ctx context.Context, progress couchflow.FeedProg
 	if progress.PendingKnown {
 		pending = strconv.FormatInt(min(progress.Pending, math.MaxInt32), 10)
 	}
-	recordUpdate := p.stamps.insertSQL(stampKey(source), "(SELECT "+updatedMicroseconds+" FROM now() AS updated_at)") +
+	recordUpdate := p.stamps.insertSQL(p.stampKey(source), "(SELECT "+updatedMicroseconds+" FROM now() AS updated_at)") +
 		fmt.Sprintf(" ON CONFLICT (%s) DO UPDATE SET %s = excluded.%[2]s", p.stamps.key, p.stamps.value)
 	err = p.fence.transact(ctx, func(ctx context.Context, tx Tx) error {
 		if err := tx.Exec(ctx, "SELECT 1 FROM "+p.table.table+" WHERE source = $1::text FOR UPDATE", source); err != nil {
@@ -162,7 +225,7 @@ func (p *Couch2pgProgress) timeUntilQuiet(ctx context.Context, db querier) (time
 	query := fmt.Sprintf(`SELECT floor(extract(epoch FROM clock_timestamp() - updated_at) * 1000)::bigint FROM %s
 WHERE source = $1::text AND isfinite(updated_at) AND updated_at <= clock_timestamp()
 AND %s IS DISTINCT FROM (SELECT %s FROM %s WHERE %s = '%s')`,
-		p.table.table, updatedMicroseconds, p.stamps.value, p.stamps.table, p.stamps.key, stampKey(source))
+		p.table.table, updatedMicroseconds, p.stamps.value, p.stamps.table, p.stamps.key, p.stampKey(source))
 	rows, err := db.Query(ctx, query, source)
 	if len(rows) == 0 {
 		return 0, tableError(progressTable, err)
@@ -202,6 +265,9 @@ func (p *Couch2pgProgress) rereadTable() { p.catalog.forget(&target{Table: p.sch
 // prepareTables is [catalog.prepare] with the rest of the layout.
 func (p *Couch2pgProgress) prepareTables(ctx context.Context) ([]*target, error) {
 	if err := p.checkSource(ctx); err != nil {
+		return nil, err
+	}
+	if err := p.checkTable(ctx); err != nil {
 		return nil, err
 	}
 	isDryRun := couchflow.EnvFrom(ctx).DryRun

@@ -252,7 +252,8 @@ func (p *plan) add(pending *pendingRows, round int) (isAdded bool) {
 			p.rounds = append(p.rounds, make([]tableWork, len(p.targets)))
 			p.roundChanges = append(p.roundChanges, nil)
 		}
-		switch work := &p.rounds[round][i]; {
+		work := &p.rounds[round][i]
+		switch {
 		case t.RecordsChanges():
 			work.history = append(work.history, p.newHistoryEntry(t, pending))
 		case t.History != nil: // Its rows are in the entry of its head.
