@@ -235,3 +235,50 @@ func TestWorkerWhoseShareIsInDoubtWritesNothing(t *testing.T) {
 		require.Len(t, r.deadLetters(), 1)
 	})
 }
+
+// beside grants a lease only while this process runs the first job. It is from docs/service.md.
+type beside struct {
+	couchflow.Leaser
+	first *couchflow.Pipeline
+}
+
+func (b beside) Acquire(ctx context.Context, l couchflow.Lease) (int64, error) {
+	if b.first.Status().Epoch == 0 {
+		return 0, couchflow.ErrLeaseHeld
+	}
+	return b.Leaser.Acquire(ctx, l)
+}
+
+func (b beside) Renew(ctx context.Context, l couchflow.Lease) error {
+	if b.first.Status().Epoch == 0 && l.Duration > 0 {
+		return couchflow.ErrFenced
+	}
+	return b.Leaser.Renew(ctx, l)
+}
+
+func TestASecondJobCanFollowTheLeaseOfTheFirst(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		firstLeases, secondLeases := &leases{}, &leaseClient{leases: &leases{}}
+		startReplica := func() (*leaseClient, *couchflow.Pipeline) {
+			client := &leaseClient{leases: firstLeases}
+			first, _ := r.start(couchflow.WithLease(client, leaseTime))
+			second, err := couchflow.New("places", couchflow.WithSource(r.log), couchflow.WithCheckpoints(r.checkpoints),
+				couchflow.WithSink(couchflow.SinkFunc(func(ctx context.Context, _ couchflow.Batch) error { return first.Sync(ctx) })),
+				couchflow.WithLease(beside{secondLeases, first}, leaseTime))
+			require.NoError(t, err)
+			testenv.Run(t, second)
+			return client, second
+		}
+		requireRuns := func(active, standby *couchflow.Pipeline) {
+			pass(3 * leaseTime)
+			r.log.put("place")
+			require.NoError(t, active.Sync(t.Context()))
+			require.Equal(t, couchflow.StateStandby, standby.Status().State)
+		}
+		client, a := startReplica()
+		_, b := startReplica()
+		requireRuns(a, b)
+		client.isCutOff.Store(true)
+		requireRuns(b, a)
+	})
+}
