@@ -48,7 +48,7 @@ func serveDocsByKey(c *call) error {
 	for _, id := range request.Keys {
 		row := object{"key": id, "error": "not_found", "status": http.StatusNotFound}
 		if r, _, err := c.db.read(c.user, id, ""); err == nil {
-			row = object{"key": id, "id": id, "value": object{"rev": r.rev}, "doc": json.RawMessage(r.body)}
+			row = object{"key": id, "id": id, "value": object{"rev": r.rev}, "doc": r.body}
 		}
 		rows = append(rows, row)
 	}
