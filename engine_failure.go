@@ -274,6 +274,9 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 	errs.NotifyRetry(err, action == actionRetry)
 	switch action {
 	case actionRetry:
+		if !it.doc.isFailing {
+			retries.newlyFailing++
+		}
 		h.retryLater(it.doc, retries.add(policy, failure))
 		return false
 	case ActionDeadLetter:
@@ -310,7 +313,7 @@ func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskR
 	st := t.step
 	if retries.count < len(t.docs) {
 		st.failureStreak = 0
-	} else if retries.firstFailures > 0 {
+	} else if retries.hasFirstFailure {
 		st.failureStreak++
 	}
 	if retries.count == 0 {
@@ -328,7 +331,8 @@ func (h *failureHandler) finishTask(ctx context.Context, t *task, retries *taskR
 type taskRetries struct {
 	first             *Error
 	count             int
-	firstFailures     int // the items that failed for the first time
+	hasFirstFailure   bool // some item failed for the first time
+	newlyFailing      int  // the documents that were not being retried before
 	longestRetryAfter time.Duration
 	delays            map[int]time.Duration // by the number of attempts
 }
@@ -340,9 +344,7 @@ func (r *taskRetries) add(p stagePolicy, failure *Error) time.Duration {
 		r.delays = map[int]time.Duration{}
 	}
 	r.count++
-	if failure.Attempts == 1 {
-		r.firstFailures++
-	}
+	r.hasFirstFailure = r.hasFirstFailure || failure.Attempts == 1
 	r.longestRetryAfter = max(r.longestRetryAfter, retryAfter(failure))
 	if _, ok := r.delays[failure.Attempts]; !ok {
 		r.delays[failure.Attempts] = p.backoff(failure, failure.Attempts)

@@ -30,6 +30,7 @@ type wait struct {
 	untilDelivered bool
 	lastOrdinal    uint64 // of those changes; the scheduler sets it
 	done           chan struct{}
+	abandoned      <-chan struct{} // closed once the caller has stopped waiting
 }
 
 func newIntake(memoryBudget int) *intake {
@@ -61,6 +62,7 @@ func (in *intake) submit(ctx context.Context, p *page) error {
 // await returns once the wait is over.
 func (in *intake) await(ctx context.Context, w *wait) error {
 	w.done = make(chan struct{})
+	w.abandoned = ctx.Done()
 	if err := flow.Send(ctx, in.waits, w); err != nil {
 		return err
 	}

@@ -66,8 +66,8 @@ func (k *leaseKeeper) acquire(ctx context.Context) error {
 		case !k.mode.readsFeed():
 			return k.cfg.jobError(ErrLeaseHeld)
 		case isFirst:
+			k.monitor.noteLeaseRefused(ctx)
 			close(k.answered)
-			env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
 		}
 		if !flow.Sleep(ctx, duration/10, nil) {
 			return ctx.Err()

@@ -32,6 +32,8 @@ type monitor struct {
 	behindSince  time.Time // zero while the checkpoint covers all that was read
 	// These are zero unless a step is stalled, or the source is failing.
 	stalledSince, sourceFailingSince time.Time
+	// isLeaseRefused is set once a standby knows that another process holds the lease.
+	isLeaseRefused bool
 }
 
 // progress is what the scheduler has done since it last told the monitor.
@@ -85,6 +87,9 @@ func (m *monitor) snapshotLocked() Status {
 	}
 	s.Copy = m.copy.status
 	s.Warnings = append(s.Warnings, m.copy.warnings()...)
+	if s.State == StateStandby && !m.isLeaseRefused { // Perhaps no process does the work.
+		s.State = StateStarting
+	}
 	if m.failing > 0 && slices.Contains([]State{StateStandby, StateStarting, StateCatchingUp, StateFollowing}, s.State) {
 		s.State = StateRetrying
 	}
@@ -145,10 +150,16 @@ func (m *monitor) noteStart(ctx context.Context) (noteEnd func(error)) {
 func (m *monitor) noteStandby() {
 	m.update(func(s *Status) {
 		s.State = StateStandby
+		m.isLeaseRefused = false
 		s.Warnings, m.sinkWarnings = nil, nil
 		m.rejections = rejectionStreak{}
 		m.copy = copyReport{}
 	})
+}
+
+func (m *monitor) noteLeaseRefused(ctx context.Context) {
+	m.update(func(*Status) { m.isLeaseRefused = true })
+	m.env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
 }
 
 func (m *monitor) noteLostLease(ctx context.Context, failure *Error) {

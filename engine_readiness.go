@@ -15,12 +15,17 @@ type stepHealth struct {
 	// unansweredSince is since when the step has waited for the result of its latest tasks. An
 	// earlier task that hangs while later tasks finish is the trouble of its own documents.
 	unansweredSince time.Time
+	// pausedSince is since when a pause, as after a [RetryAfter], has kept documents from the step.
+	pausedSince time.Time
 
 	newFailures  int       // the documents that began to fail after the last that passed
 	failingSince time.Time // when the first of those failed
 }
 
+func (h *stepHealth) notePaused(now time.Time) { h.pausedSince = earliest(h.pausedSince, now) }
+
 func (h *stepHealth) noteStarted(t *task, now time.Time) {
+	h.pausedSince = time.Time{}
 	h.latestTask = t
 	h.unansweredSince = earliest(h.unansweredSince, now)
 }
@@ -38,21 +43,22 @@ func (h *stepHealth) noteFinished(t *task, retries *taskRetries) {
 	if retries.count < len(t.docs) {
 		h.newFailures = 0
 		h.failingSince = time.Time{}
-	} else if retries.firstFailures > 0 {
-		h.newFailures += retries.firstFailures
+	} else if retries.newlyFailing > 0 {
+		h.newFailures += retries.newlyFailing
 		h.failingSince = earliest(h.failingSince, now)
 	}
 }
 
 func (h *stepHealth) isFailing() bool { return h.newFailures >= failuresOfAStage }
 
-// stalledSince returns the zero time unless the step is waiting for its driver, or fails every document.
+// stalledSince returns the zero time unless the step is paused, waits for its driver, or fails every document.
 func (st *step) stalledSince() (since time.Time) {
 	if st.id == stepReread { // The feed's changes do not wait for this step.
 		return time.Time{}
 	}
+	since = st.health.pausedSince
 	if st.policy.stage != StageAttachments { // A file may rightly take minutes.
-		since = st.health.unansweredSince
+		since = earliest(since, st.health.unansweredSince)
 	}
 	if st.health.isFailing() {
 		since = earliest(since, st.health.failingSince)

@@ -62,6 +62,7 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 		if s.isStopping {
 			s.cancelRequests()
 		}
+		s.waits = slices.DeleteFunc(s.waits, func(w *wait) bool { return flow.IsClosed(w.abandoned) })
 		var wakeAt time.Time
 		if !s.isHalted(ctx) {
 			wakeAt = s.startWork(ctx, time.Now())
@@ -292,6 +293,7 @@ func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now 
 	for !q.isEmpty() && st.hasSlotFor(q) && !s.mustWaitForMemory(st, q) {
 		for _, until := range [...]time.Time{s.pauses.until(st.policy.stage), st.outageUntil} {
 			if until.After(now) {
+				st.health.notePaused(now)
 				return until
 			}
 		}

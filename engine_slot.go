@@ -13,21 +13,21 @@ type runSlot struct {
 	mu          sync.Mutex
 	current     *run
 	isReserved  bool // a call of Run or CatchUp is under way
-	wasReserved bool // such a call has ended
+	hasRunEnded bool // a call of Run has returned
 	changed     flow.Broadcast
 }
 
 // A slotView is the state of a runSlot at one moment.
 type slotView struct {
 	current                 *run
-	isReserved, wasReserved bool
+	isReserved, hasRunEnded bool
 	changed                 <-chan struct{} // closed once there is another run, or none
 }
 
 func (s *runSlot) watch() slotView {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slotView{current: s.current, isReserved: s.isReserved, wasReserved: s.wasReserved, changed: s.changed.Next()}
+	return slotView{current: s.current, isReserved: s.isReserved, hasRunEnded: s.hasRunEnded, changed: s.changed.Next()}
 }
 
 func (s *runSlot) currentRun() *run {
@@ -64,11 +64,11 @@ func (s *runSlot) put(r *run) {
 }
 
 // vacate ends a reservation.
-func (s *runSlot) vacate() {
+func (s *runSlot) vacate(mode runMode) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.isReserved = false
-	s.wasReserved = true
+	s.hasRunEnded = s.hasRunEnded || mode == modeFollow
 	s.setLocked(nil)
 }
 

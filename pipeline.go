@@ -59,7 +59,7 @@ func (p *Pipeline) execute(ctx context.Context, mode runMode) error {
 	if !p.slot.reserve() {
 		return p.cfg.jobError(ErrRunning)
 	}
-	defer p.slot.vacate()
+	defer p.slot.vacate(mode)
 	r, runCtx := newRun(ctx, p, mode)
 	p.slot.put(r)
 	noteEnd := p.monitor.noteStart(ctx)

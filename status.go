@@ -8,7 +8,7 @@ type State string
 const (
 	// StateIdle means that the pipeline has not run yet.
 	StateIdle State = "idle"
-	// StateStandby means that the pipeline waits for its lease.
+	// StateStandby means that the pipeline waits for its lease, which another process holds.
 	StateStandby State = "standby"
 	// StateStarting means that the pipeline is setting up its drivers.
 	StateStarting State = "starting"
@@ -34,7 +34,7 @@ type Status struct {
 	// up to there, except for single documents that are being retried.
 	CaughtUp bool
 	// StalledFor is how long the pipeline has been held up as a whole: by a source that fails, a
-	// stage that does not answer or fails every document, or retries that keep all other documents waiting.
+	// stage that does not answer, asks for a pause or fails every document, or retries that keep all other documents waiting.
 	// A write that is under way counts until it, or another, ends.
 	StalledFor time.Duration
 	// DryRun and Shared are the same as in the pipeline's [Env].

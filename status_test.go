@@ -66,6 +66,8 @@ func TestReadyInTrouble(t *testing.T) {
 		{claim: "the table is locked", fault: locked},
 		{claim: "the sink is down", fault: always(busy)},
 		{claim: "the sink fails each document", fault: failEach, later: 20},
+		{claim: "one document is told to wait", fault: failing("first", couchflow.RetryAfter(busy, 2*time.Minute)), isReady: true},
+		{claim: "the others must wait with it", fault: failing("first", couchflow.RetryAfter(busy, 2*time.Minute)), later: 1},
 		{claim: "a retried document blocks a sequential pipeline", fault: failing("first", busy), later: 1, options: []couchflow.Option{couchflow.WithSequential()}},
 	} {
 		t.Run(tt.claim, func(t *testing.T) {
@@ -99,6 +101,42 @@ func TestReadyAlthoughADocumentOfTheFirstLoadIsRetried(t *testing.T) {
 		require.Equal(t, couchflow.StateRetrying, p.Status().State)
 		require.True(t, p.Status().Ready())
 		r.setFault(nil)
+	})
+}
+
+func TestReadyAlthoughARetriedDocumentKeepsChanging(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p, _ := r.start()
+		r.setFault(failing("a", errors.New("busy")))
+		for range 30 {
+			r.log.put("a")
+			pass(time.Minute)
+			require.True(t, p.Status().Ready())
+		}
+		r.setFault(nil)
+	})
+}
+
+// A slowLeaser takes a second to answer a request for the lease.
+type slowLeaser struct{ couchflow.Leaser }
+
+func (l slowLeaser) Acquire(ctx context.Context, lease couchflow.Lease) (int64, error) {
+	if err := waitFor(ctx, time.After(time.Second)); err != nil {
+		return 0, err
+	}
+	return l.Leaser.Acquire(ctx, lease)
+}
+
+func TestNotReadyUntilItIsKnownWhoHasTheLease(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		lease := couchflow.WithLease(slowLeaser{&leaseClient{leases: &leases{}}}, leaseTime)
+		for _, state := range []couchflow.State{couchflow.StateFollowing, couchflow.StateStandby} {
+			p, _ := r.start(lease)
+			require.False(t, p.Status().Ready())
+			pass(2 * time.Second)
+			require.Equal(t, state, p.Status().State)
+			require.True(t, p.Status().Ready())
+		}
 	})
 }
 

@@ -43,7 +43,7 @@ func (p *Pipeline) Sync(ctx context.Context) error {
 		var gaveUp <-chan time.Time
 		switch {
 		case slot.isReserved:
-		case slot.wasReserved:
+		case slot.hasRunEnded:
 			return p.notRunningError()
 		default:
 			gaveUp = graceEnded

@@ -108,6 +108,15 @@ func TestSyncWithoutARun(t *testing.T) {
 			require.EqualValues(t, 25, p.Status().Counts.Written)
 		})
 	})
+	t.Run("it waits for the run that follows a CatchUp", func(t *testing.T) {
+		inBubble(t, func(t *testing.T, r *rig) {
+			p := r.build()
+			require.NoError(t, p.CatchUp(t.Context()))
+			synced := inBackground(t, p.Sync)
+			testenv.Run(t, p)
+			require.NoError(t, <-synced)
+		})
+	})
 	t.Run("it gives up on a run that never begins", func(t *testing.T) {
 		inBubble(t, func(t *testing.T, r *rig) {
 			require.ErrorIs(t, r.build().Sync(t.Context()), couchflow.ErrNotRunning)
@@ -137,6 +146,22 @@ func TestSyncEndsWithItsContextDuringAnOutage(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		require.ErrorIs(t, p.Sync(ctx), context.DeadlineExceeded)
+	})
+}
+
+func TestASyncThatIsGivenUpLetsBatchesFillAgain(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p, _ := r.start(couchflow.WithLimits(couchflow.Limits{MaxWait: time.Hour}))
+		r.setFault(failing("stuck", errors.New("busy")))
+		r.log.put("stuck")
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		require.ErrorIs(t, p.Sync(ctx), context.DeadlineExceeded)
+
+		r.log.put("a")
+		pass(time.Minute)
+		require.Zero(t, p.Status().Counts.Written)
+		r.setFault(nil)
 	})
 }
 
