@@ -67,7 +67,7 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	}
 	if position == "" && cfg.shared == nil {
 		cfg.env.Logger.InfoContext(ctx, "starting without a checkpoint",
-			"from_beginning", saved.FromBeginning, "has_checkpoint_store", cfg.hasCheckpointStore())
+			"was_reset", saved.FromBeginning, "has_checkpoint_store", cfg.hasCheckpointStore())
 	}
 	cfg.contact.noteCheckpoint(saved)
 

@@ -53,7 +53,7 @@ func (p *Pipeline) Sync(ctx context.Context) error {
 		case <-gaveUp:
 			return p.notRunningError()
 		case <-ctx.Done():
-			return p.cfg.jobError(fmt.Errorf("stopped waiting for the sink to catch up: %w", context.Cause(ctx)))
+			return p.gaveUpError(context.Cause(ctx))
 		}
 	}
 }
@@ -75,6 +75,15 @@ func awaitDelivery(ctx context.Context, r *run) error {
 			return err
 		}
 	}
+}
+
+// gaveUpError also names the failure that is being retried. It does not wrap that, since an [*Error] stands for a halt.
+func (p *Pipeline) gaveUpError(cause error) error {
+	err := fmt.Errorf("stopped waiting for the sink to catch up: %w", cause)
+	if status := p.Status(); status.State == StateRetrying && status.LastError != nil {
+		err = fmt.Errorf("%w; the latest failure: %s", err, status.LastError.Error())
+	}
+	return p.cfg.jobError(err)
 }
 
 // notRunningError also gives the cause, if the pipeline has halted.

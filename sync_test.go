@@ -145,7 +145,9 @@ func TestSyncEndsWithItsContextDuringAnOutage(t *testing.T) {
 		p, _ := r.start()
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		require.ErrorIs(t, p.Sync(ctx), context.DeadlineExceeded)
+		err := p.Sync(ctx)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.ErrorContains(t, err, "connection refused")
 	})
 }
 

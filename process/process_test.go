@@ -246,7 +246,7 @@ func TestTypedSkipsRejectsAndCutsTombstones(t *testing.T) {
 	require.Equal(t, skipped, apply(t, step, couchflow.Upsert, `{}`))
 	require.Equal(t, deleted, apply(t, step, couchflow.Delete, `{"count":"x"}`))
 	require.Equal(t, removed, apply(t, step, couchflow.Remove, `{"count":"x"}`))
-	require.Equal(t, "rejected: process: the field count of process_test.order is a int, which the document's number does not fit",
+	require.Equal(t, "rejected: process: the field count of process_test.order has the type int, which the document's number does not fit",
 		apply(t, step, couchflow.Upsert, `{"count":1.7}`))
 	require.NotContains(t, apply(t, step, couchflow.Upsert, `{"placed":"private"}`), "private")
 

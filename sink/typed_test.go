@@ -109,7 +109,7 @@ func TestTypedReportsTheFunctionsFailuresAtTheirChanges(t *testing.T) {
 			var partial *couchflow.BatchError
 			require.ErrorAs(t, write(tt.result), &partial)
 			for _, misfit := range []int{0, 2} {
-				require.ErrorContains(t, partial.Failed[misfit], "the field age of sink_test.Patient is a int")
+				require.ErrorContains(t, partial.Failed[misfit], "the field age of sink_test.Patient has the type int")
 				delete(partial.Failed, misfit)
 			}
 			require.Equal(t, tt.want, partial.Failed)

@@ -21,7 +21,7 @@ func Decode[T any](body string) (*T, error) {
 	}
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		kind, _, _ := strings.Cut(wrong.Value, " ")
-		return nil, couchflow.Reject(fmt.Errorf("the field %s of %T is a %s, which the document's %s does not fit",
+		return nil, couchflow.Reject(fmt.Errorf("the field %s of %T has the type %s, which the document's %s does not fit",
 			wrong.Field, *doc, wrong.Type, kind))
 	}
 	return nil, couchflow.Reject(fmt.Errorf("the document does not fit %T: a field failed with a %T", *doc, err))

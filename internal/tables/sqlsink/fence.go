@@ -62,7 +62,7 @@ func (f *fence) transact(ctx context.Context, work func(context.Context, Tx) err
 	})
 	if err != nil && leaseCtx.Err() != nil && ctx.Err() == nil {
 		return fmt.Errorf("a transaction may last no longer than the lease, %v; "+
-			"if this recurs, write smaller batches or lengthen the lease: %w", lease.Duration, err)
+			"if this recurs and no table is locked, write smaller batches or lengthen the lease: %w", lease.Duration, err)
 	}
 	return err
 }
