@@ -2,7 +2,6 @@ package couchflow
 
 import (
 	"context"
-	"math"
 	"slices"
 	"sync"
 
@@ -73,13 +72,15 @@ func (c *transformerChain) add(transformers []Transformer) {
 	}
 }
 
-// limits shapes the tasks of the transform step, which together may take about maxBytes of bodies.
-func (c *transformerChain) limits(maxBytes int) Limits {
-	if !slices.ContainsFunc(c.groups, func(g transformerGroup) bool { return g.batch != nil }) {
-		return Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cap(c.slots)}
-	}
+func (c *transformerChain) takesBatches() bool {
+	return slices.ContainsFunc(c.groups, func(g transformerGroup) bool { return g.batch != nil })
+}
+
+// batchLimits shapes the tasks of the transform step, if they are batches. Together they should
+// produce about outputBytes of bodies.
+func (c *transformerChain) batchLimits(outputBytes int) Limits {
 	tasks := min(transformBatchTasks, cap(c.slots))
-	return Limits{MaxChanges: transformBatchSize, MaxBytes: max(maxBytes/tasks, 1), Concurrency: tasks}
+	return Limits{MaxChanges: transformBatchSize, MaxBytes: max(outputBytes/tasks, 1), Concurrency: tasks}
 }
 
 // apply takes changes of different documents through the transformers. Each error that it leaves

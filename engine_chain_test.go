@@ -194,3 +194,23 @@ func TestABatchTransformerCanUnmatchADocumentAndIsVerifiedInBatches(t *testing.T
 		require.Less(t, len(m.sizes), 20)
 	})
 }
+
+func TestBatchesShrinkWhenATransformerAddsMuch(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		const budget = 1 << 20
+		r.log.pageSize = 1000
+		r.log.fill(5000)
+		addParent := couchflow.BatchTransformerFunc(func(_ context.Context, changes []couchflow.Change) error {
+			for i := range changes {
+				changes[i].Doc = make([]byte, 2000)
+			}
+			return nil
+		})
+		r.setFault(delayed(time.Second))
+		p, _ := r.start(couchflow.WithTransformers(addParent), couchflow.WithMemoryBudget(budget))
+		for p.Status().Counts.Written < 5000 {
+			require.Less(t, p.Status().PendingBytes, 2*budget)
+			pass(time.Second)
+		}
+	})
+}

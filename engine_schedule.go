@@ -348,6 +348,9 @@ func (s *scheduler) runTask(t *task) {
 func (s *scheduler) finishTask(ctx context.Context, t *task) {
 	t.queue.running--
 	s.runningTasks--
+	if t.step.taskOutputBytes > 0 {
+		t.step.expectGrowth(t.bodyBytes())
+	}
 	var retries taskRetries
 	for _, d := range t.docs {
 		s.applyResults(ctx, t, d, &retries)

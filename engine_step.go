@@ -34,6 +34,8 @@ type step struct {
 	// queue leaves unused, and at most half of the concurrency and of the output budget.
 	backgroundQueue stepQueue
 	output          outputBudget
+	// taskOutputBytes is how many bytes of bodies a task should produce, or 0 if the tasks are not sized by that.
+	taskOutputBytes int
 	span            *sharedSpan // nil while no task is running
 
 	health        stepHealth
@@ -64,6 +66,20 @@ func (st *step) setLimits(limits Limits) {
 	st.largeQueue = stepQueue{limits: limits}
 	limits.Concurrency = max(limits.Concurrency/2, 1)
 	st.backgroundQueue = stepQueue{limits: limits, isBackground: true}
+}
+
+// firstExpectedGrowth keeps the first batches small, since nothing shows yet how much the step adds to a body.
+const firstExpectedGrowth = 32
+
+// expectGrowth sizes the next tasks for a step that has made outputBytes of inputBytes.
+func (st *step) expectGrowth(inputBytes, outputBytes int) {
+	if outputBytes == 0 {
+		return
+	}
+	share := min(float64(inputBytes)/float64(outputBytes), 1)
+	for _, q := range st.queues() {
+		q.limits.MaxBytes = max(int(share*float64(st.taskOutputBytes)), 1)
+	}
 }
 
 func (st *step) queueFor(d *docQueue) *stepQueue {
@@ -120,6 +136,17 @@ type task struct {
 	span    *sharedSpan
 }
 
+// bodyBytes returns the size of the task's bodies before and after its work.
+func (t *task) bodyBytes() (before, after int) {
+	for _, d := range t.docs {
+		before += d.bytes
+	}
+	for it := range t.items() {
+		after += len(it.change.Doc)
+	}
+	return before, after
+}
+
 // items yields the items that need the task's step, in order within each document.
 func (t *task) items() iter.Seq[*item] {
 	return func(yield func(*item) bool) {
@@ -168,7 +195,12 @@ func (r *run) newSteps() (steps stepList) {
 	for _, st := range producers {
 		st.output.limit = max(r.intake.budget.outputLimit/len(producers), 1)
 	}
-	steps[stepTransform].setLimits(r.processor.chain.limits(steps[stepTransform].output.limit))
+	if chain := r.processor.chain; chain.takesBatches() {
+		st := steps[stepTransform]
+		st.setLimits(chain.batchLimits(st.output.limit))
+		st.taskOutputBytes = st.queue.limits.MaxBytes
+		st.expectGrowth(1, firstExpectedGrowth)
+	}
 	rereader.maxBytes = max(steps[stepReread].output.limit/bulkRereadTasks, 1)
 	if cfg.bulkRereader != nil {
 		limits := &steps[stepReread].backgroundQueue.limits
