@@ -202,7 +202,7 @@ func TestBatchesShrinkWhenATransformerAddsMuch(t *testing.T) {
 		r.log.fill(5000)
 		addParent := couchflow.BatchTransformerFunc(func(_ context.Context, changes []couchflow.Change) error {
 			for i := range changes {
-				changes[i].Doc = make([]byte, 2000)
+				changes[i].Doc = make([]byte, 1000)
 			}
 			return nil
 		})
