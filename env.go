@@ -60,7 +60,8 @@ type Env struct {
 	// the job has worked before. It is not yet set in Start.
 	Resumed bool
 	// Lease is the lease that the run holds, or zero. If possible, a driver should refuse a
-	// write with [ErrFenced] once it has seen a higher epoch for the job.
+	// write with [ErrFenced] once it has seen a higher epoch for the job. In
+	// [Pipeline.Check] only its Duration is set, and only if the job has a lease.
 	Lease Lease
 	// Unmatched is the action given to [WithUnmatched], or empty if each sink has its default.
 	Unmatched UnmatchedAction

@@ -122,6 +122,7 @@ func (p *Pipeline) SkipDrain() {
 func (p *Pipeline) Check(ctx context.Context) error {
 	env := p.cfg.env
 	env.DryRun = true
+	env.Lease.Duration = p.cfg.leaseDuration
 	ctx = ContextWithEnv(ctx, env)
 
 	var failures []error

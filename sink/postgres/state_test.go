@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"log/slog"
 	"net/url"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -127,6 +129,32 @@ func TestStateTablesFromTheDDLNeedNoRightToCreate(t *testing.T) {
 	job := newSchemaJob(t, goodAndBadDocument(t), postgres.Config{URL: roleAddress, Schema: "sync"}, "state")
 	require.NoError(t, job.Check(t.Context()))
 	job.requireCatchUp(t, 2, 1)
+}
+
+func TestAnAccountWithoutCreateRunsOnTheTablesOfTheManual(t *testing.T) {
+	t.Parallel()
+	address := testsql.Postgres(t)
+	admin := testsql.OpenPostgres(t, address)
+	role, roleAddress := newRole(t, address)
+	cfg := postgres.Config{URL: roleAddress}
+	tables, err := postgres.DDL(cfg)
+	require.NoError(t, err)
+	grant := "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO " + role
+	testsql.Exec(t, admin, "CREATE SCHEMA state AUTHORIZATION "+role, tables, grant)
+
+	job := newSchemaJob(t, goodAndBadDocument(t), cfg, "state")
+	require.ErrorContains(t, job.Check(t.Context()), `run: CREATE TABLE "couchflow_epochs"`)
+	require.NoError(t, newSink(t, cfg).Check(t.Context()), "there is no lease")
+	withHook := newSink(t, postgres.Config{URL: roleAddress, InTx: writeOutbox})
+	require.ErrorContains(t, withHook.Check(t.Context()), "couchflow_effects")
+
+	manual, err := os.ReadFile("../../docs/sql.md")
+	require.NoError(t, err)
+	testsql.Exec(t, admin, regexp.MustCompile(`CREATE TABLE couchflow_.*;`).FindAllString(string(manual), -1)...)
+	testsql.Exec(t, admin, grant)
+	require.NoError(t, job.Check(t.Context()))
+	job.requireCatchUp(t, 2, 1)
+	require.Equal(t, 1, testsql.Value[int](t, admin, "SELECT count(*) FROM couchflow_owners"))
 }
 
 // runRemedy runs the statement with which err ends.

@@ -43,6 +43,10 @@ type Dialect struct {
 	// Greatest is a format for the greater of an integer expression and the Placeholder.
 	Greatest string
 
+	// CannotCreateQuery, if set, returns a row if the account may not create tables in a schema. Its
+	// argument is the schema's name, or empty for the connection's.
+	CannotCreateQuery string
+
 	// RowLock is appended to a query to keep its rows from changing until the commit.
 	RowLock string
 	// SharedRowLock is a RowLock that transactions can hold together, if the server has such a lock.

@@ -67,8 +67,12 @@ func openEffectTable(ctx context.Context, db client, s *schema, targets []*targe
 
 func (e *effectTable) ensure(ctx context.Context, db client) error {
 	if couchflow.EnvFrom(ctx).DryRun {
-		if exists, err := e.exists(ctx, db); !exists {
+		exists, err := e.exists(ctx, db)
+		if err != nil {
 			return err
+		}
+		if !exists {
+			return e.checkMayCreate(ctx, db)
 		}
 	} else if err := e.ensureTable(ctx, db); err != nil {
 		return err

@@ -67,6 +67,18 @@ func (f *fence) transact(ctx context.Context, work func(context.Context, Tx) err
 	return err
 }
 
+// check fails if epochsTable is missing, and the account may not create it.
+func (f *fence) check(ctx context.Context) error {
+	exists, err := f.epochs.exists(ctx, f.db)
+	if err == nil && !exists {
+		err = f.epochs.checkMayCreate(ctx, f.db)
+	}
+	if err != nil {
+		return tableError(epochsTable, fmt.Errorf("a job under a lease needs this table: %w", err))
+	}
+	return nil
+}
+
 // raise records the lease's epoch. Once it returns, no write of an earlier run can commit.
 func (f *fence) raise(ctx context.Context, lease couchflow.Lease) error {
 	keys, condition := f.rowsOf(lease.Job)

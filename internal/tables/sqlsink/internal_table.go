@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
@@ -60,6 +61,18 @@ func (t internalTable) ensureTable(ctx context.Context, db client) error {
 		}
 		return nil
 	})
+}
+
+// checkMayCreate fails if the server says that the account may not create the table.
+func (t internalTable) checkMayCreate(ctx context.Context, db client) error {
+	if db.dialect.CannotCreateQuery == "" {
+		return nil
+	}
+	refusals, err := db.Query(ctx, db.dialect.CannotCreateQuery, t.schema)
+	if len(refusals) > 0 {
+		return couchflow.Fatal(fmt.Errorf("the account may not create it; grant the use of it after you run: %s", t.createSQL))
+	}
+	return err
 }
 
 // ensureRow runs insert in a transaction of its own, unless query finds a row.

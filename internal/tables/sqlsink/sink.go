@@ -85,7 +85,14 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 }
 
 // Check makes the checks of Start, and changes nothing.
-func (s *Sink) Check(ctx context.Context) error { return s.db.wrap(s.prepare(statedb.DryRun(ctx))) }
+func (s *Sink) Check(ctx context.Context) error {
+	ctx = statedb.DryRun(ctx)
+	err := s.prepare(ctx)
+	if err == nil && couchflow.EnvFrom(ctx).Lease.Duration != 0 {
+		err = s.fence.check(ctx)
+	}
+	return s.db.wrap(err)
+}
 
 func (s *Sink) prepare(ctx context.Context) error {
 	if err := s.db.CheckConnection(ctx); err != nil {
