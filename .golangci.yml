@@ -69,7 +69,7 @@ linters:
             - {pkg: github.com/couchflow/couchflow/jobs/driver/, desc: jobs is handed its drivers}
         postgres:
           list-mode: lax
-          files: ["!$test", "!**/sink/postgres/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
+          files: ["!$test", "!**/sink/postgres/**", "!**/examples/embedded/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/jackc/pgx, desc: only sink/postgres links pgx}
         mysql:

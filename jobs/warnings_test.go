@@ -9,7 +9,7 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
 )
 
-const jobWithTwoChannels = `{"name":"job",` + gateway + `"changes_feed":{"channels":["north","south"],"heartbeat_ms":100},"output":{"mode":"stdout"}}`
+const jobWithTwoChannels = `{"name":"job",` + gateway + `"changes_feed":{"channels":["north","south"],"heartbeat_ms":500},"output":{"mode":"stdout"}}`
 
 // newNorthOnlyGateway returns a database whose user may read the channel north, and no other.
 func newNorthOnlyGateway(t *testing.T) *testenv.Couch {
