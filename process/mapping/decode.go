@@ -37,6 +37,7 @@ type (
 		History         bool            `json:"history"`
 		OnDelete        OnDelete        `json:"on_delete"`
 		Parent          string          `json:"parent"`
+		Match           matchKeys       `json:"match"`
 		SourceArray     string          `json:"source_array"`
 		ReplaceStrategy ReplaceStrategy `json:"replace_strategy"`
 		ForeignKey      struct {
@@ -46,9 +47,11 @@ type (
 		Columns *settings.Node `json:"columns"`
 	}
 	columnKeys struct {
-		Path      string `json:"path"`
-		Transform string `json:"transform"`
-		Type      string `json:"type"`
+		Path      string   `json:"path"`
+		Transform string   `json:"transform"`
+		Type      string   `json:"type"`
+		Overflow  bool     `json:"overflow"`
+		Except    []string `json:"except"`
 	}
 )
 
@@ -82,15 +85,11 @@ func (c *compiler) decodeFile(name string, data []byte) (mappings []Mapping) {
 func decodeMapping(decoder *settings.Reader, n *settings.Node) (m Mapping, isActive bool) {
 	var keys mappingKeys
 	decoder.Decode(n, &keys)
-	match := keys.Source.Match
 	m = Mapping{
 		Name:   decoder.File,
-		Match:  Match{Field: match.Field, Expression: match.Expression, IDPrefix: match.IDPrefix, line: match.Line},
+		Match:  decodeMatch(keys.Source.Match),
 		Fields: decodeColumns(decoder, keys.Fields),
 		line:   n.Line,
-	}
-	if match.Value.Kind != 0 {
-		m.Match.Value = json.RawMessage(match.Value.JSON())
 	}
 	for _, table := range decoder.Elements(keys.Tables) {
 		m.Tables = append(m.Tables, decodeTable(decoder, table))
@@ -109,12 +108,20 @@ func decodeMapping(decoder *settings.Reader, n *settings.Node) (m Mapping, isAct
 	return m, meta.Active && (n.Kind == '{' || !n.Given())
 }
 
+func decodeMatch(keys matchKeys) Match {
+	match := Match{Field: keys.Field, Expression: keys.Expression, IDPrefix: keys.IDPrefix, line: keys.Line}
+	if keys.Value.Kind != 0 {
+		match.Value = json.RawMessage(keys.Value.JSON())
+	}
+	return match
+}
+
 func decodeTable(decoder *settings.Reader, n *settings.Node) Table {
 	var keys tableKeys
 	decoder.Decode(n, &keys)
 	return Table{
 		Name: keys.Name, PrimaryKey: withoutEmpty(keys.PrimaryKey), History: keys.History, Columns: decodeColumns(decoder, keys.Columns),
-		Parent: keys.Parent, SourceArray: keys.SourceArray, OnDelete: keys.OnDelete, ReplaceStrategy: keys.ReplaceStrategy,
+		Parent: keys.Parent, Match: decodeMatch(keys.Match), SourceArray: keys.SourceArray, OnDelete: keys.OnDelete, ReplaceStrategy: keys.ReplaceStrategy,
 		ForeignKey: withoutEmpty(keys.ForeignKey.Columns), References: withoutEmpty(keys.ForeignKey.References),
 		line: n.Line,
 	}
@@ -132,7 +139,10 @@ func decodeColumns(decoder *settings.Reader, n *settings.Node) (columns []Column
 			decoder.Errorf(member, "it must be a path, or an object with a path")
 			keys.Path = "$" // A valid path avoids a second error.
 		}
-		columns = append(columns, Column{Name: member.Name, Path: keys.Path, Transform: keys.Transform, Type: keys.Type, line: member.Line})
+		columns = append(columns, Column{
+			Name: member.Name, Path: keys.Path, Transform: keys.Transform, Type: keys.Type,
+			Overflow: keys.Overflow, Except: keys.Except, line: member.Line,
+		})
 	}
 	return columns
 }

@@ -59,6 +59,8 @@ type Table struct {
 
 	// Parent names another table of the mapping.
 	Parent string
+	// Match limits a table with a Parent to the documents that it selects. Its paths start at the document.
+	Match Match
 	// SourceArray is the path of an array or object, from the parent's element.
 	// The paths of the columns then start at each of its elements.
 	SourceArray string
@@ -85,6 +87,13 @@ type Column struct {
 	// decimal(p,s), float, boolean, date, timestamp or json. By default the last
 	// transform decides, or else it is text.
 	Type string
+	// Overflow makes this a JSON column for whatever lies at Path and is in no other column or table.
+	// A value that does not fit one of the table's other columns then goes here too, and does not
+	// reject its document. A table has at most one such column.
+	Overflow bool
+	// Except are the paths that an Overflow column leaves out, such as $.password.
+	// They start where Path starts.
+	Except []string
 
 	line int
 }

@@ -12,15 +12,17 @@ import (
 func Marshal(mappings []Mapping) ([]byte, error) {
 	var texts []string
 	for _, m := range mappings {
-		value, err := rawjson.Marshal(m.Match.Value)
+		match, err := marshalMatch(m.Match)
 		if err != nil {
-			return nil, fmt.Errorf("mapping: the value to match: %w", err)
+			return nil, err
 		}
-		match := inline(text("field", m.Match.Field), text("expression", m.Match.Expression),
-			member("value", strings.TrimPrefix(value, "null")), text("id_prefix", m.Match.IDPrefix))
 		var tables []string
 		for _, t := range m.Tables {
-			tables = append(tables, marshalTable(t))
+			table, err := marshalTable(t)
+			if err != nil {
+				return nil, err
+			}
+			tables = append(tables, table)
 		}
 		format := "tables"
 		if len(m.Fields) > 0 {
@@ -32,20 +34,34 @@ func Marshal(mappings []Mapping) ([]byte, error) {
 	return []byte(cmp.Or(block("[]", texts...), "[]") + "\n"), nil
 }
 
-func marshalTable(t Table) string {
+func marshalMatch(m Match) (string, error) {
+	value, err := rawjson.Marshal(m.Value)
+	if err != nil {
+		return "", fmt.Errorf("mapping: the value to match: %w", err)
+	}
+	return inline(text("field", m.Field), text("expression", m.Expression),
+		member("value", strings.TrimPrefix(value, "null")), text("id_prefix", m.IDPrefix)), nil
+}
+
+func marshalTable(t Table) (string, error) {
+	match, err := marshalMatch(t.Match)
+	if err != nil {
+		return "", err
+	}
 	return block("{}", text("name", t.Name), flag("history", t.History),
-		text("parent", t.Parent), text("source_array", t.SourceArray), names("primary_key", t.PrimaryKey),
+		text("parent", t.Parent), member("match", match), text("source_array", t.SourceArray), names("primary_key", t.PrimaryKey),
 		member("foreign_key", inline(names("column", t.ForeignKey), names("references", t.References))),
-		text("replace_strategy", string(t.ReplaceStrategy)), text("on_delete", string(t.OnDelete)), member("columns", marshalColumns(t.Columns)))
+		text("replace_strategy", string(t.ReplaceStrategy)), text("on_delete", string(t.OnDelete)), member("columns", marshalColumns(t.Columns))), nil
 }
 
 func marshalColumns(columns []Column) string {
 	var members []string
 	for _, c := range columns {
-		if c.Transform == "" && c.Type == "" {
+		if c.Transform == "" && c.Type == "" && !c.Overflow && len(c.Except) == 0 {
 			members = append(members, member(c.Name, rawjson.Quote(c.Path)))
 		} else {
-			members = append(members, member(c.Name, inline(text("path", c.Path), text("transform", c.Transform), text("type", c.Type))))
+			members = append(members, member(c.Name, inline(text("path", c.Path), text("transform", c.Transform), text("type", c.Type),
+				flag("overflow", c.Overflow), member("except", list(c.Except)))))
 		}
 	}
 	return block("{}", members...)
@@ -78,11 +94,15 @@ func names(name string, values []string) string {
 	if len(values) == 1 {
 		return text(name, values[0])
 	}
+	return member(name, list(values))
+}
+
+func list(values []string) string {
 	var quoted []string
 	for _, value := range values {
 		quoted = append(quoted, rawjson.Quote(value))
 	}
-	return member(name, enclose("[", ", ", "]", quoted))
+	return enclose("[", ", ", "]", quoted)
 }
 
 func inline(members ...string) string { return enclose("{", ", ", "}", members) }

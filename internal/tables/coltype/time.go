@@ -10,7 +10,7 @@ import (
 )
 
 var (
-	timestampSyntax = regexp.MustCompile(`^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d(?:\.\d{1,9})?)? ?(?:[Zz]|([+-]\d\d)(?::?(\d\d))?)?)?$`)
+	timestampSyntax = regexp.MustCompile(`^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d(?:\.\d{1,9})?)? ?([Zz]|([+-]\d\d)(?::?(\d\d))?)?)?$`)
 	timeOfDaySyntax = regexp.MustCompile(`^([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?$`)
 
 	errNotISO = errors.New("the text is not a date such as 2026-03-01 or 2026-03-01T10:15:00Z")
@@ -22,13 +22,19 @@ func ParseTime(text string) (time.Time, error) {
 	if match == nil {
 		return time.Time{}, errNotISO
 	}
-	date, clock, seconds, zoneHours, zoneMinutes := match[1], match[2], match[3], match[4], match[5]
+	date, clock, seconds, zoneHours, zoneMinutes := match[1], match[2], match[3], match[5], match[6]
 	full := date + "T" + cmp.Or(clock, "00:00") + cmp.Or(seconds, ":00") + cmp.Or(zoneHours, "+00") + ":" + cmp.Or(zoneMinutes, "00")
 	moment, err := time.Parse(time.RFC3339Nano, full)
 	if err != nil || !InRange(moment) {
 		return time.Time{}, errNotISO
 	}
 	return moment, nil
+}
+
+// HasOffset reports whether text has the form that [ParseTime] reads, and ends in Z or an offset.
+func HasOffset(text string) bool {
+	match := timestampSyntax.FindStringSubmatch(text)
+	return match != nil && match[4] != ""
 }
 
 // InRange reports whether every database can store a time's year.

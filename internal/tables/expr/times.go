@@ -23,6 +23,7 @@ func timeTransforms() []*transform {
 			step := time.Duration(math.Pow10(9 - p.integer(0, 9, 0, 9)))
 			return onTime(p.layout(1), func(moment time.Time) string { return quoteISO(moment.Truncate(step)) })
 		}},
+		{canonical: "utc_offset", result: coltype.Text, build: withoutParams(onTrimmedText(utcOffset))},
 		{canonical: "to_epoch", usage: `,"unit"`, maxArgs: 1, result: coltype.Integer, build: func(p *params) applier {
 			digits := p.unit()
 			return onTime("", func(moment time.Time) string {
@@ -75,6 +76,15 @@ func onTime(layout string, f func(time.Time) string) applier {
 		}
 		return f(moment), nil
 	})
+}
+
+// utcOffset returns the offset that a time in ISO 8601 states, or a missing value if it states none.
+func utcOffset(text string) (string, error) {
+	moment, err := coltype.ParseTime(text)
+	if err != nil || !coltype.HasOffset(text) {
+		return "", err
+	}
+	return rawjson.Quote(moment.Format("-07:00")), nil
 }
 
 func quoteISO(moment time.Time) string { return rawjson.Quote(moment.UTC().Format(time.RFC3339Nano)) }
