@@ -83,6 +83,8 @@ type CopyStatus struct {
 	Doubts []Doubt
 	// Verifying and Backfilling are nil unless that work is under way.
 	Verifying, Backfilling *Progress
+	// Drift has the paths of documents that had no column. It is no cause for a warning.
+	Drift Drift
 }
 
 // Warnings describes the problems that a person should look at.
