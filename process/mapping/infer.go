@@ -1,7 +1,6 @@
 package mapping
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -20,7 +19,6 @@ const (
 	maxKinds   = 100
 	maxColumns = 150
 	maxNesting = 3
-	maxName    = 50
 )
 
 // InferOptions guide [Infer]. The zero value is valid.
@@ -49,7 +47,7 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	}
 
 	const others = "other_documents"
-	tableNames := nameSet{reservedTable, map[string]bool{others: true, "documents": true}}
+	tableNames := nameSet{tableNameRules, map[string]bool{others: true, "documents": true}}
 	field, kinds := findKinds(docs, opts.KindField)
 	if kinds == nil && opts.KindField != "" {
 		return nil, fmt.Errorf("mapping: the samples must have from 1 to %d different texts in %s", maxKinds, opts.KindField)
@@ -139,7 +137,7 @@ type inferredTable struct {
 }
 
 func newInferredTable(tableNames nameSet, name string) *inferredTable {
-	columnNames := nameSet{reservedColumn, map[string]bool{}}
+	columnNames := nameSet{columnNameRules, map[string]bool{}}
 	return &inferredTable{Table: Table{Name: tableNames.claim(name)}, tableNames: tableNames, columnNames: columnNames}
 }
 
@@ -193,34 +191,4 @@ func memberPath(path, name string) string {
 		return path + "." + name
 	}
 	return path + "['" + strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(name) + "']"
-}
-
-// A nameSet hands out names in snake case, each once.
-type nameSet struct {
-	reserved *regexp.Regexp
-	taken    map[string]bool
-}
-
-var (
-	wordStart = regexp.MustCompile(`([\p{Ll}\d])(\p{Lu})`)
-	notWord   = regexp.MustCompile(`[^\pL\pM\pN]+|[\x{10000}-\x{10FFFF}]+`)
-	// reservedColumn matches the names that PostgreSQL or SQLite keep for themselves.
-	reservedColumn = regexp.MustCompile(`^(xmin|xmax|cmin|cmax|ctid|tableoid|rowid|sqlite|sqlite_.*|pg_.*|.*_pkey)$`)
-	// reservedTable also matches the prefix of couchflow's state tables.
-	reservedTable = regexp.MustCompile(reservedColumn.String() + `|^couchflow(_|$)`)
-)
-
-func (names nameSet) claim(wanted string) string {
-	stem := strings.ToLower(notWord.ReplaceAllString(wordStart.ReplaceAllString(wanted, "${1}_$2"), "_"))
-	stem = cmp.Or(strings.Trim(strings.ToValidUTF8(stem[:min(len(stem), maxName-6)], ""), "_"), "field")
-	if names.reserved.MatchString(stem) {
-		stem = "x_" + stem + "_"
-	}
-	name := stem
-	folded := func(name string) string { return strings.ToLower(strings.ToUpper(name)) }
-	for n := 2; names.taken[folded(name)]; n++ {
-		name = fmt.Sprint(stem, "_", n)
-	}
-	names.taken[folded(name)] = true
-	return name
 }

@@ -41,7 +41,7 @@ func TestInferFindsKindsColumnsAndChildren(t *testing.T) {
 	mappings, set := inferred(t, order, `{"_id":"2","type":"salesOrder","price":1.5,"mixed":"1","at":null}`, `{"_id":"3","type":"user"}`, `{"_id":"4"}`)
 	require.Equal(t, []string{"sales_order", "user", "other_documents", "sales_order_items", "sales_order_items_tags"}, set.Tables())
 	require.Equal(t, "doc_id, doc_rev, n integer, price decimal, big float, huge, paid boolean, day date, at timestamp, local, zip, mixed json, never json, "+
-		"ship_to_city, ship_to_city_2, it_s integer, x_xmin_ integer, grid json", columns(mappings[0].Tables[0]))
+		"ship_to_city, ship_to_city_0001ad, it_s integer, xmin_ integer, grid json", columns(mappings[0].Tables[0]))
 	require.Equal(t, []string{`sales_order_items ["1" 0 "k" 5]`, `sales_order_items_tags ["1" 0 0 "a"]`, `sales_order_items_tags ["1" 0 1 "b"]`}, rows(t, set, order)[1:])
 	require.Equal(t, []string{`other_documents ["5" "1-a" {"_id":"5","type":"new"}]`}, rows(t, set, `{"_id":"5","type":"new"}`))
 }
@@ -50,12 +50,12 @@ func TestInferFallsBackOnIDsAndThenOnOneTable(t *testing.T) {
 	_, set := inferred(t, `{"_id":"user::1"}`, `{"_id":"user:2"}`, `{"_id":"post_1"}`, `{"_id":"x"}`)
 	require.Equal(t, []string{"post", "user", "other_documents"}, set.Tables())
 	_, set = inferred(t, `{"_id":"1","$type":"a"}`, `{"_id":"2","$type":"A"}`)
-	require.Equal(t, []string{`a_2 ["1" "1-a"]`}, rows(t, set, `{"_id":"1","$type":"a"}`))
+	require.Equal(t, []string{`a_0eb5b8 ["1" "1-a"]`}, rows(t, set, `{"_id":"1","$type":"a"}`))
 	_, set = inferred(t, `{"_id":"1","type":"a"}`, `{"_id":"2"}`, `{"_id":"3"}`)
 	require.Equal(t, []string{"docs"}, set.Tables())
 
 	_, set = inferred(t, `{"_id":"1","οδος":1,"ΟΔΟΣ":2,"pkey":[1]}`, strings.Repeat(`{"a":`, 300)+"1"+strings.Repeat("}", 300))
-	require.Equal(t, []string{"docs", "x_docs_pkey_"}, set.Tables())
+	require.Equal(t, []string{"docs", "docs_pkey_"}, set.Tables())
 	mappings, err := mapping.Infer([]json.RawMessage{[]byte(`{"type":"a","form":"visit"}`)}, mapping.InferOptions{KindField: "form"})
 	require.NoError(t, err)
 	require.Equal(t, mapping.Match{Field: "form", Value: "visit"}, mappings[0].Match)
@@ -78,6 +78,6 @@ func TestInferKeepsDictionariesAndVeryWideDocumentsWhole(t *testing.T) {
 
 func TestInferAvoidsThePrefixOfTheStateTables(t *testing.T) {
 	mappings, set := inferred(t, `{"_id":"1","type":"couchflow_jobs","couchflow_id":1}`, `{"_id":"2","type":"couchflow","leases":[1]}`)
-	require.Equal(t, []string{"x_couchflow_", "x_couchflow_jobs_", "other_documents", "x_couchflow_leases"}, set.Tables())
+	require.Equal(t, []string{"couchflow", "x_couchflow_jobs", "other_documents", "x_couchflow_leases"}, set.Tables())
 	require.Equal(t, "doc_id, doc_rev, couchflow_id integer", columns(mappings[1].Tables[0]), "columns may have the prefix")
 }
