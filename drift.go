@@ -1,13 +1,25 @@
 package couchflow
 
-import "time"
+import (
+	"context"
+	"time"
+)
+
+// A DriftReporter is a [Sink] that can tell which parts of documents it has no column for.
+// The pipeline counts them in [CopyStatus.Drift].
+type DriftReporter interface {
+	// WatchDrift returns the context for one call of Write, and does no I/O. During that call the sink
+	// passes each such part to report, with its Table, Path, Type and IsMisfit. It may do so concurrently,
+	// and more than once. The pipeline counts a path once for each change, if that change is stored.
+	WatchDrift(ctx context.Context, report func(*Change, DriftPath)) context.Context
+}
 
 // Drift is what a job's documents have that its table mappings lack. It holds no value of any
 // document. A job counts it afresh when its mapping changes, and in each backfill of all documents.
 type Drift struct {
 	// Paths are in the order of their tables and paths. There are at most 100.
 	Paths []DriftPath `json:"paths,omitempty"`
-	// IsTruncated is set if further paths were found after that limit was reached.
+	// IsTruncated is set if that limit has left out further paths.
 	IsTruncated bool `json:"truncated,omitempty"`
 }
 
@@ -16,7 +28,7 @@ type DriftPath struct {
 	// Table is the table whose row the value belongs to.
 	Table string `json:"table"`
 	// Path is such as $.address.zip or $.items[*].note. A * stands for a member name that may
-	// itself be a value, such as an id or an e-mail address.
+	// itself be a value, such as an id or an e-mail address. A path is cut after 200 bytes, and then ends in "…".
 	Path string `json:"path"`
 	// Type is the JSON type: "string", "number", "boolean", "object" or "array".
 	Type string `json:"type"`

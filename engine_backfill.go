@@ -104,6 +104,9 @@ func (b *backfill) deliverAll(ctx context.Context, r *run) error {
 	if !isAsked {
 		req.Since = before.Start
 	}
+	if req.Position == "" {
+		r.notebook.edit((*notes).clearDrift)
+	}
 	listed := b.saved.Result.total()
 	err := r.listSource(ctx, r.cfg.policies[StageSource], req, func(page Page) error {
 		listed += int64(len(page.Changes))

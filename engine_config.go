@@ -286,6 +286,10 @@ func (plainDriver) Destination() Destination                       { return Dest
 func (plainDriver) IsVolatile() bool                               { return false }
 func (plainDriver) ServerInstance(context.Context) (string, error) { return "", nil }
 
+func (plainDriver) WatchDrift(ctx context.Context, _ func(*Change, DriftPath)) context.Context {
+	return ctx
+}
+
 // A component is a driver of the pipeline, as far as starting and checking go.
 type component struct {
 	stage   Stage

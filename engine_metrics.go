@@ -64,6 +64,8 @@ var (
 		Help: "Parts of the copy that the last verification could not check."}
 	openDoubts = metrics.Gauge{Name: "doubts", Unit: "{doubt}", Help: "Unsettled reasons to suspect that the feed has left something out."}
 
+	driftPaths = metrics.Gauge{Name: "drift_paths", Unit: "{path}", Help: "Paths of documents that had no column, or did not fit it, counted once for each JSON type."}
+
 	upkeepFailing = metrics.Gauge{Name: "upkeep_failing", Unit: "{pipeline}",
 		Help: "1 while a backfill or a verification that the pipeline started by itself has failed, else 0."}
 	needsBackfill     = metrics.Gauge{Name: "needs_backfill", Unit: "{pipeline}", Help: "1 while the sink waits for someone to ask for a backfill, else 0."}
@@ -122,6 +124,7 @@ func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
 			return float64(m.copy.verificationDue.Unix()), !m.copy.verificationDue.IsZero()
 		},
 		openDoubts:    func(s Status) (float64, bool) { return float64(len(s.Copy.Doubts)), true },
+		driftPaths:    func(s Status) (float64, bool) { return float64(len(s.Copy.Drift.Paths)), s.Epoch != 0 },
 		upkeepFailing: func(Status) (float64, bool) { return oneIf(cmp.Or(m.copy.choreFailures[:]...) != nil), true },
 		needsBackfill: func(s Status) (float64, bool) { return oneIf(s.Copy.NeedsBackfill != ""), true },
 		backfillDone:  ofBackfill(func(p *Progress) int64 { return p.Done }),

@@ -58,7 +58,7 @@ func TestMetricsInPrometheus(t *testing.T) {
 		for _, match := range regexp.MustCompile("(?m)^\\| `(\\w+)`").FindAllStringSubmatch(pipelineSection, -1) {
 			documented = append(documented, match[1])
 		}
-		documented = append(documented, "changes_backfilled_total", "doubts", "needs_backfill", "upkeep_failing") // TestMetricsOfTheCopy has the rest.
+		documented = append(documented, "changes_backfilled_total", "doubts", "drift_paths", "needs_backfill", "upkeep_failing") // TestMetricsOfTheCopy has the rest.
 		require.ElementsMatch(t, documented, exported)
 
 		require.NoError(t, running.Stop())

@@ -52,6 +52,8 @@ type notes struct {
 	// Lineage. The verification also clears WasRolledBack.
 	SettledLineage int64 `json:"settled_lineage,omitempty"`
 	WasRolledBack  bool  `json:"rolled_back,omitempty"`
+
+	Drift Drift `json:"drift,omitzero"`
 }
 
 type backfillNote struct {
@@ -83,7 +85,7 @@ func toJSON(value any) string {
 }
 
 func (n notes) status() CopyStatus {
-	s := CopyStatus{LastVerification: n.LastVerification, UnrepairedContents: n.UnrepairedContents}
+	s := CopyStatus{LastVerification: n.LastVerification, UnrepairedContents: n.UnrepairedContents, Drift: n.Drift}
 	if n.Backfill != nil && !n.Backfill.IsDue {
 		s.NeedsBackfill = n.Backfill.Reason
 	}
@@ -112,6 +114,9 @@ func (n *notes) coverWholeFeed() {
 	n.Start = ""
 	n.IsStartUnknown = false
 }
+
+// clearDrift is for when the mapping has changed, or every document is about to be counted again.
+func (n *notes) clearDrift() { n.Drift = Drift{} }
 
 // leaveBackfill makes a backfill that is due wait to be asked for.
 func (n *notes) leaveBackfill() {
@@ -221,6 +226,9 @@ func (b *notebook) open(saved Checkpoint) error {
 		n.IsStartUnknown = n.IsStartUnknown || saved.Position != "" && stored.Settings == settingHashes{}
 		if changes := settings.changesSince(stored.Settings); len(changes) > 0 {
 			b.requireBackfill(n, strings.Join(changes, " and "))
+		}
+		if settings.Sink != stored.Settings.Sink || settings.Transformers != stored.Settings.Transformers {
+			n.clearDrift()
 		}
 		// An earlier run may have had other drivers.
 		if !b.cfg.backfillsUnasked() {

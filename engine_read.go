@@ -175,6 +175,7 @@ func (r *reader) identify(ctx context.Context) error {
 		r.notebook.noteResuming(identity, r.request.Position)
 	} else if !r.skipsHistory() {
 		r.notebook.edit((*notes).coverWholeFeed)
+		r.notebook.edit((*notes).clearDrift)
 	}
 	if _, ok := optional.As[Identifier](r.cfg.source); !ok {
 		return nil

@@ -176,7 +176,7 @@ func (r *run) newSteps() (steps stepList) {
 		steps = append(steps, st)
 	}
 	rereader := &rereader{runControl: r.runControl, committer: r.committer, processor: r.processor}
-	writer := &sinkWriter{runControl: r.runControl, committer: r.committer, failed: r.upkeep.writeFailed}
+	writer := &sinkWriter{runControl: r.runControl, committer: r.committer, notebook: r.notebook, failed: r.upkeep.writeFailed}
 	writeBack := func(ctx context.Context, it *item) error { return it.writeBack(ctx) }
 	afterWrite := func(ctx context.Context, it *item) error { return cfg.afterWrite(ctx, *it.change) }
 	oneAtATime := Limits{MaxChanges: 1, MaxBytes: math.MaxInt, Concurrency: cfg.concurrency}

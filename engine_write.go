@@ -17,6 +17,7 @@ import (
 type sinkWriter struct {
 	*runControl
 	committer   *committer
+	notebook    *notebook
 	failed      flow.Signal // raised when a whole write has failed
 	batchNumber atomic.Int64
 }
@@ -61,15 +62,17 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		c.ResetID = checkpoint.ResetID
 		if it.isRequest() {
 			c.ResetID = cmp.Or(it.page.request.resetID, c.ResetID)
-			rereads[flow.Revision{Origin: c.Origin, ID: c.ID, Rev: c.Rev}] = true
+			rereads[revisionOf(c)] = true
 		}
 	}
 	ctx = flow.WithRereads(ctx, rereads)
 
 	policy := w.cfg.policies[StageSink]
 	var failed map[int]error
+	var drift *batchDrift // of the last attempt
 	err := w.retry(ctx, policy, func(ctx context.Context) (err error) {
-		failed, err = w.writeOnce(ctx, batch)
+		drift = &batchDrift{changes: batch.Changes}
+		failed, err = w.writeOnce(as[DriftReporter](w.cfg.sink).WatchDrift(ctx, drift.add), batch)
 		return err
 	})
 	failure, hasFailedWhole := errors.AsType[*Error](err)
@@ -87,6 +90,9 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		default:
 			it.setResult(nil)
 		}
+	}
+	if !hasFailedWhole {
+		w.notebook.noteDrift(ctx, drift, items)
 	}
 	return isRejected
 }

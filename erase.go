@@ -102,6 +102,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	}
 	if r := p.slot.currentRun(); r != nil {
 		r.dlq.changed.Raise()
+		r.notebook.forgetDriftOf(docs)
 	}
 	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
 		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(failures))

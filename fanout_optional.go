@@ -23,6 +23,7 @@ var _ interface {
 	Versioner
 	ServerIdentifier
 	ProgressKeeper
+	DriftReporter
 } = (*fanOut)(nil)
 
 // Limits allows batches as large as the slowest member can write in a few rounds, so
@@ -89,6 +90,14 @@ func (f *fanOut) Warnings() (warnings []string) {
 		warnings = append(warnings, as[Warner](m.sink).Warnings()...)
 	}
 	return warnings
+}
+
+// WatchDrift watches all the members.
+func (f *fanOut) WatchDrift(ctx context.Context, report func(*Change, DriftPath)) context.Context {
+	for _, m := range f.members {
+		ctx = as[DriftReporter](m.sink).WatchDrift(ctx, report)
+	}
+	return ctx
 }
 
 // Destination joins the destinations of the members that have an instance.

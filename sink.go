@@ -14,7 +14,7 @@ import (
 // never has the same document in two calls at once. It may also be a
 // [Starter], a [Checker], a [Limiter], a [Mirror], an [EmptyChecker], an [Eraser], a
 // [Warner], a [LinkChecker], a [DestinationIdentifier], a [Verifier], a [StateHolder], a
-// [Versioner], a [ServerIdentifier] or a [ProgressKeeper].
+// [Versioner], a [ServerIdentifier], a [ProgressKeeper] or a [DriftReporter].
 type Sink interface {
 	// Write returns nil only when every change in b is durable, so a sink never
 	// buffers. If some changes failed, it names them in a [*BatchError].

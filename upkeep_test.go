@@ -335,7 +335,7 @@ func TestMetricsOfTheCopy(t *testing.T) {
 			require.Contains(t, text, "changes_worker_"+want+"\n")
 		}
 		documented := regexp.MustCompile("(?m)^\\| `(\\w+)`").FindAllStringSubmatch(section, -1)
-		require.Len(t, documented, 11)
+		require.Len(t, documented, 12)
 		for _, match := range documented {
 			require.Contains(t, text, "# TYPE changes_worker_"+match[1]+" ")
 		}

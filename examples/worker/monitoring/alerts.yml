@@ -72,6 +72,10 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "The backfill of {{ $labels.job_id }} makes no progress. Live changes go first, so look at the job's backlog and last error."}
+      - alert: CouchflowNewDrift
+        expr: changes_worker_drift_paths > changes_worker_drift_paths offset 1h unless changes_worker_backfill_done
+        labels: {severity: info}
+        annotations: {summary: "The documents of {{ $labels.job_id }} have new paths that no column takes. The job's drift route lists them."}
   - name: couchflow attachments
     rules:
       - alert: CouchflowSlowDownloads
