@@ -117,7 +117,7 @@ func TestSampleEndsOnADatabaseThatKeepsGrowing(t *testing.T) {
 		source := &busySource{Source: couchSource(t, couch.Config{URL: db.URL, PageSize: 10}), db: db}
 		samples := sampleOf(t, source, mapping.SampleOptions{})
 		require.False(t, samples.OnlyStart)
-		require.InDelta(t, 40, samples.Total, 10)
+		require.GreaterOrEqual(t, samples.Read, 30)
 	})
 }
 

@@ -220,6 +220,8 @@ func (f *traitFinder) addKindValues(path traitPath, values []docValue) {
 	}
 	if priority > 0 {
 		path.inner = nil
+	} else if len(texts) > len(values)/2 { // Values that hardly repeat name no kinds.
+		return
 	}
 	group := f.groupBelow(path)
 	group.priority = priority
