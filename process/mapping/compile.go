@@ -91,7 +91,7 @@ func (c *compiler) compile(mappings []Mapping) (*Set, error) {
 	var locations []location
 	for i, spec := range mappings {
 		here := location{compiler: c, file: cmp.Or(spec.Name, fmt.Sprint("mapping ", i+1)), line: spec.line}
-		m := c.compileMatch(here.within("match", "", spec.Match.line), spec.Match)
+		m := &rowmap.Mapping{Filter: *c.compileMatch(here.within("match", "", spec.Match.line), spec.Match)}
 		m.Location = here.String()
 		if j := slices.IndexFunc(compiled, func(earlier *rowmap.Mapping) bool { return shadows(earlier, m) }); j >= 0 {
 			here.errorf("no document can reach this mapping, since %s matches them first; put the narrower mapping first, or join the two", locations[j])
@@ -116,8 +116,8 @@ func (c *compiler) compile(mappings []Mapping) (*Set, error) {
 	return (*Set)(rowmap.NewSet(compiled, c.orderedTables())), nil
 }
 
-func (c *compiler) compileMatch(here location, spec Match) *rowmap.Mapping {
-	m := &rowmap.Mapping{IDPrefix: spec.IDPrefix}
+func (c *compiler) compileMatch(here location, spec Match) *rowmap.Filter {
+	m := &rowmap.Filter{IDPrefix: spec.IDPrefix}
 	if spec.Field == "" && spec.Expression == "" && spec.Value == nil {
 		return m
 	}
@@ -167,6 +167,9 @@ func (c *compiler) compileFields(here location, specs []Column) (fields []rowmap
 		here := here.within("field", spec.Name, spec.line)
 		e, err := expr.Compile(spec.Path, spec.Transform, 0, c.transforms)
 		here.addErrors(err)
+		if spec.Overflow || len(spec.Except) > 0 {
+			here.errorf("only a column of a table can be an overflow")
+		}
 		if spec.Type != "" {
 			here.errorf("only a column has a type; convert a field with a transform")
 		}

@@ -48,6 +48,8 @@ type Row struct {
 // them, for their ids, keys or values. A document that would make more than 64 MiB of
 // rows, and more than twice its own size, is rejected. The columns that only a sink can
 // fill are left out: $._written_at, and those that number the rows of a history table.
+//
+// The declared types decide what goes to an overflow column here. In a sink, the real columns decide.
 func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if c.Op != couchflow.Upsert {
 		return nil, nil
@@ -56,7 +58,7 @@ func (s *Set) Rows(c couchflow.Change) ([]Row, error) {
 	if m == nil {
 		return nil, rejection(err)
 	}
-	mapped, _, err := m.AppendRows(nil, scope, rowmap.DocumentLimit(0, c.Doc))
+	mapped, _, err := m.AppendRows(nil, scope, rowmap.DocumentLimit(0, c.Doc), rowmap.DeclaredColumns)
 	var rows []Row
 	for _, r := range mapped {
 		row := Row{Table: r.Table.Name}

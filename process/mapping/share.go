@@ -49,6 +49,9 @@ func (c *compiler) share(u *tableUse, written []*rowmap.Table) {
 		}
 		u.compiled.Cells = append(u.compiled.Cells, cell)
 	}
+	if overflow := u.compiled.Overflow; overflow != nil {
+		overflow.Column = u.compiled.Cells[overflow.Column].Column
+	}
 	u.shareHistory()
 	if len(u.table.ParentColumns) > 0 {
 		t.Parents = append(t.Parents, u.parent.compiled.Table)
@@ -101,6 +104,7 @@ func (t *sharedTable) column(u *tableUse, column rowmap.Column) int {
 		u.within("column", column.Name, 0).errorf("it has another type at %s; give both the same", t.first.location)
 	}
 	known.Stringified = known.Stringified && column.Stringified
+	known.TakesContainers = known.TakesContainers || column.TakesContainers
 	return i
 }
 

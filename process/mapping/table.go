@@ -42,6 +42,7 @@ func (c *compiler) compileTables(here location, m *rowmap.Mapping, specs []Table
 		}
 		u.compile(m.IDPrefix)
 		c.share(u, m.Tables)
+		u.keepReferencedValues()
 		if u.parent == nil {
 			m.Roots = append(m.Roots, u.compiled)
 		} else {
@@ -85,9 +86,11 @@ func (u *tableUse) compile(idPrefix string) {
 	u.checkName(u.spec.Name)
 	if u.parent != nil {
 		u.depth = u.parent.depth
+		u.compiled.Ancestors = u.parent.compiled.Ancestors + 1
 	} else if u.isOrphan() {
 		u.depth = rawjson.MaxDepth // The depth is unknown, so allow any number of _parent steps.
 	}
+	u.compileFilter()
 	if u.spec.SourceArray != "" {
 		array, err := expr.ParseArrayPath(u.spec.SourceArray, u.depth)
 		u.within("source_array", "", 0).addErrors(err)
@@ -112,6 +115,20 @@ func (u *tableUse) compile(idPrefix string) {
 		u.chooseSoftDeleteOp()
 	}
 	u.checkStampName()
+	u.chooseRoles()
+}
+
+// compileFilter compiles the table's own match.
+func (u *tableUse) compileFilter() {
+	here := u.within("match", "", u.spec.Match.line)
+	filter := u.compiler.compileMatch(here, u.spec.Match)
+	switch {
+	case filter.IDPrefix == "" && filter.Condition == nil:
+	case u.spec.Parent == "":
+		here.errorf("only a table with a parent has a match of its own; give this table a parent, or a mapping of its own")
+	default:
+		u.compiled.Filter = filter
+	}
 }
 
 func (u *tableUse) isChild() bool { return u.spec.Parent != "" || u.spec.SourceArray != "" }
@@ -131,11 +148,18 @@ func (u *tableUse) addColumn(spec Column) {
 	}
 	e, err := expr.Compile(spec.Path, spec.Transform, u.depth, u.compiler.transforms)
 	here.addErrors(err)
+	if spec.Overflow {
+		u.addOverflow(here, spec, e)
+		return
+	}
+	if len(spec.Except) > 0 {
+		here.errorf(`only an overflow column leaves paths out; set "overflow": true, or take out "except"`)
+	}
 	if e.Mentions("_written_at") {
 		u.setStamp(here, spec, e)
 		return
 	}
-	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies()}
+	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies(), TakesContainers: e.AsksForContainer(u.depth)}
 	if spec.Type != "" {
 		column.Type, err = coltype.ParseDeclared(spec.Type)
 		here.addErrors(err)

@@ -67,6 +67,29 @@ func Parse(text string) (path Path, err error) {
 	return path, nil
 }
 
+var plainName = regexp.MustCompile(`^[\pL\pN][\pL\pN_-]*$`)
+
+// String returns the path in a form that [Parse] reads, such as $.items[*]['unit price'].
+func (p Path) String() string {
+	var text strings.Builder
+	text.WriteString("$")
+	for _, step := range p {
+		switch {
+		case step.Kind == EachElement:
+			text.WriteString("[*]")
+		case step.Kind == EachChild:
+			text.WriteString(".*")
+		case step.Kind == ByIndex:
+			text.WriteString("[" + strconv.Itoa(step.Index) + "]")
+		case plainName.MatchString(step.Name):
+			text.WriteString("." + step.Name)
+		default:
+			text.WriteString("['" + strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(step.Name) + "']")
+		}
+	}
+	return text.String()
+}
+
 // Within returns the path as it applies to the children of c.
 func (p Path) Within(c *Container) Path {
 	for len(p) > 1 && p[0].Kind == EachElement && !c.IsArray {

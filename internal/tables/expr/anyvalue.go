@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
 // anyValueJSON is [couchflow.AnyValue] as JSON.
@@ -16,3 +17,8 @@ func ContainsAnyValue(value string) bool {
 
 // isUnknown reports whether a transform cannot be applied to a value, because a part of the value is not known.
 func (s *Scope) isUnknown(value string) bool { return s.HasAnyValue && ContainsAnyValue(value) }
+
+// IsAnyValue reports whether nothing is known of a value.
+func (s *Scope) IsAnyValue(value string) bool {
+	return s.isUnknown(value) && !rawjson.IsContainer(value)
+}

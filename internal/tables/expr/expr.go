@@ -124,6 +124,31 @@ func (e *Expr) Stringifies() bool {
 // IsPlain reports whether the expression has no transform.
 func (e *Expr) IsPlain() bool { return len(e.calls) == 0 }
 
+// Path returns the expression's path, or nil if it starts with a literal.
+func (e *Expr) Path() *Path { return e.path }
+
+// GivesOffset reports whether the expression is utc_offset() of its path.
+func (e *Expr) GivesOffset() bool { return len(e.calls) == 1 && e.calls[0].canonical == "utc_offset" }
+
+// ReadsOwnKey reports whether the value follows from the index or name of the scope's own element.
+func (e *Expr) ReadsOwnKey() bool { return e.DependsOnlyOn("_key") && e.path.up == 0 }
+
+// ReadsBody reports whether the expression reads a value of the body anywhere.
+func (e *Expr) ReadsBody() bool { return e.Mentions("") }
+
+// AsksForContainer reports whether the expression plainly asks for an array or an object, in a scope that has
+// depth ancestors. That holds for a wildcard, the document, its _attachments and a transform that gives JSON.
+func (e *Expr) AsksForContainer(depth int) bool {
+	if e.Type().Kind == coltype.JSON {
+		return true
+	}
+	if !e.IsPlain() || e.path == nil || e.path.IsSpecial() {
+		return false
+	}
+	steps := e.path.steps
+	return e.path.HasWildcard() || e.path.up == depth && (len(steps) == 0 || len(steps) == 1 && steps[0].Name == "_attachments")
+}
+
 // DependsOnlyOn reports whether the value follows from a special name, such as _id.
 func (e *Expr) DependsOnlyOn(special string) bool {
 	return e.path != nil && e.path.special == special && !slices.ContainsFunc(e.calls, func(c call) bool {

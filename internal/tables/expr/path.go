@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
@@ -70,6 +71,29 @@ func parsePath(text string, depth int) (*Path, error) {
 // String returns the path as it was written.
 func (p *Path) String() string { return p.text }
 
+// IsSpecial reports whether the path is a name such as _id, which is not read from the body.
+func (p *Path) IsSpecial() bool { return p.special != "" }
+
+// HasWildcard reports whether the path has [*] or .*, and so asks for several values.
+func (p *Path) HasWildcard() bool {
+	return slices.ContainsFunc(p.steps, func(step rawjson.Step) bool {
+		return step.Kind == rawjson.EachElement || step.Kind == rawjson.EachChild
+	})
+}
+
+// IsOwnValue reports whether the path asks for one value of its own scope.
+func (p *Path) IsOwnValue() bool { return !p.IsSpecial() && p.up == 0 && !p.HasWildcard() }
+
+// Equal reports whether two paths of one scope are the same, however they are written.
+func (p *Path) Equal(other *Path) bool {
+	return p.special == other.special && p.up == other.up && slices.Equal(p.steps, other.steps)
+}
+
+// IsWithin reports whether the path leads to a part of what outer leads to.
+func (p *Path) IsWithin(outer *Path) bool {
+	return !outer.IsSpecial() && p.up == outer.up && len(p.steps) > len(outer.steps) && slices.Equal(p.steps[:len(outer.steps)], outer.steps)
+}
+
 // start returns the ancestor of s from which the path is read.
 func (p *Path) start(s *Scope) *Scope {
 	for range p.up {
@@ -96,7 +120,10 @@ func (p *Path) value(s *Scope) string {
 	case "_key":
 		return s.key
 	}
-	found, isMultiple := s.value.find(p.steps, make([]*node, 0, 8))
+	return valueOf(s.value.find(p.steps, make([]*node, 0, 8)))
+}
+
+func valueOf(found []*node, isMultiple bool) string {
 	if !isMultiple && len(found) == 0 {
 		return ""
 	}

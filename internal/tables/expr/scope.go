@@ -35,6 +35,17 @@ func NewScope(c *couchflow.Change, body string) *Scope {
 // Nested returns a scope on the same value, whose parent is s.
 func (s *Scope) Nested() *Scope { return s.child(s.value, s.key) }
 
+// Document returns the scope of the whole document.
+func (s *Scope) Document() *Scope {
+	for s.parent != nil {
+		s = s.parent
+	}
+	return s
+}
+
+// ID returns the document's id.
+func (s *Scope) ID() string { return s.change.ID }
+
 func (s *Scope) child(value *node, key string) *Scope {
 	return &Scope{change: s.change, id: s.id, parent: s, value: value, key: key, HasAnyValue: s.HasAnyValue}
 }
@@ -42,18 +53,12 @@ func (s *Scope) child(value *node, key string) *Scope {
 // appendElements adds a scope for each child of an array or object.
 func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
 	children := container.parsedChildren()
-	var last map[string]int // Of members with one name, readers take the last.
-	if !container.isArray() {
-		last = make(map[string]int, len(children))
-		for i := range children {
-			last[children[i].name] = i
-		}
-	}
+	isShadowed := container.shadowTest()
 	for i := range children {
 		child := &children[i]
 		if container.isArray() {
 			scopes = append(scopes, s.child(child, strconv.Itoa(i)))
-		} else if last[child.name] == i {
+		} else if !isShadowed(i) {
 			scopes = append(scopes, s.child(child, child.rawName))
 		}
 	}
@@ -64,6 +69,14 @@ func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
 type node struct {
 	name, rawName, text string
 	children            []node
+
+	marks Mark
+	// isPassedNull is set for a null that a path has met on its way, and so has read as NULL.
+	isPassedNull bool
+	// claims has the highest rank of an [Overflow] on the value, for ordinary tables and for history tables.
+	claims [2]uint8
+	// table is 1 more than the [Gap.Table] of the value and its parts, or 0 to inherit that.
+	table int32
 }
 
 func (n *node) isArray() bool { return strings.HasPrefix(n.text, "[") }
@@ -89,7 +102,10 @@ func (n *node) find(path rawjson.Path, found []*node) ([]*node, bool) {
 		switch {
 		case step.Kind == rawjson.ByIndex && n.isArray() && step.Index < len(children):
 			n = &children[step.Index]
-		case step.Kind == rawjson.ByIndex || rawjson.IsNull(n.text):
+		case rawjson.IsNull(n.text):
+			n.isPassedNull = true
+			return found, false
+		case step.Kind == rawjson.ByIndex:
 			return found, false
 		case step.Kind == rawjson.EachElement && !n.isArray():
 			found, _ = n.find(path[1:], found)

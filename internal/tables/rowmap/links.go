@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
@@ -18,11 +19,16 @@ const sampleAddress = "couchflow-sample-address"
 // links if the key or the URL of a file reaches one of its columns, whatever the file's name.
 func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 	body := fmt.Sprintf(`{%s:{"couchflow-sample-name":{"url":%q,"key":%[2]q}}}`, rawjson.Quote(q.Field), sampleAddress)
-	sample := expr.NewScope(&couchflow.Change{ID: "sample"}, body)
 
 	var errs []error
 	for _, m := range s.mappings {
-		if !anyStoresAddress(m.Roots, sample, false) {
+		sample := expr.NewScope(&couchflow.Change{ID: "sample"}, body)
+		for _, root := range m.Roots {
+			if root.Array == nil {
+				root.hide(sample)
+			}
+		}
+		if !anyStoresAddress(m.Roots, sample) {
 			errs = append(errs, fmt.Errorf(`the mapping at %s has no column for them; `+
 				`add one such as "files": {"path": "$.%s", "type": "json"}`, m.Location, q.Field))
 		}
@@ -35,12 +41,16 @@ func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 }
 
 // anyStoresAddress reports whether sampleAddress reaches a column of the parts or of their children.
-func anyStoresAddress(parts []*Part, outer *expr.Scope, hasParent bool) bool {
+func anyStoresAddress(parts []*Part, outer *expr.Scope) bool {
+	b := rowBuilder{realColumns: DeclaredColumns}
 	for _, p := range parts {
-		scopes, _ := p.scopes(outer, hasParent) // A part that fails has no rows.
+		scopes, _ := b.scopes(p, outer) // A part that fails has no rows.
 		for _, scope := range scopes {
 			hasAddress := func(c Cell) bool { return c.Expr != nil && c.Expr.Preserves(scope, sampleAddress) }
-			if slices.ContainsFunc(p.Cells, hasAddress) || anyStoresAddress(p.Children, scope, true) {
+			if slices.ContainsFunc(p.Cells, hasAddress) || anyStoresAddress(p.Children, scope) {
+				return true
+			}
+			if p.Overflow != nil && strings.Contains(p.claim(scope).Value(), sampleAddress) {
 				return true
 			}
 		}

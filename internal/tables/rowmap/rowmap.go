@@ -62,11 +62,7 @@ func (s *Set) Tables() []*Table { return s.tables }
 type Mapping struct {
 	// Location is the file and line of the mapping, for errors.
 	Location string
-	// IDPrefix starts the id of every document that matches.
-	IDPrefix string
-	// Condition, unless it is nil, must give one of Values for a document to match.
-	Condition *expr.Expr
-	Values    []string
+	Filter
 
 	// Roots are the parts without a parent, and Tables the tables of all parts.
 	Roots  []*Part
@@ -75,6 +71,39 @@ type Mapping struct {
 	Required []*Table
 	// Fields make the new body of a mapping that has no tables.
 	Fields []Field
+}
+
+// A Filter selects documents. The zero value selects all.
+type Filter struct {
+	// IDPrefix starts the id of every document that matches.
+	IDPrefix string
+	// Condition, unless it is nil, must give one of Values for a document to match.
+	Condition *expr.Expr
+	Values    []string
+}
+
+// matches reports whether the filter selects a document.
+func (f *Filter) matches(document *expr.Scope) (bool, error) {
+	if !strings.HasPrefix(document.ID(), f.IDPrefix) {
+		return false, nil
+	}
+	if f.Condition == nil {
+		return true, nil
+	}
+	value, err := f.Condition.Eval(document)
+	if err != nil {
+		return false, fmt.Errorf("match: %w", err)
+	}
+	if !f.accepts(value) {
+		return false, nil
+	}
+	f.Condition.Mark(document, expr.Expected)
+	return true, nil
+}
+
+// accepts reports whether a value of the Condition is one of the Values.
+func (f *Filter) accepts(value string) bool {
+	return slices.ContainsFunc(f.Values, func(wanted string) bool { return value == wanted || rawjson.Equal(value, wanted) })
 }
 
 // A Field is a member of a new body.
@@ -87,9 +116,15 @@ type Field struct {
 type Part struct {
 	Table *Table
 	// Array gives a row for each element. Without an Array, the part has one row.
-	Array    *expr.Path
-	Cells    []Cell
-	Children []*Part
+	Array *expr.Path
+	// Filter, unless it is nil, selects the documents for which the part has rows.
+	Filter *Filter
+	Cells  []Cell
+	// Overflow is nil if the part has no overflow column.
+	Overflow *Overflow
+	// Ancestors is 0 for a root, and 1 for its children.
+	Ancestors int
+	Children  []*Part
 }
 
 // revColumn returns the column that the part fills with the document's revision, or nil.
@@ -108,6 +143,9 @@ type Cell struct {
 	Column int
 	Expr   *expr.Expr
 	Parent int
+	Role   Role
+	// HasOffsetColumn is set if another cell stores the offset of the time that this cell takes.
+	HasOffsetColumn bool
 }
 
 // A Row has a JSON value, or "" for a missing value, for each column of its table.
@@ -130,23 +168,15 @@ func (s *Set) Match(c *couchflow.Change) (*Mapping, *expr.Scope, error) {
 			}
 			scope = expr.NewScope(c, body)
 		}
-		if m.Condition == nil {
-			return m, scope, nil
-		}
-		value, err := m.Condition.Eval(scope)
+		isMatch, err := m.matches(scope)
 		if err != nil {
-			return nil, nil, fmt.Errorf("match: %w", err)
+			return nil, nil, err
 		}
-		if m.accepts(value) {
+		if isMatch {
 			return m, scope, nil
 		}
 	}
 	return nil, nil, nil
-}
-
-// accepts reports whether a value of the mapping's Condition is one of its Values.
-func (m *Mapping) accepts(value string) bool {
-	return slices.ContainsFunc(m.Values, func(wanted string) bool { return value == wanted || rawjson.Equal(value, wanted) })
 }
 
 // MatchTombstone returns the mapping that a deleted document belonged to, or nil if the tombstone

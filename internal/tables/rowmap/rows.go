@@ -29,12 +29,16 @@ func (e *TooLargeError) Error() string {
 
 // AppendRows adds the rows of a document, each before its children, and returns their
 // size in bytes. It stops with a [*TooLargeError] as soon as the size exceeds limit.
-func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) ([]Row, int, error) {
-	b := rowBuilder{rows: rows, limit: limit}
+// columns decides which values go to overflow columns.
+func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int, columns RealColumns) ([]Row, int, error) {
+	b := rowBuilder{rows: rows, limit: limit, realColumns: columns}
 	for _, root := range m.Roots {
 		if err := b.addPart(root, document, nil); err != nil {
 			return nil, 0, err
 		}
+	}
+	if err := b.fillOverflows(m, document); err != nil {
+		return nil, 0, err
 	}
 	for _, t := range m.Tables {
 		// A history table records even a change that has no elements for it.
@@ -53,11 +57,14 @@ func (m *Mapping) AppendRows(rows []Row, document *expr.Scope, limit int) ([]Row
 type rowBuilder struct {
 	rows        []Row
 	size, limit int
+	realColumns RealColumns
+	overflows   []pendingOverflow
+	hasMisfit   bool
 }
 
 // addPart adds the rows of a part and of its children. parent is nil for a root.
 func (b *rowBuilder) addPart(p *Part, outer *expr.Scope, parent []string) error {
-	scopes, err := p.scopes(outer, parent != nil)
+	scopes, err := b.scopes(p, outer)
 	if err != nil {
 		return err
 	}
@@ -79,30 +86,72 @@ func (b *rowBuilder) addRow(p *Part, scope *expr.Scope, parent []string) ([]stri
 	values := make([]string, len(p.Table.Columns))
 	b.size += len(values) * valueOverhead
 	for _, cell := range p.Cells {
-		value, err := cell.value(scope, parent)
+		value, err := b.cellValue(p, cell, scope, parent)
 		if err != nil {
 			return nil, p.Table.ColumnError(cell.Column, err)
 		}
 		values[cell.Column] = value
-		b.size += len(value)
-		if b.size > b.limit {
-			return nil, &TooLargeError{Table: p.Table.Name, Limit: b.limit}
+		if err := b.grow(p.Table, len(value)); err != nil {
+			return nil, err
 		}
+	}
+	if p.Array != nil {
+		scope.MarkRow(p.Table.Index, p.Table.storedMark())
+	}
+	if p.Overflow != nil {
+		b.overflows = append(b.overflows, pendingOverflow{p, values, p.claim(scope)})
 	}
 	b.rows = append(b.rows, Row{p.Table, values})
 	return values, nil
 }
 
-// scopes returns the scope of each of the part's rows.
-func (p *Part) scopes(outer *expr.Scope, hasParent bool) ([]*expr.Scope, error) {
+// grow counts the bytes of a value in a table's row.
+func (b *rowBuilder) grow(t *Table, bytes int) error {
+	b.size += bytes
+	if b.size > b.limit {
+		return &TooLargeError{Table: t.Name, Limit: b.limit}
+	}
+	return nil
+}
+
+// cellValue returns the value of a cell, and marks what the cell takes from the document.
+func (b *rowBuilder) cellValue(p *Part, cell Cell, scope *expr.Scope, parent []string) (string, error) {
 	switch {
+	case cell.Expr == nil:
+	case cell.Role == Spills:
+		return b.fittingValue(p, cell, scope), nil
+	case cell.Role == Derived:
+		cell.Expr.MarkArguments(scope, expr.Transformed)
+		return b.derivedValue(p, cell, scope)
+	case cell.Expr.IsPlain():
+		cell.Expr.Mark(scope, p.Table.storedMark())
+	default:
+		cell.Expr.Mark(scope, expr.Transformed)
+	}
+	return cell.value(scope, parent)
+}
+
+// scopes returns the scope of each of a part's rows.
+func (b *rowBuilder) scopes(p *Part, outer *expr.Scope) ([]*expr.Scope, error) {
+	if p.Filter != nil {
+		isMatch, err := p.Filter.matches(outer.Document())
+		if err != nil {
+			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
+		}
+		if !isMatch {
+			return nil, nil
+		}
+	}
+	switch {
+	case p.Array != nil && p.Overflow != nil:
+		return b.fittingElements(p, outer)
 	case p.Array != nil:
 		scopes, err := p.Array.Elements(outer)
 		if err != nil {
 			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
 		}
 		return scopes, nil
-	case hasParent:
+	case p.Ancestors > 0:
 		return []*expr.Scope{outer.Nested()}, nil
 	}
 	return []*expr.Scope{outer}, nil

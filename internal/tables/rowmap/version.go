@@ -14,16 +14,21 @@ import (
 func (s *Set) Version() string {
 	var text strings.Builder
 	for _, m := range s.mappings {
-		fmt.Fprintf(&text, "match %q", m.IDPrefix)
-		if m.Condition != nil {
-			fmt.Fprintf(&text, " %q %q", m.Condition, slices.Sorted(slices.Values(m.Values)))
-		}
+		text.WriteString(m.describe())
 		for _, field := range m.Fields {
 			fmt.Fprintf(&text, " field %q %q", field.Name, field.Expr)
 		}
 		text.WriteString(describeParts(m.Roots, nil) + "\n")
 	}
 	return text.String()
+}
+
+func (f *Filter) describe() string {
+	text := fmt.Sprintf("match %q", f.IDPrefix)
+	if f.Condition != nil {
+		text += fmt.Sprintf(" %q %q", f.Condition, slices.Sorted(slices.Values(f.Values)))
+	}
+	return text
 }
 
 // IDSize is the length of a [Set.ID].
@@ -46,6 +51,9 @@ func describeParts(parts []*Part, parent *Table) string {
 		if t.Stamp != "" {
 			text += fmt.Sprintf(" stamp %q", t.Stamp)
 		}
+		if p.Filter != nil {
+			text += " " + p.Filter.describe()
+		}
 		if p.Array != nil {
 			text += fmt.Sprintf(" each %q", p.Array)
 		}
@@ -60,7 +68,9 @@ func describeCells(p *Part, parent *Table) string {
 	for _, cell := range p.Cells {
 		column := p.Table.Columns[cell.Column]
 		text := fmt.Sprintf(" column %q %q", column.Name, column.Type)
-		if cell.Expr != nil {
+		if p.Overflow != nil && p.Overflow.Column == cell.Column {
+			text += p.Overflow.describe()
+		} else if cell.Expr != nil {
 			text += fmt.Sprintf(" %q", cell.Expr)
 		}
 		if cell.Parent >= 0 {
@@ -70,4 +80,13 @@ func describeCells(p *Part, parent *Table) string {
 	}
 	slices.Sort(texts)
 	return strings.Join(texts, "")
+}
+
+func (o *Overflow) describe() string {
+	var except []string
+	for _, path := range o.Except {
+		except = append(except, path.String())
+	}
+	slices.Sort(except)
+	return fmt.Sprintf(" overflow %q except %q", o.Path, except)
 }

@@ -134,7 +134,7 @@ func (c *comparison) plan(changes []couchflow.Change, limit rowLimit) ([]*compar
 			}
 		}
 		p.bytesLeft -= doc.mappedBytes
-		doc.mapped = nil
+		doc.mapped, doc.scope = nil, nil
 		if c.schema.isDocumentTable() && doc.Op == couchflow.Upsert {
 			doc.mapping = c.schema.allMappings()[0]
 		}

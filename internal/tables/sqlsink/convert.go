@@ -13,6 +13,7 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 	"github.com/couchflow/couchflow/internal/tables/expr"
+	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
 // valueOverhead is at least what any protocol spends on a value beside its bytes.
@@ -67,6 +68,12 @@ func convertIdentifier(to *coltype.Type, value string) (string, error) {
 	return text, nil
 }
 
+// realColumn implements [rowmap.RealColumns].
+func (p *plan) realColumn(t *rowmap.Table, column int) (*coltype.Type, bool) {
+	c := p.targets[t.Index].columns[column]
+	return &c.Type, c.NotNull
+}
+
 // convertRow converts JSON values to what the table's real columns hold.
 func (p *plan) convertRow(pending *pendingRows, t *target, values []string) (Row, error) {
 	row := make(Row, len(values))
@@ -91,11 +98,14 @@ func (p *plan) convertValue(pending *pendingRows, t *target, column int, value s
 	var null sql.NullString
 	c := t.columns[column]
 	isRequired := c.NotNull || t.InPlace && slices.Contains(t.Key, column)
-	if rawjson.IsNull(value) {
+	if rawjson.IsNull(value) || c.Type.IsBlank(value) {
 		if isRequired {
-			return null, errors.New("the value is missing, and the column needs one; coalesce() can give a default")
+			return null, errors.New("the value is missing or blank, and the column needs one; coalesce() can give a default")
 		}
 		return null, nil
+	}
+	if rawjson.IsContainer(value) && c.Type.Kind.In(coltype.Text, coltype.Dynamic) && !t.Columns[column].TakesContainers {
+		return null, fmt.Errorf(`the value is %s, and not text; to store its JSON, give the column "type": "json"`, rawjson.Describe(value))
 	}
 	isUnknown := pending.hasAnyValue && expr.ContainsAnyValue(value)
 	if t.Columns[column].Stringified && c.Type.Kind == coltype.JSON && !isUnknown {

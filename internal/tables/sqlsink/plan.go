@@ -67,6 +67,8 @@ type pendingRows struct {
 	*couchflow.Change
 	// mapping is nil for a tombstone, and for a document that no mapping matches.
 	mapping *rowmap.Mapping
+	// scope is the document as the mapping has marked it, for [rowmap.Mapping.Gaps].
+	scope *expr.Scope
 	// mapped has the rows as JSON values. mappedBytes is their size, if a mapping made them.
 	mapped      []rowmap.Row
 	mappedBytes int
@@ -197,7 +199,8 @@ func (p *plan) mapChange(pending *pendingRows) error {
 		p.counts.matched++
 		pending.mapping = m
 		scope.HasAnyValue = pending.hasAnyValue
-		pending.mapped, pending.mappedBytes, err = m.AppendRows(pending.mapped, scope, p.bytesLeft)
+		pending.mapped, pending.mappedBytes, err = m.AppendRows(pending.mapped, scope, p.bytesLeft, p.realColumn)
+		pending.scope = scope
 	}
 	if err != nil {
 		p.counts.mapperErrors++

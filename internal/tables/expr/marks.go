@@ -1,0 +1,163 @@
+package expr
+
+import (
+	"slices"
+
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
+)
+
+// A Mark records what a mapping did with a value of a document. A value can have several marks.
+type Mark uint8
+
+const (
+	// Stored is for a value that a column of an ordinary table holds.
+	Stored Mark = 1 << iota
+	// StoredInHistory is for a value that a column of a history table holds.
+	StoredInHistory
+	// Transformed is for a value that a column takes only through a transform.
+	Transformed
+	// Excepted is for a value that the mapping leaves out on purpose.
+	Excepted
+	// Misfit is for a value that its column or table could not take.
+	Misfit
+	// Expected is for a value that may be in no column, and is still no [Gap].
+	Expected
+	// overflowed is for a Misfit that an overflow column holds.
+	overflowed
+	// hasRow is for an element that has a row in a child table.
+	hasRow
+
+	storedAnywhere = Stored | StoredInHistory
+)
+
+// A Selection has the values at a path.
+type Selection struct {
+	nodes      []*node
+	isMultiple bool
+	// PassesArray is set if a path without a wildcard met an array in place of an object.
+	PassesArray bool
+}
+
+// Select returns the values at the path. It has none for a special name, such as _id.
+func (p *Path) Select(s *Scope) Selection {
+	if p.special != "" {
+		return Selection{}
+	}
+	nodes, isMultiple := p.start(s).value.find(p.steps, nil)
+	return Selection{nodes: nodes, isMultiple: isMultiple, PassesArray: isMultiple && !p.HasWildcard()}
+}
+
+// Value returns what the path gives as an expression.
+func (s Selection) Value() string { return valueOf(s.nodes, s.isMultiple) }
+
+// Mark marks the values.
+func (s Selection) Mark(mark Mark) {
+	for _, n := range s.nodes {
+		n.marks |= mark
+	}
+}
+
+// MarkMisfit marks the values as a [Misfit] of the table with the given index.
+func (s Selection) MarkMisfit(table int) {
+	for _, n := range s.nodes {
+		n.marks |= Misfit
+		n.setTable(table)
+	}
+}
+
+// Each returns a selection for each of the values.
+func (s Selection) Each() []Selection {
+	each := make([]Selection, len(s.nodes))
+	for i := range each {
+		each[i] = Selection{nodes: s.nodes[i : i+1], PassesArray: s.PassesArray}
+	}
+	return each
+}
+
+// Elements returns a scope within outer for each child of the values.
+func (s Selection) Elements(outer *Scope) (scopes []*Scope) {
+	for _, n := range s.nodes {
+		scopes = outer.appendElements(scopes, n)
+	}
+	return scopes
+}
+
+// Scopes returns a scope within outer for each of the values, as if it were an element.
+func (s Selection) Scopes(outer *Scope) (scopes []*Scope) {
+	for _, n := range s.nodes {
+		scopes = append(scopes, outer.child(n, ""))
+	}
+	return scopes
+}
+
+// Mark marks the values at the path. Unlike [Path.Select], it allocates nothing for most paths.
+func (p *Path) Mark(s *Scope, mark Mark) {
+	if p.special == "" {
+		nodes, _ := p.start(s).value.find(p.steps, make([]*node, 0, 8))
+		Selection{nodes: nodes}.Mark(mark)
+	}
+}
+
+// Mark marks the values that the expression reads.
+func (e *Expr) Mark(s *Scope, mark Mark) {
+	if e.path != nil {
+		e.path.Mark(s, mark)
+	}
+	e.MarkArguments(s, mark)
+}
+
+// MarkArguments marks the values that the arguments of the transforms read.
+func (e *Expr) MarkArguments(s *Scope, mark Mark) {
+	for _, c := range e.calls {
+		for _, arg := range c.args {
+			arg.Mark(s, mark)
+		}
+	}
+}
+
+// MarkRow records that the scope's element has a row in the table with the given index. stored is
+// the mark of that table's values.
+func (s *Scope) MarkRow(table int, stored Mark) {
+	s.value.marks |= hasRow
+	s.value.setTable(table)
+	if rawjson.IsNull(s.value.text) {
+		s.value.marks |= stored
+	}
+}
+
+func (n *node) setTable(index int) { n.table = int32(index) + 1 } //nolint:gosec // No set has that many tables.
+
+// hasMarkBelow reports whether any value within n has one of the marks.
+func (n *node) hasMarkBelow(marks Mark) bool {
+	return slices.ContainsFunc(n.children, func(child node) bool { return child.marks&marks != 0 || child.hasMarkBelow(marks) })
+}
+
+// exceptIdentity leaves out a document's _id and _rev, which tables take from the change, and which
+// a table may hold only as a hash.
+func (s *Scope) exceptIdentity() {
+	members := s.Document().value.parsedChildren()
+	for i := range members {
+		if members[i].name == "_id" || members[i].name == "_rev" {
+			members[i].marks |= Excepted
+		}
+	}
+}
+
+// shadowTest returns a function that reports whether a later member has the name of the
+// child at an index. Readers take the last of such members.
+func (n *node) shadowTest() func(i int) bool {
+	const maxScanned = 64
+	var last map[string]int
+	if !n.isArray() && len(n.children) > maxScanned {
+		last = make(map[string]int, len(n.children))
+		for i := range n.children {
+			last[n.children[i].name] = i
+		}
+	}
+	return func(i int) bool {
+		if last != nil {
+			return last[n.children[i].name] != i
+		}
+		return !n.isArray() && lastNamed(n.children, n.children[i].name) != &n.children[i]
+	}
+}
