@@ -1,13 +1,13 @@
 package jobs
 
 import (
-	"context"
 	"errors"
+	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/process/mapping"
 )
 
 // A sample of documents fits in a request to infer a mapping.
@@ -15,6 +15,9 @@ const (
 	sampledDocs  = 500
 	sampledBytes = maxBodyBytes / 2
 )
+
+// sampleTime is short enough for a proxy that waits 30 seconds for the reply.
+const sampleTime = 25 * time.Second
 
 func testJob(req *request, job target) (any, error) {
 	reply := testDefinition(req, job.def)
@@ -107,11 +110,13 @@ func sampleDraftJob(req *request) (any, error) {
 	if job.Server() == nil {
 		return nil, invalid("samples are read only from a CouchDB or Couchbase server, and the input names none")
 	}
-	ctx, cancel := context.WithTimeout(req.manager.builder.dryRunContext(req.Context()), checkTimeout)
-	defer cancel()
-	docs, err := driverutil.SampleDocuments(job.WithKeys(ctx), job.Server(), sampledDocs, sampledBytes)
+	ctx := job.WithKeys(req.manager.builder.dryRunContext(req.Context()))
+	samples, err := mapping.Sample(ctx, job.Server(), mapping.SampleOptions{MaxDocs: sampledDocs, MaxBytes: sampledBytes, MaxTime: sampleTime})
 	if err != nil {
 		return nil, refuse(codeSourceFailed, "%w", err)
 	}
-	return object{"docs": orEmpty(docs)}, nil
+	return object{
+		"docs": samples.Docs, "read": samples.Read, "total": samples.Total,
+		"only_start": samples.OnlyStart, "summary": samples.String(),
+	}, nil
 }

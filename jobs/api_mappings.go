@@ -12,9 +12,10 @@ import (
 
 // A mappingRequest holds the user's own documents, which are not held to the rules of config.
 type mappingRequest struct {
-	Docs []json.RawMessage `json:"docs"`
-	Text string            `json:"text"`
-	Doc  json.RawMessage   `json:"doc"`
+	Docs      []json.RawMessage `json:"docs"`
+	KindField string            `json:"kind_field"`
+	Text      string            `json:"text"`
+	Doc       json.RawMessage   `json:"doc"`
 }
 
 func readMappingRequest(req *request) (mappingRequest, error) {
@@ -24,7 +25,7 @@ func readMappingRequest(req *request) (mappingRequest, error) {
 		return body, err
 	}
 	if err := json.Unmarshal(data, &body); err != nil {
-		return body, invalid("the body must be a JSON object with docs, or with text and doc")
+		return body, invalid("the body must be a JSON object with docs and an optional kind_field, or with text and doc")
 	}
 	return body, nil
 }
@@ -34,7 +35,7 @@ func inferMapping(req *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	mappings, err := mapping.Infer(body.Docs, mapping.InferOptions{})
+	mappings, err := mapping.Infer(body.Docs, mapping.InferOptions{KindField: body.KindField})
 	if err != nil {
 		return nil, invalid("%w", err)
 	}

@@ -454,10 +454,13 @@ paths:
         default: {$ref: '#/components/responses/Error'}
   /api/drafts/jobs/sample:
     post:
-      summary: Read the first documents of such a job's input, up to 500 or 512 KiB
+      summary: Sample such a job's input
+      description: >-
+        Reads for up to 25 seconds, and returns up to 500 documents or 512 KiB, chosen to show every kind
+        and field that it read. The reply can be posted to /api/mappings/infer.
       requestBody: {$ref: '#/components/requestBodies/Job'}
       responses:
-        '200': {$ref: '#/components/responses/Documents'}
+        '200': {$ref: '#/components/responses/Sampled'}
         '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
@@ -604,7 +607,7 @@ components:
     Letters: {description: A page, content: {application/json: {schema: {$ref: '#/components/schemas/Letters'}}}}
     Replayed: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Replayed'}}}}
     History: {description: The samples, content: {application/json: {schema: {$ref: '#/components/schemas/History'}}}}
-    Documents: {description: The documents, content: {application/json: {schema: {$ref: '#/components/schemas/Documents'}}}}
+    Sampled: {description: The sample, content: {application/json: {schema: {$ref: '#/components/schemas/Sampled'}}}}
     Inferred: {description: The mapping, content: {application/json: {schema: {$ref: '#/components/schemas/Inferred'}}}}
     Preview: {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Preview'}}}}
   schemas:
@@ -1044,6 +1047,17 @@ components:
       required: [docs]
       properties:
         docs: {type: array, items: {type: object}}
+        kind_field: {type: string, description: The field that tells kinds of document apart. By default it is found from the documents.}
+    Sampled:
+      type: object
+      additionalProperties: false
+      required: [docs, read, total, only_start, summary]
+      properties:
+        docs: {type: array, items: {type: object}}
+        read: {type: integer, description: The number of documents that docs were chosen from.}
+        total: {type: integer, description: 'The number of documents that the input selects, or with only_start the number that were listed.'}
+        only_start: {type: boolean, description: The time ran out before all ids were listed.}
+        summary: {type: string, description: A sentence that says how much was seen.}
     Inferred:
       type: object
       additionalProperties: false

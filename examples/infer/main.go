@@ -1,5 +1,5 @@
-// Infer copies a database of unknown shape into typed tables. It reads some documents,
-// prints a mapping for them and the DDL of its tables, and then copies the whole
+// Infer copies a database of unknown shape into typed tables. It samples the database,
+// prints a mapping for the sample and the DDL of its tables, and then copies the whole
 // database into those tables, by default in a new SQLite file:
 //
 //	go run ./examples/infer -source http://admin:secret@localhost:5984/orders
@@ -9,6 +9,7 @@
 //	go run ./examples/infer -source URL -into postgres://localhost/shop
 //	go run ./examples/infer -source URL -ddl mysql
 //
+// After the copy it lists the paths that got no column, whose values are kept as JSON.
 // The mapping is also saved, to edit and to run with a program of examples/tables.
 package main
 
@@ -20,14 +21,13 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -39,7 +39,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	source := flags.String("source", "", "`URL` of a CouchDB or Sync Gateway database")
 	into := flags.String("into", "", "postgres://, mysql:// or oracle:// `URL`, or a SQLite file (default: a new one)")
 	ddlFor := flags.String("ddl", "", "print the DDL for this `engine`, and copy nothing: postgres, mysql, oracle or sqlite")
-	sampleSize := flags.Int("sample", 10_000, "how many documents to infer from, oldest first")
+	sampleSize := flags.Int("sample", 10_000, "how many documents to infer from, chosen from the whole database")
 	kindField := flags.String("kind-field", "", "the `field` that tells kinds of document apart (default: guessed)")
 	_ = flags.Parse(args) // An error ends the program.
 	if flags.NArg() > 0 || *source == "" || *sampleSize < 1 || (*into != "" && *ddlFor != "") {
@@ -50,11 +50,11 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 		return fmt.Errorf("the engine %q is not supported; use postgres, mysql, oracle or sqlite", engine)
 	}
 
-	docs, err := sample(ctx, *source, *sampleSize)
+	samples, err := sample(ctx, *source, mapping.SampleOptions{MaxDocs: *sampleSize, KindField: *kindField})
 	if err != nil {
 		return err
 	}
-	path, err := inferMapping(docs, mapping.InferOptions{KindField: *kindField}, out)
+	path, err := inferMapping(samples.Docs, mapping.InferOptions{KindField: *kindField}, out)
 	if err != nil {
 		return err
 	}
@@ -66,10 +66,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	_, _ = fmt.Fprintf(out, "\n%s\nThe mapping is inferred from %d documents, and saved as %s\n", script, len(docs), path)
-	if len(docs) == *sampleSize {
-		_, _ = fmt.Fprintln(out, "Fields that only later documents have get no column. To read more of them, raise -sample.")
-	}
+	_, _ = fmt.Fprintf(out, "\n%s\n%s\nThe mapping is saved as %s\n", load.Escape(script), samples, path)
 	if *ddlFor != "" {
 		return nil
 	}
@@ -96,17 +93,17 @@ func copyIntoNewTables(ctx context.Context, source string, sink load.SQLSink, ta
 		return errors.New("some of these tables exist already; name an empty database, " +
 			"or check the mapping and run it with a program of examples/tables")
 	}
-	_, _ = fmt.Fprintf(out, "Tables: %s\n", strings.Join(tables, ", "))
-	return load.Job{Source: source}.CopyTo(ctx, sink, out)
+	_, _ = fmt.Fprintf(out, "Tables: %s\n", load.Escape(strings.Join(tables, ", ")))
+	report := func(status couchflow.Status) { printDrift(out, status.Copy.Drift) }
+	return load.Job{Source: source, Report: report}.CopyTo(ctx, sink, out)
 }
 
-// sample returns the bodies of the first documents in a database's feed.
-func sample(ctx context.Context, url string, size int) ([]json.RawMessage, error) {
+func sample(ctx context.Context, url string, opts mapping.SampleOptions) (mapping.Samples, error) {
 	source, err := couch.New(couch.Config{URL: url})
 	if err != nil {
-		return nil, err
+		return mapping.Samples{}, err
 	}
-	return driverutil.SampleDocuments(ctx, source, size, math.MaxInt)
+	return mapping.Sample(ctx, source, opts)
 }
 
 // inferMapping prints a mapping for docs, saves it in a new temporary directory, and returns its path.
@@ -119,7 +116,7 @@ func inferMapping(docs []json.RawMessage, opts mapping.InferOptions, out io.Writ
 	if err != nil {
 		return "", err
 	}
-	_, _ = out.Write(text)
+	_, _ = io.WriteString(out, load.Escape(string(text)))
 	dir, err := os.MkdirTemp("", "couchflow-infer-")
 	if err != nil {
 		return "", err

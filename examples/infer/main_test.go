@@ -54,7 +54,7 @@ func TestPrintsOnlyOnRequestAndReportsInvalidInput(t *testing.T) {
 	source.Bulk(testenv.Orders(3)...)
 	out, _, err := infer(t, "-source", source.URL, "-ddl", "oracle", "-sample", "2")
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)"PRICE" NUMBER,.*from 2 documents, and saved as \S+\n.*raise -sample.\n$`, out)
+	require.Regexp(t, `(?s)"PRICE" NUMBER,.*\nRead the whole database, and kept 2 of 3 documents.\nThe mapping is saved as \S+\n$`, out)
 
 	file := filepath.Join(t.TempDir(), "mine.db")
 	_, _, err = infer(t, "-source", source.URL, "-into", file)

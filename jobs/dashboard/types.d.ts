@@ -147,6 +147,11 @@ interface TestResult {
   warnings: string[];
 }
 
+interface Sampled {
+  docs: unknown[];
+  summary: string;
+}
+
 interface Preview {
   mapping: unknown;
   tables: { name: string; columns: string[]; rows: unknown[][] }[];

@@ -50,10 +50,13 @@ export function mappingEditor(mapping, inputOf) {
   const code = { class: "code", rows: 16, wrap: "off", spellcheck: "false", autocapitalize: "off" };
   const text = h("textarea", { ...code, placeholder: "Without a mapping, each document is kept whole." }, mapping != null && json(mapping));
   const doc = h("textarea", { ...code, placeholder: '{"_id": "order:1", "type": "order"}' });
+  const kindField = h("input", { spellcheck: "false", autocapitalize: "off" });
+  const sampleStatus = h("small", { role: "status" });
   const preview = h("div", { class: "stack preview", role: "status" });
   /** @type {unknown[]} */
   let samples = [];
   let sampledFrom = "";
+  let sampleSummary = "";
   let sampleIndex = -1;
   /** Counts the previews, so that a slow reply cannot replace a later one. */
   let previewCount = 0;
@@ -85,12 +88,15 @@ export function mappingEditor(mapping, inputOf) {
   async function fetchSamples() {
     const input = inputOf();
     if (sampledFrom !== json(input) || samples.length === 0) {
-      /** @type {{docs: unknown[]}} */
-      const { docs } = await call("POST", "api/drafts/jobs/sample", input);
+      replace(sampleStatus, "Reading the input. A large database takes up to 25 seconds.");
+      /** @type {Sampled} */
+      const { docs, summary } = await call("POST", "api/drafts/jobs/sample", input).finally(() => replace(sampleStatus));
       samples = docs;
+      sampleSummary = summary;
       sampledFrom = json(input);
       sampleIndex = -1;
     }
+    replace(sampleStatus, sampleSummary);
     if (samples.length === 0) throw new Error("the input has no documents yet; paste one instead");
   }
 
@@ -105,9 +111,11 @@ export function mappingEditor(mapping, inputOf) {
     if (text.value.trim() !== "" && !(await confirmed("Replace the mapping?", "The mapping in the editor will be lost.", "Replace")))
       return;
     const isPasted = doc.value.trim() !== "" && doc.value !== json(samples[sampleIndex]);
-    if (!isPasted) await fetchSamples();
+    if (isPasted) replace(sampleStatus, "Inferring from only the pasted document.");
+    else await fetchSamples();
+    const docs = isPasted ? [parseExactly(doc.value)] : samples;
     /** @type {{text: string}} */
-    const inferred = await call("POST", "api/mappings/infer", { docs: isPasted ? [parseExactly(doc.value)] : samples });
+    const inferred = await call("POST", "api/mappings/infer", { docs, kind_field: kindField.value.trim() });
     text.value = inferred.text;
     text.dispatchEvent(new Event("input", { bubbles: true }));
     await (doc.value.trim() === "" ? nextSample() : showPreview());
@@ -129,7 +137,13 @@ export function mappingEditor(mapping, inputOf) {
       ),
       labelled("Sample document", doc, "sample", "Used only for the preview."),
     ),
+    h(
+      "div",
+      { class: "columns" },
+      labelled("Kind field", kindField, "kind_field", "Optional. The field that tells kinds of document apart, for inferring."),
+    ),
     buttons(button("Infer a mapping", infer), button("Fetch a sample", nextSample)),
+    sampleStatus,
     preview,
   ];
   // The API parses the text, because it may have comments.
