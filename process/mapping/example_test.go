@@ -71,3 +71,48 @@ func ExampleTable_history() {
 	fmt.Printf("%s %s\n", rows[0].Columns, rows[0].Values)
 	// Output: [status doc_id doc_rev op] ["paid" "order:1" "2-b" "upsert"]
 }
+
+func ExampleColumn_overflow() {
+	set, err := mapping.Compile([]mapping.Mapping{{Tables: []mapping.Table{{
+		Name: "people", PrimaryKey: []string{"id"},
+		Columns: []mapping.Column{
+			{Name: "id", Path: "$._id"},
+			{Name: "name", Path: "$.name"},
+			{Name: "age", Path: "$.age", Type: "integer"},
+			{Name: "extra", Path: "$", Overflow: true, Except: []string{"$.password"}},
+		},
+	}}}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	rows, err := set.Rows(couchflow.Change{ID: "p1", Doc: []byte(`{"name":"Ann","age":"about 40","phone":"555-0100","password":"secret"}`)})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%s %s\n", rows[0].Columns, rows[0].Values)
+	// Output: [id name age extra] ["p1" "Ann" null {"age":"about 40","phone":"555-0100"}]
+}
+
+func ExampleTable_match() {
+	set, err := mapping.Parse("reports.json", []byte(`{"tables": [
+		{"name": "reports", "primary_key": "id",
+		 "columns": {"id": "$._id", "form": "$.form", "extra": {"path": "$", "overflow": true}}},
+		{"name": "deliveries", "parent": "reports", "match": {"field": "form", "value": "delivery"},
+		 "columns": {"id": "$._id", "place": "$.fields.place"}}]}`))
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, doc := range []string{`{"form":"delivery","fields":{"place":"home"}}`, `{"form":"visit","fields":{"place":"clinic"}}`} {
+		rows, err := set.Rows(couchflow.Change{ID: "r1", Doc: []byte(doc)})
+		if err != nil {
+			log.Fatal(err)
+		}
+		for _, row := range rows {
+			fmt.Printf("%s %s\n", row.Table, row.Values)
+		}
+	}
+	// Output:
+	// reports ["r1" "delivery" null]
+	// deliveries ["r1" "home"]
+	// reports ["r1" "visit" {"fields":{"place":"clinic"}}]
+}

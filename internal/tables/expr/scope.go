@@ -35,6 +35,9 @@ func NewScope(c *couchflow.Change, body string) *Scope {
 // Nested returns a scope on the same value, whose parent is s.
 func (s *Scope) Nested() *Scope { return s.child(s.value, s.key) }
 
+// MissingElement returns a scope without a value, whose parent is s.
+func (s *Scope) MissingElement() *Scope { return s.child(&node{}, "") }
+
 // Document returns the scope of the whole document.
 func (s *Scope) Document() *Scope {
 	for s.parent != nil {

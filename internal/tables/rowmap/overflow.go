@@ -1,7 +1,6 @@
 package rowmap
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -142,7 +141,8 @@ func (b *rowBuilder) fittingElements(p *Part, outer *expr.Scope) (scopes []*expr
 			continue
 		}
 		if p.hidesValues() {
-			return nil, fmt.Errorf("table %s: %s is %s that the table cannot take: %w", p.Table.Name, p.Array, rawjson.Describe(container.Value()), errUntransformed)
+			return nil, fmt.Errorf("%s is %s that gives no rows, and an overflow column would show what the table stores only through a transform",
+				p.Array, rawjson.Describe(container.Value()))
 		}
 		for _, scope := range slices.Concat(container.Scopes(outer), elements) {
 			p.hide(scope)
@@ -152,8 +152,6 @@ func (b *rowBuilder) fittingElements(p *Part, outer *expr.Scope) (scopes []*expr
 	}
 	return scopes, nil
 }
-
-var errUntransformed = errors.New("an overflow column would show what the table stores only through a transform")
 
 // hasShapeOfRows reports whether the part can make rows of a value. An object needs a column for the names of its members.
 func (b *rowBuilder) hasShapeOfRows(p *Part, container expr.Selection, elements []*expr.Scope) bool {
@@ -204,7 +202,8 @@ func (p *Part) hide(scope *expr.Scope) {
 		scopes := []*expr.Scope{scope.Nested()}
 		if child.Array != nil {
 			containers := child.Array.Select(scope)
-			scopes = slices.Concat(containers.Scopes(scope), containers.Elements(scope))
+			scopes = append(containers.Scopes(scope), scope.MissingElement())
+			scopes = append(scopes, containers.Elements(scope)...)
 		}
 		for _, inner := range scopes {
 			child.hide(inner)

@@ -143,16 +143,26 @@ func (b *rowBuilder) scopes(p *Part, outer *expr.Scope) ([]*expr.Scope, error) {
 		}
 	}
 	switch {
-	case p.Array != nil && p.Overflow != nil:
-		return b.fittingElements(p, outer)
 	case p.Array != nil:
-		scopes, err := p.Array.Elements(outer)
-		if err != nil {
-			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
-		}
-		return scopes, nil
+		return b.elements(p, outer)
 	case p.Ancestors > 0:
 		return []*expr.Scope{outer.Nested()}, nil
 	}
 	return []*expr.Scope{outer}, nil
+}
+
+// elements returns the scope of each row of a part that has an Array.
+func (b *rowBuilder) elements(p *Part, outer *expr.Scope) (scopes []*expr.Scope, err error) {
+	if p.Overflow != nil {
+		scopes, err = b.fittingElements(p, outer)
+	} else {
+		scopes, err = p.Array.Elements(outer)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
+	}
+	if len(scopes) == 0 && p.hidesValues() {
+		p.hide(outer.MissingElement()) // The part may hash a value of its parent.
+	}
+	return scopes, nil
 }
