@@ -63,7 +63,7 @@ func TestACreatedOverflowHoldsAnyJSON(t *testing.T) {
 }
 
 func TestOverflowsFollowADocument(t *testing.T) {
-	eachEngine(t, func(_ *testing.T, d *database) {
+	eachEngine(t, func(t *testing.T, d *database) {
 		sink := d.started(d.mapped(visits, true))
 		const birth = `{"_id":"a","_rev":"1-a","form":"birth","seen":"2026-03-01T22:30:00-05:00","fields":{"place":"home","twins":true}}`
 		d.write(sink, birth)
@@ -71,10 +71,13 @@ func TestOverflowsFollowADocument(t *testing.T) {
 		d.holdsJSON("SELECT extra FROM births WHERE place IS NOT NULL", `{"twins":true}`)
 		d.finds(sink, birth, same, same)
 
-		const other = `{"_id":"a","_rev":"2-a","form":"new","fields":{"place":"clinic"},"items":{"url":"x"}}`
-		d.write(sink, other)
+		other := testsql.Batch(`{"_id":"a","form":"new","fields":{"place":"clinic"},"items":{"url":"x"}}`)
+		other.Changes[0].Rev = "2-a"
+		require.NoError(t, sink.Write(t.Context(), other))
 		d.holds("SELECT id FROM births UNION ALL SELECT id FROM items")
-		d.finds(sink, other, same, same)
+		verdicts, err := sink.Compare(t.Context(), other.Changes, contents)
+		require.NoError(t, err)
+		require.Equal(t, []couchflow.Verdict{same}, verdicts)
 
 		d.write(sink, "a")
 		d.holdsJSON("SELECT extra FROM visits WHERE deleted_at IS NOT NULL", `{"fields":{"place":"clinic"},"items":{"url":"x"}}`)
