@@ -25,10 +25,11 @@ type compiler struct {
 	transforms expr.Transforms
 	errors     []error
 	tables     []*sharedTable
+	origin     origin
 }
 
 func newCompiler(opts []Option) *compiler {
-	c := &compiler{transforms: expr.Builtin()}
+	c := &compiler{transforms: expr.Builtin(), origin: origin{options: slices.Clone(opts)}}
 	for _, opt := range opts {
 		opt(c)
 	}
@@ -113,7 +114,8 @@ func (c *compiler) compile(mappings []Mapping) (*Set, error) {
 	if len(c.errors) > 0 {
 		return nil, errors.Join(c.errors...)
 	}
-	return (*Set)(rowmap.NewSet(compiled, c.orderedTables())), nil
+	c.origin.mappings = copyMappings(mappings)
+	return (*Set)(rowmap.NewSet(compiled, c.orderedTables(), c.origin)), nil
 }
 
 func (c *compiler) compileMatch(here location, spec Match) *rowmap.Filter {

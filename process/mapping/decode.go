@@ -62,6 +62,7 @@ func (c *compiler) decodeFile(name string, data []byte) (mappings []Mapping) {
 		c.addError(err)
 		return nil
 	}
+	c.origin.files = append(c.origin.files, File{Name: name, Text: string(data)})
 	decoder := &settings.Reader{File: name}
 	nodes := []*settings.Node{root}
 	if root.Kind == '[' {

@@ -79,6 +79,7 @@ func (c Config) options() sqlsink.Options {
 //   - CheckVerifiable ([couchflow.Verifier]) returns nil.
 //   - Version ([couchflow.Versioner]) changes with the database, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) changes at a failover, and at a restart of a server that does not flush.
+//   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the connections, unless the handle is the caller's.
 type Sink struct {

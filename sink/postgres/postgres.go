@@ -40,6 +40,7 @@ import (
 //   - CheckVerifiable ([couchflow.Verifier]) returns nil.
 //   - Version ([couchflow.Versioner]) changes with the database, the schema, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) changes when the server restarts or fails over.
+//   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the connections, unless the pool is the caller's.
 type Sink struct {

@@ -77,6 +77,7 @@ func (c Config) options() sqlsink.Options {
 //   - CheckVerifiable ([couchflow.Verifier]) returns nil.
 //   - Version ([couchflow.Versioner]) changes with the file's path, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) returns "", since there is no server.
+//   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
 //   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
 //   - Close() error closes the file, unless the handle is the caller's.
 type Sink struct {

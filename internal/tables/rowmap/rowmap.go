@@ -19,11 +19,13 @@ import (
 type Set struct {
 	mappings []*Mapping
 	tables   []*Table
+	names    vocabulary
+	origin   any
 }
 
 // NewSet returns a set of mappings, in the order in which they are tried.
-// It fills in the fields that follow from the mappings' parts.
-func NewSet(mappings []*Mapping, tables []*Table) *Set {
+// It fills in the fields that follow from the mappings' parts. origin is for [Set.Origin].
+func NewSet(mappings []*Mapping, tables []*Table, origin any) *Set {
 	isSeen := map[*Table]bool{}
 	var visit func(p *Part)
 	visit = func(p *Part) {
@@ -49,8 +51,11 @@ func NewSet(mappings []*Mapping, tables []*Table) *Set {
 			visit(root)
 		}
 	}
-	return &Set{mappings, tables}
+	return &Set{mappings: mappings, tables: tables, names: vocabularyOf(mappings), origin: origin}
 }
+
+// Origin returns what the set was compiled from, which only package mapping can read.
+func (s *Set) Origin() any { return s.origin }
 
 // Mappings returns the mappings, in the order in which they are tried.
 func (s *Set) Mappings() []*Mapping { return s.mappings }

@@ -93,8 +93,8 @@ type rowLimit struct {
 	rejects bool
 }
 
-// newPlan plans as many changes as limit allows.
-func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, keep keepRule) *plan {
+// newPlan plans as many changes as limit allows, and tells report of their drift unless that is nil.
+func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit rowLimit, keep keepRule, report driftReport) *plan {
 	p := &plan{schema: s, targets: targets, changes: changes, keep: keep, bytesLeft: limit.bytes, tooNarrow: map[*target]bool{}}
 	nextRound := make(map[couchflow.DocKey]int, len(changes))
 	pending := newPendingRows(targets)
@@ -114,6 +114,7 @@ func newPlan(s *schema, targets []*target, changes []couchflow.Change, limit row
 			p.failed.Add(i, driverutil.RejectUnlessOutage(fmt.Errorf("%s: document %.200q: %w", s.Name, c.ID, err)))
 			continue
 		}
+		s.reportDrift(pending, report)
 		p.bytesLeft -= pending.mappedBytes
 		isAdded := p.add(pending, nextRound[c.Key()])
 		if isAdded {

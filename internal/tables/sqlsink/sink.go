@@ -55,6 +55,7 @@ var _ interface {
 	couchflow.Verifier
 	couchflow.Versioner
 	couchflow.ServerIdentifier
+	couchflow.DriftReporter
 } = (*Sink)(nil)
 
 // New returns a sink that writes to database. configErr is what the caller found invalid in the

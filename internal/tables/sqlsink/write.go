@@ -102,7 +102,7 @@ func (s *Sink) writeLeading(ctx context.Context, changes []couchflow.Change, ins
 		// Only now, under the lock on their owners, is it known which other jobs write the tables.
 		if keep := newKeepRule(ctx, claims); p.removesUnmatched && keep.otherJobs != nil {
 			s.ownership.logKeptRows(ctx, keep)
-			p = newPlan(s.schema, p.targets, changes, limit, keep)
+			p = newPlan(s.schema, p.targets, changes, limit, keep, nil)
 		}
 		p.unchanged = unchanged
 		return s.apply(ctx, tx, p, effects)
@@ -130,7 +130,7 @@ func (s *Sink) plan(ctx context.Context, changes []couchflow.Change, limit rowLi
 		return nil, err
 	}
 	keep := newKeepRule(ctx, nil)
-	p := newPlan(s.schema, targets, changes, limit, keep)
+	p := newPlan(s.schema, targets, changes, limit, keep, driftReportFrom(ctx))
 	isStale := false
 	for cached := range p.tooNarrow {
 		reloaded, err := s.catalog.reload(ctx, cached.Table)
@@ -143,7 +143,7 @@ func (s *Sink) plan(ctx context.Context, changes []couchflow.Change, limit rowLi
 		}
 	}
 	if isStale {
-		p = newPlan(s.schema, targets, changes, limit, keep)
+		p = newPlan(s.schema, targets, changes, limit, keep, driftReportFrom(ctx))
 	}
 	return p, nil
 }
