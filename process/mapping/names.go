@@ -38,11 +38,10 @@ func (r nameRules) assign(taken []string, wanted [][]string) []string {
 	drafts := make([]*draftName, len(wanted))
 	for i, path := range wanted {
 		drafts[i] = newDraftName(path)
-		drafts[i].name = r.spell(drafts[i], "")
 	}
-	for _, rivals := range groupByName(drafts) {
-		markDifferences(rivals)
-		for _, draft := range rivals {
+	for _, draft := range drafts {
+		draft.name = r.spell(draft, "")
+		for draft.markDifferences(drafts) {
 			draft.name = r.spell(draft, "")
 		}
 	}
@@ -92,9 +91,10 @@ func (r nameRules) spell(draft *draftName, suffix string) string {
 	slices.SortStableFunc(order, func(a, b int) int { return int(draft.parts[a].rank - draft.parts[b].rank) })
 	size := len(strings.Join(kept, "")) + len(suffix) - len("_")
 	for _, i := range order {
-		if size <= r.maxBytes {
+		if size <= r.maxBytes { // Escaping may add to the size.
 			name := r.escape(strings.TrimPrefix(strings.Join(kept, ""), "_") + suffix)
 			if len(name) <= r.maxBytes {
+				draft.kept = slices.DeleteFunc(kept, func(text string) bool { return text == "" })
 				return name
 			}
 		}
@@ -107,7 +107,7 @@ func (r nameRules) spell(draft *draftName, suffix string) string {
 // escape changes a name that an engine reserves, or that users would have to quote.
 func (r nameRules) escape(name string) string {
 	name = norm.NFC.String(name) // Leaving out a part can put a mark next to another letter.
-	if key := foldName(name); isReservedWord(key) || r.badEnd.MatchString(key) {
+	if key := foldName(name); reservedWords[key] || r.badEnd.MatchString(key) {
 		name += "_"
 	}
 	if r.badStart.MatchString(foldName(name)) {
@@ -123,7 +123,11 @@ const unnamed = "field"
 type draftName struct {
 	path  []string
 	parts []namePart
-	name  string
+	// counts says how often each text is among the parts.
+	counts map[string]int
+	name   string
+	// kept has the texts of the parts that are in the name.
+	kept []string
 }
 
 // A namePart is a word with the underscore before it, or one character of a long word.
@@ -154,7 +158,7 @@ var (
 )
 
 func newDraftName(path []string) *draftName {
-	draft := &draftName{path: path}
+	draft := &draftName{path: path, counts: map[string]int{}}
 	for i, segment := range path {
 		rank := rankFiller
 		if i == 0 && len(segment) <= maxWordBytes {
@@ -162,6 +166,7 @@ func newDraftName(path []string) *draftName {
 		}
 		for _, text := range splitSegment(segment) {
 			draft.parts = append(draft.parts, namePart{text, rank})
+			draft.counts[text]++
 		}
 	}
 	if len(draft.parts) > 0 {
@@ -202,23 +207,24 @@ func groupByName(drafts []*draftName) map[string][]*draftName {
 	return groups
 }
 
-// markDifferences raises the rank of each part that one of the rivals has more often than another.
-func markDifferences(rivals []*draftName) {
-	counts := make([]map[string]int, len(rivals))
-	for i, draft := range rivals {
-		counts[i] = map[string]int{}
-		for _, part := range draft.parts {
-			counts[i][part.text]++
-		}
+// markDifferences looks for other paths that a shortened name describes just as well, and raises the
+// rank of the parts that those paths lack. It reports whether any rank has changed.
+func (d *draftName) markDifferences(others []*draftName) (hasChanged bool) {
+	if len(d.kept) == len(d.parts) {
+		return false
 	}
-	for i, draft := range rivals {
-		for j, part := range draft.parts {
-			hasFewer := func(other map[string]int) bool { return other[part.text] < counts[i][part.text] }
-			if slices.ContainsFunc(counts, hasFewer) {
-				draft.parts[j].rank = rankTelling
+	for _, other := range others {
+		if slices.ContainsFunc(d.kept, func(text string) bool { return other.counts[text] == 0 }) {
+			continue
+		}
+		for i, part := range d.parts {
+			if part.rank != rankTelling && other.counts[part.text] < d.counts[part.text] {
+				d.parts[i].rank = rankTelling
+				hasChanged = true
 			}
 		}
 	}
+	return hasChanged
 }
 
 // plainest returns the one rival that has the best claim to the name, or nil. Of zip_code,
@@ -247,13 +253,13 @@ func plainest(rivals []*draftName) *draftName {
 // rule is MySQL's utf8mb3_general_ci, which ignores case and accents, and reads ß as s.
 func foldName(name string) string {
 	return strings.Map(func(r rune) rune {
-		switch r = unicode.ToLower(unicode.ToUpper(r)); {
-		case r >= 0x300 && r <= 0x36F: // The combining accents.
+		if r >= 0x300 && r <= 0x36F { // The combining accents.
 			return -1
-		case r == 'ß':
+		}
+		if r == 'ß' || r == 'ẞ' {
 			return 's'
 		}
-		return r
+		return unicode.ToLower(unicode.ToUpper(r))
 	}, norm.NFKD.String(name))
 }
 

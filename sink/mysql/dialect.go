@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/couchflow/couchflow/internal/tables/coltype"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
@@ -12,6 +13,7 @@ import (
 
 const (
 	maxPlaceholders = 65535
+	maxNameBytes    = 64
 	// maxKeyChars is the 3,072 bytes of an index in utf8mb4, less room for some numbers.
 	maxKeyChars = 750
 	// exactCollation keeps apart case, accents and trailing spaces. Each server reads only
@@ -27,17 +29,23 @@ FROM /*!80000 performance_schema.global_status */ /*M! information_schema.GLOBAL
 
 func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
-		Name: "mysql", Quote: "`", MaxNameBytes: 64,
+		Name: "mysql", Quote: "`", MaxNameBytes: maxNameBytes, MaxNameRune: 0xFFFF, ForeignKeyNeedsName: foreignKeyNeedsName,
 		TypeName: typeName, ForeignKeyType: foreignKeyType, TimeType: "DATETIME(6)", SerialKey: "BIGINT AUTO_INCREMENT PRIMARY KEY",
 		TableOptions: " ENGINE = InnoDB ROW_FORMAT = DYNAMIC", UpsertMatchesAnyKey: true,
 		LocationQuery: "SELECT DATABASE(), NULL", InstanceQuery: instanceQuery,
 		NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", StampLayout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
 		RowLock: " LOCK IN SHARE MODE", SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },
-		Classify: Classify, IsDisconnect: isDisconnect,
+		Classify: Classify, ClassifyDDL: classifyDDL, IsDisconnect: isDisconnect,
 		ErasureNote: "MySQL keeps deleted rows in its data files until they are overwritten, " +
 			"and in its logs, backups and delayed replicas until those expire",
 	}
+}
+
+// foreignKeyNeedsName reports whether the server's name for a foreign key, the table's name and _ibfk_1, could fail. It
+// must be unique in the database regardless of accents, and MariaDB takes one character less than for other names.
+func foreignKeyNeedsName(table string) bool {
+	return len(table+"_ibfk_1") >= maxNameBytes || strings.ContainsFunc(table, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 var typeNames = map[coltype.Kind]string{

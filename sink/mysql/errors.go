@@ -64,6 +64,37 @@ func Classify(err error) error {
 	return err
 }
 
+// classifyDDL corrects the class that Classify has given to the error of a DDL statement.
+// An answer from the server is a refusal, and so fatal, unless its cause can pass.
+func classifyDDL(err error) error {
+	server, isFromServer := errors.AsType[*mysql.MySQLError](err)
+	if !isFromServer || isDisconnect(err) || isReadOnly(err) {
+		return err
+	}
+	switch server.Number {
+	case 1205, 1206, 1213, 1223, 1412, 1613, 1614, 1689, 3058, 3572, // locks, and concurrent DDL
+		3, 1004, 1015, 1016, 1021, 1026, 1030, 1114, 1799, 1878, 3675, // the disk
+		1037, 1038, 1041, 1129, 1135, 1203, 1226, 1461, 1637, 4082, // memory, and the limits of an account or server
+		1317, 1969, 3024, 3032, 3168, 3169, 4031, // an interruption, a timeout or a shutdown
+		1105, 1180, 1181, 1297, 3100, 3101: // a proxy or a cluster
+		return err
+	case 1005:
+		if passingErrno.MatchString(server.Message) {
+			return couchflow.Transient(err)
+		}
+	}
+	if server.Number >= firstProxyError {
+		return err
+	}
+	return couchflow.Fatal(err)
+}
+
+// firstProxyError is above the numbers that the servers send. ProxySQL and TiDB report an outage from there on.
+const firstProxyError = 9000
+
+// passingErrno matches the causes of "Can't create table" that can pass: I/O, memory, open files, disk space and locks.
+var passingErrno = regexp.MustCompile(`errno: (5|12|23|24|28|122|135|136|146|149)\b`)
+
 // handshakeErrors are the ways in which the driver and the server cannot agree on a login.
 var handshakeErrors = []error{
 	mysql.ErrNoTLS, mysql.ErrCleartextPassword, mysql.ErrNativePassword, mysql.ErrOldPassword, mysql.ErrUnknownPlugin, mysql.ErrOldProtocol,

@@ -11,6 +11,27 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
+func TestRefusedDDLIsFatalAndAnOutageIsNot(t *testing.T) {
+	server := func(number uint16, state, message string) error {
+		return &mysql.MySQLError{Number: number, SQLState: [5]byte([]byte(state)), Message: message}
+	}
+	for want, errs := range map[couchflow.Class][]error{
+		couchflow.ClassTransient: {
+			server(1213, "40001", ""), server(1205, "HY000", ""), server(1040, "08004", ""), server(1290, "HY000", ""), server(1114, "HY000", ""),
+			server(3675, "HY000", ""), server(1203, "42000", ""), server(1317, "70100", ""), server(9001, "HY000", ""), mysql.ErrInvalidConn,
+			server(1005, "HY000", `Can't create table t (errno: 28 "No space left on device")`),
+		},
+		couchflow.ClassFatal: {
+			server(1826, "HY000", ""), server(1117, "HY000", ""), server(1215, "HY000", ""), server(4092, "HY000", ""), server(1059, "42000", ""),
+			server(1005, "HY000", `Can't create table t (errno: 121 "Duplicate key on write or update")`),
+		},
+	} {
+		for _, err := range errs {
+			require.Equal(t, want, couchflow.ClassOf(classifyDDL(Classify(err))), err)
+		}
+	}
+}
+
 func TestClassify(t *testing.T) {
 	server := func(number uint16, state, message string) error {
 		return &mysql.MySQLError{Number: number, SQLState: [5]byte([]byte(state)), Message: message}

@@ -39,7 +39,7 @@ func dialect() *sqlsink.Dialect {
 		LocationQuery: locationQuery, InstanceQuery: instanceQuery,
 		NowQuery: nowQuery, StampLayout: time.DateTime + ".000000000", Greatest: "GREATEST(%s, TO_NUMBER(:1))",
 		RowLock: " FOR UPDATE", FirstRowOnly: " WHERE ROWNUM = 1", Placeholder: ":1",
-		MaxRows: maxRows, Classify: Classify, IsDisconnect: isDisconnect,
+		MaxRows: maxRows, Classify: Classify, ClassifyDDL: classifyDDL, IsDisconnect: isDisconnect,
 		ErasureNote: "Oracle keeps deleted rows in its data files until they are overwritten, " +
 			"and in its undo, redo and flashback data, backups and delayed standbys until those expire",
 	}

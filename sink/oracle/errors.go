@@ -57,6 +57,33 @@ func Classify(err error) error {
 	return err
 }
 
+// classifyDDL corrects the class that Classify has given to the error of a DDL statement.
+// An answer from the server is a refusal, and so fatal, unless its cause can pass.
+func classifyDDL(err error) error {
+	server, isFromServer := errors.AsType[*network.OracleError](err)
+	if !isFromServer || isDisconnect(err) {
+		return err
+	}
+	code := server.ErrCode
+	switch code {
+	case 51, 54, 60, 2049, 4020, 4021, 4022, 8177, 14411, 30006, // locks, and concurrent DDL
+		257, 1114, 1115, 1116, 1555, 19502, 30036, // the disk
+		18, 20, 4030, 4031, 4036, 600, 7445, // the server's limits, memory and faults
+		28, 31, 603, 1012, 1013, 1033, 1034, 1089, 1090, 1092, 1109, 2396, 3113, 3114, 3135, readOnlyCode: // an interruption or a shutdown
+		return err
+	case 604: // The server's own SQL has failed, for want of space or of a lock, unless a trigger has raised an error.
+		if !strings.Contains(server.ErrMsg, "\nORA-20") {
+			return err
+		}
+	}
+	switch {
+	case code >= 1650 && code <= 1659, code >= 1680 && code <= 1694, // a full tablespace
+		code >= 25400 && code <= 25425, code >= 27000 && code <= 27999: // a failover, the operating system
+		return err
+	}
+	return couchflow.Fatal(err)
+}
+
 func isDisconnect(err error) bool {
 	server, isFromServer := errors.AsType[*network.OracleError](err)
 	return !isFromServer || server.Bad() || server.ErrCode >= 12100 && server.ErrCode < 12700 // the network

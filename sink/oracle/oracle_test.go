@@ -269,6 +269,22 @@ func TestErrorClasses(t *testing.T) {
 	require.True(t, isDisconnect(io.EOF) && isDisconnect(network.NewOracleError(3113)) && !isDisconnect(network.NewOracleError(60)))
 }
 
+func TestRefusedDDLIsFatalAndAnOutageIsNot(t *testing.T) {
+	for want, codes := range map[couchflow.Class][]int{
+		couchflow.ClassTransient: {54, 60, 4021, 14411, 604, 1653, 1658, 257, 1089, 3113, 12514, 16000},
+		couchflow.ClassFatal:     {955, 957, 1450, 1727, 1754, 1792, 2264, 3001},
+	} {
+		for _, code := range codes {
+			server := ordersServer()
+			server.tables["ORDERS"] = server.tables["ORDERS"][1:]
+			server.failure = &network.OracleError{ErrCode: code, ErrMsg: "ORA: failed"}
+			err := server.write(t, Config{Mapping: parse(t, orders), CreateTables: true})
+			require.Equal(t, want, couchflow.ClassOf(err), code)
+			require.ErrorContains(t, err, "table orders: column note ($.note): ")
+		}
+	}
+}
+
 func TestBadConfigIsNamedWithoutItsPassword(t *testing.T) {
 	for address, want := range map[string]string{
 		"": "set either URL or DB", "oracle://u:hunter2%@host/x": "percent-encoded", "oracle://u:1/hunter2@host/x": "percent-encoded",

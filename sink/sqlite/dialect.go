@@ -15,7 +15,7 @@ const maxVariables = 32766
 
 func dialect() *sqlsink.Dialect {
 	return &sqlsink.Dialect{
-		Name: "sqlite", Quote: `"`, MaxNameBytes: math.MaxInt16,
+		Name: "sqlite", Quote: `"`, MaxNameBytes: math.MaxInt16, ReservedPrefix: "sqlite_",
 		TypeName: typeName, TimeType: "TEXT", SerialKey: "INTEGER PRIMARY KEY",
 		LocationQuery: "SELECT file, NULL FROM pragma_database_list WHERE name = 'main'",
 		NowQuery:      "SELECT strftime('%Y-%m-%d %H:%M:%f')", StampLayout: "2006-01-02T15:04:05.000Z", Greatest: "max(%s, CAST(? AS INTEGER))",

@@ -97,7 +97,7 @@ func classifyPostgres(state string, err error) error {
 // classifyLimit tells a server's limits from a single row's, which have the same
 // code. The server's function that raised the error tells them apart in any language.
 func classifyLimit(err error) error {
-	switch routineOf(err) {
+	switch fieldOf(err, "Routine").String() { // The errors of pgx and lib/pq both have this field.
 	case "GetNewTransactionId", "GetNewMultiXactId": // The stop before a wraparound, which a vacuum lifts.
 		return err
 	case "mdextend", "mdzeroextend", "ExtendBufferedRelShared": // The table has reached its greatest size.
@@ -109,14 +109,14 @@ func classifyLimit(err error) error {
 	return couchflow.Reject(err)
 }
 
-// routineOf returns the field Routine, which the errors of pgx and lib/pq both have.
-func routineOf(err error) string {
+// fieldOf returns a field of PostgreSQL's error, which is not valid if the driver's error lacks it.
+func fieldOf(err error, name string) reflect.Value {
 	pg, _ := errors.AsType[postgresError](err)
 	fields := reflect.Indirect(reflect.ValueOf(pg))
 	if fields.Kind() != reflect.Struct {
-		return ""
+		return reflect.Value{}
 	}
-	return fields.FieldByName("Routine").String()
+	return fields.FieldByName(name)
 }
 
 func messageContains(err error, phrases ...string) bool {

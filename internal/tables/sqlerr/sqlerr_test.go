@@ -17,6 +17,19 @@ type sqliteError int
 func (e sqliteError) Error() string { return fmt.Sprint("SQLite error ", int(e)) }
 func (e sqliteError) Code() int     { return int(e) }
 
+func TestRefusedDDLIsFatalAndAnOutageIsNot(t *testing.T) {
+	pg := func(code string) error { return &pgconn.PgError{Code: code} }
+	race := &pgconn.PgError{Code: "23505", SchemaName: "pg_catalog"}
+	for want, errs := range map[couchflow.Class][]error{
+		couchflow.ClassTransient: {io.EOF, pg("08006"), pg("53100"), pg("40P01"), pg("55P03"), pg("57014"), pg("25006"), pg("XX000"), race, sqliteError(5), sqliteError(13)},
+		couchflow.ClassFatal:     {pg("55000"), pg("2BP01"), pg("39P03"), pg("42P07"), pg("23505"), pg("P0001"), sqliteError(1)},
+	} {
+		for _, err := range errs {
+			require.Equal(t, want, couchflow.ClassOf(sqlerr.ClassifyDDL(sqlerr.Classify(err))), err)
+		}
+	}
+}
+
 func TestClassify(t *testing.T) {
 	pg := func(code string) error { return &pgconn.PgError{Code: code} }
 	for want, errs := range map[couchflow.Class][]error{

@@ -139,17 +139,13 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *target) error {
 	for len(diff.ddl) > 0 && len(diff.problems) == 0 {
 		statement := diff.ddl[0]
-		execErr := c.db.ExecDDL(ctx, statement)
+		execErr := c.db.execDDL(ctx, statement)
 		after, err := c.inspect(ctx, diff.Table, parent)
 		if err != nil {
 			return err
 		}
 		if slices.Contains(after.ddl, statement) {
-			err := c.db.classify(cmp.Or(execErr, errNoEffect))
-			if c.db.isPermanent(err) {
-				err = couchflow.Fatal(err) // Even a rejection is no document's fault.
-			}
-			return tableError(diff.Name, fmt.Errorf("%w, in: %s", err, oneLine(statement)))
+			return diff.ddlError(statement, cmp.Or(execErr, errNoEffect))
 		}
 		if execErr == nil {
 			couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "changed the schema", "statement", oneLine(statement))

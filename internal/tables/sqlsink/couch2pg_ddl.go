@@ -73,7 +73,7 @@ func (c *catalog) hasSchema(ctx context.Context) (bool, error) {
 // first, since IF NOT EXISTS needs the right to create a schema even if there is one.
 func (c *catalog) ensureCouch2pgSchema(ctx context.Context) error {
 	statement := c.schema.createCouch2pgSchema()
-	err := createIfMissing(func() (bool, error) { return c.hasSchema(ctx) }, func() error { return c.db.ExecDDL(ctx, statement) })
+	err := createIfMissing(func() (bool, error) { return c.hasSchema(ctx) }, func() error { return c.db.execDDL(ctx, statement) })
 	if err != nil {
 		return fmt.Errorf("%w, in: %s", err, statement)
 	}

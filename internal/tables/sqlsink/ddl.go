@@ -2,7 +2,6 @@ package sqlsink
 
 import (
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"strings"
 
@@ -52,7 +51,7 @@ func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 	}
 	var lines []string
 	if t.Serial != "" {
-		lines = append(lines, s.quotedNew(t.Serial)+" "+s.SerialKey)
+		lines = append(lines, s.quotedNew(t.Serial)+" "+s.serialKey(t))
 	}
 	for i := range t.Columns {
 		lines = append(lines, s.columnDefinition(t, i, parent))
@@ -65,7 +64,7 @@ func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 		lines = append(lines, line)
 	}
 	if len(t.Key) > 0 {
-		lines = append(lines, "PRIMARY KEY ("+s.quotedNew(t.Names(t.Key)...)+")")
+		lines = append(lines, s.primaryKeyLabel(t)+"PRIMARY KEY ("+s.quotedNew(t.Names(t.Key)...)+")")
 	}
 	if key := t.ForeignKey; key != nil {
 		parentKey := s.quotedNew(key.Parent.Names(key.Parent.Key)...)
@@ -73,7 +72,7 @@ func (s *schema) createTable(t *rowmap.Table, parent *target) []string {
 		if parent != nil {
 			referenced = parent.quoted + " (" + Names(parent.columnsAt(parent.Key)) + ")"
 		}
-		lines = append(lines, "FOREIGN KEY ("+s.quotedNew(t.Names(key.Columns)...)+") REFERENCES "+referenced)
+		lines = append(lines, s.foreignKeyLabel(t)+"FOREIGN KEY ("+s.quotedNew(t.Names(key.Columns)...)+") REFERENCES "+referenced)
 	}
 	table := s.Qualified(s.name(), s.newName(t.Name))
 	statements := []string{"CREATE TABLE " + table + " (\n  " + strings.Join(lines, ",\n  ") + "\n)" + s.TableOptions}
@@ -148,14 +147,4 @@ func (s *schema) indexWidth(t *rowmap.Table, column int) (width int) {
 		}
 	}
 	return width
-}
-
-// indexName returns the quoted name of a new index. kind is "UNIQUE " or "".
-func (s *schema) indexName(kind string, t *rowmap.Table, columns []int) string {
-	parts := append([]string{t.Name}, t.Names(columns)...)
-	// The checksum keeps names apart that are truncated, or whose parts join to the same text.
-	suffix := fmt.Sprintf("_%08x", crc32.ChecksumIEEE(fmt.Appendf(nil, "%s%q", kind, parts)))
-	name := strings.Join(parts, "_")
-	name = name[:min(len(name), s.MaxNameBytes-len(suffix))]
-	return s.quotedNew(strings.ToValidUTF8(name, "") + suffix)
 }

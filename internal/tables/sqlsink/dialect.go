@@ -14,6 +14,10 @@ type Dialect struct {
 	Quote string
 	// MaxNameBytes is the length of the longest identifier.
 	MaxNameBytes int
+	// MaxNameRune, if set, is the highest character that an identifier may hold.
+	MaxNameRune rune
+	// ReservedPrefix, if set, starts the names that the database keeps for itself, in any case.
+	ReservedPrefix string
 	// NameVariants, if set, returns the names that a table or column may have in the
 	// database. The sink creates the first.
 	NameVariants func(name string) []string
@@ -28,6 +32,14 @@ type Dialect struct {
 	TimeType string
 	// SerialKey is the SQL type of a primary key that the database fills in.
 	SerialKey string
+	// KeyNeedsName, if set, reports whether the server could give a table's primary key, or the sequence
+	// that fills it, the name of one of the tables. The sink then names them itself.
+	KeyNeedsName func(table string, tables []string) bool
+	// NamedSerialKey goes with KeyNeedsName. It is a format for SerialKey with the names of the sequence and the key.
+	NamedSerialKey string
+	// ForeignKeyNeedsName, if set, reports whether the server could give a table's foreign key a name
+	// that is invalid or taken. The sink then names it itself.
+	ForeignKeyNeedsName func(table string) bool
 	// TableOptions is appended to CREATE TABLE.
 	TableOptions string
 
@@ -72,6 +84,8 @@ type Dialect struct {
 	ErasureNote string
 	// Classify gives an error of the driver its class, unless it has one, and removes values from its text.
 	Classify func(error) error
+	// ClassifyDDL, if set, corrects the class that Classify has given to the error of a DDL statement.
+	ClassifyDDL func(error) error
 	// IsDisconnect reports whether a transient error means that the server was lost.
 	IsDisconnect func(error) bool
 }

@@ -21,11 +21,13 @@ type tableDiff struct {
 	missing, problems []string
 	// ddl may also create an index that finds a document's rows, without which writes are only slow.
 	ddl []string
+	// subjects has, for each statement of ddl that changes an existing table, the columns that it adds or indexes.
+	subjects map[string][]string
 }
 
 // newTableDiff compares a table that exists with the wanted table, and completes the target.
 func newTableDiff(s *schema, t *target) *tableDiff {
-	d := &tableDiff{target: t, schema: s}
+	d := &tableDiff{target: t, schema: s, subjects: map[string][]string{}}
 	if t.info.Problem != "" {
 		d.problems = append(d.problems, t.info.Problem)
 	}
@@ -59,6 +61,11 @@ func (d *tableDiff) addProblem(format string, args ...any) {
 	d.problems = append(d.problems, fmt.Sprintf(format, args...))
 }
 
+func (d *tableDiff) addDDL(statement string, columns ...string) {
+	d.ddl = append(d.ddl, statement)
+	d.subjects[statement] = columns
+}
+
 func hasColumn(columns []*Column, name string) bool {
 	return slices.ContainsFunc(columns, func(c *Column) bool { return c.Name == name })
 }
@@ -78,7 +85,7 @@ func (d *tableDiff) matchColumn(name, typeName string) *Column {
 	if i < 0 {
 		c := &Column{Name: d.schema.newName(name), Quoted: d.schema.quotedNew(name), Type: coltype.Type{Kind: coltype.Text}}
 		d.missing = append(d.missing, "it has no column "+name)
-		d.ddl = append(d.ddl, strings.TrimSpace("ALTER TABLE "+d.quoted+" ADD "+c.Quoted+" "+typeName))
+		d.addDDL(strings.TrimSpace("ALTER TABLE "+d.quoted+" ADD "+c.Quoted+" "+typeName), name)
 		return c
 	}
 	c := d.info.Columns[i]
@@ -168,7 +175,7 @@ func (d *tableDiff) realNames(columns []int) []string {
 // addIndex adds the statement that creates an index. kind is "UNIQUE " or "".
 func (d *tableDiff) addIndex(kind string, columns []int) {
 	name := d.schema.indexName(kind, d.Table, columns)
-	d.ddl = append(d.ddl, "CREATE "+kind+"INDEX "+name+" ON "+d.quoted+" ("+Names(d.columnsAt(columns))+")")
+	d.addDDL("CREATE "+kind+"INDEX "+name+" ON "+d.quoted+" ("+Names(d.columnsAt(columns))+")", d.Names(columns)...)
 }
 
 // checkHistory checks the columns by which a history table knows a change, and those that the row of a delete leaves NULL.

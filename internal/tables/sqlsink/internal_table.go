@@ -56,7 +56,7 @@ func (t internalTable) exists(ctx context.Context, db client) (bool, error) {
 func (t internalTable) ensureTable(ctx context.Context, db client) error {
 	exists := func() (bool, error) { return t.exists(ctx, db) }
 	return createIfMissing(exists, func() error {
-		if err := db.ExecDDL(ctx, t.createSQL); err != nil {
+		if err := db.execDDL(ctx, t.createSQL); err != nil {
 			return fmt.Errorf("%w, in: %s", err, t.createSQL)
 		}
 		return nil

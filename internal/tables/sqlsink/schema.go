@@ -61,6 +61,8 @@ func newSchema(d *Dialect, opts Options) (*schema, error) {
 	checkName := func(field, prefix, name string) {
 		isInvalid := len(name) > d.MaxNameBytes || strings.ContainsRune(name, 0)
 		v.Refuse(isInvalid, field, "%sthe name %q is longer than %d bytes, or holds NUL", prefix, name, d.MaxNameBytes)
+		isBeyondLimit := func(r rune) bool { return d.MaxNameRune > 0 && r > d.MaxNameRune }
+		v.Refuse(strings.ContainsFunc(name, isBeyondLimit), field, "%sthe name %q holds a character beyond %U", prefix, name, d.MaxNameRune)
 	}
 	checkName("Schema", "", opts.Schema)
 	for _, t := range s.tables {
