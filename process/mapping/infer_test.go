@@ -39,7 +39,7 @@ func TestInferFindsKindsColumnsAndChildren(t *testing.T) {
 		`"at":"2026-01-02T03:04:05Z","local":"2026-01-02T03:04:05","zip":"01234","mixed":1,"never":null,"shipTo":{"city":"Oslo"},"ship_to_city":"x","it's":1,"xmin":2,` +
 		`"items":[{"_key":"k","position":5,"tags":["a","b"]}],"grid":[[1]]}`
 	mappings, set := inferred(t, order, `{"_id":"2","type":"salesOrder","price":1.5,"mixed":"1","at":null}`, `{"_id":"3","type":"user"}`, `{"_id":"4"}`)
-	require.Equal(t, []string{"sales_order", "user", "other_documents", "sales_order_items", "sales_order_items_tags"}, set.Tables())
+	require.Equal(t, []string{"sales_order", "user_", "other_documents", "sales_order_items", "sales_order_items_tags"}, set.Tables())
 	require.Equal(t, "doc_id, doc_rev, n integer, price decimal, big float, huge, paid boolean, day date, at timestamp, local, zip, mixed json, never json, "+
 		"ship_to_city, ship_to_city_0001ad, it_s integer, xmin_ integer, grid json", columns(mappings[0].Tables[0]))
 	require.Equal(t, []string{`sales_order_items ["1" 0 "k" 5]`, `sales_order_items_tags ["1" 0 0 "a"]`, `sales_order_items_tags ["1" 0 1 "b"]`}, rows(t, set, order)[1:])
@@ -48,7 +48,7 @@ func TestInferFindsKindsColumnsAndChildren(t *testing.T) {
 
 func TestInferFallsBackOnIDsAndThenOnOneTable(t *testing.T) {
 	_, set := inferred(t, `{"_id":"user::1"}`, `{"_id":"user:2"}`, `{"_id":"post_1"}`, `{"_id":"x"}`)
-	require.Equal(t, []string{"post", "user", "other_documents"}, set.Tables())
+	require.Equal(t, []string{"post", "user_", "other_documents"}, set.Tables())
 	_, set = inferred(t, `{"_id":"1","$type":"a"}`, `{"_id":"2","$type":"A"}`)
 	require.Equal(t, []string{`a_0eb5b8 ["1" "1-a"]`}, rows(t, set, `{"_id":"1","$type":"a"}`))
 	_, set = inferred(t, `{"_id":"1","type":"a"}`, `{"_id":"2"}`, `{"_id":"3"}`)

@@ -106,7 +106,7 @@ func (r nameRules) spell(draft *draftName, suffix string) string {
 
 // escape changes a name that an engine reserves, or that users would have to quote.
 func (r nameRules) escape(name string) string {
-	name = norm.NFC.String(name) // Leaving out a part can put a mark next to another letter.
+	name = norm.NFC.String(name) // Letters may compose once they are in lower case, or side by side.
 	if key := foldName(name); reservedWords[key] || r.badEnd.MatchString(key) {
 		name += "_"
 	}
@@ -155,6 +155,8 @@ var (
 	wordStart = regexp.MustCompile(`([\p{Ll}\d])(\p{Lu})`)
 	// acronymEnd needs two small letters, so that a plural such as URLs stays one word.
 	acronymEnd = regexp.MustCompile(`(\p{Lu})(\p{Lu}\p{Ll}{2})`)
+	// character matches a letter or digit with its marks.
+	character = regexp.MustCompile(`\PM\pM*`)
 )
 
 func newDraftName(path []string) *draftName {
@@ -182,9 +184,12 @@ func splitSegment(segment string) []string {
 	segment = acronymEnd.ReplaceAllString(segment, "${1}_$2")
 	var texts []string
 	for _, word := range strings.FieldsFunc(strings.ToLower(segment), isSeparator) {
-		pieces := []string{word}
-		if len(word) > maxWordBytes {
-			pieces = strings.Split(word, "")
+		pieces := character.FindAllString(word, -1)
+		if len(pieces) == 0 {
+			continue
+		}
+		if len(word) <= maxWordBytes {
+			pieces = []string{strings.Join(pieces, "")}
 		}
 		pieces[0] = "_" + pieces[0]
 		texts = append(texts, pieces...)
@@ -194,7 +199,11 @@ func splitSegment(segment string) []string {
 
 // isSeparator reports whether a name cannot hold the character. MySQL allows none beyond U+FFFF.
 func isSeparator(r rune) bool {
-	return r > 0xFFFF || unicode.Is(unicode.Variation_Selector, r) || !unicode.In(r, unicode.Letter, unicode.Mark, unicode.Digit)
+	const iotaSubscript = 0x345 // MySQL takes this accent for a letter, unless it is composed with one.
+	if r > 0xFFFF || r == iotaSubscript || unicode.Is(unicode.Variation_Selector, r) {
+		return true
+	}
+	return !unicode.In(r, unicode.Letter, unicode.Mark, unicode.Digit)
 }
 
 // groupByName groups the drafts whose names an engine may take for equal.

@@ -125,7 +125,7 @@ func TestReservedWordsCoverThoseOfTheServers(t *testing.T) {
 func TestNamesThatMySQLConfusesAreFoldedAlike(t *testing.T) {
 	var letters []rune
 	for r := range rune(0x10000) {
-		if unicode.In(r, unicode.Letter, unicode.Mark) {
+		if !mapping.IsSeparator(r) {
 			letters = append(letters, r)
 		}
 	}

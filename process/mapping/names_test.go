@@ -15,6 +15,7 @@ var (
 	NameColumns   = nameColumns
 	ReservedWords = reservedWords
 	FoldName      = foldName
+	IsSeparator   = isSeparator
 )
 
 // AwkwardPaths returns n different paths, made of segments that engines confuse or refuse.

@@ -78,7 +78,8 @@ func TestRefusedDDLIsFatalAndNamesTheField(t *testing.T) {
 		d.startFails(`{"tables": [{"name": "quotes", "primary_key": "doc_id", "columns": {"doc_id": "$._id"}}]}`, "table quotes: column doc_id ($._id): ")
 
 		if d.isMySQL() {
-			d.exec("CREATE TABLE theirs (id {key}, CONSTRAINT items_ibfk_1 FOREIGN KEY (id) REFERENCES theirs (id), PRIMARY KEY (id))")
+			d.exec("CREATE TABLE mine (id {key} PRIMARY KEY)",
+				"CREATE TABLE theirs (id {key}, CONSTRAINT items_ibfk_1 FOREIGN KEY (id) REFERENCES mine (id))")
 			d.drop("quotes")
 			d.startFails(shop, "table items ($.items): ")
 			_, err := d.open(d.address, sqlsink.Options{Mapping: testsql.Mapping(d.t, table("faces", `"😀": "$.a"`))})
