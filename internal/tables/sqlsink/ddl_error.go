@@ -98,8 +98,8 @@ func arrayPaths(parts []*rowmap.Part) (paths []string) {
 func columnPaths(parts []*rowmap.Part, column string) (paths []string) {
 	for _, p := range parts {
 		for _, cell := range p.Cells {
-			if p.Table.Columns[cell.Column].Name == column && cell.Expr != nil && cell.Expr.PathText() != "" {
-				paths = append(paths, cell.Expr.PathText())
+			if p.Table.Columns[cell.Column].Name == column && cell.Expr != nil && cell.Expr.Path() != nil {
+				paths = append(paths, cell.Expr.Path().String()) // A transform may have a secret among its arguments.
 			}
 		}
 	}
