@@ -52,7 +52,7 @@ func TestAMappingIsInferredFromSamplesAndPreviewed(t *testing.T) {
 	text := r.api.OK("POST /api/mappings/infer", sample.Raw).Get("text").Raw
 	preview := r.api.OK("POST /api/mappings/preview", `{"text":`+text+`,"doc":`+sample.Get("docs.0").Raw+`}`)
 	assert.Equal(t, "12345678901234567890.5", preview.Get("tables.0.rows.0.2").Raw)
-	assert.Equal(t, `[["a",0,"x"],["a",1,"y"]]`, preview.Get("tables.1.rows").Raw)
+	assert.Equal(t, `[["a",0,"x",null],["a",1,"y",null]]`, preview.Get("tables.1.rows").Raw)
 
 	history := r.api.OK("POST /api/mappings/preview", `{"text":"{\"tables\":[{\"name\":\"log\",\"history\":true}]}","doc":{"_id":"a","_rev":"1-a"}}`)
 	assert.True(t, history.Get("mapping.tables.0.history").Bool())

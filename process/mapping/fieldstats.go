@@ -2,113 +2,213 @@ package mapping
 
 import (
 	"cmp"
-	"math"
+	"maps"
 	"regexp"
+	"slices"
 	"strings"
-	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/tidwall/gjson"
-
-	"github.com/couchflow/couchflow/internal/tables/coltype"
 )
 
-// fieldStats summarizes the values that the samples have at one path. It ignores nulls.
-type fieldStats struct {
-	values, objects, arrays, strings, numbers, booleans int
-	// incompatible has the types that one of the values would not convert to.
-	incompatible map[string]bool
+// maxFieldNames bounds the different names that are counted in one set of objects.
+const maxFieldNames = 5000
 
-	names   []string // of the members, as first seen
-	members map[string]*fieldStats
-	element *fieldStats
+// A field is a name that some of a set of objects have, with its values that are not null.
+type field struct {
+	name   string
+	values []string
+	// owners has, for each value, the index of its object.
+	owners []int
 }
 
-func newFieldStats() *fieldStats {
-	return &fieldStats{incompatible: map[string]bool{}, members: map[string]*fieldStats{}}
-}
-
-// zonedTime leaves out local times, which a timestamp would take for UTC.
-var zonedTime = regexp.MustCompile(`T.*(Z|[+-]\d\d:?\d\d)$`)
-
-func (s *fieldStats) add(value gjson.Result, depth int) {
-	if value.Type == gjson.Null {
-		return
+// readFields returns the fields of some objects, the most common first, and the number of members
+// that it left out. Those are the members whose names look like data, and the rarest of very many.
+func readFields(objects []string) (fields []*field, leftOut int) {
+	byName := map[string]*field{}
+	for name := range frequentNames(objects) {
+		byName[name] = &field{name: name}
 	}
-	s.values++
-	switch {
-	case depth > (maxNesting+2)*(maxNesting+2): // No column or table goes so deep.
-	case value.IsObject():
-		s.objects++
-		for name, member := range value.All() {
-			if s.members[name.Str] == nil {
-				s.members[name.Str] = newFieldStats()
-				s.names = append(s.names, name.Str)
+	for i, object := range objects {
+		for name, value := range gjson.Parse(object).All() {
+			f := byName[name.Str]
+			if f == nil {
+				leftOut++
+				continue
 			}
-			s.members[name.Str].add(member, depth+1)
+			if last := len(f.owners) - 1; last >= 0 && f.owners[last] == i { // Of members with one name, readers take the last.
+				f.values, f.owners = f.values[:last], f.owners[:last]
+			}
+			if value.Type != gjson.Null {
+				f.values = append(f.values, value.Raw)
+				f.owners = append(f.owners, i)
+			}
 		}
-	case value.IsArray():
-		s.arrays++
-		s.element = cmp.Or(s.element, newFieldStats())
-		for _, element := range value.Array() {
-			s.element.add(element, depth+1)
+	}
+	fields = slices.DeleteFunc(slices.Collect(maps.Values(byName)), func(f *field) bool { return len(f.values) == 0 })
+	slices.SortFunc(fields, func(a, b *field) int {
+		return cmp.Or(len(b.values)-len(a.values), strings.Compare(a.name, b.name))
+	})
+	return fields, leftOut
+}
+
+// frequentNames counts the names that do not look like data. It keeps to maxFieldNames by the
+// algorithm of Misra and Gries, which forgets only rare names.
+func frequentNames(objects []string) map[string]int {
+	counts := map[string]int{}
+	for _, object := range objects {
+		for name := range gjson.Parse(object).Keys() {
+			switch {
+			case counts[name.Str] > 0:
+				counts[name.Str]++
+			case looksLikeData(name.Str) || !utf8.ValidString(name.Str):
+			case len(counts) < maxFieldNames:
+				counts[name.Str] = 1
+			default:
+				for known := range counts {
+					counts[known]--
+				}
+				maps.DeleteFunc(counts, func(_ string, count int) bool { return count == 0 })
+			}
 		}
-	case value.Type == gjson.String:
-		s.strings++
-		s.checkType("date", len(value.Str) == len(time.DateOnly), coltype.Type{Kind: coltype.Date}, value)
-		s.checkType("timestamp", !s.incompatible["timestamp"] && zonedTime.MatchString(value.Str), coltype.Type{Kind: coltype.Timestamp, Scale: 6}, value)
-	case value.Type == gjson.Number:
-		s.numbers++
-		s.checkType("integer", !strings.ContainsAny(value.Raw, ".eE"), coltype.Type{Kind: coltype.Integer, Min: math.MinInt64, Max: math.MaxInt64}, value)
-		s.checkType("decimal", true, coltype.Type{Kind: coltype.Decimal, Precision: 65, Scale: 30, Significant: 38}, value)
-		s.checkType("float", true, coltype.Type{Kind: coltype.Float}, value)
-	default:
-		s.booleans++
 	}
+	return counts
 }
 
-// checkType marks a type as incompatible unless the value fits it in every database.
-func (s *fieldStats) checkType(name string, looksRight bool, t coltype.Type, value gjson.Result) {
-	if !s.incompatible[name] {
-		_, err := t.Convert(value.Raw)
-		s.incompatible[name] = err != nil || !looksRight
+// dataMarks are found in dates, email addresses, URLs and the ids of documents.
+var dataMarks = regexp.MustCompile(`\d{4}-\d\d|.@.+\.|://|::|:\d+$|^org\.couchdb\.user:`)
+
+// looksLikeData reports whether text is a number, a date, an id or an address, rather than a word
+// that a programmer chose.
+func looksLikeData(text string) bool {
+	var letters, digits, run, longestRun, switches int
+	var previous rune
+	for _, r := range text {
+		switch {
+		case unicode.IsDigit(r):
+			digits++
+			run++
+		case unicode.IsLetter(r):
+			letters++
+			run = 0
+		default:
+			run = 0
+		}
+		if unicode.IsDigit(r) && unicode.IsLetter(previous) || unicode.IsLetter(r) && unicode.IsDigit(previous) {
+			switches++
+		}
+		longestRun = max(longestRun, run)
+		previous = r
 	}
-}
-
-// isRecord reports whether the values are objects whose names are fields. In a
-// dictionary the names are data: there are many, and each is in few of the objects.
-func (s *fieldStats) isRecord() bool {
-	present := 0
-	for _, member := range s.members {
-		present += member.values
+	if digits > 0 && letters == 0 || longestRun >= 5 || switches >= 6 {
+		return true
 	}
-	isDictionary := len(s.names) > maxColumns || len(s.names) > 12 && present*5 < len(s.names)*s.objects
-	return s.objects == s.values && len(s.names) > 0 && !isDictionary
+	return (digits >= 6 || strings.ContainsAny(text, "@:")) && dataMarks.MatchString(text)
 }
 
-// isList reports whether the values are arrays of records, or of scalars.
-func (s *fieldStats) isList() bool {
-	return s.arrays == s.values && s.arrays > 0 && (s.element.isRecord() || s.element.typeName() != "json")
+// A record is what a set of objects have in common.
+type record struct {
+	// fields leaves out the members whose names are data, such as ids, dates and user names.
+	fields []*field
+	// isDictionary is set if most members have such names.
+	isDictionary bool
 }
 
-// typeName returns the column type for the values. For text, the default, it returns "".
-func (s *fieldStats) typeName() string {
-	var candidates []string
-	switch s.values {
-	case 0:
-		return "json"
-	case s.booleans:
+func readRecord(objects []string) record {
+	fields, dataMembers := readFields(objects)
+	isKey := dictionaryKeys(fields, len(objects))
+	var r record
+	fieldMembers := 0
+	for _, f := range fields {
+		if isKey[f] {
+			dataMembers += len(f.values)
+		} else {
+			fieldMembers += len(f.values)
+			r.fields = append(r.fields, f)
+		}
+	}
+	r.isDictionary = dataMembers > fieldMembers
+	return r
+}
+
+// dictionaryKeys finds the names that are data although they look like words, as user names do.
+// There are many of them, each is in few of the objects, and their values are alike.
+func dictionaryKeys(fields []*field, objects int) map[*field]bool {
+	const (
+		manyNames     = 12
+		veryManyNames = 40
+	)
+	isKey := map[*field]bool{}
+	mark := func(family []*field, limit int) {
+		if len(family) > limit {
+			for _, f := range family {
+				isKey[f] = true
+			}
+		}
+	}
+	byType, byShape := map[string][]*field{}, map[string][]*field{}
+	members := 0
+	for _, f := range fields {
+		members += len(f.values)
+		if len(f.values) > 1 && len(f.values)*20 >= objects {
+			continue
+		}
+		value := gjson.Parse(f.values[0])
+		byType[jsonType(value)] = append(byType[jsonType(value)], f)
+		if value.Type == gjson.JSON {
+			byShape[shapeOf(value)] = append(byShape[shapeOf(value)], f)
+		}
+	}
+	for _, family := range byShape {
+		mark(family, manyNames)
+	}
+	if objects == 1 { // Every name is rare, so that says little.
+		if len(byType) == 1 {
+			mark(fields, 2*maxColumns)
+		}
+		return isKey
+	}
+	for _, family := range byType {
+		mark(family, veryManyNames)
+	}
+
+	// A record has some field in most of its objects, or fields of several types.
+	isOtherType := func(f *field) bool {
+		return jsonType(gjson.Parse(f.values[0])) != jsonType(gjson.Parse(fields[0].values[0]))
+	}
+	switch {
+	case len(fields) == 0 || len(fields[0].values)*2 > objects || slices.ContainsFunc(fields, isOtherType):
+	case members == len(fields): // No name comes twice.
+		mark(fields, 4)
+	case members*5 < len(fields)*objects:
+		mark(fields, manyNames)
+	}
+	return isKey
+}
+
+func jsonType(value gjson.Result) string {
+	switch {
+	case value.IsBool():
 		return "boolean"
-	case s.numbers:
-		candidates = []string{"integer", "decimal", "float"}
-	case s.strings:
-		candidates = []string{"date", "timestamp"}
-	default:
-		return "json"
+	case value.Type == gjson.JSON:
+		return value.Raw[:1]
 	}
-	for _, name := range candidates {
-		if !s.incompatible[name] {
-			return name
+	return value.Type.String()
+}
+
+// shapeOf returns the same text for objects with the same names, and for arrays of such objects.
+func shapeOf(value gjson.Result) string {
+	switch {
+	case value.IsArray():
+		return "[" + shapeOf(value.Get("0"))
+	case value.IsObject():
+		var names []string
+		for name := range value.Keys() {
+			names = append(names, name.Raw)
 		}
+		slices.Sort(names)
+		return "{" + strings.Join(names, ",")
 	}
-	return ""
+	return jsonType(value)
 }

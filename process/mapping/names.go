@@ -271,19 +271,3 @@ func foldName(name string) string {
 		return unicode.ToLower(unicode.ToUpper(r))
 	}, norm.NFKD.String(name))
 }
-
-// A nameSet hands out names one at a time.
-type nameSet struct {
-	rules nameRules
-	taken map[string]bool
-}
-
-func (names nameSet) claim(wanted string) string {
-	var taken []string
-	for name := range names.taken {
-		taken = append(taken, name)
-	}
-	name := names.rules.assign(taken, [][]string{{wanted}})[0]
-	names.taken[name] = true
-	return name
-}
