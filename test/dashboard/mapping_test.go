@@ -26,7 +26,7 @@ func TestMappingEditorKeepsOverflowAndMatchAndSaysWhatItSampled(t *testing.T) {
 	b.Click("Edit")
 	b.Click("Fetch a sample")
 	b.See("Read the whole database, and kept 2 of 2 documents.")
-	b.See(`records 1 row id extra a {"ward":"north"} births 1 row`)
+	b.See(`records 1 row id extra a {"form":"birth","ward":"north"} births 1 row`)
 	b.Click("Fetch a sample")
 	b.See(`b {"form":"visit","ward":"south"}`)
 	b.Fill("name", "renamed")
