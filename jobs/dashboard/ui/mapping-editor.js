@@ -137,11 +137,7 @@ export function mappingEditor(mapping, inputOf) {
       ),
       labelled("Sample document", doc, "sample", "Used only for the preview."),
     ),
-    h(
-      "div",
-      { class: "columns" },
-      labelled("Kind field", kindField, "kind_field", "Optional. The field that tells kinds of document apart, for inferring."),
-    ),
+    labelled("Kind field", kindField, "kind_field", "Optional. The field that tells kinds of document apart, for inferring."),
     buttons(button("Infer a mapping", infer), button("Fetch a sample", nextSample)),
     sampleStatus,
     preview,
