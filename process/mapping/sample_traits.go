@@ -3,7 +3,6 @@ package mapping
 import (
 	"cmp"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -13,8 +12,7 @@ import (
 
 const (
 	maxTraitDepth = 12
-	// maxKindDepth and maxKindValues describe the fields that may name a kind.
-	maxKindDepth  = 2
+	// maxKindValues is the most values of a field that may name a kind.
 	maxKindValues = 200
 	// manyNames is the number of names above which the rare members of an object may be data.
 	manyNames = 50
@@ -58,8 +56,6 @@ const (
 	usualKindPriority = iota + 1
 	chosenKindPriority
 )
-
-var usualKindName = regexp.MustCompile(`(?i)^[_$@]?(doc_?)?(type|kind|class|collection|form)$`)
 
 // A docValue is the JSON text of a value, with the index of its document.
 type docValue struct {
@@ -204,14 +200,14 @@ func (f *traitFinder) addKindValues(path traitPath, values []docValue) {
 	switch name := strings.TrimPrefix(path.name, "."); {
 	case name == strings.TrimPrefix(f.kindField, "$.") && name != "":
 		priority = chosenKindPriority
-	case usualKindName.MatchString(name):
+	case slices.Contains(usualFields, name):
 		priority = usualKindPriority
-	case path.depth > maxKindDepth || strings.Contains(name, "[]"):
+	case path.depth > maxNesting || strings.Contains(name, "[]"):
 		return
 	}
 	texts := traitSet[string]{}
 	for _, value := range values {
-		if kind := traitType(value.raw); kind == "text" || kind == "integer" {
+		if kind := traitType(value.raw); kind == "text" || kind == "integer" || kind == "boolean" {
 			texts.add(value.raw, value.doc)
 		}
 		if len(texts) > maxKindValues {
