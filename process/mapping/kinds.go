@@ -74,9 +74,10 @@ func (s *selector) label(doc document) string {
 	return labelOf(rawjson.Quote(idPrefix.FindString(doc.id)))
 }
 
+const maxLabelBytes = 200
+
 // labelOf returns one spelling of a JSON value that could name a kind, and "" for any other value.
 func labelOf(value string) string {
-	const maxLabelBytes = 200
 	if !strings.HasPrefix(value, `"`) {
 		return literalLabel.FindString(value)
 	}

@@ -78,6 +78,9 @@ type feature struct {
 	// docs are the indexes of the documents, and values their values.
 	docs   []int
 	values []string
+	// isInEntity is set within a large object, such as a copy of the document's author. The
+	// fields there describe that object, and not the document.
+	isInEntity bool
 }
 
 func (f *feature) isTop(name string) bool { return len(f.path) == 1 && f.path[0].Name == name }
@@ -113,11 +116,13 @@ func (f *feature) children() (children []*feature) {
 		}
 	}
 	fields, _ := readFields(objects)
+	const maxHeaderFields = 10
+	isEntity := f.isInEntity || len(f.path) > 0 && len(fields) > maxHeaderFields
 	for _, member := range fields {
 		if len(f.path) == 0 && (isDocumentKey(member.name) || member.name == attachmentsField) {
 			continue
 		}
-		child := &feature{path: childPath(f.path, member.name), values: member.values}
+		child := &feature{path: childPath(f.path, member.name), values: member.values, isInEntity: isEntity}
 		for _, owner := range member.owners {
 			child.docs = append(child.docs, docs[owner])
 		}
@@ -166,14 +171,15 @@ func newCandidate(field *feature, labels []string) *candidate {
 
 func fieldCandidates(features []*feature, docs int) (candidates []*candidate) {
 	for _, f := range features {
-		if len(f.docs)*2 < docs {
+		if len(f.docs)*2 < docs || f.isInEntity {
 			continue
 		}
 		labels := make([]string, docs)
 		known := map[string]string{}
+		hasUsualName := slices.ContainsFunc(usualFields, f.isTop)
 		for i, value := range f.values {
 			label, isKnown := known[value]
-			if !isKnown && !rawjson.IsContainer(value) && !isDataValue(value) {
+			if !isKnown && (hasUsualName || couldNameKind(value)) {
 				label = labelOf(value)
 			}
 			known[value] = label
@@ -186,10 +192,19 @@ func fieldCandidates(features []*feature, docs int) (candidates []*candidate) {
 	return candidates
 }
 
-// isDataValue reports whether a value is an id, a date or a quantity. A short number may be a code for a kind.
-func isDataValue(value string) bool {
+// couldNameKind reports whether a value is a few words or a short code, and not an id, a date, a URL or a sentence.
+func couldNameKind(value string) bool {
+	const maxCodeBytes, maxWords = 3, 8
 	text := gjson.Parse(value).String()
-	return len(text) > 3 && looksLikeData(text) && !strings.Contains(text, "::") && !strings.Contains(text, "://")
+	switch {
+	case rawjson.IsContainer(value):
+		return false
+	case len(text) <= maxCodeBytes:
+		return true
+	case len(text) > maxLabelBytes || looksLikeData(strings.ReplaceAll(text, "::", ".")):
+		return false
+	}
+	return len(splitSegment(text)) <= maxWords
 }
 
 func prefixCandidate(docs []document) *candidate {

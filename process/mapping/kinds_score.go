@@ -92,7 +92,9 @@ func (s *split) isConvincing() bool {
 	case s.field == nil:
 		return s.shapes*4 >= len(s.sizes)*3 && isPlausible
 	}
-	predicts := s.gain > 0 && (s.gain*5 >= s.baseError || s.secondSize >= enoughDocs)
+	// Where nearly all documents are of one kind, its optional fields outweigh what the rare kinds explain.
+	hasRareKind := s.sizes[0]*5 >= s.covered*4 && s.secondSize >= enoughDocs
+	predicts := s.gain > 0 && (s.gain*5 >= s.baseError || hasRareKind)
 	return repeats && predicts && s.shapes > 1 && s.shapes*2 >= len(s.sizes)
 }
 

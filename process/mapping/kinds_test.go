@@ -68,6 +68,13 @@ func TestInferFindsKindsByShape(t *testing.T) {
 		}), "medium", "album book other_documents"},
 		{"a nearly unique field is no kind", numbered(30, func(i int) string { return fmt.Sprintf(`"name":%q,%s`, word(i%27), shapes[i%3]) }), "", "docs"},
 		{"nor is a name in two documents", numbered(2, func(i int) string { return fmt.Sprintf(`"name":%q,%s`, word(i), shapes[i]) }), "", "docs"},
+		{"an id or a URL is no kind", numbered(30, func(i int) string {
+			return fmt.Sprintf(`"owner":"9f3a7c1e5b%d","site":"https://%s.example/",%s`, i%3, word(i%3), shapes[i%3])
+		}), "", "docs"},
+		{"nor is a field of an embedded record", numbered(30, func(i int) string {
+			others := joined(12, func(j int) string { return fmt.Sprintf("%q:1", word(j)) })
+			return fmt.Sprintf(`"owner":{"login":%q,%s},%s`, word(i%3), others, shapes[i%3])
+		}), "", "docs"},
 		{"prefixes of different shapes", withIDs(func(i int) string { return media[i%3] + "::" }, func(i int) string { return shapes[i%3] }),
 			"", "album book film other_documents"},
 		{"partitions of one shape", withIDs(func(i int) string { return word(i%3) + ":" }, func(int) string { return shapes[0] }), "", "docs"},
