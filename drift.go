@@ -17,7 +17,7 @@ type DriftReporter interface {
 // Drift is what a job's documents have that its table mappings lack. It holds no value of any
 // document. A job counts it afresh when its mapping changes, and in each backfill of all documents.
 type Drift struct {
-	// Paths are in the order of their tables and paths. There are at most 100.
+	// Paths are in the order of their tables and paths. A pipeline lists at most 100.
 	Paths []DriftPath `json:"paths,omitempty"`
 	// IsTruncated is set if that limit has left out further paths.
 	IsTruncated bool `json:"truncated,omitempty"`

@@ -40,6 +40,7 @@ var httpStatuses = map[code]int{
 	codeMethodNotAllowed: http.StatusMethodNotAllowed,
 	codeTooLarge:         http.StatusRequestEntityTooLarge,
 	codeSourceFailed:     http.StatusBadGateway,
+	codeProposalFailed:   http.StatusBadGateway,
 	codeUnavailable:      http.StatusServiceUnavailable,
 }
 

@@ -21,7 +21,7 @@ func (m *Manager) CopyStatus(ctx context.Context, id string) (couchflow.CopyStat
 // copyStatus returns the status in the snapshot along with an error.
 func (m *Manager) copyStatus(ctx context.Context, job target, s snapshot) (couchflow.CopyStatus, error) {
 	status := s.Pipeline.Copy
-	if hasLoadedCheckpoint := s.State == StateRunning && s.Pipeline.Epoch != 0; hasLoadedCheckpoint {
+	if s.hasLoadedCheckpoint() {
 		return status, nil
 	}
 	if m.builder.checkpointsOf(job.def) != nil {

@@ -52,11 +52,12 @@ func (e *editor) updateJob(ctx context.Context, r *reconciler, id string, body *
 	change := func(stored *settings.Node) (*settings.Node, error) {
 		return e.compose(ctx, id, stored, body, inputSide, outputSide)
 	}
-	needsRestart := func(before snapshot, def *definition) bool {
-		hasNewSettings := before.needsRestart || !before.def.runsLike(def)
-		return before.State == StateError || before.State == StateRunning && hasNewSettings || before.Enabled != def.isEnabled
-	}
-	return e.editJob(ctx, r, id, change, needsRestart)
+	return e.editJob(ctx, r, id, change, needsRestartAfterEdit)
+}
+
+func needsRestartAfterEdit(before snapshot, def *definition) bool {
+	hasNewSettings := before.needsRestart || !before.def.runsLike(def)
+	return before.State == StateError || before.State == StateRunning && hasNewSettings || before.Enabled != def.isEnabled
 }
 
 // refreshJob copies a job's saved input or output again, and returns the new document. A running

@@ -29,6 +29,8 @@ const (
 	codeNoCheckpoints  code = "no_checkpoints"
 	codeNoProcess      code = "no_process"
 	codeUnsupported    code = "unsupported"
+	codeProposalFailed code = "proposal_failed"
+	codeNotReady       code = "not_ready"
 	codeCanceled       code = "canceled"
 )
 

@@ -194,15 +194,10 @@ func (m *Manager) catchUpFailures(ctx context.Context) error {
 // Check tests the source, the destinations and the stores of every enabled job, once,
 // and returns all their failures. It writes nothing, and needs no Run.
 func (m *Manager) Check(ctx context.Context) error {
-	dryRun := m.builder.dryRunContext(ctx)
-	if err := m.store.Open(dryRun); err != nil {
-		return err
-	}
-	desired, err := m.store.DesiredInDryRun(dryRun)
+	definitions, err := m.readDefinitions(ctx)
 	if err != nil {
 		return err
 	}
-	definitions := m.registry.definitionsWith(desired)
 	failures := make([]error, len(definitions))
 	var checks errgroup.Group
 	checks.SetLimit(16)
@@ -216,4 +211,17 @@ func (m *Manager) Check(ctx context.Context) error {
 	}
 	_ = checks.Wait() // The failures are in the slice.
 	return errors.Join(failures...)
+}
+
+// readDefinitions returns all the jobs, with those in the state. It writes nothing, and needs no Run.
+func (m *Manager) readDefinitions(ctx context.Context) ([]*definition, error) {
+	dryRun := m.builder.dryRunContext(ctx)
+	if err := m.store.Open(dryRun); err != nil {
+		return nil, err
+	}
+	desired, err := m.store.DesiredInDryRun(dryRun)
+	if err != nil {
+		return nil, err
+	}
+	return m.registry.definitionsWith(desired), nil
 }

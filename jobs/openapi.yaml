@@ -192,6 +192,44 @@ paths:
         '409': {$ref: '#/components/responses/Error'}
         '413': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/drift:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    get:
+      summary: List the paths of documents that had no column, or did not fit it
+      description: The job need not run. The reply has no value and no id of any document.
+      responses:
+        '200': {description: The drift, content: {application/json: {schema: {$ref: '#/components/schemas/Drift'}}}}
+        '404': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/drift/proposal:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Propose the extended mapping and its DDL
+      description: It reads the source and the tables, and changes nothing. The job need not run.
+      responses:
+        '200': {description: The proposal, content: {application/json: {schema: {$ref: '#/components/schemas/Proposal'}}}}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '502': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/drift/accept:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    post:
+      summary: Give a job that was made through the API a proposed mapping
+      description: |
+        It creates the new columns if the job may, saves the mapping, and restarts a running job, which
+        then backfills. The job stays as it was after a 409: changed if it was edited since the
+        proposal, not_ready if its tables lack columns that it cannot create or it fails its check, and
+        read_only if it comes from code or a file.
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Acceptance'}}}}
+      responses:
+        '200': {$ref: '#/components/responses/SavedJob'}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/jobs/{job_id}/refresh-input:
     parameters: [{$ref: '#/components/parameters/job_id'}]
     post:
@@ -616,7 +654,7 @@ components:
       additionalProperties: false
       required: [status, error]
       properties:
-        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, no_process, unsupported, has_dead_letters, no_checkpoints, source_failed, unavailable, error]}
+        status: {type: string, enum: [invalid, unauthorized, forbidden, not_found, method_not_allowed, too_large, already_running, running, not_running, disabled, offline, read_only, name_taken, changed, canceled, no_process, unsupported, has_dead_letters, no_checkpoints, source_failed, proposal_failed, not_ready, unavailable, error]}
         error: {type: string}
         job_id: {type: string}
         mistakes: {type: array, items: {$ref: '#/components/schemas/Mistake'}}
@@ -717,6 +755,52 @@ components:
         skipped: {type: integer}
         dead_lettered: {type: integer}
         not_found: {type: integer}
+    Drift:
+      type: object
+      additionalProperties: false
+      required: [job_id, paths, truncated]
+      properties:
+        job_id: {type: string}
+        paths: {type: array, items: {$ref: '#/components/schemas/DriftPath'}}
+        truncated: {type: boolean, description: The limit of 100 paths has left out others.}
+    DriftPath:
+      type: object
+      additionalProperties: false
+      required: [table, path, type, misfit]
+      properties:
+        table: {type: string}
+        path: {type: string, description: A * stands for a member name that may itself be a value.}
+        type: {type: string, enum: [string, number, boolean, object, array]}
+        misfit: {type: boolean, description: 'The path has a column, which could not hold the value.'}
+        count: {type: integer, description: The stored changes that had such a value. A proposal leaves it out.}
+        first_seen: {type: string, format: date-time, description: A proposal leaves it out.}
+    Proposal:
+      type: object
+      additionalProperties: false
+      required: [job_id, job_version, added, ddl, remaining, notes, mapping, files]
+      properties:
+        job_id: {type: string}
+        job_version: {type: string, nullable: true, description: 'What accepting needs, or null for a job from a config file.'}
+        added: {type: array, description: 'The new columns, as table.column.', items: {type: string}}
+        ddl: {type: string, description: The script that brings the tables up to the mapping.}
+        remaining: {type: array, description: The paths that stay in the overflow column or are not stored., items: {$ref: '#/components/schemas/DriftPath'}}
+        notes: {type: array, items: {type: string}}
+        mapping: {description: The whole extended mapping.}
+        files:
+          type: array
+          description: The new text of each file that changes, if the job has a mapping_file.
+          items:
+            type: object
+            additionalProperties: false
+            required: [path, text]
+            properties: {path: {type: string}, text: {type: string}}
+    Acceptance:
+      type: object
+      description: A whole Proposal will do. Its mapping may be edited.
+      required: [job_version, mapping]
+      properties:
+        job_version: {type: string}
+        mapping: {}
     Differences:
       type: object
       additionalProperties: false

@@ -49,6 +49,9 @@ func localSnapshot(job target) snapshot {
 // isActive is true until the job has drained, and while it waits to retry.
 func (s snapshot) isActive() bool { return s.State == StateRunning || !s.RestartAt.IsZero() }
 
+// hasLoadedCheckpoint is true if the status of the job's copy is current.
+func (s snapshot) hasLoadedCheckpoint() bool { return s.State == StateRunning && s.Pipeline.Epoch != 0 }
+
 // isPresent is true if the process holds the job, or is still draining it.
 func (s snapshot) isPresent() bool { return s.isHeld || s.isActive() }
 
@@ -149,6 +152,7 @@ func addPipelineStatus(sum *couchflow.Status, other couchflow.Status) {
 		sum.LastProgress = other.LastProgress
 	}
 	sum.Warnings = union(sum.Warnings, other.Warnings)
+	sum.Copy.Drift = sumDrift(sum.Copy.Drift, other.Copy.Drift)
 	sum.CheckpointAge = max(sum.CheckpointAge, other.CheckpointAge)
 	sum.Backlog += other.Backlog
 	sum.Pending += other.Pending
@@ -167,4 +171,23 @@ func addPipelineStatus(sum *couchflow.Status, other couchflow.Status) {
 		counts.Errors += other.Stages[stage].Errors
 		sum.Stages[stage] = counts
 	}
+}
+
+// sumDrift joins the drift of two processes.
+func sumDrift(a, b couchflow.Drift) couchflow.Drift {
+	sum := couchflow.Drift{Paths: slices.Clone(a.Paths), IsTruncated: a.IsTruncated || b.IsTruncated}
+	for _, p := range b.Paths {
+		i := slices.IndexFunc(sum.Paths, func(q couchflow.DriftPath) bool {
+			return p.Table == q.Table && p.Path == q.Path && p.Type == q.Type && p.IsMisfit == q.IsMisfit
+		})
+		if i < 0 {
+			sum.Paths = append(sum.Paths, p)
+		} else {
+			sum.Paths[i].Count += p.Count
+		}
+	}
+	slices.SortStableFunc(sum.Paths, func(p, q couchflow.DriftPath) int {
+		return cmp.Or(cmp.Compare(p.Table, q.Table), cmp.Compare(p.Path, q.Path))
+	})
+	return sum
 }

@@ -274,6 +274,11 @@ func (r *Reader) expand(n *Node) (string, bool) {
 	return text, allAreSet
 }
 
+// EscapeVariables returns the string that stands for text where variables are replaced.
+func EscapeVariables(text string) string {
+	return variable.ReplaceAllStringFunc(text, func(match string) string { return strings.Replace(match, "${", "$${", 1) })
+}
+
 // Text returns the text of a scalar, with its variables replaced.
 func (r *Reader) Text(n *Node) string {
 	text, _ := r.expand(n)

@@ -39,13 +39,14 @@ func benchmarkEachSink(b *testing.B, benchmark func(b *testing.B, sink sqlSink, 
 	}
 }
 
-// writeAll writes the changes in batches as the sink suggests them.
+// writeAll writes the changes in batches as the sink suggests them, and has their drift reported, as a pipeline does.
 func writeAll(b *testing.B, sink sqlSink, changes []couchflow.Change) {
 	limits := sink.Limits()
+	ctx := sink.(couchflow.DriftReporter).WatchDrift(b.Context(), func(*couchflow.Change, couchflow.DriftPath) {})
 	var writes errgroup.Group
 	writes.SetLimit(limits.Concurrency)
 	for batch := range slices.Chunk(changes, limits.MaxChanges) {
-		writes.Go(func() error { return sink.Write(b.Context(), couchflow.Batch{Changes: batch}) })
+		writes.Go(func() error { return sink.Write(ctx, couchflow.Batch{Changes: batch}) })
 	}
 	require.NoError(b, writes.Wait())
 }

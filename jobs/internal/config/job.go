@@ -44,6 +44,7 @@ type Job struct {
 	couch       *couch.Source
 	openSource  func() (couchflow.Source, error) // nil if the source is couch
 	openSink    func() (couchflow.Sink, error)
+	mapping     tableMapping       // zero unless the job has a mapping with tables
 	attachments *attachmentsConfig // nil if attachments are off
 	options     []couchflow.Option
 

@@ -59,6 +59,11 @@ func (b *jobBuilder) buildOutput() {
 	b.addSinkPolicy(retry)
 	b.job.keyNames.addOutput(fields)
 	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
+	b.job.mapping.openSink = func(set *mapping.Set) (couchflow.Sink, error) {
+		withSet := runEnv(env)
+		withSet.Mapping = set
+		return output.Open(withSet)
+	}
 }
 
 // buildMapping returns the job's mapping if it has tables. A mapping with JSON output
@@ -88,6 +93,11 @@ func (b *jobBuilder) buildMapping() (set *mapping.Set) {
 		b.decoder.Errorf(key, `it has tables, which the mode %s cannot write; there, use "output_format": "json"`, d.Name)
 	default:
 		b.tables = slices.Sorted(slices.Values(set.Tables()))
+		path, options := b.output.MappingFile, b.loader.MappingOptions()
+		b.job.mapping = tableMapping{load: func() (*mapping.Set, error) { return mapping.Load(path, options...) }}
+		if key == inline {
+			b.job.mapping = newInlineMapping(b.decoder, set, inline)
+		}
 		return set
 	}
 	return nil
