@@ -188,6 +188,11 @@ func TestWhatAnOverflowHolds(t *testing.T) {
 	}
 }
 
+func TestTheLastMemberOfANameCountsInALargeObject(t *testing.T) {
+	set := testsql.Mapping(t, rootWith(`"k": "$.k", `+overflowColumn))
+	require.Equal(t, `t ["last" {"n":2}] | t $.n number`, outcome(t, set, strings.Repeat(`"k":"early","n":1,`, 100)+`"k":"last","n":2`))
+}
+
 func TestAnOutageInATransformIsNoMisfit(t *testing.T) {
 	lookUp := func(any, ...any) (any, error) { return nil, couchflow.Fatal(errors.New("no access")) }
 	text := rootWith(`"n": "$.n", "name": {"path": "$.n", "transform": "lookUp()"}, ` + overflowColumn)

@@ -63,10 +63,10 @@ func (f *gapFinder) search(n *node, table int, onlyMisfits bool) {
 }
 
 func (f *gapFinder) searchChildren(n *node, table int, onlyMisfits bool) {
-	isShadowed := n.shadowTest()
+	names := newNameIndex(n)
 	for i := range n.children {
 		child := &n.children[i]
-		if child.marks&storedAnywhere != 0 || isShadowed(i) {
+		if child.marks&storedAnywhere != 0 || names.isShadowed(i) {
 			continue
 		}
 		step := rawjson.Step{Name: child.name}

@@ -143,21 +143,30 @@ func (s *Scope) exceptIdentity() {
 	}
 }
 
-// shadowTest returns a function that reports whether a later member has the name of the
-// child at an index. Readers take the last of such members.
-func (n *node) shadowTest() func(i int) bool {
+// A nameIndex finds the members of an object that a later member of the same name hides from readers.
+type nameIndex struct {
+	container *node
+	// last has the last index of each name, but only for a large object.
+	last map[string]int
+}
+
+func newNameIndex(container *node) nameIndex {
 	const maxScanned = 64
-	var last map[string]int
-	if !n.isArray() && len(n.children) > maxScanned {
-		last = make(map[string]int, len(n.children))
-		for i := range n.children {
-			last[n.children[i].name] = i
+	index := nameIndex{container: container}
+	if !container.isArray() && len(container.children) > maxScanned {
+		index.last = make(map[string]int, len(container.children))
+		for i := range container.children {
+			index.last[container.children[i].name] = i
 		}
 	}
-	return func(i int) bool {
-		if last != nil {
-			return last[n.children[i].name] != i
-		}
-		return !n.isArray() && lastNamed(n.children, n.children[i].name) != &n.children[i]
+	return index
+}
+
+// isShadowed reports whether a later member has the name of child i.
+func (x nameIndex) isShadowed(i int) bool {
+	children := x.container.children
+	if x.last != nil {
+		return x.last[children[i].name] != i
 	}
+	return !x.container.isArray() && lastNamed(children, children[i].name) != &children[i]
 }

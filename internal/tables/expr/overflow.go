@@ -79,14 +79,14 @@ func (o Overflow) rest(n *node, onlyMisfits bool) string {
 func (o Overflow) restOfChildren(n *node, onlyMisfits bool) string {
 	var texts []string
 	var hasKnown, hasUnknown bool
-	isShadowed := n.shadowTest()
+	names := newNameIndex(n)
 	for i := range n.children {
 		child := &n.children[i]
 		var rest string
 		if child.marks&Excepted == 0 && *o.claimOn(child) == 0 {
 			rest = o.rest(child, onlyMisfits)
 		}
-		if rest != "" && isShadowed(i) {
+		if rest != "" && names.isShadowed(i) {
 			continue
 		}
 		if o.scope.IsAnyValue(rest) {

@@ -56,12 +56,12 @@ func (s *Scope) child(value *node, key string) *Scope {
 // appendElements adds a scope for each child of an array or object.
 func (s *Scope) appendElements(scopes []*Scope, container *node) []*Scope {
 	children := container.parsedChildren()
-	isShadowed := container.shadowTest()
+	names := newNameIndex(container)
 	for i := range children {
 		child := &children[i]
 		if container.isArray() {
 			scopes = append(scopes, s.child(child, strconv.Itoa(i)))
-		} else if !isShadowed(i) {
+		} else if !names.isShadowed(i) {
 			scopes = append(scopes, s.child(child, child.rawName))
 		}
 	}
