@@ -1,6 +1,7 @@
 package mapping
 
 import (
+	"regexp"
 	"slices"
 
 	"github.com/couchflow/couchflow/internal/tables/coltype"
@@ -29,6 +30,9 @@ func (u *tableUse) addOverflow(here location, spec Column, e *expr.Expr) {
 	}
 }
 
+// joinedPaths matches text such as "$.pin, $.password", which is a valid path to a member that no document has.
+var joinedPaths = regexp.MustCompile(`[,; ]\$\.`)
+
 func (u *tableUse) compileExcept(here location, texts []string, overflow *expr.Path) (paths []*expr.Path) {
 	here = here.within("except", "", 0)
 	for _, text := range texts {
@@ -36,6 +40,8 @@ func (u *tableUse) compileExcept(here location, texts []string, overflow *expr.P
 		switch {
 		case err != nil:
 			here.addErrors(err)
+		case joinedPaths.MatchString(text):
+			here.errorf(`%q seems to be several paths; write them as a list, such as ["$.pin", "$.password"]`, text)
 		case !e.Path().IsWithin(overflow):
 			here.errorf("the path %q is not a field within %s; write it in full, as in %[2]s.password, or as %[2]s['_id'] for a special name", text, overflow)
 		default:

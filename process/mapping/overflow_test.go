@@ -211,6 +211,7 @@ func TestMistakesInOverflowsAndTableMatches(t *testing.T) {
 		rootWith(`"x": {"path": "$._id", "overflow": true}`):                                    "must lead to one value",
 		rootWith(`"x": {"path": "$.a", "overflow": true, "except": ["$.pin"]}`):                 `except: the path "$.pin" is not a field within $.a`,
 		rootWith(`"x": {"path": "$", "overflow": true, "except": ["pin"]}`):                     "must start with $",
+		rootWith(`"x": {"path": "$", "overflow": true, "except": "$.pin, $.pw"}`):               "seems to be several paths",
 		rootWith(`"x": {"path": "$", "except": ["$.pin"]}`):                                     "only an overflow column leaves paths out",
 		rootWith(overflowColumn + `, "x": {"path": "$.a", "overflow": true}`):                   "already has the overflow column extra",
 		rootWith(overflowColumn + `, "x": {"path": "$", "transform": "sha256()"}`):              "column x: it takes all of $ through a transform",

@@ -49,7 +49,7 @@ const visits = `{"tables": [
 	{"name": "visit_history", "history": true, "columns": {"form": "$.form", "extra": {"path": "$", "overflow": true}}}]}`
 
 func TestACreatedOverflowHoldsAnyJSON(t *testing.T) {
-	eachEngine(t, func(t *testing.T, d *database) {
+	eachEngine(t, func(_ *testing.T, d *database) {
 		sink := d.started(d.mapped(visits, true))
 		deep := strings.Repeat("[", 200) + strings.Repeat("]", 200)
 		for _, value := range []string{`123456789012345678901234567890.000000000000000000001`, `1e400`, `"007"`, `"é😀"`, `false`, deep} {
