@@ -232,7 +232,8 @@ func (f *traitFinder) visitMembers(path traitPath, objects []docValue) {
 	var entries []docValue
 	for _, object := range objects {
 		gjson.Parse(object.raw).ForEach(func(name, member gjson.Result) bool {
-			if value := (docValue{object.doc, member.Raw}); names.isData(name.Str) {
+			value := docValue{object.doc, member.Raw}
+			if names.isData(name.Str) {
 				entries = append(entries, value)
 			} else {
 				members[name.Str] = append(members[name.Str], value)
