@@ -41,4 +41,7 @@ func TestMappingEditorKeepsOverflowAndMatchAndSaysWhatItSampled(t *testing.T) {
 	b.Click("Infer a mapping")
 	b.Click("Replace")
 	b.See("north 1 row")
+
+	b.Fill("mapping", `{"tables":[{"name":"t","primary_key":"id","columns":{"id":"$._id","n":{"path":"$.ward","transform":"parseInt()"}}}]}`)
+	b.See("This document would fail")
 }

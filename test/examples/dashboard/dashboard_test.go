@@ -68,7 +68,7 @@ func TestEveryPageSuitsBothThemesAndAPhone(t *testing.T) {
 			{"outputs", "#/outputs", "", "Stores for attachments"},
 			{"input", "#/inputs/inputs_changes/shop", "Test connection", "The connection works"},
 			{"output", "#/new-output", "Test connection", "Fix these settings"},
-			{"job-editor", "#/jobs/orders/edit", "Fetch a sample", "This document would fail"},
+			{"job-editor", "#/jobs/orders/edit", "Fetch a sample", "Read the whole database"},
 			{"job-editor-attachments", "#/jobs/inspections/edit", "", "Mode: Attachments + Data"},
 			{"missing", "#/jobs/gone", "", "No such job"},
 		} {
