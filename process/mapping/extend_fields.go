@@ -100,7 +100,8 @@ func (w *fieldWalk) visit(names, values []string) {
 		return
 	}
 	r := readRecord(stats.objects)
-	isRecord := stats.isEnough(len(stats.objects)) && !r.isDictionary && len(names) <= maxNesting && !(isTop && names[0] == attachmentsField)
+	isDictionary := r.isDictionary || isTop && names[0] == attachmentsField
+	isRecord := stats.isEnough(len(stats.objects)) && !isDictionary && len(names) <= maxNesting
 	if canStayWhole && !isRecord {
 		w.proposals = append(w.proposals, p)
 		return

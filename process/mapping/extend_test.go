@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/process/mapping"
 )
 
@@ -183,4 +184,36 @@ func TestExtendNeedsValidMappingsOfTables(t *testing.T) {
 	after, err := mapping.Extend(own, samples, mapping.WithFunc("mask", func(any, ...any) (any, error) { return "x", nil }))
 	require.NoError(t, err)
 	require.Equal(t, "id, type, a mask(), b integer", columns(after[0].Tables[0]))
+}
+
+// awkwardValue returns JSON whose names collide with those of key columns, special paths and each other.
+func awkwardValue(random *rand.Rand, depth int) string {
+	names := []string{"type", "form", "fields", "position", "parent_position", "doc_id", "extra", "value", "_key", "_parent", "_id", "ts", "ts_utc",
+		"", "*", "a.b", "a(b)", "it's\\", " ", "\n", "Type", "é", "e"}
+	scalars := []string{`null`, `1`, `"a"`, `"A"`, `"1"`, `""`, `true`, `1772400000`, `"2026-03-01T10:00:00+01:00"`, `"$"`, `-0`}
+	switch choice := random.IntN(5); {
+	case depth == 0 || choice == 0 && depth < 6:
+		return "{" + joined(1+random.IntN(4), func(int) string {
+			return fmt.Sprintf("%q:%s", names[random.IntN(1+random.IntN(len(names)))], awkwardValue(random, depth+1))
+		}) + "}"
+	case choice == 1 && depth < 6:
+		return "[" + joined(random.IntN(3), func(int) string { return awkwardValue(random, depth+1) }) + "]"
+	}
+	return scalars[random.IntN(len(scalars))]
+}
+
+func TestAwkwardDocumentsGiveValidMappingsThatRejectNone(t *testing.T) {
+	for seed := range uint64(60) {
+		random := rand.New(rand.NewPCG(seed, 2))
+		var docs []string
+		for i := range 2 + random.IntN(12) {
+			docs = append(docs, strings.TrimSuffix(awkwardValue(random, 0), "}")+fmt.Sprintf(`,"_id":"%d"}`, i))
+		}
+		mappings, _ := inferred(t, docs[:len(docs)/2]...)
+		_, set := extended(t, mappings, docs[len(docs)/2:]...)
+		for _, doc := range docs {
+			_, err := set.Rows(couchflow.Change{ID: "id", Doc: []byte(doc)})
+			require.NoError(t, err, "seed %d", seed)
+		}
+	}
 }
