@@ -104,7 +104,7 @@ func TestInferChoosesTypes(t *testing.T) {
 		{"a field that is always null or empty has no column", "n", `null|[]`, ""},
 		{"a zoned time has its offset", "seen", `"2026-03-01T22:30:00-05:00"|""`, "seen timestamp, seen_offset utc_offset()"},
 		{"a local time stays text", "seen", `"2026-03-01T22:30:00"`, "seen"},
-		{"nanoseconds stay in text", "seen", `"2026-03-01T22:30:00.123456789Z"`, "seen, seen_utc to_iso8601(,6)"},
+		{"nanoseconds stay in text", "seen", `"2026-03-01T22:30:00.123456789Z"`, `seen, seen_utc to_iso8601(,6,"2006-01-02T15:04:05Z07:00")`},
 		{"seconds", "createdAt", `1772400000|0`, `created_at integer, created_at_utc from_epoch(,"s")`},
 		{"milliseconds", "reported_date", ms, `reported_date integer, reported_date_utc from_epoch(,"ms")`},
 		{"microseconds", "ts", ms + "000", `ts integer, ts_utc from_epoch(,"us")`},

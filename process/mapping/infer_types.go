@@ -119,22 +119,17 @@ func (s *valueStats) textType() columnType {
 	if s.isEnough(countFunc(s.texts, isDate)) {
 		return columnType{name: "date"}
 	}
-	var times, exactTimes int
-	for _, value := range s.texts {
-		switch {
-		case !zonedTime.MatchString(value):
-		case fits(portableTimestamp, value):
-			exactTimes++
-			times++
-		case fits(coltype.Type{Kind: coltype.Timestamp, Scale: 9}, value):
-			times++
-		}
-	}
-	switch {
-	case s.isEnough(exactTimes):
+	isTimestamp := func(value string) bool { return zonedTime.MatchString(value) && fits(portableTimestamp, value) }
+	if s.isEnough(countFunc(s.texts, isTimestamp)) {
 		return columnType{name: "timestamp", suffix: "offset", transform: "utc_offset()"}
-	case s.isEnough(times): // No timestamp keeps nanoseconds, so the text stays.
-		return columnType{suffix: "utc", transform: "to_iso8601(,6)"}
+	}
+	isRFC3339 := func(value string) bool {
+		_, err := time.Parse(`"`+time.RFC3339+`"`, value)
+		return err == nil
+	}
+	if s.isEnough(countFunc(s.texts, isRFC3339)) {
+		// No timestamp keeps nanoseconds, so the text stays. Without the layout, a local time would be taken for UTC.
+		return columnType{suffix: "utc", transform: `to_iso8601(,6,"` + time.RFC3339 + `")`}
 	}
 	return columnType{}
 }
