@@ -158,6 +158,7 @@ func (g *generator) scalar() shape {
 		func() string { return quote(moment().Format(time.RFC3339)) },
 		func() string { return quote(zoned().Format(time.RFC3339)) },
 		func() string { return quote(zoned().Format(time.RFC3339Nano)) },
+		func() string { return quote(zoned().Add(time.Duration(g.IntN(1000))).Format(time.RFC3339Nano)) },
 	})
 }
 
