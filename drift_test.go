@@ -73,6 +73,7 @@ func TestDriftShowsInStatusMetricAndLog(t *testing.T) {
 		require.Regexp(t, `drift_paths\{.*\} 1\n`, scrape())
 		require.Empty(t, p.Status().Warnings)
 		require.True(t, p.Status().Ready())
+		p.Status().Copy.Drift.Paths[0].Count = 0 // That is the caller's copy.
 		require.NoError(t, running.Stop())
 		require.Equal(t, p.Status().Copy.Drift, r.saved().CopyStatus().Drift)
 

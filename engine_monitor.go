@@ -75,7 +75,9 @@ func newMonitor(cfg *config) *monitor {
 func (m *monitor) snapshot() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.snapshotLocked()
+	s := m.snapshotLocked()
+	s.Copy.Drift.Paths = slices.Clone(s.Copy.Drift.Paths) // The caller may sort them.
+	return s
 }
 
 func (m *monitor) snapshotLocked() Status {

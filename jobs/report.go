@@ -110,6 +110,7 @@ func (j jobReport) snapshot(def *definition) snapshot {
 	}
 	s.Pipeline.Stages = maps.Clone(s.Pipeline.Stages)
 	s.Pipeline.Warnings = slices.Clone(s.Pipeline.Warnings)
+	s.Pipeline.Copy.Drift.Paths = slices.Clone(s.Pipeline.Copy.Drift.Paths)
 	s.Pipeline.LastError = j.LastFailure.asError(def.id)
 	return s
 }
