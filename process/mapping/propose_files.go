@@ -80,7 +80,7 @@ func extendFile(file File, wanted []Mapping) (text string, isChanged bool, err e
 		}
 		elements = append(elements, element)
 	}
-	list.Elements = append(elements, editor.newMappings(wanted)...)
+	list.Elements = slices.Concat(elements, editor.newMappings(wanted))
 	if len(list.Elements) > 1 {
 		root.Value = list
 	}
