@@ -101,7 +101,8 @@ func looksLikeData(text string) bool {
 		longestRun = max(longestRun, run)
 		previous = r
 	}
-	if digits > 0 && letters == 0 || longestRun >= 5 || switches >= 6 {
+	isHexID := len(text) >= 12 && strings.Trim(text, "0123456789abcdefABCDEF") == ""
+	if digits > 0 && letters == 0 || longestRun >= 5 || switches >= 6 || isHexID {
 		return true
 	}
 	return (digits >= 6 || strings.ContainsAny(text, "@:")) && dataMarks.MatchString(text)

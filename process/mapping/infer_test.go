@@ -144,6 +144,7 @@ func TestInferKeepsKeysThatAreDataOutOfTheColumns(t *testing.T) {
 		{"ids at the top", 2, func(i int) string {
 			return `"n":1,` + joined(3000, func(j int) string { return fmt.Sprintf(`"%08d-4b1c-9e7f":[{"a":1}]`, i*3000+j) })
 		}, "n integer, "},
+		{"a short id in hex", 1, func(int) string { return `"seen":{"afef1628ff67d943":1}` }, "seen json, "},
 		{"addresses", 1, func(int) string { return `"roles":{"ann@example.com":"admin"}` }, "roles json, "},
 		{"a few users in many documents", 200, func(i int) string { return fmt.Sprintf(`"votes":{%q:1}`, word(i%15)) }, "votes json, "},
 		{"users in a few documents", 3, func(i int) string { return fmt.Sprintf(`"votes":{%q:1,%q:2}`, word(i), word(i+10)) }, "votes json, "},
