@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -86,7 +87,7 @@ func (g *generator) document(n int, kindField string, kind field) json.RawMessag
 	case g.chance(g.oddness / 3): // The document does not state its kind.
 	case kindField == "":
 		id = kind.name + ":" + id
-	case g.chance(g.oddness / 3):
+	case g.chance(g.oddness / 2):
 		members = append(members, member(kindField, g.anything(1)))
 	default:
 		members = append(members, member(kindField, quote(kind.name)))
@@ -204,6 +205,9 @@ func (g *generator) array(element shape) shape {
 		return "[" + strings.Join(elements, ",") + "]"
 	}
 }
+
+// generatedKey finds a key of a dictionary in the path of a column.
+var generatedKey = regexp.MustCompile(`"\$[^"]*[0-9a-f]{16}`)
 
 // dictionary returns a shape of objects that have ids for keys.
 func (g *generator) dictionary(value shape) shape {

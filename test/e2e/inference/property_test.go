@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"testing"
@@ -30,14 +31,16 @@ func TestNoValueIsLost(t *testing.T) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			early, later := generate(uint64(seed))
 			docs := slices.Concat(early, later)
-			requireNoLoss(t, source.FromSlice(docs), early, docs)
+			file := requireNoLoss(t, source.FromSlice(docs), early, docs)
+			require.Empty(t, generatedKey.FindString(string(file)), "an id that is a key must get no column")
 		})
 	}
 }
 
 // requireNoLoss infers mappings from a sample, loads all the source's documents on each engine,
-// and finds every value again. It then does the same with the mappings extended for all documents.
-func requireNoLoss(t *testing.T, from couchflow.Source, sample, docs []json.RawMessage) {
+// and finds every value again. It then does the same with the mappings extended for all documents,
+// and returns their file.
+func requireNoLoss(t *testing.T, from couchflow.Source, sample, docs []json.RawMessage) []byte {
 	inferred, file := infer(t, sample)
 	extended, err := mapping.Extend(inferred, docs)
 	require.NoError(t, err)
@@ -64,6 +67,7 @@ func requireNoLoss(t *testing.T, from couchflow.Source, sample, docs []json.RawM
 			require.Less(t, after.inOverflow, before.inOverflow, "the new columns must take values from the overflow")
 		}
 	})
+	return extendedFile
 }
 
 // requireOnlyAdditions requires that a mapping file has each table and column of an earlier one, unchanged.
@@ -84,7 +88,7 @@ func requireOnlyAdditions(t *testing.T, earlier, later []byte) {
 
 // saveMapping keeps a mapping file among the test's artifacts, which the flag -artifacts preserves.
 func saveMapping(t *testing.T, name string, file []byte) {
-	require.NoError(t, os.WriteFile(t.ArtifactDir()+"/"+name, file, 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name), file, 0o600))
 }
 
 func describe(t *testing.T, file []byte, r report) string {
