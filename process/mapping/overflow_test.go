@@ -60,7 +60,7 @@ func TestAColumnTakesOnlyWhatFitsBesideAnOverflow(t *testing.T) {
 		"integer":      {fit: []string{`12`, `1.0`}, misfit: []string{`"12"`, `"007"`, `1.5`, `true`, `9223372036854775808`}, blank: []string{`""`, `" \t"`}},
 		"decimal(4,2)": {fit: []string{`10.25`}, misfit: []string{`100`, `0.125`, `"1.5"`}, blank: []string{`""`}},
 		"float":        {fit: []string{`0.1`}, misfit: []string{`9007199254740993`, `1e400`}},
-		"boolean":      {fit: []string{`false`}, misfit: []string{`1`, `"true"`, `""`}},
+		"boolean":      {fit: []string{`false`}, misfit: []string{`1`, `"true"`}, blank: []string{`""`}},
 		"date":         {fit: []string{`"2026-03-01"`}, misfit: []string{`"2026-03-01T00:00:00Z"`, `"0000-00-00"`, `"2026-02-30"`, `20260301`}, blank: []string{`""`}},
 		"json":         {fit: []string{`""`, `{"n":1e400}`, `[]`}},
 		"timestamp": {
@@ -115,13 +115,48 @@ func TestWhatAnOverflowHolds(t *testing.T) {
 		}},
 		"an array of records": {rootWith(overflowColumn, childWith(items, position+`"sku": "$.sku", `+hidden)), map[string]string{
 			`"items":[{"sku":"s","_id":"own","pin":1}]`: `t [null] c [0 "s" {"_id":"own"}] | c $.items[*]['_id'] string`,
-			`"items":["loose",null,{},[{"sku":"s"}]]`: `t [null] c [0 null "loose"] c [1 null null] c [2 null {}] c [3 null [{"sku":"s"}]]` +
+			`"items":["1234",null,{},[{"sku":"s"}]]`: `t [null] c [0 null null] c [1 null null] c [2 null {}] c [3 null [{"sku":"s"}]]` +
 				` | c $.items[*] string | c $.items[*] array`,
 			`"items":null`:                  `t [null]`,
 			`"items":[]`:                    `t [{"items":[]}]`,
-			`"items":"none"`:                `t [{"items":"none"}] | c $.items string misfit`,
+			`"items":"1234"`:                "mapping: table c: the string at $.items does not fit, and no overflow column may hold that path",
 			`"items":{"sku":"s","pin":1}`:   `t [{"items":{"sku":"s"}}] | c $.items object misfit`,
 			`"items":{"7":{"n":1,"pin":1}}`: `t [{"items":{"7":{"n":1}}}] | c $.items object misfit`,
+		}},
+		"a scalar in place of records": {rootWith(overflowColumn, childWith(items, `"sku": "$.sku", `+overflowColumn)), map[string]string{
+			`"items":["loose"]`: `t [null] c [null "loose"] | c $.items[*] string`,
+			`"items":"none"`:    `t [{"items":"none"}] | c $.items string misfit`,
+		}},
+		"a secret in another shape": {rootWith(`"sum": {"transform": "sha256($.card.number)"}, ` +
+			`"extra": {"path": "$", "overflow": true, "except": ["$.user.pin", "$.list[*].pin", "$.codes[0]", "$.*.token"]}`), map[string]string{
+			`"user":"{\"pin\":1234}"`:           `t [null null] | t $.user string`,
+			`"user":["1234",{"n":1}]`:           `t [null {"user":[null,{"n":1}]}] | t $.user[*] string | t $.user[*].n number`,
+			`"card":1234`:                       `t [null null] | t $.card number`,
+			`"codes":{"code":1234}`:             `t [null null] | t $.codes.code number`,
+			`"list":{"k":{"pin":1234},"n":1}`:   `t [null {"list":{"n":1}}] | t $.list.k.pin number | t $.list.n number`,
+			`"user":"","card":false,"name":"A"`: `t [null {"user":"","card":false,"name":"A"}] | t $.card boolean | t $.name string`,
+		}},
+		"the secrets of another form": {rootWith(overflowColumn, childWith(`"match": {"field": "form", "value": "visit"}`,
+			`"sum": {"transform": "sha256($.fields.ssn)"}, "extra": {"path": "$.fields", "overflow": true, "except": ["$.fields.pin"]}`)), map[string]string{
+			`"fields":{"pin":1234,"ssn":"1234","n":1}`: `t [{"fields":{"n":1}}] | t $.fields.ssn string | t $.fields.n number`,
+		}},
+		"a parent's except": {rootWith(`"extra": {"path": "$", "overflow": true, "except": ["$.items.vault", "$.items.box.keys"]}`,
+			childWith(items, `"name": "$._key", `+overflowColumn),
+			`{"name": "g", "parent": "c", "source_array": "$.keys", "columns": {"id": "$._id", `+overflowColumn+`}}`), map[string]string{
+			`"items":{"vault":{"pin":1234}}`:  `t [null] c ["vault" null]`,
+			`"items":{"box":{"keys":[1234]}}`: `t [null] c ["box" null] g [null]`,
+		}},
+		"names that a child transforms": {rootWith(overflowColumn, childWith(items, `"size": {"transform": "length($._key)"}`)), map[string]string{
+			`"items":{"alice":{"n":1}}`: `t [null] c [5] | c $.items.* object`,
+		}},
+		"a container in a text column": {rootWith(`"all": "$", "tags": "$.tags", "town": {"transform": "coalesce($.town,$.address.town)"}`), map[string]string{
+			`"tags":[]`:      `t [{"_id":"a","_rev":"1-a","tags":[]} [] null]`,
+			`"tags":[1]`:     `t [{"_id":"a","_rev":"1-a","tags":[1]} [1] null] | t $.tags array misfit`,
+			`"town":{"n":1}`: `t [{"_id":"a","_rev":"1-a","town":{"n":1}} null {"n":1}] | t $.town object misfit`,
+		}},
+		"a container from a transform": {rootWith(`"a": "$.a", "b": {"transform": "coalesce($.a,1)"}, "c": {"transform": "coalesce($.c,1)"}, ` + overflowColumn), map[string]string{
+			`"a":[1]`: `t [null null 1 {"a":[1]}] | t $.a array misfit`,
+			`"c":[1]`: `mapping: table t: column c: the value is an array, and not text; to store its JSON, give the column "type": "json"`,
 		}},
 		"an array behind an array": {rootWith(overflowColumn, childWith(`"source_array": "$.box.items"`, position+overflowColumn)), map[string]string{
 			`"box":[{"items":[1]}]`: `t [{"box":[{"items":[1]}]}] | c $.box[*].items array misfit`,

@@ -104,7 +104,6 @@ func (t *sharedTable) column(u *tableUse, column rowmap.Column) int {
 		u.within("column", column.Name, 0).errorf("it has another type at %s; give both the same", t.first.location)
 	}
 	known.Stringified = known.Stringified && column.Stringified
-	known.TakesContainers = known.TakesContainers || column.TakesContainers
 	return i
 }
 

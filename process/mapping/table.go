@@ -159,7 +159,7 @@ func (u *tableUse) addColumn(spec Column) {
 		u.setStamp(here, spec, e)
 		return
 	}
-	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies(), TakesContainers: e.AsksForContainer(u.depth)}
+	column := rowmap.Column{Name: spec.Name, Type: e.Type(), Stringified: e.Stringifies()}
 	if spec.Type != "" {
 		column.Type, err = coltype.ParseDeclared(spec.Type)
 		here.addErrors(err)
@@ -170,7 +170,7 @@ func (u *tableUse) addColumn(spec Column) {
 // appendColumn adds a column that an expression fills, and returns its index.
 func (u *tableUse) appendColumn(column rowmap.Column, e *expr.Expr) int {
 	u.table.Columns = append(u.table.Columns, column)
-	u.cells = append(u.cells, rowmap.Cell{Expr: e, Parent: -1})
+	u.cells = append(u.cells, rowmap.Cell{Expr: e, Parent: -1, AsksForContainer: e.AsksForContainer(u.depth)})
 	return len(u.cells) - 1
 }
 

@@ -98,8 +98,10 @@ func typeOf(name string, modifier int) coltype.Type {
 		return coltype.Type{Kind: coltype.Time, Scale: fraction}
 	case "timestamp", "timestamptz":
 		return coltype.Type{Kind: coltype.Timestamp, Scale: fraction, Layout: time.RFC3339Nano}
-	case "json", "jsonb":
+	case "json":
 		return coltype.Type{Kind: coltype.JSON, ValidatesJSON: true}
+	case "jsonb":
+		return coltype.Type{Kind: coltype.JSON, ValidatesJSON: true, ParsesJSON: true}
 	case "uuid":
 		return coltype.Type{Kind: coltype.UUID}
 	case "money", "name", "char", "domain": // These types could silently round or truncate a value.

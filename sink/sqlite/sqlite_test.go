@@ -76,7 +76,7 @@ func TestValuesThatAffinityRewritesAreComparedExactly(t *testing.T) {
 	set := testsql.Mapping(t, `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "v": "$.v"}}]}`)
 	sink := newSink(t, sqlite.Config{Path: filepath.Join(t.TempDir(), "a.db"), Mapping: set})
 	for typeName, cases := range map[string][][]string{ // Each has a value, and then values that differ from it.
-		"":        {{"1.0", `"1"`}, {"true", `"true"`}, {`"<\u2028\n"`, `"<"`}, {"123456789012345678901234567890", "123456789012345678901234567891"}},
+		"":        {{"1.0", `"1"`}, {"true", `"true"`}, {`"<\u2028\n"`, `"<"`}, {`{"a": 1}`, `{"a": 2}`}, {"123456789012345678901234567890", "123456789012345678901234567891"}},
 		"NUMERIC": {{"1234567890123456800.0", "1234567890123456769"}, {"2.50", "2.51"}},
 		"JSON":    {{"0.10000000000000001", "0.2"}, {"[0.10000000000000001]", "[0.1]"}},
 	} {

@@ -75,6 +75,8 @@ type Type struct {
 	PrefersBinary bool
 	// ValidatesJSON is set for JSON that the server refuses unless it is valid.
 	ValidatesJSON bool
+	// ParsesJSON is set for PostgreSQL's jsonb, which refuses half a surrogate pair, and a number beyond the range of numeric.
+	ParsesJSON bool
 	// NumericAffinity is set for JSON that is kept as text, unless it is one number.
 	NumericAffinity bool
 

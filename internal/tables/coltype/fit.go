@@ -45,7 +45,7 @@ func (t *Type) Fits(value string, declared Kind) bool {
 	isString := value[0] == '"'
 	switch t.Kind {
 	case JSON:
-		return true
+		return t.QuoteRefused(value) == value
 	case Integer, Decimal, Float:
 		return rawjson.IsNumber(value)
 	case Boolean:

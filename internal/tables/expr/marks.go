@@ -7,7 +7,7 @@ import (
 )
 
 // A Mark records what a mapping did with a value of a document. A value can have several marks.
-type Mark uint8
+type Mark uint16
 
 const (
 	// Stored is for a value that a column of an ordinary table holds.
@@ -16,6 +16,9 @@ const (
 	StoredInHistory
 	// Transformed is for a value that a column takes only through a transform.
 	Transformed
+	// TransformedElsewhere is for a value that would be Transformed in a document that another table
+	// matches. It stays out of overflow columns too, but it is a [Gap].
+	TransformedElsewhere
 	// Excepted is for a value that the mapping leaves out on purpose.
 	Excepted
 	// Misfit is for a value that its column or table could not take.
@@ -26,8 +29,19 @@ const (
 	overflowed
 	// hasRow is for an element that has a row in a child table.
 	hasRow
+	// passedNull is for a null that a path has met on its way, and so has read as NULL.
+	passedNull
+	// storedAsText is for an array or object whose JSON a text column holds, although the mapping did not ask for that.
+	storedAsText
+	// withheld is for a value that may hold, in another shape, what the mapping hides. It is
+	// in no overflow column, and unlike an Excepted value it is a [Gap].
+	withheld
+	// hiddenName is for a member whose name a column takes through a transform.
+	hiddenName
 
 	storedAnywhere = Stored | StoredInHistory
+	// keptOut are the marks that keep a value and all its parts out of every overflow column.
+	keptOut = Excepted | withheld
 )
 
 // A Selection has the values at a path.
@@ -53,7 +67,28 @@ func (s Selection) Value() string { return valueOf(s.nodes, s.isMultiple) }
 // Mark marks the values.
 func (s Selection) Mark(mark Mark) {
 	for _, n := range s.nodes {
-		n.marks |= mark
+		n.mark(mark)
+	}
+}
+
+// mark marks a value. Its parts inherit the marks [keptOut].
+func (n *node) mark(mark Mark) {
+	n.marks |= mark
+	if mark&keptOut == 0 {
+		return
+	}
+	for i := range n.children {
+		n.children[i].mark(mark & keptOut)
+	}
+}
+
+// MarkStoredAsText records that a text column of the table with the given index holds the JSON of
+// the values by accident. document is their document.
+func (s Selection) MarkStoredAsText(document *Scope, table int) {
+	document.hasStoredAsText = true
+	for _, n := range s.nodes {
+		n.marks |= storedAsText
+		n.setTable(table)
 	}
 }
 
@@ -82,8 +117,13 @@ func (s Selection) Elements(outer *Scope) (scopes []*Scope) {
 	return scopes
 }
 
-// Scopes returns a scope within outer for each of the values, as if it were an element.
-func (s Selection) Scopes(outer *Scope) (scopes []*Scope) {
+// PossibleRows returns a scope within outer for whatever may be a record in values that give no
+// rows: each child of the values, and each value itself.
+func (s Selection) PossibleRows(outer *Scope) []*Scope {
+	scopes := s.Elements(outer)
+	for _, scope := range scopes {
+		scope.mayBeField = scope.isMember() && !rawjson.IsContainer(scope.value.text)
+	}
 	for _, n := range s.nodes {
 		scopes = append(scopes, outer.child(n, ""))
 	}
@@ -92,9 +132,18 @@ func (s Selection) Scopes(outer *Scope) (scopes []*Scope) {
 
 // Mark marks the values at the path. Unlike [Path.Select], it allocates nothing for most paths.
 func (p *Path) Mark(s *Scope, mark Mark) {
-	if p.special == "" {
-		nodes, _ := p.start(s).value.find(p.steps, make([]*node, 0, 8))
-		Selection{nodes: nodes}.Mark(mark)
+	s = p.start(s)
+	hides := mark&(Transformed|TransformedElsewhere|Excepted) != 0
+	if p.special == "_key" && hides && s.isMember() {
+		s.value.mark(hiddenName)
+	}
+	if p.special != "" {
+		return
+	}
+	nodes, isMultiple := s.value.find(p.steps, make([]*node, 0, 8))
+	Selection{nodes: nodes}.Mark(mark)
+	if hides && (isMultiple || len(nodes) == 0) && !s.mayBeField {
+		s.value.withhold(p.steps, false)
 	}
 }
 
@@ -138,7 +187,7 @@ func (s *Scope) exceptIdentity() {
 	members := s.Document().value.parsedChildren()
 	for i := range members {
 		if members[i].name == "_id" || members[i].name == "_rev" {
-			members[i].marks |= Excepted
+			members[i].mark(Excepted)
 		}
 	}
 }

@@ -58,12 +58,12 @@ func (o Overflow) Value() string {
 // rest returns the parts of n that no column took. onlyMisfits is set within a transformed value.
 func (o Overflow) rest(n *node, onlyMisfits bool) string {
 	switch {
-	case n.marks&o.stored != 0 || n.isPassedNull:
+	case n.marks&(o.stored|passedNull|keptOut) != 0:
 		return ""
 	case n.marks&Misfit != 0:
 		n.marks |= overflowed
 		onlyMisfits = false
-	case n.marks&Transformed != 0:
+	case n.marks&(Transformed|TransformedElsewhere) != 0:
 		onlyMisfits = true
 	}
 	if len(n.children) > 0 {
@@ -83,7 +83,7 @@ func (o Overflow) restOfChildren(n *node, onlyMisfits bool) string {
 	for i := range n.children {
 		child := &n.children[i]
 		var rest string
-		if child.marks&Excepted == 0 && *o.claimOn(child) == 0 {
+		if child.marks&hiddenName == 0 && *o.claimOn(child) == 0 {
 			rest = o.rest(child, onlyMisfits)
 		}
 		if rest != "" && names.isShadowed(i) {

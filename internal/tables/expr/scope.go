@@ -19,6 +19,10 @@ type Scope struct {
 	parent *Scope
 	value  *node
 	key    string // as JSON
+	// mayBeField is set for a scalar member of an object that may be one record, and no dictionary of records.
+	mayBeField bool
+	// hasStoredAsText is set for a document in which some value has the mark [storedAsText].
+	hasStoredAsText bool
 	// HasAnyValue is set if the body may hold [couchflow.AnyValue] in place of a value.
 	// Whatever a transform makes of such a value is then AnyValue too.
 	HasAnyValue bool
@@ -49,6 +53,9 @@ func (s *Scope) Document() *Scope {
 // ID returns the document's id.
 func (s *Scope) ID() string { return s.change.ID }
 
+// isMember reports whether the scope's element is a member of an object.
+func (s *Scope) isMember() bool { return strings.HasPrefix(s.key, `"`) }
+
 func (s *Scope) child(value *node, key string) *Scope {
 	return &Scope{change: s.change, id: s.id, parent: s, value: value, key: key, HasAnyValue: s.HasAnyValue}
 }
@@ -74,8 +81,6 @@ type node struct {
 	children            []node
 
 	marks Mark
-	// isPassedNull is set for a null that a path has met on its way, and so has read as NULL.
-	isPassedNull bool
 	// claims has the highest rank of an [Overflow] on the value, for ordinary tables and for history tables.
 	claims [2]uint8
 	// table is 1 more than the [Gap.Table] of the value and its parts, or 0 to inherit that.
@@ -88,7 +93,7 @@ func (n *node) parsedChildren() []node {
 	if n.children == nil && rawjson.IsContainer(n.text) {
 		children := make([]node, 0, 24)
 		gjson.Parse(n.text).ForEach(func(key, value gjson.Result) bool {
-			children = append(children, node{name: key.Str, rawName: key.Raw, text: value.Raw})
+			children = append(children, node{name: key.Str, rawName: key.Raw, text: value.Raw, marks: n.marks & keptOut})
 			return true
 		})
 		n.children = slices.Clone(children)
@@ -106,7 +111,7 @@ func (n *node) find(path rawjson.Path, found []*node) ([]*node, bool) {
 		case step.Kind == rawjson.ByIndex && n.isArray() && step.Index < len(children):
 			n = &children[step.Index]
 		case rawjson.IsNull(n.text):
-			n.isPassedNull = true
+			n.marks |= passedNull
 			return found, false
 		case step.Kind == rawjson.ByIndex:
 			return found, false

@@ -25,7 +25,7 @@ func (s *Set) CheckLinks(q couchflow.LinkQuery) error {
 		sample := expr.NewScope(&couchflow.Change{ID: "sample"}, body)
 		for _, root := range m.Roots {
 			if root.Array == nil {
-				root.hide(sample)
+				root.hide(sample, expr.Transformed)
 			}
 		}
 		if !anyStoresAddress(m.Roots, sample) {

@@ -70,7 +70,8 @@ func (p *Part) claim(scope *expr.Scope) expr.Overflow {
 // fillOverflows fills the overflow columns. It fails if a misfit is in none of them.
 func (b *rowBuilder) fillOverflows(m *Mapping, document *expr.Scope) (err error) {
 	for _, o := range b.overflows {
-		value := o.claim.Value()
+		realType, _ := b.realColumns(o.part.Table, o.part.Overflow.Column)
+		value := realType.QuoteRefused(o.claim.Value())
 		o.values[o.part.Overflow.Column] = value
 		if err := b.grow(o.part.Table, len(value)); err != nil {
 			return err
@@ -125,10 +126,37 @@ func (b *rowBuilder) derivedValue(p *Part, cell Cell, scope *expr.Scope) (string
 		return value, nil
 	}
 	realType, _ := b.realColumns(p.Table, cell.Column)
-	if _, err := realType.Convert(value); err != nil {
+	if _, err := realType.Convert(value); err != nil || b.becomesText(p, cell, value) {
 		value = ""
 	}
 	return value, nil
+}
+
+// becomesText reports whether a text column would hold the JSON of an array or object that the mapping did not ask for.
+func (b *rowBuilder) becomesText(p *Part, cell Cell, value string) bool {
+	if cell.Expr == nil || cell.AsksForContainer || !rawjson.IsContainer(value) {
+		return false
+	}
+	realType, _ := b.realColumns(p.Table, cell.Column)
+	return realType.Kind.In(coltype.Text, coltype.Dynamic)
+}
+
+// checkContainer deals with a value that [rowBuilder.becomesText]. A part with an overflow column
+// rejects the value. Any other part stores it, and makes it a gap.
+func (b *rowBuilder) checkContainer(p *Part, cell Cell, scope *expr.Scope, value string) error {
+	if !b.becomesText(p, cell, value) {
+		return nil
+	}
+	if p.Overflow != nil {
+		return fmt.Errorf(`the value is %s, and not text; to store its JSON, give the column "type": "json"`, rawjson.Describe(value))
+	}
+	for _, path := range cell.Expr.Paths() {
+		selection := path.Select(scope)
+		if selection.Value() == value { // A value that a transform has made is no surprise.
+			selection.MarkStoredAsText(scope.Document(), p.Table.Index)
+		}
+	}
+	return nil
 }
 
 // fittingElements returns the scopes of the rows of a part that has both an Array and an Overflow. It
@@ -144,8 +172,8 @@ func (b *rowBuilder) fittingElements(p *Part, outer *expr.Scope) (scopes []*expr
 			return nil, fmt.Errorf("%s is %s that gives no rows, and an overflow column would show what the table stores only through a transform",
 				p.Array, rawjson.Describe(container.Value()))
 		}
-		for _, scope := range slices.Concat(container.Scopes(outer), elements) {
-			p.hide(scope)
+		for _, scope := range container.PossibleRows(outer) {
+			p.hide(scope, expr.Transformed)
 		}
 		container.MarkMisfit(p.Table.Index)
 		b.hasMisfit = true
@@ -175,38 +203,4 @@ func (b *rowBuilder) hasShapeOfRows(p *Part, container expr.Selection, elements 
 			return !realType.Fits(name, coltype.Text)
 		})
 	})
-}
-
-// hidesValues reports whether the part or a descendant takes some value only through a transform.
-func (p *Part) hidesValues() bool {
-	return slices.ContainsFunc(p.Cells, Cell.hidesValue) || slices.ContainsFunc(p.Children, (*Part).hidesValues)
-}
-
-func (c Cell) hidesValue() bool {
-	return c.Expr != nil && !c.Expr.IsPlain() && c.Role != Derived && c.Expr.ReadsBody()
-}
-
-// hide marks what the part and its descendants would keep out of overflow columns, if the scope had a row.
-func (p *Part) hide(scope *expr.Scope) {
-	for _, cell := range p.Cells {
-		if cell.hidesValue() {
-			cell.Expr.Mark(scope, expr.Transformed)
-		}
-	}
-	if p.Overflow != nil {
-		for _, path := range p.Overflow.Except {
-			path.Mark(scope, expr.Excepted)
-		}
-	}
-	for _, child := range p.Children {
-		scopes := []*expr.Scope{scope.Nested()}
-		if child.Array != nil {
-			containers := child.Array.Select(scope)
-			scopes = append(containers.Scopes(scope), scope.MissingElement())
-			scopes = append(scopes, containers.Elements(scope)...)
-		}
-		for _, inner := range scopes {
-			child.hide(inner)
-		}
-	}
 }

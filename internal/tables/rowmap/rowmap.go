@@ -41,6 +41,7 @@ func NewSet(mappings []*Mapping, tables []*Table, origin any) *Set {
 		for _, child := range p.Children {
 			visit(child)
 		}
+		p.findSecrets()
 	}
 	for _, m := range mappings {
 		for _, root := range m.Roots {
@@ -130,6 +131,8 @@ type Part struct {
 	// Ancestors is 0 for a root, and 1 for its children.
 	Ancestors int
 	Children  []*Part
+	// hasSecrets is set if the part or a descendant keeps some value out of overflow columns.
+	hasSecrets bool
 }
 
 // revColumn returns the column that the part fills with the document's revision, or nil.
@@ -151,6 +154,8 @@ type Cell struct {
 	Role   Role
 	// HasOffsetColumn is set if another cell stores the offset of the time that this cell takes.
 	HasOffsetColumn bool
+	// AsksForContainer is set if the mapping plainly asks for an array or object, so that a text column may hold its JSON.
+	AsksForContainer bool
 }
 
 // A Row has a JSON value, or "" for a missing value, for each column of its table.

@@ -87,6 +87,9 @@ func (b *rowBuilder) addRow(p *Part, scope *expr.Scope, parent []string) ([]stri
 	b.size += len(values) * valueOverhead
 	for _, cell := range p.Cells {
 		value, err := b.cellValue(p, cell, scope, parent)
+		if err == nil {
+			err = b.checkContainer(p, cell, scope, value)
+		}
 		if err != nil {
 			return nil, p.Table.ColumnError(cell.Column, err)
 		}
@@ -139,6 +142,7 @@ func (b *rowBuilder) scopes(p *Part, outer *expr.Scope) ([]*expr.Scope, error) {
 			return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
 		}
 		if !isMatch {
+			p.hideWithin(outer, expr.TransformedElsewhere)
 			return nil, nil
 		}
 	}
@@ -161,8 +165,8 @@ func (b *rowBuilder) elements(p *Part, outer *expr.Scope) (scopes []*expr.Scope,
 	if err != nil {
 		return nil, fmt.Errorf("table %s: %w", p.Table.Name, err)
 	}
-	if len(scopes) == 0 && p.hidesValues() {
-		p.hide(outer.MissingElement()) // The part may hash a value of its parent.
+	if len(scopes) == 0 && p.hasSecrets {
+		p.hide(outer.MissingElement(), expr.Transformed) // The part may hash a value of its parent.
 	}
 	return scopes, nil
 }

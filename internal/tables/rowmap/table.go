@@ -67,8 +67,6 @@ type Column struct {
 	Type coltype.Declared
 	// Stringified is set if the column's values are strings that hold JSON.
 	Stringified bool
-	// TakesContainers is set if a mapping plainly asks for an array or object, so that a text column may hold its JSON.
-	TakesContainers bool
 }
 
 // A ForeignKey refers to a parent table. Its columns are in the order of the parent's key.

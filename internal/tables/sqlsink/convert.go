@@ -104,9 +104,6 @@ func (p *plan) convertValue(pending *pendingRows, t *target, column int, value s
 		}
 		return null, nil
 	}
-	if rawjson.IsContainer(value) && c.Type.Kind.In(coltype.Text, coltype.Dynamic) && !t.Columns[column].TakesContainers {
-		return null, fmt.Errorf(`the value is %s, and not text; to store its JSON, give the column "type": "json"`, rawjson.Describe(value))
-	}
 	isUnknown := pending.hasAnyValue && expr.ContainsAnyValue(value)
 	if t.Columns[column].Stringified && c.Type.Kind == coltype.JSON && !isUnknown {
 		value, _ = rawjson.Text(value) // The transform has just quoted the value.

@@ -62,6 +62,44 @@ func TestACreatedOverflowHoldsAnyJSON(t *testing.T) {
 	})
 }
 
+func TestWhatJSONBRefusesRejectsNoDocument(t *testing.T) {
+	const text = `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "s": "$.s",
+		"j": {"path": "$.j", "type": "json"}, "extra": {"path": "$", "overflow": true}}}]}`
+	deep := strings.Repeat("[", 255) + strings.Repeat("]", 255)
+	eachEngine(t, func(t *testing.T, d *database) {
+		sink := d.started(d.mapped(text, true))
+		for members, inJSONB := range map[string]string{
+			`"s":"cut \ud83d"`:                            `"s":"cut \\ud83d"`,
+			`"j":["\uDE00", 1]`:                           `"j":["\\uDE00", 1]`,
+			`"\ud83d\ud83d\ude00":"\\ud800 1e999999"`:     `"\\ud83d😀":"\\ud800 1e999999"`,
+			`"s":1e999999`:                                `"s":"1e999999"`,
+			`"j":[-1E+131072,1e-16384,1e99999999999,1e9]`: `"j":["-1E+131072","1e-16384","1e99999999999",1e9]`,
+			`"s":` + deep:                                 `"s":` + deep,
+		} {
+			doc := `{"_id":"a",` + members + `}`
+			d.write(sink, doc)
+			d.finds(sink, doc, same, same)
+			if strings.HasPrefix(d.address, "postgres") {
+				d.holdsJSON("SELECT extra FROM t", "{"+inJSONB+"}")
+			}
+		}
+		require.Contains(t, testsql.Rejection(t, sink, `{"_id":"a","s":[`+deep+`]}`), "nested deeper than the limit of 256 levels")
+	})
+}
+
+func TestTheJSONOfAValueInATextColumnIsDrift(t *testing.T) {
+	const text = `{"tables": [{"name": "t", "primary_key": "id", "columns": {"id": "$._id", "plain": "$.plain", "every": "$.every[*]",
+		"declared": {"path": "$.declared", "type": "json"}, "stringified": {"transform": "json_stringify($.stringified)"}}}]}`
+	eachEngine(t, func(t *testing.T, d *database) {
+		sink := d.started(d.mapped(text, true))
+		var drift []couchflow.DriftPath
+		ctx := sink.(couchflow.DriftReporter).WatchDrift(t.Context(), func(_ *couchflow.Change, p couchflow.DriftPath) { drift = append(drift, p) })
+		require.NoError(t, sink.Write(ctx, testsql.Batch(`{"_id":"a","plain":[1],"every":[[2]],"declared":[3],"stringified":[4]}`)))
+		d.holds("SELECT plain, every, stringified FROM t", "[1]|[[2]]|[4]")
+		require.Equal(t, []couchflow.DriftPath{{Table: "t", Path: "$.plain", Type: "array", IsMisfit: true}}, drift)
+	})
+}
+
 func TestOverflowsFollowADocument(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		sink := d.started(d.mapped(visits, true))

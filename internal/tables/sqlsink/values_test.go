@@ -16,30 +16,28 @@ func TestValuesConvertByTheRealColumn(t *testing.T) {
 	eachEngine(t, func(t *testing.T, d *database) {
 		d.exec("CREATE TABLE typed (id {key} PRIMARY KEY, n INTEGER NOT NULL, amount DECIMAL(5,2), code VARCHAR(3), note {key}, born DATE, seen {time})")
 		sink := d.started(d.mapped(text, false))
-		d.write(sink, `{"_id":"a","n":1.0,"amount":"999.99","code":"abc","note":"2026-03-01T10:15:00+02:00"}`, `{"_id":"b","n":true,"note":1.5,"amount":"","born":" ","seen":""}`)
+		d.write(sink, `{"_id":"a","n":1.0,"amount":"999.99","code":"abc","note":"2026-03-01T10:15:00+02:00"}`, `{"_id":"b","n":true,"note":{"n":1.10},"amount":"","born":" ","seen":""}`)
 		d.holds("SELECT id FROM typed WHERE born IS NULL AND seen IS NULL", "a", "b")
 		for members, reason := range map[string]string{
-			`"n":1.7`:                    "column n: the number has",
-			`"n":1e40`:                   "column n: the number is out of the column's range",
-			`"n":"private"`:              "column n: the value is a string, and not a number",
-			`"n":""`:                     "column n: the value is missing or blank",
-			`"n":1,"note":{"private":1}`: "column note: the value is an object, and not text",
-			`"n":1,"note":["private"]`:   "column note: the value is an array, and not text",
-			`"n":null`:                   "column n: the value is missing",
-			`"n":1,"amount":1.005`:       "column amount: the number has 3 decimal places",
-			`"n":1,"amount":1000`:        "column amount: the number is out of",
-			`"n":1,"code":"private"`:     "column code: the text has 7",
-			`"n":1,"code":"abc "`:        "column code: the text has 4",
-			`"n":1,"note":"\ud800"`:      "column note: the text is not valid Unicode",
-			`"n":1,"born":"private"`:     "column born: the text is not a date",
-			`"n":1,"seen":1772360100`:    "column seen: the value is a number, and not a date",
-			`"n":1,"seen":"2026-02-30"`:  "column seen: the text is not a date",
+			`"n":1.7`:                   "column n: the number has",
+			`"n":1e40`:                  "column n: the number is out of the column's range",
+			`"n":"private"`:             "column n: the value is a string, and not a number",
+			`"n":""`:                    "column n: the value is missing or blank",
+			`"n":null`:                  "column n: the value is missing",
+			`"n":1,"amount":1.005`:      "column amount: the number has 3 decimal places",
+			`"n":1,"amount":1000`:       "column amount: the number is out of",
+			`"n":1,"code":"private"`:    "column code: the text has 7",
+			`"n":1,"code":"abc "`:       "column code: the text has 4",
+			`"n":1,"note":"\ud800"`:     "column note: the text is not valid Unicode",
+			`"n":1,"born":"private"`:    "column born: the text is not a date",
+			`"n":1,"seen":1772360100`:   "column seen: the value is a number, and not a date",
+			`"n":1,"seen":"2026-02-30"`: "column seen: the text is not a date",
 		} {
 			got := testsql.Rejection(t, sink, `{"_id":"a",`+members+`}`)
 			require.Contains(t, got, `document "a": table typed: `+reason)
 			require.NotContains(t, got, "private")
 		}
-		d.holds("SELECT id, n, amount, code, note FROM typed", "a|1|999.99|abc|2026-03-01T10:15:00+02:00", "b|1|~|~|1.5")
+		d.holds("SELECT id, n, amount, code, note FROM typed", "a|1|999.99|abc|2026-03-01T10:15:00+02:00", `b|1|~|~|{"n":1.10}`)
 	})
 }
 

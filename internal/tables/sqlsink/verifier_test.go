@@ -278,7 +278,7 @@ func TestEachDeclaredTypeIsComparedExactly(t *testing.T) {
 
 func TestAnyValueSurvivesTransformsAndColumnTypes(t *testing.T) {
 	const text = `{"tables": [
-		{"name": "docs", "primary_key": "id", "columns": {"id": "$._id", "as_text": "$.files[*]", "as_json": {"path": "$.files", "type": "json"}}},
+		{"name": "docs", "primary_key": "id", "columns": {"id": "$._id", "as_text": "$.files", "as_json": {"path": "$.files", "type": "json"}}},
 		{"name": "files", "parent": "docs", "source_array": "$.files", "replace_strategy": "merge", "primary_key": ["id", "url"], "foreign_key": {"column": "id"},
 		 "columns": {"url": "$.url", "bytes": {"path": "$.size", "type": "integer"}, "expires": {"path": "$.expires", "type": "timestamp"},
 		  "link": {"path": "$.size", "transform": "concat(,$.url).left(,4)"}, "expiry_day": {"path": "$.expires", "transform": "to_date()"}}}]}`
