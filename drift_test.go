@@ -207,3 +207,47 @@ func TestDriftKeepsOnlyExamplesThatStillHaveThePath(t *testing.T) {
 		require.NotContains(t, r.saved().Notes, "new3")
 	})
 }
+
+func TestErasingAStoppedJobDropsTheExamplesOfItsDrift(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		r.sink = driftingSink{r.table, inEveryDocument("$.phone")}
+		p := r.load()
+		before := r.saved()
+		examples := before.CopyStatus().Drift.Paths[0].Docs
+		_, err := p.Erase(t.Context(), examples[0])
+		require.NoError(t, err)
+		require.Equal(t, examples[1:], p.Status().Copy.Drift.Paths[0].Docs)
+		after := r.saved()
+		require.Equal(t, examples[1:], after.CopyStatus().Drift.Paths[0].Docs)
+		after.Notes = before.Notes
+		require.Equal(t, before, after)
+	})
+}
+
+// A revisionsSource gives all its changes in one page.
+type revisionsSource []couchflow.Change
+
+func (s revisionsSource) Open(context.Context, couchflow.OpenRequest) (couchflow.Feed, error) {
+	return &s, nil
+}
+
+func (s *revisionsSource) Next(context.Context) (couchflow.Page, error) {
+	page := couchflow.Page{Changes: *s, Position: "end", CaughtUp: true}
+	*s = nil
+	return page, nil
+}
+
+func (*revisionsSource) Close() error { return nil }
+
+func TestDocumentThatIsDeletedInTheSameBatchIsNoExampleOfDrift(t *testing.T) {
+	source := revisionsSource{
+		{Origin: "db", ID: "ann", Rev: "1-a", Op: couchflow.Upsert, Doc: []byte(`{}`)},
+		{Origin: "db", ID: "ann", Rev: "2-a", Op: couchflow.Delete, Doc: []byte(`{}`)},
+	}
+	p, err := couchflow.New("job", couchflow.WithSource(source), couchflow.WithLimits(couchflow.Limits{EveryChange: true}),
+		couchflow.WithSink(driftingSink{&testenv.Recorder{}, inEveryDocument("$.phone")}))
+	require.NoError(t, err)
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.Equal(t, map[string]int64{"$.phone": 1}, driftCounts(p))
+	require.Empty(t, p.Status().Copy.Drift.Paths[0].Docs)
+}

@@ -90,10 +90,11 @@ func (b *batchDrift) addedTo(old Drift, items []*item) Drift {
 
 	tally := newDriftTally(old, names)
 	tally.isTruncated = tally.isTruncated || b.isTruncated
-	tally.forget(storedDocuments(items))
+	latest := latestStored(items)
+	tally.forget(func(doc DocKey) bool { return latest[doc] != nil })
 	now := time.Now().UTC()
 	for _, key := range sortedDriftKeys(found) {
-		if p := b.summarize(key, found[key], items); len(p.Docs) > 0 {
+		if p, isStored := summarizeDrift(key, found[key], items, latest); isStored {
 			p.FirstSeen = now
 			tally.add(p)
 		}
@@ -101,32 +102,34 @@ func (b *batchDrift) addedTo(old Drift, items []*item) Drift {
 	return tally.drift()
 }
 
-// summarize returns a path with the count and the last few of the stored changes that had it.
-func (b *batchDrift) summarize(key driftKey, changes *big.Int, items []*item) DriftPath {
-	p := DriftPath{Table: key.table, Path: key.path, Type: key.jsonType, IsMisfit: key.isMisfit}
+// summarizeDrift returns a path with the count of the stored changes that had it, and a few
+// documents whose latest change had it. isStored is false if no such change was stored.
+func summarizeDrift(key driftKey, changes *big.Int, items []*item, latest map[DocKey]*item) (p DriftPath, isStored bool) {
+	p = DriftPath{Table: key.table, Path: key.path, Type: key.jsonType, IsMisfit: key.isMisfit}
 	for i, it := range slices.Backward(items) {
 		if changes.Bit(i) == 0 || it.err != nil {
 			continue
 		}
+		isStored = true
 		if !it.isRewrite() {
 			p.Count++
 		}
-		if doc := it.change.Key(); len(p.Docs) < maxDriftDocs && !slices.Contains(p.Docs, doc) {
+		if doc := it.change.Key(); len(p.Docs) < maxDriftDocs && latest[doc] == it {
 			p.Docs = append(p.Docs, doc)
 		}
 	}
-	return p
+	return p, isStored
 }
 
-// storedDocuments returns the documents of the items that the sink stored or skipped.
-func storedDocuments(items []*item) map[DocKey]bool {
-	docs := make(map[DocKey]bool, len(items))
+// latestStored returns, for each document, its last item that the sink stored or skipped.
+func latestStored(items []*item) map[DocKey]*item {
+	latest := make(map[DocKey]*item, len(items))
 	for _, it := range items {
 		if it.err == nil || isSkip(it.err) {
-			docs[it.change.Key()] = true
+			latest[it.change.Key()] = it
 		}
 	}
-	return docs
+	return latest
 }
 
 // isRewrite reports whether the item's document may be counted already. A dead letter is not,
@@ -163,22 +166,6 @@ func (b *batchDrift) isEmpty() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return len(b.found) == 0
-}
-
-// forgetDriftOf drops erased documents from the examples of the drift.
-func (b *notebook) forgetDriftOf(docs []Change) {
-	if !b.committer.isClaimed.Load() { // The run may not have read its notes yet.
-		return
-	}
-	keys := map[DocKey]bool{}
-	for _, doc := range docs {
-		keys[doc.Key()] = true
-	}
-	b.editDrift(func(old Drift) Drift {
-		tally := newDriftTally(old, nil)
-		tally.forget(keys)
-		return tally.drift()
-	})
 }
 
 // editDrift replaces the drift. With a shared source there are no notes, so only the status has it.

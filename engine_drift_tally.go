@@ -102,9 +102,9 @@ func newDriftTally(d Drift, names memberNames) *driftTally {
 }
 
 // forget drops documents from the examples of all paths.
-func (t *driftTally) forget(docs map[DocKey]bool) {
+func (t *driftTally) forget(isForgotten func(DocKey) bool) {
 	for _, p := range t.paths {
-		p.Docs = slices.DeleteFunc(p.Docs, func(doc DocKey) bool { return docs[doc] })
+		p.Docs = slices.DeleteFunc(p.Docs, isForgotten)
 	}
 }
 
@@ -134,6 +134,15 @@ func (t *driftTally) drift() Drift {
 		d.Paths = append(d.Paths, *t.paths[key])
 	}
 	return d
+}
+
+// withoutExamples returns the drift without the documents among its examples.
+func (d Drift) withoutExamples(docs []Change) Drift {
+	tally := newDriftTally(d, nil)
+	tally.forget(func(key DocKey) bool {
+		return slices.ContainsFunc(docs, func(doc Change) bool { return doc.Key() == key })
+	})
+	return tally.drift()
 }
 
 // pathsSince returns the paths that an earlier drift lacks, each with only one of its types.

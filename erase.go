@@ -87,6 +87,7 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 		{StageAttachments, p.eraseFiles},
 		{StageDLQ, p.eraseDeadLetters}, // Before the sink, which may wipe a file that the two share.
 		{StageSink, p.eraseFromSink},
+		{StageCheckpoint, p.eraseFromDrift},
 		{StageSource, p.findInSource},
 	} {
 		policy := p.cfg.policies[place.stage]
@@ -102,7 +103,6 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	}
 	if r := p.slot.currentRun(); r != nil {
 		r.dlq.changed.Raise()
-		r.notebook.forgetDriftOf(docs)
 	}
 	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
 		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(failures))
@@ -183,6 +183,59 @@ func (p *Pipeline) eraseDeadLetters(ctx context.Context, docs []Change) (Erasure
 	}
 	erasure.DeadLetters += len(keys)
 	return erasure, err
+}
+
+// eraseFromDrift drops the documents from the examples of the [Drift]. A failure of the checkpoint's
+// store is no error, since that store may be a source which is gone.
+func (p *Pipeline) eraseFromDrift(ctx context.Context, docs []Change) (Erasure, error) {
+	if _, hasDrift := optional.As[DriftReporter](p.cfg.sink); !hasDrift {
+		return Erasure{}, nil
+	}
+	if r := p.slot.currentRun(); r != nil && r.committer.isClaimed.Load() {
+		r.notebook.editDrift(func(old Drift) Drift { return old.withoutExamples(docs) })
+		return Erasure{}, nil
+	}
+	p.monitor.updateCopy(func(c *copyReport) { c.status.Drift = c.status.Drift.withoutExamples(docs) })
+	if p.cfg.shared != nil {
+		return Erasure{}, nil
+	}
+	if err := p.eraseFromStoredDrift(ctx, docs); err != nil {
+		return unreachable("the checkpoint may have ids of the documents as examples of drift, so erase them again later: %v", err), nil
+	}
+	return Erasure{}, nil
+}
+
+// eraseFromStoredDrift edits the checkpoint while no run has claimed it.
+func (p *Pipeline) eraseFromStoredDrift(ctx context.Context, docs []Change) error {
+	var isDone bool
+	err := p.slot.whileEmpty(func() error {
+		isDone = true
+		saved, hasChanged, err := p.loadWithoutExamples(ctx, docs)
+		if err != nil || !hasChanged {
+			return err
+		}
+		return p.cfg.checkpoints.Save(ctx, saved)
+	})
+	if isDone || !p.cfg.hasCheckpointStore() {
+		return err
+	}
+	_, hasChanged, err := p.loadWithoutExamples(ctx, docs)
+	if hasChanged {
+		return errors.New("the job is starting, standing by or being verified")
+	}
+	return err
+}
+
+// loadWithoutExamples returns the stored checkpoint without the documents among the examples of its drift.
+func (p *Pipeline) loadWithoutExamples(ctx context.Context, docs []Change) (saved Checkpoint, hasChanged bool, err error) {
+	if saved, err = p.cfg.loadCheckpoint(ctx); err != nil {
+		return saved, false, err
+	}
+	n, err := parseNotes(saved.Notes)
+	before := toJSON(n)
+	n.Drift = n.Drift.withoutExamples(docs)
+	saved.Notes = toJSON(n)
+	return saved, saved.Notes != before, err
 }
 
 // findInSource erases nothing. It reports the documents that could be delivered again.
