@@ -49,11 +49,16 @@ func readDrifted(ctx context.Context, current *Set, source couchflow.Source, dri
 		if err != nil {
 			return nil, fmt.Errorf("mapping: transform a document of the sample: %w", err)
 		}
-		if isKept && (isExample[doc.ID] || len(driftIn(current, transformed)) > 0) {
+		if isKept && (isExample[doc.ID] && isMatched(current, transformed) || len(driftIn(current, transformed)) > 0) {
 			drifted = append(drifted, transformed)
 		}
 	}
 	return drifted, nil
+}
+
+func isMatched(set *Set, doc couchflow.Change) bool {
+	m, _, _ := set.compiled().Match(&doc) // A document that is rejected has no mapping.
+	return m != nil
 }
 
 func changeOf(body json.RawMessage, place couchflow.Change) couchflow.Change {

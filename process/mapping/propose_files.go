@@ -118,7 +118,7 @@ func (e *fileEditor) newMappings(mappings []Mapping) []hujson.Value {
 
 func (e *fileEditor) extendMapping(value *hujson.Value, old, extended Mapping) {
 	tables := value.Find("/tables").Value.(*hujson.Array) //nolint:forcetypeassert // The mapping has been compiled.
-	indent := indentOf(tables.Elements[0].BeforeExtra)
+	indent := indentOf(tables.Elements[0].BeforeExtra, "    ")
 	for _, t := range extended.Tables {
 		i := slices.IndexFunc(old.Tables, func(other Table) bool { return other.Name == t.Name })
 		if i >= 0 {
@@ -148,13 +148,13 @@ func (e *fileEditor) extendTable(value *hujson.Value, old, extended Table, inden
 	}
 	for _, c := range extended.Columns {
 		if isNew(c) {
-			e.addColumn(value.Find("/columns").Value.(*hujson.Object), c) //nolint:forcetypeassert // The table has been compiled.
+			e.addColumn(value.Find("/columns").Value.(*hujson.Object), c, indent) //nolint:forcetypeassert // The table has been compiled.
 		}
 	}
 }
 
-func (e *fileEditor) addColumn(columns *hujson.Object, c Column) {
-	indent := indentOf(columns.Members[len(columns.Members)-1].Name.BeforeExtra)
+func (e *fileEditor) addColumn(columns *hujson.Object, c Column, tableIndent string) {
+	indent := indentOf(columns.Members[len(columns.Members)-1].Name.BeforeExtra, tableIndent+"  ")
 	for _, added := range e.parse(marshalColumns([]Column{c}), "", nil).Value.(*hujson.Object).Members { //nolint:forcetypeassert // It is one.
 		added.Name.BeforeExtra, columns.AfterExtra = spaceAroundNewItem(columns.AfterExtra, indent)
 		columns.Members = append(columns.Members, added)
@@ -162,7 +162,11 @@ func (e *fileEditor) addColumn(columns *hujson.Object, c Column) {
 }
 
 // indentOf returns the indentation of an item, given the space and the comments before it.
-func indentOf(before hujson.Extra) string {
+// It returns fallback if the item does not begin a line.
+func indentOf(before hujson.Extra, fallback string) string {
+	if !bytes.ContainsRune(before, '\n') {
+		return fallback
+	}
 	line := before[bytes.LastIndexByte(before, '\n')+1:]
 	return string(line[:len(line)-len(bytes.TrimLeft(line, " \t"))])
 }

@@ -159,3 +159,26 @@ func TestProposalAddsToEachFileThatNeedsIt(t *testing.T) {
 	_, drift = loadDrift(t, db, saved)
 	require.Empty(t, drift.Paths)
 }
+
+func TestProposalGivesNoTableToAnExampleThatNoLongerMatches(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	db.Put("a", `"type":"person","phone":"555"`)
+	set := testsql.Mapping(t, peopleFile)
+	source, drift := loadDrift(t, db, set)
+	db.Put("a", `"type":"session","token":"x"`)
+	proposal, err := mapping.Propose(t.Context(), set, source, mapping.ProposeOptions{Drift: drift})
+	require.NoError(t, err)
+	require.Empty(t, proposal.Added)
+}
+
+func TestProposalIndentsWhatItAddsToALine(t *testing.T) {
+	db := testenv.FakeCouch(t)
+	db.Put("a", `"phone":"555","tags":["x"]`)
+	set := testsql.Mapping(t, `{
+  "tables": [{"name": "people", "primary_key": "id", "columns": {"id": "$._id", "extra": {"path": "$", "overflow": true}}}]
+}`)
+	source, _ := loadDrift(t, db, set)
+	proposal, err := mapping.Propose(t.Context(), set, source, mapping.ProposeOptions{})
+	require.NoError(t, err)
+	require.Contains(t, proposal.Files[0].Text, "\n      \"phone\": \"$.phone\"}},\n    {\n      \"name\": \"people_tags\"")
+}
