@@ -117,6 +117,10 @@ func (p MappingProposal) notesFor(def *definition, keepsHistory bool) (notes []s
 		notes = append(notes, `To accept, save the mapping as the job's "mapping", and reload the config or restart. `+
 			"If the job may not create columns, run the DDL first.")
 	}
+	for _, table := range p.strictTables() {
+		notes = append(notes, fmt.Sprintf("The table %s has no overflow column, so a document is rejected if a value does not fit a new column. "+
+			"Check the types of the new columns, or add an overflow column to the mapping.", table))
+	}
 	if keepsHistory {
 		notes = append(notes, "The job has a history table, so it waits to be asked for the backfill. The stored history keeps its rows as they are.")
 	}
@@ -124,6 +128,20 @@ func (p MappingProposal) notesFor(def *definition, keepsHistory bool) (notes []s
 		notes = append(notes, "The drift has more paths than it lists. Ask for another proposal after the backfill.")
 	}
 	return notes
+}
+
+// strictTables names the tables that gain columns and have no overflow column.
+func (p MappingProposal) strictTables() (names []string) {
+	for _, m := range p.Mappings {
+		for _, t := range m.Tables {
+			hasOverflow := slices.ContainsFunc(t.Columns, func(c mapping.Column) bool { return c.Overflow })
+			isExtended := slices.ContainsFunc(t.Columns, func(c mapping.Column) bool { return slices.Contains(p.Added, t.Name+"."+c.Name) })
+			if isExtended && !hasOverflow {
+				names = union(names, []string{t.Name})
+			}
+		}
+	}
+	return names
 }
 
 // versionOf returns a text that changes with a job's document, apart from its secrets, and with its mapping files.

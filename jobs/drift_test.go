@@ -205,6 +205,19 @@ func TestProposalForAConfigFileNeedsNoRun(t *testing.T) {
 	require.Empty(t, status.Drift.Paths)
 }
 
+func TestProposalWarnsOfATableWithoutOverflow(t *testing.T) {
+	t.Parallel()
+	const strict = `{"tables": [{"name": "people", "primary_key": "doc_id", "columns": {"doc_id": "$._id"}}]}`
+	for text, isWarned := range map[string]bool{strict: true, peopleMapping: false} {
+		r := newRig(t)
+		r.db.Put("bob", `"floor":3`)
+		r.open().apply(fmt.Sprintf(peopleConfig, `"mapping": `+text+",", ""))
+		proposal, err := r.ProposeMapping(t.Context(), "job")
+		require.NoError(t, err)
+		require.Equal(t, isWarned, strings.Contains(fmt.Sprint(proposal.Notes), "The table people has no overflow column"))
+	}
+}
+
 func TestProposalShowsNoValueOfAVariable(t *testing.T) {
 	t.Setenv("COUCHFLOW_TEST_PEPPER", "hunter2")
 	r := newRig(t).run()
