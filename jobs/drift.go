@@ -176,7 +176,7 @@ func (e *editor) acceptMapping(ctx context.Context, r *reconciler, id, version s
 		}
 		if err := e.builder.prepareTables(ctx, def); err != nil {
 			return nil, refuse(codeNotReady, "the job was not changed, since it could not run with the new mapping; "+
-				"if it may not create columns, run the proposal's DDL and accept again: %w", err)
+				"if it may not create columns, run the proposal's DDL, grant it the use of any new tables, and accept again: %w", err)
 		}
 		return doc, nil
 	}
