@@ -43,7 +43,7 @@ func TestShapesThatTheSampleLackedAreStoredAndReported(t *testing.T) {
 	out, file := inferBefore(t, testenv.RealCouch(t), `{"_id":"first","address":{"town":"Northby"},"items":[{"sku":"s1"}]}`,
 		`{"_id":"b","address":"4 Mill Lane"}`, `{"_id":"c","items":["loose item"]}`, `{"_id":"d","phone":"555-0100"}`)
 	require.Contains(t, out, "4 changes written, 0 skipped, 0 rejected")
-	require.Regexp(t, `\ndocs +\$\.address +string +1\ndocs +\$\.phone +string +1\ndocs_items +\$\.items\[\*\] +string +1\n`, out)
+	require.Regexp(t, `\ndocs +\$\.address +string +1 +no column\ndocs +\$\.phone +string +1 +no column\ndocs_items +\$\.items\[\*\] +string +1 +no column\n`, out)
 	require.NotRegexp(t, "Mill Lane|loose item|555-0100", out)
 
 	sink, err := sqlite.New(sqlite.Config{Path: file})

@@ -102,27 +102,17 @@ func (e *extension) assign(docs []document) map[int][]document {
 
 // addKinds adds a mapping for each kind among the documents that only a catch-all matches, or nothing does.
 func (e *extension) addKinds(docs []document, by *selector) {
-	// A new kind hides what the catch-all hid. If its documents were not stored, it hides what any mapping does.
-	at, models, source := len(e.mappings), e.mappings, -1
+	at, model, catchAll := len(e.mappings), 0, -1
 	if last := e.mappings[at-1].Match; last.Value == nil && last.IDPrefix == "" {
 		at--
-		models, source = e.mappings[at:], at
+		model, catchAll = at, at
 	}
-	firstModel := len(e.mappings) - len(models)
-	var hidden []rawjson.Path
-	for i := range models {
-		for _, c := range e.newTableTree(firstModel + i).claims {
-			if c.kind == hides {
-				hidden = append(hidden, c.path)
-			}
-		}
-	}
-	except := formatPaths(hidden)
+	except := e.hiddenInNewKinds(catchAll)
 	if slices.Contains(except, "$") {
 		return
 	}
 
-	kinds := by.group(e.assign(docs)[source])
+	kinds := by.group(e.assign(docs)[catchAll])
 	if by.condition == nil && len(docs) > fewGroups { // A random id can seem to have a prefix.
 		kinds = slices.DeleteFunc(kinds, func(k kind) bool { return len(k.docs) == 1 && !strings.ContainsAny(k.label, ":/") })
 	}
@@ -134,12 +124,30 @@ func (e *extension) addKinds(docs []document, by *selector) {
 	}
 	var added []Mapping
 	for i, name := range e.nameTables(wanted) {
-		root := e.newRootLike(firstModel, name)
+		root := e.newRootLike(model, name)
 		root.Columns[len(root.Columns)-1].Except = except
 		added = append(added, Mapping{Match: by.matchFor(kinds[i].label), Tables: []Table{root}})
 		e.newTables[name] = true
 	}
 	e.mappings = slices.Insert(e.mappings, at, added...)
+}
+
+// hiddenInNewKinds returns the paths that any mapping hides, except those that the catch-all has
+// stored until now. The index of the catch-all is -1 if there is none.
+func (e *extension) hiddenInNewKinds(catchAll int) []string {
+	wasStored := func(rawjson.Path) bool { return false }
+	if catchAll >= 0 {
+		wasStored = e.newTableTree(catchAll).rootStores
+	}
+	var hidden []rawjson.Path
+	for i := range e.mappings {
+		for _, c := range e.newTableTree(i).claims {
+			if c.kind == hides && (i == catchAll || !wasStored(c.path)) {
+				hidden = append(hidden, c.path)
+			}
+		}
+	}
+	return formatPaths(hidden)
 }
 
 // newRootLike returns a root table that stores ids and origins, and follows deletes, as a mapping's first root does.

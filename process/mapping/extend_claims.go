@@ -40,11 +40,10 @@ type coverage struct {
 	hidden   []rawjson.Path
 }
 
-// coverageOf sums up the claims on a path for a table. A table for a part of the document
-// may take what is kept for children.
-func coverageOf(claims []claim, path rawjson.Path, form string, isForPart bool) (c coverage) {
+// coverageOf sums up the claims on a path for a table. Only a child table may take what is kept for children.
+func coverageOf(claims []claim, path rawjson.Path, form string, isChild bool) (c coverage) {
 	for _, claim := range claims {
-		if form != "" && claim.form != "" && claim.form != form || isForPart && claim.kind == keepsForChild {
+		if form != "" && claim.form != "" && claim.form != form || isChild && claim.kind == keepsForChild {
 			continue
 		}
 		below, above, overlaps := alignPaths(claim.path, path)
@@ -83,6 +82,12 @@ func alignPaths(claimed, path rawjson.Path) (claimedRest, pathRest rawjson.Path,
 		}
 	}
 	return claimed, path, true
+}
+
+// isWithin reports whether a path leads to a claimed path, or to a part of it.
+func isWithin(path, claimed rawjson.Path) bool {
+	below, _, overlaps := alignPaths(claimed, path)
+	return overlaps && len(below) == 0
 }
 
 func childPath(path rawjson.Path, name string) rawjson.Path {

@@ -66,7 +66,7 @@ func appendNames(path rawjson.Path, names []string) rawjson.Path {
 }
 
 func (w *fieldWalk) coverage(names []string) coverage {
-	return coverageOf(w.claims, appendNames(w.start, names), w.node.form, w.node.isForPart())
+	return coverageOf(w.claims, appendNames(w.start, names), w.node.form, w.node.parent != nil)
 }
 
 // visit proposes what the values of one field need.
@@ -82,7 +82,8 @@ func (w *fieldWalk) visit(names, values []string) {
 	if p.columnType != jsonColumn {
 		// Without an overflow column, a text column would take a later object, with its hidden parts.
 		isSafe := w.hasOverflow || !covered.hasParts
-		if isSafe && !covered.hasColumn && (!isElement || w.node.array != nil) {
+		standsForNoObject := w.hasOverflow && covered.hasParts && stats.blanks == stats.total
+		if isSafe && !standsForNoObject && !covered.hasColumn && (!isElement || w.node.array != nil) {
 			w.proposals = append(w.proposals, p)
 		}
 		return
@@ -121,7 +122,7 @@ func (w *fieldWalk) fieldName(names []string) string {
 }
 
 func (w *fieldWalk) hiddenInElements(names []string) []rawjson.Path {
-	return coverageOf(w.claims, elementPath(appendNames(w.start, names)), w.node.form, w.node.isForPart()).hidden
+	return coverageOf(w.claims, elementPath(appendNames(w.start, names)), w.node.form, w.node.parent != nil).hidden
 }
 
 // fillsTable reports whether the elements of arrays are records, or scalars of one type.

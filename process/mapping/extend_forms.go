@@ -35,7 +35,12 @@ func (t *tableTree) planForms(root *tableNode) *formPlan {
 		plan.selector = commonSelector(matches, t.opts)
 		plan.container, plan.hasOverflow = existing[0].part, hasOverflow(*t.spec(existing[0]))
 	case hasOverflow(*t.spec(root)): // It is where the fields of an unknown form go.
-		plan.selector, plan.container = findForms(root.docs)
+		// In a kind that has had no forms, new fields often come first with one user, place or version.
+		isNewKind := t.newTables[t.spec(root).Name]
+		plan.selector, plan.container = findForms(root.docs, func(c *candidate) bool {
+			// The table that a row is in would give away a hidden value.
+			return (isNewKind || c.hasUsualName()) && !t.isHidden(c.field.path)
+		})
 	}
 	if plan.selector == nil {
 		return nil

@@ -217,3 +217,19 @@ func TestAwkwardDocumentsGiveValidMappingsThatRejectNone(t *testing.T) {
 		}
 	}
 }
+
+func TestExtendDividesAnExistingKindOnlyByAUsualName(t *testing.T) {
+	for field, tables := range map[string]string{"village": "person other_documents", "form": "person other_documents person_south"} {
+		old := numbered(20, func(int) string { return fmt.Sprintf(`"type":"person",%q:"north","x":1`, field) })
+		later := numbered(20, func(int) string { return fmt.Sprintf(`"type":"person",%q:"south","a":1,"b":1,"c":1`, field) })
+		before, _ := inferred(t, old...)
+		_, set := extended(t, before, slices.Concat(old, later)...)
+		require.Equal(t, tables, strings.Join(set.Tables(), " "))
+	}
+}
+
+func TestExtendAddsNoColumnForABlankInPlaceOfAnObject(t *testing.T) {
+	before, _ := inferred(t, `{"_id":"1","place":{"town":"T"}}`)
+	after, _ := extended(t, before, `{"_id":"2","place":""}`)
+	require.Equal(t, before, after)
+}

@@ -140,7 +140,7 @@ func (t *tableTree) claimColumns(n *tableNode, columns []Column) {
 	}
 	for _, path := range transformed {
 		if !slices.ContainsFunc(plain, func(other rawjson.Path) bool { return slices.Equal(other, path) }) {
-			t.claims = append(t.claims, claim{containerPath(path), hides, n.form})
+			t.hide(n, containerPath(path))
 		}
 	}
 }
@@ -148,7 +148,7 @@ func (t *tableTree) claimColumns(n *tableNode, columns []Column) {
 func (t *tableTree) claimOverflow(n *tableNode, c Column) {
 	for _, except := range c.Except {
 		for _, input := range t.compileColumn(n, except, "").Inputs() {
-			t.claims = append(t.claims, claim{containerPath(n.resolve(input)), hides, n.form})
+			t.hide(n, containerPath(n.resolve(input)))
 		}
 	}
 	for _, input := range t.compileColumn(n, cmp.Or(c.Path, "$"), "").Inputs() {
@@ -158,6 +158,31 @@ func (t *tableTree) claimOverflow(n *tableNode, c Column) {
 			t.claims = append(t.claims, claim{n.resolve(input), keepsForChild, n.form})
 		}
 	}
+}
+
+// hide claims a path that a table keeps out. What a form hides stays out of the other forms too,
+// unless the root table stores it for them.
+func (t *tableTree) hide(n *tableNode, path rawjson.Path) {
+	form := ""
+	if t.rootStores(path) {
+		form = n.form
+	}
+	t.claims = append(t.claims, claim{path, hides, form})
+}
+
+// isHidden reports whether any table keeps a path out, by itself or as part of another.
+func (t *tableTree) isHidden(path rawjson.Path) bool {
+	return slices.ContainsFunc(t.claims, func(c claim) bool { return c.kind == hides && isWithin(path, c.path) })
+}
+
+// rootStores reports whether a path lies within that of an overflow column, or another column
+// without a transform, in the first root table.
+func (t *tableTree) rootStores(path rawjson.Path) bool {
+	root := t.nodes[0]
+	return slices.ContainsFunc(t.spec(root).Columns, func(c Column) bool {
+		e := t.compileColumn(root, cmp.Or(c.Path, "$"), c.Transform)
+		return e.IsPlain() && slices.ContainsFunc(e.Inputs(), func(input expr.Input) bool { return isWithin(path, root.resolve(input)) })
+	})
 }
 
 // extend adds what the mapping's documents need.

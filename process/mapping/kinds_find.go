@@ -17,36 +17,55 @@ var (
 	usualFields = append(slices.Clip(usualKindFields), "form", "form_id", "formId", "form_type", "formType", "subtype", "sub_type", "subType")
 )
 
+// mostDocs is the share of the documents that a candidate must sort into groups.
+const mostDocs = 0.5
+
 // findKinds returns the selector that best predicts which fields a document has, or nil if none does.
 func findKinds(docs []document) *selector {
 	features := readFeatures(docs)
-	candidates := fieldCandidates(features, len(docs))
+	candidates := fieldCandidates(features, len(docs), mostDocs)
 	if byPrefix := prefixCandidate(docs); byPrefix != nil {
 		candidates = append(candidates, byPrefix)
 	}
 	// The fields at the top come first, or the forms of one kind would outweigh the other kinds.
 	top := slices.DeleteFunc(slices.Clone(features), func(f *feature) bool { return len(f.path) > 1 })
-	if best := bestSplit(candidates, top, true); best != nil {
-		return best.selector()
-	}
-	// The only kind in the sample still names its table.
-	for _, name := range usualKindFields {
-		isOnlyKind := func(c *candidate) bool { return len(c.sizes) == 1 && c.field != nil && c.field.isTop(name) }
-		if i := slices.IndexFunc(candidates, isOnlyKind); i >= 0 {
-			return candidates[i].selector()
+	best := bestSplit(candidates, top, true)
+	if only := onlyKind(candidates); only != nil {
+		// The only kind in the sample still names its table, and a field that divides it gives its forms.
+		if best == nil || best.field != nil && !best.hasUsualKindName() && only.covered >= best.covered {
+			return only.selector()
 		}
 	}
+	if best != nil {
+		return best.selector()
+	}
 	if best := bestSplit(candidates, features, true); best != nil {
+		return best.selector()
+	}
+	// A sample that favors rare shapes may be full of documents that state no kind.
+	usual := slices.DeleteFunc(slices.Clone(top), func(f *feature) bool { return !slices.ContainsFunc(usualKindFields, f.isTop) })
+	if best := bestSplit(fieldCandidates(usual, len(docs), mostDocs/randomShare), features, true); best != nil {
 		return best.selector()
 	}
 	return nil
 }
 
+// onlyKind returns the candidate that has a usual name for a kind and only one value, or nil.
+func onlyKind(candidates []*candidate) (only *candidate) {
+	for _, c := range candidates {
+		if len(c.sizes) == 1 && c.hasUsualKindName() && (only == nil || c.rank() < only.rank()) {
+			only = c
+		}
+	}
+	return only
+}
+
 // findForms returns the selector that tells the forms of one kind apart, or nil. It also returns
 // the path of the object that holds each form's own fields, which may be the document.
-func findForms(docs []document) (*selector, rawjson.Path) {
+func findForms(docs []document, isAllowed func(*candidate) bool) (*selector, rawjson.Path) {
 	features := readFeatures(docs)
-	candidates := fieldCandidates(features, len(docs))
+	candidates := fieldCandidates(features, len(docs), mostDocs)
+	candidates = slices.DeleteFunc(candidates, func(c *candidate) bool { return !isAllowed(c) })
 	var best *split
 	var container rawjson.Path
 	for _, object := range features {
@@ -142,8 +161,8 @@ type candidate struct {
 	covered int
 }
 
-// newCandidate groups documents by their labels. It returns nil unless the most common labels cover half of them.
-func newCandidate(field *feature, labels []string) *candidate {
+// newCandidate groups documents by their labels. It returns nil unless the most common labels cover minShare of them.
+func newCandidate(field *feature, labels []string, minShare float64) *candidate {
 	counts := map[string]int{}
 	var distinct []string
 	for _, label := range labels {
@@ -160,7 +179,7 @@ func newCandidate(field *feature, labels []string) *candidate {
 		c.sizes = append(c.sizes, counts[label])
 		c.covered += counts[label]
 	}
-	if c.covered*2 < len(labels) {
+	if float64(c.covered) < minShare*float64(len(labels)) {
 		return nil
 	}
 	for _, label := range labels {
@@ -169,9 +188,9 @@ func newCandidate(field *feature, labels []string) *candidate {
 	return c
 }
 
-func fieldCandidates(features []*feature, docs int) (candidates []*candidate) {
+func fieldCandidates(features []*feature, docs int, minShare float64) (candidates []*candidate) {
 	for _, f := range features {
-		if len(f.docs)*2 < docs || f.isInEntity {
+		if float64(len(f.docs)) < minShare*float64(docs) || f.isInEntity {
 			continue
 		}
 		labels := make([]string, docs)
@@ -185,7 +204,7 @@ func fieldCandidates(features []*feature, docs int) (candidates []*candidate) {
 			known[value] = label
 			labels[f.docs[i]] = label
 		}
-		if c := newCandidate(f, labels); c != nil {
+		if c := newCandidate(f, labels, minShare); c != nil {
 			candidates = append(candidates, c)
 		}
 	}
@@ -212,7 +231,7 @@ func prefixCandidate(docs []document) *candidate {
 	for i, doc := range docs {
 		labels[i] = new(selector).label(doc)
 	}
-	return newCandidate(nil, labels)
+	return newCandidate(nil, labels, mostDocs)
 }
 
 func (c *candidate) selector() *selector {
@@ -235,6 +254,8 @@ func (c *candidate) rank() int {
 }
 
 func (c *candidate) hasUsualName() bool { return c.rank() < len(usualFields) }
+
+func (c *candidate) hasUsualKindName() bool { return c.rank() < len(usualKindFields) }
 
 // refines reports whether each of c's groups lies within one group of coarse.
 func (c *candidate) refines(coarse *candidate) bool {
@@ -271,6 +292,12 @@ func bestSplit(candidates []*candidate, features []*feature, allowSubsets bool) 
 	isTied := func(s *split) bool { return s.gain >= min(0.9*highest, highest-1) }
 	best := splits[slices.IndexFunc(splits, isTied)]
 
+	// In one very common kind, a version or a status can explain more than the kinds do.
+	first := splits[0]
+	hasKinds := first.hasUsualKindName() && (first.shapes > 1 || first.hasExclusiveFeature)
+	if hasKinds && first.covered >= best.covered && !best.hasUsualName() {
+		return first
+	}
 	// A field that only divides the kinds of another is their form, or their status.
 	for _, coarse := range splits {
 		isBroader := coarse.covered > best.covered || coarse.shapes >= best.shapes && len(coarse.sizes) < len(best.sizes)

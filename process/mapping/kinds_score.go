@@ -1,6 +1,9 @@
 package mapping
 
-import "slices"
+import (
+	"math"
+	"slices"
+)
 
 // fewGroups is the most kinds that are believed in a sample whose documents are nearly all of different kinds.
 const fewGroups = 10
@@ -17,6 +20,8 @@ type split struct {
 	shapes, secondSize int
 	// differs is set if some feature tells a group from the first.
 	differs bool
+	// hasExclusiveFeature is set if some feature belongs to one group alone, even as an optional one.
+	hasExclusiveFeature bool
 }
 
 // newSplit scores a candidate. With allowSubsets, a shape can differ from another only by lacking features.
@@ -38,6 +43,7 @@ func newSplit(c *candidate, features []*feature, allowSubsets bool) *split {
 				}
 			}
 		}
+		s.hasExclusiveFeature = s.hasExclusiveFeature || c.isExclusive(counts)
 		for group, count := range counts {
 			s.addErrors(float64(count), float64(c.sizes[group]), float64(len(f.docs)))
 			profiles[group] = append(profiles[group], float32(count)/float32(c.sizes[group]))
@@ -56,6 +62,18 @@ func newSplit(c *candidate, features []*feature, allowSubsets bool) *split {
 	}
 	s.shapes = len(distinct)
 	return s
+}
+
+// isExclusive reports whether only one group has a feature, and too often for that to be chance.
+// The counts say how many documents of each group have it.
+func (c *candidate) isExclusive(counts []int) bool {
+	const chance = 1e-5
+	isPresent := func(count int) bool { return count > 0 }
+	group := slices.IndexFunc(counts, isPresent)
+	if group < 0 || slices.ContainsFunc(counts[group+1:], isPresent) {
+		return false
+	}
+	return math.Pow(float64(c.sizes[group])/float64(c.covered), float64(counts[group])) < chance
 }
 
 // addErrors accounts for a feature that count documents have in a group of the given size, and total
@@ -85,12 +103,12 @@ func (s *split) isConvincing() bool {
 	}
 	repeats := alone*3 <= s.covered
 	// Where values do not repeat, the data cannot tell a kind from a title. Only a convention can.
-	isPlausible := alone*2 <= s.covered || len(s.sizes) <= fewGroups
+	isPlausible := alone*2 <= s.covered || len(s.sizes) <= fewGroups || s.hasUsualKindName()
 	switch {
 	case s.hasUsualName():
-		return s.differs && isPlausible
+		return (s.differs || s.hasExclusiveFeature) && isPlausible
 	case s.field == nil:
-		return s.shapes*4 >= len(s.sizes)*3 && isPlausible
+		return s.shapes*3 >= len(s.sizes)*2 && isPlausible
 	}
 	// Where nearly all documents are of one kind, its optional fields outweigh what the rare kinds explain.
 	hasRareKind := s.sizes[0]*5 >= s.covered*4 && s.secondSize >= enoughDocs

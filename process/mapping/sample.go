@@ -54,8 +54,8 @@ func (s Samples) String() string {
 
 // Sample reads a database, and keeps documents that show its variety, for [Infer]. A fifth of
 // the sample is chosen at random. Then, as far as there is room, come documents for each field
-// and type, each value of a field that may name a kind, and each combination of fields. Further
-// random documents fill the sample.
+// and type, each value of a field that may name a kind, and rare combinations of fields, which get
+// at most a tenth. Further random documents fill the sample.
 //
 // If the database has more than MaxRead documents, Sample reads those with unusual ids, and a
 // random part of the others. That needs a [couchflow.Lister]; any other source is read from

@@ -20,6 +20,10 @@ const (
 // randomShare is the part of a sample, as a divisor, that is always chosen at random.
 const randomShare = 5
 
+// combinationShare is the most of a sample, as a divisor, that is chosen for its combinations of fields.
+// Those can be countless, and would make rare types look as common as the usual ones.
+const combinationShare = 10
+
 type pooledDoc struct {
 	rank     uint64
 	id, body string
@@ -134,9 +138,14 @@ func (s *selection) keepTraits(groups []*traitGroup, limit sampleSize) {
 	for _, group := range groups {
 		// The document of a rare trait often has the more common ones too.
 		slices.SortStableFunc(group.traits, func(a, b trait) int { return cmp.Compare(len(a), len(b)) })
+		room := limit
+		if group.isCombinations {
+			room.docs = min(limit.docs, s.size.docs+max(limit.docs/combinationShare, 1))
+			room.bytes = min(limit.bytes, s.size.bytes+limit.bytes/combinationShare)
+		}
 		for _, t := range group.traits {
 			if !s.has(t) {
-				s.keepOne(t, limit)
+				s.keepOne(t, room)
 			}
 		}
 	}

@@ -49,6 +49,8 @@ func (s traitSet[K]) sorted() []trait {
 type traitGroup struct {
 	traits   []trait
 	priority int
+	// isCombinations is set for the group whose traits are the whole shapes of documents.
+	isCombinations bool
 }
 
 // The priorities above the default.
@@ -94,7 +96,7 @@ func findTraits(docs []pooledDoc, kindField string) []*traitGroup {
 	for doc, shape := range f.shapes {
 		shapes.add(shape, doc)
 	}
-	f.newGroup().traits = shapes.sorted()
+	f.groups = append(f.groups, &traitGroup{traits: shapes.sorted(), isCombinations: true})
 	return f.groups
 }
 
