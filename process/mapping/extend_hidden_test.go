@@ -18,18 +18,18 @@ func TestExtendTakesNoHiddenFieldForTheForm(t *testing.T) {
 	require.NotContains(t, marshaled(t, after), "secret")
 }
 
-func TestExtendHidesWhatAnotherFormHidesUnlessItWasStored(t *testing.T) {
+func TestExtendHidesWhatAnotherFormHides(t *testing.T) {
 	const doc = `{"_id":"1","type":"order","form":"b","fields":{"ssn":"SECRET","note":"SHOWN"}}`
 	form := mapping.Table{
 		Name: "form_a", Parent: "orders", Match: mapping.Match{Field: "form", Value: "a"}, PrimaryKey: []string{"id"}, ForeignKey: []string{"id"},
 		Columns: []mapping.Column{{Name: "ssn", Path: "$.fields.ssn", Transform: "sha256()"}, {Name: "rest", Path: "$.fields", Overflow: true}},
 	}
-	for wasStored, before := range map[bool][]mapping.Mapping{false: ordersWith(), true: ordersWith(mapping.Column{Name: "rest", Path: "$", Overflow: true})} {
+	for _, before := range [][]mapping.Mapping{ordersWith(), ordersWith(mapping.Column{Name: "rest", Path: "$", Overflow: true})} {
 		before[0].Tables = append(before[0].Tables, form)
 		_, set := extended(t, before, doc)
 		stored := strings.Join(rows(t, set, doc), " ")
 		require.Contains(t, stored, "SHOWN")
-		require.Equal(t, wasStored, strings.Contains(stored, "SECRET"), stored)
+		require.NotContains(t, stored, "SECRET")
 	}
 }
 

@@ -140,7 +140,7 @@ func (t *tableTree) claimColumns(n *tableNode, columns []Column) {
 	}
 	for _, path := range transformed {
 		if !slices.ContainsFunc(plain, func(other rawjson.Path) bool { return slices.Equal(other, path) }) {
-			t.hide(n, containerPath(path))
+			t.hide(containerPath(path))
 		}
 	}
 }
@@ -148,7 +148,7 @@ func (t *tableTree) claimColumns(n *tableNode, columns []Column) {
 func (t *tableTree) claimOverflow(n *tableNode, c Column) {
 	for _, except := range c.Except {
 		for _, input := range t.compileColumn(n, except, "").Inputs() {
-			t.hide(n, containerPath(n.resolve(input)))
+			t.hide(containerPath(n.resolve(input)))
 		}
 	}
 	for _, input := range t.compileColumn(n, cmp.Or(c.Path, "$"), "").Inputs() {
@@ -160,14 +160,9 @@ func (t *tableTree) claimOverflow(n *tableNode, c Column) {
 	}
 }
 
-// hide claims a path that a table keeps out. What a form hides stays out of the other forms too,
-// unless the root table stores it for them.
-func (t *tableTree) hide(n *tableNode, path rawjson.Path) {
-	form := ""
-	if t.rootStores(path) {
-		form = n.form
-	}
-	t.claims = append(t.claims, claim{path, hides, form})
+// hide claims a path that a table keeps out. What a form hides stays out of the other forms too.
+func (t *tableTree) hide(path rawjson.Path) {
+	t.claims = append(t.claims, claim{path: path, kind: hides})
 }
 
 // isHidden reports whether any table keeps a path out, by itself or as part of another.
