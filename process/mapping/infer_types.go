@@ -156,7 +156,8 @@ func (s *valueStats) numberType(fieldName string) columnType {
 	if unit == "" || best == jsonColumn {
 		return best
 	}
-	best.suffix, best.transform = "utc", `from_epoch(,"`+unit+`")`
+	// A 0 that means "never", and any time up to 2100 in a larger unit, would fall in the first 50 days of 1970.
+	best.suffix, best.transform = "utc", `from_epoch(,"`+unit+`",50)`
 	if unit == "ns" || best.name != "integer" {
 		best.transform += ".to_iso8601(,6)"
 	}

@@ -41,7 +41,7 @@ type docPlace struct {
 
 func newListedID(c couchflow.Change) listedID {
 	return listedID{
-		rank:  randomRank(c.Origin + "/" + c.ID),
+		rank:  randomRank(c.ID),
 		id:    strings.Clone(c.ID),
 		rev:   strings.Clone(c.Rev),
 		place: unique.Make(docPlace{c.Origin, c.Keyspace}),

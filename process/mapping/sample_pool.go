@@ -55,7 +55,7 @@ func (p *samplePool) add(c couchflow.Change) {
 	if err != nil || len(body) > p.wanted.bytes {
 		return
 	}
-	p.docs = append(p.docs, pooledDoc{rank: randomRank(c.Origin + "/" + c.ID), id: strings.Clone(c.ID), body: strings.Clone(body)})
+	p.docs = append(p.docs, pooledDoc{rank: randomRank(c.ID), id: strings.Clone(c.ID), body: strings.Clone(body)})
 	p.bytes += len(body)
 	if len(p.docs)/2 >= p.capacity.docs || p.bytes/2 >= p.capacity.bytes {
 		p.reduceTo(p.capacity)

@@ -32,9 +32,10 @@ func timeTransforms() []*transform {
 				return n.Add(n, big.NewInt(int64(moment.Nanosecond()/int(math.Pow10(9-digits))))).String()
 			})
 		}},
-		{canonical: "from_epoch", usage: `,"unit"`, maxArgs: 1, result: coltype.Timestamp, build: func(p *params) applier {
+		{canonical: "from_epoch", usage: `,"unit",days`, maxArgs: 2, result: coltype.Timestamp, build: func(p *params) applier {
 			digits := p.unit()
-			return onNumber(func(d *apd.Decimal) (string, error) { return fromEpoch(d, digits) })
+			minSeconds := int64(p.integer(1, 0, 0, 100_000)) * 24 * 60 * 60
+			return onNumber(func(d *apd.Decimal) (string, error) { return fromEpoch(d, digits, minSeconds) })
 		}},
 	}
 }
@@ -89,13 +90,17 @@ func utcOffset(text string) (string, error) {
 
 func quoteISO(moment time.Time) string { return rawjson.Quote(moment.UTC().Format(time.RFC3339Nano)) }
 
-func fromEpoch(d *apd.Decimal, digits int) (string, error) {
+// fromEpoch returns a missing value for a time that is less than minSeconds from the start of 1970.
+func fromEpoch(d *apd.Decimal, digits int, minSeconds int64) (string, error) {
 	var whole, fraction apd.Decimal
 	d.Exponent -= int32(digits)
 	d.Modf(&whole, &fraction)
 	fraction.Exponent += 9
 	fraction.Modf(d, nil)
 	seconds, err := whole.Int64()
+	if err == nil && -minSeconds < seconds && seconds < minSeconds {
+		return "", nil
+	}
 	nanoseconds, _ := d.Int64() // The fraction has nine digits at most.
 	if moment := time.Unix(seconds, nanoseconds); err == nil && max(seconds, -seconds) < 1e12 && coltype.InRange(moment) {
 		return quoteISO(moment), nil
