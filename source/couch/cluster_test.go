@@ -113,7 +113,7 @@ func testEachNodeLeavesAndReturns(t *testing.T, cluster *testenv.Cluster) {
 	cluster.Configure(t, 0, "couchdb/maintenance_mode", "true")
 	write(0, "maintenance")
 	cluster.Configure(t, 0, "couchdb/maintenance_mode", "false")
-	require.NotRegexp(t, "reset|restored|ahead|rolled back", logs.String())
+	require.NotRegexp(t, `\breset|was_reset=true|restored|ahead|rolled back`, logs.String())
 }
 
 // deadLetterAll runs a job whose sink rejects everything.
