@@ -78,6 +78,8 @@
 //	engine_progress.go   keeps a sink's own record of the position current
 //	engine_lease.go      acquires and renews the job's lease
 //	engine_failure.go    applies a Policy: retries, dead-letters, skips or halts
+//	engine_contact.go    tells an outage of the source from wrong settings
+//	engine_rejections.go notices a stage that rejects every document
 //	engine_memory.go     enforces the memory budget
 //	engine_readiness.go  tells a pipeline that is stuck from one that retries some documents
 //	engine_monitor.go    turns events into status and logs, beside engine_metrics.go and engine_trace.go
