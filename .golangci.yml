@@ -54,10 +54,14 @@ linters:
           deny:
             - {pkg: github.com/couchflow/couchflow/internal/testutil, desc: only for tests}
             - {pkg: github.com/stretchr/testify, desc: only for tests}
+            - {pkg: os/signal, desc: signals belong to the program}
+        exporters:
+          list-mode: lax
+          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**", "!${config-path}/jobs/worker/**"]
+          deny:
             - {pkg: github.com/prometheus, desc: the program chooses the exporter}
             - {pkg: go.opentelemetry.io/otel/sdk, desc: the library uses only the API}
             - {pkg: go.opentelemetry.io/otel/exporters, desc: the library uses only the API}
-            - {pkg: os/signal, desc: signals belong to the program}
         jobs:
           list-mode: lax
           files: ["${config-path}/jobs/*.go", "**/jobs/internal/**", "${config-path}/jobs/driver/*.go", "!$test"]

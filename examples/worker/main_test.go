@@ -12,10 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testworker"
-	"github.com/couchflow/couchflow/jobs"
 )
 
 func TestExitCodes(t *testing.T) {
@@ -88,18 +86,5 @@ func TestSIGHUPReloadsAndSIGTERMDrains(t *testing.T) {
 	require.Contains(t, logs, `pipeline stopped","job_id":"other","pipeline":"other","written":1`)
 	for line := range strings.Lines(logs) {
 		require.True(t, json.Valid([]byte(line)), line)
-	}
-}
-
-func TestProgressStaysBelowTheLogOfATerminal(t *testing.T) {
-	states := []jobs.Status{{State: jobs.StateRunning, Pipeline: couchflow.Status{Counts: couchflow.Counts{Written: 7}, Backlog: 3}}, {State: jobs.StateError}}
-	const line = "1 running, 1 failed | 7 written, 0/s, 3 to go | 0 dead"
-	for isTerminal, want := range map[bool]string{false: "log\n", true: eraseLine + line + eraseLine + "log\n" + line + eraseLine} {
-		var out strings.Builder
-		c := &console{out: &out, isTerminal: isTerminal}
-		c.showProgress(states)
-		_, _ = fmt.Fprintln(c, "log")
-		c.show("")
-		require.Equal(t, want, out.String())
 	}
 }

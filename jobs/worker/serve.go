@@ -1,12 +1,14 @@
-package main
+package worker
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
-	"os"
+	"net/url"
+	"strconv"
 	"time"
 
 	"github.com/couchflow/couchflow/jobs"
@@ -15,23 +17,25 @@ import (
 
 // serve starts up to two HTTP servers: the API with its dashboard, and a separate server
 // for metrics and status, which needs no token.
-func (w *worker) serve(metrics http.Handler) (stop func(), err error) {
-	token := os.Getenv("COUCHFLOW_API_TOKEN")
-	api := w.manager.Handler(jobs.HandlerConfig{Token: token, Metrics: metrics, Dashboard: dashboard.New()})
+func (w *Worker) serve() (stop func(), err error) {
+	api := w.manager.Handler(jobs.HandlerConfig{Token: w.cfg.APIToken, Metrics: w.metrics, Dashboard: dashboard.New()})
 	servers := &httpServers{logger: w.logger}
 
-	if address := w.apiAddress(w.config); address != "" {
+	if address := w.cfg.apiAddress(w.file); address != "" {
 		bound, err := servers.start("the API", address, api)
 		if err != nil {
 			return nil, err
 		}
-		if token == "" && !bound.IP.IsLoopback() {
+		if w.cfg.APIToken == "" && !bound.IP.IsLoopback() {
 			w.logger.Warn("COUCHFLOW_API_TOKEN is not set, so the API refuses callers from other machines and containers")
 		}
+		if w.cfg.OnListen != nil {
+			w.cfg.OnListen(browserURL(bound))
+		}
 	}
-	if address := w.config.MetricsAddress; address != "" {
+	if address := w.file.MetricsAddress; address != "" {
 		mux := http.NewServeMux()
-		mux.Handle("GET /_metrics", metrics)
+		mux.Handle("GET /_metrics", w.metrics)
 		mux.Handle("GET /_status", api)
 		if _, err := servers.start("metrics", address, mux); err != nil {
 			servers.stop()
@@ -39,6 +43,15 @@ func (w *worker) serve(metrics http.Handler) (stop func(), err error) {
 		}
 	}
 	return servers.stop, nil
+}
+
+// browserURL returns the URL at which a browser on this machine reaches a listener.
+func browserURL(bound *net.TCPAddr) string {
+	host := bound.IP.String()
+	if bound.IP.IsUnspecified() {
+		host = "localhost"
+	}
+	return (&url.URL{Scheme: "http", Host: net.JoinHostPort(host, strconv.Itoa(bound.Port)), Path: "/"}).String()
 }
 
 // httpServers holds the servers that have been started, to stop them together.
@@ -51,7 +64,7 @@ type httpServers struct {
 func (s *httpServers) start(name, address string, handler http.Handler) (*net.TCPAddr, error) {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("serve %s: %w", name, err)
 	}
 	s.logger.Info("serving "+name, "address", listener.Addr().String())
 	server := &http.Server{
@@ -73,6 +86,8 @@ func (s *httpServers) stop() {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
 	for _, server := range s.running {
-		_ = server.Shutdown(ctx) // The jobs have drained, and the process is about to end.
+		if server.Shutdown(ctx) != nil {
+			_ = server.Close() // The jobs have drained, so the requests that remain have nothing to wait for.
+		}
 	}
 }

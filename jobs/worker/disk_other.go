@@ -1,5 +1,5 @@
 //go:build !linux && !darwin
 
-package main
+package worker
 
 func diskPercent(string) (percent float64, known bool) { return 0, false }

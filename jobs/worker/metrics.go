@@ -1,10 +1,9 @@
-package main
+package worker
 
 import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -25,7 +24,7 @@ func newMetrics(config *jobs.File) (metric.MeterProvider, http.Handler, error) {
 	registry.MustRegister(collectors.NewGoCollector())
 	registerDisk(registry, "temp", os.TempDir())
 	registerDisk(registry, "api_folder", config.Folder)
-	if !strings.Contains(config.StateURL, "://") {
+	if !isPostgres(config.StateURL) {
 		registerDisk(registry, "state", filepath.Dir(config.StateURL))
 	}
 
