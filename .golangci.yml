@@ -40,7 +40,7 @@ linters:
             - {pkg: github.com/twmb/franz-go/pkg/kfake, desc: "only the module in test/ may require it"}
         drivers:
           list-mode: lax
-          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**", "!**/jobs/**"]
+          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**", "!**/jobs/**", "!${config-path}/cmd/**"]
           deny:
             - {pkg: github.com/couchflow/couchflow/jobs, desc: jobs is built on all the rest}
             - {pkg: github.com/couchflow/couchflow/source/, desc: drivers do not import each other}
@@ -50,7 +50,7 @@ linters:
             - {pkg: github.com/couchflow/couchflow/dlq, desc: drivers do not import each other}
         library:
           list-mode: lax
-          files: ["!$test", "!**/examples/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
+          files: ["!$test", "!**/examples/**", "!${config-path}/cmd/**", "!**/internal/testutil/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/couchflow/couchflow/internal/testutil, desc: only for tests}
             - {pkg: github.com/stretchr/testify, desc: only for tests}

@@ -1,0 +1,44 @@
+// Couchflow copies a CouchDB or Sync Gateway database into SQL tables, object stores, webhooks
+// or Kafka, and keeps the copy up to date:
+//
+//	couchflow init --source http://admin@localhost:5984/shop --into shop.db
+//	couchflow run --once
+//	couchflow verify
+//
+// See "couchflow --help", or docs/command.md.
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+)
+
+func main() {
+	// A write to a closed pipe then fails as any other write does, and the jobs get to stop.
+	signal.Ignore(syscall.SIGPIPE)
+	app := newApp(os.Stdin, os.Stdout, os.Stderr)
+	ctx := app.stopOnSignal(context.Background())
+	os.Exit(app.execute(ctx, os.Args[1:]))
+}
+
+// stopOnSignal returns a context that the first Ctrl-C or SIGTERM cancels. The second signal
+// ends the process.
+func (a *app) stopOnSignal(ctx context.Context) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		<-signals
+		a.terminal.EndLine()
+		a.notify("Stopping. A second Ctrl-C or SIGTERM quits at once.")
+		cancel()
+		<-signals
+		a.terminal.Bar().Clear()
+		a.terminal.EndLine()
+		a.notify("Quitting without waiting for the work in progress.")
+		os.Exit(exitFailure)
+	}()
+	return ctx
+}
