@@ -51,6 +51,8 @@ type Driver struct {
 	Store func() Store
 	// Transform is a function that mappings can call.
 	Transform mapping.Func
+	// Addresses are those that [ParseOutput] and [ParseStore] give to the driver, if any.
+	Addresses Addresses
 
 	// OutputType names the API's list for the driver's outputs: "rdbms", "http", "stdout"
 	// or, by default, "cloud".

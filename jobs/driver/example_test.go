@@ -7,6 +7,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/postgresdriver"
 )
 
 // logSettings are the keys of the output mode "log".
@@ -30,4 +31,23 @@ func Example() {
 	// Output:
 	// config.json:1: output.label: it is required
 	// config.json:1: output.labels: the key is unknown; the nearest is label
+}
+
+func ExampleParseOutput() {
+	drivers := []driver.Driver{postgresdriver.New()}
+	destination, err := driver.ParseOutput(drivers, "postgres://app:secret@localhost/shop?sslmode=require")
+	if err != nil {
+		fmt.Println(err)
+		return
+	}
+	for _, setting := range destination.Settings {
+		if setting.Variable != "" {
+			setting.Value = "${" + setting.Variable + "}"
+		}
+		fmt.Println(setting.Key, setting.Value)
+	}
+	// Output:
+	// [url] postgres://app@localhost/shop?sslmode=require
+	// [password] ${PGPASSWORD}
+	// [create_tables] true
 }

@@ -12,7 +12,7 @@ import (
 
 // New returns the driver of filesystem, an output mode and a destination of attachments.
 func New() driver.Driver {
-	return driver.Driver{Name: "filesystem", Store: func() driver.Store { return &settings{} }}
+	return driver.Driver{Name: "filesystem", Store: func() driver.Store { return &settings{} }, Addresses: addresses()}
 }
 
 type settings struct {

@@ -13,7 +13,7 @@ import (
 
 // New returns the driver of gcs, an output mode and a destination of attachments.
 func New() driver.Driver {
-	return driver.Driver{Name: "gcs", Store: func() driver.Store { return &settings{} }}
+	return driver.Driver{Name: "gcs", Store: func() driver.Store { return &settings{} }, Addresses: addresses()}
 }
 
 type settings struct {

@@ -17,6 +17,7 @@ type destination struct {
 	PublicURL string            `json:"public_url" is:"main" doc:"Takes the place of the part before the placeholders in links, as for a CDN."`
 	Method    string            `json:"method" enum:"put,post" default:"put"`
 	Header    map[string]string `json:"headers" is:"secret" doc:"Added to each request."`
+	Params    map[string]string `json:"params" is:"secret" doc:"Added to each query, and to no link."`
 	Auth      blocks.Auth       `json:"auth"`
 	blocks.TLS
 
@@ -25,15 +26,12 @@ type destination struct {
 
 // split divides the URL into a base and a key template, at the segment of its first placeholder.
 func (d *destination) split() (base, key string) {
-	address, query, hasQuery := strings.Cut(d.URL, "?")
+	address, query, _ := strings.Cut(d.URL, "?")
 	if brace := strings.IndexByte(address, '{'); brace >= 0 && strings.Count(address[:brace], "/") > 2 {
 		slash := strings.LastIndexByte(address[:brace], '/')
 		address, key = address[:slash], address[slash+1:]
 	}
-	if hasQuery {
-		address += "?" + query
-	}
-	return address, key
+	return withQuery(address, query, encodeParams(d.Params)), key
 }
 
 // KeyTemplate implements [driver.Layout].

@@ -23,6 +23,7 @@ func New() driver.Driver {
 		Name: "http", OutputType: "http",
 		Output:       func() driver.Output { return &output{} },
 		Store:        func() driver.Store { return &destination{} },
+		Addresses:    addresses(),
 		Capabilities: driver.Capabilities{RetryStatuses: true},
 		CheckCaveat:  "the output's host answers, but its path and login were not tried, since a request could set something off",
 	}
@@ -78,13 +79,22 @@ func (o *output) address(env driver.Env) string {
 	case strings.HasPrefix(template, "{target_url}/"):
 		target = strings.TrimRight(target, "/")
 	}
-	params := url.Values{}
-	for name, value := range o.Options.Params {
-		params.Set(name, value)
-	}
 	address, query, _ := strings.Cut(target+strings.TrimPrefix(template, "{target_url}"), "?")
+	return withQuery(address, targetQuery, query, encodeParams(o.Options.Params))
+}
+
+func encodeParams(params map[string]string) string {
+	query := url.Values{}
+	for name, value := range params {
+		query.Set(name, value)
+	}
+	return query.Encode()
+}
+
+// withQuery adds the parts of a query to an address that has none.
+func withQuery(address string, parts ...string) string {
 	separator := "?"
-	for _, part := range []string{targetQuery, query, params.Encode()} {
+	for _, part := range parts {
 		if part != "" {
 			address += separator + part
 			separator = "&"

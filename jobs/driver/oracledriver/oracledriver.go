@@ -15,6 +15,7 @@ func New() driver.Driver {
 	return driver.Driver{
 		Name: "oracle", OutputType: "rdbms",
 		Output:       func() driver.Output { return &settings{} },
+		Addresses:    addresses(),
 		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
 	}
 }

@@ -17,6 +17,7 @@ func New() driver.Driver {
 	return driver.Driver{
 		Name: "postgres", Aliases: []string{"postgresql"}, OutputType: "rdbms",
 		Output:       func() driver.Output { return &settings{} },
+		Addresses:    addresses(),
 		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
 	}
 }

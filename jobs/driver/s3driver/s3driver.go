@@ -14,7 +14,7 @@ import (
 
 // New returns the driver of s3, an output mode and a destination of attachments.
 func New() driver.Driver {
-	return driver.Driver{Name: "s3", Store: func() driver.Store { return &settings{} }}
+	return driver.Driver{Name: "s3", Store: func() driver.Store { return &settings{} }, Addresses: addresses()}
 }
 
 type settings struct {

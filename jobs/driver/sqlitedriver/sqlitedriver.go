@@ -13,6 +13,7 @@ func New() driver.Driver {
 	return driver.Driver{
 		Name: "sqlite", OutputType: "rdbms",
 		Output:       func() driver.Output { return &settings{} },
+		Addresses:    addresses(),
 		Capabilities: driver.Capabilities{TableMappings: true, SoftDeletes: true},
 	}
 }

@@ -36,6 +36,8 @@ type Server struct {
 	SSL      bool   `json:"ssl" is:"main,address" doc:"Require TLS, and verify the certificate."`
 	PoolMin  uint16 `json:"pool_min" doc:"Connections to keep open while idle."`
 	PoolMax  uint16 `json:"pool_max" doc:"The most connections."`
+
+	Params map[string]string `json:"params" is:"secret,config_only" doc:"Secret parameters to add to the URL, such as sslpassword. Not for jobs made through the API."`
 }
 
 // Address returns the server's URL, with params added to its query. The URL must have one of
@@ -49,7 +51,7 @@ func (s Server) Address(env driver.Env, schemes, safe []string, params url.Value
 	case s.URL == "" && s.Host == "":
 		return "", driverutil.FieldErrorf("Host", "it is required, unless %s is set", errs.Field("URL"))
 	case s.URL != "" && !strings.Contains(s.URL, "://"):
-		if env.Untrusted || len(params) > 0 || s != (Server{URL: s.URL, PoolMin: s.PoolMin, PoolMax: s.PoolMax}) {
+		if env.Untrusted || len(params) > 0 || s.overridesURL() {
 			return "", driverutil.FieldErrorf("URL", "it must start with %s:// here", schemes[0])
 		}
 		return s.URL, nil // The address is in the engine's own form.
@@ -69,6 +71,9 @@ func (s Server) Address(env driver.Env, schemes, safe []string, params url.Value
 	}
 	s.override(u)
 	query := u.Query()
+	for name, value := range s.Params {
+		query.Set(name, value)
+	}
 	if env.Untrusted {
 		if u.Hostname() == "" || strings.ContainsAny(u.Host, "/%,@") || u.User.Username() == "" || len(u.Path) < 2 {
 			return "", driverutil.FieldErrorf("Host", "a job made through the API needs one %s, a %s and a %s",
@@ -81,8 +86,13 @@ func (s Server) Address(env driver.Env, schemes, safe []string, params url.Value
 		}
 	}
 	maps.Copy(query, params)
-	u.RawQuery = strings.ReplaceAll(query.Encode(), "+", "%20")
+	u.RawQuery = EncodeQuery(query)
 	return u.String(), nil
+}
+
+// overridesURL reports whether any key replaces a part of the URL, or adds to it.
+func (s Server) overridesURL() bool {
+	return s.Host+s.Database+s.Username+s.Password != "" || s.Port != 0 || s.SSL || len(s.Params) > 0
 }
 
 // override replaces each part of u that has a key of its own.
