@@ -33,6 +33,9 @@ type InferOptions struct {
 	// KindField is the field whose value tells kinds of document apart, as a name or as a path
 	// such as meta.kind. By default it is the field that best predicts which other fields a document has.
 	KindField string
+	// Except are paths to keep out of the tables, such as password or $.users[*].token. They
+	// get no column, and the overflow columns leave them out.
+	Except []string
 }
 
 // Infer proposes mappings for documents like the samples. Each kind of document gets a table, with
@@ -48,7 +51,11 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	if len(docs) == 0 {
 		return nil, errors.New("mapping: there is no document to infer from")
 	}
-	selector, err := chooseSelector(docs, opts.KindField)
+	except, err := parseExcept(opts.Except)
+	if err != nil {
+		return nil, err
+	}
+	selector, err := chooseSelector(docs, opts.KindField, except)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +63,9 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	if selector == nil {
 		catchAll = "docs"
 	}
-	e, err := newExtension([]Mapping{{Tables: []Table{newRootTable(catchAll)}}}, nil)
+	root := newRootTable(catchAll)
+	root.Columns[len(root.Columns)-1].Except = formatPaths(except)
+	e, err := newExtension([]Mapping{{Tables: []Table{root}}}, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -65,14 +74,18 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 }
 
 // chooseSelector returns what tells the kinds of document apart, or nil if there are no kinds.
-func chooseSelector(docs []document, kindField string) (*selector, error) {
+// It takes no field within except, since the table that a row is in would give away its value.
+func chooseSelector(docs []document, kindField string, except []rawjson.Path) (*selector, error) {
 	if kindField == "" {
-		return findKinds(docs), nil
+		return findKinds(docs, except), nil
 	}
 	path := kindField
 	hasMember := func(doc document) bool { return gjson.Get(doc.body, gjson.Escape(kindField)).Exists() }
 	if slices.ContainsFunc(docs, hasMember) {
 		path = childPath(nil, kindField).String()
+	}
+	if steps, err := rawjson.Parse(path); err == nil && isWithinAny(steps, except) {
+		return nil, fmt.Errorf("mapping: the kind field %s is to be left out, but the names of the tables would show its values", kindField)
 	}
 	s, err := newSelector(Match{Field: strings.TrimPrefix(path, "$.")}, nil)
 	if err != nil {

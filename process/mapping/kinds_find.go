@@ -21,8 +21,9 @@ var (
 const mostDocs = 0.5
 
 // findKinds returns the selector that best predicts which fields a document has, or nil if none does.
-func findKinds(docs []document) *selector {
-	features := readFeatures(docs)
+// It ignores the fields within except.
+func findKinds(docs []document, except []rawjson.Path) *selector {
+	features := slices.DeleteFunc(readFeatures(docs), func(f *feature) bool { return isWithinAny(f.path, except) })
 	candidates := fieldCandidates(features, len(docs), mostDocs)
 	if byPrefix := prefixCandidate(docs); byPrefix != nil {
 		candidates = append(candidates, byPrefix)

@@ -17,7 +17,7 @@ type ProposeOptions struct {
 	// Drift is the job's [couchflow.CopyStatus.Drift]. Its documents are read beside the sample,
 	// so that even a path of one document in millions is covered.
 	Drift couchflow.Drift
-	// Sample limits the reading of other documents.
+	// Sample limits the reading of other documents. Its Transformers are not used.
 	Sample SampleOptions
 	// Transformers are the job's own. Each document passes them first, so what they remove gets no column.
 	Transformers []couchflow.Transformer

@@ -25,6 +25,7 @@ func readDrifted(ctx context.Context, current *Set, source couchflow.Source, dri
 	if single, ok := optional.As[couchflow.SingleOrigin](source); ok {
 		place.Origin, place.Keyspace = single.Origin()
 	}
+	opts.Sample.Transformers = nil // The samples pass the transformers below, with the drift's documents.
 	samples, err := Sample(ctx, source, opts.Sample)
 	if err != nil {
 		return nil, err

@@ -25,6 +25,9 @@ type SampleOptions struct {
 	MaxTime time.Duration
 	// KindField is [InferOptions.KindField]. The sample has room for its values first.
 	KindField string
+	// Transformers are the job's own. Each document passes them first, so the sample has what the
+	// job's sink would get, and no document that they skip or reject.
+	Transformers []couchflow.Transformer
 }
 
 // Samples are the documents that [Sample] has kept, with a report of how much it has seen.

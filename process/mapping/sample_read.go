@@ -101,10 +101,27 @@ func (r *sampleReader) readBodies(ctx context.Context, rereader couchflow.Reread
 				r.report.Total--
 				continue
 			}
-			r.report.Read++
-			r.pool.add(c)
+			if err := r.offer(ctx, c); err != nil {
+				return err
+			}
 		}
 		docs = docs[len(changes):]
+	}
+	return nil
+}
+
+// offer counts a document as read, and gives the pool what the transformers leave of it.
+func (r *sampleReader) offer(ctx context.Context, c couchflow.Change) error {
+	transformed, isKept, err := transformAll(ctx, r.opts.Transformers, c)
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("transform a document: %w", err)
+	}
+	r.report.Read++
+	if isKept {
+		r.pool.add(transformed)
 	}
 	return nil
 }
@@ -118,7 +135,8 @@ func (r *sampleReader) readFeed(ctx context.Context, source couchflow.Source) er
 		return source.Open(ctx, couchflow.OpenRequest{Position: position, FromBeginning: position == "", PageBytes: samplePageBytes})
 	}
 	r.report.OnlyStart = true
-	return eachPage(ctx, open, func(page couchflow.Page) bool {
+	var offerErr error
+	err := eachPage(ctx, open, func(page couchflow.Page) bool {
 		for i, c := range page.Changes {
 			if c.Op != couchflow.Upsert {
 				continue
@@ -128,13 +146,16 @@ func (r *sampleReader) readFeed(ctx context.Context, source couchflow.Source) er
 			}
 			r.report.Total++
 			if page.Rejected[i] == nil {
-				r.report.Read++
-				r.pool.add(c)
+				offerErr = r.offer(ctx, c)
+			}
+			if offerErr != nil {
+				return false
 			}
 		}
 		r.report.OnlyStart = !page.CaughtUp
 		return true
 	})
+	return errors.Join(err, offerErr)
 }
 
 // eachPage passes pages to use, until the feed has caught up or use returns false. After a
