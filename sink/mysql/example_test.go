@@ -2,6 +2,7 @@ package mysql_test
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/mysql"
@@ -24,11 +25,12 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	fmt.Print(script)
+	orders, _, _ := strings.Cut(script, ";") // The rest creates the tables that the sink keeps for itself.
+	fmt.Println(orders)
 	// Output:
 	// CREATE TABLE `orders` (
 	//   `id` VARCHAR(750) CHARACTER SET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */ NOT NULL,
 	//   `total` DECIMAL(12,2),
 	//   PRIMARY KEY (`id`)
-	// ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
+	// ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC
 }

@@ -2,6 +2,7 @@ package oracle_test
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/oracle"
@@ -24,11 +25,12 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	fmt.Print(script)
+	orders, _, _ := strings.Cut(script, ";") // The rest creates the tables that the sink keeps for itself.
+	fmt.Println(orders)
 	// Output:
 	// CREATE TABLE "ORDERS" (
 	//   "ID" VARCHAR2(4000 BYTE) NOT NULL,
 	//   "TOTAL" NUMBER(12,2),
 	//   PRIMARY KEY ("ID")
-	// );
+	// )
 }

@@ -81,7 +81,7 @@ func (c Config) options() sqlsink.Options {
 //   - Version ([couchflow.Versioner]) changes with the database, the schema, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) changes when a standby takes over.
 //   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
-//   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
+//   - PendingDDL(ctx) (string, error) returns the part of [DDL] that the database lacks.
 //   - Close() error closes the connections, unless the handle is the caller's.
 type Sink struct {
 	*sharedSink
@@ -104,6 +104,6 @@ func New(cfg Config) (*Sink, error) {
 // DB returns the sink's handle. A handle that the sink opened has up to 8 connections.
 func (s *Sink) DB() *sql.DB { return s.db }
 
-// DDL returns a script that creates the tables of cfg in an empty database. It
+// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
 // ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }

@@ -41,7 +41,7 @@ import (
 //   - Version ([couchflow.Versioner]) changes with the database, the schema, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) changes when the server restarts or fails over.
 //   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
-//   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
+//   - PendingDDL(ctx) (string, error) returns the part of [DDL] that the database lacks.
 //   - Close() error closes the connections, unless the pool is the caller's.
 type Sink struct {
 	*sharedSink
@@ -66,7 +66,7 @@ func New(cfg Config) (*Sink, error) {
 // PgBouncer, a Pool that the caller supplies must not be in pgx's default query mode.
 func (s *Sink) DB() *sql.DB { return s.db.handle() }
 
-// DDL returns a script that creates the tables of cfg in an empty database. It
+// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
 // ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) {
 	if err := cfg.Layout.check(); err != nil {

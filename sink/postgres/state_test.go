@@ -5,8 +5,6 @@ import (
 	"database/sql"
 	"log/slog"
 	"net/url"
-	"os"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -131,7 +129,7 @@ func TestStateTablesFromTheDDLNeedNoRightToCreate(t *testing.T) {
 	job.requireCatchUp(t, 2, 1)
 }
 
-func TestAnAccountWithoutCreateRunsOnTheTablesOfTheManual(t *testing.T) {
+func TestAnAccountWithoutCreateRunsOnTheTablesOfTheDDL(t *testing.T) {
 	t.Parallel()
 	address := testsql.Postgres(t)
 	admin := testsql.OpenPostgres(t, address)
@@ -143,18 +141,27 @@ func TestAnAccountWithoutCreateRunsOnTheTablesOfTheManual(t *testing.T) {
 	testsql.Exec(t, admin, "CREATE SCHEMA state AUTHORIZATION "+role, tables, grant)
 
 	job := newSchemaJob(t, goodAndBadDocument(t), cfg, "state")
+	require.NoError(t, job.Check(t.Context()))
+	job.requireCatchUp(t, 2, 1)
+	require.Equal(t, 1, testsql.Value[int](t, admin, "SELECT count(*) FROM couchflow_owners"))
+	secondSink, err := postgres.DDL(postgres.Config{Table: "second"})
+	require.NoError(t, err)
+	testsql.Exec(t, admin, secondSink)
+
+	testsql.Exec(t, admin, "DROP TABLE couchflow_epochs")
 	require.ErrorContains(t, job.Check(t.Context()), `run: CREATE TABLE "couchflow_epochs"`)
 	require.NoError(t, newSink(t, cfg).Check(t.Context()), "there is no lease")
 	withHook := newSink(t, postgres.Config{URL: roleAddress, InTx: writeOutbox})
 	require.ErrorContains(t, withHook.Check(t.Context()), "couchflow_effects")
 
-	manual, err := os.ReadFile("../../docs/sql.md")
+	pending, err := newSink(t, cfg).PendingDDL(t.Context())
 	require.NoError(t, err)
-	testsql.Exec(t, admin, regexp.MustCompile(`CREATE TABLE couchflow_.*;`).FindAllString(string(manual), -1)...)
-	testsql.Exec(t, admin, grant)
+	require.Empty(t, pending, "there is no lease")
+	underLease := couchflow.ContextWithEnv(t.Context(), couchflow.Env{Lease: couchflow.Lease{Duration: time.Minute}})
+	pending, err = newSink(t, cfg).PendingDDL(underLease)
+	require.NoError(t, err)
+	testsql.Exec(t, admin, pending, grant)
 	require.NoError(t, job.Check(t.Context()))
-	job.requireCatchUp(t, 2, 1)
-	require.Equal(t, 1, testsql.Value[int](t, admin, "SELECT count(*) FROM couchflow_owners"))
 }
 
 // runRemedy runs the statement with which err ends.

@@ -78,7 +78,7 @@ func (c Config) options() sqlsink.Options {
 //   - Version ([couchflow.Versioner]) changes with the file's path, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) returns "", since there is no server.
 //   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
-//   - PendingDDL(ctx) (string, error) returns a script of what CreateTables would run now.
+//   - PendingDDL(ctx) (string, error) returns the part of [DDL] that the database lacks.
 //   - Close() error closes the file, unless the handle is the caller's.
 type Sink struct {
 	*sharedSink
@@ -117,6 +117,6 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	return erasure, nil
 }
 
-// DDL returns a script that creates the tables of cfg in an empty database. It
+// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
 // ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }

@@ -25,7 +25,7 @@ func Run(t *testing.T, open load.Opener, address string) {
 	}
 	out, err := run("-print-ddl")
 	require.NoError(t, err)
-	require.Equal(t, 2, strings.Count(out, "CREATE TABLE"))
+	require.Equal(t, 4, strings.Count(out, "CREATE TABLE"), "two of the mapping, and two that the sink keeps for itself")
 
 	source.Bulk(append(testenv.Orders(50), `{"_id":"memo"}`, `{"_id":"bad","type":"order","items":[{"quantity":1.7}]}`)...)
 	out, err = run()

@@ -69,32 +69,53 @@ func (c *catalog) inspectEach(ctx context.Context, visit func(diff *tableDiff, p
 
 // pendingDDL returns the statements that would create what is missing.
 func (c *catalog) pendingDDL(ctx context.Context) (statements []string, err error) {
+	var targets []*target
 	err = c.inspectEach(ctx, func(diff *tableDiff, _ *target) error {
 		statements = append(statements, diff.ddl...)
-		if c.schema.opts.Hook != nil && diff.Index == 0 {
-			effects := newEffectTable(c.schema, diff.target)
-			exists, err := effects.exists(ctx, c.db)
-			if err != nil {
-				return err
-			}
-			if !exists {
-				statements = append(statements, effects.createSQL)
-			}
-		}
-		if diff.Stamp == "" {
-			return nil
-		}
-		stamps := newStampRow(c.schema, diff.target)
-		exists, err := stamps.exists(ctx, c.db)
-		if !exists && !slices.Contains(statements, stamps.createSQL) {
-			statements = append(statements, stamps.createSQL)
-		}
-		return err
+		targets = append(targets, diff.target)
+		return nil
 	})
-	if err == nil && c.schema.opts.Couch2pg {
+	if err != nil {
+		return nil, err
+	}
+	needed, err := c.neededInternalTables(ctx, targets)
+	if err != nil {
+		return nil, err
+	}
+	for _, table := range needed {
+		exists, err := table.exists(ctx, c.db)
+		if err != nil {
+			return nil, err
+		}
+		if !exists && !slices.Contains(statements, table.scriptSQL) {
+			statements = append(statements, table.scriptSQL)
+		}
+	}
+	if c.schema.opts.Couch2pg {
 		return c.pendingCouch2pgDDL(ctx, statements)
 	}
-	return statements, err
+	return statements, nil
+}
+
+// neededInternalTables returns the tables that the sink keeps for itself beside the targets. Only a
+// job under a lease needs epochsTable. A schema that no sink has used yet gets it in any case,
+// since a person may ask for the script outside the job that will have the lease.
+func (c *catalog) neededInternalTables(ctx context.Context, targets []*target) ([]internalTable, error) {
+	owners := newOwnerTable(c.db, c.schema, targets[0]).internalTable
+	isInUse, err := owners.exists(ctx, c.db)
+	tables := []internalTable{owners}
+	if !isInUse || couchflow.EnvFrom(ctx).Lease.Duration != 0 {
+		tables = append(tables, newFence(c.db, c.schema).epochs)
+	}
+	for _, t := range targets {
+		if t.Stamp != "" {
+			tables = append(tables, newStampRow(c.schema, t).internalTable)
+		}
+	}
+	if c.schema.opts.Hook != nil {
+		tables = append(tables, newEffectTable(c.schema, targets[0]).internalTable)
+	}
+	return tables, err
 }
 
 // prepare creates what it may, and reports all the incompatible tables together. It returns

@@ -9,7 +9,8 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// DDL returns a script that creates the tables in an empty database.
+// DDL returns a script that creates the tables in an empty database, with every table
+// that the sink may keep for itself.
 func DDL(d *Dialect, opts Options) (string, error) {
 	s, err := newSchema(d, opts)
 	if err != nil {
@@ -19,11 +20,12 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	for _, t := range s.tables {
 		statements = append(statements, s.createTable(t, nil)...)
 	}
+	statements = append(statements, newOwnerTable(client{}, s, &target{}).scriptSQL, newFence(client{}, s).epochs.scriptSQL)
 	if i := slices.IndexFunc(s.tables, func(t *rowmap.Table) bool { return t.Stamp != "" }); i >= 0 {
-		statements = append(statements, newStampRow(s, &target{Table: s.tables[i]}).createSQL)
+		statements = append(statements, newStampRow(s, &target{Table: s.tables[i]}).scriptSQL)
 	}
 	if opts.Hook != nil {
-		statements = append(statements, newEffectTable(s, &target{}).createSQL)
+		statements = append(statements, newEffectTable(s, &target{}).scriptSQL)
 	}
 	if s.opts.Couch2pg {
 		statements = s.couch2pgDDL(statements)

@@ -42,6 +42,8 @@ type Dialect struct {
 	ForeignKeyNeedsName func(table string) bool
 	// TableOptions is appended to CREATE TABLE.
 	TableOptions string
+	// LacksIfNotExists is set if CREATE TABLE cannot have IF NOT EXISTS.
+	LacksIfNotExists bool
 
 	// LocationQuery selects the name of the database, and that of the connection's default schema or NULL.
 	LocationQuery string

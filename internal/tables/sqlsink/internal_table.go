@@ -18,7 +18,9 @@ type internalTable struct {
 	schema, name string
 	// These are quoted: the table, its first column, its last column, and the list of all its columns.
 	table, key, value, columns string
-	createSQL                  string
+	// createSQL creates the table. scriptSQL is its form in a script, which may find that
+	// the script of another sink has created the table.
+	createSQL, scriptSQL string
 }
 
 func (d *Dialect) newInternalTable(schema, name, keyColumn string, otherColumns ...rowmap.Column) internalTable {
@@ -31,7 +33,11 @@ func (d *Dialect) newInternalTable(schema, name, keyColumn string, otherColumns 
 		t.columns += ", " + t.value
 		definitions += ", " + t.value + " " + d.TypeName(c.Type, 0) + " NOT NULL"
 	}
-	t.createSQL = "CREATE TABLE " + t.table + " (" + definitions + ")" + d.TableOptions
+	definition := t.table + " (" + definitions + ")" + d.TableOptions
+	t.createSQL, t.scriptSQL = "CREATE TABLE "+definition, "CREATE TABLE IF NOT EXISTS "+definition
+	if d.LacksIfNotExists {
+		t.scriptSQL = t.createSQL
+	}
 	return t
 }
 

@@ -57,7 +57,7 @@ func TestPrintedDDLIsAllThatIsNeeded(t *testing.T) {
 		sink := d.mapped(shop, false)
 		script, err := sink.PendingDDL(t.Context())
 		require.NoError(t, err)
-		require.Equal(t, 4, strings.Count(script, "CREATE TABLE"))
+		require.Equal(t, 6, strings.Count(script, "CREATE TABLE"), "four of the mapping, and those of owners and epochs")
 		require.Equal(t, 1, strings.Count(script, "CREATE INDEX"), "only notes has no key to find a document's rows by")
 		d.refused(sink, "it does not exist")
 

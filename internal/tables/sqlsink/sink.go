@@ -116,7 +116,7 @@ func (s *Sink) prepare(ctx context.Context) error {
 	return s.ownership.prepare(ctx, targets)
 }
 
-// PendingDDL returns the statements that CreateTables would run now, as a script.
+// PendingDDL returns a script that creates what the database lacks, also of the sink's own tables.
 func (s *Sink) PendingDDL(ctx context.Context) (string, error) {
 	statements, err := s.catalog.pendingDDL(statedb.DryRun(ctx))
 	return script(statements), s.db.wrap(err)
