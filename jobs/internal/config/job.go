@@ -12,6 +12,7 @@ import (
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -47,6 +48,9 @@ type Job struct {
 	mapping     tableMapping       // zero unless the job has a mapping with tables
 	attachments *attachmentsConfig // nil if attachments are off
 	options     []couchflow.Option
+
+	output        tableOutput
+	loadedMapping *mapping.Set // nil unless the job has a mapping, of either kind
 
 	concurrency, batchSize int
 	checkpoint             checkpointKeys

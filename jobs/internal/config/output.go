@@ -58,6 +58,7 @@ func (b *jobBuilder) buildOutput() {
 	b.decoder.Report(tryOpen(inspect, env), n, fields)
 	b.addSinkPolicy(retry)
 	b.job.keyNames.addOutput(fields)
+	b.job.output = tableOutput{settings: output, env: runEnv(env), drivers: b.loader.drivers}
 	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
 	b.job.mapping.openSink = func(set *mapping.Set) (couchflow.Sink, error) {
 		withSet := runEnv(env)
@@ -85,6 +86,7 @@ func (b *jobBuilder) buildMapping() (set *mapping.Set) {
 			b.decoder.Errorf(key, "%v", err)
 		}
 	}
+	b.job.loadedMapping = set
 	switch d := b.normal.output.driver; {
 	case set == nil:
 	case len(set.Tables()) == 0:

@@ -72,13 +72,6 @@ func (j *Job) Propose(ctx context.Context, opts mapping.ProposeOptions) (p Propo
 	if err != nil {
 		return p, err
 	}
-	source := couchflow.Source(j.couch)
-	if j.openSource != nil {
-		if source, err = j.openSource(); err != nil {
-			return p, err
-		}
-		defer func() { err = errors.Join(err, closeAll(source)) }()
-	}
 	opts.NewSink = func(set *mapping.Set) (couchflow.Sink, error) {
 		sink, err := j.mapping.openSink(set)
 		if holder, ok := optional.As[couchflow.StateHolder](sink); ok && err == nil {
@@ -86,7 +79,11 @@ func (j *Job) Propose(ctx context.Context, opts mapping.ProposeOptions) (p Propo
 		}
 		return sink, err
 	}
-	if p.Proposal, err = mapping.Propose(j.WithKeys(ctx), current, source, opts); err != nil {
+	err = j.withSource(func(source couchflow.Source) (err error) {
+		p.Proposal, err = mapping.Propose(j.WithKeys(ctx), current, source, opts)
+		return err
+	})
+	if err != nil {
 		return p, err
 	}
 	if j.mapping.inline == nil {

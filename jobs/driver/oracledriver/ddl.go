@@ -1,0 +1,14 @@
+package oracledriver
+
+import (
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/sink/oracle"
+)
+
+// DDL implements [driver.TableOutput].
+func (s *settings) DDL(env driver.Env) (string, error) {
+	return oracle.DDL(oracle.Config{
+		Mapping: env.Mapping, SoftDelete: env.SoftDelete, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+		Schema: s.Schema,
+	})
+}

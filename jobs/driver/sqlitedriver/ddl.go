@@ -1,0 +1,13 @@
+package sqlitedriver
+
+import (
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/sink/sqlite"
+)
+
+// DDL implements [driver.TableOutput].
+func (s *settings) DDL(env driver.Env) (string, error) {
+	return sqlite.DDL(sqlite.Config{
+		Mapping: env.Mapping, SoftDelete: env.SoftDelete, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
+	})
+}
