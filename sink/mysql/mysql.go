@@ -80,6 +80,7 @@ func (c Config) options() sqlsink.Options {
 //   - Version ([couchflow.Versioner]) changes with the database, the mapping and the options that decide what is stored.
 //   - ServerInstance ([couchflow.ServerIdentifier]) changes at a failover, and at a restart of a server that does not flush.
 //   - WatchDrift ([couchflow.DriftReporter]) reports the parts of documents that the mapping has no column for.
+//   - ExistingTables(ctx) ([]string, error) names the tables of the sink that the database has already.
 //   - PendingDDL(ctx) (string, error) returns the part of [DDL] that the database lacks.
 //   - Close() error closes the connections, unless the handle is the caller's.
 type Sink struct {
