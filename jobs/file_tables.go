@@ -44,6 +44,10 @@ func (j *FileJob) Sample(ctx context.Context, opts mapping.SampleOptions) (mappi
 	return j.job.Sample(ctx, opts)
 }
 
+// InferOptions returns the options for [mapping.Infer] with which the new tables keep out
+// what the job's tables keep out, and have a column for its links to attachments.
+func (j *FileJob) InferOptions() mapping.InferOptions { return j.job.InferOptions() }
+
 // DDL returns a script that creates all the tables that the job's sink needs, and connects to
 // nothing. engine names a driver, such as mysql; if it is empty, the script is for the job's
 // own. If the job's output has no tables, the error is [errors.ErrUnsupported].

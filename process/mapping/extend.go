@@ -42,6 +42,8 @@ type extension struct {
 	set *rowmap.Set
 	// newTables has the names of the tables that no database has yet.
 	newTables map[string]bool
+	// rootColumns are in the table of each new kind, whatever its documents have.
+	rootColumns []Column
 }
 
 func newExtension(mappings []Mapping, opts []Option) (*extension, error) {
@@ -152,7 +154,7 @@ func (e *extension) hiddenInNewKinds(catchAll int) []string {
 
 // newRootLike returns a root table that stores ids and origins, and follows deletes, as a mapping's first root does.
 func (e *extension) newRootLike(mapping int, name string) Table {
-	root := newRootTable(name)
+	root := newRootTable(name, e.rootColumns...)
 	model := e.set.Mappings()[mapping].Roots[0].Table
 	tables := e.mappings[mapping].Tables
 	spec := tables[slices.IndexFunc(tables, func(t Table) bool { return t.Name == model.Name })]

@@ -36,6 +36,9 @@ type InferOptions struct {
 	// Except are paths to keep out of the tables, such as password or $.users[*].token. They
 	// get no column, and the overflow columns leave them out.
 	Except []string
+	// LinksField is the field in which the job will put its links to attachments, usually
+	// attachments_external. If it is set, each kind's table gets the JSON column attachment_links.
+	LinksField string
 }
 
 // Infer proposes mappings for documents like the samples. Each kind of document gets a table, with
@@ -63,13 +66,18 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	if selector == nil {
 		catchAll = "docs"
 	}
-	root := newRootTable(catchAll)
+	var links []Column
+	if opts.LinksField != "" {
+		links = []Column{{Name: "attachment_links", Path: childPath(nil, opts.LinksField).String(), Type: "json"}}
+	}
+	root := newRootTable(catchAll, links...)
 	root.Columns[len(root.Columns)-1].Except = formatPaths(except)
 	e, err := newExtension([]Mapping{{Tables: []Table{root}}}, nil)
 	if err != nil {
 		return nil, err
 	}
 	e.newTables[catchAll] = true
+	e.rootColumns = links
 	return e.extend(docs, selector)
 }
 
@@ -127,11 +135,9 @@ func bodies(docs []document) []string {
 // overflowName is the name of the overflow column in an inferred table.
 const overflowName = "extra"
 
-// newRootTable returns a table with a row for each document, and no column for any field yet.
-func newRootTable(name string) Table {
-	return Table{Name: name, PrimaryKey: []string{"doc_id"}, Columns: []Column{
-		{Name: "doc_id", Path: "$._id"},
-		{Name: "doc_rev", Path: "$._rev"},
-		{Name: overflowName, Path: "$", Overflow: true},
-	}}
+// newRootTable returns a table with a row for each document, and only the given columns for its fields.
+func newRootTable(name string, columns ...Column) Table {
+	first := []Column{{Name: "doc_id", Path: "$._id"}, {Name: "doc_rev", Path: "$._rev"}}
+	last := []Column{{Name: overflowName, Path: "$", Overflow: true}}
+	return Table{Name: name, PrimaryKey: []string{"doc_id"}, Columns: slices.Concat(first, columns, last)}
 }

@@ -24,6 +24,17 @@ type tableOutput struct {
 // Mapping returns the job's mapping as it was loaded, with tables or with JSON output, or nil.
 func (j *Job) Mapping() *mapping.Set { return j.loadedMapping }
 
+// InferOptions returns the options for a mapping that is to replace the job's own.
+func (j *Job) InferOptions() (opts mapping.InferOptions) {
+	if j.HasTables() {
+		opts.Except = j.loadedMapping.HiddenPaths()
+	}
+	if j.attachments != nil {
+		opts.LinksField = j.attachments.cfg.Field
+	}
+	return opts
+}
+
 // withSource opens the job's source for one use.
 func (j *Job) withSource(use func(couchflow.Source) error) error {
 	if j.openSource == nil {

@@ -78,6 +78,16 @@ func TestInferStoresNothingOfAnExceptedPath(t *testing.T) {
 	}
 }
 
+func TestEachKindGetsAColumnForLinks(t *testing.T) {
+	docs := samplesOf(`{"_id":"a","type":"order","attachment_links":1}`, `{"_id":"b","type":"memo","files":{"a.txt":{"url":"u"}}}`).Docs
+	mappings, err := mapping.Infer(docs, mapping.InferOptions{KindField: "type", LinksField: "files"})
+	require.NoError(t, err)
+	text := marshaled(t, mappings)
+	require.Equal(t, 3, strings.Count(text, `"attachment_links": {"path": "$.files", "type": "json"}`), text)
+	require.Equal(t, 3, strings.Count(text, "$.files"), text)
+	require.Contains(t, text, "$.attachment_links")
+}
+
 func TestHiddenPathsAreExceptedOrOnlyTransformed(t *testing.T) {
 	set, err := mapping.Parse("m.json", []byte(`{"tables": [{"name": "t", "primary_key": "id", "columns": {
 		"id": "$._id", "rev": {"path": "$._rev", "transform": "sha256()"}, "name": "$.name", "ssn": {"path": "$.ssn", "transform": "sha256()"},
