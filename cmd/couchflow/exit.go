@@ -59,8 +59,7 @@ func (a *app) reportError(cmd *cobra.Command, err error) {
 		logger.Error("the command has failed", "error", err)
 		return
 	}
-	a.terminal.Bar().Clear()
-	a.terminal.EndLine()
+	a.terminal.StartLine()
 	a.stderr.Printf("%s %v\n", terminal.Red("Error:"), err)
 	if errors.As(err, new(usageError)) {
 		a.stderr.Printf("Run \"%s --help\" for usage.\n", cmd.CommandPath())

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 )
 
 func main() {
@@ -31,14 +32,26 @@ func (a *app) stopOnSignal(ctx context.Context) context.Context {
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	go func() {
 		<-signals
-		a.terminal.EndLine()
-		a.notify("Stopping. A second Ctrl-C or SIGTERM quits at once.")
+		a.announce("Stopping. A second Ctrl-C or SIGTERM quits at once.")
 		cancel()
 		<-signals
-		a.terminal.Bar().Clear()
-		a.terminal.EndLine()
-		a.notify("Quitting without waiting for the work in progress.")
+		a.announce("Quitting without waiting for the work in progress.")
 		os.Exit(exitFailure)
 	}()
 	return ctx
+}
+
+// announce tells the user what a signal does. It waits only a moment for stderr, which may be
+// a full pipe or a paused terminal.
+func (a *app) announce(message string) {
+	printed := make(chan struct{})
+	go func() {
+		defer close(printed)
+		a.terminal.StartLine()
+		a.notify(message)
+	}()
+	select {
+	case <-printed:
+	case <-time.After(time.Second):
+	}
 }

@@ -36,7 +36,9 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 
 	addGroup(root, "Other commands:",
 		newVersionCommand(app),
+		newCompletionCommand(app),
 	)
+	setUpHelp(root, "Other commands:")
 	return root
 }
 

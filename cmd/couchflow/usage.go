@@ -3,18 +3,26 @@ package main
 import (
 	"context"
 	"fmt"
-	"strings"
+	"regexp"
 
-	"github.com/agnivade/levenshtein"
 	"github.com/spf13/cobra"
 )
 
 // executeCommand runs a command line. Whatever fails before a command begins is a usage error.
 func executeCommand(ctx context.Context, root *cobra.Command, args []string) (*cobra.Command, error) {
+	if cmd, err := checkSpelling(root, args); err != nil {
+		return cmd, usageError{err}
+	}
 	began := false
 	for _, cmd := range allCommands(root) {
+		if cmd.Args != nil {
+			cmd.Args = explainArguments(cmd.Args)
+		}
 		if run := cmd.RunE; run != nil {
 			cmd.RunE = func(cmd *cobra.Command, args []string) error {
+				if err := refuseEmptyFlags(cmd); err != nil {
+					return err
+				}
 				began = true
 				return run(cmd, args)
 			}
@@ -37,23 +45,45 @@ func allCommands(cmd *cobra.Command) []*cobra.Command {
 	return all
 }
 
-// suggest returns an ending for an error, such as `; did you mean "list"?`, or "" if none of
-// the known words is near the typed one.
-func suggest(typed string, known []string) string {
-	typed = strings.ToLower(typed)
-	nearest, least := "", 3
-	for _, word := range known {
-		lower := strings.ToLower(word)
-		distance := levenshtein.ComputeDistance(typed, lower)
-		if len(typed) > 2 && (strings.HasPrefix(lower, typed) || strings.HasPrefix(typed, lower)) {
-			distance = min(distance, 2)
+// explainArguments improves the error of a command that was given arguments but takes none.
+func explainArguments(validate cobra.PositionalArgs) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		err := validate(cmd, args)
+		if err == nil || len(args) == 0 || err.Error() != cobra.NoArgs(cmd, args).Error() {
+			return err
 		}
-		if distance < least && distance < len(typed) {
-			nearest, least = word, distance
+		problem := fmt.Sprintf("%q takes no arguments", cmd.CommandPath())
+		switch {
+		case configFileName.MatchString(args[0]):
+			return fmt.Errorf("%s; to name a config, use --config %s", problem, args[0])
+		case !plainWord.MatchString(args[0]) && cmd.Flag("source") != nil:
+			return fmt.Errorf("%s; give each address after its flag, as in --source URL", problem)
+		case plainWord.MatchString(args[0]) && cmd.Flag("job") != nil:
+			return fmt.Errorf("%s; to choose a job, use --job %s", problem, args[0])
+		}
+		return fmt.Errorf("%s, but was given %s", problem, quoteArgument(args[0]))
+	}
+}
+
+var (
+	plainWord      = regexp.MustCompile(`^[\pL\pN_./-]*$`)
+	configFileName = regexp.MustCompile(`^[\pL\pN_./-]*\.jsonc?$`)
+)
+
+// quoteArgument returns an argument for an error, unless it could be an address with a password.
+func quoteArgument(arg string) string {
+	if !plainWord.MatchString(arg) {
+		return "(not shown)"
+	}
+	return fmt.Sprintf("%q", arg)
+}
+
+// refuseEmptyFlags keeps an unset shell variable from choosing every job, or another config.
+func refuseEmptyFlags(cmd *cobra.Command) error {
+	for _, name := range []string{"config", "job", "cause"} {
+		if flag := cmd.Flag(name); flag != nil && flag.Changed && flag.Value.String() == "" {
+			return fmt.Errorf("the value of --%s is empty", name)
 		}
 	}
-	if nearest == "" {
-		return ""
-	}
-	return fmt.Sprintf("; did you mean %q?", nearest)
+	return nil
 }

@@ -125,14 +125,3 @@ func (t *Terminal) readRawLine() (string, error) {
 	}{t.stdin, io.Discard}
 	return term.NewTerminal(keyboard, "").ReadPassword("")
 }
-
-// EndLine ends the line of Stderr that a prompt or the echo of Ctrl-C has left open.
-func (t *Terminal) EndLine() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.Stderr.midLine {
-		_ = t.Stderr.emit("\n")
-	} else if t.Stderr.canRedraw && t.bar == "" {
-		_, _ = io.WriteString(t.Stderr.out, eraseLine)
-	}
-}

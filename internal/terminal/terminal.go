@@ -20,7 +20,7 @@ type Terminal struct {
 
 	stdin io.Reader
 
-	mu  sync.Mutex // guards bar and both writers, because they share a screen
+	mu  sync.Mutex // guards bar, and the writers that are on the screen
 	bar string     // the progress bar that is on the screen, if any
 }
 
@@ -52,6 +52,9 @@ const eraseLine = "\r\x1b[K"
 
 // setBar replaces the progress bar. An empty bar removes it.
 func (t *Terminal) setBar(bar string) {
+	if !t.Stderr.canRedraw {
+		return
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if bar == t.bar || t.Stderr.midLine {
@@ -59,4 +62,20 @@ func (t *Terminal) setBar(bar string) {
 	}
 	t.bar = bar
 	_, _ = io.WriteString(t.Stderr.out, eraseLine+bar)
+}
+
+// StartLine makes the next text on Stderr start a clean line, even after an unanswered prompt,
+// the progress bar or the terminal's echo of Ctrl-C.
+func (t *Terminal) StartLine() {
+	if !t.Stderr.isTerminal {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.bar = ""
+	if t.Stderr.midLine || (t.Stdout.isTerminal && t.Stdout.midLine) {
+		_ = t.Stderr.emit("\n")
+	} else if t.Stderr.canRedraw {
+		_, _ = io.WriteString(t.Stderr.out, eraseLine)
+	}
 }

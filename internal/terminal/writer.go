@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"unicode/utf8"
 
 	"golang.org/x/term"
@@ -20,14 +21,20 @@ type Writer struct {
 	canRedraw  bool
 	hasColor   bool
 
+	// mu is the screen's lock if the stream is on it. A file or a pipe has a lock of its own,
+	// so that a full pipe does not hold up the other stream.
+	mu      *sync.Mutex
 	partial []byte // the start of a character that the next Write completes
 	midLine bool   // whether the last text did not end its line
 	err     error
 }
 
 func newWriter(t *Terminal, out io.Writer) *Writer {
-	w := &Writer{terminal: t, out: out}
+	w := &Writer{terminal: t, out: out, mu: new(sync.Mutex)}
 	w.fd, w.isTerminal = descriptorOf(out)
+	if w.isTerminal {
+		w.mu = &t.mu
+	}
 	w.canRedraw = w.isTerminal && os.Getenv("TERM") != "dumb" && enableControlSequences(w.fd)
 	w.hasColor = w.canRedraw && os.Getenv("NO_COLOR") == ""
 	return w
@@ -38,15 +45,15 @@ func (w *Writer) IsTerminal() bool { return w.isTerminal }
 
 // Err returns the error of the first write that failed, or nil.
 func (w *Writer) Err() error {
-	w.terminal.mu.Lock()
-	defer w.terminal.mu.Unlock()
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	return w.err
 }
 
 // Write escapes text and writes it.
 func (w *Writer) Write(text []byte) (int, error) {
-	w.terminal.mu.Lock()
-	defer w.terminal.mu.Unlock()
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	pending := string(w.partial) + string(text)
 	end := endOfWholeCharacters(pending)
 	w.partial = []byte(pending[end:])
@@ -67,6 +74,7 @@ func endOfWholeCharacters(text string) int {
 }
 
 // Printf is like [fmt.Printf], but escapes the text and shows the style of a [Styled] argument.
+// It does not support * as a width.
 func (w *Writer) Printf(format string, args ...any) {
 	escaped := make([]any, len(args))
 	for i, arg := range args {
@@ -88,12 +96,12 @@ func (a argument) Format(out fmt.State, verb rune) {
 
 // print writes text that is already escaped.
 func (w *Writer) print(escaped string) {
-	w.terminal.mu.Lock()
-	defer w.terminal.mu.Unlock()
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	_ = w.emit(escaped) // Err reports it.
 }
 
-// emit writes escaped text above the progress bar. The caller holds the terminal's lock.
+// emit writes escaped text above the progress bar. The caller holds w.mu.
 func (w *Writer) emit(escaped string) error {
 	if escaped == "" {
 		return nil
