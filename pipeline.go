@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -125,10 +126,14 @@ func (p *Pipeline) Check(ctx context.Context) error {
 	env.Lease.Duration = p.cfg.leaseDuration
 	ctx = ContextWithEnv(ctx, env)
 
-	var failures []error
-	for _, c := range p.cfg.components() {
-		failures = append(failures, p.attempt(ctx, c.stage, c.checker.Check))
+	// They run side by side, so that a server that does not answer leaves time for the others.
+	components := p.cfg.components()
+	failures := make([]error, len(components))
+	var checks sync.WaitGroup
+	for i, c := range components {
+		checks.Go(func() { failures[i] = p.attempt(ctx, c.stage, c.checker.Check) })
 	}
+	checks.Wait()
 	if err := errors.Join(failures...); err != nil {
 		return err
 	}

@@ -105,11 +105,12 @@ func (h *Handler) Check(ctx context.Context) error { return h.check(ctx, blobkit
 // check tests the servers and runs checkStore. It also tests that the account may list and sign,
 // where the Config needs that.
 func (h *Handler) check(ctx context.Context, checkStore func(context.Context, blob.Store) error) error {
-	if err := checkServers(ctx, h.cfg); err != nil || h.cfg.Store == nil {
+	err := checkServers(ctx, h.cfg)
+	if h.cfg.Store == nil {
 		return err
 	}
 	storeCtx := errs.WithinField(ctx, "Store")
-	if err := checkStore(storeCtx, h.cfg.Store); err != nil {
+	if err := errors.Join(err, checkStore(storeCtx, h.cfg.Store)); err != nil {
 		return err
 	}
 	if h.cfg.DeleteCopies {

@@ -40,9 +40,12 @@ func (f *File) Start(_ context.Context, env couchflow.Env) error {
 	return f.wrap(f.acquire())
 }
 
-// Check reads the file, if there is one.
+// Check reads the file, if there is one, and tests that it may be written.
 func (f *File) Check(context.Context) error {
 	_, err := readRecords(f.path)
+	if err == nil {
+		err = statefile.CheckWritable(f.path)
+	}
 	return f.wrap(err)
 }
 

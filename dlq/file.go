@@ -38,7 +38,7 @@ func (f *File) Start(_ context.Context, env couchflow.Env) error {
 	return f.use(func(*journal) error { return nil })
 }
 
-// Check reads the file, if there is one. It does not take the file's lock.
+// Check reads the file, if there is one, and tests that it may be written. It does not take the file's lock.
 func (f *File) Check(context.Context) (err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -49,7 +49,10 @@ func (f *File) Check(context.Context) (err error) {
 			break
 		}
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return statefile.Wrap("dlq", f.path, statefile.CheckWritable(f.path))
 }
 
 func (f *File) validate() error {

@@ -140,8 +140,8 @@ func (b *builder) hasPrivateDLQ(def *definition) bool {
 }
 
 // check tests a job's source, destinations and stores once, and writes nothing.
-func (b *builder) check(ctx context.Context, def *definition) error {
-	built, err := b.build(def)
+func (b *builder) check(ctx context.Context, def *definition, more ...couchflow.Option) error {
+	built, err := b.build(def, more...)
 	if err != nil {
 		return err
 	}
@@ -152,7 +152,7 @@ func (b *builder) check(ctx context.Context, def *definition) error {
 		_, err = b.checkLocations(b.dryRunContext(ctx), def)
 		err = def.checkpointError(err)
 	}
-	return errors.Join(def.addHints(err), built.components.Close())
+	return errors.Join(withRemedies(def.addHints(err)), built.components.Close())
 }
 
 // dryRunContext returns a context in which no database or table is created.

@@ -15,7 +15,6 @@ import (
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -188,28 +187,6 @@ func (m *Manager) catchUpFailures(ctx context.Context) error {
 	if ctx.Err() != nil {
 		failures = append(failures, fmt.Errorf("jobs: stopped before catching up: %w", ctx.Err()))
 	}
-	return errors.Join(failures...)
-}
-
-// Check tests the source, the destinations and the stores of every enabled job, once,
-// and returns all their failures. It writes nothing, and needs no Run.
-func (m *Manager) Check(ctx context.Context) error {
-	definitions, err := m.readDefinitions(ctx)
-	if err != nil {
-		return err
-	}
-	failures := make([]error, len(definitions))
-	var checks errgroup.Group
-	checks.SetLimit(16)
-	for i, def := range definitions {
-		checks.Go(func() error {
-			if def.isEnabled {
-				failures[i] = m.builder.check(ctx, def)
-			}
-			return nil
-		})
-	}
-	_ = checks.Wait() // The failures are in the slice.
 	return errors.Join(failures...)
 }
 

@@ -292,11 +292,14 @@ func (s *Store) URL(_ context.Context, key string) (string, error) {
 	})
 }
 
-// Check makes sure that the root is a directory, or could be created.
+// Check makes sure that the root is a directory that may be written, or could be created.
 func (s *Store) Check(context.Context) error {
 	dir, err := os.Open(nearestExisting(s.cfg.Root) + "/.") // The dot fails for a file.
 	if err != nil {
 		return fmt.Errorf("%s: %w", s.name, rootError(err))
 	}
-	return dir.Close()
+	if err := errors.Join(dir.Close(), statefile.CheckWritableDir(filepath.Join(s.cfg.Root, tempDir))); err != nil {
+		return fmt.Errorf("%s: %w", s.name, rootError(err))
+	}
+	return nil
 }

@@ -41,7 +41,7 @@ func main() {
 	case flag.NArg() > 0:
 		exitOn(errors.New("give -config FILE, -listen ADDRESS or both; see -help"))
 	case *test:
-		exitOn(worker.Check(ctx, cfg))
+		exitOn(worker.Check(ctx, cfg).Err())
 		fmt.Fprintln(os.Stderr, "Every source and destination of the enabled jobs answers.")
 	default:
 		run(ctx, cfg, *once)

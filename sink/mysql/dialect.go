@@ -36,7 +36,7 @@ func dialect() *sqlsink.Dialect {
 		NowQuery: "SELECT CAST(UTC_TIMESTAMP(6) AS CHAR)", StampLayout: "2006-01-02 15:04:05.000000", Greatest: "GREATEST(%s, CAST(? AS SIGNED))",
 		RowLock: " LOCK IN SHARE MODE", SharedRowLock: " LOCK IN SHARE MODE", FirstRowOnly: " LIMIT 1", Placeholder: "?",
 		MaxRows:  func(s *sqlsink.Statement) int { return maxPlaceholders / len(s.Columns) },
-		Classify: Classify, ClassifyDDL: classifyDDL, IsDisconnect: isDisconnect,
+		Classify: Classify, ClassifyDDL: classifyDDL, IsDisconnect: isDisconnect, Remedy: remedy,
 		ErasureNote: "MySQL keeps deleted rows in its data files until they are overwritten, " +
 			"and in its logs, backups and delayed replicas until those expire",
 	}

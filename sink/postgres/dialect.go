@@ -25,7 +25,7 @@ func dialect() *sqlsink.Dialect {
 		NowQuery:      "SELECT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US')",
 		StampLayout:   "2006-01-02 15:04:05.000000-07", Greatest: "GREATEST(%s, $1::text::bigint)",
 		RowLock: " FOR SHARE", SharedRowLock: " FOR SHARE", FirstRowOnly: " LIMIT 1", Placeholder: "$1::text",
-		StatementBytes: sendBytes, Classify: Classify, ClassifyDDL: sqlerr.ClassifyDDL, IsDisconnect: isDisconnect,
+		StatementBytes: sendBytes, Classify: Classify, ClassifyDDL: sqlerr.ClassifyDDL, IsDisconnect: isDisconnect, Remedy: sqlerr.Remedy,
 		CannotCreateQuery: "SELECT 1 FROM pg_namespace " +
 			"WHERE nspname = coalesce(nullif($1::text, ''), current_schema()) AND NOT has_schema_privilege(oid, 'CREATE')",
 		ErasureNote: "PostgreSQL keeps deleted rows in its data files until they are vacuumed and overwritten, " +

@@ -16,12 +16,16 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/internal/state/statefile"
 	"github.com/couchflow/couchflow/internal/tables/sqlerr"
 	"github.com/couchflow/couchflow/internal/tables/sqlsink"
 )
 
 // A database implements [sqlsink.Database].
-type database struct{ sqlsink.Handle }
+type database struct {
+	sqlsink.Handle
+	path string // empty for the caller's handle
+}
 
 func openDatabase(cfg Config) (database, error) {
 	var v driverutil.Validator
@@ -38,10 +42,18 @@ func openDatabase(cfg Config) (database, error) {
 		handle.DB.SetMaxOpenConns(1)
 	}
 	handle.Render = render
-	return database{handle}, errors.Unwrap(v.Err("sqlite")) // sqlsink.New adds the sink's name.
+	return database{handle, cfg.Path}, errors.Unwrap(v.Err("sqlite")) // sqlsink.New adds the sink's name.
 }
 
 func (database) CheckConnection(context.Context) error { return nil }
+
+// CheckRights implements [sqlsink.RightsChecker].
+func (d database) CheckRights(context.Context, []sqlsink.SchemaChange) error {
+	if d.path == "" {
+		return nil
+	}
+	return statefile.CheckWritable(d.path)
+}
 
 func (database) Limits() couchflow.Limits { return couchflow.Limits{MaxChanges: 2000, Concurrency: 1} }
 
@@ -58,7 +70,7 @@ func (c connector) Driver() driver.Driver { return &sqlite.Driver{} }
 
 func (c connector) Connect(ctx context.Context) (driver.Conn, error) {
 	if _, err := os.Stat(filepath.Dir(c.path)); err != nil {
-		return nil, couchflow.Fatal(fmt.Errorf("the directory of %s: %w", c.path, err))
+		return nil, couchflow.Fatal(fmt.Errorf("the directory of %s: %w; create it, or correct the path", c.path, err))
 	}
 	_, err := os.Stat(c.path)
 	isNew := errors.Is(err, fs.ErrNotExist)

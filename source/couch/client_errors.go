@@ -84,6 +84,24 @@ func hasStatus(err error, status int) bool {
 	return reply != nil && reply.status == status
 }
 
+// remedy returns what a person can do about the server's refusal in err, or "".
+func remedy(err error) string {
+	reply := serverError(err)
+	switch {
+	case reply == nil:
+		return ""
+	case reply.isLockout():
+		return "correct the password, and wait a few minutes"
+	case reply.status == http.StatusUnauthorized:
+		return "give the right user name and password"
+	case reply.status == http.StatusForbidden:
+		return "let the account read that database, or use another account"
+	case reply.status == http.StatusNotFound && reply.isAboutDatabase():
+		return "correct the name of the database"
+	}
+	return ""
+}
+
 // classifyStatus returns the error for a reply that was not a success. The error is never a
 // rejection, since no refusal of a source's request is the fault of one document.
 func (c *client) classifyStatus(resp *http.Response) error {

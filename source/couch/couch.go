@@ -140,7 +140,9 @@ func (s *Source) startPosition(ctx context.Context, req couchflow.OpenRequest, s
 // Check tests the address, the credentials, the keyspace and the filter, by
 // asking for the changes from now on. It also fails for a channel that shows the
 // account no document, which a running feed only warns of.
-func (s *Source) Check(ctx context.Context) error {
+func (s *Source) Check(ctx context.Context) error { return errs.WithRemedies(s.check(ctx), remedy) }
+
+func (s *Source) check(ctx context.Context) error {
 	state, err := s.db.state(ctx)
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow/blob"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A Lazy creates a value on first use. Unlike [sync.OnceValues], it tries again after a failure.
@@ -66,9 +67,18 @@ func (c *Connection[C]) List(ctx context.Context, prefix string, walk func(*C, f
 // Check calls ListOne, and names the store in the error.
 func (c *Connection[C]) Check(ctx context.Context) error {
 	if err := c.withClient(ctx, func(client *C) error { return c.ListOne(ctx, client) }); err != nil {
-		return fmt.Errorf("%s: list: %w", c.Store, err)
+		return errs.WithRemedies(fmt.Errorf("%s: list: %w", c.Store, err), remedy)
 	}
 	return nil
+}
+
+// remedy returns what a person can do about a bucket that cannot be listed, or "".
+func remedy(err error) string {
+	return map[blob.Reason]string{
+		blob.ReasonNoBucket:     "create the bucket, or correct its name",
+		blob.ReasonAuth:         "correct the credentials",
+		blob.ReasonAccessDenied: "let the account list the bucket",
+	}[ReasonOf(err)]
 }
 
 // ConfirmBucket is for a 404 that does not say whether the object or the bucket is missing. It

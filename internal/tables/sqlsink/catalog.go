@@ -125,7 +125,7 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 	var ready []*target
 	var incompatible []error
 	err := c.inspectEach(ctx, func(diff *tableDiff, parent *target) error {
-		mayCreate := c.schema.opts.CreateTables || c.schema.isDocumentTable() && diff.info == nil
+		mayCreate := c.mayCreate(diff)
 		if mayCreate && !env.DryRun && len(incompatible) == 0 {
 			if err := c.createMissing(ctx, diff, parent); err != nil {
 				return err
@@ -142,8 +142,13 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 			env.Logger.WarnContext(ctx, "every write will scan a whole table, since an index is missing", "table", diff.Name, "remedy", diff.ddl[0])
 		}
 		for _, statement := range diff.requiredStatements() {
-			if err := c.db.Probe(ctx, statement); err != nil {
-				return statement.Wrap(err)
+			err := statement.Wrap(c.db.Probe(ctx, statement))
+			if c.db.isPermanent(err) {
+				incompatible = append(incompatible, err)
+				return nil
+			}
+			if err != nil {
+				return err
 			}
 		}
 		ready = append(ready, diff.target)
@@ -153,6 +158,11 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 		return nil, err
 	}
 	return ready, errors.Join(incompatible...)
+}
+
+// mayCreate reports whether the sink creates what a table lacks.
+func (c *catalog) mayCreate(diff *tableDiff) bool {
+	return c.schema.opts.CreateTables || c.schema.isDocumentTable() && diff.info == nil
 }
 
 // createMissing runs the diff's DDL and updates the diff, unless the table has problems. If another

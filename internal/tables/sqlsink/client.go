@@ -23,6 +23,14 @@ func (c client) wrap(err error) error {
 	return fmt.Errorf("%s: %w", c.dialect.Name, c.classify(err))
 }
 
+// remedy returns what a person can do about err, or "".
+func (c client) remedy(err error) string {
+	if c.dialect.Remedy == nil {
+		return ""
+	}
+	return c.dialect.Remedy(err)
+}
+
 // isPermanent reports whether a retry would meet err again.
 func (c client) isPermanent(err error) bool {
 	return err != nil && couchflow.ClassOf(c.classify(err)) != couchflow.ClassTransient

@@ -88,6 +88,8 @@ type Dialect struct {
 	Classify func(error) error
 	// ClassifyDDL, if set, corrects the class that Classify has given to the error of a DDL statement.
 	ClassifyDDL func(error) error
+	// Remedy, if set, returns what a person can do about an error of the driver, or "".
+	Remedy func(error) string
 	// IsDisconnect reports whether a transient error means that the server was lost.
 	IsDisconnect func(error) bool
 }

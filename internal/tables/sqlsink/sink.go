@@ -18,6 +18,7 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
@@ -78,27 +79,42 @@ func New(dialect *Dialect, database Database, opts Options, configErr error) (*S
 func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	s.newMeter(ctx).declare()
-	err := s.prepare(ctx)
+	err := s.db.CheckConnection(ctx)
+	if err == nil {
+		err = s.prepare(ctx)
+	}
 	if err == nil && env.Lease.Epoch != 0 {
 		err = s.fence.raise(ctx, env.Lease)
 	}
 	return s.db.wrap(err)
 }
 
-// Check makes the checks of Start, and changes nothing.
+// Check makes the checks of Start, tests that the account may create what is missing, and changes nothing.
 func (s *Sink) Check(ctx context.Context) error {
 	ctx = statedb.DryRun(ctx)
-	err := s.prepare(ctx)
+	err := s.db.CheckConnection(ctx)
+	if err == nil {
+		err = s.checkTables(ctx)
+	}
+	return s.db.wrap(errs.WithRemedies(err, s.db.remedy))
+}
+
+func (s *Sink) checkTables(ctx context.Context) error {
+	changes, err := s.catalog.pendingChanges(ctx)
+	if err != nil {
+		return err
+	}
+	err = s.prepare(ctx)
 	if err == nil && couchflow.EnvFrom(ctx).Lease.Duration != 0 {
 		err = s.fence.check(ctx)
 	}
-	return s.db.wrap(err)
+	if checker, ok := s.db.Database.(RightsChecker); ok {
+		err = errors.Join(err, checker.CheckRights(ctx, changes))
+	}
+	return err
 }
 
 func (s *Sink) prepare(ctx context.Context) error {
-	if err := s.db.CheckConnection(ctx); err != nil {
-		return err
-	}
 	prepareTables := s.catalog.prepare
 	if s.progress != nil {
 		prepareTables = s.progress.prepareTables
