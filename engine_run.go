@@ -21,7 +21,7 @@ type runMode uint8
 const (
 	modeFollow  runMode = iota // Run
 	modeCatchUp                // CatchUp
-	modeWrite                  // a backfill or a repair while the pipeline is not running
+	modeWrite                  // a backfill, a repair or a replay while the pipeline is not running
 	modeInspect                // a verification that only reports; it is a dry run
 	modeReset                  // a reset while the pipeline is not running; it has only its lastWork
 )

@@ -102,8 +102,8 @@ func (s *runSlot) whileEmpty(work func() error) error {
 	return work()
 }
 
-// An operation is a verification or a backfill. If its run stops, it is called again with
-// another, and goes on from where it was.
+// An operation is a verification, a backfill or a replay. If its run stops, it is called again
+// with another, and goes on from where it was.
 type operation func(context.Context, *run) error
 
 // perform does the operation in the run that follows the feed, or else in a run of the given mode.

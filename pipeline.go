@@ -169,8 +169,10 @@ func (p *Pipeline) attempt(ctx context.Context, stage Stage, call func(context.C
 
 // Replay delivers the dead letters with the given keys again, or all of the
 // job's if there are no keys, and waits for the outcome. Keys without an entry
-// are ignored. It returns [ErrNotRunning] unless the pipeline is running, and
-// has its lease if it needs one; [Pipeline.Status] shows when it has left [StateIdle].
+// are ignored.
+//
+// Like [Pipeline.Backfill], it works whether or not the pipeline is running. It returns
+// [ErrNotRunning] on a standby, if the run ends meanwhile, and for a [SharedSource] that is not running.
 //
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {
@@ -178,10 +180,20 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 		return ReplayResult{}, p.cfg.jobError(errors.New("replay needs a DLQ, and no dry run"))
 	}
 	r := p.slot.currentRun()
-	if r == nil || !r.mode.readsFeed() || p.monitor.phase() == StateStandby {
+	hasFeed := r != nil && r.mode.readsFeed()
+	switch {
+	case hasFeed && p.monitor.phase() != StateStandby:
+		return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)
+	case hasFeed || p.cfg.shared != nil:
 		return ReplayResult{}, p.cfg.jobError(ErrNotRunning)
 	}
-	return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)
+	var total ReplayResult
+	err := p.perform(ctx, "replay", modeWrite, func(ctx context.Context, r *run) error {
+		result, err := r.replayer.replayAndWait(ctx, keys)
+		total = ReplayResult{Resolved: total.Resolved + result.Resolved, Failed: result.Failed}
+		return err
+	})
+	return total, err
 }
 
 // Status returns a snapshot of the pipeline.

@@ -34,6 +34,20 @@ func (p *Pipeline) Reset(ctx context.Context) error {
 	return p.cfg.jobError(fmt.Errorf("stopped waiting for the reset: %w", context.Cause(ctx)))
 }
 
+// ResetTo returns the checkpoint that replaces c to make a job read on from a position, or from the
+// very beginning if that is empty. It is tied to no source or destination, has a new Lineage and
+// ResetID, and keeps the Notes. Its Epoch fences off the run that saved c.
+//
+// Save it only while nothing runs the job. [Pipeline.Reset] does all that for the beginning.
+func (c Checkpoint) ResetTo(position string) Checkpoint {
+	next := Checkpoint{
+		Job: c.Job, Position: position, FromBeginning: position == "",
+		Lineage: c.Lineage, Notes: c.Notes, Epoch: c.Epoch + 1, SavedAt: time.Now(),
+	}
+	next.beginGeneration()
+	return next
+}
+
 // resetInOneRun returns errRunStopped if the reset is not over, and should be tried in another run.
 func (p *Pipeline) resetInOneRun(ctx context.Context) error {
 	result := make(chan error, 1)
@@ -87,10 +101,12 @@ func (r *run) resetCheckpoint(ctx context.Context) error {
 		if err := r.checkMayWrite(); err != nil {
 			return err
 		}
-		next := Checkpoint{Job: cfg.env.Job, FromBeginning: true, Lineage: old.Lineage, Notes: old.Notes, Epoch: r.env.Lease.Epoch, SavedAt: time.Now()}
-		next.beginGeneration()
+		next := old.ResetTo("")
+		next.Job = cfg.env.Job
 		if r.lease == nil {
-			next.Epoch = max(r.committer.epochs.next(), old.Epoch+1) // This fences off any other process.
+			next.Epoch = max(r.committer.epochs.next(), next.Epoch)
+		} else {
+			next.Epoch = r.env.Lease.Epoch
 		}
 		return cfg.checkpoints.Save(ctx, next)
 	})

@@ -8,8 +8,8 @@ import (
 
 // A Source produces changes. It may also be a [Starter], a [Checker], an
 // [Identifier], a [Rereader], a [BulkRereader], a [Lister], a [FilterChanger], a [Versioner],
-// a [SingleOrigin], a [Sequencer] or a [SharedSource]. One that is also a [CheckpointStore] keeps its own
-// position, unless the pipeline is given another store.
+// a [SingleOrigin], a [Sequencer], a [BacklogCounter] or a [SharedSource]. One that is also a
+// [CheckpointStore] keeps its own position, unless the pipeline is given another store.
 type Source interface {
 	// Open starts reading after req.Position. The context covers only the call,
 	// not the life of the feed. If the source no longer knows the position,

@@ -140,6 +140,9 @@ func (h *handler) route(route string, serve endpoint) {
 		if req.reconciler, err = h.manager.running(req.Context()); err != nil {
 			return nil, err
 		}
+		if req.reconciler.cluster.isGuest() && method == http.MethodGet { // A report must not create the state.
+			req.Request = req.WithContext(h.manager.builder.dryRunContext(req.Context()))
+		}
 		if idOrName := req.PathValue("job_id"); idOrName != "" {
 			req.SetPathValue("job_id", req.plan().idOf(idOrName))
 		}

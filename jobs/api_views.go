@@ -53,10 +53,11 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	}
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	if count, err := m.builder.dlqOf(job.def).Count(ctx, s.ID); err == nil {
+	count, countErr := m.builder.dlqOf(job.def).Count(ctx, s.ID)
+	if countErr == nil {
 		view["dead_letters"] = count
 	}
-	copyStatus, _ := m.copyStatus(ctx, job, s) // Without the state, it is what this process last knew.
+	copyStatus, copyErr := m.copyStatus(ctx, job, s) // Without the state, it is what this process last knew.
 	maps.Copy(view, viewCopyStatus(copyStatus))
 	if job.def.config != nil {
 		view["source"] = job.def.config.Source
@@ -70,6 +71,9 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	}
 	if s.attachments != nil {
 		view["attachments"] = viewAttachments(*s.attachments)
+	}
+	if r := m.reconciler.Load(); r != nil && r.cluster.isGuest() {
+		guestView{members: view, reconciler: r, job: job, status: s}.complete(ctx, countErr, copyErr)
 	}
 	return view
 }

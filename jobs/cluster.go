@@ -18,8 +18,12 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
-// minSyncGap keeps a burst of local changes from becoming a burst of reports.
-const minSyncGap = 50 * time.Millisecond
+const (
+	// minSyncGap keeps a burst of local changes from becoming a burst of reports.
+	minSyncGap = 50 * time.Millisecond
+	// quickSyncInterval is for the times when a person may be waiting.
+	quickSyncInterval = 200 * time.Millisecond
+)
 
 // A cluster is this process's membership among the processes that share a state. It reads the
 // desired state and the peers' reports, and publishes this process's report.
@@ -30,15 +34,24 @@ type cluster struct {
 	registry *registry
 	log      *slog.Logger
 	unlock   func()
+	guest    *guest // nil unless this process only attends
 
-	peers    atomic.Pointer[map[string]report] // by process ID
+	peers    atomic.Pointer[reports]
 	syncedAt atomic.Pointer[time.Time]
-	// reportChanged brings the next sync forward, if there are peers.
+	// reportChanged brings the next sync forward.
 	reportChanged flow.Signal
+	// published is used by one goroutine at a time: the reconciler's, and then the sync loop.
+	published publication
 
 	// refreshing keeps an older reading from replacing a newer one. It guards isCurrent.
 	refreshing *semaphore.Weighted
 	isCurrent  bool // the last refresh succeeded
+}
+
+// A publication is the last report that this process has stored.
+type publication struct {
+	at     time.Time
+	report report
 }
 
 func newCluster(state *store.Store, registry *registry, log *slog.Logger, lease time.Duration) *cluster {
@@ -65,7 +78,7 @@ func (c *cluster) join(ctx context.Context, isReplica bool) error {
 	if names, _ := c.store.Undecryptable(ctx); len(names) > 0 { // The sync loop logs a state that cannot be read.
 		c.log.ErrorContext(ctx, "some stored jobs, inputs or outputs cannot be used here", "records", names, "error", store.ErrCannotDecrypt)
 	}
-	isAlone := len(c.peerReports()) == 0
+	isAlone := len(c.peerReports().withoutGuests()) == 0
 	if isAlone || isReplica { // Any other process may have a key that its peers lack.
 		c.encryptSecrets(ctx)
 	}
@@ -117,6 +130,9 @@ func (c *cluster) startNewJobs(ctx context.Context) {
 
 // leave withdraws this process's report, so that its peers need not wait for that to expire.
 func (c *cluster) leave(ctx context.Context) {
+	if c.isSilent() {
+		return
+	}
 	defer c.unlock()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), readTimeout)
 	defer cancel()
@@ -129,6 +145,11 @@ func (c *cluster) leave(ctx context.Context) {
 func (c *cluster) change(ctx context.Context, change func(context.Context, *store.Tx) error) (int64, error) {
 	ctx, cancel := withoutCaller(ctx)
 	defer cancel()
+	if c.isGuest() {
+		if err := c.announce(ctx); err != nil {
+			return 0, err
+		}
+	}
 	generation, err := c.store.Update(ctx, func(tx *store.Tx) error { return change(ctx, tx) })
 	if err != nil {
 		return 0, err
@@ -153,6 +174,9 @@ func (c *cluster) refresh(ctx context.Context) error {
 	// After a failure, the database may be a standby that reuses a generation.
 	wasCurrent := c.isCurrent
 	c.isCurrent = false
+	if c.isGuest() && !c.store.IsMigrated() {
+		return c.refreshUnmigrated(ctx)
+	}
 
 	generation, err := c.store.Generation(ctx)
 	if err != nil {
@@ -178,7 +202,7 @@ func (c *cluster) readPeers(ctx context.Context) error {
 		return err
 	}
 	known := c.peerReports()
-	peers := map[string]report{}
+	peers := reports{}
 	for id, text := range texts {
 		if known[id].text == text {
 			peers[id] = known[id]
@@ -197,8 +221,8 @@ func (c *cluster) readPeers(ctx context.Context) error {
 	return nil
 }
 
-// peerReports returns the latest reports of the other live processes, by process ID.
-func (c *cluster) peerReports() map[string]report {
+// peerReports returns the latest reports of the other live processes.
+func (c *cluster) peerReports() reports {
 	if peers := c.peers.Load(); peers != nil {
 		return *peers
 	}
@@ -213,12 +237,10 @@ func (c *cluster) isCutOff() bool {
 // syncLoop refreshes, and publishes the report that makeReport returns, until ctx ends.
 // An idle process makes at most three queries each time, however many jobs it has.
 func (c *cluster) syncLoop(ctx context.Context, makeReport func() report) {
-	var publishedAt time.Time
 	var lastErr error
 	for {
-		// A process that is alone needs to publish only often enough to stay live.
-		mustPublish := len(c.peerReports()) > 0 || time.Since(publishedAt) > c.lease/4
-		err := c.sync(ctx, mustPublish, makeReport)
+		c.awaitNextSync(ctx)
+		err := c.sync(ctx, makeReport)
 		switch {
 		case ctx.Err() != nil:
 			return
@@ -227,25 +249,22 @@ func (c *cluster) syncLoop(ctx context.Context, makeReport func() report) {
 		case err == nil && lastErr != nil:
 			c.log.InfoContext(ctx, "reached the state again")
 		}
-		if err == nil && mustPublish {
-			publishedAt = time.Now()
-		}
 		lastErr = err
-		c.awaitNextSync(ctx)
 	}
 }
 
-// awaitNextSync returns when the next sync is due. That is early if there are peers to tell of a change.
+// awaitNextSync returns when the next sync is due. That is early if there is a change to tell of,
+// and just after a job's start, when its figures change fastest.
 func (c *cluster) awaitNextSync(ctx context.Context) {
-	var interrupt <-chan struct{}
-	if len(c.peerReports()) > 0 {
-		interrupt = c.reportChanged
+	interval := min(c.lease/8, time.Second)
+	if c.isGuest() || c.published.report.hasJustStartedJob() {
+		interval = min(interval, quickSyncInterval)
 	}
 	flow.Sleep(ctx, minSyncGap, nil)
-	flow.Sleep(ctx, min(c.lease/8, time.Second)-minSyncGap, interrupt)
+	flow.Sleep(ctx, interval-minSyncGap, c.reportChanged)
 }
 
-func (c *cluster) sync(ctx context.Context, mustPublish bool, makeReport func() report) error {
+func (c *cluster) sync(ctx context.Context, makeReport func() report) error {
 	defer c.registry.changed.Raise() // A failure matters to the reconciler too.
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, c.lease/2)
@@ -253,15 +272,33 @@ func (c *cluster) sync(ctx context.Context, mustPublish bool, makeReport func() 
 	if err := c.refresh(ctx); err != nil {
 		return err
 	}
-	if mustPublish {
-		text, err := wire.EncodeRecord(makeReport())
-		if err != nil {
+	own := makeReport()
+	if c.mustPublish(own) {
+		if err := c.publish(ctx, own); err != nil {
 			return err
 		}
-		if err := c.store.Publish(ctx, c.id, string(text), c.lease); err != nil {
-			return err
-		}
+		c.published = publication{at: time.Now(), report: own}
 	}
 	c.syncedAt.Store(&began)
 	return nil
+}
+
+// mustPublish reports whether this process's report is due. A process that is alone publishes often
+// enough to stay live, and whenever it has news, since a guest may read the report at any moment.
+func (c *cluster) mustPublish(own report) bool {
+	switch {
+	case c.isSilent():
+		return false
+	case !c.isGuest() && len(c.peerReports().withoutGuests()) > 0:
+		return true
+	}
+	return time.Since(c.published.at) > c.lease/4 || own.hasNewsSince(c.published.report)
+}
+
+func (c *cluster) publish(ctx context.Context, own report) error {
+	text, err := wire.EncodeRecord(own)
+	if err != nil {
+		return err
+	}
+	return c.store.Publish(ctx, c.id, string(text), c.lease)
 }

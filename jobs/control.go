@@ -179,7 +179,7 @@ func (r *reconciler) await(ctx context.Context, request controlRequest) error {
 		hasEnded := r.hasEnded.Load()
 		own := r.latest.Load()
 		isDoneHere := hasEnded || own.summary().hasReached(request)
-		isDoneElsewhere := havePeersReached(r.cluster.peerReports(), own, request)
+		isDoneElsewhere := havePeersReached(r.cluster.peerReports().withoutGuests(), own, request)
 		switch {
 		case isDoneHere && isDoneElsewhere:
 			return true, nil
@@ -199,7 +199,7 @@ func (r *reconciler) await(ctx context.Context, request controlRequest) error {
 }
 
 // havePeersReached reports whether each peer that runs the job, or is about to, has carried out a request.
-func havePeersReached(peers map[string]report, own *outcome, request controlRequest) bool {
+func havePeersReached(peers reports, own *outcome, request controlRequest) bool {
 	job, isKnown := own.plan.targets[request.jobID]
 	concernsAll := !isKnown || job.def.runsEverywhere()
 	for id, peer := range peers {

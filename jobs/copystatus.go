@@ -42,8 +42,8 @@ func (m *Manager) copyStatus(ctx context.Context, job target, s snapshot) (couch
 
 // progressOf returns the stored progress of a job's running operation of a kind, or nil if there is none.
 func (m *Manager) progressOf(ctx context.Context, job target, kind string) (*couchflow.Progress, error) {
-	for _, op := range m.registry.current().desired.Operations {
-		if op.JobID != job.def.id || op.Kind != kind || op.State != store.Running {
+	for _, op := range m.operationsUnderWay(job) {
+		if op.Kind != kind || op.State != store.Running {
 			continue
 		}
 		latest, _, err := m.store.Operation(ctx, op.ID)
@@ -57,4 +57,12 @@ func (m *Manager) progressOf(ctx context.Context, job target, kind string) (*cou
 		return progress, err
 	}
 	return nil, nil
+}
+
+// operationsUnderWay returns a job's queued and running operations, without their latest progress.
+func (m *Manager) operationsUnderWay(job target) []store.Operation {
+	if r := m.reconciler.Load(); r != nil {
+		return r.queue().underWay(job.def.id)
+	}
+	return operationQueue{plan: m.registry.current()}.underWay(job.def.id)
 }

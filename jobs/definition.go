@@ -105,6 +105,14 @@ func (d *definition) endpoints() string {
 	return d.config.Endpoints
 }
 
+// digest returns the [config.Job.Digest] of a job from a config file, or "" for any other job.
+func (d *definition) digest() string {
+	if d.managedBy != byConfig || d.config == nil {
+		return ""
+	}
+	return d.config.Digest()
+}
+
 func (d *definition) readOnlyError() error {
 	return refuse(codeReadOnly, "the job is managed by %s, and can be changed only there", d.managedBy)
 }

@@ -59,12 +59,16 @@ func (e *executor) stop() {
 	e.workers.Wait()
 }
 
+func (e *executor) queue(p *plan, overview func(target) snapshot) operationQueue {
+	return operationQueue{plan: p, self: e.cluster.id, isGuest: e.cluster.isGuest(), peers: e.cluster.peerReports(), overview: overview}
+}
+
 // step interrupts the operations that were canceled or must move, and begins those that this
 // process can run. It does no I/O.
-func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) {
+func (e *executor) step(queue operationQueue, mayBegin bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	queue := operationQueue{plan: p, self: e.cluster.id, peers: e.cluster.peerReports(), overview: overview}
+	p := queue.plan
 	for id, attempt := range e.active {
 		if queue.mustInterrupt(id, attempt) {
 			attempt.cancel()
@@ -77,7 +81,7 @@ func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) 
 	waitingSince := map[string]time.Time{}
 	for _, op := range p.desired.Operations {
 		kind, isKnownKind := operationKinds[op.Kind]
-		if e.active[op.ID] != nil || queue.belongsToPeer(op) || !isKnownKind {
+		if e.active[op.ID] != nil || queue.belongsToPeer(op) || !isKnownKind || queue.isGuest && guestOf(op) != queue.self {
 			continue
 		}
 		since := cmp.Or(e.waitingSince[op.ID], time.Now())
@@ -86,13 +90,15 @@ func (e *executor) step(p *plan, mayBegin bool, overview func(target) snapshot) 
 		switch {
 		case isUnasked(op): // Its process has died.
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errInterrupted) })
+		case queue.isOrphan(op):
+			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errGuestLeft) })
 		case canRun:
 			e.begin(op, at, func(ctx context.Context) error { return e.execute(ctx, op, at) })
 		case jobFailure != nil:
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.postponeForJob(ctx, op, jobFailure) })
 		case queue.mustHandOn(op):
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.requeue(ctx, op) })
-		case kind.isResumable && queue.hasJob(op.JobID): // Its turn will come.
+		case (kind.isResumable || kind.takesLease || guestOf(op) != "") && queue.hasJob(op.JobID): // Its turn will come.
 		case time.Since(since) > maxQueuedLeases*e.cluster.lease:
 			e.begin(op, venue{}, func(ctx context.Context) error { return e.abandon(ctx, op, errNoProcess) })
 		default:
@@ -130,6 +136,11 @@ func (e *executor) forget(id string) {
 
 // claim marks an operation as running in this process, and returns it with its latest progress.
 func (e *executor) claim(ctx context.Context, op store.Operation) (store.Operation, error) {
+	if op.Process != anyProcess && op.Process != e.cluster.id { // The report of a process may outlive it.
+		if err := e.cluster.store.RemoveDeadProcesses(ctx, e.cluster.id); err != nil {
+			return op, err
+		}
+	}
 	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) (err error) {
 		op, err = tx.Claim(ctx, op, e.cluster.id)
 		return err
@@ -139,6 +150,9 @@ func (e *executor) claim(ctx context.Context, op store.Operation) (store.Operati
 
 var errNoProcess = refuse(codeNoProcess,
 	"no process could run the operation, since its job was removed or is waiting for a lease that another program holds")
+
+// errGuestLeft is no failure: its operation ends as canceled, with this as the reason.
+var errGuestLeft = errors.New("the command that was running the operation has ended")
 
 // abandon ends an operation that nothing will run.
 func (e *executor) abandon(ctx context.Context, op store.Operation, reason error) error {
@@ -169,7 +183,7 @@ func (e *executor) execute(ctx context.Context, op store.Operation, at venue) er
 // perform runs a task with the context values that the job's run has.
 func (e *executor) perform(ctx context.Context, work *task, at venue) (result any, err error) {
 	kind := operationKinds[work.op.Kind]
-	if kind.isResumable && at.scope != nil {
+	if kind.endsWithRun && at.scope != nil {
 		var leave func()
 		ctx, leave = at.scope.enter(ctx)
 		defer leave()
@@ -179,6 +193,9 @@ func (e *executor) perform(ctx context.Context, work *task, at venue) (result an
 	}
 	if err := json.Unmarshal([]byte(work.op.Request), &work.request); err != nil {
 		return nil, couchflow.Fatal(fmt.Errorf("read the operation's request: %w", err))
+	}
+	if work.request.Guest != "" && work.request.Digest != at.def.digest() {
+		return nil, errOtherSettings
 	}
 	ctx = couchflow.ContextWithEnv(ctx, e.builder.env)
 	ctx = e.builder.withSharingCheck(at.def.withKeys(ctx), e.cluster.registry, at.def)
@@ -199,7 +216,7 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 		op.State = store.Failed
 		op.Error = mustEncode(operationError{failure: failureOf(failure), Code: codeOf(failure)})
 	}
-	if errors.Is(failure, errInterrupted) || errors.Is(failure, couchflow.ErrGaveWay) {
+	if errors.Is(failure, errInterrupted) || errors.Is(failure, errGuestLeft) || errors.Is(failure, couchflow.ErrGaveWay) {
 		op.State = store.Canceled
 	}
 	return keepTrying(ctx, func() error {
@@ -209,8 +226,19 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 }
 
 func (e *executor) requeue(ctx context.Context, op store.Operation) error {
-	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Requeue(ctx, op.ID, e.cluster.id) })
+	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error {
+		return tx.Requeue(ctx, op.ID, e.cluster.id, e.nextProcess(op))
+	})
 	return err
+}
+
+// nextProcess returns the process for which this one queues an operation again. A guest keeps
+// its operation while no other process has the job, so that the operation ends with the guest.
+func (e *executor) nextProcess(op store.Operation) string {
+	if e.cluster.isGuest() && !e.cluster.peerReports().haveJob(op.JobID) {
+		return e.cluster.id
+	}
+	return anyProcess
 }
 
 func (e *executor) deleteOldOperations(ctx context.Context) {

@@ -75,8 +75,8 @@ type Manager struct {
 	registry *registry
 	editor   *editor
 
-	isBusy     atomic.Bool                // Run or CatchUp has been called, and has not returned
-	reconciler atomic.Pointer[reconciler] // nil unless that call is running jobs
+	isBusy     atomic.Bool                // Run, CatchUp or Attend has been called, and has not returned
+	reconciler atomic.Pointer[reconciler] // nil unless that call has joined the state
 	applying   sync.Mutex                 // held through Apply
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
 
 	"github.com/couchflow/couchflow"
 )
@@ -26,8 +25,7 @@ func viewCheckpoint(c couchflow.Checkpoint) checkpointView {
 func (b *builder) loadCheckpoint(ctx context.Context, def *definition) (couchflow.Checkpoint, error) {
 	checkpoints := b.checkpointsOf(def)
 	if checkpoints == nil {
-		reason := cmp.Or(def.err, errors.New("the job keeps no checkpoint, or leaves that to its source"))
-		return couchflow.Checkpoint{}, &refusal{codeNoCheckpoints, reason}
+		return couchflow.Checkpoint{}, noCheckpointsError(def)
 	}
 	saved, err := checkpoints.Load(def.withKeys(ctx), def.id)
 	if errors.Is(err, couchflow.ErrNoCheckpoint) {
@@ -37,11 +35,18 @@ func (b *builder) loadCheckpoint(ctx context.Context, def *definition) (couchflo
 	return saved, err
 }
 
-// moveCheckpoint sets the position of a job that is not running. With an empty position
-// the job reads from the beginning, whatever its since says.
+func noCheckpointsError(def *definition) error {
+	return &refusal{codeNoCheckpoints, cmp.Or(def.err, errors.New("the job keeps no checkpoint, or leaves that to its source"))}
+}
+
+// moveCheckpoint sets the position of a job. With an empty position the job reads from the beginning,
+// whatever its since says. Only a guest may ask while the job runs; the job then waits for the operation.
 func (r *reconciler) moveCheckpoint(ctx context.Context, job target, position string) (checkpointView, error) {
-	if r.overview(job).isActive() {
+	if !r.cluster.isGuest() && r.overview(job).isActive() {
 		return checkpointView{}, refuse(codeRunning, "stop the job first")
+	}
+	if r.supervisor.builder.checkpointsOf(job.def) == nil {
+		return checkpointView{}, noCheckpointsError(job.def)
 	}
 	results, err := operate[checkpointView](ctx, r, job, kindCheckpoint, operationRequest{Position: position})
 	if err != nil {
@@ -50,47 +55,30 @@ func (r *reconciler) moveCheckpoint(ctx context.Context, job target, position st
 	return results[0], nil
 }
 
-// runCheckpointMove ties the new checkpoint to no source, so that it also cures a checkpoint that was made for another.
 func runCheckpointMove(ctx context.Context, t *task) (any, error) {
-	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
-	defer cancel()
-	release, err := t.builder.takeLease(ctx, t.def, writeTimeout)
+	view, err := withLease(ctx, t, func(ctx context.Context) (checkpointView, error) { return saveMovedCheckpoint(ctx, t) })
 	if errors.Is(err, couchflow.ErrLeaseHeld) {
 		return nil, refuse(codeRunning, "a process holds the job's lease; stop the job there, or wait for the lease of a dead process to end")
 	}
-	if err != nil {
-		return nil, err
-	}
-	defer release()
+	return view, err
+}
 
+func saveMovedCheckpoint(ctx context.Context, t *task) (checkpointView, error) {
+	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	if t.request.Guest != "" { // A guest's config file may have another job with the same ID.
+		if _, err := t.builder.checkLocations(ctx, t.def); codeOf(err) == codeNameTaken {
+			return checkpointView{}, err
+		}
+	}
 	old, err := t.builder.loadCheckpoint(ctx, t.def)
 	if err != nil {
-		return nil, err
+		return checkpointView{}, err
 	}
-	// With a new feed generation, a replay does not take a document that another source lacks for deleted.
-	now := time.Now()
-	feedGeneration := max(now.UnixMicro(), old.Lineage+1)
-	moved := couchflow.Checkpoint{
-		Job: t.def.id, Position: t.request.Position, FromBeginning: t.request.Position == "",
-		Lineage: feedGeneration, ResetID: feedGeneration, Notes: old.Notes, Epoch: old.Epoch + 1, SavedAt: now,
-	}
+	moved := old.ResetTo(t.request.Position)
 	if err := t.builder.checkpointsOf(t.def).Save(ctx, moved); err != nil {
-		return nil, err
+		return checkpointView{}, err
 	}
 	t.builder.logger(t.def).WarnContext(ctx, "the checkpoint was moved through the API", "from", old.Position, "to", moved.Position)
 	return viewCheckpoint(moved), nil
-}
-
-// takeLease keeps a job from running anywhere for a time, or returns [couchflow.ErrLeaseHeld].
-func (b *builder) takeLease(ctx context.Context, def *definition, duration time.Duration) (release func(), err error) {
-	if b.state.IsSQLite() {
-		return b.state.LockCheckpoint(def.checkpointName())
-	}
-	epoch, err := b.leaser.Acquire(ctx, couchflow.Lease{Job: def.id, Duration: duration})
-	if err != nil {
-		return nil, err
-	}
-	return func() {
-		_ = b.leaser.Renew(ctx, couchflow.Lease{Job: def.id, Epoch: epoch}) // Otherwise the lease ends by itself.
-	}, nil
 }

@@ -63,6 +63,16 @@ func runErase(ctx context.Context, t *task) (any, error) {
 	if t.pipeline != nil {
 		return eraseWith(ctx, t.pipeline, t)
 	}
+	if t.request.Guest == "" {
+		return eraseWithoutRun(ctx, t)
+	}
+	if _, err := t.builder.checkLocations(ctx, t.def); err != nil {
+		return nil, err
+	}
+	return withLease(ctx, t, func(ctx context.Context) (any, error) { return eraseWithoutRun(ctx, t) })
+}
+
+func eraseWithoutRun(ctx context.Context, t *task) (any, error) {
 	built, err := t.builder.build(t.def)
 	if err != nil {
 		return nil, err

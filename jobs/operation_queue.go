@@ -31,14 +31,41 @@ func (v venue) hasLostPipeline(err error) bool {
 type operationQueue struct {
 	plan     *plan
 	self     string
-	peers    map[string]report
+	isGuest  bool
+	peers    reports
 	overview func(target) snapshot
+}
+
+// underWay returns a job's unfinished operations that a live process runs or will run, oldest
+// first. The others wait until a process has the job, and hold up no guest.
+func (q operationQueue) underWay(jobID string) []store.Operation {
+	var operations []store.Operation
+	for _, op := range q.plan.desired.Operations {
+		if op.JobID != jobID || q.isOrphan(op) {
+			continue
+		}
+		if !q.isGuest || q.isLive(op.Process) || q.isLive(guestOf(op)) || q.peers.haveJob(jobID) {
+			operations = append(operations, op)
+		}
+	}
+	return operations
+}
+
+func (q operationQueue) isLive(process string) bool {
+	_, isPeer := q.peers[process]
+	return isPeer || process == q.self
+}
+
+// isOrphan reports whether a guest has died while an operation was its own to run. Nobody
+// takes such an operation over, since its outcome would come as a surprise.
+func (q operationQueue) isOrphan(op store.Operation) bool {
+	return op.Process != anyProcess && !q.isLive(op.Process) && op.Process == guestOf(op)
 }
 
 // venueOf returns where this process can run an operation now, if it can.
 func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
 	job, err := q.plan.find(op.JobID)
-	if err != nil {
+	if err != nil || q.isGuest && q.peers.haveJob(op.JobID) {
 		return venue{}, false
 	}
 	kind := operationKinds[op.Kind]
@@ -53,7 +80,11 @@ func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
 	if kind.isResumable {
 		return at, !status.isActive() && !job.isOffline && q.isNextWithoutRun(op)
 	}
-	return at, (kind.takesLease || status.State != StateRunning) && !q.hasResumableUnderWay(op.JobID)
+	isJobInTheWay := status.State == StateRunning
+	if kind.takesLease { // The job drains for such an operation.
+		isJobInTheWay = len(status.processes) > 0
+	}
+	return at, !isJobInTheWay && !q.hasOtherRunning(op)
 }
 
 // failureHoldingBack returns the transient failure after which this process waits to restart a
@@ -72,19 +103,18 @@ func (q operationQueue) failureHoldingBack(op store.Operation) error {
 
 // followsItsKind reports whether the job was asked for another operation of the same kind first.
 func (q operationQueue) followsItsKind(op store.Operation) bool {
-	first := slices.IndexFunc(q.plan.desired.Operations, func(other store.Operation) bool {
-		return other.JobID == op.JobID && other.Kind == op.Kind && !isUnasked(other)
-	})
-	return first >= 0 && q.plan.desired.Operations[first].ID != op.ID
+	operations := q.underWay(op.JobID)
+	first := slices.IndexFunc(operations, func(other store.Operation) bool { return other.Kind == op.Kind && !isUnasked(other) })
+	return first >= 0 && operations[first].ID != op.ID
 }
 
 // isNextWithoutRun reports whether it is a resumable operation's turn on a job that is not running.
 // Such operations go one at a time, and give way to the other kinds, whose callers are waiting.
 func (q operationQueue) isNextWithoutRun(op store.Operation) bool {
 	next := ""
-	for _, other := range q.plan.desired.Operations {
+	for _, other := range q.underWay(op.JobID) {
 		switch {
-		case other.JobID != op.JobID || isUnasked(other):
+		case isUnasked(other):
 		case !operationKinds[other.Kind].isResumable:
 			return false
 		case next == "":
@@ -94,11 +124,12 @@ func (q operationQueue) isNextWithoutRun(op store.Operation) bool {
 	return next == op.ID
 }
 
-// hasResumableUnderWay reports whether a live process is running a resumable operation on a job.
-func (q operationQueue) hasResumableUnderWay(jobID string) bool {
-	return slices.ContainsFunc(q.plan.desired.Operations, func(op store.Operation) bool {
-		isLive := op.Process == q.self || q.belongsToPeer(op)
-		return op.JobID == jobID && operationKinds[op.Kind].isResumable && op.State == store.Running && isLive
+// hasOtherRunning reports whether an operation without a pipeline must wait for another that a
+// live process is running on the job: for a resumable one, and for that of a guest, which holds the lease.
+func (q operationQueue) hasOtherRunning(op store.Operation) bool {
+	return slices.ContainsFunc(q.underWay(op.JobID), func(other store.Operation) bool {
+		isExclusive := operationKinds[other.Kind].isResumable || guestOf(other) != ""
+		return other.ID != op.ID && isExclusive && other.State == store.Running && q.isLive(other.Process)
 	})
 }
 
@@ -109,13 +140,8 @@ func (q operationQueue) belongsToPeer(op store.Operation) bool {
 
 // hasJob reports whether this process or a peer has a job.
 func (q operationQueue) hasJob(id string) bool {
-	for _, peer := range q.peers {
-		if _, isHeld := peer.Jobs[id]; isHeld || slices.Contains(peer.CanRun, id) {
-			return true
-		}
-	}
 	_, err := q.plan.find(id)
-	return err == nil
+	return err == nil || q.peers.haveJob(id)
 }
 
 // mustHandOn reports whether an operation that this process cannot run now should be left to any process.
@@ -123,6 +149,9 @@ func (q operationQueue) mustHandOn(op store.Operation) bool {
 	job, err := q.plan.find(op.JobID)
 	if err != nil || op.Process != q.self {
 		return false
+	}
+	if q.isGuest {
+		return q.peers.haveJob(op.JobID)
 	}
 	status := q.overview(job)
 	hasJobMoved := status.State == StateRunning && !slices.Contains(status.processes, q.self)

@@ -34,7 +34,7 @@ func (e *executor) postpone(ctx context.Context, op store.Operation, cause error
 		return e.finish(ctx, op, nil, shown.asError(op.JobID))
 	}
 	op.Error = mustEncode(operationError{failure: shown})
-	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Postpone(ctx, op) })
+	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Postpone(ctx, op, e.nextProcess(op)) })
 	flow.Sleep(ctx, flow.Backoff(stall.failures, operationRetryDelay, longestOperationDelay), nil)
 	return err
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/google/uuid"
+	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/internal/store"
@@ -22,6 +23,8 @@ type operationKind struct {
 	// isResumable is true if run goes on from the progress that it has saved. Such an operation
 	// is interrupted whenever its job starts, stops or moves, and is tried again after a transient failure.
 	isResumable bool
+	// endsWithRun is true if run would otherwise go on by itself when the job's pipeline stops.
+	endsWithRun bool
 }
 
 const (
@@ -33,11 +36,11 @@ const (
 )
 
 var operationKinds = map[string]operationKind{
-	kindReplay:     {run: runReplay},
+	kindReplay:     {run: runReplay, endsWithRun: true},
 	kindCheckpoint: {run: runCheckpointMove, takesLease: true},
 	kindErase:      {run: runErase},
-	kindVerify:     {run: runVerify, isResumable: true},
-	kindBackfill:   {run: runBackfill, isResumable: true},
+	kindVerify:     {run: runVerify, isResumable: true, endsWithRun: true},
+	kindBackfill:   {run: runBackfill, isResumable: true, endsWithRun: true},
 }
 
 // An operationRequest holds the arguments of any kind of operation. It is stored, so it may only gain members.
@@ -51,7 +54,14 @@ type operationRequest struct {
 	Force       bool            `json:"force,omitempty"`
 	// Endpoints is the [definition.endpoints] for which the operation was asked.
 	Endpoints string `json:"endpoints,omitempty"`
+
+	// Guest is the process that has asked, if that only attends. Digest is then its [definition.digest] of the job.
+	Guest  string `json:"guest,omitempty"`
+	Digest string `json:"digest,omitempty"`
 }
+
+// guestOf returns the guest that has asked for an unfinished operation, or "".
+func guestOf(op store.Operation) string { return gjson.Get(op.Request, "guest").Str }
 
 // isUnasked reports whether an unfinished operation is one that a pipeline began by itself.
 // Such an operation has no request, since only that pipeline can run it.
@@ -70,7 +80,11 @@ var errJobNotRunning = refuse(codeNotRunning,
 // a shared source gets one operation for each of its workers, since each has its own share.
 func (r *reconciler) enqueue(ctx context.Context, job target, kind string, request operationRequest) (ids []string, err error) {
 	processes := r.overview(job).processes
-	if len(processes) == 0 {
+	switch {
+	case len(processes) > 0:
+	case r.cluster.isGuest():
+		processes = []string{anyProcess}
+	default:
 		processes = []string{r.cluster.id}
 	}
 	return r.enqueueFor(ctx, processes, job, kind, request)
@@ -80,7 +94,16 @@ func (r *reconciler) enqueue(ctx context.Context, job target, kind string, reque
 const anyProcess = ""
 
 // enqueueFor stores an operation for each of the processes, and returns their IDs.
-func (r *reconciler) enqueueFor(ctx context.Context, processes []string, job target, kind string, request operationRequest) (ids []string, err error) {
+func (r *reconciler) enqueueFor(ctx context.Context, processes []string, job target, kind string, request operationRequest) ([]string, error) {
+	if r.cluster.isGuest() {
+		return r.enqueueAsGuest(ctx, processes, job, kind, request)
+	}
+	return r.storeOperations(ctx, processes, job, kind, request)
+}
+
+func (r *reconciler) storeOperations(
+	ctx context.Context, processes []string, job target, kind string, request operationRequest,
+) (ids []string, err error) {
 	_, err = r.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error {
 		for _, process := range processes {
 			op := store.Operation{ID: uuid.NewString(), JobID: job.def.id, Kind: kind, Process: process, Request: mustEncode(request)}

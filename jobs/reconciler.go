@@ -14,7 +14,7 @@ import (
 
 var stateSizeGauge = metrics.Gauge{Name: "state_size_bytes", Help: "The size of the checkpoints, dead letters and job documents."}
 
-// A reconciler makes this process run what the plan says, for one call of Run or CatchUp.
+// A reconciler makes this process run what the plan says, for one call of Run, CatchUp or Attend.
 // Only its own goroutine starts and stops jobs, and that goroutine does no I/O.
 type reconciler struct {
 	ctx        context.Context // its end drains all jobs
@@ -23,6 +23,7 @@ type reconciler struct {
 	supervisor *supervisor
 	executor   *executor
 	history    history
+	failures   failureLog
 
 	latest   atomic.Pointer[outcome]
 	isReady  atomic.Bool // it has started the jobs, and published its first report
@@ -43,6 +44,7 @@ func newReconciler(ctx context.Context, registry *registry, builder *builder, cl
 		cluster:    cluster,
 		supervisor: &supervisor{builder: builder, registry: registry, executor: executor, untilCaughtUp: untilCaughtUp},
 		executor:   executor,
+		failures:   failureLog{builder: builder, registry: registry},
 	}
 	r.latest.Store(&outcome{plan: &plan{}})
 	return r
@@ -55,14 +57,16 @@ func (r *reconciler) isRunning() bool {
 
 // isReplica reports whether the jobs are spread over this process and its peers.
 func (r *reconciler) isReplica() bool {
-	return !r.cluster.store.IsSQLite() && !r.supervisor.untilCaughtUp
+	return !r.cluster.store.IsSQLite() && !r.supervisor.untilCaughtUp && !r.cluster.isGuest()
 }
 
 // run reconciles until the context has ended and all jobs have drained, or until they have caught up.
 func (r *reconciler) run() {
-	r.logPausedJobs()
 	isIdle := r.step()
-	_ = r.cluster.sync(r.ctx, true, r.report) // The sync loop tries again, and logs a failure.
+	if !r.cluster.isGuest() {
+		r.logPausedJobs()
+		_ = r.cluster.sync(r.ctx, r.report) // The sync loop tries again, and logs a failure.
+	}
 	r.isReady.Store(true)
 	r.registry.changed.Raise()
 	stopBackground := r.startBackground()
@@ -77,6 +81,9 @@ func (r *reconciler) run() {
 	r.hasEnded.Store(true)
 	r.supervisor.runs.Wait()
 	r.executor.stop()
+	if r.cluster.isGuest() {
+		r.settleOwnOperations()
+	}
 	stopBackground()
 	r.cluster.leave(r.ctx)
 	for _, job := range r.registry.current().targets {
@@ -91,6 +98,14 @@ func (r *reconciler) startBackground() (stop func()) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.ctx))
 	var syncing sync.WaitGroup
 	syncing.Go(func() { r.cluster.syncLoop(ctx, r.report) })
+	stopSyncing := func() {
+		cancel()
+		syncing.Wait()
+	}
+	if r.cluster.isGuest() {
+		return stopSyncing
+	}
+	stopSavingFailures := r.failures.keepSaving(ctx)
 	stopSampling := every(ctx, sampleInterval, func(context.Context) { r.sampleHistory() })
 	stopPruning := every(ctx, time.Hour, r.executor.deleteOldOperations)
 	stopGauge := r.supervisor.builder.env.Metrics.Watch(stateSizeGauge, func() (float64, bool) {
@@ -103,8 +118,8 @@ func (r *reconciler) startBackground() (stop func()) {
 		stopGauge()
 		stopPruning()
 		stopSampling()
-		cancel()
-		syncing.Wait()
+		stopSavingFailures()
+		stopSyncing()
 	}
 }
 
@@ -131,7 +146,10 @@ func (r *reconciler) step() (isIdle bool) {
 		IsCutOff:       r.cluster.isCutOff(),
 		IsShuttingDown: r.ctx.Err() != nil,
 	}
-	for id, peer := range r.cluster.peerReports() {
+	if r.cluster.isGuest() {
+		input.IsStarted = func(string) bool { return false }
+	}
+	for id, peer := range r.cluster.peerReports().withoutGuests() {
 		input.Peers = append(input.Peers, peer.process(id))
 	}
 	isIdle = true
@@ -147,7 +165,7 @@ func (r *reconciler) step() (isIdle bool) {
 	if next.differsFrom(r.latest.Swap(next)) {
 		r.cluster.reportChanged.Raise()
 	}
-	r.executor.step(p, r.isRunning(), r.overview)
+	r.executor.step(r.executor.queue(p, r.overview), r.isRunning())
 	return isIdle && len(decision.Pending) == 0
 }
 

@@ -2,6 +2,7 @@ package jobs
 
 import (
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -24,8 +25,45 @@ type report struct {
 	CanRun []string `json:"can_run"`
 	// Jobs has the jobs that the process holds or is draining.
 	Jobs map[string]jobReport `json:"jobs"`
+	// Digests has the [definition.digest] of each job whose operations the process takes, even if the job is stopped.
+	Digests map[string]string `json:"digests,omitempty"`
+	// IsGuest is true for a process that only attends, and so has no jobs.
+	IsGuest bool `json:"guest,omitempty"`
 
 	text string // the stored form, so that an unchanged report is not decoded again
+}
+
+var guestReport = report{Version: reportVersion, IsGuest: true}
+
+// reports has the reports of processes, by process ID.
+type reports map[string]report
+
+func (all reports) withoutGuests() reports {
+	hosts := maps.Clone(all)
+	maps.DeleteFunc(hosts, func(_ string, r report) bool { return r.IsGuest })
+	return hosts
+}
+
+// haveJob reports whether any of the processes has a job, running or not.
+func (all reports) haveJob(id string) bool {
+	for _, r := range all {
+		_, isDefined := r.Digests[id]
+		_, isPresent := r.Jobs[id]
+		if isDefined || isPresent || slices.Contains(r.CanRun, id) {
+			return true
+		}
+	}
+	return false
+}
+
+// haveOtherSettings reports whether any of the processes has a job with other settings than def.
+func (all reports) haveOtherSettings(def *definition) bool {
+	for _, r := range all {
+		if digest, isDefined := r.Digests[def.id]; isDefined && digest != def.digest() {
+			return true
+		}
+	}
+	return false
 }
 
 // A jobReport is the status of one job in one process.
@@ -50,17 +88,24 @@ func (o *outcome) summary() report {
 	return report{
 		Version:    reportVersion,
 		Generation: o.plan.desired.Generation,
-		Pending:    slices.Collect(maps.Keys(o.Pending)),
-		CanRun:     slices.Collect(maps.Keys(o.Self.CanRun)),
+		Pending:    slices.Sorted(maps.Keys(o.Pending)),
+		CanRun:     slices.Sorted(maps.Keys(o.Self.CanRun)),
 	}
 }
 
 // report returns this process's report.
 func (r *reconciler) report() report {
+	if r.cluster.isGuest() {
+		return guestReport
+	}
 	latest := r.latest.Load()
 	own := latest.summary()
 	own.Jobs = map[string]jobReport{}
+	own.Digests = map[string]string{}
 	for id, job := range latest.plan.targets {
+		if !job.isRemoved && r.ctx.Err() == nil {
+			own.Digests[id] = job.def.digest()
+		}
 		local := localSnapshot(job)
 		if job.def.isDryRun || !local.isPresent() {
 			continue
@@ -74,6 +119,30 @@ func (r *reconciler) report() report {
 		own.Jobs[id] = entry
 	}
 	return own
+}
+
+// hasNewsSince reports whether the report differs from an older one in more than what time alone changes.
+func (r report) hasNewsSince(old report) bool {
+	return r.Generation != old.Generation || !slices.Equal(r.Pending, old.Pending) || !maps.Equal(r.Digests, old.Digests) ||
+		!maps.EqualFunc(r.Jobs, old.Jobs, func(a, b jobReport) bool { return reflect.DeepEqual(a.timeless(), b.timeless()) })
+}
+
+// timeless returns the report without the figures that change while a job is idle.
+func (j jobReport) timeless() jobReport {
+	j.At = time.Time{}
+	j.Pipeline.LastProgress = time.Time{}
+	j.Pipeline.Stages = nil
+	return j
+}
+
+// hasJustStartedJob reports whether a job began to run in the last two seconds, and has yet to catch up.
+func (r report) hasJustStartedJob() bool {
+	for _, job := range r.Jobs {
+		if job.State == StateRunning && job.Pipeline.State != couchflow.StateFollowing && time.Since(job.Since) < 2*time.Second {
+			return true
+		}
+	}
+	return false
 }
 
 // hasReached reports whether the process has carried out a request.

@@ -68,7 +68,7 @@ func (r *reconciler) overview(job target) snapshot {
 		}
 	case len(present) > 0:
 		s = slices.MaxFunc(present, compareRelevance)
-	case job.isWanted() && r.ctx.Err() == nil && !r.hasEnded.Load(): // The job is on its way to a process.
+	case r.isOnItsWay(job):
 		s.State = StateRunning
 		s.Err = nil
 		s.Pipeline.State = couchflow.StateStandby
@@ -83,6 +83,15 @@ func (r *reconciler) overview(job target) snapshot {
 		s.Replicas = slices.Sorted(slices.Values(s.processes))
 	}
 	return s
+}
+
+// isOnItsWay reports whether a process is about to run a job that none holds.
+func (r *reconciler) isOnItsWay(job target) bool {
+	if !job.isWanted() || r.ctx.Err() != nil || r.hasEnded.Load() {
+		return false
+	}
+	peers := r.cluster.peerReports()
+	return !r.cluster.isGuest() || peers.haveJob(job.def.id) && !peers.haveOtherSettings(job.def)
 }
 
 // presentSnapshots returns a snapshot from each process that holds or is draining the job, this process first.

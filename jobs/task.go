@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
@@ -99,11 +98,6 @@ func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline)
 		}
 		return work(built)
 	}
-	deadline := time.Now().Add(maxQueuedLeases * t.builder.lease)
-	for {
-		result, err = workLocked()
-		if !errors.Is(err, couchflow.ErrLeaseHeld) || time.Now().After(deadline) || !flow.Sleep(ctx, operationRetryDelay, nil) {
-			return result, t.def.addHints(err)
-		}
-	}
+	result, err = awaitingLease(ctx, t.builder.lease, workLocked)
+	return result, t.def.addHints(err)
 }

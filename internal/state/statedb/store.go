@@ -84,6 +84,9 @@ func (s *Store) Migrate(ctx context.Context) error {
 	return nil
 }
 
+// IsCurrent reports whether Migrate has found or made the database's tables up to date.
+func (s *Store) IsCurrent() bool { return s.isCurrent.Load() }
+
 // Check tests the connection and the version, and that the main table can be read, or created
 // if it is missing. It fails on a PostgreSQL standby, and writes nothing.
 func (s *Store) Check(ctx context.Context) error {

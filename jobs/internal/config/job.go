@@ -66,6 +66,12 @@ type attachmentsConfig struct {
 // Same reports whether two jobs were loaded from the same keys and files.
 func (j *Job) Same(other *Job) bool { return j.fingerprint == other.fingerprint }
 
+// Digest tells processes whether they have loaded a job from the same keys, files and variables.
+// It is stored, and secrets go into it, so it is only long enough to notice a change.
+func (j *Job) Digest() string {
+	return fmt.Sprintf("%.4x", sha256.Sum256(append(j.fingerprint[:], j.Endpoints...)))
+}
+
 // KeepsStateInFiles reports whether the job keeps its checkpoint or its dead letters in a file.
 func (j *Job) KeepsStateInFiles() bool {
 	return j.checkpoint.Enabled && j.checkpoint.Store == "file" || j.Locations.Letters != ""

@@ -160,9 +160,12 @@ func (tx *Tx) SaveJob(ctx context.Context, id, name string, document []byte, old
 	return tx.changeJob(ctx, `UPDATE couchflow_jobs SET name = $1, record = $2 WHERE id = $3 AND record = $4`, name, record, id, oldRecord)
 }
 
-// DeleteJob deletes a stopped job and its operations. It returns [ErrChanged] if the job is not stopped.
+// DeleteJob deletes a stopped job, its operations and its failure. It returns [ErrChanged] if the job is not stopped.
 func (tx *Tx) DeleteJob(ctx context.Context, id string) error {
 	if err := tx.changeJob(ctx, `DELETE FROM couchflow_jobs WHERE id = $1 AND mode IN ('stopped', 'killed')`, id); err != nil {
+		return err
+	}
+	if err := deleteFailure(ctx, tx.db, id); err != nil {
 		return err
 	}
 	err := tx.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id IN (SELECT id FROM couchflow_operations WHERE job_id = $1)`, id)

@@ -2,7 +2,9 @@ package store
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"sync"
@@ -68,8 +70,27 @@ func (l *fileLocks) lockAndRemove(name string) (unlock func(), err error) {
 	}
 	return func() {
 		unlockOnly()
-		_ = os.Remove(l.path(name)) // A file that stays is empty and harmless.
+		l.remove(name)
 	}, nil
+}
+
+// remove deletes the file of a lock that is never used again.
+func (l *fileLocks) remove(name string) {
+	_ = os.Remove(l.path(name)) // A file that stays is empty and harmless.
+}
+
+// isFree reports whether it is certain that no process holds a lock. It creates no file, and it
+// tests with a shared lock, so that two callers do not take each other for the holder.
+func (l *fileLocks) isFree(name string) bool {
+	path := l.path(name)
+	if path == "" {
+		_, isHeld := l.held.Load(name)
+		return !isHeld
+	}
+	file := flock.New(path, flock.SetFlag(os.O_RDONLY))
+	defer func() { _ = file.Close() }()
+	isLocked, err := file.TryRLock()
+	return isLocked || errors.Is(err, fs.ErrNotExist)
 }
 
 func lockFile(path string) (*flock.Flock, error) {

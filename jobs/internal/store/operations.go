@@ -76,18 +76,18 @@ func (s *Store) SaveProgress(ctx context.Context, op Operation) error {
 		WHERE id = $4 AND process_id = $5 AND state = 'running'`, op.Progress, op.Resume, time.Now().UnixMilli(), op.ID, op.Process)
 }
 
-// Requeue lets any process claim an operation that belongs to the given one.
-func (tx *Tx) Requeue(ctx context.Context, id, process string) error {
+// Requeue queues an operation that belongs to a process again, for the next process or, if that is empty, for any.
+func (tx *Tx) Requeue(ctx context.Context, id, process, next string) error {
 	return tx.db.exec(ctx, `
-		UPDATE couchflow_operations SET state = 'queued', process_id = '', updated_at = $1
-		WHERE id = $2 AND process_id = $3 AND `+isUnfinished, time.Now().UnixMilli(), id, process)
+		UPDATE couchflow_operations SET state = 'queued', process_id = $4, updated_at = $1
+		WHERE id = $2 AND process_id = $3 AND `+isUnfinished, time.Now().UnixMilli(), id, process, next)
 }
 
 // Postpone is Requeue for a running operation that has failed for now. It stores the operation's Error.
-func (tx *Tx) Postpone(ctx context.Context, op Operation) error {
+func (tx *Tx) Postpone(ctx context.Context, op Operation, next string) error {
 	return tx.db.exec(ctx, `
-		UPDATE couchflow_operations SET state = 'queued', process_id = '', error = $1, updated_at = $2
-		WHERE id = $3 AND process_id = $4 AND state = 'running'`, op.Error, time.Now().UnixMilli(), op.ID, op.Process)
+		UPDATE couchflow_operations SET state = 'queued', process_id = $5, error = $1, updated_at = $2
+		WHERE id = $3 AND process_id = $4 AND state = 'running'`, op.Error, time.Now().UnixMilli(), op.ID, op.Process, next)
 }
 
 // Finish stores the final state, progress, result and error of an operation,
@@ -117,7 +117,11 @@ func (s *Store) Operation(ctx context.Context, id string) (Operation, bool, erro
 
 // Operations returns the latest operations of a job, or of all jobs if jobID is empty, newest first.
 func (s *Store) Operations(ctx context.Context, jobID string, limit int) ([]Operation, error) {
-	return listOperations(ctx, s.db, `$1 IN (job_id, '') ORDER BY created_at DESC, id LIMIT $2`, jobID, limit)
+	operations, err := listOperations(ctx, s.db, `$1 IN (job_id, '') ORDER BY created_at DESC, id LIMIT $2`, jobID, limit)
+	if isMissing(err) {
+		return nil, nil
+	}
+	return operations, err
 }
 
 // DeleteOperationsBefore deletes the operations that were last updated before a time, and their

@@ -3,10 +3,7 @@ package store
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"time"
-
-	"github.com/couchflow/couchflow"
 )
 
 // now returns the SQL for the database's clock, in seconds since 1970.
@@ -30,12 +27,24 @@ func (s *Store) Reports(ctx context.Context, except string) (map[string]string, 
 	scan := func(rows *sql.Rows) error {
 		var id, report string
 		err := rows.Scan(&id, &report)
-		reports[id] = report
+		if !s.hasDied(id) {
+			reports[id] = report
+		}
 		return err
 	}
 	err := s.coordination.query(ctx, scan, `SELECT id, report FROM couchflow_processes WHERE id <> $1 AND expires_at > `+s.now(), except)
+	if isMissing(err) {
+		return nil, nil
+	}
 	return reports, err
 }
+
+// hasDied reports whether a process is known to be dead before its report expires, which takes a SQLite state.
+func (s *Store) hasDied(process string) bool {
+	return s.isSQLite && s.locks.isFree(processLock(process))
+}
+
+func processLock(process string) string { return "process " + process }
 
 // Unpublish deletes a process's report.
 func (s *Store) Unpublish(ctx context.Context, process string) error {
@@ -48,7 +57,7 @@ func (s *Store) LockProcess(process string) (unlock func(), err error) {
 	if !s.isSQLite {
 		return func() {}, nil
 	}
-	return s.locks.lockAndRemove("process " + process)
+	return s.locks.lockAndRemove(processLock(process))
 }
 
 // RemoveDeadProcesses deletes the reports that have expired. On SQLite it also deletes the
@@ -68,14 +77,10 @@ func (s *Store) RemoveDeadProcesses(ctx context.Context, self string) error {
 		return err
 	}
 	for _, other := range others {
-		unlock, err := s.LockProcess(other)
-		if errors.Is(err, couchflow.ErrLeaseHeld) {
+		if !s.hasDied(other) {
 			continue
 		}
-		if err != nil {
-			return err
-		}
-		unlock()
+		s.locks.remove(processLock(other))
 		if err := s.Unpublish(ctx, other); err != nil {
 			return err
 		}

@@ -35,6 +35,7 @@ var schema = statedb.Schema{Name: "jobs", MainTable: "couchflow_records", Migrat
 			PRIMARY KEY (operation_id, difference_key)
 		)`,
 	},
+	{Postgres: `CREATE TABLE couchflow_failures (job_id TEXT PRIMARY KEY, error TEXT NOT NULL, failed_at BIGINT NOT NULL)`},
 }}
 
 const desiredStateTables = `

@@ -70,6 +70,9 @@ func (s *Store) Open(ctx context.Context) error {
 	return nil
 }
 
+// IsMigrated reports whether Open has found or made the tables up to date. In a dry run it may have done neither.
+func (s *Store) IsMigrated() bool { return s.db.tables.IsCurrent() }
+
 // Size returns the bytes of a SQLite database, or in PostgreSQL the bytes of the state tables.
 func (s *Store) Size(ctx context.Context) (int64, error) {
 	query := `
