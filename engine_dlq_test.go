@@ -139,8 +139,13 @@ func TestReplayOnRequest(t *testing.T) {
 		require.Equal(t, 1, r.deadLetters()[0].Replays)
 
 		require.NoError(t, running.Stop())
-		_, err = p.Replay(t.Context())
-		require.ErrorIs(t, err, couchflow.ErrNotRunning)
+		r.log.put("later")
+		r.setFault(nil)
+		result, err = p.Replay(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, couchflow.ReplayResult{Resolved: 1}, result, "a replay needs no run")
+		require.Empty(t, r.deadLetters())
+		require.Len(t, r.stored.Changes(), 600, "and reads no feed")
 	})
 }
 
