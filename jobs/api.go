@@ -65,7 +65,7 @@ func (m *Manager) Handler(cfg HandlerConfig) http.Handler {
 	h.addRoutes()
 	h.handle("/", func(*request) (any, error) { return nil, refuse(codeNotFound, "there is no such route") })
 	for pattern, methods := range h.methods {
-		if pattern == "/api/dlq/replay" { // Without a method, it would be ambiguous with /api/dlq/{id}.
+		if pattern == "/api/dlq/replay" || pattern == "/api/dlq/discard" { // Without a method, they would be ambiguous with /api/dlq/{id}.
 			continue
 		}
 		h.handle(pattern, func(req *request) (any, error) {

@@ -5,12 +5,16 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
+	"time"
 	"unicode/utf8"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/settings"
 )
 
 const maxDLQPageSize = 1000
@@ -62,6 +66,33 @@ func chosenJobs(req *request) ([]target, error) {
 	return jobs, nil
 }
 
+// A deadLetterFilter selects dead letters by the parameters of a list. Its zero value selects all.
+type deadLetterFilter struct {
+	stage string
+	// search and cause are in lower case.
+	search, cause string
+	docIDs        map[string]bool
+}
+
+func newDeadLetterFilter(params url.Values) deadLetterFilter {
+	filter := deadLetterFilter{
+		stage: params.Get("stage"), search: strings.ToLower(params.Get("search")), cause: strings.ToLower(params.Get("cause")),
+		docIDs: map[string]bool{},
+	}
+	for _, id := range params["doc_id"] {
+		filter.docIDs[id] = true
+	}
+	return filter
+}
+
+func (f deadLetterFilter) matches(entry couchflow.DeadLetter) bool {
+	cause := strings.ToLower(entry.Cause)
+	return (f.stage == "" || f.stage == string(entry.Stage)) &&
+		(len(f.docIDs) == 0 || f.docIDs[entry.Change.ID]) &&
+		strings.Contains(cause, f.cause) &&
+		strings.Contains(strings.ToLower(entry.Change.ID)+"\n"+cause, f.search)
+}
+
 func listDeadLetters(req *request) (any, error) {
 	params := req.URL.Query()
 	limit, err := strconv.Atoi(cmp.Or(params.Get("limit"), strconv.Itoa(dlqPageSize)))
@@ -74,6 +105,7 @@ func listDeadLetters(req *request) (any, error) {
 		return nil, err
 	}
 
+	filter := newDeadLetterFilter(params)
 	entries := []object{}
 	unreadable := object{}
 	total := 0
@@ -88,7 +120,7 @@ func listDeadLetters(req *request) (any, error) {
 			if id == after.job {
 				query.After = after.key
 			}
-			found, err = searchDeadLetters(req.Context(), queue, query, params.Get("stage"), params.Get("search"))
+			found, err = searchDeadLetters(req.Context(), queue, query, filter.matches)
 		}
 		if err != nil { // One job's queue must not hide the others'.
 			unreadable[id] = err.Error()
@@ -144,10 +176,7 @@ func retryDeadLetter(req *request, job target, entry couchflow.DeadLetter) (any,
 
 // replayDeadLetters replays the jobs side by side, so that a job whose sink is down holds up no other.
 func replayDeadLetters(req *request) (any, error) {
-	if body, err := req.readObject(); err == nil && body.Given() {
-		return nil, invalid("this route takes no body; choose a job with ?job_id=")
-	}
-	jobs, err := chosenJobs(req)
+	jobs, keysByJob, err := chosenForReplay(req)
 	if err != nil {
 		return nil, err
 	}
@@ -156,7 +185,7 @@ func replayDeadLetters(req *request) (any, error) {
 	var replays sync.WaitGroup
 	for i, job := range jobs {
 		if count, err := req.manager.builder.dlqOf(job.def).Count(req.Context(), job.def.id); count > 0 || err != nil {
-			replays.Go(func() { results[i], failures[i] = req.reconciler.replay(req.Context(), job) })
+			replays.Go(func() { results[i], failures[i] = req.reconciler.replay(req.Context(), job, keysByJob[job.def.id]...) })
 		}
 	}
 	replays.Wait()
@@ -171,6 +200,79 @@ func replayDeadLetters(req *request) (any, error) {
 		}
 	}
 	return viewReplay(sum, notRunning), errors.Join(failures...)
+}
+
+// chosenForReplay returns the jobs whose dead letters to replay, and their keys if the body names any.
+func chosenForReplay(req *request) (jobs []target, keysByJob map[string][]couchflow.DocKey, err error) {
+	body, err := req.readOptionalObject()
+	if err != nil {
+		return nil, nil, err
+	}
+	jobs, err = chosenJobs(req)
+	if err != nil || len(body.Children) == 0 {
+		return jobs, nil, err
+	}
+	ids := body.Get("ids")
+	if len(body.Children) > 1 || !isListOfDeadLetters(ids) { // A list that is empty by mistake must not replay everything.
+		return nil, nil, invalid("the body may only have ids, a list of 1 to %d ids of dead letters; choose a job with ?job_id=", maxDLQPageSize)
+	}
+	keysByJob = map[string][]couchflow.DocKey{}
+	for _, node := range ids.Children {
+		id, isID := parseDeadLetterID(node.Text)
+		if !isID || !slices.ContainsFunc(jobs, func(job target) bool { return job.def.id == id.job }) {
+			return nil, nil, invalid("%s is not the id of a dead letter of the chosen jobs", node.Path)
+		}
+		keysByJob[id.job] = append(keysByJob[id.job], id.key)
+	}
+	return slices.DeleteFunc(jobs, func(job target) bool { return keysByJob[job.def.id] == nil }), keysByJob, nil
+}
+
+func isListOfDeadLetters(node *settings.Node) bool {
+	return node.Kind == '[' && len(node.Children) > 0 && len(node.Children) <= maxDLQPageSize
+}
+
+func discardDeadLetters(req *request) (any, error) {
+	body, err := req.readObject()
+	if err != nil {
+		return nil, err
+	}
+	entries := body.Get("entries")
+	if len(body.Children) > 1 || !isListOfDeadLetters(entries) {
+		return nil, invalid("the body must only have entries, a list of 1 to %d dead letters", maxDLQPageSize)
+	}
+	byJob := map[*definition][]listedDeadLetter{}
+	p := req.plan()
+	for _, node := range entries.Children {
+		id, isID := parseDeadLetterID(node.Get("id").Text)
+		var failedAt time.Time // Null stands for the zero time.
+		err := failedAt.UnmarshalText([]byte(node.Get("failed_at").Text))
+		hasTime := err == nil || !node.Get("failed_at").Given()
+		if !isID || !hasTime || len(node.Children) != 2 || len(node.Without("id", "failed_at").Children) > 0 {
+			return nil, invalid("%s must have the id and the failed_at of a dead letter", node.Path)
+		}
+		job, err := p.find(id.job)
+		if err != nil {
+			return nil, err
+		}
+		byJob[job.def] = append(byJob[job.def], listedDeadLetter{id.key, failedAt})
+	}
+
+	var discarded, kept int
+	builder := req.manager.builder
+	for def, listed := range byJob {
+		queue := builder.dlqOf(def)
+		unchanged, failedAgain, err := findUnchanged(req.Context(), queue, def.id, listed)
+		if err != nil {
+			return nil, err
+		}
+		if err := queue.Delete(req.Context(), def.id, unchanged); err != nil {
+			return nil, err
+		}
+		builder.logger(def).WarnContext(req.Context(), "dead letters were discarded through the API", "count", len(unchanged))
+		discarded += len(unchanged)
+		kept += failedAgain
+	}
+	return object{"status": "ok", "discarded": discarded, "kept": kept}, nil
 }
 
 func viewReplay(result replayResult, notRunning []string) object {

@@ -59,6 +59,7 @@ func (h *handler) addRoutes() {
 
 	h.route("GET /api/dlq", listDeadLetters)
 	h.route("POST /api/dlq/replay", replayDeadLetters)
+	h.route("POST /api/dlq/discard", discardDeadLetters)
 	h.route("GET /api/dlq/{id}", withDeadLetter(getDeadLetter))
 	h.route("DELETE /api/dlq/{id}", withDeadLetter(discardDeadLetter))
 	h.route("POST /api/dlq/{id}/retry", withDeadLetter(retryDeadLetter))

@@ -2,7 +2,6 @@ package jobs
 
 import (
 	"context"
-	"strings"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -49,17 +48,16 @@ func (b *builder) discardDeadLetters(ctx context.Context, def *definition, isCho
 	}
 }
 
-// searchDeadLetters returns the dead letters of a stage that have some text in their document's ID
-// or their cause, in any case. It returns at least query.Limit of them, or else all.
-func searchDeadLetters(ctx context.Context, queue couchflow.DLQ, query couchflow.DLQQuery, stage, text string) ([]couchflow.DeadLetter, error) {
-	text = strings.ToLower(text)
+// searchDeadLetters returns the dead letters that match. It returns at least query.Limit of them, or else all.
+func searchDeadLetters(
+	ctx context.Context, queue couchflow.DLQ, query couchflow.DLQQuery, matches func(couchflow.DeadLetter) bool,
+) ([]couchflow.DeadLetter, error) {
 	var found []couchflow.DeadLetter
 	for {
 		page, err := queue.List(ctx, query)
 		for _, entry := range page {
 			query.After = entry.Change.Key()
-			hasStage := stage == "" || stage == string(entry.Stage)
-			if hasStage && strings.Contains(strings.ToLower(entry.Change.ID+"\n"+entry.Cause), text) {
+			if matches(entry) {
 				found = append(found, entry)
 			}
 		}
@@ -67,4 +65,49 @@ func searchDeadLetters(ctx context.Context, queue couchflow.DLQ, query couchflow
 			return found, err
 		}
 	}
+}
+
+// A listedDeadLetter is a dead letter as a caller of the API last saw it.
+type listedDeadLetter struct {
+	key      couchflow.DocKey
+	failedAt time.Time
+}
+
+// findUnchanged returns the keys of the listed dead letters that the queue still has as they were,
+// and counts those that a later failure has replaced. It is quickest for a list in the queue's order.
+func findUnchanged(
+	ctx context.Context, queue couchflow.DLQ, job string, listed []listedDeadLetter,
+) (unchanged []couchflow.DocKey, failedAgain int, err error) {
+	var page map[couchflow.DocKey]time.Time
+	for _, entry := range listed {
+		if _, isInPage := page[entry.key]; !isInPage {
+			page, err = failureTimesFrom(ctx, queue, job, entry.key)
+			if err != nil {
+				return nil, 0, err
+			}
+		}
+		failedAt, exists := page[entry.key]
+		switch {
+		case !exists:
+		case failedAt.UnixMilli() == entry.failedAt.UnixMilli(): // The API gives milliseconds.
+			unchanged = append(unchanged, entry.key)
+		default:
+			failedAgain++
+		}
+	}
+	return unchanged, failedAgain, nil
+}
+
+// failureTimesFrom returns when the dead letter with a key failed, and when the page after it did.
+func failureTimesFrom(ctx context.Context, queue couchflow.DLQ, job string, key couchflow.DocKey) (map[couchflow.DocKey]time.Time, error) {
+	first, err := queue.List(ctx, couchflow.DLQQuery{Job: job, Key: key, OmitBodies: true})
+	if err != nil || len(first) == 0 {
+		return nil, err
+	}
+	following, err := queue.List(ctx, couchflow.DLQQuery{Job: job, After: key, Limit: dlqPageSize, OmitBodies: true})
+	times := map[couchflow.DocKey]time.Time{}
+	for _, entry := range append(first, following...) {
+		times[entry.Change.Key()] = entry.FailedAt
+	}
+	return times, err
 }

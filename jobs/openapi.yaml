@@ -566,6 +566,8 @@ paths:
       parameters:
         - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
         - {name: search, in: query, description: 'Text that the id or the cause has, in any case. The total ignores it.', schema: {type: string}}
+        - {name: cause, in: query, description: 'Text that the cause has, in any case. The total ignores it.', schema: {type: string}}
+        - {name: doc_id, in: query, description: Only the documents with these ids. The total ignores it., schema: {type: array, items: {type: string}}}
         - {name: stage, in: query, description: The stage that failed. The total ignores it., schema: {type: string}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
         - {name: after, in: query, description: The next of the last page., schema: {type: string}}
@@ -579,11 +581,23 @@ paths:
       summary: Replay dead letters, and wait for the outcome
       parameters:
         - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/ReplayOptions'}}}}
       responses:
         '200': {$ref: '#/components/responses/Replayed'}
         '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
+  /api/dlq/discard:
+    post:
+      summary: Discard dead letters, except those that have failed again since they were listed
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/ListedLetters'}}}}
+      responses:
+        '200': {description: The outcome, content: {application/json: {schema: {$ref: '#/components/schemas/Discarded'}}}}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '413': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
   /api/dlq/{id}:
     parameters: [{$ref: '#/components/parameters/id'}]
@@ -1096,6 +1110,35 @@ components:
         total: {type: integer}
         next: {type: string, nullable: true}
         unreadable: {type: object, description: The errors of queues by job., additionalProperties: {type: string}}
+    ListedLetters:
+      type: object
+      additionalProperties: false
+      required: [entries]
+      properties:
+        entries:
+          type: array
+          minItems: 1
+          maxItems: 1000
+          items:
+            type: object
+            additionalProperties: false
+            required: [id, failed_at]
+            properties:
+              id: {type: string}
+              failed_at: {type: string, nullable: true, description: As the list gave it.}
+    Discarded:
+      type: object
+      additionalProperties: false
+      required: [status, discarded, kept]
+      properties:
+        status: {type: string, enum: [ok]}
+        discarded: {type: integer}
+        kept: {type: integer, description: Those that have failed again. One that has left the queue is in neither count.}
+    ReplayOptions:
+      type: object
+      additionalProperties: false
+      properties:
+        ids: {type: array, minItems: 1, maxItems: 1000, description: Only the dead letters with these ids., items: {type: string}}
     Replayed:
       type: object
       additionalProperties: false

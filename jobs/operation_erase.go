@@ -85,7 +85,7 @@ func eraseWith(ctx context.Context, built *pipeline, t *task) (erasureView, erro
 	erasure, err := built.Erase(ctx, t.request.Keys...)
 	if _, hasBegun := errors.AsType[*couchflow.Error](err); hasBegun {
 		// Without the wrapped error, the stored one keeps this whole message and not only that of one stage.
-		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; send the request again: %s",
+		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; erase the documents again: %s",
 			erasure.Rows, erasure.Objects, erasure.Files, erasure.DeadLetters, err.Error())
 	}
 	if err != nil && couchflow.ClassOf(err) == couchflow.ClassFatal {
