@@ -24,15 +24,15 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 	_ = root.MarkPersistentFlagFilename("config", "jsonc", "json") // The flag exists.
 
 	cobra.EnableCommandSorting = false
-	addGroup(root, "Set up and run:")// init
-	// check
-	// run
+	addGroup(root, "Set up and run:",
+		newInitCommand(app),
+	)
 
-	addGroup(root, "Operate:")// status
+	addGroup(root, "Operate:") // status
 
 	// verify, backfill, reset, erase, dlq
 
-	addGroup(root, "Work on mappings:")// infer, ddl, drift
+	addGroup(root, "Work on mappings:") // infer, ddl, drift
 
 	addGroup(root, "Other commands:",
 		newVersionCommand(app),

@@ -11,6 +11,8 @@ import (
 // load reads the config file. Without a Path, it returns the defaults.
 func (c Config) load() (*jobs.File, error) {
 	switch {
+	case c.Content != nil:
+		return jobs.Parse(c.Path, c.Content, c.Drivers)
 	case c.Path != "":
 		return jobs.Load(c.Path, c.Drivers)
 	case c.Listen != "":

@@ -23,6 +23,8 @@ type Config struct {
 	// Path is the config file. Without one, all jobs are made through the API, and the
 	// state is in the current directory.
 	Path string
+	// Content, if set, is used in place of the content of the file at Path, which need not exist.
+	Content []byte
 	// Drivers are the drivers that jobs can name.
 	Drivers []driver.Driver
 	// Listen is the address of the API and the dashboard. It overrides the file's admin_ui.

@@ -267,7 +267,7 @@ func (r *Reader) expand(n *Node) (string, bool) {
 		value, isSet := os.LookupEnv(name)
 		if !isSet {
 			allAreSet = false
-			r.refuse(n, "the environment variable %s is not set", name)
+			r.refuse(n, "the environment variable %s is not set; export it in this shell, or add it to the service's environment", name)
 		}
 		return value
 	})

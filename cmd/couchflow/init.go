@@ -1,0 +1,244 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow/internal/encoding/settings"
+	"github.com/couchflow/couchflow/jobs"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/worker"
+	"github.com/couchflow/couchflow/process/mapping"
+)
+
+type initFlags struct {
+	source, into, files string
+	name, tablePrefix   string
+	force               bool
+	infer               inferFlags
+}
+
+func newInitCommand(app *app) *cobra.Command {
+	var flags initFlags
+	cmd := &cobra.Command{
+		Use:   "init --source URL --into DEST",
+		Short: "Write a config, and a mapping inferred from the documents",
+		Long: `Init connects to a source and a destination, and writes a commented config,
+couchflow.jsonc, into this directory or at --config. For a SQL destination it
+also samples the documents, shows the tables that suit them, and writes those
+into mapping.jsonc. It copies nothing and creates no table: "couchflow run" does.
+
+DEST is one of these:
+
+  postgres://user@host/database    password in PGPASSWORD
+  mysql://user@host/database       password in MYSQL_PWD; also mariadb://
+  oracle://user@host/service       password in ORACLE_PASSWORD
+  shop.db                          SQLite: .db, .sqlite, .sqlite3 or sqlite:PATH
+  s3://bucket/prefix               for MinIO, add ?endpoint=URL
+  gs://bucket/prefix
+  azure://container/prefix         add ?account=NAME
+  https://host/path                a webhook; for --files, an upload server
+  ./directory
+
+No password is written into a file. The config refers to environment variables,
+such as COUCHDB_PASSWORD for the source, and init says which to set.
+
+On a terminal init asks for what is missing, and otherwise it never prompts. It
+replaces no file unasked, and refuses tables that exist already, unless they are
+those of the config that it replaces.`,
+		Example: `  export COUCHDB_PASSWORD=...
+  couchflow init --source http://admin@localhost:5984/shop --into shop.db
+
+  couchflow init --source http://admin@localhost:5984/shop \
+    --into postgres://app@localhost/shop --files s3://shop-files`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return app.initialize(cmd, flags) },
+	}
+	cmd.Flags().StringVar(&flags.source, "source", "", "copy the CouchDB or Sync Gateway database at this `URL`")
+	cmd.Flags().StringVar(&flags.into, "into", "", "copy the documents into `DEST`")
+	cmd.Flags().StringVar(&flags.files, "files", "", "also copy the attachments into `DEST`, a bucket or a directory")
+	cmd.Flags().StringVar(&flags.name, "name", "", "give the job this `NAME` (default: the database's)")
+	cmd.Flags().StringVar(&flags.tablePrefix, "table-prefix", "", "start the name of each table with `PREFIX`")
+	flags.infer.register(cmd)
+	cmd.Flags().BoolVar(&flags.force, "force", false, "replace the config and the mapping if they exist")
+	app.addJSONFlag(cmd)
+	return cmd
+}
+
+// A draft is the job that init is setting up.
+type draft struct {
+	name   string
+	source sourceAddress
+	into   driver.Destination
+	// files is nil if attachments are not copied.
+	files *driver.Destination
+
+	configPath, statePath string
+	// mappingPath is empty if the output has no tables.
+	mappingPath string
+	tables      inference
+	set         *mapping.Set
+}
+
+func (d *draft) hasTables() bool { return d.into.Driver.Capabilities.TableMappings }
+
+// initialize does the quick checks first, and writes nothing until the whole job has passed its check.
+func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
+	ctx := cmd.Context()
+	d, err := a.newDraft(ctx, flags)
+	if err != nil {
+		return err
+	}
+	for _, name := range []string{"table-prefix", "sample", "kind-field", "except"} {
+		if cmd.Flags().Changed(name) && !d.hasTables() {
+			return usageErrorf("--%s is for tables, and the output %s gets whole documents", name, d.into.Driver.Name)
+		}
+	}
+	files, err := a.reserveFiles(ctx, flags.force, d.mappingPath, d.configPath)
+	if err != nil {
+		return err
+	}
+
+	source, err := a.connectSource(ctx, &d.source)
+	if err != nil {
+		return err
+	}
+	d.name = cmp.Or(flags.name, source.Keyspace().String())
+	if d.hasTables() {
+		if err := a.connectDatabase(ctx, d); err != nil {
+			return err
+		}
+	}
+	variables, err := d.exportSecrets()
+	if err != nil {
+		return err
+	}
+	if err := a.validateDraft(d); err != nil {
+		return err
+	}
+	if d.hasTables() {
+		if err := a.inferTables(ctx, d, source, flags); err != nil {
+			return err
+		}
+	}
+	if err := a.checkDraft(ctx, d); err != nil {
+		return err
+	}
+
+	contents := map[string][]byte{d.configPath: d.configText(d.mappingPath), d.mappingPath: d.mappingText()}
+	if err := files.write(contents); err != nil {
+		return err
+	}
+	return a.reportDraft(d, variables)
+}
+
+// newDraft reads the addresses, asking for those that are missing, and chooses the files' names.
+func (a *app) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
+	if !a.terminal.Interactive() && (flags.source == "" || flags.into == "") {
+		return nil, usageErrorf("give both --source URL and --into DEST, such as --source %s --into orders.db", sourceExample)
+	}
+	if !utf8.ValidString(flags.source + flags.into + flags.files + flags.name + flags.tablePrefix + a.configFlag) {
+		return nil, usageErrorf("a flag's value is not UTF-8, so a config cannot hold it")
+	}
+	d := &draft{}
+	err := a.parseOrAsk(ctx, "--source", flags.source, "Source database, such as "+sourceExample, func(text string) (err error) {
+		d.source, err = parseSource(text)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	question := "Copy into (a SQLite file such as orders.db, a database or bucket URL, or a directory)"
+	err = a.parseOrAsk(ctx, "--into", flags.into, question, func(text string) (err error) {
+		d.into, err = driver.ParseOutput(a.drivers, text)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if flags.files != "" {
+		store, err := driver.ParseStore(a.drivers, flags.files)
+		if err != nil {
+			return nil, usageErrorf("--files: %w", err)
+		}
+		d.addFiles(store)
+	}
+
+	d.configPath, err = a.findConfig()
+	if errors.Is(err, errNoConfig) {
+		d.configPath = configName
+	} else if err != nil {
+		return nil, err
+	}
+	return d, d.choosePaths()
+}
+
+// parseOrAsk parses a flag's value. If the flag is missing, it asks until an answer parses.
+func (a *app) parseOrAsk(ctx context.Context, flag, value, question string, parse func(string) error) error {
+	if value != "" {
+		if err := parse(value); err != nil {
+			return usageErrorf("%s: %w", flag, err)
+		}
+		return nil
+	}
+	for {
+		answer, err := a.terminal.Ask(ctx, question, "")
+		if err != nil {
+			return err
+		}
+		if answer == "" {
+			continue
+		}
+		if err = parse(answer); err == nil {
+			return nil
+		}
+		a.stderr.Printf("That will not do: %v\n", err)
+	}
+}
+
+// validateDraft finds what is wrong with the config's own keys, before the slow work.
+func (a *app) validateDraft(d *draft) error {
+	_, err := jobs.Parse(d.configPath, d.configText(""), a.drivers)
+	var problems []string
+	for _, invalid := range settings.ValidationErrorsOf(err) { // Their lines are those of a file that does not exist.
+		block, _, _ := strings.Cut(invalid.Key, ".")
+		flag := map[string]string{"name": "--name", "gateway": "--source", "output": "--into", "attachments": "--files"}[block]
+		problems = append(problems, cmp.Or(flag, invalid.Key)+": "+invalid.Message)
+	}
+	if len(problems) > 0 {
+		return usageErrorf("%s", strings.Join(problems, "\n"))
+	}
+	return err
+}
+
+// checkDraft makes the tests of "couchflow check" on the config, as if it had been written.
+func (a *app) checkDraft(ctx context.Context, d *draft) error {
+	var mappingPath string
+	if d.hasTables() {
+		dir, err := os.MkdirTemp("", "couchflow-init-")
+		if err != nil {
+			return err
+		}
+		defer func() { _ = os.RemoveAll(dir) }()
+		mappingPath = filepath.Join(dir, filepath.Base(d.mappingPath))
+		if err := os.WriteFile(mappingPath, d.mappingText(), 0o600); err != nil {
+			return err
+		}
+	}
+	report := worker.Check(ctx, worker.Config{Path: d.configPath, Content: d.configText(mappingPath), Drivers: a.drivers})
+	if _, err := os.Stat(filepath.Dir(d.configPath)); errors.Is(err, os.ErrNotExist) {
+		report.StateErr = nil // The state's directory will be created for the config.
+	}
+	if err := report.Err(); err != nil {
+		return fmt.Errorf("the job would not run, so nothing was written:\n%w", err)
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,40 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestParseSource(t *testing.T) {
+	const orders = "http://localhost:5984/orders"
+	for text, want := range map[string]sourceAddress{
+		"localhost:5984/orders/":                                   {url: orders},
+		"me:p%40s%3A$s@localhost:5984/orders":                      {orders, "me", "p@s:$s"},
+		"http://me:p@s@localhost:5984/orders/_changes":             {orders, "me", "p@s"},
+		"http://localhost:5984/orders?user=me&password=a%26b":      {orders, "me", "a&b"},
+		"http://localhost:5984/_utils/#database/orders/_all_docs":  {url: orders},
+		"https://host/couch/_utils/index.html#/database/a%2Fb/doc": {url: "https://host/couch/a%2Fb"},
+		"https://gateway:4984/shop.sales.orders":                   {url: "https://gateway:4984/shop.sales.orders"},
+	} {
+		got, err := parseSource(text)
+		require.NoError(t, err, text)
+		require.Equal(t, want, got, text)
+	}
+}
+
+func TestParseSourceQuotesNoPassword(t *testing.T) {
+	for text, want := range map[string]string{
+		"me:hunter2@db.example.com/orders":        "must start with http:// or https://",
+		"http://me:hunter2@host/_utils/#/_config": "names no database",
+		"http://me:12/hunter2@host/orders":        "write / as %2F",
+		"http://me:12?hunter2@host/orders":        "write ? as %3F",
+		"http://me:12#hunter2@host/orders":        "write # as %23",
+		"http://host/orders?token=hunter2":        "cannot have a query",
+		"postgres://me:hunter2@host/orders":       "must start with http://",
+	} {
+		_, err := parseSource(text)
+		require.ErrorContains(t, err, want, text)
+		require.NotContains(t, err.Error(), "hunter2", text)
+	}
+}
