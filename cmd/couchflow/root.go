@@ -32,7 +32,9 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 
 	// verify, backfill, reset, erase, dlq
 
-	addGroup(root, "Work on mappings:") // infer, ddl, drift
+	addGroup(root, "Work on mappings:",
+		newDDLCommand(app),
+	)
 
 	addGroup(root, "Other commands:",
 		newVersionCommand(app),
