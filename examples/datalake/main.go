@@ -24,22 +24,32 @@ import (
 
 	"github.com/couchflow/couchflow/blob/lifecycle"
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/examples/internal/location"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/azuredriver"
+	"github.com/couchflow/couchflow/jobs/driver/filedriver"
+	"github.com/couchflow/couchflow/jobs/driver/gcsdriver"
+	"github.com/couchflow/couchflow/jobs/driver/httpdriver"
+	"github.com/couchflow/couchflow/jobs/driver/s3driver"
 	"github.com/couchflow/couchflow/sink/object"
 )
+
+var stores = []driver.Driver{filedriver.New(), s3driver.New(), gcsdriver.New(), azuredriver.New(), httpdriver.New()}
 
 func main() { load.Main(run) }
 
 func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("datalake", flag.ExitOnError)
 	job := load.AddFlags(flags)
-	into := flags.String("into", "", location.Usage)
+	into := flags.String("into", "", "a `directory`, or an s3://, gs://, azure:// or https:// address")
 	printRules := flags.Bool("lifecycle", false, "print lifecycle rules for the bucket, and write nothing")
 	_ = flags.Parse(args) // An error ends the program.
 	if flags.NArg() > 0 || *into == "" || (job.Source == "" && !*printRules) {
 		return errors.New("give -source and -into; see -help")
 	}
-	lake := location.Parse(*into)
+	lake, err := driver.ParseStore(stores, *into)
+	if err != nil {
+		return err
+	}
 	if *printRules {
 		rules, err := lifecycleRules(lake)
 		if err != nil {
@@ -49,7 +59,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 
-	store, err := lake.Open()
+	store, err := lake.OpenStore()
 	if err != nil {
 		return err
 	}
@@ -70,15 +80,15 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 }
 
 // lifecycleRules returns the rules in the format of the bucket's cloud.
-func lifecycleRules(lake location.Location) ([]byte, error) {
+func lifecycleRules(lake driver.Destination) ([]byte, error) {
 	rules := lifecycle.Rules{Prefix: lake.Prefix, CoolAfter: 30, ArchiveAfter: 365}
-	switch lake.Scheme {
+	switch lake.Driver.Name {
 	case "s3":
 		return rules.S3()
-	case "gs":
+	case "gcs":
 		return rules.GCS()
 	case "azure":
-		return rules.Azure(lake.Bucket)
+		return rules.Azure(lake.Value("container"))
 	}
 	return nil, errors.New("only s3, gs and azure have lifecycle rules")
 }

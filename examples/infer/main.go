@@ -11,116 +11,152 @@
 //
 // After the copy it lists the paths that got no column, whose values are kept as JSON.
 // The mapping is also saved, to edit and to run with a program of examples/tables.
+// Without Go, use "couchflow init" or "couchflow infer".
 package main
 
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
+	"os/signal"
 	"path/filepath"
-	"slices"
-	"strings"
+	"syscall"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/examples/internal/load"
+	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/mysqldriver"
+	"github.com/couchflow/couchflow/jobs/driver/oracledriver"
+	"github.com/couchflow/couchflow/jobs/driver/postgresdriver"
+	"github.com/couchflow/couchflow/jobs/driver/sqlitedriver"
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
-func main() { load.Main(run) }
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
+	if err := run(ctx, os.Args[1:], os.Stdout); err != nil {
+		slog.Error("infer has failed", "error", err)
+		os.Exit(1)
+	}
+}
 
 func run(ctx context.Context, args []string, out io.Writer) error {
 	flags := flag.NewFlagSet("infer", flag.ExitOnError)
-	source := flags.String("source", "", "`URL` of a CouchDB or Sync Gateway database")
+	url := flags.String("source", "", "`URL` of a CouchDB or Sync Gateway database")
 	into := flags.String("into", "", "postgres://, mysql:// or oracle:// `URL`, or a SQLite file (default: a new one)")
 	ddlFor := flags.String("ddl", "", "print the DDL for this `engine`, and copy nothing: postgres, mysql, oracle or sqlite")
 	sampleSize := flags.Int("sample", 10_000, "how many documents to infer from, chosen from the whole database")
 	kindField := flags.String("kind-field", "", "the `field` that tells kinds of document apart (default: guessed)")
 	_ = flags.Parse(args) // An error ends the program.
-	if flags.NArg() > 0 || *source == "" || *sampleSize < 1 || (*into != "" && *ddlFor != "") {
+	if flags.NArg() > 0 || *url == "" || *sampleSize < 1 || (*into != "" && *ddlFor != "") {
 		return errors.New("give -source URL, and at most one of -into and -ddl; see -help")
 	}
-	engine := cmp.Or(*ddlFor, engineOf(*into))
-	if !slices.Contains(engines, engine) {
-		return fmt.Errorf("the engine %q is not supported; use postgres, mysql, oracle or sqlite", engine)
-	}
 
-	samples, err := sample(ctx, *source, mapping.SampleOptions{MaxDocs: *sampleSize, KindField: *kindField})
+	sqlite := sqlitedriver.New()
+	sqlite.Addresses.TakesPath = func(string) bool { return true } // No other driver here takes a path.
+	drivers := []driver.Driver{postgresdriver.New(), mysqldriver.New(), oracledriver.New(), sqlite}
+	dir, err := os.MkdirTemp("", "couchflow-infer-")
 	if err != nil {
 		return err
 	}
-	path, err := inferMapping(samples.Docs, mapping.InferOptions{KindField: *kindField}, out)
+	destination, err := driver.ParseOutput(drivers, cmp.Or(*into, filepath.Join(dir, "tables.db")))
 	if err != nil {
+		return err
+	}
+	engine, err := driver.FindEngine(drivers, cmp.Or(*ddlFor, destination.Driver.Name))
+	if err != nil {
+		return err
+	}
+	source, err := couch.New(couch.Config{URL: *url})
+	if err != nil {
+		return err
+	}
+
+	samples, err := mapping.Sample(ctx, source, mapping.SampleOptions{MaxDocs: *sampleSize, KindField: *kindField})
+	if err != nil {
+		return err
+	}
+	mappings, err := mapping.Infer(samples.Docs, mapping.InferOptions{KindField: *kindField})
+	if err != nil {
+		return err
+	}
+	text, err := mapping.Marshal(mappings)
+	if err != nil {
+		return err
+	}
+	path := filepath.Join(dir, "mapping.json")
+	if err := os.WriteFile(path, text, 0o600); err != nil {
 		return err
 	}
 	set, err := mapping.Load(path)
 	if err != nil {
 		return err
 	}
-	script, err := ddl(engine, set)
+	script, err := engine.DDL(driver.Env{Mapping: set})
 	if err != nil {
 		return err
 	}
-	_, _ = fmt.Fprintf(out, "\n%s\n%s\nThe mapping is saved as %s\n", load.Escape(script), samples, path)
+	_, _ = fmt.Fprintf(out, "%s\n%s\n%s\nThe mapping is saved as %s\n", text, script, samples, path)
+	if secrets := samples.SecretPaths(); len(secrets) > 0 {
+		_, _ = fmt.Fprintf(out, "Warning: the tables store these fields, which look like passwords: %q\n", secrets)
+	}
 	if *ddlFor != "" {
 		return nil
 	}
 
+	sink, err := destination.OpenSink(driver.Env{Mapping: set})
+	if err != nil {
+		return err
+	}
 	if *into == "" {
-		*into = filepath.Join(filepath.Dir(path), "tables.db")
-		_, _ = fmt.Fprintf(out, "Copying into the SQLite file %s\n", *into)
+		_, _ = fmt.Fprintf(out, "Copying into the SQLite file %s\n", destination.Value("path"))
 	}
-	sink, err := openSink(engine, *into, set)
+	tables := sink.(sqlSink)
+	return errors.Join(copyIntoNewTables(ctx, source, tables, out), tables.Close())
+}
+
+// A sqlSink is any of the SQL sinks.
+type sqlSink interface {
+	couchflow.Sink
+	io.Closer
+	ExistingTables(context.Context) ([]string, error)
+}
+
+func copyIntoNewTables(ctx context.Context, source couchflow.Source, sink sqlSink, out io.Writer) error {
+	existing, err := sink.ExistingTables(ctx)
 	if err != nil {
 		return err
 	}
-	err = copyIntoNewTables(ctx, *source, sink, set.Tables(), out)
-	return errors.Join(err, sink.Close())
-}
-
-func copyIntoNewTables(ctx context.Context, source string, sink load.SQLSink, tables []string, out io.Writer) error {
-	pending, err := sink.PendingDDL(ctx)
+	if len(existing) > 0 { // They may hold other data, and must not be extended.
+		return fmt.Errorf("the tables %q exist already; name an empty database", existing)
+	}
+	pipeline, err := couchflow.New("example",
+		couchflow.WithSource(source),
+		couchflow.WithSink(sink),
+		couchflow.WithDLQ(dlq.NewMemory()),
+		couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))),
+	)
 	if err != nil {
 		return err
 	}
-	// An existing table of the same name may hold other data, and must not be extended.
-	if strings.Count(pending, "CREATE TABLE") < len(tables) {
-		return errors.New("some of these tables exist already; name an empty database, " +
-			"or check the mapping and run it with a program of examples/tables")
+	if err := pipeline.CatchUp(ctx); err != nil {
+		return err
 	}
-	_, _ = fmt.Fprintf(out, "Tables: %s\n", load.Escape(strings.Join(tables, ", ")))
-	report := func(status couchflow.Status) { printDrift(out, status.Copy.Drift) }
-	return load.Job{Source: source, Report: report}.CopyTo(ctx, sink, out)
-}
 
-func sample(ctx context.Context, url string, opts mapping.SampleOptions) (mapping.Samples, error) {
-	source, err := couch.New(couch.Config{URL: url})
-	if err != nil {
-		return mapping.Samples{}, err
+	status := pipeline.Status()
+	_, _ = fmt.Fprintf(out, "%d changes written, %d skipped, %d rejected\n", status.Counts.Written, status.Counts.Skipped, status.DeadLetters)
+	for _, p := range status.Copy.Drift.Paths {
+		_, _ = fmt.Fprintf(out, "%s has no column that fits the %s at %q (documents: %d)\n", p.Table, p.Type, p.Path, p.Count)
 	}
-	return mapping.Sample(ctx, source, opts)
-}
-
-// inferMapping prints a mapping for docs, saves it in a new temporary directory, and returns its path.
-func inferMapping(docs []json.RawMessage, opts mapping.InferOptions, out io.Writer) (string, error) {
-	mappings, err := mapping.Infer(docs, opts)
-	if err != nil {
-		return "", err
+	if status.DeadLetters > 0 {
+		return errors.New("some documents were rejected, and the log says why")
 	}
-	text, err := mapping.Marshal(mappings)
-	if err != nil {
-		return "", err
-	}
-	_, _ = io.WriteString(out, load.Escape(string(text)))
-	dir, err := os.MkdirTemp("", "couchflow-infer-")
-	if err != nil {
-		return "", err
-	}
-	path := filepath.Join(dir, "mapping.json")
-	return path, os.WriteFile(path, text, 0o600)
+	return nil
 }

@@ -56,12 +56,23 @@ func TestPrintsOnlyOnRequestAndReportsInvalidInput(t *testing.T) {
 	require.NoError(t, err)
 	require.Regexp(t, `(?s)"PRICE" NUMBER,.*\nRead the whole database, and kept 2 of 3 documents.\nThe mapping is saved as \S+\n$`, out)
 
-	file := filepath.Join(t.TempDir(), "mine.db")
+	file := filepath.Join(t.TempDir(), "mine.data")
 	_, _, err = infer(t, "-source", source.URL, "-into", file)
 	require.NoError(t, err)
 	_, _, err = infer(t, "-source", source.URL, "-into", file)
 	require.ErrorContains(t, err, "exist already")
 
 	_, _, err = infer(t, "-source", source.URL, "-into", "user:password@tcp(host)/db")
-	require.ErrorContains(t, err, "not supported; use postgres, mysql")
+	require.ErrorContains(t, err, "neither a URL with a scheme nor a path")
+	_, _, err = infer(t, "-source", source.URL, "-ddl", "db2")
+	require.ErrorContains(t, err, "use one of mysql, oracle, postgres, sqlite")
+}
+
+func TestWarnsOfFieldsThatLookLikePasswords(t *testing.T) {
+	source := testenv.FakeCouch(t)
+	source.Put("ann", `"password":"hunter2"`)
+	out, _, err := infer(t, "-source", source.URL, "-ddl", "sqlite")
+	require.NoError(t, err)
+	require.Contains(t, out, `look like passwords: ["$.password"]`)
+	require.NotContains(t, out, "hunter2")
 }

@@ -43,7 +43,11 @@ func TestShapesThatTheSampleLackedAreStoredAndReported(t *testing.T) {
 	out, file := inferBefore(t, testenv.RealCouch(t), `{"_id":"first","address":{"town":"Northby"},"items":[{"sku":"s1"}]}`,
 		`{"_id":"b","address":"4 Mill Lane"}`, `{"_id":"c","items":["loose item"]}`, `{"_id":"d","phone":"555-0100"}`)
 	require.Contains(t, out, "4 changes written, 0 skipped, 0 rejected")
-	require.Regexp(t, `\ndocs +\$\.address +string +1 +no column\ndocs +\$\.phone +string +1 +no column\ndocs_items +\$\.items\[\*\] +string +1 +no column\n`, out)
+	require.Contains(t, out, `
+docs has no column that fits the string at "$.address" (documents: 1)
+docs has no column that fits the string at "$.phone" (documents: 1)
+docs_items has no column that fits the string at "$.items[*]" (documents: 1)
+`)
 	require.NotRegexp(t, "Mill Lane|loose item|555-0100", out)
 
 	sink, err := sqlite.New(sqlite.Config{Path: file})

@@ -27,17 +27,24 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/examples/internal/load"
-	"github.com/couchflow/couchflow/examples/internal/location"
+	"github.com/couchflow/couchflow/jobs/driver"
+	"github.com/couchflow/couchflow/jobs/driver/azuredriver"
+	"github.com/couchflow/couchflow/jobs/driver/filedriver"
+	"github.com/couchflow/couchflow/jobs/driver/gcsdriver"
+	"github.com/couchflow/couchflow/jobs/driver/httpdriver"
+	"github.com/couchflow/couchflow/jobs/driver/s3driver"
 	"github.com/couchflow/couchflow/sink/object"
 	"github.com/couchflow/couchflow/source/couch"
 )
+
+var stores = []driver.Driver{filedriver.New(), s3driver.New(), gcsdriver.New(), azuredriver.New(), httpdriver.New()}
 
 func main() { load.Main(run) }
 
 func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("offload", flag.ExitOnError)
 	job := load.AddFlags(flags)
-	into := flags.String("into", "", location.Usage+" (default: only count the files)")
+	into := flags.String("into", "", "a `directory`, or an s3://, gs://, azure:// or https:// address (default: only count the files)")
 	types := flags.String("types", "*", "the content `types` to take, with commas between them")
 	remove := flags.Bool("remove", false, "remove each file from the database once its copy is verified")
 	signFor := flags.Duration("sign-for", 0, "make links presigned URLs that last this `long`")
@@ -50,7 +57,12 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	bucket := location.Parse(*into)
+	var bucket driver.Destination
+	if *into != "" {
+		if bucket, err = driver.ParseStore(stores, *into); err != nil {
+			return err
+		}
+	}
 	cfg := attach.Config{
 		Source: source,
 		Prefix: path.Join(bucket.Prefix, "attachments"),
@@ -70,7 +82,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		*dryRun = true
 		sink = couchflow.SinkFunc(func(context.Context, couchflow.Batch) error { return nil })
 	} else {
-		cfg.Store, err = bucket.Open()
+		cfg.Store, err = bucket.OpenStore()
 		if err != nil {
 			return err
 		}

@@ -11,6 +11,8 @@
 //
 //	go run ./examples/quickstart -source http://admin:secret@localhost:5984/orders \
 //		-postgres postgres://postgres@localhost/postgres -files ./files -follow
+//
+// Without Go, use "couchflow init" and "couchflow run".
 package main
 
 import (
@@ -53,13 +55,13 @@ func main() {
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
-	if err := run(ctx, opts, flag.Args(), &console{out: os.Stdout}); err != nil {
-		fmt.Fprintln(os.Stderr, "quickstart:", err)
+	if err := run(ctx, opts, flag.Args(), os.Stdout); err != nil {
+		slog.Error("quickstart has failed", "error", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, opts options, args []string, out *console) (err error) {
+func run(ctx context.Context, opts options, args []string, out io.Writer) error {
 	switch {
 	case len(args) > 0:
 		return errors.New("there are no positional arguments; give the database as -source URL")
@@ -77,98 +79,74 @@ func run(ctx context.Context, opts options, args []string, out *console) (err er
 		opts.sqlite = filepath.Join(dir, "documents.db")
 		if opts.source == "" {
 			opts.files = filepath.Join(dir, "files")
-		} else {
-			out.printLine("Writing to a temporary file. To keep the copy, add -sqlite FILE or -postgres URL.")
+			return demonstrate(ctx, opts, out)
 		}
+		_, _ = fmt.Fprintln(out, "Writing to a temporary file. To keep the copy, add -sqlite FILE or -postgres URL.")
 	}
-	sink, err := openSink(opts)
+	err := copyDatabase(ctx, opts, out)
+	if errors.Is(err, couchflow.ErrSourceReset) || errors.Is(err, couchflow.ErrSourceChanged) {
+		return fmt.Errorf("%w (with -start-over)", err)
+	}
+	return err
+}
+
+// copyDatabase keeps its checkpoint and its dead letters beside the documents.
+func copyDatabase(ctx context.Context, opts options, out io.Writer, parts ...couchflow.Option) (err error) {
+	source, err := couch.New(couch.Config{URL: opts.source})
+	if err != nil {
+		return err
+	}
+	var sink interface {
+		couchflow.Sink
+		io.Closer
+		DB() *sql.DB
+	}
+	if opts.postgres != "" {
+		sink, err = postgres.New(postgres.Config{URL: opts.postgres})
+	} else {
+		sink, err = sqlite.New(sqlite.Config{Path: opts.sqlite})
+	}
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, sink.Close()) }()
 
-	if opts.source == "" {
-		return demonstrate(ctx, sink, opts.files, out)
-	}
-	return copyDatabase(ctx, opts, sink, out)
-}
-
-// A sqlSink is the PostgreSQL sink or the SQLite sink.
-type sqlSink interface {
-	couchflow.Sink
-	io.Closer
-	DB() *sql.DB
-}
-
-func openSink(opts options) (sqlSink, error) {
-	if opts.postgres != "" {
-		return postgres.New(postgres.Config{URL: opts.postgres})
-	}
-	return sqlite.New(sqlite.Config{Path: opts.sqlite})
-}
-
-// newPipeline returns a pipeline that keeps its checkpoint and dead letters in the sink's
-// database. If filesDir is not empty, the pipeline copies attachments into it.
-func newPipeline(url, filesDir string, sink sqlSink, extra ...couchflow.Option) (*couchflow.Pipeline, error) {
-	source, err := couch.New(couch.Config{URL: url})
-	if err != nil {
-		return nil, err
-	}
-	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	opts := []couchflow.Option{
+	parts = append(parts,
 		couchflow.WithSource(source),
 		couchflow.WithSink(sink),
 		couchflow.WithCheckpoints(checkpoint.NewSQL(sink.DB())),
 		couchflow.WithDLQ(dlq.NewSQL(sink.DB())),
-		couchflow.WithLogger(logger),
+		couchflow.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))),
+	)
+	if opts.startOver {
+		parts = append(parts, couchflow.WithStartOver())
 	}
-	if filesDir != "" {
-		store, err := fileblob.New(fileblob.Config{Root: filesDir})
+	if opts.files != "" {
+		store, err := fileblob.New(fileblob.Config{Root: opts.files})
 		if err != nil {
-			return nil, err
+			return err
 		}
 		files, err := attach.New(attach.Config{Source: source, Store: store})
 		if err != nil {
-			return nil, err
+			return err
 		}
-		opts = append(opts, couchflow.WithAttachments(files))
+		parts = append(parts, couchflow.WithAttachments(files))
 	}
-	return couchflow.New("quickstart", append(opts, extra...)...)
-}
-
-func copyDatabase(ctx context.Context, opts options, sink sqlSink, out *console) error {
-	var extra []couchflow.Option
-	if opts.startOver {
-		extra = append(extra, couchflow.WithStartOver())
-	}
-	pipeline, err := newPipeline(opts.source, opts.files, sink, extra...)
+	pipeline, err := couchflow.New("quickstart", parts...)
 	if err != nil {
 		return err
 	}
 	// Check fails at once on a mistyped address, which a run would keep retrying.
 	if err := pipeline.Check(ctx); err != nil {
-		return suggestStartOver(err)
+		return err
 	}
-	stopProgress := out.showProgress(pipeline)
 	if opts.follow {
+		_, _ = fmt.Fprintln(out, "Following the feed until interrupted.")
 		err = pipeline.Run(ctx)
 	} else {
 		err = pipeline.CatchUp(ctx)
 	}
-	stopProgress()
-	if err != nil {
-		return suggestStartOver(err)
-	}
-	if n := pipeline.Status().DeadLetters; n > 0 {
-		out.printLine("%d documents could not be stored; the table couchflow_dead_letters says why.", n)
-	}
-	return out.showRows(context.WithoutCancel(ctx), sink.DB())
-}
-
-// suggestStartOver adds the name of the flag to the errors that starting over resolves.
-func suggestStartOver(err error) error {
-	if errors.Is(err, couchflow.ErrSourceReset) || errors.Is(err, couchflow.ErrSourceChanged) {
-		return fmt.Errorf("%w (with -start-over)", err)
-	}
+	status := pipeline.Status()
+	_, _ = fmt.Fprintf(out, "%d changes written to the table documents, %d dead letters\n", status.Counts.Written, status.DeadLetters)
 	return err
 }

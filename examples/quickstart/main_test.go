@@ -14,7 +14,7 @@ import (
 
 func quickstart(t *testing.T, opts options) (string, error) {
 	var out strings.Builder
-	err := run(t.Context(), opts, nil, &console{out: &out})
+	err := run(t.Context(), opts, nil, &out)
 	return out.String(), err
 }
 
@@ -24,7 +24,7 @@ func TestDemonstrationLeavesNothingBehind(t *testing.T) {
 	t.Setenv("TMPDIR", dir)
 	out, err := quickstart(t, options{})
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)has 5 rows.*order:4 .*3 attachments.*/receipt.txt.*arrived: upsert order:2.*arrived: delete order:4.*has 4 rows.*order:2 +2-.*shipped`, out)
+	require.Regexp(t, `(?s)upsert order:1 .*attachments_external.*/receipt.txt.*\n3 changes written.*upsert order:2 .*shipped.*delete order:3.*\n2 changes written`, out)
 	entries, _ := os.ReadDir(dir)
 	require.Empty(t, entries)
 }
@@ -36,7 +36,7 @@ func TestResumesAndStartsOverOnRequest(t *testing.T) {
 		db.Fill(prefix, 20)
 		out, err := quickstart(t, opts)
 		require.NoError(t, err)
-		require.Contains(t, out, "stopped: 20 changes written")
+		require.Contains(t, out, "20 changes written to the table documents, 0 dead letters")
 	}
 
 	db.Recreate()
@@ -63,6 +63,6 @@ func TestCopies100000DocumentsFromCouchDBToPostgreSQL(t *testing.T) {
 	db.Bulk(testenv.Orders(100_000)...)
 	out, err := quickstart(t, options{source: db.URL, postgres: address})
 	require.NoError(t, err)
-	require.Contains(t, out, "has 100000 rows")
+	require.Contains(t, out, "100000 changes written")
 	testenv.RequireSame(t, db.Docs(), testenv.Rows(t, testsql.OpenPostgres(t, address)))
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 )
 
-// Marshal returns mappings as a file for people to edit, and for [Load] to read.
+// Marshal returns mappings as a file for people to edit, and for [Load] to read. It escapes
+// the characters that are not graphic, so the text is safe to print.
 func Marshal(mappings []Mapping) ([]byte, error) {
 	var texts []string
 	for _, m := range mappings {
@@ -31,7 +32,7 @@ func Marshal(mappings []Mapping) ([]byte, error) {
 		texts = append(texts, block("{}", member("source", inline(member("match", match))), text("output_format", format),
 			member("tables", block("[]", tables...)), member("mapping", marshalColumns(m.Fields))))
 	}
-	return []byte(cmp.Or(block("[]", texts...), "[]") + "\n"), nil
+	return []byte(rawjson.Printable(cmp.Or(block("[]", texts...), "[]")) + "\n"), nil
 }
 
 func marshalMatch(m Match) (string, error) {

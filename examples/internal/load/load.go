@@ -18,6 +18,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/internal/terminal"
 	"github.com/couchflow/couchflow/source/couch"
 )
 
@@ -27,7 +28,7 @@ func Main(run func(ctx context.Context, args []string, out io.Writer) error) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second interrupt ends the program at once.
 	if err := run(ctx, os.Args[1:], os.Stdout); err != nil {
-		fmt.Fprintln(os.Stderr, Escape(err.Error()))
+		fmt.Fprintln(os.Stderr, terminal.Escape(err.Error()))
 		os.Exit(1)
 	}
 }
@@ -43,8 +44,6 @@ type Job struct {
 	StateDir string
 	// Follow keeps the job running after it has caught up.
 	Follow bool
-	// Report, if it is set, gets the final status after the summary is printed.
-	Report func(couchflow.Status)
 }
 
 // AddFlags defines -source, -state and -follow, and returns the job that they describe.
@@ -94,9 +93,6 @@ func (j Job) Run(ctx context.Context, out io.Writer, options ...couchflow.Option
 
 	status := pipeline.Status()
 	_, _ = fmt.Fprintf(out, "%d changes written, %d skipped, %d rejected\n", status.Counts.Written, status.Counts.Skipped, status.DeadLetters)
-	if j.Report != nil {
-		j.Report(status)
-	}
 	if err == nil && status.DeadLetters > 0 {
 		err = errors.New("some documents were rejected, and the log says why; fix the causes, and run the program again")
 	}

@@ -1,4 +1,4 @@
-package load
+package rawjson
 
 import (
 	"fmt"
@@ -7,9 +7,9 @@ import (
 	"unicode/utf16"
 )
 
-// Escape replaces each character that could control a terminal with its JSON escape, so that
-// JSON text keeps its meaning. It keeps line breaks and tabs.
-func Escape(text string) string {
+// Printable replaces each character that is not graphic with its JSON escape, so that JSON
+// text keeps its meaning. It keeps line breaks and tabs.
+func Printable(text string) string {
 	var escaped strings.Builder
 	for _, r := range text {
 		if unicode.IsGraphic(r) || r == '\n' || r == '\t' {
