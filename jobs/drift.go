@@ -112,7 +112,7 @@ func (p MappingProposal) notesFor(def *definition, keepsHistory bool) (notes []s
 		notes = append(notes, "Accepting puts the mapping into the job, in place of its mapping_file. The files are not changed.")
 	case def.managedBy == byAPI:
 	case len(p.Files) > 0:
-		notes = append(notes, "To accept, save the files, and reload the config or restart. If the job may not create columns, run the DDL first.")
+		notes = append(notes, "Once the files are saved, a reload of the config or a restart applies them. If the job may not create columns, run the DDL first.")
 	default:
 		notes = append(notes, `To accept, save the mapping as the job's "mapping", and reload the config or restart. `+
 			"If the job may not create columns, run the DDL first.")
@@ -123,6 +123,8 @@ func (p MappingProposal) notesFor(def *definition, keepsHistory bool) (notes []s
 	}
 	if keepsHistory {
 		notes = append(notes, "The job has a history table, so it waits to be asked for the backfill. The stored history keeps its rows as they are.")
+	} else {
+		notes = append(notes, "The job then backfills, which gives the old rows their values in the new columns. With a write-back that deletes, it waits to be asked.")
 	}
 	if p.Drift.IsTruncated {
 		notes = append(notes, "The drift has more paths than it lists. Ask for another proposal after the backfill.")

@@ -33,7 +33,9 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 	// verify, backfill, reset, erase, dlq
 
 	addGroup(root, "Work on mappings:",
+		newInferCommand(app),
 		newDDLCommand(app),
+		newDriftCommand(app),
 	)
 
 	addGroup(root, "Other commands:",

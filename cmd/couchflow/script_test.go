@@ -57,6 +57,8 @@ func TestScript(t *testing.T) {
 			"json":       jsonCommand,
 			"eventually": eventuallyCommand,
 			"signal":     signalCommand,
+			"sqlscript":  sqlScriptCommand,
+			"account":    accountCommand,
 		},
 	})
 }
