@@ -51,14 +51,6 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 		"counts": viewCounts(p.Counts), "stages": viewStages(s),
 		"dead_letters": p.DeadLetters, "source": "", "output": "", "warnings": []string{}, "backlog": nil,
 	}
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	count, countErr := m.builder.dlqOf(job.def).Count(ctx, s.ID)
-	if countErr == nil {
-		view["dead_letters"] = count
-	}
-	copyStatus, copyErr := m.copyStatus(ctx, job, s) // Without the state, it is what this process last knew.
-	maps.Copy(view, viewCopyStatus(copyStatus))
 	if job.def.config != nil {
 		view["source"] = job.def.config.Source
 		view["output"] = job.def.config.Output
@@ -72,9 +64,18 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	if s.attachments != nil {
 		view["attachments"] = viewAttachments(*s.attachments)
 	}
+
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
 	if r := m.reconciler.Load(); r != nil && r.cluster.isGuest() {
-		guestView{members: view, reconciler: r, job: job, status: s}.complete(ctx, countErr, copyErr)
+		guestView{members: view, manager: m, cluster: r.cluster, job: job, status: s}.complete(ctx)
+		return view
 	}
+	if count, err := m.builder.dlqOf(job.def).Count(ctx, s.ID); err == nil {
+		view["dead_letters"] = count
+	}
+	copyStatus, _ := m.copyStatus(ctx, job, s) // Without the state, it is what this process last knew.
+	maps.Copy(view, viewCopyStatus(copyStatus))
 	return view
 }
 

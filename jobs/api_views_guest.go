@@ -5,6 +5,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
+	"maps"
+	"os"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -16,31 +19,30 @@ const backlogTimeout = 600 * time.Millisecond
 // A guestView completes the state of a job for a guest. A guest has no runs of its own to
 // remember, so it asks the state and the source for what no live process reports.
 type guestView struct {
-	members    object
-	reconciler *reconciler
-	job        target
-	status     snapshot
+	members object
+	manager *Manager
+	cluster *cluster
+	job     target
+	status  snapshot
 }
 
-// complete is given the errors of counting the dead letters and of reading the copy's status.
-func (v guestView) complete(ctx context.Context, countErr, copyErr error) {
-	cluster := v.reconciler.cluster
+// complete turns whatever it cannot read into a warning.
+func (v guestView) complete(ctx context.Context) {
 	isReported := len(v.status.processes) > 0
-	if cluster.peerReports().haveOtherSettings(v.job.def) {
+	if v.hasOtherSettings() {
 		v.warn("%v", errOtherSettings)
 	}
-	if silence := time.Since(v.status.at); isReported && silence > cluster.lease/2 {
+	if silence := time.Since(v.status.at); isReported && silence > v.cluster.lease/2 {
 		v.warn("the job's process has not reported for %s, and may have died", silence.Round(time.Second))
 	}
-	if countErr != nil && !v.status.hasLoadedCheckpoint() {
-		v.members["dead_letters"] = nil
-		v.warn("the dead letters cannot be counted: %v", countErr)
-	}
-	if copyErr != nil {
-		v.warn("the last verification and the doubts are unknown: %v", copyErr)
+	if err := v.addDeadLetters(ctx); err != nil {
+		v.warn("the dead letters cannot be counted: %v", err)
 	}
 	if err := v.addOperations(ctx); err != nil {
 		v.warn("the operations cannot be read: %v", err)
+	}
+	if err := v.addCopyStatus(ctx); err != nil {
+		v.warn("the last verification and the doubts are unknown: %v", err)
 	}
 	if !isReported {
 		v.members["last_updated"] = nil
@@ -48,21 +50,57 @@ func (v guestView) complete(ctx context.Context, countErr, copyErr error) {
 			v.warn("the job's last run is unknown: %v", err)
 		}
 	}
-	if !v.status.Pipeline.BacklogKnown || v.status.State != StateRunning {
+	// A job that is retrying may have stopped reading, so its own figure may be old.
+	isReading := v.status.State == StateRunning && v.status.Pipeline.State != couchflow.StateRetrying
+	if !isReading || !v.status.Pipeline.BacklogKnown {
 		v.addBacklog(ctx)
 	}
 }
 
+func (v guestView) hasOtherSettings() bool {
+	return v.cluster.peerReports().haveOtherSettings(v.job.def)
+}
+
+// addDeadLetters keeps the count that the job's process has reported, if that is all there is.
+func (v guestView) addDeadLetters(ctx context.Context) error {
+	builder := v.manager.builder
+	def := v.job.def
+	if def.config != nil && def.config.Locations.Letters != "" {
+		if _, err := os.Stat(def.config.Locations.Letters); errors.Is(err, fs.ErrNotExist) {
+			return nil // Counting would create the file.
+		}
+		defer func() { _ = builder.stores.Close() }() // Counting locks the file, which a process that starts will need.
+	}
+	count, err := builder.dlqOf(def).Count(ctx, def.id)
+	switch {
+	case err == nil:
+		v.members["dead_letters"] = count
+	case !v.status.hasLoadedCheckpoint():
+		v.members["dead_letters"] = nil
+		return err
+	}
+	return nil
+}
+
+func (v guestView) addCopyStatus(ctx context.Context) error {
+	status, err := v.manager.copyStatus(ctx, v.job, v.status)
+	maps.Copy(v.members, viewCopyStatus(status))
+	for _, warning := range status.Warnings() {
+		v.warn("%s", warning)
+	}
+	return err
+}
+
 func (v guestView) warn(format string, args ...any) {
 	warnings, _ := v.members["warnings"].([]string)
-	v.members["warnings"] = append(warnings, fmt.Sprintf(format, args...))
+	v.members["warnings"] = union(warnings, []string{fmt.Sprintf(format, args...)})
 }
 
 func (v guestView) addOperations(ctx context.Context) error {
 	views := []object{}
 	defer func() { v.members["operations"] = views }()
-	for _, op := range v.reconciler.queue().underWay(v.job.def.id) {
-		latest, exists, err := v.reconciler.cluster.store.Operation(ctx, op.ID)
+	for _, op := range v.manager.operationsUnderWay(v.job) {
+		latest, exists, err := v.cluster.store.Operation(ctx, op.ID)
 		if err != nil {
 			return err
 		}
@@ -75,7 +113,7 @@ func (v guestView) addOperations(ctx context.Context) error {
 
 // addLastRun adds the stored error and position, and tells a job that has run from one that never has.
 func (v guestView) addLastRun(ctx context.Context) error {
-	builder := v.reconciler.supervisor.builder
+	builder := v.manager.builder
 	def := v.job.def
 	stored, err := builder.state.Failure(ctx, def.id)
 	if err != nil {
@@ -101,10 +139,10 @@ func (v guestView) addLastRun(ctx context.Context) error {
 
 func (v guestView) addBacklog(ctx context.Context) {
 	v.members["backlog"] = nil
-	if v.reconciler.cluster.peerReports().haveOtherSettings(v.job.def) || !v.job.def.isEnabled {
+	if v.hasOtherSettings() || !v.job.def.isEnabled {
 		return
 	}
-	built, err := v.reconciler.supervisor.builder.build(v.job.def)
+	built, err := v.manager.builder.build(v.job.def)
 	if err != nil {
 		v.warn("the job cannot be started: %v", err)
 		return

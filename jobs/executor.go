@@ -136,16 +136,22 @@ func (e *executor) forget(id string) {
 
 // claim marks an operation as running in this process, and returns it with its latest progress.
 func (e *executor) claim(ctx context.Context, op store.Operation) (store.Operation, error) {
-	if op.Process != anyProcess && op.Process != e.cluster.id { // The report of a process may outlive it.
-		if err := e.cluster.store.RemoveDeadProcesses(ctx, e.cluster.id); err != nil {
-			return op, err
-		}
+	if err := e.forgetDeadOwner(ctx, op); err != nil {
+		return op, err
 	}
 	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) (err error) {
 		op, err = tx.Claim(ctx, op, e.cluster.id)
 		return err
 	})
 	return op, err
+}
+
+// forgetDeadOwner lets the operation of a dead process be claimed before that process's report expires.
+func (e *executor) forgetDeadOwner(ctx context.Context, op store.Operation) error {
+	if op.Process == anyProcess || op.Process == e.cluster.id {
+		return nil
+	}
+	return e.cluster.store.RemoveDeadProcesses(ctx, e.cluster.id)
 }
 
 var errNoProcess = refuse(codeNoProcess,
@@ -156,11 +162,17 @@ var errGuestLeft = errors.New("the command that was running the operation has en
 
 // abandon ends an operation that nothing will run.
 func (e *executor) abandon(ctx context.Context, op store.Operation, reason error) error {
-	op, err := e.claim(ctx, op)
-	if err != nil {
+	if err := e.forgetDeadOwner(ctx, op); err != nil {
 		return err
 	}
-	return e.finish(ctx, op, nil, reason)
+	_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error {
+		claimed, err := tx.Claim(ctx, op, e.cluster.id)
+		if err != nil {
+			return err
+		}
+		return tx.Finish(ctx, withOutcome(claimed, nil, reason))
+	})
+	return err
 }
 
 // execute claims an operation, runs it, and stores the outcome.
@@ -169,7 +181,7 @@ func (e *executor) execute(ctx context.Context, op store.Operation, at venue) er
 	if err != nil {
 		return err
 	}
-	work := &task{builder: e.builder, op: op, def: at.def, pipeline: at.pipeline}
+	work := &task{builder: e.builder, op: op, def: at.def, pipeline: at.pipeline, isInGuest: e.cluster.isGuest()}
 	result, err := e.perform(ctx, work, at)
 	if err != nil && (ctx.Err() != nil || at.hasLostPipeline(err)) {
 		return e.requeue(ctx, op)
@@ -208,6 +220,15 @@ func (e *executor) perform(ctx context.Context, work *task, at venue) (result an
 
 // finish stores an operation's outcome. It keeps trying, since the alternative is to repeat the work.
 func (e *executor) finish(ctx context.Context, op store.Operation, result any, failure error) error {
+	op = withOutcome(op, result, failure)
+	return keepTrying(ctx, func() error {
+		_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Finish(ctx, op) })
+		return err
+	})
+}
+
+// withOutcome returns an operation in its final state.
+func withOutcome(op store.Operation, result any, failure error) store.Operation {
 	if failure == nil {
 		op.State = store.Succeeded
 		op.Result = mustEncode(result)
@@ -219,10 +240,7 @@ func (e *executor) finish(ctx context.Context, op store.Operation, result any, f
 	if errors.Is(failure, errInterrupted) || errors.Is(failure, errGuestLeft) || errors.Is(failure, couchflow.ErrGaveWay) {
 		op.State = store.Canceled
 	}
-	return keepTrying(ctx, func() error {
-		_, err := e.cluster.change(ctx, func(ctx context.Context, tx *store.Tx) error { return tx.Finish(ctx, op) })
-		return err
-	})
+	return op
 }
 
 func (e *executor) requeue(ctx context.Context, op store.Operation) error {

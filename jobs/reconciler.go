@@ -135,7 +135,7 @@ func (r *reconciler) logPausedJobs() {
 	}
 }
 
-// step makes one decision, and carries it out. It reports whether no job has a run.
+// step makes one decision, and carries it out. It reports whether no job has a run, or is about to.
 func (r *reconciler) step() (isIdle bool) {
 	p := r.registry.current()
 	input := reconcile.Input{
@@ -156,7 +156,8 @@ func (r *reconciler) step() (isIdle bool) {
 	for _, job := range p.targets {
 		facts := job.facts(input.SharesJobs)
 		input.Jobs = append(input.Jobs, facts)
-		isIdle = isIdle && !facts.IsActive
+		runsLater := job.isWanted() && p.awaitsOperation(job.def.id) && !input.IsShuttingDown
+		isIdle = isIdle && !facts.IsActive && !runsLater
 	}
 
 	decision := reconcile.Decide(input)

@@ -81,11 +81,14 @@ func (p *plan) isStarted(id string) bool {
 	if job, ok := p.targets[id]; ok {
 		mode = job.mode
 	}
-	// An operation that needs the job's lease goes first.
-	awaitsOperation := slices.ContainsFunc(p.desired.Operations, func(op store.Operation) bool {
+	return mode == store.ModeStarted && !p.desired.IsOffline && !p.awaitsOperation(id)
+}
+
+// awaitsOperation reports whether a job must give way to an operation that needs its lease.
+func (p *plan) awaitsOperation(id string) bool {
+	return slices.ContainsFunc(p.desired.Operations, func(op store.Operation) bool {
 		return op.JobID == id && operationKinds[op.Kind].takesLease
 	})
-	return mode == store.ModeStarted && !p.desired.IsOffline && !awaitsOperation
 }
 
 // checkUnique refuses a definition whose ID or name belongs to a job that it does not replace.

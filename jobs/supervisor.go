@@ -10,6 +10,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/jobs/internal/store"
 	"github.com/couchflow/couchflow/metrics"
 )
 
@@ -225,7 +226,7 @@ func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err e
 	if !errors.Is(err, couchflow.ErrLeaseHeld) {
 		return unlock, err
 	}
-	if s.untilCaughtUp {
+	if s.untilCaughtUp && !s.hasGuestAtWork(job.def.id) {
 		return nil, couchflow.Fatal(fmt.Errorf("%w, and goes on delivering it; stop that process to run the job here", err))
 	}
 
@@ -236,6 +237,14 @@ func (s *supervisor) lock(ctx context.Context, job target) (unlock func(), err e
 		unlock, err = state.LockCheckpoint(job.def.checkpointName())
 	}
 	return unlock, err
+}
+
+// hasGuestAtWork reports whether a guest is running an operation on a job. It will soon end that, or hand it over.
+func (s *supervisor) hasGuestAtWork(jobID string) bool {
+	peers := s.executor.cluster.peerReports()
+	return slices.ContainsFunc(s.registry.current().desired.Operations, func(op store.Operation) bool {
+		return op.JobID == jobID && peers[op.Process].IsGuest
+	})
 }
 
 // withSharingCheck returns the context for a run or an operation, under which the job keeps its unmatched

@@ -21,7 +21,22 @@ type task struct {
 	def     *definition
 	request operationRequest
 	// pipeline is the job's running pipeline, or nil if the job is not running.
-	pipeline *pipeline
+	pipeline  *pipeline
+	isInGuest bool
+}
+
+// lockJob takes the lease of the task's job on a SQLite state.
+func (t *task) lockJob() (unlock func(), err error) {
+	unlockJob, err := t.builder.state.LockCheckpoint(t.def.checkpointName())
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		if t.isInGuest { // The process that is waiting for the job would halt on a file that is still locked.
+			_ = t.builder.stores.Close() // Each write has been flushed.
+		}
+		unlockJob()
+	}, nil
 }
 
 // An operationProgress is a [couchflow.Progress] in the form that is stored and shown.
@@ -90,7 +105,7 @@ func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline)
 
 	workLocked := func() (result Result, err error) {
 		if t.builder.state.IsSQLite() { // On PostgreSQL, the pipeline takes the lease itself.
-			unlock, err := t.builder.state.LockCheckpoint(t.def.checkpointName())
+			unlock, err := t.lockJob()
 			if err != nil {
 				return result, err
 			}

@@ -13,7 +13,7 @@ import (
 // a guest it first waits for the lease, which a process that has died may still hold.
 func withLease[Result any](ctx context.Context, t *task, work func(context.Context) (Result, error)) (Result, error) {
 	tryOnce := func() (result Result, err error) {
-		leased, release, err := t.builder.takeLease(ctx, t.def)
+		leased, release, err := t.takeLease(ctx)
 		if err != nil {
 			return result, err
 		}
@@ -42,12 +42,13 @@ func awaitingLease[Result any](ctx context.Context, lease time.Duration, try fun
 
 // takeLease keeps a job from running anywhere until release is called, or returns
 // [couchflow.ErrLeaseHeld]. The context that it returns ends if the lease is lost.
-func (b *builder) takeLease(ctx context.Context, def *definition) (leased context.Context, release func(), err error) {
+func (t *task) takeLease(ctx context.Context) (leased context.Context, release func(), err error) {
+	b := t.builder
 	if b.state.IsSQLite() {
-		release, err = b.state.LockCheckpoint(def.checkpointName())
+		release, err = t.lockJob()
 		return ctx, release, err
 	}
-	lease := couchflow.Lease{Job: def.id, Duration: b.lease}
+	lease := couchflow.Lease{Job: t.def.id, Duration: b.lease}
 	if lease.Epoch, err = b.leaser.Acquire(ctx, lease); err != nil {
 		return nil, nil, err
 	}
@@ -64,6 +65,6 @@ func (b *builder) takeLease(ctx context.Context, def *definition) (leased contex
 		lose()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), readTimeout)
 		defer cancel()
-		_ = b.leaser.Renew(ctx, couchflow.Lease{Job: def.id, Epoch: lease.Epoch}) // Otherwise the lease ends by itself.
+		_ = b.leaser.Renew(ctx, couchflow.Lease{Job: t.def.id, Epoch: lease.Epoch}) // Otherwise the lease ends by itself.
 	}, nil
 }
