@@ -915,10 +915,11 @@ components:
         checkpoint_age_seconds: {type: number}
         backlog: {type: integer, nullable: true}
         pending: {type: integer}
-        dead_letters: {type: integer}
+        dead_letters: {type: integer, nullable: true, description: 'Null only from a guest, such as the couchflow command, that cannot count them.'}
+        operations: {type: array, description: 'Those under way. Only a guest gives them.', items: {$ref: '#/components/schemas/Operation'}}
         last_error: {$ref: '#/components/schemas/Failure'}
         last_error_at: {type: string, format: date-time, nullable: true}
-        warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted or a stage that rejects every document. Empty unless the job is running.', items: {type: string}}
+        warnings: {type: array, description: 'Problems that do not stop the feed, such as a channel that is not granted or a stage that rejects every document. Empty unless the job is running, or a guest replies.', items: {type: string}}
         last_progress: {type: string, format: date-time, nullable: true}
         last_verification: {$ref: '#/components/schemas/Verification'}
         needs_backfill: {type: string, nullable: true, description: 'Why earlier documents are out of date, if the job waits to be asked for a backfill.'}

@@ -28,9 +28,10 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 		newInitCommand(app),
 	)
 
-	addGroup(root, "Operate:") // status
-
-	// verify, backfill, reset, erase, dlq
+	addGroup(root, "Operate:",
+		newStatusCommand(app),
+		// verify, backfill, reset, erase, dlq
+	)
 
 	addGroup(root, "Work on mappings:",
 		newInferCommand(app),
