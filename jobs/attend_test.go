@@ -288,6 +288,20 @@ func TestCatchUpWaitsForAGuest(t *testing.T) {
 	})
 }
 
+func TestAGuestsOperationShowsWhatItIsRetrying(t *testing.T) {
+	eachSite(t, func(t *testing.T, s *site) {
+		require.NoError(t, s.catchUp())
+		s.hook.always(http.StatusServiceUnavailable)
+		guest := s.guest()
+		route := guest.startBackfill()
+		testenv.Eventually(t, "the operation names the failure", func() bool {
+			return strings.Contains(guest.api.OK("GET"+route).Get("error.message").Str, "503")
+		})
+		s.hook.always(http.StatusOK)
+		require.Equal(t, "null", guest.awaitOperation(route, "succeeded").Get("error").Raw)
+	})
+}
+
 func TestAGuestsOperationEndsWithIt(t *testing.T) {
 	eachSite(t, func(t *testing.T, s *site) {
 		require.NoError(t, s.catchUp())
@@ -370,7 +384,7 @@ func TestAGuestWithOtherSettingsThanTheDaemonChangesNothing(t *testing.T) {
 		}
 
 		daemon.apply(s.config)
-		s.awaitReport("warnings.#(%\"*other settings*\")#", "[]")
+		testenv.Eventually(t, "the warning is gone", func() bool { return !strings.Contains(s.report("warnings"), "other settings") })
 	})
 }
 

@@ -17,6 +17,8 @@
 //   - The cluster (cluster.go) polls the state, and publishes this process's report there.
 //   - Long work on one job is a stored operation (operations.go), which the executor
 //     (executor.go) of the process that holds the job carries out.
+//   - A guest (attend.go) is a process that runs no job, such as a command line. It reads the
+//     reports, and carries out its own operations on the jobs that no process has.
 //
 // A job is active in a process while it has a run there, which includes draining and waiting to
 // retry. It is held there from its start until the process gives it up, even if its run has halted.

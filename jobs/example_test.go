@@ -42,3 +42,36 @@ func Example() {
 	fmt.Println(manager.Statuses()[0].Pipeline.Counts.Written, err)
 	// Output: 1 <nil>
 }
+
+// A command line operates a job whether or not a service is running it.
+func ExampleManager_Attend() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	_, putErr := server.DB("orders").Put("order:1", `{"total": 19.95}`)
+	folder, folderErr := os.MkdirTemp("", "jobs")
+	defer func() { _ = os.RemoveAll(folder) }()
+
+	source, sourceErr := couch.New(couch.Config{URL: server.DB("orders").URL()})
+	sink, sinkErr := sqlite.New(sqlite.Config{Path: filepath.Join(folder, "shop.db")})
+	if err := errors.Join(putErr, folderErr, sourceErr, sinkErr); err != nil {
+		panic(err)
+	}
+	defer func() { _ = sink.Close() }()
+	manager, err := jobs.New(jobs.Config{DB: sink.DB()})
+	if err != nil {
+		panic(err)
+	}
+	if err := manager.Add(jobs.Job{ID: "orders", Options: []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink)}}); err != nil {
+		panic(err)
+	}
+
+	err = manager.Attend(context.Background(), func(ctx context.Context) error {
+		result, err := manager.Backfill(ctx, "orders") // No process has the job, so this runs here.
+		fmt.Println(result.Delivered, manager.Statuses()[0].State)
+		return err
+	})
+	fmt.Println(err)
+	// Output:
+	// 1 idle
+	// <nil>
+}

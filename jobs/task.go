@@ -88,10 +88,30 @@ func (t *task) followProgress(ctx context.Context, next func(couchflow.Progress)
 	}, stop
 }
 
+// keepSavingRetries stores the failure that a pipeline is retrying as the operation's error, if a
+// guest has asked for the operation. The guest sees no log, and would otherwise wait in silence.
+func (t *task) keepSavingRetries(ctx context.Context, built *pipeline) (stop func()) {
+	if t.request.Guest == "" {
+		return func() {}
+	}
+	op := store.Operation{ID: t.op.ID, Process: t.op.Process}
+	return every(ctx, progressInterval, func(ctx context.Context) {
+		latest := ""
+		if status := built.Status(); status.State == couchflow.StateRetrying && status.LastError != nil {
+			latest = mustEncode(operationError{failure: failureOf(status.LastError)})
+		}
+		if latest != "" || op.Error != "" {
+			op.Error = latest
+			_ = t.builder.state.SaveError(ctx, op) // The operation's outcome replaces it.
+		}
+	})
+}
+
 // withPipeline calls work with the job's running pipeline, or else with one that it builds for
 // that call. The latter may have to wait for the lease of a process that has died.
 func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline) (Result, error)) (result Result, err error) {
 	if t.pipeline != nil {
+		defer t.keepSavingRetries(ctx, t.pipeline)()
 		return work(t.pipeline)
 	}
 	if _, err := t.builder.checkLocations(ctx, t.def); err != nil {
@@ -102,6 +122,7 @@ func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline)
 		return result, couchflow.Fatal(err)
 	}
 	defer func() { err = errors.Join(err, built.components.Close()) }()
+	defer t.keepSavingRetries(ctx, built)()
 
 	workLocked := func() (result Result, err error) {
 		if t.builder.state.IsSQLite() { // On PostgreSQL, the pipeline takes the lease itself.

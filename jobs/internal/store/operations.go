@@ -76,6 +76,12 @@ func (s *Store) SaveProgress(ctx context.Context, op Operation) error {
 		WHERE id = $4 AND process_id = $5 AND state = 'running'`, op.Progress, op.Resume, time.Now().UnixMilli(), op.ID, op.Process)
 }
 
+// SaveError stores the Error of an operation that goes on, if its Process is still running it.
+func (s *Store) SaveError(ctx context.Context, op Operation) error {
+	return s.db.exec(ctx, `UPDATE couchflow_operations SET error = $1 WHERE id = $2 AND process_id = $3 AND state = 'running'`,
+		op.Error, op.ID, op.Process)
+}
+
 // Requeue queues an operation that belongs to a process again, for the next process or, if that is empty, for any.
 func (tx *Tx) Requeue(ctx context.Context, id, process, next string) error {
 	return tx.db.exec(ctx, `
