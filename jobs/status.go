@@ -25,7 +25,9 @@ const (
 type Status struct {
 	ID, Name string
 	Enabled  bool
-	State    State
+	// Output is the name of the output's driver, or empty for a job that is built in code.
+	Output string
+	State  State
 	// Since is when the job entered that state.
 	Since time.Time
 	// Err is the failure that halted the job, if any. It is wrapped like [couchflow.Status.LastError].
@@ -63,6 +65,9 @@ func (m *Manager) Statuses() []Status {
 
 func (m *Manager) status(job target) Status {
 	status := m.overview(job).Status
+	if job.def.config != nil {
+		status.Output = job.def.config.Output
+	}
 	status.Err = errs.Marshalable(status.Err)
 	status.Pipeline.LastError = errs.Marshalable(status.Pipeline.LastError)
 	return status

@@ -32,7 +32,7 @@ func (a *app) withReportAPI(ctx context.Context, work func(*apiClient) error) er
 }
 
 func (a *app) attend(ctx context.Context, cfg worker.Config, work func(*apiClient) error) (err error) {
-	if cfg.Path, err = a.findConfig(); err != nil {
+	if cfg.Path, err = a.findConfigOrState(); err != nil {
 		return err
 	}
 	cfg.Drivers = a.drivers

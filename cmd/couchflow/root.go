@@ -26,6 +26,8 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 	cobra.EnableCommandSorting = false
 	addGroup(root, "Set up and run:",
 		newInitCommand(app),
+		newCheckCommand(app),
+		newRunCommand(app),
 	)
 
 	addGroup(root, "Operate:",

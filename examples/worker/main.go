@@ -38,7 +38,7 @@ func main() {
 	case *version:
 		build, _ := debug.ReadBuildInfo()
 		fmt.Println("couchflow", build.Main.Version, build.GoVersion)
-	case flag.NArg() > 0:
+	case flag.NArg() > 0 || cfg.Path == "" && cfg.Listen == "":
 		exitOn(errors.New("give -config FILE, -listen ADDRESS or both; see -help"))
 	case *test:
 		exitOn(worker.Check(ctx, cfg).Err())

@@ -15,18 +15,19 @@ func (c Config) load() (*jobs.File, error) {
 		return jobs.Parse(c.Path, c.Content, c.Drivers)
 	case c.Path != "":
 		return jobs.Load(c.Path, c.Drivers)
-	case c.Listen != "":
-		return jobs.Parse("", []byte("{}"), c.Drivers)
 	}
-	return nil, errors.New("worker: give a config file, an address to listen on, or both")
+	return jobs.Parse("", []byte("{}"), c.Drivers)
 }
 
 // requireWork returns an error if the file has no job, and there is no API to create one.
 func (c Config) requireWork(file *jobs.File) error {
-	if len(file.Jobs) == 0 && c.apiAddress(file) == "" {
-		return fmt.Errorf("%s has no job; add one, or use --listen to create jobs through the API", c.Path)
+	switch {
+	case len(file.Jobs) > 0 || c.apiAddress(file) != "":
+		return nil
+	case c.Path == "":
+		return errors.New("there is no job; give a config file, an address to listen on, or both")
 	}
-	return nil
+	return fmt.Errorf("%s has no job; add one, or use --listen to create jobs through the API", c.Path)
 }
 
 // apiAddress returns the address to serve the API at, or "" if there is none.

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/couchflow/couchflow/jobs"
@@ -63,6 +64,9 @@ type httpServers struct {
 // start serves handler in the background, and returns the address that it listens on.
 func (s *httpServers) start(name, address string, handler http.Handler) (*net.TCPAddr, error) {
 	listener, err := net.Listen("tcp", address)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, fmt.Errorf("serve %s: %w; another process, perhaps another couchflow, listens there, so stop it or choose another port", name, err)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("serve %s: %w", name, err)
 	}

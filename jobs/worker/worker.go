@@ -18,7 +18,7 @@ import (
 	"github.com/couchflow/couchflow/jobs/driver"
 )
 
-// Config says what a [Worker] runs. It needs Path, Listen or both.
+// Config says what a [Worker] runs. To run jobs, it needs Path, Listen or both.
 type Config struct {
 	// Path is the config file. Without one, all jobs are made through the API, and the
 	// state is in the current directory.
@@ -35,6 +35,9 @@ type Config struct {
 	OnListen func(url string)
 	// Log receives the log, in the format and at the level that the file sets. By default it is discarded.
 	Log io.Writer
+	// StartTimeout is how long [Worker.CatchUp] retries a job that has not read anything yet, as with a
+	// mistyped address. The other jobs catch up first. By default it retries until its context ends.
+	StartTimeout time.Duration
 	// NoCreate is for a program that only reports. If the state is a SQLite file that does
 	// not exist, an empty state in memory takes its place, and the worker refuses to run jobs.
 	NoCreate bool
@@ -129,12 +132,16 @@ func (w *Worker) Run(ctx context.Context) error {
 	if w.cfg.apiAddress(w.file) != "" {
 		return w.serveWhile(ctx, w.manager.Run)
 	}
-	return w.serveWhile(ctx, w.runUntilHalted)
+	return w.serveWhile(ctx, func(ctx context.Context) error { return w.runUnless(ctx, w.manager.Run, allHalted) })
 }
 
-// CatchUp is like [Worker.Run], but returns when [jobs.Manager.CatchUp] does.
+// CatchUp is like [Worker.Run], but returns when [jobs.Manager.CatchUp] does, or gives up after [Config.StartTimeout].
 func (w *Worker) CatchUp(ctx context.Context) error {
-	return w.serveWhile(ctx, w.manager.CatchUp)
+	if w.cfg.StartTimeout == 0 {
+		return w.serveWhile(ctx, w.manager.CatchUp)
+	}
+	starts := &startWatch{timeout: w.cfg.StartTimeout, failingSince: map[string]time.Time{}}
+	return w.serveWhile(ctx, func(ctx context.Context) error { return w.runUnless(ctx, w.manager.CatchUp, starts.allStuck) })
 }
 
 func (w *Worker) serveWhile(ctx context.Context, runJobs func(context.Context) error) error {
@@ -150,41 +157,4 @@ func (w *Worker) serveWhile(ctx context.Context, runJobs func(context.Context) e
 	}
 	defer stopServing()
 	return runJobs(ctx)
-}
-
-func (w *Worker) runUntilHalted(ctx context.Context) error {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	ended := make(chan error)
-	go func() { ended <- w.manager.Run(ctx) }()
-
-	tick := time.Tick(250 * time.Millisecond)
-	for {
-		select {
-		case err := <-ended:
-			return err
-		case <-tick:
-			if err := allHalted(w.manager.Statuses()); err != nil && ctx.Err() == nil {
-				stop()
-				return errors.Join(err, <-ended)
-			}
-		}
-	}
-}
-
-// allHalted returns nil if any job can still make progress. Otherwise it returns an
-// error, which includes the errors of the failed jobs.
-func allHalted(statuses []jobs.Status) error {
-	var failures error
-	for _, s := range statuses {
-		if s.State == jobs.StateError && s.RestartAt.IsZero() {
-			failures = errors.Join(failures, s.Err)
-		} else if s.Enabled && s.State != jobs.StateStopped {
-			return nil
-		}
-	}
-	if failures == nil {
-		return errors.New("every job is stopped or not enabled, and no API is served to change that")
-	}
-	return failures
 }
