@@ -55,6 +55,18 @@ func TestExitCodes(t *testing.T) {
 	}
 }
 
+func TestListenNeedsNoConfig(t *testing.T) {
+	t.Parallel()
+	p := start(t, t.TempDir(), "-listen", "127.0.0.1:0")
+	require.Equal(t, "[]", p.API().OK("GET /api/jobs").Get("jobs").Raw)
+	p.Signal(syscall.SIGTERM)
+	require.Zero(t, p.Wait())
+
+	p = start(t, t.TempDir(), "-once")
+	require.Equal(t, 1, p.Wait())
+	require.Contains(t, p.Logs.String(), "give -config FILE, -listen ADDRESS or both")
+}
+
 func TestSIGHUPReloadsAndSIGTERMDrains(t *testing.T) {
 	t.Parallel()
 	db, dir := testenv.FakeCouch(t), t.TempDir()

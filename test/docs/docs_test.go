@@ -69,7 +69,7 @@ func TestGoSnippetsCompile(t *testing.T) {
 
 func TestConfigsAndMappingsLoad(t *testing.T) {
 	texts := blocks(t, "jsonc")
-	_, manifest, _ := strings.Cut(read(t, root+"/examples/worker/kubernetes.yaml"), "config.json: |")
+	_, manifest, _ := strings.Cut(read(t, root+"/deploy/kubernetes.yaml"), "couchflow.json: |")
 	texts["kubernetes"], _, _ = strings.Cut(manifest, "---")
 	for name, text := range texts {
 		assert.NoError(t, load(t, filepath.Join(t.TempDir(), name), text))

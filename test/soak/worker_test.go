@@ -42,7 +42,7 @@ const config = `{
 	]
 }`
 
-// A worker is the program in examples/worker.
+// A worker is a process of "couchflow run".
 type worker struct {
 	t            *testing.T
 	program, dir string
@@ -67,7 +67,7 @@ func s3Keys(bucket *minio.Bucket, endpoint string) string {
 }
 
 func startWorker(t *testing.T, config []byte, jobs int) *worker {
-	w := &worker{t: t, program: testenv.Build(t, "../../examples/worker"), dir: t.TempDir(), jobs: jobs}
+	w := &worker{t: t, program: testenv.Build(t, "../../cmd/couchflow"), dir: t.TempDir(), jobs: jobs}
 	require.NoError(t, os.WriteFile(filepath.Join(w.dir, "config.json"), config, 0o600))
 	w.start()
 	t.Cleanup(func() {
@@ -85,7 +85,7 @@ var serving = regexp.MustCompile(`serving the API\W+address\W+([\d.:]+)\n`)
 func (w *worker) start() {
 	w.logs = &testenv.Buffer{}
 	w.api = ""
-	cmd := exec.CommandContext(w.t.Context(), w.program, "-config", "config.json", "-listen", "127.0.0.1:0")
+	cmd := exec.CommandContext(w.t.Context(), w.program, "run", "--config", "config.json", "--listen", "127.0.0.1:0")
 	cmd.Dir = w.dir
 	cmd.Stderr = w.logs
 	w.cmd = cmd

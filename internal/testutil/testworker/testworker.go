@@ -1,4 +1,4 @@
-// Package testworker runs the program in examples/worker, and writes to its source meanwhile.
+// Package testworker runs "couchflow run" or the program in examples/worker, and writes to its source meanwhile.
 package testworker
 
 import (

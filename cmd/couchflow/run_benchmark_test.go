@@ -30,7 +30,7 @@ func BenchmarkIdleJobs(b *testing.B) {
 			pipelines[i] = fmt.Sprintf(`{"name":"job%d"}`, i)
 		}
 		testworker.WriteConfig(b, dir, fmt.Sprintf(`{"gateway":{"url":%q},"changes_feed":{"heartbeat_ms":1000},"output":{"target_url":%q},"pipelines":[%s]}`, db.URL, hook.URL, strings.Join(pipelines, ",")))
-		cmd := exec.CommandContext(b.Context(), program, "-config", "config.json", "-listen", "127.0.0.1:0")
+		cmd := exec.CommandContext(b.Context(), program, "run", "--config", "config.json", "--listen", "127.0.0.1:0")
 		p := testworker.Start(b, dir, cmd)
 		api := p.API()
 		for i := range count {

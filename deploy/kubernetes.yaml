@@ -1,13 +1,15 @@
 # Three replicas that share their jobs. Build the image from the Dockerfile beside this file, and
 # make a Secret named couchflow with STATE_URL (a postgres:// URL), COUCHFLOW_API_TOKEN,
 # COUCHFLOW_STATE_KEY (from "openssl rand -base64 32"), COUCHDB_URL and SHOP_URL.
-# For workers on Kafka, only the config differs.
+# For workers on Kafka, only the config differs. Every command finds it:
+#
+#   kubectl exec deploy/couchflow -- couchflow status
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: couchflow
 data:
-  config.json: |
+  couchflow.json: |
     {
       "state": {"url": "${STATE_URL}", "lease_seconds": 15},
       "metrics": {"enabled": true, "host": "0.0.0.0"},
@@ -33,9 +35,10 @@ spec:
       terminationGracePeriodSeconds: 40
       automountServiceAccountToken: false
       containers:
-        - name: worker
+        - name: couchflow
           image: couchflow
-          args: [-config, /config/config.json]
+          args: ["run", "--listen", ":8080"]
+          workingDir: /config
           envFrom:
             - secretRef: {name: couchflow}
           ports:

@@ -25,9 +25,9 @@ import (
 	"github.com/couchflow/couchflow/internal/testutil/testworker"
 )
 
-// A fixture is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
+// threeJobs is a source with three jobs: to PostgreSQL, to S3, and to a webhook with the
 // attachments in S3.
-type fixture struct {
+type threeJobs struct {
 	t        *testing.T
 	api      *testapi.Client
 	source   *testenv.Couch
@@ -40,8 +40,8 @@ type fixture struct {
 	tables, lake, webhook string
 }
 
-func newFixture(t *testing.T) *fixture {
-	s := &fixture{t: t, source: testenv.RealCouch(t), postgres: testsql.Postgres(t), bucket: minio.NewBucket(t)}
+func newThreeJobs(t *testing.T) *threeJobs {
+	s := &threeJobs{t: t, source: testenv.RealCouch(t), postgres: testsql.Postgres(t), bucket: minio.NewBucket(t)}
 	s.hook = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		isAuthorized := r.Header.Get("Authorization") == "Bearer hunter2" || r.Method == http.MethodHead
@@ -58,7 +58,7 @@ func newFixture(t *testing.T) *fixture {
 	return s
 }
 
-func (s *fixture) createJobs() {
+func (s *threeJobs) createJobs() {
 	source, _ := url.Parse(s.source.URL)
 	password, _ := source.User.Password()
 	c := s.bucket.Config
@@ -87,14 +87,14 @@ func (s *fixture) createJobs() {
 	s.api.OK("DELETE /api/jobs/" + create("scratch", "stdout", ""))
 }
 
-func (s *fixture) write(prefix string, n int) {
+func (s *threeJobs) write(prefix string, n int) {
 	for i := range n {
 		s.source.Put(fmt.Sprint(prefix, i), fmt.Sprintf(`"n":%d,"_attachments":{"a.txt":{"content_type":"text/plain","data":"aGk="}}`, i))
 	}
 }
 
 // converge waits until the jobs have done all that the source has, and compares their copies with it.
-func (s *fixture) converge(ids ...string) {
+func (s *threeJobs) converge(ids ...string) {
 	want, rows := s.source.Docs(), testsql.OpenPostgres(s.t, s.postgres)
 	revOf := func(job, id string) string {
 		var doc []byte
@@ -122,10 +122,10 @@ func (s *fixture) converge(ids ...string) {
 
 func TestEndToEnd(t *testing.T) {
 	t.Parallel()
-	s, dir := newFixture(t), t.TempDir()
+	s, dir := newThreeJobs(t), t.TempDir()
 	testworker.WriteConfig(t, dir, `{"metrics":{"enabled":true,"port":0}}`)
-	args := []string{"-config", "config.json", "-listen", "127.0.0.1:0"}
-	p := start(t, dir, args...)
+	args := []string{"--listen", "127.0.0.1:0"}
+	p := startRun(t, dir, args...)
 	s.api = p.API()
 	api := s.api
 	s.write("first", 20)
@@ -152,7 +152,7 @@ func TestEndToEnd(t *testing.T) {
 	p.Wait()
 	s.isBroken.Store(false)
 	s.write("third", 5)
-	p = start(t, dir, args...)
+	p = startRun(t, dir, args...)
 	api.Base = p.Address("the API")
 	api.AwaitReady()
 	require.Equal(t, before, api.OK("GET /api/jobs").Get("jobs.#.[id,name,inputs,outputs,system]").Raw)
@@ -230,7 +230,7 @@ func scrape(t *testing.T, address string) string {
 // requireMonitoredMetrics checks that the worker exports every metric that the alert rules and the Grafana dashboard use.
 func requireMonitoredMetrics(t *testing.T, address string) {
 	exported := scrape(t, address)
-	for _, path := range []string{"monitoring/alerts.yml", "monitoring/grafana.json"} {
+	for _, path := range []string{"../../deploy/monitoring/alerts.yml", "../../deploy/monitoring/grafana.json"} {
 		text, err := os.ReadFile(path)
 		require.NoError(t, err)
 		names := regexp.MustCompile(`\b(changes_worker|process|go)_\w+`).FindAllString(string(text), -1)

@@ -35,7 +35,7 @@ func TestAnotherReplicaTakesOverFromOneThatIsKilledFrozenOrCutOff(t *testing.T) 
 		sink, sinkURL := testenv.Through(t, address)
 		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":%v},"name":"job","gateway":{"url":%q},"output":{"mode":"postgres","url":%q}}`,
 			stateURL, lease.Seconds(), source.URL, sinkURL))
-		p := start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
+		p := startRun(t, dir, "--listen", "127.0.0.1:0")
 		return replica{p, p.AwaitLog(`replica=(\S+)`), state, sink}
 	}
 	replicas := []replica{join(), join(), join()}
@@ -116,7 +116,7 @@ func TestABackfillResumesOnAnotherReplicaAfterAKill(t *testing.T) {
 		dir := t.TempDir()
 		testworker.WriteConfig(t, dir, fmt.Sprintf(`{"state":{"url":%q,"lease_seconds":4},"name":"job","gateway":{"url":%q},
 			"metrics":{"enabled":true,"port":0},"changes_feed":{"limit":20},"output":{"mode":"http","target_url":%q}}`, state, source.URL, hook.URL))
-		return start(t, dir, "-config", "config.json", "-listen", "127.0.0.1:0")
+		return startRun(t, dir, "--listen", "127.0.0.1:0")
 	}
 	owner := join()
 	owner.API().Await("job", "counts.written", fmt.Sprint(docs))

@@ -27,7 +27,7 @@ func TestWorkerTakesOverFromCouch2pg(t *testing.T) {
 			"output": {"mode": "postgres", "postgres": {"url": %q, "layout": %q, "schema": "cht", "table": "docs"}},
 			"pipelines": [{"name": "first", "gateway": {"url": %q}}, {"name": "second", "gateway": {"url": %q}}]}`,
 			feed, address, layout, first.URL, second.URL))
-		p := start(t, dir, "-config", "config.json", "-once")
+		p := startRun(t, dir, "--once")
 		return p.Wait(), p.Logs.String()
 	}
 	first.Bulk(`{"_id":"_design/app"}`, `{"_id":"a"}`)
@@ -54,7 +54,7 @@ func TestWorkerTakesOverFromCouch2pg(t *testing.T) {
 		first.URL, address, first.Name))
 	first.Delete("a")
 	first.Bulk(`{"_id":"nul\u0000id"}`) // It is dead-lettered.
-	p := start(t, dir, "-config", "config.json")
+	p := startRun(t, dir)
 	testenv.Eventually(t, "the progress has the delete", func() bool {
 		return testsql.Value[bool](t, db, "SELECT seq LIKE '4-%' AND pending = 0 FROM cht.couchdb_progress WHERE source = $1", "couchdb/"+first.Name)
 	})

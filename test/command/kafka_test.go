@@ -28,7 +28,7 @@ import (
 	"github.com/couchflow/couchflow/test/testkafka"
 )
 
-const workerDir = "../../../examples/worker"
+const commandDir = "../../cmd/couchflow"
 
 func TestMain(m *testing.M) {
 	testblob.KeepOffClouds()
@@ -41,7 +41,7 @@ func kafkaKeys(topic *testkafka.Topic) string {
 
 func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 	testenv.FullOnly(t)
-	program := testenv.BuildLikeTests(t, workerDir)
+	program := testenv.BuildLikeTests(t, commandDir)
 	source, address, topic, dir := testenv.RealCouch(t), testsql.Postgres(t), testkafka.New(t, 12), t.TempDir()
 	db := testsql.OpenPostgres(t, address)
 	// Every process has both jobs: one reads for all, and all write.
@@ -53,7 +53,7 @@ func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 		 "output":{"mode":"filesystem","base_path":"out"},"attachments":{"enabled":true}}]}`,
 		address, source.URL, kafkaKeys(topic), topic.Name, topic.SessionTimeout.Seconds()))
 	join := func() *testworker.Process {
-		return testworker.Start(t, dir, exec.CommandContext(t.Context(), program, "-config", "config.json", "-listen", "127.0.0.1:0"))
+		return testworker.Start(t, dir, exec.CommandContext(t.Context(), program, "run", "--config", "config.json", "--listen", "127.0.0.1:0"))
 	}
 	// awaitMembers waits until the group has that size, and has then got further.
 	awaitMembers := func(members int) {
@@ -91,7 +91,7 @@ func TestKafkaWorkersShareOneFeedWhileTheyJoinAndDie(t *testing.T) {
 // worker. It times from the first publishing, once the group has formed, to the last delivery.
 func BenchmarkKafkaWorkers(b *testing.B) {
 	const docs, rounds = 8000, 3
-	program := testenv.Build(b, workerDir)
+	program := testenv.Build(b, commandDir)
 	rate := func(workers int) float64 {
 		var mu sync.Mutex
 		seen, done := map[string]bool{}, make(chan struct{})
@@ -113,7 +113,7 @@ func BenchmarkKafkaWorkers(b *testing.B) {
 			dir := b.TempDir()
 			testworker.WriteConfig(b, dir, fmt.Sprintf(`{"name":%q,"gateway":{"src":"kafka","kafka":{%s}},"processing":{"max_concurrent":16},"output":{"mode":"http","target_url":%q}}`,
 				topic.Name, kafkaKeys(topic), service.URL))
-			p := testworker.Start(b, dir, exec.CommandContext(b.Context(), program, "-config", "config.json"))
+			p := testworker.Start(b, dir, exec.CommandContext(b.Context(), program, "run", "--config", "config.json"))
 			defer func() { p.Signal(syscall.SIGTERM); require.Zero(b, p.Wait()) }()
 		}
 		testenv.Eventually(b, "the group has formed", func() bool { return topic.Members(topic.Name) == workers })
