@@ -82,6 +82,7 @@ func (a *app) run(ctx context.Context, flags runFlags) (err error) {
 		APIToken:     os.Getenv("COUCHFLOW_API_TOKEN"),
 		OnListen:     func(url string) { a.notify("The dashboard is at " + url) },
 		Log:          a.stderr,
+		Quiet:        flags.once && a.stderr.IsTerminal(),
 		StartTimeout: flags.startTimeout,
 	})
 	if err != nil {

@@ -54,7 +54,7 @@ func Check(ctx context.Context, cfg Config) Report {
 		results, report.ConfigErr = checkWithoutState(ctx, cfg, file)
 	}
 	report.Jobs = results
-	if len(results) == 0 && err == nil {
+	if len(results) == 0 && err == nil && cfg.Path != "" {
 		report.ConfigErr = cfg.requireWork(file)
 	}
 	return report

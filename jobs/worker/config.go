@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 
 	"github.com/couchflow/couchflow/jobs"
 )
@@ -36,7 +37,11 @@ func (c Config) apiAddress(file *jobs.File) string {
 }
 
 func (w *Worker) apply(file *jobs.File) error {
-	w.level.Set(file.LogLevel)
+	level := file.LogLevel
+	if w.cfg.Quiet && level == slog.LevelInfo && !w.file.JSONLogs && !isPostgres(w.file.StateURL) {
+		level = slog.LevelWarn
+	}
+	w.level.Set(level)
 	for _, warning := range file.Warnings {
 		w.logger.Warn(warning, "file", w.cfg.Path)
 	}

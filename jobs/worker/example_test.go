@@ -65,6 +65,6 @@ func ExampleCheck() {
 	})
 	fmt.Println(report.Err())
 	// Output:
-	// couchflow.json:2: gateway.url: the environment variable EXAMPLE_SOURCE is not set
-	// couchflow.json:3: output.path: the environment variable EXAMPLE_FILE is not set
+	// couchflow.json:2: gateway.url: the environment variable EXAMPLE_SOURCE is not set; export it in this shell, or add it to the service's environment
+	// couchflow.json:3: output.path: the environment variable EXAMPLE_FILE is not set; export it in this shell, or add it to the service's environment
 }

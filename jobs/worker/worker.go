@@ -35,6 +35,9 @@ type Config struct {
 	OnListen func(url string)
 	// Log receives the log, in the format and at the level that the file sets. By default it is discarded.
 	Log io.Writer
+	// Quiet is for a program that shows the progress itself. It raises the level Info to Warn, unless
+	// the logs are JSON, or the state is in PostgreSQL, where only the log tells of a wait for a lease.
+	Quiet bool
 	// StartTimeout is how long [Worker.CatchUp] retries a job that has not read anything yet, as with a
 	// mistyped address. The other jobs catch up first. By default it retries until its context ends.
 	StartTimeout time.Duration
@@ -129,10 +132,15 @@ func (w *Worker) Close() error { return w.state.close() }
 // drains them, and returns nil. Without an API nobody could start a job again, so Run then
 // also returns, with the jobs' failures, once no job can make progress.
 func (w *Worker) Run(ctx context.Context) error {
-	if w.cfg.apiAddress(w.file) != "" {
-		return w.serveWhile(ctx, w.manager.Run)
+	runJobs := w.manager.Run
+	if w.cfg.apiAddress(w.file) == "" {
+		runJobs = func(ctx context.Context) error { return w.runUnless(ctx, w.manager.Run, allHalted) }
 	}
-	return w.serveWhile(ctx, func(ctx context.Context) error { return w.runUnless(ctx, w.manager.Run, allHalted) })
+	err := w.serveWhile(ctx, runJobs)
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) { // The stop came while the state was being read.
+		return nil
+	}
+	return err
 }
 
 // CatchUp is like [Worker.Run], but returns when [jobs.Manager.CatchUp] does, or gives up after [Config.StartTimeout].
