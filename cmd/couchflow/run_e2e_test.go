@@ -165,7 +165,7 @@ func TestEndToEnd(t *testing.T) {
 	require.Contains(t, api.OK("GET /api/dlq/"+deadLetters[0].Get("id").Str).Get("cause").Str, "422")
 	require.EqualValues(t, 1, api.OK("POST /api/dlq/"+deadLetters[0].Get("id").Str+"/retry").Get("resolved").Int())
 	api.OK("DELETE /api/dlq/" + deadLetters[1].Get("id").Str)
-	api.OK("POST /api/dlq/discard", `{"entries":[`+deadLetters[1].Raw+`]}`)
+	api.OK("POST /api/dlq/discard", `{"entries":[`+deadLetters[1].Get("{id,failed_at}").Raw+`]}`)
 	require.Equal(t, `[8,0]`, api.OK("POST /api/dlq/replay").Get("[resolved,failed]").Raw)
 	s.source.Delete(deadLetters[1].Get("doc_id").Str)
 	api.Await(s.tables, "counts.written", "6")
