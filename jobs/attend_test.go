@@ -163,6 +163,31 @@ func TestAGuestShowsTheLastErrorUntilARunWorks(t *testing.T) {
 	})
 }
 
+func TestARunWithNothingToDoClearsTheLastError(t *testing.T) {
+	eachSite(t, func(t *testing.T, s *site) {
+		first := s.process()
+		require.NoError(t, first.CatchUp(t.Context()))
+		testsql.Exec(t, first.cfg.DB, `INSERT INTO couchflow_failures VALUES ('job', '{"message":"down","class":"fatal"}', 1)`)
+		require.Equal(t, `"down"`, s.report("last_error.message"))
+		require.NoError(t, s.catchUp())
+		require.Equal(t, "null", s.report("last_error"))
+	})
+}
+
+func TestErasingADocumentErasesTheLastErrorAboutIt(t *testing.T) {
+	eachSite(t, func(t *testing.T, s *site) {
+		s.hook.always(http.StatusUnauthorized)
+		require.Error(t, s.catchUp())
+		s.hook.always(http.StatusOK)
+		docID := s.report("last_error.doc_id")
+		guest := s.guest()
+		guest.api.OK("POST /api/jobs/job/erase", `{"doc_ids":["other"]}`)
+		require.Equal(t, docID, s.report("last_error.doc_id"))
+		guest.api.OK("POST /api/jobs/job/erase", `{"doc_ids":[`+docID+`]}`)
+		require.Equal(t, "null", s.report("last_error"))
+	})
+}
+
 func TestAGuestSeesADaemonsFiguresLongBeforeItsReportIsDue(t *testing.T) {
 	eachSite(t, func(t *testing.T, s *site) {
 		daemon := newRig(t)

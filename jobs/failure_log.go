@@ -2,7 +2,10 @@ package jobs
 
 import (
 	"context"
+	"slices"
 	"time"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/internal/store"
@@ -75,4 +78,14 @@ func latestFailure(s snapshot) (latest store.Failure, isKnown bool) {
 
 func storedFailure(err error, at time.Time) store.Failure {
 	return store.Failure{Error: mustEncode(failureOf(err)), At: at}
+}
+
+// eraseFailure deletes a job's stored error if that is about one of the documents.
+func (b *builder) eraseFailure(ctx context.Context, jobID string, keys []couchflow.DocKey) error {
+	stored, err := b.state.Failure(ctx, jobID)
+	docID := gjson.Get(stored.Error, "doc_id").Str
+	if err != nil || !slices.ContainsFunc(keys, func(key couchflow.DocKey) bool { return key.ID == docID }) {
+		return err
+	}
+	return b.state.SaveFailure(ctx, jobID, store.Failure{})
 }

@@ -60,6 +60,9 @@ func union(list, more []string) []string {
 func runErase(ctx context.Context, t *task) (any, error) {
 	ctx, cancel := context.WithTimeout(ctx, eraseTimeout)
 	defer cancel()
+	if err := t.builder.eraseFailure(ctx, t.def.id, t.request.Keys); err != nil {
+		return nil, err
+	}
 	if t.pipeline != nil {
 		return eraseWith(ctx, t.pipeline, t)
 	}

@@ -123,7 +123,8 @@ func (r *reconciler) report() report {
 
 // hasNewsSince reports whether the report differs from an older one in more than what time alone changes.
 func (r report) hasNewsSince(old report) bool {
-	return r.Generation != old.Generation || !slices.Equal(r.Pending, old.Pending) || !maps.Equal(r.Digests, old.Digests) ||
+	return r.Generation != old.Generation || !maps.Equal(r.Digests, old.Digests) ||
+		!slices.Equal(r.Pending, old.Pending) || !slices.Equal(r.CanRun, old.CanRun) ||
 		!maps.EqualFunc(r.Jobs, old.Jobs, func(a, b jobReport) bool { return reflect.DeepEqual(a.timeless(), b.timeless()) })
 }
 

@@ -172,6 +172,8 @@ func (s jobStatus) describeVerification() any {
 	switch {
 	case v.Unrepaired > 0:
 		return terminal.Red(text + ", " + terminal.Count(v.Unrepaired) + " different")
+	case v.Intended.DeadLettered > 0:
+		return terminal.Yellow(text + ", " + terminal.Count(v.Intended.DeadLettered) + " kept out of the copy as dead letters")
 	case !v.IsClean():
 		return terminal.Yellow(text + ", but not the whole copy")
 	case v.Repaired > 0:
