@@ -92,7 +92,7 @@ func (a *app) showDrift(ctx context.Context, api *apiClient, job jobRef) error {
 	}
 	table := a.stdout.Table("TABLE", "PATH", "TYPE", "CHANGES", "CAUSE", "FIRST SEEN")
 	for _, p := range drift.Paths {
-		table.Row(p.Table, p.Path, p.Type, terminal.Count(p.Count), p.cause(), p.FirstSeen.Local().Format(time.DateTime))
+		table.Row(p.Table, p.Path, p.Type, terminal.Count(p.Count), p.cause(), localTime(p.FirstSeen))
 	}
 	table.Flush()
 	if drift.Truncated {

@@ -21,6 +21,14 @@ type inferCommand struct {
 	source, output string
 }
 
+// An inferResult is what infer prints with --json. The API's reply has only the text.
+type inferResult struct {
+	Text        string      `json:"text"`
+	Sample      *sampleView `json:"sample"`
+	Tables      []tableView `json:"tables"`
+	SecretPaths []string    `json:"secret_paths"`
+}
+
 func newInferCommand(app *app) *cobra.Command {
 	c := &inferCommand{app: app}
 	cmd := &cobra.Command{
@@ -60,6 +68,10 @@ func (c *inferCommand) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	set, err := mapping.Compile(result.mappings)
+	if err != nil {
+		return err
+	}
 	if c.output != "" {
 		if err := c.saveMapping(mapping.File{Name: c.output, Text: string(result.text)}); err != nil {
 			return err
@@ -67,9 +79,12 @@ func (c *inferCommand) run(ctx context.Context) error {
 	}
 	switch {
 	case c.json:
-		return c.printJSON(viewInference(result))
+		return c.printJSON(inferResult{
+			Text: string(result.text), Sample: describeSample(result.samples),
+			Tables: describeTables(set), SecretPaths: append([]string{}, result.secrets...),
+		})
 	case c.output != "":
-		showTables(c.stdout, result.mappings)
+		c.showColumns(describeTables(set))
 	default:
 		c.stdout.Printf("%s", result.text)
 	}
@@ -138,21 +153,4 @@ func (a *app) saveMapping(file mapping.File) error {
 		a.stderr.Printf("Its earlier text is in %s.\n", backup)
 	}
 	return nil
-}
-
-// viewInference has the member "text" of the API's reply, and what the API does not report.
-func viewInference(result inference) map[string]any {
-	tables := []map[string]any{}
-	for _, m := range result.mappings {
-		for _, table := range m.Tables {
-			tables = append(tables, map[string]any{"name": table.Name, "columns": columnNames(table)})
-		}
-	}
-	s := result.samples
-	return map[string]any{
-		"text":         string(result.text),
-		"tables":       tables,
-		"secret_paths": append([]string{}, result.secrets...),
-		"sample":       map[string]any{"kept": len(s.Docs), "read": s.Read, "total": s.Total, "only_start": s.OnlyStart},
-	}
 }

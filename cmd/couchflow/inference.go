@@ -3,8 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -82,27 +80,4 @@ func (a *app) warnOfSecrets(paths []string) {
 		a.stderr.Printf("  %s\n", terminal.Line(path))
 	}
 	a.stderr.Printf("To keep one out, run this command again with --except 'PATH' before the job first runs.\n")
-}
-
-// showTables lists the tables of mappings, each with its first columns.
-func showTables(out *terminal.Writer, mappings []mapping.Mapping) {
-	list := out.Table("TABLE", "COLUMNS", "NAMES")
-	for _, m := range mappings {
-		for _, table := range m.Tables {
-			names := columnNames(table)
-			list.Row(table.Name, len(names), terminal.Shorten(strings.Join(names, ", "), 70))
-		}
-	}
-	list.Flush()
-}
-
-// columnNames also returns the columns of a foreign key, which a mapping need not list.
-func columnNames(table mapping.Table) []string {
-	names := slices.Clone(table.ForeignKey)
-	for _, column := range table.Columns {
-		if !slices.Contains(names, column.Name) {
-			names = append(names, column.Name)
-		}
-	}
-	return names
 }
