@@ -28,8 +28,8 @@ func (w *Worker) runUnless(ctx context.Context, runJobs func(context.Context) er
 		}
 		if reason := giveUp(w.manager.Statuses()); reason != nil && ctx.Err() == nil {
 			stop()
-			<-ended // Its error would only repeat the reason, or tell of this stop.
-			return reason
+			// The run's own error would only repeat the reason, or tell of this stop, so it stays out of the message.
+			return errs.WithMessage(errors.Join(reason, <-ended), reason.Error())
 		}
 	}
 }
@@ -84,7 +84,7 @@ func (w *startWatch) allStuck(statuses []jobs.Status) error {
 		}
 		if time.Since(w.failingSince[s.ID]) >= w.timeout {
 			stuck++
-			failures = append(failures, fmt.Errorf("gave up after %v: %w", w.timeout, errs.WithRemedies(cause, errs.NetworkRemedy)))
+			failures = append(failures, fmt.Errorf("gave up after retrying for %v: %w", w.timeout, errs.WithRemedies(cause, errs.NetworkRemedy)))
 		}
 	}
 	if stuck == 0 || stuck < atWork {

@@ -84,10 +84,12 @@ func hasStatus(err error, status int) bool {
 	return reply != nil && reply.status == status
 }
 
-// remedy returns what a person can do about the server's refusal in err, or "".
+// remedy returns what a person can do about a server that refuses or ignores a request, or "".
 func remedy(err error) string {
 	reply := serverError(err)
 	switch {
+	case errors.Is(err, errSilent) && errs.NetworkRemedy(err) == "":
+		return "check the scheme, the host, the port and any firewall"
 	case reply == nil:
 		return ""
 	case reply.isLockout():
