@@ -80,16 +80,17 @@ func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source
 		return err
 	}
 
+	own := d.replacedTables()
 	for prefix := flags.tablePrefix; ; {
 		d.tables = inferred
 		d.tables.mappings = withTablePrefix(inferred.mappings, prefix)
 		if d.set, err = mapping.Compile(d.tables.mappings); err != nil {
 			return err
 		}
-		taken, err := d.tablesOfOthers(ctx)
-		if err != nil {
-			return err
+		if d.existing, err = existingTables(ctx, d.into, d.set); err != nil {
+			return fmt.Errorf("cannot use the destination: %w", err)
 		}
+		taken := slices.DeleteFunc(slices.Clone(d.existing), func(name string) bool { return slices.Contains(own, name) })
 		if len(taken) == 0 {
 			d.tables.text, err = mapping.Marshal(d.tables.mappings)
 			return err
@@ -121,16 +122,6 @@ func withTablePrefix(mappings []mapping.Mapping, prefix string) []mapping.Mappin
 		mappings[i].Tables = tables
 	}
 	return mappings
-}
-
-// tablesOfOthers returns the draft's tables that exist, except those of the config that it replaces.
-func (d *draft) tablesOfOthers(ctx context.Context) ([]string, error) {
-	existing, err := existingTables(ctx, d.into, d.set)
-	if err != nil {
-		return nil, fmt.Errorf("cannot use the destination: %w", err)
-	}
-	own := d.replacedTables()
-	return slices.DeleteFunc(existing, func(name string) bool { return slices.Contains(own, name) }), nil
 }
 
 // replacedTables returns the tables of the config that the draft replaces, if that has the same
