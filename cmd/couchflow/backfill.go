@@ -1,0 +1,125 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+func newBackfillCommand(app *app) *cobra.Command {
+	var documents documentFlags
+	cmd := &cobra.Command{
+		Use:   "backfill [ID...]",
+		Short: "Deliver all documents again, or the given ones",
+		Long: `Read documents from the source again, and deliver them like any other change.
+Without ids, all documents are delivered. A running job goes on following its
+source meanwhile.
+
+A backfill leaves the checkpoint alone, and removes only the documents that the
+job no longer selects. A webhook, a stream or Kafka receives each document again.
+
+The exit code is 1 if a document was dead-lettered, or if the source lacks one
+that was named. Ctrl-C cancels the backfill, and what it has delivered stays.`,
+		Example: `  couchflow backfill
+  couchflow backfill --job orders order:17 order:18
+  couchflow backfill --from-file ids.txt`,
+		Args:              cobra.ArbitraryArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ids, err := documents.readIDs(cmd, args)
+			if err != nil {
+				return err
+			}
+			if len(ids) == 0 && documents.origin != "" {
+				return usageErrorf("--origin needs document ids")
+			}
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.backfill(cmd.Context(), api, documents, ids) })
+		},
+	}
+	documents.register(cmd)
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
+	app.addJSONFlag(cmd)
+	return cmd
+}
+
+// backfill delivers the documents with the given IDs, or all documents if there are none.
+func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
+	job, err := api.oneJob(ctx, a.job)
+	if err != nil {
+		return err
+	}
+	var total couchflow.BackfillResult
+	if len(ids) == 0 {
+		a.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))
+		if err := a.runBackfill(ctx, api, job, nil, &total); err != nil {
+			return err
+		}
+	} else {
+		a.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), terminal.Line(job.Name))
+	}
+	done := 0
+	for batch := range inBatches(ids) {
+		err := documents.explain(a.runBackfill(ctx, api, job, documents.body(batch), &total))
+		if err != nil && done > 0 {
+			return fmt.Errorf("the first %s of %s were done, and then: %w", terminal.Count(done), countOf(len(ids), "id"), err)
+		}
+		if err != nil {
+			return err
+		}
+		done += len(batch)
+	}
+
+	if !a.json {
+		a.printBackfill(job, total)
+	} else if err := a.printJSON(total); err != nil {
+		return err
+	}
+	if total.DeadLettered > 0 || total.NotFound > 0 && len(ids) > 0 {
+		return errReported
+	}
+	return nil
+}
+
+// runBackfill runs one operation, and adds its result to total.
+func (a *app) runBackfill(ctx context.Context, api *apiClient, job jobRef, body any, total *couchflow.BackfillResult) error {
+	op, err := a.runOperation(ctx, api, job.Name, job.path("/backfill"), body)
+	if err != nil {
+		return err
+	}
+	switch op.State {
+	case operationFailed:
+		return fmt.Errorf("the backfill has failed: %w", op.Error)
+	case operationCanceled:
+		return fmt.Errorf("the backfill was canceled %s; what it has delivered stays, and the rest needs another backfill", op.howFar())
+	}
+	var result couchflow.BackfillResult
+	if err := json.Unmarshal(op.Result, &result); err != nil {
+		return fmt.Errorf("read the backfill's result: %w", err)
+	}
+	total.Delivered += result.Delivered
+	total.Removed += result.Removed
+	total.Skipped += result.Skipped
+	total.DeadLettered += result.DeadLettered
+	total.NotFound += result.NotFound
+	return nil
+}
+
+func (a *app) printBackfill(job jobRef, result couchflow.BackfillResult) {
+	a.stdout.Printf("%s: delivered %s\n", terminal.Bold(terminal.Line(job.Name)), countOf(result.Delivered, "document"))
+	table := a.stdout.Table()
+	addRow := func(name string, count int64, meaning string) {
+		if count > 0 {
+			table.Row("  "+name, terminal.Count(count), meaning)
+		}
+	}
+	addRow("removed", result.Removed, "the job does not select them")
+	addRow("skipped", result.Skipped, "the job is set to skip them")
+	addRow("not found", result.NotFound, "the source lacks or hides them; the destination keeps what it has of them")
+	addRow("dead-lettered", result.DeadLettered, "they failed; see "+a.commandLine("dlq list", a.job))
+	table.Flush()
+}

@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+func newEraseCommand(app *app) *cobra.Command {
+	var documents documentFlags
+	cmd := &cobra.Command{
+		Use:   "erase ID...",
+		Short: "Remove all that a job has stored of some documents",
+		Long: `Remove documents from all that a job has stored: rows, soft-deleted rows, history,
+objects, copied attachments and dead letters. This cannot be undone, and the
+command asks for confirmation.
+
+The source is never changed, so delete the documents there first. The result
+names those that the source still has, which the job can deliver again, and each
+place that erasing cannot reach, such as a server's backups. Neither changes the
+exit code.
+
+--from-file takes any number of ids, in UTF-8 or in UTF-16 with a byte order
+mark, and skips blank lines. After an error or Ctrl-C, run the command again.`,
+		Example: `  couchflow erase patient:17 visit:204
+  couchflow erase --job patients --from-file requests.txt --yes`,
+		Args:              cobra.ArbitraryArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ids, err := documents.readIDs(cmd, args)
+			if err != nil {
+				return err
+			}
+			if len(ids) == 0 {
+				return usageErrorf("name the documents to erase, as arguments or with --from-file")
+			}
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.erase(cmd.Context(), api, documents, ids) })
+		},
+	}
+	documents.register(cmd)
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
+	app.addJSONFlag(cmd)
+	app.addYesFlag(cmd)
+	return cmd
+}
+
+// An erasure is the outcome of erasing, as the API shows it.
+type erasure struct {
+	Status        string   `json:"status"`
+	JobID         string   `json:"job_id"`
+	Rows          int      `json:"rows"`
+	Objects       int      `json:"objects"`
+	Files         int      `json:"files"`
+	DeadLetters   int      `json:"dead_letters"`
+	Unreachable   []string `json:"unreachable"`
+	StillInSource []string `json:"still_in_source"`
+}
+
+func (e *erasure) add(other erasure) {
+	e.Rows += other.Rows
+	e.Objects += other.Objects
+	e.Files += other.Files
+	e.DeadLetters += other.DeadLetters
+	e.Unreachable = distinct(append(e.Unreachable, other.Unreachable...))
+	e.StillInSource = append(e.StillInSource, other.StillInSource...)
+}
+
+func (e *erasure) removed() string {
+	return fmt.Sprintf("%s, %s, %s and %s",
+		countOf(e.Rows, "row"), countOf(e.Objects, "object"), countOf(e.Files, "file"), countOf(e.DeadLetters, "dead letter"))
+}
+
+func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
+	job, err := api.oneJob(ctx, a.job)
+	if err != nil {
+		return err
+	}
+	a.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
+	printIDs(a.stderr, ids)
+	a.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")
+	if err := a.confirm(ctx, fmt.Sprintf("Erase %s from %s?", countOf(len(ids), "document"), terminal.Line(job.Name))); err != nil {
+		return err
+	}
+
+	total := erasure{Status: "ok", JobID: job.ID, StillInSource: []string{}}
+	bar := a.terminal.Bar()
+	defer bar.Clear()
+	progress := terminal.Progress{Label: job.Name, Total: int64(len(ids)), Note: "erasing"}
+	for batch := range inBatches(ids) {
+		if ctx.Err() != nil {
+			return fmt.Errorf("interrupted after %s of %s, having removed %s; run the command again for the rest",
+				terminal.Count(progress.Done), countOf(len(ids), "document"), total.removed())
+		}
+		var result erasure
+		err := showWhile(bar, progress, func() error { // Ctrl-C lets the batch finish, so that its outcome is known.
+			return documents.explain(api.call(context.WithoutCancel(ctx), http.MethodPost, job.path("/erase"), documents.body(batch), &result))
+		})
+		if err != nil && progress.Done > 0 {
+			return fmt.Errorf("the first %s of %s were erased (%s), and then: %w",
+				terminal.Count(progress.Done), countOf(len(ids), "document"), total.removed(), err)
+		}
+		if err != nil {
+			return err
+		}
+		total.add(result)
+		progress.Done += int64(len(batch))
+	}
+	bar.Clear()
+	if a.json {
+		return a.printJSON(total)
+	}
+	a.printErasure(job, total)
+	return nil
+}
+
+func (a *app) printErasure(job jobRef, total erasure) {
+	out := a.stdout
+	out.Printf("%s: removed %s\n", terminal.Bold(terminal.Line(job.Name)), total.removed())
+	if total.Rows+total.Objects+total.Files+total.DeadLetters == 0 {
+		out.Printf("Nothing was found to remove. Unless the documents were erased before, check their ids.\n")
+	}
+	if len(total.Unreachable) > 0 {
+		out.Printf("\n%s\n", terminal.Yellow("Could not reach:"))
+	}
+	for _, place := range total.Unreachable {
+		out.Printf("  %s\n", terminal.Line(place))
+	}
+	if len(total.StillInSource) == 0 {
+		return
+	}
+	out.Printf("\n%s\n", terminal.Yellow(fmt.Sprintf("The source still has %s, which the job can deliver again:", countOf(len(total.StillInSource), "document"))))
+	for _, id := range total.StillInSource {
+		out.Printf("  %s\n", terminal.Line(id))
+	}
+	out.Printf("Delete them in the source, with tombstones that have no other fields, and erase them again.\n")
+}

@@ -1,0 +1,168 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+const (
+	operationPollInterval = 100 * time.Millisecond
+	// maxUnreadableTime is how long a command keeps waiting while it cannot read its operation.
+	maxUnreadableTime = time.Minute
+)
+
+// An operation is a verification or a backfill, as the API shows it.
+type operation struct {
+	ID       string             `json:"operation_id"`
+	State    string             `json:"state"`
+	Progress couchflow.Progress `json:"progress"`
+	Error    *operationFailure  `json:"error"`
+	Result   json.RawMessage    `json:"result"`
+}
+
+// An operationFailure is the error that has ended or postponed an operation.
+type operationFailure struct {
+	Message string          `json:"message"`
+	Class   couchflow.Class `json:"class"`
+	Stage   string          `json:"stage,omitempty"`
+	DocID   string          `json:"doc_id,omitempty"`
+}
+
+func (f *operationFailure) Error() string {
+	text := f.Message
+	if f.DocID != "" {
+		text = fmt.Sprintf("document %q: %s", f.DocID, text)
+	}
+	if f.Stage != "" {
+		text = f.Stage + ": " + text
+	}
+	return terminal.Line(text)
+}
+
+// The states in which an operation has ended.
+const (
+	operationSucceeded = "succeeded"
+	operationFailed    = "failed"
+	operationCanceled  = "canceled"
+)
+
+func (op *operation) path() string { return "/api/operations/" + op.ID }
+
+func (op *operation) hasEnded() bool {
+	return op.State == operationSucceeded || op.State == operationFailed || op.State == operationCanceled
+}
+
+// runOperation starts an operation, shows its progress, and returns it once it has ended. If ctx
+// ends first, it cancels the operation, which might otherwise go on in another process.
+func (a *app) runOperation(ctx context.Context, api *apiClient, label, path string, body any) (*operation, error) {
+	if ctx.Err() != nil {
+		return &operation{State: operationCanceled}, nil
+	}
+	op := &operation{}
+	lasting := context.WithoutCancel(ctx)
+	if err := api.call(lasting, http.MethodPost, path, body, op); err != nil {
+		return nil, err
+	}
+	err := a.followOperation(ctx, api, label, op)
+	if err == nil {
+		return op, nil
+	}
+	if cancelErr := api.call(lasting, http.MethodDelete, op.path(), nil, op); cancelErr != nil {
+		return nil, fmt.Errorf("the operation could not be canceled, so the job goes on with it when it runs: %w", cancelErr)
+	}
+	if ctx.Err() == nil && op.State == operationCanceled {
+		return nil, fmt.Errorf("the operation was canceled, since its progress could not be read: %w", err)
+	}
+	return op, nil
+}
+
+// followOperation keeps op up to date and shows its progress, until it ends.
+func (a *app) followOperation(ctx context.Context, api *apiClient, label string, op *operation) error {
+	bar := a.terminal.Bar()
+	defer bar.Clear()
+	ticker := time.NewTicker(operationPollInterval)
+	defer ticker.Stop()
+	lastRead := time.Now()
+	lastFailure := ""
+	for {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ticker.C:
+		}
+		if err := api.get(ctx, op.path(), op); err == nil {
+			lastRead = time.Now()
+		} else if time.Since(lastRead) > maxUnreadableTime {
+			return err
+		}
+		if op.hasEnded() {
+			return nil
+		}
+		if op.Error != nil && op.Error.Error() != lastFailure {
+			lastFailure = op.Error.Error()
+			a.stderr.Printf("%s %s\n", terminal.Yellow("Trying again after a failure:"), lastFailure)
+		}
+		progress := terminal.Progress{Label: label, Done: op.Progress.Done, Total: op.Progress.Total, Note: op.Progress.Phase}
+		if op.State == "queued" {
+			progress.Note = "waiting for its turn"
+		}
+		bar.Update(progress)
+	}
+}
+
+// howFar describes the progress of an operation that was canceled.
+func (op *operation) howFar() string {
+	p := op.Progress
+	switch {
+	case p.Done == 0:
+		return "before it had reported any progress"
+	case p.Total >= p.Done:
+		return fmt.Sprintf("after %s %s of about %s", p.Phase, terminal.Count(p.Done), countOf(p.Total, "document"))
+	}
+	return fmt.Sprintf("after %s %s", p.Phase, countOf(p.Done, "document"))
+}
+
+// showWhile keeps a progress bar current during a call that reports no progress of its own.
+func showWhile(bar *terminal.Bar, progress terminal.Progress, call func() error) error {
+	result := make(chan error, 1)
+	go func() { result <- call() }()
+	ticker := time.NewTicker(operationPollInterval)
+	defer ticker.Stop()
+	for {
+		bar.Update(progress)
+		select {
+		case err := <-result:
+			return err
+		case <-ticker.C:
+		}
+	}
+}
+
+// jobIsRunning reports whether a process is running the job.
+func jobIsRunning(ctx context.Context, api *apiClient, job jobRef) (bool, error) {
+	var state struct {
+		Status string `json:"status"`
+	}
+	err := api.get(ctx, job.path("/state"), &state)
+	return state.Status == "running", err
+}
+
+// A savedCheckpoint is a job's checkpoint, as the API shows it.
+type savedCheckpoint struct {
+	Position string `json:"position"`
+	// SavedAt is nil if the job has never saved a checkpoint.
+	SavedAt *time.Time `json:"saved_at"`
+}
+
+// hasCode reports whether the API has refused a request with the given code.
+func hasCode(err error, code string) bool {
+	refusal, ok := errors.AsType[*apiError](err)
+	return ok && refusal.Code == code
+}

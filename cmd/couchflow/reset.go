@@ -1,0 +1,111 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+func newResetCommand(app *app) *cobra.Command {
+	var position string
+	cmd := &cobra.Command{
+		Use:   "reset",
+		Short: "Make a job read its source again from the beginning",
+		Long: `Move a job's checkpoint to the beginning of its source's feed, or to --position.
+The job then delivers every change after that point, deletes included. A running
+job does so at once, and any other when it next runs.
+
+A reset empties neither the destination nor the dead-letter queue. It also lets a
+job go on after its database was restored or replaced, and the source's documents
+then overwrite those in the destination. To deliver only the present documents
+again, use backfill.
+
+The command asks for confirmation, and prints the position that it replaces.`,
+		Example: `  couchflow reset
+  couchflow reset --job orders --position 1042-g1AAAA --yes`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := refuseEmptyFlags(cmd, "position", "job"); err != nil {
+				return err
+			}
+			if strings.EqualFold(position, "now") {
+				return usageErrorf(`--position takes a sequence of the source, such as the database's update_seq, and not "now"`)
+			}
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.reset(cmd.Context(), api, position) })
+		},
+	}
+	cmd.Flags().StringVar(&position, "position", "", "read the changes after this `SEQUENCE` of the source, and not all")
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
+	app.addJSONFlag(cmd)
+	app.addYesFlag(cmd)
+	return cmd
+}
+
+// reset moves a job's checkpoint to a position, or to the beginning if that is empty.
+func (a *app) reset(ctx context.Context, api *apiClient, position string) error {
+	job, err := api.oneJob(ctx, a.job)
+	if err != nil {
+		return err
+	}
+	var old savedCheckpoint
+	if err := api.get(ctx, job.path("/checkpoint"), &old); err != nil {
+		return err
+	}
+	isRunning, err := jobIsRunning(ctx, api, job)
+	if err != nil {
+		return err
+	}
+	name := terminal.Line(job.Name)
+	method, from := http.MethodDelete, "the beginning"
+	var body any
+	if position != "" {
+		method, from = http.MethodPut, "the position "+terminal.Line(position)
+		body = map[string]string{"position": position}
+	}
+	a.explainReset(name, old, position)
+	if err := a.confirm(ctx, fmt.Sprintf("Make %s read from %s?", name, from)); err != nil {
+		return err
+	}
+
+	var moved json.RawMessage
+	bar := a.terminal.Bar()
+	err = showWhile(bar, terminal.Progress{Label: job.Name, Total: 1, Note: "moving the checkpoint"}, func() error {
+		return api.call(context.WithoutCancel(ctx), method, job.path("/checkpoint"), body, &moved) // Ctrl-C must not leave the outcome unknown.
+	})
+	bar.Clear()
+	switch {
+	case hasCode(err, "canceled"):
+		return errors.New("the reset was canceled")
+	case err != nil:
+		return err
+	case a.json:
+		return a.printJSON(moved)
+	case isRunning:
+		a.stdout.Printf("%s: reading from %s\n", terminal.Bold(name), from)
+	default:
+		a.stdout.Printf("%s: reads from %s when it next runs\n", terminal.Bold(name), from)
+	}
+	return nil
+}
+
+func (a *app) explainReset(name string, old savedCheckpoint, position string) {
+	if old.Position == "" {
+		a.stderr.Printf("%s has no position yet.\n", name)
+	} else {
+		a.stderr.Printf("%s is at the position %s\n", name, terminal.Line(old.Position))
+	}
+	if position == "" {
+		a.stderr.Printf("It will deliver every document and every delete again.\n")
+	} else {
+		a.stderr.Printf("It will deliver the changes after the new position. Earlier ones that it has not read are skipped.\n")
+	}
+	a.stderr.Printf("The source's documents overwrite those in the destination, even if they are older, and a webhook or Kafka receives them again.\n")
+	a.stderr.Printf("The destination is not emptied, and dead letters are kept.\n")
+}

@@ -1,0 +1,220 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+// verifyFlags are the options of verify. Their JSON is the API's request.
+type verifyFlags struct {
+	Depth       string `json:"depth"`
+	Repair      bool   `json:"repair"`
+	RemoveExtra bool   `json:"remove_extra"`
+	Force       bool   `json:"force"`
+	listsAll    bool
+}
+
+var verifyDepths = []string{string(couchflow.DepthRevisions), string(couchflow.DepthContents)}
+
+func newVerifyCommand(app *app) *cobra.Command {
+	var flags verifyFlags
+	cmd := &cobra.Command{
+		Use:   "verify",
+		Short: "Compare the copy with the source, and repair it",
+		Long: `Compare each job's destination with its source, and list the documents that
+differ. Without --repair, nothing is changed.
+
+The exit code is 0 for a true copy, also if it took a repair. It is 1 if a
+difference remains, if a dead letter keeps a document out of the copy, or if a
+job or a part of its copy could not be checked. Documents that the job is set to
+leave out or to keep are counted, and are no differences.
+
+A running job first catches up, and goes on following its source. For a job that
+is not running, the changes that it has not read yet count as differences.
+
+Documents that only the destination has may be the only copy, so --repair leaves
+them. --remove-extra and --force ask for confirmation. Ctrl-C cancels the
+verification, and what it has repaired stays repaired.`,
+		Example: `  couchflow verify
+  couchflow verify --depth contents --repair
+  couchflow verify --job orders --repair --remove-extra
+  couchflow verify --json | jq -r '.jobs[].differences[].doc_id'`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := errors.Join(flags.check(), refuseEmptyFlags(cmd, "job")); err != nil {
+				return err
+			}
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.verifyJobs(cmd.Context(), api, flags) })
+		},
+	}
+	cmd.Flags().StringVar(&flags.Depth, "depth", verifyDepths[0], "compare at this `DEPTH`: revisions, or contents for every value and attachment")
+	_ = cmd.RegisterFlagCompletionFunc("depth", cobra.FixedCompletions(verifyDepths, cobra.ShellCompDirectiveNoFileComp)) // The flag exists.
+	cmd.Flags().BoolVar(&flags.Repair, "repair", false, "deliver the documents that are missing or stale")
+	cmd.Flags().BoolVar(&flags.RemoveExtra, "remove-extra", false, "with --repair, remove the documents that only the destination has")
+	cmd.Flags().BoolVar(&flags.Force, "force", false, "with --repair, go on after a reset of the source, and remove any number of documents")
+	cmd.Flags().BoolVar(&flags.listsAll, "all", false, "list every document that differs, and not only the first ten")
+	app.addJobFlag(cmd, "only the job with this `NAME` or id")
+	app.addJSONFlag(cmd)
+	app.addYesFlag(cmd)
+	return cmd
+}
+
+func (f verifyFlags) check() error {
+	switch {
+	case f.Depth != verifyDepths[0] && f.Depth != verifyDepths[1]:
+		return usageErrorf("--depth must be revisions or contents, not %q%s", f.Depth, suggest(f.Depth, verifyDepths))
+	case f.RemoveExtra && !f.Repair:
+		return usageErrorf("--remove-extra needs --repair")
+	case f.Force && !f.Repair:
+		return usageErrorf("--force needs --repair")
+	}
+	return nil
+}
+
+// A verifyReport is the outcome of verifying one job.
+type verifyReport struct {
+	JobID       string                  `json:"job_id"`
+	Name        string                  `json:"name"`
+	IsTrueCopy  bool                    `json:"true_copy"`
+	State       string                  `json:"state"`
+	Error       *operationFailure       `json:"error"`
+	Result      *couchflow.Verification `json:"result"`
+	Differences []difference            `json:"differences"`
+	// IsTruncated is set if there were more differences than a verification keeps.
+	IsTruncated bool `json:"truncated"`
+
+	howFar                 string
+	hasNeverRun, isRunning bool
+}
+
+type difference struct {
+	DocID      string `json:"doc_id"`
+	Origin     string `json:"origin"`
+	Kind       string `json:"kind"`
+	IsRepaired bool   `json:"repaired"`
+}
+
+func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags) error {
+	jobs, err := api.jobs(ctx, a.job)
+	if err != nil {
+		return err
+	}
+	if len(jobs) == 0 {
+		return errors.New("there is no job to verify")
+	}
+	if err := a.confirmRepair(ctx, jobs, flags); err != nil {
+		return err
+	}
+
+	var reports []*verifyReport
+	var outcome error
+	for i, job := range jobs {
+		report := &verifyReport{JobID: job.ID, Name: job.Name, Differences: []difference{}}
+		if err := a.verifyJob(ctx, api, job, flags, report); err != nil {
+			report.State = operationFailed
+			report.Error = &operationFailure{Message: err.Error(), Class: couchflow.ClassFatal}
+		}
+		if !report.IsTrueCopy {
+			outcome = errReported
+		}
+		if a.json {
+			reports = append(reports, report)
+			continue
+		}
+		if i > 0 {
+			a.stdout.Printf("\n")
+		}
+		printer := verifyPrinter{app: a, flags: flags, report: report}
+		if len(jobs) > 1 || a.job != "" {
+			printer.jobFlag = job.Name
+		}
+		printer.print()
+	}
+	if a.json {
+		if err := a.printJSON(map[string]any{"jobs": reports}); err != nil {
+			return err
+		}
+	}
+	return outcome
+}
+
+// confirmRepair asks before a repair that can destroy the only copy of a document.
+func (a *app) confirmRepair(ctx context.Context, jobs []jobRef, flags verifyFlags) error {
+	if !flags.RemoveExtra && !flags.Force {
+		return nil
+	}
+	switch {
+	case flags.RemoveExtra && flags.Force:
+		a.stderr.Printf("This removes every document that only the destination has, however many there are. They may be the only copy.\n")
+	case flags.RemoveExtra:
+		a.stderr.Printf("This removes the documents that only the destination has, if they are at most a tenth of it. They may be the only copy.\n")
+	}
+	if flags.Force {
+		a.stderr.Printf("If the source was restored or replaced, its documents overwrite newer ones in the destination.\n")
+	}
+	a.stderr.Printf("To see the documents first, run: %s\n", a.commandLine("verify --all", a.job))
+	var names []string
+	for _, job := range jobs {
+		names = append(names, terminal.Line(job.Name))
+	}
+	return a.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
+}
+
+// verifyJob verifies one job, and fills in its report.
+func (a *app) verifyJob(ctx context.Context, api *apiClient, job jobRef, flags verifyFlags, report *verifyReport) error {
+	lasting := context.WithoutCancel(ctx) // A verification that has finished is reported even after Ctrl-C.
+	var checkpoint savedCheckpoint
+	checkpointErr := api.get(ctx, job.path("/checkpoint"), &checkpoint) // The verification reports a store that is down.
+	if ctx.Err() == nil {
+		a.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, terminal.Line(job.Name))
+	}
+	op, err := a.runOperation(ctx, api, job.Name, job.path("/verify"), flags)
+	if err != nil {
+		return err
+	}
+	report.State = op.State
+	report.Error = op.Error
+	report.howFar = op.howFar()
+	report.isRunning, _ = jobIsRunning(lasting, api, job) // It only words the advice.
+	report.hasNeverRun = checkpointErr == nil && checkpoint.SavedAt == nil && !report.isRunning
+	if op.State != operationSucceeded {
+		return nil
+	}
+	if err := json.Unmarshal(op.Result, &report.Result); err != nil {
+		return fmt.Errorf("read the verification's result: %w", err)
+	}
+	if err := readDifferences(lasting, api, op, report); err != nil {
+		return fmt.Errorf("read the verification's differences: %w", err)
+	}
+	report.IsTrueCopy = report.Result.IsClean() && report.Result.Intended.DeadLettered == 0
+	return nil
+}
+
+// readDifferences adds the differences to a report. An operation keeps only so many, which bounds the memory.
+func readDifferences(ctx context.Context, api *apiClient, op *operation, report *verifyReport) error {
+	for after := ""; ; {
+		var page struct {
+			Differences []difference `json:"differences"`
+			IsTruncated bool         `json:"truncated"`
+			Next        string       `json:"next"`
+		}
+		if err := api.get(ctx, fmt.Sprintf("%s/differences?limit=%d&after=%s", op.path(), maxBatchItems, after), &page); err != nil {
+			return err
+		}
+		report.Differences = append(report.Differences, page.Differences...)
+		report.IsTruncated = page.IsTruncated
+		if page.Next == "" {
+			sortDifferences(report.Differences)
+			return nil
+		}
+		after = page.Next
+	}
+}
