@@ -33,8 +33,13 @@ or document ids narrow that. An id that names no dead letter is an error.`,
 	return cmd
 }
 
-// withDeadLetters completes a subcommand of dlq, which calls run with the dead letters that its command line selects.
-func (a *app) withDeadLetters(cmd *cobra.Command, run func(context.Context, *deadLetterSelection) error) *cobra.Command {
+// withDeadLetters completes a subcommand of dlq. The command opens the API with withAPI, and calls
+// run with the dead letters that its command line selects.
+func (a *app) withDeadLetters(
+	cmd *cobra.Command,
+	withAPI func(context.Context, func(*apiClient) error) error,
+	run func(context.Context, *deadLetterSelection) error,
+) *cobra.Command {
 	var cause string
 	cmd.Flags().StringVar(&cause, "cause", "", "only the dead letters whose cause has this `TEXT`, in any case")
 	a.addJobFlag(cmd, "only the job with this `NAME` or id")
@@ -42,11 +47,11 @@ func (a *app) withDeadLetters(cmd *cobra.Command, run func(context.Context, *dea
 	cmd.Args = cobra.ArbitraryArgs
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 	cmd.RunE = func(cmd *cobra.Command, ids []string) error {
-		if err := errors.Join(checkIDArguments(ids), refuseEmptyFlags(cmd, "cause", "job")); err != nil {
+		if err := checkIDArguments(ids); err != nil {
 			return err
 		}
 		ctx := cmd.Context()
-		return a.withAPI(ctx, func(api *apiClient) error {
+		return withAPI(ctx, func(api *apiClient) error {
 			jobs, err := api.jobs(ctx, a.job)
 			if err != nil {
 				return err

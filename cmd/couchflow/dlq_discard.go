@@ -24,7 +24,7 @@ The command counts the dead letters, shows the first ten, and asks for
 confirmation. A document that fails after that count keeps its dead letter.`,
 		Example: `  couchflow dlq discard order:17
   couchflow dlq discard --job orders --cause 'too long' --yes`,
-	}, app.discardDeadLetters)
+	}, app.withAPI, app.discardDeadLetters)
 	app.addYesFlag(cmd)
 	return cmd
 }

@@ -19,7 +19,7 @@ func newDLQListCommand(app *app) *cobra.Command {
 		Example: `  couchflow dlq list
   couchflow dlq list --job orders --cause 'too long'
   couchflow dlq list --json | jq -r '.entries[].doc_id'`,
-	}, app.listDeadLetters)
+	}, app.withReportAPI, app.listDeadLetters)
 }
 
 func (a *app) listDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
@@ -106,7 +106,7 @@ stage was given it. A document that failed before it had passed the transformers
 is not kept.`,
 		Example: `  couchflow dlq show order:17
   couchflow dlq show --cause 'too long' --json > rejected.json`,
-	}, app.showDeadLetters)
+	}, app.withReportAPI, app.showDeadLetters)
 }
 
 // A wholeDeadLetter is a dead letter with its document, if that was kept.

@@ -24,7 +24,7 @@ A job also replays its dead letters whenever it starts.`,
 		Example: `  couchflow dlq replay
   couchflow dlq replay order:17
   couchflow dlq replay --job orders --cause 'too long'`,
-	}, app.replayDeadLetters)
+	}, app.withAPI, app.replayDeadLetters)
 }
 
 // replayCounts is the outcome of a replay, as the API shows it.

@@ -38,9 +38,6 @@ func (f *documentFlags) readIDs(cmd *cobra.Command, args []string) ([]string, er
 	if err := checkIDArguments(args); err != nil {
 		return nil, err
 	}
-	if err := refuseEmptyFlags(cmd, "from-file", "job"); err != nil {
-		return nil, err
-	}
 	if f.file == "" {
 		return distinct(args), nil
 	}
@@ -75,16 +72,6 @@ func checkIDArguments(ids []string) error {
 			return usageErrorf("%q is not a document id, since it is empty or not UTF-8", id)
 		case id == "-":
 			return usageErrorf(`"-" is not taken for a document id; backfill and erase read standard input with --from-file -`)
-		}
-	}
-	return nil
-}
-
-// refuseEmptyFlags keeps a shell variable that is unset by mistake from widening what a command does.
-func refuseEmptyFlags(cmd *cobra.Command, names ...string) error {
-	for _, name := range names {
-		if flag := cmd.Flag(name); flag.Changed && flag.Value.String() == "" {
-			return usageErrorf("--%s is empty; give it a value, or leave it out", name)
 		}
 	}
 	return nil

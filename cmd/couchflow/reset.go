@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -32,9 +31,6 @@ The command asks for confirmation, and prints the position that it replaces.`,
   couchflow reset --job orders --position 1042-g1AAAA --yes`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := refuseEmptyFlags(cmd, "position", "job"); err != nil {
-				return err
-			}
 			if strings.EqualFold(position, "now") {
 				return usageErrorf(`--position takes a sequence of the source, such as the database's update_seq, and not "now"`)
 			}
@@ -81,8 +77,6 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 	})
 	bar.Clear()
 	switch {
-	case hasCode(err, "canceled"):
-		return errors.New("the reset was canceled")
 	case err != nil:
 		return err
 	case a.json:

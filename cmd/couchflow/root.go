@@ -32,7 +32,11 @@ stores, webhooks or Kafka, and keeps the copy up to date.`,
 
 	addGroup(root, "Operate:",
 		newStatusCommand(app),
-		// verify, backfill, reset, erase, dlq
+		newVerifyCommand(app),
+		newBackfillCommand(app),
+		newResetCommand(app),
+		newEraseCommand(app),
+		newDLQCommand(app),
 	)
 
 	addGroup(root, "Work on mappings:",

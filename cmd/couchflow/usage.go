@@ -80,7 +80,7 @@ func quoteArgument(arg string) string {
 
 // refuseEmptyFlags keeps an unset shell variable from choosing every job, or another config.
 func refuseEmptyFlags(cmd *cobra.Command) error {
-	for _, name := range []string{"config", "job", "cause"} {
+	for _, name := range []string{"config", "job", "cause", "from-file", "position"} {
 		if flag := cmd.Flag(name); flag != nil && flag.Changed && flag.Value.String() == "" {
 			return fmt.Errorf("the value of --%s is empty", name)
 		}

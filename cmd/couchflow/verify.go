@@ -49,7 +49,7 @@ verification, and what it has repaired stays repaired.`,
   couchflow verify --json | jq -r '.jobs[].differences[].doc_id'`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := errors.Join(flags.check(), refuseEmptyFlags(cmd, "job")); err != nil {
+			if err := flags.check(); err != nil {
 				return err
 			}
 			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.verifyJobs(cmd.Context(), api, flags) })
