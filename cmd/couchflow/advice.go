@@ -1,9 +1,6 @@
 package main
 
 import (
-	"regexp"
-	"strings"
-
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
@@ -38,14 +35,4 @@ func (a *app) commandLine(command, job string) string {
 		line += " --config " + shellWord(a.configFlag)
 	}
 	return terminal.Line(line)
-}
-
-var plainShellWord = regexp.MustCompile(`^[\w./:@=+-]+$`)
-
-// shellWord quotes text if a shell would otherwise split or expand it.
-func shellWord(text string) string {
-	if plainShellWord.MatchString(text) {
-		return text
-	}
-	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 }
