@@ -85,7 +85,7 @@ func (d deadLetter) failedAt() string {
 	if d.FailedAt == nil || at.UnmarshalText([]byte(*d.FailedAt)) != nil {
 		return "unknown"
 	}
-	return at.Local().Format(time.DateTime)
+	return localTime(at)
 }
 
 // A deadLetterSelection is the dead letters that a command line names.

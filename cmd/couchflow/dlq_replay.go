@@ -38,11 +38,12 @@ type replay struct {
 	selection *deadLetterSelection
 	bar       *terminal.Bar
 	progress  terminal.Progress
+	retries   retryNotice
 	counts    replayCounts
 }
 
 func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
-	r := &replay{selection: selection, bar: a.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}}
+	r := &replay{selection: selection, bar: a.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}, retries: retryNotice{out: a.stderr}}
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		r.progress.Total += int64(len(page))
 		return nil
@@ -84,6 +85,7 @@ func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelect
 }
 
 func (r *replay) replayJob(ctx context.Context, job jobRef) error {
+	defer r.retries.watch(ctx, r.selection.api, job)()
 	path := "/api/dlq/replay?job_id=" + url.QueryEscape(job.ID)
 	for page, err := range r.selection.pagesOf(ctx, job) {
 		if err != nil {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -90,7 +92,7 @@ func (a *app) followOperation(ctx context.Context, api *apiClient, label string,
 	ticker := time.NewTicker(operationPollInterval)
 	defer ticker.Stop()
 	lastRead := time.Now()
-	lastFailure := ""
+	retries := retryNotice{out: a.stderr}
 	for {
 		select {
 		case <-ctx.Done():
@@ -105,15 +107,52 @@ func (a *app) followOperation(ctx context.Context, api *apiClient, label string,
 		if op.hasEnded() {
 			return nil
 		}
-		if op.Error != nil && op.Error.Error() != lastFailure {
-			lastFailure = op.Error.Error()
-			a.stderr.Printf("%s %s\n", terminal.Yellow("Trying again after a failure:"), lastFailure)
-		}
+		retries.show(op.Error)
 		progress := terminal.Progress{Label: label, Done: op.Progress.Done, Total: op.Progress.Total, Note: op.Progress.Phase}
 		if op.State == "queued" {
 			progress.Note = "waiting for its turn"
 		}
 		bar.Update(progress)
+	}
+}
+
+// A retryNotice tells the user why an operation is not getting on.
+type retryNotice struct {
+	out  *terminal.Writer
+	last string
+}
+
+// show prints a failure, unless it is nil or was the last to be printed.
+func (n *retryNotice) show(failure *operationFailure) {
+	if failure != nil && failure.Error() != n.last {
+		n.last = failure.Error()
+		n.out.Printf("%s %s\n", terminal.Yellow("Trying again after a failure:"), n.last)
+	}
+}
+
+// watch shows the failures that hold up a job's operations, until stop is called.
+func (n *retryNotice) watch(ctx context.Context, api *apiClient, job jobRef) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(time.Second):
+			}
+			var state struct {
+				Operations []operation `json:"operations"`
+			}
+			_ = api.get(ctx, job.path("/state"), &state) // The operation's own request reports a state that is down.
+			if i := slices.IndexFunc(state.Operations, func(op operation) bool { return op.Error != nil }); i >= 0 {
+				n.show(state.Operations[i].Error)
+			}
+		}
+	})
+	return func() {
+		cancel()
+		watcher.Wait()
 	}
 }
 

@@ -151,7 +151,8 @@ func (p verifyPrinter) advice() []string {
 		}
 		return append(lines, "The rest is unchecked. Another verification starts from the beginning.")
 	}
-	if report.hasNeverRun && !p.flags.Repair {
+	hasSourceFailed := report.Error != nil && report.Error.Stage == string(couchflow.StageSource)
+	if report.hasNeverRun && !p.flags.Repair && !hasSourceFailed {
 		lines = append(lines, "The job has never run. To make its copy:", "  "+p.app.commandLine("run --once", ""))
 		return lines
 	}
