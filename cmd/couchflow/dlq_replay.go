@@ -72,7 +72,7 @@ func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelect
 		}
 	case r.progress.Total == 0:
 		a.stdout.Printf("%s\n", selection.none())
-	default:
+	case r.progress.Done > 0 || failure == nil:
 		a.stdout.Printf("Resolved %s; %s failed again.\n", countOf(r.counts.Resolved, "dead letter"), terminal.Count(r.counts.Failed))
 		if r.counts.Failed > 0 {
 			a.stdout.Printf("To see why:\n  %s\n", a.commandLine("dlq list", a.job))
