@@ -97,7 +97,7 @@ func (t *task) keepSavingRetries(ctx context.Context, built *pipeline) (stop fun
 	op := store.Operation{ID: t.op.ID, Process: t.op.Process}
 	return every(ctx, progressInterval, func(ctx context.Context) {
 		latest := ""
-		if status := built.Status(); status.State == couchflow.StateRetrying && status.LastError != nil {
+		if status := built.Status(); isRetrying(status) {
 			latest = mustEncode(operationError{failure: failureOf(status.LastError)})
 		}
 		if latest != "" || op.Error != "" {
@@ -105,6 +105,17 @@ func (t *task) keepSavingRetries(ctx context.Context, built *pipeline) (stop fun
 			_ = t.builder.state.SaveError(ctx, op) // The operation's outcome replaces it.
 		}
 	})
+}
+
+// isRetrying reports whether a pipeline is retrying its last error. A pipeline that only carries
+// out an operation keeps the state that it had, so the times must tell.
+func isRetrying(status couchflow.Status) bool {
+	if status.LastError == nil {
+		return false
+	}
+	isHeldUp := couchflow.ClassOf(status.LastError) == couchflow.ClassTransient && status.LastErrorAt.After(status.LastProgress)
+	readsFeed := status.State == couchflow.StateCatchingUp || status.State == couchflow.StateFollowing
+	return status.State == couchflow.StateRetrying || isHeldUp && !readsFeed
 }
 
 // withPipeline calls work with the job's running pipeline, or else with one that it builds for

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
 	"sync"
 	"time"
@@ -122,11 +123,11 @@ type retryNotice struct {
 	last string
 }
 
-// show prints a failure, unless it is nil or was the last to be printed.
+// show prints a failure, unless it is nil or has the message that was last printed.
 func (n *retryNotice) show(failure *operationFailure) {
-	if failure != nil && failure.Error() != n.last {
-		n.last = failure.Error()
-		n.out.Printf("%s %s\n", terminal.Yellow("Trying again after a failure:"), n.last)
+	if failure != nil && failure.Message != n.last {
+		n.last = failure.Message
+		n.out.Printf("%s %s\n", terminal.Yellow("Trying again after a failure:"), failure)
 	}
 }
 
@@ -141,12 +142,13 @@ func (n *retryNotice) watch(ctx context.Context, api *apiClient, job jobRef) (st
 				return
 			case <-time.After(time.Second):
 			}
-			var state struct {
+			var list struct {
 				Operations []operation `json:"operations"`
 			}
-			_ = api.get(ctx, job.path("/state"), &state) // The operation's own request reports a state that is down.
-			if i := slices.IndexFunc(state.Operations, func(op operation) bool { return op.Error != nil }); i >= 0 {
-				n.show(state.Operations[i].Error)
+			_ = api.get(ctx, "/api/operations?job_id="+url.QueryEscape(job.ID), &list) // The operation's own request reports a state that is down.
+			isHeldUp := func(op operation) bool { return !op.hasEnded() && op.Error != nil }
+			if i := slices.IndexFunc(list.Operations, isHeldUp); i >= 0 {
+				n.show(list.Operations[i].Error)
 			}
 		}
 	})
