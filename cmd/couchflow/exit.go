@@ -61,7 +61,7 @@ func (a *app) reportError(cmd *cobra.Command, err error) {
 	}
 	a.terminal.StartLine()
 	a.stderr.Printf("%s %v\n", terminal.Red("Error:"), err)
-	if errors.As(err, new(usageError)) {
+	if errors.As(err, new(usageError)) && cmd.Name() != "help" {
 		a.stderr.Printf("Run \"%s --help\" for usage.\n", cmd.CommandPath())
 	}
 }
