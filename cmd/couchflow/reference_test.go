@@ -73,7 +73,7 @@ func TestDocumentedCommandLinesAreSpelledRight(t *testing.T) {
 }
 
 func referencePage(root *cobra.Command) string {
-	commands := slices.DeleteFunc(allCommands(root), func(cmd *cobra.Command) bool { return !cmd.Runnable() || cmd.Hidden })
+	commands := slices.DeleteFunc(allCommands(root), func(cmd *cobra.Command) bool { return cmd == root || cmd.Hidden })
 	var page strings.Builder
 	page.WriteString("# Command reference\n\n" +
 		"<!-- Generated from the commands' help by: go test ./cmd/couchflow -run Reference -update -->\n\n" +
@@ -86,7 +86,10 @@ func referencePage(root *cobra.Command) string {
 	page.WriteString("\nEvery command has these flags:\n")
 	page.WriteString(flagTable(root.PersistentFlags()))
 	for _, cmd := range commands {
-		fmt.Fprintf(&page, "\n## %s\n\n```text\n%s\n```\n\n", cmd.CommandPath(), cmd.UseLine())
+		fmt.Fprintf(&page, "\n## %s\n\n", cmd.CommandPath())
+		if cmd.Runnable() {
+			fmt.Fprintf(&page, "```text\n%s\n```\n\n", cmd.UseLine())
+		}
 		for paragraph := range strings.SplitSeq(cmd.Long, "\n\n") {
 			if strings.HasPrefix(paragraph, " ") || strings.Contains(paragraph, "\n ") {
 				fmt.Fprintf(&page, "```text\n%s\n```\n\n", paragraph)

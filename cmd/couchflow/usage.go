@@ -78,11 +78,12 @@ func quoteArgument(arg string) string {
 	return fmt.Sprintf("%q", arg)
 }
 
-// refuseEmptyFlags keeps an unset shell variable from choosing every job, or another config.
+// refuseEmptyFlags keeps an unset shell variable from standing for a flag's default, such as every
+// job or the beginning of the feed.
 func refuseEmptyFlags(cmd *cobra.Command) error {
-	for _, name := range []string{"config", "job", "cause", "from-file", "position"} {
-		if flag := cmd.Flag(name); flag != nil && flag.Changed && flag.Value.String() == "" {
-			return fmt.Errorf("the value of --%s is empty", name)
+	for _, flag := range flagsOf(cmd) {
+		if flag.Changed && flag.Value.String() == "" {
+			return fmt.Errorf("the value of --%s is empty", flag.Name)
 		}
 	}
 	return nil
