@@ -53,6 +53,7 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 	if err != nil {
 		return err
 	}
+	a.warnOfJobsAmongIDs(ids, job)
 	var total couchflow.BackfillResult
 	if len(ids) == 0 {
 		a.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))

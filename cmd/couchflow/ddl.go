@@ -38,7 +38,7 @@ and indexes, and nothing if none is missing.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return app.printDDL(cmd.Context(), flags) },
 	}
-	app.addJobFlag(cmd, "use the job with this `NAME` or id")
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	cmd.Flags().StringVar(&flags.engine, "engine", "", "write for this `ENGINE`: postgres, mysql, mariadb, oracle or sqlite (default: the job's)")
 	cmd.Flags().StringVar(&flags.mapping, "mapping", "", "use this mapping `FILE` or directory, and no config; needs --engine")
 	cmd.Flags().BoolVar(&flags.pending, "pending", false, "print only what the job's database lacks")

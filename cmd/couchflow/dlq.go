@@ -56,6 +56,7 @@ func (a *app) withDeadLetters(
 			if err != nil {
 				return err
 			}
+			a.warnOfJobsAmongIDs(ids, jobs...)
 			return run(ctx, &deadLetterSelection{api: api, jobs: jobs, cause: cause, docIDs: distinct(ids)})
 		})
 	}

@@ -48,7 +48,7 @@ backfills its old rows. A job that was made through the API takes it at once.`,
 			})
 		},
 	}
-	app.addJobFlag(cmd, "use the job with this `NAME` or id")
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	cmd.Flags().BoolVar(&propose, "propose", false, "print the extended mapping and its DDL")
 	cmd.Flags().BoolVar(&accept, "accept", false, "save the extended mapping")
 	app.addYesFlag(cmd)

@@ -79,6 +79,7 @@ func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags
 	if err != nil {
 		return err
 	}
+	a.warnOfJobsAmongIDs(ids, job)
 	a.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
 	printIDs(a.stderr, ids)
 	a.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")

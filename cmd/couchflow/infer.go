@@ -48,7 +48,7 @@ columns to a mapping that is in use, see "couchflow drift".`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return c.run(cmd.Context()) },
 	}
-	app.addJobFlag(cmd, "sample for the job with this `NAME` or id")
+	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	cmd.Flags().StringVar(&c.source, "source", "", "sample the database at this `URL`, and read no config")
 	cmd.Flags().StringVarP(&c.output, "output", "o", "", "save the mapping as `FILE`, and list its tables")
 	c.flags.register(cmd)

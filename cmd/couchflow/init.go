@@ -32,10 +32,10 @@ func newInitCommand(app *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "init --source URL --into DEST",
 		Short: "Write a config, and a mapping inferred from the documents",
-		Long: `Init connects to a source and a destination, and writes a commented config,
-couchflow.jsonc, into this directory or at --config. For a SQL destination it
-also samples the documents, shows the tables that suit them, and writes those
-into mapping.jsonc. It copies nothing and creates no table: "couchflow run" does.
+		Long: `Connect to a source and a destination, and write a commented config,
+couchflow.jsonc, into this directory or at --config. For a SQL destination,
+also sample the documents, show the tables that suit them, and write those
+into mapping.jsonc. Init copies nothing and creates no table: "couchflow run" does.
 
 DEST is one of these:
 

@@ -36,7 +36,7 @@ Status changes nothing. It exits 0 whatever state the jobs are in.`,
 			return app.withReportAPI(cmd.Context(), func(api *apiClient) error { return app.showStatus(cmd.Context(), api) })
 		},
 	}
-	app.addJobFlag(cmd, "show only the job with this `NAME` or id")
+	app.addJobFlag(cmd, "only the job with this `NAME` or id")
 	app.addJSONFlag(cmd)
 	return cmd
 }

@@ -4,8 +4,11 @@ import (
 	"context"
 	"fmt"
 	"regexp"
+	"slices"
 
 	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow/internal/terminal"
 )
 
 // executeCommand runs a command line. Whatever fails before a command begins is a usage error.
@@ -87,4 +90,15 @@ func refuseEmptyFlags(cmd *cobra.Command) error {
 		}
 	}
 	return nil
+}
+
+// warnOfJobsAmongIDs warns of a document ID that was probably meant for --job. It is no error,
+// because a document may have such an ID.
+func (a *app) warnOfJobsAmongIDs(ids []string, jobs ...jobRef) {
+	for _, id := range ids {
+		namesJob := slices.ContainsFunc(jobs, func(job jobRef) bool { return id == job.Name || id == job.ID })
+		if namesJob && a.job == "" {
+			a.stderr.Printf("%s %q is taken for a document id; to choose the job, use --job %s\n", terminal.Yellow("Warning:"), id, terminal.Line(shellWord(id)))
+		}
+	}
 }
