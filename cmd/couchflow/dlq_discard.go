@@ -78,7 +78,7 @@ func (a *app) discardDeadLetters(ctx context.Context, selection *deadLetterSelec
 	total := len(counted.hashes)
 	var counts discardCounts
 	if total > 0 {
-		newDeadLetterTable(a.stderr).print(first)
+		newDeadLetterTable(a.stderr).show(first)
 		if total > len(first) {
 			a.stderr.Printf("and %s more\n", terminal.Count(total-len(first)))
 		}

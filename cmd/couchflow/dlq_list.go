@@ -39,7 +39,7 @@ func (a *app) listDeadLetters(ctx context.Context, selection *deadLetterSelectio
 	count := 0
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		count += len(page)
-		table.print(page)
+		table.show(page)
 		return a.stdout.Err()
 	})
 	switch {
@@ -59,7 +59,7 @@ func newDeadLetterTable(w *terminal.Writer) deadLetterTable {
 	return deadLetterTable{w.Table("JOB", "DOCUMENT", "FAILED", "STAGE", "CAUSE")}
 }
 
-func (t deadLetterTable) print(letters []deadLetter) {
+func (t deadLetterTable) show(letters []deadLetter) {
 	for _, letter := range letters {
 		t.table.Row(letter.Name, letter.DocID, letter.failedAt(), letter.Stage, letter.Cause)
 	}

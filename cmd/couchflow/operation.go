@@ -66,7 +66,7 @@ func (op *operation) hasEnded() bool {
 // ends first, it cancels the operation, which might otherwise go on in another process.
 func (a *app) runOperation(ctx context.Context, api *apiClient, label, path string, body any) (*operation, error) {
 	if ctx.Err() != nil {
-		return &operation{State: operationCanceled}, nil
+		return &operation{State: operationCanceled}, nil //nolint:nilerr // The state reports Ctrl-C.
 	}
 	op := &operation{}
 	lasting := context.WithoutCancel(ctx)
