@@ -92,7 +92,7 @@ func TestConfirmNeedsAYes(t *testing.T) {
 }
 
 func TestAsk(t *testing.T) {
-	for keys, want := range map[string]string{" é.db \r": "é.db", "\r": "shop.db"} {
+	for want, keys := range map[string]string{"é.db": " é.db \r", "shop.db": "\r"} {
 		terminal, screen := newScreen(t)
 		go screen.answer("Destination [shop.db]: ", keys)
 		answer, err := terminal.Ask(t.Context(), "Destination", "shop.db")

@@ -59,7 +59,7 @@ func (t *Table) Flush() {
 		text.WriteString(strings.TrimRight(line.String(), " ") + "\n")
 	}
 	t.rows = nil
-	t.writer.print(text.String())
+	t.writer.writeEscaped(text.String())
 }
 
 // Shorten returns [Line] of text, cut to at most the given number of columns. An ellipsis

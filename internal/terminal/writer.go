@@ -80,7 +80,7 @@ func (w *Writer) Printf(format string, args ...any) {
 	for i, arg := range args {
 		escaped[i] = argument{arg, w}
 	}
-	w.print(fmt.Sprintf(Escape(format), escaped...))
+	w.writeEscaped(fmt.Sprintf(Escape(format), escaped...))
 }
 
 // An argument is a value that escapes itself when it is formatted.
@@ -94,8 +94,8 @@ func (a argument) Format(out fmt.State, verb rune) {
 	_, _ = io.WriteString(out, a.writer.paint(text, a.value))
 }
 
-// print writes text that is already escaped.
-func (w *Writer) print(escaped string) {
+// writeEscaped writes text that is already escaped.
+func (w *Writer) writeEscaped(escaped string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	_ = w.emit(escaped) // Err reports it.
