@@ -46,7 +46,7 @@ func (a *app) showProposal(ctx context.Context, api *apiClient, job jobRef) erro
 		return a.printJSON(p.reply)
 	}
 	for _, file := range p.Files {
-		a.stdout.Printf("%s\n%s\n", terminal.Bold("The new text of "+file.Path+":"), file.Text)
+		a.stdout.Printf("%s\n%s\n", terminal.Bold("The new text of "+file.Path+":"), strings.ReplaceAll(file.Text, "\r\n", "\n"))
 	}
 	if len(p.Files) == 0 && len(p.Added) > 0 {
 		a.stdout.Printf("%s\n", terminal.Bold(`The job's new "mapping":`))

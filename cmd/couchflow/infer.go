@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -135,10 +134,7 @@ func (c *inferCommand) inferFromChoice(ctx context.Context) (inference, error) {
 			"the job's, it gets the documents as they are, and stores the fields that are now dropped.\n", terminal.Yellow("Warning:"))
 	}
 	flags, own := c.flags, job.InferOptions()
-	for _, path := range own.Except {
-		c.stderr.Printf("Leaving out %s, which the job's mapping excepts or stores only through a transform.\n", terminal.Line(path))
-	}
-	flags.Except, flags.LinksField = slices.Concat(own.Except, flags.Except), own.LinksField
+	flags.Except, flags.LinksField = c.keepOut(own.Except, flags.Except), own.LinksField
 	return c.infer(ctx, job.Sample, flags)
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -69,6 +70,14 @@ func (a *app) infer(ctx context.Context, sample func(context.Context, mapping.Sa
 	secrets := samples.SecretPaths(flags.Except...)
 	a.warnOfSecrets(secrets)
 	return inference{samples: samples, mappings: mappings, text: text, secrets: secrets}, nil
+}
+
+// keepOut returns the paths that a job's mapping hides, followed by those of --except. It names the former on stderr.
+func (a *app) keepOut(hidden, except []string) []string {
+	for _, path := range hidden {
+		a.stderr.Printf("Leaving out %s, which the job's mapping excepts or stores only through a transform.\n", terminal.Line(path))
+	}
+	return slices.Concat(hidden, except)
 }
 
 func (a *app) warnOfSecrets(paths []string) {

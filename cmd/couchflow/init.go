@@ -109,6 +109,9 @@ func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
 	if err != nil {
 		return err
 	}
+	if err := a.confirmSharedState(ctx, flags.force, d); err != nil {
+		return err
+	}
 
 	source, err := a.connectSource(ctx, &d.source)
 	if err != nil {

@@ -52,6 +52,19 @@ func (a *app) reserveFiles(ctx context.Context, force bool, paths ...string) (re
 	return r, a.confirm(ctx, "Replace "+names+"?")
 }
 
+// confirmSharedState asks before a new config takes a state that exists, such as that of a config.json
+// in the same directory. A job of the same name there would lose its checkpoint to the new one.
+func (a *app) confirmSharedState(ctx context.Context, force bool, d *draft) error {
+	if force || exists(d.configPath) || !exists(d.statePath) {
+		return nil
+	}
+	problem := terminal.Line(d.statePath) + " holds the state of earlier jobs, and the new job would take over the checkpoint of one with its name"
+	if !a.terminal.Interactive() {
+		return fmt.Errorf("%s; add --force to allow that, or get a separate state by naming another config with --config FILE", problem)
+	}
+	return a.confirm(ctx, problem+". Use it?")
+}
+
 // write puts the files in place only once all their contents are on disk.
 func (r reservation) write(contents map[string][]byte) error {
 	if err := os.MkdirAll(filepath.Dir(r.paths[0]), 0o777); err != nil {

@@ -69,6 +69,11 @@ func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source
 	if d.files != nil {
 		flags.infer.LinksField = linksField
 	}
+	var own []string
+	if replaced := d.replacedMapping(); replaced != nil {
+		own = replaced.Tables()
+		flags.infer.Except = a.keepOut(replaced.HiddenPaths(), flags.infer.Except)
+	}
 	inferred, err := a.inferFrom(ctx, source, flags.infer)
 	if errors.Is(err, errNoDocuments) {
 		a.stderr.Printf("%s the source has no document that this login can read, so the mapping is one table that keeps each as JSON.\n"+
@@ -80,7 +85,6 @@ func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source
 		return err
 	}
 
-	own := d.replacedTables()
 	for prefix := flags.tablePrefix; ; {
 		d.tables = inferred
 		d.tables.mappings = withTablePrefix(inferred.mappings, prefix)
@@ -124,9 +128,9 @@ func withTablePrefix(mappings []mapping.Mapping, prefix string) []mapping.Mappin
 	return mappings
 }
 
-// replacedTables returns the tables of the config that the draft replaces, if that has the same
+// replacedMapping returns the mapping of the config that the draft replaces, if that has the same
 // name, source and output. A file that cannot be read has none.
-func (d *draft) replacedTables() []string {
+func (d *draft) replacedMapping() *mapping.Set {
 	content, _ := os.ReadFile(d.configPath)
 	old, err := settings.Parse(d.configPath, content)
 	if err != nil {
@@ -151,7 +155,7 @@ func (d *draft) replacedTables() []string {
 	if err != nil {
 		return nil
 	}
-	return set.Tables()
+	return set
 }
 
 // mappingText returns the mapping's file.

@@ -65,7 +65,8 @@ func TestAddressesBecomeSettings(t *testing.T) {
 		"./a=b":                    "filesystem base_path=./a=b",
 		"file:///data/out":         "filesystem base_path=/data/out",
 		"s3://lake/a/b/?endpoint=http://minio:9000": "s3 bucket=lake endpoint_url=http://minio:9000 a/b",
-		"gs://lake": "gcs bucket=lake",
+		"gs://lake":             "gcs bucket=lake",
+		"https://sk_1:@host/in": "http target_url=https://host/in target_auth.username=$WEBHOOK_USER(sk_1)",
 		"azure://lake/a?account=me&sv=1&sig=a%2Bb":            "azure container=lake account_name=me sas_token=$AZURE_STORAGE_SAS_TOKEN(sig=a%2Bb&sv=1) a",
 		"https://me:pw@host/in/{doc_id}?v=2&api-key=a%26b%2B": "http target_url=https://host/in/{doc_id}?v=2 target_auth.username=me target_auth.password=$WEBHOOK_PASSWORD(pw) request_options.params.api-key=$WEBHOOK_API_KEY(a&b+)",
 	} {

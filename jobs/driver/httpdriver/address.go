@@ -34,9 +34,12 @@ func parseAddress(address string, env driver.Env) (driver.Destination, error) {
 	keys := []driver.Setting{blocks.Set(urlKey, braces.Replace(u.String()))}
 	if login != nil {
 		password, _ := login.Password()
-		keys = append(keys,
-			driver.Setting{Key: []string{authKey, "username"}, Value: login.Username()},
-			blocks.Secret(prefix+"PASSWORD", password, authKey, "password"))
+		secret := blocks.Secret(prefix+"PASSWORD", password, authKey, "password")
+		user := driver.Setting{Key: []string{authKey, "username"}, Value: login.Username()}
+		if secret.Value == "" { // Many services take an API key in place of the user's name.
+			user.Variable = prefix + "USER"
+		}
+		keys = append(keys, user, secret)
 	}
 	return driver.Destination{Settings: append(keys, secrets...)}, nil
 }
