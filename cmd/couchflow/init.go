@@ -54,7 +54,8 @@ such as COUCHDB_PASSWORD for the source, and init says which to set.
 
 On a terminal init asks for what is missing, and otherwise it never prompts. It
 replaces no file unasked, and refuses tables that exist already, unless they are
-those of the config that it replaces.`,
+those of the config that it replaces. Fields that the replaced mapping kept out
+of those tables stay out.`,
 		Example: `  export COUCHDB_PASSWORD=...
   couchflow init --source http://admin@localhost:5984/shop --into shop.db
 
@@ -69,7 +70,7 @@ those of the config that it replaces.`,
 	cmd.Flags().StringVar(&flags.name, "name", "", "give the job this `NAME` (default: the database's)")
 	cmd.Flags().StringVar(&flags.tablePrefix, "table-prefix", "", "start the name of each table with `PREFIX`")
 	flags.infer.register(cmd)
-	cmd.Flags().BoolVar(&flags.force, "force", false, "replace the config and the mapping if they exist")
+	cmd.Flags().BoolVar(&flags.force, "force", false, "replace the config and the mapping, and use the state, if they exist")
 	app.addJSONFlag(cmd)
 	return cmd
 }

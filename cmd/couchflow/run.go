@@ -33,7 +33,8 @@ then follows the changes. A terminal shows a progress bar below the log.
 
 Ctrl-C or SIGTERM drains the jobs, and a second one quits at once. Neither loses
 anything. SIGHUP reloads the config. A job never runs twice: if another process
-on the same state has it, this one waits.
+on the same state has it, this one waits. With --once and a SQLite state, it
+fails instead.
 
 With --once, the command prints a summary and exits when every job has caught
 up. The exit code is 1 if a job has not; dead letters, drift and a needed
