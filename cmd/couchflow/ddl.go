@@ -59,7 +59,7 @@ func (a *app) printDDL(ctx context.Context, flags ddlFlags) error {
 	if script == "" {
 		a.stderr.Printf("The database lacks no table, column or index.\n")
 	}
-	a.stdout.Printf("%s", script)
+	a.stdout.PrintScript(script)
 	return nil
 }
 

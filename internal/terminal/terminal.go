@@ -1,6 +1,6 @@
 // Package terminal prints for people: text, colors, tables, a progress bar and prompts.
 //
-// Documents come from strangers, so everything that this package prints is escaped. The only
+// Documents come from strangers, so everything that this package shows is escaped. The only
 // control sequences that reach the terminal are the package's own.
 package terminal
 

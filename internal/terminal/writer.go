@@ -83,6 +83,15 @@ func (w *Writer) Printf(format string, args ...any) {
 	w.writeEscaped(fmt.Sprintf(Escape(format), escaped...))
 }
 
+// PrintScript prints text for another program to run, whose meaning an escape would change.
+// Only a terminal gets it escaped.
+func (w *Writer) PrintScript(text string) {
+	if w.isTerminal {
+		text = Escape(text)
+	}
+	w.writeEscaped(text)
+}
+
 // An argument is a value that escapes itself when it is formatted.
 type argument struct {
 	value  any
