@@ -37,6 +37,8 @@ type notes struct {
 
 	Doubts     []doubtNote `json:"doubts,omitempty"`
 	SinkServer string      `json:"sink_server,omitempty"` // a hash of the sink's ServerInstance
+	// HasWritten is set once the sink has stored a change, until a run finds the sink empty.
+	HasWritten bool `json:"has_written,omitempty"`
 	// CaughtUpAt is a time at which the source had no change beyond the checkpoint, or else when the job began.
 	CaughtUpAt time.Time `json:"caught_up_at,omitzero"`
 
@@ -342,6 +344,13 @@ const caughtUpPrecision = 10 * time.Minute
 func (b *notebook) noteCaughtUp(at time.Time) {
 	if !at.IsZero() && at.Sub(b.read().CaughtUpAt) >= caughtUpPrecision {
 		b.edit(func(n *notes) { n.CaughtUpAt = at.UTC() })
+	}
+}
+
+// noteWritten notes that the sink has stored a change.
+func (b *notebook) noteWritten() {
+	if b.cfg.watchesForEmptySink() && !b.read().HasWritten {
+		b.edit(func(n *notes) { n.HasWritten = true })
 	}
 }
 

@@ -142,6 +142,11 @@ func (r *run) setUp(ctx context.Context) error {
 	if err := r.retry(ctx, cfg.policies[StageSink], r.upkeep.checkSinkServer); err != nil {
 		return err
 	}
+	if saved.Position != "" {
+		if err := r.retry(ctx, cfg.policies[StageSink], r.upkeep.checkSinkEmptied); err != nil {
+			return err
+		}
+	}
 	if saved.Position == "" && r.upkeep.beginsAfresh(ctx) {
 		r.notebook.edit(func(n *notes) { n.SettledLineage = r.committer.current().Lineage })
 	}

@@ -562,6 +562,9 @@ func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) {
 func (s *scheduler) publishProgress(ctx context.Context) {
 	pageBytes, isFull := s.intake.budget.usage()
 	s.updateReadiness(isFull)
+	if s.progress.counts.Written > 0 {
+		s.notebook.noteWritten()
+	}
 	s.progress.pending = s.pending
 	s.progress.pendingBytes = pageBytes + s.steps.outputBytes()
 	s.monitor.noteProgress(ctx, s.progress)

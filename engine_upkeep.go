@@ -102,7 +102,7 @@ func (u *upkeep) nextChore(kind choreKind) (next *chore) {
 
 // nextDoubtVerification keeps a source that is purged all day from being verified all day.
 func nextDoubtVerification(note doubtNote, last *Verification) time.Time {
-	if last == nil || last.Reason == "" || last.Reason == reasonScheduled {
+	if last == nil || last.Reason == "" || last.Reason == reasonScheduled || note.Doubt == DoubtEmptied {
 		return note.RaisedAt
 	}
 	took := last.FinishedAt.Sub(last.StartedAt)

@@ -2,6 +2,7 @@ package couchflow
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -51,6 +52,32 @@ func (u *upkeep) watchSinkServer(ctx context.Context) {
 			failures = 0
 		}
 	}
+}
+
+// watchesForEmptySink reports whether the job can tell that its sink was emptied, and can verify it then.
+func (c *config) watchesForEmptySink() bool {
+	_, canTell := optional.As[EmptyChecker](c.sink)
+	return canTell && c.hasUpkeep() && c.checkVerifiable() == nil
+}
+
+// checkSinkEmptied raises a doubt if the sink has lost all its documents while the job was stopped,
+// as when someone has deleted its file or dropped its tables. The job must be resuming from a position.
+func (u *upkeep) checkSinkEmptied(ctx context.Context) error {
+	if !u.cfg.watchesForEmptySink() {
+		return nil
+	}
+	isEmpty, err := as[EmptyChecker](u.cfg.sink).IsEmpty(ctx)
+	if errors.Is(err, errors.ErrUnsupported) || ClassOf(err) == ClassFatal {
+		return nil // An account that may only write needs no answer.
+	}
+	if err != nil {
+		return err
+	}
+	if isEmpty && u.notebook.read().HasWritten {
+		u.notebook.noteDoubts(ctx, DoubtEmptied)
+	}
+	u.notebook.edit(func(n *notes) { n.HasWritten = !isEmpty })
+	return nil
 }
 
 // beginsAfresh reports whether a job without a position has nothing in its sink from an earlier

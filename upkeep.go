@@ -25,6 +25,7 @@ const (
 	DoubtRollback      Doubt = "a node of the source was rolled back"
 	DoubtLongAbsence   Doubt = "the job was behind for longer than the source keeps tombstones"
 	DoubtServerRestart Doubt = "the destination has restarted, failed over or been replaced"
+	DoubtEmptied       Doubt = "the destination is empty, although the job has written to it"
 )
 
 // A VerifySchedule says how a running pipeline verifies its sink without being asked.

@@ -206,6 +206,33 @@ func TestDoubtIsActedOn(t *testing.T) {
 	}
 }
 
+// A knowingTable can tell whether it is empty.
+type knowingTable struct{ *table }
+
+func (s knowingTable) IsEmpty(context.Context) (bool, error) { return len(s.all()) == 0, nil }
+
+func TestSinkThatWasEmptiedIsFilledAgain(t *testing.T) {
+	withCopy(t, func(t *testing.T, r *copyRig) {
+		load := func() couchflow.Status {
+			p, err := couchflow.New("job", couchflow.WithSource(r.db), couchflow.WithSink(knowingTable{r.table}), couchflow.WithCheckpoints(r.checkpoints))
+			require.NoError(t, err)
+			require.NoError(t, p.CatchUp(t.Context()))
+			return p.Status()
+		}
+		load()
+		r.table.drop(docs(0, 200)...)
+		require.Empty(t, r.table.all())
+		require.Equal(t, string(couchflow.DoubtEmptied), load().Copy.LastVerification.Reason)
+		r.requireRightCopy()
+
+		r.db.write(couchflow.Delete, docs(0, 200)...)
+		load()
+		verifiedAt := load().Copy.LastVerification.StartedAt
+		pass(time.Hour)
+		require.Equal(t, verifiedAt, load().Copy.LastVerification.StartedAt, "a sink that is rightly empty is verified only once")
+	})
+}
+
 func TestDoubtComparesContentsWhereTheSinkHasNoRevisions(t *testing.T) {
 	withCopy(t, func(t *testing.T, r *copyRig) {
 		r.table.omitsRevs = true
