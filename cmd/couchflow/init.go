@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -88,8 +87,6 @@ type draft struct {
 	mappingPath string
 	tables      inference
 	set         *mapping.Set
-	// existing are the tables of set that the output has already.
-	existing []string
 }
 
 func (d *draft) hasTables() bool { return d.into.Driver.Capabilities.TableMappings }
@@ -143,9 +140,6 @@ func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
 	contents := map[string][]byte{d.configPath: d.configText(d.mappingPath), d.mappingPath: d.mappingText()}
 	if err := files.write(contents); err != nil {
 		return err
-	}
-	if err := a.resetForNewOutput(ctx, d); err != nil {
-		return fmt.Errorf("%s is written, but its job may skip the documents that it copied before; run \"couchflow reset\": %w", d.configPath, err)
 	}
 	return a.reportDraft(d, variables)
 }
@@ -251,21 +245,4 @@ func (a *app) checkDraft(ctx context.Context, d *draft) error {
 		return fmt.Errorf("the job would not run, so nothing was written:\n%w", err)
 	}
 	return ctx.Err()
-}
-
-// resetForNewOutput resets a checkpoint that an earlier job of the same name has left, if the
-// output's tables or directory do not exist. The job would otherwise leave them empty.
-func (a *app) resetForNewOutput(ctx context.Context, d *draft) error {
-	isNew := d.hasTables() && len(d.existing) == 0 || d.placements()[0].lacksDirectory()
-	if !isNew || !exists(d.statePath) {
-		return nil
-	}
-	return a.withAPI(ctx, func(api *apiClient) error {
-		job, err := api.oneJob(ctx, d.name)
-		if err != nil {
-			return err
-		}
-		a.stderr.Printf("The destination is new, so the job will start from the beginning.\n")
-		return api.call(ctx, http.MethodDelete, job.path("/checkpoint"), nil, nil)
-	})
 }

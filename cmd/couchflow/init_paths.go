@@ -86,14 +86,6 @@ func (p placement) fieldOf(s driver.Setting) settings.Field {
 	return settings.Field{}
 }
 
-// lacksDirectory reports whether the destination is a directory that does not exist yet.
-func (p placement) lacksDirectory() bool {
-	return slices.ContainsFunc(p.Settings, func(s driver.Setting) bool {
-		local, _ := s.Value.(string)
-		return p.fieldOf(s).Is("folder") && !exists(local)
-	})
-}
-
 // fromConfig rewrites a path that is relative to the current directory, since a config's paths start at the config.
 func (d *draft) fromConfig(local string) string {
 	if filepath.IsAbs(local) {

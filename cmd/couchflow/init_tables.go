@@ -91,10 +91,11 @@ func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source
 		if d.set, err = mapping.Compile(d.tables.mappings); err != nil {
 			return err
 		}
-		if d.existing, err = existingTables(ctx, d.into, d.set); err != nil {
+		existing, err := existingTables(ctx, d.into, d.set)
+		if err != nil {
 			return fmt.Errorf("cannot use the destination: %w", err)
 		}
-		taken := slices.DeleteFunc(slices.Clone(d.existing), func(name string) bool { return slices.Contains(own, name) })
+		taken := slices.DeleteFunc(existing, func(name string) bool { return slices.Contains(own, name) })
 		if len(taken) == 0 {
 			d.tables.text, err = mapping.Marshal(d.tables.mappings)
 			return err
