@@ -50,7 +50,7 @@ func Check(ctx context.Context, cfg Config) Report {
 	report := Report{Warnings: file.Warnings}
 	results, err := checkWithState(ctx, cfg, file)
 	if err != nil {
-		report.StateErr = errs.WithRemedies(errs.WithRemedies(err, sqlerr.Remedy), errs.NetworkRemedy)
+		report.StateErr = errs.WithRemedies(errs.WithRemedies(errs.Unfold(err), sqlerr.Remedy), errs.NetworkRemedy)
 		results, report.ConfigErr = checkWithoutState(ctx, cfg, file)
 	}
 	report.Jobs = results

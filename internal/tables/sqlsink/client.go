@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // A client is a Database that can classify its errors.
@@ -13,7 +14,7 @@ type client struct {
 	dialect *Dialect
 }
 
-func (c client) classify(err error) error { return c.dialect.Classify(err) }
+func (c client) classify(err error) error { return c.dialect.Classify(errs.Unfold(err)) }
 
 // wrap classifies err and names the sink in it. It returns nil for nil.
 func (c client) wrap(err error) error {

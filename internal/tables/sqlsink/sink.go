@@ -96,7 +96,7 @@ func (s *Sink) Check(ctx context.Context) error {
 	if err == nil {
 		err = s.checkTables(ctx)
 	}
-	return s.db.wrap(errs.WithRemedies(err, s.db.remedy))
+	return s.db.wrap(errs.WithRemedies(errs.Unfold(err), s.db.remedy))
 }
 
 func (s *Sink) checkTables(ctx context.Context) error {
