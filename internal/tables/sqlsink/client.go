@@ -24,6 +24,11 @@ func (c client) wrap(err error) error {
 	return fmt.Errorf("%s: %w", c.dialect.Name, c.classify(err))
 }
 
+// explain is like wrap, but adds a remedy to each failure in err.
+func (c client) explain(err error) error {
+	return c.wrap(errs.WithRemedies(errs.Unfold(err), c.remedy))
+}
+
 // remedy returns what a person can do about err, or "".
 func (c client) remedy(err error) string {
 	if c.dialect.Remedy == nil {

@@ -3,6 +3,8 @@ package sqlsink
 import (
 	"context"
 	"slices"
+
+	"github.com/couchflow/couchflow"
 )
 
 // A RightsChecker is a [Database] that can tell, without writing, whether the sink will be allowed
@@ -42,4 +44,13 @@ func (c *catalog) pendingChanges(ctx context.Context) (changes []SchemaChange, e
 		return err
 	})
 	return changes, err
+}
+
+// warnOfAlterations logs each existing table that Start would alter, since a mistake in a mapping looks the same.
+func warnOfAlterations(ctx context.Context, changes []SchemaChange) {
+	for _, change := range changes {
+		if change.Existing != "" {
+			couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the next start will alter a table", "first_statement", oneLine(change.Statement))
+		}
+	}
 }

@@ -18,7 +18,6 @@ import (
 	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/state/statedb"
 )
 
@@ -96,7 +95,7 @@ func (s *Sink) Check(ctx context.Context) error {
 	if err == nil {
 		err = s.checkTables(ctx)
 	}
-	return s.db.wrap(errs.WithRemedies(errs.Unfold(err), s.db.remedy))
+	return s.db.explain(err)
 }
 
 func (s *Sink) checkTables(ctx context.Context) error {
@@ -110,6 +109,9 @@ func (s *Sink) checkTables(ctx context.Context) error {
 	}
 	if checker, ok := s.db.Database.(RightsChecker); ok {
 		err = errors.Join(err, checker.CheckRights(ctx, changes))
+	}
+	if err == nil {
+		warnOfAlterations(ctx, changes)
 	}
 	return err
 }
