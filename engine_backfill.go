@@ -55,8 +55,7 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 	if err := r.catchUp(ctx); err != nil {
 		return err
 	}
-	policy := r.cfg.policies[StageSource]
-	err := r.retry(ctx, policy, func(ctx context.Context) error { return r.committer.current().checkSource(ctx, r.cfg) })
+	err := r.checkSource(ctx)
 	if err != nil {
 		return err
 	}

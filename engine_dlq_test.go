@@ -236,6 +236,23 @@ func TestNothingIsReplayedFromASourceThatWasReset(t *testing.T) {
 	})
 }
 
+func TestAReplayWithoutARunRefusesASourceThatWasRestored(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.source = rereadable{r.log}
+		r.log.put("a")
+		r.log.put("a")
+		r.setFault(rejectAll)
+		require.NoError(t, r.build(couchflow.WithDLQ(r.queue)).CatchUp(t.Context()))
+
+		r.setFault(nil)
+		r.log.changes = r.log.changes[:1]
+		_, err := r.build(couchflow.WithDLQ(r.queue)).Replay(t.Context())
+		require.Empty(t, r.stored.Changes())
+		require.Equal(t, "2", r.deadLetters()[0].Change.Rev, "the dead letter is all that is left of that revision")
+		require.ErrorIs(t, err, couchflow.ErrSourceReset)
+	})
+}
+
 func TestDocumentThatIsGoneIsRemovedUnlessTheSourceMayHaveBeenReplaced(t *testing.T) {
 	for name, replace := range map[string]func(*rig){
 		"purged":          nil,

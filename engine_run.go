@@ -308,6 +308,11 @@ func (r *run) catchUp(ctx context.Context) error {
 	return r.reader.barrier.await(ctx)
 }
 
+// checkSource returns an error if the run's checkpoint was made for another source.
+func (r *run) checkSource(ctx context.Context) error {
+	return r.retry(ctx, r.cfg.policies[StageSource], func(ctx context.Context) error { return r.committer.current().checkSource(ctx, r.cfg) })
+}
+
 // awaitDocuments returns once the changes of the documents that the run has read are done, or the run is over.
 func (r *run) awaitDocuments(ctx context.Context, docs []Change) error {
 	if !flow.IsClosed(r.intake.sourceAnswered) {

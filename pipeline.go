@@ -173,6 +173,7 @@ func (p *Pipeline) attempt(ctx context.Context, stage Stage, call func(context.C
 //
 // Like [Pipeline.Backfill], it works whether or not the pipeline is running. It returns
 // [ErrNotRunning] on a standby, if the run ends meanwhile, and for a [SharedSource] that is not running.
+// Without a run it also refuses a source that was reset, with [ErrSourceReset].
 //
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {
@@ -189,6 +190,9 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 	}
 	var total ReplayResult
 	err := p.perform(ctx, "replay", modeWrite, func(ctx context.Context, r *run) error {
+		if err := r.checkSource(ctx); err != nil { // A restored source would replace a dead letter with an older revision.
+			return err
+		}
 		result, err := r.replayer.replayAndWait(ctx, keys)
 		total = ReplayResult{Resolved: total.Resolved + result.Resolved, Failed: result.Failed}
 		return err
