@@ -18,7 +18,8 @@ import (
 // The keys of all entries are held in memory.
 //
 // From first use until Close it holds a lock, and another File on the same path
-// fails with [couchflow.ErrStateLocked]. Pipelines in one process share one File.
+// fails with [couchflow.ErrStateLocked], except that it can list and count in a dry run.
+// Pipelines in one process share one File.
 type File struct {
 	path    string
 	mu      sync.Mutex
@@ -39,23 +40,28 @@ func (f *File) Start(_ context.Context, env couchflow.Env) error {
 }
 
 // Check reads the file, if there is one, and tests that it may be written. It does not take the file's lock.
-func (f *File) Check(context.Context) (err error) {
+func (f *File) Check(context.Context) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	// A line that another process erases while it is being read looks damaged, but only once.
-	for range 3 {
-		err = f.validate()
-		if !errors.Is(err, couchflow.ErrStateDamaged) {
-			break
-		}
-	}
-	if err != nil {
+	if err := f.peek(func(*journal) error { return nil }); err != nil {
 		return err
 	}
 	return statefile.Wrap("dlq", f.path, statefile.CheckWritable(f.path))
 }
 
-func (f *File) validate() error {
+// peek runs work on the file as it is now, without its lock. It does nothing if there is no file.
+func (f *File) peek(work func(*journal) error) (err error) {
+	// A line that another process erases while it is being read looks damaged, but only once.
+	for range 3 {
+		err = f.peekOnce(work)
+		if !errors.Is(err, couchflow.ErrStateDamaged) {
+			break
+		}
+	}
+	return err
+}
+
+func (f *File) peekOnce(work func(*journal) error) error {
 	file, err := os.Open(f.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -65,6 +71,9 @@ func (f *File) validate() error {
 	}
 	j := journal{file: file}
 	err = j.load()
+	if err == nil {
+		err = work(&j)
+	}
 	return f.wrap(errors.Join(err, file.Close()))
 }
 
@@ -79,8 +88,8 @@ func (f *File) Put(ctx context.Context, deadLetters []couchflow.DeadLetter) erro
 }
 
 // List implements [couchflow.DLQ].
-func (f *File) List(_ context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
-	err = f.use(func(j *journal) error {
+func (f *File) List(ctx context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
+	err = f.read(ctx, func(j *journal) error {
 		deadLetters, err = j.index.list(q, j.read)
 		return err
 	})
@@ -98,8 +107,8 @@ func (f *File) Delete(ctx context.Context, job string, keys []couchflow.DocKey) 
 }
 
 // Count implements [couchflow.DLQ].
-func (f *File) Count(_ context.Context, job string) (n int, err error) {
-	err = f.use(func(j *journal) error {
+func (f *File) Count(ctx context.Context, job string) (n int, err error) {
+	err = f.read(ctx, func(j *journal) error {
 		n = len(j.index.entries(job))
 		return nil
 	})
@@ -114,6 +123,15 @@ func (f *File) Close() error {
 	err := errors.Join(f.closeJournal(), f.lock.Release())
 	f.lock = nil
 	return f.wrap(err)
+}
+
+// read is use for work that changes nothing. A dry run may do that while another File has the lock.
+func (f *File) read(ctx context.Context, work func(*journal) error) error {
+	err := f.use(work)
+	if errors.Is(err, couchflow.ErrStateLocked) && couchflow.EnvFrom(ctx).DryRun {
+		return f.peek(work)
+	}
+	return err
 }
 
 // use runs work on the open journal. After a failure the file is read again,

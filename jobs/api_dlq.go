@@ -2,6 +2,7 @@ package jobs
 
 import (
 	"cmp"
+	"context"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -66,6 +67,15 @@ func chosenJobs(req *request) ([]target, error) {
 	return jobs, nil
 }
 
+// listingContext returns the context in which to list a job's dead letters. In
+// that of a dry run, a guest can read a file that the job's process has locked.
+func listingContext(req *request, job target) context.Context {
+	if req.reconciler.cluster.isGuest() && job.def.config != nil && job.def.config.Locations.Letters != "" {
+		return req.manager.builder.dryRunContext(req.Context())
+	}
+	return req.Context()
+}
+
 // A deadLetterFilter selects dead letters by the parameters of a list. Its zero value selects all.
 type deadLetterFilter struct {
 	stage string
@@ -112,7 +122,7 @@ func listDeadLetters(req *request) (any, error) {
 	for _, job := range jobs {
 		id := job.def.id
 		queue := req.manager.builder.dlqOf(job.def)
-		count, err := queue.Count(req.Context(), id)
+		count, err := queue.Count(listingContext(req, job), id)
 		total += count
 		var found []couchflow.DeadLetter
 		if count > 0 && id >= after.job && len(entries) <= limit {
@@ -120,7 +130,7 @@ func listDeadLetters(req *request) (any, error) {
 			if id == after.job {
 				query.After = after.key
 			}
-			found, err = searchDeadLetters(req.Context(), queue, query, filter.matches)
+			found, err = searchDeadLetters(listingContext(req, job), queue, query, filter.matches)
 		}
 		if err != nil { // One job's queue must not hide the others'.
 			unreadable[id] = err.Error()
@@ -145,7 +155,7 @@ func withDeadLetter(serve func(*request, target, couchflow.DeadLetter) (any, err
 		if !isID || err != nil {
 			return nil, errAbsent
 		}
-		found, err := req.manager.builder.dlqOf(job.def).List(req.Context(), couchflow.DLQQuery{Job: id.job, Key: id.key})
+		found, err := req.manager.builder.dlqOf(job.def).List(listingContext(req, job), couchflow.DLQQuery{Job: id.job, Key: id.key})
 		if err != nil {
 			return nil, err
 		}

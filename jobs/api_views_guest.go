@@ -13,8 +13,9 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
-// backlogTimeout keeps a source that does not answer from holding up a job's state.
-const backlogTimeout = 600 * time.Millisecond
+// backlogTimeout keeps a source that does not answer from holding up a job's state. It leaves
+// time for a distant server, to which the count takes a handshake, a login and several requests.
+const backlogTimeout = 3 * time.Second
 
 // A guestView completes the state of a job for a guest. A guest has no runs of its own to
 // remember, so it asks the state and the source for what no live process reports.

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/testutil/testapi"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
 	"github.com/couchflow/couchflow/internal/testutil/testsql"
@@ -449,4 +450,49 @@ func TestAGuestResetsAJobAndLeavesItAsItWas(t *testing.T) {
 		s.guest().api.OK("DELETE /api/jobs/job/checkpoint")
 		s.awaitReport("[status,backlog]", `["stopped",2]`)
 	})
+}
+
+func TestACatchUpThatFindsTheJobTakenStoresNoError(t *testing.T) {
+	s := newSite(t, filepath.Join(t.TempDir(), "state.db"))
+	daemon := s.daemon()
+	require.ErrorIs(t, s.catchUp(), couchflow.ErrLeaseHeld)
+	require.Empty(t, daemon.table("SELECT error FROM couchflow_failures"))
+}
+
+func TestADaemonWaitsForAGuestThatIsReadingItsDeadLetterFile(t *testing.T) {
+	s := newSite(t, filepath.Join(t.TempDir(), "state.db"))
+	s.configure(fmt.Sprintf(`,"dead_letter_path":%q`, filepath.Join(t.TempDir(), "letters.jsonl")), "")
+	guest := s.guest()
+	guest.api.OK("GET /api/dlq")
+	daemon := s.process().run()
+	daemon.api.Await("job", "status", "error")
+	require.False(t, daemon.api.OK("GET /api/jobs/job/state").Get("restart_at").Time().IsZero(), "the job has halted")
+	require.NoError(t, guest.stop())
+	daemon.api.Await("job", "phase", "following")
+}
+
+func TestAGuestsResetStartsAJobThatHasHalted(t *testing.T) {
+	eachSite(t, func(t *testing.T, s *site) {
+		s.hook.always(http.StatusUnauthorized)
+		daemon := s.process().run()
+		s.awaitReport("status", `"error"`)
+		s.hook.always(http.StatusOK)
+		s.guest().api.OK("DELETE /api/jobs/job/checkpoint")
+		daemon.api.Await("job", "phase", "following")
+	})
+}
+
+func TestAGuestListsAndReplaysTheDeadLettersInADaemonsFile(t *testing.T) {
+	s := newSite(t, filepath.Join(t.TempDir(), "state.db"))
+	s.configure(fmt.Sprintf(`,"dead_letter_path":%q`, filepath.Join(t.TempDir(), "letters.jsonl")), "")
+	s.hook.always(http.StatusUnprocessableEntity)
+	s.daemon().api.Await("job", "dead_letters", "2")
+	s.hook.always(http.StatusOK)
+	guest := s.guest()
+	list := guest.api.OK("GET /api/dlq")
+	require.Equal(t, `[2,{}]`, list.Get("[entries.#,unreadable]").Raw)
+	id := list.Get("entries.0.id")
+	require.True(t, guest.api.OK("GET /api/dlq/"+id.Str).Get("doc").IsObject())
+	require.EqualValues(t, 1, guest.api.OK("POST /api/dlq/replay?job_id=job", `{"ids":[`+id.Raw+`]}`).Get("resolved").Int())
+	require.EqualValues(t, 1, guest.api.OK("GET /api/dlq").Get("entries.#").Int())
 }

@@ -2,6 +2,7 @@ package jobs
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -68,6 +69,8 @@ func latestFailure(s snapshot) (latest store.Failure, isKnown bool) {
 	p := s.Pipeline
 	isFailing := p.State == couchflow.StateRetrying || p.LastErrorAt.After(p.LastProgress)
 	switch {
+	case errors.Is(s.Err, couchflow.ErrLeaseHeld): // The job runs in another process, which knows better.
+		return store.Failure{}, false
 	case s.Err != nil:
 		return storedFailure(s.Err, s.Since), true
 	case isFailing && p.LastError != nil:

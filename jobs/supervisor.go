@@ -164,7 +164,7 @@ func (s *supervisor) runWithRestarts(ctx context.Context, job target, built *pip
 			return StateStopped, nil // The pipeline has logged a drain that timed out.
 		case ctx.Err() != nil:
 			return StateStopped, err
-		case couchflow.ClassOf(err) != couchflow.ClassTransient:
+		case !s.isWorthRestarting(err):
 			return StateError, err
 		case time.Since(began) > longestRestartDelay:
 			failures = 1
@@ -185,6 +185,13 @@ func (s *supervisor) runWithRestarts(ctx context.Context, job target, built *pip
 			run.restarts++
 		})
 	}
+}
+
+// isWorthRestarting reports whether a failure may pass by itself. That includes
+// a locked file of dead letters, which a guest holds for as long as it looks at them.
+func (s *supervisor) isWorthRestarting(err error) bool {
+	isDLQInUse := errors.Is(err, couchflow.ErrStateLocked) && failureOf(err).Stage == couchflow.StageDLQ
+	return couchflow.ClassOf(err) == couchflow.ClassTransient || isDLQInUse && !s.untilCaughtUp
 }
 
 func (s *supervisor) runOnce(ctx context.Context, job target, built *pipeline) error {
