@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"strings"
 
+	"github.com/couchflow/couchflow/internal/terminal"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/worker"
 )
@@ -140,6 +141,24 @@ func (c *apiClient) oneJob(ctx context.Context, nameOrID string) (jobRef, error)
 		return jobRef{}, usageErrorf("there are %d jobs, so choose one with --job: %s", len(chosen), listNames(namesOf(chosen)))
 	}
 	return chosen[0], nil
+}
+
+// status returns what the processes report of a job. It is zero for a job that has just been removed.
+func (c *apiClient) status(job jobRef) jobs.Status {
+	status, _ := c.manager.Status(job.ID)
+	return status
+}
+
+// skipDisabled leaves out the jobs that are not enabled, and says so, unless --job has named one.
+func (a *app) skipDisabled(api *apiClient, all []jobRef) (enabled []jobRef) {
+	for _, job := range all {
+		if a.job != "" || api.status(job).Enabled {
+			enabled = append(enabled, job)
+		} else {
+			a.stderr.Printf("Skipping %s, which is not enabled. To include it, name it with --job.\n", terminal.Line(job.Name))
+		}
+	}
+	return enabled
 }
 
 func namesOf(jobs []jobRef) []string {

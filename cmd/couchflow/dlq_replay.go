@@ -20,7 +20,8 @@ func newDLQReplayCommand(app *app) *cobra.Command {
 that succeed leave the queue. The others stay, with their new cause, and make the
 exit code 1.
 
-A job also replays its dead letters whenever it starts.`,
+A job also replays its dead letters whenever it starts. One that is not enabled
+is skipped, unless --job names it.`,
 		Example: `  couchflow dlq replay
   couchflow dlq replay order:17
   couchflow dlq replay --job orders --cause 'too long'`,
@@ -43,6 +44,7 @@ type replay struct {
 }
 
 func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
+	selection.jobs = a.skipDisabled(selection.api, selection.jobs)
 	r := &replay{selection: selection, bar: a.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}, retries: retryNotice{out: a.stderr}}
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		r.progress.Total += int64(len(page))

@@ -186,15 +186,6 @@ func showWhile(bar *terminal.Bar, progress terminal.Progress, call func() error)
 	}
 }
 
-// jobIsRunning reports whether a process is running the job.
-func jobIsRunning(ctx context.Context, api *apiClient, job jobRef) (bool, error) {
-	var state struct {
-		Status string `json:"status"`
-	}
-	err := api.get(ctx, job.path("/state"), &state)
-	return state.Status == "running", err
-}
-
 // A savedCheckpoint is a job's checkpoint, as the API shows it.
 type savedCheckpoint struct {
 	Position string `json:"position"`

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/couchflow/couchflow/internal/terminal"
+	"github.com/couchflow/couchflow/jobs"
 )
 
 func newResetCommand(app *app) *cobra.Command {
@@ -54,10 +55,7 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 	if err := api.get(ctx, job.path("/checkpoint"), &old); err != nil {
 		return err
 	}
-	isRunning, err := jobIsRunning(ctx, api, job)
-	if err != nil {
-		return err
-	}
+	state := api.status(job).State
 	name := terminal.Line(job.Name)
 	method, from := http.MethodDelete, "the beginning"
 	var body any
@@ -81,7 +79,7 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 		return err
 	case a.json:
 		return a.printJSON(moved)
-	case isRunning:
+	case state == jobs.StateRunning || state == jobs.StateError: // The process of a halted job starts it again.
 		a.stdout.Printf("%s: reading from %s\n", terminal.Bold(name), from)
 	default:
 		a.stdout.Printf("%s: reads from %s when it next runs\n", terminal.Bold(name), from)

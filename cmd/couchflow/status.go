@@ -69,15 +69,10 @@ func (a *app) showStatus(ctx context.Context, api *apiClient) error {
 		if i > 0 {
 			a.stdout.Printf("\n")
 		}
-		state.isEnabled = api.isEnabled(state.JobID)
+		state.isEnabled = api.status(chosen[i]).Enabled
 		state.print(a.stdout)
 	}
 	return nil
-}
-
-func (c *apiClient) isEnabled(jobID string) bool {
-	status, err := c.manager.Status(jobID)
-	return err == nil && status.Enabled
 }
 
 // A jobStatus is the part of a job's state in the API that status prints.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/terminal"
+	"github.com/couchflow/couchflow/jobs"
 )
 
 // verifyFlags are the options of verify. Their JSON is the API's request.
@@ -30,7 +31,8 @@ func newVerifyCommand(app *app) *cobra.Command {
 		Use:   "verify",
 		Short: "Compare the copy with the source, and repair it",
 		Long: `Compare each job's destination with its source, and list the documents that
-differ. Without --repair, nothing is changed.
+differ. Without --repair, nothing is changed. A job that is not enabled is
+skipped, unless --job names it.
 
 The exit code is 0 for a true copy, also if it took a repair. It is 1 if a
 difference remains, if a dead letter keeps a document out of the copy, or if a
@@ -103,20 +105,21 @@ type difference struct {
 }
 
 func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags) error {
-	jobs, err := api.jobs(ctx, a.job)
+	chosen, err := api.jobs(ctx, a.job)
 	if err != nil {
 		return err
 	}
-	if len(jobs) == 0 {
+	chosen = a.skipDisabled(api, chosen)
+	if len(chosen) == 0 {
 		return errors.New("there is no job to verify")
 	}
-	if err := a.confirmRepair(ctx, jobs, flags); err != nil {
+	if err := a.confirmRepair(ctx, chosen, flags); err != nil {
 		return err
 	}
 
 	var reports []*verifyReport
 	var outcome error
-	for i, job := range jobs {
+	for i, job := range chosen {
 		report := &verifyReport{JobID: job.ID, Name: job.Name, Differences: []difference{}}
 		if err := a.verifyJob(ctx, api, job, flags, report); err != nil {
 			report.State = operationFailed
@@ -133,7 +136,7 @@ func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags)
 			a.stdout.Printf("\n")
 		}
 		printer := verifyPrinter{app: a, flags: flags, report: report}
-		if len(jobs) > 1 || a.job != "" {
+		if len(chosen) > 1 || a.job != "" {
 			printer.jobFlag = job.Name
 		}
 		printer.print()
@@ -147,7 +150,7 @@ func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags)
 }
 
 // confirmRepair asks before a repair that can destroy the only copy of a document.
-func (a *app) confirmRepair(ctx context.Context, jobs []jobRef, flags verifyFlags) error {
+func (a *app) confirmRepair(ctx context.Context, chosen []jobRef, flags verifyFlags) error {
 	if !flags.RemoveExtra && !flags.Force {
 		return nil
 	}
@@ -162,7 +165,7 @@ func (a *app) confirmRepair(ctx context.Context, jobs []jobRef, flags verifyFlag
 	}
 	a.stderr.Printf("To see the documents first, run: %s\n", a.commandLine("verify --all", a.job))
 	var names []string
-	for _, job := range jobs {
+	for _, job := range chosen {
 		names = append(names, terminal.Line(job.Name))
 	}
 	return a.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
@@ -183,7 +186,7 @@ func (a *app) verifyJob(ctx context.Context, api *apiClient, job jobRef, flags v
 	report.State = op.State
 	report.Error = op.Error
 	report.howFar = op.howFar()
-	report.isRunning, _ = jobIsRunning(lasting, api, job) // It only words the advice.
+	report.isRunning = api.status(job).State == jobs.StateRunning
 	report.hasNeverRun = checkpointErr == nil && checkpoint.SavedAt == nil && !report.isRunning
 	if op.State != operationSucceeded {
 		return nil
