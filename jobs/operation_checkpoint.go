@@ -48,11 +48,36 @@ func (r *reconciler) moveCheckpoint(ctx context.Context, job target, position st
 	if r.supervisor.builder.checkpointsOf(job.def) == nil {
 		return checkpointView{}, noCheckpointsError(job.def)
 	}
+	if r.cluster.isGuest() && position != "" {
+		if err := r.supervisor.builder.tryPosition(ctx, job.def, position); err != nil {
+			return checkpointView{}, invalid("the checkpoint was not moved, since the source has not accepted that position: %w", err)
+		}
+	}
 	results, err := operate[checkpointView](ctx, r, job, kindCheckpoint, operationRequest{Position: position})
 	if err != nil {
 		return checkpointView{}, err
 	}
 	return results[0], nil
+}
+
+// tryPosition asks a job's source for the changes after a position, if the source can be asked without a run.
+func (b *builder) tryPosition(ctx context.Context, def *definition, position string) error {
+	components, err := openComponents(def)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = components.Close() }() // Nothing was written.
+	counter, canCount := components.Source.(couchflow.BacklogCounter)
+	if !canCount {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(b.dryRunContext(def.withKeys(ctx)), writeTimeout)
+	defer cancel()
+	_, err = counter.CountBacklog(ctx, couchflow.OpenRequest{Position: position})
+	if errors.Is(err, errors.ErrUnsupported) { // The source has taken the position, and only gives no count.
+		return nil
+	}
+	return err
 }
 
 func runCheckpointMove(ctx context.Context, t *task) (any, error) {

@@ -88,7 +88,7 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 
 // runBackfill runs one operation, and adds its result to total.
 func (a *app) runBackfill(ctx context.Context, api *apiClient, job jobRef, body any, total *couchflow.BackfillResult) error {
-	op, err := a.runOperation(ctx, api, job.Name, job.path("/backfill"), body)
+	op, err := a.runOperation(ctx, api, job, "/backfill", body)
 	if err != nil {
 		return err
 	}

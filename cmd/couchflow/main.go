@@ -32,6 +32,7 @@ func (a *app) stopOnSignal(ctx context.Context) context.Context {
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
 	go func() {
 		<-signals
+		ignoreEchoes(signals)
 		a.announce("Stopping. A second Ctrl-C or SIGTERM quits at once.")
 		cancel()
 		<-signals
@@ -39,6 +40,19 @@ func (a *app) stopOnSignal(ctx context.Context) context.Context {
 		os.Exit(exitFailure)
 	}()
 	return ctx
+}
+
+// ignoreEchoes discards the signals that follow the first too soon to be a person's.
+// The timeout command, for one, signals both its child and the child's process group.
+func ignoreEchoes(signals <-chan os.Signal) {
+	over := time.After(50 * time.Millisecond)
+	for {
+		select {
+		case <-signals:
+		case <-over:
+			return
+		}
+	}
 }
 
 // announce tells the user what a signal does. It waits only a moment for stderr, which may be

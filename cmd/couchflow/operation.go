@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -64,16 +65,16 @@ func (op *operation) hasEnded() bool {
 
 // runOperation starts an operation, shows its progress, and returns it once it has ended. If ctx
 // ends first, it cancels the operation, which might otherwise go on in another process.
-func (a *app) runOperation(ctx context.Context, api *apiClient, label, path string, body any) (*operation, error) {
+func (a *app) runOperation(ctx context.Context, api *apiClient, job jobRef, route string, body any) (*operation, error) {
 	if ctx.Err() != nil {
 		return &operation{State: operationCanceled}, nil //nolint:nilerr // The state reports Ctrl-C.
 	}
 	op := &operation{}
 	lasting := context.WithoutCancel(ctx)
-	if err := api.call(lasting, http.MethodPost, path, body, op); err != nil {
+	if err := api.call(lasting, http.MethodPost, job.path(route), body, op); err != nil {
 		return nil, err
 	}
-	err := a.followOperation(ctx, api, label, op)
+	err := a.followOperation(ctx, api, job, op)
 	if err == nil {
 		return op, nil
 	}
@@ -87,7 +88,7 @@ func (a *app) runOperation(ctx context.Context, api *apiClient, label, path stri
 }
 
 // followOperation keeps op up to date and shows its progress, until it ends.
-func (a *app) followOperation(ctx context.Context, api *apiClient, label string, op *operation) error {
+func (a *app) followOperation(ctx context.Context, api *apiClient, job jobRef, op *operation) error {
 	bar := a.terminal.Bar()
 	defer bar.Clear()
 	ticker := time.NewTicker(operationPollInterval)
@@ -108,13 +109,23 @@ func (a *app) followOperation(ctx context.Context, api *apiClient, label string,
 		if op.hasEnded() {
 			return nil
 		}
-		retries.show(op.Error)
-		progress := terminal.Progress{Label: label, Done: op.Progress.Done, Total: op.Progress.Total, Note: op.Progress.Phase}
+		retries.show(cmp.Or(op.Error, retriedByJob(api, job)))
+		progress := terminal.Progress{Label: job.Name, Done: op.Progress.Done, Total: op.Progress.Total, Note: op.Progress.Phase}
 		if op.State == "queued" {
 			progress.Note = "waiting for its turn"
 		}
 		bar.Update(progress)
 	}
+}
+
+// retriedByJob returns the failure that a running job is retrying, or nil. It holds up the job's operations too.
+func retriedByJob(api *apiClient, job jobRef) *operationFailure {
+	status := api.status(job).Pipeline
+	failure, isStaged := errors.AsType[*couchflow.Error](status.LastError)
+	if status.State != couchflow.StateRetrying || !isStaged {
+		return nil
+	}
+	return &operationFailure{Message: failure.Err.Error(), Stage: string(failure.Stage), DocID: failure.Doc.ID}
 }
 
 // A retryNotice tells the user why an operation is not getting on.

@@ -179,7 +179,7 @@ func (a *app) verifyJob(ctx context.Context, api *apiClient, job jobRef, flags v
 	if ctx.Err() == nil {
 		a.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, terminal.Line(job.Name))
 	}
-	op, err := a.runOperation(ctx, api, job.Name, job.path("/verify"), flags)
+	op, err := a.runOperation(ctx, api, job, "/verify", flags)
 	if err != nil {
 		return err
 	}

@@ -86,6 +86,7 @@ func (j *Job) Server() *couch.Source { return j.couch }
 // Components are the components of a job's pipeline, except for its checkpoint store and dead letter queue.
 type Components struct {
 	Options []couchflow.Option
+	Source  couchflow.Source
 	// Attachments is nil if attachments are off.
 	Attachments *attach.Handler
 
@@ -118,6 +119,7 @@ func (p *Components) open(j *Job) (err error) {
 		return err
 	}
 	p.opened = append(p.opened, sink)
+	p.Source = source
 	p.Options = []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink), couchflow.WithLimits(j.limitsFor(sink))}
 	p.Options = append(p.Options, j.options...)
 	if _, hasVersion := optional.As[couchflow.Versioner](sink); !hasVersion { // A new destination needs a backfill all the same.
