@@ -472,7 +472,7 @@ func TestADaemonWaitsForAGuestThatIsReadingItsDeadLetterFile(t *testing.T) {
 }
 
 func TestAGuestsResetStartsAJobThatHasHalted(t *testing.T) {
-	eachSite(t, func(t *testing.T, s *site) {
+	eachSite(t, func(_ *testing.T, s *site) {
 		s.hook.always(http.StatusUnauthorized)
 		daemon := s.process().run()
 		s.awaitReport("status", `"error"`)
