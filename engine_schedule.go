@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
@@ -591,5 +592,5 @@ func (s *scheduler) oldestFailure() error {
 	if failure, ok := errors.AsType[*Error](cause); ok {
 		cause = failure.Err // To callers, an Error means that the pipeline has halted.
 	}
-	return fmt.Errorf("%s: document %q: %w", s.steps[it.step].policy.stage, it.change.ID, cause)
+	return fmt.Errorf("%s: document %s: %w", s.steps[it.step].policy.stage, rawjson.QuotePrintable(it.change.ID), cause)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
@@ -111,7 +112,7 @@ type Error struct {
 func (e *Error) Error() string {
 	s := fmt.Sprintf("couchflow: job %q: %s", e.Job, e.Stage)
 	if e.Doc.ID != "" {
-		s += fmt.Sprintf(": document %q", e.Doc.ID)
+		s += ": document " + rawjson.QuotePrintable(e.Doc.ID)
 	}
 	if e.Attempts > 1 {
 		s += fmt.Sprintf(": attempt %d", e.Attempts)

@@ -98,13 +98,20 @@ func (s CopyStatus) Warnings() (warnings []string) {
 	}
 	if v := s.LastVerification; v != nil && v.Unrepaired > 0 {
 		warnings = append(warnings, fmt.Sprintf(
-			"the last verification left %d differences; it found %d missing, %d stale, %d only in the sink and %d with missing files. Verify again once they are dealt with",
-			v.Unrepaired, v.Missing, v.Stale, v.Extra, v.MissingFiles))
+			"the last verification left %s; it found %d missing, %d stale, %d only in the sink and %d with missing files. Verify again once they are dealt with",
+			countDifferences(v.Unrepaired), v.Missing, v.Stale, v.Extra, v.MissingFiles))
 	} else if s.UnrepairedContents > 0 {
 		warnings = append(warnings, fmt.Sprintf(
-			"the last verification of contents left %d differences; verify the contents again to clear this warning", s.UnrepairedContents))
+			"the last verification of contents left %s; verify the contents again to clear this warning", countDifferences(s.UnrepairedContents)))
 	}
 	return warnings
+}
+
+func countDifferences(n int64) string {
+	if n == 1 {
+		return "1 difference"
+	}
+	return fmt.Sprintf("%d differences", n)
 }
 
 // CopyStatus returns what the checkpoint records about the sink. It is for a job that is not running.

@@ -18,7 +18,7 @@ func countOf[N int | int64](n N, noun string) string {
 // printIDs lists the first few document IDs, one on each line.
 func printIDs(w *terminal.Writer, ids []string) {
 	for _, id := range ids[:min(len(ids), listedForPeople)] {
-		w.Printf("  %s\n", terminal.Line(id))
+		w.Printf("  %s\n", formatID(id))
 	}
 	if len(ids) > listedForPeople {
 		w.Printf("  and %s more\n", terminal.Count(len(ids)-listedForPeople))
@@ -36,3 +36,7 @@ func (a *app) commandLine(command, job string) string {
 	}
 	return terminal.Line(line)
 }
+
+// waysOutOfRejection is for a document that no replay or repair can deliver.
+const waysOutOfRejection = `If the destination can never take a document, fix or delete it in the source, or leave it out with "changes_feed.selector".
+Discarding its dead letter is not enough, since the document then counts as missing.`

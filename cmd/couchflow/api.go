@@ -124,7 +124,11 @@ func (c *apiClient) jobs(_ context.Context, nameOrID string) ([]jobRef, error) {
 	case nameOrID == "":
 		return all, nil
 	case len(named) == 0:
-		return nil, usageErrorf("there is no job %q%s", nameOrID, suggest(nameOrID, namesOf(all)))
+		hint := suggest(nameOrID, namesOf(all))
+		if hint == "" && len(all) > 0 {
+			hint = "; the jobs are: " + listNames(namesOf(all))
+		}
+		return nil, usageErrorf("there is no job %q%s", nameOrID, hint)
 	}
 	return named, nil
 }

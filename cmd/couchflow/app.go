@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"sync/atomic"
 
 	"github.com/spf13/cobra"
@@ -62,6 +63,9 @@ var errNoConfig = errors.New(`this directory has no couchflow.jsonc; create one 
 
 // findConfig returns the path of the config, or errNoConfig.
 func (a *app) findConfig() (string, error) {
+	if info, err := os.Stat(a.configFlag); err == nil && info.IsDir() {
+		return "", usageErrorf("--config takes a file, and %s is a directory; did you mean %q?", a.configFlag, filepath.Join(a.configFlag, configName))
+	}
 	if a.configFlag != "" {
 		return a.configFlag, nil
 	}
@@ -98,8 +102,19 @@ func (a *app) addJSONFlag(cmd *cobra.Command) {
 func (a *app) printJSON(result any) error {
 	encoder := json.NewEncoder(a.stdout)
 	encoder.SetEscapeHTML(false)
-	encoder.SetIndent("", "  ")
+	if a.stdout != a.stderr { // Among the messages on stderr, the value is one line.
+		encoder.SetIndent("", "  ")
+	}
 	return encoder.Encode(result)
+}
+
+// yieldStdout sends the command's result to stderr if one of the jobs writes its documents to stdout.
+func (a *app) yieldStdout(api *apiClient, jobs ...jobRef) {
+	for _, job := range jobs {
+		if status, err := api.manager.Status(job.ID); err == nil && status.Output == "stdout" {
+			a.stdout = a.stderr
+		}
+	}
 }
 
 // addJobFlag gives cmd the flag --job, which sets a.job. The usage should have `NAME` in it.
@@ -133,6 +148,9 @@ func (a *app) confirm(ctx context.Context, question string) error {
 		return usageErrorf("there is no terminal to confirm on, so add --yes to answer this:\n%s", question)
 	}
 	agreed, err := a.terminal.Confirm(ctx, question)
+	if errors.Is(err, terminal.ErrNoAnswer) {
+		return errDeclined
+	}
 	if err != nil {
 		return err
 	}

@@ -24,7 +24,9 @@ A backfill leaves the checkpoint alone, and removes only the documents that the
 job no longer selects. A webhook, a stream or Kafka receives each document again.
 
 The exit code is 1 if a document was dead-lettered, or if the source lacks one
-that was named. Ctrl-C cancels the backfill, and what it has delivered stays.`,
+that was named. Ctrl-C cancels the backfill, and what it has delivered stays.
+
+If the job's output is stdout, the result goes to stderr, apart from the documents.`,
 		Example: `  couchflow backfill
   couchflow backfill --job orders order:17 order:18
   couchflow backfill --from-file ids.txt`,
@@ -54,6 +56,7 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 		return err
 	}
 	a.warnOfJobsAmongIDs(ids, job)
+	a.yieldStdout(api, job)
 	var total couchflow.BackfillResult
 	if len(ids) == 0 {
 		a.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))
@@ -64,7 +67,9 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 		a.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), terminal.Line(job.Name))
 	}
 	done := 0
-	for batch := range inBatches(ids) {
+	var notFound []string
+	for batch := range idBatches(ids) {
+		notFoundBefore := total.NotFound
 		err := documents.explain(a.runBackfill(ctx, api, job, documents.body(batch), &total))
 		if err != nil && done > 0 {
 			return fmt.Errorf("the first %s of %s were done, and then: %w", terminal.Count(done), countOf(len(ids), "id"), err)
@@ -73,6 +78,13 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 			return err
 		}
 		done += len(batch)
+		if total.NotFound-notFoundBefore == int64(len(batch)) {
+			notFound = append(notFound, batch...)
+		}
+	}
+	if len(notFound) > 0 {
+		a.stderr.Printf("Not found in the source:\n")
+		printIDs(a.stderr, notFound)
 	}
 
 	if !a.json {

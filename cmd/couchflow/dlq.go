@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
@@ -24,9 +25,13 @@ func newDLQCommand(app *app) *cobra.Command {
 delivered. A job has at most one dead letter for each document.
 
 Each of these commands covers all dead letters of all jobs, unless --job, --cause
-or document ids narrow that. An id that names no dead letter is an error.`,
+or document ids narrow that. An id that names no dead letter is an error.
+
+An id with a control character is printed in double quotes. Give it with those,
+inside single quotes for the shell.`,
 		Example: `  couchflow dlq list
   couchflow dlq show order:17
+  couchflow dlq show '"order:\u0000"'
   couchflow dlq replay --cause 'too long'`,
 	}
 	cmd.AddCommand(newDLQListCommand(app), newDLQShowCommand(app), newDLQReplayCommand(app), newDLQDiscardCommand(app))
@@ -46,8 +51,9 @@ func (a *app) withDeadLetters(
 	a.addJSONFlag(cmd)
 	cmd.Args = cobra.ArbitraryArgs
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
-	cmd.RunE = func(cmd *cobra.Command, ids []string) error {
-		if err := checkIDArguments(ids); err != nil {
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		ids, err := parseIDArguments(args)
+		if err != nil {
 			return err
 		}
 		ctx := cmd.Context()
@@ -154,7 +160,7 @@ func (s *deadLetterSelection) checkAllFound(isFound map[string]bool) error {
 	var absent []string
 	for _, id := range s.docIDs {
 		if !isFound[id] {
-			absent = append(absent, strconv.Quote(id))
+			absent = append(absent, rawjson.QuotePrintable(id))
 		}
 	}
 	if len(absent) == 0 {

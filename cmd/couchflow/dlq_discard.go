@@ -20,6 +20,9 @@ func newDLQDiscardCommand(app *app) *cobra.Command {
 until the documents change again, or a repair or a backfill delivers them. If the
 source has lost a document, its dead letter may be the only copy.
 
+Verify reports such a document as missing or stale. If the destination can never
+take it, fix or delete it in the source, or leave it out with a filter.
+
 The command counts the dead letters, shows the first ten, and asks for
 confirmation. A document that fails after that count keeps its dead letter.`,
 		Example: `  couchflow dlq discard order:17

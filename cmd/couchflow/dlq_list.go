@@ -61,7 +61,7 @@ func newDeadLetterTable(w *terminal.Writer) deadLetterTable {
 
 func (t deadLetterTable) show(letters []deadLetter) {
 	for _, letter := range letters {
-		t.table.Row(letter.Name, letter.DocID, letter.failedAt(), letter.Stage, letter.Cause)
+		t.table.Row(letter.Name, formatID(letter.DocID), letter.failedAt(), letter.Stage, letter.Cause)
 	}
 	t.table.Flush()
 }
@@ -154,7 +154,7 @@ func (a *app) showDeadLetters(ctx context.Context, selection *deadLetterSelectio
 
 func printDeadLetter(out *terminal.Writer, letter wholeDeadLetter) error {
 	table := out.Table()
-	table.Row("Document:", terminal.Bold(letter.DocID))
+	table.Row("Document:", terminal.Bold(formatID(letter.DocID)))
 	table.Row("Job:", letter.Name)
 	if letter.Origin != "" {
 		table.Row("Origin:", letter.Origin)

@@ -21,7 +21,9 @@ that succeed leave the queue. The others stay, with their new cause, and make th
 exit code 1.
 
 A job also replays its dead letters whenever it starts. One that is not enabled
-is skipped, unless --job names it.`,
+is skipped, unless --job names it.
+
+If a job's output is stdout, the result goes to stderr, apart from the documents.`,
 		Example: `  couchflow dlq replay
   couchflow dlq replay order:17
   couchflow dlq replay --job orders --cause 'too long'`,
@@ -45,6 +47,7 @@ type replay struct {
 
 func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
 	selection.jobs = a.skipDisabled(selection.api, selection.jobs)
+	a.yieldStdout(selection.api, selection.jobs...)
 	r := &replay{selection: selection, bar: a.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}, retries: retryNotice{out: a.stderr}}
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		r.progress.Total += int64(len(page))
@@ -77,7 +80,7 @@ func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelect
 	case r.progress.Done > 0 || failure == nil:
 		a.stdout.Printf("Resolved %s; %s failed again.\n", countOf(r.counts.Resolved, "dead letter"), terminal.Count(r.counts.Failed))
 		if r.counts.Failed > 0 {
-			a.stdout.Printf("To see why:\n  %s\n", a.commandLine("dlq list", a.job))
+			a.stdout.Printf("To see why:\n  %s\n%s\n", a.commandLine("dlq list", a.job), waysOutOfRejection)
 		}
 	}
 	if failure == nil && r.counts.Failed > 0 {

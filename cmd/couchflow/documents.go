@@ -8,6 +8,7 @@ import (
 	"io"
 	"iter"
 	"os"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -35,7 +36,8 @@ func (f *documentFlags) register(cmd *cobra.Command) {
 
 // readIDs returns the distinct IDs among the arguments and in the file.
 func (f *documentFlags) readIDs(cmd *cobra.Command, args []string) ([]string, error) {
-	if err := checkIDArguments(args); err != nil {
+	args, err := parseIDArguments(args)
+	if err != nil {
 		return nil, err
 	}
 	if f.file == "" {
@@ -65,16 +67,18 @@ func (f *documentFlags) explain(err error) error {
 	return err
 }
 
-func checkIDArguments(ids []string) error {
-	for _, id := range ids {
+// parseIDArguments returns the IDs that a command's arguments name.
+func parseIDArguments(args []string) (ids []string, err error) {
+	for _, id := range args {
 		switch {
 		case id == "" || !utf8.ValidString(id):
-			return usageErrorf("%q is not a document id, since it is empty or not UTF-8", id)
+			return nil, usageErrorf("%q is not a document id, since it is empty or not UTF-8", id)
 		case id == "-":
-			return usageErrorf(`"-" is not taken for a document id; backfill and erase read standard input with --from-file -`)
+			return nil, usageErrorf(`"-" is not taken for a document id; backfill and erase read standard input with --from-file -`)
 		}
+		ids = append(ids, parseID(id))
 	}
-	return nil
+	return ids, nil
 }
 
 // readInput reads a file, or stdin for "-". If ctx ends first, the read is abandoned.
@@ -114,6 +118,8 @@ func parseIDList(data []byte) ([]string, error) {
 		case trimmed == "":
 		case strings.ContainsAny(line, "\x00\ufffd"): // This also finds bytes that are not UTF-8.
 			return nil, fmt.Errorf("line %d is not UTF-8 text; save the list as UTF-8", i+1)
+		case parseID(line) != line:
+			ids = append(ids, parseID(line))
 		case trimmed != line || strings.HasPrefix(line, `"`):
 			return nil, fmt.Errorf("line %d has spaces or quotes around its id; remove them, or give the id as an argument if they belong to it", i+1)
 		default:
@@ -137,6 +143,15 @@ func distinct(texts []string) []string {
 		}
 	}
 	return result
+}
+
+// idBatches is like [inBatches], but gives each of a few IDs a request of its own. The API answers
+// with totals, so only then can an outcome be put down to an ID.
+func idBatches(ids []string) iter.Seq[[]string] {
+	if len(ids) <= listedForPeople {
+		return slices.Chunk(ids, 1)
+	}
+	return inBatches(ids)
 }
 
 // inBatches splits items into lists that each fit in one request.

@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -28,6 +30,7 @@ those files takes the new mapping at its next start or reload, and then
 backfills its old rows. A job that was made through the API takes it at once.`,
 		Example: `  couchflow drift
   couchflow drift --propose
+  couchflow drift --propose --json | jq -r .ddl > new-columns.sql
   couchflow drift --accept`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -95,6 +98,9 @@ func (a *app) showDrift(ctx context.Context, api *apiClient, job jobRef) error {
 		table.Row(p.Table, p.Path, p.Type, terminal.Count(p.Count), p.cause(), localTime(p.FirstSeen))
 	}
 	table.Flush()
+	if slices.ContainsFunc(drift.Paths, func(p driftPath) bool { return strings.Contains(p.Path, ".*") }) {
+		a.stderr.Printf("A .* stands for member names that are not shown, since they may be values.\n")
+	}
 	if drift.Truncated {
 		a.stdout.Printf("There are more such paths than these %d.\n", len(drift.Paths))
 	}

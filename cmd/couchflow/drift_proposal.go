@@ -75,7 +75,8 @@ func (p proposal) summarize(out *terminal.Writer) {
 		out.Printf("\n")
 	}
 	if p.DDL != "" {
-		out.Printf("%s\n%s\n", terminal.Bold("DDL:"), p.DDL)
+		out.Printf("%s\n", terminal.Bold("DDL:"))
+		out.PrintScript(p.DDL + "\n")
 	}
 	if len(p.Remaining) > 0 {
 		out.Printf("%s\n", terminal.Bold("Paths that remain:"))

@@ -22,7 +22,8 @@ command asks for confirmation.
 The source is never changed, so delete the documents there first. The result
 names those that the source still has, which the job can deliver again, and each
 place that erasing cannot reach, such as a server's backups. Neither changes the
-exit code.
+exit code. Nor does the warning about ids of which nothing was stored. It names
+each among up to ten ids; in a longer list, such an id can go unnoticed.
 
 --from-file takes any number of ids, in UTF-8 or in UTF-16 with a byte order
 mark, and skips blank lines. After an error or Ctrl-C, run the command again.`,
@@ -69,6 +70,8 @@ func (e *erasure) add(other erasure) {
 	e.StillInSource = append(e.StillInSource, other.StillInSource...)
 }
 
+func (e *erasure) count() int { return e.Rows + e.Objects + e.Files + e.DeadLetters }
+
 func (e *erasure) removed() string {
 	return fmt.Sprintf("%s, %s, %s and %s",
 		countOf(e.Rows, "row"), countOf(e.Objects, "object"), countOf(e.Files, "file"), countOf(e.DeadLetters, "dead letter"))
@@ -91,7 +94,8 @@ func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags
 	bar := a.terminal.Bar()
 	defer bar.Clear()
 	progress := terminal.Progress{Label: job.Name, Total: int64(len(ids)), Note: "erasing"}
-	for batch := range inBatches(ids) {
+	var notStored []string
+	for batch := range idBatches(ids) {
 		if ctx.Err() != nil {
 			return fmt.Errorf("interrupted after %s of %s, having removed %s; run the command again for the rest",
 				terminal.Count(progress.Done), countOf(len(ids), "document"), total.removed())
@@ -108,9 +112,13 @@ func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags
 			return err
 		}
 		total.add(result)
+		if result.count() == 0 {
+			notStored = append(notStored, batch...)
+		}
 		progress.Done += int64(len(batch))
 	}
 	bar.Clear()
+	a.warnOfNothingStored(notStored, len(ids)-total.count())
 	if a.json {
 		return a.printJSON(total)
 	}
@@ -118,12 +126,23 @@ func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags
 	return nil
 }
 
+// warnOfNothingStored points out IDs that may be mistyped: those for which nothing was found, or
+// else the least number of such IDs that the totals prove.
+func (a *app) warnOfNothingStored(ids []string, atLeast int) {
+	const advice = "Check for a mistyped id, unless this repeats an earlier erasure."
+	switch {
+	case atLeast > len(ids):
+		a.stderr.Printf("%s at least %s. %s\n", terminal.Yellow("Nothing was found to remove for"), countOf(atLeast, "id"), advice)
+	case len(ids) > 0:
+		a.stderr.Printf("%s\n", terminal.Yellow("Nothing was found to remove for:"))
+		printIDs(a.stderr, ids)
+		a.stderr.Printf("%s\n", advice)
+	}
+}
+
 func (a *app) printErasure(job jobRef, total erasure) {
 	out := a.stdout
 	out.Printf("%s: removed %s\n", terminal.Bold(terminal.Line(job.Name)), total.removed())
-	if total.Rows+total.Objects+total.Files+total.DeadLetters == 0 {
-		out.Printf("Nothing was found to remove. Unless the documents were erased before, check their ids.\n")
-	}
 	if len(total.Unreachable) > 0 {
 		out.Printf("\n%s\n", terminal.Yellow("Could not reach:"))
 	}
@@ -135,7 +154,7 @@ func (a *app) printErasure(job jobRef, total erasure) {
 	}
 	out.Printf("\n%s\n", terminal.Yellow(fmt.Sprintf("The source still has %s, which the job can deliver again:", countOf(len(total.StillInSource), "document"))))
 	for _, id := range total.StillInSource {
-		out.Printf("  %s\n", terminal.Line(id))
+		out.Printf("  %s\n", formatID(id))
 	}
-	out.Printf("Delete them in the source, with tombstones that have no other fields, and erase them again.\n")
+	out.Printf("Delete each in the source, with a tombstone that has no other fields, and erase it again.\n")
 }

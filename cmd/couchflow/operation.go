@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/encoding/rawjson"
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
@@ -42,7 +43,7 @@ type operationFailure struct {
 func (f *operationFailure) Error() string {
 	text := f.Message
 	if f.DocID != "" {
-		text = fmt.Sprintf("document %q: %s", f.DocID, text)
+		text = fmt.Sprintf("document %s: %s", rawjson.QuotePrintable(f.DocID), text)
 	}
 	if f.Stage != "" {
 		text = f.Stage + ": " + text

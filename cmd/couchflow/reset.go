@@ -70,7 +70,7 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 
 	var moved json.RawMessage
 	bar := a.terminal.Bar()
-	err = showWhile(bar, terminal.Progress{Label: job.Name, Total: 1, Note: "moving the checkpoint"}, func() error {
+	err = showWhile(bar, terminal.Progress{Label: job.Name, Note: "moving the checkpoint"}, func() error {
 		return api.call(context.WithoutCancel(ctx), method, job.path("/checkpoint"), body, &moved) // Ctrl-C must not leave the outcome unknown.
 	})
 	bar.Clear()

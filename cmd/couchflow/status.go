@@ -20,8 +20,8 @@ func newStatusCommand(app *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show each job's state, backlog, dead letters and last error",
-		Long: `Show each job's job_id, state, backlog, dead letters, last verification and last
-error, with its warnings and the operations under way.
+		Long: `Show each job's state, backlog, dead letters, last verification and last error,
+with its warnings, the operations under way, and its id if that is not its name.
 
 The figures of a running job come from its process, and are about a second old.
 For any other job they come from the state database, and the source is asked for
@@ -112,7 +112,9 @@ type operationUnderWay struct {
 func (s jobStatus) print(w *terminal.Writer) {
 	w.Printf("%s\n", terminal.Bold(terminal.Line(s.Name)))
 	table := w.Table()
-	table.Row("  job_id", s.JobID)
+	if s.JobID != s.Name {
+		table.Row("  Job id", s.JobID)
+	}
 	table.Row("  State", s.describeState())
 	if len(s.Replicas) > 0 {
 		table.Row("  Process", strings.Join(s.Replicas, ", "))

@@ -66,6 +66,8 @@ func (p verifyPrinter) verdict() terminal.Styled {
 		faults = append(faults, countOf(result.Intended.DeadLettered, "dead letter"))
 	}
 	switch {
+	case len(faults) > 0 && result.Repaired > 0:
+		return terminal.Red("not a true copy: " + strings.Join(faults, " and ") + " left, after " + countOf(result.Repaired, "repair"))
 	case len(faults) > 0:
 		return terminal.Red("not a true copy: " + strings.Join(faults, " and "))
 	case len(result.Unchecked) > 0:
@@ -127,7 +129,7 @@ func (p verifyPrinter) printDifferences() {
 		if d.IsRepaired {
 			kind += ", repaired"
 		}
-		table.Row(kind, d.DocID)
+		table.Row(kind, formatID(d.DocID))
 	}
 	table.Flush()
 	if more := p.report.Result.Unrepaired + p.report.Result.Repaired - int64(len(shown)); more > 0 && !p.flags.listsAll {
@@ -185,6 +187,9 @@ func (p verifyPrinter) advice() []string {
 	if result.Intended.DeadLettered > 0 {
 		advise("To see why documents were dead-lettered:", "dlq list")
 		advise("Once the cause is fixed:", "dlq replay")
+	}
+	if result.Intended.DeadLettered > 0 || result.Withheld == "" && p.hasFailedRepairs() {
+		lines = append(lines, waysOutOfRejection)
 	}
 	if p.hasCheckedOnlyPresence() {
 		advise(fmt.Sprintf("The destination stores no revision for %s, so a stale one goes unnoticed. To compare the values:",

@@ -22,3 +22,8 @@ func Printable(text string) string {
 	}
 	return escaped.String()
 }
+
+var stringEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\t", `\t`)
+
+// QuotePrintable returns text as a JSON string that has only printable characters.
+func QuotePrintable(text string) string { return `"` + Printable(stringEscapes.Replace(text)) + `"` }
