@@ -15,7 +15,7 @@ func TestAPrintedIDNamesItsDocument(t *testing.T) {
 		`""`:          `""`,
 		"nul\x00":     `"nul\u0000"`,
 		"a\\b\n":      `"a\\b\n"`,
-		"a ":          `"a "`,
+		"a  ":         `"a  "`,
 		"-":           `"-"`,
 		`"nul\u0000"`: `"\"nul\\u0000\""`,
 	} {
