@@ -73,7 +73,7 @@ func (u *upkeep) checkSinkEmptied(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if isEmpty && u.notebook.read().HasWritten {
+	if n := u.notebook.read(); isEmpty && n.HasWritten && n.Backfill == nil { // A new destination gets a backfill.
 		u.notebook.noteDoubts(ctx, DoubtEmptied)
 	}
 	u.notebook.edit(func(n *notes) { n.HasWritten = !isEmpty })

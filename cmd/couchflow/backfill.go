@@ -11,6 +11,9 @@ import (
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
+// A backfillCommand does the work of "couchflow backfill".
+type backfillCommand struct{ *app }
+
 func newBackfillCommand(app *app) *cobra.Command {
 	var documents documentFlags
 	cmd := &cobra.Command{
@@ -40,7 +43,7 @@ If the job's output is stdout, the result goes to stderr, apart from the documen
 			if len(ids) == 0 && documents.origin != "" {
 				return usageErrorf("--origin needs document ids")
 			}
-			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.backfill(cmd.Context(), api, documents, ids) })
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return backfillCommand{app}.backfill(cmd.Context(), api, documents, ids) })
 		},
 	}
 	documents.register(cmd)
@@ -50,27 +53,27 @@ If the job's output is stdout, the result goes to stderr, apart from the documen
 }
 
 // backfill delivers the documents with the given IDs, or all documents if there are none.
-func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
-	job, err := api.oneJob(ctx, a.job)
+func (c backfillCommand) backfill(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
+	job, err := api.oneJob(ctx, c.job)
 	if err != nil {
 		return err
 	}
-	a.warnOfJobsAmongIDs(ids, job)
-	a.yieldStdout(api, job)
+	c.warnOfJobsAmongIDs(ids, job)
+	c.yieldStdout(api, job)
 	var total couchflow.BackfillResult
 	if len(ids) == 0 {
-		a.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))
-		if err := a.runBackfill(ctx, api, job, nil, &total); err != nil {
+		c.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))
+		if err := c.runBackfill(ctx, api, job, nil, &total); err != nil {
 			return err
 		}
 	} else {
-		a.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), terminal.Line(job.Name))
+		c.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), terminal.Line(job.Name))
 	}
 	done := 0
 	var notFound []string
 	for batch := range idBatches(ids) {
 		notFoundBefore := total.NotFound
-		err := documents.explain(a.runBackfill(ctx, api, job, documents.body(batch), &total))
+		err := documents.explain(c.runBackfill(ctx, api, job, documents.body(batch), &total))
 		if err != nil && done > 0 {
 			return fmt.Errorf("the first %s of %s were done, and then: %w", terminal.Count(done), countOf(len(ids), "id"), err)
 		}
@@ -83,13 +86,13 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 		}
 	}
 	if len(notFound) > 0 {
-		a.stderr.Printf("Not found in the source:\n")
-		printIDs(a.stderr, notFound)
+		c.stderr.Printf("Not found in the source:\n")
+		printIDs(c.stderr, notFound)
 	}
 
-	if !a.json {
-		a.printBackfill(job, total)
-	} else if err := a.printJSON(total); err != nil {
+	if !c.json {
+		c.printBackfill(job, total)
+	} else if err := c.printJSON(total); err != nil {
 		return err
 	}
 	if total.DeadLettered > 0 || total.NotFound > 0 && len(ids) > 0 {
@@ -99,8 +102,8 @@ func (a *app) backfill(ctx context.Context, api *apiClient, documents documentFl
 }
 
 // runBackfill runs one operation, and adds its result to total.
-func (a *app) runBackfill(ctx context.Context, api *apiClient, job jobRef, body any, total *couchflow.BackfillResult) error {
-	op, err := a.runOperation(ctx, api, job, "/backfill", body)
+func (c backfillCommand) runBackfill(ctx context.Context, api *apiClient, job jobRef, body any, total *couchflow.BackfillResult) error {
+	op, err := c.runOperation(ctx, api, job, "/backfill", body)
 	if err != nil {
 		return err
 	}
@@ -122,9 +125,9 @@ func (a *app) runBackfill(ctx context.Context, api *apiClient, job jobRef, body 
 	return nil
 }
 
-func (a *app) printBackfill(job jobRef, result couchflow.BackfillResult) {
-	a.stdout.Printf("%s: delivered %s\n", terminal.Bold(terminal.Line(job.Name)), countOf(result.Delivered, "document"))
-	table := a.stdout.Table()
+func (c backfillCommand) printBackfill(job jobRef, result couchflow.BackfillResult) {
+	c.stdout.Printf("%s: delivered %s\n", terminal.Bold(terminal.Line(job.Name)), countOf(result.Delivered, "document"))
+	table := c.stdout.Table()
 	addRow := func(name string, count int64, meaning string) {
 		if count > 0 {
 			table.Row("  "+name, terminal.Count(count), meaning)
@@ -133,6 +136,6 @@ func (a *app) printBackfill(job jobRef, result couchflow.BackfillResult) {
 	addRow("removed", result.Removed, "the job does not select them")
 	addRow("skipped", result.Skipped, "the job is set to skip them")
 	addRow("not found", result.NotFound, "the source lacks or hides them; the destination keeps what it has of them")
-	addRow("dead-lettered", result.DeadLettered, "they failed; see "+a.commandLine("dlq list", a.job))
+	addRow("dead-lettered", result.DeadLettered, "they failed; see "+c.commandLine("dlq list", c.job))
 	table.Flush()
 }

@@ -13,6 +13,9 @@ import (
 	"github.com/couchflow/couchflow/jobs/worker"
 )
 
+// A checkCommand does the work of "couchflow check".
+type checkCommand struct{ *app }
+
 func newCheckCommand(app *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check",
@@ -37,7 +40,7 @@ The exit code is 1 if there is a problem. Warnings do not change it.`,
 			if err := cmd.Context().Err(); err != nil {
 				return err
 			}
-			return app.printCheck(viewCheck(report))
+			return checkCommand{app}.printCheck(viewCheck(report))
 		},
 	}
 	app.addJSONFlag(cmd)
@@ -118,10 +121,10 @@ func viewCheck(report worker.Report) checkView {
 }
 
 // printCheck returns errReported if the check has failed.
-func (a *app) printCheck(view checkView) error {
-	if !a.json {
-		a.printCheckText(view)
-	} else if err := a.printJSON(view); err != nil {
+func (c checkCommand) printCheck(view checkView) error {
+	if !c.json {
+		c.printCheckText(view)
+	} else if err := c.printJSON(view); err != nil {
 		return err
 	}
 	if view.Status == checkFailed {
@@ -130,27 +133,27 @@ func (a *app) printCheck(view checkView) error {
 	return nil
 }
 
-func (a *app) printCheckText(view checkView) {
-	a.printCheckOutcome(view.checkOutcome, "")
+func (c checkCommand) printCheckText(view checkView) {
+	c.printCheckOutcome(view.checkOutcome, "")
 	problems := len(view.Failures)
 	for _, job := range view.Jobs {
-		a.stdout.Printf("\n%s\n", terminal.Bold("Job "+terminal.Line(job.Name)))
-		a.printCheckOutcome(job.checkOutcome, "  ")
+		c.stdout.Printf("\n%s\n", terminal.Bold("Job "+terminal.Line(job.Name)))
+		c.printCheckOutcome(job.checkOutcome, "  ")
 		problems += len(job.Failures)
 	}
 	switch {
 	case problems == 0:
-		a.stdout.Printf("\nNo problems found.\n")
+		c.stdout.Printf("\nNo problems found.\n")
 	case !slices.Contains(view.Passed, "config") && len(view.Jobs) == 0:
-		a.stdout.Printf("\nFound %s. The servers are tested once the config is valid.\n", counted(problems, "problem"))
+		c.stdout.Printf("\nFound %s. The servers are tested once the config is valid.\n", counted(problems, "problem"))
 	default:
-		a.stdout.Printf("\nFound %s.\n", counted(problems, "problem"))
+		c.stdout.Printf("\nFound %s.\n", counted(problems, "problem"))
 	}
 }
 
-func (a *app) printCheckOutcome(outcome checkOutcome, indent string) {
+func (c checkCommand) printCheckOutcome(outcome checkOutcome, indent string) {
 	printLine := func(verdict terminal.Styled, text string) {
-		a.stdout.Printf("%s%-7s  %s\n", indent, verdict, terminal.Line(text))
+		c.stdout.Printf("%s%-7s  %s\n", indent, verdict, terminal.Line(text))
 	}
 	var passed []string
 	for _, stage := range outcome.Passed {

@@ -17,6 +17,9 @@ type ddlFlags struct {
 	pending         bool
 }
 
+// A ddlCommand does the work of "couchflow ddl".
+type ddlCommand struct{ *app }
+
 func newDDLCommand(app *app) *cobra.Command {
 	var flags ddlFlags
 	cmd := &cobra.Command{
@@ -36,7 +39,7 @@ and indexes, and nothing if none is missing.`,
   couchflow ddl --pending
   couchflow ddl --mapping mapping.json --engine mysql`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return app.printDDL(cmd.Context(), flags) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return ddlCommand{app}.printDDL(cmd.Context(), flags) },
 	}
 	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	cmd.Flags().StringVar(&flags.engine, "engine", "", "write for this `ENGINE`: postgres, mysql, mariadb, oracle or sqlite (default: the job's)")
@@ -48,38 +51,38 @@ and indexes, and nothing if none is missing.`,
 	return cmd
 }
 
-func (a *app) printDDL(ctx context.Context, flags ddlFlags) error {
-	script, err := a.chooseDDL(ctx, flags)
+func (c ddlCommand) printDDL(ctx context.Context, flags ddlFlags) error {
+	script, err := c.chooseDDL(ctx, flags)
 	if err != nil {
 		return err
 	}
-	if a.json {
-		return a.printJSON(map[string]string{"ddl": script})
+	if c.json {
+		return c.printJSON(map[string]string{"ddl": script})
 	}
 	if script == "" {
-		a.stderr.Printf("The database lacks no table, column or index.\n")
+		c.stderr.Printf("The database lacks no table, column or index.\n")
 	}
-	a.stdout.PrintScript(script)
+	c.stdout.PrintScript(script)
 	return nil
 }
 
-func (a *app) chooseDDL(ctx context.Context, flags ddlFlags) (string, error) {
+func (c ddlCommand) chooseDDL(ctx context.Context, flags ddlFlags) (string, error) {
 	switch {
 	case flags.pending && (flags.engine != "" || flags.mapping != ""):
 		return "", usageErrorf("--pending asks the job's own database, so it cannot go with --engine or --mapping")
 	case flags.mapping != "" && flags.engine == "":
 		return "", usageErrorf("--mapping needs --engine")
-	case flags.mapping != "" && (a.job != "" || a.configFlag != ""):
+	case flags.mapping != "" && (c.job != "" || c.configFlag != ""):
 		return "", usageErrorf("--mapping reads no config, so it cannot go with --job or --config")
 	case flags.engine == "":
-		return a.ddlOfJob(ctx, flags)
+		return c.ddlOfJob(ctx, flags)
 	}
-	engine, err := driver.FindEngine(a.drivers, flags.engine)
+	engine, err := driver.FindEngine(c.drivers, flags.engine)
 	if err != nil {
 		return "", usageError{err}
 	}
 	if flags.mapping == "" {
-		return a.ddlOfJob(ctx, flags)
+		return c.ddlOfJob(ctx, flags)
 	}
 	set, err := mapping.Load(flags.mapping)
 	if err != nil {
@@ -91,20 +94,20 @@ func (a *app) chooseDDL(ctx context.Context, flags ddlFlags) (string, error) {
 	return engine.DDL(driver.Env{Mapping: set})
 }
 
-func (a *app) ddlOfJob(ctx context.Context, flags ddlFlags) (string, error) {
-	config, err := a.loadConfig()
+func (c ddlCommand) ddlOfJob(ctx context.Context, flags ddlFlags) (string, error) {
+	config, err := c.loadConfig()
 	if errors.Is(err, errNoConfig) {
 		return "", fmt.Errorf("%w, or a mapping with --mapping FILE", err)
 	}
 	if err != nil {
 		return "", err
 	}
-	job, err := a.jobInConfig(config)
+	job, err := c.jobInConfig(config)
 	if err != nil {
 		return "", err
 	}
 	if strings.Contains(config.StateURL, "://") {
-		a.stderr.Printf("The state database has tables of its own, which are not in this script.\n")
+		c.stderr.Printf("The state database has tables of its own, which are not in this script.\n")
 	}
 	if flags.pending {
 		return job.PendingDDL(ctx)

@@ -17,6 +17,9 @@ import (
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
+// A dlqCommand does the work of "couchflow dlq".
+type dlqCommand struct{ *app }
+
 func newDLQCommand(app *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dlq",
@@ -40,15 +43,15 @@ inside single quotes for the shell.`,
 
 // withDeadLetters completes a subcommand of dlq. The command opens the API with withAPI, and calls
 // run with the dead letters that its command line selects.
-func (a *app) withDeadLetters(
+func (c dlqCommand) withDeadLetters(
 	cmd *cobra.Command,
 	withAPI func(context.Context, func(*apiClient) error) error,
 	run func(context.Context, *deadLetterSelection) error,
 ) *cobra.Command {
 	var cause string
 	cmd.Flags().StringVar(&cause, "cause", "", "only the dead letters whose cause has this `TEXT`, in any case")
-	a.addJobFlag(cmd, "only the job with this `NAME` or id")
-	a.addJSONFlag(cmd)
+	c.addJobFlag(cmd, "only the job with this `NAME` or id")
+	c.addJSONFlag(cmd)
 	cmd.Args = cobra.ArbitraryArgs
 	cmd.ValidArgsFunction = cobra.NoFileCompletions
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -58,11 +61,11 @@ func (a *app) withDeadLetters(
 		}
 		ctx := cmd.Context()
 		return withAPI(ctx, func(api *apiClient) error {
-			jobs, err := api.jobs(ctx, a.job)
+			jobs, err := api.jobs(ctx, c.job)
 			if err != nil {
 				return err
 			}
-			a.warnOfJobsAmongIDs(ids, jobs...)
+			c.warnOfJobsAmongIDs(ids, jobs...)
 			return run(ctx, &deadLetterSelection{api: api, jobs: jobs, cause: cause, docIDs: distinct(ids)})
 		})
 	}

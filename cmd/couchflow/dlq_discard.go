@@ -13,7 +13,7 @@ import (
 )
 
 func newDLQDiscardCommand(app *app) *cobra.Command {
-	cmd := app.withDeadLetters(&cobra.Command{
+	cmd := dlqCommand{app}.withDeadLetters(&cobra.Command{
 		Use:   "discard [ID...]",
 		Short: "Remove dead letters without delivering them",
 		Long: `Remove dead letters from the queue. The destination then lacks their changes
@@ -27,7 +27,7 @@ The command counts the dead letters, shows the first ten, and asks for
 confirmation. A document that fails after that count keeps its dead letter.`,
 		Example: `  couchflow dlq discard order:17
   couchflow dlq discard --job orders --cause 'too long' --yes`,
-	}, app.withAPI, app.discardDeadLetters)
+	}, app.withAPI, dlqCommand{app}.discardDeadLetters)
 	app.addYesFlag(cmd)
 	return cmd
 }
@@ -73,7 +73,7 @@ func countDeadLetters(ctx context.Context, selection *deadLetterSelection) (coun
 	return counted, first, err
 }
 
-func (a *app) discardDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
+func (c dlqCommand) discardDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
 	counted, first, err := countDeadLetters(ctx, selection)
 	if err != nil {
 		return err
@@ -81,15 +81,15 @@ func (a *app) discardDeadLetters(ctx context.Context, selection *deadLetterSelec
 	total := len(counted.hashes)
 	var counts discardCounts
 	if total > 0 {
-		newDeadLetterTable(a.stderr).show(first)
+		newDeadLetterTable(c.stderr).show(first)
 		if total > len(first) {
-			a.stderr.Printf("and %s more\n", terminal.Count(total-len(first)))
+			c.stderr.Printf("and %s more\n", terminal.Count(total-len(first)))
 		}
-		a.stderr.Printf("Their changes will not be delivered. A dead letter may be the only copy of a document that the source has lost.\n")
-		if err := a.confirm(ctx, fmt.Sprintf("Discard %s?", countOf(total, "dead letter"))); err != nil {
+		c.stderr.Printf("Their changes will not be delivered. A dead letter may be the only copy of a document that the source has lost.\n")
+		if err := c.confirm(ctx, fmt.Sprintf("Discard %s?", countOf(total, "dead letter"))); err != nil {
 			return err
 		}
-		counts, err = a.discardCounted(ctx, selection, counted)
+		counts, err = c.discardCounted(ctx, selection, counted)
 	}
 
 	switch {
@@ -97,22 +97,22 @@ func (a *app) discardDeadLetters(ctx context.Context, selection *deadLetterSelec
 		return fmt.Errorf("interrupted after discarding %s of %s", terminal.Count(counts.Discarded), countOf(total, "dead letter"))
 	case err != nil:
 		return fmt.Errorf("%s of %s were discarded, and then: %w", terminal.Count(counts.Discarded), countOf(total, "dead letter"), err)
-	case a.json:
-		return a.printJSON(counts)
+	case c.json:
+		return c.printJSON(counts)
 	case total == 0:
-		a.stdout.Printf("%s\n", selection.none())
+		c.stdout.Printf("%s\n", selection.none())
 		return nil
 	}
-	a.stdout.Printf("Discarded %s.\n", countOf(counts.Discarded, "dead letter"))
+	c.stdout.Printf("Discarded %s.\n", countOf(counts.Discarded, "dead letter"))
 	if counts.Kept > 0 {
-		a.stdout.Printf("Kept %s that failed after the count.\n", terminal.Count(counts.Kept))
+		c.stdout.Printf("Kept %s that failed after the count.\n", terminal.Count(counts.Kept))
 	}
 	return nil
 }
 
 // discardCounted lists the selection again, and discards the dead letters that were counted.
-func (a *app) discardCounted(ctx context.Context, selection *deadLetterSelection, counted *countedSet) (total discardCounts, err error) {
-	bar := a.terminal.Bar()
+func (c dlqCommand) discardCounted(ctx context.Context, selection *deadLetterSelection, counted *countedSet) (total discardCounts, err error) {
+	bar := c.terminal.Bar()
 	defer bar.Clear()
 	for _, job := range selection.jobs {
 		for page, err := range selection.pagesOf(ctx, job) {

@@ -12,19 +12,19 @@ import (
 )
 
 func newDLQListCommand(app *app) *cobra.Command {
-	return app.withDeadLetters(&cobra.Command{
+	return dlqCommand{app}.withDeadLetters(&cobra.Command{
 		Use:   "list [ID...]",
 		Short: "List dead letters with their causes",
 		Long:  "List dead letters: the job, the document, and when, where and why it failed.",
 		Example: `  couchflow dlq list
   couchflow dlq list --job orders --cause 'too long'
   couchflow dlq list --json | jq -r '.entries[].doc_id'`,
-	}, app.withReportAPI, app.listDeadLetters)
+	}, app.withReportAPI, dlqCommand{app}.listDeadLetters)
 }
 
-func (a *app) listDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
-	if a.json {
-		entries := jsonEntries{out: a.stdout}
+func (c dlqCommand) listDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
+	if c.json {
+		entries := jsonEntries{out: c.stdout}
 		defer entries.end()
 		return selection.eachPage(ctx, func(page []deadLetter) error {
 			for _, letter := range page {
@@ -35,20 +35,20 @@ func (a *app) listDeadLetters(ctx context.Context, selection *deadLetterSelectio
 			return nil
 		})
 	}
-	table := newDeadLetterTable(a.stdout)
+	table := newDeadLetterTable(c.stdout)
 	count := 0
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		count += len(page)
 		table.show(page)
-		return a.stdout.Err()
+		return c.stdout.Err()
 	})
 	switch {
 	case err != nil:
 		return err
 	case count == 0:
-		a.stderr.Printf("%s\n", selection.none())
+		c.stderr.Printf("%s\n", selection.none())
 	default:
-		a.stderr.Printf("%s in all.\n", countOf(count, "dead letter"))
+		c.stderr.Printf("%s in all.\n", countOf(count, "dead letter"))
 	}
 	return nil
 }
@@ -98,7 +98,7 @@ func (e *jsonEntries) end() {
 }
 
 func newDLQShowCommand(app *app) *cobra.Command {
-	return app.withDeadLetters(&cobra.Command{
+	return dlqCommand{app}.withDeadLetters(&cobra.Command{
 		Use:   "show [ID...]",
 		Short: "Show dead letters with their documents",
 		Long: `Show all that is kept of dead letters, including the document as the failing
@@ -106,7 +106,7 @@ stage was given it. A document that failed before it had passed the transformers
 is not kept.`,
 		Example: `  couchflow dlq show order:17
   couchflow dlq show --cause 'too long' --json > rejected.json`,
-	}, app.withReportAPI, app.showDeadLetters)
+	}, app.withReportAPI, dlqCommand{app}.showDeadLetters)
 }
 
 // A wholeDeadLetter is a dead letter with its document, if that was kept.
@@ -117,9 +117,9 @@ type wholeDeadLetter struct {
 	DocBase64 string `json:"doc_base64,omitempty"`
 }
 
-func (a *app) showDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
-	entries := jsonEntries{out: a.stdout}
-	if a.json {
+func (c dlqCommand) showDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
+	entries := jsonEntries{out: c.stdout}
+	if c.json {
 		defer entries.end()
 	}
 	count := 0
@@ -131,13 +131,13 @@ func (a *app) showDeadLetters(ctx context.Context, selection *deadLetterSelectio
 			case hasCode(err, "not_found"): // It has just left the queue.
 				continue
 			case err != nil:
-			case a.json:
+			case c.json:
 				err = entries.add(letter)
 			default:
 				if count > 0 {
-					a.stdout.Printf("\n")
+					c.stdout.Printf("\n")
 				}
-				err = printDeadLetter(a.stdout, letter)
+				err = printDeadLetter(c.stdout, letter)
 			}
 			if err != nil {
 				return err
@@ -147,7 +147,7 @@ func (a *app) showDeadLetters(ctx context.Context, selection *deadLetterSelectio
 		return nil
 	})
 	if err == nil && count == 0 {
-		a.stderr.Printf("%s\n", selection.none())
+		c.stderr.Printf("%s\n", selection.none())
 	}
 	return err
 }

@@ -13,7 +13,7 @@ import (
 )
 
 func newDLQReplayCommand(app *app) *cobra.Command {
-	return app.withDeadLetters(&cobra.Command{
+	return dlqCommand{app}.withDeadLetters(&cobra.Command{
 		Use:   "replay [ID...]",
 		Short: "Deliver dead letters again",
 		Long: `Read the documents of dead letters from the source again, and deliver them. Those
@@ -27,7 +27,7 @@ If a job's output is stdout, the result goes to stderr, apart from the documents
 		Example: `  couchflow dlq replay
   couchflow dlq replay order:17
   couchflow dlq replay --job orders --cause 'too long'`,
-	}, app.withAPI, app.replayDeadLetters)
+	}, app.withAPI, dlqCommand{app}.replayDeadLetters)
 }
 
 // replayCounts is the outcome of a replay, as the API shows it.
@@ -45,10 +45,10 @@ type replay struct {
 	counts    replayCounts
 }
 
-func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
-	selection.jobs = a.skipDisabled(selection.api, selection.jobs)
-	a.yieldStdout(selection.api, selection.jobs...)
-	r := &replay{selection: selection, bar: a.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}, retries: retryNotice{out: a.stderr}}
+func (c dlqCommand) replayDeadLetters(ctx context.Context, selection *deadLetterSelection) error {
+	selection.jobs = c.skipDisabled(selection.api, selection.jobs)
+	c.yieldStdout(selection.api, selection.jobs...)
+	r := &replay{selection: selection, bar: c.terminal.Bar(), progress: terminal.Progress{Label: "Replaying"}, retries: retryNotice{out: c.stderr}}
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		r.progress.Total += int64(len(page))
 		return nil
@@ -57,7 +57,7 @@ func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelect
 		return err
 	}
 	if r.progress.Total > 0 {
-		a.stderr.Printf("Replaying %s.\n", countOf(r.progress.Total, "dead letter"))
+		c.stderr.Printf("Replaying %s.\n", countOf(r.progress.Total, "dead letter"))
 	}
 	var failures []error
 	for _, job := range selection.jobs {
@@ -71,16 +71,16 @@ func (a *app) replayDeadLetters(ctx context.Context, selection *deadLetterSelect
 	}
 
 	switch {
-	case a.json:
-		if err := a.printJSON(r.counts); err != nil {
+	case c.json:
+		if err := c.printJSON(r.counts); err != nil {
 			return err
 		}
 	case r.progress.Total == 0:
-		a.stdout.Printf("%s\n", selection.none())
+		c.stdout.Printf("%s\n", selection.none())
 	case r.progress.Done > 0 || failure == nil:
-		a.stdout.Printf("Resolved %s; %s failed again.\n", countOf(r.counts.Resolved, "dead letter"), terminal.Count(r.counts.Failed))
+		c.stdout.Printf("Resolved %s; %s failed again.\n", countOf(r.counts.Resolved, "dead letter"), terminal.Count(r.counts.Failed))
 		if r.counts.Failed > 0 {
-			a.stdout.Printf("To see why:\n  %s\n%s\n", a.commandLine("dlq list", a.job), waysOutOfRejection)
+			c.stdout.Printf("To see why:\n  %s\n%s\n", c.commandLine("dlq list", c.job), waysOutOfRejection)
 		}
 	}
 	if failure == nil && r.counts.Failed > 0 {

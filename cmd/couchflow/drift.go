@@ -12,6 +12,9 @@ import (
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
+// A driftCommand does the work of "couchflow drift".
+type driftCommand struct{ *app }
+
 func newDriftCommand(app *app) *cobra.Command {
 	var propose, accept bool
 	cmd := &cobra.Command{
@@ -35,12 +38,12 @@ backfills its old rows. A job that was made through the API takes it at once.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx := cmd.Context()
-			withAPI, work := app.withReportAPI, app.showDrift
+			withAPI, work := app.withReportAPI, driftCommand{app}.showDrift
 			switch {
 			case accept:
-				withAPI, work = app.withAPI, app.acceptProposal
+				withAPI, work = app.withAPI, driftCommand{app}.acceptProposal
 			case propose:
-				work = app.showProposal
+				work = driftCommand{app}.showProposal
 			}
 			return withAPI(ctx, func(api *apiClient) error {
 				job, err := api.oneJob(ctx, app.job)
@@ -74,13 +77,13 @@ func (p driftPath) cause() string {
 	return "no column"
 }
 
-func (a *app) showDrift(ctx context.Context, api *apiClient, job jobRef) error {
+func (c driftCommand) showDrift(ctx context.Context, api *apiClient, job jobRef) error {
 	var reply json.RawMessage
 	if err := api.get(ctx, job.path("/drift"), &reply); err != nil {
 		return err
 	}
-	if a.json {
-		return a.printJSON(reply)
+	if c.json {
+		return c.printJSON(reply)
 	}
 	var drift struct {
 		Paths     []driftPath
@@ -90,20 +93,20 @@ func (a *app) showDrift(ctx context.Context, api *apiClient, job jobRef) error {
 		return err
 	}
 	if len(drift.Paths) == 0 {
-		a.stdout.Printf("The job %q has counted no drift.\n", job.Name)
+		c.stdout.Printf("The job %q has counted no drift.\n", job.Name)
 		return nil
 	}
-	table := a.stdout.Table("TABLE", "PATH", "TYPE", "CHANGES", "CAUSE", "FIRST SEEN")
+	table := c.stdout.Table("TABLE", "PATH", "TYPE", "CHANGES", "CAUSE", "FIRST SEEN")
 	for _, p := range drift.Paths {
 		table.Row(p.Table, p.Path, p.Type, terminal.Count(p.Count), p.cause(), localTime(p.FirstSeen))
 	}
 	table.Flush()
 	if slices.ContainsFunc(drift.Paths, func(p driftPath) bool { return strings.Contains(p.Path, ".*") }) {
-		a.stderr.Printf("A .* stands for member names that are not shown, since they may be values.\n")
+		c.stderr.Printf("A .* stands for member names that are not shown, since they may be values.\n")
 	}
 	if drift.Truncated {
-		a.stdout.Printf("There are more such paths than these %d.\n", len(drift.Paths))
+		c.stdout.Printf("There are more such paths than these %d.\n", len(drift.Paths))
 	}
-	a.stderr.Printf("To see which columns can be added, run this command with --propose.\n")
+	c.stderr.Printf("To see which columns can be added, run this command with --propose.\n")
 	return nil
 }

@@ -27,8 +27,8 @@ type proposal struct {
 	reply json.RawMessage
 }
 
-func (a *app) requestProposal(ctx context.Context, api *apiClient, job jobRef) (proposal, error) {
-	a.stderr.Printf("Sampling the documents...\n")
+func (c driftCommand) requestProposal(ctx context.Context, api *apiClient, job jobRef) (proposal, error) {
+	c.stderr.Printf("Sampling the documents...\n")
 	var p proposal
 	if err := api.call(ctx, http.MethodPost, job.path("/drift/proposal"), nil, &p.reply); err != nil {
 		return p, err
@@ -37,27 +37,27 @@ func (a *app) requestProposal(ctx context.Context, api *apiClient, job jobRef) (
 	return p, err
 }
 
-func (a *app) showProposal(ctx context.Context, api *apiClient, job jobRef) error {
-	p, err := a.requestProposal(ctx, api, job)
+func (c driftCommand) showProposal(ctx context.Context, api *apiClient, job jobRef) error {
+	p, err := c.requestProposal(ctx, api, job)
 	if err != nil {
 		return err
 	}
-	if a.json {
-		return a.printJSON(p.reply)
+	if c.json {
+		return c.printJSON(p.reply)
 	}
 	for _, file := range p.Files {
-		a.stdout.Printf("%s\n%s\n", terminal.Bold("The new text of "+file.Path+":"), strings.ReplaceAll(file.Text, "\r\n", "\n"))
+		c.stdout.Printf("%s\n%s\n", terminal.Bold("The new text of "+file.Path+":"), strings.ReplaceAll(file.Text, "\r\n", "\n"))
 	}
 	if len(p.Files) == 0 && len(p.Added) > 0 {
-		a.stdout.Printf("%s\n", terminal.Bold(`The job's new "mapping":`))
-		if err := a.printJSON(p.Mapping); err != nil {
+		c.stdout.Printf("%s\n", terminal.Bold(`The job's new "mapping":`))
+		if err := c.printJSON(p.Mapping); err != nil {
 			return err
 		}
-		a.stdout.Printf("\n")
+		c.stdout.Printf("\n")
 	}
-	p.summarize(a.stdout)
+	p.summarize(c.stdout)
 	if len(p.Added) > 0 && p.canBeSaved() {
-		a.stderr.Printf("To save this mapping, run this command with --accept.\n")
+		c.stderr.Printf("To save this mapping, run this command with --accept.\n")
 	}
 	return nil
 }
@@ -92,8 +92,8 @@ func (p proposal) summarize(out *terminal.Writer) {
 	}
 }
 
-func (a *app) acceptProposal(ctx context.Context, api *apiClient, job jobRef) error {
-	p, err := a.requestProposal(ctx, api, job)
+func (c driftCommand) acceptProposal(ctx context.Context, api *apiClient, job jobRef) error {
+	p, err := c.requestProposal(ctx, api, job)
 	if err != nil {
 		return err
 	}
@@ -101,32 +101,32 @@ func (a *app) acceptProposal(ctx context.Context, api *apiClient, job jobRef) er
 		return errors.New(`the job's mapping is written in the config, which this command does not rewrite; ` +
 			`paste in the mapping that --propose prints, or move the mapping to a file and name that in "output.mapping_file"`)
 	}
-	p.summarize(a.stderr)
+	p.summarize(c.stderr)
 	switch {
 	case len(p.Added) == 0:
 	case p.JobVersion != "":
-		err = a.acceptThroughAPI(ctx, api, job, p)
+		err = c.acceptThroughAPI(ctx, api, job, p)
 	default:
-		err = a.acceptIntoFiles(ctx, p)
+		err = c.acceptIntoFiles(ctx, p)
 	}
-	if err != nil || !a.json {
+	if err != nil || !c.json {
 		return err
 	}
-	return a.printJSON(p.reply)
+	return c.printJSON(p.reply)
 }
 
-func (a *app) acceptThroughAPI(ctx context.Context, api *apiClient, job jobRef, p proposal) error {
-	if err := a.confirm(ctx, fmt.Sprintf("Add these columns, and give the job %q the new mapping?", job.Name)); err != nil {
+func (c driftCommand) acceptThroughAPI(ctx context.Context, api *apiClient, job jobRef, p proposal) error {
+	if err := c.confirm(ctx, fmt.Sprintf("Add these columns, and give the job %q the new mapping?", job.Name)); err != nil {
 		return err
 	}
 	if err := api.call(ctx, http.MethodPost, job.path("/drift/accept"), p.reply, nil); err != nil {
 		return err
 	}
-	a.stderr.Printf("The job has the new mapping. If it is running, it has been restarted; otherwise its backfill waits for its next start.\n")
+	c.stderr.Printf("The job has the new mapping. If it is running, it has been restarted; otherwise its backfill waits for its next start.\n")
 	return nil
 }
 
-func (a *app) acceptIntoFiles(ctx context.Context, p proposal) error {
+func (c driftCommand) acceptIntoFiles(ctx context.Context, p proposal) error {
 	var paths []string
 	before := map[string][]byte{}
 	for _, file := range p.Files {
@@ -137,7 +137,7 @@ func (a *app) acceptIntoFiles(ctx context.Context, p proposal) error {
 		before[file.Path] = content
 		paths = append(paths, file.Path)
 	}
-	if err := a.confirm(ctx, fmt.Sprintf("Add these columns to %s?", terminal.Line(strings.Join(paths, ", ")))); err != nil {
+	if err := c.confirm(ctx, fmt.Sprintf("Add these columns to %s?", terminal.Line(strings.Join(paths, ", ")))); err != nil {
 		return err
 	}
 	for _, path := range paths {
@@ -146,11 +146,11 @@ func (a *app) acceptIntoFiles(ctx context.Context, p proposal) error {
 		}
 	}
 	for _, file := range p.Files {
-		if err := a.saveMapping(mapping.File{Name: file.Path, Text: file.Text}); err != nil {
+		if err := c.saveMapping(mapping.File{Name: file.Path, Text: file.Text}); err != nil {
 			return err
 		}
 	}
-	a.stderr.Printf(`
+	c.stderr.Printf(`
 Next:
   1. Unless the job has create_tables and may use it, run what "couchflow ddl --pending" prints.
   2. Start "couchflow run". If it is running, restart it, or send it SIGHUP to reload.

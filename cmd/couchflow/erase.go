@@ -10,6 +10,9 @@ import (
 	"github.com/couchflow/couchflow/internal/terminal"
 )
 
+// An eraseCommand does the work of "couchflow erase".
+type eraseCommand struct{ *app }
+
 func newEraseCommand(app *app) *cobra.Command {
 	var documents documentFlags
 	cmd := &cobra.Command{
@@ -39,7 +42,7 @@ mark, and skips blank lines. After an error or Ctrl-C, run the command again.`,
 			if len(ids) == 0 {
 				return usageErrorf("name the documents to erase, as arguments or with --from-file")
 			}
-			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.erase(cmd.Context(), api, documents, ids) })
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return eraseCommand{app}.erase(cmd.Context(), api, documents, ids) })
 		},
 	}
 	documents.register(cmd)
@@ -77,21 +80,21 @@ func (e *erasure) removed() string {
 		countOf(e.Rows, "row"), countOf(e.Objects, "object"), countOf(e.Files, "file"), countOf(e.DeadLetters, "dead letter"))
 }
 
-func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
-	job, err := api.oneJob(ctx, a.job)
+func (c eraseCommand) erase(ctx context.Context, api *apiClient, documents documentFlags, ids []string) error {
+	job, err := api.oneJob(ctx, c.job)
 	if err != nil {
 		return err
 	}
-	a.warnOfJobsAmongIDs(ids, job)
-	a.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
-	printIDs(a.stderr, ids)
-	a.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")
-	if err := a.confirm(ctx, fmt.Sprintf("Erase %s from %s?", countOf(len(ids), "document"), terminal.Line(job.Name))); err != nil {
+	c.warnOfJobsAmongIDs(ids, job)
+	c.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
+	printIDs(c.stderr, ids)
+	c.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")
+	if err := c.confirm(ctx, fmt.Sprintf("Erase %s from %s?", countOf(len(ids), "document"), terminal.Line(job.Name))); err != nil {
 		return err
 	}
 
 	total := erasure{Status: "ok", JobID: job.ID, StillInSource: []string{}}
-	bar := a.terminal.Bar()
+	bar := c.terminal.Bar()
 	defer bar.Clear()
 	progress := terminal.Progress{Label: job.Name, Total: int64(len(ids)), Note: "erasing"}
 	var notStored []string
@@ -118,30 +121,30 @@ func (a *app) erase(ctx context.Context, api *apiClient, documents documentFlags
 		progress.Done += int64(len(batch))
 	}
 	bar.Clear()
-	a.warnOfNothingStored(notStored, len(ids)-total.count())
-	if a.json {
-		return a.printJSON(total)
+	c.warnOfNothingStored(notStored, len(ids)-total.count())
+	if c.json {
+		return c.printJSON(total)
 	}
-	a.printErasure(job, total)
+	c.printErasure(job, total)
 	return nil
 }
 
 // warnOfNothingStored points out IDs that may be mistyped: those for which nothing was found, or
 // else the least number of such IDs that the totals prove.
-func (a *app) warnOfNothingStored(ids []string, atLeast int) {
+func (c eraseCommand) warnOfNothingStored(ids []string, atLeast int) {
 	const advice = "Check for a mistyped id, unless this repeats an earlier erasure."
 	switch {
 	case atLeast > len(ids):
-		a.stderr.Printf("%s at least %s. %s\n", terminal.Yellow("Nothing was found to remove for"), countOf(atLeast, "id"), advice)
+		c.stderr.Printf("%s at least %s. %s\n", terminal.Yellow("Nothing was found to remove for"), countOf(atLeast, "id"), advice)
 	case len(ids) > 0:
-		a.stderr.Printf("%s\n", terminal.Yellow("Nothing was found to remove for:"))
-		printIDs(a.stderr, ids)
-		a.stderr.Printf("%s\n", advice)
+		c.stderr.Printf("%s\n", terminal.Yellow("Nothing was found to remove for:"))
+		printIDs(c.stderr, ids)
+		c.stderr.Printf("%s\n", advice)
 	}
 }
 
-func (a *app) printErasure(job jobRef, total erasure) {
-	out := a.stdout
+func (c eraseCommand) printErasure(job jobRef, total erasure) {
+	out := c.stdout
 	out.Printf("%s: removed %s\n", terminal.Bold(terminal.Line(job.Name)), total.removed())
 	if len(total.Unreachable) > 0 {
 		out.Printf("\n%s\n", terminal.Yellow("Could not reach:"))

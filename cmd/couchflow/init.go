@@ -26,6 +26,9 @@ type initFlags struct {
 	infer               inferFlags
 }
 
+// An initCommand does the work of "couchflow init".
+type initCommand struct{ *app }
+
 func newInitCommand(app *app) *cobra.Command {
 	var flags initFlags
 	cmd := &cobra.Command{
@@ -61,7 +64,7 @@ of those tables stay out.`,
   couchflow init --source http://admin@localhost:5984/shop \
     --into postgres://app@localhost/shop --files s3://shop-files`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return app.initialize(cmd, flags) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return initCommand{app}.initialize(cmd, flags) },
 	}
 	cmd.Flags().StringVar(&flags.source, "source", "", "copy the CouchDB or Sync Gateway database at this `URL`")
 	cmd.Flags().StringVar(&flags.into, "into", "", "copy the documents into `DEST`")
@@ -92,9 +95,9 @@ type draft struct {
 func (d *draft) hasTables() bool { return d.into.Driver.Capabilities.TableMappings }
 
 // initialize does the quick checks first, and writes nothing until the whole job has passed its check.
-func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
+func (c initCommand) initialize(cmd *cobra.Command, flags initFlags) error {
 	ctx := cmd.Context()
-	d, err := a.newDraft(ctx, flags)
+	d, err := c.newDraft(ctx, flags)
 	if err != nil {
 		return err
 	}
@@ -103,21 +106,21 @@ func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
 			return usageErrorf("--%s is for tables, and the output %s gets whole documents", name, d.into.Driver.Name)
 		}
 	}
-	files, err := a.reserveFiles(ctx, flags.force, d.mappingPath, d.configPath)
+	files, err := c.reserveFiles(ctx, flags.force, d.mappingPath, d.configPath)
 	if err != nil {
 		return err
 	}
-	if err := a.confirmSharedState(ctx, flags.force, d); err != nil {
+	if err := c.confirmSharedState(ctx, flags.force, d); err != nil {
 		return err
 	}
 
-	source, err := a.connectSource(ctx, &d.source)
+	source, err := c.connectSource(ctx, &d.source)
 	if err != nil {
 		return err
 	}
 	d.name = cmp.Or(flags.name, source.Keyspace().String())
 	if d.hasTables() {
-		if err := a.connectDatabase(ctx, d); err != nil {
+		if err := c.connectDatabase(ctx, d); err != nil {
 			return err
 		}
 	}
@@ -125,15 +128,15 @@ func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
 	if err != nil {
 		return err
 	}
-	if err := a.validateDraft(d); err != nil {
+	if err := c.validateDraft(d); err != nil {
 		return err
 	}
 	if d.hasTables() {
-		if err := a.inferTables(ctx, d, source, flags); err != nil {
+		if err := c.inferTables(ctx, d, source, flags); err != nil {
 			return err
 		}
 	}
-	if err := a.checkDraft(ctx, d); err != nil {
+	if err := c.checkDraft(ctx, d); err != nil {
 		return err
 	}
 
@@ -141,19 +144,19 @@ func (a *app) initialize(cmd *cobra.Command, flags initFlags) error {
 	if err := files.write(contents); err != nil {
 		return err
 	}
-	return a.reportDraft(d, variables)
+	return c.reportDraft(d, variables)
 }
 
 // newDraft reads the addresses, asking for those that are missing, and chooses the files' names.
-func (a *app) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
-	if !a.terminal.Interactive() && (flags.source == "" || flags.into == "") {
+func (c initCommand) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
+	if !c.terminal.Interactive() && (flags.source == "" || flags.into == "") {
 		return nil, usageErrorf("give both --source URL and --into DEST, such as --source %s --into orders.db", sourceExample)
 	}
-	if !utf8.ValidString(flags.source + flags.into + flags.files + flags.name + flags.tablePrefix + a.configFlag) {
+	if !utf8.ValidString(flags.source + flags.into + flags.files + flags.name + flags.tablePrefix + c.configFlag) {
 		return nil, usageErrorf("a flag's value is not UTF-8, so a config cannot hold it")
 	}
 	d := &draft{}
-	err := a.parseOrAsk(ctx, "--source", flags.source, "Source database, such as "+sourceExample, func(text string) (err error) {
+	err := c.parseOrAsk(ctx, "--source", flags.source, "Source database, such as "+sourceExample, func(text string) (err error) {
 		d.source, err = parseSource(text)
 		return err
 	})
@@ -161,22 +164,22 @@ func (a *app) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
 		return nil, err
 	}
 	question := "Copy into (a SQLite file such as orders.db, a database or bucket URL, or a directory)"
-	err = a.parseOrAsk(ctx, "--into", flags.into, question, func(text string) (err error) {
-		d.into, err = driver.ParseOutput(a.drivers, text)
+	err = c.parseOrAsk(ctx, "--into", flags.into, question, func(text string) (err error) {
+		d.into, err = driver.ParseOutput(c.drivers, text)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
 	if flags.files != "" {
-		store, err := driver.ParseStore(a.drivers, flags.files)
+		store, err := driver.ParseStore(c.drivers, flags.files)
 		if err != nil {
 			return nil, usageErrorf("--files: %w", err)
 		}
 		d.addFiles(store)
 	}
 
-	d.configPath, err = a.findConfig()
+	d.configPath, err = c.findConfig()
 	if errors.Is(err, errNoConfig) {
 		d.configPath = configName
 	} else if err != nil {
@@ -186,7 +189,7 @@ func (a *app) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
 }
 
 // parseOrAsk parses a flag's value. If the flag is missing, it asks until an answer parses.
-func (a *app) parseOrAsk(ctx context.Context, flag, value, question string, parse func(string) error) error {
+func (c initCommand) parseOrAsk(ctx context.Context, flag, value, question string, parse func(string) error) error {
 	if value != "" {
 		if err := parse(value); err != nil {
 			return usageErrorf("%s: %w", flag, err)
@@ -194,7 +197,7 @@ func (a *app) parseOrAsk(ctx context.Context, flag, value, question string, pars
 		return nil
 	}
 	for {
-		answer, err := a.terminal.Ask(ctx, question, "")
+		answer, err := c.terminal.Ask(ctx, question, "")
 		if err != nil {
 			return err
 		}
@@ -204,13 +207,13 @@ func (a *app) parseOrAsk(ctx context.Context, flag, value, question string, pars
 		if err = parse(answer); err == nil {
 			return nil
 		}
-		a.stderr.Printf("That will not do: %v\n", err)
+		c.stderr.Printf("That will not do: %v\n", err)
 	}
 }
 
 // validateDraft finds what is wrong with the config's own keys, before the slow work.
-func (a *app) validateDraft(d *draft) error {
-	_, err := jobs.Parse(d.configPath, d.configText(""), a.drivers)
+func (c initCommand) validateDraft(d *draft) error {
+	_, err := jobs.Parse(d.configPath, d.configText(""), c.drivers)
 	var problems []string
 	for _, invalid := range settings.ValidationErrorsOf(err) { // Their lines are those of a file that does not exist.
 		block, _, _ := strings.Cut(invalid.Key, ".")
@@ -224,7 +227,7 @@ func (a *app) validateDraft(d *draft) error {
 }
 
 // checkDraft makes the tests of "couchflow check" on the config, as if it had been written.
-func (a *app) checkDraft(ctx context.Context, d *draft) error {
+func (c initCommand) checkDraft(ctx context.Context, d *draft) error {
 	var mappingPath string
 	if d.hasTables() {
 		dir, err := os.MkdirTemp("", "couchflow-init-")
@@ -237,7 +240,7 @@ func (a *app) checkDraft(ctx context.Context, d *draft) error {
 			return err
 		}
 	}
-	report := worker.Check(ctx, worker.Config{Path: d.configPath, Content: d.configText(mappingPath), Drivers: a.drivers})
+	report := worker.Check(ctx, worker.Config{Path: d.configPath, Content: d.configText(mappingPath), Drivers: c.drivers})
 	if _, err := os.Stat(filepath.Dir(d.configPath)); errors.Is(err, os.ErrNotExist) {
 		report.StateErr = nil // The state's directory will be created for the config.
 	}

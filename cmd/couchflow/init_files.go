@@ -22,7 +22,7 @@ type reservation struct {
 }
 
 // reserveFiles makes sure that the files can be written, and asks before any is replaced. It skips empty paths.
-func (a *app) reserveFiles(ctx context.Context, force bool, paths ...string) (reservation, error) {
+func (c initCommand) reserveFiles(ctx context.Context, force bool, paths ...string) (reservation, error) {
 	r := reservation{paths: slices.DeleteFunc(paths, func(path string) bool { return path == "" })}
 	for _, path := range r.paths {
 		info, err := os.Stat(path)
@@ -46,23 +46,23 @@ func (a *app) reserveFiles(ctx context.Context, force bool, paths ...string) (re
 	switch {
 	case force || len(r.existing) == 0:
 		return r, nil
-	case !a.terminal.Interactive():
+	case !c.terminal.Interactive():
 		return r, fmt.Errorf("this would replace %s; add --force to do so, or name another config with --config FILE", names)
 	}
-	return r, a.confirm(ctx, "Replace "+names+"?")
+	return r, c.confirm(ctx, "Replace "+names+"?")
 }
 
 // confirmSharedState asks before a new config takes a state that exists, such as that of a config.json
 // in the same directory. A job of the same name there would lose its checkpoint to the new one.
-func (a *app) confirmSharedState(ctx context.Context, force bool, d *draft) error {
+func (c initCommand) confirmSharedState(ctx context.Context, force bool, d *draft) error {
 	if force || exists(d.configPath) || !exists(d.statePath) {
 		return nil
 	}
 	problem := terminal.Line(d.statePath) + " holds the state of earlier jobs, and the new job would take over the checkpoint of one with its name"
-	if !a.terminal.Interactive() {
+	if !c.terminal.Interactive() {
 		return fmt.Errorf("%s; add --force to allow that, or get a separate state by naming another config with --config FILE", problem)
 	}
-	return a.confirm(ctx, problem+". Use it?")
+	return c.confirm(ctx, problem+". Use it?")
 }
 
 // write puts the files in place only once all their contents are on disk.

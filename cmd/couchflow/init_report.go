@@ -20,7 +20,7 @@ type initResult struct {
 }
 
 // reportDraft says what was written, and what to do next.
-func (a *app) reportDraft(d *draft, variables []variable) error {
+func (c initCommand) reportDraft(d *draft, variables []variable) error {
 	result := initResult{
 		JobID: d.name, Config: d.configPath, Mapping: d.mappingPath, Output: d.into.Driver.Name,
 		Tables: []tableView{}, SecretPaths: append([]string{}, d.tables.secrets...), Variables: variables,
@@ -31,32 +31,32 @@ func (a *app) reportDraft(d *draft, variables []variable) error {
 		result.Tables = describeTables(d.set)
 		written += " and " + d.mappingPath
 	}
-	if a.json {
-		return a.printJSON(result)
+	if c.json {
+		return c.printJSON(result)
 	}
 
-	a.showColumns(result.Tables)
-	a.stdout.Printf("%s %s for the job %q.\n", terminal.Green("Wrote"), terminal.Line(written), d.name)
+	c.showColumns(result.Tables)
+	c.stdout.Printf("%s %s for the job %q.\n", terminal.Green("Wrote"), terminal.Line(written), d.name)
 	if len(variables) > 0 {
-		a.stdout.Printf("\nThe config holds no password. Each command needs these variables:\n")
+		c.stdout.Printf("\nThe config holds no password. Each command needs these variables:\n")
 	}
 	for _, v := range variables {
 		if v.IsSet {
-			a.stdout.Printf("  %s is set already\n", v.Name)
+			c.stdout.Printf("  %s is set already\n", v.Name)
 		} else {
-			a.stdout.Printf("  export %s='...'   # %s, not percent-encoded\n", v.Name, terminal.Line(v.Key))
+			c.stdout.Printf("  export %s='...'   # %s, not percent-encoded\n", v.Name, terminal.Line(v.Key))
 		}
 	}
 	option := ""
-	if a.configFlag != "" {
-		option = " --config " + terminal.Line(shellWord(a.configFlag))
+	if c.configFlag != "" {
+		option = " --config " + terminal.Line(shellWord(c.configFlag))
 	}
-	a.stdout.Printf("\nNext:\n")
-	a.stdout.Printf("  couchflow run --once%s   # copy what is there now\n", option)
+	c.stdout.Printf("\nNext:\n")
+	c.stdout.Printf("  couchflow run --once%s   # copy what is there now\n", option)
 	if d.into.Driver.OutputType != "http" { // A webhook cannot be asked what it has.
-		a.stdout.Printf("  couchflow verify%s       # compare the copy with the source\n", option)
+		c.stdout.Printf("  couchflow verify%s       # compare the copy with the source\n", option)
 	}
-	a.stdout.Printf("  couchflow run%s          # keep the copy up to date\n", option)
+	c.stdout.Printf("  couchflow run%s          # keep the copy up to date\n", option)
 	return nil
 }
 

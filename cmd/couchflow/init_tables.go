@@ -24,7 +24,7 @@ const linksField = "attachments_external"
 
 // connectDatabase makes sure that the output answers. If it wants a password that it was
 // not given, a terminal is asked for it.
-func (a *app) connectDatabase(ctx context.Context, d *draft) error {
+func (c initCommand) connectDatabase(ctx context.Context, d *draft) error {
 	_, err := existingTables(ctx, d.into, nil)
 	if err == nil {
 		return nil
@@ -35,13 +35,13 @@ func (a *app) connectDatabase(ctx context.Context, d *draft) error {
 		return err
 	}
 	password := &d.into.Settings[index]
-	if password.Value != "" || !a.terminal.Interactive() {
+	if password.Value != "" || !c.terminal.Interactive() {
 		return fmt.Errorf("%w\nCheck the user in the URL, and set %s to its password", err, password.Variable)
 	}
-	if password.Value, err = a.terminal.AskPassword(ctx, "Password at the destination"); err != nil {
+	if password.Value, err = c.terminal.AskPassword(ctx, "Password at the destination"); err != nil {
 		return err
 	}
-	return a.connectDatabase(ctx, d)
+	return c.connectDatabase(ctx, d)
 }
 
 // existingTables returns the tables of set that the output has already.
@@ -65,18 +65,18 @@ func existingTables(ctx context.Context, output driver.Destination, set *mapping
 }
 
 // inferTables gives the draft a mapping whose tables are nobody else's.
-func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source, flags initFlags) error {
+func (c initCommand) inferTables(ctx context.Context, d *draft, source couchflow.Source, flags initFlags) error {
 	if d.files != nil {
 		flags.infer.LinksField = linksField
 	}
 	var own []string
 	if replaced := d.replacedMapping(); replaced != nil {
 		own = replaced.Tables()
-		flags.infer.Except = a.keepOut(replaced.HiddenPaths(), flags.infer.Except)
+		flags.infer.Except = c.keepOut(replaced.HiddenPaths(), flags.infer.Except)
 	}
-	inferred, err := a.inferFrom(ctx, source, flags.infer)
+	inferred, err := c.inferFrom(ctx, source, flags.infer)
 	if errors.Is(err, errNoDocuments) {
-		a.stderr.Printf("%s the source has no document that this login can read, so the mapping is one table that keeps each as JSON.\n"+
+		c.stderr.Printf("%s the source has no document that this login can read, so the mapping is one table that keeps each as JSON.\n"+
 			"Once there are documents, \"couchflow drift\" proposes their columns.\n", terminal.Yellow("Warning:"))
 		options := mapping.InferOptions{Except: flags.infer.Except, LinksField: flags.infer.LinksField}
 		inferred.mappings, err = mapping.Infer([]json.RawMessage{json.RawMessage(`{"_id":"any"}`)}, options)
@@ -102,11 +102,11 @@ func (a *app) inferTables(ctx context.Context, d *draft, source couchflow.Source
 		}
 		problem := "the destination already has tables of these names, and init takes over none: " + terminal.Line(strings.Join(taken, ", "))
 		suggestion := notInName.ReplaceAllString(strings.ToLower(d.name), "_") + "_"
-		if !a.terminal.Interactive() {
+		if !c.terminal.Interactive() {
 			return fmt.Errorf("%s\nGive the new tables other names with --table-prefix %s, or copy into another database", problem, suggestion)
 		}
-		a.stderr.Printf("%s %s\n", terminal.Yellow("Warning:"), problem)
-		if prefix, err = a.terminal.Ask(ctx, "Prefix for the new tables' names", suggestion); err != nil {
+		c.stderr.Printf("%s %s\n", terminal.Yellow("Warning:"), problem)
+		if prefix, err = c.terminal.Ask(ctx, "Prefix for the new tables' names", suggestion); err != nil {
 			return err
 		}
 	}

@@ -13,6 +13,9 @@ import (
 	"github.com/couchflow/couchflow/jobs"
 )
 
+// A resetCommand does the work of "couchflow reset".
+type resetCommand struct{ *app }
+
 func newResetCommand(app *app) *cobra.Command {
 	var position string
 	cmd := &cobra.Command{
@@ -35,7 +38,7 @@ The command asks for confirmation, and prints the position that it replaces.`,
 			if strings.EqualFold(position, "now") {
 				return usageErrorf(`--position takes a sequence of the source, such as the database's update_seq, and not "now"`)
 			}
-			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.reset(cmd.Context(), api, position) })
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return resetCommand{app}.reset(cmd.Context(), api, position) })
 		},
 	}
 	cmd.Flags().StringVar(&position, "position", "", "read the changes after this `SEQUENCE` of the source, and not all")
@@ -46,8 +49,8 @@ The command asks for confirmation, and prints the position that it replaces.`,
 }
 
 // reset moves a job's checkpoint to a position, or to the beginning if that is empty.
-func (a *app) reset(ctx context.Context, api *apiClient, position string) error {
-	job, err := api.oneJob(ctx, a.job)
+func (c resetCommand) reset(ctx context.Context, api *apiClient, position string) error {
+	job, err := api.oneJob(ctx, c.job)
 	if err != nil {
 		return err
 	}
@@ -63,13 +66,13 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 		method, from = http.MethodPut, "the position "+terminal.Line(position)
 		body = map[string]string{"position": position}
 	}
-	a.explainReset(name, old, position)
-	if err := a.confirm(ctx, fmt.Sprintf("Make %s read from %s?", name, from)); err != nil {
+	c.explainReset(name, old, position)
+	if err := c.confirm(ctx, fmt.Sprintf("Make %s read from %s?", name, from)); err != nil {
 		return err
 	}
 
 	var moved json.RawMessage
-	bar := a.terminal.Bar()
+	bar := c.terminal.Bar()
 	err = showWhile(bar, terminal.Progress{Label: job.Name, Note: "moving the checkpoint"}, func() error {
 		return api.call(context.WithoutCancel(ctx), method, job.path("/checkpoint"), body, &moved) // Ctrl-C must not leave the outcome unknown.
 	})
@@ -77,27 +80,27 @@ func (a *app) reset(ctx context.Context, api *apiClient, position string) error 
 	switch {
 	case err != nil:
 		return err
-	case a.json:
-		return a.printJSON(moved)
+	case c.json:
+		return c.printJSON(moved)
 	case state == jobs.StateRunning || state == jobs.StateError: // The process of a halted job starts it again.
-		a.stdout.Printf("%s: reading from %s\n", terminal.Bold(name), from)
+		c.stdout.Printf("%s: reading from %s\n", terminal.Bold(name), from)
 	default:
-		a.stdout.Printf("%s: reads from %s when it next runs\n", terminal.Bold(name), from)
+		c.stdout.Printf("%s: reads from %s when it next runs\n", terminal.Bold(name), from)
 	}
 	return nil
 }
 
-func (a *app) explainReset(name string, old savedCheckpoint, position string) {
+func (c resetCommand) explainReset(name string, old savedCheckpoint, position string) {
 	if old.Position == "" {
-		a.stderr.Printf("%s has no position yet.\n", name)
+		c.stderr.Printf("%s has no position yet.\n", name)
 	} else {
-		a.stderr.Printf("%s is at the position %s\n", name, terminal.Line(old.Position))
+		c.stderr.Printf("%s is at the position %s\n", name, terminal.Line(old.Position))
 	}
 	if position == "" {
-		a.stderr.Printf("It will deliver every document and every delete again.\n")
+		c.stderr.Printf("It will deliver every document and every delete again.\n")
 	} else {
-		a.stderr.Printf("It will deliver the changes after the new position. Earlier ones that it has not read are skipped.\n")
+		c.stderr.Printf("It will deliver the changes after the new position. Earlier ones that it has not read are skipped.\n")
 	}
-	a.stderr.Printf("The source's documents overwrite those in the destination, even if they are older, and a webhook or Kafka receives them again.\n")
-	a.stderr.Printf("The destination is not emptied, and dead letters are kept.\n")
+	c.stderr.Printf("The source's documents overwrite those in the destination, even if they are older, and a webhook or Kafka receives them again.\n")
+	c.stderr.Printf("The destination is not emptied, and dead letters are kept.\n")
 }

@@ -23,6 +23,9 @@ type runFlags struct {
 	startTimeout time.Duration
 }
 
+// A runCommand does the work of "couchflow run".
+type runCommand struct{ *app }
+
 func newRunCommand(app *app) *cobra.Command {
 	var flags runFlags
 	cmd := &cobra.Command{
@@ -57,7 +60,7 @@ the API, and needs no config. Set COUCHFLOW_API_TOKEN to let other machines in.`
 			if _, _, err := net.SplitHostPort(flags.listen); err != nil && flags.listen != "" {
 				return usageErrorf("--listen needs a host and a port, such as localhost:8080")
 			}
-			return app.run(cmd.Context(), flags)
+			return runCommand{app}.run(cmd.Context(), flags)
 		},
 	}
 	cmd.Flags().BoolVar(&flags.once, "once", false, "exit when every job has caught up")
@@ -68,22 +71,22 @@ the API, and needs no config. Set COUCHFLOW_API_TOKEN to let other machines in.`
 	return cmd
 }
 
-func (a *app) run(ctx context.Context, flags runFlags) (err error) {
+func (c runCommand) run(ctx context.Context, flags runFlags) (err error) {
 	reloads := make(chan os.Signal, 1)
 	signal.Notify(reloads, syscall.SIGHUP)
 
-	path, err := a.findConfig()
+	path, err := c.findConfig()
 	if err != nil && (flags.listen == "" || !errors.Is(err, errNoConfig)) {
 		return err
 	}
 	w, err := worker.Open(ctx, worker.Config{
 		Path:         path,
-		Drivers:      a.drivers,
+		Drivers:      c.drivers,
 		Listen:       flags.listen,
 		APIToken:     os.Getenv("COUCHFLOW_API_TOKEN"),
-		OnListen:     func(url string) { a.notify("The dashboard is at " + url) },
-		Log:          a.stderr,
-		Quiet:        flags.once && a.stderr.IsTerminal(),
+		OnListen:     func(url string) { c.notify("The dashboard is at " + url) },
+		Log:          c.stderr,
+		Quiet:        flags.once && c.stderr.IsTerminal(),
 		StartTimeout: flags.startTimeout,
 	})
 	if err != nil {
@@ -91,11 +94,11 @@ func (a *app) run(ctx context.Context, flags runFlags) (err error) {
 	}
 	defer func() { err = errors.Join(err, w.Close()) }()
 	if w.File().JSONLogs {
-		a.jsonLogger.Store(w.Logger())
+		c.jsonLogger.Store(w.Logger())
 	}
 
 	began := time.Now()
-	stopWatching := a.watch(ctx, w, reloads)
+	stopWatching := c.watch(ctx, w, reloads)
 	if !flags.once {
 		defer stopWatching()
 		return pointToCheck(w.Run(ctx))
@@ -103,14 +106,14 @@ func (a *app) run(ctx context.Context, flags runFlags) (err error) {
 	err = w.CatchUp(ctx)
 	stopWatching()
 	summary := summarize(ctx, w.Manager(), time.Since(began), err)
-	return errors.Join(pointToCheck(err), a.printSummary(summary))
+	return errors.Join(pointToCheck(err), c.printSummary(summary))
 }
 
 // watch shows the jobs' progress and reloads the config on request, until ctx ends or stop is called.
-func (a *app) watch(ctx context.Context, w *worker.Worker, reloads <-chan os.Signal) (stop func()) {
+func (c runCommand) watch(ctx context.Context, w *worker.Worker, reloads <-chan os.Signal) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	var watchers sync.WaitGroup
-	watchers.Go(func() { a.showLoad(ctx, w) })
+	watchers.Go(func() { c.showLoad(ctx, w) })
 	watchers.Go(func() {
 		for {
 			select {

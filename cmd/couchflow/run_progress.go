@@ -13,15 +13,15 @@ import (
 )
 
 // showLoad keeps a progress bar on a terminal until ctx ends. Elsewhere it logs the progress of a load.
-func (a *app) showLoad(ctx context.Context, w *worker.Worker) {
+func (c runCommand) showLoad(ctx context.Context, w *worker.Worker) {
 	interval := 10 * time.Second
 	show := func(p terminal.Progress, isLoading bool) {
 		if isLoading {
 			w.Logger().InfoContext(ctx, "progress", "phase", p.Label, "done", p.Done, "total", p.Total)
 		}
 	}
-	if a.stderr.IsTerminal() {
-		bar := a.terminal.Bar()
+	if c.stderr.IsTerminal() {
+		bar := c.terminal.Bar()
 		defer bar.Clear()
 		interval = 200 * time.Millisecond
 		show = func(p terminal.Progress, _ bool) { bar.Update(p) }

@@ -75,12 +75,12 @@ func summarizeJob(s jobs.Status, copyStatus couchflow.CopyStatus) jobSummary {
 	return job
 }
 
-func (a *app) printSummary(summary runSummary) error {
-	if a.json && !summary.isStdoutTaken {
-		return a.printJSON(summary)
+func (c runCommand) printSummary(summary runSummary) error {
+	if c.json && !summary.isStdoutTaken {
+		return c.printJSON(summary)
 	}
 	lines := summary.lines()
-	if a.json {
+	if c.json {
 		text, err := json.Marshal(summary)
 		if err != nil {
 			return err
@@ -89,9 +89,9 @@ func (a *app) printSummary(summary runSummary) error {
 	}
 	for _, line := range lines {
 		if summary.isStdoutTaken {
-			a.notify(line)
+			c.notify(line)
 		} else {
-			a.stdout.Printf("%s\n", line)
+			c.stdout.Printf("%s\n", line)
 		}
 	}
 	return nil

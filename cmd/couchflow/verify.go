@@ -25,6 +25,9 @@ type verifyFlags struct {
 
 var verifyDepths = []string{string(couchflow.DepthRevisions), string(couchflow.DepthContents)}
 
+// A verifyCommand does the work of "couchflow verify".
+type verifyCommand struct{ *app }
+
 func newVerifyCommand(app *app) *cobra.Command {
 	var flags verifyFlags
 	cmd := &cobra.Command{
@@ -54,7 +57,7 @@ verification, and what it has repaired stays repaired.`,
 			if err := flags.check(); err != nil {
 				return err
 			}
-			return app.withAPI(cmd.Context(), func(api *apiClient) error { return app.verifyJobs(cmd.Context(), api, flags) })
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return verifyCommand{app}.verifyJobs(cmd.Context(), api, flags) })
 		},
 	}
 	cmd.Flags().StringVar(&flags.Depth, "depth", verifyDepths[0], "compare at this `DEPTH`: revisions, or contents for every value and attachment")
@@ -104,16 +107,16 @@ type difference struct {
 	IsRepaired bool   `json:"repaired"`
 }
 
-func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags) error {
-	chosen, err := api.jobs(ctx, a.job)
+func (c verifyCommand) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags) error {
+	chosen, err := api.jobs(ctx, c.job)
 	if err != nil {
 		return err
 	}
-	chosen = a.skipDisabled(api, chosen)
+	chosen = c.skipDisabled(api, chosen)
 	if len(chosen) == 0 {
 		return errors.New("there is no job to verify")
 	}
-	if err := a.confirmRepair(ctx, chosen, flags); err != nil {
+	if err := c.confirmRepair(ctx, chosen, flags); err != nil {
 		return err
 	}
 
@@ -121,28 +124,28 @@ func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags)
 	var outcome error
 	for i, job := range chosen {
 		report := &verifyReport{JobID: job.ID, Name: job.Name, Differences: []difference{}}
-		if err := a.verifyJob(ctx, api, job, flags, report); err != nil {
+		if err := c.verifyJob(ctx, api, job, flags, report); err != nil {
 			report.State = operationFailed
 			report.Error = &operationFailure{Message: err.Error(), Class: couchflow.ClassFatal}
 		}
 		if !report.IsTrueCopy {
 			outcome = errReported
 		}
-		if a.json {
+		if c.json {
 			reports = append(reports, report)
 			continue
 		}
 		if i > 0 {
-			a.stdout.Printf("\n")
+			c.stdout.Printf("\n")
 		}
-		printer := verifyPrinter{app: a, flags: flags, report: report}
-		if len(chosen) > 1 || a.job != "" {
+		printer := verifyPrinter{app: c.app, flags: flags, report: report}
+		if len(chosen) > 1 || c.job != "" {
 			printer.jobFlag = job.Name
 		}
 		printer.print()
 	}
-	if a.json {
-		if err := a.printJSON(map[string]any{"jobs": reports}); err != nil {
+	if c.json {
+		if err := c.printJSON(map[string]any{"jobs": reports}); err != nil {
 			return err
 		}
 	}
@@ -150,36 +153,36 @@ func (a *app) verifyJobs(ctx context.Context, api *apiClient, flags verifyFlags)
 }
 
 // confirmRepair asks before a repair that can destroy the only copy of a document.
-func (a *app) confirmRepair(ctx context.Context, chosen []jobRef, flags verifyFlags) error {
+func (c verifyCommand) confirmRepair(ctx context.Context, chosen []jobRef, flags verifyFlags) error {
 	if !flags.RemoveExtra && !flags.Force {
 		return nil
 	}
 	switch {
 	case flags.RemoveExtra && flags.Force:
-		a.stderr.Printf("This removes every document that only the destination has, however many there are. They may be the only copy.\n")
+		c.stderr.Printf("This removes every document that only the destination has, however many there are. They may be the only copy.\n")
 	case flags.RemoveExtra:
-		a.stderr.Printf("This removes the documents that only the destination has, if they are at most a tenth of it. They may be the only copy.\n")
+		c.stderr.Printf("This removes the documents that only the destination has, if they are at most a tenth of it. They may be the only copy.\n")
 	}
 	if flags.Force {
-		a.stderr.Printf("If the source was restored or replaced, its documents overwrite newer ones in the destination.\n")
+		c.stderr.Printf("If the source was restored or replaced, its documents overwrite newer ones in the destination.\n")
 	}
-	a.stderr.Printf("To see the documents first, run: %s\n", a.commandLine("verify --all", a.job))
+	c.stderr.Printf("To see the documents first, run: %s\n", c.commandLine("verify --all", c.job))
 	var names []string
 	for _, job := range chosen {
 		names = append(names, terminal.Line(job.Name))
 	}
-	return a.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
+	return c.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
 }
 
 // verifyJob verifies one job, and fills in its report.
-func (a *app) verifyJob(ctx context.Context, api *apiClient, job jobRef, flags verifyFlags, report *verifyReport) error {
+func (c verifyCommand) verifyJob(ctx context.Context, api *apiClient, job jobRef, flags verifyFlags, report *verifyReport) error {
 	lasting := context.WithoutCancel(ctx) // A verification that has finished is reported even after Ctrl-C.
 	var checkpoint savedCheckpoint
 	checkpointErr := api.get(ctx, job.path("/checkpoint"), &checkpoint) // The verification reports a store that is down.
 	if ctx.Err() == nil {
-		a.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, terminal.Line(job.Name))
+		c.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, terminal.Line(job.Name))
 	}
-	op, err := a.runOperation(ctx, api, job, "/verify", flags)
+	op, err := c.runOperation(ctx, api, job, "/verify", flags)
 	if err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package mysql_test
 
 import (
 	"fmt"
-	"strings"
 
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/mysql"
@@ -25,12 +24,11 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	orders, _, _ := strings.Cut(script, ";") // The rest creates the tables that the sink keeps for itself.
-	fmt.Println(orders)
+	fmt.Print(script)
 	// Output:
 	// CREATE TABLE `orders` (
 	//   `id` VARCHAR(750) CHARACTER SET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M! COLLATE utf8mb4_nopad_bin */ NOT NULL,
 	//   `total` DECIMAL(12,2),
 	//   PRIMARY KEY (`id`)
-	// ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC
+	// ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
 }

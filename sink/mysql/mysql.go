@@ -114,6 +114,11 @@ func (s *Sink) Warnings() []string {
 	return warnings
 }
 
-// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
-// ignores where cfg says to connect.
+// BookkeepingDDL returns a script that creates couchflow_owners and couchflow_epochs, which the sinks
+// of a schema share. An account that may not create tables needs them beside those of [DDL].
+func BookkeepingDDL(cfg Config) (string, error) {
+	return sqlsink.BookkeepingDDL(dialect(), cfg.options())
+}
+
+// DDL returns a script that creates the tables of cfg. It ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }

@@ -2,7 +2,6 @@ package oracle_test
 
 import (
 	"fmt"
-	"strings"
 
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/oracle"
@@ -25,12 +24,11 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	orders, _, _ := strings.Cut(script, ";") // The rest creates the tables that the sink keeps for itself.
-	fmt.Println(orders)
+	fmt.Print(script)
 	// Output:
 	// CREATE TABLE "ORDERS" (
 	//   "ID" VARCHAR2(4000 BYTE) NOT NULL,
 	//   "TOTAL" NUMBER(12,2),
 	//   PRIMARY KEY ("ID")
-	// )
+	// );
 }

@@ -105,6 +105,11 @@ func New(cfg Config) (*Sink, error) {
 // DB returns the sink's handle. A handle that the sink opened has up to 8 connections.
 func (s *Sink) DB() *sql.DB { return s.db }
 
-// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
-// ignores where cfg says to connect.
+// BookkeepingDDL returns a script that creates couchflow_owners and couchflow_epochs, which the sinks
+// of a schema share. An account that may not create tables needs them beside those of [DDL].
+func BookkeepingDDL(cfg Config) (string, error) {
+	return sqlsink.BookkeepingDDL(dialect(), cfg.options())
+}
+
+// DDL returns a script that creates the tables of cfg. It ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) { return sqlsink.DDL(dialect(), cfg.options()) }

@@ -206,8 +206,6 @@ CREATE TABLE "ITEMS" (
 );
 CREATE INDEX "ITEMS__ID_x" ON "ITEMS" ("_id");
 CREATE INDEX "ITEMS_CODE_x" ON "ITEMS" ("CODE");
-CREATE TABLE "COUCHFLOW_OWNERS" ("OWNER_KEY" VARCHAR2(64 CHAR) NOT NULL PRIMARY KEY, "TABLE_NAME" VARCHAR2(255 CHAR) NOT NULL, "OWNER" CLOB NOT NULL);
-CREATE TABLE "COUCHFLOW_EPOCHS" ("JOB_TABLE" VARCHAR2(64 CHAR) NOT NULL PRIMARY KEY, "EPOCH" NUMBER(19) NOT NULL);
 `, regexp.MustCompile(`_[0-9A-F]{8}"`).ReplaceAllString(script, `_x"`))
 }
 
@@ -221,8 +219,7 @@ func TestCreatedKeysFitAnIndex(t *testing.T) {
 		}
 		script, err := DDL(Config{Mapping: parse(t, `{"tables": [{"name": "t", "primary_key": [`+key+`], "columns": {`+columns+`}}]}`)})
 		require.NoError(t, err)
-		table, _, _ := strings.Cut(script, ";")
-		matches := textColumn.FindAllStringSubmatch(table, -1)
+		matches := textColumn.FindAllStringSubmatch(script, -1)
 		require.Len(t, matches, len(types)+1, script)
 		keyBytes := 0
 		for _, match := range matches {

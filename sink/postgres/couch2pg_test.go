@@ -237,7 +237,9 @@ func TestCouch2pgTablesAreCreatedAsTheDDLSays(t *testing.T) {
 	require.NoError(t, err)
 	pending, err := newSink(t, cfg).PendingDDL(t.Context())
 	require.NoError(t, err)
-	require.Equal(t, script, pending)
+	bookkeeping, err := postgres.BookkeepingDDL(cfg)
+	require.NoError(t, err)
+	require.Equal(t, script, strings.Replace(pending, bookkeeping, "", 1))
 
 	sink := startSink(t, cfg)
 	require.Equal(t, want, testsql.Table(t, sink.DB(), shape))

@@ -2,7 +2,6 @@ package postgres_test
 
 import (
 	"fmt"
-	"strings"
 
 	"github.com/couchflow/couchflow/process/mapping"
 	"github.com/couchflow/couchflow/sink/postgres"
@@ -25,12 +24,11 @@ func Example() {
 	if err != nil {
 		panic(err)
 	}
-	orders, _, _ := strings.Cut(script, ";") // The rest creates the tables that the sink keeps for itself.
-	fmt.Println(orders)
+	fmt.Print(script)
 	// Output:
 	// CREATE TABLE "orders" (
 	//   "id" text NOT NULL,
 	//   "total" numeric(12,2),
 	//   PRIMARY KEY ("id")
-	// )
+	// );
 }

@@ -426,7 +426,9 @@ func TestTheTableForInTxIsInTheDDLAndIsNotMadeByACheck(t *testing.T) {
 	sink := newSink(t, cfg)
 	withoutHook, err := postgres.DDL(postgres.Config{})
 	require.NoError(t, err)
-	testsql.Exec(t, sink.DB(), withoutHook)
+	bookkeeping, err := postgres.BookkeepingDDL(postgres.Config{})
+	require.NoError(t, err)
+	testsql.Exec(t, sink.DB(), withoutHook, bookkeeping)
 	require.NoError(t, sink.Check(t.Context()))
 
 	pending, err := sink.PendingDDL(t.Context())

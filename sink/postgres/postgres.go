@@ -67,8 +67,13 @@ func New(cfg Config) (*Sink, error) {
 // PgBouncer, a Pool that the caller supplies must not be in pgx's default query mode.
 func (s *Sink) DB() *sql.DB { return s.db.handle() }
 
-// DDL returns a script that creates the tables of cfg, and those that the sink keeps for itself. It
-// ignores where cfg says to connect.
+// BookkeepingDDL returns a script that creates couchflow_owners and couchflow_epochs, which the sinks
+// of a schema share. An account that may not create tables needs them beside those of [DDL].
+func BookkeepingDDL(cfg Config) (string, error) {
+	return sqlsink.BookkeepingDDL(dialect(), cfg.options())
+}
+
+// DDL returns a script that creates the tables of cfg. It ignores where cfg says to connect.
 func DDL(cfg Config) (string, error) {
 	if err := cfg.Layout.check(); err != nil {
 		return "", fmt.Errorf("postgres: %w", err)

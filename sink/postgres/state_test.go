@@ -137,8 +137,10 @@ func TestAnAccountWithoutCreateRunsOnTheTablesOfTheDDL(t *testing.T) {
 	cfg := postgres.Config{URL: roleAddress}
 	tables, err := postgres.DDL(cfg)
 	require.NoError(t, err)
+	bookkeeping, err := postgres.BookkeepingDDL(cfg)
+	require.NoError(t, err)
 	grant := "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO " + role
-	testsql.Exec(t, admin, "CREATE SCHEMA state AUTHORIZATION "+role, tables, grant)
+	testsql.Exec(t, admin, "CREATE SCHEMA state AUTHORIZATION "+role, tables, bookkeeping, grant)
 
 	job := newSchemaJob(t, goodAndBadDocument(t), cfg, "state")
 	require.NoError(t, job.Check(t.Context()))
@@ -146,7 +148,7 @@ func TestAnAccountWithoutCreateRunsOnTheTablesOfTheDDL(t *testing.T) {
 	require.Equal(t, 1, testsql.Value[int](t, admin, "SELECT count(*) FROM couchflow_owners"))
 	secondSink, err := postgres.DDL(postgres.Config{Table: "second"})
 	require.NoError(t, err)
-	testsql.Exec(t, admin, secondSink)
+	testsql.Exec(t, admin, secondSink, bookkeeping)
 
 	testsql.Exec(t, admin, "DROP TABLE couchflow_epochs")
 	require.ErrorContains(t, job.Check(t.Context()), `run: CREATE TABLE "couchflow_epochs"`)

@@ -9,8 +9,16 @@ import (
 	"github.com/couchflow/couchflow/internal/tables/rowmap"
 )
 
-// DDL returns a script that creates the tables in an empty database, with every table
-// that the sink may keep for itself.
+// BookkeepingDDL returns a script that creates the tables in which all the sinks of a schema record their owners and epochs.
+func BookkeepingDDL(d *Dialect, opts Options) (string, error) {
+	s, err := newSchema(d, opts)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", d.Name, err)
+	}
+	return script([]string{newOwnerTable(client{}, s, &target{}).scriptSQL, newFence(client{}, s).epochs.scriptSQL}), nil
+}
+
+// DDL returns a script that creates the tables in an empty database.
 func DDL(d *Dialect, opts Options) (string, error) {
 	s, err := newSchema(d, opts)
 	if err != nil {
@@ -20,7 +28,6 @@ func DDL(d *Dialect, opts Options) (string, error) {
 	for _, t := range s.tables {
 		statements = append(statements, s.createTable(t, nil)...)
 	}
-	statements = append(statements, newOwnerTable(client{}, s, &target{}).scriptSQL, newFence(client{}, s).epochs.scriptSQL)
 	if i := slices.IndexFunc(s.tables, func(t *rowmap.Table) bool { return t.Stamp != "" }); i >= 0 {
 		statements = append(statements, newStampRow(s, &target{Table: s.tables[i]}).scriptSQL)
 	}

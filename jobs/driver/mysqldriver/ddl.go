@@ -7,7 +7,13 @@ import (
 
 // DDL implements [driver.TableOutput].
 func (s *settings) DDL(env driver.Env) (string, error) {
-	return mysql.DDL(mysql.Config{
+	cfg := mysql.Config{
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
-	})
+	}
+	tables, err := mysql.DDL(cfg)
+	if err != nil {
+		return "", err
+	}
+	bookkeeping, err := mysql.BookkeepingDDL(cfg)
+	return tables + bookkeeping, err
 }

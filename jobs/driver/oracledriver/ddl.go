@@ -7,8 +7,14 @@ import (
 
 // DDL implements [driver.TableOutput].
 func (s *settings) DDL(env driver.Env) (string, error) {
-	return oracle.DDL(oracle.Config{
+	cfg := oracle.Config{
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		Schema: s.Schema,
-	})
+	}
+	tables, err := oracle.DDL(cfg)
+	if err != nil {
+		return "", err
+	}
+	bookkeeping, err := oracle.BookkeepingDDL(cfg)
+	return tables + bookkeeping, err
 }

@@ -9,8 +9,14 @@ import (
 
 // DDL implements [driver.TableOutput].
 func (s *settings) DDL(env driver.Env) (string, error) {
-	return postgres.DDL(postgres.Config{
+	cfg := postgres.Config{
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		Schema: s.Schema, Layout: postgres.Layout(strings.ToLower(s.Layout)), SourceName: s.SourceName,
-	})
+	}
+	tables, err := postgres.DDL(cfg)
+	if err != nil {
+		return "", err
+	}
+	bookkeeping, err := postgres.BookkeepingDDL(cfg)
+	return tables + bookkeeping, err
 }
