@@ -65,7 +65,7 @@ func TestDiscardRemovesOnlyWhatWasCounted(t *testing.T) {
 		require.NoError(t, err)
 		fail("new")
 		fail("doc7")
-		counts, err := app.discardCounted(t.Context(), selection, counted)
+		counts, err := dlqCommand{app}.discardCounted(t.Context(), selection, counted)
 		require.Equal(t, discardCounts{Discarded: count - 1, Kept: 2}, counts)
 		return err
 	}))

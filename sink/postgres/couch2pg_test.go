@@ -451,6 +451,8 @@ func TestCouch2pgProgressIsNotTakenForThatOfAnotherTable(t *testing.T) {
 
 	testsql.Exec(t, k.db, "TRUNCATE v1.other")
 	require.Zero(t, k.catchUp(), "the job's own progress is not refused")
+	require.Equal(t, "4", k.text("SELECT count(*)::text FROM v1.other"), "the job fills the emptied table again")
+	testsql.Exec(t, k.db, "TRUNCATE v1.other")
 	k.checkpoints = checkpoint.NewMemory()
 	require.Equal(t, 4, k.catchUp(), "a new job fills an empty table")
 }
