@@ -126,12 +126,19 @@ func (p *Pipeline) Check(ctx context.Context) error {
 	env.Lease.Duration = p.cfg.leaseDuration
 	ctx = ContextWithEnv(ctx, env)
 
-	// They run side by side, so that a server that does not answer leaves time for the others.
+	// They run side by side, so that a server that does not answer leaves time for the others. The
+	// stores and the sink take turns, since they may share a SQLite handle. If one of them had to wait
+	// for it, package sql would connect without the caller's context, and create the file.
 	components := p.cfg.components()
 	failures := make([]error, len(components))
 	var checks sync.WaitGroup
 	for i, c := range components {
-		checks.Go(func() { failures[i] = p.attempt(ctx, c.stage, c.checker.Check) })
+		check := func() { failures[i] = p.attempt(ctx, c.stage, c.checker.Check) }
+		if c.stage == StageCheckpoint || c.stage == StageDLQ {
+			check()
+		} else {
+			checks.Go(check)
+		}
 	}
 	checks.Wait()
 	if err := errors.Join(failures...); err != nil {

@@ -145,9 +145,9 @@ func (c checkCommand) printCheckText(view checkView) {
 	case problems == 0:
 		c.stdout.Printf("\nNo problems found.\n")
 	case !slices.Contains(view.Passed, "config") && len(view.Jobs) == 0:
-		c.stdout.Printf("\nFound %s. The servers are tested once the config is valid.\n", counted(problems, "problem"))
+		c.stdout.Printf("\nFound %s. The servers are tested once the config is valid.\n", countOf(problems, "problem"))
 	default:
-		c.stdout.Printf("\nFound %s.\n", counted(problems, "problem"))
+		c.stdout.Printf("\nFound %s.\n", countOf(problems, "problem"))
 	}
 }
 

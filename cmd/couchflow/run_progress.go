@@ -72,7 +72,7 @@ func loadProgress(statuses []jobs.Status) (p terminal.Progress, isLoading bool) 
 		}
 	}
 	if deadLetters > 0 {
-		notes = append(notes, counted(deadLetters, "dead letter"))
+		notes = append(notes, countOf(deadLetters, "dead letter"))
 	}
 	p.Note = strings.Join(notes, ", ")
 	if p.Label == "" {

@@ -113,7 +113,7 @@ func (s runSummary) lines() (lines []string) {
 }
 
 func (j jobSummary) headline() string {
-	parts := []string{counted(j.Counts.Written, "change") + " written"}
+	parts := []string{countOf(j.Counts.Written, "change") + " written"}
 	if j.Counts.Skipped > 0 {
 		parts = append(parts, terminal.Count(j.Counts.Skipped)+" skipped")
 	}
@@ -136,10 +136,10 @@ func (j jobSummary) advice(namesJob bool) (lines []string) {
 		lines = append(lines, terminal.Line(fmt.Sprintf("  %s; run: couchflow %s", finding, command)))
 	}
 	if j.DeadLetters > 0 {
-		add("the job has "+counted(j.DeadLetters, "dead letter"), "dlq list")
+		add("the job has "+countOf(j.DeadLetters, "dead letter"), "dlq list")
 	}
 	if j.DriftPaths > 0 {
-		add("the mapping has no column for "+counted(j.DriftPaths, "path"), "drift")
+		add("the mapping has no column for "+countOf(j.DriftPaths, "path"), "drift")
 	}
 	if j.NeedsBackfill != nil {
 		add("earlier documents are out of date, since "+*j.NeedsBackfill, "backfill")
@@ -148,15 +148,7 @@ func (j jobSummary) advice(namesJob bool) (lines []string) {
 		add("the copy may differ, since "+string(doubt), "verify")
 	}
 	if j.Unrepaired > 0 {
-		add("the last verification left "+counted(j.Unrepaired, "difference"), "verify --repair")
+		add("the last verification left "+countOf(j.Unrepaired, "difference"), "verify --repair")
 	}
 	return lines
-}
-
-// counted returns text such as "1 change" or "2,000 changes".
-func counted[N int | int64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return terminal.Count(n) + " " + noun
 }
