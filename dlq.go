@@ -27,6 +27,8 @@ type DLQQuery struct {
 	Job string
 	// Key, if set, selects that document alone.
 	Key DocKey
+	// Origin, if set, selects the documents of that origin. A queue may ignore it, at a cost in speed.
+	Origin string
 	// After, if set, is the last key of the previous page. Its entry need not
 	// exist any more.
 	After DocKey

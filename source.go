@@ -100,6 +100,14 @@ type Page struct {
 	// Bytes is the memory that the page's bodies keep alive, if that is more
 	// than their lengths add up to.
 	Bytes int
+
+	// Mark describes Position, for the source of one origin of a [MultiSource]. It may be zero.
+	Mark OriginMark
+	// Origins names origins to read. It is only for the feed of a [MultiSource] itself.
+	Origins []OriginNotice
+	// EndsSweep reports that such a feed has named every origin that exists, since it was opened or
+	// last set EndsSweep. The pipeline then asks each origin that was not named whether it was deleted.
+	EndsSweep bool
 }
 
 // An Identifier is a [Source] that can say what it reads, so that a checkpoint
