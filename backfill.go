@@ -10,6 +10,10 @@ type BackfillOptions struct {
 	// Keys, if there are any, are the only documents to deliver. A key needs no Origin if the
 	// source is a [SingleOrigin].
 	Keys []DocKey
+	// Origin, if set, is the only origin to deliver, and the origin of each key that has none.
+	Origin string
+	// Concurrency is how many origins of a [MultiSource] are listed at once. The default is 1.
+	Concurrency int
 	// Reason is set if the pipeline backfills without being asked, and says why. Such a backfill
 	// leaves out the documents from before the position at which the job began.
 	Reason string
@@ -33,6 +37,9 @@ type BackfillResult struct {
 	DeadLettered int64 `json:"dead_lettered"`
 	// NotFound counts those that the source does not have, or does not show. The sink keeps them.
 	NotFound int64 `json:"not_found"`
+	// Unfinished is empty unless origins of a [MultiSource] have failed. It then counts them, and names
+	// the first few with their errors. Their documents still need the backfill.
+	Unfinished string `json:"unfinished,omitempty"`
 }
 
 func (r *BackfillResult) add(other BackfillResult) {
@@ -59,7 +66,7 @@ func (r BackfillResult) total() int64 {
 // started by itself gives way. While another process holds the job's lease, Backfill returns [ErrLeaseHeld].
 func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (BackfillResult, error) {
 	docs, err := p.cfg.documentsOf(opts.Keys)
-	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), err); err != nil {
+	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), p.cfg.checkChosenOrigin(opts.Origin), err); err != nil {
 		return BackfillResult{}, p.cfg.jobError(Fatal(err))
 	}
 	b := &backfill{docs: docs, reason: opts.Reason, progress: &progressReporter{p.monitor, backfillingOf, opts.Reason, opts.OnProgress}}

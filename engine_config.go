@@ -55,6 +55,7 @@ type config struct {
 	deletesFromSource  bool // a write-back removes documents or attachments
 	sequential         bool
 	startOver          bool
+	removesDeleted     bool // the documents of a deleted origin are removed
 	checkpointInterval time.Duration
 	drainTimeout       time.Duration
 	leaseDuration      time.Duration

@@ -27,6 +27,11 @@ func (d Depth) isValid() bool { return d == "" || d == DepthRevisions || d == De
 type VerifyOptions struct {
 	// Depth is by default DepthRevisions.
 	Depth Depth
+	// Origin, if set, is the only origin to compare. By default the origins of a [MultiSource] are
+	// compared one after the other, and the limits of RemoveExtra apply to each by itself.
+	Origin string
+	// Concurrency is how many origins are compared at once. The default is 1.
+	Concurrency int
 	// Repair delivers the documents that are missing, are stale or lack a file.
 	Repair bool
 	// RemoveExtra also removes the documents that only the sink has, which may be their only copy.
@@ -75,7 +80,11 @@ type Verification struct {
 	Reason     string    `json:"reason,omitempty"`
 	StartedAt  time.Time `json:"started_at"`
 	FinishedAt time.Time `json:"finished_at"`
-	// Position is where the job was in the source's feed when the comparison began.
+	// Origin is the [VerifyOptions.Origin] of a job with a [MultiSource], and Origins counts the origins
+	// that were compared to their end. The others are named in Unchecked.
+	Origin  string `json:"origin,omitempty"`
+	Origins int64  `json:"origins,omitempty"`
+	// Position is where the job was in the source's feed when the comparison began. It is empty for many origins.
 	Position string `json:"position"`
 	// Checked counts the documents that the source selects, and those that only the sink has.
 	Checked int64 `json:"checked"`
@@ -132,7 +141,7 @@ type Intended struct {
 	DeadLettered int64 `json:"dead_lettered"`
 	// SoftDeleted counts those that the sink has marked as deleted.
 	SoftDeleted int64 `json:"soft_deleted"`
-	// Kept counts those that the source has deleted or lost, and that the job is set to keep.
+	// Kept counts those that the source has deleted or lost, alone or with their origin, and that the job is set to keep.
 	Kept int64 `json:"kept"`
 	// MovedOut counts those that a write-back may have removed from the source.
 	MovedOut int64 `json:"moved_out"`
@@ -165,7 +174,7 @@ type Progress struct {
 // pipeline on standby returns [ErrLeaseHeld].
 func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification, error) {
 	opts.Depth = cmp.Or(opts.Depth, DepthRevisions)
-	if err := cmp.Or(p.cfg.checkVerifiable(), opts.validate(p.cfg.env.DryRun)); err != nil {
+	if err := cmp.Or(p.cfg.checkVerifiable(), p.cfg.checkChosenOrigin(opts.Origin), opts.validate(p.cfg.env.DryRun)); err != nil {
 		return Verification{}, p.cfg.jobError(Fatal(err))
 	}
 	v := &verification{opts: opts, progress: &progressReporter{p.monitor, verifyingOf, opts.Reason, opts.OnProgress}}
