@@ -28,6 +28,7 @@ type jobBuilder struct {
 
 	keys       jobKeys
 	gateway    gatewayKeys
+	origins    originKeys
 	processing processingKeys
 	output     outputKeys
 	// attachments is the zero value unless attachments are enabled.
@@ -44,7 +45,7 @@ type jobBuilder struct {
 func (l *Loader) newJobBuilder(decoder *settings.Reader, normal normalJob) *jobBuilder {
 	b := &jobBuilder{loader: l, decoder: decoder, normal: normal, job: &Job{keyNames: keyNames{}}}
 	decoder.Decode(normal.keys, &b.keys)
-	decoder.Decode(b.keys.Gateway.Without(l.drivers.names(isSource)...), &b.gateway)
+	decoder.Decode(b.keys.Gateway.Without(l.drivers.names(isSource)...), &b.gateway, &b.origins)
 	decoder.Decode(b.keys.Processing, &b.processing)
 	b.outputTargets = outputTargets(normal.output.driver)
 	decoder.Decode(normal.output.keys, append(b.outputTargets, &b.output, &entryKeys{})...)
@@ -70,6 +71,7 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 		decoder.Errorf(normal.idKey, "%v", err)
 	}
 	j.DryRun = b.processing.DryRun || b.attachments.DryRun
+	j.Parts = max(b.origins.Parts, 1)
 	b.buildEngine()
 	b.buildOutput()
 	b.buildSource()

@@ -22,6 +22,10 @@ type Job struct {
 	Enabled, DryRun bool
 	// Shared is set if the source is a [couchflow.SharedSource].
 	Shared bool
+	// HasManyOrigins is set if the source is a [couchflow.MultiSource].
+	HasManyOrigins bool
+	// Parts is the number of parts into which the job's origins are split. It is 1 unless the job has many.
+	Parts int
 	// Source and Output name the drivers. Source is empty if the server will be asked what it is.
 	Source, Output string
 	// CheckCaveat is the [driver.Driver.CheckCaveat] of the output.

@@ -56,6 +56,21 @@ type inputKeys struct {
 	Processing node        `json:"processing" schema:"processing"`
 }
 
+// sourceKeys are the keys of a job's gateway.
+type sourceKeys struct {
+	gatewayKeys
+	originKeys
+}
+
+// originKeys make one job read many databases or collections.
+type originKeys struct {
+	Databases   []string `json:"databases" is:"main" doc:"In place of database: names, or globs such as userdb-*. url is then the server's address."`
+	Collections []string `json:"collections" doc:"In place of collection: names or globs, as scope.collection."`
+	Parts       int      `json:"parts" default:"1" min:"1" doc:"Splits the databases into this many parts, which can run on different replicas."`
+	OnDeleted   string   `json:"on_database_deleted" enum:"keep,remove" default:"keep" doc:"What becomes of the output's copy of one of the databases when that is deleted."`
+}
+
+// gatewayKeys say how to reach one keyspace.
 type gatewayKeys struct {
 	Src        string `json:"src" alias:"source_type" as:"Server" is:"address" doc:"couchdb, sync_gateway, app_services, edge_server, or a driver of the program's. By default the server is asked."`
 	URL        string `json:"url" is:"main,address" doc:"The server's address, which may end with the database."`

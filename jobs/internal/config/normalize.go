@@ -215,8 +215,8 @@ func (z normalizer) onlyElement(list node) node {
 // input spreads a job document's input over the blocks that a pipeline has for it.
 func (z normalizer) input(n node) node {
 	blocks := settings.Keys(&inputKeys{})
-	gatewayNames := append(settings.Keys(&gatewayKeys{}), z.drivers.names(isSource)...)
-	gateway := z.split(n.Without(blocks...), gatewayNames, &entryKeys{}, &gatewayKeys{}, &inputKeys{})
+	gatewayNames := append(settings.Keys(&sourceKeys{}), z.drivers.names(isSource)...)
+	gateway := z.split(n.Without(blocks...), gatewayNames, &entryKeys{}, &sourceKeys{}, &inputKeys{})
 	job := (&settings.Node{Kind: '{'}).With("gateway", gateway)
 	for _, block := range blocks {
 		job = job.With(block, n.Get(block))
@@ -255,7 +255,7 @@ func (z normalizer) job(n node, outputType string) normalJob {
 // source normalizes the blocks of a job other than its output and its attachments.
 func (z normalizer) source(n node) node {
 	n = z.keys(n, &jobKeys{})
-	gateway := z.server(n.Get("gateway"), &gatewayKeys{})
+	gateway := z.server(n.Get("gateway"), &sourceKeys{})
 	src := z.decoder.Keyword(gateway.Get("src"))
 	gateway = z.drop(gateway, notInUse, func(member node) bool { return isSource(z.drivers[member.Name]) && member.Name != src })
 	if d := z.drivers[src]; isSource(d) {

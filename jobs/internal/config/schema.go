@@ -13,8 +13,8 @@ type schema = settings.Schema
 // API accepts: document, input and output, and the keys of each driver as output.NAME,
 // store.NAME and source.NAME.
 func (l *Loader) Schema() settings.Schema {
-	gateway := describe(&gatewayKeys{})
-	input := describe(&entryKeys{}, &gatewayKeys{}, &inputKeys{})
+	gateway := describe(&sourceKeys{})
+	input := describe(&entryKeys{}, &sourceKeys{}, &inputKeys{})
 	output := describe(&entryKeys{}, &outputKeys{})
 	destination := describe(&destinationKeys{})
 	console := describe(&Console{})
