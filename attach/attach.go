@@ -45,6 +45,7 @@ var _ interface {
 	couchflow.Checker
 	couchflow.Eraser
 	couchflow.FileVerifier
+	couchflow.OriginChecker
 	couchflow.StateHolder
 	couchflow.Versioner
 } = (*Handler)(nil)
@@ -184,7 +185,11 @@ func (h *Handler) screenDelete(ctx context.Context, req couchflow.AttachmentRequ
 	}
 	if req.SourceOp == couchflow.Remove && h.cfg.WriteBack.has(Purge) {
 		// The replay of a dead letter finds a purged document gone, and would erase its only copy.
-		current, err := readDocument(errs.WithinField(ctx, "WriteBack.Admin"), h.cfg.WriteBack.Admin, req.Change.ID, req.Change.Rev)
+		admin, err := sourceFor(h.cfg.WriteBack.Admin, req.Change.Origin)
+		if err != nil {
+			return err
+		}
+		current, err := readDocument(errs.WithinField(ctx, "WriteBack.Admin"), admin, req.Change.ID, req.Change.Rev)
 		if err != nil {
 			return err
 		}
@@ -206,7 +211,11 @@ func (h *Handler) screenUnmatched(ctx context.Context, c couchflow.Change) error
 	if len(h.cfg.WriteBack.Actions) == 0 || env.Unmatched == couchflow.RemoveUnmatched || c.IsNew {
 		return nil
 	}
-	current, err := readDocument(ctx, h.cfg.Source, c.ID, c.Rev)
+	source, err := sourceFor(h.cfg.Source, c.Origin)
+	if err != nil {
+		return err
+	}
+	current, err := readDocument(ctx, source, c.ID, c.Rev)
 	if err != nil || current.Doc == nil {
 		return err
 	}

@@ -42,6 +42,7 @@ func (e *attemptError) Unwrap() error { return e.error }
 // rest. Once the sink has the change, a [writeBack] changes the source.
 type attempt struct {
 	*components
+	servers
 	change   couchflow.Change
 	doc      *document
 	owner    string // the value of metaOwner for the document
@@ -60,7 +61,11 @@ func (h *Handler) newAttempt(ctx context.Context, req couchflow.AttachmentReques
 		return nil, err
 	}
 	doc.rev = cmp.Or(doc.rev, req.Change.Rev)
-	server, err := h.cfg.Source.Features(ctx)
+	servers, err := h.cfg.serversFor(req.Change.Origin)
+	if err != nil {
+		return nil, err
+	}
+	server, err := servers.source.Features(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -73,6 +78,7 @@ func (h *Handler) newAttempt(ctx context.Context, req couchflow.AttachmentReques
 	}
 	a := &attempt{
 		components: h.components,
+		servers:    servers,
 		change:     req.Change,
 		doc:        doc,
 		owner:      blobprefix.OwnerOf(req.Change.Key()),
@@ -332,7 +338,7 @@ func withStoredFiles(attachments []couchflow.Attachment, copies []*file) []couch
 // itself shows that there is nothing to do, as it does for our own writes.
 func (a *attempt) prepareWriteBack() (func(context.Context) error, error) {
 	w := &writeBack{
-		components: a.components, docID: a.change.ID, rev: a.doc.rev,
+		components: a.components, servers: a.servers, docID: a.change.ID, rev: a.doc.rev,
 		files: inState(a.doc.files, stored, missing), withholdsMovedOut: a.removals.withholdsMovedOut,
 	}
 	for _, f := range w.files { // A waiting write-back must not keep contents in memory.

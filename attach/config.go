@@ -12,6 +12,7 @@ import (
 // and so is Store outside a dry run.
 type Config struct {
 	// Source must be the pipeline's source. On any other server, files would seem to be missing.
+	// For a source of many databases, use [ByOrigin].
 	Source Source
 	// Store receives the files. The caller closes it. The object sink may use it too.
 	Store blob.Store
@@ -21,6 +22,7 @@ type Config struct {
 	// action removes the source's copy it must have a digest, and is by default
 	// "{prefix}/{doc_id}/{digest_hex}/{attachment_name}". It may also use {digest},
 	// {content_type}, {length}, {revpos} and the placeholders of the object sink's Key.
+	// With [ByOrigin], the defaults start with "{prefix}/{origin}/" unless AllowMixedOrigins is set.
 	Key string
 	// AllowMixedOrigins lets several origins keep files under the same keys, which is safe
 	// only if no two have the same id. By default the first origin to store a file owns the

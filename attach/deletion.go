@@ -118,7 +118,11 @@ func (d *copyDeletion) unlinkedKeys(ctx context.Context) ([]string, error) {
 // currentFiles returns the files of the document's current revision, since the change may be old.
 // They are unknown if the document is gone, but the change is not certainly its delete.
 func (d *copyDeletion) currentFiles(ctx context.Context) (files []fileID, isKnown bool, err error) {
-	current, err := readDocument(ctx, d.cfg.Source, d.change.ID, d.change.Rev)
+	source, err := sourceFor(d.cfg.Source, d.change.Origin)
+	if err != nil {
+		return nil, false, err
+	}
+	current, err := readDocument(ctx, source, d.change.ID, d.change.Rev)
 	if err != nil {
 		return nil, false, err
 	}
@@ -126,7 +130,7 @@ func (d *copyDeletion) currentFiles(ctx context.Context) (files []fileID, isKnow
 		files, err = d.filesIn(current.Doc)
 		return files, err == nil, err
 	}
-	rereader, canReread := optional.As[couchflow.Rereader](d.cfg.Source)
+	rereader, canReread := optional.As[couchflow.Rereader](source)
 	if d.change.Op != couchflow.Delete || !canReread {
 		return nil, d.change.Op == couchflow.Delete, nil
 	}

@@ -84,10 +84,10 @@ func (a *attempt) downloadEach(ctx context.Context, rev string, files []*file) {
 
 // fileServer returns the source to download from, and the context to call it with.
 func (a *attempt) fileServer(ctx context.Context) (context.Context, Source) {
-	if a.cfg.Fetch.Upstream != nil {
-		return errs.WithinField(ctx, "Fetch.Upstream"), a.cfg.Fetch.Upstream
+	if a.upstream != nil {
+		return errs.WithinField(ctx, "Fetch.Upstream"), a.upstream
 	}
-	return ctx, a.cfg.Source
+	return ctx, a.source
 }
 
 // download copies the files that the revision has, and leaves the others pending.
@@ -131,7 +131,7 @@ func (a *attempt) tryCurrentRevision(ctx context.Context, files []*file) error {
 		}
 	}
 	// The document may have changed again, and with Upstream the first read did not ask the source.
-	latestRev, listed, err := a.currentFiles(ctx, a.cfg.Source)
+	latestRev, listed, err := a.currentFiles(ctx, a.source)
 	if err != nil {
 		return err
 	}

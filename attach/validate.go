@@ -47,6 +47,7 @@ func (c *Config) resolve(v *driverutil.Validator) *blobkey.Template {
 	c.Fetch.resolve(v)
 	c.Spool.resolve(v)
 	c.WriteBack.resolve(v, c.Source)
+	c.checkByOrigin(v)
 	v.Refuse(c.WriteBack.removes() && c.Fetch.SkipDigest, "Fetch.SkipDigest",
 		"digests must be verified when an action removes the source's copy of a file")
 	return c.resolveKey(v)
@@ -54,10 +55,7 @@ func (c *Config) resolve(v *driverutil.Validator) *blobkey.Template {
 
 func (c *Config) resolveKey(v *driverutil.Validator) *blobkey.Template {
 	removes := c.WriteBack.removes()
-	if c.Key == "" && removes {
-		c.Key = "{prefix}/{doc_id}/{digest_hex}/{attachment_name}"
-	}
-	c.Key = cmp.Or(c.Key, "{prefix}/{doc_id}/{attachment_name}")
+	c.Key = cmp.Or(c.Key, c.defaultKey())
 	key, err := blobkey.Parse(c.Key, blobkey.Options{Prefix: c.Prefix, Placeholders: blobkey.PerFile()})
 	if err != nil {
 		v.Join(err)
@@ -76,6 +74,17 @@ func (c *Config) resolveKey(v *driverutil.Validator) *blobkey.Template {
 				"or each change would list the whole prefix", errs.Field("Key"))
 	}
 	return key
+}
+
+func (c *Config) defaultKey() string {
+	directory := "{prefix}/"
+	if isByOrigin(c.Source) && !c.AllowMixedOrigins {
+		directory += "{origin}/"
+	}
+	if c.WriteBack.removes() {
+		return directory + "{doc_id}/{digest_hex}/{attachment_name}"
+	}
+	return directory + "{doc_id}/{attachment_name}"
 }
 
 func hasDigest(key *blobkey.Template) bool { return key.Has("digest", "digest_hex") }
@@ -105,7 +114,7 @@ func (w *WriteBack) resolve(v *driverutil.Validator, source Source) {
 		"delete_doc and set_ttl come back through the feed as deletes, which would erase the sink's copy too; "+
 			"choose IgnoreDeletes or DeliverDeletes")
 	resolveChoice(v, "WriteBack.Deletes", &w.Deletes, DeliverDeletes, IgnoreDeletes)
-	_, canWrite := optional.As[Writer](source)
+	_, canWrite := optional.As[Writer](prototypeOf(source))
 	v.Refuse(len(w.Actions) > 0 && source != nil && !canWrite, "WriteBack.Actions",
 		"actions need a %s that is a Writer", errs.Field("Source"))
 	v.Refuse(w.TTL != 0 && !w.has(SetTTL), "WriteBack.TTL", "it needs the action set_ttl")
@@ -135,9 +144,10 @@ func resolveChoice[T ~string](v *driverutil.Validator, field string, value *T, c
 // probeName is the document id and the object key that checks ask for.
 const probeName = "couchflow-check"
 
-// checkServers fails if a server does not answer, or cannot do what cfg asks of it.
+// checkServers fails if a server does not answer, or cannot do what cfg asks of it. With many origins
+// it asks no database, since the rights in one say nothing about the others, and must not stop them.
 func checkServers(ctx context.Context, cfg *Config) error {
-	server, err := cfg.Source.Features(ctx)
+	server, err := prototypeOf(cfg.Source).Features(ctx)
 	if err != nil {
 		return err
 	}
@@ -158,25 +168,40 @@ func checkServers(ctx context.Context, cfg *Config) error {
 		if !server.BlobsOnly {
 			v.Join(fmt.Errorf("%s is for Edge Server, and this is %s", name, server.Name))
 		}
-		// No document has this id, so this tests only the keyspace and the login.
-		if _, err := fetch.Upstream.ReadDocument(errs.WithinField(ctx, "Fetch.Upstream"), probeName); err != nil {
+		if err := probeUpstream(errs.WithinField(ctx, "Fetch.Upstream"), fetch.Upstream); err != nil {
 			return fmt.Errorf("attach: %s: %w", name, err)
 		}
 	}
 	if writeBack.has(Purge) {
 		name := errs.SettingName(ctx, "WriteBack.Admin")
 		adminCtx := errs.WithinField(ctx, "WriteBack.Admin")
-		if err := writeBack.Admin.CheckPurge(adminCtx); err != nil {
+		if err := probeAdmin(adminCtx, writeBack.Admin); err != nil {
 			return fmt.Errorf("attach: %s: %w", name, err)
 		}
-		admin, err := writeBack.Admin.Features(adminCtx)
+		admin, err := prototypeOf(writeBack.Admin).Features(adminCtx)
 		if err != nil {
 			return err
 		}
-		if admin.Keyspace != server.Keyspace || server.BlobsOnly {
+		if !isByOrigin(writeBack.Admin) && admin.Keyspace != server.Keyspace || server.BlobsOnly {
 			v.Join(fmt.Errorf("%s would purge %s on %s, but the source is %s on %s",
 				name, admin.Keyspace, admin.Name, server.Keyspace, server.Name))
 		}
 	}
 	return couchflow.Fatal(v.Err("attach"))
+}
+
+// probeUpstream asks for an id that no document has, which tests only the keyspace and the login.
+func probeUpstream(ctx context.Context, upstream Source) error {
+	if isByOrigin(upstream) {
+		return nil
+	}
+	_, err := upstream.ReadDocument(ctx, probeName)
+	return err
+}
+
+func probeAdmin(ctx context.Context, admin Admin) error {
+	if isByOrigin(admin) {
+		return nil
+	}
+	return admin.CheckPurge(ctx)
 }

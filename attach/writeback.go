@@ -16,6 +16,7 @@ import (
 // body, and starts each try from the source's current revision.
 type writeBack struct {
 	*components
+	servers
 	docID, rev string
 	// files are the stored and the missing files of revision rev.
 	files             []*file
@@ -44,7 +45,7 @@ func (w *writeBack) run(ctx context.Context) error {
 // try reads the document just before it writes, since CouchDB lets a write bring back a
 // document that was purged.
 func (w *writeBack) try(ctx context.Context) error {
-	current, err := readDocument(ctx, w.cfg.Source, w.docID, w.rev)
+	current, err := readDocument(ctx, w.source, w.docID, w.rev)
 	if err != nil {
 		return err
 	}
@@ -81,9 +82,9 @@ func (w *writeBack) try(ctx context.Context) error {
 func (w *writeBack) apply(ctx context.Context, p plan, current attachsource.Revision) error {
 	switch {
 	case p.purge:
-		return w.cfg.WriteBack.Admin.Purge(errs.WithinField(ctx, "WriteBack.Admin"), current)
+		return w.admin.Purge(errs.WithinField(ctx, "WriteBack.Admin"), current)
 	case p.write.Doc != nil:
-		writer, _ := optional.As[Writer](w.cfg.Source) // New has checked.
+		writer, _ := optional.As[Writer](w.source) // New has checked.
 		return writer.WriteDocument(ctx, p.write)
 	}
 	return nil

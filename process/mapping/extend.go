@@ -166,8 +166,7 @@ func (e *extension) newRootLike(mapping int, name string) Table {
 		root.Columns[0].Transform = id.Transform
 	}
 	if len(model.DocKey) > 1 {
-		root.Columns = slices.Insert(root.Columns, 1, Column{Name: "origin", Path: "$._origin"})
-		root.PrimaryKey = append(root.PrimaryKey, "origin")
+		root = keyedByOrigin(root)
 	}
 	return root
 }

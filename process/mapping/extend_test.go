@@ -116,7 +116,7 @@ func TestExtendStoresIDsAndOriginsAsTheMappingDoes(t *testing.T) {
 	before[0].Tables[0].PrimaryKey = []string{"id", "db"}
 	docs := []string{`{"_id":"SECRET","type":"order","items":[{"tags":["a"]}]}`, `{"_id":"SECRET","type":"refund","items":[1]}`}
 	after, set := extended(t, before, docs...)
-	require.Equal(t, []string{"doc_id", "origin"}, after[1].Tables[0].PrimaryKey)
+	require.Equal(t, []string{"origin", "doc_id"}, after[1].Tables[0].PrimaryKey)
 	require.Len(t, set.Tables(), 5)
 	for _, doc := range docs {
 		require.NotContains(t, strings.Join(rows(t, set, doc), " "), "SECRET")

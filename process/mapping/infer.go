@@ -39,6 +39,9 @@ type InferOptions struct {
 	// LinksField is the field in which the job will put its links to attachments, usually
 	// attachments_external. If it is set, each kind's table gets the JSON column attachment_links.
 	LinksField string
+	// KeyByOrigin gives every table the column origin, as the first of its key. A job with many
+	// databases needs that, and [Extend] does the same for the tables that it adds later.
+	KeyByOrigin bool
 }
 
 // Infer proposes mappings for documents like the samples. Each kind of document gets a table, with
@@ -72,6 +75,9 @@ func Infer(samples []json.RawMessage, opts InferOptions) ([]Mapping, error) {
 	}
 	root := newRootTable(catchAll, links...)
 	root.Columns[len(root.Columns)-1].Except = formatPaths(except)
+	if opts.KeyByOrigin {
+		root = keyedByOrigin(root)
+	}
 	e, err := newExtension([]Mapping{{Tables: []Table{root}}}, nil)
 	if err != nil {
 		return nil, err
@@ -134,6 +140,14 @@ func bodies(docs []document) []string {
 
 // overflowName is the name of the overflow column in an inferred table.
 const overflowName = "extra"
+
+// keyedByOrigin adds the origin to a result of newRootTable. It comes first in the key, so that
+// the key finds the rows of one origin.
+func keyedByOrigin(root Table) Table {
+	root.Columns = slices.Insert(root.Columns, 1, Column{Name: "origin", Path: "$._origin"})
+	root.PrimaryKey = slices.Insert(root.PrimaryKey, 0, "origin")
+	return root
+}
 
 // newRootTable returns a table with a row for each document, and only the given columns for its fields.
 func newRootTable(name string, columns ...Column) Table {

@@ -129,3 +129,13 @@ func (p *Prefix) checkOwners(ctx context.Context, docs []couchflow.Change) error
 	}
 	return nil
 }
+
+// CheckManyOrigins implements [couchflow.OriginChecker].
+func (p *Prefix) CheckManyOrigins(ctx context.Context) error {
+	if !p.needsOwner() {
+		return nil
+	}
+	return couchflow.Fatal(fmt.Errorf("the job reads many databases, and equal ids would overwrite each other at %s; "+
+		"put {origin} in the %s, or set %s if their ids never collide",
+		p.Key, errs.SettingName(ctx, "Key"), errs.SettingName(ctx, "AllowMixedOrigins")))
+}
