@@ -39,6 +39,9 @@ type Env struct {
 	Job string
 	// Origin is the origin of all the changes if the source is a [SingleOrigin], and otherwise empty.
 	Origin string
+	// ManyOrigins is set if the job's source is a [MultiSource]. A call that is about one of its
+	// origins, such as [Verifier.List], has Origin too.
+	ManyOrigins bool
 	// SourceAddress is the source's [Sequencer.Address], or empty if the source is no Sequencer.
 	SourceAddress string
 	// SourceInstance is set only for an [Eraser], and then means the same as in a [Batch].
