@@ -59,6 +59,7 @@ type config struct {
 	checkpointInterval time.Duration
 	drainTimeout       time.Duration
 	leaseDuration      time.Duration
+	part               part
 
 	targets      []target // the parts of the sink that can be verified
 	unverifiable []string // why the other parts cannot

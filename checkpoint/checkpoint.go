@@ -2,7 +2,8 @@
 // [File], [SQL] and, in the source itself, [Local].
 //
 // Each can serve any number of jobs, and refuses a save from a run that a later
-// run has replaced. All keep the same versioned JSON record.
+// run has replaced. All keep the same versioned JSON record. All but Local can also
+// serve a job of many databases, since they are a [couchflow.OriginStore].
 package checkpoint
 
 import (
@@ -60,14 +61,23 @@ func encode(c couchflow.Checkpoint, stored []byte) ([]byte, error) {
 			return nil, couchflow.ErrFenced
 		}
 	}
-	if !utf8.ValidString(c.Position) || !utf8.ValidString(c.Fingerprint) {
-		return nil, couchflow.Fatal(errors.New("the position or its fingerprint is not UTF-8 text, so it could not be stored unchanged"))
+	r, err := newRecord(c)
+	if err != nil {
+		return nil, err
 	}
-	return wire.EncodeRecord(record{
-		Rev: old.Rev, Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
+	r.Rev = old.Rev
+	return wire.EncodeRecord(r)
+}
+
+func newRecord(c couchflow.Checkpoint) (record, error) {
+	if !utf8.ValidString(c.Position) || !utf8.ValidString(c.Fingerprint) {
+		return record{}, couchflow.Fatal(errors.New("the position or its fingerprint is not UTF-8 text, so it could not be stored unchanged"))
+	}
+	return record{
+		Version: formatVersion, Job: c.Job, Position: &c.Position, Fingerprint: c.Fingerprint, Feed: c.Feed, Instance: c.Instance,
 		Destination: c.Destination.Name, DestinationInstance: c.Destination.Instance, DestinationLayout: c.Destination.Layout,
 		FromBeginning: c.FromBeginning, Lineage: c.Lineage, ResetID: c.ResetID, Notes: c.Notes, Epoch: c.Epoch, SavedAt: c.SavedAt.UTC(),
-	})
+	}, nil
 }
 
 // decode reads the record of a job. It returns [couchflow.ErrNoCheckpoint] if data is nil.
@@ -79,9 +89,14 @@ func decode(job string, data []byte) (couchflow.Checkpoint, error) {
 	if err := r.read(job, data); err != nil {
 		return couchflow.Checkpoint{}, err
 	}
+	return r.checkpoint(), nil
+}
+
+// checkpoint returns the checkpoint of a record that has a position.
+func (r *record) checkpoint() couchflow.Checkpoint {
 	return couchflow.Checkpoint{
 		Job: r.Job, Position: *r.Position, Fingerprint: r.Fingerprint, Feed: r.Feed, Instance: r.Instance,
 		Destination:   couchflow.Destination{Name: r.Destination, Instance: r.DestinationInstance, Layout: r.DestinationLayout},
 		FromBeginning: r.FromBeginning, Lineage: r.Lineage, ResetID: r.ResetID, Notes: r.Notes, Epoch: r.Epoch, SavedAt: r.SavedAt,
-	}, nil
+	}
 }

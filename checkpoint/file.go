@@ -20,10 +20,13 @@ import (
 // From Start or the first Save until Close it holds a lock, and another File on
 // the same path fails with [couchflow.ErrStateLocked]. Pipelines in one process
 // share one File.
+//
+// A job of many origins appends their checkpoints to a second file, whose name ends in ".origins".
 type File struct {
-	path string
-	mu   sync.Mutex
-	lock *statefile.Lock
+	path    string
+	mu      sync.Mutex
+	lock    *statefile.Lock
+	origins originLog
 }
 
 // NewFile returns a store for path. The file and its directory are created when
@@ -67,14 +70,7 @@ func (f *File) Save(_ context.Context, c couchflow.Checkpoint) error {
 }
 
 func (f *File) save(c couchflow.Checkpoint) error {
-	if err := f.acquire(); err != nil {
-		return err
-	}
-	records, err := readRecords(f.lock.Path)
-	if err != nil {
-		return err
-	}
-	records[c.Job], err = encode(c, records[c.Job])
+	records, err := f.recordsWith(c)
 	if err != nil {
 		return err
 	}
@@ -85,12 +81,26 @@ func (f *File) save(c couchflow.Checkpoint) error {
 	})
 }
 
+// recordsWith takes the lock, and returns the file's records as they would be after a save of c.
+func (f *File) recordsWith(c couchflow.Checkpoint) (map[string]json.RawMessage, error) {
+	if err := f.acquire(); err != nil {
+		return nil, err
+	}
+	records, err := readRecords(f.lock.Path)
+	if err != nil {
+		return nil, err
+	}
+	records[c.Job], err = encode(c, records[c.Job])
+	return records, err
+}
+
 // Close releases the lock. The store can be used again afterwards.
 func (f *File) Close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	err := f.lock.Release()
 	f.lock = nil
+	f.origins = originLog{}
 	return f.wrap(err)
 }
 

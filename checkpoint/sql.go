@@ -13,12 +13,17 @@ import (
 // SQL keeps checkpoints in the table couchflow_checkpoints of a PostgreSQL or SQLite
 // database, and on PostgreSQL leases in couchflow_leases. It creates and upgrades those
 // tables, and records their version in couchflow_checkpoint_migrations.
+//
+// A job of many origins also needs the table couchflow_origins, whose version is in
+// couchflow_origin_migrations. No other job creates or uses those two.
 type SQL struct {
 	db        *sql.DB
 	store     *statedb.Store
 	namespace statedb.Namespace
 	// These are the tables as they go into a statement.
-	checkpoints, leases string
+	checkpoints, leases, origins string
+	// originStore manages the table of origins.
+	originStore *statedb.Store
 }
 
 // An SQLOption is a setting of [NewSQL].
@@ -55,6 +60,8 @@ func NewSQL(db *sql.DB, opts ...SQLOption) *SQL {
 		Name: "checkpoint", Namespace: s.namespace, MainTable: mainTable,
 		Migrations: []statedb.Migration{{Postgres: createCheckpoints + "\n" + createLeases, SQLite: createCheckpoints}},
 	})
+	s.origins = s.namespace.Table(originTable)
+	s.originStore = statedb.NewStore(db, originSchema(s.namespace, mainTable))
 	return s
 }
 
@@ -85,7 +92,10 @@ func (s *SQL) checkLeftBehind(ctx context.Context) error {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the job has no checkpoint, and the account may not look for one in other schemas; "+
 			"if the job has run before, stop it and move its checkpoint and dead letters", "tables", unreadable)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return s.checkOriginsLeftBehind(ctx)
 }
 
 // ServerInstance implements [couchflow.ServerIdentifier]. It returns the time at which a
@@ -122,10 +132,7 @@ func (s *SQL) Save(ctx context.Context, c couchflow.Checkpoint) error {
 		return s.store.Wrap(err)
 	}
 	return s.store.Write(ctx, func() error {
-		result, err := s.store.Exec(ctx, `
-			INSERT INTO `+s.checkpoints+` (job_id, epoch, checkpoint) VALUES ($1, $2, $3)
-			ON CONFLICT (job_id) DO UPDATE SET epoch = excluded.epoch, checkpoint = excluded.checkpoint
-			WHERE couchflow_checkpoints.epoch <= excluded.epoch`, c.Job, c.Epoch, string(record))
+		result, err := s.store.Exec(ctx, s.saveStatement(), c.Job, c.Epoch, string(record))
 		if err != nil {
 			return err
 		}
@@ -135,6 +142,14 @@ func (s *SQL) Save(ctx context.Context, c couchflow.Checkpoint) error {
 		}
 		return err
 	})
+}
+
+// saveStatement stores the record $3 for the job $1. It changes no row if a later epoch than $2 has saved.
+func (s *SQL) saveStatement() string {
+	return `
+		INSERT INTO ` + s.checkpoints + ` (job_id, epoch, checkpoint) VALUES ($1, $2, $3)
+		ON CONFLICT (job_id) DO UPDATE SET epoch = excluded.epoch, checkpoint = excluded.checkpoint
+		WHERE couchflow_checkpoints.epoch <= excluded.epoch`
 }
 
 var _ couchflow.Leaser = (*SQL)(nil)

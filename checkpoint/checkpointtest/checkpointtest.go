@@ -30,14 +30,14 @@ type Target struct {
 }
 
 // Run checks the contract of [couchflow.CheckpointStore], and the contracts of [couchflow.Leaser],
-// [couchflow.ServerIdentifier] and [couchflow.VolatileStore] if the store has them. It calls
-// newTarget once for each case, and starts the store itself.
+// [couchflow.OriginStore], [couchflow.ServerIdentifier] and [couchflow.VolatileStore] if the store
+// has them. It calls newTarget once for each case, and starts the store itself.
 func Run(t *testing.T, newTarget func(t *testing.T) Target) {
 	t.Helper()
 	newSubject := func(t *testing.T) *subject {
 		return &subject{Target: newTarget(t), Harness: suite.NewHarness(t, job)}
 	}
-	suite.Run(t, cases(), func(t *testing.T) *subject {
+	suite.Run(t, append(cases(), originCases()...), func(t *testing.T) *subject {
 		s := newSubject(t)
 		suite.CheckAndStart(s.Harness, s.Store)
 		return s

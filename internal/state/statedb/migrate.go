@@ -143,8 +143,8 @@ func (s *Store) lock(ctx context.Context, tx *sql.Tx) error {
 	// would then hide them behind empty tables in the first.
 	_, err = tx.ExecContext(ctx, `
 		SELECT set_config('search_path', relnamespace::regnamespace || ',' || current_setting('search_path'), true)
-		FROM pg_class WHERE oid = coalesce(to_regclass($1), to_regclass(nullif($2, '')))`,
-		s.versionTable(), s.mainTable())
+		FROM pg_class WHERE oid = coalesce(to_regclass($1), to_regclass(nullif($2, '')), to_regclass(nullif($3, '')))`,
+		s.versionTable(), s.mainTable(), s.schema.Beside)
 	return err
 }
 

@@ -46,6 +46,9 @@ type Schema struct {
 	// If it exists, new tables are created in its PostgreSQL schema, and an account that
 	// may not create tables can use the store until there is a second migration.
 	MainTable string
+	// Beside is optional, and names a table of another store. If none of this store's tables
+	// exists, they are created in the PostgreSQL schema of that table.
+	Beside string
 }
 
 // A Store manages the tables of one [Schema]. It is safe for concurrent use, and any

@@ -59,6 +59,10 @@ func (l *Lock) Release() error {
 	return l.lock.Close()
 }
 
+// Sibling returns the right to write the file whose name is that of l with the suffix added. The
+// right lasts as long as l, and must not be released itself.
+func (l *Lock) Sibling(suffix string) *Lock { return &Lock{Path: l.Path + suffix} }
+
 // tempSuffix names the file that Replace writes first.
 const tempSuffix = ".tmp"
 
