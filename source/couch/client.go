@@ -33,6 +33,7 @@ type client struct {
 	idleTimeout   time.Duration   // how long the server may be silent
 	retryStatuses []int
 	sendsPassword bool // every request has the same password
+	readsOrigins  bool // the client is that of a [MultiSource]
 	lockout       lockout
 	users         atomic.Int32 // see keepConnections
 }

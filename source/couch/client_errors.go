@@ -69,6 +69,11 @@ func (e *statusError) isAboutDatabase() bool {
 	return strings.Contains(e.reason, "Database does not exist") || strings.Contains(e.reason, "access this db")
 }
 
+// deniesExistence reports whether the server itself says that there is no such database.
+func (e *statusError) deniesExistence() bool {
+	return !e.isForeign && e.status == http.StatusNotFound && strings.Contains(e.reason, "Database does not exist")
+}
+
 // serverError returns the reply in err if it came from the database server itself, or else nil.
 func serverError(err error) *statusError {
 	reply, ok := errors.AsType[*statusError](err)
@@ -118,6 +123,8 @@ func (c *client) classifyStatus(resp *http.Response) error {
 		return c.lockout.begin(err)
 	case err.status == http.StatusPreconditionFailed && err.code == "nodedown":
 		return couchflow.Transient(err)
+	case c.readsOrigins && err.deniesExistence():
+		return withCause(err, errors.Join(couchflow.ErrOriginDeleted, couchflow.ErrSourceMissing))
 	case err.status == http.StatusNotFound, isNotMember: // A CouchDB database that was just created has no members.
 		return withCause(err, couchflow.ErrSourceMissing)
 	}

@@ -154,11 +154,8 @@ type Config struct {
 	FetchSize int
 }
 
-// resolve checks c, fills in its defaults and returns the server's address, without
-// credentials or a final slash. It records each invalid field in v.
-func (c *Config) resolve(v *driverutil.Validator) (address string) {
-	address, err := c.splitURL()
-	v.Join(err)
+// resolve checks c and fills in its defaults, once its URL is split. It records each invalid field in v.
+func (c *Config) resolve(v *driverutil.Validator) {
 	v.Refuse(c.Scope != "" && c.Collection == "", "Scope", "needs %s too", errs.Field("Collection"))
 	c.checkLogin(v)
 	c.checkFeed(v)
@@ -177,7 +174,6 @@ func (c *Config) resolve(v *driverutil.Validator) (address string) {
 	c.FetchSize = cmp.Or(c.FetchSize, 250)
 	c.Heartbeat = cmp.Or(c.Heartbeat, 10*time.Second)
 	c.PollInterval = cmp.Or(c.PollInterval, 5*time.Second)
-	return address
 }
 
 func (c *Config) checkLogin(v *driverutil.Validator) {
@@ -222,31 +218,38 @@ func (c *Config) login() httpauth.Config {
 
 // keyspace returns the keyspace in one canonical form, so that a checkpoint fits all its spellings.
 func (c *Config) keyspace() couchflow.Keyspace {
-	const unnamed = "_default"
-	k := couchflow.Keyspace{Database: c.Database, Scope: cmp.Or(c.Scope, unnamed), Collection: cmp.Or(c.Collection, unnamed)}
-	if k.Scope == unnamed && k.Collection == unnamed {
+	k := couchflow.Keyspace{Database: c.Database, Scope: cmp.Or(c.Scope, defaultName), Collection: cmp.Or(c.Collection, defaultName)}
+	if k.Scope == defaultName && k.Collection == defaultName {
 		return couchflow.Keyspace{Database: c.Database}
 	}
 	return k
 }
 
-// splitURL moves the credentials and the keyspace out of c.URL into their own fields, and
-// returns the address that is left.
-func (c *Config) splitURL() (address string, err error) {
+// splitCredentials moves the credentials out of c.URL into their own fields. It returns the scheme
+// with the host, and the escaped path without a final slash.
+func (c *Config) splitCredentials() (root, escapedPath string, err error) {
 	u, err := httpx.ParseURL(c.URL)
 	switch {
 	case err != nil:
-		return "", &couchflow.FieldError{Field: "URL", Err: err}
+		return "", "", &couchflow.FieldError{Field: "URL", Err: err}
 	case u.RawQuery != "":
-		return "", driverutil.FieldErrorf("URL", "cannot have a query; in a password, write ? as %%3F")
+		return "", "", driverutil.FieldErrorf("URL", "cannot have a query; in a password, write ? as %%3F")
 	case strings.Contains(u.EscapedPath(), "@"):
-		return "", driverutil.FieldErrorf("URL", "has an @ in its path; in a password, write / as %%2F")
+		return "", "", driverutil.FieldErrorf("URL", "has an @ in its path; in a password, write / as %%2F")
 	}
 	password, _ := u.User.Password()
 	c.Username = cmp.Or(c.Username, u.User.Username())
 	c.Password = cmp.Or(c.Password, password)
+	return u.Scheme + "://" + u.Host, strings.TrimRight(u.EscapedPath(), "/"), nil
+}
 
-	prefix := strings.TrimRight(u.EscapedPath(), "/")
+// splitURL moves the credentials and the keyspace out of c.URL into their own fields, and
+// returns the server's address, without a final slash.
+func (c *Config) splitURL() (address string, err error) {
+	root, prefix, err := c.splitCredentials()
+	if err != nil {
+		return "", err
+	}
 	parent, lastSegment := path.Split(prefix)
 	name, _ := url.PathUnescape(lastSegment)
 	databaseField := "Database"
@@ -255,7 +258,7 @@ func (c *Config) splitURL() (address string, err error) {
 		c.Database = name
 		prefix = strings.TrimRight(parent, "/")
 	}
-	return u.Scheme + "://" + u.Host + prefix, c.splitKeyspace(databaseField)
+	return root + prefix, c.splitKeyspace(databaseField)
 }
 
 // splitKeyspace splits c.Database at its dots, which no server allows in a name. Its errors

@@ -33,6 +33,8 @@ type Source struct {
 	design    *designReader   // notices edits of a filter function or view
 	decoder   *changeDecoder  // turns rows and bodies into changes
 	documents *documentReader // reads the documents that the feed gave no body for
+
+	marks *markKeeper // nil unless the source is an origin of a [MultiSource]
 }
 
 var _ interface {
@@ -53,22 +55,25 @@ var _ interface {
 // if cfg names the server, and otherwise on connecting.
 func New(cfg Config) (*Source, error) {
 	var v driverutil.Validator
-	address := cfg.resolve(&v)
-	s := &Source{cfg: &cfg, filter: newFilter(&cfg, &v)}
-	s.db = &database{cfg: s.cfg, keyspace: cfg.keyspace()}
-	s.db.client = newClient(address, s.db)
-	if cfg.Server != "" {
-		v.Join(s.db.setServer(context.Background(), cfg.Server))
-	}
+	address, err := cfg.splitURL()
+	v.Join(err)
+	cfg.resolve(&v)
+	filter := newFilter(&cfg, &v)
+	db := newDatabase(address, &cfg, &v)
 	if err := v.Err("couch"); err != nil {
 		return nil, err
 	}
+	return newSource(db, filter), nil
+}
+
+func newSource(db *database, filter *filter) *Source {
+	s := &Source{cfg: db.cfg, filter: filter, db: db}
 	s.search = &searcher{db: s.db, filter: s.filter}
 	s.channels = &channelChecker{db: s.db, search: s.search, names: s.filter.channels}
 	s.design = &designReader{db: s.db, function: s.filter.function}
 	s.decoder = newChangeDecoder(s.cfg, s.filter, s.db.dialect)
 	s.documents = &documentReader{db: s.db, filter: s.filter, search: s.search, channels: s.channels, decoder: s.decoder}
-	return s, nil
+	return s
 }
 
 // Keyspace returns the keyspace that the source reads.
@@ -102,6 +107,9 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		return nil, err
 	}
 	f := newFeed(ctx, s, guard, from, req)
+	if s.marks != nil && f.dialect.describesDatabases {
+		f.marker = s.marks.newMarker(s.cfg.Origin, state)
+	}
 	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
 		f.matcher = newMatcher(s, &guard.state, matcherOptions{removesUnmatched: req.Unmatched, withBodies: !s.cfg.IDsOnly, pageBytes: f.sizer.pageBytes})
 		f.matcher.hasRunFilter = from.isLoading() // The initial load runs the filter.

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/driverutil"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
@@ -22,7 +23,28 @@ type database struct {
 	cfg      *Config
 	client   *client
 	keyspace couchflow.Keyspace
-	detected atomic.Pointer[dialect] // nil until the server is known
+	detected *atomic.Pointer[dialect] // holds nil until the server is known
+}
+
+// newDatabase returns the keyspace that cfg names, with a new client. It records in v each
+// option that the server lacks, if cfg names the server.
+func newDatabase(address string, cfg *Config, v *driverutil.Validator) *database {
+	db := &database{cfg: cfg, keyspace: cfg.keyspace(), detected: &atomic.Pointer[dialect]{}}
+	db.client = newClient(address, db)
+	if cfg.Server != "" {
+		v.Join(db.setServer(context.Background(), cfg.Server))
+	}
+	return db
+}
+
+// sibling returns another keyspace of the same server, which shares db's client and dialect.
+func (db *database) sibling(k couchflow.Keyspace) *database {
+	cfg := *db.cfg
+	cfg.Database = k.Database
+	cfg.Scope = k.Scope
+	cfg.Collection = k.Collection
+	cfg.Origin = k.String()
+	return &database{cfg: &cfg, client: db.client, keyspace: k, detected: db.detected}
 }
 
 // dialect returns the server's dialect. A call of connect or state must have succeeded first.

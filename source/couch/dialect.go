@@ -66,6 +66,15 @@ type dialect struct {
 	// tombstoneLifetime is the default of [Config.TombstoneLifetime].
 	tombstoneLifetime time.Duration
 
+	// describesDatabases is set if the server has _dbs_info and _db_updates, and a database's end can be trusted.
+	describesDatabases bool
+	// listingNeeds names the access that a list of databases or collections needs.
+	listingNeeds string
+	// listCollections returns a database's collections as "scope.collection". It is nil if the server has none.
+	listCollections func(db *database, ctx context.Context) ([]string, error)
+	// hasDatabaseSessions is set if a session is valid for one database only.
+	hasDatabaseSessions bool
+
 	// fetch asks for the bodies of changes at their revisions. It passes the bodies that it
 	// gets to found, in order, for as long as found returns true.
 	fetch func(r *documentReader, ctx context.Context, wanted []couchflow.Change, found func(doc string) bool) error
@@ -141,6 +150,8 @@ func couchDBDialect() *dialect {
 		write:              (*database).writeInBulk,
 		purgeNeeds:         "a server admin",
 		purgesLeaves:       true,
+		describesDatabases: true,
+		listingNeeds:       "a server admin",
 	}
 }
 
@@ -171,6 +182,10 @@ func gatewayDialect(server Server, name string) *dialect {
 		readForWrite:       (*database).readFromGateway,
 		write:              (*database).writeInBulk,
 		purgeNeeds:         "its admin port",
+
+		listingNeeds:        "the admin port",
+		listCollections:     (*database).gatewayCollections,
+		hasDatabaseSessions: true,
 	}
 }
 
@@ -191,6 +206,9 @@ func edgeDialect() *dialect {
 		canExpire:      true,
 		readForWrite:   (*database).readWithGet,
 		write:          (*database).writeSingly,
+
+		listingNeeds:    "an account that may list them",
+		listCollections: (*database).edgeCollections,
 	}
 }
 

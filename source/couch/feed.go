@@ -30,6 +30,8 @@ type feed struct {
 	// hasWaitedForPostponed is set once the feed has made an extra request for the documents
 	// that the matcher postponed.
 	hasWaitedForPostponed bool
+	// marker is nil unless the feed is that of an origin of a [MultiSource].
+	marker *marker
 	refresher
 
 	// A request outlives a call of Next, so requests have a context of their own, lifetime.
@@ -91,6 +93,7 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)
 	page.Warnings = slices.Concat(f.guard.warnings(), f.src.design.warnings(), f.copies.warnings())
 	page.Doubts = f.guard.takeDoubts()
+	page.Mark = f.marker.markOf(&page, f.guard.state)
 	f.returnedAt = time.Now()
 	return page, nil
 }
