@@ -78,7 +78,7 @@ func listingContext(req *request, job target) context.Context {
 
 // A deadLetterFilter selects dead letters by the parameters of a list. Its zero value selects all.
 type deadLetterFilter struct {
-	stage string
+	stage, origin string
 	// search and cause are in lower case.
 	search, cause string
 	docIDs        map[string]bool
@@ -87,7 +87,7 @@ type deadLetterFilter struct {
 func newDeadLetterFilter(params url.Values) deadLetterFilter {
 	filter := deadLetterFilter{
 		stage: params.Get("stage"), search: strings.ToLower(params.Get("search")), cause: strings.ToLower(params.Get("cause")),
-		docIDs: map[string]bool{},
+		origin: params.Get("origin"), docIDs: map[string]bool{},
 	}
 	for _, id := range params["doc_id"] {
 		filter.docIDs[id] = true
@@ -98,6 +98,7 @@ func newDeadLetterFilter(params url.Values) deadLetterFilter {
 func (f deadLetterFilter) matches(entry couchflow.DeadLetter) bool {
 	cause := strings.ToLower(entry.Cause)
 	return (f.stage == "" || f.stage == string(entry.Stage)) &&
+		(f.origin == "" || f.origin == entry.Change.Origin) &&
 		(len(f.docIDs) == 0 || f.docIDs[entry.Change.ID]) &&
 		strings.Contains(cause, f.cause) &&
 		strings.Contains(strings.ToLower(entry.Change.ID)+"\n"+cause, f.search)
@@ -126,7 +127,7 @@ func listDeadLetters(req *request) (any, error) {
 		total += count
 		var found []couchflow.DeadLetter
 		if count > 0 && id >= after.job && len(entries) <= limit {
-			query := couchflow.DLQQuery{Job: id, Limit: max(limit+1, dlqPageSize), OmitBodies: true}
+			query := couchflow.DLQQuery{Job: id, Origin: filter.origin, Limit: max(limit+1, dlqPageSize), OmitBodies: true}
 			if id == after.job {
 				query.After = after.key
 			}
@@ -180,12 +181,16 @@ func discardDeadLetter(req *request, job target, entry couchflow.DeadLetter) (an
 }
 
 func retryDeadLetter(req *request, job target, entry couchflow.DeadLetter) (any, error) {
-	result, err := req.reconciler.replay(req.Context(), job, entry.Change.Key())
+	result, err := req.reconciler.replay(req.Context(), job, operationRequest{Keys: []couchflow.DocKey{entry.Change.Key()}})
 	return viewReplay(result, nil), err
 }
 
 // replayDeadLetters replays the jobs side by side, so that a job whose sink is down holds up no other.
 func replayDeadLetters(req *request) (any, error) {
+	origin, err := req.chosenOrigin()
+	if err != nil {
+		return nil, err
+	}
 	jobs, keysByJob, err := chosenForReplay(req)
 	if err != nil {
 		return nil, err
@@ -194,8 +199,9 @@ func replayDeadLetters(req *request) (any, error) {
 	failures := make([]error, len(jobs))
 	var replays sync.WaitGroup
 	for i, job := range jobs {
-		if count, err := req.manager.builder.dlqOf(job.def).Count(req.Context(), job.def.id); count > 0 || err != nil {
-			replays.Go(func() { results[i], failures[i] = req.reconciler.replay(req.Context(), job, keysByJob[job.def.id]...) })
+		if mayHaveDeadLetters(req, job, origin) {
+			request := operationRequest{Keys: keysByJob[job.def.id], Origin: origin}
+			replays.Go(func() { results[i], failures[i] = req.reconciler.replay(req.Context(), job, request) })
 		}
 	}
 	replays.Wait()
@@ -212,6 +218,17 @@ func replayDeadLetters(req *request) (any, error) {
 	return viewReplay(sum, notRunning), errors.Join(failures...)
 }
 
+// mayHaveDeadLetters is false if a job is known to have no dead letter of an origin or, if that is empty, none at all.
+func mayHaveDeadLetters(req *request, job target, origin string) bool {
+	queue := req.manager.builder.dlqOf(job.def)
+	if origin == "" {
+		count, err := queue.Count(req.Context(), job.def.id)
+		return count > 0 || err != nil
+	}
+	found, err := queue.List(listingContext(req, job), couchflow.DLQQuery{Job: job.def.id, Origin: origin, Limit: 1, OmitBodies: true})
+	return len(found) > 0 || err != nil
+}
+
 // chosenForReplay returns the jobs whose dead letters to replay, and their keys if the body names any.
 func chosenForReplay(req *request) (jobs []target, keysByJob map[string][]couchflow.DocKey, err error) {
 	body, err := req.readOptionalObject()
@@ -221,6 +238,9 @@ func chosenForReplay(req *request) (jobs []target, keysByJob map[string][]couchf
 	jobs, err = chosenJobs(req)
 	if err != nil || len(body.Children) == 0 {
 		return jobs, nil, err
+	}
+	if req.URL.Query().Has("origin") {
+		return nil, nil, invalid("the id of a dead letter names its origin, so give either ?origin= or a body")
 	}
 	ids := body.Get("ids")
 	if len(body.Children) > 1 || !isListOfDeadLetters(ids) { // A list that is empty by mistake must not replay everything.

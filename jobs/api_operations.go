@@ -21,6 +21,14 @@ const (
 )
 
 func getCheckpoint(req *request, job target) (any, error) {
+	origin, err := req.chosenOrigin()
+	if err != nil {
+		return nil, err
+	}
+	if origin != "" {
+		saved, err := req.manager.builder.loadOrigin(req.Context(), job.def, origin)
+		return viewOriginCheckpoint(saved), err
+	}
 	saved, err := req.manager.builder.loadCheckpoint(req.Context(), job.def)
 	return viewCheckpoint(saved), err
 }
@@ -29,6 +37,9 @@ func setCheckpoint(req *request, job target) (any, error) {
 	body, err := req.readObject()
 	if err != nil {
 		return nil, err
+	}
+	if req.URL.Query().Has("origin") || body.Get("origin").Given() {
+		return nil, invalid("the position of one origin cannot be set; DELETE resets it")
 	}
 	position := body.Get("position")
 	isTextOrNumber := position.Kind == '"' || position.Kind == '0'
@@ -39,6 +50,13 @@ func setCheckpoint(req *request, job target) (any, error) {
 }
 
 func resetCheckpoint(req *request, job target) (any, error) {
+	origin, err := req.chosenOrigin()
+	if err != nil {
+		return nil, err
+	}
+	if origin != "" {
+		return req.reconciler.resetOrigin(req.Context(), job, origin)
+	}
 	return req.reconciler.moveCheckpoint(req.Context(), job, "")
 }
 
@@ -47,11 +65,35 @@ func eraseDocuments(req *request, job target) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	keys, err := parseDocKeys(body)
+	request, err := parseErasure(body)
 	if err != nil {
 		return nil, err
 	}
-	return req.reconciler.erase(req.Context(), job, keys)
+	return req.reconciler.erase(req.Context(), job, request)
+}
+
+// parseErasure returns the documents, or the whole origin, that a body names. A whole
+// origin takes the member all, so that a list which is left out by mistake erases nothing.
+func parseErasure(body *settings.Node) (request operationRequest, err error) {
+	all := body.Get("all")
+	if all.Kind == 0 {
+		request.Keys, err = parseDocKeys(body)
+		return request, err
+	}
+	if string(all.JSON()) != "true" || len(body.Without("all", "origin").Children) > 0 {
+		return request, invalid("all must be true, and goes only with origin")
+	}
+	request.Origin, err = parseOrigin(body)
+	return request, err
+}
+
+// parseOrigin returns the origin that a body must name.
+func parseOrigin(body *settings.Node) (string, error) {
+	origin := body.Get("origin")
+	if origin.Kind != '"' || origin.Text == "" {
+		return "", invalid("origin must be text that is not empty")
+	}
+	return origin.Text, nil
 }
 
 // parseDocKeys returns the documents that a body names.

@@ -43,6 +43,7 @@ func (h *handler) addRoutes() {
 	h.route("POST /api/jobs/{job_id}/refresh-output", refreshJob(outputSide))
 	h.route("POST /api/jobs/{job_id}/test", withJob(testJob))
 
+	h.route("GET /api/jobs/{job_id}/origins", withJob(listOrigins))
 	h.route("GET /api/jobs/{job_id}/checkpoint", withJob(getCheckpoint))
 	h.route("PUT /api/jobs/{job_id}/checkpoint", withJob(setCheckpoint))
 	h.route("DELETE /api/jobs/{job_id}/checkpoint", withJob(resetCheckpoint))

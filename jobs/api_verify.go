@@ -23,6 +23,7 @@ func verifyJob(req *request, job target) (any, error) {
 	}
 	var keys struct {
 		Depth       string `json:"depth" enum:"revisions,contents"`
+		Origin      string `json:"origin"`
 		Repair      bool   `json:"repair"`
 		RemoveExtra bool   `json:"remove_extra"`
 		Force       bool   `json:"force"`
@@ -38,7 +39,12 @@ func verifyJob(req *request, job target) (any, error) {
 	if err := reader.Err(); err != nil {
 		return nil, err
 	}
-	opts := VerifyOptions{Depth: couchflow.Depth(keys.Depth), Repair: keys.Repair, RemoveExtra: keys.RemoveExtra, Force: keys.Force}
+	if body.Get("origin").Kind != 0 { // An origin that is empty by mistake must not repair every origin.
+		if _, err := parseOrigin(body); err != nil {
+			return nil, err
+		}
+	}
+	opts := VerifyOptions{Depth: couchflow.Depth(keys.Depth), Origin: keys.Origin, Repair: keys.Repair, RemoveExtra: keys.RemoveExtra, Force: keys.Force}
 	id, err := req.reconciler.startVerification(req.Context(), job, opts)
 	return replyQueued(req, id), err
 }
@@ -48,14 +54,17 @@ func backfillJob(req *request, job target) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	var keys []couchflow.DocKey
-	if len(body.Children) > 0 { // A list that is empty or null by mistake must not deliver everything.
-		keys, err = parseDocKeys(body)
+	var request operationRequest
+	switch {
+	case len(body.Without("origin").Children) > 0: // A list that is empty or null by mistake must not deliver everything.
+		request.Keys, err = parseDocKeys(body)
+	case len(body.Children) > 0:
+		request.Origin, err = parseOrigin(body)
 	}
 	if err != nil {
 		return nil, err
 	}
-	id, err := req.reconciler.startBackfill(req.Context(), job, keys)
+	id, err := req.reconciler.startBackfill(req.Context(), job, request)
 	return replyQueued(req, id), err
 }
 

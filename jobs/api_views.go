@@ -67,6 +67,9 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
+	if job.def.hasManyOrigins {
+		view["origins"] = m.builder.summarizeOrigins(ctx, s)
+	}
 	if r := m.reconciler.Load(); r != nil && r.cluster.isGuest() {
 		guestView{members: view, manager: m, cluster: r.cluster, job: job, status: s}.complete(ctx)
 		return view

@@ -36,6 +36,7 @@ type definition struct {
 	hasAttachments bool
 	isShared       bool // its source is a [couchflow.SharedSource]
 	isDryRun       bool
+	hasManyOrigins bool // its source is a [couchflow.MultiSource]
 
 	// A job made through the API has a document, with its secrets, and a record, which is the stored form.
 	document []byte
@@ -45,7 +46,7 @@ type definition struct {
 func defineInConfig(job *config.Job, by managedBy) *definition {
 	return &definition{
 		id: job.ID, name: job.Name, isEnabled: job.Enabled, managedBy: by, config: job,
-		hasAttachments: job.HasAttachments(), isShared: job.Shared, isDryRun: job.DryRun,
+		hasAttachments: job.HasAttachments(), isShared: job.Shared, isDryRun: job.DryRun, hasManyOrigins: job.HasManyOrigins,
 	}
 }
 

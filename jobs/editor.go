@@ -205,7 +205,13 @@ func (e *editor) deleteJob(ctx context.Context, r *reconciler, id string, discar
 		}
 		return tx.DeleteLocations(ctx, job.def.checkpointName())
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	if err := e.builder.deleteOrigins(ctx, job.def); err != nil {
+		e.builder.logger(job.def).WarnContext(ctx, "the job is deleted, but the checkpoints of its databases are not", "error", err)
+	}
+	return nil
 }
 
 func (e *editor) requireNoDeadLetters(ctx context.Context, def *definition) error {

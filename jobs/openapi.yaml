@@ -156,9 +156,9 @@ paths:
   /api/jobs/{job_id}/erase:
     parameters: [{$ref: '#/components/parameters/job_id'}]
     post:
-      summary: Remove the rows, objects, files and dead letters of some documents
+      summary: Remove the rows, objects, files and dead letters of some documents, or of a whole origin
       description: The job need not run. The source is never changed. After a failure, send the request again.
-      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/DocumentIDs'}}}}
+      requestBody: {required: true, content: {application/json: {schema: {anyOf: [{$ref: '#/components/schemas/DocumentIDs'}, {$ref: '#/components/schemas/WholeOrigin'}]}}}}
       responses:
         '200': {description: What was removed and what is left, content: {application/json: {schema: {$ref: '#/components/schemas/Erasure'}}}}
         '400': {$ref: '#/components/responses/Error'}
@@ -250,17 +250,37 @@ paths:
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
+  /api/jobs/{job_id}/origins:
+    parameters: [{$ref: '#/components/parameters/job_id'}]
+    get:
+      summary: List the databases or collections of a job that has many, failing ones first and then by name
+      description: It shows what the job last saved, so any replica answers, and the job need not run. A page may be short; read on until next is null.
+      parameters:
+        - {name: origin, in: query, description: Only the origin with this name., schema: {type: string}}
+        - {name: state, in: query, description: Only the origins in this state., schema: {type: string, enum: [failing, deleted, behind, current]}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
+        - {name: after, in: query, description: The next of the previous page., schema: {type: string}}
+      responses:
+        '200': {description: A page, content: {application/json: {schema: {$ref: '#/components/schemas/Origins'}}}}
+        '400': {$ref: '#/components/responses/Error'}
+        '404': {$ref: '#/components/responses/Error'}
+        '409': {$ref: '#/components/responses/Error'}
+        default: {$ref: '#/components/responses/Error'}
   /api/jobs/{job_id}/checkpoint:
     parameters: [{$ref: '#/components/parameters/job_id'}]
     get:
       summary: Read the checkpoint
+      parameters:
+        - {name: origin, in: query, description: One origin of a job that has many., schema: {type: string}}
       responses:
         '200': {$ref: '#/components/responses/Checkpoint'}
+        '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
     put:
       summary: Set the checkpoint of a job that is not running
+      description: It is refused for a job with many origins, since each has a position of its own.
       requestBody: {$ref: '#/components/requestBodies/Position'}
       responses:
         '200': {$ref: '#/components/responses/Checkpoint'}
@@ -271,8 +291,12 @@ paths:
         default: {$ref: '#/components/responses/Error'}
     delete:
       summary: Make a job that is not running read from the beginning
+      description: With origin, only that origin is read again, and the job may be running.
+      parameters:
+        - {name: origin, in: query, description: One origin of a job that has many., schema: {type: string}}
       responses:
         '200': {$ref: '#/components/responses/Checkpoint'}
+        '400': {$ref: '#/components/responses/Error'}
         '404': {$ref: '#/components/responses/Error'}
         '409': {$ref: '#/components/responses/Error'}
         default: {$ref: '#/components/responses/Error'}
@@ -568,6 +592,7 @@ paths:
         - {name: search, in: query, description: 'Text that the id or the cause has, in any case. The total ignores it.', schema: {type: string}}
         - {name: cause, in: query, description: 'Text that the cause has, in any case. The total ignores it.', schema: {type: string}}
         - {name: doc_id, in: query, description: Only the documents with these ids. The total ignores it., schema: {type: array, items: {type: string}}}
+        - {name: origin, in: query, description: Only the documents of this origin. The total ignores it., schema: {type: string}}
         - {name: stage, in: query, description: The stage that failed. The total ignores it., schema: {type: string}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
         - {name: after, in: query, description: The next of the last page., schema: {type: string}}
@@ -581,6 +606,7 @@ paths:
       summary: Replay dead letters, and wait for the outcome
       parameters:
         - {name: job_id, in: query, description: One job. By default all., schema: {type: string}}
+        - {name: origin, in: query, description: One origin. It cannot go with a body., schema: {type: string}}
       requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/ReplayOptions'}}}}
       responses:
         '200': {$ref: '#/components/responses/Replayed'}
@@ -685,7 +711,7 @@ components:
       required: [operation_id, kind, job_id, state, progress, error, result, created_at, updated_at]
       properties:
         operation_id: {type: string}
-        kind: {type: string, enum: [replay, checkpoint, erase, verify, backfill]}
+        kind: {type: string, enum: [replay, checkpoint, reset_origin, erase, verify, backfill]}
         job_id: {type: string}
         state: {type: string, enum: [queued, running, succeeded, failed, canceled]}
         progress: {$ref: '#/components/schemas/Progress'}
@@ -723,6 +749,7 @@ components:
       additionalProperties: false
       properties:
         depth: {type: string, enum: [revisions, contents], default: revisions}
+        origin: {type: string, description: The only origin to compare. By default all.}
         repair: {type: boolean, description: 'Deliver the documents that are missing, are stale or lack a file.'}
         remove_extra: {type: boolean, description: 'Also remove those that only the output has, unless they are over a tenth of it, the source was reset, or the job began with documents in its output. It needs repair.'}
         force: {type: boolean, description: 'Lift those limits, and let a source that has gone back overwrite newer documents. It needs repair.'}
@@ -731,7 +758,7 @@ components:
       additionalProperties: false
       properties:
         doc_ids: {type: array, minItems: 1, maxItems: 1000, items: {type: string}}
-        origin: {type: string, description: Needed with doc_ids only if the source has several origins.}
+        origin: {type: string, description: 'Alone, the only origin to deliver. With doc_ids, their origin, which is needed only if the source has several.'}
     Verification:
       type: object
       nullable: true
@@ -743,6 +770,8 @@ components:
         started_at: {type: string, format: date-time}
         finished_at: {type: string, format: date-time}
         position: {type: string}
+        origin: {type: string, description: 'The only origin that was compared, of a job that has many.'}
+        origins: {type: integer, description: The number of origins that were compared to their end. The others are in unchecked.}
         checked: {type: integer}
         missing: {type: integer, description: Documents that the output lacks.}
         stale: {type: integer, description: Those that it has at another revision or with other contents.}
@@ -769,6 +798,7 @@ components:
         skipped: {type: integer}
         dead_lettered: {type: integer}
         not_found: {type: integer}
+        unfinished: {type: string, description: 'Names the origins that failed, whose documents still need the backfill.'}
     Drift:
       type: object
       additionalProperties: false
@@ -928,6 +958,7 @@ components:
         backfilling: {$ref: '#/components/schemas/Progress'}
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}
+        origins: {$ref: '#/components/schemas/OriginSummary'}
         stages:
           type: object
           description: The totals of each stage that the job has.
@@ -1021,6 +1052,7 @@ components:
       properties:
         job_id: {type: string}
         position: {type: string}
+        origin: {type: string}
         from_beginning: {type: boolean}
         feed: {type: string}
         saved_at: {type: string, format: date-time, nullable: true}
@@ -1030,7 +1062,45 @@ components:
       required: [doc_ids]
       properties:
         doc_ids: {type: array, minItems: 1, maxItems: 1000, items: {type: string}}
-        origin: {type: string, description: Needed only for a job that reads from Kafka.}
+        origin: {type: string, description: Needed only for a job that has many origins or reads from Kafka.}
+    WholeOrigin:
+      type: object
+      additionalProperties: false
+      required: [origin, all]
+      properties:
+        origin: {type: string}
+        all: {type: boolean, enum: [true]}
+    Origins:
+      type: object
+      additionalProperties: false
+      required: [origins, next]
+      properties:
+        origins: {type: array, items: {$ref: '#/components/schemas/Origin'}}
+        next: {type: string, nullable: true}
+    Origin:
+      type: object
+      additionalProperties: false
+      required: [origin, state, backlog, position, saved_at, problem, problem_since]
+      properties:
+        origin: {type: string}
+        state: {type: string, enum: [failing, deleted, behind, current]}
+        backlog: {type: integer, description: An estimate of the changes after the position.}
+        position: {type: string}
+        saved_at: {type: string, format: date-time, nullable: true}
+        problem: {type: string, nullable: true, description: Why the origin is failing or counts as deleted.}
+        problem_since: {type: string, format: date-time, nullable: true}
+    OriginSummary:
+      type: object
+      nullable: true
+      description: Only a job with many origins has it. It counts them by their state, and is null if they cannot be read.
+      additionalProperties: false
+      required: [failing, deleted, behind, current, backlog]
+      properties:
+        failing: {type: integer}
+        deleted: {type: integer}
+        behind: {type: integer}
+        current: {type: integer}
+        backlog: {type: integer}
     Erasure:
       type: object
       additionalProperties: false

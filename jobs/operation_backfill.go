@@ -13,7 +13,7 @@ func (m *Manager) Backfill(ctx context.Context, id string, keys ...couchflow.Doc
 	if err != nil {
 		return result, err
 	}
-	operationID, err := r.startBackfill(ctx, job, keys)
+	operationID, err := r.startBackfill(ctx, job, operationRequest{Keys: keys})
 	if err == nil {
 		err = r.awaitOperation(ctx, operationID, &result)
 	}
@@ -21,19 +21,19 @@ func (m *Manager) Backfill(ctx context.Context, id string, keys ...couchflow.Doc
 }
 
 // startBackfill queues a backfill, and returns the operation's ID.
-func (r *reconciler) startBackfill(ctx context.Context, job target, keys []couchflow.DocKey) (string, error) {
-	if len(keys) > maxDocIDs {
-		return "", invalid("a backfill names at most %d documents, not %d", maxDocIDs, len(keys))
+func (r *reconciler) startBackfill(ctx context.Context, job target, request operationRequest) (string, error) {
+	if len(request.Keys) > maxDocIDs {
+		return "", invalid("a backfill names at most %d documents, not %d", maxDocIDs, len(request.Keys))
 	}
-	return r.startResumable(ctx, job, kindBackfill, operationRequest{Keys: keys}, func(ctx context.Context, built *pipeline) error {
-		_, err := built.Backfill(ctx, couchflow.BackfillOptions{Keys: keys})
+	return r.startResumable(ctx, job, kindBackfill, request, func(ctx context.Context, built *pipeline) error {
+		_, err := built.Backfill(ctx, couchflow.BackfillOptions{Keys: request.Keys, Origin: request.Origin})
 		return err
 	})
 }
 
 func runBackfill(ctx context.Context, t *task) (any, error) {
 	return withPipeline(ctx, t, func(built *pipeline) (couchflow.BackfillResult, error) {
-		return t.backfill(ctx, built, couchflow.BackfillOptions{Keys: t.request.Keys, Resume: t.op.Resume})
+		return t.backfill(ctx, built, couchflow.BackfillOptions{Keys: t.request.Keys, Origin: t.request.Origin, Resume: t.op.Resume})
 	})
 }
 

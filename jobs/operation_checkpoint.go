@@ -11,6 +11,7 @@ import (
 // A checkpointView is a checkpoint as the API shows it.
 type checkpointView struct {
 	JobID         string  `json:"job_id"`
+	Origin        string  `json:"origin,omitempty"`
 	Position      string  `json:"position"`
 	FromBeginning bool    `json:"from_beginning"`
 	Feed          string  `json:"feed"`
@@ -42,6 +43,9 @@ func noCheckpointsError(def *definition) error {
 // moveCheckpoint sets the position of a job. With an empty position the job reads from the beginning,
 // whatever its since says. Only a guest may ask while the job runs; the job then waits for the operation.
 func (r *reconciler) moveCheckpoint(ctx context.Context, job target, position string) (checkpointView, error) {
+	if position != "" && job.def.hasManyOrigins {
+		return checkpointView{}, invalid("the job reads many databases, and each has a position of its own; reset one of them, or the whole job")
+	}
 	if !r.cluster.isGuest() && r.overview(job).isActive() {
 		return checkpointView{}, refuse(codeRunning, "stop the job first")
 	}

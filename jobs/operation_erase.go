@@ -25,12 +25,12 @@ type erasureView struct {
 	StillInSource []string `json:"still_in_source"`
 }
 
-// erase erases documents from all that a job has stored, and waits for the outcome.
-func (r *reconciler) erase(ctx context.Context, job target, keys []couchflow.DocKey) (erasureView, error) {
+// erase erases the request's documents, or all those of its origin, from all that a job has stored. It waits for the outcome.
+func (r *reconciler) erase(ctx context.Context, job target, request operationRequest) (erasureView, error) {
 	if job.def.isDryRun {
 		return erasureView{}, refuse(codeReadOnly, "the job is a dry run, which stores nothing and erases nothing")
 	}
-	results, err := operate[erasureView](ctx, r, job, kindErase, operationRequest{Keys: keys})
+	results, err := operate[erasureView](ctx, r, job, kindErase, request)
 	if err != nil {
 		return erasureView{}, err
 	}
@@ -85,7 +85,7 @@ func eraseWithoutRun(ctx context.Context, t *task) (any, error) {
 }
 
 func eraseWith(ctx context.Context, built *pipeline, t *task) (erasureView, error) {
-	erasure, err := built.Erase(ctx, t.request.Keys...)
+	erasure, err := t.request.eraseIn(ctx, built)
 	if _, hasBegun := errors.AsType[*couchflow.Error](err); hasBegun {
 		// Without the wrapped error, the stored one keeps this whole message and not only that of one stage.
 		return erasureView{}, fmt.Errorf("%d rows, %d objects, %d files and %d dead letters were erased, but not all; erase the documents again: %s",
@@ -102,4 +102,11 @@ func eraseWith(ctx context.Context, built *pipeline, t *task) (erasureView, erro
 		view.StillInSource = append(view.StillInSource, key.ID)
 	}
 	return view, err
+}
+
+func (r operationRequest) eraseIn(ctx context.Context, built *pipeline) (couchflow.Erasure, error) {
+	if r.Origin != "" {
+		return built.EraseOrigin(ctx, r.Origin)
+	}
+	return built.Erase(ctx, r.Keys...)
 }

@@ -16,9 +16,9 @@ func (r *replayResult) add(other replayResult) {
 	r.Failed += other.Failed
 }
 
-// replay delivers a job's dead letters with the given keys again, or all of them, and waits for the outcome.
+// replay delivers again a job's dead letters with the request's keys or origin, or all of them, and waits for the outcome.
 // Only a guest may ask while the job is not running, and not for a shared source, whose workers each replay their share.
-func (r *reconciler) replay(ctx context.Context, job target, keys ...couchflow.DocKey) (replayResult, error) {
+func (r *reconciler) replay(ctx context.Context, job target, request operationRequest) (replayResult, error) {
 	needsRun := !r.cluster.isGuest() || job.def.isShared
 	switch {
 	case job.def.isDryRun || needsRun && r.overview(job).State != StateRunning:
@@ -26,7 +26,7 @@ func (r *reconciler) replay(ctx context.Context, job target, keys ...couchflow.D
 	case job.isOffline:
 		return replayResult{}, errOffline
 	}
-	results, err := operate[replayResult](ctx, r, job, kindReplay, operationRequest{Keys: keys})
+	results, err := operate[replayResult](ctx, r, job, kindReplay, request)
 	var sum replayResult
 	for _, result := range results {
 		sum.add(result)
@@ -44,16 +44,26 @@ func runReplay(ctx context.Context, t *task) (any, error) {
 // replay counts its progress in dead letters that have been queued for delivery.
 func (t *task) replay(ctx context.Context, built *pipeline) (replayResult, error) {
 	total := len(t.request.Keys)
-	if total == 0 {
+	if total == 0 && t.request.Origin == "" {
 		total, _ = t.builder.dlqOf(t.def).Count(ctx, t.def.id) // The replay reports a queue that cannot be read.
 	}
 	before := built.Status().Counts.Replayed
 	stopSaving := t.keepSavingProgress(ctx, func() (operationProgress, bool) {
 		done := built.Status().Counts.Replayed - before
+		if t.request.Origin != "" { // A queue counts only a whole job's dead letters.
+			return operationProgress{Done: done}, true
+		}
 		return operationProgress{Done: min(done, int64(total)), Total: int64(total)}, true
 	})
 	defer stopSaving()
 
-	result, err := built.Replay(ctx, t.request.Keys...)
+	result, err := t.request.replayIn(ctx, built)
 	return replayResult{Resolved: result.Resolved, Failed: result.Failed}, err
+}
+
+func (r operationRequest) replayIn(ctx context.Context, built *pipeline) (couchflow.ReplayResult, error) {
+	if r.Origin != "" {
+		return built.ReplayOrigin(ctx, r.Origin)
+	}
+	return built.Replay(ctx, r.Keys...)
 }

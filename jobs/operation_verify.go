@@ -12,6 +12,7 @@ import (
 // VerifyOptions are the options of [Manager.Verify]. They mean the same as in [couchflow.VerifyOptions].
 type VerifyOptions struct {
 	Depth       couchflow.Depth
+	Origin      string
 	Repair      bool
 	RemoveExtra bool
 	Force       bool
@@ -37,7 +38,8 @@ func (m *Manager) Verify(ctx context.Context, id string, opts VerifyOptions) (re
 // startVerification queues a verification, and returns the operation's ID.
 func (r *reconciler) startVerification(ctx context.Context, job target, opts VerifyOptions) (string, error) {
 	request := operationRequest{
-		Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force, Endpoints: job.def.endpoints(),
+		Depth: opts.Depth, Repair: opts.Repair, RemoveExtra: opts.RemoveExtra, Force: opts.Force,
+		Origin: opts.Origin, Endpoints: job.def.endpoints(),
 	}
 	return r.startResumable(ctx, job, kindVerify, request, func(ctx context.Context, built *pipeline) error {
 		_, err := built.Verify(ctx, request.verifyOptions())
@@ -46,7 +48,7 @@ func (r *reconciler) startVerification(ctx context.Context, job target, opts Ver
 }
 
 func (r operationRequest) verifyOptions() couchflow.VerifyOptions {
-	return couchflow.VerifyOptions{Depth: r.Depth, Repair: r.Repair, RemoveExtra: r.RemoveExtra, Force: r.Force}
+	return couchflow.VerifyOptions{Depth: r.Depth, Origin: r.Origin, Repair: r.Repair, RemoveExtra: r.RemoveExtra, Force: r.Force}
 }
 
 func runVerify(ctx context.Context, t *task) (any, error) {

@@ -28,25 +28,29 @@ type operationKind struct {
 }
 
 const (
-	kindReplay     = "replay"
-	kindCheckpoint = "checkpoint"
-	kindErase      = "erase"
-	kindVerify     = "verify"
-	kindBackfill   = "backfill"
+	kindReplay      = "replay"
+	kindCheckpoint  = "checkpoint"
+	kindErase       = "erase"
+	kindVerify      = "verify"
+	kindBackfill    = "backfill"
+	kindResetOrigin = "reset_origin"
 )
 
 var operationKinds = map[string]operationKind{
-	kindReplay:     {run: runReplay, endsWithRun: true},
-	kindCheckpoint: {run: runCheckpointMove, takesLease: true},
-	kindErase:      {run: runErase},
-	kindVerify:     {run: runVerify, isResumable: true, endsWithRun: true},
-	kindBackfill:   {run: runBackfill, isResumable: true, endsWithRun: true},
+	kindReplay:      {run: runReplay, endsWithRun: true},
+	kindCheckpoint:  {run: runCheckpointMove, takesLease: true},
+	kindResetOrigin: {run: runOriginReset},
+	kindErase:       {run: runErase},
+	kindVerify:      {run: runVerify, isResumable: true, endsWithRun: true},
+	kindBackfill:    {run: runBackfill, isResumable: true, endsWithRun: true},
 }
 
 // An operationRequest holds the arguments of any kind of operation. It is stored, so it may only gain members.
 type operationRequest struct {
 	Keys     []couchflow.DocKey `json:"keys,omitempty"`
 	Position string             `json:"position,omitempty"`
+	// Origin, if set, is the only origin to work on. It is empty if there are Keys, which have their own.
+	Origin string `json:"origin,omitempty"`
 
 	Depth       couchflow.Depth `json:"depth,omitempty"`
 	Repair      bool            `json:"repair,omitempty"`
