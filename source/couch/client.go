@@ -27,13 +27,15 @@ const maxReplyBytes = 1 << 20
 type client struct {
 	address       string
 	session       *session        // nil unless cookies are used
+	credentials   httpauth.Source // nil if there are none
 	authenticated *http.Client    // adds the credentials, and renews them
 	anonymous     *http.Client    // adds no credentials
 	ownTransport  *http.Transport // nil if the user supplied a client
 	idleTimeout   time.Duration   // how long the server may be silent
 	retryStatuses []int
-	sendsPassword bool // every request has the same password
-	readsOrigins  bool // the client is that of a [MultiSource]
+	sendsPassword bool         // every request has the same password
+	readsOrigins  bool         // the client is that of a [MultiSource]
+	slots         requestSlots // nil unless readsOrigins
 	lockout       lockout
 	users         atomic.Int32 // see keepConnections
 }
@@ -47,15 +49,24 @@ func newClient(address string, db *database) *client {
 		c.ownTransport.ReadBufferSize = 16 << 10 // A source's replies are large, unlike a sink's.
 		base = &http.Client{Transport: c.ownTransport}
 	}
-	credentials := cfg.login().Source()
+	c.credentials = cfg.login().Source()
 	if cfg.Session || cfg.SessionCookie != "" {
 		c.session = newSession(db)
-		credentials = c.session
+		c.credentials = c.session
 	}
 	c.sendsPassword = cfg.Username != "" && c.session == nil
 	c.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
-	c.authenticated = httpauth.Client(c.anonymous, credentials)
+	c.authenticated = httpauth.Client(c.anonymous, c.credentials)
 	return c
+}
+
+// shareAmongOrigins makes c the client of a [MultiSource], whose server is db.
+func (c *client) shareAmongOrigins(db *database) {
+	c.readsOrigins = true
+	c.slots = make(requestSlots, sharedRequests)
+	if c.credentials != nil {
+		c.authenticated = httpauth.Client(c.anonymous, carefulRenewer{c.credentials, db})
+	}
 }
 
 // keepConnections keeps the client's own connections open until release is called. Each
@@ -80,6 +91,7 @@ type request struct {
 	searchTimeout   time.Duration // if set, how long the response may go on without a row
 	closeConnection bool          // the connection must not be used again
 	noCache         bool          // a proxy must not answer from its cache
+	skipsQueue      bool          // the request takes none of the client's slots
 	// roundTrip, if set, makes the request in place of the HTTP client.
 	roundTrip func(*http.Request) (*http.Response, error)
 }
@@ -102,7 +114,7 @@ func (c *client) do(ctx context.Context, r request) (*http.Response, error) {
 	if err := c.lockout.check(); err != nil {
 		return nil, c.wrap(r, err)
 	}
-	resp, err := c.send(ctx, r)
+	resp, err := c.sendInTurn(ctx, r)
 	if err != nil {
 		return nil, c.wrap(r, err)
 	}

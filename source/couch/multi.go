@@ -59,7 +59,7 @@ func NewMulti(cfg MultiConfig) (*MultiSource, error) {
 	cfg.resolve(&v)
 	m := &MultiSource{filter: newFilter(&cfg.Config, &v), selection: newSelection(&cfg, &v)}
 	m.server = newDatabase(address, &cfg.Config, &v)
-	m.server.client.readsOrigins = true
+	m.server.client.shareAmongOrigins(m.server)
 	m.marks = newMarkKeeper(m.server.cfg, m.filter)
 	if d := m.server.dialect(); d != nil {
 		v.Join(m.checkServer(context.Background(), d))

@@ -143,6 +143,7 @@ func (l *updateListener) listen(ctx context.Context) error {
 func (l *updateListener) read(ctx context.Context, since string, timeout time.Duration) (reply updatesReply, err error) {
 	r := getRequest("/_db_updates")
 	r.noCache = true
+	r.skipsQueue = true
 	r.query.Set("feed", "longpoll")
 	r.query.Set("since", since)
 	r.query.Set("limit", strconv.Itoa(eventsPerRequest))

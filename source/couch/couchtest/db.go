@@ -19,6 +19,8 @@ type database struct {
 	// shardCount is 1 except on CouchDB.
 	shardCount int
 
+	isForbidden, isBroken atomic.Bool
+
 	mu        sync.Mutex
 	seq       int
 	changed   chan struct{} // closed and replaced at each new sequence
@@ -77,6 +79,7 @@ func (d *database) nextSeq() int {
 	close(d.changed)
 	d.changed = make(chan struct{})
 	d.seq++
+	d.server.announce(d.name, "updated")
 	return d.seq
 }
 

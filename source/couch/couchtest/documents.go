@@ -258,6 +258,7 @@ func (db *DB) purge(id string, isChosen func(rev string) bool) (purged []string)
 	})
 	if len(purged) > 0 {
 		db.purges++
+		db.server.announce(db.name, "updated")
 	}
 	if len(doc.leaves) == 0 {
 		db.logs[db.shardOf(id)][doc.seq-1] = nil

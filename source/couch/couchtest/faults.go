@@ -28,6 +28,9 @@ const (
 	// BusyChannel leaves each request with request_plus unanswered, as Sync Gateway does
 	// while there are constant writes to channels that the request does not read.
 	BusyChannel
+	// NotAdmin refuses _all_dbs, _dbs_info and _db_updates with the 401 that CouchDB gives
+	// to an account that is not a server admin.
+	NotAdmin
 
 	faultCount
 )

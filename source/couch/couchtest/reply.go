@@ -18,6 +18,8 @@ type apiError struct {
 
 func (e *apiError) Error() string { return "couchtest: " + e.Code + ": " + e.Reason }
 
+var errNoDatabase = notFound("Database does not exist.")
+
 func badRequest(reason string) error { return &apiError{http.StatusBadRequest, "bad_request", reason} }
 
 func notFound(reason string) error { return &apiError{http.StatusNotFound, "not_found", reason} }

@@ -13,6 +13,7 @@ type requirement int
 const (
 	anyone requirement = iota
 	inServer
+	asAdmin
 	inDatabase
 	inKeyspace
 )
@@ -52,15 +53,23 @@ func (s *Server) routes(admin bool) http.Handler {
 		route("PUT /{db}/_local/{id}", inKeyspace, servePutLocal)
 		route("POST /{db}/_bulk_get", inKeyspace, serveBulkGet)
 	}
+	if admin || !s.is(SyncGateway) {
+		route("GET /_all_dbs", asAdmin, serveAllDBs)
+	}
 	switch {
 	case s.is(CouchDB):
 		route("POST /_session", anyone, serveLogin)
+		route("GET /_session", anyone, serveAccount)
+		route("GET /_dbs_info", asAdmin, serveDBsInfo)
+		route("POST /_dbs_info", asAdmin, serveDBsInfo)
+		route("GET /_db_updates", asAdmin, serveDBUpdates)
 		route("POST /{db}/_revs_diff", inKeyspace, serveRevsDiff)
 		route("GET /{db}/_all_docs", inKeyspace, serveAllDocs)
 		route("GET /{db}/_shards", inKeyspace, serveShards)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 		return plusIsSpace(mux)
 	case admin:
+		route("GET /{db}/_config", inDatabase, serveConfig)
 		route("PUT /{db}/_user/{name}", inDatabase, servePutUser)
 		route("POST /{db}/_all_docs", inKeyspace, serveDocsByKey)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
@@ -95,10 +104,18 @@ func (c *call) resolve(needs requirement) error {
 	switch err := c.authenticate(); {
 	case err != nil || needs == inServer:
 		return err
+	case needs == asAdmin && c.server.has(NotAdmin):
+		return &apiError{http.StatusUnauthorized, "unauthorized", "You are not a server admin."}
+	case needs == asAdmin:
+		return nil
 	case c.database == nil && gateway && !c.admin:
 		return unauthorized()
 	case c.database == nil:
-		return notFound("Database does not exist.")
+		return errNoDatabase
+	case c.database.isBroken.Load():
+		return errBroken
+	case c.database.isForbidden.Load():
+		return &apiError{http.StatusForbidden, "forbidden", "You are not allowed to access this db."}
 	case needs == inDatabase && gateway && collection != "":
 		return badRequest("Invalid database name")
 	}
@@ -146,20 +163,23 @@ func serveDrop(c *call) error {
 	return c.reply(http.StatusOK, object{"ok": true})
 }
 
-func serveInfo(c *call) error {
-	d := c.database
+func serveInfo(c *call) error { return c.reply(http.StatusOK, c.database.info(c.db)) }
+
+// info describes the database, or the given keyspace of it unless that is nil.
+func (d *database) info(keyspace *DB) object {
 	d.mu.Lock()
 	updates := d.seq
 	d.mu.Unlock()
 	info := object{"db_name": d.name, "update_seq": updates}
-	switch c.server.cfg.Kind {
+	switch d.server.cfg.Kind {
 	case CouchDB:
-		db := cmp.Or(c.db, d.keyspace("", true))
+		db := d.keyspace("", true)
+		db = cmp.Or(keyspace, db.stale.Load(), db)
 		db.mu.Lock()
 		info["update_seq"] = db.ends().String()
 		info["purge_seq"] = strconv.Itoa(db.purges) + "-g1AAAA"
 		db.mu.Unlock()
-		nodes := c.server.cfg.Nodes
+		nodes := d.server.cfg.Nodes
 		info["cluster"] = object{"q": d.shardCount, "n": nodes, "w": nodes/2 + 1, "r": nodes/2 + 1}
 		info["instance_start_time"] = strconv.FormatInt(d.instance, 10)
 	case SyncGateway:
@@ -167,10 +187,21 @@ func serveInfo(c *call) error {
 		info["state"] = "Online"
 	case EdgeServer:
 		info["db_uuid"] = strconv.FormatInt(d.instance, 16)
-		if c.db == nil || c.db.collection == "" {
-			info["collections"] = object{"_default": object{"update_seq": updates}}
+		if keyspace == nil || keyspace.collection == "" {
+			info["collections"] = d.edgeCollections()
 			delete(info, "update_seq")
 		}
 	}
-	return c.reply(http.StatusOK, info)
+	return info
+}
+
+// edgeCollections describes the collections as Edge Server does, which leaves out the default scope.
+func (d *database) edgeCollections() object {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	collections := object{}
+	for name := range d.keyspaces {
+		collections[strings.TrimPrefix(cmp.Or(name, "_default"), "_default.")] = object{"update_seq": d.seq}
+	}
+	return collections
 }

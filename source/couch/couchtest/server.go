@@ -7,8 +7,11 @@
 // documents. Selectors are limited to $eq, $ne, $and and $or, filter functions are
 // written in Go, and an expiry is stored but never takes effect.
 //
-// It also imitates what makes real deployments lose data or halt a job: see
-// [Config.Shards], [Server.Inject], [Server.ExpireLogins], [DB.Restore] and [DB.Lag].
+// It lists its databases in _all_dbs and _dbs_info. As in CouchDB, _db_updates works only
+// while there is a database named _global_changes.
+//
+// It also imitates what makes real deployments lose data or halt a job: see [Config.Shards],
+// [Server.Inject], [Server.ExpireLogins], [DB.Restore], [DB.Lag], [DB.Forbid] and [DB.Break].
 //
 // The tests of package couch run against both this imitation and the real CouchDB and Sync
 // Gateway. Its Edge Server follows that product's documentation alone.
@@ -18,6 +21,7 @@ import (
 	"cmp"
 	"net/http/httptest"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -58,8 +62,11 @@ type Server struct {
 	close         func()
 	faults        [faultCount]atomic.Bool
 
+	events atomic.Pointer[eventLog] // nil while there is no _global_changes
+
 	mu        sync.Mutex
 	databases map[string]*database
+	names     []string          // of the databases, sorted
 	logins    map[string]string // the user of each cookie and token
 	instance  int64
 }
@@ -139,6 +146,12 @@ func splitKeyspace(keyspace string) (database, collection string) {
 	return database, collection
 }
 
+// splitCollection takes a collection as [splitKeyspace] returns it.
+func splitCollection(name string) (scope, collection string) {
+	scope, collection, _ = strings.Cut(cmp.Or(name, "_default._default"), ".")
+	return scope, collection
+}
+
 func (s *Server) create(name string, shards int) (d *database, created bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -149,8 +162,15 @@ func (s *Server) create(name string, shards int) (d *database, created bool) {
 	if !s.is(CouchDB) {
 		shards = 1
 	}
-	s.databases[name] = newDatabase(s, name, s.instance, shards)
-	return s.databases[name], true
+	d = newDatabase(s, name, s.instance, shards)
+	s.databases[name] = d
+	i, _ := slices.BinarySearch(s.names, name)
+	s.names = slices.Insert(s.names, i, name)
+	if name == globalChanges {
+		s.events.Store(&eventLog{database: d, latest: map[event]int{}, changed: make(chan struct{})})
+	}
+	s.announce(name, "created")
+	return d, true
 }
 
 func (s *Server) find(name string) *database {
@@ -163,8 +183,16 @@ func (s *Server) find(name string) *database {
 func (s *Server) Drop(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if d := s.databases[name]; d != nil {
-		close(d.dropped)
-		delete(s.databases, name)
+	d := s.databases[name]
+	if d == nil {
+		return
 	}
+	if name == globalChanges {
+		s.events.Store(nil)
+	}
+	close(d.dropped)
+	delete(s.databases, name)
+	i, _ := slices.BinarySearch(s.names, name)
+	s.names = slices.Delete(s.names, i, i+1)
+	s.announce(name, "deleted")
 }

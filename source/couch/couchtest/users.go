@@ -129,6 +129,15 @@ func serveLogin(c *call) error {
 	return c.reply(http.StatusOK, object{"ok": true})
 }
 
+// serveAccount names CouchDB's account, or nobody if the caller has not logged in.
+func serveAccount(c *call) error {
+	var name any
+	if c.authenticate() == nil && c.server.cfg.Username != "" {
+		name = c.server.cfg.Username
+	}
+	return c.reply(http.StatusOK, object{"ok": true, "userCtx": object{"name": name}})
+}
+
 // serveSession lists the user's channels. Like Sync Gateway, it knows only the channels of the
 // default collection.
 func serveSession(c *call) error {

@@ -1,0 +1,65 @@
+package couch
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+)
+
+const (
+	// sharedRequests is how many requests the origins of a [MultiSource] make at once, and so about
+	// how many connections they use.
+	sharedRequests = 12
+	// longestTurn is how long a request counts towards sharedRequests. One that hangs, or whose response
+	// stays open for a slow sink, must not hold up the other origins.
+	longestTurn = 3 * time.Second
+)
+
+// requestSlots limits the requests that are under way.
+type requestSlots chan struct{}
+
+// acquire waits for a slot, which is taken until release is called or longestTurn has passed.
+func (s requestSlots) acquire(ctx context.Context) (release func(), err error) {
+	select {
+	case s <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	free := sync.OnceFunc(func() { <-s })
+	timer := time.AfterFunc(longestTurn, free)
+	return func() {
+		timer.Stop()
+		free()
+	}, nil
+}
+
+// A slotBody releases its request's slot when it is closed.
+type slotBody struct {
+	io.ReadCloser
+	release func()
+}
+
+func (b slotBody) Close() error {
+	defer b.release()
+	return b.ReadCloser.Close()
+}
+
+// sendInTurn is [client.send], once a slot is free.
+func (c *client) sendInTurn(ctx context.Context, r request) (*http.Response, error) {
+	if c.slots == nil || r.skipsQueue {
+		return c.send(ctx, r)
+	}
+	release, err := c.slots.acquire(ctx)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := c.send(ctx, r)
+	if err != nil {
+		release()
+		return nil, err
+	}
+	resp.Body = slotBody{resp.Body, release}
+	return resp, nil
+}
