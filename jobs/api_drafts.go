@@ -117,6 +117,6 @@ func sampleDraftJob(req *request) (any, error) {
 	}
 	return object{
 		"docs": samples.Docs, "read": samples.Read, "total": samples.Total,
-		"only_start": samples.OnlyStart, "summary": samples.String(),
+		"only_start": samples.OnlyStart, "summary": samples.String(), "key_by_origin": job.HasManyOrigins,
 	}, nil
 }

@@ -12,10 +12,11 @@ import (
 
 // A mappingRequest holds the user's own documents, which are not held to the rules of config.
 type mappingRequest struct {
-	Docs      []json.RawMessage `json:"docs"`
-	KindField string            `json:"kind_field"`
-	Text      string            `json:"text"`
-	Doc       json.RawMessage   `json:"doc"`
+	Docs        []json.RawMessage `json:"docs"`
+	KindField   string            `json:"kind_field"`
+	KeyByOrigin bool              `json:"key_by_origin"`
+	Text        string            `json:"text"`
+	Doc         json.RawMessage   `json:"doc"`
 }
 
 func readMappingRequest(req *request) (mappingRequest, error) {
@@ -35,7 +36,7 @@ func inferMapping(req *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	mappings, err := mapping.Infer(body.Docs, mapping.InferOptions{KindField: body.KindField})
+	mappings, err := mapping.Infer(body.Docs, mapping.InferOptions{KindField: body.KindField, KeyByOrigin: body.KeyByOrigin})
 	if err != nil {
 		return nil, invalid("%w", err)
 	}

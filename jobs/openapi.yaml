@@ -1246,16 +1246,18 @@ components:
       properties:
         docs: {type: array, items: {type: object}}
         kind_field: {type: string, description: The field that tells kinds of document apart. By default it is found from the documents.}
+        key_by_origin: {type: boolean, description: 'Put the origin in the key of every table, as a job with many origins needs.'}
     Sampled:
       type: object
       additionalProperties: false
-      required: [docs, read, total, only_start, summary]
+      required: [docs, read, total, only_start, summary, key_by_origin]
       properties:
         docs: {type: array, items: {type: object}}
         read: {type: integer, description: The number of documents that docs were chosen from.}
         total: {type: integer, description: 'The number of documents that the input selects, or with only_start the number that were listed.'}
         only_start: {type: boolean, description: The time ran out before all ids were listed.}
         summary: {type: string, description: A sentence that says how much was seen.}
+        key_by_origin: {type: boolean, description: The input has many origins.}
     Inferred:
       type: object
       additionalProperties: false

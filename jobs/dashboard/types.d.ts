@@ -148,6 +148,7 @@ interface TestResult {
 }
 
 interface Sampled {
+  key_by_origin: boolean;
   docs: unknown[];
   summary: string;
 }

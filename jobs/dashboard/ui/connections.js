@@ -45,7 +45,8 @@ export function inputForm(slot) {
       // These keys are shown only if they are set. The job's form has its own processing section.
       const unset = ["host", "processing"].filter((key) => slot.at(key).get() == null);
       const omitted = ["id", "name", "src", ...unset];
-      const collections = driver === "couchdb" && !slot.at("scope").text() ? ["scope", "collection"] : [];
+      const hasCollections = slot.at("scope").text() || slot.at("collections").get() != null;
+      const collections = driver === "couchdb" && !hasCollections ? ["scope", "collection", "collections"] : [];
       return layOut([
         ...settingsOf(definition(`source.${driver}`), [slot.at(driver)]),
         ...settingsOf(definition("input"), [slot], [...omitted, ...collections]),

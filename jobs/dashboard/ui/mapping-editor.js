@@ -57,6 +57,7 @@ export function mappingEditor(mapping, inputOf) {
   let samples = [];
   let sampledFrom = "";
   let sampleSummary = "";
+  let hasManyOrigins = false;
   let sampleIndex = -1;
   /** Counts the previews, so that a slow reply cannot replace a later one. */
   let previewCount = 0;
@@ -90,9 +91,10 @@ export function mappingEditor(mapping, inputOf) {
     if (sampledFrom !== json(input) || samples.length === 0) {
       replace(sampleStatus, "Reading the input. A large database takes up to 25 seconds.");
       /** @type {Sampled} */
-      const { docs, summary } = await call("POST", "api/drafts/jobs/sample", input).finally(() => replace(sampleStatus));
-      samples = docs;
-      sampleSummary = summary;
+      const sampled = await call("POST", "api/drafts/jobs/sample", input).finally(() => replace(sampleStatus));
+      samples = sampled.docs;
+      sampleSummary = sampled.summary;
+      hasManyOrigins = sampled.key_by_origin;
       sampledFrom = json(input);
       sampleIndex = -1;
     }
@@ -115,7 +117,7 @@ export function mappingEditor(mapping, inputOf) {
     else await fetchSamples();
     const docs = isPasted ? [parseExactly(doc.value)] : samples;
     /** @type {{text: string}} */
-    const inferred = await call("POST", "api/mappings/infer", { docs, kind_field: kindField.value.trim() });
+    const inferred = await call("POST", "api/mappings/infer", { docs, kind_field: kindField.value.trim(), key_by_origin: hasManyOrigins });
     text.value = inferred.text;
     text.dispatchEvent(new Event("input", { bubbles: true }));
     await (doc.value.trim() === "" ? nextSample() : showPreview());

@@ -36,7 +36,7 @@ export function overviewPage() {
       store.jobs.length === 0
         ? emptyState(
             "No jobs yet",
-            "A job follows one database, and delivers its documents to one output.",
+            "A job follows one database or many, and delivers its documents to one output.",
             linkButton("Create the first job", "#/new-job"),
           )
         : [totals(), table("jobs", ["Job", "State", "Throughput", "Backlog", "Dead letters", "Actions"], store.jobs.map(row))],

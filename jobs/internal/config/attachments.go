@@ -15,7 +15,6 @@ import (
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/jobs/driver"
-	"github.com/couchflow/couchflow/source/couch"
 )
 
 const notEnabled = `their block does not have "enabled": true`
@@ -26,7 +25,7 @@ func (b *jobBuilder) buildAttachments() {
 	policy := keys.Retry.policy(b.decoder)
 	job.addOptions(couchflow.WithPolicy(couchflow.StageAttachments, withHaltOnFailure(policy, keys.HaltOnFailure)))
 	cfg := attach.Config{
-		Source: job.couch, EmbeddedField: keys.EmbeddedField, Field: keys.PostProcess.Field,
+		Source: job.attachmentSource(), EmbeddedField: keys.EmbeddedField, Field: keys.PostProcess.Field,
 		Recopy: filter.Recopy, CopyRemovedFiles: keys.CopyRemoved,
 		OnMissing: attach.OnMissing(keys.OnMissing), OnPartial: attach.OnPartial(keys.OnPartial),
 		MaxAttempts: policy.MaxAttempts, RetryStatuses: keys.Retry.RetryStatuses,
@@ -61,16 +60,19 @@ func (b *jobBuilder) buildAttachments() {
 	fields := settings.FieldKeys{}.Add(b.keys.Attachments, &keys)
 	store, env := b.destination(&cfg, fields)
 	job.attachments = &attachmentsConfig{cfg: cfg, store: store, env: runEnv(env)}
+	job.keyNames.addAttachments(b.keys.Attachments, fields)
 	check := func(env driver.Env) (blob.Store, error) {
 		if store != nil {
 			cfg.Store, _ = openStore(store, env) // Its errors have been reported at its own block.
 		}
 		b.checkSpool(cfg.Store)
-		_, err := attach.New(cfg)
+		handler, err := attach.New(cfg)
+		if err == nil && job.multi != nil {
+			b.checkKeepsOriginsApart(handler, b.keys.Attachments)
+		}
 		return nil, errors.Join(err, closeAll(cfg.Store))
 	}
 	b.decoder.Report(tryOpen(check, env), b.keys.Attachments, fields)
-	job.keyNames.addAttachments(b.keys.Attachments, fields)
 }
 
 // checkSpool checks the keys about temporary files, which only some stores need.
@@ -95,7 +97,7 @@ func (b *jobBuilder) upstream() attach.Source {
 	if keys.Scope == "" && keys.Collection == "" && !strings.Contains(keys.Database, ".") {
 		cfg.Scope, cfg.Collection = b.gateway.Scope, b.gateway.Collection
 	}
-	source, err := couch.New(cfg)
+	source, err := b.otherServer(cfg)
 	b.decoder.Report(errors.Join(err, cfgErr), n, serverFields(n, keys.Auth))
 	return source
 }
@@ -206,7 +208,7 @@ func (b *jobBuilder) deletes() attach.Deletes {
 // admin returns the connection that purges documents. It never sends the gateway's login
 // to another address.
 func (b *jobBuilder) admin() attach.Admin {
-	keys, source := b.attachments.PostProcess, b.job.couch
+	keys, source := b.attachments.PostProcess, b.job.attachmentSource()
 	auth := keys.AdminAuth
 	if !b.decoder.FromAPI {
 		auth.Username = cmp.Or(auth.Username, os.Getenv("ATTACHMENTS_ADMIN_USERNAME"))
@@ -214,16 +216,16 @@ func (b *jobBuilder) admin() attach.Admin {
 	}
 	gateway := b.gateway
 	switch {
-	case source == nil || keys.AdminURL == "" && !auth.HasCredentials():
+	case b.job.Server() == nil || keys.AdminURL == "" && !auth.HasCredentials():
 		return source
 	case keys.AdminURL != "":
 		gateway.URL = keys.AdminURL
-		gateway.Database, gateway.Scope, gateway.Collection = source.Keyspace().String(), "", ""
+		gateway.Database, gateway.Scope, gateway.Collection = b.job.keyspaceName(), "", ""
 	case b.decoder.FromAPI:
 		b.decoder.Errorf(keys.Get("admin_url"), "it is required with admin_auth")
 	}
 	cfg, cfgErr := gateway.couchConfig(b.decoder, auth)
-	admin, err := couch.New(cfg)
+	admin, err := b.otherServer(cfg)
 	fields := serverFields(b.keys.Gateway, auth)
 	fields["URL"] = keys.Get("admin_url")
 	b.decoder.Report(errors.Join(err, cfgErr), keys.Node, fields)

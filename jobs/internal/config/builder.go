@@ -46,6 +46,8 @@ func (l *Loader) newJobBuilder(decoder *settings.Reader, normal normalJob) *jobB
 	b := &jobBuilder{loader: l, decoder: decoder, normal: normal, job: &Job{keyNames: keyNames{}}}
 	decoder.Decode(normal.keys, &b.keys)
 	decoder.Decode(b.keys.Gateway.Without(l.drivers.names(isSource)...), &b.gateway, &b.origins)
+	hasDriverSource := isSource(l.drivers[decoder.Keyword(b.keys.Gateway.Get("src"))])
+	b.job.HasManyOrigins = b.origins.selectsMany() && !hasDriverSource
 	decoder.Decode(b.keys.Processing, &b.processing)
 	b.outputTargets = outputTargets(normal.output.driver)
 	decoder.Decode(normal.output.keys, append(b.outputTargets, &b.output, &entryKeys{})...)
@@ -71,7 +73,6 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 		decoder.Errorf(normal.idKey, "%v", err)
 	}
 	j.DryRun = b.processing.DryRun || b.attachments.DryRun
-	j.Parts = max(b.origins.Parts, 1)
 	b.buildEngine()
 	b.buildOutput()
 	b.buildSource()
@@ -79,6 +80,7 @@ func (l *Loader) buildJob(decoder *settings.Reader, normal normalJob) *Job {
 		b.buildAttachments()
 	}
 	b.buildStores()
+	b.buildOrigins()
 	b.recordDestination()
 	j.fingerprint = fingerprint(normal.written.JSON(), decoder.InputFiles[earlierFiles:])
 	j.Endpoints = b.digestEndpoints()

@@ -43,10 +43,13 @@ type Job struct {
 	fingerprint [sha256.Size]byte
 	// origin is the origin of all the job's changes, or empty if they can have any.
 	origin string
+	// databases are the names and globs of a job with many databases.
+	databases []string
 	// hasOwnKeys is set if the job's id is part of the keys or URLs that it writes.
 	hasOwnKeys bool
 
 	couch       *couch.Source
+	multi       *couch.MultiSource               // in place of couch, for many databases or collections
 	openSource  func() (couchflow.Source, error) // nil if the source is couch
 	openSink    func() (couchflow.Sink, error)
 	mapping     tableMapping       // zero unless the job has a mapping with tables
@@ -85,7 +88,15 @@ func (j *Job) KeepsStateInFiles() bool {
 func (j *Job) HasAttachments() bool { return j.attachments != nil }
 
 // Server returns the server that the documents come from, or nil if the job names none.
-func (j *Job) Server() *couch.Source { return j.couch }
+func (j *Job) Server() couchflow.Source {
+	switch {
+	case j.multi != nil:
+		return j.multi
+	case j.couch != nil:
+		return j.couch
+	}
+	return nil
+}
 
 // Components are the components of a job's pipeline, except for its checkpoint store and dead letter queue.
 type Components struct {
@@ -111,7 +122,7 @@ func (j *Job) Open() (*Components, error) {
 
 func (p *Components) open(j *Job) (err error) {
 	defer recoverInto(&err)
-	source := couchflow.Source(j.couch)
+	source := j.Server()
 	if j.openSource != nil {
 		if source, err = j.openSource(); err != nil {
 			return err

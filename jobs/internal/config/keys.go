@@ -94,7 +94,7 @@ type feedKeys struct {
 	Heartbeat         time.Duration     `json:"heartbeat_ms" doc:"How long a request waits for a change, by default 10 seconds."`
 	Timeout           time.Duration     `json:"timeout_ms" doc:"Like heartbeat_ms. The shorter of the two applies."`
 	Silence           time.Duration     `json:"http_timeout_seconds" doc:"How long the server may be silent. heartbeat_ms is lowered to a third of this."`
-	PollInterval      time.Duration     `json:"poll_interval_seconds" doc:"The pause of the normal feed, by default 5."`
+	PollInterval      time.Duration     `json:"poll_interval_seconds" doc:"The pause of the normal feed, by default 5. With databases, the least time between two looks at one if the server does not announce writes, by default 2."`
 	Channels          []string          `json:"channels" is:"main"`
 	DocIDs            []string          `json:"doc_ids"`
 	Selector          node              `json:"selector" doc:"A CouchDB selector."`

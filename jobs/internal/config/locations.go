@@ -58,5 +58,5 @@ func (j *Job) SharesDocumentsWith(other *Job) bool {
 	if j.Locations.Destination != other.Locations.Destination || j.hasOwnKeys {
 		return false
 	}
-	return j.origin == "" || other.origin == "" || j.origin == other.origin
+	return j.mayShareOrigin(other)
 }

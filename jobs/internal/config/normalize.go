@@ -255,7 +255,7 @@ func (z normalizer) job(n node, outputType string) normalJob {
 // source normalizes the blocks of a job other than its output and its attachments.
 func (z normalizer) source(n node) node {
 	n = z.keys(n, &jobKeys{})
-	gateway := z.server(n.Get("gateway"), &sourceKeys{})
+	gateway := withoutOverruledDefaults(z.server(n.Get("gateway"), &sourceKeys{}))
 	src := z.decoder.Keyword(gateway.Get("src"))
 	gateway = z.drop(gateway, notInUse, func(member node) bool { return isSource(z.drivers[member.Name]) && member.Name != src })
 	if d := z.drivers[src]; isSource(d) {

@@ -46,6 +46,7 @@ func (b *jobBuilder) buildOutput() {
 	} else {
 		output = b.outputTargets[0].(driver.Output)
 	}
+	b.job.keyNames.addOutput(fields)
 	inspect := func(env driver.Env) (couchflow.Sink, error) {
 		sink, err := output.Open(env)
 		if err != nil {
@@ -53,11 +54,11 @@ func (b *jobBuilder) buildOutput() {
 		}
 		keeper, ok := optional.As[couchflow.ProgressKeeper](sink)
 		b.sinkKeepsProgress = ok && keeper.KeepsProgress()
+		b.checkSinkForOrigins(sink)
 		return sink, nil
 	}
 	b.decoder.Report(tryOpen(inspect, env), n, fields)
 	b.addSinkPolicy(retry)
-	b.job.keyNames.addOutput(fields)
 	b.job.output = tableOutput{settings: output, env: runEnv(env), drivers: b.loader.drivers}
 	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
 	b.job.mapping.openSink = func(set *mapping.Set) (couchflow.Sink, error) {

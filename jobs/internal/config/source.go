@@ -31,7 +31,7 @@ func (b *jobBuilder) buildSource() {
 	if d := drivers[src]; isSource(d) {
 		b.buildDriverSource(d)
 		b.gateway.Src = ""
-		b.decoder.Ignore("the source is "+src, b.keys.Feed.Node)
+		b.decoder.Ignore("the source is "+src, b.keys.Feed.Node, n.Get("databases"), n.Get("collections"))
 		if b.gateway.URL == "" || !b.attachments.Enabled {
 			b.decoder.Ignore("the source is "+src, b.keys.Auth.Node)
 			ignoreIn(b.decoder, n)("the source is "+src, "url", "database", "scope", "collection", "origin")
@@ -50,14 +50,21 @@ func (b *jobBuilder) buildSource() {
 		cfg.IncludeDesignDocs = true
 	}
 	cfg.IncludeHashSettings = b.sinkKeepsProgress
+	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
+	fields["RetryStatuses"] = b.keys.Retry.Get("retry_on_status")
+	b.job.keyNames.addCouchSource(&b.keys, fields)
+	if b.job.HasManyOrigins && b.job.openSource == nil {
+		b.buildMultiSource(cfg, cfgErr, fields)
+		return
+	}
+	if cfg.Feed != couch.FeedNormal {
+		b.decoder.Ignore("only the normal feed pauses", b.keys.Feed.Get("poll_interval_seconds"))
+	}
 	source, err := couch.New(cfg)
 	if err == nil && b.sinkKeepsProgress && b.job.openSource == nil {
 		cfgErr = errors.Join(cfgErr, source.CheckComplete())
 	}
-	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
-	fields["RetryStatuses"] = b.keys.Retry.Get("retry_on_status")
 	b.decoder.Report(errors.Join(err, cfgErr), n, fields)
-	b.job.keyNames.addCouchSource(&b.keys, fields)
 	b.job.couch = source
 	if err == nil && b.job.openSource == nil {
 		b.job.origin, _ = source.Origin()
@@ -74,6 +81,7 @@ func (b *jobBuilder) buildDriverSource(d driver.Driver) {
 		if err != nil {
 			return nil, err
 		}
+		_, b.job.HasManyOrigins = optional.As[couchflow.MultiSource](source)
 		if single, ok := optional.As[couchflow.SingleOrigin](source); ok {
 			b.job.origin, _ = single.Origin()
 		}
@@ -134,9 +142,6 @@ func (keys feedKeys) apply(decoder *settings.Reader, cfg *couch.Config) {
 		if wait > 0 {
 			cfg.Heartbeat = min(cmp.Or(cfg.Heartbeat, wait), wait)
 		}
-	}
-	if cfg.Feed != couch.FeedNormal {
-		decoder.Ignore("only the normal feed pauses", keys.Get("poll_interval_seconds"))
 	}
 	if keys.ActiveOnly && cfg.Server == couch.CouchDB {
 		cfg.ActiveOnly = false

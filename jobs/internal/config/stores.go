@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"context"
 	"database/sql"
 	"fmt"
 	"path/filepath"
@@ -63,6 +62,8 @@ func (b *jobBuilder) resolveCheckpoint() checkpointKeys {
 		b.decoder.Errorf(keys.Get("file"), "it is required for the store file")
 	case keys.Store == "source" && j.openSource != nil:
 		b.decoder.Errorf(keys.Get("store"), "the source %s has no _local documents", j.Source)
+	case keys.Store == "source" && j.HasManyOrigins:
+		b.decoder.Errorf(keys.Get("store"), "a job with many databases has no one database to keep its checkpoints in; use state or file")
 	case keys.Store != "file":
 		ignore("checkpoints are kept in the "+keys.Store, "file")
 	}
@@ -104,7 +105,7 @@ func (s *Stores) Of(j *Job) (couchflow.CheckpointStore, couchflow.DLQ) {
 		checkpoints = file.(*checkpoint.File)
 	}
 	if j.checkpoint.ClientID != "" {
-		checkpoints = clientStore{checkpoints, clientSeparator + j.checkpoint.ClientID}
+		checkpoints = withClientID(checkpoints, j.checkpoint.ClientID)
 	}
 	return checkpoints, queue
 }
@@ -138,23 +139,4 @@ func CheckID(id string) error {
 		return fmt.Errorf("a job's id cannot have an %s, which in the name of a checkpoint goes before a client_id", clientSeparator)
 	}
 	return nil
-}
-
-// A clientStore keeps a job's checkpoint under a name that ends with its client_id.
-type clientStore struct {
-	store  couchflow.CheckpointStore
-	suffix string
-}
-
-func (c clientStore) Unwrap() couchflow.CheckpointStore { return c.store }
-
-func (c clientStore) Load(ctx context.Context, job string) (couchflow.Checkpoint, error) {
-	saved, err := c.store.Load(ctx, job+c.suffix)
-	saved.Job = job
-	return saved, err
-}
-
-func (c clientStore) Save(ctx context.Context, saved couchflow.Checkpoint) error {
-	saved.Job += c.suffix
-	return c.store.Save(ctx, saved)
 }

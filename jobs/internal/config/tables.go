@@ -26,6 +26,7 @@ func (j *Job) Mapping() *mapping.Set { return j.loadedMapping }
 
 // InferOptions returns the options for a mapping that is to replace the job's own.
 func (j *Job) InferOptions() (opts mapping.InferOptions) {
+	opts.KeyByOrigin = j.HasManyOrigins
 	if j.HasTables() {
 		opts.Except = j.loadedMapping.HiddenPaths()
 	}
@@ -38,7 +39,7 @@ func (j *Job) InferOptions() (opts mapping.InferOptions) {
 // withSource opens the job's source for one use.
 func (j *Job) withSource(use func(couchflow.Source) error) error {
 	if j.openSource == nil {
-		return use(j.couch)
+		return use(j.Server())
 	}
 	source, err := j.openSource()
 	if err != nil {
