@@ -44,10 +44,13 @@ func (f *File) Start(_ context.Context, env couchflow.Env) error {
 }
 
 // Check reads the file, if there is one, and tests that it may be written.
-func (f *File) Check(context.Context) error {
+func (f *File) Check(ctx context.Context) error {
 	_, err := readRecords(f.path)
 	if err == nil {
 		err = statefile.CheckWritable(f.path)
+	}
+	if err == nil && couchflow.EnvFrom(ctx).ManyOrigins {
+		return f.checkOrigins()
 	}
 	return f.wrap(err)
 }

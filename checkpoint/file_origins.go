@@ -66,6 +66,13 @@ func (f *File) DeleteOrigins(_ context.Context, c couchflow.Checkpoint) error {
 	return f.wrapOrigins(f.origins.deleteJob(f.lock.Sibling(originSuffix), c.Job))
 }
 
+func (f *File) checkOrigins() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	path := f.originPath()
+	return f.wrapOrigins(f.origins.view(path, func(*os.File) error { return statefile.CheckWritable(path) }))
+}
+
 // originPath returns the file of origins, which lies beside the target of a symbolic link.
 func (f *File) originPath() string {
 	if f.lock != nil {

@@ -25,6 +25,7 @@ type LocalDocs interface {
 //   - CouchDB cannot compare and set these documents, so in a rare race a save from an
 //     earlier run is accepted.
 //   - Sync Gateway drops a _local document that has not been used for 90 days.
+//   - A job of many databases cannot use it, and needs a [File] or [SQL].
 type Local struct {
 	docs LocalDocs
 }

@@ -75,6 +75,11 @@ func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 	if err := s.store.Migrate(ctx); err != nil {
 		return err
 	}
+	if env.ManyOrigins {
+		if err := s.originStore.Migrate(ctx); err != nil {
+			return err
+		}
+	}
 	return s.checkLeftBehind(ctx)
 }
 
@@ -82,6 +87,11 @@ func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 func (s *SQL) Check(ctx context.Context) error {
 	if err := s.store.Check(ctx); err != nil {
 		return err
+	}
+	if couchflow.EnvFrom(ctx).ManyOrigins {
+		if err := s.originStore.Check(ctx); err != nil {
+			return err
+		}
 	}
 	return s.checkLeftBehind(ctx)
 }
@@ -92,10 +102,10 @@ func (s *SQL) checkLeftBehind(ctx context.Context) error {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the job has no checkpoint, and the account may not look for one in other schemas; "+
 			"if the job has run before, stop it and move its checkpoint and dead letters", "tables", unreadable)
 	}
-	if err != nil {
-		return err
+	if err == nil && couchflow.EnvFrom(ctx).ManyOrigins {
+		_, err = s.originStore.CheckLeftBehind(ctx)
 	}
-	return s.checkOriginsLeftBehind(ctx)
+	return err
 }
 
 // ServerInstance implements [couchflow.ServerIdentifier]. It returns the time at which a

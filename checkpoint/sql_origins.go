@@ -41,19 +41,6 @@ var _ couchflow.OriginStore = (*SQL)(nil)
 // OriginDDL is like [SQL.DDL], for the tables that a job of many origins needs besides.
 func (s *SQL) OriginDDL() (string, error) { return s.originStore.DDL() }
 
-// checkOriginsLeftBehind fails if [InSchema] would hide the checkpoints of the job's origins.
-func (s *SQL) checkOriginsLeftBehind(ctx context.Context) error {
-	if s.namespace == "" {
-		return nil
-	}
-	_, err := s.originStore.CheckLeftBehind(ctx)
-	if err != nil && couchflow.ClassOf(err) == couchflow.ClassFatal {
-		// The error has a statement that moves the rows, and that needs the table.
-		return errors.Join(err, s.originStore.Migrate(ctx))
-	}
-	return err
-}
-
 // SaveWithOrigins implements [couchflow.OriginStore]. It writes up to 2,000 origins in each atomic step.
 func (s *SQL) SaveWithOrigins(ctx context.Context, c couchflow.Checkpoint, origins []couchflow.OriginCheckpoint) error {
 	if len(origins) == 0 {

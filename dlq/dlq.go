@@ -16,6 +16,7 @@ const formatVersion = 1
 
 // A record is a dead letter as it is stored. A file may also have removal records,
 // which set Removed to delete an entry. Those are read and erased, but never written.
+// [SQL.originOf] depends on the order of the first fields.
 type record struct {
 	Version int    `json:"version"`
 	Job     string `json:"job_id"`

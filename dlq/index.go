@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"sort"
 	"strings"
 
 	"github.com/couchflow/couchflow"
@@ -69,6 +70,9 @@ func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (dea
 		}
 		keys = j.sorted
 	}
+	if q.Origin != "" {
+		keys = keysOfOrigin(keys, q.Origin)
+	}
 	first, found := slices.BinarySearchFunc(keys, q.After, compareKeys)
 	if found {
 		first++
@@ -92,4 +96,11 @@ func (x *index[V]) list(q couchflow.DLQQuery, read func(V) ([]byte, error)) (dea
 		}
 	}
 	return deadLetters, nil
+}
+
+// keysOfOrigin returns those of the sorted keys that have the origin.
+func keysOfOrigin(keys []couchflow.DocKey, origin string) []couchflow.DocKey {
+	first := sort.Search(len(keys), func(i int) bool { return keys[i].Origin >= origin })
+	end := sort.Search(len(keys), func(i int) bool { return keys[i].Origin > origin })
+	return keys[first:end]
 }

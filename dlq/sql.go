@@ -80,14 +80,21 @@ func rowKey(key couchflow.DocKey) string {
 }
 
 // Start creates or upgrades the tables, except in a dry run. Under a lease, it records the run's epoch.
+// For a job of many origins it also indexes the dead letters by origin, if the account may.
 // It fails if [InSchema] would hide dead letters of the job.
 func (s *SQL) Start(ctx context.Context, env couchflow.Env) error {
 	ctx = couchflow.ContextWithEnv(ctx, env)
 	if err := s.store.Migrate(ctx); err != nil {
 		return err
 	}
-	if _, err := s.store.CheckLeftBehind(ctx); err != nil || env.Lease.Epoch == 0 {
+	if _, err := s.store.CheckLeftBehind(ctx); err != nil {
 		return err
+	}
+	if env.ManyOrigins && !env.DryRun {
+		s.indexOrigins(ctx)
+	}
+	if env.Lease.Epoch == 0 {
+		return nil
 	}
 	return s.store.Write(ctx, func() error {
 		_, err := s.store.Exec(ctx, `
@@ -177,19 +184,26 @@ func (s *SQL) List(ctx context.Context, q couchflow.DLQQuery) (deadLetters []cou
 	return deadLetters, err
 }
 
-func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
+func (s *SQL) listQuery(q couchflow.DLQQuery) (query string, args []any, err error) {
 	column := "letter"
 	if q.OmitBodies {
 		column = "summary"
 	}
-	query := "SELECT " + column + " FROM " + s.letters + " WHERE job_id = $1"
-	args := []any{q.Job}
+	query = "SELECT " + column + " FROM " + s.letters + " WHERE job_id = $1"
+	args = []any{q.Job}
 	addClause := func(clause string, arg any) {
 		args = append(args, arg)
 		query += fmt.Sprintf(clause, len(args))
 	}
 	if q.Key.ID != "" {
 		addClause(" AND doc_key = $%d", rowKey(q.Key))
+	}
+	if q.Origin != "" {
+		sample, err := encode(couchflow.DeadLetter{Change: couchflow.Change{Origin: q.Origin}})
+		if err != nil {
+			return "", nil, err
+		}
+		addClause(" AND "+s.sameOrigin("CAST($%[1]d AS TEXT)"), string(sample))
 	}
 	if q.After.ID != "" {
 		addClause(" AND doc_key > $%d", rowKey(q.After))
@@ -198,7 +212,14 @@ func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []cou
 	if q.Limit > 0 {
 		addClause(" LIMIT $%d", q.Limit)
 	}
+	return query, args, nil
+}
 
+func (s *SQL) list(ctx context.Context, q couchflow.DLQQuery) (deadLetters []couchflow.DeadLetter, err error) {
+	query, args, err := s.listQuery(q)
+	if err != nil {
+		return nil, err
+	}
 	rows, err := s.store.Query(ctx, query, args...)
 	if err != nil {
 		return nil, err

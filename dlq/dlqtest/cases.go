@@ -22,6 +22,7 @@ func cases() []suite.Case[*subject] {
 		{Claim: "similar keys stay apart", Check: keepsKeysApart},
 		{Claim: "a body that a sink refused is kept byte for byte", Check: keepsOddBodies},
 		{Claim: "a query can select one document and leave out bodies", Check: selects},
+		{Claim: "a query can select one origin", Check: selectsOrigin},
 		{Claim: "the order depends only on the keys", Check: keepsOrder},
 		{Claim: "paging survives deletes", Check: pages},
 		{Claim: "calls may run concurrently", Check: concurrent},
@@ -32,6 +33,7 @@ func cases() []suite.Case[*subject] {
 		{Claim: "the next process finds the entries and not the deleted ones", Check: reopens},
 		{Claim: "an earlier lease cannot add an entry once a later one has started", Check: fencesPuts},
 		{Claim: "an earlier lease leaves a later one's entries alone", Check: fencesDeletes},
+		{Claim: "the parts of a job share its entries and fence only their own earlier leases", Check: fencesByPart},
 		{Claim: "erasing keeps the other entries", Check: erases},
 	}
 }
@@ -122,6 +124,40 @@ func selects(s *subject) {
 	s.expectListed(couchflow.DLQQuery{Job: job, Key: key}, full("a"))
 	s.expectListed(couchflow.DLQQuery{Job: job, Key: brief("unknown").Change.Key()})
 	s.expectListed(couchflow.DLQQuery{Job: "other", Key: key})
+}
+
+func selectsOrigin(s *subject) {
+	suite.Start(s.WithEnv(func(env *couchflow.Env) { env.ManyOrigins = true }), s.DLQ)
+	long := strings.Repeat("é", 3000)
+	origins := []string{"a", "A", "a ", "ab", "a%", "a_", "<a&>", "a\x00", `a","doc_id":"`, `,"origin":"a`, long + "1", long + "2"}
+	lettersOf := func(origin string) []couchflow.DeadLetter {
+		deadLetters := []couchflow.DeadLetter{brief("1"), brief("nul\x00"), full(`,"origin":"a"`)}
+		for i := range deadLetters {
+			deadLetters[i].Change.Origin = origin
+			deadLetters[i].Original = nil
+		}
+		return deadLetters
+	}
+	for _, origin := range origins {
+		s.put(lettersOf(origin)...)
+	}
+	if listed := s.list(couchflow.DLQQuery{Job: job, Origin: "unknown"}); len(listed) == 3*len(origins) {
+		s.T.Skip("the queue ignores DLQQuery.Origin, as it may")
+	}
+	s.expectListed(couchflow.DLQQuery{Job: job, Origin: "unknown"})
+	s.expectListed(couchflow.DLQQuery{Job: "other", Origin: "a"})
+	s.expectListed(couchflow.DLQQuery{Job: job, Origin: "ab", Key: lettersOf("a")[0].Change.Key()})
+	for _, origin := range origins {
+		q := couchflow.DLQQuery{Job: job, Origin: origin}
+		s.expectListed(q, lettersOf(origin)...)
+		all := s.list(q)
+		q.Limit = 1
+		for _, next := range all {
+			s.expectListed(q, next)
+			q.After = next.Change.Key()
+		}
+		s.expectListed(q)
+	}
 }
 
 func keepsOrder(s *subject) {
@@ -244,12 +280,17 @@ func reopens(s *subject) {
 // underLease starts the queue as a run with that lease would, and returns the subject as that run sees it.
 func (s *subject) underLease(job string, epoch int64) *subject {
 	s.T.Helper()
+	return s.asPart(job, 0, epoch)
+}
+
+func (s *subject) asPart(job string, index int, epoch int64) *subject {
+	s.T.Helper()
 	if !s.Fences {
 		s.T.Skip("the queue does not fence")
 	}
 	run := &subject{Target: s.Target, Harness: s.WithEnv(func(env *couchflow.Env) {
 		env.Job = job
-		env.Lease = couchflow.Lease{Job: job, Epoch: epoch}
+		env.Lease = couchflow.Lease{Job: couchflow.PartName(job, index), Epoch: epoch}
 	})}
 	suite.Start(run.Harness, run.DLQ)
 	return run
@@ -286,6 +327,22 @@ func fencesDeletes(s *subject) {
 
 	s.delete(brief("a")) // An operator needs no lease.
 	s.expectEntries(job)
+}
+
+func fencesByPart(s *subject) {
+	first := s.asPart(job, 0, 20)
+	second := s.asPart(job, 1, 11)
+	first.put(brief("a"))
+	second.put(brief("b"), brief("c"))
+	s.expectEntries(job, brief("a"), brief("b"), brief("c"))
+
+	// The first part takes over the origins of the second.
+	s.asPart(job, 1, 30)
+	second.expectFenced(brief("d"))
+	first = s.asPart(job, 0, 30)
+	first.delete(brief("b"))
+	first.put(full("c"))
+	s.expectEntries(job, brief("a"), full("c"))
 }
 
 func (s *subject) erase(l couchflow.DeadLetter) {

@@ -122,17 +122,22 @@ func (s *Store) CheckLeftBehind(ctx context.Context) (unreadable []string, err e
 		case hasJob && isFormerTable:
 			return nil, s.Wrap(couchflow.Fatal(fmt.Errorf("the job has rows in %s, which it would no longer see; "+
 				"if they are another job's, give this job another id; otherwise stop the job everywhere, and once %s exists, run: %s",
-				other.table, s.mainTable(), s.moveSQL(other.table, env.Job))))
+				other.table, s.mainTable(), s.moveSQL(other.table, env))))
 		case hasJob:
 			env.Logger.WarnContext(ctx, "another schema has state for this job id, which is not used",
-				"table", other.table, "statement_to_move_it", s.moveSQL(other.table, env.Job))
+				"table", other.table, "statement_to_move_it", s.moveSQL(other.table, env))
 		}
 	}
 	return unreadable, nil
 }
 
-// moveSQL returns a statement for a person to run. It moves a job's rows into the main table.
-func (s *Store) moveSQL(from, job string) string {
-	return fmt.Sprintf("WITH moved AS (DELETE FROM %s WHERE job_id = '%s' RETURNING *) INSERT INTO %s SELECT * FROM moved ON CONFLICT DO NOTHING",
-		from, strings.ReplaceAll(job, "'", "''"), s.mainTable())
+// moveSQL returns a statement for a person to run. It moves the rows of a job, and of its parts, into the main table.
+func (s *Store) moveSQL(from string, env couchflow.Env) string {
+	job := "'" + strings.ReplaceAll(env.Job, "'", "''") + "'"
+	condition := "job_id = " + job
+	if env.ManyOrigins {
+		condition += " OR regexp_replace(job_id, '@[0-9]+$', '') = " + job // See couchflow.PartName.
+	}
+	return fmt.Sprintf("WITH moved AS (DELETE FROM %s WHERE %s RETURNING *) INSERT INTO %s SELECT * FROM moved ON CONFLICT DO NOTHING",
+		from, condition, s.mainTable())
 }
