@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 	"github.com/couchflow/couchflow/metrics"
@@ -27,6 +28,8 @@ type builder struct {
 	stores *config.Stores
 	leaser couchflow.Leaser // nil on SQLite
 	lease  time.Duration
+	// resources are the pools and transports that the jobs share.
+	resources driver.Resources
 }
 
 func newBuilder(cfg Config, state *store.Store) *builder {
@@ -61,7 +64,7 @@ func (b *builder) defineInCode(job *Job) (*definition, error) {
 
 // build returns a job's pipeline, which has not connected to anything yet.
 func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, error) {
-	components, err := openComponents(def)
+	components, err := b.openComponents(def)
 	if err != nil {
 		return nil, err
 	}
@@ -94,14 +97,14 @@ func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, e
 	return &pipeline{Pipeline: built, components: components}, nil
 }
 
-func openComponents(def *definition) (*config.Components, error) {
+func (b *builder) openComponents(def *definition) (*config.Components, error) {
 	if def.err != nil {
 		return nil, def.err
 	}
 	if def.code != nil {
 		return &config.Components{Options: def.code.Options}, nil
 	}
-	components, err := def.config.Open()
+	components, err := def.config.Open(&b.resources)
 	if err != nil {
 		return nil, fmt.Errorf("jobs: job %q: %w", def.name, err)
 	}

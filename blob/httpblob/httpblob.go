@@ -20,7 +20,6 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/auth"
@@ -108,8 +107,7 @@ func New(cfg Config) (*Store, error) {
 	s := &Store{cfg: cfg, name: "httpblob: " + origin, root: root, query: u.RawQuery}
 	base := cfg.Client
 	if base == nil {
-		s.transport = httpx.NewTransport(cfg.TLS, 64)
-		s.transport.ResponseHeaderTimeout = 2 * time.Minute
+		s.transport = httpx.NewUploadTransport(cfg.TLS)
 		base = &http.Client{Transport: s.transport}
 	}
 	s.client = httpauth.Client(httpx.WithoutRedirects(httpx.WithTraceContext(base)), login.Source())

@@ -129,6 +129,9 @@ type Env struct {
 	// credentials may go only to the provider's own address.
 	MachineIdentity bool
 
+	// Resources are those of the job's manager, for [Share]. They are nil outside a manager, and in a trial.
+	Resources *Resources
+
 	// Trial is set if the component will be closed without being used.
 	Trial bool
 	// Ignore warns that keys have no effect, if they are given. The reason completes the

@@ -86,7 +86,7 @@ func (c Config) options() sqlsink.Options {
 //   - Close() error closes the connections, unless the handle is the caller's.
 type Sink struct {
 	*sharedSink
-	db *sql.DB
+	db database
 }
 
 // The alias keeps the embedded field unexported.
@@ -99,11 +99,11 @@ func New(cfg Config) (*Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Sink{shared, db.DB}, nil
+	return &Sink{shared, db}, nil
 }
 
 // DB returns the sink's handle. A handle that the sink opened has up to 8 connections.
-func (s *Sink) DB() *sql.DB { return s.db }
+func (s *Sink) DB() *sql.DB { return s.db.DB }
 
 // BookkeepingDDL returns a script that creates couchflow_owners and couchflow_epochs, which the sinks
 // of a schema share. An account that may not create tables needs them beside those of [DDL].

@@ -83,7 +83,7 @@ func (c Config) options() sqlsink.Options {
 //   - Close() error closes the file, unless the handle is the caller's.
 type Sink struct {
 	*sharedSink
-	db *sql.DB
+	db database
 }
 
 // The alias keeps the embedded field unexported.
@@ -96,13 +96,13 @@ func New(cfg Config) (*Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Sink{shared, db.DB}, nil
+	return &Sink{shared, db}, nil
 }
 
 // DB returns the sink's handle, for instance to keep checkpoints and dead letters
 // beside the documents. A handle that the sink opened has a single connection, so an
 // open *sql.Rows blocks the pipeline.
-func (s *Sink) DB() *sql.DB { return s.db }
+func (s *Sink) DB() *sql.DB { return s.db.DB }
 
 // Erase implements [couchflow.Eraser]. It deletes every row of the documents in one transaction,
 // whatever on_delete or SoftDelete say. It then rewrites the file and empties its WAL, so that
@@ -112,7 +112,7 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	if err != nil {
 		return erasure, err
 	}
-	if err := statedb.DropDeletedText(ctx, s.db); err != nil {
+	if err := statedb.DropDeletedText(ctx, s.db.DB); err != nil {
 		return erasure, fmt.Errorf("sqlite: the rows are deleted, but their text may still be in the file: %w", sqlerr.Classify(err))
 	}
 	return erasure, nil

@@ -68,7 +68,7 @@ func New(cfg Config) (*Sink, error) {
 	s := &Sink{cfg: cfg, url: url, signer: signer}
 	base := cfg.Client
 	if base == nil {
-		s.transport = httpx.NewTransport(cfg.TLS, 256)
+		s.transport = httpx.NewWebhookTransport(cfg.TLS)
 		base = &http.Client{Transport: s.transport}
 	}
 	s.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))

@@ -45,8 +45,7 @@ func newClient(address string, db *database) *client {
 	c := &client{address: address, idleTimeout: 3 * cfg.Heartbeat, retryStatuses: slices.Clone(cfg.RetryStatuses)}
 	base := cfg.Client
 	if base == nil {
-		c.ownTransport = httpx.NewTransport(cfg.TLS, 48)
-		c.ownTransport.ReadBufferSize = 16 << 10 // A source's replies are large, unlike a sink's.
+		c.ownTransport = httpx.NewSourceTransport(cfg.TLS)
 		base = &http.Client{Transport: c.ownTransport}
 	}
 	c.credentials = cfg.login().Source()

@@ -52,6 +52,23 @@ func NewTransport(config *tls.Config, maxIdle int) *http.Transport {
 	}
 }
 
+// NewSourceTransport returns the transport of a source.
+func NewSourceTransport(config *tls.Config) *http.Transport {
+	transport := NewTransport(config, 48)
+	transport.ReadBufferSize = 16 << 10 // A source's replies are large, unlike a sink's.
+	return transport
+}
+
+// NewWebhookTransport returns the transport of a webhook.
+func NewWebhookTransport(config *tls.Config) *http.Transport { return NewTransport(config, 256) }
+
+// NewUploadTransport returns the transport of a store that is a plain HTTP server.
+func NewUploadTransport(config *tls.Config) *http.Transport {
+	transport := NewTransport(config, 64)
+	transport.ResponseHeaderTimeout = 2 * time.Minute
+	return transport
+}
+
 // WithoutRedirects returns a copy of c that returns a redirect as the response.
 func WithoutRedirects(c *http.Client) *http.Client {
 	copied := *c

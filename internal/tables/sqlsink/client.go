@@ -8,10 +8,11 @@ import (
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
-// A client is a Database that can classify its errors.
+// A client is a Database that can classify its errors, and that keeps to a quota of connections.
 type client struct {
 	Database
 	dialect *Dialect
+	quota   *quota
 }
 
 func (c client) classify(err error) error { return c.dialect.Classify(errs.Unfold(err)) }

@@ -45,11 +45,17 @@ func (f *fence) transact(ctx context.Context, work func(context.Context, Tx) err
 	if lease.Epoch == 0 {
 		return f.db.Transact(ctx, func(tx Tx) error { return work(ctx, tx) })
 	}
+	// The wait for a connection that other sinks share is no part of the transaction's time.
+	return f.db.quota.use(ctx, func() error { return f.transactUnder(ctx, lease, work) })
+}
+
+// transactUnder is transact for a caller that has a lease, and has taken a connection from the quota.
+func (f *fence) transactUnder(ctx context.Context, lease couchflow.Lease, work func(context.Context, Tx) error) error {
 	// The timeout limits how long the locks of a frozen process block the next run.
 	leaseCtx, cancel := context.WithTimeout(ctx, lease.Duration)
 	defer cancel()
 	keys, condition := f.rowsOf(lease.Job)
-	err := f.db.Transact(leaseCtx, func(tx Tx) error {
+	err := f.db.Database.Transact(leaseCtx, func(tx Tx) error {
 		if err := work(leaseCtx, tx); err != nil {
 			return err
 		}

@@ -65,7 +65,7 @@ func New(dialect *Dialect, database Database, opts Options, configErr error) (*S
 	if configErr != nil || schemaErr != nil {
 		return nil, fmt.Errorf("%s: %w", dialect.Name, errors.Join(configErr, schemaErr, database.Close()))
 	}
-	s := &Sink{db: client{database, dialect}, schema: schema, largeSlot: make(chan struct{}, 1)}
+	s := &Sink{db: client{database, dialect, newQuota()}, schema: schema, largeSlot: make(chan struct{}, 1)}
 	s.catalog = &catalog{db: s.db, schema: schema, cache: make([]atomic.Pointer[target], len(schema.tables))}
 	s.fence = newFence(s.db, schema)
 	s.ownership = &ownership{db: s.db, schema: schema, fence: s.fence}

@@ -8,6 +8,9 @@ import (
 	"github.com/couchflow/couchflow"
 )
 
+// maxConcurrency is the most writes at once that a sink asks for.
+const maxConcurrency = 4
+
 // Slots limit how many connections of a pool are in use for one purpose. Nil sets no limit.
 type Slots chan struct{}
 
@@ -29,7 +32,6 @@ func (s Slots) Take(ctx context.Context) (release func(), err error) {
 
 // Limits returns the limits of a sink that writes through the slots.
 func (s Slots) Limits() couchflow.Limits {
-	const maxConcurrency = 4
 	limits := couchflow.Limits{MaxChanges: 1000, Concurrency: maxConcurrency}
 	if s != nil {
 		limits.Concurrency = min(cap(s), maxConcurrency)

@@ -24,6 +24,9 @@ type Link struct {
 	// StallAt, if it is set, is called with each chunk of bytes. The connection stalls until it returns.
 	StallAt atomic.Pointer[func([]byte)]
 	open    sync.Map // of net.Conn
+
+	mu                sync.Mutex
+	connections, peak int
 }
 
 // NewLink starts a link to upstream, which is a host and port.
@@ -46,7 +49,11 @@ func NewLink(t testing.TB, upstream string) *Link {
 				_ = client.Close()
 				continue
 			}
-			go l.forward(client, server)
+			l.count(1)
+			go func() {
+				l.forward(client, server)
+				l.count(-1)
+			}()
 			go l.forward(server, client)
 		}
 	}()
@@ -81,6 +88,27 @@ func (l *Link) forward(from, to net.Conn) {
 			return
 		}
 	}
+}
+
+func (l *Link) count(change int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.connections += change
+	l.peak = max(l.peak, l.connections)
+}
+
+// Connections returns the number of open connections.
+func (l *Link) Connections() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.connections
+}
+
+// Peak returns the most connections that have been open at once.
+func (l *Link) Peak() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.peak
 }
 
 // Cut ends every connection, and drops what is on its way.

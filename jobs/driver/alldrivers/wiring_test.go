@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -18,9 +19,13 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/dlq"
+	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/driver/alldrivers"
 	"github.com/couchflow/couchflow/jobs/internal/config"
 )
+
+// foreignTypes are the structs of other modules that hold some of our settings, or lead to them.
+var foreignTypes = []string{"http.Client", "http.Transport", "tls.Config", "pgxpool.Pool", "pgxpool.Config"}
 
 // fieldValues has each field of our structs that a value leads to, as "couch.Config.Since=now".
 type fieldValues map[string]bool
@@ -40,7 +45,7 @@ func (s fieldValues) walk(v reflect.Value, seen map[uintptr]bool) {
 		}
 	case reflect.Struct:
 		for field, value := range v.Fields() {
-			if name := v.Type().String(); strings.Contains(v.Type().PkgPath(), "couchflow") || name == "tls.Config" || name == "pgxpool.Pool" || name == "pgxpool.Config" {
+			if name := v.Type().String(); strings.Contains(v.Type().PkgPath(), "couchflow") || slices.Contains(foreignTypes, name) {
 				s[name+"."+field.Name+"="+show(value)] = true
 				s.walk(value, seen)
 			}
@@ -96,7 +101,7 @@ func TestEachKeyReachesItsOption(t *testing.T) {
 			file, err := loader.File(filepath.Join(dir, "config.json"), text)
 			require.NoError(t, err)
 			assert.Empty(t, file.Warnings)
-			parts, err := file.Jobs[0].Open()
+			parts, err := file.Jobs[0].Open(&driver.Resources{})
 			require.NoError(t, err)
 			defer func() { require.NoError(t, parts.Close()) }()
 			pipeline, err := couchflow.New("job", append(parts.Options, couchflow.WithDLQ(dlq.NewMemory()))...)

@@ -2,6 +2,7 @@ package httpdriver
 
 import (
 	"errors"
+	"net/http"
 	"strings"
 
 	"github.com/couchflow/couchflow/blob"
@@ -47,12 +48,13 @@ func (d *destination) Open(env driver.Env) (blob.Store, error) {
 	}
 	tlsConfig, tlsErr := d.TLSConfig()
 	auth, header, authErr := resolveLogin(env, "auth", d.Auth, d.Header)
+	transport, release := blocks.ShareTransport(env, d.TransportKey("uploads", base), httpx.NewUploadTransport(tlsConfig))
 	store, err := httpblob.New(httpblob.Config{
-		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, TLS: tlsConfig,
+		URL: base, PublicURL: d.PublicURL, Method: d.Method, Header: header, Client: &http.Client{Transport: transport},
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
 	})
 	if err := errors.Join(err, tlsErr, authErr); err != nil {
-		return nil, err
+		return nil, errors.Join(err, release())
 	}
-	return jobStore{store, &d.receivers}, nil
+	return jobStore{store, &d.receivers, release}, nil
 }

@@ -53,17 +53,19 @@ type output struct {
 func (o *output) Open(env driver.Env) (couchflow.Sink, error) {
 	tlsConfig, tlsErr := o.TLSConfig()
 	auth, header, authErr := resolveLogin(env, "target_auth", o.Auth, o.Options.Header)
+	address := o.address(env)
+	transport, release := blocks.ShareTransport(env, o.TransportKey("webhook", address), httpx.NewWebhookTransport(tlsConfig))
 	sink, err := webhook.New(webhook.Config{
-		URL: o.address(env), Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody,
+		URL: address, Method: o.Method, DeleteMethod: o.DeleteMethod, SendDeleteBody: o.SendDeleteBody,
 		Batch: o.Batch, BatchFormat: webhook.BatchFormat(o.BatchFormat),
 		Username: auth.Username, Password: auth.Password, Token: auth.Token, Credentials: auth.Credentials,
-		Header: header, Secret: o.Secret, TLS: tlsConfig,
+		Header: header, Secret: o.Secret, Client: &http.Client{Transport: transport},
 		FollowRedirects: o.FollowRedirects, Timeout: o.Timeout, RetryStatuses: env.RetryStatuses,
 	})
 	if err := errors.Join(err, tlsErr, authErr); err != nil {
-		return nil, err
+		return nil, errors.Join(err, release())
 	}
-	return jobSink{sink, &o.receivers}, nil
+	return jobSink{sink, &o.receivers, release}, nil
 }
 
 // address returns the webhook's URL. The target's query goes after the path that the template adds.

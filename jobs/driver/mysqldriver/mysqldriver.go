@@ -38,13 +38,32 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	sink, err := mysql.New(mysql.Config{
+	cfg := mysql.Config{
 		URL: address, CAFile: s.CAFile,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		AllowMixedOrigins: s.AllowMixedOrigins,
-	})
-	if err == nil {
-		s.SizePool(sink.DB())
 	}
-	return sink, err
+	open := func(cfg mysql.Config) (*mysql.Sink, error) {
+		sink, err := mysql.New(cfg)
+		if err == nil {
+			s.SizePool(env, sink.DB())
+		}
+		return sink, err
+	}
+	if env.Resources == nil {
+		return open(cfg)
+	}
+	sink, release, err := blocks.ShareSink(env, s.PoolKey(address, s.CAFile), cfg, open)
+	if err != nil {
+		return nil, err
+	}
+	return pooledSink{sink, release}, nil
 }
+
+// A pooledSink is on the pool that its job shares with the others that connect alike.
+type pooledSink struct {
+	*mysql.Sink
+	release func() error
+}
+
+func (s pooledSink) Close() error { return s.release() }

@@ -36,13 +36,32 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	sink, err := oracle.New(oracle.Config{
+	cfg := oracle.Config{
 		URL: address, Schema: s.Schema,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		AllowMixedOrigins: s.AllowMixedOrigins,
-	})
-	if err == nil {
-		s.SizePool(sink.DB())
 	}
-	return sink, err
+	open := func(cfg oracle.Config) (*oracle.Sink, error) {
+		sink, err := oracle.New(cfg)
+		if err == nil {
+			s.SizePool(env, sink.DB())
+		}
+		return sink, err
+	}
+	if env.Resources == nil {
+		return open(cfg)
+	}
+	sink, release, err := blocks.ShareSink(env, s.PoolKey(address), cfg, open)
+	if err != nil {
+		return nil, err
+	}
+	return pooledSink{sink, release}, nil
 }
+
+// A pooledSink is on the pool that its job shares with the others that connect alike.
+type pooledSink struct {
+	*oracle.Sink
+	release func() error
+}
+
+func (s pooledSink) Close() error { return s.release() }

@@ -54,7 +54,7 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if s.PoolMax > 0 {
 		params.Set("pool_max_conns", strconv.Itoa(int(s.PoolMax)))
 	}
-	if s.URL == "" { // Each job has a pool, and many idle pools must not use up the server's connections.
+	if s.URL == "" { // Idle pools must not use up the server's connections.
 		params.Set("pool_max_conn_idle_time", "1m")
 	}
 	if s.PoolMin > 0 && !env.Trial { // The pool would connect at once.
@@ -65,7 +65,7 @@ func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	return postgres.New(postgres.Config{
+	return openSink(env, postgres.Config{
 		URL: address, Schema: s.Schema, RejectNUL: s.RejectNUL,
 		Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		AllowMixedOrigins: s.AllowMixedOrigins, Layout: postgres.Layout(strings.ToLower(s.Layout)), SourceName: s.SourceName,

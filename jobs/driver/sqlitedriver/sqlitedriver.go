@@ -24,8 +24,24 @@ type settings struct {
 }
 
 func (s *settings) Open(env driver.Env) (couchflow.Sink, error) {
-	return sqlite.New(sqlite.Config{
+	cfg := sqlite.Config{
 		Path: s.Path, Mapping: env.Mapping, SoftDelete: env.SoftDelete, CreateTables: s.CreateTables, Table: s.Table, KeyByOrigin: s.KeyByOrigin,
 		AllowMixedOrigins: s.AllowMixedOrigins,
-	})
+	}
+	if env.Resources == nil {
+		return sqlite.New(cfg)
+	}
+	sink, release, err := blocks.ShareSink(env, s.Path, cfg, sqlite.New)
+	if err != nil {
+		return nil, err
+	}
+	return pooledSink{sink, release}, nil
 }
+
+// A pooledSink is on the pool that its job shares with the others that connect alike.
+type pooledSink struct {
+	*sqlite.Sink
+	release func() error
+}
+
+func (s pooledSink) Close() error { return s.release() }

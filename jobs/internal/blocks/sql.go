@@ -3,6 +3,7 @@ package blocks
 import (
 	"cmp"
 	"database/sql"
+	"fmt"
 	"maps"
 	"net"
 	"net/url"
@@ -35,7 +36,7 @@ type Server struct {
 	Password string `json:"password" is:"main,secret"`
 	SSL      bool   `json:"ssl" is:"main,address" doc:"Require TLS, and verify the certificate."`
 	PoolMin  uint16 `json:"pool_min" doc:"Connections to keep open while idle."`
-	PoolMax  uint16 `json:"pool_max" doc:"The most connections."`
+	PoolMax  uint16 `json:"pool_max" doc:"The most connections, which all the jobs that connect alike share. The default is 12."`
 
 	Params map[string]string `json:"params" is:"secret,config_only" doc:"Secret parameters to add to the URL, such as sslpassword. Not for jobs made through the API."`
 }
@@ -116,10 +117,18 @@ func (s Server) override(u *url.URL) {
 	}
 }
 
+// PoolKey returns the key of the pool that [Server.SizePool] sizes, for an address and the files that its login needs.
+func (s Server) PoolKey(address string, files ...string) string {
+	return fmt.Sprintf("%d %d %s %s", s.PoolMin, s.PoolMax, DigestFiles(files...), address)
+}
+
 // SizePool applies pool_min and pool_max to a handle that has not been used yet.
-func (s Server) SizePool(db *sql.DB) {
+func (s Server) SizePool(env driver.Env, db *sql.DB) {
 	if s.PoolMax > 0 {
 		db.SetMaxOpenConns(int(s.PoolMax))
+	} else if env.Resources != nil {
+		db.SetMaxOpenConns(SharedPoolSize)
+		db.SetMaxIdleConns(SharedPoolSize)
 	}
 	if s.PoolMin > 0 {
 		db.SetMaxIdleConns(int(max(s.PoolMin, min(s.PoolMax, 4))))

@@ -49,9 +49,10 @@ type Job struct {
 	hasOwnKeys bool
 
 	couch       *couch.Source
-	multi       *couch.MultiSource               // in place of couch, for many databases or collections
-	openSource  func() (couchflow.Source, error) // nil if the source is couch
-	openSink    func() (couchflow.Sink, error)
+	multi       *couch.MultiSource                                // in place of couch, for many databases or collections
+	transport   *sourceTransport                                  // nil without couch
+	openSource  func(*driver.Resources) (couchflow.Source, error) // nil if the source is couch
+	openSink    func(*driver.Resources) (couchflow.Sink, error)
 	mapping     tableMapping       // zero unless the job has a mapping with tables
 	attachments *attachmentsConfig // nil if attachments are off
 	options     []couchflow.Option
@@ -111,25 +112,29 @@ type Components struct {
 // Close closes the components.
 func (p *Components) Close() error { return closeAll(p.opened...) }
 
-// Open constructs the job's components. It makes no connections.
-func (j *Job) Open() (*Components, error) {
+// Open constructs the job's components. It makes no connections. The components share
+// their connections with those of other jobs through resources, which may be nil.
+func (j *Job) Open(resources *driver.Resources) (*Components, error) {
 	p := &Components{}
-	if err := p.open(j); err != nil {
+	if err := p.open(j, resources); err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
 	return p, nil
 }
 
-func (p *Components) open(j *Job) (err error) {
+func (p *Components) open(j *Job, resources *driver.Resources) (err error) {
 	defer recoverInto(&err)
+	if j.transport != nil {
+		p.opened = append(p.opened, j.transport.join(resources))
+	}
 	source := j.Server()
 	if j.openSource != nil {
-		if source, err = j.openSource(); err != nil {
+		if source, err = j.openSource(resources); err != nil {
 			return err
 		}
 		p.opened = append(p.opened, source)
 	}
-	sink, err := j.openSink()
+	sink, err := j.openSink(resources)
 	if err != nil {
 		return err
 	}
@@ -145,7 +150,7 @@ func (p *Components) open(j *Job) (err error) {
 	}
 	cfg := j.attachments.cfg
 	if j.attachments.store != nil {
-		if cfg.Store, err = j.attachments.store.Open(j.attachments.env); err != nil {
+		if cfg.Store, err = j.attachments.store.Open(withResources(j.attachments.env, resources)); err != nil {
 			return err
 		}
 		p.opened = append(p.opened, cfg.Store)

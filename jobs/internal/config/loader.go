@@ -139,11 +139,11 @@ func (l *Loader) Entry(outputType string, n *settings.Node) (*Job, error) {
 		b = l.newJobBuilder(decoder, normalJob{keys: z.source(z.input(n)), output: normalOutput{keys: &settings.Node{}}})
 		b.attachments.Enabled = true // A job that uses the input may have attachments.
 		b.buildSource()
-		b.job.openSink = func() (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
+		b.job.openSink = func(*driver.Resources) (couchflow.Sink, error) { return struct{ couchflow.Sink }{}, nil }
 	} else {
 		b = l.newJobBuilder(decoder, normalJob{keys: &settings.Node{}, output: z.output(n, outputType, "")})
 		b.buildOutput()
-		b.job.openSource = func() (couchflow.Source, error) { return struct{ couchflow.Source }{}, nil }
+		b.job.openSource = func(*driver.Resources) (couchflow.Source, error) { return struct{ couchflow.Source }{}, nil }
 	}
 	b.job.Warnings = decoder.Warnings()
 	return b.job, decoder.Err()

@@ -60,7 +60,9 @@ func (b *jobBuilder) buildOutput() {
 	b.decoder.Report(tryOpen(inspect, env), n, fields)
 	b.addSinkPolicy(retry)
 	b.job.output = tableOutput{settings: output, env: runEnv(env), drivers: b.loader.drivers}
-	b.job.openSink = func() (couchflow.Sink, error) { return output.Open(runEnv(env)) }
+	b.job.openSink = func(resources *driver.Resources) (couchflow.Sink, error) {
+		return output.Open(withResources(runEnv(env), resources))
+	}
 	b.job.mapping.openSink = func(set *mapping.Set) (couchflow.Sink, error) {
 		withSet := runEnv(env)
 		withSet.Mapping = set

@@ -119,7 +119,7 @@ func (m tableMapping) inlineJSON(changed []mapping.File) ([]byte, error) {
 // that the sink may create, and fails if any others are missing.
 func (j *Job) PrepareTables(ctx context.Context, env couchflow.Env) (err error) {
 	defer recoverInto(&err)
-	sink, err := j.openSink()
+	sink, err := j.openSink(nil)
 	if err != nil {
 		return err
 	}

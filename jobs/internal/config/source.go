@@ -50,6 +50,7 @@ func (b *jobBuilder) buildSource() {
 		cfg.IncludeDesignDocs = true
 	}
 	cfg.IncludeHashSettings = b.sinkKeepsProgress
+	b.shareTransport(&cfg)
 	fields := serverFields(n, b.keys.Auth).Add(b.keys.Feed.Node, &b.keys.Feed)
 	fields["RetryStatuses"] = b.keys.Retry.Get("retry_on_status")
 	b.job.keyNames.addCouchSource(&b.keys, fields)
@@ -95,7 +96,9 @@ func (b *jobBuilder) buildDriverSource(d driver.Driver) {
 	fields := settings.FieldKeys{}.Add(n, keys)
 	b.decoder.Report(tryOpen(inspect, env), n, fields)
 	b.job.keyNames.addDriver("Source.", fields)
-	b.job.openSource = func() (couchflow.Source, error) { return keys.Open(runEnv(env)) }
+	b.job.openSource = func(resources *driver.Resources) (couchflow.Source, error) {
+		return keys.Open(withResources(runEnv(env), resources))
+	}
 }
 
 // serverFields returns the keys behind the fields that [gatewayKeys.couchConfig] sets.

@@ -41,7 +41,7 @@ func (j *Job) withSource(use func(couchflow.Source) error) error {
 	if j.openSource == nil {
 		return use(j.Server())
 	}
-	source, err := j.openSource()
+	source, err := j.openSource(nil)
 	if err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func (j *Job) DDL(engine string) (script string, err error) {
 // PendingDDL returns the script for what the job's database lacks. It changes nothing.
 func (j *Job) PendingDDL(ctx context.Context, env couchflow.Env) (script string, err error) {
 	defer recoverInto(&err)
-	sink, err := j.openSink()
+	sink, err := j.openSink(nil)
 	if err != nil {
 		return "", err
 	}
