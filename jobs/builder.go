@@ -64,7 +64,7 @@ func (b *builder) defineInCode(job *Job) (*definition, error) {
 
 // build returns a job's pipeline, which has not connected to anything yet.
 func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, error) {
-	components, err := b.openComponents(def)
+	components, err := openComponents(def, &b.resources)
 	if err != nil {
 		return nil, err
 	}
@@ -97,14 +97,14 @@ func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, e
 	return &pipeline{Pipeline: built, components: components}, nil
 }
 
-func (b *builder) openComponents(def *definition) (*config.Components, error) {
+func openComponents(def *definition, resources *driver.Resources) (*config.Components, error) {
 	if def.err != nil {
 		return nil, def.err
 	}
 	if def.code != nil {
 		return &config.Components{Options: def.code.Options}, nil
 	}
-	components, err := def.config.Open(&b.resources)
+	components, err := def.config.Open(resources)
 	if err != nil {
 		return nil, fmt.Errorf("jobs: job %q: %w", def.name, err)
 	}

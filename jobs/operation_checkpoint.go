@@ -66,7 +66,7 @@ func (r *reconciler) moveCheckpoint(ctx context.Context, job target, position st
 
 // tryPosition asks a job's source for the changes after a position, if the source can be asked without a run.
 func (b *builder) tryPosition(ctx context.Context, def *definition, position string) error {
-	components, err := openComponents(def)
+	components, err := openComponents(def, nil)
 	if err != nil {
 		return err
 	}

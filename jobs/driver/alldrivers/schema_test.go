@@ -195,6 +195,7 @@ func TestEveryOptionIsReachable(t *testing.T) {
 		for _, cfg := range configs {
 			for field := range reflect.TypeOf(cfg).Fields() {
 				isSet := regexp.MustCompile(`\b` + field.Name + `: |\b(cfg|w)(\.\w+)?\.` + field.Name + `\b[\w., \[\]"]* = `).Match(source)
+				isSet = isSet || field.Name == "TLS" && strings.Contains(string(source), "Transport(tlsConfig)") // It arrives in the Client.
 				require.True(t, isSet || slices.Contains(onlyInCode, field.Name), "no key sets %T.%s", cfg, field.Name)
 			}
 		}
