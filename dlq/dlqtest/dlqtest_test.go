@@ -31,7 +31,7 @@ func (q *listQueue) Start(_ context.Context, env couchflow.Env) error {
 		q.entries = nil
 	}
 	q.isStarted = true
-	q.epochs[env.Job] = max(q.epochs[env.Job], env.Lease.Epoch)
+	q.epochs[env.Lease.Job] = max(q.epochs[env.Lease.Job], env.Lease.Epoch)
 	return nil
 }
 
