@@ -25,10 +25,12 @@ type epochClock struct{ last int64 }
 func (c *epochClock) next() int64 { return max(time.Now().UnixMicro(), c.last+1) }
 
 // A committer saves the positions that the ledger releases. Nothing else
-// writes to the checkpoint store.
+// writes to the checkpoint store. The committer of one origin leaves the saving to the job's.
 type committer struct {
 	*runControl
-	epochs *epochClock
+	epochs  *epochClock
+	origins *originBook // set in the committer of a job with many origins
+	origin  *origin     // set in the committer of one origin
 
 	moved     flow.Signal
 	isClaimed atomic.Bool
@@ -57,6 +59,9 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	if err != nil {
 		return saved, err
 	}
+	if err := cfg.checkKindOfCheckpoint(saved); err != nil {
+		return saved, cfg.stageError(StageSource, err)
+	}
 	destination := as[DestinationIdentifier](cfg.sink).Destination()
 	if err := saved.checkDestination(destination); err != nil {
 		return saved, cfg.stageError(StageSink, err)
@@ -78,7 +83,7 @@ func (c *committer) load(ctx context.Context, leaseEpoch int64) (saved Checkpoin
 	}
 	c.epochs.last = epoch
 	c.saved = saved
-	c.next = saved.forRun(cfg.env.Job, epoch, destination)
+	c.next = saved.forRun(cfg.checkpointName(), epoch, destination)
 	c.next.Position = position
 	c.monitor.noteCheckpointLoaded(position, epoch)
 	return saved, nil
@@ -116,11 +121,19 @@ func (c *committer) current() Checkpoint {
 	return c.next
 }
 
+// unlock ends an edit of the checkpoint, and passes that of an origin on to the job's committer.
+func (c *committer) unlock() {
+	if c.origin != nil {
+		c.origin.publish(c.next)
+	}
+	c.mu.Unlock()
+}
+
 // setSource ties the checkpoint to the source. If the job is resuming from a
 // position, that must be the source which the position came from.
 func (c *committer) setSource(ctx context.Context, id Identity, isResuming bool) error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	if err := c.next.checkIdentity(ctx, id); err != nil {
 		if isResuming {
 			return err
@@ -135,7 +148,7 @@ func (c *committer) setSource(ctx context.Context, id Identity, isResuming bool)
 // advance notes that every change up to the point is done.
 func (c *committer) advance(point resumePoint) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	if point.position == c.next.Position && point.fingerprint == c.next.Fingerprint {
 		return
 	}
@@ -148,14 +161,20 @@ func (c *committer) advance(point resumePoint) {
 // setFeed lets the position stand for a feed that differs only in its filter.
 func (c *committer) setFeed(feed string) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	c.next.Feed = feed
+}
+
+func (c *committer) setInstance(instance string) {
+	c.mu.Lock()
+	defer c.unlock()
+	c.next.Instance = instance
 }
 
 // setNotes replaces the checkpoint's notes.
 func (c *committer) setNotes(text string) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	if text != c.next.Notes && c.isClaimed.Load() {
 		c.moved.Raise()
 	}
@@ -165,7 +184,7 @@ func (c *committer) setNotes(text string) {
 // rewind moves the checkpoint to the beginning of the feed.
 func (c *committer) rewind() {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	c.next.Position, c.next.Fingerprint = "", ""
 	c.next.FromBeginning = true
 	c.next.Feed, c.next.Instance = "", "" // Otherwise setSource would begin another generation after this one was saved.
@@ -208,12 +227,15 @@ func (c *committer) saveEachMove(ctx context.Context, done <-chan struct{}) erro
 
 // save stores the checkpoint if it has changed.
 func (c *committer) save(ctx context.Context) (err error) {
+	if c.origin != nil {
+		return c.origin.book.committer.save(ctx)
+	}
 	cfg := c.cfg
 	if err := flow.Send(ctx, c.saveLock, struct{}{}); err != nil {
 		return &Error{Job: cfg.env.Job, Stage: StageCheckpoint, Err: err}
 	}
 	defer func() { <-c.saveLock }()
-	if cfg.env.DryRun || !c.isClaimed.Load() || c.current() == c.saved {
+	if cfg.env.DryRun || !c.isClaimed.Load() || c.current() == c.saved && c.origins.countUnsaved() == 0 {
 		return nil
 	}
 	ctx, span := c.monitor.startSpan(ctx, StageCheckpoint)
@@ -228,7 +250,7 @@ func (c *committer) save(ctx context.Context) (err error) {
 		next := c.current()
 		stamped := next
 		stamped.SavedAt = time.Now()
-		if err := cfg.checkpoints.Save(ctx, stamped); err != nil {
+		if err := c.store(ctx, stamped); err != nil {
 			return err
 		}
 		c.saved = next
@@ -242,6 +264,13 @@ func (c *committer) save(ctx context.Context) (err error) {
 		return cfg.stageError(StageCheckpoint, errStoreRestarted)
 	}
 	return err
+}
+
+func (c *committer) store(ctx context.Context, next Checkpoint) error {
+	if c.origins != nil {
+		return c.origins.save(ctx, next)
+	}
+	return c.cfg.checkpoints.Save(ctx, next)
 }
 
 // forRun returns the checkpoint that a run begins with, given that it has loaded c.
@@ -279,7 +308,7 @@ func (c Checkpoint) checkIdentity(ctx context.Context, id Identity) error {
 	switch {
 	case c.Feed != "" && c.Feed != id.Feed:
 		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)
-	case c.Instance != "" && id.Instance != "" && c.Instance != id.Instance:
+	case c.Instance == deletedInstance, c.Instance != "" && id.Instance != "" && c.Instance != id.Instance:
 		return fmt.Errorf("%w: %s was created anew; %s", ErrSourceReset, cmp.Or(id.Database, id.Feed), remedy)
 	}
 	return nil
@@ -288,6 +317,9 @@ func (c Checkpoint) checkIdentity(ctx context.Context, id Identity) error {
 // checkSource returns an error if the checkpoint was made for another source. A [Rereader]
 // allows a second feed, so it is also asked whether it accepts the position.
 func (c Checkpoint) checkSource(ctx context.Context, cfg *config) error {
+	if err := cfg.checkKindOfCheckpoint(c); err != nil || cfg.multi != nil { // Each origin has a checkpoint of its own.
+		return err
+	}
 	source := cfg.source
 	if identifier, ok := optional.As[Identifier](source); ok {
 		identity, err := identifier.Identify(ctx)

@@ -24,6 +24,8 @@ type config struct {
 	name string
 
 	source       Source
+	multi        MultiSource  // nil unless the source has many origins
+	originStore  OriginStore  // nil without many origins, and in a dry run without a store
 	rereader     Rereader     // nil if the source cannot re-read
 	bulkRereader BulkRereader // nil if the source cannot re-read in bulk
 	lister       Lister       // nil if the source cannot list
@@ -83,11 +85,8 @@ func newConfig(job string, opts []Option) (*config, error) {
 			opt(c)
 		}
 	}
-	c.rereader, _ = optional.As[Rereader](c.source)
-	if c.rereader != nil {
-		c.bulkRereader, _ = optional.As[BulkRereader](c.source)
-		c.lister, _ = optional.As[Lister](c.source)
-	}
+	c.takeRereaders(c.source)
+	c.takeMultiSource()
 	c.shared, _ = optional.As[SharedSource](c.source)
 	c.shareChecker = as[ShareChecker](c.source)
 	c.env.Shared = c.shared != nil
@@ -158,6 +157,7 @@ func (c *config) validate() {
 	c.validateLinks()
 	c.validateProgress()
 	c.validateCheckpointStore()
+	c.validateMultiSource()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		c.validatePolicy(stage, c.chosenPolicies[stage])
 	}
@@ -369,7 +369,7 @@ func (c *config) documentsOf(keys []DocKey) ([]Change, error) {
 
 // loadCheckpoint returns the job's checkpoint, which is zero if the store has none.
 func (c *config) loadCheckpoint(ctx context.Context) (Checkpoint, error) {
-	saved, err := c.checkpoints.Load(ctx, c.env.Job)
+	saved, err := c.checkpoints.Load(ctx, c.checkpointName())
 	if errors.Is(err, ErrNoCheckpoint) {
 		return Checkpoint{}, nil
 	}

@@ -16,7 +16,12 @@ type runControl struct {
 	mode    runMode
 	cfg     *config
 	monitor *monitor
-	pauses  stagePauses
+	*runState
+}
+
+// A runState is the part of a runControl that a run's origins share.
+type runState struct {
+	pauses stagePauses
 	// leaseEnd is when the run must stop writing unless its lease is renewed. It is nil without a lease.
 	leaseEnd atomic.Pointer[time.Time]
 
@@ -31,10 +36,16 @@ type runControl struct {
 }
 
 func newRunControl(mode runMode, cfg *config, m *monitor, stop context.CancelFunc) *runControl {
-	return &runControl{
-		mode: mode, cfg: cfg, monitor: m, pauses: stagePauses{ends: map[Stage]time.Time{}},
-		stop: stop, halted: make(chan struct{}), drainSkipped: make(chan struct{}), ended: make(chan struct{}),
+	state := &runState{
+		pauses: stagePauses{ends: map[Stage]time.Time{}},
+		stop:   stop, halted: make(chan struct{}), drainSkipped: make(chan struct{}), ended: make(chan struct{}),
 	}
+	return &runControl{mode: mode, cfg: cfg, monitor: m, runState: state}
+}
+
+// withConfig returns a control of the same run that has the settings of one origin.
+func (c *runControl) withConfig(cfg *config) *runControl {
+	return &runControl{mode: c.mode, cfg: cfg, monitor: c.monitor, runState: c.runState}
 }
 
 // setPhase sets the pipeline's state, which a run that does not read the feed leaves as it is.

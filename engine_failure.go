@@ -187,8 +187,9 @@ const (
 // documents that wait after a failure. It runs on the scheduler's goroutine.
 type failureHandler struct {
 	*runControl
-	dlq   *dlqUpdater
-	steps stepList
+	dlq     *dlqUpdater
+	steps   stepList
+	origins *originScheduler // nil unless the source has many origins
 
 	retrying  retryHeap   // these documents wait for a time
 	parked    []*docQueue // these broke a constraint, and wait for earlier changes to finish
@@ -217,9 +218,11 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 	errs.NotifyRetry(err, action == actionRetry)
 	switch action {
 	case actionRetry:
-		if !it.doc.isFailing {
+		isSignOfOutage := it.page.origin == nil || it.page.origin.noteRetry(policy)
+		if isSignOfOutage && !it.doc.isFailing {
 			retries.newlyFailing++
 		}
+		retries.hasFirstFailure = retries.hasFirstFailure || isSignOfOutage && failure.Attempts == 1
 		h.retryLater(it.doc, retries.add(policy, failure))
 		return false
 	case ActionDeadLetter:
@@ -232,10 +235,15 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 		h.noteGivenUp(ctx, it, failure, action)
 		h.steps.skip(it)
 		return true
-	default:
-		h.halt(failure)
-		return false
+	case ActionHalt:
 	}
+	if it.page.origin != nil && haltsOnlyItsOrigin(failure) {
+		h.monitor.noteError(ctx, withOriginName(it.doc.key.Origin, failure), 1)
+		it.doc.dropCause = failure
+	} else {
+		h.halt(failure)
+	}
+	return false
 }
 
 func (h *failureHandler) retryLater(d *docQueue, delay time.Duration) {
@@ -287,7 +295,6 @@ func (r *taskRetries) add(p stagePolicy, failure *Error) time.Duration {
 		r.delays = map[int]time.Duration{}
 	}
 	r.count++
-	r.hasFirstFailure = r.hasFirstFailure || failure.Attempts == 1
 	r.longestRetryAfter = max(r.longestRetryAfter, retryAfter(failure))
 	if _, ok := r.delays[failure.Attempts]; !ok {
 		r.delays[failure.Attempts] = p.backoff(failure, failure.Attempts)
@@ -318,11 +325,17 @@ func (h *failureHandler) unpark(feedPages, requestPages *ledger) (freed []*docQu
 	}
 	h.mayUnpark = false
 	isUnderWay := func(it *item) bool { return !it.isStarted || it.doc.parkedFor == nil }
-	oldestFromFeed := feedPages.oldest(isUnderWay)
+	oldestByOrigin := map[*origin]*item{} // Changes of different origins have no order.
+	oldestFromFeed := func(o *origin) *item {
+		if _, ok := oldestByOrigin[o]; !ok {
+			oldestByOrigin[o] = feedPages.oldest(func(it *item) bool { return it.page.origin == o && isUnderWay(it) })
+		}
+		return oldestByOrigin[o]
+	}
 	oldestRequest := requestPages.oldest(isUnderWay)
 	h.parked = slices.DeleteFunc(h.parked, func(d *docQueue) bool {
 		waitsFor := func(other *item) bool { return other != nil && other.ordinal < d.parkedFor.ordinal && other.doc != d }
-		if waitsFor(oldestFromFeed) || d.isIdleRequest() && waitsFor(oldestRequest) {
+		if waitsFor(oldestFromFeed(d.parkedFor.page.origin)) || d.isIdleRequest() && waitsFor(oldestRequest) {
 			return false
 		}
 		freed = append(freed, d)

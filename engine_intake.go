@@ -19,13 +19,17 @@ type intake struct {
 	releases       chan *hold
 	sourceAnswered chan struct{} // closed once the source has answered from the checkpoint
 	// lastLiveChange is when the reader last got a change after it had caught up.
-	lastLiveChange atomic.Pointer[time.Time]
+	lastLiveChange *atomic.Pointer[time.Time]
+
+	drops  chan *origin // takes an origin whose unfinished changes are to be dropped
+	origin *origin      // set in the intake of one origin
 }
 
 // A wait asks the scheduler to close done once it has finished with some changes.
 type wait struct {
 	keys      []DocKey // each of these documents must have had no unfinished change at some moment
 	untilIdle bool     // all submitted pages must be done
+	isEndless bool     // the wait only keeps batches from waiting, until it is abandoned
 	// untilDelivered asks for the changes that the feed has submitted before the wait to be done.
 	untilDelivered bool
 	lastOrdinal    uint64 // of those changes; the scheduler sets it
@@ -42,7 +46,16 @@ func newIntake(memoryBudget int) *intake {
 		holds:          make(chan *hold),
 		releases:       make(chan *hold),
 		sourceAnswered: make(chan struct{}),
+		lastLiveChange: new(atomic.Pointer[time.Time]),
+		drops:          make(chan *origin),
 	}
+}
+
+// forOrigin returns an intake of the same scheduler, whose pages belong to one origin.
+func (in *intake) forOrigin(o *origin) *intake {
+	own := *in
+	own.origin = o
+	return &own
 }
 
 // submit hands a page to the scheduler, and charges it to the budget.
@@ -52,8 +65,15 @@ func (in *intake) submit(ctx context.Context, p *page) error {
 		pages = in.requestPages
 	}
 	in.budget.charge(p.size)
+	p.origin = in.origin
+	if p.origin != nil {
+		p.origin.holdPage(p)
+	}
 	if err := flow.Send(ctx, pages, p); err != nil {
 		in.budget.release(p.size)
+		if p.origin != nil {
+			p.origin.releasePage(p, resumePoint{})
+		}
 		return err
 	}
 	return nil

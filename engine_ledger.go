@@ -16,6 +16,12 @@ type page struct {
 	isLast    bool     // the source had nothing more to send
 	request   *request // set on a page of requests
 
+	// These are for a job with many origins.
+	origin    *origin
+	stub      *page // stands for the page in its origin's ledger
+	isUrgent  bool  // the page has a live write, which goes ahead of backlogs
+	isDropped bool  // some of its changes were dropped, so the checkpoint must not pass it
+
 	open       int // the number of items that are not done
 	firstOpen  int // no item before this index is open
 	prev, next *page
@@ -28,6 +34,7 @@ type resumePoint struct {
 	// caughtUpAt is when the reader last reached the end of the feed, at or before this point. It
 	// is zero unless the source drops its tombstones.
 	caughtUpAt time.Time
+	end        pageEnd // zero unless the job has many origins
 }
 
 func newPage(src Page) *page {

@@ -54,6 +54,9 @@ type budget struct {
 	// outputLimit is for the bodies that steps produce, which an [outputBudget] counts.
 	// It is set apart so that reading ahead cannot starve the steps.
 	outputLimit int
+	// forBacklog counts the same pages against a lower limit, which leaves room for the origins that
+	// are live. It is nil unless the job has many origins.
+	forBacklog *budget
 
 	mu      sync.Mutex
 	held    int           // the bytes of all pages
@@ -62,10 +65,36 @@ type budget struct {
 }
 
 func newBudget(total int) *budget {
-	b := &budget{pageLimit: total - total/4, pageBytes: max(total/8, 1), outputLimit: max(total/4, 1), hasRoom: make(chan struct{})}
+	b := newPageBudget(total-total/4, total/8)
+	b.outputLimit = max(total/4, 1)
+	return b
+}
+
+func newPageBudget(pageLimit, pageBytes int) *budget {
+	b := &budget{pageLimit: max(pageLimit, 1), pageBytes: max(pageBytes, 1), hasRoom: make(chan struct{})}
 	close(b.hasRoom)
 	return b
 }
+
+// divideAmongOrigins prepares the budget for several readers, whose pages together are as large as that of one.
+func (b *budget) divideAmongOrigins() {
+	b.forBacklog = newPageBudget(b.pageLimit-b.pageLimit/3, b.pageBytes)
+}
+
+// newShare returns the budget of one origin's pages.
+func (b *budget) newShare() *budget { return newPageBudget(b.pageLimit/3, b.pageBytes/originReaders) }
+
+// nextRoom returns a channel that is closed once there is room for another page, or nil if there is room now.
+func (b *budget) nextRoom() <-chan struct{} {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.used < b.pageLimit {
+		return nil
+	}
+	return b.hasRoom
+}
+
+func (b *budget) isFull() bool { return b.nextRoom() != nil }
 
 // waitForRoom returns once there is room for another page.
 func (b *budget) waitForRoom(ctx context.Context) error {
@@ -91,6 +120,9 @@ func (b *budget) release(size pageSize) { b.resize(size, pageSize{}) }
 
 // resize notes that a page has changed its size.
 func (b *budget) resize(from, to pageSize) {
+	if b.forBacklog != nil {
+		b.forBacklog.resize(from, to)
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	wasFull := b.used >= b.pageLimit
@@ -135,6 +167,9 @@ func (l *ledger) compact(b *budget) {
 		if canCompact && needed.bytes <= p.size.bytes/2 {
 			p.compact()
 			b.resize(p.size, needed)
+			if p.stub != nil {
+				p.origin.share.resize(p.size, needed)
+			}
 			p.size = needed
 		}
 	}

@@ -23,6 +23,7 @@ var (
 	sourceBacklog  = metrics.Gauge{Name: "source_backlog", Unit: "{change}", Help: "Changes that the source has yet to send."}
 	sourceWarnings = metrics.Gauge{Name: "source_warnings", Unit: "{warning}",
 		Help: "Problems of the source that do not stop the feed, such as a channel that is not granted."}
+	originCount = metrics.Gauge{Name: "origins", Unit: "{origin}", Help: "Databases of a job that reads many, by state."}
 
 	pendingChanges    = metrics.Gauge{Name: "pending_changes", Unit: "{change}", Help: "Changes that are read but not done."}
 	pendingBytes      = metrics.Gauge{Name: "pending_bytes", Help: "Bytes of the memory budget in use."}
@@ -144,6 +145,12 @@ func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
 	for _, kind := range []DifferenceKind{DifferenceMissing, DifferenceStale, DifferenceExtra, DifferenceMissingFiles} {
 		count := func(v *Verification) int64 { return *v.countOf(kind) }
 		watch(recorder.With("kind", string(kind)), verificationDifferences, ofLastVerification(count))
+	}
+	if m.env.ManyOrigins {
+		for _, state := range []OriginState{OriginFailing, OriginDeleted, OriginBehind, OriginCurrent} {
+			count := func(s Status) (float64, bool) { return float64(*s.Origins.countOf(state)), s.Epoch != 0 }
+			watch(recorder.With("state", string(state)), originCount, count)
+		}
 	}
 	return func() {
 		for _, stop := range stops {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -20,6 +21,7 @@ type monitor struct {
 	env           Env
 	stageMetrics  map[Stage]*metrics.Recorder
 	outputMetrics atomic.Pointer[metrics.Recorder] // has the source's labels
+	job           *monitor                         // set in the monitor of one origin
 
 	mu sync.Mutex
 	// status has the phase as its State, which is never StateRetrying, and only the source's Warnings.
@@ -34,6 +36,10 @@ type monitor struct {
 	stalledSince, sourceFailingSince time.Time
 	// isLeaseRefused is set once a standby knows that another process holds the lease.
 	isLeaseRefused bool
+
+	origins      *originBook   // set while a run has many origins
+	lastOrigins  *originReport // of the last run; nil unless the source has many origins
+	oldestPageAt time.Time
 }
 
 // progress is what the scheduler has done since it last told the monitor.
@@ -43,6 +49,7 @@ type progress struct {
 	pending, pendingBytes int
 	hasCaughtUp           bool
 	stalledSince          time.Time
+	oldestPageAt          time.Time // when the oldest unfinished page from the feed was read
 }
 
 func (p *progress) add(o outcome) {
@@ -69,7 +76,37 @@ func newMonitor(cfg *config) *monitor {
 			m.status.Stages[stage] = StageCounts{}
 		}
 	}
+	if cfg.multi != nil {
+		m.lastOrigins = &originReport{}
+	}
 	return m
+}
+
+// forOrigin returns a monitor for the reader and the notebook of one origin. It records the
+// job's metrics, but logs nothing, and leaves the job's status alone except for the counts of its stages.
+func (m *monitor) forOrigin() *monitor {
+	own := &monitor{env: m.env, stageMetrics: m.stageMetrics, job: m}
+	own.env.Logger = slog.New(slog.DiscardHandler)
+	return own
+}
+
+// showOrigins makes the status follow a run's origins. With nil it keeps their last state.
+func (m *monitor) showOrigins(origins *originBook) {
+	m.update(func(*Status) {
+		if m.origins != nil {
+			m.lastOrigins = new(m.origins.report())
+		}
+		m.origins = origins
+	})
+}
+
+// noteDiscovery notes a page of the feed that names the origins.
+func (m *monitor) noteDiscovery() {
+	m.update(func(s *Status) {
+		if s.Pending == 0 {
+			s.LastProgress = time.Now()
+		}
+	})
 }
 
 func (m *monitor) snapshot() Status {
@@ -95,11 +132,16 @@ func (m *monitor) snapshotLocked() Status {
 	if m.failing > 0 && slices.Contains([]State{StateStandby, StateStarting, StateCatchingUp, StateFollowing}, s.State) {
 		s.State = StateRetrying
 	}
-	if !m.behindSince.IsZero() && m.status.State != StateStandby {
+	if !m.behindSince.IsZero() && m.status.State != StateStandby && m.lastOrigins == nil {
 		s.CheckpointAge = time.Since(m.behindSince)
 	}
 	if since := earliest(m.stalledSince, m.sourceFailingSince); !since.IsZero() {
 		s.StalledFor = time.Since(since)
+	}
+	if m.origins != nil {
+		m.origins.report().addTo(&s, m.oldestPageAt)
+	} else if m.lastOrigins != nil {
+		m.lastOrigins.addTo(&s, time.Time{})
 	}
 	return s
 }
@@ -156,6 +198,9 @@ func (m *monitor) noteStandby() {
 		s.Warnings, m.sinkWarnings = nil, nil
 		m.rejections = rejectionStreak{}
 		m.copy = copyReport{}
+		if m.lastOrigins != nil {
+			m.lastOrigins = &originReport{}
+		}
 	})
 }
 
@@ -203,13 +248,21 @@ func (m *monitor) noteRetry(ctx context.Context, failure *Error, n int, delay ti
 	if failure.Doc.ID != "" {
 		attrs = append(attrs, "doc_id", failure.Doc.ID, "documents", n)
 	}
-	m.env.Logger.WarnContext(ctx, "failed; will retry", attrs...)
+	m.loggerFor(failure.Doc).WarnContext(ctx, "failed; will retry", attrs...)
 }
 
 func (m *monitor) noteGivenUp(ctx context.Context, failure *Error, action Action) {
 	m.noteError(ctx, failure, 1)
-	m.env.Logger.ErrorContext(ctx, "gave up on a document", "action", action, "stage", failure.Stage,
+	m.loggerFor(failure.Doc).ErrorContext(ctx, "gave up on a document", "action", action, "stage", failure.Stage,
 		"doc_id", failure.Doc.ID, "class", ClassOf(failure), "attempt", failure.Attempts, "error", failure.Err)
+}
+
+// loggerFor returns a logger that names the document's origin, if the job has many.
+func (m *monitor) loggerFor(doc DocKey) *slog.Logger {
+	if !m.env.ManyOrigins || doc.Origin == "" {
+		return m.env.Logger
+	}
+	return m.env.Logger.With("origin", doc.Origin)
 }
 
 // noteCall notes how long a stage took for one page, batch or document.
@@ -219,6 +272,10 @@ func (m *monitor) noteCall(ctx context.Context, stage Stage, took time.Duration)
 }
 
 func (m *monitor) addToStage(stage Stage, more StageCounts) {
+	if m.job != nil {
+		m.job.addToStage(stage, more)
+		return
+	}
 	m.update(func(s *Status) {
 		if old, ok := s.Stages[stage]; ok {
 			s.Stages[stage] = StageCounts{Calls: old.Calls + more.Calls, Time: old.Time + more.Time, Errors: old.Errors + more.Errors}
@@ -228,6 +285,9 @@ func (m *monitor) addToStage(stage Stage, more StageCounts) {
 
 // noteSource gives the sink's metrics the labels of the source.
 func (m *monitor) noteSource(ctx context.Context, id Identity) {
+	if m.job != nil { // Metrics have no label for each origin.
+		return
+	}
 	output := m.env.Metrics.With("src", id.Server).With("database", id.Database)
 	m.outputMetrics.Store(output)
 	for _, c := range []metrics.Counter{outputRequests, outputSuccess, outputErrors} {
@@ -334,6 +394,7 @@ func (m *monitor) noteProgress(ctx context.Context, p progress) {
 	m.update(func(s *Status) {
 		s.CaughtUp = p.hasCaughtUp
 		m.stalledSince = p.stalledSince
+		m.oldestPageAt = p.oldestPageAt
 		s.Pending = p.pending
 		s.PendingBytes = p.pendingBytes
 		for i, total := range s.Counts.fields() {

@@ -117,7 +117,8 @@ type docQueue struct {
 	// replace another, here or in a fan-out: if the replacement were skipped, the sink could be
 	// left with an older state than it had.
 	mayGetOlderChanges bool
-	parkedFor          *item // the item that broke a constraint, and waits for earlier changes to finish
+	parkedFor          *item  // the item that broke a constraint, and waits for earlier changes to finish
+	dropCause          *Error // the failure for which the document's origin, and not the job, halts
 }
 
 func newDocQueue(first *item, mayGetOlderChanges bool) *docQueue {
@@ -267,6 +268,7 @@ type stepQueue struct {
 	isBackground   bool // the queue is for documents that have only requests
 	running        int  // the number of unfinished tasks that were taken from the queue
 	docs           []*docQueue
+	urgent         int // how many of the leading docs have a live write to one of many origins
 	changes, bytes int
 	oldest         time.Time // the earliest arrival among docs; zero if not known
 }
@@ -275,7 +277,12 @@ func (q *stepQueue) isEmpty() bool { return len(q.docs) == 0 }
 
 func (q *stepQueue) push(d *docQueue) {
 	d.queue = q
-	q.docs = append(q.docs, d)
+	if d.latest().page.isUrgent {
+		q.docs = slices.Insert(q.docs, q.urgent, d)
+		q.urgent++
+	} else {
+		q.docs = append(q.docs, d)
+	}
 	q.changes += d.changes
 	q.bytes += d.bytes
 	if q.limits.MaxWait > 0 && d.arrivedAt().Before(q.oldest) {
@@ -303,6 +310,7 @@ func (q *stepQueue) remove(match func(*docQueue) bool) {
 		q.bytes -= d.bytes
 		return true
 	})
+	q.urgent = min(q.urgent, len(q.docs))
 	q.oldest = time.Time{}
 }
 
@@ -336,6 +344,7 @@ func (q *stepQueue) takeBatch() (batch []*docQueue, changes int) {
 	batch = slices.Clone(q.docs[:n])
 	clear(q.docs[:n])
 	q.docs = q.docs[n:]
+	q.urgent = max(q.urgent-n, 0)
 	q.changes -= changes
 	q.bytes -= bytes
 	q.oldest = time.Time{}

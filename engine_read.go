@@ -18,6 +18,9 @@ type reader struct {
 	intake    *intake
 	handOver  func(grace time.Duration)
 	barrier   feedBarrier
+	// origins is set in the reader of a [MultiSource]'s own feed, and visit in the reader of one origin.
+	origins *originBook
+	visit   *visit
 
 	feed     Feed // nil while closed; the feed of a shared source is passed on to the next run
 	isBroken bool // the feed has failed, and must be replaced
@@ -30,8 +33,9 @@ type reader struct {
 	identity     Identity
 
 	// isCaughtUp is set once the reader has reached the end of the feed, until the barrier sends it there again.
-	isCaughtUp bool
-	caughtUpAt time.Time
+	isCaughtUp    bool
+	caughtUpAt    time.Time
+	hasDiscovered bool // the feed of a [MultiSource] has named all its origins once
 }
 
 // prepare points the reader at the loaded checkpoint.
@@ -42,6 +46,9 @@ func (r *reader) prepare(isFirstLoad bool) {
 		Position: saved.Position, Fingerprint: saved.Fingerprint, FromBeginning: saved.FromBeginning,
 		PageBytes: r.intake.budget.pageBytes, EverySeq: cfg.limits.EverySeq, Occurrences: cfg.limits.Occurrences,
 		Unmatched: cfg.removesUnmatched, FirstLoad: isFirstLoad, HandOver: r.handOver,
+	}
+	if r.origins != nil {
+		r.request.Position = "" // That feed has no position.
 	}
 	r.caughtUpAt = r.notebook.read().CaughtUpAt
 	if isFirstLoad && cfg.hasStage(StageTransform) {
@@ -55,8 +62,10 @@ func (r *reader) follow(ctx context.Context) error { return r.read(ctx, false) }
 // read is like follow, but with untilCaughtUp returns nil at the end of the feed.
 func (r *reader) read(ctx context.Context, untilCaughtUp bool) error {
 	for {
-		if err := r.intake.budget.waitForRoom(ctx); err != nil {
-			return err
+		if r.origins == nil { // Notices take no room.
+			if err := r.intake.budget.waitForRoom(ctx); err != nil {
+				return err
+			}
 		}
 		page, err := r.nextPage(ctx)
 		switch {
@@ -65,7 +74,7 @@ func (r *reader) read(ctx context.Context, untilCaughtUp bool) error {
 			if err == nil && page.CaughtUp && untilCaughtUp {
 				return nil
 			}
-		case r.cfg.startOver && r.request.Position != "" && isOtherSource(err):
+		case r.mustStartOver(err):
 			err = r.startOver(ctx, err)
 		}
 		if err != nil {
@@ -163,6 +172,9 @@ func validatePage(page Page, previousPosition string) error {
 
 // identify asks the source who it is, and ties the checkpoint to the answer.
 func (r *reader) identify(ctx context.Context) error {
+	if r.origins != nil {
+		return r.identifyServer(ctx)
+	}
 	identity, err := as[Identifier](r.cfg.source).Identify(ctx)
 	if err != nil {
 		return err
@@ -177,7 +189,7 @@ func (r *reader) identify(ctx context.Context) error {
 		r.notebook.edit((*notes).coverWholeFeed)
 		r.notebook.edit((*notes).clearDrift)
 	}
-	if _, ok := optional.As[Identifier](r.cfg.source); !ok {
+	if _, ok := optional.As[Identifier](r.cfg.source); !ok && r.visit == nil { // Any origin can have been deleted.
 		return nil
 	}
 	if isResuming && r.cfg.isFilterChange(r.committer.current().Feed, identity.Feed) {
@@ -218,6 +230,11 @@ func (r *reader) peekAtDoubts(ctx context.Context) error {
 
 // acceptSource lets the run write, once the source has answered.
 func (r *reader) acceptSource(ctx context.Context) error {
+	if r.origins != nil {
+		if err := r.beginOrigins(ctx); err != nil {
+			return err
+		}
+	}
 	if err := r.committer.claim(ctx); err != nil {
 		return err
 	}
@@ -259,6 +276,9 @@ func (r *reader) closeFeed(ctx context.Context) {
 
 // submit hands a page to the scheduler, and notes where a new feed would have to start.
 func (r *reader) submit(ctx context.Context, src Page) error {
+	if r.origins != nil {
+		return r.submitNotices(ctx, src)
+	}
 	r.cfg.contact.notePage()
 	if !flow.IsClosed(r.intake.sourceAnswered) {
 		// The source's starting point may be the present moment, which no later run could find.
@@ -290,17 +310,25 @@ func (r *reader) submit(ctx context.Context, src Page) error {
 		r.history = pageHistory{isLive: true}
 	}
 	r.watchTombstones(ctx, p, src.CaughtUp)
+	if r.visit != nil {
+		r.visit.label(p, src)
+	}
 	r.monitor.notePage(ctx, src)
 	if err := r.intake.submit(ctx, p); err != nil {
 		return err
 	}
 	// The page may have passed the old filter, so a backfill must not get ahead of it.
 	r.notebook.noteFilterVersion(src.FilterVersion)
+	r.noteCaughtUp(src)
+	return nil
+}
+
+// noteCaughtUp ends the barrier's round if the page was the last.
+func (r *reader) noteCaughtUp(src Page) {
 	if src.CaughtUp && !r.isCaughtUp {
 		r.isCaughtUp = true
 		r.barrier.endRound()
 	}
-	return nil
 }
 
 // watchTombstones raises a doubt if the source may have dropped a tombstone before the reader
@@ -316,7 +344,11 @@ func (r *reader) watchTombstones(ctx context.Context, p *page, isLastPage bool) 
 		}
 		r.caughtUpAt = now
 	}
-	p.resume = resumePoint{r.request.Position, r.request.Fingerprint, r.caughtUpAt}
+	p.resume = resumePoint{position: r.request.Position, fingerprint: r.request.Fingerprint, caughtUpAt: r.caughtUpAt}
+}
+
+func (r *reader) mustStartOver(err error) bool {
+	return r.cfg.startOver && r.request.Position != "" && isOtherSource(err)
 }
 
 // startOver reads the feed from its beginning, once nothing of the old feed is in flight.
@@ -328,6 +360,11 @@ func (r *reader) startOver(ctx context.Context, cause error) error {
 	if err := r.committer.save(ctx); err != nil {
 		return err
 	}
+	return r.rewind(ctx)
+}
+
+// rewind moves the reader and the checkpoint to the beginning of the feed. No page may be in flight.
+func (r *reader) rewind(ctx context.Context) error {
 	r.isBroken = true
 	r.request.Position, r.request.Fingerprint = "", ""
 	r.request.FromBeginning = true

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,6 +38,7 @@ type requestOptions struct {
 type request struct {
 	requestOptions
 	result BackfillResult // may be read once done is closed
+	err    error          // why some of the documents were dropped, in a job with many origins; like result
 	done   chan struct{}
 	// isCanceled is set if a stop dropped one of the items. Then done is never closed.
 	isCanceled bool
@@ -85,8 +87,9 @@ func awaitRequests(ctx context.Context, requests []*request) (total BackfillResu
 			return total, err
 		}
 		total.add(r.result)
+		err = cmp.Or(err, r.err)
 	}
-	return total, nil
+	return total, err
 }
 
 // deliver submits requests for the documents, and waits for their outcome.

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,6 +44,8 @@ type run struct {
 	reader    *reader
 	upkeep    *upkeep
 	guests    *guestList
+	origins   *originBook // nil unless the source has many origins
+	origin    *origin     // set only in a view of one origin; see [run.withOrigin]
 
 	operation operation // what a run without a feed does
 	env       Env       // of the run's calls to drivers; set before the source has answered
@@ -72,6 +75,12 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 	r.replayer = &replayer{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, dlq: r.dlq}
 	r.reader = &reader{runControl: control, committer: r.committer, notebook: r.notebook, intake: r.intake, handOver: p.handOver}
 	r.upkeep = &upkeep{runControl: control, pipeline: p, notebook: r.notebook, writeFailed: flow.NewSignal()}
+	if cfg.multi != nil {
+		r.intake.budget.divideAmongOrigins()
+		r.origins = newOriginBook(r)
+		r.committer.origins = r.origins
+		r.reader.origins = r.origins
+	}
 	return r, ctx
 }
 
@@ -91,6 +100,7 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 		defer release()
 	}
 	defer r.doLastWork()
+	defer r.monitor.showOrigins(nil)
 	if r.mode == modeReset {
 		return true, nil
 	}
@@ -118,6 +128,9 @@ func unlessStopped(ctx context.Context, err error) error {
 // setUp starts the drivers, loads the checkpoint, counts the dead letters, and points the reader at the checkpoint.
 func (r *run) setUp(ctx context.Context) error {
 	cfg := r.cfg
+	if err := cfg.checkManyOrigins(ctx); err != nil {
+		return err
+	}
 	for _, c := range cfg.components() {
 		if c.stage == StageDLQ && !cfg.usesDLQ() {
 			continue
@@ -138,6 +151,12 @@ func (r *run) setUp(ctx context.Context) error {
 		if err := r.committer.claim(ctx); err != nil {
 			return err
 		}
+	}
+	if r.origins != nil {
+		if err := r.origins.load(ctx, saved); err != nil {
+			return err
+		}
+		r.monitor.showOrigins(r.origins)
 	}
 	if err := r.retry(ctx, cfg.policies[StageSink], r.upkeep.checkSinkServer); err != nil {
 		return err
@@ -245,7 +264,7 @@ func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) 
 	case s.pending > 0:
 		err = r.drainTimeoutError(s.pending, s.oldestFailure())
 	case isComplete && r.mode.readsFeed():
-		err = s.steps.longestRejectionStreak().err()
+		err = cmp.Or(r.origins.failure(), s.steps.longestRejectionStreak().err())
 	}
 	if saveErr != nil && !errors.Is(err, saveErr) {
 		err = errors.Join(err, saveErr)
@@ -260,6 +279,9 @@ func (r *run) mainWork(ctx context.Context) error {
 			return err
 		}
 		return r.operation(ctx, r)
+	}
+	if r.origins != nil {
+		return r.readOrigins(ctx)
 	}
 	if r.mode == modeCatchUp {
 		err := r.reader.read(ctx, true)
@@ -282,11 +304,16 @@ func (r *run) mainWork(ctx context.Context) error {
 
 func (r *run) newScheduler() *scheduler {
 	steps := r.newSteps()
-	return &scheduler{
+	s := &scheduler{
 		runControl: r.runControl, committer: r.committer, notebook: r.notebook, intake: r.intake, processor: r.processor,
 		failures: &failureHandler{runControl: r.runControl, dlq: r.dlq, steps: steps},
 		steps:    steps, results: make(chan *task, 64), docs: map[DocKey]*docQueue{},
 	}
+	if r.origins != nil {
+		s.origins = newOriginScheduler(s, r.origins.pool)
+		s.failures.origins = s.origins
+	}
+	return s
 }
 
 // produce calls a function that submits pages, and reports whether the function finished.
@@ -300,12 +327,18 @@ func (r *run) produce(ctx context.Context, producer func(context.Context) error)
 }
 
 // catchUp returns once the scheduler has every change that the source had at the time of
-// the call. It returns at once if the run has no feed.
+// the call, except those of failing origins. It returns at once if the run has no feed.
 func (r *run) catchUp(ctx context.Context) error {
-	if !r.mode.readsFeed() {
+	switch {
+	case !r.mode.readsFeed():
 		return nil
+	case r.origin != nil:
+		return r.origin.book.pool.catchUp(ctx, r.origin.record)
 	}
-	return r.reader.barrier.await(ctx)
+	if err := r.reader.barrier.await(ctx); err != nil || r.origins == nil {
+		return err
+	}
+	return r.origins.pool.awaitAll(ctx, false)
 }
 
 // checkSource returns an error if the run's checkpoint was made for another source.

@@ -30,6 +30,7 @@ type scheduler struct {
 	intake    *intake
 	processor *processor
 	failures  *failureHandler
+	origins   *originScheduler // nil unless the source has many origins
 
 	steps        stepList
 	results      chan *task
@@ -102,6 +103,8 @@ func (s *scheduler) schedule(ctx context.Context, stopping, producersDone <-chan
 			s.grantHold(h)
 		case h := <-s.intake.releases:
 			s.releaseHold(h)
+		case o := <-s.intake.drops:
+			s.origins.haltOrigin(o, errOriginRestarted, faultUnclear)
 		case w := <-s.intake.waits:
 			w.lastOrdinal = s.lastOrdinal
 			s.waits = append(s.waits, w)
@@ -133,6 +136,10 @@ func (s *scheduler) isHalted(ctx context.Context) bool {
 // startWork starts all the work that can start. It returns when there may be more, or the
 // zero time if only an event can bring more.
 func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.Time) {
+	if s.origins != nil {
+		wakeAt = s.origins.review(now)
+		s.origins.dropHalted()
+	}
 	for d := s.failures.takeDue(now); d != nil; d = s.failures.takeDue(now) {
 		s.resume(d)
 	}
@@ -154,9 +161,13 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 		}
 	}
 	// Compacting is worth its copies only when the budget is all that stands in the way of more work.
-	if _, isFull := s.intake.budget.usage(); isFull && !slices.ContainsFunc(s.steps, (*step).hasQueuedChanges) {
+	isShortOfRoom := s.intake.budget.isFull() || s.origins != nil && s.origins.isShortOfRoom(false)
+	if isShortOfRoom && !slices.ContainsFunc(s.steps, (*step).hasQueuedChanges) {
 		s.feedPages.compact(s.intake.budget)
 		s.requestPages.compact(s.intake.budget)
+		if s.origins != nil {
+			s.origins.forgetUncrowded()
+		}
 	}
 	if len(s.failures.retrying) > 0 {
 		wakeAt = earliest(wakeAt, s.failures.retrying[0].retryAt)
@@ -179,6 +190,9 @@ func earliest(a, b time.Time) time.Time {
 func (s *scheduler) admitFeedPage(p *page) {
 	if s.feedPages.isEmpty() {
 		s.postponeStallWarning()
+	}
+	if p.origin != nil {
+		s.origins.admit(p)
 	}
 	s.feedPages.add(p)
 	if p.open == 0 {
@@ -270,6 +284,9 @@ func (s *scheduler) addToDocument(it *item) {
 // enqueue queues a document for its next step, or finishes its changes if they need none.
 func (s *scheduler) enqueue(d *docQueue) {
 	d.updateStep()
+	if s.origins != nil && s.origins.dropIfHalted(d) {
+		return
+	}
 	if d.step == stepUpdateDLQ && !s.cfg.usesDLQ() {
 		s.finishDocument(d)
 		return
@@ -326,7 +343,7 @@ func (s *scheduler) mustFlush(st *step, q *stepQueue) bool {
 	if q.isBackground && !slices.ContainsFunc(s.steps[:st.id], (*step).isPassingRequests) {
 		return true
 	}
-	_, isFull := s.intake.budget.usage()
+	isFull := s.intake.budget.isFull() || s.origins != nil && s.origins.isShortOfRoom(true)
 	return isFull || s.isFlushing || len(s.waits) > 0 || slices.ContainsFunc(s.steps, (*step).isOutputFull)
 }
 
@@ -391,6 +408,8 @@ func (s *scheduler) applyResults(ctx context.Context, t *task, d *docQueue, retr
 		}
 	}
 	switch {
+	case d.dropCause != nil:
+		s.origins.dropFailed(d, d.dropCause)
 	case isFinished:
 		s.finishDocument(d)
 	case canMoveOn:
@@ -470,6 +489,9 @@ func (s *scheduler) finishPage(p *page) {
 	if p.request != nil {
 		s.requestPages.remove(p)
 		s.intake.budget.release(p.size)
+		if p.origin != nil {
+			p.origin.releasePage(p, resumePoint{})
+		}
 		if !p.request.isCanceled {
 			close(p.request.done)
 		}
@@ -483,6 +505,9 @@ func (s *scheduler) finishPage(p *page) {
 		s.notebook.noteCaughtUp(safe.caughtUpAt)
 	}
 	s.intake.budget.release(p.size)
+	if p.origin != nil {
+		s.origins.finish(p)
+	}
 	s.progress.wasMade = s.progress.wasMade || s.isIdle()
 }
 
@@ -530,7 +555,7 @@ func (s *scheduler) releaseWaits() {
 	}
 	s.waits = slices.DeleteFunc(s.waits, func(w *wait) bool {
 		w.keys = slices.DeleteFunc(w.keys, isFinished)
-		if len(w.keys) > 0 || w.untilIdle && !s.isIdle() || w.untilDelivered && !s.hasFinishedFeedUpTo(w.lastOrdinal) {
+		if w.isEndless || len(w.keys) > 0 || w.untilIdle && !s.isIdle() || w.untilDelivered && !s.hasFinishedFeedUpTo(w.lastOrdinal) {
 			return false
 		}
 		close(w.done)
@@ -555,7 +580,7 @@ func (s *scheduler) warnIfStalled(ctx context.Context, now time.Time) {
 	}
 	s.warnAt = now.Add(stallWarning)
 	if it := s.feedPages.oldest(func(it *item) bool { return it.doc != nil }); it != nil {
-		s.cfg.env.Logger.WarnContext(ctx, "a change is holding back the checkpoint", "stage", s.steps[it.doc.step].policy.stage,
+		s.monitor.loggerFor(it.doc.key).WarnContext(ctx, "a change is holding back the checkpoint", "stage", s.steps[it.doc.step].policy.stage,
 			"doc_id", it.doc.key.ID, "waited", now.Sub(it.page.arrivedAt).Round(time.Second))
 	}
 }
@@ -565,6 +590,9 @@ func (s *scheduler) publishProgress(ctx context.Context) {
 	s.updateReadiness(isFull)
 	if s.progress.counts.Written > 0 {
 		s.notebook.noteWritten()
+	}
+	if oldest := s.feedPages.head; oldest != nil {
+		s.progress.oldestPageAt = oldest.arrivedAt
 	}
 	s.progress.pending = s.pending
 	s.progress.pendingBytes = pageBytes + s.steps.outputBytes()

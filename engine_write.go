@@ -60,6 +60,9 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		c := &batch.Changes[i]
 		*c = *it.change
 		c.ResetID = checkpoint.ResetID
+		if o := it.page.origin; o != nil {
+			c.ResetID = o.committer.current().ResetID
+		}
 		if it.isRequest() {
 			c.ResetID = cmp.Or(it.page.request.resetID, c.ResetID)
 			rereads[revisionOf(c)] = true

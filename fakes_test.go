@@ -21,6 +21,7 @@ const job = "orders"
 
 // A feedLog is a source that keeps every change. A position is a count of them.
 type feedLog struct {
+	origin   string
 	pageSize int
 	rejected map[int]error // of every page
 	// beforeNext may delay or fail a call of Next.
@@ -35,7 +36,7 @@ type feedLog struct {
 }
 
 func newFeedLog(pageSize int) *feedLog {
-	return &feedLog{pageSize: pageSize, grown: make(chan struct{})}
+	return &feedLog{origin: "db", pageSize: pageSize, grown: make(chan struct{})}
 }
 
 // put adds an upsert of each id, whose Rev is its place in the log.
@@ -54,7 +55,7 @@ func (l *feedLog) fill(n int) {
 func (l *feedLog) add(c couchflow.Change) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	c.Origin, c.Rev = "db", strconv.Itoa(len(l.changes)+1)
+	c.Origin, c.Rev = l.origin, strconv.Itoa(len(l.changes)+1)
 	l.changes = append(l.changes, c)
 	close(l.grown)
 	l.grown = make(chan struct{})

@@ -111,6 +111,20 @@ type OriginSummary struct {
 	Backlog int64 `json:"backlog"`
 }
 
+// countOf returns the field that counts the origins in a state.
+func (s *OriginSummary) countOf(state OriginState) *int {
+	switch state {
+	case OriginFailing:
+		return &s.Failing
+	case OriginDeleted:
+		return &s.Deleted
+	case OriginBehind:
+		return &s.Behind
+	default:
+		return &s.Current
+	}
+}
+
 // An OriginChecker is a [Sink] or an [AttachmentHandler] that may be unable to keep origins apart.
 type OriginChecker interface {
 	// CheckManyOrigins returns nil if documents with the same id and different origins are stored apart.

@@ -48,7 +48,8 @@ func (p *Pipeline) Run(ctx context.Context) error { return p.execute(ctx, modeFo
 // CatchUp is like [Pipeline.Run], but returns once the source has sent all that it
 // had at the start, and all of that is done. If ctx ends before that, it drains and
 // returns the context's error. It returns [ErrAllRejected] if the feed ended with a
-// long series of rejected documents.
+// long series of rejected documents. If origins of a [MultiSource] are failing, it delivers
+// the others, and then returns an [*Error] that names them.
 //
 // CatchUp also finishes a backfill or a verification that is due, and follows the feed meanwhile.
 func (p *Pipeline) CatchUp(ctx context.Context) error { return p.execute(ctx, modeCatchUp) }
@@ -125,6 +126,9 @@ func (p *Pipeline) Check(ctx context.Context) error {
 	env.DryRun = true
 	env.Lease.Duration = p.cfg.leaseDuration
 	ctx = ContextWithEnv(ctx, env)
+	if err := p.cfg.checkManyOrigins(ctx); err != nil {
+		return err
+	}
 
 	// They run side by side, so that a server that does not answer leaves time for the others. The
 	// stores and the sink take turns, since they may share a SQLite handle. If one of them had to wait
@@ -152,7 +156,7 @@ func (p *Pipeline) checkResumable(ctx context.Context) error {
 	_, isIdentified := optional.As[Identifier](p.cfg.source)
 	checksSource := isIdentified && !p.cfg.startOver
 	destination := as[DestinationIdentifier](p.cfg.sink).Destination()
-	if !checksSource && destination.Instance == "" {
+	if !checksSource && destination.Instance == "" && p.cfg.multi == nil {
 		return nil
 	}
 	var saved Checkpoint
@@ -162,6 +166,9 @@ func (p *Pipeline) checkResumable(ctx context.Context) error {
 	})
 	if err != nil || saved.Position == "" {
 		return err
+	}
+	if err := p.cfg.checkKindOfCheckpoint(saved); err != nil {
+		return p.cfg.stageError(StageSource, err)
 	}
 	if err := saved.checkDestination(destination); err != nil || !checksSource {
 		return p.cfg.stageError(StageSink, err)

@@ -72,6 +72,10 @@ type Status struct {
 	LastProgress time.Time
 	// Copy says whether the sink's copy is known to be right. Its problems are also among the Warnings.
 	Copy CopyStatus
+	// Origins counts the origins that the present or last run has read from a [MultiSource], and is nil for
+	// any other source. The first few failing origins are among the Warnings, and [Pipeline.Origins] lists them all.
+	// A failing origin does not keep the pipeline from being ready.
+	Origins *OriginSummary `json:",omitempty"`
 }
 
 // maxReadyStall is how long a pipeline may be stalled, and still be ready.

@@ -25,6 +25,9 @@ const firstRunGrace = 5 * time.Second
 // Sync waits through failures that are being retried, and for a backfill that the pipeline has
 // begun by itself, so ctx should have a deadline. A driver or hook of the same pipeline must not call it.
 //
+// With a [MultiSource], a round sweeps over all the origins. Failing origins are tried once more. If any
+// still fail, Sync waits for the others, and returns an error that names them.
+//
 // Sync returns [ErrNotRunning] if Run has ended, or is not called for the first time within 5 seconds.
 // It returns [ErrLeaseHeld] on a standby. For a [SharedSource] its error wraps [errors.ErrUnsupported].
 func (p *Pipeline) Sync(ctx context.Context) error {
@@ -60,8 +63,13 @@ func (p *Pipeline) Sync(ctx context.Context) error {
 
 // awaitDelivery is the operation of [Pipeline.Sync].
 func awaitDelivery(ctx context.Context, r *run) error {
-	if err := r.catchUp(ctx); err != nil {
+	if err := r.reader.barrier.await(ctx); err != nil {
 		return err
+	}
+	if r.origins != nil {
+		if err := r.awaitOrigins(ctx); err != nil {
+			return err
+		}
 	}
 	if err := r.intake.await(ctx, &wait{untilDelivered: true}); err != nil {
 		return err
@@ -69,12 +77,16 @@ func awaitDelivery(ctx context.Context, r *run) error {
 	for {
 		edited := r.notebook.nextEdit()
 		if r.upkeep.nextChore(choreBackfill) == nil {
-			return nil
+			break
 		}
 		if err := flow.Await(ctx, edited); err != nil {
 			return err
 		}
 	}
+	if err := r.origins.failure(); err != nil {
+		return r.cfg.jobError(fmt.Errorf("all else is delivered, but %w", causeOf(err)))
+	}
+	return nil
 }
 
 // gaveUpError also names the failure that is being retried. It does not wrap that, since an [*Error] stands for a halt.

@@ -1,0 +1,102 @@
+package couchflow
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/couchflow/couchflow/internal/engine/flow"
+)
+
+// An originWait waits until some origins have each been read to their end, or have turned out to be
+// failing or deleted. The book's lock guards it.
+type originWait struct {
+	untilDone bool // the changes must also be done
+	left      int  // the number of origins
+	err       error
+	done      chan struct{}
+	abandoned <-chan struct{} // closed once the caller has stopped waiting
+}
+
+// An originWaiter is the part of a wait that is about one origin.
+type originWaiter struct {
+	wait  *originWait
+	visit uint64 // the first of the origin's visits that counts
+}
+
+// addWait makes w wait for all that the pool knows the origin to have.
+func (rec *originRecord) addWait(w *originWait) {
+	waiter := originWaiter{wait: w, visit: rec.visits}
+	if rec.due != laneNone {
+		waiter.visit++
+	}
+	rec.waiters = slices.DeleteFunc(rec.waiters, func(old originWaiter) bool { return flow.IsClosed(old.wait.abandoned) })
+	rec.waiters = append(rec.waiters, waiter)
+	w.left++
+}
+
+// endWaits ends the waiters for which match is true. cause is the origin's problem, or nil.
+func (rec *originRecord) endWaits(cause error, match func(originWaiter) bool) {
+	rec.waiters = slices.DeleteFunc(rec.waiters, func(waiter originWaiter) bool {
+		if !match(waiter) {
+			return false
+		}
+		w := waiter.wait
+		w.err = cause
+		w.left--
+		if w.left == 0 {
+			close(w.done)
+		}
+		return true
+	})
+	if len(rec.waiters) == 0 {
+		rec.waiters = nil
+	}
+}
+
+// awaitAll returns once the scheduler has every change that the pool knows of, or with untilDone has
+// finished them. Origins that are failing or deleted are left out.
+func (p *originPool) awaitAll(ctx context.Context, untilDone bool) error {
+	w := &originWait{untilDone: untilDone, done: make(chan struct{}), abandoned: ctx.Done()}
+	p.mu.Lock()
+	for _, rec := range p.records {
+		isBeingRead := rec.due != laneNone || rec.visit != nil && !rec.visit.isCaughtUp && !rec.visit.isDone
+		isBeingDelivered := rec.open != nil && rec.open.feedPages > 0 && rec.state() != OriginDeleted
+		if isBeingRead || untilDone && isBeingDelivered {
+			rec.addWait(w)
+			p.retryNowLocked(rec)
+		}
+	}
+	isOver := w.left == 0
+	p.mu.Unlock()
+	if isOver {
+		return nil
+	}
+	return flow.Await(ctx, w.done)
+}
+
+// catchUp returns once the scheduler has every change that the origin has now. It returns the origin's
+// problem if that is failing or deleted.
+func (p *originPool) catchUp(ctx context.Context, rec *originRecord) error {
+	w := &originWait{done: make(chan struct{}), abandoned: ctx.Done()}
+	p.mu.Lock()
+	p.askLocked(rec, laneResumed)
+	rec.addWait(w)
+	p.retryNowLocked(rec)
+	p.mu.Unlock()
+	if err := flow.Await(ctx, w.done); err != nil {
+		return err
+	}
+	if w.err != nil {
+		return p.cfg.stageError(StageSource, fmt.Errorf("the origin %.200q: %w", rec.name, w.err))
+	}
+	return nil
+}
+
+// retryNowLocked ends the backoff of a failing origin, which may take minutes, for someone who waits.
+func (p *originPool) retryNowLocked(rec *originRecord) {
+	if rec.problem != nil {
+		rec.trouble.endBackoff()
+		p.enqueueLocked(rec)
+	}
+}
