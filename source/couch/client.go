@@ -218,6 +218,21 @@ func (c *client) readJSON(ctx context.Context, r request, out any) error {
 	return nil
 }
 
+// readList is [client.readJSON] for a reply that is an array. One that is cut short is a transient failure.
+func (c *client) readList(ctx context.Context, r request, out any) error {
+	reply, err := c.read(ctx, r, maxReplyBytes)
+	switch {
+	case err != nil:
+		return err
+	case len(reply) > 0 && !bytes.HasPrefix(bytes.TrimSpace(reply), []byte("[")):
+		return c.wrap(r, notFromServer(errors.New("the reply is not a list")))
+	}
+	if err := json.Unmarshal(reply, out); err != nil {
+		return c.wrap(r, fmt.Errorf("the list is incomplete: %w", err))
+	}
+	return nil
+}
+
 // errStopRows is what the callback of [client.eachRow] returns to end the response early.
 var errStopRows = errors.New("enough rows")
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -69,9 +70,12 @@ func (e *statusError) isAboutDatabase() bool {
 	return strings.Contains(e.reason, "Database does not exist") || strings.Contains(e.reason, "access this db")
 }
 
-// deniesExistence reports whether the server itself says that there is no such database.
+// absenceReason matches what CouchDB and Sync Gateway say of a database or a collection that they do not have.
+var absenceReason = regexp.MustCompile(`^(Database does not exist|no such database|keyspace .* not found)`)
+
+// deniesExistence reports whether the reply says that there is no such keyspace.
 func (e *statusError) deniesExistence() bool {
-	return !e.isForeign && e.status == http.StatusNotFound && strings.Contains(e.reason, "Database does not exist")
+	return e.status == http.StatusNotFound && absenceReason.MatchString(e.reason)
 }
 
 // serverError returns the reply in err if it came from the database server itself, or else nil.
@@ -123,8 +127,6 @@ func (c *client) classifyStatus(resp *http.Response) error {
 		return c.lockout.begin(err)
 	case err.status == http.StatusPreconditionFailed && err.code == "nodedown":
 		return couchflow.Transient(err)
-	case c.readsOrigins && err.deniesExistence():
-		return withCause(err, errors.Join(couchflow.ErrOriginDeleted, couchflow.ErrSourceMissing))
 	case err.status == http.StatusNotFound, isNotMember: // A CouchDB database that was just created has no members.
 		return withCause(err, couchflow.ErrSourceMissing)
 	}

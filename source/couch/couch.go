@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
@@ -34,7 +35,9 @@ type Source struct {
 	decoder   *changeDecoder  // turns rows and bodies into changes
 	documents *documentReader // reads the documents that the feed gave no body for
 
-	marks *markKeeper // nil unless the source is an origin of a [MultiSource]
+	// The rest is nil unless the source is an origin of a [MultiSource].
+	marks      *markKeeper
+	identified atomic.Pointer[identifiedState]
 }
 
 var _ interface {
@@ -94,7 +97,12 @@ func (s *Source) CheckWithoutCheckpoint() error {
 func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
 	release := s.db.client.keepConnections()
 	defer release()
-	state, err := s.db.state(ctx)
+	feed, err := s.open(ctx, req)
+	return feed, s.db.explainAbsence(ctx, err)
+}
+
+func (s *Source) open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {
+	state, err := s.stateForFeed(ctx, req)
 	if err != nil {
 		return nil, err
 	}
@@ -107,8 +115,8 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 		return nil, err
 	}
 	f := newFeed(ctx, s, guard, from, req)
-	if s.marks != nil && f.dialect.describesDatabases {
-		f.marker = s.marks.newMarker(s.cfg.Origin, state)
+	if s.marks != nil {
+		f.marker = s.marks.newMarker(s.db, state)
 	}
 	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
 		f.matcher = newMatcher(s, &guard.state, matcherOptions{removesUnmatched: req.Unmatched, withBodies: !s.cfg.IDsOnly, pageBytes: f.sizer.pageBytes})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/url"
 	"strings"
+	"time"
 
 	"github.com/couchflow/couchflow"
 )
@@ -16,6 +17,9 @@ func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
 	state, err := s.db.state(ctx)
 	if err != nil {
 		return couchflow.Identity{}, err
+	}
+	if s.marks != nil {
+		s.identified.Store(&identifiedState{state: state, at: time.Now()})
 	}
 	filterVersion, err := s.design.readVersion(ctx)
 	if err != nil {
@@ -30,6 +34,23 @@ func (s *Source) Identify(ctx context.Context) (couchflow.Identity, error) {
 		SkipsHistory:      s.cfg.skipsHistory(),
 		TombstoneLifetime: cmp.Or(s.cfg.TombstoneLifetime, s.db.dialect().tombstoneLifetime),
 	}, nil
+}
+
+// An identifiedState is the state that Identify has read for an origin of a [MultiSource]. The
+// pipeline identifies an origin before each of its short feeds, which need not ask again.
+type identifiedState struct {
+	state databaseState
+	at    time.Time
+}
+
+// stateForFeed returns the state of the database, for a feed that is about to be opened. It takes what Identify
+// has just read, once, unless the position is further. That state could then pass for a restore.
+func (s *Source) stateForFeed(ctx context.Context, req couchflow.OpenRequest) (databaseState, error) {
+	known := s.identified.Swap(nil)
+	if known == nil || time.Since(known.at) > minRestoreTime || updateCount(known.state.end) < updateCount(parsePosition(req.Position).since) {
+		return s.db.state(ctx)
+	}
+	return known.state, nil
 }
 
 // DiffersOnlyInFilter implements [couchflow.FilterChanger]. [Config.IncludeDesignDocs] counts as a filter.

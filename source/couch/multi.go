@@ -159,7 +159,7 @@ func (m *MultiSource) Open(ctx context.Context, _ couchflow.OpenRequest) (couchf
 // checkedOrigins is how many origins [MultiSource.Check] reads.
 const checkedOrigins = 3
 
-// Check tests that the origins can be found and that each plain name exists, and then
+// Check tests that the origins can be found and that each plain name can be read, and then
 // checks the first few as [Source.Check] does. A pattern that matches nothing yet is no error.
 func (m *MultiSource) Check(ctx context.Context) error {
 	return errs.WithRemedies(m.check(ctx), remedy)
@@ -171,24 +171,25 @@ func (m *MultiSource) check(ctx context.Context) error {
 	if _, err := m.connect(ctx); err != nil {
 		return err
 	}
-	catalog := newCatalog(m)
+	catalog := &catalog{server: m.server, selection: m.selection}
+	describer := newDescriber(m)
 	var origins, suspects []string
 	for batch, err := range catalog.batches(ctx) {
 		if err != nil {
 			return err
 		}
-		descriptions, err := catalog.describe(ctx, batch)
+		descriptions, err := describer.describe(ctx, batch)
 		if err != nil {
 			return err
 		}
 		for _, d := range descriptions {
 			if d.err == nil {
 				origins = append(origins, d.origin)
-			} else {
+			} else if m.selection.names(d.origin) {
 				suspects = append(suspects, d.origin)
 			}
 		}
-		if !m.selection.names(batch[0]) { // The plain names come first.
+		if len(batch) > 0 && !m.selection.names(batch[len(batch)-1]) { // The plain names come first.
 			break
 		}
 	}

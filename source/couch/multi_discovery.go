@@ -13,9 +13,9 @@ import (
 // A discovery is the feed of a [MultiSource]. It passes on what its sweeper and its
 // updateListener report, each from a goroutine of its own.
 type discovery struct {
-	source  *MultiSource
-	catalog *catalog
-	updates *updateListener
+	source    *MultiSource
+	describer *describer
+	updates   *updateListener
 
 	reports chan report
 	// demanded has a value after the demands have changed, for the sweeper. refreshed is the same for Next.
@@ -33,7 +33,7 @@ type discovery struct {
 
 var _ couchflow.Refresher = (*discovery)(nil)
 
-// demands counts the reasons for an urgent sweep.
+// demands counts the reasons to hurry a sweep.
 type demands struct {
 	refreshes int // calls of Refresh
 	gaps      int // times that the server may have failed to announce a write
@@ -52,7 +52,7 @@ type report struct {
 func openDiscovery(ctx context.Context, m *MultiSource) (couchflow.Feed, error) {
 	d := &discovery{
 		source:    m,
-		catalog:   newCatalog(m),
+		describer: newDescriber(m),
 		reports:   make(chan report),
 		demanded:  make(chan struct{}, 1),
 		refreshed: make(chan struct{}, 1),
@@ -64,7 +64,7 @@ func openDiscovery(ctx context.Context, m *MultiSource) (couchflow.Feed, error) 
 	}
 	d.releaseConnections = m.server.client.keepConnections()
 	ctx, d.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	d.start(ctx, (&sweeper{feed: d}).run)
+	d.start(ctx, newSweeper(d).run)
 	d.start(ctx, d.updates.run)
 	return d, nil
 }
@@ -122,7 +122,7 @@ func (d *discovery) Refresh() {
 	signal(d.refreshed)
 }
 
-// noteGap asks for an urgent sweep, to find the writes that were not announced.
+// noteGap asks for a quick sweep, to find the writes that were not announced.
 func (d *discovery) noteGap() {
 	d.mu.Lock()
 	defer d.mu.Unlock()

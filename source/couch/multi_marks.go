@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -14,17 +15,26 @@ import (
 )
 
 // A markKeeper makes the marks of a [MultiSource], for its sweeps and for the feeds of its origins.
-// Only CouchDB has marks, since no other server says reliably where one collection ends.
 //
-// In a cluster each copy of a shard has its own counter, and a sweep may hear from other copies than
+// In a CouchDB cluster each copy of a shard has its own counter, and a sweep may hear from other copies than
 // a feed reads. Their marks would then never be equal. So while no copy moves, a sweep repeats the
-// mark of a feed that has caught up since the last move.
+// mark of a feed that has caught up since the last move. Other servers do not say where a collection
+// ends, so there a sweep repeats a feed's mark while no row follows it.
 type markKeeper struct {
 	// settings are part of each mark, so that every origin is read once after they change.
 	settings string
+	// longestIdle is how long a collection goes unread while it has no new rows. Only a feed notices a restore.
+	longestIdle time.Duration
 
 	mu         sync.Mutex
 	replicated map[string]*copyCounters // by origin; empty unless the server is a cluster
+	numbered   map[string]caughtUpFeed  // by origin; empty on CouchDB
+}
+
+// A caughtUpFeed is where and when a feed caught up.
+type caughtUpFeed struct {
+	since string
+	at    time.Time
 }
 
 // copyCounters are what the sweeps have seen of the copies of one database.
@@ -48,7 +58,27 @@ const markLifetimeFactor = 8
 
 func newMarkKeeper(cfg *Config, f *filter) *markKeeper {
 	settings := fmt.Sprint(f.identity, cfg.AllLeaves, cfg.IncludePasswordHashes, cfg.IncludeHashSettings)
-	return &markKeeper{settings: settings, replicated: map[string]*copyCounters{}}
+	return &markKeeper{
+		settings:    settings,
+		longestIdle: 6 * cfg.Heartbeat,
+		replicated:  map[string]*copyCounters{},
+		numbered:    map[string]caughtUpFeed{},
+	}
+}
+
+// markOfNumber returns the mark of a sequence, on a server with one counter for each database.
+func (k *markKeeper) markOfNumber(seq string) couchflow.OriginMark {
+	return couchflow.OriginMark{Updates: updatesIn(seq), History: digestOf(k.settings + " " + seq)}
+}
+
+func updatesIn(seq string) int64 { return int64(min(updateCount(seq), math.MaxInt64)) } //nolint:gosec // The count is in range.
+
+// lastCaughtUp returns the sequence at which a feed of a collection last caught up, or the beginning.
+func (k *markKeeper) lastCaughtUp(origin string) (since string, isRecent bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	last := k.numbered[origin]
+	return cmp.Or(last.since, "0"), time.Since(last.at) < k.longestIdle
 }
 
 // historyOf returns the part of a mark's history that does not depend on the copies.
@@ -67,15 +97,18 @@ func (k *markKeeper) markAt(seq string, state databaseState) couchflow.OriginMar
 			fmt.Fprint(&history, shard.Copy)
 		}
 	}
-	return couchflow.OriginMark{Updates: int64(leadingNumber(seq)), History: digestOf(history.String())} //nolint:gosec // No database has had 2^63 updates.
+	return couchflow.OriginMark{Updates: updatesIn(seq), History: digestOf(history.String())}
 }
 
-// observe returns the mark for a sweep to report, and a version that changes when the database is written.
-func (k *markKeeper) observe(origin string, state databaseState) (mark, version couchflow.OriginMark) {
-	mark = k.markAt(state.end, state)
+// describe records the state of a database of CouchDB, and returns it as a sweep reports it.
+func (k *markKeeper) describe(origin string, state databaseState) description {
+	mark := k.markAt(state.end, state)
+	if state.copies <= 1 {
+		return description{origin: origin, mark: mark, version: mark}
+	}
 	shards, isParsed := couchseq.Parse(state.end)
-	if state.copies <= 1 || !isParsed {
-		return mark, mark
+	if !isParsed { // The copies cannot be told apart, so equal counts prove nothing.
+		return description{origin: origin, version: mark}
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -88,7 +121,7 @@ func (k *markKeeper) observe(origin string, state databaseState) (mark, version 
 	if time.Now().Before(counters.expiresAt) {
 		mark = counters.caughtUp
 	}
-	return mark, couchflow.OriginMark{Updates: counters.writes}
+	return description{origin: origin, mark: mark, version: couchflow.OriginMark{Updates: counters.writes}, mayLag: true}
 }
 
 func (c *copyCounters) update(history string, shards couchseq.Vector) {
@@ -132,6 +165,7 @@ func (k *markKeeper) keepOnly(found map[string]couchflow.OriginMark) {
 // A marker makes the marks of one feed.
 type marker struct {
 	keeper *markKeeper
+	db     *database
 	// The rest is as of before the feed's first request. counters may be nil.
 	end      string
 	openedAt time.Time
@@ -139,10 +173,10 @@ type marker struct {
 	moves    int64
 }
 
-func (k *markKeeper) newMarker(origin string, state databaseState) *marker {
+func (k *markKeeper) newMarker(db *database, state databaseState) *marker {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	m := &marker{keeper: k, end: state.end, openedAt: time.Now(), counters: k.replicated[origin]}
+	m := &marker{keeper: k, db: db, end: state.end, openedAt: time.Now(), counters: k.replicated[db.cfg.Origin]}
 	if m.counters != nil {
 		m.moves = m.counters.moves
 	}
@@ -156,11 +190,15 @@ func (m *marker) markOf(page *couchflow.Page, state databaseState) couchflow.Ori
 	}
 	since := parsePosition(page.Position).since
 	if !page.CaughtUp { // The feed may go back or have more to do, so no sweep may give this mark.
-		return couchflow.OriginMark{Updates: m.keeper.markAt(since, state).Updates, History: "behind"}
+		return couchflow.OriginMark{Updates: updatesIn(since), History: "behind"}
 	}
-	mark := m.keeper.markAt(furthest(since, m.end), state)
 	m.keeper.mu.Lock()
 	defer m.keeper.mu.Unlock()
+	if !m.db.dialect().describesDatabases {
+		m.keeper.numbered[m.db.cfg.Origin] = caughtUpFeed{since: since, at: m.openedAt}
+		return m.keeper.markOfNumber(since)
+	}
+	mark := m.keeper.markAt(furthest(since, m.end), state)
 	if c := m.counters; c != nil && c.moves == m.moves {
 		c.caughtUp = mark
 		c.expiresAt = m.openedAt.Add(max(markLifetimeFactor*m.openedAt.Sub(c.movedAt), lagAllowance))

@@ -15,55 +15,77 @@ import (
 const namesInWarning = 5
 
 // A sweeper goes over all the origins of a discovery, again and again.
-//
-// A sweep that something waits for is made at full speed. Otherwise, while the server announces
-// its writes, a sweep looks at one batch in each half of a heartbeat, however many there are. Without
-// that it rests for as long as it has kept the server busy, and takes at least the poll interval.
 type sweeper struct {
-	feed *discovery
+	feed    *discovery
+	catalog *catalog
+	cfg     *Config
 	// versions has what the last sweep saw of each origin. It is nil until a sweep has ended.
 	versions map[string]couchflow.OriginMark
 }
 
+// A pace says how long a sweep rests between two batches.
+type pace int
+
+const (
+	// slowPace is for a server that announces its writes. A sweep looks at one batch in each half of a
+	// heartbeat, however many there are.
+	slowPace pace = iota
+	// quickPace rests for as long as the last batch has kept the server busy.
+	quickPace
+	// fullPace never rests. It is for the first sweep and for a refresh, which somebody waits for.
+	fullPace
+)
+
 // A sweep is one pass over the origins.
 type sweep struct {
-	demands demands // as of its start
-	// isUrgent is set if the sweep does not rest, and isRefresh if it must see every acknowledged write.
-	isUrgent, isRefresh bool
-	versions            map[string]couchflow.OriginMark
-	missing             []string // the plain names that do not exist
+	demands  demands // as of its start
+	pace     pace    // the slowest that it may have
+	versions map[string]couchflow.OriginMark
+	missing  []string // the plain names that do not exist
+	// isRefresh is set if the sweep must lead to every write that the server has acknowledged.
+	isRefresh bool
+}
+
+func newSweeper(d *discovery) *sweeper {
+	m := d.source
+	return &sweeper{feed: d, catalog: &catalog{server: m.server, selection: m.selection}, cfg: m.server.cfg}
 }
 
 // run sweeps until ctx ends or the server fails.
 func (s *sweeper) run(ctx context.Context) error {
 	var served demands
-	for {
+	for ctx.Err() == nil {
 		beganAt := time.Now()
 		current := &sweep{demands: s.feed.currentDemands(), versions: make(map[string]couchflow.OriginMark, len(s.versions))}
-		current.isUrgent = s.versions == nil || current.demands != served
 		current.isRefresh = current.demands.refreshes != served.refreshes
+		if current.isRefresh || s.versions == nil {
+			current.pace = fullPace
+		} else if current.demands.gaps != served.gaps {
+			current.pace = quickPace
+		}
 		served = current.demands
 		if err := s.sweep(ctx, current); err != nil {
 			return err
 		}
-		s.rest(ctx, served, s.feed.source.server.cfg.PollInterval-time.Since(beganAt))
+		s.rest(ctx, &sweep{demands: served, pace: quickPace}, s.cfg.PollInterval-time.Since(beganAt))
 	}
+	return nil
 }
 
-// sweep names every origin, unless a demand for an urgent sweep ends it early.
+// sweep names every origin, unless a refresh makes it give way to a new sweep.
 func (s *sweeper) sweep(ctx context.Context, current *sweep) error {
 	busySince := time.Now()
 	var busyFor time.Duration
-	for batch, err := range s.feed.catalog.batches(ctx) {
+	for batch, err := range s.catalog.batches(ctx) {
 		if err != nil {
 			return err
 		}
 		busyFor += time.Since(busySince)
-		if !current.isUrgent && !s.rest(ctx, current.demands, busyFor) {
-			return ctx.Err()
+		if current.pace != fullPace && !s.rest(ctx, current, busyFor) {
+			return nil
 		}
 		busySince = time.Now()
-		descriptions, err := s.feed.catalog.describe(ctx, batch)
+		descriptions, err := s.feed.describer.describe(ctx, batch)
 		if err != nil {
 			return err
 		}
@@ -74,27 +96,30 @@ func (s *sweeper) sweep(ctx context.Context, current *sweep) error {
 	s.versions = current.versions
 	s.feed.source.marks.keepOnly(s.versions)
 	s.feed.send(ctx, report{endsSweep: true, refreshes: current.demands.refreshes, warnings: s.warningsOf(current)})
-	return ctx.Err()
+	return nil
 }
 
-// rest waits for the given time, or for longer while the server announces its writes. It returns
-// false, at once, if ctx ends or the demands are no longer those served.
-func (s *sweeper) rest(ctx context.Context, served demands, pause time.Duration) bool {
-	if s.feed.updates.isListening() {
-		pause = max(pause, s.feed.source.server.cfg.Heartbeat/2)
-	}
-	timer := time.NewTimer(pause)
-	defer timer.Stop()
-	for s.feed.currentDemands() == served {
+// rest waits for the given pause, or for longer at the slow pace. It returns false, at once,
+// if ctx ends or a refresh is asked for.
+func (s *sweeper) rest(ctx context.Context, current *sweep, pause time.Duration) bool {
+	beganAt := time.Now()
+	for {
+		demands := s.feed.currentDemands()
+		if demands.refreshes != current.demands.refreshes {
+			return false
+		}
+		until := beganAt.Add(pause)
+		if current.pace == slowPace && demands.gaps == current.demands.gaps && s.feed.updates.isListening() {
+			until = beganAt.Add(max(pause, s.cfg.Heartbeat/2))
+		}
 		select {
-		case <-timer.C:
+		case <-time.After(time.Until(until)):
 			return true
 		case <-s.feed.demanded:
 		case <-ctx.Done():
 			return false
 		}
 	}
-	return false
 }
 
 // noticesOf records a batch in the current sweep, and returns its notices.
@@ -108,17 +133,14 @@ func (s *sweeper) noticesOf(current *sweep, descriptions []description) []couchf
 			}
 			continue
 		}
-		notice := couchflow.OriginNotice{Origin: d.origin}
-		var version couchflow.OriginMark
-		if d.state.end != "" {
-			notice.Mark, version = s.feed.source.marks.observe(d.origin, d.state)
-		}
-		if current.isRefresh && d.state.copies > 1 { // The copies that answered may lack an acknowledged write.
+		notice := couchflow.OriginNotice{Origin: d.origin, Mark: d.mark}
+		// A feed of Sync Gateway waits for the server's cache, so it is also opened to catch up for the first time.
+		if d.mayLag && (current.isRefresh || isFirstSweep && s.catalog.server.dialect().hasCache) {
 			notice.Mark = couchflow.OriginMark{}
 		}
 		previous, isKnown := s.versions[d.origin]
-		notice.IsLive = !isFirstSweep && (!isKnown || d.err == nil && version != previous)
-		current.versions[d.origin] = version
+		notice.IsLive = !isFirstSweep && (!isKnown || d.hasNewRows || d.err == nil && d.version != previous)
+		current.versions[d.origin] = d.version
 		notices = append(notices, notice)
 	}
 	return notices
@@ -127,7 +149,7 @@ func (s *sweeper) noticesOf(current *sweep, descriptions []description) []couchf
 // warningsOf names the plain names and the patterns for which a whole sweep has found nothing.
 func (s *sweeper) warningsOf(ended *sweep) (warnings []string) {
 	if len(ended.missing) > 0 {
-		warnings = append(warnings, "the server has no database named "+listOfNames(ended.missing))
+		warnings = append(warnings, "the server has nothing named "+listOfNames(ended.missing))
 	}
 	selection := s.feed.source.selection
 	databases := slices.Clone(selection.databases.patterns)

@@ -3,7 +3,6 @@ package couch
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -17,6 +16,8 @@ import (
 const (
 	// eventsPerRequest keeps a reply of _db_updates under maxReplyBytes, though each event has a long sequence.
 	eventsPerRequest = 500
+	// shortestWait is the least time that a request waits for events, and so the time between two batches of second looks.
+	shortestWait = 250 * time.Millisecond
 	// refusalRest is the time between two requests for _db_updates, if the account may not read it.
 	refusalRest = 10 * time.Minute
 )
@@ -118,8 +119,8 @@ func (l *updateListener) reconnect(ctx context.Context) error {
 // listen waits for the next events and reports them. It then takes the second looks that are due.
 func (l *updateListener) listen(ctx context.Context) error {
 	timeout := l.server.cfg.Heartbeat
-	if len(l.secondLooks) > 0 {
-		timeout = min(timeout, lagAllowance)
+	for _, dueAt := range l.secondLooks {
+		timeout = min(timeout, max(time.Until(dueAt), shortestWait))
 	}
 	beganAt := time.Now()
 	reply, err := l.read(ctx, l.since, timeout)
@@ -173,31 +174,25 @@ func (l *updateListener) announce(ctx context.Context, reply updatesReply) {
 	}
 }
 
-// lookAgain reports the marks of the databases whose second look is due.
+// lookAgain reports the marks of one batch of the databases whose second look is due.
 func (l *updateListener) lookAgain(ctx context.Context) error {
 	var due []string
-	maps.DeleteFunc(l.secondLooks, func(origin string, dueAt time.Time) bool {
-		isDue := !time.Now().Before(dueAt)
-		if isDue {
+	now := time.Now()
+	for origin, dueAt := range l.secondLooks {
+		if len(due) < originsPerBatch && !now.Before(dueAt) {
 			due = append(due, origin)
+			delete(l.secondLooks, origin)
 		}
-		return isDue
-	})
-	for batch := range slices.Chunk(due, originsPerBatch) {
-		descriptions, err := l.feed.catalog.describe(ctx, batch)
-		if err != nil {
-			return err
-		}
-		var notices []couchflow.OriginNotice
-		for _, d := range descriptions {
-			notice := couchflow.OriginNotice{Origin: d.origin, IsLive: true}
-			if d.err == nil {
-				notice.Mark, _ = l.feed.source.marks.observe(d.origin, d.state)
-			}
-			notices = append(notices, notice)
-		}
-		l.feed.send(ctx, report{origins: notices})
 	}
+	descriptions, err := l.feed.describer.describe(ctx, due)
+	if len(descriptions) == 0 {
+		return err
+	}
+	notices := make([]couchflow.OriginNotice, len(descriptions))
+	for i, d := range descriptions {
+		notices[i] = couchflow.OriginNotice{Origin: d.origin, Mark: d.mark, IsLive: true}
+	}
+	l.feed.send(ctx, report{origins: notices})
 	return nil
 }
 

@@ -20,7 +20,7 @@ func (db *DB) Forbid() (allow func()) {
 }
 
 // Break answers each request for the database with 500 until repair is called, as CouchDB does
-// when it cannot open a shard. A reply of _dbs_info is cut short at that database.
+// when it cannot open a shard. A POST to _dbs_info then says "not_found" of it, and a GET is cut short there.
 func (db *DB) Break() (repair func()) {
 	db.isBroken.Store(true)
 	return func() { db.isBroken.Store(false) }
@@ -73,11 +73,13 @@ func serveDBsInfo(c *call) (err error) {
 	for i, name := range body.Keys {
 		entry := object{"key": name, "error": "not_found"}
 		if d := c.server.find(name); d != nil {
-			if d.isBroken.Load() {
+			switch {
+			case !d.isBroken.Load():
+				entry = object{"key": name, "info": d.info(nil)}
+			case c.Method == http.MethodGet:
 				_, _ = c.w.Write(reply)
 				return nil
 			}
-			entry = object{"key": name, "info": d.info(nil)}
 		}
 		if i > 0 {
 			reply = append(reply, ',')

@@ -74,6 +74,8 @@ func (s *Server) routes(admin bool) http.Handler {
 		route("POST /{db}/_all_docs", inKeyspace, serveDocsByKey)
 		route("POST /{db}/_purge", inKeyspace, servePurge)
 	case s.is(SyncGateway):
+		route("GET /_all_dbs", anyone, serveUnknown)
+		route("GET /{db}/_config", anyone, serveUnknown)
 		route("POST /{db}/_session", anyone, serveLogin)
 		route("GET /{db}/_session", inDatabase, serveSession)
 	}
@@ -136,6 +138,8 @@ func (c *call) isRead() bool {
 func serveRoot(c *call) error {
 	return c.reply(http.StatusOK, object{"couchdb": "Welcome", "vendor": object{"name": c.server.product()}, "version": "couchtest"})
 }
+
+func serveUnknown(*call) error { return notFound("unknown URL") }
 
 func serveCreate(c *call) error {
 	var config struct {
