@@ -32,6 +32,8 @@ type updateListener struct {
 
 	listening atomic.Bool
 	since     string
+	// hasEndedEarly is set if the last request gave up waiting before its time, as when _global_changes is deleted.
+	hasEndedEarly bool
 	// failure is why the listener is not listening, or nil.
 	failure error
 	// secondLooks says when to look again at each database that was announced, in case its copies were behind.
@@ -122,6 +124,9 @@ func (l *updateListener) listen(ctx context.Context) error {
 	for _, dueAt := range l.secondLooks {
 		timeout = min(timeout, max(time.Until(dueAt), shortestWait))
 	}
+	if l.hasEndedEarly {
+		timeout = shortestWait
+	}
 	beganAt := time.Now()
 	reply, err := l.read(ctx, l.since, timeout)
 	if err != nil {
@@ -131,14 +136,15 @@ func (l *updateListener) listen(ctx context.Context) error {
 		l.feed.noteGap()
 	}
 	l.since = string(reply.LastSeq)
+	l.hasEndedEarly = len(reply.Results) == 0 && time.Since(beganAt) < timeout
 	l.announce(ctx, reply)
 	if err := l.lookAgain(ctx); err != nil {
 		return err
 	}
-	if len(reply.Results) > 0 {
+	if !l.hasEndedEarly {
 		return nil
 	}
-	return wait(ctx, min(timeout, time.Second)/2-time.Since(beganAt)) // This avoids a busy loop if every request ends at once.
+	return wait(ctx, shortestWait) // This avoids a busy loop if every request ends at once.
 }
 
 func (l *updateListener) read(ctx context.Context, since string, timeout time.Duration) (reply updatesReply, err error) {
