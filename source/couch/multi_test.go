@@ -430,8 +430,7 @@ func TestVisitMakesFourRequestsAndNeverWaits(t *testing.T) {
 		db.Put("b", `"n":1`)
 		requests.Store(0)
 		require.Len(t, v.visit(db.Name), 1)
-		require.LessOrEqual(t, requests.Load(), int32(5))
-		t.Log(requests.Load())
+		require.EqualValues(t, 4, requests.Load())
 	})
 }
 

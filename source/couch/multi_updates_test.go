@@ -177,7 +177,6 @@ func testMarksOfACluster(t *testing.T, cluster *testenv.Cluster) {
 			return quietSweeps == 12
 		})
 		require.Less(t, visits, 20)
-		t.Log(visits)
 	}
 }
 
