@@ -267,6 +267,9 @@ func (c *committer) save(ctx context.Context) (err error) {
 }
 
 func (c *committer) store(ctx context.Context, next Checkpoint) error {
+	if err := c.cfg.checkPartExists(ctx); err != nil {
+		return err
+	}
 	if c.origins != nil {
 		return c.origins.save(ctx, next)
 	}

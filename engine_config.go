@@ -8,6 +8,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -158,6 +159,7 @@ func (c *config) validate() {
 	c.validateProgress()
 	c.validateCheckpointStore()
 	c.validateMultiSource()
+	c.validatePart()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		c.validatePolicy(stage, c.chosenPolicies[stage])
 	}
@@ -233,6 +235,10 @@ func (c *config) fillDefaults() {
 	c.env = c.env.withDefaults()
 	c.env.Logger = c.env.Logger.With("job_id", name, "pipeline", name)
 	c.env.Metrics = metrics.NewRecorder(c.env.MeterProvider, name, name)
+	if c.part.total() > 1 {
+		c.env.Logger = c.env.Logger.With("part", c.part.index)
+		c.env.Metrics = c.env.Metrics.With("part", strconv.Itoa(c.part.index))
+	}
 
 	c.checkpoints = c.chosenStore()
 	if c.checkpoints == nil {
@@ -369,11 +375,13 @@ func (c *config) documentsOf(keys []DocKey) ([]Change, error) {
 
 // loadCheckpoint returns the job's checkpoint, which is zero if the store has none.
 func (c *config) loadCheckpoint(ctx context.Context) (Checkpoint, error) {
-	saved, err := c.checkpoints.Load(ctx, c.checkpointName())
-	if errors.Is(err, ErrNoCheckpoint) {
-		return Checkpoint{}, nil
+	if c.env.DryRun && c.part.index > 0 {
+		// A dry run does no changeover, and until that is done only part 0's checkpoint counts.
+		if first, err := c.loadPart(ctx, 0); err != nil || !first.admits(c.part.total()) {
+			return first, err
+		}
 	}
-	return saved, err
+	return c.loadPart(ctx, c.part.index)
 }
 
 func (c *config) jobError(err error) error {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -16,6 +17,8 @@ type leaseKeeper struct {
 	*runControl
 	epochs *epochClock
 	held   Lease // zero until acquire succeeds
+	// end is when the lease ends unless it is renewed. For the run's own lease it is leaseEnd.
+	end *atomic.Pointer[time.Time]
 	// answered is closed once acquire has taken the lease, or found that another process holds it.
 	answered chan struct{}
 }
@@ -23,10 +26,10 @@ type leaseKeeper struct {
 // extend counts from when the request was sent, since the lease began no earlier. It takes
 // off a fifth, for clocks that differ in speed and calls that are slow to end.
 func (k *leaseKeeper) extend(sentAt time.Time) {
-	k.leaseEnd.Store(new(sentAt.Add(k.cfg.leaseDuration - k.cfg.leaseDuration/5)))
+	k.end.Store(new(sentAt.Add(k.cfg.leaseDuration - k.cfg.leaseDuration/5)))
 }
 
-func (k *leaseKeeper) timeLeft() time.Duration { return time.Until(*k.leaseEnd.Load()) }
+func (k *leaseKeeper) timeLeft() time.Duration { return time.Until(*k.end.Load()) }
 
 // policy never gives up, since a process that waits for the lease has nothing else to do.
 func (k *leaseKeeper) policy() stagePolicy {
@@ -35,44 +38,80 @@ func (k *leaseKeeper) policy() stagePolicy {
 	return p
 }
 
-// acquire returns once the run has the lease. A run that does not read the feed does not wait for it.
-func (k *leaseKeeper) acquire(ctx context.Context) error {
-	env, duration := k.cfg.env, k.cfg.leaseDuration
+// A standbyError is an [ErrLeaseHeld] with a reason for the wait that a person may need to know.
+type standbyError struct{ reason string }
+
+func (e *standbyError) Error() string { return e.reason + ": " + ErrLeaseHeld.Error() }
+func (e *standbyError) Unwrap() error { return ErrLeaseHeld }
+
+// acquire calls take until the run has the lease. A run that does not read the feed does not wait for it.
+func (k *leaseKeeper) acquire(ctx context.Context, take func(context.Context) error) error {
 	if k.mode.readsFeed() {
 		k.monitor.noteStandby()
 	}
+	lastReason := ""
 	for isFirst := true; ; isFirst = false {
-		var epoch int64
-		err := k.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
-			k.extend(time.Now())
-			epoch, err = k.cfg.leaser.Acquire(ctx, Lease{Job: env.Job, Epoch: k.epochs.next(), Duration: duration})
-			if errors.Is(err, ErrLeaseHeld) {
-				epoch = 0
-				return nil
-			}
-			return err
-		})
+		err := take(ctx)
+		if reason := standbyReason(err); reason != lastReason && k.mode.readsFeed() {
+			k.monitor.noteStandbyReason(ctx, reason)
+			lastReason = reason
+		}
 		switch {
-		case err != nil:
-			return err
-		case epoch != 0:
-			k.held = Lease{Job: env.Job, Epoch: epoch, Duration: duration}
+		case err == nil:
 			k.setPhase(StateStarting)
-			env.Logger.InfoContext(ctx, "took the lease", "epoch", epoch)
+			k.cfg.env.Logger.InfoContext(ctx, "took the lease", "epoch", k.held.Epoch)
 			if isFirst {
 				close(k.answered)
 			}
 			return nil
+		case !errors.Is(err, ErrLeaseHeld):
+			return err
 		case !k.mode.readsFeed():
-			return k.cfg.jobError(ErrLeaseHeld)
+			return k.cfg.jobError(err)
 		case isFirst:
 			k.monitor.noteLeaseRefused(ctx)
 			close(k.answered)
 		}
-		if !flow.Sleep(ctx, duration/10, nil) {
+		if !flow.Sleep(ctx, k.cfg.leaseDuration/10, nil) {
 			return ctx.Err()
 		}
 	}
+}
+
+func standbyReason(err error) string {
+	if standby, ok := errors.AsType[*standbyError](err); ok {
+		return standby.reason
+	}
+	return ""
+}
+
+// take takes the lease of the pipeline's job or part, or returns [ErrLeaseHeld].
+func (k *leaseKeeper) take(ctx context.Context) error {
+	return k.request(ctx, PartName(k.cfg.env.Job, k.cfg.part.index), k.epochs.next)
+}
+
+// request takes the named lease, or returns [ErrLeaseHeld].
+func (k *leaseKeeper) request(ctx context.Context, name string, leastEpoch func() int64) error {
+	lease := Lease{Job: name, Duration: k.cfg.leaseDuration}
+	isHeld := false
+	err := k.retry(ctx, k.policy(), func(ctx context.Context) (err error) {
+		k.extend(time.Now())
+		lease.Epoch = leastEpoch()
+		lease.Epoch, err = k.cfg.leaser.Acquire(ctx, lease)
+		isHeld = errors.Is(err, ErrLeaseHeld)
+		if isHeld {
+			return nil
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return err
+	case isHeld:
+		return ErrLeaseHeld
+	}
+	k.held = lease
+	return nil
 }
 
 // keepRenewing renews the lease, also through the drain, until release is called. If the
@@ -84,7 +123,7 @@ func (k *leaseKeeper) keepRenewing(ctx context.Context) (release func()) {
 	renewer.Go(func() {
 		if cause := k.renewUntilLost(renewing); cause != nil {
 			err := Transient(fmt.Errorf("the lease was not renewed in time: %w", cause))
-			k.monitor.noteLostLease(ctx, &Error{Job: k.held.Job, Stage: StageCheckpoint, Err: err})
+			k.monitor.noteLostLease(ctx, &Error{Job: k.cfg.env.Job, Stage: StageCheckpoint, Err: err})
 			k.restart()
 			k.skipDrain()
 		}
@@ -92,9 +131,13 @@ func (k *leaseKeeper) keepRenewing(ctx context.Context) (release func()) {
 	return func() {
 		stopRenewing()
 		renewer.Wait()
-		if err := k.renew(ctx, 0); err != nil && !errors.Is(err, ErrFenced) {
-			k.cfg.env.Logger.WarnContext(ctx, "could not give up the lease, so the next process waits for its end", "error", err)
-		}
+		k.release(ctx)
+	}
+}
+
+func (k *leaseKeeper) release(ctx context.Context) {
+	if err := k.renew(ctx, 0); err != nil && !errors.Is(err, ErrFenced) {
+		k.cfg.env.Logger.WarnContext(ctx, "could not give up the lease, so the next process waits for its end", "error", err)
 	}
 }
 

@@ -209,6 +209,16 @@ func (m *monitor) noteLeaseRefused(ctx context.Context) {
 	m.env.Logger.InfoContext(ctx, "waiting for the lease, which another process holds")
 }
 
+// noteStandbyReason shows why a standby waits. An empty reason removes that warning.
+func (m *monitor) noteStandbyReason(ctx context.Context, reason string) {
+	var warnings []string
+	if reason != "" {
+		warnings = []string{reason}
+		m.env.Logger.InfoContext(ctx, reason)
+	}
+	m.update(func(s *Status) { s.Warnings = warnings })
+}
+
 func (m *monitor) noteLostLease(ctx context.Context, failure *Error) {
 	m.noteError(ctx, failure, 1)
 	m.env.Logger.ErrorContext(ctx, "lost the lease, and stopped writing", "error", failure.Err)

@@ -5,23 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"strconv"
-	"strings"
 
+	"github.com/couchflow/couchflow/internal/engine/layout"
 	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
-// originsPositionPrefix begins the position in the checkpoint of a job with many origins.
-const originsPositionPrefix = "origins parts="
-
 func isOriginsPosition(position string) bool {
-	return strings.HasPrefix(position, originsPositionPrefix)
+	_, isLayout := layout.Count(position)
+	return isLayout
 }
 
 // originsPosition returns the position of the job's own checkpoint, which never moves.
-func (c *config) originsPosition() string {
-	return originsPositionPrefix + strconv.Itoa(max(c.part.count, 1))
-}
+func (c *config) originsPosition() string { return layout.Position(c.part.total()) }
 
 // checkpointName returns the name under which the pipeline's own checkpoint is stored.
 func (c *config) checkpointName() string { return PartName(c.env.Job, c.part.index) }

@@ -35,6 +35,7 @@ func (m runMode) readsFeed() bool { return m == modeFollow || m == modeCatchUp }
 type run struct {
 	*runControl
 	lease     *leaseKeeper // nil if the run needs no lease
+	parts     *partKeeper  // nil unless the run has a lease, and uses many origins
 	committer *committer
 	notebook  *notebook
 	intake    *intake
@@ -65,7 +66,10 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 	control := newRunControl(mode, cfg, p.monitor, stop)
 	r := &run{runControl: control, intake: newIntake(cfg.env.MemoryBudget), guests: newGuestList(ctx)}
 	if cfg.leaser != nil && !cfg.env.DryRun {
-		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, answered: make(chan struct{})}
+		r.lease = &leaseKeeper{runControl: control, epochs: &p.epochs, end: &control.leaseEnd, answered: make(chan struct{})}
+		if cfg.multi != nil && mode != modeReset {
+			r.parts = &partKeeper{runControl: control, own: r.lease}
+		}
 	}
 	r.committer = &committer{runControl: control, epochs: &p.epochs, moved: flow.NewSignal(), saveLock: make(chan struct{}, 1)}
 	r.committer.progress = newProgressWriter(control, r.intake.sourceAnswered)
@@ -91,7 +95,11 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 	r.setPhase(StateStarting)
 	r.env = r.cfg.env
 	if r.lease != nil {
-		if err := r.lease.acquire(ctx); err != nil {
+		take := r.lease.take
+		if r.parts != nil {
+			take = r.parts.take
+		}
+		if err := r.lease.acquire(ctx, take); err != nil {
 			return false, unlessStopped(ctx, err)
 		}
 		r.env.Lease = r.lease.held
@@ -100,6 +108,10 @@ func (r *run) execute(ctx context.Context) (isComplete bool, err error) {
 		defer release()
 	}
 	defer r.doLastWork()
+	if r.parts != nil {
+		stop := r.parts.start(ctx)
+		defer stop()
+	}
 	defer r.monitor.showOrigins(nil)
 	if r.mode == modeReset {
 		return true, nil
@@ -140,9 +152,15 @@ func (r *run) setUp(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := r.changeOverIfDue(ctx); err != nil {
+		return err
+	}
 	saved, err := r.committer.load(ctx, EnvFrom(ctx).Lease.Epoch)
 	if err != nil {
 		return err
+	}
+	if err := r.checkLayout(ctx, saved); err != nil {
+		return cfg.stageError(StageCheckpoint, err)
 	}
 	if err := r.notebook.open(saved); err != nil {
 		return cfg.stageError(StageCheckpoint, err)

@@ -4,6 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"strconv"
+
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 // maxParts bounds the leases that one run takes when the number of parts changes.
@@ -14,6 +16,10 @@ const maxParts = 256
 // somewhere, with the same job id, stores and sink, and with [WithLease]. The most parts are 256.
 //
 // The parts share the positions of the origins, so count can change without anything being read again.
+// A pipeline that finds another count in the checkpoint is a standby until no part of that count runs.
+// The [Leaser] must grant the epoch that is asked for, if that is above all earlier ones.
+//
+// Status, Verify, Backfill and Replay cover the part's own origins. [Pipeline.Reset] resets all the parts.
 func WithPart(index, count int) Option {
 	return func(c *config) {
 		c.require(count >= 1 && count <= maxParts, "WithPart", "the number of parts must be from 1 to %d, not %d", maxParts, count)
@@ -41,7 +47,18 @@ func PartName(job string, index int) string {
 	return job + "@" + strconv.Itoa(index)
 }
 
+func (c *config) validatePart() {
+	if c.part.total() == 1 {
+		return
+	}
+	c.require(c.source == nil || c.multi != nil, "WithPart", "only a job of many databases can have parts")
+	c.require(c.leaser != nil || c.env.DryRun, "WithPart",
+		"parts need %s, and so PostgreSQL, to keep two of them from writing the same database; otherwise use one part", errs.Field("WithLease"))
+}
+
 // A part is a pipeline's share of a job's origins. The zero value is all of them.
 type part struct{ index, count int }
+
+func (p part) total() int { return max(p.count, 1) }
 
 func (p part) has(origin string) bool { return PartOf(origin, p.count) == p.index }

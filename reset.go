@@ -17,6 +17,8 @@ import (
 // [ErrDestinationReset]. It empties neither the sink nor the DLQ. The changes get a new [Change.ResetID].
 // To deliver only the present documents again, [Pipeline.Backfill] is enough.
 //
+// With [WithPart] it resets the whole job, whose other parts stop and begin again by themselves.
+//
 // While another process holds the job's lease, Reset returns [ErrLeaseHeld]. For a [SharedSource] its
 // error wraps [errors.ErrUnsupported].
 func (p *Pipeline) Reset(ctx context.Context) error {
@@ -102,11 +104,14 @@ func (r *run) resetCheckpoint(ctx context.Context) error {
 			return err
 		}
 		next := old.ResetTo("")
-		next.Job = cfg.env.Job
+		next.Job = cfg.checkpointName()
 		if r.lease == nil {
 			next.Epoch = max(r.committer.epochs.next(), next.Epoch)
 		} else {
 			next.Epoch = r.env.Lease.Epoch
+		}
+		if cfg.part.index > 0 {
+			return cfg.resetThroughPart(ctx, old, next)
 		}
 		return cfg.checkpoints.Save(ctx, next)
 	})
