@@ -77,9 +77,9 @@ type OriginCheckpoint struct {
 
 // An OriginStore is a [CheckpointStore] that also keeps a checkpoint for each origin of a job.
 type OriginStore interface {
-	// SaveWithOrigins is like Save, and also replaces the checkpoints of the given origins, all in one atomic
-	// step or with the origins last. Its cost must not grow with the job's other origins. An origin's Job can
-	// differ from c.Job, if c belongs to a part of the job. After [ErrFenced] nothing has changed.
+	// SaveWithOrigins is like Save, and also replaces the checkpoints of the given origins, with c or after it. It
+	// may take several steps, each of which must change nothing and return [ErrFenced] if Save would. Its cost must
+	// not grow with the job's other origins. An origin's Job differs from c.Job if c belongs to a part of the job.
 	SaveWithOrigins(ctx context.Context, c Checkpoint, origins []OriginCheckpoint) error
 	// ListOrigins returns the checkpoints that q selects, in the order of their origins' bytes.
 	ListOrigins(ctx context.Context, q OriginQuery) ([]OriginCheckpoint, error)
