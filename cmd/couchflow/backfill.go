@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -20,28 +21,27 @@ func newBackfillCommand(app *app) *cobra.Command {
 		Use:   "backfill [ID...]",
 		Short: "Deliver all documents again, or the given ones",
 		Long: `Read documents from the source again, and deliver them like any other change.
-Without ids, all documents are delivered. A running job goes on following its
-source meanwhile.
+Without ids, all documents are delivered, or all those of --origin. A running job
+goes on following its source meanwhile.
 
 A backfill leaves the checkpoint alone, and removes only the documents that the
 job no longer selects. A webhook, a stream or Kafka receives each document again.
 
-The exit code is 1 if a document was dead-lettered, or if the source lacks one
-that was named. Ctrl-C cancels the backfill, and what it has delivered stays.
+The exit code is 1 if a document was dead-lettered, if the source lacks one that
+was named, or if one of many origins has failed. Ctrl-C cancels the backfill, and
+what it has delivered stays.
 
 If the job's output is stdout, the result goes to stderr, apart from the documents.`,
 		Example: `  couchflow backfill
   couchflow backfill --job orders order:17 order:18
-  couchflow backfill --from-file ids.txt`,
+  couchflow backfill --from-file ids.txt
+  couchflow backfill --job users --origin userdb-616e6e`,
 		Args:              cobra.ArbitraryArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ids, err := documents.readIDs(cmd, args)
 			if err != nil {
 				return err
-			}
-			if len(ids) == 0 && documents.origin != "" {
-				return usageErrorf("--origin needs document ids")
 			}
 			return app.withAPI(cmd.Context(), func(api *apiClient) error { return backfillCommand{app}.backfill(cmd.Context(), api, documents, ids) })
 		},
@@ -62,12 +62,16 @@ func (c backfillCommand) backfill(ctx context.Context, api *apiClient, documents
 	c.yieldStdout(api, job)
 	var total couchflow.BackfillResult
 	if len(ids) == 0 {
-		c.stderr.Printf("Backfilling all documents of %s.\n", terminal.Line(job.Name))
-		if err := c.runBackfill(ctx, api, job, nil, &total); err != nil {
+		c.stderr.Printf("Backfilling all documents of %s.\n", describeScope(job, documents.origin))
+		body := map[string]string{}
+		if documents.origin != "" {
+			body["origin"] = documents.origin
+		}
+		if err := c.runBackfill(ctx, api, job, body, &total); err != nil {
 			return err
 		}
 	} else {
-		c.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), terminal.Line(job.Name))
+		c.stderr.Printf("Backfilling %s of %s.\n", countOf(len(ids), "document"), describeScope(job, documents.origin))
 	}
 	done := 0
 	var notFound []string
@@ -95,7 +99,7 @@ func (c backfillCommand) backfill(ctx context.Context, api *apiClient, documents
 	} else if err := c.printJSON(total); err != nil {
 		return err
 	}
-	if total.DeadLettered > 0 || total.NotFound > 0 && len(ids) > 0 {
+	if total.DeadLettered > 0 || total.Unfinished != "" || total.NotFound > 0 && len(ids) > 0 {
 		return errReported
 	}
 	return nil
@@ -122,6 +126,7 @@ func (c backfillCommand) runBackfill(ctx context.Context, api *apiClient, job jo
 	total.Skipped += result.Skipped
 	total.DeadLettered += result.DeadLettered
 	total.NotFound += result.NotFound
+	total.Unfinished = cmp.Or(total.Unfinished, result.Unfinished)
 	return nil
 }
 
@@ -138,4 +143,7 @@ func (c backfillCommand) printBackfill(job jobRef, result couchflow.BackfillResu
 	addRow("not found", result.NotFound, "the source lacks or hides them; the destination keeps what it has of them")
 	addRow("dead-lettered", result.DeadLettered, "they failed; see "+c.commandLine("dlq list", c.job))
 	table.Flush()
+	if result.Unfinished != "" {
+		c.stdout.Printf("%s %s\n", terminal.Red("Not finished:"), terminal.Line(result.Unfinished))
+	}
 }

@@ -27,8 +27,9 @@ func newDLQCommand(app *app) *cobra.Command {
 		Long: `Work on the dead-letter queue, which keeps the documents that could not be
 delivered. A job has at most one dead letter for each document.
 
-Each of these commands covers all dead letters of all jobs, unless --job, --cause
-or document ids narrow that. An id that names no dead letter is an error.
+Each of these commands covers all dead letters of all jobs, unless --job,
+--origin, --cause or document ids narrow that. An id that names no dead letter is
+an error.
 
 An id with a control character is printed in double quotes. Give it with those,
 inside single quotes for the shell.`,
@@ -48,7 +49,8 @@ func (c dlqCommand) withDeadLetters(
 	withAPI func(context.Context, func(*apiClient) error) error,
 	run func(context.Context, *deadLetterSelection) error,
 ) *cobra.Command {
-	var cause string
+	var cause, origin string
+	addOriginFlag(cmd, &origin, "only the dead letters of the database or collection with this `NAME`")
 	cmd.Flags().StringVar(&cause, "cause", "", "only the dead letters whose cause has this `TEXT`, in any case")
 	c.addJobFlag(cmd, "only the job with this `NAME` or id")
 	c.addJSONFlag(cmd)
@@ -66,7 +68,7 @@ func (c dlqCommand) withDeadLetters(
 				return err
 			}
 			c.warnOfJobsAmongIDs(ids, jobs...)
-			return run(ctx, &deadLetterSelection{api: api, jobs: jobs, cause: cause, docIDs: distinct(ids)})
+			return run(ctx, &deadLetterSelection{api: api, jobs: jobs, origin: origin, cause: cause, docIDs: distinct(ids)})
 		})
 	}
 	return cmd
@@ -102,6 +104,7 @@ func (d deadLetter) failedAt() string {
 type deadLetterSelection struct {
 	api    *apiClient
 	jobs   []jobRef
+	origin string
 	cause  string
 	docIDs []string
 }
@@ -135,7 +138,7 @@ func (s *deadLetterSelection) eachPage(ctx context.Context, visit func([]deadLet
 
 // pagesOf yields the pages of one job's selected dead letters that are not empty, or an error.
 func (s *deadLetterSelection) pagesOf(ctx context.Context, job jobRef) iter.Seq2[[]deadLetter, error] {
-	query := url.Values{"job_id": {job.ID}, "cause": {s.cause}, "doc_id": s.docIDs, "limit": {strconv.Itoa(maxBatchItems)}}
+	query := url.Values{"job_id": {job.ID}, "origin": {s.origin}, "cause": {s.cause}, "doc_id": s.docIDs, "limit": {strconv.Itoa(maxBatchItems)}}
 	return func(yield func([]deadLetter, error) bool) {
 		for {
 			var page struct {
@@ -169,17 +172,25 @@ func (s *deadLetterSelection) checkAllFound(isFound map[string]bool) error {
 	if len(absent) == 0 {
 		return nil
 	}
-	withCause := ""
-	if s.cause != "" {
-		withCause = " with that cause"
+	return fmt.Errorf(`there is no dead letter%s for %s; "couchflow dlq list" shows the documents that have one`, s.narrowing(), strings.Join(absent, ", "))
+}
+
+// narrowing returns the words that follow "dead letter" if flags narrow the selection.
+func (s *deadLetterSelection) narrowing() string {
+	text := ""
+	if s.origin != "" {
+		text += " of that origin"
 	}
-	return fmt.Errorf(`there is no dead letter%s for %s; "couchflow dlq list" shows the documents that have one`, withCause, strings.Join(absent, ", "))
+	if s.cause != "" {
+		text += " with that cause"
+	}
+	return text
 }
 
 // none is what to say about an empty selection.
 func (s *deadLetterSelection) none() string {
-	if s.cause != "" {
+	if s.cause != "" && s.origin == "" {
 		return "No dead letter has that cause."
 	}
-	return "There are no dead letters."
+	return "There are no dead letters" + s.narrowing() + "."
 }

@@ -81,7 +81,7 @@ func (c dlqCommand) discardDeadLetters(ctx context.Context, selection *deadLette
 	total := len(counted.hashes)
 	var counts discardCounts
 	if total > 0 {
-		newDeadLetterTable(c.stderr).show(first)
+		selection.table(ctx, c.stderr).show(first)
 		if total > len(first) {
 			c.stderr.Printf("and %s more\n", terminal.Count(total-len(first)))
 		}

@@ -35,7 +35,7 @@ func (c dlqCommand) listDeadLetters(ctx context.Context, selection *deadLetterSe
 			return nil
 		})
 	}
-	table := newDeadLetterTable(c.stdout)
+	table := selection.table(ctx, c.stdout)
 	count := 0
 	err := selection.eachPage(ctx, func(page []deadLetter) error {
 		count += len(page)
@@ -53,15 +53,26 @@ func (c dlqCommand) listDeadLetters(ctx context.Context, selection *deadLetterSe
 	return nil
 }
 
-type deadLetterTable struct{ table *terminal.Table }
+type deadLetterTable struct {
+	table *terminal.Table
+	// showsOrigins is set if a document's id alone may not say which it is.
+	showsOrigins bool
+}
 
-func newDeadLetterTable(w *terminal.Writer) deadLetterTable {
-	return deadLetterTable{w.Table("JOB", "DOCUMENT", "FAILED", "STAGE", "CAUSE")}
+func (s *deadLetterSelection) table(ctx context.Context, w *terminal.Writer) deadLetterTable {
+	if s.api.hasManyOrigins(ctx, s.jobs...) {
+		return deadLetterTable{table: w.Table("JOB", "ORIGIN", "DOCUMENT", "FAILED", "STAGE", "CAUSE"), showsOrigins: true}
+	}
+	return deadLetterTable{table: w.Table("JOB", "DOCUMENT", "FAILED", "STAGE", "CAUSE")}
 }
 
 func (t deadLetterTable) show(letters []deadLetter) {
 	for _, letter := range letters {
-		t.table.Row(letter.Name, formatID(letter.DocID), letter.failedAt(), letter.Stage, letter.Cause)
+		row := []any{letter.Name}
+		if t.showsOrigins {
+			row = append(row, letter.Origin)
+		}
+		t.table.Row(append(row, formatID(letter.DocID), letter.failedAt(), letter.Stage, letter.Cause)...)
 	}
 	t.table.Flush()
 }

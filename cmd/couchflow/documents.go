@@ -31,7 +31,7 @@ type documentFlags struct {
 
 func (f *documentFlags) register(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.file, "from-file", "", "read document ids from `FILE`, one on each line; - is standard input")
-	cmd.Flags().StringVar(&f.origin, "origin", "", "the `ORIGIN` of the documents, for a job that reads from Kafka")
+	addOriginFlag(cmd, &f.origin, "the `NAME` of the documents' database or collection, for a job that has many or reads from Kafka")
 }
 
 // readIDs returns the distinct IDs among the arguments and in the file.

@@ -15,6 +15,7 @@ type eraseCommand struct{ *app }
 
 func newEraseCommand(app *app) *cobra.Command {
 	var documents documentFlags
+	var erasesAll bool
 	cmd := &cobra.Command{
 		Use:   "erase ID...",
 		Short: "Remove all that a job has stored of some documents",
@@ -28,10 +29,14 @@ place that erasing cannot reach, such as a server's backups. Neither changes the
 exit code. Nor does the warning about ids of which nothing was stored. It names
 each among up to ten ids; in a longer list, such an id can go unnoticed.
 
+A job with many databases or collections needs --origin. With --all in place of
+ids, every document of that origin is erased, also after its database was deleted.
+
 --from-file takes any number of ids, in UTF-8 or in UTF-16 with a byte order
 mark, and skips blank lines. After an error or Ctrl-C, run the command again.`,
 		Example: `  couchflow erase patient:17 visit:204
-  couchflow erase --job patients --from-file requests.txt --yes`,
+  couchflow erase --job patients --from-file requests.txt --yes
+  couchflow erase --job users --origin userdb-616e6e --all`,
 		Args:              cobra.ArbitraryArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -39,13 +44,21 @@ mark, and skips blank lines. After an error or Ctrl-C, run the command again.`,
 			if err != nil {
 				return err
 			}
-			if len(ids) == 0 {
+			switch {
+			case erasesAll && (documents.origin == "" || len(ids) > 0):
+				return usageErrorf("--all needs --origin, and takes no document ids")
+			case erasesAll:
+				return app.withAPI(cmd.Context(), func(api *apiClient) error { return eraseCommand{app}.eraseOrigin(cmd.Context(), api, documents.origin) })
+			case len(ids) == 0 && documents.origin != "":
+				return usageErrorf("name the documents to erase, or add --all for every document of the origin")
+			case len(ids) == 0:
 				return usageErrorf("name the documents to erase, as arguments or with --from-file")
 			}
 			return app.withAPI(cmd.Context(), func(api *apiClient) error { return eraseCommand{app}.erase(cmd.Context(), api, documents, ids) })
 		},
 	}
 	documents.register(cmd)
+	cmd.Flags().BoolVar(&erasesAll, "all", false, "erase every document of --origin")
 	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	app.addJSONFlag(cmd)
 	app.addYesFlag(cmd)
@@ -88,8 +101,7 @@ func (c eraseCommand) erase(ctx context.Context, api *apiClient, documents docum
 	c.warnOfJobsAmongIDs(ids, job)
 	c.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
 	printIDs(c.stderr, ids)
-	c.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")
-	if err := c.confirm(ctx, fmt.Sprintf("Erase %s from %s?", countOf(len(ids), "document"), terminal.Line(job.Name))); err != nil {
+	if err := c.confirmErasure(ctx, countOf(len(ids), "document"), describeScope(job, documents.origin)); err != nil {
 		return err
 	}
 
@@ -122,11 +134,38 @@ func (c eraseCommand) erase(ctx context.Context, api *apiClient, documents docum
 	}
 	bar.Clear()
 	c.warnOfNothingStored(notStored, len(ids)-total.count())
-	if c.json {
-		return c.printJSON(total)
+	return c.printErasure(describeScope(job, documents.origin), total)
+}
+
+// eraseOrigin erases every document of one origin.
+func (c eraseCommand) eraseOrigin(ctx context.Context, api *apiClient, origin string) error {
+	job, err := api.oneJob(ctx, c.job)
+	if err != nil {
+		return err
 	}
-	c.printErasure(job, total)
-	return nil
+	scope := describeScope(job, origin)
+	c.stderr.Printf("This removes for good all the rows, objects, copied files and dead letters of %s.\n", scope)
+	if err := c.confirmErasure(ctx, "every document", scope); err != nil {
+		return err
+	}
+	var result erasure
+	bar := c.terminal.Bar()
+	err = showWhile(bar, terminal.Progress{Label: job.Name, Note: "erasing"}, func() error { // Ctrl-C must not leave the outcome unknown.
+		return api.call(context.WithoutCancel(ctx), http.MethodPost, job.path("/erase"), map[string]any{"origin": origin, "all": true}, &result)
+	})
+	bar.Clear()
+	if err != nil {
+		return err
+	}
+	if result.count() == 0 {
+		c.stderr.Printf("%s Check for a mistyped origin, unless this repeats an earlier erasure.\n", terminal.Yellow("Nothing was found to remove."))
+	}
+	return c.printErasure(scope, result)
+}
+
+func (c eraseCommand) confirmErasure(ctx context.Context, documents, scope string) error {
+	c.stderr.Printf("Files that a write-back has moved out of the source have no other copy. The source is not changed.\n")
+	return c.confirm(ctx, fmt.Sprintf("Erase %s from %s?", documents, scope))
 }
 
 // warnOfNothingStored points out IDs that may be mistyped: those for which nothing was found, or
@@ -143,9 +182,12 @@ func (c eraseCommand) warnOfNothingStored(ids []string, atLeast int) {
 	}
 }
 
-func (c eraseCommand) printErasure(job jobRef, total erasure) {
+func (c eraseCommand) printErasure(scope string, total erasure) error {
+	if c.json {
+		return c.printJSON(total)
+	}
 	out := c.stdout
-	out.Printf("%s: removed %s\n", terminal.Bold(terminal.Line(job.Name)), total.removed())
+	out.Printf("%s: removed %s\n", terminal.Bold(scope), total.removed())
 	if len(total.Unreachable) > 0 {
 		out.Printf("\n%s\n", terminal.Yellow("Could not reach:"))
 	}
@@ -153,11 +195,12 @@ func (c eraseCommand) printErasure(job jobRef, total erasure) {
 		out.Printf("  %s\n", terminal.Line(place))
 	}
 	if len(total.StillInSource) == 0 {
-		return
+		return nil
 	}
 	out.Printf("\n%s\n", terminal.Yellow(fmt.Sprintf("The source still has %s, which the job can deliver again:", countOf(len(total.StillInSource), "document"))))
 	for _, id := range total.StillInSource {
 		out.Printf("  %s\n", formatID(id))
 	}
 	out.Printf("Delete each in the source, with a tombstone that has no other fields, and erase it again.\n")
+	return nil
 }

@@ -18,6 +18,7 @@ type inferCommand struct {
 	*app
 	flags          inferFlags
 	source, output string
+	origins        originFlags
 }
 
 // An inferResult is what infer prints with --json. The API's reply has only the text.
@@ -50,6 +51,7 @@ columns to a mapping that is in use, see "couchflow drift".`,
 	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	cmd.Flags().StringVar(&c.source, "source", "", "sample the database at this `URL`, and read no config")
 	cmd.Flags().StringVarP(&c.output, "output", "o", "", "save the mapping as `FILE`, and list its tables")
+	c.origins.register(cmd)
 	c.flags.register(cmd)
 	cmd.Flags().BoolVarP(&app.yes, "yes", "y", false, "replace the --output file without asking; a copy is kept")
 	app.addJSONFlag(cmd)
@@ -59,6 +61,9 @@ columns to a mapping that is in use, see "couchflow drift".`,
 func (c *inferCommand) run(ctx context.Context) error {
 	if c.source != "" && (c.job != "" || c.configFlag != "") {
 		return usageErrorf("--source reads no config, so it cannot go with --job or --config")
+	}
+	if c.source == "" && c.origins.selectsMany() {
+		return usageErrorf("--databases and --collections need --source; a job has its own")
 	}
 	if err := c.confirmOutput(ctx); err != nil {
 		return err
@@ -112,7 +117,7 @@ func (c *inferCommand) confirmOutput(ctx context.Context) error {
 
 func (c *inferCommand) inferFromChoice(ctx context.Context) (inference, error) {
 	if c.source != "" {
-		source, err := c.openSource(ctx, c.source)
+		source, err := c.openSource(ctx, c.source, c.origins)
 		if err != nil {
 			return inference{}, err
 		}
@@ -134,7 +139,9 @@ func (c *inferCommand) inferFromChoice(ctx context.Context) (inference, error) {
 			"the job's, it gets the documents as they are, and stores the fields that are now dropped.\n", terminal.Yellow("Warning:"))
 	}
 	flags, own := c.flags, job.InferOptions()
-	flags.Except, flags.LinksField = c.keepOut(own.Except, flags.Except), own.LinksField
+	flags.Except = c.keepOut(own.Except, flags.Except)
+	flags.LinksField = own.LinksField
+	flags.KeyByOrigin = own.KeyByOrigin
 	return c.infer(ctx, job.Sample, flags)
 }
 

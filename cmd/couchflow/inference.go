@@ -39,6 +39,7 @@ var errNoDocuments = errors.New("there is no document to infer from: the databas
 
 // inferFrom is [app.infer] for all the documents of a source.
 func (a *app) inferFrom(ctx context.Context, source couchflow.Source, flags inferFlags) (inference, error) {
+	_, flags.KeyByOrigin = source.(couchflow.MultiSource)
 	sample := func(ctx context.Context, opts mapping.SampleOptions) (mapping.Samples, error) {
 		return mapping.Sample(ctx, source, opts)
 	}

@@ -12,17 +12,20 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/settings"
 	"github.com/couchflow/couchflow/jobs"
 	"github.com/couchflow/couchflow/jobs/driver"
 	"github.com/couchflow/couchflow/jobs/worker"
 	"github.com/couchflow/couchflow/process/mapping"
+	"github.com/couchflow/couchflow/source/couch"
 )
 
 type initFlags struct {
 	source, into, files string
 	name, tablePrefix   string
 	force               bool
+	origins             originFlags
 	infer               inferFlags
 }
 
@@ -51,6 +54,10 @@ DEST is one of these:
   https://host/path                a webhook; for --files, an upload server
   ./directory
 
+With --databases, URL is a server's address, and one job copies every database
+that matches, also those that are created later. --collections does the same for
+Sync Gateway's collections. Each table and object is then keyed by its origin.
+
 No password is written into a file. The config refers to environment variables,
 such as COUCHDB_PASSWORD for the source, and init says which to set.
 
@@ -62,11 +69,14 @@ of those tables stay out.`,
   couchflow init --source http://admin@localhost:5984/shop --into shop.db
 
   couchflow init --source http://admin@localhost:5984/shop \
-    --into postgres://app@localhost/shop --files s3://shop-files`,
+    --into postgres://app@localhost/shop --files s3://shop-files
+
+  couchflow init --source http://admin@localhost:5984 --databases 'userdb-*' --into users.db`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return initCommand{app}.initialize(cmd, flags) },
 	}
 	cmd.Flags().StringVar(&flags.source, "source", "", "copy the CouchDB or Sync Gateway database at this `URL`")
+	flags.origins.register(cmd)
 	cmd.Flags().StringVar(&flags.into, "into", "", "copy the documents into `DEST`")
 	cmd.Flags().StringVar(&flags.files, "files", "", "also copy the attachments into `DEST`, a bucket or a directory")
 	cmd.Flags().StringVar(&flags.name, "name", "", "give the job this `NAME` (default: the database's)")
@@ -118,7 +128,7 @@ func (c initCommand) initialize(cmd *cobra.Command, flags initFlags) error {
 	if err != nil {
 		return err
 	}
-	d.name = cmp.Or(flags.name, source.Keyspace().String())
+	d.name = cmp.Or(flags.name, defaultJobName(source, flags.origins))
 	if d.hasTables() {
 		if err := c.connectDatabase(ctx, d); err != nil {
 			return err
@@ -147,6 +157,21 @@ func (c initCommand) initialize(cmd *cobra.Command, flags initFlags) error {
 	return c.reportDraft(d, variables)
 }
 
+// defaultJobName returns the name of the source's database, or what the names of its databases begin with.
+func defaultJobName(source couchflow.Source, origins originFlags) string {
+	if many, ok := source.(couchflow.MultiSource); ok {
+		source = many.Prototype()
+	}
+	if len(origins.databases) == 0 {
+		return source.(*couch.Source).Keyspace().String()
+	}
+	start := origins.databases[0]
+	if wildcard := strings.IndexAny(start, "*?["); wildcard >= 0 {
+		start = start[:wildcard]
+	}
+	return cmp.Or(strings.Trim(start, "-_/"), "databases")
+}
+
 // newDraft reads the addresses, asking for those that are missing, and chooses the files' names.
 func (c initCommand) newDraft(ctx context.Context, flags initFlags) (*draft, error) {
 	if !c.terminal.Interactive() && (flags.source == "" || flags.into == "") {
@@ -157,7 +182,7 @@ func (c initCommand) newDraft(ctx context.Context, flags initFlags) (*draft, err
 	}
 	d := &draft{}
 	err := c.parseOrAsk(ctx, "--source", flags.source, "Source database, such as "+sourceExample, func(text string) (err error) {
-		d.source, err = parseSource(text)
+		d.source, err = parseSource(text, flags.origins)
 		return err
 	})
 	if err != nil {

@@ -52,7 +52,7 @@ func (d *draft) exportSecrets() ([]variable, error) {
 func (d *draft) configText(mappingPath string) []byte {
 	config := &configKey{}
 	config.set("name", d.name, "The job's id, which keys its checkpoint. Under a new name, it starts from the beginning.")
-	config.block("gateway", "The database to copy.").set("url", d.source.url, "")
+	d.setGateway(config)
 	if d.source.username != "" {
 		auth := config.block("auth", "")
 		auth.set("username", d.source.username, "")
@@ -64,6 +64,9 @@ func (d *draft) configText(mappingPath string) []byte {
 	output := config.block("output", "Where the documents go.")
 	output.set("mode", d.into.Driver.Name, "")
 	d.setDestination(output, placements[0])
+	if d.source.selectsMany() {
+		d.setOriginKey(output, mappingPath != "")
+	}
 	if mappingPath != "" {
 		output.set("mapping_file", d.fromConfig(mappingPath), "The tables, and which field goes into which column.")
 	}
@@ -87,6 +90,37 @@ func (d *draft) configText(mappingPath string) []byte {
 `)
 	config.writeValue(text, "")
 	return append(text.Bytes(), '\n')
+}
+
+func (d *draft) setGateway(config *configKey) {
+	if !d.source.selectsMany() {
+		config.block("gateway", "The database to copy.").set("url", d.source.url, "")
+		return
+	}
+	gateway := config.block("gateway", "What to copy. Whatever matches is found as it appears.")
+	gateway.set("url", d.source.url, "")
+	if len(d.source.databases) > 0 {
+		gateway.set("databases", d.source.databases, "")
+	}
+	if len(d.source.collections) > 0 {
+		gateway.set("collections", d.source.collections, "")
+	}
+	gateway.set("on_database_deleted", "keep", `With "remove", deleting a database also removes its copy.`)
+}
+
+// setOriginKey makes the output keep the documents of many origins apart. A mapping does that itself.
+func (d *draft) setOriginKey(output *configKey, hasMapping bool) {
+	const comment = "The origin is the name of a document's database, and keeps equal ids apart."
+	driver := d.into.Driver
+	switch {
+	case hasMapping:
+	case d.hasTables():
+		output.block(driver.Name, "").set("key_by_origin", true, comment)
+	case driver.Output == nil:
+		output.set("key_template", "{prefix}/{origin}/{doc_id}.json", comment)
+	case driver.OutputType == "http" && !strings.Contains(d.into.Value("target_url"), "{"):
+		output.block(driver.Name, "").set("url_template", "{target_url}/{origin}/{doc_id}", comment)
+	}
 }
 
 // setDestination adds the driver's block to parent. Each secret is a reference to its variable.
@@ -177,6 +211,6 @@ func (k *configKey) writeMembers(out *bytes.Buffer, outer string) {
 func writeScalar(out *bytes.Buffer, value any) {
 	encoder := json.NewEncoder(out)
 	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value)   // Strings, booleans and numbers always encode.
+	_ = encoder.Encode(value)   // The values of a draft always encode.
 	out.Truncate(out.Len() - 1) // The encoder ends the line.
 }

@@ -78,7 +78,7 @@ func (c initCommand) inferTables(ctx context.Context, d *draft, source couchflow
 	if errors.Is(err, errNoDocuments) {
 		c.stderr.Printf("%s the source has no document that this login can read, so the mapping is one table that keeps each as JSON.\n"+
 			"Once there are documents, \"couchflow drift\" proposes their columns.\n", terminal.Yellow("Warning:"))
-		options := mapping.InferOptions{Except: flags.infer.Except, LinksField: flags.infer.LinksField}
+		options := mapping.InferOptions{Except: flags.infer.Except, LinksField: flags.infer.LinksField, KeyByOrigin: d.source.selectsMany()}
 		inferred.mappings, err = mapping.Infer([]json.RawMessage{json.RawMessage(`{"_id":"any"}`)}, options)
 	}
 	if err != nil {

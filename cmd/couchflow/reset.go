@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"net/url"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -17,7 +18,7 @@ import (
 type resetCommand struct{ *app }
 
 func newResetCommand(app *app) *cobra.Command {
-	var position string
+	var position, origin string
 	cmd := &cobra.Command{
 		Use:   "reset",
 		Short: "Make a job read its source again from the beginning",
@@ -30,43 +31,67 @@ job go on after its database was restored or replaced, and the source's document
 then overwrite those in the destination. To deliver only the present documents
 again, use backfill.
 
+In a job with many databases or collections, --origin resets one of them, and the
+others keep their positions. Such a job takes no --position.
+
 The command asks for confirmation, and prints the position that it replaces.`,
 		Example: `  couchflow reset
-  couchflow reset --job orders --position 1042-g1AAAA --yes`,
+  couchflow reset --job orders --position 1042-g1AAAA --yes
+  couchflow reset --job users --origin userdb-616e6e`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if strings.EqualFold(position, "now") {
 				return usageErrorf(`--position takes a sequence of the source, such as the database's update_seq, and not "now"`)
 			}
-			return app.withAPI(cmd.Context(), func(api *apiClient) error { return resetCommand{app}.reset(cmd.Context(), api, position) })
+			if position != "" && origin != "" {
+				return usageErrorf("--position cannot go with --origin, which resets an origin to its beginning")
+			}
+			return app.withAPI(cmd.Context(), func(api *apiClient) error { return resetCommand{app}.reset(cmd.Context(), api, origin, position) })
 		},
 	}
 	cmd.Flags().StringVar(&position, "position", "", "read the changes after this `SEQUENCE` of the source, and not all")
+	addOriginFlag(cmd, &origin, "reset only the database or collection with this `NAME`")
 	app.addJobFlag(cmd, "the job with this `NAME` or id; needed if there are several")
 	app.addJSONFlag(cmd)
 	app.addYesFlag(cmd)
 	return cmd
 }
 
-// reset moves a job's checkpoint to a position, or to the beginning if that is empty.
-func (c resetCommand) reset(ctx context.Context, api *apiClient, position string) error {
+// reset moves the checkpoint of a job, or of one of its origins, to a position, or to the beginning if that is empty.
+func (c resetCommand) reset(ctx context.Context, api *apiClient, origin, position string) error {
 	job, err := api.oneJob(ctx, c.job)
 	if err != nil {
 		return err
 	}
+	isForManyOrigins := origin == "" && api.hasManyOrigins(ctx, job)
+	path := job.path("/checkpoint")
+	if origin != "" {
+		path += "?origin=" + url.QueryEscape(origin)
+	}
 	var old savedCheckpoint
-	if err := api.get(ctx, job.path("/checkpoint"), &old); err != nil {
+	if err := api.get(ctx, path, &old); err != nil {
 		return err
 	}
+	if isForManyOrigins && position != "" {
+		return usageErrorf("the job reads many databases, and each has a position of its own, so it takes no --position")
+	}
 	state := api.status(job).State
-	name := terminal.Line(job.Name)
+	name := describeScope(job, origin)
 	method, from := http.MethodDelete, "the beginning"
 	var body any
 	if position != "" {
 		method, from = http.MethodPut, "the position "+terminal.Line(position)
 		body = map[string]string{"position": position}
 	}
-	c.explainReset(name, old, position)
+	switch {
+	case isForManyOrigins:
+		c.stderr.Printf("This resets every origin of %s. To reset only one, name it with --origin.\n", name)
+	case old.Position == "":
+		c.stderr.Printf("%s has no position yet.\n", name)
+	default:
+		c.stderr.Printf("%s is at the position %s\n", name, terminal.Line(old.Position))
+	}
+	c.explainReset(position)
 	if err := c.confirm(ctx, fmt.Sprintf("Make %s read from %s?", name, from)); err != nil {
 		return err
 	}
@@ -74,7 +99,7 @@ func (c resetCommand) reset(ctx context.Context, api *apiClient, position string
 	var moved json.RawMessage
 	bar := c.terminal.Bar()
 	err = showWhile(bar, terminal.Progress{Label: job.Name, Note: "moving the checkpoint"}, func() error {
-		return api.call(context.WithoutCancel(ctx), method, job.path("/checkpoint"), body, &moved) // Ctrl-C must not leave the outcome unknown.
+		return api.call(context.WithoutCancel(ctx), method, path, body, &moved) // Ctrl-C must not leave the outcome unknown.
 	})
 	bar.Clear()
 	switch {
@@ -90,12 +115,7 @@ func (c resetCommand) reset(ctx context.Context, api *apiClient, position string
 	return nil
 }
 
-func (c resetCommand) explainReset(name string, old savedCheckpoint, position string) {
-	if old.Position == "" {
-		c.stderr.Printf("%s has no position yet.\n", name)
-	} else {
-		c.stderr.Printf("%s is at the position %s\n", name, terminal.Line(old.Position))
-	}
+func (c resetCommand) explainReset(position string) {
 	if position == "" {
 		c.stderr.Printf("It will deliver every document and every delete again.\n")
 	} else {

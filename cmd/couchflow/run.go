@@ -42,7 +42,8 @@ fails instead.
 With --once, the command prints a summary and exits when every job has caught
 up. The exit code is 1 if a job has not; dead letters, drift and a needed
 backfill show in the summary, but do not change the code. If a job's output is
-stdout, the summary goes to stderr.
+stdout, the summary goes to stderr. A job with many databases delivers all that it
+can, and has not caught up if any of them fails.
 
 With --listen, or admin_ui in the config, the command serves the dashboard and
 the API, and needs no config. Set COUCHFLOW_API_TOKEN to let other machines in.`,

@@ -203,11 +203,26 @@ func TestEndToEnd(t *testing.T) {
 	proposal := api.OK("POST " + tables + "/drift/proposal")
 	testsql.Exec(t, testsql.OpenPostgres(t, s.postgres), proposal.Get("ddl").Str)
 	api.OK("POST "+tables+"/drift/accept", proposal.Raw)
+	s.followManyDatabases()
 	_, uncalled := api.Operations()
 	require.Empty(t, uncalled)
 	p.Signal(syscall.SIGTERM)
 	require.Zero(t, p.Wait())
 	require.NotRegexp(t, "hunter2|secret", p.Logs.String())
+}
+
+// followManyDatabases runs a job whose saved input has a glob.
+func (s *threeJobs) followManyDatabases() {
+	user := newSibling(s.t, s.source, "-ann")
+	user.Put("note", `"n":1`)
+	server := strings.TrimSuffix(s.source.URL, s.source.Name)
+	s.api.OK("PUT /api/inputs_changes/users", fmt.Sprintf(`{"url":%q,"databases":"%s-*"}`, server, s.source.Name))
+	job := s.api.Call(201, "POST /api/jobs", `{"name":"users","input_id":"users","output_id":"main","output_type":"stdout"}`).Get("job_id").Str
+	s.api.OK("POST /api/jobs/users/start")
+	s.api.Await(job, "counts.written", "1")
+	testenv.Eventually(s.t, "the database is current", func() bool {
+		return s.api.OK("GET /api/jobs/users/origins").Get("origins.#.[origin,state]").Raw == fmt.Sprintf(`[[%q,"current"]]`, user.Name)
+	})
 }
 
 // awaitOperation begins an operation, waits until it has succeeded, and returns its path.

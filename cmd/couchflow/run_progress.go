@@ -39,13 +39,16 @@ func (c runCommand) showLoad(ctx context.Context, w *worker.Worker) {
 // loadProgress sums up the jobs' progress, and reports whether any job is starting or has a backlog to load.
 func loadProgress(statuses []jobs.Status) (p terminal.Progress, isLoading bool) {
 	var left int64
-	var deadLetters int
+	var deadLetters, failingOrigins int
 	isLeftKnown := true
 	jobsThatAre := map[string]int{}
 	for _, s := range statuses {
 		activity := activityOf(s)
 		jobsThatAre[activity]++
 		deadLetters += s.Pipeline.DeadLetters
+		if origins := s.Pipeline.Origins; origins != nil {
+			failingOrigins += origins.Failing
+		}
 		counts := s.Pipeline.Counts
 		done := counts.Written + counts.Skipped + counts.Superseded + counts.DeadLettered
 		p.Done += done
@@ -70,6 +73,9 @@ func loadProgress(statuses []jobs.Status) (p terminal.Progress, isLoading bool) 
 		default:
 			notes = append(notes, fmt.Sprintf("%d %s", count, activity))
 		}
+	}
+	if failingOrigins > 0 {
+		notes = append(notes, countOf(failingOrigins, "failing origin"))
 	}
 	if deadLetters > 0 {
 		notes = append(notes, countOf(deadLetters, "dead letter"))

@@ -36,6 +36,8 @@ type jobSummary struct {
 	NeedsBackfill *string           `json:"needs_backfill"`
 	Doubts        []couchflow.Doubt `json:"doubts"`
 	Unrepaired    int64             `json:"unrepaired"`
+	// Origins is nil unless the job has many.
+	Origins *couchflow.OriginSummary `json:"origins,omitempty"`
 }
 
 // summarize returns the summary of a run that has ended with runErr.
@@ -61,7 +63,7 @@ func summarizeJob(s jobs.Status, copyStatus couchflow.CopyStatus) jobSummary {
 	job := jobSummary{
 		ID: s.ID, Name: s.Name, DryRun: s.Pipeline.DryRun, DeadLetters: s.Pipeline.DeadLetters,
 		DriftPaths: len(copyStatus.Drift.Paths), Doubts: append([]couchflow.Doubt{}, copyStatus.Doubts...),
-		Unrepaired: copyStatus.UnrepairedContents,
+		Unrepaired: copyStatus.UnrepairedContents, Origins: s.Pipeline.Origins,
 	}
 	job.Counts.Written = s.Pipeline.Counts.Written
 	job.Counts.Skipped = s.Pipeline.Counts.Skipped
@@ -114,6 +116,9 @@ func (s runSummary) lines() (lines []string) {
 
 func (j jobSummary) headline() string {
 	parts := []string{countOf(j.Counts.Written, "change") + " written"}
+	if j.Origins != nil {
+		parts[0] += " from " + countOf(countOrigins(*j.Origins)-j.Origins.Deleted, "origin")
+	}
 	if j.Counts.Skipped > 0 {
 		parts = append(parts, terminal.Count(j.Counts.Skipped)+" skipped")
 	}
@@ -134,6 +139,9 @@ func (j jobSummary) advice(namesJob bool) (lines []string) {
 			command += " --job " + j.Name
 		}
 		lines = append(lines, terminal.Line(fmt.Sprintf("  %s; run: couchflow %s", finding, command)))
+	}
+	if j.Origins != nil && j.Origins.Failing > 0 {
+		add(terminal.Count(j.Origins.Failing)+" of "+countOf(countOrigins(*j.Origins)-j.Origins.Deleted, "origin")+" failed", "status")
 	}
 	if j.DeadLetters > 0 {
 		add("the job has "+countOf(j.DeadLetters, "dead letter"), "dlq list")

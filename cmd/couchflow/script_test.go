@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"net/http"
 	"net/url"
 	"os"
 	"os/exec"
@@ -93,6 +94,8 @@ func requireUsage(ts *testscript.TestScript, ok bool, usage string) {
 // couchCommand makes and changes a CouchDB database:
 //
 //	couch create VAR [FILE]          a new database, with the documents on the lines of FILE
+//	couch sibling VAR OTHER SUFFIX   a new database, whose name is that of OTHER with a suffix
+//	couch recreate VAR               drops the database, and creates it again
 //	couch load VAR FILE              adds the documents on the lines of FILE
 //	couch fill VAR PREFIX N          adds N small documents
 //	couch put VAR ID JSON            writes over the current revision
@@ -102,7 +105,7 @@ func requireUsage(ts *testscript.TestScript, ok bool, usage string) {
 // Create sets $VAR to the URL with its login, $VAR_NOPASSWORD to the URL with only the user,
 // and $VAR_SERVER, $VAR_NAME, $VAR_USER and $VAR_PASSWORD to the parts.
 func couchCommand(ts *testscript.TestScript, negated bool, args []string) {
-	const usage = "couch create|load|fill|put|delete|do VAR ..."
+	const usage = "couch create|sibling|recreate|load|fill|put|delete|do VAR ..."
 	requireUsage(ts, !negated && len(args) >= 2, usage)
 	s := scriptOf(ts)
 	verb, variable, args := args[0], args[1], args[2:]
@@ -110,12 +113,19 @@ func couchCommand(ts *testscript.TestScript, negated bool, args []string) {
 		s.couches[variable] = testenv.RealCouch(s.t)
 		setAddress(ts, variable, s.couches[variable].URL)
 	}
+	if verb == "sibling" && len(args) == 2 {
+		s.couches[variable] = newSibling(s.t, s.couches[args[0]], args[1])
+		setAddress(ts, variable, s.couches[variable].URL)
+		return
+	}
 	couch := s.couches[variable]
 	requireUsage(ts, couch != nil, "couch create "+variable+" comes first")
 	switch {
 	case verb == "create" && len(args) == 0:
 	case (verb == "create" || verb == "load") && len(args) == 1:
 		couch.Bulk(strings.Split(strings.TrimSpace(ts.ReadFile(args[0])), "\n")...)
+	case verb == "recreate" && len(args) == 0:
+		couch.Recreate()
 	case verb == "fill" && len(args) == 2:
 		count, err := strconv.Atoi(args[1])
 		ts.Check(err)
@@ -129,6 +139,17 @@ func couchCommand(ts *testscript.TestScript, negated bool, args []string) {
 	default:
 		requireUsage(ts, false, usage)
 	}
+}
+
+// newSibling creates a database whose name is that of another with a suffix.
+func newSibling(t testing.TB, other *testenv.Couch, suffix string) *testenv.Couch {
+	sibling := *other
+	sibling.Name += suffix
+	sibling.URL += suffix
+	sibling.AdminURL += suffix
+	sibling.Must(http.MethodPut, "?q=1", "")
+	t.Cleanup(func() { _, _, _ = sibling.Do(http.MethodDelete, "", "") }) // The script may have dropped it.
+	return &sibling
 }
 
 // setAddress sets a variable to a URL, and others to the URL's parts.

@@ -12,7 +12,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
+
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
 	"github.com/couchflow/couchflow/source/couch"
 )
@@ -32,11 +35,36 @@ const (
 type sourceAddress struct {
 	url                string
 	username, password string
+	originFlags
+}
+
+// originFlags select many databases or collections at the address of --source.
+type originFlags struct{ databases, collections []string }
+
+func (f *originFlags) register(cmd *cobra.Command) {
+	cmd.Flags().StringSliceVar(&f.databases, "databases", nil, "read the server's databases with these `NAMES` or globs, separated by commas")
+	cmd.Flags().StringSliceVar(&f.collections, "collections", nil, "read the collections with these `NAMES` or globs, as scope.collection")
+}
+
+func (f *originFlags) selectsMany() bool { return len(f.databases) > 0 || len(f.collections) > 0 }
+
+// A checkedSource is a *couch.Source or a *couch.MultiSource.
+type checkedSource interface {
+	couchflow.Source
+	couchflow.Checker
+}
+
+func (a *sourceAddress) newSource() (checkedSource, error) {
+	cfg := couch.Config{URL: a.url, Username: a.username, Password: a.password}
+	if a.selectsMany() {
+		return couch.NewMulti(couch.MultiConfig{Config: cfg, Databases: a.databases, Collections: a.collections})
+	}
+	return couch.New(cfg)
 }
 
 // openSource returns the database at the address that a user has typed, once it has answered.
-func (a *app) openSource(ctx context.Context, text string) (*couch.Source, error) {
-	address, err := parseSource(text)
+func (a *app) openSource(ctx context.Context, text string, origins originFlags) (couchflow.Source, error) {
+	address, err := parseSource(text, origins)
 	if err != nil {
 		return nil, usageErrorf("--source: %w", err)
 	}
@@ -52,7 +80,7 @@ var (
 
 // parseSource also takes a database's page in Fauxton, and an address on this machine that has
 // no scheme. Its errors never quote the text, which can hold a password.
-func parseSource(text string) (sourceAddress, error) {
+func parseSource(text string, origins originFlags) (sourceAddress, error) {
 	text = fauxtonPage.ReplaceAllString(strings.TrimSpace(text), "/$1")
 	hasScheme := strings.Contains(text, "://")
 	if !hasScheme {
@@ -65,8 +93,9 @@ func parseSource(text string) (sourceAddress, error) {
 	query, queryErr := url.ParseQuery(u.RawQuery)
 	password, _ := u.User.Password()
 	address := sourceAddress{
-		username: cmp.Or(u.User.Username(), query.Get("username"), query.Get("user")),
-		password: cmp.Or(password, query.Get("password")),
+		username:    cmp.Or(u.User.Username(), query.Get("username"), query.Get("user")),
+		password:    cmp.Or(password, query.Get("password")),
+		originFlags: origins,
 	}
 	for _, name := range []string{"username", "user", "password"} {
 		query.Del(name)
@@ -80,8 +109,10 @@ func parseSource(text string) (sourceAddress, error) {
 	case !hasScheme && u.Hostname() != "localhost" && !net.ParseIP(u.Hostname()).IsLoopback():
 		// A guess of http:// could send the password over a network as plain text.
 		return sourceAddress{}, errors.New("the URL must start with http:// or https://, like " + sourceExample)
-	case path == "":
-		return sourceAddress{}, errors.New("the URL names no database; end it with the database's name, like " + sourceExample)
+	case len(origins.databases) > 0 && path != "":
+		path += "/" // In a config, this marks the path as that of a proxy.
+	case len(origins.databases) == 0 && path == "":
+		return sourceAddress{}, errors.New("the URL names no database; end it with the database's name, like " + sourceExample + ", or add --databases")
 	}
 	address.url = u.Scheme + "://" + u.Host + path
 	return address, nil
@@ -89,13 +120,13 @@ func parseSource(text string) (sourceAddress, error) {
 
 // connectSource completes the address's login from the environment, or else by asking on a
 // terminal, and returns the source once it has answered.
-func (a *app) connectSource(ctx context.Context, address *sourceAddress) (*couch.Source, error) {
+func (a *app) connectSource(ctx context.Context, address *sourceAddress) (couchflow.Source, error) {
 	address.password = cmp.Or(address.password, os.Getenv(sourcePasswordVariable))
 	if address.password != "" {
 		address.username = cmp.Or(address.username, os.Getenv(sourceUserVariable))
 	}
 	if address.username == "" {
-		source, err := checkSource(ctx, sourceAddress{url: address.url})
+		source, err := checkSource(ctx, sourceAddress{url: address.url, originFlags: address.originFlags})
 		if !isLoginRefused(err) {
 			address.password = ""
 			return source, err
@@ -123,13 +154,14 @@ func (a *app) connectSource(ctx context.Context, address *sourceAddress) (*couch
 	return source, err
 }
 
-func checkSource(ctx context.Context, address sourceAddress) (*couch.Source, error) {
-	source, err := couch.New(couch.Config{URL: address.url, Username: address.username, Password: address.password})
+func checkSource(ctx context.Context, address sourceAddress) (couchflow.Source, error) {
+	source, err := address.newSource()
 	if err != nil {
 		return nil, usageErrorf("--source: %w", err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
+	ctx = errs.WithSettingKeys(ctx, map[string]string{"Databases": "--databases", "Collections": "--collections"})
 	if err := source.Check(ctx); err != nil {
 		return nil, fmt.Errorf("cannot read the source %s: %w", address.url, err)
 	}

@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,7 +19,15 @@ import (
 	"github.com/couchflow/couchflow/jobs"
 )
 
+// A statusCommand does the work of "couchflow status".
+type statusCommand struct {
+	*app
+	listsAll bool
+	origin   string
+}
+
 func newStatusCommand(app *app) *cobra.Command {
+	c := &statusCommand{app: app}
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show each job's state, backlog, dead letters and last error",
@@ -28,51 +39,100 @@ For any other job they come from the state database, and the source is asked for
 the backlog. That counts the database's changes, even those that a filter will
 leave out. The last error of a run is shown until a later run works.
 
+For a job with many databases or collections, status counts these origins by
+their state, and lists the first ten that fail, with the cause. With --json,
+origin_list has all that fail.
+
 Status changes nothing. It exits 0 whatever state the jobs are in.`,
 		Example: `  couchflow status
-  couchflow status --job orders --json`,
+  couchflow status --job orders --json
+  couchflow status --job users --all`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return app.withReportAPI(cmd.Context(), func(api *apiClient) error { return app.showStatus(cmd.Context(), api) })
+			return app.withReportAPI(cmd.Context(), func(api *apiClient) error { return c.show(cmd.Context(), api) })
 		},
 	}
+	cmd.Flags().BoolVar(&c.listsAll, "all", false, "list every origin of a job that has many, and not only those that fail")
+	addOriginFlag(cmd, &c.origin, "list only the database or collection with this `NAME`, whatever its state")
 	app.addJobFlag(cmd, "only the job with this `NAME` or id")
 	app.addJSONFlag(cmd)
 	return cmd
 }
 
-func (a *app) showStatus(ctx context.Context, api *apiClient) error {
-	chosen, err := api.jobs(ctx, a.job)
+func (c *statusCommand) show(ctx context.Context, api *apiClient) error {
+	chosen, err := api.jobs(ctx, c.job)
 	if err != nil {
 		return err
 	}
-	states := make([]json.RawMessage, len(chosen))
+	states := make([]jobStatus, len(chosen))
 	var readers errgroup.Group // A source that does not answer must not hold up the other jobs.
 	readers.SetLimit(16)
 	for i, job := range chosen {
-		readers.Go(func() error { return api.get(ctx, job.path("/state"), &states[i]) })
+		readers.Go(func() error { return c.read(ctx, api, job, &states[i]) })
 	}
 	if err := cmp.Or(readers.Wait(), ctx.Err()); err != nil {
 		return err
 	}
-	if a.json {
-		return a.printJSON(map[string]any{"jobs": states})
+	if c.origin != "" && !slices.ContainsFunc(states, func(s jobStatus) bool { return len(s.originList) > 0 }) {
+		return fmt.Errorf("no job has seen the origin %q; to list the origins, run: %s", c.origin, c.commandLine("status --all", c.job))
+	}
+	if c.json {
+		views := []map[string]any{}
+		for _, state := range states {
+			views = append(views, state.view())
+		}
+		return c.printJSON(map[string]any{"jobs": views})
 	}
 	if len(states) == 0 {
-		a.stdout.Printf("There are no jobs.\n")
+		c.stdout.Printf("There are no jobs.\n")
 	}
-	for i, text := range states {
-		var state jobStatus
-		if err := json.Unmarshal(text, &state); err != nil {
-			return err
-		}
+	for i, state := range states {
 		if i > 0 {
-			a.stdout.Printf("\n")
+			c.stdout.Printf("\n")
 		}
-		state.isEnabled = api.status(chosen[i]).Enabled
-		state.print(a.stdout)
+		state.print(c.stdout)
+		c.printOriginList(state)
 	}
 	return nil
+}
+
+// read fills in the state of one job.
+func (c *statusCommand) read(ctx context.Context, api *apiClient, job jobRef, state *jobStatus) error {
+	var text json.RawMessage
+	if err := api.get(ctx, job.path("/state"), &text); err != nil {
+		return err
+	}
+	if err := errors.Join(json.Unmarshal(text, state), json.Unmarshal(text, &state.members)); err != nil {
+		return err
+	}
+	state.isEnabled = api.status(job).Enabled
+	if state.Origins == nil {
+		return nil
+	}
+	query, limit := url.Values{"origin": {c.origin}}, 0
+	if c.origin == "" && !c.listsAll {
+		query.Set("state", string(couchflow.OriginFailing))
+		if !c.json {
+			limit = listedForPeople
+		}
+	}
+	var err error
+	state.originList, err = api.origins(ctx, job, query, limit)
+	if hasCode(err, "no_checkpoints") { // Its warnings name the origins that fail.
+		return nil
+	}
+	return err
+}
+
+func (c *statusCommand) printOriginList(state jobStatus) {
+	if len(state.originList) == 0 {
+		return
+	}
+	c.stdout.Printf("\n")
+	printOrigins(c.stdout, state.originList)
+	if more := state.Origins.Failing - len(state.originList); more > 0 && c.origin == "" && !c.listsAll {
+		c.stdout.Printf("  and %s more; --all or --json lists them\n", terminal.Count(more))
+	}
 }
 
 // A jobStatus is the part of a job's state in the API that status prints.
@@ -93,8 +153,25 @@ type jobStatus struct {
 	// Warnings include the doubts, and the need for a backfill.
 	Warnings   []string            `json:"warnings"`
 	Operations []operationUnderWay `json:"operations"`
+	// Origins is nil unless the job has many.
+	Origins *couchflow.OriginSummary `json:"origins"`
 
 	isEnabled bool
+	// members are all those of the API's reply.
+	members    map[string]json.RawMessage
+	originList []originStatus
+}
+
+// view returns the state for --json.
+func (s jobStatus) view() map[string]any {
+	view := map[string]any{}
+	for name, value := range s.members {
+		view[name] = value
+	}
+	if s.originList != nil {
+		view["origin_list"] = s.originList
+	}
+	return view
 }
 
 type jobFailure struct {
@@ -118,6 +195,9 @@ func (s jobStatus) print(w *terminal.Writer) {
 	table.Row("  State", s.describeState())
 	if len(s.Replicas) > 0 {
 		table.Row("  Process", strings.Join(s.Replicas, ", "))
+	}
+	if s.Origins != nil {
+		table.Row("  Origins", s.describeOrigins())
 	}
 	table.Row("  Backlog", countOrUnknown(s.Backlog))
 	if s.DeadLetters != nil && *s.DeadLetters > 0 {
@@ -157,12 +237,26 @@ func (s jobStatus) describeState() any {
 	return "stopped"
 }
 
+func (s jobStatus) describeOrigins() any {
+	text := describeOrigins(*s.Origins)
+	if s.Status != jobs.StateRunning && countOrigins(*s.Origins) > 0 {
+		text += ", when the job last ran"
+	}
+	if s.Origins.Failing > 0 {
+		return terminal.Red(text)
+	}
+	return text
+}
+
 func (s jobStatus) describeVerification() any {
 	v := s.LastVerification
 	if v == nil {
 		return "none"
 	}
 	text := fmt.Sprintf("%s, %s: %s checked", localTime(v.FinishedAt), v.Depth, terminal.Count(v.Checked))
+	if v.Origin != "" {
+		text += " in " + v.Origin
+	}
 	if v.Repaired > 0 {
 		text += ", " + terminal.Count(v.Repaired) + " repaired"
 	}

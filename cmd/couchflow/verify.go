@@ -10,13 +10,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/couchflow/couchflow"
-	"github.com/couchflow/couchflow/internal/terminal"
 	"github.com/couchflow/couchflow/jobs"
 )
 
 // verifyFlags are the options of verify. Their JSON is the API's request.
 type verifyFlags struct {
 	Depth       string `json:"depth"`
+	Origin      string `json:"origin,omitempty"`
 	Repair      bool   `json:"repair"`
 	RemoveExtra bool   `json:"remove_extra"`
 	Force       bool   `json:"force"`
@@ -51,6 +51,7 @@ verification, and what it has repaired stays repaired.`,
 		Example: `  couchflow verify
   couchflow verify --depth contents --repair
   couchflow verify --job orders --repair --remove-extra
+  couchflow verify --job users --origin userdb-616e6e
   couchflow verify --json | jq -r '.jobs[].differences[].doc_id'`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -66,6 +67,7 @@ verification, and what it has repaired stays repaired.`,
 	cmd.Flags().BoolVar(&flags.RemoveExtra, "remove-extra", false, "with --repair, remove the documents that only the destination has")
 	cmd.Flags().BoolVar(&flags.Force, "force", false, "with --repair, go on after a reset of the source, and remove any number of documents")
 	cmd.Flags().BoolVar(&flags.listsAll, "all", false, "list every document that differs, and not only the first ten")
+	addOriginFlag(cmd, &flags.Origin, "compare only the database or collection with this `NAME`")
 	app.addJobFlag(cmd, "only the job with this `NAME` or id")
 	app.addJSONFlag(cmd)
 	app.addYesFlag(cmd)
@@ -98,6 +100,7 @@ type verifyReport struct {
 
 	howFar                 string
 	hasNeverRun, isRunning bool
+	hasManyOrigins         bool
 }
 
 type difference struct {
@@ -111,6 +114,9 @@ func (c verifyCommand) verifyJobs(ctx context.Context, api *apiClient, flags ver
 	chosen, err := api.jobs(ctx, c.job)
 	if err != nil {
 		return err
+	}
+	if flags.Origin != "" && len(chosen) > 1 {
+		return usageErrorf("--origin is for one job, so choose one with --job: %s", listNames(namesOf(chosen)))
 	}
 	chosen = c.skipDisabled(api, chosen)
 	if len(chosen) == 0 {
@@ -166,10 +172,10 @@ func (c verifyCommand) confirmRepair(ctx context.Context, chosen []jobRef, flags
 	if flags.Force {
 		c.stderr.Printf("If the source was restored or replaced, its documents overwrite newer ones in the destination.\n")
 	}
-	c.stderr.Printf("To see the documents first, run: %s\n", c.commandLine("verify --all", c.job))
+	c.stderr.Printf("To see the documents first, run: %s\n", c.commandLine(withOrigin("verify --all", flags.Origin), c.job))
 	var names []string
 	for _, job := range chosen {
-		names = append(names, terminal.Line(job.Name))
+		names = append(names, describeScope(job, flags.Origin))
 	}
 	return c.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
 }
@@ -180,7 +186,7 @@ func (c verifyCommand) verifyJob(ctx context.Context, api *apiClient, job jobRef
 	var checkpoint savedCheckpoint
 	checkpointErr := api.get(ctx, job.path("/checkpoint"), &checkpoint) // The verification reports a store that is down.
 	if ctx.Err() == nil {
-		c.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, terminal.Line(job.Name))
+		c.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, describeScope(job, flags.Origin))
 	}
 	op, err := c.runOperation(ctx, api, job, "/verify", flags)
 	if err != nil {
@@ -188,6 +194,7 @@ func (c verifyCommand) verifyJob(ctx context.Context, api *apiClient, job jobRef
 	}
 	report.State = op.State
 	report.Error = op.Error
+	report.hasManyOrigins = api.hasManyOrigins(lasting, job)
 	report.howFar = op.howFar()
 	report.isRunning = api.status(job).State == jobs.StateRunning
 	report.hasNeverRun = checkpointErr == nil && checkpoint.SavedAt == nil && !report.isRunning

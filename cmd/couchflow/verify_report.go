@@ -15,7 +15,7 @@ func sortDifferences(differences []difference) {
 	slices.SortFunc(differences, func(a, b difference) int {
 		switch {
 		case a.IsRepaired == b.IsRepaired:
-			return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.DocID, b.DocID))
+			return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Origin, b.Origin), cmp.Compare(a.DocID, b.DocID))
 		case a.IsRepaired:
 			return 1
 		}
@@ -34,7 +34,7 @@ type verifyPrinter struct {
 
 func (p verifyPrinter) print() {
 	out := p.app.stdout
-	out.Printf("%s: %s\n", terminal.Bold(terminal.Line(p.report.Name)), p.verdict())
+	out.Printf("%s: %s\n", terminal.Bold(describeScope(jobRef{Name: p.report.Name}, p.flags.Origin)), p.verdict())
 	if p.report.State == operationSucceeded {
 		p.printCounts()
 		p.printDifferences()
@@ -87,6 +87,9 @@ func (p verifyPrinter) hasCheckedOnlyPresence() bool {
 func (p verifyPrinter) printCounts() {
 	result := p.report.Result
 	table := p.app.stdout.Table()
+	if p.report.hasManyOrigins && p.flags.Origin == "" {
+		table.Row("  origins", terminal.Count(result.Origins), "compared to their end")
+	}
 	table.Row("  checked", terminal.Count(result.Checked), "by their "+string(result.Depth))
 	for _, row := range []struct {
 		name    string
@@ -123,13 +126,17 @@ func (p verifyPrinter) printDifferences() {
 		shown = shown[:min(len(shown), listedForPeople)]
 	}
 	out.Printf("\n")
-	table := out.Table("DIFFERENCE", "DOCUMENT")
+	headings := []string{"DIFFERENCE", "DOCUMENT"}
+	if p.report.hasManyOrigins {
+		headings = append(headings, "ORIGIN")
+	}
+	table := out.Table(headings...)
 	for _, d := range shown {
 		kind := strings.ReplaceAll(d.Kind, "_", " ")
 		if d.IsRepaired {
 			kind += ", repaired"
 		}
-		table.Row(kind, formatID(d.DocID))
+		table.Row([]any{kind, formatID(d.DocID), d.Origin}[:len(headings)]...)
 	}
 	table.Flush()
 	if more := p.report.Result.Unrepaired + p.report.Result.Repaired - int64(len(shown)); more > 0 && !p.flags.listsAll {
@@ -144,7 +151,7 @@ func (p verifyPrinter) printDifferences() {
 func (p verifyPrinter) advice() []string {
 	var lines []string
 	advise := func(text, command string) {
-		lines = append(lines, text, "  "+p.app.commandLine(command, p.jobFlag))
+		lines = append(lines, text, "  "+p.app.commandLine(withOrigin(command, p.flags.Origin), p.jobFlag))
 	}
 	report, result := p.report, p.report.Result
 	if report.State == operationCanceled {

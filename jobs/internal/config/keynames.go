@@ -48,6 +48,9 @@ func (names keyNames) addCouchSource(keys *jobKeys, fields settings.FieldKeys) {
 	names.add("", fields, "ActiveOnly", "Channels", "Collection", "DocIDs", "Feed", "Filter",
 		"IncludeDesignDocs", "Origin", "Revocations", "Selector", "Server", "Since")
 	names["Source"] = keys.Gateway.Path
+	names["Databases"] = keys.Gateway.Get("databases").Path
+	names["Collections"] = keys.Gateway.Get("collections").Path
+	names["WithRemoveDeletedOrigins"] = keys.Gateway.Get("on_database_deleted").Path
 	names["AllLeaves"] = keys.Feed.Get("style").Path + ` "all_docs"`
 	names["Session"] = sessionKey(keys.Auth.Node)
 }

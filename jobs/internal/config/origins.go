@@ -59,8 +59,6 @@ func (b *jobBuilder) buildMultiSource(cfg couch.Config, cfgErr error, fields set
 	b.decoder.Ignore("a job with many databases keeps no request open for any of them", b.keys.Feed.Get("feed_type"))
 	source, err := b.origins.newSource(cfg)
 	b.decoder.Report(errors.Join(err, cfgErr), n, fields)
-	b.job.keyNames.add("", fields, "Databases", "Collections")
-	b.job.keyNames["WithRemoveDeletedOrigins"] = n.Get("on_database_deleted").Path
 	b.job.multi = source
 	b.job.databases = b.origins.Databases
 }

@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/terminal"
+)
+
+// addOriginFlag gives cmd the flag --origin. The usage should have `NAME` in it.
+func addOriginFlag(cmd *cobra.Command, origin *string, usage string) {
+	cmd.Flags().StringVar(origin, "origin", "", usage)
+	_ = cmd.RegisterFlagCompletionFunc("origin", cobra.NoFileCompletions) // The flag exists.
+}
+
+// withOrigin adds --origin to a command that is suggested, unless origin is empty.
+func withOrigin(command, origin string) string {
+	if origin == "" {
+		return command
+	}
+	return command + " --origin " + shellWord(origin)
+}
+
+// describeScope returns the name of a job, or of one of its origins, for a sentence.
+func describeScope(job jobRef, origin string) string {
+	if origin == "" {
+		return terminal.Line(job.Name)
+	}
+	return terminal.Line(origin + " in " + job.Name)
+}
+
+// hasManyOrigins reports whether any of the jobs reads many databases or collections.
+func (c *apiClient) hasManyOrigins(ctx context.Context, jobs ...jobRef) bool {
+	for _, job := range jobs {
+		if !hasCode(c.get(ctx, job.path("/origins?limit=1"), nil), "unsupported") {
+			return true
+		}
+	}
+	return false
+}
+
+// An originStatus is one origin of a job, as the API lists it.
+type originStatus struct {
+	Origin       string                `json:"origin"`
+	State        couchflow.OriginState `json:"state"`
+	Backlog      int64                 `json:"backlog"`
+	Position     string                `json:"position"`
+	SavedAt      *time.Time            `json:"saved_at"`
+	Problem      *string               `json:"problem"`
+	ProblemSince *time.Time            `json:"problem_since"`
+}
+
+// origins returns a job's origins that a query selects, failing ones first. With a limit that is
+// not 0, it returns at most that many.
+func (c *apiClient) origins(ctx context.Context, job jobRef, query url.Values, limit int) ([]originStatus, error) {
+	all := []originStatus{}
+	query.Set("limit", strconv.Itoa(maxBatchItems))
+	if limit > 0 {
+		query.Set("limit", strconv.Itoa(limit))
+	}
+	for {
+		var page struct {
+			Origins []originStatus `json:"origins"`
+			Next    string         `json:"next"`
+		}
+		if err := c.get(ctx, job.path("/origins?"+query.Encode()), &page); err != nil {
+			return nil, err
+		}
+		all = append(all, page.Origins...)
+		if page.Next == "" || limit > 0 {
+			return all, nil
+		}
+		query.Set("after", page.Next)
+	}
+}
+
+// describeOrigins returns text such as "300: 2 failing, 298 current".
+func describeOrigins(s couchflow.OriginSummary) string {
+	var parts []string
+	add := func(count int, state couchflow.OriginState) {
+		if count > 0 {
+			parts = append(parts, terminal.Count(count)+" "+string(state))
+		}
+	}
+	add(s.Failing, couchflow.OriginFailing)
+	add(s.Deleted, couchflow.OriginDeleted)
+	add(s.Behind, couchflow.OriginBehind)
+	add(s.Current, couchflow.OriginCurrent)
+	if len(parts) == 0 {
+		return "none found yet"
+	}
+	return terminal.Count(countOrigins(s)) + ": " + strings.Join(parts, ", ")
+}
+
+func countOrigins(s couchflow.OriginSummary) int { return s.Failing + s.Deleted + s.Behind + s.Current }
+
+func printOrigins(w *terminal.Writer, origins []originStatus) {
+	table := w.Table("  ORIGIN", "STATE", "BACKLOG", "PROBLEM")
+	for _, origin := range origins {
+		var state any = origin.State
+		if origin.State == couchflow.OriginFailing {
+			state = terminal.Red(string(origin.State))
+		}
+		table.Row("  "+origin.Origin, state, terminal.Count(origin.Backlog), origin.describeProblem())
+	}
+	table.Flush()
+}
+
+func (o originStatus) describeProblem() string {
+	switch {
+	case o.Problem == nil:
+		return ""
+	case o.ProblemSince == nil:
+		return *o.Problem
+	}
+	return "since " + localTime(*o.ProblemSince) + ": " + *o.Problem
+}
