@@ -62,6 +62,7 @@ func TestCluster(t *testing.T) {
 		"a listing is whole when a node is behind or lost": testListingOfACluster,
 		"a rollback that updates hide leads to a repair":   testRollbackThatUpdatesHide,
 		"failovers raise no doubt":                         testFailoversRaiseNoDoubt,
+		"a job follows many databases":                     testJobOfManyDatabasesOnACluster,
 		"marks settle although the copies differ":          testMarksOfACluster,
 		"one node cannot say that an origin is deleted":    testDeletionInACluster,
 		"a lookup needs two of three nodes":                testLookupOnACluster,

@@ -6,6 +6,8 @@
 // byte for byte, without being decoded, except that the accounts in _users lose
 // their password hashes.
 //
+// [New] reads one database or collection, and [NewMulti] reads many, such as a database for each user.
+//
 // The feed gives the latest state of each document, not every revision, and a
 // purge never appears in it. [couchflow.Pipeline.Verify] finds what the feed cannot show.
 package couch
@@ -35,7 +37,7 @@ type Source struct {
 	decoder   *changeDecoder  // turns rows and bodies into changes
 	documents *documentReader // reads the documents that the feed gave no body for
 
-	// The rest is nil unless the source is an origin of a [MultiSource].
+	// The rest is set only if the source is an origin of a [MultiSource].
 	marks      *markKeeper
 	identified atomic.Pointer[identifiedState]
 }

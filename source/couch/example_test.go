@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
@@ -97,4 +98,43 @@ func ExampleSource_GetRevision() {
 		panic(err)
 	}
 	// Output: 2-b wins over {"_id":"person:1","_rev":"2-a","phone":"555-0199"}
+}
+
+// One job follows a database for each user. Each change has its database as its origin.
+func ExampleNewMulti() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	for _, name := range []string{"userdb-ann", "userdb-bob", "catalog"} {
+		if _, err := server.DB(name).Put("settings", `{"theme": "dark"}`); err != nil {
+			panic(err)
+		}
+	}
+
+	source, err := couch.NewMulti(couch.MultiConfig{
+		Config:    couch.Config{URL: server.URL()},
+		Databases: []string{"userdb-*"},
+	})
+	if err != nil {
+		panic(err)
+	}
+	printChanges := couchflow.SinkFunc(func(_ context.Context, b couchflow.Batch) error {
+		for _, c := range b.Changes {
+			fmt.Println(c.Origin, c.ID)
+		}
+		return nil
+	})
+	p, err := couchflow.New("users",
+		couchflow.WithSource(source),
+		couchflow.WithSink(printChanges),
+		couchflow.WithCheckpoints(checkpoint.NewMemory()),
+	)
+	if err != nil {
+		panic(err)
+	}
+	if err := p.CatchUp(context.Background()); err != nil {
+		panic(err)
+	}
+	// Unordered output:
+	// userdb-ann settings
+	// userdb-bob settings
 }

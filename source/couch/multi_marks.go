@@ -153,7 +153,7 @@ func (c *copyCounters) update(history string, shards couchseq.Vector) {
 }
 
 // keepOnly forgets the origins that a whole sweep has not found.
-func (k *markKeeper) keepOnly(found map[string]couchflow.OriginMark) {
+func (k *markKeeper) keepOnly(found map[string]knownOrigin) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	maps.DeleteFunc(k.replicated, func(origin string, _ *copyCounters) bool {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -19,8 +20,20 @@ type sweeper struct {
 	feed    *discovery
 	catalog *catalog
 	cfg     *Config
-	// versions has what the last sweep saw of each origin. It is nil until a sweep has ended.
-	versions map[string]couchflow.OriginMark
+
+	known map[string]knownOrigin
+	// ended counts the sweeps that have ended.
+	ended int
+	// active has the last origins that were found written, at most one batch.
+	active []string
+	// nextGlanceAt is when the sweep under way may be interrupted for a glance.
+	nextGlanceAt time.Time
+}
+
+// A knownOrigin is an origin as the sweeper last saw it.
+type knownOrigin struct {
+	version couchflow.OriginMark
+	sweeps  int // how many had ended by then
 }
 
 // A pace says how long a sweep rests between two batches.
@@ -38,17 +51,16 @@ const (
 
 // A sweep is one pass over the origins.
 type sweep struct {
-	demands  demands // as of its start
-	pace     pace    // the slowest that it may have
-	versions map[string]couchflow.OriginMark
-	missing  []string // the plain names that do not exist
+	demands demands  // as of its start
+	pace    pace     // the slowest that it may have
+	missing []string // the plain names that do not exist
 	// isRefresh is set if the sweep must lead to every write that the server has acknowledged.
 	isRefresh bool
 }
 
 func newSweeper(d *discovery) *sweeper {
 	m := d.source
-	return &sweeper{feed: d, catalog: &catalog{server: m.server, selection: m.selection}, cfg: m.server.cfg}
+	return &sweeper{feed: d, catalog: &catalog{server: m.server, selection: m.selection}, cfg: m.server.cfg, known: map[string]knownOrigin{}}
 }
 
 // run sweeps until ctx ends or the server fails.
@@ -56,9 +68,10 @@ func (s *sweeper) run(ctx context.Context) error {
 	var served demands
 	for ctx.Err() == nil {
 		beganAt := time.Now()
-		current := &sweep{demands: s.feed.currentDemands(), versions: make(map[string]couchflow.OriginMark, len(s.versions))}
+		current := &sweep{demands: s.feed.currentDemands()}
+		s.nextGlanceAt = beganAt.Add(s.cfg.PollInterval)
 		current.isRefresh = current.demands.refreshes != served.refreshes
-		if current.isRefresh || s.versions == nil {
+		if current.isRefresh || s.ended == 0 {
 			current.pace = fullPace
 		} else if current.demands.gaps != served.gaps {
 			current.pace = quickPace
@@ -89,13 +102,62 @@ func (s *sweeper) sweep(ctx context.Context, current *sweep) error {
 		if err != nil {
 			return err
 		}
+		current.noteMissing(descriptions, s.catalog.selection)
 		busyFor = time.Since(busySince)
 		s.feed.send(ctx, report{origins: s.noticesOf(current, descriptions)})
+		if err := s.glanceIfDue(ctx, current); err != nil {
+			return err
+		}
 		busySince = time.Now()
 	}
-	s.versions = current.versions
-	s.feed.source.marks.keepOnly(s.versions)
+	maps.DeleteFunc(s.known, func(_ string, last knownOrigin) bool { return last.sweeps < s.ended })
+	s.active = slices.DeleteFunc(s.active, func(origin string) bool {
+		_, isKnown := s.known[origin]
+		return !isKnown
+	})
+	s.ended++
+	s.feed.source.marks.keepOnly(s.known)
 	s.feed.send(ctx, report{endsSweep: true, refreshes: current.demands.refreshes, warnings: s.warningsOf(current)})
+	return nil
+}
+
+func (s *sweep) noteMissing(descriptions []description, selected *selection) {
+	for _, d := range descriptions {
+		if errors.Is(d.err, couchflow.ErrOriginDeleted) && selected.names(d.origin) {
+			s.missing = append(s.missing, d.origin)
+		}
+	}
+}
+
+// glanceSpacing is how many times its own duration must pass between two glances.
+const glanceSpacing = 4
+
+// glanceIfDue interrupts a long sweep of a server that does not announce its writes. It looks at the new
+// databases, since names are cheap to list, and at the active ones, which are the likeliest to be written again.
+func (s *sweeper) glanceIfDue(ctx context.Context, current *sweep) error {
+	beganAt := time.Now()
+	if current.pace == fullPace || s.feed.updates.isListening() || beganAt.Before(s.nextGlanceAt) {
+		return nil
+	}
+	origins := slices.Clone(s.active)
+	for batch, err := range s.catalog.batches(ctx) {
+		if err != nil {
+			return err
+		}
+		for _, origin := range batch {
+			if _, isKnown := s.known[origin]; !isKnown && len(origins) < 2*originsPerBatch && !slices.Contains(origins, origin) {
+				origins = append(origins, origin)
+			}
+		}
+	}
+	for batch := range slices.Chunk(origins, originsPerBatch) {
+		descriptions, err := s.feed.describer.describe(ctx, batch)
+		if err != nil {
+			return err
+		}
+		s.feed.send(ctx, report{origins: s.noticesOf(current, descriptions)})
+	}
+	s.nextGlanceAt = time.Now().Add(max(s.cfg.PollInterval, glanceSpacing*time.Since(beganAt)))
 	return nil
 }
 
@@ -122,15 +184,12 @@ func (s *sweeper) rest(ctx context.Context, current *sweep, pause time.Duration)
 	}
 }
 
-// noticesOf records a batch in the current sweep, and returns its notices.
+// noticesOf records some descriptions, and returns their notices.
 func (s *sweeper) noticesOf(current *sweep, descriptions []description) []couchflow.OriginNotice {
 	notices := make([]couchflow.OriginNotice, 0, len(descriptions))
-	isFirstSweep := s.versions == nil
+	isFirstSweep := s.ended == 0
 	for _, d := range descriptions {
 		if errors.Is(d.err, couchflow.ErrOriginDeleted) {
-			if s.feed.source.selection.names(d.origin) {
-				current.missing = append(current.missing, d.origin)
-			}
 			continue
 		}
 		notice := couchflow.OriginNotice{Origin: d.origin, Mark: d.mark}
@@ -138,9 +197,13 @@ func (s *sweeper) noticesOf(current *sweep, descriptions []description) []couchf
 		if d.mayLag && (current.isRefresh || isFirstSweep && s.catalog.server.dialect().hasCache) {
 			notice.Mark = couchflow.OriginMark{}
 		}
-		previous, isKnown := s.versions[d.origin]
-		notice.IsLive = !isFirstSweep && (!isKnown || d.hasNewRows || d.err == nil && d.version != previous)
-		current.versions[d.origin] = d.version
+		previous, isKnown := s.known[d.origin]
+		notice.IsLive = !isFirstSweep && (!isKnown || d.hasNewRows || d.err == nil && d.version != previous.version)
+		s.known[d.origin] = knownOrigin{version: d.version, sweeps: s.ended}
+		if notice.IsLive {
+			s.active = append(slices.DeleteFunc(s.active, func(origin string) bool { return origin == d.origin }), d.origin)
+			s.active = s.active[max(len(s.active)-originsPerBatch, 0):]
+		}
 		notices = append(notices, notice)
 	}
 	return notices
@@ -154,7 +217,7 @@ func (s *sweeper) warningsOf(ended *sweep) (warnings []string) {
 	selection := s.feed.source.selection
 	databases := slices.Clone(selection.databases.patterns)
 	collections := slices.Clone(selection.collections.patterns)
-	for origin := range ended.versions {
+	for origin := range s.known {
 		k := keyspaceOf(origin)
 		databases = slices.DeleteFunc(databases, func(pattern string) bool { return matchesPattern(pattern, k.Database) })
 		collections = slices.DeleteFunc(collections, func(pattern string) bool { return matchesPattern(pattern, collectionOf(k)) })

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -41,6 +42,28 @@ func TestSweepAloneFindsWritesAndNewDatabases(t *testing.T) {
 		v.awaitLive(sibling(t, db, "-new").Name)
 		v.awaitNotice(db.Name, func(n couchflow.OriginNotice) bool { return !n.IsLive && v.isCurrent(n) })
 	})
+}
+
+func TestLongSweepGlancesAtNewAndActiveDatabases(t *testing.T) {
+	t.Parallel()
+	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
+	for i := range 5000 {
+		server.DB(fmt.Sprintf("user-%04d", i))
+	}
+	cfg := manyOf(db.URL, "user-*")
+	cfg.PollInterval = time.Millisecond
+	v := newVisitor(t, cfg)
+	v.sweep()
+	// Sweeps go by name, so the second has passed this one, and would find it only after its end.
+	v.awaitNotice("user-0000", func(couchflow.OriginNotice) bool { return true })
+	for updates := range int64(2) {
+		_, err := server.DB("user-0").Put("a", "{}")
+		require.NoError(t, err)
+		require.NoError(t, v.until(func(page couchflow.Page) bool {
+			require.False(t, page.EndsSweep)
+			return slices.ContainsFunc(page.Origins, func(n couchflow.OriginNotice) bool { return n.IsLive && n.Mark.Updates == updates+1 })
+		}))
+	}
 }
 
 func TestAnnouncementsNeedNoSweep(t *testing.T) {
