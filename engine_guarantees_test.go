@@ -24,7 +24,7 @@ import (
 )
 
 // TestGuarantees runs pipelines of random shape through random faults, delays,
-// replays, stops and crashes. The seed fixes the shape and the stream of chances;
+// replays, stops and crashes, with one origin and with many. The seed fixes the shape and the stream of chances;
 // which goroutine draws which is left to the runtime. COUCHFLOW_TEST_SEEDS sets
 // how many seeds to try.
 func TestGuarantees(t *testing.T) {
@@ -32,6 +32,9 @@ func TestGuarantees(t *testing.T) {
 	require.NoError(t, err)
 	for seed := 0; seed < seeds && !t.Failed(); seed++ {
 		synctest.Test(t, func(t *testing.T) { newWorld(t, uint64(seed)).play() })
+		if seed%3 == 0 {
+			synctest.Test(t, func(t *testing.T) { newWorld(t, uint64(seed)).splitIntoOrigins().play() })
+		}
 	}
 }
 
@@ -57,6 +60,7 @@ type world struct {
 	budget                          int
 	transforms, handles, sequential bool
 	rereads                         bool
+	origins                         int // 0 for a single database
 
 	crashed atomic.Bool
 
@@ -158,6 +162,9 @@ func (w *world) edit(docs, changes int) {
 			next := len(w.log.all()) + 1
 			w.locked(func() { w.poisoned[next] = stage })
 		}
+		if w.origins > 0 {
+			c.Origin = w.originOf(c.ID)
+		}
 		w.log.add(c)
 	}
 }
@@ -173,8 +180,12 @@ func (w *world) pipeline(opts ...couchflow.Option) *couchflow.Pipeline {
 			couchflow.Rereader
 		}{worldSource{w}, rereadable{w.log}}
 	}
+	var store couchflow.CheckpointStore = hookedStore{w.store, w.beforeSave}
+	if w.origins > 0 {
+		source, store = worldServer{w}, worldOriginStore{w.store, w}
+	}
 	opts = append(opts, couchflow.WithSource(source), couchflow.WithSink(w), couchflow.WithAfterWrite(w.afterWrite),
-		couchflow.WithCheckpoints(hookedStore{w.store, w.beforeSave}), couchflow.WithDLQ(worldQueue{hookedQueue{w.queue, w.storeFault}, w}),
+		couchflow.WithCheckpoints(store), couchflow.WithDLQ(worldQueue{hookedQueue{w.queue, w.storeFault}, w}),
 		couchflow.WithLimits(w.limits), couchflow.WithMemoryBudget(w.budget), couchflow.WithConcurrency(1+w.intN(6)),
 		couchflow.WithCheckpointInterval(time.Duration(w.intN(2)*w.intN(300))*time.Millisecond))
 	for _, stage := range []couchflow.Stage{couchflow.StageCheckpoint, couchflow.StageDLQ} {
@@ -287,6 +298,9 @@ func (w *world) transform(ctx context.Context, c couchflow.Change) (couchflow.Ch
 
 func (w *world) handle(ctx context.Context, req couchflow.AttachmentRequest) (couchflow.Handled, error) {
 	c := req.Change
+	if w.origins > 0 && c.Seq != "" && w.chance(30) {
+		return couchflow.Handled{}, couchflow.Fatal(errInjected) // It halts only the origin.
+	}
 	return couchflow.Handled{Change: c, WriteBack: func(ctx context.Context) error {
 		defer w.enter(c)()
 		w.locked(func() {
@@ -370,8 +384,13 @@ func (w *world) checkBatch(b couchflow.Batch) {
 
 // beforeSave holds a checkpoint to guarantee 1.
 func (w *world) beforeSave(ctx context.Context, saved couchflow.Checkpoint) error {
-	upTo, _ := strconv.Atoi(saved.Position)
-	passed := w.log.all()[:upTo]
+	w.checkPosition(saved.Position, "db")
+	return w.storeFault(ctx)
+}
+
+func (w *world) checkPosition(position, origin string) {
+	upTo, _ := strconv.Atoi(position)
+	passed := changesOf(origin, w.log.all()[:upTo])
 	w.locked(func() {
 		dead := w.deadLetters()
 		for _, c := range passed {
@@ -383,7 +402,6 @@ func (w *world) beforeSave(ctx context.Context, saved couchflow.Checkpoint) erro
 			}
 		}
 	})
-	return w.storeFault(ctx)
 }
 
 func (w *world) deadLetters() map[string]int {

@@ -19,6 +19,7 @@ type page struct {
 	// These are for a job with many origins.
 	origin    *origin
 	stub      *page // stands for the page in its origin's ledger
+	overhead  int   // the part of size that stands for the open origin
 	isUrgent  bool  // the page has a live write, which goes ahead of backlogs
 	isDropped bool  // some of its changes were dropped, so the checkpoint must not pass it
 

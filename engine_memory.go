@@ -16,6 +16,8 @@ const (
 	changeOverhead     = 640
 	attachmentOverhead = 256
 	stringOverhead     = 16
+	// originOverhead estimates an open origin, which each of its unfinished pages keeps alive.
+	originOverhead = 6 << 10
 )
 
 // overheadOf returns the memory that a change holds beside its body.
@@ -178,7 +180,7 @@ func (l *ledger) compact(b *budget) {
 // compactedSize returns the memory that the page's open items would need on their own,
 // and whether all references to their bodies are the scheduler's to change.
 func (p *page) compactedSize() (size pageSize, canCompact bool) {
-	size.bytes = len(p.resume.position) + len(p.resume.fingerprint)
+	size.bytes = len(p.resume.position) + len(p.resume.fingerprint) + p.overhead
 	for _, it := range p.items[p.firstOpen:] {
 		switch {
 		case it.isDone:

@@ -36,6 +36,14 @@ func TestGuaranteesCanFail(t *testing.T) {
 			"reading ignores the budget", "engine_read.go",
 			"err := r.intake.budget.waitForRoom(ctx)", "err := ctx.Err()", overBudget,
 		},
+		{
+			"an origin's checkpoint passes the changes that were dropped", "engine_origin_schedule.go",
+			"if !p.isDropped {", "if true {", lost,
+		},
+		{
+			"an origin's mark is saved before its last page", "engine_origin_visit.go",
+			"isCaughtUp: src.CaughtUp,", "isCaughtUp: true,", lost,
+		},
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			original, err := os.ReadFile(tt.file)

@@ -60,6 +60,7 @@ func (b *originBook) newOrigin(ctx context.Context, rec *originRecord) (*origin,
 		b.noteUnselected(rec, saved)
 		return nil, fmt.Errorf("%w: %w", errNotSelected, err)
 	}
+	b.restoreProblem(rec, &saved)
 	o := &origin{book: b, record: rec, cfg: cfg, share: b.intake.budget.newShare(), users: 1, published: saved}
 	o.intake = b.intake.forOrigin(o)
 	o.committer = &committer{runControl: b.withConfig(cfg), origin: o, next: saved.forOrigin(b.committer.current())}
@@ -68,6 +69,16 @@ func (b *originBook) newOrigin(ctx context.Context, rec *originRecord) (*origin,
 		return nil, cfg.stageError(StageCheckpoint, fmt.Errorf("the origin %.200q: %w", rec.name, err))
 	}
 	return o, nil
+}
+
+// restoreProblem gives a loaded checkpoint the record's problem, which the store may have shortened
+// or rounded. Otherwise each attempt at a failing origin would be saved as a change.
+func (b *originBook) restoreProblem(rec *originRecord, saved *OriginCheckpoint) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if known := rec.checkpointWith(saved.Checkpoint); known.State == saved.State {
+		saved.Problem, saved.ProblemSince = known.Problem, known.ProblemSince
+	}
 }
 
 // noteUnselected records that the source no longer selects an origin, which keeps its position.
@@ -123,6 +134,9 @@ func (o *origin) releaseLocked() {
 		o.record.open = nil
 	}
 }
+
+// overhead returns what each page counts against the budget for the origin itself. A tiny budget must still leave room for pages.
+func (o *origin) overhead() int { return min(originOverhead, o.share.pageBytes) }
 
 // holdPage keeps the origin open for a page that is about to be submitted.
 func (o *origin) holdPage(p *page) {

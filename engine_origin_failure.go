@@ -31,6 +31,8 @@ type originTrouble struct {
 	visit    uint64 // the origin's latest visit when it last failed
 	serial   uint64 // the latest of all visits at that time
 	failedAt time.Time
+	// wasReadSince is set if a later visit has reached the end of the feed. Its changes may yet fail.
+	wasReadSince bool
 	// ownSince is when it was first seen that the origin fails while others work.
 	ownSince time.Time
 	backoff  *time.Timer // nil unless the origin waits for its next attempt
@@ -216,6 +218,8 @@ func (p *originPool) noteFailureLocked(rec *originRecord, err error, kind fault)
 	t, now := rec.trouble, time.Now()
 	t.failures++
 	t.visit, t.serial, t.failedAt = rec.visits, p.health.serial, now
+	t.wasReadSince = false
+	rec.endWaits(nil, func(w originWaiter) bool { return w.wait.goal == goalTried })
 	if kind == faultOwn {
 		t.ownSince = earliest(t.ownSince, now)
 	}

@@ -14,7 +14,8 @@ const (
 	originReaders = 8
 	liveReaders   = 2
 	// slowReaders is how many more readers there are for origins that are slow to answer.
-	slowReaders = 4
+	slowReaders   = 4
+	longLiveQueue = 8 * originReaders
 )
 
 // A lane is a queue of origins that wait for a reader.
@@ -65,6 +66,7 @@ type originPool struct {
 	blocked        []*originRecord
 	settled        flow.Broadcast // raised when a visit or a page ends
 	backgroundTurn lane           // which of laneResumed and laneBacklog was served last
+	takesNewest    bool           // see popLocked
 
 	unfinished    int // the number of origins with isUnfinished
 	visitPolicies map[Stage]stagePolicy
@@ -150,6 +152,9 @@ func (p *originPool) noticeLocked(n OriginNotice) {
 		})
 	}
 	if n.IsLive || hasNews && p.hasSwept {
+		if rec.queuedIn == laneLive && p.queued[laneLive] > longLiveQueue {
+			p.dequeueLocked(rec) // It joins the newest.
+		}
 		p.hastenRetryLocked(rec)
 		p.askLocked(rec, laneLive)
 	} else {
@@ -186,7 +191,7 @@ func (p *originPool) enqueueLocked(rec *originRecord) {
 		return
 	}
 	l := rec.due
-	if rec.isSlow {
+	if rec.isSlow && rec.trouble.count() > 1 { // The first time may have been the server's hiccup.
 		l = laneSlow
 	}
 	if l == rec.queuedIn {
@@ -214,8 +219,7 @@ func (p *originPool) dequeueLocked(rec *originRecord) {
 // takeLocked returns the next origin of a lane that can be visited, or nil.
 func (p *originPool) takeLocked(l lane) *originRecord {
 	for p.queued[l] > 0 {
-		rec := p.queues[l][0]
-		p.queues[l] = p.queues[l][1:]
+		rec := p.popLocked(l)
 		if rec.queuedIn != l {
 			continue
 		}
@@ -227,6 +231,21 @@ func (p *originPool) takeLocked(l lane) *originRecord {
 		p.blocked = append(p.blocked, rec)
 	}
 	return nil
+}
+
+// popLocked removes an entry of a lane's queue. That is the oldest, except that every other entry of a
+// long live queue is the newest, so that a write need not wait for thousands of databases that appeared at once.
+func (p *originPool) popLocked(l lane) *originRecord {
+	queue := p.queues[l]
+	if l == laneLive && len(queue) > longLiveQueue {
+		p.takesNewest = !p.takesNewest
+		if p.takesNewest {
+			p.queues[l] = queue[:len(queue)-1]
+			return queue[len(queue)-1]
+		}
+	}
+	p.queues[l] = queue[1:]
+	return queue[0]
 }
 
 // waitsForItsPages reports whether the origin cannot be visited before some of its pages are done, or a pause ends.

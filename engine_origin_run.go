@@ -54,7 +54,7 @@ func (p *originPool) prepare(discovery *reader) {
 
 // noteEndOfOrigins tells the scheduler when each origin has been read to its end once.
 func (r *run) noteEndOfOrigins(ctx context.Context) error {
-	if err := r.origins.pool.awaitAll(ctx, false); err != nil {
+	if err := r.origins.pool.awaitAll(ctx, goalTried); err != nil {
 		return err
 	}
 	return r.intake.submit(ctx, newPage(Page{CaughtUp: true}))
@@ -63,7 +63,7 @@ func (r *run) noteEndOfOrigins(ctx context.Context) error {
 // awaitOrigins returns once all the changes that the source has named are done, except those of failing origins.
 func (r *run) awaitOrigins(ctx context.Context) error {
 	// Batches must fill while there is more to read, and must not wait afterwards.
-	if err := r.origins.pool.awaitAll(ctx, false); err != nil {
+	if err := r.origins.pool.awaitAll(ctx, goalRead); err != nil {
 		return err
 	}
 	flushing, stopFlushing := context.WithCancel(ctx)
@@ -71,7 +71,7 @@ func (r *run) awaitOrigins(ctx context.Context) error {
 	if err := flow.Send(ctx, r.intake.waits, &wait{isEndless: true, abandoned: flushing.Done()}); err != nil {
 		return err
 	}
-	return r.origins.pool.awaitAll(ctx, true)
+	return r.origins.pool.awaitAll(ctx, goalDone)
 }
 
 // identifyServer takes the place of identify for the feed of a [MultiSource], to which no checkpoint is tied.

@@ -29,6 +29,7 @@ type originScheduler struct {
 	stuck    map[*origin]*stuckOrigin
 	reviewAt time.Time
 	halting  []*origin // their changes have yet to be taken out of the queues
+	hangs    hangWatch
 }
 
 // A stuckOrigin is an origin with documents that are being retried.
@@ -44,7 +45,10 @@ type stuckOrigin struct {
 }
 
 func newOriginScheduler(s *scheduler, pool *originPool) *originScheduler {
-	return &originScheduler{scheduler: s, pool: pool, crowded: map[*origin]bool{}, stuck: map[*origin]*stuckOrigin{}}
+	return &originScheduler{
+		scheduler: s, pool: pool, crowded: map[*origin]bool{}, stuck: map[*origin]*stuckOrigin{},
+		hangs: hangWatch{calls: map[*task]fileCall{}},
+	}
 }
 
 // admit enters a page from an origin's feed in that origin's ledger, which alone moves its checkpoint.
@@ -198,18 +202,27 @@ func (s *originScheduler) dropItem(it *item, cause error) {
 	s.releaseItem(it)
 }
 
-// review looks after the stuck origins, and returns when it must be called again, or the zero time.
-func (s *originScheduler) review(now time.Time) time.Time {
-	if len(s.failures.retrying) == 0 && len(s.stuck) == 0 {
-		return time.Time{}
+// nextReview returns when review must be called, or the zero time.
+func (s *originScheduler) nextReview(now time.Time) time.Time {
+	if len(s.failures.retrying) == 0 && len(s.stuck) == 0 && len(s.hangs.calls) == 0 {
+		s.reviewAt = time.Time{}
+	} else if s.reviewAt.IsZero() {
+		s.reviewAt = now.Add(reviewInterval)
 	}
-	if now.Before(s.reviewAt) {
-		return s.reviewAt
+	return s.reviewAt
+}
+
+// review looks after the origins that are stuck, if that is due.
+func (s *originScheduler) review(now time.Time) {
+	if s.reviewAt.IsZero() || now.Before(s.reviewAt) {
+		return
 	}
 	s.reviewAt = now.Add(reviewInterval)
+	s.endHangs(now)
 	s.findStuck(now)
 	var weight float64
 	for o, stuck := range s.stuck {
+		stuck.weight += s.weightOfBytes(o.overhead())
 		weight += stuck.weight
 		if now.Sub(stuck.since) >= stuckGrace && s.faultOf(stuck) == faultOwn {
 			stuck.isReported = true
@@ -219,7 +232,6 @@ func (s *originScheduler) review(now time.Time) time.Time {
 	if s.isHoldingUpOthers() {
 		s.evict(now, weight)
 	}
-	return s.reviewAt
 }
 
 // findStuck weighs the documents that are being retried, and those that are parked behind them.
@@ -272,7 +284,7 @@ func (s *originScheduler) weightOf(d *docQueue) (weight float64) {
 		if it.source != nil && !it.isRequest() {
 			bytes += len(it.source.Doc)
 		}
-		itemWeight := 4 * float64(bytes) / float64(s.intake.budget.pageLimit)
+		itemWeight := s.weightOfBytes(bytes)
 		for id, size := range it.chargedBytes {
 			if output := s.steps[id].output; output.limit > 0 {
 				itemWeight = max(itemWeight, 2*float64(output.cost(size))/float64(output.limit))
@@ -284,6 +296,10 @@ func (s *originScheduler) weightOf(d *docQueue) (weight float64) {
 		return max(weight, 1)
 	}
 	return weight
+}
+
+func (s *originScheduler) weightOfBytes(bytes int) float64 {
+	return 4 * float64(bytes) / float64(s.intake.budget.pageLimit)
 }
 
 func (s *originScheduler) forgetStuck(o *origin) {

@@ -190,6 +190,10 @@ func (v *visit) label(p *page, src Page) {
 	request := v.origin.reader.request
 	p.resume.position, p.resume.fingerprint = request.Position, request.Fingerprint
 	p.resume.end = pageEnd{visit: v.number, isCaughtUp: src.CaughtUp, mark: src.Mark, backlog: src.Backlog, isBacklogKnown: src.BacklogKnown}
+	if p.open > 0 {
+		p.overhead = v.origin.overhead()
+		p.size.bytes += p.overhead
+	}
 	p.isUrgent = v.isUrgent && src.CaughtUp
 	p.isLast = false // Other origins have more.
 	v.isUrgent = false
@@ -205,7 +209,10 @@ func (v *visit) noteSubmitted(r *reader, isCaughtUp bool) {
 	if v.origin.isHalted.Load() {
 		v.record.history.isLive = false
 	} else if isCaughtUp {
-		v.record.endWaits(nil, func(w originWaiter) bool { return !w.wait.untilDone && w.visit <= v.number })
+		if t := v.record.trouble; t != nil {
+			t.wasReadSince = true
+		}
+		v.record.endWaits(nil, func(w originWaiter) bool { return w.wait.goal != goalDone && w.visit <= v.number })
 	}
 }
 
@@ -238,9 +245,11 @@ func (v *visit) finish(err error) {
 		p.halt(err)
 		err = nil
 	}
-	if errors.Is(err, ErrOriginDeleted) {
+	switch {
+	case err == nil || errors.Is(err, errNotSelected):
+	case errors.Is(err, ErrOriginDeleted):
 		v.origin.committer.setInstance(deletedInstance)
-	} else if err != nil && !errors.Is(err, errNotSelected) {
+	default:
 		p.monitor.noteError(v.ctx, withOriginName(rec.name, err), 1)
 	}
 

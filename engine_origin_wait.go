@@ -8,11 +8,20 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
+// A waitGoal says how far an origin must get for an [originWait].
+type waitGoal uint8
+
+const (
+	goalTried waitGoal = iota // its changes are submitted, or a visit has failed
+	goalRead                  // its changes are submitted; a failing origin is tried at once
+	goalDone                  // its changes are done
+)
+
 // An originWait waits until some origins have each been read to their end, or have turned out to be
 // failing or deleted. The book's lock guards it.
 type originWait struct {
-	untilDone bool // the changes must also be done
-	left      int  // the number of origins
+	goal      waitGoal
+	left      int // the number of origins
 	err       error
 	done      chan struct{}
 	abandoned <-chan struct{} // closed once the caller has stopped waiting
@@ -54,15 +63,16 @@ func (rec *originRecord) endWaits(cause error, match func(originWaiter) bool) {
 	}
 }
 
-// awaitAll returns once the scheduler has every change that the pool knows of, or with untilDone has
-// finished them. Origins that are failing or deleted are left out.
-func (p *originPool) awaitAll(ctx context.Context, untilDone bool) error {
-	w := &originWait{untilDone: untilDone, done: make(chan struct{}), abandoned: ctx.Done()}
+// awaitAll returns once each origin has reached the goal with the changes that the pool knows of, or is failing or deleted.
+func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) error {
+	w := &originWait{goal: goal, done: make(chan struct{}), abandoned: ctx.Done()}
 	p.mu.Lock()
 	for _, rec := range p.records {
 		isBeingRead := rec.due != laneNone || rec.visit != nil && !rec.visit.isCaughtUp && !rec.visit.isDone
 		isBeingDelivered := rec.open != nil && rec.open.feedPages > 0 && rec.state() != OriginDeleted
-		if isBeingRead || untilDone && isBeingDelivered {
+		switch {
+		case rec.hasJustFailed() && (goal != goalRead || rec.isSlow):
+		case isBeingRead, goal == goalDone && isBeingDelivered:
 			rec.addWait(w)
 			p.retryNowLocked(rec)
 		}
@@ -75,10 +85,15 @@ func (p *originPool) awaitAll(ctx context.Context, untilDone bool) error {
 	return flow.Await(ctx, w.done)
 }
 
+// hasJustFailed reports whether the origin is failing, and no visit has read it to its end since its last failure.
+func (rec *originRecord) hasJustFailed() bool {
+	return rec.state() == OriginFailing && rec.trouble != nil && !rec.trouble.wasReadSince
+}
+
 // catchUp returns once the scheduler has every change that the origin has now. It returns the origin's
 // problem if that is failing or deleted.
 func (p *originPool) catchUp(ctx context.Context, rec *originRecord) error {
-	w := &originWait{done: make(chan struct{}), abandoned: ctx.Done()}
+	w := &originWait{goal: goalRead, done: make(chan struct{}), abandoned: ctx.Done()}
 	p.mu.Lock()
 	p.askLocked(rec, laneResumed)
 	rec.addWait(w)

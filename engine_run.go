@@ -356,7 +356,7 @@ func (r *run) catchUp(ctx context.Context) error {
 	if err := r.reader.barrier.await(ctx); err != nil || r.origins == nil {
 		return err
 	}
-	return r.origins.pool.awaitAll(ctx, false)
+	return r.origins.pool.awaitAll(ctx, goalRead)
 }
 
 // checkSource returns an error if the run's checkpoint was made for another source.

@@ -137,7 +137,7 @@ func (s *scheduler) isHalted(ctx context.Context) bool {
 // zero time if only an event can bring more.
 func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.Time) {
 	if s.origins != nil {
-		wakeAt = s.origins.review(now)
+		s.origins.review(now)
 		s.origins.dropHalted()
 	}
 	for d := s.failures.takeDue(now); d != nil; d = s.failures.takeDue(now) {
@@ -168,6 +168,9 @@ func (s *scheduler) startWork(ctx context.Context, now time.Time) (wakeAt time.T
 		if s.origins != nil {
 			s.origins.forgetUncrowded()
 		}
+	}
+	if s.origins != nil {
+		wakeAt = earliest(wakeAt, s.origins.nextReview(now))
 	}
 	if len(s.failures.retrying) > 0 {
 		wakeAt = earliest(wakeAt, s.failures.retrying[0].retryAt)
@@ -324,6 +327,10 @@ func (s *scheduler) startTasks(ctx context.Context, st *step, q *stepQueue, now 
 		st.health.noteStarted(t, now)
 		q.running++
 		s.runningTasks++
+		t.ctx = t.span.ctx
+		if s.origins != nil {
+			s.origins.hangs.watch(t, now)
+		}
 		go s.runTask(t)
 	}
 	return time.Time{}
@@ -358,7 +365,7 @@ func (s *scheduler) runTask(t *task) {
 		s.results <- t
 	}()
 	began := time.Now()
-	t.step.work(t.span.ctx, t)
+	t.step.work(t.ctx, t)
 	s.monitor.noteCall(t.span.ctx, stage, time.Since(began))
 	hasReturned = true
 }
@@ -368,6 +375,9 @@ func (s *scheduler) finishTask(ctx context.Context, t *task) {
 	s.runningTasks--
 	if t.step.taskOutputBytes > 0 {
 		t.step.expectGrowth(t.bodyBytes())
+	}
+	if s.origins != nil {
+		s.origins.hangs.forget(t)
 	}
 	var retries taskRetries
 	for _, d := range t.docs {
@@ -392,7 +402,7 @@ func (s *scheduler) applyResults(ctx context.Context, t *task, d *docQueue, retr
 		// Behind a change that must be repeated, later changes are repeated too,
 		// even if they succeeded, or the document would end at the older state.
 		switch {
-		case !wasTried || !canMoveOn:
+		case !wasTried || !canMoveOn || d.dropCause != nil:
 		case err == nil && t.step.id == stepUpdateDLQ:
 			isFinished = true
 		case err == nil:

@@ -134,6 +134,7 @@ type task struct {
 	docs    []*docQueue
 	changes int
 	span    *sharedSpan
+	ctx     context.Context //nolint:containedctx // It is that of the span, unless the task can be ended on its own.
 }
 
 // bodyBytes returns the size of the task's bodies before and after its work.

@@ -1,6 +1,7 @@
 package couchflow_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strconv"
@@ -21,7 +22,7 @@ const job = "orders"
 
 // A feedLog is a source that keeps every change. A position is a count of them.
 type feedLog struct {
-	origin   string
+	origin   string // of every change, unless it is empty
 	pageSize int
 	rejected map[int]error // of every page
 	// beforeNext may delay or fail a call of Next.
@@ -55,7 +56,7 @@ func (l *feedLog) fill(n int) {
 func (l *feedLog) add(c couchflow.Change) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	c.Origin, c.Rev = l.origin, strconv.Itoa(len(l.changes)+1)
+	c.Origin, c.Rev = cmp.Or(l.origin, c.Origin), strconv.Itoa(len(l.changes)+1)
 	l.changes = append(l.changes, c)
 	close(l.grown)
 	l.grown = make(chan struct{})
