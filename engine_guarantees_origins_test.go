@@ -23,12 +23,24 @@ func (w *world) originOf(id string) string {
 	return "db" + strconv.Itoa(n%w.origins)
 }
 
-func changesOf(origin string, changes []couchflow.Change) []couchflow.Change {
-	return slices.DeleteFunc(slices.Clone(changes), func(c couchflow.Change) bool { return c.Origin != origin })
+func changesOf(origin string, changes []couchflow.Change) (own []couchflow.Change) {
+	for i := range changes {
+		if changes[i].Origin == origin {
+			own = append(own, changes[i])
+		}
+	}
+	return own
 }
 
-func (w *world) markOf(origin string) couchflow.OriginMark {
-	return couchflow.OriginMark{Updates: int64(len(changesOf(origin, w.log.all()))), History: "1"}
+// markAfter returns the mark of an origin that has its share of the changes.
+func markAfter(origin string, changes []couchflow.Change) couchflow.OriginMark {
+	mark := couchflow.OriginMark{History: "1"}
+	for i := range changes {
+		if changes[i].Origin == origin {
+			mark.Updates++
+		}
+	}
+	return mark
 }
 
 // A worldServer is the world's MultiSource.
@@ -61,7 +73,7 @@ type worldSweeps struct {
 
 func (f *worldSweeps) Next(ctx context.Context) (couchflow.Page, error) {
 	if f.hasSwept {
-		if err := waitFor(ctx, time.After(300*time.Millisecond)); err != nil {
+		if err := waitFor(ctx, time.After(time.Second)); err != nil {
 			return couchflow.Page{}, err
 		}
 	}
@@ -69,7 +81,7 @@ func (f *worldSweeps) Next(ctx context.Context) (couchflow.Page, error) {
 	page := couchflow.Page{CaughtUp: true, EndsSweep: true}
 	for i := range f.w.origins {
 		origin := "db" + strconv.Itoa(i)
-		page.Origins = append(page.Origins, couchflow.OriginNotice{Origin: origin, Mark: f.w.markOf(origin), IsLive: f.w.chance(4)})
+		page.Origins = append(page.Origins, couchflow.OriginNotice{Origin: origin, Mark: markAfter(origin, f.w.log.all()), IsLive: f.w.chance(4)})
 	}
 	return page, f.w.fault(ctx)
 }
@@ -120,7 +132,7 @@ func (f *worldDatabaseFeed) Next(ctx context.Context) (page couchflow.Page, err 
 	page.Changes = rest[:min(len(rest), w.log.pageSize)]
 	page.CaughtUp = len(page.Changes) == len(rest)
 	// Each page has the mark of the feed's end, which only the last may be saved with.
-	page.Mark = couchflow.OriginMark{Updates: int64(len(changesOf(origin, all))), History: "1"}
+	page.Mark = markAfter(origin, all)
 	if len(page.Changes) > 0 {
 		f.at = place(page.Changes[len(page.Changes)-1])
 	}
@@ -144,7 +156,7 @@ func (s worldOriginStore) SaveWithOrigins(ctx context.Context, c couchflow.Check
 	for _, o := range origins {
 		s.w.checkPosition(o.Position, o.Origin)
 		upTo, _ := strconv.Atoi(o.Position)
-		if passed := len(changesOf(o.Origin, s.w.log.all()[:upTo])); int(o.Mark.Updates) > passed {
+		if passed := markAfter(o.Origin, s.w.log.all()[:upTo]).Updates; o.Mark.Updates > passed {
 			s.w.violation(lost, "%s has a mark of %d changes, but its position has passed %d", o.Origin, o.Mark.Updates, passed)
 		}
 	}

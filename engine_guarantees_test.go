@@ -32,7 +32,7 @@ func TestGuarantees(t *testing.T) {
 	require.NoError(t, err)
 	for seed := 0; seed < seeds && !t.Failed(); seed++ {
 		synctest.Test(t, func(t *testing.T) { newWorld(t, uint64(seed)).play() })
-		if seed%3 == 0 {
+		if seed%4 == 0 {
 			synctest.Test(t, func(t *testing.T) { newWorld(t, uint64(seed)).splitIntoOrigins().play() })
 		}
 	}

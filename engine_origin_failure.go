@@ -22,6 +22,8 @@ const (
 	// The delay between probes doubles from firstProbeDelay to maxProbeDelay.
 	firstProbeDelay = 250 * time.Millisecond
 	maxProbeDelay   = 4 * time.Second
+	// searchDelay is the delay between probes of untried origins, while none is known to work.
+	searchDelay     = 50 * time.Millisecond
 	probeCandidates = 64
 )
 
@@ -53,7 +55,7 @@ func (t *originTrouble) endBackoff() {
 type serverHealth struct {
 	serial       uint64        // of the latest visit
 	lastAnswered uint64        // the serial of the latest visit that the server has answered
-	lastGood     *originRecord // the origin of the latest page
+	lastGood     *originRecord // an origin that has worked, if possible the latest
 	streak       int           // the transient failures since the last answer
 	failingSince time.Time
 
@@ -78,6 +80,9 @@ func (h *serverHealth) noteAnswer(v *visit) {
 func (h *serverHealth) noteFailure(v *visit, err error) {
 	if h.streak == 0 || v.isProbe {
 		delay := flow.Backoff(h.failedProbes+1, firstProbeDelay, maxProbeDelay)
+		if h.lastGood == nil && v.record.trouble == nil {
+			delay = searchDelay
+		}
 		h.probeAt = time.Now().Add(max(delay, retryAfter(err)))
 	}
 	if v.isProbe {
@@ -153,6 +158,13 @@ func (p *originPool) chooseProbeLocked() (best *originRecord) {
 		seen++
 		if risk(best) == 0 || seen == probeCandidates {
 			break
+		}
+	}
+	if best != nil && risk(best) > 0 { // An origin that has never failed may be waiting.
+		for _, l := range []lane{laneLive, laneBacklog} {
+			if rec := p.takeLocked(l); rec != nil {
+				return rec
+			}
 		}
 	}
 	return best

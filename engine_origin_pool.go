@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -14,8 +15,9 @@ const (
 	originReaders = 8
 	liveReaders   = 2
 	// slowReaders is how many more readers there are for origins that are slow to answer.
-	slowReaders   = 4
-	longLiveQueue = 8 * originReaders
+	slowReaders = 4
+	// maxLiveOrigins is how many new origins, and how many others, wait in the live lane.
+	maxLiveOrigins = 8 * originReaders
 )
 
 // A lane is a queue of origins that wait for a reader.
@@ -66,7 +68,8 @@ type originPool struct {
 	blocked        []*originRecord
 	settled        flow.Broadcast // raised when a visit or a page ends
 	backgroundTurn lane           // which of laneResumed and laneBacklog was served last
-	takesNewest    bool           // see popLocked
+	// These have the latest origins to join the live lane, of those that were never read and of the others.
+	latestNew, latestKnown []*originRecord
 
 	unfinished    int // the number of origins with isUnfinished
 	visitPolicies map[Stage]stagePolicy
@@ -136,6 +139,7 @@ func (p *originPool) noticeLocked(n OriginNotice) {
 	case hasMark && n.Mark == rec.mark && rec.state() == OriginCurrent:
 		rec.noticed = rec.mark // The two then share their memory.
 		rec.confirmedAt = time.Now().Round(0)
+		p.health.lastGood = cmp.Or(p.health.lastGood, rec)
 		return
 	case isRepeat && rec.isBusy(): // A visit that began after the first such notice covers this one.
 		return
@@ -152,11 +156,8 @@ func (p *originPool) noticeLocked(n OriginNotice) {
 		})
 	}
 	if n.IsLive || hasNews && p.hasSwept {
-		if rec.queuedIn == laneLive && p.queued[laneLive] > longLiveQueue {
-			p.dequeueLocked(rec) // It joins the newest.
-		}
 		p.hastenRetryLocked(rec)
-		p.askLocked(rec, laneLive)
+		p.askLiveLocked(rec)
 	} else {
 		p.askLocked(rec, laneBacklog)
 	}
@@ -183,6 +184,26 @@ func (p *originPool) askLocked(rec *originRecord, l lane) {
 		rec.due = l
 	}
 	p.enqueueLocked(rec)
+}
+
+// askLiveLocked puts an origin in the live lane, which keeps only the latest to join it. Thousands of
+// databases that are created or written at once are a backlog, for which the next write must not wait.
+func (p *originPool) askLiveLocked(rec *originRecord) {
+	if rec.due == laneLive {
+		return
+	}
+	p.askLocked(rec, laneLive)
+	latest := &p.latestKnown
+	if !rec.hasBeenRead && rec.mark == (OriginMark{}) {
+		latest = &p.latestNew
+	}
+	*latest = slices.DeleteFunc(*latest, func(other *originRecord) bool { return other == rec || other.due != laneLive })
+	*latest = append(*latest, rec)
+	if len(*latest) > maxLiveOrigins {
+		oldest := (*latest)[0]
+		oldest.due = laneResumed
+		p.enqueueLocked(oldest)
+	}
 }
 
 // enqueueLocked puts an origin that is due in its lane, unless it must wait for something else first.
@@ -219,7 +240,8 @@ func (p *originPool) dequeueLocked(rec *originRecord) {
 // takeLocked returns the next origin of a lane that can be visited, or nil.
 func (p *originPool) takeLocked(l lane) *originRecord {
 	for p.queued[l] > 0 {
-		rec := p.popLocked(l)
+		rec := p.queues[l][0]
+		p.queues[l] = p.queues[l][1:]
 		if rec.queuedIn != l {
 			continue
 		}
@@ -231,21 +253,6 @@ func (p *originPool) takeLocked(l lane) *originRecord {
 		p.blocked = append(p.blocked, rec)
 	}
 	return nil
-}
-
-// popLocked removes an entry of a lane's queue. That is the oldest, except that every other entry of a
-// long live queue is the newest, so that a write need not wait for thousands of databases that appeared at once.
-func (p *originPool) popLocked(l lane) *originRecord {
-	queue := p.queues[l]
-	if l == laneLive && len(queue) > longLiveQueue {
-		p.takesNewest = !p.takesNewest
-		if p.takesNewest {
-			p.queues[l] = queue[:len(queue)-1]
-			return queue[len(queue)-1]
-		}
-	}
-	p.queues[l] = queue[1:]
-	return queue[0]
 }
 
 // waitsForItsPages reports whether the origin cannot be visited before some of its pages are done, or a pause ends.

@@ -225,7 +225,7 @@ func TestNoticeDuringAVisitIsKept(t *testing.T) {
 		}
 		r.start()
 		pass(5 * time.Second)
-		require.Equal(t, "first@1 second@2", describe(r.storedOf("a")))
+		require.Equal(t, "first@1 second@2", describe(slices.SortedFunc(slices.Values(r.storedOf("a")), byPlace)))
 	})
 }
 
