@@ -19,6 +19,15 @@
 // Memory is bounded by [WithMemoryBudget] plus one page of the feed, however
 // long the backlog and however slow the sink.
 //
+// # Many databases
+//
+// With a [MultiSource], one job follows thousands of databases, each of which is an origin. The
+// guarantees hold for each origin, which has a position of its own in an [OriginStore]. A few origins are
+// read at a time, those that were just written first, and each of those readers may be one page over the budget.
+//
+// A failure that is about one database, or one of its documents, halts only that origin. It is tried again
+// with backoff, and shows in [Status.Origins] and [Pipeline.Origins].
+//
 // # The copy
 //
 // A feed cannot show a purge, a restore or a hand in the table. [Pipeline.Verify]
@@ -53,6 +62,19 @@
 //	engine_ledger.go     tracks the unfinished pages
 //	engine_commit.go     moves the checkpoint
 //	engine_progress.go   copies its position to a sink that records progress
+//
+// These read many origins, whose contract is in origins.go:
+//
+//	engine_origin_run.go      discovers the origins, and gives an operation a view of one
+//	engine_origin_book.go     keeps a record of each origin, and saves the checkpoints that have moved
+//	engine_origin.go          has the pieces of an origin that is in use
+//	engine_origin_pool.go     decides which origins are read
+//	engine_origin_visit.go    reads one for a turn
+//	engine_origin_failure.go  retries an origin, and tells its failure from the server's
+//	engine_origin_schedule.go has the ledgers by origin, and drops the changes of one that fails, beside engine_origin_hang.go
+//	engine_origin_wait.go     waits for origins to catch up
+//	engine_origin_status.go   reports on them
+//	engine_origin_config.go   validates such a job, and derives the settings of one origin
 //
 // These look after the copy:
 //

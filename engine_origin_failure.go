@@ -58,6 +58,7 @@ type serverHealth struct {
 	lastGood     *originRecord // an origin that has worked, if possible the latest
 	streak       int           // the transient failures since the last answer
 	failingSince time.Time
+	isLogged     bool // the log has said that the server is down
 
 	probe        *visit // nil unless one is under way
 	failedProbes int
@@ -88,7 +89,10 @@ func (h *serverHealth) noteFailure(v *visit, err error) {
 	if v.isProbe {
 		h.failedProbes++
 	}
-	h.streak++
+	// Without an origin that is known to work, a probe would look for one by hanging in each in turn.
+	if h.lastGood != nil || !v.wasSlow || h.streak == 0 {
+		h.streak++
+	}
 	h.failingSince = earliest(h.failingSince, time.Now())
 }
 
@@ -102,8 +106,11 @@ func (h *serverHealth) noteEnd(v *visit) {
 func (p *originPool) noteAnswer(v *visit, warnings []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.health.isDown() {
+	if p.health.isLogged {
+		p.health.isLogged = false
 		p.cfg.env.Logger.InfoContext(v.ctx, "the server answers again")
+	}
+	if p.health.isDown() {
 		p.wake.Raise()
 	}
 	p.health.noteAnswer(v)
@@ -199,7 +206,8 @@ func (p *originPool) noteFailedVisitLocked(v *visit, err error) {
 	}
 	if rec.state() != OriginFailing || v.isProbe {
 		p.health.noteFailure(v, err)
-		if p.health.streak == serverDownStreak {
+		if v.isProbe && p.health.isDown() && !p.health.isLogged {
+			p.health.isLogged = true
 			p.cfg.env.Logger.WarnContext(v.ctx, "no database can be read; will retry", "error", causeOf(err))
 		}
 	}
