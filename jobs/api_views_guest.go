@@ -116,7 +116,7 @@ func (v guestView) addOperations(ctx context.Context) error {
 func (v guestView) addLastRun(ctx context.Context) error {
 	builder := v.manager.builder
 	def := v.job.def
-	stored, err := builder.state.Failure(ctx, def.id)
+	stored, err := builder.lastFailure(ctx, v.job)
 	if err != nil {
 		return err
 	}

@@ -106,5 +106,10 @@ func (r *reconciler) settleOwnOperations() {
 
 // queue returns the operations as this process sees them now.
 func (r *reconciler) queue() operationQueue {
-	return r.executor.queue(r.registry.current(), r.overview)
+	return r.queueOf(r.registry.current())
+}
+
+func (r *reconciler) queueOf(p *plan) operationQueue {
+	c := r.cluster
+	return operationQueue{plan: p, self: c.id, isGuest: c.isGuest(), peers: c.peerReports(), overview: r.overview, partOverview: r.partOverview}
 }

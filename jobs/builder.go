@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/couchflow/couchflow"
@@ -50,19 +51,33 @@ type pipeline struct {
 
 // defineInCode returns the definition of a job from code, or what is wrong with its options.
 func (b *builder) defineInCode(job *Job) (*definition, error) {
-	def := &definition{id: job.ID, name: job.ID, isEnabled: true, managedBy: byCode, code: job}
+	def := &definition{id: job.ID, name: job.ID, isEnabled: true, managedBy: byCode, code: job, parts: cmp.Or(job.Parts, 1)}
 	// Options are opaque, but the status of a pipeline shows what they set.
 	if trial, err := couchflow.New(job.ID, append(slices.Clip(job.Options), couchflow.WithDLQ(b.stores.DLQ))...); err == nil {
 		status := trial.Status()
 		_, def.hasAttachments = status.Stages[couchflow.StageAttachments]
 		def.isShared = status.Shared
 		def.isDryRun = status.DryRun
+		def.hasManyOrigins = status.Origins != nil
 	}
-	_, err := b.build(def, couchflow.WithMaintainer(&maintainer{})) // As in a run, so that a second one is refused now.
+	// As in a run, so that a second maintainer, or parts of a single origin, are refused now.
+	first := wholeJob
+	if def.parts < 0 || def.canBeSplit(b.state) {
+		first.count = def.parts
+	}
+	_, err := b.buildPart(def, first, couchflow.WithMaintainer(&maintainer{}))
 	return def, err
 }
 
-// build returns a job's pipeline, which has not connected to anything yet.
+// buildPart is like build, for one part of the job.
+func (b *builder) buildPart(def *definition, p part, more ...couchflow.Option) (*pipeline, error) {
+	if p != wholeJob {
+		more = append(more, couchflow.WithPart(p.index, p.count))
+	}
+	return b.build(def, more...)
+}
+
+// build returns the pipeline of a whole job, which has not connected to anything yet.
 func (b *builder) build(def *definition, more ...couchflow.Option) (*pipeline, error) {
 	components, err := openComponents(def, &b.resources)
 	if err != nil {
@@ -169,6 +184,10 @@ func (b *builder) logger(def *definition) *slog.Logger {
 	return b.env.Logger.With("job_id", def.name, "pipeline", def.name)
 }
 
-func (b *builder) recorder(def *definition) *metrics.Recorder {
-	return metrics.NewRecorder(b.env.MeterProvider, def.name, def.name)
+func (b *builder) recorder(job target) *metrics.Recorder {
+	recorder := metrics.NewRecorder(b.env.MeterProvider, job.def.name, job.def.name)
+	if job.part != wholeJob {
+		return recorder.With("part", strconv.Itoa(job.part.index))
+	}
+	return recorder
 }

@@ -66,6 +66,9 @@ func (b *builder) checkResult(ctx context.Context, def *definition) CheckResult 
 	if def.config != nil && def.config.CheckCaveat != "" && slices.Contains(result.Passed, couchflow.StageSink) {
 		result.Warnings = append(result.Warnings, def.config.CheckCaveat)
 	}
+	if def.parts > 1 && b.state.IsSQLite() {
+		result.Warnings = append(result.Warnings, partsIgnoredWarning)
+	}
 	return result
 }
 

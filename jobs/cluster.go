@@ -35,6 +35,8 @@ type cluster struct {
 	log      *slog.Logger
 	unlock   func()
 	guest    *guest // nil unless this process only attends
+	// isReplica is true if jobs are placed on this process.
+	isReplica bool
 
 	peers    atomic.Pointer[reports]
 	syncedAt atomic.Pointer[time.Time]
@@ -65,6 +67,7 @@ func newCluster(state *store.Store, registry *registry, log *slog.Logger, lease 
 
 // join migrates and reads the state. If it succeeds, the caller must call leave.
 func (c *cluster) join(ctx context.Context, isReplica bool) error {
+	c.isReplica = isReplica
 	if err := c.store.Open(ctx); err != nil {
 		return err
 	}
@@ -130,6 +133,7 @@ func (c *cluster) startNewJobs(ctx context.Context) {
 
 // leave withdraws this process's report, so that its peers need not wait for that to expire.
 func (c *cluster) leave(ctx context.Context) {
+	c.registry.setPeers(nil, false)
 	if c.isSilent() {
 		return
 	}
@@ -211,11 +215,13 @@ func (c *cluster) readPeers(ctx context.Context) error {
 		// A report of a later version is left out. The leases keep the two processes apart all the same.
 		peer := report{text: text}
 		if wire.DecodeRecord([]byte(text), reportVersion, &peer) == nil {
+			peer.spans = spansOf(peer.Jobs)
 			peers[id] = peer
 		}
 	}
 	c.peers.Store(&peers)
 	if !maps.EqualFunc(known, peers, func(a, b report) bool { return a.text == b.text }) {
+		c.registry.setPeers(peers, c.isReplica)
 		c.registry.changed.Raise()
 	}
 	return nil

@@ -201,9 +201,9 @@ func (r *reconciler) await(ctx context.Context, request controlRequest) error {
 // havePeersReached reports whether each peer that runs the job, or is about to, has carried out a request.
 func havePeersReached(peers reports, own *outcome, request controlRequest) bool {
 	job, isKnown := own.plan.targets[request.jobID]
-	concernsAll := !isKnown || job.def.runsEverywhere()
+	concernsAll := !isKnown || job.def.runsEverywhere() || len(job.runners) > 1
 	for id, peer := range peers {
-		_, hasJob := peer.Jobs[request.jobID]
+		hasJob := peer.spans[request.jobID] > 0
 		isConcerned := concernsAll || hasJob || id == request.formerOwner || id == own.Owners[request.jobID]
 		if isConcerned && !peer.hasReached(request) {
 			return false

@@ -25,11 +25,11 @@ func (m *Manager) copyStatus(ctx context.Context, job target, s snapshot) (couch
 		return status, nil
 	}
 	if m.builder.checkpointsOf(job.def) != nil {
-		saved, err := m.builder.loadCheckpoint(ctx, job.def)
+		saved, err := m.builder.loadCopyStatus(ctx, job.def)
 		if err != nil {
 			return status, err
 		}
-		status = saved.CopyStatus()
+		status = saved
 	}
 	var err error
 	status.Verifying, err = m.progressOf(ctx, job, kindVerify)
@@ -38,6 +38,16 @@ func (m *Manager) copyStatus(ctx context.Context, job target, s snapshot) (couch
 	}
 	status.Backfilling, err = m.progressOf(ctx, job, kindBackfill)
 	return status, err
+}
+
+// loadCopyStatus returns what the checkpoints of a job's parts record about the sink.
+func (b *builder) loadCopyStatus(ctx context.Context, def *definition) (couchflow.CopyStatus, error) {
+	checkpoints, err := b.loadPartCheckpoints(ctx, def)
+	var statuses []couchflow.CopyStatus
+	for _, saved := range checkpoints {
+		statuses = append(statuses, saved.CopyStatus())
+	}
+	return sumCopyStatuses(statuses), err
 }
 
 // progressOf returns the stored progress of a job's running operation of a kind, or nil if there is none.

@@ -37,6 +37,8 @@ type definition struct {
 	isShared       bool // its source is a [couchflow.SharedSource]
 	isDryRun       bool
 	hasManyOrigins bool // its source is a [couchflow.MultiSource]
+	// parts is the number of parts that the job asks for, or 0 if it cannot be read. See [registry.partCount].
+	parts int
 
 	// A job made through the API has a document, with its secrets, and a record, which is the stored form.
 	document []byte
@@ -47,6 +49,7 @@ func defineInConfig(job *config.Job, by managedBy) *definition {
 	return &definition{
 		id: job.ID, name: job.Name, isEnabled: job.Enabled, managedBy: by, config: job,
 		hasAttachments: job.HasAttachments(), isShared: job.Shared, isDryRun: job.DryRun, hasManyOrigins: job.HasManyOrigins,
+		parts: job.Parts,
 	}
 }
 

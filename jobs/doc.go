@@ -17,6 +17,8 @@
 //   - The cluster (cluster.go) polls the state, and publishes this process's report there.
 //   - Long work on one job is a stored operation (operations.go), which the executor
 //     (executor.go) of the process that holds the job carries out.
+//   - A job of many origins can be split into parts (parts.go). Each part is placed, run and
+//     reported like a job, and its status is added to the others' wherever a job is shown.
 //   - A guest (attend.go) is a process that runs no job, such as a command line. It reads the
 //     reports, and carries out its own operations on the jobs that no process has.
 //

@@ -61,8 +61,8 @@ func (m *Manager) drift(ctx context.Context, def *definition, s snapshot) (couch
 	if s.hasLoadedCheckpoint() || m.builder.checkpointsOf(def) == nil {
 		return s.Pipeline.Copy.Drift, nil
 	}
-	saved, err := m.builder.loadCheckpoint(ctx, def)
-	return saved.CopyStatus().Drift, err
+	saved, err := m.builder.loadCopyStatus(ctx, def)
+	return saved.Drift, err
 }
 
 func (m *Manager) proposeMapping(ctx context.Context, def *definition, s snapshot) (MappingProposal, error) {

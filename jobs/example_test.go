@@ -75,3 +75,29 @@ func ExampleManager_Attend() {
 	// 1 idle
 	// <nil>
 }
+
+// On a PostgreSQL state, the four parts of this job spread over the replicas. On SQLite it runs as one.
+func ExampleJob_parts() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	_, annErr := server.DB("userdb-ann").Put("note:1", `{"text": "milk"}`)
+	_, bobErr := server.DB("userdb-bob").Put("note:1", `{"text": "bread"}`)
+	folder, folderErr := os.MkdirTemp("", "jobs")
+	defer func() { _ = os.RemoveAll(folder) }()
+
+	source, sourceErr := couch.NewMulti(couch.MultiConfig{Config: couch.Config{URL: server.URL()}, Databases: []string{"userdb-*"}})
+	sink, sinkErr := sqlite.New(sqlite.Config{Path: filepath.Join(folder, "notes.db"), KeyByOrigin: true})
+	if err := errors.Join(annErr, bobErr, folderErr, sourceErr, sinkErr); err != nil {
+		panic(err)
+	}
+	defer func() { _ = sink.Close() }()
+	manager, err := jobs.New(jobs.Config{DB: sink.DB()})
+	if err != nil {
+		panic(err)
+	}
+
+	err = manager.Add(jobs.Job{ID: "notes", Parts: 4, Options: []couchflow.Option{couchflow.WithSource(source), couchflow.WithSink(sink)}})
+	err = errors.Join(err, manager.CatchUp(context.Background()))
+	fmt.Println(manager.Statuses()[0].Pipeline.Counts.Written, err)
+	// Output: 2 <nil>
+}

@@ -59,10 +59,6 @@ func (e *executor) stop() {
 	e.workers.Wait()
 }
 
-func (e *executor) queue(p *plan, overview func(target) snapshot) operationQueue {
-	return operationQueue{plan: p, self: e.cluster.id, isGuest: e.cluster.isGuest(), peers: e.cluster.peerReports(), overview: overview}
-}
-
 // step interrupts the operations that were canceled or must move, and begins those that this
 // process can run. It does no I/O.
 func (e *executor) step(queue operationQueue, mayBegin bool) {
@@ -181,13 +177,22 @@ func (e *executor) execute(ctx context.Context, op store.Operation, at venue) er
 	if err != nil {
 		return err
 	}
-	work := &task{builder: e.builder, op: op, def: at.def, pipeline: at.pipeline, isInGuest: e.cluster.isGuest()}
+	if requestOf(op).currentPart(at.part.count) != at.part { // Another process has passed the operation on meanwhile.
+		return e.requeue(ctx, op)
+	}
+	if op, err = e.enterPart(ctx, op, at.part); err != nil {
+		return err
+	}
+	work := &task{builder: e.builder, op: op, def: at.def, part: at.part, pipeline: at.pipeline, isInGuest: e.cluster.isGuest()}
 	result, err := e.perform(ctx, work, at)
 	if err != nil && (ctx.Err() != nil || at.hasLostPipeline(err)) {
 		return e.requeue(ctx, op)
 	}
 	if err != nil && operationKinds[op.Kind].isResumable && isWorthRetrying(err) {
 		return e.postpone(ctx, work.op, err)
+	}
+	if err == nil && at.part != wholeJob {
+		return e.leavePart(ctx, work.op, result)
 	}
 	return e.finish(ctx, work.op, result, err)
 }
@@ -206,6 +211,7 @@ func (e *executor) perform(ctx context.Context, work *task, at venue) (result an
 	if err := json.Unmarshal([]byte(work.op.Request), &work.request); err != nil {
 		return nil, couchflow.Fatal(fmt.Errorf("read the operation's request: %w", err))
 	}
+	work.request.Keys = work.request.keysIn(work.part)
 	if work.request.Guest != "" && work.request.Digest != at.def.digest() {
 		return nil, errOtherSettings
 	}

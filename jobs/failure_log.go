@@ -9,6 +9,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/jobs/internal/reconcile"
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
@@ -17,7 +18,7 @@ import (
 type failureLog struct {
 	builder  *builder
 	registry *registry
-	// saved has what this process has last stored for each job. It writes only its own news, so
+	// saved has what this process has last stored for each part of a job. It writes only its own news, so
 	// that it does not undo those of a process to which the job has moved.
 	saved map[string]store.Failure
 }
@@ -36,11 +37,13 @@ func (l *failureLog) keepSaving(ctx context.Context) (stop func()) {
 
 func (l *failureLog) save(ctx context.Context) error {
 	news := map[string]store.Failure{}
-	for id, job := range l.registry.current().targets {
-		latest, isKnown := latestFailure(localSnapshot(job))
-		old, wasSaved := l.saved[id]
-		if isKnown && !job.def.isDryRun && !job.isRemoved && (!wasSaved || old != latest) {
-			news[id] = latest
+	for _, job := range l.registry.current().targets {
+		for _, part := range job.parts() {
+			latest, isKnown := latestFailure(localSnapshot(part))
+			old, wasSaved := l.saved[part.name()]
+			if isKnown && !part.def.isDryRun && !part.isRemoved && (!wasSaved || old != latest) {
+				news[part.name()] = latest
+			}
 		}
 	}
 	if len(news) == 0 {
@@ -83,12 +86,25 @@ func storedFailure(err error, at time.Time) store.Failure {
 	return store.Failure{Error: mustEncode(failureOf(err)), At: at}
 }
 
-// eraseFailure deletes a job's stored error if that is about one of the documents.
-func (b *builder) eraseFailure(ctx context.Context, jobID string, keys []couchflow.DocKey) error {
-	stored, err := b.state.Failure(ctx, jobID)
-	docID := gjson.Get(stored.Error, "doc_id").Str
-	if err != nil || !slices.ContainsFunc(keys, func(key couchflow.DocKey) bool { return key.ID == docID }) {
-		return err
+// lastFailure returns the latest stored error of a job's parts, which is zero if there is none.
+func (b *builder) lastFailure(ctx context.Context, job target) (last store.Failure, err error) {
+	stored, err := b.state.FailuresOf(ctx, job.def.id)
+	for name, failure := range stored {
+		if reconcile.IndexOf(name) < job.part.count && failure.At.After(last.At) {
+			last = failure
+		}
 	}
-	return b.state.SaveFailure(ctx, jobID, store.Failure{})
+	return last, err
+}
+
+// eraseFailure deletes those of a job's stored errors that are about one of the documents.
+func (b *builder) eraseFailure(ctx context.Context, jobID string, keys []couchflow.DocKey) error {
+	stored, err := b.state.FailuresOf(ctx, jobID)
+	for name, failure := range stored {
+		docID := gjson.Get(failure.Error, "doc_id").Str
+		if slices.ContainsFunc(keys, func(key couchflow.DocKey) bool { return key.ID == docID }) {
+			err = errors.Join(err, b.state.SaveFailure(ctx, name, store.Failure{}))
+		}
+	}
+	return err
 }

@@ -73,10 +73,12 @@ func (h *history) after(milliseconds int64) map[string][]sample {
 // sampleBetween returns the rates between two snapshots, which a peer may have reported a while before now.
 func sampleBetween(earlier, later snapshot, now time.Time) sample {
 	before, after := earlier.Pipeline, later.Pipeline
-	if after.Counts.Read < before.Counts.Read || after.Counts.Written < before.Counts.Written { // The job was started again.
+	wasRestarted := after.Counts.Read < before.Counts.Read || after.Counts.Written < before.Counts.Written
+	if wasRestarted {
 		before = couchflow.Status{}
 	}
-	if !slices.Equal(earlier.Replicas, later.Replicas) { // The totals of different replicas cannot be compared.
+	// The totals of different replicas cannot be compared, nor those of parts of which only some have started again.
+	if !slices.Equal(earlier.Replicas, later.Replicas) || later.def.parts > 1 && (wasRestarted || !earlier.hasLoadedCheckpoint()) {
 		before = after
 	}
 	seconds := later.at.Sub(earlier.at).Seconds()

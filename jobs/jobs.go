@@ -65,6 +65,10 @@ type Job struct {
 	// Checkpoints and DLQ are by default in the manager's DB.
 	Checkpoints couchflow.CheckpointStore
 	DLQ         couchflow.DLQ
+	// Parts splits the origins of a [couchflow.MultiSource] into that many parts, which spread over
+	// the replicas. Parts in one process share the components in Options. The default is 1, which
+	// is also what a SQLite state runs.
+	Parts int
 }
 
 // A Manager runs jobs. Its methods are safe for concurrent use.

@@ -20,6 +20,7 @@ var errInterrupted = errors.New("the work was interrupted, since the job has hal
 type maintainer struct {
 	executor *executor
 	def      *definition
+	part     part
 	pipeline *pipeline
 }
 
@@ -59,7 +60,7 @@ func runUnasked[Result any](
 	}
 	e.track(op.ID, &attempt{cancel: cancel, generation: generation})
 
-	t := &task{builder: e.builder, op: op, def: m.def, pipeline: m.pipeline}
+	t := &task{builder: e.builder, op: op, def: m.def, part: m.part, pipeline: m.pipeline}
 	result, err = work(workCtx, t)
 	outcome := err
 	if err != nil && workCtx.Err() != nil || errors.Is(err, couchflow.ErrNotRunning) {

@@ -36,18 +36,23 @@ func (r *reconciler) erase(ctx context.Context, job target, request operationReq
 	}
 	sum := results[0]
 	for _, result := range results[1:] {
-		sum.Rows += result.Rows
-		sum.Objects += result.Objects
-		sum.Files += result.Files
-		sum.DeadLetters += result.DeadLetters
-		sum.Unreachable = union(sum.Unreachable, result.Unreachable)
-		sum.StillInSource = union(sum.StillInSource, result.StillInSource)
+		sum = sumErasures(sum, result)
 	}
 	return sum, nil
 }
 
+func sumErasures(sum, other erasureView) erasureView {
+	sum.Rows += other.Rows
+	sum.Objects += other.Objects
+	sum.Files += other.Files
+	sum.DeadLetters += other.DeadLetters
+	sum.Unreachable = union(sum.Unreachable, other.Unreachable)
+	sum.StillInSource = union(sum.StillInSource, other.StillInSource)
+	return sum
+}
+
 // union appends to list the items of more that it lacks.
-func union(list, more []string) []string {
+func union[T comparable](list, more []T) []T {
 	for _, item := range more {
 		if !slices.Contains(list, item) {
 			list = append(list, item)
@@ -76,7 +81,7 @@ func runErase(ctx context.Context, t *task) (any, error) {
 }
 
 func eraseWithoutRun(ctx context.Context, t *task) (any, error) {
-	built, err := t.builder.build(t.def)
+	built, err := t.builder.buildPart(t.def, t.part)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,7 @@ import (
 type venue struct {
 	runner *runner
 	def    *definition
+	part   part
 	// pipeline and scope are those of the job's run. They are nil if the operation runs without one.
 	pipeline *pipeline
 	scope    *runScope
@@ -29,11 +30,12 @@ func (v venue) hasLostPipeline(err error) bool {
 
 // An operationQueue decides which of a plan's operations this process runs, and where. It does no I/O.
 type operationQueue struct {
-	plan     *plan
-	self     string
-	isGuest  bool
-	peers    reports
-	overview func(target) snapshot
+	plan    *plan
+	self    string
+	isGuest bool
+	peers   reports
+	// overview gives the status of a whole job, and partOverview that of one part.
+	overview, partOverview func(target) snapshot
 }
 
 // underWay returns a job's unfinished operations that a live process runs or will run, oldest
@@ -62,27 +64,36 @@ func (q operationQueue) isOrphan(op store.Operation) bool {
 	return op.Process != anyProcess && !q.isLive(op.Process) && op.Process == guestOf(op)
 }
 
+// targetOf returns the part of its job whose turn it is in an operation.
+func (q operationQueue) targetOf(op store.Operation) (target, error) {
+	job, err := q.plan.find(op.JobID)
+	if err != nil || job.part == wholeJob {
+		return job, err
+	}
+	return job.partAt(requestOf(op).currentPart(job.part.count).index), nil
+}
+
 // venueOf returns where this process can run an operation now, if it can.
 func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
-	job, err := q.plan.find(op.JobID)
+	job, err := q.targetOf(op)
 	if err != nil || q.isGuest && q.peers.haveJob(op.JobID) {
 		return venue{}, false
 	}
 	kind := operationKinds[op.Kind]
 	run := job.runner.snapshot()
-	if delivering := run.deliveringPipeline(); delivering != nil && !kind.takesLease {
-		at = venue{runner: job.runner, def: run.def, pipeline: delivering, scope: run.scope}
+	if delivering := run.deliveringPipeline(); delivering != nil && !kind.takesLease && run.part == job.part {
+		at = venue{runner: job.runner, def: run.def, part: job.part, pipeline: delivering, scope: run.scope}
 		return at, !kind.isResumable || !q.followsItsKind(op)
 	}
 
-	at = venue{runner: job.runner, def: job.def}
-	status := q.overview(job)
+	at = venue{runner: job.runner, def: job.def, part: job.part}
+	status := q.partOverview(job)
 	if kind.isResumable {
 		return at, !status.isActive() && !job.isOffline && q.isNextWithoutRun(op)
 	}
 	isJobInTheWay := status.State == StateRunning
 	if kind.takesLease { // The job drains for such an operation.
-		isJobInTheWay = len(status.processes) > 0
+		isJobInTheWay = len(q.overview(job).processes) > 0
 	}
 	return at, !isJobInTheWay && !q.hasOtherRunning(op)
 }
@@ -90,7 +101,7 @@ func (q operationQueue) venueOf(op store.Operation) (at venue, canRun bool) {
 // failureHoldingBack returns the transient failure after which this process waits to restart a
 // resumable operation's job, if it would otherwise be the operation's turn.
 func (q operationQueue) failureHoldingBack(op store.Operation) error {
-	job, err := q.plan.find(op.JobID)
+	job, err := q.targetOf(op)
 	if err != nil || !operationKinds[op.Kind].isResumable || q.followsItsKind(op) {
 		return nil //nolint:nilerr // A job that is not here has no failure here.
 	}
@@ -146,14 +157,14 @@ func (q operationQueue) hasJob(id string) bool {
 
 // mustHandOn reports whether an operation that this process cannot run now should be left to any process.
 func (q operationQueue) mustHandOn(op store.Operation) bool {
-	job, err := q.plan.find(op.JobID)
+	job, err := q.targetOf(op)
 	if err != nil || op.Process != q.self {
 		return false
 	}
 	if q.isGuest {
 		return q.peers.haveJob(op.JobID)
 	}
-	status := q.overview(job)
+	status := q.partOverview(job)
 	hasJobMoved := status.State == StateRunning && !slices.Contains(status.processes, q.self)
 	return hasJobMoved || operationKinds[op.Kind].isResumable
 }
@@ -172,5 +183,5 @@ func (q operationQueue) mustInterrupt(id string, a *attempt) bool {
 		return false
 	}
 	at, canRun := q.venueOf(op)
-	return !canRun || q.belongsToPeer(op) || at.scope != a.venue.scope || !at.def.runsLike(a.venue.def)
+	return !canRun || q.belongsToPeer(op) || at.scope != a.venue.scope || at.part != a.venue.part || !at.def.runsLike(a.venue.def)
 }

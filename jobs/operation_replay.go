@@ -44,13 +44,14 @@ func runReplay(ctx context.Context, t *task) (any, error) {
 // replay counts its progress in dead letters that have been queued for delivery.
 func (t *task) replay(ctx context.Context, built *pipeline) (replayResult, error) {
 	total := len(t.request.Keys)
-	if total == 0 && t.request.Origin == "" {
+	isCountable := total > 0 || t.request.Origin == "" && t.part == wholeJob // A queue counts only a whole job's dead letters.
+	if total == 0 && isCountable {
 		total, _ = t.builder.dlqOf(t.def).Count(ctx, t.def.id) // The replay reports a queue that cannot be read.
 	}
 	before := built.Status().Counts.Replayed
 	stopSaving := t.keepSavingProgress(ctx, func() (operationProgress, bool) {
 		done := built.Status().Counts.Replayed - before
-		if t.request.Origin != "" { // A queue counts only a whole job's dead letters.
+		if !isCountable {
 			return operationProgress{Done: done}, true
 		}
 		return operationProgress{Done: min(done, int64(total)), Total: int64(total)}, true

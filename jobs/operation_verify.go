@@ -65,7 +65,7 @@ func runVerify(ctx context.Context, t *task) (any, error) {
 
 // verify runs a verification, and stores its progress and its differences with the operation.
 func (t *task) verify(ctx context.Context, built *pipeline, opts couchflow.VerifyOptions) (couchflow.Verification, error) {
-	differences := &differenceLog{state: t.builder.state, log: t.builder.env.Logger, operationID: t.op.ID}
+	differences := &differenceLog{state: t.builder.state, log: t.builder.env.Logger, operationID: t.op.ID, part: t.part}
 	next := opts.OnDifferences
 	opts.OnDifferences = func(ctx context.Context, found []couchflow.Difference) error {
 		if err := differences.add(ctx, found); err != nil || next == nil {
@@ -95,6 +95,7 @@ type differenceLog struct {
 	state       *store.Store
 	log         *slog.Logger
 	operationID string
+	part        part
 	// writer is nil until the stored differences have been counted.
 	writer *store.DifferenceWriter
 }
@@ -112,7 +113,11 @@ func (l *differenceLog) add(ctx context.Context, differences []couchflow.Differe
 	})
 }
 
+// clear leaves the differences that other parts of the job have found.
 func (l *differenceLog) clear(ctx context.Context) error {
+	if l.part != wholeJob {
+		return l.keepTrying(ctx, func() error { return l.state.DeleteDifferencesIf(ctx, l.operationID, l.part.has) })
+	}
 	return l.keepTrying(ctx, func() error { return l.state.DeleteDifferences(ctx, l.operationID) })
 }
 

@@ -25,6 +25,9 @@ type operationKind struct {
 	isResumable bool
 	// endsWithRun is true if run would otherwise go on by itself when the job's pipeline stops.
 	endsWithRun bool
+	// add joins the result of one part of a job to the stored sum of the earlier parts. It is nil
+	// if the kind is about one origin, or takes the lease.
+	add func(sum json.RawMessage, result any) (any, error)
 }
 
 const (
@@ -37,12 +40,12 @@ const (
 )
 
 var operationKinds = map[string]operationKind{
-	kindReplay:      {run: runReplay, endsWithRun: true},
+	kindReplay:      {run: runReplay, endsWithRun: true, add: adding(sumReplays)},
 	kindCheckpoint:  {run: runCheckpointMove, takesLease: true},
 	kindResetOrigin: {run: runOriginReset},
-	kindErase:       {run: runErase},
-	kindVerify:      {run: runVerify, isResumable: true, endsWithRun: true},
-	kindBackfill:    {run: runBackfill, isResumable: true, endsWithRun: true},
+	kindErase:       {run: runErase, add: adding(sumErasures)},
+	kindVerify:      {run: runVerify, isResumable: true, endsWithRun: true, add: adding(sumVerifications)},
+	kindBackfill:    {run: runBackfill, isResumable: true, endsWithRun: true, add: adding(sumBackfills)},
 }
 
 // An operationRequest holds the arguments of any kind of operation. It is stored, so it may only gain members.
@@ -62,6 +65,9 @@ type operationRequest struct {
 	// Guest is the process that has asked, if that only attends. Digest is then its [definition.digest] of the job.
 	Guest  string `json:"guest,omitempty"`
 	Digest string `json:"digest,omitempty"`
+
+	// Cursor is zero until the operation has begun on a job in several parts.
+	Cursor partCursor `json:"cursor,omitzero"`
 }
 
 // guestOf returns the guest that has asked for an unfinished operation, or "".
@@ -85,6 +91,8 @@ var errJobNotRunning = refuse(codeNotRunning,
 func (r *reconciler) enqueue(ctx context.Context, job target, kind string, request operationRequest) (ids []string, err error) {
 	processes := r.overview(job).processes
 	switch {
+	case job.part != wholeJob || len(processes) > 1 && !job.def.isShared: // The operation finds its way from part to part.
+		processes = []string{anyProcess}
 	case len(processes) > 0:
 	case r.cluster.isGuest():
 		processes = []string{anyProcess}

@@ -87,8 +87,10 @@ func (r *reconciler) run() {
 	stopBackground()
 	r.cluster.leave(r.ctx)
 	for _, job := range r.registry.current().targets {
-		job.runner.update(func(run *runStatus) { run.isHeld = false })
-		job.runner.replaceGauge(nil)
+		for _, runner := range job.runners {
+			runner.update(func(run *runStatus) { run.isHeld = false })
+			runner.replaceGauge(nil)
+		}
 	}
 }
 
@@ -154,10 +156,12 @@ func (r *reconciler) step() (isIdle bool) {
 	}
 	isIdle = true
 	for _, job := range p.targets {
-		facts := job.facts(input.SharesJobs)
-		input.Jobs = append(input.Jobs, facts)
 		runsLater := job.isWanted() && p.awaitsOperation(job.def.id) && !input.IsShuttingDown
-		isIdle = isIdle && !facts.IsActive && !runsLater
+		for _, part := range job.parts() {
+			facts := part.facts(input.SharesJobs)
+			input.Jobs = append(input.Jobs, facts)
+			isIdle = isIdle && !facts.IsActive && !runsLater
+		}
 	}
 
 	decision := reconcile.Decide(input)
@@ -166,32 +170,40 @@ func (r *reconciler) step() (isIdle bool) {
 	if next.differsFrom(r.latest.Swap(next)) {
 		r.cluster.reportChanged.Raise()
 	}
-	r.executor.step(r.executor.queue(p, r.overview), r.isRunning())
+	r.executor.step(r.queueOf(p), r.isRunning())
 	return isIdle && len(decision.Pending) == 0
 }
 
 func (r *reconciler) apply(p *plan, decision reconcile.Decision) {
 	var drained []string
-	for id, action := range decision.Actions {
-		job := p.targets[id]
-		switch action {
-		case reconcile.Start:
-			r.supervisor.start(r.ctx, job)
-		case reconcile.Drain:
-			r.supervisor.drain(job)
-		case reconcile.Stop:
-			r.supervisor.stop(job)
-		case reconcile.Kill:
-			r.supervisor.kill(job)
-		case reconcile.Release:
-			r.supervisor.release(job)
-			if job.isRemoved {
-				drained = append(drained, id)
-			}
+	for id, job := range p.targets {
+		isGone := job.isRemoved
+		for _, part := range job.parts() {
+			action := decision.Actions[part.name()]
+			r.act(part, action)
+			isGone = isGone && action == reconcile.Release
+		}
+		if isGone {
+			drained = append(drained, id)
 		}
 	}
 	if len(drained) > 0 {
 		r.registry.forget(drained)
+	}
+}
+
+func (r *reconciler) act(job target, action reconcile.Action) {
+	switch action {
+	case reconcile.Start:
+		r.supervisor.start(r.ctx, job)
+	case reconcile.Drain:
+		r.supervisor.drain(job)
+	case reconcile.Stop:
+		r.supervisor.stop(job)
+	case reconcile.Kill:
+		r.supervisor.kill(job)
+	case reconcile.Release:
+		r.supervisor.release(job)
 	}
 }
 

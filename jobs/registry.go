@@ -20,13 +20,17 @@ type restartToken struct {
 }
 
 // A target is one job as it should be, together with the runner that tracks how it is.
+// A plan has the target of each job's part 0, from which [target.parts] derives the others.
 type target struct {
-	def       *definition
-	runner    *runner
+	def    *definition
+	part   part
+	runner *runner
+	// runners has the runner of each part that the job has had in this process, by index.
+	runners   []*runner
 	mode      store.Mode
 	isOffline bool
 	restart   restartToken
-	// isRemoved marks a job that is gone, but may still have to drain.
+	// isRemoved marks a job or a part that is gone, but may still have to drain.
 	isRemoved bool
 }
 
@@ -117,6 +121,9 @@ type registry struct {
 	mu        sync.Mutex
 	local     map[string]localJob    // the jobs from code and config
 	documents map[string]*definition // the stored jobs, kept so that only changed ones are parsed
+	// peers are the reports of the other processes. isReplica is false while this one only attends or catches up.
+	peers     reports
+	isReplica bool
 }
 
 type localJob struct {
@@ -188,7 +195,7 @@ func (r *registry) defineConfig(definitions []*definition) (changed []string) {
 	defer r.mu.Unlock()
 	for _, def := range definitions {
 		old, err := r.current().find(def.id)
-		if err != nil || !old.def.runsLike(def) || old.runner.snapshot().state == StateError {
+		if err != nil || !old.def.runsLike(def) || old.hasHaltedHere() {
 			r.local[def.id] = localJob{def: def, version: r.current().version + 1}
 			changed = append(changed, def.id)
 		}
@@ -203,6 +210,38 @@ func (r *registry) setDesired(desired store.Desired) {
 	defer r.mu.Unlock()
 	r.documents = r.parseDocuments(desired)
 	r.publish(desired)
+}
+
+// setPeers takes in new reports, which may change the number of a job's parts.
+func (r *registry) setPeers(peers reports, isReplica bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.peers = peers
+	r.isReplica = isReplica
+	for _, job := range r.current().targets {
+		if !job.isRemoved && job.part.count != r.partCount(job.def) {
+			r.publish(r.current().desired)
+			return
+		}
+	}
+}
+
+// partCount returns the number of parts in which a job runs. While replicas differ, as in a rolling
+// deploy, all use the lowest number that any asks for, so they never compete with different splits.
+// The caller holds the lock.
+func (r *registry) partCount(def *definition) int {
+	if !def.canBeSplit(r.store) {
+		return 1
+	}
+	own := max(def.parts, 1)
+	lowest, isKnown := r.peers.lowestPartCount(def.id)
+	switch {
+	case !isKnown:
+		return own
+	case !r.isReplica || def.err != nil: // No part is placed on this process.
+		return lowest
+	}
+	return min(own, lowest)
 }
 
 // definitionsWith returns the jobs that the registry would have under a desired state.
@@ -288,14 +327,16 @@ func (r *registry) publish(desired store.Desired) {
 		stored := desired.Job(def.id)
 		job := target{
 			def:       def,
-			runner:    old.targets[def.id].runner,
+			part:      part{count: r.partCount(def)},
+			runners:   slices.Clip(old.targets[def.id].runners),
 			mode:      stored.Mode,
 			isOffline: desired.IsOffline,
 			restart:   restartToken{stored: max(stored.RestartGeneration, desired.RestartGeneration), local: r.local[def.id].version},
 		}
-		if job.runner == nil {
-			job.runner = newRunner()
+		for len(job.runners) < job.part.count {
+			job.runners = append(job.runners, newRunner())
 		}
+		job.runner = job.runners[0]
 		if job.mode == store.ModeNew && def.managedBy != byAPI {
 			job.mode = store.ModeStarted
 		}

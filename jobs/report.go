@@ -21,16 +21,33 @@ type report struct {
 	Generation int64 `json:"generation"`
 	// Pending are the jobs that have yet to start or drain for that generation.
 	Pending []string `json:"pending"`
-	// CanRun are the jobs that may be placed on the process.
+	// CanRun are the parts that may be placed on the process. The name of a job's first or only part is the job's ID.
 	CanRun []string `json:"can_run"`
-	// Jobs has the jobs that the process holds or is draining.
+	// Jobs has the parts that the process holds or is draining.
 	Jobs map[string]jobReport `json:"jobs"`
+	// Parts has the number of parts that the process asks for, for each job that asks for several.
+	Parts map[string]int `json:"parts,omitempty"`
 	// Digests has the [definition.digest] of each job whose operations the process takes, even if the job is stopped.
 	Digests map[string]string `json:"digests,omitempty"`
 	// IsGuest is true for a process that only attends, and so has no jobs.
 	IsGuest bool `json:"guest,omitempty"`
 
-	text string // the stored form, so that an unchanged report is not decoded again
+	text  string         // the stored form, so that an unchanged report is not decoded again
+	spans map[string]int // for each job with a part in Jobs, one more than the highest index
+}
+
+func spansOf(parts map[string]jobReport) map[string]int {
+	spans := map[string]int{}
+	for name := range parts {
+		id := reconcile.JobOf(name)
+		spans[id] = max(spans[id], reconcile.IndexOf(name)+1)
+	}
+	return spans
+}
+
+func (r report) canRun(id string) bool {
+	_, isListed := slices.BinarySearch(r.CanRun, id)
+	return isListed
 }
 
 var guestReport = report{Version: reportVersion, IsGuest: true}
@@ -48,12 +65,30 @@ func (all reports) withoutGuests() reports {
 func (all reports) haveJob(id string) bool {
 	for _, r := range all {
 		_, isDefined := r.Digests[id]
-		_, isPresent := r.Jobs[id]
-		if isDefined || isPresent || slices.Contains(r.CanRun, id) {
+		if isDefined || r.spans[id] > 0 || r.canRun(id) {
 			return true
 		}
 	}
 	return false
+}
+
+// lowestPartCount returns the lowest number of parts that a process which can run a job asks for, if there is such a process.
+func (all reports) lowestPartCount(id string) (lowest int, isKnown bool) {
+	for _, r := range all {
+		count := max(r.Parts[id], 1)
+		if r.canRun(id) && (lowest == 0 || count < lowest) {
+			lowest = count
+		}
+	}
+	return lowest, lowest > 0
+}
+
+// span returns one more than the highest index of a job's parts that any of the processes has.
+func (all reports) span(id string) (span int) {
+	for _, r := range all {
+		span = max(span, r.spans[id])
+	}
+	return span
 }
 
 // haveOtherSettings reports whether any of the processes has a job with other settings than def.
@@ -66,7 +101,7 @@ func (all reports) haveOtherSettings(def *definition) bool {
 	return false
 }
 
-// A jobReport is the status of one job in one process.
+// A jobReport is the status of one job, or of one part of it, in one process.
 type jobReport struct {
 	At        time.Time `json:"at"`
 	IsHeld    bool      `json:"held"`
@@ -102,28 +137,36 @@ func (r *reconciler) report() report {
 	own := latest.summary()
 	own.Jobs = map[string]jobReport{}
 	own.Digests = map[string]string{}
+	own.Parts = map[string]int{}
 	for id, job := range latest.plan.targets {
 		if !job.isRemoved && r.ctx.Err() == nil {
 			own.Digests[id] = job.def.digest()
 		}
-		local := localSnapshot(job)
-		if job.def.isDryRun || !local.isPresent() {
-			continue
+		if job.def.parts > 1 {
+			own.Parts[id] = job.def.parts
 		}
-		entry := jobReport{
-			At: local.at, IsHeld: local.isHeld, State: local.State, Since: local.Since, Failure: failureOf(local.Err),
-			RestartAt: local.RestartAt, Restarts: local.Restarts, NeedsRestart: local.needsRestart,
-			Pipeline: local.Pipeline, LastFailure: failureOf(local.Pipeline.LastError), Attachments: local.attachments,
+		for _, part := range job.parts() {
+			if local := localSnapshot(part); local.isPresent() && !job.def.isDryRun {
+				own.Jobs[part.name()] = local.report()
+			}
 		}
-		entry.Pipeline.LastError = nil
-		own.Jobs[id] = entry
 	}
 	return own
 }
 
+func (s snapshot) report() jobReport {
+	entry := jobReport{
+		At: s.at, IsHeld: s.isHeld, State: s.State, Since: s.Since, Failure: failureOf(s.Err),
+		RestartAt: s.RestartAt, Restarts: s.Restarts, NeedsRestart: s.needsRestart,
+		Pipeline: s.Pipeline, LastFailure: failureOf(s.Pipeline.LastError), Attachments: s.attachments,
+	}
+	entry.Pipeline.LastError = nil
+	return entry
+}
+
 // hasNewsSince reports whether the report differs from an older one in more than what time alone changes.
 func (r report) hasNewsSince(old report) bool {
-	return r.Generation != old.Generation || !maps.Equal(r.Digests, old.Digests) ||
+	return r.Generation != old.Generation || !maps.Equal(r.Digests, old.Digests) || !maps.Equal(r.Parts, old.Parts) ||
 		!slices.Equal(r.Pending, old.Pending) || !slices.Equal(r.CanRun, old.CanRun) ||
 		!maps.EqualFunc(r.Jobs, old.Jobs, func(a, b jobReport) bool { return reflect.DeepEqual(a.timeless(), b.timeless()) })
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/couchflow/couchflow/jobs/internal/store"
 )
 
-// A runner tracks what one job is doing in this process.
+// A runner tracks what one job, or one part of it, is doing in this process.
 type runner struct {
 	// hasFailed is for the job's gauge, which must not wait for the lock.
 	hasFailed atomic.Bool
@@ -31,8 +31,9 @@ type runStatus struct {
 	restartAt time.Time
 	restarts  int
 
-	// def and restart are what the run was started with. def is nil before the first run.
+	// def, part and restart are what the run was started with. def is nil before the first run.
 	def     *definition
+	part    part
 	restart restartToken
 	cancel  context.CancelFunc
 	// pipeline is nil until the run has built it, and stays nil if that fails.
@@ -116,7 +117,7 @@ func (s *runStatus) isOutdated(job target) bool {
 	switch {
 	case s.def == nil:
 		return false
-	case s.isCanceled || s.restart != job.restart:
+	case s.isCanceled || s.restart != job.restart || s.part != job.part:
 		return true
 	case s.state == StateError:
 		return !s.def.runsLike(job.def) // The new settings may be the cure.
@@ -129,11 +130,11 @@ func (s *runStatus) isOutdated(job target) bool {
 func (t target) facts(needsEpoch bool) reconcile.Job {
 	run := t.runner.snapshot()
 	facts := reconcile.Job{
-		ID:             t.def.id,
+		ID:             t.name(),
 		IsEnabled:      t.def.isEnabled && !t.isRemoved,
 		SkipsDrain:     t.mode == store.ModeKilled,
 		RunsEverywhere: t.def.runsEverywhere(),
-		CannotBeBuilt:  t.def.err != nil || run.unbuildable == t.def,
+		CannotBeBuilt:  t.def.err != nil || run.unbuildable == t.def || t.runners[0].snapshot().unbuildable == t.def,
 		IsHeld:         run.isHeld,
 		IsActive:       run.isActive(),
 		IsBuilding:     run.isActive() && run.pipeline == nil,

@@ -25,7 +25,7 @@ type snapshot struct {
 	attachments  *attach.Report // nil if the job has none
 }
 
-// localSnapshot returns what a job is doing in this process.
+// localSnapshot returns what one part of a job is doing in this process.
 func localSnapshot(job target) snapshot {
 	def := job.def
 	run := job.runner.snapshot()
@@ -57,8 +57,13 @@ func (s snapshot) isPresent() bool { return s.isHeld || s.isActive() }
 
 // overview returns what a job is doing, in whichever processes have it.
 func (r *reconciler) overview(job target) snapshot {
+	return sumParts(job, r.cluster.peerReports().span(job.def.id), r.partOverview)
+}
+
+// partOverview is like overview, for one part of a job.
+func (r *reconciler) partOverview(job target) snapshot {
 	local := localSnapshot(job)
-	present := r.presentSnapshots(local)
+	present := r.presentSnapshots(job.name(), local)
 	s := local
 	switch {
 	case len(present) > 0 && job.def.isShared:
@@ -94,8 +99,8 @@ func (r *reconciler) isOnItsWay(job target) bool {
 	return !r.cluster.isGuest() || peers.haveJob(job.def.id) && !peers.haveOtherSettings(job.def)
 }
 
-// presentSnapshots returns a snapshot from each process that holds or is draining the job, this process first.
-func (r *reconciler) presentSnapshots(local snapshot) []snapshot {
+// presentSnapshots returns a snapshot from each process that holds or is draining the named part, this process first.
+func (r *reconciler) presentSnapshots(name string, local snapshot) []snapshot {
 	var present []snapshot
 	if local.isPresent() {
 		local.processes = []string{r.cluster.id}
@@ -106,7 +111,7 @@ func (r *reconciler) presentSnapshots(local snapshot) []snapshot {
 	}
 	peers := r.cluster.peerReports()
 	for _, id := range slices.Sorted(maps.Keys(peers)) {
-		if reported, ok := peers[id].Jobs[local.ID]; ok {
+		if reported, ok := peers[id].Jobs[name]; ok {
 			s := reported.snapshot(local.def)
 			s.processes = []string{id}
 			present = append(present, s)

@@ -36,11 +36,12 @@ type Status struct {
 	RestartAt time.Time
 	// Restarts counts such restarts since the job was last started on request.
 	Restarts int
-	// Replicas are the replicas that have the job, if the DB is PostgreSQL: one, unless
-	// the job's source is shared. What another replica reports is a second or two old.
+	// Replicas are the replicas that have the job, if the DB is PostgreSQL: one, unless the
+	// job has parts or its source is shared. What another replica reports is a second or two old.
 	Replicas []string
 	// Pipeline is the status of the job's pipeline, whose counts begin at each start that is asked for.
-	// Its Copy is current only while the job runs; see [Manager.CopyStatus].
+	// Its Copy is current only while the job runs; see [Manager.CopyStatus]. For a job in
+	// several parts it has the sums of their figures, and the worst of their states.
 	Pipeline couchflow.Status
 }
 
@@ -78,5 +79,5 @@ func (m *Manager) overview(job target) snapshot {
 	if r := m.reconciler.Load(); r != nil {
 		return r.overview(job)
 	}
-	return localSnapshot(job)
+	return sumParts(job, 0, localSnapshot)
 }

@@ -45,7 +45,7 @@ type supervisor struct {
 func (s *supervisor) start(ctx context.Context, job target) {
 	ctx, cancel := context.WithCancel(ctx)
 	job.runner.update(func(run *runStatus) {
-		*run = runStatus{def: job.def, restart: job.restart, cancel: cancel, isHeld: true, unbuildable: run.unbuildable}
+		*run = runStatus{def: job.def, part: job.part, restart: job.restart, cancel: cancel, isHeld: true, unbuildable: run.unbuildable}
 		run.setState(StateRunning, nil)
 	})
 	s.watch(ctx, job)
@@ -99,7 +99,7 @@ func (s *supervisor) update(job target, change func(*runStatus)) {
 // watch reports the job's gauge under its name. Unlike the pipeline's own series,
 // this one ends with the job or the name, so alerts can tell which jobs still count.
 func (s *supervisor) watch(ctx context.Context, job target) {
-	recorder := s.builder.recorder(job.def)
+	recorder := s.builder.recorder(job)
 	recorder.Add(ctx, restartsCounter, 0)
 	job.runner.replaceGauge(nil)
 	stop := recorder.Watch(failedGauge, func() (value float64, known bool) {
@@ -114,7 +114,7 @@ func (s *supervisor) watch(ctx context.Context, job target) {
 // run builds the job's pipeline, runs it to its end, and returns the job's final state.
 func (s *supervisor) run(ctx context.Context, job target) (State, error) {
 	log := s.builder.logger(job.def)
-	built, err := s.build(job.def)
+	built, err := s.build(job)
 	if err != nil {
 		log.ErrorContext(ctx, "the job cannot be started", "error", err)
 		s.update(job, func(run *runStatus) { run.unbuildable = job.def })
@@ -136,19 +136,24 @@ func (s *supervisor) run(ctx context.Context, job target) (State, error) {
 		log.WarnContext(ctx, "the state is not in PostgreSQL, so dead letters are not replayed at the start, "+
 			"unless the job's code asks for it; with other workers, a replay could undo a later change")
 	}
-	stopExpiring := s.builder.expireDeadLetters(ctx, job.def)
-	defer stopExpiring()
+	if job.def.parts > 1 && s.builder.state.IsSQLite() {
+		log.WarnContext(ctx, partsIgnoredWarning)
+	}
+	if job.part.index == 0 { // The parts share their dead letters.
+		stopExpiring := s.builder.expireDeadLetters(ctx, job.def)
+		defer stopExpiring()
+	}
 	return s.runWithRestarts(s.builder.withSharingCheck(ctx, s.registry, job.def), job, built)
 }
 
 // build returns the pipeline for a run. Unless the run only catches up, the work that the
 // pipeline begins unasked shows as operations.
-func (s *supervisor) build(def *definition) (*pipeline, error) {
+func (s *supervisor) build(job target) (*pipeline, error) {
 	if s.untilCaughtUp {
-		return s.builder.build(def)
+		return s.builder.buildPart(job.def, job.part)
 	}
-	m := &maintainer{executor: s.executor, def: def}
-	built, err := s.builder.build(def, couchflow.WithMaintainer(m))
+	m := &maintainer{executor: s.executor, def: job.def, part: job.part}
+	built, err := s.builder.buildPart(job.def, job.part, couchflow.WithMaintainer(m))
 	m.pipeline = built
 	return built, err
 }
@@ -179,7 +184,7 @@ func (s *supervisor) runWithRestarts(ctx context.Context, job target, built *pip
 		if !flow.Sleep(ctx, delay, nil) {
 			return StateStopped, err
 		}
-		s.builder.recorder(job.def).Add(ctx, restartsCounter, 1)
+		s.builder.recorder(job).Add(ctx, restartsCounter, 1)
 		s.update(job, func(run *runStatus) {
 			run.setState(StateRunning, nil)
 			run.restarts++

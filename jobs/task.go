@@ -19,6 +19,7 @@ type task struct {
 	// op has the latest progress.
 	op      store.Operation
 	def     *definition
+	part    part
 	request operationRequest
 	// pipeline is the job's running pipeline, or nil if the job is not running.
 	pipeline  *pipeline
@@ -128,7 +129,7 @@ func withPipeline[Result any](ctx context.Context, t *task, work func(*pipeline)
 	if _, err := t.builder.checkLocations(ctx, t.def); err != nil {
 		return result, err
 	}
-	built, err := t.builder.build(t.def)
+	built, err := t.builder.buildPart(t.def, t.part)
 	if err != nil {
 		return result, couchflow.Fatal(err)
 	}

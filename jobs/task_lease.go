@@ -9,11 +9,11 @@ import (
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
-// withLease calls work while the job can run nowhere, or returns [couchflow.ErrLeaseHeld]. For
+// withLease calls work while the task's part of the job can run nowhere, or returns [couchflow.ErrLeaseHeld]. For
 // a guest it first waits for the lease, which a process that has died may still hold.
 func withLease[Result any](ctx context.Context, t *task, work func(context.Context) (Result, error)) (Result, error) {
 	tryOnce := func() (result Result, err error) {
-		leased, release, err := t.takeLease(ctx)
+		leased, release, err := t.takeLease(ctx, couchflow.PartName(t.def.id, t.part.index))
 		if err != nil {
 			return result, err
 		}
@@ -40,15 +40,15 @@ func awaitingLease[Result any](ctx context.Context, lease time.Duration, try fun
 	}
 }
 
-// takeLease keeps a job from running anywhere until release is called, or returns
+// takeLease keeps the named part of a job from running anywhere until release is called, or returns
 // [couchflow.ErrLeaseHeld]. The context that it returns ends if the lease is lost.
-func (t *task) takeLease(ctx context.Context) (leased context.Context, release func(), err error) {
+func (t *task) takeLease(ctx context.Context, name string) (leased context.Context, release func(), err error) {
 	b := t.builder
 	if b.state.IsSQLite() {
 		release, err = t.lockJob()
 		return ctx, release, err
 	}
-	lease := couchflow.Lease{Job: t.def.id, Duration: b.lease}
+	lease := couchflow.Lease{Job: name, Duration: b.lease}
 	if lease.Epoch, err = b.leaser.Acquire(ctx, lease); err != nil {
 		return nil, nil, err
 	}
@@ -65,6 +65,6 @@ func (t *task) takeLease(ctx context.Context) (leased context.Context, release f
 		lose()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), readTimeout)
 		defer cancel()
-		_ = b.leaser.Renew(ctx, couchflow.Lease{Job: t.def.id, Epoch: lease.Epoch}) // Otherwise the lease ends by itself.
+		_ = b.leaser.Renew(ctx, couchflow.Lease{Job: name, Epoch: lease.Epoch}) // Otherwise the lease ends by itself.
 	}, nil
 }

@@ -16,7 +16,8 @@ type Process struct {
 }
 
 // place returns the process of each job that any process can run, except the excluded jobs.
-// A job stays where it is, unless its process would keep two more jobs than another.
+// A job stays where it is, unless its process would keep two more jobs than another. The parts
+// of one job count as jobs, and are first of all kept apart.
 // The result does not depend on the order of the processes, so all of them agree on it.
 func place(processes []Process, isExcluded func(job string) bool) map[string]string {
 	var jobs []string
@@ -27,7 +28,10 @@ func place(processes []Process, isExcluded func(job string) bool) map[string]str
 	jobs = slices.DeleteFunc(slices.Compact(jobs), isExcluded)
 
 	byID := func(a, b Process) int { return cmp.Compare(a.ID, b.ID) }
-	p := placement{processes: slices.SortedFunc(slices.Values(processes), byID), owners: map[string]string{}, loads: map[string]int{}}
+	p := placement{
+		processes: slices.SortedFunc(slices.Values(processes), byID),
+		owners:    map[string]string{}, loads: map[string]int{}, parts: map[jobInProcess]int{},
+	}
 	for _, job := range jobs {
 		if holder := p.latestHolder(job); holder != "" {
 			p.assign(job, holder)
@@ -46,14 +50,28 @@ func place(processes []Process, isExcluded func(job string) bool) map[string]str
 
 type placement struct {
 	processes []Process
-	owners    map[string]string // the process of each job
-	loads     map[string]int    // the number of jobs of each process
+	owners    map[string]string    // the process of each job
+	loads     map[string]int       // the number of jobs of each process
+	parts     map[jobInProcess]int // the number of a job's parts that a process has
 }
+
+type jobInProcess struct{ job, process string }
 
 func (p *placement) assign(job, process string) {
 	p.loads[p.owners[job]]--
+	p.parts[jobInProcess{JobOf(job), p.owners[job]}]--
 	p.owners[job] = process
 	p.loads[process]++
+	p.parts[jobInProcess{JobOf(job), process}]++
+}
+
+// siblings returns the number of other parts of the same job that a process has.
+func (p *placement) siblings(job, process string) int {
+	count := p.parts[jobInProcess{JobOf(job), process}]
+	if p.owners[job] == process {
+		count--
+	}
+	return count
 }
 
 // latestHolder returns the process that holds a job with the highest epoch, or "" if none holds it.
@@ -69,11 +87,16 @@ func (p *placement) latestHolder(job string) string {
 	return holder
 }
 
-// leastLoaded returns the process with the fewest jobs among those that can run a job.
+// leastLoaded returns the process with the fewest siblings of a job, and then with the
+// fewest jobs, among those that can run the job.
 func (p *placement) leastLoaded(job string) string {
 	best := ""
 	for _, process := range p.processes {
-		if process.CanRun[job] && (best == "" || p.loads[process.ID] < p.loads[best]) {
+		if !process.CanRun[job] {
+			continue
+		}
+		order := cmp.Or(cmp.Compare(p.siblings(job, process.ID), p.siblings(job, best)), cmp.Compare(p.loads[process.ID], p.loads[best]))
+		if best == "" || order < 0 {
 			best = process.ID
 		}
 	}
@@ -87,10 +110,16 @@ func (p *placement) nextToMove(jobs []string) string {
 	highest := 0
 	for _, job := range jobs {
 		load := p.loads[p.owners[job]]
-		if load >= highest && load > p.loads[p.leastLoaded(job)]+1 {
+		if load >= highest && p.gainsByMoving(job) {
 			chosen = job
 			highest = load
 		}
 	}
 	return chosen
+}
+
+func (p *placement) gainsByMoving(job string) bool {
+	from := p.owners[job]
+	to := p.leastLoaded(job)
+	return p.siblings(job, to) < p.siblings(job, from) || p.loads[from] > p.loads[to]+1
 }

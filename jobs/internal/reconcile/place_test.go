@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
 )
 
 func none(string) bool { return false }
@@ -68,4 +70,33 @@ func TestAJobGoesOnlyWhereItIsKnownAndStaysWithItsLease(t *testing.T) {
 	x, xy := map[string]bool{"x": true}, map[string]bool{"x": true, "y": true}
 	require.Equal(t, map[string]string{"x": "b", "y": "b"}, place([]Process{{ID: "a"}, {ID: "b", CanRun: xy}}, none))
 	require.Equal(t, map[string]string{"x": "b"}, place([]Process{{"a", x, map[string]int64{"x": 0}}, {"b", x, map[string]int64{"x": 9}}}, none))
+}
+
+func TestThePartsOfAJobSpreadWhateverElseTheProcessesHave(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 300 {
+		ids := []string{"a", "b", "c", "d"}[:2+random.IntN(3)]
+		var names []string
+		held := map[string]string{}
+		for job := range 1 + random.IntN(6) {
+			for index := range 1 + random.IntN(6) {
+				name := couchflow.PartName(fmt.Sprint("job", job), index)
+				names = append(names, name)
+				held[name] = ids[random.IntN(len(ids))]
+			}
+		}
+		placed := place(processesFor(names, held, ids...), none)
+		require.Len(t, placed, len(names))
+
+		parts := map[jobInProcess]int{}
+		for name, process := range placed {
+			parts[jobInProcess{JobOf(name), process}]++
+		}
+		for at, count := range parts {
+			for _, other := range ids {
+				require.LessOrEqual(t, count, parts[jobInProcess{at.job, other}]+1)
+			}
+		}
+		require.Equal(t, placed, place(processesFor(names, placed, ids...), none), "it stays so")
+	}
 }

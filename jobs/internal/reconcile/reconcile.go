@@ -24,7 +24,9 @@ const (
 )
 
 // A Job is one job of this process: what is desired of it, and what it is doing.
+// Each part of a job that is split is a Job of its own.
 type Job struct {
+	// ID is the name of the part, see [JobOf].
 	ID string
 
 	// IsEnabled is false if the job's definition is disabled, or was removed.
@@ -71,6 +73,7 @@ type Decision struct {
 	// Actions has the action for each of the process's jobs.
 	Actions map[string]Action
 	// Pending has the jobs that will not match the desired state until their run has begun or ended.
+	// It names whole jobs, and not their parts.
 	Pending map[string]bool
 	// Owners has the process of each job that is placed on one.
 	Owners map[string]string
@@ -83,13 +86,13 @@ func Decide(in Input) Decision {
 	decision := Decision{Actions: make(map[string]Action, len(in.Jobs)), Pending: map[string]bool{}, Self: in.self()}
 	if in.SharesJobs {
 		processes := append([]Process{decision.Self}, in.Peers...)
-		decision.Owners = place(processes, func(job string) bool { return !in.IsStarted(job) })
+		decision.Owners = place(processes, func(job string) bool { return !in.IsStarted(JobOf(job)) })
 	}
 	for _, job := range in.Jobs {
 		action := in.action(job, in.shouldRun(job, decision.Owners[job.ID]))
 		decision.Actions[job.ID] = action
 		if action != None && action != Release || job.IsBuilding {
-			decision.Pending[job.ID] = true
+			decision.Pending[JobOf(job.ID)] = true
 		}
 	}
 	return decision
@@ -114,7 +117,7 @@ func (in Input) self() Process {
 // shouldRun reports whether a job should run in this process.
 func (in Input) shouldRun(job Job, owner string) bool {
 	switch {
-	case in.IsShuttingDown || !job.IsEnabled || !in.IsStarted(job.ID):
+	case in.IsShuttingDown || !job.IsEnabled || !in.IsStarted(JobOf(job.ID)):
 		return false
 	case !in.SharesJobs || job.RunsEverywhere:
 		return true

@@ -165,7 +165,7 @@ func (tx *Tx) DeleteJob(ctx context.Context, id string) error {
 	if err := tx.changeJob(ctx, `DELETE FROM couchflow_jobs WHERE id = $1 AND mode IN ('stopped', 'killed')`, id); err != nil {
 		return err
 	}
-	if err := deleteFailure(ctx, tx.db, id); err != nil {
+	if err := deleteFailures(ctx, tx.db, id); err != nil {
 		return err
 	}
 	err := tx.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id IN (SELECT id FROM couchflow_operations WHERE job_id = $1)`, id)

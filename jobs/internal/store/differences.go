@@ -97,7 +97,43 @@ func encodeDocKey(key couchflow.DocKey) string {
 
 // DeleteDifferences deletes the differences of an operation.
 func (s *Store) DeleteDifferences(ctx context.Context, operationID string) error {
-	return s.db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id = $1`, operationID)
+	return deleteDifferences(ctx, s.db, operationID)
+}
+
+// DeleteDifferences is [Store.DeleteDifferences] within the transaction.
+func (tx *Tx) DeleteDifferences(ctx context.Context, operationID string) error {
+	return deleteDifferences(ctx, tx.db, operationID)
+}
+
+func deleteDifferences(ctx context.Context, db database, operationID string) error {
+	return db.exec(ctx, `DELETE FROM couchflow_differences WHERE operation_id = $1`, operationID)
+}
+
+// DeleteDifferencesIf deletes those differences of an operation whose origin is chosen.
+func (s *Store) DeleteDifferencesIf(ctx context.Context, operationID string, isChosen func(origin string) bool) error {
+	for after := ""; ; {
+		page, err := s.Differences(ctx, operationID, after, differencesPerStatement)
+		if err != nil || len(page) == 0 {
+			return err
+		}
+		after = page[len(page)-1].Cursor
+		args := []any{operationID}
+		var keys []string
+		for _, d := range page {
+			if isChosen(d.Key.Origin) {
+				args = append(args, d.Cursor)
+				keys = append(keys, fmt.Sprintf("$%d", len(args)))
+			}
+		}
+		if len(keys) == 0 {
+			continue
+		}
+		err = s.db.exec(ctx, `
+			DELETE FROM couchflow_differences WHERE operation_id = $1 AND difference_key IN (`+strings.Join(keys, ", ")+`)`, args...)
+		if err != nil {
+			return err
+		}
+	}
 }
 
 // CountDifferences returns the number of differences that an operation keeps.

@@ -6,22 +6,24 @@ import (
 	"time"
 )
 
-// A Failure is the last error of a job that has not worked since.
+// A Failure is the last error of a job, or of a part of one, that has not worked since.
 type Failure struct {
 	// Error is JSON.
 	Error string
 	At    time.Time
 }
 
-// Failures returns the stored failures, by job ID.
+// Failures returns the stored failures, by the name of their part.
 func (s *Store) Failures(ctx context.Context) (map[string]Failure, error) {
 	return s.readFailures(ctx, `TRUE`)
 }
 
-// Failure returns the stored failure of a job, which is zero if there is none.
-func (s *Store) Failure(ctx context.Context, jobID string) (Failure, error) {
-	failures, err := s.readFailures(ctx, `job_id = $1`, jobID)
-	return failures[jobID], err
+// isOfJob is the SQL condition for the failures of all the parts of the job $1.
+const isOfJob = `(job_id = $1 OR substr(job_id, 1, length($1) + 1) = $1 || '@')`
+
+// FailuresOf is like Failures, for the parts of one job.
+func (s *Store) FailuresOf(ctx context.Context, jobID string) (map[string]Failure, error) {
+	return s.readFailures(ctx, isOfJob, jobID)
 }
 
 func (s *Store) readFailures(ctx context.Context, condition string, args ...any) (map[string]Failure, error) {
@@ -40,16 +42,16 @@ func (s *Store) readFailures(ctx context.Context, condition string, args ...any)
 	return failures, err
 }
 
-// SaveFailure replaces the failure of a job. A zero failure deletes it.
-func (s *Store) SaveFailure(ctx context.Context, jobID string, failure Failure) error {
+// SaveFailure replaces the failure of the part with the given name. A zero failure deletes it.
+func (s *Store) SaveFailure(ctx context.Context, name string, failure Failure) error {
 	if failure.Error == "" {
-		return deleteFailure(ctx, s.db, jobID)
+		return s.db.exec(ctx, `DELETE FROM couchflow_failures WHERE job_id = $1`, name)
 	}
 	return s.db.exec(ctx, `
 		INSERT INTO couchflow_failures (job_id, error, failed_at) VALUES ($1, $2, $3)
-		ON CONFLICT (job_id) DO UPDATE SET error = excluded.error, failed_at = excluded.failed_at`, jobID, failure.Error, failure.At.UnixMilli())
+		ON CONFLICT (job_id) DO UPDATE SET error = excluded.error, failed_at = excluded.failed_at`, name, failure.Error, failure.At.UnixMilli())
 }
 
-func deleteFailure(ctx context.Context, db database, jobID string) error {
-	return db.exec(ctx, `DELETE FROM couchflow_failures WHERE job_id = $1`, jobID)
+func deleteFailures(ctx context.Context, db database, jobID string) error {
+	return db.exec(ctx, `DELETE FROM couchflow_failures WHERE `+isOfJob, jobID)
 }

@@ -57,11 +57,11 @@ var ErrNotClaimed = errors.New("the operation has ended, or another process runs
 func (tx *Tx) Claim(ctx context.Context, op Operation, process string) (Operation, error) {
 	op.Process = process
 	op.State = ""
-	err := tx.db.query(ctx, into(&op.State, &op.Progress, &op.Resume), `
+	err := tx.db.query(ctx, into(&op.State, &op.Request, &op.Progress, &op.Resume), `
 		UPDATE couchflow_operations SET state = 'running', process_id = $1, updated_at = $2
 		WHERE id = $3 AND `+isUnfinished+` AND (process_id = $1 OR process_id NOT IN (
 			SELECT id FROM couchflow_processes WHERE expires_at > `+tx.now+`))
-		RETURNING state, progress, resume`, process, time.Now().UnixMilli(), op.ID)
+		RETURNING state, request, progress, resume`, process, time.Now().UnixMilli(), op.ID)
 	if err == nil && op.State != Running {
 		return op, ErrNotClaimed
 	}
@@ -94,6 +94,18 @@ func (tx *Tx) Postpone(ctx context.Context, op Operation, next string) error {
 	return tx.db.exec(ctx, `
 		UPDATE couchflow_operations SET state = 'queued', process_id = $5, error = $1, updated_at = $2
 		WHERE id = $3 AND process_id = $4 AND state = 'running'`, op.Error, time.Now().UnixMilli(), op.ID, op.Process, next)
+}
+
+// Rewrite stores a new Request for an operation, and drops its Resume and Error. It returns
+// [ErrNotClaimed] unless the operation's Process is still running it.
+func (tx *Tx) Rewrite(ctx context.Context, op Operation) error {
+	isClaimed, err := tx.db.execAny(ctx, `
+		UPDATE couchflow_operations SET request = $1, resume = '', error = '', updated_at = $2
+		WHERE id = $3 AND process_id = $4 AND state = 'running'`, op.Request, time.Now().UnixMilli(), op.ID, op.Process)
+	if err == nil && !isClaimed {
+		return ErrNotClaimed
+	}
+	return err
 }
 
 // Finish stores the final state, progress, result and error of an operation,
