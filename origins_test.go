@@ -19,6 +19,7 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/testutil/testenv"
+	"github.com/couchflow/couchflow/internal/testutil/testmetrics"
 )
 
 // fillMany creates databases of n documents each, whose names begin with prefix.
@@ -743,12 +744,6 @@ func TestOriginHasItsOwnNotesAndWarnings(t *testing.T) {
 
 func TestIdleOriginsTakeLittleMemory(t *testing.T) {
 	const databases = 3000
-	heapBytes := func() int {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return int(stats.HeapAlloc)
-	}
 	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
 		server.fillMany("db", databases, 0)
 		require.NoError(t, r.build().CatchUp(t.Context()))
@@ -762,4 +757,90 @@ func TestIdleOriginsTakeLittleMemory(t *testing.T) {
 		t.Logf("%d bytes for each origin", perOrigin)
 		require.Less(t, perOrigin, 1500)
 	})
+}
+
+func TestMetricsCountOriginsByState(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.fillMany("tenant", 3, 2)
+		server.setFault(forDatabases("tenant00001", failWith(couchflow.ErrSourceMissing)))
+		provider, scrape := testmetrics.Prometheus(t)
+		r.start(couchflow.WithMeterProvider(provider))
+		text := scrape()
+		require.Regexp(t, `_origins\{.*state="current"\} 2\n`, text)
+		require.Regexp(t, `_origins\{.*state="failing"\} 1\n`, text)
+		require.Regexp(t, `_output_success_total\{.*\} 4\n`, text)
+		require.NotContains(t, text, "tenant")
+	})
+}
+
+func TestConstraintWaitsOnlyForItsOwnOrigin(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.put("a", "stuck")
+		r.setFault(failing("stuck", errInjected))
+		r.start()
+		var once sync.Once
+		r.setFault(func(ctx context.Context, b couchflow.Batch) error {
+			err := failing("stuck", errInjected)(ctx, b)
+			if err == nil {
+				once.Do(func() { err = couchflow.Constraint(errInjected) })
+			}
+			return err
+		})
+		server.put("b", "taken")
+		synctest.Wait()
+		require.Len(t, r.storedOf("b"), 1)
+		r.setFault(nil)
+		pass(time.Second)
+	})
+}
+
+// expiringDatabase drops its tombstones after an hour.
+type expiringDatabase struct{ logDatabase }
+
+func (d expiringDatabase) Identify(ctx context.Context) (couchflow.Identity, error) {
+	identity, err := d.logDatabase.Identify(ctx)
+	identity.TombstoneLifetime = time.Hour
+	return identity, err
+}
+
+func TestOnlyAnUnreadOriginMissesTombstones(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.wrap = func(d logDatabase) couchflow.Source { return expiringDatabase{d} }
+		server.put("idle", "first")
+		server.put("locked", "first")
+		r.start()
+		server.setFault(forDatabases("locked", failWith(couchflow.ErrSourceMissing)))
+		server.put("locked", "second")
+		pass(2 * time.Hour)
+		server.setFault(nil)
+		server.put("idle", "second")
+		pass(10 * time.Minute)
+		require.Empty(t, r.origin("idle").CopyStatus().Doubts)
+		require.Equal(t, []couchflow.Doubt{couchflow.DoubtLongAbsence}, r.origin("locked").CopyStatus().Doubts)
+	})
+}
+
+func TestOriginsInFlightFitTheBudget(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		const budget = 4 << 20
+		server.fillMany("db", 3000, 1)
+		release := make(chan struct{})
+		r.setFault(blockUntil(release))
+		before := heapBytes()
+		p, _ := r.start(couchflow.WithMemoryBudget(budget))
+		pass(5 * time.Second)
+		grown := heapBytes() - before
+		t.Logf("%d bytes with %d changes pending", grown, p.Status().Pending)
+		require.Less(t, grown, budget+3000*1500)
+		close(release)
+		require.NoError(t, p.Sync(t.Context()))
+		require.Len(t, r.stored.Changes(), 3000)
+	})
+}
+
+func heapBytes() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
 }
