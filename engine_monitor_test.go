@@ -59,6 +59,7 @@ func TestMetricsInPrometheus(t *testing.T) {
 			documented = append(documented, match[1])
 		}
 		documented = append(documented, "changes_backfilled_total", "doubts", "drift_paths", "needs_backfill", "upkeep_failing") // TestMetricsOfTheCopy has the rest.
+		exported = append(exported, "origins")                                                                                   // TestMetricsCountOriginsByState has it.
 		require.ElementsMatch(t, documented, exported)
 
 		require.NoError(t, running.Stop())
