@@ -8,6 +8,8 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/couchflow/couchflow/internal/engine/optional"
 )
 
 // A fan-out forwards these optional interfaces to its members.
@@ -24,6 +26,7 @@ var _ interface {
 	ServerIdentifier
 	ProgressKeeper
 	DriftReporter
+	OriginChecker
 } = (*fanOut)(nil)
 
 // Limits allows batches as large as the slowest member can write in a few rounds, so
@@ -121,6 +124,17 @@ func (f *fanOut) CheckLinks(q LinkQuery) error {
 			return nil
 		}
 		errs = append(errs, memberError(i, as[LinkChecker](m.sink).CheckLinks(q)))
+	}
+	return errors.Join(errs...)
+}
+
+// CheckManyOrigins returns the errors of all the members that cannot keep origins apart.
+func (f *fanOut) CheckManyOrigins(ctx context.Context) error {
+	var errs []error
+	for i, m := range f.members {
+		if checker, ok := optional.As[OriginChecker](m.sink); ok {
+			errs = append(errs, memberError(i, checker.CheckManyOrigins(ctx)))
+		}
 	}
 	return errors.Join(errs...)
 }

@@ -17,7 +17,7 @@ import (
 // every change that it was given. It can be verified and erased, and read while a pipeline writes to it.
 type Memory struct {
 	mu      sync.Mutex
-	docs    map[string]map[string]couchflow.Change // by id, and then by origin
+	docs    map[string]map[string]couchflow.Change // by origin, and then by id
 	changes []couchflow.Change
 }
 
@@ -40,12 +40,12 @@ func NewMemory() *Memory {
 func (m *Memory) Doc(id string) json.RawMessage {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	byOrigin := m.docs[id]
-	if len(byOrigin) == 0 {
-		return nil
+	for _, origin := range slices.Sorted(maps.Keys(m.docs)) {
+		if c, isStored := m.docs[origin][id]; isStored {
+			return slices.Clone(c.Doc)
+		}
 	}
-	first := slices.Min(slices.Collect(maps.Keys(byOrigin)))
-	return slices.Clone(byOrigin[first].Doc)
+	return nil
 }
 
 // Docs returns the last Upsert of each document that the sink has, sorted by id and origin.
@@ -53,8 +53,8 @@ func (m *Memory) Docs() []couchflow.Change {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var docs []couchflow.Change
-	for _, byOrigin := range m.docs {
-		for _, c := range byOrigin {
+	for _, byID := range m.docs {
+		for _, c := range byID {
 			docs = append(docs, driverutil.CloneChange(c))
 		}
 	}
@@ -87,20 +87,20 @@ func (m *Memory) Write(_ context.Context, b couchflow.Batch) error {
 			m.remove(c.Key())
 			continue
 		}
-		if m.docs[c.ID] == nil {
-			m.docs[c.ID] = map[string]couchflow.Change{}
+		if m.docs[c.Origin] == nil {
+			m.docs[c.Origin] = map[string]couchflow.Change{}
 		}
-		m.docs[c.ID][c.Origin] = c
+		m.docs[c.Origin][c.ID] = c
 	}
 	return nil
 }
 
 // remove reports whether the sink had the document. The caller holds the lock.
 func (m *Memory) remove(key couchflow.DocKey) bool {
-	_, wasStored := m.docs[key.ID][key.Origin]
-	delete(m.docs[key.ID], key.Origin)
-	if len(m.docs[key.ID]) == 0 {
-		delete(m.docs, key.ID)
+	_, wasStored := m.docs[key.Origin][key.ID]
+	delete(m.docs[key.Origin], key.ID)
+	if len(m.docs[key.Origin]) == 0 {
+		delete(m.docs, key.Origin)
 	}
 	return wasStored
 }
@@ -140,13 +140,23 @@ func (*Memory) CheckVerifiable() error { return nil }
 // List yields the documents of the calling pipeline's origin.
 func (m *Memory) List(ctx context.Context, _ couchflow.Depth) iter.Seq2[couchflow.StoredDoc, error] {
 	return func(yield func(couchflow.StoredDoc, error) bool) {
-		origin := couchflow.EnvFrom(ctx).Origin
-		for _, c := range m.Docs() {
-			if c.Origin == origin && !yield(couchflow.StoredDoc{Key: c.Key(), Rev: c.Rev}, nil) {
+		for _, doc := range m.listOrigin(couchflow.EnvFrom(ctx).Origin) {
+			if !yield(doc, nil) {
 				return
 			}
 		}
 	}
+}
+
+// listOrigin returns the documents of one origin, sorted by id.
+func (m *Memory) listOrigin(origin string) (docs []couchflow.StoredDoc) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, c := range m.docs[origin] {
+		docs = append(docs, couchflow.StoredDoc{Key: c.Key(), Rev: c.Rev})
+	}
+	slices.SortFunc(docs, func(a, b couchflow.StoredDoc) int { return cmp.Compare(a.Key.ID, b.Key.ID) })
+	return docs
 }
 
 // Compare returns a verdict for each change.
@@ -161,7 +171,7 @@ func (m *Memory) Compare(_ context.Context, changes []couchflow.Change, depth co
 }
 
 func (m *Memory) verdict(c couchflow.Change, depth couchflow.Depth) couchflow.Verdict {
-	stored, isStored := m.docs[c.ID][c.Origin]
+	stored, isStored := m.docs[c.Origin][c.ID]
 	switch {
 	case !isStored && c.Op == couchflow.Upsert:
 		return couchflow.VerdictMissing

@@ -27,6 +27,7 @@ type Event[T any] struct {
 //
 // The rules of [couchflow.Sink] apply to write: it is called concurrently, may see a change twice, and
 // returns nil only when all events are durable. The indexes of a [*couchflow.BatchError] are those of events.
+// In a job with many databases two documents can have one ID, so store each by its [couchflow.Change.Key].
 //
 // The pipeline takes the sink for a receiver of events. If write keeps the current state of each
 // document, wrap the sink in [Mirror]. Typed returns nil for a nil function, which [couchflow.New] refuses.

@@ -20,8 +20,13 @@ import (
 // goes before a mapping that matches every document. A path stays out if an overflow column
 // excepts it, or if the mapping stores it only through a transform, such as a hash.
 //
-// The options are those with which the mappings compile.
+// The options are those with which the mappings compile. Bodies have no origin, so for mappings that
+// match on $._origin, use [Propose].
 func Extend(mappings []Mapping, samples []json.RawMessage, opts ...Option) ([]Mapping, error) {
+	return extendWith(mappings, readSamples(samples), opts)
+}
+
+func extendWith(mappings []Mapping, docs []document, opts []Option) ([]Mapping, error) {
 	e, err := newExtension(mappings, opts)
 	if err != nil {
 		return nil, err
@@ -30,7 +35,7 @@ func Extend(mappings []Mapping, samples []json.RawMessage, opts ...Option) ([]Ma
 	for _, m := range mappings {
 		matches = append(matches, m.Match)
 	}
-	return e.extend(readSamples(samples), commonSelector(matches, opts))
+	return e.extend(docs, commonSelector(matches, opts))
 }
 
 // An extension adds to a copy of some mappings.
@@ -93,7 +98,7 @@ func (e *extension) extend(docs []document, kinds *selector) ([]Mapping, error) 
 func (e *extension) assign(docs []document) map[int][]document {
 	byMapping := map[int][]document{}
 	for _, doc := range docs {
-		m, _, err := e.set.Match(&couchflow.Change{ID: doc.id, Doc: []byte(doc.body)})
+		m, _, err := e.set.Match(&couchflow.Change{ID: doc.id, Origin: doc.origin, Doc: []byte(doc.body)})
 		if err == nil {
 			i := slices.Index(e.set.Mappings(), m)
 			byMapping[i] = append(byMapping[i], doc)

@@ -111,19 +111,29 @@ func chooseSelector(docs []document, kindField string, except []rawjson.Path) (*
 	return s, nil
 }
 
-// A document is a sample whose body is a valid JSON object.
-type document struct{ id, body string }
+// A document is a sample whose body is a valid JSON object. Its origin may be unknown.
+type document struct{ id, origin, body string }
 
-func (d document) scope() *expr.Scope { return expr.NewScope(&couchflow.Change{ID: d.id}, d.body) }
+func (d document) scope() *expr.Scope {
+	return expr.NewScope(&couchflow.Change{ID: d.id, Origin: d.origin}, d.body)
+}
 
-// readSamples leaves out tombstones and invalid samples. It sorts the rest, so that nothing
-// depends on the order in which they came.
 func readSamples(samples []json.RawMessage) []document {
+	changes := make([]couchflow.Change, len(samples))
+	for i, sample := range samples {
+		changes[i].Doc = sample
+	}
+	return readChanges(changes)
+}
+
+// readChanges leaves out tombstones and invalid samples. It sorts the rest, so that nothing
+// depends on the order in which they came.
+func readChanges(samples []couchflow.Change) []document {
 	var docs []document
 	for _, sample := range samples {
-		body, err := rawjson.Body(sample)
+		body, err := rawjson.Body(sample.Doc)
 		if err == nil && gjson.Get(body, "_deleted").Type != gjson.True {
-			docs = append(docs, document{id: gjson.Get(body, "_id").Str, body: body})
+			docs = append(docs, document{id: gjson.Get(body, "_id").Str, origin: sample.Origin, body: body})
 		}
 	}
 	slices.SortFunc(docs, func(a, b document) int { return strings.Compare(a.body, b.body) })

@@ -2,7 +2,6 @@ package mapping
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -79,11 +78,7 @@ func extendFor(current *Set, docs []couchflow.Change) (p Proposal, err error) {
 	if len(docs) == 0 {
 		return p, nil
 	}
-	bodies := make([]json.RawMessage, len(docs))
-	for i, doc := range docs {
-		bodies[i] = doc.Doc
-	}
-	if p.Mappings, err = Extend(p.Mappings, bodies, origin.options...); err != nil {
+	if p.Mappings, err = extendWith(p.Mappings, readChanges(docs), origin.options); err != nil {
 		return p, err
 	}
 	if p.Set, err = Compile(p.Mappings, origin.options...); err != nil {

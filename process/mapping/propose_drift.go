@@ -3,14 +3,11 @@ package mapping
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
-
-	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/engine/optional"
@@ -21,25 +18,21 @@ const maxRemainingPaths = 200
 
 // readDrifted returns the documents that the drift names, and those of a sample that have drift, as the sink would get them.
 func readDrifted(ctx context.Context, current *Set, source couchflow.Source, drift []couchflow.DriftPath, opts ProposeOptions) ([]couchflow.Change, error) {
-	var place couchflow.Change
-	if single, ok := optional.As[couchflow.SingleOrigin](source); ok {
-		place.Origin, place.Keyspace = single.Origin()
-	}
 	opts.Sample.Transformers = nil // The samples pass the transformers below, with the drift's documents.
-	samples, err := Sample(ctx, source, opts.Sample)
+	_, samples, err := sample(ctx, source, opts.Sample)
 	if err != nil {
 		return nil, err
 	}
-	docs, err := rereadExamples(ctx, source, drift, place.Keyspace)
+	docs, err := rereadExamples(ctx, source, drift)
 	if err != nil {
 		return nil, fmt.Errorf("mapping: read the documents that have drifted: %w", err)
 	}
-	isExample := map[string]bool{}
+	isExample := map[couchflow.DocKey]bool{}
 	for _, doc := range docs {
-		isExample[doc.ID] = true
+		isExample[doc.Key()] = true
 	}
-	for _, body := range samples.Docs {
-		if doc := changeOf(body, place); !isExample[doc.ID] {
+	for _, doc := range samples {
+		if !isExample[doc.Key()] {
 			docs = append(docs, doc)
 		}
 	}
@@ -50,7 +43,7 @@ func readDrifted(ctx context.Context, current *Set, source couchflow.Source, dri
 		if err != nil {
 			return nil, fmt.Errorf("mapping: transform a document of the sample: %w", err)
 		}
-		if isKept && (isExample[doc.ID] && isMatched(current, transformed) || len(driftIn(current, transformed)) > 0) {
+		if isKept && (isExample[doc.Key()] && isMatched(current, transformed) || len(driftIn(current, transformed)) > 0) {
 			drifted = append(drifted, transformed)
 		}
 	}
@@ -62,19 +55,9 @@ func isMatched(set *Set, doc couchflow.Change) bool {
 	return m != nil
 }
 
-func changeOf(body json.RawMessage, place couchflow.Change) couchflow.Change {
-	place.ID = gjson.GetBytes(body, "_id").Str
-	place.Rev = gjson.GetBytes(body, "_rev").Str
-	place.Doc = body
-	return place
-}
-
 // rereadExamples returns the documents of the drift that the source still has.
-func rereadExamples(ctx context.Context, source couchflow.Source, drift []couchflow.DriftPath, keyspace couchflow.Keyspace) (docs []couchflow.Change, err error) {
-	rereader, canReread := optional.As[couchflow.Rereader](source)
-	if !canReread {
-		return nil, nil
-	}
+func rereadExamples(ctx context.Context, source couchflow.Source, drift []couchflow.DriftPath) (docs []couchflow.Change, err error) {
+	many, hasManyOrigins := optional.As[couchflow.MultiSource](source)
 	isRead := map[couchflow.DocKey]bool{}
 	for _, path := range drift {
 		for _, key := range path.Docs {
@@ -82,20 +65,42 @@ func rereadExamples(ctx context.Context, source couchflow.Source, drift []couchf
 				continue
 			}
 			isRead[key] = true
-			var doc couchflow.Change
-			err := retrySampling(ctx, func() (err error) {
-				doc, err = rereader.Reread(ctx, couchflow.Change{ID: key.ID, Origin: key.Origin, Keyspace: keyspace})
-				return err
-			})
-			if err != nil && couchflow.ClassOf(err) != couchflow.ClassRejected {
+			if hasManyOrigins {
+				if source, err = many.SourceOf(key.Origin); err != nil {
+					continue // The job no longer selects that origin.
+				}
+			}
+			doc, isFound, err := rereadExample(ctx, source, key)
+			isOriginUnreadable := hasManyOrigins && couchflow.ClassOf(err) == couchflow.ClassFatal
+			if err != nil && !isOriginUnreadable {
 				return nil, err
 			}
-			if err == nil && doc.Op == couchflow.Upsert {
+			if isFound {
 				docs = append(docs, doc)
 			}
 		}
 	}
 	return docs, nil
+}
+
+// rereadExample finds nothing if the source cannot read single documents, or rejects this one.
+func rereadExample(ctx context.Context, source couchflow.Source, key couchflow.DocKey) (doc couchflow.Change, isFound bool, err error) {
+	rereader, canReread := optional.As[couchflow.Rereader](source)
+	if !canReread {
+		return doc, false, nil
+	}
+	seen := couchflow.Change{ID: key.ID, Origin: key.Origin}
+	if single, ok := optional.As[couchflow.SingleOrigin](source); ok {
+		_, seen.Keyspace = single.Origin()
+	}
+	err = retrySampling(ctx, func() (err error) {
+		doc, err = rereader.Reread(ctx, seen)
+		return err
+	})
+	if couchflow.ClassOf(err) == couchflow.ClassRejected {
+		return doc, false, nil
+	}
+	return doc, err == nil && doc.Op == couchflow.Upsert, err
 }
 
 // transformAll reports false for a document that a transformer skips or rejects.

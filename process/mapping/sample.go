@@ -40,13 +40,19 @@ type Samples struct {
 	// counts only those that Sample came to.
 	Total int
 	// OnlyStart reports that Sample did not come to the end of the database: the time to list
-	// ids ran out, or the source cannot list and its feed is longer than the limits allow.
+	// ids ran out, or the source cannot list and its feed is longer than the limits allow. Of many
+	// databases, it reports that of any one of them, or that some were not read.
 	OnlyStart bool
+
+	// origins counts the origins of a [couchflow.MultiSource], and originsRead those that were read.
+	origins, originsRead int
 }
 
 // String says in a sentence how much was seen.
 func (s Samples) String() string {
 	switch {
+	case s.origins > 0:
+		return fmt.Sprintf("Read %d of %d documents in %d of %d databases, and kept %d.", s.Read, s.Total, s.originsRead, s.origins, len(s.Docs))
 	case s.OnlyStart:
 		return fmt.Sprintf("Read %d of the first %d documents, and kept %d. The rest of the database was not seen.", s.Read, s.Total, len(s.Docs))
 	case s.Read < s.Total:
@@ -64,11 +70,20 @@ func (s Samples) String() string {
 // random part of the others. That needs a [couchflow.Lister]; any other source is read from
 // the beginning of its feed. The same database gives the same sample, unless MaxTime runs out.
 //
+// Of a [couchflow.MultiSource], Sample reads up to 1,000 origins that it chooses at random, and
+// divides MaxRead and MaxTime among them. It passes over those that it cannot read.
+//
 // Sample applies the source's filter, but not its starting point, and leaves out deleted
 // documents. It writes nothing, and retries a transient failure for a few seconds.
 func Sample(ctx context.Context, source couchflow.Source, opts SampleOptions) (Samples, error) {
+	samples, _, err := sample(ctx, source, opts)
+	return samples, err
+}
+
+// sample is [Sample]. It also returns the documents as changes, which have their origins.
+func sample(ctx context.Context, source couchflow.Source, opts SampleOptions) (Samples, []couchflow.Change, error) {
 	if min(opts.MaxDocs, opts.MaxBytes, opts.MaxRead) < 0 || opts.MaxTime < 0 {
-		return Samples{}, errors.New("mapping: a limit in SampleOptions is negative")
+		return Samples{}, nil, errors.New("mapping: a limit in SampleOptions is negative")
 	}
 	opts.MaxDocs = cmp.Or(opts.MaxDocs, 10_000)
 	opts.MaxBytes = cmp.Or(opts.MaxBytes, 32<<20)
@@ -78,18 +93,21 @@ func Sample(ctx context.Context, source couchflow.Source, opts SampleOptions) (S
 	ctx, cancel := context.WithTimeoutCause(ctx, opts.MaxTime, errSampleTime)
 	defer cancel()
 	r := &sampleReader{opts: opts, pool: newSamplePool(opts)}
-	lister, canList := optional.As[couchflow.Lister](source)
-	rereader, canReread := optional.As[couchflow.Rereader](source)
 	var err error
-	if canList && canReread {
-		err = r.readListed(ctx, lister, rereader)
+	if many, ok := optional.As[couchflow.MultiSource](source); ok {
+		r.pool.hasManyOrigins = true
+		err = r.readOrigins(ctx, many, source)
 	} else {
-		err = r.readFeed(ctx, source)
+		err = r.read(ctx, source)
 	}
 	isUsable := err == nil || errors.Is(err, errSampleTime) && r.report.Read > 0
 	if !isUsable {
-		return Samples{}, fmt.Errorf("mapping: read a sample: %w", err)
+		return Samples{}, nil, fmt.Errorf("mapping: read a sample: %w", err)
 	}
-	r.report.Docs = r.pool.sample()
-	return r.report, nil
+	docs := r.pool.sample()
+	r.report.Docs = make([]json.RawMessage, len(docs))
+	for i, doc := range docs {
+		r.report.Docs[i] = doc.Doc
+	}
+	return r.report, docs, nil
 }

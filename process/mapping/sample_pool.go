@@ -2,9 +2,11 @@ package mapping
 
 import (
 	"cmp"
-	"encoding/json"
 	"slices"
 	"strings"
+	"unique"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/encoding/rawjson"
@@ -27,6 +29,7 @@ const combinationShare = 10
 type pooledDoc struct {
 	rank     uint64
 	id, body string
+	place    unique.Handle[docPlace]
 }
 
 // A sampleSize is an amount of documents.
@@ -37,8 +40,10 @@ type sampleSize struct{ docs, bytes int }
 type samplePool struct {
 	wanted, capacity sampleSize
 	kindField        string
-	docs             []pooledDoc
-	bytes            int
+	// hasManyOrigins is set if equal ids can belong to different documents.
+	hasManyOrigins bool
+	docs           []pooledDoc
+	bytes          int
 }
 
 func newSamplePool(opts SampleOptions) *samplePool {
@@ -55,22 +60,31 @@ func (p *samplePool) add(c couchflow.Change) {
 	if err != nil || len(body) > p.wanted.bytes {
 		return
 	}
-	p.docs = append(p.docs, pooledDoc{rank: randomRank(c.ID), id: strings.Clone(c.ID), body: strings.Clone(body)})
+	identity := c.ID
+	if p.hasManyOrigins {
+		identity = c.Origin + "\x00" + c.ID
+	}
+	p.docs = append(p.docs, pooledDoc{
+		rank: randomRank(identity), id: strings.Clone(c.ID), body: strings.Clone(body), place: unique.Make(docPlace{c.Origin, c.Keyspace}),
+	})
 	p.bytes += len(body)
 	if len(p.docs)/2 >= p.capacity.docs || p.bytes/2 >= p.capacity.bytes {
 		p.reduceTo(p.capacity)
 	}
 }
 
-// sample returns the bodies of the documents to keep, in the order of their ids.
-func (p *samplePool) sample() []json.RawMessage {
+// sample returns the documents to keep, in the order of their ids.
+func (p *samplePool) sample() []couchflow.Change {
 	p.reduceTo(p.wanted)
 	slices.SortStableFunc(p.docs, func(a, b pooledDoc) int { return cmp.Compare(a.id, b.id) })
-	bodies := make([]json.RawMessage, len(p.docs))
+	docs := make([]couchflow.Change, len(p.docs))
 	for i, doc := range p.docs {
-		bodies[i] = json.RawMessage(doc.body)
+		place := doc.place.Value()
+		docs[i] = couchflow.Change{
+			ID: doc.id, Rev: gjson.Get(doc.body, "_rev").Str, Origin: place.origin, Keyspace: place.keyspace, Doc: []byte(doc.body),
+		}
 	}
-	return bodies
+	return docs
 }
 
 func (p *samplePool) reduceTo(limit sampleSize) {

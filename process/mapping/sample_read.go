@@ -21,11 +21,24 @@ const (
 // errSampleTime is the cause of a context that [SampleOptions.MaxTime] has ended.
 var errSampleTime = errors.New("the source sent no document in the time allowed")
 
+// errTransform starts the error of a transformer, which is no fault of the source.
+var errTransform = errors.New("transform a document")
+
 // A sampleReader reads the documents of a source into a pool, and counts them.
 type sampleReader struct {
 	opts   SampleOptions
 	pool   *samplePool
 	report Samples
+}
+
+// read reads a source that is no [couchflow.MultiSource].
+func (r *sampleReader) read(ctx context.Context, source couchflow.Source) error {
+	lister, canList := optional.As[couchflow.Lister](source)
+	rereader, canReread := optional.As[couchflow.Rereader](source)
+	if canList && canReread {
+		return r.readListed(ctx, lister, rereader)
+	}
+	return r.readFeed(ctx, source)
 }
 
 // readListed lists all ids, and then reads documents in an order that may be cut off anywhere.
@@ -117,7 +130,7 @@ func (r *sampleReader) offer(ctx context.Context, c couchflow.Change) error {
 		return context.Cause(ctx)
 	}
 	if err != nil {
-		return fmt.Errorf("transform a document: %w", err)
+		return fmt.Errorf("%w: %w", errTransform, err)
 	}
 	r.report.Read++
 	if isKept {

@@ -14,8 +14,8 @@ import (
 const deletedTopicAdvice = "reset the checkpoint of each job that publishes to it before you restart that job (in Go, with a new Sink), " +
 	"since the topic lacks the earlier documents"
 
-// writeError classifies an error of the client about a write.
-func (s *Sink) writeError(ctx context.Context, err error) error {
+// writeError classifies an error of the client about a write to some topics.
+func (s *Sink) writeError(ctx context.Context, topics []string, err error) error {
 	withAdvice := func(advice string) error { return s.topic.Wrap(fmt.Errorf("%s: %w", advice, err)) }
 	switch {
 	case isTooLarge(err):
@@ -29,6 +29,9 @@ func (s *Sink) writeError(ctx context.Context, err error) error {
 			"such as confluent.value.schema.validation"))
 	case errors.Is(err, kerr.InvalidTimestamp):
 		return withAdvice("this machine's clock and the broker's are too far apart")
+	}
+	if s.byOrigin != nil {
+		return s.byOrigin.Failure(ctx, s.producer.client(), topics, err)
 	}
 	return s.topic.Failure(ctx, s.producer.client(), err)
 }

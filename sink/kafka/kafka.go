@@ -30,6 +30,9 @@ type Config struct {
 	// Brokers are addresses such as "host:9092".
 	Brokers []string
 	// Topic must exist. Adding partitions to it later breaks the order of a document's changes.
+	//
+	// With {origin}, as in "couch.{origin}", each origin has a topic of its own. A character that Kafka
+	// does not allow, and X, become X and two hex digits, so the topic of a/b is couch.aX2Fb.
 	Topic string
 	// TLS, if it is set, encrypts the connections.
 	TLS *tls.Config
@@ -57,13 +60,17 @@ type Config struct {
 	ClientOptions []kgo.Opt
 }
 
-// A Sink writes to one topic. It is safe for concurrent use, and several pipelines may share it.
+// A Sink writes to one topic, or to one for each origin. It is safe for concurrent use, and several
+// pipelines may share it.
 //
 // If the topic is deleted, or deleted and created again, the sink fails with a fatal error,
 // since the topic has lost the earlier documents. Reset the pipeline's checkpoint, and use a
-// new Sink.
+// new Sink. With {origin} it notices that only while it runs, and a job with many origins
+// halts only the origin whose topic is missing or new.
 type Sink struct {
-	producer    *producer
+	producer *producer
+	// byOrigin is nil unless the Config's Topic has {origin}. Then topic is its template.
+	byOrigin    *kafkakit.Topics
 	topic       *kafkakit.Topic
 	compression string
 	warnings    atomic.Pointer[[]string] // found by the last Start
@@ -95,12 +102,19 @@ var _ interface {
 // New returns a sink for cfg. It does not connect, and reports all the invalid fields of cfg together.
 func New(cfg Config) (*Sink, error) {
 	var v driverutil.Validator
-	topic := kafkakit.Connection{
+	connection := kafkakit.Connection{
 		Brokers: cfg.Brokers, Topic: cfg.Topic, TLS: cfg.TLS, ClientOptions: cfg.ClientOptions,
 		SASLMechanism: cfg.SASLMechanism, Username: cfg.Username, Password: cfg.Password,
 		Credentials: cfg.Credentials, SASLExtensions: cfg.SASLExtensions,
 		AllowCleartextLogin: cfg.AllowCleartextLogin, AllowExpiringTopic: cfg.AllowExpiringTopic, Component: "Sink",
-	}.Resolve(&v, deletedTopicAdvice)
+	}
+	var topic *kafkakit.Topic
+	var byOrigin *kafkakit.Topics
+	if strings.Contains(cfg.Topic, kafkakit.OriginPlaceholder) {
+		byOrigin = connection.ResolveTopics(&v, deletedTopicAdvice)
+	} else {
+		topic = connection.Resolve(&v, deletedTopicAdvice)
+	}
 	maxRecordBytes := cmp.Or(cfg.MaxRecordBytes, 1_000_012)
 	v.Refuse(maxRecordBytes < 1<<10 || maxRecordBytes > 100<<20, "MaxRecordBytes", "must be from 1 KiB to 100 MiB")
 	compression := strings.ToLower(cfg.Compression)
@@ -108,6 +122,9 @@ func New(cfg Config) (*Sink, error) {
 	v.Refuse(compression != "" && !hasCodec, "Compression", "must be none, gzip, snappy, lz4 or zstd")
 	if err := v.Err("kafka"); err != nil {
 		return nil, err
+	}
+	if byOrigin != nil {
+		topic = byOrigin.Template()
 	}
 	options := topic.ClientOptions(
 		kgo.RequiredAcks(kgo.AllISRAcks()),
@@ -129,7 +146,7 @@ func New(cfg Config) (*Sink, error) {
 		v.Add("ClientOptions", errors.New("must leave idempotent writes on, or a retry could reorder a document's changes"))
 		return nil, v.Err("kafka")
 	}
-	return &Sink{producer: producer, topic: topic, compression: compression}, nil
+	return &Sink{producer: producer, byOrigin: byOrigin, topic: topic, compression: compression}, nil
 }
 
 // Limits suggests batches of 1,000 changes.
@@ -137,27 +154,58 @@ func (*Sink) Limits() couchflow.Limits { return couchflow.Limits{MaxChanges: 100
 
 // Write publishes a record for each change.
 func (s *Sink) Write(ctx context.Context, b couchflow.Batch) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	topics := make([]string, len(b.Changes))
+	for i, c := range b.Changes {
+		topics[i] = s.topicFor(c.Origin)
+	}
+	topicErrs, err := s.checkIfDue(ctx, topics)
+	if err != nil {
+		return err
+	}
 	var failed couchflow.BatchError
 	records := make([]*kgo.Record, 0, len(b.Changes))
 	for i, c := range b.Changes {
+		if err := topicErrs[topics[i]]; err != nil {
+			failed.Add(i, err)
+			continue
+		}
 		c.Occurrence = occurrenceOf(c)
-		record, err := kafkakit.Encode(s.topic.Name(), c)
+		record, err := kafkakit.Encode(topics[i], c)
 		if err != nil {
 			failed.Add(i, err)
 			continue
 		}
 		records = append(records, record)
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if err := s.topic.CheckIfDue(ctx, s.producer.client()); err != nil {
-		return err
-	}
 	if err := s.producer.send(ctx, records); err != nil {
-		return s.writeError(ctx, err)
+		return s.writeError(ctx, topics, err)
 	}
 	return failed.Err()
+}
+
+func (s *Sink) topicFor(origin string) string {
+	if s.byOrigin != nil {
+		return s.byOrigin.NameFor(origin)
+	}
+	return s.topic.Name()
+}
+
+// checkIfDue returns the failures of single topics by their names, or else an error about them all.
+func (s *Sink) checkIfDue(ctx context.Context, topics []string) (map[string]error, error) {
+	if s.byOrigin != nil {
+		return s.byOrigin.CheckIfDue(ctx, s.producer.client(), topics)
+	}
+	return nil, s.topic.CheckIfDue(ctx, s.producer.client())
+}
+
+func (s *Sink) inspect(ctx context.Context) (warnings []string, err error) {
+	if s.byOrigin != nil {
+		return s.byOrigin.Inspect(ctx, s.producer.client())
+	}
+	return s.topic.Inspect(ctx, s.producer.client())
 }
 
 // occurrenceOf returns an occurrence that is new after a reset and in a backfill, so that a
@@ -171,8 +219,11 @@ func occurrenceOf(c couchflow.Change) string {
 }
 
 // Start fails if Check does, except that the topic's retention is only a warning.
-func (s *Sink) Start(ctx context.Context, _ couchflow.Env) error {
-	warnings, err := s.topic.Inspect(ctx, s.producer.client())
+func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
+	if s.byOrigin != nil {
+		ctx = couchflow.ContextWithEnv(ctx, env)
+	}
+	warnings, err := s.inspect(ctx)
 	if err != nil {
 		return err
 	}
@@ -189,9 +240,9 @@ func (s *Sink) Warnings() []string {
 }
 
 // Check connects, and makes sure that the topic exists, has not been replaced, and keeps
-// the latest record of each document.
+// the latest record of each document. A job with many origins finds a missing topic only when it writes there.
 func (s *Sink) Check(ctx context.Context) error {
-	return kafkakit.FailOnWarnings(s.topic.Inspect(ctx, s.producer.client()))
+	return kafkakit.FailOnWarnings(s.inspect(ctx))
 }
 
 // Destination names the topic, with its id if the brokers have topic ids.

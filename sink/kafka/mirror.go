@@ -23,8 +23,12 @@ func (*Sink) Mirrors() bool { return true }
 func (*Sink) HoldsState() bool { return false }
 
 // IsEmpty reports whether the topic has never had a record. A topic whose records have
-// expired is not empty, since its consumers may still hold the documents.
+// expired is not empty, since its consumers may still hold the documents. With a topic for each
+// origin, it returns [errors.ErrUnsupported].
 func (s *Sink) IsEmpty(ctx context.Context) (bool, error) {
+	if s.byOrigin != nil {
+		return false, errors.ErrUnsupported
+	}
 	client := s.producer.client()
 	ends, err := s.topic.Offsets(ctx, kadm.NewClient(client).ListEndOffsets)
 	if errors.Is(err, kerr.TopicAuthorizationFailed) {

@@ -29,7 +29,8 @@ type Config struct {
 	Key string
 	// AllowMixedOrigins lets several origins write the same keys, which is safe only if no
 	// two have the same id. By default the first origin to write owns the prefix, and any
-	// other origin gets a fatal error, unless Key tells them apart.
+	// other origin gets a fatal error, unless Key tells them apart. A job with many databases
+	// needs this or {origin} in the Key, as in "{prefix}/{origin}/{doc_id}.json".
 	AllowMixedOrigins bool
 	// Sanitize replaces each colon of an id with Replacement, by default "_". The
 	// ids a:b and a_b then overwrite each other.

@@ -72,6 +72,7 @@ var _ interface {
 	couchflow.Mirror
 	couchflow.EmptyChecker
 	couchflow.Eraser
+	couchflow.OriginChecker
 	couchflow.Warner
 	couchflow.Verifier
 	couchflow.StateHolder
@@ -125,13 +126,13 @@ func (s *Sink) Start(ctx context.Context, env couchflow.Env) error {
 	}
 	s.location.Store(blobkit.Location(ctx, s.cfg.Store))
 	s.prefix.ForgetMarkers()
-	warnings := append(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx)...)
+	warnings := slices.Concat(s.prefix.Warnings(ctx), s.otherJobsWarnings(ctx), s.keyOrderWarnings(ctx))
 	s.warnings.Store(&warnings)
 	return nil
 }
 
 // Warnings implements [couchflow.Warner]. It warns if the account may not see who owns the
-// prefix, or if unmatched documents stay because of another job.
+// prefix, if unmatched documents stay because of another job, or if one origin's objects cannot be listed alone.
 func (s *Sink) Warnings() []string {
 	if warnings := s.warnings.Load(); warnings != nil {
 		return *warnings

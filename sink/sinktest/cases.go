@@ -28,6 +28,7 @@ func cases() []suite.Case[*subject] {
 		{Claim: "similar ids stay apart", Check: similarIDs},
 		{Claim: "an id that cannot be stored is rejected and never merged", Check: extremeIDs},
 		{Claim: "origins stay apart or are refused", Check: origins},
+		{Claim: "a batch can mix the origins of a job with many", Check: manyOrigins},
 		{Claim: "a large document and a large batch are stored whole", Check: large},
 		{Claim: "writes may run concurrently", Check: concurrent},
 		{Claim: "the batch is neither modified nor kept", Check: ownership},
@@ -177,6 +178,39 @@ func origins(s *subject) {
 	s.write(tombstone("a", "2-a", couchflow.Delete))
 	s.expectAbsent(here)
 	s.expectStored(there)
+}
+
+func manyOrigins(s *subject) {
+	env := couchflow.EnvFrom(s.Ctx)
+	env.Origin = ""
+	env.ManyOrigins = true
+	s.Ctx = couchflow.ContextWithEnv(s.Ctx, env)
+	if checker, ok := optional.As[couchflow.OriginChecker](s.Sink); ok {
+		if err := checker.CheckManyOrigins(s.Ctx); (err == nil) != s.SeparatesOrigins {
+			s.T.Fatalf("CheckManyOrigins should fail unless the target has SeparatesOrigins, and gave %v", err)
+		}
+	}
+	if !s.SeparatesOrigins {
+		return
+	}
+	s.start()
+	var docs []couchflow.Change
+	for i, name := range []string{"userdb-6a", "a", "a/b", "a+b$(c)", "a_b", "a-b", "db.scope.Items"} {
+		for _, id := range []string{"profile", "b/profile"} {
+			c := s.upsert(id, "1-a", fmt.Sprintf(`"from":%d`, i))
+			c.Origin = name
+			c.Keyspace = couchflow.Keyspace{Database: name}
+			docs = append(docs, c)
+		}
+	}
+	s.write(docs...)
+	s.expectStored(docs...)
+	deletion := tombstone(docs[0].ID, "2-a", couchflow.Delete)
+	deletion.Origin = docs[0].Origin
+	deletion.Keyspace = docs[0].Keyspace
+	s.write(deletion)
+	s.expectAbsent(docs[0])
+	s.expectStored(docs[1:]...)
 }
 
 func large(s *subject) {

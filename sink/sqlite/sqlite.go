@@ -67,6 +67,7 @@ func (c Config) options() sqlsink.Options {
 //   - Start ([couchflow.Starter]) creates the tables that it may, except in a dry run, and checks them.
 //   - Check ([couchflow.Checker]) makes the checks of Start, and changes nothing.
 //   - CheckLinks ([couchflow.LinkChecker]) fails unless every mapping has a column for attachment links.
+//   - CheckManyOrigins ([couchflow.OriginChecker]) fails unless every table is keyed by origin, or origins may mix.
 //   - Limits ([couchflow.Limiter]) asks for one write at a time, which is all that SQLite can do.
 //   - Mirrors ([couchflow.Mirror]) returns true, so documents that stop matching a filter are removed.
 //   - HoldsState ([couchflow.StateHolder]) returns true, unless the mapping has a history table.

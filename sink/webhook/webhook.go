@@ -51,6 +51,7 @@ var _ interface {
 	couchflow.Limiter
 	couchflow.Mirror
 	couchflow.Eraser
+	couchflow.OriginChecker
 	couchflow.StateHolder
 	couchflow.Versioner
 } = (*Sink)(nil)
@@ -130,8 +131,8 @@ func (s *Sink) sendOne(ctx context.Context, c couchflow.Change) (err error) {
 	// If this fails, so does the expansion for the change itself.
 	m.baseURL, _ = s.url.expand(job, couchflow.Change{ID: "x", Rev: "x", Origin: c.Origin, Keyspace: c.Keyspace})
 	if s.url.uses("doc_id") {
-		if err := s.origins.Admit(m.baseURL, c.Origin); err != nil {
-			return fmt.Errorf("%w; put {origin} in the %s", err, errs.SettingName(ctx, "URL"))
+		if err := s.admitOrigin(ctx, m.baseURL, c.Origin); err != nil {
+			return err
 		}
 		m.docID = c.ID
 	}

@@ -47,6 +47,9 @@ func (p part) isInNamespace() bool {
 	return p.Placeholder == nil || !p.isVolatile && p.text != "doc_id" && p.text != "attachment_name"
 }
 
+// isSharedByOrigins reports whether a part is the same in all keys that one job writes.
+func (p part) isSharedByOrigins() bool { return p.Placeholder == nil || p.text == "job_id" }
+
 // isKnown reports whether a part is the same in all keys of a document, and c has its value.
 func (p part) isKnown(c *couchflow.Change) bool {
 	if p.isKeyspace() {
@@ -127,21 +130,41 @@ func (t *Template) GroupsByDocument() bool {
 	return first >= 0 && t.placeholders[first].text == "doc_id"
 }
 
+// GroupsByOrigin reports whether the result of [Template.OriginPrefix] has the origin, and so is cheap to list.
+func (t *Template) GroupsByOrigin() bool {
+	first := slices.IndexFunc(t.placeholders, func(p part) bool { return !p.isSharedByOrigins() })
+	return first >= 0 && t.placeholders[first].text == "origin"
+}
+
 // Directory returns the deepest directory that has all keys of the change's job and origin. It is
 // empty, or ends in a slash.
-func (t *Template) Directory(v *Values) string {
-	start, _ := t.start(v, part.isInNamespace)
+func (t *Template) Directory(v *Values) string { return t.directory(v, part.isInNamespace) }
+
+// DirectoryOfAllOrigins is like Directory, for the keys of the job and any origin.
+func (t *Template) DirectoryOfAllOrigins(job string) string {
+	return t.directory(&Values{Job: job}, part.isSharedByOrigins)
+}
+
+func (t *Template) directory(v *Values, isFixed func(part) bool) string {
+	start, _ := t.start(v, isFixed)
 	return start[:strings.LastIndexByte(start, '/')+1]
 }
 
 // Namespace returns the template with the job's and origin's values filled in, and a * for each other
 // value. If two changes have the same namespace, even under two templates, only their ids are sure
 // to keep their keys apart. Stores have its hash, so it must not change.
-func (t *Template) Namespace(v *Values) string {
+func (t *Template) Namespace(v *Values) string { return t.namespace(v, part.isInNamespace) }
+
+// NamespaceOfAllOrigins is like Namespace, but has a * for the origin and the keyspace too.
+func (t *Template) NamespaceOfAllOrigins(job string) string {
+	return t.namespace(&Values{Job: job}, part.isSharedByOrigins)
+}
+
+func (t *Template) namespace(v *Values, isFixed func(part) bool) string {
 	var namespace strings.Builder
 	for _, p := range t.parts {
 		text := "*"
-		if p.isInNamespace() {
+		if isFixed(p) {
 			text, _ = t.render(p, v)
 		}
 		namespace.WriteString(text)

@@ -12,6 +12,7 @@ import (
 	"iter"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/blob"
@@ -31,6 +32,10 @@ type Prefix struct {
 
 	claims markerCache[[2]string] // by namespace and origin
 	jobs   markerCache[marker]
+	// originJobs has what a job with many origins has found about single origins. It is emptied
+	// as originListings grows, so that its size does not depend on their number.
+	originJobs     markerCache[marker]
+	originListings atomic.Int64
 	// inMemory stands in for the markers where the store cannot have them.
 	inMemory driverutil.OriginGuards
 	warnOnce sync.Once

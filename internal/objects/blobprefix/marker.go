@@ -105,4 +105,5 @@ func (c *markerCache[K]) get(ctx context.Context, id K, maxAge time.Duration, ch
 func (p *Prefix) ForgetMarkers() {
 	p.claims.entries.Clear()
 	p.jobs.entries.Clear()
+	p.originJobs.entries.Clear()
 }

@@ -71,7 +71,11 @@ func (s *Survey) WritersOf(ctx context.Context, doc *couchflow.Change) (Writers,
 	if err != nil {
 		return Writers{}, err
 	}
-	var writers Writers
+	manyOriginsJobs, err := p.otherManyOriginsJobs(ctx, values.Job)
+	if err != nil {
+		return Writers{}, err
+	}
+	writers := Writers{HasOtherJobs: len(manyOriginsJobs) > 0}
 	for _, key := range others {
 		switch {
 		case strings.HasPrefix(key, job.prefix):

@@ -45,14 +45,13 @@ func (c Connection) Resolve(v *driverutil.Validator, deletedAdvice string) *Topi
 	if mechanism != nil {
 		options = append(options, kgo.SASL(mechanism))
 	}
-	topic := &Topic{
-		name:          c.Topic,
+	topic := &Topic{name: c.Topic, access: &access{
 		deletedAdvice: deletedAdvice,
 		component:     c.Component,
 		allowsExpiry:  c.AllowExpiringTopic,
 		mechanism:     mechanism,
 		loginOptions:  slices.Clone(options),
-	}
+	}}
 	if c.TLS != nil {
 		options = append(options, kgo.DialTLSConfig(c.TLS))
 	}

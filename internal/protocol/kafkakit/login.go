@@ -81,6 +81,6 @@ func (t *Topic) logInAgain(ctx context.Context, client *kgo.Client) error {
 	defer probe.Close()
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	_, err = t.metadataRequest().RequestWith(ctx, probe)
+	_, err = metadataRequest(t.name).RequestWith(ctx, probe)
 	return err
 }

@@ -1,6 +1,7 @@
 package kafkakit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,7 +26,7 @@ func (t *Topic) Inspect(ctx context.Context, client *kgo.Client) (warnings []str
 	if err := t.Check(ctx, client); err != nil {
 		return nil, err
 	}
-	return t.retentionWarnings(ctx, client), nil
+	return t.retentionWarnings(ctx, client, t.name), nil
 }
 
 // FailOnWarnings returns the error of [Topic.Inspect], or else its warnings as a fatal error.
@@ -36,27 +37,28 @@ func FailOnWarnings(warnings []string, err error) error {
 	return err
 }
 
-// retentionWarnings returns a warning if the topic's retention deletes the latest records
-// of documents, unless the user allows that. If the brokers do not give the topic's
+// retentionWarnings returns a warning for each named topic whose retention deletes the latest records
+// of documents, unless the user allows that. If the brokers do not give the topics'
 // settings, it only logs a warning, since the sink and the source work without that right.
-func (t *Topic) retentionWarnings(ctx context.Context, client *kgo.Client) []string {
-	if t.allowsExpiry {
+func (t *Topic) retentionWarnings(ctx context.Context, client *kgo.Client, names ...string) (warnings []string) {
+	if t.allowsExpiry || len(names) == 0 {
 		return nil
 	}
-	settings, err := t.retentionSettings(ctx, client)
+	byTopic, err := retentionSettings(ctx, client, names)
 	if err != nil {
 		couchflow.EnvFrom(ctx).Logger.WarnContext(ctx, "the topic's retention was not checked, since its settings could not be read; "+
 			"that takes the right DescribeConfigs", "topic", t.name, "error", err)
-		return nil
-	}
-	limits := retentionLimits(settings)
-	if len(limits) == 0 {
-		return nil
 	}
 	option := errs.SettingName(errs.WithinField(ctx, t.component), "AllowExpiringTopic")
-	return []string{fmt.Sprintf("the topic %s deletes even the latest record of a document (cleanup.policy=%s, %s), "+
-		"so a consumer that starts later misses documents; set cleanup.policy=compact, or set %s if you want that",
-		t.name, settings["cleanup.policy"], strings.Join(limits, ", "), option)}
+	for _, name := range names {
+		settings := byTopic[name]
+		if limits := retentionLimits(settings); len(limits) > 0 {
+			warnings = append(warnings, fmt.Sprintf("the topic %s deletes even the latest record of a document (cleanup.policy=%s, %s), "+
+				"so a consumer that starts later misses documents; set cleanup.policy=compact, or set %s if you want that",
+				name, settings["cleanup.policy"], strings.Join(limits, ", "), option))
+		}
+	}
+	return warnings
 }
 
 // retentionLimits returns the settings by which a topic deletes records, as name=value.
@@ -74,16 +76,19 @@ func retentionLimits(settings map[string]string) (limits []string) {
 	return limits
 }
 
-// retentionSettings returns the topic's effective settings, including the brokers' defaults.
-func (t *Topic) retentionSettings(ctx context.Context, client *kgo.Client) (map[string]string, error) {
+// retentionSettings returns the effective settings of each topic, including the brokers' defaults.
+// With an error, it returns those of the topics that could be read.
+func retentionSettings(ctx context.Context, client *kgo.Client, names []string) (map[string]map[string]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, settingsTimeout)
 	defer cancel()
-	resource := kmsg.NewDescribeConfigsRequestResource()
-	resource.ResourceType = kmsg.ConfigResourceTypeTopic
-	resource.ResourceName = t.name
-	resource.ConfigNames = []string{"cleanup.policy", "retention.ms", "retention.bytes"}
 	req := kmsg.NewPtrDescribeConfigsRequest()
-	req.Resources = []kmsg.DescribeConfigsRequestResource{resource}
+	for _, name := range names {
+		resource := kmsg.NewDescribeConfigsRequestResource()
+		resource.ResourceType = kmsg.ConfigResourceTypeTopic
+		resource.ResourceName = name
+		resource.ConfigNames = []string{"cleanup.policy", "retention.ms", "retention.bytes"}
+		req.Resources = append(req.Resources, resource)
+	}
 
 	reply, err := req.RequestWith(ctx, client)
 	if errors.Is(err, kerr.SaslAuthenticationFailed) {
@@ -92,17 +97,23 @@ func (t *Topic) retentionSettings(ctx context.Context, client *kgo.Client) (map[
 	if err != nil {
 		return nil, err
 	}
-	if len(reply.Resources) != 1 {
-		return nil, errors.New("the broker's reply does not describe the topic")
+	if len(reply.Resources) != len(names) {
+		return nil, errNotDescribed
 	}
-	if err := kerr.ErrorForCode(reply.Resources[0].ErrorCode); err != nil {
-		return nil, err
-	}
-	settings := map[string]string{}
-	for _, config := range reply.Resources[0].Configs {
-		if config.Value != nil {
-			settings[config.Name] = *config.Value
+	byTopic := map[string]map[string]string{}
+	var firstErr error
+	for _, resource := range reply.Resources {
+		if err := kerr.ErrorForCode(resource.ErrorCode); err != nil {
+			firstErr = cmp.Or(firstErr, err)
+			continue
 		}
+		settings := map[string]string{}
+		for _, config := range resource.Configs {
+			if config.Value != nil {
+				settings[config.Name] = *config.Value
+			}
+		}
+		byTopic[resource.ResourceName] = settings
 	}
-	return settings, nil
+	return byTopic, firstErr
 }

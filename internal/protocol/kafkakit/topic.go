@@ -39,7 +39,20 @@ const (
 // the id that the topic had when it was first seen, to notice if it is replaced.
 // It is safe for concurrent use.
 type Topic struct {
-	name          string
+	name string
+	*access
+
+	// These are as of the last look-up.
+	partitions atomic.Int64
+	clusterID  atomic.Pointer[string]
+
+	mu        sync.Mutex
+	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
+	checkedAt time.Time
+}
+
+// An access is what all the topics of one sink have in common. It does not change once it is resolved.
+type access struct {
 	deletedAdvice string
 	mechanism     sasl.Mechanism // nil unless the Config has a login
 	options       []kgo.Opt
@@ -49,14 +62,6 @@ type Topic struct {
 	guardedDial  dialFunc
 	component    string // as in [Connection]
 	allowsExpiry bool
-
-	// These are as of the last look-up.
-	partitions atomic.Int64
-	clusterID  atomic.Pointer[string]
-
-	mu        sync.Mutex
-	id        [16]byte // zero if the brokers have no topic ids, as before Kafka 2.8
-	checkedAt time.Time
 }
 
 // ClientOptions returns the options for a client of the topic, followed by more.
@@ -130,11 +135,27 @@ func (t *Topic) CheckIfDue(ctx context.Context, client *kgo.Client) error {
 	}
 	err := t.checkQuickly(ctx, client)
 	if err != nil {
-		t.mu.Lock()
-		t.checkedAt = time.Time{} // The next call must not pass unchecked.
-		t.mu.Unlock()
+		t.makeCheckDue() // The next call must not pass unchecked.
 	}
 	return err
+}
+
+func (t *Topic) makeCheckDue() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.checkedAt = time.Time{}
+}
+
+func (t *Topic) markChecked() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.checkedAt = time.Now()
+}
+
+func (t *Topic) isCheckDue() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return time.Since(t.checkedAt) >= checkInterval
 }
 
 // claimCheck reports whether a check is due, to only one of several concurrent callers.
@@ -175,26 +196,38 @@ func (t *Topic) refreshToken(ctx context.Context) error {
 func (t *Topic) lookUp(ctx context.Context, client *kgo.Client, timeout time.Duration) ([]kmsg.MetadataResponseBroker, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	reply, err := t.metadataRequest().RequestWith(ctx, client)
+	reply, err := metadataRequest(t.name).RequestWith(ctx, client)
 	if err != nil {
 		return nil, err
 	}
 	if len(reply.Topics) != 1 {
-		return nil, errors.New("the broker's reply does not describe the topic")
+		return nil, errNotDescribed
 	}
-	if err := kerr.ErrorForCode(reply.Topics[0].ErrorCode); err != nil {
+	if err := t.update(reply.Topics[0]); err != nil {
 		return nil, err
 	}
 	t.clusterID.Store(reply.ClusterID)
-	t.partitions.Store(int64(len(reply.Topics[0].Partitions)))
-	return reply.Brokers, t.compareID(reply.Topics[0].TopicID)
+	return reply.Brokers, nil
 }
 
-func (t *Topic) metadataRequest() *kmsg.MetadataRequest {
-	topic := kmsg.NewMetadataRequestTopic()
-	topic.Topic = &t.name
+var errNotDescribed = errors.New("the broker's reply does not describe the topic")
+
+// update takes in what a broker says about the topic. Its error has a class only if the topic was replaced.
+func (t *Topic) update(described kmsg.MetadataResponseTopic) error {
+	if err := kerr.ErrorForCode(described.ErrorCode); err != nil {
+		return err
+	}
+	t.partitions.Store(int64(len(described.Partitions)))
+	return t.compareID(described.TopicID)
+}
+
+func metadataRequest(names ...string) *kmsg.MetadataRequest {
 	req := kmsg.NewPtrMetadataRequest()
-	req.Topics = []kmsg.MetadataRequestTopic{topic}
+	req.Topics = make([]kmsg.MetadataRequestTopic, len(names)) // A nil list would ask for all topics.
+	for i := range names {
+		req.Topics[i] = kmsg.NewMetadataRequestTopic()
+		req.Topics[i].Topic = &names[i]
+	}
 	req.AllowAutoTopicCreation = false
 	return req
 }

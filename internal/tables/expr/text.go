@@ -1,12 +1,15 @@
 package expr
 
 import (
+	"encoding/hex"
+	"errors"
 	"fmt"
 	"math"
 	"regexp"
 	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	"golang.org/x/text/cases"
 	"golang.org/x/text/language"
@@ -52,6 +55,7 @@ func textTransforms() []*transform {
 		test("regex_match", `,"pattern"`, func(p *params) func(string) bool { return p.pattern(0).MatchString }),
 		test("startsWith", `,"text"`, affix(strings.HasPrefix)),
 		test("endsWith", `,"text"`, affix(strings.HasSuffix)),
+		{canonical: "from_hex", result: coltype.Text, build: withoutParams(onText(fromHex))},
 		{canonical: "split", usage: `,"separator"`, maxArgs: 1, result: coltype.JSON, build: func(p *params) applier {
 			return onText(func(text string) (string, error) { return rawjson.Marshal(strings.Split(text, p.text(0, ","))) })
 		}},
@@ -67,6 +71,15 @@ func buildReplaceRegex(p *params) applier {
 		}
 	}
 	return onText(func(s string) (string, error) { return replacePattern(s, pattern, template) })
+}
+
+// fromHex decodes text such as the user's name in the name of a CouchDB per-user database.
+func fromHex(text string) (string, error) {
+	decoded, err := hex.DecodeString(text)
+	if err != nil || !utf8.Valid(decoded) {
+		return "", errors.New("the value is not the hex form of UTF-8 text")
+	}
+	return rawjson.Quote(string(decoded)), nil
 }
 
 func mapText(edit func(string) string) applier {

@@ -132,6 +132,9 @@ func (t *Table) Names(columns []int) (names []string) {
 	return names
 }
 
+// HasOrigin reports whether the table's rows say which origin they came from.
+func (t *Table) HasOrigin() bool { return len(t.DocKey) > 1 }
+
 // HasDeletedAt reports whether the table has the column [DeletedAt].
 func (t *Table) HasDeletedAt() bool { return t.OnTombstone == SoftDelete }
 

@@ -37,7 +37,11 @@ func (c *catalog) inspect(ctx context.Context, t *rowmap.Table, parent *target) 
 			return nil, tableError(t.Name, err)
 		}
 		if info != nil {
-			return newTableDiff(s, &target{Table: t, quoted: s.Qualified(s.name(), name), info: info, readAt: time.Now(), source: source}), nil
+			diff := newTableDiff(s, &target{Table: t, quoted: s.Qualified(s.name(), name), info: info, readAt: time.Now(), source: source})
+			if couchflow.EnvFrom(ctx).ManyOrigins {
+				diff.requireOriginIndex()
+			}
+			return diff, nil
 		}
 	}
 	return &tableDiff{target: &target{Table: t}, schema: s, missing: []string{"it does not exist"}, ddl: s.createTable(t, parent)}, nil
@@ -138,7 +142,7 @@ func (c *catalog) prepare(ctx context.Context) ([]*target, error) {
 		if len(diff.missing) > 0 {
 			return nil
 		}
-		if len(diff.ddl) > 0 && !mayCreate {
+		if len(diff.ddl) > 0 && !mayCreate && diff.ddl[0] != diff.originIndexDDL {
 			env.Logger.WarnContext(ctx, "every write will scan a whole table, since an index is missing", "table", diff.Name, "remedy", diff.ddl[0])
 		}
 		for _, statement := range diff.requiredStatements() {

@@ -36,9 +36,11 @@ type claim struct {
 // originsOf returns each origin of the changes once.
 func originsOf(changes []couchflow.Change) []string {
 	var origins []string
+	isSeen := map[string]bool{}
 	for i := range changes {
-		if !slices.Contains(origins, changes[i].Origin) {
-			origins = append(origins, changes[i].Origin)
+		if origin := changes[i].Origin; !isSeen[origin] {
+			isSeen[origin] = true
+			origins = append(origins, origin)
 		}
 	}
 	return origins

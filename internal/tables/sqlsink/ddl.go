@@ -108,9 +108,12 @@ func (s *schema) columnDefinition(t *rowmap.Table, column int, parent *target) s
 }
 
 // secondaryIndexes returns the indexes that a table needs beside its key: to find the rows
-// of a document or of a change, and to find the rows that refer to a parent row which is being deleted.
+// of an origin, a document or a change, and to find the rows that refer to a parent row which is being deleted.
 func secondaryIndexes(t *rowmap.Table) (indexes [][]int) {
-	if !findsDocument(t.Names(t.Key), t.Names(t.DocKey)) {
+	switch {
+	case t.HasOrigin() && !startsWith(t.Key, originKey(t)):
+		indexes = append(indexes, originKey(t))
+	case !findsDocument(t.Names(t.Key), t.Names(t.DocKey)):
 		indexes = append(indexes, t.DocKey)
 	}
 	if t.RecordsChanges() {

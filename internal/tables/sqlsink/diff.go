@@ -50,6 +50,7 @@ func newTableDiff(s *schema, t *target) *tableDiff {
 		}
 	}
 	d.checkIndexes()
+	d.checkOriginIndex()
 	if t.History != nil {
 		d.checkHistory()
 	}
@@ -168,14 +169,39 @@ func (d *tableDiff) checkIndexes() {
 	}
 }
 
+// checkOriginIndex looks for an index that finds an origin's rows. It adds nothing to ddl, since
+// only a job with many origins needs that index.
+func (d *tableDiff) checkOriginIndex() {
+	if !d.HasOrigin() || d.schema.opts.Couch2pg {
+		return
+	}
+	wanted := originKey(d.Table)
+	if !slices.ContainsFunc(d.info.Indexes, func(index Index) bool { return startsWith(index.Columns, d.realNames(wanted)) }) {
+		d.originIndexDDL = d.indexDDL("", wanted)
+	}
+}
+
+// requireOriginIndex adds originIndexDDL to ddl. That index also finds a document's rows, so
+// it takes the place of a missing index on DocKey.
+func (d *tableDiff) requireOriginIndex() {
+	if d.originIndexDDL == "" {
+		return
+	}
+	d.ddl = without(d.ddl, []string{d.indexDDL("", d.DocKey)})
+	d.addDDL(d.originIndexDDL, d.Names(originKey(d.Table))...)
+}
+
 func (d *tableDiff) realNames(columns []int) []string {
 	return renderEach(d.columnsAt(columns), func(_ int, c *Column) string { return c.Name })
 }
 
 // addIndex adds the statement that creates an index. kind is "UNIQUE " or "".
 func (d *tableDiff) addIndex(kind string, columns []int) {
-	name := d.schema.indexName(kind, d.Table, columns)
-	d.addDDL("CREATE "+kind+"INDEX "+name+" ON "+d.quoted+" ("+Names(d.columnsAt(columns))+")", d.Names(columns)...)
+	d.addDDL(d.indexDDL(kind, columns), d.Names(columns)...)
+}
+
+func (d *tableDiff) indexDDL(kind string, columns []int) string {
+	return "CREATE " + kind + "INDEX " + d.schema.indexName(kind, d.Table, columns) + " ON " + d.quoted + " (" + Names(d.columnsAt(columns)) + ")"
 }
 
 // checkHistory checks the columns by which a history table knows a change, and those that the row of a delete leaves NULL.

@@ -58,6 +58,10 @@ func (s *Sink) erasableKeys(ctx context.Context, targets []*target, docs []couch
 	if err := newOwnerTable(s.db, s.schema, targets[0]).peek(ctx, claims); err != nil {
 		return nil, nil, err
 	}
+	byOrigin := map[string][]couchflow.Change{}
+	for _, doc := range docs {
+		byOrigin[doc.Origin] = append(byOrigin[doc.Origin], doc)
+	}
 	docKeys := map[*target]Rows{}
 	var unreachable []string
 	for _, c := range claims {
@@ -66,7 +70,7 @@ func (s *Sink) erasableKeys(ctx context.Context, targets []*target, docs []couch
 			return nil, nil, err
 		}
 		if !c.conflicts() {
-			docKeys[t] = append(docKeys[t], t.docKeysOf(docs, c.origin)...)
+			docKeys[t] = append(docKeys[t], t.docKeysOf(byOrigin[c.origin])...)
 			continue
 		}
 		hasRows, err := s.schema.tableHasRows(ctx, s.db, t)
@@ -92,12 +96,9 @@ func (t *target) checkIdentifiesRows() error {
 	return nil
 }
 
-// docKeysOf returns the keys that the documents of one origin have in the table.
-func (t *target) docKeysOf(docs []couchflow.Change, origin string) (keys Rows) {
+// docKeysOf returns the keys that the documents have in the table.
+func (t *target) docKeysOf(docs []couchflow.Change) (keys Rows) {
 	for i := range docs {
-		if docs[i].Origin != origin {
-			continue
-		}
 		if key := t.docKeyOrNil(&docs[i]); key != nil {
 			keys = append(keys, key)
 		}

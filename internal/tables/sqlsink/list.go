@@ -19,7 +19,8 @@ var errStopped = errors.New("the listing was stopped")
 func (s *Sink) CheckVerifiable() error { return nil }
 
 // List yields each document of the calling job's origin that has a row in any table. It reads
-// pages of ids, and holds no connection between them.
+// pages of ids, and holds no connection between them. If a job has many origins and a table lacks
+// the origin, it yields only one document without an id, since it cannot tell whose the rows are.
 func (s *Sink) List(ctx context.Context, _ couchflow.Depth) iter.Seq2[couchflow.StoredDoc, error] {
 	return func(yield func(couchflow.StoredDoc, error) bool) {
 		err := s.list(ctx, func(doc couchflow.StoredDoc) bool { return yield(doc, nil) })
@@ -30,12 +31,18 @@ func (s *Sink) List(ctx context.Context, _ couchflow.Depth) iter.Seq2[couchflow.
 }
 
 func (s *Sink) list(ctx context.Context, yield func(couchflow.StoredDoc) bool) error {
-	origin := couchflow.EnvFrom(ctx).Origin
+	env := couchflow.EnvFrom(ctx)
+	origin := env.Origin
 	snapshot, err := s.takeSnapshot(ctx, []string{origin})
 	if err != nil {
 		return err
 	}
 	l := &listing{tables: s.schema.tables, mappings: s.schema.allMappings(), snapshot: snapshot, origin: origin, yield: yield}
+	if env.ManyOrigins && slices.ContainsFunc(s.schema.tables, func(t *rowmap.Table) bool { return !t.HasOrigin() }) {
+		// Every row would pass for this origin's, and a caller might remove them all. Compare still finds what is missing or stale.
+		yield(couchflow.StoredDoc{Key: couchflow.DocKey{Origin: origin}})
+		return nil
+	}
 	for _, t := range snapshot.targets {
 		if t.exists() && !snapshot.claimOn(t, origin).conflicts() {
 			l.unlisted = append(l.unlisted, newReader(s.db, snapshot.targets, t, couchflow.DepthRevisions))

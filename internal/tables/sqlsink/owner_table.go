@@ -1,12 +1,15 @@
 package sqlsink
 
 import (
+	"cmp"
 	"context"
+	"database/sql"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/tables/coltype"
@@ -37,6 +40,15 @@ type ownerTable struct {
 	tableName string
 	// warning is set if the account cannot use ownersTable, and says what to do about that.
 	warning string
+	// bulk is nil until a job with many origins has needed it.
+	bulk atomic.Pointer[bulkOwnerStatements]
+}
+
+// bulkOwnerStatements are bound to the results of [ownerRows].
+type bulkOwnerStatements struct {
+	// lock inserts the rows that are missing, and locks the others without changing them.
+	lock   *Statement
+	update *Statement
 }
 
 // newOwnerTable returns the ownersTable in the same SQL schema as t.
@@ -90,6 +102,51 @@ func (o *ownerTable) ensureRow(ctx context.Context, c claim) error {
 func (o *ownerTable) update(ctx context.Context, tx Tx, c claim) error {
 	text, _ := json.Marshal(c.owner) // Strings always encode.
 	return tx.Exec(ctx, fmt.Sprintf("UPDATE %s SET %s = %s WHERE %s", o.table, o.value, o.db.dialect.Placeholder, o.hasKey(c)), string(text))
+}
+
+// bulkStatements describes the table at its first call, so it must not run in a transaction.
+func (o *ownerTable) bulkStatements(ctx context.Context) (*bulkOwnerStatements, error) {
+	if bulk := o.bulk.Load(); bulk != nil {
+		return bulk, nil
+	}
+	info, err := o.db.Describe(ctx, o.schema, o.name)
+	if err != nil {
+		return nil, err
+	}
+	var columns []*Column
+	for _, name := range []string{"owner_key", "table_name", "owner"} {
+		if info == nil || info.columnIndex(name) < 0 {
+			return nil, couchflow.Fatal(fmt.Errorf("it has no column %s", name))
+		}
+		column := info.Columns[info.columnIndex(name)]
+		column.Quoted = o.db.dialect.Quoted(column.Name)
+		columns = append(columns, &column)
+	}
+	newUpsert := func(updated *Column) *Statement {
+		upsert := &Statement{
+			Verb: Upsert, Table: o.table, Columns: columns, Key: columns[:1], Updates: []*Column{updated},
+			tableName: ownersTable, maxBytes: cmp.Or(o.db.dialect.StatementBytes, info.MaxBytes),
+		}
+		if maxRows := o.db.dialect.MaxRows; maxRows != nil {
+			upsert.maxRows = maxRows(upsert)
+		}
+		return upsert
+	}
+	bulk := &bulkOwnerStatements{lock: newUpsert(columns[1]), update: newUpsert(columns[2])}
+	o.bulk.Store(bulk)
+	return bulk, nil
+}
+
+// ownerRows returns a row of ownersTable for each claim.
+func ownerRows(claims []claim, ownerOf func(claim) owner) Rows {
+	rows := make(Rows, len(claims))
+	for i, c := range claims {
+		text, _ := json.Marshal(ownerOf(c)) // Strings always encode.
+		for _, value := range []string{c.key, c.tableName(), string(text)} {
+			rows[i] = append(rows[i], sql.NullString{String: value, Valid: true})
+		}
+	}
+	return rows
 }
 
 // read fills in the owner of each claim. lockClause is appended to the query.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/internal/driverutil"
+	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/errs"
 )
 
@@ -43,16 +44,19 @@ var errNotRecorded = errors.New("the job is not recorded as an owner of its tabl
 
 // takesOneOrigin reports whether a table must be kept to the documents of one origin.
 func (o *ownership) takesOneOrigin(t *target) bool {
-	return len(t.DocKey) == 1 && !o.schema.opts.AllowMixedOrigins
+	return !t.HasOrigin() && !o.schema.opts.AllowMixedOrigins
 }
 
-// newClaims returns the calling job's claims, in the order in which their rows are locked.
+// newClaims returns the calling job's claims, in the order in which their rows are locked. In a write
+// with many origins, each has its own instance in place of the given one.
 func (o *ownership) newClaims(ctx context.Context, targets []*target, origins []string, instance string) []claim {
 	job := couchflow.EnvFrom(ctx).Job
+	instances := flow.Instances(ctx)
 	var claims []claim
 	for _, t := range targets {
 		for _, origin := range origins {
-			c := claim{target: t, job: job, origin: origin, instance: instance, allowsMixing: o.schema.opts.AllowMixedOrigins}
+			c := claim{target: t, job: job, origin: origin, allowsMixing: o.schema.opts.AllowMixedOrigins}
+			c.instance = cmp.Or(instances[origin], instance)
 			name := c.tableName()
 			if !o.takesOneOrigin(t) {
 				name += "\x00" + cmp.Or(t.source, origin)
@@ -167,6 +171,12 @@ func (o *ownership) transactWith(ctx context.Context, table *ownerTable, claims 
 	if err := transactAfter(o.confirmClaims); !errors.Is(err, errNotRecorded) {
 		return err
 	}
+	if couchflow.EnvFrom(ctx).ManyOrigins {
+		if err := o.recordOrigins(ctx, table, claims); err != nil {
+			return err
+		}
+		return transactAfter(o.confirmClaims) // errNotRecorded is transient.
+	}
 	for _, c := range claims {
 		if err := table.ensureRow(ctx, c); err != nil {
 			return ownerTableError(err)
@@ -196,6 +206,19 @@ func (o *ownership) recordClaims(ctx context.Context, tx Tx, table *ownerTable, 
 			return ownerTableError(err)
 		}
 	}
+	if err := o.grantClaims(ctx, tx, table, claims); err != nil {
+		return err
+	}
+	for _, c := range claims {
+		if err := table.update(ctx, tx, c); err != nil {
+			return ownerTableError(err)
+		}
+	}
+	return nil
+}
+
+// grantClaims reads the owners, which the caller has locked, and gives each claim the owner to store.
+func (o *ownership) grantClaims(ctx context.Context, tx Tx, table *ownerTable, claims []claim) error {
 	if err := table.read(ctx, tx, claims, ""); err != nil {
 		return err
 	}
@@ -213,9 +236,6 @@ func (o *ownership) recordClaims(ctx context.Context, tx Tx, table *ownerTable, 
 			c.owner = owner{}
 		}
 		c.grant()
-		if err := table.update(ctx, tx, *c); err != nil {
-			return ownerTableError(err)
-		}
 	}
 	return nil
 }
@@ -224,8 +244,9 @@ func (o *ownership) recordClaims(ctx context.Context, tx Tx, table *ownerTable, 
 // whether all the claimed tables are empty.
 func (o *ownership) checkConflicts(ctx context.Context, db querier, table *ownerTable, claims []claim) (bool, error) {
 	allEmpty := true
+	isEmpty := map[*target]bool{} // A table has a claim for each origin.
 	for _, c := range claims {
-		if !allEmpty && !c.conflicts() {
+		if isEmpty[c.target] || !allEmpty && !c.conflicts() {
 			continue
 		}
 		hasRows, err := o.schema.tableHasRows(ctx, db, c.target)
@@ -235,6 +256,7 @@ func (o *ownership) checkConflicts(ctx context.Context, db querier, table *owner
 		if hasRows && c.conflicts() {
 			return false, o.conflictError(ctx, table, c)
 		}
+		isEmpty[c.target] = !hasRows
 		allEmpty = allEmpty && !hasRows
 	}
 	return allEmpty, nil
@@ -248,7 +270,10 @@ func (o *ownership) conflictError(ctx context.Context, table *ownerTable, c clai
 	if c.owner.Origin == c.origin {
 		problem = fmt.Sprintf("the jobs %q wrote it from a database named %q, and the job %q reads another database of that name",
 			c.owner.Jobs, c.owner.Origin, c.job)
-		if !o.schema.opts.Couch2pg {
+		switch {
+		case couchflow.EnvFrom(ctx).ManyOrigins: // Its origins are the names of its databases, and cannot be set.
+			remedies = fmt.Sprintf("give each server its own tables, or set %s if their ids never collide", errs.SettingName(ctx, "AllowMixedOrigins"))
+		case !o.schema.opts.Couch2pg:
 			remedies = "give each source an origin of its own, and then " + remedies
 		}
 	}

@@ -37,6 +37,8 @@ type Sink struct {
 	largeSlot chan struct{}
 	// location says where the tables are. It is nil before Start.
 	location atomic.Pointer[string]
+	// indexWarnings are those of the latest start.
+	indexWarnings atomic.Pointer[[]string]
 	// disconnected is set from the loss of the server until the next commit.
 	disconnected atomic.Bool
 }
@@ -56,6 +58,7 @@ var _ interface {
 	couchflow.Versioner
 	couchflow.ServerIdentifier
 	couchflow.DriftReporter
+	couchflow.OriginChecker
 } = (*Sink)(nil)
 
 // New returns a sink that writes to database. configErr is what the caller found invalid in the
@@ -128,6 +131,7 @@ func (s *Sink) prepare(ctx context.Context) error {
 	if err := s.locate(ctx, targets); err != nil {
 		return err
 	}
+	s.indexWarnings.Store(new(s.schema.originIndexWarnings(ctx, targets)))
 	if _, err := s.prepareEffects(ctx, targets); err != nil {
 		return err
 	}
@@ -185,9 +189,15 @@ func (s *Sink) Erase(ctx context.Context, docs []couchflow.Change) (couchflow.Er
 	return erasure, s.db.wrap(err)
 }
 
-// Warnings reports an account that cannot record who owns the tables, and documents that
-// stay in the tables because other jobs write there too.
-func (s *Sink) Warnings() []string { return s.ownership.warnings() }
+// Warnings reports an account that cannot record who owns the tables, documents that stay in the
+// tables because other jobs write there too, and tables without an index to find one origin by.
+func (s *Sink) Warnings() []string {
+	warnings := s.ownership.warnings()
+	if more := s.indexWarnings.Load(); more != nil {
+		warnings = append(warnings, *more...)
+	}
+	return warnings
+}
 
 // Close closes the connections, unless they are the caller's.
 func (s *Sink) Close() error { return s.db.Close() }

@@ -13,6 +13,8 @@ type snapshot struct {
 	// claims and owners are nil if no table exists.
 	claims []claim
 	owners *ownerTable
+	// claimsByPlace has the same claims.
+	claimsByPlace map[tableAndOrigin]claim
 }
 
 // takeSnapshot describes the tables, and reads the calling job's claims on them for some origins. It writes nothing.
@@ -24,15 +26,20 @@ func (s *Sink) takeSnapshot(ctx context.Context, origins []string) (snapshot, er
 	}
 	owners := newOwnerTable(s.db, s.schema, targets[first])
 	claims := s.ownership.newClaims(ctx, targets, origins, couchflow.EnvFrom(ctx).SourceInstance)
-	return snapshot{targets, claims, owners}, owners.peek(ctx, claims)
+	if err := owners.peek(ctx, claims); err != nil {
+		return snapshot{}, err
+	}
+	claimsByPlace := make(map[tableAndOrigin]claim, len(claims))
+	for _, c := range claims {
+		claimsByPlace[tableAndOrigin{c.target, c.origin}] = c
+	}
+	return snapshot{targets, claims, owners, claimsByPlace}, nil
 }
 
 // claimOn returns the claim on a table for an origin. The claim has no owner if none is recorded.
 func (s snapshot) claimOn(t *target, origin string) claim {
-	for _, c := range s.claims {
-		if c.target == t && c.origin == origin {
-			return c
-		}
+	if c, ok := s.claimsByPlace[tableAndOrigin{t, origin}]; ok {
+		return c
 	}
 	return claim{target: t, origin: origin}
 }
@@ -41,14 +48,18 @@ func (s snapshot) claimOn(t *target, origin string) claim {
 func (s snapshot) mixedTables(ctx context.Context) (map[tableAndOrigin]bool, error) {
 	mixed := map[tableAndOrigin]bool{}
 	for _, c := range s.claims {
-		if len(c.target.DocKey) > 1 {
+		if c.target.HasOrigin() {
+			continue
+		}
+		if c.allowsMixing {
+			mixed[tableAndOrigin{c.target, c.origin}] = true
 			continue
 		}
 		hasOtherOrigin, err := s.owners.hasOtherOrigin(ctx, c)
 		if err != nil {
 			return nil, err
 		}
-		mixed[tableAndOrigin{c.target, c.origin}] = c.allowsMixing || hasOtherOrigin
+		mixed[tableAndOrigin{c.target, c.origin}] = hasOtherOrigin
 	}
 	return mixed, nil
 }

@@ -28,6 +28,9 @@ type target struct {
 	docKeyIndex string
 	// changeIndex is likewise for the rows of one change in a history table.
 	changeIndex string
+	// originIndexDDL creates an index that finds the rows of one origin. It is empty if the
+	// table has such an index, or has no origin.
+	originIndexDDL string
 	// source stands for the origin of every change. It is empty except in the couch2pg layout.
 	source string
 
