@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/optional"
 	"github.com/couchflow/couchflow/internal/suite"
 )
 
@@ -181,10 +182,7 @@ func origins(s *subject) {
 }
 
 func manyOrigins(s *subject) {
-	env := couchflow.EnvFrom(s.Ctx)
-	env.Origin = ""
-	env.ManyOrigins = true
-	s.Ctx = couchflow.ContextWithEnv(s.Ctx, env)
+	s.Harness = s.WithEnv(func(env *couchflow.Env) { env.ManyOrigins = true })
 	if checker, ok := optional.As[couchflow.OriginChecker](s.Sink); ok {
 		if err := checker.CheckManyOrigins(s.Ctx); (err == nil) != s.SeparatesOrigins {
 			s.T.Fatalf("CheckManyOrigins should fail unless the target has SeparatesOrigins, and gave %v", err)

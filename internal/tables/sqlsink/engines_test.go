@@ -32,6 +32,7 @@ type sqlSink interface {
 	couchflow.Limiter
 	couchflow.LinkChecker
 	couchflow.Mirror
+	couchflow.OriginChecker
 	couchflow.EmptyChecker
 	couchflow.Eraser
 	couchflow.Warner
