@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/errs"
 )
 
 const (
@@ -116,7 +118,7 @@ func haltsOnlyItsOrigin(failure *Error) bool {
 	if failure.Stage == StageDLQ || errors.Is(failure, ErrFenced) {
 		return false
 	}
-	return ClassOf(failure) == ClassRejected || failure.Stage == StageSource || failure.Stage == StageAttachments
+	return ClassOf(failure) == ClassRejected || failure.Stage == StageSource || failure.Stage == StageAttachments || errs.IsOfOrigin(failure)
 }
 
 // dropFailed drops a document whose failure would halt a job of one database. Unless only requests

@@ -56,12 +56,17 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		Number: w.batchNumber.Add(1), SourceInstance: checkpoint.Instance,
 	}
 	rereads := map[flow.Revision]bool{}
+	instances := map[string]string{}
 	for i, it := range items {
 		c := &batch.Changes[i]
 		*c = *it.change
 		c.ResetID = checkpoint.ResetID
 		if o := it.page.origin; o != nil {
-			c.ResetID = o.committer.current().ResetID
+			ofOrigin := o.committer.current()
+			c.ResetID = ofOrigin.ResetID
+			if ofOrigin.Instance != deletedInstance {
+				instances[c.Origin] = ofOrigin.Instance
+			}
 		}
 		if it.isRequest() {
 			c.ResetID = cmp.Or(it.page.request.resetID, c.ResetID)
@@ -69,6 +74,7 @@ func (w *sinkWriter) writeBatch(ctx context.Context, items []*item) (isRejected 
 		}
 	}
 	ctx = flow.WithRereads(ctx, rereads)
+	ctx = flow.WithInstances(ctx, instances)
 
 	policy := w.cfg.policies[StageSink]
 	var failed map[int]error

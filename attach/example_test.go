@@ -10,6 +10,8 @@ import (
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/attach"
 	"github.com/couchflow/couchflow/blob/fileblob"
+	"github.com/couchflow/couchflow/checkpoint"
+	"github.com/couchflow/couchflow/sink"
 	"github.com/couchflow/couchflow/source/couch"
 	"github.com/couchflow/couchflow/source/couch/couchtest"
 )
@@ -38,5 +40,36 @@ func Example() {
 	fmt.Println(err)
 	// Output:
 	// attachments/site:1/roof.png
+	// <nil>
+}
+
+func ExampleByOrigin() {
+	server := couchtest.NewServer(couchtest.Config{})
+	defer server.Close()
+	_, annErr := server.DB("userdb-616e6e").Attach("profile", "me.png", "image/png", strings.NewReader("Ann"), 3)
+	_, bobErr := server.DB("userdb-626f62").Attach("profile", "me.png", "image/png", strings.NewReader("Bob"), 3)
+	dir, dirErr := os.MkdirTemp("", "photos")
+	defer func() { _ = os.RemoveAll(dir) }()
+
+	users, sourceErr := couch.NewMulti(couch.MultiConfig{Config: couch.Config{URL: server.URL()}, Databases: []string{"userdb-*"}})
+	store, storeErr := fileblob.New(fileblob.Config{Root: dir})
+	files, filesErr := attach.New(attach.Config{Source: attach.ByOrigin(users), Store: store})
+	copies := sink.NewMemory()
+	pipeline, err := couchflow.New("photos",
+		couchflow.WithSource(users),
+		couchflow.WithAttachments(files),
+		couchflow.WithSink(copies),
+		couchflow.WithCheckpoints(checkpoint.NewMemory()),
+	)
+	if err = errors.Join(annErr, bobErr, dirErr, sourceErr, storeErr, filesErr, err); err == nil {
+		err = pipeline.CatchUp(context.Background())
+	}
+	for _, doc := range copies.Docs() {
+		fmt.Println(doc.Attachments[0].Key)
+	}
+	fmt.Println(err)
+	// Output:
+	// attachments/userdb-616e6e/profile/me.png
+	// attachments/userdb-626f62/profile/me.png
 	// <nil>
 }

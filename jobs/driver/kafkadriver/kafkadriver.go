@@ -29,7 +29,7 @@ func New() driver.Driver {
 
 type connection struct {
 	Brokers       []string `json:"brokers" is:"required,address" doc:"Each broker as host:port."`
-	Topic         string   `json:"topic" is:"required" doc:"The topic must exist, and should be compacted."`
+	Topic         string   `json:"topic" is:"required" doc:"The topic must exist, and should be compacted. In an output, {origin} gives each database a topic of its own."`
 	SSL           bool     `json:"ssl" is:"main,address" doc:"Require TLS. Any key about certificates implies it."`
 	SASLMechanism string   `json:"sasl_mechanism" is:"main,address" enum:"plain,scram-sha-256,scram-sha-512,oauthbearer" doc:"A source of tokens in auth implies oauthbearer."`
 	// Auth comes before Username and Password, so that errors name those keys and not its own.

@@ -1,0 +1,51 @@
+package couchflow_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/internal/engine/flow"
+	"github.com/couchflow/couchflow/internal/errs"
+	"github.com/couchflow/couchflow/sink"
+)
+
+// mixingSink cannot keep origins apart.
+type mixingSink struct{ couchflow.Sink }
+
+func (mixingSink) CheckManyOrigins(context.Context) error { return errors.New("set KeyByOrigin") }
+
+func TestFanOutIsRefusedIfAMemberWouldMixOrigins(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.put("a", "doc")
+		copies := sink.NewMemory()
+		err := r.build(couchflow.WithSink(fanOut(t, copies, sink.Mirror(mixingSink{copies})))).CatchUp(t.Context())
+		require.ErrorContains(t, err, "sink 2 of the fan-out: set KeyByOrigin")
+		require.Empty(t, copies.Changes())
+	})
+}
+
+func TestAMemberOfAFanOutCanFailOneOrigin(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.put("a", "doc")
+		server.fill("b", 50)
+		lacksATopic := couchflow.SinkFunc(func(ctx context.Context, b couchflow.Batch) error {
+			var failed couchflow.BatchError
+			for i, c := range b.Changes {
+				assert.NotEmpty(t, flow.Instances(ctx)[c.Origin], "a sink learns each origin's instance")
+				if c.Origin == "a" {
+					failed.Add(i, errs.OfOrigin(couchflow.Fatal(errors.New("there is no topic"))))
+				}
+			}
+			return failed.Err()
+		})
+		p := r.build(couchflow.WithSink(fanOut(t, sink.NewMemory(), lacksATopic)))
+		require.ErrorContains(t, p.CatchUp(t.Context()), "there is no topic")
+		require.EqualValues(t, 50, p.Status().Counts.Written)
+		require.Equal(t, 1, p.Status().Origins.Failing)
+	})
+}
