@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/couchflow/couchflow"
+	"github.com/couchflow/couchflow/checkpoint"
 	"github.com/couchflow/couchflow/internal/engine/flow"
 	"github.com/couchflow/couchflow/internal/errs"
 	"github.com/couchflow/couchflow/sink"
@@ -19,18 +20,24 @@ type mixingSink struct{ couchflow.Sink }
 
 func (mixingSink) CheckManyOrigins(context.Context) error { return errors.New("set KeyByOrigin") }
 
+func fanOutPipeline(t *testing.T, source couchflow.Source, sinks ...couchflow.Sink) *couchflow.Pipeline {
+	p, err := couchflow.New("orders", couchflow.WithSource(source), couchflow.WithSink(fanOut(t, sinks...)), couchflow.WithCheckpoints(checkpoint.NewMemory()))
+	require.NoError(t, err)
+	return p
+}
+
 func TestFanOutIsRefusedIfAMemberWouldMixOrigins(t *testing.T) {
-	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+	withOrigins(t, func(t *testing.T, _ *rig, server *logServer) {
 		server.put("a", "doc")
 		copies := sink.NewMemory()
-		err := r.build(couchflow.WithSink(fanOut(t, copies, sink.Mirror(mixingSink{copies})))).CatchUp(t.Context())
+		err := fanOutPipeline(t, server, copies, sink.Mirror(mixingSink{copies})).CatchUp(t.Context())
 		require.ErrorContains(t, err, "sink 2 of the fan-out: set KeyByOrigin")
 		require.Empty(t, copies.Changes())
 	})
 }
 
 func TestAMemberOfAFanOutCanFailOneOrigin(t *testing.T) {
-	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+	withOrigins(t, func(t *testing.T, _ *rig, server *logServer) {
 		server.put("a", "doc")
 		server.fill("b", 50)
 		lacksATopic := couchflow.SinkFunc(func(ctx context.Context, b couchflow.Batch) error {
@@ -43,7 +50,7 @@ func TestAMemberOfAFanOutCanFailOneOrigin(t *testing.T) {
 			}
 			return failed.Err()
 		})
-		p := r.build(couchflow.WithSink(fanOut(t, sink.NewMemory(), lacksATopic)))
+		p := fanOutPipeline(t, server, sink.NewMemory(), lacksATopic)
 		require.ErrorContains(t, p.CatchUp(t.Context()), "there is no topic")
 		require.EqualValues(t, 50, p.Status().Counts.Written)
 		require.Equal(t, 1, p.Status().Origins.Failing)

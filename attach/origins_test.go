@@ -98,6 +98,29 @@ func TestEachOriginGetsItsOwnFilesAndWriteBack(t *testing.T) {
 	}
 }
 
+func TestFilesAreVerifiedAndErasedByOrigin(t *testing.T) {
+	t.Parallel()
+	r := newManyRig(t)
+	p := r.pipeline(attach.Config{})
+	require.NoError(t, p.CatchUp(t.Context()))
+	require.NoError(t, os.Remove(r.fileOf(r.dbs[0])))
+
+	opts := couchflow.VerifyOptions{Depth: couchflow.DepthContents, Origin: r.dbs[1].Name}
+	result, err := p.Verify(t.Context(), opts)
+	require.NoError(t, err)
+	require.Zero(t, result.MissingFiles)
+	result, err = p.Verify(t.Context(), couchflow.VerifyOptions{Depth: couchflow.DepthContents, Repair: true})
+	require.NoError(t, err)
+	require.EqualValues(t, 1, result.MissingFiles)
+
+	erased := r.fileOf(r.dbs[1])
+	_, err = p.EraseOrigin(t.Context(), r.dbs[1].Name)
+	require.NoError(t, err)
+	require.NoFileExists(t, erased)
+	r.requireCopied(r.dbs[0])
+	r.requireCopied(r.dbs[2])
+}
+
 func TestEachOriginIsPurgedInItsOwnDatabase(t *testing.T) {
 	t.Parallel()
 	r := newManyRig(t)
@@ -127,6 +150,7 @@ func TestAnOriginThatRefusesItsFilesHoldsUpNoOther(t *testing.T) {
 					return
 				}
 				w.Header().Set("Content-Type", "application/json")
+				w.Header().Set("Server", "CouchDB/3")
 				w.WriteHeader(reply.status)
 				_, _ = fmt.Fprint(w, reply.body)
 			})

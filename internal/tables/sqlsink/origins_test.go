@@ -79,7 +79,7 @@ func TestTablesThatWouldMixOriginsAreRefused(t *testing.T) {
 		`"history": true, "columns": {"n": "$.n"}`:                                                                                      true,
 		`"history": true, "columns": {"db": "$._origin"}`:                                                                               false,
 		`"primary_key": "n", "columns": {"n": "$.n", "id": "$._id", "db": "$._origin"}`:                                                 false,
-		`"parent": "orders", "foreign_key": ["id", "db"], "columns": {"n": "$.n"}`:                                                      false,
+		`"parent": "orders", "columns": {"id": "$._id", "db": "$._origin"}`:                                                             false,
 		`"primary_key": ["u", "id"], "columns": {"id": "$._id", "db": "$._origin", "u": {"path": "$._origin", "transform": "upper()"}}`: false,
 	} {
 		err := check(sqlite.Config{Mapping: testsql.Mapping(t, tablesOf(idThenOrigin, `{"name": "second", `+table+`}`))})
