@@ -1,5 +1,5 @@
 // Package digest finds the documents that may differ between a source and its sinks, in memory
-// that does not depend on their number.
+// that does not grow beyond a few MiB, whatever their number.
 //
 // Each document falls into a bucket by the hash of its key. For each side, a bucket has the sum
 // of the hashes of its keys, and that of its revisions. Sums do not depend on the order of a
@@ -22,7 +22,54 @@ type bucket struct {
 	hasRev     bool // some document has a revision
 }
 
-type side [1 << bucketBits]bucket
+// maxSparseBuckets is how many buckets a side keeps in a map, so that a small comparison is cheap.
+const maxSparseBuckets = 4096
+
+// A side has the buckets of one listing. Its zero value is empty.
+type side struct {
+	sparse map[int]bucket
+	dense  *[1 << bucketBits]bucket // replaces sparse once that is full
+}
+
+func (s *side) get(index int) bucket {
+	if s.dense != nil {
+		return s.dense[index]
+	}
+	return s.sparse[index]
+}
+
+func (s *side) set(index int, b bucket) {
+	if len(s.sparse) == maxSparseBuckets {
+		s.dense = new([1 << bucketBits]bucket)
+		for i, old := range s.sparse {
+			s.dense[i] = old
+		}
+		s.sparse = nil
+	}
+	switch {
+	case s.dense != nil:
+		s.dense[index] = b
+	case s.sparse == nil:
+		s.sparse = map[int]bucket{index: b}
+	default:
+		s.sparse[index] = b
+	}
+}
+
+// anyBucket reports whether match is true for one of the side's buckets. It may leave out those that are empty.
+func (s *side) anyBucket(match func(index int) bool) bool {
+	for index := range s.sparse {
+		if match(index) {
+			return true
+		}
+	}
+	for index := 0; s.dense != nil && index < len(s.dense); index++ {
+		if match(index) {
+			return true
+		}
+	}
+	return false
+}
 
 // A Comparison holds the sums of one source and of its sinks. Different sides may be filled
 // concurrently. Nothing else is safe for concurrent use.
@@ -30,12 +77,12 @@ type Comparison struct {
 	seed   maphash.Seed
 	source *side
 	sinks  []*side
-	absent *[1 << bucketBits]uint64 // the sum of the keys that were given to NoteAbsent
+	absent *side // the keys that were given to NoteAbsent
 }
 
 // New returns an empty comparison with the given number of sinks.
 func New(sinks int) *Comparison {
-	c := &Comparison{seed: maphash.MakeSeed(), source: new(side), absent: new([1 << bucketBits]uint64)}
+	c := &Comparison{seed: maphash.MakeSeed(), source: new(side), absent: new(side)}
 	for range sinks {
 		c.sinks = append(c.sinks, new(side))
 	}
@@ -56,10 +103,11 @@ func (c *Comparison) add(s *side, key Key, rev string) {
 		rev string
 	}
 	index, hash := c.locate(key)
-	b := &s[index]
+	b := s.get(index)
 	b.keys += hash
 	b.revs += maphash.Comparable(c.seed, revision{hash, rev})
 	b.hasRev = b.hasRev || rev != ""
+	s.set(index, b)
 }
 
 // AddToSource adds a document of the source.
@@ -69,12 +117,12 @@ func (c *Comparison) AddToSource(key Key, rev string) { c.add(c.source, key, rev
 func (c *Comparison) AddToSink(sink int, key Key, rev string) { c.add(c.sinks[sink], key, rev) }
 
 // ClearSink forgets the documents of a sink.
-func (c *Comparison) ClearSink(sink int) { clear(c.sinks[sink][:]) }
+func (c *Comparison) ClearSink(sink int) { *c.sinks[sink] = side{} }
 
 func (c *Comparison) bucketDiffers(index int) bool {
-	source := c.source[index]
+	source := c.source.get(index)
 	return slices.ContainsFunc(c.sinks, func(sink *side) bool {
-		b := sink[index]
+		b := sink.get(index)
 		return b.keys != source.keys || b.hasRev && b.revs != source.revs
 	})
 }
@@ -86,18 +134,18 @@ func (c *Comparison) MayDiffer(key Key) bool {
 }
 
 // AnyMayDiffer reports whether MayDiffer is true for any key.
-func (c *Comparison) AnyMayDiffer() bool { return anyBucket(c.bucketDiffers) }
+func (c *Comparison) AnyMayDiffer() bool {
+	differs := func(s *side) bool { return s.anyBucket(c.bucketDiffers) }
+	return differs(c.source) || slices.ContainsFunc(c.sinks, differs)
+}
 
 // NoteAbsent notes a document of the source that the sinks probably lack. That can clear the
 // rest of its bucket of being extra. A wrong call hides nothing.
-func (c *Comparison) NoteAbsent(key Key) {
-	index, hash := c.locate(key)
-	c.absent[index] += hash
-}
+func (c *Comparison) NoteAbsent(key Key) { c.add(c.absent, key, "") }
 
 func (c *Comparison) bucketHasExtra(sink, index int) bool {
-	stored, listed := c.sinks[sink][index].keys, c.source[index].keys
-	return stored != 0 && stored != listed && stored != listed-c.absent[index]
+	stored, listed := c.sinks[sink].get(index).keys, c.source.get(index).keys
+	return stored != 0 && stored != listed && stored != listed-c.absent.get(index).keys
 }
 
 // MayBeExtra reports whether the source may lack a document of the sink.
@@ -108,14 +156,5 @@ func (c *Comparison) MayBeExtra(sink int, key Key) bool {
 
 // AnyMayBeExtra reports whether MayBeExtra is true for any key.
 func (c *Comparison) AnyMayBeExtra(sink int) bool {
-	return anyBucket(func(index int) bool { return c.bucketHasExtra(sink, index) })
-}
-
-func anyBucket(match func(index int) bool) bool {
-	for index := range 1 << bucketBits {
-		if match(index) {
-			return true
-		}
-	}
-	return false
+	return c.sinks[sink].anyBucket(func(index int) bool { return c.bucketHasExtra(sink, index) })
 }

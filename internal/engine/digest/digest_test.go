@@ -46,3 +46,16 @@ func TestEveryDifferenceIsACandidate(t *testing.T) {
 	require.True(t, c.MayDiffer(key(0)))
 	require.False(t, c.AnyMayBeExtra(0))
 }
+
+func TestSmallComparisonIsCheapAndExact(t *testing.T) {
+	c := New(1)
+	c.AddToSource(key(1), "1-a")
+	c.AddToSink(0, key(1), "1-a")
+	require.False(t, c.AnyMayDiffer())
+
+	c.AddToSink(0, key(2), "1-a")
+	require.True(t, c.AnyMayDiffer())
+	require.True(t, c.AnyMayBeExtra(0))
+	require.Nil(t, c.source.dense)
+	require.Nil(t, c.sinks[0].dense)
+}
