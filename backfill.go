@@ -3,6 +3,9 @@ package couchflow
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"slices"
 )
 
 // BackfillOptions are the options of [Pipeline.Backfill]. The zero value delivers all documents.
@@ -65,8 +68,8 @@ func (r BackfillResult) total() int64 {
 // One backfill runs at a time, and another call waits for it. A backfill that the pipeline has
 // started by itself gives way. While another process holds the job's lease, Backfill returns [ErrLeaseHeld].
 func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (BackfillResult, error) {
-	docs, err := p.cfg.documentsOf(opts.Keys)
-	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), p.cfg.checkChosenOrigin(opts.Origin), err); err != nil {
+	docs, err := p.cfg.documentsOf(withOrigin(opts.Keys, opts.Origin))
+	if err = cmp.Or(p.cfg.checkBackfillable(len(opts.Keys) == 0), p.cfg.checkChosenOrigin(opts.Origin), opts.validate(), err); err != nil {
 		return BackfillResult{}, p.cfg.jobError(Fatal(err))
 	}
 	b := &backfill{docs: docs, reason: opts.Reason, progress: &progressReporter{p.monitor, backfillingOf, opts.Reason, opts.OnProgress}}
@@ -75,7 +78,33 @@ func (p *Pipeline) Backfill(ctx context.Context, opts BackfillOptions) (Backfill
 	}
 	err = p.backfilling.take(ctx, opts.Reason != "", func(ctx context.Context) error {
 		defer b.progress.begin(phaseDelivering)()
-		return p.perform(ctx, "backfill", modeWrite, b.perform)
+		return p.perform(ctx, "backfill", modeWrite, func(ctx context.Context, r *run) error {
+			if r.origins != nil {
+				return b.performOnOrigins(ctx, r, opts)
+			}
+			return b.perform(ctx, r)
+		})
 	})
 	return b.saved.Result, err
+}
+
+func (o BackfillOptions) validate() error {
+	for _, key := range o.Keys {
+		if o.Origin != "" && key.Origin != "" && key.Origin != o.Origin {
+			return fmt.Errorf("the document %.200q has the origin %.200q, but the backfill is of %.200q", key.ID, key.Origin, o.Origin)
+		}
+	}
+	if o.Concurrency < 0 {
+		return errors.New("the concurrency cannot be negative")
+	}
+	return nil
+}
+
+// withOrigin returns the keys, with the given origin in those that have none.
+func withOrigin(keys []DocKey, origin string) []DocKey {
+	keys = slices.Clone(keys)
+	for i := range keys {
+		keys[i].Origin = cmp.Or(keys[i].Origin, origin)
+	}
+	return keys
 }

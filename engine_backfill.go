@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,6 +37,8 @@ type backfill struct {
 	reason   string
 	progress *progressReporter
 	saved    backfillState
+	// keepsDrift is set for an origin if the others are not backfilled, so that the drift is not counted afresh.
+	keepsDrift bool
 
 	// These are about the present run.
 	result     BackfillResult
@@ -48,6 +51,8 @@ type backfillState struct {
 	ResetID  int64          `json:"reset_id"`
 	Position string         `json:"position,omitempty"` // in the source's listing
 	Result   BackfillResult `json:"result"`
+	// Walk is set for a job with many origins. Result is then the sum of those that are finished.
+	Walk *walkState `json:"walk,omitempty"`
 }
 
 func (b *backfill) perform(ctx context.Context, r *run) error {
@@ -64,11 +69,10 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 		b.saved = backfillState{Basis: basis, ResetID: time.Now().UnixMicro()}
 	}
 	b.result, b.unfinished = b.saved.Result, nil
-	r.notebook.edit(func(n *notes) { n.BackfillID = b.saved.ResetID })
+	r.notebook.ofJob().edit(func(n *notes) { n.BackfillID = b.saved.ResetID })
 	r.notebook.noteRewrites()
 	defer r.notebook.noteRewrites()
-	log := r.cfg.env.Logger
-	log.InfoContext(ctx, "backfill starting", "reason", b.reason, "done", b.saved.Result.total())
+	b.logStart(ctx, r)
 
 	if len(b.docs) > 0 {
 		err = b.deliverNamed(ctx, r)
@@ -78,9 +82,20 @@ func (b *backfill) perform(ctx context.Context, r *run) error {
 	if err != nil {
 		return err
 	}
+	return b.finish(ctx, r)
+}
+
+func (b *backfill) logStart(ctx context.Context, r *run) {
+	r.cfg.env.Logger.Log(ctx, r.operationLevel(), "backfill starting", "reason", b.reason, "done", b.saved.Result.total())
+}
+
+func (b *backfill) finish(ctx context.Context, r *run) error {
 	result := b.saved.Result
-	log.InfoContext(ctx, "backfill finished", "delivered", result.Delivered, "removed", result.Removed, "skipped", result.Skipped,
+	r.cfg.env.Logger.Log(ctx, r.operationLevel(), "backfill finished", "delivered", result.Delivered, "removed", result.Removed, "skipped", result.Skipped,
 		"dead_lettered", result.DeadLettered, "not_found", result.NotFound)
+	if r.origin != nil {
+		return nil // The walk saves the notes of all its origins.
+	}
 	return r.committer.save(ctx)
 }
 
@@ -115,22 +130,26 @@ func (b *backfill) deliverAll(ctx context.Context, r *run) error {
 		return err
 	}
 	r.notebook.edit(func(n *notes) {
-		switch {
-		case n.SettingsChanges != before.SettingsChanges: // The filter has changed meanwhile.
-		case isAsked:
-			startedAt := time.UnixMicro(b.saved.ResetID + 1)
-			n.coverWholeFeed()
-			n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && note.RaisedAt.Before(startedAt) })
-		default:
-			n.Backfill = nil
+		if n.SettingsChanges == before.SettingsChanges { // Otherwise the filter has changed meanwhile.
+			b.settle(n)
 		}
 	})
 	return nil
 }
 
+// settle takes out of the notes what a backfill of all documents has done.
+func (b *backfill) settle(n *notes) {
+	n.Backfill = nil
+	if b.reason == "" {
+		startedAt := time.UnixMicro(b.saved.ResetID + 1)
+		n.coverWholeFeed()
+		n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && note.RaisedAt.Before(startedAt) })
+	}
+}
+
 // deliverPage slows down while the job gets live changes, which share the servers with it.
 func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int64) error {
-	opts := requestOptions{kind: requestBackfill, isListed: len(b.docs) == 0, resetID: b.saved.ResetID}
+	opts := requestOptions{kind: requestBackfill, isListed: len(b.docs) == 0, resetID: b.saved.ResetID, keepsDrift: b.keepsDrift}
 	pacer := newPacer()
 	var latest []*request
 	for docs := page.Changes; len(docs) > 0; {
@@ -151,7 +170,9 @@ func (b *backfill) deliverPage(ctx context.Context, r *run, page Page, total int
 			awaitBriefly(ctx, latest)
 			latest = nil
 		}
-		b.countFinished()
+		if err := b.countFinished(); err != nil {
+			return err
+		}
 		if err := pacer.restIf(ctx, isPaced); err != nil {
 			return err
 		}
@@ -178,13 +199,15 @@ func awaitBriefly(ctx context.Context, requests []*request) {
 	_, _ = awaitRequests(ctx, requests) // The unfinished requests are counted later.
 }
 
-// countFinished adds the requests that are done to the result.
-func (b *backfill) countFinished() {
+// countFinished adds the requests that are done to the result. It returns the error of one that was dropped.
+func (b *backfill) countFinished() (err error) {
 	b.unfinished = slices.DeleteFunc(b.unfinished, func(r *request) bool {
 		isDone := flow.IsClosed(r.done)
 		if isDone {
 			b.result.add(r.result)
+			err = cmp.Or(err, r.err)
 		}
 		return isDone
 	})
+	return err
 }

@@ -49,6 +49,15 @@ func (c *config) checkVerifiable() error {
 	return nil
 }
 
+// neverChecked describes the parts of the copy that no verification of the given depth can check.
+func (c *config) neverChecked(depth Depth) []string {
+	parts := append([]string{}, c.unverifiable...)
+	if _, checksFiles := optional.As[FileVerifier](c.attachments); c.attachments != nil && !checksFiles && depth != DepthRevisions {
+		parts = append(parts, "the attachment handler cannot check its files, so only revisions were compared")
+	}
+	return parts
+}
+
 // A checker compares the copies of documents with the source, as a delivery would make them.
 // It writes nothing, and is safe for concurrent use.
 type checker struct {
@@ -88,7 +97,11 @@ const (
 )
 
 func (c *checker) policy(stage Stage, maxAttempts int) stagePolicy {
-	p := c.cfg.policies[stage]
+	return c.cfg.policies[stage].atMost(maxAttempts)
+}
+
+// atMost returns a policy that gives up after maxAttempts, unless p does so sooner.
+func (p stagePolicy) atMost(maxAttempts int) stagePolicy {
 	if p.MaxAttempts == 0 || p.MaxAttempts > maxAttempts {
 		p.MaxAttempts = maxAttempts
 	}
@@ -109,6 +122,7 @@ func (c *checker) check(ctx context.Context, docs []Reread) ([]finding, error) {
 			if err := c.checkChunk(ctx, docs[start:end], findings[start:end]); err != nil {
 				fail(err)
 			}
+			noteSteps(ctx, 1)
 		})
 	}
 	workers.Wait()

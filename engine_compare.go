@@ -126,6 +126,7 @@ func (c *comparison) listSink(ctx context.Context, index int, pacer *pacer, rest
 				return fmt.Errorf("the listing of %s ended early: %w", t.name, err)
 			}
 			doc.Key.Origin = cmp.Or(doc.Key.Origin, c.run.cfg.env.Origin)
+			noteSteps(ctx, 1)
 			visitErr = visit(doc)
 			listed++
 			if visitErr == nil && listed%docsBetweenRests == 0 {
@@ -307,13 +308,10 @@ func (c *comparison) finalResult() Verification {
 	result.Checked = c.sourceSize + c.tally.NotListed + result.Intended.SoftDeleted
 	result.Unrepaired = result.Missing + result.Stale + result.Extra + result.MissingFiles - result.Repaired
 
-	result.Unchecked = append([]string{}, cfg.unverifiable...)
+	result.Unchecked = cfg.neverChecked(c.opts.Depth)
 	if c.start != "" && c.run.notebook.read().IsStartUnknown {
 		result.Unchecked = append(result.Unchecked,
 			"the job began at a later position of the feed that was not recorded, so older documents may be missing; a backfill delivers them all")
-	}
-	if c.checker.depth != c.opts.Depth {
-		result.Unchecked = append(result.Unchecked, "the attachment handler cannot check its files, so only revisions were compared")
 	}
 	for index, s := range c.surveys {
 		if s.withoutID > 0 {

@@ -160,6 +160,7 @@ func (c *config) validate() {
 	c.validateCheckpointStore()
 	c.validateMultiSource()
 	c.validatePart()
+	c.validateRemoval()
 	for _, stage := range slices.Sorted(maps.Keys(c.chosenPolicies)) {
 		c.validatePolicy(stage, c.chosenPolicies[stage])
 	}
@@ -347,6 +348,7 @@ func (c *config) isFilterChange(savedFeed, feed string) bool {
 }
 
 // documentsOf checks keys that a caller has given, and returns a change without a body for each distinct key.
+// It leaves out the keys of other parts of the job.
 func (c *config) documentsOf(keys []DocKey) ([]Change, error) {
 	ownOrigin := c.env.Origin
 	var docs []Change
@@ -359,18 +361,25 @@ func (c *config) documentsOf(keys []DocKey) ([]Change, error) {
 			}
 			doc.Origin, doc.Keyspace = ownOrigin, c.keyspace
 		}
-		if doc.Origin == "" && c.shared != nil {
-			return nil, fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
+		if doc.Origin == "" && (c.shared != nil || c.multi != nil) {
+			return nil, errNoOrigin(key)
+		}
+		if c.multi != nil {
+			doc.Keyspace = c.forStoredOrigin(doc.Origin).keyspace
 		}
 		if err := doc.validate(); err != nil {
 			return nil, err
 		}
-		if !seen[doc.Key()] {
+		if !seen[doc.Key()] && c.readsOrigin(doc.Origin) {
 			seen[doc.Key()] = true
 			docs = append(docs, doc)
 		}
 	}
 	return docs, nil
+}
+
+func errNoOrigin(key DocKey) error {
+	return fmt.Errorf("the document %.200q needs an origin, since the source can have several", key.ID)
 }
 
 // loadCheckpoint returns the job's checkpoint, which is zero if the store has none.

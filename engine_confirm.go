@@ -4,8 +4,6 @@ import (
 	"context"
 	"slices"
 	"time"
-
-	"github.com/couchflow/couchflow/internal/engine/flow"
 )
 
 const (
@@ -88,8 +86,8 @@ func (c *confirmer) confirm(ctx context.Context, findings []finding) (final []fi
 		}
 	}
 	for round := 0; round < confirmRounds && len(suspects) > 0; round++ {
-		flow.Sleep(ctx, settleTime, nil)
-		if err := c.run.catchUp(ctx); err != nil {
+		settle(ctx)
+		if err := c.run.catchUpUnlessReset(ctx); err != nil {
 			return nil, err
 		}
 		again, err := c.recheck(ctx, suspects)
@@ -133,7 +131,11 @@ func (c *confirmer) markDeadLetters(ctx context.Context, findings []finding) err
 	if cfg.dlq == nil || !slices.ContainsFunc(findings, needsExplaining) {
 		return nil
 	}
-	first, err := c.run.listDeadLetters(ctx, DLQQuery{Job: cfg.env.Job, Limit: 1, OmitBodies: true})
+	query := DLQQuery{Job: cfg.env.Job, Limit: 1, OmitBodies: true}
+	if c.run.origin != nil {
+		query.Origin = cfg.env.Origin
+	}
+	first, err := c.run.listDeadLetters(ctx, query)
 	if err != nil || len(first) == 0 {
 		return err
 	}

@@ -35,6 +35,9 @@ func (u *dlqUpdater) newDeadLetter(it *item, failure *Error) *DeadLetter {
 		Lineage:  u.committer.current().Lineage,
 		FailedAt: time.Now(),
 	}
+	if o := it.page.origin; o != nil {
+		deadLetter.Lineage = o.committer.current().Lineage
+	}
 	if it.source == nil { // The request did not get the document from the source.
 		deadLetter.Lineage = it.feedGeneration
 	}
@@ -139,67 +142,95 @@ type replayer struct {
 	notebook  *notebook
 	intake    *intake
 	dlq       *dlqUpdater
+	run       *run // nil unless the job has many origins
+}
+
+// A replay is the requests of one replay.
+type replay struct {
+	submitted []*request
+	// withheld counts the dead letters that were left as they are, for the sake of their origins.
+	withheld int
+	// problems has what was found when each origin was first asked. That is nil if it can be replayed.
+	problems map[string]error
 }
 
 func (r *replayer) replayAtStart(ctx context.Context) error {
-	_, err := r.submitAll(ctx, r.cfg.dlqOptions.MaxReplays)
-	return err
+	if err := flow.Await(ctx, r.intake.sourceAnswered); err != nil {
+		return err
+	}
+	return r.submitAll(ctx, &replay{}, "", r.cfg.dlqOptions.MaxReplays)
 }
 
-// replayAndWait serves [Pipeline.Replay], on the caller's goroutine.
-func (r *replayer) replayAndWait(ctx context.Context, keys []DocKey) (_ ReplayResult, err error) {
+// replayAndWait serves [Pipeline.Replay], on the caller's goroutine. Without keys it replays the dead
+// letters of the origin, or all if that is empty. It waits for the source to accept the checkpoint, since
+// a source that was reset would report every document as gone.
+func (r *replayer) replayAndWait(ctx context.Context, origin string, keys []DocKey) (ReplayResult, error) {
 	ctx, cancel := r.untilEnded(ctx)
 	defer cancel(nil)
 
-	var submitted []*request
-	if len(keys) == 0 {
-		submitted, err = r.submitAll(ctx, 0)
-	} else {
-		submitted, err = r.submitKeys(ctx, keys)
+	var work replay
+	err := flow.Await(ctx, r.intake.sourceAnswered)
+	switch {
+	case err != nil:
+	case len(keys) == 0:
+		err = r.submitAll(ctx, &work, origin, 0)
+	case r.run != nil:
+		err = r.submitKeysByOrigin(ctx, &work, keys)
+	default:
+		err = r.submitKeys(ctx, &work, keys)
 	}
-	total, waitErr := awaitRequests(ctx, submitted)
-	switch err = cmp.Or(waitErr, err); {
+	total, waitErr := awaitRequests(ctx, work.submitted)
+	result := ReplayResult{Resolved: int(total.Delivered + total.Removed + total.Skipped), Failed: int(total.DeadLettered) + work.withheld}
+	for _, request := range work.submitted {
+		result.Failed += request.countDropped() // Their dead letters stay as they are.
+	}
+	switch {
+	case cmp.Or(waitErr, err) != nil && ctx.Err() != nil:
+		err = r.cfg.jobError(context.Cause(ctx))
 	case err == nil:
 		r.dlq.recount(ctx)
-	case ctx.Err() != nil:
-		err = r.cfg.jobError(context.Cause(ctx))
 	}
-	return ReplayResult{Resolved: int(total.Delivered + total.Removed + total.Skipped), Failed: int(total.DeadLettered)}, err
+	return result, err
 }
 
-// submitAll submits a request for each of the job's dead letters. Unless maxReplays is 0,
-// it leaves out the dead letters that have failed that many replays.
-func (r *replayer) submitAll(ctx context.Context, maxReplays int) (all []*request, err error) {
-	if err := flow.Await(ctx, r.intake.sourceAnswered); err != nil {
-		return nil, err
-	}
-	query := DLQQuery{Job: r.cfg.env.Job, Limit: requestPageSize, OmitBodies: true}
+// submitAll submits a request for each of the job's dead letters, or for those of one origin. Unless maxReplays
+// is 0, it leaves out the dead letters that have failed that many replays.
+func (r *replayer) submitAll(ctx context.Context, into *replay, origin string, maxReplays int) error {
+	query := DLQQuery{Job: r.cfg.env.Job, Origin: origin, Limit: requestPageSize, OmitBodies: true}
 	for {
 		deadLetters, err := r.listDeadLetters(ctx, query)
 		if err != nil || len(deadLetters) == 0 {
-			return all, err
+			return err
 		}
 		query.After = deadLetters[len(deadLetters)-1].Change.Key()
-		var keys []DocKey
+		var changes []Change
 		for _, deadLetter := range deadLetters {
-			if maxReplays == 0 || deadLetter.Replays < maxReplays {
-				keys = append(keys, deadLetter.Change.Key())
+			isWanted := origin == "" || deadLetter.Change.Origin == origin
+			if isWanted && (maxReplays == 0 || deadLetter.Replays < maxReplays) {
+				changes = append(changes, deadLetter.Change)
 			}
 		}
-		submitted, err := r.submitKeys(ctx, keys)
-		all = append(all, submitted...)
+		if r.run != nil {
+			err = r.submitByOrigin(ctx, into, changes)
+		} else {
+			err = r.submitKeys(ctx, into, keysOf(changes))
+		}
 		if err != nil {
-			return all, err
+			return err
 		}
 	}
 }
 
-// submitKeys submits a request for each key. It waits for the source to accept the
-// checkpoint, since a source that was reset would report every document as gone.
-func (r *replayer) submitKeys(ctx context.Context, keys []DocKey) ([]*request, error) {
-	if err := flow.Await(ctx, r.intake.sourceAnswered); err != nil {
-		return nil, err
+func keysOf(changes []Change) []DocKey {
+	keys := make([]DocKey, len(changes))
+	for i := range changes {
+		keys[i] = changes[i].Key()
 	}
+	return keys
+}
+
+// submitKeys submits a request for each key.
+func (r *replayer) submitKeys(ctx context.Context, into *replay, keys []DocKey) error {
 	var docs []Change
 	for _, key := range keys {
 		if key.ID != "" && (r.cfg.shared == nil || r.cfg.shared.Holds(key)) {
@@ -207,8 +238,10 @@ func (r *replayer) submitKeys(ctx context.Context, keys []DocKey) ([]*request, e
 		}
 	}
 	// The dead letter may be a backfill's, which a receiver must not take for a repeat of the first delivery.
-	resetID := max(r.notebook.read().BackfillID, r.committer.current().ResetID)
-	return r.intake.submitRequests(ctx, requestOptions{kind: requestReplay, resetID: resetID}, docs)
+	resetID := max(r.notebook.ofJob().read().BackfillID, r.committer.current().ResetID)
+	submitted, err := r.intake.submitRequests(ctx, requestOptions{kind: requestReplay, resetID: resetID}, docs)
+	into.submitted = append(into.submitted, submitted...)
+	return err
 }
 
 func (c *runControl) listDeadLetters(ctx context.Context, q DLQQuery) (deadLetters []DeadLetter, err error) {

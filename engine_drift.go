@@ -139,7 +139,7 @@ func (it *item) isRewrite() bool {
 		return false
 	}
 	request := it.page.request
-	return request.kind != requestBackfill || !request.isListed
+	return request.kind != requestBackfill || !request.isListed || request.keepsDrift
 }
 
 // noteDrift counts the drift of a batch whose items have their results, and logs the paths that are new.

@@ -215,6 +215,11 @@ func (h *failureHandler) handle(ctx context.Context, t *task, it *item, err erro
 		return false
 	}
 	action := policy.decide(err, it.attempts)
+	if action == actionRetry && it.isHopelessRequest() {
+		h.monitor.noteError(ctx, withOriginName(it.doc.key.Origin, failure), 1)
+		it.doc.dropCause = failure
+		return false
+	}
 	errs.NotifyRetry(err, action == actionRetry)
 	switch action {
 	case actionRetry:

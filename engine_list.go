@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
@@ -45,6 +46,7 @@ func (c *runControl) listSource(ctx context.Context, policy stagePolicy, req Lis
 			page.Position = req.Position
 		}
 		req.Position = page.Position
+		noteSteps(ctx, len(page.Changes)+1)
 		if err := visit(page); err != nil || page.CaughtUp {
 			return err
 		}
@@ -78,7 +80,7 @@ const (
 
 // A progressReporter tells the status and the caller how far an operation has come.
 type progressReporter struct {
-	monitor    *monitor
+	monitor    *monitor // nil for one origin of a walk
 	fieldOf    func(*CopyStatus) **Progress
 	reason     string
 	onProgress func(Progress) // may be nil
@@ -88,7 +90,9 @@ func verifyingOf(s *CopyStatus) **Progress   { return &s.Verifying }
 func backfillingOf(s *CopyStatus) **Progress { return &s.Backfilling }
 
 func (r *progressReporter) show(p *Progress) {
-	r.monitor.updateCopy(func(c *copyReport) { *r.fieldOf(&c.status) = p })
+	if r.monitor != nil {
+		r.monitor.updateCopy(func(c *copyReport) { *r.fieldOf(&c.status) = p })
+	}
 }
 
 // begin shows the operation in the status, until end is called.
@@ -124,4 +128,12 @@ func estimateTotal(listed int64, page Page) int64 {
 		return 0
 	}
 	return listed + page.Backlog
+}
+
+// operationLevel is the level at which the start and the end of an operation are logged. A walk logs them once for all its origins.
+func (r *run) operationLevel() slog.Level {
+	if r.origin != nil {
+		return slog.LevelDebug
+	}
+	return slog.LevelInfo
 }

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -14,9 +15,9 @@ import (
 )
 
 // notes are what a job knows about its sink's copy. They are stored as JSON in [Checkpoint.Notes],
-// so later releases must be able to read each member.
+// so later releases must be able to read each member. Each origin of a [MultiSource] has notes of its own.
 type notes struct {
-	Settings settingHashes `json:"settings"`
+	Settings settingHashes `json:"settings,omitzero"`
 	// FilterVersion is the last [Identity.FilterVersion] that was not empty.
 	FilterVersion string `json:"filter_version,omitempty"`
 	// SettingsChanges counts the changes of the settings and of the source's filter.
@@ -56,6 +57,17 @@ type notes struct {
 	WasRolledBack  bool  `json:"rolled_back,omitempty"`
 
 	Drift Drift `json:"drift,omitzero"`
+
+	// These are for a job with many origins. OriginsBackfillResume resumes the backfill that only some of them need.
+	Origins               originsNote `json:"origins,omitzero"`
+	OriginsBackfillResume string      `json:"origins_backfill_resume,omitempty"`
+
+	// These are for one origin. Unrepaired is that of its last verification.
+	Unrepaired int64        `json:"unrepaired,omitempty"`
+	Removal    *removalNote `json:"removal,omitempty"`
+	// RemovedAt is when the last removal ended, and RemovedLineage is the Lineage whose documents that was for.
+	RemovedAt      time.Time `json:"removed_at,omitzero"`
+	RemovedLineage int64     `json:"removed_lineage,omitempty"`
 }
 
 type backfillNote struct {
@@ -80,6 +92,17 @@ func parseNotes(text string) (n notes, err error) {
 	return n, nil
 }
 
+// editNotes changes the notes of a checkpoint that no run has.
+func (c *Checkpoint) editNotes(change func(*notes)) error {
+	n, err := parseNotes(c.Notes)
+	if err != nil {
+		return err
+	}
+	change(&n)
+	c.Notes = toJSON(n)
+	return nil
+}
+
 // toJSON is for values that have nothing which could fail to be marshaled.
 func toJSON(value any) string {
 	text, _ := json.Marshal(value)
@@ -94,12 +117,19 @@ func (n notes) status() CopyStatus {
 	for _, note := range n.Doubts {
 		s.Doubts = append(s.Doubts, note.Doubt)
 	}
+	s.Doubts = append(s.Doubts, n.Origins.Doubts...)
+	s.NeedsBackfill = cmp.Or(s.NeedsBackfill, n.Origins.NeedsBackfill)
+	s.OriginWarnings = slices.Clone(n.Origins.Warnings)
 	return s
 }
 
 // dropDoubts leaves the old slice alone, since copies of the notes share it.
 func (n *notes) dropDoubts(match func(doubtNote) bool) {
 	n.Doubts = slices.DeleteFunc(slices.Clone(n.Doubts), match)
+}
+
+func (n *notes) forgetOldDoubts() {
+	n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && time.Since(note.RaisedAt) >= doubtLifetime })
 }
 
 // leaveDoubts makes warnings of the doubts that were raised up to a time.
@@ -133,16 +163,21 @@ func (n *notes) addVerification(v Verification, mayHaveExtras bool, lineage int6
 	if v.Depth == DepthContents {
 		n.UnrepairedContents = min(v.Unrepaired, v.Stale+v.MissingFiles)
 	}
-	hasSeenAll := len(v.Unchecked) == 0 && (v.Depth == DepthContents || v.WithoutRevision == 0)
-	if hasSeenAll && (wasRepairing || v.Unrepaired == 0) { // Any differences that are left have a warning of their own.
-		n.dropDoubts(func(note doubtNote) bool { return !note.RaisedAt.After(v.StartedAt) })
-	}
+	n.settleDoubts(v, wasRepairing)
 	isRolledBackSince := slices.ContainsFunc(n.Doubts, func(note doubtNote) bool {
 		return note.Doubt == DoubtRollback && note.RaisedAt.After(v.StartedAt)
 	})
 	if !mayHaveExtras && !isRolledBackSince {
 		n.SettledLineage = lineage
 		n.WasRolledBack = false
+	}
+}
+
+// settleDoubts drops the doubts that a verification has answered.
+func (n *notes) settleDoubts(v Verification, wasRepairing bool) {
+	hasSeenAll := len(v.Unchecked) == 0 && (v.Depth == DepthContents || v.WithoutRevision == 0)
+	if hasSeenAll && (wasRepairing || v.Unrepaired == 0) { // Any differences that are left have a warning of their own.
+		n.dropDoubts(func(note doubtNote) bool { return !note.RaisedAt.After(v.StartedAt) })
 	}
 }
 
@@ -203,6 +238,7 @@ type notebook struct {
 	cfg       *config
 	monitor   *monitor
 	committer *committer
+	agenda    *agenda // set in the notebook of one origin
 
 	mu     sync.Mutex
 	notes  notes
@@ -258,10 +294,15 @@ func (b *notebook) edit(change func(*notes)) {
 	defer b.mu.Unlock()
 	change(&b.notes)
 	b.committer.setNotes(toJSON(b.notes))
+	if b.agenda != nil {
+		b.agenda.note(b.cfg.env.Origin, b.notes)
+		return
+	}
 	status := b.notes.status()
 	b.monitor.updateCopy(func(c *copyReport) {
 		status.Verifying, status.Backfilling = c.status.Verifying, c.status.Backfilling
 		c.status = status
+		c.unrepairedInOrigins = b.notes.Origins.Unrepaired
 		c.verificationDue = b.cfg.nextScheduledVerification(b.notes)
 	})
 	b.edited.Raise()
@@ -328,7 +369,9 @@ func (b *notebook) noteDoubts(ctx context.Context, doubts ...Doubt) {
 			continue // The job's own write-backs may purge.
 		}
 		isDue := b.cfg.repairsUnasked()
-		b.cfg.env.Logger.WarnContext(ctx, "the sink may differ from the source", "reason", doubt, "will_verify", isDue)
+		if b.agenda == nil { // The agenda logs a doubt once for all origins.
+			b.cfg.env.Logger.WarnContext(ctx, "the sink may differ from the source", "reason", doubt, "will_verify", isDue)
+		}
 		b.edit(func(n *notes) {
 			n.dropDoubts(func(note doubtNote) bool { return note.Doubt == doubt })
 			n.Doubts = append(n.Doubts, doubtNote{Doubt: doubt, RaisedAt: time.Now().UTC(), IsDue: isDue})
@@ -355,11 +398,15 @@ func (b *notebook) noteWritten() {
 }
 
 // noteRewrites notes that documents are being delivered again.
-func (b *notebook) noteRewrites() { b.edit(func(n *notes) { n.HasRewrites = true }) }
+func (b *notebook) noteRewrites() { b.ofJob().edit(func(n *notes) { n.HasRewrites = true }) }
 
 // basis returns a text that changes with the settings, and when the job starts over. The progress
 // of an operation is valid only under one basis.
 func (b *notebook) basis() string {
 	n := b.read()
-	return shortHash(toJSON(n.Settings), fmt.Sprint(n.SettingsChanges), fmt.Sprint(b.committer.current().Lineage))
+	settings := toJSON(n.Settings)
+	if b.agenda != nil {
+		settings = b.ofJob().basis()
+	}
+	return shortHash(settings, fmt.Sprint(n.SettingsChanges), fmt.Sprint(b.committer.current().Lineage))
 }

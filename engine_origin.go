@@ -64,8 +64,8 @@ func (b *originBook) newOrigin(ctx context.Context, rec *originRecord) (*origin,
 	o := &origin{book: b, record: rec, cfg: cfg, share: b.intake.budget.newShare(), users: 1, published: saved}
 	o.intake = b.intake.forOrigin(o)
 	o.committer = &committer{runControl: b.withConfig(cfg), origin: o, next: saved.forOrigin(b.committer.current())}
-	o.notebook = &notebook{cfg: cfg, monitor: b.monitor.forOrigin(), committer: o.committer}
-	if err := o.notebook.open(saved.Checkpoint); err != nil {
+	o.notebook = &notebook{cfg: cfg, monitor: b.monitor.forOrigin(), committer: o.committer, agenda: b.agenda}
+	if err := o.notebook.openOrigin(saved.Checkpoint); err != nil {
 		return nil, cfg.stageError(StageCheckpoint, fmt.Errorf("the origin %.200q: %w", rec.name, err))
 	}
 	return o, nil

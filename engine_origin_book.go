@@ -58,6 +58,7 @@ type originBook struct {
 	committer *committer // the job's
 	intake    *intake    // the job's
 	pool      *originPool
+	agenda    *agenda
 	// isFresh is set if the job's own checkpoint has no position, so that any checkpoints of origins are left over.
 	isFresh bool
 
@@ -71,7 +72,7 @@ type originBook struct {
 
 func newOriginBook(r *run) *originBook {
 	b := &originBook{
-		runControl: r.runControl, committer: r.committer, intake: r.intake,
+		runControl: r.runControl, committer: r.committer, intake: r.intake, agenda: newAgenda(r.notebook),
 		records: map[string]*originRecord{}, failing: map[string]*originRecord{},
 	}
 	b.pool = newOriginPool(b)
@@ -80,6 +81,7 @@ func newOriginBook(r *run) *originBook {
 
 // load makes a record of each stored origin. saved is the job's own checkpoint.
 func (b *originBook) load(ctx context.Context, saved Checkpoint) error {
+	defer b.agenda.publish()
 	b.isFresh = saved.Position == ""
 	if b.isFresh {
 		return nil
@@ -94,6 +96,7 @@ func (b *originBook) load(ctx context.Context, saved Checkpoint) error {
 		for _, c := range stored {
 			if b.cfg.readsOrigin(c.Origin) {
 				b.addStored(c)
+				b.agenda.load(c)
 			}
 		}
 	}

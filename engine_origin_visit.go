@@ -248,7 +248,7 @@ func (v *visit) finish(err error) {
 	switch {
 	case err == nil || errors.Is(err, errNotSelected):
 	case errors.Is(err, ErrOriginDeleted):
-		v.origin.committer.setInstance(deletedInstance)
+		v.origin.noteDeleted()
 	default:
 		p.monitor.noteError(v.ctx, withOriginName(rec.name, err), 1)
 	}

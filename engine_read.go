@@ -179,6 +179,11 @@ func (r *reader) identify(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if o := r.committer.origin; o != nil {
+		if err := o.noteIdentity(identity); err != nil {
+			return err
+		}
+	}
 	r.identity = identity
 	r.monitor.noteSource(ctx, identity)
 	r.notebook.noteFilterVersion(identity.FilterVersion)

@@ -108,7 +108,7 @@ func (c *comparison) objectionToRemoval() string {
 	switch {
 	case n.WasRolledBack:
 		return fmt.Sprintf("%d documents are only in the sink after a node of the source was rolled back", extras)
-	case n.SettledLineage != c.run.committer.current().Lineage:
+	case !c.run.notebook.isSettled():
 		return fmt.Sprintf("%d documents are only in the sink, which may be from before a reset of the source or the checkpoint", extras)
 	case extras*10 > stored:
 		return fmt.Sprintf("%d of the sink's %d documents are only there, which is more than a tenth", extras, stored)

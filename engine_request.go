@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/couchflow/couchflow/internal/engine/flow"
 )
@@ -14,6 +15,11 @@ const (
 	requestPageSize = 256 // requests that are submitted at a time
 	bulkRereadSize  = 100 // documents in one call of a [BulkRereader]
 	bulkRereadTasks = 4   // such calls at once
+
+	// Where the requests of many origins share the scheduler, none may keep the others waiting for ever. They are
+	// dropped after originRequestAttempts, and a call of the source takes at most originRereadTimeout by default.
+	originRequestAttempts = 8
+	originRereadTimeout   = time.Minute
 )
 
 // A requestKind says why documents are read again, and so what becomes of one that is gone.
@@ -24,12 +30,14 @@ const (
 	requestBackfill                    // deliver the document if the source has it
 	requestRepair                      // the same, for a document whose copy differs
 	requestRemove                      // deliver the document, or its removal
+	requestDrop                        // deliver its removal, without asking the source
 )
 
 type requestOptions struct {
-	kind     requestKind
-	isListed bool  // see [Reread.IsListed]
-	resetID  int64 // if not 0, it replaces the checkpoint's in [Change.ResetID]
+	kind       requestKind
+	isListed   bool  // see [Reread.IsListed]
+	resetID    int64 // if not 0, it replaces the checkpoint's in [Change.ResetID]
+	keepsDrift bool  // the drift still counts the documents of this listing
 }
 
 // A request asks the scheduler to read some documents again, and to deliver them. Replay, repair
@@ -37,6 +45,7 @@ type requestOptions struct {
 // into changes. They stay out of the feed's ledger, and wait behind live changes.
 type request struct {
 	requestOptions
+	size   int            // the number of documents
 	result BackfillResult // may be read once done is closed
 	err    error          // why some of the documents were dropped, in a job with many origins; like result
 	done   chan struct{}
@@ -60,12 +69,25 @@ func (r *request) add(it *item, isDeadLettered bool) {
 	}
 }
 
+// countDropped returns how many of the documents were dropped, or 0 until the request is done.
+func (r *request) countDropped() int {
+	if !flow.IsClosed(r.done) {
+		return 0
+	}
+	return r.size - int(r.result.total())
+}
+
+// isHopelessRequest reports whether an item is a request of one of many origins that has failed too often, and can be dropped.
+func (it *item) isHopelessRequest() bool {
+	return it.page.origin != nil && it.attempts >= originRequestAttempts && it.doc.isIdleRequest()
+}
+
 // submitRequests hands the documents to the scheduler, as fast as it takes them. With an error
 // it returns the requests that it has submitted so far.
 func (in *intake) submitRequests(ctx context.Context, opts requestOptions, docs []Change) (submitted []*request, err error) {
 	for chunk := range slices.Chunk(docs, requestPageSize) {
 		p := newPage(Page{Changes: chunk})
-		p.request = &request{requestOptions: opts, done: make(chan struct{})}
+		p.request = &request{requestOptions: opts, size: len(chunk), done: make(chan struct{})}
 		for _, it := range p.items {
 			it.source = nil
 		}
@@ -76,6 +98,7 @@ func (in *intake) submitRequests(ctx context.Context, opts requestOptions, docs 
 			return submitted, err
 		}
 		submitted = append(submitted, p.request)
+		noteSteps(ctx, 1)
 	}
 	return submitted, nil
 }
@@ -157,8 +180,36 @@ type rereader struct {
 func (r *rereader) rereadTask(ctx context.Context, t *task) {
 	items := slices.Collect(t.items())
 	if first := items[0]; first.sourceErr != nil || first.isReplay() {
-		eachItem(r.replayOrFail)(ctx, t)
+		eachItem(func(ctx context.Context, it *item) error { return r.of(it).replayOrFail(ctx, it) })(ctx, t)
 		return
+	}
+	// The other items stay untried, and so get a later task.
+	first := items[0].page
+	isDrop := func(p *page) bool { return p.request.kind == requestDrop }
+	items = slices.DeleteFunc(items, func(it *item) bool { return it.page.origin != first.origin || isDrop(it.page) != isDrop(first) })
+	if !isDrop(first) {
+		r.of(items[0]).rereadAll(ctx, items)
+		return
+	}
+	for _, it := range items {
+		it.setResult(r.fill(it, removalOf(*it.change)))
+	}
+}
+
+// of returns the rereader of the item's origin.
+func (r *rereader) of(it *item) *rereader {
+	o := it.page.origin
+	if o == nil {
+		return r
+	}
+	return &rereader{runControl: r.withConfig(o.cfg), committer: o.committer, processor: r.processor, maxBytes: r.maxBytes}
+}
+
+// rereadAll sets the results of the leading items, which must be requests of the rereader's origin.
+func (r *rereader) rereadAll(ctx context.Context, items []*item) {
+	policy := r.cfg.policies[StageSource]
+	if r.cfg.env.ManyOrigins {
+		policy.Timeout = cmp.Or(policy.Timeout, originRereadTimeout)
 	}
 	docs := make([]Reread, len(items))
 	lineage := r.committer.current().Lineage
@@ -167,7 +218,7 @@ func (r *rereader) rereadTask(ctx context.Context, t *task) {
 		it.feedGeneration = lineage
 	}
 	var changes []Change
-	err := t.step.policy.attempt(ctx, func(ctx context.Context) (err error) {
+	err := policy.attempt(ctx, func(ctx context.Context) (err error) {
 		changes, err = r.cfg.rereadLeading(ctx, docs, r.maxBytes)
 		return err
 	})
@@ -241,6 +292,8 @@ func (r *rereader) currentChange(ctx context.Context, deadLetter DeadLetter) (Ch
 	case r.cfg.rereader != nil:
 		current, err := r.cfg.rereader.Reread(ctx, deadLetter.Change)
 		switch {
+		case errors.Is(err, ErrOriginDeleted) && deadLetter.Change.Op != Upsert:
+			return withoutContent(deadLetter.Change), nil
 		case err != nil:
 			return Change{}, err
 		case current.Unmatched && r.cfg.env.Unmatched == KeepUnmatched:

@@ -84,6 +84,8 @@ func newRun(ctx context.Context, p *Pipeline, mode runMode) (*run, context.Conte
 		r.origins = newOriginBook(r)
 		r.committer.origins = r.origins
 		r.reader.origins = r.origins
+		r.replayer.run = r
+		r.upkeep.run = r
 	}
 	return r, ctx
 }

@@ -46,6 +46,7 @@ type upkeep struct {
 	pipeline    *Pipeline
 	notebook    *notebook
 	writeFailed flow.Signal
+	run         *run // nil unless the job has many origins
 }
 
 // A choreKind is a kind of unasked work. Each has a loop of its own, so that a backfill which is
@@ -55,6 +56,7 @@ type choreKind uint8
 const (
 	choreBackfill choreKind = iota
 	choreVerify
+	choreRemove // the documents of deleted origins
 	choreKinds
 )
 
@@ -73,19 +75,25 @@ func (u *upkeep) nextChore(kind choreKind) (next *chore) {
 	n := u.notebook.read()
 	isBackfillDue := n.Backfill != nil && n.Backfill.IsDue
 	switch {
-	case !u.cfg.hasUpkeep(), kind == choreBackfill && !isBackfillDue:
+	case !u.cfg.hasUpkeep():
 		return nil
-	case kind == choreBackfill:
+	case kind == choreBackfill && isBackfillDue:
 		return &chore{do: u.backfill, isVital: true}
 	}
 	// A verification would find what the backfill has yet to deliver, so it waits for a while.
 	consider := func(c chore, waitForBackfill time.Duration) {
-		if isBackfillDue {
+		if isBackfillDue && kind == choreVerify {
 			c.dueAt = c.dueAt.Add(waitForBackfill)
 		}
 		if next == nil || c.dueAt.Before(next.dueAt) {
 			next = &c
 		}
+	}
+	for _, c := range u.originChores(kind) {
+		consider(c, 0)
+	}
+	if kind != choreVerify {
+		return next
 	}
 	for _, note := range n.Doubts {
 		if note.IsDue {
@@ -105,25 +113,32 @@ func nextDoubtVerification(note doubtNote, last *Verification) time.Time {
 	if last == nil || last.Reason == "" || last.Reason == reasonScheduled || note.Doubt == DoubtEmptied {
 		return note.RaisedAt
 	}
-	took := last.FinishedAt.Sub(last.StartedAt)
-	return slices.MaxFunc([]time.Time{note.RaisedAt, last.FinishedAt.Add(min(4*took, 6*time.Hour))}, time.Time.Compare)
+	rested := last.FinishedAt.Add(restAfterDoubt(last.FinishedAt.Sub(last.StartedAt)))
+	return slices.MaxFunc([]time.Time{note.RaisedAt, rested}, time.Time.Compare)
 }
 
+func restAfterDoubt(took time.Duration) time.Duration { return min(4*took, 6*time.Hour) }
+
 func (u *upkeep) hasDueWork() bool {
-	return u.nextChore(choreBackfill).isDue() || u.nextChore(choreVerify).isDue()
+	return u.nextChore(choreBackfill).isDue() || u.nextChore(choreVerify).isDue() || u.nextChore(choreRemove).isDue()
 }
 
 // work does the chores as they fall due, until ctx ends. In CatchUp it returns once none is due.
 func (u *upkeep) work(ctx context.Context) error {
 	if u.mode == modeCatchUp {
-		if err := u.doChores(ctx, choreBackfill); err != nil {
-			return err
+		for _, kind := range []choreKind{choreRemove, choreBackfill, choreVerify} {
+			if err := u.doChores(ctx, kind); err != nil {
+				return err
+			}
 		}
-		return u.doChores(ctx, choreVerify)
+		return u.checkOriginChores()
 	}
-	var backfills sync.WaitGroup
-	defer backfills.Wait()
-	backfills.Go(func() { _ = u.doChores(ctx, choreBackfill) }) // Outside CatchUp, both loops end only with ctx.
+	var others sync.WaitGroup
+	defer others.Wait()
+	others.Go(func() { _ = u.doChores(ctx, choreBackfill) }) // Outside CatchUp, the loops end only with ctx.
+	if u.cfg.removesDeleted {
+		others.Go(func() { _ = u.doChores(ctx, choreRemove) })
+	}
 	return u.doChores(ctx, choreVerify)
 }
 
@@ -149,7 +164,7 @@ func (u *upkeep) doChores(ctx context.Context, kind choreKind) error {
 		u.cfg.env.Logger.ErrorContext(ctx, "could not keep up the sink's copy", "error", err)
 		switch {
 		case u.mode != modeCatchUp:
-			flow.Sleep(ctx, flow.Backoff(failures, 10*time.Second, time.Hour), nil)
+			flow.Sleep(ctx, choreBackoff(failures), nil)
 		case next.isVital:
 			return err
 		default:
@@ -160,9 +175,9 @@ func (u *upkeep) doChores(ctx context.Context, kind choreKind) error {
 
 // awaitChore returns a chore once it is due and no asked work of its kind is under way, or else nil.
 func (u *upkeep) awaitChore(ctx context.Context, kind choreKind) (*chore, error) {
-	turns := [...]*turn{choreBackfill: u.pipeline.backfilling, choreVerify: u.pipeline.verifying}
+	turns := [choreKinds]*turn{choreBackfill: u.pipeline.backfilling, choreVerify: u.pipeline.verifying}
 	for {
-		if u.nextChore(kind).isDue() {
+		if turns[kind] != nil && u.nextChore(kind).isDue() {
 			if err := turns[kind].awaitFree(ctx); err != nil {
 				return nil, err
 			}
@@ -277,8 +292,6 @@ func (u *upkeep) verifyDoubts(ctx context.Context) error {
 }
 
 func (u *upkeep) forgetOldDoubts(context.Context) error {
-	u.notebook.edit(func(n *notes) {
-		n.dropDoubts(func(note doubtNote) bool { return !note.IsDue && time.Since(note.RaisedAt) >= doubtLifetime })
-	})
+	u.notebook.edit((*notes).forgetOldDoubts)
 	return nil
 }

@@ -89,6 +89,9 @@ func (u *upkeep) beginsAfresh(ctx context.Context) bool {
 	if !u.cfg.hasCheckpointStore() {
 		return true
 	}
+	if u.cfg.multi != nil { // A listing has only one origin's documents.
+		return u.isSinkEmpty(ctx)
+	}
 	isEmpty := true
 	err := u.cfg.policies[StageSink].attempt(ctx, func(ctx context.Context) error {
 		for _, t := range u.cfg.targets {
@@ -98,6 +101,15 @@ func (u *upkeep) beginsAfresh(ctx context.Context) bool {
 			}
 		}
 		return nil
+	})
+	return err == nil && isEmpty
+}
+
+// isSinkEmpty returns false if the sink cannot tell.
+func (u *upkeep) isSinkEmpty(ctx context.Context) (isEmpty bool) {
+	err := u.cfg.policies[StageSink].attempt(ctx, func(ctx context.Context) (err error) {
+		isEmpty, err = as[EmptyChecker](u.cfg.sink).IsEmpty(ctx)
+		return err
 	})
 	return err == nil && isEmpty
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"time"
 )
@@ -14,10 +15,12 @@ type verification struct {
 	progress *progressReporter
 	saved    verifyState
 
-	result Verification
-	// For a run that saves no checkpoint: the checkpoint that it loaded, and the edit that its notes are owed.
-	loaded   Checkpoint
-	owedEdit func(*notes)
+	result             Verification
+	hasWithheldRepairs bool
+	// For a run that saves no checkpoint: the checkpoint that it loaded, and the edits that its notes and those of its origins are owed.
+	loaded        Checkpoint
+	owedEdit      func(*notes)
+	owedToOrigins map[string]func(*notes)
 }
 
 // A verifyState is the progress from which a verification can go on. Its JSON is a [Progress.Resume].
@@ -28,22 +31,20 @@ type verifyState struct {
 	Listed       int64  `json:"listed,omitempty"`
 	IsSourceDone bool   `json:"source_done,omitempty"`
 	Tally        tally  `json:"tally"`
+	// Origins is set for a job with many origins. Tally is then the sum of those that are finished.
+	Origins *originsVerifyState `json:"origins,omitempty"`
 }
 
 func (v *verification) perform(ctx context.Context, r *run) error {
-	if err := r.catchUp(ctx); err != nil {
+	if r.origins != nil {
+		return v.performOnOrigins(ctx, r)
+	}
+	if err := r.catchUpUnlessReset(ctx); err != nil {
 		return err
 	}
-	opts := v.opts
 	jobBasis := r.notebook.basis()
-	basis := shortHash(jobBasis, fmt.Sprint(opts.Depth, opts.Repair, opts.RemoveExtra, opts.Force), opts.Reason, r.notebook.read().Start)
-	checkpoint := r.committer.current()
-	if v.saved.Basis != basis {
-		started := Verification{Depth: opts.Depth, Reason: opts.Reason, StartedAt: time.Now().UTC(), Position: checkpoint.Position}
-		v.saved = verifyState{Basis: basis, Tally: tally{Result: started}}
-	}
-	log := r.cfg.env.Logger
-	log.InfoContext(ctx, "verification starting", "depth", opts.Depth, "repair", opts.Repair, "reason", opts.Reason)
+	lineage := r.committer.current().Lineage
+	v.begin(ctx, r)
 
 	c := newComparison(v, r)
 	for _, phase := range []func(context.Context) error{c.survey, c.compareSource, c.compareSinks, c.removeExtras} {
@@ -55,22 +56,64 @@ func (v *verification) perform(ctx context.Context, r *run) error {
 		return r.cfg.jobError(errors.New("the job started over, or its filter changed, during the verification; verify again"))
 	}
 	result := c.finalResult()
-	v.result = result
-	logResult := log.InfoContext
-	if result.Unrepaired > 0 {
-		logResult = log.WarnContext
+	v.hasWithheldRepairs = c.tally.HasWithheldRepairs
+	mayHaveExtras := result.Extra > c.removed || len(c.tally.Unchecked) > 0
+	wasRepairing := v.opts.Repair && !v.hasWithheldRepairs
+	edit := func(n *notes) { n.addVerification(result, mayHaveExtras, lineage, wasRepairing) }
+	if r.origin != nil {
+		wasSettled := r.notebook.isSettled()
+		edit = func(n *notes) { n.addOriginVerification(result, mayHaveExtras, lineage, wasRepairing, wasSettled) }
 	}
-	logResult(ctx, "verification finished", "checked", result.Checked, "missing", result.Missing, "stale", result.Stale, "extra", result.Extra,
+	return v.finish(ctx, r, result, edit)
+}
+
+// begin starts over, unless the saved state is that of the same work.
+func (v *verification) begin(ctx context.Context, r *run) {
+	opts := v.opts
+	parts := []string{r.notebook.basis(), fmt.Sprint(opts.Depth, opts.Repair, opts.RemoveExtra, opts.Force), opts.Reason, r.notebook.read().Start}
+	if r.origins != nil {
+		parts = append(parts, opts.Origin)
+	}
+	if basis := shortHash(parts...); v.saved.Basis != basis {
+		started := Verification{Depth: opts.Depth, Reason: opts.Reason, StartedAt: time.Now().UTC(), Position: r.committer.current().Position}
+		v.saved = verifyState{Basis: basis, Tally: tally{Result: started}}
+	}
+	r.cfg.env.Logger.Log(ctx, r.operationLevel(), "verification starting", "depth", opts.Depth, "repair", opts.Repair, "reason", opts.Reason)
+}
+
+// finish takes the result, and makes the edit of the notes that records it.
+func (v *verification) finish(ctx context.Context, r *run, result Verification, edit func(*notes)) error {
+	v.result = result
+	level := r.operationLevel()
+	if result.Unrepaired > 0 && r.origin == nil {
+		level = slog.LevelWarn
+	}
+	r.cfg.env.Logger.Log(ctx, level, "verification finished", "checked", result.Checked, "missing", result.Missing, "stale", result.Stale, "extra", result.Extra,
 		"missing_files", result.MissingFiles, "repaired", result.Repaired, "unchecked", result.Unchecked, "withheld", result.Withheld)
 
-	mayHaveExtras := result.Extra > c.removed || len(c.tally.Unchecked) > 0
-	wasRepairing := opts.Repair && !c.tally.HasWithheldRepairs
-	edit := func(n *notes) { n.addVerification(result, mayHaveExtras, checkpoint.Lineage, wasRepairing) }
+	if r.origin != nil {
+		v.record(r, edit)
+		return nil // The walk saves the notes of all its origins.
+	}
 	r.notebook.edit(edit)
 	if r.mode == modeInspect {
-		v.loaded, v.owedEdit = r.committer.saved, edit
+		ofOrigins := r.notebook.read().Origins
+		v.loaded = r.committer.saved
+		v.owedEdit = func(n *notes) {
+			edit(n)
+			n.Origins = ofOrigins
+		}
 	}
 	return r.committer.save(ctx)
+}
+
+// record edits the notes of an origin, and remembers an edit that has changed them.
+func (v *verification) record(view *run, edit func(*notes)) {
+	before := view.committer.current().Notes
+	view.notebook.edit(edit)
+	if view.committer.current().Notes != before {
+		v.owedEdit = edit
+	}
 }
 
 // storeVerification records a verification that was done without claiming the checkpoint. It leaves
@@ -86,12 +129,12 @@ func (p *Pipeline) storeVerification(ctx context.Context, v *verification) {
 			if err != nil || saved.Epoch != v.loaded.Epoch || !saved.SavedAt.Equal(v.loaded.SavedAt) {
 				return err
 			}
-			n, err := parseNotes(saved.Notes)
-			if err != nil {
+			if err := saved.editNotes(v.owedEdit); err != nil {
 				return err
 			}
-			v.owedEdit(&n)
-			saved.Notes = toJSON(n)
+			if len(v.owedToOrigins) > 0 {
+				return p.cfg.storeOwedEdits(ctx, saved, v.owedToOrigins)
+			}
 			return p.cfg.checkpoints.Save(ctx, saved)
 		})
 	})

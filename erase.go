@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/couchflow/couchflow/internal/engine/optional"
@@ -58,6 +59,7 @@ const maxErasedAtOnce = 1000
 // Erase removes all that the pipeline has stored of up to 1,000 documents: rows,
 // soft-deleted bodies, objects, copied files and dead letters. The result names the places
 // that it cannot reach. A key needs no Origin if the source is a [SingleOrigin].
+// Under [WithPart], the keys of other parts are left alone.
 //
 // Erase never changes the source, so delete the documents there first. It also removes
 // files that a write-back has moved out of the source, which are the only copies.
@@ -69,15 +71,54 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	if err != nil {
 		return Erasure{}, p.cfg.jobError(Fatal(err))
 	}
-	env := p.cfg.env
-	env.SourceInstance = p.sourceInstance(ContextWithEnv(ctx, env))
-	ctx = ContextWithEnv(ctx, env)
+	groups := map[string][]Change{"": docs}
+	if p.cfg.multi != nil {
+		groups = groupByOrigin(docs)
+	}
+	if err := p.awaitDocuments(ctx, docs); err != nil {
+		return Erasure{}, p.cfg.jobError(fmt.Errorf("nothing was erased, since %w", err))
+	}
+	var total Erasure
+	var failures []error
+	for _, origin := range slices.Sorted(maps.Keys(groups)) {
+		ctx, e := p.beginErasing(ctx, origin)
+		erasure, err := e.erase(ctx, groups[origin])
+		total.Add(erasure)
+		failures = append(failures, err)
+	}
+	return total, errors.Join(failures...)
+}
+
+// awaitDocuments returns once the changes of the documents that are under way are done.
+func (p *Pipeline) awaitDocuments(ctx context.Context, docs []Change) error {
 	if r := p.slot.currentRun(); r != nil {
 		if err := r.awaitDocuments(ctx, docs); err != nil {
-			return Erasure{}, p.cfg.jobError(fmt.Errorf("nothing was erased, since a change of the documents is still under way: %w", err))
+			return fmt.Errorf("a change of the documents is still under way: %w", err)
 		}
 	}
+	return nil
+}
 
+// An erasing erases documents of a job, or of one of its many origins.
+type erasing struct {
+	pipeline *Pipeline
+	cfg      *config
+}
+
+// beginErasing also returns the context for the erasing's calls. The origin matters only for a [MultiSource].
+func (p *Pipeline) beginErasing(ctx context.Context, origin string) (context.Context, *erasing) {
+	e := &erasing{pipeline: p, cfg: p.cfg}
+	if p.cfg.multi != nil {
+		e.cfg = p.cfg.forStoredOrigin(origin)
+	}
+	env := e.cfg.env
+	env.SourceInstance = e.sourceInstance(ContextWithEnv(ctx, env))
+	return ContextWithEnv(ctx, env), e
+}
+
+// erase tries every component once.
+func (e *erasing) erase(ctx context.Context, docs []Change) (Erasure, error) {
+	p := e.pipeline
 	var total Erasure
 	var failures []error
 	for _, place := range []struct {
@@ -88,9 +129,9 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 		{StageDLQ, p.eraseDeadLetters}, // Before the sink, which may wipe a file that the two share.
 		{StageSink, p.eraseFromSink},
 		{StageCheckpoint, p.eraseFromDrift},
-		{StageSource, p.findInSource},
+		{StageSource, e.findInSource},
 	} {
-		policy := p.cfg.policies[place.stage]
+		policy := e.cfg.policies[place.stage]
 		policy.Timeout = 0 // Searching a large store takes as long as it takes.
 		err := policy.attempt(ctx, func(ctx context.Context) error {
 			erasure, err := place.erase(ctx, docs)
@@ -104,16 +145,16 @@ func (p *Pipeline) Erase(ctx context.Context, keys ...DocKey) (Erasure, error) {
 	if r := p.slot.currentRun(); r != nil {
 		r.dlq.changed.Raise()
 	}
-	p.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
+	e.cfg.env.Logger.InfoContext(ctx, "erased documents", "documents", len(docs), "rows", total.Rows, "objects", total.Objects,
 		"files", total.Files, "dead_letters", total.DeadLetters, "unreachable", len(total.Unreachable), "failures", len(failures))
 	return total, errors.Join(failures...)
 }
 
 // sourceInstance returns "" if the source cannot tell, or cannot be reached.
-func (p *Pipeline) sourceInstance(ctx context.Context) string {
+func (e *erasing) sourceInstance(ctx context.Context) string {
 	var identity Identity
-	_ = p.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
-		identity, err = as[Identifier](p.cfg.source).Identify(ctx)
+	_ = e.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
+		identity, err = as[Identifier](e.cfg.source).Identify(ctx)
 		return err
 	})
 	return identity.Instance
@@ -239,8 +280,8 @@ func (p *Pipeline) loadWithoutExamples(ctx context.Context, docs []Change) (save
 }
 
 // findInSource erases nothing. It reports the documents that could be delivered again.
-func (p *Pipeline) findInSource(ctx context.Context, docs []Change) (Erasure, error) {
-	if p.cfg.rereader == nil {
+func (e *erasing) findInSource(ctx context.Context, docs []Change) (Erasure, error) {
+	if e.cfg.rereader == nil {
 		return unreachable("the source cannot be asked for the documents, and delivers them again if it is read again while it has them"), nil
 	}
 	var erasure Erasure
@@ -248,7 +289,10 @@ func (p *Pipeline) findInSource(ctx context.Context, docs []Change) (Erasure, er
 	for _, doc := range docs {
 		var current Change
 		if failure == nil {
-			current, failure = p.cfg.rereader.Reread(ctx, doc)
+			current, failure = e.cfg.rereader.Reread(ctx, doc)
+		}
+		if errors.Is(failure, ErrOriginDeleted) {
+			return Erasure{}, nil
 		}
 		if failure != nil || current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
 			erasure.StillInSource = append(erasure.StillInSource, doc.Key())

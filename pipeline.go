@@ -189,8 +189,20 @@ func (p *Pipeline) attempt(ctx context.Context, stage Stage, call func(context.C
 // [ErrNotRunning] on a standby, if the run ends meanwhile, and for a [SharedSource] that is not running.
 // Without a run it also refuses a source that was reset, with [ErrSourceReset].
 //
+// The dead letters of an origin of a [MultiSource] that is failing, deleted or reset stay as they
+// are, and count as failed.
+//
 // If ctx ends, Replay returns, but what it has queued is still delivered.
 func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, error) {
+	for _, key := range keys {
+		if key.Origin == "" && p.cfg.multi != nil {
+			return ReplayResult{}, p.cfg.jobError(Fatal(errNoOrigin(key)))
+		}
+	}
+	return p.replay(ctx, "", keys)
+}
+
+func (p *Pipeline) replay(ctx context.Context, origin string, keys []DocKey) (ReplayResult, error) {
 	if !p.cfg.usesDLQ() {
 		return ReplayResult{}, p.cfg.jobError(errors.New("replay needs a DLQ, and no dry run"))
 	}
@@ -198,7 +210,7 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 	hasFeed := r != nil && r.mode.readsFeed()
 	switch {
 	case hasFeed && p.monitor.phase() != StateStandby:
-		return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), keys)
+		return r.replayer.replayAndWait(ContextWithEnv(ctx, p.cfg.env), origin, keys)
 	case hasFeed || p.cfg.shared != nil:
 		return ReplayResult{}, p.cfg.jobError(ErrNotRunning)
 	}
@@ -207,7 +219,7 @@ func (p *Pipeline) Replay(ctx context.Context, keys ...DocKey) (ReplayResult, er
 		if err := r.checkSource(ctx); err != nil { // A restored source would replace a dead letter with an older revision.
 			return err
 		}
-		result, err := r.replayer.replayAndWait(ctx, keys)
+		result, err := r.replayer.replayAndWait(ctx, origin, keys)
 		total = ReplayResult{Resolved: total.Resolved + result.Resolved, Failed: result.Failed}
 		return err
 	})

@@ -76,7 +76,7 @@ func awaitDelivery(ctx context.Context, r *run) error {
 	}
 	for {
 		edited := r.notebook.nextEdit()
-		if r.upkeep.nextChore(choreBackfill) == nil {
+		if !r.upkeep.nextChore(choreBackfill).isDue() {
 			break
 		}
 		if err := flow.Await(ctx, edited); err != nil {

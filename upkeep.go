@@ -72,7 +72,7 @@ func WithMaintainer(m Maintainer) Option {
 
 // A CopyStatus is what a job knows about the rightness of its sink.
 type CopyStatus struct {
-	// LastVerification is nil until a verification has finished.
+	// LastVerification is nil until a verification has finished. That of only some origins does not count.
 	LastVerification *Verification
 	// UnrepairedContents counts the documents that the last verification of contents left stale or
 	// without a file. A verification of revisions may not see them, and does not clear the count.
@@ -80,8 +80,12 @@ type CopyStatus struct {
 	// NeedsBackfill says why the sink's earlier documents are out of date, if the pipeline will
 	// not backfill them unless it is asked. Otherwise it is empty.
 	NeedsBackfill string
-	// Doubts are the doubts that no verification or backfill has settled yet.
+	// Doubts are the doubts that no verification or backfill has settled yet. One that is about
+	// some origins of a [MultiSource] is followed by the names of the first few, as is such a NeedsBackfill.
 	Doubts []Doubt
+	// OriginWarnings name the origins of a [MultiSource] with other problems, such as the differences that
+	// the latest verification of each has left. UnrepairedContents is not used for such a job.
+	OriginWarnings []string `json:",omitempty"`
 	// Verifying and Backfilling are nil unless that work is under way.
 	Verifying, Backfilling *Progress
 	// Drift has the paths of documents that had no column. It is no cause for a warning.
@@ -96,7 +100,7 @@ func (s CopyStatus) Warnings() (warnings []string) {
 	for _, doubt := range s.Doubts {
 		warnings = append(warnings, "the sink may differ from the source, since "+string(doubt))
 	}
-	if v := s.LastVerification; v != nil && v.Unrepaired > 0 {
+	if v := s.LastVerification; v != nil && v.Unrepaired > 0 && v.Origins == 0 {
 		warnings = append(warnings, fmt.Sprintf(
 			"the last verification left %s; it found %d missing, %d stale, %d only in the sink and %d with missing files. Verify again once they are dealt with",
 			countDifferences(v.Unrepaired), v.Missing, v.Stale, v.Extra, v.MissingFiles))
@@ -104,7 +108,7 @@ func (s CopyStatus) Warnings() (warnings []string) {
 		warnings = append(warnings, fmt.Sprintf(
 			"the last verification of contents left %s; verify the contents again to clear this warning", countDifferences(s.UnrepairedContents)))
 	}
-	return warnings
+	return append(warnings, s.OriginWarnings...)
 }
 
 func countDifferences(n int64) string {

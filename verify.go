@@ -204,6 +204,8 @@ func (o VerifyOptions) validate(isDryRun bool) error {
 		return fmt.Errorf("the depth must be %q or %q, not %.40q", DepthRevisions, DepthContents, o.Depth)
 	case (o.RemoveExtra || o.Force) && !o.Repair:
 		return errors.New("RemoveExtra and Force need Repair")
+	case o.Concurrency < 0:
+		return errors.New("the concurrency cannot be negative")
 	case o.Repair && isDryRun:
 		return errors.New("a dry run cannot repair")
 	}
