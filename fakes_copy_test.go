@@ -25,10 +25,12 @@ import (
 // A database is a source that can list and re-read its documents. Like CouchDB, it has only the
 // latest change of each document in its feed. A position is a sequence number.
 type database struct {
-	mu sync.Mutex
+	origin string
+	mu     sync.Mutex
 	// Change these with edit.
 	hidden       string // the filter hides the ids with this prefix, unless it is empty
 	instance     string
+	filterCode   string
 	startsAtEnd  bool
 	tombstoneTTL time.Duration
 	feedDelay    time.Duration // until a change shows in the feed
@@ -48,7 +50,7 @@ type dbEntry struct {
 }
 
 func newDatabase() *database {
-	return &database{docs: map[string]dbEntry{}, changed: make(chan struct{}), instance: "first"}
+	return &database{origin: "db", docs: map[string]dbEntry{}, changed: make(chan struct{}), instance: "first"}
 }
 
 func (db *database) edit(change func()) {
@@ -64,7 +66,7 @@ func (db *database) write(op couchflow.Op, ids ...string) {
 		for _, id := range ids {
 			db.seq++
 			rev := strconv.Itoa(db.seq)
-			change := couchflow.Change{ID: id, Origin: "db", Rev: rev, Op: op, Doc: fmt.Appendf(nil, `{"n":%s}`, rev)}
+			change := couchflow.Change{ID: id, Origin: db.origin, Rev: rev, Op: op, Doc: fmt.Appendf(nil, `{"n":%s}`, rev)}
 			db.docs[id] = dbEntry{change, db.seq, time.Now().Add(db.feedDelay)}
 		}
 	})
@@ -88,12 +90,15 @@ func docs(from, to int) (ids []string) {
 	return ids
 }
 
-func (db *database) Origin() (string, couchflow.Keyspace) { return "db", couchflow.Keyspace{} }
+func (db *database) Origin() (string, couchflow.Keyspace) { return db.origin, couchflow.Keyspace{} }
 
 func (db *database) Identify(context.Context) (couchflow.Identity, error) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
-	return couchflow.Identity{Feed: "db?" + db.hidden, Instance: db.instance, SkipsHistory: db.startsAtEnd, TombstoneLifetime: db.tombstoneTTL}, nil
+	return couchflow.Identity{
+		Feed: "db?" + db.hidden, Instance: db.instance, FilterVersion: db.filterCode,
+		SkipsHistory: db.startsAtEnd, TombstoneLifetime: db.tombstoneTTL,
+	}, nil
 }
 
 func (db *database) DiffersOnlyInFilter(feed string) bool { return strings.HasPrefix(feed, "db?") }
@@ -204,7 +209,7 @@ func (db *database) Reread(_ context.Context, seen couchflow.Change) (couchflow.
 	if entry, ok := db.docs[seen.ID]; ok {
 		return db.filtered(entry.change), nil
 	}
-	return couchflow.Change{ID: seen.ID, Origin: "db", Op: couchflow.Remove, Doc: []byte(`{}`)}, nil
+	return couchflow.Change{ID: seen.ID, Origin: db.origin, Op: couchflow.Remove, Doc: []byte(`{}`)}, nil
 }
 
 // RereadAll returns at most 30 documents, as if they were large.
@@ -231,8 +236,9 @@ func (db *database) selected() map[string]row {
 
 // A table is a sink that holds state, and can be verified.
 type table struct {
-	t  *testing.T
-	mu sync.Mutex
+	t      *testing.T
+	origin string
+	mu     sync.Mutex
 	// Change these with edit.
 	rows      map[string]row
 	version   string
@@ -248,7 +254,7 @@ type table struct {
 type row struct{ rev, body string }
 
 func newTable(t *testing.T) *table {
-	return &table{t: t, rows: map[string]row{}, writing: map[string]bool{}, server: "first"}
+	return &table{t: t, origin: "db", rows: map[string]row{}, writing: map[string]bool{}, server: "first"}
 }
 
 func (s *table) edit(change func()) {
@@ -325,7 +331,7 @@ func (s *table) List(context.Context, couchflow.Depth) iter.Seq2[couchflow.Store
 			if s.omitsRevs {
 				r.rev = ""
 			}
-			if !yield(couchflow.StoredDoc{Key: couchflow.DocKey{Origin: "db", ID: id}, Rev: r.rev}, nil) {
+			if !yield(couchflow.StoredDoc{Key: couchflow.DocKey{Origin: s.origin, ID: id}, Rev: r.rev}, nil) {
 				return
 			}
 			if s.listFault != nil {
