@@ -67,7 +67,8 @@ func (n *notes) addDueWork(other notes) {
 	n.SettledLineage = min(n.SettledLineage, other.SettledLineage)
 	n.CaughtUpAt = earliest(n.CaughtUpAt, other.CaughtUpAt)
 	n.ScheduledAt = earliest(n.ScheduledAt, other.ScheduledAt)
-	n.VerifyResume = ""
+	n.VerifyResume, n.OriginsBackfillResume = "", ""
+	n.Origins = originsNote{} // Each run sums up the notes of its own origins.
 	for _, doubt := range other.Doubts {
 		n.addDoubt(doubt)
 	}
