@@ -15,10 +15,10 @@ import (
 	"github.com/couchflow/couchflow/sink"
 )
 
-// mixingSink cannot keep origins apart.
-type mixingSink struct{ couchflow.Sink }
+// refusingMember cannot keep origins apart.
+type refusingMember struct{ couchflow.Sink }
 
-func (mixingSink) CheckManyOrigins(context.Context) error { return errors.New("set KeyByOrigin") }
+func (refusingMember) CheckManyOrigins(context.Context) error { return errors.New("set KeyByOrigin") }
 
 func fanOutPipeline(t *testing.T, source couchflow.Source, sinks ...couchflow.Sink) *couchflow.Pipeline {
 	p, err := couchflow.New("orders", couchflow.WithSource(source), couchflow.WithSink(fanOut(t, sinks...)), couchflow.WithCheckpoints(checkpoint.NewMemory()))
@@ -30,7 +30,7 @@ func TestFanOutIsRefusedIfAMemberWouldMixOrigins(t *testing.T) {
 	withOrigins(t, func(t *testing.T, _ *rig, server *logServer) {
 		server.put("a", "doc")
 		copies := sink.NewMemory()
-		err := fanOutPipeline(t, server, copies, sink.Mirror(mixingSink{copies})).CatchUp(t.Context())
+		err := fanOutPipeline(t, server, copies, sink.Mirror(refusingMember{copies})).CatchUp(t.Context())
 		require.ErrorContains(t, err, "sink 2 of the fan-out: set KeyByOrigin")
 		require.Empty(t, copies.Changes())
 	})
