@@ -110,6 +110,7 @@ func (d *download) get(ctx context.Context, r request, read func(*http.Response)
 	}
 	r.query.Set("rev", d.query.Rev)
 	r.idleTimeout = d.query.Timeout
+	r.isDownload = true
 	resp, err := d.db.client.do(ctx, r)
 	if err != nil {
 		return d.ignoreIfAboutPath(err)
@@ -167,6 +168,7 @@ func (d *download) fetchInBulk(ctx context.Context) error {
 	r.query.Set("attachments", "true")
 	r.accept = "multipart/mixed"
 	r.idleTimeout = d.query.Timeout
+	r.isDownload = true
 	resp, err := d.db.client.do(ctx, r)
 	if err != nil {
 		return err

@@ -36,6 +36,7 @@ type client struct {
 	sendsPassword bool         // every request has the same password
 	readsOrigins  bool         // the client is that of a [MultiSource]
 	slots         requestSlots // nil unless readsOrigins
+	downloadSlots requestSlots
 	lockout       lockout
 	users         atomic.Int32 // see keepConnections
 }
@@ -63,6 +64,7 @@ func newClient(address string, db *database) *client {
 func (c *client) shareAmongOrigins(db *database) {
 	c.readsOrigins = true
 	c.slots = make(requestSlots, sharedRequests)
+	c.downloadSlots = make(requestSlots, sharedDownloads)
 	if c.credentials != nil {
 		c.authenticated = httpauth.Client(c.anonymous, carefulRenewer{c.credentials, db})
 	}
@@ -91,6 +93,7 @@ type request struct {
 	closeConnection bool          // the connection must not be used again
 	noCache         bool          // a proxy must not answer from its cache
 	skipsQueue      bool          // the request takes none of the client's slots
+	isDownload      bool          // the reply has attachments
 	// roundTrip, if set, makes the request in place of the HTTP client.
 	roundTrip func(*http.Request) (*http.Response, error)
 }

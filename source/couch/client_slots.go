@@ -9,10 +9,11 @@ import (
 )
 
 const (
-	// sharedRequests is how many requests the origins of a [MultiSource] make at once, and so about
-	// how many connections they use.
-	sharedRequests = 12
-	// longestTurn is how long a request counts towards sharedRequests. One that hangs, or whose response
+	// sharedRequests and sharedDownloads are how many requests the origins of a [MultiSource] make at once, and so
+	// about how many connections they use. Downloads of attachments count apart, so that no feed waits behind them.
+	sharedRequests  = 9
+	sharedDownloads = 5
+	// longestTurn is how long a request counts towards those limits. One that hangs, or whose response
 	// stays open for a slow sink, must not hold up the other origins.
 	longestTurn = 3 * time.Second
 )
@@ -48,10 +49,14 @@ func (b slotBody) Close() error {
 
 // sendInTurn is [client.send], once a slot is free.
 func (c *client) sendInTurn(ctx context.Context, r request) (*http.Response, error) {
-	if c.slots == nil || r.skipsQueue {
+	slots := c.slots
+	if r.isDownload {
+		slots = c.downloadSlots
+	}
+	if slots == nil || r.skipsQueue {
 		return c.send(ctx, r)
 	}
-	release, err := c.slots.acquire(ctx)
+	release, err := slots.acquire(ctx)
 	if err != nil {
 		return nil, err
 	}

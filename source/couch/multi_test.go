@@ -513,6 +513,35 @@ func TestOneFaultHidesNoDatabase(t *testing.T) {
 	})
 }
 
+func TestRequestsThatHangHoldUpNoOrigin(t *testing.T) {
+	t.Parallel()
+	db := testenv.FakeCouch(t)
+	var hanging atomic.Int32
+	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Path != "/stuck/" {
+			server.ServeHTTP(w, r)
+			return
+		}
+		hanging.Add(1)
+		<-r.Context().Done()
+	})
+	cfg := manyOf(address, db.Name, "stuck")
+	cfg.Heartbeat = time.Hour
+	v := newVisitor(t, cfg)
+	ctx, cancel := context.WithCancel(t.Context())
+	var readers sync.WaitGroup
+	defer readers.Wait()
+	defer cancel()
+	const count = 12
+	for range count {
+		stuck := v.sourceOf("stuck")
+		readers.Go(func() { assert.Error(t, stuck.Check(ctx)) })
+	}
+	testenv.Eventually(t, "all requests hang", func() bool { return hanging.Load() == count })
+	db.Put("a", `"n":1`)
+	require.Len(t, v.visit(db.Name), 1)
+}
+
 func TestOriginsShareAFewConnections(t *testing.T) {
 	t.Parallel()
 	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
