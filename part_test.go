@@ -550,8 +550,21 @@ func TestWhatIsDueReachesEveryPartAndWhatWasFoundIsCountedOnce(t *testing.T) {
 					checked += status.LastVerification.Checked
 				}
 			}
-			require.Equal(t, []int64{7, 3, 9}, []int64{countDrift(parts), unrepaired, checked})
+			require.Equal(t, []int64{7, 3, 10}, []int64{countDrift(parts), unrepaired, checked})
 			stopAll(parts...)
+		}
+	})
+}
+
+func TestWorkThatIsDueInOneOldPartStaysDue(t *testing.T) {
+	inCluster(t, func(t *testing.T, c *cluster) {
+		c.catchUpAll(3)
+		const notes = `{"backfill":{"reason":"r","due":%t},"doubts":[{"doubt":"d","raised_at":"2000-01-01T00:00:00Z","due":%[1]t}]}`
+		c.addNotes(1, fmt.Sprintf(notes, true))
+		c.addNotes(2, fmt.Sprintf(notes, false))
+		require.NoError(t, c.build(0, 4).pipeline.CatchUp(t.Context()))
+		for index := 1; index < 4; index++ {
+			require.Equal(t, 2, strings.Count(c.checkpoint(index).Notes, `"due":true`))
 		}
 	})
 }
