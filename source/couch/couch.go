@@ -119,6 +119,7 @@ func (s *Source) open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 	f := newFeed(ctx, s, guard, from, req)
 	if s.marks != nil {
 		f.marker = s.marks.newMarker(s.db, state)
+		f.goal.hasAwaitedCache = s.marks.takeRoutine(s.cfg.Origin)
 	}
 	if s.filter.runsFunction() || s.filter.searches() && req.Unmatched {
 		f.matcher = newMatcher(s, &guard.state, matcherOptions{removesUnmatched: req.Unmatched, withBodies: !s.cfg.IDsOnly, pageBytes: f.sizer.pageBytes})

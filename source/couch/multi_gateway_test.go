@@ -2,6 +2,7 @@ package couch_test
 
 import (
 	"net/http"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -78,6 +79,33 @@ func TestDatabasesOfAGateway(t *testing.T) {
 		require.ErrorContains(t, err, "401")
 		require.NotErrorIs(t, err, couchflow.ErrOriginDeleted)
 	})
+}
+
+func TestOnlyAnAwaitedVisitWaitsForTheGatewaysCache(t *testing.T) {
+	t.Parallel()
+	db := testenv.FakeGateway(t).NewDatabase(t, `,"scopes":{"s":{"collections":{"quiet":{},"busy":{}}}}`)
+	quiet, busy := db.In("s.quiet"), db.In("s.busy")
+	var waits atomic.Int32
+	address := testenv.Proxy(t, db.AdminURL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Query().Has("request_plus") {
+			waits.Add(1)
+		}
+		server.ServeHTTP(w, r)
+	})
+	quiet.Put("a", `"n":1`)
+	busy.Put("a", `"n":1`)
+	v := newVisitor(t, collectionsOf(address, "s.quiet"))
+	v.sweep()
+	v.awaitNotice(quiet.Name, func(couchflow.OriginNotice) bool { return true }) // A later sweep changes nothing.
+	v.visit(quiet.Name)
+	require.EqualValues(t, 1, waits.Load())
+
+	v.awaitNotice(quiet.Name, v.isCurrent)
+	quiet.Put("b", `"n":1`)
+	busy.Put("b", `"n":1`)
+	v.awaitLive(quiet.Name)
+	require.Len(t, v.visit(quiet.Name), 1)
+	require.EqualValues(t, 1, waits.Load())
 }
 
 func TestCollectionsOfEdgeServer(t *testing.T) {

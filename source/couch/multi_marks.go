@@ -29,6 +29,11 @@ type markKeeper struct {
 	mu         sync.Mutex
 	replicated map[string]*copyCounters // by origin; empty unless the server is a cluster
 	numbered   map[string]caughtUpFeed  // by origin; empty on CouchDB
+	// awaitedAt says when somebody last began to wait for all the acknowledged writes of a collection.
+	awaitedAt map[string]time.Time
+	// routine has the collections whose next feed nobody waits for. That feed need not wait for Sync
+	// Gateway's cache, which can take seconds, since a later sweep finds the rows that it has missed.
+	routine map[string]bool
 }
 
 // A caughtUpFeed is where and when a feed caught up.
@@ -63,6 +68,8 @@ func newMarkKeeper(cfg *Config, f *filter) *markKeeper {
 		longestIdle: 6 * cfg.Heartbeat,
 		replicated:  map[string]*copyCounters{},
 		numbered:    map[string]caughtUpFeed{},
+		awaitedAt:   map[string]time.Time{},
+		routine:     map[string]bool{},
 	}
 }
 
@@ -79,6 +86,25 @@ func (k *markKeeper) lastCaughtUp(origin string) (since string, isRecent bool) {
 	defer k.mu.Unlock()
 	last := k.numbered[origin]
 	return cmp.Or(last.since, "0"), time.Since(last.at) < k.longestIdle
+}
+
+// expectFeed records why a collection is about to be read.
+func (k *markKeeper) expectFeed(origin string, isAwaited bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if isAwaited {
+		k.awaitedAt[origin] = time.Now()
+	}
+	k.routine[origin] = k.numbered[origin].at.After(k.awaitedAt[origin])
+}
+
+// takeRoutine reports whether the feed that is being opened need not wait for the cache.
+func (k *markKeeper) takeRoutine(origin string) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	isRoutine := k.routine[origin]
+	delete(k.routine, origin)
+	return isRoutine
 }
 
 // historyOf returns the part of a mark's history that does not depend on the copies.

@@ -188,14 +188,19 @@ func (s *sweeper) rest(ctx context.Context, current *sweep, pause time.Duration)
 func (s *sweeper) noticesOf(current *sweep, descriptions []description) []couchflow.OriginNotice {
 	notices := make([]couchflow.OriginNotice, 0, len(descriptions))
 	isFirstSweep := s.ended == 0
+	hasCache := s.catalog.server.dialect().hasCache
+	// A feed of Sync Gateway has the acknowledged writes when it first catches up, as well as after a refresh.
+	isAwaited := current.isRefresh || isFirstSweep && hasCache
 	for _, d := range descriptions {
 		if errors.Is(d.err, couchflow.ErrOriginDeleted) {
 			continue
 		}
 		notice := couchflow.OriginNotice{Origin: d.origin, Mark: d.mark}
-		// A feed of Sync Gateway waits for the server's cache, so it is also opened to catch up for the first time.
-		if d.mayLag && (current.isRefresh || isFirstSweep && s.catalog.server.dialect().hasCache) {
+		if d.mayLag && isAwaited {
 			notice.Mark = couchflow.OriginMark{}
+		}
+		if hasCache && notice.Mark == (couchflow.OriginMark{}) {
+			s.feed.source.marks.expectFeed(d.origin, isAwaited)
 		}
 		previous, isKnown := s.known[d.origin]
 		notice.IsLive = !isFirstSweep && (!isKnown || d.hasNewRows || d.err == nil && d.version != previous.version)
