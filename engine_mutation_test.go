@@ -41,8 +41,8 @@ func TestGuaranteesCanFail(t *testing.T) {
 			"if !p.isDropped {", "if true {", lost,
 		},
 		{
-			"an origin's mark is saved before its last page", "engine_origin_visit.go",
-			"isCaughtUp: src.CaughtUp,", "isCaughtUp: true,", lost,
+			"an origin's mark is saved before its last page", "engine_origin_pool.go",
+			"if end.isBacklogKnown {", "rec.mark = end.mark; if end.isBacklogKnown {", lost,
 		},
 	} {
 		t.Run(tt.name, func(t *testing.T) {
