@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -23,6 +24,10 @@ var (
 	orderCount = flag.Int("orders", 100_000, "the size of the workload; the files and the live writes scale with it")
 	rounds     = flag.Int("rounds", 3, "how often each contender runs")
 	profiles   = flag.String("profiles", "", "write each contender's CPU and heap profile into this `directory`")
+
+	realDatabases = flag.Int("databases", 2000, "the databases on real CouchDB")
+	fakeDatabases = flag.Int("fake-databases", 50_000, "the databases on couchtest")
+	idleWindow    = flag.Duration("idle", 30*time.Second, "how long to count the requests of an idle job of many databases")
 )
 
 func TestMain(m *testing.M) {
@@ -32,6 +37,8 @@ func TestMain(m *testing.M) {
 
 func BenchmarkWorkloads(b *testing.B) {
 	s := newSuite(b, *orderCount, *rounds)
+	s.databases = databaseSizes{forConnections: min(300, *realDatabases), real: *realDatabases, fake: *fakeDatabases, idle: *idleWindow}
+	require.GreaterOrEqual(b, min(*realDatabases, *fakeDatabases), liveWrites, "too few databases")
 	for _, w := range workloads() {
 		b.Run(w.name, func(b *testing.B) {
 			w.run(s, b)
@@ -45,6 +52,7 @@ func BenchmarkWorkloads(b *testing.B) {
 func TestWorkloads(t *testing.T) {
 	testenv.FullOnly(t)
 	s := newSuite(t, 200, 1)
+	s.databases = databaseSizes{forConnections: 300, real: liveWrites, fake: 200, idle: time.Second}
 	for _, w := range workloads() {
 		t.Run(w.name, func(t *testing.T) {
 			before := len(s.report.goals)
@@ -57,6 +65,7 @@ func TestWorkloads(t *testing.T) {
 // A suite is one run of the workloads.
 type suite struct {
 	orders, rounds int
+	databases      databaseSizes
 	program        string
 	peer           peer
 	report         report

@@ -39,8 +39,8 @@ func median(values []float64) float64 {
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
-// A report is two tables in Markdown. A goal that is missed fails nothing.
-type report struct{ runs, goals []string }
+// A report is tables in Markdown. A goal that is missed fails nothing.
+type report struct{ runs, goals, databases []string }
 
 func (r *report) addRun(workload, contender string, f figures) {
 	r.runs = append(r.runs, fmt.Sprintf("| %s | %s | %.2f (%.2f to %.2f) | %.0f | %.1f | %.1f | %.0f |\n",
@@ -60,8 +60,13 @@ func (r *report) addGoal(what string, got float64, goal string, reached bool) {
 }
 
 func (r *report) String() string {
+	databases := ""
+	if len(r.databases) > 0 {
+		databases = "\n| Databases | First load | Seconds for a write: median, worst | For a new database | Idle requests a second | " +
+			"Checkpoint of 10, ms | Restart, seconds | Connections: source, sink | Peak MiB |\n|---|---|---|---|---|---|---|---|---|\n" + strings.Join(r.databases, "")
+	}
 	return "| Workload | Contender | Seconds | Documents a second | CPU µs a document | With the servers | Peak MiB |\n|---|---|---|---|---|---|---|\n" + strings.Join(r.runs, "") +
-		"\n| Measure | Result | Goal | Reached |\n|---|---|---|---|\n" + strings.Join(r.goals, "")
+		"\n| Measure | Result | Goal | Reached |\n|---|---|---|---|\n" + strings.Join(r.goals, "") + databases
 }
 
 func TestReportGivesMediansAndMarksGoals(t *testing.T) {

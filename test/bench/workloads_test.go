@@ -40,6 +40,9 @@ func workloads() []workload {
 		{"verify-objects", (*suite).verifyObjects},
 		{"verify-memory", (*suite).verifyMemory},
 		{"backfill", (*suite).latencyInBackfill},
+		{"databases-connections", (*suite).databaseConnections},
+		{"databases-real", (*suite).databasesOnCouchDB},
+		{"databases-fake", (*suite).databasesOnFake},
 	}
 }
 

@@ -40,11 +40,10 @@ func (c *chaos) pause(least, most int) {
 	<-time.After(time.Duration(least+c.random.IntN(most-least)) * time.Millisecond)
 }
 
-func (c *chaos) workerFaults(fixture *fixture) []fault {
-	w := c.worker
+func (c *chaos) workerFaults(w *worker, servers []*server) []fault {
 	kill := fault{"kill the worker", func() { w.kill(); w.start() }}
 	faults := []fault{kill, kill, {"stop the worker", func() { w.stop(); w.start() }}}
-	for _, s := range fixture.servers() {
+	for _, s := range servers {
 		// The worker dies with work in progress, and its last requests arrive afterwards.
 		faults = append(faults, fault{"kill the worker while stalling " + s.name, func() {
 			s.link.Flow.Lock()
@@ -57,8 +56,8 @@ func (c *chaos) workerFaults(fixture *fixture) []fault {
 	return faults
 }
 
-func (c *chaos) serverFaults(fixture *fixture) (faults []fault) {
-	for _, s := range fixture.servers() {
+func (c *chaos) serverFaults(servers []*server) (faults []fault) {
+	for _, s := range servers {
 		l := s.link
 		faults = append(faults,
 			fault{"crash " + s.name, func() {

@@ -31,13 +31,15 @@ type server struct {
 	link *testenv.Link
 }
 
+func startServer(t *testing.T, kind testserver.Kind) *server {
+	s := testenv.Private(t, kind)
+	u, err := url.Parse(s.URL)
+	require.NoError(t, err)
+	return &server{s, kind.Name, testenv.NewLink(t, u.Host)}
+}
+
 func newFixture(t *testing.T) *fixture {
-	start := func(kind testserver.Kind) *server {
-		s := testenv.Private(t, kind)
-		u, err := url.Parse(s.URL)
-		require.NoError(t, err)
-		return &server{s, kind.Name, testenv.NewLink(t, u.Host)}
-	}
+	start := func(kind testserver.Kind) *server { return startServer(t, kind) }
 	s := &fixture{t: t, couch: start(testserver.CouchDB), postgres: start(testserver.PostgreSQL), mysql: start(testserver.MySQL), s3: start(testserver.MinIO), verified: map[string]string{}}
 	s.source, s.bucket = testenv.NewCouch(t, s.couch.URL), minio.NewBucketAt(t, s.s3.URL)
 	s.documentsURL, s.ordersURL = testsql.EmptyDatabase(t, s.postgres.URL), testsql.EmptyDatabase(t, s.mysql.URL)

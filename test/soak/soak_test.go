@@ -31,6 +31,7 @@ func TestSoak(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("needs Linux, to count descriptors")
 	}
+	t.Parallel()
 	s := newFixture(t)
 	w := newWorker(t, s)
 	c := &chaos{t: t, worker: w, random: rand.New(rand.NewPCG(*seed, 1)), done: map[string]int{}}
@@ -45,12 +46,12 @@ func TestSoak(t *testing.T) {
 		t.Logf("after %d faults and %d writes: %s", c.total, writes.count, s.awaitEqual(w, writes))
 	}
 
-	all := append(c.serverFaults(s), c.workerFaults(s)...)
+	all := append(c.serverFaults(s.servers()), c.workerFaults(w, s.servers())...)
 	phase(0.5, len(all), all)
 	// Growth shows only in a process that is not restarted.
-	phase(0.05, 2, c.serverFaults(s))
+	phase(0.05, 2, c.serverFaults(s.servers()))
 	before := w.awaitIdle(s, writes, nil)
-	phase(0.45, 6, c.serverFaults(s))
+	phase(0.45, 6, c.serverFaults(s.servers()))
 	after := w.awaitIdle(s, writes, &before)
 	writes.addFile() // Without a fault, no sweep should be needed.
 	s.awaitEqual(w, writes)

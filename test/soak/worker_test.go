@@ -68,7 +68,7 @@ func s3Keys(bucket *minio.Bucket, endpoint string) string {
 
 func startWorker(t *testing.T, config []byte, jobs int) *worker {
 	w := &worker{t: t, program: testenv.Build(t, "../../cmd/couchflow"), dir: t.TempDir(), jobs: jobs}
-	require.NoError(t, os.WriteFile(filepath.Join(w.dir, "config.json"), config, 0o600))
+	w.writeConfig(config)
 	w.start()
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -77,6 +77,10 @@ func startWorker(t *testing.T, config []byte, jobs int) *worker {
 		}
 	})
 	return w
+}
+
+func (w *worker) writeConfig(config []byte) {
+	require.NoError(w.t, os.WriteFile(filepath.Join(w.dir, "config.json"), config, 0o600))
 }
 
 var serving = regexp.MustCompile(`serving the API\W+address\W+([\d.:]+)\n`)
@@ -142,24 +146,30 @@ func (w *worker) requireNoHalt(when string) (states []gjson.Result) {
 // requireCleanVerifications has each job compare the contents of its sink with the source.
 func (w *worker) requireCleanVerifications() {
 	for _, job := range gjson.Get(w.get("/api/jobs"), "jobs").Array() {
-		reply := w.call(http.MethodPost, "/api/jobs/"+url.PathEscape(job.Get("id").Str)+"/verify", `{"depth": "contents"}`)
-		id := gjson.Get(reply, "operation_id").Str
-		require.NotEmpty(w.t, id, reply)
-
-		var operation gjson.Result
-		deadline := time.Now().Add(10 * time.Minute)
-		for tick := time.Tick(200 * time.Millisecond); ; <-tick {
-			operation = gjson.Parse(w.get("/api/operations/" + id))
-			if state := operation.Get("state").Str; state != "queued" && state != "running" {
-				break
-			}
-			require.True(w.t, time.Now().Before(deadline), "the verification does not end: %s", operation)
-		}
+		operation := w.operate(job.Get("id").Str, "verify", `{"depth": "contents"}`)
 		result := operation.Get("result")
 		require.Positive(w.t, result.Get("checked").Int(), "%s", operation)
 		require.Equal(w.t, `[0,0,[]]`, result.Get("[unrepaired,changing,unchecked]").Raw, "%s", operation)
 		w.t.Logf("the job %s has verified %d documents; intended differences: %s", job.Get("name"), result.Get("checked").Int(), result.Get("intended"))
 	}
+}
+
+// operate starts an operation, and returns it once it has ended.
+func (w *worker) operate(job, kind, body string) gjson.Result {
+	reply := w.call(http.MethodPost, "/api/jobs/"+url.PathEscape(job)+"/"+kind, body)
+	id := gjson.Get(reply, "operation_id").Str
+	require.NotEmpty(w.t, id, reply)
+
+	var operation gjson.Result
+	deadline := time.Now().Add(10 * time.Minute)
+	for tick := time.Tick(200 * time.Millisecond); ; <-tick {
+		operation = gjson.Parse(w.get("/api/operations/" + id))
+		if state := operation.Get("state").Str; state != "queued" && state != "running" {
+			break
+		}
+		require.True(w.t, time.Now().Before(deadline), "the operation does not end: %s", operation)
+	}
+	return operation
 }
 
 // usage holds the figures that a leak would raise.

@@ -39,7 +39,10 @@ func newWriter(t *testing.T, db *testenv.Couch, random *rand.Rand) *writer {
 	return &writer{t: t, db: db, random: random, orders: testenv.Orders(500), expected: snapshot{}, conflicted: map[string]bool{}}
 }
 
-func (w *writer) start() (stop func()) {
+func (w *writer) start() (stop func()) { return repeat(w.t, w.write) }
+
+// repeat calls write writesPerSecond times a second, until stop is called.
+func repeat(t *testing.T, write func()) (stop func()) {
 	var writing sync.WaitGroup
 	stopping := make(chan struct{})
 	writing.Go(func() {
@@ -48,12 +51,12 @@ func (w *writer) start() (stop func()) {
 			case <-stopping:
 				return
 			case <-tick:
-				w.write()
+				write()
 			}
 		}
 	})
 	stop = sync.OnceFunc(func() { close(stopping); writing.Wait() })
-	w.t.Cleanup(stop)
+	t.Cleanup(stop)
 	return stop
 }
 

@@ -88,7 +88,18 @@ func NewCouch(t testing.TB, server string) *Couch {
 // NewCouchWith creates a database with options, such as "q=8".
 func NewCouchWith(t testing.TB, server, options string) *Couch {
 	t.Helper()
-	c := &Couch{Name: UniqueName(), Kind: couchtest.CouchDB, t: t}
+	return createCouch(t, server, UniqueName(), options)
+}
+
+// NewNamedCouch creates a database with the given name, which on a shared server must start with a [UniqueName].
+func NewNamedCouch(t testing.TB, server, name string) *Couch {
+	t.Helper()
+	return createCouch(t, server, name, "")
+}
+
+func createCouch(t testing.TB, server, name, options string) *Couch {
+	t.Helper()
+	c := &Couch{Name: name, Kind: couchtest.CouchDB, t: t}
 	c.URL = server + "/" + c.Name
 	c.AdminURL = c.URL
 	c.Must(http.MethodPut, "?"+options, "")
