@@ -37,7 +37,7 @@ const (
 // databasesConfig leaves every setting at its default, and keeps the state on the sink's server.
 const databasesConfig = `{
 	"state": {"url": %[2]q},
-	"pipelines": [{"id": "users", "name": "users", "gateway": {"url": %[1]q, "databases": ["userdb-*"]},
+	"pipelines": [{"name": "users", "gateway": {"url": %[1]q, "databases": ["userdb-*"]},
 		"output": {"mode": "postgres", "url": %[2]q, "key_by_origin": true}}]
 }`
 

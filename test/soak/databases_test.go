@@ -26,7 +26,7 @@ const databasesConfig = `{
 	"changes_feed": {"heartbeat_ms": 300, "limit": 10},
 	"checkpoint": {"interval": 0.2},
 	"retry": {"max_retries": -1, "backoff_base_seconds": 0.05, "backoff_max_seconds": 0.5},
-	"pipelines": [{"id": "users", "name": "users",
+	"pipelines": [{"name": "users",
 		"gateway": {"url": %[1]q, "databases": ["userdb-*"], "parts": %[3]d, "on_database_deleted": "remove"},
 		"output": {"mode": "postgres", "url": %[2]q, "key_by_origin": true}}]
 }`
