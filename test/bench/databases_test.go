@@ -204,7 +204,8 @@ func (j *databasesJob) await(what string, interval time.Duration, condition func
 // awaitCurrent waits until the job's status says that every database is done.
 func (j *databasesJob) awaitCurrent() {
 	api := j.worker.API()
-	j.await("every database is current", 200*time.Millisecond, func() bool {
+	interval := max(200*time.Millisecond, time.Duration(len(j.server.names))*20*time.Microsecond) // Each answer counts all the positions.
+	j.await("every database is current", interval, func() bool {
 		state := api.OK("GET /api/jobs/users/state")
 		require.NotEqual(j.t, "error", state.Get("status").Str, "%s", state)
 		return state.Get("phase").Str == "following" && state.Get("origins.current").Int() == int64(len(j.server.names))
