@@ -52,6 +52,7 @@ interface JobState {
   dry_run: boolean;
   replicas: string[];
   attachments?: Attachments;
+  origins?: { failing: number; deleted: number; behind: number; current: number } | null;
   last_verification: Verification | null;
   needs_backfill: string | null;
   doubts: string[];

@@ -99,6 +99,6 @@ export const newOutput = () => ({ mode: drivers("output").includes("postgres") ?
 /** Returns the address of an input or output, without secrets. @type {(side: Side, slot: Slot) => string} */
 export function addressOf(side, slot) {
   const driverBlock = slot.at(driverOf(side, slot));
-  const keys = ["url", "target_url", "host", "database", "bucket", "container", "path", "base_path", "topic"];
+  const keys = ["url", "target_url", "host", "database", "databases", "bucket", "container", "path", "base_path", "topic"];
   return keys.flatMap((key) => driverBlock.at(key).text() || slot.at(key).text() || []).join(" / ");
 }

@@ -134,7 +134,8 @@ const nameOf = (id) => store.jobs.find((job) => job.id === id)?.name ?? id;
 
 /** @param {DeadLetter} letter */
 function row(letter) {
-  const subject = letter.doc_id;
+  const hasManyOrigins = store.jobs.find((job) => job.id === letter.job_id)?.state.origins !== undefined;
+  const subject = hasManyOrigins ? `${letter.doc_id} in ${letter.origin}` : letter.doc_id;
   return {
     key: letter.id,
     cells: [

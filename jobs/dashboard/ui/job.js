@@ -127,6 +127,13 @@ function deliveryCard(job) {
       ["Retries", count(state.counts.retries)],
       ["Last progress", ago(state.last_progress)],
     ]),
+    state.origins &&
+      facts([
+        ["Current databases", count(state.origins.current)],
+        ["Behind", count(state.origins.behind)],
+        ["Failing", count(state.origins.failing)],
+        ["Deleted", count(state.origins.deleted)],
+      ]),
     state.replicas.length > 0 && facts([[state.replicas.length === 1 ? "Replica" : "Replicas", state.replicas.join(", ")]]),
     state.last_error && h("p", { class: "faint" }, "Last error, ", ago(state.last_error_at), ":"),
     state.last_error && h("pre", {}, describe(state.last_error)),
@@ -137,6 +144,7 @@ function deliveryCard(job) {
 function checkpointCard(job, checkpoint) {
   if (typeof checkpoint === "string") return card("Checkpoint", h("p", { class: "faint" }, checkpoint));
   const age = job.state.checkpoint_age_seconds;
+  const position = job.state.origins && checkpoint.position ? "Each database has its own position" : checkpoint.position;
   return card(
     "Checkpoint",
     facts([
@@ -144,7 +152,7 @@ function checkpointCard(job, checkpoint) {
       ["Saved", ago(checkpoint.saved_at)],
       ["Stuck", job.state.status === "running" && age > 5 ? `for ${duration(age)}` : "No"],
     ]),
-    h("pre", {}, checkpoint.position || (checkpoint.from_beginning ? "The beginning of the feed" : "No position yet")),
+    h("pre", {}, position || (checkpoint.from_beginning ? "The beginning of the feed" : "No position yet")),
     buttons(button("Reset checkpoint", () => reset(job), { kind: "danger" })),
   );
 }
