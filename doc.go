@@ -90,6 +90,14 @@
 //	engine_repair.go     decides which differences may be repaired
 //	engine_list.go       has the listing, pacing and progress that they share
 //
+// These do that work origin by origin, for origin_copy.go and the rest:
+//
+//	engine_walk.go              goes through the origins, past those that fail, beside engine_walk_view.go
+//	engine_verify_origins.go    adds up their verifications, as engine_backfill_origins.go does their backfills
+//	engine_dlq_origins.go       replays the dead letters of those that can be read
+//	engine_agenda.go            sums up their notes (engine_notes_origin.go), for engine_upkeep_origins.go
+//	engine_removal.go           removes the documents of deleted origins, which engine_stored.go lists
+//
 // The rest support them:
 //
 //	engine_config.go     validates the options, and fills in defaults

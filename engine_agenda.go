@@ -237,7 +237,7 @@ func (a *agenda) describeLocked(m matter) string {
 	case matterFailedBackfill:
 		return fmt.Sprintf("the backfill of %s has failed, and will be tried again", origins)
 	case matterFailedRemoval:
-		return fmt.Sprintf("the removal of the former documents of %s has failed, and will be tried again", origins)
+		return fmt.Sprintf("the former documents of %s could not be removed yet, which will be tried again", origins)
 	default:
 		return fmt.Sprintf("%s (in %s)", m.text, origins)
 	}

@@ -119,7 +119,7 @@ func (m *monitor) exportStatus(ctx context.Context) (stop func()) {
 		standby:        func(Status) (float64, bool) { return oneIf(m.status.State == StateStandby), true },
 
 		verifiedAt:             ofLastVerification(func(v *Verification) int64 { return v.FinishedAt.Unix() }),
-		verificationUnrepaired: ofLastVerification(func(v *Verification) int64 { return m.copy.unrepaired(v) }),
+		verificationUnrepaired: ofLastVerification(func(*Verification) int64 { return m.copy.status.Unrepaired() }),
 		verificationUnchecked:  ofLastVerification(func(v *Verification) int64 { return int64(len(v.Unchecked)) }),
 		verificationDue: func(Status) (float64, bool) {
 			return float64(m.copy.verificationDue.Unix()), !m.copy.verificationDue.IsZero()

@@ -454,18 +454,9 @@ func (m *monitor) updateCopy(change func(*copyReport)) {
 
 // A copyReport is what the monitor shows about the sink's copy.
 type copyReport struct {
-	status              CopyStatus
-	unrepairedInOrigins int64             // by the latest verification of each origin
-	verificationDue     time.Time         // zero if the job has no scheduled verifications
-	choreFailures       [choreKinds]error // of the latest work that the pipeline started by itself
-}
-
-// unrepaired counts the differences that are known to be left, given the last verification.
-func (c copyReport) unrepaired(last *Verification) int64 {
-	if last.Origins > 0 {
-		return c.unrepairedInOrigins
-	}
-	return max(last.Unrepaired, c.status.UnrepairedContents)
+	status          CopyStatus
+	verificationDue time.Time         // zero if the job has no scheduled verifications
+	choreFailures   [choreKinds]error // of the latest work that the pipeline started by itself
 }
 
 func (c copyReport) warnings() []string {

@@ -120,6 +120,7 @@ func (n notes) status() CopyStatus {
 	s.Doubts = append(s.Doubts, n.Origins.Doubts...)
 	s.NeedsBackfill = cmp.Or(s.NeedsBackfill, n.Origins.NeedsBackfill)
 	s.OriginWarnings = slices.Clone(n.Origins.Warnings)
+	s.UnrepairedInOrigins = n.Origins.Unrepaired
 	return s
 }
 
@@ -302,7 +303,6 @@ func (b *notebook) edit(change func(*notes)) {
 	b.monitor.updateCopy(func(c *copyReport) {
 		status.Verifying, status.Backfilling = c.status.Verifying, c.status.Backfilling
 		c.status = status
-		c.unrepairedInOrigins = b.notes.Origins.Unrepaired
 		c.verificationDue = b.cfg.nextScheduledVerification(b.notes)
 	})
 	b.edited.Raise()

@@ -97,15 +97,18 @@ func (u *upkeep) removeVanished(ctx context.Context) error {
 	}
 	task := &originsRemoval{run: r, withholds: census.isMany(census.vanished)}
 	if !task.withholds && census.isMany(census.vanished+census.suspected) {
-		for _, origin := range due { // The readers will soon know what has become of the suspects.
-			agenda.rest(choreRemove, origin, removalGrace)
+		u.cfg.env.Logger.WarnContext(ctx, "removing no documents until it is known what has become of other databases", "databases", census.suspected)
+		for _, origin := range due {
+			agenda.backOff(choreRemove, origin)
 		}
 		return nil
 	}
 	if err := newWalk(r, task, &walkState{}, 1).visit(ctx, due); err != nil {
 		return fmt.Errorf("the removal of the documents of deleted databases has failed, and will be tried again: %w", err)
 	}
-	u.cfg.env.Logger.InfoContext(ctx, "removed the documents of deleted databases", "databases", task.removed)
+	if task.removed > 0 {
+		u.cfg.env.Logger.InfoContext(ctx, "removed the documents of deleted databases", "databases", task.removed)
+	}
 	return r.committer.save(ctx)
 }
 
@@ -147,7 +150,7 @@ func (r *run) takeCensus(ctx context.Context) (c census, err error) {
 		c.total++
 		history, isNamed := histories[name]
 		hasOtherHistory := history != "" && rec.mark.History != "" && history != rec.mark.History
-		if rec.problem == nil && (!isNamed || hasOtherHistory) {
+		if !isNamed || hasOtherHistory && rec.problem == nil {
 			c.suspected++
 		}
 	}

@@ -237,3 +237,60 @@ func TestRemovalNeedsManyOriginsAndASinkThatLists(t *testing.T) {
 		require.ErrorContains(t, err, "the job reads a single database")
 	})
 }
+
+func TestFirstOriginOfAWipedServerWaitsForTheOthers(t *testing.T) {
+	withFleet(t, func(t *testing.T, r *fleetRig) {
+		p := r.run(couchflow.WithRemoveDeletedOrigins())
+		r.server.fail("b", errors.New("shard is down"))
+		r.server.fail("c", errors.New("shard is down"))
+		r.server.remove("a", "b", "c")
+		pass(10 * time.Minute)
+		require.Equal(t, 20, r.rows("a"))
+		require.Equal(t, []string{`the former documents of "a" could not be removed yet, which will be tried again`}, p.Status().Copy.Warnings())
+	})
+}
+
+// A leasesByName gives each part of a job a lease of its own.
+type leasesByName map[string]*leaseClient
+
+func (l leasesByName) Acquire(ctx context.Context, lease couchflow.Lease) (int64, error) {
+	return l[lease.Job].Acquire(ctx, lease)
+}
+
+func (l leasesByName) Renew(ctx context.Context, lease couchflow.Lease) error {
+	return l[lease.Job].Renew(ctx, lease)
+}
+
+func TestPartLeavesTheOriginsOfOtherPartsAlone(t *testing.T) {
+	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
+		const own, other = "a", "b"
+		leaser := leasesByName{job: {leases: &leases{}}, couchflow.PartName(job, 1): {leases: &leases{}}}
+		partOf := func(origin string) []couchflow.Option {
+			return []couchflow.Option{couchflow.WithDLQ(r.queue), couchflow.WithLease(leaser, leaseTime), couchflow.WithPart(couchflow.PartOf(origin, 2), 2)}
+		}
+		require.NotEqual(t, couchflow.PartOf(own, 2), couchflow.PartOf(other, 2))
+		r.server.remove("c")
+		r.setFault(other, failing("doc1", errBadValue))
+		r.load(partOf(other)...)
+		r.setFault(other, nil)
+		p := load(partOf(own)...)
+		keys := []couchflow.DocKey{{Origin: other, ID: "doc1"}, {Origin: other, ID: "doc2"}}
+
+		result := r.verify(p, repairAll)
+		require.Equal(t, []int64{1, 20}, []int64{result.Origins, result.Checked})
+		backfilled, err := p.Backfill(t.Context(), couchflow.BackfillOptions{Keys: keys})
+		require.NoError(t, err)
+		require.Zero(t, backfilled)
+		for _, named := range [][]couchflow.DocKey{nil, keys} {
+			replayed, err := p.Replay(t.Context(), named...)
+			require.NoError(t, err)
+			require.Zero(t, replayed)
+		}
+		erasure, err := p.Erase(t.Context(), keys...)
+		require.NoError(t, err)
+		require.Zero(t, erasure)
+		_, err = p.EraseOrigin(t.Context(), other)
+		require.ErrorContains(t, err, "another part")
+		require.Equal(t, []int{19, 1}, []int{r.rows(other), len(r.deadLetters(other))})
+	})
+}

@@ -86,10 +86,20 @@ type CopyStatus struct {
 	// OriginWarnings name the origins of a [MultiSource] with other problems, such as the differences that
 	// the latest verification of each has left. UnrepairedContents is not used for such a job.
 	OriginWarnings []string `json:",omitempty"`
+	// UnrepairedInOrigins counts those differences.
+	UnrepairedInOrigins int64 `json:",omitempty"`
 	// Verifying and Backfilling are nil unless that work is under way.
 	Verifying, Backfilling *Progress
 	// Drift has the paths of documents that had no column. It is no cause for a warning.
 	Drift Drift
+}
+
+// Unrepaired counts the differences that verifications have left.
+func (s CopyStatus) Unrepaired() int64 {
+	if v := s.LastVerification; v != nil && v.Origins == 0 {
+		return max(v.Unrepaired, s.UnrepairedContents, s.UnrepairedInOrigins)
+	}
+	return max(s.UnrepairedContents, s.UnrepairedInOrigins)
 }
 
 // Warnings describes the problems that a person should look at.

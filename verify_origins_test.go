@@ -46,6 +46,7 @@ func TestVerificationAddsUpItsOrigins(t *testing.T) {
 		require.Equal(t, "2 missing, 0 stale, 0 extra, 2 repaired", differences(one))
 		require.Equal(t, 19, r.rows("c"))
 		require.Equal(t, result, *r.stored().LastVerification)
+		require.EqualValues(t, 2, r.stored().Unrepaired())
 		require.Equal(t, []string{`verifications left 2 differences, in "b", "c". Verify again once they are dealt with`}, r.stored().Warnings())
 
 		require.True(t, r.verify(p, repairAll).IsClean())

@@ -121,6 +121,8 @@ func sumCopyStatuses(parts []couchflow.CopyStatus) (sum couchflow.CopyStatus) {
 	unverified := 0
 	for _, part := range parts {
 		sum.UnrepairedContents += part.UnrepairedContents
+		sum.OriginWarnings = union(sum.OriginWarnings, part.OriginWarnings)
+		sum.UnrepairedInOrigins += part.UnrepairedInOrigins
 		sum.NeedsBackfill = cmp.Or(sum.NeedsBackfill, part.NeedsBackfill)
 		sum.Doubts = union(sum.Doubts, part.Doubts)
 		sum.Verifying = sumProgress(sum.Verifying, part.Verifying)

@@ -63,16 +63,13 @@ func summarizeJob(s jobs.Status, copyStatus couchflow.CopyStatus) jobSummary {
 	job := jobSummary{
 		ID: s.ID, Name: s.Name, DryRun: s.Pipeline.DryRun, DeadLetters: s.Pipeline.DeadLetters,
 		DriftPaths: len(copyStatus.Drift.Paths), Doubts: append([]couchflow.Doubt{}, copyStatus.Doubts...),
-		Unrepaired: copyStatus.UnrepairedContents, Origins: s.Pipeline.Origins,
+		Unrepaired: copyStatus.Unrepaired(), Origins: s.Pipeline.Origins,
 	}
 	job.Counts.Written = s.Pipeline.Counts.Written
 	job.Counts.Skipped = s.Pipeline.Counts.Skipped
 	job.Counts.DeadLettered = s.Pipeline.Counts.DeadLettered
 	if copyStatus.NeedsBackfill != "" {
 		job.NeedsBackfill = &copyStatus.NeedsBackfill
-	}
-	if last := copyStatus.LastVerification; last != nil {
-		job.Unrepaired = max(job.Unrepaired, last.Unrepaired)
 	}
 	return job
 }
