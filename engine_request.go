@@ -292,7 +292,7 @@ func (r *rereader) currentChange(ctx context.Context, deadLetter DeadLetter) (Ch
 	case r.cfg.rereader != nil:
 		current, err := r.cfg.rereader.Reread(ctx, deadLetter.Change)
 		switch {
-		case errors.Is(err, ErrOriginDeleted) && deadLetter.Change.Op != Upsert:
+		case err != nil && deadLetter.Change.Op != Upsert && r.cfg.isDeletedOrigin(ctx):
 			return withoutContent(deadLetter.Change), nil
 		case err != nil:
 			return Change{}, err

@@ -60,6 +60,15 @@ func (c *config) identifyOnce(ctx context.Context) (identity Identity, err error
 	return identity, err
 }
 
+// isDeletedOrigin reports whether the config is that of one of many origins, and the server says that it does not exist.
+func (c *config) isDeletedOrigin(ctx context.Context) bool {
+	if !c.env.ManyOrigins {
+		return false
+	}
+	_, err := c.identifyOnce(ctx)
+	return errors.Is(err, ErrOriginDeleted)
+}
+
 // selects reports whether a [MultiSource] selects the origin.
 func (c *config) selects(origin string) bool {
 	_, err := c.multi.SourceOf(origin)

@@ -101,8 +101,9 @@ func (p *Pipeline) awaitDocuments(ctx context.Context, docs []Change) error {
 
 // An erasing erases documents of a job, or of one of its many origins.
 type erasing struct {
-	pipeline *Pipeline
-	cfg      *config
+	pipeline        *Pipeline
+	cfg             *config
+	isSourceDeleted bool
 }
 
 // beginErasing also returns the context for the erasing's calls. The origin matters only for a [MultiSource].
@@ -112,7 +113,9 @@ func (p *Pipeline) beginErasing(ctx context.Context, origin string) (context.Con
 		e.cfg = p.cfg.forStoredOrigin(origin)
 	}
 	env := e.cfg.env
-	env.SourceInstance = e.sourceInstance(ContextWithEnv(ctx, env))
+	identity, err := e.identify(ContextWithEnv(ctx, env)) // findInSource reports an outage.
+	env.SourceInstance = identity.Instance
+	e.isSourceDeleted = errors.Is(err, ErrOriginDeleted)
 	return ContextWithEnv(ctx, env), e
 }
 
@@ -150,14 +153,12 @@ func (e *erasing) erase(ctx context.Context, docs []Change) (Erasure, error) {
 	return total, errors.Join(failures...)
 }
 
-// sourceInstance returns "" if the source cannot tell, or cannot be reached.
-func (e *erasing) sourceInstance(ctx context.Context) string {
-	var identity Identity
-	_ = e.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) { // findInSource reports an outage.
+func (e *erasing) identify(ctx context.Context) (identity Identity, err error) {
+	err = e.cfg.policies[StageSource].attempt(ctx, func(ctx context.Context) (err error) {
 		identity, err = as[Identifier](e.cfg.source).Identify(ctx)
 		return err
 	})
-	return identity.Instance
+	return identity, err
 }
 
 // documentsToErase checks the keys, and returns a Remove for each distinct key.
@@ -281,6 +282,9 @@ func (p *Pipeline) loadWithoutExamples(ctx context.Context, docs []Change) (save
 
 // findInSource erases nothing. It reports the documents that could be delivered again.
 func (e *erasing) findInSource(ctx context.Context, docs []Change) (Erasure, error) {
+	if e.isSourceDeleted {
+		return Erasure{}, nil
+	}
 	if e.cfg.rereader == nil {
 		return unreachable("the source cannot be asked for the documents, and delivers them again if it is read again while it has them"), nil
 	}
@@ -290,9 +294,6 @@ func (e *erasing) findInSource(ctx context.Context, docs []Change) (Erasure, err
 		var current Change
 		if failure == nil {
 			current, failure = e.cfg.rereader.Reread(ctx, doc)
-		}
-		if errors.Is(failure, ErrOriginDeleted) {
-			return Erasure{}, nil
 		}
 		if failure != nil || current.Op == Upsert || current.Unmatched || hasContent(current.Doc) {
 			erasure.StillInSource = append(erasure.StillInSource, doc.Key())

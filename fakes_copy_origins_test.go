@@ -161,7 +161,7 @@ func (d servedDB) List(ctx context.Context, req couchflow.ListRequest) (couchflo
 func (d servedDB) Reread(ctx context.Context, seen couchflow.Change) (couchflow.Change, error) {
 	db, err := d.find(ctx)
 	if err != nil {
-		return couchflow.Change{}, err
+		return couchflow.Change{}, couchflow.Fatal(errors.New(err.Error())) // As in package couch, a read does not say that the database was deleted.
 	}
 	return db.Reread(ctx, seen)
 }

@@ -80,6 +80,22 @@ func TestReplayKeepsWhatATroubledOriginHasLost(t *testing.T) {
 	})
 }
 
+func TestDeadLetterOfARemovalIsReplayedWithoutItsDatabase(t *testing.T) {
+	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
+		p := load(couchflow.WithDLQ(r.queue), couchflow.WithRemoveDeletedOrigins())
+		r.setFault("a", failing("doc1", errBadValue))
+		r.server.remove("a")
+		r.settle(p)
+		require.Equal(t, 1, r.rows("a"))
+
+		r.setFault("a", nil)
+		result, err := p.ReplayOrigin(t.Context(), "a")
+		require.NoError(t, err)
+		require.Equal(t, couchflow.ReplayResult{Resolved: 1}, result)
+		require.Zero(t, r.rows("a"))
+	})
+}
+
 func TestResetOfOneOriginOrOfAll(t *testing.T) {
 	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
 		p := load()
@@ -263,13 +279,14 @@ func (l leasesByName) Renew(ctx context.Context, lease couchflow.Lease) error {
 
 func TestPartLeavesTheOriginsOfOtherPartsAlone(t *testing.T) {
 	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
-		const own, other = "a", "b"
+		const own, other = "a", "d"
 		leaser := leasesByName{job: {leases: &leases{}}, couchflow.PartName(job, 1): {leases: &leases{}}}
 		partOf := func(origin string) []couchflow.Option {
 			return []couchflow.Option{couchflow.WithDLQ(r.queue), couchflow.WithLease(leaser, leaseTime), couchflow.WithPart(couchflow.PartOf(origin, 2), 2)}
 		}
 		require.NotEqual(t, couchflow.PartOf(own, 2), couchflow.PartOf(other, 2))
-		r.server.remove("c")
+		r.server.remove("b", "c")
+		r.server.create(other, docs(0, 20)...)
 		r.setFault(other, failing("doc1", errBadValue))
 		r.load(partOf(other)...)
 		r.setFault(other, nil)
