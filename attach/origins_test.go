@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"github.com/tidwall/gjson"
@@ -62,7 +63,8 @@ func (r *manyRig) pipeline(cfg attach.Config) *couchflow.Pipeline {
 	handler, err := attach.New(cfg)
 	require.NoError(r.t, err)
 	p, err := couchflow.New("test", couchflow.WithSource(source), couchflow.WithAttachments(handler),
-		couchflow.WithSink(r.sink), couchflow.WithCheckpoints(checkpoint.NewMemory()))
+		couchflow.WithSink(r.sink), couchflow.WithCheckpoints(checkpoint.NewMemory()),
+		couchflow.WithPolicy(couchflow.StageAttachments, couchflow.Policy{MaxAttempts: 3, MinBackoff: time.Millisecond}))
 	require.NoError(r.t, err)
 	return p
 }
