@@ -51,12 +51,15 @@ func (names keyNames) addCouchSource(keys *jobKeys, fields settings.FieldKeys) {
 	names["Databases"] = keys.Gateway.Get("databases").Path
 	names["Collections"] = keys.Gateway.Get("collections").Path
 	names["WithRemoveDeletedOrigins"] = keys.Gateway.Get("on_database_deleted").Path
+	names["WithPart"] = keys.Gateway.Get("parts").Path
+	names["WithLease"] = "its state.url in PostgreSQL"
 	names["AllLeaves"] = keys.Feed.Get("style").Path + ` "all_docs"`
 	names["Session"] = sessionKey(keys.Auth.Node)
 }
 
 func (names keyNames) addOutput(fields settings.FieldKeys) {
 	names.addDriver("", fields)
+	names["Mapping"] = "mapping" // It is inline, or in the mapping_file.
 	if template := fields["URLTemplate"]; template != nil {
 		names["URL"] = template.Path // The placeholders of a URL go in its template.
 	}
