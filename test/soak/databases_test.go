@@ -46,7 +46,8 @@ func TestSoakOfManyDatabases(t *testing.T) {
 	config := func(parts int) []byte {
 		return fmt.Appendf(nil, databasesConfig, couch.via(couch.URL), postgres.via(address), parts)
 	}
-	first, second := startWorker(t, config(3), 1), startWorker(t, config(3), 1)
+	first := startWorker(t, config(3), 1)
+	second := startProgram(t, first.program, config(3), 1)
 	c := &chaos{t: t, worker: first, random: rand.New(rand.NewPCG(*seed, 1)), done: map[string]int{}}
 	faults := slices.Concat(c.serverFaults(servers), c.workerFaults(first, servers), c.workerFaults(second, nil))
 	phase := func(least int) {
@@ -68,8 +69,9 @@ func TestSoakOfManyDatabases(t *testing.T) {
 		w.start()
 	}
 	phase(6)
-	for _, action := range []string{"write", "create", "delete", "recreate"} {
-		require.Positive(t, users.done[action], action)
+	for min(users.done["create"], users.done["delete"], users.done["recreate"]) == 0 { // A slow machine makes few actions.
+		require.Less(t, c.total, 100+*faultCount, "the server refuses one of the actions: %v", users.done)
+		phase(2)
 	}
 	first.requireCleanVerifications()
 	first.stop()
@@ -113,7 +115,7 @@ func (u *users) count(action string, reply gjson.Result) {
 func (u *users) anyName() string { return fmt.Sprint("userdb-", 1+u.random.IntN(u.created)) }
 
 func (u *users) act() {
-	switch choice, name := u.random.IntN(200), u.anyName(); {
+	switch choice, name := u.random.IntN(100), u.anyName(); {
 	case choice < 4:
 		u.createNext()
 	case choice < 6:

@@ -67,7 +67,11 @@ func s3Keys(bucket *minio.Bucket, endpoint string) string {
 }
 
 func startWorker(t *testing.T, config []byte, jobs int) *worker {
-	w := &worker{t: t, program: testenv.Build(t, "../../cmd/couchflow"), dir: t.TempDir(), jobs: jobs}
+	return startProgram(t, testenv.Build(t, "../../cmd/couchflow"), config, jobs)
+}
+
+func startProgram(t *testing.T, program string, config []byte, jobs int) *worker {
+	w := &worker{t: t, program: program, dir: t.TempDir(), jobs: jobs}
 	w.writeConfig(config)
 	w.start()
 	t.Cleanup(func() {
