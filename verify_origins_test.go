@@ -65,7 +65,7 @@ func TestVerificationWithoutARunFindsOriginsThatWereNeverRead(t *testing.T) {
 }
 
 func TestBadOriginIsRefusedAndGetsNoCheckpoint(t *testing.T) {
-	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
+	fleetRunningOrNot(t, func(t *testing.T, _ *fleetRig, load fleetLoader) {
 		p := load()
 		for origin, cause := range map[string]string{"typo": "the server does not have it", "none": "matches no pattern"} {
 			_, err := p.Verify(t.Context(), couchflow.VerifyOptions{Origin: origin})
