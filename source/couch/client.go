@@ -65,6 +65,9 @@ func (c *client) shareAmongOrigins(db *database) {
 	c.readsOrigins = true
 	c.slots = make(requestSlots, sharedRequests)
 	c.downloadSlots = make(requestSlots, sharedDownloads)
+	if c.ownTransport != nil { // A dial can outlast its request, so a burst opens a few more connections than there are slots.
+		c.ownTransport.MaxIdleConnsPerHost = sharedRequests + sharedDownloads
+	}
 	if c.credentials != nil {
 		c.authenticated = httpauth.Client(c.anonymous, carefulRenewer{c.credentials, db})
 	}

@@ -7,6 +7,8 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
 	"net/url"
 	"slices"
 	"strings"
@@ -544,7 +546,7 @@ func TestRequestsThatHangHoldUpNoOrigin(t *testing.T) {
 
 func TestOriginsShareAFewConnections(t *testing.T) {
 	t.Parallel()
-	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
+	_, server := testenv.FakeCouchOf(t, couchtest.Config{})
 	revs := map[string]string{}
 	for i := range 300 {
 		name := fmt.Sprintf("user-%d", i)
@@ -553,15 +555,27 @@ func TestOriginsShareAFewConnections(t *testing.T) {
 		revs[name], err = server.DB(name).Attach("a", "f", "image/png", strings.NewReader("file"), 4)
 		require.NoError(t, err)
 	}
-	var dials, files atomic.Int32
-	transport := &http.Transport{MaxIdleConnsPerHost: 100, DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-		dials.Add(1)
-		return new(net.Dialer).DialContext(ctx, network, address)
-	}}
-	defer transport.CloseIdleConnections()
-	cfg := manyOf(db.URL, "user-*")
-	cfg.Client = &http.Client{Transport: transport}
+	var accepted, closed, files atomic.Int32
+	target, err := url.Parse(server.URL())
+	require.NoError(t, err)
+	backend := &http.Transport{MaxIdleConnsPerHost: 100}
+	defer backend.CloseIdleConnections()
+	front := httptest.NewUnstartedServer(&httputil.ReverseProxy{Transport: backend, Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(target) }})
+	front.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+		if state == http.StateNew {
+			accepted.Add(1)
+		}
+		if state == http.StateClosed {
+			closed.Add(1)
+		}
+	}
+	front.Start()
+	defer front.Close()
+	cfg := manyOf(front.URL+"/", "user-*")
+	cfg.Username = "admin"
+	cfg.Password = "secret"
 	v := newVisitor(t, cfg)
+	defer v.close()
 	var readers sync.WaitGroup
 	for origin := range v.sweep() {
 		source := v.sourceOf(origin)
@@ -577,5 +591,6 @@ func TestOriginsShareAFewConnections(t *testing.T) {
 	}
 	readers.Wait()
 	require.EqualValues(t, 300, files.Load())
-	require.Less(t, dials.Load(), int32(20))
+	require.Less(t, accepted.Load(), int32(150), "connections for over 1,000 requests")
+	testenv.Eventually(t, "at most 16 stay open", func() bool { return accepted.Load()-closed.Load() <= 16 })
 }
