@@ -102,27 +102,11 @@ func (n *notes) addReports(other notes) {
 	}
 	n.Drift = tally.drift()
 	n.Drift.IsTruncated = n.Drift.IsTruncated || other.Drift.IsTruncated
-	n.LastVerification = joinVerifications(n.LastVerification, other.LastVerification)
-}
-
-// joinVerifications adds up the verifications of two parts, of which either may be nil.
-func joinVerifications(a, b *Verification) *Verification {
-	if a == nil || b == nil {
-		return cmp.Or(a, b)
+	switch {
+	case other.LastVerification == nil:
+	case n.LastVerification == nil:
+		n.LastVerification = new(*other.LastVerification)
+	default:
+		n.LastVerification.Add(*other.LastVerification)
 	}
-	sum := *a
-	sum.addCounts(*b)
-	sum.Origins += b.Origins
-	sum.StartedAt = earliest(a.StartedAt, b.StartedAt)
-	sum.Unchecked = slices.Clone(a.Unchecked)
-	for _, part := range b.Unchecked {
-		if !slices.Contains(sum.Unchecked, part) {
-			sum.Unchecked = append(sum.Unchecked, part)
-		}
-	}
-	sum.Withheld = cmp.Or(a.Withheld, b.Withheld)
-	if b.Depth != a.Depth {
-		sum.Depth = DepthRevisions
-	}
-	return &sum
 }

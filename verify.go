@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -116,6 +117,29 @@ type Verification struct {
 // Intended differences do not count, so a clean copy may still lack what is in the DLQ.
 func (v Verification) IsClean() bool {
 	return !v.FinishedAt.IsZero() && v.Unrepaired == 0 && len(v.Unchecked) == 0
+}
+
+// Add adds a verification of other origins to v, such as that of another part of the job.
+// If their depths differ, the sum has [DepthRevisions].
+func (v *Verification) Add(other Verification) {
+	if other.Depth != v.Depth {
+		v.Depth = DepthRevisions
+	}
+	v.StartedAt = earliest(v.StartedAt, other.StartedAt)
+	if other.FinishedAt.After(v.FinishedAt) {
+		v.FinishedAt = other.FinishedAt
+	}
+	v.Origins += other.Origins
+	v.addCounts(other)
+	for _, unchecked := range other.Unchecked {
+		if !slices.Contains(v.Unchecked, unchecked) {
+			v.Unchecked = append(slices.Clip(v.Unchecked), unchecked) // Copies of v share the old slice.
+		}
+	}
+	if v.Withheld != "" && other.Withheld != "" {
+		v.Withheld += "; "
+	}
+	v.Withheld += other.Withheld
 }
 
 func (v *Verification) countOf(kind DifferenceKind) *int64 {

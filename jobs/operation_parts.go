@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/couchflow/couchflow"
 	"github.com/couchflow/couchflow/jobs/internal/store"
@@ -126,12 +127,17 @@ func sumReplays(sum, other replayResult) replayResult {
 	return sum
 }
 
+func sumVerifications(sum, other couchflow.Verification) couchflow.Verification {
+	sum.Add(other)
+	return sum
+}
+
 func sumBackfills(sum, other couchflow.BackfillResult) couchflow.BackfillResult {
 	sum.Delivered += other.Delivered
 	sum.Removed += other.Removed
 	sum.Skipped += other.Skipped
 	sum.DeadLettered += other.DeadLettered
 	sum.NotFound += other.NotFound
-	sum.Unfinished = joinNotes(sum.Unfinished, other.Unfinished)
+	sum.Unfinished = strings.TrimPrefix(strings.TrimSuffix(sum.Unfinished+"; "+other.Unfinished, "; "), "; ")
 	return sum
 }

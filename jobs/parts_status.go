@@ -125,6 +125,7 @@ func sumCopyStatuses(parts []couchflow.CopyStatus) (sum couchflow.CopyStatus) {
 		sum.UnrepairedInOrigins += part.UnrepairedInOrigins
 		sum.NeedsBackfill = cmp.Or(sum.NeedsBackfill, part.NeedsBackfill)
 		sum.Doubts = union(sum.Doubts, part.Doubts)
+		sum.OriginWarnings = union(sum.OriginWarnings, part.OriginWarnings)
 		sum.Verifying = sumProgress(sum.Verifying, part.Verifying)
 		sum.Backfilling = sumProgress(sum.Backfilling, part.Backfilling)
 		sum.Drift = sumDrift(sum.Drift, part.Drift)
@@ -134,7 +135,7 @@ func sumCopyStatuses(parts []couchflow.CopyStatus) (sum couchflow.CopyStatus) {
 		case sum.LastVerification == nil:
 			sum.LastVerification = new(*part.LastVerification)
 		default:
-			sum.LastVerification = new(sumVerifications(*sum.LastVerification, *part.LastVerification))
+			sum.LastVerification.Add(*part.LastVerification)
 		}
 	}
 	if v := sum.LastVerification; v != nil && unverified > 0 {
@@ -148,46 +149,6 @@ func sumProgress(a, b *couchflow.Progress) *couchflow.Progress {
 		return cmp.Or(a, b)
 	}
 	return &couchflow.Progress{Phase: a.Phase, Reason: a.Reason, Done: a.Done + b.Done, Total: a.Total + b.Total}
-}
-
-// sumVerifications joins the verifications of different origins.
-func sumVerifications(sum, other couchflow.Verification) couchflow.Verification {
-	if other.Depth != sum.Depth {
-		sum.Depth = couchflow.DepthRevisions
-	}
-	if other.StartedAt.Before(sum.StartedAt) {
-		sum.StartedAt = other.StartedAt
-	}
-	if other.FinishedAt.After(sum.FinishedAt) {
-		sum.FinishedAt = other.FinishedAt
-	}
-	sum.Origins += other.Origins
-	sum.Checked += other.Checked
-	sum.Missing += other.Missing
-	sum.Stale += other.Stale
-	sum.Extra += other.Extra
-	sum.MissingFiles += other.MissingFiles
-	sum.Repaired += other.Repaired
-	sum.Unrepaired += other.Unrepaired
-	sum.Changing += other.Changing
-	sum.WithoutRevision += other.WithoutRevision
-	sum.Intended.Filtered += other.Intended.Filtered
-	sum.Intended.Unmapped += other.Intended.Unmapped
-	sum.Intended.DeadLettered += other.Intended.DeadLettered
-	sum.Intended.SoftDeleted += other.Intended.SoftDeleted
-	sum.Intended.Kept += other.Intended.Kept
-	sum.Intended.MovedOut += other.Intended.MovedOut
-	sum.Unchecked = union(slices.Clip(sum.Unchecked), other.Unchecked)
-	sum.Withheld = joinNotes(sum.Withheld, other.Withheld)
-	return sum
-}
-
-// joinNotes joins two texts for people, of which either may be empty.
-func joinNotes(a, b string) string {
-	if a == "" || b == "" || a == b {
-		return cmp.Or(a, b)
-	}
-	return a + "; " + b
 }
 
 func sumAttachments(a, b *attach.Report) *attach.Report {
