@@ -102,3 +102,18 @@ func (r *run) checkLayout(ctx context.Context, saved Checkpoint) error {
 	return Fatal(fmt.Errorf("the job was split into parts, which may still run; to join them, start the job once with %s",
 		errs.SettingName(ctx, "WithLease")))
 }
+
+// isChangeoverDue reports whether the pipeline was given a part, and the job has last run in another
+// number of them. Until the changeover, that part has no checkpoint of its own to read or to record in.
+func (p *Pipeline) isChangeoverDue(ctx context.Context) bool {
+	cfg := p.cfg
+	if cfg.part.count == 0 || cfg.multi == nil || cfg.leaser == nil || cfg.env.DryRun || p.slot.currentRun() != nil {
+		return false
+	}
+	var first Checkpoint
+	err := cfg.policies[StageCheckpoint].attempt(ContextWithEnv(ctx, cfg.env), func(ctx context.Context) (err error) {
+		first, err = cfg.loadPart(ctx, 0)
+		return err
+	})
+	return err == nil && first.partCount() != 0 && !first.admits(cfg.part.count) // The caller's run meets a failure too, and reports it.
+}

@@ -206,7 +206,7 @@ func (p *Pipeline) Verify(ctx context.Context, opts VerifyOptions) (Verification
 		return Verification{}, p.cfg.jobError(err)
 	}
 	mode := modeInspect
-	if opts.Repair {
+	if opts.Repair || p.isChangeoverDue(ctx) {
 		mode = modeWrite
 	}
 	err := p.verifying.take(ctx, opts.Reason != "", func(ctx context.Context) error {

@@ -71,7 +71,7 @@ func (b *builder) defineInCode(job *Job) (*definition, error) {
 
 // buildPart is like build, for one part of the job.
 func (b *builder) buildPart(def *definition, p part, more ...couchflow.Option) (*pipeline, error) {
-	if p != wholeJob {
+	if p != wholeJob || def.hasManyOrigins && def.canBeSplit(b.state) {
 		more = append(more, couchflow.WithPart(p.index, p.count))
 	}
 	return b.build(def, more...)

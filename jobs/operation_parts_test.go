@@ -3,6 +3,7 @@ package jobs_test
 import (
 	"fmt"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -31,10 +32,11 @@ func TestAnOperationVisitsEveryPart(t *testing.T) {
 			require.Equal(t, "[12,24,12,0,[]]", a.awaitOperation(route, "succeeded").Get("result."+counts).Raw)
 			require.Len(t, a.differences(route), tenants)
 			require.Len(t, b.api.OK("GET /api/operations").Get("operations").Array(), 1)
-			state := b.api.Await("job", "last_verification."+counts, "[12,24,12,0,[]]")
-			if status == "running" {
-				require.Contains(t, state.Get("warnings.0").Str, "left 12 differences")
-			}
+			b.api.Await("job", "last_verification."+counts, "[12,24,12,0,[]]")
+			testenv.Eventually(t, "the job has the warnings of the other parts too", func() bool {
+				copyStatus, err := a.CopyStatus(t.Context(), "job")
+				return err == nil && strings.Contains(strings.Join(copyStatus.Warnings(), "\n"), strconv.Quote(tenantIn(1, 3)))
+			})
 
 			origin := fmt.Sprintf(`"origin":%q`, tenantIn(2, 3))
 			require.Equal(t, "[2,1]", b.complete("verify", `{"repair":true,`+origin+`}`).Get("[checked,repaired]").Raw)

@@ -90,7 +90,10 @@ func (f *fleet) config(parts int) string {
 
 // process returns a process with no job, which reaches the state at the given address.
 func (f *fleet) process(state string) *rig {
-	r := newProcess(f.t, state)
+	r := newRig(f.t)
+	r.state = state
+	r.cfg.Lease = 8 * time.Second // A part that loses its lease on a busy machine would read changes again.
+	r.open()
 	f.processes = append(f.processes, r)
 	f.t.Cleanup(func() {
 		if f.t.Failed() {
@@ -171,6 +174,7 @@ func (f *fleet) keepWriting() (stop func()) {
 
 func TestThePartsOfAJobSpreadAndFailOver(t *testing.T) {
 	t.Parallel()
+	testenv.FullOnly(t)
 	f := newFleet(t)
 	link, linkedState := testenv.Through(t, f.state)
 	doomed := f.process(linkedState)
@@ -245,6 +249,7 @@ func TestAnEditOfThePartsLosesAndRereadsNothing(t *testing.T) {
 
 func TestReplicasThatDifferInTheirPartsUseTheLowestNumber(t *testing.T) {
 	t.Parallel()
+	testenv.FullOnly(t)
 	f := newFleet(t)
 	a := f.configured(1).run()
 	b := f.configured(1).run()
