@@ -60,7 +60,7 @@ func (b *builder) loadPartCheckpoints(ctx context.Context, def *definition) ([]c
 		return nil, err
 	}
 	all := []couchflow.Checkpoint{first}
-	count, _ := layout.Count(first.Position) // Any other position is that of a whole job.
+	count, _ := layout.Count(first.Position)       // Any other position is that of a whole job.
 	if def.hasManyOrigins && first.FromBeginning { // A reset has erased the count, which the other parts still record.
 		second, err := b.loadPartCheckpoint(ctx, def, 1)
 		if err != nil {

@@ -125,7 +125,6 @@ func sumCopyStatuses(parts []couchflow.CopyStatus) (sum couchflow.CopyStatus) {
 		sum.UnrepairedInOrigins += part.UnrepairedInOrigins
 		sum.NeedsBackfill = cmp.Or(sum.NeedsBackfill, part.NeedsBackfill)
 		sum.Doubts = union(sum.Doubts, part.Doubts)
-		sum.OriginWarnings = union(sum.OriginWarnings, part.OriginWarnings)
 		sum.Verifying = sumProgress(sum.Verifying, part.Verifying)
 		sum.Backfilling = sumProgress(sum.Backfilling, part.Backfilling)
 		sum.Drift = sumDrift(sum.Drift, part.Drift)
