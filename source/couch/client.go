@@ -30,7 +30,7 @@ type client struct {
 	credentials   httpauth.Source // nil if there are none
 	authenticated *http.Client    // adds the credentials, and renews them
 	anonymous     *http.Client    // adds no credentials
-	ownTransport  *http.Transport // nil if the user supplied a client
+	ownTransport  httpx.Transport // nil if the user supplied a client
 	idleTimeout   time.Duration   // how long the server may be silent
 	retryStatuses []int
 	sendsPassword bool         // every request has the same password
@@ -55,9 +55,13 @@ func newClient(address string, db *database) *client {
 		c.credentials = c.session
 	}
 	c.sendsPassword = cfg.Username != "" && c.session == nil
-	c.anonymous = httpx.WithoutRedirects(httpx.WithTraceContext(base))
+	c.anonymous = newAnonymousClient(base)
 	c.authenticated = httpauth.Client(c.anonymous, c.credentials)
 	return c
+}
+
+func newAnonymousClient(base *http.Client) *http.Client {
+	return httpx.WithoutRedirects(httpx.WithTraceContext(base))
 }
 
 // shareAmongOrigins makes c the client of a [MultiSource], whose server is db.
@@ -65,12 +69,15 @@ func (c *client) shareAmongOrigins(db *database) {
 	c.readsOrigins = true
 	c.slots = make(requestSlots, sharedRequests)
 	c.downloadSlots = make(requestSlots, sharedDownloads)
-	if c.ownTransport != nil { // A dial can outlast its request, so a burst opens a few more connections than there are slots.
-		c.ownTransport.MaxIdleConnsPerHost = sharedRequests + sharedDownloads
+	if c.ownTransport != nil {
+		c.ownTransport = httpx.NewOriginsTransport(db.cfg.TLS)
+		c.anonymous = newAnonymousClient(&http.Client{Transport: c.ownTransport})
 	}
-	if c.credentials != nil {
-		c.authenticated = httpauth.Client(c.anonymous, carefulRenewer{c.credentials, db})
+	credentials := c.credentials
+	if credentials != nil {
+		credentials = carefulRenewer{credentials, db}
 	}
+	c.authenticated = httpauth.Client(c.anonymous, credentials)
 }
 
 // keepConnections keeps the client's own connections open until release is called. Each

@@ -2,10 +2,11 @@ package couch
 
 import (
 	"context"
-	"io"
 	"net/http"
 	"sync"
 	"time"
+
+	"github.com/couchflow/couchflow/internal/protocol/httpx"
 )
 
 const (
@@ -36,17 +37,6 @@ func (s requestSlots) acquire(ctx context.Context) (release func(), err error) {
 	}, nil
 }
 
-// A slotBody releases its request's slot when it is closed.
-type slotBody struct {
-	io.ReadCloser
-	release func()
-}
-
-func (b slotBody) Close() error {
-	defer b.release()
-	return b.ReadCloser.Close()
-}
-
 // sendInTurn is [client.send], once a slot is free.
 func (c *client) sendInTurn(ctx context.Context, r request) (*http.Response, error) {
 	slots := c.slots
@@ -65,6 +55,6 @@ func (c *client) sendInTurn(ctx context.Context, r request) (*http.Response, err
 		release()
 		return nil, err
 	}
-	resp.Body = slotBody{resp.Body, release}
+	resp.Body = httpx.ReleaseOnClose(resp.Body, release)
 	return resp, nil
 }

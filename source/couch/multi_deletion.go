@@ -40,6 +40,7 @@ func (db *database) askNodesAboutDeletion(ctx context.Context) error {
 	}
 	var silence error
 	hasTombstone := false
+	denials := 0
 	for _, node := range membership.Nodes {
 		r := getRequest("/_node/" + httpx.Escape(node) + "/_dbs/" + httpx.Escape(db.keyspace.Database))
 		r.noCache = true
@@ -48,12 +49,13 @@ func (db *database) askNodesAboutDeletion(ctx context.Context) error {
 		case err == nil:
 			return fmt.Errorf("the node %s has it", node)
 		case isMissingDocument(err):
+			denials++
 			hasTombstone = hasTombstone || serverError(err).reason == "deleted"
 		case !isRefusal(err), hasStatus(err, http.StatusNotFound): // A node that is down is not found.
 			silence = fmt.Errorf("the node %s cannot be asked: %w", node, err)
 		}
 	}
-	if hasTombstone {
+	if hasTombstone && 2*denials > len(membership.Nodes) { // Otherwise the silent nodes may have created it again.
 		return nil
 	}
 	return silence

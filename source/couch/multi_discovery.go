@@ -11,7 +11,7 @@ import (
 )
 
 // A discovery is the feed of a [MultiSource]. It passes on what its sweeper and its
-// updateListener report, each from a goroutine of its own.
+// updateListener report, from goroutines of their own.
 type discovery struct {
 	source    *MultiSource
 	describer *describer
@@ -66,6 +66,7 @@ func openDiscovery(ctx context.Context, m *MultiSource) (couchflow.Feed, error) 
 	ctx, d.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	d.start(ctx, newSweeper(d).run)
 	d.start(ctx, d.updates.run)
+	d.start(ctx, d.updates.takeSecondLooks)
 	return d, nil
 }
 

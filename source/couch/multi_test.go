@@ -591,6 +591,6 @@ func TestOriginsShareAFewConnections(t *testing.T) {
 	}
 	readers.Wait()
 	require.EqualValues(t, 300, files.Load())
+	require.LessOrEqual(t, accepted.Load()-closed.Load(), int32(20), "open connections")
 	require.Less(t, accepted.Load(), int32(150), "connections for over 1,000 requests")
-	testenv.Eventually(t, "at most 16 stay open", func() bool { return accepted.Load()-closed.Load() <= 16 })
 }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -16,7 +17,7 @@ import (
 const (
 	// eventsPerRequest keeps a reply of _db_updates under maxReplyBytes, though each event has a long sequence.
 	eventsPerRequest = 500
-	// shortestWait is the least time that a request waits for events, and so the time between two batches of second looks.
+	// shortestWait is the least time that a request waits for events, and the time between two batches of second looks.
 	shortestWait = 250 * time.Millisecond
 	// refusalRest is the time between two requests for _db_updates, if the account may not read it.
 	refusalRest = 10 * time.Minute
@@ -36,6 +37,8 @@ type updateListener struct {
 	hasEndedEarly bool
 	// failure is why the listener is not listening, or nil.
 	failure error
+
+	mu sync.Mutex
 	// secondLooks says when to look again at each database that was announced, in case its copies were behind.
 	secondLooks map[string]time.Time
 }
@@ -118,12 +121,9 @@ func (l *updateListener) reconnect(ctx context.Context) error {
 	return l.connect(ctx)
 }
 
-// listen waits for the next events and reports them. It then takes the second looks that are due.
+// listen waits for the next events and reports them.
 func (l *updateListener) listen(ctx context.Context) error {
 	timeout := l.server.cfg.Heartbeat
-	for _, dueAt := range l.secondLooks {
-		timeout = min(timeout, max(time.Until(dueAt), shortestWait))
-	}
 	if l.hasEndedEarly {
 		timeout = shortestWait
 	}
@@ -138,9 +138,6 @@ func (l *updateListener) listen(ctx context.Context) error {
 	l.since = string(reply.LastSeq)
 	l.hasEndedEarly = len(reply.Results) == 0 && time.Since(beganAt) < timeout
 	l.announce(ctx, reply)
-	if err := l.lookAgain(ctx); err != nil {
-		return err
-	}
 	if !l.hasEndedEarly {
 		return nil
 	}
@@ -172,7 +169,7 @@ func (l *updateListener) announce(ctx context.Context, reply updatesReply) {
 		if !isNoticed[event.Database] && l.feed.source.selection.has(event.Database) {
 			isNoticed[event.Database] = true
 			notices = append(notices, couchflow.OriginNotice{Origin: event.Database, IsLive: true})
-			l.secondLooks[event.Database] = time.Now().Add(lagAllowance)
+			l.planSecondLook(event.Database)
 		}
 	}
 	if len(notices) > 0 {
@@ -180,9 +177,28 @@ func (l *updateListener) announce(ctx context.Context, reply updatesReply) {
 	}
 }
 
-// lookAgain reports the marks of one batch of the databases whose second look is due.
-func (l *updateListener) lookAgain(ctx context.Context) error {
-	var due []string
+func (l *updateListener) planSecondLook(origin string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.secondLooks[origin] = time.Now().Add(lagAllowance)
+}
+
+// takeSecondLooks runs until ctx ends. It is apart from run, so that a database that hangs holds up no announcement.
+func (l *updateListener) takeSecondLooks(ctx context.Context) error {
+	for {
+		if err := wait(ctx, shortestWait); err != nil {
+			return err
+		}
+		if err := l.lookAgain(ctx, l.takeDue()); err != nil {
+			return err
+		}
+	}
+}
+
+// takeDue returns one batch of the databases whose second look is due, and forgets them.
+func (l *updateListener) takeDue() (due []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	now := time.Now()
 	for origin, dueAt := range l.secondLooks {
 		if len(due) < originsPerBatch && !now.Before(dueAt) {
@@ -190,7 +206,12 @@ func (l *updateListener) lookAgain(ctx context.Context) error {
 			delete(l.secondLooks, origin)
 		}
 	}
-	descriptions, err := l.feed.describer.describe(ctx, due)
+	return due
+}
+
+// lookAgain reports the marks of some databases.
+func (l *updateListener) lookAgain(ctx context.Context, origins []string) error {
+	descriptions, err := l.feed.describer.describe(ctx, origins)
 	if len(descriptions) == 0 {
 		return err
 	}

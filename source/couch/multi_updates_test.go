@@ -3,10 +3,12 @@ package couch_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -225,4 +227,62 @@ func testDeletionInACluster(t *testing.T, cluster *testenv.Cluster) {
 		_, err := v.tryVisit(db.Name)
 		return errors.Is(err, couchflow.ErrOriginDeleted)
 	})
+}
+
+func TestSecondLookThatHangsHoldsUpNoAnnouncement(t *testing.T) {
+	t.Parallel()
+	db, server := testenv.FakeCouchOf(t, couchtest.Config{})
+	server.DB("_global_changes")
+	var isHanging atomic.Bool
+	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		if r.URL.Path != "/_dbs_info" {
+			server.ServeHTTP(w, r)
+			return
+		}
+		_, _ = io.Copy(io.Discard, r.Body) // Only then does the server notice that the client has left.
+		isHanging.Store(true)
+		<-r.Context().Done()
+	})
+	cfg := manyOf(address, "user-*")
+	cfg.PollInterval = time.Hour
+	cfg.Heartbeat = time.Hour
+	v := newVisitor(t, cfg)
+	defer v.close()
+	require.Empty(t, v.sweep())
+
+	server.DB("user-stuck")
+	v.awaitNotice("user-stuck", isEvent)
+	testenv.Eventually(t, "the second look hangs", isHanging.Load)
+	server.DB("user-other")
+	v.awaitNotice("user-other", isEvent)
+}
+
+func TestDeletionNeedsMostNodes(t *testing.T) {
+	t.Parallel()
+	db, _ := testenv.FakeCouchOf(t, couchtest.Config{})
+	var isSecondNodeUp atomic.Bool
+	address := testenv.Proxy(t, db.URL, func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+		reply := func(status int, body string) {
+			w.Header().Set("Content-Type", "application/json")
+			w.Header().Set("Server", "CouchDB/3")
+			w.WriteHeader(status)
+			_, _ = io.WriteString(w, body)
+		}
+		switch path := r.URL.Path; {
+		case path == "/_membership":
+			reply(http.StatusOK, `{"cluster_nodes":["a","b","c"]}`)
+		case strings.HasPrefix(path, "/_node/a/"), strings.HasPrefix(path, "/_node/b/") && isSecondNodeUp.Load():
+			reply(http.StatusNotFound, `{"error":"not_found","reason":"deleted"}`)
+		case strings.HasPrefix(path, "/_node/"):
+			reply(http.StatusInternalServerError, `{"error":"nodedown","reason":"progress not possible"}`)
+		default:
+			server.ServeHTTP(w, r)
+		}
+	})
+	v := newVisitor(t, manyOf(address, "user-*"))
+	_, err := v.tryVisit("user-1")
+	require.ErrorContains(t, err, "cannot be asked", "the other two may have created the database again")
+	isSecondNodeUp.Store(true)
+	_, err = v.tryVisit("user-1")
+	require.ErrorIs(t, err, couchflow.ErrOriginDeleted)
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"os"
 
 	"github.com/couchflow/couchflow/internal/protocol/httpx"
@@ -58,12 +57,12 @@ func (t TLS) TransportKey(purpose, address string) string {
 
 // ShareTransport returns the transport that other jobs use under the key, or else the given one.
 // A transport holds no login but a client certificate, since each request has its own.
-func ShareTransport(env driver.Env, key string, own *http.Transport) (shared *http.Transport, release func() error) {
+func ShareTransport(env driver.Env, key string, own httpx.Transport) (shared httpx.Transport, release func() error) {
 	closer, release, _ := driver.Share(env, key, func() (transportCloser, error) { return transportCloser{own}, nil }) // Nothing here fails.
 	return closer.Transport, release
 }
 
-type transportCloser struct{ *http.Transport }
+type transportCloser struct{ httpx.Transport }
 
 func (t transportCloser) Close() error {
 	t.CloseIdleConnections()

@@ -1,7 +1,6 @@
 package config
 
 import (
-	"crypto/tls"
 	"io"
 	"net/http"
 	"sync"
@@ -17,18 +16,27 @@ import (
 type sourceTransport struct {
 	env driver.Env
 	key string
-	tls *tls.Config
+	// newTransport returns the transport to share, for the case that no other job has one.
+	newTransport func() httpx.Transport
 	// unshared serves the job while it is not open. Nothing would close its connections, so it keeps none.
 	unshared *http.Transport
 
 	mu     sync.Mutex
-	shared *http.Transport // nil while users is 0
+	shared httpx.Transport // nil while users is 0
 	users  int
 }
 
 // shareTransport gives cfg a client whose connections the job shares with the others that read the same server.
 func (b *jobBuilder) shareTransport(cfg *couch.Config) {
-	t := &sourceTransport{env: runEnv(b.trialEnv(b.keys.Gateway)), key: b.gateway.TransportKey("source", cfg.URL), tls: cfg.TLS}
+	t := &sourceTransport{env: runEnv(b.trialEnv(b.keys.Gateway))}
+	tlsConfig := cfg.TLS
+	if b.job.HasManyOrigins {
+		t.key = b.gateway.TransportKey("origins", cfg.URL)
+		t.newTransport = func() httpx.Transport { return httpx.NewOriginsTransport(tlsConfig) }
+	} else {
+		t.key = b.gateway.TransportKey("source", cfg.URL)
+		t.newTransport = func() httpx.Transport { return httpx.NewSourceTransport(tlsConfig) }
+	}
 	t.unshared = httpx.NewSourceTransport(cfg.TLS)
 	t.unshared.DisableKeepAlives = true
 	cfg.TLS, cfg.Client = nil, &http.Client{Transport: t}
@@ -39,7 +47,7 @@ func (t *sourceTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	return t.current().RoundTrip(req)
 }
 
-func (t *sourceTransport) current() *http.Transport {
+func (t *sourceTransport) current() httpx.Transport {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.shared == nil {
@@ -50,8 +58,7 @@ func (t *sourceTransport) current() *http.Transport {
 
 // join sends the requests through the transport in resources, until the result is closed.
 func (t *sourceTransport) join(resources *driver.Resources) io.Closer {
-	own := httpx.NewSourceTransport(t.tls)
-	shared, release := blocks.ShareTransport(withResources(t.env, resources), t.key, own)
+	shared, release := blocks.ShareTransport(withResources(t.env, resources), t.key, t.newTransport())
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.shared = shared
