@@ -98,8 +98,8 @@ func (c *catalog) explainListing(ctx context.Context, err error, field string) e
 	if !isRefusal(err) || isBadLogin(err) {
 		return err
 	}
-	message := fmt.Sprintf("%v; a pattern in %s needs %s, and a list of plain names does not",
-		err, errs.SettingName(ctx, field), c.server.dialect().listingNeeds)
+	message := fmt.Sprintf("%s; a pattern in %s needs %s, and a list of plain names does not",
+		strings.TrimSuffix(err.Error(), "."), errs.SettingName(ctx, field), c.server.dialect().listingNeeds)
 	if errors.Is(err, couchflow.ErrNotSource) { // It may be a proxy that has lost its backend.
 		return errs.WithMessage(err, message)
 	}

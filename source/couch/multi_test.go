@@ -340,8 +340,12 @@ func TestPlainNamesNeedNoAdmin(t *testing.T) {
 		require.ErrorContains(t, v.source.Check(t.Context()), "let the account read that database")
 		require.Equal(t, 1, log.take()["POST /_session"], "logins")
 
+		v = newVisitor(t, manyOf(address, db.Name, db.Name+"-typo"))
+		require.Equal(t, []string{db.Name}, v.origins())
+		require.Equal(t, []string{"the server has nothing named " + db.Name + "-typo"}, v.warnings)
+
 		_, err = newVisitor(t, manyOf(address, db.Name+"*")).trySweep()
-		require.ErrorContains(t, err, "a pattern in Databases needs a server admin")
+		require.ErrorContains(t, err, "admin; a pattern in Databases needs a server admin")
 		require.Equal(t, couchflow.ClassFatal, couchflow.ClassOf(err))
 	})
 }
