@@ -30,7 +30,7 @@ type wait struct {
 	keys      []DocKey // each of these documents must have had no unfinished change at some moment
 	untilIdle bool     // all submitted pages must be done
 	isEndless bool     // the wait only keeps batches from waiting, until it is abandoned
-	// untilDelivered asks for the changes that the feed has submitted before the wait to be done.
+	// untilDelivered asks for the changes that the feed has submitted before the wait to be done, except those of stuck origins.
 	untilDelivered bool
 	lastOrdinal    uint64 // of those changes; the scheduler sets it
 	done           chan struct{}

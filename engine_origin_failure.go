@@ -345,7 +345,8 @@ func (p *originPool) noteDropped(o *origin, err error, kind fault) {
 }
 
 // setStuck makes an origin failing while some of its documents have long been retried. A nil err ends that.
-func (p *originPool) setStuck(o *origin, err error) {
+// It reports whether the origin is failing.
+func (p *originPool) setStuck(o *origin, err error) (isFailing bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	rec := o.record
@@ -355,6 +356,11 @@ func (p *originPool) setStuck(o *origin, err error) {
 	case err == nil && rec.trouble == nil:
 		p.editLocked(rec, func() { p.clearTroubleLocked(rec) })
 	}
+	isFailing = rec.state() == OriginFailing
+	if err != nil && isFailing { // Nobody waits for the documents, or for the room that they take.
+		rec.endWaits(rec.problem.cause, func(w originWaiter) bool { return w.wait.goal == goalDone || o.share.isFull() })
+	}
+	return isFailing
 }
 
 func (p *originPool) logStartOver(rec *originRecord, cause error) {

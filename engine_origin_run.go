@@ -30,12 +30,20 @@ func (r *run) readOrigins(ctx context.Context) error {
 		return r.upkeep.work(ctx)
 	}
 	helpers.Go(func() { r.produce(reading, r.noteEndOfOrigins) })
-	if err := r.awaitOrigins(ctx); err != nil || !r.upkeep.hasDueWork() {
+	var err error
+	r.originsFailure, err = r.awaitOrigins(ctx)
+	if err != nil || !r.upkeep.hasDueWork() {
 		return err
 	}
 	helpers.Go(follow)
 	helpers.Go(watchSinkServer)
-	return r.upkeep.work(ctx)
+	if err := r.upkeep.work(ctx); err != nil {
+		return err
+	}
+	if r.originsFailure != nil && r.origins.failure() == nil { // The upkeep has cured them, as by a removal.
+		r.originsFailure, err = r.awaitOrigins(ctx)
+	}
+	return err
 }
 
 // prepare takes what the run has found out at its start from the run's own reader.
@@ -54,24 +62,33 @@ func (p *originPool) prepare(discovery *reader) {
 
 // noteEndOfOrigins tells the scheduler when each origin has been read to its end once.
 func (r *run) noteEndOfOrigins(ctx context.Context) error {
-	if err := r.origins.pool.awaitAll(ctx, goalTried); err != nil {
+	if _, err := r.origins.pool.awaitAll(ctx, goalTried); err != nil {
 		return err
 	}
 	return r.intake.submit(ctx, newPage(Page{CaughtUp: true}))
 }
 
 // awaitOrigins returns once all the changes that the source has named are done, except those of failing origins.
-func (r *run) awaitOrigins(ctx context.Context) error {
+// failure names those. It stays true if they recover afterwards, since they may still be far behind.
+func (r *run) awaitOrigins(ctx context.Context) (failure, err error) {
 	// Batches must fill while there is more to read, and must not wait afterwards.
-	if err := r.origins.pool.awaitAll(ctx, goalRead); err != nil {
-		return err
+	if _, err := r.origins.pool.awaitAll(ctx, goalRead); err != nil {
+		return nil, err
 	}
 	flushing, stopFlushing := context.WithCancel(ctx)
 	defer stopFlushing()
 	if err := flow.Send(ctx, r.intake.waits, &wait{isEndless: true, abandoned: flushing.Done()}); err != nil {
-		return err
+		return nil, err
 	}
-	return r.origins.pool.awaitAll(ctx, goalDone)
+	for { // An origin that was failing may have recovered while the others were waited for.
+		isComplete, err := r.origins.pool.awaitAll(ctx, goalDone)
+		if isComplete || err != nil {
+			return nil, err
+		}
+		if failure := r.origins.failure(); failure != nil {
+			return failure, nil
+		}
+	}
 }
 
 // identifyServer takes the place of identify for the feed of a [MultiSource], to which no checkpoint is tied.

@@ -37,7 +37,7 @@ type originScheduler struct {
 // A stuckOrigin is an origin with documents that are being retried.
 type stuckOrigin struct {
 	since      time.Time
-	isReported bool
+	isReported bool // the origin counts as failing
 
 	// These are from the latest review.
 	failure *Error
@@ -193,6 +193,8 @@ func (s *originScheduler) dropDocument(d *docQueue, cause error) {
 	for it := range d.items() {
 		s.dropItem(it, cause)
 	}
+	d.clearFinished() // The caller may still look at the document.
+	d.waiting = nil
 	s.failures.mayUnpark = true
 }
 
@@ -227,13 +229,25 @@ func (s *originScheduler) review(now time.Time) {
 		stuck.weight += s.weightOfBytes(o.overhead())
 		weight += stuck.weight
 		if now.Sub(stuck.since) >= stuckGrace && s.faultOf(stuck) == faultOwn {
-			stuck.isReported = true
-			s.pool.setStuck(o, stuck.failure)
+			s.reportStuck(o, stuck)
 		}
 	}
 	if s.isHoldingUpOthers() {
 		s.evict(now, weight)
 	}
+}
+
+// reportStuck makes an origin failing. If the run waits only for its last changes, those are left to the next run.
+func (s *originScheduler) reportStuck(o *origin, stuck *stuckOrigin) {
+	stuck.isReported = s.pool.setStuck(o, stuck.failure)
+	if s.isFlushing && !s.isStopping && !o.wasDeleted() { // A stop has the drain timeout.
+		s.haltOrigin(o, stuck.failure, faultLasting)
+	}
+}
+
+// isReportedStuck reports whether an origin counts as failing for documents that are being retried. The receiver may be nil.
+func (s *originScheduler) isReportedStuck(o *origin) bool {
+	return s != nil && s.stuck[o] != nil && s.stuck[o].isReported
 }
 
 // findStuck weighs the documents that are being retried, and those that are parked behind them.

@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -21,8 +22,8 @@ const (
 // failing or deleted. The book's lock guards it.
 type originWait struct {
 	goal      waitGoal
-	left      int // the number of origins
-	err       error
+	left      int   // the number of origins
+	err       error // the problem of an origin that has not reached the goal
 	done      chan struct{}
 	abandoned <-chan struct{} // closed once the caller has stopped waiting
 }
@@ -51,7 +52,7 @@ func (rec *originRecord) endWaits(cause error, match func(originWaiter) bool) {
 			return false
 		}
 		w := waiter.wait
-		w.err = cause
+		w.err = cmp.Or(w.err, cause)
 		w.left--
 		if w.left == 0 {
 			close(w.done)
@@ -64,7 +65,8 @@ func (rec *originRecord) endWaits(cause error, match func(originWaiter) bool) {
 }
 
 // awaitAll returns once each origin has reached the goal with the changes that the pool knows of, or is failing or deleted.
-func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) error {
+// It reports whether all have reached the goal.
+func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) (isComplete bool, err error) {
 	w := &originWait{goal: goal, done: make(chan struct{}), abandoned: ctx.Done()}
 	p.mu.Lock()
 	for _, rec := range p.records {
@@ -72,6 +74,7 @@ func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) error {
 		isBeingDelivered := rec.open != nil && rec.open.feedPages > 0 && rec.state() != OriginDeleted
 		switch {
 		case rec.hasJustFailed() && (goal != goalRead || rec.isSlow):
+			w.err = rec.problem.cause
 		case isBeingRead, goal == goalDone && isBeingDelivered:
 			rec.addWait(w)
 			p.retryNowLocked(rec)
@@ -79,10 +82,12 @@ func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) error {
 	}
 	isOver := w.left == 0
 	p.mu.Unlock()
-	if isOver {
-		return nil
+	if !isOver {
+		if err := flow.Await(ctx, w.done); err != nil {
+			return false, err
+		}
 	}
-	return flow.Await(ctx, w.done)
+	return w.err == nil, nil
 }
 
 // hasJustFailed reports whether the origin is failing, and no visit has read it to its end since its last failure.

@@ -53,6 +53,8 @@ type run struct {
 	// lastWork, if it is set in time, is called after the last checkpoint, while the run still has its lease.
 	lastWork atomic.Pointer[func(*run)]
 	result   error // what Run or CatchUp returned, if this was its last run
+	// originsFailure names the failing origins that CatchUp has not waited for.
+	originsFailure error
 }
 
 // newRun returns a run, and the context that its execute method must be given.
@@ -284,7 +286,7 @@ func (r *run) moveChanges(reading context.Context) (isComplete bool, err error) 
 	case s.pending > 0:
 		err = r.drainTimeoutError(s.pending, s.oldestFailure())
 	case isComplete && r.mode.readsFeed():
-		err = cmp.Or(r.origins.failure(), s.steps.longestRejectionStreak().err())
+		err = cmp.Or(r.origins.failure(), r.originsFailure, s.steps.longestRejectionStreak().err())
 	}
 	if saveErr != nil && !errors.Is(err, saveErr) {
 		err = errors.Join(err, saveErr)
@@ -358,7 +360,8 @@ func (r *run) catchUp(ctx context.Context) error {
 	if err := r.reader.barrier.await(ctx); err != nil || r.origins == nil {
 		return err
 	}
-	return r.origins.pool.awaitAll(ctx, goalRead)
+	_, err := r.origins.pool.awaitAll(ctx, goalRead)
+	return err
 }
 
 // checkSource returns an error if the run's checkpoint was made for another source.

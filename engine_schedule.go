@@ -574,7 +574,7 @@ func (s *scheduler) releaseWaits() {
 }
 
 func (s *scheduler) hasFinishedFeedUpTo(ordinal uint64) bool {
-	oldest := s.feedPages.oldest(func(*item) bool { return true })
+	oldest := s.feedPages.oldest(func(it *item) bool { return !s.origins.isReportedStuck(it.page.origin) })
 	return oldest == nil || oldest.ordinal > ordinal
 }
 

@@ -451,6 +451,59 @@ func TestManyBadOriginsHoldUpNoOther(t *testing.T) {
 	}
 }
 
+func TestNobodyWaitsForAStuckOrigin(t *testing.T) {
+	for name, documents := range map[string]int{"small": 5, "larger than its share": 2000} {
+		t.Run(name, func(t *testing.T) {
+			withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+				server.fill("bad", documents)
+				server.fill("good", 5)
+				r.setFault(failingOrigins("bad", errInjected))
+				budget := couchflow.WithMemoryBudget(1 << 20)
+				ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
+				defer cancel()
+
+				require.ErrorContains(t, r.build(budget).CatchUp(ctx), `the database "bad" is failing`)
+				require.NoError(t, ctx.Err())
+				require.Equal(t, "5", r.origin("good").Position)
+				require.Empty(t, r.origin("bad").Position)
+
+				p, _ := r.start(budget)
+				require.ErrorContains(t, p.Sync(ctx), `the database "bad" is failing`)
+				require.NoError(t, ctx.Err())
+				pass(5 * time.Second)
+				require.True(t, p.Status().Ready())
+
+				r.setFault(nil)
+				pass(time.Minute)
+				require.NoError(t, p.Sync(ctx))
+				require.Len(t, r.storedOf("bad"), documents)
+			})
+		})
+	}
+}
+
+func TestCatchUpWaitsForAnOriginThatRecovers(t *testing.T) {
+	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
+		server.fill("flaky", 1000)
+		server.fill("slow", 1)
+		began := time.Now()
+		server.setFault(forDatabases("flaky", func(ctx context.Context) error {
+			if time.Since(began) < time.Second {
+				return couchflow.Fatal(errInjected)
+			}
+			return takeTime(time.Second)(ctx)
+		}))
+		r.setFault(func(_ context.Context, b couchflow.Batch) error {
+			if time.Since(began) < 15*time.Second {
+				return failingOrigins("slow", errInjected)(t.Context(), b)
+			}
+			return nil
+		})
+		require.NoError(t, r.build().CatchUp(t.Context()))
+		require.Equal(t, "1000", r.origin("flaky").Position)
+	})
+}
+
 func TestOneOriginDoesNotPauseAStep(t *testing.T) {
 	withOrigins(t, func(t *testing.T, r *rig, server *logServer) {
 		server.fill("bad", 200)

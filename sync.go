@@ -1,6 +1,7 @@
 package couchflow
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,8 +67,10 @@ func awaitDelivery(ctx context.Context, r *run) error {
 	if err := r.reader.barrier.await(ctx); err != nil {
 		return err
 	}
+	var originsFailure error
 	if r.origins != nil {
-		if err := r.awaitOrigins(ctx); err != nil {
+		var err error
+		if originsFailure, err = r.awaitOrigins(ctx); err != nil {
 			return err
 		}
 	}
@@ -83,7 +86,7 @@ func awaitDelivery(ctx context.Context, r *run) error {
 			return err
 		}
 	}
-	if err := r.origins.failure(); err != nil {
+	if err := cmp.Or(r.origins.failure(), originsFailure); err != nil {
 		return r.cfg.jobError(fmt.Errorf("all else is delivered, but %w", causeOf(err)))
 	}
 	return nil
