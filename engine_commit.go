@@ -307,7 +307,7 @@ func (c *Checkpoint) beginGeneration() {
 
 // checkIdentity returns an error if the checkpoint was made for a source with another identity.
 func (c Checkpoint) checkIdentity(ctx context.Context, id Identity) error {
-	remedy := "reset the checkpoint, or let the job start over with " + errs.SettingName(ctx, "WithStartOver")
+	remedy := errs.ResetRemedy(ctx, EnvFrom(ctx).ManyOrigins)
 	switch {
 	case c.Feed != "" && c.Feed != id.Feed:
 		return fmt.Errorf("%w: it was made for %q, and the source is %q; %s", ErrSourceChanged, c.Feed, id.Feed, remedy)

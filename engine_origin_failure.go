@@ -381,6 +381,17 @@ func causeOf(err error) error {
 	return fmt.Errorf("%s: document %.200q: %w", failure.Stage, failure.Doc.ID, failure.Err)
 }
 
+// describeFailure is like withOriginName, but does not blame the origin while the server is down.
+func (p *originPool) describeFailure(name string, err error) error {
+	p.mu.Lock()
+	isOutage := p.health.isDown() && ClassOf(err) == ClassTransient
+	p.mu.Unlock()
+	if isOutage {
+		return p.cfg.stageError(StageSource, fmt.Errorf("no database of the server can be read: %w", causeOf(err)))
+	}
+	return withOriginName(name, err)
+}
+
 // withOriginName returns the failure of a visit as an [*Error] that names the origin.
 func withOriginName(name string, err error) error {
 	failure, ok := errors.AsType[*Error](err)

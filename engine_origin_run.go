@@ -40,7 +40,7 @@ func (r *run) readOrigins(ctx context.Context) error {
 	if err := r.upkeep.work(ctx); err != nil {
 		return err
 	}
-	if r.originsFailure != nil && r.origins.failure() == nil { // The upkeep has cured them, as by a removal.
+	if r.originsFailure != nil { // The upkeep may have cured them, as by a removal.
 		r.originsFailure, err = r.awaitOrigins(ctx)
 	}
 	return err

@@ -250,7 +250,7 @@ func (v *visit) finish(err error) {
 	case errors.Is(err, ErrOriginDeleted):
 		v.origin.noteDeleted()
 	default:
-		p.monitor.noteError(v.ctx, withOriginName(rec.name, err), 1)
+		p.monitor.noteError(v.ctx, p.describeFailure(rec.name, err), 1)
 	}
 
 	p.mu.Lock()

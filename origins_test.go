@@ -542,6 +542,7 @@ func TestServerOutageFailsNoOrigin(t *testing.T) {
 				status := p.Status()
 				require.Equal(t, couchflow.StateRetrying, status.State)
 				require.False(t, status.Ready())
+				require.ErrorContains(t, status.LastError, "no database of the server can be read")
 
 				server.setFault(nil)
 				pass(15 * time.Second)

@@ -68,3 +68,12 @@ func SettingName(ctx context.Context, goName string) string {
 	}
 	return goName
 }
+
+// ResetRemedy says what to do about a database that is not the one that its checkpoint was made for.
+func ResetRemedy(ctx context.Context, hasManyOrigins bool) string {
+	reset := "reset the checkpoint"
+	if hasManyOrigins { // A plain reset would read all the databases again.
+		reset = "reset this database alone (couchflow reset --origin NAME, or ResetOrigin)"
+	}
+	return reset + ", or let the job start over with " + SettingName(ctx, "WithStartOver")
+}

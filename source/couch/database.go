@@ -249,8 +249,8 @@ func (db *database) awaitCache(ctx context.Context, seq string) error {
 // resetError reports that the feed's position came from another database than this one.
 // The cause is worded to follow the name of the keyspace.
 func (db *database) resetError(ctx context.Context, cause string) error {
-	return fmt.Errorf("couch: %w: %s %s; reset the checkpoint, or let the job start over with %s",
-		couchflow.ErrSourceReset, db.keyspace, cause, errs.SettingName(ctx, "WithStartOver"))
+	return fmt.Errorf("couch: %w: %s %s; %s",
+		couchflow.ErrSourceReset, db.keyspace, cause, errs.ResetRemedy(ctx, couchflow.EnvFrom(ctx).ManyOrigins))
 }
 
 func (db *database) restoredError(ctx context.Context) error {
