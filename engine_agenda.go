@@ -232,7 +232,7 @@ func (a *agenda) describeLocked(m matter) string {
 	case matterUnrepaired:
 		return fmt.Sprintf("verifications left %s, in %s. Verify again once they are dealt with", countDifferences(a.unrepaired), origins)
 	case matterWithheldRemoval:
-		return fmt.Sprintf("many databases have vanished at once, so the sink keeps the documents of %s. "+
+		return fmt.Sprintf("many databases have vanished at once, or the job was reset as they did, so the sink keeps the documents of %s. "+
 			"To remove them, verify with a forced removal of extra documents", origins)
 	case matterFailedBackfill:
 		return fmt.Sprintf("the backfill of %s has failed, and will be tried again", origins)

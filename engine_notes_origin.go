@@ -82,7 +82,6 @@ func (n notes) hasDoubt(doubt Doubt) bool {
 // takeDoubts adds the job's doubts to those of an origin.
 func (n *notes) takeDoubts(doubts []doubtNote) {
 	for _, note := range doubts {
-		n.dropDoubts(func(old doubtNote) bool { return old.Doubt == note.Doubt })
-		n.Doubts = append(n.Doubts, note)
+		n.addDoubt(note)
 	}
 }

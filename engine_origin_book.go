@@ -86,25 +86,19 @@ func (b *originBook) load(ctx context.Context, saved Checkpoint) error {
 	if b.isFresh {
 		return nil
 	}
-	query := OriginQuery{Job: b.cfg.env.Job, Limit: originsPerCall}
-	for {
-		stored, err := b.list(ctx, query)
-		if err != nil || len(stored) == 0 {
-			return err
-		}
-		query.After = stored[len(stored)-1].Origin
-		for _, c := range stored {
-			if b.cfg.readsOrigin(c.Origin) {
-				b.addStored(c)
-				b.agenda.load(c)
-			}
-		}
+	return b.eachStoredOrigin(ctx, b.takeStored)
+}
+
+func (b *originBook) takeStored(c OriginCheckpoint) {
+	if b.cfg.readsOrigin(c.Origin) {
+		b.addStored(c)
+		b.agenda.load(c)
 	}
 }
 
-func (b *originBook) list(ctx context.Context, q OriginQuery) (stored []OriginCheckpoint, err error) {
-	err = b.retry(ctx, b.cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
-		stored, err = b.cfg.originStore.ListOrigins(ctx, q)
+func (c *runControl) listOrigins(ctx context.Context, q OriginQuery) (stored []OriginCheckpoint, err error) {
+	err = c.retry(ctx, c.cfg.policies[StageCheckpoint], func(ctx context.Context) (err error) {
+		stored, err = c.cfg.originStore.ListOrigins(ctx, q)
 		return err
 	})
 	return stored, err
@@ -128,12 +122,14 @@ func (b *originBook) addLocked(rec *originRecord) {
 // begin gives the job's own checkpoint its position, once the source has answered.
 func (b *originBook) begin(ctx context.Context) error {
 	if b.isFresh && !b.cfg.env.DryRun {
-		err := b.retry(ctx, b.cfg.policies[StageCheckpoint], func(ctx context.Context) error {
-			return b.cfg.originStore.DeleteOrigins(ctx, b.committer.current())
-		})
+		kept, err := b.resetOrigins(ctx, b.committer.current())
 		if err != nil {
 			return err
 		}
+		for _, c := range kept {
+			b.takeStored(c)
+		}
+		b.agenda.publish()
 	}
 	b.committer.advance(resumePoint{position: b.cfg.originsPosition()})
 	return nil
@@ -291,7 +287,7 @@ func (b *originBook) checkpointOf(ctx context.Context, rec *originRecord) (Origi
 	case !isStored:
 		return OriginCheckpoint{}, nil
 	}
-	stored, err := b.list(ctx, OriginQuery{Job: b.cfg.env.Job, Origin: rec.name})
+	stored, err := b.listOrigins(ctx, OriginQuery{Job: b.cfg.env.Job, Origin: rec.name})
 	if err != nil || len(stored) == 0 {
 		return OriginCheckpoint{}, err
 	}

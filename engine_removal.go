@@ -25,7 +25,7 @@ type removalNote struct {
 	// Lineage and Instance are those of the checkpoint at that time.
 	Lineage  int64  `json:"lineage"`
 	Instance string `json:"instance,omitempty"`
-	// IsWithheld is set if too many origins vanished with it, and IsConfirmed once nothing may withhold the removal.
+	// IsWithheld is set if too many origins may have vanished with it, and IsConfirmed once nothing may withhold the removal.
 	IsWithheld  bool `json:"withheld,omitempty"`
 	IsConfirmed bool `json:"confirmed,omitempty"`
 }
@@ -117,12 +117,27 @@ type census struct {
 	total     int
 	vanished  int // they were deleted or created anew
 	suspected int // the server's list lacks them, or gives them another history, and they have yet to be read
-	// isWiped is set if a job of several parts has no origin left, whatever this part had.
-	isWiped bool
 }
 
 func (c census) isMany(n int) bool {
-	return c.isWiped || n > 1 && n >= c.total || n >= manyVanished && n*10 > c.total
+	return n > 1 && n >= c.total || n >= manyVanished && n*10 > c.total
+}
+
+// addOrigin counts an origin that is not known to have vanished, given the history that the server lists for each.
+func (c *census) addOrigin(origin OriginCheckpoint, histories map[string]string) {
+	if origin.State == OriginDeleted {
+		return
+	}
+	c.total++
+	history, isNamed := histories[origin.Origin]
+	hasOtherHistory := history != "" && origin.Mark.History != "" && history != origin.Mark.History
+	if !isNamed || hasOtherHistory && origin.State != OriginFailing {
+		c.suspected++
+	}
+}
+
+func (e agendaEntry) hasVanishedLately() bool {
+	return e.needs(choreRemove) || time.Since(e.removal.SeenAt) < vanishWindow || time.Since(e.removedAt) < vanishWindow
 }
 
 // takeCensus asks the source anew, since the readers may have met only the first origins of a wiped server.
@@ -135,26 +150,79 @@ func (r *run) takeCensus(ctx context.Context) (c census, err error) {
 			}
 		})
 	})
+	if err != nil {
+		return c, err
+	}
 	b := r.origins
-	vanished := b.agenda.filter(func(e agendaEntry) bool {
-		return e.needs(choreRemove) || time.Since(e.removal.SeenAt) < vanishWindow || time.Since(e.removedAt) < vanishWindow
-	})
-	c = census{total: len(vanished), vanished: len(vanished), isWiped: len(histories) == 0 && r.cfg.part.count > 1}
-
+	vanished := b.agenda.filter(agendaEntry.hasVanishedLately)
+	c = census{total: len(vanished), vanished: len(vanished)}
 	b.mu.Lock()
-	defer b.mu.Unlock()
 	for name, rec := range b.records {
-		if _, isCounted := slices.BinarySearch(vanished, name); isCounted || rec.state() == OriginDeleted {
-			continue
-		}
-		c.total++
-		history, isNamed := histories[name]
-		hasOtherHistory := history != "" && rec.mark.History != "" && history != rec.mark.History
-		if !isNamed || hasOtherHistory && rec.problem == nil {
-			c.suspected++
+		if _, isCounted := slices.BinarySearch(vanished, name); !isCounted {
+			c.addOrigin(OriginCheckpoint{Origin: name, Mark: rec.mark, State: rec.state()}, histories)
 		}
 	}
+	b.mu.Unlock()
+	if r.cfg.part.total() == 1 {
+		return c, nil
+	}
+
+	// A loss that is large for the job can be small in each of its parts.
+	err = r.eachStoredOrigin(ctx, func(saved OriginCheckpoint) {
+		n, _ := r.cfg.originNotesOf(saved.Checkpoint) // The origin's own part reports damaged notes.
+		switch {
+		case r.cfg.readsOrigin(saved.Origin) || !r.cfg.selects(saved.Origin):
+		case agendaEntry{}.with(n).hasVanishedLately():
+			c.total++
+			c.vanished++
+		default:
+			c.addOrigin(saved, histories)
+		}
+	})
 	return c, err
+}
+
+// eachStoredOrigin calls visit with the stored checkpoint of each origin of the whole job.
+func (c *runControl) eachStoredOrigin(ctx context.Context, visit func(OriginCheckpoint)) error {
+	query := OriginQuery{Job: c.cfg.env.Job, Limit: originsPerCall}
+	for {
+		stored, err := c.listOrigins(ctx, query)
+		if err != nil || len(stored) == 0 {
+			return err
+		}
+		query.After = stored[len(stored)-1].Origin
+		for _, saved := range stored {
+			visit(saved)
+		}
+	}
+}
+
+// resetOrigins deletes the checkpoints of the job's origins, given its own. It returns the new
+// checkpoints of those that have a removal pending, which nothing else would show after the reset.
+func (c *runControl) resetOrigins(ctx context.Context, own Checkpoint) (kept []OriginCheckpoint, err error) {
+	own.SavedAt = time.Now()
+	if c.cfg.removesDeleted {
+		err = c.eachStoredOrigin(ctx, func(saved OriginCheckpoint) {
+			n, _ := c.cfg.originNotesOf(saved.Checkpoint) // A reset also cures damaged notes.
+			if n.Removal == nil {
+				return
+			}
+			removal := *n.Removal
+			removal.IsWithheld = !removal.IsConfirmed // The census cannot tell any more what has vanished with it.
+			next := OriginCheckpoint{Origin: saved.Origin, State: OriginBehind}
+			next.Job, next.SavedAt, next.Notes = own.Job, own.SavedAt, toJSON(notes{Removal: &removal})
+			kept = append(kept, next)
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return kept, c.retry(ctx, c.cfg.policies[StageCheckpoint], func(ctx context.Context) error {
+		if err := c.cfg.originStore.DeleteOrigins(ctx, own); err != nil || len(kept) == 0 {
+			return err
+		}
+		return c.cfg.originStore.SaveWithOrigins(ctx, own, kept)
+	})
 }
 
 // An originsRemoval is the task of a walk over the origins that have vanished.
@@ -179,13 +247,17 @@ func (t *originsRemoval) perform(ctx context.Context, origin, _ string, _ func(P
 		decided := *note
 		decided.IsWithheld = t.withholds && !note.IsConfirmed
 		decided.IsConfirmed = !decided.IsWithheld
+		next := &decided
 		if id.Instance != "" && id.Instance == note.Instance { // The server has only failed to know it for a moment.
 			view.committer.setInstance(id.Instance)
-			view.notebook.edit(func(n *notes) { n.Removal = nil })
-		} else {
-			view.notebook.edit(func(n *notes) { n.Removal = &decided })
+			next = nil
 		}
-		if view.notebook.read().Removal != nil && decided.IsConfirmed {
+		view.notebook.edit(func(n *notes) {
+			if n.Removal == note { // Otherwise a verification has done the removal, and the origin may be read again.
+				n.Removal = next
+			}
+		})
+		if now := view.notebook.read().Removal; now != nil && now.IsConfirmed {
 			if err := view.removeFormerDocuments(ctx); err != nil {
 				return err
 			}

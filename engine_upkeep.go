@@ -284,7 +284,8 @@ func (u *upkeep) verifyDoubts(ctx context.Context) error {
 	}
 	u.notebook.edit(func(n *notes) {
 		n.leaveDoubts(triedAt)
-		if mayHaveLostRewrites && result != nil && result.Repaired == 0 && len(n.Doubts) == 0 {
+		// An origin that is unchecked has taken the doubt over, and still needs a verification of contents.
+		if mayHaveLostRewrites && result != nil && result.Repaired == 0 && len(result.Unchecked) == 0 && len(n.Doubts) == 0 {
 			n.HasRewrites = false
 		}
 	})

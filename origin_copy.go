@@ -9,7 +9,7 @@ import (
 )
 
 // WithRemoveDeletedOrigins removes the documents of an origin that the server of a [MultiSource] has deleted.
-// Under [WithStartOver] it also removes those of an origin that was created anew, before that is read again.
+// That includes an origin that was created anew, whose former documents go before it is read again.
 // By default the sink keeps them. The sink must be a [Verifier], since its listing names the documents.
 //
 // Nothing is removed for an origin that is forbidden, or that the source no longer selects. If many origins

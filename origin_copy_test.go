@@ -311,3 +311,93 @@ func TestPartLeavesTheOriginsOfOtherPartsAlone(t *testing.T) {
 		require.Equal(t, []int{19, 1}, []int{r.rows(other), len(r.deadLetters(other))})
 	})
 }
+
+// partsOf returns a function that gives the options of each part of a job that removes deleted origins.
+func partsOf(count int) func(index int) []couchflow.Option {
+	leaser := leasesByName{}
+	for index := range count {
+		leaser[couchflow.PartName(job, index)] = &leaseClient{leases: &leases{}}
+	}
+	return func(index int) []couchflow.Option {
+		return []couchflow.Option{couchflow.WithRemoveDeletedOrigins(), couchflow.WithLease(leaser, leaseTime), couchflow.WithPart(index, count)}
+	}
+}
+
+func TestVanishedOriginsAreCountedOverAllParts(t *testing.T) {
+	withFleet(t, func(t *testing.T, r *fleetRig) {
+		const count = 3
+		names, part := r.createMany(30, "x"), partsOf(count)
+		for index := range count {
+			r.run(part(index)...)
+		}
+		pass(time.Minute)
+		r.server.remove("a")
+		pass(time.Minute)
+		require.Zero(t, r.rows("a"))
+
+		var vanished []string
+		var inPart [count]int
+		for _, name := range names {
+			if index := couchflow.PartOf(name, count); inPart[index] < 3 {
+				inPart[index]++
+				vanished = append(vanished, name)
+			}
+		}
+		r.server.remove(vanished...)
+		pass(time.Minute)
+		require.Len(t, vanished, 9)
+		for _, name := range vanished {
+			require.Equal(t, 1, r.rows(name), name)
+		}
+	})
+}
+
+func TestResetKeepsThePendingRemovals(t *testing.T) {
+	for _, count := range []int{1, 2} {
+		withFleet(t, func(t *testing.T, r *fleetRig) {
+			names, part := r.createMany(10, "x"), partsOf(count)
+			catchUp := func() (last *couchflow.Pipeline) {
+				for index := range count {
+					last = r.build(part(index)...)
+					r.settle(last)
+				}
+				return last
+			}
+			catchUp()
+			r.setFault("a", failing("doc1", couchflow.Fatal(errors.New("locked"))))
+			r.server.remove("a")
+			catchUp()
+			require.NotZero(t, r.rows("a"))
+
+			r.server.remove(names...)
+			catchUp()
+			require.NoError(t, catchUp().Reset(t.Context()))
+			r.setFault("a", nil)
+			catchUp()
+			require.Zero(t, r.rows("a"), "the removal that had begun")
+			require.Equal(t, 1, r.rows(names[0]))
+			require.Regexp(t, "vanished at once", r.stored().Warnings())
+
+			p := r.build(part(couchflow.PartOf(names[0], count))...)
+			r.verify(p, couchflow.VerifyOptions{Repair: true, RemoveExtra: true, Force: true})
+			require.Zero(t, r.rows(names[0]))
+			r.requireRightCopy()
+		})
+	}
+}
+
+func TestOriginThatMissedAVerificationOfContentsGetsOneLater(t *testing.T) {
+	withFleet(t, func(t *testing.T, r *fleetRig) {
+		p := r.load()
+		_, err := p.Backfill(t.Context(), couchflow.BackfillOptions{})
+		require.NoError(t, err)
+		r.tables.server = "second"
+		r.server.fail("b", errForbidden)
+		r.settle(p)
+
+		saved, err := r.checkpoints.Load(t.Context(), job)
+		require.NoError(t, err)
+		require.Contains(t, saved.CopyStatus().LastVerification.Unchecked[0], `"b"`)
+		require.Contains(t, saved.Notes, `"rewrites":true`)
+	})
+}

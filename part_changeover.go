@@ -71,8 +71,7 @@ func (c changeover) do(ctx context.Context) error {
 		}
 	}
 	if isReset { // No old part can save an origin any more.
-		err := c.useStore(ctx, func(ctx context.Context) error { return c.cfg.originStore.DeleteOrigins(ctx, first) })
-		if err != nil {
+		if _, err := c.resetOrigins(ctx, first); err != nil {
 			return err
 		}
 	}
