@@ -109,7 +109,16 @@ func (o *originsVerification) verifyOrigin(ctx context.Context, view *run, v *ve
 	if errors.Is(err, ErrOriginDeleted) {
 		return v.verifyDeleted(ctx, o.run, view)
 	}
+	if err == nil && v.result.Unrepaired > 0 && view.isCreatedAnew(ctx) {
+		v.result.Unchecked = append(v.result.Unchecked, "it was created anew, and the job does not read it; reset that origin, and verify again")
+	}
 	return err
+}
+
+// isCreatedAnew reports whether the server says that a view's origin is not the one of its checkpoint.
+func (r *run) isCreatedAnew(ctx context.Context) bool {
+	id, err := r.cfg.identifyOnce(ctx)
+	return err == nil && errors.Is(r.committer.current().checkIdentity(ctx, id), ErrSourceReset)
 }
 
 // settleOriginDoubts does for one origin what [upkeep.verifyDoubts] does for a job.

@@ -401,3 +401,25 @@ func TestOriginThatMissedAVerificationOfContentsGetsOneLater(t *testing.T) {
 		require.Contains(t, saved.Notes, `"rewrites":true`)
 	})
 }
+
+func TestVerificationSaysThatAnOriginWasCreatedAnew(t *testing.T) {
+	fleetRunningOrNot(t, func(t *testing.T, r *fleetRig, load fleetLoader) {
+		p := load()
+		r.server.create("a", "new")
+		r.settle(p)
+		require.Regexp(t, "reset that origin alone", p.Status().Warnings)
+		require.Regexp(t, `"a": it was created anew`, r.verify(p, couchflow.VerifyOptions{}).Unchecked)
+	})
+}
+
+func TestMergedPartsAreNotCleanIfOneWasNeverVerified(t *testing.T) {
+	withFleet(t, func(t *testing.T, r *fleetRig) {
+		part := partsOf(2)
+		p := r.load(part(0)...)
+		r.load(part(1)...)
+		r.verify(p, repairAll)
+		require.True(t, r.stored().LastVerification.IsClean())
+		r.load(append(part(0), couchflow.WithPart(0, 1))...)
+		require.False(t, r.stored().LastVerification.IsClean())
+	})
+}

@@ -14,9 +14,13 @@ import (
 func redistributeNotes(stored storedLayout, count int) ([]notes, error) {
 	var common notes
 	reports := make([]notes, count)
+	isUnverified := false // an old part whose reports go to part 0 has had no verification
 	hasNotes := false
 	for index, saved := range stored[:cmp.Or(stored[0].partCount(), len(stored))] { // Any others have passed on their notes.
 		old, err := parseNotes(saved.Notes)
+		if old.LastVerification == nil && (index == 0 || index >= count) {
+			isUnverified = true
+		}
 		if err != nil && !stored.isReset() {
 			return nil, err
 		}
@@ -32,6 +36,10 @@ func redistributeNotes(stored storedLayout, count int) ([]notes, error) {
 		} else {
 			reports[0].addReports(old)
 		}
+	}
+
+	if v := reports[0].LastVerification; v != nil && isUnverified {
+		v.Add(Verification{Depth: v.Depth, Unchecked: []string{"the origins of a former part, which had no verification of its own"}})
 	}
 
 	all := slices.Repeat([]notes{common}, count)
