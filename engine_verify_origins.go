@@ -165,15 +165,17 @@ func (v *verification) countKept(ctx context.Context, job *run, origin string) e
 	return nil
 }
 
-// verifyDeleted counts the documents of a deleted origin as kept, unless the job is to remove them and the options force that.
+// verifyDeleted counts the documents of a deleted origin as kept. If the job has yet to remove them they
+// are extra, and the options can force their removal.
 func (v *verification) verifyDeleted(ctx context.Context, job, view *run) error {
 	origin := view.cfg.env.Origin
 	if err := v.countKept(ctx, job, origin); err != nil {
 		return err
 	}
+	isRemovalOver := view.origin.wasDeleted() && view.notebook.read().Removal == nil
 	switch stored := v.result.Checked; {
-	case !view.cfg.removesDeleted || !v.opts.RemoveExtra:
-	case v.opts.Force:
+	case !view.cfg.removesDeleted:
+	case v.opts.RemoveExtra && v.opts.Force:
 		view.origin.confirmRemoval()
 		if err := view.removeFormerDocuments(ctx); err != nil {
 			return err
@@ -183,10 +185,43 @@ func (v *verification) verifyDeleted(ctx context.Context, job, view *run) error 
 		}
 		removed := max(stored-v.result.Checked, 0)
 		v.result.Checked, v.result.Extra, v.result.Repaired = stored, removed, removed
-	case stored > 0:
-		v.result.Withheld = fmt.Sprintf("it was deleted, and the sink may have the only copy of its %d documents; force the repair to remove them", stored)
+	case stored > 0 && !isRemovalOver:
+		v.result.Intended.Kept, v.result.Extra, v.result.Unrepaired = 0, stored, stored
+		if v.opts.RemoveExtra {
+			v.result.Withheld = fmt.Sprintf("it was deleted, and the sink may have the only copy of its %d documents; force the repair to remove them", stored)
+		}
+		if err := v.reportAsExtra(ctx, view); err != nil {
+			return err
+		}
 	}
 	v.record(view, (*notes).forgetDifferences)
+	return nil
+}
+
+// reportAsExtra passes the documents of a view's origin to OnDifferences, as the first sink that has any lists them.
+func (v *verification) reportAsExtra(ctx context.Context, view *run) error {
+	if v.opts.OnDifferences == nil {
+		return nil
+	}
+	hasReported := false
+	report := func(stored []StoredDoc) error {
+		var page []Difference
+		for _, doc := range view.cfg.changesOf(slices.DeleteFunc(stored, StoredDoc.isNoDocument)) {
+			page = append(page, Difference{Key: doc.Key(), Kind: DifferenceExtra})
+		}
+		if len(page) == 0 {
+			return nil
+		}
+		hasReported = true
+		return v.opts.OnDifferences(ctx, page)
+	}
+	policy := view.cfg.policies[StageSink]
+	policy.Timeout = 0
+	for _, t := range view.cfg.targets {
+		if err := policy.attempt(ctx, func(ctx context.Context) error { return t.listKeys(ctx, report) }); err != nil || hasReported {
+			return err
+		}
+	}
 	return nil
 }
 

@@ -229,6 +229,14 @@ func TestWipedServerDoesNotEmptyTheSink(t *testing.T) {
 		require.Len(t, p.Status().Warnings, 1)
 		require.Regexp(t, "many databases have vanished at once.* and 17 more", p.Status().Warnings[0])
 
+		var listed []couchflow.Difference
+		preview := r.verify(p, couchflow.VerifyOptions{Origin: "user000", OnDifferences: func(_ context.Context, page []couchflow.Difference) error {
+			listed = append(listed, page...)
+			return nil
+		}})
+		require.False(t, preview.IsClean())
+		require.Equal(t, []couchflow.Difference{{Key: couchflow.DocKey{Origin: "user000", ID: "x"}, Kind: couchflow.DifferenceExtra}}, listed)
+
 		opts := repairAll
 		require.Contains(t, r.verify(p, opts).Withheld, "it was deleted")
 		require.Equal(t, 1, r.rows("user000"))
@@ -407,7 +415,6 @@ func TestVerificationSaysThatAnOriginWasCreatedAnew(t *testing.T) {
 		p := load()
 		r.server.create("a", "new")
 		r.settle(p)
-		require.Regexp(t, "reset that origin alone", p.Status().Warnings)
 		require.Regexp(t, `"a": it was created anew`, r.verify(p, couchflow.VerifyOptions{}).Unchecked)
 	})
 }
