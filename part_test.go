@@ -384,7 +384,7 @@ func TestInARollingDeployOneLayoutRunsAndTheOtherSaysWhyItWaits(t *testing.T) {
 }
 
 func TestOfTwoLayoutsThatStartTogetherOneRuns(t *testing.T) {
-	inCluster(t, func(t *testing.T, c *cluster) {
+	inCluster(t, func(_ *testing.T, c *cluster) {
 		c.writeEverywhere()
 		layouts := map[string][]*replica{"origins parts=2": c.startAll(2), "origins parts=3": c.startAll(3)}
 		pass(leaseTime)
@@ -458,7 +458,7 @@ func TestAChangeoverCanStopAtAnyCall(t *testing.T) {
 
 				var calls atomic.Int32
 				changer := c.build(tt.to-1, tt.to)
-				isFrozen, thaw := changer.freezeAt(func(call string) bool {
+				isFrozen, thaw := changer.freezeAt(func(string) bool {
 					isOver = isOver || changer.pipeline.Status().Epoch != 0
 					return calls.Add(1) == stopAt || isOver
 				})
@@ -627,7 +627,7 @@ func TestAResetReachesEveryPart(t *testing.T) {
 }
 
 func TestAResetFencesTheOldPartsThatTheNewLayoutLacks(t *testing.T) {
-	inCluster(t, func(t *testing.T, c *cluster) {
+	inCluster(t, func(_ *testing.T, c *cluster) {
 		c.writeEverywhere()
 		old := c.startAll(3)
 		pass(leaseTime)
