@@ -50,7 +50,7 @@ func setCheckpoint(req *request, job target) (any, error) {
 }
 
 func resetCheckpoint(req *request, job target) (any, error) {
-	origin, err := req.chosenOrigin()
+	origin, err := req.originToReset(job)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package jobs
 import (
 	"cmp"
 	"encoding/base64"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,7 +20,11 @@ const (
 
 // chosenOrigin returns the query's origin, or "" if it has none. One that is empty by mistake must not stand for all.
 func (req *request) chosenOrigin() (string, error) {
-	values, isGiven := req.URL.Query()["origin"]
+	query, err := url.ParseQuery(req.URL.RawQuery)
+	if err != nil { // The parameter that cannot be read may be the origin.
+		return "", invalid("the query cannot be read: %w", err)
+	}
+	values, isGiven := query["origin"]
 	if !isGiven {
 		return "", nil
 	}
@@ -27,6 +32,27 @@ func (req *request) chosenOrigin() (string, error) {
 		return "", invalid("origin must be given once, and cannot be empty")
 	}
 	return values[0], nil
+}
+
+// refuseQuery keeps an origin that is given in the query, where the body should have it, from standing for all.
+func (req *request) refuseQuery(job target) error {
+	if job.def.hasManyOrigins && req.URL.RawQuery != "" {
+		return invalid("this request takes no query; name an origin in the body")
+	}
+	return nil
+}
+
+// originToReset is like chosenOrigin. It also keeps an origin under a mistyped name, or in the body, from standing for all.
+func (req *request) originToReset(job target) (string, error) {
+	origin, err := req.chosenOrigin()
+	if err != nil || origin != "" || !job.def.hasManyOrigins {
+		return origin, err
+	}
+	body, err := req.readOptionalObject()
+	if err == nil && (len(body.Children) > 0 || req.URL.RawQuery != "") {
+		err = invalid("a reset takes only ?origin=; send no query and no body to reset every origin")
+	}
+	return "", err
 }
 
 // An originCursor is a place in the list of a job's origins, which has the failing ones and then

@@ -17,6 +17,9 @@ const (
 )
 
 func verifyJob(req *request, job target) (any, error) {
+	if err := req.refuseQuery(job); err != nil {
+		return nil, err
+	}
 	body, err := req.readOptionalObject()
 	if err != nil {
 		return nil, err
@@ -50,6 +53,9 @@ func verifyJob(req *request, job target) (any, error) {
 }
 
 func backfillJob(req *request, job target) (any, error) {
+	if err := req.refuseQuery(job); err != nil {
+		return nil, err
+	}
 	body, err := req.readOptionalObject()
 	if err != nil {
 		return nil, err

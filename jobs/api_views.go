@@ -70,6 +70,9 @@ func viewState(ctx context.Context, m *Manager, job target) object {
 	if job.def.hasManyOrigins {
 		view["origins"] = m.builder.summarizeOrigins(ctx, s)
 	}
+	if job.part != wholeJob {
+		view["parts"] = job.part.count
+	}
 	if r := m.reconciler.Load(); r != nil && r.cluster.isGuest() {
 		guestView{members: view, manager: m, cluster: r.cluster, job: job, status: s}.complete(ctx)
 		return view

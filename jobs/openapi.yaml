@@ -959,6 +959,7 @@ components:
         counts: {$ref: '#/components/schemas/Counts'}
         attachments: {$ref: '#/components/schemas/Attachments'}
         origins: {$ref: '#/components/schemas/OriginSummary'}
+        parts: {type: integer, description: The number of parts in which the job runs. Only a job that is split has it.}
         stages:
           type: object
           description: The totals of each stage that the job has.

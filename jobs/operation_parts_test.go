@@ -134,7 +134,7 @@ func TestAGuestShowsAndResetsAJobInParts(t *testing.T) {
 	f.awaitParts(a, 3, 2)
 	f.requireEachChangeReadOnce()
 	guest := (&site{t: t, state: f.state, source: a, config: f.config(3)}).guest()
-	guest.api.Await("job", "[phase,replicas.#,backlog]", `["following",2,0]`)
+	guest.api.Await("job", "[phase,replicas.#,parts,backlog]", `["following",2,3,0]`)
 	awaitRead := func(want int64) {
 		t.Helper()
 		testenv.Eventually(t, fmt.Sprint(want, " changes are read"), func() bool { return f.read() >= want })

@@ -52,9 +52,8 @@ func (b *builder) loadOrigin(ctx context.Context, def *definition, origin string
 // summarizeOrigins counts the origins of a job that has many, or returns nil if they cannot be read.
 // A running job has its own figures, which cost nothing.
 func (b *builder) summarizeOrigins(ctx context.Context, s snapshot) *couchflow.OriginSummary {
-	isReading := s.Pipeline.State == couchflow.StateCatchingUp || s.Pipeline.State == couchflow.StateFollowing
 	origins, err := b.originsOf(s.def)
-	if err != nil || s.State == StateRunning && isReading {
+	if err != nil || s.isReading() && !s.lacksParts {
 		return s.Pipeline.Origins
 	}
 	own, err := b.loadCheckpoint(ctx, s.def)

@@ -157,6 +157,11 @@ func TestMistakenOriginsAreRefused(t *testing.T) {
 		{"POST /api/jobs/users/backfill", `{"origin":""}`, 400, "origin must be"},
 		{"POST /api/jobs/users/backfill", `{"origin":"other"}`, 400, "other"},
 		{"POST /api/jobs/users/verify", `{"origin":""}`, 400, "origin must be"},
+		{"POST /api/jobs/users/verify?origin=u-00", `{"repair":true}`, 400, "in the body"},
+		{"POST /api/jobs/users/backfill?origin=u-00", "", 400, "in the body"},
+		{"DELETE /api/jobs/users/checkpoint", `{"origin":"u-00"}`, 400, "takes only ?origin="},
+		{"DELETE /api/jobs/users/checkpoint?database=u-00", "", 400, "takes only ?origin="},
+		{"POST /api/dlq/replay?origin=u-00;u-01", "", 400, "cannot be read"},
 		{"POST /api/dlq/replay?origin=", "", 400, "cannot be empty"},
 		{"PUT /api/jobs/users", `{"outputs":[{"mode":"http","target_url":"http://127.0.0.1:1"}]}`, 400, "url_template"},
 	} {

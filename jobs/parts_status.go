@@ -44,6 +44,7 @@ func sumParts(job target, peerSpan int, snapshotOf func(target) snapshot) snapsh
 	for _, other := range parts[1:] {
 		sum.addPart(other)
 	}
+	sum.lacksParts = slices.ContainsFunc(parts, func(s snapshot) bool { return !s.isReading() })
 	sum.Pipeline.Copy = sumCopyStatuses(copies)
 	sum.Pipeline.Warnings = union(sum.Pipeline.Warnings, sum.Pipeline.Copy.Warnings())
 	if waiting > 0 {

@@ -23,6 +23,8 @@ type snapshot struct {
 	isHeld       bool
 	needsRestart bool
 	attachments  *attach.Report // nil if the job has none
+	// lacksParts is true if the figures leave out a part of the job that is not reading.
+	lacksParts bool
 }
 
 // localSnapshot returns what one part of a job is doing in this process.
@@ -54,6 +56,10 @@ func (s snapshot) hasLoadedCheckpoint() bool { return s.State == StateRunning &&
 
 // isPresent is true if the process holds the job, or is still draining it.
 func (s snapshot) isPresent() bool { return s.isHeld || s.isActive() }
+
+func (s snapshot) isReading() bool {
+	return s.State == StateRunning && (s.Pipeline.State == couchflow.StateCatchingUp || s.Pipeline.State == couchflow.StateFollowing)
+}
 
 // overview returns what a job is doing, in whichever processes have it.
 func (r *reconciler) overview(job target) snapshot {

@@ -60,6 +60,7 @@ func (c backfillCommand) backfill(ctx context.Context, api *apiClient, documents
 	}
 	c.warnOfJobsAmongIDs(ids, job)
 	c.yieldStdout(api, job)
+	c.warnOfOrigin(ctx, api, documents.origin, job)
 	var total couchflow.BackfillResult
 	if len(ids) == 0 {
 		c.stderr.Printf("Backfilling all documents of %s.\n", describeScope(job, documents.origin))
@@ -95,7 +96,7 @@ func (c backfillCommand) backfill(ctx context.Context, api *apiClient, documents
 	}
 
 	if !c.json {
-		c.printBackfill(job, total)
+		c.printBackfill(describeScope(job, documents.origin), total)
 	} else if err := c.printJSON(total); err != nil {
 		return err
 	}
@@ -130,8 +131,8 @@ func (c backfillCommand) runBackfill(ctx context.Context, api *apiClient, job jo
 	return nil
 }
 
-func (c backfillCommand) printBackfill(job jobRef, result couchflow.BackfillResult) {
-	c.stdout.Printf("%s: delivered %s\n", terminal.Bold(terminal.Line(job.Name)), countOf(result.Delivered, "document"))
+func (c backfillCommand) printBackfill(scope string, result couchflow.BackfillResult) {
+	c.stdout.Printf("%s: delivered %s\n", terminal.Bold(scope), countOf(result.Delivered, "document"))
 	table := c.stdout.Table()
 	addRow := func(name string, count int64, meaning string) {
 		if count > 0 {

@@ -68,6 +68,7 @@ func (c dlqCommand) withDeadLetters(
 				return err
 			}
 			c.warnOfJobsAmongIDs(ids, jobs...)
+			c.warnOfOrigin(ctx, api, origin, jobs...)
 			return run(ctx, &deadLetterSelection{api: api, jobs: jobs, origin: origin, cause: cause, docIDs: distinct(ids)})
 		})
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"net/url"
 	"strconv"
 	"strings"
@@ -15,8 +16,25 @@ import (
 
 // addOriginFlag gives cmd the flag --origin. The usage should have `NAME` in it.
 func addOriginFlag(cmd *cobra.Command, origin *string, usage string) {
-	cmd.Flags().StringVar(origin, "origin", "", usage)
+	cmd.Flags().Var((*originFlag)(origin), "origin", usage)
 	_ = cmd.RegisterFlagCompletionFunc("origin", cobra.NoFileCompletions) // The flag exists.
+}
+
+// An originFlag is the value of --origin. One that is empty by mistake, as from an unset variable, must not stand for all.
+type originFlag string
+
+func (f *originFlag) String() string { return string(*f) }
+func (f *originFlag) Type() string   { return "string" }
+
+func (f *originFlag) Set(name string) error {
+	switch {
+	case name == "":
+		return errors.New("an origin's name cannot be empty")
+	case *f != "":
+		return errors.New("only one origin can be named")
+	}
+	*f = originFlag(name)
+	return nil
 }
 
 // withOrigin adds --origin to a command that is suggested, unless origin is empty.
@@ -78,6 +96,43 @@ func (c *apiClient) origins(ctx context.Context, job jobRef, query url.Values, l
 		}
 		query.Set("after", page.Next)
 	}
+}
+
+// warnOfOrigin says so if the jobs have never seen an origin, or if it is deleted. The command's own work reports any error.
+func (a *app) warnOfOrigin(ctx context.Context, api *apiClient, origin string, jobs ...jobRef) {
+	if origin == "" {
+		return
+	}
+	text := "no job has seen the origin %q."
+	for _, job := range jobs {
+		found, err := api.origins(ctx, job, url.Values{"origin": {origin}}, 1)
+		if err != nil || len(found) > 0 && found[0].State != couchflow.OriginDeleted {
+			return
+		}
+		if len(found) > 0 {
+			text = "the origin %q is deleted, or no longer selected, so none of its documents can be read."
+		}
+	}
+	a.stderr.Printf("%s "+text+"\n", terminal.Yellow("Warning:"), origin)
+}
+
+// adviseResets prints the command for each of the first origins that cannot go on without a reset.
+func (a *app) adviseResets(w *terminal.Writer, origins []originStatus, jobFlag string) {
+	advised := 0
+	for _, origin := range origins {
+		if !origin.needsReset() || advised == listedForPeople {
+			continue
+		}
+		if advised == 0 {
+			w.Printf("\nA database that was recreated or restored is not read until you reset it. To reset only that one, run:\n")
+		}
+		w.Printf("  %s\n", terminal.Line(a.commandLine(withOrigin("reset", origin.Origin), jobFlag)))
+		advised++
+	}
+}
+
+func (o originStatus) needsReset() bool {
+	return o.State == couchflow.OriginFailing && o.Problem != nil && strings.Contains(*o.Problem, couchflow.ErrSourceReset.Error())
 }
 
 // describeOrigins returns text such as "300: 2 failing, 298 current".

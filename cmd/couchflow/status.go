@@ -91,7 +91,11 @@ func (c *statusCommand) show(ctx context.Context, api *apiClient) error {
 			c.stdout.Printf("\n")
 		}
 		state.print(c.stdout)
-		c.printOriginList(state)
+		jobFlag := c.job
+		if len(chosen) > 1 {
+			jobFlag = chosen[i].Name
+		}
+		c.printOriginList(state, jobFlag)
 	}
 	return nil
 }
@@ -124,7 +128,7 @@ func (c *statusCommand) read(ctx context.Context, api *apiClient, job jobRef, st
 	return err
 }
 
-func (c *statusCommand) printOriginList(state jobStatus) {
+func (c *statusCommand) printOriginList(state jobStatus, jobFlag string) {
 	if len(state.originList) == 0 {
 		return
 	}
@@ -133,6 +137,7 @@ func (c *statusCommand) printOriginList(state jobStatus) {
 	if more := state.Origins.Failing - len(state.originList); more > 0 && c.origin == "" && !c.listsAll {
 		c.stdout.Printf("  and %s more; --all or --json lists them\n", terminal.Count(more))
 	}
+	c.adviseResets(c.stdout, state.originList, jobFlag)
 }
 
 // A jobStatus is the part of a job's state in the API that status prints.
@@ -155,6 +160,8 @@ type jobStatus struct {
 	Operations []operationUnderWay `json:"operations"`
 	// Origins is nil unless the job has many.
 	Origins *couchflow.OriginSummary `json:"origins"`
+	// Parts is 0 unless the job is split.
+	Parts int `json:"parts"`
 
 	isEnabled bool
 	// members are all those of the API's reply.
@@ -195,6 +202,9 @@ func (s jobStatus) print(w *terminal.Writer) {
 	table.Row("  State", s.describeState())
 	if len(s.Replicas) > 0 {
 		table.Row("  Process", strings.Join(s.Replicas, ", "))
+	}
+	if s.Parts > 0 {
+		table.Row("  Parts", terminal.Count(s.Parts))
 	}
 	if s.Origins != nil {
 		table.Row("  Origins", s.describeOrigins())

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/url"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -101,6 +102,7 @@ type verifyReport struct {
 	howFar                 string
 	hasNeverRun, isRunning bool
 	hasManyOrigins         bool
+	failingOrigins         []originStatus
 }
 
 type difference struct {
@@ -187,6 +189,7 @@ func (c verifyCommand) verifyJob(ctx context.Context, api *apiClient, job jobRef
 	checkpointErr := api.get(ctx, job.path("/checkpoint"), &checkpoint) // The verification reports a store that is down.
 	if ctx.Err() == nil {
 		c.stderr.Printf("Verifying the %s of %s.\n", flags.Depth, describeScope(job, flags.Origin))
+		c.warnOfOrigin(ctx, api, flags.Origin, job)
 	}
 	op, err := c.runOperation(ctx, api, job, "/verify", flags)
 	if err != nil {
@@ -195,6 +198,8 @@ func (c verifyCommand) verifyJob(ctx context.Context, api *apiClient, job jobRef
 	report.State = op.State
 	report.Error = op.Error
 	report.hasManyOrigins = api.hasManyOrigins(lasting, job)
+	failing := url.Values{"origin": {flags.Origin}, "state": {string(couchflow.OriginFailing)}}
+	report.failingOrigins, _ = api.origins(lasting, job, failing, maxBatchItems) // They only add to the advice.
 	report.howFar = op.howFar()
 	report.isRunning = api.status(job).State == jobs.StateRunning
 	report.hasNeverRun = checkpointErr == nil && checkpoint.SavedAt == nil && !report.isRunning

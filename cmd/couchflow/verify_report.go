@@ -38,6 +38,7 @@ func (p verifyPrinter) print() {
 	if p.report.State == operationSucceeded {
 		p.printCounts()
 		p.printDifferences()
+		p.app.adviseResets(out, p.report.failingOrigins, p.jobFlag)
 		if len(p.report.Result.Unchecked) > 0 {
 			out.Printf("\nNot checked:\n")
 		}
