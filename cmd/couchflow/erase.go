@@ -98,6 +98,10 @@ func (c eraseCommand) erase(ctx context.Context, api *apiClient, documents docum
 	if err != nil {
 		return err
 	}
+	listsOrigins := api.get(ctx, job.path("/origins?limit=1"), nil) == nil // The erasure reports any other error.
+	if documents.origin == "" && listsOrigins {
+		return usageErrorf("the job reads many databases or collections, so set the origin with --origin")
+	}
 	c.warnOfJobsAmongIDs(ids, job)
 	c.stderr.Printf("This removes for good the rows, objects, copied files and dead letters of:\n")
 	printIDs(c.stderr, ids)

@@ -157,13 +157,16 @@ func (c initCommand) initialize(cmd *cobra.Command, flags initFlags) error {
 	return c.reportDraft(d, variables)
 }
 
-// defaultJobName returns the name of the source's database, or what the names of its databases begin with.
+// defaultJobName returns the name of the source's database, or what its only pattern begins with.
 func defaultJobName(source couchflow.Source, origins originFlags) string {
 	if many, ok := source.(couchflow.MultiSource); ok {
 		source = many.Prototype()
 	}
 	if len(origins.databases) == 0 {
 		return source.(*couch.Source).Keyspace().String()
+	}
+	if len(origins.databases) > 1 {
+		return "databases"
 	}
 	start := origins.databases[0]
 	if wildcard := strings.IndexAny(start, "*?["); wildcard >= 0 {

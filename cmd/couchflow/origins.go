@@ -116,6 +116,21 @@ func (a *app) warnOfOrigin(ctx context.Context, api *apiClient, origin string, j
 	a.stderr.Printf("%s "+text+"\n", terminal.Yellow("Warning:"), origin)
 }
 
+// warnOfDeletedOrigins names the origins whose documents a forced removal can take, although no verification lists them.
+func (a *app) warnOfDeletedOrigins(ctx context.Context, api *apiClient, job jobRef, origin string) {
+	query := url.Values{"origin": {origin}, "state": {string(couchflow.OriginDeleted)}}
+	deleted, _ := api.origins(ctx, job, query, 0) // A job of one database has none, and the verification reports any other error.
+	if len(deleted) == 0 {
+		return
+	}
+	a.stderr.Printf("If %s has on_database_deleted \"remove\", this also removes all the documents of the databases that the server has deleted:\n",
+		terminal.Line(job.Name))
+	printOrigins(a.stderr, deleted[:min(len(deleted), listedForPeople)])
+	if more := len(deleted) - listedForPeople; more > 0 {
+		a.stderr.Printf("  and %s more; \"couchflow status --all\" lists them\n", terminal.Count(more))
+	}
+}
+
 // adviseResets prints the command for each of the first origins that cannot go on without a reset.
 func (a *app) adviseResets(w *terminal.Writer, origins []originStatus, jobFlag string) {
 	advised := 0
@@ -144,7 +159,7 @@ func describeOrigins(s couchflow.OriginSummary) string {
 		}
 	}
 	add(s.Failing, couchflow.OriginFailing)
-	add(s.Deleted, couchflow.OriginDeleted)
+	add(s.Deleted, couchflow.OriginDeleted+" or no longer selected")
 	add(s.Behind, couchflow.OriginBehind)
 	add(s.Current, couchflow.OriginCurrent)
 	if len(parts) == 0 {

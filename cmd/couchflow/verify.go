@@ -124,7 +124,7 @@ func (c verifyCommand) verifyJobs(ctx context.Context, api *apiClient, flags ver
 	if len(chosen) == 0 {
 		return errors.New("there is no job to verify")
 	}
-	if err := c.confirmRepair(ctx, chosen, flags); err != nil {
+	if err := c.confirmRepair(ctx, api, chosen, flags); err != nil {
 		return err
 	}
 
@@ -161,7 +161,7 @@ func (c verifyCommand) verifyJobs(ctx context.Context, api *apiClient, flags ver
 }
 
 // confirmRepair asks before a repair that can destroy the only copy of a document.
-func (c verifyCommand) confirmRepair(ctx context.Context, chosen []jobRef, flags verifyFlags) error {
+func (c verifyCommand) confirmRepair(ctx context.Context, api *apiClient, chosen []jobRef, flags verifyFlags) error {
 	if !flags.RemoveExtra && !flags.Force {
 		return nil
 	}
@@ -178,6 +178,9 @@ func (c verifyCommand) confirmRepair(ctx context.Context, chosen []jobRef, flags
 	var names []string
 	for _, job := range chosen {
 		names = append(names, describeScope(job, flags.Origin))
+		if flags.Force && flags.RemoveExtra {
+			c.warnOfDeletedOrigins(ctx, api, job, flags.Origin)
+		}
 	}
 	return c.confirm(ctx, fmt.Sprintf("Repair %s in this way?", strings.Join(names, ", ")))
 }
