@@ -116,7 +116,7 @@ func (a *app) warnOfOrigin(ctx context.Context, api *apiClient, origin string, j
 	a.stderr.Printf("%s "+text+"\n", terminal.Yellow("Warning:"), origin)
 }
 
-// warnOfDeletedOrigins names the origins whose documents a forced removal can take, although no verification lists them.
+// warnOfDeletedOrigins names the origins whose documents a forced removal can take.
 func (a *app) warnOfDeletedOrigins(ctx context.Context, api *apiClient, job jobRef, origin string) {
 	query := url.Values{"origin": {origin}, "state": {string(couchflow.OriginDeleted)}}
 	deleted, _ := api.origins(ctx, job, query, 0) // A job of one database has none, and the verification reports any other error.
