@@ -22,7 +22,7 @@ import (
 // goNamesInMessages returns the Go names that the module passes to errs.SettingName as literals.
 // It leaves out package auth, whose keys come from the block of each login.
 func goNamesInMessages(t *testing.T) []string {
-	call := regexp.MustCompile(`errs\.SettingName\(ctx, "([^"]+)"\)`)
+	call := regexp.MustCompile(`SettingName\(ctx, "([^"]+)"\)`)
 	module := os.DirFS("../../..")
 	var names []string
 	err := fs.WalkDir(module, ".", func(path string, _ fs.DirEntry, err error) error {
