@@ -255,7 +255,8 @@ func (a *agenda) publishLocked() {
 	var reasons []string
 	inOrder := func(x, y matter) int { return cmp.Or(cmp.Compare(x.kind, y.kind), cmp.Compare(x.text, y.text)) }
 	for _, m := range slices.SortedFunc(maps.Keys(a.matters), inOrder) {
-		switch text := a.describeLocked(m); m.kind {
+		text := a.describeLocked(m)
+		switch m.kind {
 		case matterDoubt:
 			sum.Doubts = append(sum.Doubts, Doubt(text))
 		case matterNeedsBackfill:

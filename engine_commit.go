@@ -267,7 +267,7 @@ func (c *committer) save(ctx context.Context) (err error) {
 }
 
 func (c *committer) store(ctx context.Context, next Checkpoint) error {
-	if err := c.cfg.checkPartExists(ctx); err != nil {
+	if err := layoutsOf(c.cfg).checkPartExists(ctx); err != nil {
 		return err
 	}
 	if c.origins != nil {

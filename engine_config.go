@@ -386,11 +386,11 @@ func errNoOrigin(key DocKey) error {
 func (c *config) loadCheckpoint(ctx context.Context) (Checkpoint, error) {
 	if c.env.DryRun && c.part.index > 0 {
 		// A dry run does no changeover, and until that is done only part 0's checkpoint counts.
-		if first, err := c.loadPart(ctx, 0); err != nil || !first.admits(c.part.total()) {
+		if first, err := layoutsOf(c).loadPart(ctx, 0); err != nil || !first.admits(c.part.total()) {
 			return first, err
 		}
 	}
-	return c.loadPart(ctx, c.part.index)
+	return layoutsOf(c).loadPart(ctx, c.part.index)
 }
 
 func (c *config) jobError(err error) error {

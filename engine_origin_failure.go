@@ -104,11 +104,11 @@ func (h *serverHealth) noteEnd(v *visit) {
 
 // noteAnswer notes that a visit has read a page.
 func (p *originPool) noteAnswer(v *visit, warnings []string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	if p.health.isLogged {
 		p.health.isLogged = false
-		p.cfg.env.Logger.InfoContext(v.ctx, "the server answers again")
+		p.book.cfg.env.Logger.InfoContext(v.ctx, "the server answers again")
 	}
 	if p.health.isDown() {
 		p.wake.Raise()
@@ -155,7 +155,7 @@ func (p *originPool) chooseProbeLocked() (best *originRecord) {
 		return risk
 	}
 	seen := 0
-	for _, rec := range p.records { // The order is random.
+	for _, rec := range p.book.records { // The order is random.
 		if rec.state() == OriginDeleted && rec.due == laneNone || !isFree(rec) {
 			continue
 		}
@@ -201,14 +201,14 @@ func (p *originPool) noteFailedVisitLocked(v *visit, err error) {
 	if kind == faultOwn && errors.Is(err, errNoAnswer) {
 		rec.timeouts = min(rec.timeouts+1, maxTimeoutDoublings)
 	}
-	if limit := p.cfg.policies[StageSource].MaxAttempts; limit > 0 && rec.trouble.count()+1 >= limit {
+	if limit := p.book.cfg.policies[StageSource].MaxAttempts; limit > 0 && rec.trouble.count()+1 >= limit {
 		kind = faultLasting
 	}
 	if rec.state() != OriginFailing || v.isProbe {
 		p.health.noteFailure(v, err)
 		if v.isProbe && p.health.isDown() && !p.health.isLogged {
 			p.health.isLogged = true
-			p.cfg.env.Logger.WarnContext(v.ctx, "no database can be read; will retry", "error", causeOf(err))
+			p.book.cfg.env.Logger.WarnContext(v.ctx, "no database can be read; will retry", "error", causeOf(err))
 		}
 	}
 	p.noteFailureLocked(rec, err, kind)
@@ -248,7 +248,7 @@ func (p *originPool) noteFailureLocked(rec *originRecord, err error, kind fault)
 		p.setProblemLocked(rec, OriginFailing, err)
 	}
 
-	policy := p.cfg.policies[StageSource]
+	policy := p.book.cfg.policies[StageSource]
 	delay := flow.Backoff(t.failures, min(policy.MinBackoff, quickRetry), min(policy.MaxBackoff, quickRetry))
 	if rec.state() == OriginFailing {
 		rec.endWaits(rec.problem.cause, func(originWaiter) bool { return true })
@@ -265,8 +265,8 @@ func (p *originPool) backOffLocked(rec *originRecord, delay time.Duration) {
 	t.retryAt = time.Now().Add(delay)
 	var timer *time.Timer
 	timer = time.AfterFunc(delay, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
+		p.book.mu.Lock()
+		defer p.book.mu.Unlock()
 		if t.backoff == timer {
 			t.backoff = nil
 			p.enqueueLocked(rec)
@@ -283,9 +283,9 @@ func (p *originPool) hastenRetryLocked(rec *originRecord) {
 }
 
 func (p *originPool) stopRetries() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, rec := range p.records {
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
+	for _, rec := range p.book.records {
 		rec.trouble.endBackoff()
 	}
 	p.health = serverHealth{}
@@ -313,7 +313,7 @@ func (p *originPool) setProblemLocked(rec *originRecord, state OriginState, err 
 	default:
 		p.log.warn("a database is failing; will retry", rec.name, "error", problem.cause)
 	}
-	p.editLocked(rec, func() {
+	p.book.editLocked(rec, func() {
 		rec.problem = problem
 		rec.isBehind = true
 		if state == OriginDeleted {
@@ -336,8 +336,8 @@ func (p *originPool) clearTroubleLocked(rec *originRecord) {
 
 // noteDropped notes that the scheduler drops the origin's unfinished changes, which must be read again.
 func (p *originPool) noteDropped(o *origin, err error, kind fault) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	rec := o.record
 	rec.visit.interrupt()
 	rec.history.isLive = false // The sink may have some of the changes that will come again.
@@ -347,14 +347,14 @@ func (p *originPool) noteDropped(o *origin, err error, kind fault) {
 // setStuck makes an origin failing while some of its documents have long been retried. A nil err ends that.
 // It reports whether the origin is failing.
 func (p *originPool) setStuck(o *origin, err error) (isFailing bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	rec := o.record
 	switch {
 	case err != nil && rec.problem == nil:
 		p.setProblemLocked(rec, OriginFailing, err)
 	case err == nil && rec.trouble == nil:
-		p.editLocked(rec, func() { p.clearTroubleLocked(rec) })
+		p.book.editLocked(rec, func() { p.clearTroubleLocked(rec) })
 	}
 	isFailing = rec.state() == OriginFailing
 	if err != nil && isFailing { // Nobody waits for the documents, or for the room that they take.
@@ -364,8 +364,8 @@ func (p *originPool) setStuck(o *origin, err error) (isFailing bool) {
 }
 
 func (p *originPool) logStartOver(rec *originRecord, cause error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	p.log.warn("starting over from the beginning of the feed", rec.name, "cause", causeOf(cause))
 }
 
@@ -383,11 +383,11 @@ func causeOf(err error) error {
 
 // describeFailure is like withOriginName, but does not blame the origin while the server is down.
 func (p *originPool) describeFailure(name string, err error) error {
-	p.mu.Lock()
+	p.book.mu.Lock()
 	isOutage := p.health.isDown() && ClassOf(err) == ClassTransient
-	p.mu.Unlock()
+	p.book.mu.Unlock()
 	if isOutage {
-		return p.cfg.stageError(StageSource, fmt.Errorf("no database of the server can be read: %w", causeOf(err)))
+		return p.book.cfg.stageError(StageSource, fmt.Errorf("no database of the server can be read: %w", causeOf(err)))
 	}
 	return withOriginName(name, err)
 }

@@ -48,7 +48,7 @@ func (w *hangWatch) forget(t *task) {
 // endHangs halts the origins whose calls have long had all the concurrency of a step, if other origins wait for that.
 func (s *originScheduler) endHangs(now time.Time) {
 	timeout := firstAnswerTimeout << s.hangs.doublings
-	for _, st := range []*step{s.steps[stepAttachments], s.steps[stepWriteBack]} {
+	for _, st := range []*step{s.scheduler.steps[stepAttachments], s.scheduler.steps[stepWriteBack]} {
 		var hanging []*task
 		isHanging := map[*origin]bool{}
 		for t, call := range s.hangs.calls {
@@ -58,7 +58,7 @@ func (s *originScheduler) endHangs(now time.Time) {
 			}
 		}
 		isOfOther := func(d *docQueue) bool { return !isHanging[originOf(d)] }
-		isWanted := slices.ContainsFunc(st.queue.docs, isOfOther) || s.intake.budget.forBacklog.isFull() && s.pool.hasWaiting()
+		isWanted := slices.ContainsFunc(st.queue.docs, isOfOther) || s.scheduler.intake.budget.forBacklog.isFull() && s.pool.hasWaiting()
 		if len(hanging) < st.queue.limits.Concurrency || !isWanted {
 			continue
 		}

@@ -57,7 +57,7 @@ type visitState struct {
 
 // An originPool decides which origins are read, and reads a few at a time. The book's lock guards it.
 type originPool struct {
-	*originBook
+	book *originBook
 	wake flow.Signal
 
 	// queues may also have origins that have moved to another lane since. Those are passed over.
@@ -84,15 +84,15 @@ type originPool struct {
 }
 
 func newOriginPool(b *originBook) *originPool {
-	return &originPool{originBook: b, wake: flow.NewSignal(), swept: make(chan struct{}), log: originLog{logger: b.cfg.env.Logger}}
+	return &originPool{book: b, wake: flow.NewSignal(), swept: make(chan struct{}), log: originLog{logger: b.cfg.env.Logger}}
 }
 
 // notice takes a page of the source's own feed.
 func (p *originPool) notice(page Page) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	for _, n := range page.Origins {
-		if p.cfg.readsOrigin(n.Origin) {
+		if p.book.cfg.readsOrigin(n.Origin) {
 			p.noticeLocked(n)
 		}
 	}
@@ -116,17 +116,17 @@ func (p *originPool) setUnfinishedLocked(rec *originRecord, isUnfinished bool) {
 }
 
 func (p *originPool) noticeLocked(n OriginNotice) {
-	rec := p.records[n.Origin]
+	rec := p.book.records[n.Origin]
 	isNew := rec == nil
 	if isNew {
 		rec = &originRecord{name: n.Origin, backlog: n.Mark.Updates, isBehind: true}
-		p.addLocked(rec)
+		p.book.addLocked(rec)
 	}
-	if !p.mode.readsFeed() {
+	if !p.book.mode.readsFeed() {
 		return
 	}
 	if isNew {
-		p.publishLocked(rec, rec.checkpointWith(Checkpoint{}))
+		p.book.publishLocked(rec, rec.checkpointWith(Checkpoint{}))
 	}
 	rec.isNamed = true
 
@@ -148,7 +148,7 @@ func (p *originPool) noticeLocked(n OriginNotice) {
 	hasNews := isNew || n.IsLive || hasMark && !isRepeat
 	if hasNews {
 		rec.hasNews = true
-		p.editLocked(rec, func() {
+		p.book.editLocked(rec, func() {
 			rec.isBehind = true
 			if hasMark && n.Mark.History == rec.mark.History {
 				rec.backlog = max(n.Mark.Updates-rec.mark.Updates, 0)
@@ -170,8 +170,8 @@ func (rec *originRecord) isBusy() bool {
 
 // endSweepLocked visits the origins that the sweep did not name, since only their own source can say that they were deleted.
 func (p *originPool) endSweepLocked() {
-	for _, rec := range p.records {
-		if !rec.isNamed && rec.state() != OriginDeleted && p.mode.readsFeed() {
+	for _, rec := range p.book.records {
+		if !rec.isNamed && rec.state() != OriginDeleted && p.book.mode.readsFeed() {
 			p.askLocked(rec, laneBacklog)
 		}
 		rec.isNamed = false
@@ -276,7 +276,7 @@ func (p *originPool) work(ctx context.Context) {
 	var visits sync.WaitGroup
 	defer p.stopRetries()
 	defer visits.Wait()
-	budget := p.intake.budget
+	budget := p.book.intake.budget
 	for ctx.Err() == nil {
 		// These are taken first, so that room which is freed meanwhile is not missed.
 		liveRoom, backlogRoom := budget.nextRoom(), budget.forBacklog.nextRoom()
@@ -300,8 +300,8 @@ func (p *originPool) work(ctx context.Context) {
 
 // startVisits returns the visits that can begin, and when a probe is due if one must wait.
 func (p *originPool) startVisits(ctx context.Context, hasLiveRoom, hasBacklogRoom bool) (started []*visit, probeAt time.Time) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	p.blocked = slices.DeleteFunc(p.blocked, func(rec *originRecord) bool {
 		rec.isBlocked = rec.waitsForItsPages()
 		p.enqueueLocked(rec)
@@ -345,8 +345,8 @@ func (p *originPool) nextLaneLocked(hasBacklogRoom bool) lane {
 
 // hasWaiting reports whether some origin waits for a reader, or for room.
 func (p *originPool) hasWaiting() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	return p.queued != [lanes]int{}
 }
 
@@ -355,7 +355,7 @@ func (p *originPool) noteDoneLocked(o *origin, end pageEnd, hasMoved bool) {
 	rec := o.record
 	hasRecovered := (hasMoved || end.isCaughtUp) && (rec.trouble == nil || end.visit > rec.trouble.visit)
 	isGone := rec.state() == OriginDeleted && !hasRecovered
-	p.editLocked(rec, func() {
+	p.book.editLocked(rec, func() {
 		if hasRecovered {
 			p.clearTroubleLocked(rec)
 		}
@@ -382,13 +382,13 @@ func (p *originPool) noteDoneLocked(o *origin, end pageEnd, hasMoved bool) {
 
 // pause ends the origin's visit, and lets no other begin until resume is called.
 func (p *originPool) pause(o *origin) (resume func()) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	o.pauses++
 	o.record.visit.interrupt()
 	return func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
+		p.book.mu.Lock()
+		defer p.book.mu.Unlock()
 		o.pauses--
 		p.wake.Raise()
 	}
@@ -397,10 +397,10 @@ func (p *originPool) pause(o *origin) (resume func()) {
 // awaitSettled returns once the origin has no visit, and no unfinished page from its feed.
 func (p *originPool) awaitSettled(ctx context.Context, o *origin) error {
 	for {
-		p.mu.Lock()
+		p.book.mu.Lock()
 		isSettled := o.record.visit == nil && o.feedPages == 0
 		changed := p.settled.Next()
-		p.mu.Unlock()
+		p.book.mu.Unlock()
 		if isSettled {
 			return nil
 		}
@@ -412,12 +412,12 @@ func (p *originPool) awaitSettled(ctx context.Context, o *origin) error {
 
 // noteRestarted forgets what the pool knows of an origin whose checkpoint was rewound, and has it read.
 func (p *originPool) noteRestarted(o *origin) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	rec := o.record
 	rec.history = pageHistory{}
 	rec.hasBeenRead = true
-	p.editLocked(rec, func() {
+	p.book.editLocked(rec, func() {
 		p.clearTroubleLocked(rec)
 		rec.mark = OriginMark{}
 		rec.isBehind = true

@@ -48,13 +48,13 @@ func (r *run) readOrigins(ctx context.Context) error {
 
 // prepare takes what the run has found out at its start from the run's own reader.
 func (p *originPool) prepare(discovery *reader) {
-	policies := originPolicies(p.cfg.policies)
+	policies := originPolicies(p.book.cfg.policies)
 	once := policies[StageSource]
 	once.MaxAttempts = 1 // The pool retries, so that a failing origin keeps no reader.
 	policies[StageSource] = once
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	p.visitPolicies = policies
 	p.isFirstLoad = discovery.request.FirstLoad
 	p.firstLoad = discovery.history

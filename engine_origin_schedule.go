@@ -24,8 +24,9 @@ var errOriginRestarted = errors.New("the origin's checkpoint is being reset")
 // An originScheduler is the part of the scheduler that keeps origins from holding each other up. It has
 // their ledgers, and drops the changes of those that fail. It runs on the scheduler's goroutine.
 type originScheduler struct {
-	*scheduler
-	pool *originPool
+	*runControl
+	scheduler *scheduler
+	pool      *originPool
 
 	crowded  map[*origin]bool // the origins that may have used up their share of the budget
 	stuck    map[*origin]*stuckOrigin
@@ -48,7 +49,7 @@ type stuckOrigin struct {
 
 func newOriginScheduler(s *scheduler, pool *originPool) *originScheduler {
 	return &originScheduler{
-		scheduler: s, pool: pool, crowded: map[*origin]bool{}, stuck: map[*origin]*stuckOrigin{},
+		runControl: s.runControl, scheduler: s, pool: pool, crowded: map[*origin]bool{}, stuck: map[*origin]*stuckOrigin{},
 		hangs: hangWatch{calls: map[*task]fileCall{}},
 	}
 }
@@ -90,7 +91,7 @@ func (s *originScheduler) isShortOfRoom(forFlowing bool) bool {
 			return true
 		}
 	}
-	return s.intake.budget.forBacklog.isFull()
+	return s.scheduler.intake.budget.forBacklog.isFull()
 }
 
 // forgetUncrowded tells the pool of the origins that have room again.
@@ -169,16 +170,16 @@ func (s *originScheduler) dropHalted() {
 		}
 		return isDropped
 	}
-	for _, st := range s.steps {
+	for _, st := range s.scheduler.steps {
 		for _, q := range st.queues() {
 			q.remove(take)
 		}
 	}
-	s.failures.remove(take)
+	s.scheduler.failures.remove(take)
 	for _, d := range dropped {
 		s.dropDocument(d, originOf(d).haltCause)
 	}
-	s.unstarted = slices.DeleteFunc(s.unstarted, func(it *item) bool {
+	s.scheduler.unstarted = slices.DeleteFunc(s.scheduler.unstarted, func(it *item) bool {
 		o := it.page.origin
 		if isHalting[o] {
 			s.dropItem(it, o.haltCause)
@@ -188,14 +189,14 @@ func (s *originScheduler) dropHalted() {
 }
 
 func (s *originScheduler) dropDocument(d *docQueue, cause error) {
-	delete(s.docs, d.key)
+	delete(s.scheduler.docs, d.key)
 	d.setFailing(s.monitor, false)
 	for it := range d.items() {
 		s.dropItem(it, cause)
 	}
 	d.clearFinished() // The caller may still look at the document.
 	d.waiting = nil
-	s.failures.mayUnpark = true
+	s.scheduler.failures.mayUnpark = true
 }
 
 func (s *originScheduler) dropItem(it *item, cause error) {
@@ -203,12 +204,12 @@ func (s *originScheduler) dropItem(it *item, cause error) {
 	if it.isRequest() {
 		it.page.request.err = cause
 	}
-	s.releaseItem(it)
+	s.scheduler.releaseItem(it)
 }
 
 // nextReview returns when review must be called, or the zero time.
 func (s *originScheduler) nextReview(now time.Time) time.Time {
-	if len(s.failures.retrying) == 0 && len(s.stuck) == 0 && len(s.hangs.calls) == 0 {
+	if len(s.scheduler.failures.retrying) == 0 && len(s.stuck) == 0 && len(s.hangs.calls) == 0 {
 		s.reviewAt = time.Time{}
 	} else if s.reviewAt.IsZero() {
 		s.reviewAt = now.Add(reviewInterval)
@@ -240,7 +241,7 @@ func (s *originScheduler) review(now time.Time) {
 // reportStuck makes an origin failing. If the run waits only for its last changes, those are left to the next run.
 func (s *originScheduler) reportStuck(o *origin, stuck *stuckOrigin) {
 	stuck.isReported = s.pool.setStuck(o, stuck.failure)
-	if s.isFlushing && !s.isStopping && !o.wasDeleted() { // A stop has the drain timeout.
+	if s.scheduler.isFlushing && !s.scheduler.isStopping && !o.wasDeleted() { // A stop has the drain timeout.
 		s.haltOrigin(o, stuck.failure, faultLasting)
 	}
 }
@@ -255,7 +256,7 @@ func (s *originScheduler) findStuck(now time.Time) {
 	for _, stuck := range s.stuck {
 		*stuck = stuckOrigin{since: stuck.since, isReported: stuck.isReported}
 	}
-	for _, d := range s.docs {
+	for _, d := range s.scheduler.docs {
 		if !d.isFailing {
 			continue
 		}
@@ -274,11 +275,11 @@ func (s *originScheduler) findStuck(now time.Time) {
 		stuck.weight += s.weightOf(d)
 		for _, it := range d.active {
 			if it.lastFailure != nil && stuck.failure == nil {
-				stuck.failure = &Error{Job: s.cfg.env.Job, Stage: s.steps[d.step].policy.stage, Doc: d.key, Attempts: it.attempts, Err: it.lastFailure}
+				stuck.failure = &Error{Job: s.cfg.env.Job, Stage: s.scheduler.steps[d.step].policy.stage, Doc: d.key, Attempts: it.attempts, Err: it.lastFailure}
 			}
 		}
 	}
-	for _, d := range s.failures.parked {
+	for _, d := range s.scheduler.failures.parked {
 		if stuck := s.stuck[originOf(d)]; stuck != nil {
 			stuck.weight += s.weightOf(d)
 		}
@@ -302,7 +303,7 @@ func (s *originScheduler) weightOf(d *docQueue) (weight float64) {
 		}
 		itemWeight := s.weightOfBytes(bytes)
 		for id, size := range it.chargedBytes {
-			if output := s.steps[id].output; output.limit > 0 {
+			if output := s.scheduler.steps[id].output; output.limit > 0 {
 				itemWeight = max(itemWeight, 2*float64(output.cost(size))/float64(output.limit))
 			}
 		}
@@ -315,7 +316,7 @@ func (s *originScheduler) weightOf(d *docQueue) (weight float64) {
 }
 
 func (s *originScheduler) weightOfBytes(bytes int) float64 {
-	return 4 * float64(bytes) / float64(s.intake.budget.pageLimit)
+	return 4 * float64(bytes) / float64(s.scheduler.intake.budget.pageLimit)
 }
 
 func (s *originScheduler) forgetStuck(o *origin) {
@@ -328,7 +329,7 @@ func (s *originScheduler) forgetStuck(o *origin) {
 // faultOf reports whether an origin's documents fail at a step that others pass.
 func (s *originScheduler) faultOf(stuck *stuckOrigin) fault {
 	isFailingAll := func(st *step) bool { return st.policy.stage == stuck.failure.Stage && st.health.isFailing() }
-	if stuck.failure == nil || slices.ContainsFunc(s.steps, isFailingAll) {
+	if stuck.failure == nil || slices.ContainsFunc(s.scheduler.steps, isFailingAll) {
 		return faultUnclear
 	}
 	return faultOwn
@@ -336,13 +337,13 @@ func (s *originScheduler) faultOf(stuck *stuckOrigin) fault {
 
 // isHoldingUpOthers reports whether an origin that is not stuck waits for memory, or for its turn in sequential mode.
 func (s *originScheduler) isHoldingUpOthers() bool {
-	if s.intake.budget.forBacklog.isFull() && s.pool.hasWaiting() {
+	if s.scheduler.intake.budget.forBacklog.isFull() && s.pool.hasWaiting() {
 		return true
 	}
 	isOfOther := func(d *docQueue) bool { return s.stuck[originOf(d)] == nil }
 	waitsForOutput := func(st *step) bool { return st.isOutputFull() && slices.ContainsFunc(st.queue.docs, isOfOther) }
-	return slices.ContainsFunc(s.steps, waitsForOutput) ||
-		slices.ContainsFunc(s.unstarted, func(it *item) bool { return s.stuck[it.page.origin] == nil })
+	return slices.ContainsFunc(s.scheduler.steps, waitsForOutput) ||
+		slices.ContainsFunc(s.scheduler.unstarted, func(it *item) bool { return s.stuck[it.page.origin] == nil })
 }
 
 // evict drops the changes of the heaviest stuck origins, until the rest leave room for the others.

@@ -85,7 +85,7 @@ func (v *visit) interrupt() {
 func (v *visit) perform() {
 	err := errEndedGoroutine // It stays if a call never returns.
 	defer func() { v.finish(err) }()
-	v.origin, err = v.pool.open(v.ctx, v.record)
+	v.origin, err = v.pool.book.open(v.ctx, v.record)
 	if err != nil {
 		return
 	}
@@ -101,17 +101,17 @@ func (v *visit) perform() {
 // them, and otherwise from the checkpoint.
 func (v *visit) prepareReader() *reader {
 	p, rec, o := v.pool, v.record, v.origin
-	p.mu.Lock()
+	p.book.mu.Lock()
 	history, confirmedAt := rec.history, rec.confirmedAt
 	mayBeFirstLoad := p.isFirstLoad && !rec.hasBeenRead
 	isSettled := o.feedPages == 0
 	o.hadProblem.Store(rec.problem != nil)
-	p.mu.Unlock()
+	p.book.mu.Unlock()
 
 	if isSettled {
 		cfg := *o.cfg
 		cfg.policies = p.visitPolicies
-		control := p.withConfig(&cfg)
+		control := p.book.withConfig(&cfg)
 		control.monitor = o.notebook.monitor
 		o.reader = &reader{runControl: control, committer: o.committer, notebook: o.notebook, intake: o.intake}
 		o.reader.prepare(false)
@@ -170,8 +170,8 @@ func (v *visit) readPage(ctx context.Context, r *reader) (Page, error) {
 // noteSlow moves the visit to one of the slow readers, or ends it if none is free.
 func (v *visit) noteSlow() {
 	p := v.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	v.wasSlow = true
 	switch {
 	case v.isOver || v.lane == laneSlow:
@@ -200,8 +200,8 @@ func (v *visit) label(p *page, src Page) {
 }
 
 func (v *visit) noteSubmitted(r *reader, isCaughtUp bool) {
-	v.pool.mu.Lock()
-	defer v.pool.mu.Unlock()
+	v.pool.book.mu.Lock()
+	defer v.pool.book.mu.Unlock()
 	v.isCaughtUp = isCaughtUp
 	v.pool.setUnfinishedLocked(v.record, !isCaughtUp)
 	v.record.hasBeenRead = true
@@ -218,8 +218,8 @@ func (v *visit) noteSubmitted(r *reader, isCaughtUp bool) {
 
 // requireSettling makes the origin's next visit wait for its unfinished pages, and reports whether it has any.
 func (v *visit) requireSettling() bool {
-	v.pool.mu.Lock()
-	defer v.pool.mu.Unlock()
+	v.pool.book.mu.Lock()
+	defer v.pool.book.mu.Unlock()
 	v.origin.mustSettle = v.origin.feedPages > 0
 	return v.origin.mustSettle
 }
@@ -228,7 +228,7 @@ func (v *visit) requireSettling() bool {
 func (v *visit) waitForRoom(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, originTurn)
 	defer cancel()
-	return v.origin.share.waitForRoom(ctx) == nil && v.pool.intake.budget.forBacklog.waitForRoom(ctx) == nil
+	return v.origin.share.waitForRoom(ctx) == nil && v.pool.book.intake.budget.forBacklog.waitForRoom(ctx) == nil
 }
 
 // finish frees the visit's reader, and decides when the origin is read next.
@@ -237,12 +237,12 @@ func (v *visit) finish(err error) {
 	if cause := context.Cause(v.ctx); cause != nil && err != nil {
 		err = nil
 		if errors.Is(cause, errSlowAnswer) || errors.Is(cause, errNoAnswer) {
-			err = p.cfg.stageError(StageSource, cause)
+			err = p.book.cfg.stageError(StageSource, cause)
 		}
 	}
 	defer v.cancel(nil)
 	if failure, ok := errors.AsType[*Error](err); ok && failure.Stage == StageCheckpoint {
-		p.halt(err)
+		p.book.halt(err)
 		err = nil
 	}
 	switch {
@@ -250,11 +250,11 @@ func (v *visit) finish(err error) {
 	case errors.Is(err, ErrOriginDeleted):
 		v.origin.noteDeleted()
 	default:
-		p.monitor.noteError(v.ctx, p.describeFailure(rec.name, err), 1)
+		p.book.monitor.noteError(v.ctx, p.describeFailure(rec.name, err), 1)
 	}
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.book.mu.Lock()
+	defer p.book.mu.Unlock()
 	v.isOver = true
 	p.active[v.lane]--
 	rec.visit = nil

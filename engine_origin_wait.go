@@ -68,8 +68,8 @@ func (rec *originRecord) endWaits(cause error, match func(originWaiter) bool) {
 // It reports whether all have reached the goal.
 func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) (isComplete bool, err error) {
 	w := &originWait{goal: goal, done: make(chan struct{}), abandoned: ctx.Done()}
-	p.mu.Lock()
-	for _, rec := range p.records {
+	p.book.mu.Lock()
+	for _, rec := range p.book.records {
 		isBeingRead := rec.due != laneNone || rec.visit != nil && !rec.visit.isCaughtUp && !rec.visit.isDone
 		isBeingDelivered := rec.open != nil && rec.open.feedPages > 0 && rec.state() != OriginDeleted
 		switch {
@@ -81,7 +81,7 @@ func (p *originPool) awaitAll(ctx context.Context, goal waitGoal) (isComplete bo
 		}
 	}
 	isOver := w.left == 0
-	p.mu.Unlock()
+	p.book.mu.Unlock()
 	if !isOver {
 		if err := flow.Await(ctx, w.done); err != nil {
 			return false, err
@@ -99,16 +99,16 @@ func (rec *originRecord) hasJustFailed() bool {
 // problem if that is failing or deleted.
 func (p *originPool) catchUp(ctx context.Context, rec *originRecord) error {
 	w := &originWait{goal: goalRead, done: make(chan struct{}), abandoned: ctx.Done()}
-	p.mu.Lock()
+	p.book.mu.Lock()
 	p.askLocked(rec, laneResumed)
 	rec.addWait(w)
 	p.retryNowLocked(rec)
-	p.mu.Unlock()
+	p.book.mu.Unlock()
 	if err := flow.Await(ctx, w.done); err != nil {
 		return err
 	}
 	if w.err != nil {
-		return p.cfg.stageError(StageSource, fmt.Errorf("the origin %.200q: %w", rec.name, w.err))
+		return p.book.cfg.stageError(StageSource, fmt.Errorf("the origin %.200q: %w", rec.name, w.err))
 	}
 	return nil
 }

@@ -62,7 +62,8 @@ func (o *origin) noteDeleted() {
 }
 
 func (o *origin) noteVanished() {
-	if c := o.committer.current(); o.cfg.removesDeleted {
+	if o.cfg.removesDeleted {
+		c := o.committer.current()
 		o.notebook.edit(func(n *notes) { n.noteVanished(c) })
 	}
 }

@@ -92,7 +92,7 @@ func (c changeover) do(ctx context.Context) error {
 // reload returns the checkpoints as the old parts have left them.
 func (c changeover) reload(ctx context.Context) (stored storedLayout, err error) {
 	err = c.useStore(ctx, func(ctx context.Context) (err error) {
-		stored, err = c.cfg.loadLayout(ctx)
+		stored, err = layoutsOf(c.cfg).loadLayout(ctx)
 		return err
 	})
 	if err == nil && (len(stored) != len(c.stored) || c.checkEpoch(c.own.held.Epoch, stored) != nil) {

@@ -44,9 +44,14 @@ func (l storedLayout) lastEpoch() (epoch int64) {
 	return epoch
 }
 
+// A layoutStore reads and resets the checkpoints of all the parts of a job.
+type layoutStore struct{ cfg *config }
+
+func layoutsOf(cfg *config) layoutStore { return layoutStore{cfg} }
+
 // loadPart returns the own checkpoint of a part, which is zero if the store has none.
-func (c *config) loadPart(ctx context.Context, index int) (Checkpoint, error) {
-	saved, err := c.checkpoints.Load(ctx, PartName(c.env.Job, index))
+func (s layoutStore) loadPart(ctx context.Context, index int) (Checkpoint, error) {
+	saved, err := s.cfg.checkpoints.Load(ctx, PartName(s.cfg.env.Job, index))
 	if errors.Is(err, ErrNoCheckpoint) {
 		return Checkpoint{}, nil
 	}
@@ -54,13 +59,13 @@ func (c *config) loadPart(ctx context.Context, index int) (Checkpoint, error) {
 }
 
 // loadLayout returns the checkpoints of the pipeline's parts, and of any further parts that may have run.
-func (c *config) loadLayout(ctx context.Context) (stored storedLayout, err error) {
-	for count := c.part.total(); len(stored) < maxParts; {
+func (s layoutStore) loadLayout(ctx context.Context) (stored storedLayout, err error) {
+	for count := s.cfg.part.total(); len(stored) < maxParts; {
 		index := len(stored)
 		if index >= count && stored[0].Position != "" {
 			break
 		}
-		saved, err := c.loadPart(ctx, index)
+		saved, err := s.loadPart(ctx, index)
 		if err != nil {
 			return nil, err
 		}
@@ -68,7 +73,7 @@ func (c *config) loadLayout(ctx context.Context) (stored storedLayout, err error
 		if index >= count && saved.partCount() == 0 && !saved.FromBeginning {
 			break
 		}
-		if err := c.checkIsPart(ctx, saved, index); err != nil {
+		if err := s.checkIsPart(ctx, saved, index); err != nil {
 			return nil, err
 		}
 		stored = append(stored, saved)
@@ -78,14 +83,14 @@ func (c *config) loadLayout(ctx context.Context) (stored storedLayout, err error
 }
 
 // checkIsPart returns an error unless saved is empty, or the own checkpoint of a job of many origins.
-func (c *config) checkIsPart(ctx context.Context, saved Checkpoint, index int) error {
+func (s layoutStore) checkIsPart(ctx context.Context, saved Checkpoint, index int) error {
 	switch count, isLayout := layout.Count(saved.Position); {
 	case count > maxParts:
 		return fmt.Errorf("%w: the checkpoint %q records %d parts", ErrStateDamaged, saved.Job, count)
 	case isLayout || saved.Position == "":
 		return nil
 	case index == 0:
-		return c.checkKindOfCheckpoint(saved)
+		return s.cfg.checkKindOfCheckpoint(saved)
 	}
 	return Fatal(fmt.Errorf("the checkpoint %q belongs to another job, but with %s part %d needs that name; give one of the jobs another id",
 		saved.Job, errs.SettingName(ctx, "WithPart"), index))
@@ -112,7 +117,7 @@ func (p *Pipeline) isChangeoverDue(ctx context.Context) bool {
 	}
 	var first Checkpoint
 	err := cfg.policies[StageCheckpoint].attempt(ContextWithEnv(ctx, cfg.env), func(ctx context.Context) (err error) {
-		first, err = cfg.loadPart(ctx, 0)
+		first, err = layoutsOf(cfg).loadPart(ctx, 0)
 		return err
 	})
 	return err == nil && first.partCount() != 0 && !first.admits(cfg.part.count) // The caller's run meets a failure too, and reports it.

@@ -97,7 +97,7 @@ func (k *partKeeper) takeOwn(ctx context.Context) (isAdmitted bool, err error) {
 	if err != nil || own.Position != "" {
 		return own.Position == first.Position, err
 	}
-	return false, k.retry(ctx, k.own.policy(), k.cfg.resetFirstPart)
+	return false, k.retry(ctx, k.own.policy(), layoutsOf(k.cfg).resetFirstPart)
 }
 
 // takeAll takes the leases of all old and new parts under one epoch, which is thus above all that any part has had.
@@ -109,7 +109,7 @@ func (k *partKeeper) takeAll(ctx context.Context) error {
 	}
 	epoch = max(epoch, k.own.held.Epoch)
 	err := k.retry(ctx, k.own.policy(), func(ctx context.Context) (err error) {
-		k.stored, err = k.cfg.loadLayout(ctx)
+		k.stored, err = layoutsOf(k.cfg).loadLayout(ctx)
 		return err
 	})
 	if err != nil {
@@ -179,7 +179,7 @@ func (k *partKeeper) releaseAll(ctx context.Context) {
 
 func (k *partKeeper) load(ctx context.Context, index int) (saved Checkpoint, err error) {
 	err = k.retry(ctx, k.own.policy(), func(ctx context.Context) (err error) {
-		saved, err = k.cfg.loadPart(ctx, index)
+		saved, err = layoutsOf(k.cfg).loadPart(ctx, index)
 		return err
 	})
 	return saved, err

@@ -16,11 +16,11 @@ import (
 var errJobReset = errs.WithMessage(ErrFenced, "the job's checkpoint was reset or deleted")
 
 // checkPartExists keeps the save of a part from bringing back a checkpoint that was deleted.
-func (c *config) checkPartExists(ctx context.Context) error {
-	if c.part.total() == 1 {
+func (s layoutStore) checkPartExists(ctx context.Context) error {
+	if s.cfg.part.total() == 1 {
 		return nil
 	}
-	own, err := c.loadPart(ctx, c.part.index)
+	own, err := s.loadPart(ctx, s.cfg.part.index)
 	if err == nil && own.Position == "" {
 		return errJobReset
 	}
@@ -30,7 +30,7 @@ func (c *config) checkPartExists(ctx context.Context) error {
 // watchForReset restarts the run once the job is reset. It returns then, or when ctx ends.
 func (k *partKeeper) watchForReset(ctx context.Context) {
 	check := func(ctx context.Context) error {
-		first, err := k.cfg.loadPart(ctx, 0)
+		first, err := layoutsOf(k.cfg).loadPart(ctx, 0)
 		switch {
 		case err != nil:
 			return err
@@ -39,7 +39,7 @@ func (k *partKeeper) watchForReset(ctx context.Context) {
 		case k.cfg.part.index == 0:
 			return nil
 		}
-		return k.cfg.checkPartExists(ctx)
+		return layoutsOf(k.cfg).checkPartExists(ctx)
 	}
 	// Any other failure can wait for the next round, since a reset takes effect only under this run's lease.
 	for flow.Sleep(ctx, k.cfg.leaseDuration/4, nil) {
@@ -52,25 +52,25 @@ func (k *partKeeper) watchForReset(ctx context.Context) {
 }
 
 // resetThroughPart replaces the checkpoint of a part other than 0 with one that is reset, and resets the job.
-func (c *config) resetThroughPart(ctx context.Context, old, next Checkpoint) error {
-	if err := c.checkIsPart(ctx, old, c.part.index); err != nil {
+func (s layoutStore) resetThroughPart(ctx context.Context, old, next Checkpoint) error {
+	if err := s.checkIsPart(ctx, old, s.cfg.part.index); err != nil {
 		return err
 	}
-	if err := c.checkpoints.Save(ctx, next); err != nil {
+	if err := s.cfg.checkpoints.Save(ctx, next); err != nil {
 		return err
 	}
-	return c.resetFirstPart(ctx)
+	return s.resetFirstPart(ctx)
 }
 
 // resetFirstPart resets part 0's checkpoint for another part, whose own has been reset. That part lacks
 // the lease of part 0, so a run of part 0 that is just starting may undo this. If so, the part's
 // own checkpoint still asks for the reset when the part next starts.
-func (c *config) resetFirstPart(ctx context.Context) error {
-	first, err := c.loadPart(ctx, 0)
+func (s layoutStore) resetFirstPart(ctx context.Context) error {
+	first, err := s.loadPart(ctx, 0)
 	if err != nil || first.Position == "" {
 		return err
 	}
-	err = c.checkpoints.Save(ctx, first.ResetTo(""))
+	err = s.cfg.checkpoints.Save(ctx, first.ResetTo(""))
 	if errors.Is(err, ErrFenced) {
 		return Transient(errors.New("another run of part 0 has begun during the reset"))
 	}

@@ -111,7 +111,7 @@ func (r *run) resetCheckpoint(ctx context.Context) error {
 			next.Epoch = r.env.Lease.Epoch
 		}
 		if cfg.part.index > 0 {
-			return cfg.resetThroughPart(ctx, old, next)
+			return layoutsOf(cfg).resetThroughPart(ctx, old, next)
 		}
 		return cfg.checkpoints.Save(ctx, next)
 	})

@@ -100,7 +100,7 @@ func (s *Source) Open(ctx context.Context, req couchflow.OpenRequest) (couchflow
 	release := s.db.client.keepConnections()
 	defer release()
 	feed, err := s.open(ctx, req)
-	return feed, s.db.explainAbsence(ctx, err)
+	return feed, explainAbsence(ctx, s.db, err)
 }
 
 func (s *Source) open(ctx context.Context, req couchflow.OpenRequest) (couchflow.Feed, error) {

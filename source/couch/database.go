@@ -186,7 +186,7 @@ func (db *database) state(ctx context.Context) (databaseState, error) {
 		err = fmt.Errorf("%w (%s)", err, d.unauthorizedHint)
 	}
 	if err != nil {
-		return databaseState{}, db.explainAbsence(ctx, err)
+		return databaseState{}, explainAbsence(ctx, db, err)
 	}
 	state, err := d.parseState(info, db.keyspace)
 	if err != nil {

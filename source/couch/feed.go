@@ -87,7 +87,7 @@ func (f *feed) Next(ctx context.Context) (couchflow.Page, error) {
 		if ctx.Err() != nil {
 			err = ctx.Err()
 		}
-		return couchflow.Page{}, f.src.db.explainAbsence(ctx, err)
+		return couchflow.Page{}, explainAbsence(ctx, f.src.db, err)
 	}
 	rejectTooDeep(&page)
 	page.Fingerprint = f.guard.history.fingerprint(page.Position)

@@ -133,7 +133,7 @@ func (c *catalog) originsIn(ctx context.Context, databases []string) ([]string, 
 func (c *catalog) collectionsOf(ctx context.Context, database string) ([]string, error) {
 	db := c.server.sibling(couchflow.Keyspace{Database: database})
 	names, err := db.dialect().listCollections(db, ctx)
-	if errors.Is(db.explainAbsence(ctx, err), couchflow.ErrOriginDeleted) {
+	if errors.Is(explainAbsence(ctx, db, err), couchflow.ErrOriginDeleted) {
 		return nil, nil
 	}
 	slices.Sort(names)

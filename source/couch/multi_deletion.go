@@ -12,13 +12,13 @@ import (
 
 // explainAbsence makes err a [couchflow.ErrOriginDeleted] if db is an origin of a [MultiSource], and
 // err is the server's own word that db does not exist. It returns any other error as it is.
-func (db *database) explainAbsence(ctx context.Context, err error) error {
+func explainAbsence(ctx context.Context, db *database, err error) error {
 	reply := serverError(err)
 	if !db.client.readsOrigins || reply == nil || !reply.deniesExistence() || errors.Is(err, couchflow.ErrOriginDeleted) {
 		return err
 	}
 	if db.dialect().describesDatabases {
-		if objection := db.askNodesAboutDeletion(ctx); objection != nil {
+		if objection := askNodesAboutDeletion(ctx, db); objection != nil {
 			return couchflow.Transient(fmt.Errorf("couch: one node says that %s does not exist, but %s", db.keyspace, objection.Error()))
 		}
 	}
@@ -27,7 +27,7 @@ func (db *database) explainAbsence(ctx context.Context, err error) error {
 
 // askNodesAboutDeletion returns a reason to doubt that the database is gone from a cluster, or nil. A node that was
 // away denies the databases that were created meanwhile. Only a server admin may ask the other nodes.
-func (db *database) askNodesAboutDeletion(ctx context.Context) error {
+func askNodesAboutDeletion(ctx context.Context, db *database) error {
 	var membership struct {
 		Nodes []string `json:"cluster_nodes"`
 	}

@@ -130,7 +130,7 @@ func (d *describer) probeFeed(ctx context.Context, db *database) description {
 	}
 	rows, _, err := db.client.readRows(ctx, r)
 	if err != nil {
-		return description{origin: origin, err: db.explainAbsence(ctx, err)}
+		return description{origin: origin, err: explainAbsence(ctx, db, err)}
 	}
 	described := description{origin: origin, hasNewRows: len(rows) > 0 && since != "0", mayLag: true}
 	if len(rows) == 0 && isRecent {

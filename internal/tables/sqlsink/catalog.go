@@ -180,7 +180,7 @@ func (c *catalog) createMissing(ctx context.Context, diff *tableDiff, parent *ta
 			return err
 		}
 		if slices.Contains(after.ddl, statement) {
-			return diff.ddlError(statement, cmp.Or(execErr, errNoEffect))
+			return ddlError(diff, statement, cmp.Or(execErr, errNoEffect))
 		}
 		if execErr == nil {
 			couchflow.EnvFrom(ctx).Logger.InfoContext(ctx, "changed the schema", "statement", oneLine(statement))

@@ -27,10 +27,10 @@ func (c client) execDDL(ctx context.Context, statement string) error {
 
 // ddlError adds to the error of one of the diff's statements the table, the columns that may be
 // at fault, and the paths that fill them.
-func (d *tableDiff) ddlError(statement string, cause error) error {
+func ddlError(d *tableDiff, statement string, cause error) error {
 	parts := d.schema.partsOf(d.Table)
 	var suspects []string
-	for _, name := range d.suspectColumns(statement, cause) {
+	for _, name := range suspectColumns(d, statement, cause) {
 		suspects = append(suspects, withPaths(name, columnPaths(parts, name)))
 	}
 	err := fmt.Errorf("%w, in: %s", cause, oneLine(statement))
@@ -42,7 +42,7 @@ func (d *tableDiff) ddlError(statement string, cause error) error {
 
 // suspectColumns returns the columns that a statement adds or indexes. For a statement that
 // creates a table, it returns the columns that the server's error names or points at.
-func (d *tableDiff) suspectColumns(statement string, cause error) (names []string) {
+func suspectColumns(d *tableDiff, statement string, cause error) (names []string) {
 	if subjects, isKnown := d.subjects[statement]; isKnown {
 		return subjects
 	}

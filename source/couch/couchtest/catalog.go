@@ -63,8 +63,11 @@ func serveDBsInfo(c *call) (err error) {
 	var body struct{ Keys []string }
 	if c.Method == http.MethodGet {
 		body.Keys, err = c.namesIn()
-	} else if err = c.decode(&body); len(body.Keys) > maxInfoKeys {
-		err = badRequest("too_many_keys")
+	} else {
+		err = c.decode(&body)
+		if len(body.Keys) > maxInfoKeys {
+			err = badRequest("too_many_keys")
+		}
 	}
 	if err != nil {
 		return err
