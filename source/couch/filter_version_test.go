@@ -97,10 +97,11 @@ func TestFilterThatIsEditedWhileTheJobIsStoppedIsBackfilled(t *testing.T) {
 		m.catchUp()
 		require.Equal(t, []string{"b"}, m.storedIDs())
 
-		m.exec(`DELETE FROM documents`) // A backfill would bring the row back.
+		// A backfill would bring the row of b back. So would the repair of an empty table.
+		m.exec(`UPDATE documents SET id = 'marker'`)
 		design("b", "second")
 		m.catchUp()
-		require.Empty(t, m.storedIDs(), "after an edit of another function")
+		require.Equal(t, []string{"marker"}, m.storedIDs(), "after an edit of another function")
 
 		saved, err := m.store.Load(t.Context(), "test")
 		require.NoError(t, err)
@@ -108,10 +109,10 @@ func TestFilterThatIsEditedWhileTheJobIsStoppedIsBackfilled(t *testing.T) {
 		saved.Notes = ""
 		require.NoError(t, m.store.Save(t.Context(), saved))
 		m.catchUp()
-		require.Empty(t, m.storedIDs(), "after an upgrade")
+		require.Equal(t, []string{"marker"}, m.storedIDs(), "after an upgrade")
 		design("c", "second")
 		m.catchUp()
-		require.Equal(t, []string{"c"}, m.storedIDs())
+		require.Equal(t, []string{"c", "marker"}, m.storedIDs())
 	})
 }
 
